@@ -213,6 +213,7 @@ impl Runtime {
         let mut options = self.settings().options(&plugin.name);
         let interfaces = interfaces::usable(self.settings())?;
         options.insert("interfaces".into(), interfaces::describe(&interfaces));
+        options.extend(self.settings().network_options());
         let net = Arc::new(plugin.open_net(&options)?);
         Ok(nets.entry(plugin.name.clone()).or_insert(net).clone())
     }

@@ -36,11 +36,23 @@
 // The port reaches only ranks on its own host.
 #define ANYCCL_PORT_IS_LOCAL 1
 
+// The port obeys `CREDENTIALS_ENCRYPT`.
+#define ANYCCL_PORT_ENCRYPTS 2
+
+// The port may reach device memory, through `DirectTable`.
+#define ANYCCL_PORT_IS_DIRECT 4
+
 // The size of an `Address`.
 #define ANYCCL_ADDRESS_BYTES 128
 
 // The size of a `Greeting`.
 #define ANYCCL_GREETING_BYTES 48
+
+// The size of the key in `Credentials`.
+#define ANYCCL_KEY_BYTES 32
+
+// Payloads must cross the network encrypted. Set only for a port with `PORT_ENCRYPTS`.
+#define ANYCCL_CREDENTIALS_ENCRYPT 1
 
 // The most sources, and the most destinations, of one reduction.
 #define ANYCCL_MAX_OPERANDS 8
@@ -231,8 +243,12 @@ typedef struct AnycclSetting {
 
 // What the core offers a plugin. The settings are valid only during the call that gets them.
 //
-// Besides the user's options, every net plugin gets `interfaces`: the IP interfaces that the user
-// allows, best first, as `NAME=ADDRESS,NAME=ADDRESS`.
+// Besides the user's options, every net plugin gets these, and ignores names that it does not know:
+//
+// - `interfaces`: the IP interfaces that the user allows, best first, as
+//   `NAME=ADDRESS,NAME=ADDRESS`.
+// - `port_range`, if the user set one: the ports to listen on, as `FIRST-LAST`.
+// - `patience`: the seconds for which a connection may be cut before it counts as lost.
 typedef struct AnycclHostTable {
   // Writes one line to the log, from any thread. Valid for the life of the process.
   void (*log)(uint32_t level, const char *message);
@@ -672,6 +688,17 @@ typedef struct AnycclPortProperties {
   uint64_t speed;
 } AnycclPortProperties;
 
+// What the ranks of one communicator, and nobody else, give to `listen` and `connect`.
+//
+// A plugin may ignore the key. The core still refuses a stranger's greeting, but only a plugin
+// that proves the key by a challenge can refuse a copy of a real one.
+typedef struct AnycclCredentials {
+  // A secret that must never be sent or logged.
+  uint8_t key[ANYCCL_KEY_BYTES];
+  // `CREDENTIALS_*` bits.
+  uint32_t flags;
+} AnycclCredentials;
+
 // Where a listener can be reached. The core hands it to the other ranks.
 typedef struct AnycclAddress {
   // The plugin's own format.
@@ -747,6 +774,35 @@ typedef struct AnycclMappingTable {
   AnycclStatus (*map)(void *context, void *connection, uint64_t bytes, void **memory);
 } AnycclMappingTable;
 
+// A range of a device's memory, which the host cannot read or write.
+typedef struct AnycclDeviceRange {
+  // Its address on the device, which `isend` and `irecv` are then given.
+  uint64_t address;
+  // Its size.
+  uint64_t bytes;
+  // How far into the dma-buf it starts.
+  uint64_t offset;
+  // A dma-buf that holds it, which the caller closes after the call. With -1 the plugin
+  // registers the address itself, which takes a peer-memory driver.
+  int32_t dma_buf;
+} AnycclDeviceRange;
+
+// Messages that leave from, and arrive in, a device's memory.
+//
+// Each end decides for itself: the other end's buffers may be host memory.
+typedef struct AnycclDirectTable {
+  // Like `register_memory`. A failure leaves the connection usable, and the core tries the next
+  // way: a dma-buf first, then the address alone, and then host memory.
+  AnycclStatus (*register_device)(void *context,
+                                  void *connection,
+                                  const struct AnycclDeviceRange *range,
+                                  void **region);
+  // Makes the receives that had completed before its first call visible to the device. `data`
+  // and `bytes`, which is not zero, are the last such message in device memory. While it returns
+  // `STATUS_WOULD_BLOCK` the core repeats the call, and may use the connection in between.
+  AnycclStatus (*flush)(void *context, void *connection, void *data, uint64_t bytes, void *region);
+} AnycclDirectTable;
+
 // What every net plugin provides: connections. It must also have `messages` or `mapping`.
 //
 // A connection carries data one way, from the end that connected to the end that accepted. The
@@ -754,7 +810,8 @@ typedef struct AnycclMappingTable {
 // other, then data, `disconnect`, `unlisten` and `close`.
 //
 // No function blocks, and none calls a GPU runtime. Any thread may call any function, but only one
-// at a time uses a given listener or connection.
+// at a time uses a given listener or connection. Structures that a function is lent, such as an
+// address or credentials, are valid only during the call.
 typedef struct AnycclNetTable {
   // Finds the ports. `STATUS_UNAVAILABLE` says why there are none.
   AnycclStatus (*open)(const struct AnycclHostTable *host, void **context);
@@ -769,6 +826,7 @@ typedef struct AnycclNetTable {
   // Starts to listen, for any number of connections.
   AnycclStatus (*listen)(void *context,
                          uint32_t port,
+                         const struct AnycclCredentials *credentials,
                          struct AnycclAddress *address,
                          void **listener);
   // Stops listening. Accepted connections live on.
@@ -776,6 +834,7 @@ typedef struct AnycclNetTable {
   // Starts to connect.
   AnycclStatus (*connect)(void *context,
                           uint32_t port,
+                          const struct AnycclCredentials *credentials,
                           const struct AnycclAddress *address,
                           const struct AnycclGreeting *greeting,
                           void **connection);
@@ -795,6 +854,8 @@ typedef struct AnycclNetTable {
   const struct AnycclMessageTable *messages;
   // Optional. The core prefers it to `messages`.
   const struct AnycclMappingTable *mapping;
+  // Optional, and only with `messages`.
+  const struct AnycclDirectTable *direct;
 } AnycclNetTable;
 
 // What a plugin file provides.

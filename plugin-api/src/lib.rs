@@ -28,5 +28,5 @@ pub use device::{Device, DmaBuf, Fused, Graphs, Ipc};
 pub use error::{Error, Result};
 pub use export::Builtin;
 pub use host::Host;
-pub use net::{Mapping, Messages, Net};
+pub use net::{Direct, Mapping, Messages, Net};
 pub use vendor::{Vendor, VendorLibrary};

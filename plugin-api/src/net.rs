@@ -1,6 +1,6 @@
 use std::ptr::NonNull;
 
-use crate::abi::{Address, Completion, Greeting, PortProperties, Wakeup};
+use crate::abi::{Address, Completion, Credentials, DeviceRange, Greeting, PortProperties, Wakeup};
 use crate::{Host, Result};
 
 /// An open network. Each method keeps the contract of the function of the same name in
@@ -17,11 +17,12 @@ pub trait Net: Sized + Send + Sync + 'static {
     /// The ports, best first.
     fn ports(&self) -> &[PortProperties];
     /// Starts to listen.
-    fn listen(&self, port: usize) -> Result<(Self::Listener, Address)>;
+    fn listen(&self, port: usize, credentials: &Credentials) -> Result<(Self::Listener, Address)>;
     /// Starts to connect.
     fn connect(
         &self,
         port: usize,
+        credentials: &Credentials,
         address: &Address,
         greeting: &Greeting,
     ) -> Result<Self::Connection>;
@@ -76,6 +77,26 @@ pub trait Messages: Net {
     fn drained(&self, connection: &mut Self::Connection) -> Result<bool>;
     /// Says what to sleep on.
     fn wakeup(&self, connection: &mut Self::Connection) -> Result<Wakeup>;
+}
+
+/// The capability of [`DirectTable`](crate::abi::DirectTable). Its `unsafe` methods ask what those
+/// of [`Messages`] ask. The slices that `isend` and `irecv` get with such a region are addresses on
+/// the device, and must not be read or written.
+#[expect(clippy::missing_safety_doc, reason = "stated once, for the trait")]
+pub trait Direct: Messages {
+    /// Prepares device memory for the connection's transfers.
+    unsafe fn register_device(
+        &self,
+        connection: &mut Self::Connection,
+        range: &DeviceRange,
+    ) -> Result<Self::Region>;
+    /// Advances a flush that ends with `message`, and says whether the device now sees it.
+    unsafe fn flush(
+        &self,
+        connection: &mut Self::Connection,
+        message: NonNull<[u8]>,
+        region: &Self::Region,
+    ) -> Result<bool>;
 }
 
 /// The capability of [`MappingTable`](crate::abi::MappingTable).

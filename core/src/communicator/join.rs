@@ -213,7 +213,7 @@ fn agree(
     nearby.dedup();
     let offers = all.into_iter().map(|other| other.offer).collect();
 
-    let (member, ports) = member::describe(runtime, device, &nearby, place)?;
+    let (member, ports) = member::describe(runtime, device, &nearby, place, &secret)?;
     let (ports, addresses): (_, Vec<_>) = ports.into_iter().map(|(p, a)| (p, a.bytes)).unzip();
     let all = mesh.exchange(&(member, addresses.concat()), timeout, cancel)?;
     let (members, addresses): (Vec<Member>, Vec<Vec<u8>>) = all.into_iter().unzip();

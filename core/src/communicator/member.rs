@@ -4,8 +4,9 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use anyccl_planner::{DeviceModel, Member, PortModel, Rank, Topology};
-use anyccl_plugin_api::abi::{self, Address};
+use anyccl_plugin_api::abi::{self, Address, Credentials};
 
+use crate::control::Secret;
 use crate::link::Port;
 use crate::locality::{Anchor, Sysfs};
 use crate::plugin::NetContext;
@@ -21,6 +22,7 @@ pub(super) fn describe(
     device: &Device,
     nearby: &[String],
     place: usize,
+    secret: &Secret,
 ) -> Result<(Member, Vec<(Port, Address)>)> {
     let settings = runtime.settings();
     let model = device_model(settings, device, nearby);
@@ -35,13 +37,19 @@ pub(super) fn describe(
             }
             port.domain += &format!("/{}/{}", model.plugin, model.reaches.join(","));
         }
+        let encrypts = settings.encrypt && net.ports[index].flags & abi::PORT_ENCRYPTS != 0;
+        let credentials = Credentials {
+            key: secret.derive("transport", &[net.plugin.name.as_bytes()]).0,
+            flags: u32::from(encrypts) * abi::CREDENTIALS_ENCRYPT,
+        };
         let index = index as u32;
-        let (listener, address) = net.listen(index)?;
+        let (listener, address) = net.listen(index, &credentials)?;
         models.push(port);
         ports.push((
             Port {
                 net,
                 index,
+                credentials,
                 listener,
             },
             address,

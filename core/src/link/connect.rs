@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Instant;
 
 use anyccl_planner::{Executor, LinkKey, Rank, RouteKind, Topology};
-use anyccl_plugin_api::abi::{Address, IpcHandle, LinkControl, MemoryKind};
+use anyccl_plugin_api::abi::{Address, Credentials, IpcHandle, LinkControl, MemoryKind};
 
 use super::end::{HEADER_BYTES, SLOTS};
 use super::{Direction, End, EndKey, Progress, Pump, greeting};
@@ -23,6 +23,7 @@ use crate::{Device, Error, ErrorKind, Result};
 pub(crate) struct Port {
     pub net: Arc<NetContext>,
     pub index: u32,
+    pub credentials: Credentials,
     pub listener: Listener,
 }
 
@@ -260,7 +261,8 @@ impl Links {
         let port = &self.ports[position(self.condition.rank)];
         let address = &self.addresses[link.peer.index()][position(link.peer)];
         let greeting = greeting::write(&self.secret, self.condition.rank, link);
-        port.net.connect(port.index, address, &greeting)
+        port.net
+            .connect(port.index, &port.credentials, address, &greeting)
     }
 }
 

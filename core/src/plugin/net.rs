@@ -3,7 +3,9 @@ use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use anyccl_plugin_api::abi::{self, Address, Completion, Greeting, PortProperties, Wakeup};
+use anyccl_plugin_api::abi::{
+    self, Address, Completion, Credentials, Greeting, PortProperties, Wakeup,
+};
 
 use super::{Plugin, with_host};
 use crate::{Error, ErrorKind, Result};
@@ -84,10 +86,16 @@ impl NetContext {
         messages.into_iter().chain(mapping).collect()
     }
 
-    pub fn listen(self: &Arc<Self>, port: u32) -> Result<(Listener, Address)> {
+    pub fn listen(
+        self: &Arc<Self>,
+        port: u32,
+        credentials: &Credentials,
+    ) -> Result<(Listener, Address)> {
         let mut address = Address { bytes: [0; _] };
         // SAFETY: the context is open, and both pointers are writable.
-        let listen = |out| unsafe { (self.table.listen)(self.handle.0, port, &mut address, out) };
+        let listen = |out| unsafe {
+            (self.table.listen)(self.handle.0, port, credentials, &mut address, out)
+        };
         let handle = Handle(self.plugin.get(listen)?);
         let net = self.clone();
         Ok((Listener { net, handle }, address))
@@ -96,12 +104,14 @@ impl NetContext {
     pub fn connect(
         self: &Arc<Self>,
         port: u32,
+        credentials: &Credentials,
         address: &Address,
         greeting: &Greeting,
     ) -> Result<Connection> {
         // SAFETY: the context is open, and `out` is writable.
-        let connect =
-            |out| unsafe { (self.table.connect)(self.handle.0, port, address, greeting, out) };
+        let connect = |out| unsafe {
+            (self.table.connect)(self.handle.0, port, credentials, address, greeting, out)
+        };
         let handle = Handle(self.plugin.get(connect)?);
         let net = self.clone();
         Ok(Connection { net, handle })

@@ -5,6 +5,7 @@ mod syntax;
 mod table;
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -27,13 +28,22 @@ pub struct Settings {
     pub(crate) plugin_path: Vec<PathBuf>,
     pub(crate) host: String,
     pub(crate) timeout: Option<Duration>,
+    pub(crate) silence_timeout: Option<Duration>,
+    pub(crate) warn_after: Duration,
+    pub(crate) trace_file: Option<String>,
+    pub(crate) secret: Option<Hidden>,
+    pub(crate) encrypt: bool,
     pub(crate) log: Log,
     pub(crate) interfaces: Option<NameFilter>,
     pub(crate) ipv6: Option<bool>,
+    pub(crate) port_range: Option<RangeInclusive<u16>>,
     pub(crate) meeting_point: Option<String>,
     /// The only transports that may be used between hosts.
     pub(crate) networks: Option<Vec<String>>,
     pub(crate) excluded_transports: &'static [&'static str],
+    /// As NCCL numbers its levels: 0 is never, and 4 is anywhere on the host.
+    pub(crate) direct_level: u8,
+    pub(crate) require_rdma: bool,
     pub(crate) device_links: bool,
     pub(crate) shared_host_memory: bool,
     pub(crate) link_speeds: Vec<(String, u64)>,
@@ -65,6 +75,30 @@ pub(crate) enum Preference {
     Basic,
 }
 
+/// Text that `Debug` leaves out.
+#[derive(Clone)]
+pub(crate) struct Hidden(pub String);
+
+impl std::fmt::Debug for Hidden {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(HIDDEN)
+    }
+}
+
+const HIDDEN: &str = "(hidden)";
+
+/// Settings that plugins get as options: the setting, the plugins, and the option's name. A
+/// plugin's own option wins.
+const PASSED_ON: &[(Declared, &[&str], &str)] = &[
+    (table::IB_HCA, VERBS, "hca"),
+    (table::IB_GID_INDEX, VERBS, "gid_index"),
+    (table::IB_TIMEOUT, VERBS, "timeout"),
+    (table::IB_RETRY_CNT, VERBS, "retry_cnt"),
+    (table::IB_TC, VERBS, "tc"),
+    (table::IB_SL, VERBS, "sl"),
+    (table::NET_PLUGIN, &["nccl-net"], "library"),
+];
+
 /// What NCCL's `IB` stands for.
 const VERBS: &[&str] = &["ib", "roce"];
 
@@ -93,9 +127,14 @@ impl Settings {
     pub fn report(&self) -> Vec<SettingReport> {
         let report = table::ALL.iter().map(|setting| {
             let given = self.sources.get(setting);
+            let value = match given {
+                Some(_) if setting.name == table::SECRET.name => HIDDEN,
+                Some(given) => &given.value,
+                None => setting.default,
+            };
             SettingReport {
                 name: format!("ANYCCL_{}", setting.name),
-                value: given.map_or(setting.default, |given| &given.value).into(),
+                value: value.into(),
                 origin: given.map_or("default", |given| &given.origin).into(),
                 meaning: setting.meaning.into(),
                 alias: setting.nccl.then(|| format!("NCCL_{}", setting.name)),
@@ -105,7 +144,22 @@ impl Settings {
     }
 
     pub(crate) fn options(&self, plugin: &str) -> BTreeMap<String, String> {
-        self.sources.options(plugin)
+        let passed_on = PASSED_ON.iter().filter(|entry| entry.1.contains(&plugin));
+        let passed_on = passed_on.filter_map(|(setting, _, option)| {
+            Some((option.to_string(), self.sources.get(setting)?.value.clone()))
+        });
+        passed_on.chain(self.sources.options(plugin)).collect()
+    }
+
+    /// The options that every net plugin gets, but for `interfaces`.
+    pub(crate) fn network_options(&self) -> impl Iterator<Item = (String, String)> {
+        let ports = self.port_range.as_ref();
+        let ports = ports.map(|ports| ("port_range", format!("{}-{}", ports.start(), ports.end())));
+        let patience = self.silence_timeout.map_or(1e9, |time| time.as_secs_f64());
+        let options = ports
+            .into_iter()
+            .chain([("patience", patience.to_string())]);
+        options.map(|(name, value)| (name.to_owned(), value))
     }
 
     /// The variables that are set, but that neither anyccl nor one of `plugins` reads.
@@ -163,6 +217,15 @@ impl Settings {
             plugin_path: syntax::list(&folders, ':').map(PathBuf::from).collect(),
             host: text(&HOSTID)?.unwrap_or_else(|| host_name.clone()),
             timeout: value(&sources, &TIMEOUT, syntax::seconds)?,
+            silence_timeout: value(&sources, &SILENCE_TIMEOUT, |text| match text {
+                "0" => Ok(None),
+                text => syntax::seconds(text).map(Some),
+            })?
+            .flatten(),
+            warn_after: value(&sources, &WARN_AFTER, syntax::seconds)?.unwrap_or_default(),
+            trace_file: text(&TRACE_FILE)?,
+            secret: text(&SECRET)?.map(Hidden),
+            encrypt: on(&ENCRYPT)?,
             log: Log {
                 verbosity: Verbosity::named(&text(&DEBUG)?.unwrap_or_default()),
                 subsystems: text(&DEBUG_SUBSYS)?.unwrap_or_default().to_uppercase(),
@@ -171,6 +234,7 @@ impl Settings {
             },
             interfaces: text(&SOCKET_IFNAME)?.map(NameFilter),
             ipv6: value(&sources, &SOCKET_FAMILY, |t| syntax::one_of(t, &families))?,
+            port_range: value(&sources, &PORT_RANGE, syntax::ports)?,
             meeting_point: text(&COMM_ID)?,
             networks: text(&NET)?.map(|name| match name.to_lowercase().as_str() {
                 "socket" => names("tcp"),
@@ -178,6 +242,8 @@ impl Settings {
                 name => names(name),
             }),
             excluded_transports: if on(&IB_DISABLE)? { VERBS } else { &[] },
+            direct_level: value(&sources, &NET_GDR_LEVEL, syntax::distance)?.unwrap_or_default(),
+            require_rdma: on(&REQUIRE_RDMA)?,
             device_links: !on(&P2P_DISABLE)?,
             shared_host_memory: !on(&SHM_DISABLE)?,
             link_speeds: value(&sources, &LINK_SPEEDS, syntax::speeds)?.unwrap_or_default(),

@@ -1,5 +1,6 @@
 //! How values are written.
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use crate::{Error, Result};
@@ -54,6 +55,25 @@ pub(super) fn seconds(text: &str) -> Result<Duration> {
     let seconds = text.parse().ok().filter(|&s: &f64| s > 0.0 && s < 1e9);
     let seconds = seconds.ok_or_else(|| Error::argument("expected seconds, more than zero"))?;
     Ok(Duration::from_secs_f64(seconds))
+}
+
+pub(super) fn ports(text: &str) -> Result<RangeInclusive<u16>> {
+    let (first, last) = text.split_once(['-', ':']).unwrap_or((text, text));
+    match (first.trim().parse(), last.trim().parse()) {
+        (Ok(first @ 1..), Ok(last)) if first <= last => Ok(first..=last),
+        _ => Err(Error::argument(
+            "expected FIRST-LAST, such as 50000-50999, from 1 to 65535",
+        )),
+    }
+}
+
+/// NCCL's names for distances within a host, or its old numbers for them.
+pub(super) fn distance(text: &str) -> Result<u8> {
+    let names = [("LOC", 0), ("PIX", 1), ("PXB", 2), ("PHB", 3), ("SYS", 4)];
+    match text.parse::<u32>() {
+        Ok(number) => Ok(number.min(4) as u8),
+        Err(_) => one_of(text, &names),
+    }
 }
 
 pub(super) fn one_of<T: Copy>(text: &str, choices: &[(&str, T)]) -> Result<T> {

@@ -38,6 +38,16 @@ declare! {
         "`1` reduces by one fixed tree, so that results depend only on the inputs";
     TIMEOUT, nccl: false, default: "",
         "Seconds until start-up or a stalled call fails. Unset: 600 for start-up; a stall warns";
+    SILENCE_TIMEOUT, nccl: false, default: "20",
+        "Seconds for which a rank may be cut off or stopped before it counts as lost; `0` is for ever";
+    WARN_AFTER, nccl: false, default: "60",
+        "Seconds for which a call waits for a late rank before a warning names that rank";
+    TRACE_FILE, nccl: false, default: "",
+        "Where a rank writes its recent calls, for Perfetto, when it fails, stalls or ends; see `DEBUG_FILE`";
+    SECRET, nccl: false, default: "",
+        "Text that every rank must have to join, besides the unique id";
+    ENCRYPT, nccl: false, default: "0",
+        "`1` encrypts control and TCP traffic";
     DEBUG, nccl: true, default: "WARN",
         "What is logged: `NONE`, `VERSION`, `WARN`, `INFO` or `TRACE`";
     DEBUG_SUBSYS, nccl: true, default: "INIT,BOOTSTRAP,ENV",
@@ -48,6 +58,8 @@ declare! {
         "Prefixes of the IP interfaces to use; a leading `^` excludes, and `=` matches exactly";
     SOCKET_FAMILY, nccl: true, default: "",
         "`AF_INET` or `AF_INET6`. Unset: IPv4 where there is one";
+    PORT_RANGE, nccl: false, default: "",
+        "The TCP ports to listen on, such as `50000-50999`. Unset: any";
     COMM_ID, nccl: true, default: "",
         "`HOST:PORT` at which rank 0 meets the others, so that no id need be handed round";
     NET, nccl: true, default: "",
@@ -58,6 +70,24 @@ declare! {
         "`1` keeps data out of shared host memory";
     IB_DISABLE, nccl: true, default: "0",
         "`1` rules out the `ib` and `roce` transports";
+    IB_HCA, nccl: true, default: "",
+        "The RDMA devices to use, as prefixes of `NAME` or `NAME:PORT`; `^` excludes, `=` matches exactly";
+    IB_GID_INDEX, nccl: true, default: "",
+        "The GID that RoCE uses. Unset: a routable RoCE v2 one of each port";
+    IB_TIMEOUT, nccl: true, default: "",
+        "An RDMA packet is sent again after 4.096 us times 2 to this power";
+    IB_RETRY_CNT, nccl: true, default: "",
+        "How often an RDMA packet is sent again before its rail counts as dead";
+    IB_TC, nccl: true, default: "",
+        "The traffic class of RDMA packets";
+    IB_SL, nccl: true, default: "",
+        "The service level of RDMA packets";
+    NET_GDR_LEVEL, nccl: true, default: "LOC",
+        "How far from a GPU a NIC may be and still use its memory: `LOC` (never), `PIX`, `PXB`, `PHB`, `SYS`";
+    REQUIRE_RDMA, nccl: false, default: "0",
+        "`1` makes it an error, and not a warning, when hosts with RDMA hardware fall back to TCP";
+    NET_PLUGIN, nccl: true, default: "",
+        "The NCCL network plugin that `nccl-net` loads: a file, a suffix of `libnccl-net-`, or `none`";
     ALGO, nccl: true, default: "",
         "The allowed algorithms, in NCCL's syntax. Unset: all";
     LANES, nccl: false, default: "",

@@ -6,6 +6,10 @@ use super::{HostTable, Status, Text};
 
 /// The port reaches only ranks on its own host.
 pub const PORT_IS_LOCAL: u32 = 1;
+/// The port obeys `CREDENTIALS_ENCRYPT`.
+pub const PORT_ENCRYPTS: u32 = 2;
+/// The port may reach device memory, through `DirectTable`.
+pub const PORT_IS_DIRECT: u32 = 4;
 
 /// One way into a network, such as a NIC. Speeds are estimates.
 #[repr(C)]
@@ -51,6 +55,31 @@ pub struct Greeting {
     pub bytes: [u8; GREETING_BYTES],
 }
 
+/// The size of the key in `Credentials`.
+pub const KEY_BYTES: usize = 32;
+/// Payloads must cross the network encrypted. Set only for a port with `PORT_ENCRYPTS`.
+pub const CREDENTIALS_ENCRYPT: u32 = 1;
+
+/// What the ranks of one communicator, and nobody else, give to `listen` and `connect`.
+///
+/// A plugin may ignore the key. The core still refuses a stranger's greeting, but only a plugin
+/// that proves the key by a challenge can refuse a copy of a real one.
+#[repr(C)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, StableAbi)]
+pub struct Credentials {
+    /// A secret that must never be sent or logged.
+    pub key: [u8; KEY_BYTES],
+    /// `CREDENTIALS_*` bits.
+    pub flags: u32,
+}
+
+impl std::fmt::Debug for Credentials {
+    /// Leaves out the key.
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Credentials(flags: {})", self.flags)
+    }
+}
+
 /// What every net plugin provides: connections. It must also have `messages` or `mapping`.
 ///
 /// A connection carries data one way, from the end that connected to the end that accepted. The
@@ -58,7 +87,8 @@ pub struct Greeting {
 /// other, then data, `disconnect`, `unlisten` and `close`.
 ///
 /// No function blocks, and none calls a GPU runtime. Any thread may call any function, but only one
-/// at a time uses a given listener or connection.
+/// at a time uses a given listener or connection. Structures that a function is lent, such as an
+/// address or credentials, are valid only during the call.
 #[repr(C)]
 #[derive(Debug, StableAbi)]
 pub struct NetTable {
@@ -79,6 +109,7 @@ pub struct NetTable {
     pub listen: unsafe extern "C" fn(
         context: *mut c_void,
         port: u32,
+        credentials: *const Credentials,
         address: *mut Address,
         listener: *mut *mut c_void,
     ) -> Status,
@@ -88,6 +119,7 @@ pub struct NetTable {
     pub connect: unsafe extern "C" fn(
         context: *mut c_void,
         port: u32,
+        credentials: *const Credentials,
         address: *const Address,
         greeting: *const Greeting,
         connection: *mut *mut c_void,
@@ -111,6 +143,8 @@ pub struct NetTable {
     pub messages: *const MessageTable,
     /// Optional. The core prefers it to `messages`.
     pub mapping: *const MappingTable,
+    /// Optional, and only with `messages`.
+    pub direct: *const DirectTable,
 }
 
 // SAFETY: the pointers lead to static tables that never change.
@@ -190,6 +224,47 @@ pub struct MessageTable {
         context: *mut c_void,
         connection: *mut c_void,
         wakeup: *mut Wakeup,
+    ) -> Status,
+}
+
+/// A range of a device's memory, which the host cannot read or write.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, StableAbi)]
+pub struct DeviceRange {
+    /// Its address on the device, which `isend` and `irecv` are then given.
+    pub address: u64,
+    /// Its size.
+    pub bytes: u64,
+    /// How far into the dma-buf it starts.
+    pub offset: u64,
+    /// A dma-buf that holds it, which the caller closes after the call. With -1 the plugin
+    /// registers the address itself, which takes a peer-memory driver.
+    pub dma_buf: i32,
+}
+
+/// Messages that leave from, and arrive in, a device's memory.
+///
+/// Each end decides for itself: the other end's buffers may be host memory.
+#[repr(C)]
+#[derive(Debug, StableAbi)]
+pub struct DirectTable {
+    /// Like `register_memory`. A failure leaves the connection usable, and the core tries the next
+    /// way: a dma-buf first, then the address alone, and then host memory.
+    pub register_device: unsafe extern "C" fn(
+        context: *mut c_void,
+        connection: *mut c_void,
+        range: *const DeviceRange,
+        region: *mut *mut c_void,
+    ) -> Status,
+    /// Makes the receives that had completed before its first call visible to the device. `data`
+    /// and `bytes`, which is not zero, are the last such message in device memory. While it returns
+    /// `STATUS_WOULD_BLOCK` the core repeats the call, and may use the connection in between.
+    pub flush: unsafe extern "C" fn(
+        context: *mut c_void,
+        connection: *mut c_void,
+        data: *mut c_void,
+        bytes: u64,
+        region: *mut c_void,
     ) -> Status,
 }
 

@@ -49,8 +49,12 @@ pub struct Setting {
 
 /// What the core offers a plugin. The settings are valid only during the call that gets them.
 ///
-/// Besides the user's options, every net plugin gets `interfaces`: the IP interfaces that the user
-/// allows, best first, as `NAME=ADDRESS,NAME=ADDRESS`.
+/// Besides the user's options, every net plugin gets these, and ignores names that it does not know:
+///
+/// - `interfaces`: the IP interfaces that the user allows, best first, as
+///   `NAME=ADDRESS,NAME=ADDRESS`.
+/// - `port_range`, if the user set one: the ports to listen on, as `FIRST-LAST`.
+/// - `patience`: the seconds for which a connection may be cut before it counts as lost.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, StableAbi)]
 pub struct HostTable {

@@ -43,7 +43,7 @@ macro_rules! export_device {
 }
 
 /// Exports a [`Net`](crate::Net) as the plugin `NAME`, with the capabilities that follow it:
-/// `messages`, `mapping` or both, as in `export_net!("tcp", Tcp, messages)`.
+/// `messages`, `mapping` or both, and perhaps `direct`, as in `export_net!("tcp", Tcp, messages)`.
 #[macro_export]
 macro_rules! export_net {
     ($($arguments:tt)*) => {

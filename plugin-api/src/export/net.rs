@@ -5,7 +5,7 @@ use std::ptr::{NonNull, null};
 
 use super::{drop_handle, entry, give, into_handle, poll};
 use crate::abi::*;
-use crate::{Error, Host, Mapping, Messages, Net, Result};
+use crate::{Direct, Error, Host, Mapping, Messages, Net, Result};
 
 type Handle = *mut c_void;
 
@@ -18,18 +18,25 @@ pub const fn table<N: Net>() -> NetTable {
         port_properties: entry!(N: Net, |net, index: u32, out: *mut PortProperties| {
             give(out, || Ok(net.ports()[port(net, index)?]))
         }),
-        listen: entry!(N: Net, |net, index: u32, address: *mut Address, out: *mut Handle| {
+        listen: entry!(N: Net, |
+            net, index: u32, credentials: *const Credentials, address: *mut Address,
+            out: *mut Handle
+        | {
             give(out, || {
-                let (listener, bound) = net.listen(port(net, index)?)?;
+                let (listener, bound) = net.listen(port(net, index)?, &*credentials)?;
                 address.write(bound);
                 Ok(into_handle(listener))
             })
         }),
         unlisten: release::<N::Listener>,
         connect: entry!(N: Net, |
-            net, index: u32, address: *const Address, greeting: *const Greeting, out: *mut Handle
+            net, index: u32, credentials: *const Credentials, address: *const Address,
+            greeting: *const Greeting, out: *mut Handle
         | {
-            give(out, || net.connect(port(net, index)?, &*address, &*greeting).map(into_handle))
+            give(out, || {
+                let port = port(net, index)?;
+                net.connect(port, &*credentials, &*address, &*greeting).map(into_handle)
+            })
         }),
         established: entry!(N: Net, |net, connection: Handle| {
             poll(|| net.established(&mut *connection.cast()))
@@ -47,6 +54,7 @@ pub const fn table<N: Net>() -> NetTable {
         disconnect: release::<N::Connection>,
         messages: null(),
         mapping: null(),
+        direct: null(),
     }
 }
 
@@ -88,6 +96,20 @@ pub const fn messages<N: Messages>() -> MessageTable {
         }),
         wakeup: entry!(N: Messages, |net, connection: Handle, out: *mut Wakeup| {
             give(out, || net.wakeup(&mut *connection.cast()))
+        }),
+    }
+}
+
+/// The table of [`Direct`].
+pub const fn direct<N: Direct>() -> DirectTable {
+    DirectTable {
+        register_device: entry!(N: Direct, |
+            net, connection: Handle, range: *const DeviceRange, out: *mut Handle
+        | {
+            give(out, || net.register_device(&mut *connection.cast(), &*range).map(into_handle))
+        }),
+        flush: entry!(N: Direct, |net, connection: Handle, data: Handle, bytes: u64, region: Handle| {
+            poll(|| net.flush(&mut *connection.cast(), memory(data, bytes), &*region.cast()))
         }),
     }
 }

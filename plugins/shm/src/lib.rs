@@ -11,7 +11,7 @@ mod segment;
 
 use std::ptr::NonNull;
 
-use anyccl_plugin_api::abi::{Address, Greeting, PORT_IS_LOCAL, PortProperties, Text};
+use anyccl_plugin_api::abi::{Address, Credentials, Greeting, PORT_IS_LOCAL, PortProperties, Text};
 use anyccl_plugin_api::{Error, Host, Mapping, Net, Result, export_net};
 use anyccl_socket::{Dial, Listener, Protocol, explain};
 use rustix::rand::{GetRandomFlags, getrandom};
@@ -49,7 +49,7 @@ impl Net for Shm {
         &self.ports
     }
 
-    fn listen(&self, _port: usize) -> Result<(Listener, Address)> {
+    fn listen(&self, _port: usize, _: &Credentials) -> Result<(Listener, Address)> {
         let mut random = [0; 16];
         getrandom(&mut random, GetRandomFlags::empty())
             .map_err(|error| explain("cannot draw a name for a socket", error))?;
@@ -60,7 +60,13 @@ impl Net for Shm {
         Ok((listener, Address { bytes }))
     }
 
-    fn connect(&self, _port: usize, address: &Address, greeting: &Greeting) -> Result<Connection> {
+    fn connect(
+        &self,
+        _port: usize,
+        _: &Credentials,
+        address: &Address,
+        greeting: &Greeting,
+    ) -> Result<Connection> {
         let name = Text {
             bytes: address.bytes,
         }

@@ -34,7 +34,7 @@ fn both_ends_see_the_same_zeroed_pages() {
 #[test]
 fn connecting_ends_may_write_and_leave_before_they_are_accepted() {
     let shm = open();
-    let (mut listener, address) = shm.listen(0).unwrap();
+    let (mut listener, address) = shm.listen(0, &Default::default()).unwrap();
     for number in 1..=50 {
         let mut connection = connect(&shm, &address, number);
         let memory = shm.map(&mut connection, 64).unwrap().unwrap();
@@ -71,8 +71,10 @@ fn sizes_must_agree() {
 fn an_end_that_leaves_before_mapping_is_a_lost_peer() {
     let (shm, _, mut accepting) = pair();
     let (_, mut connecting, _) = pair();
-    let (_, closed) = shm.listen(0).unwrap();
-    let mut refused = shm.connect(0, &closed, &greeting(0)).unwrap();
+    let (_, closed) = shm.listen(0, &Default::default()).unwrap();
+    let mut refused = shm
+        .connect(0, &Default::default(), &closed, &greeting(0))
+        .unwrap();
     let errors = [
         shm.map(&mut accepting, 64).unwrap_err(),
         shm.map(&mut connecting, 64).unwrap_err(),
@@ -93,7 +95,7 @@ fn an_impossible_size_names_the_limits_and_releases_the_other_end() {
 #[test]
 fn silent_and_junk_clients_do_not_hold_up_a_real_one() {
     let shm = open();
-    let (mut listener, address) = shm.listen(0).unwrap();
+    let (mut listener, address) = shm.listen(0, &Default::default()).unwrap();
     let name = Text {
         bytes: address.bytes,
     }
@@ -111,7 +113,12 @@ fn silent_and_junk_clients_do_not_hold_up_a_real_one() {
 
 #[test]
 fn a_foreign_address_is_refused() {
-    let error = open().connect(0, &Address { bytes: [0; _] }, &greeting(0));
+    let error = open().connect(
+        0,
+        &Default::default(),
+        &Address { bytes: [0; _] },
+        &greeting(0),
+    );
     assert_eq!(error.unwrap_err().status, abi::STATUS_INVALID);
 }
 
@@ -126,14 +133,16 @@ fn greeting(number: u8) -> Greeting {
 }
 
 fn connect(shm: &Shm, address: &Address, number: u8) -> Connection {
-    let mut connection = shm.connect(0, address, &greeting(number)).unwrap();
+    let mut connection = shm
+        .connect(0, &Default::default(), address, &greeting(number))
+        .unwrap();
     assert_eq!(shm.established(&mut connection), Ok(true));
     connection
 }
 
 fn pair() -> (Shm, Connection, Connection) {
     let shm = open();
-    let (mut listener, address) = shm.listen(0).unwrap();
+    let (mut listener, address) = shm.listen(0, &Default::default()).unwrap();
     let connecting = connect(&shm, &address, 0);
     let (accepting, _) = shm.accept(&mut listener).unwrap().unwrap();
     (shm, connecting, accepting)

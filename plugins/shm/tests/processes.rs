@@ -16,10 +16,12 @@ const BYTES: usize = 1 << 20;
 #[test]
 fn a_killed_process_leaves_nothing_but_the_memory_that_it_shared() {
     let shm = Shm::open(&Host::default()).unwrap();
-    let (mut listener, address) = shm.listen(0).unwrap();
+    let (mut listener, address) = shm.listen(0, &Default::default()).unwrap();
     if let Ok(parent) = env::var(CHILD) {
         let bytes = Text::from(parent.as_str()).bytes;
-        let mut connection = shm.connect(0, &Address { bytes }, &GREETING).unwrap();
+        let mut connection = shm
+            .connect(0, &Default::default(), &Address { bytes }, &GREETING)
+            .unwrap();
         let memory = shm.map(&mut connection, BYTES).unwrap().unwrap();
         // SAFETY: the mapping has `BYTES` bytes, and the parent has not taken it yet.
         unsafe { memory.write_bytes(42, BYTES) };
@@ -77,7 +79,10 @@ fn an_exhausted_limit_is_named_with_its_fix() {
         let shm = Shm::open(&Host::default()).unwrap();
         let at_receiving = link(hoard).unwrap_err();
         let files = hoard();
-        for error in [at_receiving, shm.listen(0).unwrap_err()] {
+        for error in [
+            at_receiving,
+            shm.listen(0, &Default::default()).unwrap_err(),
+        ] {
             let advice = "limit of 16 open descriptors is reached; raise it with `ulimit -n`";
             assert!(error.message.contains(advice), "{error}");
         }
@@ -91,8 +96,8 @@ fn an_exhausted_limit_is_named_with_its_fix() {
 /// Makes and maps both ends, holding what `meanwhile` gives while the accepting end maps.
 fn link<T>(meanwhile: impl FnOnce() -> T) -> Result<[Connection; 2]> {
     let shm = Shm::open(&Host::default())?;
-    let (mut listener, address) = shm.listen(0)?;
-    let mut connecting = shm.connect(0, &address, &GREETING)?;
+    let (mut listener, address) = shm.listen(0, &Default::default())?;
+    let mut connecting = shm.connect(0, &Default::default(), &address, &GREETING)?;
     assert!(shm.map(&mut connecting, BYTES)?.is_some());
     let (mut accepting, _) = shm.accept(&mut listener)?.unwrap();
     let _held = meanwhile();

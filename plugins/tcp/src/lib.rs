@@ -23,7 +23,9 @@ use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::ptr::NonNull;
 
-use anyccl_plugin_api::abi::{Address, Completion, Greeting, PortProperties, Text, Wakeup};
+use anyccl_plugin_api::abi::{
+    Address, Completion, Credentials, Greeting, PortProperties, Text, Wakeup,
+};
 use anyccl_plugin_api::{Error, Host, Messages, Net, Result, export_net};
 use anyccl_socket::{Dial, Listener, explain};
 use socket2::{Domain, SockAddr, Socket};
@@ -58,7 +60,7 @@ impl Net for Tcp {
         &self.ports
     }
 
-    fn listen(&self, port: usize) -> Result<(Listener, Address)> {
+    fn listen(&self, port: usize, _: &Credentials) -> Result<(Listener, Address)> {
         let interface = &self.interfaces[port];
         let name = format!("{} ({})", interface.name, interface.address);
         let address = interface.scoped(SocketAddr::new(interface.address, 0));
@@ -74,7 +76,13 @@ impl Net for Tcp {
 
     /// The routing table picks the source address: forcing the port's own would get packets
     /// dropped wherever the route to the peer leaves by another interface.
-    fn connect(&self, port: usize, address: &Address, greeting: &Greeting) -> Result<Connection> {
+    fn connect(
+        &self,
+        port: usize,
+        _: &Credentials,
+        address: &Address,
+        greeting: &Greeting,
+    ) -> Result<Connection> {
         let peer = Text {
             bytes: address.bytes,
         }

@@ -99,7 +99,7 @@ fn an_end_with_nothing_posted_does_not_wake() {
 #[test]
 fn a_sender_may_connect_send_and_leave_before_it_is_accepted() {
     let tcp = open("lo=127.0.0.1").unwrap();
-    let (mut listener, address) = tcp.listen(0).unwrap();
+    let (mut listener, address) = tcp.listen(0, &Default::default()).unwrap();
     let mut sender = connect(&tcp, &address).unwrap();
     let message = pattern(1, 9000);
     send_now(&tcp, &mut sender, &message);
@@ -148,7 +148,7 @@ fn an_oversize_message_fails_after_those_before_it_and_for_good() {
 #[test]
 fn a_message_may_trickle_in_and_a_wild_length_is_refused() {
     let tcp = open("lo=127.0.0.1").unwrap();
-    let (mut listener, address) = tcp.listen(0).unwrap();
+    let (mut listener, address) = tcp.listen(0, &Default::default()).unwrap();
     let mut peer = raw_client(&address, &[&b"anyctcp1"[..], &GREETING.bytes].concat());
     let (mut receiver, _) = until(|| tcp.accept(&mut listener).unwrap());
     let mut buffer = [0; 8];
@@ -180,14 +180,14 @@ fn a_lost_receiver_fails_the_sender() {
 fn a_closed_listener_is_a_lost_peer() {
     // An address of its own, so that no other test can take over the port.
     let tcp = open("lo=127.0.0.19").unwrap();
-    let (_, address) = tcp.listen(0).unwrap();
+    let (_, address) = tcp.listen(0, &Default::default()).unwrap();
     assert_lost(connect(&tcp, &address).unwrap_err());
 }
 
 #[test]
 fn silent_and_junk_clients_do_not_hold_up_a_real_one() {
     let tcp = open("lo=127.0.0.1").unwrap();
-    let (mut listener, address) = tcp.listen(0).unwrap();
+    let (mut listener, address) = tcp.listen(0, &Default::default()).unwrap();
     let mut strays = Vec::new();
     for junk in [&b""[..], b"any", &[b'x'; 200]].repeat(140) {
         strays.push(raw_client(&address, junk));
@@ -230,7 +230,7 @@ fn open(interfaces: &str) -> Result<Tcp> {
 }
 
 fn connect(tcp: &Tcp, address: &Address) -> Result<Connection> {
-    let mut connection = tcp.connect(0, address, &GREETING)?;
+    let mut connection = tcp.connect(0, &Default::default(), address, &GREETING)?;
     until(|| {
         tcp.established(&mut connection)
             .map(|done| done.then_some(()))
@@ -241,7 +241,7 @@ fn connect(tcp: &Tcp, address: &Address) -> Result<Connection> {
 
 fn pair(interfaces: &str) -> (Tcp, Connection, Connection) {
     let tcp = open(interfaces).unwrap();
-    let (mut listener, address) = tcp.listen(0).unwrap();
+    let (mut listener, address) = tcp.listen(0, &Default::default()).unwrap();
     let sender = connect(&tcp, &address).unwrap();
     let (receiver, greeting) = until(|| tcp.accept(&mut listener).unwrap());
     assert_eq!(greeting, GREETING);

@@ -1,20 +1,16 @@
-//! What the net plugins that use stream sockets share: making a connection without blocking, and
-//! saying why a system call failed.
-//!
-//! A connection opens with a hello, which is the plugin's mark and then the core's greeting. The
-//! accepting end never writes, so the connecting end need not wait for it, and has nothing unread
-//! that would turn its close into a reset.
+//! A connection that opens with a hello, which is the plugin's mark and then the core's greeting.
+//! The accepting end never writes, so the connecting end need not wait for it. A copy of a hello
+//! is as good as the original, so this suits only sockets that nobody can listen in on.
 
 mod dial;
-mod failure;
 mod listener;
 
 use anyccl_plugin_api::Result;
 use anyccl_plugin_api::abi::GREETING_BYTES;
 use socket2::{Domain, Socket, Type};
 
+use crate::explain;
 pub use dial::Dial;
-pub use failure::{explain, would_block};
 pub use listener::{Arrival, Listener};
 
 /// What both ends of a plugin's connections agree on.

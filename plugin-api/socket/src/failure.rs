@@ -41,6 +41,15 @@ pub fn would_block(error: &io::Error) -> bool {
     matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted)
 }
 
+/// Linux reports a new connection's own network error from `accept`.
+pub(crate) fn broke_off(error: &io::Error) -> bool {
+    use libc::*;
+    matches!(
+        error.raw_os_error().unwrap_or_default(),
+        ECONNABORTED | EPROTO | ENETDOWN | ENETUNREACH | EHOSTDOWN | EHOSTUNREACH | ENONET
+    )
+}
+
 fn descriptor_advice(what: &str) -> String {
     let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
     format!("the limit of {limit} {what} is reached; raise it with `ulimit -n`")

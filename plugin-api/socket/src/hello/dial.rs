@@ -4,7 +4,8 @@ use anyccl_plugin_api::Result;
 use anyccl_plugin_api::abi::Greeting;
 use socket2::{SockAddr, Socket};
 
-use crate::{Protocol, explain, would_block};
+use super::Protocol;
+use crate::{explain, would_block};
 
 /// The progress of the connecting end, up to the last byte of its hello.
 #[derive(Debug)]

@@ -1,12 +1,14 @@
 use std::collections::VecDeque;
-use std::io::{self, Read};
+use std::io::Read;
 use std::time::{Duration, Instant};
 
 use anyccl_plugin_api::Result;
 use anyccl_plugin_api::abi::{GREETING_BYTES, Greeting};
 use socket2::{SockAddr, Socket};
 
-use crate::{HELLO_BYTES, MARK_BYTES, Protocol, explain, would_block};
+use super::{HELLO_BYTES, MARK_BYTES, Protocol};
+use crate::failure::broke_off;
+use crate::{explain, would_block};
 
 /// How many unfinished hellos are kept. One more pushes the oldest out.
 const MAX_WAITING: usize = 128;
@@ -156,15 +158,6 @@ impl Caller {
             greeting: Greeting { bytes },
         }
     }
-}
-
-/// Linux reports a new connection's own network error from `accept`.
-fn broke_off(error: &io::Error) -> bool {
-    use libc::*;
-    matches!(
-        error.raw_os_error().unwrap_or_default(),
-        ECONNABORTED | EPROTO | ENETDOWN | ENETUNREACH | EHOSTDOWN | EHOSTUNREACH | ENONET
-    )
 }
 
 #[cfg(test)]

@@ -1,0 +1,237 @@
+use std::collections::{HashSet, VecDeque};
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::time::{Duration, Instant};
+
+use anyccl_plugin_api::{Error, Result};
+use socket2::Domain;
+
+use crate::failure::broke_off;
+use crate::handshake::{ANSWER_BYTES, CONFIRMATION_BYTES, KNOCK_BYTES, Nonce, hear, say};
+use crate::{Endpoint, Network, Pass, Private, Session, explain, random, would_block};
+
+/// How many callers are kept that have proved nothing. One more pushes the oldest out.
+const MOST_STRANGERS: usize = 64;
+/// How long an unfinished handshake is kept.
+const LONGEST_HANDSHAKE: Duration = Duration::from_secs(120);
+
+/// Listens on one port of every allowed address, and lets in only callers that prove the key.
+///
+/// A handshake advances only within [`accept`](Self::accept), and its caller waits until then.
+#[derive(Debug)]
+pub struct Door {
+    pass: Pass,
+    id: [u8; 8],
+    sockets: Vec<Private>,
+    /// Oldest first.
+    callers: VecDeque<Caller>,
+    /// The nonces of real knocks, so that a copy of one earns nothing.
+    heard: HashSet<Nonce>,
+}
+
+#[derive(Debug)]
+struct Caller {
+    socket: Private,
+    peer: SocketAddr,
+    since: Instant,
+    message: Vec<u8>,
+    /// Known once its knock has been answered.
+    nonces: Option<[Nonce; 2]>,
+}
+
+impl Door {
+    /// Listens on a free port.
+    pub fn open(network: &Network, pass: &Pass) -> Result<(Self, Endpoint)> {
+        let addresses: Vec<_> = network.interfaces.iter().map(|i| i.address).collect();
+        let mut ports: Vec<u16> = network.ports.clone().map_or(vec![0; 64], Vec::from_iter);
+        // Ranks that start together would otherwise all try the same ports.
+        let first = usize::from_ne_bytes(random()?) % ports.len();
+        ports.rotate_left(first);
+        for port in ports {
+            match listen(network, &addresses, port) {
+                Ok(listening) => return Ok(Self::new(pass, random()?, listening)),
+                Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
+                Err(error) => {
+                    return Err(explain(
+                        format_args!("cannot listen on {addresses:?}"),
+                        error,
+                    ));
+                }
+            }
+        }
+        Err(Error::failed(match &network.ports {
+            Some(ports) => format!(
+                "every port from {} to {} is in use; widen ANYCCL_PORT_RANGE",
+                ports.start(),
+                ports.end()
+            ),
+            None => "no port is free; widen the sysctl net.ipv4.ip_local_port_range".into(),
+        }))
+    }
+
+    /// Listens where callers already expect it, on those of the addresses that are this host's.
+    pub fn open_at(network: &Network, pass: &Pass, endpoint: &Endpoint) -> Result<Self> {
+        let listening = listen(network, &endpoint.addresses, endpoint.port)
+            .map_err(|error| explain(format_args!("cannot listen on {endpoint}"), error))?;
+        Ok(Self::new(pass, endpoint.id, listening).0)
+    }
+
+    /// Advances the handshakes, and takes a connection that has finished its own. Strangers are
+    /// dropped, and are no error.
+    pub fn accept(&mut self) -> Result<Option<Session>> {
+        for _ in 0..self.callers.len() {
+            let caller = self.callers.pop_front().expect("it was counted");
+            if let Some(session) = self.advance(caller) {
+                // The oldest stay in front.
+                self.callers
+                    .make_contiguous()
+                    .sort_by_key(|caller| caller.since);
+                return Ok(Some(session));
+            }
+        }
+        // Bounded, so that a flood of connections cannot keep the thread here.
+        let (mut index, mut budget) = (0, 4 * MOST_STRANGERS);
+        while index < self.sockets.len() && budget > 0 {
+            budget -= 1;
+            match self.sockets[index].accept() {
+                Ok((socket, peer)) => self.admit(socket, peer.as_socket()),
+                Err(error) if would_block(&error) => index += 1,
+                Err(error) if broke_off(&error) => {}
+                // A stranger must not hold the descriptor that a real caller needs.
+                Err(error) if error.raw_os_error() == Some(libc::EMFILE) && self.evict() => {}
+                Err(error) => return Err(explain("cannot accept a connection", error)),
+            }
+        }
+        Ok(None)
+    }
+
+    /// Once [`accept`](Self::accept) has given nothing, it has no more to do until one of these
+    /// can be read.
+    pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        let callers = self.callers.iter().map(|caller| &caller.socket);
+        self.sockets.iter().chain(callers).map(AsFd::as_fd)
+    }
+
+    fn new(pass: &Pass, id: [u8; 8], listening: Vec<(Private, SocketAddr)>) -> (Self, Endpoint) {
+        let endpoint = Endpoint {
+            id,
+            port: listening[0].1.port(),
+            addresses: listening.iter().map(|(_, bound)| bound.ip()).collect(),
+        };
+        let door = Self {
+            pass: *pass,
+            id,
+            sockets: listening.into_iter().map(|(socket, _)| socket).collect(),
+            callers: VecDeque::new(),
+            heard: HashSet::new(),
+        };
+        (door, endpoint)
+    }
+
+    fn admit(&mut self, socket: Private, peer: Option<SocketAddr>) {
+        let Some(peer) = peer else { return };
+        // Its first message is not its last, so this gives no session.
+        self.advance(Caller {
+            socket,
+            peer,
+            since: Instant::now(),
+            message: Vec::new(),
+            nonces: None,
+        });
+        if self.callers.iter().filter(|c| c.nonces.is_none()).count() > MOST_STRANGERS {
+            self.evict();
+        }
+    }
+
+    fn evict(&mut self) -> bool {
+        let oldest = self.callers.iter().position(|c| c.nonces.is_none());
+        oldest
+            .and_then(|index| self.callers.remove(index))
+            .is_some()
+    }
+
+    /// Reads at most one message. Keeps a caller that may still finish.
+    fn advance(&mut self, mut caller: Caller) -> Option<Session> {
+        let bytes = caller.nonces.map_or(KNOCK_BYTES, |_| CONFIRMATION_BYTES);
+        let whole = hear(&caller.socket, &mut caller.message, bytes).ok()?;
+        let stays = match caller.nonces {
+            Some(nonces) if whole => {
+                let real = self.pass.check_confirmation(nonces, &caller.message);
+                return real.then(|| self.pass.session(caller.socket, caller.peer, nonces, false));
+            }
+            None if !self.pass.fits(&caller.message) => false,
+            None if whole => self.answer(&mut caller).is_some(),
+            _ => caller.since.elapsed() < LONGEST_HANDSHAKE,
+        };
+        self.callers.extend(stays.then_some(caller));
+        None
+    }
+
+    fn answer(&mut self, caller: &mut Caller) -> Option<()> {
+        let Some(nonce) = self.pass.check_knock(self.id, &caller.message) else {
+            // A rank with the wrong secret should learn so, and not keep trying.
+            let _ = say(&caller.socket, &[0; ANSWER_BYTES]);
+            return None;
+        };
+        let nonces = [self.heard.insert(nonce).then_some(nonce)?, random().ok()?];
+        say(&caller.socket, &self.pass.answer(nonces)).ok()?;
+        (caller.nonces, caller.since) = (Some(nonces), Instant::now());
+        caller.message.clear();
+        Some(())
+    }
+}
+
+/// Listens on one port, or with zero on any one, of at least one of the addresses.
+fn listen(
+    network: &Network,
+    addresses: &[IpAddr],
+    mut port: u16,
+) -> io::Result<Vec<(Private, SocketAddr)>> {
+    let (mut listening, mut absent) = (Vec::new(), None);
+    for &address in addresses {
+        match listen_at(network.scoped(address, port)) {
+            Ok((socket, bound)) => {
+                port = bound.port();
+                listening.push((socket, bound));
+            }
+            // IPv6 is off, or the address is another host's or not yet ready.
+            Err(error)
+                if matches!(
+                    error.raw_os_error(),
+                    Some(libc::EADDRNOTAVAIL | libc::EAFNOSUPPORT)
+                ) =>
+            {
+                absent = Some(error);
+            }
+            Err(error) => return Err(error),
+        }
+    }
+    match listening.is_empty() {
+        true => Err(absent.unwrap_or(io::ErrorKind::AddrNotAvailable.into())),
+        false => Ok(listening),
+    }
+}
+
+fn listen_at(address: SocketAddr) -> io::Result<(Private, SocketAddr)> {
+    let socket = Private::open(Domain::for_address(address))?;
+    socket.set_reuse_address(address.port() != 0)?;
+    // Accepted sockets inherit it.
+    socket.set_tcp_nodelay(true)?;
+    defer_accept(&socket);
+    socket.bind(&address.into())?;
+    // The kernel cuts the backlog down to the most that it allows.
+    socket.listen(i32::MAX)?;
+    let bound = socket.local_addr()?.as_socket().unwrap_or(address);
+    Ok((socket, bound))
+}
+
+/// Has the kernel hold a connection back until its first bytes come. A real caller then arrives
+/// with its knock, and never counts as a stranger. All works without it, so a refusal is ignored.
+fn defer_accept(socket: &Private) {
+    let seconds: libc::c_int = 30;
+    let (value, length) = ((&raw const seconds).cast(), size_of_val(&seconds) as _);
+    let (level, option) = (libc::IPPROTO_TCP, libc::TCP_DEFER_ACCEPT);
+    // SAFETY: `value` leads to the `int` that the option takes.
+    unsafe { libc::setsockopt(socket.as_raw_fd(), level, option, value, length) };
+}

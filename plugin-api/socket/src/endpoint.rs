@@ -1,0 +1,101 @@
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
+
+use anyccl_plugin_api::abi::Address;
+use anyccl_plugin_api::{Error, Result};
+
+/// Where a [`Door`](crate::Door) can be reached.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Endpoint {
+    /// Tells the door from another that has the same key, port and address on some other host.
+    pub id: [u8; 8],
+    /// The same on every address.
+    pub port: u16,
+    /// Best first. There is at least one.
+    pub addresses: Vec<IpAddr>,
+}
+
+impl Endpoint {
+    /// The id and the port, then each address after its length, then zeros. Addresses that do not
+    /// fit are left out.
+    pub fn to_bytes<const N: usize>(&self) -> [u8; N] {
+        const { assert!(N >= 8 + 2 + 17) };
+        let mut bytes = [&self.id[..], &self.port.to_le_bytes()].concat();
+        for address in &self.addresses {
+            let octets = match address {
+                IpAddr::V4(address) => address.octets().to_vec(),
+                IpAddr::V6(address) => address.octets().to_vec(),
+            };
+            if bytes.len() + octets.len() < N {
+                bytes.push(octets.len() as u8);
+                bytes.extend(octets);
+            }
+        }
+        std::array::from_fn(|index| bytes.get(index).copied().unwrap_or(0))
+    }
+
+    /// Reads what [`to_bytes`](Self::to_bytes) gave.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        let read = || {
+            let (&id, rest) = bytes.split_first_chunk()?;
+            let (&port, mut rest) = rest.split_first_chunk()?;
+            let mut addresses = Vec::new();
+            while let Some((&length @ 1.., after)) = rest.split_first() {
+                let octets;
+                (octets, rest) = after.split_at_checked(length.into())?;
+                let four = <[u8; 4]>::try_from(octets).map(IpAddr::from);
+                addresses.push(
+                    four.or(<[u8; 16]>::try_from(octets).map(IpAddr::from))
+                        .ok()?,
+                );
+            }
+            let port = u16::from_le_bytes(port);
+            (port != 0 && !addresses.is_empty()).then_some(Self {
+                id,
+                port,
+                addresses,
+            })
+        };
+        read().ok_or_else(|| Error::invalid("this is not the address of a listener"))
+    }
+}
+
+impl From<&Endpoint> for Address {
+    fn from(endpoint: &Endpoint) -> Self {
+        let bytes = endpoint.to_bytes();
+        Self { bytes }
+    }
+}
+
+impl fmt::Display for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let each = self.addresses.iter();
+        let each = each.map(|&address| SocketAddr::new(address, self.port).to_string());
+        f.write_str(&each.collect::<Vec<_>>().join(" or "))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn an_endpoint_survives_being_bytes(
+            id: [u8; 8], port in 1u16.., addresses in vec(any::<IpAddr>(), 1..=6),
+        ) {
+            let endpoint = Endpoint { id, port, addresses };
+            prop_assert_eq!(Endpoint::from_bytes(&endpoint.to_bytes::<128>()), Ok(endpoint));
+        }
+
+        #[test]
+        fn whatever_is_read_has_an_address_and_a_port(bytes in vec(0u8..18, 0..64)) {
+            if let Ok(endpoint) = Endpoint::from_bytes(&bytes) {
+                prop_assert!(endpoint.port != 0 && !endpoint.addresses.is_empty());
+            }
+        }
+    }
+}

@@ -1,0 +1,243 @@
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use anyccl_plugin_api::abi::STATUS_PEER_LOST;
+use anyccl_plugin_api::{Error, Result};
+use rustix::event::{PollFd, PollFlags};
+use socket2::{Domain, TcpKeepalive};
+
+use crate::handshake::{ANSWER_BYTES, Nonce, hear, say};
+use crate::{Endpoint, Network, Pass, Private, Session, explain, random, would_block};
+
+/// The head start that each address has on the next.
+const STAGGER: Duration = Duration::from_millis(100);
+/// The pause before an address that was out of reach is tried again.
+const RETRY_AFTER: Duration = Duration::from_millis(50);
+/// The kernel would double its pauses, and so notice late that a cut has healed.
+const RESTART_AFTER: Duration = Duration::from_secs(2);
+
+/// A call at a [`Door`](crate::Door). It tries the endpoint's addresses, best first and side by
+/// side, and takes the first at which that very door answers.
+///
+/// It fails at once if the door is gone, and after the network's patience if no address can be
+/// reached. For a door that is reached, but whose owner has yet to accept, it waits without limit.
+#[derive(Debug)]
+pub struct Knock {
+    pass: Pass,
+    id: [u8; 8],
+    attempts: Vec<Attempt>,
+    /// Whether the first address is known to lead to the door's host.
+    first_is_proved: bool,
+    patience: Duration,
+    /// When an address was last connected, or else the start.
+    reached: Instant,
+}
+
+#[derive(Debug)]
+struct Attempt {
+    address: SocketAddr,
+    stage: Stage,
+    /// Why it last failed.
+    problem: Option<String>,
+}
+
+#[derive(Debug)]
+enum Stage {
+    Due(Instant),
+    Connecting(Private, Instant),
+    Knocked(Private, Nonce, Vec<u8>),
+    /// There is no door there, or another one.
+    Refused,
+}
+
+impl Knock {
+    /// Nothing is sent until the first [`advance`](Self::advance).
+    pub fn new(network: &Network, pass: &Pass, endpoint: &Endpoint) -> Self {
+        let now = Instant::now();
+        let attempts = (0..)
+            .zip(&endpoint.addresses)
+            .map(|(place, &address)| Attempt {
+                address: network.scoped(address, endpoint.port),
+                stage: Stage::Due(now + place * STAGGER),
+                problem: None,
+            });
+        Self {
+            pass: *pass,
+            id: endpoint.id,
+            attempts: attempts.collect(),
+            first_is_proved: false,
+            patience: network.patience,
+            reached: now,
+        }
+    }
+
+    /// Calls at a door that has answered at `proved` before. That address goes first, and only its
+    /// refusal shows that the door is gone.
+    pub fn again(network: &Network, pass: &Pass, endpoint: &Endpoint, proved: IpAddr) -> Self {
+        let mut endpoint = endpoint.clone();
+        endpoint.addresses.retain(|&address| address != proved);
+        endpoint.addresses.insert(0, proved);
+        Self {
+            first_is_proved: true,
+            ..Self::new(network, pass, &endpoint)
+        }
+    }
+
+    /// Goes as far as it can without blocking. It must not be called after a session or an error.
+    pub fn advance(&mut self) -> Result<Option<Session>> {
+        let now = Instant::now();
+        let mut is_busy = false;
+        for attempt in &mut self.attempts {
+            // A head start is only for an address that may still work.
+            if let Stage::Due(due) = &mut attempt.stage
+                && !is_busy
+                && attempt.problem.is_none()
+            {
+                *due = now;
+            }
+            if let Some(session) = attempt.advance(&self.pass, self.id, now)? {
+                return Ok(Some(session));
+            }
+            is_busy |= matches!(attempt.stage, Stage::Connecting(..) | Stage::Knocked(..));
+            if matches!(attempt.stage, Stage::Knocked(..)) {
+                self.reached = now;
+            }
+        }
+        if self.is_refused() {
+            return Err(self.failure("cannot connect"));
+        }
+        if now - self.reached > self.patience {
+            return Err(self.failure(&format!("cannot connect within {:?}", self.patience)));
+        }
+        Ok(None)
+    }
+
+    /// Whether the host was reached, and the door is not there. Its process has closed it or died.
+    pub fn is_refused(&self) -> bool {
+        let refused = |attempt: &Attempt| matches!(attempt.stage, Stage::Refused);
+        let failed = |attempt: &Attempt| {
+            attempt.problem.is_some() && !matches!(attempt.stage, Stage::Knocked(..))
+        };
+        match self.first_is_proved {
+            true => refused(&self.attempts[0]),
+            false => self.attempts.iter().any(refused) && self.attempts.iter().all(failed),
+        }
+    }
+
+    /// What to sleep on. Other addresses come due meanwhile, so sleep for 50 ms at most.
+    pub fn wakeups(&self) -> impl Iterator<Item = PollFd<'_>> {
+        self.attempts.iter().filter_map(|attempt| {
+            let (socket, events) = match &attempt.stage {
+                Stage::Connecting(socket, _) => (socket, PollFlags::OUT),
+                Stage::Knocked(socket, ..) => (socket, PollFlags::IN),
+                Stage::Due(_) | Stage::Refused => return None,
+            };
+            Some(PollFd::from_borrowed_fd(socket.as_fd(), events))
+        })
+    }
+
+    fn failure(&self, what: &str) -> Error {
+        let each = self.attempts.iter().map(|attempt| {
+            let problem = attempt.problem.as_deref().unwrap_or("no answer");
+            format!("to {}: {problem}", attempt.address)
+        });
+        Error::peer_lost(format!("{what} {}", each.collect::<Vec<_>>().join("; or ")))
+    }
+}
+
+impl Attempt {
+    /// An error is this host's own, such as a limit, and would hit every address.
+    fn advance(&mut self, pass: &Pass, id: [u8; 8], now: Instant) -> Result<Option<Session>> {
+        let error = match self.step(pass, id, now) {
+            Ok(session) => return Ok(session),
+            Err(error) => error,
+        };
+        self.problem = Some(error.to_string());
+        if error.kind() == io::ErrorKind::ConnectionRefused {
+            self.stage = Stage::Refused;
+            return Ok(None);
+        }
+        self.stage = Stage::Due(now + RETRY_AFTER);
+        // Besides the network's own errors: a firewall's, and those of a family that is off here.
+        let is_the_path = error.raw_os_error().is_none_or(|code| {
+            use libc::*;
+            [EPERM, EACCES, EAFNOSUPPORT, EADDRNOTAVAIL, ENETDOWN, EINVAL].contains(&code)
+        });
+        let error = explain(format_args!("cannot connect to {}", self.address), error);
+        match is_the_path || error.status == STATUS_PEER_LOST {
+            true => Ok(None),
+            false => Err(error),
+        }
+    }
+
+    fn step(&mut self, pass: &Pass, id: [u8; 8], now: Instant) -> io::Result<Option<Session>> {
+        loop {
+            let mut waits = false;
+            self.stage = match std::mem::replace(&mut self.stage, Stage::Refused) {
+                Stage::Due(due) if due <= now => {
+                    let socket = Private::open(Domain::for_address(self.address))?;
+                    socket.set_tcp_nodelay(true)?;
+                    // Notices a door that went away while the path was cut.
+                    socket.set_tcp_keepalive(
+                        &TcpKeepalive::new()
+                            .with_time(5 * RESTART_AFTER)
+                            .with_interval(RESTART_AFTER),
+                    )?;
+                    Stage::Connecting(socket, now)
+                }
+                Stage::Connecting(socket, _) if connect(&socket, self.address)? => {
+                    let nonce = random().map_err(io::Error::other)?;
+                    say(&socket, &pass.knock(id, nonce))?;
+                    Stage::Knocked(socket, nonce, Vec::new())
+                }
+                Stage::Connecting(_, since) if now - since > RESTART_AFTER => {
+                    return Err(io::ErrorKind::TimedOut.into());
+                }
+                Stage::Knocked(socket, nonce, mut answer) => {
+                    if hear(&socket, &mut answer, ANSWER_BYTES)? {
+                        let nonces = pass.check_answer(nonce, &answer).ok_or_else(stranger)?;
+                        say(&socket, &pass.confirmation(nonces))?;
+                        socket.set_keepalive(false)?;
+                        return Ok(Some(pass.session(socket, self.address, nonces, true)));
+                    }
+                    waits = true;
+                    Stage::Knocked(socket, nonce, answer)
+                }
+                stage => {
+                    waits = true;
+                    stage
+                }
+            };
+            if waits {
+                return Ok(None);
+            }
+        }
+    }
+}
+
+fn stranger() -> io::Error {
+    io::Error::new(
+        io::ErrorKind::ConnectionRefused,
+        "the other end belongs to another job, or differs in ANYCCL_SECRET or ANYCCL_ENCRYPT",
+    )
+}
+
+/// Asking again reports how the kernel's handshake went.
+fn connect(socket: &Private, address: SocketAddr) -> io::Result<bool> {
+    match socket.connect(&address.into()) {
+        Ok(()) => {}
+        Err(error) => match error.raw_os_error() {
+            Some(libc::EISCONN) => {}
+            Some(libc::EINPROGRESS | libc::EALREADY) => return Ok(false),
+            _ if would_block(&error) => return Ok(false),
+            _ => return Err(error),
+        },
+    }
+    // With nobody listening, a socket that is given the same port connects to itself.
+    match socket.local_addr()?.as_socket() == Some(address) {
+        true => Err(io::ErrorKind::ConnectionRefused.into()),
+        false => Ok(true),
+    }
+}
