@@ -16,9 +16,9 @@ pub struct Runtime(Arc<Parts>);
 
 struct Parts {
     settings: Settings,
-    catalogue: Catalogue,
-    devices: Mutex<BTreeMap<(String, u32), Device>>,
-    nets: Mutex<BTreeMap<String, Arc<NetContext>>>,
+    catalogue: Arc<Catalogue>,
+    devices: Arc<Mutex<BTreeMap<(String, u32), Device>>>,
+    nets: Arc<Mutex<BTreeMap<String, Arc<NetContext>>>>,
 }
 
 /// One plugin, for people.
@@ -73,10 +73,21 @@ impl Runtime {
         });
         Ok(Self(Arc::new(Parts {
             settings,
-            catalogue,
-            devices: Mutex::default(),
-            nets: Mutex::default(),
+            catalogue: Arc::new(catalogue),
+            devices: Arc::default(),
+            nets: Arc::default(),
         })))
+    }
+
+    /// A runtime with other settings, which shares this one's plugins, devices and nets. Each of
+    /// those keeps the options that it was first opened with.
+    pub fn with_settings(&self, settings: Settings) -> Self {
+        Self(Arc::new(Parts {
+            settings,
+            catalogue: self.0.catalogue.clone(),
+            devices: self.0.devices.clone(),
+            nets: self.0.nets.clone(),
+        }))
     }
 
     /// Its settings.
@@ -203,6 +214,27 @@ impl Runtime {
             }
         }
         Ok(nets)
+    }
+
+    /// Why this rank does not use a transport, or nothing if it may.
+    pub fn why_unused(&self, transport: &str) -> Option<String> {
+        let settings = self.settings();
+        let lacks = |list: &Option<Vec<String>>| {
+            (list.as_ref()).is_some_and(|names| !names.iter().any(|name| name == transport))
+        };
+        if settings.excluded_transports.contains(&transport) {
+            return Some("NCCL_IB_DISABLE rules it out".into());
+        }
+        if lacks(&settings.transports) {
+            return Some("ANYCCL_TRANSPORTS does not list it".into());
+        }
+        match (self.0.catalogue.get(transport)).and_then(|plugin| self.net(&plugin)) {
+            Err(error) => Some(error.to_string()),
+            Ok(net) if !net.maps() && lacks(&settings.networks) => {
+                Some("NCCL_NET names another transport".into())
+            }
+            Ok(_) => None,
+        }
     }
 
     fn net(&self, plugin: &Plugin) -> Result<Arc<NetContext>> {

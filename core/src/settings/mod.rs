@@ -118,6 +118,23 @@ impl Settings {
         Self::parse(Sources::read(&environment.chain(overrides).collect())?)
     }
 
+    /// These settings as `ncclSetEncryption` changes them. A key turns encryption on, and ranks then
+    /// need it to join, besides `ANYCCL_SECRET`. `None` goes back to what the user had set.
+    pub fn with_encryption(&self, key: Option<&[u8]>) -> Self {
+        let given = |setting| self.sources.get(setting).map(|given| given.value.as_str());
+        let (secret, encrypt) = (given(&table::SECRET), given(&table::ENCRYPT));
+        let secret = match key {
+            // No variable can hold the zero byte, so no other secret and key give the same text.
+            Some(key) => Some(format!("{}\0{key:02x?}", secret.unwrap_or_default())),
+            None => secret.map(str::to_owned),
+        };
+        Self {
+            secret: secret.map(Hidden),
+            encrypt: key.is_some() || encrypt.is_some_and(|on| syntax::switch(on) == Ok(true)),
+            ..self.clone()
+        }
+    }
+
     /// The settings that shape plans.
     pub fn policy(&self) -> Policy {
         self.policy.clone()
@@ -270,5 +287,23 @@ fn value<T>(
             .map_err(|error| error.within(format_args!("{} is {:?}", given.origin, given.value))),
         None if setting.default.is_empty() => Ok(None),
         None => parse(setting.default).map(Some),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_key_turns_encryption_on_and_none_restores_the_environment() {
+        let state = |s: &Settings| (s.encrypt, s.secret.clone().map(|secret| secret.0));
+        let plain = Settings::load_with(&[("ANYCCL_SECRET", "a")]).unwrap();
+        let other = Settings::load_with(&[("ANYCCL_SECRET", "b")]).unwrap();
+        let keyed = plain.with_encryption(Some(b"1"));
+        assert!(keyed.encrypt);
+        assert_ne!(state(&keyed), state(&plain.with_encryption(Some(b"2"))));
+        assert_ne!(state(&keyed), state(&other.with_encryption(Some(b"1"))));
+        assert_eq!(state(&keyed), state(&keyed.with_encryption(Some(b"1"))));
+        assert_eq!(state(&keyed.with_encryption(None)), state(&plain));
     }
 }
