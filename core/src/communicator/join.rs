@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Communicator, Condition, Inner, member};
 use crate::control::{self, Mesh, Seat, Secret};
-use crate::link::Links;
+use crate::link::{Links, direct_ports};
 use crate::schedule::Station;
 use crate::{Device, Error, ErrorKind, Result, Runtime, UniqueId, vendor};
 
@@ -214,9 +214,10 @@ fn agree(
     let offers = all.into_iter().map(|other| other.offer).collect();
 
     let (member, ports) = member::describe(runtime, device, &nearby, place, &secret)?;
-    let (ports, addresses): (_, Vec<_>) = ports.into_iter().map(|(p, a)| (p, a.bytes)).unzip();
-    let all = mesh.exchange(&(member, addresses.concat()), timeout, cancel)?;
-    let (members, addresses): (Vec<Member>, Vec<Vec<u8>>) = all.into_iter().unzip();
+    let (ports, addresses): (Vec<_>, Vec<_>) = ports.into_iter().map(|(p, a)| (p, a.bytes)).unzip();
+    let direct = direct_ports(settings, rank, device, &ports);
+    let all = mesh.exchange(&(member, addresses.concat(), direct), timeout, cancel)?;
+    let (members, addresses, direct): (Vec<Member>, Vec<Vec<u8>>, _) = all.into_iter().collect();
     let addresses = addresses.iter().map(|bytes| {
         let each = bytes.as_chunks().0.iter();
         each.map(|&bytes| Address { bytes }).collect()
@@ -232,6 +233,7 @@ fn agree(
         secret,
         ports,
         addresses,
+        direct,
     );
     Ok((topology, Station::new(&device, links)?, offers))
 }

@@ -12,10 +12,13 @@ use std::time::Instant;
 use anyccl_planner::{Executor, LinkKey, Rank, RouteKind, Topology};
 use anyccl_plugin_api::abi::{Address, Credentials, IpcHandle, LinkControl, MemoryKind};
 
+use super::direct::Placer;
 use super::end::{HEADER_BYTES, SLOTS};
+use super::flow::Wire;
 use super::{Direction, End, EndKey, Progress, Pump, greeting};
 use crate::communicator::{Condition, GRACE, on_host};
 use crate::control::Secret;
+use crate::device::Block;
 use crate::plugin::{Connection, Listener, NetContext};
 use crate::{Device, Error, ErrorKind, Result};
 
@@ -36,6 +39,10 @@ pub(crate) struct Links {
     ports: Vec<Port>,
     /// Every rank's listeners, in the order of its ports.
     addresses: Vec<Vec<Address>>,
+    /// For every rank's ports, whether their rings may lie in device memory.
+    direct: Vec<Vec<bool>>,
+    /// One for each of this rank's ports.
+    placers: Vec<Placer>,
     pub progress: Progress,
     ends: HashMap<EndKey, (Arc<End>, Option<Arc<Pump>>)>,
     /// Accepted, but not wanted yet.
@@ -74,6 +81,7 @@ impl Links {
         secret: Secret,
         ports: Vec<Port>,
         addresses: Vec<Vec<Address>>,
+        direct: Vec<Vec<bool>>,
     ) -> Self {
         let neighbours = on_host(&topology, condition.rank);
         let pumped = ports.iter().filter(|port| !port.net.maps());
@@ -84,8 +92,10 @@ impl Links {
             topology,
             condition,
             secret,
+            placers: ports.iter().map(|_| Placer::default()).collect(),
             ports,
             addresses,
+            direct,
             ends: HashMap::new(),
             arrived: HashMap::new(),
             pending: HashMap::new(),
@@ -173,7 +183,7 @@ impl Links {
         let slot_bytes = topology.slot_bytes(rank, link.peer, link.class);
         let (device, ring_bytes) = (self.device.clone(), SLOTS * slot_bytes);
         let arena = device.arena();
-        let whole = (HEADER_BYTES + ring_bytes).next_multiple_of(page_bytes());
+        let whole = with_header(ring_bytes);
 
         let (header, ring, pumped) = loop {
             stage = match (stage, route.kind) {
@@ -195,11 +205,9 @@ impl Links {
                     false => return Ok(Some(Stage::Connecting(connection))),
                 },
                 (Stage::Connected(connection), RouteKind::Pumped) => {
-                    let block = arena.alloc(MemoryKind::Host, whole)?;
-                    let header = block.allocation.host as *mut u8;
-                    // SAFETY: the block is fresh host memory of more than this size.
-                    unsafe { header.write_bytes(0, HEADER_BYTES as usize) };
-                    break (block, None, Some(connection));
+                    let (header, ring, wire) =
+                        self.pumped(key, route.transport, connection, ring_bytes)?;
+                    break (header, ring, Some(wire));
                 }
                 (Stage::Connected(mut connection), kind) => {
                     let bytes = if kind == RouteKind::Device {
@@ -240,7 +248,7 @@ impl Links {
         let guarded = pumped.is_none() && topology.executor(link.peer) != Executor::Fused;
         // SAFETY: every path above gives a zeroed header in host memory, and a whole ring.
         let end = Arc::new(unsafe { End::new(key, route.kind, slot_bytes, guarded, header, ring) });
-        let pump = pumped.map(|connection| self.progress.adopt(end.clone(), connection));
+        let pump = pumped.map(|wire| self.progress.adopt(end.clone(), wire));
         let pump = pump.transpose()?;
         tracing::info!(
             target: "NET",
@@ -252,14 +260,48 @@ impl Links {
         Ok(None)
     }
 
-    fn connect(&self, link: LinkKey, transport: &str) -> Result<Connection> {
-        let position = |rank| {
-            let mut ports = self.topology.member(rank).ports.iter();
-            let position = ports.position(|port| port.transport == transport);
-            position.expect("a route's transport is one that both ranks have")
+    /// The header of a pumped end, its ring if that lies in device memory, and its connection.
+    fn pumped(
+        &mut self,
+        (link, direction): EndKey,
+        transport: &str,
+        mut connection: Connection,
+        ring_bytes: u64,
+    ) -> Result<(Block, Option<Block>, Wire)> {
+        let (rank, device) = (self.condition.rank, &self.device);
+        let is_direct = |rank: Rank| self.direct[rank.index()][self.position(rank, transport)];
+        let paired = is_direct(match direction {
+            Direction::Produce => link.peer,
+            Direction::Consume => rank,
+        });
+        let own = self.position(rank, transport);
+        let ring = is_direct(rank).then(|| {
+            self.placers[own].place(rank, device, &self.ports[own], &mut connection, ring_bytes)
+        });
+        let ring = ring.flatten();
+        let bytes = with_header(if ring.is_some() { 0 } else { ring_bytes });
+        let header = device.arena().alloc(MemoryKind::Host, bytes)?;
+        // SAFETY: the block is fresh host memory of at least this size.
+        unsafe { (header.allocation.host as *mut u8).write_bytes(0, HEADER_BYTES as usize) };
+        let (device_region, ring) = ring.map(|ring| (ring.region, ring.block)).unzip();
+        let wire = Wire {
+            connection,
+            device_region,
+            paired,
         };
-        let port = &self.ports[position(self.condition.rank)];
-        let address = &self.addresses[link.peer.index()][position(link.peer)];
+        Ok((header, ring, wire))
+    }
+
+    /// Which of a rank's ports belongs to a route's transport.
+    fn position(&self, rank: Rank, transport: &str) -> usize {
+        let mut ports = self.topology.member(rank).ports.iter();
+        let position = ports.position(|port| port.transport == transport);
+        position.expect("a route's transport is one that both ranks have")
+    }
+
+    fn connect(&self, link: LinkKey, transport: &str) -> Result<Connection> {
+        let port = &self.ports[self.position(self.condition.rank, transport)];
+        let address = &self.addresses[link.peer.index()][self.position(link.peer, transport)];
         let greeting = greeting::write(&self.secret, self.condition.rank, link);
         port.net
             .connect(port.index, &port.credentials, address, &greeting)
@@ -276,7 +318,7 @@ unsafe fn device_ring(
     header: *mut DeviceHeader,
     direction: Direction,
     bytes: u64,
-) -> Result<Option<crate::device::Block>> {
+) -> Result<Option<Block>> {
     // SAFETY: the caller's promise. Only the producer writes `handle`, before it sets `shared`.
     unsafe {
         if direction == Direction::Produce {
@@ -292,6 +334,11 @@ unsafe fn device_ring(
         (*header).attached.store(1, Relaxed);
         Ok(Some(ring))
     }
+}
+
+/// The size of a header that a ring follows.
+fn with_header(ring_bytes: u64) -> u64 {
+    (HEADER_BYTES + ring_bytes).next_multiple_of(page_bytes())
 }
 
 fn page_bytes() -> u64 {

@@ -116,6 +116,11 @@ impl End {
         if bytes <= INLINE_BYTES as u64 {
             return self.slot_address(position) + offset_of!(Slot, tiny) as u64;
         }
+        self.in_ring(position)
+    }
+
+    /// The device address of a chunk's place in the ring.
+    pub(super) fn in_ring(&self, position: u64) -> u64 {
         self.on_device.payload + position % SLOTS * u64::from(self.on_device.slot_bytes)
     }
 

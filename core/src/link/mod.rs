@@ -1,12 +1,15 @@
 //! Links: their ends, how they are made, and how those that cross a network are moved.
 
 mod connect;
+mod direct;
 mod end;
+mod flow;
 mod greeting;
 mod progress;
 mod pump;
 
 pub(crate) use connect::{Links, Port};
+pub(crate) use direct::direct_ports;
 pub(crate) use end::{Direction, End, EndKey, SLOTS};
 pub(crate) use progress::{Progress, sleep};
 pub(crate) use pump::{Pump, Turn};

@@ -11,11 +11,11 @@ use std::time::Duration;
 use parking_lot::RwLock;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
+use super::flow::Wire;
 use super::pump::Turn;
 use super::{End, Pump};
 use crate::backoff::Backoff;
 use crate::communicator::Condition;
-use crate::plugin::Connection;
 use crate::{Error, Result};
 
 pub(crate) struct Progress {
@@ -56,7 +56,7 @@ impl Progress {
         self.workers[pump.worker].1.thread().unpark();
     }
 
-    pub(super) fn adopt(&mut self, end: Arc<End>, connection: Connection) -> Result<Arc<Pump>> {
+    pub(super) fn adopt(&mut self, end: Arc<End>, wire: Wire) -> Result<Arc<Pump>> {
         let index = self.adopted % self.budget;
         if index == self.workers.len() {
             let worker = Arc::new(Worker::default());
@@ -66,7 +66,7 @@ impl Progress {
             let thread = thread.map_err(|error| Error::system("start a thread", error))?;
             self.workers.push((worker, thread));
         }
-        let pump = Arc::new(Pump::new(end, connection, index)?);
+        let pump = Arc::new(Pump::new(end, wire, index)?);
         self.workers[index].0.pumps.write().push(pump.clone());
         self.adopted += 1;
         Ok(pump)

@@ -1,5 +1,6 @@
 use std::collections::BTreeMap;
 use std::ffi::c_void;
+use std::os::fd::{FromRawFd, OwnedFd};
 use std::sync::Arc;
 
 use anyccl_plugin_api::abi::{
@@ -108,11 +109,15 @@ impl DeviceContext {
         !self.table.fused.is_null()
     }
 
+    pub fn has_ipc(&self) -> bool {
+        !self.table.ipc.is_null()
+    }
+
     pub fn capabilities(&self) -> Vec<&'static str> {
         let all = [
             ("vendor", !self.table.vendor.is_null()),
             ("fused", self.has_fused()),
-            ("ipc", !self.table.ipc.is_null()),
+            ("ipc", self.has_ipc()),
             ("dma-buf", !self.table.dma_buf.is_null()),
             ("graphs", !self.table.graphs.is_null()),
         ];
@@ -214,6 +219,19 @@ impl DeviceContext {
     pub unsafe fn release(&self, address: u64) -> Result<()> {
         let table = self.ipc()?;
         call!(self, table, release(address))
+    }
+
+    /// A dma-buf that holds a range of device memory, and the range's offset in it.
+    pub fn export(&self, address: u64, bytes: u64) -> Result<(OwnedFd, u64)> {
+        let table = self.optional(self.table.dma_buf, "dma-buf export")?;
+        let mut descriptor = -1;
+        let offset = call!(self, table, export_range(address, bytes, &mut descriptor) -> value)?;
+        if descriptor < 0 {
+            let message = format!("plugin {} exported no descriptor", self.plugin.name);
+            return Err(Error::new(ErrorKind::Internal, message));
+        }
+        // SAFETY: the ABI hands the descriptor over.
+        Ok((unsafe { OwnedFd::from_raw_fd(descriptor) }, offset))
     }
 
     /// The capture that `stream` is in, if any.

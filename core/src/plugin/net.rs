@@ -4,7 +4,7 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use anyccl_plugin_api::abi::{
-    self, Address, Completion, Credentials, Greeting, PortProperties, Wakeup,
+    self, Address, Completion, Credentials, DeviceRange, Greeting, PortProperties, Wakeup,
 };
 
 use super::{Plugin, with_host};
@@ -83,7 +83,14 @@ impl NetContext {
     pub fn capabilities(&self) -> Vec<&'static str> {
         let messages = (!self.table.messages.is_null()).then_some("messages");
         let mapping = self.maps().then_some("mapping");
-        messages.into_iter().chain(mapping).collect()
+        let direct = self.direct().map(|_| "direct");
+        messages.into_iter().chain(mapping).chain(direct).collect()
+    }
+
+    /// Whether a port's pumped links may keep their rings in device memory.
+    pub fn is_direct(&self, port: u32) -> bool {
+        let claims = self.ports[port as usize].flags & abi::PORT_IS_DIRECT != 0;
+        claims && self.direct().is_some() && !self.maps()
     }
 
     pub fn listen(
@@ -115,6 +122,11 @@ impl NetContext {
         let handle = Handle(self.plugin.get(connect)?);
         let net = self.clone();
         Ok(Connection { net, handle })
+    }
+
+    fn direct(&self) -> Option<&'static abi::DirectTable> {
+        // SAFETY: the ABI promises null or a static table.
+        unsafe { self.table.direct.as_ref() }.filter(|_| !self.table.messages.is_null())
     }
 
     fn messages(&self) -> &'static abi::MessageTable {
@@ -177,6 +189,23 @@ impl Connection {
         )?;
         let (net, handle) = (self.net.clone(), Handle(out));
         Ok(Region { net, handle })
+    }
+
+    pub unsafe fn register_device(&mut self, range: &DeviceRange) -> Result<Region> {
+        let table = self.net.direct().expect("only a direct port is asked to");
+        let mut out = null_mut();
+        if !call!(self, table, register_device(range, &mut out))? {
+            let message = format!("plugin {} would block", self.net.plugin.name);
+            return Err(Error::new(ErrorKind::Internal, message));
+        }
+        let (net, handle) = (self.net.clone(), Handle(out));
+        Ok(Region { net, handle })
+    }
+
+    /// Says whether the device now sees all that has arrived, of which this is the last message.
+    pub unsafe fn flush(&mut self, address: u64, bytes: u64, region: &Region) -> Result<bool> {
+        let table = self.net.direct().expect("it has registered device memory");
+        call!(self, table, flush(address as _, bytes, region.handle.0))
     }
 
     pub unsafe fn send(

@@ -1,0 +1,214 @@
+//! Turns a link's chunks into a connection's messages, and back.
+//!
+//! A chunk is one message, unless the consumer's ring may lie in device memory. The consumer posts
+//! its buffers before it knows a chunk's size, and no host thread could then move a tiny payload
+//! from the ring to its slot. So on such a link each chunk is a pair of messages with the same tag:
+//! one for the ring and one for the slot, of which at most one has any bytes.
+
+use std::sync::atomic::Ordering::{Relaxed, Release};
+
+use anyccl_plugin_api::abi::{Completion, FLAG_RELEASED, INLINE_BYTES, LINK_SLOTS, Wakeup};
+
+use super::End;
+use super::end::{HEADER_BYTES, SLOTS};
+use crate::communicator::Condition;
+use crate::plugin::{Connection, Region};
+use crate::{Error, ErrorKind, Result};
+
+/// The connection of a pumped end, before it is used.
+pub(super) struct Wire {
+    pub connection: Connection,
+    /// Registers the ring, if that lies in device memory.
+    pub device_region: Option<Region>,
+    /// Whether each chunk is a pair of messages.
+    pub paired: bool,
+}
+
+pub(super) struct Flow {
+    /// Dropped before the regions.
+    pub connection: Connection,
+    host_region: Region,
+    device_region: Option<Region>,
+    paired: bool,
+    /// How many messages have been handed to the plugin, and how many it has completed.
+    started: u64,
+    completed: u64,
+    /// How many chunks have been freed, or published.
+    pub done: u64,
+    /// The tags of the chunks that have arrived and are not yet published, by slot.
+    tags: [u64; LINK_SLOTS],
+    /// The address and length of the last message in device memory, until it is flushed.
+    unflushed: Option<(u64, u64)>,
+}
+
+const TINY: u64 = INLINE_BYTES as u64;
+
+impl Flow {
+    /// # Safety
+    ///
+    /// `end` must outlive it, and be the end that its methods are given.
+    pub unsafe fn new(end: &End, mut wire: Wire) -> Result<Self> {
+        let bytes = match wire.device_region {
+            Some(_) => HEADER_BYTES,
+            None => HEADER_BYTES + SLOTS * u64::from(end.on_device.slot_bytes),
+        };
+        let header = end.on_host(end.on_device.control);
+        Ok(Self {
+            // SAFETY: this is the end's host memory, and the caller promises that it lasts.
+            host_region: unsafe { wire.connection.register(header, bytes) }?,
+            connection: wire.connection,
+            device_region: wire.device_region,
+            paired: wire.paired,
+            started: 0,
+            completed: 0,
+            done: 0,
+            tags: [0; _],
+            unflushed: None,
+        })
+    }
+
+    /// A number that grows whenever something moves.
+    pub fn progress(&self) -> u64 {
+        self.started + self.completed + self.done
+    }
+
+    /// What to sleep on, if it waits for a message.
+    pub fn wakeup(&mut self) -> Option<Wakeup> {
+        let waits = self.completed < self.started && self.unflushed.is_none();
+        waits.then(|| self.connection.wakeup())?
+    }
+
+    pub fn send(&mut self, end: &End, condition: &Condition) -> Result<()> {
+        // The stream of a failed communicator is released, and publishes garbage.
+        while end.is_published(self.chunk(self.started)) && !condition.has_failed() {
+            let position = self.chunk(self.started);
+            let slot = end.slot(position);
+            let tag = slot.tag.load(Relaxed);
+            let bytes = self.length(self.started, tag);
+            let (address, region) = match slot.lent.load(Relaxed) {
+                0 => {
+                    let regions = (&self.host_region, self.device_region.as_ref());
+                    let (address, region) = locate(end, position, bytes <= TINY, regions);
+                    (address, Some(region))
+                }
+                lent => (lent, None),
+            };
+            // SAFETY: the producer leaves a payload alone until its slot is freed, or `stop`.
+            if !unsafe { self.connection.send(address, bytes, region, tag) }? {
+                break;
+            }
+            self.started += 1;
+            if self.chunk(self.started) > position {
+                slot.lent.store(0, Relaxed);
+            }
+        }
+        if self.completed < self.started {
+            let mut completions = [Completion::default(); 2 * LINK_SLOTS];
+            self.completed += self.connection.test(&mut completions)?.len() as u64;
+            if self.chunk(self.completed) > self.done {
+                self.done = self.chunk(self.completed);
+                // Publishes that the payloads have been read.
+                end.control().freed.store(self.done, Release);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn receive(&mut self, end: &End, demand: u64) -> Result<()> {
+        // The peer may have closed, and that must not be found before what it sent is published.
+        if self.unflushed.is_none() {
+            self.post(end, demand)?;
+            self.collect(end)?;
+        }
+        if let Some(((address, bytes), region)) = self.unflushed.zip(self.device_region.as_ref()) {
+            // SAFETY: this is a message that has arrived in the region.
+            if !unsafe { self.connection.flush(address, bytes, region) }? {
+                return Ok(());
+            }
+            self.unflushed = None;
+        }
+        while self.done < self.chunk(self.completed) {
+            end.publish(self.done, self.tags[(self.done % SLOTS) as usize]);
+            self.done += 1;
+        }
+        Ok(())
+    }
+
+    fn post(&mut self, end: &End, demand: u64) -> Result<()> {
+        while self.chunk(self.started) < demand && end.has_room(self.chunk(self.started)) {
+            let in_slot = self.is_for_slot(self.started);
+            let regions = (&self.host_region, self.device_region.as_ref());
+            let (address, region) = locate(end, self.chunk(self.started), in_slot, regions);
+            let capacity = match in_slot {
+                true => TINY,
+                false => end.on_device.slot_bytes.into(),
+            };
+            // SAFETY: the slot is free, and the consumer leaves it alone until it is published.
+            if !unsafe { self.connection.receive(address, capacity, region) }? {
+                break;
+            }
+            self.started += 1;
+        }
+        Ok(())
+    }
+
+    fn collect(&mut self, end: &End) -> Result<()> {
+        if self.completed == self.started {
+            return Ok(());
+        }
+        let mut completions = [Completion::default(); 2 * LINK_SLOTS];
+        for &Completion { tag, bytes } in self.connection.test(&mut completions)? {
+            let position = self.chunk(self.completed);
+            let earlier = std::mem::replace(&mut self.tags[(position % SLOTS) as usize], tag);
+            if tag >= FLAG_RELEASED
+                || tag as u32 > end.on_device.slot_bytes
+                || bytes != self.length(self.completed, tag)
+                || self.is_for_slot(self.completed) && tag != earlier
+            {
+                let message = format!("a message of {bytes} bytes has the tag {tag:#x}");
+                return Err(Error::new(ErrorKind::Internal, message));
+            }
+            if bytes > TINY && self.device_region.is_some() {
+                self.unflushed = Some((end.in_ring(position), bytes));
+            } else if bytes <= TINY && !self.paired {
+                let tiny = end.on_host(end.payload(position, bytes)) as *mut u8;
+                let ring = end.on_host(end.in_ring(position)) as *const u8;
+                // SAFETY: without pairs the ring is host memory, and the slot is not yet published.
+                unsafe { tiny.copy_from_nonoverlapping(ring, bytes as usize) };
+            }
+            self.completed += 1;
+        }
+        Ok(())
+    }
+
+    /// The chunk that a message belongs to.
+    fn chunk(&self, message: u64) -> u64 {
+        message >> u32::from(self.paired)
+    }
+
+    /// Whether a message is the second of a pair.
+    fn is_for_slot(&self, message: u64) -> bool {
+        self.paired && message % 2 == 1
+    }
+
+    /// How many bytes a message has, if its chunk has this tag.
+    fn length(&self, message: u64, tag: u64) -> u64 {
+        let bytes = u64::from(tag as u32);
+        let is_other_half = self.paired && self.is_for_slot(message) != (bytes <= TINY);
+        if is_other_half { 0 } else { bytes }
+    }
+}
+
+/// Where the plugin finds a chunk's place in its slot or in the ring.
+fn locate<'a>(
+    end: &End,
+    position: u64,
+    in_slot: bool,
+    (host, device): (&'a Region, Option<&'a Region>),
+) -> (u64, &'a Region) {
+    match device {
+        _ if in_slot => (end.on_host(end.payload(position, 0)), host),
+        Some(device) => (end.in_ring(position), device),
+        None => (end.on_host(end.in_ring(position)), host),
+    }
+}

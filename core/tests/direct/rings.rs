@@ -1,0 +1,167 @@
+//! Where a pumped link's ring lies, and that the right bytes cross it either way.
+
+use std::sync::LazyLock;
+
+use anyccl::{Collective, Communicator, Contents, DataType, Op, Rank};
+use anyccl_conformance::hip::{assert_tests_pass, plugin_folder, stand_in, this_program};
+
+use crate::case::Case;
+use crate::cluster::{Cluster, runtime};
+use crate::nic::{BUS, Ledger, ledger};
+
+/// Set when the device is `hip` on the stand-in for ROCm.
+pub const ON_STAND_IN: &str = "ANYCCL_TEST_ON_STAND_IN";
+
+#[test]
+fn a_ring_is_registered_by_dma_buf_first() {
+    for port in run("first", &[("SYS", ""), ("SYS", "")], exercise) {
+        assert!(port.by_dma_buf > 0 && port.by_address == 0, "{port:?}");
+        assert!(port.sent_from_device > 0 && port.flushes > 0, "{port:?}");
+    }
+    assert_logged("first0 uses GPUDirect by dma-buf");
+}
+
+#[test]
+fn without_dma_buf_it_is_registered_by_address() {
+    for port in run("second", &[("SYS", "dma-buf"); 2], exercise) {
+        assert!(port.by_dma_buf == 0 && port.by_address > 0, "{port:?}");
+        assert!(port.sent_from_device > 0 && port.flushes > 0, "{port:?}");
+    }
+    assert_logged(
+        "second0 uses GPUDirect by peer memory; no dma-buf: plugin nic: this NIC refuses",
+    );
+}
+
+#[test]
+fn an_end_that_is_refused_both_ways_stages_and_does_not_ask_again() {
+    let ports = run("third", &[("SYS", "dma-buf,peer"), ("SYS", "")], exercise);
+    assert!(ports[0].refused == 2 && is_staged(&ports[0]), "{ports:?}");
+    assert!(ports[1].sent_from_device > 0 && ports[1].flushes > 0);
+    assert_logged("third0 stages through pinned host memory; no dma-buf: ");
+}
+
+#[test]
+fn it_takes_a_level_that_covers_the_distance_and_a_port_that_claims_it() {
+    let ranks = [("", ""), ("PHB", ""), ("SYS", "direct"), ("SYS", "")];
+    let ports = run("level", &ranks, exercise);
+    assert!(ports[..3].iter().all(is_staged), "{ports:?}");
+    assert!(ports[3].sent_from_device > 0 && ports[3].flushes > 0);
+    assert_logged(
+        "level0 stages through pinned host memory; GPUDirect needs NCCL_NET_GDR_LEVEL=SYS",
+    );
+}
+
+#[test]
+fn a_cpu_rank_keeps_host_memory_and_lends_its_buffers_to_a_direct_peer() {
+    let ports = run_on("mixed", &["cpu", &gpu()], &[("SYS", ""); 2], exercise);
+    assert!(is_staged(&ports[0]) && ports[1].flushes > 0, "{ports:?}");
+}
+
+#[test]
+fn a_chunk_is_two_messages_only_towards_a_direct_end_and_a_tiny_one_needs_no_flush() {
+    let ports = run("pairs", &[("SYS", ""), ("", "")], |comm| {
+        Case::new(Collective::AllToAll, DataType::U8, 96).check(comm);
+    });
+    assert_eq!((ports[0].sent, ports[1].sent), (1, 2));
+    assert_eq!((ports[0].sent_from_device, ports[0].flushes), (0, 0));
+}
+
+#[test]
+fn the_capability_is_reported() {
+    LazyLock::force(&LOG);
+    let mut reports = runtime(&[("ANYCCL_NIC_NAME", "shown")])
+        .plugins()
+        .into_iter();
+    let report = reports.find(|report| report.name == "nic").unwrap();
+    let Ok(Contents::Ports { capabilities, .. }) = report.contents else {
+        panic!("{report:?}");
+    };
+    assert_eq!(capabilities, ["messages", "direct"]);
+}
+
+#[test]
+fn the_fused_executor_of_hip_uses_such_rings() {
+    let Some(environment) = stand_in() else {
+        return;
+    };
+    let tests = [
+        "rings::a_ring_is_registered_by_dma_buf_first",
+        "rings::a_cpu_rank_keeps_host_memory_and_lends_its_buffers_to_a_direct_peer",
+    ];
+    let (plugins, mut program) = (plugin_folder(&["hip"]), this_program());
+    program.args(["--test-threads=1", "--exact"]).args(tests);
+    program.envs(environment).env(ON_STAND_IN, "1");
+    program.env("ANYCCL_PLUGIN_PATH", plugins.path());
+    program.env("ANYCCL_TEST_DEVICES", "hip");
+    assert_tests_pass(&mut program, tests.len());
+}
+
+/// The device under test.
+pub fn gpu() -> String {
+    let devices = std::env::var("ANYCCL_TEST_DEVICES").unwrap_or("walled".into());
+    devices.split(',').next().unwrap().into()
+}
+
+/// Sizes on both sides of what fits a slot, and one that goes round the ring several times.
+fn exercise(comm: &Communicator) {
+    let collectives = [
+        Collective::AllReduce(Op::Sum),
+        Collective::AllToAll,
+        Collective::Broadcast(Rank(1)),
+    ];
+    for count in [1, 97, 96, 700_001, 5, 4099] {
+        for collective in collectives.clone() {
+            Case::new(collective, DataType::U8, count).check(comm);
+        }
+    }
+}
+
+fn run(name: &str, ranks: &[(&str, &str)], body: fn(&Communicator)) -> Vec<Ledger> {
+    run_on(name, &vec![&*gpu(); ranks.len()], ranks, body)
+}
+
+/// Runs ranks that each have a level and a NIC with refusals, and gives the NICs' ledgers.
+fn run_on(
+    name: &str,
+    devices: &[&str],
+    ranks: &[(&str, &str)],
+    body: fn(&Communicator),
+) -> Vec<Ledger> {
+    LazyLock::force(&LOG);
+    // Opening a GPU may wait for its kernels.
+    LazyLock::force(&BUS);
+    let names: Vec<_> = (0..ranks.len()).map(|r| format!("{name}{r}")).collect();
+    let names: Vec<_> = names.iter().map(String::as_str).collect();
+    let (levels, refusals): (Vec<_>, Vec<_>) = ranks.iter().copied().unzip();
+    Cluster::on(devices.iter().copied())
+        .with("ANYCCL_TRANSPORTS", "nic")
+        .with("ANYCCL_CHUNK_BYTES", "64K")
+        .with("ANYCCL_VENDOR", "off")
+        .with_each("ANYCCL_HOSTID", &names)
+        .with_each("ANYCCL_NIC_NAME", &names)
+        .with_each("ANYCCL_NIC_REFUSES", &refusals)
+        .with_each("NCCL_NET_GDR_LEVEL", &levels)
+        .run(move |comm| body(&comm));
+    let ports: Vec<_> = names.into_iter().map(ledger).collect();
+    let is_clean = |port: &Ledger| port.regions.is_empty() && !port.freed_while_registered;
+    assert!(ports.iter().all(is_clean), "{ports:?}");
+    ports
+}
+
+fn is_staged(port: &Ledger) -> bool {
+    port.sent > 0 && port.by_dma_buf + port.by_address + port.sent_from_device + port.flushes == 0
+}
+
+/// The first runtime of a process decides where all of them log.
+pub static LOG: LazyLock<String> = LazyLock::new(|| {
+    let file = Box::leak(Box::new(tempfile::tempfile().unwrap()));
+    let path = format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(file));
+    runtime(&[("NCCL_DEBUG", "INFO"), ("NCCL_DEBUG_FILE", &path)]);
+    path
+});
+
+#[track_caller]
+fn assert_logged(words: &str) {
+    let log = std::fs::read_to_string(&*LOG).unwrap();
+    assert_eq!(log.matches(words).count(), 1, "{log}");
+}
