@@ -10,6 +10,7 @@ use anyccl_plugin_api::abi::Address;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+use super::fallback::{self, Standing};
 use super::{Communicator, Condition, Inner, member};
 use crate::control::{self, Mesh, Seat, Secret};
 use crate::link::{Links, direct_ports};
@@ -216,8 +217,10 @@ fn agree(
     let (member, ports) = member::describe(runtime, device, &nearby, place, &secret)?;
     let (ports, addresses): (Vec<_>, Vec<_>) = ports.into_iter().map(|(p, a)| (p, a.bytes)).unzip();
     let direct = direct_ports(settings, rank, device, &ports);
-    let all = mesh.exchange(&(member, addresses.concat(), direct), timeout, cancel)?;
-    let (members, addresses, direct): (Vec<Member>, Vec<Vec<u8>>, _) = all.into_iter().collect();
+    let rdma = Standing::of(runtime, &member.ports);
+    let all = mesh.exchange(&(member, addresses.concat(), direct, rdma), timeout, cancel)?;
+    let (members, addresses, direct, rdma): (Vec<Member>, Vec<Vec<u8>>, _, Vec<_>) =
+        all.into_iter().collect();
     let addresses = addresses.iter().map(|bytes| {
         let each = bytes.as_chunks().0.iter();
         each.map(|&bytes| Address { bytes }).collect()
@@ -225,6 +228,9 @@ fn agree(
 
     let topology = Arc::new(Topology::new(members, own.policy)?);
     let _ = condition.topology.set(topology.clone());
+    let share = |found: &_| mesh.exchange(found, timeout, cancel);
+    fallback::check_rdma(&topology, rank, &rdma, share)?;
+    fallback::check_encryption(settings, &topology, rank, &ports);
     let (device, addresses) = (device.clone(), addresses.collect());
     let links = Links::new(
         device.clone(),

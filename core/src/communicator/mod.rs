@@ -2,6 +2,7 @@
 
 mod calls;
 mod condition;
+mod fallback;
 mod join;
 mod member;
 mod watch;

@@ -9,6 +9,7 @@ mod case;
 #[allow(dead_code, reason = "shared with the tests of `ranks`")]
 #[path = "../ranks/cluster.rs"]
 mod cluster;
+mod fallback;
 mod nic;
 mod rings;
 mod walled;

@@ -22,6 +22,7 @@ use anyccl_tcp::Tcp;
 use parking_lot::Mutex;
 
 export_net!("nic", Nic, messages, direct);
+export_net!("roce", Nic, messages, direct);
 
 /// What a port has done.
 #[derive(Clone, Debug, Default)]
