@@ -26,7 +26,8 @@ all:
 
 # `install` unlinks the old file first, so a program that has it mapped keeps running.
 install: all
-	install -d "$(root)/bin" "$(root)/lib/anyccl" "$(root)/include"
+	install -d "$(root)/bin" "$(root)/lib/anyccl" "$(root)/include" "$(root)/share/anyccl"
+	install -m 644 core/settings.schema.json "$(root)/share/anyccl"
 	install "$(built)/anyccl" "$(root)/bin"
 	install "$(built)/libanyccl_nccl.so" "$(root)/lib/libnccl.so.2"
 	install "$(built)/libanyccl_rccl.so" "$(root)/lib/librccl.so.1"

@@ -65,4 +65,4 @@ pub use error::{Error, ErrorKind, Result};
 pub use plugin::OwnedStream;
 pub use runtime::{Contents, PluginReport, Runtime};
 pub use schedule::{Group, Pending};
-pub use settings::{SettingReport, Settings, parse_bytes};
+pub use settings::{OptionReport, SettingReport, Settings, parse_bytes, read_small_file};

@@ -1,4 +1,5 @@
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::{Arc, Once};
 
 use anyccl_plugin_api::abi::{DeviceProperties, PortProperties};
@@ -110,6 +111,24 @@ impl Runtime {
         reports.collect()
     }
 
+    /// Loads every plugin, and gives each library in the plugin folders that is passed over, with
+    /// the reason.
+    pub fn skipped_files(&self) -> Vec<(PathBuf, String)> {
+        self.0.catalogue.skipped_files()
+    }
+
+    /// What looks like a slip in the settings, such as options for a plugin that does not exist.
+    pub fn slips(&self) -> Vec<String> {
+        let plugins: Vec<_> = self.0.catalogue.names().collect();
+        self.settings().slips(&plugins)
+    }
+
+    /// The names of the transports that this rank may use, best first.
+    pub fn transport_names(&self) -> Result<Vec<String>> {
+        let nets = self.transports()?.into_iter();
+        Ok(nets.map(|net| net.plugin.name.clone()).collect())
+    }
+
     /// The name of this rank's device plugin: `ANYCCL_DEVICE`, else the GPU runtime that the
     /// program uses, else the one that it has loaded, else `cpu`. A runtime without a device does
     /// not count, and a tie is an error.
@@ -184,6 +203,10 @@ impl Runtime {
         let (settings, catalogue) = (self.settings(), &self.0.catalogue);
         let mut plugins: Vec<_> = match &settings.transports {
             Some(names) => (names.iter().map(|name| catalogue.get(name)))
+                // A file that cannot load is skipped, but a name without a file is a mistake.
+                .filter(
+                    |found| !matches!(found, Err(e) if e.kind() == crate::ErrorKind::Unsupported),
+                )
                 .collect::<Result<_>>()
                 .map_err(|error| error.within("ANYCCL_TRANSPORTS"))?,
             None => catalogue.loaded().filter(|p| p.net().is_some()).collect(),
@@ -276,12 +299,14 @@ fn log_settings(settings: &Settings, catalogue: &Catalogue) {
         let (name, value, origin) = (&setting.name, &setting.value, &setting.origin);
         tracing::info!(target: "ENV", "{name} is {value}, from {origin}");
     }
-    for name in settings.without_effect(&catalogue.names().collect::<Vec<_>>()) {
-        // Job scripts set many of NCCL's; one of our own is more likely a slip.
-        match name.starts_with("ANYCCL_") {
-            true => tracing::warn!("{name} is set, but is not a setting; `anyccl info` lists them"),
-            false => tracing::info!(target: "ENV", "{name} is set, but has no effect on anyccl"),
+    let plugins: Vec<_> = catalogue.names().collect();
+    for name in settings.without_effect(&plugins) {
+        if name.starts_with("NCCL_") {
+            tracing::info!(target: "ENV", "{name} is set, but has no effect on anyccl");
         }
+    }
+    for slip in settings.slips(&plugins) {
+        tracing::warn!("{slip}");
     }
 }
 

@@ -1,5 +1,6 @@
 //! Plugin files are found and checked, and one that is wrong is skipped with its reason.
 
+use std::fs;
 use std::path::Path;
 use std::process::Command;
 
@@ -18,8 +19,12 @@ fn build(folder: &Path, name: &str, symbol: &str, level: u32, result: &str) {
         static const AnycclPlugin plugin = {{{level}, "7.7", why, NULL, &net}};
         const AnycclPlugin *{symbol}(uint32_t level) {{ return {result}; }}"#
     );
+    compile(folder, name, &source);
+}
+
+fn compile(folder: &Path, name: &str, source: &str) {
     let path = folder.join(format!("{name}.c"));
-    std::fs::write(&path, source).unwrap();
+    fs::write(&path, source).unwrap();
     let include = concat!("-I", env!("CARGO_MANIFEST_DIR"), "/../plugin-api/include");
     let mut compiler = Command::new("cc");
     compiler
@@ -49,7 +54,7 @@ fn each_wrong_file_is_skipped_with_its_reason() {
     build(folder, "choosy", "anyccl_plugin_choosy", 2, "NULL");
     build(folder, "renamed", "anyccl_plugin_other", 1, "&plugin");
     build(folder, "tcp", "anyccl_plugin_tcp", 1, "&plugin");
-    std::fs::write(folder.join("libanyccl_junk.so"), "junk").unwrap();
+    fs::write(folder.join("libanyccl_junk.so"), "junk").unwrap();
 
     let runtime = runtime(&[("ANYCCL_PLUGIN_PATH", folder.to_str().unwrap())]);
     let reports = runtime.plugins();
@@ -73,6 +78,99 @@ fn each_wrong_file_is_skipped_with_its_reason() {
 }
 
 #[test]
+fn a_file_that_would_crash_or_hang_the_loader_is_skipped() {
+    let folder = tempfile::tempdir().unwrap();
+    let folder = folder.path();
+    let file = |name: &str| folder.join(format!("libanyccl_{name}.so"));
+    build(folder, "whole", "anyccl_plugin_whole", 1, "&plugin");
+    let whole = fs::read(file("whole")).unwrap();
+    let mut expected = Vec::new();
+    let mut write = |name: &str, bytes: &[u8], reason| {
+        fs::write(file(name), bytes).unwrap();
+        expected.push((file(name), reason));
+    };
+    // The second copy says that it has no section headers, so only its segments tell.
+    let mut stripped = whole.clone();
+    stripped[0x28..0x30].fill(0);
+    for length in [40, 700, 4096, 8192] {
+        write(&format!("cut{length}"), &whole[..length], "cut short");
+        write(&format!("bare{length}"), &stripped[..length], "cut short");
+    }
+    let mut unfinished = whole.clone();
+    unfinished[4096..].fill(0);
+    write("unfinished", &unfinished, "damaged");
+    let mut foreign = whole.clone();
+    foreign[18] = 8;
+    write("foreign", &foreign, "not built for");
+    write("empty", b"", "not a shared library");
+    write("tcp", b"junk", "not a shared library");
+
+    let bomb = "__attribute__((constructor)) static void run(void) { __builtin_trap(); }";
+    compile(folder, "bomb", bomb);
+    rustix::fs::mkfifoat(rustix::fs::CWD, file("pipe"), rustix::fs::Mode::RWXU).unwrap();
+    std::os::unix::fs::symlink("nowhere", file("dangling")).unwrap();
+    fs::write(folder.join("libother.so.1"), &whole).unwrap();
+    expected.extend([
+        (file("bomb"), "does not export anyccl_plugin_bomb"),
+        (file("pipe"), "not a regular file"),
+        (file("dangling"), "cannot read it"),
+        (folder.join("libother.so.1"), "its name is not"),
+    ]);
+
+    let runtime = runtime(&[
+        ("ANYCCL_PLUGIN_PATH", folder.to_str().unwrap()),
+        ("ANYCCL_TRANSPORTS", "cut4096,tcp"),
+    ]);
+    let skipped = runtime.skipped_files();
+    expected.sort();
+    assert_eq!(skipped.len(), expected.len(), "{skipped:?}");
+    for ((path, reason), (file, words)) in skipped.iter().zip(expected) {
+        assert!(
+            *path == file && reason.contains(words),
+            "{path:?}: {reason}"
+        );
+    }
+    // The built-in plugin stands in for the broken file of its name.
+    assert_eq!(runtime.transport_names().unwrap(), ["tcp"]);
+}
+
+#[test]
+fn a_misspelt_plugin_option_or_folder_is_noticed() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let text = r#"{"plugins": {"tpc": {}, "tcp": {"straems": 2}, "roce": {"tc": 3}},
+        "rules": "*<->*=rcoe,tcp", "plugin_path": "/no/such/folder"}"#;
+    fs::write(&file, text).unwrap();
+    let slips = runtime(&[
+        ("ANYCCL_CONFIG", file.path().to_str().unwrap()),
+        ("ANYCCL_TIMOUT", "5"),
+        ("ANYCCL_IB_DISABLE", "1"),
+    ]);
+    let slips = slips.slips();
+    let expected = [
+        "the nearest is ANYCCL_TIMEOUT",
+        "line 1: there is no plugin \"tpc\" here; the nearest name is \"tcp\"",
+        "line 2: there is no plugin \"rcoe\" here; the nearest name is \"roce\"",
+        "tcp has no option \"straems\"; the nearest is \"streams\"",
+        "cannot read the plugin folder /no/such/folder",
+    ];
+    for words in expected {
+        assert!(slips.iter().any(|slip| slip.contains(words)), "{slips:#?}");
+    }
+    let rightly_set = |slip: &String| slip.contains("IB_DISABLE") || slip.contains("roce.tc");
+    assert!(!slips.iter().any(rightly_set), "{slips:#?}");
+}
+
+#[test]
+fn a_runtime_says_why_a_transport_is_unused() {
+    let usual = runtime(&[]);
+    assert_eq!(usual.why_unused("tcp"), None);
+    let settings = Settings::load_with(&[("ANYCCL_TRANSPORTS", "shm")]).unwrap();
+    let why = usual.with_settings(settings).why_unused("tcp").unwrap();
+    assert!(why.contains("ANYCCL_TRANSPORTS"), "{why}");
+    assert!(usual.why_unused("efa").unwrap().contains("unknown plugin"));
+}
+
+#[test]
 fn a_device_that_does_not_exist_is_named() {
     let error = |result: anyccl::Result<anyccl::Device>| result.unwrap_err().to_string();
     let runtime = runtime(&[("ANYCCL_DEVICE", "abacus")]);
@@ -84,7 +182,7 @@ fn a_device_that_does_not_exist_is_named() {
 #[test]
 fn a_plugin_gets_its_options_from_variables_before_the_file() {
     let file = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(
+    fs::write(
         &file,
         r#"{"plugins": {"tcp": {"streams": 5, "threads": 9}}}"#,
     )

@@ -1,6 +1,21 @@
 //! Which source of a setting wins, and what a wrong one is told.
 
+use std::fs;
+use std::path::Path;
+
+use anyccl::planner::Policy;
 use anyccl::{ErrorKind, Settings};
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::sample::select;
+
+/// The settings when `variable` names a file of these bytes.
+fn load(variable: &str, bytes: &[u8]) -> anyccl::Result<Settings> {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("file");
+    fs::write(&path, bytes).unwrap();
+    Settings::load_with(&[(variable, path.to_str().unwrap())])
+}
 
 fn origin_and_value(settings: &Settings, name: &str) -> (String, String) {
     let mut report = settings.report().into_iter();
@@ -13,7 +28,7 @@ fn our_variables_beat_nccls_which_beat_its_file_which_beats_ours() {
     let folder = tempfile::tempdir().unwrap();
     let write = |name: &str, text: &str| {
         let path = folder.path().join(name);
-        std::fs::write(&path, text).unwrap();
+        fs::write(&path, text).unwrap();
         path.to_str().unwrap().to_owned()
     };
     let json = write(
@@ -33,7 +48,10 @@ fn our_variables_beat_nccls_which_beat_its_file_which_beats_ours() {
     for (count, winner) in (1..).zip(["json", "conf", "nccl", "anyccl"]) {
         let settings = Settings::load_with(&sources[..count]).unwrap();
         assert_eq!(origin_and_value(&settings, "ANYCCL_HOSTID").1, winner);
-        let transports = (format!("\"transports\" in {json}"), "shm,tcp".into());
+        let transports = (
+            format!("\"transports\" in {json}, line 1"),
+            "shm,tcp".into(),
+        );
         assert_eq!(origin_and_value(&settings, "ANYCCL_TRANSPORTS"), transports);
         assert_eq!(settings.policy().lanes, Some(3));
     }
@@ -64,37 +82,265 @@ fn a_wrong_value_is_named_with_its_origin() {
 }
 
 #[test]
-fn a_wrong_file_is_named_with_the_cause() {
-    let file = tempfile::NamedTempFile::new().unwrap();
-    let path = file.path().to_str().unwrap();
+fn a_wrong_file_is_named_with_the_line_and_cause() {
     let cases = [
-        ("{\n\"transports\": [", "line 2"),
-        (r#"{"transprots": []}"#, "unknown key \"transprots\""),
-        (r#"{"plugins": {"tcp": 4}}"#, "one object for each plugin"),
-        (r#"{"timeout": "never"}"#, "\"timeout\" in"),
+        ("{\n\"transports\": [", "line 2: unterminated"),
+        (
+            "{\n\n\"transprots\": []}",
+            "line 3: unknown key \"transprots\"; the nearest known one is \"transports\"",
+        ),
+        (r#"{"ANYCCL_LANES": 2}"#, "nearest known one is \"lanes\""),
+        (r#"{"plugins": {"tcp": 4}}"#, "\"tcp\": expected an object"),
+        ("{\n\"timeout\": \"never\"}", "line 2 is \"never\""),
+        (
+            "{\"lanes\": 2,\n\"Lanes\": 3}",
+            "line 2: the key \"Lanes\" is given twice",
+        ),
+        (
+            r#"{"lanes": 999}"#,
+            "line 1 is \"999\": the number of lanes",
+        ),
+        (r#"{"algo": "spiral"}"#, "line 1 is \"spiral\""),
+        (r#"{"hostid": {"a": 1}}"#, "expected one text or number"),
+        (r#"{"chunk_bytes": 4M}"#, "need quotes"),
+        (r#"{"link_speeds": {"tcp": "10Gb"}}"#, "not bits"),
+        (
+            r#"{"rules": [{"betwen": []}]}"#,
+            "nearest known one is \"between\"",
+        ),
+        (
+            r#"{"rules": [{"between": ["a"], "transports": "tcp"}]}"#,
+            "two host patterns",
+        ),
+        (
+            r#"{"rules": [{"within": "n[1-4]", "transports": "tcp"}]}"#,
+            "not a host pattern",
+        ),
+        (
+            r#"{"rules": [{"within": "*", "transports": []}]}"#,
+            "at least one transport",
+        ),
+        ("// nothing", "it is empty"),
     ];
     for (text, words) in cases {
-        std::fs::write(path, text).unwrap();
-        let error = Settings::load_with(&[("ANYCCL_CONFIG", path)])
+        let error = load("ANYCCL_CONFIG", text.as_bytes())
             .unwrap_err()
             .to_string();
-        assert!(error.contains(path) && error.contains(words), "{error}");
+        assert!(error.contains("/file") && error.contains(words), "{error}");
     }
 }
 
 #[test]
-fn the_manual_has_every_setting() {
-    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/settings.md");
-    let manual = std::fs::read_to_string(path).unwrap();
-    for setting in Settings::load().unwrap().report() {
-        let alias = setting
-            .alias
-            .map(|alias| format!("`{alias}`"))
-            .unwrap_or_default();
-        let row = format!("| `{}` | {alias} | {} |", setting.name, setting.meaning);
-        assert!(
-            manual.contains(&row),
-            "docs/settings.md lacks this row:\n{row}"
+fn a_file_gives_the_same_settings_however_it_is_written() {
+    let plain = r#"{"transports": ["shm", "tcp"], "chunk_bytes": 4194304, "reproducible": true,
+        "lanes": 2, "plugins": {"cpu": {"instructions": "portable"}},
+        "rules": [{"between": ["a*", "b*"], "transports": ["tcp"]}]}"#;
+    let loose = r#"// For the whole cluster.
+        {"$schema": "settings.schema.json", "Transports": "shm,tcp", "chunkBytes": "4M",
+        # Old runs must match.
+        "REPRODUCIBLE": "Yes", lanes: 2.0, "timeout": null, /* none */
+        "Plugins": {"CPU": {"Instructions": "Portable",},},
+        "Rules": [{"Between": ["B*", "A*"], "transports": "TCP"},],}"#;
+    let utf16 = loose.replace('\n', "\r\n");
+    let utf16: Vec<u8> = utf16.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for bytes in [plain.as_bytes(), loose.as_bytes(), &utf16] {
+        let settings = load("ANYCCL_CONFIG", bytes).unwrap();
+        let expected = Policy {
+            reproducible: true,
+            lanes: Some(2),
+            chunk_bytes: Some(4 << 20),
+            rules: vec!["a*<->b*=tcp".parse().unwrap()],
+            ..Policy::default()
+        };
+        assert_eq!(settings.policy(), expected);
+        assert_eq!(
+            origin_and_value(&settings, "ANYCCL_TRANSPORTS").1,
+            "shm,tcp"
         );
+        assert_eq!(settings.option_report("cpu")[0].value, "portable");
+    }
+}
+
+#[test]
+fn a_file_that_is_too_large_or_endless_is_refused() {
+    let folder = tempfile::tempdir().unwrap();
+    let pipe = folder.path().join("pipe");
+    rustix::fs::mkfifoat(rustix::fs::CWD, &pipe, rustix::fs::Mode::RWXU).unwrap();
+    for variable in ["ANYCCL_CONFIG", "NCCL_CONF_FILE"] {
+        let mut bytes = b"{}".to_vec();
+        bytes.resize(1 << 20, b' ');
+        load(variable, &bytes).unwrap();
+        bytes.push(b' ');
+        let error = load(variable, &bytes).unwrap_err().to_string();
+        assert!(error.contains("larger than 1 MiB"), "{error}");
+        for path in ["/dev/zero", pipe.to_str().unwrap()] {
+            let error = Settings::load_with(&[(variable, path)]).unwrap_err();
+            assert!(error.to_string().contains("not a regular file"), "{error}");
+        }
+    }
+    Settings::load_with(&[("NCCL_CONF_FILE", "/dev/null")]).unwrap();
+}
+
+#[test]
+fn relative_paths_in_a_file_start_from_its_folder() {
+    let folder = tempfile::tempdir().unwrap();
+    let (conf, here) = (folder.path().join("nccl.conf"), folder.path().display());
+    fs::write(&conf, "ANYCCL_CONFIG=a.json").unwrap();
+    let json = r#"{"plugin_path": ["near", "", "/far"], "plugins": {"hip": {"cache": "kernels"}}}"#;
+    fs::write(folder.path().join("a.json"), json).unwrap();
+    let settings = Settings::load_with(&[
+        ("NCCL_CONF_FILE", conf.to_str().unwrap()),
+        ("ANYCCL_PLUGIN_PATH", ""),
+    ]);
+    let settings = settings.unwrap();
+    let folders = origin_and_value(&settings, "ANYCCL_PLUGIN_PATH").1;
+    assert_eq!(folders, format!("{here}/near:/far"));
+    assert_eq!(
+        settings.option_report("hip")[0].value,
+        format!("{here}/kernels")
+    );
+}
+
+#[test]
+fn a_secret_is_never_shown() {
+    let sources = [
+        Settings::load_with(&[("ANYCCL_SECRET", "hunter2")]),
+        load("NCCL_CONF_FILE", b"ANYCCL_SECRET=hunter2"),
+        load("NCCL_CONF_FILE", b"ANYCCL_SECRET hunter2=="),
+        load("ANYCCL_CONFIG", br#"{"secret": "hunter2"}"#),
+        load("ANYCCL_CONFIG", br#"{"secret": ["hunter2"]}"#),
+        load("ANYCCL_CONFIG", br#"{"secret": hunter2}"#),
+        load("ANYCCL_CONFIG", br#"{"secert": "hunter2"}"#),
+        load(
+            "ANYCCL_CONFIG",
+            br#"{"plugins": {"tcp": {"secret": "hunter2"}}}"#,
+        ),
+    ];
+    for result in sources {
+        let reports = result
+            .as_ref()
+            .map(|s| (s.report(), s.option_report("tcp")));
+        let shown = format!("{result:?} {reports:?}");
+        assert!(!shown.contains("hunter2"), "{shown}");
+    }
+}
+
+#[test]
+fn the_schema_and_the_manual_are_those_of_the_table() {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let page = root.join("../docs/settings.md");
+    let manual = fs::read_to_string(&page).unwrap();
+    let mut paragraphs: Vec<_> = manual.split("\n\n").collect();
+    let tables = Settings::manual();
+    for table in &tables {
+        let header = table.lines().next().unwrap();
+        let old = paragraphs.iter_mut().find(|p| p.starts_with(header));
+        *old.unwrap() = table.trim_end();
+    }
+    let schema = (root.join("settings.schema.json"), Settings::schema());
+    for (path, text) in [schema, (page, paragraphs.join("\n\n"))] {
+        if std::env::var_os("ANYCCL_REGENERATE").is_some() {
+            fs::write(&path, &text).unwrap();
+        }
+        assert!(
+            fs::read_to_string(&path).unwrap() == text,
+            "{} is stale; run ANYCCL_REGENERATE=1 cargo test -p anyccl --test settings",
+            path.display()
+        );
+    }
+}
+
+#[test]
+fn the_manuals_examples_and_the_schemas_choices_are_accepted() {
+    let examples = include_str!("../../docs/settings.md").split("```json");
+    for example in examples.skip(1) {
+        let example = example.split("```").next().unwrap();
+        load("ANYCCL_CONFIG", example.as_bytes()).unwrap();
+    }
+    let schema: serde_json::Value = Settings::schema().parse().unwrap();
+    assert_eq!(schema["properties"]["vendor"]["enum"][1], "off");
+    for (key, rules) in schema["properties"].as_object().unwrap() {
+        let choices = rules["enum"].as_array().into_iter().flatten();
+        for value in choices.chain(rules.get("default")) {
+            load("ANYCCL_CONFIG", format!("{{{key:?}: {value}}}").as_bytes()).unwrap();
+        }
+    }
+}
+
+/// JSON that is mostly well formed, and made of words that mean something in the file.
+fn json_like() -> impl Strategy<Value = String> {
+    let keys = [
+        "rules",
+        "between",
+        "within",
+        "transports",
+        "plugins",
+        "tcp",
+        "link_speeds",
+    ];
+    let keys = [
+        &keys[..],
+        &["timeout", "lanes", "port_range", "plugin_path", "algo"],
+    ]
+    .concat();
+    let leaves = [
+        "null", "true", "-1", "1e999", "2.5", "\"4M\"", "\"*\"", "\"é=\"", "\"\"", "'",
+    ];
+    let leaf = select(leaves.to_vec()).prop_map(str::to_owned);
+    let object = move |inner: BoxedStrategy<String>| {
+        let entry =
+            (select(keys.clone()), inner).prop_map(|(key, value)| format!("{key:?}:{value}"));
+        vec(entry, 0..3).prop_map(|entries| format!("{{{}}}", entries.join(",\n")))
+    };
+    let nested = object.clone();
+    let value = leaf.prop_recursive(3, 12, 3, move |inner| {
+        let list = vec(inner.clone(), 0..3).prop_map(|items| format!("[{}]", items.join(",")));
+        prop_oneof![list, nested(inner)]
+    });
+    object(value.boxed())
+}
+
+proptest! {
+    #[test]
+    fn any_json_gives_settings_or_a_mistake_with_its_line(text in json_like()) {
+        match load("ANYCCL_CONFIG", text.as_bytes()) {
+            Ok(settings) => prop_assert_eq!(settings.policy().check(), Ok(())),
+            Err(error) => prop_assert!(error.to_string().contains("line "), "{}", error),
+        }
+    }
+
+    #[test]
+    fn any_value_of_any_setting_is_taken_or_named(
+        setting: prop::sample::Index,
+        value in "[-+0-9.eEkMGib=,;:^<>*? é]{1,9}|inf|nan|[0-9]{18,22}[KT]?",
+    ) {
+        let names = Settings::load().unwrap().report();
+        let name = &setting.get(&names[1..]).name;
+        if let Err(error) = Settings::load_with(&[(name, &value)]) {
+            prop_assert!(error.to_string().starts_with(name), "{}", error);
+        }
+    }
+
+    #[test]
+    fn a_size_is_its_number_times_its_unit(
+        number in 0..1u64 << 20, power in 1..5usize, tail in "(i?[bB])?", lower: bool,
+    ) {
+        let text = format!("{number} {}{tail}", ["K", "M", "G", "T"][power - 1]);
+        let text = if lower { text.to_lowercase() } else { text };
+        prop_assert_eq!(anyccl::parse_bytes(&text), Ok(number * 1024u64.pow(power as u32)));
+    }
+
+    #[test]
+    fn nccl_conf_gives_its_value_among_any_other_lines(
+        noise in vec("(#NCCL_HOSTID=no)?[ -M]{0,12}", 0..4),
+        lead in "( |export )?", quote in "[\"']?", host in "[a-z][a-z0-9=#.]{0,9}",
+        end in "\n|\r\n|\r", wide: bool,
+    ) {
+        let line = format!("{lead}NCCL_HOSTID = {quote}{host}{quote}");
+        let text = format!("\u{feff}{}{end}{line}{end}{}", noise.join(&end), noise.join(&end));
+        let utf16 = text.encode_utf16().flat_map(u16::to_be_bytes).collect();
+        let bytes: Vec<u8> = if wide { utf16 } else { text.into_bytes() };
+        let settings = load("NCCL_CONF_FILE", &bytes).unwrap();
+        prop_assert_eq!(settings.host(), host);
     }
 }

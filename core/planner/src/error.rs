@@ -1,4 +1,5 @@
 use crate::Rank;
+use crate::document::Mistake;
 
 /// Why there is no topology or no plan.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -22,6 +23,24 @@ pub enum Error {
         /// Its host and ports.
         second_offers: String,
     },
+    /// Two ranks have none of the transports that their rule allows.
+    #[error(
+        "{first} ({first_offers}) and {second} ({second_offers}) must follow the rule {rule}, but \
+         none of its transports joins them; add one that both have to the rule, or see why it is \
+         missing with `anyccl info` on each host"
+    )]
+    RuleNotMet {
+        /// The rule, as text.
+        rule: Box<str>,
+        /// The lower rank.
+        first: Rank,
+        /// Its host and ports.
+        first_offers: String,
+        /// The higher rank.
+        second: Rank,
+        /// Its host and ports.
+        second_offers: String,
+    },
     /// A field of the policy cannot be used.
     #[error("{0}")]
     Policy(String),
@@ -29,8 +48,8 @@ pub enum Error {
     #[error("{0}")]
     Shape(String),
     /// A topology file describes no usable cluster.
-    #[error("topology file: {0}")]
-    File(String),
+    #[error("{0}")]
+    File(#[from] Mistake),
     /// The plans have too many steps to simulate.
     #[error(
         "the {algorithm} plans of all ranks have more than {limit} steps, which is too many to \

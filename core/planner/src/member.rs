@@ -1,5 +1,7 @@
 use serde::{Deserialize, Serialize};
 
+use crate::Rule;
+
 /// What one rank tells the others at start-up. Speeds are bytes a second.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Member {
@@ -72,4 +74,6 @@ pub struct Policy {
     pub lanes: Option<u32>,
     /// The most bytes in a chunk, instead of the cost model's choice.
     pub chunk_bytes: Option<u64>,
+    /// The first of these that matches a pair of ranks says which transports it may use.
+    pub rules: Vec<Rule>,
 }

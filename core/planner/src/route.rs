@@ -1,6 +1,6 @@
 use std::collections::BTreeMap;
 
-use crate::{Error, PortModel, Rank, Topology};
+use crate::{Error, PortModel, Rank, Rule, Topology};
 
 /// How two ranks exchange chunks. It is the same in both directions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,8 +24,8 @@ pub enum RouteKind {
 }
 
 impl Topology {
-    /// How two different ranks exchange chunks: by the first port of the lower rank that reaches
-    /// the other.
+    /// How two different ranks exchange chunks: by the first transport of their rule that joins
+    /// them, or without a rule, by the first port of the lower rank that reaches the other.
     pub fn route(&self, a: Rank, b: Rank) -> Route<'_> {
         let (mine, theirs) = self.ports_between(a, b);
         let port = &self.member(a).ports[mine];
@@ -42,13 +42,20 @@ impl Topology {
         }
     }
 
+    /// The rule of the policy that two ranks follow, if one matches their hosts.
+    pub fn rule_between(&self, a: Rank, b: Rank) -> Option<&Rule> {
+        let (a, b) = (self.seat(a), self.seat(b));
+        let place = a.rules.first_with(&b.rules, a.host == b.host)?;
+        Some(&self.policy().rules[place])
+    }
+
     /// The places of the route's ports in the lists of `a` and of `b`.
     pub(crate) fn ports_between(&self, a: Rank, b: Rank) -> (usize, usize) {
         self.find_ports(a, b)
             .expect("every pair of different ranks was checked for a transport")
     }
 
-    /// Finds a pair with no transport. Ranks with like ports are alike, so it tries few pairs.
+    /// Finds a pair with no transport. Ranks with like ports and rules are alike, so it tries few pairs.
     pub(crate) fn check_routes(&self) -> Result<(), Error> {
         let networks = |rank: Rank, with_local: bool| -> Vec<usize> {
             let ports = self
@@ -73,16 +80,17 @@ impl Topology {
             if alike.len() < 2 {
                 alike.push(rank);
             }
-            let alike = across.entry(far).or_default();
+            let alike = across.entry((far, self.seat(rank).rules)).or_default();
             if alike.len() < 2 && alike.iter().all(|&other| self.seat(other).host != host) {
                 alike.push(rank);
             }
         }
-        if !everywhere.is_empty() {
+        if !everywhere.is_empty() && self.policy().rules.is_empty() {
             return Ok(());
         }
-        for kinds in within.into_values().chain([across]) {
-            let ranks: Vec<Rank> = kinds.into_values().flatten().collect();
+        let within = within.into_values();
+        let within = within.map(|kinds| kinds.into_values().flatten().collect::<Vec<_>>());
+        for ranks in within.chain([across.into_values().flatten().collect()]) {
             for (index, &a) in ranks.iter().enumerate() {
                 let mut others = ranks[index + 1..].iter();
                 if let Some(&b) = others.find(|&&b| self.find_ports(a, b).is_none()) {
@@ -100,9 +108,15 @@ impl Topology {
         let (low, high) = (self.seat(a), self.seat(b));
         let usable =
             |rank, port: usize| low.host == high.host || !self.member(rank).ports[port].local;
-        (0..low.networks.len())
+        let mut joined = (0..low.networks.len())
             .flat_map(|i| (0..high.networks.len()).map(move |j| (i, j)))
-            .find(|&(i, j)| low.networks[i] == high.networks[j] && usable(a, i) && usable(b, j))
+            .filter(|&(i, j)| low.networks[i] == high.networks[j] && usable(a, i) && usable(b, j));
+        let Some(rule) = self.rule_between(a, b) else {
+            return joined.next();
+        };
+        let ports = &self.member(a).ports;
+        let by = |name: &String| joined.clone().find(|&(i, _)| ports[i].transport == *name);
+        rule.transports().iter().find_map(by)
     }
 
     fn devices_reach(&self, a: Rank, b: Rank) -> bool {
@@ -122,11 +136,21 @@ impl Topology {
                 _ => format!("on host {}, with {}", member.host, ports.join(" and ")),
             }
         };
-        Error::NoTransport {
-            first,
-            first_offers: offers(first),
-            second,
-            second_offers: offers(second),
+        let (first_offers, second_offers) = (offers(first), offers(second));
+        match self.rule_between(first, second) {
+            Some(rule) => Error::RuleNotMet {
+                rule: rule.to_string().into(),
+                first,
+                first_offers,
+                second,
+                second_offers,
+            },
+            None => Error::NoTransport {
+                first,
+                first_offers,
+                second,
+                second_offers,
+            },
         }
     }
 }

@@ -6,6 +6,7 @@ use crate::allowed::Allowed;
 use crate::cost::{self, Memo};
 use crate::islands::Islands;
 use crate::message::{self, Stripes};
+use crate::rules::{MOST_RULES, Matches};
 use crate::{Error, LinkClass, Member, Operation, Plan, Policy, Rank, Selection, Shape};
 
 /// The most lanes that a policy may ask for.
@@ -46,6 +47,8 @@ pub(crate) struct Seat {
     pub ports: Vec<usize>,
     /// For each of its ports, the transport and domain.
     pub networks: Vec<usize>,
+    /// The rules that its host matches.
+    pub rules: Matches,
     pub executor: Executor,
     /// Whether it takes turns on its device with another process.
     pub takes_turns: bool,
@@ -57,15 +60,10 @@ impl Topology {
         if members.is_empty() {
             return Err(Error::NoRanks);
         }
-        check_range(
-            "number of lanes",
-            policy.lanes.map(u64::from),
-            MOST_LANES.into(),
-        )?;
-        check_range("chunk size", policy.chunk_bytes, MOST_CHUNK_BYTES)?;
+        policy.check()?;
         let mut topology = Self {
             allowed: Allowed::parse(&policy.algorithms)?,
-            seats: seats(&members),
+            seats: seats(&members, &policy),
             islands: Islands::default(),
             memo: Memo::default(),
             members,
@@ -175,6 +173,17 @@ impl Topology {
     }
 }
 
+impl Policy {
+    /// Checks that it makes sense, whatever the ranks are.
+    pub fn check(&self) -> Result<(), Error> {
+        let (lanes, rules) = (self.lanes.map(u64::from), self.rules.len() as u64);
+        check_range("number of lanes", lanes, MOST_LANES.into())?;
+        check_range("chunk size", self.chunk_bytes, MOST_CHUNK_BYTES)?;
+        check_range("number of rules", Some(rules.max(1)), MOST_RULES as u64)?;
+        Allowed::parse(&self.algorithms).map(drop)
+    }
+}
+
 fn check_range(what: &str, value: Option<u64>, most: u64) -> Result<(), Error> {
     match value {
         Some(value) if !(1..=most).contains(&value) => Err(Error::Policy(format!(
@@ -184,10 +193,11 @@ fn check_range(what: &str, value: Option<u64>, most: u64) -> Result<(), Error> {
     }
 }
 
-fn seats(members: &[Member]) -> Vec<Seat> {
+fn seats(members: &[Member], policy: &Policy) -> Vec<Seat> {
     let (mut hosts, mut devices) = (HashMap::new(), HashMap::new());
     let (mut ports, mut networks) = (HashMap::new(), HashMap::new());
     let mut on_device = vec![0; members.len()];
+    let mut rules = HashMap::new();
     let mut in_process = HashMap::new();
     let mut seats = Vec::with_capacity(members.len());
     for member in members {
@@ -208,6 +218,7 @@ fn seats(members: &[Member]) -> Vec<Seat> {
             networks: own
                 .map(|port| number(&mut networks, (&port.transport, &port.domain)))
                 .collect(),
+            rules: *(rules.entry(host)).or_insert_with(|| Matches::of(&member.host, &policy.rules)),
             executor: Executor::Host,
             takes_turns: false,
         });

@@ -1,6 +1,9 @@
+//! Finds plugins, and loads the ones that pass their checks.
+
+mod folders;
+mod library;
+
 use std::collections::BTreeMap;
-use std::ffi::{CStr, OsStr};
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
@@ -17,7 +20,16 @@ use crate::{Error, ErrorKind, Result};
 #[derive(Debug)]
 pub(crate) struct Catalogue {
     folders: Vec<PathBuf>,
-    entries: BTreeMap<String, (Origin, OnceLock<Result<Plugin>>)>,
+    /// The candidates for each name, best first. The first that loads is the plugin.
+    entries: BTreeMap<String, Vec<Candidate>>,
+    /// Libraries whose names are not those of plugins.
+    misnamed: Vec<PathBuf>,
+}
+
+#[derive(Debug)]
+struct Candidate {
+    origin: Origin,
+    root: OnceLock<Result<&'static abi::Plugin, String>>,
 }
 
 #[derive(Debug)]
@@ -27,26 +39,37 @@ enum Origin {
 }
 
 impl Catalogue {
-    /// Looks in `first`, then beside the file that holds this code, then among the built-ins.
+    /// Looks in `first`, then in the installed tree that holds this code, then among the built-ins.
     pub fn search(first: &[PathBuf]) -> Self {
         let mut folders = first.to_vec();
-        if let Some(own) = own_file().as_deref().and_then(Path::parent) {
-            folders.push(own.join("anyccl"));
-            folders.extend(own.parent().map(|prefix| prefix.join("lib/anyccl")));
-            folders.dedup();
+        for folder in folders::installed() {
+            if !folders.contains(&folder) {
+                folders.push(folder);
+            }
         }
-        let files = folders.iter().filter_map(|folder| folder.read_dir().ok());
-        let files = files.flatten().flatten().filter_map(|entry| {
-            let file = entry.file_name().into_string().ok()?;
-            let name = file.strip_prefix("libanyccl_")?.strip_suffix(".so")?;
-            Some((name.to_owned(), Origin::File(entry.path())))
-        });
-        let builtins = Builtin::all().map(|b| (b.name.to_owned(), Origin::Builtin(b)));
-        let mut entries = BTreeMap::new();
-        for (name, origin) in files.chain(builtins) {
-            entries.entry(name).or_insert((origin, OnceLock::new()));
+        let (mut found, mut misnamed) = (Vec::new(), Vec::new());
+        let listings = folders.iter().filter_map(|folder| folder.read_dir().ok());
+        for entry in listings.flatten().flatten() {
+            let file = entry.file_name().to_string_lossy().into_owned();
+            let name = file.strip_prefix("libanyccl_");
+            match name.and_then(|name| name.strip_suffix(".so")) {
+                Some(name) => found.push((name.to_owned(), Origin::File(entry.path()))),
+                None if file.contains(".so") => misnamed.push(entry.path()),
+                None => {}
+            }
         }
-        Self { folders, entries }
+        found.extend(Builtin::all().map(|b| (b.name.to_owned(), Origin::Builtin(b))));
+        let mut entries = BTreeMap::<_, Vec<_>>::new();
+        for (name, origin) in found {
+            let root = OnceLock::new();
+            let candidates = entries.entry(name).or_default();
+            candidates.push(Candidate { origin, root });
+        }
+        Self {
+            folders,
+            entries,
+            misnamed,
+        }
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
@@ -59,14 +82,12 @@ impl Catalogue {
     }
 
     pub fn origin(&self, name: &str) -> String {
-        match self.entries.get(name) {
-            Some((Origin::File(path), _)) => path.display().to_string(),
-            _ => "built in".into(),
-        }
+        let chosen = self.choose(name);
+        chosen.map(Candidate::describe).unwrap_or_default()
     }
 
     pub fn get(&self, name: &str) -> Result<Plugin> {
-        let Some((origin, loaded)) = self.entries.get(name) else {
+        let Some(chosen) = self.choose(name) else {
             let names: Vec<_> = self.names().collect();
             return Err(Error::argument(format_args!(
                 "unknown plugin {name:?}: the plugins are [{}], and there is no libanyccl_{name}.so \
@@ -75,20 +96,58 @@ impl Catalogue {
                 self.folders,
             )));
         };
+        let root = chosen.load(name).map_err(|reason| {
+            let message = format!("cannot use plugin {name} ({}): {reason}", chosen.describe());
+            Error::new(ErrorKind::Unsupported, message)
+        })?;
+        let name = name.to_owned();
+        Ok(Plugin { name, root })
+    }
+
+    /// The files that fail their checks, and why. One behind a plugin that loads is never tried.
+    pub fn skipped_files(&self) -> Vec<(PathBuf, String)> {
+        let misnamed = self.misnamed.iter();
+        let misnamed =
+            misnamed.map(|path| (path.clone(), "its name is not libanyccl_NAME.so".into()));
+        let mut skipped: Vec<_> = misnamed.collect();
+        for (name, candidates) in &self.entries {
+            skipped.extend(candidates.iter().map_while(|each| match &each.origin {
+                Origin::File(path) => Some((path.clone(), each.load(name).err()?)),
+                Origin::Builtin(_) => None,
+            }));
+        }
+        skipped.sort();
+        skipped
+    }
+
+    /// The first candidate that loads, or else the first.
+    fn choose(&self, name: &str) -> Option<&Candidate> {
+        let candidates = self.entries.get(name)?;
+        let loads = candidates.iter().find(|each| each.load(name).is_ok());
+        loads.or(candidates.first())
+    }
+}
+
+impl Candidate {
+    fn describe(&self) -> String {
+        match &self.origin {
+            Origin::File(path) => path.display().to_string(),
+            Origin::Builtin(_) => "built in".into(),
+        }
+    }
+
+    fn load(&self, name: &str) -> Result<&'static abi::Plugin, String> {
         let load = || {
-            let root = match origin {
+            let root = match &self.origin {
                 Origin::File(path) => load_file(name, path),
                 Origin::Builtin(builtin) => check_root((builtin.entry)(abi::ABI_LEVEL)),
             };
-            let root = root.map_err(|reason| {
-                let message = format!("cannot use plugin {name} ({}): {reason}", self.origin(name));
-                tracing::info!(target: "INIT", "{message}");
-                Error::new(ErrorKind::Unsupported, message)
-            })?;
-            let name = name.to_owned();
-            Ok(Plugin { name, root })
+            root.inspect_err(|reason| {
+                let origin = self.describe();
+                tracing::info!(target: "INIT", "cannot use plugin {name} ({origin}): {reason}");
+            })
         };
-        loaded.get_or_init(load).clone()
+        self.root.get_or_init(load).clone()
     }
 }
 
@@ -96,11 +155,12 @@ fn load_file(name: &str, path: &Path) -> Result<&'static abi::Plugin, String> {
     type Entry = unsafe extern "C" fn(u32) -> *const abi::Plugin;
     type Layout = unsafe extern "C" fn(u32) -> &'static TypeLayout;
 
+    let symbol = |kind| format!("anyccl_{kind}_{}", name.replace('-', "_"));
+    library::check(path, &symbol("plugin"))?;
     // SAFETY: loading runs the file's code, which whoever put it in a plugin folder trusts.
     let library = unsafe { Library::open(Some(path), RTLD_NOW | RTLD_LOCAL) };
     // Never unloaded: its tables and threads may be in use until the process ends.
     let library = Box::leak(Box::new(library.map_err(|error| error.to_string())?));
-    let symbol = |kind| format!("anyccl_{kind}_{}", name.replace('-', "_"));
 
     // SAFETY: the ABI fixes the type that goes with each of these names.
     let (entry, layout) = unsafe {
@@ -142,29 +202,6 @@ fn check_root(root: *const abi::Plugin) -> Result<&'static abi::Plugin, String> 
         return Err("it must be either a device or a network".into());
     }
     Ok(root)
-}
-
-/// The program or shared library that this code is in.
-fn own_file() -> Option<PathBuf> {
-    let object_at = |address: *const libc::c_void| {
-        // SAFETY: all zeros is a valid `Dl_info`, and `dladdr` takes any address.
-        unsafe {
-            let mut info: libc::Dl_info = std::mem::zeroed();
-            (libc::dladdr(address, &mut info) != 0).then_some(info)
-        }
-    };
-    let own = object_at(own_file as *const _)?;
-    // SAFETY: `getauxval` has no preconditions.
-    let program = object_at(unsafe { libc::getauxval(libc::AT_PHDR) } as *const _);
-    // For the program itself, `dladdr` gives whatever was typed to start it.
-    if program.is_some_and(|program| program.dli_fbase == own.dli_fbase) {
-        return std::env::current_exe().ok();
-    }
-    // SAFETY: the name of a loaded library is terminated text.
-    let name = unsafe { CStr::from_ptr(own.dli_fname) };
-    Path::new(OsStr::from_bytes(name.to_bytes()))
-        .canonicalize()
-        .ok()
 }
 
 #[cfg(test)]

@@ -1,5 +1,9 @@
 //! Settings, read once and checked.
 
+mod disk;
+mod file;
+mod reference;
+mod report;
 mod sources;
 mod syntax;
 mod table;
@@ -10,13 +14,15 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyccl_planner::{Policy, Willingness};
-use sources::Sources;
+pub use disk::read_small_file;
+pub use report::{OptionReport, SettingReport};
+use sources::{Given, Sources};
 pub(crate) use syntax::NameFilter;
 pub use syntax::parse_bytes;
-use table::Declared;
+use table::{Declared, Kind};
 
-use crate::Result;
 use crate::logging::{Log, Verbosity};
+use crate::{Error, Result};
 
 /// What the user chose: from `ANYCCL_*`, then `NCCL_*` and `nccl.conf`, then a JSON file.
 #[derive(Clone, Debug)]
@@ -52,21 +58,6 @@ pub struct Settings {
     pub(crate) memory_limit: u64,
 }
 
-/// One setting, for people.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct SettingReport {
-    /// Its variable.
-    pub name: String,
-    /// Its value. Empty if it is unset and has no default.
-    pub value: String,
-    /// Where the value came from, or `default`.
-    pub origin: String,
-    /// What it does.
-    pub meaning: String,
-    /// The variable of NCCL's that also sets it.
-    pub alias: Option<String>,
-}
-
 /// Which executor the user wants on a GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Preference {
@@ -86,21 +77,6 @@ impl std::fmt::Debug for Hidden {
 }
 
 const HIDDEN: &str = "(hidden)";
-
-/// Settings that plugins get as options: the setting, the plugins, and the option's name. A
-/// plugin's own option wins.
-const PASSED_ON: &[(Declared, &[&str], &str)] = &[
-    (table::IB_HCA, VERBS, "hca"),
-    (table::IB_GID_INDEX, VERBS, "gid_index"),
-    (table::IB_TIMEOUT, VERBS, "timeout"),
-    (table::IB_RETRY_CNT, VERBS, "retry_cnt"),
-    (table::IB_TC, VERBS, "tc"),
-    (table::IB_SL, VERBS, "sl"),
-    (table::NET_PLUGIN, &["nccl-net"], "library"),
-];
-
-/// What NCCL's `IB` stands for.
-const VERBS: &[&str] = &["ib", "roce"];
 
 impl Settings {
     /// Reads the environment, and the files that it names.
@@ -140,32 +116,38 @@ impl Settings {
         self.policy.clone()
     }
 
-    /// Every setting, with its value and origin.
-    pub fn report(&self) -> Vec<SettingReport> {
-        let report = table::ALL.iter().map(|setting| {
-            let given = self.sources.get(setting);
-            let value = match given {
-                Some(_) if setting.name == table::SECRET.name => HIDDEN,
-                Some(given) => &given.value,
-                None => setting.default,
-            };
-            SettingReport {
-                name: format!("ANYCCL_{}", setting.name),
-                value: value.into(),
-                origin: given.map_or("default", |given| &given.origin).into(),
-                meaning: setting.meaning.into(),
-                alias: setting.nccl.then(|| format!("NCCL_{}", setting.name)),
-            }
-        });
-        report.collect()
+    /// These settings for measuring one pair of ranks: the links are those of a real job, but no
+    /// vendor's library starts, every id is fresh, and nothing waits for longer than `timeout`.
+    pub fn for_probe(&self, timeout: Duration) -> Self {
+        Self {
+            timeout: Some(timeout),
+            meeting_point: None,
+            trace_file: None,
+            vendor: Willingness::Off,
+            ..self.clone()
+        }
+    }
+
+    /// These settings with one transport and no policy, so that ranks can meet whose own choices
+    /// differ or do not work.
+    pub fn with_only(&self, transport: &str) -> Self {
+        Self {
+            policy: Policy::default(),
+            transports: Some(vec![transport.to_owned()]),
+            networks: None,
+            require_rdma: false,
+            ..self.clone()
+        }
+    }
+
+    /// The name that this rank's host has for other ranks and for rules.
+    pub fn host(&self) -> &str {
+        &self.host
     }
 
     pub(crate) fn options(&self, plugin: &str) -> BTreeMap<String, String> {
-        let passed_on = PASSED_ON.iter().filter(|entry| entry.1.contains(&plugin));
-        let passed_on = passed_on.filter_map(|(setting, _, option)| {
-            Some((option.to_string(), self.sources.get(setting)?.value.clone()))
-        });
-        passed_on.chain(self.sources.options(plugin)).collect()
+        let options = self.given_options(plugin).into_iter();
+        options.map(|(name, (value, _))| (name, value)).collect()
     }
 
     /// The options that every net plugin gets, but for `interfaces`.
@@ -179,26 +161,39 @@ impl Settings {
         options.map(|(name, value)| (name.to_owned(), value))
     }
 
-    /// The variables that are set, but that neither anyccl nor one of `plugins` reads.
-    pub(crate) fn without_effect(&self, plugins: &[&str]) -> Vec<&str> {
-        let read: Vec<_> = table::ALL
-            .iter()
-            .filter_map(|s| self.sources.get(s))
-            .collect();
-        let prefixes: Vec<_> = plugins
-            .iter()
-            .map(|p| sources::variable_prefix(p))
-            .collect();
-        let unread = self.sources.variables.iter().filter(|(name, given)| {
-            *name != "NCCL_CONF_FILE"
-                && !read.iter().any(|read| read.origin == given.origin)
-                && !prefixes.iter().any(|prefix| name.starts_with(prefix))
-        });
-        unread.map(|(name, _)| name.as_str()).collect()
-    }
-
     pub(crate) fn start_up_timeout(&self) -> Duration {
         self.timeout.unwrap_or(Duration::from_secs(600))
+    }
+
+    /// A plugin's own options, over the settings that are passed on to it.
+    fn given_options(&self, plugin: &str) -> BTreeMap<String, (String, &Given)> {
+        let passed_on = table::options_of(plugin).filter_map(|option| {
+            let given = self.sources.get(option.from.first()?)?;
+            Some((option.name.to_owned(), given))
+        });
+        let options = passed_on.chain(self.sources.options(plugin));
+        let options = options.map(|(name, given)| {
+            let declared = table::options_of(plugin).find(|option| option.name == name);
+            let value = self.resolved(given, declared.map_or(Kind::Text, |option| option.kind));
+            (name, (value, given))
+        });
+        options.collect()
+    }
+
+    /// A value, with its paths made absolute and a choice spelt as it is declared.
+    fn resolved(&self, given: &Given, kind: Kind) -> String {
+        let value = given.value.as_str();
+        let path = |text| self.sources.path(given, text).display().to_string();
+        match kind {
+            Kind::Path => path(value),
+            Kind::Library if given.file.is_some() && value.contains('/') => path(value),
+            Kind::Folders => Vec::from_iter(syntax::list(value, ':').map(path)).join(":"),
+            Kind::Choice(names) => {
+                let name = names.iter().find(|name| name.eq_ignore_ascii_case(value));
+                name.map_or(value, |name| name).to_owned()
+            }
+            _ => value.to_owned(),
+        }
     }
 
     fn parse(sources: Sources) -> Result<Self> {
@@ -221,21 +216,19 @@ impl Settings {
             ("off", Willingness::Off),
             ("always", Willingness::Always),
         ];
-        let folders = text(&PLUGIN_PATH)?.unwrap_or_default();
+        // An empty entry is left out: it does not mean the working directory, as it does in `PATH`.
+        let folders = sources.get(&PLUGIN_PATH).into_iter().flat_map(|given| {
+            syntax::list(&given.value, ':').map(|folder| sources.path(given, folder))
+        });
         Ok(Self {
-            policy: Policy {
-                reproducible: on(&REPRODUCIBLE)?,
-                algorithms: text(&ALGO)?.unwrap_or_default(),
-                lanes: value(&sources, &LANES, syntax::count)?,
-                chunk_bytes: value(&sources, &CHUNK_BYTES, syntax::positive_bytes)?,
-            },
+            policy: policy(&sources)?,
             device: text(&DEVICE)?.map(|name| name.to_lowercase()),
             transports: text(&TRANSPORTS)?.as_deref().map(names),
-            plugin_path: syntax::list(&folders, ':').map(PathBuf::from).collect(),
+            plugin_path: folders.collect(),
             host: text(&HOSTID)?.unwrap_or_else(|| host_name.clone()),
             timeout: value(&sources, &TIMEOUT, syntax::seconds)?,
             silence_timeout: value(&sources, &SILENCE_TIMEOUT, |text| match text {
-                "0" => Ok(None),
+                _ if text.parse() == Ok(0.0) => Ok(None),
                 text => syntax::seconds(text).map(Some),
             })?
             .flatten(),
@@ -273,6 +266,39 @@ impl Settings {
             sources,
         })
     }
+}
+
+fn policy(sources: &Sources) -> Result<Policy> {
+    let mut policy = Policy::default();
+    // Each part is checked as it is added, so that a mistake is named with its own origin.
+    let mut add = |setting, set: fn(&mut Policy, &str) -> Result<()>| {
+        value(sources, setting, |text| {
+            set(&mut policy, text)?;
+            policy.check().map_err(Error::argument)
+        })
+    };
+    add(&table::REPRODUCIBLE, |policy, text| {
+        syntax::switch(text).map(|on| policy.reproducible = on)
+    })?;
+    add(&table::LANES, |policy, text| {
+        syntax::count(text).map(|lanes| policy.lanes = Some(lanes))
+    })?;
+    add(&table::CHUNK_BYTES, |policy, text| {
+        syntax::positive_bytes(text).map(|bytes| policy.chunk_bytes = Some(bytes))
+    })?;
+    add(&table::RULES, |policy, text| {
+        syntax::rules(text).map(|rules| policy.rules = rules)
+    })?;
+    if sources.get(&table::ALGO).is_some_and(|g| g.file.is_some()) {
+        add(&table::ALGO, |policy, text| {
+            policy.algorithms = text.to_owned();
+            Ok(())
+        })?;
+    }
+    // NCCL's programs expect a mistake in this variable to fail start-up, and no earlier call.
+    let algorithms = sources.get(&table::ALGO).map(|given| given.value.clone());
+    policy.algorithms = algorithms.unwrap_or_default();
+    Ok(policy)
 }
 
 /// Parses what the user gave, or else the default, if there is one.

@@ -1,140 +1,149 @@
 //! Where settings come from, and which source wins.
 
 use std::collections::BTreeMap;
-use std::fs;
+use std::fmt;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
 
-use serde_json::Value;
+use anyccl_planner::document;
 
-use super::table::{self, Declared};
+use super::file::File;
+use super::read_small_file;
+use super::table::Declared;
 use crate::{Error, Result};
 
 /// A value as the user wrote it, and where.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub(super) struct Given {
     pub value: String,
     pub origin: String,
+    /// The file that has it, unless it is from the environment.
+    pub file: Option<PathBuf>,
 }
 
 /// The environment, `nccl.conf` and the JSON file.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Sources {
     /// `ANYCCL_*` and `NCCL_*`, from the environment or else from `nccl.conf`.
     pub variables: BTreeMap<String, Given>,
-    /// The file's settings by their keys, and plugins' options as `PLUGIN.OPTION`.
-    file: BTreeMap<String, Given>,
+    pub file: File,
+    home: Option<PathBuf>,
+}
+
+impl Given {
+    /// An empty value counts as unset, as job scripts expect.
+    pub fn new(value: &str, origin: String, file: Option<&Path>) -> Option<Self> {
+        let (value, file) = (value.trim().to_owned(), file.map(Path::to_owned));
+        (!value.is_empty()).then_some(Self {
+            value,
+            origin,
+            file,
+        })
+    }
+}
+
+impl fmt::Debug for Given {
+    /// Leaves out the value, which may be a secret.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.origin)
+    }
 }
 
 impl Sources {
     pub fn read(environment: &BTreeMap<String, String>) -> Result<Self> {
-        let mut variables = BTreeMap::new();
-        let personal = environment.get("NCCL_CONF_FILE").cloned();
-        let personal =
-            personal.or_else(|| Some(format!("{}/.nccl.conf", environment.get("HOME")?)));
+        let path = |name| environment.get(name).filter(|path| !path.is_empty());
+        let mut sources = Self {
+            home: path("HOME").map(PathBuf::from).filter(|h| h.is_absolute()),
+            ..Self::default()
+        };
+        let personal = path("NCCL_CONF_FILE").map(PathBuf::from);
+        let personal = personal.or_else(|| Some(sources.home.as_ref()?.join(".nccl.conf")));
         // Later sources overwrite earlier ones.
-        for path in std::iter::once("/etc/nccl.conf".to_owned()).chain(personal) {
-            // As in NCCL, a file that is not there is no error.
-            let text = fs::read(&path).unwrap_or_default();
-            for line in String::from_utf8_lossy(&text).lines() {
-                if let Some((name, value)) = line.trim_start_matches('\u{feff}').split_once('=') {
-                    let origin = format!("{} in {path}", name.trim());
-                    insert(&mut variables, name.trim(), value, origin);
-                }
-            }
+        for path in std::iter::once("/etc/nccl.conf".into()).chain(personal) {
+            sources.read_conf(&path)?;
         }
         for (name, value) in environment {
-            insert(&mut variables, name, value, name.clone());
+            sources.insert(name, Given::new(value, name.clone(), None));
         }
 
-        let file = match variables.get("ANYCCL_CONFIG") {
-            Some(given) => read_file(&given.value).map_err(|error| {
-                error.within(format_args!("ANYCCL_CONFIG names {}", given.value))
-            })?,
-            None => BTreeMap::new(),
-        };
-        Ok(Self { variables, file })
+        if let Some(given) = sources.variables.get("ANYCCL_CONFIG") {
+            let path = sources.path(given, &given.value);
+            let bytes = read_small_file(&path).map_err(Error::argument);
+            let file = bytes.and_then(|bytes| File::parse(&bytes, &path).map_err(Error::argument));
+            let (origin, path) = (&given.origin, path.display());
+            sources.file = file.map_err(|e| e.within(format_args!("{origin} names {path}")))?;
+        }
+        Ok(sources)
     }
 
     pub fn get(&self, setting: &Declared) -> Option<&Given> {
         let variable = |prefix| self.variables.get(&format!("{prefix}_{}", setting.name));
         variable("ANYCCL")
             .or_else(|| variable("NCCL").filter(|_| setting.nccl))
-            .or_else(|| self.file.get(&setting.name.to_lowercase()))
+            .or_else(|| self.file.settings.get(setting.name))
     }
 
     /// `ANYCCL_PLUGIN_OPTION` variables, over the file's `plugins.PLUGIN.OPTION`.
-    pub fn options(&self, plugin: &str) -> BTreeMap<String, String> {
-        let in_file = format!("{plugin}.");
-        let in_variables = variable_prefix(plugin);
-        let sources = [(&self.file, in_file), (&self.variables, in_variables)];
-        let options = sources.iter().flat_map(|(source, prefix)| {
-            source.iter().filter_map(move |(name, given)| {
-                let option = name.strip_prefix(prefix)?;
-                Some((option.to_lowercase(), given.value.clone()))
-            })
-        });
-        options.collect()
+    pub fn options(&self, plugin: &str) -> BTreeMap<String, &Given> {
+        let sections = self.file.plugins.iter();
+        let sections = sections.filter(|section| document::alike(&section.plugin.value, plugin));
+        let in_file = sections.flat_map(|section| &section.options);
+        let in_file = in_file.map(|(option, given)| (option.clone(), given));
+        let prefix = variable_prefix(plugin);
+        let in_variables = (self.variables.iter())
+            .filter_map(|(name, given)| Some((name.strip_prefix(&prefix)?.to_lowercase(), given)));
+        in_file.chain(in_variables).collect()
+    }
+
+    /// A path within `given`, made absolute. In a file, a relative one starts from the file's folder.
+    pub fn path(&self, given: &Given, text: &str) -> PathBuf {
+        let folder = given.file.as_deref().and_then(Path::parent);
+        let path = match (text.strip_prefix("~/"), &self.home) {
+            (Some(rest), Some(home)) => home.join(rest),
+            _ => folder.unwrap_or(Path::new("")).join(text),
+        };
+        std::path::absolute(&path).unwrap_or(path)
+    }
+
+    fn read_conf(&mut self, path: &Path) -> Result<()> {
+        let shown = path.display();
+        let bytes = match read_small_file(path) {
+            Ok(bytes) => bytes,
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    ErrorKind::FileTooLarge | ErrorKind::InvalidInput
+                ) && path != Path::new("/dev/null") =>
+            {
+                return Err(Error::argument(format_args!("cannot use {shown}: {error}")));
+            }
+            // As in NCCL, a file that is not there is no error.
+            Err(_) => return Ok(()),
+        };
+        for (number, line) in (1..).zip(document::decode(&bytes).lines()) {
+            let line = line.trim();
+            let line = line.strip_prefix("export ").unwrap_or(line);
+            if let Some((name, value)) = line.split_once('=') {
+                let (name, value) = (name.trim(), value.trim());
+                let unquoted = |quote| value.strip_prefix(quote)?.strip_suffix(quote);
+                let value = unquoted('"').or(unquoted('\'')).unwrap_or(value);
+                let origin = format!("{name} in {shown}, line {number}");
+                self.insert(name, Given::new(value, origin, Some(path)));
+            }
+        }
+        Ok(())
+    }
+
+    fn insert(&mut self, name: &str, given: Option<Given>) {
+        let ours = name.starts_with("ANYCCL_") || name.starts_with("NCCL_");
+        // A line that lacks its first `=` would have part of a value, maybe a secret, as its name.
+        if ours && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_') {
+            let entry = given.map(|given| (name.to_owned(), given));
+            self.variables.extend(entry);
+        }
     }
 }
 
 pub(super) fn variable_prefix(plugin: &str) -> String {
     format!("ANYCCL_{}_", plugin.to_uppercase().replace('-', "_"))
-}
-
-/// An empty value counts as unset, as job scripts expect.
-fn insert(variables: &mut BTreeMap<String, Given>, name: &str, value: &str, origin: String) {
-    let value = value.trim().to_owned();
-    if (name.starts_with("ANYCCL_") || name.starts_with("NCCL_")) && !value.is_empty() {
-        variables.insert(name.to_owned(), Given { value, origin });
-    }
-}
-
-fn read_file(path: &str) -> Result<BTreeMap<String, Given>> {
-    type Object = BTreeMap<String, Value>;
-    let text = fs::read_to_string(path).map_err(Error::argument)?;
-    let text = text.trim_start_matches('\u{feff}');
-    let mut top: Object = serde_json::from_str(text).map_err(Error::argument)?;
-    let plugins = top
-        .remove("plugins")
-        .map(serde_json::from_value)
-        .transpose();
-    let plugins: Option<BTreeMap<String, Object>> = plugins.map_err(|error| {
-        Error::argument(format_args!(
-            "\"plugins\" must hold one object for each plugin: {error}"
-        ))
-    })?;
-
-    let settings = table::ALL.iter().filter(|s| s.name != table::CONFIG.name);
-    let known: Vec<_> = settings.map(|s| s.name.to_lowercase()).collect();
-    if let Some(key) = top.keys().find(|key| !known.contains(key)) {
-        let known = known.join(", ");
-        return Err(Error::argument(format_args!(
-            "unknown key {key:?}; the keys are plugins, {known}"
-        )));
-    }
-    for (plugin, options) in plugins.unwrap_or_default() {
-        let options = options.into_iter();
-        top.extend(options.map(|(option, value)| (format!("{plugin}.{option}"), value)));
-    }
-    let given = top.into_iter().map(|(key, value)| {
-        let separator = if key == "plugin_path" { ":" } else { "," };
-        let value = as_text(&value, separator);
-        let origin = format!("{key:?} in {path}");
-        (key, Given { value, origin })
-    });
-    Ok(given.filter(|(_, given)| !given.value.is_empty()).collect())
-}
-
-/// A JSON value as it would be written in a variable.
-fn as_text(value: &Value, separator: &str) -> String {
-    let parts: Vec<_> = match value {
-        Value::Null => Vec::new(),
-        Value::String(text) => vec![text.clone()],
-        Value::Bool(_) | Value::Number(_) => vec![value.to_string()],
-        Value::Array(items) => items.iter().map(|item| as_text(item, separator)).collect(),
-        Value::Object(fields) => {
-            let field = |(name, value)| format!("{name}={}", as_text(value, separator));
-            fields.iter().map(field).collect()
-        }
-    };
-    parts.join(separator)
 }

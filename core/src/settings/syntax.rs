@@ -3,6 +3,8 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use anyccl_planner::Rule;
+
 use crate::{Error, Result};
 
 /// Reads a size such as `4096`, `4K`, `1.5M` or `2GiB`. Units are powers of 1024.
@@ -51,9 +53,22 @@ pub(super) fn switch(text: &str) -> Result<bool> {
 }
 
 pub(super) fn seconds(text: &str) -> Result<Duration> {
+    let text = text.to_lowercase();
+    let units = [
+        ("ms", 1e-3),
+        ("s", 1.0),
+        ("min", 60.0),
+        ("h", 3600.0),
+        ("", 1.0),
+    ];
+    let seconds = units.iter().find_map(|(unit, length)| {
+        Some(text.strip_suffix(unit)?.trim().parse::<f64>().ok()? * length)
+    });
     // The upper bound keeps every deadline within what a clock can hold.
-    let seconds = text.parse().ok().filter(|&s: &f64| s > 0.0 && s < 1e9);
-    let seconds = seconds.ok_or_else(|| Error::argument("expected seconds, more than zero"))?;
+    let seconds = seconds.filter(|&s| (1e-9..1e9).contains(&s));
+    let seconds = seconds.ok_or_else(|| {
+        Error::argument("expected seconds, more than zero, or a time such as 5min")
+    })?;
     Ok(Duration::from_secs_f64(seconds))
 }
 
@@ -93,12 +108,20 @@ pub(super) fn list(text: &str, separator: char) -> impl Iterator<Item = &str> {
 
 pub(super) fn speeds(text: &str) -> Result<Vec<(String, u64)>> {
     let speeds = list(text, ',').map(|item| match item.split_once('=') {
+        Some((_, speed)) if ["Kb", "Mb", "Gb", "Tb"].iter().any(|u| speed.ends_with(u)) => Err(
+            Error::argument("speeds are in bytes a second, not bits; 10 Gb is about 1.2G"),
+        ),
         Some((name, speed)) => Ok((name.trim().to_lowercase(), positive_bytes(speed)?)),
         None => Err(Error::argument(
             "expected TRANSPORT=SPEED, such as tcp=100M",
         )),
     });
     speeds.collect()
+}
+
+pub(super) fn rules(text: &str) -> Result<Vec<Rule>> {
+    let rules = list(text, ';').map(|rule| rule.parse().map_err(Error::argument));
+    rules.collect()
 }
 
 /// A list of names in NCCL's syntax: prefixes, after `^` to exclude them and `=` to match exactly.

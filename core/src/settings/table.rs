@@ -1,20 +1,68 @@
-//! Every setting, declared once.
+//! Every setting, declared once. The schema and the manual are made from this.
+
+use Kind::*;
 
 /// One setting. Its variable is `ANYCCL_` and the name; its key in the file is the name in lower
 /// case.
 #[derive(Debug)]
 pub(super) struct Declared {
     pub name: &'static str,
+    pub kind: Kind,
     /// Whether `NCCL_` and the name sets it too.
     pub nccl: bool,
     pub default: &'static str,
     pub meaning: &'static str,
 }
 
+/// An option of shipped plugins.
+#[derive(Debug)]
+pub(super) struct PluginOption {
+    pub plugins: &'static [&'static str],
+    pub name: &'static str,
+    pub kind: Kind,
+    /// The setting, if any, that gives it when the plugin has no value of its own.
+    pub from: &'static [Declared],
+    pub meaning: &'static str,
+}
+
+/// The shape of a value.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Kind {
+    Text,
+    Switch,
+    Whole,
+    Seconds,
+    Bytes,
+    Choice(&'static [&'static str]),
+    Names,
+    Path,
+    /// A path if it has a `/`, and otherwise a name that the plugin looks up.
+    Library,
+    Folders,
+    Speeds,
+    Rules,
+}
+
+impl Declared {
+    pub fn key(&self) -> String {
+        self.name.to_lowercase()
+    }
+}
+
+/// The settings that the JSON file can hold.
+pub(super) fn in_file() -> impl Iterator<Item = &'static Declared> {
+    ALL.iter().filter(|setting| setting.name != CONFIG.name)
+}
+
+pub(super) fn options_of(plugin: &str) -> impl Iterator<Item = &'static PluginOption> {
+    OPTIONS.iter().filter(move |o| o.plugins.contains(&plugin))
+}
+
 macro_rules! declare {
-    ($($name:ident, nccl: $nccl:literal, default: $default:literal, $meaning:literal;)*) => {
+    ($($name:ident: $kind:expr, nccl: $nccl:literal, default: $default:literal, $meaning:literal;)*) => {
         $(pub(super) const $name: Declared = Declared {
             name: stringify!($name),
+            kind: $kind,
             nccl: $nccl,
             default: $default,
             meaning: $meaning,
@@ -24,82 +72,122 @@ macro_rules! declare {
 }
 
 declare! {
-    CONFIG, nccl: false, default: "",
+    CONFIG: Path, nccl: false, default: "",
         "A JSON file of further settings, and of plugins' options under `plugins`";
-    DEVICE, nccl: false, default: "",
+    DEVICE: Text, nccl: false, default: "",
         "This rank's device plugin. Unset: the GPU runtime in use, else `cpu`";
-    TRANSPORTS, nccl: false, default: "",
+    TRANSPORTS: Names, nccl: false, default: "",
         "The allowed net plugins, best first, such as `shm,tcp`. Unset: all that can run";
-    PLUGIN_PATH, nccl: false, default: "",
+    RULES: Rules, nccl: false, default: "",
+        "The transports for pairs of hosts, such as `gpu*<->gpu*=roce;*<->*=tcp`";
+    PLUGIN_PATH: Folders, nccl: false, default: "",
         "More plugin folders, separated by `:`, searched first";
-    HOSTID, nccl: true, default: "",
+    HOSTID: Text, nccl: true, default: "",
         "This rank's host. Unset: the host name";
-    REPRODUCIBLE, nccl: false, default: "0",
+    REPRODUCIBLE: Switch, nccl: false, default: "0",
         "`1` reduces by one fixed tree, so that results depend only on the inputs";
-    TIMEOUT, nccl: false, default: "",
+    TIMEOUT: Seconds, nccl: false, default: "",
         "Seconds until start-up or a stalled call fails. Unset: 600 for start-up; a stall warns";
-    SILENCE_TIMEOUT, nccl: false, default: "20",
+    SILENCE_TIMEOUT: Seconds, nccl: false, default: "20",
         "Seconds for which a rank may be cut off or stopped before it counts as lost; `0` is for ever";
-    WARN_AFTER, nccl: false, default: "60",
+    WARN_AFTER: Seconds, nccl: false, default: "60",
         "Seconds for which a call waits for a late rank before a warning names that rank";
-    TRACE_FILE, nccl: false, default: "",
+    TRACE_FILE: Text, nccl: false, default: "",
         "Where a rank writes its recent calls, for Perfetto, when it fails, stalls or ends; see `DEBUG_FILE`";
-    SECRET, nccl: false, default: "",
+    SECRET: Text, nccl: false, default: "",
         "Text that every rank must have to join, besides the unique id";
-    ENCRYPT, nccl: false, default: "0",
+    ENCRYPT: Switch, nccl: false, default: "0",
         "`1` encrypts control and TCP traffic";
-    DEBUG, nccl: true, default: "WARN",
+    DEBUG: Choice(&["NONE", "VERSION", "WARN", "INFO", "TRACE"]), nccl: true, default: "WARN",
         "What is logged: `NONE`, `VERSION`, `WARN`, `INFO` or `TRACE`";
-    DEBUG_SUBSYS, nccl: true, default: "INIT,BOOTSTRAP,ENV",
+    DEBUG_SUBSYS: Names, nccl: true, default: "INIT,BOOTSTRAP,ENV",
         "The subsystems that log at `INFO`: these, `NET`, `COLL`, `TUNING`, `ALLOC`, `ALL`; `^` inverts";
-    DEBUG_FILE, nccl: true, default: "",
+    DEBUG_FILE: Text, nccl: true, default: "",
         "The log's file, with `%h` for the host and `%p` for the process. Unset: standard error";
-    SOCKET_IFNAME, nccl: true, default: "",
+    SOCKET_IFNAME: Names, nccl: true, default: "",
         "Prefixes of the IP interfaces to use; a leading `^` excludes, and `=` matches exactly";
-    SOCKET_FAMILY, nccl: true, default: "",
+    SOCKET_FAMILY: Choice(&["AF_INET", "AF_INET6"]), nccl: true, default: "",
         "`AF_INET` or `AF_INET6`. Unset: IPv4 where there is one";
-    PORT_RANGE, nccl: false, default: "",
+    PORT_RANGE: Text, nccl: false, default: "",
         "The TCP ports to listen on, such as `50000-50999`. Unset: any";
-    COMM_ID, nccl: true, default: "",
+    COMM_ID: Text, nccl: true, default: "",
         "`HOST:PORT` at which rank 0 meets the others, so that no id need be handed round";
-    NET, nccl: true, default: "",
+    NET: Text, nccl: true, default: "",
         "The one transport between hosts: a plugin's name, or NCCL's `Socket` or `IB`";
-    P2P_DISABLE, nccl: true, default: "0",
+    P2P_DISABLE: Switch, nccl: true, default: "0",
         "`1` keeps data between the GPUs of a host out of each other's memory";
-    SHM_DISABLE, nccl: true, default: "0",
+    SHM_DISABLE: Switch, nccl: true, default: "0",
         "`1` keeps data out of shared host memory";
-    IB_DISABLE, nccl: true, default: "0",
+    IB_DISABLE: Switch, nccl: true, default: "0",
         "`1` rules out the `ib` and `roce` transports";
-    IB_HCA, nccl: true, default: "",
+    IB_HCA: Names, nccl: true, default: "",
         "The RDMA devices to use, as prefixes of `NAME` or `NAME:PORT`; `^` excludes, `=` matches exactly";
-    IB_GID_INDEX, nccl: true, default: "",
+    IB_GID_INDEX: Whole, nccl: true, default: "",
         "The GID that RoCE uses. Unset: a routable RoCE v2 one of each port";
-    IB_TIMEOUT, nccl: true, default: "",
+    IB_TIMEOUT: Whole, nccl: true, default: "",
         "An RDMA packet is sent again after 4.096 us times 2 to this power";
-    IB_RETRY_CNT, nccl: true, default: "",
+    IB_RETRY_CNT: Whole, nccl: true, default: "",
         "How often an RDMA packet is sent again before its rail counts as dead";
-    IB_TC, nccl: true, default: "",
+    IB_TC: Whole, nccl: true, default: "",
         "The traffic class of RDMA packets";
-    IB_SL, nccl: true, default: "",
+    IB_SL: Whole, nccl: true, default: "",
         "The service level of RDMA packets";
-    NET_GDR_LEVEL, nccl: true, default: "LOC",
+    NET_GDR_LEVEL: Choice(&["LOC", "PIX", "PXB", "PHB", "SYS"]), nccl: true, default: "LOC",
         "How far from a GPU a NIC may be and still use its memory: `LOC` (never), `PIX`, `PXB`, `PHB`, `SYS`";
-    REQUIRE_RDMA, nccl: false, default: "0",
+    REQUIRE_RDMA: Switch, nccl: false, default: "0",
         "`1` makes it an error, and not a warning, when hosts with RDMA hardware fall back to TCP";
-    NET_PLUGIN, nccl: true, default: "",
+    NET_PLUGIN: Library, nccl: true, default: "",
         "The NCCL network plugin that `nccl-net` loads: a file, a suffix of `libnccl-net-`, or `none`";
-    ALGO, nccl: true, default: "",
+    ALGO: Names, nccl: true, default: "",
         "The allowed algorithms, in NCCL's syntax. Unset: all";
-    LANES, nccl: false, default: "",
+    LANES: Whole, nccl: false, default: "",
         "How many copies of an algorithm run side by side. Unset: the cost model decides";
-    CHUNK_BYTES, nccl: false, default: "",
+    CHUNK_BYTES: Bytes, nccl: false, default: "",
         "The most bytes in a chunk, such as `256K`. Unset: the cost model decides";
-    LINK_SPEEDS, nccl: false, default: "",
+    LINK_SPEEDS: Speeds, nccl: false, default: "",
         "This rank's bytes a second on each transport, such as `tcp=100M`. Unset: ask the plugin";
-    EXECUTOR, nccl: false, default: "auto",
+    EXECUTOR: Choice(&["auto", "fused", "basic"]), nccl: false, default: "auto",
         "`fused` or `basic` prefers that way of running a GPU's work";
-    VENDOR, nccl: false, default: "auto",
+    VENDOR: Choice(&["auto", "off", "always"]), nccl: false, default: "auto",
         "`off` keeps NCCL and RCCL out of this rank's island; `always` overrules the cost model";
-    MEMORY_LIMIT, nccl: false, default: "8G",
+    MEMORY_LIMIT: Bytes, nccl: false, default: "8G",
         "The most memory for links and scratch, for all of a process's ranks on one device";
+}
+
+/// What NCCL's `IB` stands for.
+pub(super) const VERBS: &[&str] = &["ib", "roce"];
+const GPUS: &[&str] = &["cuda", "hip"];
+
+macro_rules! options {
+    ($($plugins:expr, $name:literal: $kind:expr, $(from: $from:ident,)? $meaning:literal;)*) => {
+        pub(super) const OPTIONS: &[PluginOption] = &[$(PluginOption {
+            plugins: $plugins,
+            name: $name,
+            kind: $kind,
+            from: &[$($from)?],
+            meaning: $meaning,
+        }),*];
+    };
+}
+
+options! {
+    &["tcp"], "streams": Whole,
+        "Sockets side by side for one direction of a pair, up to 32. Unset: by the link's speed and the cores";
+    &["tcp"], "threads": Whole,
+        "Progress threads for all of a host's ranks together. Unset: by the same";
+    VERBS, "hca": Names, from: IB_HCA, "Overrides `IB_HCA`";
+    VERBS, "gid_index": Whole, from: IB_GID_INDEX, "Overrides `IB_GID_INDEX`";
+    VERBS, "timeout": Whole, from: IB_TIMEOUT, "Overrides `IB_TIMEOUT`";
+    VERBS, "retry_cnt": Whole, from: IB_RETRY_CNT, "Overrides `IB_RETRY_CNT`";
+    VERBS, "tc": Whole, from: IB_TC, "Overrides `IB_TC`";
+    VERBS, "sl": Whole, from: IB_SL, "Overrides `IB_SL`";
+    &["nccl-net"], "library": Library, from: NET_PLUGIN, "Overrides `NET_PLUGIN`";
+    GPUS, "blocks": Whole,
+        "The most blocks, 1 to 32, that one rank's kernel takes. Unset: 32";
+    GPUS, "vendor_library": Library,
+        "The file of the real NCCL or RCCL. Unset: it is searched for";
+    &["hip"], "cache": Path,
+        "The folder for compiled kernels. Unset: `anyccl` in `$XDG_CACHE_HOME` or `~/.cache`";
+    &["cpu"], "instructions": Choice(&["portable", "avx2", "avx512"]),
+        "`portable`, `avx2` or `avx512`. Unset: the widest that the processor has";
 }

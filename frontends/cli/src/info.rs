@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use anyccl::{Contents, PluginReport, Runtime, SettingReport};
+use anyccl::{Contents, PluginReport, Runtime, SettingReport, Settings};
 use anyccl_plugin_api::abi::{self, DeviceProperties, PortProperties, Text};
 use anyhow::Result;
 use serde_json::{Value, json};
@@ -12,31 +12,93 @@ pub struct Arguments {
     /// Print JSON
     #[arg(long)]
     json: bool,
+    /// Only print the JSON Schema of the settings file
+    #[arg(long, conflicts_with = "json")]
+    schema: bool,
 }
 
 pub fn main(arguments: &Arguments) -> Result<()> {
-    let runtime = Runtime::from_env()?;
-    let plugins = runtime.plugins();
-    let settings = runtime.settings().report();
     let mut out = io::stdout().lock();
-    if arguments.json {
-        let report = json!({
-            "version": env!("CARGO_PKG_VERSION"),
-            "plugins": plugins.iter().map(plugin_json).collect::<Value>(),
-            "settings": settings.iter().map(setting_json).collect::<Value>(),
-        });
-        return Ok(writeln!(out, "{report:#}")?);
+    if arguments.schema {
+        return Ok(write!(out, "{}", Settings::schema())?);
     }
-    writeln!(out, "anyccl {}\n\nPlugins", env!("CARGO_PKG_VERSION"))?;
+    let runtime = Runtime::from_env()?;
+    match arguments.json {
+        true => Ok(writeln!(out, "{:#}", report_json(&runtime))?),
+        false => Ok(write_report(&mut out, &runtime)?),
+    }
+}
+
+fn write_report(out: &mut impl Write, runtime: &Runtime) -> io::Result<()> {
+    let (settings, plugins) = (runtime.settings(), runtime.plugins());
+    let (version, host) = (env!("CARGO_PKG_VERSION"), settings.host());
+    writeln!(out, "anyccl {version} on host {host}\n\nPlugins")?;
     for plugin in &plugins {
-        write_plugin(&mut out, plugin)?;
+        write_plugin(out, plugin)?;
+        for option in settings.option_report(&plugin.name) {
+            let (name, value, origin) = (option.name, option.value, option.origin);
+            writeln!(out, "    option {name}={value} ({origin})")?;
+        }
     }
+    for (path, reason) in runtime.skipped_files() {
+        let path = path.display().to_string();
+        if plugins.iter().all(|plugin| plugin.origin != path) {
+            writeln!(out, "  {path}\n    skipped: {reason}")?;
+        }
+    }
+    let transports = runtime.transport_names();
+    let transports = transports.unwrap_or_else(|error| vec![format!("none: {error}")]);
+    write_list(out, "Transports, best first", &transports)?;
+    write_list(
+        out,
+        "Rules, of which the first that matches applies",
+        &rules(settings),
+    )?;
+    write_list(out, "Without effect", &runtime.slips())?;
     writeln!(out, "\nSettings")?;
-    for setting in &settings {
+    for setting in &settings.report() {
         let (name, value, origin) = (&setting.name, &setting.value, &setting.origin);
         writeln!(out, "  {name}={value} ({origin})\n    {}", setting.meaning)?;
     }
     Ok(())
+}
+
+fn report_json(runtime: &Runtime) -> Value {
+    let settings = runtime.settings();
+    let plugins = runtime.plugins().into_iter().map(|plugin| {
+        let options = settings.option_report(&plugin.name).into_iter();
+        let options =
+            options.map(|o| json!({"name": o.name, "value": o.value, "origin": o.origin}));
+        let mut value = plugin_json(&plugin);
+        value["options"] = options.collect();
+        value
+    });
+    let skipped = runtime.skipped_files().into_iter();
+    let skipped = skipped.map(|(path, why)| json!({"path": path.to_string_lossy(), "reason": why}));
+    let transports = runtime.transport_names();
+    json!({
+        "version": env!("CARGO_PKG_VERSION"),
+        "host": settings.host(),
+        "plugins": plugins.collect::<Value>(),
+        "skipped_files": skipped.collect::<Value>(),
+        "transports": transports.as_deref().unwrap_or_default(),
+        "transports_error": transports.as_ref().err().map(ToString::to_string),
+        "rules": rules(settings),
+        "without_effect": runtime.slips(),
+        "settings": settings.report().iter().map(setting_json).collect::<Value>(),
+    })
+}
+
+fn rules(settings: &Settings) -> Vec<String> {
+    let rules = settings.policy().rules;
+    rules.iter().map(ToString::to_string).collect()
+}
+
+fn write_list(out: &mut impl Write, title: &str, lines: &[String]) -> io::Result<()> {
+    if !lines.is_empty() {
+        writeln!(out, "\n{title}")?;
+    }
+    lines.iter().try_for_each(|line| writeln!(out, "  {line}"))
 }
 
 fn write_plugin(out: &mut impl Write, plugin: &PluginReport) -> io::Result<()> {

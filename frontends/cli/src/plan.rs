@@ -1,7 +1,6 @@
 //! `anyccl plan`: what the planner would do on a cluster that a file describes.
 
-use std::fs;
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -15,7 +14,7 @@ use crate::names::{self, Kind, Sizes};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A topology file, or what `anyccl bench --json` printed
+    /// A topology file, or what `anyccl bench --json` printed; `-` is standard input
     topology: PathBuf,
     /// all-reduce, reduce, broadcast, all-gather or reduce-scatter
     #[arg(value_name = "COLLECTIVE", default_value = "all-reduce")]
@@ -83,13 +82,14 @@ pub fn main(arguments: &Arguments) -> Result<()> {
 }
 
 fn read(path: &Path) -> Result<Vec<Member>> {
-    let text = fs::read_to_string(path)?;
-    let mut value: Value = serde_json::from_str(&text)?;
-    if let Some(members) = value.get_mut("members") {
-        return Ok(serde_json::from_value(members.take())?);
+    let mut bytes = Vec::new();
+    if path == Path::new("-") {
+        let enough = planner::document::MOST_BYTES as u64 + 1;
+        io::stdin().take(enough).read_to_end(&mut bytes)?;
+    } else {
+        bytes = anyccl::read_small_file(path)?;
     }
-    // From the text again, so that an error has a line number.
-    Ok(serde_json::from_str::<TopologyFile>(&text)?.into_members()?)
+    Ok(TopologyFile::read(&bytes)?)
 }
 
 fn judge(arguments: &Arguments, topology: &Topology, bytes: u64) -> Result<Verdict> {

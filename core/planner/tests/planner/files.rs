@@ -6,10 +6,8 @@ use serde_json::{Value, json};
 use crate::clusters::*;
 
 fn refusal(hosts: Value) -> String {
-    match serde_json::from_value::<TopologyFile>(json!({ "hosts": hosts })) {
-        Ok(file) => file.into_members().unwrap_err().to_string(),
-        Err(error) => error.to_string(),
-    }
+    let text = json!({ "hosts": hosts }).to_string();
+    TopologyFile::read(text.as_bytes()).unwrap_err().to_string()
 }
 
 #[test]
@@ -43,7 +41,7 @@ fn a_mistake_is_named_with_its_place() {
     let cpu = json!([{"plugin": "cpu"}]);
     for (hosts, expected) in [
         (json!([]), "\"hosts\" is empty"),
-        (json!([{"devices": cpu, "nics": 1}]), "unknown field `nics`"),
+        (json!([{"devices": cpu, "nics": 1}]), "unknown key \"nics\""),
         (
             json!([{"devices": cpu}, {"devices": []}]),
             "hosts[1]: \"devices\" must give",
@@ -88,8 +86,8 @@ fn the_example_in_the_manual_is_a_usable_topology() {
         .split("```")
         .next()
         .unwrap();
-    let file: TopologyFile = serde_json::from_str(example).unwrap();
-    assert_eq!(automatic(file.into_members().unwrap()).size(), 50);
+    let members = TopologyFile::read(example.as_bytes()).unwrap();
+    assert_eq!(automatic(members).size(), 50);
 }
 
 #[test]

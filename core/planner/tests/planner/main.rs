@@ -3,9 +3,11 @@
 mod broken_plans;
 mod choice;
 mod clusters;
+mod documents;
 mod files;
 mod handover;
 mod memory;
 mod proofs;
+mod rules;
 mod settings;
 mod topology;

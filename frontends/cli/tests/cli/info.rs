@@ -1,8 +1,10 @@
 //! `anyccl info`.
 
+use std::fs;
+
 use serde_json::Value;
 
-use crate::{anyccl, json, list, text};
+use crate::{anyccl, json, list, program, stdout, text};
 
 pub fn named<'a>(entries: &'a Value, name: &str) -> &'a Value {
     let found = list(entries).iter().find(|entry| entry["name"] == name);
@@ -21,7 +23,7 @@ fn the_program_works_alone() {
 #[test]
 fn a_plugin_that_cannot_load_is_shown_with_its_reason() {
     let folder = tempfile::tempdir().unwrap();
-    std::fs::write(folder.path().join("libanyccl_torn.so"), "not a library").unwrap();
+    fs::write(folder.path().join("libanyccl_torn.so"), "not a library").unwrap();
     let report = text(anyccl("info").env("ANYCCL_PLUGIN_PATH", folder.path()));
     let mut lines = report
         .lines()
@@ -35,4 +37,54 @@ fn a_setting_is_shown_with_its_origin() {
     let setting = named(&report["settings"], "ANYCCL_ALGO");
     assert_eq!(setting["value"], "ring");
     assert!(setting["origin"].as_str().unwrap().contains("NCCL_ALGO"));
+}
+
+#[test]
+fn what_the_file_chose_is_shown_but_never_the_secret() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let config = r#"{"transports": ["tcp", "shm"], "secret": "hunter2",
+        "rules": [{"between": ["a*", "b*"], "transports": ["tcp"]}],
+        "plugins": {"tcp": {"streams": 3}, "smh": {}}}"#;
+    fs::write(&file, config).unwrap();
+    let run = |arguments| {
+        let mut command = anyccl(arguments);
+        command.env("ANYCCL_CONFIG", file.path());
+        command.envs([("NCCL_DEBUG", "TRACE"), ("NCCL_DEBUG_SUBSYS", "ALL")]);
+        let output = command.output().unwrap();
+        assert!(!format!("{output:?}").contains("hunter2"), "{output:?}");
+        assert!(format!("{output:?}").contains("WARN"), "{output:?}");
+        stdout(output)
+    };
+    let report = run("info");
+    for words in [
+        "option streams=3 (",
+        "  a*<->b*=tcp\n",
+        "no plugin \"smh\"",
+        "SECRET=(hidden)",
+    ] {
+        assert!(report.contains(words), "{words} in {report}");
+    }
+    let report: Value = run("info --json").parse().unwrap();
+    assert_eq!(report["transports"], serde_json::json!(["tcp", "shm"]));
+    assert_eq!(report["rules"][0], "a*<->b*=tcp");
+    let streams = named(&named(&report["plugins"], "tcp")["options"], "streams");
+    assert!(streams["origin"].as_str().unwrap().ends_with("line 3"));
+}
+
+#[test]
+fn no_plugin_comes_from_the_working_directory_or_from_around_a_loose_program() {
+    let top = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let work = top.path().join("work");
+    for folder in ["work", "work/anyccl", "work/lib/anyccl", "lib/anyccl"] {
+        let folder = top.path().join(folder);
+        fs::create_dir_all(&folder).unwrap();
+        fs::write(folder.join("libanyccl_planted.so"), "").unwrap();
+    }
+    let loose = work.join("program");
+    fs::hard_link(env!("CARGO_BIN_EXE_anyccl"), &loose).unwrap();
+    for (path, found) in [("", false), (":", false), (":/usr: :", false), (".", true)] {
+        let mut command = program(&loose, "info");
+        command.current_dir(&work).env("ANYCCL_PLUGIN_PATH", path);
+        assert_eq!(text(&mut command).contains("planted"), found, "{path:?}");
+    }
 }

@@ -73,6 +73,7 @@ fn an_installed_tree_uses_its_plugin_files() {
         "include/anyccl_plugin.h",
         "include/nccl.h",
         "include/rccl/rccl.h",
+        "share/anyccl/settings.schema.json",
     ] {
         assert!(tree.prefix.join(file).is_file(), "{file}");
     }

@@ -84,10 +84,16 @@ fn a_bad_request_or_file_is_named() {
     assert_fails(&mut plan("two-vendors.json gather"), "no algorithms");
     assert_fails(&mut plan("two-vendors.json reduce -r 12"), "rank 12");
     assert_fails(&mut plan("two-vendors.json -b 0"), "empty call");
+    assert_fails(&mut plan("/dev/zero"), "not a regular file");
+    let endless = fs::File::open("/dev/zero").unwrap();
+    assert_fails(plan("-").stdin(endless), "larger than 1 MiB");
     let file = tempfile::NamedTempFile::new().unwrap();
     for (contents, phrase) in [
         ("{", "line 1"),
-        (r#"{"hots": []}"#, "hots"),
+        (
+            r#"{"hots": []}"#,
+            "\"hots\"; the nearest known one is \"hosts\"",
+        ),
         (r#"{"members": []}"#, "rank"),
     ] {
         fs::write(&file, contents).unwrap();

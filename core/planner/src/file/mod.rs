@@ -1,11 +1,17 @@
 //! The topology file: a cluster described by hand, as groups of like hosts.
 
-use serde::Deserialize;
+mod values;
 
-use crate::{DeviceModel, Error, Member, PortModel};
+use std::collections::HashSet;
+
+use serde::Deserialize;
+use values::{Fault, Speed, plugin_name, positive, short, speed};
+
+use crate::{DeviceModel, Error, Member, PortModel, document};
 
 const MOST_RANKS: u64 = 1 << 16;
 const MOST_RANKS_ON_A_HOST: u64 = 256;
+const MOST_TRANSPORTS: usize = 16;
 
 /// A cluster as a person writes it down. `docs/algorithms.md` lists the fields and their defaults.
 #[derive(Clone, Debug, Deserialize)]
@@ -37,9 +43,9 @@ struct Devices {
     peer_access: Option<bool>,
     fused: Option<bool>,
     lanes: Option<u32>,
-    lane_speed: Option<f64>,
-    host_speed: Option<f64>,
-    peer_speed: Option<f64>,
+    lane_speed: Option<Speed>,
+    host_speed: Option<Speed>,
+    peer_speed: Option<Speed>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -52,33 +58,47 @@ struct Ports {
     domain: String,
     local: Option<bool>,
     mapped: Option<bool>,
-    speed: Option<f64>,
+    speed: Option<Speed>,
     latency_us: Option<f64>,
     streams: Option<u32>,
 }
 
 impl TopologyFile {
+    /// The ranks that a file describes, or the `members` of what `anyccl bench --json` printed.
+    pub fn read(bytes: &[u8]) -> Result<Vec<Member>, Error> {
+        let top = document::parse(bytes)?;
+        if let Some(members) = top.get("members").filter(|_| top.get("hosts").is_none()) {
+            return Ok(Vec::deserialize(members)?);
+        }
+        let members = Self::deserialize(&top)?.members();
+        Ok(members.map_err(|fault| fault.into_mistake(Some(&top)))?)
+    }
+
     /// The ranks, numbered host by host and device by device.
     pub fn into_members(self) -> Result<Vec<Member>, Error> {
+        Ok(self.members().map_err(|fault| fault.into_mistake(None))?)
+    }
+
+    fn members(&self) -> Result<Vec<Member>, Fault> {
         if self.hosts.is_empty() {
-            return Err(Error::File("\"hosts\" is empty".into()));
+            return Err(Fault::new("hosts", "is empty"));
         }
         let mut members = Vec::new();
-        let mut names = Vec::new();
+        let mut names = HashSet::new();
         for (index, group) in self.hosts.iter().enumerate() {
-            let fail = |why| Error::File(format!("hosts[{index}]: {why}"));
-            let name = group
-                .name
-                .clone()
-                .unwrap_or_else(|| format!("group{index}"));
-            if names.contains(&name) {
-                return Err(fail(format!("an earlier group is also named \"{name}\"")));
+            let fail = |fault: Fault| fault.within("hosts", index);
+            let name = match &group.name {
+                Some(name) => short("name", name).map_err(fail)?.to_owned(),
+                None => format!("group{index}"),
+            };
+            if !names.insert(name.clone()) {
+                let why = format_args!("is taken: an earlier group is also named \"{name}\"");
+                return Err(fail(Fault::new("name", why)));
             }
             let ranks = group.members().map_err(fail)?;
             if members.len() as u64 + ranks.len() as u64 * u64::from(group.count) > MOST_RANKS {
-                return Err(fail(format!(
-                    "the cluster has more than {MOST_RANKS} ranks"
-                )));
+                let why = format_args!("gives the cluster more than {MOST_RANKS} ranks");
+                return Err(fail(Fault::new("count", why)));
             }
             for number in 0..group.count {
                 members.extend(ranks.iter().map(|member| Member {
@@ -86,7 +106,6 @@ impl TopologyFile {
                     ..member.clone()
                 }));
             }
-            names.push(name);
         }
         Ok(members)
     }
@@ -94,7 +113,7 @@ impl TopologyFile {
 
 impl Hosts {
     /// The ranks of one of these hosts.
-    fn members(&self) -> Result<Vec<Member>, String> {
+    fn members(&self) -> Result<Vec<Member>, Fault> {
         positive("count", self.count)?;
         let cores = positive("cores", self.cores.unwrap_or(32))?;
         let ranks = self
@@ -102,14 +121,13 @@ impl Hosts {
             .iter()
             .map(|each| u64::from(each.count) * u64::from(each.ranks));
         if self.devices.is_empty() || ranks.fold(0, u64::saturating_add) > MOST_RANKS_ON_A_HOST {
-            return Err(format!(
-                "\"devices\" must give from 1 to {MOST_RANKS_ON_A_HOST} ranks"
-            ));
+            let why = format_args!("must give from 1 to {MOST_RANKS_ON_A_HOST} ranks");
+            return Err(Fault::new("devices", why));
         }
         let mut devices = Vec::new();
         for (index, each) in self.devices.iter().enumerate() {
             let models = each.models(devices.len());
-            devices.extend(models.map_err(|why| format!("devices[{index}]: {why}"))?);
+            devices.extend(models.map_err(|fault| fault.within("devices", index))?);
         }
         let usual = ["shm", "tcp"].map(|transport| Ports {
             transport: transport.into(),
@@ -117,12 +135,16 @@ impl Hosts {
             ..Ports::default()
         });
         let ports = self.ports.as_deref().unwrap_or(&usual);
+        if ports.len() > MOST_TRANSPORTS {
+            let why = format_args!("has more than {MOST_TRANSPORTS} entries; use \"count\"");
+            return Err(Fault::new("ports", why));
+        }
         let size = devices.len() as u64;
         let member = |(process, device): (u64, DeviceModel)| {
             let port = |(index, each): (usize, &Ports)| {
                 let nearest = process * u64::from(each.count) / size;
                 each.model(nearest)
-                    .map_err(|why| format!("ports[{index}]: {why}"))
+                    .map_err(|fault| fault.within("ports", index))
             };
             Ok(Member {
                 host: String::new(),
@@ -142,8 +164,9 @@ impl Hosts {
 
 impl Devices {
     /// One for each rank. The devices are numbered from `first`.
-    fn models(&self, first: usize) -> Result<Vec<DeviceModel>, String> {
-        let is_host = self.plugin == "cpu";
+    fn models(&self, first: usize) -> Result<Vec<DeviceModel>, Fault> {
+        let plugin = plugin_name("plugin", &self.plugin)?;
+        let is_host = plugin == "cpu";
         let (count, ranks) = (
             positive("count", self.count)?,
             positive("ranks", self.ranks)?,
@@ -159,7 +182,7 @@ impl Devices {
         let mut models = Vec::new();
         for id in &ids {
             let model = DeviceModel {
-                plugin: self.plugin.clone(),
+                plugin: plugin.clone(),
                 id: id.clone(),
                 is_host,
                 fused: !is_host && self.fused.unwrap_or(true),
@@ -169,9 +192,9 @@ impl Devices {
                     false => Vec::new(),
                 },
                 lanes: positive("lanes", self.lanes.unwrap_or(lanes))?,
-                lane_speed: speed("lane_speed", self.lane_speed.unwrap_or(lane_speed))?,
-                host_speed: speed("host_speed", self.host_speed.unwrap_or(host_speed))?,
-                peer_speed: speed("peer_speed", self.peer_speed.unwrap_or(200.0))?,
+                lane_speed: speed("lane_speed", self.lane_speed, lane_speed)?,
+                host_speed: speed("host_speed", self.host_speed, host_speed)?,
+                peer_speed: speed("peer_speed", self.peer_speed, 200.0)?,
             };
             models.extend(std::iter::repeat_n(model, ranks as usize));
         }
@@ -180,31 +203,31 @@ impl Devices {
 }
 
 impl Ports {
-    fn model(&self, number: u64) -> Result<PortModel, String> {
+    fn model(&self, number: u64) -> Result<PortModel, Fault> {
         positive("count", self.count)?;
+        let transport = plugin_name("transport", &self.transport)?;
         // Gigabytes a second, microseconds, and gigabytes a second in one stream.
-        let (usual_speed, usual_latency, stream) = match self.transport.as_str() {
+        let (usual_speed, usual_latency, stream) = match transport.as_str() {
             "shm" => (8.0, 0.3, f64::INFINITY),
             "tcp" => (1.25, 25.0, 2.5),
             _ => (25.0, 3.0, 12.5),
         };
-        let gigabytes = self.speed.unwrap_or(usual_speed);
+        let speed = speed("speed", self.speed, usual_speed)?;
         let latency = self.latency_us.unwrap_or(usual_latency);
         if !(0.0..=4e6).contains(&latency) {
-            return Err(format!(
-                "\"latency_us\" is {latency}, but must be from 0 to 4,000,000"
-            ));
+            let why = format_args!("is {latency}, but must be from 0 to 4,000,000");
+            return Err(Fault::new("latency_us", why));
         }
         let streams = self
             .streams
-            .unwrap_or(((gigabytes / stream).ceil() as u32).max(1));
+            .unwrap_or(((speed as f64 / 1e9 / stream).ceil() as u32).max(1));
         Ok(PortModel {
-            transport: self.transport.clone(),
-            name: format!("{}{number}", self.transport),
-            domain: self.domain.clone(),
-            local: self.local.unwrap_or(self.transport == "shm"),
-            mapped: self.mapped.unwrap_or(self.transport == "shm"),
-            speed: speed("speed", gigabytes)?,
+            name: format!("{transport}{number}"),
+            domain: short("domain", &self.domain)?.to_owned(),
+            local: self.local.unwrap_or(transport == "shm"),
+            mapped: self.mapped.unwrap_or(transport == "shm"),
+            transport,
+            speed,
             streams: positive("streams", streams)?,
             latency_ns: (latency * 1e3) as u32,
         })
@@ -213,20 +236,4 @@ impl Ports {
 
 fn one() -> u32 {
     1
-}
-
-fn positive(field: &str, value: u32) -> Result<u32, String> {
-    match value {
-        0 => Err(format!("\"{field}\" must be at least 1")),
-        _ => Ok(value),
-    }
-}
-
-fn speed(field: &str, gigabytes: f64) -> Result<u64, String> {
-    if !(1e-6..=1e5).contains(&gigabytes) {
-        return Err(format!(
-            "\"{field}\" is {gigabytes}, but must be in gigabytes a second, from 0.000001 to 100,000"
-        ));
-    }
-    Ok((gigabytes * 1e9) as u64)
 }

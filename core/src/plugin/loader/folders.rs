@@ -1,0 +1,59 @@
+//! Where an installed tree keeps its plugins. Nothing here depends on the working directory.
+
+use std::ffi::{CStr, OsStr};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+/// `anyccl` beside the library that holds this code, and `lib/anyccl` of its prefix. A program has
+/// a prefix only if it is in `bin`: one in `/tmp/x` must not load from `/tmp/lib`.
+pub fn installed() -> Vec<PathBuf> {
+    let Some((file, is_program)) = own_file() else {
+        return Vec::new();
+    };
+    let Some(folder) = file.parent() else {
+        return Vec::new();
+    };
+    let beside = (!is_program).then(|| folder.join("anyccl"));
+    let in_tree = ["bin", "lib", "lib64"]
+        .iter()
+        .any(|name| folder.ends_with(name));
+    let prefix = folder.parent().filter(|_| in_tree);
+    let of_prefix = prefix.map(|prefix| prefix.join("lib/anyccl"));
+    beside.into_iter().chain(of_prefix).collect()
+}
+
+/// The file that this code is in, and whether that is the program.
+fn own_file() -> Option<(PathBuf, bool)> {
+    let object_at = |address: *const libc::c_void| {
+        // SAFETY: all zeros is a valid `Dl_info`, and `dladdr` takes any address.
+        unsafe {
+            let mut info: libc::Dl_info = std::mem::zeroed();
+            (libc::dladdr(address, &mut info) != 0).then_some(info)
+        }
+    };
+    let own = object_at(own_file as *const _)?;
+    // SAFETY: `getauxval` has no preconditions.
+    let program = object_at(unsafe { libc::getauxval(libc::AT_PHDR) } as *const _);
+    // For the program itself, `dladdr` gives whatever was typed to start it.
+    if program.is_some_and(|program| program.dli_fbase == own.dli_fbase) {
+        return Some((std::env::current_exe().ok()?, true));
+    }
+    // SAFETY: the name of a loaded library is terminated text.
+    let name = unsafe { CStr::from_ptr(own.dli_fname) };
+    let name = Path::new(OsStr::from_bytes(name.to_bytes()));
+    // A relative name starts from a working directory that the program may have left.
+    let file = match name.is_absolute() {
+        true => name.canonicalize().ok()?,
+        false => mapped_at(own.dli_fbase as usize)?,
+    };
+    Some((file, false))
+}
+
+fn mapped_at(start: usize) -> Option<PathBuf> {
+    let maps = std::fs::read("/proc/self/maps").ok()?;
+    let prefix = format!("{start:08x}-");
+    let mut lines = maps.split(|&byte| byte == b'\n');
+    let line = lines.find(|line| line.starts_with(prefix.as_bytes()))?;
+    let path = &line[line.iter().position(|&byte| byte == b'/')?..];
+    Some(OsStr::from_bytes(path).into())
+}

@@ -1,0 +1,32 @@
+use std::fs::OpenOptions;
+use std::io::{Error, ErrorKind, Read, Result};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+use anyccl_planner::document::MOST_BYTES;
+
+/// Reads a settings or topology file. One that is over 1 MiB, or that may never end, is refused at
+/// once.
+pub fn read_small_file(path: &Path) -> Result<Vec<u8>> {
+    let kind = path.metadata()?.file_type();
+    if kind.is_dir() {
+        return Err(ErrorKind::IsADirectory.into());
+    }
+    if !kind.is_file() {
+        let cause = "it is a pipe or a device, and not a regular file";
+        return Err(Error::new(ErrorKind::InvalidInput, cause));
+    }
+    // The flag serves if a pipe has just taken the file's place.
+    let mut options = OpenOptions::new();
+    let file = options
+        .read(true)
+        .custom_flags(libc::O_NONBLOCK)
+        .open(path)?;
+    let mut bytes = Vec::new();
+    file.take(MOST_BYTES as u64 + 1).read_to_end(&mut bytes)?;
+    if bytes.len() > MOST_BYTES {
+        let cause = "it is larger than 1 MiB";
+        return Err(Error::new(ErrorKind::FileTooLarge, cause));
+    }
+    Ok(bytes)
+}
