@@ -1,6 +1,7 @@
 //! The `anyccl` command.
 
 mod bench;
+mod doctor;
 mod info;
 mod names;
 mod plan;
@@ -25,6 +26,8 @@ struct Cli {
 enum Command {
     /// Time a collective, and check every result
     Bench(Box<bench::Arguments>),
+    /// Check drivers, limits and every pair of ranks, and name what is slow or wrong
+    Doctor(doctor::Arguments),
     /// Show the plugins, devices, ports and settings
     Info(info::Arguments),
     /// Explain which algorithm a cluster would use, and how long it would take
@@ -36,6 +39,7 @@ enum Command {
 fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Bench(arguments) => bench::main(&arguments),
+        Command::Doctor(arguments) => doctor::main(&arguments),
         Command::Info(arguments) => info::main(&arguments),
         Command::Plan(arguments) => plan::main(&arguments),
         Command::Run(arguments) => run::main(&arguments),

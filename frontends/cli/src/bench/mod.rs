@@ -6,7 +6,7 @@ mod case;
 mod check;
 mod environment;
 mod exchange;
-mod launch;
+pub mod launch;
 mod library;
 mod measure;
 mod rank;

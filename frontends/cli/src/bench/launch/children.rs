@@ -76,7 +76,8 @@ fn start(rank: u32) -> io::Result<(Child, UnixStream)> {
     let mut command = Command::new("/proc/self/exe");
     command.arg0("anyccl");
     // The flag follows the subcommand at once, where no `--` can precede it.
-    command.args(["bench", "--child-rank", &rank.to_string()]);
+    command.args(env::args_os().nth(1));
+    command.args(["--child-rank", &rank.to_string()]);
     command.args(env::args_os().skip(2));
     command.stdin(OwnedFd::from(theirs));
     let die_with_parent = || Ok(set_parent_process_death_signal(Some(Signal::KILL))?);

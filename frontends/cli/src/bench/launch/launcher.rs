@@ -29,6 +29,12 @@ pub struct Launcher {
 }
 
 impl Launcher {
+    pub fn is_present() -> bool {
+        VARIABLES
+            .iter()
+            .any(|names| env::var_os(names[0]).is_some())
+    }
+
     pub fn detect() -> Result<Self> {
         for [rank_name, ranks_name, _] in VARIABLES {
             let Some(rank) = number(rank_name)? else {

@@ -1,0 +1,125 @@
+//! What ranks tell each other of themselves, and how one differs from the rest.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyccl::planner::Policy;
+use anyccl::{Device, Runtime};
+use serde::{Deserialize, Serialize};
+
+use super::finding::Finding;
+use super::host::Limits;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Facts {
+    pub host: String,
+    /// Tells running kernels apart.
+    pub boot: String,
+    pub version: String,
+    pub plugin: String,
+    pub device: String,
+    pub transports: Vec<String>,
+    /// Whether `ANYCCL_LINK_SPEEDS` is set, so that a slow port is meant.
+    pub declares_speeds: bool,
+    pub policy: Policy,
+    pub limits: Limits,
+}
+
+impl Facts {
+    pub fn of(runtime: &Runtime, device: &Device) -> Self {
+        let settings = runtime.settings();
+        let mut report = settings.report().into_iter();
+        let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id");
+        Self {
+            host: settings.host().to_owned(),
+            boot: boot.unwrap_or_default().trim().to_owned(),
+            version: env!("CARGO_PKG_VERSION").into(),
+            plugin: device.plugin().to_owned(),
+            device: device.to_string(),
+            transports: runtime.transport_names().unwrap_or_default(),
+            declares_speeds: report.any(|s| s.name == "ANYCCL_LINK_SPEEDS" && !s.value.is_empty()),
+            policy: settings.policy(),
+            limits: Limits::here(),
+        }
+    }
+
+    /// The settings that all ranks must share, by their variables.
+    fn shared_settings(&self) -> [(&'static str, String); 5] {
+        let Policy {
+            reproducible,
+            algorithms,
+            lanes,
+            chunk_bytes,
+            rules,
+        } = &self.policy;
+        let number = |number: Option<u64>| number.map(|n| n.to_string()).unwrap_or_default();
+        let rules: Vec<_> = rules.iter().map(ToString::to_string).collect();
+        [
+            ("ANYCCL_REPRODUCIBLE", u8::from(*reproducible).to_string()),
+            ("ANYCCL_ALGO", algorithms.clone()),
+            ("ANYCCL_LANES", number(lanes.map(u64::from))),
+            ("ANYCCL_CHUNK_BYTES", number(*chunk_bytes)),
+            ("ANYCCL_RULES", rules.join(";")),
+        ]
+    }
+}
+
+/// How rank `own` differs from most. Only it knows where its values came from.
+pub fn differences(runtime: &Runtime, all: &[Facts], own: usize) -> Vec<Finding> {
+    let (own, mut findings) = (&all[own], Vec::new());
+    let (host, report) = (&own.host, runtime.settings().report());
+    let shared: Vec<_> = all.iter().map(Facts::shared_settings).collect();
+    for (index, (name, value)) in own.shared_settings().iter().enumerate() {
+        let (first, usual) = commonest(shared.iter().map(|each| &each[index].1));
+        if value != usual {
+            let setting = report.iter().find(|setting| setting.name == *name);
+            let (origin, other) = (setting.map_or("", |s| &s.origin), &all[first].host);
+            let what = format!("{name} is {value:?} ({origin}), but {usual:?} on host {other}");
+            let fix = "give all ranks the same value; until then, these cannot join the others";
+            findings.push(Finding::problem(host, what, fix));
+        }
+    }
+    let (_, usual) = commonest(all.iter().map(|each| &each.version));
+    if own.version != *usual {
+        let what = format!("it runs anyccl {}, and most run {usual}", own.version);
+        findings.push(Finding::problem(
+            host,
+            what,
+            "install one release everywhere",
+        ));
+    }
+    if all.iter().any(|it| it.host == *host && it.boot != own.boot) {
+        let fix = "give each machine its own host name, or ANYCCL_HOSTID";
+        findings.push(Finding::problem(
+            host,
+            "several machines have this name",
+            fix,
+        ));
+    }
+    let offered: BTreeSet<_> = all.iter().flat_map(|each| &each.transports).collect();
+    for transport in offered {
+        let count = all
+            .iter()
+            .filter(|f| f.transports.contains(transport))
+            .count();
+        if !own.transports.contains(transport) && 2 * count >= all.len() {
+            let why = runtime.why_unused(transport).unwrap_or_default();
+            let what = format!("it lacks {transport}, which {count} other ranks have: {why}");
+            let fix = "set it up like the others; until then its pairs take another transport";
+            findings.push(Finding::warning(host, what, fix));
+        }
+    }
+    findings
+}
+
+/// The value that most have, with the place of the first that has it. A tie goes to the earliest.
+fn commonest<'a>(values: impl Iterator<Item = &'a String>) -> (usize, &'a String) {
+    let mut counts = BTreeMap::new();
+    for (place, value) in values.enumerate() {
+        counts.entry(value).or_insert((place, 0)).1 += 1;
+    }
+    let most = counts
+        .into_iter()
+        .max_by_key(|&(_, (place, count))| (count, !place));
+    let (value, (place, _)) = most.expect("there is at least one rank");
+    (place, value)
+}

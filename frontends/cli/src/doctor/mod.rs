@@ -1,0 +1,216 @@
+//! `anyccl doctor`: finds what is wrong with a host or a cluster, and says how to fix it.
+//!
+//! Each rank checks its own host. The ranks then meet with plain settings, so that those whose
+//! settings differ can still compare them. Each pair is measured on a communicator of its own, so
+//! that one that fails leaves the others working.
+
+mod compare;
+mod finding;
+mod host;
+mod probe;
+mod report;
+mod rounds;
+mod tree;
+mod verdict;
+
+use std::io::{self, Write};
+use std::sync::mpsc;
+use std::thread;
+use std::time::Duration;
+
+use anyccl::{Communicator, Device, Rank, Runtime, Settings, UniqueId};
+use anyhow::{Context, Result, anyhow, ensure};
+use clap::value_parser;
+use compare::Facts;
+use finding::Finding;
+use report::Report;
+use rounds::Rounds;
+use tree::Tree;
+
+use crate::bench::launch::{Launcher, Placement, children};
+
+#[derive(Clone, clap::Args)]
+pub struct Arguments {
+    /// Start this many ranks here [default: be one rank of a launcher, else one for each GPU, and
+    /// at least 2]
+    #[arg(short = 'n', long, value_parser = value_parser!(u32).range(1..=1024))]
+    ranks: Option<u32>,
+    /// A device for each rank, or one for all [default: ANYCCL_DEVICE, else a GPU, else cpu]
+    #[arg(long, value_delimiter = ',')]
+    devices: Vec<String>,
+    /// The most rounds of pairs to measure. About as many as there are ranks cover every pair
+    #[arg(long, default_value_t = 128)]
+    rounds: usize,
+    /// How many times slower than its like a host must be to count as slow
+    #[arg(long, default_value_t = 2.0, value_name = "FACTOR")]
+    slow: f64,
+    /// Seconds to wait for the other ranks. A pair gets a sixth of it for each step
+    #[arg(long, default_value_t = 60, value_parser = value_parser!(u32).range(1..=86400))]
+    timeout: u32,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[arg(long, hide = true)]
+    child_rank: Option<u32>,
+}
+
+const CANNOT_MEET: &str = "start doctor on every rank, and read what an absent one printed; give all \
+    ranks the same ANYCCL_SECRET and ANYCCL_ENCRYPT; set NCCL_SOCKET_IFNAME to an interface that \
+    every host reaches; open the firewall for the meeting point and ANYCCL_PORT_RANGE";
+const WRONG_SETTING: &str = "correct what the message names; `anyccl info` shows what a rank gets";
+
+pub fn main(arguments: &Arguments) -> Result<()> {
+    ensure!(arguments.slow > 1.0, "--slow must be more than 1");
+    let is_launched = arguments.ranks.is_none() && Launcher::is_present();
+    let launcher = is_launched.then(Launcher::detect).transpose()?;
+    let rank = (launcher.as_ref().map(|launcher| launcher.rank.0)).or(arguments.child_rank);
+
+    let mut report = Report::default();
+    let outcome = match start(arguments, launcher, &mut report) {
+        Ok(outcome) => outcome,
+        Err(finding) => {
+            report.findings.push(finding);
+            // Rank 0 may never hear of it. The parent of local ranks shows one rank's error.
+            match rank {
+                None | Some(0) => report.print(arguments.json)?,
+                Some(_) => report.print_findings(&mut io::stderr())?,
+            }
+            Err(anyhow!("the checks could not be finished"))
+        }
+    };
+    let Err(error) = outcome else {
+        return Ok(());
+    };
+    if arguments.child_rank.is_none() || children::tell_parent(&error).is_err() {
+        eprintln!("anyccl: {error:#}");
+    }
+    // Exit handlers could wait for a thread that is stuck in a driver.
+    // SAFETY: `_exit` has no preconditions.
+    unsafe { libc::_exit(1) }
+}
+
+/// Gives the program's outcome, or else the finding that stopped the checks.
+fn start(
+    arguments: &Arguments,
+    launcher: Option<Launcher>,
+    report: &mut Report,
+) -> Result<Result<()>, Finding> {
+    let node = rustix::system::uname();
+    let node = node.nodename().to_string_lossy();
+    let runtime = within(arguments.patience(), || Ok(Runtime::from_env()?));
+    let runtime = runtime.map_err(stopped(&node, "read the settings", WRONG_SETTING))?;
+    let settings: Settings = runtime.settings().for_probe(arguments.patience());
+    let host = settings.host();
+    let plain = runtime.with_settings(settings.with_only("tcp"));
+    let no_id = stopped(host, "find a meeting point", WRONG_SETTING);
+
+    let (asked, shared) = (arguments.devices.clone(), runtime.clone());
+    let devices = within(arguments.patience(), move || {
+        Ok(host::devices(&shared, asked))
+    });
+    let (devices, gpus) = devices.map_err(stopped(host, "count the GPUs", host::STUCK_DRIVER))?;
+    let ranks = arguments.ranks.unwrap_or(gpus.max(2));
+    let (place, id) = match (launcher, arguments.child_rank) {
+        (Some(launcher), _) => {
+            let id = launcher.id(&runtime).map_err(no_id)?;
+            (launcher, id)
+        }
+        (None, Some(rank)) => {
+            let place = Launcher {
+                rank: Rank(rank),
+                ranks,
+                local_rank: rank,
+            };
+            (place, children::begin().map_err(no_id)?)
+        }
+        (None, None) => {
+            let id = plain.unique_id().map_err(|error| no_id(error.into()))?;
+            return Ok(children::run(ranks, id));
+        }
+    };
+
+    let (rank, ranks, shared) = (place.rank, place.ranks, runtime.clone());
+    let checked = within(arguments.patience(), move || {
+        let device = Placement::new(&shared, &devices, ranks)
+            .and_then(|placement| placement.choose(rank, place.local_rank))
+            .and_then(|choice| Ok(shared.device(&choice.plugin, choice.ordinal)?));
+        host::check(&shared, device, ranks)
+    });
+    let (device, findings) = checked.map_err(stopped(host, "check itself", host::STUCK_DRIVER))?;
+    report.findings = findings;
+
+    let tree = meet(&plain, id, rank, ranks, arguments.patience());
+    let tree = tree.map_err(stopped(host, "meet the other ranks", CANNOT_MEET))?;
+    let problems = examine(arguments, &runtime, &device, &tree, report);
+    let problems = problems.map_err(stopped(host, "keep in touch", CANNOT_MEET))?;
+    // Of local ranks, only the one that has printed the report fails.
+    Ok(match problems {
+        1.. if rank == Rank(0) || arguments.child_rank.is_none() => {
+            Err(anyhow!("problems found: {problems}"))
+        }
+        _ => Ok(()),
+    })
+}
+
+fn meet(plain: &Runtime, id: UniqueId, rank: Rank, ranks: u32, limit: Duration) -> Result<Tree> {
+    let plain = plain.clone();
+    // The library's own timeout comes first, and can say who is absent.
+    within(4 * limit + Duration::from_secs(10), move || {
+        let device = plain.device("cpu", 0)?;
+        Ok(Tree(Communicator::join(&plain, &device, &id, rank, ranks)?))
+    })
+}
+
+/// Compares the ranks and measures their pairs. Rank 0 prints, and all get the number of problems.
+fn examine(
+    arguments: &Arguments,
+    runtime: &Runtime,
+    device: &Device,
+    tree: &Tree,
+    report: &mut Report,
+) -> Result<usize> {
+    let facts = tree.share(Facts::of(runtime, device))?;
+    let differences = compare::differences(runtime, &facts, tree.0.rank().index());
+    report.findings.extend(differences);
+
+    let rounds = Rounds::new(facts.iter().map(|each| each.host.as_str()));
+    let count = rounds.count().min(arguments.rounds);
+    let prober = probe::Prober::new(runtime, device, arguments.patience() / 6);
+    let own = prober.run(tree, &facts, (0..count).map(|round| rounds.pairs(round)))?;
+
+    let mut problems = None;
+    if let Some(all) = tree.gather((report.findings.clone(), own))? {
+        let (findings, paths): (Vec<_>, Vec<_>) = all.into_iter().unzip();
+        let (mut findings, paths) = (findings.concat(), paths.concat());
+        findings.extend(verdict::judge(&facts, &paths, arguments.slow));
+        let whole = Report::new(facts, paths, findings);
+        // A launcher may end all ranks as soon as one has failed, so this comes first.
+        whole.print(arguments.json)?;
+        io::stdout().flush()?;
+        problems = Some(whole.problems());
+    }
+    tree.broadcast(problems)
+}
+
+impl Arguments {
+    fn patience(&self) -> Duration {
+        Duration::from_secs(self.timeout.into())
+    }
+}
+
+fn stopped(host: &str, action: &str, fix: &str) -> impl FnOnce(anyhow::Error) -> Finding {
+    move |error| Finding::problem(host, format!("it cannot {action}: {error:#}"), fix)
+}
+
+/// Runs `work` on a thread, which is left behind if it takes longer than `limit`.
+fn within<T: Send + 'static>(
+    limit: Duration,
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let (sender, result) = mpsc::channel();
+    let builder = thread::Builder::new().stack_size(8 << 20);
+    let started = builder.spawn(move || drop(sender.send(work())));
+    started.context("cannot start a thread")?;
+    let result = result.recv_timeout(limit).ok();
+    result.with_context(|| format!("no answer within {limit:.0?}"))?
+}
