@@ -1,0 +1,18 @@
+//! Any bytes as a topology file.
+
+#![no_main]
+
+use anyccl::planner::{Policy, Rank, Topology, TopologyFile};
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    let Ok(members) = TopologyFile::read(bytes) else {
+        return;
+    };
+    if members.len() <= 64
+        && let Ok(topology) = Topology::new(members, Policy::default())
+    {
+        for rank in topology.ranks().skip(1) {
+            assert_eq!(topology.route(Rank(0), rank), topology.route(rank, Rank(0)));
+        }
+    }
+});
