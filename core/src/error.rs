@@ -1,5 +1,6 @@
 use std::fmt::Display;
 
+use anyccl_plugin_api::abi;
 use serde::{Deserialize, Serialize};
 
 /// The result of anyccl's functions.
@@ -73,5 +74,17 @@ impl Error {
 impl From<anyccl_planner::Error> for Error {
     fn from(error: anyccl_planner::Error) -> Self {
         Self::usage(error)
+    }
+}
+
+impl From<anyccl_plugin_api::Error> for Error {
+    /// For the errors of sockets.
+    fn from(error: anyccl_plugin_api::Error) -> Self {
+        let kind = match error.status {
+            abi::STATUS_INVALID => ErrorKind::InvalidArgument,
+            abi::STATUS_PEER_LOST => ErrorKind::Remote,
+            _ => ErrorKind::System,
+        };
+        Self::new(kind, error)
     }
 }

@@ -1,17 +1,11 @@
 //! Which IP interfaces a rank uses.
 
-use std::net::IpAddr;
+use anyccl_socket::Interface;
 
 use crate::settings::NameFilter;
 use crate::{Error, Result, Settings};
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Interface {
-    pub name: String,
-    pub address: IpAddr,
-}
-
-/// The allowed interfaces, best first, all of one address family. There is at least one.
+/// The allowed interfaces, best first, each with one address of each allowed family. There is at least one.
 pub(crate) fn usable(settings: &Settings) -> Result<Vec<Interface>> {
     let found = if_addrs::get_if_addrs().map_err(|e| Error::system("list the IP interfaces", e))?;
     let found = found.into_iter().filter(if_addrs::Interface::is_oper_up);
@@ -47,18 +41,26 @@ fn choose(found: &[Interface], filter: Option<&NameFilter>, ipv6: Option<bool>) 
     let filters = filter.map_or(&defaults[..], std::slice::from_ref);
     let families = ipv6.map_or(vec![false, true], |ipv6| vec![ipv6]);
     for filter in filters {
+        let mut chosen: Vec<Interface> = Vec::new();
         for &ipv6 in &families {
-            let mut chosen: Vec<Interface> = Vec::new();
+            let known = chosen.len();
             for interface in found {
                 let fits = filter.allows(&interface.name) && interface.address.is_ipv6() == ipv6;
-                if fits && chosen.iter().all(|other| other.name != interface.name) {
+                if fits
+                    && chosen[known..]
+                        .iter()
+                        .all(|other| other.name != interface.name)
+                {
                     chosen.push(interface.clone());
                 }
             }
-            if !chosen.is_empty() {
-                chosen.sort_by_key(|interface| interface.address.is_loopback());
-                return chosen;
-            }
+        }
+        // Every address costs a socket in each listener, and one is enough within a host.
+        let first_loopback = chosen.iter().find(|i| i.address.is_loopback()).cloned();
+        chosen.retain(|interface| !interface.address.is_loopback());
+        chosen.extend(first_loopback);
+        if !chosen.is_empty() {
+            return chosen;
         }
     }
     Vec::new()
@@ -85,12 +87,12 @@ mod tests {
             let filter = filter.map(|filter| NameFilter(filter.into()));
             describe(&choose(&found, filter.as_ref(), ipv6))
         };
-        assert_eq!(chosen(None, None), "eth0=198.51.100.1");
+        assert_eq!(chosen(None, None), "eth0=198.51.100.1,eth0=2001:db8::1");
         assert_eq!(chosen(None, Some(true)), "eth0=2001:db8::1");
         assert_eq!(chosen(Some("lo"), None), "lo=127.0.0.1");
         assert_eq!(
             chosen(Some("^docker"), None),
-            "eth0=198.51.100.1,lo=127.0.0.1"
+            "eth0=198.51.100.1,eth0=2001:db8::1,lo=127.0.0.1"
         );
         assert_eq!(chosen(Some("wlan"), None), "");
     }

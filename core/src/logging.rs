@@ -46,10 +46,7 @@ impl Log {
         if tracing::dispatcher::has_been_set() {
             return;
         }
-        let path = self.file.as_ref().map(|pattern| {
-            let path = pattern.replace("%h", &self.host);
-            path.replace("%p", &std::process::id().to_string())
-        });
+        let path = self.file.as_ref().map(|pattern| self.expand(pattern));
         // Appending lets ranks share a file without overwriting each other.
         let open = |path| OpenOptions::new().create(true).append(true).open(path);
         let (output, problem): (Box<dyn Write + Send>, _) = match path.as_ref().map(open) {
@@ -67,6 +64,12 @@ impl Log {
         if let Some((path, problem)) = path.zip(problem) {
             tracing::warn!("cannot open the log file {path}: {problem}");
         }
+    }
+
+    /// A file's name, with the host for `%h` and the process for `%p`.
+    pub fn expand(&self, pattern: &str) -> String {
+        let path = pattern.replace("%h", &self.host);
+        path.replace("%p", &std::process::id().to_string())
     }
 
     fn wants(&self, level: Level, target: &str) -> bool {

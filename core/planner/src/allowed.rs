@@ -35,6 +35,11 @@ impl Selection {
         Ok(Self { excluded })
     }
 
+    /// The same number on every rank that made the same selection.
+    pub fn bits(self) -> u32 {
+        self.excluded
+    }
+
     pub(crate) fn has(self, algorithm: usize) -> bool {
         self.excluded >> algorithm & 1 == 0
     }

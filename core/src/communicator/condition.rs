@@ -5,16 +5,19 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
 use std::sync::{Arc, OnceLock, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyccl_planner::{Rank, Topology};
 use anyccl_plugin_api::abi::{Flag, Health, MemoryKind};
 use parking_lot::{Mutex, RwLock};
 use rustix::event::{EventfdFlags, eventfd};
-use serde::{Deserialize, Serialize};
 
+use super::{Departures, Farewell, Stalled};
+use crate::control;
 use crate::device::Block;
+use crate::diagnosis::{self, Calls, Sighting};
 use crate::link::{End, Pump};
+use crate::threads::{self, Process};
 use crate::vendor::Tie;
 use crate::{Device, Error, ErrorKind, Result, Settings};
 
@@ -22,13 +25,24 @@ use crate::{Device, Error, ErrorKind, Result, Settings};
 /// methods waits for a peer or calls a device.
 pub(crate) struct Condition {
     pub rank: Rank,
+    /// A short name for the communicator, which is the same on every rank.
+    pub name: String,
+    /// Tells this from every other rank of every communicator.
+    pub token: u64,
     pub timeout: Option<Duration>,
+    pub warn_after: Duration,
+    pub departures: Departures,
+    pub calls: Calls,
+    /// What is known of its stall, while it has one.
+    pub sighting: Mutex<Option<Sighting>>,
     /// Wakes the control thread.
     pub alarm: Alarm,
     pub topology: OnceLock<Arc<Topology>>,
     /// What fails with it, if a vendor's library serves any of its ranks.
     pub tie: OnceLock<Tie>,
-    host: String,
+    /// The hosts that are known before the topology is.
+    hosts: Mutex<HashMap<Rank, String>>,
+    process: Process,
     this: Weak<Self>,
     /// Holds the `Words`.
     words: Block,
@@ -36,8 +50,16 @@ pub(crate) struct Condition {
     failure: OnceLock<(Error, Option<Error>)>,
     /// What the other ranks are told after all, of a rank that has stopped by itself.
     late_news: OnceLock<Error>,
-    farewell: OnceLock<Farewell>,
-    pub(super) departures: Mutex<HashMap<Rank, (Farewell, Instant)>>,
+    /// The peer whose chunk belonged to another call, and then what the ranks found out about it.
+    pub(super) disputed: OnceLock<Rank>,
+    pub(super) finding: OnceLock<Error>,
+    farewell: Mutex<Option<Farewell>>,
+    /// The caller's wait outside any link.
+    pub(super) waiting: Mutex<Option<Stalled>>,
+    /// Whether the present stall has had its warning, and the failure its trace. They order nothing.
+    pub(super) has_warned: AtomicBool,
+    pub(super) has_traced: AtomicBool,
+    pub(super) trace_file: Option<String>,
     pub(super) ends: RwLock<Vec<Arc<End>>>,
     pumps: Mutex<Vec<Weak<Pump>>>,
     /// Whether a stream has ever waited on the ends' flags.
@@ -45,14 +67,6 @@ pub(crate) struct Condition {
     live_graphs: AtomicUsize,
     /// The number of eager submissions since the first capture.
     submitted: AtomicU64,
-}
-
-/// How a rank went.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Farewell {
-    Finished,
-    Aborted,
-    Died,
 }
 
 pub(crate) struct Alarm(OwnedFd);
@@ -73,58 +87,109 @@ struct Words {
 }
 
 impl Condition {
-    pub fn new(rank: Rank, device: &Device, settings: &Settings) -> Result<Arc<Self>> {
+    pub fn new(
+        (rank, size): (Rank, u32),
+        name: String,
+        device: &Device,
+        settings: &Settings,
+    ) -> Result<Arc<Self>> {
         let words = device
             .arena()
             .alloc(MemoryKind::Host, size_of::<Words>() as u64)?;
         // SAFETY: the block is fresh host memory of this size, and zeros are valid atomics.
         unsafe { (words.allocation.host as *mut Words).write_bytes(0, 1) };
         let alarm = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
-        let alarm = Alarm(alarm.map_err(|error| Error::system("make an eventfd", error))?);
-        Ok(Arc::new_cyclic(|this| Self {
+        let alarm =
+            Alarm(alarm.map_err(|error| anyccl_socket::explain("cannot make an eventfd", error))?);
+        let token = u64::from_le_bytes(control::random()?);
+        let trace_file = settings
+            .trace_file
+            .as_ref()
+            .map(|pattern| settings.log.expand(pattern));
+        let condition = Arc::new_cyclic(|this| Self {
             rank,
+            name,
+            token,
             timeout: settings.timeout,
+            warn_after: settings.warn_after,
+            departures: Departures::default(),
+            calls: Calls::new(size, trace_file.is_some()),
+            sighting: Mutex::default(),
             alarm,
             topology: OnceLock::new(),
             tie: OnceLock::new(),
-            host: settings.host.clone(),
+            hosts: Mutex::new([(rank, settings.host.clone())].into()),
+            process: Process::current(),
             this: this.clone(),
             words,
             failure: OnceLock::new(),
             late_news: OnceLock::new(),
-            farewell: OnceLock::new(),
-            departures: Mutex::default(),
+            disputed: OnceLock::new(),
+            finding: OnceLock::new(),
+            farewell: Mutex::default(),
+            waiting: Mutex::default(),
+            has_warned: AtomicBool::new(false),
+            has_traced: AtomicBool::new(false),
+            trace_file,
             ends: RwLock::default(),
             pumps: Mutex::default(),
             has_stream_waits: AtomicBool::new(false),
             live_graphs: AtomicUsize::new(0),
             submitted: AtomicU64::new(0),
-        }))
+        });
+        diagnosis::register(&condition);
+        Ok(condition)
     }
 
     /// `rank N on host H`, as far as the host is known.
     pub fn describe(&self, rank: Rank) -> String {
         let name = self.tie.get().map_or(rank, |tie| tie.name(rank));
+        match self.host(rank) {
+            Some(host) => format!("{name} on host {host}"),
+            None => name.to_string(),
+        }
+    }
+
+    pub fn host(&self, rank: Rank) -> Option<String> {
         match self
             .topology
             .get()
             .filter(|topology| rank.0 < topology.size())
         {
-            Some(topology) => format!("{name} on host {}", topology.member(rank).host),
-            None if rank == self.rank => format!("{rank} on host {}", self.host),
-            None => rank.to_string(),
+            Some(topology) => Some(topology.member(rank).host.clone()),
+            None => self.hosts.lock().get(&rank).cloned(),
         }
+    }
+
+    pub fn note_host(&self, rank: Rank, host: String) {
+        self.hosts.lock().insert(rank, host);
     }
 
     pub fn has_failed(&self) -> bool {
         self.failure.get().is_some()
     }
 
+    pub fn failure(&self) -> Option<&Error> {
+        let (first, _) = self.failure.get()?;
+        Some(self.finding.get().unwrap_or(first))
+    }
+
     /// The failure, if there has been one.
+    #[inline]
     pub fn status(&self) -> Result<()> {
-        self.failure
-            .get()
-            .map_or(Ok(()), |(error, _)| Err(error.clone()))
+        self.check_process()?;
+        self.failure().map_or(Ok(()), |error| Err(error.clone()))
+    }
+
+    /// Fails in a forked child, which must touch nothing that it shares with its parent.
+    #[inline]
+    pub fn check_process(&self) -> Result<()> {
+        match self.process.is_current() {
+            true => Ok(()),
+            false => Err(Error::usage(
+                "the communicator belongs to the process that this one was forked from",
+            )),
+        }
     }
 
     /// Fails the communicator on every rank. Gives its first failure, which may be an earlier one.
@@ -141,15 +206,18 @@ impl Condition {
 
     /// Takes on a failure that another rank has reported.
     pub fn learn(&self, error: Error) {
-        self.stop(error.clone(), Some(error));
+        match error.kind() {
+            ErrorKind::InvalidUsage => self.conclude(error),
+            _ => drop(self.stop(error.clone(), Some(error))),
+        }
     }
 
     /// Stops this rank only. The others fail if they need more of it.
     pub fn shut(&self, farewell: Farewell) {
-        let verb = if farewell == Farewell::Finished {
-            "destroyed"
-        } else {
-            "aborted"
+        let verb = match farewell {
+            Farewell::Finished => "destroyed",
+            Farewell::Revoked => "revoked",
+            _ => "aborted",
         };
         let message = format!("{} has {verb} the communicator", self.describe(self.rank));
         self.stop(Error::new(ErrorKind::Aborted, message), None);
@@ -170,34 +238,20 @@ impl Condition {
 
     /// Has the other ranks told that this one will do no more.
     pub fn leave(&self, farewell: Farewell) {
-        let _ = self.farewell.set(farewell);
+        let mut own = self.farewell.lock();
+        if own.is_none_or(|own| own == Farewell::Revoked) {
+            *own = Some(farewell);
+        }
+        drop(own);
         self.alarm.ring();
     }
 
     pub fn farewell(&self) -> Option<Farewell> {
-        self.farewell.get().copied()
-    }
-
-    /// Says whether this is news.
-    pub fn note_departure(&self, rank: Rank, farewell: Farewell) -> bool {
-        let mut departures = self.departures.lock();
-        // A rank may be taken for dead by a neighbour that its farewell had not reached.
-        let known = departures.get(&rank).map(|&(farewell, _)| farewell);
-        let news = known.is_none() || known == Some(Farewell::Died) && farewell != Farewell::Died;
-        if news && rank != self.rank {
-            departures.insert(rank, (farewell, Instant::now()));
-        }
-        news && rank != self.rank
+        *self.farewell.lock()
     }
 
     pub fn has_departed(&self, rank: Rank) -> bool {
-        self.departures.lock().contains_key(&rank)
-    }
-
-    /// Whether a rank aborted at least that long ago.
-    pub fn has_aborted(&self, rank: Rank, ago: Duration) -> bool {
-        let departure = self.departures.lock().get(&rank).copied();
-        departure.is_some_and(|(how, at)| how == Farewell::Aborted && at.elapsed() > ago)
+        self.departures.get(rank).is_some()
     }
 
     pub fn watch_over(&self, end: Arc<End>, pump: Option<&Arc<Pump>>) {
@@ -307,8 +361,7 @@ impl Condition {
         busy.iter().for_each(|end| end.release());
         let (this, busy) = (self.this.clone(), busy.iter().map(Arc::downgrade));
         let busy: Vec<_> = busy.collect();
-        let thread = std::thread::Builder::new().name("anyccl-release".into());
-        let started = thread.spawn(move || {
+        let started = threads::spawn("anyccl-release", move || {
             for round in (0u64..).take_while(|_| this.strong_count() > 0) {
                 std::thread::sleep(Duration::from_millis((1 + round / 100).min(100)));
                 busy.iter()
@@ -317,7 +370,7 @@ impl Condition {
             }
         });
         if let Err(error) = started {
-            tracing::warn!("cannot start the thread that releases the streams: {error}");
+            tracing::warn!("the streams may stay held: {error}");
         }
     }
 }

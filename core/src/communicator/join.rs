@@ -1,6 +1,5 @@
-//! Start-up: from an id, or from a communicator that splits, to a communicator.
+//! Start-up: from an id or a seat to a communicator.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -11,8 +10,8 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::fallback::{self, Standing};
-use super::{Communicator, Condition, Inner, member};
-use crate::control::{self, Mesh, Seat, Secret};
+use super::{Communicator, Condition, Inner, member, proximity};
+use crate::control::{Contact, Mesh, Seat, Secret, Welcome};
 use crate::link::{Links, direct_ports};
 use crate::schedule::Station;
 use crate::{Device, Error, ErrorKind, Result, Runtime, UniqueId, vendor};
@@ -38,14 +37,14 @@ impl Cancel {
 /// What a rank needs of the others before it can describe itself.
 #[derive(Serialize, Deserialize)]
 struct Identity {
-    host: String,
+    contact: Contact,
     plugin: String,
     device: String,
     policy: Policy,
     offer: Option<Offer>,
 }
 
-type Offers = Vec<Option<Offer>>;
+pub(super) type Offers = Vec<Option<Offer>>;
 
 impl Communicator {
     /// Joins the communicator that `id` names, and waits until all `size` ranks have.
@@ -68,94 +67,54 @@ impl Communicator {
         size: u32,
         cancel: &Cancel,
     ) -> Result<Self> {
+        Self::join_unless(runtime, device, id, (rank, size), cancel, &|| Ok(()))
+    }
+
+    /// Also gives up when `is_pointless` gives an error, until all ranks have come.
+    pub(super) fn join_unless(
+        runtime: &Runtime,
+        device: &Device,
+        id: &UniqueId,
+        (rank, size): (Rank, u32),
+        cancel: &Cancel,
+        is_pointless: &dyn Fn() -> Result<()>,
+    ) -> Result<Self> {
         if rank.0 >= size {
             return Err(Error::argument(format_args!(
                 "there is no {rank} among {size} ranks"
             )));
         }
         let settings = runtime.settings();
-        let seat = Seat::new(rank, size, settings)?;
-        let (secret, neighbours) = control::meet(id, &seat, settings, cancel)
+        // Not later, when the other ranks would take a long wait for silence.
+        device.arena().collect();
+        let (seat, welcome) = Seat::meet(id, (rank, size), settings, cancel, is_pointless)
             .map_err(|e| e.within(format_args!("{rank} on host {} cannot join", settings.host)))?;
-        let (comm, offers) = assemble(runtime, device, seat, &neighbours, secret, cancel)?;
+        let (comm, offers) = assemble(runtime, device, seat, (rank, size), welcome, cancel)?;
         vendor::start(comm, &offers, cancel)
-    }
-
-    /// Makes a communicator of the ranks that give the same `color`, in the order of their keys and
-    /// then of their ranks here. Every rank must call it; one without a color gets nothing.
-    pub fn split(&self, color: Option<u32>, key: i32, cancel: &Cancel) -> Result<Option<Self>> {
-        let made = self.split_plain(color, key, cancel)?;
-        made.map(|(comm, offers)| vendor::start(comm, &offers, cancel))
-            .transpose()
-    }
-
-    /// A split that starts no vendor's library.
-    pub(crate) fn split_plain(
-        &self,
-        color: Option<u32>,
-        key: i32,
-        cancel: &Cancel,
-    ) -> Result<Option<(Self, Offers)>> {
-        let (inner, settings) = (&self.0, self.0.runtime.settings());
-        inner.condition.status()?;
-        // A rank that dropped out of the exchange would leave the others waiting.
-        let fail = |error| inner.condition.fail(error);
-        let mut seat = Seat::new(self.rank(), self.size(), settings).map_err(fail)?;
-        let own = (
-            color,
-            key,
-            seat.address,
-            control::random::<16>().map_err(fail)?,
-        );
-        let all = inner
-            .mesh
-            .lock()
-            .exchange(&own, settings.timeout, cancel)
-            .map_err(fail)?;
-        if color.is_none() {
-            return Ok(None);
-        }
-        let mut members: Vec<_> = all
-            .iter()
-            .enumerate()
-            .filter(|(_, m)| m.0 == color)
-            .collect();
-        members.sort_by_key(|&(rank, member)| (member.1, rank));
-        let place = members.partition_point(|&(r, m)| (m.1, r) < (key, self.rank().index()));
-        (seat.rank, seat.size) = (Rank(place as u32), members.len() as u32);
-        let neighbours: Vec<_> = seat.neighbours().map(|r| members[r.index()].1.2).collect();
-        let secret = inner.secret.derive("split", &[&members[0].1.3]);
-        assemble(
-            &inner.runtime,
-            &inner.device,
-            seat,
-            &neighbours,
-            secret,
-            cancel,
-        )
-        .map(Some)
     }
 }
 
-fn assemble(
+pub(super) fn assemble(
     runtime: &Runtime,
     device: &Device,
     seat: Seat,
-    neighbours: &[SocketAddr],
-    secret: Secret,
+    (rank, size): (Rank, u32),
+    welcome: Welcome,
     cancel: &Cancel,
 ) -> Result<(Communicator, Offers)> {
-    device.arena().collect();
-    let condition = Condition::new(seat.rank, device, runtime.settings())?;
-    let mesh = Mesh::start(seat, neighbours, secret, condition.clone())?;
+    let secret = seat.secret(&welcome);
+    let order = *secret
+        .derive("order", &[])
+        .0
+        .first_chunk()
+        .expect("a secret is longer");
+    let name = format!("{:08x}", u64::from_le_bytes(order) as u32);
+    let condition = Condition::new((rank, size), name, device, runtime.settings())?;
+    let mesh = Mesh::start(seat, size, welcome, condition.clone())?;
     let agreed = agree(runtime, device, &mesh, &condition, secret, cancel);
     let (topology, station, offers) = agreed.map_err(|error| condition.fail(error))?;
-    let order = secret.derive("order", &[]).0;
     let inner = Inner {
-        order: (
-            *order.first_chunk().expect("a secret is longer"),
-            condition.rank,
-        ),
+        order: (order, rank),
         fence: station.fence.clone(),
         station: Mutex::new(station),
         mesh: Mutex::new(mesh),
@@ -185,7 +144,7 @@ fn agree(
     let (settings, rank) = (runtime.settings(), condition.rank);
     let timeout = Some(settings.start_up_timeout());
     let own = Identity {
-        host: settings.host.clone(),
+        contact: mesh.contact.clone(),
         plugin: device.plugin().to_owned(),
         device: device.properties().id.to_string(),
         policy: settings.policy(),
@@ -199,39 +158,45 @@ fn agree(
         return Err(Error::usage(format_args!(
             "ranks must agree on ANYCCL_REPRODUCIBLE, _ALGO, _LANES and _CHUNK_BYTES, but rank 0 \
              has {:?} and rank {odd} on host {} has {:?}",
-            all[0].policy, all[odd].host, all[odd].policy,
+            all[0].policy, all[odd].contact.host, all[odd].policy,
         )));
     }
     let place = all[..rank.index()]
         .iter()
-        .filter(|other| other.host == own.host)
+        .filter(|other| other.contact.host == own.contact.host)
         .count();
     let nearby = all
         .iter()
-        .filter(|other| (&other.host, &other.plugin) == (&own.host, &own.plugin));
+        .filter(|other| (&other.contact.host, &other.plugin) == (&own.contact.host, &own.plugin));
     let mut nearby: Vec<_> = nearby.map(|other| other.device.clone()).collect();
     nearby.sort();
     nearby.dedup();
-    let offers = all.into_iter().map(|other| other.offer).collect();
+    let (offers, contacts) = all
+        .into_iter()
+        .map(|other| (other.offer, other.contact))
+        .unzip();
+    mesh.introduce(contacts);
 
     let (member, ports) = member::describe(runtime, device, &nearby, place, &secret)?;
     let (ports, addresses): (Vec<_>, Vec<_>) = ports.into_iter().map(|(p, a)| (p, a.bytes)).unzip();
     let direct = direct_ports(settings, rank, device, &ports);
     let rdma = Standing::of(runtime, &member.ports);
     let all = mesh.exchange(&(member, addresses.concat(), direct, rdma), timeout, cancel)?;
-    let (members, addresses, direct, rdma): (Vec<Member>, Vec<Vec<u8>>, _, Vec<_>) =
+    let (mut members, addresses, direct, rdma): (Vec<Member>, Vec<Vec<u8>>, _, Vec<_>) =
         all.into_iter().collect();
     let addresses = addresses.iter().map(|bytes| {
         let each = bytes.as_chunks().0.iter();
         each.map(|&bytes| Address { bytes }).collect()
     });
+    let addresses: Vec<Vec<_>> = addresses.collect();
+    let exchange = |refused: &Vec<bool>| mesh.exchange(refused, timeout, cancel);
+    proximity::separate(&mut members, &addresses, (rank, &ports), exchange)?;
 
     let topology = Arc::new(Topology::new(members, own.policy)?);
     let _ = condition.topology.set(topology.clone());
     let share = |found: &_| mesh.exchange(found, timeout, cancel);
     fallback::check_rdma(&topology, rank, &rdma, share)?;
     fallback::check_encryption(settings, &topology, rank, &ports);
-    let (device, addresses) = (device.clone(), addresses.collect());
     let links = Links::new(
         device.clone(),
         topology.clone(),
@@ -241,7 +206,7 @@ fn agree(
         addresses,
         direct,
     );
-    Ok((topology, Station::new(&device, links)?, offers))
+    Ok((topology, Station::new(device, links)?, offers))
 }
 
 /// A launcher may bind each rank to one core, so the host's cores count, and not the rank's.

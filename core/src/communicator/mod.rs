@@ -3,22 +3,28 @@
 mod calls;
 mod condition;
 mod fallback;
+mod departures;
+mod evidence;
 mod join;
 mod member;
+mod proximity;
+mod regroup;
 mod watch;
 
 use std::fmt;
+use std::mem::ManuallyDrop;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use anyccl_planner::{Rank, Topology};
-pub(crate) use condition::{Condition, Farewell};
+pub(crate) use condition::Condition;
+pub(crate) use departures::{Departures, Farewell, departed, gone};
 pub use join::Cancel;
 pub(crate) use member::on_host;
 use parking_lot::Mutex;
-pub(crate) use watch::{GRACE, Wait, Watch, departed, mismatch};
+pub(crate) use watch::{GRACE, Stalled, Wait, Watch, mismatch};
 
 use crate::backoff::Backoff;
 use crate::control::{Mesh, Secret};
@@ -50,13 +56,8 @@ pub struct Statistics {
     pub link_bytes: u64,
 }
 
-/// Frees the device's memory after the communicator has let go of it.
-pub(crate) struct Handle {
-    inner: Inner,
-    _collector: Collector,
-}
-
-struct Collector(Device);
+/// Ends the communicator, but only in the process that made it.
+pub(crate) struct Handle(ManuallyDrop<Inner>);
 
 pub(crate) struct Inner {
     /// The same order of communicators on every rank.
@@ -87,6 +88,8 @@ pub(crate) struct Traffic {
     pub sent: AtomicU64,
     pub received: AtomicU64,
     pub scratch: AtomicU64,
+    /// The chunks that its eager work moves.
+    pub chunks: AtomicU64,
 }
 
 impl Communicator {
@@ -125,6 +128,23 @@ impl Communicator {
     /// Ends this rank's calls and frees its streams, from any thread. Other ranks get an error if
     /// they need more of it.
     pub fn abort(&self) {
+        self.end_calls(Farewell::Aborted);
+    }
+
+    /// Waits until all enqueued work is done, and the network has taken all that it sent.
+    pub fn finalize(&self) -> Result<()> {
+        self.0.finalize()
+    }
+
+    /// This rank's recent calls as JSON in Chrome's trace format, which Perfetto opens.
+    pub fn trace(&self) -> String {
+        crate::diagnosis::trace(&self.0.condition)
+    }
+
+    fn end_calls(&self, farewell: Farewell) {
+        if self.0.condition.check_process().is_err() {
+            return;
+        }
         // A call that is done here may still have its last chunks on their way out.
         let (condition, start) = (&self.0.condition, Instant::now());
         let mut backoff = Backoff::default();
@@ -132,7 +152,7 @@ impl Communicator {
             backoff.pause();
         }
         let aborted = Instant::now();
-        condition.shut(Farewell::Aborted);
+        condition.shut(farewell);
         // A vendor's aborted kernels hand their peers garbage.
         if self
             .0
@@ -145,14 +165,8 @@ impl Communicator {
         }
     }
 
-    /// Waits until all enqueued work is done, and the network has taken all that it sent.
-    pub fn finalize(&self) -> Result<()> {
-        self.0.finalize()
-    }
-
     fn new(inner: Inner) -> Self {
-        let _collector = Collector(inner.device.clone());
-        Self(Arc::new(Handle { inner, _collector }))
+        Self(Arc::new(Handle(ManuallyDrop::new(inner))))
     }
 }
 
@@ -171,6 +185,12 @@ impl Inner {
     }
 
     pub fn finalize(&self) -> Result<()> {
+        self.condition.check_process()?;
+        self.await_work()
+            .map_err(|error| self.condition.explain(error))
+    }
+
+    fn await_work(&self) -> Result<()> {
         let mut backoff = Backoff::default();
         let fail = |error| self.condition.fail(error);
         // The control thread watches both of these waits.
@@ -263,9 +283,15 @@ impl Drop for Inner {
     }
 }
 
-impl Drop for Collector {
+impl Drop for Handle {
     fn drop(&mut self) {
-        self.0.arena().collect();
+        if self.condition.check_process().is_err() {
+            return;
+        }
+        let device = self.device.clone();
+        // SAFETY: it is not used again.
+        unsafe { ManuallyDrop::drop(&mut self.0) };
+        device.arena().collect();
     }
 }
 
@@ -273,14 +299,14 @@ impl std::ops::Deref for Handle {
     type Target = Inner;
 
     fn deref(&self) -> &Inner {
-        &self.inner
+        &self.0
     }
 }
 
 impl fmt::Display for Inner {
     /// A short name that is the same on every rank.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:08x}", u64::from_le_bytes(self.order.0) as u32)
+        f.write_str(&self.condition.name)
     }
 }
 
@@ -291,7 +317,7 @@ impl fmt::Debug for Communicator {
             "{} of {} in communicator {}",
             self.rank(),
             self.size(),
-            self.0.inner
+            self.0.condition.name
         )
     }
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyccl_planner::{Rank, RouteKind};
 
-use super::{Condition, Farewell};
+use super::{Condition, Farewell, departed};
 use crate::link::End;
 use crate::{Error, ErrorKind, Result};
 
@@ -13,43 +13,58 @@ use crate::{Error, ErrorKind, Result};
 #[derive(Default)]
 pub(crate) struct Watch {
     progress: u64,
-    stall: Option<Stall>,
+    since: Option<Instant>,
+}
+
+/// A rank's wait, during which no chunk has moved.
+#[derive(Clone)]
+pub(crate) struct Stalled {
+    pub since: Instant,
+    /// In order. There is at least one.
+    pub peers: Vec<Rank>,
 }
 
 /// A caller's wait for a peer, outside any link.
 pub(crate) struct Wait<'a> {
     condition: &'a Condition,
     timeout: Option<Duration>,
-    stall: Stall,
-    checked: Instant,
-}
-
-struct Stall {
     since: Instant,
-    warned: bool,
+    checked: Instant,
+    /// Whether the control thread has been told of it.
+    is_shown: bool,
 }
 
 /// How long what a departed rank sent may take to arrive. A program that ends without destroying
 /// its communicator looks dead, and must not fail the ranks that are a moment behind it.
 pub(crate) const GRACE: Duration = Duration::from_secs(1);
-const WARN_AFTER: Duration = Duration::from_secs(60);
+/// Most waits are over before this, and cost the control thread nothing.
+const SHOW_AFTER: Duration = Duration::from_millis(100);
 
 impl Watch {
-    pub fn inspect(&mut self, condition: &Condition) {
+    /// Fails the communicator if it cannot go on, and says for whom it waits.
+    pub fn inspect(&mut self, condition: &Condition) -> Option<Stalled> {
         if condition.has_failed() || condition.farewell().is_some() {
-            return;
+            return None;
         }
         let found = device_fault(condition).and_then(|()| self.links(condition));
-        let tie = condition.tie.get();
-        let found = found.and_then(|()| tie.map_or(Ok(()), |tie| tie.inspect(condition)));
-        if let Err(error) = found.and_then(|()| deaths(condition)) {
-            condition.fail(error);
+        let found = found.and_then(|stall| {
+            condition
+                .tie
+                .get()
+                .map_or(Ok(()), |tie| tie.inspect(condition))?;
+            losses(condition).map(|()| stall)
+        });
+        let stall = found.map_err(|error| condition.fail(error)).ok()?;
+        let stall = stall.or_else(|| condition.waiting.lock().clone());
+        if stall.is_none() {
+            condition.has_warned.store(false, Relaxed);
         }
+        stall
     }
 
-    fn links(&mut self, condition: &Condition) -> Result<()> {
+    fn links(&mut self, condition: &Condition) -> Result<Option<Stalled>> {
         let ends = condition.ends.read_recursive();
-        let mut awaited = None;
+        let mut peers = Vec::new();
         for end in ends.iter() {
             let peer = end.key.peer;
             // Of a spoiled link, the peer's own news says more.
@@ -57,7 +72,7 @@ impl Watch {
                 return Err(mismatch(condition, end, expected));
             }
             // Both are read before the link, which is then as the peer left it.
-            let departure = condition.departures.lock().get(&peer).copied();
+            let departure = condition.departures.get(peer);
             let broken = end.broken.get();
             if let Some((error, _)) = broken.filter(|(error, _)| error.kind() != ErrorKind::Remote)
             {
@@ -71,11 +86,15 @@ impl Watch {
                 (Some((farewell, _)), _) if end.kind != RouteKind::Pumped || broken.is_some() => {
                     return Err(departed(condition, peer, farewell));
                 }
+                // Not every network shows that its other end has gone.
+                (Some((farewell, at)), None) if self.has_lasted(at, farewell) => {
+                    return Err(departed(condition, peer, farewell));
+                }
                 // The peer's own news says more, and is probably on its way.
                 (None, Some((error, at))) if at.elapsed() > GRACE => {
                     return Err(lost(condition, peer, error));
                 }
-                _ => awaited = awaited.or(Some(peer)),
+                _ => peers.push(peer),
             }
         }
 
@@ -84,75 +103,105 @@ impl Watch {
             .map(|end| end.progress())
             .fold(0, u64::wrapping_add);
         let moved = std::mem::replace(&mut self.progress, progress) != progress;
-        let Some(peer) = awaited.filter(|_| !moved) else {
-            self.stall = None;
-            return Ok(());
+        if moved || peers.is_empty() {
+            self.since = None;
+            return Ok(None);
+        }
+        peers.sort();
+        peers.dedup();
+        let since = *self.since.get_or_insert_with(Instant::now);
+        check_stall(
+            condition,
+            since,
+            condition.timeout,
+            peers[0],
+            "to take part in a call",
+        )?;
+        Ok(Some(Stalled { since, peers }))
+    }
+
+    /// Whether nothing has moved for so long after a departure that nothing will.
+    fn has_lasted(&self, departure: Instant, farewell: Farewell) -> bool {
+        // What a rank has finished is still delivered through a cut.
+        let patience = if farewell == Farewell::Finished {
+            30 * GRACE
+        } else {
+            GRACE
         };
-        let stall = self.stall.get_or_insert_with(Stall::new);
-        stall.check(condition, condition.timeout, peer, "to take part in a call")
+        self.since
+            .is_some_and(|since| since.max(departure).elapsed() > patience)
     }
 }
 
 impl<'a> Wait<'a> {
     pub fn new(condition: &'a Condition, timeout: Option<Duration>) -> Self {
+        let now = Instant::now();
         Self {
             condition,
             timeout,
-            stall: Stall::new(),
-            checked: Instant::now(),
+            since: now,
+            checked: now,
+            is_shown: false,
         }
     }
 
     /// Fails the communicator if there is no point in waiting for one of `peers` any longer. The
     /// caller must look for what it awaits between any two checks.
     pub fn check(&mut self, peers: impl IntoIterator<Item = Rank>, purpose: &str) -> Result<()> {
-        let condition = self.condition;
+        let (condition, since) = (self.condition, self.since);
         condition.status()?;
         let looked = std::mem::replace(&mut self.checked, Instant::now());
-        let outcome = peers.into_iter().try_for_each(|peer| {
-            let departure = condition.departures.lock().get(&peer).copied();
-            match departure {
-                Some((farewell, at)) if looked > at.max(self.stall.since) + GRACE => {
+        if self.checked - since < SHOW_AFTER && self.timeout.is_none_or(|time| time > SHOW_AFTER) {
+            return Ok(());
+        }
+        let mut peers: Vec<_> = peers.into_iter().collect();
+        peers.sort();
+        peers.dedup();
+        let outcome = peers
+            .iter()
+            .try_for_each(|&peer| match condition.departures.get(peer) {
+                Some((farewell, at)) if looked > at.max(since) + GRACE => {
                     Err(departed(condition, peer, farewell))
                 }
-                _ => self.stall.check(condition, self.timeout, peer, purpose),
-            }
-        });
+                _ => check_stall(condition, since, self.timeout, peer, purpose),
+            });
+        self.is_shown = true;
+        *condition.waiting.lock() = (!peers.is_empty()).then_some(Stalled { since, peers });
         outcome.map_err(|error| condition.fail(error))
     }
 }
 
-impl Stall {
-    fn new() -> Self {
-        Self {
-            since: Instant::now(),
-            warned: false,
+impl Drop for Wait<'_> {
+    fn drop(&mut self) {
+        if self.is_shown {
+            *self.condition.waiting.lock() = None;
         }
     }
+}
 
-    fn check(
-        &mut self,
-        condition: &Condition,
-        timeout: Option<Duration>,
-        peer: Rank,
-        purpose: &str,
-    ) -> Result<()> {
-        let waited = self.since.elapsed();
-        let text = || {
-            format!(
-                "waited {waited:.1?} for {} {purpose}",
-                condition.describe(peer)
-            )
-        };
-        if timeout.is_some_and(|timeout| waited > timeout) {
-            let message = format!("{}, which is longer than ANYCCL_TIMEOUT allows", text());
-            return Err(Error::new(ErrorKind::Timeout, message));
-        }
-        if waited > WARN_AFTER && !std::mem::replace(&mut self.warned, true) {
-            tracing::warn!("{} has {}, and goes on waiting", condition.rank, text());
-        }
-        Ok(())
+fn check_stall(
+    condition: &Condition,
+    since: Instant,
+    timeout: Option<Duration>,
+    peer: Rank,
+    purpose: &str,
+) -> Result<()> {
+    let waited = since.elapsed();
+    let text = || {
+        // The peer may only be waiting for another.
+        let culprit = condition.sighting.lock().as_ref().and_then(|s| s.culprit());
+        let (late, detail) = culprit.unwrap_or_else(|| (condition.describe(peer), String::new()));
+        format!("waited {waited:.1?} for {late} {purpose}{detail}")
+    };
+    if timeout.is_some_and(|timeout| waited > timeout) {
+        let message = format!("{}, which is longer than ANYCCL_TIMEOUT allows", text());
+        return Err(Error::new(ErrorKind::Timeout, message));
     }
+    if waited > condition.warn_after && !condition.has_warned.swap(true, Relaxed) {
+        tracing::warn!("{} has {}, and goes on waiting", condition.rank, text());
+        condition.trace();
+    }
+    Ok(())
 }
 
 /// What the device has found or suffered, which the caller must know as soon as its work ends.
@@ -176,25 +225,18 @@ pub(crate) fn device_fault(condition: &Condition) -> Result<()> {
 
 /// The consumer's next slot does not have the `expected` tag, or cannot be trusted.
 pub(crate) fn mismatch(condition: &Condition, end: &End, expected: u64) -> Error {
+    let peer = end.key.peer;
     if end.is_spoiled() {
-        return departed(condition, end.key.peer, Farewell::Aborted);
+        return departed(condition, peer, Farewell::Aborted);
     }
-    Error::usage(format_args!(
-        "{} made another call than this rank, which expected a chunk of {} bytes from it; ranks \
-         must agree on the operation, count, type, operator and root of each call, and on their \
-         order",
-        condition.describe(end.key.peer),
+    let error = Error::usage(format_args!(
+        "{} made another call than {}, which expected a chunk of {} bytes from it; the log and \
+         later errors show both calls",
+        condition.describe(peer),
+        condition.describe(condition.rank),
         expected as u32,
-    ))
-}
-
-pub(crate) fn departed(condition: &Condition, peer: Rank, farewell: Farewell) -> Error {
-    let how = match farewell {
-        Farewell::Finished => "destroyed its communicator while this rank still needed it",
-        Farewell::Aborted => "aborted its communicator, or failed",
-        Farewell::Died => "died, exited without destroying its communicator, or cannot be reached",
-    };
-    Error::remote(format_args!("{} {how}", condition.describe(peer)))
+    ));
+    condition.dispute(peer, error)
 }
 
 fn lost(condition: &Condition, peer: Rank, error: &Error) -> Error {
@@ -204,15 +246,9 @@ fn lost(condition: &Condition, peer: Rank, error: &Error) -> Error {
         .within(format_args!("lost the link with {peer}"))
 }
 
-fn deaths(condition: &Condition) -> Result<()> {
-    let departures = condition.departures.lock();
-    let dead = departures
-        .iter()
-        .filter(|(_, (how, _))| *how == Farewell::Died);
-    match dead.min_by_key(|(_, (_, at))| at) {
-        Some((&rank, (_, at))) if at.elapsed() > GRACE => {
-            Err(departed(condition, rank, Farewell::Died))
-        }
+fn losses(condition: &Condition) -> Result<()> {
+    match condition.departures.lost().first() {
+        Some(&(rank, how, at)) if at.elapsed() > GRACE => Err(departed(condition, rank, how)),
         _ => Ok(()),
     }
 }

@@ -1,116 +1,82 @@
-//! A communicator's control connections, and the thread that serves them.
+//! A communicator's control connections, as its caller uses them.
 //!
-//! Each rank connects to the ranks 1, 2, 4, ... places after it. So it has O(log n) connections,
-//! an exchange takes O(log n) rounds, and news reaches every rank round any one that is gone.
+//! Each rank has lines to the ranks 1, 2, 4, ... places after it. So it has O(log n) of them, an
+//! exchange takes O(log n) rounds, and news reaches every rank round any one that is gone. More
+//! are opened only to a rank that it waits for, and past ranks that have left.
 
-use std::collections::VecDeque;
-use std::net::{SocketAddr, TcpListener};
-use std::os::fd::AsFd;
-use std::sync::Arc;
+use std::collections::{HashMap, VecDeque};
+use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyccl_planner::Rank;
 use parking_lot::{Condvar, Mutex};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::channel::{self, Channel};
-use super::{Message, Secret};
-use crate::communicator::{Condition, Farewell, Wait, Watch};
-use crate::{Cancel, Error, ErrorKind, Result, Settings, interfaces};
-
-/// A rank's place in a communicator that is about to start.
-pub(crate) struct Seat {
-    pub rank: Rank,
-    pub size: u32,
-    pub address: SocketAddr,
-    listener: TcpListener,
-}
+use super::server::Server;
+use super::survivors::Request;
+use super::{Contact, Message, Party, Seat, Welcome};
+use crate::communicator::{Condition, Farewell, Wait};
+use crate::{Cancel, Error, ErrorKind, Result, threads};
 
 pub(crate) struct Mesh {
-    shared: Arc<Shared>,
-    size: u32,
+    pub contact: Contact,
+    pub(super) shared: Arc<Shared>,
     thread: Option<JoinHandle<()>>,
 }
 
-struct Shared {
-    condition: Arc<Condition>,
-    mail: Mutex<Mail>,
-    delivered: Condvar,
+pub(super) struct Shared {
+    pub condition: Arc<Condition>,
+    pub size: u32,
+    /// Every rank's, once the ranks have told each other.
+    pub contacts: OnceLock<Vec<Contact>>,
+    pub mail: Mutex<Mail>,
+    pub delivered: Condvar,
 }
 
 #[derive(Default)]
-struct Mail {
-    /// For the neighbour of each round.
-    outgoing: Vec<(u32, Vec<Vec<u8>>)>,
+pub(super) struct Mail {
+    pub outgoing: Vec<(Rank, Message)>,
     /// By round.
-    incoming: Vec<VecDeque<Vec<Vec<u8>>>>,
-    closing: bool,
+    pub shares: Vec<VecDeque<Vec<Vec<u8>>>>,
+    /// Each rank's last, and the last answer to this rank's own.
+    pub requests: HashMap<Rank, Request>,
+    pub reply: Option<(Party, Result<Welcome>)>,
+    pub closing: bool,
 }
 
-const TICK: Duration = Duration::from_millis(100);
-
-impl Seat {
-    pub fn new(rank: Rank, size: u32, settings: &Settings) -> Result<Self> {
-        let address = SocketAddr::new(interfaces::usable(settings)?[0].address, 0);
-        let (listener, address) = channel::listen(address)?;
-        Ok(Self {
-            rank,
-            size,
-            address,
-            listener,
-        })
-    }
-
-    /// The ranks whose addresses [`Mesh::start`] needs.
-    pub fn neighbours(&self) -> impl Iterator<Item = Rank> + use<> {
-        neighbours(self.rank, self.size)
-    }
-}
+/// How often a caller that waits for mail looks for a reason to give up.
+pub(super) const TICK: Duration = Duration::from_millis(20);
 
 impl Mesh {
     pub fn start(
         seat: Seat,
-        addresses: &[SocketAddr],
-        secret: Secret,
+        size: u32,
+        welcome: Welcome,
         condition: Arc<Condition>,
     ) -> Result<Self> {
-        let mut peers = Vec::new();
-        for (round, (rank, &address)) in seat.neighbours().zip(addresses).enumerate() {
-            let mut channel = Channel::connect(address, secret)
-                .map_err(|error| Error::system(format_args!("reach {rank} at {address}"), error))?;
-            channel.send(&Message::Hello(seat.rank));
-            peers.push(Peer {
-                channel,
-                rank: Some(rank),
-                round: Some(round as u32),
-            });
-        }
-        let incoming = vec![VecDeque::new(); peers.len()];
         let shared = Arc::new(Shared {
             condition,
+            size,
+            contacts: OnceLock::new(),
             mail: Mutex::new(Mail {
-                incoming,
+                shares: vec![VecDeque::new(); rounds(size) as usize],
                 ..Mail::default()
             }),
             delivered: Condvar::new(),
         });
-        let server = Server {
-            shared: shared.clone(),
-            secret,
-            expected: peers.len(),
-            listener: Some(seat.listener),
-            peers,
-            told_failure: false,
-        };
-        let thread = std::thread::Builder::new().name("anyccl-control".into());
-        let thread = thread.spawn(|| server.run());
+        let server = Server::new(seat.board, shared.clone(), &welcome.neighbours);
         Ok(Self {
+            contact: seat.contact,
+            thread: Some(threads::spawn("anyccl-control", || server.run())?),
             shared,
-            size: seat.size,
-            thread: Some(thread.map_err(|error| Error::system("start a thread", error))?),
         })
+    }
+
+    /// Lets this rank reach any other.
+    pub fn introduce(&self, contacts: Vec<Contact>) {
+        let _ = self.shared.contacts.set(contacts);
     }
 
     /// Gives every rank's value, by rank. All ranks must make their exchanges in the same order.
@@ -120,30 +86,43 @@ impl Mesh {
         timeout: Option<Duration>,
         cancel: &Cancel,
     ) -> Result<Vec<T>> {
-        let (condition, size) = (&self.shared.condition, self.size as usize);
-        let garbled = |error| Error::new(ErrorKind::Internal, format!("garbled exchange: {error}"));
+        let (condition, size) = (&self.shared.condition, self.shared.size as usize);
+        let garbled = |error: &dyn std::fmt::Display| {
+            Error::new(ErrorKind::Internal, format!("garbled exchange: {error}"))
+        };
+        let _exchanging = condition.calls.exchange();
         // Bruck's all-gather: `values[i]` is that of the rank `i` places before this one.
-        let mut values = vec![postcard::to_stdvec(value).map_err(garbled)?];
-        for round in 0..self.size.next_power_of_two().ilog2() {
-            let share = values[..values.len().min(size - values.len())].to_vec();
-            let source = Rank(((condition.rank.index() + size - values.len()) % size) as u32);
+        let mut values = vec![postcard::to_stdvec(value).map_err(|error| garbled(&error))?];
+        for round in 0..rounds(self.shared.size) {
+            let (own, distance) = (condition.rank.index(), values.len());
+            let count = distance.min(size - distance);
+            let [target, source] =
+                [distance, size - distance].map(|d| Rank(((own + d) % size) as u32));
             let mut wait = Wait::new(condition, timeout);
             let mut mail = self.shared.mail.lock();
-            mail.outgoing.push((round, share));
+            let share = Message::Share {
+                round,
+                values: values[..count].to_vec(),
+            };
+            mail.outgoing.push((target, share));
             condition.alarm.ring();
             values.extend(loop {
-                if let Some(share) = mail.incoming[round as usize].pop_front() {
-                    break share;
+                match mail.shares[round as usize].pop_front() {
+                    Some(share) if share.len() == count => break share,
+                    Some(_) => return Err(garbled(&"a share has the wrong length")),
+                    None => {}
                 }
                 cancel.check()?;
                 wait.check([source], "to take part in making a communicator")?;
-                self.shared.delivered.wait_for(&mut mail, TICK / 5);
+                self.shared.delivered.wait_for(&mut mail, TICK);
             });
         }
         values.reverse();
         values.rotate_right((condition.rank.index() + 1) % size);
         let values = values.iter().map(|value| postcard::from_bytes(value));
-        values.collect::<Result<_, _>>().map_err(garbled)
+        values
+            .collect::<Result<_, _>>()
+            .map_err(|error| garbled(&error))
     }
 }
 
@@ -159,158 +138,6 @@ impl Drop for Mesh {
     }
 }
 
-pub(super) fn neighbours(rank: Rank, size: u32) -> impl Iterator<Item = Rank> {
-    let (rank, size) = (u64::from(rank.0), u64::from(size));
-    let distances = (0..).map(|round| 1 << round).take_while(move |&d| d < size);
-    distances.map(move |distance| Rank(((rank + distance) % size) as u32))
-}
-
-/// Gives the last messages a moment to leave before the channels close.
-pub(super) fn flush(mut channels: Vec<Channel>) {
-    let deadline = Instant::now() + Duration::from_millis(500);
-    loop {
-        channels.retain_mut(|channel| channel.receive().is_ok() && !channel.is_flushed());
-        if channels.is_empty() || Instant::now() > deadline {
-            return;
-        }
-        channel::wait(channels.iter(), &[], TICK);
-    }
-}
-
-struct Server {
-    shared: Arc<Shared>,
-    secret: Secret,
-    /// Closed once the `expected` neighbours have said hello.
-    listener: Option<TcpListener>,
-    expected: usize,
-    peers: Vec<Peer>,
-    told_failure: bool,
-}
-
-struct Peer {
-    channel: Channel,
-    /// Unknown until it says hello.
-    rank: Option<Rank>,
-    /// The round of an exchange in which this rank sends to it.
-    round: Option<u32>,
-}
-
-impl Server {
-    fn run(mut self) {
-        let condition = self.shared.condition.clone();
-        let mut watch = Watch::default();
-        let mut told_farewell = false;
-        loop {
-            let listener = self.listener.as_ref().map(AsFd::as_fd);
-            let others: Vec<_> = listener
-                .into_iter()
-                .chain([condition.alarm.as_fd()])
-                .collect();
-            channel::wait(self.peers.iter().map(|peer| &peer.channel), &others, TICK);
-            condition.alarm.silence();
-
-            self.accept();
-            for index in (0..self.peers.len()).rev() {
-                if !self.hear(index) {
-                    self.peers.swap_remove(index);
-                }
-            }
-            watch.inspect(&condition);
-            // Read first, so that all that was decided before closing is told.
-            let closing = self.post();
-            if let Some(error) = condition.news().filter(|_| !self.told_failure) {
-                self.told_failure = true;
-                self.tell_all(&Message::Failed(error));
-            }
-            if let Some(farewell) = condition.farewell().filter(|_| !told_farewell) {
-                told_farewell = true;
-                self.tell_all(&Message::Gone(condition.rank, farewell));
-            }
-            if closing {
-                let known = self.peers.into_iter().filter(|peer| peer.rank.is_some());
-                return flush(known.map(|peer| peer.channel).collect());
-            }
-        }
-    }
-
-    fn accept(&mut self) {
-        let Some(listener) = &self.listener else {
-            return;
-        };
-        match Channel::accept_all(listener, self.secret) {
-            Ok(channels) => self.peers.extend(channels.into_iter().map(|channel| Peer {
-                channel,
-                rank: None,
-                round: None,
-            })),
-            Err(error) => {
-                self.listener = None;
-                self.shared.condition.fail(error);
-            }
-        }
-    }
-
-    /// Handles a peer's messages, and says whether its channel stays.
-    fn hear(&mut self, index: usize) -> bool {
-        let shared = self.shared.clone();
-        loop {
-            let peer = &mut self.peers[index];
-            match peer.channel.receive() {
-                Ok(None) => return !peer.channel.is_overdue(),
-                Ok(Some(Message::Hello(rank))) => {
-                    peer.rank = Some(rank);
-                    self.expected = self.expected.saturating_sub(1);
-                    self.listener.take_if(|_| self.expected == 0);
-                }
-                Ok(Some(Message::Share { round, values })) => {
-                    if let Some(queue) = shared.mail.lock().incoming.get_mut(round as usize) {
-                        queue.push_back(values);
-                    }
-                    shared.delivered.notify_all();
-                }
-                Ok(Some(Message::Gone(rank, farewell))) => self.spread(rank, farewell),
-                Ok(Some(Message::Failed(error))) => shared.condition.learn(error),
-                Ok(Some(_)) => {}
-                Err(error) => {
-                    if let Some(rank) = peer.rank {
-                        tracing::trace!(target: "BOOTSTRAP", "channel with {rank} ended: {error}");
-                        self.lose(rank, index);
-                    }
-                    return false;
-                }
-            }
-        }
-    }
-
-    /// A rank whose channel ends without a farewell has died.
-    fn lose(&mut self, rank: Rank, index: usize) {
-        // Its farewell may be on its other channel to this rank, which then ends too.
-        self.peers[index].rank = None;
-        if self.peers.iter().all(|peer| peer.rank != Some(rank)) {
-            self.spread(rank, Farewell::Died);
-        }
-    }
-
-    fn spread(&mut self, rank: Rank, farewell: Farewell) {
-        if self.shared.condition.note_departure(rank, farewell) {
-            self.tell_all(&Message::Gone(rank, farewell));
-        }
-    }
-
-    /// Sends the shares that wait, and says whether the mesh is closing.
-    fn post(&mut self) -> bool {
-        let mut mail = self.shared.mail.lock();
-        for (round, values) in mail.outgoing.drain(..) {
-            if let Some(peer) = self.peers.iter_mut().find(|p| p.round == Some(round)) {
-                peer.channel.send(&Message::Share { round, values });
-            }
-        }
-        mail.closing
-    }
-
-    fn tell_all(&mut self, message: &Message) {
-        self.peers
-            .iter_mut()
-            .for_each(|peer| peer.channel.send(message));
-    }
+fn rounds(size: u32) -> u32 {
+    u64::from(size).next_power_of_two().ilog2()
 }

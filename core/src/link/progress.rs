@@ -16,7 +16,7 @@ use super::pump::Turn;
 use super::{End, Pump};
 use crate::backoff::Backoff;
 use crate::communicator::Condition;
-use crate::{Error, Result};
+use crate::{Result, threads};
 
 pub(crate) struct Progress {
     condition: Arc<Condition>,
@@ -61,9 +61,7 @@ impl Progress {
         if index == self.workers.len() {
             let worker = Arc::new(Worker::default());
             let (own, condition) = (worker.clone(), self.condition.clone());
-            let thread = thread::Builder::new().name("anyccl-progress".into());
-            let thread = thread.spawn(move || own.run(&condition));
-            let thread = thread.map_err(|error| Error::system("start a thread", error))?;
+            let thread = threads::spawn("anyccl-progress", move || own.run(&condition))?;
             self.workers.push((worker, thread));
         }
         let pump = Arc::new(Pump::new(end, wire, index)?);

@@ -262,7 +262,8 @@ fn operands(step: &planner::Step) -> impl Iterator<Item = (&planner::Operand, Di
     )
 }
 
-fn signature(shape: &Shape) -> u32 {
+/// The same on two ranks only if they made matching calls. It has 30 bits.
+pub(crate) fn signature(shape: &Shape) -> u32 {
     let (kind, root) = match shape.operation {
         Operation::Send(_) | Operation::Receive(_) => (0, 0),
         Operation::AllReduce(_) => (1, 0),

@@ -168,12 +168,14 @@ impl<'a> Group<'a> {
     /// The buffers must stay valid until the calls have run.
     unsafe fn start(&self, calls: HostCalls) -> Result<()> {
         // SAFETY: `add_on` was promised live streams.
-        unsafe {
+        let outcome = unsafe {
             match self.batches.iter().any(|b| b.comm.0.island.get().is_some()) {
                 true => handover::start(&self.batches, calls),
                 false => launch::start(&self.batches, calls),
             }
-        }
+        };
+        let explain = |error, batch: &Batch| batch.comm.0.condition.explain(error);
+        outcome.map_err(|error| self.batches.iter().fold(error, explain))
     }
 }
 

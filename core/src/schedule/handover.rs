@@ -18,7 +18,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::launch::{self, HostCalls};
 use super::phases::{self, Pipeline};
-use super::work::{Batch, Batches};
+use super::work::{Batch, Batches, Noted};
 use crate::Result;
 use crate::call::{Part, Planned};
 use crate::communicator::Inner;
@@ -47,6 +47,15 @@ pub(super) struct Shared<'a> {
 /// The streams of the batches must be live ones of their devices, and the buffers must stay valid
 /// until the calls have run.
 pub(super) unsafe fn start(batches: &[Batch], calls: HostCalls) -> Result<()> {
+    let noted = Noted::of(batches.iter().filter(|b| b.comm.0.island.get().is_some()));
+    // SAFETY: the caller's promise.
+    noted.close(unsafe { share_out(batches, calls) })
+}
+
+/// # Safety
+///
+/// As for `start`.
+unsafe fn share_out(batches: &[Batch], calls: HostCalls) -> Result<()> {
     let (mut shared, mut own) = (SmallVec::<[_; 1]>::new(), SmallVec::<[_; 1]>::new());
     for batch in batches {
         match Shared::of(batch)? {
@@ -236,6 +245,7 @@ impl<'a> Shared<'a> {
             station.follow(stream, self.capture)?;
             if self.capture.is_some() {
                 station.was_captured = true;
+                comm.condition.calls.note_capture();
                 // anyccl's own calls among these will follow it.
                 station.captured.record(stream)?;
                 let scratch = self.pipeline.scratch.clone();

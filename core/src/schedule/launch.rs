@@ -6,7 +6,7 @@ use anyccl_planner::Executor;
 use anyccl_plugin_api::abi::Stream;
 use smallvec::SmallVec;
 
-use super::work::{self, Batch, Work, Works, fail_all};
+use super::work::{self, Batch, Noted, Work, Works, fail_all};
 use super::{basic, fused, host};
 use crate::settings::Preference;
 use crate::{Device, Error, Result};
@@ -26,9 +26,13 @@ pub(super) enum HostCalls {
 #[inline]
 pub(super) unsafe fn start(batches: &[Batch], calls: HostCalls) -> Result<()> {
     let mut works = Work::lock(batches);
-    work::prepare(&mut works)?;
+    // Under the stations' locks, and so in the order in which they run. `handover` notes the rest.
+    let own = batches
+        .iter()
+        .filter(|batch| batch.comm.0.island.get().is_none());
+    let noted = Noted::of(own);
     // SAFETY: the caller's promise.
-    unsafe { launch(works, calls) }
+    noted.close(work::prepare(&mut works).and_then(|()| unsafe { launch(works, calls) }))
 }
 
 /// The capture that all of `streams` are in, if any.
@@ -275,6 +279,7 @@ impl<'a> Share<'a> {
 /// `stream` must be a live stream of the work's device, that is being captured.
 unsafe fn give_to_graph(work: &mut Work<'_>, stream: Stream) -> Result<()> {
     work.station.was_captured = true;
+    work.comm.condition.calls.note_capture();
     // Waking the pumps' threads publishes it.
     work.uses()
         .for_each(|link| link.end.captured.store(true, Relaxed));

@@ -21,6 +21,7 @@ mod phases;
 mod station;
 mod work;
 
+pub(crate) use bound::signature;
 pub use group::{Group, Pending};
 pub(crate) use phases::Pipeline;
 pub(crate) use station::Station;

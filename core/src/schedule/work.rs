@@ -13,6 +13,7 @@ use super::bound::{self, Job, Use};
 use crate::backoff::Backoff;
 use crate::call::{Part, PlanKey, Planned};
 use crate::communicator::{Inner, Wait};
+use crate::diagnosis::Open;
 use crate::link::Direction;
 use crate::{Communicator, Error, Result};
 
@@ -38,6 +39,9 @@ pub(super) struct Work<'a> {
 }
 
 pub(super) type Works<'a> = SmallVec<[Work<'a>; 1]>;
+
+/// Batches that are in their communicators' journals as calls that have not returned.
+pub(super) struct Noted<'a>(SmallVec<[(&'a Inner, Open<'a>); 1]>);
 
 /// A lane of one of a work's jobs.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -108,6 +112,32 @@ impl Batch {
     }
 }
 
+impl<'a> Noted<'a> {
+    #[inline]
+    pub fn of(batches: impl Iterator<Item = &'a Batch>) -> Self {
+        let mut noted = SmallVec::new();
+        for batch in batches {
+            let (comm, calls) = (&**batch.comm.0, batch.planned().map(|call| call.key()));
+            let chunks = comm.traffic.chunks.load(Relaxed);
+            noted.push((comm, comm.condition.calls.open(calls, chunks)));
+        }
+        Self(noted)
+    }
+
+    /// Takes back calls that were refused, of which the other ranks will see nothing.
+    #[inline]
+    pub fn close(self, outcome: Result<()>) -> Result<()> {
+        if outcome.is_err() {
+            let working = self
+                .0
+                .iter()
+                .filter(|(comm, _)| !comm.condition.has_failed());
+            working.for_each(|(_, open)| open.retract());
+        }
+        outcome
+    }
+}
+
 impl<'a> Work<'a> {
     /// `batches` must be in the order of their communicators, so that threads lock them alike.
     pub fn lock(batches: &'a [Batch]) -> Works<'a> {
@@ -154,18 +184,24 @@ impl<'a> Work<'a> {
 
     /// Tells the pumps and the watch what the work will move, once for an eager run.
     pub fn announce(&self) {
-        let mut bytes = [0, 0];
+        let (mut bytes, mut chunks) = ([0, 0], 0);
         for link in self.uses() {
             // Only the holder of the station stores it. Waking a pump's thread publishes it.
             let demand = &link.end.demand;
             demand.store(demand.load(Relaxed) + link.chunks, Relaxed);
             bytes[usize::from(link.end.direction == Direction::Consume)] += link.bytes;
+            chunks += link.chunks;
         }
         let traffic = &self.comm.traffic;
-        let counts = [self.jobs.len() as u64, bytes[0], bytes[1]];
-        for (counter, count) in [&traffic.calls, &traffic.sent, &traffic.received]
-            .iter()
-            .zip(counts)
+        let counts = [self.jobs.len() as u64, bytes[0], bytes[1], chunks];
+        for (counter, count) in [
+            &traffic.calls,
+            &traffic.sent,
+            &traffic.received,
+            &traffic.chunks,
+        ]
+        .iter()
+        .zip(counts)
         {
             counter.store(counter.load(Relaxed) + count, Relaxed);
         }

@@ -126,6 +126,14 @@ impl Knock {
         }
     }
 
+    /// Whether a door answered that does not know this pass.
+    pub fn met_stranger(&self) -> bool {
+        let problem = Some(stranger().to_string());
+        self.attempts
+            .iter()
+            .any(|attempt| attempt.problem == problem)
+    }
+
     /// What to sleep on. Other addresses come due meanwhile, so sleep for 50 ms at most.
     pub fn wakeups(&self) -> impl Iterator<Item = PollFd<'_>> {
         self.attempts.iter().filter_map(|attempt| {

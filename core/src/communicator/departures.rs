@@ -1,0 +1,95 @@
+//! Which ranks have gone, and how errors say so.
+
+use std::collections::HashMap;
+use std::time::Instant;
+
+use anyccl_planner::Rank;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use super::Condition;
+use crate::Error;
+
+/// How a rank went. News of a later kind replaces that of an earlier one: a rank may be taken for
+/// dead by a neighbour that its farewell had not reached.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) enum Farewell {
+    /// It makes no more calls, but is still there to shrink.
+    Revoked,
+    /// It was gone before this rank first reached it, and no news has said how.
+    Vanished,
+    Silent,
+    Died,
+    Aborted,
+    Finished,
+}
+
+#[derive(Default)]
+pub(crate) struct Departures(Mutex<HashMap<Rank, (Farewell, Instant)>>);
+
+impl Farewell {
+    /// Whether it fails the communicator even for ranks that need no more of it.
+    pub fn is_loss(self) -> bool {
+        matches!(self, Self::Silent | Self::Died)
+    }
+}
+
+impl Departures {
+    /// Says whether this is news.
+    pub fn note(&self, rank: Rank, farewell: Farewell) -> bool {
+        let mut all = self.0.lock();
+        let is_news = all.get(&rank).is_none_or(|&(known, _)| known < farewell);
+        if is_news {
+            all.insert(rank, (farewell, Instant::now()));
+        }
+        is_news
+    }
+
+    /// How and when a rank stopped making calls.
+    pub fn get(&self, rank: Rank) -> Option<(Farewell, Instant)> {
+        self.0.lock().get(&rank).copied()
+    }
+
+    /// How a rank left for good.
+    pub fn gone(&self, rank: Rank) -> Option<Farewell> {
+        let farewell = self.get(rank).map(|(farewell, _)| farewell);
+        farewell.filter(|&farewell| farewell != Farewell::Revoked)
+    }
+
+    /// The ranks that died or went silent, the first one first.
+    pub fn lost(&self) -> Vec<(Rank, Farewell, Instant)> {
+        let all = self.0.lock();
+        let lost = all
+            .iter()
+            .map(|(&rank, &(farewell, at))| (rank, farewell, at));
+        let mut lost: Vec<_> = lost.filter(|each| each.1.is_loss()).collect();
+        lost.sort_by_key(|&(rank, _, at)| (at, rank));
+        lost
+    }
+}
+
+/// The error for a `peer` that is needed and has gone. If a rank was lost before, the peer has
+/// probably gone because of it, and so that one is named.
+pub(crate) fn departed(condition: &Condition, peer: Rank, farewell: Farewell) -> Error {
+    let left = condition.departures.get(peer).map(|(_, at)| at);
+    let first = condition.departures.lost().first().copied();
+    let first = first.filter(|&(.., at)| left.is_none_or(|left| at < left));
+    let (peer, farewell) = first.map_or((peer, farewell), |(rank, how, _)| (rank, how));
+    gone(condition, peer, farewell)
+}
+
+/// The error that says how `peer` itself has gone.
+pub(crate) fn gone(condition: &Condition, peer: Rank, farewell: Farewell) -> Error {
+    let how = match farewell {
+        Farewell::Revoked => "revoked its communicator",
+        Farewell::Vanished => "has left or died",
+        Farewell::Silent => {
+            "has been silent for longer than ANYCCL_SILENCE_TIMEOUT allows; its host is down or \
+             cut off, or its process is stopped"
+        }
+        Farewell::Died => "died, or exited without destroying its communicator",
+        Farewell::Aborted => "aborted its communicator, or failed",
+        Farewell::Finished => "destroyed its communicator while this rank still needed it",
+    };
+    Error::remote(format_args!("{} {how}", condition.describe(peer)))
+}

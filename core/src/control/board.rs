@@ -1,0 +1,202 @@
+//! One party's door and lines. It never blocks but in [`Board::advance`].
+
+use std::collections::{BTreeMap, HashSet, VecDeque};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::time::{Duration, Instant};
+
+use anyccl_socket::{Channel, Door, Endpoint, Network, Pass};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use super::line::{self, Event, Frame, Line, Own};
+use super::{Message, Party, Secret};
+use crate::{Result, Settings, interfaces};
+
+pub(super) struct Board {
+    own: Own,
+    door: Option<Door>,
+    /// Accepted, and yet to say hello. Each with the time at which it came.
+    arrivals: Vec<(Channel, Duration)>,
+    lines: BTreeMap<Party, Line>,
+    ticked: Instant,
+    next_beat: Duration,
+    pub events: VecDeque<(Party, Event)>,
+}
+
+const MARK: [u8; 8] = *b"anycctl1";
+const LONGEST_BEAT: Duration = Duration::from_secs(1);
+/// A longer gap between two looks means that this process was stopped, perhaps with all the others.
+const LONGEST_TICK: Duration = Duration::from_secs(1);
+const WHILE_MENDING: Duration = Duration::from_millis(20);
+const LONGEST_HELLO: Duration = Duration::from_secs(120);
+
+impl Board {
+    /// Opens a door on a free port, or else `at` the place that others expect.
+    pub fn open(settings: &Settings, secret: &Secret, at: Option<&Endpoint>) -> Result<Self> {
+        let network = Network {
+            interfaces: interfaces::usable(settings)?,
+            ports: settings.port_range.clone(),
+            // The lines keep their own time.
+            patience: Duration::MAX,
+        };
+        let pass = Pass::new(MARK, secret, settings.encrypt);
+        let (door, endpoint) = match at {
+            Some(endpoint) => (Door::open_at(&network, &pass, endpoint)?, endpoint.clone()),
+            None => Door::open(&network, &pass)?,
+        };
+        let silence = settings.silence_timeout;
+        Ok(Self {
+            own: Own {
+                network,
+                pass,
+                endpoint,
+                clock: Duration::ZERO,
+                beat: silence.map_or(LONGEST_BEAT, |time| (time / 8).min(LONGEST_BEAT)),
+                silence,
+                is_closing: false,
+            },
+            door: Some(door),
+            arrivals: Vec::new(),
+            lines: BTreeMap::new(),
+            ticked: Instant::now(),
+            next_beat: Duration::ZERO,
+            events: VecDeque::new(),
+        })
+    }
+
+    pub fn endpoint(&self) -> &Endpoint {
+        &self.own.endpoint
+    }
+
+    /// Opens a line, unless there is one.
+    pub fn call(&mut self, endpoint: &Endpoint) -> Party {
+        let line = self.lines.entry(endpoint.id);
+        line.or_insert_with(|| Line::new(&self.own, endpoint.clone()));
+        endpoint.id
+    }
+
+    pub fn send(&mut self, parties: impl IntoIterator<Item = Party>, message: &Message) {
+        let body = line::encode(message);
+        for party in parties {
+            self.lines
+                .get_mut(&party)
+                .into_iter()
+                .for_each(|line| line.send(&body));
+        }
+    }
+
+    /// Lets a line end without notice. It still carries messages for as long as it is connected.
+    pub fn retire(&mut self, party: Party) {
+        self.lines
+            .get_mut(&party)
+            .into_iter()
+            .for_each(|line| line.is_watched = false);
+    }
+
+    /// Drops a line that never met its party, so that it can be called afresh.
+    pub fn forget(&mut self, party: Party) {
+        self.lines.remove(&party);
+    }
+
+    pub fn close_door(&mut self) {
+        self.door = None;
+    }
+
+    /// Whether a party has been silent for at least half as long as it may be.
+    pub fn is_fading(&self, party: Party) -> bool {
+        let most = self.own.silence.unwrap_or(Duration::MAX);
+        self.lines
+            .get(&party)
+            .is_some_and(|line| line.quiet_for(&self.own) > most / 2)
+    }
+
+    /// Sleeps until a line has something, `alarm` can be read or `timeout` has passed, and then
+    /// fills `events`. An error is this host's own, and leaves the lines as they are.
+    pub fn advance(&mut self, alarm: Option<BorrowedFd<'_>>, timeout: Duration) -> Result<()> {
+        let mut ready = self.sleep(alarm, timeout);
+        let now = Instant::now();
+        self.own.clock += (now - std::mem::replace(&mut self.ticked, now)).min(LONGEST_TICK);
+
+        let mut outcome = self.accept(&mut ready);
+        let beats = self.own.clock >= self.next_beat;
+        if beats {
+            self.next_beat = self.own.clock + self.own.beat;
+        }
+        for (&party, line) in &mut self.lines {
+            let mut report = |event| self.events.push_back((party, event));
+            outcome = outcome.and(line.advance(&self.own, &|fd| ready.contains(&fd), &mut report));
+            if beats {
+                line.beat(false);
+            }
+        }
+        outcome
+    }
+
+    /// Gives the last messages at most `patience` to arrive.
+    pub fn close(mut self, patience: Duration) {
+        let start = Instant::now();
+        self.own.is_closing = true;
+        self.lines
+            .values_mut()
+            .filter(|line| !line.is_settled())
+            .for_each(|line| line.beat(true));
+        while !self.lines.values().all(Line::is_settled) && start.elapsed() < patience {
+            // Nobody is left to tell.
+            let _ = self.advance(None, WHILE_MENDING);
+        }
+    }
+
+    /// Gives the descriptors that are ready.
+    fn sleep(&self, alarm: Option<BorrowedFd<'_>>, mut timeout: Duration) -> HashSet<RawFd> {
+        for line in self.lines.values().filter(|line| line.is_mending()) {
+            timeout = timeout.min(if line.is_due(&self.own) {
+                Duration::ZERO
+            } else {
+                WHILE_MENDING
+            });
+        }
+        timeout = timeout.min(self.next_beat.saturating_sub(self.own.clock));
+        let readable = self.door.iter().flat_map(Door::descriptors).chain(alarm);
+        let mut all: Vec<_> = readable
+            .map(|descriptor| PollFd::from_borrowed_fd(descriptor, PollFlags::IN))
+            .chain(self.arrivals.iter().map(|(channel, _)| channel.wakeup()))
+            .chain(self.lines.values().flat_map(Line::wakeups))
+            .collect();
+        // An interruption is only an early wake-up, after which all are worth a look.
+        let failed = poll(&mut all, Timespec::try_from(timeout).ok().as_ref()).is_err();
+        let ready = all
+            .iter()
+            .filter(|each| failed || !each.revents().is_empty());
+        ready.map(|each| each.as_fd().as_raw_fd()).collect()
+    }
+
+    /// Hands new connections to their lines, and counts them as `ready`.
+    fn accept(&mut self, ready: &mut HashSet<RawFd>) -> Result<()> {
+        let is_ready =
+            |door: &&mut Door| door.descriptors().any(|d| ready.contains(&d.as_raw_fd()));
+        let mut outcome = Ok(());
+        if let Some(door) = self.door.as_mut().filter(is_ready) {
+            let sessions =
+                std::iter::from_fn(|| door.accept().map_err(|e| outcome = Err(e)).ok()?);
+            self.arrivals
+                .extend(sessions.map(|session| (line::channel(session), self.own.clock)));
+        }
+        for (mut channel, since) in std::mem::take(&mut self.arrivals) {
+            match channel.receive() {
+                Ok(None) if self.own.clock - since < LONGEST_HELLO => {
+                    self.arrivals.push((channel, since))
+                }
+                Ok(Some(frame)) => {
+                    if let Ok(Frame::Hello(endpoint)) = postcard::from_bytes(&frame) {
+                        ready.insert(channel.socket().as_raw_fd());
+                        let line = self.lines.entry(endpoint.id);
+                        line.or_insert_with(|| Line::new(&self.own, endpoint))
+                            .adopt(&self.own, channel);
+                    }
+                }
+                _ => {}
+            }
+        }
+        // A door that cannot take its callers would never let this sleep again.
+        Ok(outcome.inspect_err(|_| self.close_door())?)
+    }
+}

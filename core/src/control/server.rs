@@ -1,0 +1,293 @@
+//! The thread that serves a communicator's lines, passes news on, and watches over its calls.
+
+use std::collections::{BTreeMap, HashMap};
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyccl_planner::Rank;
+
+use super::board::Board;
+use super::line::{Cause, Ending, Event};
+use super::mesh::Shared;
+use super::{Contact, Message, Party, seat, survivors};
+use crate::Error;
+use crate::communicator::{Condition, Farewell, Watch};
+use crate::diagnosis::Diagnosis;
+
+pub(super) struct Server {
+    board: Board,
+    shared: Arc<Shared>,
+    condition: Arc<Condition>,
+    peers: BTreeMap<Rank, Party>,
+    ranks: HashMap<Party, Rank>,
+    /// The first rank after this one that has not left, and since when it has been that.
+    successor: (Rank, Instant),
+    /// Departures that are yet to be passed on.
+    gone: Vec<(Rank, Farewell, Option<String>)>,
+    told_failure: bool,
+    told_farewell: Option<Farewell>,
+    watch: Watch,
+    diagnosis: Diagnosis,
+}
+
+const TICK: Duration = Duration::from_millis(100);
+/// Ranks mostly leave together, and then nobody need find a way round those that were first.
+const REPAIR_AFTER: Duration = Duration::from_millis(200);
+/// How long this rank's farewell may take. An abort must return within a second.
+const LAST_WORDS: Duration = Duration::from_millis(400);
+
+impl Server {
+    pub fn new(board: Board, shared: Arc<Shared>, neighbours: &[Contact]) -> Self {
+        let condition = shared.condition.clone();
+        let ranks = seat::neighbours(condition.rank, shared.size);
+        let mut server = Self {
+            successor: (Rank((condition.rank.0 + 1) % shared.size), Instant::now()),
+            board,
+            shared,
+            condition,
+            peers: BTreeMap::new(),
+            ranks: HashMap::new(),
+            gone: Vec::new(),
+            told_failure: false,
+            told_farewell: None,
+            watch: Watch::default(),
+            diagnosis: Diagnosis::default(),
+        };
+        for (rank, contact) in ranks.zip(neighbours) {
+            let party = server.board.call(&contact.endpoint);
+            server.greet(rank, party, contact.host.clone());
+        }
+        server
+    }
+
+    pub fn run(mut self) {
+        let condition = self.condition.clone();
+        // The seat may have heard a neighbour already.
+        let mut timeout = Duration::ZERO;
+        loop {
+            if let Err(error) = self.board.advance(Some(condition.alarm.as_fd()), timeout) {
+                condition.fail(error);
+            }
+            condition.alarm.silence();
+            timeout = TICK;
+            while let Some((party, event)) = self.board.events.pop_front() {
+                self.handle(party, event);
+            }
+            // Read first, so that all that was decided before closing is told.
+            let (outgoing, closing) = {
+                let mut mail = self.shared.mail.lock();
+                (std::mem::take(&mut mail.outgoing), mail.closing)
+            };
+            for (rank, message) in outgoing {
+                self.send(rank, &message);
+            }
+            let stall = self.watch.inspect(&condition);
+            let present: Vec<_> = self.present().map(|(rank, _)| rank).collect();
+            let finding = self.diagnosis.advance(&condition, &present, stall, closing);
+            for (rank, remark) in self.diagnosis.take_remarks() {
+                self.send(rank, &Message::Remark(remark));
+            }
+            // The others hear of it before this rank's caller does, who may exit at once.
+            self.tell(finding.clone());
+            finding
+                .into_iter()
+                .for_each(|finding| condition.conclude(finding));
+            condition.trace_failure();
+            if closing {
+                condition.trace();
+                return self.board.close(LAST_WORDS);
+            }
+            self.repair();
+        }
+    }
+
+    fn handle(&mut self, party: Party, event: Event) {
+        let message = match event {
+            Event::Heard(message) => message,
+            Event::Ended(ending) => return self.lose(party, &ending),
+        };
+        let (shared, size) = (self.shared.clone(), self.shared.size);
+        match (message, self.ranks.get(&party).copied()) {
+            (Message::Hello(rank, host), None) if rank.0 < size => self.greet(rank, party, host),
+            (Message::Share { round, values }, Some(_)) => {
+                if let Some(queue) = shared.mail.lock().shares.get_mut(round as usize) {
+                    queue.push_back(values);
+                }
+                shared.delivered.notify_all();
+            }
+            (Message::Gone(ranks), Some(_)) => {
+                for (rank, farewell, host) in ranks.into_iter().filter(|gone| gone.0.0 < size) {
+                    host.into_iter()
+                        .for_each(|host| self.condition.note_host(rank, host));
+                    self.spread(rank, farewell);
+                }
+            }
+            (Message::Failed(error) | Message::Refused(error), Some(_)) => {
+                self.condition.learn(error)
+            }
+            (Message::Remark(remark), Some(rank)) => {
+                self.diagnosis.hear(&self.condition, rank, remark)
+            }
+            (message @ (Message::Request(_) | Message::Reply(..)), Some(rank)) => {
+                survivors::deliver(&mut shared.mail.lock(), rank, message);
+                shared.delivered.notify_all();
+            }
+            _ => {}
+        }
+    }
+
+    /// Takes on a line, and says first who this is, and then what the other rank may have missed.
+    fn greet(&mut self, rank: Rank, party: Party, host: String) {
+        let condition = &self.condition;
+        condition.note_host(rank, host);
+        self.peers.insert(rank, party);
+        self.ranks.insert(party, rank);
+        let hello = Message::Hello(
+            condition.rank,
+            condition.host(condition.rank).unwrap_or_default(),
+        );
+        self.board.send([party], &hello);
+        if let Some(error) = condition.news().filter(|_| self.told_failure) {
+            self.board.send([party], &Message::Failed(error));
+        }
+        let lost = condition.departures.lost().into_iter();
+        let gone = lost.map(|(rank, farewell, _)| (rank, farewell, condition.host(rank)));
+        let own = self
+            .told_farewell
+            .map(|farewell| (condition.rank, farewell, None));
+        let gone: Vec<_> = gone.chain(own).collect();
+        if !gone.is_empty() {
+            self.board.send([party], &Message::Gone(gone));
+        }
+        if condition.departures.gone(rank).is_some() {
+            self.board.retire(party);
+        }
+    }
+
+    /// Sends to any rank, over a new line if need be.
+    fn send(&mut self, rank: Rank, message: &Message) {
+        self.reach(rank);
+        self.board.send(self.peers.get(&rank).copied(), message);
+    }
+
+    fn reach(&mut self, rank: Rank) {
+        let shared = self.shared.clone();
+        let contact = shared.contacts.get().and_then(|all| all.get(rank.index()));
+        let is_new = rank != self.condition.rank && !self.peers.contains_key(&rank);
+        if let Some(contact) = contact.filter(|_| is_new) {
+            let party = self.board.call(&contact.endpoint);
+            self.greet(rank, party, contact.host.clone());
+        }
+    }
+
+    /// The ranks at the other ends of the lines, unless they have left.
+    fn present(&self) -> impl Iterator<Item = (Rank, Party)> {
+        let peers = self.peers.iter().map(|(&rank, &party)| (rank, party));
+        peers.filter(|&(rank, _)| self.condition.departures.gone(rank).is_none())
+    }
+
+    /// A line has ended with no farewell.
+    fn lose(&mut self, party: Party, ending: &Ending) {
+        let Some(&rank) = self.ranks.get(&party) else {
+            return;
+        };
+        tracing::info!(target: "BOOTSTRAP", "the line to {rank} has ended: {}", ending.detail);
+        // Until the ranks have exchanged their contacts, none can have finished.
+        let is_starting = self.shared.contacts.get().is_none();
+        if self
+            .condition
+            .farewell()
+            .is_some_and(|own| own != Farewell::Revoked)
+        {
+            // The others no longer make sure that their farewells reach this rank.
+            self.condition.departures.note(rank, Farewell::Vanished);
+            return;
+        }
+        if ending.cause != Cause::Silent {
+            return match ending.has_met || is_starting {
+                true => self.spread(rank, Farewell::Died),
+                false => drop(self.condition.departures.note(rank, Farewell::Vanished)),
+            };
+        }
+        let (count, fading) = self.present().fold((0, 0), |(count, fading), (_, party)| {
+            (count + 1, fading + usize::from(self.board.is_fading(party)))
+        });
+        if count > 1 && fading == count {
+            // It is more likely that this rank is cut off than that all of those have stopped.
+            self.condition.fail(Error::remote(format_args!(
+                "cut off from the other ranks, such as {} ({})",
+                self.condition.describe(rank),
+                ending.detail,
+            )));
+            self.condition.departures.note(rank, Farewell::Silent);
+        } else if is_starting && !ending.has_met {
+            self.condition.fail(Error::remote(format_args!(
+                "{} is stopped or cannot be reached ({}); check NCCL_SOCKET_IFNAME, and let \
+                 ANYCCL_PORT_RANGE through any firewall",
+                self.condition.describe(rank),
+                ending.detail,
+            )));
+        } else {
+            self.spread(rank, Farewell::Silent);
+        }
+    }
+
+    fn spread(&mut self, rank: Rank, farewell: Farewell) {
+        if rank == self.condition.rank || !self.condition.departures.note(rank, farewell) {
+            return;
+        }
+        let host = self.condition.host(rank).filter(|_| farewell.is_loss());
+        self.gone.push((rank, farewell, host));
+        if let Some(&party) = self
+            .peers
+            .get(&rank)
+            .filter(|_| farewell != Farewell::Revoked)
+        {
+            self.board.retire(party);
+        }
+    }
+
+    /// Passes on the failure, which may be a `finding` of this moment, and then the departures.
+    fn tell(&mut self, finding: Option<Error>) {
+        // The farewell is read first: a failure that led to it must go ahead of it.
+        let farewell = self
+            .condition
+            .farewell()
+            .filter(|&own| Some(own) != self.told_farewell);
+        let failure = finding
+            .or_else(|| self.condition.news())
+            .filter(|_| !self.told_failure);
+        if let Some(error) = failure {
+            self.told_failure = true;
+            // Also to a rank that seems silent, which may only be stopped for a while.
+            self.board
+                .send(self.peers.values().copied(), &Message::Failed(error));
+        }
+        if let Some(farewell) = farewell {
+            self.told_farewell = Some(farewell);
+            self.gone.push((self.condition.rank, farewell, None));
+        }
+        if !self.gone.is_empty() {
+            // Also to a rank that has finished, which may wait for another to take its last chunks.
+            let gone = Message::Gone(std::mem::take(&mut self.gone));
+            self.board.send(self.peers.values().copied(), &gone);
+        }
+    }
+
+    /// Keeps the ranks that are left in one ring, so that each is watched and hears all news.
+    fn repair(&mut self) {
+        let (own, size) = (self.condition.rank, self.shared.size);
+        while self.successor.0 != own
+            && let Some(farewell) = self.condition.departures.gone(self.successor.0)
+        {
+            self.successor.0 = Rank((self.successor.0.0 + 1) % size);
+            if farewell != Farewell::Vanished {
+                self.successor.1 = Instant::now();
+            }
+        }
+        if self.successor.1.elapsed() > REPAIR_AFTER {
+            self.reach(self.successor.0);
+        }
+    }
+}

@@ -1,0 +1,383 @@
+//! A rank's recent calls. Collectives are numbered from one, and so are the sends to each peer, and
+//! the receives from each.
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::{Duration, Instant};
+
+use anyccl_planner::{Operation, Rank, Selection, Shape};
+use parking_lot::{Mutex, MutexGuard};
+use serde::{Deserialize, Serialize};
+
+use crate::call::PlanKey;
+use crate::schedule::signature;
+
+/// What the caller writes and the control thread reads. The atomics order nothing: a stale value
+/// only delays a diagnosis.
+pub(crate) struct Calls {
+    journal: Mutex<Journal>,
+    /// Whether the caller has yet to return from the last group.
+    is_open: AtomicBool,
+    /// Whether the journal has the calls that ran. A graph's replays are not in it.
+    is_exact: AtomicBool,
+    /// Twice the exchanges that have started, less one during an exchange.
+    exchanges: AtomicU64,
+    /// Whether the ends of calls are timed.
+    is_traced: bool,
+}
+
+/// Counts as a call that has not returned.
+pub(crate) struct Open<'a>(&'a Calls);
+
+pub(crate) struct Exchanging<'a>(&'a Calls);
+
+pub(crate) struct Journal {
+    pub(super) entries: VecDeque<Entry>,
+    /// How many entries are kept at least.
+    window: usize,
+    size: u32,
+    groups: u64,
+    collectives: u64,
+    hash: u64,
+    /// The sends to each rank, and the receives from it. Empty until there is one.
+    messages: Vec<[u64; 2]>,
+    /// The thread that made the last call.
+    pub(super) thread: usize,
+    /// The last group that the trace file has.
+    pub(super) traced: u64,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Entry {
+    pub key: PlanKey,
+    pub group: u64,
+    pub number: u64,
+    /// Covers every collective up to this one.
+    hash: u64,
+    /// The chunks that the groups before this one move.
+    chunks_before: u64,
+    pub at: Instant,
+    /// How long the caller took, if that is timed.
+    pub took: Duration,
+}
+
+/// Stands for all of a rank's collectives up to one.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Digest {
+    pub(super) number: u64,
+    pub(super) hash: u64,
+    pub(super) is_exact: bool,
+    /// That one, in words, in case the rank has gone before it can be asked.
+    pub(super) call: String,
+}
+
+/// A rank's recent collectives, and its messages with one peer, each with its number.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Testimony {
+    /// With the hash, and the call in words.
+    pub(super) collectives: Vec<(u64, u64, String)>,
+    /// With the bytes.
+    pub(super) sends: Vec<(u64, u64)>,
+    pub(super) receives: Vec<(u64, u64)>,
+}
+
+/// The numbers of the calls that a peer must have started for a group to end.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Needs {
+    pub(super) collective: u64,
+    pub(super) send: u64,
+    pub(super) receive: u64,
+    pub(super) exchange: u64,
+}
+
+/// A call may yet turn out to be captured, or be taken back, until it is this old.
+const SETTLED: Duration = Duration::from_millis(300);
+
+impl Calls {
+    pub fn new(size: u32, is_traced: bool) -> Self {
+        Self {
+            journal: Mutex::new(Journal {
+                entries: VecDeque::new(),
+                // A GPU's queue holds about a thousand launches, and an all-to-all is 2n messages.
+                window: 2048.max(4 * size as usize),
+                size,
+                groups: 0,
+                collectives: 0,
+                hash: 0,
+                messages: Vec::new(),
+                thread: thread(),
+                traced: 0,
+            }),
+            is_open: AtomicBool::new(false),
+            is_exact: AtomicBool::new(true),
+            exchanges: AtomicU64::new(0),
+            is_traced,
+        }
+    }
+
+    /// Notes a group. Groups must be noted in the order in which they run.
+    #[inline]
+    pub fn open(&self, calls: impl Iterator<Item = PlanKey>, chunks_before: u64) -> Open<'_> {
+        let (at, mut journal) = (Instant::now(), self.journal.lock());
+        journal.groups += 1;
+        journal.thread = thread();
+        calls.for_each(|key| journal.push(key, chunks_before, at));
+        self.is_open.store(true, Relaxed);
+        Open(self)
+    }
+
+    pub fn exchange(&self) -> Exchanging<'_> {
+        self.exchanges.fetch_add(1, Relaxed);
+        Exchanging(self)
+    }
+
+    pub fn note_capture(&self) {
+        self.is_exact.store(false, Relaxed);
+    }
+
+    pub(super) fn journal(&self) -> MutexGuard<'_, Journal> {
+        self.journal.lock()
+    }
+
+    pub(super) fn is_open(&self) -> bool {
+        self.is_open.load(Relaxed)
+    }
+
+    pub(super) fn is_exact(&self) -> bool {
+        self.is_exact.load(Relaxed)
+    }
+
+    /// How many exchanges have started, and whether the last is still going on.
+    pub(super) fn exchanges(&self) -> (u64, bool) {
+        let count = self.exchanges.load(Relaxed);
+        (count.div_ceil(2), count % 2 == 1)
+    }
+
+    /// That of collective `number`, or of the last one, once it has settled or the rank `is_done`.
+    pub(super) fn digest(&self, number: Option<u64>, is_done: bool) -> Option<Digest> {
+        let (now, journal) = (Instant::now(), self.journal());
+        let is_settled =
+            |entry: &&Entry| is_done || now.saturating_duration_since(entry.at) > SETTLED;
+        journal.entries.front().filter(is_settled)?;
+        let mut settled = journal.entries.iter().rev().filter(is_settled);
+        let entry =
+            settled.find(|e| e.message().is_none() && number.is_none_or(|n| e.number <= n))?;
+        number
+            .is_none_or(|number| number == entry.number)
+            .then(|| Digest {
+                number: entry.number,
+                hash: entry.hash,
+                is_exact: self.is_exact(),
+                call: entry.to_string(),
+            })
+    }
+}
+
+impl Open<'_> {
+    /// Takes the group back, because it was refused and the communicator goes on without it.
+    pub fn retract(&self) {
+        let journal = &mut *self.0.journal.lock();
+        while let Some(entry) = journal
+            .entries
+            .pop_back_if(|entry| entry.group == journal.groups)
+        {
+            *journal.counter(entry.key.0.operation) -= 1;
+            if entry.message().is_none() {
+                journal.hash = journal.hash.wrapping_sub(weight(entry.key, entry.number));
+            }
+        }
+    }
+}
+
+impl Drop for Open<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.0.is_open.store(false, Relaxed);
+        if self.0.is_traced {
+            let journal = &mut *self.0.journal.lock();
+            let entries = journal.entries.iter_mut().rev();
+            let entries = entries.take_while(|entry| entry.group == journal.groups);
+            entries.for_each(|entry| entry.took = entry.at.elapsed());
+        }
+    }
+}
+
+impl Drop for Exchanging<'_> {
+    fn drop(&mut self) {
+        self.0.exchanges.fetch_add(1, Relaxed);
+    }
+}
+
+impl Journal {
+    pub(super) fn last_group(&self) -> u64 {
+        self.groups
+    }
+
+    pub(super) fn testify(&self, peer: Rank) -> Testimony {
+        let mut testimony = Testimony::default();
+        for entry in &self.entries {
+            let (
+                number,
+                Shape {
+                    operation, count, ..
+                },
+            ) = (entry.number, entry.key.0);
+            match operation {
+                Operation::Send(to) if to == peer => testimony.sends.push((number, count)),
+                Operation::Receive(from) if from == peer => {
+                    testimony.receives.push((number, count))
+                }
+                Operation::Send(_) | Operation::Receive(_) => {}
+                _ => testimony
+                    .collectives
+                    .push((number, entry.hash, entry.to_string())),
+            }
+        }
+        testimony
+    }
+
+    /// The group that is running once `moved` chunks have, with the chunks before it. Groups end in
+    /// order, so it is the last that can have started.
+    pub(super) fn group_at(&self, moved: u64) -> Option<(u64, u64)> {
+        let entry = self
+            .entries
+            .iter()
+            .rfind(|entry| entry.chunks_before <= moved)?;
+        Some((entry.group, entry.chunks_before))
+    }
+
+    pub(super) fn calls_of(&self, group: u64) -> impl Iterator<Item = &Entry> {
+        let start = self.entries.partition_point(|entry| entry.group < group);
+        self.entries
+            .range(start..)
+            .take_while(move |entry| entry.group == group)
+    }
+
+    /// What `group` needs of `peer`.
+    pub(super) fn needs(&self, group: u64, peer: Rank) -> Needs {
+        let mut needs = Needs::default();
+        for entry in self.calls_of(group) {
+            match entry.key.0.operation {
+                Operation::Send(to) if to == peer => needs.receive = entry.number,
+                Operation::Receive(from) if from == peer => needs.send = entry.number,
+                Operation::Send(_) | Operation::Receive(_) => {}
+                _ => needs.collective = entry.number,
+            }
+        }
+        needs
+    }
+
+    /// The most that `peer` can need of the groups up to `group`.
+    pub(super) fn started(&self, group: u64, peer: Rank) -> Needs {
+        let [send, receive] = self.messages.get(peer.index()).copied().unwrap_or_default();
+        let mut started = Needs {
+            collective: self.collectives,
+            send,
+            receive,
+            exchange: 0,
+        };
+        for entry in self
+            .entries
+            .iter()
+            .rev()
+            .take_while(|entry| entry.group > group)
+        {
+            match entry.key.0.operation {
+                Operation::Send(to) => started.send -= u64::from(to == peer),
+                Operation::Receive(from) => started.receive -= u64::from(from == peer),
+                _ => started.collective -= 1,
+            }
+        }
+        started
+    }
+
+    #[inline]
+    fn push(&mut self, key: PlanKey, chunks_before: u64, at: Instant) {
+        let counter = self.counter(key.0.operation);
+        *counter += 1;
+        let number = *counter;
+        if key.0.operation.peer().is_none() {
+            self.hash = self.hash.wrapping_add(weight(key, number));
+        }
+        if self.entries.len() >= self.window && self.entries[0].group != self.groups {
+            self.entries.pop_front();
+        }
+        let (group, hash, took) = (self.groups, self.hash, Duration::ZERO);
+        self.entries.push_back(Entry {
+            key,
+            group,
+            number,
+            hash,
+            chunks_before,
+            at,
+            took,
+        });
+    }
+
+    #[inline]
+    fn counter(&mut self, operation: Operation) -> &mut u64 {
+        let Some(peer) = operation.peer() else {
+            return &mut self.collectives;
+        };
+        self.messages.resize(self.size as usize, [0; 2]);
+        &mut self.messages[peer.index()][usize::from(matches!(operation, Operation::Receive(_)))]
+    }
+}
+
+impl Entry {
+    /// The peer, if it is a send or a receive.
+    pub fn message(&self) -> Option<Rank> {
+        self.key.0.operation.peer()
+    }
+}
+
+impl fmt::Display for Entry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (
+            Shape {
+                operation,
+                data_type,
+                count,
+            },
+            selection,
+        ) = self.key;
+        f.write_str(operation.name())?;
+        match operation.reducer() {
+            Some(reducer) => {
+                let reducer = format!("{reducer:?}").to_lowercase();
+                write!(f, " ({reducer}) of {count} {}", data_type.name())?;
+            }
+            None => write!(f, " of {count} bytes")?,
+        }
+        match operation {
+            Operation::Send(rank) => write!(f, " to {rank}")?,
+            Operation::Receive(rank) => write!(f, " from {rank}")?,
+            Operation::Reduce(_, root) | Operation::Broadcast(root) => {
+                write!(f, " with root {}", root.0)?
+            }
+            _ => {}
+        }
+        if selection != Selection::default() {
+            write!(f, " without the algorithms {:#b}", selection.bits())?;
+        }
+        Ok(())
+    }
+}
+
+/// What a collective adds to the hash. It is a sum, so that a call can be taken back.
+#[inline]
+fn weight((shape, selection): PlanKey, number: u64) -> u64 {
+    let call = u64::from(signature(&shape)) << 32 | u64::from(selection.bits());
+    let mixed =
+        (call ^ number.wrapping_mul(0x9e37_79b9_7f4a_7c15)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    (mixed ^ mixed >> 29).wrapping_mul(0x94d0_49bb_1331_11eb)
+}
+
+/// Tells the threads that are running apart.
+#[inline]
+fn thread() -> usize {
+    thread_local!(static MARK: u8 = const { 0 });
+    MARK.with(|mark| std::ptr::from_ref(mark) as usize)
+}
