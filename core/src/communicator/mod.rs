@@ -2,9 +2,9 @@
 
 mod calls;
 mod condition;
-mod fallback;
 mod departures;
 mod evidence;
+mod fallback;
 mod join;
 mod member;
 mod proximity;

@@ -36,7 +36,8 @@ impl Communicator {
     /// Waits until the device has no work of this communicator's, whether it ended well or not.
     pub fn quiesce(&self, cancel: &Cancel) -> Result<()> {
         self.0.condition.check_process()?;
-        while !self.0.is_quiet() {
+        // Another thread may still be returning from a call.
+        while self.0.station.is_locked() || !self.0.is_quiet() {
             cancel.check()?;
             std::thread::sleep(Duration::from_micros(200));
         }
@@ -51,6 +52,17 @@ impl Communicator {
     pub fn shrink(&self, excluded: &[Rank], cancel: &Cancel) -> Result<Self> {
         let (comm, offers) = self.shrink_plain(excluded, cancel)?;
         vendor::start(comm, &offers, cancel)
+    }
+
+    /// Fails if this rank cannot [`shrink`](Self::shrink) by those ranks.
+    pub fn check_exclusion(&self, excluded: &[Rank]) -> Result<()> {
+        let (own, size) = (self.rank(), self.size());
+        let problem = match excluded.iter().find(|&&rank| rank.0 >= size || rank == own) {
+            Some(&rank) if rank == own => format!("{own} is excluded, and so must not shrink"),
+            Some(rank) => format!("there is no {rank} among {size} ranks"),
+            None => return Ok(()),
+        };
+        Err(Error::argument(problem))
     }
 
     /// The ranks that this one knows to have died or gone silent, in order. After a failure that
@@ -158,20 +170,11 @@ impl Communicator {
                 "an aborted communicator cannot shrink; revoke it instead",
             ));
         }
+        self.check_exclusion(excluded)?;
         let mut excluded = excluded.to_vec();
         excluded.sort();
         excluded.dedup();
-        if let Some(rank) = excluded.last().filter(|rank| rank.0 >= self.size()) {
-            let size = self.size();
-            return Err(Error::argument(format_args!(
-                "there is no {rank} among {size} ranks"
-            )));
-        }
-        let Err(before) = excluded.binary_search(&own) else {
-            return Err(Error::argument(format_args!(
-                "{own} is excluded, and so must not shrink"
-            )));
-        };
+        let before = excluded.partition_point(|&rank| rank < own);
         let place = (
             Rank(own.0 - before as u32),
             self.size() - excluded.len() as u32,

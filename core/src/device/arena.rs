@@ -83,7 +83,9 @@ impl Arena {
     /// Memory for a link or for scratch.
     pub fn alloc(&self, kind: MemoryKind, bytes: u64) -> Result<Block> {
         self.charge(bytes, || {
-            Ok((self.context.alloc(kind, bytes)?, Source::Allocated(kind)))
+            let allocation = self.context.alloc(kind, bytes);
+            let allocation = allocation.map_err(|error| self.exhausted(kind, bytes, error))?;
+            Ok((allocation, Source::Allocated(kind)))
         })
     }
 
@@ -103,7 +105,8 @@ impl Arena {
     pub unsafe fn map(&self, connection: Connection, host: u64, bytes: u64) -> Result<Block> {
         self.charge(bytes, || {
             // SAFETY: the block keeps the connection, and so the mapping, until it is unmapped.
-            let device = unsafe { self.context.map_host(host, bytes) }?;
+            let device = unsafe { self.context.map_host(host, bytes) };
+            let device = device.map_err(|error| self.exhausted(MemoryKind::Host, bytes, error))?;
             Ok((
                 Allocation {
                     device,
@@ -174,6 +177,22 @@ impl Arena {
         let retired = std::mem::take(&mut *self.retired.lock());
         retired.into_iter().for_each(|memory| self.free(memory));
         true
+    }
+
+    /// Says what could not be had, and what may help.
+    fn exhausted(&self, kind: MemoryKind, bytes: u64, error: Error) -> Error {
+        let (what, fix) = match kind {
+            MemoryKind::Host => ("pinned host", "raise `ulimit -l` or the job's memory limit"),
+            MemoryKind::Device => ("device", "leave more of the device's memory free"),
+        };
+        Error::new(
+            error.kind(),
+            format_args!(
+                "cannot get {bytes} bytes of {what} memory, with {} in links and scratch ({error}); \
+                 {fix}, or lower ANYCCL_CHUNK_BYTES or ANYCCL_LANES",
+                self.used.load(Relaxed).saturating_sub(bytes),
+            ),
+        )
     }
 
     fn charge(

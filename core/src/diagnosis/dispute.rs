@@ -21,6 +21,8 @@ pub(super) struct Dispute {
     told_at: Option<Instant>,
     /// The peers' digests that this rank has yet to confirm.
     digests: BTreeMap<Rank, Digest>,
+    /// What peers said as they left.
+    last_words: HashMap<Rank, Testimony>,
     hearing: Option<Hearing>,
     has_found: bool,
     has_warned: bool,
@@ -39,6 +41,7 @@ const DIGEST_EVERY: Duration = Duration::from_millis(250);
 const LONGEST_HEARING: Duration = Duration::from_millis(600);
 const SUMMON_EVERY: Duration = Duration::from_millis(150);
 const MOST_WITNESSES: usize = 16;
+const LAST_WORDS: usize = 16;
 /// How long a stall must be for a difference that is not binding to be worth a warning.
 const SUSPICIOUS: Duration = Duration::from_secs(2);
 
@@ -48,8 +51,9 @@ impl Dispute {
     }
 
     pub fn hear_testimony(&mut self, rank: Rank, testimony: Testimony) {
-        if let Some(hearing) = &mut self.hearing {
-            hearing.witnesses.insert(rank, Some(testimony));
+        match &mut self.hearing {
+            Some(hearing) => drop(hearing.witnesses.insert(rank, Some(testimony))),
+            None => drop(self.last_words.insert(rank, testimony)),
         }
     }
 
@@ -69,6 +73,10 @@ impl Dispute {
         let is_due = self.told_at.is_none_or(|at| at.elapsed() > DIGEST_EVERY);
         let mut suspect = on_link.map(|peer| (peer, true));
         if closing && condition.farewell() == Some(Farewell::Finished) {
+            // It cannot be summoned any more.
+            let words =
+                |peer| Remark::Testimony(condition.calls.journal().testify(peer, LAST_WORDS));
+            remarks.extend(peers.iter().map(|&peer| (peer, words(peer))));
             self.tell(condition, peers, true, remarks);
         } else if is_due && !condition.has_failed() {
             self.told_at = Some(Instant::now());
@@ -84,20 +92,11 @@ impl Dispute {
             let witnesses = peers.iter().take(MOST_WITNESSES).chain([&suspect]);
             let mut witnesses: BTreeMap<_, _> = witnesses.map(|&rank| (rank, None)).collect();
             remarks.extend(witnesses.keys().map(|&rank| (rank, Remark::Summons)));
-            if let Some(last) = self
-                .digests
-                .get(&suspect)
-                .filter(|_| condition.has_departed(suspect))
-            {
-                let collectives = vec![(last.number, last.hash, last.call.clone())];
-                witnesses.insert(
-                    suspect,
-                    Some(Testimony {
-                        collectives,
-                        ..Testimony::default()
-                    }),
-                );
-            }
+            witnesses.extend(
+                self.last_words
+                    .drain()
+                    .map(|(rank, words)| (rank, Some(words))),
+            );
             let (since, summoned) = (Instant::now(), Instant::now());
             self.hearing = Some(Hearing {
                 since,
@@ -141,7 +140,7 @@ impl Dispute {
         let untold = peers
             .iter()
             .filter(|&&peer| self.told.insert(peer, digest.number) != Some(digest.number));
-        remarks.extend(untold.map(|&peer| (peer, Remark::Digest(digest.clone()))));
+        remarks.extend(untold.map(|&peer| (peer, Remark::Digest(digest))));
     }
 
     /// A peer whose collectives differ from this rank's, and whether that is binding.
@@ -179,7 +178,7 @@ impl Hearing {
             .witnesses
             .iter()
             .filter_map(|(&rank, t)| Some((rank, t.as_ref()?)));
-        let own_testimony = condition.calls.journal().testify(own);
+        let own_testimony = condition.calls.journal().testify(own, usize::MAX);
         let mut all: Vec<_> = heard.clone().chain([(own, &own_testimony)]).collect();
         all.sort_by_key(|&(rank, _)| rank);
 
@@ -198,7 +197,7 @@ impl Hearing {
             return None;
         }
         let mut messages = heard.filter_map(|(peer, theirs)| {
-            let ours = condition.calls.journal().testify(peer);
+            let ours = condition.calls.journal().testify(peer, usize::MAX);
             odd_message((peer, theirs), (own, &ours), &describe)
                 .or_else(|| odd_message((own, &ours), (peer, theirs), &describe))
         });

@@ -64,13 +64,11 @@ pub(super) struct Entry {
 }
 
 /// Stands for all of a rank's collectives up to one.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct Digest {
     pub(super) number: u64,
     pub(super) hash: u64,
     pub(super) is_exact: bool,
-    /// That one, in words, in case the rank has gone before it can be asked.
-    pub(super) call: String,
 }
 
 /// A rank's recent collectives, and its messages with one peer, each with its number.
@@ -170,7 +168,6 @@ impl Calls {
                 number: entry.number,
                 hash: entry.hash,
                 is_exact: self.is_exact(),
-                call: entry.to_string(),
             })
     }
 }
@@ -215,9 +212,13 @@ impl Journal {
         self.groups
     }
 
-    pub(super) fn testify(&self, peer: Rank) -> Testimony {
+    /// Of at most the `last` so many calls.
+    pub(super) fn testify(&self, peer: Rank, last: usize) -> Testimony {
         let mut testimony = Testimony::default();
-        for entry in &self.entries {
+        for entry in self
+            .entries
+            .range(self.entries.len().saturating_sub(last)..)
+        {
             let (
                 number,
                 Shape {

@@ -45,7 +45,7 @@ impl Diagnosis {
         match remark {
             Remark::Digest(digest) => self.dispute.hear_digest(rank, digest),
             Remark::Summons => {
-                let testimony = condition.calls.journal().testify(rank);
+                let testimony = condition.calls.journal().testify(rank, usize::MAX);
                 self.remarks.push((rank, Remark::Testimony(testimony)));
             }
             Remark::Testimony(testimony) => self.dispute.hear_testimony(rank, testimony),

@@ -3,14 +3,17 @@
 //! `ANYCCL_TEST_DEVICES=cuda,cpu` deals those devices out to the ranks of every test that can use
 //! them; `ANYCCL_PLUGIN_PATH` must then lead to the plugins.
 
+mod addresses;
 mod arguments;
 mod case;
 mod cluster;
 mod collectives;
+mod diagnosis;
 mod failures;
 mod graphs;
 mod groups;
 mod numbers;
+mod recovery;
 mod stand_in;
 mod start_up;
 mod vendor;

@@ -18,9 +18,12 @@ fn run(devices: &str, executor: &str, tests: &[&str]) {
     assert_tests_pass(&mut program, tests.len());
 }
 
-const ON_EITHER_EXECUTOR: [&str; 5] = [
+const ON_EITHER_EXECUTOR: [&str; 8] = [
     "collectives::any_rank_count_over_shared_memory",
     "collectives::any_rank_count_over_tcp",
+    "diagnosis::every_rank_is_shown_both_calls_and_the_odd_rank",
+    "diagnosis::ranks_that_wait_in_a_cycle_get_an_error_that_shows_it",
+    "recovery::survivors_revoke_a_stuck_call_shrink_and_grow_again",
     "failures::abort_from_another_thread_frees_a_waiting_call_and_fails_the_late_peer",
     "failures::ranks_that_disagree_get_an_error_and_no_data",
     "numbers::a_scalar_on_the_device_is_read_when_the_call_runs",

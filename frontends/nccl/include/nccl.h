@@ -92,6 +92,9 @@ typedef struct {
 #define NCCL_CONFIG_UNDEF_PTR NULL
 #define NCCL_UNDEF_FLOAT -1.0f
 #define NCCL_SPLIT_NOCOLOR -1
+#define NCCL_SHRINK_DEFAULT 0
+#define NCCL_SHRINK_ABORT 1
+#define NCCL_REVOKE_DEFAULT 0
 #define NCCL_CTA_POLICY_DEFAULT 0
 #define NCCL_CTA_POLICY_EFFICIENCY 1
 #define NCCL_CTA_POLICY_ZERO 2
@@ -131,6 +134,16 @@ ANYCCL_CALL(ncclCommInitAll, (ncclComm_t* comm, int ndev, const int* devlist));
 /* Every rank calls this. Those of one color form a communicator, in the order of their keys. */
 ANYCCL_CALL(ncclCommSplit, (ncclComm_t comm, int color, int key, ncclComm_t* newcomm,
                             ncclConfig_t* config));
+/* Ends the rank's work, and keeps the communicator to split, shrink or destroy. */
+ANYCCL_CALL(ncclCommRevoke, (ncclComm_t comm, int revokeFlags));
+/* Every rank but the excluded calls this, also after a failure. NCCL_SHRINK_ABORT revokes first. */
+ANYCCL_CALL(ncclCommShrink, (ncclComm_t comm, int* excludeRanksList, int excludeRanksCount,
+                             ncclComm_t* newcomm, ncclConfig_t* config, int shrinkFlags));
+/* One rank makes the id for a grow, hands it to the new ranks, and passes it itself. */
+ANYCCL_CALL(ncclCommGetUniqueId, (ncclComm_t comm, ncclUniqueId* uniqueId));
+/* Old ranks pass comm and rank -1, and keep their numbers. New ones pass NULL, id and rank. */
+ANYCCL_CALL(ncclCommGrow, (ncclComm_t comm, int nRanks, const ncclUniqueId* uniqueId, int rank,
+                           ncclComm_t* newcomm, ncclConfig_t* config));
 /* Waits until the rank's work is done and sent, and takes no more. */
 ANYCCL_CALL(ncclCommFinalize, (ncclComm_t comm));
 /* Finalizes if need be, and frees. */
@@ -317,6 +330,21 @@ ANYCCL_CALL(ncclGroupStart, (void));
 ANYCCL_CALL(ncclGroupEnd, (void));
 /* Ends the group without running its calls, and predicts how long they would have taken. */
 ANYCCL_CALL(ncclGroupSimulateEnd, (ncclSimInfo_t* simInfo));
+
+typedef enum { NCCL_ENCRYPTION_MODE_NONE = 0, NCCL_ENCRYPTION_MODE_PSK = 1 } ncclEncryptionMode_t;
+
+typedef struct ncclEncryptionConfig_v23200 {
+  size_t size;
+  unsigned int magic, version;
+  int mode;
+  const char* psk; /* Text that all ranks share. It is copied. */
+} ncclEncryptionConfig_t;
+
+#define NCCL_ENCRYPTION_CONFIG_INITIALIZER \
+  {sizeof(ncclEncryptionConfig_t), 0xcafebeef, NCCL_VERSION_CODE, NCCL_ENCRYPTION_MODE_NONE, NULL}
+
+/* Encrypts the control and TCP traffic of the ids and communicators that are made from now on. */
+ANYCCL_CALL(ncclSetEncryption, (const ncclEncryptionConfig_t* config));
 
 #ifdef __cplusplus
 }

@@ -34,6 +34,8 @@ pub struct Comm {
     pub handle: Handle,
     pub blocking: bool,
     pub operators: Operators,
+    /// The process that made it.
+    pub process: u32,
     /// Never held across anything that waits.
     state: Mutex<State>,
     job_ended: Condvar,
@@ -59,6 +61,7 @@ impl Comm {
             handle,
             blocking,
             operators: Operators::default(),
+            process: std::process::id(),
             state: Mutex::default(),
             job_ended: Condvar::new(),
         });
@@ -69,6 +72,9 @@ impl Comm {
     /// The core's communicator, if it can take new work.
     pub fn ready(&self) -> Result<Communicator> {
         let state = self.state.lock();
+        if state.revoked {
+            return Err(invalid_usage("the communicator has been revoked"));
+        }
         state.check()?;
         if state.in_background() {
             return Err(invalid_usage(NOT_READY));
@@ -77,6 +83,25 @@ impl Comm {
             return Err(invalid_usage("the communicator has been finalized"));
         }
         state.core.clone().ok_or_else(|| invalid_usage(NOT_READY))
+    }
+
+    /// The core's communicator, even if it has failed or is at work.
+    pub fn remains(&self) -> Result<Communicator> {
+        self.query(Communicator::clone)
+    }
+
+    pub fn is_revoked(&self) -> bool {
+        self.state.lock().revoked
+    }
+
+    /// Ends all work, and keeps the core's communicator to make others from.
+    pub fn revoke(&self) -> Result<Communicator> {
+        let core = self.remains()?;
+        if !std::mem::replace(&mut self.state.lock().revoked, true) {
+            core.revoke();
+            self.end_jobs();
+        }
+        Ok(core)
     }
 
     /// Asks the core's communicator something that it can answer at once.
@@ -95,6 +120,10 @@ impl Comm {
         // Until a job has ended, it may still use the caller's buffers, even if it has failed.
         if state.in_background() {
             return Ok(true);
+        }
+        // The caller has ended the work itself, and waits only for that to take effect.
+        if state.revoked {
+            return Ok(false);
         }
         state.check()?;
         match &state.core {
@@ -124,7 +153,7 @@ impl Comm {
     pub fn begin(&self, job: &Arc<Job>) {
         let mut state = self.state.lock();
         // An abort that came earlier could not see the job.
-        if state.failure.is_some() {
+        if state.aborted {
             job.cancel.cancel();
         }
         state.jobs.push(job.clone());
@@ -147,11 +176,7 @@ impl Comm {
     pub fn abort(&self) {
         LIVE.write().remove(&self.handle);
         self.interrupt();
-        let jobs = self.state.lock().jobs.clone();
-        for job in jobs {
-            job.cancel.cancel();
-            job.callers.iter().for_each(|caller| caller.interrupt());
-        }
+        self.end_jobs();
     }
 
     /// Lets the work that was enqueued finish, and frees the communicator. The handle stays valid
@@ -175,9 +200,26 @@ impl Comm {
     fn interrupt(&self) {
         let error = Error::new(ErrorKind::Aborted, "the communicator was aborted");
         self.fail(&error);
-        let core = self.state.lock().core.clone();
+        let core = {
+            let mut state = self.state.lock();
+            state.aborted = true;
+            state.core.clone()
+        };
         if let Some(core) = core {
             core.abort();
+        }
+    }
+
+    /// A job's calls are launched together, so its other communicators lose theirs too.
+    fn end_jobs(&self) {
+        let jobs = self.state.lock().jobs.clone();
+        for job in jobs {
+            job.cancel.cancel();
+            let others = job
+                .callers
+                .iter()
+                .filter(|caller| caller.handle != self.handle);
+            others.for_each(|caller| caller.interrupt());
         }
     }
 
@@ -199,6 +241,8 @@ struct State {
     failure: Option<Error>,
     jobs: Vec<Arc<Job>>,
     finalized: bool,
+    revoked: bool,
+    aborted: bool,
 }
 
 impl State {

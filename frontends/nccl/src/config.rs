@@ -139,6 +139,20 @@ impl CallConfig {
     }
 }
 
+/// `ncclEncryptionConfig_t`.
+#[repr(C)]
+#[derive(Default)]
+pub struct Encryption {
+    header: Header,
+    pub mode: c_int,
+    pub key: usize,
+}
+
+// SAFETY: integers after a header.
+unsafe impl Layout for Encryption {
+    const INITIALIZER: &str = "NCCL_ENCRYPTION_CONFIG_INITIALIZER";
+}
+
 /// `ncclSimInfo_t`.
 #[repr(C)]
 #[derive(Default)]

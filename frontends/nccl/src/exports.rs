@@ -9,10 +9,10 @@ use anyccl::{Result, Stream};
 use crate::argument::{Address, Id, In, Out};
 use crate::collective::{Blocks, Config, Request};
 use crate::comm::Handle;
-use crate::config::{Properties, Simulation, Versioned};
+use crate::config::{Encryption, Properties, Simulation, Versioned};
 use crate::query::Team;
 use crate::status::{self, Code};
-use crate::{group, life, memory, query};
+use crate::{group, life, memory, query, regroup, runtime};
 
 /// The release of NCCL whose interface this is: 2.32.3.
 const VERSION: c_int = 23203;
@@ -88,7 +88,16 @@ calls! {
     ncclCommInitAll(out: Out<Handle>, count: c_int, devices: In<c_int>)
         => life::init_all(&out, count, devices);
     ncclCommSplit(comm: Handle, color: c_int, key: c_int, out: Out<Handle>, config: life::Config)
-        => life::split(comm, color, key, &out, &config);
+        => regroup::split(comm, color, key, &out, &config);
+    ncclCommRevoke(comm: Handle, flags: c_int) => regroup::revoke(comm, flags);
+    ncclCommShrink(comm: Handle, excluded: In<c_int>, count: c_int, out: Out<Handle>,
+        config: life::Config, flags: c_int)
+        => regroup::shrink(comm, (excluded, count), &out, &config, flags);
+    ncclCommGetUniqueId(comm: Handle, out: Out<Id>) => regroup::id_for_growth(comm, &out);
+    ncclCommGrow(comm: Handle, size: c_int, id: In<Id>, rank: c_int, out: Out<Handle>,
+        config: life::Config)
+        => regroup::grow(comm, (size, rank), id, &out, &config);
+    ncclSetEncryption(config: Versioned<Encryption>) => runtime::set_encryption(&config);
     ncclCommFinalize(comm: Handle) => life::finalize(comm);
     ncclCommDestroy(comm: Handle) => life::destroy(comm);
     ncclCommAbort(comm: Handle) => life::abort(comm);
@@ -180,11 +189,8 @@ twins!(ncclTeamRankToWorld(comm: Handle, team: Team, rank: c_int) -> c_int {
     value_of("ncclTeamRankToWorld", || query::rank_in_world(comm, &team, rank)).unwrap_or(-1)
 });
 
-unsupported!("changing a communicator's ranks; abort it and make a new one";
-    ncclCommShrink, ncclCommGrow, ncclCommGetUniqueId, ncclCommRevoke);
 unsupported!("suspending a communicator; destroy it and make a new one";
     ncclCommSuspend, ncclCommResume);
-unsupported!("encryption"; ncclSetEncryption);
 unsupported!("one-sided calls; use ncclSend and ncclRecv";
     ncclPutSignal, ncclSignal, ncclWaitSignal, ncclWinGetUserPtr);
 unsupported!("NCCL's device-side interface";

@@ -16,16 +16,8 @@ mod life;
 mod memory;
 mod operator;
 mod query;
+mod regroup;
+mod runtime;
 mod status;
 
-use std::sync::OnceLock;
-
-use anyccl::{Result, Runtime};
-
-/// NCCL's interface has no place for a context, so the process has one. It is made on first use,
-/// because programs set `NCCL_*` variables after they have loaded the library.
-fn runtime() -> Result<&'static Runtime> {
-    static RUNTIME: OnceLock<Result<Runtime>> = OnceLock::new();
-    let runtime = RUNTIME.get_or_init(Runtime::from_env);
-    runtime.as_ref().map_err(Clone::clone)
-}
+use runtime::runtime;

@@ -38,7 +38,7 @@ pub fn init_rank(
         let id = UniqueId::from_bytes(&id()?.0)?;
         // The current device belongs to this thread, and the join may run on another.
         let device = runtime()?.default_device()?;
-        out.set("comm", add_join(batch, device, id, rank, size, blocking))
+        out.set("comm", add_join(batch, device, id, (rank, size), blocking)?)
     })
 }
 
@@ -56,42 +56,11 @@ pub fn init_all(out: &Out<Handle>, count: c_int, ordinals: In<c_int>) -> Result<
         let devices = listed_devices(size, ordinals)?;
         let id = runtime()?.unique_id()?;
         for (rank, device) in (0..size).zip(devices) {
-            let handle = add_join(batch, device, id, Rank(rank), size, true);
+            let handle = add_join(batch, device, id, (Rank(rank), size), true)?;
             // SAFETY: the array has a place for each rank.
             unsafe { out.at(rank as usize) }.set("comm", handle)?;
         }
         Ok(())
-    })
-}
-
-pub fn split(
-    parent: Handle,
-    color: c_int,
-    key: c_int,
-    out: &Out<Handle>,
-    config: &Config,
-) -> Result<Code> {
-    const NO_COLOR: c_int = -1;
-    group::submit(|batch| {
-        out.set("newcomm", Handle::NULL)?;
-        let comm = parent.find()?;
-        let core = comm.ready()?;
-        let blocking = config.blocking()?.unwrap_or(comm.blocking);
-        // Like NCCL, take any other negative number as a color.
-        let color = (color != NO_COLOR).then_some(color.cast_unsigned());
-        let child = color.map(|_| Comm::register(blocking));
-        let handle = child.as_ref().map_or(Handle::NULL, |child| child.handle);
-        batch.add_task(Task {
-            comm,
-            makes: child.clone(),
-            run: Box::new(
-                move |cancel| match (core.split(color, key, cancel)?, child) {
-                    (Some(core), Some(child)) => child.settle(core),
-                    _ => Ok(()),
-                },
-            ),
-        });
-        out.set("newcomm", handle)
     })
 }
 
@@ -122,28 +91,32 @@ fn end(handle: Handle, add: impl FnOnce(&mut Batch, Arc<Comm>) -> Result<()>) ->
     if handle == Handle::NULL {
         return Ok(Code::SUCCESS);
     }
-    group::submit(|batch| add(batch, handle.find()?))
+    group::submit(|batch| match handle.find()? {
+        // A forked child's exit handlers must not end its parent's communicators.
+        comm if comm.process != std::process::id() => Ok(()),
+        comm => add(batch, comm),
+    })
 }
 
 fn add_join(
     batch: &mut Batch,
     device: Device,
     id: UniqueId,
-    rank: Rank,
-    size: u32,
+    (rank, size): (Rank, u32),
     blocking: bool,
-) -> Handle {
+) -> Result<Handle> {
+    let runtime = runtime()?;
     let comm = Comm::register(blocking);
     let handle = comm.handle;
     batch.add_task(Task {
         comm: comm.clone(),
         makes: Some(comm.clone()),
         run: Box::new(move |cancel| {
-            let core = Communicator::join_cancellable(runtime()?, &device, &id, rank, size, cancel);
+            let core = Communicator::join_cancellable(&runtime, &device, &id, rank, size, cancel);
             comm.settle(core?)
         }),
     });
-    handle
+    Ok(handle)
 }
 
 fn listed_devices(count: u32, ordinals: In<c_int>) -> Result<Vec<Device>> {

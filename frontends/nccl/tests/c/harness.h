@@ -54,6 +54,12 @@ void check_abort_of_call(Seat seat);
 void check_abort_of_split(Seat seat);
 void check_abort_of_init(void);
 void check_peer_exit(Seat seat);
+void check_shrink_after_death(Seat seat);
+void check_revoke(Seat seat);
+void check_grow(Seat seat);
+void check_mismatch(Seat seat);
+void check_encryption(Seat seat);
+void check_forks(Seat seat);
 void check_bad_arguments(void);
 void check_queries(Seat seat);
 

@@ -25,12 +25,7 @@ fn every_collective_is_right_for_a_lone_rank() {
 
 #[test]
 fn every_collective_is_right_over_tcp() {
-    let arguments = ["collectives", "processes", "2"];
-    succeed(
-        program(ranks())
-            .args(arguments)
-            .env("ANYCCL_TRANSPORTS", "tcp"),
-    );
+    scenario_over("tcp", &["collectives", "processes", "2"]);
 }
 
 #[test]
@@ -82,6 +77,47 @@ fn abort_ends_an_init() {
 #[test]
 fn a_peer_that_exits_gives_an_error_that_names_it() {
     scenario(&["peer-exit", "processes", "2"]);
+}
+
+#[test]
+fn the_survivors_of_a_death_shrink_and_go_on() {
+    scenario(&["shrink", "processes", "4"]);
+}
+
+#[test]
+fn revoke_ends_a_call_and_leaves_the_communicator_able_to_split() {
+    scenario(&["revoke", "processes", "2"]);
+}
+
+#[test]
+fn a_communicator_shrinks_and_grows_again() {
+    scenario(&["grow", "processes", "4"]);
+}
+
+#[test]
+fn the_last_error_shows_both_calls_of_ranks_that_disagree() {
+    scenario(&["mismatch", "processes", "3"]);
+}
+
+#[test]
+fn ranks_join_only_with_the_same_key() {
+    scenario_over("tcp", &["encryption", "processes", "2"]);
+}
+
+#[test]
+fn forked_children_neither_harm_their_parent_nor_mask_its_death() {
+    for transport in ["shm", "tcp"] {
+        scenario_over(transport, &["forks", "processes", "2"]);
+    }
+}
+
+#[test]
+fn the_example_loses_a_rank_and_finishes_its_training() {
+    let example = compile("lose", &["../../examples/lose_a_rank.c", "-lnccl"]);
+    let output = succeed(&mut program(&example));
+    let count = |words| output.lines().filter(|line| line.contains(words)).count();
+    assert_eq!(count("rank 2 on host"), 3, "{output}");
+    assert_eq!(count("among 3 ranks with y = 3.000x -1.000"), 3, "{output}");
 }
 
 #[test]
@@ -141,4 +177,12 @@ fn the_example_prints_the_sum_on_every_rank() {
 
 fn scenario(arguments: &[&str]) {
     succeed(program(ranks()).args(arguments));
+}
+
+fn scenario_over(transport: &str, arguments: &[&str]) {
+    succeed(
+        program(ranks())
+            .args(arguments)
+            .env("ANYCCL_TRANSPORTS", transport),
+    );
 }

@@ -34,6 +34,7 @@ pub fn ranks() -> &'static Path {
             "tests/c/collectives.c",
             "tests/c/failures.c",
             "tests/c/groups.c",
+            "tests/c/recovery.c",
             "-lnccl",
         ];
         compile("ranks", &arguments)
