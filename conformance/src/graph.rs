@@ -45,12 +45,21 @@ macro_rules! call {
 
 /// The runtime that an open device of the plugin has loaded.
 pub fn runtime(plugin: &str) -> Library {
-    let known = RUNTIMES.iter().find(|(name, _)| *name == plugin);
+    find(plugin).expect("a GPU runtime")
+}
+
+/// The plugin whose runtime is loaded. HIP comes first, since it can run on top of CUDA.
+pub fn loaded_runtime() -> Option<&'static str> {
+    ["hip", "cuda"]
+        .into_iter()
+        .find(|name| find(name).is_some())
+}
+
+fn find(plugin: &str) -> Option<Library> {
+    let (_, names) = RUNTIMES.iter().find(|(name, _)| *name == plugin)?;
     // SAFETY: no initialiser runs, since nothing is loaded.
     let open = |name| unsafe { Library::open(Some(name), RTLD_LAZY | libc::RTLD_NOLOAD) }.ok();
-    known
-        .and_then(|(_, names)| names.iter().find_map(open))
-        .expect("a GPU runtime")
+    names.iter().find_map(open)
 }
 
 impl Graph {

@@ -1,7 +1,6 @@
-//! The checks that every plugin must pass, and the arithmetic that they compare with.
+//! The arithmetic that results are compared with, and stand-ins for tests. The rules that every
+//! plugin must keep are in `anyccl-suite`.
 
-pub mod device;
-pub mod file;
 pub mod graph;
 pub mod hip;
 pub mod reference;

@@ -1,6 +1,7 @@
 //! The `anyccl` command.
 
 mod bench;
+mod conform;
 mod doctor;
 mod info;
 mod names;
@@ -28,6 +29,8 @@ enum Command {
     Bench(Box<bench::Arguments>),
     /// Check drivers, limits and every pair of ranks, and name what is slow or wrong
     Doctor(doctor::Arguments),
+    /// Check a plugin against the rules that every plugin must keep
+    Conform(Box<anyccl_suite::Options>),
     /// Show the plugins, devices, ports and settings
     Info(info::Arguments),
     /// Explain which algorithm a cluster would use, and how long it would take
@@ -40,6 +43,7 @@ fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Bench(arguments) => bench::main(&arguments),
         Command::Doctor(arguments) => doctor::main(&arguments),
+        Command::Conform(options) => return conform::main(&options),
         Command::Info(arguments) => info::main(&arguments),
         Command::Plan(arguments) => plan::main(&arguments),
         Command::Run(arguments) => run::main(&arguments),

@@ -2,13 +2,13 @@
 
 use std::ptr::null_mut;
 
-use anyccl_conformance::device::take_turn;
 use anyccl_cuda::Cuda;
 use anyccl_plugin_api::Device;
 use anyccl_plugin_api::abi::Stream;
+use anyccl_suite::device::take_turn;
+use anyccl_suite::fused::{Arena, pattern};
 use cudarc::driver::sys::{self, CUmemAttach_flags};
 
-use crate::fused::work::{Arena, pattern};
 use crate::open;
 
 #[test]

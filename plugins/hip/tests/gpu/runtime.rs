@@ -1,11 +1,12 @@
 //! Living with HIP's own ways.
 
-use anyccl_conformance::device::take_turn;
 use anyccl_conformance::graph::{Graph, Mode, runtime};
 use anyccl_plugin_api::abi::{Flag, MemoryKind};
 use anyccl_plugin_api::{Device, Ipc};
+use anyccl_suite::device::take_turn;
+use anyccl_suite::eventually;
+use anyccl_suite::fused::{Arena, pattern};
 
-use crate::fused::work::{Arena, eventually, pattern};
 use crate::{Gpu, PLUGIN, open, open_number};
 
 #[test]

@@ -1,19 +1,20 @@
 //! A plugin file as a [`Device`], so that the checks reach it only through its exported tables.
 
-use std::ffi::{CStr, CString, c_char, c_void};
-use std::mem::MaybeUninit;
+use std::ffi::c_void;
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::path::Path;
 use std::sync::OnceLock;
 
 use anyccl_plugin_api::abi::*;
-use anyccl_plugin_api::{Device, DmaBuf, Error, Fused, Graphs, Host, Ipc, Result};
-use libloading::Library;
+use anyccl_plugin_api::{Device, DmaBuf, Fused, Graphs, Host, Ipc, Result};
 
-static PLUGIN: OnceLock<&Plugin> = OnceLock::new();
+use crate::child::calling;
+use crate::plugin::{Loaded, subject, table, with_host};
 
-/// A device of the file that [`load`](Self::load) has loaded. Its methods panic if the file lacks
-/// their table.
+static PLUGIN: OnceLock<&Loaded> = OnceLock::new();
+
+/// A device of the plugin under test, or of the file that [`load`](Self::load) has loaded. Its
+/// methods panic if the file lacks their table.
 pub struct PluginFile(*mut c_void);
 
 // SAFETY: the ABI lets any thread call any function of a device, several at once.
@@ -29,7 +30,7 @@ macro_rules! forward {
         #[allow(unused_parens, reason = "they are the unit type where there is no value")]
         $($safety)? fn $name(&self, $($argument: $type),*) -> Result<($($value)?)> {
             // SAFETY: the context is open, and the method's contract is the function's.
-            get(|_out: *mut ($($value)?)| unsafe {
+            get(stringify!($name), |_out: *mut ($($value)?)| unsafe {
                 ($table.$name)(self.0, $($argument,)* $(_out as *mut $value)?)
             })
         }
@@ -37,73 +38,55 @@ macro_rules! forward {
 }
 
 impl PluginFile {
-    /// Loads the plugin of that name, for good. Only a process's first call counts.
-    pub fn load(name: &str, path: &Path) {
-        type Entry = unsafe extern "C" fn(u32) -> *const Plugin;
-        // SAFETY: the ABI fixes the entry's type, and its tables are static.
-        PLUGIN.get_or_init(|| unsafe {
-            let library = Box::leak(Box::new(Library::new(path).unwrap()));
-            let entry = library.get::<Entry>(format!("anyccl_plugin_{name}").as_bytes());
-            entry.unwrap()(ABI_LEVEL)
-                .as_ref()
-                .expect("a plugin of this level")
-        });
+    /// Loads the plugin for good. Only a process's first call counts.
+    pub fn load(file: &Path) {
+        PLUGIN.get_or_init(|| Box::leak(Box::new(Loaded::new(file))));
+    }
+
+    pub(super) fn context(&self) -> *mut c_void {
+        self.0
     }
 }
 
 impl Device for PluginFile {
     fn count() -> Result<u32> {
         // SAFETY: `out` is writable.
-        get(|out| unsafe { (device().count)(out) })
+        get("count", |out| unsafe { (device().count)(out) })
     }
 
     fn current() -> Option<u32> {
         // SAFETY: `out` is writable.
-        get(|out| unsafe { (device().current)(out) })
+        get("current", |out| unsafe { (device().current)(out) })
             .unwrap()
             .try_into()
             .ok()
     }
 
     fn open(host: &Host, ordinal: u32) -> Result<Self> {
-        unsafe extern "C" fn log(_level: u32, message: *const c_char) {
-            // SAFETY: the ABI promises terminated text.
-            eprintln!("{}", unsafe { CStr::from_ptr(message) }.to_string_lossy());
-        }
-        let texts = host
-            .settings()
-            .map(|pair| <[_; 2]>::from(pair).map(|text| CString::new(text).unwrap()));
-        let texts: Vec<_> = texts.collect();
-        let setting = |[name, value]: &[CString; 2]| Setting {
-            name: name.as_ptr(),
-            value: value.as_ptr(),
-        };
-        let settings: Vec<_> = texts.iter().map(setting).collect();
-        let host = HostTable {
-            log,
-            settings: settings.as_ptr(),
-            setting_count: settings.len(),
-        };
         // SAFETY: the table outlives the call, and `out` is writable.
-        get(|out| unsafe { (device().open)(&host, ordinal, out) }).map(Self)
+        let open = |host: &_| get("open", |out| unsafe { (device().open)(host, ordinal, out) });
+        with_host(host, open).map(Self)
     }
 
     unsafe fn event_query(&self, event: Event) -> Result<bool> {
         // SAFETY: the caller's promise.
-        match unsafe { (device().event_query)(self.0, event) } {
-            STATUS_WOULD_BLOCK => Ok(false),
-            status => check(status).map(|()| true),
-        }
+        plugin().poll("event_query", || unsafe {
+            (device().event_query)(self.0, event)
+        })
     }
 
     unsafe fn write_flags(&self, stream: Stream, flags: &[Flag]) -> Result<()> {
         // SAFETY: the caller's promise.
-        check(unsafe { (device().write_flags)(self.0, stream, flags.as_ptr(), flags.len()) })
+        get("write_flags", |_| unsafe {
+            (device().write_flags)(self.0, stream, flags.as_ptr(), flags.len())
+        })
     }
 
     unsafe fn wait_flags(&self, stream: Stream, flags: &[Flag]) -> Result<()> {
         // SAFETY: the caller's promise.
-        check(unsafe { (device().wait_flags)(self.0, stream, flags.as_ptr(), flags.len()) })
+        get("wait_flags", |_| unsafe {
+            (device().wait_flags)(self.0, stream, flags.as_ptr(), flags.len())
+        })
     }
 
     forward! {
@@ -136,14 +119,18 @@ impl Fused for PluginFile {
 impl Ipc for PluginFile {
     fn reaches(&self, id: &Text) -> Result<bool> {
         // SAFETY: `out` is writable.
-        get(|out| unsafe { (table(device().ipc).reaches)(self.0, id, out) }).map(|yes| yes == 1)
+        get("reaches", |out| unsafe {
+            (table(device().ipc).reaches)(self.0, id, out)
+        })
+        .map(|yes| yes == 1)
     }
 
     fn share(&self, bytes: u64) -> Result<(u64, IpcHandle)> {
         let mut address = 0;
         // SAFETY: the pointers are writable.
-        let handle =
-            get(|out| unsafe { (table(device().ipc).share)(self.0, bytes, &mut address, out) })?;
+        let handle = get("share", |out| unsafe {
+            (table(device().ipc).share)(self.0, bytes, &mut address, out)
+        })?;
         Ok((address, handle))
     }
 
@@ -159,7 +146,9 @@ impl DmaBuf for PluginFile {
         let (export, mut offset) = (table(device().dma_buf).export_range, 0);
         // SAFETY: the pointers are writable, and the descriptor is ours to close.
         unsafe {
-            let descriptor = get(|out| export(self.0, address, bytes, out, &mut offset))?;
+            let descriptor = get("export_range", |out| {
+                export(self.0, address, bytes, out, &mut offset)
+            })?;
             Ok((OwnedFd::from_raw_fd(descriptor), offset))
         }
     }
@@ -178,35 +167,19 @@ impl Graphs for PluginFile {
 impl Drop for PluginFile {
     fn drop(&mut self) {
         // SAFETY: the context is open, and is not used again.
-        unsafe { (device().close)(self.0) }
+        calling("close", || unsafe { (device().close)(self.0) });
     }
 }
 
-fn plugin() -> &'static Plugin {
-    PLUGIN.get().expect("a loaded plugin file")
+/// The plugin under test, unless another has been chosen.
+fn plugin() -> &'static Loaded {
+    PLUGIN.get_or_init(subject)
 }
 
-fn device() -> &'static DeviceTable {
-    table(plugin().device)
+pub(crate) fn device() -> &'static DeviceTable {
+    table(plugin().root.device)
 }
 
-fn table<T>(pointer: *const T) -> &'static T {
-    // SAFETY: the ABI promises null or a static table.
-    unsafe { pointer.as_ref() }.expect("a table that the plugin lacks")
-}
-
-fn check(status: Status) -> Result<()> {
-    if status == STATUS_OK {
-        return Ok(());
-    }
-    // SAFETY: the ABI promises terminated text after a failure.
-    let message = unsafe { CStr::from_ptr((plugin().last_error)()) };
-    Err(Error::new(status, message.to_string_lossy()))
-}
-
-fn get<T>(call: impl FnOnce(*mut T) -> Status) -> Result<T> {
-    let mut value = MaybeUninit::uninit();
-    check(call(value.as_mut_ptr()))?;
-    // SAFETY: a call that succeeds has stored its value.
-    Ok(unsafe { value.assume_init() })
+fn get<T>(name: &'static str, call: impl FnOnce(*mut T) -> Status) -> Result<T> {
+    plugin().get(name, call)
 }

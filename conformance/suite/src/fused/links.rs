@@ -2,19 +2,35 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 
-use anyccl_plugin_api::Fused;
 use anyccl_plugin_api::abi::{
     DataType, Health, LINK_SLOTS, MAX_OPERANDS, MemoryKind, OPERAND_SCALED, OPERAND_WIDE, Operand,
     complement, tag,
 };
+use anyccl_plugin_api::{Device, Fused};
 
-use super::work::{Arena, SIGNATURE, Work, eventually, local, pattern, sum};
+use super::work::{Arena, SIGNATURE, Visible, Work, local, pattern, sum};
+use crate::device::PluginFile;
+use crate::rule::rules;
+use crate::wait::eventually;
+
+rules! { Fused;
+    1 Arena(two_ranks_sum_any_length_and_alignment) "Two submissions sum through links in host or device memory, and each launch starts where the last one stopped.";
+    2 Arena(a_producer_keeps_the_protocol) "A producer waits for a free slot, and writes payload, tag, complement, stamp and `posted`.";
+    3 Arena(a_consumer_keeps_the_protocol) "A consumer waits for a stamp and frees its slot, with positions of more than 32 bits.";
+    4 Arena(a_step_joins_eight_links_to_eight) "One step joins eight links to eight.";
+    5 Arena(a_waiting_lane_holds_up_no_other) "A lane that waits holds up no other, however many there are.";
+    6 Arena(steps_see_what_earlier_ones_wrote) "Each step sees what the earlier ones of its lane wrote.";
+    7 Arena(a_reused_slot_is_read_afresh) "A slot that is used again is read afresh.";
+    8 Arena(long_steps_start_at_any_byte) "Long steps start at any byte, and stay in bounds.";
+    9 Arena(long_sums_scale_their_sources) "Long sums scale their sources.";
+    10 Arena(a_wide_link_carries_unrounded_sums) "A wide link carries sums that are not rounded.";
+}
 
 /// More than a ring holds, and no multiple of it.
 const ROUNDS: usize = 2 * LINK_SLOTS + 1;
 
 /// The links live through all the launches, so each must start where the last one stopped.
-pub fn two_ranks_sum_any_length_and_alignment(arena: &Arena<impl Fused>) {
+fn two_ranks_sum_any_length_and_alignment(arena: &Arena<PluginFile>) {
     let health = arena.health();
     for kind in [MemoryKind::Host, MemoryKind::Device] {
         let links = [(); 2].map(|()| arena.link(kind, 64 << 10));
@@ -34,7 +50,7 @@ pub fn two_ranks_sum_any_length_and_alignment(arena: &Arena<impl Fused>) {
                 }
                 work
             });
-            arena.run(health, &works.each_ref(), || ());
+            arena.run(&works.each_ref(), || ());
             for buffer in buffers {
                 let right = arena.read(buffer, total) == sum(&inputs[0], &inputs[1]);
                 assert!(right, "{count} words at offset {offset}, through {kind:?}");
@@ -43,7 +59,7 @@ pub fn two_ranks_sum_any_length_and_alignment(arena: &Arena<impl Fused>) {
     }
 }
 
-pub fn a_producer_keeps_the_protocol(arena: &Arena<impl Fused>) {
+fn a_producer_keeps_the_protocol(arena: &Arena<PluginFile>) {
     for count in [24, 25] {
         let (health, link) = (arena.health(), arena.link(MemoryKind::Host, 128));
         let input = pattern(1, ROUNDS * count);
@@ -53,7 +69,7 @@ pub fn a_producer_keeps_the_protocol(arena: &Arena<impl Fused>) {
         work.repeat(ROUNDS);
         work.step(count, &[local(arena.buffer(&input, 0), count)], &[to]);
 
-        arena.run(health, &[&work], || {
+        arena.run(&[&work], || {
             let wants = || link.control.producer_wants.load(SeqCst);
             eventually("the full ring is reported", || {
                 wants() == LINK_SLOTS as u64 + 1
@@ -74,7 +90,7 @@ pub fn a_producer_keeps_the_protocol(arena: &Arena<impl Fused>) {
 }
 
 /// The link is old enough for its positions to need more than 32 bits.
-pub fn a_consumer_keeps_the_protocol(arena: &Arena<impl Fused>) {
+fn a_consumer_keeps_the_protocol(arena: &Arena<PluginFile>) {
     const FIRST: usize = (1 << 32) - 3;
     for count in [24, 25] {
         let (health, link) = (arena.health(), arena.link(MemoryKind::Host, 128));
@@ -89,15 +105,13 @@ pub fn a_consumer_keeps_the_protocol(arena: &Arena<impl Fused>) {
         let freed = || link.control.freed.load(SeqCst) as usize;
         link.control.freed.store(FIRST as u64, SeqCst);
         link.control.consumed.store(FIRST as u64, SeqCst);
-        arena.run(health, &[&work], || {
+        arena.run(&[&work], || {
             let wants = || link.control.consumer_wants.load(SeqCst);
             eventually("the empty ring is reported", || wants() == FIRST as u64 + 1);
             for (n, chunk) in (FIRST..).zip(input.chunks(count)) {
                 eventually("a slot is free", || freed() + LINK_SLOTS > n);
-                let slot = &link.control.slots[n % LINK_SLOTS];
                 arena.write(link.payload_of(n, 4 * count), chunk);
-                slot.tag.store(tag(SIGNATURE, 4 * count as u32), SeqCst);
-                slot.stamp.store(n as u64 + 1, SeqCst);
+                link.publish(n, tag(SIGNATURE, 4 * count as u32));
             }
         });
         assert_eq!(freed(), FIRST + ROUNDS);
@@ -105,7 +119,7 @@ pub fn a_consumer_keeps_the_protocol(arena: &Arena<impl Fused>) {
     }
 }
 
-pub fn a_step_joins_eight_links_to_eight(arena: &Arena<impl Fused>) {
+fn a_step_joins_eight_links_to_eight(arena: &Arena<PluginFile>) {
     let (health, count) = (arena.health(), 100);
     let links = || [(); MAX_OPERANDS].map(|()| arena.link(MemoryKind::Device, 512));
     let (inward, outward) = (links(), links());
@@ -131,28 +145,29 @@ pub fn a_step_joins_eight_links_to_eight(arena: &Arena<impl Fused>) {
         spokes.step(count, &[local(buffers[spoke], count)], &[to]);
         spokes.step(count, &[from], &[local(buffers[spoke], count)]);
     }
-    arena.run(health, &[&hub, &spokes], || ());
+    arena.run(&[&hub, &spokes], || ());
     for buffer in buffers {
         assert_eq!(arena.read(buffer, expected.len()), expected);
     }
 }
 
-/// The sizes put the program in the kernel's arguments, in shared memory, and in a workspace.
-pub fn a_waiting_lane_holds_up_no_other(arena: &Arena<impl Fused>) {
-    let blocks = arena.device.properties().unwrap().lanes as usize;
+/// On our own GPUs, the sizes put the program in the kernel's arguments, in shared memory, and
+/// in a workspace.
+fn a_waiting_lane_holds_up_no_other(arena: &Arena<PluginFile>) {
+    let blocks = arena.device.properties().unwrap().lanes.min(32) as usize;
     for pairs in [3, 10 * blocks, 60 * blocks + 1] {
         let health = arena.health();
         let (work, input, output) = relay(arena, health, pairs);
         let values = pattern(pairs % 1000, pairs * ROUNDS);
         arena.write(input, &values);
-        arena.run(health, &[&work], || ());
+        arena.run(&[&work], || ());
         assert_eq!(arena.read(output, values.len()), values);
     }
 }
 
 /// Work that copies `pairs * ROUNDS` words between the two addresses returned. Every consumer
 /// comes before every producer, and neither can finish alone.
-pub fn relay(arena: &Arena<impl Fused>, health: &Health, pairs: usize) -> (Work, u64, u64) {
+pub fn relay(arena: &Arena<impl Fused>, health: Visible<Health>, pairs: usize) -> (Work, u64, u64) {
     let [input, output] = [(); 2].map(|()| arena.take(MemoryKind::Device, 4 * pairs * ROUNDS));
     let links: Vec<_> = (0..pairs)
         .map(|_| arena.link(MemoryKind::Host, 128))
@@ -174,7 +189,7 @@ pub fn relay(arena: &Arena<impl Fused>, health: &Health, pairs: usize) -> (Work,
 }
 
 /// Copies onto themselves are dropped, be they a destination, a step, a loop or a whole lane.
-pub fn steps_see_what_earlier_ones_wrote(arena: &Arena<impl Fused>) {
+fn steps_see_what_earlier_ones_wrote(arena: &Arena<PluginFile>) {
     let (health, count) = (arena.health(), 5000);
     let input = pattern(3, count);
     let (own, other) = (arena.buffer(&input, 0), arena.buffer(&vec![0; count], 0));
@@ -195,7 +210,7 @@ pub fn steps_see_what_earlier_ones_wrote(arena: &Arena<impl Fused>) {
         &[whole[0], local(other + 4004, 0)],
         &[whole[0]],
     );
-    arena.run(health, &[&work], || ());
+    arena.run(&[&work], || ());
 
     let mut expected = input;
     for _ in 0..3 {
@@ -206,7 +221,7 @@ pub fn steps_see_what_earlier_ones_wrote(arena: &Arena<impl Fused>) {
 }
 
 /// Small elements are loaded word by word, which a cache could answer from the slot's last use.
-pub fn a_reused_slot_is_read_afresh(arena: &Arena<impl Fused>) {
+fn a_reused_slot_is_read_afresh(arena: &Arena<PluginFile>) {
     let (health, link, words) = (arena.health(), arena.link(MemoryKind::Host, 256), 64);
     let input = pattern(4, ROUNDS * words);
     let output = arena.buffer(&vec![0; input.len()], 0);
@@ -221,24 +236,22 @@ pub fn a_reused_slot_is_read_afresh(arena: &Arena<impl Fused>) {
         &[local(output, words)],
     );
 
-    arena.run(health, &[&work], || {
+    arena.run(&[&work], || {
         for (n, chunk) in input.chunks(words).enumerate() {
             eventually("the ring is empty", || {
                 link.control.freed.load(SeqCst) == n as u64
             });
-            let payload = link.payload_of(n, 4 * words) as *mut u32;
+            let payload = arena.on_host(link.payload_of(n, 4 * words)) as *mut u32;
             // SAFETY: the slot is free host memory.
             unsafe { payload.copy_from(chunk.as_ptr(), words) };
-            let slot = &link.control.slots[n % LINK_SLOTS];
-            slot.tag.store(tag(SIGNATURE, 4 * words as u32), SeqCst);
-            slot.stamp.store(n as u64 + 1, SeqCst);
+            link.publish(n, tag(SIGNATURE, 4 * words as u32));
         }
     });
     assert_eq!(arena.read(output, input.len()), input);
 }
 
 /// Long copies and float sums take a path of their own. Whole numbers this small add exactly.
-pub fn long_steps_start_at_any_byte(arena: &Arena<impl Fused>) {
+fn long_steps_start_at_any_byte(arena: &Arena<PluginFile>) {
     let (health, count) = (arena.health(), 2100);
     let floats = |factor| (0..count).map(move |index| ((factor * index) as f32).to_bits());
     let [ones, twos, threes] = [1, 2, 3].map(|factor| floats(factor).collect::<Vec<_>>());
@@ -253,7 +266,7 @@ pub fn long_steps_start_at_any_byte(arena: &Arena<impl Fused>) {
         work.loops[0].arithmetic.data_type = DataType::F32;
         work.step(count, &from[..1], &[local(to[0] + 4, 0)]);
         work.step(count, &from, &[local(to[1] + 4, 0)]);
-        arena.run(health, &[&work], || ());
+        arena.run(&[&work], || ());
         assert!(
             arena.read(to[0], count + 2) == guarded(&ones),
             "copy, {offset}"
@@ -266,7 +279,7 @@ pub fn long_steps_start_at_any_byte(arena: &Arena<impl Fused>) {
 }
 
 /// Each of these types has its own scaled sum on that path: here, 3 times 1, plus 2.
-pub fn long_sums_scale_their_sources(arena: &Arena<impl Fused>) {
+fn long_sums_scale_their_sources(arena: &Arena<PluginFile>) {
     let (health, words) = (arena.health(), 1100);
     for (data_type, [one, two, five]) in [
         (DataType::F32, [1f32, 2.0, 5.0].map(f32::to_bits)),
@@ -285,7 +298,7 @@ pub fn long_sums_scale_their_sources(arena: &Arena<impl Fused>) {
             work.loops[0].arithmetic.scale = 3f32.to_bits().into();
             let to = filled(0);
             work.step(4 * words / data_type.bytes() as usize, &from, &[to]);
-            arena.run(health, &[&work], || ());
+            arena.run(&[&work], || ());
             assert!(
                 arena.read(to.address, words) == vec![five; words],
                 "{data_type:?}"
@@ -295,7 +308,7 @@ pub fn long_sums_scale_their_sources(arena: &Arena<impl Fused>) {
 }
 
 /// In bf16, 256 + 1 + 1 is 256 if the first sum is rounded, and otherwise 258.
-pub fn a_wide_link_carries_unrounded_sums(arena: &Arena<impl Fused>) {
+fn a_wide_link_carries_unrounded_sums(arena: &Arena<PluginFile>) {
     let (health, link, words) = (arena.health(), arena.link(MemoryKind::Host, 256), 20);
     let filled = |bits| local(arena.buffer(&vec![bits; words], 0), 0);
     let (large, one) = (filled(0x4380_4380), filled(0x3f80_3f80));
@@ -307,7 +320,7 @@ pub fn a_wide_link_carries_unrounded_sums(arena: &Arena<impl Fused>) {
     work.loops[0].arithmetic.data_type = DataType::Bf16;
     work.step(2 * words, &[large, one], &[Operand { flags, ..to }]);
     work.step(2 * words, &[Operand { flags, ..from }, one], &[large]);
-    arena.run(health, &[&work], || ());
+    arena.run(&[&work], || ());
 
     assert_eq!(arena.read(large.address, words), vec![0x4381_4381; words]);
     let sent = link.control.slots[0].tag.load(SeqCst);

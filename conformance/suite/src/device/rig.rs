@@ -2,17 +2,18 @@
 
 use std::cell::RefCell;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::{Duration, Instant};
 
-use anyccl_plugin_api::Device;
 use anyccl_plugin_api::abi::{Allocation, Event, FLAG_RELEASED, Flag, MemoryKind, Stream};
+use anyccl_plugin_api::{Device, Result};
+
+use crate::wait::{A_WHILE, limit, within};
 
 /// The runtime's default stream.
-pub(super) const DEFAULT: Stream = Stream(0);
+pub(crate) const DEFAULT: Stream = Stream(0);
 
 /// Owns memory, streams and events. A check makes them all before it holds a stream, since a GPU
 /// runtime may wait for the device while it does so.
-pub(super) struct Rig<'a, D: Device> {
+pub(crate) struct Rig<'a, D: Device> {
     device: &'a D,
     allocations: RefCell<Vec<(MemoryKind, Allocation)>>,
     flags: RefCell<Vec<Word<'a>>>,
@@ -22,7 +23,7 @@ pub(super) struct Rig<'a, D: Device> {
 
 /// A word of host memory that both the host and the device reach.
 #[derive(Clone, Copy)]
-pub(super) struct Word<'a> {
+pub(crate) struct Word<'a> {
     pub host: &'a AtomicU64,
     pub address: u64,
 }
@@ -39,9 +40,13 @@ impl<'a, D: Device> Rig<'a, D> {
     }
 
     pub fn alloc(&self, kind: MemoryKind, bytes: usize) -> Allocation {
-        let allocation = self.device.alloc(kind, bytes as u64).expect("alloc");
+        self.try_alloc(kind, bytes).unwrap()
+    }
+
+    pub fn try_alloc(&self, kind: MemoryKind, bytes: usize) -> Result<Allocation> {
+        let allocation = self.device.alloc(kind, bytes as u64)?;
         self.allocations.borrow_mut().push((kind, allocation));
-        allocation
+        Ok(allocation)
     }
 
     /// A word that holds zero. It is released at the end, so that no stream stays held.
@@ -97,10 +102,6 @@ impl<D: Device> Drop for Rig<'_, D> {
         for word in self.flags.take() {
             word.set(FLAG_RELEASED);
         }
-        // A device that failed may never finish its work, so waiting could hide the failure.
-        if std::thread::panicking() {
-            return;
-        }
         let (device, streams) = (self.device, self.streams.take());
         let mut results = Vec::new();
         // SAFETY: the rig made each of these, and releases it once, after all work is done.
@@ -138,21 +139,12 @@ impl Word<'_> {
 
     /// Panics with `failure` unless the word comes to hold `value`.
     pub fn reaches(self, value: u64, failure: &str) {
-        eventually(failure, || self.get() == value);
+        assert!(within(limit(), || self.get() == value), "{failure}");
     }
 
     /// Panics with `failure` unless the word still holds `value` a while from now.
     pub fn stays(self, value: u64, failure: &str) {
-        std::thread::sleep(Duration::from_millis(20));
+        std::thread::sleep(A_WHILE);
         assert_eq!(self.get(), value, "{failure}");
-    }
-}
-
-/// Panics with `failure` unless the condition comes to hold.
-pub(super) fn eventually(failure: &str, mut condition: impl FnMut() -> bool) {
-    let deadline = Instant::now() + Duration::from_secs(30);
-    while !condition() {
-        assert!(Instant::now() < deadline, "{failure}");
-        std::thread::sleep(Duration::from_micros(100));
     }
 }

@@ -3,20 +3,22 @@
 use std::alloc::Layout;
 use std::sync::atomic::Ordering::SeqCst;
 
-use anyccl_conformance::device::take_turn;
 use anyccl_plugin_api::abi::{Flag, MemoryKind};
 use anyccl_plugin_api::{Device, Ipc};
 
-use super::OwnStream;
-use crate::fused::links::relay;
-use crate::fused::work::{Arena, Work, eventually, local, pattern};
-use crate::{Gpu, open};
+use super::links::relay;
+use super::work::{Arena, Work, local, pattern};
+use crate::device::PluginFile;
+use crate::device::{self, Rig};
+use crate::rule::rules;
+use crate::wait::eventually;
 
-#[test]
-#[ignore = "needs a GPU"]
-fn no_call_waits_for_a_lane_that_waits() {
-    let (_turn, gpu) = (take_turn(), open());
-    let arena = Arena::new(&gpu);
+rules! { Fused;
+    16 Arena(no_call_waits_for_a_lane_that_waits) "While a lane waits, other calls return and other streams run.";
+    17 Arena(queued_submissions_stay_apart) "Launches behind a wait return at once, and each keeps its own submission.";
+}
+
+fn no_call_waits_for_a_lane_that_waits(arena: &Arena<PluginFile>) {
     let (health, link) = (arena.health(), arena.link(MemoryKind::Host, 128));
     let mut work = Work::default();
     work.lane(health);
@@ -26,11 +28,11 @@ fn no_call_waits_for_a_lane_that_waits() {
 
     std::thread::scope(|scope| {
         let mut caller = None;
-        arena.run(health, &[&work], || {
+        arena.run(&[&work], || {
             eventually("the lane waits", || {
                 link.control.consumer_wants.load(SeqCst) == 1
             });
-            let caller = caller.insert(scope.spawn(|| use_everything_that_must_not_wait(&arena)));
+            let caller = caller.insert(scope.spawn(|| use_everything_that_must_not_wait(arena)));
             eventually("the calls return", || caller.is_finished());
             health.abort.store(1, SeqCst);
         });
@@ -38,19 +40,14 @@ fn no_call_waits_for_a_lane_that_waits() {
     });
 }
 
-#[test]
-#[ignore = "needs a GPU"]
-fn queued_programs_keep_their_staging_buffers() {
-    let (_turn, gpu) = (take_turn(), open());
-    let arena = Arena::new(&gpu);
+fn queued_submissions_stay_apart(arena: &Arena<PluginFile>) {
+    let (gpu, rig) = (arena.device, Rig::new(arena.device));
     let values = pattern(1, 9 * 40);
-    let relays: Vec<_> = (0..100)
-        .map(|_| relay(&arena, arena.health(), 40))
-        .collect();
-    let own = OwnStream::new(&gpu);
-    let stream = own.0;
-    let address = arena.take(MemoryKind::Host, 8);
-    // The second pass reuses the buffers of the first.
+    let relays: Vec<_> = (0..100).map(|_| relay(arena, arena.health(), 40)).collect();
+    let stream = rig.stream();
+    let gate = arena.word();
+    let address = gate.address;
+    // A plugin that stages submissions may reuse the buffers of the first pass in the second.
     for value in [1, 2] {
         for &(_, input, output) in &relays {
             arena.write(input, &values);
@@ -61,8 +58,8 @@ fn queued_programs_keep_their_staging_buffers() {
             gpu.wait_flags(stream, &[Flag { address, value }]).unwrap();
             let launched = relays
                 .iter()
-                .try_for_each(|(work, ..)| work.launch(&gpu, stream));
-            (address as *mut u64).write_volatile(value);
+                .try_for_each(|(work, ..)| work.launch(gpu, stream));
+            gate.store(value, SeqCst);
             launched.and(gpu.stream_synchronize(stream)).unwrap();
         }
         for &(_, _, output) in &relays {
@@ -72,12 +69,14 @@ fn queued_programs_keep_their_staging_buffers() {
 }
 
 /// Returns what undoes it, which may wait.
-pub fn use_everything_that_must_not_wait(arena: &Arena<Gpu>) -> impl FnOnce() + Send + use<> {
-    let gpu = open();
+pub(super) fn use_everything_that_must_not_wait(
+    arena: &Arena<PluginFile>,
+) -> impl FnOnce() + Send + use<> {
+    let gpu = device::open();
     let (stream, event) = (gpu.stream_create().unwrap(), gpu.event_create().unwrap());
     let kinds = [MemoryKind::Device, MemoryKind::Host];
     let [device, host] = kinds.map(|kind| gpu.alloc(kind, 4 << 20).unwrap());
-    let (shared, _) = gpu.share(1).unwrap();
+    let shared = (!device::tables().ipc.is_null()).then(|| gpu.share(1).unwrap().0);
     let pages = Layout::from_size_align(1 << 16, 1 << 16).unwrap();
     let (work, ..) = relay(arena, arena.health(), 1500);
     let flags = (0..300).map(|index| Flag {
@@ -107,7 +106,10 @@ pub fn use_everything_that_must_not_wait(arena: &Arena<Gpu>) -> impl FnOnce() + 
     move || unsafe {
         gpu.unmap_host(own as _).unwrap();
         std::alloc::dealloc(own as _, pages);
-        gpu.release(shared).unwrap();
+        shared
+            .into_iter()
+            .try_for_each(|address| gpu.release(address))
+            .unwrap();
         gpu.free(MemoryKind::Device, &device).unwrap();
         gpu.free(MemoryKind::Host, &host).unwrap();
     }

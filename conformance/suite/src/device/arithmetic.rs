@@ -1,12 +1,28 @@
 //! Checks of `reduce`. Each also proves that nothing but the destinations is written.
 
-use anyccl_plugin_api::Device;
 use anyccl_plugin_api::abi::{
     DataType, MAX_OPERANDS, OPERAND_SCALED, OPERAND_UNCACHED, OPERAND_WIDE, Operator,
 };
 
+use super::PluginFile;
 use super::case::{Case, Operand, Runner, Scale};
-use crate::reference::{Awkward, decode, encode};
+use crate::rule::rules;
+use anyccl_conformance::reference::{Awkward, decode, encode};
+
+rules! { Reduce;
+    1 Device(every_type_operator_and_source_count_matches_the_reference) "Every type, operator and number of sources gives the reference's bits.";
+    2 Device(wide_operands_match_the_reference) "Any operand may hold accumulators, which changes nothing unless the type is narrow.";
+    3 Device(scaled_sources_match_the_reference) "Any source may be scaled, by a value or by an element in memory, with a rounding of its own.";
+    4 Device(divisors_match_the_reference) "The result is truly divided, even by a divisor that the type cannot hold.";
+    5 Device(every_pair_of_special_values_matches_the_reference) "Zeros, subnormals, extremes, infinities and NaNs meet each other in both orders.";
+    6 Device(every_narrow_value_widens_exactly) "Every bit pattern of every narrow float becomes the right `f32`.";
+    7 Device(narrowing_rounds_to_nearest_even) "Every narrow value, every midpoint between two, and the midpoint's neighbours round correctly.";
+    8 Device(bit_copies_keep_nan_payloads) "One plain source is copied untouched, unless some destination has another width.";
+    9 Device(any_length_and_alignment_stays_in_bounds) "Operands may start at any byte, together or each on its own, and have any length.";
+    10 Device(long_reductions_reach_every_element) "Reductions that take many blocks or tiles are right to the end, cached or not.";
+    11 Device(a_destination_may_be_a_source) "A source may be overwritten by the result, whichever destination that is.";
+    12 Device(every_destination_gets_the_result) "Up to eight destinations get the result, each in its own width.";
+}
 
 const OPERATORS: [Operator; 4] = [
     Operator::Sum,
@@ -15,14 +31,12 @@ const OPERATORS: [Operator; 4] = [
     Operator::Min,
 ];
 
-/// Plain reductions give the reference's bits.
-pub fn every_type_operator_and_source_count_matches_the_reference<D: Device>(device: &D) {
+fn every_type_operator_and_source_count_matches_the_reference(device: &PluginFile) {
     let mut runner = Runner::new(device);
     every_shape().for_each(|case| runner.check(&case));
 }
 
-/// Any operand may hold accumulators, which changes nothing unless the type is narrow.
-pub fn wide_operands_match_the_reference<D: Device>(device: &D) {
+fn wide_operands_match_the_reference(device: &PluginFile) {
     let mut runner = Runner::new(device);
     for mut case in every_shape() {
         for _ in 0..if case.data_type.is_narrow() { 3 } else { 1 } {
@@ -34,8 +48,7 @@ pub fn wide_operands_match_the_reference<D: Device>(device: &D) {
     }
 }
 
-/// Any source may be scaled, by a value or by an element in memory, with a rounding of its own.
-pub fn scaled_sources_match_the_reference<D: Device>(device: &D) {
+fn scaled_sources_match_the_reference(device: &PluginFile) {
     let mut runner = Runner::new(device);
     for mut case in every_shape() {
         let awkward = &mut runner.awkward;
@@ -55,8 +68,7 @@ pub fn scaled_sources_match_the_reference<D: Device>(device: &D) {
     }
 }
 
-/// The result is truly divided, even by a divisor that the type cannot hold.
-pub fn divisors_match_the_reference<D: Device>(device: &D) {
+fn divisors_match_the_reference(device: &PluginFile) {
     let mut runner = Runner::new(device);
     for mut case in every_shape() {
         case.divisor = 2 + runner.awkward.below(7) as u32;
@@ -80,8 +92,7 @@ pub fn divisors_match_the_reference<D: Device>(device: &D) {
     }
 }
 
-/// Zeros, subnormals, extremes, infinities and NaNs meet each other in both orders.
-pub fn every_pair_of_special_values_matches_the_reference<D: Device>(device: &D) {
+fn every_pair_of_special_values_matches_the_reference(device: &PluginFile) {
     let runner = Runner::new(device);
     for mut case in every_shape().filter(|case| case.sources.len() == 2) {
         let sign = 1 << (8 * case.data_type.bytes() - 1);
@@ -96,8 +107,7 @@ pub fn every_pair_of_special_values_matches_the_reference<D: Device>(device: &D)
     }
 }
 
-/// Every bit pattern of every narrow float becomes the right `f32`.
-pub fn every_narrow_value_widens_exactly<D: Device>(device: &D) {
+fn every_narrow_value_widens_exactly(device: &PluginFile) {
     let runner = Runner::new(device);
     for mut case in every_sum([1]).filter(|case| case.data_type.is_narrow()) {
         case.count = 1 << (8 * case.data_type.bytes());
@@ -106,8 +116,7 @@ pub fn every_narrow_value_widens_exactly<D: Device>(device: &D) {
     }
 }
 
-/// Every narrow value, every midpoint between two, and the midpoint's neighbours round correctly.
-pub fn narrowing_rounds_to_nearest_even<D: Device>(device: &D) {
+fn narrowing_rounds_to_nearest_even(device: &PluginFile) {
     let runner = Runner::new(device);
     for mut case in every_sum([1]).filter(|case| case.data_type.is_narrow()) {
         let data_type = case.data_type;
@@ -127,8 +136,7 @@ pub fn narrowing_rounds_to_nearest_even<D: Device>(device: &D) {
     }
 }
 
-/// One plain source is copied untouched, unless some destination has another width.
-pub fn bit_copies_keep_nan_payloads<D: Device>(device: &D) {
+fn bit_copies_keep_nan_payloads(device: &PluginFile) {
     let mut runner = Runner::new(device);
     for mut case in every_shape().filter(|case| case.sources.len() == 1) {
         case.count = 257;
@@ -142,8 +150,7 @@ pub fn bit_copies_keep_nan_payloads<D: Device>(device: &D) {
     }
 }
 
-/// Operands may start at any byte, together or each on its own, and have any length.
-pub fn any_length_and_alignment_stays_in_bounds<D: Device>(device: &D) {
+fn any_length_and_alignment_stays_in_bounds(device: &PluginFile) {
     let mut runner = Runner::new(device);
     for mut case in every_sum([1, 2, 3]) {
         let width = case.data_type.bytes() as usize;
@@ -163,8 +170,7 @@ pub fn any_length_and_alignment_stays_in_bounds<D: Device>(device: &D) {
     }
 }
 
-/// Reductions that take many blocks or tiles are right to the end, cached or not.
-pub fn long_reductions_reach_every_element<D: Device>(device: &D) {
+fn long_reductions_reach_every_element(device: &PluginFile) {
     let mut runner = Runner::new(device);
     for mut case in every_sum([1, 2, 5]) {
         let width = case.data_type.bytes() as usize;
@@ -177,8 +183,7 @@ pub fn long_reductions_reach_every_element<D: Device>(device: &D) {
     }
 }
 
-/// A source may be overwritten by the result, whichever destination that is.
-pub fn a_destination_may_be_a_source<D: Device>(device: &D) {
+fn a_destination_may_be_a_source(device: &PluginFile) {
     let mut runner = Runner::new(device);
     for case in every_sum(1..=MAX_OPERANDS) {
         for (destinations, mixed) in [(1, false), (3, false), (1, true), (3, true)] {
@@ -193,8 +198,7 @@ pub fn a_destination_may_be_a_source<D: Device>(device: &D) {
     }
 }
 
-/// Up to eight destinations get the result, each in its own width.
-pub fn every_destination_gets_the_result<D: Device>(device: &D) {
+fn every_destination_gets_the_result(device: &PluginFile) {
     let mut runner = Runner::new(device);
     for case in every_sum([1, 2, 7]) {
         for destinations in [2, 3, MAX_OPERANDS] {

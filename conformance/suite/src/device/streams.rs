@@ -5,18 +5,34 @@ use anyccl_plugin_api::abi::{
     Arithmetic, DataType, FLAG_RELEASED, MemoryKind, OPERAND_SCALED, Operator, Span,
 };
 
+use super::PluginFile;
 use super::case::reduction;
-use super::rig::{Rig, eventually};
+use super::rig::{DEFAULT, Rig};
+use crate::pages::Pages;
+use crate::rule::rules;
+use crate::wait::eventually;
 
-const SUM: Arithmetic = Arithmetic {
+rules! { Streams;
+    1 Device(work_runs_in_stream_order) "Each copy and reduction sees all that the earlier ones wrote.";
+    2 Device(a_wait_holds_the_stream_until_every_flag_is_reached) "A wait compares all 64 bits, passes at its value or above, and holds later work until then.";
+    3 Device(flag_released_ends_any_wait) "Raising a flag to `FLAG_RELEASED` lets through every wait for it, whatever the value.";
+    4 Device(flags_order_two_streams) "Two streams advance independently, and a flag carries one's writes to the other.";
+    5 Device(a_scale_address_is_read_when_the_reduction_runs) "The scale is the one in memory when the stream gets there, not when the call was made.";
+    6 Device(an_event_is_reached_when_its_stream_gets_there) "An event starts out reached, and each recording makes it wait for the work before it.";
+    7 Device(an_event_wait_keeps_the_recording_that_it_saw) "A wait for an event holds its stream, even once the event is recorded again and destroyed.";
+    8 Device(no_call_waits_for_a_held_stream) "While a stream is held, enqueueing, allocating, mapping, and making streams and events do not wait for it.";
+    9 Device(a_held_stream_leaves_the_default_one_free) "A held stream does not hold the default stream.";
+    10 Device(threads_enqueue_side_by_side) "Threads allocate, enqueue and free side by side.";
+}
+
+pub(super) const SUM: Arithmetic = Arithmetic {
     data_type: DataType::U64,
     operator: Operator::Sum,
     scale: 0,
     scale_address: 0,
 };
 
-/// Each copy and reduction sees all that the earlier ones wrote.
-pub fn work_runs_in_stream_order<D: Device>(device: &D) {
+fn work_runs_in_stream_order(device: &PluginFile) {
     const COUNT: usize = 10_000;
     const ROUNDS: u32 = 30;
     let rig = Rig::new(device);
@@ -42,8 +58,7 @@ pub fn work_runs_in_stream_order<D: Device>(device: &D) {
     assert!(tripled, "work ran out of order, or outlasted synchronize");
 }
 
-/// A wait compares all 64 bits, passes at its value or above, and holds later work until then.
-pub fn a_wait_holds_the_stream_until_every_flag_is_reached<D: Device>(device: &D) {
+fn a_wait_holds_the_stream_until_every_flag_is_reached(device: &PluginFile) {
     const HIGH: u64 = 1 << 40;
     let rig = Rig::new(device);
     let [first, second, before, after] = [(); 4].map(|()| rig.word());
@@ -69,8 +84,7 @@ pub fn a_wait_holds_the_stream_until_every_flag_is_reached<D: Device>(device: &D
     assert_eq!(before.get(), 2, "flags were stored out of order");
 }
 
-/// Raising a flag to `FLAG_RELEASED` lets through every wait for it, whatever the value.
-pub fn flag_released_ends_any_wait<D: Device>(device: &D) {
+fn flag_released_ends_any_wait(device: &PluginFile) {
     let rig = Rig::new(device);
     let (stream, gate, done) = (rig.stream(), rig.word(), rig.word());
     // SAFETY: the rig owns the stream and the words.
@@ -85,8 +99,7 @@ pub fn flag_released_ends_any_wait<D: Device>(device: &D) {
     done.reaches(1, "FLAG_RELEASED did not release the stream");
 }
 
-/// Two streams advance independently, and a flag carries one's writes to the other.
-pub fn flags_order_two_streams<D: Device>(device: &D) {
+fn flags_order_two_streams(device: &PluginFile) {
     const ROUNDS: u64 = 20;
     let rig = Rig::new(device);
     let [ping, pong, left, right] = [(); 4].map(|()| rig.word());
@@ -109,8 +122,7 @@ pub fn flags_order_two_streams<D: Device>(device: &D) {
     assert_eq!(left.get(), 1 << ROUNDS, "a stream read stale data");
 }
 
-/// The scale is the one in memory when the stream gets there, not when the call was made.
-pub fn a_scale_address_is_read_when_the_reduction_runs<D: Device>(device: &D) {
+fn a_scale_address_is_read_when_the_reduction_runs(device: &PluginFile) {
     let rig = Rig::new(device);
     let [gate, done, scale, value] = [(); 4].map(|()| rig.word());
     let stream = rig.stream();
@@ -131,8 +143,7 @@ pub fn a_scale_address_is_read_when_the_reduction_runs<D: Device>(device: &D) {
     assert_eq!(value.get(), 42, "the scale was read too early");
 }
 
-/// An event starts out reached, and each recording makes it wait for the work before it.
-pub fn an_event_is_reached_when_its_stream_gets_there<D: Device>(device: &D) {
+fn an_event_is_reached_when_its_stream_gets_there(device: &PluginFile) {
     let rig = Rig::new(device);
     let (stream, event, gate, done) = (rig.stream(), rig.event(), rig.word(), rig.word());
     // SAFETY: the rig owns the event.
@@ -147,13 +158,12 @@ pub fn an_event_is_reached_when_its_stream_gets_there<D: Device>(device: &D) {
         }
         assert!(!reached(), "an event was reached in a held stream");
         gate.set(round);
-        eventually("an event was never reached", reached);
+        eventually("the event is reached", reached);
         assert_eq!(done.get(), round, "an event came before earlier work");
     }
 }
 
-/// A wait for an event holds its stream, even once the event is recorded again and destroyed.
-pub fn an_event_wait_keeps_the_recording_that_it_saw<D: Device>(device: &D) {
+fn an_event_wait_keeps_the_recording_that_it_saw(device: &PluginFile) {
     let rig = Rig::new(device);
     let [held, waiter, idle] = [(); 3].map(|()| rig.stream());
     let (gate, done) = (rig.word(), rig.word());
@@ -175,6 +185,69 @@ pub fn an_event_wait_keeps_the_recording_that_it_saw<D: Device>(device: &D) {
     done.reaches(2, "a stream stayed held after its event was reached");
 }
 
-fn plain(address: u64) -> Span {
+fn no_call_waits_for_a_held_stream(device: &PluginFile) {
+    let pages = Pages::new(1 << 16);
+    let rig = Rig::new(device);
+    let [gate, done, from, to] = [(); 4].map(|()| rig.word());
+    let (held, event) = (rig.stream(), rig.event());
+    let add = reduction(
+        SUM,
+        1,
+        &[plain(from.address), plain(to.address)],
+        &[plain(to.address)],
+    );
+    from.set(21);
+    // SAFETY: the rig owns the stream, the event and the words, and the pages outlive their use.
+    unsafe {
+        device.wait_flags(held, &[gate.at(1)]).unwrap();
+        device.copy(held, to.address, from.address, 8).unwrap();
+        device.reduce(held, &add).unwrap();
+        device.write_flags(held, &[done.at(1)]).unwrap();
+        device.event_record(event, held).unwrap();
+        device.event_query(event).unwrap();
+        device.properties().unwrap();
+        rig.alloc(MemoryKind::Device, 1 << 20);
+        rig.alloc(MemoryKind::Host, 1 << 20);
+        device
+            .map_host(pages.address() as _, pages.bytes as u64)
+            .unwrap();
+        device
+            .event_destroy(device.event_create().unwrap())
+            .unwrap();
+        device
+            .stream_destroy(device.stream_create().unwrap())
+            .unwrap();
+        to.stays(0, "work ran ahead of a wait");
+        gate.set(1);
+        device.stream_synchronize(held).unwrap();
+        assert_eq!(
+            (done.get(), to.get()),
+            (1, 42),
+            "work outlasted synchronize"
+        );
+        device.unmap_host(pages.address() as _).unwrap();
+    }
+}
+
+fn a_held_stream_leaves_the_default_one_free(device: &PluginFile) {
+    let rig = Rig::new(device);
+    let (held, gate, done) = (rig.stream(), rig.word(), rig.word());
+    // SAFETY: the rig owns the stream and the words.
+    unsafe {
+        device.wait_flags(held, &[gate.at(1)]).unwrap();
+        device.write_flags(DEFAULT, &[done.at(1)]).unwrap();
+    }
+    done.reaches(1, "the default stream waited for another");
+}
+
+fn threads_enqueue_side_by_side(device: &PluginFile) {
+    std::thread::scope(|scope| {
+        for _ in 0..3 {
+            scope.spawn(|| work_runs_in_stream_order(device));
+        }
+    });
+}
+
+pub(super) fn plain(address: u64) -> Span {
     Span { address, flags: 0 }
 }

@@ -7,7 +7,7 @@ use anyccl_plugin_api::abi::{
 };
 
 use super::rig::{DEFAULT, Rig};
-use crate::reference::{self, Awkward, operand_type};
+use anyccl_conformance::reference::{self, Awkward, operand_type};
 
 const ARENA_BYTES: usize = 16 << 20;
 /// Operands lie at least this far apart, and their offsets count from a multiple of it.

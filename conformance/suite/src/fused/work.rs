@@ -1,11 +1,16 @@
 //! Submissions built by hand, and the memory and links that they use.
+#![allow(
+    missing_docs,
+    reason = "only the tests of our own plugins use this from outside"
+)]
 
 use std::sync::Mutex;
-use std::sync::atomic::Ordering::SeqCst;
-use std::time::{Duration, Instant};
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use anyccl_plugin_api::abi::*;
 use anyccl_plugin_api::{Fused, Result};
+
+use crate::wait::eventually;
 
 pub const SIGNATURE: u32 = 0x2345_6789;
 const ARENA_BYTES: u64 = 16 << 20;
@@ -17,9 +22,15 @@ pub struct Arena<'a, D: Fused> {
     areas: [(Allocation, Mutex<u64>); 2],
 }
 
+/// Something in host memory, whose address on the device may be another.
+pub struct Visible<'a, T> {
+    host: &'a T,
+    pub address: u64,
+}
+
 #[derive(Clone, Copy)]
 pub struct Link<'a> {
-    pub control: &'a LinkControl,
+    pub control: Visible<'a, LinkControl>,
     pub payload: u64,
     pub slot_bytes: u32,
 }
@@ -37,10 +48,6 @@ impl<'a, D: Fused> Arena<'a, D> {
     pub fn new(device: &'a D) -> Self {
         let area = |kind| (device.alloc(kind, ARENA_BYTES).unwrap(), Mutex::new(0));
         let areas = [MemoryKind::Device, MemoryKind::Host].map(area);
-        assert_eq!(
-            areas[1].0.host, areas[1].0.device,
-            "host memory has two addresses"
-        );
         let arena = Self { device, areas };
         for (area, _) in &arena.areas {
             arena.write(area.device, &vec![0; ARENA_BYTES as usize / 4]);
@@ -64,16 +71,31 @@ impl<'a, D: Fused> Arena<'a, D> {
         address
     }
 
-    pub fn health(&self) -> &Health {
+    pub fn health(&self) -> Visible<'_, Health> {
+        self.visible()
+    }
+
+    pub fn word(&self) -> Visible<'_, AtomicU64> {
+        self.visible()
+    }
+
+    /// The host's address of host memory that `take` has given.
+    pub fn on_host(&self, address: u64) -> u64 {
+        let (area, _) = &self.areas[MemoryKind::Host as usize];
+        address - area.device + area.host
+    }
+
+    /// `T` must consist of integers.
+    fn visible<T>(&self) -> Visible<'_, T> {
+        let address = self.take(MemoryKind::Host, size_of::<T>());
         // SAFETY: the memory is zeroed and aligned, and lives as long as the arena.
-        unsafe { &*(self.take(MemoryKind::Host, size_of::<Health>()) as *const Health) }
+        let host = unsafe { &*(self.on_host(address) as *const T) };
+        Visible { host, address }
     }
 
     pub fn link(&self, kind: MemoryKind, slot_bytes: u32) -> Link<'_> {
-        let control = self.take(MemoryKind::Host, size_of::<LinkControl>());
         Link {
-            // SAFETY: as in `health`.
-            control: unsafe { &*(control as *const LinkControl) },
+            control: self.visible(),
             payload: self.take(kind, LINK_SLOTS * slot_bytes as usize),
             slot_bytes,
         }
@@ -89,27 +111,17 @@ impl<'a, D: Fused> Arena<'a, D> {
         values
     }
 
-    /// Runs each piece of work on a stream and thread of its own, and `host` meanwhile. If that
-    /// takes too long or `host` panics, it aborts them through `health`.
-    pub fn run(&self, health: &Health, all: &[&Work], host: impl FnOnce()) {
-        struct AbortOnPanic<'a>(&'a Health);
-        impl Drop for AbortOnPanic<'_> {
-            fn drop(&mut self) {
-                if std::thread::panicking() {
-                    self.0.abort.store(1, SeqCst);
-                }
-            }
-        }
+    /// Runs each piece of work on a stream and thread of its own, and `host` meanwhile.
+    pub fn run(&self, all: &[&Work], host: impl FnOnce()) {
         let device = self.device;
         let streams: Vec<_> = all
             .iter()
             .map(|_| device.stream_create().unwrap())
             .collect();
         std::thread::scope(|scope| {
-            let _abort = AbortOnPanic(health);
             let ranks = all.iter().zip(&streams).map(|(work, &stream)| {
                 scope.spawn(move || {
-                    work.launch(device, stream).unwrap();
+                    work.launch_among(device, stream, all.len()).unwrap();
                     // SAFETY: the stream is live.
                     unsafe { device.stream_synchronize(stream) }.unwrap();
                 })
@@ -149,11 +161,36 @@ impl<D: Fused> Drop for Arena<'_, D> {
     }
 }
 
+impl<T> Copy for Visible<'_, T> {}
+
+impl<T> Clone for Visible<'_, T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> std::ops::Deref for Visible<'_, T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        self.host
+    }
+}
+
 impl Link<'_> {
+    /// Publishes chunk `n`, as a producer does.
+    pub fn publish(&self, n: usize, tag: u64) {
+        let slot = &self.control.slots[n % LINK_SLOTS];
+        slot.tag.store(tag, SeqCst);
+        slot.complement.store(complement(tag), SeqCst);
+        slot.stamp.store(n as u64 + 1, SeqCst);
+    }
+
     /// Where chunk `n` has its payload, if that has `bytes`.
     pub fn payload_of(&self, n: usize, bytes: usize) -> u64 {
         if bytes <= INLINE_BYTES {
-            return self.control.slots[n % LINK_SLOTS].tiny.as_ptr() as u64;
+            let offset = n % LINK_SLOTS * size_of::<Slot>() + std::mem::offset_of!(Slot, tiny);
+            return self.control.address + offset as u64;
         }
         self.payload + (n % LINK_SLOTS) as u64 * u64::from(self.slot_bytes)
     }
@@ -168,9 +205,9 @@ impl Link<'_> {
 
 impl Work {
     /// Starts a lane, to which the next ends and loops belong.
-    pub fn lane(&mut self, health: &Health) {
+    pub fn lane(&mut self, health: Visible<Health>) {
         self.lanes.push(Lane {
-            health: std::ptr::from_ref(health) as u64,
+            health: health.address,
             first_loop: self.loops.len() as u32,
             loop_count: 0,
             first_end: self.ends.len() as u32,
@@ -216,6 +253,10 @@ impl Work {
     }
 
     pub fn launch(&self, device: &impl Fused, stream: Stream) -> Result<()> {
+        self.launch_among(device, stream, 1)
+    }
+
+    fn launch_among(&self, device: &impl Fused, stream: Stream, sharers: usize) -> Result<()> {
         let submission = Submission {
             lanes: self.lanes.as_ptr(),
             lane_count: self.lanes.len(),
@@ -227,7 +268,7 @@ impl Work {
             operand_count: self.operands.len(),
             ends: self.ends.as_ptr(),
             end_count: self.ends.len(),
-            sharers: 1,
+            sharers: sharers as u32,
         };
         // SAFETY: the tests keep their arena until its work is done.
         unsafe { device.launch(stream, &submission) }
@@ -236,7 +277,7 @@ impl Work {
     fn end(&mut self, link: Link, flags: u32) -> Operand {
         self.lanes.last_mut().unwrap().end_count += 1;
         self.ends.push(LinkEnd {
-            control: std::ptr::from_ref(link.control) as u64,
+            control: link.control.address,
             payload: link.payload,
             slot_bytes: link.slot_bytes,
             flags,
@@ -266,12 +307,4 @@ pub fn pattern(seed: usize, count: usize) -> Vec<u32> {
 
 pub fn sum(a: &[u32], b: &[u32]) -> Vec<u32> {
     a.iter().zip(b).map(|(a, b)| a.wrapping_add(*b)).collect()
-}
-
-pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
-    let deadline = Instant::now() + Duration::from_secs(60);
-    while !condition() {
-        assert!(Instant::now() < deadline, "gave up waiting until {what}");
-        std::thread::sleep(Duration::from_micros(100));
-    }
 }

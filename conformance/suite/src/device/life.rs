@@ -1,0 +1,138 @@
+//! Opening, describing and closing a device.
+
+use anyccl_plugin_api::Device;
+use anyccl_plugin_api::abi::{DEVICE_IS_HOST, DEVICE_IS_TIME_SLICED, MemoryKind};
+
+use super::case::reduction;
+use super::rig::{DEFAULT, Rig};
+use super::streams::{SUM, plain};
+use super::{PluginFile, open, tables};
+use crate::child::Peer;
+use crate::options::options;
+use crate::pages::pattern;
+use crate::plugin::read_text;
+use crate::rule::{rules, skip};
+use crate::usage::libraries;
+
+rules! { Device;
+    1 Fresh(current_loads_nothing) "`current` loads no runtime, and names no device in a program that uses none.";
+    2 Plain(contexts_come_and_go) "A device can be opened twice and opened again, and each context outlives the others.";
+    3 Device(properties_describe_the_device) "A device has a name, an id, lanes, speeds, and only flags that the ABI defines.";
+    4 Device(the_id_is_the_same_everywhere) "A device's id is the same in another process, and differs from the next device's.";
+    5 Device(calls_leave_the_current_device) "Only `make_current` changes the thread's current device.";
+    6 Device(a_host_device_works_at_once) "With `DEVICE_IS_HOST`, device memory is host memory, and `copy` and `reduce` on stream zero are done when they return.";
+}
+
+fn current_loads_nothing() {
+    let before = libraries();
+    assert_eq!(PluginFile::current(), None, "a device is current");
+    let loaded = &libraries() - &before;
+    assert!(loaded.is_empty(), "`current` has loaded {loaded:?}");
+}
+
+fn use_briefly(device: &PluginFile) {
+    let (rig, data) = (Rig::new(device), pattern(1000, 0));
+    let (stream, done) = (rig.stream(), rig.word());
+    let [a, b] = [(); 2].map(|()| rig.alloc(MemoryKind::Device, data.len()).device);
+    rig.upload(a, &data);
+    // SAFETY: the rig owns the stream and the memory.
+    unsafe {
+        device.copy(stream, b, a, data.len() as u64).unwrap();
+        device.write_flags(stream, &[done.at(1)]).unwrap();
+    }
+    done.reaches(1, "a stream did not run");
+    assert!(rig.download(b, data.len()) == data, "a copy went wrong");
+}
+
+fn contexts_come_and_go() {
+    let (first, second) = (open(), open());
+    use_briefly(&first);
+    drop(first);
+    use_briefly(&second);
+    drop(second);
+    use_briefly(&open());
+}
+
+fn properties_describe_the_device(device: &PluginFile) {
+    let properties = device.properties().unwrap();
+    read_text("its PCI address", &properties.pci_address);
+    let texts = [
+        read_text("its name", &properties.name),
+        read_text("its id", &properties.id),
+    ];
+    let moves = properties.lanes > 0 && properties.lane_speed > 0 && properties.host_speed > 0;
+    let is_complete = moves && !texts.iter().any(String::is_empty);
+    assert!(is_complete, "a property is missing: {properties:?}");
+    let unknown = properties.flags & !(DEVICE_IS_HOST | DEVICE_IS_TIME_SLICED);
+    assert!(unknown == 0, "it has the unknown flags {unknown:#x}");
+    let is_backed = properties.peer_speed == 0 || !tables().ipc.is_null();
+    assert!(is_backed, "it has a `peer_speed`, and no `ipc` table");
+}
+
+fn the_id_is_the_same_everywhere(device: &PluginFile) {
+    let id = |device: &PluginFile| device.properties().unwrap().id.to_string();
+    let mut peer = Peer::start(|first| first.send(id(device).as_bytes()));
+    let theirs = String::from_utf8(peer.receive()).unwrap();
+    assert_eq!(id(device), theirs, "another process has another id");
+    if let Some(next) = next_device() {
+        assert_ne!(id(device), id(&next), "two devices have one id");
+    }
+}
+
+/// Another device of the plugin, if there is one.
+pub(super) fn next_device() -> Option<PluginFile> {
+    let count = PluginFile::count().unwrap();
+    let open = || PluginFile::open(&crate::plugin::host(), (options().device + 1) % count);
+    (count > 1).then(|| open().unwrap())
+}
+
+fn calls_leave_the_current_device(device: &PluginFile) {
+    let next = next_device();
+    let on_a_new_thread = || {
+        next.iter().for_each(|next| next.make_current().unwrap());
+        let before = PluginFile::current();
+        use_briefly(device);
+        assert_eq!(PluginFile::current(), before, "a call changed the device");
+        device.make_current().unwrap();
+        // A plugin without a runtime has no current device.
+        let (now, own) = (PluginFile::current(), options().device);
+        assert!(
+            now.is_none_or(|now| now == own),
+            "{now:?} is current, not {own}"
+        );
+    };
+    std::thread::scope(|scope| scope.spawn(on_a_new_thread).join().unwrap());
+}
+
+fn a_host_device_works_at_once(device: &PluginFile) {
+    if device.properties().unwrap().flags & DEVICE_IS_HOST == 0 {
+        skip("it does not claim DEVICE_IS_HOST");
+    }
+    let rig = Rig::new(device);
+    let memory = rig.alloc(MemoryKind::Device, 8);
+    assert_eq!(
+        memory.host, memory.device,
+        "device memory is not the host's"
+    );
+    let (input, mut sums, mut copies) = (vec![21u64; 50_000], vec![0; 50_000], vec![0u64; 50_000]);
+    let (from, to) = (
+        plain(input.as_ptr() as u64),
+        plain(sums.as_mut_ptr() as u64),
+    );
+    // SAFETY: the vectors outlive the rig's wait for the stream.
+    unsafe {
+        device
+            .reduce(DEFAULT, &reduction(SUM, input.len(), &[from, from], &[to]))
+            .unwrap();
+        assert!(
+            sums.iter().rev().all(|&sum: &u64| sum == 42),
+            "`reduce` is not done"
+        );
+        let bytes = size_of_val(&input[..]) as u64;
+        device
+            .copy(DEFAULT, copies.as_mut_ptr() as u64, from.address, bytes)
+            .unwrap();
+        assert!(copies.iter().rev().eq(&input), "`copy` is not done");
+    }
+    drop(rig);
+}

@@ -1,0 +1,112 @@
+//! Device memory that other devices, processes and drivers reach.
+
+use std::fs::File;
+use std::io::{Seek, SeekFrom};
+
+use anyccl_plugin_api::abi::{IpcHandle, MemoryKind, STATUS_UNAVAILABLE, STATUS_UNSUPPORTED};
+use anyccl_plugin_api::{Device, DmaBuf, Ipc};
+
+use super::life::next_device;
+use super::{PluginFile, Rig, open};
+use crate::child::Peer;
+use crate::pages::pattern;
+use crate::rule::{rules, skip};
+
+rules! { Ipc;
+    1 Device(a_stranger_is_out_of_reach) "A device does not reach one that the host lacks.";
+    2 Device(within_a_process) "Shared memory can be attached in the same process, and outlives its sharer's context.";
+    3 Device(between_processes) "Shared memory can be attached twice in another process, carries writes both ways, and outlives its sharer's `release`.";
+}
+
+rules! { DmaBuf;
+    1 Device(a_dma_buf_holds_its_range) "An exported range lies within its dma-buf, at the same place in a page, and the descriptor is the caller's.";
+}
+
+const BYTES: usize = 4000;
+
+fn a_stranger_is_out_of_reach(device: &PluginFile) {
+    assert_eq!(device.reaches(&"GPU-of-another-host".into()), Ok(false));
+}
+
+/// A device that reaches `owner`: itself in another context, or else the next one.
+fn neighbour_of(owner: &PluginFile) -> PluginFile {
+    let id = owner.properties().unwrap().id;
+    let reaching = |device: PluginFile| device.reaches(&id).unwrap().then_some(device);
+    let found = reaching(open()).or_else(|| reaching(next_device()?));
+    found.unwrap_or_else(|| skip("neither this device nor the next one reaches it"))
+}
+
+fn write(device: &PluginFile, address: u64, seed: usize) {
+    Rig::new(device).upload(address, &pattern(BYTES, seed));
+}
+
+#[track_caller]
+fn assert_holds(device: &PluginFile, address: u64, seed: usize) {
+    let is_right = Rig::new(device).download(address, BYTES) == pattern(BYTES, seed);
+    assert!(is_right, "shared memory lacks what the other side wrote");
+}
+
+fn release(device: &PluginFile, address: u64) {
+    // SAFETY: the rules wait for all of their work.
+    unsafe { device.release(address) }.unwrap();
+}
+
+fn within_a_process(device: &PluginFile) {
+    let (peer, sharer) = (neighbour_of(device), open());
+    let (shared, handle) = sharer.share(BYTES as u64).unwrap();
+    write(&sharer, shared, 1);
+    let attached = peer.attach(&handle).unwrap();
+    write(&sharer, shared, 2);
+    release(&sharer, shared);
+    drop(sharer);
+    assert_holds(&peer, attached, 2);
+    release(&peer, attached);
+}
+
+fn between_processes(device: &PluginFile) {
+    let neighbour = neighbour_of(device);
+    let mut peer = Peer::start(|first| {
+        let bytes = first.receive_array();
+        let [one, two] = [(); 2].map(|()| neighbour.attach(&IpcHandle { bytes }).unwrap());
+        assert_holds(&neighbour, one, 1);
+        write(&neighbour, one, 2);
+        release(&neighbour, one);
+        first.send(&[]);
+        first.receive();
+        assert_holds(&neighbour, two, 2);
+        release(&neighbour, two);
+    });
+    let [(before, _), (shared, handle)] = [(); 2].map(|()| device.share(BYTES as u64).unwrap());
+    write(device, shared, 1);
+    peer.send(&handle.bytes);
+    peer.receive();
+    assert_holds(device, shared, 2);
+    release(device, before);
+    release(device, shared);
+    // This would overwrite the pages if they were free.
+    let (next, _) = device.share(BYTES as u64).unwrap();
+    write(device, next, 3);
+    peer.send(&[]);
+    peer.finish();
+    release(device, next);
+}
+
+fn a_dma_buf_holds_its_range(device: &PluginFile) {
+    let rig = Rig::new(device);
+    let start = rig.alloc(MemoryKind::Device, 4 << 20).device;
+    for (address, bytes) in [(start, 4 << 20), (start + 70_001, 100_000)] {
+        let (descriptor, offset) = match device.export(address, bytes) {
+            Err(error) if matches!(error.status, STATUS_UNSUPPORTED | STATUS_UNAVAILABLE) => {
+                skip(error)
+            }
+            exported => exported.unwrap(),
+        };
+        // Its size is all that a dma-buf is sure to tell the host.
+        let size = File::from(descriptor).seek(SeekFrom::End(0)).unwrap();
+        assert!(
+            offset + bytes <= size,
+            "{bytes} bytes at {offset} of {size}"
+        );
+        assert_eq!(offset % 4096, address % 4096, "the offset within a page");
+    }
+}

@@ -1,0 +1,115 @@
+//! Capture and replay.
+
+use std::ffi::c_void;
+use std::ptr::null_mut;
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+
+use anyccl_conformance::graph::{Graph, Mode, loaded_runtime};
+use anyccl_plugin_api::abi::{Callback, FLAG_RELEASED, Flag, Stream};
+use anyccl_plugin_api::{Device, Graphs};
+
+use super::links::relay;
+use super::waiting::use_everything_that_must_not_wait;
+use super::work::{Arena, pattern};
+use crate::device::PluginFile;
+use crate::device::Rig;
+use crate::rule::rules;
+use crate::rule::skip;
+use crate::wait::eventually;
+
+rules! { Graphs;
+    1 Arena(replays_mix_with_eager_launches_and_see_fresh_data) "A captured launch can be replayed between other launches, and sees fresh data.";
+    2 Device(a_callback_runs_when_its_graph_is_gone) "`capture_id` tells a capture, and what `retain` got is called once, when the graph is gone.";
+    3 Arena(a_replay_is_ordered_against_work_outside_its_graph) "`wait_on_replay` and `record_on_replay` order a replay against work outside its graph.";
+    4 Arena(no_call_disturbs_a_capture) "No call disturbs a capture on another stream or thread.";
+}
+
+fn replays_mix_with_eager_launches_and_see_fresh_data(arena: &Arena<PluginFile>) {
+    let (gpu, rig) = (arena.device, Rig::new(arena.device));
+    let stream = rig.stream();
+    for pairs in [1, 100, 2000] {
+        let (work, input, output) = relay(arena, arena.health(), pairs);
+        let (other, ..) = relay(arena, arena.health(), pairs);
+        let graph = capture(gpu, stream, || work.launch(gpu, stream).unwrap());
+        for round in 0..4 {
+            let values = pattern(round, 9 * pairs);
+            arena.write(input, &values);
+            // This would overwrite the graph's program if it could take its buffer.
+            other.launch(gpu, stream).unwrap();
+            match round {
+                2 => work.launch(gpu, stream).unwrap(),
+                // SAFETY: the stream is live, and the arena outlives its work.
+                _ => unsafe { graph.replay(stream) },
+            }
+            // SAFETY: the stream is live.
+            unsafe { gpu.stream_synchronize(stream) }.unwrap();
+            assert_eq!(arena.read(output, values.len()), values);
+        }
+    }
+}
+
+fn a_callback_runs_when_its_graph_is_gone(gpu: &PluginFile) {
+    static CALLS: AtomicU32 = AtomicU32::new(0);
+    unsafe extern "C" fn function(_: *mut c_void) {
+        CALLS.fetch_add(1, SeqCst);
+    }
+    let rig = Rig::new(gpu);
+    let (stream, data) = (rig.stream(), null_mut());
+    // SAFETY: the stream is live, and the callback uses only a static.
+    unsafe {
+        assert_eq!(gpu.capture_id(stream), Ok(0));
+        let graph = capture(gpu, stream, || {
+            assert_ne!(gpu.capture_id(stream).unwrap(), 0);
+            assert_eq!(gpu.capture_id(Stream(0)), Ok(0));
+            gpu.retain(stream, Callback { function, data }).unwrap();
+        });
+        graph.replay(stream);
+        gpu.stream_synchronize(stream).unwrap();
+        assert_eq!(CALLS.load(SeqCst), 0);
+    }
+    eventually("the callback runs", || CALLS.load(SeqCst) == 1);
+}
+
+fn a_replay_is_ordered_against_work_outside_its_graph(arena: &Arena<PluginFile>) {
+    let (gpu, rig) = (arena.device, Rig::new(arena.device));
+    let (captured, outside) = (rig.stream(), rig.stream());
+    let (before, after, gate) = (rig.event(), rig.event(), arena.word());
+    let (address, value) = (gate.address, FLAG_RELEASED);
+    let (work, ..) = relay(arena, arena.health(), 1);
+    // SAFETY: the streams and events are live, and the arena outlives their work.
+    unsafe {
+        let graph = capture(gpu, captured, || {
+            gpu.wait_on_replay(before, captured).unwrap();
+            work.launch(gpu, captured).unwrap();
+            gpu.record_on_replay(after, captured).unwrap();
+        });
+        gpu.wait_flags(outside, &[Flag { address, value }]).unwrap();
+        gpu.event_record(before, outside).unwrap();
+        graph.replay(captured);
+        std::thread::sleep(std::time::Duration::from_millis(20));
+        let early = gpu.event_query(after);
+        gate.store(value, SeqCst);
+        assert_eq!(early, Ok(false));
+        eventually("the replay ends", || gpu.event_query(after).unwrap());
+    }
+}
+
+fn no_call_disturbs_a_capture(arena: &Arena<PluginFile>) {
+    let (gpu, rig) = (arena.device, Rig::new(arena.device));
+    let stream = rig.stream();
+    let use_all = || use_everything_that_must_not_wait(arena)();
+    // Ending a capture fails if anything has disturbed it.
+    capture(gpu, stream, || {
+        use_all();
+        std::thread::scope(|scope| scope.spawn(use_all).join().unwrap());
+    });
+}
+
+fn capture(gpu: &PluginFile, stream: Stream, record: impl FnOnce()) -> Graph {
+    let Some(runtime) = loaded_runtime() else {
+        skip("the suite captures through CUDA or HIP, and the plugin has loaded neither");
+    };
+    gpu.make_current().unwrap();
+    // SAFETY: every rule passes a live stream.
+    unsafe { Graph::capture(runtime, stream, Mode::Global, record) }
+}

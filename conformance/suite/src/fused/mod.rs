@@ -1,0 +1,9 @@
+//! The rules of a fused executor, and of graphs that capture it.
+
+mod faults;
+mod graphs;
+mod links;
+mod waiting;
+mod work;
+
+pub use work::{Arena, Work, local, pattern};

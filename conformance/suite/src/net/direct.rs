@@ -1,0 +1,167 @@
+//! Messages that leave from, and arrive in, a device's memory.
+
+use std::fs::File;
+use std::os::fd::AsRawFd;
+
+use anyccl_plugin_api::abi::{Completion, DeviceRange, MemoryKind, PORT_IS_DIRECT};
+use anyccl_plugin_api::{Device, DmaBuf, Host};
+
+use super::Network;
+use super::flow::{Flow, POISON, Script};
+use super::table::{Connection, Handle};
+use crate::device::{self, PluginFile, Rig};
+use crate::options::options;
+use crate::pages::{Pages, pattern};
+use crate::rule::{rules, skip};
+use crate::wait::eventually;
+
+rules! { Direct;
+    1 Net(a_refusal_leaves_the_connection_usable) "A `register_device` that fails leaves the connection usable.";
+    2 Net(messages_use_device_memory) "Messages pass from and to device memory, whichever kind the other end has, and the device sees them after `flush`.";
+}
+
+const BYTES: usize = 1 << 20;
+
+fn a_refusal_leaves_the_connection_usable(net: &Network) {
+    let (memory, no_dma_buf) = (Pages::new(BYTES), File::open("/dev/null").unwrap());
+    let (_listener, mut from, mut to) = net.pair();
+    let range = range(memory.address(), 0, no_dma_buf.as_raw_fd());
+    for connection in [&mut from, &mut to] {
+        // SAFETY: the memory outlives the connection.
+        drop(unsafe { connection.register_device(&range) });
+    }
+    Flow::new(from, to, &Script::of(&[8, 70_000], 6)).finish();
+}
+
+fn messages_use_device_memory(net: &Network) {
+    if net.port(options().port).flags & PORT_IS_DIRECT == 0 {
+        skip("the port does not claim PORT_IS_DIRECT");
+    }
+    let device = options().memory_of.as_ref().map(|file| {
+        PluginFile::load(file);
+        let opened = PluginFile::open(&Host::default(), options().device);
+        opened.unwrap_or_else(|error| skip(format!("--memory-of has no device: {error}")))
+    });
+    let exports = device.is_some() && !device::tables().dma_buf.is_null();
+    let rig = device.as_ref().map(Rig::new);
+
+    for on_device in [[true, true], [true, false], [false, true]] {
+        let [mut source, mut target] = on_device.map(|is_direct| match &rig {
+            Some(rig) if is_direct => {
+                Memory::Device(rig, rig.alloc(MemoryKind::Device, BYTES).device)
+            }
+            _ => Memory::Host(Pages::new(BYTES)),
+        });
+        let (_listener, mut from, mut to) = net.pair();
+        let exporter = device.as_ref().filter(|_| exports);
+        let sent = source.register(&mut from, on_device[0], exporter);
+        let received = target.register(&mut to, on_device[1], exporter);
+        let (data, mut expected) = (pattern(BYTES, 0), vec![POISON; BYTES]);
+        source.write(&data);
+        target.write(&expected);
+
+        for (tag, offset, bytes) in [(1, 0, 1), (2, 67, 4097), (3, 8192, 700_001)] {
+            let (out, into) = (
+                source.address() + offset as u64,
+                target.address() + offset as u64,
+            );
+            // SAFETY: the memory outlives the connections, and is left alone meanwhile.
+            let posted = unsafe {
+                [
+                    to.receive(into, bytes, received),
+                    from.send(out, bytes, sent, tag),
+                ]
+            };
+            assert_eq!(posted, [Ok(true), Ok(true)]);
+            let mut completions = Vec::new();
+            eventually("the send and the receive complete", || {
+                completions.extend([from.test(1).unwrap(), to.test(1).unwrap()].concat());
+                completions.len() >= 2
+            });
+            assert_eq!(
+                completions,
+                [Completion {
+                    tag,
+                    bytes: bytes as u64
+                }; 2]
+            );
+            eventually("`flush` is done", || {
+                assert!(from.test(1).unwrap().is_empty() && to.test(1).unwrap().is_empty());
+                // SAFETY: that is the last message in the region.
+                !on_device[1] || unsafe { to.flush(into, bytes, received) }.unwrap()
+            });
+            expected[offset..][..bytes].copy_from_slice(&data[offset..][..bytes]);
+            let is_right = target.read() == expected;
+            assert!(
+                is_right,
+                "{bytes} bytes arrived wrong, with {on_device:?} on the device"
+            );
+        }
+    }
+}
+
+/// Without a device plugin, host memory stands in for a device's, as it does on `cpu`.
+enum Memory<'a, 'b> {
+    Host(Pages),
+    Device(&'a Rig<'b, PluginFile>, u64),
+}
+
+impl Memory<'_, '_> {
+    fn address(&self) -> u64 {
+        match self {
+            Self::Host(pages) => pages.address(),
+            Self::Device(_, address) => *address,
+        }
+    }
+
+    fn write(&mut self, data: &[u8]) {
+        match self {
+            Self::Host(pages) => pages.part(0, BYTES).copy_from_slice(data),
+            Self::Device(rig, address) => rig.upload(*address, data),
+        }
+    }
+
+    fn read(&mut self) -> Vec<u8> {
+        match self {
+            Self::Host(pages) => pages.part(0, BYTES).to_vec(),
+            Self::Device(rig, address) => rig.download(*address, BYTES),
+        }
+    }
+
+    /// Tries the ways that the core does, in its order.
+    fn register(
+        &self,
+        connection: &mut Connection,
+        is_direct: bool,
+        exporter: Option<&PluginFile>,
+    ) -> Handle {
+        let address = self.address();
+        if !is_direct {
+            // SAFETY: the memory outlives the connection.
+            return unsafe { connection.register(address, BYTES) }.unwrap();
+        }
+        let exported = exporter.and_then(|device| device.export(address, BYTES as u64).ok());
+        // SAFETY: as above.
+        let mut register = |offset, dma_buf| unsafe {
+            connection.register_device(&range(address, offset, dma_buf))
+        };
+        let by_dma_buf =
+            exported.and_then(|(file, offset)| register(offset, file.as_raw_fd()).ok());
+        by_dma_buf
+            .map_or_else(|| register(0, -1), Ok)
+            .unwrap_or_else(|error| {
+                skip(format!(
+                    "it refuses this memory; --memory-of names a device: {error}"
+                ))
+            })
+    }
+}
+
+fn range(address: u64, offset: u64, dma_buf: i32) -> DeviceRange {
+    DeviceRange {
+        address,
+        bytes: BYTES as u64,
+        offset,
+        dma_buf,
+    }
+}

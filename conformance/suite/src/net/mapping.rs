@@ -1,0 +1,127 @@
+//! Memory that both ends see.
+
+use rustix::param::page_size;
+
+use super::Network;
+use super::table::Connection;
+use crate::child::Peer;
+use crate::options::options;
+use crate::pages::{difference, fill};
+use crate::rule::rules;
+use crate::usage::need_memory;
+use crate::wait::eventually;
+
+rules! { Mapping;
+    1 Net(both_ends_see_the_same) "A mapping is zeroed and page-aligned, and each end sees what the other writes.";
+    2 Net(a_huge_mapping) "A huge mapping is whole.";
+    3 Net(neither_end_waits) "The connecting end maps without the other, and the accepting end does not block before that.";
+    4 Net(a_mapping_outlives_the_other_end) "The accepting end gets the memory even if the connecting end has gone since, and either end keeps it when the other goes.";
+    5 Net(between_processes) "A mapping is shared between processes, and outlives one that is killed.";
+}
+
+/// The caller must not use the memory once the connection has gone.
+fn map<'a>(connection: &mut Connection, bytes: usize) -> &'a mut [u8] {
+    let mut memory = None;
+    eventually("`map` gives the memory", || {
+        memory = connection.map(bytes).unwrap();
+        memory.is_some()
+    });
+    let memory = memory.unwrap();
+    let is_aligned = !memory.is_null() && memory.addr().is_multiple_of(page_size());
+    assert!(
+        is_aligned,
+        "the mapping at {memory:?} does not start a page"
+    );
+    // SAFETY: the ABI promises that much. The ends take turns, with calls of the plugin or of
+    // `fill` between them that the compiler cannot see through.
+    unsafe { std::slice::from_raw_parts_mut(memory, bytes) }
+}
+
+fn assert_holds(memory: &[u8], seed: usize) {
+    if let Some(at) = difference(std::hint::black_box(memory), seed) {
+        panic!(
+            "byte {at} of {} is not what the other end wrote",
+            memory.len()
+        );
+    }
+}
+
+pub(super) fn share(mut from: Connection, mut to: Connection, bytes: usize, seed: usize) {
+    let near = map(&mut from, bytes);
+    let zeros = [0; 4096];
+    let is_zeroed = near
+        .chunks(zeros.len())
+        .all(|part| *part == zeros[..part.len()]);
+    assert!(is_zeroed, "a new mapping of {bytes} bytes is not zeroed");
+    fill(near, seed);
+    let far = map(&mut to, bytes);
+    assert_holds(far, seed);
+    fill(std::hint::black_box(far), seed + 1);
+    assert_holds(near, seed + 1);
+}
+
+fn both_ends_see_the_same(net: &Network) {
+    for pages in [1, 1, 3, 513] {
+        let (_listener, from, to) = net.pair();
+        share(from, to, pages * page_size(), pages);
+    }
+}
+
+fn a_huge_mapping(net: &Network) {
+    let bytes = options().huge.unwrap_or(1 << 30);
+    need_memory(bytes);
+    let (_listener, from, to) = net.pair();
+    share(from, to, bytes.next_multiple_of(page_size()), 0);
+}
+
+fn neither_end_waits(net: &Network) {
+    let (_listener, mut from, mut to) = net.pair();
+    let mut early = None;
+    super::messages::assert_quick("`map`", || {
+        early = early.or_else(|| to.map(page_size()).unwrap());
+    });
+    fill(map(&mut from, page_size()), 0);
+    let far = match early {
+        // SAFETY: as in `map`.
+        Some(memory) => unsafe { std::slice::from_raw_parts(memory, page_size()) },
+        None => map(&mut to, page_size()),
+    };
+    assert_holds(far, 0);
+}
+
+fn a_mapping_outlives_the_other_end(net: &Network) {
+    let (mut listener, mut from, mut to) = net.pair();
+    fill(map(&mut from, page_size()), 1);
+    drop(from);
+    assert_holds(map(&mut to, page_size()), 1);
+
+    let (mut from, mut to) = net.join(&mut listener, 1);
+    let near = map(&mut from, page_size());
+    fill(map(&mut to, page_size()), 2);
+    drop(to);
+    assert_holds(near, 2);
+}
+
+fn between_processes(net: &Network) {
+    let bytes = 16 * page_size();
+    let mut peer = Peer::start(|first| {
+        let mut from = net.connect_to(first);
+        let memory = map(&mut from, bytes);
+        fill(memory, 1);
+        first.send(&[]);
+        first.receive();
+        assert_holds(memory, 2);
+        fill(memory, 3);
+        first.send(&[]);
+        first.receive();
+    });
+    let (_listener, mut to) = net.accept_from(&mut peer);
+    peer.receive();
+    let memory = map(&mut to, bytes);
+    assert_holds(memory, 1);
+    fill(memory, 2);
+    peer.send(&[]);
+    peer.receive();
+    drop(peer);
+    assert_holds(memory, 3);
+}

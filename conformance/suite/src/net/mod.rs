@@ -1,0 +1,97 @@
+//! The rules of net plugins.
+//!
+//! One thread drives both ends of a connection, and keeps calling both, since either may need the
+//! other to get on. All memory is registered.
+
+mod connections;
+mod direct;
+mod encrypts;
+mod flow;
+mod loss;
+mod mapping;
+mod messages;
+mod table;
+
+use anyccl_plugin_api::abi::{Address, Greeting};
+pub(crate) use table::Network;
+use table::{Connection, Listener};
+
+use crate::child::Peer;
+use crate::pages::pattern;
+use crate::wait::eventually;
+
+fn greeting(seed: usize) -> Greeting {
+    let bytes = pattern(size_of::<Greeting>(), seed).try_into().unwrap();
+    Greeting { bytes }
+}
+
+impl Network {
+    /// A listener, and the connecting and the accepting end of a connection to it.
+    fn pair(&self) -> (Listener<'_>, Connection<'_>, Connection<'_>) {
+        let mut listener = self.listen();
+        let (from, to) = self.join(&mut listener, 0);
+        (listener, from, to)
+    }
+
+    fn join<'a, 'b>(
+        &'a self,
+        listener: &mut Listener<'b>,
+        seed: usize,
+    ) -> (Connection<'a>, Connection<'b>) {
+        let from = self.connect(&listener.address, &greeting(seed)).unwrap();
+        from.meet(listener, seed)
+    }
+
+    /// Connects to the other process, which calls `accept_from`.
+    fn connect_to(&self, peer: &mut Peer) -> Connection<'_> {
+        let bytes = peer.receive_array();
+        let mut connection = self.connect(&Address { bytes }, &greeting(0)).unwrap();
+        eventually("a connection to another process is established", || {
+            connection.established().unwrap()
+        });
+        peer.send(&[]);
+        connection
+    }
+
+    fn accept_from(&self, peer: &mut Peer) -> (Listener<'_>, Connection<'_>) {
+        let (mut listener, mut accepted) = (self.listen(), None);
+        peer.send(&listener.address.bytes);
+        let mut accept = || {
+            let arrival = listener.accept().unwrap();
+            accepted = accepted.take().or(arrival);
+            accepted.is_some()
+        };
+        peer.receive_while(|| _ = accept());
+        eventually("another process's connection is accepted", accept);
+        let (connection, received) = accepted.unwrap();
+        assert_eq!(received, greeting(0), "the greeting has changed");
+        (listener, connection)
+    }
+}
+
+impl<'a> Connection<'a> {
+    /// Finishes connecting with the greeting of that seed, which no other connection may have.
+    fn meet<'b>(mut self, listener: &mut Listener<'b>, seed: usize) -> (Self, Connection<'b>) {
+        let (mut is_established, mut accepted) = (false, None);
+        eventually("a connection is established and accepted", || {
+            is_established = is_established || self.established().unwrap();
+            if let Some((connection, received)) = listener.accept().unwrap() {
+                assert_eq!(received, greeting(seed), "the greeting has changed");
+                assert!(accepted.is_none(), "one connection was accepted twice");
+                accepted = Some(connection);
+            }
+            is_established && accepted.is_some()
+        });
+        (self, accepted.unwrap())
+    }
+}
+
+/// Moves some data, in the way that the core would choose, and disconnects.
+fn carry(from: Connection, to: Connection, seed: usize) {
+    if table::net().mapping.is_null() {
+        let mut script = flow::Script::of(&[100, 70_000], 2);
+        script.seed = seed;
+        return flow::Flow::new(from, to, &script).finish();
+    }
+    mapping::share(from, to, 1 << 16, seed);
+}

@@ -1,0 +1,308 @@
+//! A net plugin's tables, behind handles that release themselves.
+
+use std::ffi::c_void;
+use std::ptr::null_mut;
+use std::time::Duration;
+
+use anyccl_plugin_api::Result;
+use anyccl_plugin_api::abi::*;
+
+use crate::child::calling;
+use crate::options::options;
+use crate::pages::pattern;
+use crate::plugin::{self, subject, table, with_host};
+
+/// An open context, and the credentials that its listeners and connections get.
+pub(crate) struct Network {
+    context: Handle,
+    pub credentials: Credentials,
+}
+
+pub(super) struct Listener<'a> {
+    net: &'a Network,
+    handle: Handle,
+    pub address: Address,
+}
+
+/// Its regions are freed after it is disconnected. Their memory must outlive it.
+pub(super) struct Connection<'a> {
+    net: &'a Network,
+    handle: Handle,
+    regions: Vec<Handle>,
+}
+
+/// Whatever pointer the plugin has given.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(transparent)]
+pub(super) struct Handle(*mut c_void);
+
+// SAFETY: the ABI lets any thread use a handle, and `&mut` keeps it to one where it must.
+unsafe impl Send for Handle {}
+// SAFETY: as above.
+unsafe impl Sync for Handle {}
+
+pub(super) const NO_REGION: Handle = Handle(null_mut());
+
+pub(super) fn net() -> &'static NetTable {
+    table(subject().root.net)
+}
+
+pub(super) fn messages() -> &'static MessageTable {
+    table(net().messages)
+}
+
+/// Calls a function of a table, for which `false` means "would block".
+macro_rules! poll {
+    ($table:expr, $name:ident($($argument:expr),*)) => {{
+        let function = $table.$name;
+        // SAFETY: the handles are live, and the enclosing method's types and contract supply what
+        // the table asks of the other arguments.
+        subject().poll(stringify!($name), || unsafe { function($($argument),*) })
+    }};
+}
+
+/// Calls a function of a table that stores a value through its last argument.
+macro_rules! get {
+    ($table:expr, $name:ident($($argument:expr),*)) => {{
+        let function = $table.$name;
+        // SAFETY: as for `poll`, and `out` is writable.
+        subject().get(stringify!($name), |out| unsafe { function($($argument,)* out) })
+    }};
+}
+
+/// Lends a copy of a structure, and spoils it after the call.
+fn lend<T: Copy, R>(value: &T, call: impl FnOnce(*const T) -> R) -> R {
+    let mut copy = *value;
+    let result = call(&raw const copy);
+    // SAFETY: the ABI's structures are plain data, and the copy is not read again.
+    unsafe { (&raw mut copy).write_bytes(0xee, 1) };
+    std::hint::black_box(&copy);
+    result
+}
+
+impl Network {
+    pub fn open() -> Self {
+        Self::open_with(crate::wait::limit(), &[]).unwrap()
+    }
+
+    /// A context that soon gives up a connection that is cut.
+    pub fn impatient() -> Self {
+        let patience = options().seconds(2.0);
+        Self::open_with(patience, &[]).unwrap()
+    }
+
+    /// The user's own options win.
+    pub fn open_with(patience: Duration, more: &[(&str, &str)]) -> Result<Self> {
+        let (name, address) = &options().interface;
+        let interfaces = format!("{name}={address}");
+        let patience = patience.as_secs_f64().ceil().to_string();
+        let mut host = plugin::host();
+        for (name, value) in [("interfaces", &*interfaces), ("patience", &patience)]
+            .iter()
+            .chain(more)
+        {
+            if host.settings().all(|(given, _)| given != *name) {
+                host = host.with(name, value);
+            }
+        }
+        Ok(Self {
+            context: Handle(with_host(&host, |host| get!(net(), open(host)))?),
+            credentials: Credentials {
+                key: Vec::from_iter(pattern(KEY_BYTES, 200).into_iter().rev())
+                    .try_into()
+                    .unwrap(),
+                flags: 0,
+            },
+        })
+    }
+
+    pub fn port_count(&self) -> u32 {
+        get!(net(), port_count(self.context.0)).unwrap()
+    }
+
+    pub fn port(&self, port: u32) -> PortProperties {
+        get!(net(), port_properties(self.context.0, port)).unwrap()
+    }
+
+    pub(super) fn listen(&self) -> Listener<'_> {
+        let (mut address, port) = (Address { bytes: [0; _] }, options().port);
+        let handle = lend(&self.credentials, |credentials| {
+            get!(
+                net(),
+                listen(self.context.0, port, credentials, &mut address)
+            )
+        });
+        Listener {
+            net: self,
+            handle: Handle(handle.unwrap()),
+            address,
+        }
+    }
+
+    pub(super) fn connect(&self, address: &Address, greeting: &Greeting) -> Result<Connection<'_>> {
+        let (context, port) = (self.context, options().port);
+        let handle = lend(&self.credentials, |credentials| {
+            lend(address, |address| {
+                lend(greeting, |greeting| {
+                    let context = { context }.0;
+                    get!(
+                        net(),
+                        connect(context, port, credentials, address, greeting)
+                    )
+                })
+            })
+        });
+        Ok(Connection::new(self, handle?))
+    }
+}
+
+impl<'a> Listener<'a> {
+    pub fn accept(&mut self) -> Result<Option<(Connection<'a>, Greeting)>> {
+        let (mut greeting, mut handle) = (Greeting { bytes: [0; _] }, null_mut());
+        let (context, listener) = (self.net.context.0, self.handle.0);
+        let accepted = poll!(net(), accept(context, listener, &mut greeting, &mut handle))?;
+        Ok(accepted.then(|| (Connection::new(self.net, handle), greeting)))
+    }
+}
+
+/// Calls a function with the context and the connection.
+macro_rules! on {
+    ($this:ident, $how:ident, $table:expr, $name:ident($($argument:expr),*)) => {
+        $how!($table, $name($this.net.context.0, $this.handle.0 $(, $argument)*))
+    };
+}
+
+/// The caller of an `unsafe` method promises that the memory outlives the connection, and is left
+/// alone while an operation on it is pending.
+impl<'a> Connection<'a> {
+    fn new(net: &'a Network, handle: *mut c_void) -> Self {
+        Self {
+            net,
+            handle: Handle(handle),
+            regions: Vec::new(),
+        }
+    }
+
+    pub fn established(&mut self) -> Result<bool> {
+        on!(self, poll, net(), established())
+    }
+
+    pub fn map(&mut self, bytes: usize) -> Result<Option<*mut u8>> {
+        let mut memory = null_mut();
+        let mapped = on!(
+            self,
+            poll,
+            table(net().mapping),
+            map(bytes as u64, &mut memory)
+        )?;
+        Ok(mapped.then_some(memory.cast()))
+    }
+
+    pub unsafe fn register(&mut self, address: u64, bytes: usize) -> Result<Handle> {
+        let region = Handle(on!(
+            self,
+            get,
+            messages(),
+            register_memory(address as _, bytes as u64)
+        )?);
+        self.regions.push(region);
+        Ok(region)
+    }
+
+    pub unsafe fn register_device(&mut self, range: &DeviceRange) -> Result<Handle> {
+        let register = |range| on!(self, get, table(net().direct), register_device(range));
+        let region = Handle(lend(range, register)?);
+        self.regions.push(region);
+        Ok(region)
+    }
+
+    /// Frees the newest region. Nothing may be pending.
+    pub fn deregister(&mut self) {
+        let region = self.regions.pop().expect("a region");
+        // SAFETY: the region is live, and the callers have nothing pending.
+        let free = || unsafe { (messages().deregister_memory)(self.net.context.0, region.0) };
+        calling("deregister_memory", free);
+    }
+
+    pub unsafe fn send(&mut self, at: u64, bytes: usize, region: Handle, tag: u64) -> Result<bool> {
+        on!(
+            self,
+            poll,
+            messages(),
+            isend(at as _, bytes as u64, region.0, tag)
+        )
+    }
+
+    pub unsafe fn receive(&mut self, at: u64, capacity: usize, region: Handle) -> Result<bool> {
+        on!(
+            self,
+            poll,
+            messages(),
+            irecv(at as _, capacity as u64, region.0)
+        )
+    }
+
+    pub unsafe fn flush(&mut self, at: u64, bytes: usize, region: Handle) -> Result<bool> {
+        on!(
+            self,
+            poll,
+            table(net().direct),
+            flush(at as _, bytes as u64, region.0)
+        )
+    }
+
+    pub fn test(&mut self, capacity: usize) -> Result<Vec<Completion>> {
+        let guard = Completion { tag: !0, bytes: !0 };
+        let (mut all, mut count) = (vec![guard; capacity + 64], 0);
+        on!(
+            self,
+            poll,
+            messages(),
+            test(all.as_mut_ptr(), capacity, &mut count)
+        )?;
+        assert!(
+            count <= capacity && all[capacity] == guard,
+            "`test` reported more completions than its capacity of {capacity}"
+        );
+        all.truncate(count);
+        Ok(all)
+    }
+
+    pub fn drained(&mut self) -> Result<bool> {
+        on!(self, poll, messages(), drained())
+    }
+
+    pub fn wakeup(&mut self) -> Result<Wakeup> {
+        on!(self, get, messages(), wakeup())
+    }
+}
+
+impl Drop for Network {
+    fn drop(&mut self) {
+        // SAFETY: its listeners and connections borrow it, so none is left.
+        calling("close", || unsafe { (net().close)(self.context.0) });
+    }
+}
+
+impl Drop for Listener<'_> {
+    fn drop(&mut self) {
+        let (context, listener) = (self.net.context.0, self.handle.0);
+        // SAFETY: the listener is live, and not used again.
+        calling("unlisten", || unsafe {
+            (net().unlisten)(context, listener)
+        });
+    }
+}
+
+impl Drop for Connection<'_> {
+    fn drop(&mut self) {
+        let (context, connection) = (self.net.context.0, self.handle.0);
+        // SAFETY: the connection is live, and not used again.
+        calling("disconnect", || unsafe {
+            (net().disconnect)(context, connection)
+        });
+        while !self.regions.is_empty() {
+            self.deregister();
+        }
+    }
+}

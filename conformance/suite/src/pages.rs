@@ -1,0 +1,66 @@
+//! Host memory that a plugin is lent, and what it is filled with.
+
+use std::ptr::null_mut;
+
+use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
+
+const PERIOD: usize = 251;
+
+/// Whole pages. Once they are dropped, a plugin that still uses them crashes.
+pub(crate) struct Pages {
+    start: usize,
+    pub bytes: usize,
+}
+
+impl Pages {
+    pub fn new(bytes: usize) -> Self {
+        let bytes = bytes.next_multiple_of(rustix::param::page_size());
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: a new mapping disturbs nothing.
+        let start = unsafe { mmap_anonymous(null_mut(), bytes, access, MapFlags::PRIVATE) };
+        let start = start.expect("the suite has no memory") as usize;
+        Self { start, bytes }
+    }
+
+    pub fn address(&self) -> u64 {
+        self.start as u64
+    }
+
+    /// A part that the plugin has no right to use for now.
+    pub fn part(&mut self, offset: usize, bytes: usize) -> &mut [u8] {
+        assert!(offset + bytes <= self.bytes);
+        // SAFETY: the range lies in the mapping.
+        unsafe { std::slice::from_raw_parts_mut((self.start + offset) as *mut u8, bytes) }
+    }
+}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is ours.
+        unsafe { munmap(self.start as _, self.bytes) }.expect("munmap");
+    }
+}
+
+/// Bytes below 251 that repeat at no power of two, and differ with the seed.
+pub(crate) fn pattern(bytes: usize, seed: usize) -> Vec<u8> {
+    let period = (0..PERIOD.min(bytes)).map(|index| ((index + seed) % PERIOD) as u8);
+    let mut data = Vec::from_iter(period).repeat(bytes.div_ceil(PERIOD));
+    data.truncate(bytes);
+    data
+}
+
+/// Writes a `pattern` of any length without a copy of it.
+pub(crate) fn fill(memory: &mut [u8], seed: usize) {
+    let block = pattern(memory.len().min(PERIOD << 8), seed);
+    for part in memory.chunks_mut(PERIOD << 8) {
+        part.copy_from_slice(&block[..part.len()]);
+    }
+}
+
+/// Where memory first differs from a `pattern`.
+pub(crate) fn difference(memory: &[u8], seed: usize) -> Option<usize> {
+    let block = pattern(memory.len().min(PERIOD << 8), seed);
+    let mut parts = memory.chunks(PERIOD << 8).enumerate();
+    let (index, part) = parts.find(|(_, part)| **part != block[..part.len()])?;
+    Some(index * (PERIOD << 8) + part.iter().zip(&block).take_while(|(a, b)| a == b).count())
+}

@@ -1,0 +1,216 @@
+//! The results, for people, as JSON, and as JUnit.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use serde_json::json;
+
+use crate::options::Options;
+use crate::rule::{Group, Kind, Outcome, Rule};
+
+pub(crate) struct Entry {
+    pub rule: &'static Rule,
+    pub outcome: Outcome,
+    pub output: String,
+    pub seconds: f64,
+}
+
+pub(crate) struct Report<'a> {
+    options: &'a Options,
+    file: &'a Path,
+    junit: Option<File>,
+    entries: Vec<Entry>,
+}
+
+/// What became of the plugin. The value is the exit status.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Verdict {
+    Passed = 0,
+    Failed = 1,
+    Unchecked = 3,
+}
+
+pub(crate) fn list(rules: &[&Rule], as_json: bool) -> io::Result<()> {
+    let mut out = io::stdout();
+    if as_json {
+        let rules = rules
+            .iter()
+            .map(|r| json!({"rule": r.id(), "text": r.text}));
+        return writeln!(out, "{:#}", json!({"rules": Vec::from_iter(rules)}));
+    }
+    let line = |rule: &&Rule| writeln!(out, "{:14} {}", rule.id(), rule.text);
+    rules.iter().try_for_each(line)
+}
+
+impl Entry {
+    fn word(&self) -> &'static str {
+        match self.outcome {
+            Outcome::Passed => "passed",
+            Outcome::Failed(_) => "failed",
+            Outcome::Skipped(_) => "skipped",
+            Outcome::Unavailable(_) => "unavailable",
+        }
+    }
+
+    fn reason(&self) -> Option<&str> {
+        match &self.outcome {
+            Outcome::Passed => None,
+            Outcome::Failed(why) | Outcome::Skipped(why) | Outcome::Unavailable(why) => Some(why),
+        }
+    }
+}
+
+impl<'a> Report<'a> {
+    /// Makes the JUnit file now, so that a wrong path does not lose a long run.
+    pub fn new(options: &'a Options, file: &'a Path) -> Result<Self> {
+        let create = |path: &Path| {
+            File::create(path).with_context(|| format!("cannot write {}", path.display()))
+        };
+        Ok(Self {
+            options,
+            file,
+            junit: options.junit.as_deref().map(create).transpose()?,
+            entries: Vec::new(),
+        })
+    }
+
+    pub fn add(&mut self, entry: Entry) -> io::Result<()> {
+        if !self.options.json {
+            let word = match entry.outcome {
+                Outcome::Passed => "ok",
+                Outcome::Skipped(_) => "skip",
+                Outcome::Failed(_) => "FAIL",
+                Outcome::Unavailable(_) => "STOP",
+            };
+            let mut out = io::stdout();
+            writeln!(out, "{word:4} {:14} {}", entry.rule.id(), entry.rule.text)?;
+            for line in entry.reason().unwrap_or("").lines() {
+                writeln!(out, "{:20}{line}", "")?;
+            }
+            for line in entry.output.lines() {
+                writeln!(out, "{:20}| {line}", "")?;
+            }
+        }
+        self.entries.push(entry);
+        Ok(())
+    }
+
+    /// Gives the exit status.
+    pub fn finish(mut self, kind: Option<Kind>) -> Result<u8> {
+        let (verdict, summary) = self.verdict();
+        if let Some(mut file) = self.junit.take() {
+            let written = file.write_all(self.junit(verdict, &summary).as_bytes());
+            written.context("cannot write the JUnit report")?;
+        }
+        if !self.options.json {
+            writeln!(io::stdout(), "\n{}: {summary}", self.file.display())?;
+            return Ok(verdict as u8);
+        }
+        let results = self.entries.iter().map(|entry| {
+            json!({
+                "rule": entry.rule.id(),
+                "text": entry.rule.text,
+                "outcome": entry.word(),
+                "reason": entry.reason(),
+                "output": entry.output,
+                "seconds": entry.seconds,
+            })
+        });
+        let report = json!({
+            "file": self.file.to_string_lossy(),
+            "kind": kind,
+            "verdict": match verdict {
+                Verdict::Passed => "passed",
+                Verdict::Failed => "failed",
+                Verdict::Unchecked => "unchecked",
+            },
+            "summary": summary,
+            "results": Vec::from_iter(results),
+        });
+        writeln!(io::stdout(), "{report:#}")?;
+        Ok(verdict as u8)
+    }
+
+    fn with(&self, word: &str) -> Vec<&Entry> {
+        Vec::from_iter(self.entries.iter().filter(|entry| entry.word() == word))
+    }
+
+    fn verdict(&self) -> (Verdict, String) {
+        let [passed, failed, skipped] = ["passed", "failed", "skipped"].map(|word| self.with(word));
+        let counts = format!("{} passed, {} skipped", passed.len(), skipped.len());
+        if let Some(last) = failed.last() {
+            let ids = Vec::from_iter(failed.iter().map(|entry| entry.rule.id())).join(", ");
+            let rest = match last.rule.group {
+                Group::File => ", so no later rule was checked",
+                _ => "",
+            };
+            return (Verdict::Failed, format!("breaks {ids}{rest} ({counts})"));
+        }
+        if let Some(why) = self.with("unavailable").first().and_then(|e| e.reason()) {
+            return (Verdict::Unchecked, format!("cannot run here: {why}"));
+        }
+        let Options { rules, skip, .. } = self.options;
+        let is_asked_for = |entry: &&Entry| {
+            entry.rule.group != Group::File || rules.iter().any(|name| entry.rule.is_named(name))
+        };
+        if !passed.iter().any(is_asked_for) {
+            let summary = "none of the chosen rules could be checked";
+            return (Verdict::Unchecked, summary.into());
+        }
+        match rules.is_empty() && skip.is_empty() {
+            true => (Verdict::Passed, format!("conforms ({counts})")),
+            false => (
+                Verdict::Passed,
+                format!("keeps the chosen rules ({counts})"),
+            ),
+        }
+    }
+
+    /// A plugin that was not checked is an error, since a report of skips would look like a pass.
+    fn junit(&self, verdict: Verdict, summary: &str) -> String {
+        let name = escape(&self.file.file_name().unwrap_or_default().to_string_lossy());
+        let mut cases = String::new();
+        let mut add = |title: &str, seconds: f64, body: String| {
+            let title = escape(title);
+            cases += &format!(
+                "  <testcase classname=\"{name}\" name=\"{title}\" time=\"{seconds:.3}\">{body}\
+                 </testcase>\n"
+            );
+        };
+        for entry in &self.entries {
+            let (why, output) = (escape(entry.reason().unwrap_or("")), escape(&entry.output));
+            let body = match entry.outcome {
+                Outcome::Passed => String::new(),
+                Outcome::Failed(_) => format!("<failure message=\"{why}\">{output}</failure>"),
+                _ => format!("<skipped message=\"{why}\"/>"),
+            };
+            let title = format!("{} {}", entry.rule.id(), entry.rule.text);
+            add(&title, entry.seconds, body);
+        }
+        let errors = usize::from(verdict == Verdict::Unchecked);
+        if errors > 0 {
+            let body = format!("<error message=\"{}\"/>", escape(summary));
+            add("The plugin was checked.", 0.0, body);
+        }
+        let (tests, failures) = (self.entries.len() + errors, self.with("failed").len());
+        let skipped = self.entries.len() - failures - self.with("passed").len();
+        let seconds: f64 = self.entries.iter().map(|entry| entry.seconds).sum();
+        format!(
+            "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<testsuite name=\"{name}\" \
+             tests=\"{tests}\" failures=\"{failures}\" errors=\"{errors}\" skipped=\"{skipped}\" \
+             time=\"{seconds:.3}\">\n{cases}</testsuite>\n"
+        )
+    }
+}
+
+/// XML has no way to write most control characters, and a plugin may print anything.
+fn escape(text: &str) -> String {
+    let escaped = text.chars().map(|character| match character {
+        '<' | '>' | '&' | '"' | '\n' | '\t' => format!("&#{};", u32::from(character)),
+        '\0'..' ' | '\u{fffe}' | '\u{ffff}' => char::REPLACEMENT_CHARACTER.into(),
+        _ => character.into(),
+    });
+    escaped.collect()
+}

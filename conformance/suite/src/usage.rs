@@ -1,0 +1,78 @@
+//! What this process holds of the host's resources.
+
+use std::fs;
+
+use crate::rule::skip;
+use crate::wait::{limit, within};
+
+/// How often something is made and released in search of a leak.
+const CYCLES: u64 = 16;
+/// A leak of memory is found if each cycle loses this much.
+pub(crate) const LEAK_BYTES: usize = 4 << 20;
+
+/// Panics if `cycle` leaves something behind each time. Its first runs may fill caches and pools.
+pub(crate) fn assert_no_leak(what: &str, mut cycle: impl FnMut()) {
+    let counts = || {
+        let entries = |folder| fs::read_dir(folder).expect("/proc").count() as u64;
+        let maps = fs::read_to_string("/proc/self/maps").expect("/proc");
+        // Private ones come and go with the allocator's arenas and its cache of stacks.
+        let is_shared = |line: &&str| line.split(' ').nth(1).is_some_and(|m| m.ends_with('s'));
+        [
+            ("descriptors", entries("/proc/self/fd"), 1),
+            ("threads", entries("/proc/self/task"), 1),
+            (
+                "shared mappings",
+                maps.lines().filter(is_shared).count() as u64,
+                1,
+            ),
+            (
+                "bytes",
+                size_in("/proc/self/status", "VmRSS:"),
+                LEAK_BYTES as u64,
+            ),
+        ]
+    };
+    (0..3).for_each(|_| cycle());
+    let before = counts();
+    (0..CYCLES).for_each(|_| cycle());
+    let mut leak = None;
+    within(limit(), || {
+        let mut both = before.into_iter().zip(counts());
+        leak = both.find(|((_, old, unit), (_, new, _))| *new >= old + unit * CYCLES * 3 / 4);
+        leak.is_none()
+    });
+    if let Some(((name, old, _), (_, new, _))) = leak {
+        panic!("{CYCLES} rounds of {what} leaked {} {name}", new - old);
+    }
+}
+
+/// Skips the rule unless the host has that much memory to spare.
+pub(crate) fn need_memory(bytes: usize) {
+    let free = size_in("/proc/meminfo", "MemAvailable:");
+    if free / 4 * 3 < bytes as u64 {
+        let (bytes, free) = (bytes >> 20, free >> 20);
+        skip(format!(
+            "it takes {bytes} MiB, and {free} are free; lower --huge"
+        ));
+    }
+}
+
+/// The shared libraries that are loaded.
+pub(crate) fn libraries() -> std::collections::BTreeSet<String> {
+    let maps = fs::read_to_string("/proc/self/maps").expect("/proc");
+    let files = maps
+        .lines()
+        .filter_map(|line| Some(&line[line.find('/')?..]));
+    files
+        .filter(|file| file.contains(".so"))
+        .map(Into::into)
+        .collect()
+}
+
+/// Zero on a kernel that does not give it.
+fn size_in(file: &str, label: &str) -> u64 {
+    let text = fs::read_to_string(file).expect("/proc");
+    let line = text.lines().find_map(|line| line.strip_prefix(label));
+    let kibibytes = line.and_then(|line| line.split_whitespace().next()?.parse::<u64>().ok());
+    kibibytes.unwrap_or(0) << 10
+}

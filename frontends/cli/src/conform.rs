@@ -1,0 +1,11 @@
+//! `anyccl conform`: checks a plugin against the rules in `anyccl-suite`.
+
+use std::process::ExitCode;
+
+/// The status of a run that could not start, as for wrong arguments. 1 would blame the plugin.
+const UNSTARTED: u8 = 2;
+
+pub fn main(options: &anyccl_suite::Options) -> ExitCode {
+    let status = anyccl_suite::run(options).inspect_err(|error| eprintln!("anyccl: {error:#}"));
+    status.unwrap_or(UNSTARTED).into()
+}
