@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
 use anyccl_plugin_api::{Error, Result};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use socket2::Domain;
 
 use crate::failure::broke_off;
@@ -98,6 +99,8 @@ impl Door {
                 Ok((socket, peer)) => self.admit(socket, peer.as_socket()),
                 Err(error) if would_block(&error) => index += 1,
                 Err(error) if broke_off(&error) => {}
+                // The kernel looks for a descriptor before it looks for a caller.
+                Err(_) if !has_caller(&self.sockets[index]) => index += 1,
                 // A stranger must not hold the descriptor that a real caller needs.
                 Err(error) if error.raw_os_error() == Some(libc::EMFILE) && self.evict() => {}
                 Err(error) => return Err(explain("cannot accept a connection", error)),
@@ -189,7 +192,11 @@ fn listen(
     mut port: u16,
 ) -> io::Result<Vec<(Private, SocketAddr)>> {
     let (mut listening, mut absent) = (Vec::new(), None);
-    for &address in addresses {
+    for (place, &address) in addresses.iter().enumerate() {
+        // Two interfaces may have one address.
+        if addresses[..place].contains(&address) {
+            continue;
+        }
         match listen_at(network.scoped(address, port)) {
             Ok((socket, bound)) => {
                 port = bound.port();
@@ -211,6 +218,11 @@ fn listen(
         true => Err(absent.unwrap_or(io::ErrorKind::AddrNotAvailable.into())),
         false => Ok(listening),
     }
+}
+
+fn has_caller(socket: &Private) -> bool {
+    let now = Timespec::default();
+    poll(&mut [PollFd::new(socket, PollFlags::IN)], Some(&now)) != Ok(0)
 }
 
 fn listen_at(address: SocketAddr) -> io::Result<(Private, SocketAddr)> {

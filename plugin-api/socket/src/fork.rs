@@ -1,14 +1,16 @@
-//! Keeps sockets out of forked children. A child that held one, as a data loader's worker would,
-//! could write into it, and would keep it open after its parent had died.
+//! Keeps sockets and shared memory out of forked children. A child that held them, as a data
+//! loader's worker would, could write into them, and would keep them after its parent had died.
 
 use std::cell::RefCell;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::ptr::{NonNull, null_mut};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
+use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
 use socket2::{Domain, SockAddr, Socket, Type};
 
 /// A stream socket that never blocks, and that neither `fork` nor `exec` hands on. In a forked
@@ -19,17 +21,17 @@ pub struct Private(ManuallyDrop<Socket>);
 impl Private {
     /// Opens a socket.
     pub fn open(domain: Domain) -> io::Result<Self> {
-        let mut open = descriptors();
+        let mut open = withheld();
         let socket = Socket::new(domain, Type::STREAM.nonblocking(), None)?;
-        open.insert(socket.as_raw_fd());
+        open.sockets.insert(socket.as_raw_fd());
         Ok(Self(ManuallyDrop::new(socket)))
     }
 
     /// Takes a connection that waits at this listening socket.
     pub fn accept(&self) -> io::Result<(Self, SockAddr)> {
-        let mut open = descriptors();
+        let mut open = withheld();
         let (socket, peer) = self.0.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK)?;
-        open.insert(socket.as_raw_fd());
+        open.sockets.insert(socket.as_raw_fd());
         Ok((Self(ManuallyDrop::new(socket)), peer))
     }
 }
@@ -50,23 +52,66 @@ impl AsFd for Private {
 
 impl Drop for Private {
     fn drop(&mut self) {
-        let mut open = descriptors();
-        open.remove(&self.0.as_raw_fd());
+        let mut open = withheld();
+        open.sockets.remove(&self.0.as_raw_fd());
         // SAFETY: it is not used again. It closes under the lock, so that no child gets it.
         unsafe { ManuallyDrop::drop(&mut self.0) }
     }
 }
 
-type Descriptors = MutexGuard<'static, BTreeSet<RawFd>>;
+/// A shared mapping of a file, which needs no descriptor to stay alive. A forked child finds zeroed
+/// memory of its own there, so that it can still drop whatever leads to it.
+#[derive(Debug)]
+pub struct PrivateMap(NonNull<[u8]>);
 
-static OPEN: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
+// SAFETY: it owns its mapping, which any thread may unmap.
+unsafe impl Send for PrivateMap {}
+
+const ACCESS: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+
+impl PrivateMap {
+    /// Maps the first `bytes` of the file, for reading and writing.
+    pub fn new(file: impl AsFd, bytes: usize) -> io::Result<Self> {
+        let mut open = withheld();
+        // SAFETY: the kernel picks the address, so no memory in use is replaced.
+        let start = unsafe { mmap(null_mut(), bytes, ACCESS, MapFlags::SHARED, file, 0) }?;
+        let start = NonNull::new(start.cast::<u8>()).ok_or(rustix::io::Errno::NOMEM)?;
+        open.maps.insert(start.expose_provenance().get(), bytes);
+        Ok(Self(NonNull::slice_from_raw_parts(start, bytes)))
+    }
+
+    /// It is valid until this is dropped.
+    pub fn memory(&self) -> NonNull<[u8]> {
+        self.0
+    }
+}
+
+impl Drop for PrivateMap {
+    fn drop(&mut self) {
+        let mut open = withheld();
+        open.maps.remove(&self.0.addr().get());
+        // SAFETY: this is the whole mapping, and its users have ended.
+        let _ = unsafe { munmap(self.0.as_ptr().cast(), self.0.len()) };
+    }
+}
+
+struct Withheld {
+    sockets: BTreeSet<RawFd>,
+    /// Addresses and lengths.
+    maps: BTreeMap<usize, usize>,
+}
+
+static OPEN: Mutex<Withheld> = Mutex::new(Withheld {
+    sockets: BTreeSet::new(),
+    maps: BTreeMap::new(),
+});
 
 thread_local! {
     /// The lock, while this thread forks.
-    static HELD: RefCell<Option<Descriptors>> = const { RefCell::new(None) };
+    static HELD: RefCell<Option<MutexGuard<'static, Withheld>>> = const { RefCell::new(None) };
 }
 
-fn descriptors() -> Descriptors {
+fn withheld() -> MutexGuard<'static, Withheld> {
     static HANDLERS: Once = Once::new();
     // SAFETY: the handlers live as long as this library, whose unloading removes them.
     HANDLERS.call_once(|| unsafe {
@@ -85,7 +130,7 @@ extern "C" fn in_parent() {
     let _ = HELD.try_with(RefCell::take);
 }
 
-/// The numbers stay taken, since the child may still drop their owners.
+/// The numbers and addresses stay taken, since the child may still drop their owners.
 extern "C" fn in_child() {
     let Ok(Some(open)) = HELD.try_with(RefCell::take) else {
         return;
@@ -93,9 +138,14 @@ extern "C" fn in_child() {
     // SAFETY: these calls are allowed after a fork, and touch only this module's descriptors.
     unsafe {
         let null = libc::open(c"/dev/null".as_ptr(), libc::O_RDWR | libc::O_CLOEXEC);
-        for &descriptor in open.iter() {
+        for &descriptor in &open.sockets {
             libc::dup3(null, descriptor, libc::O_CLOEXEC);
         }
         libc::close(null);
+    }
+    let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
+    for (&start, &bytes) in &open.maps {
+        // SAFETY: this replaces only a mapping of this module's, with memory that is as valid.
+        let _ = unsafe { mmap_anonymous(start as _, bytes, ACCESS, flags) };
     }
 }

@@ -1,6 +1,6 @@
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
 use anyccl_plugin_api::abi::STATUS_PEER_LOST;
@@ -31,7 +31,7 @@ pub struct Knock {
     /// Whether the first address is known to lead to the door's host.
     first_is_proved: bool,
     patience: Duration,
-    /// When an address was last connected, or else the start.
+    /// When a door was last waited for, or else the start.
     reached: Instant,
 }
 
@@ -41,13 +41,17 @@ struct Attempt {
     stage: Stage,
     /// Why it last failed.
     problem: Option<String>,
+    /// Whether this host has the address too, as every host has a container bridge's.
+    is_own: bool,
+    /// How often it has failed in a row without connecting.
+    misses: u32,
 }
 
 #[derive(Debug)]
 enum Stage {
     Due(Instant),
     Connecting(Private, Instant),
-    Knocked(Private, Nonce, Vec<u8>),
+    Knocked(Private, Nonce, Vec<u8>, Instant),
     /// There is no door there, or another one.
     Refused,
 }
@@ -62,6 +66,8 @@ impl Knock {
                 address: network.scoped(address, endpoint.port),
                 stage: Stage::Due(now + place * STAGGER),
                 problem: None,
+                is_own: network.interfaces.iter().any(|own| own.address == address),
+                misses: 0,
             });
         Self {
             pass: *pass,
@@ -88,7 +94,7 @@ impl Knock {
     /// Goes as far as it can without blocking. It must not be called after a session or an error.
     pub fn advance(&mut self) -> Result<Option<Session>> {
         let now = Instant::now();
-        let mut is_busy = false;
+        let (mut is_busy, mut is_connected) = (false, false);
         for attempt in &mut self.attempts {
             // A head start is only for an address that may still work.
             if let Stage::Due(due) = &mut attempt.stage
@@ -101,14 +107,18 @@ impl Knock {
                 return Ok(Some(session));
             }
             is_busy |= matches!(attempt.stage, Stage::Connecting(..) | Stage::Knocked(..));
-            if matches!(attempt.stage, Stage::Knocked(..)) {
-                self.reached = now;
+            if let Stage::Knocked(.., since) = attempt.stage {
+                is_connected = true;
+                // A proxy that takes each call and then drops it must not renew the patience.
+                if now - since > RESTART_AFTER {
+                    self.reached = now;
+                }
             }
         }
         if self.is_refused() {
             return Err(self.failure("cannot connect"));
         }
-        if now - self.reached > self.patience {
+        if !is_connected && now - self.reached > self.patience {
             return Err(self.failure(&format!("cannot connect within {:?}", self.patience)));
         }
         Ok(None)
@@ -117,12 +127,13 @@ impl Knock {
     /// Whether the host was reached, and the door is not there. Its process has closed it or died.
     pub fn is_refused(&self) -> bool {
         let refused = |attempt: &Attempt| matches!(attempt.stage, Stage::Refused);
-        let failed = |attempt: &Attempt| {
-            attempt.problem.is_some() && !matches!(attempt.stage, Stage::Knocked(..))
-        };
+        let failed = |attempt: &Attempt| refused(attempt) || attempt.misses > 0;
+        // This host's own refusal says nothing about another that is out of reach for a while.
+        let by_peer = |attempt: &Attempt| refused(attempt) && !attempt.is_own;
+        let attempts = || self.attempts.iter();
         match self.first_is_proved {
             true => refused(&self.attempts[0]),
-            false => self.attempts.iter().any(refused) && self.attempts.iter().all(failed),
+            false => attempts().all(refused) || attempts().any(by_peer) && attempts().all(failed),
         }
     }
 
@@ -136,14 +147,19 @@ impl Knock {
 
     /// What to sleep on. Other addresses come due meanwhile, so sleep for 50 ms at most.
     pub fn wakeups(&self) -> impl Iterator<Item = PollFd<'_>> {
-        self.attempts.iter().filter_map(|attempt| {
-            let (socket, events) = match &attempt.stage {
-                Stage::Connecting(socket, _) => (socket, PollFlags::OUT),
-                Stage::Knocked(socket, ..) => (socket, PollFlags::IN),
-                Stage::Due(_) | Stage::Refused => return None,
-            };
-            Some(PollFd::from_borrowed_fd(socket.as_fd(), events))
-        })
+        let sockets = self.sockets();
+        sockets.map(|(socket, events)| PollFd::from_borrowed_fd(socket, events))
+    }
+
+    /// The same as [`wakeups`](Self::wakeups), for those who do not use `poll`.
+    pub fn sockets(&self) -> impl Iterator<Item = (BorrowedFd<'_>, PollFlags)> {
+        self.attempts
+            .iter()
+            .filter_map(|attempt| match &attempt.stage {
+                Stage::Connecting(socket, _) => Some((socket.as_fd(), PollFlags::OUT)),
+                Stage::Knocked(socket, ..) => Some((socket.as_fd(), PollFlags::IN)),
+                Stage::Due(_) | Stage::Refused => None,
+            })
     }
 
     fn failure(&self, what: &str) -> Error {
@@ -168,6 +184,9 @@ impl Attempt {
             return Ok(None);
         }
         self.stage = Stage::Due(now + RETRY_AFTER);
+        use io::ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset};
+        let was_reset = [BrokenPipe, ConnectionAborted, ConnectionReset].contains(&error.kind());
+        self.misses += u32::from(!was_reset);
         // Besides the network's own errors: a firewall's, and those of a family that is off here.
         let is_the_path = error.raw_os_error().is_none_or(|code| {
             use libc::*;
@@ -193,25 +212,29 @@ impl Attempt {
                             .with_time(5 * RESTART_AFTER)
                             .with_interval(RESTART_AFTER),
                     )?;
+                    // Probes do not cover a knock that the cut itself swallows.
+                    let _ = socket.set_tcp_user_timeout(Some(2 * RESTART_AFTER));
                     Stage::Connecting(socket, now)
                 }
                 Stage::Connecting(socket, _) if connect(&socket, self.address)? => {
                     let nonce = random().map_err(io::Error::other)?;
                     say(&socket, &pass.knock(id, nonce))?;
-                    Stage::Knocked(socket, nonce, Vec::new())
+                    self.misses = 0;
+                    Stage::Knocked(socket, nonce, Vec::new(), now)
                 }
                 Stage::Connecting(_, since) if now - since > RESTART_AFTER => {
                     return Err(io::ErrorKind::TimedOut.into());
                 }
-                Stage::Knocked(socket, nonce, mut answer) => {
+                Stage::Knocked(socket, nonce, mut answer, since) => {
                     if hear(&socket, &mut answer, ANSWER_BYTES)? {
                         let nonces = pass.check_answer(nonce, &answer).ok_or_else(stranger)?;
                         say(&socket, &pass.confirmation(nonces))?;
                         socket.set_keepalive(false)?;
+                        let _ = socket.set_tcp_user_timeout(None);
                         return Ok(Some(pass.session(socket, self.address, nonces, true)));
                     }
                     waits = true;
-                    Stage::Knocked(socket, nonce, answer)
+                    Stage::Knocked(socket, nonce, answer, since)
                 }
                 stage => {
                     waits = true;

@@ -1,10 +1,10 @@
 use std::ptr::NonNull;
 
 use anyccl_plugin_api::{Error, Result};
-use anyccl_socket::Dial;
-use socket2::Socket;
+use anyccl_socket::Private;
 
 use crate::descriptor;
+use crate::hello::Dial;
 use crate::segment::{self, Segment};
 
 /// Either end of a connection: a socket until it is mapped, and only memory afterwards.
@@ -13,18 +13,18 @@ pub struct Connection(State);
 
 #[derive(Debug)]
 enum State {
-    Connecting(Socket, Box<Dial>),
-    Accepted(Socket),
+    Connecting(Private, Box<Dial>),
+    Accepted(Private),
     Mapped(Segment),
     Failed(Error),
 }
 
 impl Connection {
-    pub(crate) fn dialling(socket: Socket, dial: Dial) -> Self {
+    pub(crate) fn dialling(socket: Private, dial: Dial) -> Self {
         Self(State::Connecting(socket, Box::new(dial)))
     }
 
-    pub(crate) fn accepted(socket: Socket) -> Self {
+    pub(crate) fn accepted(socket: Private) -> Self {
         Self(State::Accepted(socket))
     }
 

@@ -3,9 +3,11 @@
 //! The connecting end makes an anonymous memory file and passes its descriptor over an abstract
 //! Unix socket. Neither has a name in any file system, so the size of `/dev/shm` does not matter,
 //! and the kernel frees both however the processes end. A mapped connection holds no descriptor.
+//! A forked child gets neither the sockets nor the memory.
 
 mod connection;
 mod descriptor;
+mod hello;
 mod reach;
 mod segment;
 
@@ -13,11 +15,12 @@ use std::ptr::NonNull;
 
 use anyccl_plugin_api::abi::{Address, Credentials, Greeting, PORT_IS_LOCAL, PortProperties, Text};
 use anyccl_plugin_api::{Error, Host, Mapping, Net, Result, export_net};
-use anyccl_socket::{Dial, Listener, Protocol, explain};
-use rustix::rand::{GetRandomFlags, getrandom};
-use socket2::{Domain, SockAddr};
+use anyccl_socket::random;
+use socket2::SockAddr;
 
 pub use connection::Connection;
+pub use hello::Listener;
+use hello::{Dial, Protocol};
 
 export_net!("shm", Shm, mapping);
 
@@ -49,13 +52,10 @@ impl Net for Shm {
         &self.ports
     }
 
-    fn listen(&self, _port: usize, _: &Credentials) -> Result<(Listener, Address)> {
-        let mut random = [0; 16];
-        getrandom(&mut random, GetRandomFlags::empty())
-            .map_err(|error| explain("cannot draw a name for a socket", error))?;
-        let name = format!("{NAME_PREFIX}{:032x}", u128::from_ne_bytes(random));
-        let socket = anyccl_socket::open(Domain::UNIX)?;
-        let listener = Listener::bind(PROTOCOL, socket, &socket_address(&name)?, &name)?;
+    fn listen(&self, _port: usize, credentials: &Credentials) -> Result<(Listener, Address)> {
+        let name = format!("{NAME_PREFIX}{:032x}", u128::from_ne_bytes(random()?));
+        let protocol = Protocol::new(credentials, &name);
+        let listener = Listener::bind(protocol, &socket_address(&name)?, &name)?;
         let bytes = Text::from(name.as_str()).bytes;
         Ok((listener, Address { bytes }))
     }
@@ -63,7 +63,7 @@ impl Net for Shm {
     fn connect(
         &self,
         _port: usize,
-        _: &Credentials,
+        credentials: &Credentials,
         address: &Address,
         greeting: &Greeting,
     ) -> Result<Connection> {
@@ -72,11 +72,9 @@ impl Net for Shm {
         }
         .to_string();
         let address = socket_address(&name)?;
-        let dial = Dial::new(PROTOCOL, address, format!("socket @{name}"), greeting);
-        Ok(Connection::dialling(
-            anyccl_socket::open(Domain::UNIX)?,
-            dial,
-        ))
+        let protocol = Protocol::new(credentials, &name);
+        let dial = Dial::new(protocol, address, format!("socket @{name}"), greeting)?;
+        Ok(Connection::dialling(hello::open()?, dial))
     }
 
     fn established(&self, connection: &mut Connection) -> Result<bool> {
@@ -85,7 +83,7 @@ impl Net for Shm {
 
     fn accept(&self, listener: &mut Listener) -> Result<Option<(Connection, Greeting)>> {
         let arrival = listener.accept()?;
-        Ok(arrival.map(|arrival| (Connection::accepted(arrival.socket), arrival.greeting)))
+        Ok(arrival.map(|(socket, greeting)| (Connection::accepted(socket), greeting)))
     }
 }
 
@@ -95,10 +93,6 @@ impl Mapping for Shm {
     }
 }
 
-const PROTOCOL: Protocol = Protocol {
-    mark: *b"anycshm1",
-    admit: reach::require_same_user,
-};
 const NAME_PREFIX: &str = "anyccl-shm-";
 
 fn socket_address(name: &str) -> Result<SockAddr> {

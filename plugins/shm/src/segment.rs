@@ -1,13 +1,12 @@
 //! Anonymous memory files, and their mappings.
 
 use std::os::fd::OwnedFd;
-use std::ptr::{NonNull, null_mut};
+use std::ptr::NonNull;
 
 use anyccl_plugin_api::{Error, Result};
-use anyccl_socket::explain;
+use anyccl_socket::{PrivateMap, explain};
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::io::Errno;
-use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 use rustix::process::{Resource, getrlimit};
 
 /// A file that shrank would kill the other end with SIGBUS. Writing stays allowed, which pinning
@@ -40,18 +39,12 @@ pub(crate) fn create(bytes: usize) -> Result<OwnedFd> {
 
 /// A shared mapping of a whole file. It needs no descriptor to stay alive.
 #[derive(Debug)]
-pub(crate) struct Segment {
-    start: NonNull<u8>,
-    bytes: usize,
-}
-
-// SAFETY: the segment owns its mapping, which any thread may unmap.
-unsafe impl Send for Segment {}
+pub(crate) struct Segment(PrivateMap);
 
 impl Segment {
     /// Maps a file, if it is what `create(bytes)` makes.
     pub(crate) fn map(file: &OwnedFd, bytes: usize) -> Result<Self> {
-        let failed = |error| {
+        let failed = |error: std::io::Error| {
             explain(
                 format_args!("cannot map {bytes} bytes of shared memory"),
                 error,
@@ -62,34 +55,24 @@ impl Segment {
                 "the peer's shared memory is not sealed against resizing",
             ));
         }
-        let size = fs::fstat(file).map_err(failed)?.st_size;
+        let size = fs::fstat(file)
+            .map_err(|error| failed(error.into()))?
+            .st_size;
         if usize::try_from(size) != Ok(bytes) {
             return Err(Error::invalid(format!(
                 "the peer shared {size} bytes of memory where {bytes} were expected; \
                  check that both ranks have the same version and settings"
             )));
         }
-        let access = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: the kernel picks the address, so no memory in use is replaced.
-        let start = unsafe { mmap(null_mut(), bytes, access, MapFlags::SHARED, file, 0) };
-        let start = NonNull::new(start.map_err(failed)?.cast());
-        let start = start.ok_or_else(|| failed(Errno::NOMEM))?;
-        Ok(Self { start, bytes })
+        PrivateMap::new(file, bytes).map(Self).map_err(failed)
     }
 
     pub(crate) fn start(&self) -> NonNull<u8> {
-        self.start
+        self.0.memory().cast()
     }
 
     pub(crate) fn bytes(&self) -> usize {
-        self.bytes
-    }
-}
-
-impl Drop for Segment {
-    fn drop(&mut self) {
-        // SAFETY: this is the whole mapping that `map` made, and its users end with the connection.
-        let _ = unsafe { munmap(self.start.as_ptr().cast(), self.bytes) };
+        self.0.memory().len()
     }
 }
 

@@ -101,13 +101,25 @@ fn silent_and_junk_clients_do_not_hold_up_a_real_one() {
     }
     .to_string();
     let name = SocketAddr::from_abstract_name(name).unwrap();
-    let _strays = [&b""[..], b"anycshm1", &[b'x'; 200]].map(|junk| {
+    let _strays = [&b""[..], b"anycshm2", &[b'x'; 200]].map(|junk| {
         let mut stream = UnixStream::connect_addr(&name).unwrap();
         stream.write_all(junk).unwrap();
         stream
     });
     let _connecting = connect(&shm, &address, 3);
     assert_eq!(shm.accept(&mut listener).unwrap().unwrap().1, greeting(3));
+    assert!(shm.accept(&mut listener).unwrap().is_none());
+}
+
+#[test]
+fn another_key_is_not_let_in() {
+    let shm = open();
+    let credentials = abi::Credentials {
+        key: [1; _],
+        flags: 0,
+    };
+    let (mut listener, address) = shm.listen(0, &credentials).unwrap();
+    let _stranger = connect(&shm, &address, 1);
     assert!(shm.accept(&mut listener).unwrap().is_none());
 }
 

@@ -93,6 +93,34 @@ fn an_exhausted_limit_is_named_with_its_fix() {
     });
 }
 
+#[test]
+fn a_forked_child_has_neither_the_sockets_nor_the_memory() {
+    alone(|| {
+        let shm = Shm::open(&Host::default()).unwrap();
+        let (listener, address) = shm.listen(0, &Default::default()).unwrap();
+        let mut ends = link(|| ()).unwrap();
+        let memory = shm.map(&mut ends[0], BYTES).unwrap().unwrap();
+        // SAFETY: the mapping is live. The child makes only system calls, and frees memory.
+        unsafe {
+            memory.write(7);
+            let (child, mut status) = (libc::fork(), 0);
+            if child == 0 {
+                let seen = memory.replace(9);
+                libc::raise(libc::SIGSTOP);
+                drop((listener, ends));
+                libc::_exit(seen.into());
+            }
+            libc::waitpid(child, &mut status, libc::WUNTRACED);
+            drop(listener);
+            let caller = shm.connect(0, &Default::default(), &address, &GREETING);
+            let is_refused = shm.established(&mut caller.unwrap()).is_err();
+            libc::kill(child, libc::SIGCONT);
+            libc::waitpid(child, &mut status, 0);
+            assert_eq!((is_refused, status, memory.read_volatile()), (true, 0, 7));
+        }
+    });
+}
+
 /// Makes and maps both ends, holding what `meanwhile` gives while the accepting end maps.
 fn link<T>(meanwhile: impl FnOnce() -> T) -> Result<[Connection; 2]> {
     let shm = Shm::open(&Host::default())?;

@@ -1,144 +1,134 @@
 use std::collections::VecDeque;
-use std::os::fd::AsRawFd;
+use std::ptr::NonNull;
+use std::sync::Arc;
 
 use anyccl_plugin_api::abi::{Completion, Wakeup};
 use anyccl_plugin_api::{Error, Result};
-use anyccl_socket::Dial;
-use socket2::Socket;
 
+use crate::keeper::{Kept, Shared};
+use crate::listener::Porch;
 use crate::receiver::Receiver;
 use crate::sender::Sender;
 
 /// Either end of a one-way connection. Dropping it leaves the kernel to deliver what was sent.
 #[derive(Debug)]
-pub struct Connection {
-    socket: Socket,
-    /// The other end's address, for errors.
-    peer: String,
-    /// Present until the hello has been sent.
-    dial: Option<Box<Dial>>,
-    end: End,
-    failure: Option<Error>,
-}
+pub struct Connection(End);
 
 #[derive(Debug)]
 enum End {
-    Sending(Sender),
-    Receiving(Receiver),
+    Sending(Kept<Sender>),
+    Receiving {
+        receiver: Shared<Receiver>,
+        /// Where its sender calls again.
+        _porch: Arc<Kept<Porch>>,
+    },
 }
 
+/// There is nothing to sleep on.
+pub(crate) const POLLED: Wakeup = Wakeup {
+    descriptor: -1,
+    events: 0,
+};
+
 impl Connection {
-    pub(crate) fn dialling(socket: Socket, peer: String, dial: Dial) -> Self {
-        let mut connection = Self {
-            socket,
-            peer,
-            dial: Some(Box::new(dial)),
-            end: End::Sending(Sender::default()),
-            failure: None,
+    pub(crate) fn sending(sender: Kept<Sender>) -> Self {
+        Self(End::Sending(sender))
+    }
+
+    pub(crate) fn receiving(receiver: Shared<Receiver>, _porch: Arc<Kept<Porch>>) -> Self {
+        Self(End::Receiving { receiver, _porch })
+    }
+
+    /// Once true it stays so, however soon the other end leaves. Sending then reports that.
+    pub(crate) fn established(&self) -> Result<bool> {
+        let End::Sending(sender) = &self.0 else {
+            return Ok(true);
         };
-        // Starts the handshake, so that those of many connections overlap.
-        connection.advance();
-        connection
-    }
-
-    pub(crate) fn accepted(socket: Socket, peer: String) -> Self {
-        Self {
-            socket,
-            peer,
-            dial: None,
-            end: End::Receiving(Receiver::new()),
-            failure: None,
+        let sender = sender.shared.lock();
+        match &sender.failure {
+            Some(error) if !sender.is_established() => Err(error.clone()),
+            _ => Ok(sender.is_established()),
         }
     }
 
-    pub(crate) fn established(&mut self) -> Result<bool> {
-        if self.dial.is_some() {
-            self.advance();
-        }
-        self.check()?;
-        Ok(self.dial.is_none())
+    /// # Safety
+    ///
+    /// The message must stay valid and unchanged until it completes or the connection is dropped.
+    pub(crate) unsafe fn send(&self, message: NonNull<[u8]>, tag: u64) -> Result<bool> {
+        let End::Sending(sender) = &self.0 else {
+            return Err(Error::invalid("the end that accepted cannot send"));
+        };
+        let mut sender = sender.shared.lock();
+        check(&sender.failure, &sender.backlog.completed)?;
+        // SAFETY: the caller's promise. Dropping the connection drops the backlog.
+        Ok(unsafe { sender.backlog.post(message, tag) })
     }
 
-    pub(crate) fn sender(&mut self) -> Result<&mut Sender> {
-        self.check()?;
-        match &mut self.end {
-            End::Sending(sender) => Ok(sender),
-            End::Receiving(_) => Err(Error::invalid("the end that accepted cannot send")),
+    /// # Safety
+    ///
+    /// The buffer must stay valid and otherwise unused until it completes or the connection is
+    /// dropped.
+    pub(crate) unsafe fn receive(&self, buffer: NonNull<[u8]>) -> Result<bool> {
+        let End::Receiving { receiver, .. } = &self.0 else {
+            return Err(Error::invalid("the end that connected cannot receive"));
+        };
+        let mut receiver = receiver.lock();
+        check(&receiver.failure, &receiver.inbox.completed)?;
+        // SAFETY: the caller's promise. Dropping the connection drops the inbox.
+        Ok(unsafe { receiver.inbox.post(buffer) })
+    }
+
+    pub(crate) fn test(&self, completions: &mut [Completion]) -> Result<usize> {
+        match &self.0 {
+            End::Sending(kept) => {
+                let sender = &mut *kept.shared.lock();
+                sender.advance(&kept.bell);
+                report(&sender.failure, &mut sender.backlog.completed, completions)
+            }
+            End::Receiving { receiver, .. } => {
+                let receiver = &mut *receiver.lock();
+                receiver.advance();
+                report(
+                    &receiver.failure,
+                    &mut receiver.inbox.completed,
+                    completions,
+                )
+            }
         }
     }
 
-    pub(crate) fn receiver(&mut self) -> Result<&mut Receiver> {
-        self.check()?;
-        match &mut self.end {
-            End::Receiving(receiver) => Ok(receiver),
-            End::Sending(_) => Err(Error::invalid("the end that connected cannot receive")),
-        }
-    }
-
-    pub(crate) fn test(&mut self, completions: &mut [Completion]) -> Result<usize> {
-        self.advance();
-        self.check()?;
-        let completed = self.end.completed();
-        let count = completed.len().min(completions.len());
-        for (out, completion) in completions.iter_mut().zip(completed.drain(..count)) {
-            *out = completion;
-        }
-        Ok(count)
-    }
-
-    /// The kernel gives up on a closed socket's data if the peer takes none for a few minutes.
     pub(crate) fn is_drained(&self) -> bool {
-        let mut unsent: libc::c_int = 0;
-        // SAFETY: the request writes one `int`.
-        unsafe { libc::ioctl(self.socket.as_raw_fd(), libc::SIOCOUTQNSD, &raw mut unsent) };
-        // A connection that is broken will send no more.
-        unsent == 0 || self.socket.peer_addr().is_err()
+        match &self.0 {
+            End::Sending(sender) => sender.shared.lock().is_drained(),
+            End::Receiving { .. } => true,
+        }
     }
 
     pub(crate) fn wakeup(&self) -> Wakeup {
-        let events = match &self.end {
-            End::Sending(sender) if self.dial.is_some() || !sender.is_idle() => libc::POLLOUT,
-            End::Receiving(receiver) if !receiver.is_idle() => libc::POLLIN,
-            _ => 0,
-        };
-        let descriptor = self.socket.as_raw_fd();
-        Wakeup { descriptor, events }
-    }
-
-    /// Keeps a failure for `check`. After one, no buffer is touched again.
-    fn advance(&mut self) {
-        if self.failure.is_none() {
-            self.failure = self.try_advance().err();
-        }
-    }
-
-    fn try_advance(&mut self) -> Result<()> {
-        if let Some(dial) = &mut self.dial {
-            if !dial.advance(&self.socket)? {
-                return Ok(());
-            }
-            self.dial = None;
-        }
-        match &mut self.end {
-            End::Sending(sender) => sender.advance(&self.socket, &self.peer),
-            End::Receiving(receiver) => receiver.advance(&self.socket, &self.peer),
-        }
-    }
-
-    /// Reports a failure, but only after all that completed before it.
-    fn check(&mut self) -> Result<()> {
-        match &self.failure {
-            Some(error) if self.end.completed().is_empty() => Err(error.clone()),
-            _ => Ok(()),
+        match &self.0 {
+            End::Sending(sender) => sender.shared.lock().wakeup(),
+            End::Receiving { receiver, .. } => receiver.lock().wakeup(),
         }
     }
 }
 
-impl End {
-    fn completed(&mut self) -> &mut VecDeque<Completion> {
-        match self {
-            Self::Sending(sender) => &mut sender.completed,
-            Self::Receiving(receiver) => &mut receiver.completed,
-        }
+/// Reports a failure, but only after all that completed before it.
+fn check(failure: &Option<Error>, completed: &VecDeque<Completion>) -> Result<()> {
+    match failure {
+        Some(error) if completed.is_empty() => Err(error.clone()),
+        _ => Ok(()),
     }
+}
+
+fn report(
+    failure: &Option<Error>,
+    completed: &mut VecDeque<Completion>,
+    completions: &mut [Completion],
+) -> Result<usize> {
+    check(failure, completed)?;
+    let count = completed.len().min(completions.len());
+    for (out, completion) in completions.iter_mut().zip(completed.drain(..count)) {
+        *out = completion;
+    }
+    Ok(count)
 }

@@ -3,7 +3,7 @@
 use std::num::NonZeroU32;
 use std::thread::available_parallelism;
 
-use anyccl_plugin_api::abi::PortProperties;
+use anyccl_plugin_api::abi::{PORT_ENCRYPTS, PortProperties};
 use anyccl_plugin_api::{Error, Host, Result};
 
 use crate::interface::Interface;
@@ -46,20 +46,17 @@ impl Resources {
     }
 
     pub(crate) fn port(&self, interface: &Interface) -> PortProperties {
-        let estimate = if interface.address.is_loopback() {
+        let estimate = if interface.is_loopback {
             self.loopback()
         } else {
             self.link(interface.speed.unwrap_or(USUAL_LINK_SPEED))
         };
-        let family = if interface.address.is_ipv4() {
-            "ipv4"
-        } else {
-            "ipv6"
-        };
         PortProperties {
             name: interface.name.as_str().into(),
             pci_address: interface.pci_address.as_deref().unwrap_or_default().into(),
-            domain: family.into(),
+            // A caller tries every address of a listener, whichever port that belongs to.
+            domain: "ip".into(),
+            flags: PORT_ENCRYPTS,
             ..estimate
         }
     }

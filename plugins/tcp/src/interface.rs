@@ -1,62 +1,39 @@
 //! The allowed interfaces, and what sysfs says about them.
 
 use std::fs;
-use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 
-use anyccl_plugin_api::{Error, Result};
+use anyccl_socket::Network;
 
 #[derive(Debug)]
 pub(crate) struct Interface {
     pub(crate) name: String,
-    pub(crate) address: IpAddr,
+    pub(crate) is_loopback: bool,
     /// Bytes a second, if the driver knows.
     pub(crate) speed: Option<u64>,
     pub(crate) pci_address: Option<String>,
-    index: Option<u32>,
 }
 
 impl Interface {
-    /// Reads `NAME=ADDRESS,NAME=ADDRESS`. `class` is sysfs's folder of interfaces.
-    pub(crate) fn parse_list(list: &str, class: &Path) -> Result<Vec<Self>> {
-        if list.is_empty() {
-            return Err(Error::unavailable(
-                "no network interface is up and allowed; check NCCL_SOCKET_IFNAME",
-            ));
+    /// One for each name, best first. `class` is sysfs's folder of interfaces.
+    pub(crate) fn list(network: &Network, class: &Path) -> Vec<Self> {
+        let mut list = Vec::<Self>::new();
+        for anyccl_socket::Interface { name, address } in &network.interfaces {
+            if list.iter().any(|known| known.name == *name) {
+                continue;
+            }
+            // An alias such as eth0:1 has no folder of its own.
+            let folder = class.join(name.split(':').next().unwrap_or(name));
+            // A speed that the driver does not know reads as an error, 0 or -1.
+            let megabits = read_number(&folder.join("speed")).filter(|&speed| speed > 0);
+            list.push(Self {
+                name: name.clone(),
+                is_loopback: address.is_loopback(),
+                speed: megabits.map(|megabits| u64::from(megabits) * 125_000),
+                pci_address: pci_address(&folder),
+            });
         }
-        list.split(',')
-            .map(|entry| Self::parse(entry.trim(), class))
-            .collect()
-    }
-
-    /// A link-local address has a meaning only together with a local interface.
-    pub(crate) fn scoped(&self, mut address: SocketAddr) -> SocketAddr {
-        if let SocketAddr::V6(address) = &mut address
-            && address.ip().is_unicast_link_local()
-        {
-            address.set_scope_id(self.index.unwrap_or_default());
-        }
-        address
-    }
-
-    fn parse(entry: &str, class: &Path) -> Result<Self> {
-        let invalid = || {
-            Error::invalid(format!(
-                "option interfaces has {entry:?} where NAME=ADDRESS belongs, such as eth0=10.0.0.1"
-            ))
-        };
-        let (name, address) = entry.split_once('=').ok_or_else(invalid)?;
-        // An alias such as eth0:1 has no folder of its own.
-        let folder = class.join(name.split(':').next().unwrap_or(name));
-        // A speed that the driver does not know reads as an error, 0 or -1.
-        let megabits = read_number(&folder.join("speed")).filter(|&speed| speed > 0);
-        Ok(Self {
-            name: name.to_owned(),
-            address: address.parse().map_err(|_| invalid())?,
-            speed: megabits.map(|megabits| u64::from(megabits) * 125_000),
-            pci_address: pci_address(&folder),
-            index: read_number(&folder.join("ifindex")),
-        })
+        list
     }
 }
 
@@ -103,8 +80,9 @@ mod tests {
             fs::write(class.join(name).join("speed"), speed).unwrap();
             symlink(function.join(below), class.join(name).join("device")).unwrap();
         }
-        let list = "ib0=10.0.0.1, eth0:1=10.0.1.1,eth1=fd00::1,absent=10.0.2.1";
-        let interfaces = Interface::parse_list(list, &class).unwrap();
+        let list = "ib0=10.0.0.1, eth0:1=10.0.1.1,eth1=fd00::1,ib0=fd01::1,absent=10.0.2.1";
+        let network = Network::parse(list, None, Default::default()).unwrap();
+        let interfaces = Interface::list(&network, &class);
         let found = interfaces
             .iter()
             .map(|each| (each.speed, each.pci_address.as_deref()));
@@ -115,16 +93,5 @@ mod tests {
             (None, None),
         ];
         assert_eq!(found.collect::<Vec<_>>(), expected);
-    }
-
-    #[test]
-    fn only_link_local_addresses_get_the_local_scope() {
-        let class = tempfile::tempdir().unwrap();
-        fs::create_dir(class.path().join("eth0")).unwrap();
-        fs::write(class.path().join("eth0/ifindex"), "7\n").unwrap();
-        let interface = Interface::parse("eth0=fe80::1", class.path()).unwrap();
-        let scoped = |address: &str| interface.scoped(address.parse().unwrap()).to_string();
-        assert_eq!(scoped("[fe80::2]:80"), "[fe80::2%7]:80");
-        assert_eq!(scoped("[fd00::2]:80"), "[fd00::2]:80");
     }
 }

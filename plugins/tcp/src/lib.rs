@@ -1,47 +1,59 @@
-//! The `tcp` net plugin: messages over TCP, on IPv4 or IPv6.
+//! The `tcp` net plugin: messages over authenticated TCP connections that resume after a break.
 //!
-//! One connection is one socket, and the plugin has no threads: bytes move inside `test`, so that
-//! messages posted together share a system call. To fill a fast link the core runs several
-//! connections side by side, as many as the port's `streams` says.
-//!
-//! | Option | Meaning |
-//! |---|---|
-//! | `interfaces` | The ports, as `NAME=ADDRESS,NAME=ADDRESS`. The core supplies it |
-//! | `streams` | Connections to run side by side. By default, enough for the link's speed |
-//! | `threads` | Threads to drive a host's connections. By default, two a stream, cores allowing |
+//! Bytes move inside `test`, so that messages posted together share a system call. To fill a fast
+//! link the core runs several connections side by side, as many as the port's `streams` says. One
+//! thread answers handshakes and mends connections. `docs/tcp.md` has the options.
 
+mod backlog;
 mod connection;
 mod estimate;
+mod inbox;
 mod interface;
+mod keeper;
+mod line;
+mod listener;
 mod receiver;
+mod records;
 mod sender;
 mod wire;
 
-use std::io;
-use std::net::SocketAddr;
-use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::ptr::NonNull;
 
-use anyccl_plugin_api::abi::{
-    Address, Completion, Credentials, Greeting, PortProperties, Text, Wakeup,
-};
-use anyccl_plugin_api::{Error, Host, Messages, Net, Result, export_net};
-use anyccl_socket::{Dial, Listener, explain};
-use socket2::{Domain, SockAddr, Socket};
+use anyccl_plugin_api::abi::{Address, Completion, Credentials, Greeting, PortProperties, Wakeup};
+use anyccl_plugin_api::{Host, Messages, Net, Result, export_net};
+use anyccl_socket::{Door, Endpoint, Network, Pass};
+use parking_lot::Mutex;
 
 pub use connection::Connection;
 use estimate::Resources;
 use interface::Interface;
-use wire::PROTOCOL;
+use keeper::{Charge, Keeper, Kept};
+pub use listener::Listener;
+use listener::Porch;
+use sender::{Caller, Sender};
+use wire::MARK;
 
 export_net!("tcp", Tcp, messages);
 
 /// The TCP network, with a port for each allowed interface.
 #[derive(Debug)]
 pub struct Tcp {
-    interfaces: Vec<Interface>,
+    host: Host,
+    /// For each port, all addresses with its own first.
+    networks: Vec<Network>,
     ports: Vec<PortProperties>,
+    /// Started when it is first needed.
+    keeper: Mutex<Option<Keeper>>,
+}
+
+impl Tcp {
+    fn keep<T: Charge>(&self, charge: T) -> Result<Kept<T>> {
+        let mut slot = self.keeper.lock();
+        let keeper = slot.take().filter(|keeper| !keeper.is_inherited());
+        let keeper = keeper.map_or_else(Keeper::start, Ok)?;
+        Ok(slot.insert(keeper).keep(charge))
+    }
 }
 
 impl Net for Tcp {
@@ -49,29 +61,26 @@ impl Net for Tcp {
     type Connection = Connection;
 
     fn open(host: &Host) -> Result<Self> {
-        let list: String = host.setting("interfaces")?.unwrap_or_default();
-        let interfaces = Interface::parse_list(&list, Path::new("/sys/class/net"))?;
-        let resources = Resources::of(host)?;
-        let ports = interfaces.iter().map(|each| resources.port(each)).collect();
-        Ok(Self { interfaces, ports })
+        let (network, resources) = (Network::of(host)?, Resources::of(host)?);
+        let interfaces = Interface::list(&network, Path::new("/sys/class/net"));
+        let networks = interfaces.iter().map(|each| network.preferring(&each.name));
+        Ok(Self {
+            host: host.clone(),
+            networks: networks.collect(),
+            ports: interfaces.iter().map(|each| resources.port(each)).collect(),
+            keeper: Mutex::default(),
+        })
     }
 
     fn ports(&self) -> &[PortProperties] {
         &self.ports
     }
 
-    fn listen(&self, port: usize, _: &Credentials) -> Result<(Listener, Address)> {
-        let interface = &self.interfaces[port];
-        let name = format!("{} ({})", interface.name, interface.address);
-        let address = interface.scoped(SocketAddr::new(interface.address, 0));
-        let socket = anyccl_socket::open(Domain::for_address(address))?;
-        defer_accept(&socket);
-        let listener = Listener::bind(PROTOCOL, socket, &address.into(), &name)?;
-        let bound = listener.socket().local_addr();
-        let bound =
-            bound.map_err(|error| explain(format_args!("cannot listen on {name}"), error))?;
-        let bytes = Text::from(describe(&bound).as_str()).bytes;
-        Ok((listener, Address { bytes }))
+    fn listen(&self, port: usize, credentials: &Credentials) -> Result<(Listener, Address)> {
+        let network = &self.networks[port];
+        let (door, endpoint) = Door::open(network, &Pass::of(MARK, credentials))?;
+        let porch = self.keep(Porch::new(door, network.patience))?;
+        Ok((Listener::new(porch), Address::from(&endpoint)))
     }
 
     /// The routing table picks the source address: forcing the port's own would get packets
@@ -79,20 +88,17 @@ impl Net for Tcp {
     fn connect(
         &self,
         port: usize,
-        _: &Credentials,
+        credentials: &Credentials,
         address: &Address,
         greeting: &Greeting,
     ) -> Result<Connection> {
-        let peer = Text {
-            bytes: address.bytes,
-        }
-        .to_string();
-        let invalid = |_| Error::invalid(format!("{peer:?} is not the address of a tcp listener"));
-        let address = self.interfaces[port].scoped(peer.parse().map_err(invalid)?);
-        let socket = anyccl_socket::open(Domain::for_address(address))?;
-        tune(&socket, address).map_err(|error| explain("cannot set a socket's options", error))?;
-        let dial = Dial::new(PROTOCOL, address.into(), peer.clone(), greeting);
-        Ok(Connection::dialling(socket, peer, dial))
+        let (host, network) = (self.host.clone(), self.networks[port].clone());
+        let (pass, endpoint) = (
+            Pass::of(MARK, credentials),
+            Endpoint::from_bytes(&address.bytes)?,
+        );
+        let caller = Caller::new(host, network, pass, endpoint, *greeting)?;
+        Ok(Connection::sending(self.keep(Sender::new(caller))?))
     }
 
     fn established(&self, connection: &mut Connection) -> Result<bool> {
@@ -100,10 +106,7 @@ impl Net for Tcp {
     }
 
     fn accept(&self, listener: &mut Listener) -> Result<Option<(Connection, Greeting)>> {
-        Ok(listener.accept()?.map(|arrival| {
-            let connection = Connection::accepted(arrival.socket, describe(&arrival.peer));
-            (connection, arrival.greeting)
-        }))
+        listener.accept()
     }
 }
 
@@ -123,7 +126,7 @@ impl Messages for Tcp {
         tag: u64,
     ) -> Result<bool> {
         // SAFETY: the caller keeps the message valid until it completes.
-        Ok(unsafe { connection.sender()?.post(message, tag) })
+        unsafe { connection.send(message, tag) }
     }
 
     unsafe fn irecv(
@@ -133,7 +136,7 @@ impl Messages for Tcp {
         _region: Option<&()>,
     ) -> Result<bool> {
         // SAFETY: the caller leaves the buffer to us until it completes.
-        Ok(unsafe { connection.receiver()?.post(buffer) })
+        unsafe { connection.receive(buffer) }
     }
 
     fn test(&self, connection: &mut Connection, completions: &mut [Completion]) -> Result<usize> {
@@ -147,40 +150,4 @@ impl Messages for Tcp {
     fn wakeup(&self, connection: &mut Connection) -> Result<Wakeup> {
         Ok(connection.wakeup())
     }
-}
-
-/// Loopback has no delay to cover, and data that queues there drops out of the cache before it is
-/// read. On any other path the kernel sizes the buffer, since only it knows the round trip.
-fn tune(socket: &Socket, peer: SocketAddr) -> io::Result<()> {
-    const LOOPBACK_SEND_BUFFER_BYTES: usize = 256 << 10;
-    if peer.ip().is_loopback() {
-        socket.set_send_buffer_size(LOOPBACK_SEND_BUFFER_BYTES)?;
-    }
-    socket.set_tcp_nodelay(true)
-}
-
-/// Has the kernel hold a connection back until its first bytes come. A burst of real peers, each
-/// between its handshake and its hello, then cannot overflow the listener's room for silent ones.
-/// All works without it, so a refusal is ignored.
-fn defer_accept(socket: &Socket) {
-    let seconds: libc::c_int = 30;
-    let (value, length) = ((&raw const seconds).cast(), size_of_val(&seconds) as _);
-    let socket = socket.as_raw_fd();
-    // SAFETY: `value` leads to the `int` that the option takes.
-    unsafe {
-        libc::setsockopt(
-            socket,
-            libc::IPPROTO_TCP,
-            libc::TCP_DEFER_ACCEPT,
-            value,
-            length,
-        )
-    };
-}
-
-/// Leaves out an IPv6 scope, which means nothing on another host.
-fn describe(address: &SockAddr) -> String {
-    let address = address.as_socket();
-    let address = address.map(|address| SocketAddr::new(address.ip(), address.port()).to_string());
-    address.unwrap_or_default()
 }

@@ -1,155 +1,210 @@
+//! The accepting end. Its caller receives; the keeper only hands it new lines.
+
 use std::collections::VecDeque;
-use std::io::{IoSliceMut, Read};
-use std::ops::Range;
-use std::ptr::NonNull;
+use std::io::{ErrorKind, IoSliceMut, Read};
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
 
-use anyccl_plugin_api::abi::Completion;
+use anyccl_plugin_api::abi::Wakeup;
 use anyccl_plugin_api::{Error, Result};
-use anyccl_socket::{explain, would_block};
-use socket2::Socket;
 
-use crate::wire::{self, HEADER_BYTES, MAX_PENDING};
+use crate::connection::POLLED;
+use crate::inbox::Inbox;
+use crate::line::{Break, Line, probe_interval};
+use crate::wire::{GONE, Hello, MOST_KEPT_BYTES};
 
-/// Every read reaches this far past the payload that it knows of. So a header costs no system call
-/// of its own, and a small message comes whole with its header. Copying this much out again is
-/// cheaper than one system call; the rest of a long message goes straight to its buffer.
-const LOOKAHEAD_BYTES: usize = HEADER_BYTES + 4096;
+/// An orderly close means that the sender has left, unless a proxy has made it of a reset.
+const AFTER_CLOSE: Duration = Duration::from_millis(250);
+/// What a sender may need to get through, once the path is back and it knows of the break.
+const TO_CALL_AGAIN: Duration = Duration::from_secs(3);
 
-/// The buffers of the accepting end.
 #[derive(Debug)]
 pub(crate) struct Receiver {
-    posted: VecDeque<NonNull<[u8]>>,
-    /// The message that is coming into the oldest buffer, once its header is known.
-    incoming: Option<Incoming>,
-    lookahead: Box<[u8]>,
-    /// The part of `lookahead` that has been read and not yet used.
-    unused: Range<usize>,
-    pub(crate) completed: VecDeque<Completion>,
+    pub(crate) inbox: Inbox,
+    /// After one, no buffer is touched again.
+    pub(crate) failure: Option<Error>,
+    stream: Stream,
+    acknowledgements: Option<Line>,
+    /// The serial numbers of the latest lines for acknowledgements and for data.
+    serials: [Option<u64>; 2],
 }
 
-// SAFETY: `post` is lent each buffer whichever thread drives the connection.
-unsafe impl Send for Receiver {}
+/// The stream, whichever line it comes by.
+#[derive(Debug)]
+struct Stream {
+    peer: SocketAddr,
+    patience: Duration,
+    /// What was left in lines that have been replaced. It comes first.
+    stash: VecDeque<u8>,
+    line: Option<Line>,
+    /// How many bytes have been read from lines.
+    offset: u64,
+    /// When the last line broke, how long the next may take, and what to report after that.
+    broken: Option<(Instant, Duration, Error)>,
+}
 
 impl Receiver {
-    pub(crate) fn new() -> Self {
-        Self {
-            posted: VecDeque::new(),
-            incoming: None,
-            lookahead: vec![0; LOOKAHEAD_BYTES].into(),
-            unused: 0..0,
-            completed: VecDeque::new(),
-        }
-    }
-
-    /// Queues a buffer, unless too many are pending.
-    ///
-    /// # Safety
-    ///
-    /// The buffer must stay valid and otherwise unused until it completes or the receiver is
-    /// dropped.
-    pub(crate) unsafe fn post(&mut self, buffer: NonNull<[u8]>) -> bool {
-        let has_room = self.posted.len() + self.completed.len() < MAX_PENDING;
-        if has_room {
-            self.posted.push_back(buffer);
-        }
-        has_room
-    }
-
-    pub(crate) fn is_idle(&self) -> bool {
-        self.posted.is_empty()
-    }
-
-    /// Reads until a message is complete or the socket is empty. Reporting a message at once lets
-    /// its consumer start while it is still in the cache.
-    pub(crate) fn advance(&mut self, socket: &Socket, peer: &str) -> Result<()> {
-        self.deliver(peer)?;
-        let mut may_have_more = true;
-        while may_have_more && !self.is_idle() && self.completed.is_empty() {
-            may_have_more = self.read(socket, peer)?;
-            self.deliver(peer)?;
-        }
-        Ok(())
-    }
-
-    /// Reads once, and says whether that filled all the room. `deliver` has left at most part of a
-    /// header unused, and nothing if a payload is incomplete.
-    fn read(&mut self, mut socket: &Socket, peer: &str) -> Result<bool> {
-        self.lookahead.copy_within(self.unused.clone(), 0);
-        self.unused = 0..self.unused.len();
-        let payload = self
-            .incoming
-            .as_mut()
-            .map_or(&mut [][..], Incoming::missing);
-        let ahead = &mut self.lookahead[self.unused.end..];
-        let (payload_room, room) = (payload.len(), payload.len() + ahead.len());
-        let bytes = match socket.read_vectored(&mut [payload, ahead].map(IoSliceMut::new)) {
-            Ok(0) => return Err(Error::peer_lost(format!("{peer} closed the connection"))),
-            Ok(bytes) => bytes,
-            Err(error) if would_block(&error) => return Ok(false),
-            Err(error) => return Err(explain(format_args!("cannot receive from {peer}"), error)),
+    pub(crate) fn new(peer: SocketAddr, patience: Duration) -> Self {
+        let mut stream = Stream {
+            peer,
+            patience,
+            stash: VecDeque::new(),
+            line: None,
+            offset: 0,
+            broken: None,
         };
-        if let Some(incoming) = &mut self.incoming {
-            incoming.received += bytes.min(payload_room);
+        stream.await_next("its first socket was lost");
+        Self {
+            inbox: Inbox::new(),
+            failure: None,
+            stream,
+            acknowledgements: None,
+            serials: [None; 2],
         }
-        self.unused.end += bytes.saturating_sub(payload_room);
-        Ok(bytes == room)
     }
 
-    /// Moves what was read ahead into the posted buffers, and completes those that are whole.
-    fn deliver(&mut self, peer: &str) -> Result<()> {
-        while let Some(&buffer) = self.posted.front() {
-            let unused = &self.lookahead[self.unused.clone()];
-            let Some(incoming) = &mut self.incoming else {
-                let Some(header) = unused.first_chunk() else {
-                    break;
-                };
-                self.incoming = Some(Incoming::new(wire::decode(*header), buffer, peer)?);
-                self.unused.start += HEADER_BYTES;
-                continue;
-            };
-            let missing = incoming.missing();
-            let bytes = missing.len().min(unused.len());
-            missing[..bytes].copy_from_slice(&unused[..bytes]);
-            incoming.received += bytes;
-            self.unused.start += bytes;
-            if !incoming.missing().is_empty() {
-                break;
+    /// Takes a new line of this connection.
+    pub(crate) fn adopt(&mut self, hello: &Hello, mut line: Line) {
+        if self.failure.is_some() {
+            return dismiss(line);
+        }
+        let latest = &mut self.serials[usize::from(hello.is_for_data)];
+        if Some(hello.serial) <= *latest {
+            return;
+        }
+        *latest = Some(hello.serial);
+        if !hello.is_for_data {
+            self.acknowledgements = Some(line);
+            return self.acknowledge();
+        }
+        if let Err(error) = self.stream.salvage() {
+            self.fail(error);
+            return dismiss(line);
+        }
+        if hello.serial > 0 && line.say(&self.stream.offset.to_le_bytes()).is_err() {
+            return self.stream.await_next("it broke again as it resumed");
+        }
+        // Having just spoken, the kernel would hold its own acknowledgements back for an answer.
+        let _ = line.socket().set_tcp_quickack(true);
+        (self.stream.peer, self.stream.line) = (line.peer, Some(line));
+    }
+
+    pub(crate) fn advance(&mut self) {
+        if self.failure.is_some() {
+            return;
+        }
+        let stream = &mut self.stream;
+        let outcome = self
+            .inbox
+            .advance(|parts: &mut [IoSliceMut<'_>]| stream.read(parts));
+        if self.inbox.tally.take_due() {
+            self.acknowledge();
+        }
+        if let Err(error) = outcome {
+            self.fail(error);
+        }
+    }
+
+    pub(crate) fn wakeup(&self) -> Wakeup {
+        match &self.stream.line {
+            Some(line) if self.inbox.is_idle() => line.wakeup(0),
+            Some(line) if self.stream.stash.is_empty() => line.wakeup(libc::POLLIN),
+            _ => POLLED,
+        }
+    }
+
+    pub(crate) fn fail(&mut self, error: Error) {
+        let message = format!("cannot receive from {}: {error}", self.stream.peer);
+        self.failure
+            .get_or_insert(Error::new(error.status, message));
+        self.stream.line.take().into_iter().for_each(dismiss);
+        self.acknowledgements = None;
+    }
+
+    /// The sender makes another line if this one is dropped.
+    fn acknowledge(&mut self) {
+        let offset = self.inbox.delivered.to_le_bytes();
+        self.acknowledgements
+            .take_if(|line| line.say(&offset).is_err());
+    }
+}
+
+impl Drop for Receiver {
+    fn drop(&mut self) {
+        self.stream.line.take().into_iter().for_each(dismiss);
+    }
+}
+
+/// Spares the sender from calling again to learn that this end has left.
+pub(crate) fn dismiss(mut line: Line) {
+    let _ = line.say(&GONE.to_le_bytes());
+}
+
+impl Stream {
+    fn read(&mut self, parts: &mut [IoSliceMut<'_>]) -> Result<usize> {
+        if !self.stash.is_empty() {
+            let part = parts.iter_mut().find(|part| !part.is_empty());
+            let bytes = part.map_or(0, |part| self.stash.read(part).unwrap_or(0));
+            if self.stash.is_empty() {
+                self.stash.shrink_to_fit();
             }
-            self.completed.push_back(incoming.message);
-            self.posted.pop_front();
-            self.incoming = None;
+            return Ok(bytes);
         }
+        match (&self.line, &self.broken) {
+            (None, Some((since, time, error))) if since.elapsed() > *time => Err(error.clone()),
+            _ => self.read_line(parts),
+        }
+    }
+
+    fn read_line(&mut self, parts: &mut [IoSliceMut<'_>]) -> Result<usize> {
+        let cause = match self.line.as_mut().map_or(Ok(0), |line| line.read(parts)) {
+            Ok(bytes) => {
+                self.offset += bytes as u64;
+                return Ok(bytes);
+            }
+            Err(Break::Damaged(error)) => return Err(error),
+            Err(Break::Closed) => "it closed the connection".into(),
+            // The kernel's probes have gone unanswered for longer than the patience.
+            Err(Break::Broken(error))
+                if matches!(
+                    error.kind(),
+                    ErrorKind::TimedOut
+                        | ErrorKind::HostUnreachable
+                        | ErrorKind::NetworkUnreachable
+                ) =>
+            {
+                format!("it has been out of reach for over {:?}", self.patience)
+            }
+            Err(Break::Broken(error)) => {
+                self.await_next(&error.to_string());
+                return Ok(0);
+            }
+        };
+        self.line = None;
+        self.broken = Some((Instant::now(), AFTER_CLOSE, Error::peer_lost(cause)));
+        Ok(0)
+    }
+
+    fn await_next(&mut self, cause: &str) {
+        let patience = self.patience;
+        let time = patience.saturating_add(probe_interval(patience) + TO_CALL_AGAIN);
+        let message = format!("the connection did not resume within {patience:?}: {cause}");
+        self.line = None;
+        self.broken = Some((Instant::now(), time, Error::peer_lost(message)));
+    }
+
+    /// Empties and drops the present line. Its sender may have been told that those bytes have
+    /// drained, and leave before it has sent them again. The bound covers all that it completed.
+    fn salvage(&mut self) -> Result<()> {
+        let mut room = Vec::new();
+        while self.line.is_some() && self.stash.len() < MOST_KEPT_BYTES {
+            room.resize(64 << 10, 0);
+            match self.read_line(&mut [IoSliceMut::new(&mut room)])? {
+                0 => break,
+                bytes => self.stash.extend(&room[..bytes]),
+            }
+        }
+        self.line = None;
         Ok(())
-    }
-}
-
-#[derive(Debug)]
-struct Incoming {
-    message: Completion,
-    /// A posted buffer that is long enough for the message.
-    buffer: NonNull<[u8]>,
-    received: usize,
-}
-
-impl Incoming {
-    fn new(message: Completion, buffer: NonNull<[u8]>, peer: &str) -> Result<Self> {
-        if message.bytes > buffer.len() as u64 {
-            return Err(Error::invalid(format!(
-                "{peer} sent a message of {} bytes for a buffer of {}",
-                message.bytes,
-                buffer.len()
-            )));
-        }
-        Ok(Self {
-            message,
-            buffer,
-            received: 0,
-        })
-    }
-
-    fn missing(&mut self) -> &mut [u8] {
-        // SAFETY: the promise made to `post`; this is dropped when the buffer completes.
-        let buffer = unsafe { self.buffer.as_mut() };
-        &mut buffer[self.received..self.message.bytes as usize]
     }
 }

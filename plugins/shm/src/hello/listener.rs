@@ -1,14 +1,13 @@
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::io::Read;
 use std::time::{Duration, Instant};
 
 use anyccl_plugin_api::Result;
-use anyccl_plugin_api::abi::{GREETING_BYTES, Greeting};
-use socket2::{SockAddr, Socket};
+use anyccl_plugin_api::abi::Greeting;
+use anyccl_socket::{Private, explain, would_block};
+use socket2::SockAddr;
 
-use super::{HELLO_BYTES, MARK_BYTES, Protocol};
-use crate::failure::broke_off;
-use crate::{explain, would_block};
+use super::{HELLO_BYTES, MARK, Nonce, Protocol, open};
 
 /// How many unfinished hellos are kept. One more pushes the oldest out.
 const MAX_WAITING: usize = 128;
@@ -19,30 +18,20 @@ const PATIENCE: Duration = Duration::from_secs(60);
 #[derive(Debug)]
 pub struct Listener {
     protocol: Protocol,
-    socket: Socket,
+    socket: Private,
     /// Oldest first.
     waiting: VecDeque<Caller>,
+    /// The nonces of real hellos, so that a copy of one earns nothing.
+    heard: HashSet<Nonce>,
 }
 
-/// An accepted connection. Nothing after its hello has been read.
-#[derive(Debug)]
-pub struct Arrival {
-    /// It never blocks, and `exec` closes it.
-    pub socket: Socket,
-    /// The other end.
-    pub peer: SockAddr,
-    /// What the other end said.
-    pub greeting: Greeting,
-}
+/// An accepted socket, of which nothing after the hello has been read, and its greeting.
+type Arrival = (Private, Greeting);
 
 impl Listener {
-    /// Listens at `address`, which errors call `name`, on a socket from [`open`](crate::open).
-    pub fn bind(
-        protocol: Protocol,
-        socket: Socket,
-        address: &SockAddr,
-        name: &str,
-    ) -> Result<Self> {
+    /// Listens at `address`, which errors call `name`.
+    pub(crate) fn bind(protocol: Protocol, address: &SockAddr, name: &str) -> Result<Self> {
+        let socket = open()?;
         // The kernel cuts the backlog down to the most that it allows.
         let listening = socket.bind(address).and_then(|()| socket.listen(i32::MAX));
         listening.map_err(|error| explain(format_args!("cannot listen on {name}"), error))?;
@@ -50,37 +39,35 @@ impl Listener {
             protocol,
             socket,
             waiting: VecDeque::new(),
+            heard: HashSet::new(),
         })
     }
 
-    /// The listening socket.
-    pub fn socket(&self) -> &Socket {
-        &self.socket
-    }
-
-    /// Takes a connection whose hello is complete, if there is one.
-    pub fn accept(&mut self) -> Result<Option<Arrival>> {
+    /// Takes a connection whose hello is complete and real, if there is one.
+    pub(crate) fn accept(&mut self) -> Result<Option<Arrival>> {
         self.accept_at(Instant::now())
     }
 
     fn accept_at(&mut self, now: Instant) -> Result<Option<Arrival>> {
         let mut index = 0;
         while let Some(caller) = self.waiting.get_mut(index) {
-            match caller.hear(&self.protocol) {
-                Hello::Complete => return Ok(self.waiting.remove(index).map(Caller::arrive)),
+            match caller.hear(&self.protocol, &mut self.heard) {
+                Hello::Real(greeting) => {
+                    return Ok(self
+                        .waiting
+                        .remove(index)
+                        .map(|caller| (caller.socket, greeting)));
+                }
                 Hello::Unfinished if now - caller.since < PATIENCE => index += 1,
                 _ => drop(self.waiting.remove(index)),
             }
         }
         // Bounded, so that a flood of connections cannot keep the thread here.
         for _ in 0..MAX_WAITING {
-            let mut caller = match self
-                .socket
-                .accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK)
-            {
-                Ok((socket, peer)) => Caller::new(socket, peer, now),
+            let mut caller = match self.socket.accept() {
+                Ok((socket, _)) => Caller::new(socket, now),
                 Err(error) if would_block(&error) => break,
-                Err(error) if broke_off(&error) => continue,
+                Err(error) if error.raw_os_error() == Some(libc::ECONNABORTED) => continue,
                 // A silent caller must not hold the descriptor that a real one needs.
                 Err(error) if error.raw_os_error() == Some(libc::EMFILE) && self.evict() => {
                     continue;
@@ -90,8 +77,8 @@ impl Listener {
             if (self.protocol.admit)(&caller.socket).is_err() {
                 continue;
             }
-            match caller.hear(&self.protocol) {
-                Hello::Complete => return Ok(Some(caller.arrive())),
+            match caller.hear(&self.protocol, &mut self.heard) {
+                Hello::Real(greeting) => return Ok(Some((caller.socket, greeting))),
                 Hello::Unfinished => self.waiting.push_back(caller),
                 Hello::Bad => {}
             }
@@ -109,53 +96,44 @@ impl Listener {
 
 #[derive(Debug)]
 struct Caller {
-    socket: Socket,
-    peer: SockAddr,
+    socket: Private,
     since: Instant,
     hello: [u8; HELLO_BYTES],
     heard: usize,
 }
 
 enum Hello {
-    Complete,
+    Real(Greeting),
     Unfinished,
     Bad,
 }
 
 impl Caller {
-    fn new(socket: Socket, peer: SockAddr, since: Instant) -> Self {
+    fn new(socket: Private, since: Instant) -> Self {
         Self {
             socket,
-            peer,
             since,
             hello: [0; HELLO_BYTES],
             heard: 0,
         }
     }
 
-    fn hear(&mut self, protocol: &Protocol) -> Hello {
-        match self.socket.read(&mut self.hello[self.heard..]) {
+    fn hear(&mut self, protocol: &Protocol, nonces: &mut HashSet<Nonce>) -> Hello {
+        match (&*self.socket).read(&mut self.hello[self.heard..]) {
             Ok(bytes @ 1..) => self.heard += bytes,
             Err(error) if would_block(&error) => {}
             _ => return Hello::Bad,
         }
-        let mark = &self.hello[..self.heard.min(MARK_BYTES)];
-        if !protocol.mark.starts_with(mark) {
+        let mark = &self.hello[..self.heard.min(MARK.len())];
+        if !MARK.starts_with(mark) {
             Hello::Bad
         } else if self.heard < HELLO_BYTES {
             Hello::Unfinished
         } else {
-            Hello::Complete
-        }
-    }
-
-    fn arrive(self) -> Arrival {
-        let mut bytes = [0; GREETING_BYTES];
-        bytes.copy_from_slice(&self.hello[MARK_BYTES..]);
-        Arrival {
-            socket: self.socket,
-            peer: self.peer,
-            greeting: Greeting { bytes },
+            let real = protocol
+                .read(&self.hello)
+                .filter(|&(nonce, _)| nonces.insert(nonce));
+            real.map_or(Hello::Bad, |(_, greeting)| Hello::Real(greeting))
         }
     }
 }
@@ -163,34 +141,32 @@ impl Caller {
 #[cfg(test)]
 mod tests {
     use anyccl_plugin_api::Error;
-    use socket2::Domain;
+    use anyccl_socket::Key;
 
     use super::*;
-    use crate::{Dial, open};
+    use crate::hello::Dial;
 
     const PROTOCOL: Protocol = Protocol {
-        mark: *b"testmark",
+        key: Key([1; _]),
         admit: |_| Ok(()),
     };
-    const GREETING: Greeting = Greeting {
-        bytes: [7; GREETING_BYTES],
-    };
+    const GREETING: Greeting = Greeting { bytes: [7; _] };
 
     fn listen(protocol: Protocol, test: &str) -> (Listener, SockAddr) {
         let address = SockAddr::unix(format!("\0anyccl-{test}-{}", std::process::id())).unwrap();
-        let listener = Listener::bind(protocol, open(Domain::UNIX).unwrap(), &address, test);
+        let listener = Listener::bind(protocol, &address, test);
         (listener.unwrap(), address)
     }
 
-    fn call(address: &SockAddr, bytes: &[u8]) -> Socket {
-        let socket = open(Domain::UNIX).unwrap();
+    fn call(address: &SockAddr, bytes: &[u8]) -> Private {
+        let socket = open().unwrap();
         socket.connect(address).unwrap();
         assert_eq!(socket.send(bytes).unwrap(), bytes.len());
         socket
     }
 
-    fn is_closed(mut socket: &Socket) -> bool {
-        !socket
+    fn is_closed(socket: &Private) -> bool {
+        !(&**socket)
             .read(&mut [0])
             .is_err_and(|error| would_block(&error))
     }
@@ -199,11 +175,11 @@ mod tests {
     fn a_hello_may_come_in_pieces() {
         let (mut listener, address) = listen(PROTOCOL, "pieces");
         let caller = call(&address, b"");
-        for byte in PROTOCOL.mark.iter().chain(&GREETING.bytes) {
+        for byte in &PROTOCOL.write(&GREETING).unwrap() {
             assert!(listener.accept().unwrap().is_none());
             caller.send(&[*byte]).unwrap();
         }
-        assert_eq!(listener.accept().unwrap().unwrap().greeting, GREETING);
+        assert_eq!(listener.accept().unwrap().unwrap().1, GREETING);
     }
 
     #[test]
@@ -221,7 +197,7 @@ mod tests {
     #[test]
     fn silent_callers_are_bounded_in_age() {
         let (mut listener, address) = listen(PROTOCOL, "age");
-        let caller = call(&address, b"test");
+        let caller = call(&address, b"anyc");
         let start = Instant::now();
         for (age, closed) in [
             (Duration::ZERO, false),
@@ -240,21 +216,36 @@ mod tests {
             ..PROTOCOL
         };
         let (mut listener, address) = listen(protocol, "admit");
-        let caller = call(&address, &[&PROTOCOL.mark[..], &GREETING.bytes].concat());
+        let caller = call(&address, &PROTOCOL.write(&GREETING).unwrap());
         assert!(listener.accept().unwrap().is_none());
         assert!(is_closed(&caller));
     }
 
     #[test]
+    fn a_copied_or_changed_hello_is_dropped() {
+        let (mut listener, address) = listen(PROTOCOL, "copy");
+        let hello = PROTOCOL.write(&GREETING).unwrap();
+        for place in 0..hello.len() {
+            let mut changed = hello.clone();
+            changed[place] ^= 1;
+            let caller = call(&address, &changed);
+            assert!(listener.accept().unwrap().is_none() && is_closed(&caller));
+        }
+        let [_real, copy] = [(); 2].map(|()| call(&address, &hello));
+        assert!(listener.accept().unwrap().is_some());
+        assert!(listener.accept().unwrap().is_none() && is_closed(&copy));
+    }
+
+    #[test]
     fn a_full_backlog_only_delays_a_dial() {
         let (mut listener, address) = listen(PROTOCOL, "backlog");
-        listener.socket().listen(0).unwrap();
+        listener.socket.listen(0).unwrap();
         let _first = call(&address, b"");
-        let socket = open(Domain::UNIX).unwrap();
-        let mut dial = Dial::new(PROTOCOL, address, "the test".into(), &GREETING);
+        let socket = open().unwrap();
+        let mut dial = Dial::new(PROTOCOL, address, "the test".into(), &GREETING).unwrap();
         assert_eq!(dial.advance(&socket), Ok(false));
         assert!(listener.accept().unwrap().is_none());
         assert_eq!(dial.advance(&socket), Ok(true));
-        assert_eq!(listener.accept().unwrap().unwrap().greeting, GREETING);
+        assert_eq!(listener.accept().unwrap().unwrap().1, GREETING);
     }
 }

@@ -1,0 +1,186 @@
+//! One socket of a connection, with the keys of its session.
+
+use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read};
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::time::Duration;
+
+use anyccl_plugin_api::Error;
+use anyccl_plugin_api::abi::Wakeup;
+use anyccl_socket::{Cipher, Private, Session, TAG_BYTES, would_block};
+use socket2::{Socket, TcpKeepalive};
+
+use crate::records::Records;
+use crate::wire::{HELLO_BYTES, Hello};
+
+/// Hellos and offsets are always sealed. The stream is sealed if the session says so.
+#[derive(Debug)]
+pub(crate) struct Line {
+    socket: Private,
+    pub(crate) peer: SocketAddr,
+    sealing: Cipher,
+    opening: Cipher,
+    /// The start of a hello or an offset.
+    heard: Vec<u8>,
+    records: Option<Records>,
+}
+
+/// Why a line carries no more.
+#[derive(Debug)]
+pub(crate) enum Break {
+    /// The other end closed it.
+    Closed,
+    Broken(io::Error),
+    /// What came was not what the other end sent.
+    Damaged(Error),
+}
+
+impl Line {
+    pub(crate) fn new(session: Session, patience: Duration) -> Self {
+        // All works without these options, so a refusal is ignored.
+        let interval = probe_interval(patience);
+        let probes = patience.div_duration_f64(interval).ceil().min(100.0) as u32 + 2;
+        let keepalive = TcpKeepalive::new().with_time(interval);
+        let keepalive = keepalive.with_interval(interval).with_retries(probes);
+        let _ = session.socket.set_tcp_keepalive(&keepalive);
+        // Loopback has no delay to cover, and data that queues there drops out of the cache before
+        // it is read. On any other path the kernel sizes the buffer, since it knows the round trip.
+        if session.peer.ip().is_loopback() {
+            let _ = session.socket.set_send_buffer_size(256 << 10);
+        }
+        Self {
+            socket: session.socket,
+            peer: session.peer,
+            sealing: Cipher::new(session.sending),
+            opening: Cipher::new(session.receiving),
+            heard: Vec::new(),
+            records: session.encrypt.then(Records::default),
+        }
+    }
+
+    /// Sends a hello or an offset. A socket with no room for that is as good as broken.
+    pub(crate) fn say(&mut self, note: &[u8]) -> Result<(), Break> {
+        let mut note = note.to_vec();
+        let tag = self.sealing.seal(&[], &mut note);
+        match send(&self.socket, &[IoSlice::new(&note), IoSlice::new(&tag)])? {
+            sent if sent == note.len() + TAG_BYTES => Ok(()),
+            _ => Err(Break::Broken(ErrorKind::WriteZero.into())),
+        }
+    }
+
+    /// Reads the hello, and nothing after it.
+    pub(crate) fn hear_hello(&mut self) -> Result<Option<Hello>, Break> {
+        const BYTES: usize = HELLO_BYTES + TAG_BYTES;
+        self.hear(&mut [0; BYTES][self.heard.len()..])?;
+        if self.heard.len() < BYTES {
+            return Ok(None);
+        }
+        let hello = Hello::from_bytes(&self.open::<HELLO_BYTES>()?);
+        let unknown = || Break::Damaged(Error::invalid("a hello is of an unknown kind"));
+        hello.map(Some).ok_or_else(unknown)
+    }
+
+    /// The highest offset that has come since the last call.
+    pub(crate) fn hear_offset(&mut self) -> Result<Option<u64>, Break> {
+        const BYTES: usize = size_of::<u64>() + TAG_BYTES;
+        self.hear(&mut [0; 16 * BYTES])?;
+        let mut highest = None;
+        while self.heard.len() >= BYTES {
+            highest = highest.max(Some(u64::from_le_bytes(self.open()?)));
+        }
+        Ok(highest)
+    }
+
+    /// Sends of the stream what the kernel takes, and says how much. The next call must start with
+    /// the rest.
+    pub(crate) fn write(&mut self, parts: &mut [IoSlice<'_>]) -> Result<usize, Break> {
+        let socket = &self.socket;
+        match &mut self.records {
+            None => send(socket, parts),
+            Some(records) => records.write(&mut self.sealing, parts, |bytes| {
+                send(socket, &[IoSlice::new(bytes)])
+            }),
+        }
+    }
+
+    /// Reads of the stream what has come, and says how much.
+    pub(crate) fn read(&mut self, parts: &mut [IoSliceMut<'_>]) -> Result<usize, Break> {
+        let socket = &self.socket;
+        match &mut self.records {
+            None => receive(socket, parts),
+            Some(records) => records.read(&mut self.opening, parts, |room| {
+                receive(socket, &mut [IoSliceMut::new(room)])
+            }),
+        }
+    }
+
+    pub(crate) fn socket(&self) -> &Socket {
+        &self.socket
+    }
+
+    pub(crate) fn wakeup(&self, events: i16) -> Wakeup {
+        let descriptor = self.socket.as_raw_fd();
+        Wakeup { descriptor, events }
+    }
+
+    /// How many bytes the other host's kernel has yet to confirm.
+    pub(crate) fn queued(&self) -> u64 {
+        let mut bytes: libc::c_int = 0;
+        // SAFETY: the request writes one `int`.
+        unsafe { libc::ioctl(self.socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) };
+        bytes as u64
+    }
+
+    /// Whether the kernel repeats itself and gets no answer. A slow receiver still answers.
+    pub(crate) fn is_unanswered(&self) -> bool {
+        // The start of `tcp_info`.
+        let mut info = [0u8; 4];
+        let (socket, mut length) = (self.socket.as_raw_fd(), info.len() as libc::socklen_t);
+        let value = info.as_mut_ptr().cast();
+        // SAFETY: the kernel writes at most `length` bytes.
+        unsafe { libc::getsockopt(socket, libc::SOL_TCP, libc::TCP_INFO, value, &mut length) };
+        let [_, _, retransmissions, probes] = info;
+        retransmissions > 0 || probes > 1
+    }
+
+    fn hear(&mut self, room: &mut [u8]) -> Result<(), Break> {
+        let bytes = receive(&self.socket, &mut [IoSliceMut::new(room)])?;
+        self.heard.extend(&room[..bytes]);
+        Ok(())
+    }
+
+    fn open<const N: usize>(&mut self) -> Result<[u8; N], Break> {
+        let (&(mut note), rest) = self.heard.split_first_chunk().expect("it is whole");
+        let tag = *rest.first_chunk().expect("it is whole");
+        self.heard.drain(..N + TAG_BYTES);
+        let opened = self.opening.open(&[], &mut note, tag);
+        opened.map(|()| note).map_err(Break::Damaged)
+    }
+}
+
+impl AsFd for Line {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+/// How often the kernel probes an idle line. So an end learns of a reset that only the other end
+/// saw, and of a cut that outlasts the patience.
+pub(crate) fn probe_interval(patience: Duration) -> Duration {
+    Duration::from_secs((patience.as_secs() / 4).clamp(1, 3600))
+}
+
+fn send(socket: &Socket, parts: &[IoSlice<'_>]) -> Result<usize, Break> {
+    match socket.send_vectored_with_flags(parts, libc::MSG_NOSIGNAL) {
+        Err(error) if would_block(&error) => Ok(0),
+        outcome => outcome.map_err(Break::Broken),
+    }
+}
+
+fn receive(mut socket: &Socket, parts: &mut [IoSliceMut<'_>]) -> Result<usize, Break> {
+    match socket.read_vectored(parts) {
+        Ok(0) => Err(Break::Closed),
+        Err(error) if would_block(&error) => Ok(0),
+        outcome => outcome.map_err(Break::Broken),
+    }
+}

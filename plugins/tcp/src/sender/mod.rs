@@ -1,0 +1,154 @@
+//! The connecting end. Its caller sends; the keeper makes and mends its lines, in [`mend`].
+
+mod mend;
+
+use std::time::{Duration, Instant};
+
+use anyccl_plugin_api::abi::Wakeup;
+use anyccl_plugin_api::{Error, Result};
+
+use crate::backlog::Backlog;
+use crate::connection::POLLED;
+use crate::keeper::Bell;
+use crate::line::{Break, Line};
+use crate::wire::GONE;
+pub(crate) use mend::Caller;
+
+/// On one host a round trip is far shorter than a copy, and the copy would take the processor that
+/// the receiver needs. So a large message is copied only if its receiver is this late.
+const LOCAL_WAIT: Duration = Duration::from_millis(2);
+
+#[derive(Debug)]
+pub(crate) struct Sender {
+    pub(crate) backlog: Backlog,
+    /// After one, no buffer is touched again.
+    pub(crate) failure: Option<Error>,
+    caller: Caller,
+    data: Option<Line>,
+    /// Whether `data` has yet to say where the stream goes on.
+    is_resuming: bool,
+    /// Made once it is needed, which for many connections is never.
+    acknowledgements: Option<Line>,
+    wants_acknowledgements: bool,
+    /// Whether the keeper is looking out for a cut.
+    is_watched: bool,
+    /// Since when there has been nothing to do but wait for an acknowledgement.
+    idle_since: Option<Instant>,
+}
+
+impl Sender {
+    pub(crate) fn new(caller: Caller) -> Self {
+        Self {
+            backlog: Backlog::default(),
+            failure: None,
+            caller,
+            data: None,
+            is_resuming: false,
+            acknowledgements: None,
+            wants_acknowledgements: false,
+            is_watched: false,
+            idle_since: None,
+        }
+    }
+
+    pub(crate) fn is_established(&self) -> bool {
+        self.caller.has_reached()
+    }
+
+    /// Offers all that is posted to the kernel in one system call, and completes what it can.
+    pub(crate) fn advance(&mut self, bell: &Bell) {
+        if self.failure.is_none()
+            && let Err(error) = self.try_advance(bell)
+        {
+            self.fail(error);
+        }
+    }
+
+    /// Whether all completed messages are on the other host, which keeps them through a reset.
+    pub(crate) fn is_drained(&self) -> bool {
+        let line = self.data.as_ref().filter(|_| !self.is_resuming);
+        // A socket that was reset has no peer, and its count means nothing.
+        let queued = line.and_then(|line| {
+            let queued = line.queued();
+            line.socket().peer_addr().is_ok().then_some(queued)
+        });
+        !self.backlog.owes(queued.unwrap_or(u64::MAX))
+    }
+
+    pub(crate) fn wakeup(&self) -> Wakeup {
+        match (&self.data, &self.acknowledgements) {
+            (Some(line), _) if self.backlog.is_idle() => line.wakeup(0),
+            _ if self.is_resuming => POLLED,
+            (_, None) if self.backlog.taken().is_some() => POLLED,
+            // The oldest message may complete while the socket stays full.
+            (Some(line), _) if self.backlog.taken().is_none() => line.wakeup(libc::POLLOUT),
+            (_, Some(line)) if !self.backlog.has_unsent() && !self.backlog.can_copy() => {
+                line.wakeup(libc::POLLIN)
+            }
+            _ => POLLED,
+        }
+    }
+
+    fn try_advance(&mut self, bell: &Bell) -> Result<()> {
+        let written = self.write(bell)?;
+        self.backlog.copy_small();
+        if self.backlog.tally.take_due() || self.backlog.taken().is_some() {
+            self.read_acknowledgements(bell)?;
+            self.backlog.copy_small();
+        }
+        // A large message is copied only when the caller would otherwise have nothing to send.
+        let is_busy = written > 0 || !self.backlog.completed.is_empty();
+        if is_busy || self.backlog.has_unsent() || !self.backlog.can_copy() {
+            self.idle_since = None;
+        } else if !self.caller.is_local
+            || self.idle_since.get_or_insert_with(Instant::now).elapsed() > LOCAL_WAIT
+        {
+            self.backlog.copy();
+            self.backlog.copy_small();
+        }
+        Ok(())
+    }
+
+    fn write(&mut self, bell: &Bell) -> Result<usize> {
+        let is_ready = !self.is_resuming && self.backlog.has_unsent();
+        let Some(line) = self.data.as_mut().filter(|_| is_ready) else {
+            return Ok(0);
+        };
+        match self.backlog.send(|parts| line.write(parts)) {
+            Ok(bytes) => {
+                if !std::mem::replace(&mut self.is_watched, true) {
+                    bell.ring();
+                }
+                Ok(bytes)
+            }
+            Err(_) if matches!(line.hear_offset(), Ok(Some(GONE))) => Err(self.caller.gone()),
+            Err(cause) => {
+                bell.ring();
+                self.break_off(cause).map(|()| 0)
+            }
+        }
+    }
+
+    fn read_acknowledgements(&mut self, bell: &Bell) -> Result<()> {
+        match self.acknowledgements.as_mut().map(Line::hear_offset) {
+            Some(Ok(None)) => {}
+            Some(Ok(Some(GONE))) => return Err(self.caller.gone()),
+            Some(Ok(Some(offset))) => self.backlog.acknowledge(offset)?,
+            Some(Err(Break::Damaged(error))) => return Err(self.caller.blame(error)),
+            Some(Err(_)) | None => {
+                self.acknowledgements = None;
+                if !std::mem::replace(&mut self.wants_acknowledgements, true) {
+                    bell.ring();
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn fail(&mut self, error: Error) {
+        self.failure = Some(error);
+        self.backlog.give_up();
+        (self.data, self.acknowledgements) = (None, None);
+        self.caller.hang_up();
+    }
+}

@@ -1,0 +1,169 @@
+//! A path that can be made to fail. Unlike a network, it also loses what it has acknowledged.
+
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use anyccl_plugin_api::abi::Address;
+use anyccl_socket::Endpoint;
+use socket2::SockRef;
+
+pub struct Proxy {
+    pub address: Address,
+    path: Arc<Mutex<Path>>,
+    thread: Option<JoinHandle<()>>,
+}
+
+#[derive(Default)]
+pub struct Path {
+    /// New calls are reset.
+    pub is_cut: bool,
+    /// What callers send is dropped.
+    pub swallows: bool,
+    /// Each call is reset once its caller has sent this much.
+    pub budget: Option<usize>,
+    /// A bit is changed in the next piece that a caller sends, this far from its end.
+    pub damages: Option<usize>,
+    /// The start of all that callers have sent.
+    pub seen: Vec<u8>,
+    pub calls: usize,
+    pipes: Vec<Pipe>,
+    is_over: bool,
+}
+
+/// The caller's side comes first.
+struct Pipe {
+    sockets: [TcpStream; 2],
+    unsent: [Vec<u8>; 2],
+    passed: usize,
+}
+
+impl Proxy {
+    pub fn to(address: &Address) -> Self {
+        let mut endpoint = Endpoint::from_bytes(&address.bytes).unwrap();
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        listener.set_nonblocking(true).unwrap();
+        let target = std::mem::replace(&mut endpoint.port, listener.local_addr().unwrap().port());
+        let path = Arc::<Mutex<Path>>::default();
+        let own = path.clone();
+        let thread = thread::spawn(move || {
+            while own.lock().unwrap().turn(&listener, target) {
+                thread::sleep(Duration::from_micros(500));
+            }
+        });
+        Self {
+            address: Address::from(&endpoint),
+            path,
+            thread: Some(thread),
+        }
+    }
+
+    pub fn path(&self) -> MutexGuard<'_, Path> {
+        self.path.lock().unwrap()
+    }
+}
+
+impl Drop for Proxy {
+    fn drop(&mut self) {
+        self.path
+            .lock()
+            .unwrap_or_else(|lock| lock.into_inner())
+            .is_over = true;
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+impl Path {
+    /// Resets both sides of every call, and stops swallowing.
+    pub fn reset(&mut self) {
+        self.swallows = false;
+        self.pipes
+            .drain(..)
+            .for_each(|pipe| pipe.sockets.iter().for_each(abort_on_close));
+    }
+
+    fn turn(&mut self, listener: &TcpListener, target: u16) -> bool {
+        while let Ok((caller, _)) = listener.accept() {
+            self.calls += 1;
+            let callee = (!self.is_cut).then(|| TcpStream::connect(("127.0.0.1", target)));
+            let Some(Ok(callee)) = callee else {
+                abort_on_close(&caller);
+                continue;
+            };
+            let sockets = [caller, callee];
+            for socket in &sockets {
+                socket.set_nonblocking(true).unwrap();
+                socket.set_nodelay(true).unwrap();
+            }
+            let (unsent, passed) = Default::default();
+            self.pipes.push(Pipe {
+                sockets,
+                unsent,
+                passed,
+            });
+        }
+        for mut pipe in std::mem::take(&mut self.pipes) {
+            match self
+                .forward(&mut pipe, 0)
+                .and_then(|open| Ok(open && self.forward(&mut pipe, 1)?))
+            {
+                Ok(true) => self.pipes.push(pipe),
+                Ok(false) => {}
+                Err(()) => pipe.sockets.iter().for_each(abort_on_close),
+            }
+        }
+        !self.is_over
+    }
+
+    /// Says whether the side is still open. An error resets the call.
+    fn forward(&mut self, pipe: &mut Pipe, from: usize) -> Result<bool, ()> {
+        let unsent = &mut pipe.unsent[from];
+        if unsent.is_empty() {
+            let mut room = vec![0; 256 << 10];
+            match pipe.sockets[from].read(&mut room) {
+                Ok(0) => return Ok(false),
+                Ok(bytes) => unsent.extend_from_slice(&room[..bytes]),
+                Err(error) if anyccl_socket::would_block(&error) => return Ok(true),
+                Err(_) => return Err(()),
+            }
+            if from == 0 {
+                self.meddle(unsent);
+            }
+        }
+        let left = self
+            .budget
+            .filter(|_| from == 0)
+            .map(|all| all.saturating_sub(pipe.passed));
+        let allowed = unsent.len().min(left.unwrap_or(usize::MAX));
+        match pipe.sockets[1 - from].write(&unsent[..allowed]) {
+            Ok(bytes) if Some(bytes) == left => return Err(()),
+            Ok(bytes) => {
+                pipe.passed += bytes * (1 - from);
+                unsent.drain(..bytes);
+            }
+            Err(error) if anyccl_socket::would_block(&error) => {}
+            Err(_) => return Err(()),
+        }
+        Ok(true)
+    }
+
+    fn meddle(&mut self, piece: &mut Vec<u8>) {
+        if self.seen.len() < 1 << 20 {
+            self.seen.extend_from_slice(piece);
+        }
+        if let Some(distance) = self.damages.take() {
+            *piece.iter_mut().nth_back(distance).unwrap() ^= 1;
+        }
+        if self.swallows {
+            piece.clear();
+        }
+    }
+}
+
+fn abort_on_close(socket: &TcpStream) {
+    SockRef::from(socket)
+        .set_linger(Some(Duration::ZERO))
+        .unwrap();
+}
