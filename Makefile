@@ -11,6 +11,9 @@ CARGO_TARGET_DIR ?= target
 export CARGO_TARGET_DIR
 
 PLUGINS := cpu cuda hip shm tcp
+# The ib and roce plugins are built only where their tools are.
+rdma_lacks = $(shell CC="$(CC)" plugins/verbs/missing-tools)
+PLUGINS += $(if $(rdma_lacks),,ib roce)
 PACKAGES := cli nccl rccl $(PLUGINS)
 HEADERS := plugin-api/include/anyccl_plugin.h $(wildcard frontends/nccl/include/*)
 
@@ -19,9 +22,14 @@ cargo_profile := $(patsubst debug,dev,$(PROFILE))
 built := $(CARGO_TARGET_DIR)/$(patsubst dev,debug,$(PROFILE))
 root := $(DESTDIR)$(PREFIX)
 
-.PHONY: all install test test-gpu lint
+# ibverbs-sys would spend minutes compiling its copy of rdma-core, and then use none of the result.
+export HOST_CMAKE := true
+workspace = --workspace $(if $(CI),,$(if $(rdma_lacks),$(patsubst %,--exclude anyccl-%,verbs ib roce)))
+
+.PHONY: all install test test-gpu lint rdma-tools
 
 all:
+	$(if $(rdma_lacks),@echo "Leaving out the ib and roce plugins for want of: $(rdma_lacks)")
 	$(CARGO) build --profile $(cargo_profile) $(PACKAGES:%=-p anyccl-%)
 
 # `install` unlinks the old file first, so a program that has it mapped keeps running.
@@ -36,10 +44,13 @@ install: all
 	install $(PLUGINS:%="$(built)/libanyccl_%.so") "$(root)/lib/anyccl"
 	cp -R --remove-destination $(HEADERS) "$(root)/include"
 
-test:
+rdma-tools:
+	.ci/install-rdma
+
+test: rdma-tools
 	.ci/install-clang
 	.ci/install-hip
-	NCCL_SOCKET_IFNAME=lo $(CARGO) test --workspace --locked --no-fail-fast
+	NCCL_SOCKET_IFNAME=lo $(CARGO) test $(workspace) --locked --no-fail-fast
 
 DEVICE ?= cuda
 gpu_tree := $(abspath $(CARGO_TARGET_DIR))/gpu-tree
@@ -63,9 +74,9 @@ $(linters)/ruff:
 	python3 -m venv $(CARGO_TARGET_DIR)/linters
 	$(linters)/pip install --quiet ruff==0.17.8 mypy==2.5.0
 
-lint: $(linters)/ruff
+lint: $(linters)/ruff rdma-tools
 	$(CARGO) fmt --all --check
-	$(CARGO) clippy --workspace --all-targets --locked -- -D warnings
+	$(CARGO) clippy $(workspace) --all-targets --locked -- -D warnings
 	$(linters)/ruff check
 	$(linters)/ruff format --check
 	$(linters)/mypy --disallow-untyped-defs --ignore-missing-imports examples frontends/cli/benches

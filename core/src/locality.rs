@@ -3,6 +3,7 @@
 //! Containers and virtual machines hide parts of sysfs, so what cannot be read is never an error:
 //! it only makes a distance unknown.
 
+mod bundle;
 mod numa;
 mod pci;
 #[cfg(test)]

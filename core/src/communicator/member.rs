@@ -28,7 +28,7 @@ pub(super) fn describe(
     let model = device_model(settings, device, nearby);
     let (mut models, mut ports) = (Vec::new(), Vec::new());
     for net in runtime.transports()? {
-        let index = nearest_port(&net, device, place);
+        let index = nearest_port(settings, &net, device, place);
         let mut port = port_model(settings, &net, index);
         if port.mapped && !settings.shared_host_memory {
             // Only devices that reach each other's memory may still meet here, for their counters.
@@ -118,7 +118,7 @@ fn port_model(settings: &Settings, net: &NetContext, index: usize) -> PortModel 
     }
 }
 
-fn nearest_port(net: &NetContext, device: &Device, place: usize) -> usize {
+fn nearest_port(settings: &Settings, net: &NetContext, device: &Device, place: usize) -> usize {
     if net.ports.len() == 1 {
         return 0;
     }
@@ -130,11 +130,9 @@ fn nearest_port(net: &NetContext, device: &Device, place: usize) -> usize {
         "" => Anchor::Cpus(&cores),
         address => Anchor::Pci(address),
     };
-    let ports = net
-        .ports
-        .iter()
-        .map(|port| (port.pci_address.to_string(), port.speed));
-    let nearest = Sysfs::at(Path::new("/sys")).nearest(anchor, &ports.collect::<Vec<_>>(), place);
+    // A bundle does not reach device memory.
+    let may_bundle = device.is_host() || settings.direct_level == 0;
+    let nearest = Sysfs::at(Path::new("/sys")).choose(anchor, &net.ports, place, may_bundle);
     nearest.map_or(0, |(index, distance)| {
         let (transport, name) = (&net.plugin.name, net.ports[index].name);
         tracing::info!(target: "INIT", "{device} takes {transport} port {name} ({distance})");

@@ -4,6 +4,8 @@ use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
+use anyccl_plugin_api::abi::{PORT_IS_DIRECT, PortProperties};
+
 use super::Anchor::{Cpus, Pci};
 use super::Distance::*;
 use super::Sysfs;
@@ -211,6 +213,40 @@ fn without_sysfs_speed_alone_decides() {
         assert_eq!(sysfs.nearest(anchor, &ports, 0), Some((1, Unknown)));
         assert_eq!(sysfs.nearest(anchor, &[], 0), None);
     }
+}
+
+/// Each socket has two NICs on host bridges of their own. The first also has a GPU on its switch.
+#[test]
+fn a_rank_stripes_over_the_nics_that_are_equally_near_and_no_others() {
+    let tree = Tree::two_sockets("bundles");
+    let nics = [
+        tree.device(0, "17:00.0 18:00.0 19:08.0 1c:00.0"),
+        tree.device(0, "3a:00.0 3b:00.0"),
+        tree.device(1, "ae:00.0 af:00.0"),
+        tree.device(1, "d7:00.0 d8:00.0"),
+    ];
+    let beside = tree.device(0, "17:00.0 18:00.0 19:00.0 1b:00.0");
+    let between = tree.device(1, "85:00.0 86:00.0");
+    let port = |address: &str, speed, flags| PortProperties {
+        pci_address: address.into(),
+        speed: gigabits(speed),
+        flags,
+        ..Default::default()
+    };
+    let mut ports = vec![
+        port("", 400, 0),
+        port(&nics[0], 200, 0),
+        port(&nics[2], 200, 0),
+    ];
+    ports.extend(nics.iter().map(|nic| port(nic, 100, PORT_IS_DIRECT)));
+    ports.push(port(&tree.device(1, "80:1c.0 81:00.0"), 10, PORT_IS_DIRECT));
+    let choice = |anchor, may_bundle| tree.sysfs().choose(anchor, &ports, 1, may_bundle).unwrap();
+
+    assert_eq!(choice(Pci(&beside), true), (3, SameSwitch));
+    assert_eq!(choice(Pci(&between), true), (2, SameNumaNode));
+    assert_eq!(choice(Pci(&between), false), (6, SameNumaNode));
+    assert_eq!(choice(Cpus(&[0]), true), (1, SameNumaNode));
+    assert_eq!(choice(Cpus(&[0, 16]), true), (0, AcrossNumaNodes(21)));
 }
 
 fn gigabits(count: u64) -> u64 {

@@ -1,0 +1,83 @@
+//! The installed `anyccl` command, with a process for each rank.
+
+use std::fs::File;
+use std::process::Command;
+
+use serde_json::Value;
+
+use crate::{host, output, tree};
+
+fn anyccl(arguments: &str) -> Command {
+    let mut command = Command::new(tree().join("bin/anyccl"));
+    command.args(arguments.split(' '));
+    command
+}
+
+/// Runs a checked benchmark on ranks with these hosts and devices, and gives their logs.
+fn bench(arguments: &str, transports: &str, ranks: &[(&str, &str)]) -> String {
+    let folder = tempfile::tempdir_in("/dev/shm").unwrap();
+    let file = |name: &str, rank: usize| folder.path().join(format!("{name}{rank}"));
+    let start = |(rank, &(name, devices)): (usize, &(&str, &str))| {
+        let mut command = anyccl(&format!("bench {arguments} --iters 1 -w 0 --json"));
+        command.args(["--out-of-place", "--transports", transports]);
+        command.envs(host(name, devices)).env("NCCL_DEBUG", "INFO");
+        command.env("NCCL_COMM_ID", "127.0.0.1:29600");
+        command.env("RANK", rank.to_string());
+        command.env("WORLD_SIZE", ranks.len().to_string());
+        command.stdout(File::create(file("report", rank)).unwrap());
+        command.stderr(File::create(file("log", rank)).unwrap());
+        command.spawn().unwrap()
+    };
+    let children: Vec<_> = ranks.iter().enumerate().map(start).collect();
+    let statuses: Vec<_> = children
+        .into_iter()
+        .map(|mut c| c.wait().unwrap())
+        .collect();
+    let read = |name, rank| std::fs::read_to_string(file(name, rank)).unwrap();
+    let logs: String = (0..ranks.len()).map(|rank| read("log", rank)).collect();
+    assert!(statuses.iter().all(|s| s.success()), "{arguments}: {logs}");
+    let report: Value = serde_json::from_str(&read("report", 0)).unwrap();
+    let results = report["results"].as_array().unwrap();
+    assert!(!results.is_empty() && report["wrong"] == 0, "{report:#}");
+    assert!(!logs.contains("has failed"), "{logs}");
+    logs
+}
+
+#[test]
+#[ignore = "runs in the guest"]
+fn every_collective_is_right_between_hosts_with_unequal_rails() {
+    let collectives = "all-reduce reduce broadcast all-gather reduce-scatter all-to-all \
+                       all-to-all-v gather scatter send-recv barrier";
+    let ranks = [("a", "rxe0,rxe1"), ("b", "rxe2"), ("c", "rxe3")];
+    for collective in collectives.split(' ') {
+        let logs = bench(
+            &format!("{collective} -b 48 -e 480000 -f 100"),
+            "roce",
+            &ranks,
+        );
+        assert!(logs.contains("via roce"), "{logs}");
+    }
+}
+
+#[test]
+#[ignore = "runs in the guest"]
+fn one_job_mixes_shm_roce_and_tcp() {
+    let ranks = [("a", "rxe0"), ("a", "rxe1"), ("b", "rxe2"), ("c", "none")];
+    for collective in ["all-reduce", "all-to-all"] {
+        let arguments = format!("{collective} -b 64 -e 640000 -f 100");
+        let logs = bench(&arguments, "shm,roce,tcp", &ranks);
+        for transport in ["via shm", "via roce", "via tcp"] {
+            assert!(logs.contains(transport), "{transport}: {logs}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "runs in the guest"]
+fn info_lists_the_rails_and_says_why_ib_has_none() {
+    let info = output(anyccl("info").envs(host("a", "^rxe3")));
+    assert!(
+        info.contains("rxe0:1+rxe1:1+rxe2:1") && info.contains("rxe0:1 is RoCE"),
+        "{info}"
+    );
+}

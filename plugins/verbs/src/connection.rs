@@ -1,0 +1,162 @@
+//! Either end of a connection, as the core sees it.
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use anyccl_plugin_api::abi::Completion;
+use anyccl_plugin_api::{Error, Result};
+use parking_lot::Mutex;
+
+use crate::adapter::{Access, Memory};
+use crate::flow::{End, Flow};
+use crate::flush::Flush;
+use crate::handshake::{Answered, Call};
+use crate::memory::Region;
+use crate::owner::Owner;
+use crate::rail::Rail;
+use crate::site::Site;
+
+/// Either end of a one-way connection. A send completes only once it lies in the receiver's
+/// buffer, so dropping the connection loses none that has completed.
+pub struct Connection {
+    /// Tells its regions from those of other connections.
+    id: u64,
+    site: Arc<Site>,
+    rails: Vec<Rail>,
+    is_sender: bool,
+    stage: Stage,
+    /// Made with the first region on a device.
+    flush: Option<Flush>,
+    owner: Owner,
+}
+
+enum Stage {
+    Calling(Box<Call>),
+    /// Shared with the service thread.
+    Open(Arc<Mutex<Flow>>),
+    Failed(Error),
+}
+
+impl Connection {
+    pub(crate) fn calling(site: Arc<Site>, rails: Vec<Rail>, call: Call) -> Self {
+        let mut connection = Self::new(site, rails, true, Stage::Calling(Box::new(call)));
+        // Starts the handshake, so that those of many connections overlap. A failure is kept.
+        let _ = connection.flow();
+        connection
+    }
+
+    pub(crate) fn accepted(site: Arc<Site>, answered: Answered) -> Self {
+        Self::new(site, answered.rails, false, Stage::Open(answered.flow))
+    }
+
+    pub(crate) fn established(&mut self) -> Result<bool> {
+        Ok(self.flow()?.is_some())
+    }
+
+    /// # Safety
+    ///
+    /// The memory must stay valid as long as the region lives.
+    pub(crate) unsafe fn register(&mut self, memory: Memory, is_on_device: bool) -> Result<Region> {
+        let access = match (self.is_sender, is_on_device) {
+            (true, _) => Access::Source,
+            (false, false) => Access::Target,
+            (false, true) => Access::DeviceTarget,
+        };
+        // SAFETY: the caller's promise.
+        let region = unsafe { Region::new(self.id, &self.rails, memory, access, is_on_device) }?;
+        if access == Access::DeviceTarget && self.flush.is_none() {
+            self.flush = Some(Flush::new(&self.rails, &self.site.options)?);
+        }
+        Ok(region)
+    }
+
+    /// Posts a message if there is a tag, and otherwise a buffer. `test` sets them going, with one
+    /// doorbell for all.
+    ///
+    /// # Safety
+    ///
+    /// The memory must stay valid until the operation completes or the connection is dropped.
+    pub(crate) unsafe fn post(
+        &mut self,
+        memory: NonNull<[u8]>,
+        region: Option<&Region>,
+        tag: Option<u64>,
+    ) -> Result<bool> {
+        let (address, bytes) = (memory.addr().get() as u64, memory.len() as u64);
+        let reach = Region::reach(region, self.id, address, bytes)?;
+        let Some(flow) = self.flow()? else {
+            return Ok(false);
+        };
+        match (&mut flow.lock().end, tag) {
+            // SAFETY: the caller's promise. Dropping the connection ends all paths.
+            (End::Sending(end), Some(tag)) => Ok(unsafe { end.post(address, bytes, reach, tag) }),
+            (End::Receiving(end), None) => Ok(end.post(address, bytes, reach)),
+            (End::Sending(_), None) => Err(Error::invalid("the end that connected cannot receive")),
+            (End::Receiving(_), _) => Err(Error::invalid("the end that accepted cannot send")),
+        }
+    }
+
+    pub(crate) fn test(&mut self, completions: &mut [Completion]) -> Result<usize> {
+        let flow = self.flow()?;
+        flow.map_or(Ok(0), |flow| flow.lock().test(completions))
+    }
+
+    /// It works after the connection has failed too, for the messages that came before.
+    pub(crate) fn flush(&mut self, message: NonNull<[u8]>, region: &Region) -> Result<bool> {
+        let address = message.addr().get() as u64;
+        let reach = Region::reach(Some(region), self.id, address, 1)?;
+        let (Some(flush), Stage::Open(flow), true) =
+            (&mut self.flush, &self.stage, reach.is_on_device)
+        else {
+            return Err(Error::invalid("only what a device received can be flushed"));
+        };
+        if flush.is_idle()
+            && let End::Receiving(receiver) = &mut flow.lock().end
+        {
+            flush.begin(std::mem::take(&mut receiver.unflushed));
+        }
+        flush.advance(address, &reach)
+    }
+
+    fn new(site: Arc<Site>, rails: Vec<Rail>, is_sender: bool, stage: Stage) -> Self {
+        static CONNECTIONS: AtomicU64 = AtomicU64::new(0);
+        Self {
+            id: CONNECTIONS.fetch_add(1, Relaxed),
+            site,
+            rails,
+            is_sender,
+            stage,
+            flush: None,
+            owner: Owner::this_process(),
+        }
+    }
+
+    /// Advances the handshake, and gives the flow once there is one.
+    fn flow(&mut self) -> Result<Option<&Mutex<Flow>>> {
+        if let Stage::Calling(call) = &mut self.stage {
+            match call.advance(&self.site, &self.rails) {
+                Ok(None) => {}
+                Ok(Some(flow)) => self.stage = Stage::Open(flow),
+                Err(error) => self.stage = Stage::Failed(error),
+            }
+        }
+        match &self.stage {
+            Stage::Calling(_) => Ok(None),
+            Stage::Open(flow) => Ok(Some(flow)),
+            Stage::Failed(error) => Err(error.clone()),
+        }
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        if let Stage::Open(flow) = &self.stage
+            && self.owner.is_this_process()
+        {
+            flow.lock().release();
+            self.site.service.ring();
+        }
+    }
+}

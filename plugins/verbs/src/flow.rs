@@ -1,0 +1,301 @@
+//! An open connection: its paths, and what happens when one of them, or the peer, goes away.
+//!
+//! When a path fails, only the receiver knows what it delivered, since an acknowledgement may have
+//! been lost. So the receiver destroys its queue, which ends all writes, and reports how many
+//! shares it has counted. The sender sends the rest again. A share that was counted is never sent
+//! twice, and one that was not keeps its buffer posted: no write can land in a buffer given back.
+
+use std::io::ErrorKind;
+use std::net::Shutdown;
+use std::os::fd::{AsRawFd, RawFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyccl_plugin_api::abi::Completion;
+use anyccl_plugin_api::{Error, Result};
+use anyccl_socket::Channel;
+use parking_lot::Mutex;
+
+use crate::path::{Arrival, Path};
+use crate::receiver::Receiver;
+use crate::sender::Sender;
+use crate::service::Chore;
+use crate::site::Site;
+use crate::wire::{Note, violation};
+
+/// How long a sender with no path left waits to hear what did arrive.
+const LAST_REPORT_TIMEOUT: Duration = Duration::from_secs(3);
+
+pub(crate) struct Flow {
+    pub end: End,
+    paths: Vec<Path>,
+    /// Tells of the peer's end, and carries news of failures beside the surviving paths.
+    channel: Option<Channel>,
+    /// The other host, for messages.
+    peer: String,
+    site: Arc<Site>,
+    /// When the sender last asked for a report that has not come.
+    asked: Option<Instant>,
+    failure: Option<Error>,
+    arrivals: Vec<Arrival>,
+}
+
+pub(crate) enum End {
+    Sending(Box<Sender>),
+    Receiving(Receiver),
+}
+
+impl Flow {
+    pub fn new(end: End, paths: Vec<Path>, channel: Channel, site: Arc<Site>) -> Self {
+        Self {
+            end,
+            paths,
+            peer: channel.peer().ip().to_string(),
+            channel: Some(channel),
+            site,
+            asked: None,
+            failure: None,
+            arrivals: Vec::new(),
+        }
+    }
+
+    /// Reports a failure only after all that completed before it.
+    pub fn test(&mut self, completions: &mut [Completion]) -> Result<usize> {
+        self.attempt(Self::advance);
+        let mut count = 0;
+        while count < completions.len() {
+            let completed = match &mut self.end {
+                End::Sending(sender) => sender.complete(),
+                End::Receiving(receiver) => receiver.complete(),
+            };
+            match completed {
+                Ok(Some(completion)) => completions[count] = completion,
+                Ok(None) if count > 0 => break,
+                Ok(None) => return self.failure.clone().map_or(Ok(0), Err),
+                Err(error) => {
+                    self.close(error.clone());
+                    return if count > 0 { Ok(count) } else { Err(error) };
+                }
+            }
+            count += 1;
+        }
+        Ok(count)
+    }
+
+    /// Closes, and frees the paths' memory now: the service thread lets go of the rest later.
+    pub fn release(&mut self) {
+        self.close(Error::peer_lost("this end has disconnected"));
+        self.paths.clear();
+    }
+
+    /// Ends all paths, and lets the peer know. The first reason stays.
+    fn close(&mut self, reason: Error) {
+        self.failure.get_or_insert(reason);
+        self.paths.iter_mut().for_each(Path::end);
+        let Some(mut channel) = self.channel.take() else {
+            return;
+        };
+        if let End::Receiving(_) = self.end {
+            // The acknowledgement of the last message may be lost, and nobody will repeat it.
+            for (path, Path { shares, .. }) in (0..).zip(&self.paths) {
+                let shares = *shares;
+                channel.send(&Note::Farewell { path, shares }.to_bytes());
+            }
+        }
+        // A socket that the service thread is polling would outlive its descriptor.
+        let _ = channel.socket().shutdown(Shutdown::Write);
+    }
+
+    fn attempt(&mut self, step: impl FnOnce(&mut Self) -> Result<()>) {
+        if self.failure.is_none()
+            && let Err(error) = step(self)
+        {
+            self.close(error);
+        }
+    }
+
+    fn advance(&mut self) -> Result<()> {
+        for path in &mut self.paths {
+            path.poll(&mut self.arrivals)?;
+        }
+        self.take_arrivals()?;
+        loop {
+            match &mut self.end {
+                End::Sending(sender) => sender.advance(&mut self.paths),
+                End::Receiving(receiver) => receiver.advance(&mut self.paths),
+            }
+            self.paths.iter_mut().for_each(Path::post);
+            let has_failed = |path: &Path| path.problem.is_some() && !path.has_ended();
+            let Some(path) = self.paths.iter().position(has_failed) else {
+                break;
+            };
+            self.give_up(path)?;
+            self.take_arrivals()?;
+        }
+        match self.asked.is_some() || !self.paths.iter().any(Path::is_usable) {
+            true => self.check_recovery(),
+            false => Ok(()),
+        }
+    }
+
+    /// Taking one may bring more.
+    fn take_arrivals(&mut self) -> Result<()> {
+        let mut next = 0;
+        while let Some(&arrival) = self.arrivals.get(next) {
+            next += 1;
+            match (&mut self.end, arrival) {
+                (End::Receiving(receiver), Arrival::Share(header, rail)) => {
+                    receiver.take_share(header, rail)?;
+                }
+                (End::Sending(sender), Arrival::Note(Note::Offer(offer))) => {
+                    sender.take_offer(offer)?;
+                }
+                (End::Receiving(_), Arrival::Note(Note::Broken { path })) => {
+                    self.give_up(index(&self.paths, path)?)?;
+                }
+                (End::Sending(_), Arrival::Note(Note::Report { path, shares })) => {
+                    let path = index(&self.paths, path)?;
+                    self.give_up(path)?;
+                    if let End::Sending(sender) = &mut self.end {
+                        sender.settle(path, shares)?;
+                    }
+                }
+                (End::Sending(sender), Arrival::Note(Note::Farewell { path, shares })) => {
+                    sender.deliver(index(&self.paths, path)?, shares);
+                }
+                _ => return Err(violation("a message that only this end may send")),
+            }
+        }
+        self.arrivals.clear();
+        Ok(())
+    }
+
+    /// Ends a path that has failed at either end, and tells the other by every way that is left.
+    fn give_up(&mut self, index: usize) -> Result<()> {
+        let path = &mut self.paths[index];
+        if path.has_ended() {
+            return Ok(());
+        }
+        let problem = path.problem.get_or_insert("the other end lost it".into());
+        let (name, peer) = (&path.name, &self.peer);
+        let (path_name, problem) = (format!("{name} on {peer}"), problem.clone());
+        let note = match &mut self.end {
+            End::Sending(_) => {
+                path.end();
+                self.asked = Some(Instant::now());
+                Note::Broken { path: index as u64 }
+            }
+            End::Receiving(receiver) => {
+                path.drain_and_end(&mut self.arrivals)?;
+                receiver.offer_again();
+                let (path, shares) = (index as u64, path.shares);
+                Note::Report { path, shares }
+            }
+        };
+        if let Some(channel) = &mut self.channel {
+            channel.send(&note.to_bytes());
+        }
+        let mut any_is_left = false;
+        for path in self.paths.iter_mut().filter(|path| path.is_usable()) {
+            path.send_note(note);
+            any_is_left = true;
+        }
+        if any_is_left {
+            self.site.warn_of(path_name, &problem);
+        }
+        Ok(())
+    }
+
+    /// Fails once no path is left, or the receiver does not say what a dead one delivered.
+    fn check_recovery(&mut self) -> Result<()> {
+        let is_in_doubt = |(index, path): (usize, &Path)| match &self.end {
+            End::Sending(sender) => path.has_ended() && sender.is_in_doubt(index),
+            End::Receiving(_) => false,
+        };
+        if !self.paths.iter().enumerate().any(is_in_doubt) {
+            self.asked = None;
+        }
+        let waited = self.asked.map(|asked| asked.elapsed());
+        match (self.paths.iter().any(Path::is_usable), waited) {
+            (true, Some(waited)) if waited > self.site.network.patience => {
+                Err(self.lost("does not answer"))
+            }
+            (false, None) => Err(self.lost("is out of reach")),
+            (false, Some(waited)) if waited > LAST_REPORT_TIMEOUT => {
+                Err(self.lost("is out of reach"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Reads the channel. Its end is the peer's.
+    fn listen(&mut self) -> Result<()> {
+        let Some(channel) = &mut self.channel else {
+            return Ok(());
+        };
+        // The socket may have run over the very cable that was pulled. The paths do without it.
+        use ErrorKind::{HostUnreachable, NetworkUnreachable, TimedOut};
+        if let Ok(Some(error)) = channel.socket().take_error()
+            && matches!(
+                error.kind(),
+                TimedOut | HostUnreachable | NetworkUnreachable
+            )
+        {
+            self.channel = None;
+            return Ok(());
+        }
+        let has_closed = loop {
+            match channel.receive() {
+                Ok(Some(bytes)) => self.arrivals.push(Arrival::Note(Note::from_bytes(&bytes)?)),
+                end => break end.is_err(),
+            }
+        };
+        self.take_arrivals()?;
+        if !has_closed {
+            return Ok(());
+        }
+        // What the peer sent before it left is still delivered.
+        for path in &mut self.paths {
+            match self.end {
+                End::Sending(_) => path.poll(&mut self.arrivals)?,
+                End::Receiving(_) => path.drain_and_end(&mut self.arrivals)?,
+            }
+        }
+        self.take_arrivals()?;
+        if let End::Sending(sender) = &mut self.end {
+            sender.advance(&mut self.paths);
+        }
+        Err(self.lost("has closed the connection"))
+    }
+
+    fn lost(&self, what: &str) -> Error {
+        let each = self.paths.iter().map(|path| match &path.problem {
+            Some(problem) => format!("{}: {problem}", path.name),
+            None => path.name.clone(),
+        });
+        let (peer, paths) = (&self.peer, each.collect::<Vec<_>>().join("; "));
+        let all_have_failed = self.paths.iter().all(|path| path.problem.is_some());
+        Error::peer_lost(match all_have_failed {
+            true => format!("every RDMA path to {peer} has failed: {paths}"),
+            false => format!("the peer on {peer} {what} (RDMA paths: {paths})"),
+        })
+    }
+}
+
+impl Chore for Mutex<Flow> {
+    fn attend(&self, is_readable: bool) -> Option<Vec<RawFd>> {
+        let mut flow = self.lock();
+        if is_readable || flow.channel.as_ref().is_some_and(|c| !c.is_flushed()) {
+            flow.attempt(Flow::listen);
+        }
+        flow.attempt(Flow::advance);
+        let socket = flow.channel.iter().map(|c| c.socket().as_raw_fd());
+        flow.failure.is_none().then(|| socket.collect())
+    }
+}
+
+/// Checks the peer's number for a path.
+fn index(paths: &[Path], path: u64) -> Result<usize> {
+    let index = (path < paths.len() as u64).then_some(path as usize);
+    index.ok_or_else(|| violation("a path that does not exist"))
+}

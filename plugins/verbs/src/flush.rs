@@ -1,0 +1,110 @@
+//! Makes what NICs have written visible to a GPU.
+//!
+//! A completion goes to host memory, and can overtake the data on its way to the device. A read
+//! cannot, so each NIC that has written reads a byte back, through a queue connected to itself.
+
+use anyccl_plugin_api::{Error, Result};
+
+use crate::adapter::{Done, Queue, Remote, Request, Span, Verb};
+use crate::memory::{Reach, Scratch};
+use crate::options::Options;
+use crate::rail::Rail;
+use crate::wire::LINE_BYTES;
+
+pub(crate) struct Flush {
+    /// One for each of the connection's rails, until it fails.
+    readers: Vec<Option<Reader>>,
+    /// A bit for each rail that has yet to read, and for each whose read is under way.
+    due: u8,
+    reading: u8,
+    /// Why a reader last failed.
+    problem: String,
+    completions: Vec<Done>,
+}
+
+struct Reader {
+    /// Dropped before `sink`.
+    queue: Box<dyn Queue>,
+    sink: Scratch,
+}
+
+impl Flush {
+    pub fn new(rails: &[Rail], options: &Options) -> Result<Self> {
+        let reader = |rail: &Rail| {
+            let (own, name) = (&rail.address, &rail.address.name);
+            let make = || {
+                let sink = Scratch::new(&rail.nic, LINE_BYTES)?;
+                let mut queue = rail.nic.adapter.queue(rail.port, 1, 1)?;
+                queue.connect(&own.route(own, queue.number(), 0, options))?;
+                std::io::Result::Ok(Some(Reader { queue, sink }))
+            };
+            make().map_err(|e| Error::failed(format!("{name} makes no queue for flushes: {e}")))
+        };
+        Ok(Self {
+            readers: rails.iter().map(reader).collect::<Result<_>>()?,
+            due: 0,
+            reading: 0,
+            problem: String::new(),
+            completions: Vec::new(),
+        })
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.due | self.reading == 0
+    }
+
+    /// Starts a flush of the rails whose bits are set.
+    pub fn begin(&mut self, rails: u8) {
+        self.due = rails;
+    }
+
+    /// Says whether the flush is over. `address` is on the device, and `reach` leads to it.
+    pub fn advance(&mut self, address: u64, reach: &Reach) -> Result<bool> {
+        for rail in 0..self.readers.len() {
+            let Err(problem) = self.advance_one(rail, address, reach.remote_keys[rail]) else {
+                continue;
+            };
+            self.problem = problem.unwrap_or(std::mem::take(&mut self.problem));
+            self.readers[rail] = None;
+            self.reading &= !(1 << rail);
+            // Its writes are as old as a time-out by now, and another rail's read follows them.
+            let Some(other) = self.readers.iter().position(Option::is_some) else {
+                self.due |= 1 << rail;
+                let problem = &self.problem;
+                return Err(Error::failed(format!("no rail can flush: {problem}")));
+            };
+            self.due = self.due & !(1 << rail) | 1 << other;
+        }
+        Ok(self.is_idle())
+    }
+
+    /// An error has no text if the reader had failed before.
+    fn advance_one(&mut self, rail: usize, address: u64, key: u32) -> Result<(), Option<String>> {
+        let bit = 1 << rail;
+        if (self.due | self.reading) & bit == 0 {
+            return Ok(());
+        }
+        let Reader { queue, sink } = self.readers[rail].as_mut().ok_or(None)?;
+        if self.reading & bit == 0 {
+            let read = Request {
+                id: 0,
+                verb: Verb::Read(Remote { address, key }),
+                local: Span {
+                    bytes: 1,
+                    ..sink.span(0)
+                },
+                is_inline: false,
+                is_signalled: true,
+            };
+            // SAFETY: the sink outlives the queue.
+            unsafe { queue.post(&[read]) }.map_err(|error| error.to_string())?;
+            (self.due, self.reading) = (self.due & !bit, self.reading | bit);
+        }
+        (queue.poll(&mut self.completions)).map_err(|error| error.to_string())?;
+        if let Some(done) = self.completions.pop() {
+            done.outcome?;
+            self.reading &= !bit;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,204 @@
+//! Messages over RDMA verbs: all of the `ib` and `roce` net plugins but their names.
+//!
+//! A *rail* is a usable port of a NIC, and the core's ports are bundles of rails. A connection has
+//! several *paths*, each a reliable queue pair between a rail of either end. The receiver *offers*
+//! each buffer that it posts. The sender cuts a message into *shares*, and writes each into that
+//! buffer over one path, ending with an immediate value. `docs/rdma.md` lists the options.
+
+pub mod adapter;
+mod connection;
+mod flow;
+mod flush;
+mod handshake;
+mod libibverbs;
+mod listener;
+mod memlock;
+mod memory;
+mod options;
+mod owner;
+mod pairing;
+mod path;
+mod ports;
+mod rail;
+mod receiver;
+mod sender;
+mod service;
+mod site;
+mod wire;
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use anyccl_plugin_api::abi::{
+    Address, Completion, Credentials, DeviceRange, Greeting, PortProperties, Wakeup,
+};
+use anyccl_plugin_api::{Direct, Host, Messages, Net, Result};
+use anyccl_socket::{Door, Endpoint, Knock, Network, Pass};
+
+use adapter::{Adapter, Memory};
+pub use connection::Connection;
+use handshake::{Call, MARK};
+pub use listener::Listener;
+pub use memory::Region;
+use options::Options;
+use ports::Bundle;
+use service::Service;
+use site::Site;
+
+/// The `ib` plugin.
+pub type InfiniBand = Rdma<false>;
+/// The `roce` plugin.
+pub type Roce = Rdma<true>;
+
+/// The RDMA network of one link layer.
+pub struct Rdma<const IS_ETHERNET: bool> {
+    site: Arc<Site>,
+    ports: Vec<PortProperties>,
+    bundles: Vec<Bundle>,
+    _service: Service,
+}
+
+impl<const IS_ETHERNET: bool> Rdma<IS_ETHERNET> {
+    /// Like [`Net::open`], on these devices. An error says why a device could not be opened.
+    pub fn on(host: &Host, adapters: Vec<Result<Box<dyn Adapter>, String>>) -> Result<Self> {
+        let options = Options::of(host)?;
+        let rails = rail::discover(adapters, IS_ETHERNET, &options, host)?;
+        memlock::check(&rails[0].nic)?;
+        let (ports, bundles) = ports::bundle(&rails).into_iter().unzip();
+        let (network, service) = (Network::of(host)?, Service::start()?);
+        Ok(Self {
+            site: Arc::new(Site {
+                rails,
+                options,
+                network,
+                host: host.clone(),
+                service: service.inbox.clone(),
+                warned: Default::default(),
+            }),
+            ports,
+            bundles,
+            _service: service,
+        })
+    }
+}
+
+impl<const IS_ETHERNET: bool> Net for Rdma<IS_ETHERNET> {
+    type Listener = Listener;
+    type Connection = Connection;
+
+    fn open(host: &Host) -> Result<Self> {
+        memlock::raise();
+        Self::on(host, libibverbs::adapters())
+    }
+
+    fn ports(&self) -> &[PortProperties] {
+        &self.ports
+    }
+
+    fn listen(&self, port: usize, credentials: &Credentials) -> Result<(Listener, Address)> {
+        let (door, endpoint) = Door::open(&self.site.network, &Pass::of(MARK, credentials))?;
+        let listener = Listener::new(self.site.clone(), self.bundles[port].clone(), door);
+        Ok((listener, Address::from(&endpoint)))
+    }
+
+    fn connect(
+        &self,
+        port: usize,
+        credentials: &Credentials,
+        address: &Address,
+        greeting: &Greeting,
+    ) -> Result<Connection> {
+        let endpoint = Endpoint::from_bytes(&address.bytes)?;
+        let rails = self.site.rails_of(&self.bundles[port])?;
+        let knock = Knock::new(&self.site.network, &Pass::of(MARK, credentials), &endpoint);
+        let call = Call::new(knock, *greeting)?;
+        Ok(Connection::calling(self.site.clone(), rails, call))
+    }
+
+    fn established(&self, connection: &mut Connection) -> Result<bool> {
+        connection.established()
+    }
+
+    fn accept(&self, listener: &mut Listener) -> Result<Option<(Connection, Greeting)>> {
+        listener.accept()
+    }
+}
+
+impl<const IS_ETHERNET: bool> Messages for Rdma<IS_ETHERNET> {
+    type Region = Region;
+    const TAKES_UNREGISTERED: bool = false;
+
+    unsafe fn register_memory(
+        &self,
+        connection: &mut Connection,
+        memory: NonNull<[u8]>,
+    ) -> Result<Region> {
+        let memory = Memory {
+            address: memory.addr().get() as u64,
+            bytes: memory.len() as u64,
+            dma_buf: None,
+        };
+        // SAFETY: the caller keeps the memory as long as the region.
+        unsafe { connection.register(memory, false) }
+    }
+
+    unsafe fn isend(
+        &self,
+        connection: &mut Connection,
+        message: NonNull<[u8]>,
+        region: Option<&Region>,
+        tag: u64,
+    ) -> Result<bool> {
+        // SAFETY: the caller keeps the message valid until it completes.
+        unsafe { connection.post(message, region, Some(tag)) }
+    }
+
+    unsafe fn irecv(
+        &self,
+        connection: &mut Connection,
+        buffer: NonNull<[u8]>,
+        region: Option<&Region>,
+    ) -> Result<bool> {
+        // SAFETY: the caller leaves the buffer to us until it completes.
+        unsafe { connection.post(buffer, region, None) }
+    }
+
+    fn test(&self, connection: &mut Connection, completions: &mut [Completion]) -> Result<usize> {
+        connection.test(completions)
+    }
+
+    fn drained(&self, _: &mut Connection) -> Result<bool> {
+        Ok(true)
+    }
+
+    /// Completion queues are polled: an interrupt would cost more than a message takes.
+    fn wakeup(&self, _: &mut Connection) -> Result<Wakeup> {
+        let (descriptor, events) = (-1, 0);
+        Ok(Wakeup { descriptor, events })
+    }
+}
+
+impl<const IS_ETHERNET: bool> Direct for Rdma<IS_ETHERNET> {
+    unsafe fn register_device(
+        &self,
+        connection: &mut Connection,
+        range: &DeviceRange,
+    ) -> Result<Region> {
+        let memory = Memory {
+            address: range.address,
+            bytes: range.bytes,
+            dma_buf: (range.dma_buf >= 0).then_some((range.dma_buf, range.offset)),
+        };
+        // SAFETY: the caller keeps the memory as long as the region.
+        unsafe { connection.register(memory, true) }
+    }
+
+    unsafe fn flush(
+        &self,
+        connection: &mut Connection,
+        message: NonNull<[u8]>,
+        region: &Region,
+    ) -> Result<bool> {
+        connection.flush(message, region)
+    }
+}

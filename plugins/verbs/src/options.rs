@@ -1,0 +1,81 @@
+//! The plugin's options. The core fills in most of them from `NCCL_IB_*`.
+
+use anyccl_plugin_api::{Error, Host, Result};
+
+#[derive(Clone, Debug)]
+pub(crate) struct Options {
+    pub hca: Filter,
+    pub gid_index: Option<u8>,
+    pub timeout: u8,
+    pub retries: u8,
+    pub traffic_class: u8,
+    pub service_level: u8,
+    pub spares: usize,
+}
+
+/// `NCCL_IB_HCA`.
+#[derive(Clone, Debug)]
+pub(crate) struct Filter {
+    pub text: String,
+    excludes: bool,
+    is_exact: bool,
+    entries: Vec<(String, Option<u8>)>,
+}
+
+impl Options {
+    pub fn of(host: &Host) -> Result<Self> {
+        let number = |name: &str, most: u8| match host.setting::<i64>(name)? {
+            // NCCL's way to ask for the default.
+            None | Some(-1) => Ok(None),
+            Some(value) if (0..=most.into()).contains(&value) => Ok(Some(value as u8)),
+            Some(value) => Err(Error::invalid(format!(
+                "option {name} is {value}, but must be from 0 to {most}"
+            ))),
+        };
+        Ok(Self {
+            hca: Filter::parse(host.setting("hca")?.unwrap_or_default())?,
+            gid_index: number("gid_index", u8::MAX)?,
+            timeout: number("timeout", 31)?.unwrap_or(20),
+            // The field has three bits, yet many job scripts ask for more. Soft-RoCE takes 7 for
+            // "for ever", and would never give a rail up.
+            retries: number("retry_cnt", u8::MAX)?.unwrap_or(6).min(7),
+            traffic_class: number("tc", u8::MAX)?.unwrap_or(0),
+            service_level: number("sl", 15)?.unwrap_or(0),
+            spares: number("spares", 7)?.unwrap_or(2).into(),
+        })
+    }
+}
+
+impl Filter {
+    fn parse(text: String) -> Result<Self> {
+        let excluded = text.strip_prefix('^');
+        let list = excluded.unwrap_or(&text);
+        let exact = list.strip_prefix('=');
+        let entries = exact.unwrap_or(list).split(',').map(str::trim);
+        let entries = entries.filter(|entry| !entry.is_empty()).map(|entry| {
+            let mut fields = entry.split(':');
+            let name = fields.next().unwrap_or_default().to_owned();
+            let port = fields.next().filter(|port| !port.is_empty());
+            let wrong = |_| {
+                Error::invalid(format!(
+                    "option hca has {entry:?} where NAME or NAME:PORT belongs, such as mlx5_0:1"
+                ))
+            };
+            Ok((name, port.map(str::parse).transpose().map_err(wrong)?))
+        });
+        Ok(Self {
+            excludes: excluded.is_some(),
+            is_exact: exact.is_some(),
+            entries: entries.collect::<Result<_>>()?,
+            text,
+        })
+    }
+
+    pub fn allows(&self, device: &str, port: u8) -> bool {
+        let is_listed = self.entries.iter().any(|(name, listed)| {
+            let fits = device == name || !self.is_exact && device.starts_with(name);
+            fits && listed.is_none_or(|listed| listed == port)
+        });
+        self.entries.is_empty() || is_listed != self.excludes
+    }
+}

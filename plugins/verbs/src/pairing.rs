@@ -1,0 +1,80 @@
+//! Which of the sender's rails talks to which of the receiver's. Both ends work it out alike.
+
+use crate::rail::RailAddress;
+
+/// A queue pair to make.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Pairing {
+    /// The sender's rail, and the receiver's.
+    pub rails: [usize; 2],
+    /// Its share of a large message, in megabytes a second.
+    pub weight: u64,
+    /// Whether it carries data only once all others have died.
+    pub is_spare: bool,
+}
+
+/// Pairs the working rails so that each carries a share in proportion to its speed, and then gives
+/// every other rail a path too. There are fewer paths than rails, and none if no fabric is shared.
+pub(crate) fn pair(ends: [&[RailAddress]; 2]) -> Vec<Pairing> {
+    let mut free = ends.map(|rails| -> Vec<_> {
+        let indices = 0..rails.len();
+        indices.filter(|&rail| !rails[rail].is_spare).collect()
+    });
+    let mut pairings = Vec::new();
+    type Alike = fn(&RailAddress, &RailAddress) -> bool;
+    let kinds: [Alike; 2] = [|a, b| a.subnet() == b.subnet(), |a, b| a.fabric == b.fabric];
+    for alike in kinds {
+        for model in ends[0] {
+            let fits = |end: usize, rail: &usize| alike(model, &ends[end][*rail]);
+            let kind = [0, 1].map(|end| -> Vec<_> {
+                let rails = free[end].iter().copied();
+                rails.filter(|rail| fits(end, rail)).collect()
+            });
+            if kind.iter().all(|rails| !rails.is_empty()) {
+                pairings.extend(spread(ends, &kind));
+                (0..2).for_each(|end| free[end].retain(|rail| !fits(end, rail)));
+            }
+        }
+    }
+
+    for (end, other) in [(0, 1), (1, 0)] {
+        for (index, rail) in ends[end].iter().enumerate() {
+            let uses = |end: usize, rail| pairings.iter().filter(|p| p.rails[end] == rail).count();
+            let partners = ends[other].iter().enumerate();
+            let partner = partners
+                .filter(|(_, partner)| partner.fabric == rail.fabric && uses(end, index) == 0)
+                .min_by_key(|(at, partner)| (partner.subnet() != rail.subnet(), uses(other, *at)));
+            if let Some((at, partner)) = partner {
+                pairings.push(Pairing {
+                    rails: if end == 0 { [index, at] } else { [at, index] },
+                    weight: rail.speed.min(partner.speed).into(),
+                    is_spare: true,
+                });
+            }
+        }
+    }
+    pairings
+}
+
+/// Lays each end's rails along one line, each as long as its share of that end's speed. Rails that
+/// overlap get a path, and the overlap is its weight.
+fn spread(ends: [&[RailAddress]; 2], kind: &[Vec<usize>; 2]) -> Vec<Pairing> {
+    let speed = |end: usize, at: usize| u128::from(ends[end][kind[end][at]].speed);
+    let totals = [0, 1].map(|end| (0..kind[end].len()).map(|at| speed(end, at)).sum::<u128>());
+    let (mut at, mut passed, mut position) = ([0; 2], [0; 2], 0);
+    let mut pairings = Vec::new();
+    while at[0] < kind[0].len() && at[1] < kind[1].len() {
+        let stops = [0, 1].map(|end| passed[end] + speed(end, at[end]) * totals[1 - end]);
+        let stop = stops[0].min(stops[1]);
+        pairings.push(Pairing {
+            rails: [0, 1].map(|end| kind[end][at[end]]),
+            weight: (stop - position).div_ceil(totals[0].max(totals[1])) as u64,
+            is_spare: false,
+        });
+        position = stop;
+        for end in (0..2).filter(|&end| stops[end] == stop) {
+            (at[end], passed[end]) = (at[end] + 1, stop);
+        }
+    }
+    pairings
+}

@@ -1,0 +1,314 @@
+//! One queue pair of a connection, between a rail of each end.
+
+use std::collections::VecDeque;
+use std::io;
+use std::time::{Duration, Instant};
+
+use anyccl_plugin_api::{Error, Result};
+use serde::{Deserialize, Serialize};
+
+use crate::adapter::{Done, Queue, Remote, Request, Span, Verb};
+use crate::memlock;
+use crate::memory::Scratch;
+use crate::options::Options;
+use crate::pairing::Pairing;
+use crate::rail::{Rail, RailAddress};
+use crate::wire::{DEPTH, Header, LINE_BYTES, Line, Note, violation};
+
+/// How many requests a queue has pending at most.
+const REQUESTS: usize = 64;
+/// Marks the id of a receive, whose other bits are its line.
+const RECEIVE: u64 = 1 << 63;
+/// How long a stopped queue gets to flush its receives. Only a dead device needs it.
+const LONGEST_FLUSH: Duration = Duration::from_millis(200);
+
+pub(crate) struct Path {
+    /// Gone once the path has ended. Dropped before `scratch`.
+    queue: Option<Box<dyn Queue>>,
+    /// `slots` lines for the peer's headers, as many for receives, and one for each request.
+    scratch: Scratch,
+    slots: usize,
+    peer_headers: Remote,
+    pub pairing: Pairing,
+    /// Both rails, this end's first.
+    pub name: String,
+    /// What has gone wrong, if anything.
+    pub problem: Option<String>,
+    longest: u64,
+    inline_bytes: u64,
+    backlog: VecDeque<Work>,
+    /// Requests that have been posted, and those known to have completed.
+    posted: u64,
+    retired: u64,
+    /// For each share that is posted but not acknowledged, the count of requests up to its end.
+    share_ends: VecDeque<u64>,
+    /// Shares that this end has sent, or received.
+    pub shares: u64,
+    /// How many of those that it sent the peer's NIC has acknowledged.
+    pub acknowledged: u64,
+    /// Whether a receive has failed, after which none succeeds.
+    is_flushed: bool,
+    requests: Vec<Request>,
+    completions: Vec<Done>,
+}
+
+/// What the other end must know of a path.
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+pub(crate) struct PathAddress {
+    queue: u32,
+    headers: Remote,
+}
+
+/// The bytes of a share.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Payload {
+    pub address: u64,
+    pub key: u32,
+    pub is_on_device: bool,
+    pub target: Remote,
+}
+
+/// What has come in on a path.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Arrival {
+    Note(Note),
+    /// With the receiver's rail that it came in on.
+    Share(Header, usize),
+}
+
+enum Work {
+    Line(Line, Verb),
+    /// With the bytes that are left, and the immediate value for the last of them.
+    Payload(Payload, u64, u32),
+}
+
+impl Path {
+    /// `paths` is how many the connection has.
+    pub fn new(rail: &Rail, peer: &RailAddress, pairing: Pairing, paths: usize) -> Result<Self> {
+        // A message has at most one share for each path, and after failures all may take this one.
+        let slots = DEPTH * paths;
+        let bytes = (2 * slots + REQUESTS) * LINE_BYTES;
+        let name = format!("{} to {peer}", rail.address.name);
+        let make = || -> io::Result<_> {
+            let scratch = Scratch::new(&rail.nic, bytes)?;
+            let mut queue = (rail.nic.adapter).queue(rail.port, REQUESTS as u32, slots as u32)?;
+            for line in slots..2 * slots {
+                // SAFETY: the scratch memory outlives the queue.
+                unsafe { queue.post_receive(RECEIVE | line as u64, scratch.span(line)) }?;
+            }
+            Ok((scratch, queue))
+        };
+        let (scratch, queue) = make().map_err(|error| {
+            let advice = memlock::advice(&error, bytes as u64);
+            Error::failed(format!("cannot make a queue from {name}: {error}{advice}"))
+        })?;
+        Ok(Self {
+            inline_bytes: queue.inline_bytes().into(),
+            queue: Some(queue),
+            scratch,
+            slots,
+            peer_headers: Remote::default(),
+            pairing,
+            name,
+            problem: None,
+            longest: rail.address.longest.min(peer.longest).into(),
+            backlog: VecDeque::new(),
+            posted: 0,
+            retired: 0,
+            share_ends: VecDeque::new(),
+            shares: 0,
+            acknowledged: 0,
+            is_flushed: false,
+            requests: Vec::new(),
+            completions: Vec::new(),
+        })
+    }
+
+    pub fn address(&self) -> PathAddress {
+        PathAddress {
+            queue: self.queue.as_ref().map_or(0, |queue| queue.number()),
+            headers: self.scratch.remote(),
+        }
+    }
+
+    /// A refusal, such as for want of a route, is only this path's problem.
+    pub fn connect(
+        &mut self,
+        [own, peer]: [&RailAddress; 2],
+        address: PathAddress,
+        first_packet: u32,
+        options: &Options,
+    ) {
+        self.peer_headers = address.headers;
+        let route = own.route(peer, address.queue, first_packet, options);
+        if let Some(Err(error)) = self.queue.as_mut().map(|queue| queue.connect(&route)) {
+            self.problem = Some(format!("no route: {error}"));
+        }
+    }
+
+    pub fn is_usable(&self) -> bool {
+        self.queue.is_some() && self.problem.is_none()
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.queue.is_none()
+    }
+
+    pub fn send_note(&mut self, note: Note) {
+        (self.backlog).push_back(Work::Line(note.to_line(), Verb::Send));
+    }
+
+    /// # Safety
+    ///
+    /// The payload must stay valid until the share is acknowledged or the path has ended.
+    pub unsafe fn send_share(&mut self, header: Header, payload: Payload) {
+        let offset = self.shares % self.slots as u64 * LINE_BYTES as u64;
+        let mut slot = self.peer_headers;
+        slot.address = slot.address.wrapping_add(offset);
+        let (count, bytes) = (self.shares as u32, header.share_bytes);
+        let verb = Verb::Write(slot, (bytes == 0).then_some(count));
+        self.backlog.push_back(Work::Line(header.to_line(), verb));
+        if bytes > 0 {
+            self.backlog.push_back(Work::Payload(payload, bytes, count));
+        }
+        self.shares += 1;
+    }
+
+    /// Posts as much of the backlog as the queue has room for. Only the end of a share, and of the
+    /// whole batch, asks for a completion.
+    pub fn post(&mut self) {
+        if self.backlog.is_empty() || !self.is_usable() {
+            return;
+        }
+        self.requests.clear();
+        while self.posted - self.retired < REQUESTS as u64
+            && let Some(work) = self.backlog.pop_front()
+        {
+            let (verb, local, is_on_device) = self.next_request(work);
+            self.posted += 1;
+            let ends_a_share = matches!(verb, Verb::Write(_, Some(_)));
+            self.share_ends.extend(ends_a_share.then_some(self.posted));
+            self.requests.push(Request {
+                id: self.posted,
+                verb,
+                local,
+                is_inline: !is_on_device && u64::from(local.bytes) <= self.inline_bytes,
+                is_signalled: ends_a_share,
+            });
+        }
+        let (Some(last), Some(queue)) = (self.requests.last_mut(), &mut self.queue) else {
+            return;
+        };
+        last.is_signalled = true;
+        // SAFETY: a request's line is reused only once it has retired, and `send_share`'s caller
+        // answers for payloads.
+        if let Err(error) = unsafe { queue.post(&self.requests) } {
+            self.problem = Some(format!("cannot post: {error}"));
+        }
+    }
+
+    /// Appends what has come in. An error is the peer's fault; the path's own goes to `problem`.
+    pub fn poll(&mut self, arrivals: &mut Vec<Arrival>) -> Result<()> {
+        let Some(queue) = &mut self.queue else {
+            return Ok(());
+        };
+        if let Err(error) = queue.poll(&mut self.completions) {
+            self.problem.get_or_insert(error.to_string());
+            self.is_flushed = true;
+        }
+        for Done { id, outcome } in self.completions.drain(..) {
+            match outcome {
+                Err(problem) => {
+                    self.problem.get_or_insert(problem);
+                    self.is_flushed |= id & RECEIVE != 0;
+                }
+                Ok(_) if id & RECEIVE == 0 => {
+                    self.retired = id;
+                    while self.share_ends.pop_front_if(|end| *end <= id).is_some() {
+                        self.acknowledged += 1;
+                    }
+                }
+                Ok(immediate) => {
+                    let line = (id & !RECEIVE) as usize;
+                    arrivals.push(match immediate {
+                        None => Arrival::Note(Note::from_line(self.scratch.read(line))?),
+                        Some(count) if count == self.shares as u32 => {
+                            let slot = (self.shares % self.slots as u64) as usize;
+                            self.shares += 1;
+                            let header = Header::from_line(self.scratch.read(slot));
+                            Arrival::Share(header, self.pairing.rails[1])
+                        }
+                        Some(_) => return Err(violation("a share out of turn")),
+                    });
+                    // SAFETY: the scratch memory outlives the queue.
+                    if let Err(error) = unsafe { queue.post_receive(id, self.scratch.span(line)) } {
+                        self.problem.get_or_insert(format!("cannot post: {error}"));
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Ends the path, but first collects every share that its NIC may have acknowledged. Destroying
+    /// a queue would discard their completions.
+    pub fn drain_and_end(&mut self, arrivals: &mut Vec<Arrival>) -> Result<()> {
+        let (since, problem) = (Instant::now(), self.problem.clone());
+        let is_stopped = self.queue.as_mut().is_some_and(|q| q.stop().is_ok());
+        self.poll(arrivals)?;
+        while is_stopped && !self.is_flushed && since.elapsed() < LONGEST_FLUSH {
+            std::thread::yield_now();
+            self.poll(arrivals)?;
+        }
+        self.problem = problem;
+        self.end();
+        Ok(())
+    }
+
+    /// On return the NIC neither reads nor writes for this path.
+    pub fn end(&mut self) {
+        self.queue = None;
+        self.backlog.clear();
+    }
+
+    /// Cuts a payload at the ports' limit, and puts back what is left.
+    fn next_request(&mut self, work: Work) -> (Verb, Span, bool) {
+        match work {
+            Work::Line(words, verb) => {
+                let line = 2 * self.slots + self.posted as usize % REQUESTS;
+                (verb, self.scratch.write(line, words), false)
+            }
+            Work::Payload(payload, left, count) => {
+                let bytes = left.min(self.longest);
+                if bytes < left {
+                    let rest = Work::Payload(payload.after(bytes), left - bytes, count);
+                    self.backlog.push_front(rest);
+                }
+                let verb = Verb::Write(payload.target, (bytes == left).then_some(count));
+                let local = Span {
+                    address: payload.address,
+                    bytes: bytes as u32,
+                    key: payload.key,
+                };
+                (verb, local, payload.is_on_device)
+            }
+        }
+    }
+}
+
+impl Payload {
+    /// The same, without its first bytes.
+    pub fn after(mut self, bytes: u64) -> Self {
+        self.address += bytes;
+        self.target.address = self.target.address.wrapping_add(bytes);
+        self
+    }
+}
+
+/// The paths that carry data now: the working ones, or without any, the first spare one.
+pub(crate) fn carriers(paths: &[Path]) -> impl Iterator<Item = usize> + Clone {
+    let usable = (0..paths.len()).filter(|&index| paths[index].is_usable());
+    // Spare paths come last.
+    let first = usable.clone().next();
+    usable.filter(move |&index| !paths[index].pairing.is_spare || Some(index) == first)
+}

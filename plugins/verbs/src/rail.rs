@@ -1,0 +1,234 @@
+//! Rails: the ports of this host's NICs that can carry data, and how they are addressed.
+
+use std::fmt;
+use std::net::Ipv6Addr;
+use std::sync::Arc;
+
+use anyccl_plugin_api::{Error, Host, Result};
+use serde::{Deserialize, Serialize};
+
+use crate::adapter::{Adapter, Gid, Route};
+use crate::memlock;
+use crate::memory::Nic;
+use crate::options::Options;
+
+/// The most rails that one end of a connection uses.
+pub(crate) const MOST_RAILS: usize = 8;
+
+#[derive(Clone)]
+pub(crate) struct Rail {
+    pub nic: Arc<Nic>,
+    pub port: u8,
+    pub address: RailAddress,
+}
+
+/// What the other end is told about a rail.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub(crate) struct RailAddress {
+    /// Such as `mlx5_0:1`.
+    pub name: String,
+    pub fabric: Fabric,
+    pub lid: u16,
+    pub gid: [u8; 16],
+    pub gid_index: u8,
+    pub needs_gid: bool,
+    pub mtu: u32,
+    /// The most bytes in one request.
+    pub longest: u32,
+    /// Megabytes a second.
+    pub speed: u32,
+    /// Whether it carries data only once the others have died.
+    pub is_spare: bool,
+}
+
+/// Rails of different fabrics cannot reach each other.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub(crate) enum Fabric {
+    /// An InfiniBand subnet, by its prefix.
+    Subnet(u64),
+    Ipv4,
+    Ipv6,
+    /// RoCE v1.
+    Ethernet,
+}
+
+impl fmt::Display for Fabric {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Subnet(prefix) => write!(f, "subnet {prefix:016x}"),
+            Self::Ipv4 => f.write_str("RoCE v2 over IPv4"),
+            Self::Ipv6 => f.write_str("RoCE v2 over IPv6"),
+            Self::Ethernet => f.write_str("RoCE v1"),
+        }
+    }
+}
+
+/// Finds the usable rails of one link layer, or says for each port why it is not one.
+pub(crate) fn discover(
+    adapters: Vec<Result<Box<dyn Adapter>, String>>,
+    is_ethernet: bool,
+    options: &Options,
+    host: &Host,
+) -> Result<Vec<Rail>> {
+    let (mut rails, mut reasons) = (Vec::new(), Vec::new());
+    for adapter in adapters {
+        let nic = match adapter {
+            Ok(adapter) => Arc::new(Nic::new(adapter)),
+            Err(reason) => {
+                reasons.push(reason);
+                continue;
+            }
+        };
+        for port in 1..=nic.adapter.port_count() {
+            match Rail::probe(&nic, port, is_ethernet, options) {
+                Ok(rail) => rails.push(rail),
+                Err(reason) => reasons.push(format!("{}:{port} {reason}", nic.adapter.name())),
+            }
+        }
+    }
+    if rails.is_empty() {
+        let layer = layer(is_ethernet);
+        return Err(Error::unavailable(match reasons.is_empty() {
+            true => "libibverbs finds no RDMA device".into(),
+            false => format!("no {layer} port can be used: {}", reasons.join("; ")),
+        }));
+    }
+    reasons.iter().for_each(|reason| host.info(reason));
+    for Rail { address, .. } in &rails {
+        host.info(format_args!("{address}, MTU {}", address.mtu));
+    }
+    Ok(rails)
+}
+
+impl Rail {
+    /// The same rail as it is now. A link that has flapped may have another LID or GID index.
+    pub fn refreshed(&self, options: &Options) -> Result<Self, String> {
+        let is_ethernet = !matches!(self.address.fabric, Fabric::Subnet(_));
+        let rail = Self::at(&self.nic, self.port, is_ethernet, options);
+        rail.map_err(|reason| format!("{} {reason}", self.address.name))
+    }
+
+    fn probe(nic: &Arc<Nic>, port: u8, ethernet: bool, options: &Options) -> Result<Self, String> {
+        if !options.hca.allows(nic.adapter.name(), port) {
+            return Err(format!("is ruled out by NCCL_IB_HCA={}", options.hca.text));
+        }
+        let rail = Self::at(nic, port, ethernet, options)?;
+        nic.adapter.queue(port, 1, 1).map_err(|error| {
+            let advice = memlock::advice(&error, memlock::LEAST_BYTES);
+            format!("makes no reliable connection: {error}{advice}")
+        })?;
+        Ok(rail)
+    }
+
+    fn at(nic: &Arc<Nic>, port: u8, is_ethernet: bool, options: &Options) -> Result<Self, String> {
+        let unreadable = |error| format!("cannot be queried: {error}");
+        let state = nic.adapter.port(port).map_err(unreadable)?;
+        if state.is_ethernet != is_ethernet {
+            return Err(format!("is {}", layer(state.is_ethernet)));
+        }
+        if !state.is_active {
+            let or_manager = if is_ethernet {
+                ""
+            } else {
+                " and the subnet manager"
+            };
+            return Err(format!("is down: check its cable{or_manager}"));
+        }
+        let gids = nic.adapter.gids(port).map_err(unreadable)?;
+        let gid = match is_ethernet {
+            true => choose_gid(&gids, options.gid_index)?,
+            false => *(gids.iter().find(|gid| gid.index == 0)).ok_or("has no GID")?,
+        };
+        let ip = Ipv6Addr::from(gid.bytes);
+        let address = RailAddress {
+            name: format!("{}:{port}", nic.adapter.name()),
+            fabric: match (is_ethernet, gid.is_roce_v2, ip.to_ipv4_mapped()) {
+                (false, ..) => Fabric::Subnet((ip.to_bits() >> 64) as u64),
+                (true, false, _) => Fabric::Ethernet,
+                (true, true, Some(_)) => Fabric::Ipv4,
+                (true, true, None) => Fabric::Ipv6,
+            },
+            lid: state.lid,
+            gid: gid.bytes,
+            gid_index: gid.index as u8,
+            needs_gid: is_ethernet || state.needs_gid,
+            mtu: state.mtu,
+            longest: state.longest,
+            speed: (state.speed / 1_000_000).max(1) as u32,
+            is_spare: false,
+        };
+        let nic = nic.clone();
+        Ok(Self { nic, port, address })
+    }
+}
+
+impl RailAddress {
+    /// Whether a peer's numbers can be calculated with.
+    pub fn is_sane(&self) -> bool {
+        let is_an_mtu = self.mtu.is_power_of_two() && (256..=4096).contains(&self.mtu);
+        is_an_mtu && self.longest >= 256 && self.speed > 0 && self.name.len() <= 80
+    }
+
+    /// A guess at the IP subnet: rails that share it surely reach each other, and others may.
+    pub fn subnet(&self) -> (Fabric, u128) {
+        let host_bits = if self.fabric == Fabric::Ipv4 { 8 } else { 64 };
+        (self.fabric, u128::from_be_bytes(self.gid) >> host_bits)
+    }
+
+    pub fn route(&self, to: &Self, queue: u32, first_packet: u32, options: &Options) -> Route {
+        Route {
+            queue,
+            first_packet: first_packet & 0xff_ffff,
+            lid: to.lid,
+            global: (self.needs_gid || to.needs_gid).then_some((self.gid_index, to.gid)),
+            mtu: self.mtu.min(to.mtu),
+            traffic_class: options.traffic_class,
+            service_level: options.service_level,
+            timeout: options.timeout,
+            retries: options.retries,
+        }
+    }
+}
+
+impl fmt::Display for RailAddress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (name, ip) = (&self.name, Ipv6Addr::from(self.gid).to_canonical());
+        match self.fabric {
+            Fabric::Subnet(_) => write!(f, "{name} (LID {})", self.lid),
+            _ => write!(f, "{name} (GID {}, {ip})", self.gid_index),
+        }
+    }
+}
+
+/// Takes a RoCE v2 entry whose address routers pass on, and IPv4 before IPv6. Tables have gaps,
+/// and in a container or after a change of address the entry may be anywhere.
+fn choose_gid(gids: &[Gid], wanted: Option<u8>) -> Result<Gid, String> {
+    let present = gids.iter().filter(|gid| gid.bytes != [0; 16]);
+    if let Some(index) = wanted {
+        let indices: Vec<_> = present.clone().map(|gid| gid.index).collect();
+        let found = present.copied().find(|gid| gid.index == u32::from(index));
+        return found.ok_or_else(|| {
+            format!("has no GID {index}, which NCCL_IB_GID_INDEX asks for, but only {indices:?}")
+        });
+    }
+    // A route has one byte for the index.
+    let candidates = present.filter(|gid| gid.is_roce_v2 && gid.index <= u32::from(u8::MAX));
+    let ranked = candidates.filter_map(|gid| {
+        let ip = Ipv6Addr::from(gid.bytes);
+        let (is_link_local, is_ipv6) = match ip.to_ipv4_mapped() {
+            Some(ip) => (ip.is_link_local(), false),
+            None => (ip.is_unicast_link_local(), true),
+        };
+        (!is_link_local).then_some(((is_ipv6, gid.index), *gid))
+    });
+    let best = ranked.min_by_key(|&(rank, _)| rank).map(|(_, gid)| gid);
+    best.ok_or_else(|| {
+        "has no routable RoCE v2 GID: give its interface an IP address, or choose another GID with \
+         NCCL_IB_GID_INDEX"
+            .into()
+    })
+}
+
+fn layer(is_ethernet: bool) -> &'static str {
+    if is_ethernet { "RoCE" } else { "InfiniBand" }
+}

@@ -1,0 +1,226 @@
+//! The sending end: cuts messages into shares, and sends again those that a dead path lost.
+
+use std::collections::VecDeque;
+
+use anyccl_plugin_api::Result;
+use anyccl_plugin_api::abi::Completion;
+
+use crate::adapter::Remote;
+use crate::memory::Reach;
+use crate::path::{Path, Payload, carriers};
+use crate::wire::{DEPTH, Header, Offer, too_long, violation};
+
+/// A smaller message gains less from another NIC than that NIC's extra requests cost.
+const LEAST_STRIPED_BYTES: u64 = 64 << 10;
+/// Shares start at multiples of the largest MTU, so that only the last has a short packet.
+const SHARE_ALIGNMENT: u64 = 4096;
+
+pub(crate) struct Sender {
+    /// Posted and not yet reported. The first has the number `first`.
+    messages: VecDeque<Message>,
+    first: u64,
+    /// The number of the next message to get an offer.
+    started: u64,
+    /// By number, modulo their count.
+    offers: [Option<Offer>; DEPTH],
+    /// One for each path.
+    flights: Vec<Flight>,
+    /// Shares that need a new path.
+    lost: Vec<Share>,
+}
+
+struct Message {
+    address: u64,
+    bytes: u64,
+    tag: u64,
+    reach: Reach,
+    offer: Offer,
+    undelivered_shares: u32,
+}
+
+#[derive(Clone, Copy)]
+struct Share {
+    number: u64,
+    offset: u64,
+    bytes: u64,
+}
+
+/// What has been given to one path.
+#[derive(Clone, Default)]
+struct Flight {
+    delivered: u64,
+    /// Those that come after the delivered ones.
+    shares: VecDeque<Share>,
+    is_settled: bool,
+}
+
+impl Sender {
+    pub fn new(paths: usize) -> Self {
+        Self {
+            messages: VecDeque::with_capacity(DEPTH),
+            first: 0,
+            started: 0,
+            offers: [None; DEPTH],
+            flights: vec![Flight::default(); paths],
+            lost: Vec::new(),
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The message must stay valid until it completes or all paths have ended.
+    pub unsafe fn post(&mut self, address: u64, bytes: u64, reach: Reach, tag: u64) -> bool {
+        let has_room = self.messages.len() < DEPTH;
+        self.messages.extend(has_room.then_some(Message {
+            address,
+            bytes,
+            tag,
+            reach,
+            offer: Offer::default(),
+            undelivered_shares: 0,
+        }));
+        has_room
+    }
+
+    pub fn take_offer(&mut self, offer: Offer) -> Result<()> {
+        match offer.number.checked_sub(self.started) {
+            // It was repeated after a failure.
+            None => {}
+            Some(ahead) if ahead < DEPTH as u64 => {
+                self.offers[offer.number as usize % DEPTH] = Some(offer);
+            }
+            Some(_) => return Err(violation("more offers than a connection holds")),
+        }
+        Ok(())
+    }
+
+    /// Takes the receiver's last word on a path that has ended: its first `shares` arrived, whether
+    /// or not they were acknowledged, and no other ever will.
+    pub fn settle(&mut self, path: usize, shares: u64) -> Result<()> {
+        let flight = &self.flights[path];
+        if flight.is_settled {
+            return Ok(());
+        }
+        if shares > flight.delivered + flight.shares.len() as u64 {
+            return Err(violation("a report of shares that were never sent"));
+        }
+        if shares < flight.delivered {
+            return Err(violation("the loss of data that its NIC had acknowledged"));
+        }
+        self.deliver(path, shares);
+        self.flights[path].is_settled = true;
+        self.lost.extend(self.flights[path].shares.drain(..));
+        Ok(())
+    }
+
+    /// Whether the fate of some of this path's shares is unknown.
+    pub fn is_in_doubt(&self, path: usize) -> bool {
+        !self.flights[path].shares.is_empty()
+    }
+
+    /// Notes what has been acknowledged, and gives the paths whatever can go now.
+    pub fn advance(&mut self, paths: &mut [Path]) {
+        for (index, path) in paths.iter().enumerate() {
+            self.deliver(index, path.acknowledged);
+        }
+        while let Some(&share) = self.lost.first() {
+            let load = |&path: &usize| self.flights[path].shares.len();
+            let Some(path) = carriers(paths).min_by_key(load) else {
+                return;
+            };
+            self.lost.remove(0);
+            self.dispatch(share, path, paths);
+        }
+        while let Some(message) = self.messages.get_mut((self.started - self.first) as usize)
+            && paths.iter().any(Path::is_usable)
+            && let Some(offer) = self.offers[self.started as usize % DEPTH].take()
+        {
+            message.offer = offer;
+            // Of a message that does not fit, only the header goes, to tell the receiver.
+            let bytes = message.bytes * u64::from(message.bytes <= offer.capacity);
+            self.stripe(bytes, paths);
+            self.started += 1;
+        }
+    }
+
+    /// Gives the oldest message if it is done. An error stays.
+    pub fn complete(&mut self) -> Result<Option<Completion>> {
+        let is_done = |m: &&Message| self.first < self.started && m.undelivered_shares == 0;
+        let Some(message) = self.messages.front().filter(is_done) else {
+            return Ok(None);
+        };
+        let (tag, bytes) = (message.tag, message.bytes);
+        if bytes > message.offer.capacity {
+            return Err(too_long(bytes, message.offer.capacity));
+        }
+        self.messages.pop_front();
+        self.first += 1;
+        Ok(Some(Completion { tag, bytes }))
+    }
+
+    /// Cuts the next message by the weights of the paths.
+    fn stripe(&mut self, bytes: u64, paths: &mut [Path]) {
+        let weight = |paths: &[Path], path: usize| u128::from(paths[path].pairing.weight);
+        let total: u128 = carriers(paths).map(|path| weight(paths, path)).sum();
+        let (mut offset, mut passed) = (0, 0);
+        for place in 0.. {
+            let Some(path) = carriers(paths).nth(place) else {
+                break;
+            };
+            passed += weight(paths, path);
+            let end = match bytes {
+                ..LEAST_STRIPED_BYTES => bytes,
+                _ => (u128::from(bytes) * passed / total) as u64,
+            };
+            let end = end.next_multiple_of(SHARE_ALIGNMENT).min(bytes);
+            if end > offset || bytes == 0 {
+                let (number, bytes) = (self.started, end - offset);
+                self.messages[(number - self.first) as usize].undelivered_shares += 1;
+                let share = Share {
+                    number,
+                    offset,
+                    bytes,
+                };
+                self.dispatch(share, path, paths);
+            }
+            offset = end;
+            if offset == bytes {
+                break;
+            }
+        }
+    }
+
+    fn dispatch(&mut self, share: Share, path: usize, paths: &mut [Path]) {
+        let message = &self.messages[(share.number - self.first) as usize];
+        let [own, peer] = paths[path].pairing.rails;
+        let header = Header {
+            number: share.number,
+            tag: message.tag,
+            message_bytes: message.bytes,
+            share_bytes: share.bytes,
+        };
+        let payload = Payload {
+            address: message.address,
+            key: message.reach.local_keys[own],
+            is_on_device: message.reach.is_on_device,
+            target: Remote {
+                address: message.offer.address,
+                key: message.offer.keys[peer],
+            },
+        };
+        // SAFETY: the message completes only once this share is acknowledged or its path has ended.
+        unsafe { paths[path].send_share(header, payload.after(share.offset)) };
+        self.flights[path].shares.push_back(share);
+    }
+
+    /// Counts a path's first `shares` as delivered.
+    pub fn deliver(&mut self, path: usize, shares: u64) {
+        let flight = &mut self.flights[path];
+        while flight.delivered < shares
+            && let Some(share) = flight.shares.pop_front()
+        {
+            flight.delivered += 1;
+            self.messages[(share.number - self.first) as usize].undelivered_shares -= 1;
+        }
+    }
+}

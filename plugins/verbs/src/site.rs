@@ -1,0 +1,53 @@
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use anyccl_plugin_api::{Error, Host, Result};
+use anyccl_socket::Network;
+use parking_lot::Mutex;
+
+use crate::options::Options;
+use crate::ports::Bundle;
+use crate::rail::{MOST_RAILS, Rail};
+use crate::service::Inbox;
+
+/// What all connections of a plugin have in common.
+pub(crate) struct Site {
+    pub rails: Vec<Rail>,
+    pub options: Options,
+    pub network: Network,
+    pub host: Host,
+    pub service: Arc<Inbox>,
+    /// The paths whose failure has been logged.
+    pub warned: Mutex<HashSet<String>>,
+}
+
+impl Site {
+    /// The rails of a port that are up now. Spare ones stand in if none of its own is.
+    pub fn rails_of(&self, bundle: &Bundle) -> Result<Vec<Rail>> {
+        let mut reasons = Vec::new();
+        let mut refresh = |&rail: &usize| {
+            let rail = self.rails[rail].refreshed(&self.options);
+            rail.map_err(|reason| reasons.push(reason)).ok()
+        };
+        let mut rails: Vec<_> = bundle.working.iter().filter_map(&mut refresh).collect();
+        let working = rails.len().max(1);
+        let room = (working + self.options.spares).min(MOST_RAILS) - rails.len();
+        rails.extend(bundle.spares.iter().filter_map(refresh).take(room));
+        for spare in rails.iter_mut().skip(working) {
+            spare.address.is_spare = true;
+        }
+        match rails.is_empty() {
+            true => Err(Error::failed(reasons.join("; "))),
+            false => Ok(rails),
+        }
+    }
+
+    /// Warns once, though many connections may have such a path.
+    pub fn warn_of(&self, path: String, problem: &str) {
+        if self.warned.lock().insert(path.clone()) {
+            self.host.warn(format_args!(
+                "the RDMA path {path} has failed: {problem}; going on over the other rails"
+            ));
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! GPUDirect. The fabric refuses to inline device memory, and a processor would fault on it.
+
+use std::ptr::NonNull;
+
+use anyccl_plugin_api::abi::DeviceRange;
+use anyccl_plugin_api::{Direct, Messages, Result};
+use anyccl_verbs::Region;
+
+use crate::fabric::{Cut, DEVICE};
+use crate::link::{End, Link, pattern, until};
+use crate::nic::Nic;
+
+/// Registers the end's memory once more, as if it were a device's.
+fn register(end: &mut End<true>, dma_buf: i32) -> Result<Region> {
+    let range = DeviceRange {
+        address: end.memory.as_ptr() as u64 | DEVICE,
+        bytes: end.memory.len() as u64,
+        offset: 4096,
+        dma_buf,
+    };
+    // SAFETY: the memory outlives the connection.
+    unsafe { (end.net).register_device(end.connection.as_mut().unwrap(), &range) }
+}
+
+fn on_device(end: &mut End<true>, bytes: usize) -> NonNull<[u8]> {
+    NonNull::from(&mut end.memory[..bytes]).map_addr(|address| address | DEVICE as usize)
+}
+
+/// Moves a message from device to device. `meanwhile` comes between its completion and the flush.
+fn transfer(link: &mut Link, bytes: usize, meanwhile: impl FnOnce(&mut Link)) -> Result<()> {
+    let Link {
+        sender, receiver, ..
+    } = link;
+    let (source, target) = (register(sender, -1)?, register(receiver, 5)?);
+    let message = pattern(bytes, bytes);
+    sender.memory[..bytes].copy_from_slice(&message);
+    let (from, to) = (on_device(sender, bytes), on_device(receiver, bytes));
+    // SAFETY: the memory outlives the connections.
+    unsafe {
+        (sender.net).isend(sender.connection.as_mut().unwrap(), from, Some(&source), 0)?;
+        (receiver.net).irecv(receiver.connection.as_mut().unwrap(), to, Some(&target))?;
+    }
+    receiver.test()?;
+    sender.wait()?;
+    receiver.wait()?;
+    assert!(
+        receiver.memory[..bytes] != message,
+        "it shows before a flush"
+    );
+    meanwhile(link);
+    let End {
+        net,
+        connection,
+        memory,
+        ..
+    } = &mut link.receiver;
+    // SAFETY: as above.
+    let mut flush = || unsafe { net.flush(connection.as_mut().unwrap(), to, &target) };
+    until(|| Ok(flush()?.then_some(())))?;
+    assert!(memory[..bytes] == message);
+    Ok(())
+}
+
+#[test]
+fn a_flush_reads_through_every_nic_that_wrote() {
+    let mut link = Link::of(&[100], &[100, 100, 100]);
+    for bytes in [8, 1 << 20, 100, 70_000] {
+        transfer(&mut link, bytes, |_| ()).unwrap();
+    }
+}
+
+#[test]
+fn the_last_message_can_be_flushed_after_its_sender_has_left() {
+    let leave = |link: &mut Link| {
+        link.sender.connection = None;
+        link.receiver.wait().unwrap_err();
+    };
+    transfer(&mut Link::of(&[100], &[100]), 8, leave).unwrap();
+}
+
+#[test]
+fn a_flush_that_no_rail_can_do_is_an_error() {
+    let (after, loses_only_the_ack) = (0, false);
+    let cut = |link: &mut Link| {
+        link.fabric.lock().nics[1].cut = Some(Cut {
+            after,
+            loses_only_the_ack,
+        })
+    };
+    let error = transfer(&mut Link::of(&[100], &[100]), 8, cut).unwrap_err();
+    assert!(error.message.contains("no rail can flush"), "{error}");
+}
+
+#[test]
+fn a_dma_buf_reaches_the_nic_with_its_offset() {
+    let mut link = Link::of(&[100], &[100]);
+    let _regions = [5, 6].map(|dma_buf| register(&mut link.sender, dma_buf).unwrap());
+    let regions = link.fabric.lock().regions.clone();
+    let dma_bufs = regions.values().filter_map(|(_, memory, _)| memory.dma_buf);
+    assert_eq!(Vec::from_iter(dma_bufs), [(5, 4096), (6, 4096)]);
+}
+
+#[test]
+fn a_refusal_by_one_rail_leaves_nothing_behind_and_the_connection_usable() {
+    let old = Nic::roce(2).with(|nic| (nic.takes_dma_bufs, nic.takes_peer_memory) = (false, false));
+    let mut link = Link::new(vec![Nic::roce(0)], vec![Nic::roce(1), old], &[]);
+    let before = link.fabric.lock().regions.len();
+    for (dma_buf, words) in [(5, "of a dma-buf"), (-1, "peer-memory driver")] {
+        let error = register(&mut link.receiver, dma_buf).err().unwrap().message;
+        assert!(
+            error.starts_with("nic2:1") && error.contains(words),
+            "{error}"
+        );
+    }
+    assert_eq!(link.fabric.lock().regions.len(), before);
+    link.transfer(&[8, 1 << 20]).unwrap();
+}

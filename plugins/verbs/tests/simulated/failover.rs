@@ -1,0 +1,135 @@
+use anyccl_plugin_api::abi::STATUS_PEER_LOST;
+use proptest::prelude::*;
+
+use crate::fabric::{Cut, Fabric};
+use crate::link::{Link, open, pattern};
+use crate::nic::Nic;
+
+const SIZES: [usize; 10] = [
+    100_000, 8, 0, 70_000, 90_000, 300, 200_000, 8, 80_000, 66_000,
+];
+
+fn cut(link: &Link, nic: usize, after: u32, loses_only_the_ack: bool) {
+    link.fabric.lock().nics[nic].cut = Some(Cut {
+        after,
+        loses_only_the_ack,
+    });
+}
+
+#[test]
+fn any_cable_may_be_pulled_at_any_request() {
+    for nic in 0..4 {
+        for after in 0..32 {
+            for loses_only_the_ack in [false, true] {
+                let mut link = Link::of(&[100, 100], &[100, 100]);
+                cut(&link, nic, after, loses_only_the_ack);
+                link.transfer(&SIZES).unwrap();
+            }
+        }
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig::with_cases(100))]
+
+    /// The last rail of each end is left alone, and those two always have a path.
+    #[test]
+    fn all_rails_but_one_may_die_even_during_a_recovery(
+        rails in [2..5usize, 2..5],
+        cuts in prop::collection::vec((0..8usize, 0..30u32, any::<bool>()), 1..6),
+    ) {
+        let mut link = Link::of(&vec![100; rails[0]], &vec![100; rails[1]]);
+        for (nic, after, loses_only_the_ack) in cuts {
+            if nic != rails[0] - 1 && nic < rails[0] + rails[1] - 1 {
+                cut(&link, nic, after, loses_only_the_ack);
+            }
+        }
+        link.transfer(&SIZES).unwrap();
+    }
+}
+
+/// The receiver has its message, and is never called again or has even left, when the sender
+/// learns of the failure.
+#[test]
+fn a_message_whose_acknowledgement_was_lost_is_not_sent_again() {
+    for (rails, leaves) in [(2, false), (2, true), (1, false), (1, true)] {
+        let mut link = Link::of(&vec![100; rails], &vec![100; rails]);
+        // The offer and the header pass.
+        cut(&link, 0, 2, true);
+        link.receiver.receive(0, 1000).unwrap();
+        link.receiver.test().unwrap();
+        link.sender.send(0, &pattern(0, 1000), 7).unwrap();
+        let early = link.sender.test().unwrap();
+        assert_eq!(link.receiver.wait().unwrap().tag, 7);
+        link.receiver.memory.fill(0);
+        link.receiver.connection.take_if(|_| leaves);
+        let sent = early.unwrap_or_else(|| link.sender.wait().unwrap());
+        assert_eq!(sent.tag, 7);
+        assert_eq!(link.receiver.memory[..1000], [0; 1000]);
+    }
+}
+
+#[test]
+fn the_death_of_the_last_rail_names_the_ports_and_the_peer() {
+    let mut link = Link::of(&[100, 100], &[100]);
+    link.transfer(&SIZES).unwrap();
+    cut(&link, 2, 5, false);
+    link.transfer(&SIZES).unwrap_err();
+    let names = [
+        "nic1:1 to nic2:1 (GID 3, 192.0.2.2)",
+        "nic2:1 to nic1:1 (GID 3, 192.0.2.1)",
+    ];
+    for (end, name) in [&mut link.sender, &mut link.receiver]
+        .into_iter()
+        .zip(names)
+    {
+        let error = std::iter::repeat_with(|| end.wait())
+            .find_map(Result::err)
+            .unwrap();
+        assert_eq!(error.status, STATUS_PEER_LOST);
+        let start = "every RDMA path to 127.0.0.1 has failed";
+        assert!(
+            error.message.starts_with(start) && error.message.contains(name),
+            "{error}"
+        );
+    }
+}
+
+/// Each host's NICs are on switches of their own, and port 1 is the first NIC alone.
+fn with_spares(prepare: impl FnOnce(&Fabric)) -> Link {
+    let fabric = Fabric::default();
+    let nic = |number| {
+        let folder = format!("/pci0000:0{number}/0000:0{number}:00.0");
+        Nic::roce(number).with(|nic| nic.pci_folder = Some(folder.into()))
+    };
+    let nets = [0, 3].map(|first| open(&fabric, (first..first + 3).map(nic).collect(), &[]));
+    prepare(&fabric);
+    Link::between(fabric, nets.map(Result::unwrap), 1)
+}
+
+fn senders_in_use(link: &mut Link) -> [bool; 3] {
+    link.transfer(&SIZES).unwrap();
+    link.fabric.lock().requests.clear();
+    link.transfer(&SIZES).unwrap();
+    [0, 1, 2].map(|nic| link.fabric.lock().bytes_from(nic) > 0)
+}
+
+#[test]
+fn far_rails_carry_nothing_until_the_near_one_dies() {
+    let mut link = with_spares(|_| ());
+    assert_eq!(senders_in_use(&mut link), [true, false, false]);
+    cut(&link, 0, 3, false);
+    assert_eq!(senders_in_use(&mut link), [false, true, false]);
+    cut(&link, 4, 3, true);
+    assert_eq!(senders_in_use(&mut link), [false, false, true]);
+}
+
+#[test]
+fn a_new_connection_avoids_a_rail_that_is_down_or_has_no_route() {
+    let mut link = with_spares(|fabric| fabric.lock().nics[0].is_active = false);
+    assert_eq!(senders_in_use(&mut link), [false, true, false]);
+    for nic in [0, 3] {
+        let mut link = with_spares(|fabric| fabric.lock().nics[nic].has_routes = false);
+        assert_eq!(senders_in_use(&mut link), [false, true, false]);
+    }
+}

@@ -1,0 +1,9 @@
+//! The transport on a simulated fabric, for what Soft-RoCE cannot show or is too slow to repeat.
+
+mod devices;
+mod fabric;
+mod failover;
+mod link;
+mod messages;
+mod nic;
+mod ports;

@@ -1,0 +1,271 @@
+//! The simulated fabric's NICs, each with one port.
+
+use std::io;
+use std::net::{IpAddr, Ipv6Addr};
+use std::path::PathBuf;
+
+use anyccl_verbs::adapter::*;
+
+use crate::fabric::{Cut, DEVICE, Fabric, Pair};
+
+const INLINE_BYTES: u32 = 128;
+
+#[derive(Clone, Debug)]
+pub struct Nic {
+    pub name: String,
+    pub gigabits: u64,
+    pub is_active: bool,
+    /// An InfiniBand port has one.
+    pub lid: Option<u16>,
+    pub needs_gid: bool,
+    pub mtu: u32,
+    pub longest: u32,
+    pub gids: Vec<Gid>,
+    pub pci_folder: Option<PathBuf>,
+    pub takes_dma_bufs: bool,
+    pub takes_peer_memory: bool,
+    pub makes_queues: bool,
+    pub has_routes: bool,
+    pub cut: Option<Cut>,
+}
+
+pub fn gid(index: u32, address: &str, is_roce_v2: bool) -> Gid {
+    let bytes = match address.parse().unwrap() {
+        IpAddr::V4(address) => address.to_ipv6_mapped().octets(),
+        IpAddr::V6(address) => address.octets(),
+    };
+    Gid {
+        index,
+        bytes,
+        is_roce_v2,
+    }
+}
+
+impl Nic {
+    pub fn roce(number: u8) -> Self {
+        Self {
+            name: format!("nic{number}"),
+            gigabits: 100,
+            is_active: true,
+            lid: None,
+            needs_gid: false,
+            mtu: 4096,
+            longest: 1 << 30,
+            gids: vec![gid(3, &format!("192.0.2.{number}"), true)],
+            pci_folder: None,
+            takes_dma_bufs: true,
+            takes_peer_memory: true,
+            makes_queues: true,
+            has_routes: true,
+            cut: None,
+        }
+    }
+
+    pub fn infiniband(number: u8) -> Self {
+        Self {
+            lid: Some(100 + u16::from(number)),
+            gids: vec![gid(0, &format!("fe80::{number}"), false)],
+            ..Self::roce(number)
+        }
+    }
+
+    pub fn with(mut self, change: impl FnOnce(&mut Self)) -> Self {
+        change(&mut self);
+        self
+    }
+
+    /// Whether a packet with this route gets from here to `other`.
+    pub fn reaches(&self, other: &Self, route: &Route) -> bool {
+        let by_gid = route.global.is_some_and(|(index, to)| {
+            let is_ipv4 = |bytes| Ipv6Addr::from(bytes).to_ipv4_mapped().is_some();
+            let from = self.gids.iter().find(|gid| gid.index == u32::from(index));
+            from.is_some_and(|from| is_ipv4(from.bytes) == is_ipv4(to))
+                && other.gids.iter().any(|gid| gid.bytes == to)
+        });
+        let is_addressed = match other.lid {
+            Some(lid) => route.lid == lid && (by_gid || !self.needs_gid && !other.needs_gid),
+            None => by_gid,
+        };
+        is_addressed && route.mtu <= self.mtu.min(other.mtu)
+    }
+}
+
+/// Plugs a NIC into the fabric.
+pub fn plug(fabric: &Fabric, nic: Nic) -> Box<dyn Adapter> {
+    let (name, mut state) = (nic.name.clone(), fabric.lock());
+    state.nics.push(nic);
+    let (fabric, index) = (fabric.clone(), state.nics.len() - 1);
+    Box::new(Plugged {
+        fabric,
+        index,
+        name,
+    })
+}
+
+struct Plugged {
+    fabric: Fabric,
+    index: usize,
+    name: String,
+}
+
+/// With its key.
+struct Region(Fabric, u32);
+/// With its number.
+struct Handle(Fabric, u32);
+
+impl Plugged {
+    fn nic(&self) -> Nic {
+        self.fabric.lock().nics[self.index].clone()
+    }
+}
+
+impl Adapter for Plugged {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn pci_folder(&self) -> Option<PathBuf> {
+        self.nic().pci_folder
+    }
+
+    fn port_count(&self) -> u8 {
+        1
+    }
+
+    fn port(&self, _: u8) -> io::Result<PortState> {
+        let nic = self.nic();
+        Ok(PortState {
+            is_active: nic.is_active,
+            is_ethernet: nic.lid.is_none(),
+            needs_gid: nic.needs_gid,
+            lid: nic.lid.unwrap_or(0),
+            mtu: nic.mtu,
+            longest: nic.longest,
+            speed: nic.gigabits * 125_000_000,
+        })
+    }
+
+    fn gids(&self, _: u8) -> io::Result<Vec<Gid>> {
+        Ok(self.nic().gids)
+    }
+
+    unsafe fn register(&self, memory: Memory, access: Access) -> io::Result<Box<dyn Registration>> {
+        let nic = self.nic();
+        match (memory.address & DEVICE, memory.dma_buf) {
+            (_, Some(_)) if !nic.takes_dma_bufs => return Err(refusal(libc::EOPNOTSUPP)),
+            (DEVICE, None) if !nic.takes_peer_memory => return Err(refusal(libc::EFAULT)),
+            _ => assert!(memory.bytes > 0),
+        }
+        let mut state = self.fabric.lock();
+        state.next_number += 1;
+        let key = state.next_number;
+        state.regions.insert(key, (self.index, memory, access));
+        Ok(Box::new(Region(self.fabric.clone(), key)))
+    }
+
+    fn queue(&self, _: u8, requests: u32, _: u32) -> io::Result<Box<dyn Queue>> {
+        if !self.nic().makes_queues {
+            return Err(refusal(libc::EOPNOTSUPP));
+        }
+        let mut state = self.fabric.lock();
+        state.next_number += 1;
+        let pair = Pair {
+            nic: self.index,
+            free_places: requests,
+            ..Pair::default()
+        };
+        let number = state.next_number;
+        state.queues.insert(number, pair);
+        Ok(Box::new(Handle(self.fabric.clone(), number)))
+    }
+}
+
+impl Registration for Region {
+    fn local_key(&self) -> u32 {
+        self.1
+    }
+
+    fn remote_key(&self) -> u32 {
+        self.1
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        self.0.lock().regions.remove(&self.1);
+    }
+}
+
+impl Queue for Handle {
+    fn number(&self) -> u32 {
+        self.1
+    }
+
+    fn inline_bytes(&self) -> u32 {
+        INLINE_BYTES
+    }
+
+    fn connect(&mut self, route: &Route) -> io::Result<()> {
+        let mut state = self.0.lock();
+        let nic = state.queues[&self.1].nic;
+        if !state.nics[nic].has_routes {
+            return Err(refusal(libc::ENETUNREACH));
+        }
+        state.routes.push((nic, *route));
+        state.queues.get_mut(&self.1).unwrap().route = Some(*route);
+        Ok(())
+    }
+
+    unsafe fn post(&mut self, requests: &[Request]) -> io::Result<()> {
+        let state = &mut *self.0.lock();
+        let pair = state.queues.get_mut(&self.1).unwrap();
+        for &request in requests {
+            let Span { address, bytes, .. } = request.local;
+            assert!(!request.is_inline || bytes <= INLINE_BYTES && address & DEVICE == 0);
+            pair.free_places = pair.free_places.checked_sub(1).expect("room in the queue");
+            pair.pending.push_back(request);
+            state.requests.push((pair.nic, request));
+        }
+        if pair.is_stopped {
+            state.stop(self.1);
+        }
+        state.run();
+        Ok(())
+    }
+
+    unsafe fn post_receive(&mut self, id: u64, buffer: Span) -> io::Result<()> {
+        let mut state = self.0.lock();
+        let pair = state.queues.get_mut(&self.1).unwrap();
+        pair.receives.push_back((id, buffer));
+        if pair.is_stopped {
+            state.stop(self.1);
+        }
+        state.run();
+        Ok(())
+    }
+
+    fn poll(&mut self, completions: &mut Vec<Done>) -> io::Result<()> {
+        let mut state = self.0.lock();
+        let pair = state.queues.get_mut(&self.1).unwrap();
+        for (done, freed) in pair.completions.drain(..) {
+            pair.free_places += freed;
+            completions.push(done);
+        }
+        Ok(())
+    }
+
+    fn stop(&mut self) -> io::Result<()> {
+        self.0.lock().stop(self.1);
+        Ok(())
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        self.0.lock().queues.remove(&self.1);
+    }
+}
+
+fn refusal(code: i32) -> io::Error {
+    io::Error::from_raw_os_error(code)
+}
