@@ -8,7 +8,9 @@ use anyccl::{Communicator, Op, Rank, Result, Runtime, Settings};
 
 use crate::{host, output, tree};
 
-const ELEMENTS: u32 = 3 << 20;
+/// The data repeats, since the guest is slow at arithmetic. No chunk is a multiple of the period.
+const PERIOD: u32 = 8191;
+const ELEMENTS: u32 = 256 * PERIOD;
 
 /// Plugs the cable back in when it is dropped.
 struct Pulled(u32);
@@ -39,6 +41,11 @@ fn bytes_sent(rail: u32) -> u64 {
         .unwrap()
 }
 
+fn multiples_of(factor: u32) -> Vec<u32> {
+    let period: Vec<_> = (1..=PERIOD).map(|at| at * factor).collect();
+    period.repeat((ELEMENTS / PERIOD) as usize)
+}
+
 /// Pulls the cables once every rail is carrying its share. Gives whether each rank's sum is right.
 fn all_reduce_while_pulling(rails: &[u32]) -> [Result<bool>; 2] {
     let plugins = tree().join("lib/anyccl");
@@ -55,16 +62,16 @@ fn all_reduce_while_pulling(rails: &[u32]) -> [Result<bool>; 2] {
     let rank = |rank: u32| {
         let runtime = &runtimes[rank as usize];
         let comm = Communicator::join(runtime, &runtime.device("cpu", 0)?, &id, Rank(rank), 2)?;
-        let mut data: Vec<u32> = (0..ELEMENTS).map(|at| at * (rank + 2)).collect();
+        let mut data = multiples_of(rank + 2);
         comm.all_reduce(&mut data, Op::Sum)?;
-        Ok((0..).zip(data).all(|(at, sum)| sum == 5 * at))
+        Ok(data == multiples_of(5))
     };
     let before = [0, 1, 2, 3].map(bytes_sent);
     let moved = |rail: u32| bytes_sent(rail) - before[rail as usize];
     thread::scope(|scope| {
         let ranks = [0, 1].map(|number| scope.spawn(move || rank(number)));
         while (0..4).any(|rail| moved(rail) < 256 << 10) && !ranks[0].is_finished() {
-            thread::sleep(Duration::from_millis(5));
+            thread::sleep(Duration::from_millis(20));
         }
         let _pulled: Vec<_> = rails.iter().map(|&rail| Pulled::new(rail)).collect();
         let at_the_pull = moved(0) + moved(1);

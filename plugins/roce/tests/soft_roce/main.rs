@@ -1,7 +1,7 @@
 //! The plugin against real libibverbs and the kernel's Soft-RoCE driver.
 //!
 //! One test boots a guest, and in it runs this program's ignored tests, one at a time. They use a
-//! fresh `make install`, or the tree in `ANYCCL_TEST_TREE`. `ANYCCL_TEST_FILTER` picks among them.
+//! fresh `make install`, or the tree in `SOFT_ROCE_TREE`. `SOFT_ROCE_FILTER` picks among them.
 
 mod build;
 mod cables;
@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 /// Set only in the guest, to the installed tree.
-const GUEST_TREE: &str = "ANYCCL_GUEST_TREE";
+const GUEST_TREE: &str = "SOFT_ROCE_GUEST_TREE";
 
 #[test]
 fn the_ignored_tests_pass_in_a_guest() {
@@ -26,7 +26,7 @@ fn the_ignored_tests_pass_in_a_guest() {
         return eprintln!("skipped: {reason}");
     }
     let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-    let tree = env::var_os("ANYCCL_TEST_TREE").unwrap_or_else(|| {
+    let tree = env::var_os("SOFT_ROCE_TREE").unwrap_or_else(|| {
         // Another build in the test's own folder would replace libraries that later tests link.
         let build = concat!(env!("CARGO_TARGET_TMPDIR"), "/build");
         let mut make = make("install PROFILE=debug PREFIX=/");
@@ -39,7 +39,7 @@ fn the_ignored_tests_pass_in_a_guest() {
     let mut guest = Command::new(repository().join(".ci/with-soft-roce"));
     guest.arg(env::current_exe().unwrap()).current_dir(&folder);
     guest.args(["--ignored", "--test-threads=1"]);
-    guest.args(env::var_os("ANYCCL_TEST_FILTER"));
+    guest.args(env::var_os("SOFT_ROCE_FILTER"));
     // Traffic within one device skips the cable, so two hosts with two rails take four.
     guest.envs([("SOFT_ROCE_DEVICES", "4"), ("SOFT_ROCE_TIMEOUT", "1200")]);
     let report = output(guest.env(GUEST_TREE, tree));
