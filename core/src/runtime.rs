@@ -123,6 +123,11 @@ impl Runtime {
         self.settings().slips(&plugins)
     }
 
+    /// The IP interfaces that this rank may use, best first, as `NAME=ADDRESS,NAME=ADDRESS`.
+    pub fn interfaces(&self) -> Result<String> {
+        Ok(interfaces::describe(&interfaces::usable(self.settings())?))
+    }
+
     /// The names of the transports that this rank may use, best first.
     pub fn transport_names(&self) -> Result<Vec<String>> {
         let nets = self.transports()?.into_iter();

@@ -120,6 +120,7 @@ fn a_wrong_file_is_named_with_the_line_and_cause() {
             r#"{"rules": [{"within": "*", "transports": []}]}"#,
             "at least one transport",
         ),
+        (r#"{"rules": "*=tcp."}"#, "not a transport's name"),
         ("// nothing", "it is empty"),
     ];
     for (text, words) in cases {

@@ -48,7 +48,7 @@ pub enum Error {
     #[error("{0}")]
     Shape(String),
     /// A topology file describes no usable cluster.
-    #[error("{0}")]
+    #[error(transparent)]
     File(#[from] Mistake),
     /// The plans have too many steps to simulate.
     #[error(

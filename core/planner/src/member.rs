@@ -77,3 +77,9 @@ pub struct Policy {
     /// The first of these that matches a pair of ranks says which transports it may use.
     pub rules: Vec<Rule>,
 }
+
+/// A plugin's name is part of a symbol's.
+pub(crate) fn is_plugin_name(name: &str) -> bool {
+    let fits = |c: char| c.is_ascii_alphanumeric() || matches!(c, '-' | '_');
+    !name.is_empty() && name.chars().all(fits)
+}

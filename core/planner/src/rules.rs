@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use wildmatch::WildMatch;
 
 use crate::Error;
+use crate::member::is_plugin_name;
 
 /// The most rules in a policy: one for each bit of a [`Matches`].
 pub(crate) const MOST_RULES: usize = u128::BITS as usize;
@@ -33,13 +34,16 @@ impl Rule {
     /// A rule for pairs with one rank on a host that matches `hosts`, and the other on another host
     /// that matches `others`, or on the same host if there is no `others`.
     pub fn new(hosts: &str, others: Option<&str>, transports: &[&str]) -> Result<Self, Error> {
-        let transports = transports.iter().map(|name| word(name, "transport"));
+        let transports = transports.iter().map(|name| match name.trim() {
+            name if is_plugin_name(name) => Ok(name.to_lowercase()),
+            name => Err(Error::Policy(format!("{name:?} is not a transport's name"))),
+        });
         let transports = transports.collect::<Result<Vec<_>, _>>()?;
         if transports.is_empty() {
             return Err(Error::Policy("a rule needs at least one transport".into()));
         }
-        let hosts = word(hosts, "host pattern")?;
-        let others = others.map(|text| word(text, "host pattern")).transpose()?;
+        let hosts = pattern(hosts)?;
+        let others = others.map(pattern).transpose()?;
         // The two sides are alike, so ranks that list them in another order still agree.
         let (hosts, others) = match others {
             Some(others) if others < hosts => (others, Some(hosts)),
@@ -121,13 +125,13 @@ impl Matches {
 }
 
 /// Refuses what would silently match nothing, such as Slurm's `node[1-4]`.
-fn word(text: &str, what: &str) -> Result<String, Error> {
+fn pattern(text: &str) -> Result<String, Error> {
     let text = text.trim();
     let strange = |c: char| c.is_whitespace() || "[]{}()<>,;=^$|\\".contains(c);
     if text.is_empty() || text.contains(strange) {
         return Err(Error::Policy(format!(
-            "{text:?} is not a {what}; give one name, and in a host pattern `*` for any text and \
-             `?` for any character"
+            "{text:?} is not a host pattern; give one name, with `*` for any text and `?` for any \
+             character"
         )));
     }
     Ok(text.to_lowercase())

@@ -234,6 +234,7 @@ impl Source {
         let rest = self.text.get(start..).unwrap_or_default();
         let hint = match rest.chars().next() {
             Some('“' | '”' | '‘' | '’' | '„') => "; use straight quotes, not curly ones",
+            Some('`') => "; remove the Markdown fence",
             Some('#') => "; after a value, a comment starts with //",
             Some('\0' | char::REPLACEMENT_CHARACTER) => "; save the file as UTF-8 text",
             Some(c) if c.is_alphanumeric() => {

@@ -87,7 +87,7 @@ impl TopologyFile {
         let mut names = HashSet::new();
         for (index, group) in self.hosts.iter().enumerate() {
             let fail = |fault: Fault| fault.within("hosts", index);
-            let name = match &group.name {
+            let name = match group.name.as_deref().filter(|name| !name.is_empty()) {
                 Some(name) => short("name", name).map_err(fail)?.to_owned(),
                 None => format!("group{index}"),
             };

@@ -62,8 +62,7 @@ pub fn short<'a>(key: &'static str, name: &'a str) -> Result<&'a str, Fault> {
 }
 
 pub fn plugin_name(key: &'static str, name: &str) -> Result<String, Fault> {
-    let fits = |c: char| c.is_ascii_alphanumeric() || matches!(c, '-' | '_');
-    if name.is_empty() || !name.chars().all(fits) {
+    if !crate::member::is_plugin_name(name) {
         let why = format_args!("is {name:?}, which is not the name of one plugin");
         return Err(Fault::new(key, why));
     }

@@ -90,6 +90,11 @@ fn a_mistake_has_its_line_in_every_encoding() {
             "\"100G\"",
             "line 4: invalid value: string \"100G\", expected gigabytes",
         ),
+        (
+            "{\"hosts",
+            "```\n{\"hosts",
+            "line 1: unexpected token at column 1; remove the Markdown",
+        ),
         ("12.5", "-1", "line 4: hosts[0]: ports[0]: \"speed\" is -1"),
     ];
     for (right, wrong, message) in cases {

@@ -13,6 +13,7 @@ mod rounds;
 mod tree;
 mod verdict;
 
+use std::fmt::Display;
 use std::io::{self, Write};
 use std::sync::mpsc;
 use std::thread;
@@ -42,7 +43,7 @@ pub struct Arguments {
     #[arg(long, default_value_t = 128)]
     rounds: usize,
     /// How many times slower than its like a host must be to count as slow
-    #[arg(long, default_value_t = 2.0, value_name = "FACTOR")]
+    #[arg(long, default_value_t = 2.5, value_name = "FACTOR")]
     slow: f64,
     /// Seconds to wait for the other ranks. A pair gets a sixth of it for each step
     #[arg(long, default_value_t = 60, value_parser = value_parser!(u32).range(1..=86400))]
@@ -140,9 +141,20 @@ fn start(
     report.findings = findings;
 
     let tree = meet(&plain, id, rank, ranks, arguments.patience());
-    let tree = tree.map_err(stopped(host, "meet the other ranks", CANNOT_MEET))?;
+    let tree = tree.map_err(|error| {
+        let interfaces = runtime.interfaces().unwrap_or_default();
+        if interfaces.starts_with("lo=") {
+            let what = "it uses only the loopback interface, which other hosts cannot reach";
+            let fix = "if there are other hosts, name a real interface in NCCL_SOCKET_IFNAME";
+            report.findings.push(Finding::warning(host, what, fix));
+        }
+        apart(
+            format_args!("the ranks cannot meet, as seen from {host} ({interfaces})"),
+            &error,
+        )
+    })?;
     let problems = examine(arguments, &runtime, &device, &tree, report);
-    let problems = problems.map_err(stopped(host, "keep in touch", CANNOT_MEET))?;
+    let problems = problems.map_err(|error| apart("the ranks lost touch", &error))?;
     // Of local ranks, only the one that has printed the report fails.
     Ok(match problems {
         1.. if rank == Rank(0) || arguments.child_rank.is_none() => {
@@ -200,6 +212,14 @@ impl Arguments {
 
 fn stopped(host: &str, action: &str, fix: &str) -> impl FnOnce(anyhow::Error) -> Finding {
     move |error| Finding::problem(host, format!("it cannot {action}: {error:#}"), fix)
+}
+
+/// The rank that notices this may not be the one at fault, so only the library's error names hosts.
+fn apart(what: impl Display, error: &anyhow::Error) -> Finding {
+    Finding {
+        hosts: Vec::new(),
+        ..Finding::problem("", format!("{what}: {error:#}"), CANNOT_MEET)
+    }
 }
 
 /// Runs `work` on a thread, which is left behind if it takes longer than `limit`.

@@ -72,10 +72,11 @@ impl Report {
                 fix,
                 ..
             } = finding;
-            let text = format!(
-                "{severity:?} on {}: {what}\n  Fix: {fix}\n\n",
-                finding.hosts.join(", ")
-            );
+            let place = match finding.hosts.join(", ").as_str() {
+                "" => String::new(),
+                hosts => format!(" on {hosts}"),
+            };
+            let text = format!("{severity:?}{place}: {what}\n  Fix: {fix}\n\n");
             // In one piece, since other ranks may be writing too.
             out.write_all(text.as_bytes())
         })

@@ -49,6 +49,8 @@ pub fn judge(facts: &[Facts], paths: &[Path], factor: f64) -> Vec<Finding> {
         kinds.entry(kind).or_default().push(scaled);
     }
     for ((is_inside, transport, _), paths) in &kinds {
+        // Ranks of a host compete for its cores and memory, so their figures vary more.
+        let factor = if *is_inside { 2.0 * factor } else { factor };
         let kind = Kind::new(facts, paths, transport, *is_inside, factor);
         findings.extend(kind.judge());
     }
@@ -80,7 +82,14 @@ fn failures(facts: &[Facts], paths: &[Path]) -> Vec<Finding> {
         };
         found.entry(finding.hosts.clone()).or_insert(finding);
     }
-    found.into_values().collect()
+    let is_explained = |hosts: &[String]| {
+        hosts.len() > 1
+            && hosts
+                .chunks(1)
+                .any(|host| found.contains_key(host) && !sound.contains(&*host[0]))
+    };
+    let findings = found.values().filter(|each| !is_explained(&each.hosts));
+    findings.cloned().collect()
 }
 
 /// Paths that should be equally fast: of one transport and kind of device.
@@ -197,7 +206,7 @@ impl<'a> Kind<'a> {
             false => format!("check the switches between them; on both, {SLOW_PORT}"),
         };
         let finding = Finding::problem(self.host(path.from), what, fix).and(self.host(path.to));
-        finding.only_warning_if(self.is_inside)
+        finding.only_warning_if(self.is_inside || path.speed * 4.0 * self.factor > self.usual)
     }
 
     /// When all pairs are alike, as those of two hosts are, only what the ports claim can tell.

@@ -23,7 +23,10 @@ fn launch(meeting_point: &str, ranks: impl IntoIterator<Item = Command>) -> Valu
             .env("WORLD_SIZE", &size);
         command.env("ANYCCL_HOSTID", format!("node{rank}"));
         command.env("NCCL_COMM_ID", meeting_point);
-        command.stdout(Stdio::piped()).spawn().unwrap()
+        // Pairs that are meant to fail would each log a warning.
+        command.env("NCCL_DEBUG", "NONE");
+        let command = command.stdout(Stdio::piped()).stderr(Stdio::piped());
+        command.spawn().unwrap()
     };
     let children: Vec<_> = ranks.into_iter().enumerate().map(start).collect();
     let outputs = children.into_iter().map(|c| c.wait_with_output().unwrap());
@@ -31,7 +34,7 @@ fn launch(meeting_point: &str, ranks: impl IntoIterator<Item = Command>) -> Valu
     let report: Value = serde_json::from_slice(&outputs[0].stdout).unwrap();
     for output in outputs {
         let expected = i32::from(report["ok"] == false);
-        assert_eq!(output.status.code(), Some(expected), "{report:#}");
+        assert_eq!(output.status.code(), Some(expected), "{output:?}");
     }
     report
 }
@@ -132,8 +135,11 @@ fn a_rank_that_never_comes_is_a_finding() {
         .output()
         .unwrap();
     assert_eq!(output.status.code(), Some(1));
-    let report = serde_json::from_slice(&output.stdout).unwrap();
-    assert_problems(&report, &[("lonely", "start doctor on every rank")]);
+    let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert_eq!(report["ok"], false);
+    for words in ["as seen from lonely", "only the loopback interface"] {
+        assert!(report.to_string().contains(words), "{report:#}");
+    }
 }
 
 /// A network namespace. Its holder reads our pipe, so it ends with us however we end.

@@ -59,6 +59,30 @@ impl Tree {
 }
 
 #[test]
+fn a_library_loaded_by_a_relative_path_takes_no_plugin_from_a_later_working_directory() {
+    let tree = Tree::install("relative");
+    let decoy = tree.folder.path().join("decoy/lib");
+    fs::create_dir_all(decoy.join("anyccl")).unwrap();
+    fs::write(decoy.join("libnccl.so.2"), "").unwrap();
+    let source = r#"#include <dlfcn.h>
+        #include <unistd.h>
+        int main(void) {
+            int (*init)(void **, int, void *) = dlsym(dlopen("lib/libnccl.so.2", RTLD_NOW), "ncclCommInitAll");
+            void *comm;
+            return chdir("../decoy") || init(&comm, 1, 0);
+        }"#;
+    fs::write(tree.prefix.join("source.c"), source).unwrap();
+    text(
+        Command::new("cc")
+            .current_dir(&tree.prefix)
+            .args(["source.c", "-ldl"]),
+    );
+    // The library has no built-in plugins, so it starts only if it finds those of its own tree.
+    let mut client = program(&tree.prefix.join("a.out"), "");
+    text(client.current_dir(&tree.prefix).env("ANYCCL_DEVICE", "cpu"));
+}
+
+#[test]
 fn an_installed_tree_uses_its_plugin_files() {
     let tree = Tree::install("moved");
     let plugins = &json(&mut tree.anyccl("info --json"))["plugins"];

@@ -89,7 +89,7 @@ fn a_bad_request_or_file_is_named() {
     assert_fails(plan("-").stdin(endless), "larger than 1 MiB");
     let file = tempfile::NamedTempFile::new().unwrap();
     for (contents, phrase) in [
-        ("{", "line 1"),
+        ("{", "line 1: unterminated object at column 1"),
         (
             r#"{"hots": []}"#,
             "\"hots\"; the nearest known one is \"hosts\"",
