@@ -61,7 +61,7 @@ fn failures(facts: &[Facts], paths: &[Path]) -> Vec<Finding> {
     let host = |rank: usize| facts[rank].host.as_str();
     let far = paths.iter().filter(|path| host(path.from) != host(path.to));
     let sound = far.filter(|path| path.error.is_none());
-    let sound: BTreeSet<_> = sound.map(|path| host(path.from)).collect();
+    let sound: BTreeSet<_> = sound.flat_map(ends).map(host).collect();
     let mut found = BTreeMap::new();
     for path in paths {
         let Some(error) = &path.error else { continue };
