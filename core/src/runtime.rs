@@ -3,9 +3,9 @@ use std::path::PathBuf;
 use std::sync::{Arc, Once};
 
 use anyccl_plugin_api::abi::{DeviceProperties, PortProperties};
-use parking_lot::Mutex;
 
 use crate::plugin::{Catalogue, NetContext, Plugin};
+use crate::threads::PerProcess;
 use crate::{Device, Error, Result, Settings, UniqueId, control, interfaces};
 
 /// Settings, plugins and open devices: what a process's communicators share. Clones are the same.
@@ -18,8 +18,8 @@ pub struct Runtime(Arc<Parts>);
 struct Parts {
     settings: Settings,
     catalogue: Arc<Catalogue>,
-    devices: Arc<Mutex<BTreeMap<(String, u32), Device>>>,
-    nets: Arc<Mutex<BTreeMap<String, Arc<NetContext>>>>,
+    devices: Arc<PerProcess<BTreeMap<(String, u32), Device>>>,
+    nets: Arc<PerProcess<BTreeMap<String, Arc<NetContext>>>>,
 }
 
 /// One plugin, for people.
