@@ -113,7 +113,7 @@ impl Condition {
             timeout: settings.timeout,
             warn_after: settings.warn_after,
             departures: Departures::default(),
-            calls: Calls::new(size, trace_file.is_some()),
+            calls: Calls::new(size, device.is_host(), trace_file.is_some()),
             sighting: Mutex::default(),
             alarm,
             topology: OnceLock::new(),
@@ -239,7 +239,7 @@ impl Condition {
     /// Has the other ranks told that this one will do no more.
     pub fn leave(&self, farewell: Farewell) {
         let mut own = self.farewell.lock();
-        if own.is_none_or(|own| own == Farewell::Revoked) {
+        if own.is_none_or(Farewell::stays) {
             *own = Some(farewell);
         }
         drop(own);

@@ -16,6 +16,8 @@ use crate::Error;
 pub(crate) enum Farewell {
     /// It makes no more calls, but is still there to shrink.
     Revoked,
+    /// It makes no more calls, and stays until its peers have taken what it sent.
+    Draining,
     /// It was gone before this rank first reached it, and no news has said how.
     Vanished,
     Silent,
@@ -28,6 +30,11 @@ pub(crate) enum Farewell {
 pub(crate) struct Departures(Mutex<HashMap<Rank, (Farewell, Instant)>>);
 
 impl Farewell {
+    /// Whether the rank still answers.
+    pub fn stays(self) -> bool {
+        matches!(self, Self::Revoked | Self::Draining)
+    }
+
     /// Whether it fails the communicator even for ranks that need no more of it.
     pub fn is_loss(self) -> bool {
         matches!(self, Self::Silent | Self::Died)
@@ -53,7 +60,15 @@ impl Departures {
     /// How a rank left for good.
     pub fn gone(&self, rank: Rank) -> Option<Farewell> {
         let farewell = self.get(rank).map(|(farewell, _)| farewell);
-        farewell.filter(|&farewell| farewell != Farewell::Revoked)
+        farewell.filter(|farewell| !farewell.stays())
+    }
+
+    /// What any rank can be told.
+    pub fn all(&self) -> Vec<(Rank, Farewell)> {
+        let all = self.0.lock();
+        let all = all.iter().map(|(&rank, &(farewell, _))| (rank, farewell));
+        all.filter(|&(_, farewell)| farewell != Farewell::Vanished)
+            .collect()
     }
 
     /// The ranks that died or went silent, the first one first.
@@ -82,14 +97,16 @@ pub(crate) fn departed(condition: &Condition, peer: Rank, farewell: Farewell) ->
 pub(crate) fn gone(condition: &Condition, peer: Rank, farewell: Farewell) -> Error {
     let how = match farewell {
         Farewell::Revoked => "revoked its communicator",
-        Farewell::Vanished => "has left or died",
+        Farewell::Vanished => "has left, died or cannot be reached",
         Farewell::Silent => {
             "has been silent for longer than ANYCCL_SILENCE_TIMEOUT allows; its host is down or \
              cut off, or its process is stopped"
         }
         Farewell::Died => "died, or exited without destroying its communicator",
         Farewell::Aborted => "aborted its communicator, or failed",
-        Farewell::Finished => "destroyed its communicator while this rank still needed it",
+        Farewell::Draining | Farewell::Finished => {
+            "destroyed its communicator while this rank still needed it"
+        }
     };
     Error::remote(format_args!("{} {how}", condition.describe(peer)))
 }

@@ -136,6 +136,12 @@ impl Communicator {
         self.0.finalize()
     }
 
+    /// Like [`finalize`](Self::finalize), and also waits until no peer needs this rank to stay. No
+    /// call may follow. Dropping the communicator does the same, but this can be aborted.
+    pub fn finish(&self) -> Result<()> {
+        self.0.finish()
+    }
+
     /// This rank's recent calls as JSON in Chrome's trace format, which Perfetto opens.
     pub fn trace(&self) -> String {
         crate::diagnosis::trace(&self.0.condition)
@@ -230,22 +236,26 @@ impl Inner {
         }
     }
 
-    /// A peer may be minutes late for what this rank has sent.
-    fn await_delivery(&mut self) {
-        let (links, condition) = (&self.station.get_mut().links, &self.condition);
+    /// Waits for its work, and then for its peers, who may be minutes late for what it has sent.
+    fn finish(&self) -> Result<()> {
+        self.finalize()?;
+        let (station, condition) = (self.station.lock(), &self.condition);
         let (mut wait, mut backoff) = (Wait::new(condition, condition.timeout), Backoff::default());
-        while let Some(peer) = links
-            .undelivered()
-            .find(|&peer| !condition.has_departed(peer))
-        {
-            if wait
-                .check([peer], "to receive what this rank sent")
-                .is_err()
-            {
-                return;
+        let awaited = || {
+            station
+                .links
+                .undelivered()
+                .find(|&peer| !condition.has_departed(peer))
+        };
+        while let Some(peer) = awaited() {
+            if wait.has_lasted() && condition.farewell().is_none() {
+                // The peer may be waiting in the same way, or for more.
+                condition.leave(Farewell::Draining);
             }
+            wait.check([peer], "to receive what this rank sent")?;
             backoff.pause();
         }
+        Ok(())
     }
 }
 
@@ -267,11 +277,10 @@ impl Drop for Inner {
         if std::thread::panicking() {
             // The others will never get the calls that this thread was to make.
             self.condition.shut(Farewell::Aborted);
-        } else if self.finalize().is_ok() {
+        } else if self.finish().is_ok() {
             self.condition.leave(Farewell::Finished);
             // First, or shutting would abort its parts.
             self.island.take();
-            self.await_delivery();
             // A graph that is replayed from now on must end at once.
             self.condition.shut(Farewell::Finished);
         }
@@ -289,9 +298,13 @@ impl Drop for Handle {
             return;
         }
         let device = self.device.clone();
+        // Freeing a GPU's memory waits for the program's own kernels, which an abort must not.
+        let may_wait = device.is_host() || !self.condition.has_failed();
         // SAFETY: it is not used again.
         unsafe { ManuallyDrop::drop(&mut self.0) };
-        device.arena().collect();
+        if may_wait {
+            device.arena().collect();
+        }
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyccl_planner::{Rank, RouteKind};
 
 use super::{Condition, Farewell, departed};
-use crate::link::End;
+use crate::link::{Direction, End};
 use crate::{Error, ErrorKind, Result};
 
 /// The control thread's look at the links, a few times a second.
@@ -37,6 +37,8 @@ pub(crate) struct Wait<'a> {
 /// How long what a departed rank sent may take to arrive. A program that ends without destroying
 /// its communicator looks dead, and must not fail the ranks that are a moment behind it.
 pub(crate) const GRACE: Duration = Duration::from_secs(1);
+/// How long what a rank has finished may take to arrive, through a cut or on a loaded host.
+const DELIVERY: Duration = Duration::from_secs(30);
 /// Most waits are over before this, and cost the control thread nothing.
 const SHOW_AFTER: Duration = Duration::from_millis(100);
 
@@ -46,6 +48,7 @@ impl Watch {
         if condition.has_failed() || condition.farewell().is_some() {
             return None;
         }
+        condition.calls.note_moved(|| condition.chunks().0);
         let found = device_fault(condition).and_then(|()| self.links(condition));
         let found = found.and_then(|stall| {
             condition
@@ -87,7 +90,9 @@ impl Watch {
                     return Err(departed(condition, peer, farewell));
                 }
                 // Not every network shows that its other end has gone.
-                (Some((farewell, at)), None) if self.has_lasted(at, farewell) => {
+                (Some((farewell, at)), None)
+                    if self.has_lasted(at, farewell) && !is_own_turn(end) =>
+                {
                     return Err(departed(condition, peer, farewell));
                 }
                 // The peer's own news says more, and is probably on its way.
@@ -123,11 +128,8 @@ impl Watch {
     /// Whether nothing has moved for so long after a departure that nothing will.
     fn has_lasted(&self, departure: Instant, farewell: Farewell) -> bool {
         // What a rank has finished is still delivered through a cut.
-        let patience = if farewell == Farewell::Finished {
-            30 * GRACE
-        } else {
-            GRACE
-        };
+        let is_orderly = matches!(farewell, Farewell::Draining | Farewell::Finished);
+        let patience = if is_orderly { DELIVERY } else { GRACE };
         self.since
             .is_some_and(|since| since.max(departure).elapsed() > patience)
     }
@@ -145,6 +147,11 @@ impl<'a> Wait<'a> {
         }
     }
 
+    /// Whether it is more than a moment old.
+    pub fn has_lasted(&self) -> bool {
+        self.is_shown
+    }
+
     /// Fails the communicator if there is no point in waiting for one of `peers` any longer. The
     /// caller must look for what it awaits between any two checks.
     pub fn check(&mut self, peers: impl IntoIterator<Item = Rank>, purpose: &str) -> Result<()> {
@@ -160,7 +167,7 @@ impl<'a> Wait<'a> {
         let outcome = peers
             .iter()
             .try_for_each(|&peer| match condition.departures.get(peer) {
-                Some((farewell, at)) if looked > at.max(since) + GRACE => {
+                Some((farewell, at)) if looked > at.max(since) + grace(farewell) => {
                     Err(departed(condition, peer, farewell))
                 }
                 _ => check_stall(condition, since, self.timeout, peer, purpose),
@@ -177,6 +184,19 @@ impl Drop for Wait<'_> {
             *self.condition.waiting.lock() = None;
         }
     }
+}
+
+fn grace(farewell: Farewell) -> Duration {
+    if farewell == Farewell::Draining {
+        DELIVERY
+    } else {
+        GRACE
+    }
+}
+
+/// Whether a chunk has come that this rank's device has yet to take. More may wait behind it.
+fn is_own_turn(end: &End) -> bool {
+    end.direction == Direction::Consume && end.is_published(end.position())
 }
 
 fn check_stall(

@@ -131,18 +131,29 @@ impl Board {
         outcome
     }
 
+    /// The longest that a line waits for its party, or a long time if there is no limit.
+    pub fn longest_cut(&self) -> Duration {
+        self.own.silence.unwrap_or(LONGEST_HELLO)
+    }
+
     /// Gives the last messages at most `patience` to arrive.
-    pub fn close(mut self, patience: Duration) {
-        let start = Instant::now();
+    pub fn close(&mut self, patience: Duration) {
+        let deadline = self.start_closing(patience);
+        while self.settle(deadline) {}
+    }
+
+    /// Asks for the last messages to be acknowledged, and gives the deadline for `settle`.
+    pub fn start_closing(&mut self, patience: Duration) -> Instant {
         self.own.is_closing = true;
-        self.lines
-            .values_mut()
-            .filter(|line| !line.is_settled())
-            .for_each(|line| line.beat(true));
-        while !self.lines.values().all(Line::is_settled) && start.elapsed() < patience {
-            // Nobody is left to tell.
-            let _ = self.advance(None, WHILE_MENDING);
-        }
+        let lines = self.lines.values_mut().filter(|line| !line.is_settled());
+        lines.for_each(|line| line.beat(true));
+        Instant::now() + patience
+    }
+
+    /// Advances once, unless there is no more to wait for. Says whether it did.
+    pub fn settle(&mut self, deadline: Instant) -> bool {
+        let goes_on = !self.lines.values().all(Line::is_settled) && Instant::now() < deadline;
+        goes_on && self.advance(None, WHILE_MENDING).is_ok()
     }
 
     /// Gives the descriptors that are ready.

@@ -25,7 +25,7 @@ pub(super) struct Own {
     pub clock: Duration,
     pub beat: Duration,
     pub silence: Option<Duration>,
-    /// It is about to close, and mends no connection.
+    /// It is about to close, and wants its messages acknowledged at once.
     pub is_closing: bool,
 }
 
@@ -155,11 +155,8 @@ impl Line {
                 self.channels.remove(index);
             }
         }
-        if self.is_watched && own.is_closing && self.has_met && self.channels.is_empty() {
-            self.is_watched = false;
-        }
-        if !self.is_watched {
-            self.knock = None;
+        if !self.is_watched || own.is_closing && self.is_settled() {
+            (self.is_watched, self.knock) = (false, None);
             return Ok(());
         }
         let ending = match self.mend(own)? {

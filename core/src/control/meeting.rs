@@ -17,8 +17,6 @@ const TICK: Duration = Duration::from_millis(200);
 const UNUSED_FOR: Duration = Duration::from_secs(3600);
 /// How long one that has failed goes on telling latecomers why.
 const LINGER: Duration = Duration::from_secs(10);
-/// How long its last messages may take, if it is not stopped by the end of the process.
-const LAST_WORDS: Duration = Duration::from_secs(30);
 
 /// The open meeting points, each with its process, which a forked child does not share.
 static OPEN: Mutex<BTreeSet<(u32, Party)>> = Mutex::new(BTreeSet::new());
@@ -104,7 +102,7 @@ impl Meeting {
             }
             Err(error) => self.refuse(&Message::Refused(error), cancel.is_none()),
         }
-        self.board.close(LAST_WORDS);
+        self.board.close(self.board.longest_cut());
     }
 
     fn refuse(&mut self, refusal: &Message, lingers: bool) {

@@ -33,6 +33,9 @@ const WIRE_VERSION: u16 = 1;
 /// Names a party: the id of its door.
 type Party = [u8; 8];
 
+/// A rank that has gone, with its host if it is lost.
+type Notice = (Rank, Farewell, Option<String>);
+
 /// How a rank is reached, and what errors call its host.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Contact {
@@ -62,8 +65,8 @@ enum Message {
     Hello(Rank, String),
     /// One round of an exchange.
     Share { round: u32, values: Vec<Vec<u8>> },
-    /// Passed on to every rank: these will do no more. The host comes with a rank that is lost.
-    Gone(Vec<(Rank, Farewell, Option<String>)>),
+    /// Passed on to every rank: these will do no more.
+    Gone(Vec<Notice>),
     /// Passed on to every rank: the communicator has failed.
     Failed(Error),
     /// Between two ranks, about their calls.

@@ -89,8 +89,11 @@ impl Seat {
         let mut owner = "the process that made the unique id (usually that of rank 0)".to_owned();
         let (mut problem, mut lost) = ("no answer".to_owned(), None);
         while Instant::now() < deadline {
-            cancel.check()?;
-            is_pointless()?;
+            if let Err(error) = cancel.check().and_then(|()| is_pointless()) {
+                // The meeting point must hear of this rank, to know that it has given up.
+                board.close(10 * TICK);
+                return Err(error);
+            }
             board.advance(None, TICK)?;
             // Neighbours that have been welcomed already may speak meanwhile, to the mesh.
             while let Some(index) = board.events.iter().position(|event| event.0 == place.id) {

@@ -10,7 +10,7 @@ use anyccl_planner::Rank;
 use super::board::Board;
 use super::line::{Cause, Ending, Event};
 use super::mesh::Shared;
-use super::{Contact, Message, Party, seat, survivors};
+use super::{Contact, Message, Notice, Party, seat, survivors};
 use crate::Error;
 use crate::communicator::{Condition, Farewell, Watch};
 use crate::diagnosis::Diagnosis;
@@ -24,7 +24,7 @@ pub(super) struct Server {
     /// The first rank after this one that has not left, and since when it has been that.
     successor: (Rank, Instant),
     /// Departures that are yet to be passed on.
-    gone: Vec<(Rank, Farewell, Option<String>)>,
+    gone: Vec<Notice>,
     told_failure: bool,
     told_farewell: Option<Farewell>,
     watch: Watch,
@@ -34,8 +34,9 @@ pub(super) struct Server {
 const TICK: Duration = Duration::from_millis(100);
 /// Ranks mostly leave together, and then nobody need find a way round those that were first.
 const REPAIR_AFTER: Duration = Duration::from_millis(200);
-/// How long this rank's farewell may take. An abort must return within a second.
-const LAST_WORDS: Duration = Duration::from_millis(400);
+/// How long the farewell of a rank that has not finished may take. An abort may have two to say, and
+/// must return within a second.
+const HASTY: Duration = Duration::from_millis(250);
 
 impl Server {
     pub fn new(board: Board, shared: Arc<Shared>, neighbours: &[Contact]) -> Self {
@@ -96,9 +97,25 @@ impl Server {
             condition.trace_failure();
             if closing {
                 condition.trace();
-                return self.board.close(LAST_WORDS);
+                return self.close();
             }
             self.repair();
+        }
+    }
+
+    /// A rank that has finished must not be taken for dead, and so waits out a cut.
+    fn close(mut self) {
+        let is_finished = self.condition.farewell() == Some(Farewell::Finished);
+        let patience = if is_finished {
+            self.board.longest_cut()
+        } else {
+            HASTY
+        };
+        let deadline = self.board.start_closing(patience);
+        while self.board.settle(deadline) {
+            while let Some((party, event)) = self.board.events.pop_front() {
+                self.handle(party, event);
+            }
         }
     }
 
@@ -148,17 +165,13 @@ impl Server {
             condition.host(condition.rank).unwrap_or_default(),
         );
         self.board.send([party], &hello);
-        if let Some(error) = condition.news().filter(|_| self.told_failure) {
-            self.board.send([party], &Message::Failed(error));
-        }
-        let lost = condition.departures.lost().into_iter();
-        let gone = lost.map(|(rank, farewell, _)| (rank, farewell, condition.host(rank)));
-        let own = self
-            .told_farewell
-            .map(|farewell| (condition.rank, farewell, None));
-        let gone: Vec<_> = gone.chain(own).collect();
-        if !gone.is_empty() {
-            self.board.send([party], &Message::Gone(gone));
+        let gone = condition.departures.all().into_iter();
+        let gone = gone
+            .map(|(rank, farewell)| self.notice(rank, farewell))
+            .collect();
+        let failure = condition.news().filter(|_| self.told_failure);
+        for message in self.news(gone, failure, self.told_farewell) {
+            self.board.send([party], &message);
         }
         if condition.departures.gone(rank).is_some() {
             self.board.retire(party);
@@ -195,20 +208,18 @@ impl Server {
         tracing::info!(target: "BOOTSTRAP", "the line to {rank} has ended: {}", ending.detail);
         // Until the ranks have exchanged their contacts, none can have finished.
         let is_starting = self.shared.contacts.get().is_none();
-        if self
-            .condition
-            .farewell()
-            .is_some_and(|own| own != Farewell::Revoked)
-        {
+        if self.condition.farewell().is_some_and(|own| !own.stays()) {
             // The others no longer make sure that their farewells reach this rank.
             self.condition.departures.note(rank, Farewell::Vanished);
             return;
         }
+        if !ending.has_met && !is_starting {
+            // It may have finished long ago. If it is lost, its neighbours say so.
+            self.condition.departures.note(rank, Farewell::Vanished);
+            return;
+        }
         if ending.cause != Cause::Silent {
-            return match ending.has_met || is_starting {
-                true => self.spread(rank, Farewell::Died),
-                false => drop(self.condition.departures.note(rank, Farewell::Vanished)),
-            };
+            return self.spread(rank, Farewell::Died);
         }
         let (count, fading) = self.present().fold((0, 0), |(count, fading), (_, party)| {
             (count + 1, fading + usize::from(self.board.is_fading(party)))
@@ -221,7 +232,7 @@ impl Server {
                 ending.detail,
             )));
             self.condition.departures.note(rank, Farewell::Silent);
-        } else if is_starting && !ending.has_met {
+        } else if !ending.has_met {
             self.condition.fail(Error::remote(format_args!(
                 "{} is stopped or cannot be reached ({}); check NCCL_SOCKET_IFNAME, and let \
                  ANYCCL_PORT_RANGE through any firewall",
@@ -237,18 +248,18 @@ impl Server {
         if rank == self.condition.rank || !self.condition.departures.note(rank, farewell) {
             return;
         }
-        let host = self.condition.host(rank).filter(|_| farewell.is_loss());
-        self.gone.push((rank, farewell, host));
-        if let Some(&party) = self
-            .peers
-            .get(&rank)
-            .filter(|_| farewell != Farewell::Revoked)
-        {
+        self.gone.push(self.notice(rank, farewell));
+        if let Some(&party) = self.peers.get(&rank).filter(|_| !farewell.stays()) {
             self.board.retire(party);
         }
     }
 
-    /// Passes on the failure, which may be a `finding` of this moment, and then the departures.
+    fn notice(&self, rank: Rank, farewell: Farewell) -> Notice {
+        let host = farewell.is_loss().then(|| self.condition.host(rank));
+        (rank, farewell, host.flatten())
+    }
+
+    /// Passes on what is new. The failure may be a `finding` of this moment.
     fn tell(&mut self, finding: Option<Error>) {
         // The farewell is read first: a failure that led to it must go ahead of it.
         let farewell = self
@@ -258,21 +269,28 @@ impl Server {
         let failure = finding
             .or_else(|| self.condition.news())
             .filter(|_| !self.told_failure);
-        if let Some(error) = failure {
-            self.told_failure = true;
-            // Also to a rank that seems silent, which may only be stopped for a while.
-            self.board
-                .send(self.peers.values().copied(), &Message::Failed(error));
+        self.told_failure |= failure.is_some();
+        self.told_farewell = farewell.or(self.told_farewell);
+        let gone = std::mem::take(&mut self.gone);
+        for message in self.news(gone, failure, farewell) {
+            // Also to ranks that count as gone, which may be stopped for a while, or still closing.
+            self.board.send(self.peers.values().copied(), &message);
         }
-        if let Some(farewell) = farewell {
-            self.told_farewell = Some(farewell);
-            self.gone.push((self.condition.rank, farewell, None));
-        }
-        if !self.gone.is_empty() {
-            // Also to a rank that has finished, which may wait for another to take its last chunks.
-            let gone = Message::Gone(std::mem::take(&mut self.gone));
-            self.board.send(self.peers.values().copied(), &gone);
-        }
+    }
+
+    /// Each message after its cause.
+    fn news(
+        &self,
+        gone: Vec<Notice>,
+        failure: Option<Error>,
+        own: Option<Farewell>,
+    ) -> Vec<Message> {
+        let gone = (!gone.is_empty()).then_some(Message::Gone(gone));
+        let own = own.map(|own| Message::Gone(vec![self.notice(self.condition.rank, own)]));
+        [gone, failure.map(Message::Failed), own]
+            .into_iter()
+            .flatten()
+            .collect()
     }
 
     /// Keeps the ranks that are left in one ring, so that each is watched and hears all news.

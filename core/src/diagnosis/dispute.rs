@@ -23,6 +23,7 @@ pub(super) struct Dispute {
     digests: BTreeMap<Rank, Digest>,
     /// What peers said as they left.
     last_words: HashMap<Rank, Testimony>,
+    contradicted: Option<Rank>,
     hearing: Option<Hearing>,
     has_found: bool,
     has_warned: bool,
@@ -57,6 +58,11 @@ impl Dispute {
         }
     }
 
+    /// Notes that a peer's messages are not those of this rank.
+    pub fn suspect(&mut self, rank: Rank) {
+        self.contradicted = Some(rank);
+    }
+
     pub fn is_open(&self) -> bool {
         self.hearing.is_some()
     }
@@ -69,9 +75,13 @@ impl Dispute {
         closing: bool,
         remarks: &mut Remarks,
     ) -> Option<Error> {
-        let on_link = condition.disputed().filter(|_| !self.has_found);
+        let contradicted = self.contradicted.take().filter(|_| !condition.has_failed());
+        let known = condition
+            .disputed()
+            .or(contradicted)
+            .filter(|_| !self.has_found);
         let is_due = self.told_at.is_none_or(|at| at.elapsed() > DIGEST_EVERY);
-        let mut suspect = on_link.map(|peer| (peer, true));
+        let mut suspect = known.map(|peer| (peer, true));
         if closing && condition.farewell() == Some(Farewell::Finished) {
             // It cannot be summoned any more.
             let words =
@@ -81,7 +91,7 @@ impl Dispute {
         } else if is_due && !condition.has_failed() {
             self.told_at = Some(Instant::now());
             self.tell(condition, peers, false, remarks);
-            suspect = self.compare(condition, stall);
+            suspect = suspect.or_else(|| self.compare(condition, stall));
         }
         if let Some((suspect, is_binding)) = suspect
             && self

@@ -24,6 +24,8 @@ pub(crate) struct Calls {
     is_exact: AtomicBool,
     /// Twice the exchanges that have started, less one during an exchange.
     exchanges: AtomicU64,
+    /// How many chunks are known to have moved. On the host, where calls end as they are made, all.
+    moved: AtomicU64,
     /// Whether the ends of calls are timed.
     is_traced: bool,
 }
@@ -39,10 +41,9 @@ pub(crate) struct Journal {
     window: usize,
     size: u32,
     groups: u64,
-    collectives: u64,
-    hash: u64,
+    collectives: Tally,
     /// The sends to each rank, and the receives from it. Empty until there is one.
-    messages: Vec<[u64; 2]>,
+    messages: Vec<[Tally; 2]>,
     /// The thread that made the last call.
     pub(super) thread: usize,
     /// The last group that the trace file has.
@@ -54,13 +55,20 @@ pub(super) struct Entry {
     pub key: PlanKey,
     pub group: u64,
     pub number: u64,
-    /// Covers every collective up to this one.
+    /// Covers every call of its sequence up to this one.
     hash: u64,
     /// The chunks that the groups before this one move.
     chunks_before: u64,
     pub at: Instant,
     /// How long the caller took, if that is timed.
     pub took: Duration,
+}
+
+/// The calls of one sequence so far.
+#[derive(Clone, Copy, Default)]
+struct Tally {
+    count: u64,
+    hash: u64,
 }
 
 /// Stands for all of a rank's collectives up to one.
@@ -88,22 +96,24 @@ pub(crate) struct Needs {
     pub(super) send: u64,
     pub(super) receive: u64,
     pub(super) exchange: u64,
+    /// What the hashes of that send and that receive must be.
+    hashes: [u64; 2],
 }
 
+const MOST_WINDOWS: usize = 32;
 /// A call may yet turn out to be captured, or be taken back, until it is this old.
 const SETTLED: Duration = Duration::from_millis(300);
 
 impl Calls {
-    pub fn new(size: u32, is_traced: bool) -> Self {
+    pub fn new(size: u32, is_host: bool, is_traced: bool) -> Self {
         Self {
             journal: Mutex::new(Journal {
                 entries: VecDeque::new(),
-                // A GPU's queue holds about a thousand launches, and an all-to-all is 2n messages.
+                // An all-to-all is 2n messages.
                 window: 2048.max(4 * size as usize),
                 size,
                 groups: 0,
-                collectives: 0,
-                hash: 0,
+                collectives: Tally::default(),
                 messages: Vec::new(),
                 thread: thread(),
                 traced: 0,
@@ -111,6 +121,7 @@ impl Calls {
             is_open: AtomicBool::new(false),
             is_exact: AtomicBool::new(true),
             exchanges: AtomicU64::new(0),
+            moved: AtomicU64::new(if is_host { u64::MAX } else { 0 }),
             is_traced,
         }
     }
@@ -121,6 +132,7 @@ impl Calls {
         let (at, mut journal) = (Instant::now(), self.journal.lock());
         journal.groups += 1;
         journal.thread = thread();
+        journal.trim(self.moved.load(Relaxed));
         calls.for_each(|key| journal.push(key, chunks_before, at));
         self.is_open.store(true, Relaxed);
         Open(self)
@@ -129,6 +141,12 @@ impl Calls {
     pub fn exchange(&self) -> Exchanging<'_> {
         self.exchanges.fetch_add(1, Relaxed);
         Exchanging(self)
+    }
+
+    pub fn note_moved(&self, moved: impl FnOnce() -> u64) {
+        if self.moved.load(Relaxed) != u64::MAX {
+            self.moved.store(moved(), Relaxed);
+        }
     }
 
     pub fn note_capture(&self) {
@@ -180,10 +198,9 @@ impl Open<'_> {
             .entries
             .pop_back_if(|entry| entry.group == journal.groups)
         {
-            *journal.counter(entry.key.0.operation) -= 1;
-            if entry.message().is_none() {
-                journal.hash = journal.hash.wrapping_sub(weight(entry.key, entry.number));
-            }
+            let tally = journal.tally(entry.key.0.operation);
+            tally.count -= 1;
+            tally.hash = tally.hash.wrapping_sub(weight(entry.key, entry.number));
         }
     }
 }
@@ -256,28 +273,53 @@ impl Journal {
             .take_while(move |entry| entry.group == group)
     }
 
-    /// What `group` needs of `peer`.
-    pub(super) fn needs(&self, group: u64, peer: Rank) -> Needs {
+    /// What `group` needs of `peer`. Until it runs, only what it needs for certain: a send, a
+    /// broadcast or a reduce may end without the peer.
+    pub(super) fn needs(&self, group: u64, peer: Rank, is_running: bool) -> Needs {
         let mut needs = Needs::default();
         for entry in self.calls_of(group) {
             match entry.key.0.operation {
-                Operation::Send(to) if to == peer => needs.receive = entry.number,
-                Operation::Receive(from) if from == peer => needs.send = entry.number,
+                Operation::Send(to) if to == peer && is_running => {
+                    (needs.receive, needs.hashes[1]) = (entry.number, entry.hash);
+                }
+                Operation::Receive(from) if from == peer => {
+                    (needs.send, needs.hashes[0]) = (entry.number, entry.hash);
+                }
                 Operation::Send(_) | Operation::Receive(_) => {}
+                operation if operation.root().is_some() && !is_running => {}
                 _ => needs.collective = entry.number,
             }
         }
         needs
     }
 
+    /// Whether this rank's messages are other ones than `peer` needs.
+    pub(super) fn contradicts(&self, peer: Rank, needs: &Needs) -> bool {
+        let wanted = [
+            (Operation::Send(peer), needs.send),
+            (Operation::Receive(peer), needs.receive),
+        ];
+        let differs = |(call, hash): (&(Operation, u64), u64)| {
+            let mut entries = self.entries.iter().rev();
+            let entry = entries.find(|entry| (entry.key.0.operation, entry.number) == *call);
+            entry.is_some_and(|entry| entry.hash != hash && entry.at.elapsed() > SETTLED)
+        };
+        wanted
+            .iter()
+            .zip(needs.hashes)
+            .filter(|(call, _)| call.1 > 0)
+            .any(differs)
+    }
+
     /// The most that `peer` can need of the groups up to `group`.
     pub(super) fn started(&self, group: u64, peer: Rank) -> Needs {
-        let [send, receive] = self.messages.get(peer.index()).copied().unwrap_or_default();
+        let messages = self.messages.get(peer.index()).copied().unwrap_or_default();
+        let ([send, receive], collective) = (messages.map(|m| m.count), self.collectives.count);
         let mut started = Needs {
-            collective: self.collectives,
+            collective,
             send,
             receive,
-            exchange: 0,
+            ..Needs::default()
         };
         for entry in self
             .entries
@@ -294,18 +336,23 @@ impl Journal {
         started
     }
 
+    /// Keeps a window of calls before the one that is running, and within reason all after it.
     #[inline]
-    fn push(&mut self, key: PlanKey, chunks_before: u64, at: Instant) {
-        let counter = self.counter(key.0.operation);
-        *counter += 1;
-        let number = *counter;
-        if key.0.operation.peer().is_none() {
-            self.hash = self.hash.wrapping_add(weight(key, number));
-        }
-        if self.entries.len() >= self.window && self.entries[0].group != self.groups {
+    fn trim(&mut self, moved: u64) {
+        while let Some(entry) = self.entries.get(self.window)
+            && (entry.chunks_before <= moved || self.entries.len() > MOST_WINDOWS * self.window)
+        {
             self.entries.pop_front();
         }
-        let (group, hash, took) = (self.groups, self.hash, Duration::ZERO);
+    }
+
+    #[inline]
+    fn push(&mut self, key: PlanKey, chunks_before: u64, at: Instant) {
+        let tally = self.tally(key.0.operation);
+        tally.count += 1;
+        tally.hash = tally.hash.wrapping_add(weight(key, tally.count));
+        let (number, hash) = (tally.count, tally.hash);
+        let (group, took) = (self.groups, Duration::ZERO);
         self.entries.push_back(Entry {
             key,
             group,
@@ -318,12 +365,21 @@ impl Journal {
     }
 
     #[inline]
-    fn counter(&mut self, operation: Operation) -> &mut u64 {
+    fn tally(&mut self, operation: Operation) -> &mut Tally {
         let Some(peer) = operation.peer() else {
             return &mut self.collectives;
         };
-        self.messages.resize(self.size as usize, [0; 2]);
+        self.messages.resize(self.size as usize, Default::default());
         &mut self.messages[peer.index()][usize::from(matches!(operation, Operation::Receive(_)))]
+    }
+}
+
+impl Needs {
+    pub(super) fn of_exchange(exchange: u64) -> Self {
+        Self {
+            exchange,
+            ..Self::default()
+        }
     }
 }
 
@@ -367,7 +423,7 @@ impl fmt::Display for Entry {
     }
 }
 
-/// What a collective adds to the hash. It is a sum, so that a call can be taken back.
+/// What a call adds to its sequence's hash. It is a sum, so that a call can be taken back.
 #[inline]
 fn weight((shape, selection): PlanKey, number: u64) -> u64 {
     let call = u64::from(signature(&shape)) << 32 | u64::from(selection.bits());

@@ -49,7 +49,14 @@ impl Diagnosis {
                 self.remarks.push((rank, Remark::Testimony(testimony)));
             }
             Remark::Testimony(testimony) => self.dispute.hear_testimony(rank, testimony),
-            Remark::Waiting(needs) => self.tracker.hear_needs(rank, needs),
+            Remark::Waiting(needs) => {
+                // Messages of different sizes may take different links, and so never meet.
+                if condition.calls.is_exact() && condition.calls.journal().contradicts(rank, &needs)
+                {
+                    self.dispute.suspect(rank);
+                }
+                self.tracker.hear_needs(rank, needs);
+            }
             Remark::Trail(trail) => self.tracker.hear_trail(rank, trail),
         }
     }

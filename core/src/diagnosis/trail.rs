@@ -178,11 +178,11 @@ impl Tracker {
             self.asked = Some(Instant::now());
             let (exchange, is_exchanging) = condition.calls.exchanges();
             let needs = |peer| match (is_exchanging, place.is_exact) {
-                (true, _) => Needs {
-                    exchange,
-                    ..Needs::default()
-                },
-                (false, true) => condition.calls.journal().needs(hop.id.1, peer),
+                (true, _) => Needs::of_exchange(exchange),
+                (false, true) => condition
+                    .calls
+                    .journal()
+                    .needs(hop.id.1, peer, hop.is_running),
                 (false, false) => Needs::default(),
             };
             let mut peers: Vec<_> = stall

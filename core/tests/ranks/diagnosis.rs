@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyccl::{
     Buffer, Call, Cancel, Collective, Communicator, Element, ErrorKind, Group, Op, Rank, Result,
+    Stream,
 };
 use anyccl_conformance::hip::{assert_tests_pass, this_program};
 use serde_json::Value;
@@ -113,6 +114,71 @@ fn every_rank_is_shown_both_calls_and_the_odd_rank() {
             assert!(text.contains("as collective 2"), "{text}");
         }
     }
+}
+
+#[test]
+fn messages_of_different_sizes_are_shown_even_if_they_take_different_links() {
+    for sizes in [[8, 32 << 20], [32 << 20, 8]] {
+        let cluster = Cluster::on_cpu(2).with("ANYCCL_TRANSPORTS", "tcp");
+        let results = cluster.with("ANYCCL_TCP_STREAMS", "4").run(move |comm| {
+            let mut data = vec![0u8; sizes[comm.rank().index()]];
+            let outcome = match comm.rank() {
+                Rank(0) => comm.send(&data, Rank(1)),
+                _ => comm.receive(&mut data, Rank(0)),
+            };
+            failure_after(&comm, outcome)
+        });
+        let both = format!(
+            "send of {} bytes, for a receive of {} bytes",
+            sizes[0], sizes[1]
+        );
+        results
+            .iter()
+            .for_each(|result| assert_error(result, ErrorKind::InvalidUsage, &both));
+    }
+}
+
+/// Runs `body` with a stream that a call on another communicator holds up for some seconds.
+fn behind_other_work(comm: &Communicator, body: impl FnOnce(Stream)) {
+    let other = comm.split(Some(0), 0, &Cancel::default()).unwrap().unwrap();
+    let stream = comm.device().stream().unwrap();
+    other.barrier().unwrap();
+    let mut hold = Group::new();
+    // SAFETY: the stream outlives the call, which has no buffers.
+    unsafe {
+        if comm.rank() != Rank(2) {
+            hold.add_on(&other, Call::barrier(), stream.raw()).unwrap();
+            hold.enqueue().unwrap();
+            body(stream.raw());
+        } else {
+            std::thread::sleep(Duration::from_secs(4));
+            other.barrier().unwrap();
+        }
+    }
+    stream.synchronize().unwrap();
+}
+
+#[test]
+fn small_sends_that_are_queued_before_their_receives_are_no_cycle() {
+    Cluster::on_cpu(3).run(|comm| {
+        let (own, peer) = ([comm.rank().0], Rank(comm.rank().0 ^ 1));
+        let mut received = [9];
+        let mut exchange = |stream| {
+            for call in [Call::send(&own, peer), Call::receive(&mut received, peer)] {
+                let mut group = Group::new();
+                // SAFETY: the stream and the buffers outlive the wait for the stream.
+                unsafe {
+                    group
+                        .add_on(&comm, call, stream)
+                        .and_then(|()| group.enqueue())
+                }
+                .unwrap();
+            }
+        };
+        behind_other_work(&comm, &mut exchange);
+        comm.finalize().unwrap();
+        assert!(comm.rank() == Rank(2) || received == [peer.0]);
+    });
 }
 
 #[test]

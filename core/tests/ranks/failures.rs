@@ -98,6 +98,45 @@ fn a_message_arrives_after_its_sender_has_left() {
 }
 
 #[test]
+fn messages_that_wait_in_the_network_outlast_a_sender_that_aborted() {
+    let aborted = Barrier::new(3);
+    let cluster = Cluster::on_cpu(3).with("ANYCCL_TRANSPORTS", "tcp");
+    cluster.run(move |comm| {
+        let other = comm
+            .split(Some(0), 0, &Default::default())
+            .unwrap()
+            .unwrap();
+        other.barrier().unwrap();
+        let (stream, mut found) = (comm.device().stream().unwrap(), [[0u32]; 12]);
+        if comm.rank() == Rank(0) {
+            (0..12).for_each(|value| comm.send(&[value], Rank(1)).unwrap());
+            comm.abort();
+        }
+        aborted.wait();
+        if comm.rank() != Rank(1) {
+            // Holds the receiver's stream for longer than a departed rank's grace.
+            std::thread::sleep(Duration::from_millis(2500));
+            return other.barrier().unwrap();
+        }
+        let receives = found
+            .iter_mut()
+            .map(|data| (&comm, Call::receive(data, Rank(0))));
+        for (comm, call) in [(&other, Call::barrier())].into_iter().chain(receives) {
+            let mut group = Group::new();
+            // SAFETY: the stream and the buffers outlive the wait below.
+            unsafe {
+                group
+                    .add_on(comm, call, stream.raw())
+                    .and_then(|()| group.enqueue())
+            }
+            .unwrap();
+        }
+        comm.finalize().unwrap();
+        assert_eq!(found, std::array::from_fn(|value| [value as u32]));
+    });
+}
+
+#[test]
 fn abort_from_another_thread_frees_a_waiting_call_and_fails_the_late_peer() {
     for (cluster, in_background, connected) in each_way(2) {
         let aborted = Barrier::new(2);

@@ -183,7 +183,9 @@ impl Comm {
     /// meanwhile, so that another thread can abort it.
     pub fn destroy(&self) {
         self.wait_for_jobs();
-        if let Err(error) = self.close().and_then(|core| core.finalize()) {
+        // It may have been finalized already.
+        let _ = self.close();
+        if let Err(error) = self.remains().and_then(|core| core.finish()) {
             tracing::debug!("destroying a communicator without finalizing it: {error}");
         }
         LIVE.write().remove(&self.handle);

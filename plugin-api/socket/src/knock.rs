@@ -127,7 +127,10 @@ impl Knock {
     /// Whether the host was reached, and the door is not there. Its process has closed it or died.
     pub fn is_refused(&self) -> bool {
         let refused = |attempt: &Attempt| matches!(attempt.stage, Stage::Refused);
-        let failed = |attempt: &Attempt| refused(attempt) || attempt.misses > 0;
+        let failed = |attempt: &Attempt| match attempt.stage {
+            Stage::Connecting(_, since) if since.elapsed() > 5 * STAGGER => true,
+            _ => refused(attempt) || attempt.misses > 0,
+        };
         // This host's own refusal says nothing about another that is out of reach for a while.
         let by_peer = |attempt: &Attempt| refused(attempt) && !attempt.is_own;
         let attempts = || self.attempts.iter();
