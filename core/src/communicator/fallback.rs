@@ -111,7 +111,10 @@ fn fallback(topology: &Topology, rank: Rank, all: &[Standing]) -> Option<String>
         return None;
     }
     let peer = elsewhere(topology, rank).find(|&peer| {
-        topology.route(rank, peer).transport == TCP && !all[peer.index()].asks_for_tcp
+        let rule = topology.rule_between(rank, peer);
+        topology.route(rank, peer).transport == TCP
+            && !rule.is_some_and(|rule| prefers_tcp(rule.transports()))
+            && !all[peer.index()].asks_for_tcp
     })?;
     let fabrics = |rank| -> Vec<_> {
         let ports = topology.member(rank).ports.iter().filter(|p| is_rdma(p));

@@ -60,6 +60,9 @@ fn hardware_that_no_plugin_can_use_is_found_in_sysfs_and_the_warning_says_why() 
 #[test]
 fn nothing_is_said_where_rdma_is_used_or_absent_or_tcp_was_asked_for() {
     let log = in_child(this_program(), || {
+        let rule = r#"{"rules": [{"between": ["h0", "h1"], "transports": ["tcp"]}]}"#;
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, rule).unwrap();
         let asks = |name, value| hosts(&["a", "b"]).with_each(name, &["", value]);
         let clusters = [
             hosts(&["a", "b"]),
@@ -69,6 +72,7 @@ fn nothing_is_said_where_rdma_is_used_or_absent_or_tcp_was_asked_for() {
             asks("NCCL_NET", "Socket"),
             asks("ANYCCL_TRANSPORTS", "shm,tcp"),
             hosts(&["a", "b"]).with("ANYCCL_TRANSPORTS", "tcp,roce"),
+            hosts(&["a", "b"]).with("ANYCCL_CONFIG", file.path().to_str().unwrap()),
         ];
         for cluster in clusters {
             all_reduce(cluster.clone().with("ANYCCL_REQUIRE_RDMA", "1"));
