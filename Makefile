@@ -14,7 +14,7 @@ PLUGINS := cpu cuda hip shm tcp
 # The ib and roce plugins are built only where their tools are.
 rdma_lacks = $(shell CC="$(CC)" plugins/verbs/missing-tools)
 PLUGINS += $(if $(rdma_lacks),,ib roce)
-PACKAGES := cli nccl rccl $(PLUGINS)
+PACKAGES := cli nccl rccl nccl-net $(PLUGINS)
 HEADERS := plugin-api/include/anyccl_plugin.h $(wildcard frontends/nccl/include/*)
 
 # Cargo's `dev` profile builds into `debug`. Either name will do.
@@ -42,6 +42,7 @@ install: all
 	ln -sf libnccl.so.2 "$(root)/lib/libnccl.so"
 	ln -sf librccl.so.1 "$(root)/lib/librccl.so"
 	install $(PLUGINS:%="$(built)/libanyccl_%.so") "$(root)/lib/anyccl"
+	install "$(built)/libanyccl_nccl_net.so" "$(root)/lib/anyccl/libanyccl_nccl-net.so"
 	cp -R --remove-destination $(HEADERS) "$(root)/include"
 
 rdma-tools:
@@ -77,6 +78,10 @@ $(linters)/ruff:
 lint: $(linters)/ruff rdma-tools
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy $(workspace) --all-targets --locked -- -D warnings
+	$(MAKE) -C examples/device-plugin lint
+	cp Cargo.lock examples/net-plugin
+	$(CARGO) fmt --manifest-path examples/net-plugin/Cargo.toml --check
+	$(CARGO) clippy --manifest-path examples/net-plugin/Cargo.toml -- -D warnings
 	$(linters)/ruff check
 	$(linters)/ruff format --check
 	$(linters)/mypy --disallow-untyped-defs --ignore-missing-imports examples frontends/cli/benches

@@ -2,12 +2,14 @@
 
 mod bench;
 mod doctor;
+mod examples;
 mod failures;
 mod hip;
 mod info;
 mod installed;
 mod launchers;
 mod log;
+mod nccl_net;
 mod plan;
 
 use std::path::Path;

@@ -1,0 +1,316 @@
+//! A started NCCL plugin, behind one set of calls for all of its versions.
+
+use std::ffi::{CStr, c_char, c_int};
+use std::ptr::null_mut;
+
+use anyccl_plugin_api::abi::{DeviceRange, STATUS_FAILED, STATUS_INVALID, STATUS_PEER_LOST};
+use anyccl_plugin_api::{Error, Result};
+use parking_lot::Mutex;
+
+use crate::log::{logger, take_warning};
+use crate::nic::Nic;
+use crate::tables::*;
+
+pub struct Library {
+    pub name: String,
+    pub version: u32,
+    pub nics: Vec<Nic>,
+    table: Pointer,
+    context: Pointer,
+    /// The plugin may keep its address.
+    config: *mut Config,
+}
+
+// SAFETY: the pointers never change, and NCCL too calls a plugin from several threads.
+unsafe impl Send for Library {}
+// SAFETY: as above.
+unsafe impl Sync for Library {}
+
+/// Where a listener can be reached. A plugin may keep the state of a `connect` in it.
+#[repr(C, align(16))]
+pub struct Handle(pub [u8; HANDLE_BYTES]);
+
+/// Registered memory, as a transfer names it.
+#[derive(Clone, Copy)]
+pub struct Span {
+    pub data: Pointer,
+    pub bytes: usize,
+    pub region: Pointer,
+}
+
+/// Calls an entry, of the table of that version or else one that all versions have alike.
+macro_rules! call {
+    ($this:ident, $entry:ident($($argument:expr),*)) => {
+        call!($this as V8, $entry($($argument),*))
+    };
+    ($this:ident as $version:ty, $entry:ident($($argument:expr),*)) => {
+        // SAFETY: the entry has this type in the plugin's version, and the enclosing method's
+        // contract supplies what NCCL's interface asks of the arguments.
+        check(stringify!($entry), unsafe {
+            (*$this.table.cast::<$version>()).$entry.map(|entry| entry($($argument),*))
+        })
+    };
+}
+
+/// The caller of an `unsafe` method promises that its listeners, connections, regions and requests
+/// are live ones of this plugin, that it holds the lock of their NIC, and that memory stays valid
+/// while the plugin has it. A null result means "try again".
+impl Library {
+    /// # Safety
+    ///
+    /// `table` must be that of `version`, and not have been started.
+    pub unsafe fn start(version: u32, table: Pointer) -> Result<Self> {
+        let config = Box::into_raw(Box::new(Config { traffic_class: -1 }));
+        let mut this = Self {
+            // SAFETY: every table starts with its name.
+            name: unsafe { text((*table.cast::<V8>()).name) },
+            version,
+            nics: Vec::new(),
+            table,
+            context: null_mut(),
+            config,
+        };
+        match version {
+            8 | 9 => call!(this, init(logger)),
+            10 => call!(this as V10, init(logger, no_profiler)),
+            _ => call!(
+                this as V11,
+                init(&mut this.context, 0, config, logger, no_profiler)
+            ),
+        }?;
+        let mut count = 0;
+        call!(this, devices(&mut count))?;
+        for index in 0..count {
+            let limit = |bytes: usize| Some(bytes).filter(|&bytes| bytes > 0);
+            let nic = match version {
+                8 => this.nic(index, |_: &Properties8| None),
+                9 | 10 => this.nic(index, |p: &Properties9| limit(p.tail.max_p2p_bytes)),
+                11 => this.nic(index, |p: &Properties11| limit(p.tail.max_p2p_bytes)),
+                _ => this.nic(index, |p: &Properties12| limit(p.tail.max_p2p_bytes)),
+            };
+            this.nics.push(nic?);
+        }
+        if this.nics.is_empty() {
+            return Err(Error::unavailable("it has no device"));
+        }
+        // What it warned of was no failure, and must not explain a later one.
+        take_warning();
+        Ok(this)
+    }
+
+    pub unsafe fn listen(&self, nic: c_int, handle: &mut Handle) -> Result<Pointer> {
+        let (handle, mut out) = (handle.0.as_mut_ptr().cast(), null_mut());
+        match self.version {
+            ..=10 => call!(self, listen(nic, handle, &mut out)),
+            _ => call!(self as V11, listen(self.context, nic, handle, &mut out)),
+        }?;
+        match out.is_null() {
+            true => Err(Error::failed("the NCCL plugin's listen gave no listener")),
+            false => Ok(out),
+        }
+    }
+
+    pub unsafe fn connect(&self, nic: c_int, handle: &mut Handle) -> Result<Pointer> {
+        let (handle, mut out, mut offload) = (handle.0.as_mut_ptr().cast(), null_mut(), null_mut());
+        let (sender, offload) = (&raw mut out, &raw mut offload);
+        match self.version {
+            8 | 9 => call!(self, connect(nic, handle, sender, offload)),
+            10 => call!(
+                self as V10,
+                connect(nic, self.config, handle, sender, offload)
+            ),
+            _ => call!(
+                self as V11,
+                connect(self.context, nic, handle, sender, offload)
+            ),
+        }?;
+        Ok(out)
+    }
+
+    pub unsafe fn accept(&self, listener: Pointer) -> Result<Pointer> {
+        let (mut out, mut offload) = (null_mut(), null_mut());
+        call!(self, accept(listener, &mut out, &mut offload)).map(|()| out)
+    }
+
+    /// The region of a plugin that needs none may be null.
+    pub unsafe fn register(&self, comm: Pointer, data: Pointer, bytes: usize) -> Result<Pointer> {
+        let mut out = null_mut();
+        call!(self, reg_mr(comm, data, bytes, PTR_HOST, &mut out)).map(|()| out)
+    }
+
+    pub unsafe fn register_device(&self, comm: Pointer, range: &DeviceRange) -> Result<Pointer> {
+        let (data, bytes, mut out) = (range.address as Pointer, range.bytes as usize, null_mut());
+        let (offset, file) = (range.offset, range.dma_buf);
+        match file {
+            ..0 => call!(self, reg_mr(comm, data, bytes, PTR_CUDA, &mut out)),
+            _ => call!(
+                self,
+                reg_mr_dma_buf(comm, data, bytes, PTR_CUDA, offset, file, &mut out)
+            ),
+        }?;
+        Ok(out)
+    }
+
+    pub unsafe fn deregister(&self, comm: Pointer, region: Pointer) -> Result<()> {
+        call!(self, dereg_mr(comm, region))
+    }
+
+    /// NCCL's tag only picks a buffer of a grouped receive, and none is grouped.
+    pub unsafe fn send(&self, comm: Pointer, span: Span) -> Result<Pointer> {
+        let (
+            Span {
+                data,
+                bytes,
+                region,
+            },
+            mut out,
+        ) = (span, null_mut());
+        match self.version {
+            8 => call!(self, isend(comm, data, bytes as c_int, 0, region, &mut out)),
+            9 => call!(self as V9, isend(comm, data, bytes, 0, region, &mut out)),
+            _ => call!(
+                self as V10,
+                isend(comm, data, bytes, 0, region, null_mut(), &mut out)
+            ),
+        }?;
+        Ok(out)
+    }
+
+    pub unsafe fn receive(&self, comm: Pointer, mut span: Span) -> Result<Pointer> {
+        let (data, bytes, region) = (
+            &raw mut span.data,
+            &raw mut span.bytes,
+            &raw mut span.region,
+        );
+        let (mut short, mut tag, mut event) = (span.bytes as c_int, 0, null_mut());
+        // Any other value would say that the completion is not needed.
+        let mut out = null_mut();
+        match self.version {
+            8 => call!(
+                self,
+                irecv(comm, 1, data, &mut short, &mut tag, region, &mut out)
+            ),
+            9 => call!(
+                self as V9,
+                irecv(comm, 1, data, bytes, &mut tag, region, &mut out)
+            ),
+            _ => call!(
+                self as V10,
+                irecv(comm, 1, data, bytes, &mut tag, region, &mut event, &mut out)
+            ),
+        }?;
+        Ok(out)
+    }
+
+    /// Here a null request means that there is nothing to wait for.
+    pub unsafe fn flush(&self, comm: Pointer, mut span: Span) -> Result<Pointer> {
+        let (mut bytes, mut out) = (span.bytes as c_int, null_mut());
+        call!(
+            self,
+            iflush(
+                comm,
+                1,
+                &mut span.data,
+                &mut bytes,
+                &mut span.region,
+                &mut out
+            )
+        )?;
+        Ok(out)
+    }
+
+    /// The length of a request that is done, which frees it.
+    pub unsafe fn test(&self, request: Pointer) -> Result<Option<u64>> {
+        let (mut done, mut bytes) = (0, 0);
+        call!(self, test(request, &mut done, &mut bytes))?;
+        Ok((done != 0).then_some(bytes as u64))
+    }
+
+    /// Follows a receive that is done.
+    pub unsafe fn consumed(&self, comm: Pointer, request: Pointer) -> Result<()> {
+        // SAFETY: all versions have this entry alike.
+        match unsafe { (*self.table.cast::<V8>()).irecv_consumed } {
+            Some(_) => call!(self, irecv_consumed(comm, 1, request)),
+            None => Ok(()),
+        }
+    }
+
+    pub unsafe fn close(&self, comm: Pointer, sends: bool) -> Result<()> {
+        match sends {
+            true => call!(self, close_send(comm)),
+            false => call!(self, close_recv(comm)),
+        }
+    }
+
+    pub unsafe fn unlisten(&self, listener: Pointer) -> Result<()> {
+        call!(self, close_listen(listener))
+    }
+
+    /// The type of `limit` must be that of the plugin's version.
+    fn nic<Flush, Tail>(
+        &self,
+        index: c_int,
+        limit: impl Fn(&Properties<Flush, Tail>) -> Option<usize>,
+    ) -> Result<Nic> {
+        // SAFETY: it holds only numbers and pointers.
+        let mut found: Properties<Flush, Tail> = unsafe { std::mem::zeroed() };
+        call!(self, get_properties(index, (&raw mut found).cast()))?;
+        if found.net_device_type != DEVICE_HOST {
+            let message = "it leaves part of each receive to NCCL's own kernels";
+            return Err(Error::unavailable(message));
+        }
+        // SAFETY: both are null or terminated.
+        let [name, pci_path] = [found.name, found.pci_path].map(|field| unsafe { text(field) });
+        Ok(Nic {
+            index,
+            name,
+            pci_path,
+            megabits: found.speed,
+            latency_us: found.latency,
+            memory_kinds: found.ptr_support,
+            // `test` gives a length as an `int`.
+            longest: limit(&found).unwrap_or(1 << 30).min(c_int::MAX as usize),
+            lock: Mutex::new(()),
+        })
+    }
+}
+
+#[inline]
+fn check(entry: &str, code: Option<Code>) -> Result<()> {
+    match code {
+        Some(0) => Ok(()),
+        code => Err(failure(entry, code)),
+    }
+}
+
+#[cold]
+fn failure(entry: &str, code: Option<Code>) -> Error {
+    let Some(code) = code else {
+        return Error::unsupported(format_args!("the NCCL plugin has no {entry}"));
+    };
+    let (status, name) = match code {
+        1 => (STATUS_FAILED, "ncclUnhandledCudaError"),
+        2 => (STATUS_FAILED, "ncclSystemError"),
+        3 => (STATUS_FAILED, "ncclInternalError"),
+        4 => (STATUS_INVALID, "ncclInvalidArgument"),
+        5 => (STATUS_INVALID, "ncclInvalidUsage"),
+        6 => (STATUS_PEER_LOST, "ncclRemoteError"),
+        _ => (STATUS_FAILED, "an unknown code"),
+    };
+    let warning = take_warning().map_or(String::new(), |text| format!(": {text}"));
+    let message = format!("the NCCL plugin's {entry} failed with {name} ({code}){warning}");
+    Error::new(status, message)
+}
+
+extern "C" fn no_profiler(_: *mut Pointer, _: c_int, _: Pointer, _: i64, _: Pointer) -> Code {
+    0
+}
+
+/// # Safety
+///
+/// `text` must be null or terminated.
+unsafe fn text(text: *const c_char) -> String {
+    // SAFETY: the caller's promise.
+    let text = (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) });
+    text.unwrap_or_default().to_string_lossy().into_owned()
+}

@@ -1,0 +1,70 @@
+//! One of an NCCL plugin's devices.
+
+use std::ffi::c_int;
+use std::path::Path;
+
+use anyccl_plugin_api::abi::{PORT_IS_DIRECT, PortProperties};
+use parking_lot::Mutex;
+
+use crate::library::Library;
+use crate::tables::{PTR_CUDA, PTR_DMABUF};
+
+/// An estimate of the bytes a second that one connection carries.
+const STREAM_SPEED: u64 = 12_500_000_000;
+
+pub struct Nic {
+    pub index: c_int,
+    pub name: String,
+    pub pci_path: String,
+    pub megabits: c_int,
+    pub latency_us: f32,
+    /// `PTR_*` bits.
+    pub memory_kinds: c_int,
+    /// The most bytes in a message.
+    pub longest: usize,
+    /// Held during every call for this NIC. NCCL moves all of a rank's data on one thread, and
+    /// plugins share state between connections on the strength of that.
+    pub lock: Mutex<()>,
+}
+
+/// A NIC, and the plugin that has it.
+#[derive(Clone, Copy)]
+pub struct Port {
+    pub library: &'static Library,
+    pub nic: &'static Nic,
+}
+
+impl Port {
+    pub fn properties(&self) -> PortProperties {
+        let Self { library, nic } = self;
+        let path = Path::new(&nic.pci_path).canonicalize().unwrap_or_default();
+        let mut parts = path.iter().rev().filter_map(|part| part.to_str());
+        let pci_address = parts.find(|part| part.matches(':').count() == 2 && part.contains('.'));
+        // A plugin that does not know says zero.
+        let megabits = if nic.megabits > 0 {
+            nic.megabits
+        } else {
+            10_000
+        };
+        let latency_us = if nic.latency_us > 0.0 {
+            nic.latency_us
+        } else {
+            10.0
+        };
+        let speed = megabits as u64 * 125_000;
+        let name = match nic.name.as_str() {
+            "" => &format!("device {}", nic.index),
+            name => name,
+        };
+        PortProperties {
+            name: name.into(),
+            pci_address: pci_address.unwrap_or_default().into(),
+            domain: library.name.as_str().into(),
+            flags: u32::from(nic.memory_kinds & (PTR_CUDA | PTR_DMABUF) != 0) * PORT_IS_DIRECT,
+            streams: speed.div_ceil(STREAM_SPEED) as u32,
+            threads: 1,
+            latency_ns: (latency_us * 1e3) as u32,
+            speed,
+        }
+    }
+}
