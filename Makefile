@@ -14,7 +14,7 @@ PLUGINS := cpu cuda hip shm tcp
 # The ib and roce plugins are built only where their tools are.
 rdma_lacks = $(shell CC="$(CC)" plugins/verbs/missing-tools)
 PLUGINS += $(if $(rdma_lacks),,ib roce)
-PACKAGES := cli nccl rccl nccl-net $(PLUGINS)
+PACKAGES := cli nccl rccl nccl-net python $(PLUGINS)
 HEADERS := plugin-api/include/anyccl_plugin.h $(wildcard frontends/nccl/include/*)
 
 # Cargo's `dev` profile builds into `debug`. Either name will do.
@@ -26,7 +26,7 @@ root := $(DESTDIR)$(PREFIX)
 export HOST_CMAKE := true
 workspace = --workspace $(if $(CI),,$(if $(rdma_lacks),$(patsubst %,--exclude anyccl-%,verbs ib roce)))
 
-.PHONY: all install test test-gpu lint rdma-tools
+.PHONY: all install install-python test test-python test-gpu lint rdma-tools
 
 all:
 	$(if $(rdma_lacks),@echo "Leaving out the ib and roce plugins for want of: $(rdma_lacks)")
@@ -45,6 +45,10 @@ install: all
 	install "$(built)/libanyccl_nccl_net.so" "$(root)/lib/anyccl/libanyccl_nccl-net.so"
 	cp -R --remove-destination $(HEADERS) "$(root)/include"
 
+# The tree that `pip install ./frontends/python` puts in its package.
+install-python: install
+	install "$(built)/libanyccl_python.so" "$(root)/lib"
+
 rdma-tools:
 	.ci/install-rdma
 
@@ -52,13 +56,26 @@ test: rdma-tools
 	.ci/install-clang
 	.ci/install-hip
 	NCCL_SOCKET_IFNAME=lo $(CARGO) test $(workspace) --locked --no-fail-fast
+	$(MAKE) test-python
+
+python := $(abspath $(CARGO_TARGET_DIR))/python/bin/python
+site := $(abspath $(CARGO_TARGET_DIR))/python-site
+
+# The package is built where the other tests have built a tree, and is tested as installed.
+test-python: export ANYCCL_BUILD_PROFILE := debug
+test-python: build := CARGO_TARGET_DIR="$(abspath $(CARGO_TARGET_DIR))/tmp/build"
+test-python:
+	.ci/install-python
+	rm -rf "$(site)"
+	$(build) "$(python)" -m pip install --quiet --target "$(site)" ./frontends/python
+	$(build) PYTHONPATH="$(site)" "$(python)" -m pytest -q --durations 5 frontends/python/tests
 
 DEVICE ?= cuda
 gpu_tree := $(abspath $(CARGO_TARGET_DIR))/gpu-tree
 
 # Ranks that are threads on one GPU need a queue each, and the GPU to themselves.
 test-gpu:
-	$(MAKE) install PREFIX="$(gpu_tree)" DESTDIR=
+	$(MAKE) install-python PREFIX="$(gpu_tree)" DESTDIR=
 	$(CARGO) test --release -p anyccl-$(DEVICE) -- --ignored
 	ANYCCL_TEST_DEVICES=$(DEVICE),$(DEVICE),cpu ANYCCL_PLUGIN_PATH="$(gpu_tree)/lib/anyccl" \
 		CUDA_DEVICE_MAX_CONNECTIONS=32 \
@@ -67,6 +84,7 @@ test-gpu:
 	frontends/cli/benches/gpu.sh "$(gpu_tree)" $(DEVICE)
 ifeq ($(DEVICE),cuda)
 	python3 frontends/nccl/tests/gpu/run.py "$(gpu_tree)"
+	frontends/python/tests/on-gpu "$(gpu_tree)"
 endif
 
 linters := $(CARGO_TARGET_DIR)/linters/bin
@@ -84,4 +102,5 @@ lint: $(linters)/ruff rdma-tools
 	$(CARGO) clippy --manifest-path examples/net-plugin/Cargo.toml -- -D warnings
 	$(linters)/ruff check
 	$(linters)/ruff format --check
-	$(linters)/mypy --disallow-untyped-defs --ignore-missing-imports examples frontends/cli/benches
+	$(linters)/mypy --disallow-untyped-defs --ignore-missing-imports examples frontends/cli/benches \
+		frontends/python/anyccl frontends/python/hatch_build.py

@@ -1,0 +1,224 @@
+"""The library in `src/`. Every call into it releases the GIL."""
+
+import atexit
+import ctypes
+import functools
+import os
+import re
+import struct
+import sys
+import weakref
+from collections.abc import Sequence
+from ctypes import byref, c_bool, c_char, c_char_p, c_double, c_int32, c_int64, c_uint32, c_void_p
+from enum import IntEnum
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .errors import ArgumentError, Error, RemoteError, Timeout, Unsupported
+
+PREFIX = Path(__file__).parent / "_tree"
+"""The package's own `bin`, `lib` and `include`, as `make install` lays them out."""
+
+ID_BYTES = 128
+
+
+class Kind(IntEnum):
+    ALL_REDUCE = 0
+    REDUCE = 1
+    REDUCE_SCATTER = 2
+    ALL_GATHER = 3
+    BROADCAST = 4
+    SEND = 5
+    RECEIVE = 6
+    ALL_TO_ALL = 7
+    GATHER = 8
+    SCATTER = 9
+    BARRIER = 10
+
+
+class Mode(IntEnum):
+    WAIT = 0
+    ENQUEUE = 1
+    ENQUEUE_IF_CONNECTED = 2
+
+
+OPS = {"sum": 0, "product": 1, "max": 2, "min": 3, "mean": 4}
+TYPES = {
+    "int8": 0,
+    "uint8": 1,
+    "int32": 2,
+    "uint32": 3,
+    "int64": 4,
+    "uint64": 5,
+    "float16": 6,
+    "float32": 7,
+    "float64": 8,
+    "bfloat16": 9,
+    "float8_e4m3fn": 10,
+    "float8_e5m2": 11,
+}
+
+
+class Call(NamedTuple):
+    """A collective on addresses, with blocks of `length` elements. By default they are bytes."""
+
+    kind: Kind
+    input: int = 0
+    output: int = 0
+    length: int = 0
+    rank: int = 0
+    data_type: int = TYPES["uint8"]
+    op: int = 0
+
+
+class Facts(ctypes.Structure):
+    _fields_ = (
+        ("rank", c_uint32),
+        ("size", c_uint32),
+        ("ordinal", c_uint32),
+        ("is_host", c_bool),
+        ("plugin", c_char * 64),
+    )
+
+
+class Handle:
+    """A communicator, from before it joins until after it closes.
+
+    Errors call rank `r` by `names[r]`, if there are names.
+    """
+
+    def __init__(self, names: Sequence[int] = ()) -> None:
+        self._names = names
+        self.address: int = _library().anyccl_py_new()
+        self._process = os.getpid()
+        weakref.finalize(self, _free, self.address, self._process).atexit = False  # type: ignore[misc]
+        _handles.add(self)
+
+    def join(
+        self, plugin: str | None, ordinal: int, id: bytes, rank: int, size: int, timeout: float
+    ) -> None:
+        if len(id) != ID_BYTES:
+            raise ArgumentError(f"a unique id has {ID_BYTES} bytes, not {len(id)}")
+        if not 0 <= rank < size < 2**32:
+            raise ArgumentError(f"there is no rank {rank} among {size} ranks")
+        self.call("join", plugin and plugin.encode(), ordinal, id, rank, size, timeout)
+
+    def facts(self) -> Facts:
+        facts = Facts()
+        self.call("facts", byref(facts))
+        return facts
+
+    def check(self) -> None:
+        self.call("check")
+
+    def abort(self) -> None:
+        self.call("abort")
+
+    def close(self) -> None:
+        self.call("close")
+
+    def call(self, name: str, *arguments: object) -> None:
+        self._refuse_child()
+        _raise(getattr(_library(), f"anyccl_py_{name}")(self.address, *arguments), self._names)
+
+    def _refuse_child(self) -> None:
+        if self._process != os.getpid():
+            raise Error("a communicator cannot be used in a child that was forked after it began")
+
+
+def run(calls: Sequence[tuple[Handle, Call]], stream: int = 0, mode: Mode = Mode.WAIT) -> bool:
+    """Starts the calls as one group, and says whether it has."""
+    if not calls:
+        return True
+    handle = calls[0][0]
+    handle._refuse_child()
+    if odd := [c.rank for _, c in calls if not 0 <= c.rank < 2**32]:
+        raise ArgumentError(f"there is no rank {odd[0]}")
+    packed = b"".join(
+        _pack(h.address, c.input, c.output, c.length, c.kind, c.data_type, c.op, c.rank)
+        for h, c in calls
+    )
+    started = c_bool()
+    if report := _library().anyccl_py_run(packed, len(calls), stream, mode, byref(started)):
+        # The one that has failed knows the names of its ranks.
+        for each, _ in calls:
+            each.check()
+        _raise(report, handle._names)
+    return started.value
+
+
+def make_id(address: str | None = None, timeout: float = 0) -> bytes:
+    id = ctypes.create_string_buffer(ID_BYTES)
+    _raise(_library().anyccl_py_id(address and address.encode(), timeout, id))
+    return id.raw
+
+
+def setting(name: str) -> str:
+    """A setting's value, from wherever anyccl takes it."""
+    value = ctypes.create_string_buffer(512)
+    _raise(_library().anyccl_py_setting(name.encode(), value))
+    return value.value.decode()
+
+
+def is_failing() -> bool:
+    """Whether the program is ending with an exception that nobody caught."""
+    return hasattr(sys, "last_value") or hasattr(sys, "last_exc")
+
+
+_pack = struct.Struct("PQQQIIII").pack
+_handles: "weakref.WeakSet[Handle]" = weakref.WeakSet()
+_ERRORS = {
+    "InvalidArgument": ArgumentError,
+    "Unsupported": Unsupported,
+    "Remote": RemoteError,
+    "Timeout": Timeout,
+}
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    try:
+        library = ctypes.CDLL(str(PREFIX / "lib/libanyccl_python.so"))
+    except OSError as error:
+        raise Error(f"{error}; install the package with pip, which builds this file") from None
+    signatures: dict[str, list[Any]] = {
+        "id": [c_char_p, c_double, c_void_p],
+        "setting": [c_char_p, c_void_p],
+        "join": [c_void_p, c_char_p, c_uint32, c_char_p, c_uint32, c_uint32, c_double],
+        "split": [c_void_p, c_void_p, c_int64, c_int32],
+        "facts": [c_void_p, c_void_p],
+        "run": [c_char_p, ctypes.c_size_t, c_void_p, c_uint32, c_void_p],
+        **{name: [c_void_p] for name in ("check", "abort", "close", "free")},
+    }
+    for name, arguments in signatures.items():
+        function = getattr(library, f"anyccl_py_{name}")
+        function.argtypes, function.restype = arguments, c_char_p
+    library.anyccl_py_new.restype = c_void_p
+    return library
+
+
+def _raise(report: bytes | None, names: Sequence[int] = ()) -> None:
+    if report is None:
+        return
+
+    def rename(match: re.Match[str]) -> str:
+        return str(names[int(match[0])]) if int(match[0]) < len(names) else match[0]
+
+    kind, message = report.decode().split(" ", 1)
+    message = re.sub(r"(?<=\brank )\d+", rename, message)
+    raise _ERRORS.get(kind, Error)(message)
+
+
+def _free(address: int, process: int) -> None:
+    if process == os.getpid():
+        _library().anyccl_py_free(address)
+
+
+@atexit.register
+def _leave() -> None:
+    """Without a farewell, the other ranks would take this one for dead."""
+    for handle in list(_handles):
+        if handle._process == os.getpid():
+            if is_failing():
+                handle.abort()
+            handle.close()

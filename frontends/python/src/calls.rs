@@ -1,0 +1,87 @@
+//! Runs a group of calls.
+
+use anyccl::{Call, Collective, DataType, Group, Op, Rank, Result, Stream};
+
+use crate::handle::Handle;
+use crate::{Outcome, invalid, report};
+
+/// One call, as `_native.py` packs it. The numbers are those of its enumerations.
+#[repr(C)]
+struct Packed {
+    handle: *const Handle,
+    input: u64,
+    output: u64,
+    count: u64,
+    kind: u32,
+    data_type: u32,
+    op: u32,
+    /// The root or the peer.
+    rank: u32,
+}
+
+/// Returns when the calls are done.
+const WAIT: u32 = 0;
+/// Enqueues the calls unless that would wait for a peer. Any other mode enqueues them anyway.
+const IF_CONNECTED: u32 = 2;
+
+/// Runs or enqueues the calls as one group, and says whether it has.
+///
+/// # Safety
+///
+/// There must be `len` calls, each with a live handle, and with buffers as `Call::raw` asks.
+/// `stream` must be a live one of every call's device.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn anyccl_py_run(
+    calls: *const Packed,
+    len: usize,
+    stream: usize,
+    mode: u32,
+    started: &mut bool,
+) -> Outcome {
+    report(|| {
+        let mut group = Group::new();
+        for index in 0..len {
+            // SAFETY: the caller's promise. Python's bytes need not be aligned.
+            unsafe {
+                let packed = calls.add(index).read_unaligned();
+                group.add_on(&(*packed.handle).comm()?, packed.call()?, Stream(stream))?;
+            }
+        }
+        *started = mode != IF_CONNECTED || group.is_connected();
+        match mode {
+            _ if !*started || group.is_empty() => Ok(()),
+            WAIT => group.run(),
+            // SAFETY: the caller's promise.
+            _ => unsafe { group.enqueue() },
+        }
+    })
+}
+
+impl Packed {
+    /// # Safety
+    ///
+    /// As for `Call::raw`.
+    unsafe fn call(&self) -> Result<Call<'static>> {
+        const OPS: [Op; 5] = [Op::Sum, Op::Product, Op::Max, Op::Min, Op::Average];
+        let unknown = || invalid("the package and its library are of different releases");
+        let op = *OPS.get(self.op as usize).ok_or_else(unknown)?;
+        let data_type = DataType::ALL.get(self.data_type as usize);
+        let (data_type, rank) = (*data_type.ok_or_else(unknown)?, Rank(self.rank));
+        let collective = match self.kind {
+            0 => Collective::AllReduce(op),
+            1 => Collective::Reduce(op, rank),
+            2 => Collective::ReduceScatter(op),
+            3 => Collective::AllGather,
+            4 => Collective::Broadcast(rank),
+            5 => Collective::Send(rank),
+            6 => Collective::Receive(rank),
+            7 => Collective::AllToAll,
+            8 => Collective::Gather(rank),
+            9 => Collective::Scatter(rank),
+            10 => Collective::Barrier,
+            _ => return Err(unknown()),
+        };
+        // SAFETY: the caller's promise.
+        Ok(unsafe { Call::raw(collective, self.input, self.output, self.count, data_type) })
+    }
+}

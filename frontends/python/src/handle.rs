@@ -1,0 +1,142 @@
+//! A communicator's life. Its handle exists before it joins and after it closes, so that any
+//! thread can abort it at any time.
+
+use std::ffi::c_char;
+
+use anyccl::{Cancel, Communicator, Error, ErrorKind, Rank, Result, UniqueId};
+use parking_lot::Mutex;
+
+use crate::{IdBytes, Outcome, report, runtime, text, write_text};
+
+#[derive(Default)]
+pub struct Handle {
+    cancel: Cancel,
+    /// Never held across anything that waits.
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    comm: Option<Communicator>,
+    aborted: bool,
+}
+
+/// What Python may know of a communicator.
+#[repr(C)]
+struct Facts {
+    rank: u32,
+    size: u32,
+    ordinal: u32,
+    is_host: bool,
+    plugin: [u8; 64],
+}
+
+impl Handle {
+    pub fn comm(&self) -> Result<Communicator> {
+        let closed = || Error::new(ErrorKind::InvalidUsage, "the communicator is closed");
+        self.state.lock().comm.clone().ok_or_else(closed)
+    }
+
+    fn settle(&self, comm: Communicator) {
+        let aborted = {
+            let mut state = self.state.lock();
+            state.comm = Some(comm.clone());
+            state.aborted
+        };
+        if aborted {
+            comm.abort();
+        }
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn anyccl_py_new() -> Box<Handle> {
+    Box::default()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn anyccl_py_free(handle: Box<Handle>) -> Outcome {
+    report(|| {
+        drop(handle);
+        Ok(())
+    })
+}
+
+/// Joins on a plugin's device, or without a plugin on the default one.
+///
+/// # Safety
+///
+/// `plugin` must be null or terminated text.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn anyccl_py_join(
+    handle: &Handle,
+    plugin: *const c_char,
+    ordinal: u32,
+    id: &IdBytes,
+    rank: u32,
+    size: u32,
+    timeout: f64,
+) -> Outcome {
+    // SAFETY: the caller's promise.
+    let plugin = unsafe { text(plugin) };
+    report(|| {
+        let (runtime, id) = (runtime(timeout)?, UniqueId::from_bytes(id)?);
+        let device = match plugin {
+            Some(plugin) => runtime.device(&plugin, ordinal)?,
+            None => runtime.default_device()?,
+        };
+        Communicator::join_cancellable(&runtime, &device, &id, Rank(rank), size, &handle.cancel)
+            .map(|comm| handle.settle(comm))
+    })
+}
+
+/// Gives `child` this rank's part of a split, unless the color is negative.
+#[unsafe(no_mangle)]
+extern "C" fn anyccl_py_split(handle: &Handle, child: &Handle, color: i64, key: i32) -> Outcome {
+    report(|| {
+        let color = u32::try_from(color).ok();
+        if let Some(comm) = handle.comm()?.split(color, key, &handle.cancel)? {
+            child.settle(comm);
+        }
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn anyccl_py_facts(handle: &Handle, facts: &mut Facts) -> Outcome {
+    report(|| {
+        let comm = handle.comm()?;
+        let device = comm.device();
+        (facts.rank, facts.size) = (comm.rank().0, comm.size());
+        (facts.ordinal, facts.is_host) = (device.ordinal(), device.is_host());
+        write_text(device.plugin(), &mut facts.plugin);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn anyccl_py_check(handle: &Handle) -> Outcome {
+    report(|| handle.comm()?.check())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn anyccl_py_abort(handle: &Handle) -> Outcome {
+    report(|| {
+        handle.cancel.cancel();
+        handle.state.lock().aborted = true;
+        handle.comm().iter().for_each(Communicator::abort);
+        Ok(())
+    })
+}
+
+/// Lets enqueued work finish, and leaves the communicator.
+#[unsafe(no_mangle)]
+extern "C" fn anyccl_py_close(handle: &Handle) -> Outcome {
+    report(|| {
+        // Until this ends, another thread can still abort. A failure is for the calls to report.
+        let _ = handle.comm().and_then(|comm| comm.finalize());
+        let comm = handle.state.lock().comm.take();
+        drop(comm);
+        Ok(())
+    })
+}

@@ -1,0 +1,116 @@
+//! The C functions that `anyccl/_native.py` calls through `ctypes`, and that nobody else should.
+//!
+//! It links neither Python nor PyTorch, so one build serves every release of both, and `ctypes`
+//! releases the GIL for each call. A function that can fail returns null, or text of
+//! the form `KIND message` that lasts until the thread's next failure.
+
+mod calls;
+mod handle;
+
+use std::cell::RefCell;
+use std::ffi::{CStr, CString, c_char};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use anyccl::{Error, ErrorKind, Result, Runtime, Settings, UniqueId};
+use parking_lot::Mutex;
+
+/// Null, or the kind and text of an error.
+type Outcome = *const c_char;
+
+type IdBytes = [u8; UniqueId::BYTES];
+
+/// Makes an id. Its ranks meet in this process, or else at rank 0, which listens at `address`.
+///
+/// # Safety
+///
+/// `address` must be null or terminated text.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn anyccl_py_id(
+    address: *const c_char,
+    timeout: f64,
+    id: &mut IdBytes,
+) -> Outcome {
+    // SAFETY: the caller's promise.
+    let address = unsafe { text(address) };
+    report(|| {
+        let made = match address {
+            Some(address) => UniqueId::at(&address),
+            None => runtime(timeout)?.unique_id(),
+        };
+        *id = made?.to_bytes();
+        Ok(())
+    })
+}
+
+/// Writes a setting's value, as far as it fits with a terminator.
+///
+/// # Safety
+///
+/// `name` must be terminated text.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn anyccl_py_setting(name: *const c_char, value: &mut [u8; 512]) -> Outcome {
+    // SAFETY: the caller's promise.
+    let name = unsafe { text(name) }.unwrap_or_default();
+    report(|| {
+        write_text(&setting(&Settings::load()?, &name), value);
+        Ok(())
+    })
+}
+
+/// A timeout is a setting of the runtime, so there is one for each. Zero is no timeout.
+fn runtime(timeout: f64) -> Result<Runtime> {
+    static RUNTIMES: Mutex<Vec<(f64, Runtime)>> = Mutex::new(Vec::new());
+    let settings = Settings::load()?;
+    let configured: Option<f64> = setting(&settings, "ANYCCL_TIMEOUT").parse().ok();
+    let limits = configured.into_iter().chain([timeout]);
+    let shortest = limits.filter(|&limit| limit > 0.0).reduce(f64::min);
+
+    let (mut runtimes, key) = (RUNTIMES.lock(), shortest.unwrap_or(0.0));
+    if let Some((_, runtime)) = runtimes.iter().find(|(other, _)| *other == key) {
+        return Ok(runtime.clone());
+    }
+    let runtime = Runtime::new(match shortest {
+        Some(seconds) => Settings::load_with(&[("ANYCCL_TIMEOUT", &seconds.to_string())])?,
+        None => settings,
+    })?;
+    runtimes.push((key, runtime.clone()));
+    Ok(runtime)
+}
+
+fn setting(settings: &Settings, name: &str) -> String {
+    let found = settings.report().into_iter().find(|each| each.name == name);
+    found.map(|each| each.value).unwrap_or_default()
+}
+
+/// Keeps a panic, or an error's memory, from crossing into Python.
+fn report(body: impl FnOnce() -> Result<()>) -> Outcome {
+    thread_local!(static LAST: RefCell<CString> = RefCell::default());
+    let panicked = |_| Err(Error::new(ErrorKind::Internal, "anyccl has panicked"));
+    let Err(error) = catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(panicked) else {
+        return std::ptr::null();
+    };
+    let line = format!("{:?} {error}", error.kind()).replace('\0', " ");
+    LAST.with_borrow_mut(|last| {
+        *last = CString::new(line).unwrap_or_default();
+        last.as_ptr()
+    })
+}
+
+/// # Safety
+///
+/// `pointer` must be null or terminated text.
+unsafe fn text(pointer: *const c_char) -> Option<String> {
+    // SAFETY: the caller's promise.
+    let read = || unsafe { CStr::from_ptr(pointer) };
+    (!pointer.is_null()).then(|| read().to_string_lossy().into_owned())
+}
+
+fn write_text<const N: usize>(text: &str, to: &mut [u8; N]) {
+    let len = text.floor_char_boundary(N - 1);
+    to[..len].copy_from_slice(&text.as_bytes()[..len]);
+    to[len] = 0;
+}
+
+fn invalid(message: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::InvalidArgument, message)
+}

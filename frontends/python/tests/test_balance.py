@@ -1,0 +1,169 @@
+"""The balancer in real training loops."""
+
+import copy
+import time
+import types
+
+import pytest
+import torch
+import torch.distributed as dist
+from anyccl.balance import Balancer, clock, largest_batch
+from ranks import run, run_preloaded
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
+
+BACKENDS = pytest.mark.parametrize("backend", ["anyccl", "gloo"])
+
+
+def gather(own):
+    dist.all_gather_object(everyones := [None] * dist.get_world_size(), own)
+    return everyones
+
+
+def pretend_time():
+    """Puts the balancer on a clock that only the function given here moves."""
+    now = [0.0]
+    clock.time = types.SimpleNamespace(perf_counter=lambda: now[0])
+    return lambda seconds: now.__setitem__(0, now[0] + seconds)
+
+
+def gradients(rank):
+    torch.manual_seed(0)
+    twin = nn.Sequential(nn.Linear(5, 8), nn.Tanh(), nn.Linear(8, 1)).double().to(rank.device)
+    x, y = torch.randn(101, 6, dtype=torch.float64).to(rank.device).split(5, 1)
+    model = DistributedDataParallel(copy.deepcopy(twin))
+    balancer = Balancer(len(x), 20, limit=3 if rank.number == 0 else None)
+    totals = []
+    for own in balancer:
+        balancer.backward(nn.functional.mse_loss(model(x[own]), y[own]))
+        whole = [index for share in gather(own) for index in share]
+        nn.functional.mse_loss(twin(x[whole]), y[whole]).backward()
+        for found, wanted in zip(model.parameters(), twin.parameters()):
+            torch.testing.assert_close(found.grad, wanted.grad, rtol=0, atol=1e-14)
+            found.grad = wanted.grad = None
+        assert balancer.shares[0] <= 3
+        totals.append(len(whole))
+    assert totals == [20, 20, 20, 20, 21 - rank.size, rank.size]
+
+
+@BACKENDS
+def test_the_balanced_gradient_equals_that_of_one_process(backend):
+    run(gradients, "cpu,cpu,cpu", backend=backend)
+
+
+def adapts(rank):
+    spend, model = pretend_time(), DistributedDataParallel(nn.Linear(1, 1))
+
+    def wait_for_the_others(_, bucket):
+        torch.autograd.Variable._execution_engine.queue_callback(lambda: spend(1000))
+        return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(first)
+
+    def first(future):
+        return future.value()[0]
+
+    model.register_comm_hook(None, wait_for_the_others)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    balancer, shares, seen = Balancer(6000, 60, optimizer=optimizer), [], []
+    # Loaders draw ahead, and not all as far.
+    loader = DataLoader(range(6000), batch_sampler=balancer.sampler, num_workers=rank.number)
+    for step, own in enumerate(balancer.steps(loader)):
+        spend(len(own) * ([1, 2] if step < 50 else [4, 2])[rank.number])
+        with balancer.paused():
+            spend(1000 * rank.number)
+        balancer.backward(model(own[:, None].float()).mean())
+        spend(1000)
+        optimizer.step(lambda: spend(0.5))
+        shares.append(balancer.shares)
+        seen += own.tolist()
+    assert shares[20:50] == [[40, 20]] * 30 and shares[70:] == [[20, 40]] * 30
+    assert balancer.seconds == [80.5, 80.5]
+    assert sorted(each for part in gather(seen) for each in part) == list(range(6000))
+
+
+@BACKENDS
+def test_shares_follow_the_speeds_and_not_the_waiting(backend):
+    run(adapts, "cpu,cpu", backend=backend)
+
+
+def resumes(rank):
+    weight = torch.ones(1, requires_grad=True)
+
+    def train(balancer, steps, workers=0):
+        batches = []
+        while balancer.epoch < 2 and len(batches) < steps:
+            loader = DataLoader(range(50), batch_sampler=balancer.sampler, num_workers=workers)
+            for own in balancer.steps(loader):
+                balancer.backward(weight.sum())
+                batches.append(own.tolist())
+                if len(batches) == steps:
+                    break
+        return batches
+
+    def together(batches):
+        return [index for step in zip(*gather(batches)) for share in step for index in share]
+
+    wanted = together(train(Balancer(50, 8, seed=3), 99))
+    assert sorted(wanted[:50]) == sorted(wanted[50:]) == list(range(50))
+    assert wanted[:50] != wanted[50:]
+    for steps in 3, 7, 9:
+        first = Balancer(50, 8, seed=3)
+        begun = together(train(first, steps, workers=1))
+        second = Balancer(50, 8)
+        second.load_state_dict(state := first.state_dict())
+        assert begun + together(train(second, 99)) == wanted
+
+    with pytest.raises(ValueError, match="rank 1 .*'batch': 9"):
+        Balancer(50, 8 + rank.number)
+    with pytest.raises(ValueError, match="at most its limit"):
+        Balancer(50, 8, limit=3)
+    with pytest.raises(ValueError, match="of 50 samples, not 60"):
+        Balancer(60, 8).load_state_dict(state)
+    # On one rank, with another batch size.
+    dist.destroy_process_group()
+    alone = Balancer(50, 5)
+    alone.load_state_dict(state)
+    assert begun + [index for batch in train(alone, 99) for index in batch] == wanted
+
+
+def test_a_resumed_run_goes_on_with_the_next_sample():
+    run(resumes, "cpu,cpu")
+
+
+def test_a_loader_must_use_the_sampler():
+    with pytest.raises(RuntimeError, match="batch_sampler"):
+        next(Balancer(10, 2).steps(DataLoader(range(10))))
+
+
+def test_the_largest_batch_leaves_memory_to_spare():
+    def trial(count):
+        if count > room:
+            raise torch.OutOfMemoryError
+
+    room = 50
+    assert [largest_batch(trial, most) for most in (1000, 20)] == [45, 20]
+    room = 0
+    with pytest.raises(torch.OutOfMemoryError):
+        largest_batch(trial, 10)
+
+
+def really_slower(rank):
+    """The ranks share a GPU, so a busy kernel would slow both."""
+    model = DistributedDataParallel(nn.Linear(1, 1, device=rank.device))
+    balancer = Balancer(60 * 50, 60)
+    for own in balancer:
+        time.sleep(len(own) * 0.002 * (1 + rank.number))
+        balancer.backward(model(torch.ones(len(own), 1, device=rank.device)).mean())
+    rank.note(f"shares {balancer.shares}, busy for {[round(s, 3) for s in balancer.seconds]} s")
+    assert 35 <= balancer.shares[0] <= 45, (balancer.shares, balancer.seconds)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("check", [gradients, really_slower])
+def test_over_the_preloaded_nccl(check):
+    run_preloaded(check, "cuda,cuda")
+
+
+@pytest.mark.gpu
+def test_a_gpu_and_a_cpu_are_timed_alike():
+    run(really_slower, "cuda,cpu")
