@@ -186,9 +186,10 @@ def _library() -> ctypes.CDLL:
         "setting": [c_char_p, c_void_p],
         "join": [c_void_p, c_char_p, c_uint32, c_char_p, c_uint32, c_uint32, c_double],
         "split": [c_void_p, c_void_p, c_int64, c_int32],
+        "shrink": [c_void_p, c_void_p, c_void_p, ctypes.c_size_t],
         "facts": [c_void_p, c_void_p],
         "run": [c_char_p, ctypes.c_size_t, c_void_p, c_uint32, c_void_p],
-        **{name: [c_void_p] for name in ("check", "abort", "close", "free")},
+        **{name: [c_void_p] for name in ("check", "revoke", "abort", "close", "free")},
     }
     for name, arguments in signatures.items():
         function = getattr(library, f"anyccl_py_{name}")

@@ -1,8 +1,9 @@
 """Blocking collectives on NumPy arrays and other DLPack objects."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from ctypes import c_uint32
 from typing import Literal
 
 from . import _native
@@ -130,6 +131,19 @@ class Communicator:
         child = Handle()
         self._handle.call("split", child.address, -1 if color is None else color, key)
         return None if color is None else Communicator.__new__(Communicator)._adopt(child)
+
+    def shrink(self, excluded: Iterable[int]) -> "Communicator":
+        """The other ranks, in their order, all of which call it alike. It works after a failure."""
+        ranks = list(excluded)
+        if odd := [rank for rank in ranks if not 0 <= rank < self.size]:
+            raise ArgumentError(f"there is no rank {odd[0]} among {self.size} ranks")
+        child = Handle()
+        self._handle.call("shrink", child.address, (c_uint32 * len(ranks))(*ranks), len(ranks))
+        return Communicator.__new__(Communicator)._adopt(child)
+
+    def revoke(self) -> None:
+        """Like `abort`, but this rank can still `shrink`."""
+        self._handle.call("revoke")
 
     def abort(self) -> None:
         """Ends this rank's calls, from any thread. Ranks that need more of it get an error."""

@@ -102,6 +102,33 @@ extern "C" fn anyccl_py_split(handle: &Handle, child: &Handle, color: i64, key: 
     })
 }
 
+/// Gives `child` this rank's part of a communicator without some ranks.
+///
+/// # Safety
+///
+/// `excluded` must point to `len` ranks.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn anyccl_py_shrink(
+    handle: &Handle,
+    child: &Handle,
+    excluded: *const u32,
+    len: usize,
+) -> Outcome {
+    // SAFETY: the caller's promise.
+    let excluded = (0..len).map(|index| Rank(unsafe { excluded.add(index).read() }));
+    let excluded: Vec<_> = excluded.collect();
+    report(|| {
+        let comm = handle.comm()?;
+        comm.shrink(&excluded, &handle.cancel)
+            .map(|comm| child.settle(comm))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn anyccl_py_revoke(handle: &Handle) -> Outcome {
+    report(|| handle.comm().map(|comm| comm.revoke()))
+}
+
 #[unsafe(no_mangle)]
 extern "C" fn anyccl_py_facts(handle: &Handle, facts: &mut Facts) -> Outcome {
     report(|| {

@@ -98,6 +98,21 @@ def test_an_abort_ends_a_call_and_reaches_the_peer():
     assert on_threads(main, 2) == [anyccl.Error, anyccl.RemoteError]
 
 
+def test_the_survivors_shrink_and_go_on():
+    def main(comm):
+        comm.barrier()
+        if comm.rank == 1:
+            return comm.abort()
+        with pytest.raises(anyccl.RemoteError, match="rank 1"):
+            comm.all_reduce(np.ones(1))
+        comm.revoke()
+        with comm.shrink([1]) as rest:
+            rest.all_reduce(data := np.array([comm.rank + 1]))
+            return rest.rank, rest.size, data.item()
+
+    assert on_threads(main) == [(0, 2, 4), None, (1, 2, 4)]
+
+
 def tensors(rank):
     import torch
     import torch.distributed as dist
