@@ -1,14 +1,16 @@
 use std::collections::VecDeque;
 use std::mem::offset_of;
 use std::sync::OnceLock;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Instant;
 
 use anyccl_planner::{LinkKey, RouteKind};
-use anyccl_plugin_api::abi::{self, FLAG_RELEASED, INLINE_BYTES, LinkControl, LinkEnd, Slot};
+use anyccl_plugin_api::abi::{self, INLINE_BYTES, LinkControl, LinkEnd, Slot};
 use parking_lot::Mutex;
 
+use super::protocol;
+pub(crate) use super::protocol::SLOTS;
 use crate::Error;
 use crate::device::Block;
 
@@ -45,7 +47,6 @@ pub(crate) struct End {
     ring: Option<Block>,
 }
 
-pub(crate) const SLOTS: u64 = abi::LINK_SLOTS as u64;
 /// The room in front of a payload ring: a `LinkControl`, and what else the ends tell each other.
 pub(super) const HEADER_BYTES: u64 = 4096;
 
@@ -103,7 +104,7 @@ impl End {
     }
 
     pub fn slot(&self, position: u64) -> &Slot {
-        &self.control().slots[(position % SLOTS) as usize]
+        protocol::slot(self.control(), position)
     }
 
     /// The device address of a chunk's slot.
@@ -142,33 +143,20 @@ impl End {
     }
 
     pub fn is_published(&self, position: u64) -> bool {
-        // Acquires the slot and its payload.
-        self.slot(position).stamp.load(Acquire) > position
+        protocol::is_published(self.control(), position)
     }
 
     /// Whether the slot for a chunk is free. Only the producer may ask.
     pub fn has_room(&self, position: u64) -> bool {
-        if self.seen_freed.load(Relaxed) + SLOTS > position {
-            return true;
-        }
-        // Acquires the consumer's last read of the slot.
-        let freed = self.control().freed.load(Acquire);
-        self.seen_freed.store(freed, Relaxed);
-        freed + SLOTS > position
+        protocol::has_room(self.control(), &self.seen_freed, position)
     }
 
     pub fn publish(&self, position: u64, tag: u64) {
-        let slot = self.slot(position);
-        slot.tag.store(tag, Relaxed);
-        slot.complement.store(abi::complement(tag), Relaxed);
-        // Publishes the slot and its payload.
-        slot.stamp.store(position + 1, Release);
+        protocol::publish(self.control(), position, tag);
     }
 
     pub fn free(&self, position: u64) {
-        self.control().consumed.store(position + 1, Relaxed);
-        // Publishes that the payload has been read.
-        self.control().freed.store(position + 1, Release);
+        protocol::free(self.control(), position);
     }
 
     /// A number that changes whenever a chunk moves.
@@ -214,17 +202,13 @@ impl End {
         let mut expected = self.expected.lock();
         self.forget_freed(&mut expected);
         let &(position, tag) = expected.front()?;
-        let wrong = self.is_published(position) && self.slot(position).tag.load(Acquire) != tag;
-        // A slot that has been freed meanwhile may hold a later chunk's tag.
-        (wrong && self.control().consumed.load(Acquire) <= position).then_some(tag)
+        protocol::has_other_tag(self.control(), position, tag).then_some(tag)
     }
 
     /// Whether the producer's stream was released, so that what has been read from the link may be
     /// garbage. It means something only once a chunk is published.
     pub fn is_spoiled(&self) -> bool {
-        // Keeps the reads of the payload before this one.
-        std::sync::atomic::fence(Acquire);
-        self.control().intact.load(Relaxed) == 0
+        protocol::is_spoiled(self.control())
     }
 
     /// Whether submitted work has yet to move a chunk through it.
@@ -235,25 +219,15 @@ impl End {
     /// Marks a producer's end, before any stream is released.
     pub fn spoil(&self) {
         if self.direction == Direction::Produce {
-            // Must be visible before anything that the released stream publishes.
-            self.control().intact.store(0, SeqCst);
+            protocol::spoil(self.control());
         }
     }
 
     /// Ends every wait of a stream on this end. The peer may lower the flags again.
     pub fn release(&self) {
-        let control = self.control();
-        // Each store follows `spoil` for whoever sees it.
-        let raise = |flag: &AtomicU64| flag.store(FLAG_RELEASED, Release);
         match self.direction {
-            Direction::Produce => raise(&control.freed),
-            Direction::Consume => {
-                let flags = control
-                    .slots
-                    .iter()
-                    .flat_map(|s| [&s.stamp, &s.tag, &s.complement]);
-                flags.chain([&control.intact]).for_each(raise);
-            }
+            Direction::Produce => protocol::release_producer(self.control()),
+            Direction::Consume => protocol::release_consumer(self.control()),
         }
     }
 

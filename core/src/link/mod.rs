@@ -6,7 +6,13 @@ mod end;
 mod flow;
 mod greeting;
 mod progress;
+mod protocol;
 mod pump;
+
+// For `protocol`.
+use std::sync::atomic::{AtomicU64, fence};
+
+use anyccl_plugin_api::abi::{LinkControl, Slot};
 
 pub(crate) use connect::{Links, Port};
 pub(crate) use direct::direct_ports;
