@@ -2,6 +2,7 @@
 # make install PREFIX=DIR  lays out a tree that can be moved
 # make test                runs every test that needs no GPU, and installs the tools for them
 # make test-gpu            runs the GPU tests and benchmarks
+# make freeze-abi          takes the frozen copy of the plugin ABI again; only before its release
 # make lint                checks format, lints and types
 
 PREFIX ?= /usr/local
@@ -26,7 +27,7 @@ root := $(DESTDIR)$(PREFIX)
 export HOST_CMAKE := true
 workspace = --workspace $(if $(CI),,$(if $(rdma_lacks),$(patsubst %,--exclude anyccl-%,verbs ib roce)))
 
-.PHONY: all install install-python test test-python test-gpu lint rdma-tools
+.PHONY: all freeze-abi install install-python test test-python test-gpu lint rdma-tools
 
 all:
 	$(if $(rdma_lacks),@echo "Leaving out the ib and roce plugins for want of: $(rdma_lacks)")
@@ -76,6 +77,8 @@ gpu_tree := $(abspath $(CARGO_TARGET_DIR))/gpu-tree
 # Ranks that are threads on one GPU need a queue each, and the GPU to themselves.
 test-gpu:
 	$(MAKE) install-python PREFIX="$(gpu_tree)" DESTDIR=
+	$(MAKE) install PREFIX="$(gpu_tree)" DESTDIR=
+	"$(gpu_tree)/bin/anyccl" conform "$(gpu_tree)/lib/anyccl/libanyccl_$(DEVICE).so"
 	$(CARGO) test --release -p anyccl-$(DEVICE) -- --ignored
 	ANYCCL_TEST_DEVICES=$(DEVICE),$(DEVICE),cpu ANYCCL_PLUGIN_PATH="$(gpu_tree)/lib/anyccl" \
 		CUDA_DEVICE_MAX_CONNECTIONS=32 \
@@ -86,6 +89,10 @@ ifeq ($(DEVICE),cuda)
 	python3 frontends/nccl/tests/gpu/run.py "$(gpu_tree)"
 	frontends/python/tests/on-gpu "$(gpu_tree)"
 endif
+
+freeze-abi:
+	ANYCCL_REGENERATE=1 $(CARGO) test -p anyccl-plugin-api --test header
+	ANYCCL_FREEZE=1 $(CARGO) test -p anyccl-plugin-api --test frozen
 
 linters := $(CARGO_TARGET_DIR)/linters/bin
 

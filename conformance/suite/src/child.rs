@@ -10,7 +10,7 @@ use crate::device::{self, PluginFile};
 use crate::fused::Arena;
 use crate::net::Network;
 use crate::plugin;
-use crate::rule::{Check, Outcome, Rule, skip};
+use crate::rule::{Check, Group, Outcome, Rule, skip};
 use crate::wait::eventually;
 
 thread_local! {
@@ -146,6 +146,10 @@ impl Peer {
 fn check(rule: &Rule, device: &mut Option<PluginFile>) {
     if let Some(reason) = plugin::lacks(rule.group) {
         skip(reason);
+    }
+    // These hold streams. A new context has all of the GPU's hardware queues to give them.
+    if matches!(rule.group, Group::Streams | Group::Fused | Group::Graphs) {
+        *device = None;
     }
     match rule.check {
         Check::Plain(check) | Check::Fresh(check) => check(),

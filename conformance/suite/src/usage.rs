@@ -36,7 +36,8 @@ pub(crate) fn assert_no_leak(what: &str, mut cycle: impl FnMut()) {
     let before = counts();
     (0..CYCLES).for_each(|_| cycle());
     let mut leak = None;
-    within(limit(), || {
+    // Longer than the `patience` for which a net may keep what it needs to resume a connection.
+    within(limit() / 3, || {
         let mut both = before.into_iter().zip(counts());
         leak = both.find(|((_, old, unit), (_, new, _))| *new >= old + unit * CYCLES * 3 / 4);
         leak.is_none()

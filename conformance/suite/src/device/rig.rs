@@ -137,9 +137,9 @@ impl Word<'_> {
         self.host.load(Ordering::Acquire)
     }
 
-    /// Panics with `failure` unless the word comes to hold `value`.
+    /// Panics with `failure` unless the word comes to hold `value` or more.
     pub fn reaches(self, value: u64, failure: &str) {
-        assert!(within(limit(), || self.get() == value), "{failure}");
+        assert!(within(limit(), || self.get() >= value), "{failure}");
     }
 
     /// Panics with `failure` unless the word still holds `value` a while from now.

@@ -1,0 +1,206 @@
+//! The `cpu` device with faults. With the option `kernels`, it reduces by the GPUs' kernel source.
+
+use std::ffi::c_void;
+use std::path::PathBuf;
+
+use anyccl_cpu::Cpu;
+use anyccl_plugin_api::abi::*;
+use anyccl_plugin_api::{Device, Fused, Host, Result, export_device};
+
+use crate::Fault::*;
+use crate::emulated::{BLOCKS, Kernels};
+
+export_device!("plain", Faulty);
+export_device!("emulated", Faulty, fused);
+
+struct Faulty {
+    cpu: Cpu,
+    kernels: Option<Kernels>,
+}
+
+/// Defines methods that pass the call on, unless the fault after them has them do nothing.
+macro_rules! delegate {
+    ($($name:ident($($argument:ident: $type:ty),*) -> $result:ty $(, $fault:ident => $value:expr)?;)*) => {$(
+        unsafe fn $name(&self, $($argument: $type),*) -> Result<$result> {
+            $(if $fault.is_on() {
+                return Ok($value);
+            })?
+            // SAFETY: the caller's promise.
+            unsafe { self.cpu.$name($($argument),*) }
+        }
+    )*};
+}
+
+impl Device for Faulty {
+    fn count() -> Result<u32> {
+        Ok(u32::from(!silently_absent.is_on()))
+    }
+
+    fn current() -> Option<u32> {
+        None
+    }
+
+    fn open(host: &Host, ordinal: u32) -> Result<Self> {
+        let kernels = host.setting::<PathBuf>("kernels")?;
+        Ok(Self {
+            cpu: Cpu::open(host, ordinal)?,
+            kernels: kernels.as_deref().map(Kernels::load).transpose()?,
+        })
+    }
+
+    fn properties(&self) -> Result<DeviceProperties> {
+        let mut properties = self.cpu.properties()?;
+        properties.lanes = BLOCKS;
+        properties.host_speed *= u64::from(!no_speed.is_on());
+        if id_of_the_process.is_on() {
+            properties.id = std::process::id().to_string().as_str().into();
+        }
+        Ok(properties)
+    }
+
+    fn make_current(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn alloc(&self, kind: MemoryKind, bytes: u64) -> Result<Allocation> {
+        let mut allocation = self.cpu.alloc(kind, bytes)?;
+        allocation.device += 16 * u64::from(misaligned_memory.is_on());
+        Ok(allocation)
+    }
+
+    fn stream_create(&self) -> Result<Stream> {
+        self.cpu.stream_create()
+    }
+
+    fn event_create(&self) -> Result<Event> {
+        self.cpu.event_create()
+    }
+
+    unsafe fn copy(&self, stream: Stream, to: u64, from: u64, bytes: u64) -> Result<()> {
+        if bytes == 0 && crashes_when_empty.is_on() {
+            crate::crash();
+        }
+        let bytes = if copies_too_much.is_on() {
+            bytes.max(4)
+        } else {
+            bytes
+        };
+        // SAFETY: the caller's promise, and the suite has room around its short copies.
+        unsafe { self.cpu.copy(stream, to, from, bytes) }
+    }
+
+    unsafe fn reduce(&self, stream: Stream, reduction: &Reduction) -> Result<()> {
+        // SAFETY: the caller's promise, and the suite has room around its operands.
+        unsafe {
+            if let Some(kernels) = &self.kernels {
+                self.stream_synchronize(stream)?;
+                return kernels.reduce(reduction);
+            }
+            self.cpu.reduce(stream, &misread(*reduction))?;
+            spoil_result(reduction);
+        }
+        Ok(())
+    }
+
+    unsafe fn wait_flags(&self, stream: Stream, flags: &[Flag]) -> Result<()> {
+        let mask = match (ignores_waits.is_on(), compares_low_bits.is_on()) {
+            (true, _) => 0,
+            (_, true) => u32::MAX.into(),
+            _ => u64::MAX,
+        };
+        let mut flags = flags.to_vec();
+        flags.iter_mut().for_each(|flag| flag.value &= mask);
+        let stream = if waits_on_the_host.is_on() {
+            Stream(0)
+        } else {
+            stream
+        };
+        // SAFETY: the caller's promise.
+        unsafe { self.cpu.wait_flags(stream, &flags) }
+    }
+
+    delegate! {
+        free(kind: MemoryKind, allocation: &Allocation) -> (), leaks_memory => ();
+        map_host(host: *mut c_void, bytes: u64) -> u64;
+        unmap_host(host: *mut c_void) -> ();
+        stream_destroy(stream: Stream) -> ();
+        stream_synchronize(stream: Stream) -> ();
+        event_destroy(event: Event) -> ();
+        event_record(event: Event, stream: Stream) -> ();
+        event_query(event: Event) -> bool, events_always_reached => true;
+        event_wait(event: Event, stream: Stream) -> (), ignores_event_waits => ();
+        write_flags(stream: Stream, flags: &[Flag]) -> ();
+    }
+}
+
+/// It runs before the call returns, which the rules that enqueue behind a wait do not allow.
+impl Fused for Faulty {
+    unsafe fn launch(&self, stream: Stream, submission: &Submission) -> Result<()> {
+        let kernels = self.kernels.as_ref().expect("the option kernels");
+        // SAFETY: the caller's promise.
+        unsafe {
+            let mut ends =
+                std::slice::from_raw_parts(submission.ends, submission.end_count).to_vec();
+            if ignores_guards.is_on() {
+                ends.iter_mut().for_each(|end| end.flags &= !END_GUARDED);
+            }
+            self.stream_synchronize(stream)?;
+            let ends = ends.as_ptr();
+            kernels.execute(&Submission {
+                ends,
+                ..*submission
+            })
+        }
+    }
+}
+
+/// # Safety
+///
+/// The scale's address must be valid.
+unsafe fn misread(mut reduction: Reduction) -> Reduction {
+    let Arithmetic {
+        scale,
+        scale_address,
+        ..
+    } = &mut reduction.arithmetic;
+    if reads_scale_early.is_on() {
+        // SAFETY: the caller's promise, and that rule's scale has eight bytes.
+        *scale = unsafe { *(std::mem::take(scale_address) as *const u64) };
+    }
+    if reduces_backwards.is_on() {
+        reduction.sources[..reduction.source_count as usize].reverse();
+    }
+    if cuts_huge_work.is_on() {
+        reduction.count %= 1 << 20;
+    }
+    reduction.count += u64::from(writes_out_of_bounds.is_on() && reduction.source_count == 2);
+    reduction.divisor *= u32::from(!ignores_divisor.is_on());
+    reduction
+}
+
+/// # Safety
+///
+/// With a fault, the reduction must be done, and its operands aligned.
+unsafe fn spoil_result(reduction: &Reduction) {
+    let (from, to) = (
+        reduction.sources[0].address,
+        reduction.destinations[0].address,
+    );
+    let (from, indices) = (from as *const u32, 0..reduction.count as usize);
+    // SAFETY: the caller's promise.
+    unsafe {
+        match reduction.arithmetic.data_type {
+            DataType::F32 if flushes_subnormals.is_on() => {
+                let all = indices.map(|index| &mut *(to as *mut f32).add(index));
+                all.filter(|value| value.is_subnormal())
+                    .for_each(|value| *value = 0.0);
+            }
+            DataType::Bf16 if rounds_down.is_on() => {
+                for index in indices.filter(|&index| f32::from_bits(*from.add(index)).is_finite()) {
+                    *(to as *mut u16).add(index) = (*from.add(index) >> 16) as u16;
+                }
+            }
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! Plugins that each break one rule, for the tests of `anyccl conform`. They are never installed.
+//!
+//! This one file exports them all, so a link named `libanyccl_NAME.so` picks one. Each is a sound
+//! base with one fault switched on. The bases are exported too: `plain` and `emulated` are devices,
+//! and `awkward` and `mapped` are nets.
+
+mod awkward;
+mod device;
+mod emulated;
+mod mapped;
+
+use std::sync::OnceLock;
+
+use anyccl_plugin_api::Builtin;
+use anyccl_plugin_api::abi::{ABI_LEVEL, DeviceTable, Plugin};
+use anyccl_plugin_api::export::{StableAbi, TypeLayout};
+
+/// A broken plugin.
+#[derive(Clone, Copy, Debug)]
+pub struct Broken {
+    /// Its name.
+    pub name: &'static str,
+    /// The sound plugin that it is made of.
+    pub base: &'static str,
+    /// The rule that it breaks.
+    pub rule: &'static str,
+    /// Words that the failure must have.
+    pub symptom: &'static str,
+}
+
+static FAULT: OnceLock<Fault> = OnceLock::new();
+
+macro_rules! faults {
+    ($($base:ident { $($name:ident $rule:literal $symptom:literal;)* })*) => {
+        #[derive(Clone, Copy, PartialEq, Eq)]
+        #[expect(non_camel_case_types, reason = "they are the names of plugins")]
+        enum Fault {
+            $($($name,)*)*
+        }
+
+        /// Every broken plugin.
+        pub const BROKEN: &[Broken] = &[$($(Broken {
+            name: stringify!($name),
+            base: stringify!($base),
+            rule: $rule,
+            symptom: $symptom,
+        },)*)*];
+
+        $($(const _: () = {
+            #[unsafe(export_name = concat!("anyccl_plugin_", stringify!($name)))]
+            extern "C" fn entry(level: u32) -> *const Plugin {
+                FAULT.get_or_init(|| Fault::$name);
+                root(stringify!($base), level)
+            }
+        };)*)*
+    };
+}
+
+faults! {
+    plain {
+        too_new "file.1" "gave level 2";
+        wrong_layout "file.2" "its layout differs";
+        null_function "file.3" "DeviceTable is null";
+        silently_absent "file.4" "does not say why";
+        no_speed "device.3" "a property is missing";
+        id_of_the_process "device.4" "another process has another id";
+        misaligned_memory "memory.1" "gave Allocation";
+        copies_too_much "memory.3" "copying 1 bytes";
+        crashes_when_empty "memory.5" "in the plugin's `copy`";
+        cuts_huge_work "memory.6" "a reduction of";
+        leaks_memory "memory.7" "leaked";
+        reduces_backwards "reduce.1" "of destination 0";
+        ignores_divisor "reduce.4" "of destination 0";
+        flushes_subnormals "reduce.5" "F32";
+        rounds_down "reduce.7" "Bf16";
+        writes_out_of_bounds "reduce.9" "outside the destinations";
+        ignores_waits "streams.2" "the stream passed";
+        compares_low_bits "streams.2" "passed its second flag too early";
+        reads_scale_early "streams.5" "read too early";
+        events_always_reached "streams.6" "reached in a held stream";
+        ignores_event_waits "streams.7" "passed an event";
+        waits_on_the_host "streams.8" "it hung";
+    }
+    emulated {
+        ignores_guards "fused.15" "left: 0";
+    }
+    awkward {
+        garbles_greeting "net.2" "the greeting has changed";
+        crashes_in_connect "net.2" "SIGSEGV";
+        blocks_in_accept "net.4" "it hung";
+        shows_the_key "net.10" "a part of the key";
+        leaks_descriptors "net.11" "descriptors";
+        leaks_threads "net.11" "threads";
+        cuts_tags "messages.1" "but completed with tag";
+        completes_receives_early "messages.1" "was wrong";
+        overruns_buffers "messages.1" "out of bounds";
+        refuses_empty "messages.2" "an empty message";
+        reorders "messages.4" "lost, reordered or cut";
+        drops "messages.4" "receive 4 has tag";
+        completes_sends_early "messages.5" "was wrong";
+        takes_too_few "messages.6" "took only 1";
+        forgets_past_its_limit "messages.6" "was wrong";
+        overfills_completions "messages.7" "than its capacity";
+        sleeps_in_test "messages.8" "blocks";
+        never_wakes "messages.10" "gave up";
+        cuts_long_messages "messages.15" "were received into";
+        writes_after_disconnect "messages.16" "after `disconnect`";
+        ignores_peer_loss "messages.18" "gave up";
+        gives_no_reason "messages.18" "gives no reason";
+        forgets_to_flush "direct.2" "arrived wrong";
+        sends_in_the_clear "encrypts.2" "in the clear";
+        flips_bits "collectives.1" "is wrong on rank";
+    }
+    mapped {
+        dirty_mapping "mapping.1" "is not zeroed";
+        unshared_mapping "mapping.1" "not what the other end wrote";
+    }
+}
+
+impl Fault {
+    fn is_on(self) -> bool {
+        FAULT.get() == Some(&self)
+    }
+}
+
+fn root(base: &str, level: u32) -> *const Plugin {
+    let base = Builtin::all().find(|builtin| builtin.name == base);
+    let root = (base.expect("a base").entry)(level);
+    if root.is_null() {
+        return root;
+    }
+    // SAFETY: the tables are static plain data, and only the suite reads the null function.
+    unsafe {
+        let mut root = root.read();
+        root.level = ABI_LEVEL + u32::from(Fault::too_new.is_on());
+        if Fault::null_function.is_on() {
+            let table = Box::into_raw(Box::new(root.device.read()));
+            (&raw mut (*table).reduce).cast::<usize>().write(0);
+            root.device = table;
+        }
+        Box::into_raw(Box::new(root))
+    }
+}
+
+#[unsafe(export_name = "anyccl_layout_wrong_layout")]
+extern "C" fn another_layout(_level: u32) -> &'static TypeLayout {
+    DeviceTable::LAYOUT
+}
+
+fn crash() {
+    // SAFETY: it has no preconditions.
+    unsafe { libc::raise(libc::SIGSEGV) };
+}

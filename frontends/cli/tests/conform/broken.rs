@@ -1,0 +1,90 @@
+//! Each broken plugin is caught by its own rule, and each sound base passes.
+
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+
+use anyccl_conformance::hip::plugin_file;
+use anyccl_faulty::{BROKEN, Broken};
+
+use crate::{Report, compile, conform, faulty};
+
+/// The GPUs' kernel source, for the base `emulated`.
+static KERNELS: LazyLock<PathBuf> = LazyLock::new(|| {
+    let file = Path::new(env!("CARGO_TARGET_TMPDIR")).join("emulated-kernels.so");
+    let command = "c++ -std=c++17 -O1 -ffp-contract=off -fno-strict-aliasing";
+    compile(command, "plugins/kernel/tests/emulated/platform.cpp", &file);
+    file
+});
+
+fn check(name: &str, base: &str, arguments: &str) -> Report {
+    let (file, _folder) = faulty(name);
+    let mut command = conform(&file, arguments);
+    if base == "emulated" {
+        command
+            .arg("-o")
+            .arg(format!("kernels={}", KERNELS.display()));
+    }
+    Report::of(&mut command)
+}
+
+fn catch(broken: &Broken) {
+    let Broken {
+        name,
+        base,
+        rule,
+        symptom,
+    } = broken;
+    // These show only when a deadline has passed.
+    let scale = match *symptom {
+        "it hung" | "gave up" => 0.1,
+        "leaked" | "descriptors" | "threads" => 0.4,
+        _ => 1.0,
+    };
+    let run = || check(name, base, &format!("--rules {rule} --time-scale {scale}"));
+    // A stream that ignores a wait is seen only if a busy host lets it run while it is watched.
+    let retries = if rule.starts_with("streams") { 10 } else { 0 };
+    let report = (0..retries)
+        .map(|_| run())
+        .find(|report| report.status != Some(0));
+    let report = report.unwrap_or_else(run);
+    let verdict = (report.status, report.rules_with("failed"));
+    assert_eq!(verdict, (Some(1), vec![*rule]), "{name}: {:#}", report.json);
+    let failure = report.with("failed")[0];
+    let said = format!("{} {}", failure["reason"], failure["output"]);
+    assert!(said.contains(symptom), "{name}: {said}");
+}
+
+#[test]
+fn each_broken_plugin_is_caught_by_its_rule() {
+    assert!(BROKEN.len() >= 20);
+    // Most of the time goes into waiting for deadlines.
+    std::thread::scope(|scope| {
+        for some in BROKEN.chunks(4) {
+            scope.spawn(|| some.iter().for_each(catch));
+        }
+    });
+}
+
+#[test]
+fn the_bases_keep_the_rules_that_their_faults_break() {
+    for base in ["plain", "mapped"] {
+        let rules = BROKEN.iter().filter(|broken| broken.base == base);
+        let rules = Vec::from_iter(rules.map(|broken| broken.rule)).join(",");
+        check(base, base, &format!("--rules {rules}")).assert_passes("");
+    }
+}
+
+#[test]
+fn a_net_that_takes_every_liberty_of_the_abi_conforms() {
+    check("awkward", "awkward", "").assert_passes("mapping messages.12");
+    let (file, _folder) = faulty("awkward");
+    let mut command = conform(&file, "--rules direct --memory-of");
+    Report::of(command.arg(plugin_file("cpu"))).assert_passes("");
+}
+
+/// The stand-in for HIP runs the same source with AMD's wavefronts, and on streams.
+#[test]
+fn the_kernel_source_conforms_with_narrow_warps() {
+    let rules = "--rules reduce,fused --skip fused.16,fused.17 --time-scale 3";
+    check("emulated", "emulated", rules).assert_passes("");
+}
