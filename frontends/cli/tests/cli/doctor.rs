@@ -175,7 +175,9 @@ impl Drop for Namespace {
 /// A switch and four hosts on it, or nothing if namespaces cannot be made.
 fn cluster() -> Option<(Namespace, [Namespace; 4])> {
     let Some(switch) = Namespace::new() else {
-        eprintln!("skipped: it needs iproute2, and root for network namespaces");
+        let why = "it needs iproute2, and root for network namespaces";
+        assert!(std::env::var_os("CI").is_none(), "{why}");
+        eprintln!("skipped: {why}");
         return None;
     };
     switch.run("ip link add switch up type bridge");
