@@ -77,7 +77,6 @@ gpu_tree := $(abspath $(CARGO_TARGET_DIR))/gpu-tree
 # Ranks that are threads on one GPU need a queue each, and the GPU to themselves.
 test-gpu:
 	$(MAKE) install-python PREFIX="$(gpu_tree)" DESTDIR=
-	$(MAKE) install PREFIX="$(gpu_tree)" DESTDIR=
 	"$(gpu_tree)/bin/anyccl" conform "$(gpu_tree)/lib/anyccl/libanyccl_$(DEVICE).so"
 	$(CARGO) test --release -p anyccl-$(DEVICE) -- --ignored
 	ANYCCL_TEST_DEVICES=$(DEVICE),$(DEVICE),cpu ANYCCL_PLUGIN_PATH="$(gpu_tree)/lib/anyccl" \

@@ -8,7 +8,7 @@ use anyccl_conformance::graph::{Graph, Mode, loaded_runtime};
 use anyccl_plugin_api::abi::{Callback, FLAG_RELEASED, Flag, Stream};
 use anyccl_plugin_api::{Device, Graphs};
 
-use super::links::relay;
+use super::links::{relay, relay_sizes};
 use super::waiting::use_everything_that_must_not_wait;
 use super::work::{Arena, pattern};
 use crate::device::PluginFile;
@@ -27,7 +27,7 @@ rules! { Graphs;
 fn replays_mix_with_eager_launches_and_see_fresh_data(arena: &Arena<PluginFile>) {
     let (gpu, rig) = (arena.device, Rig::new(arena.device));
     let stream = rig.stream();
-    for pairs in [1, 100, 2000] {
+    for pairs in relay_sizes(gpu) {
         let (work, input, output) = relay(arena, arena.health(), pairs);
         let (other, ..) = relay(arena, arena.health(), pairs);
         let graph = capture(gpu, stream, || work.launch(gpu, stream).unwrap());

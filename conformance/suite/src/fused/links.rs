@@ -151,11 +151,15 @@ fn a_step_joins_eight_links_to_eight(arena: &Arena<PluginFile>) {
     }
 }
 
-/// On our own GPUs, the sizes put the program in the kernel's arguments, in shared memory, and
-/// in a workspace.
+/// Sizes for `relay`. On our own GPUs they put the program in the kernel's arguments, in shared
+/// memory, and in a workspace.
+pub fn relay_sizes(device: &PluginFile) -> [usize; 3] {
+    let lanes = device.properties().unwrap().lanes.min(32) as usize;
+    [3, 10 * lanes, 60 * lanes + 1]
+}
+
 fn a_waiting_lane_holds_up_no_other(arena: &Arena<PluginFile>) {
-    let blocks = arena.device.properties().unwrap().lanes.min(32) as usize;
-    for pairs in [3, 10 * blocks, 60 * blocks + 1] {
+    for pairs in relay_sizes(arena.device) {
         let health = arena.health();
         let (work, input, output) = relay(arena, health, pairs);
         let values = pattern(pairs % 1000, pairs * ROUNDS);

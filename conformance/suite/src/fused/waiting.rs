@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use anyccl_plugin_api::abi::{Flag, MemoryKind};
 use anyccl_plugin_api::{Device, Ipc};
 
-use super::links::relay;
+use super::links::{relay, relay_sizes};
 use super::work::{Arena, Work, local, pattern};
 use crate::device::PluginFile;
 use crate::device::{self, Rig};
@@ -78,7 +78,7 @@ pub(super) fn use_everything_that_must_not_wait(
     let [device, host] = kinds.map(|kind| gpu.alloc(kind, 4 << 20).unwrap());
     let shared = (!device::tables().ipc.is_null()).then(|| gpu.share(1).unwrap().0);
     let pages = Layout::from_size_align(1 << 16, 1 << 16).unwrap();
-    let (work, ..) = relay(arena, arena.health(), 1500);
+    let (work, ..) = relay(arena, arena.health(), relay_sizes(&gpu)[2]);
     let flags = (0..300).map(|index| Flag {
         address: host.device + 8 * index,
         value: 1,

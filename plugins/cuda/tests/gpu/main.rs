@@ -1,6 +1,6 @@
 //! What `anyccl conform` leaves out, on a real GPU: `cargo test -p anyccl-cuda -- --ignored`.
 
-#[path = "../../../gpu/tests/checks.rs"]
+#[path = "../../../gpu/tests/checks/mod.rs"]
 mod checks;
 mod runtime;
 

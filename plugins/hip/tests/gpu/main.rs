@@ -1,7 +1,7 @@
 //! What `anyccl conform` leaves out, on a real GPU: `cargo test -p anyccl-hip -- --ignored`. One
 //! test that is not ignored runs them all on the stand-in.
 
-#[path = "../../../gpu/tests/checks.rs"]
+#[path = "../../../gpu/tests/checks/mod.rs"]
 mod checks;
 mod runtime;
 
