@@ -53,10 +53,10 @@ impl Transfer {
     pub fn new(comm: Comm) -> Result<Self> {
         let headers = Page::new()?;
         let (data, bytes) = (headers.0.as_ptr().cast(), headers.1.size());
+        // SAFETY: the page outlives the connection.
+        let region = comm.adopt(|plugin, raw| unsafe { plugin.register(raw, data, bytes) })?;
         Ok(Self {
-            // SAFETY: the page outlives the connection.
-            header_region: comm
-                .adopt(|plugin, raw| unsafe { plugin.register(raw, data, bytes) })?,
+            header_region: region,
             comm,
             headers,
             messages: VecDeque::with_capacity(WINDOW),
