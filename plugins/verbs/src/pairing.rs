@@ -14,7 +14,7 @@ pub(crate) struct Pairing {
 }
 
 /// Pairs the working rails so that each carries a share in proportion to its speed, and then gives
-/// every other rail a path too. There are fewer paths than rails, and none if no fabric is shared.
+/// every other rail a path too. There are no more paths than rails, and none if no fabric is shared.
 pub(crate) fn pair(ends: [&[RailAddress]; 2]) -> Vec<Pairing> {
     let mut free = ends.map(|rails| -> Vec<_> {
         let indices = 0..rails.len();
@@ -37,6 +37,11 @@ pub(crate) fn pair(ends: [&[RailAddress]; 2]) -> Vec<Pairing> {
         }
     }
 
+    let spare = |rails @ [from, to]: [usize; 2]| Pairing {
+        rails,
+        weight: ends[0][from].speed.min(ends[1][to].speed).into(),
+        is_spare: true,
+    };
     for (end, other) in [(0, 1), (1, 0)] {
         for (index, rail) in ends[end].iter().enumerate() {
             let uses = |end: usize, rail| pairings.iter().filter(|p| p.rails[end] == rail).count();
@@ -44,14 +49,18 @@ pub(crate) fn pair(ends: [&[RailAddress]; 2]) -> Vec<Pairing> {
             let partner = partners
                 .filter(|(_, partner)| partner.fabric == rail.fabric && uses(end, index) == 0)
                 .min_by_key(|(at, partner)| (partner.subnet() != rail.subnet(), uses(other, *at)));
-            if let Some((at, partner)) = partner {
-                pairings.push(Pairing {
-                    rails: if end == 0 { [index, at] } else { [at, index] },
-                    weight: rail.speed.min(partner.speed).into(),
-                    is_spare: true,
-                });
+            if let Some((at, _)) = partner {
+                pairings.push(spare(if end == 0 { [index, at] } else { [at, index] }));
             }
         }
+    }
+
+    // Of two paths side by side, one dead rail at each end could take both.
+    if let [Pairing { rails: [a, b], .. }, Pairing { rails: [c, d], .. }] = pairings[..]
+        && (a != c && b != d)
+    {
+        let can_meet = |&[from, to]: &[usize; 2]| ends[0][from].subnet() == ends[1][to].subnet();
+        pairings.extend([[a, d], [c, b]].into_iter().filter(can_meet).map(spare));
     }
     pairings
 }

@@ -1,85 +1,81 @@
 //! Cables that are pulled in the middle of one all-reduce, between two hosts of two rails each.
 
-use std::process::Command;
-use std::thread;
+use std::io::Write;
+use std::process::{Child, Command, Stdio};
 use std::time::Duration;
+use std::{fs, thread};
 
-use anyccl::{Communicator, Op, Rank, Result, Runtime, Settings};
+use anyccl::{Communicator, Op, Result};
 
-use crate::{host, output, tree};
+use crate::ranks::{multiples_of, on_hosts};
 
-/// The data repeats, since the guest is slow at arithmetic. No chunk is a multiple of the period.
-const PERIOD: u32 = 8191;
-const ELEMENTS: u32 = 256 * PERIOD;
+const ELEMENTS: usize = 2 << 20;
 
-/// Plugs the cable back in when it is dropped.
-struct Pulled(u32);
+/// An `ip` process that takes commands.
+struct Switch(Child);
 
-impl Pulled {
-    fn new(rail: u32) -> Self {
-        set_port(rail, "down");
-        Self(rail)
+impl Switch {
+    fn start() -> Self {
+        crate::tree();
+        let mut ip = Command::new("ip");
+        Self(
+            ip.args(["-batch", "-"])
+                .stdin(Stdio::piped())
+                .spawn()
+                .unwrap(),
+        )
+    }
+
+    /// Pulls a rail's cable or plugs it in, and waits until that is done. The switch and the RDMA
+    /// driver follow the operational state, which may lag behind the carrier by a second.
+    fn set(&mut self, rail: u32, state: &str) {
+        let commands = self.0.stdin.as_mut().unwrap();
+        writeln!(commands, "link set port{rail} {state}").unwrap();
+        let (file, done) = match state {
+            "up" => ("operstate", "up"),
+            _ => ("carrier", "0"),
+        };
+        let file = format!("/sys/class/net/rail{rail}/{file}");
+        while fs::read_to_string(&file).unwrap().trim() != done {
+            thread::sleep(Duration::from_millis(20));
+        }
     }
 }
 
-impl Drop for Pulled {
+impl Drop for Switch {
     fn drop(&mut self) {
-        set_port(self.0, "up");
+        self.0.wait().unwrap();
     }
-}
-
-fn set_port(rail: u32, state: &str) {
-    output(Command::new("ip").args(["link", "set", &format!("port{rail}"), state]));
 }
 
 fn bytes_sent(rail: u32) -> u64 {
     let file = format!("/sys/class/net/rail{rail}/statistics/tx_bytes");
-    std::fs::read_to_string(file)
-        .unwrap()
-        .trim()
-        .parse()
-        .unwrap()
-}
-
-fn multiples_of(factor: u32) -> Vec<u32> {
-    let period: Vec<_> = (1..=PERIOD).map(|at| at * factor).collect();
-    period.repeat((ELEMENTS / PERIOD) as usize)
+    fs::read_to_string(file).unwrap().trim().parse().unwrap()
 }
 
 /// Pulls the cables once every rail is carrying its share. Gives whether each rank's sum is right.
-fn all_reduce_while_pulling(rails: &[u32]) -> [Result<bool>; 2] {
-    let plugins = tree().join("lib/anyccl");
-    let runtimes = [("a", "rxe0,rxe1"), ("b", "rxe2,rxe3")].map(|(name, devices)| {
-        let mut variables = host(name, devices);
-        variables.extend([
-            ("ANYCCL_PLUGIN_PATH", plugins.to_str().unwrap()),
-            ("ANYCCL_TRANSPORTS", "roce"),
-            ("NCCL_IB_TIMEOUT", "17"),
-        ]);
-        Runtime::new(Settings::load_with(&variables).unwrap()).unwrap()
-    });
-    let id = runtimes[0].unique_id().unwrap();
-    let rank = |rank: u32| {
-        let runtime = &runtimes[rank as usize];
-        let comm = Communicator::join(runtime, &runtime.device("cpu", 0)?, &id, Rank(rank), 2)?;
-        let mut data = multiples_of(rank + 2);
+fn all_reduce_while_pulling(rails: &[u32]) -> Vec<Result<bool>> {
+    let rank = |comm: Communicator| {
+        let mut data = multiples_of(comm.rank().0 + 2, ELEMENTS);
         comm.all_reduce(&mut data, Op::Sum)?;
-        Ok(data == multiples_of(5))
+        Ok(data == multiples_of(5, ELEMENTS))
     };
+    // Started now, since the guest may take as long to start it as to reduce.
+    let mut switch = Switch::start();
     let before = [0, 1, 2, 3].map(bytes_sent);
     let moved = |rail: u32| bytes_sent(rail) - before[rail as usize];
-    thread::scope(|scope| {
-        let ranks = [0, 1].map(|number| scope.spawn(move || rank(number)));
-        while (0..4).any(|rail| moved(rail) < 256 << 10) && !ranks[0].is_finished() {
-            thread::sleep(Duration::from_millis(20));
-        }
-        let _pulled: Vec<_> = rails.iter().map(|&rail| Pulled::new(rail)).collect();
-        let at_the_pull = moved(0) + moved(1);
-        let results = ranks.map(|rank| rank.join().unwrap());
-        let is_midway = (512 << 10..u64::from(ELEMENTS) * 4).contains(&at_the_pull);
-        assert!(is_midway, "pulled after {at_the_pull} bytes: {results:?}");
-        results
-    })
+    let hosts = ["rxe0,rxe1", "rxe2,rxe3"];
+    let job = thread::spawn(move || on_hosts(&hosts, &[("NCCL_IB_TIMEOUT", "17")], rank));
+    while (0..4).any(|rail| moved(rail) < 256 << 10) && !job.is_finished() {
+        thread::sleep(Duration::from_millis(20));
+    }
+    rails.iter().for_each(|&rail| switch.set(rail, "down"));
+    let at_the_pull = moved(0) + moved(1);
+    let results = job.join();
+    rails.iter().for_each(|&rail| switch.set(rail, "up"));
+    let is_midway = (512 << 10..4 * ELEMENTS as u64).contains(&at_the_pull);
+    assert!(is_midway, "pulled after {at_the_pull} bytes: {results:?}");
+    results.unwrap()
 }
 
 #[test]

@@ -45,30 +45,17 @@ fn bench(arguments: &str, transports: &str, ranks: &[(&str, &str)]) -> String {
 
 #[test]
 #[ignore = "runs in the guest"]
-fn every_collective_is_right_between_hosts_with_unequal_rails() {
-    let collectives = "all-reduce reduce broadcast all-gather reduce-scatter all-to-all \
-                       all-to-all-v gather scatter send-recv barrier";
-    let ranks = [("a", "rxe0,rxe1"), ("b", "rxe2"), ("c", "rxe3")];
-    for collective in collectives.split(' ') {
-        let logs = bench(
-            &format!("{collective} -b 48 -e 480000 -f 100"),
-            "roce",
-            &ranks,
-        );
-        assert!(logs.contains("via roce"), "{logs}");
-    }
-}
-
-#[test]
-#[ignore = "runs in the guest"]
 fn one_job_mixes_shm_roce_and_tcp() {
     let ranks = [("a", "rxe0"), ("a", "rxe1"), ("b", "rxe2"), ("c", "none")];
-    for collective in ["all-reduce", "all-to-all"] {
-        let arguments = format!("{collective} -b 64 -e 640000 -f 100");
-        let logs = bench(&arguments, "shm,roce,tcp", &ranks);
-        for transport in ["via shm", "via roce", "via tcp"] {
-            assert!(logs.contains(transport), "{transport}: {logs}");
-        }
+    // All-to-all uses the route of every pair.
+    let logs = bench("all-to-all -b 64 -e 640000 -f 100", "shm,roce,tcp", &ranks);
+    for words in [
+        "via shm",
+        "via roce",
+        "via tcp",
+        "ruled out by NCCL_IB_HCA=none",
+    ] {
+        assert!(logs.contains(words), "{words}: {logs}");
     }
 }
 
@@ -80,4 +67,12 @@ fn info_lists_the_rails_and_says_why_ib_has_none() {
         info.contains("rxe0:1+rxe1:1+rxe2:1") && info.contains("rxe0:1 is RoCE"),
         "{info}"
     );
+}
+
+#[test]
+#[ignore = "runs in the guest"]
+fn the_plugin_conforms() {
+    let mut conform = anyccl("conform -o hca=rxe0,rxe1 --huge 9M --time-scale 5");
+    let report = output(conform.arg(tree().join("lib/anyccl/libanyccl_roce.so")));
+    println!("{report}");
 }

@@ -5,7 +5,9 @@
 
 mod build;
 mod cables;
+mod collectives;
 mod jobs;
+mod ranks;
 mod verbs;
 
 use std::env;

@@ -29,6 +29,15 @@ fn any_cable_may_be_pulled_at_any_request() {
     }
 }
 
+#[test]
+fn hosts_of_two_rails_may_each_lose_a_different_one() {
+    for nics in [[0, 3], [1, 2]] {
+        let mut link = Link::of(&[100, 100], &[100, 100]);
+        nics.into_iter().for_each(|nic| cut(&link, nic, 6, true));
+        link.transfer(&SIZES).unwrap();
+    }
+}
+
 proptest! {
     #![proptest_config(ProptestConfig::with_cases(100))]
 
