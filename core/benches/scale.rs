@@ -40,7 +40,7 @@ fn main() {
         "{size} ranks: all running after {started:.2} s, all-reduce done after {reduced:.2} s"
     );
 
-    (0..size).for_each(|rank| ranks.tell(rank as usize, "idle"));
+    ranks.tell_all("idle");
     let shares = Vec::from_iter(
         ranks
             .hear_all()

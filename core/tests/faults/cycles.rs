@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
-use anyccl::{Communicator, Op, Rank, Runtime, UniqueId};
+use anyccl::{Op, Rank, Runtime};
 
 use crate::process::{Ranks, hear, join_on_cpu, say};
 use crate::{ROLE, again, number};
@@ -35,7 +35,7 @@ fn cycle(transport: &str, aborts: bool) {
     if let Ok(rank) = env::var(ROLE) {
         return run_rank(Rank(rank.parse().unwrap()), aborts);
     }
-    let ranks = Ranks::start(["0", "1"].map(|rank| {
+    let mut ranks = Ranks::start(["0", "1"].map(|rank| {
         let mut command = again(&[]);
         command.env(ROLE, rank).env("ANYCCL_TRANSPORTS", transport);
         // The allocator's own arenas and caches would count as used.
@@ -48,26 +48,23 @@ fn cycle(transport: &str, aborts: bool) {
             .env("NCCL_DEBUG", "NONE");
         command
     }));
-    let mut done = 0;
-    while done < 2 {
-        match ranks.hear() {
-            (_, Some(line)) if line.is_empty() => {}
-            (rank, Some(line)) => {
-                println!("{transport}, aborting: {aborts}, rank {rank}: {line}");
-                done += 1;
-            }
-            (rank, None) => panic!("rank {rank} has failed"),
+    // Relays ids, and lets the ranks meet, until they report.
+    loop {
+        let lines = ranks.hear_all();
+        if lines[0].starts_with("Usage") {
+            return println!("{transport}, aborting: {aborts}\n{}", lines.join("\n"));
         }
+        ranks.tell_all(&lines[0]);
     }
 }
 
 fn run_rank(rank: Rank, aborts: bool) {
     let runtime = Runtime::from_env().unwrap();
-    let lasting = join_on_cpu(&runtime, rank, 2);
+    // It keeps the device open between the cycles, as a program's buffers would.
+    let _device = runtime.device("cpu", 0).unwrap();
     let run = |cycles| {
         for _ in 0..cycles {
-            one_cycle(&runtime, &lasting, aborts);
-            say("");
+            one_cycle(&runtime, rank, aborts);
         }
         // A meeting point's thread ends a moment after its ranks have left.
         thread::sleep(Duration::from_millis(300));
@@ -92,20 +89,15 @@ fn run_rank(rank: Rank, aborts: bool) {
     hear();
 }
 
-fn one_cycle(runtime: &Runtime, lasting: &Communicator, aborts: bool) {
-    let (rank, mut id) = (lasting.rank(), [0; UniqueId::BYTES]);
-    if rank == Rank(0) {
-        id = runtime.unique_id().unwrap().to_bytes();
-    }
-    lasting.broadcast(&mut id, Rank(0)).unwrap();
-    let id = UniqueId::from_bytes(&id).unwrap();
-    let comm = Communicator::join(runtime, lasting.device(), &id, rank, 2).unwrap();
+fn one_cycle(runtime: &Runtime, rank: Rank, aborts: bool) {
+    let comm = join_on_cpu(runtime, rank, 2);
     let mut data = [rank.0 + 1; 1000];
     comm.all_reduce(&mut data, Op::Sum).unwrap();
     assert_eq!(data, [3; 1000]);
     if aborts {
         // Rank 1 aborts a call that rank 0 never makes.
-        lasting.barrier().unwrap();
+        say("ready");
+        hear();
         thread::scope(|scope| {
             if rank == Rank(1) {
                 scope.spawn(|| comm.all_reduce(&mut data, Op::Sum).unwrap_err());

@@ -33,6 +33,7 @@ impl Tools {
     pub fn allow(&self, fault: Fault) -> bool {
         let needs = matches!(fault, Fault::Reset | Fault::Cut | Fault::Partition);
         if needs && !self.has_namespaces {
+            assert!(env::var_os("CI").is_none(), "CI cannot make namespaces");
             eprintln!(
                 "skipped {}: it needs user namespaces, veth and iproute2",
                 fault.name()

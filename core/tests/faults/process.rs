@@ -45,12 +45,16 @@ impl Ranks {
             ranks.children.push(child);
         }
         let id = ranks.hear_all().swap_remove(0);
-        (0..ranks.children.len()).for_each(|rank| ranks.tell(rank, &id));
+        ranks.tell_all(&id);
         ranks
     }
 
     pub fn tell(&mut self, rank: usize, line: &str) {
         writeln!(self.children[rank].stdin.as_ref().unwrap(), "{line}").unwrap();
+    }
+
+    pub fn tell_all(&mut self, line: &str) {
+        (0..self.children.len()).for_each(|rank| self.tell(rank, line));
     }
 
     /// The next line of any rank.

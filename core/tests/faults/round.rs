@@ -88,7 +88,7 @@ impl Round {
         let transports = ["shm,tcp", "tcp"][dice.below(2)];
         let needs_network = matches!(fault, Fault::Cut | Fault::Partition);
         let is_ipv6 = dice.below(3) == 0;
-        Self {
+        let mut round = Self {
             seed,
             size,
             transports,
@@ -107,7 +107,12 @@ impl Round {
             pulls_cable: dice.below(2) == 0 && !is_ipv6,
             forks: dice.below(2) == 0 && fault == Fault::Kill,
             calls,
+        };
+        if round.stage == 0 {
+            // Joining takes longer than most calls.
+            round.delay += Duration::from_millis(dice.spread(8) as u64);
         }
+        round
     }
 }
 

@@ -111,6 +111,7 @@ fn a_connection_moves_to_another_address_when_its_own_goes_silent() {
         status.is_ok_and(|status| status.success())
     };
     if !run(&format!("{} ip link set lo up", namespace.join(" "))) {
+        assert!(env::var_os("CI").is_none(), "CI cannot make namespaces");
         return eprintln!("skipped: this needs user namespaces and iproute2");
     }
     alone(&namespace, || {
