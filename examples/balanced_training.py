@@ -44,7 +44,7 @@ class Step:
 
 
 class Brake:
-    """Stretches the CPU time that this thread uses. Waiting uses none, so it is not stretched."""
+    """Stretches the CPU time that this thread uses. DDP's waiting uses none."""
 
     def __init__(self, factor: float) -> None:
         self.factor = factor
@@ -56,6 +56,11 @@ class Brake:
         while now < end:
             now = time.thread_time()
         self._since = now
+
+    def barrier(self) -> None:
+        """Starts the ranks together. A barrier polls, which is no work to stretch."""
+        dist.barrier()
+        self._since = time.thread_time()
 
     def fit(self, model: nn.Module) -> torch.optim.Optimizer:
         """Slows a model, and gives it an optimizer that is slowed too."""
@@ -84,7 +89,6 @@ def train_alone(
     model: nn.Module, optimizer: torch.optim.Optimizer, batch: Tensor, seconds: float
 ) -> float:
     """This rank's samples a second without communication. The other rank works meanwhile too."""
-    dist.barrier()
     start, steps = time.perf_counter(), 0
     while (elapsed := time.perf_counter() - start) < seconds or not steps:
         model(batch).backward()
@@ -133,11 +137,8 @@ def main() -> None:
     steps: list[Step] = []
 
     def stretch(phase: str, balancer: Balancer, count: int) -> None:
-        factor, brake.factor = brake.factor, 1
-        dist.barrier()
-        # The barrier's polling is no work to stretch.
-        brake()
-        brake.factor, start = factor, time.perf_counter()
+        brake.barrier()
+        start = time.perf_counter()
         for _ in range(count):
             loss, now = next(loops[balancer]), time.perf_counter()
             steps.append(Step(phase, loss, now - start, balancer.shares))
@@ -147,6 +148,9 @@ def main() -> None:
         """Each rank on a copy of the model, at the batch size that it has when balanced."""
         seconds = gather(sum(step.seconds for step in steps[-options.steps :]) * 2 / 3)[0]
         own = rows[: balanced.shares[launch.rank]]
+        # One step, to warm the caches.
+        train_alone(spare, spare_optimizer, own, 0)
+        brake.barrier()
         return gather(train_alone(spare, spare_optimizer, own, seconds))
 
     stretch("start", balanced, 2 * options.steps)
