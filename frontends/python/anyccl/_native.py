@@ -117,6 +117,10 @@ class Handle:
     def close(self) -> None:
         self.call("close")
 
+    def forsake(self) -> None:
+        """Says no farewell at exit, so that every other rank takes this one for dead."""
+        _handles.discard(self)
+
     def call(self, name: str, *arguments: object) -> None:
         self._refuse_child()
         _raise(getattr(_library(), f"anyccl_py_{name}")(self.address, *arguments), self._names)
@@ -187,6 +191,7 @@ def _library() -> ctypes.CDLL:
         "join": [c_void_p, c_char_p, c_uint32, c_char_p, c_uint32, c_uint32, c_double],
         "split": [c_void_p, c_void_p, c_int64, c_int32],
         "shrink": [c_void_p, c_void_p, c_void_p, ctypes.c_size_t],
+        "is_lost": [c_void_p, c_uint32, c_void_p],
         "facts": [c_void_p, c_void_p],
         "run": [c_char_p, ctypes.c_size_t, c_void_p, c_uint32, c_void_p],
         **{name: [c_void_p] for name in ("check", "revoke", "abort", "close", "free")},

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from ctypes import c_uint32
+from ctypes import byref, c_bool, c_uint32
 from typing import Literal
 
 from . import _native
@@ -140,6 +140,13 @@ class Communicator:
         child = Handle()
         self._handle.call("shrink", child.address, (c_uint32 * len(ranks))(*ranks), len(ranks))
         return Communicator.__new__(Communicator)._adopt(child)
+
+    def lost_ranks(self) -> list[int]:
+        """The ranks that this one knows to have died or gone silent, for `shrink`."""
+        flags = [c_bool() for _ in range(self.size)]
+        for rank, flag in enumerate(flags):
+            self._handle.call("is_lost", rank, byref(flag))
+        return [rank for rank, flag in enumerate(flags) if flag]
 
     def revoke(self) -> None:
         """Like `abort`, but this rank can still `shrink`."""

@@ -125,6 +125,14 @@ unsafe extern "C" fn anyccl_py_shrink(
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn anyccl_py_is_lost(handle: &Handle, rank: u32, is_lost: &mut bool) -> Outcome {
+    report(|| {
+        *is_lost = handle.comm()?.lost_ranks().contains(&Rank(rank));
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn anyccl_py_revoke(handle: &Handle) -> Outcome {
     report(|| handle.comm().map(|comm| comm.revoke()))
 }

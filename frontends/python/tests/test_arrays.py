@@ -1,6 +1,8 @@
 """The small API, on ranks that are threads: none could finish if a call held the GIL."""
 
+import os
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import anyccl
@@ -98,19 +100,26 @@ def test_an_abort_ends_a_call_and_reaches_the_peer():
     assert on_threads(main, 2) == [anyccl.Error, anyccl.RemoteError]
 
 
-def test_the_survivors_shrink_and_go_on():
-    def main(comm):
+def survives(rank, id):
+    with anyccl.Communicator(id, rank.number, rank.size, device="cpu") as comm:
         comm.barrier()
+        rank.signal(f"joined-{comm.rank}")
         if comm.rank == 1:
-            return comm.abort()
+            rank.expect("joined-0")
+            rank.expect("joined-2")
+            os._exit(0)
         with pytest.raises(anyccl.RemoteError, match="rank 1"):
             comm.all_reduce(np.ones(1))
         comm.revoke()
-        with comm.shrink([1]) as rest:
+        while not comm.lost_ranks():
+            time.sleep(0.01)
+        with comm.shrink(comm.lost_ranks()) as rest:
             rest.all_reduce(data := np.array([comm.rank + 1]))
-            return rest.rank, rest.size, data.item()
+            assert (rest.rank, rest.size, data.item()) == (comm.rank // 2, 2, 4)
 
-    assert on_threads(main) == [(0, 2, 4), None, (1, 2, 4)]
+
+def test_the_survivors_shrink_and_go_on():
+    run(survives, "cpu,cpu,cpu", anyccl.unique_id(), backend=None)
 
 
 def tensors(rank):

@@ -89,17 +89,36 @@ def test_nothing_hangs(check):
     run(check, "cpu,cpu,cpu")
 
 
-def test_a_program_may_end_with_work_pending(tmp_path):
-    program = f"""
+def two_programs(folder, rest):
+    """Two ranks that end as programs do. Rank 1 is the `child` of rank 0."""
+    start = f"""
 import os, sys, anyccl
 assert "torch" not in sys.modules
 import torch, torch.distributed as dist
 child = os.fork()
-dist.init_process_group("anyccl", "file://{tmp_path}/store", world_size=2, rank=int(not child))
+dist.init_process_group("anyccl", "file://{folder}/store", world_size=2, rank=int(not child))
+"""
+    return succeed(sys.executable, "-c", start + rest, timeout=300)
+
+
+def test_a_program_may_end_with_work_pending(tmp_path):
+    rest = """
 dist.all_reduce(total := torch.ones(1), async_op=True).wait()
-assert total == 2
+print(total.item())
 dist.irecv(total, int(bool(child)))
 if child:
     assert os.waitpid(child, 0)[1] == 0
 """
-    succeed(sys.executable, "-c", program)
+    assert two_programs(tmp_path, rest).count("2.0") == 2
+
+
+def test_an_exception_before_the_first_collective_reaches_the_others(tmp_path):
+    rest = """
+dist.barrier()
+assert child
+try:
+    dist.all_reduce(torch.ones(1))
+except anyccl.RemoteError as error:
+    print(error)
+"""
+    assert "rank 1 on host" in two_programs(tmp_path, rest)

@@ -109,7 +109,7 @@ class ProcessGroup(dist.ProcessGroup):
     ) -> Work:
         return self._run(opts, [input], Job.all_to_all, [(output, input, gets, gives)])
 
-    # The names up to PyTorch 2.12.
+    # Their names in PyTorch 2.11.
     _allgather_base = all_gather_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
     _reduce_scatter_base = reduce_scatter_single
@@ -258,12 +258,18 @@ _open: list[tuple[int, ProcessGroup]] = []
 @atexit.register
 def _leave() -> None:
     groups = [group for process, group in reversed(_open) if process == os.getpid()]
-    for lane in [lane for group in groups for lane in group._lanes()]:
-        if _native.is_failing():
+    lanes = [lane for group in groups for lane in group._lanes()]
+    if _native.is_failing():
+        # Only a death reaches the ranks that wait for this one to join another lane.
+        for group in groups:
+            group._host.handle.forsake()
+            lanes.remove(group._host)
+        for lane in lanes:
             lane.abort()
+    for lane in lanes:
         lane.give_up()
-    for group in groups:
-        group.shutdown()
+    for lane in lanes:
+        lane.close()
 
 
 def _one(tensors: Tensor | Tensors) -> Tensor:
