@@ -104,27 +104,29 @@ fn strike(round: &Round, ranks: &mut Ranks, hosts: Option<&Hosts>) -> f64 {
     let process = Pid::from_child(&ranks.children[victim]);
     let signal = |signal| kill_process(process, signal).unwrap();
     let hosts = || hosts.expect("this fault needs namespaces");
+    // The network's tools are so slow to start that the ranks would otherwise be done by then.
+    let held = |fault: &dyn Fn()| {
+        signal(Signal::STOP);
+        fault();
+        signal(Signal::CONT);
+    };
     let start = now();
     eprintln!("{start} {:?}", round.fault);
     match round.fault {
         Fault::Kill => signal(Signal::KILL),
         Fault::Abort => ranks.tell(victim, "abort"),
         Fault::Stop => signal(Signal::STOP),
-        Fault::Pause => {
-            signal(Signal::STOP);
-            sleep(round.length);
-            signal(Signal::CONT);
-        }
+        Fault::Pause => held(&|| sleep(round.length)),
         Fault::Reset => {
-            hosts().reset();
+            held(&|| hosts().reset());
             for &pause in &round.repeats {
                 sleep(pause);
                 hosts().reset();
             }
         }
-        Fault::Partition => hosts().set_cut(true),
+        Fault::Partition => held(&|| hosts().set_cut(true)),
         Fault::Cut => {
-            hosts().set_cut(true);
+            held(&|| hosts().set_cut(true));
             sleep(round.length);
             hosts().set_cut(false);
         }
