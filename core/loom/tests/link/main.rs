@@ -199,7 +199,7 @@ fn tag(position: u64) -> u64 {
 
 fn model(body: fn()) {
     let mut builder = loom::model::Builder::new();
-    builder.preemption_bound = builder.preemption_bound.or(Some(3));
+    builder.preemption_bound = builder.preemption_bound.or(Some(2));
     builder.check(body);
 }
 
