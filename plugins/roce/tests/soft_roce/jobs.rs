@@ -72,7 +72,9 @@ fn info_lists_the_rails_and_says_why_ib_has_none() {
 #[test]
 #[ignore = "runs in the guest"]
 fn the_plugin_conforms() {
+    // Its collectives take minutes in the guest, and have a test of their own.
     let mut conform = anyccl("conform -o hca=rxe0,rxe1 --huge 9M --time-scale 5");
+    conform.args(["--skip", "collectives"]);
     let report = output(conform.arg(tree().join("lib/anyccl/libanyccl_roce.so")));
-    println!("{report}");
+    assert!(report.contains("ok   direct.2"), "{report}");
 }
