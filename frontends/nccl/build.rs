@@ -8,5 +8,7 @@ fn main() {
     println!("cargo::rustc-link-arg-cdylib=-Wl,-soname,{soname}");
     // The library's threads outlive a `dlclose`, so its code must too.
     println!("cargo::rustc-link-arg-cdylib=-Wl,-z,nodelete");
-    println!("cargo::rerun-if-changed={}", file!());
+    // Relative to the package, which for librccl is one folder down.
+    let above = if soname == "librccl.so.1" { "../" } else { "" };
+    println!("cargo::rerun-if-changed={above}build.rs");
 }
