@@ -56,6 +56,8 @@ pub enum Contents {
 
 /// The device plugin of a rank that uses no GPU runtime.
 const HOST_PLUGIN: &str = "cpu";
+/// The net plugin that loads those of NCCL.
+const ADAPTER: &str = "nccl-net";
 
 impl Runtime {
     /// A runtime with the settings of [`Settings::load`].
@@ -231,7 +233,7 @@ impl Runtime {
         if settings.transports.is_none() {
             nets.sort_by_key(|net| std::cmp::Reverse((net.maps(), net.ports[0].speed)));
         }
-        if let Some(networks) = &settings.networks {
+        if let Some(networks) = &self.networks() {
             nets.retain(|net| net.maps() || networks.contains(&net.plugin.name));
             if !nets.iter().any(|net| networks.contains(&net.plugin.name)) {
                 return Err(Error::argument(format_args!(
@@ -258,11 +260,20 @@ impl Runtime {
         }
         match (self.0.catalogue.get(transport)).and_then(|plugin| self.net(&plugin)) {
             Err(error) => Some(error.to_string()),
-            Ok(net) if !net.maps() && lacks(&settings.networks) => {
+            Ok(net) if !net.maps() && lacks(&self.networks()) => {
                 Some("NCCL_NET names another transport".into())
             }
             Ok(_) => None,
         }
+    }
+
+    /// What `NCCL_NET` allows. A name that is no plugin's may be that of one of NCCL's own.
+    fn networks(&self) -> Option<Vec<String>> {
+        let mut names = self.settings().networks.clone()?;
+        if matches!(&names[..], [name] if self.0.catalogue.names().all(|known| known != name)) {
+            names.push(ADAPTER.into());
+        }
+        Some(names)
     }
 
     fn net(&self, plugin: &Plugin) -> Result<Arc<NetContext>> {

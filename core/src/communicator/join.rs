@@ -156,8 +156,8 @@ fn agree(
     let all = mesh.exchange(&own, timeout, cancel)?;
     if let Some(odd) = all.iter().position(|other| other.policy != all[0].policy) {
         return Err(Error::usage(format_args!(
-            "ranks must agree on ANYCCL_REPRODUCIBLE, _ALGO, _LANES and _CHUNK_BYTES, but rank 0 \
-             has {:?} and rank {odd} on host {} has {:?}",
+            "ranks must agree on ANYCCL_REPRODUCIBLE, _ALGO, _LANES, _CHUNK_BYTES and _RULES, but \
+             rank 0 has {:?} and rank {odd} on host {} has {:?}",
             all[0].policy, all[odd].contact.host, all[odd].policy,
         )));
     }
