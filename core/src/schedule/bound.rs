@@ -58,6 +58,8 @@ pub(super) enum Target {
 pub(super) struct Job {
     pub bound: Arc<Bound>,
     pub arithmetic: Arithmetic,
+    /// Whether the call may write to its input.
+    pub is_in_place: bool,
     input: u64,
     output: u64,
     output_flags: u32,
@@ -171,8 +173,13 @@ impl Job {
         };
         // In place, the output's lines have just been read, and are in the cache anyway.
         let uncached = call.input != call.output && count * data_type.bytes() >= UNCACHED_BYTES;
+        let (inputs, outputs) = operation.blocks(size);
+        let end = |start: u64, blocks| start.saturating_add(blocks * count * data_type.bytes());
+        let overlaps =
+            call.input < end(call.output, outputs) && call.output < end(call.input, inputs);
         Self {
             bound,
+            is_in_place: overlaps && operation.peer().is_none(),
             arithmetic: Arithmetic {
                 data_type,
                 operator,

@@ -1,5 +1,6 @@
 //! The executor of host devices: one loop on the calling thread turns every lane of every rank.
 
+use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
@@ -51,8 +52,8 @@ pub(super) fn run(works: &mut [Work<'_>]) -> Result<()> {
         // The caller's buffers are about to be the caller's again.
         cursors
             .iter()
-            .filter_map(|cursor| cursor.loan)
-            .for_each(|(pump, _)| pump.stop());
+            .flat_map(|cursor| &cursor.loans)
+            .for_each(|loan| loan.pump.stop());
     }
     outcome
 }
@@ -107,8 +108,17 @@ struct Cursor<'a> {
     loop_index: usize,
     round: u64,
     step: usize,
-    /// The chunk that the network is reading from the caller's buffer. The lane waits for it.
-    loan: Option<(&'a Pump, u64)>,
+    /// At most one for each link. The track ends only once they are back.
+    loans: SmallVec<[Loan<'a>; 2]>,
+}
+
+/// The chunks up to one that the network is reading from the caller's buffer.
+struct Loan<'a> {
+    pump: &'a Pump,
+    position: u64,
+    /// Whether the call may write there. The lane then goes on only with loans to the same link,
+    /// which arrive after this one: any other step could write there, or lead another lane to.
+    is_volatile: bool,
 }
 
 impl<'a> Cursor<'a> {
@@ -120,30 +130,35 @@ impl<'a> Cursor<'a> {
             loop_index: 0,
             round: 0,
             step: 0,
-            loan: None,
+            loans: SmallVec::new(),
         }
     }
 
     fn is_done(&self) -> bool {
-        self.lanes.is_empty() && self.loan.is_none()
+        self.lanes.is_empty() && self.loans.is_empty()
     }
 
     /// Runs the next step, if it is ready. One at a time, so that data is used while it is cached.
     fn advance(&mut self) -> Result<bool> {
-        if let Some((pump, position)) = self.loan {
-            // Acquires the network's last read of the buffer.
-            if pump.end.control().freed.load(Acquire) <= position {
-                return Ok(false);
-            }
-            self.loan = None;
-        }
+        // Acquires the network's last read of the buffer.
+        self.loans
+            .retain(|loan| loan.pump.end.control().freed.load(Acquire) <= loan.position);
         let Some(lane) = self.lanes.first() else {
             return Ok(false);
         };
         let job = &self.jobs[lane.job];
         let loops = &job.bound.steps[lane.lane];
         let step = &loops[self.loop_index][self.step];
-        if !job.links(step).all(|(link, _)| is_ready(&link.end)) || !self.run(job, step)? {
+        let follows =
+            |loan: &Loan<'_>| borrower(job, step).is_some_and(|(pump, _)| ptr::eq(pump, loan.pump));
+        let is_free = self
+            .loans
+            .iter()
+            .all(|loan| !loan.is_volatile || follows(loan));
+        if !is_free
+            || !job.links(step).all(|(link, _)| is_ready(&link.end))
+            || !self.run(job, step)?
+        {
             return Ok(false);
         }
 
@@ -171,14 +186,23 @@ impl<'a> Cursor<'a> {
             return Err(mismatch(&self.comm.condition, &link.end, tag));
         }
         let reduction = job.reduction(step, self.round, End::position);
-        if let Some(pump) = borrower(job, step) {
+        if let Some((pump, is_volatile)) = borrower(job, step) {
             let position = pump.end.position();
             // Published with the slot.
             pump.end
                 .slot(position)
                 .lent
                 .store(reduction.sources[0].address, Relaxed);
-            self.loan = Some((pump, position));
+            match self.loans.iter_mut().find(|loan| ptr::eq(loan.pump, pump)) {
+                Some(loan) => {
+                    (loan.position, loan.is_volatile) = (position, loan.is_volatile || is_volatile)
+                }
+                None => self.loans.push(Loan {
+                    pump,
+                    position,
+                    is_volatile,
+                }),
+            }
         } else {
             // SAFETY: the call keeps its buffers, and the slots are this rank's until it moves on.
             unsafe { self.comm.device.context().reduce(Stream(0), &reduction) }?;
@@ -207,15 +231,17 @@ fn is_ready(end: &End) -> bool {
     }
 }
 
-/// The pump that can send a step's source from where it lies.
-fn borrower<'a>(job: &'a Job, step: &Step) -> Option<&'a Pump> {
+/// The pump that can send a step's source from where it lies, and whether the call may write there.
+fn borrower<'a>(job: &'a Job, step: &Step) -> Option<(&'a Pump, bool)> {
     let [from, to] = &step.operands[..] else {
         return None;
     };
     match (from.target, to.target) {
         (Target::Input(_) | Target::Output(_), Target::Link(index)) if step.is_move => {
             let pump = job.bound.uses[index].pump.as_deref();
-            pump.filter(|pump| pump.takes_loans && to.bytes >= LENT_BYTES)
+            let is_volatile = job.is_in_place || matches!(from.target, Target::Output(_));
+            let pump = pump.filter(|pump| pump.takes_loans && to.bytes >= LENT_BYTES);
+            pump.map(|pump| (pump, is_volatile))
         }
         _ => None,
     }
