@@ -45,7 +45,7 @@ pub(crate) struct Journal {
     /// The sends to each rank, and the receives from it. Empty until there is one.
     messages: Vec<[Tally; 2]>,
     /// The thread that made the last call.
-    pub(super) thread: usize,
+    pub(super) thread: u64,
     /// The last group that the trace file has.
     pub(super) traced: u64,
 }
@@ -432,9 +432,10 @@ fn weight((shape, selection): PlanKey, number: u64) -> u64 {
     (mixed ^ mixed >> 29).wrapping_mul(0x94d0_49bb_1331_11eb)
 }
 
-/// Tells the threads that are running apart.
+/// A number that no other thread has had.
 #[inline]
-fn thread() -> usize {
-    thread_local!(static MARK: u8 = const { 0 });
-    MARK.with(|mark| std::ptr::from_ref(mark) as usize)
+fn thread() -> u64 {
+    static THREADS: AtomicU64 = AtomicU64::new(0);
+    thread_local!(static NUMBER: u64 = THREADS.fetch_add(1, Relaxed));
+    NUMBER.with(|&number| number)
 }

@@ -24,7 +24,13 @@ impl Algorithm for Ring {
     }
 
     fn period(&self, topology: &Topology) -> u32 {
-        topology.size()
+        // Within one island the copies differ only in their bubble, which a long ring hardly feels,
+        // and every rank would spend a tenth of a second on measuring them.
+        const LONG: u32 = 32;
+        match topology.islands.count() == 1 && topology.size() > LONG {
+            true => 1,
+            false => topology.size(),
+        }
     }
 
     fn window(&self, call: &Call, chunk: u64) -> u64 {
