@@ -150,12 +150,22 @@ pub struct Sizes {
     #[arg(short = 'i', long, value_name = "BYTES", value_parser = anyccl::parse_bytes)]
     #[arg(conflicts_with = "stepfactor")]
     stepbytes: Option<u64>,
+    /// Take these sizes instead, such as 8,1M,256M
+    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = anyccl::parse_bytes)]
+    #[arg(conflicts_with_all = ["minbytes", "maxbytes", "stepfactor", "stepbytes"])]
+    sizes: Vec<u64>,
 }
 
 impl Sizes {
     /// The sizes in bytes, smallest first. There is at least one.
     pub fn list(&self, usual_last: u64, usual_factor: u64) -> Result<Vec<u64>> {
         const MOST_SIZES: usize = 100_000;
+        if let Some(&last) = self.sizes.iter().max() {
+            ensure!(last <= 1 << 48, "no buffer holds {last} bytes");
+            return Ok(Vec::from_iter(std::collections::BTreeSet::from_iter(
+                self.sizes.clone(),
+            )));
+        }
         let first = (self.minbytes).unwrap_or(self.maxbytes.map_or(8, |last| last.min(8)));
         let last = self.maxbytes.unwrap_or(first.max(usual_last));
         let factor = self.stepfactor.unwrap_or(usual_factor);
@@ -269,6 +279,7 @@ mod tests {
     fn sizes_step_by_a_factor_or_by_bytes() {
         let list = |minbytes, maxbytes, stepfactor, stepbytes| {
             let sizes = Sizes {
+                sizes: Vec::new(),
                 minbytes,
                 maxbytes,
                 stepfactor,

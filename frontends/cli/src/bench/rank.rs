@@ -1,5 +1,7 @@
 //! One rank, from joining the others to its last result.
 
+use std::time::{Duration, Instant};
+
 use anyccl::{Communicator, Device, Rank, Runtime, Stream, UniqueId};
 use anyhow::{Result, ensure};
 
@@ -37,8 +39,10 @@ impl Seat<'_> {
         self.gate.wait();
         let baseline = Baseline::take();
         self.gate.wait();
+        let start = Instant::now();
         let joined = Communicator::join(self.runtime, device, &self.id, self.rank, job.ranks);
         let communicator = self.or_fail(joined);
+        let start_up = start.elapsed();
         let mut meter = Meter {
             arguments: job.arguments,
             device,
@@ -53,7 +57,7 @@ impl Seat<'_> {
                 },
             },
         };
-        let wrong = self.or_fail(self.sweep(&communicator, &mut meter, &baseline));
+        let wrong = self.or_fail(self.sweep(&communicator, start_up, &mut meter, &baseline));
         self.or_fail(communicator.finalize());
         self.gate.wait();
         wrong
@@ -62,6 +66,7 @@ impl Seat<'_> {
     fn sweep(
         &self,
         communicator: &Communicator,
+        start_up: Duration,
         meter: &mut Meter,
         baseline: &Baseline,
     ) -> Result<u64> {
@@ -77,7 +82,7 @@ impl Seat<'_> {
         let mut libraries: Vec<&dyn Library> = vec![communicator];
         libraries.extend(beside.iter().map(|nccl| nccl as &dyn Library));
         let mut report = (self.rank == Rank(0))
-            .then(|| Report::start(job, communicator.topology(), beside.as_ref()))
+            .then(|| Report::start(job, communicator.topology(), start_up, beside.as_ref()))
             .transpose()?;
 
         let mut wrong = 0;

@@ -1,6 +1,7 @@
 //! Prints the results: nccl-tests' table, a row at a time, or one JSON object at the end.
 
 use std::io::{self, Write};
+use std::time::Duration;
 
 use anyccl::planner::{Member, Topology};
 use anyhow::Result;
@@ -43,7 +44,12 @@ impl Row {
 }
 
 impl Report {
-    pub fn start(job: &Job, topology: &Topology, beside: Option<&Nccl>) -> Result<Self> {
+    pub fn start(
+        job: &Job,
+        topology: &Topology,
+        start_up: Duration,
+        beside: Option<&Nccl>,
+    ) -> Result<Self> {
         let members: Vec<_> = topology.ranks().map(|rank| topology.member(rank)).collect();
         let arguments = job.arguments;
         if arguments.json {
@@ -53,9 +59,11 @@ impl Report {
                 "threads": arguments.threads,
                 "offset": arguments.offset,
                 "rounds": arguments.rounds(),
+                "start_up_us": start_up.as_secs_f64() * 1e6,
                 "beside": beside.map(|nccl| json!({
                     "path": nccl.file.path.to_string_lossy(),
                     "version": nccl.version,
+                    "start_up_us": nccl.start_up.as_secs_f64() * 1e6,
                     "own_host_ids": nccl.own_host_ids,
                 })),
             });

@@ -8,6 +8,7 @@ use std::ffi::c_int;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Mutex;
+use std::time::{Duration, Instant};
 use std::{env, fs, ptr};
 
 use anyccl::planner::{Reducer, Topology};
@@ -33,6 +34,8 @@ pub struct Nccl<'a> {
     pub version: String,
     /// Whether each rank poses as a host, which is the only way that NCCL lets ranks share a GPU.
     pub own_host_ids: bool,
+    /// How long the communicator took to make.
+    pub start_up: Duration,
     api: Api,
     handle: Handle,
     rank: Rank,
@@ -75,7 +78,9 @@ impl<'a> Nccl<'a> {
             _ => Id::default(),
         };
         let id = Id(exchange.share(id.0)?[0]);
+        let start = Instant::now();
         let handle = init_rank(&api, id, rank, ours.size())?;
+        let start_up = start.elapsed();
         let mut code = 0;
         // SAFETY: `code` is writable.
         api.check(unsafe { (api.version)(&mut code) }, "give its version")?;
@@ -83,6 +88,7 @@ impl<'a> Nccl<'a> {
             file,
             version: format!("{}.{}.{}", code / 10000, code / 100 % 100, code % 100),
             own_host_ids,
+            start_up,
             api,
             handle,
             rank,

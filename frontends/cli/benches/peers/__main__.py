@@ -1,0 +1,61 @@
+"""Measures anyccl beside its peers and the bare hardware, and writes a table and plots.
+
+    python3 frontends/cli/benches/peers PREFIX [SUITE...] [--out FOLDER]
+
+PREFIX is what `make install-python` filled. Every library runs with its defaults unless its name
+says otherwise, in alternating rounds, and every result is checked. A suite whose peer or hardware
+is missing is skipped, and says why.
+"""
+
+import argparse
+import json
+import sys
+import time
+from pathlib import Path
+
+import report
+from programs import Bench, Missing
+from suites import SUITES
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("prefix", type=Path)
+    parser.add_argument("suites", nargs="*", help=f"of {', '.join(SUITES)}; default: all")
+    parser.add_argument("--out", type=Path, default=Path("peers"), help="default: peers")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--largest", type=int, default=256 << 20, help="bytes; default: 256 MiB")
+    parser.add_argument("--report-only", action="store_true", help="from OUT/results.json")
+    options = parser.parse_args()
+    if unknown := set(options.suites) - set(SUITES):
+        parser.error(f"there is no suite {unknown.pop()}")
+    return options
+
+
+def main() -> int:
+    options = parse_options()
+    options.out.mkdir(parents=True, exist_ok=True)
+    path, failures = options.out / "results.json", 0
+    if not options.report_only:
+        bench = Bench(options.prefix.resolve(), options.rounds, options.largest)
+        for name in options.suites or SUITES:
+            start = time.monotonic()
+            try:
+                SUITES[name](bench)
+                outcome = f"took {time.monotonic() - start:.0f} s"
+            except Missing as reason:
+                outcome = f"skipped: {reason}"
+            except RuntimeError as error:
+                outcome, failures = f"FAILED: {error}", failures + 1
+            print(f"# {name}: {outcome}", flush=True)
+            path.write_text(json.dumps(bench.results()))
+    results = json.loads(path.read_text())
+    text = report.tables(results)
+    (options.out / "results.md").write_text(text)
+    print(text)
+    report.plot(results, options.out / "results.png")
+    return int(failures > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,71 @@
+/* mpi COLLECTIVE SIZE,SIZE: one round of an f32 collective, timed and checked as `anyccl bench`
+ * does it. Rank 0 prints a line of JSON for each size. */
+#include <mpi.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum Kind { ALL_REDUCE, BROADCAST, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL, KINDS };
+static const char* NAMES[] = {"all-reduce", "broadcast", "all-gather", "reduce-scatter", "all-to-all"};
+
+static int rank, ranks;
+static enum Kind kind;
+static float *input, *output;
+
+static float value(int of, long index) { return of + index % 251; }
+
+/* `count` is that of a block. */
+static void call(int count) {
+  MPI_Comm all = MPI_COMM_WORLD;
+  MPI_Datatype type = MPI_FLOAT;
+  if (kind == ALL_REDUCE) MPI_Allreduce(input, output, count, type, MPI_SUM, all);
+  if (kind == BROADCAST) MPI_Bcast(rank == 0 ? input : output, count, type, 0, all);
+  if (kind == ALL_GATHER) MPI_Allgather(input, count, type, output, count, type, all);
+  if (kind == REDUCE_SCATTER) MPI_Reduce_scatter_block(input, output, count, type, MPI_SUM, all);
+  if (kind == ALL_TO_ALL) MPI_Alltoall(input, count, type, output, count, type, all);
+}
+
+static long count_wrong(long count) {
+  long wrong = 0, total = kind == ALL_GATHER || kind == ALL_TO_ALL ? count * ranks : count;
+  for (long i = 0; i < total && (kind != BROADCAST || rank != 0); i++) {
+    long own = kind == REDUCE_SCATTER || kind == ALL_TO_ALL ? rank * count : 0;
+    float expected = value(i / count, own + i % count);
+    if (kind == ALL_REDUCE || kind == REDUCE_SCATTER) expected = ranks * expected + ranks * (ranks - 1) / 2;
+    wrong += output[i] != expected;
+  }
+  MPI_Allreduce(MPI_IN_PLACE, &wrong, 1, MPI_LONG, MPI_SUM, MPI_COMM_WORLD);
+  return wrong;
+}
+
+/* The seconds of one call on the slowest rank. */
+static double timed(int count, int calls) {
+  MPI_Barrier(MPI_COMM_WORLD);
+  double seconds = -MPI_Wtime();
+  for (int i = 0; i < calls; i++) call(count);
+  seconds += MPI_Wtime();
+  MPI_Allreduce(MPI_IN_PLACE, &seconds, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
+  return seconds / calls;
+}
+
+int main(int argc, char** argv) {
+  MPI_Init(&argc, &argv);
+  MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+  MPI_Comm_size(MPI_COMM_WORLD, &ranks);
+  while (argc == 3 && kind < KINDS && strcmp(argv[1], NAMES[kind])) kind++;
+  if (argc != 3 || kind == KINDS) MPI_Abort(MPI_COMM_WORLD, 2);
+  for (char* size = strtok(argv[2], ","); size; size = strtok(NULL, ",")) {
+    long bytes = atol(size), count = bytes / sizeof(float) / (kind >= ALL_GATHER ? ranks : 1);
+    if (posix_memalign((void**)&input, 4096, bytes) || posix_memalign((void**)&output, 4096, bytes)) return 1;
+    for (long i = 0; i < bytes / (long)sizeof(float); i++) input[i] = value(rank, i), output[i] = -1;
+    call(count);
+    long wrong = count_wrong(count);
+    double fitting = 0.05 / timed(count, bytes > 1 << 20 ? 1 : 5);
+    double seconds = timed(count, fitting < 2 ? 2 : fitting > 200 ? 200 : fitting);
+    if (rank == 0) {
+      printf("{\"collective\": \"%s\", \"type\": \"f32\", \"bytes\": %ld, \"time_us\": %f, \"wrong\": %ld}\n",
+             NAMES[kind], bytes, seconds * 1e6, wrong);
+    }
+    free(input), free(output);
+  }
+  return MPI_Finalize();
+}

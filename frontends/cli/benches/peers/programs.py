@@ -1,0 +1,170 @@
+"""Runs the programs that measure, and keeps their figures."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+HERE = Path(__file__).resolve().parent
+LONGEST_RUN = 240
+Variables = Mapping[str, str]
+
+
+class Missing(Exception):
+    """A peer or a device that is not on this machine."""
+
+
+class Bench:
+    """The figures so far. Each is the seconds of one call, or for `threads` a count."""
+
+    def __init__(self, prefix: Path, rounds: int, largest: int) -> None:
+        self.prefix, self.rounds, self.largest = prefix, rounds, largest
+        self.cores = len(os.sched_getaffinity(0))
+        self.versions: dict[str, str] = {}
+        self.samples: dict[tuple[str, str, str, str, int], list[float]] = defaultdict(list)
+        self.ranks: dict[str, int] = {}
+        self.scratch = tempfile.TemporaryDirectory()
+
+    def add(self, case: str, ranks: int, library: str, result: Mapping[str, Any]) -> None:
+        if result.get("wrong"):
+            raise RuntimeError(f"{library} got wrong values in {case}: {result}")
+        self.ranks[case] = ranks
+        key = (case, result["collective"], result["type"], library, result["bytes"])
+        self.samples[key].append(result["time_us"] / 1e6)
+
+    def results(self) -> dict[str, Any]:
+        names = ("case", "collective", "type", "library", "bytes")
+        rows = [
+            dict(
+                zip(names, key, strict=True),
+                ranks=self.ranks[key[0]],
+                seconds=statistics.median(all),
+            )
+            for key, all in self.samples.items()
+        ]
+        machine = f"{self.cores} cores of {processor()}" + (f", {self.gpu}" if self.gpu else "")
+        return {"machine": machine, "versions": self.versions, "rounds": self.rounds, "rows": rows}
+
+    def sizes(self, sizes: Sequence[int]) -> str:
+        return ",".join(map(str, sorted({min(size, self.largest) for size in sizes})))
+
+    @cached_property
+    def gpu(self) -> str:
+        plugins = json.loads(run([self.prefix / "bin/anyccl", "info", "--json"]))["plugins"]
+        devices = next((p.get("devices") for p in plugins if p["name"] == "cuda"), None)
+        return devices[0]["name"] if devices else ""
+
+    @cached_property
+    def site(self) -> str:
+        """A folder with the Python package, on the libraries of the tree."""
+        package = Path(self.scratch.name) / "anyccl"
+        source = HERE.parents[3] / "frontends/python/anyccl"
+        shutil.copytree(source, package, ignore=shutil.ignore_patterns("_tree"))
+        (package / "_tree").symlink_to(self.prefix)
+        return self.scratch.name
+
+    def need(self, cores: int = 1, gpu: bool = False) -> None:
+        if gpu and not self.gpu:
+            raise Missing("there is no NVIDIA GPU")
+        if self.cores < cores:
+            raise Missing(f"it needs {cores} cores")
+
+    def anyccl(
+        self,
+        case: str,
+        ranks: int,
+        arguments: str,
+        variables: Variables | None = None,
+        names: tuple[str, str] = ("anyccl", "NCCL"),
+    ) -> None:
+        """`anyccl bench`, whose figures are those of the first name, and of the peer beside it."""
+        command = [self.prefix / "bin/anyccl", "bench", *arguments.split(), "-n", ranks]
+        output = json.loads(run([*command, "--out-of-place", "--json"], variables))
+        for result in output["results"]:
+            result["collective"] = output["collective"]
+            self.add(case, ranks, names[0], result)
+            if "beside" in result:
+                self.add(case, ranks, names[1], result | result["beside"])
+        if output["beside"]:
+            self.versions["NCCL"] = output["beside"]["version"]
+            for name, source in zip(names, (output, output["beside"]), strict=True):
+                start = {"collective": "start-up", "type": "", "bytes": 0}
+                self.add(case, ranks, name, start | {"time_us": source["start_up_us"]})
+
+    def mpi(self, case: str, ranks: int, transport: str, collective: str, sizes: str) -> None:
+        program = self.compiled("mpicc", "mpi.c")
+        command = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", ranks]
+        layer = "self,tcp" if transport == "tcp" else "self,vader"
+        for name, value in ("pml", "ob1"), ("btl", layer), ("btl_tcp_if_include", "lo"):
+            command += ["--mca", name, value]
+        self.versions["Open MPI"] = run(["mpirun", "--version"]).split("\n")[0].split()[-1]
+        self.lines(case, ranks, run([*command, program, collective, sizes]), "Open MPI")
+
+    def torch(
+        self, case: str, devices: Sequence[str], arguments: str, variables: Variables
+    ) -> None:
+        """`torch_ranks.py`, with a process for each device."""
+        check = subprocess.run(
+            [sys.executable, "-c", "import torch"], capture_output=True, check=False
+        )
+        if check.returncode or not (self.prefix / "lib/libanyccl_python.so").exists():
+            raise Missing("it needs PyTorch, and a tree from `make install-python`")
+        with socket.create_server(("127.0.0.1", 0)) as server:
+            port = server.getsockname()[1]
+        command = [sys.executable, HERE / "torch_ranks.py", ",".join(devices), *arguments.split()]
+        common = {"PYTHONPATH": self.site, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+        output = run([*command, "--rounds", self.rounds], common | dict(variables))
+        self.lines(case, len(devices), output)
+
+    def bare(self, case: str, ranks: int, *arguments: object) -> None:
+        output = run([self.compiled("cc", "bare.c"), *arguments, self.largest])
+        self.lines(case, ranks, output)
+
+    def lines(self, case: str, ranks: int, output: str, library: str = "") -> None:
+        for result in (json.loads(line) for line in output.splitlines() if line.startswith("{")):
+            self.versions.update(result.get("versions", {}))
+            if "time_us" in result:
+                self.add(case, ranks, result.get("library", library), result)
+
+    def compiled(self, compiler: str, source: str) -> Path:
+        program = Path(self.scratch.name) / Path(source).stem
+        if not shutil.which(compiler):
+            raise Missing(f"there is no {compiler}")
+        if not program.exists():
+            run([compiler, "-O2", "-pthread", HERE / source, "-o", program], {"OMPI_CC": "cc"})
+        return program
+
+
+def run(command: Sequence[object], variables: Variables | None = None) -> str:
+    """The output of a command that has none of the caller's settings, and stays on loopback."""
+    environment = {n: v for n, v in os.environ.items() if not n.startswith(("NCCL_", "ANYCCL_"))}
+    environment |= {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+    environment |= {"ANYCCL_VENDOR": "off", **(variables or {})}
+    words, pipe = list(map(str, command)), subprocess.PIPE
+    with subprocess.Popen(
+        words, env=environment, stdout=pipe, stderr=pipe, text=True, start_new_session=True
+    ) as process:
+        try:
+            output, errors = process.communicate(timeout=LONGEST_RUN)
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)
+            output, errors = process.communicate()
+    if process.returncode:
+        raise RuntimeError(f"{' '.join(words)} ended with {process.returncode}: {errors[-1500:]}")
+    return output
+
+
+def processor() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    names = (line.split(":")[1].strip() for line in lines if line.startswith("model name"))
+    return next(names, "an unknown processor")

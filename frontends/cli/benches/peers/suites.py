@@ -1,0 +1,89 @@
+"""What is measured, and beside what."""
+
+from collections.abc import Callable
+from functools import partial
+
+from programs import Bench
+
+KIB, MIB = 1 << 10, 1 << 20
+ALL = [8, 256, 4 * KIB, 64 * KIB, MIB, 16 * MIB, 64 * MIB, 256 * MIB]
+FEW = [8, 64 * KIB, MIB, 16 * MIB, 256 * MIB]
+LARGE = [MIB, 16 * MIB, 256 * MIB]
+OTHERS = ["all-gather", "reduce-scatter", "broadcast", "all-to-all"]
+# NCCL's socket threads, and the sockets of each.
+SOCKETS = [(2, 2), (4, 1), (4, 4)]
+
+
+def gpu_tcp(bench: Bench, ranks: int) -> None:
+    bench.need(gpu=True)
+    case = f"{ranks} GPU threads, loopback TCP"
+    flags = f"--threads --devices cuda --transports tcp --beside nccl --rounds {bench.rounds}"
+    bench.anyccl(case, ranks, f"all-reduce {flags} -d f32,bf16 --sizes {bench.sizes(ALL)}")
+    for threads, sockets in SOCKETS:
+        tuned = {"NCCL_SOCKET_NTHREADS": str(threads), "NCCL_NSOCKS_PERTHREAD": str(sockets)}
+        names = ("anyccl", f"NCCL, {threads}x{sockets} sockets")
+        arguments = f"all-reduce {flags} --sizes {bench.sizes(LARGE[1:])}"
+        bench.anyccl(case, ranks, arguments, tuned, names)
+    for collective in OTHERS:
+        bench.anyccl(case, ranks, f"{collective} {flags} --sizes {bench.sizes(LARGE)}")
+    bench.bare(case, ranks, "tcp", ranks)
+
+
+def gpu_memory(bench: Bench) -> None:
+    bench.need(gpu=True)
+    flags = f"all-reduce --threads --devices cuda --rounds {bench.rounds}"
+    for place, variables in ("host", {"ANYCCL_P2P_DISABLE": "1"}), ("device", {}):
+        case = f"2 GPU threads, {place} memory"
+        bench.anyccl(case, 2, f"{flags} -d f32,bf16 --sizes {bench.sizes(ALL)}", variables)
+        variants(bench, case, 2, f"{flags} --sizes {bench.sizes(LARGE)}", variables)
+
+
+def variants(bench: Bench, case: str, ranks: int, flags: str, variables: dict[str, str]) -> None:
+    reproducible = variables | {"ANYCCL_REPRODUCIBLE": "1"}
+    bench.anyccl(case, ranks, flags, reproducible, ("anyccl, reproducible", ""))
+    bench.anyccl(case, ranks, f"{flags} --offset 4", variables, ("anyccl, unaligned", ""))
+
+
+def torch_gpus(bench: Bench) -> None:
+    bench.need(gpu=True)
+    arguments = f"anyccl,nccl,gloo --types f32,bf16 --sizes {bench.sizes(FEW)} --gpt2"
+    bench.torch("2 PyTorch processes on one GPU", ["cuda", "cuda"], arguments, {})
+
+
+def torch_mixed(bench: Bench) -> None:
+    bench.need(gpu=True)
+    arguments = f"anyccl,gloo --types f32,bf16 --sizes {bench.sizes(FEW)} --pcie"
+    bench.torch("1 GPU and 1 CPU process, PyTorch", ["cuda", "cpu"], arguments, {})
+
+
+def cpu(bench: Bench, ranks: int, transport: str) -> None:
+    bench.need(cores=ranks)
+    case = f"{ranks} CPU ranks, {'shared memory' if transport == 'shm' else 'loopback TCP'}"
+    flags = f"--devices cpu --transports {transport}"
+    collectives = {"all-reduce": bench.sizes(FEW)}
+    if (ranks, transport) == (8, "shm"):
+        collectives |= dict.fromkeys(OTHERS, bench.sizes(LARGE))
+    for _ in range(bench.rounds):
+        for collective, sizes in collectives.items():
+            bench.anyccl(case, ranks, f"{collective} {flags} --sizes {sizes}")
+            bench.mpi(case, ranks, transport, collective, sizes)
+    flags = f"all-reduce {flags} --rounds {bench.rounds} --sizes"
+    bench.anyccl(case, ranks, f"{flags} {bench.sizes(FEW)} -d bf16")
+    if transport == "shm":
+        variants(bench, case, ranks, f"{flags} {bench.sizes(LARGE)}", {})
+    bench.bare(case, ranks, transport, ranks)
+    if transport == "tcp":
+        bench.torch(case, ["cpu"] * ranks, f"gloo --types f32,bf16 --sizes {bench.sizes(FEW)}", {})
+
+
+SUITES: dict[str, Callable[[Bench], None]] = {
+    "gpu-tcp-2": partial(gpu_tcp, ranks=2),
+    "gpu-tcp-4": partial(gpu_tcp, ranks=4),
+    "gpu-memory": gpu_memory,
+    "torch-gpus": torch_gpus,
+    "torch-mixed": torch_mixed,
+    "cpu-shm-2": partial(cpu, ranks=2, transport="shm"),
+    "cpu-shm-8": partial(cpu, ranks=8, transport="shm"),
+    "cpu-tcp-2": partial(cpu, ranks=2, transport="tcp"),
+    "cpu-tcp-8": partial(cpu, ranks=8, transport="tcp"),
+}

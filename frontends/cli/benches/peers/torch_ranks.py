@@ -1,0 +1,150 @@
+"""All-reduce through several of PyTorch's backends in the same processes, in alternating rounds.
+
+Rank 0 prints a line of JSON for each figure.
+"""
+
+import argparse
+import json
+import os
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import anyccl  # noqa: F401 (it registers the backend)
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+TYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
+NAMES = {"anyccl": "anyccl", "nccl": "NCCL", "gloo": "Gloo"}
+ROUND_SECONDS = 0.05
+
+
+def tell(
+    library: str, collective: str, kind: str, size: int, seconds: float, wrong: int = 0
+) -> None:
+    if dist.get_rank() == 0:
+        figure = {"library": library, "collective": collective, "type": kind, "bytes": size}
+        print(json.dumps(figure | {"time_us": seconds * 1e6, "wrong": wrong}), flush=True)
+
+
+def slowest(value: float) -> float:
+    tensor = torch.tensor([value], dtype=torch.float64)
+    dist.all_reduce(tensor, dist.ReduceOp.MAX)
+    return tensor.item()
+
+
+def timed(call: Callable[[], object], calls: int, device: torch.device) -> float:
+    """The seconds of one call on the slowest rank."""
+    wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
+    wait()
+    slowest(0)
+    start = time.perf_counter()
+    for _ in range(calls):
+        call()
+    wait()
+    return slowest(time.perf_counter() - start) / calls
+
+
+def all_reduce(
+    groups: dict[str, dist.ProcessGroup], data: torch.Tensor, kind: str, rounds: int
+) -> None:
+    rank, size = dist.get_rank(), dist.get_world_size()
+    pattern = (torch.arange(len(data), device=data.device, dtype=torch.int32) % 7).to(data.dtype)
+    calls, wrong = {}, {}
+    for name, group in groups.items():
+        data.copy_(pattern + rank)
+        dist.all_reduce(data, group=group)
+        wrong[name] = int(slowest((data != size * pattern + sum(range(size))).sum().item()))
+        seconds = timed(partial(dist.all_reduce, data, group=group), 1, data.device)
+        calls[name] = max(1, min(100, int(ROUND_SECONDS / seconds)))
+    for _ in range(rounds):
+        for name, group in groups.items():
+            # Sums in place grow, and stay finite for as many calls as a round has.
+            data.copy_(pattern * 1e-30)
+            seconds = timed(partial(dist.all_reduce, data, group=group), calls[name], data.device)
+            tell(name, "all-reduce", kind, data.nbytes, seconds, wrong[name])
+
+
+def gpt2(groups: dict[str, dist.ProcessGroup], device: torch.device, rounds: int) -> None:
+    sys.path.append(str(Path(__file__).resolve().parents[4] / "examples"))
+    from ddp_gpt2 import Gpt2
+
+    text = torch.randint(256, (4, 257), device=device)
+    steps = {}
+    for name, group in groups.items():
+        model = DistributedDataParallel(Gpt2(12, 12, 768, 256).to(device), process_group=group)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+
+        def step(
+            model: torch.nn.Module = model, optimizer: torch.optim.Optimizer = optimizer
+        ) -> None:
+            optimizer.zero_grad()
+            model(text).backward()
+            optimizer.step()
+
+        steps[name] = step
+        timed(step, 3, device)
+    for _ in range(rounds):
+        for name, call in steps.items():
+            tell(name, "GPT-2 step", "", 0, timed(call, 2, device))
+
+
+def pcie(size: int) -> None:
+    """Copies to and from the GPU at once."""
+    hosts = [torch.ones(size, dtype=torch.uint8).pin_memory() for _ in range(2)]
+    gpus, streams = [host.cuda() for host in hosts], [torch.cuda.Stream() for _ in range(2)]
+    for _ in range(5):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for stream, (to, source) in zip(
+            streams, [(gpus[0], hosts[0]), (hosts[1], gpus[1])], strict=True
+        ):
+            with torch.cuda.stream(stream):
+                to.copy_(source, non_blocking=True)
+        torch.cuda.synchronize()
+        tell("bare PCIe, each way", "copy", "", size, time.perf_counter() - start)
+
+
+def be_rank(rank: int, options: argparse.Namespace) -> None:
+    devices = options.devices.split(",")
+    # NCCL lets processes share a GPU only if each poses as a host.
+    os.environ.update(NCCL_HOSTID=f"host{rank}", ANYCCL_HOSTID="here", ANYCCL_DEVICE=devices[rank])
+    device = torch.device(devices[rank])
+    if device.type == "cuda":
+        torch.cuda.set_device(0)
+    # As torchrun does.
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", rank=rank, world_size=len(devices))
+    groups, first = {}, torch.ones(1 << 22, device=device)
+    for backend in options.backends.split(","):
+        before = len(os.listdir("/proc/self/task"))
+        groups[NAMES[backend]] = group = dist.new_group(backend=backend)
+        timed(partial(dist.all_reduce, first, group=group), 1, device)
+        tell(NAMES[backend], "threads", "", 0, (len(os.listdir("/proc/self/task")) - before) / 1e6)
+    for kind in options.types.split(","):
+        for size in map(int, options.sizes.split(",")):
+            data = torch.empty(size // TYPES[kind].itemsize, dtype=TYPES[kind], device=device)
+            all_reduce(groups, data, kind, options.rounds)
+    if options.gpt2:
+        gpt2(groups, device, options.rounds)
+    if options.pcie and rank == 0:
+        pcie(size)
+    if rank == 0:
+        print(json.dumps({"versions": {"PyTorch": torch.__version__}}), flush=True)
+    slowest(0)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in "devices", "backends", "--types", "--sizes":
+        parser.add_argument(name)
+    parser.add_argument("--rounds", type=int)
+    parser.add_argument("--gpt2", action="store_true")
+    parser.add_argument("--pcie", action="store_true")
+    chosen = parser.parse_args()
+    count = len(chosen.devices.split(","))
+    torch.multiprocessing.start_processes(be_rank, (chosen,), count, start_method="fork")
