@@ -266,19 +266,20 @@ typedef struct AnycclText {
 
 // What the planner and the user need to know about a device. Speeds are estimates.
 typedef struct AnycclDeviceProperties {
-  // The model, for people.
+  // The model, for people. Not empty.
   struct AnycclText name;
   // The same in every process that opens this device, and different for the host's others.
+  // Not empty.
   struct AnycclText id;
   // The PCI address, such as `0000:3b:00.0`, or empty.
   struct AnycclText pci_address;
   // `DEVICE_*` bits.
   uint32_t flags;
-  // How many lanes it runs side by side.
+  // How many lanes it runs side by side. Not zero.
   uint32_t lanes;
-  // Bytes a second that one lane moves within the device's own memory.
+  // Bytes a second that one lane moves within the device's own memory. Not zero.
   uint64_t lane_speed;
-  // Bytes a second that the whole device moves to host memory, and as many back.
+  // Bytes a second that the whole device moves to host memory, and as many back. Not zero.
   uint64_t host_speed;
   // Bytes a second that the whole device reads from a peer's memory. Zero without `IpcTable`.
   uint64_t peer_speed;
@@ -669,6 +670,8 @@ typedef struct AnycclDeviceTable {
 } AnycclDeviceTable;
 
 // One way into a network, such as a NIC. Speeds are estimates.
+//
+// `name` must not be empty, and `streams` and `speed` must not be zero. The rest may be.
 typedef struct AnycclPortProperties {
   // The name, for people.
   struct AnycclText name;
@@ -753,7 +756,9 @@ typedef struct AnycclMessageTable {
   // `STATUS_INVALID`. Bytes of the buffer past the message's length are undefined afterwards.
   AnycclStatus (*irecv)(void *context, void *connection, void *data, uint64_t capacity, void *region);
   // Advances the connection, and reports up to `capacity` completions, oldest first. A failure
-  // is reported after all that completed before it, and is final.
+  // is reported after all that completed before it, and is final. Completions that come with a
+  // failure are discarded, so return them with `STATUS_OK`, and fail in the next call. With
+  // nothing to report, set `count` to zero and return `STATUS_OK` or `STATUS_WOULD_BLOCK`.
   AnycclStatus (*test)(void *context,
                        void *connection,
                        struct AnycclCompletion *completions,
@@ -812,6 +817,8 @@ typedef struct AnycclDirectTable {
 // No function blocks, and none calls a GPU runtime. Any thread may call any function, but only one
 // at a time uses a given listener or connection. Structures that a function is lent, such as an
 // address or credentials, are valid only during the call.
+//
+// A plugin raises no `SIGPIPE`, which would end the program: send with `MSG_NOSIGNAL`.
 typedef struct AnycclNetTable {
   // Finds the ports. `STATUS_UNAVAILABLE` says why there are none.
   AnycclStatus (*open)(const struct AnycclHostTable *host, void **context);

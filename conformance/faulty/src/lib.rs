@@ -9,10 +9,11 @@ mod device;
 mod emulated;
 mod mapped;
 
+use std::ffi::c_void;
 use std::sync::OnceLock;
 
 use anyccl_plugin_api::Builtin;
-use anyccl_plugin_api::abi::{ABI_LEVEL, DeviceTable, Plugin};
+use anyccl_plugin_api::abi::{ABI_LEVEL, Completion, DeviceTable, MessageTable, Plugin, Status};
 use anyccl_plugin_api::export::{StableAbi, TypeLayout};
 
 /// A broken plugin.
@@ -62,7 +63,7 @@ faults! {
         wrong_layout "file.2" "its layout differs";
         null_function "file.3" "DeviceTable is null";
         silently_absent "file.4" "does not say why";
-        no_speed "device.3" "a property is missing";
+        no_speed "device.3" "`host_speed` must not be zero";
         id_of_the_process "device.4" "another process has another id";
         misaligned_memory "memory.1" "gave Allocation";
         copies_too_much "memory.3" "copying 1 bytes";
@@ -85,6 +86,7 @@ faults! {
         ignores_guards "fused.15" "left: 0";
     }
     awkward {
+        bare_port "net.1" "port 0, `name` must not be empty, and `streams` must not be zero";
         garbles_greeting "net.2" "the greeting has changed";
         crashes_in_connect "net.2" "SIGSEGV";
         blocks_in_accept "net.4" "it hung";
@@ -105,6 +107,8 @@ faults! {
         never_wakes "messages.10" "gave up";
         cuts_long_messages "messages.15" "were received into";
         writes_after_disconnect "messages.16" "after `disconnect`";
+        fails_with_completions "messages.17" "together with a failure";
+        raises_sigpipe "messages.18" "SIGPIPE";
         ignores_peer_loss "messages.18" "gave up";
         gives_no_reason "messages.18" "gives no reason";
         forgets_to_flush "direct.2" "arrived wrong";
@@ -138,7 +142,33 @@ fn root(base: &str, level: u32) -> *const Plugin {
             (&raw mut (*table).reduce).cast::<usize>().write(0);
             root.device = table;
         }
+        if Fault::fails_with_completions.is_on() {
+            let mut net = root.net.read();
+            let mut messages = net.messages.read();
+            SOUND.get_or_init(|| &*net.messages);
+            messages.test = test_and_fail_at_once;
+            net.messages = Box::into_raw(Box::new(messages));
+            root.net = Box::into_raw(Box::new(net));
+        }
         Box::into_raw(Box::new(root))
+    }
+}
+
+static SOUND: OnceLock<&MessageTable> = OnceLock::new();
+
+/// Gives this call's completions with the next call's status, which the Rust traits cannot do.
+unsafe extern "C" fn test_and_fail_at_once(
+    context: *mut c_void,
+    connection: *mut c_void,
+    completions: *mut Completion,
+    capacity: usize,
+    count: *mut usize,
+) -> Status {
+    let test = SOUND.wait().test;
+    // SAFETY: the caller's promise.
+    unsafe {
+        _ = test(context, connection, completions, capacity, count);
+        test(context, connection, completions, 0, &mut 0)
     }
 }
 

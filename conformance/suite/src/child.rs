@@ -161,14 +161,10 @@ fn check(rule: &Rule, device: &mut Option<PluginFile>) {
 
 fn explain(panic: &PanicHookInfo) -> String {
     let text = panic.payload_as_str().unwrap_or("a panic");
-    let text = text.replace(
+    text.replace(
         "called `Result::unwrap()` on an `Err` value",
         "a call failed",
-    );
-    match panic.location() {
-        Some(place) => format!("{text} ({}:{})", place.file(), place.line()),
-        None => text,
-    }
+    )
 }
 
 /// Ends without the plugin's destructors, which may wait for work that will never be done.
@@ -177,8 +173,10 @@ fn exit() -> ! {
     unsafe { libc::_exit(0) }
 }
 
+/// Each signal then has its default effect. That includes `SIGPIPE`, which Rust ignores, but which
+/// ends a C program.
 fn name_the_call_on_signals() {
-    use libc::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGTERM};
+    use libc::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGPIPE, SIGSEGV, SIGTERM};
     extern "C" fn handler(signal: libc::c_int) {
         let call = CALL.get();
         // SAFETY: each of these may be called in a handler, and the texts are static.
@@ -192,7 +190,7 @@ fn name_the_call_on_signals() {
             libc::raise(signal);
         }
     }
-    for signal in [SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGTERM] {
+    for signal in [SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGPIPE, SIGSEGV, SIGTERM] {
         // SAFETY: the handler has the right type.
         unsafe { libc::signal(signal, handler as *const () as usize) };
     }

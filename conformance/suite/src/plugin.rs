@@ -61,7 +61,15 @@ pub(crate) fn host() -> Host {
 pub(crate) fn name_of(file: &Path) -> anyhow::Result<&str> {
     let name = file.file_name().and_then(|name| name.to_str());
     let name = name.and_then(|name| name.strip_prefix("libanyccl_")?.strip_suffix(".so"));
-    name.with_context(|| format!("{} is not named libanyccl_NAME.so", file.display()))
+    let name =
+        name.with_context(|| format!("{} is not named libanyccl_NAME.so", file.display()))?;
+    anyhow::ensure!(
+        name == name.to_lowercase(),
+        "the plugin's name {name:?} has capitals, but ANYCCL_TRANSPORTS is read in lower case; \
+         name it {:?}, in its file and in its entry",
+        name.to_lowercase()
+    );
+    Ok(name)
 }
 
 /// Why a group's rules do not apply, if the plugin does not claim its capability.
@@ -119,6 +127,21 @@ pub(crate) fn read_text(what: &str, text: &Text) -> String {
         Ok(Ok(text)) => text.to_owned(),
         _ => panic!("{what} is not terminated UTF-8: {text:?}"),
     }
+}
+
+/// Fails, naming each of the texts that is empty and each of the numbers that is zero.
+pub(crate) fn assert_given(owner: &str, texts: &[(&str, &Text)], numbers: &[(&str, u64)]) {
+    let empty = texts
+        .iter()
+        .filter(|(name, text)| read_text(&format!("`{name}` of {owner}"), text).is_empty());
+    let empty = empty.map(|(name, _)| format!("`{name}` must not be empty"));
+    let zero = numbers.iter().filter(|(_, number)| *number == 0);
+    let zero = zero.map(|(name, _)| format!("`{name}` must not be zero"));
+    let missing = Vec::from_iter(empty.chain(zero)).join(", and ");
+    assert!(
+        missing.is_empty(),
+        "in the properties of {owner}, {missing}"
+    );
 }
 
 impl Loaded {

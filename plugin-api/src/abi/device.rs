@@ -30,19 +30,20 @@ pub const RUNTIME_LOADED: i32 = -2;
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, StableAbi)]
 pub struct DeviceProperties {
-    /// The model, for people.
+    /// The model, for people. Not empty.
     pub name: Text,
     /// The same in every process that opens this device, and different for the host's others.
+    /// Not empty.
     pub id: Text,
     /// The PCI address, such as `0000:3b:00.0`, or empty.
     pub pci_address: Text,
     /// `DEVICE_*` bits.
     pub flags: u32,
-    /// How many lanes it runs side by side.
+    /// How many lanes it runs side by side. Not zero.
     pub lanes: u32,
-    /// Bytes a second that one lane moves within the device's own memory.
+    /// Bytes a second that one lane moves within the device's own memory. Not zero.
     pub lane_speed: u64,
-    /// Bytes a second that the whole device moves to host memory, and as many back.
+    /// Bytes a second that the whole device moves to host memory, and as many back. Not zero.
     pub host_speed: u64,
     /// Bytes a second that the whole device reads from a peer's memory. Zero without `IpcTable`.
     pub peer_speed: u64,

@@ -12,6 +12,8 @@ pub const PORT_ENCRYPTS: u32 = 2;
 pub const PORT_IS_DIRECT: u32 = 4;
 
 /// One way into a network, such as a NIC. Speeds are estimates.
+///
+/// `name` must not be empty, and `streams` and `speed` must not be zero. The rest may be.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, StableAbi)]
 pub struct PortProperties {
@@ -89,6 +91,8 @@ impl std::fmt::Debug for Credentials {
 /// No function blocks, and none calls a GPU runtime. Any thread may call any function, but only one
 /// at a time uses a given listener or connection. Structures that a function is lent, such as an
 /// address or credentials, are valid only during the call.
+///
+/// A plugin raises no `SIGPIPE`, which would end the program: send with `MSG_NOSIGNAL`.
 #[repr(C)]
 #[derive(Debug, StableAbi)]
 pub struct NetTable {
@@ -208,7 +212,9 @@ pub struct MessageTable {
         region: *mut c_void,
     ) -> Status,
     /// Advances the connection, and reports up to `capacity` completions, oldest first. A failure
-    /// is reported after all that completed before it, and is final.
+    /// is reported after all that completed before it, and is final. Completions that come with a
+    /// failure are discarded, so return them with `STATUS_OK`, and fail in the next call. With
+    /// nothing to report, set `count` to zero and return `STATUS_OK` or `STATUS_WOULD_BLOCK`.
     pub test: unsafe extern "C" fn(
         context: *mut c_void,
         connection: *mut c_void,

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io::{ErrorKind, Read, Write};
+use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -108,6 +109,9 @@ impl Connection {
         if self.failure.is_none() {
             self.failure = self.advance().err();
         }
+        if fails_with_completions.is_on() && !self.sends && self.failure.is_none() {
+            return Ok(0);
+        }
         let ready = self.completed.len();
         let count = ready.min(completions.len());
         completions[..count].copy_from_slice(&Vec::from_iter(self.completed.drain(..count)));
@@ -135,6 +139,10 @@ impl Connection {
             false => self.receive()?,
         }
         self.write();
+        if self.is_closed && raises_sigpipe.is_on() {
+            // SAFETY: the byte is readable.
+            unsafe { libc::send(self.socket.as_raw_fd(), [0u8].as_ptr().cast(), 1, 0) };
+        }
         match self.is_closed && !ignores_peer_loss.is_on() {
             true if gives_no_reason.is_on() => Err(Error::peer_lost("")),
             true => Err(Error::peer_lost("the other end has gone")),

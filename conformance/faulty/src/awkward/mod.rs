@@ -55,9 +55,9 @@ impl Net for Awkward {
         let kept = leaks_threads.is_on().then(|| sender.clone());
         std::thread::spawn(move || (receiver.recv(), kept));
         let port = PortProperties {
-            name: "socket".into(),
+            name: if bare_port.is_on() { "" } else { "socket" }.into(),
             flags: PORT_IS_LOCAL | PORT_ENCRYPTS | PORT_IS_DIRECT,
-            streams: 1,
+            streams: u32::from(!bare_port.is_on()),
             threads: 1,
             speed: 1 << 30,
             ..PortProperties::default()

@@ -10,7 +10,7 @@ use super::{PluginFile, open, tables};
 use crate::child::Peer;
 use crate::options::options;
 use crate::pages::pattern;
-use crate::plugin::read_text;
+use crate::plugin::{assert_given, read_text};
 use crate::rule::{rules, skip};
 use crate::usage::libraries;
 
@@ -56,13 +56,13 @@ fn contexts_come_and_go() {
 fn properties_describe_the_device(device: &PluginFile) {
     let properties = device.properties().unwrap();
     read_text("its PCI address", &properties.pci_address);
-    let texts = [
-        read_text("its name", &properties.name),
-        read_text("its id", &properties.id),
+    let texts = [("name", &properties.name), ("id", &properties.id)];
+    let numbers = [
+        ("lanes", properties.lanes.into()),
+        ("lane_speed", properties.lane_speed),
+        ("host_speed", properties.host_speed),
     ];
-    let moves = properties.lanes > 0 && properties.lane_speed > 0 && properties.host_speed > 0;
-    let is_complete = moves && !texts.iter().any(String::is_empty);
-    assert!(is_complete, "a property is missing: {properties:?}");
+    assert_given("the device", &texts, &numbers);
     let unknown = properties.flags & !(DEVICE_IS_HOST | DEVICE_IS_TIME_SLICED);
     assert!(unknown == 0, "it has the unknown flags {unknown:#x}");
     let is_backed = properties.peer_speed == 0 || !tables().ipc.is_null();

@@ -6,7 +6,7 @@ use super::flow::End;
 use super::messages::assert_quick;
 use super::table::net;
 use super::{Network, carry, greeting, loss};
-use crate::plugin::read_text;
+use crate::plugin::{assert_given, read_text};
 use crate::rule::rules;
 use crate::usage::assert_no_leak;
 use crate::wait::{eventually, limit};
@@ -30,9 +30,8 @@ fn ports_are_described(network: &Network) {
         let port = network.port(index);
         read_text("a port's domain", &port.domain);
         read_text("a port's PCI address", &port.pci_address);
-        let is_named = !read_text("a port's name", &port.name).is_empty();
-        let is_complete = is_named && port.speed > 0 && port.streams > 0;
-        assert!(is_complete, "a property is missing: {port:?}");
+        let numbers = [("streams", port.streams.into()), ("speed", port.speed)];
+        assert_given(&format!("port {index}"), &[("name", &port.name)], &numbers);
         let direct = if net().direct.is_null() {
             0
         } else {

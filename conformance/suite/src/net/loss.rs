@@ -13,8 +13,8 @@ rules! { Messages;
     15 Plain(a_longer_message_fails) "A message that is longer than its buffer fails the connection with `STATUS_INVALID`, and writes nothing past the buffer.";
     16 Plain(disconnect_cancels) "`disconnect` cancels what is pending, and afterwards no buffer is read or written.";
     17 Plain(drained_sends_are_delivered) "Sends that have `drained` are delivered after a `disconnect`, and before the failure is reported.";
-    18 Plain(a_disconnect_is_noticed) "When one end disconnects, the other's `test` says `STATUS_PEER_LOST`, and that is final.";
-    19 Plain(a_death_is_noticed) "When a process is killed, the ends that it sent to and received from say `STATUS_PEER_LOST`.";
+    18 Plain(a_disconnect_is_noticed) "When one end disconnects, the other's `test` says `STATUS_PEER_LOST`, that is final, and no `SIGPIPE` is raised.";
+    19 Plain(a_death_is_noticed) "When a process is killed, the ends that it sent to and received from say `STATUS_PEER_LOST`, and no `SIGPIPE` is raised.";
 }
 
 /// More than any plugin holds for a receiver that has gone.
@@ -117,9 +117,16 @@ fn drained_sends_are_delivered() {
         receiver.script.count += 1;
         assert_lost(&mut receiver, "the receiver sees the disconnect");
         let done = receiver.done;
+        let cause = match receiver.connection.discarded {
+            0 => "",
+            _ => {
+                ": `test` gave completions together with a failure, and those are discarded; \
+                  return them with STATUS_OK, and fail in the next call"
+            }
+        };
         assert!(
             done == LINK_SLOTS,
-            "{done} of {LINK_SLOTS} drained sends arrived"
+            "{done} of {LINK_SLOTS} drained sends arrived{cause}"
         );
     }
 }

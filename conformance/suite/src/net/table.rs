@@ -29,6 +29,8 @@ pub(super) struct Connection<'a> {
     net: &'a Network,
     handle: Handle,
     regions: Vec<Handle>,
+    /// How many completions `test` has written in calls that failed.
+    pub discarded: usize,
 }
 
 /// Whatever pointer the plugin has given.
@@ -180,6 +182,7 @@ impl<'a> Connection<'a> {
             net,
             handle: Handle(handle),
             regions: Vec::new(),
+            discarded: 0,
         }
     }
 
@@ -259,7 +262,8 @@ impl<'a> Connection<'a> {
             poll,
             messages(),
             test(all.as_mut_ptr(), capacity, &mut count)
-        )?;
+        )
+        .inspect_err(|_| self.discarded += all.iter().filter(|one| **one != guard).count())?;
         assert!(
             count <= capacity && all[capacity] == guard,
             "`test` reported more completions than its capacity of {capacity}"

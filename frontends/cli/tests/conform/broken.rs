@@ -52,6 +52,8 @@ fn catch(broken: &Broken) {
     let failure = report.with("failed")[0];
     let said = format!("{} {}", failure["reason"], failure["output"]);
     assert!(said.contains(symptom), "{name}: {said}");
+    let cites_source = failure["reason"].to_string().contains(".rs:");
+    assert!(!cites_source, "an installed tree has no sources: {said}");
 }
 
 #[test]

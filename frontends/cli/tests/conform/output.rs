@@ -161,6 +161,7 @@ fn a_file_that_is_no_plugin_breaks_the_first_rule() {
 #[test]
 fn wrong_arguments_do_not_blame_the_plugin() {
     let cpu = plugin_file("cpu");
+    let (capitals, _folder) = faulty("Mine");
     for (file, arguments, words) in [
         (Path::new("libanyccl_none.so"), "", "is not a file"),
         (
@@ -168,6 +169,7 @@ fn wrong_arguments_do_not_blame_the_plugin() {
             "",
             "is not named libanyccl_NAME.so",
         ),
+        (&capitals, "", "ANYCCL_TRANSPORTS is read in lower case"),
         (&cpu, "--rules memory.99", "no rule or group \"memory.99\""),
         (&cpu, "--time-scale nan", "a number from"),
         (&cpu, "-o blocks", "a name, `=` and a value"),
