@@ -4,7 +4,7 @@
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
-use std::mem::ManuallyDrop;
+use std::mem::{self, ManuallyDrop};
 use std::ops::Deref;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::ptr::{NonNull, null_mut};
@@ -14,17 +14,24 @@ use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
 use socket2::{Domain, SockAddr, Socket, Type};
 
 /// A stream socket that never blocks, and that neither `fork` nor `exec` hands on. In a forked
-/// child its descriptor leads to `/dev/null`.
+/// child its descriptor leads to `/dev/null`. Any other file can be withheld in the same way.
 #[derive(Debug)]
-pub struct Private(ManuallyDrop<Socket>);
+pub struct Private<T: AsRawFd = Socket>(ManuallyDrop<T>);
+
+impl<T: AsRawFd> Private<T> {
+    /// Holds forks back while `make` runs, which must neither block nor use this module.
+    pub fn make<E>(make: impl FnOnce() -> Result<T, E>) -> Result<Self, E> {
+        let mut open = withheld();
+        let file = make()?;
+        open.sockets.insert(file.as_raw_fd());
+        Ok(Self(ManuallyDrop::new(file)))
+    }
+}
 
 impl Private {
     /// Opens a socket.
     pub fn open(domain: Domain) -> io::Result<Self> {
-        let mut open = withheld();
-        let socket = Socket::new(domain, Type::STREAM.nonblocking(), None)?;
-        open.sockets.insert(socket.as_raw_fd());
-        Ok(Self(ManuallyDrop::new(socket)))
+        Self::make(|| Socket::new(domain, Type::STREAM.nonblocking(), None))
     }
 
     /// Takes a connection that waits at this listening socket.
@@ -36,21 +43,21 @@ impl Private {
     }
 }
 
-impl Deref for Private {
-    type Target = Socket;
+impl<T: AsRawFd> Deref for Private<T> {
+    type Target = T;
 
-    fn deref(&self) -> &Socket {
+    fn deref(&self) -> &T {
         &self.0
     }
 }
 
-impl AsFd for Private {
+impl<T: AsRawFd + AsFd> AsFd for Private<T> {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
 }
 
-impl Drop for Private {
+impl<T: AsRawFd> Drop for Private<T> {
     fn drop(&mut self) {
         let mut open = withheld();
         open.sockets.remove(&self.0.as_raw_fd());
@@ -132,19 +139,33 @@ extern "C" fn in_parent() {
 
 /// The numbers and addresses stay taken, since the child may still drop their owners.
 extern "C" fn in_child() {
-    let Ok(Some(open)) = HELD.try_with(RefCell::take) else {
+    let Ok(Some(mut open)) = HELD.try_with(RefCell::take) else {
         return;
     };
+    // The child may close and reuse them, so its own forks must leave them alone. Nothing is freed,
+    // since the allocator may not be ready.
+    let sockets = ManuallyDrop::new(mem::take(&mut open.sockets));
+    let maps = ManuallyDrop::new(mem::take(&mut open.maps));
     // SAFETY: these calls are allowed after a fork, and touch only this module's descriptors.
     unsafe {
-        let null = libc::open(c"/dev/null".as_ptr(), libc::O_RDWR | libc::O_CLOEXEC);
-        for &descriptor in &open.sockets {
+        let open_null = || libc::open(c"/dev/null".as_ptr(), libc::O_RDWR | libc::O_CLOEXEC);
+        let mut null = open_null();
+        if null < 0
+            && io::Error::last_os_error().raw_os_error() == Some(libc::EMFILE)
+            && let Some(&first) = sockets.first()
+        {
+            libc::close(first);
+            null = open_null();
+        }
+        for &descriptor in sockets.iter() {
             libc::dup3(null, descriptor, libc::O_CLOEXEC);
         }
-        libc::close(null);
+        if !sockets.contains(&null) {
+            libc::close(null);
+        }
     }
     let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
-    for (&start, &bytes) in &open.maps {
+    for (&start, &bytes) in maps.iter() {
         // SAFETY: this replaces only a mapping of this module's, with memory that is as valid.
         let _ = unsafe { mmap_anonymous(start as _, bytes, ACCESS, flags) };
     }

@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 
 use anyccl_plugin_api::{Error, Result};
-use anyccl_socket::explain;
+use anyccl_socket::{Private, explain};
 use rustix::io::Errno;
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
@@ -31,7 +31,14 @@ pub(crate) fn send(socket: &Socket, file: &OwnedFd) -> Result<()> {
     .map_err(|error| explain("cannot pass shared memory to the peer", error))
 }
 
-pub(crate) fn receive(socket: &Socket) -> Result<Option<OwnedFd>> {
+pub(crate) fn receive(socket: &Socket) -> Result<Option<Private<OwnedFd>>> {
+    match Private::make(|| take(socket).map_err(Some)?.ok_or(None)) {
+        Ok(file) => Ok(Some(file)),
+        Err(error) => error.map_or(Ok(None), Err),
+    }
+}
+
+fn take(socket: &Socket) -> Result<Option<OwnedFd>> {
     let failed = |error| explain("cannot take shared memory from the peer", error);
     let mut space = [MaybeUninit::uninit(); CONTROL_BYTES];
     let mut control = RecvAncillaryBuffer::new(&mut space);

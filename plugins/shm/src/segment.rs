@@ -4,7 +4,7 @@ use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
 
 use anyccl_plugin_api::{Error, Result};
-use anyccl_socket::{PrivateMap, explain};
+use anyccl_socket::{Private, PrivateMap, explain};
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
@@ -16,7 +16,7 @@ const SEALS: SealFlags = SealFlags::SHRINK
     .union(SealFlags::SEAL);
 
 /// Makes a zeroed file of fixed size. A page takes memory only once it is touched or pinned.
-pub(crate) fn create(bytes: usize) -> Result<OwnedFd> {
+pub(crate) fn create(bytes: usize) -> Result<Private<OwnedFd>> {
     let failed = |error| {
         explain(
             format_args!("cannot make {bytes} bytes of shared memory"),
@@ -31,7 +31,7 @@ pub(crate) fn create(bytes: usize) -> Result<OwnedFd> {
         return Err(failed(Errno::FBIG));
     }
     let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
-    let file = fs::memfd_create("anyccl-link", flags).map_err(failed)?;
+    let file = Private::make(|| fs::memfd_create("anyccl-link", flags)).map_err(failed)?;
     fs::ftruncate(&file, bytes as u64).map_err(failed)?;
     fs::fcntl_add_seals(&file, SEALS).map_err(failed)?;
     Ok(file)
