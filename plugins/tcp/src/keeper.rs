@@ -165,6 +165,12 @@ impl Bell {
         }
     }
 
+    /// A socket that is only disarmed still takes the keeper's lock whenever something arrives.
+    pub(crate) fn forget(&self, socket: impl AsFd) {
+        // It may never have been watched.
+        let _ = epoll::delete(&self.desk.epoll, socket);
+    }
+
     /// Has the charge tended once, when the socket has one of these events or breaks.
     pub(crate) fn watch(&self, socket: impl AsFd, events: EventFlags) -> Result<()> {
         let (epoll, token) = (&self.desk.epoll, EventData::new_u64(self.token));

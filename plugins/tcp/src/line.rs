@@ -36,10 +36,8 @@ pub(crate) enum Break {
 }
 
 impl Line {
-    pub(crate) fn new(session: Session, patience: Duration) -> Self {
+    pub(crate) fn new(session: Session, (interval, probes): Probing) -> Self {
         // All works without these options, so a refusal is ignored.
-        let interval = probe_interval(patience);
-        let probes = patience.div_duration_f64(interval).ceil().min(100.0) as u32 + 2;
         let keepalive = TcpKeepalive::new().with_time(interval);
         let keepalive = keepalive.with_interval(interval).with_retries(probes);
         let _ = session.socket.set_tcp_keepalive(&keepalive);
@@ -170,6 +168,24 @@ pub(crate) fn probe_interval(patience: Duration) -> Duration {
     Duration::from_secs((patience.as_secs() / 4).clamp(1, 3600))
 }
 
+/// The time between the probes of an idle line, and how many may go unanswered.
+pub(crate) type Probing = (Duration, u32);
+
+/// A sender only calls again when its probes fail, so it probes often and gives up first.
+pub(crate) fn sender_probing(patience: Duration) -> Probing {
+    let interval = probe_interval(patience).min(Duration::from_secs(5));
+    (interval, probes_within(patience, interval).max(2))
+}
+
+pub(crate) fn receiver_probing(patience: Duration) -> Probing {
+    let interval = probe_interval(patience);
+    (interval, probes_within(patience, interval) + 2)
+}
+
+fn probes_within(patience: Duration, interval: Duration) -> u32 {
+    patience.div_duration_f64(interval).ceil().clamp(1.0, 100.0) as u32
+}
+
 fn send(socket: &Socket, parts: &[IoSlice<'_>]) -> Result<usize, Break> {
     match socket.send_vectored_with_flags(parts, libc::MSG_NOSIGNAL) {
         Err(error) if would_block(&error) => Ok(0),
@@ -182,5 +198,22 @@ fn receive(mut socket: &Socket, parts: &mut [IoSliceMut<'_>]) -> Result<usize, B
         Ok(0) => Err(Break::Closed),
         Err(error) if would_block(&error) => Ok(0),
         outcome => outcome.map_err(Break::Broken),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sender_probes_often_and_gives_up_before_its_receiver() {
+        for patience in [0.0, 0.5, 3.0, 20.0, 27.0, 600.0, 1e9].map(Duration::from_secs_f64) {
+            let (sender, receiver) = (sender_probing(patience), receiver_probing(patience));
+            assert!(sender.0 <= Duration::from_secs(5), "{patience:?}");
+            assert!(
+                sender.0 * (sender.1 + 1) <= receiver.0 * receiver.1,
+                "{patience:?}"
+            );
+        }
     }
 }

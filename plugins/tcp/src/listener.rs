@@ -13,12 +13,14 @@ use rustix::event::epoll::EventFlags;
 
 use crate::Connection;
 use crate::keeper::{Bell, Charge, Kept, Shared};
-use crate::line::Line;
+use crate::line::{Line, receiver_probing};
 use crate::receiver::{Receiver, dismiss};
 use crate::wire::{Hello, Id};
 
 /// The pause after the door has failed, such as for want of descriptors.
 const RETRY_AFTER: Duration = Duration::from_millis(100);
+/// Such a failure often passes, so `accept` reports only one that lasts this long.
+const REPORT_AFTER: Duration = Duration::from_secs(2);
 /// How often unfinished handshakes are looked at, so that the door drops the stale ones.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(10);
 
@@ -61,7 +63,12 @@ impl Listener {
                 let connection = Connection::receiving(receiver, self.porch.clone());
                 Ok(Some((connection, greeting)))
             }
-            None => (porch.trouble.as_ref()).map_or(Ok(None), |(error, _)| Err(error.clone())),
+            None => match &porch.trouble {
+                Some((error, since)) if since.elapsed() > REPORT_AFTER.min(porch.patience) => {
+                    Err(error.clone())
+                }
+                _ => Ok(None),
+            },
         }
     }
 }
@@ -89,15 +96,19 @@ impl Porch {
 
     fn let_in(&mut self) -> Result<()> {
         while let Some(session) = self.door.accept()? {
-            self.unnamed.push(Line::new(session, self.patience));
+            self.unnamed
+                .push(Line::new(session, receiver_probing(self.patience)));
         }
         Ok(())
     }
 
-    fn hear_hellos(&mut self) {
+    fn hear_hellos(&mut self, bell: &Bell) {
         for mut line in mem::take(&mut self.unnamed) {
             match line.hear_hello() {
-                Ok(Some(hello)) => self.direct(&hello, line),
+                Ok(Some(hello)) => {
+                    bell.forget(&line);
+                    self.direct(&hello, line);
+                }
                 Ok(None) => self.unnamed.push(line),
                 // Its sender calls again, if it is still there.
                 Err(_) => {}
@@ -130,7 +141,7 @@ impl Porch {
 impl Charge for Porch {
     fn tend(&mut self, bell: &Bell) -> Option<Instant> {
         let outcome = self.let_in();
-        self.hear_hellos();
+        self.hear_hellos(bell);
         let now = Instant::now();
         let Err(error) = outcome.and_then(|()| self.watch(bell)) else {
             self.trouble = None;

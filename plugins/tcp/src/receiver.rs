@@ -10,7 +10,7 @@ use anyccl_plugin_api::{Error, Result};
 
 use crate::connection::POLLED;
 use crate::inbox::Inbox;
-use crate::line::{Break, Line, probe_interval};
+use crate::line::{Break, Line, probe_interval, sender_probing};
 use crate::wire::{GONE, Hello, MOST_KEPT_BYTES};
 
 /// An orderly close means that the sender has left, unless a proxy has made it of a reset.
@@ -157,13 +157,13 @@ impl Stream {
     }
 
     fn read_line(&mut self, parts: &mut [IoSliceMut<'_>]) -> Result<usize> {
-        let cause = match self.line.as_mut().map_or(Ok(0), |line| line.read(parts)) {
+        let (time, cause) = match self.line.as_mut().map_or(Ok(0), |line| line.read(parts)) {
             Ok(bytes) => {
                 self.offset += bytes as u64;
                 return Ok(bytes);
             }
             Err(Break::Damaged(error)) => return Err(error),
-            Err(Break::Closed) => "it closed the connection".into(),
+            Err(Break::Closed) => (AFTER_CLOSE, "it closed the connection".into()),
             // The kernel's probes have gone unanswered for longer than the patience.
             Err(Break::Broken(error))
                 if matches!(
@@ -173,7 +173,12 @@ impl Stream {
                         | ErrorKind::NetworkUnreachable
                 ) =>
             {
-                format!("it has been out of reach for over {:?}", self.patience)
+                // The sender may be about to call on another address.
+                let time = sender_probing(self.patience).0 + TO_CALL_AGAIN;
+                (
+                    time,
+                    format!("it has been out of reach for over {:?}", self.patience),
+                )
             }
             Err(Break::Broken(error)) => {
                 self.await_next(&error.to_string());
@@ -181,7 +186,7 @@ impl Stream {
             }
         };
         self.line = None;
-        self.broken = Some((Instant::now(), AFTER_CLOSE, Error::peer_lost(cause)));
+        self.broken = Some((Instant::now(), time, Error::peer_lost(cause)));
         Ok(0)
     }
 

@@ -4,14 +4,14 @@
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use anyccl_plugin_api::abi::Greeting;
+use anyccl_plugin_api::abi::{Greeting, STATUS_PEER_LOST};
 use anyccl_plugin_api::{Error, Host, Result};
 use anyccl_socket::{Endpoint, Knock, Network, Pass, random};
 use rustix::event::epoll::EventFlags;
 
 use super::Sender;
 use crate::keeper::{Bell, Charge};
-use crate::line::{Break, Line};
+use crate::line::{Break, Line, sender_probing};
 use crate::wire::{GONE, Hello};
 
 /// The longest that a [`Knock`] may be left alone.
@@ -21,6 +21,8 @@ const LOOK_INTERVAL: Duration = Duration::from_millis(500);
 /// A path that takes calls but breaks this often without passing a byte is given up, once the
 /// patience is over too.
 const MOST_FRUITLESS_BREAKS: u32 = 20;
+/// However long the patience, a limit of this host's that holds messages up is named after this.
+const LONGEST_WANT: Duration = Duration::from_secs(20);
 
 /// What it takes to call the receiver, and how the calls have gone.
 #[derive(Debug)]
@@ -36,6 +38,8 @@ pub(crate) struct Caller {
     pub(super) is_local: bool,
     for_data: Option<Knock>,
     for_acknowledgements: Option<Knock>,
+    /// Since when messages have waited for a line that this host cannot open.
+    wanting_since: Option<Instant>,
     look: Option<Look>,
     /// Where the stream last resumed, and since when and how often it has broken without moving on.
     resumed_at: u64,
@@ -49,6 +53,13 @@ struct Look {
     /// The offset sent, and the bytes that the kernel still had.
     state: (u64, u64),
     is_unanswered: bool,
+    /// When it was last seen to be moving or empty.
+    moved_at: Instant,
+}
+
+/// Whether bytes are queued, and the other host has confirmed none between two states of a [`Look`].
+fn is_stuck((sent_before, queued_before): (u64, u64), (sent, queued): (u64, u64)) -> bool {
+    queued > 0 && sent + queued_before <= sent_before + queued
 }
 
 impl Caller {
@@ -74,6 +85,7 @@ impl Caller {
             endpoint,
             proved: None,
             is_local: false,
+            wanting_since: None,
             look: None,
             resumed_at: 0,
             fruitless: None,
@@ -113,7 +125,7 @@ impl Caller {
             return Ok(None);
         };
         *knock = None;
-        let mut line = Line::new(session, self.network.patience);
+        let mut line = Line::new(session, sender_probing(self.network.patience));
         let (ip, own) = (line.peer.ip(), line.socket().local_addr().ok());
         let own = own.and_then(|own| own.as_socket());
         self.is_local = ip.is_loopback() || own.is_some_and(|own| own.ip() == ip);
@@ -176,14 +188,16 @@ impl Sender {
         self.hear_data_line()?;
         self.look_for_cut();
         let is_first = !self.caller.has_reached();
-        if let Some(line) = self.caller.advance(true)? {
+        if let Some(line) = self.call_for_data()? {
             self.abandon_lines();
             (self.data, self.is_resuming, self.is_watched) = (Some(line), !is_first, true);
         }
         if self.wants_acknowledgements && self.caller.for_acknowledgements.is_none() {
             self.caller.for_acknowledgements = Some(self.caller.knock());
         }
-        if let Some(line) = self.caller.advance(false)? {
+        if let Some(line) = self.call_for_acknowledgements()? {
+            bell.forget(&line);
+            self.caller.wanting_since = None;
             (self.acknowledgements, self.wants_acknowledgements) = (Some(line), false);
         }
         // Nobody calls `test` for messages that have completed.
@@ -191,6 +205,35 @@ impl Sender {
             self.write(bell)?;
         }
         Ok(())
+    }
+
+    fn call_for_data(&mut self) -> Result<Option<Line>> {
+        let caller = &mut self.caller;
+        match caller.advance(true) {
+            // The call was only a precaution, and the line may well be sound.
+            Err(_) if caller.look.is_some_and(|look| !look.is_unanswered) => {
+                (caller.for_data, caller.look) = (None, None);
+                Ok(None)
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// A want of descriptors often passes, and messages complete by being copied meanwhile.
+    fn call_for_acknowledgements(&mut self) -> Result<Option<Line>> {
+        let caller = &mut self.caller;
+        let error = match caller.advance(false) {
+            Err(error) if error.status != STATUS_PEER_LOST => error,
+            outcome => return outcome,
+        };
+        let is_blocked = self.backlog.taken().is_some() && !self.backlog.can_copy();
+        let since = caller.wanting_since.unwrap_or_else(Instant::now);
+        caller.wanting_since = is_blocked.then_some(since);
+        if is_blocked && since.elapsed() > caller.network.patience.min(LONGEST_WANT) {
+            return Err(error);
+        }
+        caller.for_acknowledgements = Some(caller.knock());
+        Ok(None)
     }
 
     fn hear_data_line(&mut self) -> Result<()> {
@@ -221,19 +264,23 @@ impl Sender {
         let Some(line) = self.data.as_ref().filter(|_| self.is_watched && is_due) else {
             return;
         };
+        let state = (self.backlog.sent(), line.queued());
+        let stuck = caller.look.filter(|last| is_stuck(last.state, state));
         let look = Look {
             at: now,
-            state: (self.backlog.sent(), line.queued()),
+            state,
+            moved_at: stuck.map_or(now, |last| last.moved_at),
             is_unanswered: line.is_unanswered(),
         };
         let Some(last) = caller.look.replace(look) else {
             return;
         };
-        // More may have been sent into a cut, but then the kernel has more too.
-        let is_stuck = look.state.1 >= last.state.1.max(1);
-        if !is_stuck || !look.is_unanswered {
+        // A late receiver's full window is probed up to two minutes apart. It would not wait that
+        // long after a reset that only it saw.
+        let is_overdue = now - look.moved_at > caller.network.patience.max(2 * LOOK_INTERVAL);
+        if stuck.is_none() || !(look.is_unanswered || is_overdue) {
             caller.for_data = None;
-        } else if last.is_unanswered && caller.for_data.is_none() {
+        } else if (last.is_unanswered || is_overdue) && caller.for_data.is_none() {
             caller.for_data = Some(caller.knock());
         }
         if look.state == (last.state.0, 0) {
@@ -258,5 +305,18 @@ impl Sender {
             due = Some(Instant::now() + KNOCK_INTERVAL);
         }
         Ok(due)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::is_stuck;
+
+    #[test]
+    fn a_line_is_stuck_only_if_nothing_is_confirmed() {
+        assert!(is_stuck((500, 100), (500, 100)));
+        assert!(is_stuck((500, 100), (550, 150)));
+        assert!(!is_stuck((500, 100), (900, 110)));
+        assert!(!is_stuck((500, 0), (500, 0)));
     }
 }

@@ -90,6 +90,7 @@ impl Sender {
     }
 
     fn try_advance(&mut self, bell: &Bell) -> Result<()> {
+        let owed = self.backlog.owes(0);
         let written = self.write(bell)?;
         self.backlog.copy_small();
         if self.backlog.tally.take_due() || self.backlog.taken().is_some() {
@@ -105,6 +106,10 @@ impl Sender {
         {
             self.backlog.copy();
             self.backlog.copy_small();
+        }
+        // After a resumption a message can complete before it is sent again, which the keeper does.
+        if !owed && self.backlog.owes(0) {
+            bell.ring();
         }
         Ok(())
     }

@@ -106,6 +106,33 @@ fn an_idle_connection_outlives_a_cut() {
 }
 
 #[test]
+fn a_full_line_resumes_after_a_reset_that_only_its_receiver_sees() {
+    let (tcp, proxy, mut sender, mut receiver) = proxied_pair(&PLAIN, "2");
+    send_now(&tcp, &mut sender, b"first");
+    assert_eq!(receive_now(&tcp, &mut receiver, 5).unwrap(), b"first");
+    proxy.path().reset_callees();
+    stream(&tcp, &mut sender, &mut receiver, [16 << 20], |_| ());
+}
+
+#[test]
+fn a_receiver_that_is_later_than_the_patience_loses_nothing() {
+    let (tcp, proxy, mut sender, mut receiver) = proxied_pair(&ENCRYPTED, "1");
+    let message = pattern(3, HUGE / 2);
+    assert!(send(&tcp, &mut sender, &message, 0).unwrap());
+    until(|| {
+        assert_eq!(test(&tcp, &mut sender), Ok(vec![]));
+        (proxy.path().calls > 2).then_some(())
+    });
+    let mut buffer = vec![0; message.len()];
+    assert!(receive(&tcp, &mut receiver, &mut buffer).unwrap());
+    until(|| {
+        test(&tcp, &mut sender).unwrap();
+        test(&tcp, &mut receiver).unwrap().pop()
+    });
+    assert!(buffer == message);
+}
+
+#[test]
 fn a_cut_that_outlasts_the_patience_fails_both_ends() {
     let (tcp, proxy, mut sender, mut receiver) = proxied_pair(&PLAIN, "0.5");
     proxy.path().is_cut = true;

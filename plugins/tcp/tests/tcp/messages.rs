@@ -169,8 +169,10 @@ fn a_lost_receiver_fails_the_sender() {
     let (tcp, mut sender, receiver) = pair("lo=127.0.0.1");
     drop(receiver);
     let message = vec![0; HUGE];
-    assert!(send(&tcp, &mut sender, &message, 0).unwrap());
-    assert_lost(complete(&tcp, &mut sender).unwrap_err());
+    // The keeper may have heard of it already.
+    let posted = send(&tcp, &mut sender, &message, 0);
+    let outcome = posted.and_then(|_| complete(&tcp, &mut sender));
+    assert_lost(outcome.unwrap_err());
 }
 
 #[test]

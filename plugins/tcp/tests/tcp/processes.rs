@@ -1,10 +1,12 @@
 //! What the plugin costs a process. Each test runs itself again as a child.
 
+use std::os::fd::AsRawFd;
 use std::process::Command;
 use std::time::Duration;
 use std::{env, fs, thread};
 
 use anyccl_plugin_api::Net;
+use anyccl_socket::Private;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::ends::*;
@@ -47,12 +49,7 @@ fn exhausted_descriptors_are_named_with_their_fix() {
     alone(&[], || {
         let (tcp, mut sender, mut receiver) = pair("lo=127.0.0.1");
         let (mut listener, address) = tcp.listen(0, &PLAIN).unwrap();
-        let limit = Rlimit {
-            current: Some(32),
-            ..getrlimit(Resource::Nofile)
-        };
-        setrlimit(Resource::Nofile, limit).unwrap();
-        let mut hoard = Vec::from_iter(std::iter::from_fn(|| fs::File::open("/dev/null").ok()));
+        let mut hoard = hoard();
         stream(&tcp, &mut sender, &mut receiver, [8], |_| ());
         let mut errors = vec![
             tcp.listen(0, &PLAIN).unwrap_err(),
@@ -65,6 +62,36 @@ fn exhausted_descriptors_are_named_with_their_fix() {
             let advice = "limit of 32 open descriptors is reached; raise it with `ulimit -n`";
             assert!(error.message.contains(advice), "{error}");
         }
+    });
+}
+
+#[test]
+fn a_passing_want_of_descriptors_does_not_fail_a_connection() {
+    alone(&[], || {
+        let (tcp, mut sender, mut receiver) = pair("lo=127.0.0.1");
+        let hoard = hoard();
+        stream(&tcp, &mut sender, &mut receiver, [100_000; 10], |_| ());
+        thread::sleep(Duration::from_millis(200));
+        drop(hoard);
+        stream(&tcp, &mut sender, &mut receiver, [9 << 20], |_| ());
+    });
+}
+
+#[test]
+fn a_child_forked_at_the_limit_gets_no_file_and_its_own_child_loses_none() {
+    alone(&[], || {
+        let files = [(); 2].map(|()| Private::make(|| fs::File::open("/dev/zero")).unwrap());
+        let numbers = files.each_ref().map(|file| file.as_raw_fd());
+        // SAFETY: one byte is read into one byte.
+        let read = |number| unsafe { libc::read(number, [0u8].as_mut_ptr().cast(), 1) };
+        let own = fs::File::open("/dev/zero").unwrap();
+        let _hoard = hoard();
+        assert!(holds_in_child(|| {
+            let are_withheld = numbers.map(read) == [0, 0];
+            // SAFETY: the number's owner is not used again in this child.
+            unsafe { libc::dup2(own.as_raw_fd(), numbers[1]) };
+            are_withheld && holds_in_child(|| read(numbers[1]) == 1)
+        }));
     });
 }
 
@@ -123,6 +150,28 @@ fn a_connection_moves_to_another_address_when_its_own_goes_silent() {
         assert!(run("ip address del 192.0.2.1/32 dev lo"));
         stream(&tcp, &mut sender, &mut receiver, [8, 9 << 20, 8], |_| ());
     });
+}
+
+/// Lowers the limit on descriptors to 32, and takes all that are left.
+fn hoard() -> Vec<fs::File> {
+    let limit = Rlimit {
+        current: Some(32),
+        ..getrlimit(Resource::Nofile)
+    };
+    setrlimit(Resource::Nofile, limit).unwrap();
+    Vec::from_iter(std::iter::from_fn(|| fs::File::open("/dev/null").ok()))
+}
+
+fn holds_in_child(check: impl FnOnce() -> bool) -> bool {
+    let mut status = -1;
+    // SAFETY: the checks make only system calls, and `status` is writable.
+    unsafe {
+        match libc::fork() {
+            0 => libc::_exit((!check()).into()),
+            child => libc::waitpid(child, &mut status, 0),
+        };
+    }
+    status == 0
 }
 
 fn entries(folder: &str) -> Vec<std::path::PathBuf> {

@@ -30,6 +30,8 @@ pub struct Path {
     pub seen: Vec<u8>,
     pub calls: usize,
     pipes: Vec<Pipe>,
+    /// Callers' sides that stay open, and are not read.
+    orphans: Vec<TcpStream>,
     is_over: bool,
 }
 
@@ -82,6 +84,15 @@ impl Path {
         self.pipes
             .drain(..)
             .for_each(|pipe| pipe.sockets.iter().for_each(abort_on_close));
+    }
+
+    /// Resets every call in a way that its caller does not see.
+    pub fn reset_callees(&mut self) {
+        for pipe in self.pipes.drain(..) {
+            let [caller, callee] = pipe.sockets;
+            abort_on_close(&callee);
+            self.orphans.push(caller);
+        }
     }
 
     fn turn(&mut self, listener: &TcpListener, target: u16) -> bool {
