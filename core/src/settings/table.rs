@@ -132,6 +132,8 @@ declare! {
         "The traffic class of RDMA packets";
     IB_SL: Whole, nccl: true, default: "",
         "The service level of RDMA packets";
+    IB_PKEY: Whole, nccl: true, default: "",
+        "The index of the InfiniBand partition key";
     NET_GDR_LEVEL: Choice(&["LOC", "PIX", "PXB", "PHB", "SYS"]), nccl: true, default: "LOC",
         "How far from a GPU a NIC may be and still use its memory: `LOC` (never), `PIX`, `PXB`, `PHB`, `SYS`";
     REQUIRE_RDMA: Switch, nccl: false, default: "0",
@@ -181,6 +183,7 @@ options! {
     VERBS, "retry_cnt": Whole, from: IB_RETRY_CNT, "Overrides `IB_RETRY_CNT`";
     VERBS, "tc": Whole, from: IB_TC, "Overrides `IB_TC`";
     VERBS, "sl": Whole, from: IB_SL, "Overrides `IB_SL`";
+    VERBS, "pkey": Whole, from: IB_PKEY, "Overrides `IB_PKEY`";
     &["nccl-net"], "library": Library, from: NET_PLUGIN, "Overrides `NET_PLUGIN`";
     GPUS, "blocks": Whole,
         "The most blocks, 1 to 32, that one rank's kernel takes. Unset: 32";

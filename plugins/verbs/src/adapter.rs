@@ -23,8 +23,15 @@ pub trait Adapter: Send + Sync {
     ///
     /// The memory must stay valid while a request or a peer can reach it.
     unsafe fn register(&self, memory: Memory, access: Access) -> io::Result<Box<dyn Registration>>;
-    /// Makes a queue with room for that many pending requests and receives.
-    fn queue(&self, port: u8, requests: u32, receives: u32) -> io::Result<Box<dyn Queue>>;
+    /// Makes a queue with room for that many pending requests and receives. `pkey` is an
+    /// index into the port's table of partition keys.
+    fn queue(
+        &self,
+        port: u8,
+        pkey: u16,
+        requests: u32,
+        receives: u32,
+    ) -> io::Result<Box<dyn Queue>>;
 }
 
 /// Registered memory. Dropping it deregisters.
@@ -41,7 +48,8 @@ pub trait Queue: Send {
     fn number(&self) -> u32;
     /// The longest request that may be inline.
     fn inline_bytes(&self) -> u32;
-    /// Makes it ready to receive and to send.
+    /// Makes it ready to receive and to send. It may block, and may be called again after
+    /// [`io::ErrorKind::TimedOut`].
     fn connect(&mut self, route: &Route) -> io::Result<()>;
     /// Posts requests with one doorbell.
     ///

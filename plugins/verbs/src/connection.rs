@@ -64,10 +64,22 @@ impl Connection {
             (false, false) => Access::Target,
             (false, true) => Access::DeviceTarget,
         };
+        let (rails, mut refusals) = (&self.rails, Vec::new());
         // SAFETY: the caller's promise.
-        let region = unsafe { Region::new(self.id, &self.rails, memory, access, is_on_device) }?;
-        if access == Access::DeviceTarget && self.flush.is_none() {
-            self.flush = Some(Flush::new(&self.rails, &self.site.options)?);
+        let region =
+            unsafe { Region::new(self.id, rails, memory, access, is_on_device, &mut refusals) }?;
+        let needs_a_flush = access == Access::DeviceTarget && self.flush.is_none();
+        let flush = needs_a_flush.then(|| Flush::new(rails, &self.site.options, &mut refusals));
+        let flush = flush.transpose()?;
+        if let Stage::Open(flow) = &self.stage {
+            flow.lock().leave_out(&refusals)?;
+        }
+        self.flush = self.flush.take().or(flush);
+        if let Some(flush) = &mut self.flush {
+            refusals.iter().for_each(|&(rail, _)| flush.leave_out(rail));
+        }
+        if let Stage::Calling(call) = &mut self.stage {
+            call.refusals.extend(refusals);
         }
         Ok(region)
     }

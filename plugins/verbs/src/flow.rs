@@ -15,7 +15,9 @@ use anyccl_plugin_api::abi::Completion;
 use anyccl_plugin_api::{Error, Result};
 use anyccl_socket::Channel;
 use parking_lot::Mutex;
+use rustix::net::sockopt;
 
+use crate::memory::Refusal;
 use crate::path::{Arrival, Path};
 use crate::receiver::Receiver;
 use crate::sender::Sender;
@@ -25,6 +27,11 @@ use crate::wire::{Note, violation};
 
 /// How long a sender with no path left waits to hear what did arrive.
 const LAST_REPORT_TIMEOUT: Duration = Duration::from_secs(3);
+/// How long the channel may be silent. Firewalls forget an idle connection after some minutes.
+const KEEPALIVE: Duration = Duration::from_secs(60);
+/// For a connection that fails before it has carried anything.
+const NEVER_WORKED: &str = ". Nothing ever got through, so RDMA may not pass between these hosts: \
+    choose other NICs with NCCL_IB_HCA, or TCP with NCCL_IB_DISABLE=1 or ANYCCL_RULES";
 
 pub(crate) struct Flow {
     pub end: End,
@@ -47,6 +54,10 @@ pub(crate) enum End {
 
 impl Flow {
     pub fn new(end: End, paths: Vec<Path>, channel: Channel, site: Arc<Site>) -> Self {
+        // The connection works without it.
+        let _ = sockopt::set_tcp_keepidle(channel.socket(), KEEPALIVE)
+            .and_then(|()| sockopt::set_tcp_keepintvl(channel.socket(), KEEPALIVE))
+            .and_then(|()| sockopt::set_socket_keepalive(channel.socket(), true));
         Self {
             end,
             paths,
@@ -86,6 +97,32 @@ impl Flow {
     pub fn release(&mut self) {
         self.close(Error::peer_lost("this end has disconnected"));
         self.paths.clear();
+    }
+
+    /// Ends the paths of these rails. If no other is left, it ends none and gives a refusal.
+    pub fn leave_out(&mut self, refusals: &[Refusal]) -> Result<()> {
+        let Some((_, first)) = refusals.first() else {
+            return Ok(());
+        };
+        let side = usize::from(matches!(self.end, End::Receiving(_)));
+        let refusal = |path: &Path| {
+            let own = refusals.iter().find(|r| r.0 == path.pairing.rails[side]);
+            own.map(|(_, error)| error.message.clone())
+        };
+        if !self.condemn(refusal) {
+            return Err(first.clone());
+        }
+        self.attempt(Self::advance);
+        Ok(())
+    }
+
+    /// Gives paths the problem that `judge` finds, unless none would be left. Says whether one is.
+    fn condemn(&mut self, judge: impl Fn(&Path) -> Option<String>) -> bool {
+        let any_is_left = (self.paths.iter()).any(|p| p.is_usable() && judge(p).is_none());
+        for path in (self.paths.iter_mut()).filter(|path| any_is_left && path.is_usable()) {
+            path.problem = judge(path);
+        }
+        any_is_left
     }
 
     /// Ends all paths, and lets the peer know. The first reason stays.
@@ -163,6 +200,7 @@ impl Flow {
                 (End::Sending(sender), Arrival::Note(Note::Farewell { path, shares })) => {
                     sender.deliver(index(&self.paths, path)?, shares);
                 }
+                (_, Arrival::Note(Note::Probe)) => {}
                 _ => return Err(violation("a message that only this end may send")),
             }
         }
@@ -228,22 +266,14 @@ impl Flow {
         }
     }
 
-    /// Reads the channel. Its end is the peer's.
+    /// Reads the channel. Its orderly end is the peer's.
     fn listen(&mut self) -> Result<()> {
         let Some(channel) = &mut self.channel else {
             return Ok(());
         };
-        // The socket may have run over the very cable that was pulled. The paths do without it.
-        use ErrorKind::{HostUnreachable, NetworkUnreachable, TimedOut};
-        if let Ok(Some(error)) = channel.socket().take_error()
-            && matches!(
-                error.kind(),
-                TimedOut | HostUnreachable | NetworkUnreachable
-            )
-        {
-            self.channel = None;
-            return Ok(());
-        }
+        // A pipe breaks only after the peer has closed it.
+        let error = channel.socket().take_error().ok().flatten();
+        let is_cut = error.is_some_and(|error| error.kind() != ErrorKind::BrokenPipe);
         let has_closed = loop {
             match channel.receive() {
                 Ok(Some(bytes)) => self.arrivals.push(Arrival::Note(Note::from_bytes(&bytes)?)),
@@ -251,6 +281,14 @@ impl Flow {
             }
         };
         self.take_arrivals()?;
+        if is_cut {
+            // It may have run over the very cable that was pulled, or through a firewall that has
+            // forgotten it. The paths do without it, and fail if the peer is really gone.
+            self.channel = None;
+            let usable = self.paths.iter_mut().filter(|path| path.is_usable());
+            usable.for_each(|path| path.send_note(Note::Probe));
+            return Ok(());
+        }
         if !has_closed {
             return Ok(());
         }
@@ -275,8 +313,10 @@ impl Flow {
         });
         let (peer, paths) = (&self.peer, each.collect::<Vec<_>>().join("; "));
         let all_have_failed = self.paths.iter().all(|path| path.problem.is_some());
+        let has_worked = self.paths.iter().any(Path::has_worked);
+        let advice = if has_worked { "" } else { NEVER_WORKED };
         Error::peer_lost(match all_have_failed {
-            true => format!("every RDMA path to {peer} has failed: {paths}"),
+            true => format!("every RDMA path to {peer} has failed: {paths}{advice}"),
             false => format!("the peer on {peer} {what} (RDMA paths: {paths})"),
         })
     }
@@ -287,6 +327,10 @@ impl Chore for Mutex<Flow> {
         let mut flow = self.lock();
         if is_readable || flow.channel.as_ref().is_some_and(|c| !c.is_flushed()) {
             flow.attempt(Flow::listen);
+        }
+        let dead = flow.site.dead_rails.lock().clone();
+        if !dead.is_empty() {
+            flow.condemn(|path| dead.contains(&path.rail).then(|| "its port is down".into()));
         }
         flow.attempt(Flow::advance);
         let socket = flow.channel.iter().map(|c| c.socket().as_raw_fd());

@@ -6,7 +6,7 @@
 use anyccl_plugin_api::{Error, Result};
 
 use crate::adapter::{Done, Queue, Remote, Request, Span, Verb};
-use crate::memory::{Reach, Scratch};
+use crate::memory::{Reach, Refusal, Scratch};
 use crate::options::Options;
 use crate::rail::Rail;
 use crate::wire::LINE_BYTES;
@@ -29,24 +29,41 @@ struct Reader {
 }
 
 impl Flush {
-    pub fn new(rails: &[Rail], options: &Options) -> Result<Self> {
-        let reader = |rail: &Rail| {
+    /// A spare rail that makes no reader is added to `refusals`.
+    pub fn new(rails: &[Rail], options: &Options, refusals: &mut Vec<Refusal>) -> Result<Self> {
+        let reader = |(index, rail): (usize, &Rail)| {
             let (own, name) = (&rail.address, &rail.address.name);
             let make = || {
                 let sink = Scratch::new(&rail.nic, LINE_BYTES)?;
-                let mut queue = rail.nic.adapter.queue(rail.port, 1, 1)?;
+                let mut queue = rail.queue(1, 1)?;
                 queue.connect(&own.route(own, queue.number(), 0, options))?;
                 std::io::Result::Ok(Some(Reader { queue, sink }))
             };
-            make().map_err(|e| Error::failed(format!("{name} makes no queue for flushes: {e}")))
+            let failed = |e| Error::failed(format!("{name} makes no queue for flushes: {e}"));
+            match make().map_err(failed) {
+                Err(error) if own.is_spare => {
+                    refusals.push((index, error));
+                    Ok(None)
+                }
+                made => made,
+            }
         };
         Ok(Self {
-            readers: rails.iter().map(reader).collect::<Result<_>>()?,
+            readers: rails
+                .iter()
+                .enumerate()
+                .map(reader)
+                .collect::<Result<_>>()?,
             due: 0,
             reading: 0,
             problem: String::new(),
             completions: Vec::new(),
         })
+    }
+
+    /// Never reads through this rail again.
+    pub fn leave_out(&mut self, rail: usize) {
+        self.readers[rail] = None;
     }
 
     pub fn is_idle(&self) -> bool {

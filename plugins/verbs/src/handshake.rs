@@ -8,6 +8,7 @@
 //!
 //! Data waits for the receiver's first offer, so nothing reaches a queue that is not ready.
 
+use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 
 use anyccl_plugin_api::abi::{GREETING_BYTES, Greeting};
@@ -17,11 +18,13 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::flow::{End, Flow};
+use crate::memory::Refusal;
 use crate::pairing::pair;
 use crate::path::{Path, PathAddress};
 use crate::ports::Bundle;
 use crate::rail::{MOST_RAILS, Rail, RailAddress};
 use crate::receiver::Receiver;
+use crate::routing::Routing;
 use crate::sender::Sender;
 use crate::site::Site;
 use crate::wire::violation;
@@ -47,13 +50,16 @@ enum Message {
 pub(crate) struct Call {
     knock: Knock,
     channel: Option<Channel>,
+    ends: Option<Ends>,
+    /// From registrations that came before the paths.
+    pub refusals: Vec<Refusal>,
     greeting: Greeting,
     first_packet: u32,
 }
 
 /// The receiver's side.
 pub(crate) struct Answer {
-    pub channel: Channel,
+    channel: Channel,
     welcomed: Option<(Ends, Greeting)>,
 }
 
@@ -63,7 +69,9 @@ pub(crate) struct Ends {
     peers: Vec<RailAddress>,
     is_sender: bool,
     first_packet: u32,
+    /// Empty while `routing` has them.
     paths: Vec<Path>,
+    routing: Option<Routing>,
 }
 
 /// A receiver's open connection.
@@ -78,6 +86,8 @@ impl Call {
         Ok(Self {
             knock,
             channel: None,
+            ends: None,
+            refusals: Vec::new(),
             greeting,
             first_packet: u32::from_ne_bytes(random()?),
         })
@@ -105,16 +115,35 @@ impl Call {
                 channel
             }
         };
-        match hear(&mut channel)? {
-            None => {
-                self.channel = Some(channel);
-                Ok(None)
-            }
+        if self.ends.is_none() {
+            self.ends = self.hear_welcome(&mut channel, site, rails)?;
+        }
+        let is_connected = self.ends.as_mut().map_or(Ok(false), Ends::is_connected)?;
+        let Some(ends) = self.ends.take_if(|_| is_connected) else {
+            self.channel = Some(channel);
+            return Ok(None);
+        };
+        say(&mut channel, &Message::Ready(ends.path_addresses()));
+        let flow = ends.open(site, channel).1;
+        let mut open = flow.lock();
+        open.leave_out(&self.refusals)
+            .inspect_err(|_| open.release())?;
+        drop(open);
+        Ok(Some(flow))
+    }
+
+    fn hear_welcome(
+        &self,
+        channel: &mut Channel,
+        site: &Site,
+        rails: &[Rail],
+    ) -> Result<Option<Ends>> {
+        match hear(channel)? {
+            None => Ok(None),
             Some(Message::Welcome(peers, paths)) => {
                 let mut ends = Ends::new(rails.into(), peers, true, self.first_packet)?;
                 ends.connect(site, &paths)?;
-                say(&mut channel, &Message::Ready(ends.path_addresses()));
-                Ok(Some(ends.open(site, channel).1))
+                Ok(Some(ends))
             }
             Some(Message::Refusal(reason)) => {
                 let peer = channel.peer().ip();
@@ -142,6 +171,12 @@ impl Answer {
         advanced
     }
 
+    /// What to sleep on until the next call.
+    pub fn descriptor(&self) -> RawFd {
+        let routing = self.welcomed.as_ref().and_then(|(e, _)| e.routing.as_ref());
+        routing.map_or(self.channel.socket().as_raw_fd(), Routing::descriptor)
+    }
+
     /// Opens the connection, once the handshake is over.
     pub fn open(self, site: &Arc<Site>) -> Option<Answered> {
         let (ends, greeting) = self.welcomed?;
@@ -154,6 +189,12 @@ impl Answer {
     }
 
     fn try_advance(&mut self, site: &Site, bundle: &Bundle) -> Result<bool> {
+        // What follows `Ready` on the channel is for the open connection.
+        if let Some((ends, _)) = &mut self.welcomed
+            && ends.routing.is_some()
+        {
+            return ends.is_connected();
+        }
         while let Some(message) = hear(&mut self.channel)? {
             match (message, &mut self.welcomed) {
                 (
@@ -166,13 +207,15 @@ impl Answer {
                 ) => {
                     let bytes = <[u8; GREETING_BYTES]>::try_from(greeting);
                     let bytes = bytes.map_err(|_| violation("a greeting of the wrong length"))?;
-                    let ends = Ends::new(site.rails_of(bundle)?, rails, false, first_packet)?;
+                    let mut own = site.rails_of(bundle)?;
+                    site.add_neighbours(&mut own, bundle, &rails);
+                    let ends = Ends::new(own, rails, false, first_packet)?;
                     let welcome = Message::Welcome(addresses(&ends.rails), ends.path_addresses());
                     say(&mut self.channel, &welcome);
                     self.welcomed = Some((ends, Greeting { bytes }));
                 }
                 (Message::Ready(paths), Some((ends, _))) => {
-                    return ends.connect(site, &paths).map(|()| true);
+                    return ends.connect(site, &paths).map(|()| false);
                 }
                 _ => return Err(violation("a handshake out of order")),
             }
@@ -215,6 +258,7 @@ impl Ends {
         });
         Ok(Self {
             paths: paths.collect::<Result<_>>()?,
+            routing: None,
             rails,
             peers,
             is_sender,
@@ -226,17 +270,30 @@ impl Ends {
         self.paths.iter().map(Path::address).collect()
     }
 
+    /// Starts to connect the paths.
     fn connect(&mut self, site: &Site, addresses: &[PathAddress]) -> Result<()> {
         if addresses.len() != self.paths.len() {
             return Err(violation("the wrong number of paths"));
         }
         let [near, far] = sides(self.is_sender);
-        for (path, &address) in self.paths.iter_mut().zip(addresses) {
+        let ways = self.paths.iter().zip(addresses).map(|(path, &address)| {
             let rails = path.pairing.rails;
-            let rails = [&self.rails[rails[near]].address, &self.peers[rails[far]]];
-            path.connect(rails, address, self.first_packet, &site.options);
-        }
+            let (own, peer) = (&self.rails[rails[near]].address, &self.peers[rails[far]]);
+            let route = own.route(peer, address.queue, self.first_packet, &site.options);
+            (route, address)
+        });
+        let (ways, paths) = (ways.collect(), std::mem::take(&mut self.paths));
+        self.routing = Some(Routing::start(paths, ways, site.network.patience)?);
         Ok(())
+    }
+
+    /// It must not be called again once it has said yes.
+    fn is_connected(&mut self) -> Result<bool> {
+        let Some(paths) = self.routing.as_mut().map_or(Ok(None), Routing::finish)? else {
+            return Ok(false);
+        };
+        (self.paths, self.routing) = (paths, None);
+        Ok(true)
     }
 
     fn open(self, site: &Arc<Site>, channel: Channel) -> (Vec<Rail>, Arc<Mutex<Flow>>) {

@@ -21,9 +21,11 @@ mod path;
 mod ports;
 mod rail;
 mod receiver;
+mod routing;
 mod sender;
 mod service;
 mod site;
+mod watch;
 mod wire;
 
 use std::ptr::NonNull;
@@ -44,6 +46,7 @@ use options::Options;
 use ports::Bundle;
 use service::Service;
 use site::Site;
+use watch::Watch;
 
 /// The `ib` plugin.
 pub type InfiniBand = Rdma<false>;
@@ -66,15 +69,21 @@ impl<const IS_ETHERNET: bool> Rdma<IS_ETHERNET> {
         memlock::check(&rails[0].nic)?;
         let (ports, bundles) = ports::bundle(&rails).into_iter().unzip();
         let (network, service) = (Network::of(host)?, Service::start()?);
+        let site = Arc::new(Site {
+            rails,
+            options,
+            network,
+            host: host.clone(),
+            service: service.inbox.clone(),
+            dead_rails: Default::default(),
+            warned: Default::default(),
+        });
+        // The last rail is never given up early.
+        if site.rails.len() > 1 {
+            site.service.add(Arc::new(Watch::new(site.clone())));
+        }
         Ok(Self {
-            site: Arc::new(Site {
-                rails,
-                options,
-                network,
-                host: host.clone(),
-                service: service.inbox.clone(),
-                warned: Default::default(),
-            }),
+            site,
             ports,
             bundles,
             _service: service,

@@ -80,7 +80,7 @@ impl Chore for Lobby {
         for mut answer in std::mem::take(answers) {
             match answer.advance(&self.site, &self.bundle) {
                 Ok(false) => {
-                    descriptors.push(answer.channel.socket().as_raw_fd());
+                    descriptors.push(answer.descriptor());
                     answers.push(answer);
                 }
                 Ok(true) => {

@@ -2,7 +2,8 @@
 //!
 //! An entry of the cache lives exactly as long as some region holds it, which is as long as the
 //! caller has promised the memory. So it cannot outlive an `munmap`, and needs no hook into the
-//! allocator. Device memory is not cached: there one address can name different dma-bufs.
+//! allocator. Only equal ranges share one: a part would keep the whole alive past its promise.
+//! Device memory is not cached: there one address can name different dma-bufs.
 
 use std::io;
 use std::ops::Range;
@@ -43,8 +44,8 @@ impl Nic {
         let range = memory.address..memory.address + memory.bytes;
         let mut cache = self.cache.lock();
         cache.retain(|cached| cached.registration.strong_count() > 0);
-        let mut fitting = (cache.iter())
-            .filter(|cached| cached.access == access && contains(&cached.range, &range));
+        let mut fitting =
+            (cache.iter()).filter(|cached| cached.access == access && cached.range == range);
         if let Some(registration) = fitting.find_map(|cached| cached.registration.upgrade()) {
             return Ok(registration);
         }
@@ -58,6 +59,9 @@ impl Nic {
         Ok(registration)
     }
 }
+
+/// A spare rail of a connection that cannot serve device memory, and why.
+pub(crate) type Refusal = (usize, Error);
 
 /// Memory that is registered with every rail of one connection.
 pub struct Region {
@@ -76,6 +80,8 @@ pub(crate) struct Reach {
 }
 
 impl Region {
+    /// A spare rail may refuse device memory. It is then added to `refusals`, and has no keys.
+    ///
     /// # Safety
     ///
     /// The memory must stay valid as long as the region lives.
@@ -85,6 +91,7 @@ impl Region {
         memory: Memory,
         access: Access,
         is_on_device: bool,
+        refusals: &mut Vec<Refusal>,
     ) -> Result<Self> {
         let Memory { address, bytes, .. } = memory;
         let end = address.checked_add(bytes);
@@ -102,7 +109,7 @@ impl Region {
                     false => rail.nic.share(memory, access),
                 }
             };
-            let registration: Arc<dyn Registration> = registration.map_err(|error| {
+            let registration = registration.map_err(|error| {
                 let what = match (is_on_device, memory.dma_buf) {
                     (true, Some(_)) => "a dma-buf",
                     (true, None) => "device memory, which takes a peer-memory driver",
@@ -113,7 +120,14 @@ impl Region {
                 Error::failed(format!(
                     "{name} cannot register {bytes} bytes of {what}: {error}{advice}"
                 ))
-            })?;
+            });
+            let registration: Arc<dyn Registration> = match registration {
+                Err(error) if is_on_device && rail.address.is_spare => {
+                    refusals.push((index, error));
+                    continue;
+                }
+                registration => registration?,
+            };
             reach.local_keys[index] = registration.local_key();
             reach.remote_keys[index] = registration.remote_key();
             registrations.push(registration);

@@ -10,6 +10,7 @@ pub(crate) struct Options {
     pub retries: u8,
     pub traffic_class: u8,
     pub service_level: u8,
+    pub pkey: u16,
     pub spares: usize,
 }
 
@@ -24,14 +25,15 @@ pub(crate) struct Filter {
 
 impl Options {
     pub fn of(host: &Host) -> Result<Self> {
-        let number = |name: &str, most: u8| match host.setting::<i64>(name)? {
+        let wide = |name: &str, most: u16| match host.setting::<i64>(name)? {
             // NCCL's way to ask for the default.
             None | Some(-1) => Ok(None),
-            Some(value) if (0..=most.into()).contains(&value) => Ok(Some(value as u8)),
+            Some(value) if (0..=most.into()).contains(&value) => Ok(Some(value as u16)),
             Some(value) => Err(Error::invalid(format!(
                 "option {name} is {value}, but must be from 0 to {most}"
             ))),
         };
+        let number = |name, most: u8| wide(name, most.into()).map(|n| n.map(|n| n as u8));
         Ok(Self {
             hca: Filter::parse(host.setting("hca")?.unwrap_or_default())?,
             gid_index: number("gid_index", u8::MAX)?,
@@ -41,6 +43,7 @@ impl Options {
             retries: number("retry_cnt", u8::MAX)?.unwrap_or(6).min(7),
             traffic_class: number("tc", u8::MAX)?.unwrap_or(0),
             service_level: number("sl", 15)?.unwrap_or(0),
+            pkey: wide("pkey", u16::MAX)?.unwrap_or(0),
             spares: number("spares", 7)?.unwrap_or(2).into(),
         })
     }

@@ -42,13 +42,15 @@ pub(crate) fn pair(ends: [&[RailAddress]; 2]) -> Vec<Pairing> {
         weight: ends[0][from].speed.min(ends[1][to].speed).into(),
         is_spare: true,
     };
-    for (end, other) in [(0, 1), (1, 0)] {
+    // Spares within a subnet are made first, and so are used first.
+    for (alike, end) in kinds.into_iter().flat_map(|alike| [(alike, 0), (alike, 1)]) {
+        let other = 1 - end;
         for (index, rail) in ends[end].iter().enumerate() {
             let uses = |end: usize, rail| pairings.iter().filter(|p| p.rails[end] == rail).count();
             let partners = ends[other].iter().enumerate();
             let partner = partners
-                .filter(|(_, partner)| partner.fabric == rail.fabric && uses(end, index) == 0)
-                .min_by_key(|(at, partner)| (partner.subnet() != rail.subnet(), uses(other, *at)));
+                .filter(|(_, partner)| alike(partner, rail) && uses(end, index) == 0)
+                .min_by_key(|(at, _)| uses(other, *at));
             if let Some((at, _)) = partner {
                 pairings.push(spare(if end == 0 { [index, at] } else { [at, index] }));
             }

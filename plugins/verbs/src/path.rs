@@ -7,10 +7,9 @@ use std::time::{Duration, Instant};
 use anyccl_plugin_api::{Error, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::adapter::{Done, Queue, Remote, Request, Span, Verb};
+use crate::adapter::{Done, Queue, Remote, Request, Route, Span, Verb};
 use crate::memlock;
 use crate::memory::Scratch;
-use crate::options::Options;
 use crate::pairing::Pairing;
 use crate::rail::{Rail, RailAddress};
 use crate::wire::{DEPTH, Header, LINE_BYTES, Line, Note, violation};
@@ -30,6 +29,8 @@ pub(crate) struct Path {
     slots: usize,
     peer_headers: Remote,
     pub pairing: Pairing,
+    /// The name of this end's rail.
+    pub rail: String,
     /// Both rails, this end's first.
     pub name: String,
     /// What has gone wrong, if anything.
@@ -55,7 +56,7 @@ pub(crate) struct Path {
 /// What the other end must know of a path.
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 pub(crate) struct PathAddress {
-    queue: u32,
+    pub queue: u32,
     headers: Remote,
 }
 
@@ -91,7 +92,7 @@ impl Path {
         let name = format!("{} to {peer}", rail.address.name);
         let make = || -> io::Result<_> {
             let scratch = Scratch::new(&rail.nic, bytes)?;
-            let mut queue = (rail.nic.adapter).queue(rail.port, REQUESTS as u32, slots as u32)?;
+            let mut queue = rail.queue(REQUESTS as u32, slots as u32)?;
             for line in slots..2 * slots {
                 // SAFETY: the scratch memory outlives the queue.
                 unsafe { queue.post_receive(RECEIVE | line as u64, scratch.span(line)) }?;
@@ -109,6 +110,7 @@ impl Path {
             slots,
             peer_headers: Remote::default(),
             pairing,
+            rail: rail.address.name.clone(),
             name,
             problem: None,
             longest: rail.address.longest.min(peer.longest).into(),
@@ -131,19 +133,18 @@ impl Path {
         }
     }
 
-    /// A refusal, such as for want of a route, is only this path's problem.
-    pub fn connect(
-        &mut self,
-        [own, peer]: [&RailAddress; 2],
-        address: PathAddress,
-        first_packet: u32,
-        options: &Options,
-    ) {
+    /// It may block. A refusal, such as for want of a route, is only this path's problem. Says
+    /// whether the peer's address was not resolved in time, so that another try may succeed.
+    pub fn connect(&mut self, route: &Route, address: PathAddress) -> bool {
         self.peer_headers = address.headers;
-        let route = own.route(peer, address.queue, first_packet, options);
-        if let Some(Err(error)) = self.queue.as_mut().map(|queue| queue.connect(&route)) {
-            self.problem = Some(format!("no route: {error}"));
-        }
+        let error = self.queue.as_mut().and_then(|q| q.connect(route).err());
+        self.problem = error.as_ref().map(|error| format!("no route: {error}"));
+        error.is_some_and(|error| error.kind() == io::ErrorKind::TimedOut)
+    }
+
+    /// Whether the peer's NIC has ever acknowledged anything.
+    pub fn has_worked(&self) -> bool {
+        self.retired > 0
     }
 
     pub fn is_usable(&self) -> bool {
@@ -255,10 +256,14 @@ impl Path {
     pub fn drain_and_end(&mut self, arrivals: &mut Vec<Arrival>) -> Result<()> {
         let (since, problem) = (Instant::now(), self.problem.clone());
         let is_stopped = self.queue.as_mut().is_some_and(|q| q.stop().is_ok());
-        self.poll(arrivals)?;
-        while is_stopped && !self.is_flushed && since.elapsed() < LONGEST_FLUSH {
-            std::thread::yield_now();
+        loop {
+            // Read first: the thread may be held up for any time after a poll.
+            let is_last = since.elapsed() >= LONGEST_FLUSH;
             self.poll(arrivals)?;
+            if is_last || !is_stopped || self.is_flushed {
+                break;
+            }
+            std::thread::yield_now();
         }
         self.problem = problem;
         self.end();

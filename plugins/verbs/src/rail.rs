@@ -1,13 +1,13 @@
 //! Rails: the ports of this host's NICs that can carry data, and how they are addressed.
 
-use std::fmt;
 use std::net::Ipv6Addr;
 use std::sync::Arc;
+use std::{fmt, io};
 
 use anyccl_plugin_api::{Error, Host, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::adapter::{Adapter, Gid, Route};
+use crate::adapter::{Adapter, Gid, Queue, Route};
 use crate::memlock;
 use crate::memory::Nic;
 use crate::options::Options;
@@ -18,7 +18,8 @@ pub(crate) const MOST_RAILS: usize = 8;
 #[derive(Clone)]
 pub(crate) struct Rail {
     pub nic: Arc<Nic>,
-    pub port: u8,
+    port: u8,
+    pkey: u16,
     pub address: RailAddress,
 }
 
@@ -108,14 +109,28 @@ impl Rail {
         rail.map_err(|reason| format!("{} {reason}", self.address.name))
     }
 
+    /// A port that cannot be queried is not known to be down.
+    pub fn is_down(&self) -> bool {
+        (self.nic.adapter.port(self.port)).is_ok_and(|state| !state.is_active)
+    }
+
+    /// Makes a queue with room for that many pending requests and receives.
+    pub fn queue(&self, requests: u32, receives: u32) -> io::Result<Box<dyn Queue>> {
+        (self.nic.adapter).queue(self.port, self.pkey, requests, receives)
+    }
+
     fn probe(nic: &Arc<Nic>, port: u8, ethernet: bool, options: &Options) -> Result<Self, String> {
         if !options.hca.allows(nic.adapter.name(), port) {
             return Err(format!("is ruled out by NCCL_IB_HCA={}", options.hca.text));
         }
         let rail = Self::at(nic, port, ethernet, options)?;
-        nic.adapter.queue(port, 1, 1).map_err(|error| {
+        rail.queue(1, 1).map_err(|error| {
             let advice = memlock::advice(&error, memlock::LEAST_BYTES);
-            format!("makes no reliable connection: {error}{advice}")
+            let partition = match options.pkey {
+                0 => String::new(),
+                pkey => format!(" with NCCL_IB_PKEY={pkey}, an index into its table of keys"),
+            };
+            format!("makes no reliable connection{partition}: {error}{advice}")
         })?;
         Ok(rail)
     }
@@ -158,7 +173,12 @@ impl Rail {
             is_spare: false,
         };
         let nic = nic.clone();
-        Ok(Self { nic, port, address })
+        Ok(Self {
+            nic,
+            port,
+            pkey: options.pkey,
+            address,
+        })
     }
 }
 

@@ -1,4 +1,4 @@
-//! The plugin's one thread. It moves no data, but does what cannot wait for the core to call: it
+//! The plugin's own thread. It moves no data, but does what cannot wait for the core to call: it
 //! answers handshakes, sees peers leave, and helps a peer past a dead rail while this end is idle.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};

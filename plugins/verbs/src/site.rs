@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 
 use crate::options::Options;
 use crate::ports::Bundle;
-use crate::rail::{MOST_RAILS, Rail};
+use crate::rail::{MOST_RAILS, Rail, RailAddress};
 use crate::service::Inbox;
 
 /// What all connections of a plugin have in common.
@@ -17,6 +17,8 @@ pub(crate) struct Site {
     pub network: Network,
     pub host: Host,
     pub service: Arc<Inbox>,
+    /// The names of the rails whose ports have been down for some time.
+    pub dead_rails: Mutex<Vec<String>>,
     /// The paths whose failure has been logged.
     pub warned: Mutex<HashSet<String>>,
 }
@@ -39,6 +41,23 @@ impl Site {
         match rails.is_empty() {
             true => Err(Error::failed(reasons.join("; "))),
             false => Ok(rails),
+        }
+    }
+
+    /// Adds a spare rail in each subnet in which the peer has a working rail and `rails` has none.
+    /// Where subnets are not routed to each other, that is the only way.
+    pub fn add_neighbours(&self, rails: &mut Vec<Rail>, bundle: &Bundle, peers: &[RailAddress]) {
+        for peer in peers.iter().filter(|peer| !peer.is_spare) {
+            let is_beside = |rail: &Rail| rail.address.subnet() == peer.subnet();
+            if rails.len() == MOST_RAILS || rails.iter().any(is_beside) {
+                continue;
+            }
+            let spares = bundle.spares.iter().map(|&rail| &self.rails[rail]);
+            let mut spares = spares.filter(|rail| is_beside(rail));
+            if let Some(mut rail) = spares.find_map(|rail| rail.refreshed(&self.options).ok()) {
+                rail.address.is_spare = true;
+                rails.push(rail);
+            }
         }
     }
 

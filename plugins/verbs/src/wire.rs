@@ -41,6 +41,8 @@ pub(crate) enum Note {
     Report { path: u64, shares: u64 },
     /// From a receiver that disconnects: this path brought at least that many.
     Farewell { path: u64, shares: u64 },
+    /// From either end, to learn from its acknowledgement that the other is still there.
+    Probe,
 }
 
 impl Header {
@@ -70,6 +72,7 @@ impl Note {
             Self::Broken { path } => [2, path, 0, 0, 0, 0, 0, 0],
             Self::Report { path, shares } => [3, path, shares, 0, 0, 0, 0, 0],
             Self::Farewell { path, shares } => [4, path, shares, 0, 0, 0, 0, 0],
+            Self::Probe => [5, 0, 0, 0, 0, 0, 0, 0],
         }
     }
 
@@ -84,6 +87,7 @@ impl Note {
             [2, path, ..] => Self::Broken { path },
             [3, path, shares, ..] => Self::Report { path, shares },
             [4, path, shares, ..] => Self::Farewell { path, shares },
+            [5, ..] => Self::Probe,
             _ => return Err(violation("a note of no known kind")),
         })
     }

@@ -170,8 +170,14 @@ impl Adapter for Device {
         Ok(Box::new(Region { region, _domain }))
     }
 
-    fn queue(&self, port: u8, requests: u32, receives: u32) -> io::Result<Box<dyn Queue>> {
-        let pair = queue::Pair::new(self.domain.clone(), port, requests, receives)?;
+    fn queue(
+        &self,
+        port: u8,
+        pkey: u16,
+        requests: u32,
+        receives: u32,
+    ) -> io::Result<Box<dyn Queue>> {
+        let pair = queue::Pair::new(self.domain.clone(), port, pkey, requests, receives)?;
         Ok(Box::new(pair))
     }
 }

@@ -32,7 +32,13 @@ pub(super) struct Pair {
 unsafe impl Send for Pair {}
 
 impl Pair {
-    pub fn new(domain: Arc<Domain>, port: u8, requests: u32, receives: u32) -> io::Result<Self> {
+    pub fn new(
+        domain: Arc<Domain>,
+        port: u8,
+        pkey: u16,
+        requests: u32,
+        receives: u32,
+    ) -> io::Result<Self> {
         let (context, entries) = (domain.context.get(), (requests + receives) as _);
         // SAFETY: the context is open.
         let completions = unsafe {
@@ -75,6 +81,7 @@ impl Pair {
         let attributes = sys::ibv_qp_attr {
             qp_state: IBV_QPS_INIT,
             port_num: port,
+            pkey_index: pkey,
             qp_access_flags: (Access::IBV_ACCESS_REMOTE_WRITE | Access::IBV_ACCESS_REMOTE_READ).0,
             ..Default::default()
         };

@@ -7,6 +7,7 @@ use anyccl_plugin_api::{Direct, Messages, Result};
 use anyccl_verbs::Region;
 
 use crate::fabric::{Cut, DEVICE};
+use crate::failover::{cut, senders_in_use, with_spares};
 use crate::link::{End, Link, pattern, until};
 use crate::nic::Nic;
 
@@ -114,4 +115,30 @@ fn a_refusal_by_one_rail_leaves_nothing_behind_and_the_connection_usable() {
     }
     assert_eq!(link.fabric.lock().regions.len(), before);
     link.transfer(&[8, 1 << 20]).unwrap();
+}
+
+#[test]
+fn a_spare_that_refuses_device_memory_loses_only_its_own_paths() {
+    let refuse = |link: &Link, nic: usize| {
+        let nic = &mut link.fabric.lock().nics[nic];
+        (nic.takes_dma_bufs, nic.takes_peer_memory) = (false, false);
+    };
+    for (nic, refuses_a_flush) in [(1, false), (4, false), (4, true)] {
+        let mut link = with_spares(|_| ());
+        match refuses_a_flush {
+            true => link.fabric.lock().nics[nic].makes_queues = false,
+            false => refuse(&link, nic),
+        }
+        transfer(&mut link, 70_000, |_| ()).unwrap();
+        cut(&link, 0, 0, false);
+        assert_eq!(senders_in_use(&mut link), [false, false, true]);
+    }
+
+    // The last path is worth more than GPUDirect.
+    let mut link = with_spares(|_| ());
+    cut(&link, 0, 0, false);
+    assert_eq!(senders_in_use(&mut link), [false, true, false]);
+    [1, 2].into_iter().for_each(|nic| refuse(&link, nic));
+    assert!(register(&mut link.sender, 5).is_err());
+    link.transfer(&[8]).unwrap();
 }

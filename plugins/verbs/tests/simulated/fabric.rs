@@ -34,6 +34,7 @@ pub struct State {
 #[derive(Default)]
 pub struct Pair {
     pub nic: usize,
+    pub pkey: u16,
     pub route: Option<Route>,
     pub is_stopped: bool,
     pub pending: VecDeque<Request>,
@@ -95,7 +96,9 @@ impl State {
         let (from, route) = (pair.nic, pair.route.expect("a connected queue"));
         let peer = self.queues.get(&route.queue).filter(|p| !p.is_stopped);
         // A peer that has gone is as silent as one that is slow, for longer than a test lasts.
-        let Some(peer) = peer else { return false };
+        let Some(peer) = peer.filter(|peer| peer.route.is_some()) else {
+            return false;
+        };
         let needs_a_receive = matches!(request.verb, Verb::Send | Verb::Write(_, Some(_)));
         if needs_a_receive && peer.receives.is_empty() {
             return false;

@@ -1,15 +1,20 @@
+use std::net::{Ipv4Addr, SocketAddr};
+use std::os::fd::BorrowedFd;
+
 use anyccl_plugin_api::abi::STATUS_PEER_LOST;
+use anyccl_verbs::adapter::Verb;
 use proptest::prelude::*;
+use rustix::net::{connect_unspec, getpeername, sockopt};
 
 use crate::fabric::{Cut, Fabric};
-use crate::link::{Link, open, pattern};
+use crate::link::{Link, open, pattern, until};
 use crate::nic::Nic;
 
 const SIZES: [usize; 10] = [
     100_000, 8, 0, 70_000, 90_000, 300, 200_000, 8, 80_000, 66_000,
 ];
 
-fn cut(link: &Link, nic: usize, after: u32, loses_only_the_ack: bool) {
+pub fn cut(link: &Link, nic: usize, after: u32, loses_only_the_ack: bool) {
     link.fabric.lock().nics[nic].cut = Some(Cut {
         after,
         loses_only_the_ack,
@@ -105,7 +110,7 @@ fn the_death_of_the_last_rail_names_the_ports_and_the_peer() {
 }
 
 /// Each host's NICs are on switches of their own, and port 1 is the first NIC alone.
-fn with_spares(prepare: impl FnOnce(&Fabric)) -> Link {
+pub fn with_spares(prepare: impl FnOnce(&Fabric)) -> Link {
     let fabric = Fabric::default();
     let nic = |number| {
         let folder = format!("/pci0000:0{number}/0000:0{number}:00.0");
@@ -116,7 +121,7 @@ fn with_spares(prepare: impl FnOnce(&Fabric)) -> Link {
     Link::between(fabric, nets.map(Result::unwrap), 1)
 }
 
-fn senders_in_use(link: &mut Link) -> [bool; 3] {
+pub fn senders_in_use(link: &mut Link) -> [bool; 3] {
     link.transfer(&SIZES).unwrap();
     link.fabric.lock().requests.clear();
     link.transfer(&SIZES).unwrap();
@@ -141,4 +146,57 @@ fn a_new_connection_avoids_a_rail_that_is_down_or_has_no_route() {
         let mut link = with_spares(|fabric| fabric.lock().nics[nic].has_routes = false);
         assert_eq!(senders_in_use(&mut link), [false, true, false]);
     }
+}
+
+#[test]
+fn a_connection_that_never_worked_says_how_to_do_without_rdma() {
+    for has_worked in [false, true] {
+        let mut link = Link::of(&[100], &[100]);
+        if has_worked {
+            link.transfer(&SIZES).unwrap();
+        }
+        cut(&link, 0, 0, false);
+        let error = link.transfer(&SIZES).unwrap_err();
+        assert_eq!(
+            error.message.contains("NCCL_IB_DISABLE"),
+            !has_worked,
+            "{error}"
+        );
+    }
+}
+
+#[test]
+fn a_reset_of_the_socket_leaves_the_paths_to_carry_on_and_fail_over() {
+    // No other test has this address, so it tells the link's socket from theirs.
+    let own = Ipv4Addr::new(127, 0, 0, 77);
+    let nics = |first| vec![Nic::roce(first), Nic::roce(first + 1)];
+    let mut link = Link::<true>::new(nics(0), nics(2), &[("interfaces", &format!("lo={own}"))]);
+    // SAFETY: only the link's own socket is changed, which is open. Others are just asked.
+    let mut descriptors = (0..1024).map(|raw| unsafe { BorrowedFd::borrow_raw(raw) });
+    let socket = descriptors.find(|socket| {
+        let peer = getpeername(socket).ok().flatten();
+        let peer = peer.and_then(|peer| SocketAddr::try_from(peer).ok());
+        peer.is_some_and(|peer| peer.ip() == own)
+    });
+    assert!(sockopt::socket_keepalive(socket.unwrap()).unwrap());
+    connect_unspec(socket.unwrap()).unwrap();
+    let is_probed = |nic| {
+        let requests = &link.fabric.lock().requests;
+        (requests.iter()).any(|(from, r)| *from == nic && matches!(r.verb, Verb::Send))
+    };
+    until(|| Ok((0..4).all(is_probed).then_some(()))).unwrap();
+    cut(&link, 0, 5, true);
+    link.transfer(&SIZES).unwrap();
+}
+
+#[test]
+fn a_port_that_stays_down_loses_its_paths_without_a_time_out_unless_they_are_the_last() {
+    let nics = vec![Nic::roce(0), Nic::roce(1)];
+    let mut link = Link::<true>::new(nics, vec![Nic::roce(2)], &[("patience", "2")]);
+    link.fabric.lock().nics[0].is_active = false;
+    until(|| Ok((link.fabric.lock().queues.len() == 2).then_some(()))).unwrap();
+    link.fabric.lock().nics[1].is_active = false;
+    std::thread::sleep(std::time::Duration::from_secs(4));
+    link.transfer(&SIZES).unwrap();
+    assert_eq!(link.fabric.lock().bytes_from(0), 0);
 }

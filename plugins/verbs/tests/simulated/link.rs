@@ -39,8 +39,11 @@ pub fn open<const IS_ETHERNET: bool>(
     nics: Vec<Nic>,
     options: &[(&str, &str)],
 ) -> Result<Rdma<IS_ETHERNET>> {
-    let host = Host::default().with("interfaces", "lo=127.0.0.1");
-    let host = (options.iter()).fold(host, |host, (name, value)| host.with(name, value));
+    // The first value of an option counts.
+    let options = options.iter().chain(&[("interfaces", "lo=127.0.0.1")]);
+    let host = options.fold(Host::default(), |host, (name, value)| {
+        host.with(name, value)
+    });
     let adapters = nics.into_iter().map(|nic| Ok(plug(fabric, nic)));
     Rdma::on(&host, adapters.collect())
 }
@@ -93,8 +96,12 @@ impl<const IS_ETHERNET: bool> Link<IS_ETHERNET> {
         Self::between(fabric, nets, 0)
     }
 
-    pub fn between(fabric: Fabric, [from, to]: [Rdma<IS_ETHERNET>; 2], port: usize) -> Self {
-        let [sending, receiving] = connect([(&from, port), (&to, port)]).unwrap();
+    pub fn between(fabric: Fabric, nets: [Rdma<IS_ETHERNET>; 2], port: usize) -> Self {
+        Self::at(fabric, nets, [port; 2])
+    }
+
+    pub fn at(fabric: Fabric, [from, to]: [Rdma<IS_ETHERNET>; 2], ports: [usize; 2]) -> Self {
+        let [sending, receiving] = connect([(&from, ports[0]), (&to, ports[1])]).unwrap();
         Self {
             sender: End::new(from, sending),
             receiver: End::new(to, receiving),

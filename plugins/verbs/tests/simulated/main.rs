@@ -7,3 +7,4 @@ mod link;
 mod messages;
 mod nic;
 mod ports;
+mod routes;

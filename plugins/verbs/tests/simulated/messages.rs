@@ -109,6 +109,8 @@ fn what_a_sender_completed_arrives_after_it_has_left() {
     link.receiver.test().unwrap();
     link.sender.send(0, &pattern(1, MIB), 5).unwrap();
     link.sender.wait().unwrap();
+    // The receiver's thread is held up past its deadline, after a poll that found nothing.
+    link.fabric.lock().nics[2].stalls_a_drain = true;
     link.sender.connection = None;
     until(|| Ok(link.fabric.lock().queues.is_empty().then_some(()))).unwrap();
     assert_eq!(link.receiver.wait().unwrap().tag, 5);
@@ -184,17 +186,24 @@ fn a_registration_is_shared_only_while_a_region_holds_it() {
         // SAFETY: the memory outlives every region.
         unsafe { net.register_memory(connection, (&mut memory[range]).into()) }.unwrap()
     };
-    let (whole, part) = (register(&mut first, 0..5000), register(&mut second, 8..100));
+    let (one, same) = (
+        register(&mut first, 0..5000),
+        register(&mut second, 0..5000),
+    );
     let shared = keys();
     assert_eq!(shared.len(), 1);
     // One reaches past it, though not past its page, and the other needs more rights.
     let others = (
         register(&mut second, 0..5001),
-        register(&mut receiving, 0..8),
+        register(&mut receiving, 0..5000),
     );
     assert_eq!(keys().len(), 3);
-    drop((whole, others));
+    drop((one, others));
     assert_eq!(keys(), shared);
+    // A part must not keep the whole registered, since the rest may then be unmapped.
+    let part = register(&mut second, 8..100);
+    drop(same);
+    assert!(keys().len() == 1 && keys() != shared);
     drop(part);
     assert_eq!(keys(), [0; 0]);
     let _again = register(&mut first, 0..5000);

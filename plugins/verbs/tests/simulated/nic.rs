@@ -3,10 +3,12 @@
 use std::io;
 use std::net::{IpAddr, Ipv6Addr};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyccl_verbs::adapter::*;
 
 use crate::fabric::{Cut, DEVICE, Fabric, Pair};
+use crate::link::until;
 
 const INLINE_BYTES: u32 = 128;
 
@@ -26,6 +28,14 @@ pub struct Nic {
     pub takes_peer_memory: bool,
     pub makes_queues: bool,
     pub has_routes: bool,
+    /// Whether it has routes only within its /24.
+    pub is_isolated: bool,
+    /// How many more tries to connect a queue time out, as when ARP is slow.
+    pub slow_routes: u32,
+    /// Whether connecting a queue blocks, until this is false.
+    pub blocks_routes: bool,
+    /// Whether the next poll of a stopped queue finds nothing yet, and returns late.
+    pub stalls_a_drain: bool,
     pub cut: Option<Cut>,
 }
 
@@ -57,6 +67,10 @@ impl Nic {
             takes_peer_memory: true,
             makes_queues: true,
             has_routes: true,
+            is_isolated: false,
+            slow_routes: 0,
+            blocks_routes: false,
+            stalls_a_drain: false,
             cut: None,
         }
     }
@@ -163,7 +177,7 @@ impl Adapter for Plugged {
         Ok(Box::new(Region(self.fabric.clone(), key)))
     }
 
-    fn queue(&self, _: u8, requests: u32, _: u32) -> io::Result<Box<dyn Queue>> {
+    fn queue(&self, _: u8, pkey: u16, requests: u32, _: u32) -> io::Result<Box<dyn Queue>> {
         if !self.nic().makes_queues {
             return Err(refusal(libc::EOPNOTSUPP));
         }
@@ -171,6 +185,7 @@ impl Adapter for Plugged {
         state.next_number += 1;
         let pair = Pair {
             nic: self.index,
+            pkey,
             free_places: requests,
             ..Pair::default()
         };
@@ -206,13 +221,21 @@ impl Queue for Handle {
     }
 
     fn connect(&mut self, route: &Route) -> io::Result<()> {
+        let nic = self.0.lock().queues[&self.1].nic;
+        until(|| Ok((!self.0.lock().nics[nic].blocks_routes).then_some(()))).unwrap();
         let mut state = self.0.lock();
-        let nic = state.queues[&self.1].nic;
-        if !state.nics[nic].has_routes {
+        if let left @ 1.. = &mut state.nics[nic].slow_routes {
+            *left -= 1;
+            return Err(refusal(libc::ETIMEDOUT));
+        }
+        let own = &state.nics[nic];
+        let is_far = |(_, to): (u8, [u8; 16])| to[..15] != own.gids[0].bytes[..15];
+        if !own.has_routes || own.is_isolated && route.global.is_some_and(is_far) {
             return Err(refusal(libc::ENETUNREACH));
         }
         state.routes.push((nic, *route));
         state.queues.get_mut(&self.1).unwrap().route = Some(*route);
+        state.run();
         Ok(())
     }
 
@@ -246,6 +269,14 @@ impl Queue for Handle {
 
     fn poll(&mut self, completions: &mut Vec<Done>) -> io::Result<()> {
         let mut state = self.0.lock();
+        let Pair {
+            nic, is_stopped, ..
+        } = state.queues[&self.1];
+        if is_stopped && std::mem::take(&mut state.nics[nic].stalls_a_drain) {
+            drop(state);
+            std::thread::sleep(Duration::from_millis(300));
+            return Ok(());
+        }
         let pair = state.queues.get_mut(&self.1).unwrap();
         for (done, freed) in pair.completions.drain(..) {
             pair.free_places += freed;

@@ -100,10 +100,11 @@ fn a_wrong_option_is_invalid() {
         "gid_index",
         "hca",
         "spares",
+        "pkey",
     ];
     for option in names
         .into_iter()
-        .zip(["32", "-2", "256", "16", "x", "nic0:x", "8"])
+        .zip(["32", "-2", "256", "16", "x", "nic0:x", "8", "65536"])
     {
         let error = open::<true>(&Fabric::default(), vec![Nic::roce(0)], &[option]);
         let error = error.err().unwrap();
@@ -218,4 +219,14 @@ fn ports_bundle_the_rails_of_a_switch_a_node_and_the_host() {
         r#"nic4:1 at "0000:c0:01.0" 25 true"#,
     ];
     assert_eq!(Vec::from_iter(ports), expected);
+}
+
+#[test]
+fn every_queue_is_in_the_partition_that_is_asked_for() {
+    for (options, pkey) in [(&[][..], 0), (&[("pkey", "300")], 300)] {
+        let [from, to] = [0, 1].map(|number| vec![Nic::infiniband(number)]);
+        let link = Link::<false>::new(from, to, options);
+        let keys = Vec::from_iter(link.fabric.lock().queues.values().map(|pair| pair.pkey));
+        assert_eq!(keys, [pkey; 2]);
+    }
 }

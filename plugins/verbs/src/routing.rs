@@ -1,0 +1,106 @@
+//! Connects a connection's queue pairs, on a short-lived thread.
+//!
+//! On RoCE the kernel resolves the peer's MAC address within that call, which blocks for about a
+//! second and then times out if ARP is slow, as when a large job starts.
+
+use std::io::{PipeReader, pipe};
+use std::os::fd::{AsRawFd, RawFd};
+use std::sync::mpsc::{self, RecvTimeoutError, TryRecvError};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use anyccl_plugin_api::{Error, Result};
+use anyccl_socket::explain;
+
+use crate::adapter::Route;
+use crate::owner::Owner;
+use crate::path::{Path, PathAddress};
+
+/// A connection that has its working paths waits no longer than this for a spare one.
+const TRIES_FOR_A_SPARE: u32 = 3;
+const PAUSE: Duration = Duration::from_millis(50);
+
+pub(crate) struct Routing {
+    /// Hangs up once `paths` has them.
+    done: PipeReader,
+    paths: mpsc::Receiver<Vec<Path>>,
+    /// Dropping the first stops the second.
+    thread: Option<(mpsc::Sender<()>, JoinHandle<()>)>,
+    owner: Owner,
+}
+
+impl Routing {
+    /// `ways` has an entry for each path.
+    pub fn start(
+        mut paths: Vec<Path>,
+        ways: Vec<(Route, PathAddress)>,
+        patience: Duration,
+    ) -> Result<Self> {
+        let (done, busy) = pipe().map_err(|error| explain("cannot make a pipe", error))?;
+        let ((result, connected), (leash, wanted)) = (mpsc::channel(), mpsc::channel());
+        let thread = thread::Builder::new().name("anyccl-route".into());
+        let thread = thread.spawn(move || {
+            connect(&mut paths, &ways, patience, &wanted);
+            let _ = result.send(paths);
+            drop(busy);
+        });
+        let thread = thread.map_err(|error| explain("cannot start a thread", error))?;
+        Ok(Self {
+            done,
+            paths: connected,
+            thread: Some((leash, thread)),
+            owner: Owner::this_process(),
+        })
+    }
+
+    /// What to sleep on until [`finish`](Self::finish) gives the paths.
+    pub fn descriptor(&self) -> RawFd {
+        self.done.as_raw_fd()
+    }
+
+    /// Gives the paths once each is connected or has a problem.
+    pub fn finish(&mut self) -> Result<Option<Vec<Path>>> {
+        match self.paths.try_recv() {
+            Ok(paths) => Ok(Some(paths)),
+            Err(TryRecvError::Empty) => Ok(None),
+            Err(_) => Err(Error::failed("the thread that connects queues has died")),
+        }
+    }
+}
+
+impl Drop for Routing {
+    /// The thread must not outlive the plugin's code.
+    fn drop(&mut self) {
+        match self.thread.take() {
+            Some((leash, thread)) if self.owner.is_this_process() => {
+                drop(leash);
+                let _ = thread.join();
+            }
+            inherited => std::mem::forget(inherited),
+        }
+    }
+}
+
+fn connect(
+    paths: &mut [Path],
+    ways: &[(Route, PathAddress)],
+    patience: Duration,
+    wanted: &mpsc::Receiver<()>,
+) {
+    let (start, mut due) = (Instant::now(), Vec::from_iter(0..paths.len()));
+    for tries in 1.. {
+        due.retain(|&index| {
+            let (route, address) = &ways[index];
+            wanted.try_recv() == Err(TryRecvError::Empty) && paths[index].connect(route, *address)
+        });
+        let is_needed = due.iter().any(|&index| !paths[index].pairing.is_spare)
+            || !paths.iter().any(Path::is_usable);
+        if due.is_empty()
+            || !is_needed && tries >= TRIES_FOR_A_SPARE
+            || start.elapsed() >= patience
+            || wanted.recv_timeout(PAUSE) != Err(RecvTimeoutError::Timeout)
+        {
+            return;
+        }
+    }
+}
