@@ -1,4 +1,5 @@
 use std::ptr::NonNull;
+use std::time::{Duration, Instant};
 
 use anyccl_plugin_api::{Error, Result};
 use anyccl_socket::Private;
@@ -7,13 +8,17 @@ use crate::descriptor;
 use crate::hello::Dial;
 use crate::segment::{self, Segment};
 
+/// How long the kernel may refuse to pass on the memory's descriptor.
+const PATIENCE: Duration = Duration::from_secs(20);
+
 /// Either end of a connection: a socket until it is mapped, and only memory afterwards.
 #[derive(Debug)]
 pub struct Connection(State);
 
 #[derive(Debug)]
 enum State {
-    Connecting(Private, Box<Dial>),
+    /// With the time of its first try to pass the memory.
+    Connecting(Private, Box<Dial>, Option<Instant>),
     Accepted(Private),
     Mapped(Segment),
     Failed(Error),
@@ -21,7 +26,7 @@ enum State {
 
 impl Connection {
     pub(crate) fn dialling(socket: Private, dial: Dial) -> Self {
-        Self(State::Connecting(socket, Box::new(dial)))
+        Self(State::Connecting(socket, Box::new(dial), None))
     }
 
     pub(crate) fn accepted(socket: Private) -> Self {
@@ -30,7 +35,7 @@ impl Connection {
 
     pub(crate) fn established(&mut self) -> Result<bool> {
         match &mut self.0 {
-            State::Connecting(socket, dial) => {
+            State::Connecting(socket, dial, _) => {
                 dial.advance(socket).inspect_err(|error| self.fail(error))
             }
             State::Accepted(_) | State::Mapped(_) => Ok(true),
@@ -56,12 +61,14 @@ impl Connection {
     }
 
     fn exchange(&mut self, bytes: usize) -> Result<()> {
-        match &self.0 {
-            State::Connecting(socket, _) => {
+        match &mut self.0 {
+            State::Connecting(socket, _, since) => {
+                let can_wait = since.get_or_insert_with(Instant::now).elapsed() < PATIENCE;
                 let file = segment::create(bytes)?;
                 let segment = Segment::map(&file, bytes)?;
-                descriptor::send(socket, &file)?;
-                self.0 = State::Mapped(segment);
+                if descriptor::send(socket, &file, can_wait)? {
+                    self.0 = State::Mapped(segment);
+                }
             }
             State::Accepted(socket) => {
                 if let Some(file) = descriptor::receive(socket)? {

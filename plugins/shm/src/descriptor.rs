@@ -16,19 +16,25 @@ use socket2::Socket;
 const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(1));
 
 /// The socket has carried only a hello, so it has room. The message outlives the sender.
-pub(crate) fn send(socket: &Socket, file: &OwnedFd) -> Result<()> {
+///
+/// Linux bounds how many descriptors one user has on their way. Room comes back as late peers take
+/// theirs, so a sender that `can_wait` is told false, and tries again.
+pub(crate) fn send(socket: &Socket, file: &OwnedFd, can_wait: bool) -> Result<bool> {
     let files = [file.as_fd()];
     let mut space = [MaybeUninit::uninit(); CONTROL_BYTES];
     let mut control = SendAncillaryBuffer::new(&mut space);
     control.push(SendAncillaryMessage::ScmRights(&files));
-    sendmsg(
+    let sent = sendmsg(
         socket,
         &[IoSlice::new(&[0])],
         &mut control,
         SendFlags::NOSIGNAL,
-    )
-    .map(drop)
-    .map_err(|error| explain("cannot pass shared memory to the peer", error))
+    );
+    match sent {
+        Ok(_) => Ok(true),
+        Err(Errno::TOOMANYREFS) if can_wait => Ok(false),
+        Err(error) => Err(explain("cannot pass shared memory to the peer", error)),
+    }
 }
 
 pub(crate) fn receive(socket: &Socket) -> Result<Option<Private<OwnedFd>>> {

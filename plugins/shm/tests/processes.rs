@@ -94,6 +94,28 @@ fn an_exhausted_limit_is_named_with_its_fix() {
 }
 
 #[test]
+fn too_many_descriptors_on_their_way_only_delay_a_link() {
+    alone(|| {
+        // Root has no such limit, and any other user shares the count with the other tests.
+        // SAFETY: these calls take no pointers.
+        if unsafe { libc::geteuid() != 0 || libc::setuid(65534) != 0 } {
+            return eprintln!("skipped: only root can become a user with a count of its own");
+        }
+        lower(Resource::Nofile, 16);
+        let shm = Shm::open(&Host::default()).unwrap();
+        let (mut listener, address) = shm.listen(0, &Default::default()).unwrap();
+        let dial = || shm.connect(0, &Default::default(), &address, &GREETING);
+        let mut callers = (0..40).map(|_| dial().unwrap());
+        let is_delayed = |caller: &mut Connection| shm.map(caller, BYTES).unwrap().is_none();
+        let delayed = callers.find_map(|mut caller| is_delayed(&mut caller).then_some(caller));
+        let mut delayed = delayed.unwrap();
+        let (mut late, _) = shm.accept(&mut listener).unwrap().unwrap();
+        assert!(shm.map(&mut late, BYTES).unwrap().is_some());
+        assert!(!is_delayed(&mut delayed));
+    });
+}
+
+#[test]
 fn a_forked_child_has_neither_the_sockets_nor_the_memory() {
     alone(|| {
         let shm = Shm::open(&Host::default()).unwrap();
