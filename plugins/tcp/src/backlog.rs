@@ -9,11 +9,18 @@ use anyccl_plugin_api::{Error, Result};
 
 use crate::wire::{self, HEADER_BYTES, Header, LARGE_BYTES, MAX_PENDING, MOST_KEPT_BYTES, Tally};
 
+/// Room for copies up to this size is kept, since a steady stream of small messages needs it.
+const RESERVE_BYTES: usize = 1 << 20;
+/// More is halved once this many acknowledgements in a row have found it three quarters empty.
+const SHRINK_AFTER: u32 = 256;
+
 /// Copies of completed messages, and after them the posted ones, in the caller's buffers. A message
 /// that the kernel has taken completes when it is either acknowledged or copied.
 #[derive(Debug, Default)]
 pub(crate) struct Backlog {
     kept: VecDeque<u8>,
+    /// Counts towards [`SHRINK_AFTER`].
+    times_sparse: u32,
     posted: VecDeque<(Header, NonNull<[u8]>)>,
     /// The offsets at which `posted` starts and ends.
     start: u64,
@@ -128,6 +135,9 @@ impl Backlog {
         if offset > self.furthest {
             return Err(self.impossible(offset));
         }
+        if self.is_oversize() {
+            self.shrink_if_sparse();
+        }
         if offset < self.start {
             let bytes = offset.saturating_sub(self.acknowledged());
             self.kept.drain(..bytes as usize);
@@ -146,6 +156,15 @@ impl Backlog {
         Ok(())
     }
 
+    /// Whether a late receiver has left more room for copies than is usually needed.
+    pub(crate) fn is_oversize(&self) -> bool {
+        self.kept.capacity() > RESERVE_BYTES
+    }
+
+    pub(crate) fn shrink(&mut self) {
+        self.kept.shrink_to(RESERVE_BYTES);
+    }
+
     /// Goes back to an offset that the receiver sent, and says whether nothing was lost.
     pub(crate) fn rewind(&mut self, offset: u64) -> Result<bool> {
         if !(self.acknowledged()..=self.furthest).contains(&offset) {
@@ -161,6 +180,16 @@ impl Backlog {
             self.complete();
         }
         self.kept = VecDeque::new();
+    }
+
+    fn shrink_if_sparse(&mut self) {
+        let room = self.kept.capacity();
+        let is_sparse = self.kept.len() < room / 4;
+        self.times_sparse = if is_sparse { self.times_sparse + 1 } else { 0 };
+        if self.times_sparse == SHRINK_AFTER {
+            self.kept.shrink_to(RESERVE_BYTES.max(room / 2));
+            self.times_sparse = 0;
+        }
     }
 
     fn complete(&mut self) {
@@ -238,7 +267,7 @@ mod tests {
     }
 
     #[test]
-    fn copies_are_bounded() {
+    fn copies_are_bounded_and_their_room_is_given_back() {
         let (mut backlog, message) = (Backlog::default(), vec![0; 100_000]);
         // SAFETY: the message outlives the backlog's last use.
         while unsafe { backlog.post(NonNull::from(&message[..]), 0) } {
@@ -248,5 +277,9 @@ mod tests {
         }
         assert_eq!(backlog.kept.len(), MOST_KEPT_BYTES / 100_016 * 100_016);
         assert_eq!(backlog.kept.capacity(), MOST_KEPT_BYTES);
+        for _ in 0..4 * SHRINK_AFTER {
+            backlog.acknowledge(backlog.sent()).unwrap();
+        }
+        assert_eq!(backlog.kept.capacity(), RESERVE_BYTES);
     }
 }

@@ -131,14 +131,24 @@ impl Line {
 
     /// Whether the kernel repeats itself and gets no answer. A slow receiver still answers.
     pub(crate) fn is_unanswered(&self) -> bool {
-        // The start of `tcp_info`.
-        let mut info = [0u8; 4];
+        let [_, _, retransmissions, probes] = self.info();
+        retransmissions > 0 || probes > 1
+    }
+
+    /// The kernel's estimate, `tcpi_rtt`.
+    pub(crate) fn round_trip(&self) -> Duration {
+        let [.., a, b, c, d] = self.info::<72>();
+        Duration::from_micros(u32::from_ne_bytes([a, b, c, d]).into())
+    }
+
+    /// The start of `tcp_info`.
+    fn info<const BYTES: usize>(&self) -> [u8; BYTES] {
+        let mut info = [0; BYTES];
         let (socket, mut length) = (self.socket.as_raw_fd(), info.len() as libc::socklen_t);
         let value = info.as_mut_ptr().cast();
         // SAFETY: the kernel writes at most `length` bytes.
         unsafe { libc::getsockopt(socket, libc::SOL_TCP, libc::TCP_INFO, value, &mut length) };
-        let [_, _, retransmissions, probes] = info;
-        retransmissions > 0 || probes > 1
+        info
     }
 
     fn hear(&mut self, room: &mut [u8]) -> Result<(), Break> {

@@ -9,7 +9,7 @@ use anyccl_plugin_api::{Error, Host, Result};
 use anyccl_socket::{Endpoint, Knock, Network, Pass, random};
 use rustix::event::epoll::EventFlags;
 
-use super::Sender;
+use super::{Sender, copy_after};
 use crate::keeper::{Bell, Charge};
 use crate::line::{Break, Line, sender_probing};
 use crate::wire::{GONE, Hello};
@@ -35,7 +35,9 @@ pub(crate) struct Caller {
     hello: Hello,
     /// Where the door last answered.
     proved: Option<IpAddr>,
-    pub(super) is_local: bool,
+    is_local: bool,
+    /// How long a large message waits for its acknowledgement before it is copied.
+    pub(super) copy_after: Duration,
     for_data: Option<Knock>,
     for_acknowledgements: Option<Knock>,
     /// Since when messages have waited for a line that this host cannot open.
@@ -85,6 +87,7 @@ impl Caller {
             endpoint,
             proved: None,
             is_local: false,
+            copy_after: Duration::ZERO,
             wanting_since: None,
             look: None,
             resumed_at: 0,
@@ -129,6 +132,7 @@ impl Caller {
         let (ip, own) = (line.peer.ip(), line.socket().local_addr().ok());
         let own = own.and_then(|own| own.as_socket());
         self.is_local = ip.is_loopback() || own.is_some_and(|own| own.ip() == ip);
+        self.copy_after = copy_after(self.is_local, line.round_trip());
         self.proved = Some(ip);
         self.hello.is_for_data = is_for_data;
         // A line that is broken already shows so when it is read.
@@ -187,6 +191,7 @@ impl Sender {
     fn mend(&mut self, bell: &Bell) -> Result<()> {
         self.hear_data_line()?;
         self.look_for_cut();
+        self.shrink_if_idle(bell)?;
         let is_first = !self.caller.has_reached();
         if let Some(line) = self.call_for_data()? {
             self.abandon_lines();
@@ -203,6 +208,15 @@ impl Sender {
         // Nobody calls `test` for messages that have completed.
         if self.backlog.owes(0) {
             self.write(bell)?;
+        }
+        Ok(())
+    }
+
+    /// With a message posted, the caller may be asleep until these acknowledgements can be read.
+    fn shrink_if_idle(&mut self, bell: &Bell) -> Result<()> {
+        if !self.is_watched && self.backlog.is_idle() && self.backlog.is_oversize() {
+            while self.read_acknowledgements(bell)? {}
+            self.backlog.shrink();
         }
         Ok(())
     }
@@ -264,6 +278,7 @@ impl Sender {
         let Some(line) = self.data.as_ref().filter(|_| self.is_watched && is_due) else {
             return;
         };
+        caller.copy_after = copy_after(caller.is_local, line.round_trip());
         let state = (self.backlog.sent(), line.queued());
         let stuck = caller.look.filter(|last| is_stuck(last.state, state));
         let look = Look {

@@ -17,6 +17,16 @@ pub(crate) use mend::Caller;
 /// On one host a round trip is far shorter than a copy, and the copy would take the processor that
 /// the receiver needs. So a large message is copied only if its receiver is this late.
 const LOCAL_WAIT: Duration = Duration::from_millis(2);
+/// On a long path the caller's few buffers cannot fill a round trip, so copies have to.
+const LONGEST_REMOTE_WAIT: Duration = Duration::from_micros(200);
+
+/// How long a sender with nothing else to do waits for an acknowledgement before it copies.
+fn copy_after(is_local: bool, round_trip: Duration) -> Duration {
+    match is_local {
+        true => LOCAL_WAIT,
+        false => LONGEST_REMOTE_WAIT.min(2 * round_trip),
+    }
+}
 
 #[derive(Debug)]
 pub(crate) struct Sender {
@@ -34,6 +44,8 @@ pub(crate) struct Sender {
     is_watched: bool,
     /// Since when there has been nothing to do but wait for an acknowledgement.
     idle_since: Option<Instant>,
+    /// Whether such a wait has run out since the last acknowledgement, so that another is no use.
+    is_receiver_late: bool,
 }
 
 impl Sender {
@@ -48,6 +60,7 @@ impl Sender {
             wants_acknowledgements: false,
             is_watched: false,
             idle_since: None,
+            is_receiver_late: false,
         }
     }
 
@@ -101,9 +114,10 @@ impl Sender {
         let is_busy = written > 0 || !self.backlog.completed.is_empty();
         if is_busy || self.backlog.has_unsent() || !self.backlog.can_copy() {
             self.idle_since = None;
-        } else if !self.caller.is_local
-            || self.idle_since.get_or_insert_with(Instant::now).elapsed() > LOCAL_WAIT
+        } else if self.is_receiver_late
+            || self.idle_since.get_or_insert_with(Instant::now).elapsed() > self.caller.copy_after
         {
+            self.is_receiver_late = true;
             self.backlog.copy();
             self.backlog.copy_small();
         }
@@ -134,11 +148,15 @@ impl Sender {
         }
     }
 
-    fn read_acknowledgements(&mut self, bell: &Bell) -> Result<()> {
+    /// Says whether any had come.
+    fn read_acknowledgements(&mut self, bell: &Bell) -> Result<bool> {
         match self.acknowledgements.as_mut().map(Line::hear_offset) {
             Some(Ok(None)) => {}
             Some(Ok(Some(GONE))) => return Err(self.caller.gone()),
-            Some(Ok(Some(offset))) => self.backlog.acknowledge(offset)?,
+            Some(Ok(Some(offset))) => {
+                self.is_receiver_late = false;
+                return self.backlog.acknowledge(offset).map(|()| true);
+            }
             Some(Err(Break::Damaged(error))) => return Err(self.caller.blame(error)),
             Some(Err(_)) | None => {
                 self.acknowledgements = None;
@@ -147,7 +165,7 @@ impl Sender {
                 }
             }
         }
-        Ok(())
+        Ok(false)
     }
 
     fn fail(&mut self, error: Error) {
@@ -155,5 +173,17 @@ impl Sender {
         self.backlog.give_up();
         (self.data, self.acknowledgements) = (None, None);
         self.caller.hang_up();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_copy_waits_two_round_trips_but_not_on_a_long_path() {
+        let wait = |is_local, micros| copy_after(is_local, Duration::from_micros(micros));
+        let waits = [wait(false, 40), wait(false, 30_000), wait(true, 40)];
+        assert_eq!(waits, [80, 200, 2000].map(Duration::from_micros));
     }
 }
