@@ -59,10 +59,13 @@ fn any_two_ports_meet_where_rails_are_not_routed_to_each_other() {
         })
     };
     // Port 0 is the whole host, and each other one a rail.
-    for ports in [[8, 1], [1, 8], [2, 1], [5, 0], [0, 5]] {
+    // Without spares of their own, two rails' ports have no subnet in common.
+    let pairs = [[8, 1], [1, 8], [2, 1], [5, 0], [0, 5]].into_iter();
+    for (ports, spares) in pairs.flat_map(|ports| [(ports, "0"), (ports, "2")]) {
+        let options = [("spares", spares)];
         let fabric = Fabric::default();
         let nics = |host| (0..8).map(|rail| nic(host, rail)).collect();
-        let nets = [0, 1].map(|host| open::<true>(&fabric, nics(host), &[]).unwrap());
+        let nets = [0, 1].map(|host| open::<true>(&fabric, nics(host), &options).unwrap());
         let mut link = Link::at(fabric, nets, ports);
         link.transfer(&[8, 1 << 20]).unwrap();
     }
