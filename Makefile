@@ -27,7 +27,7 @@ root := $(DESTDIR)$(PREFIX)
 export HOST_CMAKE := true
 workspace = --workspace $(if $(CI),,$(if $(rdma_lacks),$(patsubst %,--exclude anyccl-%,verbs ib roce)))
 
-.PHONY: all freeze-abi install install-python test test-python test-gpu lint rdma-tools
+.PHONY: fuzz all freeze-abi install install-python test test-python test-gpu lint rdma-tools
 
 all:
 	$(if $(rdma_lacks),@echo "Leaving out the ib and roce plugins for want of: $(rdma_lacks)")
@@ -89,6 +89,19 @@ ifeq ($(DEVICE),cuda)
 	frontends/python/tests/on-gpu "$(gpu_tree)"
 endif
 
+FUZZ_SECONDS ?= 60
+fuzz_host = $(shell rustc --print host-tuple)
+
+# Naming the target keeps the flags for coverage off the build scripts.
+fuzz: export RUSTFLAGS := -Cdebug-assertions -Cpasses=sancov-module \
+	$(addprefix -Cllvm-args=-sanitizer-coverage-,level=4 inline-8bit-counters pc-table trace-compares)
+fuzz:
+	cp Cargo.lock core/fuzz
+	for target in settings topology wire; do \
+		$(CARGO) run --manifest-path core/fuzz/Cargo.toml --release --target $(fuzz_host) \
+			--bin $$target -- -dict=core/fuzz/words.dict -max_total_time=$(FUZZ_SECONDS) || exit; \
+	done
+
 freeze-abi:
 	ANYCCL_REGENERATE=1 $(CARGO) test -p anyccl-plugin-api --test header
 	ANYCCL_FREEZE=1 $(CARGO) test -p anyccl-plugin-api --test frozen
@@ -106,6 +119,9 @@ lint: $(linters)/ruff rdma-tools
 	cp Cargo.lock examples/net-plugin
 	$(CARGO) fmt --manifest-path examples/net-plugin/Cargo.toml --check
 	$(CARGO) clippy --manifest-path examples/net-plugin/Cargo.toml -- -D warnings
+	cp Cargo.lock core/fuzz
+	$(CARGO) fmt --manifest-path core/fuzz/Cargo.toml --check
+	$(CARGO) clippy --manifest-path core/fuzz/Cargo.toml --no-default-features -- -D warnings
 	$(linters)/ruff check
 	$(linters)/ruff format --check
 	$(linters)/mypy --disallow-untyped-defs --ignore-missing-imports examples frontends/cli/benches \

@@ -1,4 +1,4 @@
-//! Any bytes as what another process sends: frames, a listener's address and a unique id.
+//! Any bytes as what another process sends: frames, control messages, a listener's address and an id.
 
 #![no_main]
 
@@ -7,6 +7,7 @@ use anyccl_socket::{Endpoint, Frames, Key};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     frames(bytes);
+    anyccl::parse_control_message(bytes);
     if let Ok(endpoint) = Endpoint::from_bytes(bytes) {
         let again = Endpoint::from_bytes(&endpoint.to_bytes::<128>()).unwrap();
         assert!(endpoint.addresses.contains(&again.addresses[0]));
