@@ -2,6 +2,7 @@
 # make install PREFIX=DIR  lays out a tree that can be moved
 # make test                runs every test that needs no GPU, and installs the tools for them
 # make test-gpu            runs the GPU tests and benchmarks
+# make fuzz                fuzzes what is parsed from files and from other ranks
 # make freeze-abi          takes the frozen copy of the plugin ABI again; only before its release
 # make lint                checks format, lints and types
 
@@ -27,7 +28,7 @@ root := $(DESTDIR)$(PREFIX)
 export HOST_CMAKE := true
 workspace = --workspace $(if $(CI),,$(if $(rdma_lacks),$(patsubst %,--exclude anyccl-%,verbs ib roce)))
 
-.PHONY: fuzz all freeze-abi install install-python test test-python test-gpu lint rdma-tools
+.PHONY: all freeze-abi fuzz install install-python test test-python test-gpu lint rdma-tools
 
 all:
 	$(if $(rdma_lacks),@echo "Leaving out the ib and roce plugins for want of: $(rdma_lacks)")
