@@ -67,7 +67,7 @@ impl Watch {
 
     fn links(&mut self, condition: &Condition) -> Result<Option<Stalled>> {
         let ends = condition.ends.read_recursive();
-        let mut peers = Vec::new();
+        let (mut peers, mut given_up) = (Vec::new(), None);
         for end in ends.iter() {
             let peer = end.key.peer;
             // Of a spoiled link, the peer's own news says more.
@@ -93,7 +93,7 @@ impl Watch {
                 (Some((farewell, at)), None)
                     if self.has_lasted(at, farewell) && !is_own_turn(end) =>
                 {
-                    return Err(departed(condition, peer, farewell));
+                    given_up = Some((peer, farewell));
                 }
                 // The peer's own news says more, and is probably on its way.
                 (None, Some((error, at))) if at.elapsed() > GRACE => {
@@ -108,6 +108,10 @@ impl Watch {
             .map(|end| end.progress())
             .fold(0, u64::wrapping_add);
         let moved = std::mem::replace(&mut self.progress, progress) != progress;
+        // Judged last, since the device may just have taken chunks that waited long.
+        if let Some((peer, farewell)) = given_up.filter(|_| !moved) {
+            return Err(departed(condition, peer, farewell));
+        }
         if moved || peers.is_empty() {
             self.since = None;
             return Ok(None);
