@@ -21,7 +21,8 @@ HEADERS := plugin-api/include/anyccl_plugin.h $(wildcard frontends/nccl/include/
 
 # Cargo's `dev` profile builds into `debug`. Either name will do.
 cargo_profile := $(patsubst debug,dev,$(PROFILE))
-built := $(CARGO_TARGET_DIR)/$(patsubst dev,debug,$(PROFILE))
+# With ANYCCL_BUILT, nothing is compiled, and `install` takes the files from that folder.
+built := $(or $(ANYCCL_BUILT),$(CARGO_TARGET_DIR)/$(patsubst dev,debug,$(PROFILE)))
 root := $(DESTDIR)$(PREFIX)
 
 # ibverbs-sys would spend minutes compiling its copy of rdma-core, and then use none of the result.
@@ -32,7 +33,7 @@ workspace = --workspace $(if $(CI),,$(if $(rdma_lacks),$(patsubst %,--exclude an
 
 all:
 	$(if $(rdma_lacks),@echo "Leaving out the ib and roce plugins for want of: $(rdma_lacks)")
-	$(CARGO) build --profile $(cargo_profile) $(PACKAGES:%=-p anyccl-%)
+	$(if $(ANYCCL_BUILT),,$(CARGO) build --profile $(cargo_profile) $(PACKAGES:%=-p anyccl-%))
 
 # `install` unlinks the old file first, so a program that has it mapped keeps running.
 install: all
@@ -54,16 +55,19 @@ install-python: install
 rdma-tools:
 	.ci/install-rdma
 
+# The tests that install a tree would otherwise compile it a second time.
+test: export ANYCCL_BUILT := $(abspath $(CARGO_TARGET_DIR))/debug
 test: rdma-tools
 	.ci/install-clang
 	.ci/install-hip
+	$(CARGO) build $(workspace) --locked --lib --bins --tests
 	NCCL_SOCKET_IFNAME=lo $(CARGO) test $(workspace) --locked --no-fail-fast
 	$(MAKE) test-python
 
 python := $(abspath $(CARGO_TARGET_DIR))/python/bin/python
 site := $(abspath $(CARGO_TARGET_DIR))/python-site
 
-# The package is built where the other tests have built a tree, and is tested as installed.
+# The package is tested as installed.
 test-python: export ANYCCL_BUILD_PROFILE := debug
 test-python: build := CARGO_TARGET_DIR="$(abspath $(CARGO_TARGET_DIR))/tmp/build"
 test-python:

@@ -1,6 +1,7 @@
 """Each way to install runs an all-reduce, outside the checkout.
 
-They build the debug profile in `CARGO_TARGET_DIR`, where `make test` has most of it already.
+They build the debug profile in `CARGO_TARGET_DIR`. Under `make test` only `cargo install` compiles,
+and the others take the files in `ANYCCL_BUILT`.
 """
 
 import json
