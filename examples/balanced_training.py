@@ -161,15 +161,20 @@ def main() -> None:
         stretch("balanced", balanced, options.steps)
         separate.append(apart())
     brake.factor = [4, 2][launch.rank]
-    stretch("slowed", balanced, 3 * options.steps)
-    after = apart()
+    separate_slowed = []
+    for _ in range(ROUNDS):
+        stretch("slowed", balanced, options.steps)
+        separate_slowed.append(apart())
 
     losses = torch.tensor([step.loss for step in steps])
     dist.all_reduce(losses)
     for step, loss in zip(steps, losses.tolist(), strict=True):
         step.loss = loss / launch.size
     if launch.rank == 0:
-        before = [statistics.mean(each) for each in zip(*separate, strict=True)]
+        before, after = (
+            [statistics.mean(each) for each in zip(*turns, strict=True)]
+            for turns in (separate, separate_slowed)
+        )
         report(steps, before, after)
         plot(steps, sum(before), sum(after), options.plot)
     dist.destroy_process_group()
