@@ -89,9 +89,13 @@ test-gpu:
 		$(CARGO) test --release -p anyccl --test ranks -- --test-threads 1 \
 		--skip vendor:: --skip stand_in::
 	frontends/cli/benches/gpu.sh "$(gpu_tree)" $(DEVICE)
+	ANYCCL_TEST_DEVICES=$(DEVICE),$(DEVICE),cpu ANYCCL_PLUGIN_PATH="$(gpu_tree)/lib/anyccl" \
+		FAULT_KINDS=kill,abort FAULT_JOBS=2 FAULT_ROUNDS=20 \
+		$(CARGO) test --release -p anyccl --test faults -- --nocapture no_fault
 ifeq ($(DEVICE),cuda)
 	python3 frontends/nccl/tests/gpu/run.py "$(gpu_tree)"
 	frontends/python/tests/on-gpu "$(gpu_tree)"
+	python3 frontends/cli/benches/peers "$(gpu_tree)" --rounds 3 --out "$(CARGO_TARGET_DIR)/peers"
 endif
 
 FUZZ_SECONDS ?= 60
