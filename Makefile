@@ -21,8 +21,8 @@ HEADERS := plugin-api/include/anyccl_plugin.h $(wildcard frontends/nccl/include/
 
 # Cargo's `dev` profile builds into `debug`. Either name will do.
 cargo_profile := $(patsubst debug,dev,$(PROFILE))
-# With ANYCCL_BUILT, nothing is compiled, and `install` takes the files from that folder.
-built := $(or $(ANYCCL_BUILT),$(CARGO_TARGET_DIR)/$(patsubst dev,debug,$(PROFILE)))
+# With PREBUILT_DIR, nothing is compiled, and `install` takes the files from that folder.
+built := $(or $(PREBUILT_DIR),$(CARGO_TARGET_DIR)/$(patsubst dev,debug,$(PROFILE)))
 root := $(DESTDIR)$(PREFIX)
 
 # ibverbs-sys would spend minutes compiling its copy of rdma-core, and then use none of the result.
@@ -33,7 +33,7 @@ workspace = --workspace $(if $(CI),,$(if $(rdma_lacks),$(patsubst %,--exclude an
 
 all:
 	$(if $(rdma_lacks),@echo "Leaving out the ib and roce plugins for want of: $(rdma_lacks)")
-	$(if $(ANYCCL_BUILT),,$(CARGO) build --profile $(cargo_profile) $(PACKAGES:%=-p anyccl-%))
+	$(if $(PREBUILT_DIR),,$(CARGO) build --profile $(cargo_profile) $(PACKAGES:%=-p anyccl-%))
 
 # `install` unlinks the old file first, so a program that has it mapped keeps running.
 install: all
@@ -56,7 +56,7 @@ rdma-tools:
 	.ci/install-rdma
 
 # The tests that install a tree would otherwise compile it a second time.
-test: export ANYCCL_BUILT := $(abspath $(CARGO_TARGET_DIR))/debug
+test: export PREBUILT_DIR := $(abspath $(CARGO_TARGET_DIR))/debug
 test: rdma-tools
 	.ci/install-clang
 	.ci/install-hip

@@ -1,7 +1,7 @@
 """Each way to install runs an all-reduce, outside the checkout.
 
 They build the debug profile in `CARGO_TARGET_DIR`. Under `make test` only `cargo install` compiles,
-and the others take the files in `ANYCCL_BUILT`.
+and the others take the files in `PREBUILT_DIR`.
 """
 
 import json
