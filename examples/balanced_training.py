@@ -106,7 +106,7 @@ def gather(own: float) -> list[float]:
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--batch", type=int, default=72, help="over both ranks")
+    parser.add_argument("--batch", type=int, default=144, help="over both ranks")
     parser.add_argument("--width", type=int, default=96)
     parser.add_argument("--steps", type=int, default=15, help="of a balanced stretch")
     parser.add_argument("--backend", choices=["anyccl", "gloo"], default="anyccl")
