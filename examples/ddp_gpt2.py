@@ -4,6 +4,8 @@ This is an ordinary PyTorch program. Both commands see the same batches and prin
 
     anyccl run -- torchrun --nproc-per-node 2 examples/ddp_gpt2.py
     python examples/ddp_gpt2.py
+
+They need a GPU. With `--backend gloo` they run on the CPU, and without anyccl.
 """
 
 import argparse
@@ -81,15 +83,16 @@ def main() -> None:
 
     device = torch.device("cpu")
     if options.backend == "nccl":
+        if not torch.cuda.is_available():
+            raise SystemExit("PyTorch sees no GPU; balanced_training.py trains on CPU ranks")
         gpu = int(os.getenv("LOCAL_RANK", "0")) % torch.cuda.device_count()
         device = torch.device("cuda", gpu)
         torch.cuda.set_device(device)
 
     # Weights and batches are drawn on the CPU, so that they are the same with any GPU.
     torch.manual_seed(0)
-    model: nn.Module = Gpt2(options.layers, options.heads, options.width, options.context).to(
-        device
-    )
+    model: nn.Module = Gpt2(options.layers, options.heads, options.width, options.context)
+    model.to(device)
     starts = torch.randint(len(text) - options.context, (options.steps, options.batch))
     rows = text.unfold(0, options.context + 1, 1)
     if size > 1:
