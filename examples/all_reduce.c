@@ -1,4 +1,5 @@
 /* Four processes add up their numbers through NCCL's interface, on the CPU.
+ * $PREFIX is where `make install` put anyccl.
  *
  *   cc examples/all_reduce.c -I$PREFIX/include -L$PREFIX/lib -Wl,-rpath,$PREFIX/lib -lnccl
  *   ./a.out

@@ -1,6 +1,7 @@
 """Trains a GPT-2-shaped model on the bytes of a text, with DistributedDataParallel.
 
-This is an ordinary PyTorch program. Both commands see the same batches and print the same losses:
+This is an ordinary PyTorch program. Both commands see the same batches, so their losses differ only
+by rounding:
 
     anyccl run -- torchrun --nproc-per-node 2 examples/ddp_gpt2.py
     python examples/ddp_gpt2.py

@@ -1,4 +1,5 @@
 /* Four processes fit a line by gradient descent. One is killed halfway, and the others go on.
+ * $PREFIX is where `make install` put anyccl.
  *
  *   cc examples/lose_a_rank.c -I$PREFIX/include -L$PREFIX/lib -Wl,-rpath,$PREFIX/lib -lnccl
  *   ./a.out

@@ -1,6 +1,6 @@
 """Averages an array over the ranks of a job, without PyTorch.
 
-mpirun -np 4 python examples/numpy_all_reduce.py
+mpirun --oversubscribe -np 4 python examples/numpy_all_reduce.py
 """
 
 import anyccl
