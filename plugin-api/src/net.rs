@@ -79,6 +79,15 @@ pub trait Messages: Net {
     fn wakeup(&self, connection: &mut Self::Connection) -> Result<Wakeup>;
 }
 
+// Outside `abi`, from which the C header is generated.
+impl Wakeup {
+    /// There is nothing to sleep on, so the connection must be polled.
+    pub const POLLED: Self = Self {
+        descriptor: -1,
+        events: 0,
+    };
+}
+
 /// The capability of [`DirectTable`](crate::abi::DirectTable). Its `unsafe` methods ask what those
 /// of [`Messages`] ask. The slices that `isend` and `irecv` get with such a region are addresses on
 /// the device, and must not be read or written.

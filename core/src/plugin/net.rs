@@ -246,8 +246,7 @@ impl Connection {
     }
 
     pub fn wakeup(&mut self) -> Option<Wakeup> {
-        let (descriptor, events) = (-1, 0);
-        let mut wakeup = Wakeup { descriptor, events };
+        let mut wakeup = Wakeup::POLLED;
         call!(self, self.net.messages(), wakeup(&mut wakeup)).ok()?;
         Some(wakeup).filter(|wakeup| wakeup.descriptor >= 0)
     }

@@ -141,8 +141,7 @@ impl Messages for NcclNet {
 
     /// NCCL's plugins can only be polled.
     fn wakeup(&self, _: &mut Connection) -> Result<Wakeup> {
-        let (descriptor, events) = (-1, 0);
-        Ok(Wakeup { descriptor, events })
+        Ok(Wakeup::POLLED)
     }
 }
 

@@ -24,12 +24,6 @@ enum End {
     },
 }
 
-/// There is nothing to sleep on.
-pub(crate) const POLLED: Wakeup = Wakeup {
-    descriptor: -1,
-    events: 0,
-};
-
 impl Connection {
     pub(crate) fn sending(sender: Kept<Sender>) -> Self {
         Self(End::Sending(sender))

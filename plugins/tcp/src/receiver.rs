@@ -8,7 +8,6 @@ use std::time::{Duration, Instant};
 use anyccl_plugin_api::abi::Wakeup;
 use anyccl_plugin_api::{Error, Result};
 
-use crate::connection::POLLED;
 use crate::inbox::Inbox;
 use crate::line::{Break, Line, probe_interval, sender_probing};
 use crate::wire::{GONE, Hello, MOST_KEPT_BYTES};
@@ -109,7 +108,7 @@ impl Receiver {
         match &self.stream.line {
             Some(line) if self.inbox.is_idle() => line.wakeup(0),
             Some(line) if self.stream.stash.is_empty() => line.wakeup(libc::POLLIN),
-            _ => POLLED,
+            _ => Wakeup::POLLED,
         }
     }
 

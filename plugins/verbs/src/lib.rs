@@ -182,8 +182,7 @@ impl<const IS_ETHERNET: bool> Messages for Rdma<IS_ETHERNET> {
 
     /// Completion queues are polled: an interrupt would cost more than a message takes.
     fn wakeup(&self, _: &mut Connection) -> Result<Wakeup> {
-        let (descriptor, events) = (-1, 0);
-        Ok(Wakeup { descriptor, events })
+        Ok(Wakeup::POLLED)
     }
 }
 

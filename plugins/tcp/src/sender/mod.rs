@@ -8,7 +8,6 @@ use anyccl_plugin_api::abi::Wakeup;
 use anyccl_plugin_api::{Error, Result};
 
 use crate::backlog::Backlog;
-use crate::connection::POLLED;
 use crate::keeper::Bell;
 use crate::line::{Break, Line};
 use crate::wire::GONE;
@@ -91,14 +90,14 @@ impl Sender {
     pub(crate) fn wakeup(&self) -> Wakeup {
         match (&self.data, &self.acknowledgements) {
             (Some(line), _) if self.backlog.is_idle() => line.wakeup(0),
-            _ if self.is_resuming => POLLED,
-            (_, None) if self.backlog.taken().is_some() => POLLED,
+            _ if self.is_resuming => Wakeup::POLLED,
+            (_, None) if self.backlog.taken().is_some() => Wakeup::POLLED,
             // The oldest message may complete while the socket stays full.
             (Some(line), _) if self.backlog.taken().is_none() => line.wakeup(libc::POLLOUT),
             (_, Some(line)) if !self.backlog.has_unsent() && !self.backlog.can_copy() => {
                 line.wakeup(libc::POLLIN)
             }
-            _ => POLLED,
+            _ => Wakeup::POLLED,
         }
     }
 
