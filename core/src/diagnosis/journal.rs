@@ -3,37 +3,15 @@
 
 use std::collections::VecDeque;
 use std::fmt;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::{Duration, Instant};
 
 use anyccl_planner::{Operation, Rank, Selection, Shape};
-use parking_lot::{Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 
 use crate::call::PlanKey;
 use crate::schedule::signature;
-
-/// What the caller writes and the control thread reads. The atomics order nothing: a stale value
-/// only delays a diagnosis.
-pub(crate) struct Calls {
-    journal: Mutex<Journal>,
-    /// Whether the caller has yet to return from the last group.
-    is_open: AtomicBool,
-    /// Whether the journal has the calls that ran. A graph's replays are not in it.
-    is_exact: AtomicBool,
-    /// Twice the exchanges that have started, less one during an exchange.
-    exchanges: AtomicU64,
-    /// How many chunks are known to have moved. On the host, where calls end as they are made, all.
-    moved: AtomicU64,
-    /// Whether the ends of calls are timed.
-    is_traced: bool,
-}
-
-/// Counts as a call that has not returned.
-pub(crate) struct Open<'a>(&'a Calls);
-
-pub(crate) struct Exchanging<'a>(&'a Calls);
 
 pub(crate) struct Journal {
     pub(super) entries: VecDeque<Entry>,
@@ -56,7 +34,7 @@ pub(super) struct Entry {
     pub group: u64,
     pub number: u64,
     /// Covers every call of its sequence up to this one.
-    hash: u64,
+    pub hash: u64,
     /// The chunks that the groups before this one move.
     chunks_before: u64,
     pub at: Instant,
@@ -104,127 +82,64 @@ const MOST_WINDOWS: usize = 32;
 /// A call may yet turn out to be captured, or be taken back, until it is this old.
 const SETTLED: Duration = Duration::from_millis(300);
 
-impl Calls {
-    pub fn new(size: u32, is_host: bool, is_traced: bool) -> Self {
+impl Journal {
+    pub(super) fn new(size: u32) -> Self {
         Self {
-            journal: Mutex::new(Journal {
-                entries: VecDeque::new(),
-                // An all-to-all is 2n messages.
-                window: 2048.max(4 * size as usize),
-                size,
-                groups: 0,
-                collectives: Tally::default(),
-                messages: Vec::new(),
-                thread: thread(),
-                traced: 0,
-            }),
-            is_open: AtomicBool::new(false),
-            is_exact: AtomicBool::new(true),
-            exchanges: AtomicU64::new(0),
-            moved: AtomicU64::new(if is_host { u64::MAX } else { 0 }),
-            is_traced,
+            entries: VecDeque::new(),
+            // An all-to-all is 2n messages.
+            window: 2048.max(4 * size as usize),
+            size,
+            groups: 0,
+            collectives: Tally::default(),
+            messages: Vec::new(),
+            thread: thread(),
+            traced: 0,
         }
     }
 
-    /// Notes a group. Groups must be noted in the order in which they run.
     #[inline]
-    pub fn open(&self, calls: impl Iterator<Item = PlanKey>, chunks_before: u64) -> Open<'_> {
-        let (at, mut journal) = (Instant::now(), self.journal.lock());
-        journal.groups += 1;
-        journal.thread = thread();
-        journal.trim(self.moved.load(Relaxed));
-        calls.for_each(|key| journal.push(key, chunks_before, at));
-        self.is_open.store(true, Relaxed);
-        Open(self)
+    pub(super) fn add_group(
+        &mut self,
+        calls: impl Iterator<Item = PlanKey>,
+        chunks_before: u64,
+        at: Instant,
+    ) {
+        self.groups += 1;
+        self.thread = thread();
+        calls.for_each(|key| self.push(key, chunks_before, at));
     }
 
-    pub fn exchange(&self) -> Exchanging<'_> {
-        self.exchanges.fetch_add(1, Relaxed);
-        Exchanging(self)
-    }
-
-    pub fn note_moved(&self, moved: impl FnOnce() -> u64) {
-        if self.moved.load(Relaxed) != u64::MAX {
-            self.moved.store(moved(), Relaxed);
-        }
-    }
-
-    pub fn note_capture(&self) {
-        self.is_exact.store(false, Relaxed);
-    }
-
-    pub(super) fn journal(&self) -> MutexGuard<'_, Journal> {
-        self.journal.lock()
-    }
-
-    pub(super) fn is_open(&self) -> bool {
-        self.is_open.load(Relaxed)
-    }
-
-    pub(super) fn is_exact(&self) -> bool {
-        self.is_exact.load(Relaxed)
-    }
-
-    /// How many exchanges have started, and whether the last is still going on.
-    pub(super) fn exchanges(&self) -> (u64, bool) {
-        let count = self.exchanges.load(Relaxed);
-        (count.div_ceil(2), count % 2 == 1)
-    }
-
-    /// That of collective `number`, or of the last one, once it has settled or the rank `is_done`.
-    pub(super) fn digest(&self, number: Option<u64>, is_done: bool) -> Option<Digest> {
-        let (now, journal) = (Instant::now(), self.journal());
-        let is_settled =
-            |entry: &&Entry| is_done || now.saturating_duration_since(entry.at) > SETTLED;
-        journal.entries.front().filter(is_settled)?;
-        let mut settled = journal.entries.iter().rev().filter(is_settled);
-        let entry =
-            settled.find(|e| e.message().is_none() && number.is_none_or(|n| e.number <= n))?;
-        number
-            .is_none_or(|number| number == entry.number)
-            .then(|| Digest {
-                number: entry.number,
-                hash: entry.hash,
-                is_exact: self.is_exact(),
-            })
-    }
-}
-
-impl Open<'_> {
-    /// Takes the group back, because it was refused and the communicator goes on without it.
-    pub fn retract(&self) {
-        let journal = &mut *self.0.journal.lock();
-        while let Some(entry) = journal
-            .entries
-            .pop_back_if(|entry| entry.group == journal.groups)
-        {
-            let tally = journal.tally(entry.key.0.operation);
+    /// Takes the calls of the last group back.
+    pub(super) fn retract_group(&mut self) {
+        while let Some(entry) = self.entries.pop_back_if(|entry| entry.group == self.groups) {
+            let tally = self.tally(entry.key.0.operation);
             tally.count -= 1;
             tally.hash = tally.hash.wrapping_sub(weight(entry.key, entry.number));
         }
     }
-}
 
-impl Drop for Open<'_> {
-    #[inline]
-    fn drop(&mut self) {
-        self.0.is_open.store(false, Relaxed);
-        if self.0.is_traced {
-            let journal = &mut *self.0.journal.lock();
-            let entries = journal.entries.iter_mut().rev();
-            let entries = entries.take_while(|entry| entry.group == journal.groups);
-            entries.for_each(|entry| entry.took = entry.at.elapsed());
-        }
+    /// Notes that the caller has returned from the last group.
+    pub(super) fn time_group(&mut self) {
+        let entries = self.entries.iter_mut().rev();
+        let entries = entries.take_while(|entry| entry.group == self.groups);
+        entries.for_each(|entry| entry.took = entry.at.elapsed());
     }
-}
 
-impl Drop for Exchanging<'_> {
-    fn drop(&mut self) {
-        self.0.exchanges.fetch_add(1, Relaxed);
+    /// Collective `number`, or the last one, among those that have settled. All have once the rank
+    /// `is_done`.
+    pub(super) fn settled_collective(&self, number: Option<u64>, is_done: bool) -> Option<&Entry> {
+        let now = Instant::now();
+        let is_settled =
+            |entry: &&Entry| is_done || now.saturating_duration_since(entry.at) > SETTLED;
+        self.entries.front().filter(is_settled)?;
+        let mut settled = self.entries.iter().rev().filter(is_settled);
+        let entry =
+            settled.find(|e| e.message().is_none() && number.is_none_or(|n| e.number <= n))?;
+        number
+            .is_none_or(|number| number == entry.number)
+            .then_some(entry)
     }
-}
 
-impl Journal {
     pub(super) fn last_group(&self) -> u64 {
         self.groups
     }
@@ -338,7 +253,7 @@ impl Journal {
 
     /// Keeps a window of calls before the one that is running, and within reason all after it.
     #[inline]
-    fn trim(&mut self, moved: u64) {
+    pub(super) fn trim(&mut self, moved: u64) {
         while let Some(entry) = self.entries.get(self.window)
             && (entry.chunks_before <= moved || self.entries.len() > MOST_WINDOWS * self.window)
         {

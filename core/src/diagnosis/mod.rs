@@ -1,18 +1,21 @@
 //! Why a communicator is stuck. Each rank keeps a `journal` of its recent calls, and the control
-//! threads compare them: a `dispute` finds the rank that made another call, and a `trail` leads
-//! from a rank that waits to the one that is late, or back to itself. Nothing here does any I/O
-//! but `trace`, and nothing calls a device.
+//! threads compare them: a `dispute` finds the rank that made another call, and a `tracker`
+//! follows the `trail` from a rank that waits to the one that is late, or back to itself. Nothing
+//! here does any I/O but `trace`, and nothing calls a device.
 
+mod calls;
 mod dispute;
 mod journal;
 mod trace;
+mod tracker;
 mod trail;
 
 use anyccl_planner::Rank;
-pub(crate) use journal::{Calls, Open};
+pub(crate) use calls::{Calls, Open};
 use serde::{Deserialize, Serialize};
 pub(crate) use trace::{append_trace, trace};
-pub(crate) use trail::{Sighting, register};
+pub(crate) use tracker::register;
+pub(crate) use trail::Sighting;
 
 use crate::Error;
 use crate::communicator::{Condition, Stalled};
@@ -21,7 +24,7 @@ use crate::communicator::{Condition, Stalled};
 #[derive(Default)]
 pub(crate) struct Diagnosis {
     dispute: dispute::Dispute,
-    tracker: trail::Tracker,
+    tracker: tracker::Tracker,
     remarks: Remarks,
 }
 

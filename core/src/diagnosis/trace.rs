@@ -52,7 +52,11 @@ fn events(condition: &Condition, traced: u64) -> (Vec<Value>, u64) {
     };
     // Perfetto takes zero for the idle task.
     let (process, thread) = (condition.rank.0 + 1, condition.token as u32 >> 1 | 1);
-    let name = |kind, name| json!({"ph": "M", "name": kind, "pid": process, "tid": thread, "args": {"name": name}});
+    let name = |kind, name| {
+        json!({
+            "ph": "M", "name": kind, "pid": process, "tid": thread, "args": {"name": name},
+        })
+    };
     let mut events = vec![
         name("process_name", condition.describe(condition.rank)),
         name("thread_name", format!("communicator {}", condition.name)),
