@@ -1,7 +1,6 @@
 //! Whether a communicator still works, and how its device is released when it does not.
 
 use std::collections::HashMap;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
 use std::sync::{Arc, OnceLock, Weak};
@@ -10,10 +9,9 @@ use std::time::Duration;
 use anyccl_planner::{Rank, Topology};
 use anyccl_plugin_api::abi::{Flag, Health, MemoryKind};
 use parking_lot::{Mutex, RwLock};
-use rustix::event::{EventfdFlags, eventfd};
 
 use super::{Departures, Farewell, Stalled};
-use crate::control;
+use crate::control::{self, Alarm};
 use crate::device::Block;
 use crate::diagnosis::{self, Calls, Sighting};
 use crate::link::{End, Pump};
@@ -69,8 +67,6 @@ pub(crate) struct Condition {
     submitted: AtomicU64,
 }
 
-pub(crate) struct Alarm(OwnedFd);
-
 /// Counts as a live graph until it is dropped.
 pub(crate) struct LiveGraph(Arc<Condition>);
 
@@ -98,9 +94,7 @@ impl Condition {
             .alloc(MemoryKind::Host, size_of::<Words>() as u64)?;
         // SAFETY: the block is fresh host memory of this size, and zeros are valid atomics.
         unsafe { (words.allocation.host as *mut Words).write_bytes(0, 1) };
-        let alarm = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
-        let alarm =
-            Alarm(alarm.map_err(|error| anyccl_socket::explain("cannot make an eventfd", error))?);
+        let alarm = Alarm::new()?;
         let token = u64::from_le_bytes(control::random()?);
         let trace_file = settings
             .trace_file
@@ -372,24 +366,6 @@ impl Condition {
         if let Err(error) = started {
             tracing::warn!("the streams may stay held: {error}");
         }
-    }
-}
-
-impl Alarm {
-    pub fn ring(&self) {
-        // It can only fail by being rung already.
-        let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
-    }
-
-    pub fn silence(&self) {
-        // It can only fail by being silent already.
-        let _ = rustix::io::read(&self.0, &mut [0; 8]);
-    }
-}
-
-impl AsFd for Alarm {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
     }
 }
 

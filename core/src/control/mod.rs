@@ -5,6 +5,7 @@
 //! party's door and lines. A rank's `seat` visits the `meeting`, and then becomes part of the
 //! `mesh`, whose `server` thread runs for as long as the communicator lives.
 
+mod alarm;
 mod board;
 mod id;
 mod line;
@@ -14,6 +15,7 @@ mod seat;
 mod server;
 mod survivors;
 
+pub(crate) use alarm::Alarm;
 use anyccl_planner::Rank;
 use anyccl_socket::Endpoint;
 pub(crate) use anyccl_socket::Key as Secret;
