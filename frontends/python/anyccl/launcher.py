@@ -1,19 +1,16 @@
 """Reads what torchrun, mpirun or srun tell a rank."""
 
+import json
 import os
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
 from .errors import ArgumentError
 
-# The rank, the number of ranks, and the rank within its host. Inner launchers come first, since
-# srun often starts one of the others. `anyccl bench` reads the same.
-_VARIABLES = (
-    ("RANK", "WORLD_SIZE", "LOCAL_RANK"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
-    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"),
-    ("SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID"),
-)
+# Each launcher's names for the rank, the number of ranks, and the rank within its host. Inner
+# launchers come first, since srun often starts one of the others. `anyccl bench` has it built in.
+_VARIABLES: list[list[str]] = json.loads(Path(__file__).with_name("launchers.json").read_bytes())
 _TORCHRUN_PORT = 29500
 
 

@@ -5,19 +5,6 @@ use std::env;
 use anyccl::{Rank, Runtime, UniqueId};
 use anyhow::{Context, Result, bail, ensure};
 
-/// Each launcher's names for the rank, the number of ranks, and the rank within its host. Inner
-/// launchers come first, since srun often starts one of the others.
-const VARIABLES: [[&str; 3]; 4] = [
-    ["RANK", "WORLD_SIZE", "LOCAL_RANK"],
-    [
-        "OMPI_COMM_WORLD_RANK",
-        "OMPI_COMM_WORLD_SIZE",
-        "OMPI_COMM_WORLD_LOCAL_RANK",
-    ],
-    ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"],
-    ["SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID"],
-];
-
 /// torchrun's port, unless `MASTER_PORT` says otherwise.
 const MASTER_PORT: u32 = 29500;
 
@@ -30,13 +17,14 @@ pub struct Launcher {
 
 impl Launcher {
     pub fn is_present() -> bool {
-        VARIABLES
+        variables()
             .iter()
             .any(|names| env::var_os(names[0]).is_some())
     }
 
     pub fn detect() -> Result<Self> {
-        for [rank_name, ranks_name, _] in VARIABLES {
+        let variables = variables();
+        for [rank_name, ranks_name, _] in &variables {
             let Some(rank) = number(rank_name)? else {
                 continue;
             };
@@ -47,7 +35,7 @@ impl Launcher {
                 "{rank_name}={rank} is not less than {ranks_name}={ranks}"
             );
             // srun sets PMI's rank but only its own local rank, so any launcher's will do.
-            let mut local_ranks = VARIABLES.iter().map(|names| number(names[2]));
+            let mut local_ranks = variables.iter().map(|names| number(names[2]));
             let local_rank = local_ranks.find_map(Result::transpose).transpose()?;
             return Ok(Self {
                 rank: Rank(rank),
@@ -55,9 +43,10 @@ impl Launcher {
                 local_rank: local_rank.unwrap_or(rank),
             });
         }
+        let rank_names: Vec<_> = variables.iter().map(|names| names[0]).collect();
         bail!(
             "give -n to start ranks here, or run under torchrun, mpirun or srun: none of {} is set",
-            VARIABLES.map(|names| names[0]).join(", ")
+            rank_names.join(", ")
         )
     }
 
@@ -86,6 +75,13 @@ impl Launcher {
         };
         UniqueId::at(&address).context("MASTER_ADDR and MASTER_PORT give no meeting point")
     }
+}
+
+/// Each launcher's names for the rank, the number of ranks, and the rank within its host. Inner
+/// launchers come first, since srun often starts one of the others. The file is a link to the
+/// Python package's.
+fn variables() -> Vec<[&'static str; 3]> {
+    serde_json::from_str(include_str!("launchers.json")).expect("a list of three names each")
 }
 
 fn number(name: &str) -> Result<Option<u32>> {
