@@ -68,7 +68,7 @@ python := $(abspath $(CARGO_TARGET_DIR))/python/bin/python
 site := $(abspath $(CARGO_TARGET_DIR))/python-site
 
 # The package is tested as installed.
-test-python: export ANYCCL_BUILD_PROFILE := debug
+test-python: export WHEEL_CARGO_PROFILE := debug
 test-python: build := CARGO_TARGET_DIR="$(abspath $(CARGO_TARGET_DIR))/tmp/build"
 test-python:
 	.ci/install-python

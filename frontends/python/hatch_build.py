@@ -1,6 +1,6 @@
 """Puts the tree of `make install` into the wheel, as `anyccl/_tree`.
 
-`ANYCCL_BUILD_PROFILE=debug` chooses Cargo's profile, and `CARGO_TARGET_DIR` where it builds.
+`WHEEL_CARGO_PROFILE=debug` chooses Cargo's profile, and `CARGO_TARGET_DIR` where it builds.
 """
 
 import os
@@ -25,7 +25,7 @@ class Tree(BuildHookInterface):
         self._folder = tempfile.TemporaryDirectory()
         # An editable install uses the package where it lies.
         tree = root / "anyccl/_tree" if version == "editable" else Path(self._folder.name)
-        profile = os.environ.get("ANYCCL_BUILD_PROFILE", "release")
+        profile = os.environ.get("WHEEL_CARGO_PROFILE", "release")
         settings = [f"PREFIX={tree}", "DESTDIR=", f"PROFILE={profile}"]
         subprocess.run(["make", "-C", root.parents[1], "install-python", *settings], check=True)
 

@@ -16,7 +16,7 @@ from ranks import REPOSITORY, succeed
 
 BUILD = Path(os.getenv("CARGO_TARGET_DIR", REPOSITORY / "target/tmp/build")).resolve()
 CLEAN = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-BUILDING = CLEAN | {"ANYCCL_BUILD_PROFILE": "debug", "CARGO_TARGET_DIR": str(BUILD)}
+BUILDING = CLEAN | {"WHEEL_CARGO_PROFILE": "debug", "CARGO_TARGET_DIR": str(BUILD)}
 
 
 @pytest.fixture(scope="module")
