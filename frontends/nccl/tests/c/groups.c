@@ -1,14 +1,6 @@
 /* Groups, splits, the ways to make a communicator, and the questions it answers. */
 #include "harness.h"
 
-static void check_place(ncclComm_t comm, int rank, int size) {
-  int found;
-  OK(ncclCommUserRank(comm, &found));
-  CHECK(found == rank);
-  OK(ncclCommCount(comm, &found));
-  CHECK(found == size);
-}
-
 static float estimate(ncclComm_t comm, int* buffer, size_t count) {
   ncclSimInfo_t info = NCCL_SIM_INFO_INITIALIZER;
   OK(ncclGroupStart());

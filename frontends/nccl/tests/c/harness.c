@@ -88,6 +88,14 @@ ncclResult_t settle(ncclComm_t comm) {
   }
 }
 
+void check_place(ncclComm_t comm, int rank, int size) {
+  int found;
+  OK(ncclCommUserRank(comm, &found));
+  CHECK(found == rank);
+  OK(ncclCommCount(comm, &found));
+  CHECK(found == size);
+}
+
 void check_sum(ncclComm_t comm, int value, int expected) {
   ncclResult_t result = ncclAllReduce(&value, &value, 1, ncclInt, ncclSum, comm, NULL);
   OK(result == ncclInProgress ? settle(comm) : result);

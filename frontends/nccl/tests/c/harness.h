@@ -41,6 +41,8 @@ ncclComm_t join(Seat seat);
 ncclComm_t join_without_blocking(Seat seat);
 /* Polls until the communicator has nothing in progress, and gives its state. */
 ncclResult_t settle(ncclComm_t comm);
+/* Checks what the communicator says of its rank and size. */
+void check_place(ncclComm_t comm, int rank, int size);
 /* Checks that the sum of the value that each rank gives is as expected. */
 void check_sum(ncclComm_t comm, int value, int expected);
 

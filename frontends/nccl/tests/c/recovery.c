@@ -4,12 +4,8 @@
 
 #include "harness.h"
 
-static void check_place(ncclComm_t comm, int rank, int size) {
-  int found;
-  OK(ncclCommUserRank(comm, &found));
-  CHECK(found == rank);
-  OK(ncclCommCount(comm, &found));
-  CHECK(found == size);
+static void check_regrouped(ncclComm_t comm, int rank, int size) {
+  check_place(comm, rank, size);
   check_sum(comm, rank + 1, size * (size + 1) / 2);
 }
 
@@ -31,7 +27,7 @@ void check_shrink_after_death(Seat seat) {
 
   OK(ncclCommShrink(comm, &dead, 1, &smaller, NULL, NCCL_SHRINK_ABORT));
   OK(ncclCommAbort(comm));
-  check_place(smaller, seat.rank - 1, 3);
+  check_regrouped(smaller, seat.rank - 1, 3);
   OK(ncclCommDestroy(smaller));
 }
 
@@ -54,7 +50,7 @@ void check_revoke(Seat seat) {
   OK(settle(comm));
   OK(settle(child));
   OK(ncclCommDestroy(comm));
-  check_place(child, 1 - seat.rank, 2);
+  check_regrouped(child, 1 - seat.rank, 2);
   OK(ncclCommDestroy(child));
 }
 
@@ -64,7 +60,7 @@ void check_grow(Seat seat) {
   int leaving[] = {3, 2};
   if (seat.rank < 2) {
     OK(ncclCommShrink(all, leaving, 2, &few, NULL, NCCL_SHRINK_DEFAULT));
-    check_place(few, seat.rank, 2);
+    check_regrouped(few, seat.rank, 2);
     REFUSED(ncclCommGrow(few, 4, NULL, 0, &grown, NULL), ncclInvalidArgument, "-1");
     REFUSED(ncclCommGrow(few, 2, NULL, -1, &grown, NULL), ncclInvalidArgument, "cannot grow");
     OK(ncclCommAbort(grown));
@@ -76,7 +72,7 @@ void check_grow(Seat seat) {
 
   OK(ncclCommGrow(few, 4, seat.rank == 0 ? NULL : &id, few ? -1 : seat.rank, &grown, NULL));
   OK(ncclCommDestroy(few));
-  check_place(grown, seat.rank, 4);
+  check_regrouped(grown, seat.rank, 4);
   OK(ncclCommDestroy(grown));
 }
 
@@ -114,7 +110,8 @@ void check_encryption(Seat seat) {
   REFUSED(ncclSetEncryption(&config), ncclInvalidArgument, "mode");
   REFUSED(ncclSetEncryption(NULL), ncclInvalidArgument, "NULL");
 
-  const char* keys[] = {"the first key, which is long enough to do", "another key, which is as long as need be"};
+  const char* keys[] = {"the first key, which is long enough to do",
+                        "another key, which is as long as need be"};
   ncclComm_t comm = join_with_key(seat, plain, keys[0], ncclSuccess);
   check_sum(comm, 1, 2);
   OK(ncclCommDestroy(comm));
