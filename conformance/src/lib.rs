@@ -3,4 +3,5 @@
 
 pub mod graph;
 pub mod hip;
+pub mod program;
 pub mod reference;

@@ -4,7 +4,8 @@ use std::path::Path;
 use std::process::Command;
 
 use anyccl::{Runtime, Settings};
-use anyccl_conformance::hip::{assert_tests_pass, plugin_folder, stand_in, this_program};
+use anyccl_conformance::hip::stand_in;
+use anyccl_conformance::program::{assert_tests_pass, plugin_folder, this_program};
 use anyccl_cpu as _;
 use libloading::Library;
 

@@ -5,7 +5,7 @@
 use std::process::Command;
 
 use anyccl::{Collective, DataType, ErrorKind, Op};
-use anyccl_conformance::hip::this_program;
+use anyccl_conformance::program::this_program;
 
 use crate::case::Case;
 use crate::cluster::{Cluster, assert_error};

@@ -3,7 +3,8 @@
 use std::sync::LazyLock;
 
 use anyccl::{Collective, Communicator, Contents, DataType, Op, Rank};
-use anyccl_conformance::hip::{assert_tests_pass, plugin_folder, stand_in, this_program};
+use anyccl_conformance::hip::stand_in;
+use anyccl_conformance::program::{assert_tests_pass, plugin_folder, this_program};
 
 use crate::case::Case;
 use crate::cluster::{Cluster, runtime};

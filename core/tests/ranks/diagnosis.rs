@@ -7,7 +7,7 @@ use anyccl::{
     Buffer, Call, Cancel, Collective, Communicator, Element, ErrorKind, Group, Op, Rank, Result,
     Stream,
 };
-use anyccl_conformance::hip::{assert_tests_pass, this_program};
+use anyccl_conformance::program::{assert_tests_pass, this_program};
 use serde_json::Value;
 
 use crate::cluster::{Cluster, assert_error};

@@ -1,6 +1,7 @@
 //! This program's tests again, with ranks of the `hip` plugin's file on a stand-in for ROCm.
 
-use anyccl_conformance::hip::{assert_tests_pass, plugin_folder, stand_in, this_program};
+use anyccl_conformance::hip::stand_in;
+use anyccl_conformance::program::{assert_tests_pass, plugin_folder, this_program};
 
 fn run(devices: &str, executor: &str, tests: &[&str]) {
     let Some(environment) = stand_in() else {

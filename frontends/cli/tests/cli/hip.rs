@@ -2,7 +2,8 @@
 
 use std::path::Path;
 
-use anyccl_conformance::hip::{installed, plugin_folder, stand_in};
+use anyccl_conformance::hip::{installed, stand_in};
+use anyccl_conformance::program::plugin_folder;
 use serde_json::Value;
 
 use crate::bench::{COLLECTIVES, QUICK};

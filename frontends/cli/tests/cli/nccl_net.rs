@@ -3,7 +3,7 @@
 #[path = "../../../../plugins/nccl-net/tests/plugin/mod.rs"]
 mod plugin;
 
-use anyccl_conformance::hip::plugin_file;
+use anyccl_conformance::program::plugin_file;
 use tempfile::TempDir;
 
 use crate::examples::{all_reduce, assert_conforms};

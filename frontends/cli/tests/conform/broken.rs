@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use anyccl_conformance::hip::plugin_file;
+use anyccl_conformance::program::plugin_file;
 use anyccl_faulty::{BROKEN, Broken};
 
 use crate::{Report, compile, conform, faulty};

@@ -7,7 +7,7 @@ mod shipped;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyccl_conformance::hip::plugin_file;
+use anyccl_conformance::program::plugin_file;
 use serde_json::Value;
 use tempfile::TempDir;
 

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use anyccl_conformance::hip::plugin_file;
+use anyccl_conformance::program::plugin_file;
 
 use crate::{Report, conform, faulty, in_repository};
 

@@ -1,6 +1,7 @@
 //! Every shipped plugin that runs without special hardware conforms, and skips only what it lacks.
 
-use anyccl_conformance::hip::{plugin_file, stand_in};
+use anyccl_conformance::hip::stand_in;
+use anyccl_conformance::program::plugin_file;
 
 use crate::{Report, compile, conform};
 

@@ -5,7 +5,8 @@
 mod checks;
 mod runtime;
 
-use anyccl_conformance::hip::{assert_tests_pass, plugin_file, stand_in, this_program};
+use anyccl_conformance::hip::stand_in;
+use anyccl_conformance::program::{assert_tests_pass, plugin_file, this_program};
 use anyccl_plugin_api::{Device, Host};
 use anyccl_suite::device::PluginFile as Gpu;
 
