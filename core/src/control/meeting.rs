@@ -23,7 +23,7 @@ static OPEN: Mutex<BTreeSet<(u32, Party)>> = Mutex::new(BTreeSet::new());
 
 /// Opens a meeting point on a thread of this process.
 pub(crate) fn host_meeting(settings: &Settings) -> Result<UniqueId> {
-    host_meeting_with(settings, Secret(random()?))
+    host_meeting_with(settings, Secret::random()?)
 }
 
 pub(crate) fn host_meeting_with(settings: &Settings, secret: Secret) -> Result<UniqueId> {
