@@ -4,15 +4,15 @@
 use std::mem::MaybeUninit;
 
 use anyccl_plugin_api::abi::{
-    DataType, MAX_OPERANDS, OPERAND_SCALED, OPERAND_UNCACHED, OPERAND_WIDE, Reduction, Span,
+    DataType, MAX_OPERANDS, OPERAND_SCALED, OPERAND_UNCACHED, OPERAND_WIDE, Operator, Reduction, Span,
 };
 
 use crate::float_mode::IeeeMode;
 use crate::kernels::{Conversion, Kernels, SHORTEST_STREAMED, fence_streamed_stores};
 use crate::memory;
 
-/// How much of a source is copied to each destination in turn.
-const SPREAD_BYTES: u64 = 8192;
+/// Fewer bytes than this are copied to one destination after another.
+const SHORTEST_SPREAD: u64 = 1024;
 const TILE_BYTES: u64 = 2048;
 
 #[repr(align(64))]
@@ -55,7 +55,7 @@ unsafe fn choose(
     // SAFETY: the caller's promise, and each branch tests what its kernel asks.
     unsafe {
         if sources.len() == 1 && !scaled && !divided && destinations.iter().all(like_source) {
-            spread(kernels, sources[0].address, destinations, bytes);
+            copy(kernels, reduction, sources[0].address, destinations, bytes);
         } else {
             let _mode = IeeeMode::enter();
             match &of_type.folds {
@@ -73,21 +73,25 @@ unsafe fn choose(
 
 /// Copies a range to every destination that is not the range itself.
 #[inline(always)]
-unsafe fn spread(kernels: &Kernels, source: u64, destinations: &[Span], bytes: u64) {
-    let step = match destinations {
-        [_] => bytes,
-        _ => SPREAD_BYTES,
-    };
-    let mut done = 0;
-    while done < bytes {
-        let length = step.min(bytes - done);
-        for destination in destinations.iter().filter(|span| span.address != source) {
-            let to = after(destination, done);
-            // SAFETY: this part lies in both ranges, which the caller promises are valid.
-            unsafe { store(kernels, &to, source + done, length) };
-        }
-        done += length;
+unsafe fn copy(kernels: &Kernels, reduction: &Reduction, from: u64, to: &[Span], bytes: u64) {
+    let others = to.iter().filter(|span| span.address != from);
+    if bytes < SHORTEST_SPREAD || others.clone().nth(1).is_none() {
+        // SAFETY: the caller promises valid ranges.
+        return others.for_each(|span| unsafe { store(kernels, span, from, bytes) });
     }
+    // The sum of a single source is a copy, and waits for the lines of all destinations at once.
+    let mut spread = Reduction {
+        count: bytes,
+        destination_count: 0,
+        ..*reduction
+    };
+    for span in others {
+        spread.destinations[spread.destination_count as usize] = *span;
+        spread.destination_count += 1;
+    }
+    let folds = kernels.of(DataType::U8).folds.expect("bytes have folds");
+    // SAFETY: the caller promises valid ranges, and any range holds bytes.
+    unsafe { folds[Operator::Sum as usize](&spread) }
 }
 
 #[inline]

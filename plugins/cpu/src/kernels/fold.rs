@@ -9,6 +9,9 @@ use super::accumulator::{Accumulator, Combine};
 use super::element::Element;
 use super::{InstructionSet, Kernel, LINE_BYTES, SHORTEST_STREAMED, each, read, write};
 
+/// How far ahead a destination's lines are claimed. A slot's are in the cache of its last reader.
+const CLAIM_BYTES: usize = 512;
+
 /// Reduces operands that all hold elements of `E`, `L` to a line, with no scale. It applies the
 /// divisor only if the accumulator `DIVIDES_IN_VECTORS`. The caller fences streamed stores.
 pub struct Fold<E, C, const L: usize>(PhantomData<(E, C)>);
@@ -104,6 +107,8 @@ impl<E: Element, C: Combine> Pass<'_, E, C> {
     unsafe fn lines<S: InstructionSet, const L: usize>(&self, lines: &Range<usize>, streamed: u64) {
         let mut index = lines.start;
         while index < lines.end {
+            // What lies beyond the end may be another core's.
+            let ahead = (index * Self::WIDTH + CLAIM_BYTES).min((lines.end - 1) * Self::WIDTH);
             // SAFETY: the caller's promise, which includes that a streamed line is aligned.
             unsafe {
                 let line = self.result::<L>(index);
@@ -112,6 +117,7 @@ impl<E: Element, C: Combine> Pass<'_, E, C> {
                         let address = streamed + (index * Self::WIDTH) as u64;
                         S::stream(address, bytemuck::cast(line));
                     } else {
+                        S::claim(span.address + ahead as u64);
                         write(span.address, index, line);
                     }
                 }

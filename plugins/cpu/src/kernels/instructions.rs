@@ -73,4 +73,7 @@ impl InstructionSet for Portable {
         // SAFETY: the caller's promise.
         unsafe { super::write(address, 0, line) }
     }
+
+    #[inline(always)]
+    unsafe fn claim(_: u64) {}
 }

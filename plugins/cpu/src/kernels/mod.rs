@@ -64,6 +64,9 @@ trait InstructionSet {
 
     /// Writes an aligned line, past the cache if the set can.
     unsafe fn stream(address: u64, line: [u8; LINE_BYTES]);
+
+    /// Asks for a line that will soon be written, which another core may hold.
+    unsafe fn claim(address: u64);
 }
 
 impl Kernels {

@@ -1,5 +1,6 @@
 //! AVX2 and AVX-512, and the instructions that the compiler does not find by itself.
 
+use std::arch::asm;
 use std::arch::x86_64::{
     __m256i, _MM_FROUND_TO_NEAREST_INT, _MM_HINT_T0, _mm_prefetch, _mm256_cvtph_ps,
     _mm256_cvtps_ph, _mm256_stream_si256,
@@ -53,6 +54,14 @@ impl InstructionSet for Avx2 {
             _mm256_stream_si256(start.add(1), high);
         }
     }
+
+    #[inline(always)]
+    unsafe fn claim(address: u64) {
+        // SAFETY: a processor with AVX2 has the instruction or skips it, and it never faults.
+        unsafe {
+            asm!("prefetchw [{}]", in(reg) address, options(nomem, nostack, preserves_flags));
+        }
+    }
 }
 
 impl InstructionSet for Avx512 {
@@ -68,6 +77,12 @@ impl InstructionSet for Avx512 {
     unsafe fn stream(address: u64, line: [u8; LINE_BYTES]) {
         // SAFETY: the caller's promise, and this set includes the other.
         unsafe { Avx2::stream(address, line) }
+    }
+
+    #[inline(always)]
+    unsafe fn claim(address: u64) {
+        // SAFETY: as above.
+        unsafe { Avx2::claim(address) }
     }
 }
 
