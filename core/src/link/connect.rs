@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Instant;
 
 use anyccl_planner::{Executor, LinkKey, Rank, RouteKind, Topology};
-use anyccl_plugin_api::abi::{Address, Credentials, IpcHandle, LinkControl, MemoryKind};
+use anyccl_plugin_api::abi::{self, Address, Credentials, IpcHandle, LinkControl, MemoryKind};
 
 use super::direct::Placer;
 use super::end::{HEADER_BYTES, SLOTS};
@@ -184,6 +184,8 @@ impl Links {
         let (device, ring_bytes) = (self.device.clone(), SLOTS * slot_bytes);
         let arena = device.arena();
         let whole = with_header(ring_bytes);
+        let is_fused = |rank| topology.executor(rank) == Executor::Fused;
+        let annexed = route.kind == RouteKind::Device && is_fused(rank) && is_fused(link.peer);
 
         let (header, ring, pumped) = loop {
             stage = match (stage, route.kind) {
@@ -221,8 +223,9 @@ impl Links {
                     }
                 }
                 (Stage::Mapped(connection, host), RouteKind::Device) => {
+                    let bytes = ring_bytes + u64::from(annexed) * u64::from(abi::ANNEX_BYTES);
                     // SAFETY: the mapping is a zeroed page that the connection keeps.
-                    let ring = unsafe { device_ring(&device, host as _, direction, ring_bytes) };
+                    let ring = unsafe { device_ring(&device, host as _, direction, bytes) };
                     let ring = match ring {
                         Ok(None) => return Ok(Some(Stage::Mapped(connection, host))),
                         // The memory may have gone with its owner.
@@ -245,9 +248,11 @@ impl Links {
             };
         };
 
-        let guarded = pumped.is_none() && topology.executor(link.peer) != Executor::Fused;
+        // Whether the peer's stream may publish to it directly.
+        let guarded = direction == Direction::Consume && pumped.is_none() && !is_fused(link.peer);
+        let flags = u32::from(guarded) * abi::END_GUARDED + u32::from(annexed) * abi::END_HAS_ANNEX;
         // SAFETY: every path above gives a zeroed header in host memory, and a whole ring.
-        let end = Arc::new(unsafe { End::new(key, route.kind, slot_bytes, guarded, header, ring) });
+        let end = Arc::new(unsafe { End::new(key, route.kind, slot_bytes, flags, header, ring) });
         let pump = pumped.map(|wire| self.progress.adopt(end.clone(), wire));
         let pump = pump.transpose()?;
         tracing::info!(

@@ -51,17 +51,17 @@ pub(crate) struct End {
 pub(super) const HEADER_BYTES: u64 = 4096;
 
 impl End {
-    /// `guarded` says whether the peer's stream may publish to it directly.
+    /// `flags` are its `END_*` bits, but for the direction.
     ///
     /// # Safety
     ///
     /// `header` must be host memory whose first `HEADER_BYTES` are initialised. The ring, in `ring`
-    /// or else after those bytes, must have room for all slots.
+    /// or else after those bytes, must have room for all slots, and an annex if the flags say so.
     pub(super) unsafe fn new(
         (key, direction): EndKey,
         kind: RouteKind,
         slot_bytes: u64,
-        guarded: bool,
+        flags: u32,
         header: Block,
         ring: Option<Block>,
     ) -> Self {
@@ -75,11 +75,7 @@ impl End {
                 control,
                 payload: payload.unwrap_or(control + HEADER_BYTES),
                 slot_bytes: slot_bytes as u32,
-                flags: match direction {
-                    Direction::Produce => abi::END_PRODUCES,
-                    Direction::Consume if guarded => abi::END_GUARDED,
-                    Direction::Consume => 0,
-                },
+                flags: flags | u32::from(direction == Direction::Produce) * abi::END_PRODUCES,
             },
             demand: AtomicU64::new(0),
             captured: AtomicBool::new(false),

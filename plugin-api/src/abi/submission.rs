@@ -105,6 +105,15 @@ pub const END_PRODUCES: u32 = 1;
 /// The consumer must check `intact` after it has read a payload, and before it passes anything on.
 pub const END_GUARDED: u32 = 2;
 
+/// This plugin's fused executor runs both ends for the link's whole life, and the ring lies in device
+/// memory. `ANNEX_BYTES` of undefined content follow the ring, and are the executor's to use. It may
+/// hand chunks over there, sooner than through host memory. The stamps and counters of the
+/// `LinkControl` must still follow, but its tags and tiny payloads need not.
+pub const END_HAS_ANNEX: u32 = 4;
+
+/// The size of a link's annex: as much as its slots.
+pub const ANNEX_BYTES: u32 = 512;
+
 /// One end of a link.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, StableAbi)]

@@ -4,6 +4,9 @@
 // operand has a thread that waits for it and another that publishes it, and a third warp watches
 // for an abort. One step's fence then overlaps the next step's polling.
 //
+// A link with an annex has its slots there, in device memory, and the host only gets a copy of the
+// stamps. An annex starts out as garbage, so the first lap goes through the host and clears it.
+//
 // A turn has two barriers. A lane's cursor and its ends' positions change only between them, and
 // are read by other threads only outside them.
 
@@ -30,9 +33,15 @@ struct Block {
   u32 watched;
 };
 
-DEVICE u64 slot_of(const End& end) {
-  return end.control + end.position % kLinkSlots * sizeof(Slot);
+DEVICE u64 annex_of(const End& end) { return end.payload + kLinkSlots * u64(end.slot_bytes); }
+
+DEVICE u64 slot_in(u64 slots, u64 position) { return slots + position % kLinkSlots * sizeof(Slot); }
+
+DEVICE u64 slot_of(const End& end, u64 position) {
+  return slot_in(end.annexed && position >= kLinkSlots ? annex_of(end) : end.control, position);
 }
+
+DEVICE u64 slot_of(const End& end) { return slot_of(end, end.position); }
 
 // Whether the communicator is aborted by now.
 DEVICE bool look(Watch& watch) {
@@ -121,6 +130,9 @@ DEVICE void claim(End& end, u64 tag) {
   if (end.produces) {
     store_counter(FIELD(slot_of(end), Slot, tag), tag);
     store_counter(FIELD(slot_of(end), Slot, complement), kFlagReleased - 1 - tag);
+    if (end.annexed && end.position < kLinkSlots) {
+      store_counter(slot_in(annex_of(end), end.position), 0);
+    }
   }
   end.position++;
 }
@@ -135,7 +147,9 @@ DEVICE void publish(const End& end) {
   }
   // Publishes the tag, and the payload that the block stored before the barrier.
   fence();
-  store_counter(end.control + (count - 1) % kLinkSlots * sizeof(Slot), count);
+  const u64 slot = slot_of(end, count - 1), on_host = slot_in(end.control, count - 1);
+  store_counter(slot, count);
+  if (slot != on_host) store_counter(on_host, count);
   store_counter(FIELD(end.control, LinkControl, posted), count);
 }
 

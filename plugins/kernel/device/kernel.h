@@ -44,8 +44,12 @@ KERNEL void anyccl_execute(const ExecuteArguments arguments) {
   u64* segment = fits ? nearby : reinterpret_cast<u64*>(arguments.workspace) + start;
 
   if (arguments.staged == 0) {
+    // A warp reads arguments one at a time, so each takes only a cache line of them in a turn.
+    constexpr u32 kLineWords = 8;
+    const u32 place = thread_index() % kWarp, stride = thread_count() / kWarp * kLineWords;
 #pragma unroll 1
-    for (u32 word = thread_index(); word < words; word += thread_count()) {
+    for (u32 word = thread_index() / kWarp * kLineWords + place; place < kLineWords && word < words;
+         word += stride) {
       nearby[word] = arguments.words[start + word];
     }
   } else {

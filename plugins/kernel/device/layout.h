@@ -87,7 +87,8 @@ struct End {
   u64 limit;
   u32 slot_bytes;
   u16 produces;
-  u16 guarded;
+  u8 guarded;
+  u8 annexed;
 };
 
 struct Loop {

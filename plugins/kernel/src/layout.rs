@@ -150,7 +150,9 @@ pub struct End {
     /// One for the producer's end.
     pub produces: u16,
     /// One for a consumer that must check `intact`.
-    pub guarded: u16,
+    pub guarded: u8,
+    /// One if there is room for a second ring of slots after the payload ring.
+    pub annexed: u8,
 }
 
 /// A loop.

@@ -41,7 +41,8 @@ impl Program {
         }
         let mut packer = Packer {
             arrays,
-            words: Vec::with_capacity(HEADER_WORDS + ARGUMENT_WORDS),
+            words: Vec::with_capacity(arrays.most_words()),
+            healths: Vec::new(),
             segment: 0,
             most_tiles: 0,
         };
@@ -131,6 +132,17 @@ impl Arrays<'_> {
             }
         }
     }
+
+    /// The room that the program needs, unless its parts refer to an entry twice.
+    fn most_words(&self) -> usize {
+        let per_lane = words::<Segment>() + words::<Lane>() + words::<Watch>() + 1;
+        HEADER_WORDS
+            + self.lanes.len() * per_lane
+            + self.loops.len() * words::<Loop>()
+            + self.steps.len() * words::<Step>()
+            + self.operands.len() * words::<Operand>()
+            + self.ends.len() * words::<End>()
+    }
 }
 
 struct Packer<'a> {
@@ -138,6 +150,8 @@ struct Packer<'a> {
     words: Vec<u64>,
     /// Where the segment that is being packed starts.
     segment: usize,
+    /// The communicators of that segment, in order.
+    healths: Vec<u64>,
     most_tiles: u64,
 }
 
@@ -171,11 +185,14 @@ impl<'a> Packer<'a> {
                     slot_bytes: end.slot_bytes,
                     produces: (end.flags & abi::END_PRODUCES != 0).into(),
                     guarded: (end.flags & abi::END_GUARDED != 0).into(),
+                    annexed: (end.flags & abi::END_HAS_ANNEX != 0).into(),
                 });
                 end_count += 1;
             }
         }
-        let mut healths: Vec<u64> = lanes.clone().map(|lane| lane.health).collect();
+        let mut healths = std::mem::take(&mut self.healths);
+        healths.clear();
+        healths.extend(lanes.clone().map(|lane| lane.health));
         healths.sort_unstable();
         healths.dedup();
         for &health in &healths {
@@ -200,6 +217,7 @@ impl<'a> Packer<'a> {
             );
             first_end += lane.end_count;
         }
+        self.healths = healths;
         // The kernel fetches a staged segment 16 bytes at a time.
         self.words.resize(self.words.len().next_multiple_of(2), 0);
         Ok(())

@@ -31,7 +31,7 @@ fn the_kernel_and_the_host_agree_on_every_layout() {
         Segment { lane_count end_count watch_count }
         Lane { round r#loop step watch waits finished }
         Watch { health stopped }
-        End { control payload position limit slot_bytes produces guarded }
+        End { control payload position limit slot_bytes produces guarded annexed }
         Loop { rounds next first_step }
         Step { recipe next signature }
         Operand { address stride end flags }
