@@ -2,6 +2,7 @@
 //! memory, lanes and chunk size follow from that description.
 
 mod binomial;
+mod butterfly;
 mod halving_doubling;
 mod hierarchical;
 mod one_shot;
@@ -21,6 +22,7 @@ pub(crate) const ALGORITHMS: &[&dyn Algorithm] = &[
     &halving_doubling::HalvingDoubling,
     &tree::Tree,
     &hierarchical::Hierarchical,
+    &butterfly::Butterfly,
 ];
 
 // The last link class belongs to messages.

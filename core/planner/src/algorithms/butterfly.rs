@@ -1,0 +1,100 @@
+//! Butterfly, or recursive doubling: at each level of the fixed tree, the two halves of a group
+//! swap all that they have. It has the fewest hops of any algorithm that does not link every pair.
+
+use super::{Algorithm, Path, Sums, levels};
+use crate::call::Call;
+use crate::window::{Role, Spot, Window};
+use crate::{Operation, Rank, Topology};
+
+const ONLY: Role = Role(0);
+
+pub struct Butterfly;
+
+impl Algorithm for Butterfly {
+    fn name(&self) -> &'static str {
+        "butterfly"
+    }
+
+    fn serves(&self, operation: Operation) -> bool {
+        matches!(operation, Operation::AllReduce(_))
+    }
+
+    fn is_for_latency(&self) -> bool {
+        true
+    }
+
+    fn sums(&self, _: &Topology) -> Sums {
+        Sums::FixedTree
+    }
+
+    fn path(&self, call: &Call) -> Path {
+        let hops = levels(call.topology.size());
+        Path {
+            hops,
+            crossings: hops,
+            volume: hops.into(),
+            in_flight: 1,
+        }
+    }
+
+    fn describe(&self, w: &mut Window) {
+        let swaps = (0..levels(w.topology.size())).filter_map(|level| Swap::at(w, level));
+        let swaps: Vec<Swap> = swaps.collect();
+        let (all, mut own) = (w.all, w.input());
+        let kept = (swaps.len() > 1 || w.call.scaled).then(|| w.scratch(all));
+        let keep_and_send = |swap: &Swap| Vec::from_iter(kept.into_iter().chain(swap.to.clone()));
+        match kept.filter(|_| w.call.scaled) {
+            // A rank must use its scaled input as rounded as the others get it.
+            Some(kept) => {
+                w.step(0, all, &[own], &keep_and_send(&swaps[0]));
+                own = kept;
+            }
+            None => w.step(0, all, &[own], &swaps[0].to),
+        }
+        for (index, swap) in swaps.iter().enumerate() {
+            let pair = match swap.is_left {
+                true => [own, swap.from],
+                false => [swap.from, own],
+            };
+            match swaps.get(index + 1).zip(kept) {
+                Some((next, kept)) => {
+                    w.step(swap.level + 1, all, &pair, &keep_and_send(next));
+                    own = kept;
+                }
+                None => w.finish(swap.level + 1, all, &pair, &[w.output()]),
+            }
+        }
+    }
+}
+
+/// A rank's part in one level.
+struct Swap {
+    level: u32,
+    is_left: bool,
+    from: Spot,
+    to: Vec<Spot>,
+}
+
+impl Swap {
+    /// The right half of a group may be short, and then serves the left in turn, or be empty.
+    fn at(w: &Window, level: u32) -> Option<Self> {
+        let (rank, width) = (w.rank.0, 1 << level);
+        let left = rank / width / 2 * 2 * width;
+        let (right, index) = (left + width, rank % width);
+        let in_right = w.topology.size().saturating_sub(right).min(width);
+        let link = |rank| w.partial(Rank(rank), ONLY);
+        let (from, to) = if rank >= right {
+            let served = (left + index..right).step_by(in_right as usize);
+            (left + index, served.map(link).collect())
+        } else {
+            let twin = (index < in_right).then(|| link(right + index));
+            (right + index.checked_rem(in_right)?, Vec::from_iter(twin))
+        };
+        Some(Self {
+            level,
+            is_left: rank < right,
+            from: link(from),
+            to,
+        })
+    }
+}
