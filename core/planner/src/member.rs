@@ -24,7 +24,7 @@ pub struct DeviceModel {
     pub plugin: String,
     /// Tells the devices of a host and plugin apart.
     pub id: String,
-    /// Whether it is the host's processor, where the calling thread runs all lanes in turn.
+    /// Whether it is the host's processor, where threads run the lanes and pump their links.
     pub is_host: bool,
     /// Whether its plugin has a fused executor.
     pub fused: bool,
@@ -32,7 +32,8 @@ pub struct DeviceModel {
     pub time_sliced: bool,
     /// The ids of the devices whose memory it can attach, its own included.
     pub reaches: Vec<String>,
-    /// How many lanes it runs side by side.
+    /// How many lanes it runs side by side. On a host: how many threads, each with whole copies of
+    /// an algorithm.
     pub lanes: u32,
     /// What one lane moves within the device's own memory.
     pub lane_speed: u64,

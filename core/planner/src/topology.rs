@@ -30,7 +30,7 @@ pub struct Topology {
 /// What runs a rank's plans.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Executor {
-    /// The calling thread runs all lanes.
+    /// The calling thread runs all lanes, or shares them with helpers.
     Host,
     /// One kernel runs the lanes side by side.
     Fused,

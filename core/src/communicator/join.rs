@@ -122,6 +122,7 @@ pub(super) fn assemble(
         traffic: Default::default(),
         sharers: sharers(&topology, condition.rank),
         has_own_core: has_own_core(&topology, condition.rank),
+        threads: topology.member(condition.rank).device.lanes,
         runtime: runtime.clone(),
         device: device.clone(),
         topology,
@@ -161,10 +162,9 @@ fn agree(
             all[0].policy, all[odd].contact.host, all[odd].policy,
         )));
     }
-    let place = all[..rank.index()]
-        .iter()
-        .filter(|other| other.contact.host == own.contact.host)
-        .count();
+    let is_near = |other: &&Identity| other.contact.host == own.contact.host;
+    let place = all[..rank.index()].iter().filter(is_near).count();
+    let on_host = all.iter().filter(is_near).count();
     let nearby = all
         .iter()
         .filter(|other| (&other.contact.host, &other.plugin) == (&own.contact.host, &own.plugin));
@@ -177,7 +177,7 @@ fn agree(
         .unzip();
     mesh.introduce(contacts);
 
-    let (member, ports) = member::describe(runtime, device, &nearby, place, &secret)?;
+    let (member, ports) = member::describe(runtime, device, &nearby, (place, on_host), &secret)?;
     let (ports, addresses): (Vec<_>, Vec<_>) = ports.into_iter().map(|(p, a)| (p, a.bytes)).unzip();
     let direct = direct_ports(settings, rank, device, &ports);
     let rdma = Standing::of(runtime, &member.ports);

@@ -13,19 +13,27 @@ use crate::plugin::NetContext;
 use crate::settings::Preference;
 use crate::{Device, Result, Runtime, Settings};
 
+/// Unless the user asks for them: more threads of one rank only compete for memory bandwidth.
+const MOST_THREADS: u32 = 8;
+
 /// This rank as the planner sees it, and its listening ports in the same order.
 ///
 /// `nearby` are the ids of the devices of the same plugin that the ranks of this host use, and
-/// `place` is this rank's position among the ranks of its host.
+/// `place` is this rank's position among the `on_host` ranks of its host.
 pub(super) fn describe(
     runtime: &Runtime,
     device: &Device,
     nearby: &[String],
-    place: usize,
+    (place, on_host): (usize, usize),
     secret: &Secret,
 ) -> Result<(Member, Vec<(Port, Address)>)> {
     let settings = runtime.settings();
-    let model = device_model(settings, device, nearby);
+    let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32);
+    let mut model = device_model(settings, device, nearby);
+    if model.is_host {
+        let share = (cores / on_host as u32).min(MOST_THREADS);
+        model.lanes = settings.host_threads.unwrap_or(share).min(model.lanes).max(1);
+    }
     let (mut models, mut ports) = (Vec::new(), Vec::new());
     for net in runtime.transports()? {
         let index = nearest_port(settings, &net, device, place);
@@ -60,7 +68,7 @@ pub(super) fn describe(
         .map_or(0, |m| m.ino());
     let member = Member {
         host: settings.host.clone(),
-        cores: std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32),
+        cores,
         process: namespace << 32 | u64::from(std::process::id()),
         device: model,
         ports: models,

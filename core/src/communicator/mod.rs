@@ -67,6 +67,8 @@ pub(crate) struct Inner {
     pub traffic: Traffic,
     /// Whether the host has a core for each of its ranks, so that a rank may spin.
     pub has_own_core: bool,
+    /// On a host device, the most threads that run one call.
+    pub threads: u32,
     /// How many ranks of this process use its device.
     pub sharers: u32,
     /// Held for the whole of a submission. Neither `check` nor `abort` needs it.

@@ -46,11 +46,6 @@ impl Progress {
         }
     }
 
-    /// Whether the threads have cores besides the caller's.
-    pub fn has_spare_cores(&self) -> bool {
-        self.budget > 1
-    }
-
     /// Wakes the thread that turns `pump`, after its end's demand has grown.
     pub fn wake(&self, pump: &Pump) {
         self.workers[pump.worker].1.thread().unpark();

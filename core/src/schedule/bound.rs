@@ -1,5 +1,6 @@
 //! A plan whose links and scratch memory exist.
 
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use anyccl_planner::{self as planner, Operation, Place, Plan, Reducer, Shape, Strided};
@@ -17,6 +18,8 @@ pub(super) struct Bound {
     /// The steps of each loop of each lane of `plan`.
     pub steps: Vec<Vec<Vec<Step>>>,
     pub uses: Vec<Use>,
+    /// The pumps of each lane of `plan`.
+    pub pumps: Vec<Vec<Arc<Pump>>>,
     _scratch: Vec<Option<Arc<Block>>>,
 }
 
@@ -88,7 +91,7 @@ impl Bound {
         scratch: Vec<Option<Arc<Block>>>,
     ) -> Self {
         let mut uses = Vec::<Use>::new();
-        let mut indices = std::collections::HashMap::new();
+        let mut indices = HashMap::new();
         let mut bind = |step: &planner::Step, rounds: u64, scratch: u64| {
             let operands = operands(step).map(|(operand, direction)| {
                 let bytes = step.count * operand.element_bytes(shape.data_type);
@@ -143,8 +146,10 @@ impl Bound {
             });
             loops.collect()
         });
+        let steps: Vec<Vec<Vec<Step>>> = steps.collect();
         Self {
-            steps: steps.collect(),
+            pumps: steps.iter().map(|lane| pumps(lane, &uses)).collect(),
+            steps,
             signature: signature(&shape),
             shape,
             plan,
@@ -255,6 +260,16 @@ impl Job {
         }
         reduction
     }
+}
+
+fn pumps(lane: &[Vec<Step>], uses: &[Use]) -> Vec<Arc<Pump>> {
+    let operands = lane.iter().flatten().flat_map(|step| &step.operands);
+    let links = operands.filter_map(|operand| match operand.target {
+        Target::Link(index) => Some(index),
+        _ => None,
+    });
+    let links = BTreeSet::from_iter(links).into_iter();
+    links.filter_map(|index| uses[index].pump.clone()).collect()
 }
 
 fn operands(step: &planner::Step) -> impl Iterator<Item = (&planner::Operand, Direction)> {

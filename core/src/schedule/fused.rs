@@ -10,8 +10,19 @@ use crate::Result;
 /// # Safety
 ///
 /// `stream` must be a live stream of that device.
-pub(super) unsafe fn launch(works: &[Work<'_>], stream: Stream) -> Result<()> {
-    let mut arrays = Arrays::default();
+pub(super) unsafe fn launch(works: &mut [Work<'_>], stream: Stream) -> Result<()> {
+    let mut arrays = std::mem::take(&mut works[0].station.arrays);
+    // SAFETY: the caller's promise.
+    let outcome = unsafe { submit(works, stream, &mut arrays) };
+    works[0].station.arrays = arrays;
+    outcome
+}
+
+/// # Safety
+///
+/// As for `launch`.
+unsafe fn submit(works: &[Work<'_>], stream: Stream, arrays: &mut Arrays) -> Result<()> {
+    arrays.clear();
     for work in works {
         let lanes = work.lanes();
         lanes
@@ -39,8 +50,9 @@ pub(super) unsafe fn launch(works: &[Work<'_>], stream: Stream) -> Result<()> {
     unsafe { works[0].comm.device.context().launch(stream, &submission) }
 }
 
+/// They are kept from call to call, since growing them takes longer than filling them.
 #[derive(Default)]
-struct Arrays {
+pub(super) struct Arrays {
     lanes: Vec<abi::Lane>,
     loops: Vec<abi::Loop>,
     steps: Vec<abi::Step>,
@@ -49,6 +61,14 @@ struct Arrays {
 }
 
 impl Arrays {
+    fn clear(&mut self) {
+        self.lanes.clear();
+        self.loops.clear();
+        self.steps.clear();
+        self.operands.clear();
+        self.ends.clear();
+    }
+
     /// Adds the lanes of one track as one lane.
     fn add(&mut self, work: &Work<'_>, track: &[LaneOf]) {
         let (first_loop, first_end) = (self.loops.len(), self.ends.len());

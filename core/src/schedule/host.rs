@@ -1,18 +1,23 @@
 //! The executor of host devices: one loop on the calling thread turns every lane of every rank.
+//!
+//! A large call is dealt out in *shifts* to the threads that its ranks may use. A thread also pumps
+//! the links of its own lanes, so that a chunk stays in one core's cache from network to network.
 
-use std::ptr;
-use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::{Arc, OnceLock};
 
 use anyccl_plugin_api::abi::Stream;
+use parking_lot::Mutex;
 use smallvec::SmallVec;
 
-use super::bound::{Job, Step, Target, Use};
+use super::cursor::Cursor;
 use super::work::{LaneOf, Work};
-use crate::Result;
 use crate::backoff::Backoff;
-use crate::communicator::{Inner, mismatch};
-use crate::link::{self, Direction, End, Pump, Turn};
+use crate::communicator::Condition;
+use crate::link::{self, Pump, Turn};
+use crate::{Error, ErrorKind, Result};
+
+/// A call gets no further thread for fewer bytes than this on its links.
+const SHIFT_BYTES: u64 = 128 << 10;
 
 /// Runs the work to its end, and until the network has taken all that it sent.
 pub(super) fn run(works: &mut [Work<'_>]) -> Result<()> {
@@ -22,227 +27,185 @@ pub(super) fn run(works: &mut [Work<'_>]) -> Result<()> {
             work.comm.finalize()?;
         }
     }
-    let mut lanes = SmallVec::<[_; 1]>::new();
-    let mut pumps = SmallVec::<[_; 4]>::new();
-    for work in works.iter() {
+    let (works, mut lanes) = (&*works, SmallVec::<[_; 1]>::new());
+    for work in works {
         work.announce();
-        let pumped = || work.uses().filter(|link| link.pump.is_some());
-        let bytes: u64 = pumped().map(|link| link.bytes).sum();
-        if bytes >= THREADED_BYTES && work.station.links.progress.has_spare_cores() {
-            work.wake_pumps();
-        } else {
-            pumps.extend(
-                pumped()
-                    .flat_map(|link| &link.pump)
-                    .map(|pump| (pump, work.comm)),
-            );
-        }
         lanes.push(work.lanes());
-    }
-    let mut cursors = SmallVec::<[_; 8]>::new();
-    for (work, lanes) in works.iter().zip(&lanes) {
-        let tracks = lanes.chunk_by(|a, b| a.track == b.track);
-        cursors.extend(tracks.map(|lanes| Cursor::new(work, lanes)));
         // SAFETY: stream zero always exists.
         unsafe { work.copy_to_self(Stream(0)) }?;
     }
-
-    let outcome = drive(works, &mut cursors, &pumps);
-    if outcome.is_err() {
-        // The caller's buffers are about to be the caller's again.
-        cursors
-            .iter()
-            .flat_map(|cursor| &cursor.loans)
-            .for_each(|loan| loan.pump.stop());
+    let tracks = works.iter().zip(&lanes).flat_map(|(work, lanes)| {
+        let tracks = lanes.chunk_by(|a, b| a.track == b.track);
+        tracks.map(move |track| (work, track))
+    });
+    let threads = threads(works);
+    if threads > 1 {
+        return Shifts::deal(works, tracks, threads).run();
     }
-    outcome
+    let mut shift = Shift::default();
+    tracks.for_each(|(work, track)| shift.add(work, track));
+    let outcome = shift.attend(works, || Ok(Turn::Idle));
+    outcome.inspect_err(|_| shift.recall_loans())
 }
 
-/// Below this, waking the progress threads costs more than they save.
-const THREADED_BYTES: u64 = 256 << 10;
-/// From this size on, a chunk is sent from the caller's buffer instead of a copy.
-const LENT_BYTES: u64 = 16 << 10;
+/// How many threads the works may use, and are worth.
+fn threads(works: &[Work<'_>]) -> usize {
+    let allowed = works.iter().map(|work| work.comm.threads).sum::<u32>();
+    if allowed as usize == works.len() {
+        return 1;
+    }
+    let uses = works.iter().flat_map(Work::uses);
+    let bytes: u64 = uses.map(|link| link.bytes).sum();
+    (bytes / SHIFT_BYTES).min(allowed.into()) as usize
+}
 
-fn drive(
-    works: &[Work<'_>],
-    cursors: &mut [Cursor<'_>],
-    pumps: &[(&Arc<Pump>, &Inner)],
-) -> Result<()> {
-    let mut backoff = match works.iter().all(|work| work.comm.has_own_core) && pumps.is_empty() {
-        true => Backoff::spinning(),
-        false => Backoff::default(),
-    };
-    loop {
-        works
-            .iter()
-            .try_for_each(|work| work.comm.condition.status())?;
-        let mut moved = false;
-        for cursor in cursors.iter_mut() {
-            moved |= cursor.advance()?;
+/// What one thread turns.
+#[derive(Default)]
+struct Shift<'a> {
+    cursors: SmallVec<[Cursor<'a>; 3]>,
+    pumps: Vec<(&'a Arc<Pump>, &'a Condition)>,
+}
+
+impl<'a> Shift<'a> {
+    fn add(&mut self, work: &'a Work<'_>, track: &'a [LaneOf]) {
+        self.cursors.push(Cursor::new(work, track));
+        let first = self.pumps.len();
+        for lane in track {
+            for pump in &work.jobs[lane.job].bound.pumps[lane.lane] {
+                if !self.pumps[first..].iter().any(|p| Arc::ptr_eq(p.0, pump)) {
+                    self.pumps.push((pump, &work.comm.condition));
+                }
+            }
         }
-        for (pump, comm) in pumps {
-            moved |= pump.turn(&comm.condition) == Turn::Moved;
-        }
-        let unsent = || {
+    }
+
+    /// Turns it, and whenever it has to wait `others`, until both are idle.
+    fn attend(
+        &mut self,
+        works: &[Work<'_>],
+        mut others: impl FnMut() -> Result<Turn>,
+    ) -> Result<()> {
+        let spins = works.iter().all(|work| work.comm.has_own_core) && self.pumps.is_empty();
+        let mut backoff = match spins {
+            true => Backoff::spinning(),
+            false => Backoff::default(),
+        };
+        loop {
             works
                 .iter()
-                .flat_map(Work::uses)
-                .any(|link| link.end.has_unsent())
-        };
-        if cursors.iter().all(Cursor::is_done) && !unsent() {
-            return Ok(());
+                .try_for_each(|work| work.comm.condition.status())?;
+            let turn = match self.turn()? {
+                Turn::Moved => Turn::Moved,
+                own => own.max(others()?),
+            };
+            let pumps = self.pumps.iter().map(|(pump, _)| *pump);
+            match turn {
+                Turn::Idle => return Ok(()),
+                Turn::Waiting => backoff.pause_with(|time| link::sleep(pumps, time)),
+                Turn::Moved => backoff.reset(),
+            }
         }
-        match moved {
-            true => backoff.reset(),
-            false => backoff.pause_with(|time| link::sleep(pumps.iter().map(|p| p.0), time)),
+    }
+
+    /// It is idle once it is done.
+    fn turn(&mut self) -> Result<Turn> {
+        let mut moved = false;
+        for cursor in &mut self.cursors {
+            moved |= cursor.advance()?;
         }
+        for (pump, condition) in &self.pumps {
+            moved |= pump.turn(condition) == Turn::Moved;
+        }
+        let is_done = self.cursors.iter().all(Cursor::is_done)
+            && !self.pumps.iter().any(|(pump, _)| pump.end.has_unsent());
+        Ok(match moved {
+            _ if is_done => Turn::Idle,
+            true => Turn::Moved,
+            false => Turn::Waiting,
+        })
+    }
+
+    /// After a failure, since the caller's buffers are about to be the caller's again.
+    fn recall_loans(&self) {
+        self.cursors.iter().for_each(Cursor::recall_loans);
     }
 }
 
-/// How far a track has come.
-struct Cursor<'a> {
-    comm: &'a Inner,
-    jobs: &'a [Job],
-    /// The lanes that are left; the first is running.
-    lanes: &'a [LaneOf],
-    loop_index: usize,
-    round: u64,
-    step: usize,
-    /// At most one for each link. The track ends only once they are back.
-    loans: SmallVec<[Loan<'a>; 2]>,
+/// A call on several threads. A helper keeps its shift locked until that is done, and the caller
+/// turns those that are not locked, so a helper that is late or missing holds nothing up.
+struct Shifts<'a, 'b> {
+    works: &'a [Work<'b>],
+    shifts: Vec<Mutex<Shift<'a>>>,
+    failure: OnceLock<Error>,
 }
 
-/// The chunks up to one that the network is reading from the caller's buffer.
-struct Loan<'a> {
-    pump: &'a Pump,
-    position: u64,
-    /// Whether the call may write there. The lane then goes on only with loans to the same link,
-    /// which arrive after this one: any other step could write there, or lead another lane to.
-    is_volatile: bool,
-}
-
-impl<'a> Cursor<'a> {
-    fn new(work: &'a Work<'_>, lanes: &'a [LaneOf]) -> Self {
+impl<'a, 'b> Shifts<'a, 'b> {
+    /// The roles of one copy of an algorithm share a thread, since they share data.
+    fn deal(
+        works: &'a [Work<'b>],
+        tracks: impl Iterator<Item = (&'a Work<'b>, &'a [LaneOf])>,
+        threads: usize,
+    ) -> Self {
+        let mut shifts: Vec<Shift<'_>> = (0..threads).map(|_| Shift::default()).collect();
+        let mut messages = 0..;
+        for (work, track) in tracks {
+            let number = match work.jobs[track[0].job].bound.shape.operation.peer() {
+                Some(_) => messages.next().unwrap_or(0),
+                None => track[0].track.index as usize,
+            };
+            shifts[number % threads].add(work, track);
+        }
+        shifts.retain(|shift| !shift.cursors.is_empty());
         Self {
-            comm: work.comm,
-            jobs: &work.jobs,
-            lanes,
-            loop_index: 0,
-            round: 0,
-            step: 0,
-            loans: SmallVec::new(),
+            works,
+            shifts: shifts.into_iter().map(Mutex::new).collect(),
+            failure: OnceLock::new(),
         }
     }
 
-    fn is_done(&self) -> bool {
-        self.lanes.is_empty() && self.loans.is_empty()
-    }
-
-    /// Runs the next step, if it is ready. One at a time, so that data is used while it is cached.
-    fn advance(&mut self) -> Result<bool> {
-        // Acquires the network's last read of the buffer.
-        self.loans
-            .retain(|loan| loan.pump.end.control().freed.load(Acquire) <= loan.position);
-        let Some(lane) = self.lanes.first() else {
-            return Ok(false);
-        };
-        let job = &self.jobs[lane.job];
-        let loops = &job.bound.steps[lane.lane];
-        let step = &loops[self.loop_index][self.step];
-        let follows =
-            |loan: &Loan<'_>| borrower(job, step).is_some_and(|(pump, _)| ptr::eq(pump, loan.pump));
-        let is_free = self
-            .loans
-            .iter()
-            .all(|loan| !loan.is_volatile || follows(loan));
-        if !is_free
-            || !job.links(step).all(|(link, _)| is_ready(&link.end))
-            || !self.run(job, step)?
-        {
-            return Ok(false);
-        }
-
-        self.step += 1;
-        if self.step == loops[self.loop_index].len() {
-            (self.step, self.round) = (0, self.round + 1);
-        }
-        if self.round == job.bound.plan.lanes[lane.lane].loops[self.loop_index].rounds {
-            (self.round, self.loop_index) = (0, self.loop_index + 1);
-        }
-        if self.loop_index == loops.len() {
-            (self.loop_index, self.lanes) = (0, &self.lanes[1..]);
-        }
-        Ok(true)
-    }
-
-    /// Says whether the step counts. One that read a spoiled link waits for the peer's news of why.
-    fn run(&mut self, job: &'a Job, step: &'a Step) -> Result<bool> {
-        let consumed = || {
-            job.links(step)
-                .filter(|(link, _)| link.end.direction == Direction::Consume)
-        };
-        let tag_of = |end: &End| end.slot(end.position()).tag.load(Relaxed);
-        if let Some((link, tag)) = consumed().find(|(link, tag)| tag_of(&link.end) != *tag) {
-            return Err(mismatch(&self.comm.condition, &link.end, tag));
-        }
-        let reduction = job.reduction(step, self.round, End::position);
-        if let Some((pump, is_volatile)) = borrower(job, step) {
-            let position = pump.end.position();
-            // Published with the slot.
-            pump.end
-                .slot(position)
-                .lent
-                .store(reduction.sources[0].address, Relaxed);
-            match self.loans.iter_mut().find(|loan| ptr::eq(loan.pump, pump)) {
-                Some(loan) => {
-                    (loan.position, loan.is_volatile) = (position, loan.is_volatile || is_volatile)
-                }
-                None => self.loans.push(Loan {
-                    pump,
-                    position,
-                    is_volatile,
-                }),
+    fn run(mut self) -> Result<()> {
+        let crew = &self.works[0].station.crew;
+        crew.run(self.shifts.len(), &|index| {
+            let attend = std::panic::AssertUnwindSafe(|| self.attend(index));
+            let panicked = |_| Err(Error::new(ErrorKind::Internal, "a thread of a call panicked"));
+            if let Err(error) = std::panic::catch_unwind(attend).unwrap_or_else(panicked) {
+                self.failure.get_or_init(|| error);
             }
-        } else {
-            // SAFETY: the call keeps its buffers, and the slots are this rank's until it moves on.
-            unsafe { self.comm.device.context().reduce(Stream(0), &reduction) }?;
+        });
+        let Some(error) = self.failure.take() else {
+            return Ok(());
+        };
+        for shift in &mut self.shifts {
+            shift.get_mut().recall_loans();
         }
-        if consumed().any(|(link, _)| link.end.is_spoiled()) {
-            return Ok(false);
-        }
-        for (Use { end, .. }, tag) in job.links(step) {
-            let position = end.position();
-            match end.direction {
-                Direction::Consume => end.free(position),
-                Direction::Produce => {
-                    end.publish(position, tag);
-                    end.control().posted.store(position + 1, Relaxed);
-                }
-            }
-        }
-        Ok(true)
+        Err(error)
     }
-}
 
-fn is_ready(end: &End) -> bool {
-    match end.direction {
-        Direction::Produce => end.has_room(end.position()),
-        Direction::Consume => end.is_published(end.position()) && !end.is_spoiled(),
+    /// The first shift is the caller's.
+    fn attend(&self, index: usize) -> Result<()> {
+        let others = if index == 0 { &self.shifts[1..] } else { &[] };
+        // A shift that has failed is locked until its failure is known, and never turned again.
+        let mut shift = self.shifts[index].lock();
+        let outcome = self.status().and_then(|()| {
+            shift.attend(self.works, || {
+                self.status()?;
+                others.iter().try_fold(Turn::Idle, |most, other| {
+                    Ok(most.max(self.stand_in(other)?))
+                })
+            })
+        });
+        outcome.map_err(|error| self.failure.get_or_init(|| error).clone())
     }
-}
 
-/// The pump that can send a step's source from where it lies, and whether the call may write there.
-fn borrower<'a>(job: &'a Job, step: &Step) -> Option<(&'a Pump, bool)> {
-    let [from, to] = &step.operands[..] else {
-        return None;
-    };
-    match (from.target, to.target) {
-        (Target::Input(_) | Target::Output(_), Target::Link(index)) if step.is_move => {
-            let pump = job.bound.uses[index].pump.as_deref();
-            let is_volatile = job.is_in_place || matches!(from.target, Target::Output(_));
-            let pump = pump.filter(|pump| pump.takes_loans && to.bytes >= LENT_BYTES);
-            pump.map(|pump| (pump, is_volatile))
-        }
-        _ => None,
+    fn stand_in(&self, shift: &Mutex<Shift<'_>>) -> Result<Turn> {
+        let Some(mut shift) = shift.try_lock() else {
+            return Ok(Turn::Waiting);
+        };
+        let turn = self.status().and_then(|()| shift.turn());
+        turn.map_err(|error| self.failure.get_or_init(|| error).clone())
+    }
+
+    fn status(&self) -> Result<()> {
+        self.failure.get().cloned().map_or(Ok(()), Err)
     }
 }

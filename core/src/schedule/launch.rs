@@ -213,7 +213,7 @@ impl<'a> Share<'a> {
                 }
             }
             if self.fused {
-                fused::launch(&self.works, stream)?;
+                fused::launch(&mut self.works, stream)?;
             }
             for work in &self.works {
                 if work.station.was_captured && self.capture.is_none() {

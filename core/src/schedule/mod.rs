@@ -4,7 +4,7 @@
 //! device's share in stream order and hands it to one of three executors. They speak the same link
 //! protocol, so each rank picks its own, call by call:
 //!
-//! - `host` runs the lanes on the calling thread,
+//! - `host` runs the lanes on the calling thread, and for a large call on a `crew` too,
 //! - `fused` gives them all to the device in one launch,
 //! - `basic` lowers them onto copy, reduce, write flag and wait flag.
 //!
@@ -12,6 +12,8 @@
 
 mod basic;
 mod bound;
+mod crew;
+mod cursor;
 mod fused;
 mod group;
 mod handover;

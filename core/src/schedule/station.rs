@@ -9,6 +9,8 @@ use anyccl_planner::{Lane, Plan, Track};
 use anyccl_plugin_api::abi::{MemoryKind, Stream};
 
 use super::bound::Bound;
+use super::crew::Crew;
+use super::fused::Arrays;
 use crate::call::PlanKey;
 use crate::communicator::Inner;
 use crate::device::Block;
@@ -19,6 +21,8 @@ use crate::{Device, Result};
 pub(crate) struct Station {
     pub(super) plans: HashMap<PlanKey, Arc<Bound>>,
     pub links: Links,
+    pub(super) crew: Crew,
+    pub(super) arrays: Arrays,
     /// Recorded after the last submission.
     pub fence: Arc<OwnedEvent>,
     /// Stands in for `fence` between the calls of one capture.
@@ -48,6 +52,8 @@ impl Station {
         Ok(Self {
             plans: HashMap::new(),
             links,
+            crew: Crew::default(),
+            arrays: Arrays::default(),
             fence: device.arena().fence()?,
             captured: device.context().event()?,
             joint: device.context().event()?,

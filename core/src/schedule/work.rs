@@ -161,7 +161,8 @@ impl<'a> Work<'a> {
 
     /// The lanes of all jobs, with those of one track together and in the order of their calls.
     pub fn lanes(&self) -> SmallVec<[LaneOf; 8]> {
-        let mut lanes = SmallVec::new();
+        let count = self.jobs.iter().map(|job| job.bound.plan.lanes.len());
+        let mut lanes = SmallVec::with_capacity(count.sum());
         for (job, each) in self.jobs.iter().enumerate() {
             let tracks = each
                 .bound

@@ -53,6 +53,7 @@ pub struct Settings {
     pub(crate) device_links: bool,
     pub(crate) shared_host_memory: bool,
     pub(crate) link_speeds: Vec<(String, u64)>,
+    pub(crate) host_threads: Option<u32>,
     pub(crate) executor: Preference,
     pub(crate) vendor: Willingness,
     pub(crate) memory_limit: u64,
@@ -257,6 +258,7 @@ impl Settings {
             device_links: !on(&P2P_DISABLE)?,
             shared_host_memory: !on(&SHM_DISABLE)?,
             link_speeds: value(&sources, &LINK_SPEEDS, syntax::speeds)?.unwrap_or_default(),
+            host_threads: value(&sources, &HOST_THREADS, syntax::count)?,
             executor: value(&sources, &EXECUTOR, |t| syntax::one_of(t, &executors))?
                 .unwrap_or(Preference::Auto),
             vendor: value(&sources, &VENDOR, |t| syntax::one_of(t, &vendors))?

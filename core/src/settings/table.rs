@@ -148,6 +148,8 @@ declare! {
         "The most bytes in a chunk, such as `256K`. Unset: the cost model decides";
     LINK_SPEEDS: Speeds, nccl: false, default: "",
         "This rank's bytes a second on each transport, such as `tcp=100M`. Unset: ask the plugin";
+    HOST_THREADS: Whole, nccl: false, default: "",
+        "The most threads that run a CPU rank's call. Unset: its share of the host's cores, up to 8";
     EXECUTOR: Choice(&["auto", "fused", "basic"]), nccl: false, default: "auto",
         "`fused` or `basic` prefers that way of running a GPU's work";
     VENDOR: Choice(&["auto", "off", "always"]), nccl: false, default: "auto",

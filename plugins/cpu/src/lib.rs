@@ -35,6 +35,9 @@ pub struct Cpu {
 /// An estimate of the bytes a second that one thread moves through memory.
 const THREAD_SPEED: u64 = 8_000_000_000;
 
+/// Any thread can run a lane. The core takes as many as the rank has cores.
+const MOST_THREADS: u32 = 32;
+
 /// What an `Event` points to: its last recording, unless that was reached at once.
 type Recording = Mutex<Option<Marker>>;
 
@@ -69,7 +72,7 @@ impl Device for Cpu {
             name: model_name().as_deref().unwrap_or("CPU").into(),
             id: "cpu".into(),
             flags: DEVICE_IS_HOST,
-            lanes: 1,
+            lanes: MOST_THREADS,
             lane_speed: THREAD_SPEED,
             host_speed: THREAD_SPEED,
             ..DeviceProperties::default()

@@ -18,9 +18,8 @@ const USUAL_LINK_SPEED: u64 = 1_250_000_000;
 const LOOPBACK_CORES_PER_STREAM: u32 = 4;
 /// Past this many, loopback streams only compete for memory bandwidth.
 const LOOPBACK_STREAMS: u32 = 8;
-/// Bytes a second in each direction, with both busy.
-const LOOPBACK_STREAM_SPEED: u64 = 1_500_000_000;
-const LOOPBACK_CORE_SPEED: u64 = 600_000_000;
+/// Bytes a second in each direction for each core, with both directions busy.
+const LOOPBACK_CORE_SPEED: u64 = 750_000_000;
 
 /// The cores at hand, and the user's overrides.
 #[derive(Debug)]
@@ -69,7 +68,7 @@ impl Resources {
             streams,
             threads: self.threads_for(streams * LOOPBACK_CORES_PER_STREAM),
             latency_ns: 10_000,
-            speed: by_cores.min(u64::from(streams) * LOOPBACK_STREAM_SPEED),
+            speed: by_cores.min(u64::from(streams) * STREAM_SPEED),
             ..PortProperties::default()
         }
     }
@@ -113,10 +112,10 @@ mod tests {
 
     #[test]
     fn loopback_is_bound_by_cores() {
-        assert_eq!(sizes(cores(1).loopback()), (1, 1, 600_000_000));
-        assert_eq!(sizes(cores(2).loopback()), (1, 2, 1_200_000_000));
-        assert_eq!(sizes(cores(16).loopback()), (4, 16, 6_000_000_000));
-        assert_eq!(sizes(cores(224).loopback()), (8, 32, 12_000_000_000));
+        assert_eq!(sizes(cores(1).loopback()), (1, 1, 750_000_000));
+        assert_eq!(sizes(cores(2).loopback()), (1, 2, 1_500_000_000));
+        assert_eq!(sizes(cores(16).loopback()), (4, 16, 10_000_000_000));
+        assert_eq!(sizes(cores(224).loopback()), (8, 32, 20_000_000_000));
     }
 
     #[test]

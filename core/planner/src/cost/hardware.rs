@@ -10,7 +10,7 @@ use crate::{DataType, Executor, Operand, PortModel, Rank, RouteKind, Step, Topol
 /// A processor's bookkeeping for a step.
 const HOST_STEP: f64 = 0.05e-6;
 /// A processor's cache miss on each slot that a step touches.
-const HOST_SLOT: f64 = 0.1e-6;
+const HOST_SLOT: f64 = 0.2e-6;
 /// A kernel's wait and fence on counters in host memory, which it does for all slots at once.
 const FUSED_STEP: f64 = 2.5e-6;
 /// What one block moves to host memory, and as much back.
@@ -22,11 +22,23 @@ const BASIC_SLOT: f64 = 6e-6;
 /// Starting work on a device.
 const LAUNCH: f64 = 4e-6;
 /// Preparing one lane of a call.
-pub const LANE_SETUP: f64 = 0.1e-6;
+pub const LANE_SETUP: f64 = 0.2e-6;
 /// A device's switch from one process to another.
 const CONTEXT_SWITCH: f64 = 150e-6;
 /// A progress thread's system calls for one chunk, at each end.
 const PUMP_CHUNK: f64 = 6e-6;
+/// The same for a host rank, which pumps its own links and so hands nothing over.
+const HOST_PUMP_CHUNK: f64 = 4e-6;
+/// It asks each of its thread's pumped links for news between two steps.
+pub const HOST_POLL: f64 = 0.5e-6;
+/// What a core pumps at one end of a link, unless a stream of its port carries more.
+const HOST_PUMP_SPEED: f64 = 3e9;
+/// Waking a thread for a share of a call, and waiting for it. Further ones wake side by side.
+const FIRST_HELPER: f64 = 20e-6;
+const FURTHER_HELPER: f64 = 2e-6;
+/// The bytes of slots that stay in a core's own cache, and what the others cost more.
+const HOST_CACHE: f64 = 2e6;
+const OUT_OF_CACHE: f64 = 0.7;
 /// One pumped link alone fills a port that is no faster than this.
 const SINGLE_STREAM_SPEED: f64 = 1e9;
 
@@ -110,10 +122,10 @@ pub fn work(
     if seat.executor == Executor::Host {
         let bytes = copied + (read.host + written.host) / 2.0;
         let time = Time::new(
-            HOST_STEP + slots * HOST_SLOT,
-            bytes / speed(device.lane_speed),
+            HOST_STEP + slots * HOST_SLOT + (read.pumped + written.pumped) * HOST_PUMP_CHUNK,
+            bytes / speed(device.lane_speed) + read.pumping + written.pumping,
         );
-        charge(Kind::Worker, rank.index(), time);
+        charge(Kind::Worker, rank.index(), time.times(1.0 / lanes));
         charge(
             Kind::Cores,
             seat.host,
@@ -151,7 +163,8 @@ pub fn work(
 }
 
 /// How long a chunk occupies its link once it is posted, apart from [`latency`]. Nothing has to
-/// move it on a mapped link, where the steps at both ends do all the work.
+/// move it on a mapped link, where the steps at both ends do all the work. A host rank's pumping is
+/// part of its steps too.
 pub fn transfer(
     topology: &Topology,
     from: Rank,
@@ -165,19 +178,21 @@ pub fn transfer(
     let (out, into) = topology.ports_between(from, to);
     let same_port = topology.seat(from).ports[out] == topology.seat(to).ports[into];
     let calls = Time::new(PUMP_CHUNK, 0.0);
-    let mut own = calls;
+    let mut own = Time::default();
     for (rank, index, sends) in [(from, out, true), (to, into, false)] {
         let (port, seat) = (&topology.member(rank).ports[index], topology.seat(rank));
         own.moving = own.moving.max(bytes as f64 / stream_speed(port));
-        // Between two users of one port, its directions are up and down the rank numbers.
-        if sends || !same_port {
-            let outward = if same_port { from < to } else { sends };
-            let side = if outward { Kind::PortOut } else { Kind::PortIn };
-            charge(
-                resource(side, seat.ports[index]),
-                Time::new(0.0, bytes as f64 / speed(port.speed)),
-            );
+        // Between two users of one port, such as loopback, its directions are alike.
+        let share = if same_port { 0.5 } else { 1.0 };
+        let side = if sends { Kind::PortOut } else { Kind::PortIn };
+        charge(
+            resource(side, seat.ports[index]),
+            Time::new(0.0, share * bytes as f64 / speed(port.speed)),
+        );
+        if seat.executor == Executor::Host {
+            continue;
         }
+        own.fixed = calls.fixed;
         let threads = f64::from(port.streams.max(1));
         charge(
             resource(Kind::Pump, rank.index()),
@@ -221,6 +236,19 @@ pub fn launch(topology: &Topology, rank: Rank) -> f64 {
     }
 }
 
+/// What it costs a call to run on so many threads of a host rank.
+pub fn helpers(threads: u32) -> f64 {
+    match threads {
+        0 | 1 => 0.0,
+        _ => FIRST_HELPER + f64::from(threads - 2) * FURTHER_HELPER,
+    }
+}
+
+/// How many times as long a thread takes over its bytes, when it goes round this much of slots.
+pub fn cache_factor(slot_bytes: f64) -> f64 {
+    1.0 + OUT_OF_CACHE * (1.0 - HOST_CACHE / slot_bytes).max(0.0)
+}
+
 /// How many lanes it takes to move a long message between two ranks at full speed.
 pub fn lanes_to_fill(topology: &Topology, a: Rank, b: Rank) -> u64 {
     let kind = topology.route(a, b).kind;
@@ -234,6 +262,7 @@ pub fn lanes_to_fill(topology: &Topology, a: Rank, b: Rank) -> u64 {
         let blocks = match (topology.executor(rank), kind) {
             (Executor::Fused, RouteKind::Device) => member.device.lanes.into(),
             (Executor::Fused, _) => speed(member.device.host_speed.min(limit)) / FUSED_HOST_SPEED,
+            (Executor::Host, _) => (member.device.lanes / (topology.size() - 1).max(2)).into(),
             _ => 1.0,
         };
         (blocks.max(streams) + 0.9) as u64
@@ -269,6 +298,9 @@ struct Bytes {
     /// On a link in host memory.
     host: f64,
     slots: f64,
+    /// The slots on pumped links, and the seconds that a core takes to pump their bytes.
+    pumped: f64,
+    pumping: f64,
 }
 
 impl Bytes {
@@ -287,7 +319,13 @@ impl Bytes {
                 continue;
             };
             sum.slots += 1.0;
-            if topology.route(rank, link.peer).kind != RouteKind::Device {
+            let kind = topology.route(rank, link.peer).kind;
+            if kind == RouteKind::Pumped {
+                let port = &topology.member(rank).ports[topology.ports_between(rank, link.peer).0];
+                sum.pumped += 1.0;
+                sum.pumping += bytes / stream_speed(port).max(HOST_PUMP_SPEED);
+            }
+            if kind != RouteKind::Device {
                 sum.host += bytes;
             } else if topology.seat(rank).device == topology.seat(link.peer).device {
                 sum.near += bytes;

@@ -51,7 +51,7 @@ pub fn largest_chunk(topology: &Topology, ranks: impl Iterator<Item = Rank>) -> 
             let other = if rank == Rank(0) { last } else { Rank(0) };
             let pumped =
                 rank != other && topology.route(rank, other).kind == crate::RouteKind::Pumped;
-            if pumped { 512 * KIB } else { 128 * KIB }
+            if pumped { 256 * KIB } else { 128 * KIB }
         }
     };
     ranks.map(wanted).fold(SMALLEST_MESSAGE_SLOT, u64::max)

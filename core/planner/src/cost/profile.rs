@@ -33,6 +33,18 @@ pub(super) struct Profile {
     pub launch: f64,
     /// The most lanes that a rank has in one copy.
     pub lanes: usize,
+    /// The worst of the host ranks, if there are any.
+    pub thread: Option<Thread>,
+}
+
+/// What one copy asks of the thread of a host rank that runs it.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Thread {
+    pub work: Time,
+    /// What it touches of all the slots of its mapped links, for each unit of the window.
+    pub slot_bytes: f64,
+    /// How many such threads the rank has.
+    pub count: u32,
 }
 
 /// Each list of times has those of the shared resources that may be the busiest.
@@ -78,18 +90,22 @@ impl Profile {
         let waiting = crossings * self.far + (hops - crossings) * self.near;
         let carried = path.volume * units;
         let steps = (hops + 1.0) * self.step.fixed + carried * self.step.moving;
-        let steps = steps.max(at(&self.rank_work));
+        let on_thread = self.thread.map_or(0.0, |each| each.seconds(copies, units));
+        let steps = steps.max(at(&self.rank_work)).max(on_thread);
         let links = hops * self.link.fixed + carried * self.link.moving;
         let first =
             waiting + steps.max(in_turn(&demands.steps)) + links.max(in_turn(&demands.transfers));
 
         let busiest = (longest(&demands.whole) * repeats).max(longest(&self.alone));
+        let busiest = busiest.max(on_thread);
         let clearing = (waiting + steps + links) / f64::from(path.in_flight);
         let (slower, faster) = (busiest.max(clearing), busiest.min(clearing));
         let pace = slower + hardware::INTERFERENCE * faster * faster / slower;
 
         let setup = self.launch + self.lanes as f64 * f64::from(copies) * hardware::LANE_SETUP;
-        setup + first + (rounds - 1) as f64 * pace
+        let threads = self.thread.map_or(1, |thread| thread.count.min(copies));
+        let helpers = hardware::helpers(threads);
+        setup + helpers + first + (rounds - 1) as f64 * pace
     }
 
     /// The most memory that `copies` take on a rank, in slots.
@@ -100,5 +116,22 @@ impl Profile {
             .checked_sub(1)
             .map_or(0, |index| self.copies[index].slots);
         whole as u64 * self.copies[measured - 1].slots + rest
+    }
+}
+
+impl Thread {
+    pub fn worse(self, other: Self) -> Self {
+        Self {
+            work: self.work.max(other.work),
+            slot_bytes: self.slot_bytes.max(other.slot_bytes),
+            count: self.count.min(other.count),
+        }
+    }
+
+    /// The time of one window of `units` in each of `copies`, on the thread that has the most.
+    fn seconds(self, copies: u32, units: f64) -> f64 {
+        let own = f64::from(copies.div_ceil(self.count));
+        let factor = hardware::cache_factor(own * self.slot_bytes * units);
+        own * (self.work.fixed + self.work.moving * units * factor)
     }
 }

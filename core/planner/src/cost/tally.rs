@@ -5,10 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyccl_plugin_api::abi::LINK_SLOTS;
 
 use super::hardware::{self, Resource, Time};
-use super::profile::{Demands, Profile};
+use super::profile::{Demands, Profile, Thread};
 use crate::call::{Call, UNIT_BYTES};
 use crate::window::{ROLES, Span, sender_of};
-use crate::{LinkKey, Rank, Shape, Topology};
+use crate::{Executor, LinkKey, Rank, RouteKind, Shape, Topology};
 
 /// The units in a chunk of the measured window: enough that no shard is empty.
 pub const MEASURED_CHUNK: u64 = 1 << 13;
@@ -67,6 +67,8 @@ pub(super) fn measure(call: &Call, units: u64) -> Profile {
 }
 
 type Loads = BTreeMap<Resource, Time>;
+/// By link, and whether the rank sends on it.
+type Ends = BTreeMap<(LinkKey, bool), Traffic>;
 
 struct Tally<'a> {
     call: Call<'a>,
@@ -90,7 +92,7 @@ impl Tally<'_> {
         let (call, profile) = (self.call, &mut self.profile);
         let data_type = call.shape.data_type;
         let drafts = call.describe(rank, copy, Span::whole(&call.shape)).drafts;
-        let mut ends = BTreeMap::<(LinkKey, bool), Traffic>::new();
+        let mut ends = Ends::new();
         let mut rank_work = Time::default();
         for (draft, loads) in drafts.iter().zip(&mut self.steps) {
             let mut lane = Time::default();
@@ -115,6 +117,11 @@ impl Tally<'_> {
             }
             profile.alone.push(lane);
             rank_work += lane;
+        }
+        if call.topology.executor(rank) == Executor::Host {
+            let steps = drafts.iter().map(|draft| draft.steps.len()).sum();
+            let thread = thread(&call, rank, rank_work, steps, &ends);
+            profile.thread = Some(profile.thread.map_or(thread, |other| other.worse(thread)));
         }
         let lanes = drafts.iter().filter(|draft| !draft.steps.is_empty());
         profile.lanes = profile.lanes.max(lanes.count());
@@ -149,6 +156,26 @@ impl Tally<'_> {
         if topology.islands.home(from) == topology.islands.home(to) {
             profile.near = profile.near.max(latency);
         }
+    }
+}
+
+/// What a window of so many steps, which take `work` by themselves, asks of a host rank's thread.
+fn thread(call: &Call, rank: Rank, work: Time, steps: usize, ends: &Ends) -> Thread {
+    let units = Span::whole(&call.shape).units() as f64;
+    let (mut polls, mut slot_bytes) = (0.0, 0.0);
+    for ((key, _), traffic) in ends {
+        match call.topology.route(rank, key.peer).kind {
+            RouteKind::Pumped => polls += steps as f64,
+            _ => slot_bytes += traffic.bytes as f64 / traffic.chunks * LINK_SLOTS as f64,
+        }
+    }
+    Thread {
+        work: Time {
+            fixed: work.fixed + polls * hardware::HOST_POLL,
+            moving: work.moving / units,
+        },
+        slot_bytes: slot_bytes / units,
+        count: call.topology.member(rank).device.lanes.max(1),
     }
 }
 

@@ -1,0 +1,141 @@
+//! The threads that help the caller with a host device's large calls.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use crate::backoff::Backoff;
+use crate::threads;
+
+/// How long a helper stays awake after a call. Calls come in runs, and a thread that wakes is often
+/// put on a busy core, where it stays for milliseconds.
+const LINGER: Duration = Duration::from_micros(900);
+
+type Task<'a> = &'a (dyn Fn(usize) + Sync);
+
+/// Its threads start as calls need them, and sleep between calls.
+#[derive(Default)]
+pub(super) struct Crew(Mutex<Vec<Helper>>);
+
+struct Helper {
+    desk: Arc<Desk>,
+    thread: JoinHandle<()>,
+}
+
+#[derive(Default)]
+struct Desk {
+    /// The helper keeps it locked while it runs the task.
+    task: Mutex<Option<Task<'static>>>,
+    /// These two order nothing: the lock does, and the thread is joined.
+    has_task: AtomicBool,
+    stopping: AtomicBool,
+}
+
+/// Takes a task back from the helpers that have not begun it, and waits for the others.
+struct Recall<'a>(&'a [Helper]);
+
+impl Crew {
+    /// Runs `task(0)` on this thread, and meanwhile `task(1)` up to `task(count - 1)` on others.
+    /// One that has not begun when `task(0)` returns, or that gets no thread, is left out.
+    pub fn run(&self, count: usize, task: Task<'_>) {
+        let mut helpers = self.0.lock();
+        while helpers.len() + 1 < count {
+            let (desk, index) = (Arc::new(Desk::default()), helpers.len() + 1);
+            let own = desk.clone();
+            match threads::spawn("anyccl-helper", move || own.serve(index)) {
+                Ok(thread) => helpers.push(Helper { desk, thread }),
+                Err(_) => break,
+            }
+        }
+        let asked = Recall(&helpers[..helpers.len().min(count.saturating_sub(1))]);
+        // SAFETY: only the lifetime changes, and dropping `asked` ends every use.
+        let lent = unsafe { std::mem::transmute::<Task<'_>, Task<'static>>(task) };
+        for Helper { desk, thread } in asked.0 {
+            *desk.task.lock() = Some(lent);
+            desk.has_task.store(true, Relaxed);
+            thread.thread().unpark();
+        }
+        if count > 0 {
+            task(0);
+        }
+    }
+}
+
+impl Drop for Recall<'_> {
+    fn drop(&mut self) {
+        for helper in self.0 {
+            *helper.desk.task.lock() = None;
+        }
+    }
+}
+
+impl Drop for Crew {
+    fn drop(&mut self) {
+        for Helper { desk, thread } in self.0.get_mut().drain(..) {
+            desk.stopping.store(true, Relaxed);
+            thread.thread().unpark();
+            let _ = thread.join();
+        }
+    }
+}
+
+impl Desk {
+    fn serve(&self, index: usize) {
+        let mut backoff = Backoff::default();
+        while !self.stopping.load(Relaxed) {
+            if self.has_task.load(Relaxed) && self.has_task.swap(false, Relaxed) {
+                let mut held = self.task.lock();
+                if let Some(task) = held.take() {
+                    task(index);
+                }
+            } else if backoff.waited() > LINGER {
+                // A wake-up since the loads above makes this return at once.
+                thread::park();
+            } else {
+                backoff.pause();
+                continue;
+            }
+            backoff.reset();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Barrier;
+    use std::sync::atomic::AtomicUsize;
+
+    use super::*;
+
+    #[test]
+    fn tasks_run_side_by_side_and_have_ended_on_return() {
+        let crew = Crew::default();
+        for count in [3, 1, 5, 2] {
+            let (together, sum) = (Barrier::new(count), AtomicUsize::new(0));
+            crew.run(count, &|index| {
+                together.wait();
+                thread::sleep(Duration::from_millis(index as u64));
+                sum.fetch_add(1 << index, Relaxed);
+            });
+            assert_eq!(sum.into_inner(), (1 << count) - 1);
+        }
+    }
+
+    #[test]
+    fn a_task_that_was_taken_back_never_runs() {
+        let (crew, running) = (Crew::default(), AtomicUsize::new(0));
+        let late = AtomicBool::new(false);
+        for round in 1..2000 {
+            running.store(round, Relaxed);
+            crew.run(3, &|_| {
+                late.fetch_or(running.load(Relaxed) != round, Relaxed);
+            });
+        }
+        drop(crew);
+        assert!(!late.into_inner());
+    }
+}
