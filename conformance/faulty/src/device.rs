@@ -1,4 +1,5 @@
 //! The `cpu` device with faults. With the option `kernels`, it reduces by the GPUs' kernel source.
+//! With `annex=false`, that source is not told of annexes, which the ABI allows.
 
 use std::ffi::c_void;
 use std::path::PathBuf;
@@ -16,6 +17,7 @@ export_device!("emulated", Faulty, fused);
 struct Faulty {
     cpu: Cpu,
     kernels: Option<Kernels>,
+    uses_annexes: bool,
 }
 
 /// Defines methods that pass the call on, unless the fault after them has them do nothing.
@@ -45,6 +47,7 @@ impl Device for Faulty {
         Ok(Self {
             cpu: Cpu::open(host, ordinal)?,
             kernels: kernels.as_deref().map(Kernels::load).transpose()?,
+            uses_annexes: host.setting("annex")?.unwrap_or(true),
         })
     }
 
@@ -144,10 +147,23 @@ impl Fused for Faulty {
             if ignores_guards.is_on() {
                 ends.iter_mut().for_each(|end| end.flags &= !END_GUARDED);
             }
+            if !self.uses_annexes {
+                ends.iter_mut().for_each(|end| end.flags &= !END_HAS_ANNEX);
+            }
+            if overruns_the_annex.is_on() {
+                // The suite has room after its annexes.
+                let annexed = ends.iter_mut().filter(|end| end.flags & END_HAS_ANNEX != 0);
+                annexed.for_each(|end| end.payload += 128);
+            }
+            let mut loops =
+                std::slice::from_raw_parts(submission.loops, submission.loop_count).to_vec();
+            if drops_signatures.is_on() {
+                loops.iter_mut().for_each(|each| each.signature = 0);
+            }
             self.stream_synchronize(stream)?;
-            let ends = ends.as_ptr();
             kernels.execute(&Submission {
-                ends,
+                ends: ends.as_ptr(),
+                loops: loops.as_ptr(),
                 ..*submission
             })
         }

@@ -84,6 +84,8 @@ faults! {
     }
     emulated {
         ignores_guards "fused.15" "left: 0";
+        overruns_the_annex "fused.18" "wrote past the annex";
+        drops_signatures "fused.19" "tag was not reported";
     }
     awkward {
         bare_port "net.1" "port 0, `name` must not be empty, and `streams` must not be zero";

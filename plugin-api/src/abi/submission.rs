@@ -106,9 +106,9 @@ pub const END_PRODUCES: u32 = 1;
 pub const END_GUARDED: u32 = 2;
 
 /// This plugin's fused executor runs both ends for the link's whole life, and the ring lies in device
-/// memory. `ANNEX_BYTES` of undefined content follow the ring, and are the executor's to use. It may
-/// hand chunks over there, sooner than through host memory. The stamps and counters of the
-/// `LinkControl` must still follow, but its tags and tiny payloads need not.
+/// memory, from `share` if the plugin has `ipc`. `ANNEX_BYTES` of undefined content follow the ring,
+/// and are the executor's to use. It may hand chunks over there, sooner than through host memory. The
+/// stamps and counters of the `LinkControl` must still follow, but its tags and tiny payloads need not.
 pub const END_HAS_ANNEX: u32 = 4;
 
 /// The size of a link's annex: as much as its slots.

@@ -87,6 +87,15 @@
 // The consumer must check `intact` after it has read a payload, and before it passes anything on.
 #define ANYCCL_END_GUARDED 2
 
+// This plugin's fused executor runs both ends for the link's whole life, and the ring lies in device
+// memory, from `share` if the plugin has `ipc`. `ANNEX_BYTES` of undefined content follow the ring,
+// and are the executor's to use. It may hand chunks over there, sooner than through host memory. The
+// stamps and counters of the `LinkControl` must still follow, but its tags and tiny payloads need not.
+#define ANYCCL_END_HAS_ANNEX 4
+
+// The size of a link's annex: as much as its slots.
+#define ANYCCL_ANNEX_BYTES 512
+
 // The size of a `Text`, its terminator included.
 #define ANYCCL_TEXT_BYTES 128
 

@@ -94,9 +94,17 @@ impl<'a, D: Fused> Arena<'a, D> {
     }
 
     pub fn link(&self, kind: MemoryKind, slot_bytes: u32) -> Link<'_> {
+        self.link_at(
+            self.take(kind, LINK_SLOTS * slot_bytes as usize),
+            slot_bytes,
+        )
+    }
+
+    /// A link whose ring the caller has placed.
+    pub fn link_at(&self, payload: u64, slot_bytes: u32) -> Link<'_> {
         Link {
             control: self.visible(),
-            payload: self.take(kind, LINK_SLOTS * slot_bytes as usize),
+            payload,
             slot_bytes,
         }
     }

@@ -90,3 +90,9 @@ fn the_kernel_source_conforms_with_narrow_warps() {
     let rules = "--rules reduce,fused --skip fused.16,fused.17 --time-scale 3";
     check("emulated", "emulated", rules).assert_passes("");
 }
+
+#[test]
+fn an_executor_that_ignores_annexes_conforms() {
+    let rules = "--rules fused.18,fused.19 -o annex=false --time-scale 3";
+    check("emulated", "emulated", rules).assert_passes("");
+}
