@@ -1,5 +1,6 @@
 //! Which source of a setting wins, and what a wrong one is told.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 
@@ -266,6 +267,49 @@ fn the_manuals_examples_and_the_schemas_choices_are_accepted() {
             load("ANYCCL_CONFIG", format!("{{{key:?}: {value}}}").as_bytes()).unwrap();
         }
     }
+}
+
+/// The core does not link the plugins, and most need hardware to open, so this reads their sources.
+#[test]
+fn the_declared_options_are_those_that_the_plugins_read() {
+    let mut read = BTreeSet::new();
+    let crates = Path::new(env!("CARGO_MANIFEST_DIR")).join("../plugins");
+    for entry in crates.read_dir().unwrap().map(Result::unwrap) {
+        let name = entry.file_name().into_string().unwrap();
+        let plugins = match name.as_str() {
+            "verbs" => vec!["ib", "roce"],
+            "gpu" | "vendor" => vec!["cuda", "hip"],
+            plugin => vec![plugin],
+        };
+        for option in options_read_in(&entry.path().join("src")) {
+            read.extend(plugins.iter().map(|plugin| format!("{plugin}.{option}")));
+        }
+    }
+
+    let schema: serde_json::Value = Settings::schema().parse().unwrap();
+    let sections = schema["properties"]["plugins"]["properties"].as_object();
+    let declared = sections.unwrap().iter().flat_map(|(plugin, section)| {
+        let options = section["properties"].as_object().unwrap().keys();
+        options.map(move |option| format!("{plugin}.{option}"))
+    });
+    assert_eq!(read, declared.collect());
+}
+
+/// The names that the sources under `path` give to `Host::setting`, or to verbs' wrappers of it.
+fn options_read_in(path: &Path) -> Vec<String> {
+    if let Ok(entries) = path.read_dir() {
+        let each = entries.flat_map(|entry| options_read_in(&entry.unwrap().path()));
+        return each.collect();
+    }
+    let source = fs::read_to_string(path).unwrap_or_default();
+    let calls = [".setting(", ".setting::<", " number(", " wide("];
+    let calls = calls.iter().flat_map(|call| source.match_indices(call));
+    let names = calls.filter_map(|(start, _)| {
+        let (_, arguments) = source[start..].split_once('(')?;
+        let (name, _) = arguments.trim_start().strip_prefix('"')?.split_once('"')?;
+        Some(name.to_owned())
+    });
+    names.collect()
 }
 
 /// JSON that is mostly well formed, and made of words that mean something in the file.

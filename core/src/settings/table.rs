@@ -93,7 +93,7 @@ declare! {
     WARN_AFTER: Seconds, nccl: false, default: "60",
         "Seconds for which a call waits for a late rank before a warning names that rank";
     TRACE_FILE: Text, nccl: false, default: "",
-        "Where a rank writes its recent calls, for Perfetto, when it fails, stalls or ends; see `DEBUG_FILE`";
+        "The file for a rank's recent calls, for Perfetto, when it fails, stalls or ends; `%h` is the host and `%p` the process";
     SECRET: Text, nccl: false, default: "",
         "Text that every rank must have to join, besides the unique id";
     ENCRYPT: Switch, nccl: false, default: "0",
@@ -107,7 +107,7 @@ declare! {
     SOCKET_IFNAME: Names, nccl: true, default: "",
         "Prefixes of the IP interfaces to use; a leading `^` excludes, and `=` matches exactly";
     SOCKET_FAMILY: Choice(&["AF_INET", "AF_INET6"]), nccl: true, default: "",
-        "`AF_INET` or `AF_INET6`. Unset: IPv4 where there is one";
+        "`AF_INET` or `AF_INET6`. Unset: both, IPv4 first";
     PORT_RANGE: Text, nccl: false, default: "",
         "The TCP ports to listen on, such as `50000-50999`. Unset: any";
     COMM_ID: Text, nccl: true, default: "",
@@ -186,6 +186,8 @@ options! {
     VERBS, "tc": Whole, from: IB_TC, "Overrides `IB_TC`";
     VERBS, "sl": Whole, from: IB_SL, "Overrides `IB_SL`";
     VERBS, "pkey": Whole, from: IB_PKEY, "Overrides `IB_PKEY`";
+    VERBS, "spares": Whole,
+        "How many more rails, up to 7, a connection keeps in reserve. Unset: 2";
     &["nccl-net"], "library": Library, from: NET_PLUGIN, "Overrides `NET_PLUGIN`";
     GPUS, "blocks": Whole,
         "The most blocks, 1 to 32, that one rank's kernel takes. Unset: 32";
