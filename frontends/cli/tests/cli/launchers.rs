@@ -64,6 +64,24 @@ fn ranks_of_mpirun_and_srun_meet_at_the_comm_id() {
 }
 
 #[test]
+fn ranks_of_mpirun_meet_on_loopback_only_if_all_are_on_one_host() {
+    assert_only_rank_zero_reports(start(BENCH, 2, |rank, command| {
+        for name in ["RANK", "WORLD_SIZE", "MASTER_ADDR"] {
+            command.env_remove(name);
+        }
+        command.env("OMPI_COMM_WORLD_RANK", rank.to_string());
+        command.env("OMPI_COMM_WORLD_SIZE", "2");
+        command.env("OMPI_COMM_WORLD_LOCAL_SIZE", "2");
+    }));
+    let spread = [
+        ("OMPI_COMM_WORLD_RANK", "1"),
+        ("OMPI_COMM_WORLD_SIZE", "4"),
+        ("OMPI_COMM_WORLD_LOCAL_SIZE", "2"),
+    ];
+    assert_fails(anyccl(BENCH).envs(spread), "no meeting point");
+}
+
+#[test]
 fn what_a_launcher_left_out_is_named() {
     for (variables, phrase) in [
         (&[][..], "give -n"),

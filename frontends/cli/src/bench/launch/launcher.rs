@@ -60,7 +60,7 @@ impl Launcher {
         if let Some(setting) = chosen {
             return Ok(UniqueId::at(&setting.value)?);
         }
-        let host = env::var("MASTER_ADDR").ok().context(
+        let host = self.first_host().context(
             "the ranks have no meeting point; set NCCL_COMM_ID=HOST:PORT or MASTER_ADDR=HOST on \
              all of them, where HOST is that of rank 0",
         )?;
@@ -74,6 +74,13 @@ impl Launcher {
             false => format!("{host}:{port}"),
         };
         UniqueId::at(&address).context("MASTER_ADDR and MASTER_PORT give no meeting point")
+    }
+
+    /// The host of rank 0, if it is known. The Python package takes loopback in the same case.
+    fn first_host(&self) -> Option<String> {
+        let named = env::var("MASTER_ADDR").ok().filter(|host| !host.is_empty());
+        let all_are_here = env::var("OMPI_COMM_WORLD_LOCAL_SIZE") == Ok(self.ranks.to_string());
+        named.or_else(|| all_are_here.then(|| "127.0.0.1".into()))
     }
 }
 
