@@ -315,6 +315,9 @@ fn log_settings(settings: &Settings, catalogue: &Catalogue) {
         let (name, value, origin) = (&setting.name, &setting.value, &setting.origin);
         tracing::info!(target: "ENV", "{name} is {value}, from {origin}");
     }
+    for (name, winner) in settings.overridden() {
+        tracing::info!(target: "ENV", "{name} is set, but is overridden by {winner}");
+    }
     let plugins: Vec<_> = catalogue.names().collect();
     for name in settings.without_effect(&plugins) {
         if name.starts_with("NCCL_") {

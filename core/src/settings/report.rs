@@ -1,5 +1,7 @@
 //! What took effect, and what did not, for people.
 
+use std::collections::BTreeMap;
+
 use anyccl_planner::document::{alike, nearest};
 
 use super::sources::{Given, variable_prefix};
@@ -59,12 +61,28 @@ impl Settings {
         report.collect()
     }
 
-    /// The variables that are set, but that neither anyccl nor one of `plugins` reads.
+    /// NCCL's variables that are set but lose to ours, each with the origin of the value that won.
+    pub(crate) fn overridden(&self) -> BTreeMap<String, &str> {
+        let aliased = table::ALL.iter().filter(|setting| setting.nccl);
+        let losers = aliased.filter_map(|setting| {
+            let alias = format!("NCCL_{}", setting.name);
+            let (given, winner) = (
+                self.sources.variables.get(&alias)?,
+                self.sources.get(setting)?,
+            );
+            (given.origin != winner.origin).then_some((alias, winner.origin.as_str()))
+        });
+        losers.collect()
+    }
+
+    /// The variables that are set, but that neither anyccl nor one of `plugins` knows.
     pub(crate) fn without_effect(&self, plugins: &[&str]) -> Vec<&str> {
         let prefixes: Vec<_> = plugins.iter().map(|p| variable_prefix(p)).collect();
+        let overridden = self.overridden();
         let unread = self.sources.variables.iter().filter(|(name, given)| {
             *name != "NCCL_CONF_FILE"
                 && !self.is_setting(given)
+                && !overridden.contains_key(*name)
                 && !prefixes.iter().any(|prefix| name.starts_with(prefix))
         });
         unread.map(|(name, _)| name.as_str()).collect()

@@ -1,5 +1,7 @@
 //! The log obeys NCCL's variables.
 
+use std::collections::BTreeSet;
+
 use crate::{anyccl, text};
 
 const BENCH: &str = "bench all-reduce -n 3 -e 8 --transports tcp";
@@ -41,6 +43,29 @@ fn a_variable_without_effect_is_logged_once_by_each_process() {
         assert_eq!(log.matches(line).count(), 1, "{log}");
         assert!(!log.contains("NCCL_DEBUG is set, but"), "{log}");
     }
+}
+
+#[test]
+fn a_variable_that_ours_overrides_is_logged_as_overridden() {
+    let all = logs(&[
+        ("NCCL_DEBUG", "INFO"),
+        ("NCCL_SOCKET_IFNAME", "absent"),
+        ("ANYCCL_SOCKET_IFNAME", "lo"),
+        ("NCCL_IB_TC", "1"),
+        ("ANYCCL_IB_TC", "2"),
+        // Our `LANES` has no variable of NCCL's.
+        ("NCCL_LANES", "2"),
+        ("ANYCCL_LANES", "1"),
+    ]);
+    let all = all.concat();
+    let said = all.lines().filter_map(|line| line.split_once(" NCCL_"));
+    let said = BTreeSet::from_iter(said.map(|(_, rest)| rest).filter(|s| s.contains("is set")));
+    let expected = [
+        "IB_TC is set, but is overridden by ANYCCL_IB_TC",
+        "LANES is set, but has no effect on anyccl",
+        "SOCKET_IFNAME is set, but is overridden by ANYCCL_SOCKET_IFNAME",
+    ];
+    assert_eq!(said, expected.into(), "{all}");
 }
 
 #[test]
