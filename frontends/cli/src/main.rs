@@ -4,6 +4,7 @@ mod bench;
 mod conform;
 mod doctor;
 mod info;
+mod launch;
 mod names;
 mod plan;
 mod run;

@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use anyccl_gpu::{already_loaded, call};
 use anyccl_plugin_api::{Error, Result};
@@ -19,8 +19,12 @@ const NAMES: [&str; 3] = ["libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.s
 const RELEASES: [c_int; 2] = [6, 7];
 
 static RUNTIME: OnceLock<Result<Runtime>> = OnceLock::new();
-/// What this plugin did before the application had, and so says nothing about the application.
+/// Whether this plugin loaded the runtime, which then says nothing about the application. It publishes
+/// nothing. It is set before the load and read after a look for the library, and the dynamic loader's
+/// lock orders those two.
 static LOADED_HERE: AtomicBool = AtomicBool::new(false);
+/// Likewise, whether this plugin started it. It publishes nothing, but whoever finds the runtime
+/// started must see it, and the runtime promises no lock between the two.
 static STARTED_HERE: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
@@ -142,7 +146,7 @@ pub fn current_device() -> Option<u32> {
 
 /// Whether the application has loaded the runtime.
 pub fn is_loaded() -> bool {
-    loaded().is_some() && !LOADED_HERE.load(SeqCst)
+    loaded().is_some() && !LOADED_HERE.load(Relaxed)
 }
 
 fn loaded() -> Option<Library> {
@@ -169,7 +173,7 @@ fn search() -> Result<Library> {
     };
     let mut broken = None;
     for file in folders.iter().flat_map(|f| NAMES.map(|name| f.join(name))) {
-        LOADED_HERE.store(true, SeqCst);
+        LOADED_HERE.store(true, Relaxed);
         // SAFETY: the runtime's initialisers have no precondition.
         match unsafe { Library::new(&file) } {
             Ok(library) => return Ok(library),
@@ -177,7 +181,7 @@ fn search() -> Result<Library> {
             Err(_) => {}
         }
     }
-    LOADED_HERE.store(false, SeqCst);
+    LOADED_HERE.store(false, Relaxed);
     Err(Error::unavailable(match broken {
         Some(error) => format!("ROCm's libamdhip64 does not load: {error}"),
         None => format!(

@@ -6,7 +6,6 @@ mod case;
 mod check;
 mod environment;
 mod exchange;
-pub mod launch;
 mod library;
 mod measure;
 mod rank;
@@ -23,8 +22,9 @@ use tracing::subscriber::NoSubscriber;
 pub use arguments::Arguments;
 use case::Case;
 use exchange::Gate;
-use launch::{Launcher, Placement, children};
 use rank::Seat;
+
+use crate::launch::{Choice, Launcher, Placement, children};
 
 /// NCCL's start-up expects a main thread's stack, and Rust gives others a quarter of that.
 const STACK_BYTES: usize = 16 << 20;
@@ -125,7 +125,7 @@ fn run_ranks(
     job: &Job,
     runtime: &Runtime,
     id: UniqueId,
-    devices: Vec<(Rank, launch::Choice)>,
+    devices: Vec<(Rank, Choice)>,
 ) -> Result<()> {
     let print_panic = panic::take_hook();
     panic::set_hook(Box::new(move |panic| {

@@ -28,7 +28,7 @@ use report::Report;
 use rounds::Rounds;
 use tree::Tree;
 
-use crate::bench::launch::{Launcher, Placement, children};
+use crate::launch::{Launcher, Placement, children};
 
 #[derive(Clone, clap::Args)]
 pub struct Arguments {
