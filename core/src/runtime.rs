@@ -4,6 +4,7 @@ use std::sync::{Arc, Once};
 
 use anyccl_plugin_api::abi::{DeviceProperties, PortProperties};
 
+use crate::communicator::CoreShare;
 use crate::plugin::{Catalogue, NetContext, Plugin};
 use crate::threads::PerProcess;
 use crate::{Device, Error, Result, Settings, UniqueId, control, interfaces};
@@ -20,6 +21,7 @@ struct Parts {
     catalogue: Arc<Catalogue>,
     devices: Arc<PerProcess<BTreeMap<(String, u32), Device>>>,
     nets: Arc<PerProcess<BTreeMap<String, Arc<NetContext>>>>,
+    core_share: Arc<CoreShare>,
 }
 
 /// One plugin, for people.
@@ -79,6 +81,7 @@ impl Runtime {
             catalogue: Arc::new(catalogue),
             devices: Arc::default(),
             nets: Arc::default(),
+            core_share: Arc::default(),
         })))
     }
 
@@ -90,12 +93,17 @@ impl Runtime {
             catalogue: self.0.catalogue.clone(),
             devices: self.0.devices.clone(),
             nets: self.0.nets.clone(),
+            core_share: self.0.core_share.clone(),
         }))
     }
 
     /// Its settings.
     pub fn settings(&self) -> &Settings {
         &self.0.settings
+    }
+
+    pub(crate) fn core_share(&self) -> &CoreShare {
+        &self.0.core_share
     }
 
     /// Loads and opens every plugin, and says what each offers or why it cannot run.

@@ -9,6 +9,7 @@ use anyccl_plugin_api::abi::Address;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+use super::cores::{Cores, has_own_core};
 use super::fallback::{self, Standing};
 use super::{Communicator, Condition, Inner, member, proximity};
 use crate::control::{Contact, Mesh, Seat, Secret, Welcome};
@@ -40,6 +41,7 @@ struct Identity {
     contact: Contact,
     plugin: String,
     device: String,
+    cores: Cores,
     policy: Policy,
     offer: Option<Offer>,
 }
@@ -148,6 +150,7 @@ fn agree(
         contact: mesh.contact.clone(),
         plugin: device.plugin().to_owned(),
         device: device.properties().id.to_string(),
+        cores: Cores::own(),
         policy: settings.policy(),
         offer: device.context().vendor_alias().map(|alias| Offer {
             willingness: settings.vendor,
@@ -164,7 +167,8 @@ fn agree(
     }
     let is_near = |other: &&Identity| other.contact.host == own.contact.host;
     let place = all[..rank.index()].iter().filter(is_near).count();
-    let on_host = all.iter().filter(is_near).count();
+    let on_host = all.iter().filter(is_near).map(|other| other.cores);
+    let threads = runtime.core_share().threads(own.cores, on_host);
     let nearby = all
         .iter()
         .filter(|other| (&other.contact.host, &other.plugin) == (&own.contact.host, &own.plugin));
@@ -177,7 +181,8 @@ fn agree(
         .unzip();
     mesh.introduce(contacts);
 
-    let (member, ports) = member::describe(runtime, device, &nearby, (place, on_host), &secret)?;
+    let cores = (own.cores.count, threads);
+    let (member, ports) = member::describe(runtime, device, &nearby, place, cores, &secret)?;
     let (ports, addresses): (Vec<_>, Vec<_>) = ports.into_iter().map(|(p, a)| (p, a.bytes)).unzip();
     let direct = direct_ports(settings, rank, device, &ports);
     let rdma = Standing::of(runtime, &member.ports);
@@ -207,14 +212,6 @@ fn agree(
         direct,
     );
     Ok((topology, Station::new(device, links)?, offers))
-}
-
-/// A launcher may bind each rank to one core, so the host's cores count, and not the rank's.
-fn has_own_core(topology: &Topology, rank: Rank) -> bool {
-    // SAFETY: `sysconf` has no preconditions.
-    let cores = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) };
-    let own = i64::from(topology.member(rank).cores);
-    i64::from(member::on_host(topology, rank)) <= if own == 1 { cores } else { own }
 }
 
 fn sharers(topology: &Topology, rank: Rank) -> u32 {

@@ -13,26 +13,24 @@ use crate::plugin::NetContext;
 use crate::settings::Preference;
 use crate::{Device, Result, Runtime, Settings};
 
-/// Unless the user asks for them: more threads of one rank only compete for memory bandwidth.
-const MOST_THREADS: u32 = 8;
-
 /// This rank as the planner sees it, and its listening ports in the same order.
 ///
 /// `nearby` are the ids of the devices of the same plugin that the ranks of this host use, and
-/// `place` is this rank's position among the `on_host` ranks of its host.
+/// `place` is this rank's position among the ranks of its host. It may run on `cores`, of which
+/// `threads` are its share.
 pub(super) fn describe(
     runtime: &Runtime,
     device: &Device,
     nearby: &[String],
-    (place, on_host): (usize, usize),
+    place: usize,
+    (cores, threads): (u32, u32),
     secret: &Secret,
 ) -> Result<(Member, Vec<(Port, Address)>)> {
     let settings = runtime.settings();
-    let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32);
     let mut model = device_model(settings, device, nearby);
     if model.is_host {
-        let share = (cores / on_host as u32).min(MOST_THREADS);
-        model.lanes = settings.host_threads.unwrap_or(share).min(model.lanes).max(1);
+        let threads = settings.host_threads.unwrap_or(threads);
+        model.lanes = threads.min(model.lanes).max(1);
     }
     let (mut models, mut ports) = (Vec::new(), Vec::new());
     for net in runtime.transports()? {

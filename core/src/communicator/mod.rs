@@ -2,6 +2,7 @@
 
 mod calls;
 mod condition;
+mod cores;
 mod departures;
 mod evidence;
 mod fallback;
@@ -20,6 +21,7 @@ use std::time::{Duration, Instant};
 
 use anyccl_planner::{Rank, Topology};
 pub(crate) use condition::Condition;
+pub(crate) use cores::CoreShare;
 pub(crate) use departures::{Departures, Farewell, departed, gone};
 pub use join::Cancel;
 pub(crate) use member::on_host;

@@ -75,7 +75,7 @@ impl End {
                 control,
                 payload: payload.unwrap_or(control + HEADER_BYTES),
                 slot_bytes: slot_bytes as u32,
-                flags: flags | u32::from(direction == Direction::Produce) * abi::END_PRODUCES,
+                flags: flags | (u32::from(direction == Direction::Produce) * abi::END_PRODUCES),
             },
             demand: AtomicU64::new(0),
             captured: AtomicBool::new(false),

@@ -3,6 +3,7 @@
 //! A large call is dealt out in *shifts* to the threads that its ranks may use. A thread also pumps
 //! the links of its own lanes, so that a chunk stays in one core's cache from network to network.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock};
 
 use anyccl_plugin_api::abi::Stream;
@@ -165,13 +166,7 @@ impl<'a, 'b> Shifts<'a, 'b> {
 
     fn run(mut self) -> Result<()> {
         let crew = &self.works[0].station.crew;
-        crew.run(self.shifts.len(), &|index| {
-            let attend = std::panic::AssertUnwindSafe(|| self.attend(index));
-            let panicked = |_| Err(Error::new(ErrorKind::Internal, "a thread of a call panicked"));
-            if let Err(error) = std::panic::catch_unwind(attend).unwrap_or_else(panicked) {
-                self.failure.get_or_init(|| error);
-            }
-        });
+        crew.run(self.shifts.len(), &|index| self.attend(index));
         let Some(error) = self.failure.take() else {
             return Ok(());
         };
@@ -182,27 +177,34 @@ impl<'a, 'b> Shifts<'a, 'b> {
     }
 
     /// The first shift is the caller's.
-    fn attend(&self, index: usize) -> Result<()> {
+    fn attend(&self, index: usize) {
         let others = if index == 0 { &self.shifts[1..] } else { &[] };
-        // A shift that has failed is locked until its failure is known, and never turned again.
-        let mut shift = self.shifts[index].lock();
-        let outcome = self.status().and_then(|()| {
-            shift.attend(self.works, || {
-                self.status()?;
-                others.iter().try_fold(Turn::Idle, |most, other| {
-                    Ok(most.max(self.stand_in(other)?))
-                })
+        let others = || {
+            self.status()?;
+            others.iter().try_fold(Turn::Idle, |most, other| {
+                let turn = other
+                    .try_lock()
+                    .map(|mut other| self.guarded(|| other.turn()));
+                Ok(most.max(turn.unwrap_or(Ok(Turn::Waiting))?))
             })
-        });
-        outcome.map_err(|error| self.failure.get_or_init(|| error).clone())
+        };
+        let mut shift = self.shifts[index].lock();
+        // `run` reports the failure.
+        let _ = self.guarded(|| shift.attend(self.works, others));
     }
 
-    fn stand_in(&self, shift: &Mutex<Shift<'_>>) -> Result<Turn> {
-        let Some(mut shift) = shift.try_lock() else {
-            return Ok(Turn::Waiting);
+    /// Works on a shift that the caller has locked. A failure is known before that is unlocked, so
+    /// a step that broke off is never run again.
+    fn guarded<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.status()?;
+        let panicked = |_| {
+            Err(Error::new(
+                ErrorKind::Internal,
+                "a thread of a call panicked",
+            ))
         };
-        let turn = self.status().and_then(|()| shift.turn());
-        turn.map_err(|error| self.failure.get_or_init(|| error).clone())
+        let outcome = catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(panicked);
+        outcome.map_err(|error| self.failure.get_or_init(|| error).clone())
     }
 
     fn status(&self) -> Result<()> {

@@ -8,6 +8,7 @@ use smallvec::SmallVec;
 
 use super::work::{self, Batch, Noted, Work, Works, fail_all};
 use super::{basic, fused, host};
+use crate::communicator::Inner;
 use crate::settings::Preference;
 use crate::{Device, Error, Result};
 
@@ -184,15 +185,15 @@ impl<'a> Share<'a> {
         self.capture = unsafe { capture_of(self.device, &self.streams) }?;
 
         // A captured wait has a fixed value, and after a replay the host's counts are stale.
-        let must = self.capture.is_some() || self.works.iter().any(|w| w.station.was_captured);
+        // A rank that has told its peers that it is fused may have links with an annex.
+        let is_fused =
+            |comm: &Inner| comm.topology.executor(comm.condition.rank) == Executor::Fused;
+        let is_bound = |work: &Work<'_>| work.station.was_captured || is_fused(work.comm);
+        let must = self.capture.is_some() || self.works.iter().any(is_bound);
         let comm = self.works[0].comm;
         let may = context.has_fused() && comm.runtime.settings().executor != Preference::Basic;
         // A GPU's streams share a few queues, so only one kernel keeps strands truly independent.
-        let better = || {
-            comm.topology.executor(comm.condition.rank) == Executor::Fused
-                || self.works.len() > 1
-                || basic::strands(&self.works[0]).contains(&1)
-        };
+        let better = || self.works.len() > 1 || basic::strands(&self.works[0]).contains(&1);
         self.fused = must || may && better();
         Ok(())
     }

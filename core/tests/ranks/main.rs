@@ -16,6 +16,7 @@ mod numbers;
 mod recovery;
 mod stand_in;
 mod start_up;
+mod threads;
 mod vendor;
 
 use {anyccl_cpu as _, anyccl_shm as _, anyccl_tcp as _};

@@ -4,7 +4,8 @@
 use std::mem::MaybeUninit;
 
 use anyccl_plugin_api::abi::{
-    DataType, MAX_OPERANDS, OPERAND_SCALED, OPERAND_UNCACHED, OPERAND_WIDE, Operator, Reduction, Span,
+    DataType, MAX_OPERANDS, OPERAND_SCALED, OPERAND_UNCACHED, OPERAND_WIDE, Operator, Reduction,
+    Span,
 };
 
 use crate::float_mode::IeeeMode;
