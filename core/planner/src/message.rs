@@ -1,13 +1,13 @@
 //! Send and receive: one message, striped over the lanes of a pair of ranks.
 
-use anyccl_plugin_api::abi::{ANNEX_BYTES, LINK_SLOTS};
+use anyccl_plugin_api::abi::LINK_SLOTS;
 
 use crate::call::{UNIT_BYTES, cut_into_windows};
 use crate::cost::hardware::{self, Time};
 use crate::cost::limits;
 use crate::window::{ROLES, Span};
 use crate::{
-    Lane, LinkClass, LinkKey, Loop, Operand, Operation, Place, Plan, Rank, RouteKind, Shape, Step, Strided,
+    Lane, LinkClass, LinkKey, Loop, Operand, Operation, Place, Plan, Rank, Shape, Step, Strided,
     Topology, Track,
 };
 
@@ -33,11 +33,7 @@ impl Stripes {
         let lanes = policy.lanes.map_or(useful.min(affordable), u64::from);
         let largest = limits::largest_chunk(topology, [a, b].into_iter());
         let fitting = (share / lanes).clamp(limits::SMALLEST_MESSAGE_SLOT, largest);
-        // Device memory is shared in large blocks, of which an annex should not start another.
-        let annex = match topology.route(a, b).kind {
-            RouteKind::Device => u64::from(ANNEX_BYTES) / LINK_SLOTS as u64,
-            _ => 0,
-        };
+        let annex = limits::annex_share(topology, a, b);
         let chunk = policy.chunk_bytes.unwrap_or(fitting - annex);
         Self {
             lanes,

@@ -5,12 +5,17 @@
 
 use std::ops::AddAssign;
 
-use crate::{DataType, Executor, Operand, PortModel, Rank, RouteKind, Step, Topology};
+use crate::{DataType, Executor, Operand, Place, PortModel, Rank, RouteKind, Step, Topology};
 
 /// A processor's bookkeeping for a step.
 const HOST_STEP: f64 = 0.05e-6;
 /// A processor's cache miss on each slot that a step touches.
 const HOST_SLOT: f64 = 0.2e-6;
+/// Its further misses on a slot of at least a page, until the prefetcher has got ahead.
+const HOST_RAMP: f64 = 0.5e-6;
+const PAGE_BYTES: f64 = 4096.0;
+/// What its scratch memory costs beside other memory, since it stays in the core's own cache.
+const HOST_SCRATCH: f64 = 0.25;
 /// A kernel's wait and fence on counters in host memory, which it does for all slots at once.
 const FUSED_STEP: f64 = 2.5e-6;
 /// What one block moves to host memory, and as much back.
@@ -30,14 +35,14 @@ const PUMP_CHUNK: f64 = 6e-6;
 /// The same for a host rank, which pumps its own links and so hands nothing over.
 const HOST_PUMP_CHUNK: f64 = 4e-6;
 /// It asks each of its thread's pumped links for news between two steps.
-pub const HOST_POLL: f64 = 0.5e-6;
+pub const HOST_POLL: f64 = 1e-6;
 /// What a core pumps at one end of a link, unless a stream of its port carries more.
 const HOST_PUMP_SPEED: f64 = 3e9;
 /// Waking a thread for a share of a call, and waiting for it. Further ones wake side by side.
 const FIRST_HELPER: f64 = 20e-6;
 const FURTHER_HELPER: f64 = 2e-6;
 /// The bytes of slots that stay in a core's own cache, and what the others cost more.
-const HOST_CACHE: f64 = 2e6;
+const HOST_CACHE: f64 = 1.1e6;
 const OUT_OF_CACHE: f64 = 0.7;
 /// One pumped link alone fills a port that is no faster than this.
 const SINGLE_STREAM_SPEED: f64 = 1e9;
@@ -120,9 +125,12 @@ pub fn work(
     let mut charge = |kind, number, time| charge(resource(kind, number), time);
 
     if seat.executor == Executor::Host {
-        let bytes = copied + (read.host + written.host) / 2.0;
+        let cached = (1.0 - HOST_SCRATCH) * (read.scratch + written.scratch);
+        let bytes = copied + (read.host + written.host - cached) / 2.0;
+        let is_long = (step.count * data_type.bytes()) as f64 >= PAGE_BYTES;
+        let slot = HOST_SLOT + if is_long { HOST_RAMP } else { 0.0 };
         let time = Time::new(
-            HOST_STEP + slots * HOST_SLOT + (read.pumped + written.pumped) * HOST_PUMP_CHUNK,
+            HOST_STEP + slots * slot + (read.pumped + written.pumped) * HOST_PUMP_CHUNK,
             bytes / speed(device.lane_speed) + read.pumping + written.pumping,
         );
         charge(Kind::Worker, rank.index(), time.times(1.0 / lanes));
@@ -178,7 +186,7 @@ pub fn transfer(
     let (out, into) = topology.ports_between(from, to);
     let same_port = topology.seat(from).ports[out] == topology.seat(to).ports[into];
     let calls = Time::new(PUMP_CHUNK, 0.0);
-    let mut own = Time::default();
+    let (mut own, mut pumping) = (Time::default(), 0.0);
     for (rank, index, sends) in [(from, out, true), (to, into, false)] {
         let (port, seat) = (&topology.member(rank).ports[index], topology.seat(rank));
         own.moving = own.moving.max(bytes as f64 / stream_speed(port));
@@ -190,6 +198,7 @@ pub fn transfer(
             Time::new(0.0, share * bytes as f64 / speed(port.speed)),
         );
         if seat.executor == Executor::Host {
+            pumping += bytes as f64 / pump_speed(port);
             continue;
         }
         own.fixed = calls.fixed;
@@ -203,7 +212,7 @@ pub fn transfer(
             calls.times(1.0 / cores(topology, rank)),
         );
     }
-    own
+    Time::new(own.fixed, (own.moving - pumping).max(0.0))
 }
 
 /// Both directions of the port by which `rank` reaches `peer`.
@@ -280,6 +289,10 @@ fn stream_speed(port: &PortModel) -> f64 {
     (whole / f64::from(port.streams.max(1))).max(whole.min(SINGLE_STREAM_SPEED))
 }
 
+fn pump_speed(port: &PortModel) -> f64 {
+    stream_speed(port).max(HOST_PUMP_SPEED)
+}
+
 fn cores(topology: &Topology, rank: Rank) -> f64 {
     topology.member(rank).cores.max(1).into()
 }
@@ -293,6 +306,8 @@ fn resource(kind: Kind, number: usize) -> Resource {
 struct Bytes {
     /// In the rank's own device.
     near: f64,
+    /// The part of that which is scratch memory.
+    scratch: f64,
     /// On a link to another device, in device memory.
     peer: f64,
     /// On a link in host memory.
@@ -316,6 +331,9 @@ impl Bytes {
             let bytes = (count * operand.element_bytes(data_type)) as f64;
             let Some(link) = operand.link() else {
                 sum.near += bytes;
+                if let Place::Scratch(_) = operand.place {
+                    sum.scratch += bytes;
+                }
                 continue;
             };
             sum.slots += 1.0;
@@ -323,7 +341,7 @@ impl Bytes {
             if kind == RouteKind::Pumped {
                 let port = &topology.member(rank).ports[topology.ports_between(rank, link.peer).0];
                 sum.pumped += 1.0;
-                sum.pumping += bytes / stream_speed(port).max(HOST_PUMP_SPEED);
+                sum.pumping += bytes / pump_speed(port);
             }
             if kind != RouteKind::Device {
                 sum.host += bytes;

@@ -1,6 +1,8 @@
 //! The bounds on memory, lanes and chunks that plans keep to.
 
-use crate::{Executor, Rank, Topology};
+use anyccl_plugin_api::abi::{ANNEX_BYTES, LINK_SLOTS};
+
+use crate::{Executor, Rank, RouteKind, Topology};
 
 const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
@@ -49,10 +51,18 @@ pub fn largest_chunk(topology: &Topology, ranks: impl Iterator<Item = Rank>) -> 
         Executor::Host => {
             let last = Rank(topology.size() - 1);
             let other = if rank == Rank(0) { last } else { Rank(0) };
-            let pumped =
-                rank != other && topology.route(rank, other).kind == crate::RouteKind::Pumped;
+            let pumped = rank != other && topology.route(rank, other).kind == RouteKind::Pumped;
             if pumped { 256 * KIB } else { 128 * KIB }
         }
     };
     ranks.map(wanted).fold(SMALLEST_MESSAGE_SLOT, u64::max)
+}
+
+/// What each slot between two ranks leaves for the link's annex. Device memory is shared in large
+/// blocks, of which an annex should not start another.
+pub fn annex_share(topology: &Topology, a: Rank, b: Rank) -> u64 {
+    match topology.route(a, b).kind {
+        RouteKind::Device => u64::from(ANNEX_BYTES) / LINK_SLOTS as u64,
+        _ => 0,
+    }
 }

@@ -41,7 +41,7 @@ pub(super) struct Profile {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Thread {
     pub work: Time,
-    /// What it touches of all the slots of its mapped links, for each unit of the window.
+    /// What it touches of the slots of its links, for each unit of the window.
     pub slot_bytes: f64,
     /// How many such threads the rank has.
     pub count: u32,

@@ -61,6 +61,9 @@ fn fit(call: &Call, memory: u64) -> (Room, f64) {
     if call.algorithm().is_for_latency() && topology.size() > 1 {
         largest /= limits::LATENCY_SLOT_DIVISOR;
     }
+    let neighbours = topology.ranks().zip(topology.ranks().skip(1));
+    let annex = neighbours.map(|(a, b)| limits::annex_share(topology, a, b));
+    largest -= annex.max().unwrap_or(0);
     let fitting = |copies| (memory / profile.slots(copies).max(1)).min(largest);
     let attempt = |copies: u32| {
         let slot_bytes = policy

@@ -164,9 +164,12 @@ fn thread(call: &Call, rank: Rank, work: Time, steps: usize, ends: &Ends) -> Thr
     let units = Span::whole(&call.shape).units() as f64;
     let (mut polls, mut slot_bytes) = (0.0, 0.0);
     for ((key, _), traffic) in ends {
-        match call.topology.route(rank, key.peer).kind {
-            RouteKind::Pumped => polls += steps as f64,
-            _ => slot_bytes += traffic.bytes as f64 / traffic.chunks * LINK_SLOTS as f64,
+        let chunk = traffic.bytes as f64 / traffic.chunks;
+        if call.topology.route(rank, key.peer).kind == RouteKind::Pumped {
+            // The kernel copies a chunk as soon as it is posted, so about one is in use.
+            (polls, slot_bytes) = (polls + steps as f64, slot_bytes + chunk);
+        } else {
+            slot_bytes += chunk * LINK_SLOTS as f64;
         }
     }
     Thread {
