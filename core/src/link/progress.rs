@@ -23,12 +23,15 @@ pub(crate) struct Progress {
     /// The most threads that are worth having. They start as links need them.
     budget: usize,
     workers: Vec<(Arc<Worker>, JoinHandle<()>)>,
-    adopted: usize,
+    /// The pumps of all workers.
+    all: Arc<Pumps>,
 }
+
+type Pumps = RwLock<Vec<Arc<Pump>>>;
 
 #[derive(Default)]
 struct Worker {
-    pumps: RwLock<Vec<Arc<Pump>>>,
+    pumps: Pumps,
     /// Orders nothing: the thread is joined.
     stopping: AtomicBool,
 }
@@ -42,7 +45,7 @@ impl Progress {
             condition,
             budget: budget.max(1) as usize,
             workers: Vec::new(),
-            adopted: 0,
+            all: Arc::default(),
         }
     }
 
@@ -52,16 +55,16 @@ impl Progress {
     }
 
     pub(super) fn adopt(&mut self, end: Arc<End>, wire: Wire) -> Result<Arc<Pump>> {
-        let index = self.adopted % self.budget;
+        let index = self.all.read().len() % self.budget;
         if index == self.workers.len() {
             let worker = Arc::new(Worker::default());
-            let (own, condition) = (worker.clone(), self.condition.clone());
-            let thread = threads::spawn("anyccl-progress", move || own.run(&condition))?;
+            let (own, condition, all) = (worker.clone(), self.condition.clone(), self.all.clone());
+            let thread = threads::spawn("anyccl-progress", move || own.run(&condition, &all))?;
             self.workers.push((worker, thread));
         }
         let pump = Arc::new(Pump::new(end, wire, index)?);
         self.workers[index].0.pumps.write().push(pump.clone());
-        self.adopted += 1;
+        self.all.write().push(pump.clone());
         Ok(pump)
     }
 }
@@ -79,7 +82,14 @@ impl Drop for Progress {
 }
 
 impl Worker {
-    fn run(&self, condition: &Condition) {
+    fn run(&self, condition: &Condition, all: &Pumps) {
+        // Links are not equally busy, so a thread that has to wait turns any pump, a new one each time.
+        let mut next = 0;
+        let mut helps = || {
+            let all = all.read();
+            next = if next + 1 < all.len() { next + 1 } else { 0 };
+            all.get(next).map(|pump| pump.turn(condition)) == Some(Turn::Moved)
+        };
         let mut backoff = Backoff::default();
         while !self.stopping.load(Relaxed) && !condition.has_failed() {
             let turn = self
@@ -90,6 +100,7 @@ impl Worker {
                 .max();
             match turn.unwrap_or(Turn::Idle) {
                 Turn::Moved => backoff.reset(),
+                _ if helps() => backoff.reset(),
                 Turn::Idle if backoff.waited() > LINGER => {
                     // A wake-up since the turns above makes this return at once.
                     thread::park();

@@ -87,8 +87,10 @@ impl Resources {
         }
     }
 
+    /// An eighth of the cores is left to the callers, which spin while they wait for their GPUs.
     fn threads_for(&self, busy_cores: u32) -> u32 {
-        self.threads.unwrap_or(busy_cores.min(self.cores))
+        let spare = self.cores - self.cores / 8;
+        self.threads.unwrap_or(busy_cores.min(spare))
     }
 }
 
@@ -114,7 +116,7 @@ mod tests {
     fn loopback_is_bound_by_cores() {
         assert_eq!(sizes(cores(1).loopback()), (1, 1, 750_000_000));
         assert_eq!(sizes(cores(2).loopback()), (1, 2, 1_500_000_000));
-        assert_eq!(sizes(cores(16).loopback()), (4, 16, 10_000_000_000));
+        assert_eq!(sizes(cores(16).loopback()), (4, 14, 10_000_000_000));
         assert_eq!(sizes(cores(224).loopback()), (8, 32, 20_000_000_000));
     }
 
