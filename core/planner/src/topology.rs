@@ -7,7 +7,7 @@ use crate::cost::{self, Memo};
 use crate::islands::Islands;
 use crate::message::{self, Stripes};
 use crate::rules::{MOST_RULES, Matches};
-use crate::{Error, LinkClass, Member, Operation, Plan, Policy, Rank, Selection, Shape};
+use crate::{Error, LinkClass, Member, Operation, Plan, Policy, Rank, RouteKind, Selection, Shape};
 
 /// The most lanes that a policy may ask for.
 const MOST_LANES: u32 = 256;
@@ -105,6 +105,12 @@ impl Topology {
             return Stripes::between(self, a, b).slot_bytes;
         }
         cost::room(self, crate::window::algorithm_of(class)).slot_bytes
+    }
+
+    /// Whether the links between two ranks have an annex: two kernels share device memory.
+    pub fn has_annex(&self, a: Rank, b: Rank) -> bool {
+        let is_fused = |rank| self.executor(rank) == Executor::Fused;
+        is_fused(a) && is_fused(b) && self.route(a, b).kind == RouteKind::Device
     }
 
     /// The part that `rank` plays in a call.

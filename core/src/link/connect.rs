@@ -184,8 +184,7 @@ impl Links {
         let (device, ring_bytes) = (self.device.clone(), SLOTS * slot_bytes);
         let arena = device.arena();
         let whole = with_header(ring_bytes);
-        let is_fused = |rank| topology.executor(rank) == Executor::Fused;
-        let annexed = route.kind == RouteKind::Device && is_fused(rank) && is_fused(link.peer);
+        let annexed = topology.has_annex(rank, link.peer);
 
         let (header, ring, pumped) = loop {
             stage = match (stage, route.kind) {
@@ -249,7 +248,8 @@ impl Links {
         };
 
         // Whether the peer's stream may publish to it directly.
-        let guarded = direction == Direction::Consume && pumped.is_none() && !is_fused(link.peer);
+        let is_fused = topology.executor(link.peer) == Executor::Fused;
+        let guarded = direction == Direction::Consume && pumped.is_none() && !is_fused;
         let flags = u32::from(guarded) * abi::END_GUARDED + u32::from(annexed) * abi::END_HAS_ANNEX;
         // SAFETY: every path above gives a zeroed header in host memory, and a whole ring.
         let end = Arc::new(unsafe { End::new(key, route.kind, slot_bytes, flags, header, ring) });

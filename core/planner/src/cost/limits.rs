@@ -61,8 +61,5 @@ pub fn largest_chunk(topology: &Topology, ranks: impl Iterator<Item = Rank>) -> 
 /// What each slot between two ranks leaves for the link's annex. Device memory is shared in large
 /// blocks, of which an annex should not start another.
 pub fn annex_share(topology: &Topology, a: Rank, b: Rank) -> u64 {
-    match topology.route(a, b).kind {
-        RouteKind::Device => u64::from(ANNEX_BYTES) / LINK_SLOTS as u64,
-        _ => 0,
-    }
+    u64::from(topology.has_annex(a, b)) * u64::from(ANNEX_BYTES) / LINK_SLOTS as u64
 }

@@ -144,10 +144,7 @@ fn a_message_takes_its_bytes_over_the_slower_port() {
 
 #[test]
 fn eight_bytes_take_one_lane_and_two_steps() {
-    for (name, members) in assorted(2)
-        .into_iter()
-        .chain([("eight processors", cpus(8))])
-    {
+    for (name, members) in assorted(2) {
         let plan = automatic(members)
             .plan(&shape(ALL_REDUCE, 8), Rank(1))
             .unwrap();
@@ -157,6 +154,22 @@ fn eight_bytes_take_one_lane_and_two_steps() {
             (1, 1, 2),
             "{name}"
         );
+    }
+}
+
+#[test]
+fn many_processors_take_few_links_and_share_large_calls_among_their_threads() {
+    let loopback = json!({"transport": "tcp", "speed": 10, "streams": 4, "latency_us": 10});
+    for port in [json!({"transport": "shm"}), loopback] {
+        let devices = json!([{"plugin": "cpu", "count": 8, "lanes": 2}]);
+        let hosts = json!([{"cores": 16, "devices": devices, "ports": [port]}]);
+        let topology = automatic(members(hosts));
+        let way = |bytes| {
+            let plan = topology.plan(&shape(ALL_REDUCE, bytes), Rank(3)).unwrap();
+            (plan.algorithm, plan.lanes.len())
+        };
+        assert_eq!(way(8), ("butterfly", 1), "{port}");
+        assert_eq!(way(256 * MIB), ("ring", 2), "{port}");
     }
 }
 

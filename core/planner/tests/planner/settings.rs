@@ -104,8 +104,7 @@ fn one_rank_copies_whatever_is_allowed() {
 #[test]
 fn a_bad_setting_is_named() {
     assert!(
-        refusal(allowing("ring,butterfly"))
-            .contains("no algorithm \"butterfly\"; use some of two-shot")
+        refusal(allowing("ring,spiral")).contains("no algorithm \"spiral\"; use some of two-shot")
     );
     assert!(refusal(allowing("alltoall:ring")).contains("no operation \"alltoall\""));
     assert!(
