@@ -5,11 +5,14 @@ mod buffer;
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyccl_plugin_api::abi::{self, DeviceProperties, Stream};
 pub(crate) use arena::{Arena, Block};
 pub use buffer::Buffer;
+use parking_lot::{Mutex, MutexGuard};
 
+use crate::backoff::Backoff;
 use crate::plugin::{DeviceContext, OwnedStream};
 use crate::{Element, Result};
 
@@ -23,6 +26,8 @@ struct Open {
     /// For moving data in and out of buffers.
     transfers: OwnedStream,
     arena: Arena,
+    /// Held while work is put on a stream that may have had none.
+    first_use: Mutex<()>,
     context: Arc<DeviceContext>,
 }
 
@@ -100,6 +105,7 @@ impl Device {
             ordinal,
             properties,
             transfers: context.stream()?,
+            first_use: Mutex::default(),
             arena: Arena::new(context.clone(), memory_limit, is_host),
             context,
         })))
@@ -115,6 +121,20 @@ impl Device {
 
     /// Copies, and waits for it.
     ///
+    /// Waits for a turn to give a stream its first work. A GPU's driver picks the stream's hardware
+    /// queue then, and threads that come at once can get the same one, where a rank's calls would
+    /// wait behind its peer's. An enqueue can block, so after a while it goes on without a turn.
+    pub(crate) fn first_use(&self) -> Option<MutexGuard<'_, ()>> {
+        let mut backoff = Backoff::spinning();
+        loop {
+            let turn = self.0.first_use.try_lock();
+            if turn.is_some() || backoff.waited() > Duration::from_millis(100) {
+                return turn;
+            }
+            backoff.pause();
+        }
+    }
+
     /// # Safety
     ///
     /// Both ranges must be valid, and must not overlap.

@@ -223,7 +223,7 @@ impl Tracker {
             // The call has been made, but its stream has not come to it.
             let queued = || {
                 let trail = elsewhere(condition, true);
-                let mut trail = trail.unwrap_or_else(|| Trail::ending_at(name()));
+                let mut trail = trail.unwrap_or_else(|| Trail::ending_in_stream(name()));
                 trail.collective = needs.collective;
                 trail
             };

@@ -78,6 +78,16 @@ impl Trail {
         }
     }
 
+    /// That of a rank which has made the call.
+    pub(super) fn ending_in_stream(late: String) -> Self {
+        Self {
+            hops: vec![format!(
+                "{late} has made it, but its stream has not come to it"
+            )],
+            ..Self::ending_at(late)
+        }
+    }
+
     pub(super) fn aged((trail, at): &(Self, Instant)) -> Self {
         let age = trail.age.saturating_add(at.elapsed());
         Self {

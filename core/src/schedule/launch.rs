@@ -6,6 +6,7 @@ use anyccl_planner::Executor;
 use anyccl_plugin_api::abi::Stream;
 use smallvec::SmallVec;
 
+use super::station::Last;
 use super::work::{self, Batch, Noted, Work, Works, fail_all};
 use super::{basic, fused, host};
 use crate::communicator::Inner;
@@ -127,6 +128,8 @@ fn run_on_host(works: &mut [Work<'_>]) -> Result<()> {
 unsafe fn enqueue(shares: &mut [Share<'_>]) -> Result<()> {
     let devices: SmallVec<[_; 1]> = shares.iter().map(|share| share.device).collect();
     let _gates: SmallVec<[_; 1]> = devices.iter().map(|d| d.arena().enqueuing()).collect();
+    let fresh = shares.iter().filter(|share| share.may_race_for_a_queue());
+    let _turns: SmallVec<[_; 1]> = fresh.map(|share| share.device.first_use()).collect();
     // SAFETY: the caller's promise, and the other streams are the communicators' own.
     let mut outcome = unsafe {
         shares
@@ -196,6 +199,19 @@ impl<'a> Share<'a> {
         let better = || self.works.len() > 1 || basic::strands(&self.works[0]).contains(&1);
         self.fused = must || may && better();
         Ok(())
+    }
+
+    /// Whether this may be a stream's first work, while another rank's thread gives its own the same.
+    fn may_race_for_a_queue(&self) -> bool {
+        let is_shared = |work: &Work<'_>| work.comm.sharers > 1 && !self.device.is_host();
+        // A new stream may have an old one's handle, so only unfinished work shows that it is old.
+        let is_old = |work: &Work<'_>| {
+            work.station.last == Some(Last::on(self.streams[0]))
+                && work.uses().any(|link| link.end.is_busy())
+        };
+        self.works
+            .iter()
+            .any(|work| is_shared(work) && !is_old(work))
     }
 
     /// Enqueues all that comes before the basic executor's steps.

@@ -44,6 +44,13 @@ pub(super) enum Last {
     Capture(u64),
 }
 
+impl Last {
+    pub fn on(stream: Stream) -> Self {
+        thread_local!(static THREAD: ThreadId = std::thread::current().id());
+        Self::Stream(stream, THREAD.with(|&id| id))
+    }
+}
+
 /// Messages of ever new sizes must not grow the cache without bound.
 pub(super) const MOST_PLANS: usize = 4096;
 
@@ -79,9 +86,7 @@ impl Station {
 
     /// Makes `stream`, which is live and in that capture, follow the communicator's earlier work.
     pub(super) unsafe fn follow(&mut self, stream: Stream, capture: Option<u64>) -> Result<()> {
-        thread_local!(static THREAD: ThreadId = std::thread::current().id());
-        let eager = || Last::Stream(stream, THREAD.with(|&id| id));
-        let here = capture.map_or_else(eager, Last::Capture);
+        let here = capture.map_or_else(|| Last::on(stream), Last::Capture);
         // SAFETY: the caller's promise.
         unsafe {
             match capture {

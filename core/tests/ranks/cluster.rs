@@ -31,6 +31,11 @@ impl Cluster {
         Self::on(vec!["cpu"; size])
     }
 
+    /// Ranks that all share the first device under test.
+    pub fn on_first_device(size: usize) -> Self {
+        Self::on(vec![&*Self::of(1).devices[0]; size])
+    }
+
     /// A rank on each of these devices.
     pub fn on<'a>(devices: impl IntoIterator<Item = &'a str>) -> Self {
         let devices: Vec<_> = devices.into_iter().map(Into::into).collect();

@@ -182,6 +182,34 @@ fn small_sends_that_are_queued_before_their_receives_are_no_cycle() {
 }
 
 #[test]
+fn a_timeout_says_that_a_call_is_held_up_in_its_stream() {
+    let cluster = Cluster::on_cpu(2).with_each("ANYCCL_TIMEOUT", &["3", "60"]);
+    let results = cluster.run(|comm| {
+        let other = comm.split(Some(0), 0, &Cancel::default())?.unwrap();
+        other.barrier().and_then(|()| comm.barrier())?;
+        if comm.rank() == Rank(0) {
+            let result = comm.barrier();
+            return other.barrier().and(result);
+        }
+        let stream = comm.device().stream()?;
+        let enqueue = |comm| {
+            let mut group = Group::new();
+            // SAFETY: the stream outlives the call, which has no buffers.
+            unsafe {
+                group.add_on(comm, Call::barrier(), stream.raw())?;
+                group.enqueue()
+            }
+        };
+        // From another thread, so that nothing ties the two calls together.
+        std::thread::scope(|scope| scope.spawn(|| enqueue(&other)).join().unwrap())?;
+        enqueue(&comm)?;
+        stream.synchronize()
+    });
+    let words = "rank 1 on host here has made it, but its stream has not come to it";
+    assert_error(&results[0], ErrorKind::Timeout, words);
+}
+
+#[test]
 fn a_refused_call_does_not_count_as_a_call() {
     Cluster::on_cpu(2).run(|comm| {
         if comm.rank() == Rank(0) {

@@ -1,6 +1,8 @@
 //! Groups, streams and splits.
 
 use std::sync::Barrier;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyccl::{Buffer, Call, Cancel, Collective, Communicator, Group, Op, Rank};
 
@@ -238,4 +240,40 @@ fn memory_comes_back_when_communicators_end() {
         cycles.sum::<u64>()
     });
     assert!(held.iter().sum::<u64>() > 128 << 20, "{held:?}");
+}
+
+#[test]
+fn threads_that_start_on_new_streams_at_once_do_not_block_each_other() {
+    let cluster = Cluster::on_first_device(4);
+    // On a GPU, about one round in a hundred gives the driver its chance to share a queue.
+    let rounds = if cluster.starts_with_a_gpu() { 400 } else { 5 };
+    let arrived = AtomicUsize::new(0);
+    cluster.with("ANYCCL_TIMEOUT", "20").run(move |comm| {
+        let meet = || {
+            let all = (arrived.fetch_add(1, Relaxed) + 1).next_multiple_of(4);
+            while arrived.load(Relaxed) < all {
+                std::thread::yield_now();
+            }
+        };
+        let mut data = filled(&comm, 2, comm.rank().0);
+        meet();
+        for _ in 0..rounds {
+            let stream = comm.device().stream().unwrap();
+            for calls in [1, 3] {
+                meet();
+                for _ in 0..calls {
+                    let mut group = Group::new();
+                    let call = Call::in_place(Collective::AllReduce(Op::Max), &mut data);
+                    // SAFETY: the stream and the buffer outlive the wait below.
+                    unsafe {
+                        group.add_on(&comm, call, stream.raw()).unwrap();
+                        group.enqueue().unwrap();
+                    }
+                }
+                comm.finalize().unwrap();
+            }
+            meet();
+        }
+        assert_filled(&data, 3);
+    });
 }
