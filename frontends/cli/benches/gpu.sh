@@ -13,11 +13,11 @@ bench() {
 for transport in shm tcp; do
   bench -n 4 --devices "$gpu,$gpu,cpu,cpu" --transports $transport -e 1G -f 8 -d f32,bf16 --iters 2 -w 0
 done
-two=(-n 2 --devices "$gpu" -e 256M -f 32 --out-of-place --rounds 5)
-bench "${two[@]}"
-bench "${two[@]}" --threads
-echo "# Through host memory:"
-ANYCCL_P2P_DISABLE=1 bench "${two[@]}" --threads
-if [ "$gpu" = cuda ]; then
-  bench "${two[@]}" --threads --transports tcp --beside nccl
+# On NVIDIA, the peers command times two ranks.
+if [ "$gpu" != cuda ]; then
+  two=(-n 2 --devices "$gpu" -e 256M -f 32 --out-of-place --rounds 5)
+  bench "${two[@]}"
+  bench "${two[@]}" --threads
+  echo "# Through host memory:"
+  ANYCCL_P2P_DISABLE=1 bench "${two[@]}" --threads
 fi

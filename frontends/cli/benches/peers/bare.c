@@ -32,7 +32,8 @@ static void* work(void* argument) {
   for (size_t done = 0; done < job->bytes;) {
     size_t most = job->bytes - done < PIECE ? job->bytes - done : PIECE;
     /* A library's ring stays in the cache, and so may this. */
-    ssize_t moved = job->kind == SEND ? write(job->socket, job->from, most) : read(job->socket, job->to, most);
+    ssize_t moved =
+        job->kind == SEND ? write(job->socket, job->from, most) : read(job->socket, job->to, most);
     require(moved > 0, "transfer");
     done += moved;
   }
@@ -42,7 +43,8 @@ static void* work(void* argument) {
 static double timed(int count) {
   struct timespec start, end;
   clock_gettime(CLOCK_MONOTONIC, &start);
-  for (int i = 0; i < count; i++) require(!pthread_create(&jobs[i].thread, NULL, work, &jobs[i]), "thread");
+  for (int i = 0; i < count; i++)
+    require(!pthread_create(&jobs[i].thread, NULL, work, &jobs[i]), "thread");
   for (int i = 0; i < count; i++) pthread_join(jobs[i].thread, NULL);
   clock_gettime(CLOCK_MONOTONIC, &end);
   return (end.tv_sec - start.tv_sec) * 1e6 + (end.tv_nsec - start.tv_nsec) / 1e3;
@@ -59,14 +61,23 @@ static double over_tcp(int streams, size_t bytes) {
   struct sockaddr* any = (struct sockaddr*)&address;
   socklen_t length = sizeof address;
   int listener = socket(AF_INET, SOCK_STREAM, 0);
-  require(!bind(listener, any, length) && !listen(listener, 1) && !getsockname(listener, any, &length), "listen");
+  require(
+      !bind(listener, any, length) && !listen(listener, 1) && !getsockname(listener, any, &length),
+      "listen");
   for (struct Job* job = jobs; job < jobs + 2 * streams; job += 2) {
-    job[0] = (struct Job){.kind = SEND, .socket = socket(AF_INET, SOCK_STREAM, 0), .from = touched(PIECE), .bytes = bytes};
+    job[0] = (struct Job){.kind = SEND,
+                          .socket = socket(AF_INET, SOCK_STREAM, 0),
+                          .from = touched(PIECE),
+                          .bytes = bytes};
     require(!connect(job[0].socket, any, length), "connect");
-    job[1] = (struct Job){.kind = RECEIVE, .socket = accept(listener, NULL, NULL), .to = touched(PIECE), .bytes = bytes};
+    job[1] = (struct Job){.kind = RECEIVE,
+                          .socket = accept(listener, NULL, NULL),
+                          .to = touched(PIECE),
+                          .bytes = bytes};
   }
   double micros = timed(2 * streams);
-  for (struct Job* job = jobs; job < jobs + 2 * streams; job++) close(job->socket), free(job->from), free(job->to);
+  for (struct Job* job = jobs; job < jobs + 2 * streams; job++)
+    close(job->socket), free(job->from), free(job->to);
   close(listener);
   return micros;
 }
@@ -75,15 +86,18 @@ int main(int argc, char** argv) {
   require(argc == 4 && atoi(argv[2]) > 0 && atoi(argv[2]) <= 16, "usage");
   int is_tcp = !strcmp(argv[1], "tcp"), ranks = atoi(argv[2]);
   size_t bytes = atol(argv[3]);
-  for (int i = 0; i < ranks && !is_tcp; i++) jobs[i] = (struct Job){.from = touched(bytes), .to = touched(bytes), .bytes = bytes};
+  for (int i = 0; i < ranks && !is_tcp; i++)
+    jobs[i] = (struct Job){.from = touched(bytes), .to = touched(bytes), .bytes = bytes};
   for (int round = 0; round < 5; round++) {
     double best = is_tcp ? 1e18 : timed(ranks);
     for (int each = 1; is_tcp && each <= 8; each *= 2) {
       double micros = over_tcp(ranks * each, bytes / each);
       if (micros < best) best = micros;
     }
-    printf("{\"library\": \"bare %s\", \"collective\": \"copy\", \"type\": \"\", \"bytes\": %zu, \"time_us\": %f}\n",
-           is_tcp ? "TCP" : "memcpy", bytes, best);
+    printf(
+        "{\"library\": \"bare %s\", \"collective\": \"copy\", \"type\": \"\", \"bytes\": %zu, "
+        "\"time_us\": %f}\n",
+        is_tcp ? "TCP" : "memcpy", bytes, best);
   }
   return 0;
 }

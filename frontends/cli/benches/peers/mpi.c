@@ -1,12 +1,14 @@
 /* mpi COLLECTIVE SIZE,SIZE: one round of an f32 collective, timed and checked as `anyccl bench`
  * does it. Rank 0 prints a line of JSON for each size. */
+#include <dirent.h>
 #include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 enum Kind { ALL_REDUCE, BROADCAST, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL, KINDS };
-static const char* NAMES[] = {"all-reduce", "broadcast", "all-gather", "reduce-scatter", "all-to-all"};
+static const char* NAMES[] = {"all-reduce", "broadcast", "all-gather", "reduce-scatter",
+                              "all-to-all"};
 
 static int rank, ranks;
 static enum Kind kind;
@@ -30,7 +32,8 @@ static long count_wrong(long count) {
   for (long i = 0; i < total && (kind != BROADCAST || rank != 0); i++) {
     long own = kind == REDUCE_SCATTER || kind == ALL_TO_ALL ? rank * count : 0;
     float expected = value(i / count, own + i % count);
-    if (kind == ALL_REDUCE || kind == REDUCE_SCATTER) expected = ranks * expected + ranks * (ranks - 1) / 2;
+    if (kind == ALL_REDUCE || kind == REDUCE_SCATTER)
+      expected = ranks * expected + ranks * (ranks - 1) / 2;
     wrong += output[i] != expected;
   }
   MPI_Allreduce(MPI_IN_PLACE, &wrong, 1, MPI_LONG, MPI_SUM, MPI_COMM_WORLD);
@@ -47,6 +50,15 @@ static double timed(int count, int calls) {
   return seconds / calls;
 }
 
+/* Besides the caller's. */
+static int count_threads(void) {
+  DIR* tasks = opendir("/proc/self/task");
+  int count = -1;
+  for (struct dirent* task; tasks && (task = readdir(tasks));) count += task->d_name[0] != '.';
+  if (tasks) closedir(tasks);
+  return count;
+}
+
 int main(int argc, char** argv) {
   MPI_Init(&argc, &argv);
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
@@ -55,17 +67,25 @@ int main(int argc, char** argv) {
   if (argc != 3 || kind == KINDS) MPI_Abort(MPI_COMM_WORLD, 2);
   for (char* size = strtok(argv[2], ","); size; size = strtok(NULL, ",")) {
     long bytes = atol(size), count = bytes / sizeof(float) / (kind >= ALL_GATHER ? ranks : 1);
-    if (posix_memalign((void**)&input, 4096, bytes) || posix_memalign((void**)&output, 4096, bytes)) return 1;
-    for (long i = 0; i < bytes / (long)sizeof(float); i++) input[i] = value(rank, i), output[i] = -1;
+    if (posix_memalign((void**)&input, 4096, bytes) || posix_memalign((void**)&output, 4096, bytes))
+      return 1;
+    for (long i = 0; i < bytes / (long)sizeof(float); i++)
+      input[i] = value(rank, i), output[i] = -1;
     call(count);
     long wrong = count_wrong(count);
     double fitting = 0.05 / timed(count, bytes > 1 << 20 ? 1 : 5);
     double seconds = timed(count, fitting < 2 ? 2 : fitting > 200 ? 200 : fitting);
     if (rank == 0) {
-      printf("{\"collective\": \"%s\", \"type\": \"f32\", \"bytes\": %ld, \"time_us\": %f, \"wrong\": %ld}\n",
-             NAMES[kind], bytes, seconds * 1e6, wrong);
+      printf(
+          "{\"collective\": \"%s\", \"type\": \"f32\", \"bytes\": %ld, \"time_us\": %f, \"wrong\": "
+          "%ld}\n",
+          NAMES[kind], bytes, seconds * 1e6, wrong);
     }
     free(input), free(output);
+  }
+  if (rank == 0) {
+    printf("{\"collective\": \"threads\", \"type\": \"\", \"bytes\": 0, \"time_us\": %d}\n",
+           count_threads());
   }
   return MPI_Finalize();
 }

@@ -97,9 +97,11 @@ class Bench:
                 self.add(case, ranks, names[1], result | result["beside"])
         if output["beside"]:
             self.versions["NCCL"] = output["beside"]["version"]
-            for name, source in zip(names, (output, output["beside"]), strict=True):
-                start = {"collective": "start-up", "type": "", "bytes": 0}
-                self.add(case, ranks, name, start | {"time_us": source["start_up_us"]})
+        for name, source in zip(names, (output, output["beside"]), strict=True):
+            if source and output["collective"] == "all-reduce" and not name.startswith("anyccl,"):
+                for note, field in ("start-up", "start_up_us"), ("threads", "added_threads"):
+                    result = {"collective": note, "type": "", "bytes": 0}
+                    self.add(case, ranks, name, result | {"time_us": source[field]})
 
     def mpi(self, case: str, ranks: int, transport: str, collective: str, sizes: str) -> None:
         program = self.compiled("mpicc", "mpi.c")
@@ -130,6 +132,9 @@ class Bench:
         output = run([self.compiled("cc", "bare.c"), *arguments, self.largest])
         self.lines(case, ranks, output)
 
+    def bare_launch(self, case: str) -> None:
+        self.lines(case, 2, run([self.compiled("cc", "launch.c")]))
+
     def lines(self, case: str, ranks: int, output: str, library: str = "") -> None:
         for result in (json.loads(line) for line in output.splitlines() if line.startswith("{")):
             self.versions.update(result.get("versions", {}))
@@ -141,7 +146,8 @@ class Bench:
         if not shutil.which(compiler):
             raise Missing(f"there is no {compiler}")
         if not program.exists():
-            run([compiler, "-O2", "-pthread", HERE / source, "-o", program], {"OMPI_CC": "cc"})
+            command = [compiler, "-O2", "-pthread", HERE / source, "-ldl", "-o", program]
+            run(command, {"OMPI_CC": "cc"})
         return program
 
 

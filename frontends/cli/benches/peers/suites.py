@@ -36,6 +36,7 @@ def gpu_memory(bench: Bench) -> None:
         case = f"2 GPU threads, {place} memory"
         bench.anyccl(case, 2, f"{flags} -d f32,bf16 --sizes {bench.sizes(ALL)}", variables)
         variants(bench, case, 2, f"{flags} --sizes {bench.sizes(LARGE)}", variables)
+    bench.bare_launch(case)
 
 
 def variants(bench: Bench, case: str, ranks: int, flags: str, variables: dict[str, str]) -> None:

@@ -123,7 +123,8 @@ def be_rank(rank: int, options: argparse.Namespace) -> None:
         before = len(os.listdir("/proc/self/task"))
         groups[NAMES[backend]] = group = dist.new_group(backend=backend)
         timed(partial(dist.all_reduce, first, group=group), 1, device)
-        tell(NAMES[backend], "threads", "", 0, (len(os.listdir("/proc/self/task")) - before) / 1e6)
+        added = slowest(len(os.listdir("/proc/self/task")) - before)
+        tell(NAMES[backend], "threads", "", 0, added / 1e6)
     for kind in options.types.split(","):
         for size in map(int, options.sizes.split(",")):
             data = torch.empty(size // TYPES[kind].itemsize, dtype=TYPES[kind], device=device)

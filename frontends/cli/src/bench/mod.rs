@@ -3,6 +3,7 @@
 mod arguments;
 mod beside;
 mod case;
+mod census;
 mod check;
 mod environment;
 mod exchange;

@@ -6,6 +6,7 @@ use anyccl::{Communicator, Device, Rank, Runtime, Stream, UniqueId};
 use anyhow::{Result, ensure};
 
 use super::beside::Nccl;
+use super::census::Census;
 use super::check::Buffers;
 use super::exchange::{Exchange, Gate, MOST_WORDS};
 use super::library::{self, Library};
@@ -37,7 +38,7 @@ impl Seat<'_> {
         let [mut input, mut output] = [(); 2].map(|()| self.or_fail(device.alloc(words)));
 
         self.gate.wait();
-        let baseline = Baseline::take();
+        let baseline = (Baseline::take(), Census::take());
         self.gate.wait();
         let start = Instant::now();
         let joined = Communicator::join(self.runtime, device, &self.id, self.rank, job.ranks);
@@ -68,7 +69,7 @@ impl Seat<'_> {
         communicator: &Communicator,
         start_up: Duration,
         meter: &mut Meter,
-        baseline: &Baseline,
+        (baseline, census): &(Baseline, Census),
     ) -> Result<u64> {
         let job = self.job;
         let fingerprints = meter.exchange.share([job.fingerprint()])?;
@@ -115,7 +116,7 @@ impl Seat<'_> {
         };
         let memory: Vec<_> = meter.exchange.share(own)?.into_iter().map(memory).collect();
         if let Some(report) = report {
-            report.finish(&memory, wrong)?;
+            report.finish(&memory, Census::since(*census), wrong)?;
         }
         // No rank may end the job, as a wrong value does, before the report is out.
         meter.exchange.barrier()?;

@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 use super::Job;
 use super::beside::Nccl;
 use super::case::Case;
+use super::census::Census;
 use super::measure::Measurement;
 use crate::names::reducer_name;
 
@@ -83,7 +84,7 @@ impl Report {
         Ok(())
     }
 
-    pub fn finish(self, memory: &[Memory], wrong: u64) -> Result<()> {
+    pub fn finish(self, memory: &[Memory], added: Census, wrong: u64) -> Result<()> {
         let mut out = io::stdout().lock();
         if let Self::Json {
             mut header,
@@ -95,6 +96,10 @@ impl Report {
             });
             header["results"] = results.into();
             header["memory"] = memory.collect();
+            header["added_threads"] = added.own.into();
+            if let Some(beside) = header["beside"].as_object_mut() {
+                beside.insert("added_threads".into(), added.others.into());
+            }
             header["wrong"] = wrong.into();
             return Ok(writeln!(out, "{header:#}")?);
         }

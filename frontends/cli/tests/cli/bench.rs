@@ -93,6 +93,18 @@ fn bandwidths_follow_from_size_and_time() {
 }
 
 #[test]
+fn helper_threads_are_counted() {
+    let added = |threads| {
+        let arguments = "bench all-reduce -n 2 --transports shm --sizes 4M --iters 1 --json";
+        let mut command = anyccl(arguments);
+        command.env("ANYCCL_LANES", "4");
+        let report = json(command.env("ANYCCL_HOST_THREADS", threads));
+        report["added_threads"].as_u64().unwrap()
+    };
+    assert_eq!(added("3"), added("1") + 2);
+}
+
+#[test]
 fn each_rank_is_described_with_its_memory() {
     let arguments = "bench all-reduce -n 2 --transports tcp -b 1M -e 1M --out-of-place --json";
     let report = json(&mut anyccl(arguments));
