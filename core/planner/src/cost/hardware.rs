@@ -34,6 +34,8 @@ const CONTEXT_SWITCH: f64 = 150e-6;
 const PUMP_CHUNK: f64 = 6e-6;
 /// The same for a host rank, which pumps its own links and so hands nothing over.
 const HOST_PUMP_CHUNK: f64 = 4e-6;
+/// What a chunk of at least a page adds to that: partial writes and reads, and its acknowledgement.
+const HOST_PUMP_LONG: f64 = 6e-6;
 /// It asks each of its thread's pumped links for news between two steps.
 pub const HOST_POLL: f64 = 1e-6;
 /// What a core pumps at one end of a link, unless a stream of its port carries more.
@@ -128,9 +130,12 @@ pub fn work(
         let cached = (1.0 - HOST_SCRATCH) * (read.scratch + written.scratch);
         let bytes = copied + (read.host + written.host - cached) / 2.0;
         let is_long = (step.count * data_type.bytes()) as f64 >= PAGE_BYTES;
-        let slot = HOST_SLOT + if is_long { HOST_RAMP } else { 0.0 };
+        let (slot, pump) = match is_long {
+            true => (HOST_SLOT + HOST_RAMP, HOST_PUMP_CHUNK + HOST_PUMP_LONG),
+            false => (HOST_SLOT, HOST_PUMP_CHUNK),
+        };
         let time = Time::new(
-            HOST_STEP + slots * slot + (read.pumped + written.pumped) * HOST_PUMP_CHUNK,
+            HOST_STEP + slots * slot + (read.pumped + written.pumped) * pump,
             bytes / speed(device.lane_speed) + read.pumping + written.pumping,
         );
         charge(Kind::Worker, rank.index(), time.times(1.0 / lanes));
