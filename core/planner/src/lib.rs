@@ -29,6 +29,7 @@ mod window;
 
 pub use algorithms::algorithm_names;
 pub use allowed::Selection;
+pub use cost::limits::THREAD_BYTES;
 pub use cost::{Candidate, Explanation, Prediction};
 pub use error::Error;
 pub use file::TopologyFile;

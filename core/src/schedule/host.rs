@@ -6,6 +6,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock};
 
+use anyccl_planner::THREAD_BYTES;
 use anyccl_plugin_api::abi::Stream;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
@@ -16,9 +17,6 @@ use crate::backoff::Backoff;
 use crate::communicator::Condition;
 use crate::link::{self, Pump, Turn};
 use crate::{Error, ErrorKind, Result};
-
-/// A call gets no further thread for fewer bytes than this on its links.
-const SHIFT_BYTES: u64 = 128 << 10;
 
 /// Runs the work to its end, and until the network has taken all that it sent.
 pub(super) fn run(works: &mut [Work<'_>]) -> Result<()> {
@@ -57,7 +55,7 @@ fn threads(works: &[Work<'_>]) -> usize {
     }
     let uses = works.iter().flat_map(Work::uses);
     let bytes: u64 = uses.map(|link| link.bytes).sum();
-    (bytes / SHIFT_BYTES).min(allowed.into()) as usize
+    (bytes / THREAD_BYTES).min(allowed.into()) as usize
 }
 
 /// What one thread turns.

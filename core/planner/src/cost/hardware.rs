@@ -190,6 +190,9 @@ pub fn transfer(
     }
     let (out, into) = topology.ports_between(from, to);
     let same_port = topology.seat(from).ports[out] == topology.seat(to).ports[into];
+    // Loopback has no wire: its speed is that of the cores, which host ranks' steps have counted.
+    let is_host = |rank| topology.executor(rank) == Executor::Host;
+    let is_all_pumping = same_port && is_host(from) && is_host(to);
     let calls = Time::new(PUMP_CHUNK, 0.0);
     let (mut own, mut pumping) = (Time::default(), 0.0);
     for (rank, index, sends) in [(from, out, true), (to, into, false)] {
@@ -198,11 +201,13 @@ pub fn transfer(
         // Between two users of one port, such as loopback, its directions are alike.
         let share = if same_port { 0.5 } else { 1.0 };
         let side = if sends { Kind::PortOut } else { Kind::PortIn };
-        charge(
-            resource(side, seat.ports[index]),
-            Time::new(0.0, share * bytes as f64 / speed(port.speed)),
-        );
-        if seat.executor == Executor::Host {
+        if !is_all_pumping {
+            charge(
+                resource(side, seat.ports[index]),
+                Time::new(0.0, share * bytes as f64 / speed(port.speed)),
+            );
+        }
+        if is_host(rank) {
             pumping += bytes as f64 / pump_speed(port);
             continue;
         }

@@ -24,6 +24,8 @@ pub const COPIES: [u32; 7] = [1, 2, 4, 8, 10, 16, 32];
 pub const MESSAGE_LANES: u64 = 8;
 /// A message gets no further lane for less than this.
 pub const STRIPE_BYTES: u64 = 64 * KIB;
+/// A host rank's call gets no further thread for fewer bytes than this on its links.
+pub const THREAD_BYTES: u64 = 128 * KIB;
 /// No slot for messages is smaller, however many peers there are.
 pub const SMALLEST_MESSAGE_SLOT: u64 = 16 * KIB;
 /// Chunks are not made smaller than this for the sake of more lanes or a shorter pipeline.

@@ -4,6 +4,7 @@
 use std::sync::{Arc, PoisonError};
 
 use super::hardware::{self, Time};
+use super::limits;
 use super::tally::{MEASURED_CHUNK, measure};
 use crate::algorithms::Path;
 use crate::call::Call;
@@ -43,6 +44,8 @@ pub(super) struct Thread {
     pub work: Time,
     /// What it touches of the slots of its links, for each unit of the window.
     pub slot_bytes: f64,
+    /// What it moves over its links, for each unit of the window.
+    pub link_bytes: f64,
     /// How many such threads the rank has.
     pub count: u32,
 }
@@ -90,7 +93,9 @@ impl Profile {
         let waiting = crossings * self.far + (hops - crossings) * self.near;
         let carried = path.volume * units;
         let steps = (hops + 1.0) * self.step.fixed + carried * self.step.moving;
-        let on_thread = self.thread.map_or(0.0, |each| each.seconds(copies, units));
+        let all_units = units * f64::from(copies) * rounds as f64;
+        let thread = self.thread.map(|each| each.for_call(copies, all_units));
+        let on_thread = thread.map_or(0.0, |each| each.seconds(copies, units));
         let steps = steps.max(at(&self.rank_work)).max(on_thread);
         let links = hops * self.link.fixed + carried * self.link.moving;
         let first =
@@ -103,8 +108,7 @@ impl Profile {
         let pace = slower + hardware::INTERFERENCE * faster * faster / slower;
 
         let setup = self.launch + self.lanes as f64 * f64::from(copies) * hardware::LANE_SETUP;
-        let threads = self.thread.map_or(1, |thread| thread.count.min(copies));
-        let helpers = hardware::helpers(threads);
+        let helpers = hardware::helpers(thread.map_or(1, |each| each.count));
         setup + helpers + first + (rounds - 1) as f64 * pace
     }
 
@@ -124,8 +128,16 @@ impl Thread {
         Self {
             work: self.work.max(other.work),
             slot_bytes: self.slot_bytes.max(other.slot_bytes),
+            link_bytes: self.link_bytes.max(other.link_bytes),
             count: self.count.min(other.count),
         }
+    }
+
+    /// With as many threads as a call of so many units in all gets.
+    fn for_call(self, copies: u32, units: f64) -> Self {
+        let worthwhile = (self.link_bytes * units / limits::THREAD_BYTES as f64) as u32;
+        let count = self.count.min(copies).min(worthwhile).max(1);
+        Self { count, ..self }
     }
 
     /// The time of one window of `units` in each of `copies`, on the thread that has the most.

@@ -178,6 +178,7 @@ fn thread(call: &Call, rank: Rank, work: Time, steps: usize, ends: &Ends) -> Thr
             moving: work.moving / units,
         },
         slot_bytes: slot_bytes / units,
+        link_bytes: ends.values().map(|traffic| traffic.bytes).sum::<u64>() as f64 / units,
         count: call.topology.member(rank).device.lanes.max(1),
     }
 }
