@@ -5,6 +5,8 @@ mod buffer;
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::Duration;
 
 use anyccl_plugin_api::abi::{self, DeviceProperties, Stream};
@@ -25,6 +27,7 @@ struct Open {
     properties: DeviceProperties,
     /// For moving data in and out of buffers.
     transfers: OwnedStream,
+    has_transferred: AtomicBool,
     arena: Arena,
     /// Held while work is put on a stream that may have had none.
     first_use: Mutex<()>,
@@ -105,6 +108,7 @@ impl Device {
             ordinal,
             properties,
             transfers: context.stream()?,
+            has_transferred: AtomicBool::new(false),
             first_use: Mutex::default(),
             arena: Arena::new(context.clone(), memory_limit, is_host),
             context,
@@ -119,8 +123,6 @@ impl Device {
         &self.0.arena
     }
 
-    /// Copies, and waits for it.
-    ///
     /// Waits for a turn to give a stream its first work. A GPU's driver picks the stream's hardware
     /// queue then, and threads that come at once can get the same one, where a rank's calls would
     /// wait behind its peer's. An enqueue can block, so after a while it goes on without a turn.
@@ -135,6 +137,8 @@ impl Device {
         }
     }
 
+    /// Copies, and waits for it.
+    ///
     /// # Safety
     ///
     /// Both ranges must be valid, and must not overlap.
@@ -143,9 +147,13 @@ impl Device {
             true => Stream(0),
             false => self.0.transfers.raw(),
         };
+        let is_fresh = !self.is_host() && !self.0.has_transferred.load(Acquire);
+        let turn = is_fresh.then(|| self.first_use());
         // SAFETY: the stream is ours, and the ranges outlive the wait.
         unsafe {
             self.copy(stream, to, from, bytes)?;
+            self.0.has_transferred.fetch_or(bytes > 0, Release);
+            drop(turn);
             self.synchronize(stream)
         }
     }

@@ -51,12 +51,12 @@ pub(super) fn announce(work: &Work<'_>) -> Result<()> {
 }
 
 /// Enqueues the work of all of a thread's devices. It takes them in turns, because a stream's queue
-/// can fill, and only the thread's other ranks may be able to drain it.
+/// can fill, and only the thread's other ranks may be able to drain it. `stepped` follows each step.
 ///
 /// # Safety
 ///
 /// Each stream must be a live one of its work's device.
-pub(super) unsafe fn enqueue(feeds: &[Feed<'_, '_>]) -> Result<()> {
+pub(super) unsafe fn enqueue(feeds: &[Feed<'_, '_>], mut stepped: impl FnMut()) -> Result<()> {
     let orders = feeds.iter().map(|feed| {
         let jobs = feed.work.jobs.iter();
         let plans: Vec<_> = jobs
@@ -84,6 +84,7 @@ pub(super) unsafe fn enqueue(feeds: &[Feed<'_, '_>]) -> Result<()> {
                     feed.streams[visit.call],
                 )
             }?;
+            stepped();
         }
     }
 }

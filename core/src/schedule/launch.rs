@@ -129,7 +129,9 @@ unsafe fn enqueue(shares: &mut [Share<'_>]) -> Result<()> {
     let devices: SmallVec<[_; 1]> = shares.iter().map(|share| share.device).collect();
     let _gates: SmallVec<[_; 1]> = devices.iter().map(|d| d.arena().enqueuing()).collect();
     let fresh = shares.iter().filter(|share| share.may_race_for_a_queue());
-    let _turns: SmallVec<[_; 1]> = fresh.map(|share| share.device.first_use()).collect();
+    let mut fresh: SmallVec<[_; 1]> = fresh.map(|share| share.device).collect();
+    fresh.sort_by_key(|device| (device.plugin(), device.ordinal()));
+    let mut turns: SmallVec<[_; 1]> = fresh.iter().map(|device| device.first_use()).collect();
     // SAFETY: the caller's promise, and the other streams are the communicators' own.
     let mut outcome = unsafe {
         shares
@@ -140,7 +142,8 @@ unsafe fn enqueue(shares: &mut [Share<'_>]) -> Result<()> {
                     .iter()
                     .flat_map(|share| share.works.iter().zip(&share.strands));
                 let feeds = lowered.map(|(work, streams)| basic::Feed { work, streams });
-                basic::enqueue(&feeds.collect::<Vec<_>>())
+                // Later steps may block until a peer has had its turn.
+                basic::enqueue(&feeds.collect::<Vec<_>>(), || turns.clear())
             })
     };
     // Even after an error, so that the fences follow whatever was enqueued.
@@ -206,7 +209,9 @@ impl<'a> Share<'a> {
         let is_shared = |work: &Work<'_>| work.comm.sharers > 1 && !self.device.is_host();
         // A new stream may have an old one's handle, so only unfinished work shows that it is old.
         let is_old = |work: &Work<'_>| {
-            work.station.last == Some(Last::on(self.streams[0]))
+            self.streams.len() == 1
+                && (self.fused || !basic::strands(work).contains(&1))
+                && work.station.last == Some(Last::on(self.streams[0]))
                 && work.uses().any(|link| link.end.is_busy())
         };
         self.works
