@@ -88,7 +88,13 @@ impl Worker {
         let mut helps = || {
             let all = all.read();
             next = if next + 1 < all.len() { next + 1 } else { 0 };
-            all.get(next).map(|pump| pump.turn(condition)) == Some(Turn::Moved)
+            let moved = all.get(next).filter(|p| p.turn(condition) == Turn::Moved);
+            moved.map(|p| p.was_helped.store(true, Relaxed)).is_some()
+        };
+        // A link that helpers keep moving is busy, and its own thread must not doze off.
+        let was_helped = || {
+            let own = self.pumps.read();
+            (own.iter()).any(|p| p.was_helped.load(Relaxed) && p.was_helped.swap(false, Relaxed))
         };
         let mut backoff = Backoff::default();
         while !self.stopping.load(Relaxed) && !condition.has_failed() {
@@ -100,7 +106,7 @@ impl Worker {
                 .max();
             match turn.unwrap_or(Turn::Idle) {
                 Turn::Moved => backoff.reset(),
-                _ if helps() => backoff.reset(),
+                _ if was_helped() || helps() => backoff.reset(),
                 Turn::Idle if backoff.waited() > LINGER => {
                     // A wake-up since the turns above makes this return at once.
                     thread::park();

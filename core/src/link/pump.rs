@@ -2,6 +2,7 @@
 //! device.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
@@ -22,6 +23,8 @@ pub(crate) struct Pump {
     pub takes_loans: bool,
     /// The progress thread that turns it.
     pub(super) worker: usize,
+    /// Another thread has moved it since that one last looked. Orders nothing.
+    pub(super) was_helped: AtomicBool,
 }
 
 /// What a turn of a pump did.
@@ -41,6 +44,7 @@ impl Pump {
             flow: Mutex::new(Some(unsafe { Flow::new(&end, wire) }?)),
             end,
             worker,
+            was_helped: AtomicBool::new(false),
         })
     }
 
