@@ -57,7 +57,8 @@ unsafe extern "C" fn anyccl_py_setting(name: *const c_char, value: &mut [u8; 512
     })
 }
 
-/// A timeout is a setting of the runtime, so there is one for each. Zero is no timeout.
+/// A timeout is a setting of the runtime, so there is one for each. They share their devices and
+/// their part of the cores. Zero is no timeout.
 fn runtime(timeout: f64) -> Result<Runtime> {
     static RUNTIMES: Mutex<Vec<(f64, Runtime)>> = Mutex::new(Vec::new());
     let settings = Settings::load()?;
@@ -69,10 +70,14 @@ fn runtime(timeout: f64) -> Result<Runtime> {
     if let Some((_, runtime)) = runtimes.iter().find(|(other, _)| *other == key) {
         return Ok(runtime.clone());
     }
-    let runtime = Runtime::new(match shortest {
+    let settings = match shortest {
         Some(seconds) => Settings::load_with(&[("ANYCCL_TIMEOUT", &seconds.to_string())])?,
         None => settings,
-    })?;
+    };
+    let runtime = match runtimes.first() {
+        Some((_, first)) => first.with_settings(settings),
+        None => Runtime::new(settings)?,
+    };
     runtimes.push((key, runtime.clone()));
     Ok(runtime)
 }

@@ -4,6 +4,7 @@ import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import anyccl
 import numpy as np
@@ -98,6 +99,19 @@ def test_an_abort_ends_a_call_and_reaches_the_peer():
         return caught.type
 
     assert on_threads(main, 2) == [anyccl.Error, anyccl.RemoteError]
+
+
+def joins_with_two_timeouts(rank):
+    def join(timeout):
+        return anyccl.Communicator(anyccl.unique_id(), 0, 1, device="cpu", timeout=timeout)
+
+    with join(100), join(200):
+        names = [path.read_text().strip() for path in Path("/proc/self/task").glob("*/comm")]
+        assert names.count("anyccl-tcp") == 1
+
+
+def test_communicators_with_other_timeouts_share_their_plugins():
+    run(joins_with_two_timeouts, "cpu", backend=None)
 
 
 def survives(rank, id):
