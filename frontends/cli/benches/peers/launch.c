@@ -1,6 +1,6 @@
 /* launch: the least that CUDA takes for a call of two ranks that are threads on one GPU. Each
- * launches an empty kernel and records an event, as a library does to keep its calls in order. It
- * prints a line of JSON for each of five rounds. */
+ * launches an empty kernel, and in every other round also records an event, as a library does to
+ * keep its calls in order. It prints a line of JSON for each round. */
 #include <dlfcn.h>
 #include <pthread.h>
 #include <stdatomic.h>
@@ -8,7 +8,7 @@
 #include <stdlib.h>
 #include <time.h>
 
-enum { RANKS = 2, CALLS = 200, ROUNDS = 5, NON_BLOCKING = 1, DISABLE_TIMING = 2 };
+enum { RANKS = 2, CALLS = 200, ROUNDS = 10, NON_BLOCKING = 1, DISABLE_TIMING = 2 };
 
 static const char PTX[] =
     ".version 6.0\n.target sm_70\n.address_size 64\n"
@@ -53,15 +53,15 @@ static void* be_rank(void* prints) {
     double start = meet();
     for (int call = 0; call < CALLS; call++) {
       CALL(cuLaunchKernel, kernel, 1, 1, 1, 32, 1, 1, 0, stream, NULL, NULL);
-      CALL(cuEventRecord, event, stream);
+      if (round % 2 == 0) CALL(cuEventRecord, event, stream);
     }
     CALL(cuStreamSynchronize, stream);
     double micros = (meet() - start) / CALLS;
     if (prints && round > 0) {
       printf(
-          "{\"library\": \"bare launch and event\", \"collective\": \"empty kernel\", "
+          "{\"library\": \"bare launch%s\", \"collective\": \"empty kernel\", "
           "\"type\": \"\", \"bytes\": 8, \"time_us\": %f}\n",
-          micros);
+          round % 2 == 0 ? " and event" : "", micros);
     }
   }
   return NULL;
