@@ -7,7 +7,7 @@ use crate::Rule;
 pub struct Member {
     /// Ranks with the same host identity share a host.
     pub host: String,
-    /// The processor cores that the rank may run on.
+    /// The processor cores that the ranks of its host have between them.
     pub cores: u32,
     /// Ranks of a host with the same number are threads of one process.
     pub process: u64,

@@ -1,5 +1,6 @@
 //! How much of its host's processor a rank may count on.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -33,6 +34,12 @@ impl Cores {
             first: allowed.and_then(|set| (0..CpuSet::MAX_CPU).find(|&core| set.is_set(core))),
         }
     }
+
+    /// How many cores the ranks of a host have between them.
+    pub fn together(on_host: impl Iterator<Item = Self>) -> u32 {
+        let sets: BTreeMap<_, _> = on_host.map(|cores| (cores.first, cores.count)).collect();
+        sets.values().fold(0, |sum, &n| sum.saturating_add(n))
+    }
 }
 
 impl Default for CoreShare {
@@ -51,12 +58,8 @@ impl CoreShare {
     }
 }
 
-/// A launcher may bind each rank to one core, so the host's cores count, and not the rank's.
 pub(super) fn has_own_core(topology: &Topology, rank: Rank) -> bool {
-    // SAFETY: `sysconf` has no preconditions.
-    let cores = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) };
-    let own = i64::from(topology.member(rank).cores);
-    i64::from(member::on_host(topology, rank)) <= if own == 1 { cores } else { own }
+    member::on_host(topology, rank) <= topology.member(rank).cores
 }
 
 #[cfg(test)]
@@ -79,6 +82,17 @@ mod tests {
         assert_eq!(fresh(8, &[0, 8, 0, 8]), 4);
         assert_eq!(fresh(2, &[0; 5]), 1);
         assert_eq!(fresh(224, &[0]), MOST_THREADS);
+    }
+
+    #[test]
+    fn ranks_that_are_bound_apart_add_their_cores_up() {
+        let together = |count, firsts: &[usize]| {
+            let firsts = firsts.iter().copied().map(Some);
+            Cores::together(firsts.map(|first| Cores { count, first }))
+        };
+        assert_eq!(together(16, &[0; 8]), 16);
+        assert_eq!(together(1, &[0, 1, 2, 3]), 4);
+        assert_eq!(together(8, &[0, 8, 0, 8]), 16);
     }
 
     #[test]

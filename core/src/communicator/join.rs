@@ -168,7 +168,8 @@ fn agree(
     let is_near = |other: &&Identity| other.contact.host == own.contact.host;
     let place = all[..rank.index()].iter().filter(is_near).count();
     let on_host = all.iter().filter(is_near).map(|other| other.cores);
-    let threads = runtime.core_share().threads(own.cores, on_host);
+    let threads = runtime.core_share().threads(own.cores, on_host.clone());
+    let cores = (Cores::together(on_host), threads);
     let nearby = all
         .iter()
         .filter(|other| (&other.contact.host, &other.plugin) == (&own.contact.host, &own.plugin));
@@ -181,7 +182,6 @@ fn agree(
         .unzip();
     mesh.introduce(contacts);
 
-    let cores = (own.cores.count, threads);
     let (member, ports) = member::describe(runtime, device, &nearby, place, cores, &secret)?;
     let (ports, addresses): (Vec<_>, Vec<_>) = ports.into_iter().map(|(p, a)| (p, a.bytes)).unzip();
     let direct = direct_ports(settings, rank, device, &ports);

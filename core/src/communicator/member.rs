@@ -16,8 +16,8 @@ use crate::{Device, Result, Runtime, Settings};
 /// This rank as the planner sees it, and its listening ports in the same order.
 ///
 /// `nearby` are the ids of the devices of the same plugin that the ranks of this host use, and
-/// `place` is this rank's position among the ranks of its host. It may run on `cores`, of which
-/// `threads` are its share.
+/// `place` is this rank's position among the ranks of its host. They have `cores` between
+/// them, of which `threads` are its share.
 pub(super) fn describe(
     runtime: &Runtime,
     device: &Device,

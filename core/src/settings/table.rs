@@ -149,7 +149,7 @@ declare! {
     LINK_SPEEDS: Speeds, nccl: false, default: "",
         "This rank's bytes a second on each transport, such as `tcp=100M`. Unset: ask the plugin";
     HOST_THREADS: Whole, nccl: false, default: "",
-        "The most threads that run a CPU rank's call. Unset: its share of the host's cores, up to 8";
+        "The most threads that run a CPU rank's call. Unset: its share of the cores it may use, up to 8";
     EXECUTOR: Choice(&["auto", "fused", "basic"]), nccl: false, default: "auto",
         "`fused` or `basic` prefers that way of running a GPU's work";
     VENDOR: Choice(&["auto", "off", "always"]), nccl: false, default: "auto",
