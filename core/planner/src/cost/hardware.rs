@@ -191,8 +191,10 @@ pub fn transfer(
     let (out, into) = topology.ports_between(from, to);
     let same_port = topology.seat(from).ports[out] == topology.seat(to).ports[into];
     // Loopback has no wire: its speed is that of the cores, which host ranks' steps have counted.
+    // A port that one stream fills is slower than the cores, whatever it is.
     let is_host = |rank| topology.executor(rank) == Executor::Host;
-    let is_all_pumping = same_port && is_host(from) && is_host(to);
+    let is_fast = speed(topology.member(from).ports[out].speed) > SINGLE_STREAM_SPEED;
+    let is_all_pumping = same_port && is_fast && is_host(from) && is_host(to);
     let calls = Time::new(PUMP_CHUNK, 0.0);
     let (mut own, mut pumping) = (Time::default(), 0.0);
     for (rank, index, sends) in [(from, out, true), (to, into, false)] {
