@@ -84,12 +84,12 @@ test-gpu:
 	$(MAKE) install-python PREFIX="$(gpu_tree)" DESTDIR=
 	"$(gpu_tree)/bin/anyccl" conform "$(gpu_tree)/lib/anyccl/libanyccl_$(DEVICE).so"
 	$(CARGO) test --release -p anyccl-$(DEVICE) -- --ignored
-	ANYCCL_TEST_DEVICES=$(DEVICE),$(DEVICE),cpu ANYCCL_PLUGIN_PATH="$(gpu_tree)/lib/anyccl" \
+	TEST_DEVICES=$(DEVICE),$(DEVICE),cpu ANYCCL_PLUGIN_PATH="$(gpu_tree)/lib/anyccl" \
 		CUDA_DEVICE_MAX_CONNECTIONS=32 \
 		$(CARGO) test --release -p anyccl --test ranks -- --test-threads 1 \
 		--skip vendor:: --skip stand_in::
 	frontends/cli/benches/gpu.sh "$(gpu_tree)" $(DEVICE)
-	ANYCCL_TEST_DEVICES=$(DEVICE),$(DEVICE),cpu ANYCCL_PLUGIN_PATH="$(gpu_tree)/lib/anyccl" \
+	TEST_DEVICES=$(DEVICE),$(DEVICE),cpu ANYCCL_PLUGIN_PATH="$(gpu_tree)/lib/anyccl" \
 		FAULT_KINDS=kill,abort FAULT_JOBS=2 FAULT_ROUNDS=20 \
 		$(CARGO) test --release -p anyccl --test faults -- --nocapture no_fault
 ifeq ($(DEVICE),cuda)

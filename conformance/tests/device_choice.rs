@@ -10,7 +10,7 @@ use anyccl_cpu as _;
 use libloading::Library;
 
 /// Makes the test program an application that takes these steps, and expects this plugin.
-const SCENARIO: &str = "ANYCCL_TEST_SCENARIO";
+const SCENARIO: &str = "TEST_SCENARIO";
 
 /// As much of NVIDIA's driver as it takes to be counted, and to give a thread a context.
 const DRIVER: &str = "

@@ -11,7 +11,7 @@ use crate::case::Case;
 use crate::cluster::{Cluster, assert_error};
 use crate::nic::ledger;
 
-const IN_CHILD: &str = "ANYCCL_TEST_IN_CHILD";
+const IN_CHILD: &str = "TEST_IN_CHILD";
 const FALLS_BACK: &str = "falls back to TCP";
 
 #[test]

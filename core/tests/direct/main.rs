@@ -1,6 +1,6 @@
 //! GPUDirect, and falling back from RDMA, on a NIC and a GPU that exist only in this program.
 //!
-//! `ANYCCL_TEST_DEVICES=cuda` runs the tests of `rings` on that device instead;
+//! `TEST_DEVICES=cuda` runs the tests of `rings` on that device instead;
 //! `ANYCCL_PLUGIN_PATH` must then lead to its plugin.
 
 #[allow(dead_code, reason = "shared with the tests of `ranks`")]

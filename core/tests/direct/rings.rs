@@ -11,7 +11,7 @@ use crate::cluster::{Cluster, runtime};
 use crate::nic::{BUS, Ledger, ledger};
 
 /// Set when the device is `hip` on the stand-in for ROCm.
-pub const ON_STAND_IN: &str = "ANYCCL_TEST_ON_STAND_IN";
+pub const ON_STAND_IN: &str = "TEST_ON_STAND_IN";
 
 #[test]
 fn a_ring_is_registered_by_dma_buf_first() {
@@ -93,13 +93,13 @@ fn the_fused_executor_of_hip_uses_such_rings() {
     program.args(["--test-threads=1", "--exact"]).args(tests);
     program.envs(environment).env(ON_STAND_IN, "1");
     program.env("ANYCCL_PLUGIN_PATH", plugins.path());
-    program.env("ANYCCL_TEST_DEVICES", "hip");
+    program.env("TEST_DEVICES", "hip");
     assert_tests_pass(&mut program, tests.len());
 }
 
 /// The device under test.
 pub fn gpu() -> String {
-    let devices = std::env::var("ANYCCL_TEST_DEVICES").unwrap_or("walled".into());
+    let devices = std::env::var("TEST_DEVICES").unwrap_or("walled".into());
     devices.split(',').next().unwrap().into()
 }
 

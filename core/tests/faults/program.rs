@@ -18,7 +18,7 @@ use crate::process::{exchange_id, hear, now, say};
 use crate::round::{Round, Step};
 
 pub fn run(round: &Round, rank: u32) {
-    let devices = env::var("ANYCCL_TEST_DEVICES").unwrap_or("cpu".into());
+    let devices = env::var("TEST_DEVICES").unwrap_or("cpu".into());
     let device = devices.split(',').cycle().nth(rank as usize).unwrap();
     let (runtime, rank) = (Runtime::from_env().unwrap(), Rank(rank));
     let device = runtime.device(device, 0).unwrap();

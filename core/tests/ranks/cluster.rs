@@ -14,7 +14,7 @@ pub struct Cluster {
 impl Cluster {
     /// Ranks on the devices under test.
     pub fn of(size: usize) -> Self {
-        let devices = std::env::var("ANYCCL_TEST_DEVICES").unwrap_or("cpu".into());
+        let devices = std::env::var("TEST_DEVICES").unwrap_or("cpu".into());
         Self {
             variables: vec![Vec::new(); size],
             devices: devices
@@ -47,7 +47,7 @@ impl Cluster {
 
     /// One rank for each entry of the devices under test, and at least two.
     pub fn of_each_device() -> Self {
-        let entries = std::env::var("ANYCCL_TEST_DEVICES").map_or(0, |all| all.split(',').count());
+        let entries = std::env::var("TEST_DEVICES").map_or(0, |all| all.split(',').count());
         Self::of(entries.max(2))
     }
 

@@ -50,7 +50,7 @@ fn abort_ends_a_replay_that_waits_for_its_peer() {
 /// Each transport, with each executor for the eager calls.
 fn each_way(size: usize) -> Vec<Cluster> {
     if !Cluster::of(size).starts_with_a_gpu() {
-        eprintln!("skipped: ANYCCL_TEST_DEVICES does not start with a GPU");
+        eprintln!("skipped: TEST_DEVICES does not start with a GPU");
         return Vec::new();
     }
     let ways = [

@@ -1,6 +1,6 @@
 //! Real ranks, as threads on loopback, through the public API.
 //!
-//! `ANYCCL_TEST_DEVICES=cuda,cpu` deals those devices out to the ranks of every test that can use
+//! `TEST_DEVICES=cuda,cpu` deals those devices out to the ranks of every test that can use
 //! them; `ANYCCL_PLUGIN_PATH` must then lead to the plugins.
 
 mod addresses;

@@ -14,7 +14,7 @@ fn run(devices: &str, executor: &str, tests: &[&str]) {
         .envs(environment)
         .env("ANYCCL_PLUGIN_PATH", plugins.path());
     program
-        .env("ANYCCL_TEST_DEVICES", devices)
+        .env("TEST_DEVICES", devices)
         .env("ANYCCL_EXECUTOR", executor);
     assert_tests_pass(&mut program, tests.len());
 }
@@ -38,6 +38,14 @@ fn hip_ranks_join_cpu_ranks_on_the_fused_executor() {
 #[test]
 fn hip_ranks_join_cpu_ranks_on_the_basic_executor() {
     run("hip,cpu", "basic", &ON_EITHER_EXECUTOR);
+}
+
+/// That test reads the log's first line.
+#[test]
+fn the_environment_of_a_gpu_run_adds_no_warning() {
+    let test =
+        "diagnosis::a_cycle_through_two_communicators_is_reported_and_another_thread_may_break_it";
+    run("hip,cpu", "auto", &[test]);
 }
 
 #[test]

@@ -9,7 +9,7 @@ use anyccl_plugin_api::{Host, Mapping, Net, Result};
 use anyccl_shm::{Connection, Shm};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-const CHILD: &str = "ANYCCL_SHM_TEST_CHILD";
+const CHILD: &str = "TEST_SHM_CHILD";
 const GREETING: Greeting = Greeting { bytes: [1; _] };
 const BYTES: usize = 1 << 20;
 

@@ -32,7 +32,7 @@ macro_rules! properties {
 }
 
 #[test]
-#[ignore = "needs ANYCCL_TEST_NCCL_HEADERS, the folder plugins/net/example/nccl of NCCL's source"]
+#[ignore = "needs TEST_NCCL_HEADERS, the folder plugins/net/example/nccl of NCCL's source"]
 fn sizes_offsets_and_constants_are_those_of_nccls_headers() {
     let versions = [
         (8, table!(V8), properties!(Properties8)),
@@ -63,6 +63,6 @@ fn sizes_offsets_and_constants_are_those_of_nccls_headers() {
     std::fs::write(&file, source).unwrap();
     let mut compiler = Command::new("c++");
     compiler.args(["-std=c++17", "-fsyntax-only", "-I"]);
-    compiler.arg(std::env::var("ANYCCL_TEST_NCCL_HEADERS").unwrap());
+    compiler.arg(std::env::var("TEST_NCCL_HEADERS").unwrap());
     assert!(compiler.arg(file.path()).status().unwrap().success());
 }

@@ -4,11 +4,11 @@ use std::path::Path;
 use std::process::Command;
 
 /// Builds a file that exports these versions, against NCCL's own headers if
-/// `ANYCCL_TEST_NCCL_HEADERS` names their folder.
+/// `TEST_NCCL_HEADERS` names their folder.
 pub fn build(file: &Path, versions: &[u32], flags: &[&str]) {
     // Tests of other packages use this too, and all packages lie equally deep.
     let own = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../plugins/nccl-net/tests/plugin");
-    let headers = std::env::var_os("ANYCCL_TEST_NCCL_HEADERS").unwrap_or(own.clone().into());
+    let headers = std::env::var_os("TEST_NCCL_HEADERS").unwrap_or(own.clone().into());
     let run = |cc: &mut Command| assert!(cc.status().unwrap().success(), "{cc:?}");
     let objects = versions.iter().map(|version| {
         let object = file.with_extension(format!("{version}.o"));
