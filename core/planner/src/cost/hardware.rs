@@ -190,11 +190,17 @@ pub fn transfer(
     }
     let (out, into) = topology.ports_between(from, to);
     let same_port = topology.seat(from).ports[out] == topology.seat(to).ports[into];
-    // Loopback has no wire: its speed is that of the cores, which host ranks' steps have counted.
+    // Loopback has no wire: its speed is that of the cores. Host ranks' steps have counted it, and
+    // both ends' system calls take from it.
     // A port that one stream fills is slower than the cores, whatever it is.
     let is_host = |rank| topology.executor(rank) == Executor::Host;
-    let is_fast = speed(topology.member(from).ports[out].speed) > SINGLE_STREAM_SPEED;
-    let is_all_pumping = same_port && is_fast && is_host(from) && is_host(to);
+    let is_loopback =
+        same_port && speed(topology.member(from).ports[out].speed) > SINGLE_STREAM_SPEED;
+    let is_all_pumping = is_loopback && is_host(from) && is_host(to);
+    let port_calls = match is_loopback {
+        true => 2.0 * PUMP_CHUNK / cores(topology, from),
+        false => 0.0,
+    };
     let calls = Time::new(PUMP_CHUNK, 0.0);
     let (mut own, mut pumping) = (Time::default(), 0.0);
     for (rank, index, sends) in [(from, out, true), (to, into, false)] {
@@ -206,7 +212,7 @@ pub fn transfer(
         if !is_all_pumping {
             charge(
                 resource(side, seat.ports[index]),
-                Time::new(0.0, share * bytes as f64 / speed(port.speed)),
+                Time::new(port_calls, share * bytes as f64 / speed(port.speed)),
             );
         }
         if is_host(rank) {

@@ -1,7 +1,7 @@
 //! The cost model's choices, judged by the simulator and by counting bytes.
 
 use anyccl_planner::{
-    Operation, Place, Policy, Rank, Reducer, Shape, Topology, algorithm_names, simulate,
+    Operation, Place, Policy, Prediction, Rank, Reducer, Shape, Topology, algorithm_names, simulate,
 };
 use serde_json::json;
 
@@ -15,6 +15,13 @@ fn simulated(topology: &Topology, shape: Shape) -> f64 {
 
 fn choice(topology: &Topology, bytes: u64) -> &'static str {
     topology.explain(&shape(ALL_REDUCE, bytes)).unwrap().choice
+}
+
+fn chosen_way(topology: &Topology, bytes: u64) -> Prediction {
+    let explanation = topology.explain(&shape(ALL_REDUCE, bytes)).unwrap();
+    let mut candidates = explanation.candidates.iter();
+    let chosen = candidates.find(|each| each.algorithm == explanation.choice);
+    chosen.unwrap().prediction.unwrap()
 }
 
 fn assert_near(found: f64, expected: f64, tolerance: f64) {
@@ -174,15 +181,22 @@ fn many_processors_take_few_links_and_share_large_calls_among_their_threads() {
 }
 
 #[test]
+fn kernels_on_loopback_spare_the_cores_with_few_links_and_long_chunks() {
+    let loopback = json!({"transport": "tcp", "speed": 10, "streams": 4, "latency_us": 10});
+    let devices = json!([{"plugin": "cuda", "count": 4}]);
+    let hosts = json!([{"cores": 16, "devices": devices, "ports": [loopback]}]);
+    let topology = automatic(members(hosts));
+    for bytes in [4 * MIB, 16 * MIB, 256 * MIB] {
+        let way = chosen_way(&topology, bytes);
+        assert!(way.lanes == 1 && way.chunk_bytes >= 128 * KIB, "{way:?}");
+    }
+}
+
+#[test]
 fn kernels_get_many_lanes_and_streams_get_large_chunks() {
     let way = |devices| {
         let topology = automatic(members(json!([{ "devices": [devices] }])));
-        let explanation = topology.explain(&shape(ALL_REDUCE, 256 * MIB)).unwrap();
-        let chosen = explanation
-            .candidates
-            .iter()
-            .find(|each| each.algorithm == explanation.choice);
-        chosen.unwrap().prediction.unwrap()
+        chosen_way(&topology, 256 * MIB)
     };
     assert!(way(json!({"plugin": "cuda", "count": 2})).lanes >= 8);
     let stream = way(json!({"plugin": "cuda", "ranks": 2}));
