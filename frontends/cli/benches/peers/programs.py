@@ -93,6 +93,9 @@ class Bench:
         for result in output["results"]:
             result["collective"] = output["collective"]
             self.add(case, ranks, names[0], result)
+            if result["bytes"] == 8 and not output["members"][0]["device"]["is_host"]:
+                enqueue = {"collective": "enqueue", "time_us": result["enqueue_us"]}
+                self.add(case, ranks, names[0], result | enqueue)
             if "beside" in result:
                 self.add(case, ranks, names[1], result | result["beside"])
         if output["beside"]:

@@ -21,6 +21,8 @@ const MOST_CALLS: u32 = 200;
 pub struct Measurement {
     /// The time of one call on the slowest rank, in the median round.
     pub seconds: f64,
+    /// The same until the call is enqueued. Where the two are close, the host sets the pace.
+    pub enqueue_seconds: f64,
     /// The calls in a round.
     pub calls: u32,
     /// Wrong elements and changed guard bytes, over all ranks.
@@ -49,7 +51,7 @@ impl Meter<'_> {
         for &library in libraries {
             self.buffers.fill(case, in_place)?;
             library.prepare(case, buffers, self.stream)?;
-            let first = self.time(library, case, buffers, 1)?;
+            let [_, first] = self.time(library, case, buffers, 1)?;
             let own_wrong = self.buffers.count_wrong(case, in_place)?;
             let wrong: u64 = self
                 .exchange
@@ -61,11 +63,12 @@ impl Meter<'_> {
             let usual = if case.bytes() > 1 << 20 { 1 } else { 5 };
             let seconds = match self.arguments.warmup.unwrap_or(usual) {
                 0 => first,
-                calls => self.time(library, case, buffers, calls)?,
+                calls => self.time(library, case, buffers, calls)?[1],
             };
             let fitting = ((ROUND.as_secs_f64() / seconds) as u32).clamp(FEWEST_CALLS, MOST_CALLS);
             measurements.push(Measurement {
                 seconds,
+                enqueue_seconds: seconds,
                 calls: self.arguments.iters.unwrap_or(fitting),
                 // The sum came through the library under test, so it cannot excuse this rank.
                 wrong: wrong.max(own_wrong),
@@ -79,12 +82,13 @@ impl Meter<'_> {
             }
         }
         for (measurement, rounds) in measurements.iter_mut().zip(rounds) {
-            measurement.seconds = median(rounds);
+            [measurement.enqueue_seconds, measurement.seconds] =
+                [0, 1].map(|i| median(rounds.iter().map(|round| round[i]).collect()));
         }
         Ok(measurements)
     }
 
-    /// The seconds that one of so many calls takes on the slowest rank.
+    /// The seconds that one of so many calls takes on the slowest rank: to enqueue, and in all.
     ///
     /// Between its two meetings ranks only enqueue and wait, and outside them no call is running.
     /// So nothing else that a rank asks of a shared GPU can hold up a collective, or wait for one.
@@ -94,7 +98,7 @@ impl Meter<'_> {
         case: &Case,
         buffers: Addresses,
         calls: u32,
-    ) -> Result<f64> {
+    ) -> Result<[f64; 2]> {
         self.exchange.barrier()?;
         let start = Instant::now();
         for _ in 0..calls {
@@ -102,13 +106,14 @@ impl Meter<'_> {
             // an error the process ends without freeing them.
             unsafe { library.enqueue(case, buffers, self.stream) }?;
         }
+        let enqueued = start.elapsed();
         // SAFETY: the stream belongs to this device, and outlives the meter.
         unsafe { self.device.synchronize(self.stream) }?;
-        let nanoseconds = start.elapsed().as_nanos() as u64;
+        let nanoseconds = [enqueued, start.elapsed()].map(|time| time.as_nanos() as u64);
         library.check()?;
-        let all = self.exchange.share([nanoseconds])?;
-        let slowest = all.into_iter().flatten().fold(1, u64::max);
-        Ok(slowest as f64 / 1e9 / f64::from(calls))
+        let all = self.exchange.share(nanoseconds)?;
+        let slowest = |i: usize| all.iter().map(|rank| rank[i]).fold(1, u64::max);
+        Ok([0, 1].map(|i| slowest(i) as f64 / 1e9 / f64::from(calls)))
     }
 }
 

@@ -217,6 +217,7 @@ fn row_json(row: &Row) -> Value {
         let [time_us, algbw, busbw] = figures(case, measurement);
         json!({
             "time_us": time_us,
+            "enqueue_us": measurement.enqueue_seconds * 1e6,
             "algbw": algbw,
             "busbw": busbw,
             "iters": measurement.calls,

@@ -87,6 +87,8 @@ fn bandwidths_follow_from_size_and_time() {
                 ["time_us", "algbw", "busbw"].map(|name| figures[name].as_f64().unwrap());
             assert!((algbw * time - 65.536).abs() < 1e-6, "{figures}");
             assert!((busbw / algbw - factor).abs() < 1e-9, "{figures}");
+            let enqueue = figures["enqueue_us"].as_f64().unwrap();
+            assert!(0.0 < enqueue && enqueue <= time, "{figures}");
             assert_eq!(figures["iters"], 2);
         }
     }
