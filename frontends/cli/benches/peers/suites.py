@@ -64,14 +64,14 @@ def cpu(bench: Bench, ranks: int, transport: str) -> None:
     collectives = {"all-reduce": bench.sizes(FEW)}
     if (ranks, transport) == (8, "shm"):
         collectives |= dict.fromkeys(OTHERS, bench.sizes(LARGE))
+    # Where the system puts the ranks decides much, so each round starts them anew.
     for _ in range(bench.rounds):
         for collective, sizes in collectives.items():
             bench.anyccl(case, ranks, f"{collective} {flags} --sizes {sizes}")
             bench.mpi(case, ranks, transport, collective, sizes)
-    flags = f"all-reduce {flags} --rounds {bench.rounds} --sizes"
-    bench.anyccl(case, ranks, f"{flags} {bench.sizes(FEW)} -d bf16")
-    if transport == "shm":
-        variants(bench, case, ranks, f"{flags} {bench.sizes(LARGE)}", {})
+        bench.anyccl(case, ranks, f"all-reduce {flags} --sizes {bench.sizes(FEW)} -d bf16")
+        if transport == "shm":
+            variants(bench, case, ranks, f"all-reduce {flags} --sizes {bench.sizes(LARGE)}", {})
     bench.bare(case, ranks, transport, ranks)
     if transport == "tcp":
         bench.torch(case, ["cpu"] * ranks, f"gloo --types f32,bf16 --sizes {bench.sizes(FEW)}", {})
