@@ -43,7 +43,8 @@ pub fn run(round: &Round, hosts: Option<Hosts>) {
         let Some(line) = line else {
             assert!(
                 rank == victim && is_mute && struck.is_some(),
-                "rank {rank} has crashed"
+                "rank {rank} has crashed: {:?}",
+                ranks.children[rank].wait()
             );
             continue;
         };
