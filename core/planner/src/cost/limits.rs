@@ -54,7 +54,12 @@ pub fn largest_chunk(topology: &Topology, ranks: impl Iterator<Item = Rank>) -> 
             let last = Rank(topology.size() - 1);
             let other = if rank == Rank(0) { last } else { Rank(0) };
             let pumped = rank != other && topology.route(rank, other).kind == RouteKind::Pumped;
-            if pumped { 256 * KIB } else { 128 * KIB }
+            // A transport may keep copies of what is on its way, to each peer.
+            let share = MIB / u64::from(last.0).next_power_of_two();
+            match pumped {
+                true => share.clamp(256 * KIB, 512 * KIB),
+                false => 128 * KIB,
+            }
         }
     };
     ranks.map(wanted).fold(SMALLEST_MESSAGE_SLOT, u64::max)

@@ -181,6 +181,15 @@ fn many_processors_take_few_links_and_share_large_calls_among_their_threads() {
 }
 
 #[test]
+fn only_processors_with_few_peers_pump_the_longest_chunks() {
+    let chunk = |ranks| {
+        let topology = forced(linked(&vec![1.5; ranks]), "ring");
+        chosen_way(&topology, 256 * MIB).chunk_bytes
+    };
+    assert_eq!((chunk(2), chunk(8)), (512 * KIB, 256 * KIB));
+}
+
+#[test]
 fn kernels_on_loopback_spare_the_cores_with_few_links_and_long_chunks() {
     let loopback = json!({"transport": "tcp", "speed": 10, "streams": 4, "latency_us": 10});
     let devices = json!([{"plugin": "cuda", "count": 4}]);
