@@ -89,7 +89,10 @@ impl Worker {
             let all = all.read();
             next = if next + 1 < all.len() { next + 1 } else { 0 };
             let moved = all.get(next).filter(|p| p.turn(condition) == Turn::Moved);
-            moved.map(|p| p.was_helped.store(true, Relaxed)).is_some()
+            if let Some(pump) = moved {
+                pump.was_helped.store(true, Relaxed);
+            }
+            moved.is_some()
         };
         // A link that helpers keep moving is busy, and its own thread must not doze off.
         let was_helped = || {

@@ -39,6 +39,10 @@ pub(super) fn strands(work: &Work<'_>) -> SmallVec<[usize; 4]> {
     strands.collect()
 }
 
+pub(super) fn has_several_strands(work: &Work<'_>) -> bool {
+    strands(work).contains(&1)
+}
+
 /// Announces the work, and notes where each link stands before it.
 pub(super) fn announce(work: &Work<'_>) -> Result<()> {
     for link in work.uses() {

@@ -199,7 +199,7 @@ impl<'a> Share<'a> {
         let comm = self.works[0].comm;
         let may = context.has_fused() && comm.runtime.settings().executor != Preference::Basic;
         // A GPU's streams share a few queues, so only one kernel keeps strands truly independent.
-        let better = || self.works.len() > 1 || basic::strands(&self.works[0]).contains(&1);
+        let better = || self.works.len() > 1 || basic::has_several_strands(&self.works[0]);
         self.fused = must || may && better();
         Ok(())
     }
@@ -210,7 +210,7 @@ impl<'a> Share<'a> {
         // A new stream may have an old one's handle, so only unfinished work shows that it is old.
         let is_old = |work: &Work<'_>| {
             self.streams.len() == 1
-                && (self.fused || !basic::strands(work).contains(&1))
+                && (self.fused || !basic::has_several_strands(work))
                 && work.station.last == Some(Last::on(self.streams[0]))
                 && work.uses().any(|link| link.end.is_busy())
         };

@@ -55,10 +55,10 @@ pub fn largest_chunk(topology: &Topology, ranks: impl Iterator<Item = Rank>) -> 
             let other = if rank == Rank(0) { last } else { Rank(0) };
             let pumped = rank != other && topology.route(rank, other).kind == RouteKind::Pumped;
             // A transport may keep copies of what is on its way, to each peer.
-            let share = MIB / u64::from(last.0).next_power_of_two();
-            match pumped {
-                true => share.clamp(256 * KIB, 512 * KIB),
-                false => 128 * KIB,
+            match (pumped, topology.size()) {
+                (true, ..=3) => 512 * KIB,
+                (true, _) => 256 * KIB,
+                (false, _) => 128 * KIB,
             }
         }
     };

@@ -29,6 +29,13 @@ pub struct Measurement {
     pub wrong: u64,
 }
 
+/// The seconds that one call of a round takes on the slowest rank.
+#[derive(Clone)]
+struct Timing {
+    enqueue: f64,
+    whole: f64,
+}
+
 /// What a rank measures with.
 pub struct Meter<'a> {
     pub arguments: &'a Arguments,
@@ -51,7 +58,7 @@ impl Meter<'_> {
         for &library in libraries {
             self.buffers.fill(case, in_place)?;
             library.prepare(case, buffers, self.stream)?;
-            let [_, first] = self.time(library, case, buffers, 1)?;
+            let first = self.time(library, case, buffers, 1)?;
             let own_wrong = self.buffers.count_wrong(case, in_place)?;
             let wrong: u64 = self
                 .exchange
@@ -61,14 +68,15 @@ impl Meter<'_> {
                 .sum();
 
             let usual = if case.bytes() > 1 << 20 { 1 } else { 5 };
-            let seconds = match self.arguments.warmup.unwrap_or(usual) {
+            let warm = match self.arguments.warmup.unwrap_or(usual) {
                 0 => first,
-                calls => self.time(library, case, buffers, calls)?[1],
+                calls => self.time(library, case, buffers, calls)?,
             };
-            let fitting = ((ROUND.as_secs_f64() / seconds) as u32).clamp(FEWEST_CALLS, MOST_CALLS);
+            let fitting =
+                ((ROUND.as_secs_f64() / warm.whole) as u32).clamp(FEWEST_CALLS, MOST_CALLS);
             measurements.push(Measurement {
-                seconds,
-                enqueue_seconds: seconds,
+                seconds: warm.whole,
+                enqueue_seconds: warm.enqueue,
                 calls: self.arguments.iters.unwrap_or(fitting),
                 // The sum came through the library under test, so it cannot excuse this rank.
                 wrong: wrong.max(own_wrong),
@@ -82,13 +90,14 @@ impl Meter<'_> {
             }
         }
         for (measurement, rounds) in measurements.iter_mut().zip(rounds) {
-            [measurement.enqueue_seconds, measurement.seconds] =
-                [0, 1].map(|i| median(rounds.iter().map(|round| round[i]).collect()));
+            measurement.seconds = median(rounds.iter().map(|round| round.whole).collect());
+            measurement.enqueue_seconds =
+                median(rounds.iter().map(|round| round.enqueue).collect());
         }
         Ok(measurements)
     }
 
-    /// The seconds that one of so many calls takes on the slowest rank: to enqueue, and in all.
+    /// Times a round of so many calls.
     ///
     /// Between its two meetings ranks only enqueue and wait, and outside them no call is running.
     /// So nothing else that a rank asks of a shared GPU can hold up a collective, or wait for one.
@@ -98,7 +107,7 @@ impl Meter<'_> {
         case: &Case,
         buffers: Addresses,
         calls: u32,
-    ) -> Result<[f64; 2]> {
+    ) -> Result<Timing> {
         self.exchange.barrier()?;
         let start = Instant::now();
         for _ in 0..calls {
@@ -113,7 +122,8 @@ impl Meter<'_> {
         library.check()?;
         let all = self.exchange.share(nanoseconds)?;
         let slowest = |i: usize| all.iter().map(|rank| rank[i]).fold(1, u64::max);
-        Ok([0, 1].map(|i| slowest(i) as f64 / 1e9 / f64::from(calls)))
+        let [enqueue, whole] = [0, 1].map(|i| slowest(i) as f64 / 1e9 / f64::from(calls));
+        Ok(Timing { enqueue, whole })
     }
 }
 
