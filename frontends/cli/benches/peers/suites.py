@@ -32,11 +32,13 @@ def gpu_tcp(bench: Bench, ranks: int) -> None:
 def gpu_memory(bench: Bench) -> None:
     bench.need(gpu=True)
     flags = f"all-reduce --threads --devices cuda --rounds {bench.rounds}"
-    for place, variables in ("host", {"ANYCCL_P2P_DISABLE": "1"}), ("device", {}):
-        case = f"2 GPU threads, {place} memory"
-        bench.anyccl(case, 2, f"{flags} -d f32,bf16 --sizes {bench.sizes(ALL)}", variables)
-        variants(bench, case, 2, f"{flags} --sizes {bench.sizes(LARGE)}", variables)
-    bench.bare_launch(case)
+    # A round of small calls is over in milliseconds, and the host's pace changes from run to run.
+    for _ in range(bench.rounds):
+        for place, variables in ("host", {"ANYCCL_P2P_DISABLE": "1"}), ("device", {}):
+            case = f"2 GPU threads, {place} memory"
+            bench.anyccl(case, 2, f"{flags} -d f32,bf16 --sizes {bench.sizes(ALL)}", variables)
+            variants(bench, case, 2, f"{flags} --sizes {bench.sizes(LARGE)}", variables)
+        bench.bare_launch(case)
 
 
 def variants(bench: Bench, case: str, ranks: int, flags: str, variables: dict[str, str]) -> None:
