@@ -17,6 +17,8 @@ from typing import Any
 
 HERE = Path(__file__).resolve().parent
 LONGEST_RUN = 240
+# A size that is checked, but whose time is not kept.
+WARM_UP = 992 << 10
 Variables = Mapping[str, str]
 
 
@@ -38,6 +40,8 @@ class Bench:
     def add(self, case: str, ranks: int, library: str, result: Mapping[str, Any]) -> None:
         if result.get("wrong"):
             raise RuntimeError(f"{library} got wrong values in {case}: {result}")
+        if result["bytes"] == WARM_UP:
+            return
         self.ranks[case] = ranks
         key = (case, result["collective"], result["type"], library, result["bytes"])
         self.samples[key].append(result["time_us"] / 1e6)
@@ -57,6 +61,10 @@ class Bench:
 
     def sizes(self, sizes: Sequence[int]) -> str:
         return ",".join(map(str, sorted({min(size, self.largest) for size in sizes})))
+
+    def warmed(self, sizes: Sequence[int]) -> str:
+        """With a round ahead of the large ones, in which new threads spread over the cores."""
+        return self.sizes([WARM_UP, *sizes])
 
     @cached_property
     def gpu(self) -> str:

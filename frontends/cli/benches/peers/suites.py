@@ -63,17 +63,17 @@ def cpu(bench: Bench, ranks: int, transport: str) -> None:
     bench.need(cores=ranks)
     case = f"{ranks} CPU ranks, {'shared memory' if transport == 'shm' else 'loopback TCP'}"
     flags = f"--devices cpu --transports {transport}"
-    collectives = {"all-reduce": bench.sizes(FEW)}
+    collectives = {"all-reduce": bench.warmed(FEW)}
     if (ranks, transport) == (8, "shm"):
-        collectives |= dict.fromkeys(OTHERS, bench.sizes(LARGE))
+        collectives |= dict.fromkeys(OTHERS, bench.warmed(LARGE))
     # Where the system puts the ranks decides much, so each round starts them anew.
     for _ in range(bench.rounds):
         for collective, sizes in collectives.items():
             bench.anyccl(case, ranks, f"{collective} {flags} --sizes {sizes}")
             bench.mpi(case, ranks, transport, collective, sizes)
-        bench.anyccl(case, ranks, f"all-reduce {flags} --sizes {bench.sizes(FEW)} -d bf16")
+        bench.anyccl(case, ranks, f"all-reduce {flags} --sizes {bench.warmed(FEW)} -d bf16")
         if transport == "shm":
-            variants(bench, case, ranks, f"all-reduce {flags} --sizes {bench.sizes(LARGE)}", {})
+            variants(bench, case, ranks, f"all-reduce {flags} --sizes {bench.warmed(LARGE)}", {})
     bench.bare(case, ranks, transport, ranks)
     if transport == "tcp":
         bench.torch(case, ["cpu"] * ranks, f"gloo --types f32,bf16 --sizes {bench.sizes(FEW)}", {})
