@@ -66,6 +66,10 @@
 // A hint: the destination is part of a buffer that is too large to stay in the cache.
 #define ANYCCL_OPERAND_UNCACHED 4
 
+// A hint: another core wrote the source and will write there again, and nobody needs it after this
+// reduction. The device may overwrite it. It overlaps no other operand.
+#define ANYCCL_OPERAND_SPENT 8
+
 // The highest level of the ABI that this interface describes.
 #define ANYCCL_ABI_LEVEL 1
 
@@ -914,7 +918,7 @@ typedef struct AnycclSlot {
 // - The producer waits for `freed + LINK_SLOTS > n`, writes the payload, `tag` and `complement`,
 //   and then stores `stamp = n + 1` with release ordering at system scope.
 // - The consumer waits for `stamp >= n + 1` with acquire ordering, checks `tag`, reads the
-//   payload, and then stores `freed = n + 1` with release ordering.
+//   payload, which it may overwrite, and then stores `freed = n + 1` with release ordering.
 //
 // An executor takes its first position from `posted` or `consumed`, and leaves them up to date, so
 // that any executor can follow it, and a replayed graph needs no host call.

@@ -251,8 +251,11 @@ impl Links {
         let is_fused = topology.executor(link.peer) == Executor::Fused;
         let guarded = direction == Direction::Consume && pumped.is_none() && !is_fused;
         let flags = u32::from(guarded) * abi::END_GUARDED + u32::from(annexed) * abi::END_HAS_ANNEX;
+        let is_host = |rank| topology.member(rank).device.is_host;
+        let hosts = is_host(rank) && is_host(link.peer);
         // SAFETY: every path above gives a zeroed header in host memory, and a whole ring.
-        let end = Arc::new(unsafe { End::new(key, route.kind, slot_bytes, flags, header, ring) });
+        let end = unsafe { End::new(key, route.kind, slot_bytes, flags, hosts, header, ring) };
+        let end = Arc::new(end);
         let pump = pumped.map(|wire| self.progress.adopt(end.clone(), wire));
         let pump = pump.transpose()?;
         tracing::info!(

@@ -27,6 +27,8 @@ pub(crate) struct End {
     pub key: LinkKey,
     pub direction: Direction,
     pub kind: RouteKind,
+    /// Whether this rank's processor reads chunks where another core wrote them.
+    pub reads_from_core: bool,
     /// Its addresses on the device.
     pub on_device: LinkEnd,
     /// How many chunks it will have moved once all submitted work is done. Once a graph has
@@ -51,7 +53,8 @@ pub(crate) struct End {
 pub(super) const HEADER_BYTES: u64 = 4096;
 
 impl End {
-    /// `flags` are its `END_*` bits, but for the direction.
+    /// `flags` are its `END_*` bits, but for the direction. `joins_hosts` says that both ranks are
+    /// on host devices.
     ///
     /// # Safety
     ///
@@ -62,6 +65,7 @@ impl End {
         kind: RouteKind,
         slot_bytes: u64,
         flags: u32,
+        joins_hosts: bool,
         header: Block,
         ring: Option<Block>,
     ) -> Self {
@@ -71,6 +75,8 @@ impl End {
             key,
             direction,
             kind,
+            reads_from_core: joins_hosts
+                && (kind, direction) == (RouteKind::Mapped, Direction::Consume),
             on_device: LinkEnd {
                 control,
                 payload: payload.unwrap_or(control + HEADER_BYTES),

@@ -19,7 +19,7 @@ pub(super) fn has_room(control: &LinkControl, seen_freed: &AtomicU64, position: 
     if seen_freed.load(Relaxed) + SLOTS > position {
         return true;
     }
-    // Acquires the consumer's last read of the slot.
+    // Acquires the consumer's last use of the slot.
     let freed = control.freed.load(Acquire);
     seen_freed.store(freed, Relaxed);
     freed + SLOTS > position
@@ -41,7 +41,7 @@ pub(super) fn is_published(control: &LinkControl, position: u64) -> bool {
 
 pub(super) fn free(control: &LinkControl, position: u64) {
     control.consumed.store(position + 1, Relaxed);
-    // Publishes that the payload has been read.
+    // Publishes that the payload has been read, and perhaps overwritten.
     control.freed.store(position + 1, Release);
 }
 

@@ -249,13 +249,15 @@ impl Job {
             .zip(&step.operands)
         {
             let located = self.locate(operand);
-            let address = match self.bound.uses.get(located.end as usize) {
-                Some(link) => link.end.payload(position(&link.end), operand.bytes),
-                None => located.address + round * located.stride,
-            };
-            *span = Span {
-                address,
-                flags: located.flags,
+            *span = match self.bound.uses.get(located.end as usize) {
+                Some(Use { end, .. }) => Span {
+                    address: end.payload(position(end), operand.bytes),
+                    flags: located.flags | (u32::from(end.reads_from_core) * abi::OPERAND_SPENT),
+                },
+                None => Span {
+                    address: located.address + round * located.stride,
+                    flags: located.flags,
+                },
             };
         }
         reduction

@@ -36,7 +36,7 @@ pub struct Slot {
 /// - The producer waits for `freed + LINK_SLOTS > n`, writes the payload, `tag` and `complement`,
 ///   and then stores `stamp = n + 1` with release ordering at system scope.
 /// - The consumer waits for `stamp >= n + 1` with acquire ordering, checks `tag`, reads the
-///   payload, and then stores `freed = n + 1` with release ordering.
+///   payload, which it may overwrite, and then stores `freed = n + 1` with release ordering.
 ///
 /// An executor takes its first position from `posted` or `consumed`, and leaves them up to date, so
 /// that any executor can follow it, and a replayed graph needs no host call.

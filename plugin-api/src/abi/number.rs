@@ -113,6 +113,9 @@ pub const OPERAND_WIDE: u32 = 1;
 pub const OPERAND_SCALED: u32 = 2;
 /// A hint: the destination is part of a buffer that is too large to stay in the cache.
 pub const OPERAND_UNCACHED: u32 = 4;
+/// A hint: another core wrote the source and will write there again, and nobody needs it after this
+/// reduction. The device may overwrite it. It overlaps no other operand.
+pub const OPERAND_SPENT: u32 = 8;
 
 /// The arithmetic of a reduction. Every device must give the same bits:
 ///

@@ -9,7 +9,7 @@ use anyccl_plugin_api::abi::{
 };
 
 use crate::float_mode::IeeeMode;
-use crate::kernels::{Conversion, Kernels, SHORTEST_STREAMED, fence_streamed_stores};
+use crate::kernels::{Conversion, Kernels, SHORTEST_STREAMED, fence_streamed_stores, spent};
 use crate::memory;
 
 /// Fewer bytes than this are copied to one destination after another.
@@ -76,7 +76,14 @@ unsafe fn choose(
 #[inline(always)]
 unsafe fn copy(kernels: &Kernels, reduction: &Reduction, from: u64, to: &[Span], bytes: u64) {
     let others = to.iter().filter(|span| span.address != from);
-    if bytes < SHORTEST_SPREAD || others.clone().nth(1).is_none() {
+    if spent::is_worth_taking(&reduction.sources[..1], bytes) {
+        if let [only] = to
+            && only.flags & OPERAND_UNCACHED == 0
+        {
+            // SAFETY: the caller promises valid ranges, and a spent source overlaps no other.
+            return unsafe { spent::copy(only.address, &reduction.sources[0], bytes) };
+        }
+    } else if bytes < SHORTEST_SPREAD || others.clone().nth(1).is_none() {
         // SAFETY: the caller promises valid ranges.
         return others.for_each(|span| unsafe { store(kernels, span, from, bytes) });
     }
@@ -135,6 +142,7 @@ unsafe fn in_stages(kernels: &Kernels, reduction: &Reduction) {
         flags: 0,
     };
 
+    let takes = spent::is_worth_taking(sources, reduction.count * data_type.bytes());
     let per_tile = TILE_BYTES / accumulator.bytes();
     for done in (0..reduction.count).step_by(per_tile as usize) {
         let count = per_tile.min(reduction.count - done);
@@ -142,14 +150,15 @@ unsafe fn in_stages(kernels: &Kernels, reduction: &Reduction) {
         fold.count = count;
         for (index, source) in sources.iter().enumerate() {
             let scale = (source.flags & OPERAND_SCALED != 0).then_some(scale);
-            let mut address = part(source).address;
+            let folded = &mut fold.sources[index];
+            *folded = part(source);
             if is_element(source) || scale.is_some() {
                 let of = if is_element(source) {
                     of_type
                 } else {
                     of_accumulator
                 };
-                let conversion = Conversion::new(tile(index), address, count);
+                let conversion = Conversion::new(tile(index), folded.address, count);
                 // SAFETY: the part lies in the source, and a tile holds `count` accumulators.
                 unsafe {
                     (of.widen)(&Conversion {
@@ -157,9 +166,16 @@ unsafe fn in_stages(kernels: &Kernels, reduction: &Reduction) {
                         ..conversion
                     })
                 };
-                address = tile(index);
+                let bytes = count * width(data_type, source);
+                if takes {
+                    // SAFETY: the part has just been read.
+                    unsafe { spent::take(folded, 0, bytes) };
+                }
+                *folded = Span {
+                    address: tile(index),
+                    flags: 0,
+                };
             }
-            fold.sources[index].address = address;
         }
         // SAFETY: every operand holds `count` accumulators.
         unsafe { folds[reduction.arithmetic.operator as usize](&fold) };

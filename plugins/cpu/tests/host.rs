@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use anyccl_cpu::Cpu;
 use anyccl_plugin_api::abi::{
-    Arithmetic, DEVICE_IS_HOST, DataType, Flag, MemoryKind, Operator, Reduction, STATUS_INVALID,
-    Span, Stream,
+    Arithmetic, DEVICE_IS_HOST, DataType, Flag, MemoryKind, OPERAND_SPENT, Operator, Reduction,
+    STATUS_INVALID, Span, Stream,
 };
 use anyccl_plugin_api::{Device, Host};
 
@@ -108,6 +108,33 @@ fn the_callers_float_mode_is_ignored_and_kept() {
     }
     // SAFETY: its work is done.
     unsafe { cpu.stream_destroy(created) }.unwrap();
+}
+
+#[test]
+fn the_lines_of_a_spent_source_are_written_only_on_amd() {
+    let processors = std::fs::read_to_string("/proc/cpuinfo").unwrap();
+    let is_amd = processors.contains("AuthenticAMD");
+    let cpu = open();
+    // A copy, a single pass, and stages.
+    for (source_count, data_type) in [(1, DataType::U8), (2, DataType::U8), (2, DataType::F8E4M3)] {
+        let ones = [f32::from_bits(0x0101_0101); 2048];
+        let (mut spent, mut kept, mut sum) = (ones, ones, ones);
+        let mut reduction = add(&[], &[], &mut sum);
+        reduction.sources[0].address = spent.as_mut_ptr() as u64;
+        reduction.sources[0].flags = OPERAND_SPENT;
+        reduction.sources[1].address = kept.as_mut_ptr() as u64;
+        reduction.source_count = source_count;
+        reduction.arithmetic.data_type = data_type;
+        reduction.count = size_of_val(&sum) as u64;
+        // SAFETY: the operands outlive the call.
+        unsafe { cpu.reduce(DEFAULT, &reduction) }.unwrap();
+        assert_eq!(sum.map(f32::to_bits), [source_count * 0x0101_0101; 2048]);
+        assert_eq!(kept, ones);
+        // A pass may start and end inside a line.
+        for line in spent[16..2032].chunks(16) {
+            assert_eq!(*line != ones[..16], is_amd, "{source_count} {data_type:?}");
+        }
+    }
 }
 
 #[test]

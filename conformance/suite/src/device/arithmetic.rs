@@ -1,7 +1,7 @@
-//! Checks of `reduce`. Each also proves that nothing but the destinations is written.
+//! Checks of `reduce`. Each also proves that nothing but destinations and spent sources is written.
 
 use anyccl_plugin_api::abi::{
-    DataType, MAX_OPERANDS, OPERAND_SCALED, OPERAND_UNCACHED, OPERAND_WIDE, Operator,
+    DataType, MAX_OPERANDS, OPERAND_SCALED, OPERAND_SPENT, OPERAND_UNCACHED, OPERAND_WIDE, Operator,
 };
 
 use super::PluginFile;
@@ -163,6 +163,7 @@ fn any_length_and_alignment_stays_in_bounds(device: &PluginFile) {
                 for operand in case.operands() {
                     operand.offset = shared + unit * runner.awkward.below(16);
                 }
+                case.sources[0].flags = sometimes(&mut runner.awkward, OPERAND_SPENT);
                 case.destinations[0].flags = sometimes(&mut runner.awkward, OPERAND_UNCACHED);
                 runner.check(&case);
             }
@@ -189,10 +190,9 @@ fn a_destination_may_be_a_source(device: &PluginFile) {
         for (destinations, mixed) in [(1, false), (3, false), (1, true), (3, true)] {
             let awkward = &mut runner.awkward;
             let mut case = varied(case.clone(), destinations, mixed, awkward);
-            case.in_place = vec![(
-                awkward.below(destinations),
-                awkward.below(case.sources.len()),
-            )];
+            let source = awkward.below(case.sources.len());
+            case.sources[source].flags &= !OPERAND_SPENT;
+            case.in_place = vec![(awkward.below(destinations), source)];
             runner.check(&case);
         }
     }
@@ -232,6 +232,9 @@ fn varied(mut case: Case, destinations: usize, mixed: bool, awkward: &mut Awkwar
     for operand in case.operands() {
         operand.offset = unit * awkward.below(16);
         operand.flags = sometimes(awkward, OPERAND_UNCACHED);
+    }
+    for source in &mut case.sources {
+        source.flags |= sometimes(awkward, OPERAND_SPENT);
     }
     if mixed {
         case.operator = OPERATORS[awkward.below(OPERATORS.len())];

@@ -1,9 +1,9 @@
 //! One reduction, run on a device and compared with the reference in every byte, those around the
-//! operands included.
+//! operands included. Only a spent source may hold anything.
 
 use anyccl_plugin_api::Device;
 use anyccl_plugin_api::abi::{
-    Arithmetic, DataType, MAX_OPERANDS, MemoryKind, Operator, Reduction, Span,
+    Arithmetic, DataType, MAX_OPERANDS, MemoryKind, OPERAND_SPENT, Operator, Reduction, Span,
 };
 
 use super::rig::{DEFAULT, Rig};
@@ -177,6 +177,12 @@ impl<'a, D: Device> Runner<'a, D> {
         let actual = self.rig.download(self.arena, end);
 
         fill(&mut image, &case, &destinations, &case.expected(inputs));
+        for (start, source) in &sources {
+            if source.flags & OPERAND_SPENT != 0 {
+                let spent = *start..start + case.count * case.width(source);
+                image[spent.clone()].copy_from_slice(&actual[spent]);
+            }
+        }
         if actual != image {
             let difference = explain(&case, &destinations, inputs, &actual, &image);
             panic!("{difference}\n{case:?}");

@@ -175,8 +175,10 @@ impl Link {
         let (slot, tag) = (slot(&self.control, position), tag(position));
         let words = [&slot.tag, &slot.complement].map(|word| word.load(Relaxed));
         assert_eq!(words, [tag, complement(tag)]);
-        // SAFETY: loom checks that no other thread writes it.
-        let payload = self.payload(position).with(|payload| unsafe { *payload });
+        // SAFETY: loom checks that no other thread uses it. A consumer may overwrite what it read.
+        let payload = self
+            .payload(position)
+            .with_mut(|payload| unsafe { payload.replace(u64::MAX) });
         assert_eq!(payload, position);
         free(&self.control, position);
     }

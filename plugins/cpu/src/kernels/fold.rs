@@ -7,7 +7,7 @@ use anyccl_plugin_api::abi::{OPERAND_UNCACHED, Reduction, Span};
 
 use super::accumulator::{Accumulator, Combine};
 use super::element::Element;
-use super::{InstructionSet, Kernel, LINE_BYTES, SHORTEST_STREAMED, each, read, write};
+use super::{InstructionSet, Kernel, LINE_BYTES, SHORTEST_STREAMED, each, read, spent, write};
 
 /// How far ahead a destination's lines are claimed. A slot's are in the cache of its last reader.
 const CLAIM_BYTES: usize = 512;
@@ -23,20 +23,23 @@ impl<E: Element, C: Combine, const L: usize> Kernel for Fold<E, C, L> {
     unsafe fn run<S: InstructionSet>(reduction: &Reduction) {
         let sources = &reduction.sources[..reduction.source_count as usize];
         let destinations = &reduction.destinations[..reduction.destination_count as usize];
+        let bytes = reduction.count * size_of::<E::Bits>() as u64;
+        let takes = spent::is_worth_taking(sources, bytes);
         let pass = |sources, destinations| Pass::<E, C> {
             sources,
             destinations,
             divisor: reduction.divisor,
+            takes,
             types: PhantomData,
         };
         let count = reduction.count as usize;
         // SAFETY: the caller's promise.
         unsafe {
-            // Known counts give the commonest shape loops of its own, with no tests of them.
-            if let ([_, _], [_]) = (sources, destinations) {
-                pass(&sources[..2], &destinations[..1]).run::<S, L>(count);
-            } else {
-                pass(sources, destinations).run::<S, L>(count);
+            // Known counts give the commonest shapes loops of their own, with no tests of them.
+            match (sources, destinations) {
+                ([_, _], [_]) => pass(&sources[..2], &destinations[..1]).run::<S, L>(count),
+                ([_, _], [_, _]) => pass(&sources[..2], &destinations[..2]).run::<S, L>(count),
+                _ => pass(sources, destinations).run::<S, L>(count),
             }
         }
     }
@@ -47,6 +50,8 @@ struct Pass<'a, E, C> {
     sources: &'a [Span],
     destinations: &'a [Span],
     divisor: u32,
+    /// Whether it takes the lines of spent sources.
+    takes: bool,
     types: PhantomData<(E, C)>,
 }
 
@@ -112,6 +117,11 @@ impl<E: Element, C: Combine> Pass<'_, E, C> {
             // SAFETY: the caller's promise, which includes that a streamed line is aligned.
             unsafe {
                 let line = self.result::<L>(index);
+                if self.takes {
+                    for source in self.sources {
+                        spent::take(source, (index * Self::WIDTH) as u64, LINE_BYTES as u64);
+                    }
+                }
                 for span in self.destinations {
                     if span.address == streamed {
                         let address = streamed + (index * Self::WIDTH) as u64;

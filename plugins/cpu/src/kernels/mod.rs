@@ -8,6 +8,7 @@ mod convert;
 mod element;
 mod fold;
 mod instructions;
+pub mod spent;
 mod streamed;
 #[cfg(target_arch = "x86_64")]
 mod x86;
