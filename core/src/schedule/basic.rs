@@ -153,8 +153,7 @@ unsafe fn step(work: &Work<'_>, job: &Job, visit: &Visit, stream: Stream) -> Res
     // scratch, until the work has run.
     unsafe {
         context.wait_flags(stream, &waits)?;
-        // A copy takes no hints.
-        if step.is_move && reduction.sources[0].flags & abi::OPERAND_SPENT == 0 {
+        if step.is_move {
             let (to, from) = (
                 reduction.destinations[0].address,
                 reduction.sources[0].address,

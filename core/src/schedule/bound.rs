@@ -34,7 +34,7 @@ pub(super) struct Use {
 pub(super) struct Step {
     pub count: u64,
     pub divisor: u32,
-    /// Whether it only copies bits, from one place to one other.
+    /// Whether it only copies bits, from one place to one other, and its source is not spent.
     pub is_move: bool,
     pub source_count: usize,
     /// The sources, then the destinations.
@@ -117,8 +117,11 @@ impl Bound {
                         Target::Link(index)
                     }
                 };
+                let spent =
+                    matches!(target, Target::Link(index) if uses[index].end.reads_from_core);
                 let flags = u32::from(operand.wide) * abi::OPERAND_WIDE
-                    + u32::from(operand.scaled) * abi::OPERAND_SCALED;
+                    + u32::from(operand.scaled) * abi::OPERAND_SCALED
+                    + u32::from(spent) * abi::OPERAND_SPENT;
                 Operand {
                     target,
                     flags,
@@ -249,15 +252,13 @@ impl Job {
             .zip(&step.operands)
         {
             let located = self.locate(operand);
-            *span = match self.bound.uses.get(located.end as usize) {
-                Some(Use { end, .. }) => Span {
-                    address: end.payload(position(end), operand.bytes),
-                    flags: located.flags | (u32::from(end.reads_from_core) * abi::OPERAND_SPENT),
-                },
-                None => Span {
-                    address: located.address + round * located.stride,
-                    flags: located.flags,
-                },
+            let address = match self.bound.uses.get(located.end as usize) {
+                Some(link) => link.end.payload(position(&link.end), operand.bytes),
+                None => located.address + round * located.stride,
+            };
+            *span = Span {
+                address,
+                flags: located.flags,
             };
         }
         reduction
