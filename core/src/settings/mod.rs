@@ -35,6 +35,10 @@ pub struct Settings {
     pub(crate) host: String,
     pub(crate) timeout: Option<Duration>,
     pub(crate) silence_timeout: Option<Duration>,
+    /// `None` waits for ever.
+    pub(crate) stopped_timeout: Option<Duration>,
+    /// `None` never ends the process.
+    pub(crate) exit_after_failure: Option<Duration>,
     pub(crate) warn_after: Duration,
     pub(crate) trace_file: Option<String>,
     pub(crate) secret: Option<Hidden>,
@@ -201,6 +205,7 @@ impl Settings {
         use table::*;
         let text = |setting| value(&sources, setting, |text| Ok(text.to_owned()));
         let on = |setting| value(&sources, setting, syntax::switch).map(|on| on == Some(true));
+        let limit = |setting| value(&sources, setting, syntax::time_limit).map(Option::flatten);
         let names = |text: &str| syntax::list(text, ',').map(str::to_lowercase).collect();
         let host_name = rustix::system::uname()
             .nodename()
@@ -228,11 +233,9 @@ impl Settings {
             plugin_path: folders.collect(),
             host: text(&HOSTID)?.unwrap_or_else(|| host_name.clone()),
             timeout: value(&sources, &TIMEOUT, syntax::seconds)?,
-            silence_timeout: value(&sources, &SILENCE_TIMEOUT, |text| match text {
-                _ if text.parse() == Ok(0.0) => Ok(None),
-                text => syntax::seconds(text).map(Some),
-            })?
-            .flatten(),
+            silence_timeout: limit(&SILENCE_TIMEOUT)?,
+            stopped_timeout: limit(&STOPPED_TIMEOUT)?,
+            exit_after_failure: limit(&EXIT_AFTER_FAILURE)?,
             warn_after: value(&sources, &WARN_AFTER, syntax::seconds)?.unwrap_or_default(),
             trace_file: text(&TRACE_FILE)?,
             secret: text(&SECRET)?.map(Hidden),

@@ -72,6 +72,14 @@ pub(super) fn seconds(text: &str) -> Result<Duration> {
     Ok(Duration::from_secs_f64(seconds))
 }
 
+/// A time, or zero for no limit.
+pub(super) fn time_limit(text: &str) -> Result<Option<Duration>> {
+    match text.trim_end_matches(char::is_alphabetic).trim().parse() {
+        Ok(0.0f64) => Ok(None),
+        _ => seconds(text).map(Some),
+    }
+}
+
 pub(super) fn ports(text: &str) -> Result<RangeInclusive<u16>> {
     let (first, last) = text.split_once(['-', ':']).unwrap_or((text, text));
     match (first.trim().parse(), last.trim().parse()) {
