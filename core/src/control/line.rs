@@ -86,6 +86,8 @@ pub(super) enum Frame<'a> {
 const LONGEST_FRAME: usize = 64 << 20;
 /// After this many beats unheard, a new connection may get through sooner than the kernel's retry.
 const BEATS_MISSED: u32 = 3;
+/// Every IP path carries packets of this size, so a wrong MTU cannot make a rank look silent.
+const SMALLEST_MTU: u32 = 576;
 const BETWEEN_KNOCKS: Duration = Duration::from_millis(20);
 
 impl Line {
@@ -253,10 +255,11 @@ impl Line {
         let needed = self.channels.is_empty() || self.quiet_for(own) > BEATS_MISSED * own.beat;
         if needed && self.knock.is_none() && own.clock >= self.next_knock {
             let (network, pass, endpoint) = (&own.network, &own.pass, &self.endpoint);
-            self.knock = Some(match self.proved {
+            let knock = match self.proved {
                 Some(address) => Knock::again(network, pass, endpoint, address),
                 None => Knock::new(network, pass, endpoint),
-            });
+            };
+            self.knock = Some(knock.with_mtu(SMALLEST_MTU));
         }
         let Some(knock) = &mut self.knock else {
             return Ok(None);

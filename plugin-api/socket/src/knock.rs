@@ -45,6 +45,8 @@ struct Attempt {
     is_own: bool,
     /// How often it has failed in a row without connecting.
     misses: u32,
+    /// The MTU to keep to, if it is not the route's.
+    mtu: Option<u32>,
 }
 
 #[derive(Debug)]
@@ -68,6 +70,7 @@ impl Knock {
                 problem: None,
                 is_own: network.interfaces.iter().any(|own| own.address == address),
                 misses: 0,
+                mtu: None,
             });
         Self {
             pass: *pass,
@@ -89,6 +92,16 @@ impl Knock {
             first_is_proved: true,
             ..Self::new(network, pass, &endpoint)
         }
+    }
+
+    /// Keeps the session's packets, in both directions, to `mtu` bytes. They then pass a switch that
+    /// silently drops larger ones.
+    #[must_use]
+    pub fn with_mtu(mut self, mtu: u32) -> Self {
+        for attempt in &mut self.attempts {
+            attempt.mtu = Some(mtu);
+        }
+        self
     }
 
     /// Goes as far as it can without blocking. It must not be called after a session or an error.
@@ -209,6 +222,11 @@ impl Attempt {
                 Stage::Due(due) if due <= now => {
                     let socket = Private::open(Domain::for_address(self.address))?;
                     socket.set_tcp_nodelay(true)?;
+                    if let Some(mtu) = self.mtu {
+                        let headers = if self.address.is_ipv4() { 40 } else { 60 };
+                        // Without it, only a path that drops large packets fails.
+                        let _ = socket.set_tcp_mss(mtu.saturating_sub(headers));
+                    }
                     // Notices a door that went away while the path was cut.
                     socket.set_tcp_keepalive(
                         &TcpKeepalive::new()
