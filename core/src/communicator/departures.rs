@@ -1,9 +1,9 @@
 //! Which ranks have gone, and how errors say so.
 
 use std::collections::HashMap;
-use std::time::Instant;
 
 use anyccl_planner::Rank;
+use anyccl_socket::Instant;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 

@@ -1,9 +1,10 @@
 //! The part of a [`Condition`] that serves diagnosis.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyccl_planner::Rank;
+use anyccl_socket::Instant;
 
 use super::Condition;
 use crate::diagnosis::append_trace;

@@ -17,9 +17,10 @@ use std::mem::ManuallyDrop;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyccl_planner::{Rank, Topology};
+use anyccl_socket::Instant;
 pub(crate) use condition::Condition;
 pub(crate) use cores::CoreShare;
 pub(crate) use departures::{Departures, Farewell, departed, gone};

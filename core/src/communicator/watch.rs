@@ -1,9 +1,10 @@
 //! Turns what would be a hang into an error or a warning.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyccl_planner::{Rank, RouteKind};
+use anyccl_socket::Instant;
 
 use super::{Condition, Farewell, departed};
 use crate::link::{Direction, End};

@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyccl_socket::{Channel, Door, Endpoint, Network, Pass};
+use anyccl_socket::{Channel, Door, Endpoint, Instant, Network, Pass};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::line::{self, Event, Frame, Line, Own};
@@ -17,15 +17,13 @@ pub(super) struct Board {
     /// Accepted, and yet to say hello. Each with the time at which it came.
     arrivals: Vec<(Channel, Duration)>,
     lines: BTreeMap<Party, Line>,
-    ticked: Instant,
+    opened: Instant,
     next_beat: Duration,
     pub events: VecDeque<(Party, Event)>,
 }
 
 const MARK: [u8; 8] = *b"anycctl1";
 const LONGEST_BEAT: Duration = Duration::from_secs(1);
-/// A longer gap between two looks means that this process was stopped, perhaps with all the others.
-const LONGEST_TICK: Duration = Duration::from_secs(1);
 const WHILE_MENDING: Duration = Duration::from_millis(20);
 const LONGEST_HELLO: Duration = Duration::from_secs(120);
 
@@ -57,7 +55,7 @@ impl Board {
             door: Some(door),
             arrivals: Vec::new(),
             lines: BTreeMap::new(),
-            ticked: Instant::now(),
+            opened: Instant::now(),
             next_beat: Duration::ZERO,
             events: VecDeque::new(),
         })
@@ -113,8 +111,7 @@ impl Board {
     /// fills `events`. An error is this host's own, and leaves the lines as they are.
     pub fn advance(&mut self, alarm: Option<BorrowedFd<'_>>, timeout: Duration) -> Result<()> {
         let mut ready = self.sleep(alarm, timeout);
-        let now = Instant::now();
-        self.own.clock += (now - std::mem::replace(&mut self.ticked, now)).min(LONGEST_TICK);
+        self.own.clock = self.opened.elapsed();
 
         let mut outcome = self.accept(&mut ready);
         let beats = self.own.clock >= self.next_beat;

@@ -1,9 +1,10 @@
 //! The meeting point: every rank reports there, and is told where its neighbours listen.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyccl_planner::Rank;
+use anyccl_socket::Instant;
 use parking_lot::Mutex;
 
 use super::board::Board;

@@ -1,8 +1,9 @@
 //! A rank's place in a communicator that is about to start, and its visit to the meeting point.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyccl_planner::Rank;
+use anyccl_socket::Instant;
 use serde::{Deserialize, Serialize};
 
 use super::board::Board;

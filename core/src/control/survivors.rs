@@ -3,9 +3,10 @@
 //! Each asks the first of them, which answers once all have asked for the same ranks. A rank that
 //! gives up withdraws its request, so that all can try again with fewer.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyccl_planner::Rank;
+use anyccl_socket::Instant;
 use serde::{Deserialize, Serialize};
 
 use super::mesh::{Mail, TICK};

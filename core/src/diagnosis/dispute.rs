@@ -5,9 +5,10 @@
 //! summons its neighbours' recent calls, and names those that are in the minority.
 
 use std::collections::{BTreeMap, HashMap};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyccl_planner::Rank;
+use anyccl_socket::Instant;
 
 use super::journal::{Digest, Testimony};
 use super::{Remark, Remarks};

@@ -10,9 +10,10 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyccl_planner::Rank;
+use anyccl_socket::Instant;
 use parking_lot::Mutex;
 
 use super::journal::Needs;

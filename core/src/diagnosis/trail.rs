@@ -1,7 +1,8 @@
 //! A chain of ranks that each wait for the next, and how it reads in a warning or an error.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use anyccl_socket::Instant;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -7,10 +7,10 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::time::Instant;
 
 use anyccl_planner::{Executor, LinkKey, Rank, RouteKind, Topology};
 use anyccl_plugin_api::abi::{self, Address, Credentials, IpcHandle, LinkControl, MemoryKind};
+use anyccl_socket::Instant;
 
 use super::direct::Placer;
 use super::end::{HEADER_BYTES, SLOTS};

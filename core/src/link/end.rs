@@ -3,10 +3,10 @@ use std::mem::offset_of;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::time::Instant;
 
 use anyccl_planner::{LinkKey, RouteKind};
 use anyccl_plugin_api::abi::{self, INLINE_BYTES, LinkControl, LinkEnd, Slot};
+use anyccl_socket::Instant;
 use parking_lot::Mutex;
 
 use super::protocol;

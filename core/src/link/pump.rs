@@ -4,9 +4,9 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
 
 use anyccl_plugin_api::abi::Wakeup;
+use anyccl_socket::Instant;
 use parking_lot::Mutex;
 
 use super::flow::{Flow, Wire};

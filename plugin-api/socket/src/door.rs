@@ -2,7 +2,7 @@ use std::collections::{HashSet, VecDeque};
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyccl_plugin_api::{Error, Result};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -10,7 +10,7 @@ use socket2::Domain;
 
 use crate::failure::broke_off;
 use crate::handshake::{ANSWER_BYTES, CONFIRMATION_BYTES, KNOCK_BYTES, Nonce, hear, say};
-use crate::{Endpoint, Network, Pass, Private, Session, explain, random, would_block};
+use crate::{Endpoint, Instant, Network, Pass, Private, Session, explain, random, would_block};
 
 /// How many callers are kept that have proved nothing. One more pushes the oldest out.
 const MOST_STRANGERS: usize = 64;

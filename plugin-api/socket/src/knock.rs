@@ -1,7 +1,7 @@
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyccl_plugin_api::abi::STATUS_PEER_LOST;
 use anyccl_plugin_api::{Error, Result};
@@ -9,7 +9,7 @@ use rustix::event::{PollFd, PollFlags};
 use socket2::{Domain, TcpKeepalive};
 
 use crate::handshake::{ANSWER_BYTES, Nonce, hear, say};
-use crate::{Endpoint, Network, Pass, Private, Session, explain, random, would_block};
+use crate::{Endpoint, Instant, Network, Pass, Private, Session, explain, random, would_block};
 
 /// The head start that each address has on the next.
 const STAGGER: Duration = Duration::from_millis(100);

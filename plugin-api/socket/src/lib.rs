@@ -33,6 +33,7 @@
 
 mod channel;
 mod cipher;
+mod clock;
 mod door;
 mod endpoint;
 mod failure;
@@ -44,6 +45,7 @@ mod network;
 
 pub use channel::{Channel, Frames};
 pub use cipher::{Cipher, TAG_BYTES};
+pub use clock::Instant;
 pub use door::Door;
 pub use endpoint::Endpoint;
 pub use failure::{explain, would_block};

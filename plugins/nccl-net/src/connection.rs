@@ -3,10 +3,11 @@
 //! Many NCCL plugins never notice that, so the socket that made the connection stays open, and is
 //! looked at while nothing completes.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyccl_plugin_api::abi::{Completion, STATUS_FAILED};
 use anyccl_plugin_api::{Error, Result};
+use anyccl_socket::Instant;
 
 use crate::meeting::Call;
 use crate::note::{Line, Note};

@@ -1,8 +1,8 @@
 use std::ptr::NonNull;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyccl_plugin_api::{Error, Result};
-use anyccl_socket::Private;
+use anyccl_socket::{Instant, Private};
 
 use crate::descriptor;
 use crate::hello::Dial;

@@ -9,11 +9,11 @@ use std::io::ErrorKind;
 use std::net::Shutdown;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyccl_plugin_api::abi::Completion;
 use anyccl_plugin_api::{Error, Result};
-use anyccl_socket::Channel;
+use anyccl_socket::{Channel, Instant};
 use parking_lot::Mutex;
 use rustix::net::sockopt;
 

@@ -2,9 +2,10 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyccl_plugin_api::{Error, Result};
+use anyccl_socket::Instant;
 use serde::{Deserialize, Serialize};
 
 use crate::adapter::{Done, Queue, Remote, Request, Route, Span, Verb};

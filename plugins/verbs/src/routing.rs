@@ -7,10 +7,10 @@ use std::io::{PipeReader, pipe};
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::mpsc::{self, RecvTimeoutError, TryRecvError};
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyccl_plugin_api::{Error, Result};
-use anyccl_socket::explain;
+use anyccl_socket::{Instant, explain};
 
 use crate::adapter::Route;
 use crate::owner::Owner;

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyccl_plugin_api::Result;
-use anyccl_socket::explain;
+use anyccl_socket::{Instant, explain};
 use parking_lot::Mutex;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
@@ -89,7 +89,7 @@ impl Inbox {
             let mut watched: Vec<_> = (watched.chain([self.bell.as_fd()]))
                 .map(|descriptor| PollFd::from_borrowed_fd(descriptor, PollFlags::IN))
                 .collect();
-            let time = Timespec::try_from(TICK.saturating_sub(ticked.elapsed()));
+            let time = Timespec::try_from((ticked + TICK).time_to_sleep());
             // An interruption is only an early wake-up.
             let _ = poll(&mut watched, time.ok().as_ref());
             let _ = rustix::io::read(&self.bell, &mut [0; 8]);

@@ -2,8 +2,9 @@
 
 use std::os::fd::RawFd;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use anyccl_socket::Instant;
 use parking_lot::Mutex;
 
 use crate::service::Chore;

@@ -1,10 +1,10 @@
 use std::collections::{HashSet, VecDeque};
 use std::io::Read;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyccl_plugin_api::Result;
 use anyccl_plugin_api::abi::Greeting;
-use anyccl_socket::{Private, explain, would_block};
+use anyccl_socket::{Instant, Private, explain, would_block};
 use socket2::SockAddr;
 
 use super::{HELLO_BYTES, MARK, Nonce, Protocol, open};
