@@ -20,6 +20,7 @@ fn generate() -> String {
     // C code picks its own atomics, and spells constants in capitals.
     let header = header.replace("AnycclAtomicU64", "uint64_t");
     let header = header.replace("AnycclAtomicU32", "uint32_t");
+    let header = header.replace("AnycclAtomicU8", "uint8_t");
     let header = header.replace("(1 << 62)", "(UINT64_C(1) << 62)");
     let mut parts = header.split("Anyccl");
     let mut result = parts.next().unwrap().to_owned();

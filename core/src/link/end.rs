@@ -100,8 +100,7 @@ impl End {
     }
 
     pub fn control(&self) -> &LinkControl {
-        // SAFETY: the promise of `new`. Others write to it only through its atomics, and to
-        // `tiny`, which nobody reads through this reference.
+        // SAFETY: the promise of `new`, and every field that others write is atomic.
         unsafe { &*(self.header.allocation.host as *const LinkControl) }
     }
 

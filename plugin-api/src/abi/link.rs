@@ -1,4 +1,4 @@
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 
 use abi_stable::StableAbi;
 
@@ -25,7 +25,9 @@ pub struct Slot {
     /// Zero, unless a host rank lends its own buffer as the payload. Never set towards a device.
     pub lent: AtomicU64,
     /// The payload, if it has at most `INLINE_BYTES`.
-    pub tiny: [u8; INLINE_BYTES],
+    // Atomic only so that it may change behind a `&Slot`. `stamp` and `freed` order its plain copies.
+    #[sabi(unsafe_change_type = [u8; INLINE_BYTES])]
+    pub tiny: [AtomicU8; INLINE_BYTES],
 }
 
 /// The host-visible part of a link: a one-way ring of slots between a producer and a consumer.
