@@ -10,7 +10,7 @@ use anyccl_planner::{Rank, Topology};
 use anyccl_plugin_api::abi::{Flag, Health, MemoryKind};
 use parking_lot::{Mutex, RwLock};
 
-use super::{Departures, Farewell, Stalled};
+use super::{Departures, Farewell, Names, Stalled};
 use crate::control::{self, Alarm};
 use crate::device::Block;
 use crate::diagnosis::{self, Calls, Sighting};
@@ -28,7 +28,10 @@ pub(crate) struct Condition {
     /// Tells this from every other rank of every communicator.
     pub token: u64,
     pub timeout: Option<Duration>,
+    /// Where the timeout came from.
+    pub timeout_origin: String,
     pub warn_after: Duration,
+    pub names: RwLock<Names>,
     pub departures: Departures,
     pub calls: Calls,
     /// What is known of its stall, while it has one.
@@ -105,7 +108,9 @@ impl Condition {
             name,
             token,
             timeout: settings.timeout,
+            timeout_origin: settings.timeout_origin.clone(),
             warn_after: settings.warn_after,
+            names: RwLock::default(),
             departures: Departures::default(),
             calls: Calls::new(size, device.is_host(), trace_file.is_some()),
             sighting: Mutex::default(),
@@ -135,9 +140,19 @@ impl Condition {
         Ok(condition)
     }
 
+    /// The number by which users know a rank.
+    pub fn name_of(&self, rank: Rank) -> Rank {
+        match self.tie.get() {
+            Some(tie @ Tie::Rail { whole, .. }) if let Some(whole) = whole.upgrade() => {
+                whole.name_of(tie.name(rank))
+            }
+            _ => self.names.read().of(rank),
+        }
+    }
+
     /// `rank N on host H`, as far as the host is known.
     pub fn describe(&self, rank: Rank) -> String {
-        let name = self.tie.get().map_or(rank, |tie| tie.name(rank));
+        let name = self.name_of(rank);
         match self.host(rank) {
             Some(host) => format!("{name} on host {host}"),
             None => name.to_string(),
@@ -320,7 +335,8 @@ impl Condition {
         if first {
             let is_rail = matches!(self.tie.get(), Some(Tie::Rail { .. }));
             if news.is_some() && self.farewell().is_none() && !is_rail {
-                tracing::warn!("the communicator of {} has failed: {error}", self.rank);
+                let rank = self.name_of(self.rank);
+                tracing::warn!("the communicator of {rank} has failed: {error}");
             }
             // Publishes the failure to whoever sees the device's work end early.
             self.health().abort.store(1, Release);

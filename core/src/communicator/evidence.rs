@@ -41,7 +41,8 @@ impl Condition {
     /// Fails the communicator with what the ranks have found out together.
     pub fn conclude(&self, finding: Error) {
         if self.disputed().is_some() && self.finding.set(finding.clone()).is_ok() {
-            tracing::warn!("the communicator of {} has failed: {finding}", self.rank);
+            let rank = self.name_of(self.rank);
+            tracing::warn!("the communicator of {rank} has failed: {finding}");
             self.add_news(finding.clone());
         }
         self.stop(finding.clone(), Some(finding));

@@ -8,6 +8,7 @@ use anyccl_planner::{PortModel, Rank, Topology};
 use anyccl_plugin_api::abi::CREDENTIALS_ENCRYPT;
 use serde::{Deserialize, Serialize};
 
+use super::Condition;
 use crate::link::Port;
 use crate::{Error, Result, Runtime, Settings};
 
@@ -51,11 +52,11 @@ impl Standing {
 /// `exchange` what they found instead, and fail together.
 pub(super) fn check_rdma(
     topology: &Topology,
-    rank: Rank,
+    condition: &Condition,
     all: &[Standing],
     exchange: impl FnOnce(&Option<String>) -> Result<Vec<Option<String>>>,
 ) -> Result<()> {
-    let found = fallback(topology, rank, all);
+    let found = fallback(topology, condition, all);
     if all.iter().any(|standing| standing.requires_rdma) {
         return match exchange(&found)?.into_iter().flatten().next() {
             Some(found) => Err(Error::usage(format_args!(
@@ -80,9 +81,10 @@ pub(super) fn check_rdma(
 pub(super) fn check_encryption(
     settings: &Settings,
     topology: &Topology,
-    rank: Rank,
+    condition: &Condition,
     ports: &[Port],
 ) {
+    let rank = condition.rank;
     let is_plain = |&peer: &Rank| {
         let transport = topology.route(rank, peer).transport;
         let mut used = ports.iter().filter(|p| p.net.plugin.name == transport);
@@ -96,8 +98,8 @@ pub(super) fn check_encryption(
             tracing::warn!(
                 "ANYCCL_ENCRYPT is set, but {} reaches {} over {}, which does not encrypt; \
                  NCCL_NET=Socket keeps traffic between hosts on TCP",
-                describe(topology, rank),
-                describe(topology, peer),
+                condition.describe(rank),
+                condition.describe(peer),
                 topology.route(rank, peer).transport,
             );
         });
@@ -105,7 +107,8 @@ pub(super) fn check_encryption(
 }
 
 /// The first peer to which a rank with RDMA hardware falls back to TCP, and why.
-fn fallback(topology: &Topology, rank: Rank, all: &[Standing]) -> Option<String> {
+fn fallback(topology: &Topology, condition: &Condition, all: &[Standing]) -> Option<String> {
+    let rank = condition.rank;
     let own = &all[rank.index()];
     if !own.has_hardware || own.asks_for_tcp {
         return None;
@@ -122,20 +125,21 @@ fn fallback(topology: &Topology, rank: Rank, all: &[Standing]) -> Option<String>
         ports.map(fabric).collect()
     };
     let (ours, theirs, other) = (fabrics(rank), fabrics(peer), &all[peer.index()]);
+    let name = condition.name_of(peer);
     let reason = match (&own.lack, &other.lack) {
         (Some(lack), _) => format!("it cannot use its RDMA hardware ({lack})"),
-        (_, Some(lack)) => format!("{peer} cannot use its RDMA hardware ({lack})"),
-        _ if !other.has_hardware => format!("{peer} has no RDMA hardware"),
+        (_, Some(lack)) => format!("{name} cannot use its RDMA hardware ({lack})"),
+        _ if !other.has_hardware => format!("{name} has no RDMA hardware"),
         _ if ours.iter().any(|fabric| theirs.contains(fabric)) => {
             "TCP's port is the faster one, or a rule allows no RDMA port of theirs".into()
         }
         _ => format!(
-            "{peer} is on another fabric ({}, and not {})",
+            "{name} is on another fabric ({}, and not {})",
             theirs.join(" and "),
             ours.join(" or ")
         ),
     };
-    let (rank, peer) = (describe(topology, rank), describe(topology, peer));
+    let (rank, peer) = (condition.describe(rank), condition.describe(peer));
     Some(format!("{rank} falls back to TCP for {peer}: {reason}"))
 }
 
@@ -153,8 +157,4 @@ fn is_rdma(port: &PortModel) -> bool {
 fn elsewhere(topology: &Topology, rank: Rank) -> impl Iterator<Item = Rank> {
     let host = &topology.member(rank).host;
     (topology.ranks()).filter(move |&peer| topology.member(peer).host != *host)
-}
-
-fn describe(topology: &Topology, rank: Rank) -> String {
-    format!("{rank} on host {}", topology.member(rank).host)
 }

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::cores::{Cores, has_own_core};
 use super::fallback::{self, Standing};
-use super::{Communicator, Condition, Inner, member, proximity};
+use super::{Communicator, Condition, Inner, Names, member, proximity};
 use crate::control::{Contact, Mesh, Seat, Secret, Welcome};
 use crate::link::{Links, direct_ports};
 use crate::schedule::Station;
@@ -69,7 +69,23 @@ impl Communicator {
         size: u32,
         cancel: &Cancel,
     ) -> Result<Self> {
-        Self::join_unless(runtime, device, id, (rank, size), cancel, &|| Ok(()))
+        let place = (rank, size, Names::default());
+        Self::join_unless(runtime, device, id, place, cancel, &|| Ok(()))
+    }
+
+    /// Like [`join_cancellable`](Self::join_cancellable), for some of a job's ranks. `numbers` has
+    /// one entry for each, as in [`name_ranks`](Self::name_ranks).
+    pub fn join_named(
+        runtime: &Runtime,
+        device: &Device,
+        id: &UniqueId,
+        rank: Rank,
+        numbers: &[u32],
+        cancel: &Cancel,
+    ) -> Result<Self> {
+        let size = numbers.len() as u32;
+        let place = (rank, size, Names::new(numbers, size)?);
+        Self::join_unless(runtime, device, id, place, cancel, &|| Ok(()))
     }
 
     /// Also gives up when `is_pointless` gives an error, until all ranks have come.
@@ -77,7 +93,7 @@ impl Communicator {
         runtime: &Runtime,
         device: &Device,
         id: &UniqueId,
-        (rank, size): (Rank, u32),
+        (rank, size, names): (Rank, u32, Names),
         cancel: &Cancel,
         is_pointless: &dyn Fn() -> Result<()>,
     ) -> Result<Self> {
@@ -89,8 +105,9 @@ impl Communicator {
         let settings = runtime.settings();
         // Not later, when the other ranks would take a long wait for silence.
         device.arena().collect();
-        let (seat, welcome) = Seat::meet(id, (rank, size), settings, cancel, is_pointless)
-            .map_err(|e| e.within(format_args!("{rank} on host {} cannot join", settings.host)))?;
+        let own = format!("{} on host {}", names.of(rank), settings.host);
+        let (seat, welcome) = Seat::meet(id, (rank, size), names, settings, cancel, is_pointless)
+            .map_err(|error| error.within(format_args!("{own} cannot join")))?;
         let (comm, offers) = assemble(runtime, device, seat, (rank, size), welcome, cancel)?;
         vendor::start(comm, &offers, cancel)
     }
@@ -112,6 +129,7 @@ pub(super) fn assemble(
         .expect("a secret is longer");
     let name = format!("{:08x}", u64::from_le_bytes(order) as u32);
     let condition = Condition::new((rank, size), name, device, runtime.settings())?;
+    *condition.names.write() = seat.names.clone();
     let mesh = Mesh::start(seat, size, welcome, condition.clone())?;
     let agreed = agree(runtime, device, &mesh, &condition, secret, cancel);
     let (topology, station, offers) = agreed.map_err(|error| condition.fail(error))?;
@@ -161,8 +179,12 @@ fn agree(
     if let Some(odd) = all.iter().position(|other| other.policy != all[0].policy) {
         return Err(Error::usage(format_args!(
             "ranks must agree on ANYCCL_REPRODUCIBLE, _ALGO, _LANES, _CHUNK_BYTES and _RULES, but \
-             rank 0 has {:?} and rank {odd} on host {} has {:?}",
-            all[0].policy, all[odd].contact.host, all[odd].policy,
+             {} has {:?} and {} on host {} has {:?}",
+            condition.name_of(Rank(0)),
+            all[0].policy,
+            condition.name_of(Rank(odd as u32)),
+            all[odd].contact.host,
+            all[odd].policy,
         )));
     }
     let is_near = |other: &&Identity| other.contact.host == own.contact.host;
@@ -197,11 +219,12 @@ fn agree(
     let exchange = |refused: &Vec<bool>| mesh.exchange(refused, timeout, cancel);
     proximity::separate(&mut members, &addresses, (rank, &ports), exchange)?;
 
-    let topology = Arc::new(Topology::new(members, own.policy)?);
+    let topology = Topology::new(members, own.policy);
+    let topology = Arc::new(topology.map_err(|error| condition.names.read().apply(error))?);
     let _ = condition.topology.set(topology.clone());
     let share = |found: &_| mesh.exchange(found, timeout, cancel);
-    fallback::check_rdma(&topology, rank, &rdma, share)?;
-    fallback::check_encryption(settings, &topology, rank, &ports);
+    fallback::check_rdma(&topology, condition, &rdma, share)?;
+    fallback::check_encryption(settings, &topology, condition, &ports);
     let links = Links::new(
         device.clone(),
         topology.clone(),

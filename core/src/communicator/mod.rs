@@ -8,6 +8,7 @@ mod evidence;
 mod fallback;
 mod join;
 mod member;
+mod names;
 mod proximity;
 mod regroup;
 mod watch;
@@ -26,6 +27,7 @@ pub(crate) use cores::CoreShare;
 pub(crate) use departures::{Departures, Farewell, departed, gone};
 pub use join::Cancel;
 pub(crate) use member::on_host;
+pub(crate) use names::Names;
 use parking_lot::Mutex;
 pub(crate) use watch::{GRACE, Stalled, Wait, Watch, mismatch};
 
@@ -34,7 +36,7 @@ use crate::control::{Mesh, Secret};
 use crate::plugin::OwnedEvent;
 use crate::schedule::Station;
 use crate::vendor::Island;
-use crate::{Device, Error, Result, Runtime};
+use crate::{Device, Error, ErrorKind, Result, Runtime};
 
 /// One rank of a set of ranks that make calls together.
 ///
@@ -134,6 +136,24 @@ impl Communicator {
     /// they need more of it.
     pub fn abort(&self) {
         self.end_calls(Farewell::Aborted);
+    }
+
+    /// Fails the communicator on every rank, with an error that names this one and gives the
+    /// `reason`. Returns this rank's failure, which may be an earlier one.
+    pub fn fail(&self, reason: impl fmt::Display) -> Error {
+        let (condition, error) = (&self.0.condition, Error::new(ErrorKind::Aborted, reason));
+        match condition.check_process() {
+            Ok(()) => condition.fail(error),
+            Err(error) => error,
+        }
+    }
+
+    /// Has warnings and errors call each rank by its number in the whole job, which `numbers` gives
+    /// in rank order. Every rank should pass the same. Splits and shrinks inherit the numbers, and
+    /// [`join_named`](Self::join_named) has them apply during start-up too.
+    pub fn name_ranks(&self, numbers: &[u32]) -> Result<()> {
+        *self.0.condition.names.write() = Names::new(numbers, self.size())?;
+        Ok(())
     }
 
     /// Waits until all enqueued work is done, and the network has taken all that it sent.

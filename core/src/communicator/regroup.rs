@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyccl_planner::Rank;
 
 use super::join::{Offers, assemble};
-use super::{Communicator, Farewell};
+use super::{Communicator, Farewell, Names};
 use crate::control::{self, Seat, Welcome};
 use crate::{Cancel, Error, Result, UniqueId, vendor};
 
@@ -116,7 +116,7 @@ impl Communicator {
             .and_then(|[door]| door.try_into().ok());
         let door = door.ok_or_else(|| Error::usage("the ranks must pass one id between them"))?;
         let (runtime, device) = (&inner.runtime, &inner.device);
-        let place = (self.rank(), size);
+        let place = (self.rank(), size, Names::default());
         Self::join_unless(runtime, device, &named(door), place, cancel, &|| {
             condition.status()
         })
@@ -133,7 +133,7 @@ impl Communicator {
         inner.condition.status()?;
         // A rank that dropped out of the exchange would leave the others waiting.
         let fail = |error| inner.condition.fail(error);
-        let seat = self.seat().map_err(fail)?;
+        let mut seat = self.seat().map_err(fail)?;
         let own = (
             color,
             key,
@@ -153,6 +153,7 @@ impl Communicator {
         members.sort_by_key(|(rank, member)| (member.1, *rank));
         let rank = members.partition_point(|(r, m)| (m.1, *r) < (key, self.rank().index()));
         let (place, nonce) = ((Rank(rank as u32), members.len() as u32), members[0].1.3);
+        seat.names = self.names_of(members.iter().map(|member| Rank(member.0 as u32)));
         let contacts: Vec<_> = members.into_iter().map(|(_, member)| member.2).collect();
         let welcome = Welcome::of(place.0, &contacts, nonce);
         assemble(&inner.runtime, &inner.device, seat, place, welcome, cancel).map(Some)
@@ -185,7 +186,9 @@ impl Communicator {
                 inner.condition.describe(own)
             ))
         };
-        let seat = self.seat().map_err(within)?;
+        let mut seat = self.seat().map_err(within)?;
+        let ranks = self.topology().ranks();
+        seat.names = self.names_of(ranks.filter(|rank| excluded.binary_search(rank).is_err()));
         let welcome = inner
             .mesh
             .lock()
@@ -198,6 +201,10 @@ impl Communicator {
             welcome.map_err(within)?,
             cancel,
         )
+    }
+
+    fn names_of(&self, ranks: impl Iterator<Item = Rank>) -> Names {
+        ranks.map(|rank| self.0.condition.name_of(rank)).collect()
     }
 
     /// A seat in a communicator that is made from this one.

@@ -219,11 +219,13 @@ fn check_stall(
         format!("waited {waited:.1?} for {late} {purpose}{detail}")
     };
     if timeout.is_some_and(|timeout| waited > timeout) {
-        let message = format!("{}, which is longer than ANYCCL_TIMEOUT allows", text());
+        let origin = &condition.timeout_origin;
+        let message = format!("{}, which is longer than {origin} allows", text());
         return Err(Error::new(ErrorKind::Timeout, message));
     }
     if waited > condition.warn_after && !condition.has_warned.swap(true, Relaxed) {
-        tracing::warn!("{} has {}, and goes on waiting", condition.rank, text());
+        let rank = condition.name_of(condition.rank);
+        tracing::warn!("{rank} has {}, and goes on waiting", text());
         condition.trace();
     }
     Ok(())

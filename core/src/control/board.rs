@@ -107,6 +107,11 @@ impl Board {
             .is_some_and(|line| line.quiet_for(&self.own) > most / 2)
     }
 
+    /// Whether a party has ever answered.
+    pub fn has_met(&self, party: Party) -> bool {
+        self.lines.get(&party).is_some_and(Line::has_met)
+    }
+
     /// Sleeps until a line has something, `alarm` can be read or `timeout` has passed, and then
     /// fills `events`. An error is this host's own, and leaves the lines as they are.
     pub fn advance(&mut self, alarm: Option<BorrowedFd<'_>>, timeout: Duration) -> Result<()> {

@@ -183,6 +183,10 @@ impl Line {
         Ok(())
     }
 
+    pub fn has_met(&self) -> bool {
+        self.has_met
+    }
+
     pub fn quiet_for(&self, own: &Own) -> Duration {
         own.clock - self.heard
     }

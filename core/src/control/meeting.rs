@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use super::board::Board;
 use super::line::{Cause, Event};
 use super::{Contact, Message, Party, Secret, UniqueId, WIRE_VERSION, Welcome, id, random};
-use crate::diagnosis::list_ranks;
+use crate::communicator::Names;
 use crate::{Cancel, Error, ErrorKind, Result, Settings, threads};
 
 const TICK: Duration = Duration::from_millis(200);
@@ -43,7 +43,9 @@ pub(super) fn open(board: Board, settings: &Settings, cancel: Option<Cancel>) ->
     let meeting = Meeting {
         board,
         timeout: settings.start_up_timeout(),
+        limit: settings.start_up_limit(),
         warn_after: Some(settings.warn_after),
+        names: Names::default(),
         opened: Instant::now(),
         size: None,
         present: BTreeMap::new(),
@@ -61,8 +63,11 @@ pub(super) fn open(board: Board, settings: &Settings, cancel: Option<Cancel>) ->
 struct Meeting {
     board: Board,
     timeout: Duration,
+    /// The timeout and its origin, for the error.
+    limit: String,
     /// Gone once it has warned.
     warn_after: Option<Duration>,
+    names: Names,
     opened: Instant,
     /// The size that the first rank gave, and when it came.
     size: Option<(u32, Instant)>,
@@ -143,21 +148,22 @@ impl Meeting {
             let ranks = (0..size)
                 .map(Rank)
                 .filter(|rank| !self.present.contains_key(rank));
-            format!("{absent} of {size} ranks absent: {}", list_ranks(ranks))
+            format!(
+                "{absent} of {size} ranks absent: {}",
+                self.names.list(ranks)
+            )
         };
         if absent > 0 && waited > self.timeout {
-            let message = format!(
-                "start-up timed out after {:?} with {}",
-                self.timeout,
-                report()
-            );
+            let message = format!("start-up timed out ({}) with {}", self.limit, report());
             return Err(Error::new(ErrorKind::Timeout, message));
         }
         if absent > 0 && self.warn_after.take_if(|after| waited > *after).is_some() {
-            tracing::warn!(
+            let warning = format!(
                 "start-up has waited {waited:.0?}, and goes on with {}",
                 report()
             );
+            let parties = self.visitors.keys().copied();
+            self.board.send(parties, &Message::Overdue(warning));
         }
         Ok(absent == 0)
     }
@@ -175,7 +181,7 @@ impl Meeting {
                 }),
                 None,
             ) => {
-                let named = format!("{rank} on host {}", contact.host);
+                let named = format!("{} on host {}", self.names.of(rank), contact.host);
                 if let Some(problem) = self.objection(version, rank, size) {
                     return Err(Error::usage(format_args!("{named} {problem}")));
                 }
@@ -192,13 +198,17 @@ impl Meeting {
                 self.present.insert(rank, contact);
                 Ok(())
             }
+            (Event::Heard(Message::Names(names)), None) => {
+                self.names = names;
+                Ok(())
+            }
             (Event::Heard(Message::Refused(error)), _) => Err(error),
             (Event::Ended(ending), Some(rank)) => {
                 let how = match ending.cause {
                     Cause::Silent => "went silent",
                     Cause::Gone | Cause::Stranger => "exited or gave up",
                 };
-                let host = &self.present[&rank].host;
+                let (host, rank) = (&self.present[&rank].host, self.names.of(rank));
                 Err(Error::remote(format_args!(
                     "{rank} on host {host} {how} during start-up"
                 )))

@@ -25,7 +25,7 @@ pub(crate) use mesh::Mesh;
 pub(crate) use seat::{Seat, Welcome};
 use serde::{Deserialize, Serialize};
 
-use crate::communicator::Farewell;
+use crate::communicator::{Farewell, Names};
 use crate::diagnosis::Remark;
 use crate::{Error, Result};
 
@@ -77,6 +77,10 @@ enum Message {
     Request(Option<survivors::Request>),
     /// Its answer, for the seat that asked.
     Reply(Party, Result<Welcome>),
+    /// To the meeting point, ahead of a `Join`.
+    Names(Names),
+    /// From the meeting point: how long it has waited, and for whom.
+    Overdue(String),
 }
 
 /// Reads bytes as a frame and as a message, for fuzzing. Says whether they are either.

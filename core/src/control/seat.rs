@@ -9,10 +9,12 @@ use serde::{Deserialize, Serialize};
 use super::board::Board;
 use super::line::{Cause, Ending, Event};
 use super::{Contact, Message, Secret, UniqueId, WIRE_VERSION, meeting};
+use crate::communicator::Names;
 use crate::{Cancel, Error, ErrorKind, Result, Settings};
 
 pub(crate) struct Seat {
     pub contact: Contact,
+    pub names: Names,
     /// What every rank's door asks for.
     key: Secret,
     pub(super) board: Board,
@@ -42,6 +44,7 @@ impl Seat {
         };
         Ok(Self {
             contact,
+            names: Names::default(),
             key,
             board,
         })
@@ -56,6 +59,7 @@ impl Seat {
     pub fn meet(
         id: &UniqueId,
         (rank, size): (Rank, u32),
+        names: Names,
         settings: &Settings,
         cancel: &Cancel,
         is_pointless: &dyn Fn() -> Result<()>,
@@ -79,9 +83,15 @@ impl Seat {
                 false => meeting::is_hosted_here(place.id),
             },
         };
+        let (own, first) = (names.of(rank), names.of(Rank(0)));
+        // One rank's names are enough, and those of all would be a lot.
+        let tells_names = rank == Rank(0) || meeting::is_hosted_here(place.id);
         let board = &mut seat.board;
         let report = |board: &mut Board| {
             let party = board.call(&place);
+            if tells_names {
+                board.send([party], &Message::Names(names.clone()));
+            }
             board.send([party], &join);
         };
         report(board);
@@ -89,7 +99,20 @@ impl Seat {
         let mut deadline = Instant::now() + settings.start_up_timeout() + LEEWAY;
         let mut owner = "the process that made the unique id (usually that of rank 0)".to_owned();
         let (mut problem, mut lost) = ("no answer".to_owned(), None);
+        // Once the meeting point has answered, it says who is late.
+        let mut warn_at = Some(Instant::now() + settings.warn_after);
         while Instant::now() < deadline {
+            if !board.has_met(place.id) && warn_at.take_if(|at| *at < Instant::now()).is_some() {
+                let late = match id.hosted_by_rank_zero {
+                    true => first.to_string(),
+                    false => owner.clone(),
+                };
+                let waited = settings.warn_after;
+                tracing::warn!(
+                    "{own} has waited {waited:?} for {late} to answer at the meeting point \
+                     {place}, and goes on waiting"
+                );
+            }
             if let Err(error) = cancel.check().and_then(|()| is_pointless()) {
                 // The meeting point must hear of this rank, to know that it has given up.
                 board.close(10 * TICK);
@@ -101,12 +124,13 @@ impl Seat {
                 match board.events.remove(index).map(|event| event.1) {
                     Some(Event::Heard(Message::Welcome(welcome))) => {
                         board.retire(place.id);
-                        return Ok((seat, welcome));
+                        return Ok((Self { names, ..seat }, welcome));
                     }
                     Some(Event::Heard(Message::Refused(error))) => return Err(error),
                     Some(Event::Heard(Message::HostedBy(rank, host))) => {
-                        owner = format!("{rank} on host {host}, which holds it,");
+                        owner = format!("{} on host {host}, which holds it,", names.of(rank));
                     }
+                    Some(Event::Heard(Message::Overdue(text))) => tracing::warn!("{own}: {text}"),
                     // Rank 0 may be minutes late, and so may its host.
                     Some(Event::Ended(ending))
                         if id.hosted_by_rank_zero
@@ -126,15 +150,18 @@ impl Seat {
                 }
             }
         }
+        let limit = settings.start_up_limit();
         Err(match lost {
             Some(ending) => explain(&ending, &owner),
             None if id.hosted_by_rank_zero => Error::new(
                 ErrorKind::Timeout,
-                format_args!("start-up timed out with rank 0 absent from {place}: {problem}"),
+                format_args!(
+                    "start-up timed out ({limit}) with {first} absent from {place}: {problem}"
+                ),
             ),
             None => Error::new(
                 ErrorKind::Timeout,
-                format_args!("timed out at the meeting point {place}: {problem}"),
+                format_args!("timed out ({limit}) at the meeting point {place}: {problem}"),
             ),
         })
     }

@@ -12,7 +12,6 @@ use serde::{Deserialize, Serialize};
 use super::mesh::{Mail, TICK};
 use super::{Contact, Mesh, Message, Seat, Welcome, random};
 use crate::communicator::gone;
-use crate::diagnosis::list_ranks;
 use crate::{Cancel, Error, ErrorKind, Result, Settings};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -42,6 +41,7 @@ impl Mesh {
             .filter(|rank| excluded.binary_search(rank).is_err())
             .collect();
         let (first, leads) = (survivors[0], survivors[0] == condition.rank);
+        let names = condition.names.read().clone();
         let request = Request {
             excluded: excluded.to_vec(),
             contact: seat.contact.clone(),
@@ -85,7 +85,7 @@ impl Mesh {
                 break Err(error);
             }
             let absent = || match leads {
-                true => list_ranks(
+                true => names.list(
                     survivors
                         .iter()
                         .copied()
@@ -96,7 +96,11 @@ impl Mesh {
             if start.elapsed() > timeout {
                 let error = Error::new(
                     ErrorKind::Timeout,
-                    format_args!("timed out; absent: {}", absent()),
+                    format_args!(
+                        "timed out ({}); absent: {}",
+                        settings.start_up_limit(),
+                        absent()
+                    ),
                 );
                 if leads {
                     self.answer(&mut mail, &survivors, |_| Err(error.clone()));
@@ -106,7 +110,7 @@ impl Mesh {
             if start.elapsed() > settings.warn_after && !std::mem::replace(&mut warned, true) {
                 tracing::warn!(
                     "{} goes on waiting to shrink; absent: {}",
-                    condition.rank,
+                    names.of(condition.rank),
                     absent()
                 );
             }
@@ -140,13 +144,14 @@ impl Mesh {
             return contacts.collect::<Option<_>>().map(Ok);
         };
         let condition = &self.shared.condition;
+        let list = |ranks: &[Rank]| condition.names.read().list(ranks.iter().copied());
         (differing.get_or_insert_with(Instant::now).elapsed() > DISAGREEMENT).then(|| {
             Err(Error::usage(format_args!(
                 "ranks must exclude the same ranks, but {} excludes {}, and {} excludes {}",
                 condition.describe(rank),
-                list_ranks(request.excluded.iter().copied()),
+                list(&request.excluded),
                 condition.describe(condition.rank),
-                list_ranks(excluded.iter().copied()),
+                list(excluded),
             )))
         })
     }

@@ -127,7 +127,7 @@ impl Dispute {
             tracing::warn!(
                 "{} is stalled, perhaps because {finding}; this counts a captured call once, \
                  however often it is replayed",
-                condition.rank
+                condition.name_of(condition.rank)
             );
             return None;
         }
@@ -199,7 +199,7 @@ impl Hearing {
                 heard.filter(|(_, t)| t.collectives.last().is_none_or(|last| last.0 < number));
             let behind: Vec<_> = behind.map(|(rank, _)| (rank, Remark::Summons)).collect();
             if is_over || behind.is_empty() {
-                return Some(odd_collective(&all, number, &describe));
+                return Some(odd_collective(&all, number, condition));
             }
             if self.summoned.elapsed() > SUMMON_EVERY {
                 self.summoned = Instant::now();
@@ -234,11 +234,8 @@ fn first_difference(all: &[(Rank, &Testimony)]) -> Option<u64> {
     differing.map(|call| call.0).min()
 }
 
-fn odd_collective(
-    all: &[(Rank, &Testimony)],
-    number: u64,
-    describe: &dyn Fn(Rank) -> String,
-) -> String {
+fn odd_collective(all: &[(Rank, &Testimony)], number: u64, condition: &Condition) -> String {
+    let describe = |rank| condition.describe(rank);
     let mut camps: Vec<(u64, &str, Vec<Rank>)> = Vec::new();
     for (rank, testimony) in all {
         let Some((_, hash, call)) = testimony.collectives.iter().find(|call| call.0 == number)
@@ -257,7 +254,7 @@ fn odd_collective(
         &[only] => describe(only),
         many => format!(
             "ranks {:?}",
-            many.iter().map(|rank| rank.0).collect::<Vec<_>>()
+            Vec::from_iter(many.iter().map(|&rank| condition.name_of(rank).0))
         ),
     };
     let calls = match odd == usual {

@@ -303,6 +303,14 @@ impl Entry {
     pub fn message(&self) -> Option<Rank> {
         self.key.0.operation.peer()
     }
+
+    /// Its text, with the `name` of its peer.
+    pub fn named(mut self, name: impl Fn(Rank) -> Rank) -> String {
+        if let Operation::Send(peer) | Operation::Receive(peer) = &mut self.key.0.operation {
+            *peer = name(*peer);
+        }
+        self.to_string()
+    }
 }
 
 impl fmt::Display for Entry {

@@ -278,9 +278,12 @@ impl Place {
             calls.is_exact() && condition.tie.get().is_none() && found.is_some() == is_busy;
         let (group, before) = found.filter(|_| is_exact).unwrap_or((last, 0));
         let mut entries = journal.calls_of(group);
-        let call = match (entries.next(), entries.count()) {
+        let first = entries
+            .next()
+            .map(|entry| entry.named(|rank| condition.name_of(rank)));
+        let call = match (first, entries.count()) {
             _ if is_exchanging => "the making of a communicator".into(),
-            (Some(first), 0) if is_exact => first.to_string(),
+            (Some(first), 0) if is_exact => first,
             (Some(first), more) if is_exact => format!("a group of {first} and {more} more"),
             _ => "a call".into(),
         };

@@ -34,6 +34,8 @@ pub struct Settings {
     pub(crate) plugin_path: Vec<PathBuf>,
     pub(crate) host: String,
     pub(crate) timeout: Option<Duration>,
+    /// What errors call the timeout.
+    pub(crate) timeout_origin: String,
     pub(crate) silence_timeout: Option<Duration>,
     /// `None` waits for ever.
     pub(crate) stopped_timeout: Option<Duration>,
@@ -116,6 +118,16 @@ impl Settings {
         }
     }
 
+    /// These settings with the program's own `timeout`, unless the user's is shorter. Errors call it
+    /// `origin`, such as "the process group's timeout".
+    pub fn with_timeout(&self, timeout: Duration, origin: &str) -> Self {
+        let mut settings = self.clone();
+        if self.timeout.is_none_or(|own| timeout < own) {
+            (settings.timeout, settings.timeout_origin) = (Some(timeout), origin.to_owned());
+        }
+        settings
+    }
+
     /// The settings that shape plans.
     pub fn policy(&self) -> Policy {
         self.policy.clone()
@@ -126,6 +138,7 @@ impl Settings {
     pub fn for_probe(&self, timeout: Duration) -> Self {
         Self {
             timeout: Some(timeout),
+            timeout_origin: "the probe's timeout".into(),
             meeting_point: None,
             trace_file: None,
             vendor: Willingness::Off,
@@ -168,6 +181,15 @@ impl Settings {
 
     pub(crate) fn start_up_timeout(&self) -> Duration {
         self.timeout.unwrap_or(Duration::from_secs(600))
+    }
+
+    /// That timeout and its origin, for errors.
+    pub(crate) fn start_up_limit(&self) -> String {
+        format!(
+            "{} allows {:?}",
+            self.timeout_origin,
+            self.start_up_timeout()
+        )
     }
 
     /// A plugin's own options, over the settings that are passed on to it.
@@ -233,6 +255,8 @@ impl Settings {
             plugin_path: folders.collect(),
             host: text(&HOSTID)?.unwrap_or_else(|| host_name.clone()),
             timeout: value(&sources, &TIMEOUT, syntax::seconds)?,
+            timeout_origin: (sources.get(&TIMEOUT))
+                .map_or("ANYCCL_TIMEOUT".into(), |given| given.origin.clone()),
             silence_timeout: limit(&SILENCE_TIMEOUT)?,
             stopped_timeout: limit(&STOPPED_TIMEOUT)?,
             exit_after_failure: limit(&EXIT_AFTER_FAILURE)?,

@@ -292,13 +292,13 @@ fn a_cycle_may_pass_through_a_collective() {
 }
 
 /// The warnings of `body`, which runs in a process of its own, where this gives nothing.
-fn warnings_of(test: &str, body: impl FnOnce()) -> Option<Vec<String>> {
+pub fn warnings_of(body: impl FnOnce()) -> Option<Vec<String>> {
     if std::env::var_os("ANYCCL_DEBUG_FILE").is_some() {
         body();
         return None;
     }
     let (log, mut program) = (tempfile::NamedTempFile::new().unwrap(), this_program());
-    program.args(["--exact", &format!("diagnosis::{test}")]);
+    program.args(["--exact", std::thread::current().name().unwrap()]);
     assert_tests_pass(program.env("ANYCCL_DEBUG_FILE", log.path()), 1);
     Some(
         std::fs::read_to_string(log)
@@ -327,10 +327,7 @@ fn a_late_rank_is_waited_for_and_named_once_by_each_of_the_others() {
             assert_eq!(data, vec![25; 1 << 16]);
         });
     };
-    if let Some(lines) = warnings_of(
-        "a_late_rank_is_waited_for_and_named_once_by_each_of_the_others",
-        body,
-    ) {
+    if let Some(lines) = warnings_of(body) {
         assert_eq!(lines.len(), 4, "{lines:#?}");
         assert!(
             lines
@@ -362,10 +359,7 @@ fn a_cycle_through_two_communicators_is_reported_and_another_thread_may_break_it
             });
         });
     };
-    if let Some(lines) = warnings_of(
-        "a_cycle_through_two_communicators_is_reported_and_another_thread_may_break_it",
-        body,
-    ) {
+    if let Some(lines) = warnings_of(body) {
         for words in [
             "rank 0 on host here is in",
             "rank 1 on host here is in",

@@ -12,6 +12,7 @@ mod diagnosis;
 mod failures;
 mod graphs;
 mod groups;
+mod names;
 mod numbers;
 mod recovery;
 mod stand_in;

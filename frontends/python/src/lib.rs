@@ -61,24 +61,19 @@ unsafe extern "C" fn anyccl_py_setting(name: *const c_char, value: &mut [u8; 512
 /// their part of the cores. Zero is no timeout.
 fn runtime(timeout: f64) -> Result<Runtime> {
     static RUNTIMES: Mutex<Vec<(f64, Runtime)>> = Mutex::new(Vec::new());
-    let settings = Settings::load()?;
-    let configured: Option<f64> = setting(&settings, "ANYCCL_TIMEOUT").parse().ok();
-    let limits = configured.into_iter().chain([timeout]);
-    let shortest = limits.filter(|&limit| limit > 0.0).reduce(f64::min);
-
-    let (mut runtimes, key) = (RUNTIMES.lock(), shortest.unwrap_or(0.0));
-    if let Some((_, runtime)) = runtimes.iter().find(|(other, _)| *other == key) {
+    let (settings, mut runtimes) = (Settings::load()?, RUNTIMES.lock());
+    if let Some((_, runtime)) = runtimes.iter().find(|(other, _)| *other == timeout) {
         return Ok(runtime.clone());
     }
-    let settings = match shortest {
-        Some(seconds) => Settings::load_with(&[("ANYCCL_TIMEOUT", &seconds.to_string())])?,
-        None => settings,
+    let settings = match std::time::Duration::try_from_secs_f64(timeout) {
+        Ok(time) if !time.is_zero() => settings.with_timeout(time, "the group's timeout"),
+        _ => settings,
     };
     let runtime = match runtimes.first() {
         Some((_, first)) => first.with_settings(settings),
         None => Runtime::new(settings)?,
     };
-    runtimes.push((key, runtime.clone()));
+    runtimes.push((timeout, runtime.clone()));
     Ok(runtime)
 }
 
