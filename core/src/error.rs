@@ -49,6 +49,11 @@ impl Error {
         self.kind
     }
 
+    /// Says why a thread could not start, and which limit to raise.
+    pub fn no_thread(cause: std::io::Error) -> Self {
+        anyccl_socket::explain_thread(cause).into()
+    }
+
     pub(crate) fn argument(message: impl Display) -> Self {
         Self::new(ErrorKind::InvalidArgument, message)
     }

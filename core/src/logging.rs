@@ -1,10 +1,11 @@
 //! A `tracing` subscriber that obeys `NCCL_DEBUG`. An event's target is its subsystem.
 
 use std::fmt::{self, Write as _};
-use std::fs::OpenOptions;
-use std::io::Write;
+use std::fs::{File, OpenOptions};
+use std::io;
+use std::os::fd::AsFd;
 
-use parking_lot::Mutex;
+use rustix::io::{retry_on_intr, write};
 use tracing::field::Field;
 use tracing::span::{Attributes, Id, Record};
 use tracing::{Event, Level, Metadata, Subscriber};
@@ -49,13 +50,13 @@ impl Log {
         let path = self.file.as_ref().map(|pattern| self.expand(pattern));
         // Appending lets ranks share a file without overwriting each other.
         let open = |path| OpenOptions::new().create(true).append(true).open(path);
-        let (output, problem): (Box<dyn Write + Send>, _) = match path.as_ref().map(open) {
-            Some(Ok(file)) => (Box::new(file), None),
-            other => (Box::new(std::io::stderr()), other.and_then(Result::err)),
+        let (file, problem) = match path.as_ref().map(open) {
+            Some(Ok(file)) => (Some(file), None),
+            other => (None, other.and_then(Result::err)),
         };
         let logger = Logger {
             log: self.clone(),
-            output: Mutex::new(output),
+            file,
         };
         if tracing::subscriber::set_global_default(logger).is_err() {
             return;
@@ -66,10 +67,12 @@ impl Log {
         }
     }
 
-    /// A file's name, with the host for `%h` and the process for `%p`.
+    /// A file's name, with the host for `%h`, the process for `%p`, and `%` for `%%`.
     pub fn expand(&self, pattern: &str) -> String {
-        let path = pattern.replace("%h", &self.host);
-        path.replace("%p", &std::process::id().to_string())
+        let process = std::process::id().to_string();
+        let parts = pattern.split("%%");
+        let parts = parts.map(|part| part.replace("%p", &process).replace("%h", &self.host));
+        parts.collect::<Vec<_>>().join("%")
     }
 
     fn wants(&self, level: Level, target: &str) -> bool {
@@ -95,7 +98,23 @@ impl Log {
 
 struct Logger {
     log: Log,
-    output: Mutex<Box<dyn Write + Send>>,
+    /// `None` is standard error.
+    file: Option<File>,
+}
+
+impl Logger {
+    /// Takes no lock, not even that of `Stderr`, since a forked child could inherit it locked. The
+    /// kernel keeps the lines of different threads apart.
+    fn write(&self, mut bytes: &[u8]) {
+        let stderr = io::stderr();
+        let output = self.file.as_ref().map_or(stderr.as_fd(), AsFd::as_fd);
+        // There is nowhere to report that the log cannot be written.
+        while !bytes.is_empty()
+            && let Ok(written @ 1..) = retry_on_intr(|| write(output, bytes))
+        {
+            bytes = &bytes[written..];
+        }
+    }
 }
 
 impl Subscriber for Logger {
@@ -113,8 +132,7 @@ impl Subscriber for Logger {
             };
         });
         line.push('\n');
-        // There is nowhere to report that the log cannot be written.
-        let _ = self.output.lock().write_all(line.as_bytes());
+        self.write(line.as_bytes());
     }
 
     // Spans are never enabled.

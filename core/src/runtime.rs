@@ -1,6 +1,6 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::{Arc, Once};
+use std::sync::Arc;
 
 use anyccl_plugin_api::abi::{DeviceProperties, PortProperties};
 
@@ -70,12 +70,13 @@ impl Runtime {
     /// Finds the plugins. None is loaded until it is wanted.
     pub fn new(settings: Settings) -> Result<Self> {
         let catalogue = Catalogue::search(&settings.plugin_path);
-        static FIRST: Once = Once::new();
-        FIRST.call_once(|| {
+        static IS_PREPARED: PerProcess<bool> = PerProcess::new();
+        let mut is_prepared = IS_PREPARED.lock();
+        if !std::mem::replace(&mut *is_prepared, true) {
             settings.log.install();
             log_settings(&settings, &catalogue);
             allow_all_descriptors();
-        });
+        }
         Ok(Self(Arc::new(Parts {
             settings,
             catalogue: Arc::new(catalogue),

@@ -1,11 +1,12 @@
 //! The core's threads, and what becomes of them in a forked child.
 
-use std::sync::Once;
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::Relaxed;
+use std::marker::PhantomData;
+use std::ptr::null_mut;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32};
 use std::thread::{Builder, JoinHandle};
 
-use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+use parking_lot::{Mutex, MutexGuard};
 
 use crate::{Error, Result};
 
@@ -14,8 +15,13 @@ use crate::{Error, Result};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Process(u32);
 
-/// A value that starts afresh in a forked child, and is never dropped there.
-pub(crate) struct PerProcess<T: Default>(Mutex<(Process, T)>);
+/// A locked value that starts afresh in a forked child. The child never touches its parent's value
+/// or lock, which a thread that it lacks may have held.
+pub(crate) struct PerProcess<T> {
+    /// Null, or from a `Box` that only `drop` frees.
+    current: AtomicPtr<(Process, Mutex<T>)>,
+    owns: PhantomData<Mutex<T>>,
+}
 
 /// Orders nothing: it changes only in a new child, which has one thread.
 static FORKS: AtomicU32 = AtomicU32::new(0);
@@ -25,11 +31,14 @@ impl Process {
         extern "C" fn count() {
             FORKS.fetch_add(1, Relaxed);
         }
-        static HANDLER: Once = Once::new();
-        // SAFETY: the handler lives as long as this library, whose unloading removes it.
-        HANDLER.call_once(|| unsafe {
-            libc::pthread_atfork(None, None, Some(count));
-        });
+        // Not a `Once`, on which a child would hang if its parent forked while another thread was
+        // in it. Threads that race each add a handler, and a fork that counts twice does no harm.
+        static IS_HANDLED: AtomicBool = AtomicBool::new(false);
+        if !IS_HANDLED.load(Acquire) {
+            // SAFETY: the handler lives as long as this library, whose unloading removes it.
+            unsafe { libc::pthread_atfork(None, None, Some(count)) };
+            IS_HANDLED.store(true, Release);
+        }
         Self(FORKS.load(Relaxed))
     }
 
@@ -40,27 +49,47 @@ impl Process {
 }
 
 impl<T: Default> PerProcess<T> {
-    pub fn lock(&self) -> MappedMutexGuard<'_, T> {
-        let mut held = self.0.lock();
-        if !held.0.is_current() {
-            std::mem::forget(std::mem::replace(
-                &mut *held,
-                (Process::current(), T::default()),
-            ));
+    pub const fn new() -> Self {
+        Self {
+            current: AtomicPtr::new(null_mut()),
+            owns: PhantomData,
         }
-        MutexGuard::map(held, |(_, value)| value)
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, T> {
+        loop {
+            let seen = self.current.load(Acquire);
+            // SAFETY: it is null, or a box that stays allocated for as long as `self` is borrowed.
+            if let Some((process, value)) = unsafe { seen.as_ref() }
+                && process.is_current()
+            {
+                return value.lock();
+            }
+            let fresh = Box::into_raw(Box::new((Process::current(), Mutex::default())));
+            // Publishes the new box's contents. A parent's box is leaked.
+            let swapped = self.current.compare_exchange(seen, fresh, AcqRel, Acquire);
+            if swapped.is_err() {
+                // SAFETY: another thread was first, so nobody else has seen this box.
+                drop(unsafe { Box::from_raw(fresh) });
+            }
+        }
     }
 }
 
 impl<T: Default> Default for PerProcess<T> {
     fn default() -> Self {
-        Self(Mutex::new((Process::current(), T::default())))
+        Self::new()
     }
 }
 
-impl<T: Default> Drop for PerProcess<T> {
+impl<T> Drop for PerProcess<T> {
     fn drop(&mut self) {
-        drop(self.lock());
+        let current = *self.current.get_mut();
+        // SAFETY: it is null or a live box, and `&mut self` shows that no guard is left.
+        if unsafe { current.as_ref() }.is_some_and(|(process, _)| process.is_current()) {
+            // SAFETY: it came from `Box::into_raw`, and is not used again.
+            drop(unsafe { Box::from_raw(current) });
+        }
     }
 }
 
@@ -71,8 +100,5 @@ pub(crate) fn spawn<T: Send + 'static>(
     Builder::new()
         .name(name.into())
         .spawn(body)
-        .map_err(|error| {
-            let fix = "raise `ulimit -u`, or the container's limit on processes";
-            Error::system("start a thread", format_args!("{error}; {fix}"))
-        })
+        .map_err(Error::no_thread)
 }

@@ -2,7 +2,8 @@
 //! RDMA hardware, or plain text where they asked for encryption.
 
 use std::path::Path;
-use std::sync::Once;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyccl_planner::{PortModel, Rank, Topology};
 use anyccl_plugin_api::abi::CREDENTIALS_ENCRYPT;
@@ -66,13 +67,13 @@ pub(super) fn check_rdma(
         };
     }
     if let Some(found) = found {
-        static WARNED: Once = Once::new();
-        WARNED.call_once(|| {
+        static WARNED: AtomicBool = AtomicBool::new(false);
+        if !WARNED.swap(true, Relaxed) {
             tracing::warn!(
                 "{found}. NCCL_IB_DISABLE=1 accepts TCP, and ANYCCL_REQUIRE_RDMA=1 makes this an \
                  error"
             );
-        });
+        }
     }
     Ok(())
 }
@@ -93,8 +94,8 @@ pub(super) fn check_encryption(
     if settings.encrypt
         && let Some(peer) = elsewhere(topology, rank).find(is_plain)
     {
-        static WARNED: Once = Once::new();
-        WARNED.call_once(|| {
+        static WARNED: AtomicBool = AtomicBool::new(false);
+        if !WARNED.swap(true, Relaxed) {
             tracing::warn!(
                 "ANYCCL_ENCRYPT is set, but {} reaches {} over {}, which does not encrypt; \
                  NCCL_NET=Socket keeps traffic between hosts on TCP",
@@ -102,7 +103,7 @@ pub(super) fn check_encryption(
                 condition.describe(peer),
                 topology.route(rank, peer).transport,
             );
-        });
+        }
     }
 }
 

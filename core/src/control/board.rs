@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::time::Duration;
 
-use anyccl_socket::{Channel, Door, Endpoint, Instant, Network, Pass};
+use anyccl_socket::{Channel, Door, Endpoint, Instant, Knock, Network, Pass};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::line::{self, Event, Frame, Line, Own};
@@ -63,6 +63,19 @@ impl Board {
 
     pub fn endpoint(&self) -> &Endpoint {
         &self.own.endpoint
+    }
+
+    pub fn door(&self) -> Option<&Door> {
+        self.door.as_ref()
+    }
+
+    /// A call that is no part of any line, to find out whether a door is there.
+    pub fn knock(&self, endpoint: &Endpoint, patience: Duration) -> Knock {
+        let network = Network {
+            patience,
+            ..self.own.network.clone()
+        };
+        Knock::new(&network, &self.own.pass, endpoint)
     }
 
     /// Opens a line, unless there is one.

@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use anyccl_planner::Rank;
 use anyccl_socket::Instant;
-use parking_lot::Mutex;
 
 use super::board::Board;
 use super::line::{Cause, Event};
 use super::{Contact, Message, Party, Secret, UniqueId, WIRE_VERSION, Welcome, id, random};
 use crate::communicator::Names;
+use crate::threads::PerProcess;
 use crate::{Cancel, Error, ErrorKind, Result, Settings, threads};
 
 const TICK: Duration = Duration::from_millis(200);
@@ -19,8 +19,8 @@ const UNUSED_FOR: Duration = Duration::from_secs(3600);
 /// How long one that has failed goes on telling latecomers why.
 const LINGER: Duration = Duration::from_secs(10);
 
-/// The open meeting points, each with its process, which a forked child does not share.
-static OPEN: Mutex<BTreeSet<(u32, Party)>> = Mutex::new(BTreeSet::new());
+/// The open meeting points.
+static OPEN: PerProcess<BTreeSet<Party>> = PerProcess::new();
 
 /// Opens a meeting point on a thread of this process.
 pub(crate) fn host_meeting(settings: &Settings) -> Result<UniqueId> {
@@ -34,12 +34,12 @@ pub(crate) fn host_meeting_with(settings: &Settings, secret: Secret) -> Result<U
 }
 
 pub(super) fn is_hosted_here(party: Party) -> bool {
-    OPEN.lock().contains(&(std::process::id(), party))
+    OPEN.lock().contains(&party)
 }
 
 /// `cancel` is that of rank 0, if the address is a fixed one that later meetings may need.
 pub(super) fn open(board: Board, settings: &Settings, cancel: Option<Cancel>) -> Result<()> {
-    let entry = (std::process::id(), board.endpoint().id);
+    let entry = board.endpoint().id;
     let meeting = Meeting {
         board,
         timeout: settings.start_up_timeout(),

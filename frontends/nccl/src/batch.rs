@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use anyccl::{Call, Cancel, Communicator, Device, Error, ErrorKind, Group, Result, Stream};
+use anyccl::{Call, Cancel, Communicator, Device, Error, Group, Result, Stream};
 
 use crate::comm::{Comm, Job};
 use crate::status::{Code, invalid_usage, without_panic};
@@ -201,7 +201,10 @@ impl Work {
         if self.blocking {
             return run().map(Code::from);
         }
-        let started = named_thread().spawn(run).map(drop).map_err(no_thread);
+        let started = named_thread()
+            .spawn(run)
+            .map(drop)
+            .map_err(Error::no_thread);
         if started.is_err() {
             conclude(&started);
         }
@@ -247,7 +250,7 @@ fn run_side_by_side(tasks: Vec<Task>, cancel: &Cancel) -> Result<()> {
         let own = queues.pop();
         for queue in queues {
             if let Err(error) = named_thread().spawn_scoped(scope, || run(queue)) {
-                fail(no_thread(error));
+                fail(Error::no_thread(error));
             }
         }
         own.into_iter().for_each(run);
@@ -257,8 +260,4 @@ fn run_side_by_side(tasks: Vec<Task>, cancel: &Cancel) -> Result<()> {
 
 fn named_thread() -> thread::Builder {
     thread::Builder::new().name("anyccl-group".into())
-}
-
-fn no_thread(error: std::io::Error) -> Error {
-    Error::new(ErrorKind::System, format!("cannot start a thread: {error}"))
 }

@@ -9,7 +9,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use socket2::Domain;
 
 use crate::failure::broke_off;
-use crate::handshake::{ANSWER_BYTES, CONFIRMATION_BYTES, KNOCK_BYTES, Nonce, hear, say};
+use crate::handshake::{CONFIRMATION_BYTES, KNOCK_BYTES, Nonce, WRONG_KEY, hear, refusal, say};
 use crate::{Endpoint, Instant, Network, Pass, Private, Session, explain, random, would_block};
 
 /// How many callers are kept that have proved nothing. One more pushes the oldest out.
@@ -29,6 +29,8 @@ pub struct Door {
     callers: VecDeque<Caller>,
     /// The nonces of real knocks, so that a copy of one earns nothing.
     heard: HashSet<Nonce>,
+    /// The last host that wanted this door with the wrong key, and whether it had before.
+    wrong_key: Option<(IpAddr, bool)>,
 }
 
 #[derive(Debug)]
@@ -116,6 +118,13 @@ impl Door {
         self.sockets.iter().chain(callers).map(AsFd::as_fd)
     }
 
+    /// A host that wanted this very door, and has another key. One such knock may only have been
+    /// damaged, so it takes two.
+    pub fn caller_with_wrong_key(&self) -> Option<IpAddr> {
+        let (address, is_repeated) = self.wrong_key?;
+        is_repeated.then_some(address)
+    }
+
     fn new(pass: &Pass, id: [u8; 8], listening: Vec<(Private, SocketAddr)>) -> (Self, Endpoint) {
         let endpoint = Endpoint {
             id,
@@ -128,6 +137,7 @@ impl Door {
             sockets: listening.into_iter().map(|(socket, _)| socket).collect(),
             callers: VecDeque::new(),
             heard: HashSet::new(),
+            wrong_key: None,
         };
         (door, endpoint)
     }
@@ -174,7 +184,11 @@ impl Door {
     fn answer(&mut self, caller: &mut Caller) -> Option<()> {
         let Some(nonce) = self.pass.check_knock(self.id, &caller.message) else {
             // A rank with the wrong secret should learn so, and not keep trying.
-            let _ = say(&caller.socket, &[0; ANSWER_BYTES]);
+            let refusal = refusal(self.id, &caller.message);
+            let _ = say(&caller.socket, &refusal);
+            if refusal == WRONG_KEY {
+                self.wrong_key = Some((caller.peer.ip(), self.wrong_key.is_some()));
+            }
             return None;
         };
         let nonces = [self.heard.insert(nonce).then_some(nonce)?, random().ok()?];

@@ -3,18 +3,22 @@
 //! | From | Message | Holds |
 //! |---|---|---|
 //! | Caller | knock | The mark, a nonce, and a proof of the door's id and that nonce |
-//! | Door | answer | A nonce, and a proof of both nonces; or zeros, to refuse |
+//! | Door | answer | A nonce, and a proof of both nonces; or a refusal |
 //! | Caller | confirmation | Another proof of both nonces |
 //!
 //! The session's keys come from both nonces too, so nothing recorded is of use again.
+//!
+//! The caller's nonce ends in a checksum that needs the door's id, but no key. So a refusal can say
+//! whether the caller has come to the wrong door, or to the right one with the wrong key.
 
 use std::io::{self, Read};
 use std::net::SocketAddr;
 
+use anyccl_plugin_api::Result;
 use anyccl_plugin_api::abi::{CREDENTIALS_ENCRYPT, Credentials};
 use socket2::Socket;
 
-use crate::{Key, Private, would_block};
+use crate::{Key, Private, random, would_block};
 
 pub(crate) type Nonce = [u8; 16];
 
@@ -23,6 +27,8 @@ const PROOF_BYTES: usize = size_of::<Key>();
 pub(crate) const KNOCK_BYTES: usize = MARK_BYTES + size_of::<Nonce>() + PROOF_BYTES;
 pub(crate) const ANSWER_BYTES: usize = size_of::<Nonce>() + PROOF_BYTES;
 pub(crate) const CONFIRMATION_BYTES: usize = PROOF_BYTES;
+pub(crate) const WRONG_KEY: [u8; ANSWER_BYTES] = [0; _];
+const WRONG_DOOR: [u8; ANSWER_BYTES] = [0xff; _];
 
 /// What both ends must have alike.
 #[derive(Clone, Copy, Debug)]
@@ -122,6 +128,25 @@ impl Pass {
             encrypt: self.encrypt,
         }
     }
+}
+
+/// A fresh nonce for a knock at the door `id`.
+pub(crate) fn nonce_for(id: [u8; 8]) -> Result<Nonce> {
+    Ok(with_checksum(id, random()?))
+}
+
+/// What the door `id` answers to a knock that is not real.
+pub(crate) fn refusal(id: [u8; 8], knock: &[u8]) -> [u8; ANSWER_BYTES] {
+    match knock.get(MARK_BYTES..).and_then(<[u8]>::first_chunk) {
+        Some(&nonce) if with_checksum(id, nonce) == nonce => WRONG_KEY,
+        _ => WRONG_DOOR,
+    }
+}
+
+fn with_checksum(id: [u8; 8], mut nonce: Nonce) -> Nonce {
+    let (fresh, checksum) = nonce.split_at_mut(12);
+    checksum.copy_from_slice(&Key([0; _]).derive("door", &[&id, fresh]).0[..4]);
+    nonce
 }
 
 /// Reads on until `heard` has `bytes`, and no further. Says whether it has.

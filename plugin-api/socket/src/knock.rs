@@ -8,8 +8,8 @@ use anyccl_plugin_api::{Error, Result};
 use rustix::event::{PollFd, PollFlags};
 use socket2::{Domain, TcpKeepalive};
 
-use crate::handshake::{ANSWER_BYTES, Nonce, hear, say};
-use crate::{Endpoint, Instant, Network, Pass, Private, Session, explain, random, would_block};
+use crate::handshake::{ANSWER_BYTES, Nonce, WRONG_KEY, hear, nonce_for, say};
+use crate::{Endpoint, Instant, Network, Pass, Private, Session, explain, would_block};
 
 /// The head start that each address has on the next.
 const STAGGER: Duration = Duration::from_millis(100);
@@ -47,6 +47,8 @@ struct Attempt {
     misses: u32,
     /// The MTU to keep to, if it is not the route's.
     mtu: Option<u32>,
+    /// Whether the last answer came from the right door, which has another key.
+    has_wrong_key: bool,
 }
 
 #[derive(Debug)]
@@ -71,6 +73,7 @@ impl Knock {
                 is_own: network.interfaces.iter().any(|own| own.address == address),
                 misses: 0,
                 mtu: None,
+                has_wrong_key: false,
             });
         Self {
             pass: *pass,
@@ -161,6 +164,11 @@ impl Knock {
             .any(|attempt| attempt.problem == problem)
     }
 
+    /// Whether the very door that is wanted answered, and has another key.
+    pub fn has_wrong_key(&self) -> bool {
+        self.attempts.iter().any(|attempt| attempt.has_wrong_key)
+    }
+
     /// What to sleep on. Other addresses come due meanwhile, so sleep for 50 ms at most.
     pub fn wakeups(&self) -> impl Iterator<Item = PollFd<'_>> {
         let sockets = self.sockets();
@@ -238,7 +246,7 @@ impl Attempt {
                     Stage::Connecting(socket, now)
                 }
                 Stage::Connecting(socket, _) if connect(&socket, self.address)? => {
-                    let nonce = random().map_err(io::Error::other)?;
+                    let nonce = nonce_for(id).map_err(io::Error::other)?;
                     say(&socket, &pass.knock(id, nonce))?;
                     self.misses = 0;
                     Stage::Knocked(socket, nonce, Vec::new(), now)
@@ -248,6 +256,7 @@ impl Attempt {
                 }
                 Stage::Knocked(socket, nonce, mut answer, since) => {
                     if hear(&socket, &mut answer, ANSWER_BYTES)? {
+                        self.has_wrong_key = answer == WRONG_KEY;
                         let nonces = pass.check_answer(nonce, &answer).ok_or_else(stranger)?;
                         say(&socket, &pass.confirmation(nonces))?;
                         socket.set_keepalive(false)?;

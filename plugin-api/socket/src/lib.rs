@@ -48,7 +48,7 @@ pub use cipher::{Cipher, TAG_BYTES};
 pub use clock::Instant;
 pub use door::Door;
 pub use endpoint::Endpoint;
-pub use failure::{explain, would_block};
+pub use failure::{explain, explain_thread, would_block};
 pub use fork::{Private, PrivateMap};
 pub use handshake::{Pass, Session};
 pub use key::{Key, random};

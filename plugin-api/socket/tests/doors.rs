@@ -147,6 +147,26 @@ fn another_key_or_cipher_is_told_so() {
 }
 
 #[test]
+fn the_wrong_key_is_told_from_the_wrong_door() {
+    let (mut door, endpoint) = open("lo=127.0.0.1");
+    let elsewhere = Endpoint {
+        id: [7; 8],
+        ..endpoint.clone()
+    };
+    for (wanted, is_right_door) in [(&elsewhere, false), (&endpoint, true)] {
+        for _ in 0..2 {
+            let mut knock = Knock::new(&network("lo=127.0.0.1"), &pass(2), wanted);
+            until(|| {
+                assert!(door.accept().unwrap().is_none());
+                knock.advance().err()
+            });
+            assert_eq!(knock.has_wrong_key(), is_right_door);
+        }
+        assert_eq!(door.caller_with_wrong_key().is_some(), is_right_door);
+    }
+}
+
+#[test]
 fn junk_and_silence_neither_enter_nor_pile_up_nor_delay() {
     let (mut door, endpoint) = open("lo=127.0.0.1");
     let forged = [&b"testmark"[..], &[0; 99]].concat();

@@ -75,11 +75,9 @@ impl Keeper {
         let desk = Arc::new(desk);
         let own = desk.clone();
         let thread = thread::Builder::new().name("anyccl-tcp".into());
-        let thread = thread.spawn(move || own.run()).map_err(|error| {
-            Error::failed(format!(
-                "cannot start a thread: {error}; raise `ulimit -u` or the job's limit on processes"
-            ))
-        })?;
+        let thread = thread
+            .spawn(move || own.run())
+            .map_err(anyccl_socket::explain_thread)?;
         Ok(Self {
             desk,
             thread: Some(thread),

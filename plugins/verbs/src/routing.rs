@@ -44,7 +44,7 @@ impl Routing {
             let _ = result.send(paths);
             drop(busy);
         });
-        let thread = thread.map_err(|error| explain("cannot start a thread", error))?;
+        let thread = thread.map_err(anyccl_socket::explain_thread)?;
         Ok(Self {
             done,
             paths: connected,

@@ -48,7 +48,7 @@ impl Service {
         let thread = thread.name("anyccl-rdma".into()).spawn(move || own.run());
         Ok(Self {
             inbox,
-            thread: Some(thread.map_err(|error| explain("cannot start a thread", error))?),
+            thread: Some(thread.map_err(anyccl_socket::explain_thread)?),
             owner: Owner::this_process(),
         })
     }

@@ -155,7 +155,8 @@ fn run_ranks(
         let mut threads = Vec::new();
         for seat in &seats {
             let builder = thread::Builder::new().stack_size(STACK_BYTES);
-            threads.push(seat.or_fail(builder.spawn_scoped(scope, || seat.run())));
+            let started = builder.spawn_scoped(scope, || seat.run());
+            threads.push(seat.or_fail(started.map_err(anyccl::Error::no_thread)));
         }
         let counts = threads.into_iter().filter_map(|thread| thread.join().ok());
         counts.max().unwrap_or(0)

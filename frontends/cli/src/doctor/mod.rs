@@ -230,7 +230,7 @@ fn within<T: Send + 'static>(
     let (sender, result) = mpsc::channel();
     let builder = thread::Builder::new().stack_size(8 << 20);
     let started = builder.spawn(move || drop(sender.send(work())));
-    started.context("cannot start a thread")?;
+    started.map_err(anyccl::Error::no_thread)?;
     let result = result.recv_timeout(limit).ok();
     result.with_context(|| format!("no answer within {limit:.0?}"))?
 }

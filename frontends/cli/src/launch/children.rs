@@ -24,13 +24,14 @@ pub fn run(ranks: u32, id: UniqueId) -> Result<()> {
             start(rank).with_context(|| format!("cannot start rank {rank}"))?;
         children.0.push(child);
         let sender = sender.clone();
-        thread::spawn(move || {
+        let listener = thread::Builder::new().spawn(move || {
             // The socket breaks only when the child has ended, and then its status tells why.
             let _ = socket.write_all(&id.to_bytes());
             let mut error = String::new();
             let _ = socket.read_to_string(&mut error);
             sender.send((rank, error))
         });
+        listener.map_err(anyccl::Error::no_thread)?;
     }
     for (rank, error) in endings.iter().take(ranks as usize) {
         if !error.is_empty() {
