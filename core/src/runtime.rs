@@ -196,7 +196,7 @@ impl Runtime {
             .catalogue
             .get(plugin)?
             .open_device(ordinal, &options)?;
-        let device = Device::new(context, ordinal, self.settings().memory_limit)?;
+        let device = Device::new(context, ordinal, self.settings())?;
         Ok(devices.entry(key).or_insert(device).clone())
     }
 

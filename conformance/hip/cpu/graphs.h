@@ -59,6 +59,9 @@ static void submit(hipStream_t stream, Work work) {
                                [work](hipStream_t target) { push(target, work); })};
 }
 
+hipError_t hipLaunchHostFunc(hipStream_t stream, hipHostFn_t function, void* data)
+    LOCKED_API(submit(valid(stream), [=] { function(data); }))
+
 hipError_t hipEventRecord(hipEvent_t event, hipStream_t stream) LOCKED_API({
   valid(event)->stream = stream = valid(stream);
   event->capture_id = stream->capture ? stream->capture->id : 0;

@@ -60,11 +60,24 @@ static char* map(int file, size_t bytes) {
   return static_cast<char*>(mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0));
 }
 
+// STAND_IN_MIB is the size of the memory, which both GPUs have in common.
+hipError_t hipMemGetInfo(size_t* free, size_t* total) API({
+  const char* given = std::getenv("STAND_IN_MIB");
+  *free = *total = given ? std::atol(given) << 20 : size_t(1) << 40;
+  std::lock_guard lock(regions_mutex);
+  for (auto& [start, region] : regions) {
+    if (region.kind == Kind::kDevice) *free -= std::min(*free, region.bytes);
+  }
+})
+
 static void* allocate(Kind kind, size_t bytes, bool coherent) {
   std::unique_lock lock(state);
   disturb_captures();
   lock.unlock();
   require(bytes <= size_t(16) << 30, hipErrorOutOfMemory);
+  size_t free, total;
+  hipMemGetInfo(&free, &total);
+  require(kind != Kind::kDevice || bytes <= free, hipErrorOutOfMemory);
   const int file = memfd_create("hip-stand-in", MFD_CLOEXEC);
   require(ftruncate(file, bytes) == 0, hipErrorOutOfMemory);
   void* start = add_region({kind, map(file, bytes), bytes, coherent, file});

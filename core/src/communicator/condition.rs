@@ -66,6 +66,7 @@ pub(crate) struct Condition {
     /// Whether a stream has ever waited on the ends' flags.
     has_stream_waits: AtomicBool,
     live_graphs: AtomicUsize,
+    graph_tokens: Arc<()>,
     /// The number of eager submissions since the first capture.
     submitted: AtomicU64,
 }
@@ -134,6 +135,7 @@ impl Condition {
             pumps: Mutex::default(),
             has_stream_waits: AtomicBool::new(false),
             live_graphs: AtomicUsize::new(0),
+            graph_tokens: Arc::default(),
             submitted: AtomicU64::new(0),
         });
         diagnosis::register(&condition);
@@ -311,6 +313,17 @@ impl Condition {
             address: self.health_address() + std::mem::offset_of!(Words, completed) as u64,
             value: self.submitted.fetch_add(1, Relaxed) + 1,
         }
+    }
+
+    /// For a graph to keep, whether it has captured links or a vendor's library.
+    pub fn graph_token(&self) -> Arc<()> {
+        self.graph_tokens.clone()
+    }
+
+    /// Whether a graph exists that has captured one of its calls.
+    pub fn has_graphs(&self) -> bool {
+        // A capture holds the arena's gate, which publishes it to whoever frees memory.
+        Arc::strong_count(&self.graph_tokens) > 1
     }
 
     /// Whether captured links may be in use.

@@ -11,6 +11,7 @@ mod member;
 mod names;
 mod proximity;
 mod regroup;
+mod submitter;
 mod watch;
 
 use std::fmt;
@@ -197,6 +198,7 @@ impl Communicator {
     }
 
     fn new(inner: Inner) -> Self {
+        submitter::register(&inner);
         Self(Arc::new(Handle(ManuallyDrop::new(inner))))
     }
 }

@@ -1,100 +1,73 @@
-//! A device's memory: bounded, grown only by callers' threads, and freed only when it is safe.
-//!
-//! Freeing GPU memory waits for every running kernel, and ours may be waiting for a peer that is
-//! itself waiting for this thread. So dropping a [`Block`] only retires it, which any thread may
-//! do. [`Arena::collect`] frees what is retired once no communicator has work on the device.
+//! A device's memory: bounded, and grown only by callers' threads.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
 use anyccl_plugin_api::abi::{Allocation, IpcHandle, MemoryKind};
-use parking_lot::{Mutex, RwLock, RwLockReadGuard};
+use anyccl_socket::Instant;
+use parking_lot::RwLockReadGuard;
 
+use super::reclaim::{Account, Memory, Obstacle, Reclaimer, Source, Submitter};
+use crate::backoff::Backoff;
 use crate::plugin::{Connection, DeviceContext, OwnedEvent};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, Settings};
 
 pub(crate) struct Arena {
-    context: Arc<DeviceContext>,
+    account: Arc<Account>,
     limit: u64,
-    /// The bytes of links and scratch that are not freed yet. It orders nothing.
-    used: AtomicU64,
-    retired: Arc<Mutex<Vec<Memory>>>,
-    activity: Arc<Activity>,
+    /// How long an allocation waits for the calls that keep retired memory from being freed.
+    patience: Duration,
+    reclaimer: Arc<Reclaimer>,
 }
-
-/// The work that freeing memory would wait for.
-#[derive(Default)]
-struct Activity {
-    fences: Mutex<Vec<Fence>>,
-    /// Shared while work is enqueued, and exclusive while memory is freed.
-    gate: RwLock<()>,
-}
-
-/// By plugin. A GPU runtime's pinned memory is common to all of a process's devices.
-static GPU_ACTIVITY: Mutex<BTreeMap<String, Arc<Activity>>> = Mutex::new(BTreeMap::new());
 
 /// Memory that stays valid at least until it is dropped, and until the device is done with it.
 pub(crate) struct Block {
     pub allocation: Allocation,
-    memory: Option<Memory>,
-    retired: Arc<Mutex<Vec<Memory>>>,
-}
-
-struct Memory {
-    allocation: Allocation,
-    source: Source,
     /// What it counts against the limit.
     charged: u64,
+    whole: Arc<Owned>,
 }
 
-enum Source {
-    Allocated(MemoryKind),
-    Mapped(Connection),
-    Shared,
-}
-
-/// The end of a communicator's work on the device.
-struct Fence {
-    event: Arc<OwnedEvent>,
-    /// What the communicator left behind, to drop when its work is done.
-    remains: Option<Box<dyn Send>>,
+/// Retires its memory when the last block in it is dropped.
+struct Owned {
+    memory: Option<Memory>,
+    reclaimer: Arc<Reclaimer>,
 }
 
 impl Arena {
-    pub fn new(context: Arc<DeviceContext>, limit: u64, is_host: bool) -> Self {
-        let activity = match is_host {
-            true => Arc::default(),
-            false => GPU_ACTIVITY
-                .lock()
-                .entry(context.plugin.name.clone())
-                .or_default()
-                .clone(),
-        };
+    pub fn new(context: Arc<DeviceContext>, settings: &Settings, is_host: bool) -> Self {
         Self {
-            context,
-            limit,
-            used: AtomicU64::new(0),
-            retired: Arc::default(),
-            activity,
+            reclaimer: match is_host {
+                true => Arc::default(),
+                false => Reclaimer::of_plugin(&context.plugin.name),
+            },
+            account: Arc::new(Account {
+                context,
+                used: AtomicU64::new(0),
+            }),
+            limit: settings.memory_limit,
+            patience: settings.warn_after,
         }
     }
 
     /// Memory for a link or for scratch.
     pub fn alloc(&self, kind: MemoryKind, bytes: u64) -> Result<Block> {
-        self.charge(bytes, || {
-            let allocation = self.context.alloc(kind, bytes);
-            let allocation = allocation.map_err(|error| self.exhausted(kind, bytes, error))?;
-            Ok((allocation, Source::Allocated(kind)))
-        })
+        let allocation = self.charge(kind, bytes, || self.context().alloc(kind, bytes))?;
+        Ok(self.own(self.memory(allocation, Source::Allocated(kind), bytes)))
     }
 
-    /// The user's own memory, which the limit does not cover.
+    /// The user's own memory, which the limit does not cover. It may have more than `bytes`.
     pub fn alloc_buffer(&self, bytes: u64) -> Result<Block> {
-        let kind = MemoryKind::Device;
-        self.charge(0, || {
-            Ok((self.context.alloc(kind, bytes)?, Source::Allocated(kind)))
-        })
+        // The program may have been unable to free the last one, and may never make another call.
+        if self.reclaimer.has_garbage() {
+            self.collect();
+        }
+        let memory = self.retry(|| match self.context().alloc(MemoryKind::Device, bytes) {
+            Ok(allocation) => Ok(self.memory(allocation, Source::Buffer, 0)),
+            Err(error) => self.reclaimer.reuse(&self.account, bytes).ok_or(error),
+        })?;
+        Ok(self.own(memory))
     }
 
     /// Makes a connection's mapping reachable from the device.
@@ -103,160 +76,135 @@ impl Arena {
     ///
     /// `host` must be the address of that mapping, and `bytes` its size.
     pub unsafe fn map(&self, connection: Connection, host: u64, bytes: u64) -> Result<Block> {
-        self.charge(bytes, || {
-            // SAFETY: the block keeps the connection, and so the mapping, until it is unmapped.
-            let device = unsafe { self.context.map_host(host, bytes) };
-            let device = device.map_err(|error| self.exhausted(MemoryKind::Host, bytes, error))?;
-            Ok((
-                Allocation {
-                    device,
-                    host,
-                    bytes,
-                },
-                Source::Mapped(connection),
-            ))
-        })
+        // SAFETY: the block keeps the connection, and so the mapping, until it is unmapped.
+        let map = || unsafe { self.context().map_host(host, bytes) };
+        let allocation = Allocation {
+            device: self.charge(MemoryKind::Host, bytes, map)?,
+            host,
+            bytes,
+        };
+        Ok(self.own(self.memory(allocation, Source::Mapped(connection), bytes)))
     }
 
-    /// Device memory that another rank can attach.
-    pub fn share(&self, bytes: u64) -> Result<(Block, IpcHandle)> {
-        let mut handle = IpcHandle { bytes: [0; _] };
-        let block = self.charge(bytes, || {
-            let device;
-            (device, handle) = self.context.share(bytes)?;
-            Ok((on_device(device, bytes), Source::Shared))
-        })?;
-        Ok((block, handle))
+    /// Device memory that another rank can attach. Links get it through [`Slabs`](super::Slabs).
+    pub(super) fn share(&self, bytes: u64) -> Result<(Block, IpcHandle)> {
+        let share = || self.context().share(bytes);
+        let (device, handle) = self.charge(MemoryKind::Device, bytes, share)?;
+        let memory = self.memory(on_device(device, bytes), Source::Shared, bytes);
+        Ok((self.own(memory), handle))
     }
 
     /// Memory that another rank shares, and that counts against that rank's limit.
-    pub fn attach(&self, handle: &IpcHandle, bytes: u64) -> Result<Block> {
-        self.charge(0, || {
-            Ok((
-                on_device(self.context.attach(handle)?, bytes),
-                Source::Shared,
-            ))
-        })
+    pub(super) fn attach(&self, handle: &IpcHandle) -> Result<Block> {
+        let device = self.context().attach(handle)?;
+        Ok(self.own(self.memory(on_device(device, 0), Source::Shared, 0)))
     }
 
     /// An event that a communicator keeps recorded after its last work.
     pub fn fence(&self) -> Result<Arc<OwnedEvent>> {
-        let event = Arc::new(self.context.event()?);
-        self.activity.fences.lock().push(Fence {
-            event: event.clone(),
-            remains: None,
-        });
+        let event = Arc::new(self.context().event()?);
+        self.reclaimer.add_fence(event.clone());
         Ok(event)
     }
 
+    /// Has `submitter` asked before memory is freed, until its fence is bequeathed.
+    pub fn consult(&self, fence: &Arc<OwnedEvent>, submitter: Box<dyn Submitter>) {
+        self.reclaimer.update_fence(fence, Some(submitter), None);
+    }
+
     /// Takes over what a communicator's last work may still use.
-    pub fn bequeath(&self, event: &Arc<OwnedEvent>, remains: Box<dyn Send>) {
-        let mut fences = self.activity.fences.lock();
-        if let Some(fence) = fences.iter_mut().find(|f| Arc::ptr_eq(&f.event, event)) {
-            fence.remains = Some(remains);
-        }
+    pub fn bequeath(&self, fence: &Arc<OwnedEvent>, remains: Box<dyn Send>) {
+        self.reclaimer.update_fence(fence, None, Some(remains));
     }
 
     /// Hold this from before work is enqueued until its fence is recorded.
     pub fn enqueuing(&self) -> RwLockReadGuard<'_, ()> {
-        self.activity.gate.read_recursive()
+        self.reclaimer.enqueuing()
     }
 
-    /// Frees what is retired, unless a communicator has work on the device. Says whether it did.
+    /// Frees what is retired, unless that could wait for a communicator. Says whether it did.
     pub fn collect(&self) -> bool {
-        let Some(_gate) = self.activity.gate.try_write() else {
-            return false;
-        };
-        let mut fences = self.activity.fences.lock();
-        // A device that has failed runs nothing more.
-        if fences.iter().any(|f| f.event.is_reached() == Ok(false)) {
-            return false;
-        }
-        fences.retain(|fence| Arc::strong_count(&fence.event) > 1);
-        drop(fences);
-        let retired = std::mem::take(&mut *self.retired.lock());
-        retired.into_iter().for_each(|memory| self.free(memory));
-        true
+        self.reclaimer.collect().is_ok()
     }
 
-    /// Says what could not be had, and what may help.
-    fn exhausted(&self, kind: MemoryKind, bytes: u64, error: Error) -> Error {
-        let (what, fix) = match kind {
-            MemoryKind::Host => ("pinned host", "raise `ulimit -l` or the job's memory limit"),
-            MemoryKind::Device => ("device", "leave more of the device's memory free"),
-        };
-        Error::new(
-            error.kind(),
-            format_args!(
-                "cannot get {bytes} bytes of {what} memory, with {} in links and scratch ({error}); \
-                 {fix}, or lower ANYCCL_CHUNK_BYTES or ANYCCL_LANES",
-                self.used.load(Relaxed).saturating_sub(bytes),
-            ),
-        )
+    fn context(&self) -> &Arc<DeviceContext> {
+        &self.account.context
     }
 
-    fn charge(
-        &self,
-        charged: u64,
-        make: impl FnOnce() -> Result<(Allocation, Source)>,
-    ) -> Result<Block> {
-        let reserve = || {
-            let add = |used: u64| used.checked_add(charged).filter(|&sum| sum <= self.limit);
-            self.used.fetch_update(Relaxed, Relaxed, add)
-        };
-        let reserved = reserve().or_else(|_| {
-            self.collect();
-            reserve()
-        });
-        reserved.map_err(|used| {
-            let message = format!(
-                "links and scratch hold {used} bytes and need {charged} more, but the limit is {}; \
-                 raise ANYCCL_MEMORY_LIMIT, or destroy communicators that are no longer used",
-                self.limit
-            );
-            Error::new(ErrorKind::System, message)
-        })?;
-        let (allocation, source) = make().inspect_err(|_| {
-            self.used.fetch_sub(charged, Relaxed);
-        })?;
-        tracing::info!(target: "ALLOC", "{} bytes at {:#x}", allocation.bytes, allocation.device);
-        Ok(Block {
-            allocation,
-            memory: Some(Memory {
-                allocation,
-                source,
-                charged,
-            }),
-            retired: self.retired.clone(),
+    /// Has `make` take `bytes` of memory within the limit.
+    fn charge<T>(&self, kind: MemoryKind, bytes: u64, make: impl Fn() -> Result<T>) -> Result<T> {
+        let used = &self.account.used;
+        self.retry(|| {
+            let add = |used: u64| used.checked_add(bytes).filter(|&sum| sum <= self.limit);
+            let reserved = used.fetch_update(Relaxed, Relaxed, add);
+            let before = reserved.map_err(|used| self.over_limit(used, bytes))?;
+            make().map_err(|error| {
+                used.fetch_sub(bytes, Relaxed);
+                exhausted(kind, bytes, before, error)
+            })
         })
     }
 
-    fn free(&self, memory: Memory) {
-        let allocation = &memory.allocation;
-        // SAFETY: its block is dropped, and `collect` has seen that the device is quiet.
-        let freed = unsafe {
-            match &memory.source {
-                Source::Allocated(kind) => self.context.free(*kind, allocation),
-                Source::Mapped(_connection) => self.context.unmap_host(allocation.host),
-                Source::Shared => self.context.release(allocation.device),
-            }
-        };
-        if let Err(error) = freed {
-            tracing::info!(target: "ALLOC", "cannot free {:#x}: {error}", allocation.device);
+    /// Tries again after a failure, once retired memory is freed. It waits for running calls, as
+    /// the runtime's own free would have, but not for ever: they may be waiting for this thread.
+    fn retry<T>(&self, attempt: impl Fn() -> Result<T>) -> Result<T> {
+        // Another thread may free it between the attempt and the second look.
+        let had_garbage = self.reclaimer.has_garbage();
+        let first = attempt();
+        if first.is_ok() || !had_garbage && !self.reclaimer.has_garbage() {
+            return first;
         }
-        self.used.fetch_sub(memory.charged, Relaxed);
+        let (start, mut backoff) = (Instant::now(), Backoff::default());
+        let mut collected = self.reclaimer.collect();
+        while collected == Err(Obstacle::Work) && start.elapsed() < self.patience {
+            backoff.pause();
+            collected = self.reclaimer.collect();
+        }
+        attempt().map_err(|error| match collected {
+            Ok(()) => error,
+            Err(obstacle) => Error::new(
+                error.kind(),
+                format_args!("{error}; memory that is no longer used stays allocated {obstacle}"),
+            ),
+        })
+    }
+
+    fn over_limit(&self, used: u64, bytes: u64) -> Error {
+        let message = format!(
+            "links and scratch hold {used} bytes and need {bytes} more, but the limit is {}; \
+             raise ANYCCL_MEMORY_LIMIT, or destroy communicators that are no longer used",
+            self.limit
+        );
+        Error::new(ErrorKind::System, message)
+    }
+
+    fn memory(&self, allocation: Allocation, source: Source, charged: u64) -> Memory {
+        tracing::info!(target: "ALLOC", "{} bytes at {:#x}", allocation.bytes, allocation.device);
+        Memory {
+            allocation,
+            source,
+            charged,
+            account: self.account.clone(),
+        }
+    }
+
+    fn own(&self, memory: Memory) -> Block {
+        Block {
+            allocation: memory.allocation,
+            charged: memory.charged,
+            whole: Arc::new(Owned {
+                memory: Some(memory),
+                reclaimer: self.reclaimer.clone(),
+            }),
+        }
     }
 }
 
 impl Drop for Arena {
     fn drop(&mut self) {
-        if !self.collect() || Arc::strong_count(&self.retired) > 1 {
+        if !self.collect() || Arc::strong_count(&self.account) > 1 {
             // Work or a graph outlives every handle to the device, so what it uses must too.
-            std::mem::forget((
-                self.context.clone(),
-                self.retired.clone(),
-                self.activity.clone(),
-            ));
+            std::mem::forget((self.account.clone(), self.reclaimer.clone()));
         }
     }
 }
@@ -264,14 +212,41 @@ impl Drop for Arena {
 impl Block {
     /// What it counts against the limit.
     pub fn charged(&self) -> u64 {
-        self.memory.as_ref().map_or(0, |memory| memory.charged)
+        self.charged
+    }
+
+    /// A part of a block of device memory, which keeps all of it. The part at the start stands for
+    /// the whole in statistics.
+    pub(super) fn part(&self, offset: u64, bytes: u64) -> Self {
+        Self {
+            allocation: on_device(self.allocation.device + offset, bytes),
+            charged: if offset == 0 { self.charged } else { 0 },
+            whole: self.whole.clone(),
+        }
     }
 }
 
-impl Drop for Block {
+impl Drop for Owned {
     fn drop(&mut self) {
-        self.retired.lock().extend(self.memory.take());
+        if let Some(memory) = self.memory.take() {
+            self.reclaimer.retire(memory);
+        }
     }
+}
+
+/// Says what could not be had, and what may help.
+fn exhausted(kind: MemoryKind, bytes: u64, used: u64, error: Error) -> Error {
+    let (what, fix) = match kind {
+        MemoryKind::Host => ("pinned host", "raise `ulimit -l` or the job's memory limit"),
+        MemoryKind::Device => ("device", "leave more of the device's memory free"),
+    };
+    Error::new(
+        error.kind(),
+        format_args!(
+            "cannot get {bytes} bytes of {what} memory, with {used} in links and scratch \
+             ({error}); {fix}, or lower ANYCCL_CHUNK_BYTES or ANYCCL_LANES"
+        ),
+    )
 }
 
 fn on_device(device: u64, bytes: u64) -> Allocation {

@@ -2,6 +2,8 @@
 
 mod arena;
 mod buffer;
+mod reclaim;
+mod slabs;
 
 use std::fmt;
 use std::sync::Arc;
@@ -13,10 +15,12 @@ use anyccl_plugin_api::abi::{self, DeviceProperties, Stream};
 pub(crate) use arena::{Arena, Block};
 pub use buffer::Buffer;
 use parking_lot::{Mutex, MutexGuard};
+pub(crate) use reclaim::Submitter;
+pub(crate) use slabs::{Location, Slabs};
 
 use crate::backoff::Backoff;
 use crate::plugin::{DeviceContext, OwnedStream};
-use crate::{Element, Result};
+use crate::{Element, Result, Settings};
 
 /// A GPU, or the host's processor. Clones are the same device.
 #[derive(Clone)]
@@ -101,7 +105,7 @@ impl Device {
         unsafe { self.0.context.synchronize(stream) }
     }
 
-    pub(crate) fn new(context: DeviceContext, ordinal: u32, memory_limit: u64) -> Result<Self> {
+    pub(crate) fn new(context: DeviceContext, ordinal: u32, settings: &Settings) -> Result<Self> {
         let (properties, context) = (context.properties()?, Arc::new(context));
         let is_host = properties.flags & abi::DEVICE_IS_HOST != 0;
         Ok(Self(Arc::new(Open {
@@ -110,7 +114,7 @@ impl Device {
             transfers: context.stream()?,
             has_transferred: AtomicBool::new(false),
             first_use: Mutex::default(),
-            arena: Arena::new(context.clone(), memory_limit, is_host),
+            arena: Arena::new(context.clone(), settings, is_host),
             context,
         })))
     }

@@ -9,7 +9,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use anyccl_planner::{Executor, LinkKey, Rank, RouteKind, Topology};
-use anyccl_plugin_api::abi::{self, Address, Credentials, IpcHandle, LinkControl, MemoryKind};
+use anyccl_plugin_api::abi::{self, Address, Credentials, LinkControl, MemoryKind};
 use anyccl_socket::Instant;
 
 use super::direct::Placer;
@@ -18,7 +18,7 @@ use super::flow::Wire;
 use super::{Direction, End, EndKey, Progress, Pump, greeting};
 use crate::communicator::{Condition, GRACE, on_host};
 use crate::control::Secret;
-use crate::device::Block;
+use crate::device::{Block, Location, Slabs};
 use crate::plugin::{Connection, Listener, NetContext};
 use crate::{Device, Error, ErrorKind, Result};
 
@@ -43,6 +43,8 @@ pub(crate) struct Links {
     direct: Vec<Vec<bool>>,
     /// One for each of this rank's ports.
     placers: Vec<Placer>,
+    /// The rings of device links, by peer.
+    slabs: HashMap<Rank, Slabs>,
     pub progress: Progress,
     ends: HashMap<EndKey, (Arc<End>, Option<Arc<Pump>>)>,
     /// Accepted, but not wanted yet.
@@ -55,7 +57,7 @@ enum Stage {
     Wanted,
     Connecting(Connection),
     Connected(Connection),
-    /// The consumer of a device link has the mapping at this address, but not the ring's handle.
+    /// The consumer of a device link has the mapping at this address, but not the ring's location.
     Mapped(Connection, u64),
     /// The peer seems to have gone. Its own news says why, and gets a moment to arrive first.
     Lost(Error, Instant),
@@ -65,10 +67,10 @@ enum Stage {
 #[repr(C)]
 struct DeviceHeader {
     control: LinkControl,
-    /// Publishes `handle`.
+    /// Publishes `location`.
     shared: AtomicU64,
     attached: AtomicU64,
-    handle: IpcHandle,
+    location: Location,
 }
 
 const _: () = assert!(size_of::<DeviceHeader>() as u64 <= HEADER_BYTES);
@@ -96,6 +98,7 @@ impl Links {
             ports,
             addresses,
             direct,
+            slabs: HashMap::new(),
             ends: HashMap::new(),
             arrived: HashMap::new(),
             pending: HashMap::new(),
@@ -223,8 +226,9 @@ impl Links {
                 }
                 (Stage::Mapped(connection, host), RouteKind::Device) => {
                     let bytes = ring_bytes + u64::from(annexed) * u64::from(abi::ANNEX_BYTES);
+                    let slabs = self.slabs.entry(link.peer).or_default();
                     // SAFETY: the mapping is a zeroed page that the connection keeps.
-                    let ring = unsafe { device_ring(&device, host as _, direction, bytes) };
+                    let ring = unsafe { device_ring(&device, slabs, host as _, direction, bytes) };
                     let ring = match ring {
                         Ok(None) => return Ok(Some(Stage::Mapped(connection, host))),
                         // The memory may have gone with its owner.
@@ -323,22 +327,23 @@ impl Links {
 /// `header` must point to the link's mapping.
 unsafe fn device_ring(
     device: &Device,
+    slabs: &mut Slabs,
     header: *mut DeviceHeader,
     direction: Direction,
     bytes: u64,
 ) -> Result<Option<Block>> {
-    // SAFETY: the caller's promise. Only the producer writes `handle`, before it sets `shared`.
+    // SAFETY: the caller's promise. Only the producer writes `location`, before it sets `shared`.
     unsafe {
         if direction == Direction::Produce {
-            let (ring, handle) = device.arena().share(bytes)?;
-            (&raw mut (*header).handle).write(handle);
+            let (ring, location) = slabs.share(device.arena(), bytes)?;
+            (&raw mut (*header).location).write(location);
             (*header).shared.store(1, Release);
             return Ok(Some(ring));
         }
         if (*header).shared.load(Acquire) == 0 {
             return Ok(None);
         }
-        let ring = device.arena().attach(&(*header).handle, bytes)?;
+        let ring = slabs.attach(device.arena(), &(*header).location, bytes)?;
         (*header).attached.store(1, Relaxed);
         Ok(Some(ring))
     }

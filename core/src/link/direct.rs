@@ -6,7 +6,7 @@ use anyccl_planner::Rank;
 use anyccl_plugin_api::abi::{DeviceRange, MemoryKind};
 
 use super::Port;
-use crate::device::Block;
+use crate::device::{Block, Slabs};
 use crate::locality::{Anchor, Distance, Sysfs};
 use crate::plugin::{Connection, Region};
 use crate::{Device, Result, Settings};
@@ -17,6 +17,7 @@ pub(super) struct Placer {
     /// The way of the last ring. Refused memory stays allocated until the device is quiet, so
     /// after one refusal it does not ask again.
     last: Option<Way>,
+    slabs: Slabs,
 }
 
 /// Device memory that a connection has registered. The region is dropped first.
@@ -70,24 +71,34 @@ impl Placer {
             return None;
         }
         let mut refusals = Vec::new();
-        let placed = register(device, connection, bytes, &mut refusals);
+        let block = self.alloc(device, bytes);
+        let block = block.inspect_err(|error| refusals.push(format!("no ring: {error}")));
+        let placed = (block.ok()).and_then(|b| register(device, connection, b, &mut refusals));
         let way = placed.as_ref().map_or(Way::Staged, |&(_, way)| way);
         if self.last.replace(way) != Some(way) {
             log(rank, device, port, way, &refusals);
         }
         placed.map(|(ring, _)| ring)
     }
+
+    /// On some GPUs a running kernel sees another device's writes only in memory that was made to
+    /// be shared.
+    fn alloc(&mut self, device: &Device, bytes: u64) -> Result<Block> {
+        let arena = device.arena();
+        match device.context().has_ipc() {
+            true => self.slabs.share(arena, bytes).map(|(block, _)| block),
+            false => arena.alloc(MemoryKind::Device, bytes),
+        }
+    }
 }
 
 fn register(
     device: &Device,
     connection: &mut Connection,
-    bytes: u64,
+    block: Block,
     refusals: &mut Vec<String>,
 ) -> Option<(DeviceRing, Way)> {
-    let block = alloc(device, bytes).inspect_err(|e| refusals.push(format!("no ring: {e}")));
-    let block = block.ok()?;
-    let address = block.allocation.device;
+    let (address, bytes) = (block.allocation.device, block.allocation.bytes);
     let mut register = |dma_buf, offset| {
         let range = DeviceRange {
             address,
@@ -108,15 +119,6 @@ fn register(
         }
     };
     Some((DeviceRing { region, block }, way))
-}
-
-/// On some GPUs a running kernel sees another device's writes only in memory that was made to be
-/// shared.
-fn alloc(device: &Device, bytes: u64) -> Result<Block> {
-    match device.context().has_ipc() {
-        true => device.arena().share(bytes).map(|(block, _)| block),
-        false => device.arena().alloc(MemoryKind::Device, bytes),
-    }
 }
 
 /// The least of NCCL's levels that allows a distance, and its name.

@@ -250,7 +250,8 @@ impl<'a> Shared<'a> {
                 station.captured.record(stream)?;
                 let scratch = self.pipeline.scratch.clone();
                 let kept = (comm.condition.clone(), comm.fence.clone(), scratch);
-                comm.device.context().retain(stream, kept)?;
+                let token = comm.condition.graph_token();
+                comm.device.context().retain(stream, (kept, token))?;
             }
         }
         Ok(())

@@ -309,6 +309,7 @@ unsafe fn give_to_graph(work: &mut Work<'_>, stream: Stream) -> Result<()> {
     // The arena holds the fence for as long as anyone else does, so dropping this calls no device.
     let kept = (
         work.comm.condition.add_graph(),
+        work.comm.condition.graph_token(),
         plans,
         work.station.fence.clone(),
     );

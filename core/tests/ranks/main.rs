@@ -12,6 +12,7 @@ mod diagnosis;
 mod failures;
 mod graphs;
 mod groups;
+mod memory;
 mod names;
 mod numbers;
 mod recovery;

@@ -4,6 +4,13 @@ use anyccl_conformance::hip::stand_in;
 use anyccl_conformance::program::{assert_tests_pass, plugin_folder, this_program};
 
 fn run(devices: &str, executor: &str, tests: &[&str]) {
+    run_with(
+        &[("TEST_DEVICES", devices), ("ANYCCL_EXECUTOR", executor)],
+        tests,
+    );
+}
+
+fn run_with(variables: &[(&str, &str)], tests: &[&str]) {
     let Some(environment) = stand_in() else {
         return;
     };
@@ -13,9 +20,7 @@ fn run(devices: &str, executor: &str, tests: &[&str]) {
     program
         .envs(environment)
         .env("ANYCCL_PLUGIN_PATH", plugins.path());
-    program
-        .env("TEST_DEVICES", devices)
-        .env("ANYCCL_EXECUTOR", executor);
+    program.envs(variables.iter().copied());
     assert_tests_pass(&mut program, tests.len());
 }
 
@@ -61,4 +66,21 @@ fn hip_ranks_capture_and_replay() {
 fn hip_ranks_get_the_reference_bits_in_reproducible_mode() {
     let test = "numbers::ranks_of_every_device_get_the_reference_bits_together";
     run("hip,cpu,hip", "auto", &[test]);
+}
+
+#[test]
+fn hip_ranks_get_freed_memory_back_and_never_wait_for_it_for_ever() {
+    let tests = [
+        "memory::freeing_does_not_wait_for_a_replay_whose_peer_is_in_the_process",
+        "memory::an_allocation_waits_for_memory_that_was_freed_during_a_call",
+        "memory::an_allocation_does_not_wait_for_ever_for_a_peer_that_waits_for_it",
+        "memory::memory_that_a_graph_keeps_from_being_freed_is_used_again",
+    ];
+    run_with(&[("TEST_DEVICES", "hip"), ("STAND_IN_MIB", "8")], &tests);
+}
+
+#[test]
+fn hip_ranks_count_the_memory_of_their_links() {
+    let test = "memory::links_count_all_the_device_memory_that_they_take";
+    run("hip", "auto", &[test]);
 }

@@ -82,19 +82,16 @@ impl<C: Context> Ipc for GpuDevice<C> {
             return unsafe { self.enter()?.close(address) };
         };
         shared.references -= 1;
-        // Freeing waits for the owner's GPU, and the caller knows only that this one is quiet. So
-        // another GPU's memory waits for that GPU's next release.
-        let unused = |_: &u64, shared: &mut Shared<C>| {
-            shared.references == 0 && Arc::ptr_eq(&shared.owner, &self.gpu)
-        };
-        let unused: Vec<_> = all.extract_if(.., unused).collect();
+        if shared.references > 0 {
+            return Ok(());
+        }
+        let owner = shared.owner.clone();
+        all.remove(&address);
         // The device may be waiting for a rank that needs the lock.
         drop(all);
-        let entered = self.enter()?;
         // SAFETY: this process has no reference left. The driver keeps the pages for as long as
         // another process has them open.
-        let free = |&(address, _): &(u64, _)| unsafe { entered.free(MemoryKind::Device, address) };
-        unused.iter().try_for_each(free)
+        unsafe { owner.context.enter()?.free(MemoryKind::Device, address) }
     }
 }
 

@@ -1,0 +1,213 @@
+//! Frees memory, but only when that cannot wait for a call of ours.
+//!
+//! Freeing GPU memory waits for every running kernel, and holds up the launches of other threads
+//! meanwhile. Our kernels may be waiting for a peer that needs such a launch, or this very thread.
+//! So memory that is given up is only retired, which any thread may do, and
+//! [`Reclaimer::collect`] frees it once no communicator has work on the device.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use anyccl_plugin_api::abi::{Allocation, MemoryKind};
+use parking_lot::{Mutex, RwLock, RwLockReadGuard};
+
+use crate::plugin::{Connection, DeviceContext, OwnedEvent};
+
+/// Retired memory, and the work that freeing it would wait for.
+#[derive(Default)]
+pub(super) struct Reclaimer {
+    retired: Mutex<Vec<Memory>>,
+    fences: Mutex<Vec<Fence>>,
+    /// Shared while work is enqueued, and exclusive while memory is freed.
+    gate: RwLock<()>,
+}
+
+/// A device, and how much of its limit is used.
+pub(super) struct Account {
+    pub context: Arc<DeviceContext>,
+    /// The bytes of links and scratch that are not freed yet. It orders nothing.
+    pub used: AtomicU64,
+}
+
+/// One allocation of a plugin's.
+pub(super) struct Memory {
+    pub allocation: Allocation,
+    pub source: Source,
+    /// What it counts against the limit.
+    pub charged: u64,
+    pub account: Arc<Account>,
+}
+
+pub(super) enum Source {
+    /// The user's own memory.
+    Buffer,
+    Allocated(MemoryKind),
+    Mapped(Connection),
+    Shared,
+}
+
+/// What a communicator says about the work that its fence does not show.
+pub(crate) trait Submitter: Send {
+    /// Whether it has failed, so that its work may last until the program ends it.
+    fn has_failed(&self) -> bool;
+    /// Whether a graph exists whose replay might not end without this process's help. A replay
+    /// takes no lock of ours, so it can start between the look at the fences and the freeing.
+    fn replay_may_block(&self) -> bool;
+}
+
+/// The end of a communicator's work on the device.
+struct Fence {
+    event: Arc<OwnedEvent>,
+    /// The communicator, from its start-up to its end. Afterwards its replays end at once.
+    submitter: Option<Box<dyn Submitter>>,
+    /// What the communicator left behind, to drop when its work is done.
+    remains: Option<Box<dyn Send>>,
+}
+
+/// Why memory cannot be freed now. Of several, the first counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Obstacle {
+    Failure,
+    /// The only one that passes by itself. A buffer can then be used again, even beside a graph.
+    Work,
+    Graph,
+}
+
+impl Reclaimer {
+    /// That of all of a plugin's GPUs, since a runtime's pinned memory is common to them.
+    pub fn of_plugin(name: &str) -> Arc<Self> {
+        static ALL: Mutex<BTreeMap<String, Arc<Reclaimer>>> = Mutex::new(BTreeMap::new());
+        ALL.lock().entry(name.to_owned()).or_default().clone()
+    }
+
+    pub fn add_fence(&self, event: Arc<OwnedEvent>) {
+        self.fences.lock().push(Fence {
+            event,
+            submitter: None,
+            remains: None,
+        });
+    }
+
+    /// Says who records a fence and what it has left behind.
+    pub fn update_fence(
+        &self,
+        event: &Arc<OwnedEvent>,
+        submitter: Option<Box<dyn Submitter>>,
+        remains: Option<Box<dyn Send>>,
+    ) {
+        let mut fences = self.fences.lock();
+        if let Some(fence) = fences.iter_mut().find(|f| Arc::ptr_eq(&f.event, event)) {
+            fence.submitter = submitter;
+            fence.remains = remains;
+        }
+    }
+
+    pub fn enqueuing(&self) -> RwLockReadGuard<'_, ()> {
+        self.gate.read_recursive()
+    }
+
+    pub fn retire(&self, memory: Memory) {
+        self.retired.lock().push(memory);
+    }
+
+    /// Whether `collect` has anything to free, or another thread's may be freeing now.
+    pub fn has_garbage(&self) -> bool {
+        let is_ended = |fence: &Fence| fence.remains.is_some();
+        !self.retired.lock().is_empty()
+            || self.gate.is_locked_exclusive()
+            || self.fences.lock().iter().any(is_ended)
+    }
+
+    /// Frees all that is retired, or says why it cannot.
+    pub fn collect(&self) -> Result<(), Obstacle> {
+        let _gate = self.gate.try_write().ok_or(Obstacle::Work)?;
+        self.drop_ended()?;
+        let retired = std::mem::take(&mut *self.retired.lock());
+        retired.into_iter().for_each(Memory::free);
+        Ok(())
+    }
+
+    /// The smallest retired buffer of an account that has at least `bytes`, if all calls are done.
+    /// Using it again needs no call of the device, so a graph is no obstacle.
+    pub fn reuse(&self, account: &Arc<Account>, bytes: u64) -> Option<Memory> {
+        // Before the look at the fences, so that they follow its last use.
+        let memory = {
+            let mut retired = self.retired.lock();
+            let fitting = retired.iter().enumerate().filter(|(_, memory)| {
+                matches!(memory.source, Source::Buffer)
+                    && Arc::ptr_eq(&memory.account, account)
+                    && memory.allocation.bytes >= bytes
+            });
+            let (index, _) = fitting.min_by_key(|(_, memory)| memory.allocation.bytes)?;
+            retired.swap_remove(index)
+        };
+        if self.fences.lock().iter().any(Fence::is_busy) {
+            self.retire(memory);
+            return None;
+        }
+        Some(memory)
+    }
+
+    /// Retires what ended communicators have left, unless something stands in the way of freeing.
+    fn drop_ended(&self) -> Result<(), Obstacle> {
+        let mut fences = self.fences.lock();
+        if let Some(obstacle) = fences.iter().filter_map(Fence::obstacle).min() {
+            return Err(obstacle);
+        }
+        fences.retain(|fence| Arc::strong_count(&fence.event) > 1);
+        Ok(())
+    }
+}
+
+impl Fence {
+    /// A device that has failed runs nothing more.
+    fn is_busy(&self) -> bool {
+        self.event.is_reached() == Ok(false)
+    }
+
+    fn obstacle(&self) -> Option<Obstacle> {
+        let submitter = self.submitter.as_deref();
+        if !self.is_busy() {
+            return submitter?.replay_may_block().then_some(Obstacle::Graph);
+        }
+        match submitter.is_some_and(Submitter::has_failed) {
+            true => Some(Obstacle::Failure),
+            false => Some(Obstacle::Work),
+        }
+    }
+}
+
+impl Memory {
+    fn free(self) {
+        let (allocation, context) = (&self.allocation, &self.account.context);
+        // SAFETY: its blocks are dropped, and `collect` has seen that the device is quiet.
+        let freed = unsafe {
+            match &self.source {
+                Source::Buffer => context.free(MemoryKind::Device, allocation),
+                Source::Allocated(kind) => context.free(*kind, allocation),
+                Source::Mapped(_connection) => context.unmap_host(allocation.host),
+                Source::Shared => context.release(allocation.device),
+            }
+        };
+        if let Err(error) = freed {
+            tracing::info!(target: "ALLOC", "cannot free {:#x}: {error}", allocation.device);
+        }
+        self.account.used.fetch_sub(self.charged, Relaxed);
+    }
+}
+
+impl fmt::Display for Obstacle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Work => "until the calls that are running on the device have ended",
+            Self::Graph => {
+                "until the graphs of ranks that share this process, or that have failed, are \
+                 destroyed"
+            }
+            Self::Failure => "until the communicator that has failed is aborted or destroyed",
+        })
+    }
+}
