@@ -23,6 +23,26 @@
 // The size of an `IpcHandle`.
 #define ANYCCL_IPC_HANDLE_BYTES 128
 
+// The fused executor keeps the contract of `END_OPEN_PLACES`.
+#define ANYCCL_FEATURE_OPEN_PLACES 1
+
+// The fused executor keeps the contract of `END_HOLDS`.
+#define ANYCCL_FEATURE_HOLDS 2
+
+// With a `GraphTable`, `wait_flags` can be captured too.
+#define ANYCCL_FEATURE_CAPTURES_WAITS 4
+
+// A signature ends in its call's place in the communicator's sequence, which may be open. If its
+// low 16 bits are all ones those are open, and else its low 5 bits if those are. A consumer
+// compares tags without the bits that are open in either. A producer takes the `complement` of its
+// tag with the open bits cleared. Only given with `FEATURE_OPEN_PLACES`.
+#define ANYCCL_END_OPEN_PLACES 8
+
+// After a wrong tag or a spoiled link at this end, the executor reports `mismatch` but does not
+// set `abort`, and the launch does not end until the core has. So later work in the stream never
+// sees the failed call's output. Only given with `FEATURE_HOLDS`.
+#define ANYCCL_END_HOLDS 16
+
 // The number of slots in a link's ring.
 #define ANYCCL_LINK_SLOTS 4
 
@@ -961,6 +981,21 @@ typedef struct AnycclHealth {
   // The tag that the executor expected.
   uint64_t expected_tag;
 } AnycclHealth;
+
+// Gives an optional table that no level has, or null.
+//
+// A plugin may export it as `anyccl_extension_NAME`. The core asks for each table by its name and
+// version, and does without one that it does not get. A table is static, starts with its own size
+// in bytes, and never changes once its version is released. It must not touch any hardware.
+typedef const void *(*AnycclExtensionEntry)(const char *name, uint32_t version);
+
+// The extension `features`, version 1: what a device does beyond level 1.
+typedef struct AnycclFeatureTable {
+  // The size of this table.
+  size_t bytes;
+  // `FEATURE_*` bits. The core ignores those that it does not know.
+  uint64_t flags;
+} AnycclFeatureTable;
 
 // The call did its work.
 #define ANYCCL_STATUS_OK 0

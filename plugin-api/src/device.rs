@@ -78,6 +78,12 @@ pub trait Fused: Device {
     unsafe fn launch(&self, stream: Stream, submission: &Submission) -> Result<()>;
 }
 
+/// The extension of [`FeatureTable`](crate::abi::FeatureTable).
+pub trait Features: Device {
+    /// `FEATURE_*` bits.
+    const FLAGS: u64;
+}
+
 /// The capability of [`IpcTable`](crate::abi::IpcTable).
 pub trait Ipc: Device {
     /// Whether this device can attach memory of the device with that id.

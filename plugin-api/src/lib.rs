@@ -6,8 +6,8 @@
 //!   [`abi::Plugin`]). Everything that crosses is a `#[repr(C)]` table or plain data, so a plugin
 //!   can be written in C from `include/anyccl_plugin.h`, which is generated from [`abi`].
 //! - The core validates; plugins stay thin. A plugin may assume what its table's comments promise.
-//! - A released table never changes. The next level nests it, and both sides use the highest level
-//!   that they share.
+//! - A released table never changes. What is new comes as an [`abi::Extension`]: a table that the
+//!   core asks for by name and version, and can do without.
 //! - An optional capability is a table of its own, and null when absent.
 //! - No panic, allocation or Rust type crosses. A failure is a [`abi::Status`], and its text is
 //!   kept per thread by the plugin.
@@ -24,7 +24,7 @@ mod host;
 mod net;
 mod vendor;
 
-pub use device::{Device, DmaBuf, Fused, Graphs, Ipc};
+pub use device::{Device, DmaBuf, Features, Fused, Graphs, Ipc};
 pub use error::{Error, Result};
 pub use export::Builtin;
 pub use host::Host;

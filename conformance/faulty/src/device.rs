@@ -6,13 +6,13 @@ use std::path::PathBuf;
 
 use anyccl_cpu::Cpu;
 use anyccl_plugin_api::abi::*;
-use anyccl_plugin_api::{Device, Fused, Host, Result, export_device};
+use anyccl_plugin_api::{Device, Features, Fused, Host, Result, export_device};
 
 use crate::Fault::*;
 use crate::emulated::{BLOCKS, Kernels};
 
 export_device!("plain", Faulty);
-export_device!("emulated", Faulty, fused);
+export_device!("emulated", Faulty, fused; features);
 
 struct Faulty {
     cpu: Cpu,
@@ -136,6 +136,10 @@ impl Device for Faulty {
     }
 }
 
+impl Features for Faulty {
+    const FLAGS: u64 = anyccl_kernel::FEATURES;
+}
+
 /// It runs before the call returns, which the rules that enqueue behind a wait do not allow.
 impl Fused for Faulty {
     unsafe fn launch(&self, stream: Stream, submission: &Submission) -> Result<()> {
@@ -146,6 +150,13 @@ impl Fused for Faulty {
                 std::slice::from_raw_parts(submission.ends, submission.end_count).to_vec();
             if ignores_guards.is_on() {
                 ends.iter_mut().for_each(|end| end.flags &= !END_GUARDED);
+            }
+            if ignores_open_places.is_on() {
+                ends.iter_mut()
+                    .for_each(|end| end.flags &= !END_OPEN_PLACES);
+            }
+            if runs_on_after_a_fault.is_on() {
+                ends.iter_mut().for_each(|end| end.flags &= !END_HOLDS);
             }
             if !self.uses_annexes {
                 ends.iter_mut().for_each(|end| end.flags &= !END_HAS_ANNEX);

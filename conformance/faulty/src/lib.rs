@@ -9,7 +9,7 @@ mod device;
 mod emulated;
 mod mapped;
 
-use std::ffi::c_void;
+use std::ffi::{c_char, c_void};
 use std::sync::OnceLock;
 
 use anyccl_plugin_api::Builtin;
@@ -53,6 +53,15 @@ macro_rules! faults {
                 FAULT.get_or_init(|| Fault::$name);
                 root(stringify!($base), level)
             }
+
+            #[unsafe(export_name = concat!("anyccl_extension_", stringify!($name)))]
+            unsafe extern "C" fn extension(name: *const c_char, version: u32) -> *const c_void {
+                if Fault::offers_any_extension.is_on() {
+                    return std::ptr::from_ref(&0usize).cast();
+                }
+                // SAFETY: the name is the host's, which is terminated.
+                unsafe { (builtin(stringify!($base)).extension)(name, version) }
+            }
         };)*)*
     };
 }
@@ -63,6 +72,7 @@ faults! {
         wrong_layout "file.2" "its layout differs";
         null_function "file.3" "DeviceTable is null";
         silently_absent "file.4" "does not say why";
+        offers_any_extension "file.5" "it gave version";
         no_speed "device.3" "`host_speed` must not be zero";
         id_of_the_process "device.4" "another process has another id";
         misaligned_memory "memory.1" "gave Allocation";
@@ -86,6 +96,8 @@ faults! {
         ignores_guards "fused.15" "left: 0";
         overruns_the_annex "fused.18" "wrote past the annex";
         drops_signatures "fused.19" "tag was not reported";
+        ignores_open_places "fused.20" "whether 0x71222 matches";
+        runs_on_after_a_fault "fused.21" "ran on after a fault";
     }
     awkward {
         bare_port "net.1" "port 0, `name` must not be empty, and `streams` must not be zero";
@@ -129,9 +141,13 @@ impl Fault {
     }
 }
 
-fn root(base: &str, level: u32) -> *const Plugin {
+fn builtin(base: &str) -> &'static Builtin {
     let base = Builtin::all().find(|builtin| builtin.name == base);
-    let root = (base.expect("a base").entry)(level);
+    base.expect("a base")
+}
+
+fn root(base: &str, level: u32) -> *const Plugin {
+    let root = (builtin(base).entry)(level);
     if root.is_null() {
         return root;
     }

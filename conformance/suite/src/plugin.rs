@@ -24,6 +24,7 @@ rules! { File;
     2 Plain(has_the_released_layout) "A plugin that exports its layout has the released one.";
     3 Plain(fills_its_tables) "No function of a table is null, and each capability has those that it builds on.";
     4 Plain(opens) "The device or net opens, or `STATUS_UNAVAILABLE` says why it cannot.";
+    5 Plain(declines_unknown_extensions) "A plugin that exports an entry for extensions gives null for a name or a version that it does not know.";
 }
 
 /// A plugin's file, which is never unloaded.
@@ -87,6 +88,14 @@ pub(crate) fn lacks(group: Group) -> Option<String> {
         _ => false,
     };
     is_null.then(|| format!("it has no `{}` table", group.name()))
+}
+
+/// Skips the rule unless the device claims a `FEATURE_*` bit.
+pub(crate) fn require_feature(feature: u64, name: &str) {
+    let features = subject().extension::<FeatureTable>();
+    if features.is_none_or(|features| features.flags & feature == 0) {
+        crate::rule::skip(format_args!("it does not claim `{name}`"));
+    }
 }
 
 pub(crate) fn table<T>(pointer: *const T) -> &'static T {
@@ -178,6 +187,12 @@ impl Loaded {
         }
     }
 
+    pub fn extension<T: Extension>(&self) -> Option<&'static T> {
+        let entry = symbol(&self.library, "extension", &self.name)?;
+        // SAFETY: the entry is the plugin's own, which is never unloaded.
+        calling("extension", || unsafe { T::find(entry) })
+    }
+
     /// Makes a call, for which `false` means "would block".
     pub fn poll(&self, name: &'static str, call: impl FnOnce() -> Status) -> Result<bool> {
         let status = match calling(name, call) {
@@ -220,6 +235,18 @@ fn exports_its_entry() {
     assert!(older.is_null(), "asked for level 0, it must give null");
     assert!(!newer.is_null(), "it gives a later core no tables");
     assert!(!plugin.root.version.is_null(), "its version is null");
+}
+
+fn declines_unknown_extensions() {
+    let plugin = subject();
+    let Some(entry) = symbol::<ExtensionEntry>(&plugin.library, "extension", &plugin.name) else {
+        return;
+    };
+    for (name, version) in [(c"no-such-table", 1), (FeatureTable::NAME, u32::MAX)] {
+        // SAFETY: the entry takes any name and version.
+        let table = calling("extension", || unsafe { entry(name.as_ptr(), version) });
+        assert!(table.is_null(), "it gave version {version} of {name:?}");
+    }
 }
 
 fn has_the_released_layout() {

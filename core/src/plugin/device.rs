@@ -19,6 +19,8 @@ pub(crate) struct DeviceContext {
     pub plugin: Plugin,
     pub(super) table: &'static abi::DeviceTable,
     pub(super) handle: *mut c_void,
+    /// `FEATURE_*` bits.
+    features: u64,
 }
 
 // SAFETY: the ABI lets any thread call any function of a device, several at once.
@@ -81,6 +83,9 @@ impl Plugin {
             handle: with_host(options, open)?,
             plugin: self.clone(),
             table,
+            features: self
+                .extension::<abi::FeatureTable>()
+                .map_or(0, |table| table.flags),
         })
     }
 
@@ -107,6 +112,10 @@ impl DeviceContext {
 
     pub fn has_fused(&self) -> bool {
         !self.table.fused.is_null()
+    }
+
+    pub fn has_feature(&self, feature: u64) -> bool {
+        self.features & feature != 0
     }
 
     pub fn has_ipc(&self) -> bool {

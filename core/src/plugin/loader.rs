@@ -29,8 +29,11 @@ pub(crate) struct Catalogue {
 #[derive(Debug)]
 struct Candidate {
     origin: Origin,
-    root: OnceLock<Result<&'static abi::Plugin, String>>,
+    root: OnceLock<Result<Tables, String>>,
 }
+
+/// A plugin's root table, and the entry for its extensions if it has one.
+type Tables = (&'static abi::Plugin, Option<abi::ExtensionEntry>);
 
 #[derive(Debug)]
 enum Origin {
@@ -96,12 +99,16 @@ impl Catalogue {
                 self.folders,
             )));
         };
-        let root = chosen.load(name).map_err(|reason| {
+        let (root, extensions) = chosen.load(name).map_err(|reason| {
             let message = format!("cannot use plugin {name} ({}): {reason}", chosen.describe());
             Error::new(ErrorKind::Unsupported, message)
         })?;
         let name = name.to_owned();
-        Ok(Plugin { name, root })
+        Ok(Plugin {
+            name,
+            root,
+            extensions,
+        })
     }
 
     /// The files that fail their checks, and why. One behind a plugin that loads is never tried.
@@ -136,11 +143,12 @@ impl Candidate {
         }
     }
 
-    fn load(&self, name: &str) -> Result<&'static abi::Plugin, String> {
+    fn load(&self, name: &str) -> Result<Tables, String> {
         let load = || {
             let root = match &self.origin {
                 Origin::File(path) => load_file(name, path),
-                Origin::Builtin(builtin) => check_root((builtin.entry)(abi::ABI_LEVEL)),
+                Origin::Builtin(builtin) => check_root((builtin.entry)(abi::ABI_LEVEL))
+                    .map(|root| (root, Some(builtin.extension))),
             };
             root.inspect_err(|reason| {
                 let origin = self.describe();
@@ -153,7 +161,7 @@ impl Candidate {
     }
 }
 
-fn load_file(name: &str, path: &Path) -> Result<&'static abi::Plugin, String> {
+fn load_file(name: &str, path: &Path) -> Result<Tables, String> {
     type Entry = unsafe extern "C" fn(u32) -> *const abi::Plugin;
     type Layout = unsafe extern "C" fn(u32) -> &'static TypeLayout;
 
@@ -165,9 +173,12 @@ fn load_file(name: &str, path: &Path) -> Result<&'static abi::Plugin, String> {
     let library = Box::leak(Box::new(library.map_err(|error| error.to_string())?));
 
     // SAFETY: the ABI fixes the type that goes with each of these names.
-    let (entry, layout) = unsafe {
-        let entry = library.get::<Entry>(symbol("plugin").as_bytes());
-        (entry, library.get::<Layout>(symbol("layout").as_bytes()))
+    let (entry, layout, extensions) = unsafe {
+        (
+            library.get::<Entry>(symbol("plugin").as_bytes()),
+            library.get::<Layout>(symbol("layout").as_bytes()),
+            library.get::<abi::ExtensionEntry>(symbol("extension").as_bytes()),
+        )
     };
     let entry = entry.map_err(|_| format!("it does not export {}", symbol("plugin")))?;
     // SAFETY: the entry point takes any level.
@@ -177,7 +188,7 @@ fn load_file(name: &str, path: &Path) -> Result<&'static abi::Plugin, String> {
         // SAFETY: the plugin has just said that it knows this level.
         check_layout(unsafe { layout(root.level) })?;
     }
-    Ok(root)
+    Ok((root, extensions.ok().map(|entry| *entry)))
 }
 
 fn check_layout(layout: &'static TypeLayout) -> Result<(), String> {

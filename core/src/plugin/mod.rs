@@ -22,6 +22,7 @@ use crate::{Error, ErrorKind, Result};
 pub(crate) struct Plugin {
     pub name: String,
     root: &'static abi::Plugin,
+    extensions: Option<abi::ExtensionEntry>,
 }
 
 impl Plugin {
@@ -38,6 +39,11 @@ impl Plugin {
     pub fn net(&self) -> Option<&'static abi::NetTable> {
         // SAFETY: the ABI promises null or a static table.
         unsafe { self.root.net.as_ref() }
+    }
+
+    pub fn extension<T: abi::Extension>(&self) -> Option<&'static T> {
+        // SAFETY: the entry is the plugin's own, which is never unloaded.
+        unsafe { T::find(self.extensions?) }
     }
 
     /// Turns the status of this thread's last call into a result.

@@ -1,6 +1,7 @@
 //! Everything that crosses the plugin boundary. `include/anyccl_plugin.h` is generated from here.
 
 mod device;
+mod extension;
 mod link;
 mod net;
 mod number;
@@ -10,6 +11,7 @@ mod text;
 mod vendor;
 
 pub use device::*;
+pub use extension::*;
 pub use link::*;
 pub use net::*;
 pub use number::*;

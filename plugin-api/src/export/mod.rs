@@ -1,6 +1,7 @@
 //! Turns the safe traits into tables. Only the export macros use this.
 
 pub mod device;
+pub mod extension;
 pub mod net;
 mod vendor;
 
@@ -21,6 +22,8 @@ pub struct Builtin {
     pub name: &'static str,
     /// Its entry point.
     pub entry: extern "C" fn(level: u32) -> *const abi::Plugin,
+    /// Gives its extensions.
+    pub extension: abi::ExtensionEntry,
 }
 
 inventory::collect!(Builtin);
@@ -34,7 +37,8 @@ impl Builtin {
 
 /// Exports a [`Device`](crate::Device) as the plugin `NAME`, with the capabilities that follow it:
 /// any of `vendor`, `fused`, `ipc`, `dma_buf` and `graphs`, as in
-/// `export_device!("cuda", Cuda, fused, ipc)`.
+/// `export_device!("cuda", Cuda, fused, ipc)`. Extensions follow a semicolon, as in
+/// `export_device!("cuda", Cuda, fused; features)`.
 #[macro_export]
 macro_rules! export_device {
     ($($arguments:tt)*) => {
@@ -54,7 +58,10 @@ macro_rules! export_net {
 #[doc(hidden)]
 #[macro_export]
 macro_rules! export_plugin {
-    ($kind:ident, $table:ident, $name:literal, $type:ty $(, $capability:ident)* $(,)?) => {
+    (
+        $kind:ident, $table:ident, $name:literal, $type:ty $(, $capability:ident)* $(,)?
+        $(; $($extension:ident),+)?
+    ) => {
         const _: () = {
             use $crate::{abi, export};
 
@@ -77,7 +84,22 @@ macro_rules! export_plugin {
                 <abi::Plugin as export::StableAbi>::LAYOUT
             }
 
-            export::inventory::submit!($crate::Builtin { name: $name, entry });
+            #[unsafe(export_name = concat!("anyccl_extension_", $name))]
+            unsafe extern "C" fn extension(
+                _name: *const std::ffi::c_char,
+                _version: u32,
+            ) -> *const std::ffi::c_void {
+                $($(
+                    let table = &const { export::extension::$extension::<$type>() };
+                    // SAFETY: the core passes a terminated name.
+                    if let Some(table) = unsafe { export::extension::offer(table, _name, _version) } {
+                        return table;
+                    }
+                )+)?
+                std::ptr::null()
+            }
+
+            export::inventory::submit!($crate::Builtin { name: $name, entry, extension });
         };
     };
 }

@@ -12,7 +12,7 @@ mod memory;
 mod properties;
 mod stream;
 
-anyccl_plugin_api::export_device!("cuda", Cuda, vendor, fused, ipc, graphs, dma_buf);
+anyccl_plugin_api::export_device!("cuda", Cuda, vendor, fused, ipc, graphs, dma_buf; features);
 
 /// An open NVIDIA GPU.
 pub type Cuda = anyccl_gpu::GpuDevice<context::Primary>;

@@ -7,9 +7,10 @@ use std::sync::Arc;
 use anyccl_kernel::layout::MAX_BLOCKS;
 use anyccl_kernel::{Program, ReduceArguments};
 use anyccl_plugin_api::abi::{
-    Allocation, Callback, DeviceProperties, Event, Flag, MemoryKind, Reduction, Stream, Submission,
+    self, Allocation, Callback, DeviceProperties, Event, Flag, MemoryKind, Reduction, Stream,
+    Submission,
 };
-use anyccl_plugin_api::{Device, DmaBuf, Error, Fused, Graphs, Host, Result, Vendor};
+use anyccl_plugin_api::{Device, DmaBuf, Error, Features, Fused, Graphs, Host, Result, Vendor};
 use anyccl_vendor::Library;
 
 use crate::gpu::{self, Gpu};
@@ -158,6 +159,10 @@ impl<C: Context> Fused for GpuDevice<C> {
             self.gpu.execute(stream, program)
         }
     }
+}
+
+impl<C: Context> Features for GpuDevice<C> {
+    const FLAGS: u64 = anyccl_kernel::FEATURES | abi::FEATURE_CAPTURES_WAITS;
 }
 
 impl<C: Context> Graphs for GpuDevice<C> {

@@ -16,7 +16,7 @@ mod memory;
 mod runtime;
 mod stream;
 
-anyccl_plugin_api::export_device!("hip", Hip, vendor, fused, ipc, graphs, dma_buf);
+anyccl_plugin_api::export_device!("hip", Hip, vendor, fused, ipc, graphs, dma_buf; features);
 
 /// An open AMD GPU.
 pub type Hip = anyccl_gpu::GpuDevice<context::Agent>;

@@ -19,6 +19,8 @@ constexpr u32 kPollsAlone = 32;
 constexpr u32 kWatchTicks = 1 << 20;
 // The turns after which a wait counts as long.
 constexpr u32 kLongWait = 64;
+// The value of `Watch::stopped` with which a block outlasts its lanes, until the abort.
+constexpr u64 kHeld = 2;
 
 #define FIELD(address, Type, field) ((address) + __builtin_offsetof(Type, field))
 
@@ -65,17 +67,29 @@ DEVICE u64 tag_of(const Step& step, u32 index) {
   return u64(step.signature) << 32 | u32(step.recipe.count) * element_bytes(step.recipe, index);
 }
 
+// The bits of a tag that say nothing, because its call has no known place.
+DEVICE u64 open_bits(const End& end, u64 tag) {
+  const u32 signature = u32(tag >> 32);
+  if ((end.flags & kEndOpenPlaces) == 0 || (signature & 0x1f) != 0x1f) return 0;
+  return u64((signature & 0xffff) == 0xffff ? 0xffff : 0x1f) << 32;
+}
+
+DEVICE bool tags_match(const End& end, u64 one, u64 other) {
+  return ((one ^ other) & ~(open_bits(end, one) | open_bits(end, other))) == 0;
+}
+
 DEVICE void report_mismatch(Watch& watch, const End& end, u64 tag) {
   // An abort raises tags to release stream waits, which is no fault of the peer's.
   if (look(watch)) return;
-  watch.stopped = 1;
+  const bool holds = (end.flags & kEndHolds) != 0;
+  watch.stopped = holds ? kHeld : 1;
   store_counter(FIELD(watch.health, Health, wrong_link), end.control);
   store_counter(FIELD(watch.health, Health, expected_tag), tag);
   // Publishes the details, and then the verdict.
   fence();
   store_flag(FIELD(watch.health, Health, mismatch), 1);
   fence();
-  store_flag(FIELD(watch.health, Health, abort), 1);
+  if (!holds) store_flag(FIELD(watch.health, Health, abort), 1);
 }
 
 // Whether the end's next slot can be used.
@@ -102,7 +116,8 @@ DEVICE bool poll(const Lane& lane, Watch& watch, End& end, u64 tag, u32 polls) {
   acquire_polled();
   if (seen.first >= kFlagReleased && look(watch)) return false;
   // Only a load that follows the stamp's is sure to see the new tag.
-  if (!produces && seen.second != tag && load_acquire(FIELD(word, Slot, tag)) != tag) {
+  if (!produces && seen.second != tag &&
+      !tags_match(end, load_acquire(FIELD(word, Slot, tag)), tag)) {
     report_mismatch(watch, end, tag);
     return false;
   }
@@ -129,7 +144,8 @@ DEVICE bool prepare(const Block& block, const Lane& lane, const Step& step, u32 
 DEVICE void claim(End& end, u64 tag) {
   if (end.produces) {
     store_counter(FIELD(slot_of(end), Slot, tag), tag);
-    store_counter(FIELD(slot_of(end), Slot, complement), kFlagReleased - 1 - tag);
+    const u64 lowest = tag & ~open_bits(end, tag);
+    store_counter(FIELD(slot_of(end), Slot, complement), kFlagReleased - 1 - lowest);
     if (end.annexed && end.position < kLinkSlots) {
       store_counter(slot_in(annex_of(end), end.position), 0);
     }
@@ -185,7 +201,7 @@ DEVICE void take_turn(Block& block, Lane& lane, u32 polls) {
   if (barrier_or(held)) {
     if (thread == kWatcher) {
       lane.waits++;
-      lane.finished = block.watches[lane.watch].stopped;
+      lane.finished = block.watches[lane.watch].stopped != 0;
       rest();
     }
     return barrier();
@@ -231,6 +247,15 @@ DEVICE void start(End* ends, u32 end_count, Watch* watches, u32 watch_count) {
   barrier();
 }
 
+// Keeps the stream from running on with the output of a call that failed.
+DEVICE void hold(Block& block) {
+#pragma unroll 1
+  for (u32 index = 0; index < block.watch_count; index++) {
+    Watch& watch = block.watches[index];
+    while (watch.stopped == kHeld && !look(watch)) rest();
+  }
+}
+
 DEVICE void execute(u64* segment) {
   // In registers it would crowd out a tile's.
   SHARED Block block;
@@ -255,4 +280,5 @@ DEVICE void execute(u64* segment) {
       running += !block.lanes[index].finished;
     }
   }
+  if (thread_index() == kWatcher) hold(block);
 }

@@ -17,6 +17,8 @@ constexpr u32 kReceiptBytes = 4 * kMaxBlocks;
 constexpr u32 kLinkSlots = 4;
 constexpr u32 kInlineBytes = 96;
 constexpr u32 kNoLink = 0xffffffff;
+constexpr u32 kEndOpenPlaces = 8;
+constexpr u32 kEndHolds = 16;
 constexpr u64 kFlagReleased = 1ull << 62;
 
 enum DataType : u8 { kI8, kU8, kI32, kU32, kI64, kU64, kF16, kF32, kF64, kBf16, kF8E4M3, kF8E5M2 };
@@ -86,7 +88,8 @@ struct End {
   u64 position;
   u64 limit;
   u32 slot_bytes;
-  u16 produces;
+  u8 produces;
+  u8 flags;
   u8 guarded;
   u8 annexed;
 };

@@ -129,7 +129,8 @@ pub struct Lane {
 pub struct Watch {
     /// The address of the `Health`.
     pub health: u64,
-    /// One once a thread has seen an abort or a wrong tag.
+    /// Zero until a thread has seen an abort or a wrong tag. Two while the block owes a wait for the
+    /// abort.
     pub stopped: u64,
 }
 
@@ -148,7 +149,9 @@ pub struct End {
     /// The distance between payloads.
     pub slot_bytes: u32,
     /// One for the producer's end.
-    pub produces: u16,
+    pub produces: u8,
+    /// Its `END_*` bits.
+    pub flags: u8,
     /// One for a consumer that must check `intact`.
     pub guarded: u8,
     /// One if there is room for a second ring of slots after the payload ring.

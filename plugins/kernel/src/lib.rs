@@ -38,3 +38,7 @@ pub struct Grid {
     /// The number of threads in each.
     pub threads: u32,
 }
+
+/// The `FEATURE_*` bits that the fused executor brings.
+pub const FEATURES: u64 =
+    anyccl_plugin_api::abi::FEATURE_OPEN_PLACES | anyccl_plugin_api::abi::FEATURE_HOLDS;

@@ -184,6 +184,7 @@ impl<'a> Packer<'a> {
                     limit: 0,
                     slot_bytes: end.slot_bytes,
                     produces: (end.flags & abi::END_PRODUCES != 0).into(),
+                    flags: end.flags as u8,
                     guarded: (end.flags & abi::END_GUARDED != 0).into(),
                     annexed: (end.flags & abi::END_HAS_ANNEX != 0).into(),
                 });

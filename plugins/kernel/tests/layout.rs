@@ -31,7 +31,7 @@ fn the_kernel_and_the_host_agree_on_every_layout() {
         Segment { lane_count end_count watch_count }
         Lane { round r#loop step watch waits finished }
         Watch { health stopped }
-        End { control payload position limit slot_bytes produces guarded annexed }
+        End { control payload position limit slot_bytes produces flags guarded annexed }
         Loop { rounds next first_step }
         Step { recipe next signature }
         Operand { address stride end flags }
@@ -61,6 +61,8 @@ fn the_kernel_and_the_host_agree_on_every_layout() {
         ("kLinkSlots", abi::LINK_SLOTS as u64),
         ("kInlineBytes", abi::INLINE_BYTES as u64),
         ("kNoLink", abi::NO_LINK.into()),
+        ("kEndOpenPlaces", abi::END_OPEN_PLACES.into()),
+        ("kEndHolds", abi::END_HOLDS.into()),
         ("kFlagReleased", abi::FLAG_RELEASED),
     ];
     let facts = structures

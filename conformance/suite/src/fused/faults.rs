@@ -2,13 +2,17 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 
-use anyccl_plugin_api::Fused;
-use anyccl_plugin_api::abi::{END_GUARDED, Health, MemoryKind, tag};
+use anyccl_plugin_api::abi::{
+    END_GUARDED, END_HOLDS, END_OPEN_PLACES, FEATURE_HOLDS, FEATURE_OPEN_PLACES, Health,
+    MemoryKind, complement, tag,
+};
+use anyccl_plugin_api::{Device, Fused};
 
 use super::work::{Arena, Link, SIGNATURE, Visible, Work, local};
 use crate::device::PluginFile;
+use crate::plugin::require_feature;
 use crate::rule::rules;
-use crate::wait::eventually;
+use crate::wait::{A_WHILE, eventually};
 
 rules! { Fused;
     11 Arena(an_abort_ends_waiting_lanes_and_no_others) "An abort ends its communicator's waiting lanes, and no others.";
@@ -16,6 +20,8 @@ rules! { Fused;
     13 Arena(an_abort_ends_a_lane_that_never_waits) "An abort ends a lane that never waits.";
     14 Arena(a_wrong_tag_is_reported_and_left) "A wrong tag is reported in `Health`, and its slot is left as it is.";
     15 Arena(a_guarded_end_takes_nothing_from_a_spoiled_link) "A guarded end takes nothing from a link that is not intact.";
+    20 Arena(open_places_match_any) "With `FEATURE_OPEN_PLACES`, tags are compared, and complemented, without their open bits.";
+    21 Arena(a_fault_holds_the_stream) "With `FEATURE_HOLDS`, a wrong tag or a spoiled link is reported, and the launch lasts until the abort.";
 }
 
 fn an_abort_ends_waiting_lanes_and_no_others(arena: &Arena<PluginFile>) {
@@ -101,6 +107,73 @@ fn a_guarded_end_takes_nothing_from_a_spoiled_link(arena: &Arena<PluginFile>) {
         arena.run(&[&work], || ());
         assert_eq!(u64::from(health.mismatch.load(SeqCst)), 1 - intact);
         assert_eq!(onward.stamps()[0], intact);
+    }
+}
+
+fn open_places_match_any(arena: &Arena<PluginFile>) {
+    require_feature(FEATURE_OPEN_PLACES, "FEATURE_OPEN_PLACES");
+    // The producer's signature, the consumer's, the lowest that matches that, and if they match.
+    let cases = [
+        (0x7_1222, 0x7_ffff, 0x7_0000, true),
+        (0x7_ffff, 0x7_1222, 0x7_1222, true),
+        (0x7_1222, 0x7_123f, 0x7_1220, true),
+        (0x7_123f, 0x7_1222, 0x7_1222, true),
+        (0x7_1222, 0x7_1223, 0x7_1223, false),
+        (0x7_1222, 0x7_125f, 0x7_1240, false),
+        (0x8_ffff, 0x7_ffff, 0x7_0000, false),
+    ];
+    for (theirs, own, lowest, matches) in cases {
+        let health = arena.health();
+        let [link, onward] = [(); 2].map(|()| arena.link(MemoryKind::Host, 128));
+        let mut work = Work::default();
+        forward(&mut work, health, link, onward);
+        work.loops[0].signature = own;
+        (work.ends.iter_mut()).for_each(|end| end.flags |= END_OPEN_PLACES);
+        link.publish(0, tag(theirs, 4));
+        arena.run(&[&work], || ());
+        let matched = health.mismatch.load(SeqCst) == 0;
+        assert_eq!(matched, matches, "whether {theirs:#x} matches {own:#x}");
+        if matches {
+            let slot = &onward.control.slots[0];
+            let written = [&slot.tag, &slot.complement].map(|word| word.load(SeqCst));
+            assert_eq!(written, [tag(own, 4), complement(tag(lowest, 4))]);
+        }
+    }
+}
+
+fn a_fault_holds_the_stream(arena: &Arena<PluginFile>) {
+    require_feature(FEATURE_HOLDS, "FEATURE_HOLDS");
+    for (signature, intact) in [(SIGNATURE + 1, 1), (SIGNATURE, 0)] {
+        let health = arena.health();
+        let [link, onward] = [(); 2].map(|()| arena.link(MemoryKind::Host, 128));
+        let mut work = Work::default();
+        forward(&mut work, health, link, onward);
+        (work.ends.iter_mut()).for_each(|end| end.flags |= END_HOLDS);
+        work.ends[0].flags |= END_GUARDED;
+        link.control.intact.store(intact, SeqCst);
+        link.publish(0, tag(signature, 4));
+
+        let (device, mut was_held) = (arena.device, false);
+        let stream = device.stream_create().unwrap();
+        std::thread::scope(|scope| {
+            let launch = scope.spawn(|| {
+                work.launch(device, stream).unwrap();
+                // SAFETY: the stream is live until it has been waited for.
+                unsafe {
+                    device.stream_synchronize(stream).unwrap();
+                    device.stream_destroy(stream).unwrap();
+                }
+            });
+            eventually("the fault is reported", || {
+                health.mismatch.load(SeqCst) == 1
+            });
+            std::thread::sleep(A_WHILE);
+            was_held = !launch.is_finished() && health.abort.load(SeqCst) == 0;
+            health.abort.store(1, SeqCst);
+            eventually("the abort ends the launch", || launch.is_finished());
+        });
+        assert!(was_held, "the stream ran on after a fault");
+        assert_eq!(onward.stamps(), [0; 4]);
     }
 }
 

@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
 use anyccl_conformance::graph::{Graph, Mode, loaded_runtime};
-use anyccl_plugin_api::abi::{Callback, FLAG_RELEASED, Flag, Stream};
+use anyccl_plugin_api::abi::{Callback, FEATURE_CAPTURES_WAITS, FLAG_RELEASED, Flag, Stream};
 use anyccl_plugin_api::{Device, Graphs};
 
 use super::links::{relay, relay_sizes};
@@ -13,15 +13,17 @@ use super::waiting::use_everything_that_must_not_wait;
 use super::work::{Arena, pattern};
 use crate::device::PluginFile;
 use crate::device::Rig;
+use crate::plugin::require_feature;
 use crate::rule::rules;
 use crate::rule::skip;
-use crate::wait::eventually;
+use crate::wait::{A_WHILE, eventually};
 
 rules! { Graphs;
     1 Arena(replays_mix_with_eager_launches_and_see_fresh_data) "A captured launch can be replayed between other launches, and sees fresh data.";
     2 Device(a_callback_runs_when_its_graph_is_gone) "`capture_id` tells a capture, and what `retain` got is called once, when the graph is gone.";
     3 Arena(a_replay_is_ordered_against_work_outside_its_graph) "`wait_on_replay` and `record_on_replay` order a replay against work outside its graph.";
     4 Arena(no_call_disturbs_a_capture) "No call disturbs a capture on another stream or thread.";
+    5 Device(a_captured_wait_holds_each_replay) "With `FEATURE_CAPTURES_WAITS`, a captured `wait_flags` holds each replay.";
 }
 
 fn replays_mix_with_eager_launches_and_see_fresh_data(arena: &Arena<PluginFile>) {
@@ -91,6 +93,28 @@ fn a_replay_is_ordered_against_work_outside_its_graph(arena: &Arena<PluginFile>)
         gate.store(value, SeqCst);
         assert_eq!(early, Ok(false));
         eventually("the replay ends", || gpu.event_query(after).unwrap());
+    }
+}
+
+fn a_captured_wait_holds_each_replay(gpu: &PluginFile) {
+    require_feature(FEATURE_CAPTURES_WAITS, "FEATURE_CAPTURES_WAITS");
+    let rig = Rig::new(gpu);
+    let (stream, end, gate) = (rig.stream(), rig.event(), rig.word());
+    // SAFETY: the rig keeps the stream, the event and the word until their work is done.
+    unsafe {
+        let graph = capture(gpu, stream, || {
+            gpu.wait_flags(stream, &[gate.at(1)]).unwrap()
+        });
+        for _ in 0..2 {
+            gate.set(0);
+            graph.replay(stream);
+            gpu.event_record(end, stream).unwrap();
+            std::thread::sleep(A_WHILE);
+            let early = gpu.event_query(end);
+            gate.set(1);
+            assert_eq!(early, Ok(false), "the replay passed its flag");
+            eventually("the replay ends", || gpu.event_query(end).unwrap());
+        }
     }
 }
 

@@ -72,7 +72,7 @@ fn a_crash_is_one_named_failure_and_the_run_goes_on() {
         "ok   streams.3 ",
         "skip ipc.1 ",
         "it has no `ipc` table",
-        "breaks memory.5 (5 passed, 1 skipped)",
+        "breaks memory.5 (6 passed, 1 skipped)",
     ] {
         assert!(text.contains(words), "`{words}` in: {text}");
     }
@@ -127,7 +127,7 @@ fn a_run_that_checks_nothing_is_no_pass() {
 fn rules_options_and_the_interface_can_be_chosen() {
     let chosen = "--rules MAPPING,net.1 --skip mapping.2,mapping.5 --isolate";
     let report = Report::of(&mut conform(&plugin_file("shm"), chosen));
-    let passed = &report.rules_with("passed")[4..];
+    let passed = &report.rules_with("passed")[5..];
     assert_eq!(passed, ["net.1", "mapping.1", "mapping.3", "mapping.4"]);
     for (plugin, arguments, words) in [
         ("cpu", "-o INSTRUCTIONS=mmx", "portable, avx2 or avx512"),
