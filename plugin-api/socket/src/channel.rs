@@ -2,6 +2,7 @@ use std::collections::VecDeque;
 use std::io::{ErrorKind, Read};
 use std::net::{Shutdown, SocketAddr};
 use std::os::fd::AsFd;
+use std::time::Duration;
 
 use anyccl_plugin_api::{Error, Result};
 use rustix::event::{PollFd, PollFlags};
@@ -18,6 +19,9 @@ pub struct Channel {
     receiving: Frames,
     inbox: Vec<u8>,
     outbox: VecDeque<u8>,
+    /// Whether it has met a reset, after which reading finds only an end.
+    was_reset: bool,
+    was_closed: bool,
 }
 
 /// One direction of a [`Channel`], without its socket. A frame is the message's length in 32 bits,
@@ -41,6 +45,8 @@ impl Channel {
             receiving: Frames::new(session.receiving, session.encrypt, longest),
             inbox: Vec::new(),
             outbox: VecDeque::new(),
+            was_reset: false,
+            was_closed: false,
         }
     }
 
@@ -60,13 +66,35 @@ impl Channel {
             }
             let (mut buffer, peer) = ([0; 16 << 10], self.peer);
             match (&*self.socket).read(&mut buffer) {
-                Ok(0) => return Err(Error::peer_lost(format!("{peer} closed the connection"))),
+                Ok(0) => {
+                    self.was_closed = !self.was_reset;
+                    return Err(Error::peer_lost(format!("{peer} closed the connection")));
+                }
                 Ok(length) => self.inbox.extend(&buffer[..length]),
                 Err(error) if error.kind() == ErrorKind::Interrupted => {}
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(None),
-                Err(error) => return Err(explain(format_args!("cannot hear {peer}"), error)),
+                Err(error) => {
+                    self.was_reset = true;
+                    return Err(explain(format_args!("cannot hear {peer}"), error));
+                }
             }
         }
+    }
+
+    /// Whether [`receive`](Self::receive) has failed because the other end closed the connection in
+    /// order, and not because of a reset, which may be a firewall's.
+    pub fn was_closed(&self) -> bool {
+        self.was_closed
+    }
+
+    /// Whether it has ended in any other way, which says nothing about the other end's process.
+    pub fn was_reset(&self) -> bool {
+        self.was_reset
+    }
+
+    /// Ends it with a reset, so that the other end does not conclude that this one has left.
+    pub fn reset(self) {
+        let _ = self.socket.set_linger(Some(Duration::ZERO));
     }
 
     /// Whether the kernel has taken all that was sent.
@@ -99,7 +127,9 @@ impl Channel {
                 Err(error) if error.kind() == ErrorKind::Interrupted => {}
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return,
                 // The peer's last messages may still be waiting, so reading reports the end.
-                Err(_) => {
+                Err(error) => {
+                    // A pipe breaks after an orderly close, or after this has noted a reset.
+                    self.was_reset |= error.kind() != ErrorKind::BrokenPipe;
                     self.outbox.clear();
                     let _ = self.socket.shutdown(Shutdown::Both);
                 }

@@ -234,6 +234,17 @@ fn listen(
     }
 }
 
+/// Whether nobody listens at an address of this host's. No firewall can falsify the answer. What is
+/// left of a door's connections allows the address to be reused, and so does not count.
+pub(crate) fn is_vacant(address: SocketAddr) -> bool {
+    let bind = || {
+        let socket = Private::open(Domain::for_address(address))?;
+        socket.set_reuse_address(true)?;
+        socket.bind(&address.into())
+    };
+    bind().is_ok()
+}
+
 fn has_caller(socket: &Private) -> bool {
     let now = Timespec::default();
     poll(&mut [PollFd::new(socket, PollFlags::IN)], Some(&now)) != Ok(0)
@@ -248,6 +259,8 @@ fn listen_at(address: SocketAddr) -> io::Result<(Private, SocketAddr)> {
     socket.bind(&address.into())?;
     // The kernel cuts the backlog down to the most that it allows.
     socket.listen(i32::MAX)?;
+    // For `is_vacant`. Set any sooner, it would let two doors be given the same free port.
+    socket.set_reuse_address(true)?;
     let bound = socket.local_addr()?.as_socket().unwrap_or(address);
     Ok((socket, bound))
 }

@@ -1,6 +1,6 @@
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::time::Duration;
 
 use anyccl_plugin_api::abi::STATUS_PEER_LOST;
@@ -8,6 +8,7 @@ use anyccl_plugin_api::{Error, Result};
 use rustix::event::{PollFd, PollFlags};
 use socket2::{Domain, TcpKeepalive};
 
+use crate::door::is_vacant;
 use crate::handshake::{ANSWER_BYTES, Nonce, WRONG_KEY, hear, nonce_for, say};
 use crate::{Endpoint, Instant, Network, Pass, Private, Session, explain, would_block};
 
@@ -17,12 +18,17 @@ const STAGGER: Duration = Duration::from_millis(100);
 const RETRY_AFTER: Duration = Duration::from_millis(50);
 /// The kernel would double its pauses, and so notice late that a cut has healed.
 const RESTART_AFTER: Duration = Duration::from_secs(2);
+/// A real door seems to be a stranger's when a byte is damaged, but not this often in a row.
+const STRANGE_ANSWERS: u32 = 3;
 
 /// A call at a [`Door`](crate::Door). It tries the endpoint's addresses, best first and side by
 /// side, and takes the first at which that very door answers.
 ///
-/// It fails at once if the door is gone, and after the network's patience if no address can be
-/// reached. For a door that is reached, but whose owner has yet to accept, it waits without limit.
+/// It fails at once if the door is surely gone, and after the network's patience if no address can
+/// be reached. For a door that is reached, but whose owner has yet to accept, it waits without limit.
+///
+/// A firewall's refusal looks like that of a closed port. So a refusal is tried again, unless the
+/// port is this host's and nobody listens there, or the caller has [evidence](Self::believe_refusals).
 #[derive(Debug)]
 pub struct Knock {
     pass: Pass,
@@ -30,6 +36,7 @@ pub struct Knock {
     attempts: Vec<Attempt>,
     /// Whether the first address is known to lead to the door's host.
     first_is_proved: bool,
+    believes_refusals: bool,
     patience: Duration,
     /// When a door was last waited for, or else the start.
     reached: Instant,
@@ -45,6 +52,10 @@ struct Attempt {
     is_own: bool,
     /// How often it has failed in a row without connecting.
     misses: u32,
+    /// Whether its last try was refused, by the host or by a firewall.
+    was_refused: bool,
+    /// How often in a row a door has answered that does not know the pass.
+    strange_answers: u32,
     /// The MTU to keep to, if it is not the route's.
     mtu: Option<u32>,
     /// Whether the last answer came from the right door, which has another key.
@@ -56,7 +67,7 @@ enum Stage {
     Due(Instant),
     Connecting(Private, Instant),
     Knocked(Private, Nonce, Vec<u8>, Instant),
-    /// There is no door there, or another one.
+    /// There is surely no door there, or another one.
     Refused,
 }
 
@@ -72,6 +83,8 @@ impl Knock {
                 problem: None,
                 is_own: network.interfaces.iter().any(|own| own.address == address),
                 misses: 0,
+                was_refused: false,
+                strange_answers: 0,
                 mtu: None,
                 has_wrong_key: false,
             });
@@ -80,6 +93,7 @@ impl Knock {
             id: endpoint.id,
             attempts: attempts.collect(),
             first_is_proved: false,
+            believes_refusals: false,
             patience: network.patience,
             reached: now,
         }
@@ -107,6 +121,26 @@ impl Knock {
         self
     }
 
+    /// Takes a refusal to mean that the door is gone. This is for a caller that has seen the other
+    /// end close a connection in order, which a firewall does not do.
+    pub fn believe_refusals(&mut self) {
+        self.believes_refusals = true;
+    }
+
+    /// Calls again, because the session that it gave was reset with this `error` before it was of
+    /// any use. Fails once the patience is over.
+    pub fn retry(&mut self, error: Error) -> Result<()> {
+        let now = Instant::now();
+        if now - self.reached > self.patience {
+            return Err(error);
+        }
+        for attempt in &mut self.attempts {
+            (attempt.stage, attempt.problem) =
+                (Stage::Due(now + RETRY_AFTER), Some(error.to_string()));
+        }
+        Ok(())
+    }
+
     /// Goes as far as it can without blocking. It must not be called after a session or an error.
     pub fn advance(&mut self) -> Result<Option<Session>> {
         let now = Instant::now();
@@ -126,7 +160,7 @@ impl Knock {
             if let Stage::Knocked(.., since) = attempt.stage {
                 is_connected = true;
                 // A proxy that takes each call and then drops it must not renew the patience.
-                if now - since > RESTART_AFTER {
+                if now - since > RESTART_AFTER && attempt.is_taken() {
                     self.reached = now;
                 }
             }
@@ -140,9 +174,19 @@ impl Knock {
         Ok(None)
     }
 
+    /// Whether the door's host has taken the call and still answers, so that only its owner is late.
+    pub fn host_answers(&self) -> bool {
+        match self.first_is_proved {
+            true => self.attempts[0].is_taken(),
+            false => self.attempts.iter().any(Attempt::is_taken),
+        }
+    }
+
     /// Whether the host was reached, and the door is not there. Its process has closed it or died.
     pub fn is_refused(&self) -> bool {
-        let refused = |attempt: &Attempt| matches!(attempt.stage, Stage::Refused);
+        let refused = |attempt: &Attempt| {
+            matches!(attempt.stage, Stage::Refused) || self.believes_refusals && attempt.was_refused
+        };
         let failed = |attempt: &Attempt| match attempt.stage {
             Stage::Connecting(_, since) if since.elapsed() > 5 * STAGGER => true,
             _ => refused(attempt) || attempt.misses > 0,
@@ -158,10 +202,16 @@ impl Knock {
 
     /// Whether a door answered that does not know this pass.
     pub fn met_stranger(&self) -> bool {
-        let problem = Some(stranger().to_string());
-        self.attempts
-            .iter()
-            .any(|attempt| attempt.problem == problem)
+        self.attempts.iter().any(|each| each.strange_answers > 0)
+    }
+
+    /// Why each address has failed so far, as `to ADDRESS: PROBLEM; or to ...`.
+    pub fn problems(&self) -> String {
+        let each = self.attempts.iter().map(|attempt| {
+            let problem = attempt.problem.as_deref().unwrap_or("no answer");
+            format!("to {}: {problem}", attempt.address)
+        });
+        each.collect::<Vec<_>>().join("; or ")
     }
 
     /// Whether the very door that is wanted answered, and has another key.
@@ -187,11 +237,7 @@ impl Knock {
     }
 
     fn failure(&self, what: &str) -> Error {
-        let each = self.attempts.iter().map(|attempt| {
-            let problem = attempt.problem.as_deref().unwrap_or("no answer");
-            format!("to {}: {problem}", attempt.address)
-        });
-        Error::peer_lost(format!("{what} {}", each.collect::<Vec<_>>().join("; or ")))
+        Error::peer_lost(format!("{what} {}", self.problems()))
     }
 }
 
@@ -202,12 +248,12 @@ impl Attempt {
             Ok(session) => return Ok(session),
             Err(error) => error,
         };
-        self.problem = Some(error.to_string());
+        self.stage = Stage::Due(now + RETRY_AFTER);
         if error.kind() == io::ErrorKind::ConnectionRefused {
-            self.stage = Stage::Refused;
+            self.note_refusal(&error);
             return Ok(None);
         }
-        self.stage = Stage::Due(now + RETRY_AFTER);
+        (self.problem, self.was_refused) = (Some(error.to_string()), false);
         use io::ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset};
         let was_reset = [BrokenPipe, ConnectionAborted, ConnectionReset].contains(&error.kind());
         self.misses += u32::from(!was_reset);
@@ -223,6 +269,37 @@ impl Attempt {
         }
     }
 
+    fn note_refusal(&mut self, error: &io::Error) {
+        // Only the error of `stranger` has a text of its own.
+        let is_strange = error.get_ref().is_some();
+        let is_sure = if is_strange {
+            self.strange_answers += 1;
+            self.strange_answers >= STRANGE_ANSWERS
+        } else {
+            (self.was_refused, self.misses) = (true, self.misses + 1);
+            let is_local = self.is_own || self.address.ip().is_loopback();
+            is_local && is_vacant(self.address)
+        };
+        // A stranger's door that has closed since is still the better explanation.
+        if is_strange || self.strange_answers == 0 {
+            self.problem = Some(error.to_string());
+        }
+        if is_sure {
+            self.stage = Stage::Refused;
+        }
+    }
+
+    /// Whether the other host has acknowledged the knock. Probes end this stage if it goes silent.
+    fn is_taken(&self) -> bool {
+        let Stage::Knocked(socket, ..) = &self.stage else {
+            return false;
+        };
+        let mut unacknowledged: libc::c_int = 0;
+        // SAFETY: the request writes one `int`.
+        unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut unacknowledged) };
+        unacknowledged == 0
+    }
+
     fn step(&mut self, pass: &Pass, id: [u8; 8], now: Instant) -> io::Result<Option<Session>> {
         loop {
             let mut waits = false;
@@ -235,11 +312,11 @@ impl Attempt {
                         // Without it, only a path that drops large packets fails.
                         let _ = socket.set_tcp_mss(mtu.saturating_sub(headers));
                     }
-                    // Notices a door that went away while the path was cut.
+                    // Notices a host that goes silent, or a door that went away during a cut.
                     socket.set_tcp_keepalive(
                         &TcpKeepalive::new()
-                            .with_time(5 * RESTART_AFTER)
-                            .with_interval(RESTART_AFTER),
+                            .with_time(RESTART_AFTER)
+                            .with_interval(RESTART_AFTER / 2),
                     )?;
                     // Probes do not cover a knock that the cut itself swallows.
                     let _ = socket.set_tcp_user_timeout(Some(2 * RESTART_AFTER));
@@ -248,7 +325,7 @@ impl Attempt {
                 Stage::Connecting(socket, _) if connect(&socket, self.address)? => {
                     let nonce = nonce_for(id).map_err(io::Error::other)?;
                     say(&socket, &pass.knock(id, nonce))?;
-                    self.misses = 0;
+                    (self.misses, self.was_refused) = (0, false);
                     Stage::Knocked(socket, nonce, Vec::new(), now)
                 }
                 Stage::Connecting(_, since) if now - since > RESTART_AFTER => {
@@ -259,6 +336,7 @@ impl Attempt {
                         self.has_wrong_key = answer == WRONG_KEY;
                         let nonces = pass.check_answer(nonce, &answer).ok_or_else(stranger)?;
                         say(&socket, &pass.confirmation(nonces))?;
+                        self.strange_answers = 0;
                         socket.set_keepalive(false)?;
                         let _ = socket.set_tcp_user_timeout(None);
                         return Ok(Some(pass.session(socket, self.address, nonces, true)));

@@ -42,6 +42,7 @@ mod handshake;
 mod key;
 mod knock;
 mod network;
+mod sleep;
 
 pub use channel::{Channel, Frames};
 pub use cipher::{Cipher, TAG_BYTES};
@@ -54,3 +55,4 @@ pub use handshake::{Pass, Session};
 pub use key::{Key, random};
 pub use knock::Knock;
 pub use network::{Interface, Network};
+pub use sleep::sleep_on;
