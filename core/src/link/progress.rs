@@ -1,7 +1,6 @@
 //! The threads that turn a communicator's pumps. They never call a device: under PyTorch such a
 //! call can wait for the very kernel that waits for them.
 
-use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -9,7 +8,6 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use parking_lot::RwLock;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::flow::Wire;
 use super::pump::Turn;
@@ -123,16 +121,7 @@ impl Worker {
 
 /// Sleeps until the network has something for one of the pumps, for at most `time`.
 pub(crate) fn sleep<'a>(pumps: impl Iterator<Item = &'a Arc<Pump>>, time: Duration) {
-    let wakeups = pumps.filter_map(|pump| pump.wakeup()).map(|wakeup| {
-        // SAFETY: it is only polled. If its connection closes meanwhile, the sleep is cut short
-        // or runs its full time.
-        let descriptor = unsafe { BorrowedFd::borrow_raw(wakeup.descriptor) };
-        PollFd::from_borrowed_fd(
-            descriptor,
-            PollFlags::from_bits_truncate(wakeup.events as _),
-        )
-    });
-    let mut wakeups: Vec<_> = wakeups.collect();
-    // An interruption is only an early wake-up.
-    let _ = poll(&mut wakeups, Timespec::try_from(time).ok().as_ref());
+    // If a connection closes meanwhile, the sleep is cut short or runs its full time.
+    let wakeups = pumps.filter_map(|pump| pump.wakeup());
+    anyccl_socket::sleep_on(wakeups.map(|each| (each.descriptor, each.events)), time);
 }

@@ -143,6 +143,8 @@ impl Open {
         self.gone = self.gone.or_else(|| match self.line.receive() {
             Ok(None) => None,
             Ok(Some(Note::Goodbye(count))) => Some(Some(count)),
+            // A firewall may have done it, and the plugin's own connection need not have suffered.
+            Err(_) if self.line.0.was_reset() => None,
             _ => Some(None),
         });
         let (peer, waited) = (self.line.0.peer(), LOOK_AFTER * self.stalled.1);

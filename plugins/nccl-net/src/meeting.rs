@@ -114,6 +114,20 @@ impl Call {
 
     /// It must not be called again after it has given anything.
     pub fn advance(&mut self) -> Result<Option<(Line, Transfer)>> {
+        match self.try_advance() {
+            // The other end drops its half too.
+            Err(error)
+                if !self.is_accepted
+                    && self.line.as_ref().is_some_and(|line| line.0.was_reset()) =>
+            {
+                (self.line, self.transfer, self.handle) = (None, None, None);
+                self.knock.retry(error).map(|()| None)
+            }
+            outcome => outcome,
+        }
+    }
+
+    fn try_advance(&mut self) -> Result<Option<(Line, Transfer)>> {
         if self.line.is_none()
             && let Some(session) = self.knock.advance()?
         {

@@ -63,7 +63,7 @@ impl Line {
 
     /// Whether the other end has gone, for a caller that expects no more notes but a goodbye.
     pub fn has_closed(&mut self) -> bool {
-        !matches!(self.receive(), Ok(None))
+        !matches!(self.receive(), Ok(None)) && !self.0.was_reset()
     }
 
     pub fn confused(&self) -> Error {

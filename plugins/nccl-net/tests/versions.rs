@@ -1,6 +1,8 @@
 //! Each version of NCCL's interface moves data, and a plugin that cannot be used says why.
 //! `anyccl conform` checks the rest, in the tests of the command.
 
+#[path = "../../../plugin-api/socket/tests/firewall/mod.rs"]
+mod firewall;
 mod plugin;
 
 use std::os::fd::AsRawFd;
@@ -54,6 +56,43 @@ fn every_version_carries_tags_and_payloads_in_order() {
         // Both orders of release.
         drop((out, from, to, into));
     }
+}
+
+#[test]
+fn a_connection_outlasts_resets_of_its_socket_while_it_is_made_and_afterwards() {
+    let net = Built::new(&[12], &[]).open().unwrap();
+    let (credentials, greeting) = (Credentials::default(), Greeting { bytes: [7; _] });
+    let (mut listener, address) = net.listen(0, &credentials).unwrap();
+    let (done, is_done) = std::sync::mpsc::channel();
+    let (address, relay) = firewall::before(&address, move || is_done.try_recv().is_ok());
+    let (mut from, mut to) = (
+        net.connect(0, &credentials, &address, &greeting).unwrap(),
+        None,
+    );
+    eventually(|| {
+        to = to.take().or(net.accept(&mut listener)?);
+        net.established(&mut from)
+    })
+    .unwrap();
+    done.send(()).unwrap();
+    relay.join().unwrap();
+
+    let (mut to, mut sent, mut received) = (to.unwrap().0, pattern(100), vec![0; 100]);
+    let (message, buffer) = (all(&mut sent), all(&mut received));
+    // SAFETY: the memory outlives the connections, and is left alone until all has completed.
+    unsafe {
+        let out = net.register_memory(&mut from, message).unwrap();
+        let into = net.register_memory(&mut to, buffer).unwrap();
+        assert_eq!(net.irecv(&mut to, buffer, Some(&into)), Ok(true));
+        // Longer than a peer that has gone is waited for.
+        for _ in 0..70 {
+            assert_eq!(net.test(&mut to, &mut [Completion::default()]), Ok(0));
+            std::thread::sleep(Duration::from_millis(12));
+        }
+        assert_eq!(net.isend(&mut from, message, Some(&out), 0), Ok(true));
+        complete(&net, [&mut from, &mut to], 1).unwrap();
+    }
+    assert_eq!(sent, received);
 }
 
 #[test]

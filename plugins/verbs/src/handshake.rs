@@ -115,8 +115,15 @@ impl Call {
                 channel
             }
         };
-        if self.ends.is_none() {
-            self.ends = self.hear_welcome(&mut channel, site, rails)?;
+        match hear(&mut channel) {
+            Ok(None) => {}
+            Ok(Some(message)) => self.ends = Some(self.welcome(message, &channel, site, rails)?),
+            // The receiver drops its half too.
+            Err(error) if channel.was_reset() => {
+                self.ends = None;
+                return self.knock.retry(error).map(|()| None);
+            }
+            Err(error) => return Err(error),
         }
         let is_connected = self.ends.as_mut().map_or(Ok(false), Ends::is_connected)?;
         let Some(ends) = self.ends.take_if(|_| is_connected) else {
@@ -132,24 +139,24 @@ impl Call {
         Ok(Some(flow))
     }
 
-    fn hear_welcome(
+    fn welcome(
         &self,
-        channel: &mut Channel,
+        message: Message,
+        channel: &Channel,
         site: &Site,
         rails: &[Rail],
-    ) -> Result<Option<Ends>> {
-        match hear(channel)? {
-            None => Ok(None),
-            Some(Message::Welcome(peers, paths)) => {
+    ) -> Result<Ends> {
+        match message {
+            Message::Welcome(peers, paths) if self.ends.is_none() => {
                 let mut ends = Ends::new(rails.into(), peers, true, self.first_packet)?;
                 ends.connect(site, &paths)?;
-                Ok(Some(ends))
+                Ok(ends)
             }
-            Some(Message::Refusal(reason)) => {
+            Message::Refusal(reason) => {
                 let peer = channel.peer().ip();
                 Err(Error::failed(format!("{peer} refuses: {reason}")))
             }
-            Some(_) => Err(violation("a handshake out of order")),
+            _ => Err(violation("a handshake out of order")),
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The plugin's own thread. It moves no data, but does what cannot wait for the core to call: it
 //! answers handshakes, sees peers leave, and helps a peer past a dead rail while this end is idle.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -9,9 +9,9 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use anyccl_plugin_api::Result;
-use anyccl_socket::{Instant, explain};
+use anyccl_socket::{Instant, explain, sleep_on};
 use parking_lot::Mutex;
-use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+use rustix::event::{EventfdFlags, eventfd};
 
 use crate::owner::Owner;
 
@@ -84,21 +84,17 @@ impl Inbox {
         let mut ticked = Instant::now();
         while !self.is_stopping.load(Relaxed) {
             let watched = chores.iter().flat_map(|(_, descriptors)| descriptors);
-            // SAFETY: they are only polled. One that has been closed causes a needless visit.
-            let watched = watched.map(|&raw| unsafe { BorrowedFd::borrow_raw(raw) });
-            let mut watched: Vec<_> = (watched.chain([self.bell.as_fd()]))
-                .map(|descriptor| PollFd::from_borrowed_fd(descriptor, PollFlags::IN))
-                .collect();
-            let time = Timespec::try_from((ticked + TICK).time_to_sleep());
-            // An interruption is only an early wake-up.
-            let _ = poll(&mut watched, time.ok().as_ref());
+            // One that has been closed causes a needless visit.
+            let watched = watched.copied().chain([self.bell.as_raw_fd()]);
+            let time = (ticked + TICK).time_to_sleep();
+            let ready = sleep_on(watched.map(|each| (each, libc::POLLIN)), time);
             let _ = rustix::io::read(&self.bell, &mut [0; 8]);
 
             let is_tick = ticked.elapsed() >= TICK;
             if is_tick {
                 ticked = Instant::now();
             }
-            let mut ready = watched.iter().map(|each| !each.revents().is_empty());
+            let mut ready = ready.into_iter();
             chores.retain_mut(|(chore, descriptors)| {
                 let own = ready.by_ref().take(descriptors.len());
                 let is_readable = own.filter(|&is_ready| is_ready).count() > 0;

@@ -3,6 +3,8 @@
 mod devices;
 mod fabric;
 mod failover;
+#[path = "../../../../plugin-api/socket/tests/firewall/mod.rs"]
+mod firewall;
 mod link;
 mod messages;
 mod nic;

@@ -5,10 +5,27 @@ use anyccl_plugin_api::{Messages, Net};
 use anyccl_verbs::adapter::Verb;
 
 use crate::fabric::Fabric;
+use crate::firewall;
 use crate::link::{CREDENTIALS, GREETING, Link, connect, open, pattern, until};
 use crate::nic::{Nic, gid};
 
 const MIB: usize = 1 << 20;
+
+#[test]
+fn a_handshake_that_is_reset_starts_again() {
+    let fabric = Fabric::default();
+    let [from, to] =
+        [0, 1].map(|number| open::<true>(&fabric, vec![Nic::roce(number)], &[]).unwrap());
+    let (mut listener, address) = to.listen(0, &CREDENTIALS).unwrap();
+    let (done, is_done) = std::sync::mpsc::channel();
+    let (address, relay) = firewall::before(&address, move || is_done.try_recv().is_ok());
+    let mut sending = from.connect(0, &CREDENTIALS, &address, &GREETING).unwrap();
+    until(|| from.established(&mut sending).map(|is| is.then_some(()))).unwrap();
+    let (_receiving, greeting) = until(|| to.accept(&mut listener)).unwrap();
+    assert_eq!(greeting, GREETING);
+    done.send(()).unwrap();
+    relay.join().unwrap();
+}
 
 #[test]
 fn messages_of_any_size_arrive_in_order_over_any_rails() {
