@@ -1,15 +1,21 @@
 use std::ptr::NonNull;
+use std::sync::Arc;
 use std::time::Duration;
 
-use anyccl_plugin_api::{Error, Result};
+use anyccl_plugin_api::{Error, Host, Result};
 use anyccl_socket::{Instant, Private};
+use parking_lot::Mutex;
 
 use crate::descriptor;
 use crate::hello::Dial;
+use crate::inbox::Incoming;
 use crate::segment::{self, Segment};
 
-/// How long the kernel may refuse to pass on the memory's descriptor.
-const PATIENCE: Duration = Duration::from_secs(20);
+/// How long the kernel may refuse to pass on the memory's descriptor before a warning says so.
+const WARN_AFTER: Duration = Duration::from_secs(20);
+
+const NO_ROOM: &str = "a new link goes on waiting, because this user's processes have as many \
+    descriptors on their way as `ulimit -n` allows; continue any that are stopped, or raise it";
 
 /// Either end of a connection: a socket until it is mapped, and only memory afterwards.
 #[derive(Debug)]
@@ -17,20 +23,21 @@ pub struct Connection(State);
 
 #[derive(Debug)]
 enum State {
-    /// With the time of its first try to pass the memory.
+    /// With the time of its warning, until that is given.
     Connecting(Private, Box<Dial>, Option<Instant>),
-    Accepted(Private),
+    Accepted(Arc<Mutex<Incoming>>),
     Mapped(Segment),
     Failed(Error),
 }
 
 impl Connection {
     pub(crate) fn dialling(socket: Private, dial: Dial) -> Self {
-        Self(State::Connecting(socket, Box::new(dial), None))
+        let warn_at = Instant::now() + WARN_AFTER;
+        Self(State::Connecting(socket, Box::new(dial), Some(warn_at)))
     }
 
-    pub(crate) fn accepted(socket: Private) -> Self {
-        Self(State::Accepted(socket))
+    pub(crate) fn accepted(incoming: Arc<Mutex<Incoming>>) -> Self {
+        Self(State::Accepted(incoming))
     }
 
     pub(crate) fn established(&mut self) -> Result<bool> {
@@ -43,12 +50,13 @@ impl Connection {
         }
     }
 
-    pub(crate) fn map(&mut self, bytes: usize) -> Result<Option<NonNull<u8>>> {
+    pub(crate) fn map(&mut self, bytes: usize, host: &Host) -> Result<Option<NonNull<u8>>> {
         if bytes == 0 {
             return Err(Error::invalid("a mapping cannot be empty"));
         }
         if self.established()? {
-            self.exchange(bytes).inspect_err(|error| self.fail(error))?;
+            self.exchange(bytes, host)
+                .inspect_err(|error| self.fail(error))?;
         }
         match &self.0 {
             State::Mapped(segment) if segment.bytes() == bytes => Ok(Some(segment.start())),
@@ -60,23 +68,43 @@ impl Connection {
         }
     }
 
-    fn exchange(&mut self, bytes: usize) -> Result<()> {
-        match &mut self.0 {
-            State::Connecting(socket, _, since) => {
-                let can_wait = since.get_or_insert_with(Instant::now).elapsed() < PATIENCE;
+    fn exchange(&mut self, bytes: usize, host: &Host) -> Result<()> {
+        let segment = match &mut self.0 {
+            State::Connecting(socket, _, warn_at) => {
                 let file = segment::create(bytes)?;
-                let segment = Segment::map(&file, bytes)?;
-                if descriptor::send(socket, &file, can_wait)? {
-                    self.0 = State::Mapped(segment);
+                let segment = Segment::map(&file)?;
+                if !descriptor::send(socket, &file)? {
+                    if warn_at.take_if(|at| *at < Instant::now()).is_some() {
+                        host.warn(NO_ROOM);
+                    }
+                    return Ok(());
+                }
+                segment
+            }
+            State::Accepted(incoming) => {
+                let mut incoming = incoming.lock();
+                match std::mem::replace(&mut *incoming, Incoming::Taken) {
+                    Incoming::Memory(segment) => segment,
+                    Incoming::Socket(socket) => match descriptor::receive(&socket)? {
+                        Some(file) => Segment::map(&file)?,
+                        None => {
+                            *incoming = Incoming::Socket(socket);
+                            return Ok(());
+                        }
+                    },
+                    Incoming::Taken => unreachable!("the connection is then mapped, or has failed"),
                 }
             }
-            State::Accepted(socket) => {
-                if let Some(file) = descriptor::receive(socket)? {
-                    self.0 = State::Mapped(Segment::map(&file, bytes)?);
-                }
-            }
-            State::Mapped(_) | State::Failed(_) => {}
+            State::Mapped(_) | State::Failed(_) => return Ok(()),
+        };
+        if segment.bytes() != bytes {
+            return Err(Error::invalid(format!(
+                "the peer shared {} bytes of memory where {bytes} were expected; check that both \
+                 ranks have the same version and settings",
+                segment.bytes()
+            )));
         }
+        self.0 = State::Mapped(segment);
         Ok(())
     }
 

@@ -17,9 +17,9 @@ const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(1));
 
 /// The socket has carried only a hello, so it has room. The message outlives the sender.
 ///
-/// Linux bounds how many descriptors one user has on their way. Room comes back as late peers take
-/// theirs, so a sender that `can_wait` is told false, and tries again.
-pub(crate) fn send(socket: &Socket, file: &OwnedFd, can_wait: bool) -> Result<bool> {
+/// Linux bounds how many descriptors one user has on their way. Returns false if there is no room,
+/// which comes back as the peers take theirs.
+pub(crate) fn send(socket: &Socket, file: &OwnedFd) -> Result<bool> {
     let files = [file.as_fd()];
     let mut space = [MaybeUninit::uninit(); CONTROL_BYTES];
     let mut control = SendAncillaryBuffer::new(&mut space);
@@ -32,25 +32,34 @@ pub(crate) fn send(socket: &Socket, file: &OwnedFd, can_wait: bool) -> Result<bo
     );
     match sent {
         Ok(_) => Ok(true),
-        Err(Errno::TOOMANYREFS) if can_wait => Ok(false),
+        Err(Errno::TOOMANYREFS) => Ok(false),
         Err(error) => Err(explain("cannot pass shared memory to the peer", error)),
     }
 }
 
 pub(crate) fn receive(socket: &Socket) -> Result<Option<Private<OwnedFd>>> {
-    match Private::make(|| take(socket).map_err(Some)?.ok_or(None)) {
+    read(socket, RecvFlags::empty())
+}
+
+/// Like `receive`, but the descriptor also stays on its way, so that a failure loses nothing.
+pub(crate) fn peek(socket: &Socket) -> Result<Option<Private<OwnedFd>>> {
+    read(socket, RecvFlags::PEEK)
+}
+
+fn read(socket: &Socket, flags: RecvFlags) -> Result<Option<Private<OwnedFd>>> {
+    match Private::make(|| take(socket, flags).map_err(Some)?.ok_or(None)) {
         Ok(file) => Ok(Some(file)),
         Err(error) => error.map_or(Ok(None), Err),
     }
 }
 
-fn take(socket: &Socket) -> Result<Option<OwnedFd>> {
+fn take(socket: &Socket, flags: RecvFlags) -> Result<Option<OwnedFd>> {
     let failed = |error| explain("cannot take shared memory from the peer", error);
     let mut space = [MaybeUninit::uninit(); CONTROL_BYTES];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let mut byte = [0];
     let data = &mut [IoSliceMut::new(&mut byte)];
-    let message = match recvmsg(socket, data, &mut control, RecvFlags::CMSG_CLOEXEC) {
+    let message = match recvmsg(socket, data, &mut control, flags | RecvFlags::CMSG_CLOEXEC) {
         Ok(message) => message,
         Err(Errno::AGAIN | Errno::INTR) => return Ok(None),
         Err(error) => return Err(failed(error)),

@@ -8,6 +8,7 @@
 mod connection;
 mod descriptor;
 mod hello;
+mod inbox;
 mod reach;
 mod segment;
 
@@ -19,8 +20,9 @@ use anyccl_socket::random;
 use socket2::SockAddr;
 
 pub use connection::Connection;
-pub use hello::Listener;
 use hello::{Dial, Protocol};
+use inbox::Collector;
+pub use inbox::Listener;
 
 export_net!("shm", Shm, mapping);
 
@@ -28,13 +30,15 @@ export_net!("shm", Shm, mapping);
 #[derive(Debug)]
 pub struct Shm {
     ports: [PortProperties; 1],
+    collector: Collector,
+    host: Host,
 }
 
 impl Net for Shm {
     type Listener = Listener;
     type Connection = Connection;
 
-    fn open(_host: &Host) -> Result<Self> {
+    fn open(host: &Host) -> Result<Self> {
         let port = PortProperties {
             name: "memory".into(),
             pci_address: Text::default(),
@@ -45,7 +49,11 @@ impl Net for Shm {
             latency_ns: 300,
             speed: 8_000_000_000,
         };
-        Ok(Self { ports: [port] })
+        Ok(Self {
+            ports: [port],
+            collector: Collector::start()?,
+            host: host.clone(),
+        })
     }
 
     fn ports(&self) -> &[PortProperties] {
@@ -55,9 +63,9 @@ impl Net for Shm {
     fn listen(&self, _port: usize, credentials: &Credentials) -> Result<(Listener, Address)> {
         let name = format!("{NAME_PREFIX}{:032x}", u128::from_ne_bytes(random()?));
         let protocol = Protocol::new(credentials, &name);
-        let listener = Listener::bind(protocol, &socket_address(&name)?, &name)?;
+        let listener = hello::Listener::bind(protocol, &socket_address(&name)?, &name)?;
         let bytes = Text::from(name.as_str()).bytes;
-        Ok((listener, Address { bytes }))
+        Ok((self.collector.watch(listener), Address { bytes }))
     }
 
     fn connect(
@@ -82,14 +90,13 @@ impl Net for Shm {
     }
 
     fn accept(&self, listener: &mut Listener) -> Result<Option<(Connection, Greeting)>> {
-        let arrival = listener.accept()?;
-        Ok(arrival.map(|(socket, greeting)| (Connection::accepted(socket), greeting)))
+        listener.accept()
     }
 }
 
 impl Mapping for Shm {
     fn map(&self, connection: &mut Connection, bytes: usize) -> Result<Option<NonNull<u8>>> {
-        connection.map(bytes)
+        connection.map(bytes, &self.host)
     }
 }
 

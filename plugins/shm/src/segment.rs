@@ -42,29 +42,22 @@ pub(crate) fn create(bytes: usize) -> Result<Private<OwnedFd>> {
 pub(crate) struct Segment(PrivateMap);
 
 impl Segment {
-    /// Maps a file, if it is what `create(bytes)` makes.
-    pub(crate) fn map(file: &OwnedFd, bytes: usize) -> Result<Self> {
-        let failed = |error: std::io::Error| {
-            explain(
-                format_args!("cannot map {bytes} bytes of shared memory"),
-                error,
-            )
-        };
+    /// Maps a file, if it is of the kind that `create` makes.
+    pub(crate) fn map(file: &OwnedFd) -> Result<Self> {
         if !fs::fcntl_get_seals(file).is_ok_and(|seals| seals.contains(SEALS)) {
             return Err(Error::invalid(
                 "the peer's shared memory is not sealed against resizing",
             ));
         }
-        let size = fs::fstat(file)
-            .map_err(|error| failed(error.into()))?
-            .st_size;
-        if usize::try_from(size) != Ok(bytes) {
-            return Err(Error::invalid(format!(
-                "the peer shared {size} bytes of memory where {bytes} were expected; \
-                 check that both ranks have the same version and settings"
-            )));
-        }
-        PrivateMap::new(file, bytes).map(Self).map_err(failed)
+        let status =
+            fs::fstat(file).map_err(|error| explain("cannot size shared memory", error))?;
+        let bytes = status.st_size as usize;
+        PrivateMap::new(file, bytes).map(Self).map_err(|error| {
+            explain(
+                format_args!("cannot map {bytes} bytes of shared memory"),
+                error,
+            )
+        })
     }
 
     pub(crate) fn start(&self) -> NonNull<u8> {
@@ -86,7 +79,7 @@ mod tests {
         fs::ftruncate(&unsealed, 4096).unwrap();
         let (pipe, _) = std::io::pipe().unwrap();
         for file in [unsealed, pipe.into()] {
-            let error = Segment::map(&file, 4096).unwrap_err();
+            let error = Segment::map(&file).unwrap_err();
             assert!(error.message.contains("not sealed"), "{error}");
         }
     }

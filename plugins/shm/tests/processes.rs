@@ -94,7 +94,7 @@ fn an_exhausted_limit_is_named_with_its_fix() {
 }
 
 #[test]
-fn too_many_descriptors_on_their_way_only_delay_a_link() {
+fn a_listener_whose_owner_is_late_holds_up_no_link() {
     alone(|| {
         // Root has no such limit, and any other user shares the count with the other tests.
         // SAFETY: these calls take no pointers.
@@ -105,13 +105,23 @@ fn too_many_descriptors_on_their_way_only_delay_a_link() {
         let shm = Shm::open(&Host::default()).unwrap();
         let (mut listener, address) = shm.listen(0, &Default::default()).unwrap();
         let dial = || shm.connect(0, &Default::default(), &address, &GREETING);
-        let mut callers = (0..40).map(|_| dial().unwrap());
-        let is_delayed = |caller: &mut Connection| shm.map(caller, BYTES).unwrap().is_none();
-        let delayed = callers.find_map(|mut caller| is_delayed(&mut caller).then_some(caller));
-        let mut delayed = delayed.unwrap();
-        let (mut late, _) = shm.accept(&mut listener).unwrap().unwrap();
-        assert!(shm.map(&mut late, BYTES).unwrap().is_some());
-        assert!(!is_delayed(&mut delayed));
+        for number in 0..40 {
+            let mut caller = dial().unwrap();
+            let memory = loop {
+                match shm.map(&mut caller, BYTES).unwrap() {
+                    Some(memory) => break memory,
+                    None => std::thread::sleep(std::time::Duration::from_millis(5)),
+                }
+            };
+            // SAFETY: the mapping is live and not empty.
+            unsafe { memory.write(number) };
+        }
+        for number in 0..40 {
+            let (mut late, _) = shm.accept(&mut listener).unwrap().unwrap();
+            let memory = shm.map(&mut late, BYTES).unwrap().unwrap();
+            // SAFETY: as above.
+            assert_eq!(unsafe { memory.read() }, number);
+        }
     });
 }
 

@@ -1,22 +1,20 @@
 use std::collections::{HashSet, VecDeque};
 use std::io::Read;
-use std::time::Duration;
 
 use anyccl_plugin_api::Result;
 use anyccl_plugin_api::abi::Greeting;
-use anyccl_socket::{Instant, Private, explain, would_block};
+use anyccl_socket::{Private, explain, would_block};
 use socket2::SockAddr;
 
 use super::{HELLO_BYTES, MARK, Nonce, Protocol, open};
 
-/// How many unfinished hellos are kept. One more pushes the oldest out.
+/// How many unfinished hellos are kept. One more pushes the oldest out. None is dropped for its
+/// age, since its caller may be stopped.
 const MAX_WAITING: usize = 128;
-/// How long an unfinished hello is kept.
-const PATIENCE: Duration = Duration::from_secs(60);
 
 /// A listening socket that yields only connections which have said hello.
 #[derive(Debug)]
-pub struct Listener {
+pub(crate) struct Listener {
     protocol: Protocol,
     socket: Private,
     /// Oldest first.
@@ -45,10 +43,6 @@ impl Listener {
 
     /// Takes a connection whose hello is complete and real, if there is one.
     pub(crate) fn accept(&mut self) -> Result<Option<Arrival>> {
-        self.accept_at(Instant::now())
-    }
-
-    fn accept_at(&mut self, now: Instant) -> Result<Option<Arrival>> {
         let mut index = 0;
         while let Some(caller) = self.waiting.get_mut(index) {
             match caller.hear(&self.protocol, &mut self.heard) {
@@ -58,14 +52,14 @@ impl Listener {
                         .remove(index)
                         .map(|caller| (caller.socket, greeting)));
                 }
-                Hello::Unfinished if now - caller.since < PATIENCE => index += 1,
-                _ => drop(self.waiting.remove(index)),
+                Hello::Unfinished => index += 1,
+                Hello::Bad => drop(self.waiting.remove(index)),
             }
         }
         // Bounded, so that a flood of connections cannot keep the thread here.
         for _ in 0..MAX_WAITING {
             let mut caller = match self.socket.accept() {
-                Ok((socket, _)) => Caller::new(socket, now),
+                Ok((socket, _)) => Caller::new(socket),
                 Err(error) if would_block(&error) => break,
                 Err(error) if error.raw_os_error() == Some(libc::ECONNABORTED) => continue,
                 // A silent caller must not hold the descriptor that a real one needs.
@@ -97,7 +91,6 @@ impl Listener {
 #[derive(Debug)]
 struct Caller {
     socket: Private,
-    since: Instant,
     hello: [u8; HELLO_BYTES],
     heard: usize,
 }
@@ -109,10 +102,9 @@ enum Hello {
 }
 
 impl Caller {
-    fn new(socket: Private, since: Instant) -> Self {
+    fn new(socket: Private) -> Self {
         Self {
             socket,
-            since,
             hello: [0; HELLO_BYTES],
             heard: 0,
         }
@@ -192,21 +184,6 @@ mod tests {
         }
         assert!(callers[..10].iter().all(is_closed));
         assert!(!callers[10..].iter().any(is_closed));
-    }
-
-    #[test]
-    fn silent_callers_are_bounded_in_age() {
-        let (mut listener, address) = listen(PROTOCOL, "age");
-        let caller = call(&address, b"anyc");
-        let start = Instant::now();
-        for (age, closed) in [
-            (Duration::ZERO, false),
-            (PATIENCE / 2, false),
-            (PATIENCE, true),
-        ] {
-            assert!(listener.accept_at(start + age).unwrap().is_none());
-            assert_eq!(is_closed(&caller), closed);
-        }
     }
 
     #[test]

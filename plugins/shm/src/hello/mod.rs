@@ -11,7 +11,7 @@ use anyccl_socket::{Key, Private, explain, random};
 use socket2::{Domain, Socket};
 
 pub(crate) use dial::Dial;
-pub use listener::Listener;
+pub(crate) use listener::Listener;
 
 /// What both ends of a listener's connections agree on.
 #[derive(Clone, Copy, Debug)]
