@@ -10,6 +10,7 @@ use anyccl_planner::{Rank, Topology};
 use anyccl_plugin_api::abi::{Flag, Health, MemoryKind};
 use parking_lot::{Mutex, RwLock};
 
+use super::losses::Deaths;
 use super::{Departures, Farewell, Names, Stalled};
 use crate::control::{self, Alarm};
 use crate::device::Block;
@@ -33,6 +34,7 @@ pub(crate) struct Condition {
     pub warn_after: Duration,
     pub names: RwLock<Names>,
     pub departures: Departures,
+    pub(super) deaths: Deaths,
     pub calls: Calls,
     /// What is known of its stall, while it has one.
     pub sighting: Mutex<Option<Sighting>>,
@@ -62,7 +64,7 @@ pub(crate) struct Condition {
     pub(super) has_traced: AtomicBool,
     pub(super) trace_file: Option<String>,
     pub(super) ends: RwLock<Vec<Arc<End>>>,
-    pumps: Mutex<Vec<Weak<Pump>>>,
+    pub(super) pumps: Mutex<Vec<Weak<Pump>>>,
     /// Whether a stream has ever waited on the ends' flags.
     has_stream_waits: AtomicBool,
     live_graphs: AtomicUsize,
@@ -113,6 +115,7 @@ impl Condition {
             warn_after: settings.warn_after,
             names: RwLock::default(),
             departures: Departures::default(),
+            deaths: Deaths::default(),
             calls: Calls::new(size, device.is_host(), trace_file.is_some()),
             sighting: Mutex::default(),
             alarm,

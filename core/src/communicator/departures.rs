@@ -20,9 +20,17 @@ pub(crate) enum Farewell {
     Draining,
     /// It was gone before this rank first reached it, and no news has said how.
     Vanished,
-    Silent,
     Died,
+    /// Its process ended with success, between calls, and did not destroy the communicator.
+    Exited,
     Aborted,
+    /// This and the next two are verdicts. They stand even if the rank comes back and aborts, so
+    /// that all survivors exclude the same ranks.
+    Silent,
+    /// Its host answers, and its process does not.
+    Stopped,
+    /// Some ranks hear it, and others do not.
+    Unreachable,
     Finished,
 }
 
@@ -35,9 +43,15 @@ impl Farewell {
         matches!(self, Self::Revoked | Self::Draining)
     }
 
-    /// Whether it fails the communicator even for ranks that need no more of it.
+    /// Whether the rank has gone without a word.
     pub fn is_loss(self) -> bool {
-        matches!(self, Self::Silent | Self::Died)
+        matches!(self, Self::Died | Self::Exited) || self.is_verdict()
+    }
+
+    /// Whether the others have given up a rank that may still live. That fails the communicator
+    /// even for ranks that need no more of it.
+    pub fn is_verdict(self) -> bool {
+        matches!(self, Self::Silent | Self::Stopped | Self::Unreachable)
     }
 }
 
@@ -87,7 +101,8 @@ impl Departures {
 /// probably gone because of it, and so that one is named.
 pub(crate) fn departed(condition: &Condition, peer: Rank, farewell: Farewell) -> Error {
     let left = condition.departures.get(peer).map(|(_, at)| at);
-    let first = condition.departures.lost().first().copied();
+    let mut lost = condition.departures.lost().into_iter();
+    let first = lost.find(|&(_, how, _)| how != Farewell::Exited);
     let first = first.filter(|&(.., at)| left.is_none_or(|left| at < left));
     let (peer, farewell) = first.map_or((peer, farewell), |(rank, how, _)| (rank, how));
     gone(condition, peer, farewell)
@@ -100,9 +115,20 @@ pub(crate) fn gone(condition: &Condition, peer: Rank, farewell: Farewell) -> Err
         Farewell::Vanished => "has left, died or cannot be reached",
         Farewell::Silent => {
             "has been silent for longer than ANYCCL_SILENCE_TIMEOUT allows; its host is down or \
-             cut off, or its process is stopped"
+             cut off"
+        }
+        Farewell::Stopped => {
+            "has been stopped for longer than ANYCCL_STOPPED_TIMEOUT allows, as by a debugger or \
+             SIGSTOP; its host still answers"
+        }
+        Farewell::Unreachable => {
+            "has been out of reach of some ranks, but not of all, for longer than \
+             ANYCCL_SILENCE_TIMEOUT allows; check the routes and firewalls that the log names"
         }
         Farewell::Died => "died, or exited without destroying its communicator",
+        Farewell::Exited => {
+            "exited without destroying its communicator, and this rank still needed it"
+        }
         Farewell::Aborted => "aborted its communicator, or failed",
         Farewell::Draining | Farewell::Finished => {
             "destroyed its communicator while this rank still needed it"

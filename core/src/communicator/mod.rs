@@ -5,8 +5,10 @@ mod condition;
 mod cores;
 mod departures;
 mod evidence;
+mod exit;
 mod fallback;
 mod join;
+mod losses;
 mod member;
 mod names;
 mod proximity;
@@ -19,7 +21,6 @@ use std::mem::ManuallyDrop;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
 use anyccl_planner::{Rank, Topology};
 use anyccl_socket::Instant;
@@ -130,7 +131,8 @@ impl Communicator {
     ///
     /// Enqueued work that fails still leaves its stream, so check this before using its results.
     pub fn check(&self) -> Result<()> {
-        self.0.check()
+        self.0.check()?;
+        self.0.condition.check_deaths()
     }
 
     /// Ends this rank's calls and frees its streams, from any thread. Other ranks get an error if
@@ -159,7 +161,8 @@ impl Communicator {
 
     /// Waits until all enqueued work is done, and the network has taken all that it sent.
     pub fn finalize(&self) -> Result<()> {
-        self.0.finalize()
+        self.0.finalize()?;
+        self.0.condition.check_deaths()
     }
 
     /// Like [`finalize`](Self::finalize), and also waits until no peer needs this rank to stay. No
@@ -177,14 +180,8 @@ impl Communicator {
         if self.0.condition.check_process().is_err() {
             return;
         }
-        // A call that is done here may still have its last chunks on their way out.
-        let (condition, start) = (&self.0.condition, Instant::now());
-        let mut backoff = Backoff::default();
-        while self.0.unsent().is_some() && start.elapsed() < Duration::from_millis(200) {
-            backoff.pause();
-        }
-        let aborted = Instant::now();
-        condition.shut(farewell);
+        let (condition, aborted) = (&self.0.condition, Instant::now());
+        let leftovers = self.0.shut(farewell);
         // A vendor's aborted kernels hand their peers garbage.
         if self
             .0
@@ -195,11 +192,14 @@ impl Communicator {
             let rank = condition.describe(condition.rank);
             condition.add_news(Error::remote(format_args!("{rank} aborted during a call")));
         }
+        exit::deliver(leftovers);
     }
 
     fn new(inner: Inner) -> Self {
         submitter::register(&inner);
-        Self(Arc::new(Handle(ManuallyDrop::new(inner))))
+        let comm = Self(Arc::new(Handle(ManuallyDrop::new(inner))));
+        exit::register(&comm);
+        comm
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyccl_planner::Rank;
 
 use super::join::{Offers, assemble};
-use super::{Communicator, Farewell, Names};
+use super::{Communicator, Farewell, Names, gone};
 use crate::control::{self, Seat, Welcome};
 use crate::{Cancel, Error, Result, UniqueId, vendor};
 
@@ -118,7 +118,10 @@ impl Communicator {
         let (runtime, device) = (&inner.runtime, &inner.device);
         let place = (self.rank(), size, Names::default());
         Self::join_unless(runtime, device, &named(door), place, cancel, &|| {
-            condition.status()
+            self.check()?;
+            let lost = condition.departures.lost();
+            lost.first()
+                .map_or(Ok(()), |&(rank, how, _)| Err(gone(condition, rank, how)))
         })
     }
 

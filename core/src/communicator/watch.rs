@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyccl_planner::{Rank, RouteKind};
 use anyccl_socket::Instant;
 
+use super::losses::Losses;
 use super::{Condition, Farewell, departed};
 use crate::link::{Direction, End};
 use crate::{Error, ErrorKind, Result};
@@ -15,6 +16,7 @@ use crate::{Error, ErrorKind, Result};
 pub(crate) struct Watch {
     progress: u64,
     since: Option<Instant>,
+    losses: Losses,
 }
 
 /// A rank's wait, during which no chunk has moved.
@@ -35,11 +37,10 @@ pub(crate) struct Wait<'a> {
     is_shown: bool,
 }
 
-/// How long what a departed rank sent may take to arrive. A program that ends without destroying
-/// its communicator looks dead, and must not fail the ranks that are a moment behind it.
+/// How long what a departed rank sent may take to arrive, and so may the news of why it left.
 pub(crate) const GRACE: Duration = Duration::from_secs(1);
 /// How long what a rank has finished may take to arrive, through a cut or on a loaded host.
-const DELIVERY: Duration = Duration::from_secs(30);
+pub(super) const DELIVERY: Duration = Duration::from_secs(30);
 /// Most waits are over before this, and cost the control thread nothing.
 const SHOW_AFTER: Duration = Duration::from_millis(100);
 
@@ -56,10 +57,11 @@ impl Watch {
                 .tie
                 .get()
                 .map_or(Ok(()), |tie| tie.inspect(condition))?;
-            losses(condition).map(|()| stall)
+            let stall = stall.or_else(|| condition.waiting.lock().clone());
+            self.losses.inspect(condition, stall.as_ref())?;
+            Ok(stall)
         });
         let stall = found.map_err(|error| condition.fail(error)).ok()?;
-        let stall = stall.or_else(|| condition.waiting.lock().clone());
         if stall.is_none() {
             condition.has_warned.store(false, Relaxed);
         }
@@ -271,11 +273,4 @@ fn lost(condition: &Condition, peer: Rank, error: &Error) -> Error {
     error
         .clone()
         .within(format_args!("lost the link with {peer}"))
-}
-
-fn losses(condition: &Condition) -> Result<()> {
-    match condition.departures.lost().first() {
-        Some(&(rank, how, at)) if at.elapsed() > GRACE => Err(departed(condition, rank, how)),
-        _ => Ok(()),
-    }
 }

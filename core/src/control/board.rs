@@ -50,6 +50,8 @@ impl Board {
                 clock: Duration::ZERO,
                 beat: silence.map_or(LONGEST_BEAT, |time| (time / 8).min(LONGEST_BEAT)),
                 silence,
+                stop: settings.stopped_timeout,
+                reprieve: Duration::ZERO,
                 is_closing: false,
             },
             door: Some(door),
@@ -112,12 +114,60 @@ impl Board {
         self.door = None;
     }
 
-    /// Whether a party has been silent for at least half as long as it may be.
+    /// Makes sure that the death of a party on another host shows at once.
+    pub fn watch_closely(&mut self, party: Party) {
+        self.lines
+            .get_mut(&party)
+            .into_iter()
+            .for_each(Line::want_sentinel);
+    }
+
+    /// Notes that a party has said that its process is about to end.
+    pub fn expect_exit(&mut self, party: Party) {
+        if let Some(line) = self.lines.get_mut(&party) {
+            line.is_exiting = true;
+        }
+    }
+
+    pub fn is_exiting(&self, party: Party) -> bool {
+        self.lines.get(&party).is_some_and(|line| line.is_exiting)
+    }
+
+    /// Whether a party has all that it was sent, or cannot be expected to say so.
+    pub fn has_delivered(&self, party: Party) -> bool {
+        self.lines.get(&party).is_none_or(|line| {
+            let is_mute =
+                !line.has_met() || line.is_exiting || line.stopped_for(&self.own).is_some();
+            line.is_settled() || is_mute
+        })
+    }
+
+    pub fn ask_for_acknowledgements(&mut self) {
+        let lines = self.lines.values_mut().filter(|line| !line.is_settled());
+        lines.for_each(|line| line.beat(true));
+    }
+
+    /// Whether a party's host has been silent for at least half as long as it may be.
     pub fn is_fading(&self, party: Party) -> bool {
         let most = self.own.silence.unwrap_or(Duration::MAX);
         self.lines
             .get(&party)
-            .is_some_and(|line| line.quiet_for(&self.own) > most / 2)
+            .is_some_and(|line| line.cut_for(&self.own) > most / 2)
+    }
+
+    /// For how long a party has been silent, if its host answers.
+    pub fn stopped_for(&self, party: Party) -> Option<Duration> {
+        self.lines.get(&party)?.stopped_for(&self.own)
+    }
+
+    /// The longest that a line waits for such a party.
+    pub fn longest_stop(&self) -> Option<Duration> {
+        self.own.stop
+    }
+
+    /// Lets no line end for its host's silence within `time`.
+    pub fn reprieve(&mut self, time: Duration) {
+        self.own.reprieve = self.own.clock + time;
     }
 
     /// Whether a party has ever answered.
@@ -160,8 +210,7 @@ impl Board {
     /// Asks for the last messages to be acknowledged, and gives the deadline for `settle`.
     pub fn start_closing(&mut self, patience: Duration) -> Instant {
         self.own.is_closing = true;
-        let lines = self.lines.values_mut().filter(|line| !line.is_settled());
-        lines.for_each(|line| line.beat(true));
+        self.ask_for_acknowledgements();
         Instant::now() + patience
     }
 
@@ -211,15 +260,19 @@ impl Board {
                 Ok(None) if self.own.clock - since < LONGEST_HELLO => {
                     self.arrivals.push((channel, since))
                 }
-                Ok(Some(frame)) => {
-                    if let Ok(Frame::Hello(endpoint)) = postcard::from_bytes(&frame) {
+                Ok(Some(frame)) => match postcard::from_bytes(&frame) {
+                    Ok(Frame::Hello(endpoint)) => {
                         ready.insert(channel.socket().as_raw_fd());
                         let line = self.lines.entry(endpoint.id);
                         line.or_insert_with(|| Line::new(&self.own, endpoint))
                             .adopt(&self.own, channel);
                     }
-                }
-                _ => {}
+                    Ok(Frame::Sentinel(party)) if let Some(line) = self.lines.get_mut(&party) => {
+                        line.adopt_sentinel(channel);
+                    }
+                    _ => channel.reset(),
+                },
+                _ => channel.reset(),
             }
         }
         // A door that cannot take its callers would never let this sleep again.

@@ -3,6 +3,11 @@
 //!
 //! Either end knocks again when it has no connection, or hears nothing. So there may be two for a
 //! while. Each starts with all that is unacknowledged, and a message that came before is dropped.
+//!
+//! A firewall can reset connections and refuse new ones, just as the host of a dead process does.
+//! But it never closes one in order, so only that, and then a refusal, shows a death on another host.
+//! A process that dies with unread bytes resets its connection too. So a line may also have a
+//! *sentinel*: a connection on which nothing is sent, and which a death always closes in order.
 
 use std::collections::VecDeque;
 use std::net::IpAddr;
@@ -13,7 +18,7 @@ use anyccl_socket::{Channel, Endpoint, Knock, Network, Pass, Session};
 use rustix::event::PollFd;
 use serde::{Deserialize, Serialize};
 
-use super::Message;
+use super::{Message, Party};
 use crate::{Error, Result};
 
 /// What the lines of one party have in common.
@@ -24,7 +29,11 @@ pub(super) struct Own {
     /// How long it has been running. It stands still while the process is stopped.
     pub clock: Duration,
     pub beat: Duration,
+    /// How long the other party's host may be silent, and the party itself while its host answers.
     pub silence: Option<Duration>,
+    pub stop: Option<Duration>,
+    /// Until then no line ends for its host's silence.
+    pub reprieve: Duration,
     /// It is about to close, and wants its messages acknowledged at once.
     pub is_closing: bool,
 }
@@ -35,13 +44,22 @@ pub(super) struct Line {
     proved: Option<IpAddr>,
     /// Each with the time at which it was last heard.
     channels: Vec<(Channel, Duration)>,
+    sentinels: Vec<Channel>,
+    /// From when on it may open a sentinel, if it wants one.
+    next_sentinel: Option<Duration>,
     knock: Option<Knock>,
     next_knock: Duration,
     unacknowledged: VecDeque<Vec<u8>>,
     acknowledged: u64,
     received: u64,
     heard: Duration,
+    /// When the other host last held a knock that its party had yet to answer.
+    host_answered: Duration,
+    /// When the other party last closed a connection in order.
+    closed: Option<Duration>,
     has_met: bool,
+    /// Whether the other party has said that its process is about to end.
+    pub is_exiting: bool,
     /// Whether it is mended, and its end reported.
     pub is_watched: bool,
 }
@@ -56,6 +74,8 @@ pub(super) struct Ending {
     pub cause: Cause,
     /// Whether the other party has ever answered.
     pub has_met: bool,
+    /// Whether only the party is silent, and its host still answers.
+    pub is_stopped: bool,
     pub detail: String,
 }
 
@@ -81,6 +101,8 @@ pub(super) enum Frame<'a> {
         number: u64,
         body: &'a [u8],
     },
+    /// Opens a sentinel of the caller's line.
+    Sentinel(Party),
 }
 
 const LONGEST_FRAME: usize = 64 << 20;
@@ -96,13 +118,18 @@ impl Line {
             endpoint,
             proved: None,
             channels: Vec::new(),
+            sentinels: Vec::new(),
+            next_sentinel: None,
             knock: None,
             next_knock: Duration::ZERO,
             unacknowledged: VecDeque::new(),
             acknowledged: 0,
             received: 0,
             heard: own.clock,
+            host_answered: own.clock,
+            closed: None,
             has_met: false,
+            is_exiting: false,
             is_watched: true,
         }
     }
@@ -138,10 +165,25 @@ impl Line {
             wants_one,
         }));
         // What the old ones have not delivered comes again.
-        self.channels
-            .retain(|&(_, heard)| own.clock - heard < BEATS_MISSED * own.beat);
+        let is_stale =
+            |(_, heard): &mut (_, Duration)| own.clock - *heard >= BEATS_MISSED * own.beat;
+        let stale = self.channels.extract_if(.., is_stale);
+        stale.for_each(|(channel, _)| channel.reset());
         self.channels.push((channel, own.clock));
-        (self.heard, self.has_met) = (own.clock, true);
+        (self.heard, self.closed, self.has_met) = (own.clock, None, true);
+    }
+
+    /// Has it keep a sentinel, if the other party is on another host.
+    pub fn want_sentinel(&mut self) {
+        self.next_sentinel.get_or_insert(Duration::ZERO);
+    }
+
+    pub fn adopt_sentinel(&mut self, channel: Channel) {
+        // Each end opens one. Any more were reset without this end's knowledge.
+        if self.sentinels.len() == 2 {
+            self.sentinels.remove(0).reset();
+        }
+        self.sentinels.push(channel);
     }
 
     /// Reads the connections that are `ready`, and mends the line. An error is this host's own.
@@ -154,31 +196,24 @@ impl Line {
         for index in (0..self.channels.len()).rev() {
             let descriptor = self.channels[index].0.socket().as_fd().as_raw_fd();
             if ready(descriptor) && !self.hear(own, index, report) {
-                self.channels.remove(index);
+                let (channel, _) = self.channels.remove(index);
+                self.discard(own, channel);
+            }
+        }
+        for index in (0..self.sentinels.len()).rev() {
+            let sentinel = &mut self.sentinels[index];
+            if ready(sentinel.socket().as_raw_fd()) && sentinel.receive().is_err() {
+                let sentinel = self.sentinels.remove(index);
+                self.discard(own, sentinel);
             }
         }
         if !self.is_watched || own.is_closing && self.is_settled() {
             (self.is_watched, self.knock) = (false, None);
             return Ok(());
         }
-        let ending = match self.mend(own)? {
-            None if own.silence.is_some_and(|most| self.quiet_for(own) > most) => {
-                let quiet = self.quiet_for(own);
-                Some((
-                    Cause::Silent,
-                    format!("no answer from {} for {quiet:.0?}", self.endpoint),
-                ))
-            }
-            refusal => refusal,
-        };
-        if let Some((cause, detail)) = ending {
+        if let Some(ending) = self.mend(own)?.or_else(|| self.silence(own)) {
             (self.is_watched, self.knock) = (false, None);
-            let has_met = self.has_met;
-            report(Event::Ended(Ending {
-                cause,
-                has_met,
-                detail,
-            }));
+            report(Event::Ended(ending));
         }
         Ok(())
     }
@@ -187,8 +222,15 @@ impl Line {
         self.has_met
     }
 
-    pub fn quiet_for(&self, own: &Own) -> Duration {
-        own.clock - self.heard
+    /// For how long not even the other party's host has answered.
+    pub fn cut_for(&self, own: &Own) -> Duration {
+        own.clock - self.heard.max(self.host_answered)
+    }
+
+    /// For how long the other party has been silent, if its host answers.
+    pub fn stopped_for(&self, own: &Own) -> Option<Duration> {
+        let answers = self.host_answered > self.heard && self.cut_for(own) < own.beat;
+        answers.then(|| own.clock - self.heard)
     }
 
     /// Whether there is no point in waiting for it to deliver more.
@@ -208,13 +250,23 @@ impl Line {
 
     pub fn wakeups(&self) -> impl Iterator<Item = PollFd<'_>> {
         let channels = self.channels.iter().map(|(channel, _)| channel.wakeup());
-        channels.chain(self.knock.iter().flat_map(Knock::wakeups))
+        let sentinels = self.sentinels.iter().map(Channel::wakeup);
+        channels
+            .chain(sentinels)
+            .chain(self.knock.iter().flat_map(Knock::wakeups))
     }
 
     fn write(&mut self, frame: &[u8]) {
         self.channels
             .iter_mut()
             .for_each(|(channel, _)| channel.send(frame));
+    }
+
+    fn discard(&mut self, own: &Own, channel: Channel) {
+        if channel.was_closed() {
+            self.closed = Some(own.clock);
+        }
+        channel.reset();
     }
 
     /// Says whether the connection stays.
@@ -255,9 +307,10 @@ impl Line {
     }
 
     /// Knocks if need be. Gives the refusal, if there is one.
-    fn mend(&mut self, own: &Own) -> Result<Option<(Cause, String)>> {
-        let needed = self.channels.is_empty() || self.quiet_for(own) > BEATS_MISSED * own.beat;
-        if needed && self.knock.is_none() && own.clock >= self.next_knock {
+    fn mend(&mut self, own: &Own) -> Result<Option<Ending>> {
+        let needed = self.channels.is_empty() || own.clock - self.heard > BEATS_MISSED * own.beat;
+        let lacks_sentinel = self.lacks_sentinel(own);
+        if (needed || lacks_sentinel) && self.is_due(own) {
             let (network, pass, endpoint) = (&own.network, &own.pass, &self.endpoint);
             let knock = match self.proved {
                 Some(address) => Knock::again(network, pass, endpoint, address),
@@ -268,27 +321,86 @@ impl Line {
         let Some(knock) = &mut self.knock else {
             return Ok(None);
         };
+        // Its last words may have come a moment later, over another connection.
+        let has_closed = self.closed.is_some_and(|at| at + own.beat >= self.heard);
+        // A party that has never heard of this one loses nothing if it leaves without a word.
+        if has_closed || self.is_exiting || own.is_closing && !self.has_met {
+            knock.believe_refusals();
+        }
         match knock.advance() {
-            Ok(None) => return Ok(None),
+            Ok(None) => {
+                if needed && knock.host_answers() {
+                    self.host_answered = own.clock;
+                }
+                return Ok(None);
+            }
             Ok(Some(session)) => {
                 let mut channel = channel(session);
-                channel.send(&encode(&Frame::Hello(own.endpoint.clone())));
-                self.adopt(own, channel);
+                if lacks_sentinel && !needed {
+                    channel.send(&encode(&Frame::Sentinel(own.endpoint.id)));
+                    self.adopt_sentinel(channel);
+                } else {
+                    channel.send(&encode(&Frame::Hello(own.endpoint.clone())));
+                    self.adopt(own, channel);
+                }
             }
-            // Its last words may be on their way over the other connection.
-            Err(_) if knock.is_refused() && !needed => {}
+            // The line works, and the last words of a party that has gone may be on their way.
+            Err(_) if !needed => {}
             Err(error) if knock.is_refused() => {
                 let cause = if knock.met_stranger() {
                     Cause::Stranger
                 } else {
                     Cause::Gone
                 };
-                return Ok(Some((cause, error.message)));
+                return Ok(Some(self.ending(cause, error.message)));
             }
             Err(error) => return Err(error.into()),
         }
+        if lacks_sentinel {
+            self.next_sentinel = Some(own.clock + own.beat);
+        }
         (self.knock, self.next_knock) = (None, own.clock + BETWEEN_KNOCKS);
         Ok(None)
+    }
+
+    /// On this host, a knock can tell a death from a firewall by itself.
+    fn lacks_sentinel(&self, own: &Own) -> bool {
+        let is_remote = |(channel, _): &(Channel, _)| {
+            let (address, interfaces) = (channel.peer().ip(), &own.network.interfaces);
+            !address.is_loopback() && interfaces.iter().all(|each| each.address != address)
+        };
+        self.sentinels.is_empty()
+            && self.next_sentinel.is_some_and(|next| own.clock >= next)
+            && self.channels.first().is_some_and(is_remote)
+    }
+
+    /// The ending, if the other party has been silent for too long.
+    fn silence(&self, own: &Own) -> Option<Ending> {
+        let is_over = |time, most: Option<Duration>| most.is_some_and(|most| time > most);
+        let is_stopped = is_over(self.stopped_for(own).unwrap_or_default(), own.stop);
+        let is_cut = is_over(self.cut_for(own), own.silence) && own.clock >= own.reprieve;
+        (is_stopped || is_cut).then(|| {
+            let (endpoint, quiet) = (&self.endpoint, own.clock - self.heard);
+            let detail = match &self.knock {
+                Some(knock) if !is_stopped => {
+                    format!("for {quiet:.0?} it could not connect {}", knock.problems())
+                }
+                _ => format!("no answer from {endpoint} for {quiet:.0?}"),
+            };
+            Ending {
+                is_stopped,
+                ..self.ending(Cause::Silent, detail)
+            }
+        })
+    }
+
+    fn ending(&self, cause: Cause, detail: String) -> Ending {
+        Ending {
+            cause,
+            has_met: self.has_met,
+            is_stopped: false,
+            detail,
+        }
     }
 }
 

@@ -43,6 +43,8 @@ pub(super) struct Mail {
     /// Each rank's last, and the last answer to this rank's own.
     pub requests: HashMap<Rank, Request>,
     pub reply: Option<(Party, Result<Welcome>)>,
+    /// Whether the neighbours have yet to hear that this process is exiting.
+    pub exiting: bool,
     pub closing: bool,
 }
 
@@ -77,6 +79,16 @@ impl Mesh {
     /// Lets this rank reach any other.
     pub fn introduce(&self, contacts: Vec<Contact>) {
         let _ = self.shared.contacts.set(contacts);
+    }
+
+    /// Tells the neighbours that this rank's end, when it comes, is no death. Waits until they
+    /// have heard, for at most `patience`.
+    pub fn announce_exit(&self, patience: Duration) {
+        let mut mail = self.shared.mail.lock();
+        mail.exiting = true;
+        self.shared.condition.alarm.ring();
+        let delivered = &self.shared.delivered;
+        delivered.wait_while_for(&mut mail, |mail| mail.exiting, patience);
     }
 
     /// Gives every rank's value, by rank. All ranks must make their exchanges in the same order.

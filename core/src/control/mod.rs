@@ -11,6 +11,7 @@ mod id;
 mod line;
 mod meeting;
 mod mesh;
+mod roll_call;
 mod seat;
 mod server;
 mod survivors;
@@ -81,6 +82,12 @@ enum Message {
     Names(Names),
     /// From the meeting point: how long it has waited, and for whom.
     Overdue(String),
+    /// Passed on to every rank, while some rank cannot hear another.
+    Reports(Vec<roll_call::Report>),
+    /// The sender was cut off for too long, and has given the receiver up.
+    CutOff,
+    /// The sender's process is exiting with success.
+    Exiting,
 }
 
 /// Reads bytes as a frame and as a message, for fuzzing. Says whether they are either.

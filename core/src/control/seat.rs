@@ -192,7 +192,7 @@ fn explain(ending: &Ending, owner: &str) -> Error {
         (_, true) => format!("{owner} died or exited"),
         (Cause::Gone, false) => format!("{owner} has exited, or the id was used before"),
         (Cause::Silent, false) => format!(
-            "{owner} is stopped or cannot be reached; check NCCL_SOCKET_IFNAME, and let \
+            "{owner} has exited or cannot be reached; check NCCL_SOCKET_IFNAME, and let \
              ANYCCL_PORT_RANGE through any firewall"
         ),
     };

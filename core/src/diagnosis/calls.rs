@@ -4,9 +4,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Instant;
 
+use anyccl_planner::{Operation, Rank};
 use parking_lot::{Mutex, MutexGuard};
 
-use super::journal::{Digest, Journal};
+use super::journal::{Digest, Entry, Journal};
 use crate::call::PlanKey;
 
 /// What the caller writes and the control thread reads. The atomics order nothing: a stale value
@@ -61,6 +62,17 @@ impl Calls {
         if self.moved.load(Relaxed) != u64::MAX {
             self.moved.store(moved(), Relaxed);
         }
+    }
+
+    /// Whether the last group only takes in what others have sent, and no exchange is going on.
+    pub fn only_receives(&self, own: Rank) -> bool {
+        let journal = self.journal();
+        let mut calls = journal.calls_of(journal.last_group()).peekable();
+        let receives = |entry: &Entry| match entry.key.0.operation {
+            Operation::Broadcast(root) => root != own,
+            operation => matches!(operation, Operation::Receive(_)),
+        };
+        !self.exchanges().1 && calls.peek().is_some() && calls.all(receives)
     }
 
     pub fn note_capture(&self) {

@@ -11,7 +11,6 @@ use anyccl_plugin_api::abi::{Completion, FLAG_RELEASED, INLINE_BYTES, LINK_SLOTS
 
 use super::End;
 use super::end::{HEADER_BYTES, SLOTS};
-use crate::communicator::Condition;
 use crate::plugin::{Connection, Region};
 use crate::{Error, ErrorKind, Result};
 
@@ -78,9 +77,9 @@ impl Flow {
         waits.then(|| self.connection.wakeup())?
     }
 
-    pub fn send(&mut self, end: &End, condition: &Condition) -> Result<()> {
+    pub fn send(&mut self, end: &End, has_failed: &dyn Fn() -> bool) -> Result<()> {
         // The stream of a failed communicator is released, and publishes garbage.
-        while end.is_published(self.chunk(self.started)) && !condition.has_failed() {
+        while end.is_published(self.chunk(self.started)) && !has_failed() {
             let position = self.chunk(self.started);
             let slot = end.slot(position);
             let tag = slot.tag.load(Relaxed);

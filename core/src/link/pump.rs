@@ -10,7 +10,7 @@ use anyccl_socket::Instant;
 use parking_lot::Mutex;
 
 use super::flow::{Flow, Wire};
-use super::{Direction, End};
+use super::{Direction, End, Leftover};
 use crate::Result;
 use crate::communicator::Condition;
 
@@ -66,7 +66,7 @@ impl Pump {
         };
         let before = flow.progress();
         let turned = match end.direction {
-            Direction::Produce => flow.send(end, condition),
+            Direction::Produce => flow.send(end, &|| condition.has_failed()),
             Direction::Consume if flow.done < demand => flow.receive(end, demand),
             Direction::Consume => Ok(()),
         };
@@ -93,6 +93,17 @@ impl Pump {
         let mut flow = self.flow.lock();
         flow.as_mut()
             .is_none_or(|flow| flow.connection.is_drained() != Ok(false))
+    }
+
+    /// Gives its connection away. Unless the end's chunks are good and stay so, which `may_send`
+    /// says, one that still uses them is stopped instead.
+    pub fn leftover(&self, may_send: bool) -> Option<Leftover> {
+        let (flow, end) = (self.flow.lock().take()?, self.end.clone());
+        (may_send || !end.has_unsent()).then_some(Leftover {
+            flow,
+            end,
+            may_send,
+        })
     }
 
     /// Disconnects. On return the network uses neither the ring nor a lent buffer.

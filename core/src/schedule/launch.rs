@@ -33,8 +33,11 @@ pub(super) unsafe fn start(batches: &[Batch], calls: HostCalls) -> Result<()> {
         .iter()
         .filter(|batch| batch.comm.0.island.get().is_none());
     let noted = Noted::of(own);
+    let prepared = noted
+        .check_deaths()
+        .and_then(|()| work::prepare(&mut works));
     // SAFETY: the caller's promise.
-    noted.close(work::prepare(&mut works).and_then(|()| unsafe { launch(works, calls) }))
+    noted.close(prepared.and_then(|()| unsafe { launch(works, calls) }))
 }
 
 /// The capture that all of `streams` are in, if any.

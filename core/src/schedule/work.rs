@@ -124,6 +124,13 @@ impl<'a> Noted<'a> {
         Self(noted)
     }
 
+    /// Fails a communicator that has lost a rank, unless the calls only take what that has sent.
+    #[inline]
+    pub fn check_deaths(&self) -> Result<()> {
+        let mut conditions = self.0.iter().map(|(comm, _)| &comm.condition);
+        conditions.try_for_each(|condition| condition.check_deaths_before_group())
+    }
+
     /// Takes back calls that were refused, of which the other ranks will see nothing.
     #[inline]
     pub fn close(self, outcome: Result<()>) -> Result<()> {

@@ -258,7 +258,10 @@ impl Settings {
             timeout_origin: (sources.get(&TIMEOUT))
                 .map_or("ANYCCL_TIMEOUT".into(), |given| given.origin.clone()),
             silence_timeout: limit(&SILENCE_TIMEOUT)?,
-            stopped_timeout: limit(&STOPPED_TIMEOUT)?,
+            stopped_timeout: match (sources.get(&STOPPED_TIMEOUT), limit(&STOPPED_TIMEOUT)?) {
+                (Some(_), given) => given,
+                (None, default) => default.zip(limit(&SILENCE_TIMEOUT)?).map(|(a, b)| a.max(b)),
+            },
             exit_after_failure: limit(&EXIT_AFTER_FAILURE)?,
             warn_after: value(&sources, &WARN_AFTER, syntax::seconds)?.unwrap_or_default(),
             trace_file: text(&TRACE_FILE)?,

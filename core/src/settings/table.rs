@@ -91,7 +91,7 @@ declare! {
     SILENCE_TIMEOUT: Seconds, nccl: false, default: "20",
         "Seconds for which a rank may be cut off before it counts as lost; `0` is for ever";
     STOPPED_TIMEOUT: Seconds, nccl: false, default: "600",
-        "Seconds for which a rank may be stopped, as by a debugger, while its host still answers; `0` is for ever";
+        "Seconds for which a rank may be stopped, as by a debugger, while its host still answers; `0` is for ever. Unset, it is at least the silence timeout";
     EXIT_AFTER_FAILURE: Seconds, nccl: false, default: "30",
         "Seconds for which a failed communicator may hold a GPU stream, if the program neither aborts, revokes nor shrinks it; the process then ends with the cause. `0` is never";
     WARN_AFTER: Seconds, nccl: false, default: "60",

@@ -138,20 +138,25 @@ impl Hosts {
     }
 
     fn enter(&self, command: &mut Command, is_far: bool) {
-        let Some(far) = self.far.as_ref().filter(|_| is_far).map(File::as_raw_fd) else {
-            return;
-        };
-        // SAFETY: the child makes one system call, on a descriptor that the hosts keep open.
-        unsafe {
-            command.pre_exec(move || match libc::setns(far, libc::CLONE_NEWNET) {
-                0 => Ok(()),
-                _ => Err(io::Error::last_os_error()),
-            })
-        };
+        if let Some(far) = self.far.as_ref().filter(|_| is_far) {
+            enter(command, far);
+        }
     }
 }
 
-fn new_namespace() -> File {
+/// Makes a command run in a namespace, which must stay open until it has started.
+pub fn enter(command: &mut Command, namespace: &File) {
+    let namespace = namespace.as_raw_fd();
+    // SAFETY: the child makes one system call, on a descriptor that the hosts keep open.
+    unsafe {
+        command.pre_exec(move || match libc::setns(namespace, libc::CLONE_NEWNET) {
+            0 => Ok(()),
+            _ => Err(io::Error::last_os_error()),
+        })
+    };
+}
+
+pub fn new_namespace() -> File {
     let made = thread::spawn(|| {
         // SAFETY: this changes only the network of this thread, which then ends.
         assert_eq!(unsafe { libc::unshare(libc::CLONE_NEWNET) }, 0);
@@ -160,7 +165,7 @@ fn new_namespace() -> File {
     made.join().unwrap()
 }
 
-fn shell(script: &str) -> Command {
+pub fn shell(script: &str) -> Command {
     let mut command = Command::new("sh");
     let path = format!("{}:/usr/sbin:/sbin", env::var("PATH").unwrap_or_default());
     command.args(["-ec", script]).env("PATH", path);

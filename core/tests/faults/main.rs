@@ -3,10 +3,13 @@
 
 mod cycles;
 mod hosts;
+mod network;
 mod process;
 mod program;
 mod referee;
 mod round;
+mod scenarios;
+mod script;
 
 use std::collections::BTreeMap;
 use std::process::Command;

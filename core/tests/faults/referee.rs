@@ -25,6 +25,7 @@ pub fn run(round: &Round, hosts: Option<Hosts>) {
         command.env("ANYCCL_ENCRYPT", u8::from(round.encrypts).to_string());
         if matches!(round.fault, Fault::Stop | Fault::Partition) {
             command.env("ANYCCL_SILENCE_TIMEOUT", SILENCE);
+            command.env("ANYCCL_STOPPED_TIMEOUT", SILENCE);
         }
         if round.stage == 0 && !round.fault.is_harmless() {
             command.env("ANYCCL_TIMEOUT", START_UP_TIMEOUT);

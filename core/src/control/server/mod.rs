@@ -1,6 +1,8 @@
 //! The thread that serves a communicator's lines, passes news on, and watches over its calls.
 
-use std::collections::{BTreeMap, HashMap};
+mod verdicts;
+
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,8 +11,9 @@ use anyccl_planner::Rank;
 use anyccl_socket::Instant;
 
 use super::board::Board;
-use super::line::{Cause, Ending, Event};
+use super::line::Event;
 use super::mesh::Shared;
+use super::roll_call::RollCall;
 use super::{Contact, Message, Notice, Party, seat, survivors};
 use crate::Error;
 use crate::communicator::{Condition, Farewell, Watch};
@@ -26,6 +29,12 @@ pub(super) struct Server {
     successor: (Rank, Instant),
     /// Departures that are yet to be passed on.
     gone: Vec<Notice>,
+    roll_call: RollCall,
+    /// Whether this rank has found that it is the one that is cut off.
+    is_cut_off: bool,
+    /// The neighbours that have been named in a warning as stopped, until they run again.
+    stopped: HashSet<Rank>,
+    told_exit: bool,
     told_failure: bool,
     told_farewell: Option<Farewell>,
     watch: Watch,
@@ -45,12 +54,16 @@ impl Server {
         let ranks = seat::neighbours(condition.rank, shared.size);
         let mut server = Self {
             successor: (Rank((condition.rank.0 + 1) % shared.size), Instant::now()),
+            roll_call: RollCall::new(condition.rank, board.longest_cut()),
             board,
             shared,
             condition,
             peers: BTreeMap::new(),
             ranks: HashMap::new(),
             gone: Vec::new(),
+            is_cut_off: false,
+            stopped: HashSet::new(),
+            told_exit: false,
             told_failure: false,
             told_farewell: None,
             watch: Watch::default(),
@@ -77,13 +90,22 @@ impl Server {
                 self.handle(party, event);
             }
             // Read first, so that all that was decided before closing is told.
-            let (outgoing, closing) = {
+            let (outgoing, exiting, closing) = {
                 let mut mail = self.shared.mail.lock();
-                (std::mem::take(&mut mail.outgoing), mail.closing)
+                (
+                    std::mem::take(&mut mail.outgoing),
+                    mail.exiting,
+                    mail.closing,
+                )
             };
             for (rank, message) in outgoing {
                 self.send(rank, &message);
             }
+            if exiting {
+                self.announce_exit();
+            }
+            self.call_the_roll();
+            self.warn_of_stops();
             let stall = self.watch.inspect(&condition);
             let present: Vec<_> = self.present().map(|(rank, _)| rank).collect();
             let finding = self.diagnosis.advance(&condition, &present, stall, closing);
@@ -101,6 +123,22 @@ impl Server {
                 return self.close();
             }
             self.repair();
+        }
+    }
+
+    /// Tells the neighbours, and lets the process go on exiting once they have heard.
+    fn announce_exit(&mut self) {
+        if !std::mem::replace(&mut self.told_exit, true) {
+            let parties = self.peers.values().copied();
+            self.board.send(parties, &Message::Exiting);
+            self.board.ask_for_acknowledgements();
+        }
+        if self
+            .present()
+            .all(|(_, party)| self.board.has_delivered(party))
+        {
+            self.shared.mail.lock().exiting = false;
+            self.shared.delivered.notify_all();
         }
     }
 
@@ -128,6 +166,10 @@ impl Server {
         let (shared, size) = (self.shared.clone(), self.shared.size);
         match (message, self.ranks.get(&party).copied()) {
             (Message::Hello(rank, host), None) if rank.0 < size => self.greet(rank, party, host),
+            (_, Some(rank)) if self.has_given_up(rank) => {}
+            (Message::Reports(reports), Some(_)) => self.hear_reports(reports),
+            (Message::CutOff, Some(rank)) => self.hear_cut_off(rank),
+            (Message::Exiting, Some(_)) => self.board.expect_exit(party),
             (Message::Share { round, values }, Some(_)) => {
                 if let Some(queue) = shared.mail.lock().shares.get_mut(round as usize) {
                     queue.push_back(values);
@@ -174,6 +216,9 @@ impl Server {
         for message in self.news(gone, failure, self.told_farewell) {
             self.board.send([party], &message);
         }
+        if self.told_exit {
+            self.board.send([party], &Message::Exiting);
+        }
         if condition.departures.gone(rank).is_some() {
             self.board.retire(party);
         }
@@ -201,52 +246,10 @@ impl Server {
         peers.filter(|&(rank, _)| self.condition.departures.gone(rank).is_none())
     }
 
-    /// A line has ended with no farewell.
-    fn lose(&mut self, party: Party, ending: &Ending) {
-        let Some(&rank) = self.ranks.get(&party) else {
-            return;
-        };
-        tracing::info!(target: "BOOTSTRAP", "the line to {rank} has ended: {}", ending.detail);
-        // Until the ranks have exchanged their contacts, none can have finished.
-        let is_starting = self.shared.contacts.get().is_none();
-        if self.condition.farewell().is_some_and(|own| !own.stays()) {
-            // The others no longer make sure that their farewells reach this rank.
-            self.condition.departures.note(rank, Farewell::Vanished);
-            return;
-        }
-        if !ending.has_met && !is_starting {
-            // It may have finished long ago. If it is lost, its neighbours say so.
-            self.condition.departures.note(rank, Farewell::Vanished);
-            return;
-        }
-        if ending.cause != Cause::Silent {
-            return self.spread(rank, Farewell::Died);
-        }
-        let (count, fading) = self.present().fold((0, 0), |(count, fading), (_, party)| {
-            (count + 1, fading + usize::from(self.board.is_fading(party)))
-        });
-        if count > 1 && fading == count {
-            // It is more likely that this rank is cut off than that all of those have stopped.
-            self.condition.fail(Error::remote(format_args!(
-                "cut off from the other ranks, such as {} ({})",
-                self.condition.describe(rank),
-                ending.detail,
-            )));
-            self.condition.departures.note(rank, Farewell::Silent);
-        } else if !ending.has_met {
-            self.condition.fail(Error::remote(format_args!(
-                "{} is stopped or cannot be reached ({}); check NCCL_SOCKET_IFNAME, and let \
-                 ANYCCL_PORT_RANGE through any firewall",
-                self.condition.describe(rank),
-                ending.detail,
-            )));
-        } else {
-            self.spread(rank, Farewell::Silent);
-        }
-    }
-
     fn spread(&mut self, rank: Rank, farewell: Farewell) {
-        if rank == self.condition.rank || !self.condition.departures.note(rank, farewell) {
+        // Of itself, a rank learns only that the others have given it up.
+        let is_known = rank == self.condition.rank && !farewell.is_verdict();
+        if is_known || !self.condition.departures.note(rank, farewell) {
             return;
         }
         self.gone.push(self.notice(rank, farewell));
@@ -307,6 +310,9 @@ impl Server {
         }
         if self.successor.1.elapsed() > REPAIR_AFTER {
             self.reach(self.successor.0);
+            if let Some(&party) = self.peers.get(&self.successor.0) {
+                self.board.watch_closely(party);
+            }
         }
     }
 }

@@ -1,0 +1,158 @@
+//! Delivers what finished calls have sent when a rank leaves without destroying its communicator:
+//! by an abort, or by the end of its process.
+
+use std::ffi::{c_int, c_void};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
+use std::thread::JoinHandle;
+
+use anyccl_planner::Rank;
+use anyccl_socket::Instant;
+
+use super::watch::DELIVERY;
+use super::{Communicator, Farewell, Handle, Inner, Wait};
+use crate::backoff::Backoff;
+use crate::link::{Direction, Leftover};
+use crate::threads::{self, PerProcess};
+
+#[derive(Default)]
+struct Unfinished {
+    communicators: Vec<Weak<Handle>>,
+    /// The threads that send for communicators that were aborted.
+    senders: Vec<JoinHandle<()>>,
+}
+
+static UNFINISHED: PerProcess<Unfinished> = PerProcess::new();
+
+unsafe extern "C" {
+    /// Like `atexit`, but the handler is given the exit status.
+    fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+}
+
+/// Has the process's exit see to this communicator, if it still exists then.
+pub(super) fn register(comm: &Communicator) {
+    let mut unfinished = UNFINISHED.lock();
+    let all = &mut unfinished.communicators;
+    all.retain(|other| other.strong_count() > 0);
+    all.push(Arc::downgrade(&comm.0));
+    // It orders nothing.
+    static IS_HANDLED: AtomicBool = AtomicBool::new(false);
+    if IS_HANDLED.swap(true, Relaxed) {
+        return;
+    }
+    let flags = libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE;
+    // SAFETY: `dladdr` fills in plain data, whose name stays valid while this code is loaded. The
+    // handler outlives any `dlclose`, since `dlopen` pins its library, if it is in one.
+    unsafe {
+        let mut found: libc::Dl_info = std::mem::zeroed();
+        if libc::dladdr(at_exit as *const c_void, &mut found) != 0 {
+            libc::dlopen(found.dli_fname, flags);
+        }
+        on_exit(at_exit, std::ptr::null_mut());
+    }
+}
+
+/// Sends what can be sent now, and leaves the rest to a thread.
+pub(super) fn deliver(mut leftovers: Vec<Leftover>) {
+    leftovers.retain_mut(Leftover::advance);
+    if leftovers.is_empty() {
+        return;
+    }
+    let send = move || {
+        let (mut backoff, start) = (Backoff::default(), Instant::now());
+        while !leftovers.is_empty() && start.elapsed() < DELIVERY {
+            leftovers.retain_mut(Leftover::advance);
+            backoff.pause();
+        }
+    };
+    // Without the thread, the peers get an error that names this rank.
+    let thread = threads::spawn("anyccl-leftover", send);
+    let senders = &mut UNFINISHED.lock().senders;
+    senders.retain(|sender| !sender.is_finished());
+    senders.extend(thread);
+}
+
+impl Inner {
+    /// Stops this rank, but for the connections with the last chunks of calls that it has finished.
+    pub(super) fn shut(&self, farewell: Farewell) -> Vec<Leftover> {
+        // While a station is held no call starts, whose stream could overwrite those chunks.
+        let parts = [self].into_iter().chain(self.rail());
+        let parts = Vec::from_iter(parts.map(|part| (part, part.station.try_lock())));
+        let leftovers = (parts.iter()).flat_map(|(part, held)| part.leftovers(held.is_some()));
+        let leftovers = Vec::from_iter(leftovers);
+        self.condition.shut(farewell);
+        leftovers
+    }
+
+    fn leftovers(&self, has_station: bool) -> Vec<Leftover> {
+        let condition = &self.condition;
+        // A call on the host may lend its own buffer, and a graph may be replayed at any time.
+        let is_settled =
+            has_station && !condition.may_replay() && (!self.device.is_host() || self.is_quiet());
+        let pumps = condition.pumps.lock().clone();
+        let pumps = pumps.iter().filter_map(Weak::upgrade).filter(|pump| {
+            let end = &pump.end;
+            end.direction == Direction::Produce
+                && !end.is_busy()
+                && condition.departures.gone(end.key.peer).is_none()
+        });
+        let leftovers = Vec::from_iter(pumps.filter_map(|pump| pump.leftover(is_settled)));
+        // A failure may have released the streams, which then publish garbage.
+        match condition.has_failed() {
+            true => Vec::new(),
+            false => leftovers,
+        }
+    }
+
+    /// Whether it works, and no call is under way. This asks no device, whose runtime may have ended.
+    fn is_between_calls(&self) -> bool {
+        let ends = self.condition.ends.read_recursive();
+        !self.condition.has_failed()
+            && !self.station.is_locked()
+            && !ends.iter().any(|end| end.is_busy())
+    }
+
+    /// A peer that would lose chunks if the process ended now.
+    fn undelivered(&self) -> Option<Rank> {
+        let station = self.station.try_lock()?;
+        let mut peers = self.unsent().into_iter().chain(station.links.undelivered());
+        peers.find(|&peer| !self.condition.has_departed(peer))
+    }
+}
+
+/// A process that fails must not wait for anyone, and its peers should take it for dead.
+extern "C" fn at_exit(status: c_int, _: *mut c_void) {
+    if status != 0 {
+        return;
+    }
+    let Unfinished {
+        communicators,
+        senders,
+    } = std::mem::take(&mut *UNFINISHED.lock());
+    // Leaked, so that none is destroyed here after its device's runtime has ended.
+    let all = Vec::from_iter(communicators.iter().filter_map(Weak::upgrade)).leak();
+    let idle = Vec::from_iter(all.iter().filter(|comm| comm.is_between_calls()));
+    for comm in &idle {
+        let condition = &comm.condition;
+        let (mut wait, mut backoff) = (Wait::new(condition, condition.timeout), Backoff::default());
+        while let Some(peer) = comm.undelivered()
+            && wait.check([peer], "to receive what this rank sent").is_ok()
+        {
+            // The peer may be waiting for this rank in any of them.
+            let silent = all
+                .iter()
+                .filter(|comm| comm.condition.farewell().is_none());
+            for comm in silent.filter(|_| wait.has_lasted()) {
+                comm.condition.leave(Farewell::Draining);
+            }
+            backoff.pause();
+        }
+    }
+    for comm in idle.iter().filter(|comm| !comm.condition.has_failed()) {
+        if let Some(mesh) = comm.mesh.try_lock() {
+            mesh.announce_exit(DELIVERY);
+        }
+    }
+    senders.into_iter().for_each(|sender| drop(sender.join()));
+}
