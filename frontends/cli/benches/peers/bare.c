@@ -40,14 +40,20 @@ static void* work(void* argument) {
   return NULL;
 }
 
-static double timed(int count) {
+struct Timing {
+  double micros, cores;
+};
+
+static struct Timing timed(int count) {
   struct timespec start, end;
+  clock_t before = clock();
   clock_gettime(CLOCK_MONOTONIC, &start);
   for (int i = 0; i < count; i++)
     require(!pthread_create(&jobs[i].thread, NULL, work, &jobs[i]), "thread");
   for (int i = 0; i < count; i++) pthread_join(jobs[i].thread, NULL);
   clock_gettime(CLOCK_MONOTONIC, &end);
-  return (end.tv_sec - start.tv_sec) * 1e6 + (end.tv_nsec - start.tv_nsec) / 1e3;
+  double micros = (end.tv_sec - start.tv_sec) * 1e6 + (end.tv_nsec - start.tv_nsec) / 1e3;
+  return (struct Timing){micros, (clock() - before) * 1e6 / CLOCKS_PER_SEC / micros};
 }
 
 static char* touched(size_t bytes) {
@@ -56,7 +62,7 @@ static char* touched(size_t bytes) {
   return memset(memory, 1, bytes);
 }
 
-static double over_tcp(int streams, size_t bytes) {
+static struct Timing over_tcp(int streams, size_t bytes) {
   struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
   struct sockaddr* any = (struct sockaddr*)&address;
   socklen_t length = sizeof address;
@@ -75,11 +81,11 @@ static double over_tcp(int streams, size_t bytes) {
                           .to = touched(PIECE),
                           .bytes = bytes};
   }
-  double micros = timed(2 * streams);
+  struct Timing timing = timed(2 * streams);
   for (struct Job* job = jobs; job < jobs + 2 * streams; job++)
     close(job->socket), free(job->from), free(job->to);
   close(listener);
-  return micros;
+  return timing;
 }
 
 int main(int argc, char** argv) {
@@ -89,15 +95,15 @@ int main(int argc, char** argv) {
   for (int i = 0; i < ranks && !is_tcp; i++)
     jobs[i] = (struct Job){.from = touched(bytes), .to = touched(bytes), .bytes = bytes};
   for (int round = 0; round < 5; round++) {
-    double best = is_tcp ? 1e18 : timed(ranks);
+    struct Timing best = is_tcp ? (struct Timing){.micros = 1e18} : timed(ranks);
     for (int each = 1; is_tcp && each <= 8; each *= 2) {
-      double micros = over_tcp(ranks * each, bytes / each);
-      if (micros < best) best = micros;
+      struct Timing timing = over_tcp(ranks * each, bytes / each);
+      if (timing.micros < best.micros) best = timing;
     }
     printf(
         "{\"library\": \"bare %s\", \"collective\": \"copy\", \"type\": \"\", \"bytes\": %zu, "
-        "\"time_us\": %f}\n",
-        is_tcp ? "TCP" : "memcpy", bytes, best);
+        "\"time_us\": %f, \"cores\": %f}\n",
+        is_tcp ? "TCP" : "memcpy", bytes, best.micros, best.cores);
   }
   return 0;
 }

@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 enum Kind { ALL_REDUCE, BROADCAST, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL, KINDS };
 static const char* NAMES[] = {"all-reduce", "broadcast", "all-gather", "reduce-scatter",
@@ -40,13 +41,17 @@ static long count_wrong(long count) {
   return wrong;
 }
 
-/* The seconds of one call on the slowest rank. */
-static double timed(int count, int calls) {
+/* The seconds of one call on the slowest rank, and the cores that all ranks keep busy. */
+static double timed(int count, int calls, double* cores) {
   MPI_Barrier(MPI_COMM_WORLD);
+  clock_t start = clock();
   double seconds = -MPI_Wtime();
   for (int i = 0; i < calls; i++) call(count);
   seconds += MPI_Wtime();
+  double busy = (double)(clock() - start) / CLOCKS_PER_SEC;
   MPI_Allreduce(MPI_IN_PLACE, &seconds, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
+  MPI_Allreduce(MPI_IN_PLACE, &busy, 1, MPI_DOUBLE, MPI_SUM, MPI_COMM_WORLD);
+  *cores = busy / seconds;
   return seconds / calls;
 }
 
@@ -73,13 +78,13 @@ int main(int argc, char** argv) {
       input[i] = value(rank, i), output[i] = -1;
     call(count);
     long wrong = count_wrong(count);
-    double fitting = 0.05 / timed(count, bytes > 1 << 20 ? 1 : 5);
-    double seconds = timed(count, fitting < 2 ? 2 : fitting > 200 ? 200 : fitting);
+    double cores, fitting = 0.05 / timed(count, bytes > 1 << 20 ? 1 : 5, &cores);
+    double seconds = timed(count, fitting < 2 ? 2 : fitting > 200 ? 200 : fitting, &cores);
     if (rank == 0) {
       printf(
           "{\"collective\": \"%s\", \"type\": \"f32\", \"bytes\": %ld, \"time_us\": %f, \"wrong\": "
-          "%ld}\n",
-          NAMES[kind], bytes, seconds * 1e6, wrong);
+          "%ld, \"cores\": %f}\n",
+          NAMES[kind], bytes, seconds * 1e6, wrong, cores);
     }
     free(input), free(output);
   }

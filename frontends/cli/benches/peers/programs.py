@@ -10,7 +10,8 @@ import subprocess
 import sys
 import tempfile
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,8 @@ LONGEST_RUN = 240
 # A size that is checked, but whose time is not kept.
 WARM_UP = 992 << 10
 Variables = Mapping[str, str]
+# The case, collective, type, library and size of a figure.
+Key = tuple[str, str, str, str, int]
 
 
 class Missing(Exception):
@@ -29,11 +32,12 @@ class Missing(Exception):
 class Bench:
     """The figures so far. Each is the seconds of one call, or for `threads` a count."""
 
-    def __init__(self, prefix: Path, rounds: int, largest: int) -> None:
-        self.prefix, self.rounds, self.largest = prefix, rounds, largest
+    def __init__(self, prefix: Path, before: Path | None, rounds: int, largest: int) -> None:
+        self.prefix, self.before, self.rounds, self.largest = prefix, before, rounds, largest
         self.cores = len(os.sched_getaffinity(0))
         self.versions: dict[str, str] = {}
-        self.samples: dict[tuple[str, str, str, str, int], list[float]] = defaultdict(list)
+        self.samples: dict[Key, list[float]] = defaultdict(list)
+        self.busy_cores: dict[Key, list[float]] = defaultdict(list)
         self.ranks: dict[str, int] = {}
         self.scratch = tempfile.TemporaryDirectory()
 
@@ -45,6 +49,8 @@ class Bench:
         self.ranks[case] = ranks
         key = (case, result["collective"], result["type"], library, result["bytes"])
         self.samples[key].append(result["time_us"] / 1e6)
+        if "cores" in result:
+            self.busy_cores[key].append(result["cores"])
 
     def results(self) -> dict[str, Any]:
         names = ("case", "collective", "type", "library", "bytes")
@@ -53,6 +59,8 @@ class Bench:
                 zip(names, key, strict=True),
                 ranks=self.ranks[key[0]],
                 seconds=statistics.median(all),
+                samples=all,
+                cores=statistics.median(self.busy_cores[key]) if key in self.busy_cores else None,
             )
             for key, all in self.samples.items()
         ]
@@ -87,6 +95,26 @@ class Bench:
         if self.cores < cores:
             raise Missing(f"it needs {cores} cores")
 
+    @contextmanager
+    def on_cores(self, count: int) -> Iterator[None]:
+        """Keeps the programs that start meanwhile to the first few cores."""
+        allowed = os.sched_getaffinity(0)
+        os.sched_setaffinity(0, sorted(allowed)[:count])
+        try:
+            yield
+        finally:
+            os.sched_setaffinity(0, allowed)
+
+    def figures(
+        self, tree: Path, ranks: int, arguments: str, variables: Variables | None
+    ) -> dict[str, Any]:
+        """The output of a tree's `anyccl bench`."""
+        command = [tree / "bin/anyccl", "bench", *arguments.split(), "-n", ranks]
+        output: dict[str, Any] = json.loads(run([*command, "--out-of-place", "--json"], variables))
+        for result in output["results"]:
+            result["collective"] = output["collective"]
+        return output
+
     def anyccl(
         self,
         case: str,
@@ -96,14 +124,12 @@ class Bench:
         names: tuple[str, str] = ("anyccl", "NCCL"),
     ) -> None:
         """`anyccl bench`, whose figures are those of the first name, and of the peer beside it."""
-        command = [self.prefix / "bin/anyccl", "bench", *arguments.split(), "-n", ranks]
-        output = json.loads(run([*command, "--out-of-place", "--json"], variables))
+        output = self.figures(self.prefix, ranks, arguments, variables)
         for result in output["results"]:
-            result["collective"] = output["collective"]
             self.add(case, ranks, names[0], result)
             if result["bytes"] == 8 and not output["members"][0]["device"]["is_host"]:
                 enqueue = {"collective": "enqueue", "time_us": result["enqueue_us"]}
-                self.add(case, ranks, names[0], result | enqueue)
+                self.add(case, ranks, names[0], {"type": result["type"], "bytes": 8} | enqueue)
             if "beside" in result:
                 self.add(case, ranks, names[1], result | result["beside"])
         if output["beside"]:

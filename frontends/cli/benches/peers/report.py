@@ -1,5 +1,6 @@
 """Turns figures into tables and a plot."""
 
+import statistics
 import sys
 from collections import defaultdict
 from collections.abc import Mapping
@@ -9,6 +10,8 @@ from typing import Any
 Row = Mapping[str, Any]
 # Below this a time says more than a bandwidth.
 SMALL = 1 << 20
+# The names of two trees that are compared.
+BEFORE, AFTER = "before", "after"
 
 
 def bus_speed(row: Row) -> float:
@@ -32,6 +35,17 @@ def cell(row: Row) -> str:
     return f"{micros:.3g} us" if micros < 999 else f"{micros / 1e3:.4g} ms"
 
 
+def change(before: Row, after: Row) -> str:
+    """The median change in time between runs that were next to each other, and its quartiles."""
+    # A suite that failed may have left one run without its partner.
+    pairs = zip(before["samples"], after["samples"], strict=False)
+    changes = [new / old - 1 for old, new in pairs]
+    if len(changes) < 2:
+        return f"{changes[0]:+.1%}"
+    low, median, high = statistics.quantiles(changes, method="inclusive")
+    return f"{median:+.1%} ({low:+.0%} to {high:+.0%})"
+
+
 def by_case(results: Mapping[str, Any]) -> dict[str, list[Row]]:
     cases = defaultdict(list)
     for row in results["rows"]:
@@ -42,10 +56,13 @@ def by_case(results: Mapping[str, Any]) -> dict[str, list[Row]]:
 def tables(results: Mapping[str, Any]) -> str:
     versions = "".join(f" {name} {version}." for name, version in results["versions"].items())
     lines = [f"{results['machine']}.{versions} Medians of {results['rounds']} rounds."]
+    lines.append("Cores are those that all ranks kept busy at the row's largest size.")
     for case, rows in by_case(results).items():
         sizes = sorted({row["bytes"] for row in rows} - {0})
         grid: dict[str, dict[int, str]] = defaultdict(dict)
+        cores: dict[str, dict[int, str]] = defaultdict(dict)
         notes = defaultdict(list)
+        earlier = {(r["collective"], r["bytes"]): r for r in rows if r["library"] == BEFORE}
         for row in sorted(
             rows,
             key=lambda row: (
@@ -56,18 +73,24 @@ def tables(results: Mapping[str, Any]) -> str:
         ):
             if row["bytes"]:
                 name = f"{row['collective']} {row['type']}".strip()
-                grid[f"{name} | {row['library']}"][row["bytes"]] = cell(row)
+                label, size = f"{name} | {row['library']}", row["bytes"]
+                grid[label][size] = cell(row)
+                cores[label][size] = f"{row['cores']:.1f}" if row.get("cores") else ""
+                if row["library"] == AFTER and (before := earlier.get((row["collective"], size))):
+                    label = f"{name} | change in time, {len(row['samples'])} pairs"
+                    grid[label][size] = change(before, row)
             else:
                 notes[row["collective"]].append(f"{row['library']} {cell(row)}")
         lines += [
             "",
             f"### {case}",
             "",
-            f"| Call | Library | {' | '.join(map(size_name, sizes))} |",
+            f"| Call | Library | {' | '.join(map(size_name, sizes))} | Cores |",
         ]
-        lines.append("|---" * (2 + len(sizes)) + "|")
+        lines.append("|---" * (3 + len(sizes)) + "|")
         for name, cells in grid.items():
-            lines.append(f"| {name} | {' | '.join(cells.get(size, '') for size in sizes)} |")
+            figures = " | ".join(cells.get(size, "") for size in sizes)
+            lines.append(f"| {name} | {figures} | {cores[name].get(max(cells), '')} |")
         lines += [
             f"\n{name[0].upper()}{name[1:]}: {'; '.join(each)}." for name, each in notes.items()
         ]

@@ -12,6 +12,7 @@ LARGE = [MIB, 16 * MIB, 256 * MIB]
 OTHERS = ["all-gather", "reduce-scatter", "broadcast", "all-to-all"]
 # NCCL's socket threads, and the sockets of each.
 SOCKETS = [(2, 2), (4, 1), (4, 4)]
+FEW_CORES = 4
 
 
 def gpu_tcp(bench: Bench, ranks: int) -> None:
@@ -27,6 +28,16 @@ def gpu_tcp(bench: Bench, ranks: int) -> None:
     for collective in OTHERS:
         bench.anyccl(case, ranks, f"{collective} {flags} --sizes {bench.sizes(LARGE)}")
     bench.bare(case, ranks, "tcp", ranks)
+
+
+def gpu_cores(bench: Bench) -> None:
+    """anyccl takes more cores than NCCL if it finds them, so both also get the same few."""
+    bench.need(cores=FEW_CORES, gpu=True)
+    flags = f"--threads --devices cuda --transports tcp --beside nccl --rounds {bench.rounds}"
+    arguments = f"all-reduce {flags} --sizes {bench.sizes(FEW)}"
+    for cores in sorted({bench.cores, FEW_CORES}, reverse=True):
+        with bench.on_cores(cores):
+            bench.anyccl(f"2 GPU threads, loopback TCP, on {cores} cores", 2, arguments)
 
 
 def gpu_memory(bench: Bench) -> None:
@@ -82,6 +93,7 @@ def cpu(bench: Bench, ranks: int, transport: str) -> None:
 SUITES: dict[str, Callable[[Bench], None]] = {
     "gpu-tcp-2": partial(gpu_tcp, ranks=2),
     "gpu-tcp-4": partial(gpu_tcp, ranks=4),
+    "gpu-cores": gpu_cores,
     "gpu-memory": gpu_memory,
     "torch-gpus": torch_gpus,
     "torch-mixed": torch_mixed,

@@ -23,11 +23,11 @@ ROUND_SECONDS = 0.05
 
 
 def tell(
-    library: str, collective: str, kind: str, size: int, seconds: float, wrong: int = 0
+    library: str, collective: str, kind: str, size: int, seconds: float, **more: float
 ) -> None:
     if dist.get_rank() == 0:
         figure = {"library": library, "collective": collective, "type": kind, "bytes": size}
-        print(json.dumps(figure | {"time_us": seconds * 1e6, "wrong": wrong}), flush=True)
+        print(json.dumps(figure | {"time_us": seconds * 1e6} | more), flush=True)
 
 
 def slowest(value: float) -> float:
@@ -36,16 +36,20 @@ def slowest(value: float) -> float:
     return tensor.item()
 
 
-def timed(call: Callable[[], object], calls: int, device: torch.device) -> float:
-    """The seconds of one call on the slowest rank."""
+def timed(call: Callable[[], object], calls: int, device: torch.device) -> tuple[float, float]:
+    """The seconds of one call on the slowest rank, and the cores that all ranks keep busy."""
     wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
     wait()
     slowest(0)
-    start = time.perf_counter()
+    busy_before, start = time.process_time(), time.perf_counter()
     for _ in range(calls):
         call()
     wait()
-    return slowest(time.perf_counter() - start) / calls
+    seconds = time.perf_counter() - start
+    busy = torch.tensor([time.process_time() - busy_before], dtype=torch.float64)
+    seconds = slowest(seconds)
+    dist.all_reduce(busy)
+    return seconds / calls, busy.item() / seconds
 
 
 def all_reduce(
@@ -58,14 +62,15 @@ def all_reduce(
         data.copy_(pattern + rank)
         dist.all_reduce(data, group=group)
         wrong[name] = int(slowest((data != size * pattern + sum(range(size))).sum().item()))
-        seconds = timed(partial(dist.all_reduce, data, group=group), 1, data.device)
+        seconds, _ = timed(partial(dist.all_reduce, data, group=group), 1, data.device)
         calls[name] = max(1, min(100, int(ROUND_SECONDS / seconds)))
     for _ in range(rounds):
         for name, group in groups.items():
             # Sums in place grow, and stay finite for as many calls as a round has.
             data.copy_(pattern * 1e-30)
-            seconds = timed(partial(dist.all_reduce, data, group=group), calls[name], data.device)
-            tell(name, "all-reduce", kind, data.nbytes, seconds, wrong[name])
+            call = partial(dist.all_reduce, data, group=group)
+            seconds, cores = timed(call, calls[name], data.device)
+            tell(name, "all-reduce", kind, data.nbytes, seconds, wrong=wrong[name], cores=cores)
 
 
 def gpt2(groups: dict[str, dist.ProcessGroup], device: torch.device, rounds: int) -> None:
@@ -89,7 +94,7 @@ def gpt2(groups: dict[str, dist.ProcessGroup], device: torch.device, rounds: int
         timed(step, 3, device)
     for _ in range(rounds):
         for name, call in steps.items():
-            tell(name, "GPT-2 step", "", 0, timed(call, 2, device))
+            tell(name, "GPT-2 step", "", 0, timed(call, 2, device)[0])
 
 
 def pcie(size: int) -> None:

@@ -91,6 +91,14 @@ impl Exchange<'_> {
         }
     }
 
+    /// How many ranks this process holds.
+    pub fn ranks_in_process(&self) -> u32 {
+        match self {
+            Self::Threads(gate, _) => gate.threads(),
+            Self::Processes { .. } => 1,
+        }
+    }
+
     pub fn barrier(&mut self) -> Result<()> {
         self.share([0]).map(drop)
     }

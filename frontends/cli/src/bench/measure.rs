@@ -23,6 +23,8 @@ pub struct Measurement {
     pub seconds: f64,
     /// The same until the call is enqueued. Where the two are close, the host sets the pace.
     pub enqueue_seconds: f64,
+    /// How many cores the ranks' processes keep busy, all together, in the median round.
+    pub cores: f64,
     /// The calls in a round.
     pub calls: u32,
     /// Wrong elements and changed guard bytes, over all ranks.
@@ -34,6 +36,8 @@ pub struct Measurement {
 struct Timing {
     enqueue: f64,
     whole: f64,
+    /// Those of all ranks.
+    cores: f64,
 }
 
 /// What a rank measures with.
@@ -77,6 +81,7 @@ impl Meter<'_> {
             measurements.push(Measurement {
                 seconds: warm.whole,
                 enqueue_seconds: warm.enqueue,
+                cores: warm.cores,
                 calls: self.arguments.iters.unwrap_or(fitting),
                 // The sum came through the library under test, so it cannot excuse this rank.
                 wrong: wrong.max(own_wrong),
@@ -93,6 +98,7 @@ impl Meter<'_> {
             measurement.seconds = median(rounds.iter().map(|round| round.whole).collect());
             measurement.enqueue_seconds =
                 median(rounds.iter().map(|round| round.enqueue).collect());
+            measurement.cores = median(rounds.iter().map(|round| round.cores).collect());
         }
         Ok(measurements)
     }
@@ -109,6 +115,7 @@ impl Meter<'_> {
         calls: u32,
     ) -> Result<Timing> {
         self.exchange.barrier()?;
+        let busy_before = processor_time();
         let start = Instant::now();
         for _ in 0..calls {
             // SAFETY: the buffers fit the largest case. The stream is synchronised below, and after
@@ -118,13 +125,28 @@ impl Meter<'_> {
         let enqueued = start.elapsed();
         // SAFETY: the stream belongs to this device, and outlives the meter.
         unsafe { self.device.synchronize(self.stream) }?;
-        let nanoseconds = [enqueued, start.elapsed()].map(|time| time.as_nanos() as u64);
+        let whole = start.elapsed();
+        let busy = (processor_time() - busy_before) / self.exchange.ranks_in_process();
+        let nanoseconds = [enqueued, whole, busy].map(|time| time.as_nanos() as u64);
         library.check()?;
         let all = self.exchange.share(nanoseconds)?;
         let slowest = |i: usize| all.iter().map(|rank| rank[i]).fold(1, u64::max);
         let [enqueue, whole] = [0, 1].map(|i| slowest(i) as f64 / 1e9 / f64::from(calls));
-        Ok(Timing { enqueue, whole })
+        let cores = all.iter().map(|rank| rank[2]).sum::<u64>() as f64 / slowest(1) as f64;
+        Ok(Timing {
+            enqueue,
+            whole,
+            cores,
+        })
     }
+}
+
+/// That of all threads of this process, in the kernel too.
+fn processor_time() -> Duration {
+    let mut time = libc::timespec::default();
+    // SAFETY: `time` is writable, and every Linux has this clock.
+    unsafe { libc::clock_gettime(libc::CLOCK_PROCESS_CPUTIME_ID, &mut time) };
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }
 
 fn median(mut values: Vec<f64>) -> f64 {

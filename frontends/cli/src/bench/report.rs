@@ -218,6 +218,7 @@ fn row_json(row: &Row) -> Value {
         json!({
             "time_us": time_us,
             "enqueue_us": measurement.enqueue_seconds * 1e6,
+            "cores": measurement.cores,
             "algbw": algbw,
             "busbw": busbw,
             "iters": measurement.calls,

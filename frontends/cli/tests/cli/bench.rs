@@ -89,6 +89,7 @@ fn bandwidths_follow_from_size_and_time() {
             assert!((busbw / algbw - factor).abs() < 1e-9, "{figures}");
             let enqueue = figures["enqueue_us"].as_f64().unwrap();
             assert!(0.0 < enqueue && enqueue <= time, "{figures}");
+            assert!(figures["cores"].as_f64().unwrap() > 0.0, "{figures}");
             assert_eq!(figures["iters"], 2);
         }
     }
