@@ -282,6 +282,7 @@ typedef struct AnycclSetting {
 //   `NAME=ADDRESS,NAME=ADDRESS`.
 // - `port_range`, if the user set one: the ports to listen on, as `FIRST-LAST`.
 // - `patience`: the seconds for which a connection may be cut before it counts as lost.
+// - `stop_patience`: the seconds for which a peer's process may be stopped while its host answers.
 typedef struct AnycclHostTable {
   // Writes one line to the log, from any thread. Valid for the life of the process.
   void (*log)(uint32_t level, const char *message);

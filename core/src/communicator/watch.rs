@@ -51,7 +51,8 @@ impl Watch {
             return None;
         }
         condition.calls.note_moved(|| condition.chunks().0);
-        let found = device_fault(condition).and_then(|()| self.links(condition));
+        let found = device_fault(condition).and_then(|()| lost_chunks(condition));
+        let found = found.and_then(|()| self.links(condition));
         let found = found.and_then(|stall| {
             condition
                 .tie
@@ -266,6 +267,22 @@ pub(crate) fn mismatch(condition: &Condition, end: &End, expected: u64) -> Error
         expected as u32,
     ));
     condition.dispute(peer, error)
+}
+
+/// Finds chunks that were sent and will never arrive, at a peer that is still there.
+fn lost_chunks(condition: &Condition) -> Result<()> {
+    let pumps = condition.pumps.lock().clone();
+    for pump in pumps.iter().filter_map(|pump| pump.upgrade()) {
+        let peer = pump.end.key.peer;
+        // A peer that has left has lost nothing, and its news gets time to come.
+        if let Some((error, since)) = pump.loss()
+            && since.elapsed() > 5 * GRACE
+            && !condition.has_departed(peer)
+        {
+            return Err(lost(condition, peer, error));
+        }
+    }
+    Ok(())
 }
 
 fn lost(condition: &Condition, peer: Rank, error: &Error) -> Error {

@@ -77,6 +77,16 @@ impl Flow {
         waits.then(|| self.connection.wakeup())?
     }
 
+    /// For a producer with nothing pending: why messages that have completed will never arrive.
+    pub fn loss(&mut self) -> Option<Error> {
+        if self.completed == 0 || self.completed < self.started {
+            return None;
+        }
+        // A failure that has lost nothing can wait until the link is used again.
+        self.connection.test(&mut [Completion::default()]).err()?;
+        self.connection.is_drained().err()
+    }
+
     pub fn send(&mut self, end: &End, has_failed: &dyn Fn() -> bool) -> Result<()> {
         // The stream of a failed communicator is released, and publishes garbage.
         while end.is_published(self.chunk(self.started)) && !has_failed() {

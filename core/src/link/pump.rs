@@ -1,9 +1,9 @@
 //! Moves one link's slots through a net plugin. It knows nothing of the collective, and calls no
 //! device.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 
 use anyccl_plugin_api::abi::Wakeup;
 use anyccl_socket::Instant;
@@ -11,8 +11,8 @@ use parking_lot::Mutex;
 
 use super::flow::{Flow, Wire};
 use super::{Direction, End, Leftover};
-use crate::Result;
 use crate::communicator::Condition;
+use crate::{Error, Result};
 
 /// Stands in for the far end of a link: it consumes what this rank produces, or the reverse.
 pub(crate) struct Pump {
@@ -25,6 +25,7 @@ pub(crate) struct Pump {
     pub(super) worker: usize,
     /// Another thread has moved it since that one last looked. Orders nothing.
     pub(super) was_helped: AtomicBool,
+    loss: OnceLock<(Error, Instant)>,
 }
 
 /// What a turn of a pump did.
@@ -45,6 +46,7 @@ impl Pump {
             end,
             worker,
             was_helped: AtomicBool::new(false),
+            loss: OnceLock::new(),
         })
     }
 
@@ -104,6 +106,20 @@ impl Pump {
             end,
             may_send,
         })
+    }
+
+    /// Why chunks that the network has taken will never arrive, and since when that is known.
+    /// Nobody turns a pump that has sent all, and its peer may not even know of the link.
+    pub fn loss(&self) -> Option<&(Error, Instant)> {
+        if self.end.direction == Direction::Produce
+            && let Some(error) = self
+                .flow
+                .try_lock()
+                .and_then(|mut flow| flow.as_mut()?.loss())
+        {
+            let _ = self.loss.set((error, Instant::now()));
+        }
+        self.loss.get()
     }
 
     /// Disconnects. On return the network uses neither the ring nor a lent buffer.

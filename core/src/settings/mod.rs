@@ -172,10 +172,11 @@ impl Settings {
     pub(crate) fn network_options(&self) -> impl Iterator<Item = (String, String)> {
         let ports = self.port_range.as_ref();
         let ports = ports.map(|ports| ("port_range", format!("{}-{}", ports.start(), ports.end())));
-        let patience = self.silence_timeout.map_or(1e9, |time| time.as_secs_f64());
-        let options = ports
-            .into_iter()
-            .chain([("patience", patience.to_string())]);
+        let seconds = |limit: Option<Duration>| limit.map_or(1e9, |time| time.as_secs_f64());
+        let options = ports.into_iter().chain([
+            ("patience", seconds(self.silence_timeout).to_string()),
+            ("stop_patience", seconds(self.stopped_timeout).to_string()),
+        ]);
         options.map(|(name, value)| (name.to_owned(), value))
     }
 

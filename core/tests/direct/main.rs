@@ -10,6 +10,7 @@ mod case;
 #[path = "../ranks/cluster.rs"]
 mod cluster;
 mod fallback;
+mod loss;
 mod nic;
 mod rings;
 mod walled;

@@ -4,7 +4,7 @@
 //! | Option | Meaning |
 //! |---|---|
 //! | `name` | The port's name, and its ledger's. Without it there is no port |
-//! | `refuses` | Any of `dma-buf`, `peer` and `direct` |
+//! | `refuses` | Any of `dma-buf`, `peer` and `direct`; or `delivery`, to lose all that it has sent |
 //! | `fabric` | The port's domain |
 
 use std::collections::{BTreeMap, VecDeque};
@@ -63,6 +63,7 @@ struct Connection {
     tcp: <Tcp as Net>::Connection,
     /// Each pending message's buffer, and for a receive into device memory its destination.
     pending: VecDeque<(Vec<u8>, Option<u64>)>,
+    has_sent: bool,
     arrived: Vec<(Vec<u8>, u64)>,
     /// How many arrivals the flush that has begun covers, and how often it has been called.
     flush: Option<(usize, u32)>,
@@ -155,6 +156,7 @@ impl Messages for Nic {
         let posted = unsafe { self.tcp.isend(&mut connection.tcp, message, None, tag) }?;
         if posted {
             connection.pending.push_back((copy, None));
+            connection.has_sent = true;
             let mut ledger = self.ledger.lock();
             ledger.sent += 1;
             ledger.sent_from_device += u32::from(on_device);
@@ -186,6 +188,11 @@ impl Messages for Nic {
     }
 
     fn test(&self, connection: &mut Connection, completions: &mut [Completion]) -> Result<usize> {
+        if self.refuses.contains("delivery")
+            && (!connection.has_sent || connection.pending.is_empty())
+        {
+            return self.drained(connection).map(|_| 0);
+        }
         let count = self.tcp.test(&mut connection.tcp, completions)?;
         for completion in &completions[..count] {
             let (mut data, destination) = connection.pending.pop_front().unwrap();
@@ -197,6 +204,9 @@ impl Messages for Nic {
     }
 
     fn drained(&self, connection: &mut Connection) -> Result<bool> {
+        if self.refuses.contains("delivery") && connection.has_sent {
+            return Err(Error::peer_lost("this NIC has lost what it sent"));
+        }
         self.tcp.drained(&mut connection.tcp)
     }
 
@@ -261,6 +271,7 @@ impl Connection {
         Self {
             tcp,
             pending: VecDeque::new(),
+            has_sent: false,
             arrived: Vec::new(),
             flush: None,
         }

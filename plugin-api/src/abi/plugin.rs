@@ -55,6 +55,7 @@ pub struct Setting {
 ///   `NAME=ADDRESS,NAME=ADDRESS`.
 /// - `port_range`, if the user set one: the ports to listen on, as `FIRST-LAST`.
 /// - `patience`: the seconds for which a connection may be cut before it counts as lost.
+/// - `stop_patience`: the seconds for which a peer's process may be stopped while its host answers.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, StableAbi)]
 pub struct HostTable {

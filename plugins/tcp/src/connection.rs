@@ -91,10 +91,10 @@ impl Connection {
         }
     }
 
-    pub(crate) fn is_drained(&self) -> bool {
+    pub(crate) fn is_drained(&self) -> Result<bool> {
         match &self.0 {
-            End::Sending(sender) => sender.shared.lock().is_drained(),
-            End::Receiving { .. } => true,
+            End::Sending(kept) => kept.shared.lock().is_drained(&kept.bell),
+            End::Receiving { .. } => Ok(true),
         }
     }
 

@@ -7,11 +7,10 @@ use std::mem::{self, ManuallyDrop};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
-use std::time::Instant;
 use std::{io, process};
 
 use anyccl_plugin_api::{Error, Result};
-use anyccl_socket::explain;
+use anyccl_socket::{Instant, explain};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, EventData, EventFlags};
@@ -215,7 +214,7 @@ impl Desk {
         let mut events = Vec::with_capacity(256);
         loop {
             let next = due.values().min();
-            let time = next.map(|next| next.saturating_duration_since(Instant::now()));
+            let time = next.map(|next| next.time_to_sleep());
             let time = time.and_then(|time| Timespec::try_from(time).ok());
             // An interruption is only an early wake-up.
             let _ = epoll::wait(&self.epoll, spare_capacity(&mut events), time.as_ref());

@@ -1,4 +1,5 @@
-//! The `tcp` net plugin: messages over authenticated TCP connections that resume after a break.
+//! The `tcp` net plugin: messages over authenticated TCP connections that resume after a break,
+//! and send again what arrives damaged.
 //!
 //! Bytes move inside `test`, so that messages posted together share a system call. To fill a fast
 //! link the core runs several connections side by side, as many as the port's `streams` says. One
@@ -7,7 +8,10 @@
 mod backlog;
 mod connection;
 mod estimate;
+mod fault;
+mod frame;
 mod inbox;
+mod incoming;
 mod interface;
 mod keeper;
 mod line;
@@ -19,9 +23,11 @@ mod wire;
 
 use std::path::Path;
 use std::ptr::NonNull;
+use std::sync::Arc;
+use std::time::Duration;
 
 use anyccl_plugin_api::abi::{Address, Completion, Credentials, Greeting, PortProperties, Wakeup};
-use anyccl_plugin_api::{Host, Messages, Net, Result, export_net};
+use anyccl_plugin_api::{Error, Host, Messages, Net, Result, export_net};
 use anyccl_socket::{Door, Endpoint, Network, Pass};
 use parking_lot::Mutex;
 
@@ -31,7 +37,7 @@ use interface::Interface;
 use keeper::{Charge, Keeper, Kept};
 pub use listener::Listener;
 use listener::Porch;
-use sender::{Caller, Sender};
+use sender::{Caller, Paths, Sender, Target};
 use wire::MARK;
 
 export_net!("tcp", Tcp, messages);
@@ -43,16 +49,19 @@ pub struct Tcp {
     /// For each port, all addresses with its own first.
     networks: Vec<Network>,
     ports: Vec<PortProperties>,
-    /// Started when it is first needed.
-    keeper: Mutex<Option<Keeper>>,
+    stop_patience: Duration,
+    /// Made when first needed, and again in a forked child, where their locks may be held for good.
+    keeper: Mutex<Option<(Keeper, Arc<Paths>)>>,
 }
 
 impl Tcp {
-    fn keep<T: Charge>(&self, charge: T) -> Result<Kept<T>> {
+    fn keep<T: Charge>(&self, make: impl FnOnce(Arc<Paths>) -> Result<T>) -> Result<Kept<T>> {
         let mut slot = self.keeper.lock();
-        let keeper = slot.take().filter(|keeper| !keeper.is_inherited());
-        let keeper = keeper.map_or_else(Keeper::start, Ok)?;
-        Ok(slot.insert(keeper).keep(charge))
+        let (keeper, paths) = match slot.take().filter(|(keeper, _)| !keeper.is_inherited()) {
+            Some(running) => slot.insert(running),
+            None => slot.insert((Keeper::start()?, Arc::default())),
+        };
+        Ok(keeper.keep(make(paths.clone())?))
     }
 }
 
@@ -62,12 +71,17 @@ impl Net for Tcp {
 
     fn open(host: &Host) -> Result<Self> {
         let (network, resources) = (Network::of(host)?, Resources::of(host)?);
+        let seconds = host.setting("stop_patience")?.unwrap_or(600.0);
+        let stop_patience = Duration::try_from_secs_f64(seconds).map_err(|error| {
+            Error::invalid(format!("option stop_patience is {seconds}: {error}"))
+        })?;
         let interfaces = Interface::list(&network, Path::new("/sys/class/net"));
         let networks = interfaces.iter().map(|each| network.preferring(&each.name));
         Ok(Self {
             host: host.clone(),
             networks: networks.collect(),
             ports: interfaces.iter().map(|each| resources.port(each)).collect(),
+            stop_patience,
             keeper: Mutex::default(),
         })
     }
@@ -79,7 +93,7 @@ impl Net for Tcp {
     fn listen(&self, port: usize, credentials: &Credentials) -> Result<(Listener, Address)> {
         let network = &self.networks[port];
         let (door, endpoint) = Door::open(network, &Pass::of(MARK, credentials))?;
-        let porch = self.keep(Porch::new(door, network.patience))?;
+        let porch = self.keep(|_| Ok(Porch::new(door, network.patience)))?;
         Ok((Listener::new(porch), Address::from(&endpoint)))
     }
 
@@ -92,13 +106,17 @@ impl Net for Tcp {
         address: &Address,
         greeting: &Greeting,
     ) -> Result<Connection> {
-        let (host, network) = (self.host.clone(), self.networks[port].clone());
-        let (pass, endpoint) = (
-            Pass::of(MARK, credentials),
-            Endpoint::from_bytes(&address.bytes)?,
-        );
-        let caller = Caller::new(host, network, pass, endpoint, *greeting)?;
-        Ok(Connection::sending(self.keep(Sender::new(caller))?))
+        let sender = self.keep(|paths| {
+            let target = Target {
+                network: self.networks[port].clone(),
+                pass: Pass::of(MARK, credentials),
+                endpoint: Endpoint::from_bytes(&address.bytes)?,
+                paths,
+                stop_patience: self.stop_patience,
+            };
+            Caller::new(self.host.clone(), target, *greeting).map(Sender::new)
+        })?;
+        Ok(Connection::sending(sender))
     }
 
     fn established(&self, connection: &mut Connection) -> Result<bool> {
@@ -144,7 +162,7 @@ impl Messages for Tcp {
     }
 
     fn drained(&self, connection: &mut Connection) -> Result<bool> {
-        Ok(connection.is_drained())
+        connection.is_drained()
     }
 
     fn wakeup(&self, connection: &mut Connection) -> Result<Wakeup> {

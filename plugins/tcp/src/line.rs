@@ -1,26 +1,25 @@
 //! One socket of a connection, with the keys of its session.
 
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read};
-use std::net::SocketAddr;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::time::Duration;
 
-use anyccl_plugin_api::Error;
 use anyccl_plugin_api::abi::Wakeup;
 use anyccl_socket::{Cipher, Private, Session, TAG_BYTES, would_block};
 use socket2::{Socket, TcpKeepalive};
 
 use crate::records::Records;
-use crate::wire::{HELLO_BYTES, Hello};
+use crate::wire::{HELLO_BYTES, Hello, NOTE_BYTES, Note};
 
-/// Hellos and offsets are always sealed. The stream is sealed if the session says so.
+/// Hellos and notes are always sealed. The stream is sealed if the session says so.
 #[derive(Debug)]
 pub(crate) struct Line {
     socket: Private,
     pub(crate) peer: SocketAddr,
     sealing: Cipher,
     opening: Cipher,
-    /// The start of a hello or an offset.
+    /// The start of a hello or a note.
     heard: Vec<u8>,
     records: Option<Records>,
 }
@@ -32,7 +31,7 @@ pub(crate) enum Break {
     Closed,
     Broken(io::Error),
     /// What came was not what the other end sent.
-    Damaged(Error),
+    Damaged,
 }
 
 impl Line {
@@ -56,14 +55,12 @@ impl Line {
         }
     }
 
-    /// Sends a hello or an offset. A socket with no room for that is as good as broken.
-    pub(crate) fn say(&mut self, note: &[u8]) -> Result<(), Break> {
-        let mut note = note.to_vec();
-        let tag = self.sealing.seal(&[], &mut note);
-        match send(&self.socket, &[IoSlice::new(&note), IoSlice::new(&tag)])? {
-            sent if sent == note.len() + TAG_BYTES => Ok(()),
-            _ => Err(Break::Broken(ErrorKind::WriteZero.into())),
-        }
+    pub(crate) fn say_hello(&mut self, hello: Hello) -> Result<(), Break> {
+        self.say(hello.to_bytes())
+    }
+
+    pub(crate) fn say_note(&mut self, note: Note) -> Result<(), Break> {
+        self.say(note.to_bytes())
     }
 
     /// Reads the hello, and nothing after it.
@@ -74,19 +71,18 @@ impl Line {
             return Ok(None);
         }
         let hello = Hello::from_bytes(&self.open::<HELLO_BYTES>()?);
-        let unknown = || Break::Damaged(Error::invalid("a hello is of an unknown kind"));
-        hello.map(Some).ok_or_else(unknown)
+        hello.map(Some).ok_or(Break::Damaged)
     }
 
-    /// The highest offset that has come since the last call.
-    pub(crate) fn hear_offset(&mut self) -> Result<Option<u64>, Break> {
-        const BYTES: usize = size_of::<u64>() + TAG_BYTES;
+    /// The last note that has come since the last call, which outdates those before it.
+    pub(crate) fn hear_note(&mut self) -> Result<Option<Note>, Break> {
+        const BYTES: usize = NOTE_BYTES + TAG_BYTES;
         self.hear(&mut [0; 16 * BYTES])?;
-        let mut highest = None;
+        let mut last = None;
         while self.heard.len() >= BYTES {
-            highest = highest.max(Some(u64::from_le_bytes(self.open()?)));
+            last = Some(Note::from_bytes(self.open()?).ok_or(Break::Damaged)?);
         }
-        Ok(highest)
+        Ok(last)
     }
 
     /// Sends of the stream what the kernel takes, and says how much. The next call must start with
@@ -112,6 +108,36 @@ impl Line {
         }
     }
 
+    pub(crate) fn has_unread(&self) -> bool {
+        rustix::io::ioctl_fionread(self).is_ok_and(|bytes| bytes > 0)
+    }
+
+    /// Throws away some of what has come, to learn when the line ends.
+    #[cold]
+    pub(crate) fn discard(&mut self) -> Result<(), Break> {
+        receive(&self.socket, &mut [IoSliceMut::new(&mut [0; 16 << 10])]).map(drop)
+    }
+
+    /// Ends the line with a reset, and drops what the kernel has yet to send.
+    pub(crate) fn reset(self) {
+        let _ = self.socket.set_linger(Some(Duration::ZERO));
+    }
+
+    pub(crate) fn own_address(&self) -> IpAddr {
+        let own = self
+            .socket
+            .local_addr()
+            .ok()
+            .and_then(|own| own.as_socket());
+        own.map_or(Ipv4Addr::UNSPECIFIED.into(), |own| own.ip())
+    }
+
+    /// The size of its largest packets, less TCP's options.
+    pub(crate) fn mtu(&self) -> u32 {
+        let headers = if self.peer.is_ipv4() { 40 } else { 60 };
+        self.socket.tcp_mss().map_or(u32::MAX, |mss| mss + headers)
+    }
+
     pub(crate) fn socket(&self) -> &Socket {
         &self.socket
     }
@@ -135,6 +161,11 @@ impl Line {
         retransmissions > 0 || probes > 1
     }
 
+    /// By `tcpi_unacked`. Bytes that are queued while none are in flight wait for the receiver.
+    pub(crate) fn has_packets_in_flight(&self) -> bool {
+        self.info::<28>()[24..] != [0; 4]
+    }
+
     /// The kernel's estimate, `tcpi_rtt`.
     pub(crate) fn round_trip(&self) -> Duration {
         let [.., a, b, c, d] = self.info::<72>();
@@ -151,6 +182,15 @@ impl Line {
         info
     }
 
+    /// A socket with no room for so little is as good as broken.
+    fn say(&mut self, mut bytes: Vec<u8>) -> Result<(), Break> {
+        let tag = self.sealing.seal(&[], &mut bytes);
+        match send(&self.socket, &[IoSlice::new(&bytes), IoSlice::new(&tag)])? {
+            sent if sent == bytes.len() + TAG_BYTES => Ok(()),
+            _ => Err(Break::Broken(ErrorKind::WriteZero.into())),
+        }
+    }
+
     fn hear(&mut self, room: &mut [u8]) -> Result<(), Break> {
         let bytes = receive(&self.socket, &mut [IoSliceMut::new(room)])?;
         self.heard.extend(&room[..bytes]);
@@ -162,7 +202,7 @@ impl Line {
         let tag = *rest.first_chunk().expect("it is whole");
         self.heard.drain(..N + TAG_BYTES);
         let opened = self.opening.open(&[], &mut note, tag);
-        opened.map(|()| note).map_err(Break::Damaged)
+        opened.map(|()| note).map_err(|_| Break::Damaged)
     }
 }
 
@@ -205,6 +245,10 @@ fn send(socket: &Socket, parts: &[IoSlice<'_>]) -> Result<usize, Break> {
 
 fn receive(mut socket: &Socket, parts: &mut [IoSliceMut<'_>]) -> Result<usize, Break> {
     match socket.read_vectored(parts) {
+        // A write may have taken the error of a reset, but such a socket has no peer.
+        Ok(0) if socket.peer_addr().is_err() => {
+            Err(Break::Broken(ErrorKind::ConnectionReset.into()))
+        }
         Ok(0) => Err(Break::Closed),
         Err(error) if would_block(&error) => Ok(0),
         outcome => outcome.map_err(Break::Broken),

@@ -2,12 +2,12 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{mem, process};
 
 use anyccl_plugin_api::abi::Greeting;
 use anyccl_plugin_api::{Error, Result};
-use anyccl_socket::Door;
+use anyccl_socket::{Door, Instant};
 use parking_lot::Mutex;
 use rustix::event::epoll::EventFlags;
 
@@ -122,7 +122,7 @@ impl Porch {
             let Some(arrived) = &mut self.arrived else {
                 return dismiss(line);
             };
-            let receiver = Shared::new(Receiver::new(line.peer, self.patience));
+            let receiver = Shared::new(Receiver::new(hello, &line, self.patience));
             self.known.insert(hello.id, receiver.cell());
             arrived.push_back((receiver, hello.greeting));
         }

@@ -1,14 +1,14 @@
-//! The stream, encrypted. A record is a length in 32 bits, that many bytes, and a tag over both.
+//! The stream, encrypted. A record is a length in 32 bits, its complement, that many bytes, and a tag
+//! over all. Without the complement, a damaged length could have the receiver wait for ever.
 
 use std::io::{IoSlice, IoSliceMut, Read};
 use std::ops::Range;
 
-use anyccl_plugin_api::Error;
 use anyccl_socket::{Cipher, TAG_BYTES};
 
 use crate::line::Break;
 
-const LENGTH_BYTES: usize = size_of::<u32>();
+const LENGTH_BYTES: usize = 2 * size_of::<u32>();
 /// Long enough to be worth a system call, and short enough to stay in the cache.
 const MOST_BYTES: usize = 64 << 10;
 const LONGEST_RECORD: usize = LENGTH_BYTES + MOST_BYTES + TAG_BYTES;
@@ -80,7 +80,7 @@ impl Records {
                     Err(error) => self.broken = Some(error),
                 },
                 Ok(false) => break,
-                Err(error) => self.broken = Some(Break::Damaged(error)),
+                Err(error) => self.broken = Some(error),
             }
         }
         self.broken.take_if(|_| read == 0).map_or(Ok(read), Err)
@@ -94,29 +94,28 @@ impl Records {
             self.buffer.extend_from_slice(&part[..room.min(part.len())]);
         }
         let (length, hidden) = self.buffer.split_at_mut(LENGTH_BYTES);
-        length.copy_from_slice(&(hidden.len() as u32).to_le_bytes());
+        length.copy_from_slice(&encode_length(hidden.len() as u32));
         let tag = cipher.seal(length, hidden);
         self.buffer.extend(tag);
         self.sealed = 0..self.buffer.len();
     }
 
     /// Opens the next record, if it is whole.
-    fn open(&mut self, cipher: &mut Cipher) -> Result<bool, Error> {
+    fn open(&mut self, cipher: &mut Cipher) -> Result<bool, Break> {
         let Some((length, rest)) = self.buffer[self.sealed.clone()].split_first_chunk_mut() else {
             return Ok(false);
         };
-        let bytes = u32::from_le_bytes(*length) as usize;
-        if bytes > MOST_BYTES {
-            return Err(Error::peer_lost(format!(
-                "a record was damaged or forged on its way: it has {bytes} bytes, and the most is \
-                 {MOST_BYTES}"
-            )));
+        let bytes = u64::from_le_bytes(*length) as u32 as usize;
+        if bytes > MOST_BYTES || *length != encode_length(bytes as u32) {
+            return Err(Break::Damaged);
         }
         let record = rest.get_mut(..bytes + TAG_BYTES);
         let Some((hidden, tag)) = record.and_then(<[u8]>::split_last_chunk_mut) else {
             return Ok(false);
         };
-        cipher.open(length, hidden, *tag)?;
+        cipher
+            .open(length, hidden, *tag)
+            .map_err(|_| Break::Damaged)?;
         let start = self.sealed.start + LENGTH_BYTES;
         self.opened = start..start + bytes;
         self.sealed.start = self.opened.end + TAG_BYTES;
@@ -138,6 +137,10 @@ impl Records {
         self.sealed.end += receive(&mut self.buffer[self.sealed.end..])?;
         Ok(self.sealed.end == self.buffer.len())
     }
+}
+
+fn encode_length(bytes: u32) -> [u8; LENGTH_BYTES] {
+    (u64::from(!bytes) << 32 | u64::from(bytes)).to_le_bytes()
 }
 
 #[cfg(test)]
@@ -201,10 +204,12 @@ mod tests {
             wire[bit / 8] ^= 1 << (bit % 8);
             let mut end = 0;
             let whole = messages.iter().take_while(|message| {
-                end += 20 + message.len();
+                end += 24 + message.len();
                 end <= bit / 8
             });
-            prop_assert_eq!(open(&wire, 7, 30).0, whole.flatten().copied().collect::<Vec<_>>());
+            let (stream, end) = open(&wire, 7, 30);
+            prop_assert_eq!(stream, whole.flatten().copied().collect::<Vec<_>>());
+            prop_assert!(matches!(end, Break::Damaged));
         }
 
         #[test]
@@ -215,7 +220,7 @@ mod tests {
 
     #[test]
     fn a_length_is_bounded_before_its_record_comes() {
-        let end = open(&(MOST_BYTES as u32 + 1).to_le_bytes(), 4, 4).1;
-        assert!(matches!(end, Break::Damaged(_)), "{end:?}");
+        let end = open(&encode_length(MOST_BYTES as u32 + 1), 4, 4).1;
+        assert!(matches!(end, Break::Damaged), "{end:?}");
     }
 }

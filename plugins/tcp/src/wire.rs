@@ -1,20 +1,24 @@
 //! What follows the handshake. Numbers are little-endian.
 //!
-//! A connection is a stream of messages, each a header and then its payload. An *offset* counts
-//! the bytes of that stream, over all the sockets that have carried it.
+//! A connection is a stream of [messages](crate::frame). An *offset* counts the bytes of that
+//! stream, over all the sockets that have carried it. Each socket starts with a [`Hello`] from the
+//! sender, and the receiver sends only [`Note`]s.
 //!
-//! | Socket | From the sender | From the receiver |
+//! | Socket | After the hello | From the receiver |
 //! |---|---|---|
-//! | Data, the first | A hello, then the stream | [`GONE`], when it leaves |
-//! | Data, after a break | A hello, then the stream from that offset | The offset to go on from; [`GONE`] |
-//! | Acknowledgements | A hello | The offsets up to which messages are delivered |
+//! | Data, the first | The stream | `Damaged`; `Gone` |
+//! | Data, a later one | The stream, from where the receiver says | `Resume`; then the same |
+//! | Acknowledgements | | `Delivered` |
+//! | The last, of a sender that gives up | | |
 //!
 //! Acknowledgements have a socket of their own, since the kernel drops what a closed socket has
 //! yet to send as soon as anything arrives on it.
 
-use anyccl_plugin_api::abi::{Completion, GREETING_BYTES, Greeting};
+use anyccl_plugin_api::abi::{GREETING_BYTES, Greeting};
 
-pub(crate) const MARK: [u8; 8] = *b"anyctcp2";
+use crate::fault::Fault;
+
+pub(crate) const MARK: [u8; 8] = *b"anyctcp3";
 
 /// How many operations a connection holds, from posting until they are reported.
 pub(crate) const MAX_PENDING: usize = 16;
@@ -22,8 +26,6 @@ pub(crate) const MAX_PENDING: usize = 16;
 pub(crate) const LARGE_BYTES: usize = 128 << 10;
 /// The most that a sender keeps of completed messages. It is twice what Linux keeps by default.
 pub(crate) const MOST_KEPT_BYTES: usize = 8 << 20;
-/// In the place of an offset: the receiving end is no more.
-pub(crate) const GONE: u64 = u64::MAX;
 
 /// Counts messages until an acknowledgement is worth its system calls.
 #[derive(Debug, Default)]
@@ -51,20 +53,55 @@ impl Tally {
     }
 }
 
-pub(crate) const HEADER_BYTES: usize = 16;
-
-/// The payload's length and then the tag, each 64 bits.
-pub(crate) type Header = [u8; HEADER_BYTES];
-
-pub(crate) fn encode(message: Completion) -> Header {
-    (u128::from(message.tag) << 64 | u128::from(message.bytes)).to_le_bytes()
+/// What a receiver tells its sender.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Note {
+    /// Messages have completed up to this offset.
+    Delivered(u64),
+    /// All before this offset has arrived sound, and the stream is to go on from there.
+    Resume(u64, Finding),
+    /// This socket has brought damaged bytes, and another is needed.
+    Damaged,
+    /// The receiving end is no more.
+    Gone,
 }
 
-pub(crate) fn decode(header: Header) -> Completion {
-    let header = u128::from_le_bytes(header);
-    Completion {
-        tag: (header >> 64) as u64,
-        bytes: header as u64,
+/// What a receiver found in the socket that a new one replaces.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Finding {
+    /// It had read all that came.
+    Nothing,
+    /// Bytes were waiting for it, so the path is not to blame for a delay.
+    Unread,
+    Damage,
+}
+
+pub(crate) const NOTE_BYTES: usize = 8 + 1;
+
+impl Note {
+    pub(crate) fn to_bytes(self) -> Vec<u8> {
+        let (offset, kind) = match self {
+            Self::Delivered(offset) => (offset, 0),
+            Self::Resume(offset, Finding::Nothing) => (offset, 1),
+            Self::Resume(offset, Finding::Unread) => (offset, 2),
+            Self::Resume(offset, Finding::Damage) => (offset, 3),
+            Self::Damaged => (0, 4),
+            Self::Gone => (0, 5),
+        };
+        [&offset.to_le_bytes()[..], &[kind]].concat()
+    }
+
+    pub(crate) fn from_bytes([offset @ .., kind]: [u8; NOTE_BYTES]) -> Option<Self> {
+        let offset = u64::from_le_bytes(offset);
+        Some(match kind {
+            0 => Self::Delivered(offset),
+            1 => Self::Resume(offset, Finding::Nothing),
+            2 => Self::Resume(offset, Finding::Unread),
+            3 => Self::Resume(offset, Finding::Damage),
+            4 => Self::Damaged,
+            5 => Self::Gone,
+            _ => return None,
+        })
     }
 }
 
@@ -77,27 +114,49 @@ pub(crate) struct Hello {
     pub(crate) id: Id,
     /// Counts the connection's sockets from zero, since their hellos may overtake each other.
     pub(crate) serial: u64,
-    pub(crate) is_for_data: bool,
+    pub(crate) purpose: Purpose,
     pub(crate) greeting: Greeting,
 }
+
+/// What a socket is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    Acknowledgements,
+    Data,
+    /// It only says why no more will come.
+    GiveUp(Fault),
+}
+
+/// In the order of their numbers.
+const PURPOSES: [Purpose; 5] = [
+    Purpose::Acknowledgements,
+    Purpose::Data,
+    Purpose::GiveUp(Fault::Breaks),
+    Purpose::GiveUp(Fault::Loss),
+    Purpose::GiveUp(Fault::Damage),
+];
 
 pub(crate) const HELLO_BYTES: usize = size_of::<Id>() + 8 + 1 + GREETING_BYTES;
 
 impl Hello {
     pub(crate) fn to_bytes(self) -> Vec<u8> {
-        let (serial, kind) = (self.serial.to_le_bytes(), [self.is_for_data.into()]);
+        let kind = PURPOSES.iter().position(|&each| each == self.purpose);
+        let (serial, kind) = (
+            self.serial.to_le_bytes(),
+            [kind.expect("all are listed") as u8],
+        );
         [&self.id[..], &serial, &kind, &self.greeting.bytes].concat()
     }
 
     pub(crate) fn from_bytes(bytes: &[u8]) -> Option<Self> {
         let (&id, rest) = bytes.split_first_chunk()?;
         let (&serial, rest) = rest.split_first_chunk()?;
-        let (&kind, rest) = rest.split_first().filter(|(kind, _)| **kind <= 1)?;
+        let (&kind, rest) = rest.split_first()?;
         let bytes = rest.try_into().ok()?;
         Some(Self {
             id,
             serial: u64::from_le_bytes(serial),
-            is_for_data: kind == 1,
+            purpose: *PURPOSES.get(usize::from(kind))?,
             greeting: Greeting { bytes },
         })
     }
@@ -112,8 +171,8 @@ mod tests {
 
     proptest! {
         #[test]
-        fn only_a_hello_is_read_as_one(bytes in vec(0u8..3, HELLO_BYTES - 1..=HELLO_BYTES + 1)) {
-            let is_one = bytes.len() == HELLO_BYTES && bytes[24] < 2;
+        fn only_a_hello_is_read_as_one(bytes in vec(0u8..7, HELLO_BYTES - 1..=HELLO_BYTES + 1)) {
+            let is_one = bytes.len() == HELLO_BYTES && bytes[24] < 5;
             let again = Hello::from_bytes(&bytes).map(Hello::to_bytes);
             prop_assert_eq!(again, is_one.then_some(bytes));
         }

@@ -1,23 +1,37 @@
 //! The connecting end. Its caller sends; the keeper makes and mends its lines, in [`mend`].
 
+mod call;
+mod caller;
+mod look;
 mod mend;
+mod paths;
+mod setbacks;
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyccl_plugin_api::abi::Wakeup;
 use anyccl_plugin_api::{Error, Result};
+use anyccl_socket::Instant;
 
-use crate::backlog::Backlog;
+use crate::backlog::{Backlog, OFFER_BYTES};
+use crate::fault::Fault;
 use crate::keeper::Bell;
 use crate::line::{Break, Line};
-use crate::wire::GONE;
-pub(crate) use mend::Caller;
+use crate::wire::{Note, Purpose};
+pub(crate) use call::Target;
+pub(crate) use caller::Caller;
+use look::Look;
+use mend::Reason;
+pub(crate) use paths::Paths;
 
 /// On one host a round trip is far shorter than a copy, and the copy would take the processor that
 /// the receiver needs. So a large message is copied only if its receiver is this late.
 const LOCAL_WAIT: Duration = Duration::from_millis(2);
 /// On a long path the caller's few buffers cannot fill a round trip, so copies have to.
 const LONGEST_REMOTE_WAIT: Duration = Duration::from_micros(200);
+
+/// One turn makes no more writes, so that the caller's other connections get theirs.
+const WRITES_PER_TURN: usize = 8;
 
 /// How long a sender with nothing else to do waits for an acknowledgement before it copies.
 fn copy_after(is_local: bool, round_trip: Duration) -> Duration {
@@ -32,6 +46,8 @@ pub(crate) struct Sender {
     pub(crate) backlog: Backlog,
     /// After one, no buffer is touched again.
     pub(crate) failure: Option<Error>,
+    /// Whether the failure left data unconfirmed, with a receiver that has not said that it left.
+    has_lost_data: bool,
     caller: Caller,
     data: Option<Line>,
     /// Whether `data` has yet to say where the stream goes on.
@@ -41,6 +57,19 @@ pub(crate) struct Sender {
     wants_acknowledgements: bool,
     /// Whether the keeper is looking out for a cut.
     is_watched: bool,
+    look: Option<Look>,
+    /// When to ask the receiver about data that it has not acknowledged, if the line stays quiet.
+    ask_at: Option<Instant>,
+    /// Whether the last call to ask has failed, so that the kernel's word has to do.
+    cannot_ask: bool,
+    reason: Reason,
+    /// Whether `data` replaced a line whose data vanished, and has yet to carry much itself.
+    follows_loss: bool,
+    /// Where the stream last resumed, and whether the line before had got it any further.
+    resumed_at: u64,
+    has_gained: bool,
+    /// Whether a break has been logged, and its end has not.
+    is_mending: bool,
     /// Since when there has been nothing to do but wait for an acknowledgement.
     idle_since: Option<Instant>,
     /// Whether such a wait has run out since the last acknowledgement, so that another is no use.
@@ -50,14 +79,23 @@ pub(crate) struct Sender {
 impl Sender {
     pub(crate) fn new(caller: Caller) -> Self {
         Self {
-            backlog: Backlog::default(),
+            backlog: Backlog::new(caller.checksum()),
             failure: None,
+            has_lost_data: false,
             caller,
             data: None,
             is_resuming: false,
             acknowledgements: None,
             wants_acknowledgements: false,
             is_watched: false,
+            look: None,
+            ask_at: None,
+            cannot_ask: false,
+            reason: Reason::Doubt,
+            follows_loss: false,
+            resumed_at: 0,
+            has_gained: true,
+            is_mending: false,
             idle_since: None,
             is_receiver_late: false,
         }
@@ -67,7 +105,7 @@ impl Sender {
         self.caller.has_reached()
     }
 
-    /// Offers all that is posted to the kernel in one system call, and completes what it can.
+    /// Offers what is posted to the kernel, and completes what it can.
     pub(crate) fn advance(&mut self, bell: &Bell) {
         if self.failure.is_none()
             && let Err(error) = self.try_advance(bell)
@@ -76,15 +114,18 @@ impl Sender {
         }
     }
 
-    /// Whether all completed messages are on the other host, which keeps them through a reset.
-    pub(crate) fn is_drained(&self) -> bool {
-        let line = self.data.as_ref().filter(|_| !self.is_resuming);
-        // A socket that was reset has no peer, and its count means nothing.
-        let queued = line.and_then(|line| {
-            let queued = line.queued();
-            line.socket().peer_addr().is_ok().then_some(queued)
-        });
-        !self.backlog.owes(queued.unwrap_or(u64::MAX))
+    /// Whether no completed message can have to be sent again. An error says that one which the
+    /// receiver may be waiting for never will be.
+    pub(crate) fn is_drained(&mut self, bell: &Bell) -> Result<bool> {
+        if let Some(error) = self.failure.as_ref().filter(|_| self.has_lost_data) {
+            return Err(error.clone());
+        }
+        let was_calling = self.caller.for_data.current.is_some();
+        let is_drained = self.confirm_completed();
+        if !was_calling && self.caller.for_data.current.is_some() {
+            bell.ring();
+        }
+        Ok(is_drained)
     }
 
     pub(crate) fn wakeup(&self) -> Wakeup {
@@ -127,7 +168,20 @@ impl Sender {
         Ok(())
     }
 
+    /// Writes until the socket is full, since the caller may then sleep, and says how much.
     fn write(&mut self, bell: &Bell) -> Result<usize> {
+        let mut written = 0;
+        for _ in 0..WRITES_PER_TURN {
+            let bytes = self.write_once(bell)?;
+            written += bytes;
+            if (bytes as u64) < OFFER_BYTES {
+                break;
+            }
+        }
+        Ok(written)
+    }
+
+    fn write_once(&mut self, bell: &Bell) -> Result<usize> {
         let is_ready = !self.is_resuming && self.backlog.has_unsent();
         let Some(line) = self.data.as_mut().filter(|_| is_ready) else {
             return Ok(0);
@@ -139,38 +193,53 @@ impl Sender {
                 }
                 Ok(bytes)
             }
-            Err(_) if matches!(line.hear_offset(), Ok(Some(GONE))) => Err(self.caller.gone()),
+            Err(_) if matches!(line.hear_note(), Ok(Some(Note::Gone))) => Err(self.caller.gone()),
             Err(cause) => {
                 bell.ring();
-                self.break_off(cause).map(|()| 0)
+                self.break_off(cause);
+                Ok(0)
             }
         }
     }
 
     /// Says whether any had come.
     fn read_acknowledgements(&mut self, bell: &Bell) -> Result<bool> {
-        match self.acknowledgements.as_mut().map(Line::hear_offset) {
-            Some(Ok(None)) => {}
-            Some(Ok(Some(GONE))) => return Err(self.caller.gone()),
-            Some(Ok(Some(offset))) => {
+        match self.acknowledgements.as_mut().map(Line::hear_note) {
+            Some(Ok(Some(Note::Gone))) => return Err(self.caller.gone()),
+            Some(Ok(Some(Note::Delivered(offset)))) => {
                 self.is_receiver_late = false;
+                self.caller.for_acknowledgements.setbacks.clear();
                 return self.backlog.acknowledge(offset).map(|()| true);
             }
-            Some(Err(Break::Damaged(error))) => return Err(self.caller.blame(error)),
-            Some(Err(_)) | None => {
-                self.acknowledgements = None;
-                if !std::mem::replace(&mut self.wants_acknowledgements, true) {
-                    bell.ring();
-                }
+            Some(Ok(_)) => return Ok(false),
+            Some(Err(Break::Damaged)) => {
+                self.caller.note_damage();
+                self.caller
+                    .set_back(Purpose::Acknowledgements, Fault::Damage);
             }
+            Some(Err(_)) | None => {}
+        }
+        self.acknowledgements = None;
+        if !std::mem::replace(&mut self.wants_acknowledgements, true) {
+            bell.ring();
         }
         Ok(false)
     }
 
     fn fail(&mut self, error: Error) {
+        self.has_lost_data = self.backlog.is_in_doubt() && error != self.caller.gone();
         self.failure = Some(error);
         self.backlog.give_up();
-        (self.data, self.acknowledgements) = (None, None);
+        let is_stalled = self.look.is_some_and(|look| look.is_unanswered);
+        // An orderly close would wait behind the data, or come ahead of the reason for giving up.
+        if let Some(line) = self
+            .data
+            .take()
+            .filter(|_| is_stalled || self.caller.has_given_up())
+        {
+            line.reset();
+        }
+        self.acknowledgements = None;
         self.caller.hang_up();
     }
 }

@@ -1,4 +1,4 @@
-//! Connections through a proxy that resets, cuts and damages them.
+//! Connections through a proxy that resets and cuts them, and drops their data.
 
 use std::time::Duration;
 
@@ -10,7 +10,9 @@ use crate::ends::*;
 use crate::proxy::Proxy;
 
 /// Longer than any test waits, so an error shows that the patience was not waited out.
-const ENDLESS: &str = "600";
+pub const ENDLESS: &str = "600";
+/// What a sender puts on each socket before the stream: the handshake and the hello.
+pub const OPENING_BYTES: usize = 88 + 89;
 
 #[test]
 fn resets_at_any_moment_lose_and_double_nothing() {
@@ -30,8 +32,8 @@ fn resets_at_any_moment_lose_and_double_nothing() {
 
 #[test]
 fn a_reset_at_any_byte_of_the_opening_loses_nothing() {
-    // The handshake, the hello and the message take 88, 89 and 19 bytes.
-    for budget in [1, 55, 56, 87, 88, 89, 176, 177, 178, 193, 195] {
+    // The handshake, the hello and the message take 88, 89 and 27 bytes.
+    for budget in [1, 55, 56, 87, 88, 89, 176, 177, 178, 193, 197, 200, 203] {
         let (tcp, mut listener, proxy) = proxied_listener(&PLAIN, ENDLESS);
         proxy.path().budget = Some(budget);
         let mut sender = tcp.connect(0, &PLAIN, &proxy.address, &GREETING).unwrap();
@@ -198,18 +200,45 @@ fn only_plain_traffic_can_be_read_and_no_two_sessions_look_alike() {
 }
 
 #[test]
-fn a_damaged_record_is_never_a_success() {
-    // In the tag, the payload, the header and the length.
-    for distance in [0, 18, 30, 40] {
-        let (tcp, proxy, mut sender, mut receiver) = proxied_pair(&ENCRYPTED, ENDLESS);
-        proxy.path().damages = Some(distance);
-        send_now(&tcp, &mut sender, b"gradient");
-        let error = receive_now(&tcp, &mut receiver, 8).unwrap_err();
-        assert!(error.message.contains("damaged or forged"), "{error}");
+fn data_that_a_proxy_has_acknowledged_and_dropped_is_sent_again() {
+    let (tcp, proxy, mut sender, mut receiver) = proxied_pair(&PLAIN, "2");
+    let start = proxy.path().seen.len();
+    proxy.path().swallows = true;
+    send_now(&tcp, &mut sender, b"dropped");
+    until(|| (proxy.path().seen.len() >= start + 31).then_some(()));
+    proxy.path().swallows = false;
+    assert_eq!(receive_now(&tcp, &mut receiver, 9).unwrap(), b"dropped");
+}
+
+#[test]
+fn a_path_that_drops_all_data_is_named_at_both_ends() {
+    let (tcp, proxy, mut sender, mut receiver) = proxied_pair(&PLAIN, "2");
+    proxy.path().swallows_after = Some(OPENING_BYTES);
+    send_now(&tcp, &mut sender, b"never");
+    let errors = [
+        until(|| tcp.drained(&mut sender).err()),
+        receive_now(&tcp, &mut receiver, 9).unwrap_err(),
+    ];
+    for error in errors {
+        let cause = "the path from 127.0.0.1 to 127.0.0.1 takes connections, but the data";
+        assert!(error.message.contains(cause), "{error}");
+        assert!(error.message.contains("MTU"), "{error}");
     }
 }
 
-fn proxied_listener(credentials: &Credentials, patience: &str) -> (Tcp, Listener, Proxy) {
+#[test]
+fn a_call_that_is_taken_and_never_answered_is_given_up() {
+    let host = Host::default().with("interfaces", "lo=127.0.0.1");
+    let tcp = Tcp::open(&host.with("patience", "0.5").with("stop_patience", "1")).unwrap();
+    let (_listener, address) = tcp.listen(0, &PLAIN).unwrap();
+    let proxy = Proxy::to(&address);
+    proxy.path().swallows = true;
+    let error = connect(&tcp, &proxy.address).unwrap_err();
+    assert!(error.message.contains("proxy or firewall"), "{error}");
+    assert_lost(error);
+}
+
+pub fn proxied_listener(credentials: &Credentials, patience: &str) -> (Tcp, Listener, Proxy) {
     let host = Host::default().with("interfaces", "lo=127.0.0.1");
     let tcp = Tcp::open(&host.with("patience", patience)).unwrap();
     let (listener, address) = tcp.listen(0, credentials).unwrap();
@@ -217,7 +246,10 @@ fn proxied_listener(credentials: &Credentials, patience: &str) -> (Tcp, Listener
 }
 
 /// The listener is dropped, since connections must resume without it.
-fn proxied_pair(credentials: &Credentials, patience: &str) -> (Tcp, Proxy, Connection, Connection) {
+pub fn proxied_pair(
+    credentials: &Credentials,
+    patience: &str,
+) -> (Tcp, Proxy, Connection, Connection) {
     let (tcp, mut listener, proxy) = proxied_listener(credentials, patience);
     let sender = connect_with(&tcp, credentials, &proxy.address).unwrap();
     let receiver = accept(&tcp, &mut listener);

@@ -1,7 +1,9 @@
 //! The plugin through its traits, over loopback.
 
 mod breaks;
+mod damage;
 mod ends;
 mod messages;
+mod networks;
 mod processes;
 mod proxy;

@@ -192,7 +192,7 @@ fn silent_and_junk_clients_do_not_hold_up_a_real_one() {
         strays.push(raw_client(&address, junk));
         assert!(tcp.accept(&mut listener).unwrap().is_none());
     }
-    drop(raw_client(&address, b"anyctcp2 and gone"));
+    drop(raw_client(&address, b"anyctcp3 and gone"));
     let _sender = connect(&tcp, &address).unwrap();
     assert_eq!(until(|| tcp.accept(&mut listener).unwrap()).1, GREETING);
     assert!(tcp.accept(&mut listener).unwrap().is_none());
@@ -226,6 +226,7 @@ fn options_override_the_estimates() {
         ("streams", "1000"),
         ("threads", "many"),
         ("patience", "-1"),
+        ("stop_patience", "-1"),
         ("port_range", "9-8"),
     ] {
         let error = Tcp::open(&host.clone().with(name, value)).unwrap_err();

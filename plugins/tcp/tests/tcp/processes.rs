@@ -1,14 +1,19 @@
-//! What the plugin costs a process. Each test runs itself again as a child.
+//! What the plugin costs a process, and how it bears forks and stops.
+//! Each test runs itself again as a child.
 
 use std::os::fd::AsRawFd;
+use std::os::unix::process::parent_id;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::Command;
 use std::time::Duration;
 use std::{env, fs, thread};
 
-use anyccl_plugin_api::Net;
+use anyccl_plugin_api::{Host, Messages, Net};
 use anyccl_socket::Private;
+use anyccl_tcp::Tcp;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
+use crate::breaks::proxied_pair;
 use crate::ends::*;
 
 #[test]
@@ -78,6 +83,29 @@ fn a_passing_want_of_descriptors_does_not_fail_a_connection() {
 }
 
 #[test]
+fn many_senders_confirm_their_data_with_few_descriptors_to_spare() {
+    alone(&[], || {
+        let tcp = open("lo=127.0.0.1").unwrap();
+        let (mut listener, address) = tcp.listen(0, &PLAIN).unwrap();
+        let mut pairs = [(); 60].map(|()| {
+            let mut sender = connect(&tcp, &address).unwrap();
+            send_now(&tcp, &mut sender, b"small");
+            (sender, accept(&tcp, &mut listener))
+        });
+        limit_descriptors(entries("fd").len() as u64 + 20);
+        until(|| {
+            let drained = pairs
+                .each_mut()
+                .map(|pair| tcp.drained(&mut pair.0).unwrap());
+            (drained == [true; _]).then_some(())
+        });
+        for (_, receiver) in &mut pairs {
+            assert_eq!(receive_now(&tcp, receiver, 5).unwrap(), b"small");
+        }
+    });
+}
+
+#[test]
 fn a_child_forked_at_the_limit_gets_no_file_and_its_own_child_loses_none() {
     alone(&[], || {
         let files = [(); 2].map(|()| Private::make(|| fs::File::open("/dev/zero")).unwrap());
@@ -127,50 +155,85 @@ fn a_forked_child_does_no_harm_masks_no_leaving_and_may_connect_anew() {
 }
 
 #[test]
-fn a_connection_moves_to_another_address_when_its_own_goes_silent() {
-    let namespace = ["unshare", "--map-root-user", "--net"];
-    let run = |command: &str| {
-        let path = format!("{}:/usr/sbin:/sbin", env::var("PATH").unwrap_or_default());
-        let status = Command::new("sh")
-            .args(["-ec", command])
-            .env("PATH", path)
-            .status();
-        status.is_ok_and(|status| status.success())
-    };
-    if !run(&format!("{} ip link set lo up", namespace.join(" "))) {
-        assert!(env::var_os("CI").is_none(), "CI cannot make namespaces");
-        return eprintln!("skipped: this needs user namespaces and iproute2");
-    }
-    alone(&namespace, || {
-        assert!(run(
-            "ip link set lo up; ip address add 192.0.2.1 dev lo; ip address add 192.0.2.2 dev lo"
-        ));
-        let (tcp, mut sender, mut receiver) = pair("a=192.0.2.1,b=192.0.2.2");
-        stream(&tcp, &mut sender, &mut receiver, [8, 9 << 20], |_| ());
-        assert!(run("ip address del 192.0.2.1/32 dev lo"));
-        stream(&tcp, &mut sender, &mut receiver, [8, 9 << 20, 8], |_| ());
+fn time_for_which_both_ends_are_stopped_during_a_break_does_not_count() {
+    alone(&[], || {
+        let (tcp, proxy, mut sender, mut receiver) = proxied_pair(&PLAIN, "3");
+        let mut buffer = [0; 5];
+        assert!(receive(&tcp, &mut receiver, &mut buffer).unwrap());
+        proxy.path().is_cut = true;
+        proxy.path().reset();
+        until(|| (proxy.path().calls > 1).then_some(()));
+        assert_eq!(test(&tcp, &mut receiver), Ok(vec![]));
+        let script = "kill -STOP $PPID; sleep 8; kill -CONT $PPID";
+        Command::new("sh").args(["-c", script]).status().unwrap();
+        assert_eq!(test(&tcp, &mut receiver), Ok(vec![]));
+        proxy.path().is_cut = false;
+        send_now(&tcp, &mut sender, b"after");
+        complete(&tcp, &mut receiver).unwrap();
+        assert_eq!(&buffer, b"after");
+    });
+}
+
+#[test]
+fn a_receiver_that_is_stopped_for_many_times_the_patience_loses_nothing() {
+    alone(&[], || {
+        let host = Host::default().with("interfaces", "lo=127.0.0.1");
+        let tcp = Tcp::open(&host.with("patience", "1")).unwrap();
+        let (mut listener, address) = tcp.listen(0, &PLAIN).unwrap();
+        let message = pattern(1, 12 << 20);
+        let send_all = || {
+            let mut sender = connect(&tcp, &address).unwrap();
+            let script = format!("kill -STOP {0}; sleep 8; kill -CONT {0}", parent_id());
+            let mut debugger = Command::new("sh").args(["-c", &script]).spawn().unwrap();
+            send_now(&tcp, &mut sender, b"small");
+            send_now(&tcp, &mut sender, &message);
+            until(|| tcp.drained(&mut sender).unwrap().then_some(()));
+            debugger.wait().unwrap().success()
+        };
+        let child = fork(send_all);
+        let mut receiver = accept(&tcp, &mut listener);
+        // This lasts until the stop has come, and so keeps the large message waiting.
+        thread::sleep(Duration::from_secs(2));
+        assert_eq!(receive_now(&tcp, &mut receiver, 5).unwrap(), b"small");
+        assert!(receive_now(&tcp, &mut receiver, message.len()).unwrap() == message);
+        assert!(has_held(child));
     });
 }
 
 /// Lowers the limit on descriptors to 32, and takes all that are left.
 fn hoard() -> Vec<fs::File> {
-    let limit = Rlimit {
-        current: Some(32),
-        ..getrlimit(Resource::Nofile)
-    };
-    setrlimit(Resource::Nofile, limit).unwrap();
+    limit_descriptors(32);
     Vec::from_iter(std::iter::from_fn(|| fs::File::open("/dev/null").ok()))
 }
 
+fn limit_descriptors(most: u64) {
+    let limit = Rlimit {
+        current: Some(most),
+        ..getrlimit(Resource::Nofile)
+    };
+    setrlimit(Resource::Nofile, limit).unwrap();
+}
+
 fn holds_in_child(check: impl FnOnce() -> bool) -> bool {
-    let mut status = -1;
-    // SAFETY: the checks make only system calls, and `status` is writable.
-    unsafe {
-        match libc::fork() {
-            0 => libc::_exit((!check()).into()),
-            child => libc::waitpid(child, &mut status, 0),
-        };
+    has_held(fork(check))
+}
+
+fn fork(check: impl FnOnce() -> bool) -> libc::pid_t {
+    // SAFETY: the only other threads are the harness's, which waits, and the plugin's.
+    match unsafe { libc::fork() } {
+        0 => {
+            let holds = catch_unwind(AssertUnwindSafe(check)).unwrap_or(false);
+            // SAFETY: it takes no pointers.
+            unsafe { libc::_exit((!holds).into()) }
+        }
+        child => child,
     }
+}
+
+fn has_held(child: libc::pid_t) -> bool {
+    let mut status = -1;
+    // SAFETY: `status` is writable.
+    unsafe { libc::waitpid(child, &mut status, 0) };
     status == 0
 }
 
@@ -180,7 +243,7 @@ fn entries(folder: &str) -> Vec<std::path::PathBuf> {
 }
 
 /// Runs the body in a process of its own, under the `wrapper` command.
-fn alone(wrapper: &[&str], body: impl FnOnce()) {
+pub fn alone(wrapper: &[&str], body: impl FnOnce()) {
     const CHILD: &str = "TCP_TEST_CHILD";
     if env::var_os(CHILD).is_some() {
         return body();

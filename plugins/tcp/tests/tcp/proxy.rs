@@ -24,8 +24,9 @@ pub struct Path {
     pub swallows: bool,
     /// Each call is reset once its caller has sent this much.
     pub budget: Option<usize>,
-    /// A bit is changed in the next piece that a caller sends, this far from its end.
-    pub damages: Option<usize>,
+    /// What each caller sends after this much is dropped.
+    pub swallows_after: Option<usize>,
+    pub damage: Option<Damage>,
     /// The start of all that callers have sent.
     pub seen: Vec<u8>,
     pub calls: usize,
@@ -35,10 +36,21 @@ pub struct Path {
     is_over: bool,
 }
 
+/// Changes a bit of the byte at one position in a call.
+#[derive(Clone, Copy)]
+pub struct Damage {
+    /// 0 for what the caller sends, and 1 for the answers.
+    pub side: usize,
+    pub position: usize,
+    /// In how many more calls.
+    pub times: usize,
+}
+
 /// The caller's side comes first.
 struct Pipe {
     sockets: [TcpStream; 2],
     unsent: [Vec<u8>; 2],
+    read: [usize; 2],
     passed: usize,
 }
 
@@ -108,10 +120,11 @@ impl Path {
                 socket.set_nonblocking(true).unwrap();
                 socket.set_nodelay(true).unwrap();
             }
-            let (unsent, passed) = Default::default();
+            let (unsent, read, passed) = Default::default();
             self.pipes.push(Pipe {
                 sockets,
                 unsent,
+                read,
                 passed,
             });
         }
@@ -139,8 +152,11 @@ impl Path {
                 Err(error) if anyccl_socket::would_block(&error) => return Ok(true),
                 Err(_) => return Err(()),
             }
+            let start = pipe.read[from];
+            pipe.read[from] += unsent.len();
+            self.spoil(from, start, unsent);
             if from == 0 {
-                self.meddle(unsent);
+                self.meddle(start, unsent);
             }
         }
         let left = self
@@ -160,12 +176,23 @@ impl Path {
         Ok(true)
     }
 
-    fn meddle(&mut self, piece: &mut Vec<u8>) {
+    fn spoil(&mut self, side: usize, start: usize, piece: &mut [u8]) {
+        if let Some(damage) = &mut self.damage
+            && damage.side == side
+            && damage.times > 0
+            && (start..start + piece.len()).contains(&damage.position)
+        {
+            piece[damage.position - start] ^= 1;
+            damage.times -= 1;
+        }
+    }
+
+    fn meddle(&mut self, start: usize, piece: &mut Vec<u8>) {
         if self.seen.len() < 1 << 20 {
             self.seen.extend_from_slice(piece);
         }
-        if let Some(distance) = self.damages.take() {
-            *piece.iter_mut().nth_back(distance).unwrap() ^= 1;
+        if let Some(most) = self.swallows_after {
+            piece.truncate(most.saturating_sub(start));
         }
         if self.swallows {
             piece.clear();

@@ -1,0 +1,102 @@
+//! Opens one socket to a receiver.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyccl_plugin_api::abi::STATUS_PEER_LOST;
+use anyccl_plugin_api::{Error, Result};
+use anyccl_socket::{Endpoint, Instant, Knock, Network, Pass, Session};
+
+use super::paths::{Paths, Permit};
+use crate::fault::{Fault, Path};
+
+/// A call at a stopped process must not hold up those at others.
+const LONGEST_PERMIT: Duration = Duration::from_secs(2);
+
+/// All that it takes to call a receiver.
+#[derive(Debug)]
+pub(crate) struct Target {
+    pub(crate) network: Network,
+    pub(crate) pass: Pass,
+    pub(crate) endpoint: Endpoint,
+    pub(crate) paths: Arc<Paths>,
+    /// How long the receiver's process may be stopped, while its host takes calls.
+    pub(crate) stop_patience: Duration,
+}
+
+#[derive(Debug)]
+pub(super) struct Call {
+    pub(super) knock: Option<Knock>,
+    start: Instant,
+    /// Whether the receiver closed the last socket, as a process does when it ends and a firewall
+    /// does not. A refusal then only confirms that.
+    pub(super) expects_refusal: bool,
+    pub(super) permit: Option<Permit>,
+}
+
+impl Call {
+    pub(super) fn after(pause: Duration) -> Self {
+        Self {
+            knock: None,
+            start: Instant::now() + pause,
+            expects_refusal: false,
+            permit: None,
+        }
+    }
+
+    /// Whether it has waited for longer than a stopped process and a cut together can explain.
+    pub(super) fn is_overdue(&self, target: &Target) -> bool {
+        Instant::now() > self.start + target.network.patience + target.stop_patience
+    }
+
+    /// `path` is where the receiver last answered. It must not be called after a session or an
+    /// error.
+    pub(super) fn advance(
+        &mut self,
+        target: &Target,
+        path: Option<Path>,
+    ) -> Result<Option<Session>> {
+        if Instant::now() < self.start {
+            return Ok(None);
+        }
+        self.permit
+            .take_if(|_| self.start.elapsed() > LONGEST_PERMIT);
+        let knock = self.knock.get_or_insert_with(|| target.knock(path));
+        if self.expects_refusal {
+            knock.believe_refusals();
+        }
+        let error = match knock.advance() {
+            Ok(session) => return Ok(session),
+            Err(error) if error.status == STATUS_PEER_LOST => error,
+            Err(own) => return Err(own),
+        };
+        // A damaged handshake looks like the answer of another job.
+        let advice = match (knock.met_stranger(), path) {
+            (true, Some(_)) if self.start.elapsed() <= target.network.patience => {
+                self.knock = None;
+                return Ok(None);
+            }
+            (true, Some(path)) => format!("or {}", Fault::Damage.error(path)),
+            (true, None) => "or the path there damages data".into(),
+            (false, Some(path)) if !knock.is_refused() => {
+                format!("check the routes and firewalls of {path}")
+            }
+            (false, _) => return Err(error),
+        };
+        Err(Error::new(error.status, format!("{error}; {advice}")))
+    }
+}
+
+impl Target {
+    fn knock(&self, path: Option<Path>) -> Knock {
+        let (network, pass, endpoint) = (&self.network, &self.pass, &self.endpoint);
+        let knock = match path {
+            Some(path) => Knock::again(network, pass, endpoint, path.to),
+            None => Knock::new(network, pass, endpoint),
+        };
+        match self.paths.mtu(&endpoint.addresses) {
+            Some(mtu) => knock.with_mtu(mtu),
+            None => knock,
+        }
+    }
+}

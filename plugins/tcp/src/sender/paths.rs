@@ -1,0 +1,79 @@
+//! What a process's senders share: what they have learned about paths, and a limit on their calls.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use anyccl_plugin_api::Host;
+use parking_lot::Mutex;
+
+use crate::fault::Path;
+
+/// Ethernet's, IPv6's least, which passes tunnels, and IPv4's least.
+const USUAL_MTUS: [u32; 3] = [1500, 1280, 576];
+
+/// Processes that spent their last descriptors on calls could not answer each other's.
+const MOST_PERMITS: usize = 8;
+
+#[derive(Debug, Default)]
+pub(crate) struct Paths {
+    /// By the receiver's address.
+    learned: Mutex<HashMap<IpAddr, Learned>>,
+    /// Each of its clones is a permit.
+    permits: Permit,
+}
+
+/// Allows one call that only asks whether data has arrived.
+pub(super) type Permit = Arc<()>;
+
+#[derive(Debug, Default)]
+struct Learned {
+    mtu: Option<u32>,
+    has_damaged: bool,
+}
+
+impl Paths {
+    pub(super) fn permit(&self) -> Option<Permit> {
+        (Arc::strong_count(&self.permits) <= MOST_PERMITS).then(|| self.permits.clone())
+    }
+
+    /// The MTU to keep to towards a host with these addresses, if it is not the route's.
+    pub(super) fn mtu(&self, addresses: &[IpAddr]) -> Option<u32> {
+        let paths = self.learned.lock();
+        let each = addresses.iter().filter_map(|to| paths.get(to)?.mtu);
+        each.min()
+    }
+
+    /// Makes new sockets use smaller packets than `too_large`, if there is a usual size left.
+    pub(super) fn lower_mtu(&self, host: &Host, path: Path, too_large: u32) {
+        let Some(mtu) = USUAL_MTUS.into_iter().find(|&mtu| mtu < too_large) else {
+            return;
+        };
+        let is_news = {
+            let mut paths = self.learned.lock();
+            let known = &mut paths.entry(path.to).or_default().mtu;
+            let lowest = known.map_or(mtu, |known| known.min(mtu));
+            known.replace(lowest) != Some(lowest)
+        };
+        if is_news {
+            host.warn(format_args!(
+                "{path} passes small packets and drops large ones, so tcp goes on with an MTU of \
+                 {mtu}; give the hosts and every switch and tunnel between them the same MTU"
+            ));
+        }
+    }
+
+    /// Warns the first time, since other programs' data is damaged too.
+    pub(super) fn note_damage(&self, host: &Host, path: Path) {
+        let was_known = {
+            let mut paths = self.learned.lock();
+            std::mem::replace(&mut paths.entry(path.to).or_default().has_damaged, true)
+        };
+        if !was_known {
+            host.warn(format_args!(
+                "{path} has damaged data, which tcp sends again; check its network cards, cables, \
+                 switches and firewalls"
+            ));
+        }
+    }
+}
