@@ -37,7 +37,8 @@ pub(crate) fn describe(interfaces: &[Interface]) -> String {
 
 fn choose(found: &[Interface], filter: Option<&NameFilter>, ipv6: Option<bool>) -> Vec<Interface> {
     // Without a filter, NCCL's order of preference: the first that matches anything.
-    let defaults = ["ib", "^docker,lo,virbr", "docker", "lo"].map(|list| NameFilter(list.into()));
+    let defaults =
+        ["ib", "^docker,lo,virbr", "docker", "lo", "virbr"].map(|list| NameFilter(list.into()));
     let filters = filter.map_or(&defaults[..], std::slice::from_ref);
     let families = ipv6.map_or(vec![false, true], |ipv6| vec![ipv6]);
     for filter in filters {

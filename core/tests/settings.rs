@@ -67,8 +67,10 @@ fn a_wrong_value_is_named_with_its_origin() {
         ("ANYCCL_CHUNK_BYTES", "4X"),
         ("ANYCCL_LINK_SPEEDS", "100M"),
         ("ANYCCL_EXECUTOR", "fast"),
-        ("NCCL_SOCKET_FAMILY", "AF_UNIX"),
-        ("NCCL_P2P_DISABLE", "maybe"),
+        ("ANYCCL_SOCKET_FAMILY", "AF_UNIX"),
+        ("ANYCCL_P2P_DISABLE", "maybe"),
+        ("ANYCCL_IB_DISABLE", "0x1"),
+        ("ANYCCL_NET_GDR_LEVEL", "PXN"),
     ];
     for (name, value) in cases {
         let error = Settings::load_with(&[(name, value)]).unwrap_err();
@@ -80,6 +82,75 @@ fn a_wrong_value_is_named_with_its_origin() {
             "{error}"
         );
     }
+}
+
+/// The meanings are those of `ncclLoadParam`, `ncclGetLevel`, `parseStringList` and their callers.
+#[test]
+fn nccls_variables_mean_what_they_do_to_nccl() {
+    let cases = [
+        ("IB_DISABLE", "0x1", "1"),
+        ("IB_DISABLE", "-2", "1"),
+        ("IB_DISABLE", "1;", "1"),
+        ("IB_DISABLE", "true", "0"),
+        ("IB_DISABLE", "99999999999999999999", "0"),
+        ("P2P_DISABLE", "01", "1"),
+        ("P2P_DISABLE", "2", "0"),
+        ("SHM_DISABLE", "1.0", "1"),
+        ("SHM_DISABLE", "maybe", "0"),
+        ("NET_GDR_LEVEL", "PXN", "PXB"),
+        ("NET_GDR_LEVEL", "NVL", "LOC"),
+        ("NET_GDR_LEVEL", "0x3", "PHB"),
+        ("NET_GDR_LEVEL", "10", "SYS"),
+        ("NET_GDR_LEVEL", "-1", "LOC"),
+        ("SOCKET_FAMILY", "AF_UNIX", ""),
+        ("SOCKET_IFNAME", "^=eth0:1,,ib0", "^=eth0,ib0"),
+        ("SOCKET_IFNAME", "*", ""),
+        ("SOCKET_IFNAME", "=,", ""),
+        ("IB_HCA", "=a:1:0:2,b:,c:-1,d:2x,e:x", "=a:1,b,c,d:2,e:0"),
+        ("IB_TC", "0x6a", "106"),
+        ("IB_TC", "0150", "104"),
+        ("IB_TIMEOUT", "50", "31"),
+        ("IB_RETRY_CNT", "1000", "7"),
+        ("IB_GID_INDEX", "-2", ""),
+        ("COMM_ID", "node1:29500,node2:29500", "node1:29500"),
+        ("COMM_ID", "[fe80::1%eth0]:7/", "[fe80::1%eth0]:7"),
+        ("ALGO", ":Ring;allreduce::Tree:x", "Ring;allreduce:Tree"),
+    ];
+    for (name, text, meaning) in cases {
+        let line = format!("NCCL_{name}={text}\t # a comment, with: marks\r\n");
+        let from_variable = Settings::load_with(&[(&format!("NCCL_{name}"), text)]);
+        for settings in [from_variable, load("NCCL_CONF_FILE", line.as_bytes())] {
+            let value = origin_and_value(&settings.unwrap(), &format!("ANYCCL_{name}")).1;
+            assert_eq!(value, meaning, "NCCL_{name}={text}");
+        }
+    }
+}
+
+#[test]
+fn the_first_of_nccls_values_wins_even_if_it_is_empty() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("nccl.conf");
+    let net = |conf: &str, variables: &[(&str, &str)]| {
+        fs::write(&path, conf).unwrap();
+        let file = [("NCCL_CONF_FILE", path.to_str().unwrap())];
+        let settings = Settings::load_with(&[&file, variables].concat()).unwrap();
+        origin_and_value(&settings, "ANYCCL_NET").1
+    };
+    assert_eq!(net("NCCL_NET=a\nNCCL_NET=b", &[]), "a");
+    assert_eq!(net("export NCCL_NET=a\nNCCL_NET='b' # c", &[]), "b");
+    assert_eq!(net("NCCL_NET=\nNCCL_NET=b", &[]), "");
+    assert_eq!(net("NCCL_NET=a", &[("NCCL_NET", "")]), "");
+}
+
+#[test]
+fn a_value_that_nccl_misreads_is_pointed_out() {
+    let slips = |value| {
+        let settings = Settings::load_with(&[("NCCL_IB_DISABLE", value)]).unwrap();
+        let slips = anyccl::Runtime::new(settings).unwrap().slips();
+        slips.into_iter().find(|slip| slip.contains("IB_DISABLE"))
+    };
+    let slip = "NCCL_IB_DISABLE is \"true\", which counts as 0, as in NCCL";
+    assert_eq!((slips("true"), slips("0x1")), (Some(slip.into()), None));
 }
 
 #[test]
@@ -168,13 +239,13 @@ fn a_file_that_is_too_large_or_endless_is_refused() {
     let folder = tempfile::tempdir().unwrap();
     let pipe = folder.path().join("pipe");
     rustix::fs::mkfifoat(rustix::fs::CWD, &pipe, rustix::fs::Mode::RWXU).unwrap();
-    for variable in ["ANYCCL_CONFIG", "NCCL_CONF_FILE"] {
+    for (variable, mib) in [("ANYCCL_CONFIG", 1), ("NCCL_CONF_FILE", 16)] {
         let mut bytes = b"{}".to_vec();
-        bytes.resize(1 << 20, b' ');
+        bytes.resize(mib << 20, b' ');
         load(variable, &bytes).unwrap();
         bytes.push(b' ');
         let error = load(variable, &bytes).unwrap_err().to_string();
-        assert!(error.contains("larger than 1 MiB"), "{error}");
+        assert!(error.contains(&format!("larger than {mib} MiB")), "{error}");
         for path in ["/dev/zero", pipe.to_str().unwrap()] {
             let error = Settings::load_with(&[(variable, path)]).unwrap_err();
             assert!(error.to_string().contains("not a regular file"), "{error}");
@@ -364,6 +435,17 @@ proptest! {
         if let Err(error) = Settings::load_with(&[(name, &value)]) {
             prop_assert!(error.to_string().starts_with(name), "{}", error);
         }
+    }
+
+    #[test]
+    fn no_value_of_nccls_is_refused(
+        setting: prop::sample::Index,
+        value in "[-+0-9.xa=,;:^#%\\[\\]\"' é]{1,9}|[0-9]{18,22}",
+    ) {
+        let report = Settings::load().unwrap().report();
+        let names: Vec<_> = report.into_iter().filter_map(|setting| setting.alias).collect();
+        let loaded = Settings::load_with(&[(setting.get::<String>(&names), &value)]);
+        prop_assert_eq!(loaded.err(), None);
     }
 
     #[test]

@@ -15,6 +15,7 @@ pub mod device;
 pub mod fused;
 mod net;
 mod options;
+mod output;
 mod pages;
 mod plugin;
 mod report;
@@ -24,5 +25,6 @@ mod usage;
 mod wait;
 
 pub use options::Options;
+pub use output::Output;
 pub use runner::run;
 pub use wait::eventually;

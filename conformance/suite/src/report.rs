@@ -7,6 +7,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use serde_json::json;
 
+use crate::Output;
 use crate::options::Options;
 use crate::rule::{Group, Kind, Outcome, Rule};
 
@@ -33,7 +34,7 @@ enum Verdict {
 }
 
 pub(crate) fn list(rules: &[&Rule], as_json: bool) -> io::Result<()> {
-    let mut out = io::stdout();
+    let mut out = Output;
     if as_json {
         let rules = rules
             .iter()
@@ -84,7 +85,7 @@ impl<'a> Report<'a> {
                 Outcome::Failed(_) => "FAIL",
                 Outcome::Unavailable(_) => "STOP",
             };
-            let mut out = io::stdout();
+            let mut out = Output;
             writeln!(out, "{word:4} {:14} {}", entry.rule.id(), entry.rule.text)?;
             for line in entry.reason().unwrap_or("").lines() {
                 writeln!(out, "{:20}{line}", "")?;
@@ -105,7 +106,7 @@ impl<'a> Report<'a> {
             written.context("cannot write the JUnit report")?;
         }
         if !self.options.json {
-            writeln!(io::stdout(), "\n{}: {summary}", self.file.display())?;
+            writeln!(Output, "\n{}: {summary}", self.file.display())?;
             return Ok(verdict as u8);
         }
         let results = self.entries.iter().map(|entry| {
@@ -129,7 +130,7 @@ impl<'a> Report<'a> {
             "summary": summary,
             "results": Vec::from_iter(results),
         });
-        writeln!(io::stdout(), "{report:#}")?;
+        writeln!(Output, "{report:#}")?;
         Ok(verdict as u8)
     }
 

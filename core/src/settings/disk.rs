@@ -8,6 +8,10 @@ use anyccl_planner::document::MOST_BYTES;
 /// Reads a settings or topology file. One that is over 1 MiB, or that may never end, is refused at
 /// once.
 pub fn read_small_file(path: &Path) -> Result<Vec<u8>> {
+    read_at_most(path, MOST_BYTES >> 20)
+}
+
+pub(super) fn read_at_most(path: &Path, mib: usize) -> Result<Vec<u8>> {
     let kind = path.metadata()?.file_type();
     if kind.is_dir() {
         return Err(ErrorKind::IsADirectory.into());
@@ -23,9 +27,9 @@ pub fn read_small_file(path: &Path) -> Result<Vec<u8>> {
         .custom_flags(libc::O_NONBLOCK)
         .open(path)?;
     let mut bytes = Vec::new();
-    file.take(MOST_BYTES as u64 + 1).read_to_end(&mut bytes)?;
-    if bytes.len() > MOST_BYTES {
-        let cause = "it is larger than 1 MiB";
+    file.take((mib << 20) as u64 + 1).read_to_end(&mut bytes)?;
+    if bytes.len() > mib << 20 {
+        let cause = format!("it is larger than {mib} MiB");
         return Err(Error::new(ErrorKind::FileTooLarge, cause));
     }
     Ok(bytes)

@@ -2,6 +2,7 @@
 
 mod disk;
 mod file;
+mod nccl;
 mod reference;
 mod report;
 mod sources;

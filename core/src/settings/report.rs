@@ -101,6 +101,7 @@ impl Settings {
         };
 
         let mut slips = self.unknown_variables(&known);
+        slips.extend_from_slice(&self.sources.surprises);
         for Given { value, origin, .. } in self.sources.file.plugins.iter().map(|s| &s.plugin) {
             if !known.iter().any(|name| alike(name, value)) {
                 slips.push(unknown(value, origin));

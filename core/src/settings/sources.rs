@@ -1,6 +1,6 @@
 //! Where settings come from, and which source wins.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 use anyccl_planner::document;
 
 use super::file::File;
-use super::read_small_file;
 use super::table::Declared;
+use super::{disk, nccl, read_small_file};
 use crate::{Error, Result};
 
 /// A value as the user wrote it, and where.
@@ -27,8 +27,15 @@ pub(super) struct Sources {
     /// `ANYCCL_*` and `NCCL_*`, from the environment or else from `nccl.conf`.
     pub variables: BTreeMap<String, Given>,
     pub file: File,
-    home: Option<PathBuf>,
+    pub home: Option<PathBuf>,
+    /// Values of NCCL's that do not mean what they seem to.
+    pub surprises: Vec<String>,
+    /// NCCL's variables that are set to nothing, which hides their later values.
+    blank: BTreeSet<String>,
 }
+
+/// NCCL has no limit, but a file that is larger than this was named by mistake.
+const LARGEST_CONF_MIB: usize = 16;
 
 impl Given {
     /// An empty value counts as unset, as job scripts expect.
@@ -58,12 +65,12 @@ impl Sources {
         };
         let personal = path("NCCL_CONF_FILE").map(PathBuf::from);
         let personal = personal.or_else(|| Some(sources.home.as_ref()?.join(".nccl.conf")));
-        // Later sources overwrite earlier ones.
-        for path in std::iter::once("/etc/nccl.conf".into()).chain(personal) {
-            sources.read_conf(&path)?;
-        }
+        // As in NCCL, the first value of a name wins.
         for (name, value) in environment {
-            sources.insert(name, Given::new(value, name.clone(), None));
+            sources.insert(name, value, name.clone(), None);
+        }
+        for path in personal.into_iter().chain(["/etc/nccl.conf".into()]) {
+            sources.read_conf(&path)?;
         }
 
         if let Some(given) = sources.variables.get("ANYCCL_CONFIG") {
@@ -107,7 +114,7 @@ impl Sources {
 
     fn read_conf(&mut self, path: &Path) -> Result<()> {
         let shown = path.display();
-        let bytes = match read_small_file(path) {
+        let bytes = match disk::read_at_most(path, LARGEST_CONF_MIB) {
             Ok(bytes) => bytes,
             Err(error)
                 if matches!(
@@ -120,26 +127,33 @@ impl Sources {
             // As in NCCL, a file that is not there is no error.
             Err(_) => return Ok(()),
         };
-        for (number, line) in (1..).zip(document::decode(&bytes).lines()) {
-            let line = line.trim();
-            let line = line.strip_prefix("export ").unwrap_or(line);
-            if let Some((name, value)) = line.split_once('=') {
-                let (name, value) = (name.trim(), value.trim());
-                let unquoted = |quote| value.strip_prefix(quote)?.strip_suffix(quote);
-                let value = unquoted('"').or(unquoted('\'')).unwrap_or(value);
-                let origin = format!("{name} in {shown}, line {number}");
-                self.insert(name, Given::new(value, origin, Some(path)));
-            }
+        for (number, name, value) in nccl::assignments(&document::decode(&bytes)) {
+            let origin = format!("{name} in {shown}, line {number}");
+            self.insert(name, value, origin, Some(path));
         }
         Ok(())
     }
 
-    fn insert(&mut self, name: &str, given: Option<Given>) {
-        let ours = name.starts_with("ANYCCL_") || name.starts_with("NCCL_");
+    /// Takes a variable, unless it has a value already.
+    fn insert(&mut self, name: &str, text: &str, origin: String, file: Option<&Path>) {
+        let (text, of_nccl) = (text.trim(), name.strip_prefix("NCCL_"));
         // A line that lacks its first `=` would have part of a value, maybe a secret, as its name.
-        if ours && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_') {
-            let entry = given.map(|given| (name.to_owned(), given));
-            self.variables.extend(entry);
+        let is_ours = (of_nccl.is_some() || name.starts_with("ANYCCL_"))
+            && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+        if !is_ours || self.variables.contains_key(name) || self.blank.contains(name) {
+            return;
+        }
+        let reading = of_nccl.filter(|_| !text.is_empty());
+        let reading = reading.and_then(|name| nccl::read(name, text));
+        let value = reading.as_ref().map_or(text, |reading| &reading.value);
+        if reading.as_ref().is_some_and(|read| read.is_surprising) {
+            let meaning = if value.is_empty() { "unset" } else { value };
+            let surprise = format!("{origin} is {text:?}, which counts as {meaning}, as in NCCL");
+            self.surprises.push(surprise);
+        }
+        match Given::new(value, origin, file) {
+            Some(given) => drop(self.variables.insert(name.to_owned(), given)),
+            None => self.blank.extend(of_nccl.map(|_| name.to_owned())),
         }
     }
 }

@@ -6,6 +6,6 @@ use std::process::ExitCode;
 const UNSTARTED: u8 = 2;
 
 pub fn main(options: &anyccl_suite::Options) -> ExitCode {
-    let status = anyccl_suite::run(options).inspect_err(|error| eprintln!("anyccl: {error:#}"));
+    let status = anyccl_suite::run(options).inspect_err(crate::show);
     status.unwrap_or(UNSTARTED).into()
 }

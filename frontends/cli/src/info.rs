@@ -4,6 +4,7 @@ use std::io::{self, Write};
 
 use anyccl::{Contents, PluginReport, Runtime, SettingReport, Settings};
 use anyccl_plugin_api::abi::{self, DeviceProperties, PortProperties, Text};
+use anyccl_suite::Output;
 use anyhow::Result;
 use serde_json::{Value, json};
 
@@ -18,7 +19,7 @@ pub struct Arguments {
 }
 
 pub fn main(arguments: &Arguments) -> Result<()> {
-    let mut out = io::stdout().lock();
+    let mut out = Output;
     if arguments.schema {
         return Ok(write!(out, "{}", Settings::schema())?);
     }

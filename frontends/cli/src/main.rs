@@ -9,6 +9,7 @@ mod names;
 mod plan;
 mod run;
 
+use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
@@ -52,6 +53,11 @@ fn main() -> ExitCode {
     let Err(error) = result else {
         return ExitCode::SUCCESS;
     };
-    eprintln!("anyccl: {error:#}");
+    show(&error);
     ExitCode::FAILURE
+}
+
+/// Unlike `eprintln!`, it does not panic if nobody reads standard error any more.
+fn show(error: &anyhow::Error) {
+    let _ = writeln!(io::stderr(), "anyccl: {error:#}");
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyccl::planner::{self, Candidate, Explanation, Member, Reducer, Simulation};
 use anyccl::planner::{Topology, TopologyFile};
 use anyccl::{DataType, Rank, Settings};
+use anyccl_suite::Output;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
@@ -50,7 +51,7 @@ pub fn main(arguments: &Arguments) -> Result<()> {
     let path = &arguments.topology;
     let members = read(path).with_context(|| format!("cannot read {}", path.display()))?;
     let topology = Topology::new(members, Settings::load()?.policy())?;
-    let mut out = io::stdout().lock();
+    let mut out = Output;
     if arguments.dot {
         return Ok(writeln!(out, "{}", topology.graphviz().trim_end())?);
     }

@@ -4,6 +4,7 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use anyccl::planner::{Member, Topology};
+use anyccl_suite::Output;
 use anyhow::Result;
 use serde_json::{Value, json};
 
@@ -71,7 +72,7 @@ impl Report {
             let results = Vec::new();
             return Ok(Self::Json { header, results });
         }
-        write_header(&mut io::stdout().lock(), job, &members, beside)?;
+        write_header(&mut Output, job, &members, beside)?;
         let beside = beside.map(|nccl| nccl.file.label());
         Ok(Self::Table { beside })
     }
@@ -79,13 +80,13 @@ impl Report {
     pub fn add(&mut self, row: &Row) -> Result<()> {
         match self {
             Self::Json { results, .. } => results.push(row_json(row)),
-            Self::Table { beside } => write_row(&mut io::stdout().lock(), row, beside.as_deref())?,
+            Self::Table { beside } => write_row(&mut Output, row, beside.as_deref())?,
         }
         Ok(())
     }
 
     pub fn finish(self, memory: &[Memory], added: Census, wrong: u64) -> Result<()> {
-        let mut out = io::stdout().lock();
+        let mut out = Output;
         if let Self::Json {
             mut header,
             results,

@@ -20,6 +20,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyccl::{Communicator, Device, Rank, Runtime, Settings, UniqueId};
+use anyccl_suite::Output;
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::value_parser;
 use compare::Facts;
@@ -83,7 +84,7 @@ pub fn main(arguments: &Arguments) -> Result<()> {
         return Ok(());
     };
     if arguments.child_rank.is_none() || children::tell_parent(&error).is_err() {
-        eprintln!("anyccl: {error:#}");
+        crate::show(&error);
     }
     // Exit handlers could wait for a thread that is stuck in a driver.
     // SAFETY: `_exit` has no preconditions.
@@ -198,7 +199,7 @@ fn examine(
         let whole = Report::new(facts, paths, findings);
         // A launcher may end all ranks as soon as one has failed, so this comes first.
         whole.print(arguments.json)?;
-        io::stdout().flush()?;
+        Output.flush()?;
         problems = Some(whole.problems());
     }
     tree.broadcast(problems)

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
 
+use anyccl_suite::Output;
 use serde_json::{Value, json};
 
 use super::compare::Facts;
@@ -49,7 +50,7 @@ impl Report {
     }
 
     pub fn print(&self, as_json: bool) -> io::Result<()> {
-        let mut out = io::stdout().lock();
+        let mut out = Output;
         if as_json {
             return writeln!(out, "{:#}", self.json());
         }

@@ -88,3 +88,23 @@ fn no_plugin_comes_from_the_working_directory_or_from_around_a_loose_program() {
         assert_eq!(text(&mut command).contains("planted"), found, "{path:?}");
     }
 }
+
+#[test]
+fn no_subcommand_minds_a_reader_that_has_left() {
+    let topology = "../../examples/topologies/two-vendors.json";
+    for arguments in [
+        "--help",
+        "info",
+        "info --json",
+        "info --schema",
+        &format!("plan {topology}"),
+        "conform --list",
+        "bench all-reduce -n 2 -b 4 -e 8 --iters 1",
+        "doctor --rounds 0 --timeout 240",
+    ] {
+        let (_, unread) = std::io::pipe().unwrap();
+        let output = anyccl(arguments).stdout(unread).output().unwrap();
+        let is_clean = output.status.success() && output.stderr.is_empty();
+        assert!(is_clean, "{arguments}: {output:?}");
+    }
+}
