@@ -1,5 +1,7 @@
 //! Which IP interfaces a rank uses.
 
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
 use anyccl_socket::Interface;
 
 use crate::settings::NameFilter;
@@ -7,14 +9,7 @@ use crate::{Error, Result, Settings};
 
 /// The allowed interfaces, best first, each with one address of each allowed family. There is at least one.
 pub(crate) fn usable(settings: &Settings) -> Result<Vec<Interface>> {
-    let found = if_addrs::get_if_addrs().map_err(|e| Error::system("list the IP interfaces", e))?;
-    let found = found.into_iter().filter(if_addrs::Interface::is_oper_up);
-    let found: Vec<_> = found
-        .map(|interface| Interface {
-            address: interface.ip(),
-            name: interface.name,
-        })
-        .collect();
+    let found = all()?;
     let chosen = choose(&found, settings.interfaces.as_ref(), settings.ipv6);
     if chosen.is_empty() {
         let filter = settings.interfaces.as_ref().map_or("", |filter| &filter.0);
@@ -25,6 +20,39 @@ pub(crate) fn usable(settings: &Settings) -> Result<Vec<Interface>> {
         )));
     }
     Ok(chosen)
+}
+
+/// Every address of every interface that is up.
+pub(crate) fn all() -> Result<Vec<Interface>> {
+    let found = if_addrs::get_if_addrs().map_err(|e| Error::system("list the IP interfaces", e))?;
+    let found = found.into_iter().filter(if_addrs::Interface::is_oper_up);
+    let found = found.map(|interface| Interface {
+        address: interface.ip(),
+        name: interface.name,
+    });
+    Ok(found.collect())
+}
+
+/// This host's addresses but for loopback and link-local ones, IPv4 first.
+pub(crate) fn routable() -> Result<Vec<IpAddr>> {
+    let mut addresses: Vec<_> = all()?.into_iter().map(|each| each.address).collect();
+    addresses.retain(|address| match address {
+        IpAddr::V4(address) => !address.is_loopback(),
+        IpAddr::V6(address) => !address.is_loopback() && !address.is_unicast_link_local(),
+    });
+    addresses.sort_by_key(IpAddr::is_ipv6);
+    Ok(addresses)
+}
+
+/// What ranks use that all share one network stack.
+pub(crate) fn loopback(settings: &Settings) -> Interface {
+    Interface {
+        name: "lo".into(),
+        address: match settings.ipv6 {
+            Some(true) => Ipv6Addr::LOCALHOST.into(),
+            _ => Ipv4Addr::LOCALHOST.into(),
+        },
+    }
 }
 
 /// `NAME=ADDRESS,NAME=ADDRESS`, as net plugins get it.

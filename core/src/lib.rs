@@ -46,6 +46,7 @@ mod diagnosis;
 mod element;
 mod error;
 mod interfaces;
+mod launch;
 mod link;
 mod locality;
 mod logging;
@@ -64,7 +65,10 @@ pub use control::{UniqueId, parse_control_message};
 pub use device::{Buffer, Device};
 pub use element::{Element, F8E4M3, F8E5M2};
 pub use error::{Error, ErrorKind, Result};
+pub use launch::Launch;
 pub use plugin::OwnedStream;
 pub use runtime::{Contents, PluginReport, Runtime};
 pub use schedule::{Group, Pending};
 pub use settings::{OptionReport, SettingReport, Settings, parse_bytes, read_small_file};
+#[doc(hidden)]
+pub use threads::PerProcess;

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use anyccl_plugin_api::abi::{DeviceProperties, PortProperties};
 
-use crate::communicator::CoreShare;
+use crate::communicator::{CoreShare, Misconfigured};
 use crate::plugin::{Catalogue, NetContext, Plugin};
 use crate::threads::PerProcess;
-use crate::{Device, Error, Result, Settings, UniqueId, control, interfaces};
+use crate::{Device, Error, Launch, Result, Settings, UniqueId, control, interfaces};
 
 /// Settings, plugins and open devices: what a process's communicators share. Clones are the same.
 ///
@@ -20,9 +20,12 @@ struct Parts {
     settings: Settings,
     catalogue: Arc<Catalogue>,
     devices: Arc<PerProcess<BTreeMap<(String, u32), Device>>>,
-    nets: Arc<PerProcess<BTreeMap<String, Arc<NetContext>>>>,
+    nets: Arc<PerProcess<Nets>>,
     core_share: Arc<CoreShare>,
 }
+
+/// By the plugin's name and the interfaces that it was given.
+type Nets = BTreeMap<(String, String), Arc<NetContext>>;
 
 /// One plugin, for people.
 #[derive(Clone, Debug)]
@@ -139,10 +142,14 @@ impl Runtime {
         Ok(interfaces::describe(&interfaces::usable(self.settings())?))
     }
 
-    /// The names of the transports that this rank may use, best first.
+    /// The names of the transports that this rank may use, best first. It fails if one of them
+    /// rejects its options.
     pub fn transport_names(&self) -> Result<Vec<String>> {
-        let nets = self.transports()?.into_iter();
-        Ok(nets.map(|net| net.plugin.name.clone()).collect())
+        let (nets, mut misconfigured) = self.transports(false)?;
+        match misconfigured.pop() {
+            Some(each) => Err(each.error),
+            None => Ok(nets.iter().map(|net| net.plugin.name.clone()).collect()),
+        }
     }
 
     /// The name of this rank's device plugin: `ANYCCL_DEVICE`, else the GPU runtime that the
@@ -208,15 +215,35 @@ impl Runtime {
 
     /// Makes the id of a new communicator, whose ranks meet on a thread of this process.
     pub fn unique_id(&self) -> Result<UniqueId> {
-        match &self.settings().meeting_point {
-            Some(address) => UniqueId::at(address).map_err(|error| error.within("NCCL_COMM_ID")),
-            None => control::host_meeting(self.settings()),
+        UniqueId::configured(self.settings(), Default::default())
+            .unwrap_or_else(|| control::host_meeting(self.settings()))
+    }
+
+    /// Like [`unique_id`](Self::unique_id), for ranks that are all on this host. They meet on
+    /// loopback, whatever `ANYCCL_COMM_ID` says.
+    pub fn local_id(&self) -> Result<UniqueId> {
+        control::host_local_meeting(self.settings())
+    }
+
+    /// The id of the job that a launcher has started. Each rank makes it for itself.
+    pub fn id_for(&self, launch: &Launch) -> Result<UniqueId> {
+        match launch.size {
+            1 => self.local_id(),
+            _ => UniqueId::launched(self.settings(), launch),
         }
     }
 
-    /// The transports that this rank may use, best first.
-    pub(crate) fn transports(&self) -> Result<Vec<Arc<NetContext>>> {
+    /// The transports that this rank may use, best first, and those that reject their options. If
+    /// all ranks `are_local`, they listen only on loopback.
+    pub(crate) fn transports(
+        &self,
+        are_local: bool,
+    ) -> Result<(Vec<Arc<NetContext>>, Vec<Misconfigured>)> {
         let (settings, catalogue) = (self.settings(), &self.0.catalogue);
+        let interfaces = match are_local {
+            true => interfaces::describe(&[interfaces::loopback(settings)]),
+            false => self.interfaces()?,
+        };
         let mut plugins: Vec<_> = match &settings.transports {
             Some(names) => (names.iter().map(|name| catalogue.get(name)))
                 // A file that cannot load is skipped, but a name without a file is a mistake.
@@ -229,12 +256,13 @@ impl Runtime {
         };
         plugins.retain(|plugin| !settings.excluded_transports.contains(&plugin.name.as_str()));
 
-        let mut nets = Vec::new();
+        let (mut nets, mut misconfigured) = (Vec::new(), Vec::new());
         for plugin in plugins {
-            match self.net(&plugin) {
+            match self.net_on(&plugin, &interfaces) {
                 Ok(net) => nets.push(net),
+                Err(error) if plugin.net().is_none() => return Err(error),
                 Err(error) if error.kind() == crate::ErrorKind::InvalidArgument => {
-                    return Err(error);
+                    misconfigured.push(Misconfigured::new(plugin.name, error, settings));
                 }
                 Err(error) => tracing::info!(target: "INIT", "skipping a transport: {error}"),
             }
@@ -244,7 +272,9 @@ impl Runtime {
         }
         if let Some(networks) = &self.networks() {
             nets.retain(|net| net.maps() || networks.contains(&net.plugin.name));
-            if !nets.iter().any(|net| networks.contains(&net.plugin.name)) {
+            misconfigured.retain(|each| networks.contains(&each.transport));
+            let has_one = nets.iter().any(|net| networks.contains(&net.plugin.name));
+            if !has_one && misconfigured.is_empty() {
                 return Err(Error::argument(format_args!(
                     "NCCL_NET asks for {}, which is not among this rank's transports; \
                      `anyccl info` lists them",
@@ -252,7 +282,7 @@ impl Runtime {
                 )));
             }
         }
-        Ok(nets)
+        Ok((nets, misconfigured))
     }
 
     /// Why this rank does not use a transport, or nothing if it may.
@@ -286,16 +316,20 @@ impl Runtime {
     }
 
     fn net(&self, plugin: &Plugin) -> Result<Arc<NetContext>> {
+        self.net_on(plugin, &self.interfaces()?)
+    }
+
+    fn net_on(&self, plugin: &Plugin, interfaces: &str) -> Result<Arc<NetContext>> {
         let mut nets = self.0.nets.lock();
-        if let Some(net) = nets.get(&plugin.name) {
+        let key = (plugin.name.clone(), interfaces.to_owned());
+        if let Some(net) = nets.get(&key) {
             return Ok(net.clone());
         }
         let mut options = self.settings().options(&plugin.name);
-        let interfaces = interfaces::usable(self.settings())?;
-        options.insert("interfaces".into(), interfaces::describe(&interfaces));
+        options.insert("interfaces".into(), interfaces.to_owned());
         options.extend(self.settings().network_options());
         let net = Arc::new(plugin.open_net(&options)?);
-        Ok(nets.entry(plugin.name.clone()).or_insert(net).clone())
+        Ok(nets.entry(key).or_insert(net).clone())
     }
 
     fn contents(&self, plugin: &Plugin) -> Result<Contents> {

@@ -17,7 +17,7 @@ pub(crate) struct Process(u32);
 
 /// A locked value that starts afresh in a forked child. The child never touches its parent's value
 /// or lock, which a thread that it lacks may have held.
-pub(crate) struct PerProcess<T> {
+pub struct PerProcess<T> {
     /// Null, or from a `Box` that only `drop` frees.
     current: AtomicPtr<(Process, Mutex<T>)>,
     owns: PhantomData<Mutex<T>>,
@@ -49,6 +49,7 @@ impl Process {
 }
 
 impl<T: Default> PerProcess<T> {
+    /// The value is made when it is first locked.
     pub const fn new() -> Self {
         Self {
             current: AtomicPtr::new(null_mut()),
@@ -56,6 +57,7 @@ impl<T: Default> PerProcess<T> {
         }
     }
 
+    /// Waits only for threads of this process.
     pub fn lock(&self) -> MutexGuard<'_, T> {
         loop {
             let seen = self.current.load(Acquire);

@@ -119,7 +119,10 @@ fn nccls_variables_mean_what_they_do_to_nccl() {
     for (name, text, meaning) in cases {
         let line = format!("NCCL_{name}={text}\t # a comment, with: marks\r\n");
         let from_variable = Settings::load_with(&[(&format!("NCCL_{name}"), text)]);
-        for settings in [from_variable, load("NCCL_CONF_FILE", line.as_bytes())] {
+        // The suite's own variables would win over the file.
+        let is_unset = std::env::var_os(format!("NCCL_{name}")).is_none();
+        let from_file = is_unset.then(|| load("NCCL_CONF_FILE", line.as_bytes()));
+        for settings in from_file.into_iter().chain([from_variable]) {
             let value = origin_and_value(&settings.unwrap(), &format!("ANYCCL_{name}")).1;
             assert_eq!(value, meaning, "NCCL_{name}={text}");
         }

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::cores::{Cores, has_own_core};
 use super::fallback::{self, Standing};
-use super::{Communicator, Condition, Inner, Names, member, proximity};
+use super::{Communicator, Condition, Inner, Names, member, misconfigured, proximity};
 use crate::control::{Contact, Mesh, Seat, Secret, Welcome};
 use crate::link::{Links, direct_ports};
 use crate::schedule::Station;
@@ -116,12 +116,13 @@ impl Communicator {
 pub(super) fn assemble(
     runtime: &Runtime,
     device: &Device,
-    seat: Seat,
+    mut seat: Seat,
     (rank, size): (Rank, u32),
-    welcome: Welcome,
+    mut welcome: Welcome,
     cancel: &Cancel,
 ) -> Result<(Communicator, Offers)> {
-    let secret = seat.secret(&welcome);
+    seat.narrow(&mut welcome);
+    let (secret, is_local) = (seat.secret(&welcome), welcome.is_local);
     let order = *secret
         .derive("order", &[])
         .0
@@ -131,7 +132,7 @@ pub(super) fn assemble(
     let condition = Condition::new((rank, size), name, device, runtime.settings())?;
     *condition.names.write() = seat.names.clone();
     let mesh = Mesh::start(seat, size, welcome, condition.clone())?;
-    let agreed = agree(runtime, device, &mesh, &condition, secret, cancel);
+    let agreed = agree(runtime, device, &mesh, &condition, secret, is_local, cancel);
     let (topology, station, offers) = agreed.map_err(|error| condition.fail(error))?;
     let inner = Inner {
         order: (order, rank),
@@ -160,6 +161,7 @@ fn agree(
     mesh: &Mesh,
     condition: &Arc<Condition>,
     secret: Secret,
+    is_local: bool,
     cancel: &Cancel,
 ) -> Result<(Arc<Topology>, Station, Offers)> {
     let (settings, rank) = (runtime.settings(), condition.rank);
@@ -204,23 +206,32 @@ fn agree(
         .unzip();
     mesh.introduce(contacts);
 
-    let (member, ports) = member::describe(runtime, device, &nearby, place, cores, &secret)?;
-    let (ports, addresses): (Vec<_>, Vec<_>) = ports.into_iter().map(|(p, a)| (p, a.bytes)).unzip();
+    let (nets, misconfigured) = runtime.transports(is_local)?;
+    let (member, ports) = member::describe(runtime, device, nets, &nearby, place, cores, &secret)?;
+    let (mut ports, addresses): (Vec<_>, Vec<_>) =
+        ports.into_iter().map(|(p, a)| (p, a.bytes)).unzip();
     let direct = direct_ports(settings, rank, device, &ports);
     let rdma = Standing::of(runtime, &member.ports);
-    let all = mesh.exchange(&(member, addresses.concat(), direct, rdma), timeout, cancel)?;
-    let (mut members, addresses, direct, rdma): (Vec<Member>, Vec<Vec<u8>>, _, Vec<_>) =
-        all.into_iter().collect();
+    let part = (member, addresses.concat(), direct, rdma, misconfigured);
+    let all = mesh.exchange(&part, timeout, cancel)?.into_iter();
+    let (mut members, addresses, direct, rdma, misconfigured): (
+        Vec<Member>,
+        Vec<Vec<u8>>,
+        _,
+        Vec<_>,
+        Vec<_>,
+    ) = all.collect();
     let addresses = addresses.iter().map(|bytes| {
         let each = bytes.as_chunks().0.iter();
         each.map(|&bytes| Address { bytes }).collect()
     });
     let addresses: Vec<Vec<_>> = addresses.collect();
-    let exchange = |refused: &Vec<bool>| mesh.exchange(refused, timeout, cancel);
-    proximity::separate(&mut members, &addresses, (rank, &ports), exchange)?;
+    let exchange = |probes: &_| mesh.exchange(probes, timeout, cancel);
+    proximity::separate(&mut members, &addresses, (rank, &mut ports), exchange)?;
 
     let topology = Topology::new(members, own.policy);
-    let topology = Arc::new(topology.map_err(|error| condition.names.read().apply(error))?);
+    let topology = topology.map_err(|error| condition.names.read().apply(error));
+    let topology = Arc::new(misconfigured::check(topology, &misconfigured, condition)?);
     let _ = condition.topology.set(topology.clone());
     let share = |found: &_| mesh.exchange(found, timeout, cancel);
     fallback::check_rdma(&topology, condition, &rdma, share)?;

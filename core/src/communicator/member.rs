@@ -2,6 +2,7 @@
 
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::sync::Arc;
 
 use anyccl_planner::{DeviceModel, Member, PortModel, Rank, Topology};
 use anyccl_plugin_api::abi::{self, Address, Credentials};
@@ -21,6 +22,7 @@ use crate::{Device, Result, Runtime, Settings};
 pub(super) fn describe(
     runtime: &Runtime,
     device: &Device,
+    nets: Vec<Arc<NetContext>>,
     nearby: &[String],
     place: usize,
     (cores, threads): (u32, u32),
@@ -33,7 +35,7 @@ pub(super) fn describe(
         model.lanes = threads.min(model.lanes).max(1);
     }
     let (mut models, mut ports) = (Vec::new(), Vec::new());
-    for net in runtime.transports()? {
+    for net in nets {
         let index = nearest_port(settings, &net, device, place);
         let mut port = port_model(settings, &net, index);
         if port.mapped && !settings.shared_host_memory {

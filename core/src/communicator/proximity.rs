@@ -1,16 +1,30 @@
 //! Proves that ranks which claim to share a host can attach to each other. Cloned machines and
 //! containers can agree on every name, and still share nothing.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyccl_planner::{Member, Rank};
 use anyccl_plugin_api::abi::{Address, Greeting};
+use anyccl_socket::Instant;
+use serde::{Deserialize, Serialize};
 
 use crate::Result;
 use crate::link::Port;
+use crate::plugin::Connection;
 
-/// A local listener that is not there refuses at once. One that is may wait for its owner.
-const REFUSAL: Duration = Duration::from_millis(10);
+/// How far one port has got in attaching to another rank's.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) enum Probe {
+    Pending,
+    Attached,
+    Refused,
+}
+
+/// Ends the wait for a transport that neither attaches nor refuses, though both ends have run.
+const LONGEST_PROBE: Duration = Duration::from_secs(20);
+/// A handshake takes a few rounds. After this many, something else is slow, and ranks pause.
+const QUICK_ROUNDS: u32 = 8;
+const PAUSE: Duration = Duration::from_millis(1);
 
 /// Gives the local ports that cannot reach each other different domains.
 ///
@@ -19,23 +33,21 @@ const REFUSAL: Duration = Duration::from_millis(10);
 pub(super) fn separate(
     members: &mut [Member],
     addresses: &[Vec<Address>],
-    (rank, ports): (Rank, &[Port]),
-    exchange: impl Fn(&Vec<bool>) -> Result<Vec<Vec<bool>>>,
+    (rank, ports): (Rank, &mut [Port]),
+    exchange: impl Fn(&Vec<Probe>) -> Result<Vec<Vec<Probe>>>,
 ) -> Result<()> {
     loop {
         let firsts = firsts(members);
         if firsts.iter().flatten().all(Option::is_none) {
             return Ok(());
         }
-        let refused = ports
-            .iter()
-            .zip(&firsts[rank.index()])
-            .map(|(port, first)| {
-                first.is_some_and(|(rank, index)| is_refused(port, &addresses[rank][index]))
-            });
+        let targets = firsts[rank.index()].iter();
+        let targets = targets.map(|first| first.map(|(rank, index)| &addresses[rank][index]));
+        let all = attach(ports, targets, &exchange)?;
         let mut is_settled = true;
-        for (member, refused) in members.iter_mut().zip(exchange(&refused.collect())?) {
-            for (port, _) in member.ports.iter_mut().zip(refused).filter(|pair| pair.1) {
+        for (member, probes) in members.iter_mut().zip(all) {
+            let ports = member.ports.iter_mut().zip(probes);
+            for (port, _) in ports.filter(|pair| pair.1 == Probe::Refused) {
                 port.domain += ", apart";
                 is_settled = false;
             }
@@ -60,24 +72,58 @@ fn firsts(members: &[Member]) -> Vec<Vec<Option<(usize, usize)>>> {
     members.collect()
 }
 
-fn is_refused(port: &Port, address: &Address) -> bool {
-    // The other end drops it, as it does any greeting that names no link.
+/// Connects each port to its target, if it has one, and accepts the other ranks' connections, until
+/// every rank has an answer for each port. Gives those of all ranks.
+fn attach<'a>(
+    ports: &mut [Port],
+    targets: impl Iterator<Item = Option<&'a Address>>,
+    exchange: impl Fn(&Vec<Probe>) -> Result<Vec<Vec<Probe>>>,
+) -> Result<Vec<Vec<Probe>>> {
     let greeting = Greeting { bytes: [0; _] };
-    let attach = || {
-        let mut connection = port
-            .net
-            .connect(port.index, &port.credentials, address, &greeting)?;
-        let start = Instant::now();
-        while !connection.is_established()? && start.elapsed() < REFUSAL {
-            std::thread::yield_now();
+    let calls = ports.iter().zip(targets).map(|(port, target)| {
+        target.map(|to| (port.net).connect(port.index, &port.credentials, to, &greeting))
+    });
+    let mut calls: Vec<_> = calls.collect();
+    let mut probes = vec![Probe::Pending; ports.len()];
+    let (mut round, mut slow_since) = (0, None);
+    // Closing one early could look like a refusal.
+    let mut accepted = Vec::new();
+    loop {
+        let is_late = slow_since.is_some_and(|since: Instant| since.elapsed() > LONGEST_PROBE);
+        for ((port, call), probe) in ports.iter_mut().zip(&mut calls).zip(&mut probes) {
+            // No link is made yet: no rank goes on before all have had the last exchange.
+            while let Some((connection, _)) = port.listener.accept()? {
+                accepted.push(connection);
+            }
+            if *probe == Probe::Pending {
+                *probe = advance(port, call, is_late);
+            }
         }
-        Result::<()>::Ok(())
+        let all = exchange(&probes)?;
+        if !all.iter().flatten().any(|&probe| probe == Probe::Pending) {
+            return Ok(all);
+        }
+        round += 1;
+        if round > QUICK_ROUNDS {
+            slow_since.get_or_insert_with(Instant::now);
+            std::thread::sleep(PAUSE);
+        }
+    }
+}
+
+fn advance(port: &Port, call: &mut Option<Result<Connection>>, is_late: bool) -> Probe {
+    let is_established = match call {
+        None => Ok(true),
+        Some(Ok(connection)) => connection.is_established(),
+        Some(Err(error)) => Err(error.clone()),
     };
-    let refusal = attach().err();
+    let why = match is_established {
+        Ok(true) => return Probe::Attached,
+        Ok(false) if !is_late => return Probe::Pending,
+        Ok(false) => "it gives no answer".to_owned(),
+        Err(error) => error.to_string(),
+    };
     let transport = &port.net.plugin.name;
-    refusal
-        .inspect(|error| {
-            tracing::info!(target: "INIT", "a rank of this host's name is beyond {transport}: {error}");
-        })
-        .is_some()
+    tracing::info!(target: "INIT", "a rank of this host's name is beyond {transport}: {why}");
+    Probe::Refused
 }

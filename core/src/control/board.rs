@@ -1,15 +1,16 @@
 //! One party's door and lines. It never blocks but in [`Board::advance`].
 
 use std::collections::{BTreeMap, HashSet, VecDeque};
+use std::net::IpAddr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::time::Duration;
 
-use anyccl_socket::{Channel, Door, Endpoint, Instant, Knock, Network, Pass};
+use anyccl_socket::{Channel, Door, Endpoint, Instant, Interface, Knock, Network, Pass};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::line::{self, Event, Frame, Line, Own};
 use super::{Message, Party, Secret};
-use crate::{Result, Settings, interfaces};
+use crate::{Result, Settings};
 
 pub(super) struct Board {
     own: Own,
@@ -29,9 +30,14 @@ const LONGEST_HELLO: Duration = Duration::from_secs(120);
 
 impl Board {
     /// Opens a door on a free port, or else `at` the place that others expect.
-    pub fn open(settings: &Settings, secret: &Secret, at: Option<&Endpoint>) -> Result<Self> {
+    pub fn open(
+        settings: &Settings,
+        interfaces: Vec<Interface>,
+        secret: &Secret,
+        at: Option<&Endpoint>,
+    ) -> Result<Self> {
         let network = Network {
-            interfaces: interfaces::usable(settings)?,
+            interfaces,
             ports: settings.port_range.clone(),
             // The lines keep their own time.
             patience: Duration::MAX,
@@ -65,6 +71,18 @@ impl Board {
 
     pub fn endpoint(&self) -> &Endpoint {
         &self.own.endpoint
+    }
+
+    /// Tells other parties of these among the door's addresses, and of no other.
+    pub fn offer(&mut self, addresses: Vec<IpAddr>) {
+        self.own.endpoint.addresses = addresses;
+    }
+
+    /// Stops listening on the addresses that are not offered.
+    pub fn close_unoffered(&mut self) {
+        if let Some(door) = &mut self.door {
+            door.keep_only(&self.own.endpoint.addresses);
+        }
     }
 
     pub fn door(&self) -> Option<&Door> {

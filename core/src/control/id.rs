@@ -1,8 +1,8 @@
 use std::fmt;
-use std::net::ToSocketAddrs;
 
 use anyccl_socket::Endpoint;
 
+use super::fixed::Fixed;
 use super::{Secret, WIRE_VERSION};
 use crate::{Error, Result, Settings};
 
@@ -11,54 +11,25 @@ use crate::{Error, Result, Settings};
 /// One rank makes it, and hands it to the others by any means. It serves one communicator.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct UniqueId {
-    /// The meeting point's door.
+    /// The meeting point's door, and then a hash of its network namespace.
     pub(crate) door: [u8; DOOR_BYTES],
     pub(crate) secret: Secret,
     /// Nobody listens yet: rank 0 will.
-    pub(super) hosted_by_rank_zero: bool,
+    pub(super) fixed: Option<Fixed>,
 }
 
 const MAGIC: [u8; 6] = *b"anyccl";
 /// Room for four IPv6 addresses, or fourteen of IPv4.
-const DOOR_BYTES: usize = 84;
+const ENDPOINT_BYTES: usize = 80;
+const DOOR_BYTES: usize = ENDPOINT_BYTES + 4;
 
 impl UniqueId {
     /// The size of an id, which is that of `ncclUniqueId`.
     pub const BYTES: usize = 128;
 
-    /// An id that every rank can make for itself from `HOST:PORT`, where rank 0 will listen.
-    ///
-    /// It holds no secret: unless `ANYCCL_SECRET` is set, whoever can reach the address during
-    /// start-up can join.
-    pub fn at(address: &str) -> Result<Self> {
-        let problem = |cause: &dyn fmt::Display| {
-            Error::argument(format_args!(
-                "{address:?} is not a usable HOST:PORT: {cause}"
-            ))
-        };
-        let found = address.to_socket_addrs().map_err(|error| problem(&error))?;
-        let mut found: Vec<_> = found.filter(|address| address.port() != 0).collect();
-        found.sort_by_key(|address| address.is_ipv6());
-        found.dedup();
-        let first = found
-            .first()
-            .ok_or_else(|| problem(&"no address, or port 0"))?;
-        let endpoint = Endpoint {
-            id: [0; _],
-            port: first.port(),
-            addresses: found.iter().map(|address| address.ip()).collect(),
-        };
-        Ok(Self {
-            door: endpoint.to_bytes(),
-            // A name may resolve differently on each host, so only the port is common to all.
-            secret: Secret([0; _]).derive("address", &[&endpoint.port.to_le_bytes()]),
-            hosted_by_rank_zero: true,
-        })
-    }
-
     /// The id as bytes, to hand to the other ranks.
     pub fn to_bytes(&self) -> [u8; Self::BYTES] {
-        let fields = (&self.door[..], self.secret.0, self.hosted_by_rank_zero);
+        let fields = (&self.door[..], self.secret.0, self.fixed);
         let mut bytes = [0; _];
         postcard::to_slice(&(MAGIC, WIRE_VERSION, fields), &mut bytes).expect("it needs under 128");
         bytes
@@ -82,12 +53,12 @@ impl UniqueId {
                  install the same anyccl on every host"
             )));
         }
-        let (door, secret, hosted_by_rank_zero): (&[u8], _, _) =
+        let (door, secret, fixed): (&[u8], _, _) =
             postcard::from_bytes(rest).map_err(|_| foreign())?;
         let id = Self {
             door: door.try_into().map_err(|_| foreign())?,
             secret: Secret(secret),
-            hosted_by_rank_zero,
+            fixed,
         };
         id.endpoint().map(|_| id).map_err(|_| foreign())
     }
@@ -97,25 +68,36 @@ impl UniqueId {
         Self {
             door,
             secret,
-            hosted_by_rank_zero: false,
+            fixed: None,
+        }
+    }
+
+    /// The id of a meeting point that has just opened in `namespace`.
+    pub(super) fn open(endpoint: &Endpoint, namespace: [u8; 4], secret: Secret) -> Self {
+        let mut door = [0; DOOR_BYTES];
+        door[..ENDPOINT_BYTES].copy_from_slice(&endpoint.to_bytes::<ENDPOINT_BYTES>());
+        door[ENDPOINT_BYTES..].copy_from_slice(&namespace);
+        Self::of(door, secret)
+    }
+
+    /// The id of a meeting point that rank 0 will open.
+    pub(super) fn fixed(endpoint: &Endpoint, fixed: Fixed) -> Self {
+        Self {
+            fixed: Some(fixed),
+            ..Self::open(endpoint, [0; _], Secret([0; _]))
         }
     }
 
     pub(super) fn endpoint(&self) -> Result<Endpoint> {
-        Ok(Endpoint::from_bytes(&self.door)?)
+        Ok(Endpoint::from_bytes(&self.door[..ENDPOINT_BYTES])?)
     }
 
-    /// What the ranks prove to each other: the id's secret and the user's together.
-    pub(super) fn key(&self, settings: &Settings) -> Result<Secret> {
-        if self.hosted_by_rank_zero && settings.encrypt && settings.secret.is_none() {
-            return Err(Error::argument(
-                "ANYCCL_ENCRYPT needs a key, and an id from an address has none; set ANYCCL_SECRET",
-            ));
-        }
-        Ok(key(&self.secret, settings))
+    pub(super) fn is_from(&self, namespace: [u8; 4]) -> bool {
+        self.door.ends_with(&namespace)
     }
 }
 
+/// What ranks prove to each other: the id's secret and the user's together.
 pub(super) fn key(secret: &Secret, settings: &Settings) -> Secret {
     let given = settings.secret.as_ref().map_or("", |secret| &secret.0);
     secret.derive("given", &[given.as_bytes()])

@@ -4,20 +4,36 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use anyccl_planner::Rank;
-use anyccl_socket::Instant;
+use anyccl_socket::{Door, Instant, Interface};
 
 use super::board::Board;
 use super::line::{Cause, Event};
-use super::{Contact, Message, Party, Secret, UniqueId, WIRE_VERSION, Welcome, id, random};
+use super::stack::Stack;
+use super::{BUILD, Contact, Message, Party, Secret, UniqueId, WIRE_VERSION, Welcome, id, random};
 use crate::communicator::Names;
 use crate::threads::PerProcess;
-use crate::{Cancel, Error, ErrorKind, Result, Settings, threads};
+use crate::{Cancel, Error, ErrorKind, Result, Settings, interfaces, threads};
 
 const TICK: Duration = Duration::from_millis(200);
 /// How long a meeting point stays open at least, if nobody comes.
 const UNUSED_FOR: Duration = Duration::from_secs(3600);
 /// How long one that has failed goes on telling latecomers why.
 const LINGER: Duration = Duration::from_secs(10);
+/// How long one at a fixed address stays open after all ranks of a job without a name have come,
+/// or after a clash. Two such jobs that start together show only in that a rank comes twice.
+const SECOND_CLAIMS: Duration = Duration::from_secs(1);
+/// How long one at a fixed address waits for its own ranks after a caller with another key.
+const AFTER_WRONG_KEY: Duration = Duration::from_secs(5);
+
+/// What a meeting point at a fixed address has besides.
+pub(super) struct Terms {
+    /// That of rank 0. Later meetings may need the address.
+    pub cancel: Cancel,
+    /// Whether only the ranks of one job know its door.
+    pub is_named: bool,
+    /// What to do about keys that differ.
+    pub advice: String,
+}
 
 /// The open meeting points.
 static OPEN: PerProcess<BTreeSet<Party>> = PerProcess::new();
@@ -28,8 +44,18 @@ pub(crate) fn host_meeting(settings: &Settings) -> Result<UniqueId> {
 }
 
 pub(crate) fn host_meeting_with(settings: &Settings, secret: Secret) -> Result<UniqueId> {
-    let board = Board::open(settings, &id::key(&secret, settings), None)?;
-    let id = UniqueId::of(board.endpoint().to_bytes(), secret);
+    host_on(interfaces::usable(settings)?, settings, secret)
+}
+
+/// Like [`host_meeting`], for ranks that are all on this host.
+pub(crate) fn host_local_meeting(settings: &Settings) -> Result<UniqueId> {
+    let loopback = vec![interfaces::loopback(settings)];
+    host_on(loopback, settings, Secret::random()?)
+}
+
+fn host_on(interfaces: Vec<Interface>, settings: &Settings, secret: Secret) -> Result<UniqueId> {
+    let board = Board::open(settings, interfaces, &id::key(&secret, settings), None)?;
+    let id = UniqueId::open(board.endpoint(), Stack::own()?.namespace, secret);
     open(board, settings, None).map(|()| id)
 }
 
@@ -37,8 +63,7 @@ pub(super) fn is_hosted_here(party: Party) -> bool {
     OPEN.lock().contains(&party)
 }
 
-/// `cancel` is that of rank 0, if the address is a fixed one that later meetings may need.
-pub(super) fn open(board: Board, settings: &Settings, cancel: Option<Cancel>) -> Result<()> {
+pub(super) fn open(board: Board, settings: &Settings, terms: Option<Terms>) -> Result<()> {
     let entry = board.endpoint().id;
     let meeting = Meeting {
         board,
@@ -51,10 +76,14 @@ pub(super) fn open(board: Board, settings: &Settings, cancel: Option<Cancel>) ->
         present: BTreeMap::new(),
         visitors: BTreeMap::new(),
         hosted_by: None,
+        terms,
+        complete: None,
+        clash: None,
+        wrong_key: None,
     };
     OPEN.lock().insert(entry);
     let run = move || {
-        meeting.run(cancel);
+        meeting.run();
         OPEN.lock().remove(&entry);
     };
     threads::spawn("anyccl-meeting", run).map(drop)
@@ -75,10 +104,18 @@ struct Meeting {
     /// All that have been heard, each with its rank if it got its seat.
     visitors: BTreeMap<Party, Option<Rank>>,
     hosted_by: Option<Message>,
+    terms: Option<Terms>,
+    /// When the last rank came.
+    complete: Option<Instant>,
+    /// The first objection to a rank, and when it came.
+    clash: Option<(Error, Instant)>,
+    /// When a caller with another key was noticed.
+    wrong_key: Option<Instant>,
 }
 
 impl Meeting {
-    fn run(mut self, cancel: Option<Cancel>) {
+    fn run(mut self) {
+        let cancel = self.terms.as_ref().map(|terms| terms.cancel.clone());
         let is_cancelled = || {
             cancel
                 .as_ref()
@@ -86,7 +123,7 @@ impl Meeting {
         };
         let outcome = loop {
             match self.advance() {
-                Ok(true) => break random(),
+                Ok(true) => break self.check_reach().and_then(|()| random()),
                 Ok(false) if is_cancelled() => {
                     break Err(Error::remote("rank 0 gave up during start-up"));
                 }
@@ -136,6 +173,14 @@ impl Meeting {
         while let Some((party, event)) = self.board.events.pop_front() {
             self.handle(party, event)?;
         }
+        if let Some((error, since)) = &self.clash {
+            let is_over = self.terms.is_none() || since.elapsed() > SECOND_CLAIMS;
+            return if is_over {
+                Err(error.clone())
+            } else {
+                Ok(false)
+            };
+        }
         let Some((size, since)) = self.size else {
             // Programs make ids that they never use.
             if self.opened.elapsed() > self.timeout.max(UNUSED_FOR) {
@@ -165,7 +210,46 @@ impl Meeting {
             let parties = self.visitors.keys().copied();
             self.board.send(parties, &Message::Overdue(warning));
         }
-        Ok(absent == 0)
+        if absent > 0 {
+            return self.check_keys().map(|()| false);
+        }
+        let is_shared = size > 1 && self.terms.as_ref().is_some_and(|terms| !terms.is_named);
+        let complete = self.complete.get_or_insert_with(Instant::now);
+        Ok(!is_shared || complete.elapsed() > SECOND_CLAIMS)
+    }
+
+    /// A caller with another key is most likely an absent rank, which has given up by now.
+    fn check_keys(&mut self) -> Result<()> {
+        let caller = self.board.door().and_then(Door::caller_with_wrong_key);
+        let Some((terms, caller)) = self.terms.as_ref().zip(caller) else {
+            return Ok(());
+        };
+        let advice = &terms.advice;
+        let problem = format!("the keys differ between rank 0 and a caller at {caller}: {advice}");
+        let since = self.wrong_key.get_or_insert_with(|| {
+            tracing::warn!("{problem}");
+            Instant::now()
+        });
+        match since.elapsed() > AFTER_WRONG_KEY {
+            true => Err(Error::remote(problem)),
+            false => Ok(()),
+        }
+    }
+
+    /// A rank that offers only loopback to other hosts would seem to them to have died.
+    fn check_reach(&self) -> Result<()> {
+        let mut private = self.present.iter().filter(|(_, c)| c.is_private());
+        // If any of them is apart from some rank, the first is too.
+        let pair = private.next().and_then(|own| {
+            let mut all = self.present.iter();
+            Some([own, all.find(|(_, c)| c.stack.is_apart_from(&own.1.stack))?])
+        });
+        let Some(pair) = pair else { return Ok(()) };
+        let [own, other] = pair.map(|(&r, c)| format!("{} on host {}", self.names.of(r), c.host));
+        Err(Error::usage(format_args!(
+            "{own} offers only loopback, which {other} cannot reach; set NCCL_SOCKET_IFNAME there \
+             to an interface that the other hosts reach"
+        )))
     }
 
     fn handle(&mut self, party: Party, event: Event) -> Result<()> {
@@ -174,6 +258,7 @@ impl Meeting {
             (
                 Event::Heard(Message::Join {
                     version,
+                    build,
                     rank,
                     size,
                     contact,
@@ -182,8 +267,10 @@ impl Meeting {
                 None,
             ) => {
                 let named = format!("{} on host {}", self.names.of(rank), contact.host);
-                if let Some(problem) = self.objection(version, rank, size) {
-                    return Err(Error::usage(format_args!("{named} {problem}")));
+                if let Some(problem) = self.objection((version, &build), rank, size) {
+                    let error = Error::usage(format_args!("{named} {problem}"));
+                    self.clash.get_or_insert((error, Instant::now()));
+                    return Ok(());
                 }
                 self.hosted_by
                     .iter()
@@ -217,19 +304,28 @@ impl Meeting {
         }
     }
 
-    fn objection(&mut self, version: u16, rank: Rank, size: u32) -> Option<String> {
+    fn objection(&mut self, code: (u16, &str), rank: Rank, size: u32) -> Option<String> {
         let (expected, _) = *self.size.get_or_insert((size, Instant::now()));
-        if version != WIRE_VERSION {
+        if code != (WIRE_VERSION, BUILD) {
             return Some(format!(
-                "has wire version {version}, not {WIRE_VERSION}; install one anyccl everywhere"
+                "runs the build {} of anyccl, and the meeting point {BUILD}, which may plan \
+                 differently; install the same anyccl on every host",
+                code.1
             ));
         }
-        if size != expected || rank.0 >= size {
-            return Some(format!(
-                "says that there are {size} ranks, but another rank says {expected}"
-            ));
-        }
-        let other = self.present.get(&rank)?;
-        Some(format!("has joined already, from host {}", other.host))
+        let problem = match size != expected || rank.0 >= size {
+            true => format!("says that there are {size} ranks, but another rank says {expected}"),
+            false => format!(
+                "has joined already, from host {}",
+                self.present.get(&rank)?.host
+            ),
+        };
+        Some(match self.terms {
+            Some(_) => format!(
+                "{problem}; if two jobs meet at port {}, give each its own MASTER_PORT or ANYCCL_JOB",
+                self.board.endpoint().port
+            ),
+            None => problem,
+        })
     }
 }

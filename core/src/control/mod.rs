@@ -5,23 +5,28 @@
 //! party's door and lines. A rank's `seat` visits the `meeting`, and then becomes part of the
 //! `mesh`, whose `server` thread runs for as long as the communicator lives.
 
+mod address;
 mod alarm;
 mod board;
+mod fixed;
 mod id;
 mod line;
 mod meeting;
 mod mesh;
 mod roll_call;
 mod seat;
+mod secret;
 mod server;
+mod stack;
 mod survivors;
 
+pub(crate) use address::split_address;
 pub(crate) use alarm::Alarm;
 use anyccl_planner::Rank;
 use anyccl_socket::Endpoint;
 pub(crate) use anyccl_socket::Key as Secret;
 pub use id::UniqueId;
-pub(crate) use meeting::{host_meeting, host_meeting_with};
+pub(crate) use meeting::{host_local_meeting, host_meeting, host_meeting_with};
 pub(crate) use mesh::Mesh;
 pub(crate) use seat::{Seat, Welcome};
 use serde::{Deserialize, Serialize};
@@ -30,8 +35,10 @@ use crate::communicator::{Farewell, Names};
 use crate::diagnosis::Remark;
 use crate::{Error, Result};
 
-/// Changes with anything that ranks must do alike: messages, plans and the link protocol.
-const WIRE_VERSION: u16 = 1;
+/// Changes with the form of an id, or of a `Join`.
+const WIRE_VERSION: u16 = 2;
+/// Changes with anything else that ranks must do alike: messages, plans and the link protocol.
+const BUILD: &str = concat!(env!("CARGO_PKG_VERSION"), "+", env!("SOURCE_HASH"));
 
 /// Names a party: the id of its door.
 type Party = [u8; 8];
@@ -45,6 +52,9 @@ pub(crate) struct Contact {
     #[serde(with = "endpoint")]
     endpoint: Endpoint,
     pub host: String,
+    stack: stack::Stack,
+    /// Where its door listens too, until the rank knows whether all others share its stack.
+    loopback: Option<std::net::IpAddr>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -52,6 +62,7 @@ enum Message {
     /// To the meeting point. It stays the first variant, with the version first, in every release.
     Join {
         version: u16,
+        build: String,
         rank: Rank,
         size: u32,
         contact: Contact,
@@ -99,6 +110,12 @@ pub fn parse_control_message(bytes: &[u8]) -> bool {
 
 pub(crate) fn random<const N: usize>() -> Result<[u8; N]> {
     Ok(anyccl_socket::random()?)
+}
+
+/// A hash of at most 32 bytes that is the same on every host.
+pub(crate) fn hash<const N: usize>(parts: &[&[u8]]) -> [u8; N] {
+    let all = Secret([0; _]).derive("hash", parts).0;
+    std::array::from_fn(|index| all[index])
 }
 
 /// Serde for an [`Endpoint`].

@@ -1,16 +1,19 @@
 //! A rank's place in a communicator that is about to start, and its visit to the meeting point.
 
+use std::net::IpAddr;
 use std::time::Duration;
 
 use anyccl_planner::Rank;
-use anyccl_socket::Instant;
+use anyccl_socket::{Endpoint, Instant, Interface};
 use serde::{Deserialize, Serialize};
 
 use super::board::Board;
+use super::fixed::Search;
 use super::line::{Cause, Ending, Event};
-use super::{Contact, Message, Secret, UniqueId, WIRE_VERSION, meeting};
+use super::stack::Stack;
+use super::{BUILD, Contact, Message, Secret, UniqueId, WIRE_VERSION, id, meeting};
 use crate::communicator::Names;
-use crate::{Cancel, Error, ErrorKind, Result, Settings};
+use crate::{Cancel, Error, ErrorKind, Result, Settings, interfaces};
 
 pub(crate) struct Seat {
     pub contact: Contact,
@@ -27,6 +30,8 @@ pub(crate) struct Welcome {
     nonce: [u8; 16],
     /// In the order of [`neighbours`].
     pub(super) neighbours: Vec<Contact>,
+    /// Whether all ranks share a host and its network stack, and so need only loopback.
+    pub is_local: bool,
 }
 
 const TICK: Duration = Duration::from_millis(20);
@@ -37,10 +42,25 @@ const CALL_BACK: Duration = Duration::from_millis(500);
 
 impl Seat {
     pub fn new(settings: &Settings, key: Secret) -> Result<Self> {
-        let board = Board::open(settings, &key, None)?;
+        Self::on(interfaces::usable(settings)?, settings, key)
+    }
+
+    /// Listens on loopback too, and tells others only of the `offered` interfaces.
+    fn on(offered: Vec<Interface>, settings: &Settings, key: Secret) -> Result<Self> {
+        let loopback = interfaces::loopback(settings);
+        let listening = offered.iter().chain([&loopback]).cloned().collect();
+        let mut board = Board::open(settings, listening, &key, None)?;
+        let mut bound = board.endpoint().addresses.clone();
+        let loopback = Some(loopback.address).filter(|address| bound.contains(address));
+        if bound.len() > 1 {
+            bound.retain(|&address| offered.iter().any(|each| each.address == address));
+        }
+        board.offer(bound);
         let contact = Contact {
             endpoint: board.endpoint().clone(),
             host: settings.host.clone(),
+            stack: Stack::own()?,
+            loopback,
         };
         Ok(Self {
             contact,
@@ -48,6 +68,17 @@ impl Seat {
             key,
             board,
         })
+    }
+
+    /// Stops listening where none of the ranks that `welcome` tells of will call.
+    pub fn narrow(&mut self, welcome: &mut Welcome) {
+        if let Some(loopback) = self.contact.loopback.filter(|_| welcome.is_local) {
+            for contact in welcome.neighbours.iter_mut().chain([&mut self.contact]) {
+                contact.endpoint.addresses = vec![loopback];
+            }
+            self.board.offer(vec![loopback]);
+        }
+        self.board.close_unoffered();
     }
 
     /// The secret of the communicator that `welcome` leads into.
@@ -64,21 +95,26 @@ impl Seat {
         cancel: &Cancel,
         is_pointless: &dyn Fn() -> Result<()>,
     ) -> Result<(Self, Welcome)> {
-        let (key, place) = (id.key(settings)?, id.endpoint()?);
-        if id.hosted_by_rank_zero && rank == Rank(0) {
-            meeting::open(
-                Board::open(settings, &key, Some(&place))?,
-                settings,
-                Some(cancel.clone()),
-            )?;
-        }
-        let mut seat = Self::new(settings, key)?;
+        let search = id.fixed.map(|fixed| Search::new(id, fixed, size, settings));
+        let mut search = search.transpose()?;
+        let mut seat = match &search {
+            Some(search) if search.is_private() && settings.interfaces.is_none() => {
+                Self::on(vec![interfaces::loopback(settings)], settings, search.key)?
+            }
+            Some(search) => Self::new(settings, search.key)?,
+            None => Self::new(settings, id::key(&id.secret, settings))?,
+        };
+        let mut place = match search.take_if(|_| rank == Rank(0)) {
+            Some(search) => search.host(&seat.board, settings, cancel)?,
+            None => (search.as_ref()).map_or(id.endpoint()?, |search| search.first().clone()),
+        };
         let join = Message::Join {
             version: WIRE_VERSION,
+            build: BUILD.into(),
             rank,
             size,
             contact: seat.contact.clone(),
-            is_host: match id.hosted_by_rank_zero {
+            is_host: match id.fixed.is_some() {
                 true => rank == Rank(0),
                 false => meeting::is_hosted_here(place.id),
             },
@@ -87,23 +123,26 @@ impl Seat {
         // One rank's names are enough, and those of all would be a lot.
         let tells_names = rank == Rank(0) || meeting::is_hosted_here(place.id);
         let board = &mut seat.board;
-        let report = |board: &mut Board| {
-            let party = board.call(&place);
+        let report = |board: &mut Board, place: &Endpoint| {
+            let party = board.call(place);
             if tells_names {
                 board.send([party], &Message::Names(names.clone()));
             }
             board.send([party], &join);
         };
-        report(board);
+        let mut is_searching = search.is_some();
+        if !is_searching {
+            report(board, &place);
+        }
 
         let mut deadline = Instant::now() + settings.start_up_timeout() + LEEWAY;
         let mut owner = "the process that made the unique id (usually that of rank 0)".to_owned();
-        let (mut problem, mut lost) = ("no answer".to_owned(), None);
+        let mut lost = None;
         // Once the meeting point has answered, it says who is late.
         let mut warn_at = Some(Instant::now() + settings.warn_after);
         while Instant::now() < deadline {
             if !board.has_met(place.id) && warn_at.take_if(|at| *at < Instant::now()).is_some() {
-                let late = match id.hosted_by_rank_zero {
+                let late = match id.fixed.is_some() {
                     true => first.to_string(),
                     false => owner.clone(),
                 };
@@ -118,6 +157,12 @@ impl Seat {
                 board.close(10 * TICK);
                 return Err(error);
             }
+            if let Some(search) = search.as_mut().filter(|_| is_searching)
+                && let Some(found) = search.advance(board)?
+            {
+                (place, is_searching) = (found, false);
+                report(board, &place);
+            }
             board.advance(None, TICK)?;
             // Neighbours that have been welcomed already may speak meanwhile, to the mesh.
             while let Some(index) = board.events.iter().position(|event| event.0 == place.id) {
@@ -131,16 +176,10 @@ impl Seat {
                         owner = format!("{} on host {host}, which holds it,", names.of(rank));
                     }
                     Some(Event::Heard(Message::Overdue(text))) => tracing::warn!("{own}: {text}"),
-                    // Rank 0 may be minutes late, and so may its host.
-                    Some(Event::Ended(ending))
-                        if id.hosted_by_rank_zero
-                            && !ending.has_met
-                            && ending.cause != Cause::Stranger =>
-                    {
-                        problem = ending.detail;
-                        std::thread::sleep(TICK);
+                    // It has closed since it was found, and rank 0 may open another.
+                    Some(Event::Ended(ending)) if search.is_some() && !ending.has_met => {
                         board.forget(place.id);
-                        report(board);
+                        is_searching = true;
                     }
                     Some(Event::Ended(ending)) => {
                         deadline = Instant::now() + CALL_BACK * u32::from(ending.has_met);
@@ -151,17 +190,25 @@ impl Seat {
             }
         }
         let limit = settings.start_up_limit();
-        Err(match lost {
-            Some(ending) => explain(&ending, &owner),
-            None if id.hosted_by_rank_zero => Error::new(
+        let is_beyond_reach = id.fixed.is_none()
+            && place.addresses.iter().all(IpAddr::is_loopback)
+            && !id.is_from(seat.contact.stack.namespace);
+        Err(match (lost, search.filter(|_| is_searching)) {
+            (Some(ending), _) if is_beyond_reach && !ending.has_met => Error::usage(format_args!(
+                "the host that made the unique id offers only loopback ({place}), which this one \
+                 cannot reach; set NCCL_SOCKET_IFNAME there to an interface that the other hosts \
+                 reach"
+            )),
+            (Some(ending), _) => explain(&ending, &owner),
+            (None, Some(Search { problem, .. })) => Error::new(
                 ErrorKind::Timeout,
                 format_args!(
                     "start-up timed out ({limit}) with {first} absent from {place}: {problem}"
                 ),
             ),
-            None => Error::new(
+            (None, None) => Error::new(
                 ErrorKind::Timeout,
-                format_args!("timed out ({limit}) at the meeting point {place}: {problem}"),
+                format_args!("timed out ({limit}) at the meeting point {place}: no answer"),
             ),
         })
     }
@@ -174,7 +221,24 @@ impl Welcome {
         let neighbours = neighbours
             .map(|rank| contacts[rank.index()].clone())
             .collect();
-        Self { nonce, neighbours }
+        let first = &contacts[0];
+        let is_local = first.loopback.is_some() && contacts.iter().all(|c| c.is_beside(first));
+        Self {
+            nonce,
+            neighbours,
+            is_local,
+        }
+    }
+}
+
+impl Contact {
+    /// Whether it offers only loopback.
+    pub(super) fn is_private(&self) -> bool {
+        self.endpoint.addresses.iter().all(IpAddr::is_loopback)
+    }
+
+    fn is_beside(&self, other: &Self) -> bool {
+        (self.stack, self.loopback, &self.host) == (other.stack, other.loopback, &other.host)
     }
 }
 

@@ -12,6 +12,7 @@ mod table;
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyccl_planner::{Policy, Willingness};
@@ -22,6 +23,7 @@ pub(crate) use syntax::NameFilter;
 pub use syntax::parse_bytes;
 use table::{Declared, Kind};
 
+use crate::launch::Environment;
 use crate::logging::{Log, Verbosity};
 use crate::{Error, Result};
 
@@ -45,6 +47,9 @@ pub struct Settings {
     pub(crate) warn_after: Duration,
     pub(crate) trace_file: Option<String>,
     pub(crate) secret: Option<Hidden>,
+    /// `ANYCCL_SECRET` is `none`.
+    pub(crate) wants_no_secret: bool,
+    pub(crate) environment: Arc<Environment>,
     pub(crate) encrypt: bool,
     pub(crate) log: Log,
     pub(crate) interfaces: Option<NameFilter>,
@@ -99,7 +104,8 @@ impl Settings {
         let overrides = overrides
             .iter()
             .map(|&(name, value)| (name.into(), value.into()));
-        Self::parse(Sources::read(&environment.chain(overrides).collect())?)
+        let variables = environment.chain(overrides).collect();
+        Self::parse(Sources::read(&variables)?, Environment::new(variables))
     }
 
     /// These settings as `ncclSetEncryption` changes them. A key turns encryption on, and ranks then
@@ -107,6 +113,7 @@ impl Settings {
     pub fn with_encryption(&self, key: Option<&[u8]>) -> Self {
         let given = |setting| self.sources.get(setting).map(|given| given.value.as_str());
         let (secret, encrypt) = (given(&table::SECRET), given(&table::ENCRYPT));
+        let secret = secret.filter(|_| !self.wants_no_secret);
         let secret = match key {
             // No variable can hold the zero byte, so no other secret and key give the same text.
             Some(key) => Some(format!("{}\0{key:02x?}", secret.unwrap_or_default())),
@@ -162,6 +169,18 @@ impl Settings {
     /// The name that this rank's host has for other ranks and for rules.
     pub fn host(&self) -> &str {
         &self.host
+    }
+
+    /// What tells a job of `size` ranks from others that meet at the same address, if anything does.
+    pub(crate) fn job(&self, size: u32) -> Option<String> {
+        let given = self.sources.get(&table::JOB).map(|job| job.value.clone());
+        given.or_else(|| self.environment.job(size))
+    }
+
+    /// The user's home folder. Schedulers often start a rank without `HOME`.
+    pub(crate) fn home(&self) -> Option<PathBuf> {
+        let home = self.sources.home.clone().or_else(std::env::home_dir);
+        home.filter(|home| home.is_absolute())
     }
 
     pub(crate) fn options(&self, plugin: &str) -> BTreeMap<String, String> {
@@ -225,7 +244,7 @@ impl Settings {
         }
     }
 
-    fn parse(sources: Sources) -> Result<Self> {
+    fn parse(sources: Sources, environment: Environment) -> Result<Self> {
         use table::*;
         let text = |setting| value(&sources, setting, |text| Ok(text.to_owned()));
         let on = |setting| value(&sources, setting, syntax::switch).map(|on| on == Some(true));
@@ -250,6 +269,7 @@ impl Settings {
         let folders = sources.get(&PLUGIN_PATH).into_iter().flat_map(|given| {
             syntax::list(&given.value, ':').map(|folder| sources.path(given, folder))
         });
+        let wants_no_secret = text(&SECRET)?.is_some_and(|text| text.eq_ignore_ascii_case("none"));
         Ok(Self {
             policy: policy(&sources)?,
             device: text(&DEVICE)?.map(|name| name.to_lowercase()),
@@ -267,7 +287,9 @@ impl Settings {
             exit_after_failure: limit(&EXIT_AFTER_FAILURE)?,
             warn_after: value(&sources, &WARN_AFTER, syntax::seconds)?.unwrap_or_default(),
             trace_file: text(&TRACE_FILE)?,
-            secret: text(&SECRET)?.map(Hidden),
+            secret: text(&SECRET)?.filter(|_| !wants_no_secret).map(Hidden),
+            wants_no_secret,
+            environment: Arc::new(environment),
             encrypt: on(&ENCRYPT)?,
             log: Log {
                 verbosity: Verbosity::named(&text(&DEBUG)?.unwrap_or_default()),

@@ -99,7 +99,9 @@ declare! {
     TRACE_FILE: Text, nccl: false, default: "",
         "The file for a rank's recent calls, for Perfetto, when it fails, stalls or ends; `%h` is the host and `%p` the process";
     SECRET: Text, nccl: false, default: "",
-        "Text that every rank must have to join, besides the unique id";
+        "Text that every rank must have to join, besides the unique id. Unset: ranks that meet at an address use the key file `~/.anyccl/key`; `none` opts out of that";
+    JOB: Text, nccl: false, default: "",
+        "A name that tells this job from others that meet at the same address. Unset: the launcher's name for it";
     ENCRYPT: Switch, nccl: false, default: "0",
         "`1` encrypts control and TCP traffic";
     DEBUG: Choice(&["NONE", "VERSION", "WARN", "INFO", "TRACE"]), nccl: true, default: "WARN",

@@ -2,6 +2,7 @@
 
 use std::net::TcpListener;
 use std::ptr::NonNull;
+use std::time::{Duration, Instant};
 
 use anyccl::abi::{Address, Credentials, Greeting, PortProperties};
 use anyccl::{Communicator, ErrorKind, Op, Rank, Result};
@@ -78,6 +79,7 @@ fn every_listener_is_within_the_port_range() {
 fn a_fixed_address_lets_in_only_those_with_the_secret() {
     let (secret, encrypt) = (("ANYCCL_SECRET", "open sesame"), ("ANYCCL_ENCRYPT", "1"));
     assert_eq!(meet(vec![vec![secret, encrypt]; 2]), [Ok(()), Ok(())]);
+    assert_eq!(meet(vec![vec![encrypt]; 2]), [Ok(()), Ok(())]);
     for stranger in [
         vec![],
         vec![("ANYCCL_SECRET", "open barley")],
@@ -88,7 +90,7 @@ fn a_fixed_address_lets_in_only_those_with_the_secret() {
         assert_error(&results[1], ErrorKind::Remote, "ANYCCL_SECRET");
     }
     assert_error(
-        &meet(vec![vec![encrypt]])[0],
+        &meet(vec![vec![encrypt, ("ANYCCL_SECRET", "none")]])[0],
         ErrorKind::InvalidArgument,
         "set ANYCCL_SECRET",
     );
@@ -112,13 +114,14 @@ fn ranks_share_memory_only_if_they_can_attach_whatever_their_hosts_are_called() 
 }
 
 /// Shared memory on machines that were cloned from one image, and so agree on every name.
+/// A call to another machine is refused only after a while.
 struct Cloned(Shm, u8);
 
 export_net!("clone", Cloned, mapping);
 
 impl Net for Cloned {
     type Listener = <Shm as Net>::Listener;
-    type Connection = <Shm as Net>::Connection;
+    type Connection = Result<<Shm as Net>::Connection, Instant>;
 
     fn open(host: &Host) -> Result<Self, Error> {
         let machine = host
@@ -145,20 +148,25 @@ impl Net for Cloned {
         greeting: &Greeting,
     ) -> Result<Self::Connection, Error> {
         match to.bytes[127] == self.1 {
-            true => self.0.connect(port, key, to, greeting),
-            false => Err(Error::peer_lost("no such socket on this machine")),
+            true => self.0.connect(port, key, to, greeting).map(Ok),
+            false => Ok(Err(Instant::now() + Duration::from_millis(200))),
         }
     }
 
     fn established(&self, connection: &mut Self::Connection) -> Result<bool, Error> {
-        self.0.established(connection)
+        match connection {
+            Ok(connection) => self.0.established(connection),
+            Err(refusal) if Instant::now() < *refusal => Ok(false),
+            Err(_) => Err(Error::peer_lost("no such socket on this machine")),
+        }
     }
 
     fn accept(
         &self,
         listener: &mut Self::Listener,
     ) -> Result<Option<(Self::Connection, Greeting)>, Error> {
-        self.0.accept(listener)
+        let accepted = self.0.accept(listener)?;
+        Ok(accepted.map(|(connection, greeting)| (Ok(connection), greeting)))
     }
 }
 
@@ -168,6 +176,6 @@ impl Mapping for Cloned {
         connection: &mut Self::Connection,
         bytes: usize,
     ) -> Result<Option<NonNull<u8>>, Error> {
-        self.0.map(connection, bytes)
+        self.0.map(connection.as_mut().unwrap(), bytes)
     }
 }

@@ -103,7 +103,11 @@ impl Cluster {
 }
 
 pub fn runtime(variables: &[(&str, &str)]) -> Runtime {
-    let base = [("NCCL_SOCKET_IFNAME", "lo"), ("ANYCCL_HOSTID", "here")];
+    let base = [
+        ("NCCL_SOCKET_IFNAME", "lo"),
+        ("ANYCCL_HOSTID", "here"),
+        ("HOME", env!("CARGO_TARGET_TMPDIR")),
+    ];
     Runtime::new(Settings::load_with(&[&base, variables].concat()).unwrap()).unwrap()
 }
 

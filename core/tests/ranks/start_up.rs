@@ -73,6 +73,23 @@ fn every_rank_is_told_what_stops_start_up() {
 }
 
 #[test]
+fn a_wrong_option_stops_only_a_job_that_would_use_its_transport() {
+    let wrong = || Cluster::on_cpu(2).with_each("ANYCCL_TCP_STREAMS", &["1", "many"]);
+    assert_eq!(routes(wrong()), ["shm"]);
+    for cluster in [
+        wrong().with_each("ANYCCL_HOSTID", &["a", "b"]),
+        wrong().with("ANYCCL_TRANSPORTS", "tcp,shm"),
+    ] {
+        for error in cluster.try_join(|joined| joined.unwrap_err().to_string()) {
+            assert!(
+                error.contains("rank 1") && error.contains("streams"),
+                "{error}"
+            );
+        }
+    }
+}
+
+#[test]
 fn ranks_that_clash_are_refused() {
     for (ranks, words) in [
         ([(0, 2), (0, 2)], "joined already"),

@@ -54,7 +54,7 @@ pub fn init_all(out: &Out<Handle>, count: c_int, ordinals: In<c_int>) -> Result<
         out.check("comm")?;
         let size = argument::positive("ndev", count)?;
         let devices = listed_devices(size, ordinals)?;
-        let id = runtime()?.unique_id()?;
+        let id = runtime()?.local_id()?;
         for (rank, device) in (0..size).zip(devices) {
             let handle = add_join(batch, device, id, (Rank(rank), size), true)?;
             // SAFETY: the array has a place for each rank.

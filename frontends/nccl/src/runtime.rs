@@ -16,7 +16,9 @@ static KEY: Mutex<Option<Vec<u8>>> = Mutex::new(None);
 /// library.
 pub fn runtime() -> Result<Runtime> {
     static RUNTIME: OnceLock<Result<Runtime>> = OnceLock::new();
-    let runtime = RUNTIME.get_or_init(Runtime::from_env).clone()?;
+    // It is not made inside the cell, on which a child that is forked meanwhile would hang.
+    let made = RUNTIME.get().cloned().unwrap_or_else(Runtime::from_env);
+    let runtime = RUNTIME.get_or_init(|| made).clone()?;
     Ok(match &*KEY.lock() {
         Some(key) => runtime.with_settings(runtime.settings().with_encryption(Some(key))),
         None => runtime,

@@ -151,10 +151,19 @@ def run(calls: Sequence[tuple[Handle, Call]], stream: int = 0, mode: Mode = Mode
     return started.value
 
 
-def make_id(address: str | None = None, timeout: float = 0) -> bytes:
+def make_id(*, launched: bool = False, timeout: float = 0) -> bytes:
+    """A new id, or if `launched` the one that all ranks of the launcher's job make alike."""
     id = ctypes.create_string_buffer(ID_BYTES)
-    _raise(_library().anyccl_py_id(address and address.encode(), timeout, id))
+    _raise(_library().anyccl_py_id(launched, timeout, id))
     return id.raw
+
+
+def launch() -> str:
+    """`RANK SIZE LOCAL_RANK PORT HOST` from `os.environ`, or nothing without a launcher."""
+    lines = (f"{name}={value}".replace("\n", " ") for name, value in os.environ.items())
+    place = ctypes.create_string_buffer(512)
+    _raise(_library().anyccl_py_launch(os.fsencode("\n".join(lines)), place))
+    return place.value.decode()
 
 
 def setting(name: str) -> str:
@@ -186,7 +195,8 @@ def _library() -> ctypes.CDLL:
     except OSError as error:
         raise Error(f"{error}; install the package with pip, which builds this file") from None
     signatures: dict[str, list[Any]] = {
-        "id": [c_char_p, c_double, c_void_p],
+        "id": [c_bool, c_double, c_void_p],
+        "launch": [c_char_p, c_void_p],
         "setting": [c_char_p, c_void_p],
         "join": [c_void_p, c_char_p, c_uint32, c_char_p, c_uint32, c_uint32, c_double],
         "split": [c_void_p, c_void_p, c_int64, c_int32],

@@ -18,10 +18,7 @@ Op = Literal["sum", "product", "max", "min", "mean"]
 def init(*, device: str | None = None, timeout: float | None = None) -> "Communicator":
     """Joins the job that torchrun, mpirun or srun has started."""
     launch = Launch.detect()
-    address = None
-    if launch.size > 1:
-        address = _native.setting("ANYCCL_COMM_ID") or launch.meeting_point()
-    id = _native.make_id(address)
+    id = _native.make_id(launched=True, timeout=timeout or 0)
     return Communicator(id, launch.rank, launch.size, device=device, timeout=timeout)
 
 

@@ -11,33 +11,47 @@ use std::cell::RefCell;
 use std::ffi::{CStr, CString, c_char};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use anyccl::{Error, ErrorKind, Result, Runtime, Settings, UniqueId};
-use parking_lot::Mutex;
+use anyccl::{Error, ErrorKind, Launch, PerProcess, Result, Runtime, Settings, UniqueId};
 
 /// Null, or the kind and text of an error.
 type Outcome = *const c_char;
 
 type IdBytes = [u8; UniqueId::BYTES];
 
-/// Makes an id. Its ranks meet in this process, or else at rank 0, which listens at `address`.
+/// Makes an id: that of the launcher's job if `is_launched`, or one whose ranks meet in this process.
+#[unsafe(no_mangle)]
+extern "C" fn anyccl_py_id(is_launched: bool, timeout: f64, id: &mut IdBytes) -> Outcome {
+    report(|| {
+        let runtime = runtime(timeout)?;
+        let made = match is_launched.then(Launch::detect).transpose()? {
+            Some(Some(launch)) => runtime.id_for(&launch),
+            Some(None) => runtime.local_id(),
+            None => runtime.unique_id(),
+        };
+        *id = made?.to_bytes();
+        Ok(())
+    })
+}
+
+/// Writes `RANK SIZE LOCAL_RANK PORT HOST`, or nothing if `environment` is that of no launcher. Its
+/// entries are `NAME=VALUE`, one a line.
 ///
 /// # Safety
 ///
-/// `address` must be null or terminated text.
+/// `environment` must be terminated text.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn anyccl_py_id(
-    address: *const c_char,
-    timeout: f64,
-    id: &mut IdBytes,
-) -> Outcome {
-    // SAFETY: the caller's promise.
-    let address = unsafe { text(address) };
+unsafe extern "C" fn anyccl_py_launch(environment: *const c_char, to: &mut [u8; 512]) -> Outcome {
+    // SAFETY: `ctypes` passes a `bytes`, which is terminated and outlives the call.
+    let environment = unsafe { text(environment) }.unwrap_or_default();
     report(|| {
-        let made = match address {
-            Some(address) => UniqueId::at(&address),
-            None => runtime(timeout)?.unique_id(),
-        };
-        *id = made?.to_bytes();
+        let variables = environment.lines().filter_map(|line| line.split_once('='));
+        let variables = variables.map(|(name, value)| (name.into(), value.into()));
+        let line = Launch::from_variables(variables)?.map(|launch| {
+            let (rank, host) = (launch.rank.0, launch.host.unwrap_or_default());
+            let (size, local_rank, port) = (launch.size, launch.local_rank, launch.port);
+            format!("{rank} {size} {local_rank} {port} {host}")
+        });
+        write_text(&line.unwrap_or_default(), to);
         Ok(())
     })
 }
@@ -60,7 +74,7 @@ unsafe extern "C" fn anyccl_py_setting(name: *const c_char, value: &mut [u8; 512
 /// A timeout is a setting of the runtime, so there is one for each. They share their devices and
 /// their part of the cores. Zero is no timeout.
 fn runtime(timeout: f64) -> Result<Runtime> {
-    static RUNTIMES: Mutex<Vec<(f64, Runtime)>> = Mutex::new(Vec::new());
+    static RUNTIMES: PerProcess<Vec<(f64, Runtime)>> = PerProcess::new();
     let (settings, mut runtimes) = (Settings::load()?, RUNTIMES.lock());
     if let Some((_, runtime)) = runtimes.iter().find(|(other, _)| *other == timeout) {
         return Ok(runtime.clone());

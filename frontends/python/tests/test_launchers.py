@@ -56,6 +56,37 @@ def test_mpirun(across, missing):
     )
 
 
+def test_two_mpiruns_on_one_host_keep_apart(hosts, missing, tmp_path):
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    mpirun = shutil.which("mpirun", path=path) or missing("there is no mpirun")
+    # The first job's rank 0 and the second's rank 1 are there long before the others.
+    (job := tmp_path / "job.py").write_text(
+        "import sys, time, anyccl, numpy\n"
+        "number, rank = int(sys.argv[1]), anyccl.Launch.detect().rank\n"
+        "time.sleep(2 * (rank != number))\n"
+        "with anyccl.init(device='cpu', timeout=100) as comm:\n"
+        "    comm.all_reduce(data := numpy.array([10**number]))\n"
+        "assert data[0] == 2 * 10**number, data\n"
+    )
+    run = f"{mpirun} --allow-run-as-root --oversubscribe -np 2 {sys.executable} {job}"
+    succeed(HOSTS, "sh", "-c", f"{run} 0 & {run} 1 && wait $!", env=os.environ | {"PATH": path})
+
+
+def test_an_id_from_a_host_that_offers_only_loopback_is_named(hosts, tmp_path):
+    (job := tmp_path / "job.py").write_text(
+        "import subprocess, sys, anyccl\n"
+        "if len(sys.argv) == 1:\n"
+        f"    there = ['{HOSTS}', 'on', '10.0.0.2', sys.executable, __file__]\n"
+        "    sys.exit(subprocess.call([*there, anyccl.unique_id().hex()]))\n"
+        "try:\n"
+        "    anyccl.Communicator(bytes.fromhex(sys.argv[1]), 1, 2, device='cpu')\n"
+        "except anyccl.Error as error:\n"
+        "    print(error)\n"
+    )
+    output = succeed(HOSTS, "env", "NCCL_SOCKET_IFNAME=lo", sys.executable, job)
+    assert "the host that made the unique id offers only loopback" in output
+
+
 def test_the_variables_of_srun_are_enough(across):
     step = 'SLURM_JOB_ID=77 SLURM_STEP_NODELIST="host[1-2]" SLURM_NTASKS=2 SLURM_LOCALID=0'
     across(*on_both(*(f"{step} SLURM_PROCID={rank} {sys.executable} {JOB}" for rank in (0, 1))))

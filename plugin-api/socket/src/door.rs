@@ -118,6 +118,14 @@ impl Door {
         self.sockets.iter().chain(callers).map(AsFd::as_fd)
     }
 
+    /// Stops listening on its other addresses.
+    pub fn keep_only(&mut self, addresses: &[IpAddr]) {
+        self.sockets.retain(|socket| {
+            let bound = socket.local_addr().ok().and_then(|bound| bound.as_socket());
+            bound.is_none_or(|bound| addresses.contains(&bound.ip()))
+        });
+    }
+
     /// A host that wanted this very door, and has another key. One such knock may only have been
     /// damaged, so it takes two.
     pub fn caller_with_wrong_key(&self) -> Option<IpAddr> {

@@ -34,7 +34,7 @@ use std::sync::Arc;
 use anyccl_plugin_api::abi::{
     Address, Completion, Credentials, DeviceRange, Greeting, PortProperties, Wakeup,
 };
-use anyccl_plugin_api::{Direct, Host, Messages, Net, Result};
+use anyccl_plugin_api::{Direct, Error, Host, Messages, Net, Result};
 use anyccl_socket::{Door, Endpoint, Knock, Network, Pass};
 
 use adapter::{Adapter, Memory};
@@ -64,7 +64,11 @@ pub struct Rdma<const IS_ETHERNET: bool> {
 impl<const IS_ETHERNET: bool> Rdma<IS_ETHERNET> {
     /// Like [`Net::open`], on these devices. An error says why a device could not be opened.
     pub fn on(host: &Host, adapters: Vec<Result<Box<dyn Adapter>, String>>) -> Result<Self> {
-        let options = Options::of(host)?;
+        let options =
+            Options::of(host).map_err(|error| match adapters.iter().any(Result::is_ok) {
+                true => error,
+                false => Error::unavailable(format!("no RDMA device opens; besides, {error}")),
+            })?;
         let rails = rail::discover(adapters, IS_ETHERNET, &options, host)?;
         memlock::check(&rails[0].nic)?;
         let (ports, bundles) = ports::bundle(&rails).into_iter().unzip();

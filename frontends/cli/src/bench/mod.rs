@@ -17,7 +17,7 @@ use std::io::{self, Write};
 use std::{env, panic, thread};
 
 use anyccl::{Communicator, Rank, Runtime, Settings, Stream, UniqueId};
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use tracing::subscriber::NoSubscriber;
 
 pub use arguments::Arguments;
@@ -25,7 +25,7 @@ use case::Case;
 use exchange::Gate;
 use rank::Seat;
 
-use crate::launch::{Choice, Launcher, Placement, children};
+use crate::launch::{Choice, Placement, children};
 
 /// NCCL's start-up expects a main thread's stack, and Rust gives others a quarter of that.
 const STACK_BYTES: usize = 16 << 20;
@@ -58,11 +58,14 @@ pub fn main(arguments: &Arguments) -> Result<()> {
 
 fn launch(arguments: &Arguments) -> Result<()> {
     let Some(ranks) = arguments.ranks else {
-        let launcher = Launcher::detect()?;
-        let (job, runtime) = prepare(arguments, launcher.ranks)?;
+        let launcher = anyccl::Launch::detect()?.context(
+            "give -n to start ranks here, or run under torchrun, mpirun or srun: no launcher has \
+             set a rank, as in RANK and WORLD_SIZE",
+        )?;
+        let (job, runtime) = prepare(arguments, launcher.size)?;
         let placement = Placement::new(&runtime, &arguments.devices, job.ranks)?;
         let device = placement.choose(launcher.rank, launcher.local_rank)?;
-        let id = launcher.id(&runtime)?;
+        let id = runtime.id_for(&launcher)?;
         return run_ranks(&job, &runtime, id, vec![(launcher.rank, device)]);
     };
 

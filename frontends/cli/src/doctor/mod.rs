@@ -19,7 +19,7 @@ use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
-use anyccl::{Communicator, Device, Rank, Runtime, Settings, UniqueId};
+use anyccl::{Communicator, Device, Launch, Rank, Runtime, Settings, UniqueId};
 use anyccl_suite::Output;
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::value_parser;
@@ -29,7 +29,7 @@ use report::Report;
 use rounds::Rounds;
 use tree::Tree;
 
-use crate::launch::{Launcher, Placement, children};
+use crate::launch::{Placement, children};
 
 #[derive(Clone, clap::Args)]
 pub struct Arguments {
@@ -57,14 +57,14 @@ pub struct Arguments {
 }
 
 const CANNOT_MEET: &str = "start doctor on every rank, and read what an absent one printed; give all \
-    ranks the same ANYCCL_SECRET and ANYCCL_ENCRYPT; set NCCL_SOCKET_IFNAME to an interface that \
+    ranks the same key file or ANYCCL_SECRET, and ANYCCL_ENCRYPT; set NCCL_SOCKET_IFNAME to an interface that \
     every host reaches; open the firewall for the meeting point and ANYCCL_PORT_RANGE";
 const WRONG_SETTING: &str = "correct what the message names; `anyccl info` shows what a rank gets";
 
 pub fn main(arguments: &Arguments) -> Result<()> {
     ensure!(arguments.slow > 1.0, "--slow must be more than 1");
-    let is_launched = arguments.ranks.is_none() && Launcher::is_present();
-    let launcher = is_launched.then(Launcher::detect).transpose()?;
+    let launcher = arguments.ranks.is_none().then(Launch::detect);
+    let launcher = launcher.transpose()?.flatten();
     let rank = (launcher.as_ref().map(|launcher| launcher.rank.0)).or(arguments.child_rank);
 
     let mut report = Report::default();
@@ -94,7 +94,7 @@ pub fn main(arguments: &Arguments) -> Result<()> {
 /// Gives the program's outcome, or else the finding that stopped the checks.
 fn start(
     arguments: &Arguments,
-    launcher: Option<Launcher>,
+    launcher: Option<Launch>,
     report: &mut Report,
 ) -> Result<Result<()>, Finding> {
     let node = rustix::system::uname();
@@ -112,29 +112,23 @@ fn start(
     });
     let (devices, gpus) = devices.map_err(stopped(host, "count the GPUs", host::STUCK_DRIVER))?;
     let ranks = arguments.ranks.unwrap_or(gpus.max(2));
-    let (place, id) = match (launcher, arguments.child_rank) {
-        (Some(launcher), _) => {
-            let id = launcher.id(&runtime).map_err(no_id)?;
-            (launcher, id)
+    let (rank, ranks, local_rank, id) = match (launcher, arguments.child_rank) {
+        (Some(launch), _) => {
+            let id = runtime.id_for(&launch);
+            let id = id.map_err(|error| no_id(error.into()))?;
+            (launch.rank, launch.size, launch.local_rank, id)
         }
-        (None, Some(rank)) => {
-            let place = Launcher {
-                rank: Rank(rank),
-                ranks,
-                local_rank: rank,
-            };
-            (place, children::begin().map_err(no_id)?)
-        }
+        (None, Some(rank)) => (Rank(rank), ranks, rank, children::begin().map_err(no_id)?),
         (None, None) => {
             let id = plain.unique_id().map_err(|error| no_id(error.into()))?;
             return Ok(children::run(ranks, id));
         }
     };
 
-    let (rank, ranks, shared) = (place.rank, place.ranks, runtime.clone());
+    let shared = runtime.clone();
     let checked = within(arguments.patience(), move || {
         let device = Placement::new(&shared, &devices, ranks)
-            .and_then(|placement| placement.choose(rank, place.local_rank))
+            .and_then(|placement| placement.choose(rank, local_rank))
             .and_then(|choice| Ok(shared.device(&choice.plugin, choice.ordinal)?));
         host::check(&shared, device, ranks)
     });

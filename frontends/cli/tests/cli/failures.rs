@@ -142,3 +142,14 @@ fn error_of(child: Child) -> String {
     assert_eq!(output.status.code(), Some(1), "{output:?}");
     String::from_utf8(output.stderr).unwrap()
 }
+
+#[test]
+fn a_limit_on_memory_that_stops_a_thread_is_named() {
+    let mut shell = crate::program("sh".as_ref(), "-c");
+    let bench = "bench all-reduce -n 64 --threads -b 4 -e 4";
+    let anyccl = env!("CARGO_BIN_EXE_anyccl");
+    shell.arg(format!("ulimit -v 300000 && exec '{anyccl}' {bench}"));
+    // Other allocations must not be the first to fail.
+    shell.env("MALLOC_ARENA_MAX", "1");
+    crate::assert_fails(&mut shell, "`ulimit -v`");
+}

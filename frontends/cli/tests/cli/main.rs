@@ -9,6 +9,7 @@ mod info;
 mod installed;
 mod launchers;
 mod log;
+mod meetings;
 mod nccl_net;
 mod plan;
 
@@ -27,6 +28,8 @@ fn program(path: &Path, arguments: &str) -> Command {
     command.args(arguments.split_whitespace()).env_clear();
     command.env("PATH", std::env::var_os("PATH").unwrap());
     command.env("NCCL_SOCKET_IFNAME", "lo");
+    // For the key file.
+    command.env("HOME", env!("CARGO_TARGET_TMPDIR"));
     // A hang becomes a failure.
     command.env("ANYCCL_TIMEOUT", "120");
     command

@@ -1,0 +1,65 @@
+//! Transports that reject their options. One stops a job only if the job would have used it.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use anyccl_planner::{Rank, Topology};
+use serde::{Deserialize, Serialize};
+
+use super::Condition;
+use crate::{Error, Result, Settings};
+
+/// What a rank tells the others about such a transport.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Misconfigured {
+    pub transport: String,
+    pub error: Error,
+    /// The rank's transports, best first, as far as that is known without opening this one.
+    order: Vec<String>,
+}
+
+impl Misconfigured {
+    pub fn new(transport: String, error: Error, settings: &Settings) -> Self {
+        let before_tcp = || vec![transport.clone(), "tcp".into()];
+        Self {
+            order: settings.transports.clone().unwrap_or_else(before_tcp),
+            transport,
+            error,
+        }
+    }
+
+    /// Whether `rank` takes a worse transport towards `peer` for lack of this one.
+    fn is_missed(&self, topology: &Topology, rank: Rank, peer: Rank) -> bool {
+        let rule = topology.rule_between(rank, peer);
+        let order = rule.map_or(&self.order[..], |rule| rule.transports());
+        let mut worse = order.iter().skip_while(|name| **name != self.transport);
+        worse.any(|name| name == topology.route(rank, peer).transport)
+    }
+}
+
+/// Gives the topology, unless it lacks a transport that `all` has by rank. All ranks decide alike.
+pub(super) fn check(
+    topology: Result<Topology>,
+    all: &[Vec<Misconfigured>],
+    condition: &Condition,
+) -> Result<Topology> {
+    let by_rank = (0..).map(Rank).zip(all);
+    for (rank, each) in by_rank.flat_map(|(rank, list)| list.iter().map(move |each| (rank, each))) {
+        let cause = || each.error.clone().within(condition.name_of(rank));
+        let topology = topology
+            .as_ref()
+            .map_err(|error| Error::argument(format_args!("{}; without it, {error}", cause())))?;
+        let mut peers = topology.ranks().filter(|&peer| peer != rank);
+        if peers.any(|peer| each.is_missed(topology, rank, peer)) {
+            return Err(cause());
+        }
+    }
+    static WARNED: AtomicBool = AtomicBool::new(false);
+    let own = &all[condition.rank.index()];
+    if !own.is_empty() && !WARNED.swap(true, Relaxed) {
+        for Misconfigured { error, .. } in own {
+            tracing::warn!("{error}; these ranks do not need that transport");
+        }
+    }
+    topology
+}
