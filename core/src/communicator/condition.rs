@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use anyccl_planner::{Rank, Topology};
-use anyccl_plugin_api::abi::{Flag, Health, MemoryKind};
+use anyccl_plugin_api::abi::{Flag, Health};
 use parking_lot::{Mutex, RwLock};
 
 use super::losses::Deaths;
@@ -95,9 +95,7 @@ impl Condition {
         device: &Device,
         settings: &Settings,
     ) -> Result<Arc<Self>> {
-        let words = device
-            .arena()
-            .alloc(MemoryKind::Host, size_of::<Words>() as u64)?;
+        let words = device.arena().alloc_host(size_of::<Words>() as u64)?;
         // SAFETY: the block is fresh host memory of this size, and zeros are valid atomics.
         unsafe { (words.allocation.host as *mut Words).write_bytes(0, 1) };
         let alarm = Alarm::new()?;

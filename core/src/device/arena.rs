@@ -8,6 +8,7 @@ use anyccl_plugin_api::abi::{Allocation, IpcHandle, MemoryKind};
 use anyccl_socket::Instant;
 use parking_lot::RwLockReadGuard;
 
+use super::pages::Pages;
 use super::reclaim::{Account, Memory, Obstacle, Reclaimer, Source, Submitter};
 use crate::backoff::Backoff;
 use crate::plugin::{Connection, DeviceContext, OwnedEvent};
@@ -15,6 +16,7 @@ use crate::{Error, ErrorKind, Result, Settings};
 
 pub(crate) struct Arena {
     account: Arc<Account>,
+    is_host: bool,
     limit: u64,
     /// How long an allocation waits for the calls that keep retired memory from being freed.
     patience: Duration,
@@ -46,6 +48,7 @@ impl Arena {
                 context,
                 used: AtomicU64::new(0),
             }),
+            is_host,
             limit: settings.memory_limit,
             patience: settings.warn_after,
         }
@@ -55,6 +58,26 @@ impl Arena {
     pub fn alloc(&self, kind: MemoryKind, bytes: u64) -> Result<Block> {
         let allocation = self.charge(kind, bytes, || self.context().alloc(kind, bytes))?;
         Ok(self.own(self.memory(allocation, Source::Allocated(kind), bytes)))
+    }
+
+    /// Host memory that both the device and anyccl's threads use.
+    ///
+    /// Those threads run until the process is gone, but a GPU runtime unmaps the memory that it has
+    /// allocated in an exit handler. So the pages are anyccl's own, and the runtime only pins them.
+    pub fn alloc_host(&self, bytes: u64) -> Result<Block> {
+        if self.is_host {
+            return self.alloc(MemoryKind::Host, bytes);
+        }
+        let pages = Pages::new(bytes)?;
+        let (host, bytes) = (pages.address, pages.bytes);
+        // SAFETY: the block keeps the pages until the device has let go of them.
+        let pin = || unsafe { self.context().map_host(host, bytes) };
+        let allocation = Allocation {
+            device: self.charge(MemoryKind::Host, bytes, pin)?,
+            host,
+            bytes,
+        };
+        Ok(self.own(self.memory(allocation, Source::Pinned(pages), bytes)))
     }
 
     /// The user's own memory, which the limit does not cover. It may have more than `bytes`.

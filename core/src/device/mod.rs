@@ -2,6 +2,7 @@
 
 mod arena;
 mod buffer;
+mod pages;
 mod reclaim;
 mod slabs;
 

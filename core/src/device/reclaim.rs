@@ -14,6 +14,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use anyccl_plugin_api::abi::{Allocation, MemoryKind};
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
+use super::pages::Pages;
 use crate::plugin::{Connection, DeviceContext, OwnedEvent};
 
 /// Retired memory, and the work that freeing it would wait for.
@@ -46,6 +47,7 @@ pub(super) enum Source {
     Buffer,
     Allocated(MemoryKind),
     Mapped(Connection),
+    Pinned(Pages),
     Shared,
 }
 
@@ -189,6 +191,7 @@ impl Memory {
                 Source::Buffer => context.free(MemoryKind::Device, allocation),
                 Source::Allocated(kind) => context.free(*kind, allocation),
                 Source::Mapped(_connection) => context.unmap_host(allocation.host),
+                Source::Pinned(pages) => context.unmap_host(pages.address),
                 Source::Shared => context.release(allocation.device),
             }
         };

@@ -9,7 +9,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use anyccl_planner::{Executor, LinkKey, Rank, RouteKind, Topology};
-use anyccl_plugin_api::abi::{self, Address, Credentials, LinkControl, MemoryKind};
+use anyccl_plugin_api::abi::{self, Address, Credentials, LinkControl};
 use anyccl_socket::Instant;
 
 use super::direct::Placer;
@@ -292,7 +292,7 @@ impl Links {
         });
         let ring = ring.flatten();
         let bytes = with_header(if ring.is_some() { 0 } else { ring_bytes });
-        let header = device.arena().alloc(MemoryKind::Host, bytes)?;
+        let header = device.arena().alloc_host(bytes)?;
         // SAFETY: the block is fresh host memory of at least this size.
         unsafe { (header.allocation.host as *mut u8).write_bytes(0, HEADER_BYTES as usize) };
         let (device_region, ring) = ring.map(|ring| (ring.region, ring.block)).unzip();
