@@ -79,7 +79,7 @@ def train(
     while True:
         for own in balancer:
             loss = model(rows[own])
-            balancer.backward(loss)
+            balancer.backward(loss, over="samples")
             optimizer.step()
             optimizer.zero_grad()
             yield loss.item() * balancer.weight

@@ -1,6 +1,7 @@
 """The balancer in real training loops."""
 
 import copy
+import itertools
 import time
 import types
 
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from anyccl.balance import Balancer, clock, largest_batch
 from ranks import run, run_preloaded
 from torch import nn
+from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
@@ -36,9 +38,9 @@ def gradients(rank):
     balancer = Balancer(len(x), 20, limit=3 if rank.number == 0 else None)
     totals = []
     for own in balancer:
-        balancer.backward(nn.functional.mse_loss(model(x[own]), y[own]))
+        balancer.backward(functional.mse_loss(model(x[own]), y[own]))
         whole = [index for share in gather(own) for index in share]
-        nn.functional.mse_loss(twin(x[whole]), y[whole]).backward()
+        functional.mse_loss(twin(x[whole]), y[whole]).backward()
         for found, wanted in zip(model.parameters(), twin.parameters()):
             torch.testing.assert_close(found.grad, wanted.grad, rtol=0, atol=1e-14)
             found.grad = wanted.grad = None
@@ -52,7 +54,141 @@ def test_the_balanced_gradient_equals_that_of_one_process(backend):
     run(gradients, "cpu,cpu,cpu", backend=backend)
 
 
-def adapts(rank):
+def text(rank):
+    """A model, its twin, and rows of tokens of unequal length."""
+    torch.manual_seed(0)
+    twin = nn.Sequential(nn.Embedding(7, 4), nn.Linear(4, 7)).double().to(rank.device)
+    x, y = torch.randint(7, (2, 24, 9), device="cpu").to(rank.device)
+    y[(torch.arange(9) >= torch.randint(1, 10, (24, 1))).to(rank.device)] = -100
+    return DistributedDataParallel(copy.deepcopy(twin)), twin, x, y
+
+
+def entropy(model, x, y, **options):
+    return functional.cross_entropy(model(x).flatten(0, 1), y.flatten(), **options)
+
+
+def same_gradients(model, twin):
+    for found, wanted in zip(model.parameters(), twin.parameters()):
+        torch.testing.assert_close(found.grad, wanted.grad, rtol=0, atol=1e-12)
+        found.grad = wanted.grad = None
+
+
+def tokens(rank):
+    model, twin, x, y = text(rank)
+    # In the first batch, rank 0 has no token at all.
+    y[:3] = -100
+    balancer = Balancer(len(x), 8, limit=3 if rank.number == 0 else None, shuffle=False)
+    for step, own in enumerate(balancer):
+        count, whole = (y[own] != -100).sum(), slice(8 * step, 8 * step + 8)
+        loss = entropy(model, x[own], y[own])
+        if step == 1:
+            balancer.weigh(loss, over=count.item()).backward()
+        else:
+            balancer.backward(loss, over=count)
+        entropy(twin, x[whole], y[whole]).backward()
+        same_gradients(model, twin)
+        assert balancer.weight == pytest.approx((2 * count / (y[whole] != -100).sum()).item())
+
+
+def losses(rank):
+    model, twin, x, y = text(rank)
+
+    def each(model, x, y):
+        return entropy(model, x, y, reduction="none").view(y.shape)
+
+    def penalty(model):
+        return 0.1 * sum(weights.square().sum() for weights in model.parameters())
+
+    class Opaque(torch.autograd.Function):
+        forward = backward = staticmethod(lambda _, value: value.clone())
+
+    of_samples = [
+        lambda m, x, y: entropy(m, x, y.clamp(min=0), label_smoothing=0.25) / 4 + penalty(m),
+        lambda m, x, y: entropy(m, x, y, reduction="sum") / len(x),
+        lambda m, x, y: (each(m, x, y).sum(-1) / (y != -100).sum(-1)).mean(),
+        lambda m, x, y: each(m, x, y).mean(-2).sum(),
+        lambda m, x, y: torch.stack([(out := m(x)).mean(), out.abs().mean()]).mean(),
+    ]
+    others = [
+        entropy,
+        lambda m, x, y: entropy(m, x, y).float().mean() / 4 + penalty(m),
+        lambda m, x, y: each(m, x, y)[y != -100].mean(),
+        lambda m, x, y: each(m, x, y).sum() / (y != -100).sum(),
+        lambda m, x, y: each(m, x, y).sum() * (1 / (y != -100).sum().item()),
+        lambda m, x, y: (each(m, x, y) * ((y != -100) / (y != -100).sum())).sum(),
+        lambda m, x, y: entropy(m, x, y, reduction="sum"),
+        lambda m, x, y: Opaque.apply(entropy(m, x, y)).mean(),
+    ]
+    for limit, function in itertools.product([3, 4], of_samples + others):
+        balancer = Balancer(len(x), 8, limit=limit if rank.number == 0 else None, shuffle=False)
+        own = next(steps := iter(balancer))
+        if function in others:
+            with pytest.raises(ValueError, match=r"backward\(loss, over="):
+                balancer.backward(function(model, x[own], y[own]))
+            model.zero_grad()
+        else:
+            balancer.backward(function(model, x[own], y[own]))
+            function(twin, x[:8], y[:8]).backward()
+            same_gradients(model, twin)
+        steps.close()
+
+
+@pytest.mark.parametrize("check", [tokens, losses])
+def test_a_mean_over_tokens_is_weighed_by_its_count_or_refused(check):
+    run(check, "cpu,cpu")
+
+
+class EveryOther:
+    """Shards a batch sampler, as a framework does that takes it for the whole job's."""
+
+    def __init__(self, sampler, rank):
+        self.sampler, self.rank = sampler, rank
+
+    def __len__(self):
+        return len(self.sampler) // 2
+
+    def __iter__(self):
+        return itertools.islice(self.sampler, self.rank, None, 2)
+
+
+def misuses(rank):
+    weight = torch.ones(1, requires_grad=True)
+
+    def start():
+        balancer = Balancer(64, 8)
+        return balancer, DataLoader(range(64), batch_sampler=balancer.sampler)
+
+    balancer, loader = start()
+    # The first thing that `accelerator.prepare` does with a batch sampler.
+    with pytest.raises(RuntimeError, match="out of accelerator.prepare"):
+        getattr(loader.batch_sampler, "batch_size", None)
+    sharded = DataLoader(range(64), batch_sampler=EveryOther(balancer.sampler, rank.number))
+    for wrapped in sharded, (batch for batch in sharded):
+        with pytest.raises(RuntimeError, match="out of accelerator.prepare"):
+            list(balancer.steps(wrapped))
+
+    balancer, loader = start()
+    with pytest.raises(RuntimeError, match=r"accelerator.backward\(balancer.weigh\(loss\)\)"):
+        for _ in balancer.steps(loader):
+            (weight.sum() * balancer.weight).backward()
+    with pytest.raises(RuntimeError, match=r"balancer.steps\(loader\)"):
+        for _ in loader:
+            weight.sum().backward()
+
+    # A look at the batches, and a step that is skipped, are no misuse.
+    balancer, loader = start()
+    assert len(list(loader)) == 8
+    for step, _ in enumerate(balancer.steps(loader)):
+        if step % 2:
+            balancer.backward(weight.sum())
+    assert balancer.epoch == 1
+
+
+def test_a_framework_that_goes_round_the_balancer_is_told_what_to_write():
+    run(misuses, "cpu,cpu")
+
+
+def adapts(rank, by_framework):
     spend, model = pretend_time(), DistributedDataParallel(nn.Linear(1, 1))
 
     def wait_for_the_others(_, bucket):
@@ -71,7 +207,8 @@ def adapts(rank):
         spend(len(own) * ([1, 2] if step < 50 else [4, 2])[rank.number])
         with balancer.paused():
             spend(1000 * rank.number)
-        balancer.backward(model(own[:, None].float()).mean())
+        loss = model(own[:, None].float()).mean()
+        (2 * balancer.weigh(loss)).backward() if by_framework else balancer.backward(loss)
         spend(1000)
         optimizer.step(lambda: spend(0.5))
         shares.append(balancer.shares)
@@ -81,9 +218,9 @@ def adapts(rank):
     assert sorted(each for part in gather(seen) for each in part) == list(range(6000))
 
 
-@BACKENDS
-def test_shares_follow_the_speeds_and_not_the_waiting(backend):
-    run(adapts, "cpu,cpu", backend=backend)
+@pytest.mark.parametrize(("backend", "by_framework"), [("anyccl", True), ("gloo", False)])
+def test_shares_follow_the_speeds_and_not_the_waiting(backend, by_framework):
+    run(adapts, "cpu,cpu", by_framework, backend=backend)
 
 
 def resumes(rank):
@@ -159,7 +296,7 @@ def really_slower(rank):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("check", [gradients, really_slower])
+@pytest.mark.parametrize("check", [gradients, tokens, losses, really_slower])
 def test_over_the_preloaded_nccl(check):
     run_preloaded(check, "cuda,cuda")
 

@@ -9,10 +9,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from . import passes
 from .clock import Stopwatch
 from .exchange import Exchange
 from .policy import Policy
+from .sampler import SHARD_ONCE, Sampler
 from .schedule import Batch, Schedule
+from .weights import Over, SampleCheck, check_over, weight_of_count
 
 T = TypeVar("T")
 
@@ -57,6 +60,7 @@ class Balancer:
         if min(self._limits) < 1:
             raise ValueError(f"the batch and each limit must be at least 1, not {self._limits}")
 
+        self._is_shared, self._is_stepping = len(self._limits) > 1, False
         self.sampler = Sampler(self)
         self.seconds = []
         self._device = torch.device("cpu")
@@ -65,6 +69,10 @@ class Balancer:
         self._measured: deque[tuple[list[int], Stopwatch]] = deque()
         self._exchanged: list[int] | None = None
         self._current: Batch | None = None
+        self._is_weighed = False
+        # The present step's, if it is not by samples.
+        self._weight: Tensor | None = None
+        self._check: SampleCheck | None = None
         self._steps = 0
         self._restart([])
 
@@ -76,6 +84,8 @@ class Balancer:
     @property
     def weight(self) -> float:
         """What `backward` multiplies by, so that the ranks' average is the whole batch's mean."""
+        if self._weight is not None:
+            return self._weight.item()
         return self.shares[self._rank] * len(self.shares) / sum(self.shares)
 
     def __iter__(self) -> Iterator[list[int]]:
@@ -84,40 +94,72 @@ class Balancer:
 
     def steps(self, loader: Iterable[T]) -> Iterator[T]:
         """The rest of this epoch, from a loader that takes its batches from `sampler` in order."""
-        batches = iter(loader)
+        self.sampler.check_loader(loader)
         with ExitStack() as hooks:
+            self._is_stepping = True
+            hooks.callback(setattr, self, "_is_stepping", False)
+            batches = iter(loader)
             if self._optimizer is not None:
                 before = self._optimizer.register_step_pre_hook(lambda *_: self._watch.start())
                 after = self._optimizer.register_step_post_hook(lambda *_: self._watch.stop())
                 hooks.callback(before.remove)
                 hooks.callback(after.remove)
             while True:
+                passes_before = passes.count() if self._is_shared else None
                 self._watch = Stopwatch(self._device)
                 self._watch.start()
                 try:
                     batch = next(batches)
                 except StopIteration:
+                    if self.sampler.is_exhausted and (left := len(self._schedule.drawn)):
+                        raise RuntimeError(
+                            f"the loader has drawn {left} batches that it has not given (to stop "
+                            f"early, use break). {SHARD_ONCE}"
+                        ) from None
                     return
                 if not self._schedule.drawn:
                     raise RuntimeError("the loader must have batch_sampler=balancer.sampler")
                 self._current = self._schedule.drawn[0]
                 self.shares = self._current.shares
+                self._is_weighed, self._weight = False, None
                 self._watch.catch_up()
                 yield batch
-                self._end_step()
+                self._end_step(passes_before)
 
-    def backward(self, loss: Tensor) -> None:
-        """Takes the place of `loss.backward()`, for the mean loss of this rank's samples."""
-        if self._current is None:
-            raise RuntimeError("call backward once in each step of the balancer")
-        self._device = loss.device
-        weighted = loss * self.weight
-        # The first of the pass's final callbacks. A later one is DDP's wait for the other ranks.
+    def backward(self, loss: Tensor, *, over: Over = None) -> None:
+        """Takes the place of `loss.backward()`, for this rank's mean loss. See `weigh`."""
+        self.weigh(loss, over=over).backward()
+
+    def weigh(self, loss: Tensor, *, over: Over = None) -> Tensor:
+        """What to give a framework's `backward`, once in each step, for this rank's mean loss.
+
+        `over` is what the loss is a mean over: this rank's count, such as of its tokens, or
+        "samples". Without it, the backward pass raises unless the loss's graph shows a mean over
+        samples. All ranks must choose the same of the three.
+        """
+        batch = self._current
+        if batch is None or self._is_weighed:
+            raise RuntimeError("call backward or weigh once in each step of the balancer")
+        check_over(over)
+        self._device, self._is_weighed = loss.device, True
+        if self._is_shared and over is None:
+            self._check = self._check or SampleCheck(self._group, loss.device)
+            self._check.start(loss, self.shares[self._rank])
+        elif self._is_shared and over is not None and not isinstance(over, str):
+            with self.paused():
+                self._weight = weight_of_count(over, loss.device, self._group)
+        weighted = loss * (self.weight if self._weight is None else self._weight.to(loss.dtype))
         engine = torch.autograd.Variable._execution_engine
-        weighted.register_hook(lambda _: engine.queue_callback(self._watch.stop))
-        weighted.backward()
-        self._schedule.advance()
-        self._current = None
+
+        def end_pass() -> None:
+            # It is the first of the pass's final callbacks. A later one is DDP's wait for the
+            # other ranks.
+            if self._current is batch:
+                self._watch.stop()
+                engine.queue_callback(self._count_batch)
+
+        weighted.register_hook(lambda _: engine.queue_callback(end_pass))
+        return weighted
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -156,12 +198,24 @@ class Balancer:
             self._exchange.finish()
         self._exchanged = None
 
-    def _end_step(self) -> None:
+    def _count_batch(self) -> None:
+        if self._check is not None:
+            self._check.finish()
+        self._schedule.advance()
+        self._current = None
+
+    def _end_step(self, passes_before: int | None) -> None:
         self._watch.stop()
         if self._current is not None:
+            if passes_before is not None and passes.count() != passes_before:
+                raise RuntimeError(
+                    "a backward pass has gone round the balancer, which can then neither weigh nor "
+                    "time it; write balancer.backward(loss), or give a framework the weighed loss, "
+                    "as in accelerator.backward(balancer.weigh(loss)) or "
+                    "scaler.scale(balancer.weigh(loss)).backward()"
+                )
             # The loop has skipped this batch.
-            self._schedule.advance()
-            self._current = None
+            self._count_batch()
             self._watch = Stopwatch(self._device)
         self._steps += 1
         if self._steps > _WARM_UP and self._has_peers:
@@ -193,23 +247,3 @@ class Balancer:
         for rank, other in enumerate(others, 1):
             if other != first:
                 raise ValueError(f"the {what} differ: rank 0 has {first}, and rank {rank} {other}")
-
-
-class Sampler:
-    """A `batch_sampler` for a `DataLoader`: this rank's share of each batch left in the epoch."""
-
-    def __init__(self, balancer: Balancer) -> None:
-        self._balancer = balancer
-
-    def __len__(self) -> int:
-        return len(self._balancer._schedule)
-
-    def __iter__(self) -> Iterator[list[int]]:
-        balancer, data = self._balancer, self._balancer._data
-        if data["shuffle"]:
-            generator = torch.Generator().manual_seed(data["seed"] + balancer.epoch)
-            order = torch.randperm(data["samples"], generator=generator, device="cpu")
-        else:
-            order = torch.arange(data["samples"], device="cpu")
-        for batch in balancer._schedule.draw():
-            yield order[batch.of(balancer._rank)].tolist()
