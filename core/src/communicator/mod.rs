@@ -12,6 +12,7 @@ mod losses;
 mod member;
 mod misconfigured;
 mod names;
+mod outside;
 mod proximity;
 mod regroup;
 mod submitter;
@@ -151,6 +152,14 @@ impl Communicator {
             Ok(()) => condition.fail(error),
             Err(error) => error,
         }
+    }
+
+    /// Fails, with how it went, if `rank` is known to make no more calls. The communicator itself
+    /// does not fail.
+    pub fn check_present(&self, rank: Rank) -> Result<()> {
+        let condition = &self.0.condition;
+        let departure = condition.departures.get(rank);
+        departure.map_or(Ok(()), |(how, _)| Err(departed(condition, rank, how)))
     }
 
     /// Has warnings and errors call each rank by its number in the whole job, which `numbers` gives

@@ -4,11 +4,10 @@ import atexit
 import ctypes
 import functools
 import os
-import re
 import struct
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import byref, c_bool, c_char, c_char_p, c_double, c_int32, c_int64, c_uint32, c_void_p
 from enum import IntEnum
 from pathlib import Path
@@ -82,26 +81,32 @@ class Facts(ctypes.Structure):
 
 
 class Handle:
-    """A communicator, from before it joins until after it closes.
+    """A communicator, from before it joins until after it closes."""
 
-    Errors call rank `r` by `names[r]`, if there are names.
-    """
-
-    def __init__(self, names: Sequence[int] = ()) -> None:
-        self._names = names
+    def __init__(self) -> None:
+        self._has_raised = False
         self.address: int = _library().anyccl_py_new()
         self._process = os.getpid()
         weakref.finalize(self, _free, self.address, self._process).atexit = False  # type: ignore[misc]
         _handles.add(self)
 
     def join(
-        self, plugin: str | None, ordinal: int, id: bytes, rank: int, size: int, timeout: float
+        self,
+        plugin: str | None,
+        ordinal: int,
+        id: bytes,
+        rank: int,
+        size: int,
+        timeout: float,
+        names: Sequence[int] | None = None,
     ) -> None:
+        """Warnings and errors call rank `r` by `names[r]`, if there are names."""
         if len(id) != ID_BYTES:
             raise ArgumentError(f"a unique id has {ID_BYTES} bytes, not {len(id)}")
         if not 0 <= rank < size < 2**32:
             raise ArgumentError(f"there is no rank {rank} among {size} ranks")
-        self.call("join", plugin and plugin.encode(), ordinal, id, rank, size, timeout)
+        numbers = None if names is None else (c_uint32 * size)(*names)
+        self.call("join", plugin and plugin.encode(), ordinal, id, rank, size, numbers, timeout)
 
     def facts(self) -> Facts:
         facts = Facts()
@@ -111,23 +116,51 @@ class Handle:
     def check(self) -> None:
         self.call("check")
 
+    def failure(self) -> Error | None:
+        """What `check` would raise."""
+        return _error(_library().anyccl_py_check(self.address))
+
+    def fail(self, reason: str) -> None:
+        """Fails every rank."""
+        self.call("fail", reason.encode(errors="replace"))
+
     def abort(self) -> None:
         self.call("abort")
 
     def close(self) -> None:
-        self.call("close")
+        """Raises if the ranks' calls did not match, unless an earlier call has."""
+        self._refuse_child()
+        error = _error(_library().anyccl_py_close(self.address))
+        if error is not None and not self._has_raised:
+            raise error
 
     def forsake(self) -> None:
-        """Says no farewell at exit, so that every other rank takes this one for dead."""
+        """Leaves it as it is when the program ends."""
         _handles.discard(self)
 
     def call(self, name: str, *arguments: object) -> None:
         self._refuse_child()
-        _raise(getattr(_library(), f"anyccl_py_{name}")(self.address, *arguments), self._names)
+        self._raise(getattr(_library(), f"anyccl_py_{name}")(self.address, *arguments))
+
+    def _raise(self, report: bytes | None) -> None:
+        if (error := _error(report)) is not None:
+            self._has_raised |= not isinstance(error, ArgumentError | Unsupported)
+            raise error
 
     def _refuse_child(self) -> None:
         if self._process != os.getpid():
             raise Error("a communicator cannot be used in a child that was forked after it began")
+
+
+class Wait:
+    """A wait for a late rank outside any call, with the warning and the timeout that a call has."""
+
+    def __init__(self, who: str, awaited: str, timeout: float) -> None:
+        self._arguments = who.encode(), awaited.encode(), timeout
+        self._has_warned = c_bool()
+
+    def check(self, seconds: float) -> None:
+        _raise(_library().anyccl_py_wait(*self._arguments, seconds, byref(self._has_warned)))
 
 
 def run(calls: Sequence[tuple[Handle, Call]], stream: int = 0, mode: Mode = Mode.WAIT) -> bool:
@@ -144,10 +177,7 @@ def run(calls: Sequence[tuple[Handle, Call]], stream: int = 0, mode: Mode = Mode
     )
     started = c_bool()
     if report := _library().anyccl_py_run(packed, len(calls), stream, mode, byref(started)):
-        # The one that has failed knows the names of its ranks.
-        for each, _ in calls:
-            each.check()
-        _raise(report, handle._names)
+        handle._raise(report)
     return started.value
 
 
@@ -178,6 +208,19 @@ def is_failing() -> bool:
     return hasattr(sys, "last_value") or hasattr(sys, "last_exc")
 
 
+def before_leaving(action: Callable[[], None]) -> None:
+    """Has `action` run when the program ends, after the exit handlers that it has registered since
+    it imported anyccl."""
+    _farewells.append(action)
+
+
+def fail_at_exit(failure: BaseException) -> None:
+    """Reports a failure that nothing could raise, and has the program end with status 1."""
+    print(f"anyccl: the program has ended after a failure: {failure}", file=sys.stderr)
+    _raise(_library().anyccl_py_fail_at_exit())
+
+
+_farewells: list[Callable[[], None]] = []
 _pack = struct.Struct("PQQQIIII").pack
 _handles: "weakref.WeakSet[Handle]" = weakref.WeakSet()
 _ERRORS = {
@@ -198,7 +241,11 @@ def _library() -> ctypes.CDLL:
         "id": [c_bool, c_double, c_void_p],
         "launch": [c_char_p, c_void_p],
         "setting": [c_char_p, c_void_p],
-        "join": [c_void_p, c_char_p, c_uint32, c_char_p, c_uint32, c_uint32, c_double],
+        "join": [c_void_p, c_char_p, c_uint32, c_char_p, c_uint32, c_uint32, c_void_p, c_double],
+        "wait": [c_char_p, c_char_p, c_double, c_double, c_void_p],
+        "check_present": [c_void_p, c_uint32],
+        "fail": [c_void_p, c_char_p],
+        "fail_at_exit": [],
         "split": [c_void_p, c_void_p, c_int64, c_int32],
         "shrink": [c_void_p, c_void_p, c_void_p, ctypes.c_size_t],
         "is_lost": [c_void_p, c_uint32, c_void_p],
@@ -213,16 +260,16 @@ def _library() -> ctypes.CDLL:
     return library
 
 
-def _raise(report: bytes | None, names: Sequence[int] = ()) -> None:
+def _error(report: bytes | None) -> Error | None:
     if report is None:
-        return
-
-    def rename(match: re.Match[str]) -> str:
-        return str(names[int(match[0])]) if int(match[0]) < len(names) else match[0]
-
+        return None
     kind, message = report.decode().split(" ", 1)
-    message = re.sub(r"(?<=\brank )\d+", rename, message)
-    raise _ERRORS.get(kind, Error)(message)
+    return _ERRORS.get(kind, Error)(message)
+
+
+def _raise(report: bytes | None) -> None:
+    if (error := _error(report)) is not None:
+        raise error
 
 
 def _free(address: int, process: int) -> None:
@@ -233,8 +280,13 @@ def _free(address: int, process: int) -> None:
 @atexit.register
 def _leave() -> None:
     """Without a farewell, the other ranks would take this one for dead."""
+    for action in _farewells:
+        action()
     for handle in list(_handles):
         if handle._process == os.getpid():
             if is_failing():
                 handle.abort()
-            handle.close()
+            try:
+                handle.close()
+            except Error as error:
+                fail_at_exit(error)

@@ -154,7 +154,11 @@ class Communicator:
         self._handle.abort()
 
     def close(self) -> None:
-        """Leaves the communicator, once what this rank has sent is delivered."""
+        """Leaves the communicator, once what this rank has sent is delivered.
+
+        It raises if the ranks' calls did not match and no call has said so, as when a message was
+        never received.
+        """
         self._handle.close()
 
     def __enter__(self) -> "Communicator":  # noqa: PYI034

@@ -2,6 +2,7 @@
 //! thread can abort it at any time.
 
 use std::ffi::c_char;
+use std::slice;
 
 use anyccl::{Cancel, Communicator, Error, ErrorKind, Rank, Result, UniqueId};
 use parking_lot::Mutex;
@@ -66,7 +67,7 @@ extern "C" fn anyccl_py_free(handle: Box<Handle>) -> Outcome {
 ///
 /// # Safety
 ///
-/// `plugin` must be null or terminated text.
+/// `plugin` must be null or terminated text, and `names` null or a number for each rank.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn anyccl_py_join(
     handle: &Handle,
@@ -75,8 +76,11 @@ unsafe extern "C" fn anyccl_py_join(
     id: &IdBytes,
     rank: u32,
     size: u32,
+    names: *const u32,
     timeout: f64,
 ) -> Outcome {
+    // SAFETY: `_native.py` passes an array of `size` numbers, which outlives the call.
+    let names = (!names.is_null()).then(|| unsafe { slice::from_raw_parts(names, size as usize) });
     // SAFETY: the caller's promise.
     let plugin = unsafe { text(plugin) };
     report(|| {
@@ -85,8 +89,12 @@ unsafe extern "C" fn anyccl_py_join(
             Some(plugin) => runtime.device(&plugin, ordinal)?,
             None => runtime.default_device()?,
         };
-        Communicator::join_cancellable(&runtime, &device, &id, Rank(rank), size, &handle.cancel)
-            .map(|comm| handle.settle(comm))
+        let (rank, cancel) = (Rank(rank), &handle.cancel);
+        let joined = match names {
+            Some(names) => Communicator::join_named(&runtime, &device, &id, rank, names, cancel),
+            None => Communicator::join_cancellable(&runtime, &device, &id, rank, size, cancel),
+        };
+        joined.map(|comm| handle.settle(comm))
     })
 }
 
@@ -155,6 +163,28 @@ extern "C" fn anyccl_py_check(handle: &Handle) -> Outcome {
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn anyccl_py_check_present(handle: &Handle, rank: u32) -> Outcome {
+    report(|| handle.comm()?.check_present(Rank(rank)))
+}
+
+/// Fails every rank, unless the communicator is closed.
+///
+/// # Safety
+///
+/// `reason` must be terminated text.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn anyccl_py_fail(handle: &Handle, reason: *const c_char) -> Outcome {
+    // SAFETY: `ctypes` terminates the bytes that it passes.
+    let reason = unsafe { text(reason) }.unwrap_or_default();
+    report(|| {
+        if let Ok(comm) = handle.comm() {
+            comm.fail(reason);
+        }
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn anyccl_py_abort(handle: &Handle) -> Outcome {
     report(|| {
         handle.cancel.cancel();
@@ -164,14 +194,18 @@ extern "C" fn anyccl_py_abort(handle: &Handle) -> Outcome {
     })
 }
 
-/// Lets enqueued work finish, and leaves the communicator.
+/// Lets enqueued work finish, and leaves the communicator. It fails if the ranks' calls did not
+/// match, which may show only now. Any other failure is for the calls to report.
 #[unsafe(no_mangle)]
 extern "C" fn anyccl_py_close(handle: &Handle) -> Outcome {
     report(|| {
-        // Until this ends, another thread can still abort. A failure is for the calls to report.
-        let _ = handle.comm().and_then(|comm| comm.finalize());
+        // Until this ends, another thread can still abort.
+        let finished = handle.comm().map_or(Ok(()), |comm| comm.finish());
         let comm = handle.state.lock().comm.take();
         drop(comm);
-        Ok(())
+        match finished {
+            Err(error) if error.kind() == ErrorKind::InvalidUsage => Err(error),
+            _ => Ok(()),
+        }
     })
 }

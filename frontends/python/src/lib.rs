@@ -5,7 +5,9 @@
 //! the form `KIND message` that lasts until the thread's next failure.
 
 mod calls;
+mod exit;
 mod handle;
+mod waits;
 
 use std::cell::RefCell;
 use std::ffi::{CStr, CString, c_char};

@@ -1,6 +1,6 @@
 """The process group: PyTorch's names for each collective, and the choice of the rank's device."""
 
-import atexit
+import contextlib
 import os
 import threading
 import warnings
@@ -14,11 +14,12 @@ from torch import Tensor
 
 from .. import _native
 from .._native import Call, Kind
-from ..errors import ArgumentError, Error, Unsupported
+from ..errors import ArgumentError, RemoteError, Unsupported
 from .job import Job
-from .lane import Lane
-from .messages import Messages
-from .work import Work, Works
+from .lane import Lane, fail_followers
+from .messages import Messages, Way
+from .rendezvous import RollCall, StoreRendezvous
+from .work import Reports, Work, Works
 
 CPU = torch.device("cpu")
 Tensors = Sequence[Tensor]
@@ -27,8 +28,8 @@ Tensors = Sequence[Tensor]
 class ProcessGroup(dist.ProcessGroup):
     """What `init_process_group("anyccl")` and `new_group` make.
 
-    The ranks meet at once on their CPUs, for barriers and to learn of each other's failures.
-    Collectives get a second communicator at the first of them, when the device is known.
+    The ranks meet at once on their CPUs, to learn of each other's failures. Collectives get a
+    second communicator at the first of them, when the device is known.
     """
 
     def __init__(self, options: Any) -> None:
@@ -42,10 +43,13 @@ class ProcessGroup(dist.ProcessGroup):
         self._coalesced: list[Work] | None = None
         self._collectives: Lane | None = None
         self._lock = threading.Lock()
-        self._messages = Messages(rank, size, self._make_lane)
+        self._messages = Messages(rank, size, self._make_message_lane)
         store = dist.PrefixStore("host", self._store)
-        self._host = Lane(store, self._ranks, rank, CPU, self._timeout, lambda: None)
+        self._host = Lane(self._ranks, rank, CPU, self._timeout, lambda: None)
+        self._host.rendezvous = met = StoreRendezvous(store, self._ranks, rank, self._timeout)
         self._host.join()
+        # No other group has used these keys, nor an earlier attempt at this one.
+        self._own_store = dist.PrefixStore(met.token, self._store)
         _open.append((os.getpid(), self))
 
     def allreduce(self, tensors: Tensor | Tensors, opts: Any = None) -> Work:
@@ -127,14 +131,16 @@ class ProcessGroup(dist.ProcessGroup):
 
     def barrier(self, opts: Any = None) -> Work:
         """It follows this rank's earlier collectives, and on a GPU its current stream."""
-        work, lane = Work(self._host.job()), self._collectives
+        lane = self._collectives
+        if lane is None:
+            work = Work(self._roll_call(None))
+            self._host.run(work, _is_async(opts))
+            return self._note(work)
+        work = Work(lane.job())
         work.job.calls.append(Call(Kind.BARRIER))
-        if lane is not None:
-            earlier = Work(lane.job())
-            # An empty job, which ends after those before it.
-            lane.run(earlier, in_background=lane.device != CPU)
-            self._host.later(lambda: self._follow(earlier))
-        self._host.run(work, _is_async(opts))
+        work.blocks = True
+        # On a GPU, the lane's own stream has the copies of the earlier collectives.
+        lane.run(work, _is_async(opts) or lane.device != CPU)
         return self._note(work)
 
     def _start_coalescing(self, device: torch.device) -> None:
@@ -149,19 +155,24 @@ class ProcessGroup(dist.ProcessGroup):
     start_coalescing, end_coalescing = _start_coalescing, _end_coalescing
 
     def abort(self) -> None:
+        fail_followers()
         # All of them first, since freeing one's GPU memory waits for the others' work.
         for lane in self._lanes():
             lane.abort()
         self.shutdown()
 
     def shutdown(self) -> None:
-        """Finishes what was started, but for receives that nobody has waited for."""
-        for way, lane in self._messages.lanes.items():
-            if way.receiver == self._rank:
-                lane.give_up()
-        for lane in self._lanes():
-            lane.close()
+        """Finishes what was started, but for receives that nobody has waited for.
+
+        It raises a failure of those calls that the program has not been given, since closing lets
+        the program read their outputs.
+        """
+        self._stop_receiving()
+        failures = [failure for lane in self._lanes() for failure in (lane.finish(), lane.close())]
         _open[:] = [entry for entry in _open if entry[1] is not self]
+        for failure in filter(None, failures):
+            Reports.note()
+            raise failure
 
     # PyTorch keeps these in a group's C++ backends, of which this one has none.
 
@@ -195,15 +206,24 @@ class ProcessGroup(dist.ProcessGroup):
         self, opts: Any, tensors: Tensors, add: Callable[..., None], calls: Sequence[tuple]
     ) -> Work:
         with self._lock:
+            lane = self._collectives or self._make_lane(range(self._size), *tensors[:1])
+            job = lane.job()
+            parts: list[int] = []
+            for index, arguments in enumerate(calls):
+                add(job, *arguments)
+                parts += [index] * (len(job.uses) - len(parts))
+            # Not before, since a call with wrong arguments is as if it had not been made.
             if self._collectives is None:
-                first = tensors[0] if tensors else None
-                self._collectives = self._make_lane("all", range(self._size), first)
-        lane = self._collectives
+                lane.rendezvous = roll_call = self._roll_call(add.__name__.removesuffix("_list"))
+                work = Work(roll_call)
+                roll_call.outcome = work.outcome
+                self._host.run(work, in_background=True)
+                self._collectives = lane
         if lane.device == CPU and tensors and tensors[0].is_cuda:
             warnings.warn(_THROUGH_HOST, stacklevel=1)
-        work = Work(lane.job())
-        for arguments in calls:
-            add(work.job, *arguments)
+        if len(calls) > 1 and job.has_dependent_parts(parts):
+            return self._note(_run_apart(lane, add, calls, _is_async(opts)))
+        work = Work(job)
         lane.run(work, _is_async(opts))
         return self._note(work)
 
@@ -212,21 +232,50 @@ class ProcessGroup(dist.ProcessGroup):
             self._coalesced.append(work)
         return work
 
-    def _follow(self, earlier: Work) -> None:
-        try:
-            earlier.finish()
-        except Error as error:
-            self._host.abort(error)
+    def _roll_call(self, collective: str | None) -> RollCall:
+        return RollCall(self._host, self._ranks, self._rank, self._timeout, collective)
 
-    def _make_lane(self, name: str, members: Sequence[int], first: Tensor | None) -> Lane:
+    def _make_lane(
+        self, members: Sequence[int], first: Tensor | None = None, receiver: int | None = None
+    ) -> Lane:
         return Lane(
-            dist.PrefixStore(name, self._store),
             [self._ranks[member] for member in members],
             members.index(self._rank),
             self._device(first),
             self._timeout,
-            self._host.handle.check,
+            lambda: self._check_members(members, receiver),
         )
+
+    def _make_message_lane(self, way: Way, first: Tensor) -> Lane:
+        members = way.sender, way.receiver
+        lane = self._make_lane(members, first, way.receiver if way.sender == self._rank else None)
+        store = dist.PrefixStore("{}-{}-{}".format(*way), self._own_store)
+        ranks = [self._ranks[member] for member in members]
+        lane.rendezvous = StoreRendezvous(store, ranks, members.index(self._rank), self._timeout)
+        return lane
+
+    def _check_members(self, members: Sequence[int], receiver: int | None) -> None:
+        """Raises if one of them will never join a lane, which may be one to a `receiver`."""
+        self._host.handle.check()
+        for member in members:
+            self._host.handle.call("check_present", member)
+        is_leaving = False
+        # The store goes when its host does, which the checks above report better.
+        with contextlib.suppress(RuntimeError):
+            is_leaving = receiver is not None and self._own_store.check([f"leaving-{receiver}"])
+        if is_leaving:
+            sender, receiver = (self._ranks[member] for member in members)
+            raise RemoteError(f"rank {receiver} has left without receiving from rank {sender}")
+
+    def _stop_receiving(self) -> None:
+        lanes = self._messages.lanes
+        for way, lane in lanes.items():
+            if way.receiver == self._rank:
+                lane.give_up(in_streams_too=True)
+        if any(way.sender == self._rank and not lane.is_joined for way, lane in lanes.items()):
+            # This rank stays until its message is received, and so may one that sends to it.
+            with contextlib.suppress(RuntimeError):
+                self._own_store.set(f"leaving-{self._rank}", "")
 
     def _device(self, first: Tensor | None) -> torch.device:
         """A GPU rank's first tensor may be on the CPU, as those of object collectives are."""
@@ -255,21 +304,43 @@ _THROUGH_HOST = (
 _open: list[tuple[int, ProcessGroup]] = []
 
 
-@atexit.register
+@_native.before_leaving
 def _leave() -> None:
     groups = [group for process, group in reversed(_open) if process == os.getpid()]
     lanes = [lane for group in groups for lane in group._lanes()]
     if _native.is_failing():
-        # Only a death reaches the ranks that wait for this one to join another lane.
-        for group in groups:
-            group._host.handle.forsake()
-            lanes.remove(group._host)
+        fail_followers()
         for lane in lanes:
             lane.abort()
     for lane in lanes:
-        lane.give_up()
+        lane.give_up(in_streams_too=False)
+    for group in groups:
+        group._stop_receiving()
     for lane in lanes:
-        lane.close()
+        failure = lane.finish()
+        if failure is not None and lane.device != CPU:
+            # Its stream stays held, since the program's exit handlers may yet read the outputs.
+            lane.handle.forsake()
+        else:
+            failure = lane.close() or failure
+        if failure is not None:
+            _native.fail_at_exit(failure)
+
+
+def _run_apart(
+    lane: Lane, add: Callable[..., None], calls: Sequence[tuple], is_async: bool
+) -> Work:
+    """Runs coalesced calls one after another. The last one's work stands for them all."""
+    works: list[Work] = []
+    for arguments in calls:
+        work = Work(lane.job())
+        add(work.job, *arguments)
+        if len(works) == len(calls) - 1:
+            work.job.before_store += works
+            work.job.results[:0] = [result for each in works for result in each.job.results]
+        lane.run(work, is_async)
+        works.append(work)
+    return works[-1]
 
 
 def _one(tensors: Tensor | Tensors) -> Tensor:

@@ -1,4 +1,4 @@
-"""Turns one of PyTorch's collectives into anyccl's calls, on buffers that the rank can reach."""
+"""Turns one of PyTorch's collectives into anyccl's calls."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +8,8 @@ from torch import Tensor
 
 from .._native import OPS, TYPES, Call, Kind
 from ..errors import ArgumentError, Unsupported
+from .regions import Region
+from .staging import Staging, plain
 
 _TYPES = {getattr(torch, name): number for name, number in TYPES.items() if hasattr(torch, name)}
 _OPS = {
@@ -30,16 +32,13 @@ _TRUTH_OPS = {
 _WIDER = {torch.int16: torch.int32, torch.uint16: torch.uint32}
 
 
-class Job:
-    """Calls that start together. A tensor that is strided, or on another device, is copied."""
+class Job(Staging):
+    """Calls that start together. None is left out for being empty, since its peer's may not be."""
 
-    def __init__(self, device: torch.device, rank: int, size: int) -> None:
-        self.device, self.rank, self.size = device, rank, size
+    def __init__(self, lane: object, device: torch.device, rank: int, size: int) -> None:
+        super().__init__(lane, device)
+        self.rank, self.size = rank, size
         self.calls: list[Call] = []
-        # All that the calls and copies touch, which must outlive them.
-        self.tensors: list[Tensor] = []
-        self.results: list[Tensor] = []
-        self._copies: list[tuple[Tensor, Tensor]] = []
 
     def all_reduce(self, tensor: Tensor, op: Any) -> None:
         self._reduce(Kind.ALL_REDUCE, tensor, tensor, op)
@@ -54,66 +53,64 @@ class Job:
     def reduce_scatter_list(self, output: Tensor, parts: Sequence[Tensor], op: Any) -> None:
         self._check_list(parts, output)
         if all(part.numel() == output.numel() for part in parts):
-            self.reduce_scatter(output, torch.cat([_plain(p).flatten() for p in parts]), op)
+            self.reduce_scatter(output, self.joined(parts), op)
             return
-        for root, part in enumerate(parts):
+        for root, part in enumerate(self.inputs(parts, [output])):
             self._reduce(Kind.REDUCE, part, output if root == self.rank else None, op, root)
 
     def broadcast(self, tensor: Tensor, root: int) -> None:
         if root == self.rank:
-            data = self._input(tensor)
+            data = self.input(tensor)
             self.results.append(tensor)
         else:
-            data = self._output(tensor)
+            data = self.output(tensor)
         self._move(Kind.BROADCAST, data, data, data.nbytes, root)
 
     def all_gather(self, whole: Tensor, own: Tensor) -> None:
         self._check_blocks(whole, own)
-        self._move(Kind.ALL_GATHER, self._input(own), self._output(whole), own.nbytes)
+        self._move(Kind.ALL_GATHER, self.input(own), self.output(whole), own.nbytes)
 
     def all_gather_list(self, parts: Sequence[Tensor], own: Tensor) -> None:
         self._check_list(parts, own)
-        data = self._input(own)
         if any(part.numel() != own.numel() for part in parts):
+            (data,) = self.inputs([own], parts)
             for root, part in enumerate(parts):
                 source = data if root == self.rank else None
-                self._move(Kind.BROADCAST, source, self._output(part), part.nbytes, root)
+                self._move(Kind.BROADCAST, source, self.output(part), part.nbytes, root)
             return
-        whole = data.new_empty(self.size, own.numel())
-        self._move(Kind.ALL_GATHER, data, whole, own.nbytes)
+        whole = self.buffer((self.size, own.numel()), own.dtype)
+        self._move(Kind.ALL_GATHER, self.input(own), whole, own.nbytes)
         for part, row in zip(parts, whole, strict=True):
-            self._copy_later(_plain(part), row.view(part.shape))
-        self.results += parts
+            self.output_from(part, row.view(part.shape))
 
     def gather(self, parts: Sequence[Tensor], own: Tensor, root: int) -> None:
-        self.send(own, root)
-        if root == self.rank:
-            self._check_list(parts, own)
-            for peer, part in enumerate(parts):
-                self.receive(part, peer)
+        if root != self.rank:
+            self.send(own, root)
+            return
+        self._check_list(parts, own)
+        self._exchange({root: own}, dict(enumerate(parts)))
 
     def gather_into(self, whole: Tensor, own: Tensor, root: int) -> None:
         output = None
         if root == self.rank:
             self._check_blocks(whole, own)
-            output = self._output(whole)
-        self._move(Kind.GATHER, self._input(own), output, own.nbytes, root)
+            output = self.output(whole)
+        self._move(Kind.GATHER, self.input(own), output, own.nbytes, root)
 
     def scatter(self, own: Tensor, parts: Sequence[Tensor], root: int) -> None:
-        self.receive(own, root)
-        if root == self.rank:
-            self._check_list(parts, own)
-            for peer, part in enumerate(parts):
-                self.send(part, peer)
+        if root != self.rank:
+            self.receive(own, root)
+            return
+        self._check_list(parts, own)
+        self._exchange(dict(enumerate(parts)), {root: own})
 
     def all_to_all(
         self, output: Tensor, input: Tensor, gets: Sequence[int], gives: Sequence[int]
     ) -> None:
         """`gets` and `gives` are the rows for each rank, or are empty for equal parts."""
         _check_types(output, input)
-        source, target = self._input(input), self._output(output)
-        if _overlap(source, target):
-            source = self._input(source.clone())
+        is_in_place = Region(plain(input)).may_overlap(Region(plain(output)))
+        source, target = self.input(input, copy=is_in_place), self.output(output)
         sides = [(Kind.SEND, source, gives), (Kind.RECEIVE, target, gets)]
         for kind, data, rows in sides:
             address, total = data.data_ptr(), len(data) if data.dim() else 1
@@ -124,32 +121,28 @@ class Job:
                 nbytes = count and data.nbytes // total * count
                 self.calls.append(Call(kind, address, address, nbytes, peer))
                 address += nbytes
+        own = self.calls[self.rank - 2 * self.size], self.calls[self.rank - self.size]
+        _check_own_part(*(call.length for call in own))
 
     def all_to_all_list(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
         if not len(outputs) == len(inputs) == self.size:
             raise ArgumentError(f"an all-to-all needs {self.size} inputs and as many outputs")
-        for peer, (output, input) in enumerate(zip(outputs, inputs, strict=True)):
-            self.send(input, peer)
-            self.receive(output, peer)
+        _check_own_part(inputs[self.rank].nbytes, outputs[self.rank].nbytes)
+        self._exchange(dict(enumerate(inputs)), dict(enumerate(outputs)))
 
     def send(self, tensor: Tensor, peer: int) -> None:
-        self._move(Kind.SEND, self._input(tensor), None, tensor.nbytes, peer)
+        self._move(Kind.SEND, self.input(tensor), None, tensor.nbytes, peer)
 
     def receive(self, tensor: Tensor, peer: int) -> None:
-        self._move(Kind.RECEIVE, None, self._output(tensor), tensor.nbytes, peer)
+        self._move(Kind.RECEIVE, None, self.output(tensor), tensor.nbytes, peer)
 
-    def crosses_devices(self) -> bool:
-        """Whether a result belongs on another device than the job's."""
-        return any(target.device != self.device for target, _ in self._copies)
-
-    def copy_back(self) -> None:
-        """Puts results where they belong, once the calls are done or before it in the stream."""
-        if self._copies:
-            # The caller may have been in this mode, and only it can write both kinds of tensor.
-            with torch.inference_mode():
-                while self._copies:
-                    target, source = self._copies.pop()
-                    target.copy_(source)
+    def _exchange(self, inputs: dict[int, Tensor], outputs: dict[int, Tensor]) -> None:
+        """Sends and receives, by peer. What is sent is what the inputs held before."""
+        sources = self.inputs(list(inputs.values()), list(outputs.values()))
+        for peer, source in zip(inputs, sources, strict=True):
+            self._move(Kind.SEND, source, None, source.nbytes, peer)
+        for peer, output in outputs.items():
+            self.receive(output, peer)
 
     def _reduce(
         self, kind: Kind, input: Tensor, output: Tensor | None, op: Any, root: int = 0
@@ -159,14 +152,11 @@ class Job:
         element = torch.uint8 if dtype == torch.bool else dtype.to_real()
         if not ours or element not in _TYPES or (dtype.is_complex and ours not in ("sum", "mean")):
             raise Unsupported(f"anyccl cannot reduce {input.dtype} by {name}")
-        scaled = input
-        if name == "PREMUL_SUM":
-            factor = op.__getstate__()[1]
-            scaled = _plain(input) * (factor.view(()) if torch.is_tensor(factor) else factor)
-        source = self._input(scaled, dtype)
+        factor = op.__getstate__()[1] if name == "PREMUL_SUM" else None
+        source = self.input(input, dtype, factor=factor)
         target = None
         if output is not None:
-            target = self._output(output, dtype, spare=source if output is input else None)
+            target = self.output(output, dtype, spare=source if output is input else None)
         length = (source if target is None else target).nbytes // element.itemsize
         self._add(kind, source, target, length, root, _TYPES[element], OPS[ours])
 
@@ -191,42 +181,6 @@ class Job:
         output = 0 if target is None else target.data_ptr()
         self.calls.append(Call(kind, input, output, length, rank, data_type, op))
 
-    def _input(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        data = _plain(tensor)
-        if not self._can_use(data, dtype):
-            data = data.new_empty(data.shape, dtype=dtype, device=self.device).copy_(data)
-        self.tensors.append(data)
-        return data
-
-    def _output(
-        self, tensor: Tensor, dtype: torch.dtype | None = None, spare: Tensor | None = None
-    ) -> Tensor:
-        """`spare` is a buffer that will do if the tensor itself does not."""
-        self.results.append(tensor)
-        data = _plain(tensor)
-        if self._can_use(data, dtype):
-            self.tensors.append(data)
-            return data
-        if spare is None:
-            spare = data.new_empty(data.shape, dtype=dtype, device=self.device)
-        self._copy_later(data, spare)
-        return spare
-
-    def _can_use(self, data: Tensor, dtype: torch.dtype | None) -> bool:
-        return (
-            data.device == self.device
-            and data.is_contiguous()
-            and dtype in (None, data.dtype)
-            and not (data.is_conj() or data.is_neg())
-        )
-
-    def _copy_later(self, target: Tensor, source: Tensor) -> None:
-        if target.is_cuda and target.device != self.device:
-            # No stream orders this copy after the tensor's earlier uses.
-            torch.cuda.current_stream(target.device).synchronize()
-        self._copies.append((target, source))
-        self.tensors += (target, source)
-
     def _check_blocks(self, whole: Tensor, block: Tensor) -> None:
         _check_types(whole, block)
         if whole.numel() != self.size * block.numel():
@@ -244,18 +198,11 @@ class Job:
             _check_types(part, own)
 
 
-def _plain(tensor: Tensor) -> Tensor:
-    if tensor.layout != torch.strided or tensor.is_meta:
-        raise Unsupported("anyccl takes only dense tensors that hold data")
-    # The result of a functional collective wraps the tensor.
-    wait = getattr(tensor, "trigger_wait", None)
-    return (wait() if wait else tensor).detach()
-
-
 def _check_types(one: Tensor, other: Tensor) -> None:
     if one.dtype != other.dtype:
         raise ArgumentError(f"the tensors must be of one type, not {one.dtype} and {other.dtype}")
 
 
-def _overlap(one: Tensor, other: Tensor) -> bool:
-    return -one.nbytes < one.data_ptr() - other.data_ptr() < other.nbytes
+def _check_own_part(sent: int, received: int) -> None:
+    if sent != received:
+        raise ArgumentError(f"this rank sends itself {sent} bytes, but receives {received}")

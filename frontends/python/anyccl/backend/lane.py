@@ -3,49 +3,60 @@
 import functools
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from .. import _native
 from .._native import Handle, Mode
-from ..errors import Error, Timeout
+from ..errors import ArgumentError, Error, Unsupported
+from . import pending
 from .job import Job
-from .work import Work
+from .outcome import Outcome
+from .rendezvous import Rendezvous
+from .work import Reports, Work
+from .worker import Worker
+
+# How many outcomes a lane keeps before it looks for those that it can drop.
+_KEPT = 32
 
 
 class Lane:
-    """A communicator that joins when it is first used, and a thread for what must not block.
+    """A communicator that joins when it is first used.
 
-    `ranks` are the global ranks of its members, and `health` raises if the group has failed.
+    `ranks` are the global ranks of its members, and `health` raises if one of them will never join.
     """
+
+    rendezvous: Rendezvous
 
     def __init__(
         self,
-        store: dist.Store,
         ranks: Sequence[int],
         rank: int,
         device: torch.device,
         timeout: float,
         health: Callable[[], None],
     ) -> None:
-        self.device, self.handle = device, Handle(ranks)
-        self._store, self._ranks, self._rank = store, ranks, rank
+        self.device, self.handle, self.worker = device, Handle(), Worker()
+        self.is_joined = False
+        self._ranks, self._rank = ranks, rank
         self._timeout, self._health = timeout, health
-        self._joined = False
-        self._failure: Exception | None = None
-        self._changed = threading.Condition()
-        self._queue: deque[Callable[[], None]] = deque()
-        self._running = 0
-        self._closed = False
-        self._last_ended: threading.Event | None = None
-        self._thread: threading.Thread | None = None
+        self._failure: BaseException | None = None
+        self._is_aborted = False
+        # Of the jobs that are not known to have succeeded, but for captured ones.
+        self._outcomes: deque[Outcome] = deque()
+        self._has_captured = False
+        self._last_call = 0.0
+        if device.type != "cpu":
+            _on_gpus.add(self)
 
     def job(self) -> Job:
-        return Job(self.device, self._rank, len(self._ranks))
+        if self.device.type != "cpu":
+            pending.remove_finished(torch.cuda.is_current_stream_capturing())
+        return Job(self, self.device, self._rank, len(self._ranks))
 
     def run(self, work: Work, in_background: bool) -> None:
         """Starts a collective.
@@ -53,24 +64,50 @@ class Lane:
         A GPU's is always enqueued by the caller: another thread's launch can stall for as long as
         the caller waits for the GPU.
         """
-        if self.device.type == "cpu":
-            self._last_ended = work.ended
-            task = functools.partial(self._run_on_host, work)
+        self.admit(work)
+        try:
+            if in_background or work.job.crosses_devices:
+                pending.add(work)
+            if self.device.type == "cpu":
+                start = self.worker.later if in_background else self.worker.now
+                start(functools.partial(self._run_on_host, work, in_background))
+                return
+            current = torch.cuda.current_stream(self.device)
+            self.join()
             if in_background:
-                self.later(task)
-            else:
-                self.now(task)
-            return
-        current = torch.cuda.current_stream(self.device)
-        self.join()
-        if in_background:
-            self.stream.wait_stream(current)
-        enqueue([(self, work)], self.stream if in_background else current, in_background)
+                self.stream.wait_stream(current)
+            enqueue([(self, work)], self.stream if in_background else current, in_background)
+        except Exception as error:
+            self.refuse(work, error)
+            raise
+
+    def admit(self, work: Work) -> None:
+        """Takes note of a job that is about to start. A GPU reads its inputs now, if it can."""
+        self._last_call = time.monotonic()
+        if self.device.type != "cpu":
+            if not work.job.before_load:
+                work.job.load()
+            if torch.cuda.is_current_stream_capturing():
+                self._has_captured = True
+                return
+        while len(self._outcomes) > _KEPT and self._outcomes[0].has_succeeded():
+            self._outcomes.popleft()
+        self._outcomes.append(work.outcome)
+
+    def refuse(self, work: Work, error: Exception) -> None:
+        """Ends a job with the error that its caller is about to get."""
+        if work.outcome in self._outcomes:
+            self._outcomes.remove(work.outcome)
+        pending.remove(work)
+        work.end(error)
+        if not isinstance(error, ArgumentError | Unsupported):
+            self.fail(error)
+            Reports.note()
 
     def post(self, work: Work) -> None:
-        """Starts a message, without waiting for its peer to have called."""
+        """Starts a message that was admitted, without waiting for its peer to have called."""
         if self.device.type == "cpu":
-            self.run(work, in_background=True)
+            self.worker.later(functools.partial(self._run_on_host, work, True))
             return
         ready = torch.cuda.current_stream(self.device).record_event()
 
@@ -84,11 +121,14 @@ class Lane:
                     self.join()
                     attempt(Mode.ENQUEUE)
             except Exception as error:  # noqa: BLE001 (it is the work's to raise)
+                self.fail(error)
                 work.end(error)
 
-        if not (self._joined and self._is_idle() and attempt(Mode.ENQUEUE_IF_CONNECTED)):
-            self._last_ended = work.ended
-            self.later(task)
+        earlier = work.job.before_load + work.job.before_store
+        may_wait = not all(each.outcome.event is not None for each in earlier)
+        is_ready = self.is_joined and self.worker.is_idle() and not may_wait
+        if not (is_ready and attempt(Mode.ENQUEUE_IF_CONNECTED)):
+            self.worker.later(task)
 
     @functools.cached_property
     def stream(self) -> Any:
@@ -96,17 +136,19 @@ class Lane:
 
     def join(self) -> None:
         """Waits for all ranks, unless it has before."""
-        if self._failure is not None:
-            raise self._failure
-        if self._joined:
+        self._raise_failure()
+        if self.is_joined:
             return
         done = threading.Event()
-        threading.Thread(target=self._watch_join, args=(done,), daemon=True).start()
+        watcher = threading.Thread(target=self._watch_join, args=(done,), daemon=True)
+        watcher.start()
         try:
             plugin = "cpu" if self.device.type == "cpu" else "hip" if torch.version.hip else "cuda"
-            id, size = self._share_id(), len(self._ranks)
-            self.handle.join(plugin, self.device.index or 0, id, self._rank, size, self._timeout)
-            self._joined = True
+            with self.rendezvous.meet(self._raise_failure) as id:
+                place = self._rank, len(self._ranks)
+                ordinal = self.device.index or 0
+                self.handle.join(plugin, ordinal, id, *place, self._timeout, self._ranks)
+            self.is_joined = True
         except Exception as error:
             if self._failure is None:
                 self._failure = error
@@ -114,6 +156,7 @@ class Lane:
             raise self._failure from None
         finally:
             done.set()
+            watcher.join()
 
     def prepare(self) -> None:
         """Has the thread join. A failure is raised by the next `join`."""
@@ -125,130 +168,132 @@ class Lane:
             except Exception as error:  # noqa: BLE001
                 self._failure = self._failure or error
 
-        if not self._joined:
-            self.later(task)
+        if not self.is_joined:
+            self.worker.later(task)
 
-    def later(self, task: Callable[[], None]) -> None:
-        """Has the thread do `task`, which must not raise, after those before it."""
-        with self._changed:
-            if self._closed:
-                raise Error("the process group has been destroyed")
-            self._queue.append(task)
-            if self._thread is None:
-                self._thread = threading.Thread(target=self._serve, name="anyccl", daemon=True)
-                self._thread.start()
-            self._changed.notify_all()
-        # A future's callback may wait for the call that it makes.
-        if threading.current_thread() is self._thread:
-            while self._queue:
-                self._queue.popleft()()
+    def fail(self, error: BaseException) -> None:
+        """Fails every rank, or they would take this one's next call for one that it has not made.
 
-    def now(self, task: Callable[[], None]) -> None:
-        """Like `later`, but saves waking the thread if there is nothing before it."""
-        with self._changed:
-            mine = self._is_idle()
-            self._running += mine
-        if mine:
-            self._perform(task)
+        A GPU's stream stays held.
+        """
+        if self.is_joined:
+            self.handle.fail(str(error))
         else:
-            self.later(task)
+            self._failure = self._failure or error
+            self.handle.abort()
 
-    def _is_idle(self) -> bool:
-        with self._changed:
-            return not (self._running or self._queue)
-
-    def give_up(self) -> None:
-        """Aborts if a job has yet to end, which nobody can have waited for."""
-        if self._last_ended is not None and not self._last_ended.is_set():
+    def give_up(self, in_streams_too: bool) -> None:
+        """Aborts if a job that nobody has waited for has yet to end, or is still in a stream."""
+        outcomes = list(self._outcomes)
+        if all(
+            each.has_succeeded() if in_streams_too else each.ended.is_set() for each in outcomes
+        ):
+            return
+        # The program may read what it has waited for, and `finish` reports a failure of that.
+        awaited = [each for each in outcomes if each.is_awaited and each.ended.is_set()]
+        if self._settle(awaited) is None and not outcomes[-1].has_succeeded():
             self.abort()
 
-    def drain(self) -> None:
-        """Waits until the thread has nothing to do."""
-        if threading.current_thread() is not self._thread:
-            with self._changed:
-                self._changed.wait_for(self._is_idle)
-
-    def abort(self, reason: Exception | None = None) -> None:
+    def abort(self) -> None:
+        """Releases a GPU's stream, with garbage in the outputs of the calls that are left."""
         rank = self._ranks[self._rank]
-        self._failure = self._failure or reason or Error(f"rank {rank} has aborted the group")
+        self._failure = self._failure or Error(f"rank {rank} has aborted the group")
+        self._is_aborted = True
         self.handle.abort()
 
-    def close(self) -> None:
-        self.drain()
-        with self._changed:
-            self._closed = True
-            self._changed.notify_all()
-        # A thread that outlives the interpreter cannot let go of its tensors.
-        if self._thread not in (None, threading.current_thread()):
-            self._thread.join()  # type: ignore[union-attr]
-        self.handle.close()
+    def finish(self) -> BaseException | None:
+        """Waits for the jobs, and returns a failure of theirs that the program has not been given."""
+        self.worker.close()
+        # A job that has not ended by now was interrupted.
+        failure = self._settle([each for each in list(self._outcomes) if each.ended.is_set()])
+        if failure is None and self._has_captured:
+            failure = self.handle.failure()
+        if failure is not None:
+            self.fail(failure)
+            fail_followers()
+        return self._if_unreported(failure)
 
-    def _run_on_host(self, work: Work) -> None:
+    def close(self) -> BaseException | None:
+        """Leaves, after `finish`. Returns a mistake that only shows now, such as a lost message."""
+        _on_gpus.discard(self)
+        pending.forget(self)
+        self._outcomes.clear()
+        self._has_captured = False
+        try:
+            self.handle.close()
+        except Error as error:
+            return self._if_unreported(error)
+        return None
+
+    def _if_unreported(self, failure: BaseException | None) -> BaseException | None:
+        return None if self._is_aborted or Reports.latest >= self._last_call else failure
+
+    def _settle(self, outcomes: Sequence[Outcome]) -> BaseException | None:
+        try:
+            for outcome in () if self._is_aborted else outcomes:
+                outcome.await_device(meanwhile=fail_followers)
+        except Exception as error:  # noqa: BLE001
+            return error
+        return None
+
+    def _is_in_stream(self) -> bool:
+        return any(each.event and not each.event.query() for each in list(self._outcomes))
+
+    def _raise_failure(self) -> None:
+        if self._failure is not None:
+            raise self._failure
+
+    def _run_on_host(self, work: Work, in_background: bool) -> None:
         try:
             self.join()
+            work.job.load()
             _native.run([(self.handle, call) for call in work.job.calls])
-            work.job.copy_back()
+            work.job.store()
         except Exception as error:  # noqa: BLE001 (it is the work's to raise)
-            work.end(error)
+            if in_background or not isinstance(error, ArgumentError | Unsupported):
+                self.fail(error)
+                work.end(error)
+            else:
+                self.refuse(work, error)
         else:
             work.end()
 
-    def _serve(self) -> None:
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._closed or (self._queue and not self._running))
-                if not self._queue:
-                    return
-                task = self._queue.popleft()
-                self._running += 1
-            self._perform(task)
-            del task
-
-    def _perform(self, task: Callable[[], None]) -> None:
-        try:
-            task()
-        finally:
-            with self._changed:
-                self._running -= 1
-                self._changed.notify_all()
-
-    def _share_id(self) -> bytes:
-        """Each rank takes its own copy away, so that a later group cannot find a stale one."""
-        if self._rank == 0:
-            id = _native.make_id(timeout=self._timeout)
-            for rank in range(1, len(self._ranks)):
-                self._store.set(str(rank), id.hex())
-            return id
-        # A blocking `get` would hold up every other user of the store.
-        key, start = str(self._rank), time.monotonic()
-        while not self._store.check([key]):
-            waited = time.monotonic() - start
-            if self._failure is not None:
-                raise self._failure
-            if 0 < self._timeout < waited:
-                raise Timeout(
-                    f"rank {self._ranks[self._rank]} has waited {waited:.1f}s for rank "
-                    f"{self._ranks[0]} to make its first call, which is longer than the timeout"
-                )
-            time.sleep(min(0.001 + waited / 16, 0.1))
-        id = bytes.fromhex(self._store.get(key).decode())
-        self._store.delete_key(key)
-        return id
-
     def _watch_join(self, done: threading.Event) -> None:
-        """A rank that has died will never join, and only the group knows of it."""
+        """A rank that has died or left will never join, and only the group knows of it."""
         while not done.wait(0.1):
             try:
                 self._health()
             except Error as error:
-                self.abort(error)
+                # It may have joined first, and then this rank is about to.
+                if not done.wait(1):
+                    self.fail(error)
                 return
+
+
+_on_gpus: "weakref.WeakSet[Lane]" = weakref.WeakSet()
+
+
+def fail_followers() -> None:
+    """Fails the lanes whose work may be behind a failed call that holds a GPU's stream.
+
+    They would wait for ever, or once the stream is released send that call's output to their peers.
+    """
+    lanes = [lane for lane in list(_on_gpus) if lane.is_joined and not lane._is_aborted]
+    for held in lanes:
+        if (failure := held.handle.failure()) is not None and held._is_in_stream():
+            for lane in lanes:
+                if lane.device == held.device and lane._is_in_stream():
+                    lane.fail(failure)
 
 
 def enqueue(
     works: Sequence[tuple[Lane, Work]], stream: Any, is_aside: bool, mode: Mode = Mode.ENQUEUE
 ) -> bool:
     """Puts the jobs of one GPU's lanes, which have joined, in `stream` as one group."""
+    for _, work in works:
+        if work.job.before_load:
+            with torch.cuda.stream(stream):
+                work.job.load()
     calls = [(lane.handle, call) for lane, work in works for call in work.job.calls]
     if not _native.run(calls, stream.cuda_stream, mode):
         return False
@@ -259,8 +304,9 @@ def enqueue(
             for tensor in job.tensors:
                 if tensor.device == job.device:
                     tensor.record_stream(stream)
-        if not job.crosses_devices():
-            with torch.cuda.stream(stream):
-                job.copy_back()
-        work.end_in_stream(stream, lane.handle.check)
+        with torch.cuda.stream(stream):
+            if not job.crosses_devices:
+                job.store()
+            is_captured = torch.cuda.is_current_stream_capturing()
+        work.end_in_stream(stream, is_captured, lane.handle.check)
     return True

@@ -5,7 +5,7 @@ or behind a message that its peer has yet to post.
 """
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -13,8 +13,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..errors import ArgumentError
+from . import pending
 from .job import Job
 from .lane import Lane, enqueue
+from .staging import plain
 from .work import Work
 
 MOST_TAGS = 64
@@ -27,15 +29,17 @@ class Way(NamedTuple):
 
 
 class Messages:
-    """`make_lane` takes a name, the lane's ranks and its first tensor."""
+    """`make_lane` takes a way and its first tensor.
 
-    def __init__(
-        self, rank: int, size: int, make_lane: Callable[[str, Sequence[int], Tensor], Lane]
-    ) -> None:
+    A batch's messages start together, so its sends get what their tensors held before it.
+    """
+
+    def __init__(self, rank: int, size: int, make_lane: Callable[[Way, Tensor], Lane]) -> None:
         self._rank, self._size, self._make_lane = rank, size, make_lane
         self.lanes: dict[Way, Lane] = {}
         self._tags: set[int] = set()
         self._batch: list[tuple[Lane, Work]] = []
+        # What a batch sends to its own rank, and receives from it, each with its buffer.
         self._to_self: list[tuple[Tensor, bool, Work]] = []
         self._is_coalescing = False
 
@@ -44,8 +48,8 @@ class Messages:
         in_batch = self._is_coalescing or length is not None
         try:
             if peer == self._rank and in_batch:
-                work = Work(Job(torch.device("cpu"), 0, 1))
-                self._to_self.append((tensor, sends, work))
+                self._to_self.append(entry := _to_self(tensor, sends))
+                work = entry[2]
             else:
                 lane = self._lane(tensor, peer, tag, sends)
                 work = Work(lane.job())
@@ -54,7 +58,18 @@ class Messages:
                 else:
                     work.job.receive(tensor, 0)
                 self._batch.append((lane, work))
+                # These are stored last.
+                later = [each for _, sent, each in self._to_self if not sent]
+                work.job.before_store = [w for w in work.job.before_store if w not in later]
+            if work.job.before_load and any(each in self._works() for each in work.job.before_load):
+                raise ArgumentError(
+                    "a batch cannot send a tensor that it has begun to receive; put the send first "
+                    "to exchange the tensor, or send it after the batch to pass it on"
+                )
+            pending.add(work)
         except BaseException:
+            for each in self._works():
+                pending.remove(each)
             self._batch, self._to_self = [], []
             raise
         posted = len(self._batch) + len(self._to_self)
@@ -83,38 +98,76 @@ class Messages:
                 "of a tag arrive in order"
             )
         self._tags.add(tag)
-        self.lanes[way] = self._make_lane("{}-{}-{}".format(*way), way[:2], tensor)
+        self.lanes[way] = self._make_lane(way, tensor)
         return self.lanes[way]
 
+    def _works(self) -> list[Work]:
+        return [entry[-1] for entry in (*self._batch, *self._to_self)]  # type: ignore[misc]
+
     def _launch(self) -> None:
+        works = self._works()
         batch, to_self, self._batch, self._to_self = self._batch, self._to_self, [], []
-        _copy(to_self)
-        on_gpus: dict[torch.device, list[tuple[Lane, Work]]] = {}
-        for lane, work in batch:
-            if lane.device.type == "cpu" or len(batch) == 1:
-                lane.post(work)
-            else:
-                on_gpus.setdefault(lane.device, []).append((lane, work))
-                lane.prepare()
-        # A GPU's streams share a few queues, so only one group keeps messages independent.
-        for device, works in on_gpus.items():
-            for lane, _ in works:
-                lane.drain()
-                lane.join()
-            stream = works[0][0].stream
-            stream.wait_stream(torch.cuda.current_stream(device))
-            enqueue(works, stream, is_aside=True)
+        # Those that are still here after an error have not started.
+        unstarted = {work: lane for lane, work in batch}
+        try:
+            _copy(to_self)
+            _start(unstarted)
+            for _, sends, work in to_self:
+                if not sends:
+                    work.job.store()
+                    work.end()
+        except Exception as error:
+            for work, lane in unstarted.items():
+                lane.refuse(work, error)
+            for work in works[len(batch) :]:
+                pending.remove(work)
+                work.end(error)
+            raise
 
 
-def _copy(messages: Sequence[tuple[Tensor, bool, Work]]) -> None:
-    sources = [tensor for tensor, sends, _ in messages if sends]
-    targets = [tensor for tensor, sends, _ in messages if not sends]
+def _start(lanes: dict[Work, Lane]) -> None:
+    """Takes each message out of `lanes` once it has started."""
+    on_gpus: dict[torch.device, list[tuple[Lane, Work]]] = {}
+    is_single = len(lanes) == 1
+    for work, lane in list(lanes.items()):
+        lane.admit(work)
+        if lane.device.type == "cpu" or is_single:
+            lane.post(work)
+            del lanes[work]
+        else:
+            on_gpus.setdefault(lane.device, []).append((lane, work))
+            lane.prepare()
+    # A GPU's streams share a few queues, so only one group keeps messages independent.
+    for device, works in on_gpus.items():
+        for lane, _ in works:
+            lane.worker.drain()
+            lane.join()
+        stream = works[0][0].stream
+        stream.wait_stream(torch.cuda.current_stream(device))
+        enqueue(works, stream, is_aside=True)
+        for _, work in works:
+            del lanes[work]
+
+
+def _to_self(tensor: Tensor, sends: bool) -> tuple[Tensor, bool, Work]:
+    """The caller copies such a message, so its work is the host's wherever the tensor is."""
+    job = Job(object(), plain(tensor).device, 0, 1)
+    return job.input(tensor) if sends else job.output(tensor), sends, Work(job, on_host=True)
+
+
+def _copy(messages: list[tuple[Tensor, bool, Work]]) -> None:
+    """Ends the sends, and fills the buffers of the receives."""
+    sources = [buffer for buffer, sends, _ in messages if sends]
+    targets = [buffer for buffer, sends, _ in messages if not sends]
     if [(t.numel(), t.dtype) for t in sources] != [(t.numel(), t.dtype) for t in targets]:
         raise ArgumentError("what a batch sends to its own rank is not what it receives from it")
-    for source, target in zip(sources, targets, strict=True):
-        target.detach().copy_(source.detach().reshape(target.shape))
     for _, _, work in messages:
-        work.end()
+        work.job.load()
+    for source, target in zip(sources, targets, strict=True):
+        target.copy_(source.view(target.shape))
+    for _, sends, work in messages:
+        if sends:
+            work.end()
 
 
 def _length_of_batch() -> int | None:

@@ -13,112 +13,158 @@ from torch import Tensor
 from torch.futures import Future
 
 from ..errors import Timeout
+from . import pending
 from .job import Job
+from .outcome import Outcome
 
 NO_TIMEOUT = timedelta(0)
 
 
-class Work(dist.Work):
-    """A job, from its call on. It *ends* when the host is through with it.
+class Reports:
+    """Tells whether the program has been given a failure since some moment."""
 
-    On a CPU it is then done. On a GPU it is then in a stream, and `wait` makes the current stream
-    follow it without holding up the host.
+    latest = 0.0
+
+    @classmethod
+    def note(cls) -> None:
+        cls.latest = time.monotonic()
+
+
+class Work(dist.Work):
+    """A job, from its call on.
+
+    On a CPU it is done when it ends. On a GPU it is then in a stream, and `wait` makes the current
+    stream follow it without holding up the host.
     """
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, on_host: bool = False) -> None:
         super().__init__()
-        self.job = job
-        # On a GPU: the stream that the job is in, and an event behind it.
+        self._is_on_host = on_host or job.device.type == "cpu"
+        self.job, self.outcome = job, Outcome()
+        # Whether `wait` holds up the host on a GPU too.
+        self.blocks = False
         self._stream: Any = None
-        self._after: Any = None
-        self._check: Callable[[], None] = lambda: None
-        self._error: BaseException | None = None
-        self.ended = threading.Event()
+        self._is_captured = False
         self._lock = threading.Lock()
         self._triggers: list[Future] = []
 
     def end(self, error: BaseException | None = None) -> None:
-        """Runs the callbacks of its futures."""
+        """Runs the callbacks of its futures. Work that has failed stays pending until it raises."""
+        if error is None and self._stream is None:
+            pending.remove(self)
         with self._lock:
-            self._error = error
-            self.ended.set()
+            self.outcome.error = error
+            self.outcome.ended.set()
             triggers, self._triggers = self._triggers, []
         for trigger in triggers:
             trigger.set_result(None)
 
-    def end_in_stream(self, stream: Any, check: Callable[[], None]) -> None:
+    def end_in_stream(self, stream: Any, is_captured: bool, check: Callable[[], None]) -> None:
         """The job is the last in `stream`, and `check` raises its communicator's failure."""
-        self._stream, self._after, self._check = stream, stream.record_event(), check
+        self._stream, self._is_captured = stream, is_captured
+        self.outcome.event, self.outcome.check = stream.record_event(), check
         self.end()
+
+    def precede(self, device: torch.device) -> None:
+        """Has a later job on `device` follow this one: in the current stream, if that is enough."""
+        outcome = self.outcome
+        outcome.is_awaited = True
+        outcome.await_end()
+        if outcome.event is None:
+            return
+        if device != self.job.device or self.job.crosses_devices:
+            self._finish()
+        elif (stream := torch.cuda.current_stream(device)) != self._stream:
+            stream.wait_event(outcome.event)
+
+    def is_over(self, is_capturing: bool) -> bool:
+        """Whether a GPU's job needs no following. A capture can neither ask nor wait outside it."""
+        if self.outcome.event is None:
+            return False
+        if is_capturing or self._is_captured:
+            return is_capturing != self._is_captured
+        if not self.outcome.event.query():
+            return False
+        self._store()
+        return True
 
     def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
         """With a timeout, the host waits on a GPU too. The job goes on if the time runs out."""
-        deadline = time.monotonic() + timeout.total_seconds() if timeout else None
-        self._await_end(timeout)
-        if self._after is not None:
-            if deadline is not None:
-                while not self._after.query():
-                    if time.monotonic() > deadline:
-                        raise _late(timeout)
-                    time.sleep(0.0002)
-            elif self.job.crosses_devices() or os.getenv("TORCH_NCCL_BLOCKING_WAIT") == "1":
-                self.finish()
-            self._check()
-            torch.cuda.current_stream(self.job.device).wait_event(self._after)
-            self.job.copy_back()
+        try:
+            is_in_time = self._wait(timeout.total_seconds() or None)
+        except Exception:
+            self._report()
+            raise
+        if not is_in_time:
+            rank = dist.get_rank()
+            raise Timeout(f"rank {rank} has waited {timeout} for a call that is still running")
         return True
-
-    def finish(self) -> None:
-        """Holds up the host until the job is done."""
-        self._await_end(NO_TIMEOUT)
-        if self._after is not None:
-            self._after.synchronize()
-            self._check()
 
     def is_completed(self) -> bool:
-        if not self.ended.is_set() or (self._after is not None and not self._after.query()):
-            return False
-        if self.exception() is None:
-            self.job.copy_back()
-        return True
+        """It raises a failure, or a program that only polls would read the output."""
+        if (error := self.exception()) is not None:
+            raise error
+        return self.outcome.has_succeeded() and self.wait()
 
     def is_success(self) -> bool:
         return self.exception() is None
 
     def exception(self) -> BaseException | None:
+        error = self.outcome.error
         try:
-            self._check()
-        except RuntimeError as error:
-            return error
-        return self._error
+            self.outcome.check()
+        except RuntimeError as failure:
+            error = failure
+        if error is not None:
+            self._report()
+        return error
 
     def result(self) -> list[Tensor]:
+        self.wait()
         return self.job.results
 
     def synchronize(self) -> None:
         self.wait()
 
     def get_future(self) -> Future:
-        if self.job.device.type != "cpu":
+        if not self._is_on_host:
             return self._future_in_stream()
         # Only an exception from a callback is an error to C++, and so to DDP.
         trigger: Future = Future()
-        future = trigger.then(self._outcome)
+        future = trigger.then(lambda _: self.result())
         with self._lock:
-            if not self.ended.is_set():
+            if not self.outcome.ended.is_set():
                 self._triggers.append(trigger)
                 return future
         trigger.set_result(None)
         return future
 
-    def _outcome(self, _trigger: Future) -> list[Tensor]:
-        self._await_end(NO_TIMEOUT)
-        return self.job.results
+    def _wait(self, seconds: float | None) -> bool:
+        outcome = self.outcome
+        if self._is_on_host:
+            if not outcome.await_end(seconds):
+                return False
+            outcome.is_awaited = True
+            return True
+        blocks = self.blocks or self.job.crosses_devices or seconds is not None
+        if blocks or os.getenv("TORCH_NCCL_BLOCKING_WAIT") == "1":
+            if not outcome.await_device(seconds):
+                return False
+        else:
+            outcome.await_end()
+        outcome.is_awaited = True
+        outcome.check()
+        torch.cuda.current_stream(self.job.device).wait_event(outcome.event)
+        self._store()
+        pending.remove(self)
+        return True
 
     def _future_in_stream(self) -> Future:
         """It is complete at once, and makes the stream of whoever uses it follow the job."""
-        self._await_end(NO_TIMEOUT)
-        if self.job.crosses_devices():
+        outcome = self.outcome
+        outcome.is_awaited = True
+        outcome.ended.wait()
+        if self.blocks or self.job.crosses_devices or outcome.error is not None:
             self.wait()
         devices = {self.job.device, *(each.device for each in self.job.results if each.is_cuda)}
         future: Future = Future(devices=list(devices))
@@ -126,11 +172,20 @@ class Work(dist.Work):
             future.set_result(self.job.results)
         return future
 
-    def _await_end(self, timeout: timedelta) -> None:
-        if not self.ended.wait(timeout.total_seconds() or None):
-            raise _late(timeout)
-        if self._error is not None:
-            raise self._error
+    def _finish(self) -> None:
+        self.outcome.await_device()
+        self.outcome.check()
+        self._store()
+
+    def _store(self) -> None:
+        """A result for another device is copied by the first thread that needs it."""
+        if self.job.crosses_devices:
+            with self._lock:
+                self.job.store()
+
+    def _report(self) -> None:
+        Reports.note()
+        pending.remove(self)
 
 
 class Works(dist.Work):
@@ -145,7 +200,3 @@ class Works(dist.Work):
 
     def is_completed(self) -> bool:
         return all(work.is_completed() for work in self._works)
-
-
-def _late(timeout: timedelta) -> Timeout:
-    return Timeout(f"rank {dist.get_rank()} has waited {timeout} for a call that is still running")

@@ -1,0 +1,77 @@
+"""The process's asynchronous work that nobody has waited for.
+
+A lane keeps its own calls in order, but not those of other lanes, nor on a GPU the copies around
+them. So a job looks here for the earlier work that uses the same memory, and follows it.
+"""
+
+import os
+import threading
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from .regions import Region
+
+if TYPE_CHECKING:
+    from .staging import Staging
+    from .work import Work
+
+# By lane, each in the order of its calls.
+_works: dict[object, dict["Work", None]] = {}
+_lock = threading.Lock()
+
+
+def add(work: "Work") -> None:
+    with _lock:
+        _works.setdefault(work.job.lane, {})[work] = None
+
+
+def remove(work: "Work") -> None:
+    with _lock:
+        works = _works.get(work.job.lane)
+        if works is not None:
+            works.pop(work, None)
+            if not works:
+                del _works[work.job.lane]
+
+
+def forget(lane: object) -> None:
+    with _lock:
+        _works.pop(lane, None)
+
+
+def remove_finished(is_capturing: bool) -> None:
+    """Removes what GPUs have finished. A CPU's work removes itself."""
+    for lane in list(_works):
+        while (work := _oldest(lane)) is not None and work.is_over(is_capturing):
+            remove(work)
+
+
+def conflicts(job: "Staging", tensor: Tensor, writes: bool, is_copied: bool) -> list["Work"]:
+    """The work that writes to `tensor`, and if the job `writes` also that which reads it."""
+    found, region = [], None
+    for lane, works in list(_works.items()):
+        is_own = lane is job.lane
+        if is_own and job.device.type == "cpu":
+            continue
+        for work in list(works):
+            if is_own and not (is_copied or work.job.has_copies):
+                continue
+            region = region or Region(tensor)
+            if work.job.conflicts_with(region, writes):
+                found.append(work)
+    return found
+
+
+def _oldest(lane: object) -> "Work | None":
+    with _lock:
+        return next(iter(_works.get(lane, ())), None)
+
+
+def _start_afresh() -> None:
+    global _lock
+    _lock = threading.Lock()
+    _works.clear()
+
+
+os.register_at_fork(after_in_child=_start_afresh)

@@ -1,0 +1,82 @@
+"""A thread for what must not block the caller."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+
+from ..errors import Error
+
+Task = Callable[[], None]
+
+
+class Worker:
+    """Does tasks, which must not raise, one at a time and in order."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._queue: deque[Task] = deque()
+        self._running = 0
+        self._closed = False
+        self._thread: threading.Thread | None = None
+
+    def later(self, task: Task) -> None:
+        with self._changed:
+            if self._closed:
+                raise Error("the process group has been destroyed")
+            self._queue.append(task)
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._serve, name="anyccl", daemon=True)
+                self._thread.start()
+            self._changed.notify_all()
+        # A future's callback may wait for the call that it makes.
+        if threading.current_thread() is self._thread:
+            while self._queue:
+                self._queue.popleft()()
+
+    def now(self, task: Task) -> None:
+        """Like `later`, but saves waking the thread if there is nothing before it."""
+        with self._changed:
+            mine = self.is_idle()
+            self._running += mine
+        if mine:
+            self._perform(task)
+        else:
+            self.later(task)
+
+    def is_idle(self) -> bool:
+        with self._changed:
+            return not (self._running or self._queue)
+
+    def drain(self) -> None:
+        """Waits until the thread has nothing to do."""
+        if threading.current_thread() is not self._thread:
+            with self._changed:
+                self._changed.wait_for(self.is_idle)
+
+    def close(self) -> None:
+        """Ends the thread. One that is inside PyTorch when the interpreter ends would crash it."""
+        self.drain()
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+        if self._thread is not None and self._thread is not threading.current_thread():
+            self._thread.join()
+
+    def _serve(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._closed or (self._queue and not self._running))
+                if not self._queue:
+                    return
+                task = self._queue.popleft()
+                self._running += 1
+            self._perform(task)
+            del task
+
+    def _perform(self, task: Task) -> None:
+        try:
+            task()
+        finally:
+            with self._changed:
+                self._running -= 1
+                self._changed.notify_all()
