@@ -92,7 +92,7 @@ def messages(rank):
         # What is sent is what the tensor held before the next call.
         x = mine(rank, 12)
         with ahead(rank) as works:
-            works += dist.irecv(received, before), dist.isend(x, after)
+            works += dist.isend(x, after), dist.irecv(received, before)
             works += dist.all_reduce(x, async_op=True), dist.all_reduce(received, async_op=True)
         same(torch.stack([x, received]), total.expand(2, 12))
 
@@ -108,7 +108,9 @@ def messages(rank):
 
     # Columns lie between each other, and yet the send does not wait for the receive.
     x = mine(rank, 12).view(3, 4)
-    for work in dist.irecv(x[:, 0], before), dist.isend(x[:, 1], after):
+    calls = [lambda: dist.irecv(x[:, 0], before), lambda: dist.isend(x[:, 1], after)]
+    # On a GPU, only a batch promises that a send gets past a receive.
+    for work in [call() for call in calls[:: -1 if ON_GPU else 1]]:
         work.wait()
     same(x[:, 0], data(before, 12).view(3, 4)[:, 1])
 
