@@ -11,7 +11,7 @@ use anyccl_plugin_api::{Device, Features, Fused, Host, Result, export_device};
 use crate::Fault::*;
 use crate::emulated::{BLOCKS, Kernels};
 
-export_device!("plain", Faulty);
+export_device!("plain", Faulty; features);
 export_device!("emulated", Faulty, fused; features);
 
 struct Faulty {
@@ -196,6 +196,9 @@ unsafe fn misread(mut reduction: Reduction) -> Reduction {
     }
     if reduces_backwards.is_on() {
         reduction.sources[..reduction.source_count as usize].reverse();
+    }
+    if ignores_weights.is_on() {
+        (reduction.sources.iter_mut()).for_each(|source| source.flags %= OPERAND_WEIGHT);
     }
     if cuts_huge_work.is_on() {
         reduction.count %= 1 << 20;

@@ -85,6 +85,7 @@ faults! {
         flushes_subnormals "reduce.5" "F32";
         rounds_down "reduce.7" "Bf16";
         writes_out_of_bounds "reduce.9" "outside the destinations";
+        ignores_weights "reduce.13" "of destination 0";
         ignores_waits "streams.2" "the stream passed";
         compares_low_bits "streams.2" "passed its second flag too early";
         reads_scale_early "streams.5" "read too early";

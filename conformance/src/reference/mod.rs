@@ -1,11 +1,15 @@
 //! Slow, obvious arithmetic, exactly as [`Arithmetic`] defines it. It shares no code with the
 //! product. An element or an accumulator is its bits, in the low bytes of a `u64`.
 
+mod average;
 mod awkward;
 mod format;
 
-use anyccl_plugin_api::abi::{Arithmetic, DataType, OPERAND_SCALED, OPERAND_WIDE, Operator};
+use anyccl_plugin_api::abi::{
+    Arithmetic, DataType, OPERAND_SCALED, OPERAND_WEIGHT, OPERAND_WIDE, Operator,
+};
 
+pub use average::fixed_tree_average;
 pub use awkward::Awkward;
 use format::{Format, integer, wrap};
 
@@ -69,18 +73,36 @@ pub fn reduce_to_all(
         }
         combine(accumulator, Operator::Product, value, arithmetic.scale)
     });
-    let mut level: Vec<u64> = leaves.collect();
+    let weights = sources.iter().map(|&(_, flags)| flags / OPERAND_WEIGHT);
+    let result = if weights.clone().any(|weight| weight != 0) {
+        let mut flags = sources
+            .iter()
+            .map(|(_, flags)| flags)
+            .chain(destination_flags);
+        let is_wide = flags.any(|flags| flags & OPERAND_WIDE != 0);
+        let rounded = if is_wide {
+            accumulator
+        } else {
+            arithmetic.data_type
+        };
+        average::weighted(rounded, &Vec::from_iter(leaves.zip(weights)), divisor)
+    } else {
+        let join = |a, b| combine(accumulator, arithmetic.operator, a, b);
+        divide(accumulator, tree(leaves.collect(), join), divisor)
+    };
+    let store = |&flags| convert(accumulator, held(flags), result);
+    destination_flags.iter().map(store).collect()
+}
+
+fn tree<T: Copy>(mut level: Vec<T>, join: impl Fn(T, T) -> T) -> T {
     while level.len() > 1 {
         let pairs = level.chunks(2).map(|pair| match *pair {
-            [a, b] => combine(accumulator, arithmetic.operator, a, b),
+            [a, b] => join(a, b),
             _ => pair[0],
         });
         level = pairs.collect();
     }
-
-    let result = divide(accumulator, level[0], divisor);
-    let store = |&flags| convert(accumulator, held(flags), result);
-    destination_flags.iter().map(store).collect()
+    level[0]
 }
 
 fn convert(from: DataType, to: DataType, bits: u64) -> u64 {

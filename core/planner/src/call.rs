@@ -2,7 +2,7 @@
 
 use crate::algorithms::{ALGORITHMS, Algorithm, Sums};
 use crate::window::{ROLES, Span, Window};
-use crate::{DataType, Lane, Loop, Plan, Rank, Reducer, Shape, Topology, Track};
+use crate::{Lane, Loop, Plan, Rank, Reducer, Shape, Topology, Track};
 
 /// Buffers are cut only at multiples of this many bytes, which keeps chunks as aligned as the
 /// buffer is. Sizes of windows and chunks are counted in these units.
@@ -55,16 +55,13 @@ impl<'a> Call<'a> {
             } else {
                 topology.policy().reproducible
             };
-        // bfloat16 has the range of f32; the other narrow sums could overflow on the way.
-        let overflows = narrow && !wide && !at_once && shape.data_type != DataType::Bf16;
-        let average = reducer == Some(Reducer::Average);
         Self {
             topology,
             shape,
             index,
             wide,
-            scaled: premultiplied || (average && overflows),
-            divides: average && !overflows,
+            scaled: premultiplied,
+            divides: reducer == Some(Reducer::Average),
             horizon: u32::MAX,
         }
     }
@@ -132,7 +129,6 @@ impl<'a> Call<'a> {
         }
         Plan {
             algorithm: self.name(),
-            scales_average: self.scaled && self.shape.operation.reducer() == Some(Reducer::Average),
             lanes,
         }
     }

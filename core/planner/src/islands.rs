@@ -72,6 +72,11 @@ impl Islands {
         &self.order[range.start as usize..range.end as usize]
     }
 
+    /// How many ranks some consecutive islands have together.
+    pub fn ranks_in(&self, islands: Range<u32>) -> u32 {
+        self.ranges[islands.end as usize - 1].end - self.ranges[islands.start as usize].start
+    }
+
     /// The rank that speaks for `island` in one copy of an algorithm.
     pub fn leader(&self, island: u32, copy: u32) -> Rank {
         let leaders = &self.leaders[island as usize];

@@ -25,6 +25,7 @@ mod rules;
 mod shape;
 mod simulate;
 mod topology;
+mod unweighted;
 mod window;
 
 pub use algorithms::algorithm_names;

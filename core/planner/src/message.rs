@@ -91,7 +91,6 @@ pub(crate) fn plan(topology: &Topology, shape: &Shape, rank: Rank) -> Plan {
     };
     Plan {
         algorithm: "message",
-        scales_average: false,
         lanes: (0..lanes).map(lane).collect(),
     }
 }
@@ -134,11 +133,13 @@ fn copy(count: u64, from: Place, to: Place) -> Step {
         place,
         wide: false,
         scaled: false,
+        weight: 0,
     };
     Step {
         count,
         stage: 0,
         divides: false,
+        arithmetic: None,
         sources: vec![plain(from)],
         destinations: vec![plain(to)],
     }

@@ -1,3 +1,5 @@
+use anyccl_plugin_api::abi::Arithmetic;
+
 use crate::{DataType, Rank};
 
 /// One rank's part of a call.
@@ -5,9 +7,6 @@ use crate::{DataType, Rank};
 pub struct Plan {
     /// The name of the algorithm.
     pub algorithm: &'static str,
-    /// Whether an average is taken by scaling each input by one over the number of ranks, instead
-    /// of by a step that divides.
-    pub scales_average: bool,
     /// The lanes, which advance independently and have distinct tracks.
     pub lanes: Vec<Lane>,
 }
@@ -56,6 +55,8 @@ pub struct Step {
     pub stage: u32,
     /// Whether the result is divided by the number of ranks.
     pub divides: bool,
+    /// An arithmetic and a divisor that replace the call's; see [`Plan::without_weights`].
+    pub arithmetic: Option<(Arithmetic, u32)>,
     /// One to `MAX_OPERANDS`.
     pub sources: Vec<Operand>,
     /// One to `MAX_OPERANDS`.
@@ -63,6 +64,21 @@ pub struct Step {
 }
 
 impl Step {
+    /// How many inputs it averages by the weights of its sources. Zero for any other step.
+    pub fn weight(&self) -> u32 {
+        self.sources.iter().map(|source| source.weight).sum()
+    }
+
+    /// Its divisor among `size` ranks, or zero for none.
+    pub fn divisor(&self, size: u32) -> u32 {
+        match (self.arithmetic, self.weight()) {
+            (Some((_, divisor)), _) => divisor,
+            _ if self.divides => size,
+            (None, 0) => 0,
+            (None, weight) => weight.next_power_of_two(),
+        }
+    }
+
     /// The links that it uses, each with whether it sends on it.
     pub fn link_ends(&self) -> impl Iterator<Item = (LinkKey, bool)> {
         let received = self.sources.iter().filter_map(Operand::link);
@@ -82,6 +98,8 @@ pub struct Operand {
     pub wide: bool,
     /// Whether the source is multiplied by the call's scalar.
     pub scaled: bool,
+    /// How many ranks' inputs the source holds, in a step that averages floats. Otherwise zero.
+    pub weight: u32,
 }
 
 impl Operand {

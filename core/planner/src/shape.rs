@@ -116,3 +116,15 @@ pub struct Shape {
     /// The number of elements; of one block, for reduce-scatter and all-gather. Not zero.
     pub count: u64,
 }
+
+impl Shape {
+    /// Whether the elements are floats.
+    pub(crate) fn has_floats(&self) -> bool {
+        matches!(self.data_type.accumulator(), DataType::F32 | DataType::F64)
+    }
+
+    /// Whether the steps that combine its inputs give their sources weights.
+    pub(crate) fn averages_floats(&self) -> bool {
+        self.has_floats() && self.operation.reducer() == Some(Reducer::Average)
+    }
+}

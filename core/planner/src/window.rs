@@ -29,6 +29,8 @@ pub(crate) struct Spot {
     location: Location,
     wide: bool,
     scaled: bool,
+    /// How many ranks' inputs it holds, which an average must know of each source.
+    inputs: u32,
 }
 
 #[derive(Clone, Copy)]
@@ -82,6 +84,10 @@ pub(crate) fn sender_of(class: LinkClass) -> usize {
     usize::from(class.0) / ROLES % ROLES
 }
 
+fn inputs(spots: &[Spot]) -> u32 {
+    spots.iter().map(|spot| spot.inputs).sum()
+}
+
 impl Span {
     /// All of one block of a call's buffers.
     pub fn whole(shape: &Shape) -> Self {
@@ -127,6 +133,11 @@ impl Spot {
         Self { location, ..self }
     }
 
+    /// The same place, when it holds the reduction of so many ranks' inputs instead of one.
+    pub fn holding(self, inputs: u32) -> Self {
+        Self { inputs, ..self }
+    }
+
     fn is_link(&self) -> bool {
         matches!(self.location, Location::Link { .. })
     }
@@ -136,6 +147,7 @@ impl Spot {
             location,
             wide,
             scaled: false,
+            inputs: 1,
         }
     }
 }
@@ -209,7 +221,8 @@ impl<'a> Window<'a> {
 
     /// Combines any number of sources by the fixed tree, and writes any number of destinations, of
     /// which only the first may be local. A chunk must be sent at an earlier stage than it is
-    /// received, or by a lower role. An empty span makes no step.
+    /// received, or by a lower role. An empty span makes no step. Where it combines partial
+    /// results, each must say what it is [`Spot::holding`].
     pub fn step(&mut self, stage: u32, span: Span, sources: &[Spot], destinations: &[Spot]) {
         self.fan(stage, span, sources, destinations, false);
     }
@@ -224,6 +237,15 @@ impl<'a> Window<'a> {
         if span.count == 0 || to.is_empty() || stage >= self.call.horizon {
             return;
         }
+        // A weighted step rounds otherwise than two that share its sources between them. So every
+        // node of the fixed tree is a step, as it is where partial results travel.
+        if self.call.shape.averages_floats()
+            && self.topology.policy().reproducible
+            && from.len() > 2
+        {
+            let halves = self.halves(stage, span, from, 0, &mut Vec::new());
+            return self.fan(stage, span, &halves, to, divides);
+        }
         if from.len() > MAX_OPERANDS {
             // Aligned groups are subtrees of the fixed tree, so folding them keeps it.
             let fold = |group: &[Spot]| {
@@ -232,7 +254,7 @@ impl<'a> Window<'a> {
                 }
                 let kept = self.allocate(span.count, None, self.call.shape.data_type.is_narrow());
                 self.push(stage, span, group, &[kept], false);
-                kept
+                kept.holding(inputs(group))
             };
             let folded: Vec<Spot> = from.chunks(MAX_OPERANDS).map(fold).collect();
             return self.fan(stage, span, &folded, to, divides);
@@ -246,15 +268,56 @@ impl<'a> Window<'a> {
         }
     }
 
+    /// Reduces the two subtrees at the top of the fixed tree over `from`, pair by pair. It uses the
+    /// scratch memory of `stack` from `depth` on.
+    fn halves(
+        &mut self,
+        stage: u32,
+        span: Span,
+        from: &[Spot],
+        depth: usize,
+        stack: &mut Vec<Spot>,
+    ) -> [Spot; 2] {
+        let (left, right) = from.split_at(from.len().next_power_of_two() / 2);
+        [(left, depth), (right, depth + 1)].map(|(group, depth)| {
+            if let [single] = group {
+                return *single;
+            }
+            while stack.len() <= depth {
+                stack.push(self.allocate(span.count, None, self.call.shape.data_type.is_narrow()));
+            }
+            let pair = self.halves(stage, span, group, depth, stack);
+            self.push(stage, span, &pair, &[stack[depth]], false);
+            stack[depth].holding(inputs(group))
+        })
+    }
+
+    /// The sources of a step. An average needs as its first source a value that is each rank's
+    /// input if those are all equal, which only a result of a power of two of them is. Where a pair
+    /// has none, the rank's own input goes before them, with no weight.
+    fn sources(&self, span: Span, from: &[Spot]) -> Vec<Operand> {
+        let weighs = self.call.shape.averages_floats() && from.len() > 1;
+        let operand = |spot: &Spot| Operand {
+            weight: if weighs { spot.inputs } else { 0 },
+            ..self.operand(spot, span, false)
+        };
+        let mut sources: Vec<Operand> = from.iter().map(operand).collect();
+        if weighs && !from[0].inputs.is_power_of_two() {
+            match from[1].inputs.is_power_of_two() {
+                true => sources.swap(0, 1),
+                false => sources.insert(0, self.operand(&self.input(), span, false)),
+            }
+        }
+        sources
+    }
+
     fn push(&mut self, stage: u32, span: Span, from: &[Spot], to: &[Spot], divides: bool) {
         let step = Step {
             count: span.count,
             stage,
             divides,
-            sources: from
-                .iter()
-                .map(|spot| self.operand(spot, span, false))
-                .collect(),
+            arithmetic: None,
+            sources: self.sources(span, from),
             destinations: to
                 .iter()
                 .map(|spot| self.operand(spot, span, true))
@@ -301,6 +364,7 @@ impl<'a> Window<'a> {
             place,
             wide: spot.wide,
             scaled: spot.scaled,
+            weight: 0,
         }
     }
 

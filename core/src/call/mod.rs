@@ -58,7 +58,8 @@ pub enum Op {
     Max,
     /// The smallest.
     Min,
-    /// The sum divided by the number of ranks. Integers truncate.
+    /// The sum divided by the number of ranks. Equal floats give exactly their value, whatever its
+    /// size. Integers wrap, and then truncate.
     Average,
     /// The sum of each rank's input times that rank's own scalar.
     PreMulSum(Scalar),

@@ -34,6 +34,8 @@ pub(super) struct Use {
 pub(super) struct Step {
     pub count: u64,
     pub divisor: u32,
+    /// What replaces the job's arithmetic.
+    pub arithmetic: Option<Arithmetic>,
     /// Whether it only copies bits, from one place to one other, and its source is not spent.
     pub is_move: bool,
     pub source_count: usize,
@@ -93,6 +95,8 @@ impl Bound {
         let mut uses = Vec::<Use>::new();
         let mut indices = HashMap::new();
         let mut bind = |step: &planner::Step, rounds: u64, scratch: u64| {
+            let arithmetic = step.arithmetic.map(|(arithmetic, _)| arithmetic);
+            let is_narrow = arithmetic.is_none_or(|own| own.data_type.is_narrow());
             let operands = operands(step).map(|(operand, direction)| {
                 let bytes = step.count * operand.element_bytes(shape.data_type);
                 let target = match operand.place {
@@ -119,9 +123,10 @@ impl Bound {
                 };
                 let spent =
                     matches!(target, Target::Link(index) if uses[index].end.reads_from_core);
-                let flags = u32::from(operand.wide) * abi::OPERAND_WIDE
+                let flags = u32::from(operand.wide && is_narrow) * abi::OPERAND_WIDE
                     + u32::from(operand.scaled) * abi::OPERAND_SCALED
-                    + u32::from(spent) * abi::OPERAND_SPENT;
+                    + u32::from(spent) * abi::OPERAND_SPENT
+                    + operand.weight * abi::OPERAND_WEIGHT;
                 Operand {
                     target,
                     flags,
@@ -129,13 +134,14 @@ impl Bound {
                 }
             });
             let operands: Vec<_> = operands.collect();
-            let divisor = if step.divides { size } else { 0 };
+            let divisor = step.divisor(size);
             Step {
                 count: step.count,
                 is_move: divisor == 0
                     && matches!(&operands[..], [from, to] if from.flags == to.flags),
                 source_count: step.sources.len(),
                 divisor,
+                arithmetic,
                 operands,
             }
         };
@@ -175,10 +181,6 @@ impl Job {
             Some(Reducer::Min) => Operator::Min,
             _ => Operator::Sum,
         };
-        let scale = match bound.plan.scales_average {
-            true => (1.0 / size as f32).to_bits().into(),
-            false => call.scale,
-        };
         // In place, the output's lines have just been read, and are in the cache anyway.
         let uncached = call.input != call.output && count * data_type.bytes() >= UNCACHED_BYTES;
         let (inputs, outputs) = operation.blocks(size);
@@ -191,7 +193,7 @@ impl Job {
             arithmetic: Arithmetic {
                 data_type,
                 operator,
-                scale,
+                scale: call.scale,
                 scale_address: call.scale_address,
             },
             input: call.input,
@@ -237,7 +239,7 @@ impl Job {
     /// A step in one round, when `position` gives the next chunk of each link.
     pub fn reduction(&self, step: &Step, round: u64, position: impl Fn(&End) -> u64) -> Reduction {
         let mut reduction = Reduction {
-            arithmetic: self.arithmetic,
+            arithmetic: step.arithmetic.unwrap_or(self.arithmetic),
             count: step.count,
             divisor: step.divisor,
             source_count: step.source_count as u32,

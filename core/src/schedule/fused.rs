@@ -1,7 +1,10 @@
 //! The executor that hands a device all of its lanes in one launch.
 
+use std::ops::Range;
+
 use anyccl_plugin_api::abi::{self, Stream, Submission};
 
+use super::bound::{Job, Step};
 use super::work::{LaneOf, Work};
 use crate::Result;
 
@@ -76,27 +79,14 @@ impl Arrays {
             let job = &work.jobs[lane.job];
             let loops = job.bound.plan.lanes[lane.lane].loops.iter();
             for (each, steps) in loops.zip(&job.bound.steps[lane.lane]) {
-                self.loops.push(abi::Loop {
-                    arithmetic: job.arithmetic,
-                    rounds: each.rounds,
-                    first_step: self.steps.len() as u32,
-                    step_count: steps.len() as u32,
-                    signature: job.bound.signature,
-                });
-                for step in steps {
-                    self.steps.push(abi::Step {
-                        count: step.count,
-                        first_operand: self.operands.len() as u32,
-                        divisor: step.divisor,
-                        source_count: step.source_count as u32,
-                        destination_count: (step.operands.len() - step.source_count) as u32,
-                    });
-                    for operand in &step.operands {
-                        let mut operand = job.locate(operand);
-                        if let Some(link) = job.bound.uses.get(operand.end as usize) {
-                            operand.end = self.index_of(link.end.on_device, first_end);
-                        }
-                        self.operands.push(operand);
+                if steps.iter().all(|step| step.arithmetic.is_none()) {
+                    self.add_loop(job, steps, 0..each.rounds, first_end);
+                    continue;
+                }
+                // A loop has one arithmetic, so each of these steps is a loop in each round.
+                for round in 0..each.rounds {
+                    for step in steps.chunks(1) {
+                        self.add_loop(job, step, round..round + 1, first_end);
                     }
                 }
             }
@@ -108,6 +98,34 @@ impl Arrays {
             first_end: first_end as u32,
             end_count: (self.ends.len() - first_end) as u32,
         });
+    }
+
+    /// Adds some rounds of steps that have one arithmetic.
+    fn add_loop(&mut self, job: &Job, steps: &[Step], rounds: Range<u64>, first_end: usize) {
+        self.loops.push(abi::Loop {
+            arithmetic: steps[0].arithmetic.unwrap_or(job.arithmetic),
+            rounds: rounds.end - rounds.start,
+            first_step: self.steps.len() as u32,
+            step_count: steps.len() as u32,
+            signature: job.bound.signature,
+        });
+        for step in steps {
+            self.steps.push(abi::Step {
+                count: step.count,
+                first_operand: self.operands.len() as u32,
+                divisor: step.divisor,
+                source_count: step.source_count as u32,
+                destination_count: (step.operands.len() - step.source_count) as u32,
+            });
+            for operand in &step.operands {
+                let mut operand = job.locate(operand);
+                operand.address += rounds.start * operand.stride;
+                if let Some(link) = job.bound.uses.get(operand.end as usize) {
+                    operand.end = self.index_of(link.end.on_device, first_end);
+                }
+                self.operands.push(operand);
+            }
+        }
     }
 
     /// Finds an end among those from `first` on, or adds it.

@@ -221,15 +221,13 @@ fn locate(rank: &Shared<'_>, call: &Planned, segment: u64, each: Move) -> Planne
 /// Gives a call of the rail the scalar that `Segment::across` asks for.
 fn weigh(rank: &Shared<'_>, call: &Planned, across: &mut Planned) {
     let members = rank.island.handover.island(rank.comm.condition.rank).len();
-    let weight = match call.shape.operation.reducer() {
-        Some(Reducer::Average) => members as f64 / f64::from(rank.comm.topology.size()),
-        Some(Reducer::PreMulSum) if members > 1 => 1.0,
-        _ => return,
-    };
+    if call.shape.operation.reducer() != Some(Reducer::PreMulSum) || members == 1 {
+        return;
+    }
     across.scale_address = 0;
     across.scale = match call.shape.data_type.accumulator() {
-        DataType::F32 => (weight as f32).to_bits().into(),
-        DataType::F64 => weight.to_bits(),
-        _ => weight as u64,
+        DataType::F32 => 1f32.to_bits().into(),
+        DataType::F64 => 1f64.to_bits(),
+        _ => 1,
     };
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread::ThreadId;
 
 use anyccl_planner::{Lane, Plan, Track};
-use anyccl_plugin_api::abi::{MemoryKind, Stream};
+use anyccl_plugin_api::abi::{FEATURE_WEIGHTS, MemoryKind, Stream};
 
 use super::bound::Bound;
 use super::crew::Crew;
@@ -133,6 +133,10 @@ impl Station {
     /// Caches a plan whose links have been made.
     pub(super) fn bind(&mut self, comm: &Inner, key: PlanKey, plan: Plan) -> Result<()> {
         let (shape, _) = key;
+        let plan = match comm.device.context().has_feature(FEATURE_WEIGHTS) {
+            true => plan,
+            false => plan.without_weights(shape.data_type, comm.topology.size()),
+        };
         let scratch = plan.lanes.iter().map(|lane| self.scratch(comm, lane));
         let scratch = scratch.collect::<Result<_>>()?;
         tracing::info!(

@@ -217,7 +217,12 @@ impl Case {
         } else {
             0
         };
+        let is_float = data_type as u32 >= DataType::F16 as u32;
         let reduced = (0..PERIOD).map(|index| {
+            if op == Op::Average && is_float {
+                let inputs = Vec::from_iter(inputs.iter().map(|input| input[index]));
+                return reference::fixed_tree_average(data_type, &inputs);
+            }
             let sources = inputs.iter().enumerate().map(|(rank, input)| {
                 if !matches!(op, Op::PreMulSum(_)) {
                     return (input[index], 0);

@@ -5,6 +5,7 @@
 
 mod addresses;
 mod arguments;
+mod averages;
 mod case;
 mod cluster;
 mod collectives;

@@ -1,7 +1,9 @@
 //! This program's tests again, with ranks of the `hip` plugin's file on a stand-in for ROCm.
 
+use std::process::Command;
+
 use anyccl_conformance::hip::stand_in;
-use anyccl_conformance::program::{assert_tests_pass, plugin_folder, this_program};
+use anyccl_conformance::program::{assert_tests_pass, plugin_file, plugin_folder, this_program};
 
 fn run(devices: &str, executor: &str, tests: &[&str]) {
     run_with(
@@ -83,4 +85,31 @@ fn hip_ranks_get_freed_memory_back_and_never_wait_for_it_for_ever() {
 fn hip_ranks_count_the_memory_of_their_links() {
     let test = "memory::links_count_all_the_device_memory_that_they_take";
     run("hip", "auto", &[test]);
+}
+
+const AVERAGES: [&str; 1] = ["averages::three_ranks_average_equal_values_and_pass_over_nans"];
+
+#[test]
+fn hip_ranks_average_equal_values_and_pass_over_nans() {
+    run("hip,cpu", "auto", &AVERAGES);
+}
+
+#[test]
+fn a_fused_executor_of_level_one_averages_equal_values() {
+    let folder = plugin_folder(&[]);
+    let mut compile = Command::new("cc");
+    compile.args(["-shared", "-fPIC", "-o"]);
+    compile.arg(folder.path().join("libanyccl_hip.so"));
+    compile.arg(format!("-DPLUGIN={:?}", plugin_file("hip")));
+    compile.arg(concat!(
+        env!("CARGO_MANIFEST_DIR"),
+        "/tests/ranks/level_one.c"
+    ));
+    assert!(compile.arg("-ldl").status().unwrap().success());
+    let variables = [
+        ("TEST_DEVICES", "cpu,hip,cpu"),
+        ("ANYCCL_EXECUTOR", "fused"),
+        ("ANYCCL_PLUGIN_PATH", folder.path().to_str().unwrap()),
+    ];
+    run_with(&variables, &AVERAGES);
 }

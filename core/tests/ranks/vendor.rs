@@ -73,11 +73,11 @@ fn every_rank_gets_the_same_bits_where_the_order_matters() {
     let results = islands("abba.").run(|comm| {
         let own = |i| (1.1 + comm.rank().0 as f32).powi(i % 19);
         let mut data: Vec<_> = (0..5000).map(own).collect();
-        comm.all_reduce(&mut data, Op::Average).unwrap();
+        comm.all_reduce(&mut data, Op::Sum).unwrap();
         data
     });
     assert!(results.iter().all(|data| *data == results[0]));
-    assert!((results[0][1] - 3.1).abs() < 1e-5);
+    assert!((results[0][1] - 15.5).abs() < 1e-5);
 }
 
 #[test]
@@ -293,7 +293,7 @@ fn cancelling_ends_the_librarys_start_up_on_every_rank() {
 }
 
 /// A rank for each character: `.` is a `cpu` rank, and a letter names the host of a `standin` one.
-fn islands(layout: &str) -> Cluster {
+pub fn islands(layout: &str) -> Cluster {
     let hosts: Vec<_> = layout.split("").filter(|host| !host.is_empty()).collect();
     let device = |&host: &&str| if host == "." { "cpu" } else { "standin" };
     let hosts_of_cpus: Vec<_> = hosts

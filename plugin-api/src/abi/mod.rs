@@ -1,5 +1,6 @@
 //! Everything that crosses the plugin boundary. `include/anyccl_plugin.h` is generated from here.
 
+mod average;
 mod device;
 mod extension;
 mod link;
@@ -10,6 +11,7 @@ mod submission;
 mod text;
 mod vendor;
 
+pub use average::*;
 pub use device::*;
 pub use extension::*;
 pub use link::*;

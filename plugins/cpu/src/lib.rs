@@ -15,17 +15,17 @@ mod work;
 use std::ffi::c_void;
 
 use anyccl_plugin_api::abi::{
-    Allocation, DEVICE_IS_HOST, DeviceProperties, Event, Flag, MAX_OPERANDS, MemoryKind, Reduction,
-    Stream,
+    Allocation, DEVICE_IS_HOST, DeviceProperties, Event, FEATURE_WEIGHTS, Flag, MAX_OPERANDS,
+    MemoryKind, Reduction, Stream,
 };
-use anyccl_plugin_api::{Device, Error, Host, Result, export_device};
+use anyccl_plugin_api::{Device, Error, Features, Host, Result, export_device};
 use parking_lot::Mutex;
 
 use kernels::{Instructions, Kernels};
 use stream::Queue;
 use work::{Marker, Work};
 
-export_device!("cpu", Cpu);
+export_device!("cpu", Cpu; features);
 
 /// The host's processors, as one device.
 pub struct Cpu {
@@ -40,6 +40,10 @@ const MOST_THREADS: u32 = 32;
 
 /// What an `Event` points to: its last recording, unless that was reached at once.
 type Recording = Mutex<Option<Marker>>;
+
+impl Features for Cpu {
+    const FLAGS: u64 = FEATURE_WEIGHTS;
+}
 
 impl Device for Cpu {
     fn count() -> Result<u32> {

@@ -4,8 +4,8 @@
 use std::mem::MaybeUninit;
 
 use anyccl_plugin_api::abi::{
-    DataType, MAX_OPERANDS, OPERAND_SCALED, OPERAND_UNCACHED, OPERAND_WIDE, Operator, Reduction,
-    Span,
+    DataType, MAX_OPERANDS, OPERAND_SCALED, OPERAND_UNCACHED, OPERAND_WEIGHT, OPERAND_WIDE,
+    Operator, Reduction, Span,
 };
 
 use crate::float_mode::IeeeMode;
@@ -59,8 +59,10 @@ unsafe fn choose(
             copy(kernels, reduction, sources[0].address, destinations, bytes);
         } else {
             let _mode = IeeeMode::enter();
-            match &of_type.folds {
-                Some(folds) if !scaled && !wide && (!divided || of_type.fold_divides) => {
+            let weighted = read >= OPERAND_WEIGHT;
+            match (&of_type.folds, of_type.average) {
+                (_, Some(average)) if weighted && !wide => average(reduction),
+                (Some(folds), _) if !scaled && !wide && (!divided || of_type.fold_divides) => {
                     folds[reduction.arithmetic.operator as usize](reduction);
                 }
                 _ => in_stages(kernels, reduction),
@@ -124,6 +126,14 @@ unsafe fn in_stages(kernels: &Kernels, reduction: &Reduction) {
     let folds = of_accumulator.folds.expect("every accumulator has folds");
     let is_element = |span: &Span| data_type.is_narrow() && span.flags & OPERAND_WIDE == 0;
     let (sources, destinations) = operands(reduction);
+    // A weighted fold divides, and the others leave that to the conversion.
+    let (combine, divisor) = match of_accumulator.average {
+        Some(average) if sources[sources.len() - 1].flags >= OPERAND_WEIGHT => (average, 0),
+        _ => (
+            folds[reduction.arithmetic.operator as usize],
+            reduction.divisor,
+        ),
+    };
 
     let mut storage = MaybeUninit::<[Tile; MAX_OPERANDS]>::uninit();
     let first_tile = storage.as_mut_ptr() as u64;
@@ -133,7 +143,7 @@ unsafe fn in_stages(kernels: &Kernels, reduction: &Reduction) {
     // SAFETY: the caller's promise.
     let scale = unsafe { scale(kernels, reduction) };
     let mut fold = Reduction {
-        divisor: 0,
+        divisor: reduction.divisor - divisor,
         destination_count: 1,
         ..*reduction
     };
@@ -173,12 +183,12 @@ unsafe fn in_stages(kernels: &Kernels, reduction: &Reduction) {
                 }
                 *folded = Span {
                     address: tile(index),
-                    flags: 0,
+                    flags: source.flags / OPERAND_WEIGHT * OPERAND_WEIGHT,
                 };
             }
         }
         // SAFETY: every operand holds `count` accumulators.
-        unsafe { folds[reduction.arithmetic.operator as usize](&fold) };
+        unsafe { combine(&fold) };
 
         for destination in destinations {
             let of = if is_element(destination) {
@@ -186,7 +196,7 @@ unsafe fn in_stages(kernels: &Kernels, reduction: &Reduction) {
             } else {
                 of_accumulator
             };
-            let (to, divisor) = (part(destination), reduction.divisor);
+            let to = part(destination);
             let streamed = to.flags & OPERAND_UNCACHED != 0;
             let target = if streamed { converted } else { to.address };
             let conversion = Conversion::new(target, result, count);

@@ -187,12 +187,16 @@ DEVICE void advance(Lane& lane, const u64* segment, const Step& step) {
 // Runs the lane's next step if its links are ready.
 DEVICE void take_turn(Block& block, Lane& lane, u32 polls) {
   SHARED u64 addresses[2 * kMaxOperands];
+  SHARED u32 flags[2 * kMaxOperands];
   const Step& step = *reinterpret_cast<const Step*>(block.segment + lane.step);
   const u32 operands = step.recipe.sources + step.recipe.destinations;
-  const u32 thread = thread_index();
+  u32 thread = thread_index();
+  // Otherwise all that follows from it stays in registers throughout, and other values spill.
+  forget(thread);
 
   bool held = false;
   if (thread < operands) {
+    flags[thread] = operand_of(step, thread).flags;
     held = !prepare(block, lane, step, thread, polls, addresses[thread]);
   } else if (thread == kWatcher) {
     look_if_due(block);
@@ -211,7 +215,7 @@ DEVICE void take_turn(Block& block, Lane& lane, u32 polls) {
   const u32 end = index < operands ? operand_of(step, index).end : kNoLink;
   if (end != kNoLink) claim(block.ends[end], tag_of(step, index));
   if (thread == kWatcher) advance(lane, block.segment, step);
-  reduce(step.recipe, addresses, 0, 1);
+  reduce(step.recipe, addresses, flags, 0, 1);
   const bool guarded = end != kNoLink && block.ends[end].guarded;
   if (barrier_or(guarded)) {
     // The block's loads of the payload have returned, so this one covers them all.

@@ -24,16 +24,19 @@
 #include "number.h"
 #include "bytes.h"
 #include "plain.h"
+#include "average.h"
 #include "reduce.h"
 #include "execute.h"
 
 KERNEL void anyccl_reduce(const ReduceArguments arguments) {
   SHARED u64 addresses[2 * kMaxOperands];
+  SHARED u32 flags[kMaxOperands];
   if (thread_index() < 2 * kMaxOperands) {
     addresses[thread_index()] = arguments.addresses[thread_index()];
   }
+  if (thread_index() < kMaxOperands) flags[thread_index()] = arguments.flags[thread_index()];
   barrier();
-  reduce(arguments.recipe, addresses, block_index(), block_count());
+  reduce(arguments.recipe, addresses, flags, block_index(), block_count());
 }
 
 KERNEL void anyccl_execute(const ExecuteArguments arguments) {

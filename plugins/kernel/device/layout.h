@@ -19,6 +19,9 @@ constexpr u32 kInlineBytes = 96;
 constexpr u32 kNoLink = 0xffffffff;
 constexpr u32 kEndOpenPlaces = 8;
 constexpr u32 kEndHolds = 16;
+constexpr u32 kOperandWeight = 256;
+constexpr u64 kAverageHeadroom = 1ull << 32;
+constexpr u8 kWeighted = 4;
 constexpr u64 kFlagReleased = 1ull << 62;
 
 enum DataType : u8 { kI8, kU8, kI32, kU32, kI64, kU64, kF16, kF32, kF64, kBf16, kF8E4M3, kF8E5M2 };
@@ -53,6 +56,7 @@ struct Recipe {
 struct ReduceArguments {
   Recipe recipe;
   u64 addresses[2 * kMaxOperands];
+  u32 flags[kMaxOperands];
 };
 
 struct ExecuteArguments {

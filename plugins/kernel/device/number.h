@@ -154,8 +154,12 @@ template <bool kBrain>
 struct Halves : Floats<float, u32> {
   static constexpr u32 kCount = 8;
 
+  DEVICE static u32 get_bits(const Vector& vector, u32 i) {
+    return vector.word[i / 2] >> 16 * (i % 2) & 0xffff;
+  }
+
   DEVICE static Value get(const Vector& vector, u32 i) {
-    const u32 half = vector.word[i / 2] >> 16 * (i % 2) & 0xffff;
+    const u32 half = get_bits(vector, i);
     return kBrain ? bits_as<float>(half << 16) : from_half(half);
   }
 

@@ -142,6 +142,21 @@ DEVICE void combine(Tile& tile, const Recipe& recipe, u64 scale) {
   }
 }
 
+// As `combine`. The cells go through the thread's stack, where a loop can index them. In registers
+// they would take eight copies of the code, and make the other reductions spill.
+DEVICE void average(Tile& tile, const Recipe& recipe, const u32* flags) {
+  alignas(sizeof(Vector)) Vector cells[kCells];
+#pragma unroll
+  for (u32 cell = 0; cell < kCells; cell++) cells[cell] = tile.cells[cell].vector;
+#pragma unroll 1
+  for (u32 row = 0; row < tile.rows && row * tile.pitch < tile.left; row++) {
+    cells[row] = average(cells + (row << tile.order), flags, recipe.sources, recipe.divisor,
+                         recipe.method, recipe.data_type, recipe.wide);
+  }
+#pragma unroll
+  for (u32 row = 0; row < kCells / 2; row++) tile.cells[row].vector = cells[row];
+}
+
 DEVICE u64 read_scale(const Recipe& recipe) {
   if (recipe.scale_address == 0) return recipe.scale;
   Window window = {};
@@ -152,8 +167,8 @@ DEVICE u64 read_scale(const Recipe& recipe) {
 }
 
 // Does share number `part` of `parts`.
-DEVICE void reduce_tiles(const Recipe recipe, const u64* addresses, u64 scale, u32 part,
-                         u32 parts) {
+DEVICE void reduce_tiles(const Recipe recipe, const u64* addresses, const u32* flags, u64 scale,
+                         u32 part, u32 parts) {
   Tile tile;
   tile.order = recipe.sources <= 2 ? 1 : recipe.sources <= 4 ? 2 : 3;
   tile.rows = kCells >> tile.order;
@@ -189,7 +204,8 @@ DEVICE void reduce_tiles(const Recipe recipe, const u64* addresses, u64 scale, u
 
     if (whole && sources_aligned) load_whole(tile, recipe, addresses);
     else load_pieces(tile, recipe, addresses);
-    combine(tile, recipe, scale);
+    if (recipe.operation == kWeighted) average(tile, recipe, flags);
+    else combine(tile, recipe, scale);
 #pragma unroll 1
     for (u32 to = recipe.sources; to < operands; to++) {
       if (whole && addresses[to] % sizeof(Vector) == 0) store_whole(tile, recipe, addresses[to]);
@@ -198,9 +214,11 @@ DEVICE void reduce_tiles(const Recipe recipe, const u64* addresses, u64 scale, u
   }
 }
 
-// Does share number `part` of `parts`. `addresses` has the sources, then the destinations.
-DEVICE void reduce(const Recipe& recipe, const u64* addresses, u32 part, u32 parts) {
+// Does share number `part` of `parts`. `addresses` has the sources, then the destinations, and
+// `flags` has the flags of the sources.
+DEVICE void reduce(const Recipe& recipe, const u64* addresses, const u32* flags, u32 part,
+                   u32 parts) {
   const u64 scale = read_scale(recipe);
   if (is_plain(recipe)) reduce_plain(recipe, addresses, scale, part, parts);
-  else reduce_tiles(recipe, addresses, scale, part, parts);
+  else reduce_tiles(recipe, addresses, flags, scale, part, parts);
 }

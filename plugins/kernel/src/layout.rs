@@ -19,6 +19,9 @@ pub const ARGUMENT_WORDS: usize = 492;
 /// it has finished with the buffer and the workspace. The segments follow.
 pub const RECEIPT_BYTES: usize = 4 * MAX_BLOCKS;
 
+/// The `operation` of a reduction whose sources have weights.
+pub const WEIGHTED: u8 = 4;
+
 /// How the kernel combines 16 bytes of each source.
 #[repr(u8)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,7 +60,7 @@ pub struct Recipe {
     pub scaled: u8,
     /// The ABI's `DataType`.
     pub data_type: u8,
-    /// The ABI's `Operator`.
+    /// The ABI's `Operator`, or [`WEIGHTED`].
     pub operation: u8,
     /// How the sources combine.
     pub method: Method,
@@ -79,6 +82,8 @@ pub struct ReduceArguments {
     pub recipe: Recipe,
     /// The sources, and straight after them the destinations.
     pub addresses: [u64; 2 * MAX_OPERANDS],
+    /// The flags of the sources, which hold their weights.
+    pub flags: [u32; MAX_OPERANDS],
 }
 
 /// The start of the arguments of [`EXECUTE`](crate::EXECUTE).

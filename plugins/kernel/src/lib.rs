@@ -10,6 +10,7 @@ mod recipe;
 
 use std::ffi::CStr;
 
+use anyccl_plugin_api::abi::{FEATURE_HOLDS, FEATURE_OPEN_PLACES, FEATURE_WEIGHTS};
 pub use layout::ReduceArguments;
 pub use program::Program;
 
@@ -20,7 +21,8 @@ pub const REDUCE: &CStr = c"anyccl_reduce";
 pub const EXECUTE: &CStr = c"anyccl_execute";
 
 /// The name and text of each file in `device/`, for a plugin that compiles them at run time.
-pub const HEADERS: [(&str, &str); 7] = [
+pub const HEADERS: [(&str, &str); 8] = [
+    ("average.h", include_str!("../device/average.h")),
     ("bytes.h", include_str!("../device/bytes.h")),
     ("execute.h", include_str!("../device/execute.h")),
     ("kernel.h", include_str!("../device/kernel.h")),
@@ -39,6 +41,5 @@ pub struct Grid {
     pub threads: u32,
 }
 
-/// The `FEATURE_*` bits that the fused executor brings.
-pub const FEATURES: u64 =
-    anyccl_plugin_api::abi::FEATURE_OPEN_PLACES | anyccl_plugin_api::abi::FEATURE_HOLDS;
+/// The `FEATURE_*` bits that the kernels bring.
+pub const FEATURES: u64 = FEATURE_WEIGHTS | FEATURE_OPEN_PLACES | FEATURE_HOLDS;

@@ -1,12 +1,13 @@
 //! Decides on the host all that the threads of a reduction have in common.
 
 use anyccl_plugin_api::abi::{
-    Arithmetic, DataType, MAX_OPERANDS, OPERAND_SCALED, OPERAND_WIDE, Operator, Reduction,
+    Arithmetic, DataType, MAX_OPERANDS, OPERAND_SCALED, OPERAND_WEIGHT, OPERAND_WIDE, Operator,
+    Reduction,
 };
 use anyccl_plugin_api::{Error, Result};
 
 use crate::Grid;
-use crate::layout::{Method, Recipe, ReduceArguments};
+use crate::layout::{Method, Recipe, ReduceArguments, WEIGHTED};
 
 const VECTOR_BYTES: u8 = 16;
 const REDUCE_THREADS: u32 = 256;
@@ -35,7 +36,12 @@ impl ReduceArguments {
                 used += 1;
             }
         }
-        Ok(recipe.has_effect().then_some(Self { recipe, addresses }))
+        let flags = reduction.sources.map(|span| span.flags);
+        Ok(recipe.has_effect().then_some(Self {
+            recipe,
+            addresses,
+            flags,
+        }))
     }
 
     /// The arguments for a copy.
@@ -43,7 +49,11 @@ impl ReduceArguments {
         let mut addresses = [0; 2 * MAX_OPERANDS];
         addresses[..2].copy_from_slice(&[source, destination]);
         let recipe = Recipe::copy(bytes, 1);
-        Self { recipe, addresses }
+        Self {
+            recipe,
+            addresses,
+            flags: [0; MAX_OPERANDS],
+        }
     }
 
     /// A grid that gives each thread one tile, if the device has room for that.
@@ -67,7 +77,11 @@ impl Recipe {
     ) -> Self {
         let data_type = arithmetic.data_type;
         let (mut wide, mut scaled, mut operands) = (0u16, 0u8, 0);
+        let mut operation = arithmetic.operator as u8;
         for flags in flags {
+            if flags >= OPERAND_WEIGHT {
+                operation = WEIGHTED;
+            }
             wide |= u16::from(flags & OPERAND_WIDE != 0 && data_type.is_narrow()) << operands;
             if operands < sources {
                 scaled |= u8::from(flags & OPERAND_SCALED != 0) << operands;
@@ -105,7 +119,7 @@ impl Recipe {
             wide,
             scaled,
             data_type: data_type as u8,
-            operation: arithmetic.operator as u8,
+            operation,
             method,
             element_bytes: data_type.bytes() as u8,
             unit,

@@ -27,7 +27,7 @@ fn the_kernel_and_the_host_agree_on_every_layout() {
             count scale scale_address divisor wide scaled data_type operation method element_bytes
             unit sources destinations
         }
-        ReduceArguments { recipe addresses }
+        ReduceArguments { recipe addresses flags }
         Segment { lane_count end_count watch_count }
         Lane { round r#loop step watch waits finished }
         Watch { health stopped }
@@ -63,6 +63,9 @@ fn the_kernel_and_the_host_agree_on_every_layout() {
         ("kNoLink", abi::NO_LINK.into()),
         ("kEndOpenPlaces", abi::END_OPEN_PLACES.into()),
         ("kEndHolds", abi::END_HOLDS.into()),
+        ("kOperandWeight", abi::OPERAND_WEIGHT.into()),
+        ("kAverageHeadroom", abi::AVERAGE_HEADROOM),
+        ("kWeighted", WEIGHTED.into()),
         ("kFlagReleased", abi::FLAG_RELEASED),
     ];
     let facts = structures

@@ -1,6 +1,7 @@
 //! The rules of device plugins, be they a GPU or the CPU.
 
 mod arithmetic;
+mod average;
 mod case;
 mod life;
 mod memory;

@@ -1,7 +1,7 @@
 //! Halving and doubling towards one root: the fixed tree, laid over the ranks so that the root
 //! holds its top. These are the rooted forms of `halving-doubling`.
 
-use super::levels;
+use super::{levels, subtree};
 use crate::Rank;
 use crate::window::{Role, Spot, Window};
 
@@ -19,11 +19,11 @@ pub(super) fn reduce(w: &mut Window, roots: impl Iterator<Item = (Rank, Spot)>) 
         }
         for (index, &(level, child)) in children.iter().enumerate() {
             let (stage, link) = (turn * stages + level + 1, w.partial(child, ONLY));
-            let pair = if w.rank < child {
-                [source, link]
-            } else {
-                [link, source]
-            };
+            let ranks = |rank: Rank| subtree(rank.0, level, w.topology.size());
+            let mut pair = [source.holding(ranks(w.rank)), link.holding(ranks(child))];
+            if child < w.rank {
+                pair.reverse();
+            }
             if index + 1 < children.len() {
                 source = *kept.get_or_insert_with(|| w.scratch(w.all));
                 w.step(stage, w.all, &pair, &[source]);

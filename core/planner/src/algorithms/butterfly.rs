@@ -1,7 +1,7 @@
 //! Butterfly, or recursive doubling: at each level of the fixed tree, the two halves of a group
 //! swap all that they have. It has the fewest hops of any algorithm that does not link every pair.
 
-use super::{Algorithm, Path, Sums, levels};
+use super::{Algorithm, Path, Sums, levels, subtree};
 use crate::call::Call;
 use crate::window::{Role, Spot, Window};
 use crate::{Operation, Rank, Topology};
@@ -52,6 +52,7 @@ impl Algorithm for Butterfly {
             None => w.step(0, all, &[own], &swaps[0].to),
         }
         for (index, swap) in swaps.iter().enumerate() {
+            own = own.holding(subtree(w.rank.0, swap.level, w.topology.size()));
             let pair = match swap.is_left {
                 true => [own, swap.from],
                 false => [swap.from, own],
@@ -93,7 +94,7 @@ impl Swap {
         Some(Self {
             level,
             is_left: rank < right,
-            from: link(from),
+            from: link(from).holding(subtree(from, level, w.topology.size())),
             to,
         })
     }

@@ -4,6 +4,8 @@
 //! block halves, with neighbours first, and adds in the result of the smaller blocks. That is the
 //! fixed tree.
 
+use std::ops::Range;
+
 use super::{Algorithm, Path, Sums, binomial, levels};
 use crate::call::Call;
 use crate::window::{Role, Span, Spot, Window};
@@ -49,7 +51,10 @@ impl Algorithm for HalvingDoubling {
     fn describe(&self, w: &mut Window) {
         let (input, size) = (w.input(), w.topology.size());
         match w.operation {
-            Operation::AllReduce(_) => all_reduce(w, Role(0), size, w.rank.0, Rank, input),
+            Operation::AllReduce(_) => {
+                let ranks = |members: Range<u32>| members.end - members.start;
+                all_reduce(w, Role(0), size, w.rank.0, Rank, ranks, input);
+            }
             Operation::Reduce(_, root) => binomial::reduce(w, [(root, input)].into_iter()),
             Operation::ReduceScatter(_) => {
                 binomial::reduce(w, w.topology.ranks().map(|root| (root, input.block(root))));
@@ -76,14 +81,16 @@ pub(super) fn path(size: u32) -> Path {
     }
 }
 
-/// Reduces `source` into the output of `size` members, of which this rank is number `me`. It uses
-/// the stages from 1 to below [`LAST_STAGE`].
+/// Reduces `source` into the output of `size` members, of which this rank is number `me`. `ranks`
+/// says how many ranks' inputs the sources of some members hold. It uses the stages from 1 to below
+/// [`LAST_STAGE`].
 pub(super) fn all_reduce(
     w: &mut Window,
     role: Role,
     size: u32,
     me: u32,
     member: impl Fn(u32) -> Rank,
+    ranks: impl Fn(Range<u32>) -> u32,
     mut source: Spot,
 ) {
     let (all, output) = (w.all, w.output());
@@ -123,11 +130,14 @@ pub(super) fn all_reduce(
             &[source],
             &[link],
         );
-        let pair = if index >> k & 1 == 0 {
-            [source, link]
-        } else {
-            [link, source]
-        };
+        let group = |member: u32| ranks(member >> k << k..((member >> k) + 1) << k);
+        let mut pair = [
+            source.holding(group(me)),
+            link.holding(group(me ^ (1 << k))),
+        ];
+        if index >> k & 1 == 1 {
+            pair.reverse();
+        }
         if ends_by_halving && k + 1 == level {
             w.finish(stage(0, k) + 1, mine, &pair, &[output]);
         } else {
@@ -138,7 +148,10 @@ pub(super) fn all_reduce(
 
     // The blocks hand their sums up to the largest, and the result comes back down.
     if let Some(peer) = smaller {
-        let pair = [source, w.partial(peer, role)];
+        let pair = [
+            source.holding(ranks(first..first + width)),
+            w.partial(peer, role).holding(ranks(first + width..size)),
+        ];
         match first {
             0 => w.finish(stage(1, level), mine, &pair, &[output]),
             _ => w.step(stage(1, level), mine, &pair, &[kept]),

@@ -57,18 +57,20 @@ impl Algorithm for Hierarchical {
         }
 
         w.enter(LEAD);
-        let mut sum = input;
-        if members.len() > 1 {
-            sum = w.scratch(w.all);
-            w.step(
-                0,
-                w.all,
-                &inputs(w, members.iter().copied(), input, SEND),
-                &[sum],
-            );
+        let sources = inputs(w, members.iter().copied(), input, SEND);
+        if islands.count() == 1 && w.call.shape.averages_floats() {
+            // Only the step that combines weighted sources can finish their average.
+            w.finish(0, w.all, &sources, &[output]);
+        } else {
+            let mut sum = input;
+            if members.len() > 1 {
+                sum = w.scratch(w.all);
+                w.step(0, w.all, &sources, &[sum]);
+            }
+            let leaders = |island| islands.leader(island, copy);
+            let ranks = |range| islands.ranks_in(range);
+            halving_doubling::all_reduce(w, LEAD, islands.count(), home, leaders, ranks, sum);
         }
-        let leaders = |island| islands.leader(island, copy);
-        halving_doubling::all_reduce(w, LEAD, islands.count(), home, leaders, sum);
         let others = members.iter().filter(|&&member| member != leader);
         let links: Vec<Spot> = others.map(|&member| w.result(member, RECEIVE)).collect();
         w.step(halving_doubling::LAST_STAGE, w.all, &[output], &links);

@@ -98,6 +98,11 @@ pub(crate) struct Path {
     pub in_flight: u32,
 }
 
+/// How many of `size` ranks are in the subtree of the fixed tree that has `rank`, at `level`.
+fn subtree(rank: u32, level: u32, size: u32) -> u32 {
+    (size - (rank >> level << level)).min(1 << level)
+}
+
 /// The depth of a binary tree with `leaves`.
 fn levels(leaves: u32) -> u32 {
     leaves.next_power_of_two().ilog2()

@@ -88,11 +88,11 @@ impl Algorithm for Ring {
                 );
             }
             Operation::Reduce(_, root) => {
-                let sources = [input, w.partial(ring.previous, ONLY)];
+                let sources = |before| [input, w.partial(ring.previous, ONLY).holding(before)];
                 match ring.distance_from(root) {
-                    0 => w.finish(size, all, &sources, &[output]),
+                    0 => w.finish(size, all, &sources(size - 1), &[output]),
                     1 => w.step(1, all, &[input], &[w.partial(ring.next, ONLY)]),
-                    hop => w.step(hop, all, &sources, &[w.partial(ring.next, ONLY)]),
+                    hop => w.step(hop, all, &sources(hop - 1), &[w.partial(ring.next, ONLY)]),
                 }
             }
             Operation::Send(_) | Operation::Receive(_) => {}
@@ -135,6 +135,7 @@ impl<'a> Place<'a> {
             (self.is_bubble && self.size > 2).then(|| w.stopover(piece(Rank(0)).0.count));
         for hop in 1..self.size.min(w.call.horizon) {
             let (span, input) = piece(self.behind(hop));
+            let from = from.holding(hop - 1);
             match stopover {
                 _ if hop == 1 => w.step(hop, span, &[input], &[to]),
                 None => w.step(hop, span, &[from, input], &[to]),
@@ -146,7 +147,7 @@ impl<'a> Place<'a> {
         }
         let (span, input) = piece(w.rank);
         let (now, later) = last.split_at(if self.is_bubble { 1 } else { last.len() });
-        w.finish(self.size, span, &[from, input], now);
+        w.finish(self.size, span, &[from.holding(self.size - 1), input], now);
         w.step(self.size, span, now, later);
     }
 

@@ -55,9 +55,15 @@ impl Algorithm for Tree {
     fn describe(&self, w: &mut Window) {
         let node = Node::of(w);
         let (input, output) = (w.input(), w.output());
-        let from_below = node.children.iter().map(|&child| w.partial(child, UP));
+        let from_below = node
+            .children
+            .iter()
+            .map(|&(child, ranks)| w.partial(child, UP).holding(ranks));
         let sources: Vec<Spot> = [input].into_iter().chain(from_below).collect();
-        let to_below = node.children.iter().map(|&child| w.result(child, DOWN));
+        let to_below = node
+            .children
+            .iter()
+            .map(|&(child, _)| w.result(child, DOWN));
         let destinations: Vec<Spot> = [output].into_iter().chain(to_below).collect();
         let (rises, falls) = match w.operation {
             Operation::AllReduce(_) => (true, true),
@@ -86,7 +92,8 @@ impl Algorithm for Tree {
 /// A rank's place in one copy's tree, hung from the call's root. Every root uses the same edges.
 struct Node {
     parent: Option<Rank>,
-    children: Vec<Rank>,
+    /// Each with the number of ranks in its subtree.
+    children: Vec<(Rank, u32)>,
     depth: u32,
 }
 
@@ -112,12 +119,13 @@ impl Node {
             .flat_map(|step| [me.checked_sub(step), Some(me + step)])
             .flatten();
         let below = near.filter(|&node| node < size && above(node, size) == Some(me));
-        let neighbours = below.chain(above(me, size));
+        let below = below.map(|node| (node, subtree(node, size)));
+        let neighbours = below.chain(above(me, size).map(|node| (node, size - subtree(me, size))));
         Self {
             parent: parent.map(rank),
             children: neighbours
-                .filter(|&node| Some(node) != parent)
-                .map(rank)
+                .filter(|&(node, _)| Some(node) != parent)
+                .map(|(node, ranks)| (rank(node), ranks))
                 .collect(),
             depth: (mine.len() + roots.len() - 2 * common) as u32,
         }
@@ -130,4 +138,10 @@ fn above(node: u32, size: u32) -> Option<u32> {
     let bit = 1u32.checked_shl(node.trailing_zeros())?;
     let parent = (node ^ bit) | (bit << 1);
     Some(if parent < size { parent } else { node ^ bit })
+}
+
+/// The size of the subtree of a node other than 0, in that tree.
+fn subtree(node: u32, size: u32) -> u32 {
+    let bit = 1 << node.trailing_zeros();
+    bit - 1 + bit.min(size - node)
 }

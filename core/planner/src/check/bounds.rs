@@ -61,6 +61,11 @@ struct Limits<'a> {
 impl Limits<'_> {
     fn check(&self, step: &Step) -> Result<(), String> {
         require(step.count > 0, "a step is empty")?;
+        require(step.arithmetic.is_none(), "a step has its own arithmetic")?;
+        require(
+            self.has_right_weights(step),
+            "a step's weights break the rules",
+        )?;
         for (operands, written) in [(&step.sources, false), (&step.destinations, true)] {
             require(
                 (1..=MAX_OPERANDS).contains(&operands.len()),
@@ -76,6 +81,16 @@ impl Limits<'_> {
             }
         }
         Ok(())
+    }
+
+    fn has_right_weights(&self, step: &Step) -> bool {
+        match &step.sources[..] {
+            [first, rest @ ..] if self.shape.averages_floats() && !rest.is_empty() => {
+                let leads = first.weight.is_power_of_two() || (first.weight, rest.len()) == (0, 2);
+                leads && rest.iter().all(|source| source.weight != 0)
+            }
+            _ => step.weight() == 0,
+        }
     }
 
     fn check_operand(&self, operand: &Operand, count: u64, written: bool) -> Result<(), String> {

@@ -8,6 +8,7 @@
 //!   lanes, one stream, or some the one and some the other;
 //! - in place and out of place, no two lanes race, and each element of each output is made of
 //!   exactly the right inputs, scaled once and divided once, with equal bits on all ranks;
+//! - in an average of floats, the weight of each source is the number of inputs in it;
 //! - in reproducible mode that element is the fixed tree, rounded once.
 //!
 //! A step waits only for its own links, so whether a group ends and what it computes do not depend

@@ -2,7 +2,7 @@
 
 use super::terms::{Node, Piece, Term, Terms};
 use super::{Fault, FaultKind, Group};
-use crate::{Operation, Plan, Rank, Reducer, Shape, Topology};
+use crate::{Operation, Rank, Reducer, Shape, Topology};
 
 /// `results` holds the output of each call of each rank.
 pub fn check(
@@ -19,7 +19,6 @@ pub fn check(
                 rank,
                 call,
                 shape,
-                plan,
             };
             output.check(results, terms).map_err(|why| {
                 let (name, algorithm) = (shape.operation.name(), plan.algorithm);
@@ -36,7 +35,6 @@ struct Output<'a> {
     rank: Rank,
     call: usize,
     shape: &'a Shape,
-    plan: &'a Plan,
 }
 
 impl Output<'_> {
@@ -81,12 +79,9 @@ impl Output<'_> {
         terms: &mut Terms,
     ) -> Result<(), String> {
         let reducer = self.shape.operation.reducer();
-        let average = reducer == Some(Reducer::Average);
-        let scaled = reducer == Some(Reducer::PreMulSum) || (average && self.plan.scales_average);
+        let divides = reducer == Some(Reducer::Average);
+        let scaled = reducer == Some(Reducer::PreMulSum);
         let reproducible = self.topology.policy().reproducible;
-        if average && scaled && (reproducible || !self.shape.data_type.is_narrow()) {
-            return Err("this average must divide".into());
-        }
         let mut inputs = Vec::new();
         for rank in self.topology.ranks() {
             let input = terms.make(Node::Input(rank, self.counterpart(rank)?));
@@ -96,8 +91,7 @@ impl Output<'_> {
                 input
             });
         }
-        let divides = average && !scaled;
-        let mut exact = terms.tree(inputs.clone());
+        let mut exact = terms.tree(inputs.clone(), self.shape.averages_floats());
         if divides {
             exact = terms.make(Node::Divided(exact));
         }

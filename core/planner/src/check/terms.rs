@@ -14,6 +14,8 @@ pub enum Node {
     /// Times the scalar of a rank.
     Scaled(Term, Rank),
     Combined(Term, Term),
+    /// What one step makes of a combination of weighted sources, and of the source without weight.
+    Weighted(Term, Option<Term>),
     Divided(Term),
     /// Rounded to a narrow float.
     Narrowed(Term),
@@ -57,9 +59,14 @@ impl Terms {
     }
 
     /// Combines neighbours in pairs, level by level, with an odd last one carried up.
-    pub fn tree(&mut self, mut level: Vec<Term>) -> Term {
+    /// With `weighted`, each pair is a weighted step.
+    pub fn tree(&mut self, mut level: Vec<Term>, weighted: bool) -> Term {
         while level.len() > 1 {
             let join = |pair: &[Term]| match *pair {
+                [a, b] if weighted => {
+                    let sum = self.make(Node::Combined(a, b));
+                    self.make(Node::Weighted(sum, None))
+                }
                 [a, b] => self.make(Node::Combined(a, b)),
                 _ => pair[0],
             };
@@ -75,7 +82,7 @@ impl Terms {
                 self.operands(a, found);
                 self.operands(b, found);
             }
-            Node::Narrowed(inner) => self.operands(inner, found),
+            Node::Narrowed(inner) | Node::Weighted(inner, _) => self.operands(inner, found),
             _ => found.push(term),
         }
     }
@@ -85,6 +92,7 @@ impl Terms {
             Node::Input(rank, _) => format!("x{}", rank.0),
             Node::Scaled(inner, rank) => format!("s{}*{}", rank.0, self.describe(inner)),
             Node::Combined(a, b) => format!("({} {})", self.describe(a), self.describe(b)),
+            Node::Weighted(inner, _) => format!("weighted{}", self.describe(inner)),
             Node::Divided(inner) => format!("{}/n", self.describe(inner)),
             Node::Narrowed(inner) => format!("round[{}]", self.describe(inner)),
         }

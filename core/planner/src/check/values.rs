@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::bounds::buffer_bytes;
 use super::memory::{Access, Memory, Problem};
 use super::progress::{self, LinkName, Ready, link_name};
-use super::terms::{Node, Piece, Terms, append};
+use super::terms::{Node, Piece, Term, Terms, append};
 use super::{Fault, FaultKind, Group, outputs};
 use crate::{Operand, Operation, Place, Rank, Shape, Topology, Track};
 
@@ -199,7 +199,14 @@ impl Machine {
                     pieces.remove(0);
                 }
             }
-            let mut term = self.terms.tree(terms);
+            let is_weighted = ready.shape.averages_floats() && self.size > 1;
+            let mut term = match ready.step.weight() {
+                0 if is_weighted && ready.step.divides => {
+                    return Err((FaultKind::WrongData, "it divides without weights"));
+                }
+                0 => self.terms.tree(terms, false),
+                _ => self.weigh(&ready.step.sources, terms)?,
+            };
             if ready.step.divides {
                 term = self.terms.make(Node::Divided(term));
             }
@@ -213,6 +220,20 @@ impl Machine {
             );
         }
         Ok(result)
+    }
+
+    fn weigh(&mut self, sources: &[Operand], mut terms: Vec<Term>) -> Result<Term, Problem> {
+        for (source, &term) in sources.iter().zip(&terms) {
+            let mut inputs = Vec::new();
+            self.terms.operands(term, &mut inputs);
+            let is_input = |&term| matches!(self.terms.node(term), Node::Input(..));
+            if inputs.len() != source.weight.max(1) as usize || !inputs.iter().all(is_input) {
+                return Err((FaultKind::WrongData, "a weight is not a number of inputs"));
+            }
+        }
+        let unweighted = (sources[0].weight == 0).then(|| terms.remove(0));
+        let sum = self.terms.tree(terms, false);
+        Ok(self.terms.make(Node::Weighted(sum, unweighted)))
     }
 
     fn check_overlaps(&self, ready: &Ready) -> Result<(), Problem> {

@@ -104,11 +104,13 @@ fn speeds(topology: &Topology) -> Vec<f64> {
                 }),
                 wide: false,
                 scaled: false,
+                weight: 0,
             };
             let exchange = Step {
                 count: BYTES,
                 stage: 0,
                 divides: false,
+                arithmetic: None,
                 sources: vec![link],
                 destinations: vec![link],
             };

@@ -111,13 +111,22 @@ impl Handover {
         if matches!(shape.data_type, F8E4M3 | F8E5M2) {
             return Way::Own;
         }
+        // NCCL scales the inputs of an average first, which loses small values and rounds large
+        // ones. No library promises what its maximum and minimum do with a NaN.
+        let reducer = shape.operation.reducer();
+        if shape.has_floats()
+            && matches!(
+                reducer,
+                Some(Reducer::Average | Reducer::Max | Reducer::Min)
+            )
+        {
+            return Way::Own;
+        }
         if self.is_one_island() {
             return Way::Vendor;
         }
         // An integer average truncates, so it cannot be made of the islands' averages.
-        let truncates = shape.operation.reducer() == Some(Reducer::Average)
-            && !matches!(shape.data_type, F16 | Bf16 | F32 | F64);
-        if truncates || shape.operation.peer().is_some() {
+        if reducer == Some(Reducer::Average) || shape.operation.peer().is_some() {
             return Way::Own;
         }
         let [least, most] = match topology.policy().chunk_bytes {

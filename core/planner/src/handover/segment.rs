@@ -9,8 +9,8 @@ use crate::{Operation, Rank, Reducer, Shape};
 pub struct Segment {
     /// The vendor's calls that bring the data to its owners. Ranks are places in the island.
     pub inward: Vec<Move>,
-    /// The rail's calls. Ranks are islands. For an average they are `PreMulSum`, and each island's
-    /// scalar is its share of the ranks; otherwise that of an island with a library is one.
+    /// The rail's calls. Ranks are islands. In a `PreMulSum`, the scalar of an island with a
+    /// library is one.
     pub across: Vec<Move>,
     /// The vendor's calls that deliver the results.
     pub outward: Vec<Move>,
@@ -130,7 +130,7 @@ impl Handover {
             let (owner, owns) = (Rank(piece.rail), piece.rail == place);
             if owns {
                 let source = if members == 1 { Input(at) } else { Output(at) };
-                let across = Operation::AllReduce(between_islands(reducer));
+                let across = Operation::AllReduce(reducer);
                 segment.across.push(call(across, source, Output(at)));
             }
             let held = if owns { Output(at) } else { Nowhere };
@@ -181,7 +181,6 @@ impl Handover {
                 (false, true) => held,
                 (false, false) => Nowhere,
             };
-            let reducer = between_islands(reducer);
             if !parcel.in_row {
                 let reduce = Operation::Reduce(reducer, Rank(home_island));
                 segment.across.push(call(reduce, held, target));
@@ -239,12 +238,5 @@ impl Move {
             other => other,
         };
         self
-    }
-}
-
-fn between_islands(reducer: Reducer) -> Reducer {
-    match reducer {
-        Reducer::Average => Reducer::PreMulSum,
-        same => same,
     }
 }

@@ -109,6 +109,23 @@ fn scaling_or_dividing_not_exactly_once() {
 }
 
 #[test]
+fn an_average_with_a_wrong_weight_or_none() {
+    let heavy = |plan: &mut Plan| steps(plan, 1)[0].sources[1].weight = 2;
+    assert_eq!(
+        fault("two-shot", Reducer::Average, heavy),
+        FaultKind::WrongData
+    );
+    let unweighted = |plan: &mut Plan| {
+        let sources = steps(plan, 1)[0].sources.iter_mut();
+        sources.for_each(|source| source.weight = 0);
+    };
+    assert_eq!(
+        fault("two-shot", Reducer::Average, unweighted),
+        FaultKind::Bounds
+    );
+}
+
+#[test]
 fn one_rank_that_sums_in_another_order() {
     let reorder = |plan: &mut Plan| steps(plan, 0)[1].sources.swap(1, 2);
     assert_eq!(

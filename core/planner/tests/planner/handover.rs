@@ -21,7 +21,11 @@ fn what_a_vendor_would_get_wrong_is_never_handed_over() {
     let (topology, handover) = two_vendors(true);
     let average = Operation::AllReduce(Reducer::Average);
     let way = |operation, data_type| handover.way(&topology, &shape(operation, data_type, 2));
-    assert_eq!(way(average, DataType::F16), Way::Phases(2));
+    assert_eq!(way(ALL_REDUCE, DataType::F16), Way::Phases(2));
+    assert_eq!(way(average, DataType::F16), Way::Own);
+    let largest = Operation::AllReduce(Reducer::Max);
+    assert_eq!(way(largest, DataType::F32), Way::Own);
+    assert_eq!(way(largest, DataType::I32), Way::Phases(2));
     assert_eq!(way(average, DataType::I32), Way::Own);
     assert_eq!(way(ALL_REDUCE, DataType::F8E4M3), Way::Own);
 }

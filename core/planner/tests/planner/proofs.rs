@@ -215,6 +215,29 @@ fn every_root_of_every_algorithm_shares_the_links_of_one_communicator() {
 }
 
 #[test]
+fn averages_weigh_their_partial_results_rightly_on_uneven_islands() {
+    let host = |size| serde_json::json!({"devices": [{"plugin": "cuda", "count": size}]});
+    for sizes in [&[3, 3][..], &[6], &[5, 1, 3, 2, 3, 1, 2], &[11, 9, 3]] {
+        for algorithm in algorithm_names() {
+            let policy = Policy {
+                lanes: Some(2),
+                ..allowing(algorithm)
+            };
+            let topology =
+                Topology::new(members(sizes.iter().map(host).collect()), policy).unwrap();
+            let mut checker = Checker::new(&topology);
+            for operation in collectives(Reducer::Average, Rank(5)).into_iter().take(3) {
+                prove(
+                    &mut checker,
+                    &topology,
+                    typed(operation, DataType::F32, 1500),
+                );
+            }
+        }
+    }
+}
+
+#[test]
 fn reproducible_mode_serves_every_reduction_at_any_rank_count() {
     for size in (1..=20).chain([33, 64, 65, 100]) {
         for algorithms in ["two-shot", "halving-doubling"]
@@ -268,18 +291,4 @@ fn hierarchical_is_reproducible_when_islands_are_subtrees() {
             "{refused}"
         );
     }
-}
-
-#[test]
-fn only_sums_that_could_overflow_on_the_way_average_by_scaling() {
-    let scales = |algorithm, data_type| {
-        let shape = typed(Operation::AllReduce(Reducer::Average), data_type, KIB);
-        forced(cpus(4), algorithm)
-            .plan(&shape, Rank(0))
-            .unwrap()
-            .scales_average
-    };
-    assert!(scales("ring", DataType::F16) && scales("tree", DataType::F8E5M2));
-    assert!(!scales("two-shot", DataType::F16));
-    assert!(!scales("ring", DataType::Bf16) && !scales("ring", DataType::I8));
 }

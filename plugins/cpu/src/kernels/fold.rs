@@ -7,16 +7,31 @@ use anyccl_plugin_api::abi::{OPERAND_UNCACHED, Reduction, Span};
 
 use super::accumulator::{Accumulator, Combine};
 use super::element::Element;
+use super::tree::{Leaves, tree};
 use super::{InstructionSet, Kernel, LINE_BYTES, SHORTEST_STREAMED, each, read, spent, write};
 
 /// How far ahead a destination's lines are claimed. A slot's are in the cache of its last reader.
 const CLAIM_BYTES: usize = 512;
 
-/// Reduces operands that all hold elements of `E`, `L` to a line, with no scale. It applies the
-/// divisor only if the accumulator `DIVIDES_IN_VECTORS`. The caller fences streamed stores.
-pub struct Fold<E, C, const L: usize>(PhantomData<(E, C)>);
+/// Reduces operands that all hold elements of `E`, `L` to a line, with no scale. The caller fences
+/// streamed stores.
+pub struct Fold<E, F, const L: usize>(PhantomData<(E, F)>);
 
-impl<E: Element, C: Combine, const L: usize> Kernel for Fold<E, C, L> {
+/// What a fold makes of its sources.
+pub trait Formula<E: Element> {
+    fn of(reduction: &Reduction) -> Self;
+
+    /// The results of `L` elements from `index`, which must lie in every source.
+    unsafe fn values<const L: usize>(&self, sources: &[Span], index: usize) -> [E::Accumulator; L];
+}
+
+/// An operator. It applies the divisor only if the accumulator `DIVIDES_IN_VECTORS`.
+pub struct Plain<C> {
+    divisor: u32,
+    operator: PhantomData<C>,
+}
+
+impl<E: Element, F: Formula<E>, const L: usize> Kernel for Fold<E, F, L> {
     type Job = Reduction;
 
     #[inline(always)]
@@ -25,10 +40,11 @@ impl<E: Element, C: Combine, const L: usize> Kernel for Fold<E, C, L> {
         let destinations = &reduction.destinations[..reduction.destination_count as usize];
         let bytes = reduction.count * size_of::<E::Bits>() as u64;
         let takes = spent::is_worth_taking(sources, bytes);
-        let pass = |sources, destinations| Pass::<E, C> {
+        let formula = &F::of(reduction);
+        let pass = |sources, destinations| Pass::<E, F> {
             sources,
             destinations,
-            divisor: reduction.divisor,
+            formula,
             takes,
             types: PhantomData,
         };
@@ -46,16 +62,16 @@ impl<E: Element, C: Combine, const L: usize> Kernel for Fold<E, C, L> {
 }
 
 /// A reduction's operands. The methods ask that the elements they are given lie in all of them.
-struct Pass<'a, E, C> {
+struct Pass<'a, E, F> {
     sources: &'a [Span],
     destinations: &'a [Span],
-    divisor: u32,
+    formula: &'a F,
     /// Whether it takes the lines of spent sources.
     takes: bool,
-    types: PhantomData<(E, C)>,
+    types: PhantomData<E>,
 }
 
-impl<E: Element, C: Combine> Pass<'_, E, C> {
+impl<E: Element, F: Formula<E>> Pass<'_, E, F> {
     const WIDTH: usize = size_of::<E::Bits>();
 
     #[inline(always)]
@@ -136,60 +152,42 @@ impl<E: Element, C: Combine> Pass<'_, E, C> {
         }
     }
 
-    /// Reduces `L` elements from `index`. The tests of the source count go the same way for every
-    /// line, and so cost less than the code of a loop for each count would.
     #[inline(always)]
     unsafe fn result<const L: usize>(&self, index: usize) -> [E::Bits; L] {
         // SAFETY: the caller's promise.
-        let mut values = unsafe { self.four(0, index) };
-        if self.sources.len() > 4 {
-            // SAFETY: the caller's promise.
-            values = Self::combine(values, unsafe { self.four(4, index) });
+        E::narrow(unsafe { self.formula.values(self.sources, index) })
+    }
+}
+
+impl<E: Element, C: Combine> Formula<E> for Plain<C> {
+    #[inline(always)]
+    fn of(reduction: &Reduction) -> Self {
+        Self {
+            divisor: reduction.divisor,
+            operator: PhantomData,
         }
+    }
+
+    #[inline(always)]
+    unsafe fn values<const L: usize>(&self, sources: &[Span], index: usize) -> [E::Accumulator; L] {
+        // SAFETY: the caller's promise.
+        let mut values = unsafe { tree::<E, C, L>(&sources, index) };
         if E::Accumulator::DIVIDES_IN_VECTORS && self.divisor != 0 {
             values = each(values, |value| value.over(self.divisor));
         }
-        E::narrow(values)
-    }
-
-    /// The subtree of up to four sources from `first`.
-    #[inline(always)]
-    unsafe fn four<const L: usize>(&self, first: usize, index: usize) -> [E::Accumulator; L] {
-        // SAFETY: the caller's promise.
-        let mut values = unsafe { self.two(first, index) };
-        if self.sources.len() > first + 2 {
-            // SAFETY: the caller's promise.
-            values = Self::combine(values, unsafe { self.two(first + 2, index) });
-        }
         values
     }
+}
 
-    /// The subtree of up to two sources from `first`.
+impl<E: Element> Leaves<E> for &[Span] {
     #[inline(always)]
-    unsafe fn two<const L: usize>(&self, first: usize, index: usize) -> [E::Accumulator; L] {
-        // SAFETY: the caller's promise.
-        let mut values = unsafe { self.one(first, index) };
-        if self.sources.len() > first + 1 {
-            // SAFETY: the caller's promise.
-            values = Self::combine(values, unsafe { self.one(first + 1, index) });
-        }
-        values
+    fn count(&self) -> usize {
+        self.len()
     }
 
     #[inline(always)]
-    unsafe fn one<const L: usize>(&self, source: usize, index: usize) -> [E::Accumulator; L] {
+    unsafe fn leaf<const L: usize>(&self, source: usize, index: usize) -> [E::Accumulator; L] {
         // SAFETY: the caller's promise.
-        E::widen(unsafe { read(self.sources[source].address, index) })
-    }
-
-    #[inline(always)]
-    fn combine<const L: usize>(
-        mut left: [E::Accumulator; L],
-        right: [E::Accumulator; L],
-    ) -> [E::Accumulator; L] {
-        for lane in 0..L {
-            left[lane] = C::combine(left[lane], right[lane]);
-        }
-        left
+        E::widen(unsafe { read(self[source].address, index) })
     }
 }

@@ -4,22 +4,25 @@
 //! All that a kernel calls is `#[inline(always)]`: only inlined code gets its instruction set.
 
 mod accumulator;
+mod average;
 mod convert;
 mod element;
 mod fold;
 mod instructions;
 pub mod spent;
 mod streamed;
+mod tree;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
 use anyccl_plugin_api::abi::{DataType, Reduction};
 
 use accumulator::{Accumulator, Max, Min, Product, Sum};
+use average::{Average, Float};
 pub use convert::Conversion;
 use convert::{Convert, Narrow, Widen};
 use element::{Bf16, Bf16Pairs, Element, F8E4M3, F8E5M2};
-use fold::Fold;
+use fold::{Fold, Plain};
 pub use instructions::Instructions;
 use streamed::StreamedCopy;
 pub use streamed::{SHORTEST_STREAMED, fence_streamed_stores};
@@ -36,6 +39,8 @@ pub struct TypeKernels {
     /// One for each operator, indexed by its value. See [`Fold`]. The 8-bit floats have none: their
     /// time goes on converting, which a single pass would not spare.
     pub folds: Option<[unsafe fn(&Reduction); 4]>,
+    /// A weighted fold, for floats.
+    pub average: Option<unsafe fn(&Reduction)>,
     /// Whether a fold applies the divisor.
     pub fold_divides: bool,
     /// Elements to scaled accumulators.
@@ -58,7 +63,7 @@ trait Kernel {
 
 /// What differs between instruction sets. Its functions need a processor that has the set.
 trait InstructionSet {
-    type F16: Element;
+    type F16: Element<Accumulator = f32>;
 
     /// Runs a kernel, which is inlined here and so compiled for this set.
     unsafe fn enter<K: Kernel>(job: &K::Job);
@@ -87,12 +92,14 @@ impl Kernels {
                 TypeKernels::new::<S, u32, 16>(),
                 TypeKernels::new::<S, i64, 8>(),
                 TypeKernels::new::<S, u64, 8>(),
-                TypeKernels::new::<S, S::F16, 32>(),
-                TypeKernels::new::<S, f32, 16>(),
-                TypeKernels::new::<S, f64, 8>(),
-                TypeKernels::without_folds::<S, Bf16, 32>().with_folds::<S, Bf16Pairs, 32>(),
-                TypeKernels::without_folds::<S, F8E4M3, 64>(),
-                TypeKernels::without_folds::<S, F8E5M2, 64>(),
+                TypeKernels::new::<S, S::F16, 32>().with_average::<S, S::F16, 32>(),
+                TypeKernels::new::<S, f32, 16>().with_average::<S, f32, 16>(),
+                TypeKernels::new::<S, f64, 8>().with_average::<S, f64, 8>(),
+                TypeKernels::without_folds::<S, Bf16, 32>()
+                    .with_folds::<S, Bf16Pairs, 32>()
+                    .with_average::<S, Bf16Pairs, 32>(),
+                TypeKernels::without_folds::<S, F8E4M3, 64>().with_average::<S, F8E4M3, 64>(),
+                TypeKernels::without_folds::<S, F8E5M2, 64>().with_average::<S, F8E5M2, 64>(),
             ],
         }
     }
@@ -107,6 +114,7 @@ impl TypeKernels {
         assert!(size_of::<[E::Bits; L]>() == LINE_BYTES);
         Self {
             folds: None,
+            average: None,
             fold_divides: E::Accumulator::DIVIDES_IN_VECTORS,
             widen: S::enter::<Convert<Widen<E>, L>>,
             narrow: S::enter::<Convert<Narrow<E>, L>>,
@@ -115,11 +123,18 @@ impl TypeKernels {
 
     const fn with_folds<S: InstructionSet, E: Element, const L: usize>(mut self) -> Self {
         self.folds = Some([
-            S::enter::<Fold<E, Sum, L>>,
-            S::enter::<Fold<E, Product, L>>,
-            S::enter::<Fold<E, Max, L>>,
-            S::enter::<Fold<E, Min, L>>,
+            S::enter::<Fold<E, Plain<Sum>, L>>,
+            S::enter::<Fold<E, Plain<Product>, L>>,
+            S::enter::<Fold<E, Plain<Max>, L>>,
+            S::enter::<Fold<E, Plain<Min>, L>>,
         ]);
+        self
+    }
+
+    const fn with_average<S: InstructionSet, E: Element<Accumulator: Float>, const L: usize>(
+        mut self,
+    ) -> Self {
+        self.average = Some(S::enter::<Fold<E, Average<E::Accumulator>, L>>);
         self
     }
 }
