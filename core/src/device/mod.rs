@@ -5,21 +5,20 @@ mod buffer;
 mod pages;
 mod reclaim;
 mod slabs;
+mod turns;
 
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::time::Duration;
 
 use anyccl_plugin_api::abi::{self, DeviceProperties, Stream};
 pub(crate) use arena::{Arena, Block};
 pub use buffer::Buffer;
-use parking_lot::{Mutex, MutexGuard};
 pub(crate) use reclaim::Submitter;
 pub(crate) use slabs::{Location, Slabs};
+use turns::{Turn, Turns};
 
-use crate::backoff::Backoff;
 use crate::plugin::{DeviceContext, OwnedStream};
 use crate::{Element, Result, Settings};
 
@@ -34,8 +33,7 @@ struct Open {
     transfers: OwnedStream,
     has_transferred: AtomicBool,
     arena: Arena,
-    /// Held while work is put on a stream that may have had none.
-    first_use: Mutex<()>,
+    first_use: Turns,
     context: Arc<DeviceContext>,
 }
 
@@ -114,7 +112,7 @@ impl Device {
             properties,
             transfers: context.stream()?,
             has_transferred: AtomicBool::new(false),
-            first_use: Mutex::default(),
+            first_use: Turns::default(),
             arena: Arena::new(context.clone(), settings, is_host),
             context,
         })))
@@ -128,18 +126,9 @@ impl Device {
         &self.0.arena
     }
 
-    /// Waits for a turn to give a stream its first work. A GPU's driver picks the stream's hardware
-    /// queue then, and threads that come at once can get the same one, where a rank's calls would
-    /// wait behind its peer's. An enqueue can block, so after a while it goes on without a turn.
-    pub(crate) fn first_use(&self) -> Option<MutexGuard<'_, ()>> {
-        let mut backoff = Backoff::spinning();
-        loop {
-            let turn = self.0.first_use.try_lock();
-            if turn.is_some() || backoff.waited() > Duration::from_millis(100) {
-                return turn;
-            }
-            backoff.pause();
-        }
+    /// Waits for a turn to put work on a stream that may have had none.
+    pub(crate) fn first_use(&self) -> Turn<'_> {
+        self.0.first_use.take()
     }
 
     /// Copies, and waits for it.
