@@ -1,6 +1,7 @@
 use anyccl_planner::DataType;
 use bytemuck::{Pod, Zeroable};
 use half::{bf16, f16};
+use serde::{Deserialize, Serialize};
 
 /// A Rust type that collectives can carry.
 ///
@@ -21,6 +22,13 @@ pub struct F8E4M3(pub u8);
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(transparent)]
 pub struct F8E5M2(pub u8);
+
+/// What the bits of the two 8-bit floats mean to a device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Float8 {
+    Ocp,
+    Fnuz,
+}
 
 macro_rules! bytes {
     ($($type:ty),*) => {$(
@@ -47,8 +55,10 @@ elements!(
 );
 
 /// The bits of the accumulator that equals the element in the low bytes of `bits`.
-pub(crate) fn widen(data_type: DataType, bits: u64) -> u64 {
+pub(crate) fn widen(data_type: DataType, bits: u64, float8: Float8) -> u64 {
     let value = match data_type {
+        DataType::F8E4M3 if float8 == Float8::Fnuz => from_fnuz(bits as u8, 3, 8),
+        DataType::F8E5M2 if float8 == Float8::Fnuz => from_fnuz(bits as u8, 2, 16),
         DataType::F16 => f16::from_bits(bits as u16).to_f32(),
         DataType::Bf16 => bf16::from_bits(bits as u16).to_f32(),
         DataType::F8E5M2 => f16::from_bits((bits as u16) << 8).to_f32(),
@@ -63,17 +73,40 @@ pub(crate) fn widen(data_type: DataType, bits: u64) -> u64 {
     value.to_bits().into()
 }
 
+fn from_fnuz(bits: u8, fraction_bits: u32, bias: u32) -> f32 {
+    if bits == 0x80 {
+        return f32::NAN;
+    }
+    let hidden = 1 << fraction_bits;
+    let units = match (u64::from(bits & 0x7f) / hidden, u64::from(bits) % hidden) {
+        (0, fraction) => fraction,
+        (exponent, fraction) => (hidden + fraction) << (exponent - 1),
+    };
+    let magnitude = units as f32 / (hidden << (bias - 1)) as f32;
+    if bits > 0x80 { -magnitude } else { magnitude }
+}
+
 #[cfg(test)]
 mod tests {
-    use anyccl_conformance::reference::decode;
+    use anyccl_conformance::reference::{decode, fnuz};
 
     use super::*;
+
+    #[test]
+    fn widening_keeps_the_value_of_every_fnuz_float() {
+        for data_type in [DataType::F8E4M3, DataType::F8E5M2] {
+            for bits in 0..256 {
+                let expected = (fnuz::decode(data_type, bits) as f32).to_bits();
+                assert_eq!(widen(data_type, bits, Float8::Fnuz), expected.into());
+            }
+        }
+    }
 
     #[test]
     fn widening_keeps_the_value_of_every_narrow_float() {
         for data_type in DataType::ALL.into_iter().filter(|t| t.is_narrow()) {
             for bits in 0..1 << (8 * data_type.bytes()) {
-                let wide = f64::from(f32::from_bits(widen(data_type, bits) as u32));
+                let wide = f64::from(f32::from_bits(widen(data_type, bits, Float8::Ocp) as u32));
                 let expected = decode(data_type, bits);
                 let same = wide.to_bits() == expected.to_bits();
                 assert!(same || wide.is_nan() && expected.is_nan(), "{bits:#x}");

@@ -62,7 +62,7 @@ pub use anyccl_plugin_api::abi::{self, Stream};
 pub use call::{Call, Collective, Extent, Memory, MemoryMut, Op, Scalar};
 pub use communicator::{Cancel, Communicator, Statistics};
 pub use control::{UniqueId, parse_control_message};
-pub use device::{Buffer, Device};
+pub use device::{Buffer, Device, HostAddresses};
 pub use element::{Element, F8E4M3, F8E5M2};
 pub use error::{Error, ErrorKind, Result};
 pub use launch::Launch;

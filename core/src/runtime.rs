@@ -106,6 +106,10 @@ impl Runtime {
         &self.0.settings
     }
 
+    pub(crate) fn loaded_plugins(&self) -> impl Iterator<Item = Plugin> {
+        self.0.catalogue.loaded()
+    }
+
     pub(crate) fn core_share(&self) -> &CoreShare {
         &self.0.core_share
     }

@@ -47,6 +47,13 @@
 // The size of an `IpcHandle`.
 #define ANYCCL_IPC_HANDLE_BYTES 128
 
+// The formats of level 1.
+#define ANYCCL_FLOAT8_OCP 0
+
+// The exponents' biases are 8 and 16. There is no infinity and no negative zero, whose bits are
+// the only NaN. A result that rounds to zero is stored as zero, whatever its sign.
+#define ANYCCL_FLOAT8_FNUZ 1
+
 // The fused executor keeps the contract of `END_OPEN_PLACES`.
 #define ANYCCL_FEATURE_OPEN_PLACES 1
 
@@ -1013,6 +1020,24 @@ typedef struct AnycclHealth {
 // version, and does without one that it does not get. A table is static, starts with its own size
 // in bytes, and never changes once its version is released. It must not touch any hardware.
 typedef const void *(*AnycclExtensionEntry)(const char *name, uint32_t version);
+
+// The extension `addresses`, version 1: lets a rank on the host refuse a device's memory.
+typedef struct AnycclAddressTable {
+  // The size of this table.
+  size_t bytes;
+  // Gives one if the address is in the memory of any of the plugin's devices, whoever allocated
+  // it, and the host is not meant to use it. Else zero. It must not load or start the runtime.
+  uint32_t (*is_device_memory)(uint64_t address);
+} AnycclAddressTable;
+
+// The extension `float8`, version 1: the 8-bit floats of the device's vendor.
+typedef struct AnycclFloat8Table {
+  // The size of this table.
+  size_t bytes;
+  // Has `F8E4M3` and `F8E5M2` mean, for this context alone, what they do in the vendor's own
+  // collective library, and gives that `FLOAT8_*` format. It is called before any work.
+  AnycclStatus (*use_native)(void *context, uint32_t *format);
+} AnycclFloat8Table;
 
 // The extension `features`, version 1: what a device does beyond level 1.
 typedef struct AnycclFeatureTable {

@@ -78,6 +78,18 @@ pub trait Fused: Device {
     unsafe fn launch(&self, stream: Stream, submission: &Submission) -> Result<()>;
 }
 
+/// The extension of [`AddressTable`](crate::abi::AddressTable).
+pub trait Addresses: Device {
+    /// Whether the address is in memory of a device's that the host is not meant to use.
+    fn is_device_memory(address: u64) -> bool;
+}
+
+/// The extension of [`Float8Table`](crate::abi::Float8Table).
+pub trait Float8: Device {
+    /// Takes the vendor's format of 8-bit floats, and gives that `FLOAT8_*` value.
+    fn use_native(&self) -> Result<u32>;
+}
+
 /// The extension of [`FeatureTable`](crate::abi::FeatureTable).
 pub trait Features: Device {
     /// `FEATURE_*` bits.

@@ -24,7 +24,7 @@ mod host;
 mod net;
 mod vendor;
 
-pub use device::{Device, DmaBuf, Features, Fused, Graphs, Ipc};
+pub use device::{Addresses, Device, DmaBuf, Features, Float8, Fused, Graphs, Ipc};
 pub use error::{Error, Result};
 pub use export::Builtin;
 pub use host::Host;

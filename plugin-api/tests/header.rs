@@ -51,7 +51,7 @@ fn c_agrees_on_the_size_of_every_structure() {
         Plugin HostTable Setting Text Arithmetic Slot LinkControl Health Submission Lane Loop Step
         Operand LinkEnd DeviceProperties Allocation Span Reduction Flag DeviceTable FusedTable
         IpcHandle IpcTable Callback GraphTable PortProperties Address Greeting NetTable Completion Wakeup
-        MessageTable MappingTable Credentials DeviceRange DirectTable FeatureTable
+        MessageTable MappingTable Credentials DeviceRange DirectTable AddressTable Float8Table FeatureTable
     );
     let mut source = generate();
     for (name, bytes) in sizes {

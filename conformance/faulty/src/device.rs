@@ -6,12 +6,12 @@ use std::path::PathBuf;
 
 use anyccl_cpu::Cpu;
 use anyccl_plugin_api::abi::*;
-use anyccl_plugin_api::{Device, Features, Fused, Host, Result, export_device};
+use anyccl_plugin_api::{Addresses, Device, Features, Float8, Fused, Host, Result, export_device};
 
 use crate::Fault::*;
 use crate::emulated::{BLOCKS, Kernels};
 
-export_device!("plain", Faulty; features);
+export_device!("plain", Faulty; addresses, features, float8);
 export_device!("emulated", Faulty, fused; features);
 
 struct Faulty {
@@ -133,6 +133,21 @@ impl Device for Faulty {
         event_query(event: Event) -> bool, events_always_reached => true;
         event_wait(event: Event, stream: Stream) -> (), ignores_event_waits => ();
         write_flags(stream: Stream, flags: &[Flag]) -> ();
+    }
+}
+
+impl Addresses for Faulty {
+    fn is_device_memory(_: u64) -> bool {
+        claims_all_memory.is_on()
+    }
+}
+
+impl Float8 for Faulty {
+    fn use_native(&self) -> Result<u32> {
+        match only_claims_fnuz.is_on() {
+            true => Ok(FLOAT8_FNUZ),
+            false => Ok(FLOAT8_OCP),
+        }
     }
 }
 

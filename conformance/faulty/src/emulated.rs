@@ -34,7 +34,7 @@ impl Kernels {
 
     pub unsafe fn execute(&self, submission: &Submission) -> Result<()> {
         // SAFETY: the caller's promise.
-        let mut program = unsafe { Program::new(submission, BLOCKS) }?;
+        let mut program = unsafe { Program::new(submission, BLOCKS, false) }?;
         let grid = program.grid();
         if let Some(arguments) = program.arguments() {
             // SAFETY: the caller's promise.

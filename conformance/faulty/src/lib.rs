@@ -92,6 +92,8 @@ faults! {
         events_always_reached "streams.6" "reached in a held stream";
         ignores_event_waits "streams.7" "passed an event";
         waits_on_the_host "streams.8" "it hung";
+        claims_all_memory "extensions.1" "is called a device's";
+        only_claims_fnuz "extensions.2" "widening the F8E4M3";
     }
     emulated {
         ignores_guards "fused.15" "left: 0";

@@ -108,6 +108,8 @@ hipError_t hipExtMallocWithFlags(void** out, size_t bytes, unsigned flags) API({
   *out = allocate(Kind::kDevice, bytes, coherent);
 })
 
+hipError_t hipMalloc(void** out, size_t bytes) API(*out = allocate(Kind::kDevice, bytes, false))
+
 hipError_t hipHostMalloc(void** out, size_t bytes, unsigned flags)
     API(*out = allocate(Kind::kHost, bytes, flags & hipHostMallocCoherent))
 

@@ -180,10 +180,13 @@ hipError_t hipIpcCloseMemHandle(void* start) FORWARD(cuIpcCloseMemHandle(CUdevic
 hipError_t hipPointerGetAttributes(hipPointerAttribute_t* out, const void* address) {
   return api([&] {
     *out = {};
-    CUpointer_attribute which = CU_POINTER_ATTRIBUTE_DEVICE_POINTER;
-    void* found = &out->devicePointer;
-    const CUresult result = cuPointerGetAttributes(1, &which, &found, CUdeviceptr(address));
-    out->type = out->devicePointer ? hipMemoryTypeDevice : hipMemoryTypeUnregistered;
+    CUpointer_attribute which[] = {CU_POINTER_ATTRIBUTE_DEVICE_POINTER,
+                                   CU_POINTER_ATTRIBUTE_MEMORY_TYPE};
+    unsigned type = 0;
+    void* found[] = {&out->devicePointer, &type};
+    const CUresult result = cuPointerGetAttributes(2, which, found, CUdeviceptr(address));
+    const hipMemoryType known = type == CU_MEMORYTYPE_HOST ? hipMemoryTypeHost : hipMemoryTypeDevice;
+    out->type = out->devicePointer ? known : hipMemoryTypeUnregistered;
     return result;
   });
 }

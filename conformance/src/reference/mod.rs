@@ -3,6 +3,7 @@
 
 mod average;
 mod awkward;
+pub mod fnuz;
 mod format;
 
 use anyccl_plugin_api::abi::{

@@ -40,6 +40,7 @@ pub(crate) enum Group {
     DmaBuf,
     Graphs,
     Vendor,
+    Extensions,
     Net,
     Messages,
     Mapping,

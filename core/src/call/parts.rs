@@ -55,7 +55,7 @@ impl Call<'_> {
         let width = self.data_type.bytes();
         buffers.check_overlap(comm.rank(), width)?;
         let mut planned = match op {
-            Some(op) => Planned::reducing(operation, op, self.data_type, &buffers)?,
+            Some(op) => Planned::reducing(comm, operation, op, self.data_type, &buffers)?,
             None => Planned::moving(
                 operation,
                 buffers.input,
@@ -190,6 +190,7 @@ impl Planned {
     }
 
     fn reducing(
+        comm: &Communicator,
         operation: Operation,
         op: Op,
         data_type: DataType,
@@ -202,6 +203,11 @@ impl Planned {
             buffers.input,
             buffers.output,
         );
+        if let (DataType::F8E4M3 | DataType::F8E5M2, Some(Err(refusal))) =
+            (data_type, comm.0.condition.float8.get())
+        {
+            return Err(refusal.clone());
+        }
         match op {
             Op::PreMulSum(Scalar(Factor::Bits(_, Some(own)))) if own != data_type => {
                 let (own, elements) = (own.name(), data_type.name());
@@ -209,7 +215,7 @@ impl Planned {
                 return Err(Error::argument(message));
             }
             Op::PreMulSum(Scalar(Factor::Bits(bits, _))) => {
-                planned.scale = element::widen(data_type, bits);
+                planned.scale = element::widen(data_type, bits, comm.device().float8());
             }
             Op::PreMulSum(Scalar(Factor::OnDevice(0))) => {
                 return Err(Error::argument("the scalar's address is null"));

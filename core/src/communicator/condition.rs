@@ -41,6 +41,8 @@ pub(crate) struct Condition {
     /// Wakes the control thread.
     pub alarm: Alarm,
     pub topology: OnceLock<Arc<Topology>>,
+    /// Whether its ranks can reduce 8-bit floats together.
+    pub float8: OnceLock<Result<()>>,
     /// What fails with it, if a vendor's library serves any of its ranks.
     pub tie: OnceLock<Tie>,
     /// The hosts that are known before the topology is.
@@ -118,6 +120,7 @@ impl Condition {
             sighting: Mutex::default(),
             alarm,
             topology: OnceLock::new(),
+            float8: OnceLock::new(),
             tie: OnceLock::new(),
             hosts: Mutex::new([(rank, settings.host.clone())].into()),
             process: Process::current(),

@@ -11,8 +11,9 @@ use serde::{Deserialize, Serialize};
 
 use super::cores::{Cores, has_own_core};
 use super::fallback::{self, Standing};
-use super::{Communicator, Condition, Inner, Names, member, misconfigured, proximity};
+use super::{Communicator, Condition, Inner, Names, float8, member, misconfigured, proximity};
 use crate::control::{Contact, Mesh, Seat, Secret, Welcome};
+use crate::element::Float8;
 use crate::link::{Links, direct_ports};
 use crate::schedule::Station;
 use crate::{Device, Error, ErrorKind, Result, Runtime, UniqueId, vendor};
@@ -41,6 +42,7 @@ struct Identity {
     contact: Contact,
     plugin: String,
     device: String,
+    float8: Float8,
     cores: Cores,
     policy: Policy,
     offer: Option<Offer>,
@@ -170,6 +172,7 @@ fn agree(
         contact: mesh.contact.clone(),
         plugin: device.plugin().to_owned(),
         device: device.properties().id.to_string(),
+        float8: device.float8(),
         cores: Cores::own(),
         policy: settings.policy(),
         offer: device.context().vendor_alias().map(|alias| Offer {
@@ -200,6 +203,7 @@ fn agree(
     let mut nearby: Vec<_> = nearby.map(|other| other.device.clone()).collect();
     nearby.sort();
     nearby.dedup();
+    let formats: Vec<_> = all.iter().map(|r| (r.plugin.clone(), r.float8)).collect();
     let (offers, contacts) = all
         .into_iter()
         .map(|other| (other.offer, other.contact))
@@ -233,6 +237,7 @@ fn agree(
     let topology = topology.map_err(|error| condition.names.read().apply(error));
     let topology = Arc::new(misconfigured::check(topology, &misconfigured, condition)?);
     let _ = condition.topology.set(topology.clone());
+    let _ = condition.float8.set(float8::compare(condition, &formats));
     let share = |found: &_| mesh.exchange(found, timeout, cancel);
     fallback::check_rdma(&topology, condition, &rdma, share)?;
     fallback::check_encryption(settings, &topology, condition, &ports);

@@ -7,6 +7,7 @@ mod departures;
 mod evidence;
 mod exit;
 mod fallback;
+mod float8;
 mod join;
 mod losses;
 mod member;

@@ -1,5 +1,6 @@
 //! A device as users see it, and its memory.
 
+mod addresses;
 mod arena;
 mod buffer;
 mod pages;
@@ -12,6 +13,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
+pub use addresses::HostAddresses;
 use anyccl_plugin_api::abi::{self, DeviceProperties, Stream};
 pub(crate) use arena::{Arena, Block};
 pub use buffer::Buffer;
@@ -19,6 +21,7 @@ pub(crate) use reclaim::Submitter;
 pub(crate) use slabs::{Location, Slabs};
 use turns::{Turn, Turns};
 
+use crate::element::Float8;
 use crate::plugin::{DeviceContext, OwnedStream};
 use crate::{Element, Result, Settings};
 
@@ -29,6 +32,7 @@ pub struct Device(Arc<Open>);
 struct Open {
     ordinal: u32,
     properties: DeviceProperties,
+    float8: Float8,
     /// For moving data in and out of buffers.
     transfers: OwnedStream,
     has_transferred: AtomicBool,
@@ -110,6 +114,10 @@ impl Device {
         Ok(Self(Arc::new(Open {
             ordinal,
             properties,
+            float8: match settings.native_float8 {
+                true => context.use_native_float8()?,
+                false => Float8::Ocp,
+            },
             transfers: context.stream()?,
             has_transferred: AtomicBool::new(false),
             first_use: Turns::default(),
@@ -120,6 +128,10 @@ impl Device {
 
     pub(crate) fn context(&self) -> &Arc<DeviceContext> {
         &self.0.context
+    }
+
+    pub(crate) fn float8(&self) -> Float8 {
+        self.0.float8
     }
 
     pub(crate) fn arena(&self) -> &Arena {

@@ -8,6 +8,7 @@ use anyccl_plugin_api::abi::{
 };
 
 use super::{Plugin, with_host};
+use crate::element::Float8;
 use crate::{Error, ErrorKind, Result};
 
 /// An open device.
@@ -71,6 +72,13 @@ impl Plugin {
         self.current() == Some(abi::RUNTIME_LOADED)
     }
 
+    /// Whether the address is in memory of this plugin's devices that the host is not to use.
+    pub fn is_device_memory(&self, address: u64) -> bool {
+        let table = self.extension::<abi::AddressTable>();
+        // SAFETY: it takes any address.
+        table.is_some_and(|table| unsafe { (table.is_device_memory)(address) } != 0)
+    }
+
     pub fn open_device(
         &self,
         ordinal: u32,
@@ -108,6 +116,22 @@ impl DeviceContext {
 
     pub fn make_current(&self) -> Result<()> {
         call!(self, self.table, make_current())
+    }
+
+    /// Takes the vendor's format of 8-bit floats. The device must have had no work.
+    pub fn use_native_float8(&self) -> Result<Float8> {
+        let Some(table) = self.plugin.extension::<abi::Float8Table>() else {
+            return Ok(Float8::Ocp);
+        };
+        match call!(self, table, use_native() -> value)? {
+            abi::FLOAT8_OCP => Ok(Float8::Ocp),
+            abi::FLOAT8_FNUZ => Ok(Float8::Fnuz),
+            other => {
+                let name = &self.plugin.name;
+                let message = format!("plugin {name} has the unknown 8-bit float format {other}");
+                Err(Error::new(ErrorKind::Internal, message))
+            }
+        }
     }
 
     pub fn has_fused(&self) -> bool {

@@ -69,6 +69,7 @@ pub struct Settings {
     pub(crate) executor: Preference,
     pub(crate) vendor: Willingness,
     pub(crate) memory_limit: u64,
+    pub(crate) native_float8: bool,
 }
 
 /// Which executor the user wants on a GPU.
@@ -134,6 +135,15 @@ impl Settings {
             (settings.timeout, settings.timeout_origin) = (Some(timeout), origin.to_owned());
         }
         settings
+    }
+
+    /// These settings for NCCL's interface, whose 8-bit floats have the format that the library of
+    /// each device's vendor gives them, instead of OCP's.
+    pub fn with_native_float8(&self) -> Self {
+        Self {
+            native_float8: true,
+            ..self.clone()
+        }
     }
 
     /// The settings that shape plans.
@@ -317,6 +327,7 @@ impl Settings {
                 .unwrap_or(Preference::Auto),
             vendor: value(&sources, &VENDOR, |t| syntax::one_of(t, &vendors))?
                 .unwrap_or(Willingness::Auto),
+            native_float8: false,
             memory_limit: value(&sources, &MEMORY_LIMIT, syntax::positive_bytes)?
                 .unwrap_or(u64::MAX),
             sources,

@@ -201,6 +201,8 @@ options! {
         "The file of the real NCCL or RCCL. Unset: it is searched for";
     &["hip"], "cache": Path,
         "The folder for compiled kernels. Unset: `anyccl` in `$XDG_CACHE_HOME` or `~/.cache`";
+    &["hip"], "fp8": Choice(&["rccl", "ocp", "fnuz"]),
+        "The format of 8-bit floats in NCCL's interface: `rccl`, `ocp` or `fnuz`. Unset: `rccl`";
     &["cpu"], "instructions": Choice(&["portable", "avx2", "avx512"]),
         "`portable`, `avx2` or `avx512`. Unset: the widest that the processor has";
 }

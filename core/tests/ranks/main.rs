@@ -11,6 +11,7 @@ mod cluster;
 mod collectives;
 mod diagnosis;
 mod failures;
+mod float8;
 mod graphs;
 mod groups;
 mod memory;

@@ -113,3 +113,18 @@ fn a_fused_executor_of_level_one_averages_equal_values() {
     ];
     run_with(&variables, &AVERAGES);
 }
+
+#[test]
+fn hip_ranks_have_the_eight_bit_floats_of_gfx942_on_either_executor() {
+    let tests = [
+        "float8::ranks_of_one_format_reduce_in_it",
+        "float8::ranks_of_two_formats_move_them_but_refuse_to_reduce_them",
+    ];
+    for executor in ["fused", "basic"] {
+        let variables = [
+            (crate::float8::ON_GFX942, "1"),
+            ("ANYCCL_EXECUTOR", executor),
+        ];
+        run_with(&variables, &tests);
+    }
+}

@@ -9,6 +9,7 @@ use crate::argument::{self, Address, In};
 use crate::comm::{Comm, Handle};
 use crate::config::{CallConfig, Versioned};
 use crate::group;
+use crate::runtime::host_addresses;
 use crate::status::{Code, invalid_argument};
 
 pub type Config = Versioned<CallConfig>;
@@ -109,6 +110,11 @@ impl Request {
                 batch.wait_if_alone();
             }
             let (input, output, count) = (input as u64, output as u64, count as u64);
+            if device.is_host() {
+                let addresses = host_addresses()?;
+                addresses.check("the input", input)?;
+                addresses.check("the output", output)?;
+            }
             // SAFETY: NCCL's callers keep their buffers, streams and events valid until the call has run.
             unsafe {
                 let call = Call::raw(collective, input, output, count, data_type);

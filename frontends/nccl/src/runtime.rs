@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_char};
 use std::sync::OnceLock;
 
-use anyccl::{Result, Runtime};
+use anyccl::{HostAddresses, Result, Runtime, Settings};
 use parking_lot::Mutex;
 
 use crate::config::{Encryption, Versioned};
@@ -16,13 +16,26 @@ static KEY: Mutex<Option<Vec<u8>>> = Mutex::new(None);
 /// library.
 pub fn runtime() -> Result<Runtime> {
     static RUNTIME: OnceLock<Result<Runtime>> = OnceLock::new();
+    let make = || Runtime::new(Settings::load()?.with_native_float8());
     // It is not made inside the cell, on which a child that is forked meanwhile would hang.
-    let made = RUNTIME.get().cloned().unwrap_or_else(Runtime::from_env);
+    let made = RUNTIME.get().cloned().unwrap_or_else(make);
     let runtime = RUNTIME.get_or_init(|| made).clone()?;
     Ok(match &*KEY.lock() {
         Some(key) => runtime.with_settings(runtime.settings().with_encryption(Some(key))),
         None => runtime,
     })
+}
+
+/// What checks the buffers of CPU ranks.
+#[inline]
+pub fn host_addresses() -> Result<&'static HostAddresses> {
+    static ADDRESSES: OnceLock<HostAddresses> = OnceLock::new();
+    if let Some(addresses) = ADDRESSES.get() {
+        return Ok(addresses);
+    }
+    // Outside the cell, like the runtime.
+    let made = HostAddresses::new(&runtime()?);
+    Ok(ADDRESSES.get_or_init(|| made))
 }
 
 /// Takes effect for the ids and communicators that are made from now on.

@@ -1,5 +1,7 @@
 use std::ffi::{CStr, c_char, c_void};
 
+use super::Status;
+
 /// Gives an optional table that no level has, or null.
 ///
 /// A plugin may export it as `anyccl_extension_NAME`. The core asks for each table by its name and
@@ -33,6 +35,46 @@ pub unsafe trait Extension: Sized + 'static {
         }
     }
 }
+
+/// The extension `addresses`, version 1: lets a rank on the host refuse a device's memory.
+#[repr(C)]
+#[derive(Debug)]
+pub struct AddressTable {
+    /// The size of this table.
+    pub bytes: usize,
+    /// Gives one if the address is in the memory of any of the plugin's devices, whoever allocated
+    /// it, and the host is not meant to use it. Else zero. It must not load or start the runtime.
+    pub is_device_memory: unsafe extern "C" fn(address: u64) -> u32,
+}
+
+// SAFETY: it is `#[repr(C)]`, starts with its size, and has a name of its own.
+unsafe impl Extension for AddressTable {
+    const NAME: &'static CStr = c"addresses";
+    const VERSION: u32 = 1;
+}
+
+/// The extension `float8`, version 1: the 8-bit floats of the device's vendor.
+#[repr(C)]
+#[derive(Debug)]
+pub struct Float8Table {
+    /// The size of this table.
+    pub bytes: usize,
+    /// Has `F8E4M3` and `F8E5M2` mean, for this context alone, what they do in the vendor's own
+    /// collective library, and gives that `FLOAT8_*` format. It is called before any work.
+    pub use_native: unsafe extern "C" fn(context: *mut c_void, format: *mut u32) -> Status,
+}
+
+// SAFETY: it is `#[repr(C)]`, starts with its size, and has a name of its own.
+unsafe impl Extension for Float8Table {
+    const NAME: &'static CStr = c"float8";
+    const VERSION: u32 = 1;
+}
+
+/// The formats of level 1.
+pub const FLOAT8_OCP: u32 = 0;
+/// The exponents' biases are 8 and 16. There is no infinity and no negative zero, whose bits are
+/// the only NaN. A result that rounds to zero is stored as zero, whatever its sign.
+pub const FLOAT8_FNUZ: u32 = 1;
 
 /// The extension `features`, version 1: what a device does beyond level 1.
 #[repr(C)]

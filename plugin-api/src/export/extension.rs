@@ -2,8 +2,29 @@
 
 use std::ffi::{CStr, c_char, c_void};
 
+use super::{entry, give, poll};
 use crate::Features;
-use crate::abi::{Extension, FeatureTable};
+use crate::abi::{AddressTable, Extension, FeatureTable, Float8Table, STATUS_OK};
+use crate::{Addresses, Float8};
+
+/// The table of [`Addresses`].
+pub const fn addresses<D: Addresses>() -> AddressTable {
+    extern "C" fn is_device_memory<D: Addresses>(address: u64) -> u32 {
+        (poll(|| Ok(D::is_device_memory(address))) == STATUS_OK).into()
+    }
+    AddressTable {
+        bytes: size_of::<AddressTable>(),
+        is_device_memory: is_device_memory::<D>,
+    }
+}
+
+/// The table of [`Float8`].
+pub const fn float8<D: Float8>() -> Float8Table {
+    Float8Table {
+        bytes: size_of::<Float8Table>(),
+        use_native: entry!(D: Float8, |device, out: *mut u32| give(out, || device.use_native())),
+    }
+}
 
 /// The table of [`Features`].
 pub const fn features<D: Features>() -> FeatureTable {

@@ -58,6 +58,10 @@ impl Context for Primary {
         driver::is_loaded()
     }
 
+    fn is_device_memory(address: u64) -> bool {
+        driver::is_device_memory(address)
+    }
+
     fn open(ordinal: u32) -> Result<Self> {
         let driver = Driver::get()?;
         let count = driver.device_count()?;

@@ -6,10 +6,12 @@
 use std::ffi::{CStr, c_char, c_int, c_uint, c_ulonglong, c_void};
 use std::sync::OnceLock;
 
-use anyccl_gpu::{already_loaded, call};
+use anyccl_gpu::{Awaited, already_loaded, call};
 use anyccl_plugin_api::{Error, Result};
 use cudarc::driver::sys::{self, *};
 use libloading::os::unix::Library;
+
+use crate::program::links_cuda;
 
 /// What a driver function returns.
 pub type Code = u32;
@@ -105,11 +107,38 @@ pub(crate) fn current_device() -> Option<u32> {
 
 /// Whether the application may use CUDA, although this thread has no context.
 pub(crate) fn is_loaded() -> bool {
-    // A statically linked runtime shows only in that somebody else has started the driver.
     let ours = matches!(DRIVER.get(), Some(Ok(driver)) if !driver.found_loaded);
     let no_context = CUresult::CUDA_ERROR_INVALID_CONTEXT as Code;
     let started = ask_for_device().is_some_and(|(code, _)| code == no_context);
-    started && !ours || RUNTIMES.into_iter().find_map(already_loaded).is_some()
+    let has_runtime = || RUNTIMES.into_iter().find_map(already_loaded).is_some();
+    started && !ours || has_runtime() || links_cuda(LIBRARY)
+}
+
+/// Whether the address is in a GPU's memory that is not managed. Loads and starts nothing.
+pub(crate) fn is_device_memory(address: u64) -> bool {
+    type Query =
+        unsafe extern "C" fn(c_uint, *mut CUpointer_attribute, *mut *mut c_void, u64) -> Code;
+    static QUERY: Awaited<(Query, Library)> = Awaited::missing();
+    let found = QUERY.get(|| {
+        let library = already_loaded(LIBRARY)?;
+        // SAFETY: that is the function's signature, and the library stays beside it.
+        let query = unsafe { symbol(&library, "cuPointerGetAttributes") }.ok()?;
+        Some((query, library))
+    });
+    let Some((query, _)) = found else {
+        return false;
+    };
+    let mut attributes = [
+        CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+        CUpointer_attribute::CU_POINTER_ATTRIBUTE_IS_MANAGED,
+    ];
+    let mut values: [c_uint; 2] = [0; 2];
+    let mut places = values
+        .each_mut()
+        .map(|value| std::ptr::from_mut(value).cast());
+    // SAFETY: neither attribute is larger than its place. It fails cleanly before `cuInit`.
+    let code = unsafe { query(2, attributes.as_mut_ptr(), places.as_mut_ptr(), address) };
+    code == SUCCESS && values == [CUmemorytype::CU_MEMORYTYPE_DEVICE as c_uint, 0]
 }
 
 fn ask_for_device() -> Option<(Code, u32)> {

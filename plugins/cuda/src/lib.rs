@@ -9,10 +9,11 @@ mod driver;
 mod flags;
 mod kernels;
 mod memory;
+mod program;
 mod properties;
 mod stream;
 
-anyccl_plugin_api::export_device!("cuda", Cuda, vendor, fused, ipc, graphs, dma_buf; features);
+anyccl_plugin_api::export_device!("cuda", Cuda, vendor, fused, ipc, graphs, dma_buf; addresses, features);
 
 /// An open NVIDIA GPU.
 pub type Cuda = anyccl_gpu::GpuDevice<context::Primary>;

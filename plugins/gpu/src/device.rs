@@ -3,6 +3,8 @@
 use std::ffi::c_void;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyccl_kernel::layout::MAX_BLOCKS;
 use anyccl_kernel::{Program, ReduceArguments};
@@ -10,7 +12,9 @@ use anyccl_plugin_api::abi::{
     self, Allocation, Callback, DeviceProperties, Event, Flag, MemoryKind, Reduction, Stream,
     Submission,
 };
-use anyccl_plugin_api::{Device, DmaBuf, Error, Features, Fused, Graphs, Host, Result, Vendor};
+use anyccl_plugin_api::{
+    Addresses, Device, DmaBuf, Error, Features, Float8, Fused, Graphs, Host, Result, Vendor,
+};
 use anyccl_vendor::Library;
 
 use crate::gpu::{self, Gpu};
@@ -21,6 +25,9 @@ pub struct GpuDevice<C: Context> {
     pub(crate) gpu: Arc<Gpu<C>>,
     blocks: u32,
     library: Library,
+    native_float8: u32,
+    /// Set before any work, and so it orders nothing.
+    is_fnuz: AtomicBool,
 }
 
 /// Defines methods that are one call of the runtime's.
@@ -59,6 +66,8 @@ impl<C: Context> Device for GpuDevice<C> {
         let own = gpu.clone();
         let library = Library::new(C::LIBRARY, host, move || own.context.make_current())?;
         Ok(Self {
+            native_float8: gpu.context.native_float8(host)?,
+            is_fnuz: AtomicBool::new(false),
             gpu,
             blocks,
             library,
@@ -120,9 +129,12 @@ impl<C: Context> Device for GpuDevice<C> {
     }
 
     unsafe fn reduce(&self, stream: Stream, reduction: &Reduction) -> Result<()> {
-        let Some(arguments) = ReduceArguments::new(reduction)? else {
+        let Some(mut arguments) = ReduceArguments::new(reduction)? else {
             return Ok(());
         };
+        if self.is_fnuz.load(Relaxed) {
+            arguments.recipe.use_fnuz();
+        }
         // SAFETY: the caller's promise.
         unsafe { self.gpu.reduce(&self.enter()?, stream, &arguments) }
     }
@@ -155,9 +167,27 @@ impl<C: Context> Fused for GpuDevice<C> {
         let room = self.gpu.multiprocessors / submission.sharers.max(1);
         // SAFETY: the caller's promise.
         unsafe {
-            let program = Program::new(submission, self.blocks.min(room))?;
+            let program = Program::new(
+                submission,
+                self.blocks.min(room),
+                self.is_fnuz.load(Relaxed),
+            )?;
             self.gpu.execute(stream, program)
         }
+    }
+}
+
+impl<C: Context> Addresses for GpuDevice<C> {
+    fn is_device_memory(address: u64) -> bool {
+        C::is_device_memory(address)
+    }
+}
+
+impl<C: Context> Float8 for GpuDevice<C> {
+    fn use_native(&self) -> Result<u32> {
+        let format = self.native_float8;
+        self.is_fnuz.store(format == abi::FLOAT8_FNUZ, Relaxed);
+        Ok(format)
     }
 }
 

@@ -17,6 +17,6 @@ mod staging;
 pub use anyccl_kernel::Grid;
 pub use device::GpuDevice;
 pub use gpu::Registry;
-pub use library::{already_loaded, text};
+pub use library::{Awaited, already_loaded, text};
 pub use runtime::*;
 pub use speeds::Hardware;

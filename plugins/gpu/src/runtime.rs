@@ -10,7 +10,7 @@ use std::ffi::{CStr, c_void};
 use std::os::fd::OwnedFd;
 
 use anyccl_kernel::Grid;
-use anyccl_plugin_api::abi::{Callback, Event, Flag, MemoryKind, Stream};
+use anyccl_plugin_api::abi::{Callback, Event, FLOAT8_OCP, Flag, MemoryKind, Stream};
 use anyccl_plugin_api::{Error, Host, Result};
 use anyccl_vendor::Product;
 
@@ -32,12 +32,18 @@ pub trait Context: Sized + Send + Sync + 'static {
     fn current() -> Option<u32>;
     /// Whether the application has at least loaded the runtime.
     fn is_loaded() -> bool;
+    /// Whether the address is in a GPU's own memory, and not managed. Loads and starts nothing.
+    fn is_device_memory(address: u64) -> bool;
     /// Takes a GPU that can run the kernels.
     fn open(ordinal: u32) -> Result<Self>;
     /// How many blocks, each of the most threads, surely run side by side.
     fn multiprocessors(&self) -> Result<u32>;
     /// Describes the GPU.
     fn hardware(&self) -> Result<Hardware>;
+    /// The `FLOAT8_*` format that the vendor's collective library has on it.
+    fn native_float8(&self, _host: &Host) -> Result<u32> {
+        Ok(FLOAT8_OCP)
+    }
     /// Makes it the thread's current GPU for good.
     fn make_current(&self) -> Result<()>;
     /// Makes it the thread's current GPU for a while.

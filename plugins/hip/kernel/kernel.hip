@@ -12,6 +12,7 @@ namespace anyccl {
 #define OUTLINED static __device__ __attribute__((noinline))
 #define KERNEL extern "C" __global__ __launch_bounds__(kMaxThreads)
 #define SHARED __shared__
+#define HAS_FNUZ
 #define GLOBAL __attribute__((address_space(1)))
 
 using u128 = unsigned __int128;

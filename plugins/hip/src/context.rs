@@ -6,7 +6,7 @@ use std::ops::Deref;
 use std::sync::OnceLock;
 
 use anyccl_gpu::{Context, Hardware, Kernel, Registry, call, text};
-use anyccl_plugin_api::{Error, Result};
+use anyccl_plugin_api::{Error, Host, Result};
 use anyccl_vendor::{Product, RCCL};
 
 use crate::api::*;
@@ -54,6 +54,10 @@ impl Context for Agent {
 
     fn is_loaded() -> bool {
         runtime::is_loaded()
+    }
+
+    fn is_device_memory(address: u64) -> bool {
+        runtime::is_device_memory(address)
     }
 
     fn open(ordinal: u32) -> Result<Self> {
@@ -108,6 +112,10 @@ impl Context for Agent {
             bus_bits: number(properties.memoryBusWidth),
             peer_slowdown: XGMI_FRACTION,
         })
+    }
+
+    fn native_float8(&self, host: &Host) -> Result<u32> {
+        crate::float8::format(host, &self.target().architecture)
     }
 
     fn make_current(&self) -> Result<()> {

@@ -6,17 +6,19 @@
 //! | Option | Meaning |
 //! |---|---|
 //! | `cache` | The folder for compiled kernels. Unset: `anyccl` in `$XDG_CACHE_HOME` or `~/.cache` |
+//! | `fp8` | The format of 8-bit floats in NCCL's interface: `rccl`, `ocp` or `fnuz`. Unset: `rccl` |
 
 mod api;
 mod cache;
 mod compiler;
 mod context;
+mod float8;
 mod kernels;
 mod memory;
 mod runtime;
 mod stream;
 
-anyccl_plugin_api::export_device!("hip", Hip, vendor, fused, ipc, graphs, dma_buf; features);
+anyccl_plugin_api::export_device!("hip", Hip, vendor, fused, ipc, graphs, dma_buf; addresses, float8, features);
 
 /// An open AMD GPU.
 pub type Hip = anyccl_gpu::GpuDevice<context::Agent>;

@@ -8,7 +8,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use anyccl_gpu::{already_loaded, call};
+use anyccl_gpu::{Awaited, already_loaded, call};
 use anyccl_plugin_api::{Error, Result};
 use libloading::os::unix::Library;
 
@@ -147,6 +147,29 @@ pub fn current_device() -> Option<u32> {
 /// Whether the application has loaded the runtime.
 pub fn is_loaded() -> bool {
     loaded().is_some() && !LOADED_HERE.load(Relaxed)
+}
+
+/// Whether the address is in a GPU's memory that is not managed. Loads and starts nothing.
+pub fn is_device_memory(address: u64) -> bool {
+    static FUNCTIONS: Awaited<(Functions, Library)> = Awaited::missing();
+    let found = FUNCTIONS.get(|| {
+        let library = loaded()?;
+        // SAFETY: it is the runtime, and stays beside its functions.
+        Some((unsafe { Functions::load(&library) }.ok()?, library))
+    });
+    let Some((functions, _)) = found.filter(|(functions, _)| is_started(functions)) else {
+        return false;
+    };
+    // SAFETY: zeros are valid for every field, and the runtime takes any address.
+    unsafe {
+        let mut found: hipPointerAttribute_t = std::mem::zeroed();
+        if (functions.hipPointerGetAttributes)(&mut found, address as _) != hipSuccess {
+            // Early releases of ROCm 6 fail on memory that they do not know.
+            (functions.hipGetLastError)();
+            return false;
+        }
+        found.r#type == hipMemoryTypeDevice && found.isManaged == 0
+    }
 }
 
 fn loaded() -> Option<Library> {

@@ -25,6 +25,8 @@ constexpr u8 kWeighted = 4;
 constexpr u64 kFlagReleased = 1ull << 62;
 
 enum DataType : u8 { kI8, kU8, kI32, kU32, kI64, kU64, kF16, kF32, kF64, kBf16, kF8E4M3, kF8E5M2 };
+// Added to the type of an 8-bit float in the format FNUZ.
+constexpr u32 kFnuz = 2;
 enum Operator : u8 { kSum, kProduct, kMax, kMin };
 enum Method : u8 { kCopy, kInteger32, kInteger64, kFloat32, kFloat64, kHalves, kBrainHalves };
 

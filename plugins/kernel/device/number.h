@@ -17,10 +17,27 @@ DEVICE float from_e4m3(u32 code) {
   return from_half((code & 0x80) << 8 | (code & 0x7f) << 7) * 256.0f;
 }
 
+// Only a platform that defines HAS_FNUZ is given that format.
+DEVICE bool is_fnuz([[maybe_unused]] u32 data_type) {
+#ifdef HAS_FNUZ
+  return data_type >= kF8E4M3 + kFnuz;
+#else
+  return false;
+#endif
+}
+
+DEVICE float from_fnuz(u32 code, bool e4m3) {
+  if ((code & 0xff) == 0x80) return bits_as<float>(0x7fffffffu);
+  // As a binary32 with leading zeros in its exponent, it is too small by the two biases' difference.
+  const float small = bits_as<float>((code & 0x80) << 24 | (code & 0x7f) << (e4m3 ? 20 : 21));
+  return small * (e4m3 ? 0x1p119f : 0x1p111f);
+}
+
+template <bool kIsFnuz>
 DEVICE u32 to_float8(float value, bool e4m3) {
   const u32 mantissa = e4m3 ? 3 : 2;
-  const u32 rebias = e4m3 ? 127 - 7 : 127 - 15;
-  const u32 largest = bits_as<u32>(e4m3 ? 448.0f : 57344.0f);
+  const u32 rebias = (e4m3 ? 127 - 7 : 127 - 15) - kIsFnuz;
+  const u32 largest = bits_as<u32>(e4m3 ? (kIsFnuz ? 240.0f : 448.0f) : 57344.0f);
   const u32 dropped = 23 - mantissa;
   const u32 bits = bits_as<u32>(value);
   const u32 size = (bits & 0x7fffffff) < largest ? bits & 0x7fffffff : largest;
@@ -30,6 +47,7 @@ DEVICE u32 to_float8(float value, bool e4m3) {
   const u32 anchor = (rebias + 1 + dropped) << 23;
   const u32 subnormal = bits_as<u32>(bits_as<float>(size) + bits_as<float>(anchor)) - anchor;
   const u32 code = size < (rebias + 1) << 23 ? subnormal : normal;
+  if (kIsFnuz && (value != value || code == 0)) return value != value ? 0x80 : 0;
   return value != value ? 0x7f : code | (bits >> 24 & 0x80);
 }
 
@@ -40,6 +58,11 @@ OUTLINED Vector expand(u32 low, u32 high, u32 data_type) {
   if (data_type <= kU8) {
 #pragma unroll
     for (u32 i = 0; i < 4; i++) out.word[i] = low >> 8 * i << 24;
+  } else if (is_fnuz(data_type)) {
+#pragma unroll
+    for (u32 i = 0; i < 4; i++) {
+      out.word[i] = bits_as<u32>(from_fnuz(low >> 8 * i, data_type == kF8E4M3 + kFnuz));
+    }
   } else if (data_type == kF8E4M3) {
 #pragma unroll
     for (u32 i = 0; i < 4; i++) out.word[i] = bits_as<u32>(from_e4m3(low >> 8 * i));
@@ -63,10 +86,15 @@ OUTLINED u64 contract(u32 a, u32 b, u32 c, u32 d, u32 data_type) {
   if (data_type <= kU8) {
 #pragma unroll
     for (u32 i = 0; i < 4; i++) out |= words[i] >> 24 << 8 * i;
+  } else if (is_fnuz(data_type)) {
+#pragma unroll
+    for (u32 i = 0; i < 4; i++) {
+      out |= to_float8<true>(bits_as<float>(words[i]), data_type == kF8E4M3 + kFnuz) << 8 * i;
+    }
   } else if (data_type >= kF8E4M3) {
 #pragma unroll
     for (u32 i = 0; i < 4; i++) {
-      out |= to_float8(bits_as<float>(words[i]), data_type == kF8E4M3) << 8 * i;
+      out |= to_float8<false>(bits_as<float>(words[i]), data_type == kF8E4M3) << 8 * i;
     }
   } else {
 #pragma unroll

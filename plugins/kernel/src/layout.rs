@@ -186,3 +186,6 @@ pub struct Step {
     /// The call's signature.
     pub signature: u32,
 }
+
+/// Added to the type of an 8-bit float in the format FNUZ.
+pub const FNUZ: u8 = 2;

@@ -26,12 +26,12 @@ pub struct Program {
 }
 
 impl Program {
-    /// Deals the lanes out to at most `max_blocks` blocks.
+    /// Deals the lanes out to at most `max_blocks` blocks. `is_fnuz` gives 8-bit floats that format.
     ///
     /// # Safety
     ///
     /// The submission's arrays must have the lengths that it states.
-    pub unsafe fn new(submission: &Submission, max_blocks: u32) -> Result<Self> {
+    pub unsafe fn new(submission: &Submission, max_blocks: u32, is_fnuz: bool) -> Result<Self> {
         // SAFETY: the caller's promise.
         let arrays = unsafe { Arrays::new(submission) };
         let blocks = (max_blocks as usize).clamp(1, MAX_BLOCKS);
@@ -45,6 +45,7 @@ impl Program {
             healths: Vec::new(),
             segment: 0,
             most_tiles: 0,
+            is_fnuz,
         };
         packer.words.resize(HEADER_WORDS, 0);
         let mut starts = [0; MAX_BLOCKS + 4];
@@ -146,6 +147,7 @@ impl Arrays<'_> {
 }
 
 struct Packer<'a> {
+    is_fnuz: bool,
     arrays: Arrays<'a>,
     words: Vec<u64>,
     /// Where the segment that is being packed starts.
@@ -266,6 +268,9 @@ impl<'a> Packer<'a> {
         let operands = range(self.arrays.operands, step.first_operand, count, "operands")?;
         let flags = operands.iter().map(|operand| operand.flags);
         let mut recipe = Recipe::new(&looped.arithmetic, step.count, step.divisor, sources, flags);
+        if self.is_fnuz {
+            recipe.use_fnuz();
+        }
 
         let start = self.words.len();
         self.words.resize(start + words::<Step>(), 0);

@@ -7,7 +7,7 @@ use anyccl_plugin_api::abi::{
 use anyccl_plugin_api::{Error, Result};
 
 use crate::Grid;
-use crate::layout::{Method, Recipe, ReduceArguments, WEIGHTED};
+use crate::layout::{FNUZ, Method, Recipe, ReduceArguments, WEIGHTED};
 
 const VECTOR_BYTES: u8 = 16;
 const REDUCE_THREADS: u32 = 256;
@@ -125,6 +125,13 @@ impl Recipe {
             unit,
             sources: sources as u16,
             destinations,
+        }
+    }
+
+    /// Has its 8-bit floats, if any, read and written as `FLOAT8_FNUZ`.
+    pub fn use_fnuz(&mut self) {
+        if self.data_type >= DataType::F8E4M3 as u8 {
+            self.data_type += FNUZ;
         }
     }
 

@@ -52,6 +52,7 @@ fn the_kernel_and_the_host_agree_on_every_layout() {
     };
     let constants = [
         ("sizeof(ExecuteArguments)", 4096),
+        ("kFnuz", FNUZ.into()),
         ("kMaxThreads", MAX_THREADS.into()),
         ("kMaxBlocks", MAX_BLOCKS as u64),
         ("kSharedWords", SHARED_WORDS as u64),

@@ -3,6 +3,7 @@
 mod arithmetic;
 mod average;
 mod case;
+mod extensions;
 mod life;
 mod memory;
 mod rig;

@@ -11,7 +11,8 @@ fn check(name: &str, arguments: &str) -> Report {
 
 #[test]
 fn cpu_conforms() {
-    check("cpu", "-o instructions=portable").assert_passes("fused ipc dma-buf graphs vendor");
+    check("cpu", "-o instructions=portable")
+        .assert_passes("fused ipc dma-buf graphs vendor extensions");
 }
 
 #[test]

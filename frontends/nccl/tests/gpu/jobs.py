@@ -4,6 +4,7 @@ import argparse
 import itertools
 import json
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -69,6 +70,13 @@ def vendor(options: argparse.Namespace) -> Iterator[Job]:
     yield Job(whole.name, options.parallel, whole.run)
 
 
+def first_call(options: argparse.Namespace) -> Iterator[Job]:
+    if options.rehearse or not shutil.which("nvcc"):
+        yield _skipped("first-call", "it needs nvcc and a GPU")
+        return
+    yield Job("first-call", 2, _run_first_calls)
+
+
 def nccl_tests(options: argparse.Namespace) -> Iterator[Job]:
     programs = sorted(options.nccl_tests.glob("*_perf")) if options.nccl_tests else []
     if not programs:
@@ -94,6 +102,7 @@ SUITES: dict[str, Callable[[argparse.Namespace], Iterator[Job]]] = {
     "torch": torch,
     "cupy": cupy,
     "late-peer": late_peer,
+    "first-call": first_call,
     "vendor": vendor,
     "nccl-tests": nccl_tests,
 }
@@ -141,6 +150,24 @@ def _compare_training(site: Site) -> list[Outcome]:
     carried = len(traffic) == 2 and all(min(rank) >= needed for rank in traffic)
     note = f"gradients are {needed} bytes; ranks (sent, received) {traffic}"
     return [*outcomes, Outcome("PASS" if carried else "FAIL", "traffic", 0, note)]
+
+
+def _run_first_calls(site: Site) -> list[Outcome]:
+    """Plain nvcc links CUDA's runtime statically."""
+    prefix, program = site.options.prefix.resolve(), site.folder / "first_call"
+    source = Path(__file__).resolve().parents[1] / "c/first_call.c"
+    site.folder.mkdir(parents=True)
+    nvcc = ["nvcc", "-x", "cu", source, "-o", program, f"-I{prefix}/include", f"-L{prefix}/lib"]
+    subprocess.run([*nvcc, "-lnccl", "-Xlinker", f"-rpath={prefix}/lib"], check=True)
+    outcomes = []
+    for scenario in "init-all", "init-rank", "mem-alloc", "ocp", "cpu-rank":
+        run, start = site.within(scenario), time.monotonic()
+        settings = {"ANYCCL_DEVICE": "cpu"} if scenario == "cpu-rank" else {}
+        problem = run.run([([program, scenario], settings)], site.options.patience)
+        problem = problem or run.problem_with_carrier(1)
+        verdict, seconds = "FAIL" if problem else "PASS", time.monotonic() - start
+        outcomes.append(Outcome(verdict, scenario, seconds, problem, run.summary()))
+    return outcomes
 
 
 def _run_nccl_test(ranks: int, program: list[object], site: Site) -> list[Outcome]:

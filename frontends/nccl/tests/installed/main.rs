@@ -1,5 +1,6 @@
 //! C programs against the tree that `make install` lays out, with CPU ranks on loopback.
 
+mod devices;
 mod table;
 mod tree;
 mod vendor;

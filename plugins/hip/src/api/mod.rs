@@ -39,6 +39,7 @@ declare::declare! {
         hipErrorNotReady: hipError_t = 600;
         hipErrorPeerAccessAlreadyEnabled: hipError_t = 704;
         hipMemcpyDefault: hipMemcpyKind = 4;
+        hipMemoryTypeDevice: hipMemoryType = 2;
         hipMemoryTypeUnregistered: hipMemoryType = 0;
         hipStreamCaptureModeRelaxed: hipStreamCaptureMode = 2;
         hipStreamCaptureStatusNone: hipStreamCaptureStatus = 0;
@@ -71,7 +72,9 @@ declare::declare! {
         r#type: hipMemoryType,
         _device: c_int,
         devicePointer: *mut c_void,
-        _rest: [u64; 2],
+        _hostPointer: *mut c_void,
+        isManaged: c_int,
+        _allocationFlags: c_uint,
     }
     struct hipDeviceProp_tR0600 {
         name: [c_char; 256],
