@@ -1,14 +1,18 @@
 //! Calls as users state them.
 
+mod footprint;
 mod memory;
 mod parts;
+mod signature;
 mod validate;
 
 use std::ops::Range;
 
 use anyccl_planner::{DataType, Rank};
+pub(crate) use footprint::{Footprint, overlap};
 pub use memory::{Extent, Memory, MemoryMut};
 pub(crate) use parts::{Part, PlanKey, Planned};
+pub(crate) use signature::{Knowledge, OPEN_PLACE, Sequence, Stated, Within};
 
 use crate::Element;
 
@@ -138,7 +142,8 @@ impl<'a> Call<'a> {
     }
 
     /// A collective within one buffer. Where one side has `n` blocks and the other one, the single
-    /// block is this rank's own among the `n`. An all-to-all cannot run in place.
+    /// block is this rank's own among the `n`. An all-to-all in place takes scratch memory of
+    /// the size of what it receives.
     pub fn in_place<M: MemoryMut + ?Sized>(collective: Collective, data: &'a mut M) -> Self {
         Self::typed::<M::Element>(collective, Buffers::InPlace(data.extent_mut()))
     }

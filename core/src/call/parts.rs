@@ -5,33 +5,25 @@ use std::ops::Range;
 use anyccl_planner::{DataType, Operation, Rank, Reducer, Selection, Shape};
 
 use super::validate::Resolved;
-use super::{Call, Collective, Factor, Op, Scalar};
+use super::{Call, Collective, Factor, Op, Scalar, Sequence, Stated, Within};
 use crate::{Communicator, Error, Result, element};
 
 /// A piece of a call.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Part {
     Planned(Planned),
-    /// An all-reduce of one byte of the communicator's own.
-    Barrier,
-    Copy {
-        to: u64,
-        from: u64,
-        bytes: u64,
-    },
-    SendToSelf {
-        from: u64,
-        bytes: u64,
-    },
-    ReceiveFromSelf {
-        to: u64,
-        bytes: u64,
-    },
+    Copy { to: u64, from: u64, bytes: u64 },
+    SendToSelf { from: u64, bytes: u64 },
+    ReceiveFromSelf { to: u64, bytes: u64 },
 }
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Planned {
+    /// What runs. A barrier or an empty call moves one byte of the communicator's own.
     pub shape: Shape,
+    pub stated: Stated,
+    /// Its place in the sequence, once that is known.
+    pub place: Option<u16>,
     pub selection: Selection,
     pub input: u64,
     pub output: u64,
@@ -41,8 +33,9 @@ pub(crate) struct Planned {
 }
 
 impl Call<'_> {
-    /// Adds the call's parts to `parts`, or leaves them as they were if it is wrong.
-    pub(crate) fn split(&self, comm: &Communicator, parts: &mut impl Extend<Part>) -> Result<()> {
+    /// Adds the call's parts to `parts`, or leaves them as they were if it is wrong. Returns
+    /// whether they may overlap each other.
+    pub(crate) fn split(&self, comm: &Communicator, parts: &mut impl Extend<Part>) -> Result<bool> {
         let buffers = self.resolve(comm)?;
         let (operation, op) = match self.collective {
             Collective::AllReduce(op) => (Operation::AllReduce(op.reducer()), Some(op)),
@@ -50,7 +43,16 @@ impl Call<'_> {
             Collective::ReduceScatter(op) => (Operation::ReduceScatter(op.reducer()), Some(op)),
             Collective::AllGather => (Operation::AllGather, None),
             Collective::Broadcast(root) => (Operation::Broadcast(root), None),
-            _ => return self.split_into_messages(comm, &buffers, parts),
+            Collective::Barrier => {
+                let mut barrier = Planned::moving(TOKEN, 0, 0, 0).without_data(comm);
+                barrier.stated.within = Within::Barrier;
+                parts.extend([Part::Planned(barrier)]);
+                return Ok(false);
+            }
+            _ => {
+                self.split_into_messages(comm, &buffers, parts)?;
+                return Ok(!buffers.is_apart(self.data_type.bytes()));
+            }
         };
         let width = self.data_type.bytes();
         buffers.check_overlap(comm.rank(), width)?;
@@ -64,7 +66,9 @@ impl Call<'_> {
             ),
         };
         if buffers.count == 0 {
-            return Ok(());
+            let has_peers = comm.size() > 1;
+            parts.extend(has_peers.then(|| Part::Planned(planned.without_data(comm))));
+            return Ok(false);
         }
         if let Some((list, required)) = &self.algorithms {
             match comm.topology().select(&planned.shape, list) {
@@ -74,7 +78,7 @@ impl Call<'_> {
             }
         }
         parts.extend([Part::Planned(planned)]);
-        Ok(())
+        Ok(false)
     }
 
     fn split_into_messages(
@@ -91,14 +95,31 @@ impl Call<'_> {
             ..
         } = buffers;
         let block = |index: u32| u64::from(index) * count..(u64::from(index) + 1) * count;
-        let message = |operation, range: Range<u64>| {
-            let (start, bytes) = (range.start * width, (range.end - range.start) * width);
+        let within = match self.collective {
+            Collective::Send(_) | Collective::Receive(_) => Within::Itself,
+            Collective::Gather(root) => Within::Gather(root),
+            Collective::Scatter(root) => Within::Scatter(root),
+            _ => Within::AllToAll,
+        };
+        let mut is_first = true;
+        // An empty message is a message too, as in NCCL, and only an empty receive matches it.
+        let mut message = |operation, range: Range<u64>| {
+            let (start, bytes) = (
+                range.start.wrapping_mul(width),
+                (range.end - range.start) * width,
+            );
             let (from, to) = (input.wrapping_add(start), output.wrapping_add(start));
-            (bytes > 0).then(|| match operation {
-                Operation::Send(peer) if peer == rank => Part::SendToSelf { from, bytes },
-                Operation::Receive(peer) if peer == rank => Part::ReceiveFromSelf { to, bytes },
-                _ => Part::Planned(Planned::moving(operation, from, to, bytes)),
-            })
+            let mut planned = match operation {
+                Operation::Send(peer) if peer == rank => return Part::SendToSelf { from, bytes },
+                Operation::Receive(peer) if peer == rank => {
+                    return Part::ReceiveFromSelf { to, bytes };
+                }
+                _ if bytes == 0 => Planned::moving(operation, 0, 0, 0).without_data(comm),
+                _ => Planned::moving(operation, from, to, bytes),
+            };
+            planned.stated.within = within;
+            planned.stated.is_first = std::mem::take(&mut is_first);
+            Part::Planned(planned)
         };
         let own = |from: Range<u64>, to: Range<u64>| {
             (!from.is_empty()).then(|| Part::Copy {
@@ -113,23 +134,18 @@ impl Call<'_> {
         match self.collective {
             Collective::Gather(root) if root == rank => {
                 parts.extend(own(block(0), block(rank.0)));
-                parts.extend(
-                    others.filter_map(|peer| message(Operation::Receive(peer), block(peer.0))),
-                );
+                parts.extend(others.map(|peer| message(Operation::Receive(peer), block(peer.0))));
             }
             Collective::Scatter(root) if root == rank => {
                 parts.extend(own(block(rank.0), block(0)));
-                parts.extend(
-                    others.filter_map(|peer| message(Operation::Send(peer), block(peer.0))),
-                );
+                parts.extend(others.map(|peer| message(Operation::Send(peer), block(peer.0))));
             }
             Collective::Send(peer) | Collective::Gather(peer) => {
-                parts.extend(message(Operation::Send(peer), block(0)));
+                parts.extend([message(Operation::Send(peer), block(0))]);
             }
             Collective::Receive(peer) | Collective::Scatter(peer) => {
-                parts.extend(message(Operation::Receive(peer), block(0)));
+                parts.extend([message(Operation::Receive(peer), block(0))]);
             }
-            Collective::Barrier => parts.extend([Part::Barrier]),
             ref all_to_all => {
                 let ranges = |peer: Rank| match all_to_all {
                     Collective::AllToAllV { sends, receives } => {
@@ -146,8 +162,8 @@ impl Call<'_> {
                 parts.extend(own(from, to));
                 for peer in others {
                     let (from, to) = ranges(peer);
-                    parts.extend(message(Operation::Send(peer), from));
-                    parts.extend(message(Operation::Receive(peer), to));
+                    parts.extend([message(Operation::Send(peer), from)]);
+                    parts.extend([message(Operation::Receive(peer), to)]);
                 }
             }
         }
@@ -158,7 +174,26 @@ impl Call<'_> {
 /// All of a call that its plan depends on.
 pub(crate) type PlanKey = (Shape, Selection);
 
+/// What a collective with no data runs as, so that every rank hears from every other.
+const TOKEN: Operation = Operation::AllReduce(Reducer::Max);
+
 impl Planned {
+    /// Gives it the next place of `sequence`, unless it has one, and returns that.
+    #[inline]
+    pub fn take_place(&mut self, sequence: &mut Sequence) -> u16 {
+        *(self.place).get_or_insert_with(|| sequence.advance(&self.stated))
+    }
+
+    /// The same call, run on a byte that means nothing.
+    fn without_data(self, comm: &Communicator) -> Self {
+        let (operation, byte) = (self.shape.operation, comm.0.condition.spare_byte());
+        let operation = operation.peer().map_or(TOKEN, |_| operation);
+        Self {
+            stated: self.stated,
+            ..Self::moving(operation, byte, byte, 1)
+        }
+    }
+
     pub fn key(&self) -> PlanKey {
         (self.shape, self.selection)
     }
@@ -175,12 +210,15 @@ impl Planned {
         input: u64,
         output: u64,
     ) -> Self {
+        let shape = Shape {
+            operation,
+            data_type,
+            count,
+        };
         Self {
-            shape: Shape {
-                operation,
-                data_type,
-                count,
-            },
+            shape,
+            stated: Stated::whole(shape),
+            place: None,
             selection: Selection::default(),
             input,
             output,

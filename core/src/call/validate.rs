@@ -41,9 +41,6 @@ impl Call<'_> {
                 (address(input), address(output), count.unwrap_or(0))
             }
             Buffers::InPlace(data) => {
-                if let Collective::AllToAll | Collective::AllToAllV { .. } = self.collective {
-                    return Err(Error::argument("an all-to-all cannot run in place"));
-                }
                 let blocks = input_blocks.max(output_blocks).max(1);
                 let count = data.len / blocks;
                 let own = data.address + u64::from(rank.0) * count * width;
@@ -122,6 +119,14 @@ impl Call<'_> {
 }
 
 impl Resolved {
+    pub fn is_apart(&self, width: u64) -> bool {
+        let input = self.input..self.input + self.input_len * width;
+        !super::overlap(
+            &input,
+            &(self.output..self.output + self.output_len * width),
+        )
+    }
+
     /// Plans are right for buffers that are apart or exactly in place, and for no others.
     pub fn check_overlap(&self, rank: Rank, width: u64) -> Result<()> {
         let input = self.input..self.input + self.input_len * width;
@@ -132,7 +137,7 @@ impl Resolved {
             std::cmp::Ordering::Less => input.start == output.start.wrapping_add(own),
             std::cmp::Ordering::Greater => output.start == input.start.wrapping_add(own),
         };
-        if in_place || input.start.max(output.start) >= input.end.min(output.end) {
+        if in_place || self.is_apart(width) {
             return Ok(());
         }
         Err(Error::argument(format_args!(

@@ -1,22 +1,22 @@
-//! Whether a communicator still works, and how its device is released when it does not.
+//! Whether a communicator still works.
 
 use std::collections::HashMap;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use anyccl_planner::{Rank, Topology};
-use anyccl_plugin_api::abi::{Flag, Health};
+use anyccl_plugin_api::abi::{FLAG_RELEASED, Flag, Health};
 use parking_lot::{Mutex, RwLock};
 
 use super::losses::Deaths;
-use super::{Departures, Farewell, Names, Stalled};
+use super::{Departures, Farewell, Hold, Names, Stalled};
 use crate::control::{self, Alarm};
 use crate::device::Block;
-use crate::diagnosis::{self, Calls, Sighting};
+use crate::diagnosis::{self, Balance, Calls, Sighting};
 use crate::link::{End, Pump};
-use crate::threads::{self, Process};
+use crate::threads::Process;
 use crate::vendor::Tie;
 use crate::{Device, Error, ErrorKind, Result, Settings};
 
@@ -36,6 +36,8 @@ pub(crate) struct Condition {
     pub departures: Departures,
     pub(super) deaths: Deaths,
     pub calls: Calls,
+    pub balance: Mutex<Balance>,
+    pub hold: Hold,
     /// What is known of its stall, while it has one.
     pub sighting: Mutex<Option<Sighting>>,
     /// Wakes the control thread.
@@ -48,7 +50,7 @@ pub(crate) struct Condition {
     /// The hosts that are known before the topology is.
     hosts: Mutex<HashMap<Rank, String>>,
     process: Process,
-    this: Weak<Self>,
+    pub(super) this: Weak<Self>,
     /// Holds the `Words`.
     words: Block,
     /// The first failure, and what the other ranks are told of it.
@@ -58,6 +60,8 @@ pub(crate) struct Condition {
     /// The peer whose chunk belonged to another call, and then what the ranks found out about it.
     pub(super) disputed: OnceLock<Rank>,
     pub(super) finding: OnceLock<Error>,
+    /// The sender and the receiver, if the dispute is over data that was never received.
+    pub unreceived: OnceLock<(Rank, Rank)>,
     farewell: Mutex<Option<Farewell>>,
     /// The caller's wait outside any link.
     pub(super) waiting: Mutex<Option<Stalled>>,
@@ -65,10 +69,10 @@ pub(crate) struct Condition {
     pub(super) has_warned: AtomicBool,
     pub(super) has_traced: AtomicBool,
     pub(super) trace_file: Option<String>,
-    pub(super) ends: RwLock<Vec<Arc<End>>>,
+    /// Whether the program has been given the failure. It orders nothing.
+    pub(super) has_reported: AtomicBool,
+    pub ends: RwLock<Vec<Arc<End>>>,
     pub(super) pumps: Mutex<Vec<Weak<Pump>>>,
-    /// Whether a stream has ever waited on the ends' flags.
-    has_stream_waits: AtomicBool,
     live_graphs: AtomicUsize,
     graph_tokens: Arc<()>,
     /// The number of eager submissions since the first capture.
@@ -86,8 +90,12 @@ struct Words {
     completed: AtomicU64,
     /// Only the device uses it.
     spare: AtomicU64,
-    /// The largest abort word of the rank's island, as of its last call in phases.
-    verdict: AtomicU32,
+    /// One until the communicator stops.
+    sound: AtomicU64,
+    /// The same, until its streams are released.
+    gate: AtomicU64,
+    /// The least `sound` of the rank's island, as of its last call in phases.
+    verdict: AtomicU64,
 }
 
 impl Condition {
@@ -117,6 +125,8 @@ impl Condition {
             departures: Departures::default(),
             deaths: Deaths::default(),
             calls: Calls::new(size, device.is_host(), trace_file.is_some()),
+            balance: Mutex::default(),
+            hold: Hold::new(settings),
             sighting: Mutex::default(),
             alarm,
             topology: OnceLock::new(),
@@ -130,6 +140,7 @@ impl Condition {
             late_news: OnceLock::new(),
             disputed: OnceLock::new(),
             finding: OnceLock::new(),
+            unreceived: OnceLock::new(),
             farewell: Mutex::default(),
             waiting: Mutex::default(),
             has_warned: AtomicBool::new(false),
@@ -137,11 +148,15 @@ impl Condition {
             trace_file,
             ends: RwLock::default(),
             pumps: Mutex::default(),
-            has_stream_waits: AtomicBool::new(false),
+            has_reported: AtomicBool::new(false),
             live_graphs: AtomicUsize::new(0),
             graph_tokens: Arc::default(),
             submitted: AtomicU64::new(0),
         });
+        // Launching work publishes these.
+        condition.words().sound.store(1, Relaxed);
+        let values = [1, 1, FLAG_RELEASED];
+        (condition.gates().iter().zip(values)).for_each(|(gate, value)| gate.store(value, Relaxed));
         diagnosis::register(&condition);
         Ok(condition)
     }
@@ -227,15 +242,21 @@ impl Condition {
         }
     }
 
-    /// Stops this rank only. The others fail if they need more of it.
+    /// Stops this rank only, and releases its streams. The others fail if they need more of it.
     pub fn shut(&self, farewell: Farewell) {
+        self.give_up(farewell);
+        self.release();
+    }
+
+    /// Like `shut`, but `release` must follow.
+    pub(super) fn give_up(&self, farewell: Farewell) {
         let verb = match farewell {
             Farewell::Finished => "destroyed",
             Farewell::Revoked => "revoked",
             _ => "aborted",
         };
         let message = format!("{} has {verb} the communicator", self.describe(self.rank));
-        self.stop(Error::new(ErrorKind::Aborted, message), None);
+        self.record(Error::new(ErrorKind::Aborted, message), None);
         self.leave(farewell);
     }
 
@@ -283,25 +304,49 @@ impl Condition {
         self.words.allocation.device
     }
 
-    /// The device address of a byte that means nothing, for barriers to reduce.
+    /// The device address of a byte that means nothing, for calls with no data to move.
     pub fn spare_byte(&self) -> u64 {
-        self.health_address() + std::mem::offset_of!(Words, spare) as u64
+        self.address_of(&self.words().spare)
     }
 
-    /// The word in which an island's ranks learn of each other's failures, and its device address.
-    pub fn verdict(&self) -> (&AtomicU32, u64) {
-        let offset = std::mem::offset_of!(Words, verdict) as u64;
-        (&self.words().verdict, self.health_address() + offset)
+    /// The device addresses from which and to which an island's ranks reduce whether they are sound.
+    pub fn verdict_words(&self) -> (u64, u64) {
+        let words = self.words();
+        (
+            self.address_of(&words.sound),
+            self.address_of(&words.verdict),
+        )
     }
 
-    /// Call this after raising the ends' demand and before making a stream wait on their flags,
-    /// and do not if it fails.
-    pub fn expect_stream_waits(&self) -> Result<()> {
-        // With the same in `stop`, either that sees this flag and the demand, or this sees the
-        // failure.
-        self.has_stream_waits.store(true, SeqCst);
-        std::sync::atomic::fence(SeqCst);
-        self.status()
+    /// Whether a rank of the island had stopped by the end of a call in phases.
+    pub fn has_bad_verdict(&self) -> bool {
+        // Acquires nothing but the word.
+        self.words().verdict.load(Acquire) == 0
+    }
+
+    /// A wait that lasts while this rank has failed, and one that lasts after a bad verdict.
+    pub fn failure_gates(&self) -> [Flag; 2] {
+        let (words, value) = (self.words(), 1);
+        let addresses = [&words.gate, &words.verdict].map(|word| self.address_of(word));
+        addresses.map(|address| Flag { address, value })
+    }
+
+    /// A wait that lasts once an executor has reported a wrong tag, since no address is so high.
+    pub fn mismatch_gate(&self) -> Flag {
+        Flag {
+            address: self.address_of(&self.health().wrong_link),
+            value: FLAG_RELEASED,
+        }
+    }
+
+    /// The words of all those waits.
+    pub(super) fn gates(&self) -> [&AtomicU64; 3] {
+        let words = self.words();
+        [&words.gate, &words.verdict, &words.health.wrong_link]
+    }
+
+    fn address_of(&self, word: &AtomicU64) -> u64 {
+        self.health_address() + (word.as_ptr() as u64 - self.words.allocation.host)
     }
 
     pub fn add_graph(self: &Arc<Self>) -> LiveGraph {
@@ -314,7 +359,7 @@ impl Condition {
     /// host then no longer knows the links' positions.
     pub fn add_submission(&self) -> Flag {
         Flag {
-            address: self.health_address() + std::mem::offset_of!(Words, completed) as u64,
+            address: self.address_of(&self.words().completed),
             value: self.submitted.fetch_add(1, Relaxed) + 1,
         }
     }
@@ -344,6 +389,26 @@ impl Condition {
 
     /// Records a failure, and what the other ranks are told of it. Gives the first failure.
     pub fn stop(&self, error: Error, news: Option<Error>) -> Error {
+        let (error, is_first) = self.record(error, news);
+        // A rail's streams are released with those of its whole.
+        if is_first && !matches!(self.tie.get(), Some(Tie::Rail { .. })) {
+            self.watch_held_streams();
+        }
+        error
+    }
+
+    /// Disconnects every pumped link.
+    pub(super) fn stop_pumps(&self) {
+        let pumps = self.pumps.lock();
+        (pumps.iter().filter_map(Weak::upgrade)).for_each(|pump| pump.stop());
+    }
+
+    /// Gives the first failure, and whether it is this one.
+    fn record(&self, error: Error, news: Option<Error>) -> (Error, bool) {
+        let words = self.words();
+        // Before anyone can see the failure, and so release the streams.
+        words.sound.store(0, Release);
+        let _ = words.gate.compare_exchange(1, 0, Release, Relaxed);
         let mut first = false;
         let (error, news) = self.failure.get_or_init(|| {
             first = true;
@@ -355,50 +420,13 @@ impl Condition {
                 let rank = self.name_of(self.rank);
                 tracing::warn!("the communicator of {rank} has failed: {error}");
             }
-            // Publishes the failure to whoever sees the device's work end early.
-            self.health().abort.store(1, Release);
             self.alarm.ring();
-            // Before a released stream can overwrite a chunk that is half sent.
-            self.pumps
-                .lock()
-                .iter()
-                .filter_map(Weak::upgrade)
-                .for_each(|pump| pump.stop());
-            std::sync::atomic::fence(SeqCst);
-            if self.has_stream_waits.load(SeqCst) {
-                self.release_streams();
-            }
+            self.stop_pumps();
             if let Some(tie) = self.tie.get() {
                 tie.stop(error, news.as_ref());
             }
         }
-        error.clone()
-    }
-
-    /// A peer that is still running may lower a flag again, so a thread keeps raising them for as
-    /// long as the arena keeps this, which is until the streams have drained.
-    fn release_streams(&self) {
-        // The peers of the other ends may still be taking good chunks from them.
-        let ends = self.ends.read_recursive();
-        let busy: Vec<_> = ends.iter().filter(|end| end.is_busy()).cloned().collect();
-        if busy.is_empty() {
-            return;
-        }
-        busy.iter().for_each(|end| end.spoil());
-        busy.iter().for_each(|end| end.release());
-        let (this, busy) = (self.this.clone(), busy.iter().map(Arc::downgrade));
-        let busy: Vec<_> = busy.collect();
-        let started = threads::spawn("anyccl-release", move || {
-            for round in (0u64..).take_while(|_| this.strong_count() > 0) {
-                std::thread::sleep(Duration::from_millis((1 + round / 100).min(100)));
-                busy.iter()
-                    .filter_map(Weak::upgrade)
-                    .for_each(|end| end.release());
-            }
-        });
-        if let Err(error) = started {
-            tracing::warn!("the streams may stay held: {error}");
-        }
+        (error.clone(), first)
     }
 }
 

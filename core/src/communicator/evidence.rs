@@ -55,7 +55,13 @@ impl Condition {
         while self.disputed().is_some() && start.elapsed() < LONGEST_DISPUTE {
             std::thread::sleep(Duration::from_millis(1));
         }
+        self.note_reported();
         self.finding.get().cloned().unwrap_or(error)
+    }
+
+    /// Notes that the program is being given the failure, if there is one.
+    pub fn note_reported(&self) {
+        self.has_reported.store(self.has_failed(), Relaxed);
     }
 
     /// The chunks that have moved through the links and that submitted work moves, and whether any

@@ -75,13 +75,13 @@ pub(super) fn deliver(mut leftovers: Vec<Leftover>) {
 
 impl Inner {
     /// Stops this rank, but for the connections with the last chunks of calls that it has finished.
-    pub(super) fn shut(&self, farewell: Farewell) -> Vec<Leftover> {
+    pub(super) fn give_up(&self, farewell: Farewell) -> Vec<Leftover> {
         // While a station is held no call starts, whose stream could overwrite those chunks.
         let parts = [self].into_iter().chain(self.rail());
         let parts = Vec::from_iter(parts.map(|part| (part, part.station.try_lock())));
         let leftovers = (parts.iter()).flat_map(|(part, held)| part.leftovers(held.is_some()));
         let leftovers = Vec::from_iter(leftovers);
-        self.condition.shut(farewell);
+        self.condition.give_up(farewell);
         leftovers
     }
 

@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyccl_planner::{Member, Offer, Policy, Rank, RouteKind, Topology};
-use anyccl_plugin_api::abi::Address;
+use anyccl_plugin_api::abi::{Address, FEATURE_OPEN_PLACES};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
@@ -45,6 +45,8 @@ struct Identity {
     float8: Float8,
     cores: Cores,
     policy: Policy,
+    /// Whether all of its executors can compare tags with open places.
+    knows_places: bool,
     offer: Option<Offer>,
 }
 
@@ -175,6 +177,8 @@ fn agree(
         float8: device.float8(),
         cores: Cores::own(),
         policy: settings.policy(),
+        knows_places: !device.context().has_fused()
+            || device.context().has_feature(FEATURE_OPEN_PLACES),
         offer: device.context().vendor_alias().map(|alias| Offer {
             willingness: settings.vendor,
             alias,
@@ -191,6 +195,9 @@ fn agree(
             all[odd].contact.host,
             all[odd].policy,
         )));
+    }
+    if !all.iter().all(|other| other.knows_places) {
+        condition.calls.forgo_places();
     }
     let is_near = |other: &&Identity| other.contact.host == own.contact.host;
     let place = all[..rank.index()].iter().filter(is_near).count();

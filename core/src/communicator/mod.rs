@@ -8,6 +8,7 @@ mod evidence;
 mod exit;
 mod fallback;
 mod float8;
+mod hold;
 mod join;
 mod losses;
 mod member;
@@ -26,10 +27,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
 use anyccl_planner::{Rank, Topology};
-use anyccl_socket::Instant;
 pub(crate) use condition::Condition;
 pub(crate) use cores::CoreShare;
 pub(crate) use departures::{Departures, Farewell, departed, gone};
+pub(crate) use hold::Hold;
 pub use join::Cancel;
 pub(crate) use member::on_host;
 pub(crate) use misconfigured::Misconfigured;
@@ -39,6 +40,7 @@ pub(crate) use watch::{GRACE, Stalled, Wait, Watch, mismatch};
 
 use crate::backoff::Backoff;
 use crate::control::{Mesh, Secret};
+use crate::link::End;
 use crate::plugin::OwnedEvent;
 use crate::schedule::Station;
 use crate::vendor::Island;
@@ -133,10 +135,15 @@ impl Communicator {
 
     /// The communicator's failure, if it has failed. It never blocks.
     ///
-    /// Enqueued work that fails still leaves its stream, so check this before using its results.
+    /// Enqueued work that fails holds its stream until [`abort`](Self::abort),
+    /// [`revoke`](Self::revoke), [`shrink`](Self::shrink) or the drop. After
+    /// `ANYCCL_EXIT_AFTER_FAILURE` with none of those, the process ends.
     pub fn check(&self) -> Result<()> {
-        self.0.check()?;
-        self.0.condition.check_deaths()
+        let outcome = self
+            .0
+            .check()
+            .and_then(|()| self.0.condition.check_deaths());
+        outcome.inspect_err(|_| self.0.condition.note_reported())
     }
 
     /// Ends this rank's calls and frees its streams, from any thread. Other ranks get an error if
@@ -174,13 +181,34 @@ impl Communicator {
     /// Waits until all enqueued work is done, and the network has taken all that it sent.
     pub fn finalize(&self) -> Result<()> {
         self.0.finalize()?;
-        self.0.condition.check_deaths()
+        (self.0.condition.check_deaths()).inspect_err(|_| self.0.condition.note_reported())
     }
 
     /// Like [`finalize`](Self::finalize), and also waits until no peer needs this rank to stay. No
     /// call may follow. Dropping the communicator does the same, but this can be aborted.
+    ///
+    /// If a rank has sent what another never receives, this fails on at least one of the two.
     pub fn finish(&self) -> Result<()> {
         self.0.finish()
+    }
+
+    /// Like [`finish`](Self::finish), for a caller that gives the communicator up whatever its
+    /// state. It returns only a failure that no call has returned, and that has cost some data.
+    pub fn close(&self) -> Result<()> {
+        let (inner, condition) = (&self.0, &self.0.condition);
+        let was_known = condition.has_reported.load(Relaxed) || condition.farewell().is_some();
+        let has_cost = |error: &Error| {
+            let is_left = |end: &Arc<End>| end.has_unsent() || end.has_untaken();
+            error.kind() == ErrorKind::InvalidUsage
+                || !inner.is_quiet()
+                || condition.ends.read_recursive().iter().any(is_left)
+        };
+        match inner.finish() {
+            Err(error) if !was_known && condition.check_process().is_ok() && has_cost(&error) => {
+                Err(error)
+            }
+            _ => Ok(()),
+        }
     }
 
     /// This rank's recent calls as JSON in Chrome's trace format, which Perfetto opens.
@@ -192,23 +220,20 @@ impl Communicator {
         if self.0.condition.check_process().is_err() {
             return;
         }
-        let (condition, aborted) = (&self.0.condition, Instant::now());
-        let leftovers = self.0.shut(farewell);
-        // A vendor's aborted kernels hand their peers garbage.
-        if self
-            .0
-            .island
-            .get()
-            .is_some_and(|i| i.was_busy(&self.0, aborted))
-        {
+        let (condition, leftovers) = (&self.0.condition, self.0.give_up(farewell));
+        // A vendor's aborted kernels hand their peers garbage, so those must fail first.
+        if (self.0.island.get()).is_some_and(|island| island.may_be_busy(&self.0)) {
             let rank = condition.describe(condition.rank);
             condition.add_news(Error::remote(format_args!("{rank} aborted during a call")));
+            std::thread::sleep(hold::NEWS_TIME);
         }
+        condition.release();
         exit::deliver(leftovers);
     }
 
     fn new(inner: Inner) -> Self {
         submitter::register(&inner);
+        let _ = inner.condition.hold.fence.set(Arc::downgrade(&inner.fence));
         let comm = Self(Arc::new(Handle(ManuallyDrop::new(inner))));
         exit::register(&comm);
         comm
@@ -224,9 +249,10 @@ impl Inner {
         watch::device_fault(&self.condition).map_err(|error| self.condition.fail(error))
     }
 
-    /// Whether the device has no work of this communicator's. One that has failed has none.
+    /// Whether the device has no work of this communicator's. A device that cannot tell fails it.
     pub fn is_quiet(&self) -> bool {
-        self.fence.is_reached() != Ok(false)
+        let reached = self.fence.is_reached();
+        reached.map_err(|error| self.condition.fail(error)) != Ok(false)
     }
 
     pub fn finalize(&self) -> Result<()> {
@@ -275,26 +301,44 @@ impl Inner {
         }
     }
 
+    /// Finishes for a caller that can return no error. Returns whether the communicator is sound.
+    fn finish_unattended(&self) -> bool {
+        let (outcome, has_failed) = (self.finish(), self.condition.has_failed());
+        if let (Err(error), false) = (outcome, has_failed) {
+            tracing::warn!("{error}");
+        }
+        !has_failed
+    }
+
     /// Waits for its work, and then for its peers, who may be minutes late for what it has sent.
     fn finish(&self) -> Result<()> {
         self.finalize()?;
         let (station, condition) = (self.station.lock(), &self.condition);
         let (mut wait, mut backoff) = (Wait::new(condition, condition.timeout), Backoff::default());
-        let awaited = || {
-            station
-                .links
-                .undelivered()
-                .find(|&peer| !condition.has_departed(peer))
-        };
-        while let Some(peer) = awaited() {
-            if wait.has_lasted() && condition.farewell().is_none() {
+        condition.balance.lock().close(condition);
+        loop {
+            let mut undelivered = station.links.undelivered();
+            let undelivered = undelivered.find(|&peer| !condition.has_departed(peer));
+            let balance = condition.balance.lock();
+            let (untold, unreceived) = (balance.awaited(condition), balance.unreceived(condition));
+            let is_final = unreceived.filter(|&(sender, _)| balance.has_closed(condition, sender));
+            drop(balance);
+            if let Some(pair) = is_final {
+                return Err(condition.explain(watch::dispute_unreceived(condition, pair)));
+            }
+            if undelivered.or(untold).is_none() {
+                // A sender that is still in its call learns that this rank has left it there.
+                return unreceived.map_or(Ok(()), |pair| Err(watch::unreceived(condition, pair)));
+            }
+            if wait.has_lasted() && untold.is_none() && condition.farewell().is_none() {
                 // The peer may be waiting in the same way, or for more.
                 condition.leave(Farewell::Draining);
             }
-            wait.check([peer], "to receive what this rank sent")?;
+            let untold = untold.filter(|&peer| !condition.has_departed(peer));
+            (wait.check(undelivered.or(untold), "to receive what this rank sent"))
+                .map_err(|error| condition.explain(error))?;
             backoff.pause();
         }
-        Ok(())
     }
 }
 
@@ -316,12 +360,14 @@ impl Drop for Inner {
         if std::thread::panicking() {
             // The others will never get the calls that this thread was to make.
             self.condition.shut(Farewell::Aborted);
-        } else if self.finish().is_ok() {
+        } else if self.finish_unattended() {
             self.condition.leave(Farewell::Finished);
             // First, or shutting would abort its parts.
             self.island.take();
             // A graph that is replayed from now on must end at once.
             self.condition.shut(Farewell::Finished);
+        } else {
+            self.condition.release();
         }
         let remains = (
             self.condition.clone(),

@@ -175,6 +175,7 @@ impl Communicator {
             ));
         }
         self.check_exclusion(excluded)?;
+        inner.condition.release();
         let mut excluded = excluded.to_vec();
         excluded.sort();
         excluded.dedup();

@@ -285,6 +285,25 @@ fn lost_chunks(condition: &Condition) -> Result<()> {
     Ok(())
 }
 
+/// The `receiver` has made its last call, and has not taken all that the `sender` sent.
+pub(super) fn unreceived(condition: &Condition, (sender, receiver): (Rank, Rank)) -> Error {
+    let [sender, receiver] = [sender, receiver].map(|rank| condition.describe(rank));
+    Error::usage(format_args!(
+        "{sender} sent data that {receiver} never received"
+    ))
+}
+
+/// Has the ranks find the call that sent it, when both have made their last.
+pub(super) fn dispute_unreceived(condition: &Condition, pair: (Rank, Rank)) -> Error {
+    let _ = condition.unreceived.set(pair);
+    let peer = if pair.0 == condition.rank {
+        pair.1
+    } else {
+        pair.0
+    };
+    condition.dispute(peer, unreceived(condition, pair))
+}
+
 fn lost(condition: &Condition, peer: Rank, error: &Error) -> Error {
     let peer = condition.describe(peer);
     error

@@ -7,8 +7,8 @@ use std::time::Instant;
 use anyccl_planner::{Operation, Rank};
 use parking_lot::{Mutex, MutexGuard};
 
-use super::journal::{Digest, Entry, Journal};
-use crate::call::PlanKey;
+use super::journal::{Digest, Entry, Journal, Series};
+use crate::call::{Knowledge, Planned, Sequence};
 
 /// What the caller writes and the control thread reads. The atomics order nothing: a stale value
 /// only delays a diagnosis.
@@ -43,14 +43,19 @@ impl Calls {
         }
     }
 
-    /// Notes a group. Groups must be noted in the order in which they run.
+    /// Notes a group, and returns where the sequence stood before it. Groups must be noted in the
+    /// order in which they run.
     #[inline]
-    pub fn open(&self, calls: impl Iterator<Item = PlanKey>, chunks_before: u64) -> Open<'_> {
+    pub fn open(
+        &self,
+        calls: impl Iterator<Item = Planned>,
+        chunks_before: u64,
+    ) -> (Open<'_>, Sequence) {
         let (at, mut journal) = (Instant::now(), self.journal.lock());
         journal.trim(self.moved.load(Relaxed));
-        journal.add_group(calls, chunks_before, at);
+        let sequence = journal.add_group(calls, chunks_before, at);
         self.is_open.store(true, Relaxed);
-        Open(self)
+        (Open(self), sequence)
     }
 
     pub fn exchange(&self) -> Exchanging<'_> {
@@ -68,22 +73,29 @@ impl Calls {
     pub fn only_receives(&self, own: Rank) -> bool {
         let journal = self.journal();
         let mut calls = journal.calls_of(journal.last_group()).peekable();
-        let receives = |entry: &Entry| match entry.key.0.operation {
+        let receives = |entry: &Entry| match entry.operation() {
             Operation::Broadcast(root) => root != own,
             operation => matches!(operation, Operation::Receive(_)),
         };
         !self.exchanges().1 && calls.peek().is_some() && calls.all(receives)
     }
 
-    pub fn note_capture(&self) {
+    /// Notes that a graph captures the last group. Returns whether its places are to be open.
+    pub fn note_capture(&self) -> bool {
         self.is_exact.store(false, Relaxed);
+        self.journal().capture_group()
+    }
+
+    /// Leaves places out of all signatures. It must come before the first call.
+    pub fn forgo_places(&self) {
+        self.journal().state.sequence.knows = Knowledge::CallsOnly;
     }
 
     pub(super) fn journal(&self) -> MutexGuard<'_, Journal> {
         self.journal.lock()
     }
 
-    pub(super) fn is_open(&self) -> bool {
+    pub fn is_open(&self) -> bool {
         self.is_open.load(Relaxed)
     }
 
@@ -98,12 +110,17 @@ impl Calls {
     }
 
     /// That of collective `number`, or of the last one, once it has settled or the rank `is_done`.
-    pub(super) fn digest(&self, number: Option<u64>, is_done: bool) -> Option<Digest> {
-        let journal = self.journal();
-        let entry = journal.settled_collective(number, is_done)?;
+    pub(super) fn digest(
+        &self,
+        series: Series,
+        number: Option<u64>,
+        is_done: bool,
+    ) -> Option<Digest> {
+        let tally = self.journal().settled_collective(series, number, is_done)?;
         Some(Digest {
-            number: entry.number,
-            hash: entry.hash,
+            series,
+            number: tally.count,
+            hash: tally.hash,
             is_exact: self.is_exact(),
         })
     }

@@ -10,7 +10,8 @@ use std::time::Duration;
 use anyccl_planner::Rank;
 use anyccl_socket::Instant;
 
-use super::journal::{Digest, Testimony};
+use super::journal::{Digest, Series};
+use super::testimony::{Difference, Testimony, odd_message, unmatched_call};
 use super::{Remark, Remarks};
 use crate::Error;
 use crate::communicator::{Condition, Farewell, Stalled};
@@ -18,24 +19,35 @@ use crate::communicator::{Condition, Farewell, Stalled};
 #[derive(Default)]
 pub(super) struct Dispute {
     /// The number of the digest that each peer was last told, and when any was.
-    told: HashMap<Rank, u64>,
+    told: HashMap<(Rank, Series), u64>,
     told_at: Option<Instant>,
     /// The peers' digests that this rank has yet to confirm.
-    digests: BTreeMap<Rank, Digest>,
+    digests: BTreeMap<(Rank, Series), Digest>,
     /// What peers said as they left.
     last_words: HashMap<Rank, Testimony>,
     contradicted: Option<Rank>,
     hearing: Option<Hearing>,
     has_found: bool,
     has_warned: bool,
+    /// When a difference last turned out to be one that replays may explain.
+    excused: Option<Instant>,
+    /// Whether this rank has long been in a call, and waiting for a peer.
+    is_stuck: bool,
 }
 
 struct Hearing {
     since: Instant,
     summoned: Instant,
     witnesses: BTreeMap<Rank, Option<Testimony>>,
-    /// Whether a difference is an error. Graphs can make ranks that agree look different.
+    /// Whether any difference is an error. Graphs can make ranks that agree look different.
     is_binding: bool,
+}
+
+/// What a hearing has found.
+struct Finding {
+    text: String,
+    /// Whether it is an error, whatever the graphs.
+    is_certain: bool,
 }
 
 const DIGEST_EVERY: Duration = Duration::from_millis(250);
@@ -44,12 +56,14 @@ const LONGEST_HEARING: Duration = Duration::from_millis(600);
 const SUMMON_EVERY: Duration = Duration::from_millis(150);
 const MOST_WITNESSES: usize = 16;
 const LAST_WORDS: usize = 16;
-/// How long a stall must be for a difference that is not binding to be worth a warning.
-const SUSPICIOUS: Duration = Duration::from_secs(2);
+/// How long every rank must have waited, for a difference that replays may explain to be the cause.
+const STUCK: Duration = Duration::from_secs(3);
+/// The most ranks that are all asked whether they have.
+const MOST_RANKS: u32 = 128;
 
 impl Dispute {
     pub fn hear_digest(&mut self, rank: Rank, digest: Digest) {
-        self.digests.insert(rank, digest);
+        self.digests.insert((rank, digest.series), digest);
     }
 
     pub fn hear_testimony(&mut self, rank: Rank, testimony: Testimony) {
@@ -64,6 +78,12 @@ impl Dispute {
         self.contradicted = Some(rank);
     }
 
+    pub fn testify(&self, condition: &Condition, peer: Rank) -> Testimony {
+        let mut testimony = condition.calls.journal().testify(peer, usize::MAX);
+        testimony.is_stuck = self.is_stuck;
+        testimony
+    }
+
     pub fn is_open(&self) -> bool {
         self.hearing.is_some()
     }
@@ -76,6 +96,9 @@ impl Dispute {
         closing: bool,
         remarks: &mut Remarks,
     ) -> Option<Error> {
+        // A stream that has yet to come to its call is late, and not stuck.
+        self.is_stuck = stall.is_some_and(|stall| stall.since.elapsed() > STUCK)
+            && (condition.calls.is_open() || condition.chunks().2);
         let contradicted = self.contradicted.take().filter(|_| !condition.has_failed());
         let known = condition
             .disputed()
@@ -92,7 +115,7 @@ impl Dispute {
         } else if is_due && !condition.has_failed() {
             self.told_at = Some(Instant::now());
             self.tell(condition, peers, false, remarks);
-            suspect = suspect.or_else(|| self.compare(condition, stall));
+            suspect = suspect.or_else(|| self.compare(condition));
         }
         if let Some((suspect, is_binding)) = suspect
             && self
@@ -100,8 +123,17 @@ impl Dispute {
                 .as_ref()
                 .is_none_or(|hearing| is_binding && !hearing.is_binding)
         {
-            let witnesses = peers.iter().take(MOST_WITNESSES).chain([&suspect]);
-            let mut witnesses: BTreeMap<_, _> = witnesses.map(|&rank| (rank, None)).collect();
+            let size = condition
+                .topology
+                .get()
+                .map_or(0, |topology| topology.size());
+            let asks_all = !is_binding && self.is_stuck && size <= MOST_RANKS;
+            let all = (0..size)
+                .map(Rank)
+                .filter(|&rank| asks_all && rank != condition.rank);
+            let witnesses = peers.iter().copied().take(MOST_WITNESSES).chain([suspect]);
+            let mut witnesses: BTreeMap<_, _> =
+                witnesses.chain(all).map(|rank| (rank, None)).collect();
             remarks.extend(witnesses.keys().map(|&rank| (rank, Remark::Summons)));
             witnesses.extend(
                 self.last_words
@@ -117,23 +149,26 @@ impl Dispute {
             });
         }
 
-        let finding = self
-            .hearing
-            .as_mut()?
-            .advance(condition, closing, remarks)?;
-        let is_binding = self.hearing.take()?.is_binding;
-        if !is_binding {
-            self.has_warned = true;
-            tracing::warn!(
-                "{} is stalled, perhaps because {finding}; this counts a captured call once, \
-                 however often it is replayed",
-                condition.name_of(condition.rank)
-            );
+        let hearing = self.hearing.as_mut()?;
+        let Finding { text, is_certain } = hearing.advance(condition, closing, remarks)?;
+        let hearing = self.hearing.take()?;
+        if !hearing.is_binding
+            && !is_certain
+            && !(self.is_stuck && hearing.are_all_stuck(condition))
+        {
+            self.excused = Some(Instant::now());
+            if self.is_stuck && !std::mem::replace(&mut self.has_warned, true) {
+                tracing::warn!(
+                    "{} is stalled, perhaps because {text}; this counts a captured call once, \
+                     however often it is replayed",
+                    condition.name_of(condition.rank)
+                );
+            }
             return None;
         }
         self.has_found = true;
         Some(Error::usage(format_args!(
-            "{finding}; ranks must agree on the operation, count, type, operator and root of each \
+            "{text}; ranks must agree on the operation, count, type, operator and root of each \
              call, and on their order"
         )))
     }
@@ -145,25 +180,27 @@ impl Dispute {
         is_done: bool,
         remarks: &mut Remarks,
     ) {
-        let Some(digest) = condition.calls.digest(None, is_done) else {
-            return;
-        };
-        let untold = peers
-            .iter()
-            .filter(|&&peer| self.told.insert(peer, digest.number) != Some(digest.number));
-        remarks.extend(untold.map(|&peer| (peer, Remark::Digest(digest))));
+        for series in Series::EACH {
+            let Some(digest) = condition.calls.digest(series, None, is_done) else {
+                continue;
+            };
+            let number = digest.number;
+            let untold = (peers.iter())
+                .filter(|&&peer| self.told.insert((peer, series), number) != Some(number));
+            remarks.extend(untold.map(|&peer| (peer, Remark::Digest(digest))));
+        }
     }
 
     /// A peer whose collectives differ from this rank's, and whether that is binding.
-    fn compare(&mut self, condition: &Condition, stall: Option<&Stalled>) -> Option<(Rank, bool)> {
-        let may_warn = !self.has_warned && stall.is_some_and(|s| s.since.elapsed() > SUSPICIOUS);
+    fn compare(&mut self, condition: &Condition) -> Option<(Rank, bool)> {
+        let may_ask = (self.excused).is_none_or(|at| self.is_stuck && at.elapsed() > STUCK / 2);
         let mut suspect = None;
-        self.digests.retain(|&rank, theirs| {
-            let Some(own) = condition.calls.digest(Some(theirs.number), false) else {
+        self.digests.retain(|&(rank, series), theirs| {
+            let Some(own) = condition.calls.digest(series, Some(theirs.number), false) else {
                 return true;
             };
             let is_binding = own.is_exact && theirs.is_exact;
-            if own.hash != theirs.hash && (is_binding || may_warn) {
+            if own.hash != theirs.hash && (is_binding || may_ask) {
                 suspect = suspect.max(Some((is_binding, rank)));
             }
             own.hash != theirs.hash
@@ -179,8 +216,8 @@ impl Hearing {
         condition: &Condition,
         closing: bool,
         remarks: &mut Remarks,
-    ) -> Option<String> {
-        let (own, describe) = (condition.rank, |rank| condition.describe(rank));
+    ) -> Option<Finding> {
+        let own = condition.rank;
         let is_over = closing || self.since.elapsed() > LONGEST_HEARING;
         if !is_over && self.witnesses.values().any(Option::is_none) {
             return None;
@@ -189,17 +226,20 @@ impl Hearing {
             .witnesses
             .iter()
             .filter_map(|(&rank, t)| Some((rank, t.as_ref()?)));
-        let own_testimony = condition.calls.journal().testify(own, usize::MAX);
+        let testify = |peer| condition.calls.journal().testify(peer, usize::MAX);
+        let own_testimony = testify(own);
         let mut all: Vec<_> = heard.clone().chain([(own, &own_testimony)]).collect();
         all.sort_by_key(|&(rank, _)| rank);
 
-        if let Some(number) = first_difference(&all) {
+        if let Some(difference) = Difference::first(&all) {
             // Those that have yet to make the call may break a tie.
-            let behind =
-                heard.filter(|(_, t)| t.collectives.last().is_none_or(|last| last.0 < number));
+            let behind = heard.filter(|(_, testimony)| !testimony.has_reached(difference));
             let behind: Vec<_> = behind.map(|(rank, _)| (rank, Remark::Summons)).collect();
             if is_over || behind.is_empty() {
-                return Some(odd_collective(&all, number, condition));
+                return Some(Finding {
+                    text: difference.describe(&all, condition),
+                    is_certain: difference.is_beyond_replays(&all),
+                });
             }
             if self.summoned.elapsed() > SUMMON_EVERY {
                 self.summoned = Instant::now();
@@ -208,80 +248,53 @@ impl Hearing {
             return None;
         }
         let mut messages = heard.filter_map(|(peer, theirs)| {
-            let ours = condition.calls.journal().testify(peer, usize::MAX);
-            odd_message((peer, theirs), (own, &ours), &describe)
-                .or_else(|| odd_message((own, &ours), (peer, theirs), &describe))
+            let ours = testify(peer);
+            odd_message((peer, theirs), (own, &ours), condition)
+                .or_else(|| odd_message((own, &ours), (peer, theirs), condition))
         });
-        messages.next().or_else(|| {
+        let text = messages.next().or_else(|| self.unreceived(condition));
+        let text = text.unwrap_or_else(|| {
             let peer = condition
                 .disputed()
                 .or(self.witnesses.keys().next().copied());
-            let peer = peer.map_or("a rank".into(), describe);
-            Some(format!(
-                "{peer} made another call than {}, and did not say which",
-                describe(own)
-            ))
-        })
+            let peer = peer.map_or("a rank".into(), |peer| condition.describe(peer));
+            let own = condition.describe(own);
+            format!("{peer} made another call than {own}, and did not say which")
+        });
+        let is_certain = false;
+        Some(Finding { text, is_certain })
     }
-}
 
-/// The first collective at which any two of the ranks differ.
-fn first_difference(all: &[(Rank, &Testimony)]) -> Option<u64> {
-    let mut hashes = HashMap::new();
-    let calls = all.iter().flat_map(|(_, testimony)| &testimony.collectives);
-    let differing =
-        calls.filter(|&&(number, hash, _)| *hashes.entry(number).or_insert(hash) != hash);
-    differing.map(|call| call.0).min()
-}
-
-fn odd_collective(all: &[(Rank, &Testimony)], number: u64, condition: &Condition) -> String {
-    let describe = |rank| condition.describe(rank);
-    let mut camps: Vec<(u64, &str, Vec<Rank>)> = Vec::new();
-    for (rank, testimony) in all {
-        let Some((_, hash, call)) = testimony.collectives.iter().find(|call| call.0 == number)
-        else {
-            continue;
+    /// Names the call whose data was never received, if that is what the dispute is over.
+    fn unreceived(&self, condition: &Condition) -> Option<String> {
+        let (&(sender, receiver), peer) = (condition.unreceived.get()?, condition.disputed()?);
+        let ours = condition.calls.journal().testify(peer, usize::MAX);
+        let theirs = self
+            .witnesses
+            .get(&peer)
+            .cloned()
+            .flatten()
+            .unwrap_or_default();
+        let call = match sender == peer {
+            true => unmatched_call(&theirs, &ours),
+            false => unmatched_call(&ours, &theirs),
         };
-        match camps.iter_mut().find(|camp| camp.0 == *hash) {
-            Some(camp) => camp.2.push(*rank),
-            None => camps.push((*hash, call, vec![*rank])),
-        }
+        Some(format!(
+            "{} called {}, whose data {} never received",
+            condition.describe(sender),
+            call.unwrap_or_else(|| "a collective or a send".into()),
+            condition.describe(receiver),
+        ))
     }
-    camps.sort_by_key(|camp| std::cmp::Reverse(camp.2.len()));
-    let ((_, usual, many), (_, odd, few)) = (&camps[0], &camps[camps.len() - 1]);
-    let few: Vec<_> = few.iter().map(|&rank| describe(rank)).collect();
-    let many = match &many[..] {
-        &[only] => describe(only),
-        many => format!(
-            "ranks {:?}",
-            Vec::from_iter(many.iter().map(|&rank| condition.name_of(rank).0))
-        ),
-    };
-    let calls = match odd == usual {
-        true => format!("it came before collective {number}, and is no longer known"),
-        false => format!("as collective {number} it called {odd}, and not {usual}"),
-    };
-    format!(
-        "{} made another call than {many}: {calls}",
-        few.join(" and ")
-    )
-}
 
-fn odd_message(
-    (sender, sent): (Rank, &Testimony),
-    (receiver, received): (Rank, &Testimony),
-    describe: &dyn Fn(Rank) -> String,
-) -> Option<String> {
-    let wanted: HashMap<_, _> = received.receives.iter().copied().collect();
-    let mut pairs = sent
-        .sends
-        .iter()
-        .filter_map(|(n, bytes)| Some((n, bytes, wanted.get(n)?)));
-    let (number, bytes, wanted) = pairs.find(|(_, bytes, wanted)| bytes != wanted)?;
-    Some(format!(
-        "{} made another call than {}: as message {number} between them it called send of {bytes} \
-         bytes, for a receive of {wanted} bytes",
-        describe(sender),
-        describe(receiver),
-    ))
+    /// Whether every other rank waits too, so that none is merely late.
+    fn are_all_stuck(&self, condition: &Condition) -> bool {
+        let stuck = self
+            .witnesses
+            .values()
+            .flatten()
+            .filter(|each| each.is_stuck);
+        let size = condition.topology.get().map(|topology| topology.size());
+        size == Some(stuck.count() as u32 + 1)
+    }
 }

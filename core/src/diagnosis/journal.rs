@@ -1,17 +1,17 @@
 //! A rank's recent calls. Collectives are numbered from one, and so are the sends to each peer, and
 //! the receives from each.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::fmt;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use anyccl_planner::{Operation, Rank, Selection, Shape};
+use anyccl_planner::{Operation, Rank, Selection};
 use serde::{Deserialize, Serialize};
 
-use crate::call::PlanKey;
-use crate::schedule::signature;
+use super::testimony::{Collective, Message, Testimony};
+use crate::call::{Knowledge, OPEN_PLACE, Planned, Sequence, Stated};
 
 pub(crate) struct Journal {
     pub(super) entries: VecDeque<Entry>,
@@ -19,7 +19,11 @@ pub(crate) struct Journal {
     window: usize,
     size: u32,
     groups: u64,
-    collectives: Tally,
+    pub(super) state: State,
+    /// What that was before the last group.
+    before: State,
+    /// The `Entry::call` of each collective that a graph has captured.
+    captured: HashSet<u64>,
     /// The sends to each rank, and the receives from it. Empty until there is one.
     messages: Vec<[Tally; 2]>,
     /// The thread that made the last call.
@@ -28,9 +32,36 @@ pub(crate) struct Journal {
     pub(super) traced: u64,
 }
 
+/// How far a rank's collectives have come.
+#[derive(Clone, Copy)]
+pub(super) struct State {
+    pub sequence: Sequence,
+    planned: Tally,
+    /// `None` from the first send or receive on.
+    all: Option<Tally>,
+    rooted: Tally,
+}
+
+/// A way to number a rank's collectives that every rank shares.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub(super) enum Series {
+    /// Those made of messages too. It ends at a rank's first send or receive, which may stand for
+    /// one of them.
+    All,
+    Planned,
+    /// The gathers and scatters since the last planned collective, whose number is in the high bits.
+    Rooted,
+}
+
 #[derive(Clone, Copy)]
 pub(super) struct Entry {
-    pub key: PlanKey,
+    stated: Stated,
+    selection: Selection,
+    place: u16,
+    /// Its number and hash in `Series::All`, if it opens a collective there. Else the count is zero.
+    among_all: Tally,
+    /// Likewise in `Series::Rooted`.
+    among_rooted: Tally,
     pub group: u64,
     pub number: u64,
     /// Covers every call of its sequence up to this one.
@@ -44,27 +75,18 @@ pub(super) struct Entry {
 
 /// The calls of one sequence so far.
 #[derive(Clone, Copy, Default)]
-struct Tally {
-    count: u64,
-    hash: u64,
+pub(super) struct Tally {
+    pub count: u64,
+    pub hash: u64,
 }
 
 /// Stands for all of a rank's collectives up to one.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct Digest {
+    pub(super) series: Series,
     pub(super) number: u64,
     pub(super) hash: u64,
     pub(super) is_exact: bool,
-}
-
-/// A rank's recent collectives, and its messages with one peer, each with its number.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Testimony {
-    /// With the hash, and the call in words.
-    pub(super) collectives: Vec<(u64, u64, String)>,
-    /// With the bytes.
-    pub(super) sends: Vec<(u64, u64)>,
-    pub(super) receives: Vec<(u64, u64)>,
 }
 
 /// The numbers of the calls that a peer must have started for a group to end.
@@ -78,44 +100,72 @@ pub(crate) struct Needs {
     hashes: [u64; 2],
 }
 
+const ROOTED_BITS: u32 = 28;
 const MOST_WINDOWS: usize = 32;
 /// A call may yet turn out to be captured, or be taken back, until it is this old.
 const SETTLED: Duration = Duration::from_millis(300);
 
 impl Journal {
     pub(super) fn new(size: u32) -> Self {
+        let state = State {
+            sequence: Sequence::default(),
+            planned: Tally::default(),
+            all: Some(Tally::default()),
+            rooted: Tally::default(),
+        };
         Self {
             entries: VecDeque::new(),
             // An all-to-all is 2n messages.
             window: 2048.max(4 * size as usize),
             size,
             groups: 0,
-            collectives: Tally::default(),
+            state,
+            before: state,
+            captured: HashSet::new(),
             messages: Vec::new(),
             thread: thread(),
             traced: 0,
         }
     }
 
+    /// Returns where the sequence stood before the group.
     #[inline]
     pub(super) fn add_group(
         &mut self,
-        calls: impl Iterator<Item = PlanKey>,
+        calls: impl Iterator<Item = Planned>,
         chunks_before: u64,
         at: Instant,
-    ) {
+    ) -> Sequence {
         self.groups += 1;
-        self.thread = thread();
-        calls.for_each(|key| self.push(key, chunks_before, at));
+        (self.thread, self.before) = (thread(), self.state);
+        calls.for_each(|call| self.push(call, chunks_before, at));
+        self.before.sequence
     }
 
     /// Takes the calls of the last group back.
     pub(super) fn retract_group(&mut self) {
         while let Some(entry) = self.entries.pop_back_if(|entry| entry.group == self.groups) {
-            let tally = self.tally(entry.key.0.operation);
+            let tally = self.tally(entry.operation());
             tally.count -= 1;
-            tally.hash = tally.hash.wrapping_sub(weight(entry.key, entry.number));
+            let weight = weight(entry.stated.hash(), entry.selection, entry.number);
+            tally.hash = tally.hash.wrapping_sub(weight);
         }
+        self.state = self.before;
+    }
+
+    /// Notes that a graph captures the last group. Returns whether places are open from now on.
+    pub(super) fn capture_group(&mut self) -> bool {
+        let knows = &mut self.state.sequence.knows;
+        if *knows == Knowledge::Places {
+            *knows = Knowledge::Replays;
+        }
+        let is_open = *knows == Knowledge::Replays;
+        let entries = self.entries.iter_mut().rev();
+        for entry in entries.take_while(|entry| entry.group == self.groups) {
+            entry.place = if is_open { OPEN_PLACE } else { entry.place };
+            self.captured.insert(entry.call());
+        }
+        is_open
     }
 
     /// Notes that the caller has returned from the last group.
@@ -127,48 +177,62 @@ impl Journal {
 
     /// Collective `number`, or the last one, among those that have settled. All have once the rank
     /// `is_done`.
-    pub(super) fn settled_collective(&self, number: Option<u64>, is_done: bool) -> Option<&Entry> {
+    pub(super) fn settled_collective(
+        &self,
+        series: Series,
+        number: Option<u64>,
+        is_done: bool,
+    ) -> Option<Tally> {
         let now = Instant::now();
         let is_settled =
             |entry: &&Entry| is_done || now.saturating_duration_since(entry.at) > SETTLED;
         self.entries.front().filter(is_settled)?;
-        let mut settled = self.entries.iter().rev().filter(is_settled);
-        let entry =
-            settled.find(|e| e.message().is_none() && number.is_none_or(|n| e.number <= n))?;
-        number
-            .is_none_or(|number| number == entry.number)
-            .then_some(entry)
+        let settled = self.entries.iter().rev().filter(is_settled);
+        let mut tallies = settled.filter_map(|entry| entry.tally_in(series));
+        let tally = tallies.find(|tally| number.is_none_or(|number| tally.count <= number))?;
+        (number.is_none_or(|number| number == tally.count)).then_some(tally)
     }
 
     pub(super) fn last_group(&self) -> u64 {
         self.groups
     }
 
-    /// Of at most the `last` so many calls.
+    /// Has at most the `last` so many calls of each kind.
     pub(super) fn testify(&self, peer: Rank, last: usize) -> Testimony {
-        let mut testimony = Testimony::default();
-        for entry in self
-            .entries
-            .range(self.entries.len().saturating_sub(last)..)
-        {
-            let (
-                number,
-                Shape {
-                    operation, count, ..
-                },
-            ) = (entry.number, entry.key.0);
-            match operation {
-                Operation::Send(to) if to == peer => testimony.sends.push((number, count)),
-                Operation::Receive(from) if from == peer => {
-                    testimony.receives.push((number, count))
-                }
-                Operation::Send(_) | Operation::Receive(_) => {}
-                _ => testimony
-                    .collectives
-                    .push((number, entry.hash, entry.to_string())),
-            }
+        fn newest<T>(all: impl DoubleEndedIterator<Item = T>, last: usize) -> Vec<T> {
+            let mut newest: Vec<_> = all.rev().take(last).collect();
+            newest.reverse();
+            newest
         }
-        testimony
+        let collectives = |series| {
+            let calls = self.entries.iter().filter_map(|entry| {
+                let Tally { count, hash } = entry.tally_in(series)?;
+                Some(Collective {
+                    number: count,
+                    hash,
+                    call: entry.call(),
+                    text: entry.stated.call() + &entry.limits(),
+                })
+            });
+            newest(calls, last)
+        };
+        let messages = |operation| {
+            let entries = self.entries.iter().filter(|e| e.operation() == operation);
+            let messages = entries.map(|entry| Message {
+                number: entry.number,
+                bytes: entry.stated.shape.count,
+                signature: entry.stated.signature(entry.place),
+                context: entry.stated.context(),
+            });
+            newest(messages, last)
+        };
+        Testimony {
+            collectives: Series::EACH.map(collectives),
+            sends: messages(Operation::Send(peer)),
+            receives: messages(Operation::Receive(peer)),
+            captured: self.captured.iter().copied().collect(),
+            is_stuck: false,
+        }
     }
 
     /// The group that is running once `moved` chunks have, with the chunks before it. Groups end in
@@ -193,7 +257,7 @@ impl Journal {
     pub(super) fn needs(&self, group: u64, peer: Rank, is_running: bool) -> Needs {
         let mut needs = Needs::default();
         for entry in self.calls_of(group) {
-            match entry.key.0.operation {
+            match entry.operation() {
                 Operation::Send(to) if to == peer && is_running => {
                     (needs.receive, needs.hashes[1]) = (entry.number, entry.hash);
                 }
@@ -216,7 +280,7 @@ impl Journal {
         ];
         let differs = |(call, hash): (&(Operation, u64), u64)| {
             let mut entries = self.entries.iter().rev();
-            let entry = entries.find(|entry| (entry.key.0.operation, entry.number) == *call);
+            let entry = entries.find(|entry| (entry.operation(), entry.number) == *call);
             entry.is_some_and(|entry| entry.hash != hash && entry.at.elapsed() > SETTLED)
         };
         wanted
@@ -229,7 +293,7 @@ impl Journal {
     /// The most that `peer` can need of the groups up to `group`.
     pub(super) fn started(&self, group: u64, peer: Rank) -> Needs {
         let messages = self.messages.get(peer.index()).copied().unwrap_or_default();
-        let ([send, receive], collective) = (messages.map(|m| m.count), self.collectives.count);
+        let ([send, receive], collective) = (messages.map(|m| m.count), self.state.planned.count);
         let mut started = Needs {
             collective,
             send,
@@ -242,7 +306,7 @@ impl Journal {
             .rev()
             .take_while(|entry| entry.group > group)
         {
-            match entry.key.0.operation {
+            match entry.operation() {
                 Operation::Send(to) => started.send -= u64::from(to == peer),
                 Operation::Receive(from) => started.receive -= u64::from(from == peer),
                 _ => started.collective -= 1,
@@ -262,27 +326,47 @@ impl Journal {
     }
 
     #[inline]
-    fn push(&mut self, key: PlanKey, chunks_before: u64, at: Instant) {
-        let tally = self.tally(key.0.operation);
-        tally.count += 1;
-        tally.hash = tally.hash.wrapping_add(weight(key, tally.count));
-        let (number, hash) = (tally.count, tally.hash);
-        let (group, took) = (self.groups, Duration::ZERO);
+    fn push(&mut self, mut call: Planned, chunks_before: u64, at: Instant) {
+        let place = call.take_place(&mut self.state.sequence);
+        let (stated, selection, group) = (call.stated, call.selection, self.groups);
+        if stated.is_lone_message() && self.state.all.take().is_some() {
+            // The messages of a group may stand for a collective anywhere in it.
+            let entries = self.entries.iter_mut().rev();
+            let entries = entries.take_while(|entry| entry.group == group);
+            entries.for_each(|entry| entry.among_all = Tally::default());
+        }
+        let all = self.state.all.as_mut().filter(|_| stated.is_first);
+        let among_all = all.map(|all| all.add(stated.hash_of_call(), selection));
+        let among_rooted = stated.opens_rooted_call().then(|| {
+            let State {
+                planned, rooted, ..
+            } = &mut self.state;
+            if rooted.count >> ROOTED_BITS != planned.count {
+                (rooted.count, rooted.hash) = (planned.count << ROOTED_BITS, 0);
+            }
+            rooted.add(stated.hash_of_call(), selection)
+        });
+        let tally = self.tally(stated.shape.operation);
+        let Tally { count, hash } = tally.add(stated.hash(), selection);
         self.entries.push_back(Entry {
-            key,
+            stated,
+            selection,
+            place,
+            among_all: among_all.unwrap_or_default(),
+            among_rooted: among_rooted.unwrap_or_default(),
             group,
-            number,
+            number: count,
             hash,
             chunks_before,
             at,
-            took,
+            took: Duration::ZERO,
         });
     }
 
     #[inline]
     fn tally(&mut self, operation: Operation) -> &mut Tally {
         let Some(peer) = operation.peer() else {
-            return &mut self.collectives;
+            return &mut self.state.planned;
         };
         self.messages.resize(self.size as usize, Default::default());
         &mut self.messages[peer.index()][usize::from(matches!(operation, Operation::Receive(_)))]
@@ -298,58 +382,74 @@ impl Needs {
     }
 }
 
-impl Entry {
-    /// The peer, if it is a send or a receive.
-    pub fn message(&self) -> Option<Rank> {
-        self.key.0.operation.peer()
-    }
+impl Series {
+    /// In the order of their discriminants, of which the first says more.
+    pub const EACH: [Self; 3] = [Self::All, Self::Planned, Self::Rooted];
 
+    /// The words for one of its numbers.
+    pub fn name(self, number: u64) -> String {
+        let (planned, rooted) = (number >> ROOTED_BITS, number % (1 << ROOTED_BITS));
+        match self {
+            Self::Rooted => format!("gather or scatter {rooted} after collective {planned}"),
+            _ => format!("collective {number}"),
+        }
+    }
+}
+
+impl Tally {
+    #[inline]
+    fn add(&mut self, call: u64, selection: Selection) -> Self {
+        self.count += 1;
+        self.hash = self.hash.wrapping_add(weight(call, selection, self.count));
+        *self
+    }
+}
+
+impl Entry {
     /// Its text, with the `name` of its peer.
     pub fn named(mut self, name: impl Fn(Rank) -> Rank) -> String {
-        if let Operation::Send(peer) | Operation::Receive(peer) = &mut self.key.0.operation {
+        if let Operation::Send(peer) | Operation::Receive(peer) = &mut self.stated.shape.operation {
             *peer = name(*peer);
         }
         self.to_string()
+    }
+
+    pub fn operation(&self) -> Operation {
+        self.stated.shape.operation
+    }
+
+    /// Stands for the collective that it is a part of, wherever that comes.
+    fn call(&self) -> u64 {
+        weight(self.stated.hash_of_call(), self.selection, 0)
+    }
+
+    fn tally_in(&self, series: Series) -> Option<Tally> {
+        let (count, hash) = (self.number, self.hash);
+        match series {
+            Series::All => Some(self.among_all).filter(|tally| tally.count > 0),
+            Series::Rooted => Some(self.among_rooted).filter(|tally| tally.count > 0),
+            Series::Planned => (self.operation().peer().is_none()).then_some(Tally { count, hash }),
+        }
+    }
+
+    fn limits(&self) -> String {
+        match self.selection == Selection::default() {
+            true => String::new(),
+            false => format!(" without the algorithms {:#b}", self.selection.bits()),
+        }
     }
 }
 
 impl fmt::Display for Entry {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (
-            Shape {
-                operation,
-                data_type,
-                count,
-            },
-            selection,
-        ) = self.key;
-        f.write_str(operation.name())?;
-        match operation.reducer() {
-            Some(reducer) => {
-                let reducer = format!("{reducer:?}").to_lowercase();
-                write!(f, " ({reducer}) of {count} {}", data_type.name())?;
-            }
-            None => write!(f, " of {count} bytes")?,
-        }
-        match operation {
-            Operation::Send(rank) => write!(f, " to {rank}")?,
-            Operation::Receive(rank) => write!(f, " from {rank}")?,
-            Operation::Reduce(_, root) | Operation::Broadcast(root) => {
-                write!(f, " with root {}", root.0)?
-            }
-            _ => {}
-        }
-        if selection != Selection::default() {
-            write!(f, " without the algorithms {:#b}", selection.bits())?;
-        }
-        Ok(())
+        write!(f, "{}{}", self.stated, self.limits())
     }
 }
 
 /// What a call adds to its sequence's hash. It is a sum, so that a call can be taken back.
 #[inline]
-fn weight((shape, selection): PlanKey, number: u64) -> u64 {
-    let call = u64::from(signature(&shape)) << 32 | u64::from(selection.bits());
+fn weight(call: u64, selection: Selection, number: u64) -> u64 {
+    let call = call ^ u64::from(selection.bits());
     let mixed =
         (call ^ number.wrapping_mul(0x9e37_79b9_7f4a_7c15)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     (mixed ^ mixed >> 29).wrapping_mul(0x94d0_49bb_1331_11eb)

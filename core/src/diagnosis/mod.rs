@@ -3,14 +3,17 @@
 //! follows the `trail` from a rank that waits to the one that is late, or back to itself. Nothing
 //! here does any I/O but `trace`, and nothing calls a device.
 
+mod balance;
 mod calls;
 mod dispute;
 mod journal;
+mod testimony;
 mod trace;
 mod tracker;
 mod trail;
 
 use anyccl_planner::Rank;
+pub(crate) use balance::Balance;
 pub(crate) use calls::{Calls, Open};
 use serde::{Deserialize, Serialize};
 pub(crate) use trace::{append_trace, trace};
@@ -34,7 +37,11 @@ pub(crate) enum Remark {
     /// Unasked, whenever it has changed.
     Digest(journal::Digest),
     Summons,
-    Testimony(journal::Testimony),
+    Testimony(testimony::Testimony),
+    /// The sender has made its last call.
+    Counts(balance::Counts),
+    /// The answer to that, with the sender's own if it has too.
+    CountsHeard(Option<balance::Counts>),
     /// The sender waits for the receiver.
     Waiting(journal::Needs),
     /// What keeps the sender from meeting those needs, as far as it knows.
@@ -48,10 +55,15 @@ impl Diagnosis {
         match remark {
             Remark::Digest(digest) => self.dispute.hear_digest(rank, digest),
             Remark::Summons => {
-                let testimony = condition.calls.journal().testify(rank, usize::MAX);
+                let testimony = self.dispute.testify(condition, rank);
                 self.remarks.push((rank, Remark::Testimony(testimony)));
             }
             Remark::Testimony(testimony) => self.dispute.hear_testimony(rank, testimony),
+            Remark::Counts(counts) => {
+                let answer = condition.balance.lock().hear(rank, counts);
+                self.remarks.push((rank, answer));
+            }
+            Remark::CountsHeard(counts) => condition.balance.lock().hear_answer(rank, counts),
             Remark::Waiting(needs) => {
                 // Messages of different sizes may take different links, and so never meet.
                 if condition.calls.is_exact() && condition.calls.journal().contradicts(rank, &needs)
@@ -74,6 +86,7 @@ impl Diagnosis {
         closing: bool,
     ) -> Option<Error> {
         let (stall, remarks) = (stall.as_ref(), &mut self.remarks);
+        condition.balance.lock().tell(remarks);
         let cycle = self.tracker.advance(condition, stall, remarks);
         let odd = self
             .dispute

@@ -191,6 +191,12 @@ impl End {
             && self.is_published(self.control().freed.load(Relaxed))
     }
 
+    /// Whether this rank can see a published chunk that the consumer has yet to take.
+    pub fn has_untaken(&self) -> bool {
+        (self.kind, self.direction) != (RouteKind::Pumped, Direction::Produce)
+            && self.is_published(self.control().consumed.load(Relaxed))
+    }
+
     /// Notes that a stream will wait for this tag.
     pub fn expect(&self, position: u64, tag: u64) {
         let mut expected = self.expected.lock();

@@ -4,7 +4,7 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
-use anyccl_plugin_api::abi::{FLAG_RELEASED, LINK_SLOTS, complement};
+use anyccl_plugin_api::abi::{FLAG_RELEASED, LINK_SLOTS, complement, lowest_match, tags_match};
 
 use super::{AtomicU64, LinkControl, Slot, fence};
 
@@ -29,7 +29,8 @@ pub(super) fn publish(control: &LinkControl, position: u64, tag: u64) {
     let slot = slot(control, position);
     // Publishes to `has_other_tag` that the slot's last chunk was consumed.
     slot.tag.store(tag, Release);
-    slot.complement.store(complement(tag), Relaxed);
+    slot.complement
+        .store(complement(lowest_match(tag)), Relaxed);
     // Publishes the slot and its payload.
     slot.stamp.store(position + 1, Release);
 }
@@ -48,7 +49,7 @@ pub(super) fn free(control: &LinkControl, position: u64) {
 /// Whether a chunk waits in its slot with another tag. Any thread may ask.
 pub(super) fn has_other_tag(control: &LinkControl, position: u64, tag: u64) -> bool {
     is_published(control, position)
-        && slot(control, position).tag.load(Acquire) != tag
+        && !tags_match(slot(control, position).tag.load(Acquire), tag)
         // A slot that has been freed meanwhile may hold a later chunk's tag.
         && control.consumed.load(Relaxed) <= position
 }

@@ -142,6 +142,11 @@ impl DeviceContext {
         self.features & feature != 0
     }
 
+    /// Whether `wait_flags` may go into a stream that is in this capture.
+    pub fn can_wait_in(&self, capture: Option<u64>) -> bool {
+        capture.is_none() || self.has_feature(abi::FEATURE_CAPTURES_WAITS)
+    }
+
     pub fn has_ipc(&self) -> bool {
         !self.table.ipc.is_null()
     }

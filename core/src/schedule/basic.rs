@@ -51,7 +51,7 @@ pub(super) fn announce(work: &Work<'_>) -> Result<()> {
             .store(link.end.demand.load(Relaxed), Relaxed);
     }
     work.announce();
-    work.comm.condition.expect_stream_waits()
+    work.comm.condition.expect_link_waits()
 }
 
 /// Enqueues the work of all of a thread's devices. It takes them in turns, because a stream's queue
@@ -111,10 +111,12 @@ unsafe fn step(work: &Work<'_>, job: &Job, visit: &Visit, stream: Stream) -> Res
         };
         let (slot, control) = (end.slot_address(at), end.on_device.control);
         let stamp = flag(slot, offset_of!(Slot, stamp), at + 1);
-        let tags = [
-            flag(slot, offset_of!(Slot, tag), tag),
-            flag(slot, offset_of!(Slot, complement), abi::complement(tag)),
-        ];
+        let tags = |least, most| {
+            [
+                flag(slot, offset_of!(Slot, tag), least),
+                flag(slot, offset_of!(Slot, complement), abi::complement(most)),
+            ]
+        };
         match end.direction {
             Direction::Consume => {
                 waits.push(stamp);
@@ -124,7 +126,7 @@ unsafe fn step(work: &Work<'_>, job: &Job, visit: &Visit, stream: Stream) -> Res
                 // A tag covers the whole call, so later rounds have nothing new to show.
                 if visit.round == 0 {
                     end.expect(at, tag);
-                    waits.extend(tags);
+                    waits.extend(tags(abi::lowest_match(tag), tag));
                 }
                 writes.push(flag(control, offset_of!(LinkControl, consumed), at + 1));
                 writes.push(flag(control, offset_of!(LinkControl, freed), at + 1));
@@ -137,7 +139,7 @@ unsafe fn step(work: &Work<'_>, job: &Job, visit: &Visit, stream: Stream) -> Res
                         at + 1 - SLOTS,
                     ));
                 }
-                writes.extend(tags);
+                writes.extend(tags(tag, abi::lowest_match(tag)));
                 writes.extend([
                     stamp,
                     flag(control, offset_of!(LinkControl, posted), at + 1),

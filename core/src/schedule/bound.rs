@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
-use anyccl_planner::{self as planner, Operation, Place, Plan, Reducer, Shape, Strided};
+use anyccl_planner::{self as planner, Place, Plan, Reducer, Shape, Strided};
 use anyccl_plugin_api::abi::{self, Arithmetic, Operator, Reduction, Span};
 
 use crate::call::Planned;
@@ -13,8 +13,6 @@ use crate::link::{Direction, End, EndKey, Links, Pump};
 pub(super) struct Bound {
     pub shape: Shape,
     pub plan: Plan,
-    /// The same on two ranks only if they made matching calls.
-    pub signature: u32,
     /// The steps of each loop of each lane of `plan`.
     pub steps: Vec<Vec<Vec<Step>>>,
     pub uses: Vec<Use>,
@@ -62,6 +60,8 @@ pub(super) enum Target {
 /// A bound plan with a call's buffers.
 pub(super) struct Job {
     pub bound: Arc<Bound>,
+    /// For the tags of its chunks.
+    pub signature: u32,
     pub arithmetic: Arithmetic,
     /// Whether the call may write to its input.
     pub is_in_place: bool,
@@ -159,7 +159,6 @@ impl Bound {
         Self {
             pumps: steps.iter().map(|lane| pumps(lane, &uses)).collect(),
             steps,
-            signature: signature(&shape),
             shape,
             plan,
             uses,
@@ -169,7 +168,7 @@ impl Bound {
 }
 
 impl Job {
-    pub fn new(bound: Arc<Bound>, call: &Planned, size: u32) -> Self {
+    pub fn new(bound: Arc<Bound>, call: &Planned, place: u16, size: u32) -> Self {
         let Shape {
             operation,
             data_type,
@@ -189,6 +188,7 @@ impl Job {
             call.input < end(call.output, outputs) && call.output < end(call.input, inputs);
         Self {
             bound,
+            signature: call.stated.signature(place),
             is_in_place: overlaps && operation.peer().is_none(),
             arithmetic: Arithmetic {
                 data_type,
@@ -229,7 +229,7 @@ impl Job {
             .iter()
             .filter_map(|operand| match operand.target {
                 Target::Link(index) => {
-                    let tag = abi::tag(self.bound.signature, operand.bytes as u32);
+                    let tag = abi::tag(self.signature, operand.bytes as u32);
                     Some((&self.bound.uses[index], tag))
                 }
                 _ => None,
@@ -287,31 +287,4 @@ fn operands(step: &planner::Step) -> impl Iterator<Item = (&planner::Operand, Di
             .iter()
             .map(|operand| (operand, Direction::Produce)),
     )
-}
-
-/// The same on two ranks only if they made matching calls. It has 30 bits.
-pub(crate) fn signature(shape: &Shape) -> u32 {
-    let (kind, root) = match shape.operation {
-        Operation::Send(_) | Operation::Receive(_) => (0, 0),
-        Operation::AllReduce(_) => (1, 0),
-        Operation::Reduce(_, root) => (2, root.0),
-        Operation::ReduceScatter(_) => (3, 0),
-        Operation::AllGather => (4, 0),
-        Operation::Broadcast(root) => (5, root.0),
-    };
-    let reducer = shape
-        .operation
-        .reducer()
-        .map_or(0, |reducer| reducer as u64);
-    let fields = [
-        kind,
-        root.into(),
-        reducer,
-        shape.data_type as u64,
-        shape.count,
-    ];
-    // Fibonacci hashing, whose high bits depend on every bit of every field.
-    let mix =
-        |hash: u64, field: u64| (hash.rotate_left(23) ^ field).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    (fields.into_iter().fold(1, mix) >> 34) as u32
 }

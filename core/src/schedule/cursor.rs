@@ -3,7 +3,7 @@
 use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
-use anyccl_plugin_api::abi::Stream;
+use anyccl_plugin_api::abi::{Stream, tags_match};
 use smallvec::SmallVec;
 
 use super::bound::{Job, Step, Target, Use};
@@ -103,7 +103,8 @@ impl<'a> Cursor<'a> {
                 .filter(|(link, _)| link.end.direction == Direction::Consume)
         };
         let tag_of = |end: &End| end.slot(end.position()).tag.load(Relaxed);
-        if let Some((link, tag)) = consumed().find(|(link, tag)| tag_of(&link.end) != *tag) {
+        let wrong = consumed().find(|(link, tag)| !tags_match(tag_of(&link.end), *tag));
+        if let Some((link, tag)) = wrong {
             return Err(mismatch(&self.comm.condition, &link.end, tag));
         }
         let reduction = job.reduction(step, self.round, End::position);

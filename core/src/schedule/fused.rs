@@ -91,6 +91,10 @@ impl Arrays {
                 }
             }
         }
+        let has = |feature| u32::from(work.comm.device.context().has_feature(feature));
+        let flags = has(abi::FEATURE_OPEN_PLACES) * abi::END_OPEN_PLACES
+            + has(abi::FEATURE_HOLDS) * abi::END_HOLDS;
+        (self.ends[first_end..].iter_mut()).for_each(|end| end.flags |= flags);
         self.lanes.push(abi::Lane {
             health: work.comm.condition.health_address(),
             first_loop: first_loop as u32,
@@ -107,7 +111,7 @@ impl Arrays {
             rounds: rounds.end - rounds.start,
             first_step: self.steps.len() as u32,
             step_count: steps.len() as u32,
-            signature: job.bound.signature,
+            signature: job.signature,
         });
         for step in steps {
             self.steps.push(abi::Step {

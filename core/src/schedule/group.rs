@@ -1,4 +1,5 @@
 use std::marker::PhantomData;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyccl_plugin_api::abi::Stream;
@@ -6,19 +7,24 @@ use smallvec::SmallVec;
 
 use super::handover;
 use super::launch::{self, HostCalls};
-use super::work::{self, Batch, Batches, Work};
-use crate::{Call, Communicator, Result};
+use super::stages::{self, Added};
+use super::work::{self, Batch, Batches, Noted, Work};
+use crate::{Call, Communicator, Error, Result};
 
 /// Calls that start together and advance independently, on any communicators and devices.
 ///
 /// Ranks that send to each other must group their sends and receives, and a thread that drives
-/// several ranks must group their calls. One call of a group must not read what another writes.
-/// Dropping a group runs nothing.
+/// several ranks must group their calls. Where buffers overlap, the result is that of the calls in
+/// the order in which they were added. Dropping a group runs nothing.
 #[derive(Default)]
 #[must_use = "a group does nothing until it is run"]
 pub struct Group<'a> {
     /// In the order of their communicators.
     batches: Batches,
+    /// In the order in which they were added.
+    calls: SmallVec<[Added; 2]>,
+    /// Whether its parts need checking for overlap.
+    may_overlap: bool,
     buffers: PhantomData<Call<'a>>,
 }
 
@@ -59,9 +65,9 @@ impl<'a> Group<'a> {
     }
 
     /// Runs the calls, and returns when they are done.
-    pub fn run(self) -> Result<()> {
+    pub fn run(mut self) -> Result<()> {
         // SAFETY: the buffers stay borrowed until the wait below has ended.
-        let started = unsafe { self.start(HostCalls::RunNow) };
+        let started = unsafe { self.start(HostCalls::RunNow, true) };
         started.and(Pending::of(&self).finish())
     }
 
@@ -69,10 +75,11 @@ impl<'a> Group<'a> {
     ///
     /// Only the first call that needs a new link waits, for the peer to make its own. The scope is
     /// what makes this safe: the buffers stay borrowed until the calls are done.
-    pub fn overlap<T>(self, meanwhile: impl FnOnce(&Pending<'_>) -> T) -> Result<T> {
-        let pending = Pending::of(&self);
+    pub fn overlap<T>(mut self, meanwhile: impl FnOnce(&Pending<'_>) -> T) -> Result<T> {
         // SAFETY: `pending` waits for the calls, even when it is dropped by an error or a panic.
-        unsafe { self.start(HostCalls::InBackground) }?;
+        let started = unsafe { self.start(HostCalls::InBackground, true) };
+        let pending = Pending::of(&self);
+        started?;
         let value = meanwhile(&pending);
         pending.finish().map(|()| value)
     }
@@ -80,14 +87,14 @@ impl<'a> Group<'a> {
     /// Enqueues the calls on their streams, which may be capturing a graph, and returns. Calls of a
     /// host device on stream zero run to their end first.
     ///
-    /// An enqueued call reports a failure through [`Communicator::check`].
+    /// An enqueued call that fails holds its stream, and reports through [`Communicator::check`].
     ///
     /// # Safety
     ///
     /// The buffers must stay valid, and be used only in stream order, until the calls have run.
-    pub unsafe fn enqueue(self) -> Result<()> {
+    pub unsafe fn enqueue(mut self) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.start(HostCalls::RunNow) }
+        unsafe { self.start(HostCalls::RunNow, false) }
     }
 
     /// Whether all the links that the calls need exist, so that starting them waits for no peer.
@@ -100,7 +107,13 @@ impl<'a> Group<'a> {
     /// Makes the links that the calls need. It waits for the peers to start their matching calls.
     pub fn connect(&self) -> Result<()> {
         let own = handover::own_share(&self.batches);
-        work::prepare(&mut Work::lock(own.as_ref().unwrap_or(&self.batches)))
+        let mut works = Work::lock(own.as_ref().unwrap_or(&self.batches));
+        // The calls are in the journals meanwhile, so that peers with other calls are found.
+        let mut noted = Noted::default();
+        (self.batches.iter()).for_each(|batch| _ = noted.add(&batch.comm.0, batch));
+        let outcome = work::prepare(&mut works);
+        noted.retract();
+        outcome.map_err(|error| self.explain(error))
     }
 
     /// How long the cost model expects the calls to take.
@@ -129,14 +142,20 @@ impl<'a> Group<'a> {
         stream: Option<Stream>,
     ) -> Result<()> {
         let inner = &comm.0;
-        inner.condition.status()?;
+        (inner.condition.status()).map_err(|error| inner.condition.explain(error))?;
         let mut parts = SmallVec::new();
-        call.split(comm, &mut parts)
+        let may_overlap = call
+            .split(comm, &mut parts)
             .map_err(|error| error.within(inner.condition.describe(comm.rank())))?;
         tracing::info!(target: "COLL", "{comm:?}: {call:x?} on {stream:x?}");
         if parts.is_empty() {
             return Ok(());
         }
+        self.may_overlap |= may_overlap || !self.calls.is_empty();
+        self.calls.push(Added {
+            comm: inner.order,
+            parts: parts.len(),
+        });
         match self
             .batches
             .binary_search_by_key(&inner.order, |batch| batch.comm.0.order)
@@ -163,26 +182,51 @@ impl<'a> Group<'a> {
         Ok(())
     }
 
+    /// `waits` says that the caller will wait for the calls, and return their failure.
+    ///
     /// # Safety
     ///
     /// The buffers must stay valid until the calls have run.
-    unsafe fn start(&self, calls: HostCalls) -> Result<()> {
-        // SAFETY: `add_on` was promised live streams.
-        let outcome = unsafe {
-            match self.batches.iter().any(|b| b.comm.0.island.get().is_some()) {
-                true => handover::start(&self.batches, calls),
-                false => launch::start(&self.batches, calls),
+    unsafe fn start(&mut self, calls: HostCalls, waits: bool) -> Result<()> {
+        for Batch { comm, streams, .. } in &self.batches {
+            // A host's stream zero is the calling thread.
+            let is_caller = |stream: &Option<_>| stream.is_none_or(|stream| stream == Stream(0));
+            let waits = waits || comm.0.device.is_host() && streams.iter().any(is_caller);
+            comm.0.condition.hold.is_awaited.store(waits, Relaxed);
+        }
+        // SAFETY: `add_on` was promised live streams, and the caller keeps the buffers.
+        let start = |batches: &mut [Batch]| unsafe {
+            match batches.iter().any(|b| b.comm.0.island.get().is_some()) {
+                true => handover::start(batches, calls),
+                false => launch::start(batches, calls),
             }
         };
+        let outcome = match self.may_overlap && stages::are_needed(&self.batches) {
+            true => {
+                // A peer whose buffers are apart makes all the links before it runs any call.
+                if !self.is_connected() {
+                    self.connect()?;
+                }
+                // SAFETY: `add_on` was promised live streams.
+                unsafe { stages::run(&self.batches, &self.calls, calls, start) }
+            }
+            false => start(&mut self.batches),
+        };
+        outcome.map_err(|error| self.explain(error))
+    }
+
+    #[cold]
+    fn explain(&self, error: Error) -> Error {
         let explain = |error, batch: &Batch| batch.comm.0.condition.explain(error);
-        outcome.map_err(|error| self.batches.iter().fold(error, explain))
+        self.batches.iter().fold(error, explain)
     }
 }
 
 impl<'a> Pending<'a> {
-    /// Whether the calls have ended, with or without success. It never blocks.
+    /// Whether the calls have ended or failed. It never blocks.
     pub fn is_done(&self) -> bool {
-        self.batches.iter().all(|batch| batch.comm.0.is_quiet())
+        let comms = || self.batches.iter().map(|batch| &batch.comm.0);
+        comms().all(|comm| comm.is_quiet()) || comms().any(|comm| comm.condition.has_failed())
     }
 
     fn of(group: &'a Group<'_>) -> Self {
@@ -198,11 +242,26 @@ impl<'a> Pending<'a> {
 }
 
 impl Drop for Pending<'_> {
-    /// After a failure the streams are released, but may still touch the buffers for a moment.
+    /// The buffers are about to be the caller's again, so a failure must not hold the streams.
     fn drop(&mut self) {
         let mut backoff = crate::backoff::Backoff::default();
-        while !self.is_done() {
-            backoff.pause();
+        for Batch { comm, streams, .. } in self.batches {
+            loop {
+                let reached = comm.0.fence.is_reached();
+                if reached == Ok(true) {
+                    break;
+                }
+                let failure = reached.err().map(|error| comm.0.condition.fail(error));
+                // One communicator's work may be held up behind another's.
+                (self.batches.iter()).for_each(|batch| batch.comm.0.condition.release());
+                if failure.is_some() {
+                    let (station, streams) = (comm.0.station.lock(), streams.iter().flatten());
+                    // SAFETY: `add_on` was promised streams that live as long as the group.
+                    unsafe { station.drain(&comm.0.device, streams.copied()) };
+                    break;
+                }
+                backoff.pause();
+            }
         }
     }
 }

@@ -46,8 +46,20 @@ pub(super) struct Shared<'a> {
 ///
 /// The streams of the batches must be live ones of their devices, and the buffers must stay valid
 /// until the calls have run.
-pub(super) unsafe fn start(batches: &[Batch], calls: HostCalls) -> Result<()> {
-    let noted = Noted::of(batches.iter().filter(|b| b.comm.0.island.get().is_some()));
+pub(super) unsafe fn start(batches: &mut [Batch], calls: HostCalls) -> Result<()> {
+    let comms: SmallVec<[_; 1]> = batches.iter().map(|batch| batch.comm.clone()).collect();
+    let mut noted = Noted::default();
+    for (batch, comm) in batches.iter_mut().zip(&comms) {
+        if comm.0.island.get().is_some() {
+            // The calls are regrouped below, so each takes its place along.
+            let mut sequence = noted.add(&comm.0, batch);
+            for part in &mut batch.parts {
+                if let Part::Planned(planned) = part {
+                    planned.take_place(&mut sequence);
+                }
+            }
+        }
+    }
     // SAFETY: the caller's promise.
     noted.close(unsafe { share_out(batches, calls) })
 }
@@ -79,7 +91,7 @@ unsafe fn share_out(batches: &[Batch], calls: HostCalls) -> Result<()> {
         shared.iter().for_each(|batch| _ = count(batch));
         let mut outcome = enqueue(&mut shared, &own, calls);
         if let Err(error) = &outcome {
-            // The peers go on with the calls. This also releases what `close` may wait for.
+            // The peers go on with the calls.
             let failures = batches
                 .iter()
                 .map(|b| b.comm.0.condition.fail(error.clone()));
@@ -96,16 +108,11 @@ unsafe fn share_out(batches: &[Batch], calls: HostCalls) -> Result<()> {
 
 /// The batches without what a vendor's library has a part in, if there is any such call.
 pub(super) fn own_share(batches: &[Batch]) -> Option<Batches> {
-    let is_own = |batch: &Batch, part: &Part| {
-        let (comm, planned) = (&batch.comm.0, batch.plan_of(part));
-        let way =
-            |(island, call): (&Island, Planned)| island.pipeline.lock().way(comm, island, &call);
-        comm.island
-            .get()
-            .map(Box::as_ref)
-            .zip(planned)
-            .map_or(Way::Own, way)
-            == Way::Own
+    let is_own = |batch: &Batch, part: &Part| match (batch.comm.0.island.get(), part) {
+        (Some(island), Part::Planned(call)) => {
+            island.pipeline.lock().way(&batch.comm.0, island, call) == Way::Own
+        }
+        _ => true,
     };
     if batches.iter().all(|b| b.parts.iter().all(|p| is_own(b, p))) {
         return None;
@@ -231,6 +238,7 @@ impl<'a> Shared<'a> {
     /// Enqueues all that comes before the calls.
     unsafe fn open(&mut self) -> Result<()> {
         let (comm, stream) = (self.comm, self.stream);
+        comm.condition.expect_gates()?;
         self.pipeline.reserve(comm, self.island, &self.head)?;
         let mut station = comm.station.lock();
         let own = |call: &&(Planned, Way)| call.1 == Way::Own;
@@ -262,8 +270,10 @@ impl<'a> Shared<'a> {
         let station = self.comm.station.lock();
         // SAFETY: the caller's promise.
         let closed = unsafe {
+            let held = self.hold_if_failed();
             let marked = station.mark(self.stream, self.capture);
-            marked.and_then(|()| station.join(&[self.stream], &self.others))
+            held.and(marked)
+                .and_then(|()| station.join(&[self.stream], &self.others))
         };
         closed.map_err(|error| self.comm.condition.fail(error))?;
         // A host's stream zero has run the calls, and must return their failure.
@@ -272,6 +282,25 @@ impl<'a> Shared<'a> {
             true => self.comm.check(),
             false => Ok(()),
         }
+    }
+
+    /// A library whose peer has aborted may deliver garbage, so a wait follows its calls that a
+    /// failure makes last.
+    unsafe fn hold_if_failed(&self) -> Result<()> {
+        let (device, condition) = (&self.comm.device, &self.comm.condition);
+        let is_caller = device.is_host() && self.stream == Stream(0);
+        if self.island.library.is_none() || is_caller || !device.context().can_wait_in(self.capture)
+        {
+            return Ok(());
+        }
+        let gates = condition.failure_gates();
+        let count = if self.island.handover.is_one_island() {
+            1
+        } else {
+            2
+        };
+        // SAFETY: the stream is live, and the arena keeps the gates until the work has run.
+        unsafe { device.context().wait_flags(self.stream, &gates[..count]) }
     }
 
     /// The calls of step 2. A copy is a message to the rank itself, which saves a launch.

@@ -3,12 +3,13 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyccl_planner::Executor;
-use anyccl_plugin_api::abi::Stream;
+use anyccl_plugin_api::abi::{FEATURE_HOLDS, Stream};
 use smallvec::SmallVec;
 
 use super::station::Last;
 use super::work::{self, Batch, Noted, Work, Works, fail_all};
 use super::{basic, fused, host};
+use crate::call::OPEN_PLACE;
 use crate::communicator::Inner;
 use crate::settings::Preference;
 use crate::{Device, Error, Result};
@@ -29,10 +30,10 @@ pub(super) enum HostCalls {
 pub(super) unsafe fn start(batches: &[Batch], calls: HostCalls) -> Result<()> {
     let mut works = Work::lock(batches);
     // Under the stations' locks, and so in the order in which they run. `handover` notes the rest.
-    let own = batches
-        .iter()
-        .filter(|batch| batch.comm.0.island.get().is_none());
-    let noted = Noted::of(own);
+    let mut noted = Noted::default();
+    for work in works.iter_mut().filter(|w| w.comm.island.get().is_none()) {
+        work.sequence = noted.add(work.comm, work.batch);
+    }
     let prepared = noted
         .check_deaths()
         .and_then(|()| work::prepare(&mut works));
@@ -151,8 +152,8 @@ unsafe fn enqueue(shares: &mut [Share<'_>]) -> Result<()> {
     };
     // Even after an error, so that the fences follow whatever was enqueued.
     for share in shares.iter_mut() {
-        // SAFETY: as above.
-        outcome = outcome.and(unsafe { share.close() });
+        // SAFETY: the streams are those that `open` had.
+        outcome = outcome.and(unsafe { share.close().map_err(|error| share.abandon(error)) });
     }
     outcome.map_err(|error| {
         let failures = shares
@@ -238,7 +239,7 @@ impl<'a> Share<'a> {
                 }
             }
             if self.fused {
-                fused::launch(&mut self.works, stream)?;
+                self.launch_fused(stream)?;
             }
             for work in &self.works {
                 if work.station.was_captured && self.capture.is_none() {
@@ -265,6 +266,38 @@ impl<'a> Share<'a> {
                 work.station.mark(stream, self.capture)?;
             }
             self.join(&[stream], &self.streams[1..])
+        }
+    }
+
+    /// Waits for the work itself, after a device error has left the fences short of it.
+    #[cold]
+    unsafe fn abandon(&self, error: Error) -> Error {
+        let error = fail_all(&self.works, error);
+        (self.works.iter()).for_each(|work| work.comm.condition.release());
+        for work in self.works.iter().filter(|_| self.capture.is_none()) {
+            // SAFETY: the share's streams are live.
+            unsafe {
+                work.station
+                    .drain(self.device, self.streams.iter().copied())
+            };
+        }
+        error
+    }
+
+    unsafe fn launch_fused(&mut self, stream: Stream) -> Result<()> {
+        let context = self.device.context();
+        let mut gates = SmallVec::<[_; 1]>::new();
+        // An executor that ends at a wrong tag needs a wait behind it, to hold the stream.
+        if !context.has_feature(FEATURE_HOLDS) && context.can_wait_in(self.capture) {
+            for work in &self.works {
+                work.comm.condition.expect_gates()?;
+                gates.push(work.comm.condition.mismatch_gate());
+            }
+        }
+        // SAFETY: the stream is live, and the arena keeps the gates until the work has run.
+        unsafe {
+            fused::launch(&mut self.works, stream)?;
+            context.wait_flags(stream, &gates)
         }
     }
 
@@ -304,7 +337,9 @@ impl<'a> Share<'a> {
 /// `stream` must be a live stream of the work's device, that is being captured.
 unsafe fn give_to_graph(work: &mut Work<'_>, stream: Stream) -> Result<()> {
     work.station.was_captured = true;
-    work.comm.condition.calls.note_capture();
+    if work.comm.condition.calls.note_capture() {
+        (work.jobs.iter_mut()).for_each(|job| job.signature |= u32::from(OPEN_PLACE));
+    }
     // Waking the pumps' threads publishes it.
     work.uses()
         .for_each(|link| link.end.captured.store(true, Relaxed));

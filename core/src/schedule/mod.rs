@@ -8,6 +8,7 @@
 //! - `fused` gives them all to the device in one launch,
 //! - `basic` lowers them onto copy, reduce, write flag and wait flag.
 //!
+//! A group whose buffers overlap is first cut into `stages`.
 //! Where a vendor's library serves an island, `handover` first takes its calls out of the group.
 
 mod basic;
@@ -20,10 +21,10 @@ mod handover;
 mod host;
 mod launch;
 mod phases;
+mod stages;
 mod station;
 mod work;
 
-pub(crate) use bound::signature;
 pub use group::{Group, Pending};
 pub(crate) use phases::Pipeline;
 pub(crate) use station::Station;

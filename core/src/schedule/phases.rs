@@ -18,7 +18,7 @@ use super::launch::{self, HostCalls};
 use super::station::MOST_PLANS;
 use super::work::{Batch, Batches};
 use crate::Result;
-use crate::call::{Part, Planned};
+use crate::call::{Part, Planned, Stated};
 use crate::communicator::Inner;
 use crate::device::Block;
 use crate::vendor::Island;
@@ -183,14 +183,13 @@ fn tick_of_phases(rank: &Shared<'_>, side: Stream, call: &Planned, length: u64, 
     let (mut across, mut outward) = (phase(1, |s| s.across), phase(2, |s| s.outward));
     across.iter_mut().for_each(|each| weigh(rank, call, each));
     if tick == segments + 1 && island.library.is_some() {
-        // A rail that fails lets garbage through, which the library then delivers. So the
-        // island's abort words travel behind it, and `check` finds them with the result.
-        let rail = island.rail.as_ref();
-        let abort = rail
-            .map_or(condition, |rail| &rail.0.condition)
-            .health_address();
-        let (largest, verdict) = (Operation::AllReduce(Reducer::Max), condition.verdict().1);
-        outward.push(Planned::of(largest, DataType::U32, 1, abort, verdict));
+        // A rank that is released lets garbage through, which the library then delivers. So the
+        // island's ranks follow it with whether they are sound, and a gate waits for that.
+        let (least, (sound, verdict)) = (
+            Operation::AllReduce(Reducer::Min),
+            condition.verdict_words(),
+        );
+        outward.push(Planned::of(least, DataType::U64, 1, sound, verdict));
     }
     let rail = island.rail.as_ref().filter(|_| !across.is_empty());
     Tick {
@@ -212,6 +211,7 @@ fn locate(rank: &Shared<'_>, call: &Planned, segment: u64, each: Move) -> Planne
     };
     Planned {
         shape: each.shape,
+        stated: Stated::whole(each.shape),
         input: address(each.input),
         output: address(each.output),
         ..*call

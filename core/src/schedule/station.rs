@@ -34,6 +34,8 @@ pub(crate) struct Station {
     /// Whether a graph has captured any call.
     pub(super) was_captured: bool,
     scratch: HashMap<Track, Arc<Block>>,
+    /// The scratch memory of groups whose buffers overlap.
+    pub(super) detours: Option<Arc<Block>>,
     streams: Vec<OwnedStream>,
 }
 
@@ -67,6 +69,7 @@ impl Station {
             last: None,
             was_captured: false,
             scratch: HashMap::new(),
+            detours: None,
             streams: Vec::new(),
         })
     }
@@ -74,6 +77,15 @@ impl Station {
     /// Gives up the communicator's own streams, whose drop would wait for their work.
     pub fn take_streams(&mut self) -> Vec<OwnedStream> {
         std::mem::take(&mut self.streams)
+    }
+
+    /// Waits for the communicator's own streams and for `others`, which are live, when the fence
+    /// cannot tell whether their work has ended.
+    pub(super) unsafe fn drain(&self, device: &Device, others: impl Iterator<Item = Stream>) {
+        for stream in self.streams.iter().map(OwnedStream::raw).chain(others) {
+            // SAFETY: the stream is live. One that cannot be waited for runs nothing any more.
+            let _ = unsafe { device.context().synchronize(stream) };
+        }
     }
 
     /// One of the communicator's own streams.

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::atomic::Ordering::Relaxed;
 
-use anyccl_planner::{DataType, Operation, Plan, Reducer, Track};
+use anyccl_planner::{Plan, Track};
 use anyccl_plugin_api::abi::Stream;
 use parking_lot::MutexGuard;
 use smallvec::SmallVec;
@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 use super::Station;
 use super::bound::{self, Job, Use};
 use crate::backoff::Backoff;
-use crate::call::{Part, PlanKey, Planned};
+use crate::call::{Footprint, Part, PlanKey, Planned, Sequence};
 use crate::communicator::{Inner, Wait};
 use crate::diagnosis::Open;
 use crate::link::Direction;
@@ -33,6 +33,8 @@ pub(super) struct Work<'a> {
     pub batch: &'a Batch,
     pub comm: &'a Inner,
     pub station: MutexGuard<'a, Station>,
+    /// Where the communicator's sequence stands before its calls.
+    pub sequence: Sequence,
     pub jobs: SmallVec<[Job; 1]>,
     /// The rank's copies to itself, as destination, source and bytes.
     pub copies: Vec<(u64, u64, u64)>,
@@ -41,6 +43,7 @@ pub(super) struct Work<'a> {
 pub(super) type Works<'a> = SmallVec<[Work<'a>; 1]>;
 
 /// Batches that are in their communicators' journals as calls that have not returned.
+#[derive(Default)]
 pub(super) struct Noted<'a>(SmallVec<[(&'a Inner, Open<'a>); 1]>);
 
 /// A lane of one of a work's jobs.
@@ -61,25 +64,14 @@ impl Batch {
     }
 
     pub fn planned(&self) -> impl Iterator<Item = Planned> {
-        self.parts.iter().filter_map(|part| self.plan_of(part))
+        self.parts.iter().filter_map(|part| match *part {
+            Part::Planned(planned) => Some(planned),
+            _ => None,
+        })
     }
 
-    /// What a part asks of other ranks.
-    pub fn plan_of(&self, part: &Part) -> Option<Planned> {
-        match *part {
-            Part::Planned(planned) => Some(planned),
-            Part::Barrier => {
-                let byte = self.comm.0.condition.spare_byte();
-                Some(Planned::of(
-                    Operation::AllReduce(Reducer::Max),
-                    DataType::U8,
-                    1,
-                    byte,
-                    byte,
-                ))
-            }
-            _ => None,
-        }
+    pub fn footprint(&self, part: &Part) -> Footprint {
+        part.footprint(self.comm.rank(), self.comm.size())
     }
 
     /// Pairs each send to the rank itself with the receive that has the same place in line.
@@ -90,7 +82,7 @@ impl Batch {
                 Part::Copy { to, from, bytes } => copies.push((to, from, bytes)),
                 Part::SendToSelf { from, bytes } => sends.push((from, bytes)),
                 Part::ReceiveFromSelf { to, bytes } => receives.push((to, bytes)),
-                Part::Planned(_) | Part::Barrier => {}
+                Part::Planned(_) => {}
             }
         }
         let sizes = |side: &[(u64, u64)]| side.iter().map(|part| part.1).collect::<Vec<_>>();
@@ -113,15 +105,22 @@ impl Batch {
 }
 
 impl<'a> Noted<'a> {
+    /// Notes a batch, and returns where its communicator's sequence stood before it.
     #[inline]
-    pub fn of(batches: impl Iterator<Item = &'a Batch>) -> Self {
-        let mut noted = SmallVec::new();
-        for batch in batches {
-            let (comm, calls) = (&**batch.comm.0, batch.planned().map(|call| call.key()));
-            let chunks = comm.traffic.chunks.load(Relaxed);
-            noted.push((comm, comm.condition.calls.open(calls, chunks)));
-        }
-        Self(noted)
+    pub fn add(&mut self, comm: &'a Inner, batch: &Batch) -> Sequence {
+        let chunks = comm.traffic.chunks.load(Relaxed);
+        let (open, sequence) = comm.condition.calls.open(batch.planned(), chunks);
+        self.0.push((comm, open));
+        sequence
+    }
+
+    /// Takes back the calls of the communicators that go on.
+    pub fn retract(&self) {
+        let working = self
+            .0
+            .iter()
+            .filter(|(comm, _)| !comm.condition.has_failed());
+        working.for_each(|(_, open)| open.retract());
     }
 
     /// Fails a communicator that has lost a rank, unless the calls only take what that has sent.
@@ -134,14 +133,7 @@ impl<'a> Noted<'a> {
     /// Takes back calls that were refused, of which the other ranks will see nothing.
     #[inline]
     pub fn close(self, outcome: Result<()>) -> Result<()> {
-        if outcome.is_err() {
-            let working = self
-                .0
-                .iter()
-                .filter(|(comm, _)| !comm.condition.has_failed());
-            working.for_each(|(_, open)| open.retract());
-        }
-        outcome
+        outcome.inspect_err(|_| self.retract())
     }
 }
 
@@ -152,6 +144,7 @@ impl<'a> Work<'a> {
             batch,
             comm: &batch.comm.0,
             station: batch.comm.0.station.lock(),
+            sequence: Sequence::default(),
             jobs: SmallVec::new(),
             copies: Vec::new(),
         });
@@ -233,12 +226,14 @@ impl<'a> Work<'a> {
     /// Says whether every plan was in the cache.
     fn load_jobs(&mut self) -> bool {
         self.jobs.clear();
-        for planned in self.batch.planned() {
+        let (mut sequence, size) = (self.sequence, self.comm.topology.size());
+        for mut planned in self.batch.planned() {
             let Some(bound) = self.station.plans.get(&planned.key()) else {
                 return false;
             };
+            let place = planned.take_place(&mut sequence);
             self.jobs
-                .push(Job::new(bound.clone(), &planned, self.comm.topology.size()));
+                .push(Job::new(bound.clone(), &planned, place, size));
         }
         true
     }

@@ -43,10 +43,7 @@ fn bad_calls_are_refused_and_harm_nothing() {
             Call::in_place(Collective::ReduceScatter(Op::Sum), c),
             "has 3 elements",
         );
-        refused(
-            Call::in_place(Collective::AllToAll, d),
-            "cannot run in place",
-        );
+        refused(Call::in_place(Collective::AllToAll, d), "has 3 elements");
         let wrong_type = Collective::AllReduce(Op::PreMulSum(Scalar::of(2f64)));
         refused(Call::in_place(wrong_type, e), "the scalar is f64");
         let (sends, receives) = (vec![0..1, 1..2], vec![0..1, 3..4]);

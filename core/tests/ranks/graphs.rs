@@ -47,6 +47,37 @@ fn abort_ends_a_replay_that_waits_for_its_peer() {
     }
 }
 
+#[test]
+fn calls_that_differ_after_a_capture_fail_every_rank() {
+    // The second is the captured call, which a replay could have stood in for.
+    for (usual, cluster) in [7, 1000].into_iter().zip(each_way(2)) {
+        cluster.run(move |comm| {
+            let (mut step, own) = (Step::new(&comm, 1000), comm.device().stream().unwrap());
+            let mut large = comm.device().alloc::<u32>(1 << 20).unwrap();
+            let mut small = comm.device().alloc::<u32>(usual).unwrap();
+            comm.broadcast(&mut large, Rank(0)).unwrap();
+            comm.all_reduce(&mut small, Op::Sum).unwrap();
+            let graph = step.capture(own.raw());
+            match &graph {
+                // SAFETY: the stream and the buffers outlive the wait.
+                Some(graph) => unsafe { graph.replay(own.raw()) },
+                None => step.enqueue(own.raw()),
+            }
+            own.synchronize().unwrap();
+            // They use different links, so no chunk shows the difference.
+            let outcome = match comm.rank().0 {
+                0 => comm.all_reduce(&mut small, Op::Sum),
+                _ => comm.broadcast(&mut large, Rank(0)),
+            };
+            assert_error(
+                &outcome,
+                ErrorKind::InvalidUsage,
+                "broadcast of 4194304 bytes",
+            );
+        });
+    }
+}
+
 /// Each transport, with each executor for the eager calls.
 fn each_way(size: usize) -> Vec<Cluster> {
     if !Cluster::of(size).starts_with_a_gpu() {

@@ -26,7 +26,11 @@ fn run_with(variables: &[(&str, &str)], tests: &[&str]) {
     assert_tests_pass(&mut program, tests.len());
 }
 
-const ON_EITHER_EXECUTOR: [&str; 8] = [
+const ON_EITHER_EXECUTOR: [&str; 12] = [
+    "holding::a_failure_holds_the_stream_until_the_program_gives_the_communicator_up",
+    "overlap::a_call_may_read_what_another_communicator_wrote",
+    "sequence::a_gather_with_different_roots_gives_no_later_call_its_data",
+    "sequence::one_ranks_messages_may_stand_for_the_others_collectives",
     "collectives::any_rank_count_over_shared_memory",
     "collectives::any_rank_count_over_tcp",
     "diagnosis::every_rank_is_shown_both_calls_and_the_odd_rank",
@@ -60,6 +64,8 @@ fn hip_ranks_capture_and_replay() {
     let tests = [
         "graphs::replays_mix_with_eager_calls_on_any_stream",
         "graphs::abort_ends_a_replay_that_waits_for_its_peer",
+        "graphs::calls_that_differ_after_a_capture_fail_every_rank",
+        "holding::a_failure_holds_a_replay",
     ];
     run("hip,cpu", "auto", &tests);
 }

@@ -11,6 +11,9 @@ use anyccl::{
 
 use crate::case::Case;
 use crate::cluster::{Cluster, assert_error, on_threads, runtime};
+use crate::holding::{self, Fault, Remedy};
+use crate::overlap;
+use crate::program::Kind;
 
 const LIBRARY: &str = "ANYCCL_STANDIN_VENDOR_LIBRARY";
 /// Enough for more segments than the pipeline holds.
@@ -247,6 +250,21 @@ fn a_rank_that_aborts_its_own_call_gives_nobody_garbage() {
             }
         }
     });
+}
+
+#[test]
+fn a_failure_holds_the_stream_behind_the_library() {
+    for layout in ["aaa", "aa.", "abab"] {
+        holding::is_held(&islands(layout), Fault::Aborts, Remedy::Abort, false);
+    }
+}
+
+#[test]
+fn groups_whose_buffers_overlap_are_right() {
+    for layout in ["aaa", "aa."] {
+        // The library needs the ranks to cut alike between a lone message and a collective.
+        overlap::random_groups(islands(layout), 30, |kind| kind != Kind::Shift);
+    }
 }
 
 #[test]

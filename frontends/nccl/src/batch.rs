@@ -118,9 +118,10 @@ impl Batch {
                 Err(error)
             }
         };
-        self.destroyed.iter().for_each(|comm| comm.destroy());
+        let destroyed = self.destroyed.iter().map(|comm| comm.destroy());
+        let destroyed = destroyed.fold(Ok(()), Result::and);
         self.aborted.iter().for_each(|comm| comm.release());
-        outcome
+        outcome.and_then(|value| destroyed.map(|()| value))
     }
 }
 

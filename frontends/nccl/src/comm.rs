@@ -181,15 +181,16 @@ impl Comm {
 
     /// Lets the work that was enqueued finish, and frees the communicator. The handle stays valid
     /// meanwhile, so that another thread can abort it.
-    pub fn destroy(&self) {
+    ///
+    /// It frees the communicator even if it fails, which it does for data that was lost unnoticed.
+    pub fn destroy(&self) -> Result<()> {
         self.wait_for_jobs();
         // It may have been finalized already.
         let _ = self.close();
-        if let Err(error) = self.remains().and_then(|core| core.finish()) {
-            tracing::debug!("destroying a communicator without finalizing it: {error}");
-        }
+        let outcome = self.remains().map_or(Ok(()), |core| core.close());
         LIVE.write().remove(&self.handle);
         self.release();
+        outcome
     }
 
     /// Frees the core's communicator on this thread, and not on one that happens to poll it.

@@ -1,0 +1,179 @@
+//! Keeps a failed call's output from being read as a success.
+//!
+//! A failure leaves the communicator's work where it waits, and so holds its streams. Only the
+//! program lets them run on, by giving the communicator up, or by being blocked in a call that
+//! returns the failure. If it does neither, the process ends with the cause.
+
+use std::io::Write;
+use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, fence};
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::Duration;
+
+use anyccl_plugin_api::abi::FLAG_RELEASED;
+use anyccl_socket::Instant;
+
+use super::{Condition, Farewell};
+use crate::link::End;
+use crate::plugin::OwnedEvent;
+use crate::{Error, Result, Settings, threads};
+
+pub(crate) struct Hold {
+    /// Follows the communicator's work.
+    pub fence: OnceLock<Weak<OwnedEvent>>,
+    /// Whether the thread that started the last group waits for its work. It orders nothing.
+    pub is_awaited: AtomicBool,
+    /// Whether a stream has ever waited on the ends' flags, and whether on the communicator's own.
+    has_link_waits: AtomicBool,
+    has_gates: AtomicBool,
+    is_released: AtomicBool,
+    exit_after: Option<Duration>,
+}
+
+/// How long a failure takes to reach the other ranks of a host, whose gates must close before an
+/// aborted vendor's library hands them garbage.
+pub(super) const NEWS_TIME: Duration = Duration::from_millis(200);
+
+impl Hold {
+    pub fn new(settings: &Settings) -> Self {
+        Self {
+            fence: OnceLock::new(),
+            is_awaited: AtomicBool::new(false),
+            has_link_waits: AtomicBool::new(false),
+            has_gates: AtomicBool::new(false),
+            is_released: AtomicBool::new(false),
+            exit_after: settings.exit_after_failure,
+        }
+    }
+}
+
+impl Condition {
+    /// Call this after raising the ends' demand and before making a stream wait on their flags,
+    /// and do not if it fails.
+    pub fn expect_link_waits(&self) -> Result<()> {
+        self.expect_waits(&self.hold.has_link_waits)
+    }
+
+    /// Likewise, before a stream is given work that a gate will follow.
+    pub fn expect_gates(&self) -> Result<()> {
+        self.expect_waits(&self.hold.has_gates)
+    }
+
+    /// Lets the streams run on, with garbage for output, if the communicator has stopped.
+    pub fn release(&self) {
+        let Some(failure) = self.failure() else {
+            return;
+        };
+        if self.hold.is_released.swap(true, SeqCst) {
+            return;
+        }
+        // Publishes the failure to whoever sees the device's work end early.
+        self.health().abort.store(1, Release);
+        // Before a released stream can overwrite a chunk that is half sent.
+        self.stop_pumps();
+        fence(SeqCst);
+        // The peers of the other ends may still be taking good chunks from them.
+        let mut busy = Vec::new();
+        if self.hold.has_link_waits.load(SeqCst) {
+            let ends = self.ends.read_recursive();
+            busy.extend(ends.iter().filter(|end| end.is_busy()).cloned());
+        }
+        busy.iter().for_each(|end| end.spoil());
+        let busy: Vec<_> = busy.iter().map(Arc::downgrade).collect();
+        self.raise_flags(&busy);
+        self.tie.get().inspect(|tie| tie.release(failure));
+        let has_gates = self.hold.has_gates.load(SeqCst);
+        if !busy.is_empty() || has_gates && self.farewell() != Some(Farewell::Finished) {
+            self.keep_raising(busy);
+        }
+    }
+
+    /// Has a thread look after the streams that a failure holds.
+    pub(super) fn watch_held_streams(&self) {
+        let this = self.this.clone();
+        if let Err(error) = threads::spawn("anyccl-hold", move || watch(&this)) {
+            tracing::warn!("a failed communicator may hold its streams for ever: {error}");
+        }
+    }
+
+    fn expect_waits(&self, flag: &AtomicBool) -> Result<()> {
+        // With the same in `release`, either that sees this flag and the demand, or this sees the
+        // failure.
+        flag.store(true, SeqCst);
+        fence(SeqCst);
+        self.status()
+    }
+
+    fn raise_flags(&self, ends: &[Weak<End>]) {
+        (ends.iter().filter_map(Weak::upgrade)).for_each(|end| end.release());
+        // Follows the failure for whoever sees the stream run on.
+        (self.gates().iter()).for_each(|gate| gate.store(FLAG_RELEASED, Release));
+    }
+
+    /// A peer or a kernel that is still running may lower a flag again, so a thread keeps raising
+    /// them for as long as the arena keeps this, which is until the streams have drained.
+    fn keep_raising(&self, ends: Vec<Weak<End>>) {
+        let this = self.this.clone();
+        let started = threads::spawn("anyccl-release", move || {
+            for round in 0u64.. {
+                std::thread::sleep(Duration::from_millis((1 + round / 100).min(100)));
+                match this.upgrade() {
+                    Some(condition) => condition.raise_flags(&ends),
+                    None => return,
+                }
+            }
+        });
+        if let Err(error) = started {
+            tracing::warn!("the streams may stay held: {error}");
+        }
+    }
+
+    /// Whether a thread is stuck in starting a group, or a stream has work that has not ended.
+    fn is_holding(&self) -> bool {
+        let fence = self.hold.fence.get().and_then(Weak::upgrade);
+        self.calls.is_open() || fence.is_some_and(|fence| fence.is_reached() == Ok(false))
+    }
+}
+
+/// Runs from a failure until the streams are released.
+fn watch(condition: &Weak<Condition>) -> Option<()> {
+    let (failed, mut held) = (Instant::now(), None);
+    loop {
+        let pause = (failed.elapsed() / 8).as_millis().clamp(2, 250) as u64;
+        std::thread::sleep(Duration::from_millis(pause));
+        let condition = condition.upgrade()?;
+        let (hold, tie) = (&condition.hold, condition.tie.get());
+        if hold.is_released.load(Relaxed) {
+            return None;
+        }
+        if condition.calls.is_open() && (tie.is_none() || failed.elapsed() > NEWS_TIME) {
+            if hold.is_awaited.load(Relaxed) {
+                condition.release();
+                return None;
+            }
+            // The library may be waiting for a peer in the caller's thread. The gates still hold.
+            tie.inspect(|tie| tie.abort_library());
+        }
+        let Some(limit) = hold.exit_after else {
+            continue;
+        };
+        // A graph may be replayed long after the failure.
+        held = (condition.is_holding()).then(|| held.unwrap_or_else(Instant::now));
+        if held.is_some_and(|since| since.elapsed() > limit) && !hold.is_released.load(Relaxed) {
+            exit(&condition, condition.failure()?, limit);
+        }
+    }
+}
+
+fn exit(condition: &Condition, failure: &Error, limit: Duration) -> ! {
+    let message = format!(
+        "anyccl: ending the process of {}, because its communicator has failed and has held a \
+         stream for {limit:?}: {failure}. To go on after a failure, abort, revoke or shrink the \
+         communicator; ANYCCL_EXIT_AFTER_FAILURE sets the time\n",
+        condition.describe(condition.rank),
+    );
+    // The log may be turned off, or go to a file.
+    let _ = std::io::stderr().write_all(message.as_bytes());
+    // SAFETY: it has no preconditions. Exit handlers would wait for the held stream.
+    unsafe { libc::_exit(1) }
+}

@@ -1,0 +1,237 @@
+//! No call gets another's data, and nothing that is sent goes missing unnoticed.
+
+use std::sync::Barrier;
+
+use anyccl::{Call, Collective, Communicator, ErrorKind, Group, Op, Rank, Result};
+
+use crate::cluster::{Cluster, assert_error};
+use crate::program::{Dice, Kind, Step, download, upload};
+
+const LARGEST: usize = 300;
+
+/// Runs a step whose every input is `label`, and checks that no other word comes out of it.
+fn run(comm: &Communicator, step: Step, label: u32) -> Result<()> {
+    let (rank, size) = (comm.rank().index(), comm.size() as usize);
+    let half = size * LARGEST;
+    let memory = upload(comm, &[vec![label; half], vec![0; half]].concat());
+    let (step, mut group) = (
+        Step {
+            output: half,
+            ..step
+        },
+        Group::new(),
+    );
+    step.add(&mut group, comm, &memory)?;
+    group.run()?;
+    let output = &download(&memory)[step.writes(rank, size)];
+    assert!(
+        output.iter().all(|&word| word == label),
+        "{step:?} gave {output:?} for {label}"
+    );
+    Ok(())
+}
+
+fn step(kind: Kind, root: usize, count: usize) -> Step {
+    let (op, input, output) = (Op::Max, 0, 0);
+    Step {
+        kind,
+        op,
+        root,
+        count,
+        input,
+        output,
+    }
+}
+
+fn run_all(comm: &Communicator, steps: &[Step]) -> Result<()> {
+    (steps.iter().zip(1..)).try_for_each(|(&step, label)| run(comm, step, label))
+}
+
+fn each_transport(size: usize) -> [Cluster; 2] {
+    ["shm", "tcp"].map(|transport| Cluster::of(size).with("ANYCCL_TRANSPORTS", transport))
+}
+
+#[test]
+fn an_empty_receive_does_not_match_a_send_of_four_elements() {
+    for cluster in each_transport(3) {
+        cluster.run(|comm| {
+            let (input, mut output) = (upload(&comm, &[7; 12]), upload(&comm, &[0; 12]));
+            let sends = vec![0..4, 4..8, 8..12];
+            let mut receives = sends.clone();
+            if comm.rank() == Rank(1) {
+                receives[0] = 0..0;
+            }
+            let collective = Collective::AllToAllV { sends, receives };
+            let outcome = comm.run(Call::new(collective, &input, &mut output));
+            let outcome = outcome.and_then(|()| run_all(&comm, &[step(Kind::AllToAll, 0, 4); 2]));
+            let words = "send of 16 bytes in all-to-all, for a receive of 0 bytes in all-to-all";
+            assert_error(&outcome, ErrorKind::InvalidUsage, words);
+        });
+    }
+}
+
+#[test]
+fn a_gather_with_different_roots_gives_no_later_call_its_data() {
+    for next in [Kind::AllToAll, Kind::Gather, Kind::Scatter, Kind::Shift] {
+        Cluster::of(2).run(move |comm| {
+            let gather = step(Kind::Gather, 1 - comm.rank().index(), 4);
+            let steps = [gather, step(next, 1, 4), step(Kind::Barrier, 0, 0)];
+            let outcome = run_all(&comm, &steps);
+            for words in [
+                "gather of 16 bytes with root 0",
+                "gather of 16 bytes with root 1",
+            ] {
+                assert_error(&outcome, ErrorKind::InvalidUsage, words);
+            }
+        });
+    }
+}
+
+#[test]
+fn an_empty_collective_or_a_barrier_does_not_pair_with_the_next_call() {
+    let empty = (step(Kind::AllReduce, 0, 0), "all-reduce (max) of 0 u32");
+    for (odd, words) in [empty, (step(Kind::Barrier, 0, 0), "barrier")] {
+        Cluster::of(2).run(move |comm| {
+            let usual = step(Kind::AllReduce, 0, 4);
+            let outcome = run(&comm, [odd, usual][comm.rank().index()], 1);
+            assert_error(&outcome, ErrorKind::InvalidUsage, words);
+            assert_error(
+                &outcome,
+                ErrorKind::InvalidUsage,
+                "all-reduce (max) of 4 u32",
+            );
+        });
+    }
+}
+
+#[test]
+fn a_call_that_only_one_rank_makes_shifts_no_data() {
+    for extra in [Kind::Broadcast, Kind::Scatter] {
+        Cluster::of(2).run(move |comm| {
+            let steps = [
+                step(extra, 0, 4),
+                step(Kind::AllGather, 0, 4),
+                step(Kind::Barrier, 0, 0),
+            ];
+            let outcome = run_all(&comm, &steps[comm.rank().index()..]);
+            assert_error(&outcome, ErrorKind::InvalidUsage, "all-gather of 16 bytes");
+        });
+    }
+}
+
+#[test]
+fn one_ranks_messages_may_stand_for_the_others_collectives() {
+    for cluster in each_transport(3) {
+        cluster.run(|comm| {
+            for round in 0..3 {
+                for kind in [Kind::AllToAll, Kind::Gather, Kind::Gather, Kind::AllToAll] {
+                    for count in [0, 4] {
+                        match comm.rank().0 == round {
+                            true => by_messages(&comm, kind, count),
+                            false => run(&comm, step(kind, 1, count), 9).unwrap(),
+                        }
+                    }
+                }
+                comm.barrier().unwrap();
+            }
+            comm.finish().unwrap();
+        });
+    }
+}
+
+/// An all-to-all, or a gather to rank 1, as PyTorch for CUDA makes them.
+fn by_messages(comm: &Communicator, kind: Kind, count: usize) {
+    let (input, mut group) = (upload(comm, &vec![9; count]), Group::new());
+    let mut outputs = [(); 3].map(|()| upload(comm, &vec![0; count]));
+    let receives = kind == Kind::AllToAll || comm.rank() == Rank(1);
+    for (peer, output) in (0..).map(Rank).zip(&mut outputs) {
+        if kind == Kind::AllToAll || peer == Rank(1) {
+            group.add(comm, Call::send(&input, peer)).unwrap();
+        }
+        if receives {
+            group.add(comm, Call::receive(output, peer)).unwrap();
+        }
+    }
+    group.run().unwrap();
+    let expected = vec![9 * u32::from(receives); count];
+    assert!(outputs.iter().all(|output| download(output) == expected));
+}
+
+#[test]
+fn a_message_that_nobody_receives_is_reported_by_the_rank_that_finishes_last() {
+    for cluster in each_transport(2) {
+        for first in [Rank(0), Rank(1)] {
+            let turn = Barrier::new(2);
+            let outcomes = cluster.run(move |comm| {
+                run(&comm, step(Kind::Shift, 1, 4), 1).unwrap();
+                if comm.rank() == Rank(0) {
+                    comm.send(&upload(&comm, &[5; 5]), Rank(1)).unwrap();
+                }
+                turn.wait();
+                let early = (comm.rank() == first).then(|| comm.finish());
+                turn.wait();
+                early.unwrap_or_else(|| comm.finish())
+            });
+            let last = &outcomes[1 - first.index()];
+            let words = "called send of 20 bytes, whose data rank 1 on host here never received";
+            assert_error(last, ErrorKind::InvalidUsage, words);
+        }
+    }
+}
+
+#[test]
+fn one_changed_argument_fails_every_rank_and_gives_no_call_anothers_data() {
+    // Most of a case's time is spent waiting for the ranks to compare their calls.
+    std::thread::scope(|scope| {
+        for first in 0..4 {
+            scope.spawn(move || (first..64).step_by(4).for_each(change_one_argument));
+        }
+    });
+}
+
+fn change_one_argument(seed: u64) {
+    let mut dice = Dice::new(seed);
+    let (size, counts) = (2 + dice.below(2), [0, 4, 4, 4, LARGEST]);
+    let usual = (0..8).map(|_| step(dice.kind(), dice.below(size), dice.pick(&counts)));
+    let usual = Vec::from_iter(usual.chain([step(Kind::Barrier, 0, 0)]));
+    let (mut odd, odd_rank) = (usual.clone(), Rank(dice.below(size) as u32));
+    loop {
+        use Kind::*;
+        let call = &mut odd[dice.below(8)];
+        match (call.kind, dice.below(3)) {
+            (Reduce | Broadcast | Gather | Scatter, 0 | 1) => call.root = (call.root + 1) % size,
+            (AllReduce | Reduce | ReduceScatter, 0 | 2) => call.op = Op::Min,
+            // These have no argument that another rank sees.
+            (Barrier, _) => continue,
+            (Shift, _) if call.root == 0 => continue,
+            _ => {
+                call.count = if call.count == 4 {
+                    dice.pick(&[0, 5])
+                } else {
+                    4
+                }
+            }
+        }
+        break;
+    }
+    let cluster = Cluster::on_cpu(size).with("ANYCCL_TRANSPORTS", dice.pick(&["shm", "tcp"]));
+    cluster.run(move |comm| {
+        let outcome = run_all(
+            &comm,
+            if comm.rank() == odd_rank {
+                &odd
+            } else {
+                &usual
+            },
+        );
+        let error = outcome.expect_err(&format!("seed {seed}"));
+        let names_both = ["and not", "for a receive of", "in a cycle"];
+        let names_both = names_both
+            .iter()
+            .any(|words| error.to_string().contains(words));
+        assert!(
+            error.kind() == ErrorKind::InvalidUsage && names_both,
+            "seed {seed}: {error}"
+        );
+    });
+}
