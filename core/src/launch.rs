@@ -140,6 +140,11 @@ impl Environment {
         })
     }
 
+    /// Whether this is the very place that a launcher gave the process.
+    pub fn has_place(&self, rank: Rank, size: u32) -> bool {
+        matches!(self.launch(), Ok(Some(own)) if (own.rank, own.size) == (rank, size))
+    }
+
     /// Whether the user should expect a host's name to resolve only once that host has started.
     pub fn has_late_names(&self) -> bool {
         self.get(&["KUBERNETES_SERVICE_HOST"]).is_some()

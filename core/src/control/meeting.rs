@@ -77,6 +77,7 @@ pub(super) fn open(board: Board, settings: &Settings, terms: Option<Terms>) -> R
         visitors: BTreeMap::new(),
         hosted_by: None,
         terms,
+        job: None,
         complete: None,
         clash: None,
         wrong_key: None,
@@ -105,6 +106,8 @@ struct Meeting {
     visitors: BTreeMap<Party, Option<Rank>>,
     hosted_by: Option<Message>,
     terms: Option<Terms>,
+    /// The first rank that has named its job, and that name.
+    job: Option<(String, [u8; 8])>,
     /// When the last rank came.
     complete: Option<Instant>,
     /// The first objection to a rank, and when it came.
@@ -259,6 +262,7 @@ impl Meeting {
                 Event::Heard(Message::Join {
                     version,
                     build,
+                    job,
                     rank,
                     size,
                     contact,
@@ -267,7 +271,8 @@ impl Meeting {
                 None,
             ) => {
                 let named = format!("{} on host {}", self.names.of(rank), contact.host);
-                if let Some(problem) = self.objection((version, &build), rank, size) {
+                let problem = self.objection((version, &build), rank, size);
+                if let Some(problem) = problem.or_else(|| self.other_job(job?, &named)) {
                     let error = Error::usage(format_args!("{named} {problem}"));
                     self.clash.get_or_insert((error, Instant::now()));
                     return Ok(());
@@ -302,6 +307,17 @@ impl Meeting {
             }
             _ => Ok(()),
         }
+    }
+
+    /// Two jobs that use one port for PyTorch's store read each other's ids there.
+    fn other_job(&mut self, job: [u8; 8], named: &str) -> Option<String> {
+        let (first, expected) = self.job.get_or_insert_with(|| (named.to_owned(), job));
+        (job != *expected).then(|| {
+            format!(
+                "belongs to another job than {first}, but has its id; give each job its own \
+                 MASTER_PORT, or if they are meant to be one, the same ANYCCL_JOB"
+            )
+        })
     }
 
     fn objection(&mut self, code: (u16, &str), rank: Rank, size: u32) -> Option<String> {

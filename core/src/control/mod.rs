@@ -63,6 +63,8 @@ enum Message {
     Join {
         version: u16,
         build: String,
+        /// A hash of the job's name, if the rank and the size are those of the launcher.
+        job: Option<[u8; 8]>,
         rank: Rank,
         size: u32,
         contact: Contact,

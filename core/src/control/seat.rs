@@ -11,7 +11,7 @@ use super::board::Board;
 use super::fixed::Search;
 use super::line::{Cause, Ending, Event};
 use super::stack::Stack;
-use super::{BUILD, Contact, Message, Secret, UniqueId, WIRE_VERSION, id, meeting};
+use super::{BUILD, Contact, Message, Secret, UniqueId, WIRE_VERSION, hash, id, meeting};
 use crate::communicator::Names;
 use crate::{Cancel, Error, ErrorKind, Result, Settings, interfaces};
 
@@ -108,9 +108,12 @@ impl Seat {
             Some(search) => search.host(&seat.board, settings, cancel)?,
             None => (search.as_ref()).map_or(id.endpoint()?, |search| search.first().clone()),
         };
+        let job = settings.job(size);
+        let job = job.filter(|_| settings.environment.has_place(rank, size));
         let join = Message::Join {
             version: WIRE_VERSION,
             build: BUILD.into(),
+            job: job.map(|name| hash(&[name.as_bytes()])),
             rank,
             size,
             contact: seat.contact.clone(),

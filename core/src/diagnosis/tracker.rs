@@ -14,13 +14,13 @@ use std::time::Duration;
 
 use anyccl_planner::Rank;
 use anyccl_socket::Instant;
-use parking_lot::Mutex;
 
 use super::journal::Needs;
 use super::trail::{Certainty, Hop, Sighting, Trail};
 use super::{Remark, Remarks};
 use crate::Error;
 use crate::communicator::{Condition, Stalled};
+use crate::threads::PerProcess;
 
 #[derive(Default)]
 pub(super) struct Tracker {
@@ -59,7 +59,7 @@ const MOST_ASKED: usize = 4;
 const SUSPICIOUS: Duration = Duration::from_secs(3);
 
 /// Every communicator of this process.
-static CONDITIONS: Mutex<Vec<Weak<Condition>>> = Mutex::new(Vec::new());
+static CONDITIONS: PerProcess<Vec<Weak<Condition>>> = PerProcess::new();
 
 pub(crate) fn register(condition: &Arc<Condition>) {
     let mut all = CONDITIONS.lock();

@@ -90,6 +90,21 @@ fn a_wrong_option_stops_only_a_job_that_would_use_its_transport() {
 }
 
 #[test]
+fn an_id_that_strays_into_another_job_is_refused() {
+    let jobs = |ranks| {
+        let cluster = Cluster::on_cpu(2).with("OMPI_COMM_WORLD_SIZE", "2");
+        let cluster = cluster.with_each("OMPI_COMM_WORLD_RANK", ranks);
+        let cluster = cluster.with_each("PMIX_NAMESPACE", &["a", "b"]);
+        cluster.try_join(|joined| joined.map(drop))
+    };
+    for result in jobs(&["0", "1"]) {
+        assert_error(&result, ErrorKind::InvalidUsage, "belongs to another job");
+    }
+    // A program that gives them other numbers means to join two jobs.
+    assert_eq!(jobs(&["0", "0"]), [Ok(()), Ok(())]);
+}
+
+#[test]
 fn ranks_that_clash_are_refused() {
     for (ranks, words) in [
         ([(0, 2), (0, 2)], "joined already"),
