@@ -1,6 +1,6 @@
 //! The meeting point: every rank reports there, and is told where its neighbours listen.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyccl_planner::Rank;
@@ -35,8 +35,8 @@ pub(super) struct Terms {
     pub advice: String,
 }
 
-/// The open meeting points.
-static OPEN: PerProcess<BTreeSet<Party>> = PerProcess::new();
+/// The open meeting points. One at a fixed address may open again before its last thread has ended.
+static OPEN: PerProcess<Vec<Party>> = PerProcess::new();
 
 /// Opens a meeting point on a thread of this process.
 pub(crate) fn host_meeting(settings: &Settings) -> Result<UniqueId> {
@@ -76,16 +76,20 @@ pub(super) fn open(board: Board, settings: &Settings, terms: Option<Terms>) -> R
         present: BTreeMap::new(),
         visitors: BTreeMap::new(),
         hosted_by: None,
+        hosts: Vec::new(),
         terms,
         job: None,
         complete: None,
         clash: None,
         wrong_key: None,
     };
-    OPEN.lock().insert(entry);
+    OPEN.lock().push(entry);
     let run = move || {
         meeting.run();
-        OPEN.lock().remove(&entry);
+        let mut open = OPEN.lock();
+        if let Some(index) = open.iter().position(|&party| party == entry) {
+            open.swap_remove(index);
+        }
     };
     threads::spawn("anyccl-meeting", run).map(drop)
 }
@@ -105,6 +109,8 @@ struct Meeting {
     /// All that have been heard, each with its rank if it got its seat.
     visitors: BTreeMap<Party, Option<Rank>>,
     hosted_by: Option<Message>,
+    /// The visitors that are in this process.
+    hosts: Vec<Party>,
     terms: Option<Terms>,
     /// The first rank that has named its job, and that name.
     job: Option<(String, [u8; 8])>,
@@ -152,7 +158,10 @@ impl Meeting {
     }
 
     fn refuse(&mut self, refusal: &Message, lingers: bool) {
-        self.board.send(self.visitors.keys().copied(), refusal);
+        let mut parties: Vec<_> = self.visitors.keys().copied().collect();
+        // The ranks of this process hear last, since they may end it at once.
+        parties.sort_by_key(|party| self.hosts.contains(party));
+        self.board.send(parties, refusal);
         let (start, size) = (
             Instant::now(),
             self.size.map_or(0, |(size, _)| size as usize),
@@ -270,6 +279,7 @@ impl Meeting {
                 }),
                 None,
             ) => {
+                self.hosts.extend(is_host.then_some(party));
                 let named = format!("{} on host {}", self.names.of(rank), contact.host);
                 let problem = self.objection((version, &build), rank, size);
                 if let Some(problem) = problem.or_else(|| self.other_job(job?, &named)) {

@@ -117,10 +117,7 @@ impl Seat {
             rank,
             size,
             contact: seat.contact.clone(),
-            is_host: match id.fixed.is_some() {
-                true => rank == Rank(0),
-                false => meeting::is_hosted_here(place.id),
-            },
+            is_host: search.is_none() && meeting::is_hosted_here(place.id),
         };
         let (own, first) = (names.of(rank), names.of(Rank(0)));
         // One rank's names are enough, and those of all would be a lot.
