@@ -360,6 +360,9 @@ fn the_declared_options_are_those_that_the_plugins_read() {
         }
     }
 
+    // The core gives it to every net plugin, from a setting.
+    read.remove("tcp.stop_patience");
+
     let schema: serde_json::Value = Settings::schema().parse().unwrap();
     let sections = schema["properties"]["plugins"]["properties"].as_object();
     let declared = sections.unwrap().iter().flat_map(|(plugin, section)| {
