@@ -97,7 +97,7 @@ mod tests {
         for data_type in [DataType::F8E4M3, DataType::F8E5M2] {
             for bits in 0..256 {
                 let expected = (fnuz::decode(data_type, bits) as f32).to_bits();
-                assert_eq!(widen(data_type, bits, Float8::Fnuz), expected.into());
+                assert_eq!(widen(data_type, bits, Float8::Fnuz), u64::from(expected));
             }
         }
     }

@@ -30,11 +30,8 @@ fn tells_device_memory_from_the_hosts() {
         skip("it has no `addresses` table");
     };
     // SAFETY: it takes any address.
-    let ask = |at| {
-        calling("is_device_memory", || unsafe {
-            (table.is_device_memory)(at)
-        }) != 0
-    };
+    let answer = |address| unsafe { (table.is_device_memory)(address) };
+    let ask = |address| calling("is_device_memory", || answer(address)) != 0;
     let (before, ordinary) = (libraries(), [0u8; 8]);
     let ordinary = ordinary.as_ptr() as u64;
     assert!(!ask(ordinary), "ordinary memory is called a device's");
