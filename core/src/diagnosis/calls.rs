@@ -99,7 +99,7 @@ impl Calls {
         self.is_open.load(Relaxed)
     }
 
-    pub(super) fn is_exact(&self) -> bool {
+    pub fn is_exact(&self) -> bool {
         self.is_exact.load(Relaxed)
     }
 

@@ -19,10 +19,10 @@ use smallvec::{SmallVec, smallvec};
 use super::launch::{self, HostCalls};
 use super::phases::{self, Pipeline};
 use super::work::{Batch, Batches, Noted};
-use crate::Result;
 use crate::call::{Part, Planned};
 use crate::communicator::Inner;
 use crate::vendor::Island;
+use crate::{Error, Result};
 
 /// A batch of which a vendor's library gets some part, on this rank or on others.
 pub(super) struct Shared<'a> {
@@ -239,6 +239,7 @@ impl<'a> Shared<'a> {
     unsafe fn open(&mut self) -> Result<()> {
         let (comm, stream) = (self.comm, self.stream);
         comm.condition.expect_gates()?;
+        self.check_against_peers()?;
         self.pipeline.reserve(comm, self.island, &self.head)?;
         let mut station = comm.station.lock();
         let own = |call: &&(Planned, Way)| call.1 == Way::Own;
@@ -263,6 +264,28 @@ impl<'a> Shared<'a> {
             }
         }
         Ok(())
+    }
+
+    /// Fails if a rank of the island has given the library another call. A replay is in no ledger.
+    fn check_against_peers(&self) -> Result<()> {
+        let (condition, ledger) = (&self.comm.condition, self.island.ledger.as_ref());
+        let is_counted = self.capture.is_none() && condition.calls.is_exact();
+        let Some(mut ledger) = ledger.filter(|_| is_counted).map(|ledger| ledger.lock()) else {
+            return Ok(());
+        };
+        let head = self.head.iter().filter(|call| call.1 != Way::Own);
+        let tail = (self.tail.iter()).filter(|_| self.island.handover.is_one_island());
+        let mut calls = head.map(|call| &call.0).chain(tail);
+        let Some((peer, call)) = calls.find_map(|call| Some((ledger.enter(call)?, call))) else {
+            return Ok(());
+        };
+        let error = Error::usage(format_args!(
+            "{} made another call than {}, which called {}; the log and later errors show both calls",
+            condition.describe(peer),
+            condition.describe(condition.rank),
+            call.stated,
+        ));
+        Err(condition.dispute(peer, error))
     }
 
     /// Enqueues all that comes after the calls.

@@ -183,15 +183,20 @@ fn a_message_that_nobody_receives_is_reported_by_the_rank_that_finishes_last() {
 fn one_changed_argument_fails_every_rank_and_gives_no_call_anothers_data() {
     // Most of a case's time is spent waiting for the ranks to compare their calls.
     std::thread::scope(|scope| {
-        for first in 0..4 {
-            scope.spawn(move || (first..64).step_by(4).for_each(change_one_argument));
+        for size in [2, 3] {
+            let on_cpu =
+                ["shm", "tcp"].map(|way| Cluster::on_cpu(size).with("ANYCCL_TRANSPORTS", way));
+            for (first, cluster) in [2 * size, 2 * size + 1].into_iter().zip(on_cpu) {
+                let change = move |seed| change_one_argument(cluster.clone(), seed as u64);
+                scope.spawn(move || (first..68).step_by(4).for_each(change));
+            }
         }
     });
 }
 
-fn change_one_argument(seed: u64) {
+pub fn change_one_argument(cluster: Cluster, seed: u64) {
     let mut dice = Dice::new(seed);
-    let (size, counts) = (2 + dice.below(2), [0, 4, 4, 4, LARGEST]);
+    let (size, counts) = (cluster.size(), [0, 4, 4, 4, LARGEST]);
     let usual = (0..8).map(|_| step(dice.kind(), dice.below(size), dice.pick(&counts)));
     let usual = Vec::from_iter(usual.chain([step(Kind::Barrier, 0, 0)]));
     let (mut odd, odd_rank) = (usual.clone(), Rank(dice.below(size) as u32));
@@ -214,7 +219,6 @@ fn change_one_argument(seed: u64) {
         }
         break;
     }
-    let cluster = Cluster::on_cpu(size).with("ANYCCL_TRANSPORTS", dice.pick(&["shm", "tcp"]));
     cluster.run(move |comm| {
         let outcome = run_all(
             &comm,

@@ -12,8 +12,8 @@ use anyccl::{
 use crate::case::Case;
 use crate::cluster::{Cluster, assert_error, on_threads, runtime};
 use crate::holding::{self, Fault, Remedy};
-use crate::overlap;
 use crate::program::Kind;
+use crate::{overlap, sequence};
 
 const LIBRARY: &str = "ANYCCL_STANDIN_VENDOR_LIBRARY";
 /// Enough for more segments than the pipeline holds.
@@ -257,6 +257,16 @@ fn a_failure_holds_the_stream_behind_the_library() {
     for layout in ["aaa", "aa.", "abab"] {
         holding::is_held(&islands(layout), Fault::Aborts, Remedy::Abort, false);
     }
+}
+
+#[test]
+fn the_library_gets_no_calls_that_differ() {
+    std::thread::scope(|scope| {
+        for (first, layout) in [(0, "aa"), (1, "aaa"), (2, "aa.")] {
+            let change = move |seed| sequence::change_one_argument(islands(layout), seed);
+            scope.spawn(move || (first..24).step_by(3).for_each(change));
+        }
+    });
 }
 
 #[test]

@@ -120,6 +120,7 @@ static const struct {
     {"revoke", NULL, check_revoke},
     {"grow", NULL, check_grow},
     {"mismatch", NULL, check_mismatch},
+    {"unreceived", NULL, check_unreceived},
     {"encryption", NULL, check_encryption},
     {"forks", NULL, check_forks},
     {"abort-init", check_abort_of_init, NULL},

@@ -60,6 +60,7 @@ void check_shrink_after_death(Seat seat);
 void check_revoke(Seat seat);
 void check_grow(Seat seat);
 void check_mismatch(Seat seat);
+void check_unreceived(Seat seat);
 void check_encryption(Seat seat);
 void check_forks(Seat seat);
 void check_bad_arguments(void);

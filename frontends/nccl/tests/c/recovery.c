@@ -88,6 +88,20 @@ void check_mismatch(Seat seat) {
   OK(ncclCommDestroy(comm));
 }
 
+/* Two ranks, of which the sender is destroyed first. */
+void check_unreceived(Seat seat) {
+  ncclComm_t comm = join(seat);
+  int value = 7;
+  if (seat.rank == 0) {
+    for (int i = 0; i < 2; i++) OK(ncclSend(&value, 1, ncclInt, 1, comm, NULL));
+    OK(ncclCommDestroy(comm));
+  } else {
+    OK(ncclRecv(&value, 1, ncclInt, 0, comm, NULL));
+  }
+  meet();
+  if (seat.rank == 1) REFUSED(ncclCommDestroy(comm), ncclInvalidUsage, "never received");
+}
+
 static ncclComm_t join_with_key(Seat seat, ncclComm_t plain, const char* key, ncclResult_t result) {
   ncclEncryptionConfig_t config = NCCL_ENCRYPTION_CONFIG_INITIALIZER;
   config.mode = NCCL_ENCRYPTION_MODE_PSK;

@@ -77,6 +77,19 @@ def first_call(options: argparse.Namespace) -> Iterator[Job]:
     yield Job("first-call", 2, _run_first_calls)
 
 
+def replay_failure(options: argparse.Namespace) -> Iterator[Job]:
+    if options.rehearse:
+        yield _skipped("replay-failure", "graphs cannot be rehearsed")
+        return
+    paths = {
+        "auto": {},
+        "tcp": {"ANYCCL_TRANSPORTS": "tcp", "ANYCCL_P2P_DISABLE": "1"},
+        "vendor": {"ANYCCL_VENDOR": "always", "ANYCCL_HOSTID": "a", "NCCL_IB_DISABLE": "1"},
+    }
+    for path, settings in paths.items():
+        yield Job(f"replay-failure-{path}", 2, partial(_run_replay_failure, settings))
+
+
 def nccl_tests(options: argparse.Namespace) -> Iterator[Job]:
     programs = sorted(options.nccl_tests.glob("*_perf")) if options.nccl_tests else []
     if not programs:
@@ -103,6 +116,7 @@ SUITES: dict[str, Callable[[argparse.Namespace], Iterator[Job]]] = {
     "cupy": cupy,
     "late-peer": late_peer,
     "first-call": first_call,
+    "replay-failure": replay_failure,
     "vendor": vendor,
     "nccl-tests": nccl_tests,
 }
@@ -168,6 +182,31 @@ def _run_first_calls(site: Site) -> list[Outcome]:
         verdict, seconds = "FAIL" if problem else "PASS", time.monotonic() - start
         outcomes.append(Outcome(verdict, scenario, seconds, problem, run.summary()))
     return outcomes
+
+
+def _run_replay_failure(settings: dict[str, str], site: Site) -> list[Outcome]:
+    script, start = Path(__file__).parent / "replay_failure.py", time.monotonic()
+    commands = []
+    for rank in range(2):
+        environment = {"ANYCCL_EXIT_AFTER_FAILURE": "2", **settings}
+        environment["ANYCCL_DEBUG_FILE"] = str(site.folder / f"anyccl-{rank}.log")
+        if "ANYCCL_VENDOR" in settings:
+            # The real NCCL takes two ranks on one GPU only if they seem to be on two hosts.
+            environment["NCCL_HOSTID"] = f"host-{rank}"
+        commands.append(([sys.executable, script, rank, site.folder / "id"], environment))
+    ending = site.run(commands, site.options.patience)
+    output = (site.folder / "0.out").read_text()
+    sums = re.findall(r"^sum (.*)", output, re.MULTILINE)
+    log = (site.folder / "anyccl-0.log").read_text()
+    is_right = (
+        ending == "exit statuses [1, 0]"
+        and sums == ["2.0"] * 5
+        and re.search("ending the process of rank 0.*rank 1", output)
+        and ("uses NCCL" in log) == ("ANYCCL_VENDOR" in settings)
+    )
+    note = f"{ending}; {sums.count('2.0')} of {len(sums)} sums are right"
+    seconds = time.monotonic() - start
+    return [Outcome("PASS" if is_right else "FAIL", "", seconds, note, site.summary())]
 
 
 def _run_nccl_test(ranks: int, program: list[object], site: Site) -> list[Outcome]:

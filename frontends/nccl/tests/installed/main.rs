@@ -101,6 +101,13 @@ fn the_last_error_shows_both_calls_of_ranks_that_disagree() {
 }
 
 #[test]
+fn destroy_reports_a_message_that_nobody_received() {
+    for transport in ["shm", "tcp"] {
+        scenario_over(transport, &["unreceived", "processes", "2"]);
+    }
+}
+
+#[test]
 fn ranks_join_only_with_the_same_key() {
     scenario_over("tcp", &["encryption", "processes", "2"]);
 }
