@@ -97,6 +97,24 @@ impl<E: Element<Accumulator: Float>> Formula<E> for Average<E::Accumulator> {
             Some(reciprocal) => each(sum, |sum| sum * reciprocal),
             None => each(sum, |sum| sum / self.divisor),
         };
+        // SAFETY: these are the elements that were just read.
+        let (first, second) = unsafe {
+            (
+                read(sources[0].address, index),
+                read(sources[1].address, index),
+            )
+        };
+        let (first, second) = (E::widen::<L>(first), E::widen::<L>(second));
+        let expected = self.expected::<E, L>(first, 1);
+        // Most lines have neither an overflow nor equal inputs, and need no more.
+        let mut is_special = false;
+        for lane in 0..L {
+            is_special |= !sum[lane].is_finite() | second[lane].has_bits_of(expected[lane]);
+        }
+        if !is_special {
+            return values;
+        }
+
         if !sum.iter().fold(true, |all, sum| all & sum.is_finite()) {
             let headroom = E::Accumulator::of(AVERAGE_HEADROOM);
             let scale = E::Accumulator::of(1) / headroom;
@@ -111,23 +129,32 @@ impl<E: Element<Accumulator: Float>> Formula<E> for Average<E::Accumulator> {
                 };
             }
         }
-
-        // SAFETY: these are the elements that were just read.
-        let first = E::widen::<L>(unsafe { read(sources[0].address, index) });
         let mut equal = each(first, |first| first * self.share);
-        for (source, share) in sources.iter().zip(self.shares).skip(1) {
+        for (other, source) in sources.iter().enumerate().skip(1) {
             // SAFETY: these are the elements that were just read.
             let found = E::widen::<L>(unsafe { read(source.address, index) });
-            let expected = match share {
-                Some(share) => E::widen(E::narrow(each(first, |first| first * share))),
-                None => first,
-            };
+            let expected = self.expected::<E, L>(first, other);
             for lane in 0..L {
                 let is_same = found[lane].has_bits_of(expected[lane]);
                 equal[lane] = if is_same { equal[lane] } else { values[lane] };
             }
         }
         equal
+    }
+}
+
+impl<A: Float> Average<A> {
+    /// What a source holds where all inputs are equal to `first`.
+    #[inline(always)]
+    fn expected<E: Element<Accumulator = A>, const L: usize>(
+        &self,
+        first: [A; L],
+        source: usize,
+    ) -> [A; L] {
+        match self.shares[source] {
+            Some(share) => E::widen(E::narrow(each(first, |first| first * share))),
+            None => first,
+        }
     }
 }
 
