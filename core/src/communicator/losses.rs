@@ -54,9 +54,9 @@ impl Losses {
 }
 
 impl Condition {
-    /// Fails the communicator if a rank has died, unless the group that starts only receives.
+    /// Fails the communicator if a rank has died, unless the last group only receives.
     #[inline]
-    pub fn check_deaths_before_group(&self) -> Result<()> {
+    pub fn check_deaths_unless_receiving(&self) -> Result<()> {
         match self.deaths.is_known.load(Relaxed) && !self.calls.only_receives(self.rank) {
             true => self.fail_for_death(),
             false => Ok(()),

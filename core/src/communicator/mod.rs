@@ -313,6 +313,8 @@ impl Inner {
     /// Waits for its work, and then for its peers, who may be minutes late for what it has sent.
     fn finish(&self) -> Result<()> {
         self.finalize()?;
+        // A rank that has died may never have received what this one sent last.
+        self.condition.check_deaths_unless_receiving()?;
         let (station, condition) = (self.station.lock(), &self.condition);
         let (mut wait, mut backoff) = (Wait::new(condition, condition.timeout), Backoff::default());
         condition.balance.lock().close(condition);

@@ -127,7 +127,7 @@ impl<'a> Noted<'a> {
     #[inline]
     pub fn check_deaths(&self) -> Result<()> {
         let mut conditions = self.0.iter().map(|(comm, _)| &comm.condition);
-        conditions.try_for_each(|condition| condition.check_deaths_before_group())
+        conditions.try_for_each(|condition| condition.check_deaths_unless_receiving())
     }
 
     /// Takes back calls that were refused, of which the other ranks will see nothing.

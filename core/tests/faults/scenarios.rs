@@ -126,6 +126,20 @@ fn a_rank_that_exits_with_an_error_fails_those_that_do_not_need_it() {
 }
 
 #[test]
+fn a_rank_that_has_sent_to_one_that_died_does_not_finish_well() {
+    on_loopback(|| {
+        let mut job = Job::start(2, &[("ANYCCL_TRANSPORTS", "tcp")], |_, _| ());
+        job.expect(&[0], "broadcast 100", "ok");
+        job.signal(&[1], Signal::KILL);
+        while job.ask(0, "lost") != "ok [1]" {
+            sleep(Duration::from_millis(20));
+        }
+        sleep(BEYOND_GRACE);
+        job.expect(&[0], "finish", "rank 1 on host");
+    });
+}
+
+#[test]
 fn a_finished_call_crosses_a_slow_network_after_an_exit_or_an_abort() {
     on_hosts(2, |network| {
         for end in ["exit 0", "abort"] {

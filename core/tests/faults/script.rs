@@ -74,6 +74,11 @@ impl Job {
         lines.flatten().take(count).collect()
     }
 
+    pub fn ask(&mut self, rank: usize, order: &str) -> String {
+        self.tell(&[rank], order);
+        self.answers(1).remove(0)
+    }
+
     /// Has these ranks obey, and requires `words` in each answer.
     #[track_caller]
     pub fn expect(&mut self, ranks: &[usize], order: &str, words: &str) {
@@ -140,8 +145,13 @@ fn perform(slot: &mut Option<Communicator>, order: &[&str]) -> Result<String> {
                 sent.iter()
                     .map(|&value| value * u32::from(comm.rank() == Rank(0))),
             );
-            let (stream, mut group) = (comm.device().stream()?, Group::new());
             let call = Call::in_place(Collective::Broadcast(Rank(0)), &mut data);
+            if then.is_empty() {
+                comm.run(call).and_then(|()| comm.check())?;
+                assert!(data == sent);
+                return Ok(String::new());
+            }
+            let (stream, mut group) = (comm.device().stream()?, Group::new());
             // SAFETY: the stream and the buffer outlive the wait that follows.
             unsafe {
                 group
@@ -149,13 +159,10 @@ fn perform(slot: &mut Option<Communicator>, order: &[&str]) -> Result<String> {
                     .and_then(|()| group.enqueue())
             }?;
             stream.synchronize()?;
-            if !then.is_empty() {
-                return perform(slot, then);
-            }
-            comm.check()?;
-            assert!(data == sent);
+            return perform(slot, then);
         }
         ["check"] => comm.check()?,
+        ["finish"] => comm.finish()?,
         ["await-failure"] => loop {
             comm.check()?;
             thread::sleep(Duration::from_millis(20));
