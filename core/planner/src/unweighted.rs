@@ -1,6 +1,6 @@
 //! Spells out a weighted step in the arithmetic of level 1, for a device that lacks
-//! `FEATURE_WEIGHTS`. It takes about 25 steps and gives the same bits, so the device's peers need not
-//! know.
+//! `FEATURE_WEIGHTS`. It takes about 25 steps and gives the same bits, so the device's peers need
+//! not know.
 //!
 //! Level 1 cannot compare or choose. Both are done on the bits of the accumulators, as unsigned
 //! integers.

@@ -11,7 +11,7 @@ pub const FEATURE_WEIGHTS: u64 = 8;
 /// or `up(W)`. These replace steps 2 and 3 of `Arithmetic`, with `x` for the first source:
 ///
 /// 1. If every other source has the bits that `w` copies of `x` would give, the result is
-///    `x * (W / D)`. Those are the bits of `x` if `w` is a power of two. Otherwise they are the bits
+///    `x * (W / D)`. Those are the bits of `x` if `w` is a power of two. Otherwise they are those
 ///    of `x * (w / up(w))`, rounded to the data type unless some operand is `OPERAND_WIDE`.
 /// 2. Otherwise each source that has a weight is multiplied by its `up(w)`, and the products are
 ///    added in the fixed tree. If that sum is finite, the result is the sum divided by `D`.
