@@ -7,6 +7,7 @@ import os
 import struct
 import sys
 import weakref
+from array import array
 from collections.abc import Callable, Sequence
 from ctypes import byref, c_bool, c_char, c_char_p, c_double, c_int32, c_int64, c_uint32, c_void_p
 from enum import IntEnum
@@ -33,6 +34,7 @@ class Kind(IntEnum):
     GATHER = 8
     SCATTER = 9
     BARRIER = 10
+    ALL_TO_ALL_V = 11
 
 
 class Mode(IntEnum):
@@ -58,6 +60,10 @@ TYPES = {
 }
 
 
+# An address and a number of bytes.
+Span = tuple[int, int]
+
+
 class Call(NamedTuple):
     """A collective on addresses, with blocks of `length` elements. By default they are bytes."""
 
@@ -68,6 +74,17 @@ class Call(NamedTuple):
     rank: int = 0
     data_type: int = TYPES["uint8"]
     op: int = 0
+    # For each rank the start and the end of what is sent, and then those of what is received.
+    ranges: "array[int] | None" = None
+
+    @staticmethod
+    def all_to_all_v(sends: Sequence[Span], receives: Sequence[Span]) -> "Call":
+        ranges, bases = array("Q"), []
+        for spans in sends, receives:
+            bases.append(base := min((address for address, size in spans if size), default=0))
+            for address, size in spans:
+                ranges.extend((address - base, address - base + size) if size else (0, 0))
+        return Call(Kind.ALL_TO_ALL_V, bases[0], bases[1], len(sends), ranges=ranges)
 
 
 class Facts(ctypes.Structure):
@@ -84,7 +101,6 @@ class Handle:
     """A communicator, from before it joins until after it closes."""
 
     def __init__(self) -> None:
-        self._has_raised = False
         self.address: int = _library().anyccl_py_new()
         self._process = os.getpid()
         weakref.finalize(self, _free, self.address, self._process).atexit = False  # type: ignore[misc]
@@ -128,11 +144,8 @@ class Handle:
         self.call("abort")
 
     def close(self) -> None:
-        """Raises if the ranks' calls did not match, unless an earlier call has."""
-        self._refuse_child()
-        error = _error(_library().anyccl_py_close(self.address))
-        if error is not None and not self._has_raised:
-            raise error
+        """Raises if data was lost and no call has said so."""
+        self.call("close")
 
     def forsake(self) -> None:
         """Leaves it as it is when the program ends."""
@@ -140,12 +153,7 @@ class Handle:
 
     def call(self, name: str, *arguments: object) -> None:
         self._refuse_child()
-        self._raise(getattr(_library(), f"anyccl_py_{name}")(self.address, *arguments))
-
-    def _raise(self, report: bytes | None) -> None:
-        if (error := _error(report)) is not None:
-            self._has_raised |= not isinstance(error, ArgumentError | Unsupported)
-            raise error
+        _raise(getattr(_library(), f"anyccl_py_{name}")(self.address, *arguments))
 
     def _refuse_child(self) -> None:
         if self._process != os.getpid():
@@ -167,17 +175,12 @@ def run(calls: Sequence[tuple[Handle, Call]], stream: int = 0, mode: Mode = Mode
     """Starts the calls as one group, and says whether it has."""
     if not calls:
         return True
-    handle = calls[0][0]
-    handle._refuse_child()
+    calls[0][0]._refuse_child()
     if odd := [c.rank for _, c in calls if not 0 <= c.rank < 2**32]:
         raise ArgumentError(f"there is no rank {odd[0]}")
-    packed = b"".join(
-        _pack(h.address, c.input, c.output, c.length, c.kind, c.data_type, c.op, c.rank)
-        for h, c in calls
-    )
+    packed = b"".join([_pack(each.address, call) for each, call in calls])
     started = c_bool()
-    if report := _library().anyccl_py_run(packed, len(calls), stream, mode, byref(started)):
-        handle._raise(report)
+    _raise(_library().anyccl_py_run(packed, len(calls), stream, mode, byref(started)))
     return started.value
 
 
@@ -221,7 +224,7 @@ def fail_at_exit(failure: BaseException) -> None:
 
 
 _farewells: list[Callable[[], None]] = []
-_pack = struct.Struct("PQQQIIII").pack
+_PACKED = struct.Struct("PPQQQIIII")
 _handles: "weakref.WeakSet[Handle]" = weakref.WeakSet()
 _ERRORS = {
     "InvalidArgument": ArgumentError,
@@ -258,6 +261,12 @@ def _library() -> ctypes.CDLL:
         function.argtypes, function.restype = arguments, c_char_p
     library.anyccl_py_new.restype = c_void_p
     return library
+
+
+def _pack(handle: int, call: Call) -> bytes:
+    kind, input, output, length, rank, data_type, op, ranges = call
+    table = 0 if ranges is None else ranges.buffer_info()[0]
+    return _PACKED.pack(handle, table, input, output, length, kind, data_type, op, rank)
 
 
 def _error(report: bytes | None) -> Error | None:

@@ -156,8 +156,7 @@ class Communicator:
     def close(self) -> None:
         """Leaves the communicator, once what this rank has sent is delivered.
 
-        It raises if the ranks' calls did not match and no call has said so, as when a message was
-        never received.
+        It raises if data was lost and no call has said so, as when a message was never received.
         """
         self._handle.close()
 
@@ -210,11 +209,6 @@ class Communicator:
         target = self._view(out, "out", writes=True) if outs else None
         if source and target:
             _check_fit(source, ins, target, outs)
-            if (
-                kind == Kind.ALL_TO_ALL
-                and 0 <= abs(source.address - target.address) < source.nbytes
-            ):
-                raise ArgumentError("an all-to-all cannot run in place")
         sides = ((source, ins), (target, outs))
         block = next(side.nbytes // blocks for side, blocks in sides if side)
         addresses = (source.address if source else 0, target.address if target else 0)

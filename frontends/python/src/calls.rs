@@ -9,6 +9,8 @@ use crate::{Outcome, invalid, report};
 #[repr(C)]
 struct Packed {
     handle: *const Handle,
+    /// Of an uneven all-to-all among `count` ranks: the starts and ends of its sends and receives.
+    ranges: *const [u64; 2],
     input: u64,
     output: u64,
     count: u64,
@@ -79,6 +81,16 @@ impl Packed {
             8 => Collective::Gather(rank),
             9 => Collective::Scatter(rank),
             10 => Collective::Barrier,
+            11 => {
+                let size = self.count as usize;
+                // SAFETY: `Call.all_to_all_v` makes an array of that length, which outlives the call.
+                let ranges = unsafe { std::slice::from_raw_parts(self.ranges, 2 * size) };
+                let mut ranges = ranges.iter().map(|&[start, end]| start..end);
+                Collective::AllToAllV {
+                    sends: ranges.by_ref().take(size).collect(),
+                    receives: ranges.collect(),
+                }
+            }
             _ => return Err(unknown()),
         };
         // SAFETY: the caller's promise.

@@ -194,18 +194,15 @@ extern "C" fn anyccl_py_abort(handle: &Handle) -> Outcome {
     })
 }
 
-/// Lets enqueued work finish, and leaves the communicator. It fails if the ranks' calls did not
-/// match, which may show only now. Any other failure is for the calls to report.
+/// Lets enqueued work finish, and leaves the communicator. It fails if data was lost and no call
+/// has said so.
 #[unsafe(no_mangle)]
 extern "C" fn anyccl_py_close(handle: &Handle) -> Outcome {
     report(|| {
         // Until this ends, another thread can still abort.
-        let finished = handle.comm().map_or(Ok(()), |comm| comm.finish());
+        let closed = handle.comm().map_or(Ok(()), |comm| comm.close());
         let comm = handle.state.lock().comm.take();
         drop(comm);
-        match finished {
-            Err(error) if error.kind() == ErrorKind::InvalidUsage => Err(error),
-            _ => Ok(()),
-        }
+        closed
     })
 }

@@ -71,7 +71,6 @@ def test_bad_arrays_are_refused_and_spoil_nothing():
             "not one of sum": lambda: comm.all_reduce(data, "median"),
             "have 4 and 5 elements": lambda: comm.all_gather(data, np.ones(5)),
             "out holds float32": lambda: comm.all_gather(data, np.ones(8, np.float32)),
-            "in place": lambda: comm.all_to_all(data, data),
             "no rank 2": lambda: comm.broadcast(data, 2),
             "no rank -1": lambda: comm.send(data, -1),
         }.items():

@@ -1,5 +1,6 @@
 """A rank that dies, is late or makes another call gives the others an exception."""
 
+import contextlib
 import itertools
 import os
 import re
@@ -22,6 +23,13 @@ def all_reduce(rank, count=4, group=None):
     dist.all_reduce(tensor, group=group, async_op=True).wait(timedelta(seconds=200))
 
 
+def miss_a_call(rank, signal, group=None):
+    rank.expect(signal)
+    # It raises if data of that call has arrived.
+    with contextlib.suppress(anyccl.Error):
+        dist.destroy_process_group(group)
+
+
 def death(rank):
     all_reduce(rank)
     if rank.number == 1:
@@ -35,7 +43,7 @@ def lateness(rank):
     group = dist.new_group(timeout=timedelta(seconds=8))
     all_reduce(rank, group=group)
     if rank.number == rank.size - 1:
-        return rank.expect("timed-out")
+        return miss_a_call(rank, "timed-out", group)
     with pytest.raises(anyccl.Timeout, match=f"rank {rank.size - 1}.* the group's timeout"):
         all_reduce(rank, group=group)
     rank.signal("timed-out")
@@ -75,7 +83,7 @@ def different_calls(rank):
 def abort_from_another_thread(rank):
     all_reduce(rank)
     if rank.number:
-        return rank.expect("aborted")
+        return miss_a_call(rank, "aborted")
     work = dist.all_reduce(torch.ones(4), async_op=True)
     with pytest.raises(anyccl.Timeout, match="still running"):
         work.wait(timedelta(milliseconds=10))
@@ -113,7 +121,7 @@ def barrier_against_all_reduce(rank):
             all_reduce(rank, group=group)
         with pytest.raises(anyccl.Error, match="another call") as caught:
             dist.barrier(group) if rank.number == 1 else all_reduce(rank, group=group)
-        if is_first:
+        if is_first or rank.device == "cpu":
             assert re.search("barrier.*all.reduce|all.reduce.*barrier", str(caught.value))
         rank.signal(f"failed-{is_first}-{rank.number}")
         for other in range(rank.size):

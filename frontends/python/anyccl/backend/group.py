@@ -359,7 +359,7 @@ def _pairs(outputs: Sequence[Any], inputs: Sequence[Any], *rest: object) -> list
 
 def _op(opts: Any) -> Any:
     """A group's methods take options, or just the operator."""
-    op = getattr(opts, "reduceOp", dist.ReduceOp.SUM if opts is None else opts)
+    op = dist.ReduceOp.SUM if opts is None else getattr(opts, "reduceOp", opts)
     return dist.ReduceOp(op) if isinstance(op, dist.ReduceOp.RedOpType) else op
 
 

@@ -1,17 +1,20 @@
 """Turns one of PyTorch's collectives into anyccl's calls."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from .._native import OPS, TYPES, Call, Kind
+from .._native import OPS, TYPES, Call, Kind, Span
 from ..errors import ArgumentError, Unsupported
 from .regions import Region
 from .staging import Staging, plain
 
 _TYPES = {getattr(torch, name): number for name, number in TYPES.items() if hasattr(torch, name)}
+_OP_NAMES = {op: name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
 _OPS = {
     "SUM": "sum",
     "PREMUL_SUM": "sum",
@@ -84,6 +87,11 @@ class Job(Staging):
             self.output_from(part, row.view(part.shape))
 
     def gather(self, parts: Sequence[Tensor], own: Tensor, root: int) -> None:
+        """The parts lie anywhere and may differ in size, so they travel as messages.
+
+        An empty gather goes first, which gives them a place among the collectives, and a root.
+        """
+        self._move(Kind.GATHER, None, None, 0, root)
         if root != self.rank:
             self.send(own, root)
             return
@@ -98,6 +106,8 @@ class Job(Staging):
         self._move(Kind.GATHER, self.input(own), output, own.nbytes, root)
 
     def scatter(self, own: Tensor, parts: Sequence[Tensor], root: int) -> None:
+        """As `gather`, the other way."""
+        self._move(Kind.SCATTER, None, None, 0, root)
         if root != self.rank:
             self.receive(own, root)
             return
@@ -111,30 +121,36 @@ class Job(Staging):
         _check_types(output, input)
         is_in_place = Region(plain(input)).may_overlap(Region(plain(output)))
         source, target = self.input(input, copy=is_in_place), self.output(output)
-        sides = [(Kind.SEND, source, gives), (Kind.RECEIVE, target, gets)]
-        for kind, data, rows in sides:
-            address, total = data.data_ptr(), len(data) if data.dim() else 1
-            rows = rows or [total // self.size] * self.size
-            if len(rows) != self.size or sum(rows) != total or min(rows) < 0:
-                raise ArgumentError(f"{total} rows do not split among {self.size} ranks as {rows}")
-            for peer, count in enumerate(rows):
-                nbytes = count and data.nbytes // total * count
-                self.calls.append(Call(kind, address, address, nbytes, peer))
-                address += nbytes
-        own = self.calls[self.rank - 2 * self.size], self.calls[self.rank - self.size]
-        _check_own_part(*(call.length for call in own))
+        self._all_to_all(self._split(source, gives), self._split(target, gets))
 
     def all_to_all_list(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
         if not len(outputs) == len(inputs) == self.size:
             raise ArgumentError(f"an all-to-all needs {self.size} inputs and as many outputs")
-        _check_own_part(inputs[self.rank].nbytes, outputs[self.rank].nbytes)
-        self._exchange(dict(enumerate(inputs)), dict(enumerate(outputs)))
+        sources, targets = self.inputs(inputs, outputs), [self.output(each) for each in outputs]
+        self._all_to_all(
+            [(each.data_ptr(), each.nbytes) for each in sources],
+            [(each.data_ptr(), each.nbytes) for each in targets],
+        )
 
     def send(self, tensor: Tensor, peer: int) -> None:
         self._move(Kind.SEND, self.input(tensor), None, tensor.nbytes, peer)
 
     def receive(self, tensor: Tensor, peer: int) -> None:
         self._move(Kind.RECEIVE, None, self.output(tensor), tensor.nbytes, peer)
+
+    def _split(self, data: Tensor, rows: Sequence[int]) -> list[Span]:
+        address, total = data.data_ptr(), len(data) if data.dim() else 1
+        rows = rows or [total // self.size] * self.size
+        if len(rows) != self.size or sum(rows) != total or min(rows) < 0:
+            raise ArgumentError(f"{total} rows do not split among {self.size} ranks as {rows}")
+        sizes = [count and data.nbytes // total * count for count in rows]
+        return list(zip(itertools.accumulate(sizes, initial=address), sizes, strict=False))
+
+    def _all_to_all(self, sends: list[Span], receives: list[Span]) -> None:
+        sent, received = sends[self.rank][1], receives[self.rank][1]
+        if sent != received:
+            raise ArgumentError(f"this rank sends itself {sent} bytes, but receives {received}")
+        self.calls.append(Call.all_to_all_v(sends, receives))
 
     def _exchange(self, inputs: dict[int, Tensor], outputs: dict[int, Tensor]) -> None:
         """Sends and receives, by peer. What is sent is what the inputs held before."""
@@ -147,16 +163,17 @@ class Job(Staging):
     def _reduce(
         self, kind: Kind, input: Tensor, output: Tensor | None, op: Any, root: int = 0
     ) -> None:
-        name, dtype = op.op.name, _WIDER.get(input.dtype, input.dtype)
+        name, dtype = _OP_NAMES[op.op], _WIDER.get(input.dtype, input.dtype)
         ours = (_TRUTH_OPS if dtype == torch.bool else _OPS).get(name)
         element = torch.uint8 if dtype == torch.bool else dtype.to_real()
         if not ours or element not in _TYPES or (dtype.is_complex and ours not in ("sum", "mean")):
             raise Unsupported(f"anyccl cannot reduce {input.dtype} by {name}")
         factor = op.__getstate__()[1] if name == "PREMUL_SUM" else None
         source = self.input(input, dtype, factor=factor)
-        target = None
-        if output is not None:
-            target = self.output(output, dtype, spare=source if output is input else None)
+        if output is input:
+            target = self.output_in_place(input, source)
+        else:
+            target = None if output is None else self.output(output, dtype)
         length = (source if target is None else target).nbytes // element.itemsize
         self._add(kind, source, target, length, root, _TYPES[element], OPS[ours])
 
@@ -201,8 +218,3 @@ class Job(Staging):
 def _check_types(one: Tensor, other: Tensor) -> None:
     if one.dtype != other.dtype:
         raise ArgumentError(f"the tensors must be of one type, not {one.dtype} and {other.dtype}")
-
-
-def _check_own_part(sent: int, received: int) -> None:
-    if sent != received:
-        raise ArgumentError(f"this rank sends itself {sent} bytes, but receives {received}")

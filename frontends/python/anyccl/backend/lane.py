@@ -41,6 +41,7 @@ class Lane:
         health: Callable[[], None],
     ) -> None:
         self.device, self.handle, self.worker = device, Handle(), Worker()
+        self._is_cpu = device.type == "cpu"
         self.is_joined = False
         self._ranks, self._rank = ranks, rank
         self._timeout, self._health = timeout, health
@@ -54,8 +55,8 @@ class Lane:
             _on_gpus.add(self)
 
     def job(self) -> Job:
-        if self.device.type != "cpu":
-            pending.remove_finished(torch.cuda.is_current_stream_capturing())
+        if not self._is_cpu:
+            pending.remove_finished()
         return Job(self, self.device, self._rank, len(self._ranks))
 
     def run(self, work: Work, in_background: bool) -> None:
@@ -68,7 +69,7 @@ class Lane:
         try:
             if in_background or work.job.crosses_devices:
                 pending.add(work)
-            if self.device.type == "cpu":
+            if self._is_cpu:
                 start = self.worker.later if in_background else self.worker.now
                 start(functools.partial(self._run_on_host, work, in_background))
                 return
@@ -84,11 +85,11 @@ class Lane:
     def admit(self, work: Work) -> None:
         """Takes note of a job that is about to start. A GPU reads its inputs now, if it can."""
         self._last_call = time.monotonic()
-        if self.device.type != "cpu":
+        if not self._is_cpu:
             if not work.job.before_load:
                 work.job.load()
             if torch.cuda.is_current_stream_capturing():
-                self._has_captured = True
+                self._has_captured = work.is_captured = True
                 return
         while len(self._outcomes) > _KEPT and self._outcomes[0].has_succeeded():
             self._outcomes.popleft()
@@ -106,7 +107,7 @@ class Lane:
 
     def post(self, work: Work) -> None:
         """Starts a message that was admitted, without waiting for its peer to have called."""
-        if self.device.type == "cpu":
+        if self._is_cpu:
             self.worker.later(functools.partial(self._run_on_host, work, True))
             return
         ready = torch.cuda.current_stream(self.device).record_event()
@@ -143,7 +144,7 @@ class Lane:
         watcher = threading.Thread(target=self._watch_join, args=(done,), daemon=True)
         watcher.start()
         try:
-            plugin = "cpu" if self.device.type == "cpu" else "hip" if torch.version.hip else "cuda"
+            plugin = "cpu" if self._is_cpu else "hip" if torch.version.hip else "cuda"
             with self.rendezvous.meet(self._raise_failure) as id:
                 place = self._rank, len(self._ranks)
                 ordinal = self.device.index or 0
@@ -304,9 +305,8 @@ def enqueue(
             for tensor in job.tensors:
                 if tensor.device == job.device:
                     tensor.record_stream(stream)
-        with torch.cuda.stream(stream):
-            if not job.crosses_devices:
+        if (job.has_copies or job.before_store) and not job.crosses_devices:
+            with torch.cuda.stream(stream):
                 job.store()
-            is_captured = torch.cuda.is_current_stream_capturing()
-        work.end_in_stream(stream, is_captured, lane.handle.check)
+        work.end_in_stream(stream, lane.handle.check)
     return True

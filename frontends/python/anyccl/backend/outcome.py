@@ -9,11 +9,35 @@ from typing import Any
 _SPIN = 0.002
 
 
+class Latch:
+    """A `threading.Event` that is set once, and is much cheaper to make and to set."""
+
+    def __init__(self) -> None:
+        self._is_set = False
+        self._gate = threading.Lock()
+        self._gate.acquire()
+
+    def is_set(self) -> bool:
+        return self._is_set
+
+    def set(self) -> None:
+        if not self._is_set:
+            self._is_set = True
+            self._gate.release()
+
+    def wait(self, seconds: float | None = None) -> bool:
+        if self._is_set:
+            return True
+        if self._gate.acquire(timeout=-1 if seconds is None else max(seconds, 0)):
+            self._gate.release()
+        return self._is_set
+
+
 class Outcome:
     """A job *ends* when the host is through with it. On a GPU it is then in a stream."""
 
     def __init__(self) -> None:
-        self.ended = threading.Event()
+        self.ended = Latch()
         self.error: BaseException | None = None
         # On a GPU: an event behind the job, and what raises its communicator's failure.
         self.event: Any = None

@@ -8,6 +8,7 @@ import os
 import threading
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor
 
 from .regions import Region
@@ -27,6 +28,8 @@ def add(work: "Work") -> None:
 
 
 def remove(work: "Work") -> None:
+    if not _works:
+        return
     with _lock:
         works = _works.get(work.job.lane)
         if works is not None:
@@ -40,15 +43,18 @@ def forget(lane: object) -> None:
         _works.pop(lane, None)
 
 
-def remove_finished(is_capturing: bool) -> None:
+def remove_finished() -> None:
     """Removes what GPUs have finished. A CPU's work removes itself."""
     for lane in list(_works):
+        is_capturing = torch.cuda.is_current_stream_capturing()
         while (work := _oldest(lane)) is not None and work.is_over(is_capturing):
             remove(work)
 
 
 def conflicts(job: "Staging", tensor: Tensor, writes: bool, is_copied: bool) -> list["Work"]:
     """The work that writes to `tensor`, and if the job `writes` also that which reads it."""
+    if not _works:
+        return []
     found, region = [], None
     for lane, works in list(_works.items()):
         is_own = lane is job.lane

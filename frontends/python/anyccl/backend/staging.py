@@ -124,6 +124,16 @@ class Staging:
         self._store_later(data, spare)
         return spare
 
+    def output_in_place(self, tensor: Tensor, source: Tensor) -> Tensor:
+        """Like `output`, for the tensor that `input` has just given `source` for."""
+        if self.has_copies:
+            return self.output(tensor, source.dtype, spare=source)
+        self.results.append(tensor)
+        if not self._write(source, is_copied=False):
+            return source
+        self._store_later(source, target := self.buffer(source.shape, source.dtype))
+        return target
+
     def output_from(self, tensor: Tensor, source: Tensor) -> None:
         """Has `store` copy a result from a buffer."""
         self.results.append(tensor)
@@ -143,8 +153,9 @@ class Staging:
 
     def _write(self, data: Tensor, is_copied: bool) -> bool:
         """Returns whether earlier work may still use the tensor while the calls run."""
-        users = [work for work in self._use(data, True, is_copied) if work not in self.before_load]
-        self.before_store += users
+        if users := self._use(data, True, is_copied):
+            users = [work for work in users if work not in self.before_load]
+            self.before_store += users
         return bool(users)
 
     def _use(self, data: Tensor, writes: bool, is_copied: bool) -> list["Work"]:

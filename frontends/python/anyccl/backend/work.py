@@ -44,7 +44,7 @@ class Work(dist.Work):
         # Whether `wait` holds up the host on a GPU too.
         self.blocks = False
         self._stream: Any = None
-        self._is_captured = False
+        self.is_captured = False
         self._lock = threading.Lock()
         self._triggers: list[Future] = []
 
@@ -59,9 +59,9 @@ class Work(dist.Work):
         for trigger in triggers:
             trigger.set_result(None)
 
-    def end_in_stream(self, stream: Any, is_captured: bool, check: Callable[[], None]) -> None:
+    def end_in_stream(self, stream: Any, check: Callable[[], None]) -> None:
         """The job is the last in `stream`, and `check` raises its communicator's failure."""
-        self._stream, self._is_captured = stream, is_captured
+        self._stream = stream
         self.outcome.event, self.outcome.check = stream.record_event(), check
         self.end()
 
@@ -81,8 +81,8 @@ class Work(dist.Work):
         """Whether a GPU's job needs no following. A capture can neither ask nor wait outside it."""
         if self.outcome.event is None:
             return False
-        if is_capturing or self._is_captured:
-            return is_capturing != self._is_captured
+        if is_capturing or self.is_captured:
+            return is_capturing != self.is_captured
         if not self.outcome.event.query():
             return False
         self._store()

@@ -13,14 +13,16 @@ class Worker:
     """Does tasks, which must not raise, one at a time and in order."""
 
     def __init__(self) -> None:
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
+        self._drainers = 0
         self._queue: deque[Task] = deque()
         self._running = 0
         self._closed = False
         self._thread: threading.Thread | None = None
 
     def later(self, task: Task) -> None:
-        with self._changed:
+        with self._lock:
             if self._closed:
                 raise Error("the process group has been destroyed")
             self._queue.append(task)
@@ -35,8 +37,8 @@ class Worker:
 
     def now(self, task: Task) -> None:
         """Like `later`, but saves waking the thread if there is nothing before it."""
-        with self._changed:
-            mine = self.is_idle()
+        with self._lock:
+            mine = not (self._running or self._queue)
             self._running += mine
         if mine:
             self._perform(task)
@@ -44,19 +46,21 @@ class Worker:
             self.later(task)
 
     def is_idle(self) -> bool:
-        with self._changed:
+        with self._lock:
             return not (self._running or self._queue)
 
     def drain(self) -> None:
         """Waits until the thread has nothing to do."""
         if threading.current_thread() is not self._thread:
-            with self._changed:
+            with self._lock:
+                self._drainers += 1
                 self._changed.wait_for(self.is_idle)
+                self._drainers -= 1
 
     def close(self) -> None:
         """Ends the thread. One that is inside PyTorch when the interpreter ends would crash it."""
         self.drain()
-        with self._changed:
+        with self._lock:
             self._closed = True
             self._changed.notify_all()
         if self._thread is not None and self._thread is not threading.current_thread():
@@ -64,7 +68,7 @@ class Worker:
 
     def _serve(self) -> None:
         while True:
-            with self._changed:
+            with self._lock:
                 self._changed.wait_for(lambda: self._closed or (self._queue and not self._running))
                 if not self._queue:
                     return
@@ -77,6 +81,7 @@ class Worker:
         try:
             task()
         finally:
-            with self._changed:
+            with self._lock:
                 self._running -= 1
-                self._changed.notify_all()
+                if self._queue or self._drainers:
+                    self._changed.notify_all()
