@@ -85,11 +85,14 @@ unsafe fn share_out(batches: &[Batch], calls: HostCalls) -> Result<()> {
         for batch in &mut shared {
             batch.choose(calls, direct)?;
         }
+        // Before the gates, behind which no retired memory could be freed to make room.
+        let reserve = |s: &mut Shared<'_>| s.pipeline.reserve(s.comm, s.island, &s.head);
+        let reserved = shared.iter_mut().try_for_each(reserve);
         let arenas = shared.iter().map(|batch| batch.comm.device.arena());
         let _gates: SmallVec<[_; 1]> = arenas.map(|arena| arena.enqueuing()).collect();
         let count = |batch: &Shared<'_>| batch.island.activity.fetch_add(1, Relaxed);
         shared.iter().for_each(|batch| _ = count(batch));
-        let mut outcome = enqueue(&mut shared, &own, calls);
+        let mut outcome = reserved.and_then(|()| enqueue(&mut shared, &own, calls));
         if let Err(error) = &outcome {
             // The peers go on with the calls.
             let failures = batches
@@ -240,7 +243,6 @@ impl<'a> Shared<'a> {
         let (comm, stream) = (self.comm, self.stream);
         comm.condition.expect_gates()?;
         self.check_against_peers()?;
-        self.pipeline.reserve(comm, self.island, &self.head)?;
         let mut station = comm.station.lock();
         let own = |call: &&(Planned, Way)| call.1 == Way::Own;
         let mut calls = self.head.len() - self.head.iter().filter(own).count();

@@ -104,6 +104,33 @@ fn an_allocation_does_not_wait_for_ever_for_a_peer_that_waits_for_it() {
 }
 
 #[test]
+fn neither_freeing_nor_allocating_waits_for_a_stream_that_a_failure_holds() {
+    on_two_ranks(&[("ANYCCL_WARN_AFTER", "1000")], |comm, meet| {
+        let (own, mut data) = connected(comm, meet);
+        if comm.rank() == Rank(1) {
+            meet.wait();
+            comm.abort();
+            meet.wait();
+            return;
+        }
+        let large = most_of_the_memory(comm.device());
+        let bytes = large.len();
+        sum(comm, &mut data, own.raw());
+        meet.wait();
+        while comm.check().is_ok() {
+            std::thread::sleep(MOMENT);
+        }
+        drop(large);
+        let refused = comm.device().alloc::<u8>(bytes);
+        assert_error(&refused, ErrorKind::Device, "is aborted or destroyed");
+        comm.abort();
+        own.synchronize().unwrap();
+        comm.device().alloc::<u8>(bytes).unwrap();
+        meet.wait();
+    });
+}
+
+#[test]
 fn memory_that_a_graph_keeps_from_being_freed_is_used_again() {
     on_two_ranks(&[], |comm, meet| {
         let (own, mut data) = connected(comm, meet);

@@ -82,6 +82,7 @@ fn hip_ranks_get_freed_memory_back_and_never_wait_for_it_for_ever() {
         "memory::freeing_does_not_wait_for_a_replay_whose_peer_is_in_the_process",
         "memory::an_allocation_waits_for_memory_that_was_freed_during_a_call",
         "memory::an_allocation_does_not_wait_for_ever_for_a_peer_that_waits_for_it",
+        "memory::neither_freeing_nor_allocating_waits_for_a_stream_that_a_failure_holds",
         "memory::memory_that_a_graph_keeps_from_being_freed_is_used_again",
     ];
     run_with(&[("TEST_DEVICES", "hip"), ("STAND_IN_MIB", "8")], &tests);
