@@ -137,6 +137,31 @@ def batches(rank):
     same(torch.stack([a, b]), torch.stack([data(me, 5, seed=1), everyones(rank, 5).sum(0)]))
 
 
+def callbacks(rank):
+    """A callback's call comes where its future was taken, however late the callback runs."""
+
+    tensors = {}
+
+    def start(seed):
+        tensors[seed] = mine(rank, 4, seed)
+        return dist.all_reduce(tensors[seed], async_op=True)
+
+    def then(work, seed):
+        if rank.number:
+            work.wait()
+        return work.get_future().then(lambda _: start(seed).wait())
+
+    for order in [0, 1], [1, 0]:
+        tensors.clear()
+        with ahead(rank) as works:
+            works.append(then(start(2), 3))
+            firsts = [start(seed) for seed in (0, 1)]
+            works += [then(firsts[index], 4 + index) for index in order]
+            works.append(start(6))
+        for seed in range(7):
+            same(tensors[seed], everyones(rank, 4, seed).sum(0))
+
+
 def overlapping_arguments(rank):
     me, size = rank.number, rank.size
     for count in 4, 1 << 18:
@@ -166,6 +191,8 @@ def overlapping_arguments(rank):
         same(output, all.sum(0).split(sizes)[me])
 
 
-@pytest.mark.parametrize("check", [collectives, messages, batches, overlapping_arguments])
+@pytest.mark.parametrize(
+    "check", [collectives, messages, batches, callbacks, overlapping_arguments]
+)
 def test_in_order(check, devices):
     run(check, devices)

@@ -70,6 +70,7 @@ class Lane:
             if in_background or work.job.crosses_devices:
                 pending.add(work)
             if self._is_cpu:
+                work.worker = self.worker if in_background else None
                 start = self.worker.later if in_background else self.worker.now
                 start(functools.partial(self._run_on_host, work, in_background))
                 return

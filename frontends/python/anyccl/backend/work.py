@@ -1,5 +1,6 @@
 """What PyTorch waits on."""
 
+import functools
 import os
 import threading
 import time
@@ -16,6 +17,7 @@ from ..errors import Timeout
 from . import pending
 from .job import Job
 from .outcome import Outcome
+from .worker import Task, Worker
 
 NO_TIMEOUT = timedelta(0)
 
@@ -46,7 +48,9 @@ class Work(dist.Work):
         self._stream: Any = None
         self.is_captured = False
         self._lock = threading.Lock()
-        self._triggers: list[Future] = []
+        self._triggers: list[Task] = []
+        # For a CPU's collective in the background: the worker that has it.
+        self.worker: Worker | None = None
 
     def end(self, error: BaseException | None = None) -> None:
         """Runs the callbacks of its futures. Work that has failed stays pending until it raises."""
@@ -57,7 +61,7 @@ class Work(dist.Work):
             self.outcome.ended.set()
             triggers, self._triggers = self._triggers, []
         for trigger in triggers:
-            trigger.set_result(None)
+            trigger()
 
     def end_in_stream(self, stream: Any, check: Callable[[], None]) -> None:
         """The job is the last in `stream`, and `check` raises its communicator's failure."""
@@ -132,11 +136,12 @@ class Work(dist.Work):
         # Only an exception from a callback is an error to C++, and so to DDP.
         trigger: Future = Future()
         future = trigger.then(lambda _: self.result())
+        complete = functools.partial(trigger.set_result, None)
         with self._lock:
             if not self.outcome.ended.is_set():
-                self._triggers.append(trigger)
+                self._triggers.append(self.worker.reserve(complete) if self.worker else complete)
                 return future
-        trigger.set_result(None)
+        complete()
         return future
 
     def _wait(self, seconds: float | None) -> bool:

@@ -9,6 +9,22 @@ from ..errors import Error
 Task = Callable[[], None]
 
 
+class Reservation:
+    """A place in a worker's queue for a future's callbacks, and so for the calls that they make.
+
+    Without it, such a call would come before the program's next one on a fast rank, and after it on
+    a slow one.
+    """
+
+    def __init__(self, callbacks: Task) -> None:
+        self._callbacks: Task | None = callbacks
+
+    def __call__(self) -> None:
+        callbacks, self._callbacks = self._callbacks, None
+        if callbacks is not None:
+            callbacks()
+
+
 class Worker:
     """Does tasks, which must not raise, one at a time and in order."""
 
@@ -20,20 +36,34 @@ class Worker:
         self._running = 0
         self._closed = False
         self._thread: threading.Thread | None = None
+        # The reservation whose callbacks run before its turn, until they make a call.
+        self._early: Reservation | None = None
+        self._is_catching_up = False
 
     def later(self, task: Task) -> None:
-        with self._lock:
-            if self._closed:
-                raise Error("the process group has been destroyed")
-            self._queue.append(task)
-            if self._thread is None:
-                self._thread = threading.Thread(target=self._serve, name="anyccl", daemon=True)
-                self._thread.start()
-            self._changed.notify_all()
-        # A future's callback may wait for the call that it makes.
-        if threading.current_thread() is self._thread:
-            while self._queue:
-                self._queue.popleft()()
+        if threading.current_thread() is not self._thread:
+            self._append(task)
+            return
+        # It comes from a future's callback, which may wait for it.
+        reservation, self._early = self._early, None
+        if reservation is not None:
+            self._is_catching_up = True
+            while (earlier := self._queue.popleft()) is not reservation:
+                earlier()
+            self._is_catching_up = False
+        task()
+
+    def reserve(self, callbacks: Task) -> Task:
+        """Queues them. Returns what the task that they follow calls, to run them without delay."""
+        self._append(reservation := Reservation(callbacks))
+
+        def run_early() -> None:
+            if not self._is_catching_up:
+                self._early = reservation
+                reservation()
+                self._early = None
+
+        return run_early
 
     def now(self, task: Task) -> None:
         """Like `later`, but saves waking the thread if there is nothing before it."""
@@ -65,6 +95,16 @@ class Worker:
             self._changed.notify_all()
         if self._thread is not None and self._thread is not threading.current_thread():
             self._thread.join()
+
+    def _append(self, task: Task) -> None:
+        with self._lock:
+            if self._closed:
+                raise Error("the process group has been destroyed")
+            self._queue.append(task)
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._serve, name="anyccl", daemon=True)
+                self._thread.start()
+            self._changed.notify_all()
 
     def _serve(self) -> None:
         while True:
