@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use anyccl_planner::{Rank, Topology};
 use anyccl_plugin_api::abi::{FLAG_RELEASED, Flag, Health};
+use anyccl_socket::Instant;
 use parking_lot::{Mutex, RwLock};
 
 use super::losses::Deaths;
@@ -126,7 +127,7 @@ impl Condition {
             deaths: Deaths::default(),
             calls: Calls::new(size, device.is_host(), trace_file.is_some()),
             balance: Mutex::default(),
-            hold: Hold::new(settings),
+            hold: Hold::new(settings, device),
             sighting: Mutex::default(),
             alarm,
             topology: OnceLock::new(),
@@ -269,6 +270,7 @@ impl Condition {
     /// Fails the other ranks too, after `shut`.
     pub fn add_news(&self, news: Error) {
         let _ = self.late_news.set(news);
+        let _ = self.hold.news_at.set(Instant::now());
         self.alarm.ring();
     }
 
@@ -419,6 +421,9 @@ impl Condition {
             if news.is_some() && self.farewell().is_none() && !is_rail {
                 let rank = self.name_of(self.rank);
                 tracing::warn!("the communicator of {rank} has failed: {error}");
+            }
+            if news.is_some() {
+                let _ = self.hold.news_at.set(Instant::now());
             }
             self.alarm.ring();
             self.stop_pumps();

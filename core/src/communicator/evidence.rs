@@ -51,12 +51,17 @@ impl Condition {
     /// Gives a caller that may block the best explanation of its `error`.
     #[cold]
     pub fn explain(&self, error: Error) -> Error {
+        self.await_finding();
+        self.note_reported();
+        self.finding.get().cloned().unwrap_or(error)
+    }
+
+    /// Waits until a dispute, if there is one, has been concluded.
+    pub(super) fn await_finding(&self) {
         let start = Instant::now();
         while self.disputed().is_some() && start.elapsed() < LONGEST_DISPUTE {
             std::thread::sleep(Duration::from_millis(1));
         }
-        self.note_reported();
-        self.finding.get().cloned().unwrap_or(error)
     }
 
     /// Notes that the program is being given the failure, if there is one.

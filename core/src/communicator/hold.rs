@@ -7,7 +7,7 @@
 use std::io::Write;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, fence};
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, OnceLock, Weak, mpsc};
 use std::time::Duration;
 
 use anyccl_plugin_api::abi::FLAG_RELEASED;
@@ -16,13 +16,19 @@ use anyccl_socket::Instant;
 use super::{Condition, Farewell};
 use crate::link::End;
 use crate::plugin::OwnedEvent;
-use crate::{Error, Result, Settings, threads};
+use crate::{Device, Error, Result, Settings, threads};
 
 pub(crate) struct Hold {
     /// Follows the communicator's work.
     pub fence: OnceLock<Weak<OwnedEvent>>,
-    /// Whether the thread that started the last group waits for its work. It orders nothing.
+    /// Whether the thread that started the last group blocks while it does so, and returns its
+    /// failure; and whether a thread is waiting for a group in that way. They order nothing.
     pub is_awaited: AtomicBool,
+    pub has_waiter: AtomicBool,
+    /// When the other ranks' news of the failure was ready to go.
+    pub(super) news_at: OnceLock<Instant>,
+    /// The device's id.
+    device: String,
     /// Whether a stream has ever waited on the ends' flags, and whether on the communicator's own.
     has_link_waits: AtomicBool,
     has_gates: AtomicBool,
@@ -32,13 +38,19 @@ pub(crate) struct Hold {
 
 /// How long a failure takes to reach the other ranks of a host, whose gates must close before an
 /// aborted vendor's library hands them garbage.
-pub(super) const NEWS_TIME: Duration = Duration::from_millis(200);
+const NEWS_TIME: Duration = Duration::from_millis(200);
+/// A program that has been given the failure gets this many times as long to act on it. PyTorch's
+/// watchdog waits a minute between finding an error and aborting.
+const INFORMED: u32 = 3;
 
 impl Hold {
-    pub fn new(settings: &Settings) -> Self {
+    pub fn new(settings: &Settings, device: &Device) -> Self {
         Self {
             fence: OnceLock::new(),
             is_awaited: AtomicBool::new(false),
+            has_waiter: AtomicBool::new(false),
+            news_at: OnceLock::new(),
+            device: format!("{}/{}", device.plugin(), device.properties().id),
             has_link_waits: AtomicBool::new(false),
             has_gates: AtomicBool::new(false),
             is_released: AtomicBool::new(false),
@@ -56,7 +68,10 @@ impl Condition {
 
     /// Likewise, before a stream is given work that a gate will follow.
     pub fn expect_gates(&self) -> Result<()> {
-        self.expect_waits(&self.hold.has_gates)
+        match self.hold.has_gates.load(Relaxed) {
+            true => self.status(),
+            false => self.expect_waits(&self.hold.has_gates),
+        }
     }
 
     /// Lets the streams run on, with garbage for output, if the communicator has stopped.
@@ -67,6 +82,7 @@ impl Condition {
         if self.hold.is_released.swap(true, SeqCst) {
             return;
         }
+        self.let_news_spread();
         // Publishes the failure to whoever sees the device's work end early.
         self.health().abort.store(1, Release);
         // Before a released stream can overwrite a chunk that is half sent.
@@ -86,6 +102,30 @@ impl Condition {
         if !busy.is_empty() || has_gates && self.farewell() != Some(Farewell::Finished) {
             self.keep_raising(busy);
         }
+    }
+
+    /// Releases the failed communicators whose work this one's may be behind: those that the same
+    /// thread drives on the same device.
+    pub(super) fn release_neighbours(&self) {
+        for other in crate::diagnosis::communicators() {
+            if other.hold.device == self.hold.device && other.calls.thread() == self.calls.thread()
+            {
+                other.release();
+            }
+        }
+    }
+
+    /// Whether the device may have work of this communicator's. Another thread may hold the
+    /// runtime's lock while it waits for that very work, so a query that does not return says yes.
+    pub fn may_have_work(&self) -> bool {
+        const PATIENCE: Duration = Duration::from_millis(100);
+        let Some(fence) = self.hold.fence.get().and_then(Weak::upgrade) else {
+            return false;
+        };
+        let (sender, answer) = mpsc::channel();
+        // If the thread cannot start, the sender is dropped.
+        let _ = threads::spawn("anyccl-query", move || sender.send(fence.is_reached()));
+        self.calls.is_open() || matches!(answer.recv_timeout(PATIENCE), Err(_) | Ok(Ok(false)))
     }
 
     /// Has a thread look after the streams that a failure holds.
@@ -128,10 +168,13 @@ impl Condition {
         }
     }
 
-    /// Whether a thread is stuck in starting a group, or a stream has work that has not ended.
-    fn is_holding(&self) -> bool {
-        let fence = self.hold.fence.get().and_then(Weak::upgrade);
-        self.calls.is_open() || fence.is_some_and(|fence| fence.is_reached() == Ok(false))
+    /// Waits until the island's other ranks know of a failure, before its library is aborted.
+    fn let_news_spread(&self) {
+        if self.tie.get().is_some_and(|tie| tie.has_library()) {
+            self.await_finding();
+            let age = self.hold.news_at.get().map_or(NEWS_TIME, |at| at.elapsed());
+            std::thread::sleep(NEWS_TIME.saturating_sub(age));
+        }
     }
 }
 
@@ -146,19 +189,25 @@ fn watch(condition: &Weak<Condition>) -> Option<()> {
         if hold.is_released.load(Relaxed) {
             return None;
         }
-        if condition.calls.is_open() && (tie.is_none() || failed.elapsed() > NEWS_TIME) {
-            if hold.is_awaited.load(Relaxed) {
-                condition.release();
-                return None;
-            }
-            // The library may be waiting for a peer in the caller's thread. The gates still hold.
-            tie.inspect(|tie| tie.abort_library());
+        let is_starting = condition.calls.is_open();
+        if hold.has_waiter.load(Relaxed) || is_starting && hold.is_awaited.load(Relaxed) {
+            condition.release();
+            return None;
+        }
+        // The library may be waiting for a peer in the caller's thread. The gates still hold.
+        if let Some(tie) = tie.filter(|_| is_starting) {
+            condition.let_news_spread();
+            tie.abort_library();
         }
         let Some(limit) = hold.exit_after else {
             continue;
         };
+        let limit = match condition.has_reported.load(Relaxed) {
+            true => limit.saturating_mul(INFORMED),
+            false => limit,
+        };
         // A graph may be replayed long after the failure.
-        held = (condition.is_holding()).then(|| held.unwrap_or_else(Instant::now));
+        held = (condition.may_have_work()).then(|| held.unwrap_or_else(Instant::now));
         if held.is_some_and(|since| since.elapsed() > limit) && !hold.is_released.load(Relaxed) {
             exit(&condition, condition.failure()?, limit);
         }

@@ -43,7 +43,7 @@ use crate::control::{Mesh, Secret};
 use crate::link::End;
 use crate::plugin::OwnedEvent;
 use crate::schedule::Station;
-use crate::vendor::Island;
+use crate::vendor::{Island, Tie};
 use crate::{Device, Error, ErrorKind, Result, Runtime};
 
 /// One rank of a set of ranks that make calls together.
@@ -146,6 +146,11 @@ impl Communicator {
         outcome.inspect_err(|_| self.0.condition.note_reported())
     }
 
+    /// Whether it has failed. Unlike [`check`](Self::check), this does not count as having been told.
+    pub fn has_failed(&self) -> bool {
+        self.0.condition.has_failed()
+    }
+
     /// Ends this rank's calls and frees its streams, from any thread. Other ranks get an error if
     /// they need more of it.
     pub fn abort(&self) {
@@ -222,10 +227,9 @@ impl Communicator {
         }
         let (condition, leftovers) = (&self.0.condition, self.0.give_up(farewell));
         // A vendor's aborted kernels hand their peers garbage, so those must fail first.
-        if (self.0.island.get()).is_some_and(|island| island.may_be_busy(&self.0)) {
+        if condition.tie.get().is_some_and(Tie::has_library) && condition.may_have_work() {
             let rank = condition.describe(condition.rank);
             condition.add_news(Error::remote(format_args!("{rank} aborted during a call")));
-            std::thread::sleep(hold::NEWS_TIME);
         }
         condition.release();
         exit::deliver(leftovers);

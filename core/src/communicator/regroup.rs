@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyccl_planner::Rank;
 
 use super::join::{Offers, assemble};
-use super::{Communicator, Farewell, Names, gone};
+use super::{Communicator, Farewell, GRACE, Names, gone};
 use crate::control::{self, Seat, Welcome};
 use crate::{Cancel, Error, Result, UniqueId, vendor};
 
@@ -34,11 +34,16 @@ impl Communicator {
     }
 
     /// Waits until the device has no work of this communicator's, whether it ended well or not.
+    /// After a revoke, that releases the same thread's other failed communicators if they are in the way.
     pub fn quiesce(&self, cancel: &Cancel) -> Result<()> {
         self.0.condition.check_process()?;
+        let (condition, start) = (&self.0.condition, std::time::Instant::now());
         // Another thread may still be returning from a call.
         while self.0.station.is_locked() || !self.0.is_quiet() {
             cancel.check()?;
+            if condition.farewell().is_some() && start.elapsed() > GRACE {
+                condition.release_neighbours();
+            }
             std::thread::sleep(Duration::from_micros(200));
         }
         Ok(())

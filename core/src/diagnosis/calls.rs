@@ -95,6 +95,11 @@ impl Calls {
         self.journal.lock()
     }
 
+    /// A number for the thread that made the last call.
+    pub fn thread(&self) -> u64 {
+        self.journal().thread
+    }
+
     pub fn is_open(&self) -> bool {
         self.is_open.load(Relaxed)
     }

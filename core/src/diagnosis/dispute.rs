@@ -152,10 +152,8 @@ impl Dispute {
         let hearing = self.hearing.as_mut()?;
         let Finding { text, is_certain } = hearing.advance(condition, closing, remarks)?;
         let hearing = self.hearing.take()?;
-        if !hearing.is_binding
-            && !is_certain
-            && !(self.is_stuck && hearing.are_all_stuck(condition))
-        {
+        let is_deadlock = self.is_stuck && hearing.are_all_stuck(condition);
+        if !(hearing.is_binding || is_certain || is_deadlock) {
             self.excused = Some(Instant::now());
             if self.is_stuck && !std::mem::replace(&mut self.has_warned, true) {
                 tracing::warn!(

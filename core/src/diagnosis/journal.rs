@@ -37,8 +37,9 @@ pub(crate) struct Journal {
 pub(super) struct State {
     pub sequence: Sequence,
     planned: Tally,
-    /// `None` from the first send or receive on.
-    all: Option<Tally>,
+    all: Tally,
+    /// Whether there has been a send or a receive, which ends `Series::All`.
+    has_messages: bool,
     rooted: Tally,
 }
 
@@ -110,7 +111,8 @@ impl Journal {
         let state = State {
             sequence: Sequence::default(),
             planned: Tally::default(),
-            all: Some(Tally::default()),
+            all: Tally::default(),
+            has_messages: false,
             rooted: Tally::default(),
         };
         Self {
@@ -186,7 +188,15 @@ impl Journal {
         let now = Instant::now();
         let is_settled =
             |entry: &&Entry| is_done || now.saturating_duration_since(entry.at) > SETTLED;
-        self.entries.front().filter(is_settled)?;
+        let latest = match series {
+            Series::All => self.state.all,
+            Series::Planned => self.state.planned,
+            Series::Rooted => self.state.rooted,
+        };
+        // This spares the caller, who needs the lock, a search of all entries.
+        self.entries
+            .front()
+            .filter(|entry| latest.count > 0 && is_settled(entry))?;
         let settled = self.entries.iter().rev().filter(is_settled);
         let mut tallies = settled.filter_map(|entry| entry.tally_in(series));
         let tally = tallies.find(|tally| number.is_none_or(|number| tally.count <= number))?;
@@ -329,14 +339,14 @@ impl Journal {
     fn push(&mut self, mut call: Planned, chunks_before: u64, at: Instant) {
         let place = call.take_place(&mut self.state.sequence);
         let (stated, selection, group) = (call.stated, call.selection, self.groups);
-        if stated.is_lone_message() && self.state.all.take().is_some() {
+        if stated.is_lone_message() && !std::mem::replace(&mut self.state.has_messages, true) {
             // The messages of a group may stand for a collective anywhere in it.
             let entries = self.entries.iter_mut().rev();
             let entries = entries.take_while(|entry| entry.group == group);
             entries.for_each(|entry| entry.among_all = Tally::default());
         }
-        let all = self.state.all.as_mut().filter(|_| stated.is_first);
-        let among_all = all.map(|all| all.add(stated.hash_of_call(), selection));
+        let counts = stated.is_first && !self.state.has_messages;
+        let among_all = counts.then(|| self.state.all.add(stated.hash_of_call(), selection));
         let among_rooted = stated.opens_rooted_call().then(|| {
             let State {
                 planned, rooted, ..

@@ -17,7 +17,7 @@ pub(crate) use balance::Balance;
 pub(crate) use calls::{Calls, Open};
 use serde::{Deserialize, Serialize};
 pub(crate) use trace::{append_trace, trace};
-pub(crate) use tracker::register;
+pub(crate) use tracker::{communicators, register};
 pub(crate) use trail::Sighting;
 
 use crate::Error;

@@ -79,7 +79,12 @@ impl Difference {
     /// Whether two ranks made different calls here, of which neither is in a graph of either. If
     /// one is, a replay may have stood in for it.
     pub fn is_beyond_replays(self, all: &Accounts<'_>) -> bool {
-        let calls = all.iter().filter_map(|(_, each)| each.call_at(self));
+        // Ranks that differed before the calls that they remember may number these differently.
+        let number = self.number - 1;
+        let is_aligned =
+            |each: &Testimony| number == 0 || each.call_at(Self { number, ..self }).is_some();
+        let aligned = all.iter().filter(|(_, each)| is_aligned(each));
+        let calls = aligned.filter_map(|(_, each)| each.call_at(self));
         let is_captured = |call: &u64| all.iter().any(|(_, each)| each.captured.contains(call));
         let mut eager = calls.map(|each| each.call).filter(|c| !is_captured(c));
         let first = eager.next();

@@ -67,6 +67,10 @@ pub(crate) fn register(condition: &Arc<Condition>) {
     all.push(Arc::downgrade(condition));
 }
 
+pub(crate) fn communicators() -> Vec<Arc<Condition>> {
+    CONDITIONS.lock().iter().filter_map(Weak::upgrade).collect()
+}
+
 impl Tracker {
     pub fn hear_needs(&mut self, rank: Rank, needs: Needs) {
         let (since, told) = (Instant::now(), None);
@@ -308,7 +312,7 @@ impl Place {
 /// The trail through another communicator in which this rank's thread is stalled. `is_queued` says
 /// whether the call has been made, and only its stream is behind.
 fn elsewhere(condition: &Condition, is_queued: bool) -> Option<Trail> {
-    let all: Vec<_> = CONDITIONS.lock().iter().filter_map(Weak::upgrade).collect();
+    let all = communicators();
     let thread = condition.calls.journal().thread;
     let trails = all
         .iter()

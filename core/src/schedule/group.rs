@@ -231,6 +231,7 @@ impl<'a> Pending<'a> {
 
     fn of(group: &'a Group<'_>) -> Self {
         let batches = &group.batches;
+        (batches.iter()).for_each(|b| b.comm.0.condition.hold.has_waiter.store(true, Relaxed));
         Self { batches }
     }
 
@@ -263,5 +264,7 @@ impl Drop for Pending<'_> {
                 backoff.pause();
             }
         }
+        (self.batches.iter())
+            .for_each(|b| b.comm.0.condition.hold.has_waiter.store(false, Relaxed));
     }
 }

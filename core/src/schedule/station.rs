@@ -1,8 +1,8 @@
 //! What a communicator keeps from call to call.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
 use std::thread::ThreadId;
 
 use anyccl_planner::{Lane, Plan, Track};
@@ -36,6 +36,8 @@ pub(crate) struct Station {
     scratch: HashMap<Track, Arc<Block>>,
     /// The scratch memory of groups whose buffers overlap.
     pub(super) detours: Option<Arc<Block>>,
+    /// That of the last capture with such a group, whose graph owns it.
+    pub(super) captured_detours: Option<(u64, Weak<Block>)>,
     streams: Vec<OwnedStream>,
 }
 
@@ -70,6 +72,7 @@ impl Station {
             was_captured: false,
             scratch: HashMap::new(),
             detours: None,
+            captured_detours: None,
             streams: Vec::new(),
         })
     }

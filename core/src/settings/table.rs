@@ -93,7 +93,7 @@ declare! {
     STOPPED_TIMEOUT: Seconds, nccl: false, default: "600",
         "Seconds for which a rank may be stopped, as by a debugger, while its host still answers; `0` is for ever. Unset, it is at least the silence timeout";
     EXIT_AFTER_FAILURE: Seconds, nccl: false, default: "30",
-        "Seconds for which a failed communicator may hold a GPU stream, if the program neither aborts, revokes nor shrinks it; the process then ends with the cause. `0` is never";
+        "Seconds for which a failed communicator may hold a GPU stream, if the program neither aborts, revokes nor shrinks it; the process then ends with the cause. A program that has polled the error gets three times as long. `0` is never";
     WARN_AFTER: Seconds, nccl: false, default: "60",
         "Seconds for which a call waits for a late rank before a warning names that rank";
     TRACE_FILE: Text, nccl: false, default: "",

@@ -78,6 +78,32 @@ fn calls_that_differ_after_a_capture_fail_every_rank() {
     }
 }
 
+#[test]
+fn ranks_that_number_their_calls_differently_after_replays_may_wait_for_each_other() {
+    for cluster in each_way(2).into_iter().take(1) {
+        cluster.run(|comm| {
+            let (mut step, own) = (Step::new(&comm, 10), comm.device().stream().unwrap());
+            let graph = step.capture(own.raw());
+            for _ in 0..2 {
+                match graph.as_ref().filter(|_| comm.rank() == Rank(0)) {
+                    // SAFETY: the stream and the buffers outlive the wait.
+                    Some(graph) => unsafe { graph.replay(own.raw()) },
+                    None => step.enqueue(own.raw()),
+                }
+            }
+            own.synchronize().unwrap();
+            // More than a journal keeps, and then one for which a rank is late.
+            let mut buffers = [1, 2, 3].map(|count| comm.device().alloc::<u32>(count).unwrap());
+            for call in 0..=2100 {
+                if call == 2100 && comm.rank() == Rank(1) {
+                    std::thread::sleep(std::time::Duration::from_secs(4));
+                }
+                comm.all_reduce(&mut buffers[call % 3], Op::Sum).unwrap();
+            }
+        });
+    }
+}
+
 /// Each transport, with each executor for the eager calls.
 fn each_way(size: usize) -> Vec<Cluster> {
     if !Cluster::of(size).starts_with_a_gpu() {

@@ -97,6 +97,53 @@ fn a_failure_that_holds_no_stream_ends_no_process() {
         });
 }
 
+#[test]
+fn a_revoke_does_not_wait_for_ever_behind_another_failed_communicator() {
+    let ready = Barrier::new(2);
+    Cluster::of(2).run(move |comm| {
+        let other = comm.split(Some(0), 0, &Cancel::default()).unwrap().unwrap();
+        let (mut data, stream) = (upload(&comm, &[1; 64]), comm.device().stream().unwrap());
+        for comm in [&comm, &other] {
+            comm.all_reduce(&mut data, Op::Sum).unwrap();
+        }
+        for comm in [&comm, &other].iter().filter(|comm| comm.rank() == Rank(0)) {
+            enqueue(comm, &mut data, Op::Sum, stream.raw());
+        }
+        ready.wait();
+        if comm.rank() == Rank(0) {
+            other.revoke();
+            other.quiesce(&Cancel::default()).unwrap();
+            assert_error(&comm.check(), ErrorKind::Remote, "rank 1");
+        }
+    });
+}
+
+#[test]
+fn a_group_returns_the_failure_of_any_of_its_communicators() {
+    Cluster::of(2).run(|comm| {
+        // Which comes first in the group is a matter of chance.
+        for _ in 0..3 {
+            let comms = [(); 2].map(|()| comm.split(Some(0), 0, &Cancel::default()));
+            let comms = comms.map(|made| made.unwrap().unwrap());
+            let mut data = [(); 2].map(|()| upload(&comm, &[1; 64]));
+            let (ops, mut group) = (
+                [Op::Sum, [Op::Sum, Op::Max][comm.rank().index()]],
+                Group::new(),
+            );
+            for ((comm, data), op) in comms.iter().zip(&mut data).zip(ops) {
+                group
+                    .add(comm, Call::in_place(Collective::AllReduce(op), data))
+                    .unwrap();
+            }
+            assert_error(
+                &group.overlap(|_| ()),
+                ErrorKind::InvalidUsage,
+                "made another call",
+            );
+        }
+    });
+}
+
 /// Every rank but the last waits in an all-reduce, or with `replays` in a graph if it has a GPU.
 pub fn is_held(cluster: &Cluster, fault: Fault, remedy: Remedy, replays: bool) {
     let (ready, seen) = (
@@ -128,7 +175,8 @@ pub fn is_held(cluster: &Cluster, fault: Fault, remedy: Remedy, replays: bool) {
                 Fault::Aborts => comm.abort(),
                 Fault::Disagrees => assert!(comm.all_reduce(&mut data, Op::Max).is_err()),
             }
-            return drop(ready.wait());
+            ready.wait();
+            return;
         }
         std::thread::scope(|scope| {
             let later_work = scope.spawn(|| stream.synchronize().unwrap());

@@ -26,7 +26,8 @@ fn run_with(variables: &[(&str, &str)], tests: &[&str]) {
     assert_tests_pass(&mut program, tests.len());
 }
 
-const ON_EITHER_EXECUTOR: [&str; 12] = [
+const ON_EITHER_EXECUTOR: [&str; 13] = [
+    "holding::a_group_returns_the_failure_of_any_of_its_communicators",
     "holding::a_failure_holds_the_stream_until_the_program_gives_the_communicator_up",
     "overlap::a_call_may_read_what_another_communicator_wrote",
     "sequence::a_gather_with_different_roots_gives_no_later_call_its_data",
@@ -65,6 +66,7 @@ fn hip_ranks_capture_and_replay() {
         "graphs::replays_mix_with_eager_calls_on_any_stream",
         "graphs::abort_ends_a_replay_that_waits_for_its_peer",
         "graphs::calls_that_differ_after_a_capture_fail_every_rank",
+        "graphs::ranks_that_number_their_calls_differently_after_replays_may_wait_for_each_other",
         "holding::a_failure_holds_a_replay",
     ];
     run("hip,cpu", "auto", &tests);

@@ -118,7 +118,10 @@ impl Batch {
                 Err(error)
             }
         };
-        let destroyed = self.destroyed.iter().map(|comm| comm.destroy());
+        // A failed communicator holds its stream, and so perhaps the work of the others.
+        let mut destroyed = self.destroyed;
+        destroyed.sort_by_cached_key(|comm| comm.query(Communicator::has_failed) != Ok(true));
+        let destroyed = destroyed.iter().map(|comm| comm.destroy());
         let destroyed = destroyed.fold(Ok(()), Result::and);
         self.aborted.iter().for_each(|comm| comm.release());
         outcome.and_then(|value| destroyed.map(|()| value))
