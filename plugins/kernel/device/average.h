@@ -56,13 +56,12 @@ DEVICE Values<Format> weighted_sum(const Row& row, float scale) {
 template <class Format>
 DEVICE Values<Format> quotient(const Row& row) {
   Values<Format> out = {};
-  u32 missing = ~0u;
+  // Zero if every value is finite, and else a NaN. Not a mask of the values that are not: ptxas
+  // 13.0 takes a mask of two comparisons for zero when both hold.
+  typename Format::Value residue = 1;
 #pragma unroll 1
-  for (u32 attempt = 0; attempt < 2 && missing != 0; attempt++) {
+  for (u32 attempt = 0; attempt < 2 && residue != 0; attempt++) {
     Values<Format> found = weighted_sum<Format>(row, attempt == 0 ? 1 : 1.0f / kAverageHeadroom);
-    u32 overflowed = 0;
-#pragma unroll
-    for (u32 i = 0; i < Format::kCount; i++) overflowed |= u32(found.at[i] - found.at[i] != 0) << i;
     if ((row.divisor & (row.divisor - 1)) == 0) {
 #pragma unroll
       for (auto& value : found.at) value *= two_to(-order_of(row.divisor));
@@ -70,11 +69,13 @@ DEVICE Values<Format> quotient(const Row& row) {
 #pragma unroll
       for (auto& value : found.at) value = Format::divide(value, row.divisor);
     }
+    residue = 0;
 #pragma unroll
     for (u32 i = 0; i < Format::kCount; i++) {
-      if (missing >> i & 1) out.at[i] = found.at[i] * (attempt == 0 ? 1 : float(kAverageHeadroom));
+      if (attempt == 0) out.at[i] = found.at[i];
+      else if (out.at[i] - out.at[i] != 0) out.at[i] = found.at[i] * float(kAverageHeadroom);
+      residue += found.at[i] - found.at[i];
     }
-    missing = overflowed;
   }
   return out;
 }

@@ -201,7 +201,7 @@ def _run_replay_failure(settings: dict[str, str], site: Site) -> list[Outcome]:
     is_right = (
         ending == "exit statuses [1, 0]"
         and sums == ["2.0"] * 5
-        and re.search("ending the process of rank 0.*rank 1", output)
+        and re.search("ending the process of rank 0.*(rank 1|remote process exited)", output)
         and ("uses NCCL" in log) == ("ANYCCL_VENDOR" in settings)
     )
     note = f"{ending}; {sums.count('2.0')} of {len(sums)} sums are right"

@@ -206,15 +206,21 @@ def overhead() -> str:
 
 
 def abort() -> None:
-    """The last rank leaves the others in a call, which must end with an error."""
+    """The last rank leaves the others in a call, which must give an error and hold its stream."""
     data = Buffer(INPUTS[RANK])
     if RANK == SIZE - 1:
         time.sleep(0.2)
     else:
         arguments = data.at(), data.at(), c_size_t(LONG), FLOAT, SUM
-        ANYCCL.ncclAllReduce(*arguments, COMM, QUEUE)
-        expect(state() != 0, "a call without a peer succeeded")
+        found = c_int()
+        is_enqueued = ANYCCL.ncclAllReduce(*arguments, COMM, QUEUE) == 0
+        while found.value == 0:
+            ok(ANYCCL.ncclCommGetAsyncError(COMM, byref(found)))
+        time.sleep(0.5)
+        expect(not (is_enqueued and (not ON_GPU or STREAM.done)), "a call without a peer ended")
     ok(ANYCCL.ncclCommAbort(COMM))
+    if ON_GPU:
+        STREAM.synchronize()
     COMM.value = None
 
 
