@@ -98,7 +98,8 @@ mod tests {
     proptest! {
         #[test]
         fn short_gaps_count_in_full_and_long_ones_hardly(
-            mut now in 0u64..1 << 60,
+            // Up to four years since boot. The clock can leave out nine.
+            mut now in 0u64..1 << 57,
             gaps in vec(prop_oneof![0..=500 * MILLISECOND, 1000 * MILLISECOND..1 << 50], 1..50),
         ) {
             let clock = Clock(AtomicU64::new(0));

@@ -78,7 +78,7 @@ fn a_crash_is_one_named_failure_and_the_run_goes_on() {
     }
     let report = junit(&xml);
     assert!(
-        report.starts_with("7 1 0 1 7\nmemory.5 failure it crashed"),
+        report.starts_with("8 1 0 1 8\nmemory.5 failure it crashed"),
         "{report}"
     );
     assert!(
