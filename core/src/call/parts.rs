@@ -45,7 +45,7 @@ impl Call<'_> {
             Collective::Broadcast(root) => (Operation::Broadcast(root), None),
             Collective::Barrier => {
                 let mut barrier = Planned::moving(TOKEN, 0, 0, 0).without_data(comm);
-                barrier.stated.within = Within::Barrier;
+                barrier.stated = Stated::new(barrier.stated.shape, Within::Barrier, true);
                 parts.extend([Part::Planned(barrier)]);
                 return Ok(false);
             }
@@ -178,10 +178,13 @@ pub(crate) type PlanKey = (Shape, Selection);
 const TOKEN: Operation = Operation::AllReduce(Reducer::Max);
 
 impl Planned {
-    /// Gives it the next place of `sequence`, unless it has one, and returns that.
+    /// Its place, which is the next of `sequence` unless it has one.
     #[inline]
-    pub fn take_place(&mut self, sequence: &mut Sequence) -> u16 {
-        *(self.place).get_or_insert_with(|| sequence.advance(&self.stated))
+    pub fn place_in(&self, sequence: &mut Sequence) -> u16 {
+        match self.place {
+            Some(place) => place,
+            None => sequence.advance(&self.stated),
+        }
     }
 
     /// The same call, run on a byte that means nothing.

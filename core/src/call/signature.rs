@@ -17,6 +17,10 @@ pub(crate) struct Stated {
     pub within: Within,
     /// Whether it is the first part of its call.
     pub is_first: bool,
+    /// The same on two ranks only if their parts match. A message is known by its size alone.
+    pub hash: u64,
+    /// The same in 14 bits.
+    code: u16,
 }
 
 /// The call that a planned collective or a message is a part of.
@@ -61,13 +65,36 @@ const MAJORS: u32 = 2039;
 const CALLS: u64 = 16381;
 
 impl Stated {
-    /// A call of its own.
-    pub fn whole(shape: Shape) -> Self {
+    #[inline]
+    pub fn new(shape: Shape, within: Within, is_first: bool) -> Self {
+        let operation = shape.operation;
+        let kind = match operation {
+            _ if within == Within::Barrier => 6,
+            Operation::Send(_) | Operation::Receive(_) => 0,
+            Operation::AllReduce(_) => 1,
+            Operation::Reduce(..) => 2,
+            Operation::ReduceScatter(_) => 3,
+            Operation::AllGather => 4,
+            Operation::Broadcast(_) => 5,
+        };
+        let reducer = operation.reducer().map_or(0, |reducer| reducer as u64);
+        let kind = (kind * 8 + reducer) * 16 + shape.data_type as u64;
+        let root = operation.root().map_or(0, |root| root.0.into());
         Self {
             shape,
-            within: Within::Itself,
-            is_first: true,
+            within,
+            is_first,
+            hash: mix([kind, root, shape.count]),
+            // A sum, so that calls which differ in one field differ here, unless by a multiple of
+            // `CALLS`.
+            code: ((kind + root * 1543 + shape.count % CALLS * 6151) % CALLS) as u16,
         }
+    }
+
+    /// A call of its own.
+    #[inline]
+    pub fn whole(shape: Shape) -> Self {
+        Self::new(shape, Within::Itself, true)
     }
 
     /// Whether it is a send or a receive that the user made.
@@ -83,22 +110,14 @@ impl Stated {
     /// Matches that of another rank only if they made matching calls in matching places.
     #[inline]
     pub fn signature(&self, place: u16) -> u32 {
-        // A sum, so that calls which differ in one field differ here, unless by a multiple of `CALLS`.
-        let [kind, root, count] = self.fields();
-        let call = (kind + root * 1543 + count % CALLS * 6151) % CALLS;
-        (call as u32) << 16 | u32::from(place)
-    }
-
-    /// The same on two ranks only if their parts match. A message is known by its size alone.
-    #[inline]
-    pub fn hash(&self) -> u64 {
-        mix(self.fields())
+        u32::from(self.code) << 16 | u32::from(place)
     }
 
     /// The same on two ranks only if the collectives that their parts belong to match.
+    #[inline]
     pub fn hash_of_call(&self) -> u64 {
         match self.within {
-            Within::Itself | Within::Barrier => self.hash(),
+            Within::Itself | Within::Barrier => self.hash,
             // Its sizes differ from pair to pair.
             Within::AllToAll => mix([u64::MAX, 0, 0]),
             Within::Gather(root) => mix([u64::MAX - 1, root.0.into(), self.shape.count]),
@@ -123,26 +142,6 @@ impl Stated {
             Within::Itself | Within::Barrier => String::new(),
             _ => format!(" in {}", self.call()),
         }
-    }
-
-    #[inline]
-    fn fields(&self) -> [u64; 3] {
-        let operation = self.shape.operation;
-        let kind = match operation {
-            _ if self.within == Within::Barrier => 6,
-            Operation::Send(_) | Operation::Receive(_) => 0,
-            Operation::AllReduce(_) => 1,
-            Operation::Reduce(..) => 2,
-            Operation::ReduceScatter(_) => 3,
-            Operation::AllGather => 4,
-            Operation::Broadcast(_) => 5,
-        };
-        let reducer = operation.reducer().map_or(0, |reducer| reducer as u64);
-        [
-            (kind * 8 + reducer) * 16 + self.shape.data_type as u64,
-            operation.root().map_or(0, |root| root.0.into()),
-            self.shape.count,
-        ]
     }
 }
 
@@ -179,8 +178,8 @@ impl Sequence {
             Knowledge::Places => {}
             Knowledge::Replays => return OPEN_PLACE,
             Knowledge::CallsOnly => {
-                let hash = part.hash();
-                return place((hash >> 32) as u32, (hash >> 16) as u32 % OPEN_MINOR);
+                let [major, minor] = [32, 16].map(|shift| (part.hash >> shift) as u32);
+                return place(major % MAJORS, minor % OPEN_MINOR);
             }
         }
         self.has_messages |= part.is_lone_message();
@@ -201,12 +200,13 @@ impl Sequence {
         // A rank that gathers and scatters by those calls makes none out of messages meanwhile.
         let minor = match self.rooted {
             None if self.has_messages => OPEN_MINOR,
-            rooted => (rooted.unwrap_or(0) + kind) % OPEN_MINOR,
+            None => 0,
+            Some(rooted) => (rooted + kind) % OPEN_MINOR,
         };
         let place = place(self.planned, minor);
         if part.shape.operation.peer().is_none() {
             // Never zero, so that a call which one rank leaves out always shows.
-            let step = 1 + (part.signature(0) >> 16) % (MAJORS - 1);
+            let step = 1 + u32::from(part.code) % (MAJORS - 1);
             self.planned = (self.planned + step) % MAJORS;
             (self.rooted, self.has_messages) = (None, false);
         }
@@ -216,7 +216,7 @@ impl Sequence {
 
 #[inline]
 fn place(major: u32, minor: u32) -> u16 {
-    (((major % MAJORS) << 5) | minor) as u16
+    (major << 5 | minor) as u16
 }
 
 /// Fibonacci hashing, whose high bits depend on every bit of every field.

@@ -46,9 +46,9 @@ impl Calls {
     /// Notes a group, and returns where the sequence stood before it. Groups must be noted in the
     /// order in which they run.
     #[inline]
-    pub fn open(
+    pub fn open<'a>(
         &self,
-        calls: impl Iterator<Item = Planned>,
+        calls: impl Iterator<Item = &'a Planned>,
         chunks_before: u64,
     ) -> (Open<'_>, Sequence) {
         let (at, mut journal) = (Instant::now(), self.journal.lock());

@@ -132,9 +132,9 @@ impl Journal {
 
     /// Returns where the sequence stood before the group.
     #[inline]
-    pub(super) fn add_group(
+    pub(super) fn add_group<'a>(
         &mut self,
-        calls: impl Iterator<Item = Planned>,
+        calls: impl Iterator<Item = &'a Planned>,
         chunks_before: u64,
         at: Instant,
     ) -> Sequence {
@@ -149,7 +149,7 @@ impl Journal {
         while let Some(entry) = self.entries.pop_back_if(|entry| entry.group == self.groups) {
             let tally = self.tally(entry.operation());
             tally.count -= 1;
-            let weight = weight(entry.stated.hash(), entry.selection, entry.number);
+            let weight = weight(entry.stated.hash, entry.selection, entry.number);
             tally.hash = tally.hash.wrapping_sub(weight);
         }
         self.state = self.before;
@@ -336,9 +336,9 @@ impl Journal {
     }
 
     #[inline]
-    fn push(&mut self, mut call: Planned, chunks_before: u64, at: Instant) {
-        let place = call.take_place(&mut self.state.sequence);
-        let (stated, selection, group) = (call.stated, call.selection, self.groups);
+    fn push(&mut self, call: &Planned, chunks_before: u64, at: Instant) {
+        let place = call.place_in(&mut self.state.sequence);
+        let (stated, selection, group) = (&call.stated, call.selection, self.groups);
         if stated.is_lone_message() && !std::mem::replace(&mut self.state.has_messages, true) {
             // The messages of a group may stand for a collective anywhere in it.
             let entries = self.entries.iter_mut().rev();
@@ -357,9 +357,9 @@ impl Journal {
             rooted.add(stated.hash_of_call(), selection)
         });
         let tally = self.tally(stated.shape.operation);
-        let Tally { count, hash } = tally.add(stated.hash(), selection);
+        let Tally { count, hash } = tally.add(stated.hash, selection);
         self.entries.push_back(Entry {
-            stated,
+            stated: *stated,
             selection,
             place,
             among_all: among_all.unwrap_or_default(),

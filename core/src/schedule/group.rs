@@ -22,7 +22,7 @@ pub struct Group<'a> {
     /// In the order of their communicators.
     batches: Batches,
     /// In the order in which they were added.
-    calls: SmallVec<[Added; 2]>,
+    calls: SmallVec<[Added; 1]>,
     /// Whether its parts need checking for overlap.
     may_overlap: bool,
     buffers: PhantomData<Call<'a>>,

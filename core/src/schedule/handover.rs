@@ -55,7 +55,7 @@ pub(super) unsafe fn start(batches: &mut [Batch], calls: HostCalls) -> Result<()
             let mut sequence = noted.add(&comm.0, batch);
             for part in &mut batch.parts {
                 if let Part::Planned(planned) = part {
-                    planned.take_place(&mut sequence);
+                    planned.place = Some(planned.place_in(&mut sequence));
                 }
             }
         }
@@ -193,7 +193,7 @@ impl<'a> Shared<'a> {
             false => Way::Own,
         };
         let (mut head, mut tail) = (Vec::new(), SmallVec::<[Planned; 1]>::new());
-        for call in batch.planned() {
+        for &call in batch.planned() {
             let way = pipeline.way(comm, island, &call);
             if way == usual {
                 tail.push(call);

@@ -7,6 +7,7 @@ use std::thread::ThreadId;
 
 use anyccl_planner::{Lane, Plan, Track};
 use anyccl_plugin_api::abi::{FEATURE_WEIGHTS, MemoryKind, Stream};
+use rustc_hash::FxHashMap;
 
 use super::bound::Bound;
 use super::crew::Crew;
@@ -19,7 +20,7 @@ use crate::plugin::{OwnedEvent, OwnedStream};
 use crate::{Device, Result};
 
 pub(crate) struct Station {
-    pub(super) plans: HashMap<PlanKey, Arc<Bound>>,
+    pub(super) plans: FxHashMap<PlanKey, Arc<Bound>>,
     pub links: Links,
     pub(super) crew: Crew,
     pub(super) arrays: Arrays,
@@ -61,7 +62,7 @@ pub(super) const MOST_PLANS: usize = 4096;
 impl Station {
     pub fn new(device: &Device, links: Links) -> Result<Self> {
         Ok(Self {
-            plans: HashMap::new(),
+            plans: FxHashMap::default(),
             links,
             crew: Crew::default(),
             arrays: Arrays::default(),

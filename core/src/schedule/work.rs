@@ -63,8 +63,8 @@ impl Batch {
         }
     }
 
-    pub fn planned(&self) -> impl Iterator<Item = Planned> {
-        self.parts.iter().filter_map(|part| match *part {
+    pub fn planned(&self) -> impl Iterator<Item = &Planned> {
+        self.parts.iter().filter_map(|part| match part {
             Part::Planned(planned) => Some(planned),
             _ => None,
         })
@@ -227,13 +227,13 @@ impl<'a> Work<'a> {
     fn load_jobs(&mut self) -> bool {
         self.jobs.clear();
         let (mut sequence, size) = (self.sequence, self.comm.topology.size());
-        for mut planned in self.batch.planned() {
+        for planned in self.batch.planned() {
             let Some(bound) = self.station.plans.get(&planned.key()) else {
                 return false;
             };
-            let place = planned.take_place(&mut sequence);
+            let place = planned.place_in(&mut sequence);
             self.jobs
-                .push(Job::new(bound.clone(), &planned, place, size));
+                .push(Job::new(bound.clone(), planned, place, size));
         }
         true
     }
@@ -255,7 +255,9 @@ impl<'a> Work<'a> {
 pub(super) fn prepare(works: &mut [Work<'_>]) -> Result<()> {
     for work in works.iter_mut() {
         work.comm.condition.status()?;
-        work.copies = work.batch.copies()?;
+        if !(work.batch.parts.iter()).all(|part| matches!(part, Part::Planned(_))) {
+            work.copies = work.batch.copies()?;
+        }
     }
     if works.iter_mut().all(Work::load_jobs) {
         return Ok(());

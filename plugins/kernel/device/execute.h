@@ -116,7 +116,7 @@ DEVICE bool poll(const Lane& lane, Watch& watch, End& end, u64 tag, u32 polls) {
   acquire_polled();
   if (seen.first >= kFlagReleased && look(watch)) return false;
   // Only a load that follows the stamp's is sure to see the new tag.
-  if (!produces && !tags_match(end, seen.second, tag) &&
+  if (!produces && seen.second != tag && !tags_match(end, seen.second, tag) &&
       !tags_match(end, load_acquire(FIELD(word, Slot, tag)), tag)) {
     report_mismatch(watch, end, tag);
     return false;
