@@ -3,10 +3,13 @@
 use std::ops::Range;
 
 use anyccl_planner::{DataType, Operation, Rank, Reducer, Selection, Shape};
+use smallvec::SmallVec;
 
 use super::validate::Resolved;
 use super::{Call, Collective, Factor, Op, Scalar, Sequence, Stated, Within};
 use crate::{Communicator, Error, Result, element};
+
+pub(crate) type Parts = SmallVec<[Part; 1]>;
 
 /// A piece of a call.
 #[derive(Clone, Copy, Debug)]
@@ -35,7 +38,7 @@ pub(crate) struct Planned {
 impl Call<'_> {
     /// Adds the call's parts to `parts`, or leaves them as they were if it is wrong. Returns
     /// whether they may overlap each other.
-    pub(crate) fn split(&self, comm: &Communicator, parts: &mut impl Extend<Part>) -> Result<bool> {
+    pub(crate) fn split(&self, comm: &Communicator, parts: &mut Parts) -> Result<bool> {
         let buffers = self.resolve(comm)?;
         let (operation, op) = match self.collective {
             Collective::AllReduce(op) => (Operation::AllReduce(op.reducer()), Some(op)),
@@ -46,7 +49,7 @@ impl Call<'_> {
             Collective::Barrier => {
                 let mut barrier = Planned::moving(TOKEN, 0, 0, 0).without_data(comm);
                 barrier.stated = Stated::new(barrier.stated.shape, Within::Barrier, true);
-                parts.extend([Part::Planned(barrier)]);
+                parts.push(Part::Planned(barrier));
                 return Ok(false);
             }
             _ => {
@@ -77,7 +80,7 @@ impl Call<'_> {
                 Err(_) => {}
             }
         }
-        parts.extend([Part::Planned(planned)]);
+        parts.push(Part::Planned(planned));
         Ok(false)
     }
 
@@ -85,7 +88,7 @@ impl Call<'_> {
         &self,
         comm: &Communicator,
         buffers: &Resolved,
-        parts: &mut impl Extend<Part>,
+        parts: &mut Parts,
     ) -> Result<()> {
         let (rank, size, width) = (comm.rank(), comm.size(), self.data_type.bytes());
         let &Resolved {
@@ -141,10 +144,10 @@ impl Call<'_> {
                 parts.extend(others.map(|peer| message(Operation::Send(peer), block(peer.0))));
             }
             Collective::Send(peer) | Collective::Gather(peer) => {
-                parts.extend([message(Operation::Send(peer), block(0))]);
+                parts.push(message(Operation::Send(peer), block(0)));
             }
             Collective::Receive(peer) | Collective::Scatter(peer) => {
-                parts.extend([message(Operation::Receive(peer), block(0))]);
+                parts.push(message(Operation::Receive(peer), block(0)));
             }
             ref all_to_all => {
                 let ranges = |peer: Rank| match all_to_all {
@@ -162,8 +165,8 @@ impl Call<'_> {
                 parts.extend(own(from, to));
                 for peer in others {
                     let (from, to) = ranges(peer);
-                    parts.extend([message(Operation::Send(peer), from)]);
-                    parts.extend([message(Operation::Receive(peer), to)]);
+                    parts.push(message(Operation::Send(peer), from));
+                    parts.push(message(Operation::Receive(peer), to));
                 }
             }
         }

@@ -115,10 +115,12 @@ impl Journal {
             has_messages: false,
             rooted: Tally::default(),
         };
+        // An all-to-all is 2n messages.
+        let window = 2048.max(4 * size as usize);
         Self {
-            entries: VecDeque::new(),
-            // An all-to-all is 2n messages.
-            window: 2048.max(4 * size as usize),
+            // Growing would double it, and each call writes to the part that was used longest ago.
+            entries: VecDeque::with_capacity(window + 2 * size as usize),
+            window,
             size,
             groups: 0,
             state,

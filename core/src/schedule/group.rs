@@ -143,42 +143,30 @@ impl<'a> Group<'a> {
     ) -> Result<()> {
         let inner = &comm.0;
         (inner.condition.status()).map_err(|error| inner.condition.explain(error))?;
-        let mut parts = SmallVec::new();
-        let may_overlap = call
-            .split(comm, &mut parts)
-            .map_err(|error| error.within(inner.condition.describe(comm.rank())))?;
-        tracing::info!(target: "COLL", "{comm:?}: {call:x?} on {stream:x?}");
-        if parts.is_empty() {
-            return Ok(());
-        }
-        self.may_overlap |= may_overlap || !self.calls.is_empty();
-        self.calls.push(Added {
-            comm: inner.order,
-            parts: parts.len(),
+        let found = (self.batches).binary_search_by_key(&inner.order, |batch| batch.comm.0.order);
+        let index = found.unwrap_or_else(|index| {
+            self.batches.insert(index, Batch::empty(comm));
+            index
         });
-        match self
-            .batches
-            .binary_search_by_key(&inner.order, |batch| batch.comm.0.order)
-        {
-            Ok(index) => {
-                let batch = &mut self.batches[index];
-                batch.parts.append(&mut parts);
-                if !batch.streams.contains(&stream) {
-                    batch.streams.push(stream);
-                }
+        // The parts are written where they stay, since moving them is much of a small call's time.
+        let batch = &mut self.batches[index];
+        let before = batch.parts.len();
+        let may_overlap = call.split(comm, &mut batch.parts);
+        let parts = batch.parts.len() - before;
+        if parts > 0 {
+            if !batch.streams.contains(&stream) {
+                batch.streams.push(stream);
             }
-            Err(index) => {
-                let (comm, streams) = (comm.clone(), smallvec::smallvec![stream]);
-                self.batches.insert(
-                    index,
-                    Batch {
-                        comm,
-                        parts,
-                        streams,
-                    },
-                );
-            }
+            self.may_overlap |= may_overlap == Ok(true) || !self.calls.is_empty();
+            self.calls.push(Added {
+                comm: inner.order,
+                parts,
+            });
+        } else if before == 0 {
+            self.batches.remove(index);
         }
+        may_overlap.map_err(|error| error.within(inner.condition.describe(comm.rank())))?;
+        tracing::info!(target: "COLL", "{comm:?}: {call:x?} on {stream:x?}");
         Ok(())
     }
 

@@ -55,6 +55,15 @@ pub(super) struct LaneOf {
 }
 
 impl Batch {
+    #[inline]
+    pub fn empty(comm: &Communicator) -> Self {
+        Self {
+            comm: comm.clone(),
+            parts: SmallVec::new(),
+            streams: SmallVec::new(),
+        }
+    }
+
     pub fn on(comm: &Communicator, stream: Stream, parts: impl IntoIterator<Item = Part>) -> Self {
         Self {
             comm: comm.clone(),
