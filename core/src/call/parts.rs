@@ -27,6 +27,8 @@ pub(crate) struct Planned {
     pub stated: Stated,
     /// Its place in the sequence, once that is known.
     pub place: Option<u16>,
+    /// Whether its input and output overlap without being in place.
+    pub overlaps_itself: bool,
     pub selection: Selection,
     pub input: u64,
     pub output: u64,
@@ -58,7 +60,6 @@ impl Call<'_> {
             }
         };
         let width = self.data_type.bytes();
-        buffers.check_overlap(comm.rank(), width)?;
         let mut planned = match op {
             Some(op) => Planned::reducing(comm, operation, op, self.data_type, &buffers)?,
             None => Planned::moving(
@@ -80,8 +81,9 @@ impl Call<'_> {
                 Err(_) => {}
             }
         }
+        planned.overlaps_itself = !buffers.suits_a_plan(comm.rank(), width);
         parts.push(Part::Planned(planned));
-        Ok(false)
+        Ok(planned.overlaps_itself)
     }
 
     fn split_into_messages(
@@ -225,6 +227,7 @@ impl Planned {
             shape,
             stated: Stated::whole(shape),
             place: None,
+            overlaps_itself: false,
             selection: Selection::default(),
             input,
             output,

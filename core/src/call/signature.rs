@@ -38,8 +38,10 @@ pub(crate) enum Within {
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Sequence {
     planned: u32,
-    /// A hash of the gathers and scatters since the last planned collective, if there are any.
-    rooted: Option<u32>,
+    /// How many gathers and scatters there have been since the last planned collective.
+    rooted: u32,
+    /// A hash of their roots.
+    roots: u32,
     /// Whether there has been a send or a receive since then.
     has_messages: bool,
     pub knows: Knowledge,
@@ -59,6 +61,8 @@ pub(crate) enum Knowledge {
 /// The place that matches any.
 pub(crate) const OPEN_PLACE: u16 = u16::MAX;
 const OPEN_MINOR: u32 = 31;
+/// A prime that leaves 16 values below that for the messages of gathers and scatters.
+const ROOTS: u32 = 13;
 /// The largest prime of 11 bits.
 const MAJORS: u32 = 2039;
 /// The largest prime of 14 bits.
@@ -193,22 +197,24 @@ impl Sequence {
             _ => (0, 0),
         };
         if kind > 0 && part.is_first {
+            self.rooted = self.rooted.saturating_add(1);
             // Each step is one to one, so that a difference in a root stays one.
-            let hash = self.rooted.unwrap_or(0) * 3 + root % OPEN_MINOR * 2 + kind * 5;
-            self.rooted = Some(hash % OPEN_MINOR);
+            self.roots = (self.roots * 2 + root % ROOTS + kind * 5) % ROOTS;
         }
         // A rank that gathers and scatters by those calls makes none out of messages meanwhile.
-        let minor = match self.rooted {
-            None if self.has_messages => OPEN_MINOR,
-            None => 0,
-            Some(rooted) => (rooted + kind) % OPEN_MINOR,
+        // Their messages have values of their own, so that no other call can take a stray one.
+        let minor = match (kind, self.rooted) {
+            (0, 0) if self.has_messages => OPEN_MINOR,
+            (0, 0) => 0,
+            (0, _) => 1 + self.roots,
+            (_, rooted) => ROOTS + rooted % 8 * 2 + kind,
         };
         let place = place(self.planned, minor);
         if part.shape.operation.peer().is_none() {
             // Never zero, so that a call which one rank leaves out always shows.
             let step = 1 + u32::from(part.code) % (MAJORS - 1);
             self.planned = (self.planned + step) % MAJORS;
-            (self.rooted, self.has_messages) = (None, false);
+            (self.rooted, self.roots, self.has_messages) = (0, 0, false);
         }
         place
     }

@@ -128,21 +128,15 @@ impl Resolved {
     }
 
     /// Plans are right for buffers that are apart or exactly in place, and for no others.
-    pub fn check_overlap(&self, rank: Rank, width: u64) -> Result<()> {
-        let input = self.input..self.input + self.input_len * width;
-        let output = self.output..self.output + self.output_len * width;
+    pub fn suits_a_plan(&self, rank: Rank, width: u64) -> bool {
+        let (input, output) = (self.input, self.output);
         let own = u64::from(rank.0) * self.count * width;
         let in_place = match self.input_len.cmp(&self.output_len) {
-            std::cmp::Ordering::Equal => input.start == output.start,
-            std::cmp::Ordering::Less => input.start == output.start.wrapping_add(own),
-            std::cmp::Ordering::Greater => output.start == input.start.wrapping_add(own),
+            std::cmp::Ordering::Equal => input == output,
+            std::cmp::Ordering::Less => input == output.wrapping_add(own),
+            std::cmp::Ordering::Greater => output == input.wrapping_add(own),
         };
-        if in_place || self.is_apart(width) {
-            return Ok(());
-        }
-        Err(Error::argument(format_args!(
-            "the input {input:#x?} and the output {output:#x?} overlap, but are not in place"
-        )))
+        in_place || self.is_apart(width)
     }
 }
 

@@ -106,7 +106,7 @@ impl Search {
                 Err(error) => failures.push(error),
             }
         }
-        let fix = "give this job another MASTER_PORT, or another address in NCCL_COMM_ID";
+        let fix = "give this job another MASTER_PORT, or another address in ANYCCL_COMM_ID or NCCL_COMM_ID";
         let first = failures.swap_remove(0);
         Err(Error::new(first.kind(), format_args!("{first}; {fix}")))
     }

@@ -107,12 +107,7 @@ impl<'a> Group<'a> {
     /// Makes the links that the calls need. It waits for the peers to start their matching calls.
     pub fn connect(&self) -> Result<()> {
         let own = handover::own_share(&self.batches);
-        let mut works = Work::lock(own.as_ref().unwrap_or(&self.batches));
-        // The calls are in the journals meanwhile, so that peers with other calls are found.
-        let mut noted = Noted::default();
-        (self.batches.iter()).for_each(|batch| _ = noted.add(&batch.comm.0, batch));
-        let outcome = work::prepare(&mut works);
-        noted.retract();
+        let outcome = work::prepare(&mut Work::lock(own.as_ref().unwrap_or(&self.batches)));
         outcome.map_err(|error| self.explain(error))
     }
 
@@ -193,13 +188,25 @@ impl<'a> Group<'a> {
             true => {
                 // A peer whose buffers are apart makes all the links before it runs any call.
                 if !self.is_connected() {
-                    self.connect()?;
+                    self.connect_to_start()?;
                 }
                 // SAFETY: `add_on` was promised live streams.
                 unsafe { stages::run(&self.batches, &self.calls, calls, start) }
             }
             false => start(&mut self.batches),
         };
+        outcome.map_err(|error| self.explain(error))
+    }
+
+    /// The calls are in the journals meanwhile, so that peers with other calls are found. That is
+    /// right only because they come next.
+    fn connect_to_start(&self) -> Result<()> {
+        let own = handover::own_share(&self.batches);
+        let mut works = Work::lock(own.as_ref().unwrap_or(&self.batches));
+        let mut noted = Noted::default();
+        (self.batches.iter()).for_each(|batch| _ = noted.add(&batch.comm.0, batch));
+        let outcome = work::prepare(&mut works);
+        noted.retract();
         outcome.map_err(|error| self.explain(error))
     }
 

@@ -26,7 +26,6 @@ fn bad_calls_are_refused_and_harm_nothing() {
         refused(raw(0, start, 1), "the input is null");
         refused(raw(start, 0, 1), "the output is null");
         refused(raw(start, start, u64::MAX / 2), "too large");
-        refused(raw(start, start + 4, 4), "overlap");
         refused(Call::send(&memory, Rank(2)), "no rank 2 among 2");
 
         let mut outputs = [[0f32; 3]; 7];

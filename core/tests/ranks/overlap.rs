@@ -150,13 +150,13 @@ impl Example {
             let steps = (0..size).map(|rank| {
                 let [one, other] = [(); 2].map(|()| dice.below(size * count + 1));
                 let (own, far) = (one + rank * count, one + size * count);
-                let (input, output) = match (kind, dice.below(3)) {
-                    // A planned collective is either in place or has its buffers apart.
+                let (input, output) = match (kind, dice.below(4)) {
                     (Kind::AllReduce | Kind::Reduce | Kind::Broadcast, 0) => (one, one),
                     (Kind::ReduceScatter, 0) => (one, own),
                     (Kind::AllGather, 0) => (own, one),
                     (Kind::AllToAll | Kind::AllToAllV | Kind::Gather | Kind::Scatter, _)
-                    | (Kind::Shift, _) => (one, other),
+                    | (Kind::Shift, _)
+                    | (_, 3) => (one, other),
                     (_, 1) => (one, far),
                     _ => (far, one),
                 };

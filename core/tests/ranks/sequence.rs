@@ -72,19 +72,48 @@ fn an_empty_receive_does_not_match_a_send_of_four_elements() {
 
 #[test]
 fn a_gather_with_different_roots_gives_no_later_call_its_data() {
+    different_roots(Kind::Gather, "gather", 1);
+}
+
+#[test]
+fn a_scatter_with_different_roots_gives_no_later_call_its_data() {
+    different_roots(Kind::Scatter, "scatter", 0);
+}
+
+/// Each rank's root is `distance` ranks away, so that both only send.
+fn different_roots(kind: Kind, name: &'static str, distance: usize) {
     for next in [Kind::AllToAll, Kind::Gather, Kind::Scatter, Kind::Shift] {
         Cluster::of(2).run(move |comm| {
-            let gather = step(Kind::Gather, 1 - comm.rank().index(), 4);
-            let steps = [gather, step(next, 1, 4), step(Kind::Barrier, 0, 0)];
-            let outcome = run_all(&comm, &steps);
-            for words in [
-                "gather of 16 bytes with root 0",
-                "gather of 16 bytes with root 1",
-            ] {
-                assert_error(&outcome, ErrorKind::InvalidUsage, words);
+            let odd = step(kind, comm.rank().index() ^ distance, 4);
+            let outcome = run_all(&comm, &[odd, step(next, 1, 4), step(Kind::Barrier, 0, 0)]);
+            for root in 0..2 {
+                let words = format!("{name} of 16 bytes with root {root}");
+                assert_error(&outcome, ErrorKind::InvalidUsage, &words);
             }
         });
     }
+}
+
+#[test]
+fn making_links_ahead_is_no_call() {
+    Cluster::of(3).run(|comm| {
+        let (mut data, mut group) = (upload(&comm, &[1; 3]), Group::new());
+        comm.barrier().unwrap();
+        // Rank 2 waits for its link from the late root, while rank 1 is in the next call.
+        if comm.rank() == Rank(0) {
+            std::thread::sleep(std::time::Duration::from_millis(1200));
+        }
+        if comm.rank() != Rank(1) {
+            group
+                .add(
+                    &comm,
+                    Call::in_place(Collective::Scatter(Rank(0)), &mut data),
+                )
+                .unwrap();
+            group.connect().unwrap();
+        }
+        comm.barrier().unwrap();
+    });
 }
 
 #[test]

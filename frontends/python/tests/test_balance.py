@@ -116,6 +116,7 @@ def losses(rank):
         lambda m, x, y: each(m, x, y).sum() / (y != -100).sum(),
         lambda m, x, y: each(m, x, y).sum() * (1 / (y != -100).sum().item()),
         lambda m, x, y: (each(m, x, y) * ((y != -100) / (y != -100).sum())).sum(),
+        lambda m, x, y: (each(m, x, y) * ((y != -100) / (y != -100).double().mean())).mean(),
         lambda m, x, y: entropy(m, x, y, reduction="sum"),
         lambda m, x, y: Opaque.apply(entropy(m, x, y)).mean(),
     ]

@@ -1,4 +1,4 @@
-//! Sends a receive or a copy through scratch memory, if it would overwrite what is still in use.
+//! Sends the output of a part through scratch memory, if it would overwrite what is still in use.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -102,7 +102,7 @@ pub(super) fn lengths(nodes: &[Node]) -> Vec<u64> {
                 // It is read here, and written where it is received.
                 Part::SendToSelf { bytes, .. } => return bytes,
                 Part::ReceiveFromSelf { .. } => false,
-                _ if is_planned_collective(part) => false,
+                Part::Planned(call) if is_planned_collective(part) => call.overlaps_itself,
                 _ => {
                     input.iter().any(|input| overlap(input, &uses.writes))
                         || earlier.iter().any(is_used_by)

@@ -44,7 +44,10 @@ pub(super) fn are_needed(batches: &[Batch]) -> bool {
             .skip_while(|part| !ends_stage(batch, part));
         batch.comm.0.island.get().is_some() && parts.any(is_planned_collective)
     };
-    have_overlap(batches) || batches.iter().any(must_be_cut)
+    let mut calls = batches.iter().flat_map(Batch::planned);
+    calls.any(|call| call.overlaps_itself)
+        || have_overlap(batches)
+        || batches.iter().any(must_be_cut)
 }
 
 /// Whether every rank cuts between this part and a later collective, in case some rank's buffers

@@ -97,6 +97,9 @@ class _Walk:
         if constant is not None:
             factor = self._times(path.factor, constant, name == "Div")
             return path._replace(factor=factor, is_scaled=True), inputs
+        # Weights for the elements may have been normalised over this rank's share alone.
+        if name == "Mul" and any(each is None for each, _ in inputs):
+            return path._replace(is_scaled=False), []
         # A weight that is learned is the same on every rank.
         for own, other in [inputs, inputs[::-1]][: 2 if name == "Mul" else 1]:
             if not path.is_summed and other[0] is not None and _is_of_parameters(other[0]):
