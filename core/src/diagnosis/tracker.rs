@@ -109,6 +109,12 @@ impl Tracker {
         let mut askers = std::mem::take(&mut self.askers);
         for (&rank, asker) in &mut askers {
             let trail = self.answer(condition, &place, rank, asker.needs);
+            // A rank that has died before its neighbours reached it leaves no trail of its own.
+            let awaited = stall
+                .filter(|_| asker.needs.exchange > 0)
+                .map(|stall| stall.peers[0]);
+            let awaited = awaited.filter(|&peer| peer != rank);
+            let trail = trail.or_else(|| Some(Trail::ending_at(condition.describe(awaited?))));
             let is_news = match (&trail, &asker.told) {
                 (Some(new), Some((old, at))) => {
                     (new.leader, &new.late, new.certainty) != (old.leader, &old.late, old.certainty)
