@@ -38,7 +38,7 @@ all:
 # `install` unlinks the old file first, so a program that has it mapped keeps running.
 install: all
 	install -d "$(root)/bin" "$(root)/lib/anyccl" "$(root)/include" "$(root)/share/anyccl"
-	install -m 644 core/settings.schema.json "$(root)/share/anyccl"
+	install -m 644 communicator/settings.schema.json "$(root)/share/anyccl"
 	install "$(built)/anyccl" "$(root)/bin"
 	install "$(built)/libanyccl_nccl.so" "$(root)/lib/libnccl.so.2"
 	install "$(built)/libanyccl_rccl.so" "$(root)/lib/librccl.so.1"
@@ -105,10 +105,10 @@ fuzz_host = $(shell rustc --print host-tuple)
 fuzz: export RUSTFLAGS := -Cdebug-assertions -Cpasses=sancov-module \
 	$(addprefix -Cllvm-args=-sanitizer-coverage-,level=4 inline-8bit-counters pc-table trace-compares)
 fuzz:
-	cp Cargo.lock core/fuzz
+	cp Cargo.lock communicator/fuzz
 	for target in settings topology wire; do \
-		$(CARGO) run --manifest-path core/fuzz/Cargo.toml --release --target $(fuzz_host) \
-			--bin $$target -- -dict=core/fuzz/words.dict -max_total_time=$(FUZZ_SECONDS) || exit; \
+		$(CARGO) run --manifest-path communicator/fuzz/Cargo.toml --release --target $(fuzz_host) \
+			--bin $$target -- -dict=communicator/fuzz/words.dict -max_total_time=$(FUZZ_SECONDS) || exit; \
 	done
 
 freeze-abi:
@@ -128,9 +128,9 @@ lint: $(linters)/ruff rdma-tools
 	cp Cargo.lock examples/net-plugin
 	$(CARGO) fmt --manifest-path examples/net-plugin/Cargo.toml --check
 	$(CARGO) clippy --manifest-path examples/net-plugin/Cargo.toml -- -D warnings
-	cp Cargo.lock core/fuzz
-	$(CARGO) fmt --manifest-path core/fuzz/Cargo.toml --check
-	$(CARGO) clippy --manifest-path core/fuzz/Cargo.toml --no-default-features -- -D warnings
+	cp Cargo.lock communicator/fuzz
+	$(CARGO) fmt --manifest-path communicator/fuzz/Cargo.toml --check
+	$(CARGO) clippy --manifest-path communicator/fuzz/Cargo.toml --no-default-features -- -D warnings
 	$(linters)/ruff check
 	$(linters)/ruff format --check
 	$(linters)/mypy --disallow-untyped-defs --ignore-missing-imports examples frontends/cli/benches \

@@ -1,7 +1,7 @@
 //! Each version of NCCL's interface moves data, and a plugin that cannot be used says why.
 //! `anyccl conform` checks the rest, in the tests of the command.
 
-#[path = "../../../plugin-api/socket/tests/firewall/mod.rs"]
+#[path = "../../socket/tests/firewall/mod.rs"]
 mod firewall;
 mod plugin;
 

@@ -1,7 +1,7 @@
 //! The core's own `protocol.rs`, under the interleavings and reorderings that loom can find.
 
 mod atomics;
-#[path = "../../../src/link/protocol.rs"]
+#[path = "../../../../communicator/src/link/protocol.rs"]
 mod protocol;
 
 use std::panic::catch_unwind;
@@ -135,7 +135,7 @@ fn releasing_ends_every_wait() {
 /// So the models are sharp enough. The one `SeqCst` is there for devices, which loom cannot model.
 #[test]
 fn weakening_any_one_ordering_fails_a_model() {
-    let source = (1..).zip(include_str!("../../../src/link/protocol.rs").lines());
+    let source = (1..).zip(include_str!("../../../../communicator/src/link/protocol.rs").lines());
     let is_ordered = |text: &str| text.contains("Acquire)") || text.contains("Release)");
     let lines = Vec::from_iter(source.filter(|(_, text)| is_ordered(text)));
     for &(line, text) in &lines {

@@ -3,7 +3,7 @@
 mod devices;
 mod fabric;
 mod failover;
-#[path = "../../../../plugin-api/socket/tests/firewall/mod.rs"]
+#[path = "../../../socket/tests/firewall/mod.rs"]
 mod firewall;
 mod link;
 mod messages;
