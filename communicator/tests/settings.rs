@@ -304,7 +304,7 @@ fn a_secret_is_never_shown() {
 #[test]
 fn the_schema_and_the_manual_are_those_of_the_table() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
-    let page = root.join("../docs/settings.md");
+    let page = root.join("../docs/cluster/settings.md");
     let manual = fs::read_to_string(&page).unwrap();
     let mut paragraphs: Vec<_> = manual.split("\n\n").collect();
     let tables = Settings::manual();
@@ -328,7 +328,7 @@ fn the_schema_and_the_manual_are_those_of_the_table() {
 
 #[test]
 fn the_manuals_examples_and_the_schemas_choices_are_accepted() {
-    let examples = include_str!("../../docs/settings.md").split("```json");
+    let examples = include_str!("../../docs/cluster/settings.md").split("```json");
     for example in examples.skip(1) {
         let example = example.split("```").next().unwrap();
         load("ANYCCL_CONFIG", example.as_bytes()).unwrap();

@@ -1,5 +1,5 @@
-//! Ranks as processes, which are killed, stopped, cut off and aborted. `docs/faults.md` says how to
-//! run more rounds, one round again, or on a GPU.
+//! Ranks as processes, which are killed, stopped, cut off and aborted.
+//! `docs/development/testing.md` says how to run more rounds, one round again, or on a GPU.
 
 mod cycles;
 mod hosts;

@@ -1,8 +1,8 @@
 /* NCCL's C interface as anyccl provides it. Link with -lnccl.
  *
- * This header needs no GPU toolkit. It declares the calls that work; docs/nccl.md describes them,
- * and lists those that the library exports only to refuse them. Each call ncclX has a twin pncclX,
- * for profilers that define ncclX themselves.
+ * This header needs no GPU toolkit. It declares the calls that work; docs/training/nccl.md
+ * describes them, and lists those that the library exports only to refuse them. Each call ncclX has
+ * a twin pncclX, for profilers that define ncclX themselves.
  */
 #ifndef NCCL_H_
 #define NCCL_H_

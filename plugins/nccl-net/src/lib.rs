@@ -1,6 +1,6 @@
 //! The `nccl-net` net plugin: a transport over any NCCL network plugin of version 8 to 12.
 //!
-//! Its one option, `library`, is `NCCL_NET_PLUGIN`. `docs/nccl-net.md` is the manual.
+//! Its one option, `library`, is `NCCL_NET_PLUGIN`. `docs/cluster/nccl-net.md` is the manual.
 
 mod comm;
 mod connection;

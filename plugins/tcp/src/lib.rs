@@ -3,7 +3,7 @@
 //!
 //! Bytes move inside `test`, so that messages posted together share a system call. To fill a fast
 //! link the core runs several connections side by side, as many as the port's `streams` says. One
-//! thread answers handshakes and mends connections. `docs/tcp.md` has the options.
+//! thread answers handshakes and mends connections. `docs/cluster/tcp.md` has the options.
 
 mod backlog;
 mod connection;

@@ -3,7 +3,7 @@
 //! A *rail* is a usable port of a NIC, and the core's ports are bundles of rails. A connection has
 //! several *paths*, each a reliable queue pair between a rail of either end. The receiver *offers*
 //! each buffer that it posts. The sender cuts a message into *shares*, and writes each into that
-//! buffer over one path, ending with an immediate value. `docs/rdma.md` lists the options.
+//! buffer over one path, ending with an immediate value. `docs/cluster/rdma.md` lists the options.
 
 pub mod adapter;
 mod connection;

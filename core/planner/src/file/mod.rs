@@ -13,7 +13,7 @@ const MOST_RANKS: u64 = 1 << 16;
 const MOST_RANKS_ON_A_HOST: u64 = 256;
 const MOST_TRANSPORTS: usize = 16;
 
-/// A cluster as a person writes it down. `docs/algorithms.md` lists the fields and their defaults.
+/// A cluster as a person writes it down. `docs/cluster/planning.md` lists the fields and defaults.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct TopologyFile {

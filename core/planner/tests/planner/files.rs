@@ -78,7 +78,7 @@ fn a_mistake_is_named_with_its_place() {
 
 #[test]
 fn the_example_in_the_manual_is_a_usable_topology() {
-    let manual = include_str!("../../../../docs/algorithms.md");
+    let manual = include_str!("../../../../docs/cluster/planning.md");
     let example = manual
         .split("```json")
         .nth(1)

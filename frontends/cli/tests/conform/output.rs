@@ -46,7 +46,7 @@ fn the_manual_lists_exactly_the_registered_rules() {
     }
 
     const HEADING: &str = "| Rule | Text |\n|---|---|\n";
-    let path = in_repository("docs/conformance.md");
+    let path = in_repository("docs/plugins/conformance.md");
     let page = fs::read_to_string(&path).unwrap();
     let expected = [page.split(HEADING).next().unwrap(), HEADING, &table].concat();
     if std::env::var_os("ANYCCL_REGENERATE").is_some() {

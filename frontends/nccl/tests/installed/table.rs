@@ -1,4 +1,4 @@
-//! Holds the table of calls in `docs/nccl.md` to the libraries, the headers and the tests.
+//! Holds the table of calls in `docs/training/nccl.md` to the libraries, headers and tests.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -71,8 +71,8 @@ fn every_other_call_gives_what_the_table_says_and_explains_itself() {
 
 /// Each call, with the second cell of its row.
 fn table() -> BTreeMap<String, &'static str> {
-    let page = include_str!("../../../../docs/nccl.md");
-    let (_, section) = page.split_once("## Every call").unwrap();
+    let page = include_str!("../../../../docs/training/nccl.md");
+    let (_, section) = page.split_once("## Supported calls").unwrap();
     let (section, _) = section.split_once("\n## ").unwrap();
     let mut table = BTreeMap::new();
     for row in section.lines().filter(|line| line.starts_with("| `")) {
