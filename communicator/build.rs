@@ -6,9 +6,15 @@ use std::{fs, io};
 
 fn main() -> io::Result<()> {
     let mut files = Vec::new();
-    for folder in ["planner/src", "src"] {
-        println!("cargo::rerun-if-changed={folder}");
-        list_sources(Path::new(folder), &mut files)?;
+    let mut folders = vec![PathBuf::from("src")];
+    for crates in ["../core", "."] {
+        for entry in Path::new(crates).read_dir()? {
+            folders.push(entry?.path().join("src"));
+        }
+    }
+    for folder in folders.iter().filter(|folder| folder.is_dir()) {
+        println!("cargo::rerun-if-changed={}", folder.display());
+        list_sources(folder, &mut files)?;
     }
     files.sort();
     // FNV-1a, which unlike the standard library's hashers is the same for every compiler.
