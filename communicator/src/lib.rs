@@ -59,6 +59,8 @@ mod vendor;
 
 pub use anyccl_planner::{self as planner, DataType, Rank};
 pub use anyccl_plugin_api::abi::{self, Stream};
+#[doc(hidden)]
+pub use anyccl_process::PerProcess;
 pub use call::{Call, Collective, Extent, Memory, MemoryMut, Op, Scalar};
 pub use communicator::{Cancel, Communicator, Statistics};
 pub use control::{UniqueId, parse_control_message};
@@ -70,5 +72,3 @@ pub use plugin::OwnedStream;
 pub use runtime::{Contents, PluginReport, Runtime};
 pub use schedule::{Group, Pending};
 pub use settings::{OptionReport, SettingReport, Settings, parse_bytes, read_small_file};
-#[doc(hidden)]
-pub use threads::PerProcess;

@@ -3,10 +3,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyccl_plugin_api::abi::{DeviceProperties, PortProperties};
+use anyccl_process::PerProcess;
 
 use crate::communicator::{CoreShare, Misconfigured};
 use crate::plugin::{Catalogue, NetContext, Plugin};
-use crate::threads::PerProcess;
 use crate::{Device, Error, Launch, Result, Settings, UniqueId, control, interfaces};
 
 /// Settings, plugins and open devices: what a process's communicators share. Clones are the same.

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use anyccl_planner::{Rank, Topology};
 use anyccl_plugin_api::abi::{FLAG_RELEASED, Flag, Health};
+use anyccl_process::Process;
 use anyccl_socket::Instant;
 use parking_lot::{Mutex, RwLock};
 
@@ -17,7 +18,6 @@ use crate::control::{self, Alarm};
 use crate::device::Block;
 use crate::diagnosis::{self, Balance, Calls, Sighting};
 use crate::link::{End, Pump};
-use crate::threads::Process;
 use crate::vendor::Tie;
 use crate::{Device, Error, ErrorKind, Result, Settings};
 

@@ -8,13 +8,14 @@ use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
 
 use anyccl_planner::Rank;
+use anyccl_process::PerProcess;
 use anyccl_socket::Instant;
 
 use super::watch::DELIVERY;
 use super::{Communicator, Farewell, Handle, Inner, Wait};
 use crate::backoff::Backoff;
 use crate::link::{Direction, Leftover};
-use crate::threads::{self, PerProcess};
+use crate::threads;
 
 #[derive(Default)]
 struct Unfinished {

@@ -136,7 +136,15 @@ pub(super) fn assemble(
     let condition = Condition::new((rank, size), name, device, runtime.settings())?;
     *condition.names.write() = seat.names.clone();
     let mesh = Mesh::start(seat, size, welcome, condition.clone())?;
-    let agreed = agree(runtime, device, &mesh, &condition, secret, is_local, cancel);
+    let agreed = agree(
+        runtime,
+        device,
+        &mesh,
+        &condition,
+        secret.clone(),
+        is_local,
+        cancel,
+    );
     let (topology, station, offers) = agreed.map_err(|error| condition.fail(error))?;
     let inner = Inner {
         order: (order, rank),

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::time::Duration;
 
-use anyccl_socket::{Channel, Door, Endpoint, Instant, Interface, Knock, Network, Pass};
+use anyccl_socket::{Channel, Dial, Endpoint, Instant, Interface, Listener, Network, PreSharedKey};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::line::{self, Event, Frame, Line, Own};
@@ -14,7 +14,7 @@ use crate::{Result, Settings};
 
 pub(super) struct Board {
     own: Own,
-    door: Option<Door>,
+    door: Option<Listener>,
     /// Accepted, and yet to say hello. Each with the time at which it came.
     arrivals: Vec<(Channel, Duration)>,
     lines: BTreeMap<Party, Line>,
@@ -23,7 +23,7 @@ pub(super) struct Board {
     pub events: VecDeque<(Party, Event)>,
 }
 
-const MARK: [u8; 8] = *b"anycctl1";
+const PROTOCOL_ID: [u8; 8] = *b"anycctl1";
 const LONGEST_BEAT: Duration = Duration::from_secs(1);
 const WHILE_MENDING: Duration = Duration::from_millis(20);
 const LONGEST_HELLO: Duration = Duration::from_secs(120);
@@ -42,10 +42,13 @@ impl Board {
             // The lines keep their own time.
             patience: Duration::MAX,
         };
-        let pass = Pass::new(MARK, secret, settings.encrypt);
+        let pass = PreSharedKey::new(PROTOCOL_ID, secret, settings.encrypt);
         let (door, endpoint) = match at {
-            Some(endpoint) => (Door::open_at(&network, &pass, endpoint)?, endpoint.clone()),
-            None => Door::open(&network, &pass)?,
+            Some(endpoint) => (
+                Listener::bind_at(&network, &pass, endpoint)?,
+                endpoint.clone(),
+            ),
+            None => Listener::bind(&network, &pass)?,
         };
         let silence = settings.silence_timeout;
         Ok(Self {
@@ -85,17 +88,17 @@ impl Board {
         }
     }
 
-    pub fn door(&self) -> Option<&Door> {
+    pub fn door(&self) -> Option<&Listener> {
         self.door.as_ref()
     }
 
     /// A call that is no part of any line, to find out whether a door is there.
-    pub fn knock(&self, endpoint: &Endpoint, patience: Duration) -> Knock {
+    pub fn knock(&self, endpoint: &Endpoint, patience: Duration) -> Dial {
         let network = Network {
             patience,
             ..self.own.network.clone()
         };
-        Knock::new(&network, &self.own.pass, endpoint)
+        Dial::new(&network, &self.own.pass, endpoint)
     }
 
     /// Opens a line, unless there is one.
@@ -248,7 +251,11 @@ impl Board {
             });
         }
         timeout = timeout.min(self.next_beat.saturating_sub(self.own.clock));
-        let readable = self.door.iter().flat_map(Door::descriptors).chain(alarm);
+        let readable = self
+            .door
+            .iter()
+            .flat_map(Listener::descriptors)
+            .chain(alarm);
         let mut all: Vec<_> = readable
             .map(|descriptor| PollFd::from_borrowed_fd(descriptor, PollFlags::IN))
             .chain(self.arrivals.iter().map(|(channel, _)| channel.wakeup()))
@@ -265,7 +272,7 @@ impl Board {
     /// Hands new connections to their lines, and counts them as `ready`.
     fn accept(&mut self, ready: &mut HashSet<RawFd>) -> Result<()> {
         let is_ready =
-            |door: &&mut Door| door.descriptors().any(|d| ready.contains(&d.as_raw_fd()));
+            |door: &&mut Listener| door.descriptors().any(|d| ready.contains(&d.as_raw_fd()));
         let mut outcome = Ok(());
         if let Some(door) = self.door.as_mut().filter(is_ready) {
             let sessions =

@@ -7,7 +7,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use anyccl_plugin_api::abi::STATUS_PEER_LOST;
-use anyccl_socket::{Endpoint, Instant, Knock};
+use anyccl_socket::{Dial, Endpoint, Instant};
 use serde::{Deserialize, Serialize};
 
 use super::board::Board;
@@ -32,7 +32,7 @@ pub(super) struct Search {
     /// Why the first port has not led there so far.
     pub problem: String,
     /// The given port, and then the spare ones.
-    places: Vec<(Endpoint, Option<Knock>)>,
+    places: Vec<(Endpoint, Option<Dial>)>,
     everywhere: bool,
     is_named: bool,
     advice: String,
@@ -63,7 +63,7 @@ impl Search {
         });
         Ok(Self {
             key: id
-                .secret
+                .secret()
                 .derive("job", &[&first.id, secret.text.as_bytes()]),
             problem: "no answer".into(),
             places: places.collect(),

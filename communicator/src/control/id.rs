@@ -13,7 +13,8 @@ use crate::{Error, Result, Settings};
 pub struct UniqueId {
     /// The meeting point's door, and then a hash of its network namespace.
     pub(crate) door: [u8; DOOR_BYTES],
-    pub(crate) secret: Secret,
+    /// Plain bytes, since an id is `Copy`.
+    secret: [u8; 32],
     /// Nobody listens yet: rank 0 will.
     pub(super) fixed: Option<Fixed>,
 }
@@ -29,7 +30,7 @@ impl UniqueId {
 
     /// The id as bytes, to hand to the other ranks.
     pub fn to_bytes(&self) -> [u8; Self::BYTES] {
-        let fields = (&self.door[..], self.secret.0, self.fixed);
+        let fields = (&self.door[..], self.secret, self.fixed);
         let mut bytes = [0; _];
         postcard::to_slice(&(MAGIC, WIRE_VERSION, fields), &mut bytes).expect("it needs under 128");
         bytes
@@ -57,7 +58,7 @@ impl UniqueId {
             postcard::from_bytes(rest).map_err(|_| foreign())?;
         let id = Self {
             door: door.try_into().map_err(|_| foreign())?,
-            secret: Secret(secret),
+            secret,
             fixed,
         };
         id.endpoint().map(|_| id).map_err(|_| foreign())
@@ -67,7 +68,7 @@ impl UniqueId {
     pub(crate) fn of(door: [u8; DOOR_BYTES], secret: Secret) -> Self {
         Self {
             door,
-            secret,
+            secret: secret.0,
             fixed: None,
         }
     }
@@ -86,6 +87,10 @@ impl UniqueId {
             fixed: Some(fixed),
             ..Self::open(endpoint, [0; _], Secret([0; _]))
         }
+    }
+
+    pub(crate) fn secret(&self) -> Secret {
+        Secret(self.secret)
     }
 
     pub(super) fn endpoint(&self) -> Result<Endpoint> {

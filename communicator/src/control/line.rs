@@ -14,7 +14,7 @@ use std::net::IpAddr;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::time::Duration;
 
-use anyccl_socket::{Channel, Endpoint, Knock, Network, Pass, Session};
+use anyccl_socket::{Channel, Dial, Endpoint, Network, PreSharedKey, Session};
 use rustix::event::PollFd;
 use serde::{Deserialize, Serialize};
 
@@ -24,7 +24,7 @@ use crate::{Error, Result};
 /// What the lines of one party have in common.
 pub(super) struct Own {
     pub network: Network,
-    pub pass: Pass,
+    pub pass: PreSharedKey,
     pub endpoint: Endpoint,
     /// How long it has been running. It stands still while the process is stopped.
     pub clock: Duration,
@@ -47,7 +47,7 @@ pub(super) struct Line {
     sentinels: Vec<Channel>,
     /// From when on it may open a sentinel, if it wants one.
     next_sentinel: Option<Duration>,
-    knock: Option<Knock>,
+    knock: Option<Dial>,
     next_knock: Duration,
     unacknowledged: VecDeque<Vec<u8>>,
     acknowledged: u64,
@@ -253,7 +253,7 @@ impl Line {
         let sentinels = self.sentinels.iter().map(Channel::wakeup);
         channels
             .chain(sentinels)
-            .chain(self.knock.iter().flat_map(Knock::wakeups))
+            .chain(self.knock.iter().flat_map(Dial::wakeups))
     }
 
     fn write(&mut self, frame: &[u8]) {
@@ -313,8 +313,8 @@ impl Line {
         if (needed || lacks_sentinel) && self.is_due(own) {
             let (network, pass, endpoint) = (&own.network, &own.pass, &self.endpoint);
             let knock = match self.proved {
-                Some(address) => Knock::again(network, pass, endpoint, address),
-                None => Knock::new(network, pass, endpoint),
+                Some(address) => Dial::redial(network, pass, endpoint, address),
+                None => Dial::new(network, pass, endpoint),
             };
             self.knock = Some(knock.with_mtu(SMALLEST_MTU));
         }

@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyccl_planner::Rank;
-use anyccl_socket::{Door, Instant, Interface};
+use anyccl_process::PerProcess;
+use anyccl_socket::{Instant, Interface, Listener};
 
 use super::board::Board;
 use super::line::{Cause, Event};
 use super::stack::Stack;
 use super::{BUILD, Contact, Message, Party, Secret, UniqueId, WIRE_VERSION, Welcome, id, random};
 use crate::communicator::Names;
-use crate::threads::PerProcess;
 use crate::{Cancel, Error, ErrorKind, Result, Settings, interfaces, threads};
 
 const TICK: Duration = Duration::from_millis(200);
@@ -232,7 +232,7 @@ impl Meeting {
 
     /// A caller with another key is most likely an absent rank, which has given up by now.
     fn check_keys(&mut self) -> Result<()> {
-        let caller = self.board.door().and_then(Door::caller_with_wrong_key);
+        let caller = self.board.door().and_then(Listener::peer_with_wrong_key);
         let Some((terms, caller)) = self.terms.as_ref().zip(caller) else {
             return Ok(());
         };

@@ -98,11 +98,13 @@ impl Seat {
         let search = id.fixed.map(|fixed| Search::new(id, fixed, size, settings));
         let mut search = search.transpose()?;
         let mut seat = match &search {
-            Some(search) if search.is_private() && settings.interfaces.is_none() => {
-                Self::on(vec![interfaces::loopback(settings)], settings, search.key)?
-            }
-            Some(search) => Self::new(settings, search.key)?,
-            None => Self::new(settings, id::key(&id.secret, settings))?,
+            Some(search) if search.is_private() && settings.interfaces.is_none() => Self::on(
+                vec![interfaces::loopback(settings)],
+                settings,
+                search.key.clone(),
+            )?,
+            Some(search) => Self::new(settings, search.key.clone())?,
+            None => Self::new(settings, id::key(&id.secret(), settings))?,
         };
         let mut place = match search.take_if(|_| rank == Rank(0)) {
             Some(search) => search.host(&seat.board, settings, cancel)?,

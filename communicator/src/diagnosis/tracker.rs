@@ -13,6 +13,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use anyccl_planner::Rank;
+use anyccl_process::PerProcess;
 use anyccl_socket::Instant;
 
 use super::journal::Needs;
@@ -20,7 +21,6 @@ use super::trail::{Certainty, Hop, Sighting, Trail};
 use super::{Remark, Remarks};
 use crate::Error;
 use crate::communicator::{Condition, Stalled};
-use crate::threads::PerProcess;
 
 #[derive(Default)]
 pub(super) struct Tracker {

@@ -19,14 +19,14 @@ use anyccl_plugin_api::abi::{
     Address, Completion, Credentials, DeviceRange, Greeting, PortProperties, Wakeup,
 };
 use anyccl_plugin_api::{Direct, Error, Host, Messages, Net, Result, export_net};
-use anyccl_socket::{Door, Endpoint, Knock, Network, Pass};
+use anyccl_socket::{Dial, Endpoint, Network, PreSharedKey};
 
 pub use comm::Region;
 pub use connection::Connection;
 use meeting::Call;
 pub use meeting::Listener;
 use nic::Port;
-use note::MARK;
+use note::PROTOCOL_ID;
 use tables::{PTR_CUDA, PTR_DMABUF};
 
 // The installed file is `libanyccl_nccl-net.so`, and a symbol has `_` for `-`.
@@ -60,8 +60,11 @@ impl Net for NcclNet {
     }
 
     fn listen(&self, port: usize, credentials: &Credentials) -> Result<(Listener, Address)> {
-        let (door, endpoint) = Door::open(&self.network, &Pass::of(MARK, credentials))?;
-        Ok((Listener::new(self.ports[port], door), (&endpoint).into()))
+        let (socket, endpoint) = anyccl_socket::Listener::bind(
+            &self.network,
+            &PreSharedKey::of(PROTOCOL_ID, credentials),
+        )?;
+        Ok((Listener::new(self.ports[port], socket), (&endpoint).into()))
     }
 
     fn connect(
@@ -72,8 +75,12 @@ impl Net for NcclNet {
         greeting: &Greeting,
     ) -> Result<Connection> {
         let endpoint = Endpoint::from_bytes(&address.bytes)?;
-        let knock = Knock::new(&self.network, &Pass::of(MARK, credentials), &endpoint);
-        let call = Call::new(self.ports[port], knock, *greeting);
+        let dial = Dial::new(
+            &self.network,
+            &PreSharedKey::of(PROTOCOL_ID, credentials),
+            &endpoint,
+        );
+        let call = Call::new(self.ports[port], dial, *greeting);
         Ok(Connection::calling(call, self.network.patience))
     }
 

@@ -3,7 +3,7 @@
 
 use anyccl_plugin_api::abi::Greeting;
 use anyccl_plugin_api::{Error, Result};
-use anyccl_socket::{Door, Knock};
+use anyccl_socket::Dial;
 
 use crate::comm::Comm;
 use crate::library::Handle;
@@ -15,7 +15,7 @@ use crate::transfer::Transfer;
 /// Takes any number of connections.
 pub struct Listener {
     port: Port,
-    door: Door,
+    socket: anyccl_socket::Listener,
     callers: Vec<(Line, Option<(Greeting, Listening)>)>,
 }
 
@@ -23,7 +23,7 @@ pub struct Listener {
 pub struct Call {
     port: Port,
     greeting: Greeting,
-    knock: Knock,
+    dial: Dial,
     line: Option<Line>,
     /// Every try gets the same one.
     handle: Option<Box<Handle>>,
@@ -38,18 +38,18 @@ struct Listening(Pointer, Port);
 unsafe impl Send for Listening {}
 
 impl Listener {
-    pub(crate) fn new(port: Port, door: Door) -> Self {
+    pub(crate) fn new(port: Port, socket: anyccl_socket::Listener) -> Self {
         let callers = Vec::new();
         Self {
             port,
-            door,
+            socket,
             callers,
         }
     }
 
     /// A caller that fails is told why, and dropped.
     pub(crate) fn accept(&mut self) -> Result<Option<(Line, Transfer, Greeting)>> {
-        while let Some(session) = self.door.accept()? {
+        while let Some(session) = self.socket.accept()? {
             self.callers.push((Line::new(session), None));
         }
         for index in (0..self.callers.len()).rev() {
@@ -100,11 +100,11 @@ fn answer(
 }
 
 impl Call {
-    pub fn new(port: Port, knock: Knock, greeting: Greeting) -> Self {
+    pub fn new(port: Port, dial: Dial, greeting: Greeting) -> Self {
         Self {
             port,
             greeting,
-            knock,
+            dial,
             line: None,
             handle: None,
             transfer: None,
@@ -121,7 +121,7 @@ impl Call {
                     && self.line.as_ref().is_some_and(|line| line.0.was_reset()) =>
             {
                 (self.line, self.transfer, self.handle) = (None, None, None);
-                self.knock.retry(error).map(|()| None)
+                self.dial.retry(error).map(|()| None)
             }
             outcome => outcome,
         }
@@ -129,7 +129,7 @@ impl Call {
 
     fn try_advance(&mut self) -> Result<Option<(Line, Transfer)>> {
         if self.line.is_none()
-            && let Some(session) = self.knock.advance()?
+            && let Some(session) = self.dial.advance()?
         {
             let line = self.line.insert(Line::new(session));
             line.send(&Note::Greeting(self.greeting));

@@ -7,7 +7,7 @@ use anyccl_socket::{Channel, Session};
 use crate::library::Handle;
 
 /// Names this protocol and its version.
-pub const MARK: [u8; 8] = *b"ncclnet1";
+pub const PROTOCOL_ID: [u8; 8] = *b"ncclnet1";
 const LONGEST: usize = 4096;
 
 /// In the order in which they are sent.

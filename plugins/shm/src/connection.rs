@@ -3,7 +3,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyccl_plugin_api::{Error, Host, Result};
-use anyccl_socket::{Instant, Private};
+use anyccl_socket::{Instant, Stream};
 use parking_lot::Mutex;
 
 use crate::descriptor;
@@ -24,14 +24,14 @@ pub struct Connection(State);
 #[derive(Debug)]
 enum State {
     /// With the time of its warning, until that is given.
-    Connecting(Private, Box<Dial>, Option<Instant>),
+    Connecting(Stream, Box<Dial>, Option<Instant>),
     Accepted(Arc<Mutex<Incoming>>),
     Mapped(Segment),
     Failed(Error),
 }
 
 impl Connection {
-    pub(crate) fn dialling(socket: Private, dial: Dial) -> Self {
+    pub(crate) fn dialling(socket: Stream, dial: Dial) -> Self {
         let warn_at = Instant::now() + WARN_AFTER;
         Self(State::Connecting(socket, Box::new(dial), Some(warn_at)))
     }

@@ -5,7 +5,8 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 
 use anyccl_plugin_api::{Error, Result};
-use anyccl_socket::{Private, explain};
+use anyccl_process::CloseOnFork;
+use anyccl_socket::explain;
 use rustix::io::Errno;
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
@@ -37,17 +38,17 @@ pub(crate) fn send(socket: &Socket, file: &OwnedFd) -> Result<bool> {
     }
 }
 
-pub(crate) fn receive(socket: &Socket) -> Result<Option<Private<OwnedFd>>> {
+pub(crate) fn receive(socket: &Socket) -> Result<Option<CloseOnFork<OwnedFd>>> {
     read(socket, RecvFlags::empty())
 }
 
 /// Like `receive`, but the descriptor also stays on its way, so that a failure loses nothing.
-pub(crate) fn peek(socket: &Socket) -> Result<Option<Private<OwnedFd>>> {
+pub(crate) fn peek(socket: &Socket) -> Result<Option<CloseOnFork<OwnedFd>>> {
     read(socket, RecvFlags::PEEK)
 }
 
-fn read(socket: &Socket, flags: RecvFlags) -> Result<Option<Private<OwnedFd>>> {
-    match Private::make(|| take(socket, flags).map_err(Some)?.ok_or(None)) {
+fn read(socket: &Socket, flags: RecvFlags) -> Result<Option<CloseOnFork<OwnedFd>>> {
+    match CloseOnFork::make(|| take(socket, flags).map_err(Some)?.ok_or(None)) {
         Ok(file) => Ok(Some(file)),
         Err(error) => error.map_or(Ok(None), Err),
     }

@@ -10,7 +10,8 @@ use std::time::Duration;
 
 use anyccl_plugin_api::Result;
 use anyccl_plugin_api::abi::Greeting;
-use anyccl_socket::{Private, explain_thread};
+use anyccl_process::Process;
+use anyccl_socket::{Stream, explain_thread};
 use parking_lot::Mutex;
 
 use crate::segment::Segment;
@@ -21,7 +22,7 @@ use crate::{Connection, descriptor, hello};
 pub struct Listener {
     inbox: Arc<Mutex<Inbox>>,
     all: Arc<Inboxes>,
-    process: u32,
+    process: Process,
 }
 
 /// The thread that looks into all of a plugin's listeners.
@@ -30,13 +31,13 @@ pub(crate) struct Collector {
     all: Arc<Inboxes>,
     /// Dropping the sender ends the thread.
     thread: Option<(mpsc::Sender<()>, JoinHandle<()>)>,
-    process: u32,
+    process: Process,
 }
 
 /// An accepted connection, until its owner maps it.
 #[derive(Debug)]
 pub(crate) enum Incoming {
-    Socket(Private),
+    Socket(Stream),
     Memory(Segment),
     Taken,
 }
@@ -71,7 +72,7 @@ impl Collector {
         Ok(Self {
             all,
             thread: Some((sender, thread)),
-            process: std::process::id(),
+            process: Process::current(),
         })
     }
 
@@ -93,7 +94,7 @@ impl Collector {
 impl Drop for Collector {
     fn drop(&mut self) {
         match self.thread.take() {
-            Some((sender, thread)) if self.process == std::process::id() => {
+            Some((sender, thread)) if self.process.is_current() => {
                 drop(sender);
                 let _ = thread.join();
             }
@@ -116,7 +117,7 @@ impl Listener {
 impl Drop for Listener {
     fn drop(&mut self) {
         // In a forked child the lock may stay held for good.
-        if self.process == std::process::id() {
+        if self.process.is_current() {
             let mut all = self.all.lock();
             all.retain(|other| !Arc::ptr_eq(other, &self.inbox));
         }

@@ -4,7 +4,8 @@ use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
 
 use anyccl_plugin_api::{Error, Result};
-use anyccl_socket::{Private, PrivateMap, explain};
+use anyccl_process::{CloseOnFork, SharedMap};
+use anyccl_socket::explain;
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
@@ -16,7 +17,7 @@ const SEALS: SealFlags = SealFlags::SHRINK
     .union(SealFlags::SEAL);
 
 /// Makes a zeroed file of fixed size. A page takes memory only once it is touched or pinned.
-pub(crate) fn create(bytes: usize) -> Result<Private<OwnedFd>> {
+pub(crate) fn create(bytes: usize) -> Result<CloseOnFork<OwnedFd>> {
     let failed = |error| {
         explain(
             format_args!("cannot make {bytes} bytes of shared memory"),
@@ -31,7 +32,7 @@ pub(crate) fn create(bytes: usize) -> Result<Private<OwnedFd>> {
         return Err(failed(Errno::FBIG));
     }
     let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
-    let file = Private::make(|| fs::memfd_create("anyccl-link", flags)).map_err(failed)?;
+    let file = CloseOnFork::make(|| fs::memfd_create("anyccl-link", flags)).map_err(failed)?;
     fs::ftruncate(&file, bytes as u64).map_err(failed)?;
     fs::fcntl_add_seals(&file, SEALS).map_err(failed)?;
     Ok(file)
@@ -39,7 +40,7 @@ pub(crate) fn create(bytes: usize) -> Result<Private<OwnedFd>> {
 
 /// A shared mapping of a whole file. It needs no descriptor to stay alive.
 #[derive(Debug)]
-pub(crate) struct Segment(PrivateMap);
+pub(crate) struct Segment(SharedMap);
 
 impl Segment {
     /// Maps a file, if it is of the kind that `create` makes.
@@ -52,7 +53,7 @@ impl Segment {
         let status =
             fs::fstat(file).map_err(|error| explain("cannot size shared memory", error))?;
         let bytes = status.st_size as usize;
-        PrivateMap::new(file, bytes).map(Self).map_err(|error| {
+        SharedMap::new(file, bytes).map(Self).map_err(|error| {
             explain(
                 format_args!("cannot map {bytes} bytes of shared memory"),
                 error,

@@ -8,12 +8,12 @@ use anyccl_plugin_api::{Error, Result};
 use rustix::event::{PollFd, PollFlags};
 use socket2::Socket;
 
-use crate::{Cipher, Key, Private, Session, TAG_BYTES, explain};
+use crate::{Cipher, Key, Session, Stream, TAG_BYTES, explain};
 
 /// Messages both ways over a session. Each is authenticated, and encrypted if the pass says so.
 #[derive(Debug)]
 pub struct Channel {
-    socket: Private,
+    socket: Stream,
     peer: SocketAddr,
     sending: Frames,
     receiving: Frames,

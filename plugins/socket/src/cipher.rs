@@ -81,6 +81,6 @@ mod tests {
             opener.open(b"header", &mut record, tag).unwrap();
             assert_eq!(&record, b"gradient");
         }
-        assert_ne!(sealer.key, Key([1; _]));
+        assert_ne!(sealer.key.0, [1; _]);
     }
 }

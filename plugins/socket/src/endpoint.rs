@@ -4,10 +4,10 @@ use std::net::{IpAddr, SocketAddr};
 use anyccl_plugin_api::abi::Address;
 use anyccl_plugin_api::{Error, Result};
 
-/// Where a [`Door`](crate::Door) can be reached.
+/// Where a [`Listener`](crate::Listener) can be reached.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Endpoint {
-    /// Tells the door from another that has the same key, port and address on some other host.
+    /// Tells the listener from another that has the same key, port and address on some other host.
     pub id: [u8; 8],
     /// The same on every address.
     pub port: u16,

@@ -3,11 +3,12 @@ use std::fmt;
 use anyccl_plugin_api::Result;
 use ring::hmac;
 use rustix::rand::{GetRandomFlags, getrandom};
+use zeroize::Zeroize;
 
 use crate::explain;
 
-/// A secret. It is never sent; connections prove that they have it.
-#[derive(Clone, Copy, PartialEq, Eq)]
+/// A secret. It is never sent; connections prove that they have it. Dropping it zeroes it.
+#[derive(Clone)]
 pub struct Key(pub [u8; 32]);
 
 impl Key {
@@ -29,6 +30,12 @@ impl Key {
 
     fn for_hmac(&self) -> hmac::Key {
         hmac::Key::new(hmac::HMAC_SHA256, &self.0)
+    }
+}
+
+impl Drop for Key {
+    fn drop(&mut self) {
+        self.0.zeroize();
     }
 }
 

@@ -6,7 +6,7 @@ use anyccl_plugin_api::abi::{Completion, Wakeup};
 use anyccl_plugin_api::{Error, Result};
 
 use crate::keeper::{Kept, Shared};
-use crate::listener::Porch;
+use crate::listener::AcceptQueue;
 use crate::receiver::Receiver;
 use crate::sender::Sender;
 
@@ -20,7 +20,7 @@ enum End {
     Receiving {
         receiver: Shared<Receiver>,
         /// Where its sender calls again.
-        _porch: Arc<Kept<Porch>>,
+        _accept_queue: Arc<Kept<AcceptQueue>>,
     },
 }
 
@@ -29,8 +29,14 @@ impl Connection {
         Self(End::Sending(sender))
     }
 
-    pub(crate) fn receiving(receiver: Shared<Receiver>, _porch: Arc<Kept<Porch>>) -> Self {
-        Self(End::Receiving { receiver, _porch })
+    pub(crate) fn receiving(
+        receiver: Shared<Receiver>,
+        _accept_queue: Arc<Kept<AcceptQueue>>,
+    ) -> Self {
+        Self(End::Receiving {
+            receiver,
+            _accept_queue,
+        })
     }
 
     /// Once true it stays so, however soon the other end leaves. Sending then reports that.

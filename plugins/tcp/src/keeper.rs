@@ -3,13 +3,14 @@
 
 use std::collections::HashMap;
 use std::fmt::Debug;
+use std::io;
 use std::mem::{self, ManuallyDrop};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
-use std::{io, process};
 
 use anyccl_plugin_api::{Error, Result};
+use anyccl_process::Process;
 use anyccl_socket::{Instant, explain};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use rustix::buffer::spare_capacity;
@@ -28,14 +29,14 @@ pub(crate) struct Keeper {
     desk: Arc<Desk>,
     thread: Option<JoinHandle<()>>,
     last_token: u64,
-    process: u32,
+    process: Process,
 }
 
 /// A value that its owner shares with the keeper. Dropping it ends the value at once.
 #[derive(Debug)]
 pub(crate) struct Shared<T> {
     cell: ManuallyDrop<Arc<Mutex<Option<Box<T>>>>>,
-    process: u32,
+    process: Process,
 }
 
 /// A charge, in its owner's hands.
@@ -81,13 +82,13 @@ impl Keeper {
             desk,
             thread: Some(thread),
             last_token: DESK,
-            process: process::id(),
+            process: Process::current(),
         })
     }
 
     /// Whether this is a copy in a forked child, which does not have the thread.
     pub(crate) fn is_inherited(&self) -> bool {
-        self.process != process::id()
+        !self.process.is_current()
     }
 
     pub(crate) fn keep<T: Charge>(&mut self, charge: T) -> Kept<T> {
@@ -115,7 +116,7 @@ impl<T> Shared<T> {
     pub(crate) fn new(value: T) -> Self {
         Self {
             cell: ManuallyDrop::new(Arc::new(Mutex::new(Some(Box::new(value))))),
-            process: process::id(),
+            process: Process::current(),
         }
     }
 
@@ -134,7 +135,7 @@ impl<T> Shared<T> {
 impl<T> Drop for Shared<T> {
     /// In a forked child the lock may be held by a thread that is not there, so the copy is left.
     fn drop(&mut self) {
-        if self.process == process::id() {
+        if self.process.is_current() {
             // SAFETY: it is not used again.
             let cell = unsafe { ManuallyDrop::take(&mut self.cell) };
             cell.lock().take();
@@ -144,7 +145,7 @@ impl<T> Drop for Shared<T> {
 
 impl<T> Drop for Kept<T> {
     fn drop(&mut self) {
-        if self.shared.process == process::id() {
+        if self.shared.process.is_current() {
             let Bell { desk, token } = &self.bell;
             desk.charges.lock().remove(token);
         }

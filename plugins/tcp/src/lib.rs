@@ -28,17 +28,17 @@ use std::time::Duration;
 
 use anyccl_plugin_api::abi::{Address, Completion, Credentials, Greeting, PortProperties, Wakeup};
 use anyccl_plugin_api::{Error, Host, Messages, Net, Result, export_net};
-use anyccl_socket::{Door, Endpoint, Network, Pass};
+use anyccl_socket::{Endpoint, Network, PreSharedKey};
 use parking_lot::Mutex;
 
 pub use connection::Connection;
 use estimate::Resources;
 use interface::Interface;
 use keeper::{Charge, Keeper, Kept};
+use listener::AcceptQueue;
 pub use listener::Listener;
-use listener::Porch;
 use sender::{Caller, Paths, Sender, Target};
-use wire::MARK;
+use wire::PROTOCOL_ID;
 
 export_net!("tcp", Tcp, messages);
 
@@ -92,9 +92,10 @@ impl Net for Tcp {
 
     fn listen(&self, port: usize, credentials: &Credentials) -> Result<(Listener, Address)> {
         let network = &self.networks[port];
-        let (door, endpoint) = Door::open(network, &Pass::of(MARK, credentials))?;
-        let porch = self.keep(|_| Ok(Porch::new(door, network.patience)))?;
-        Ok((Listener::new(porch), Address::from(&endpoint)))
+        let (socket, endpoint) =
+            anyccl_socket::Listener::bind(network, &PreSharedKey::of(PROTOCOL_ID, credentials))?;
+        let accept_queue = self.keep(|_| Ok(AcceptQueue::new(socket, network.patience)))?;
+        Ok((Listener::new(accept_queue), Address::from(&endpoint)))
     }
 
     /// The routing table picks the source address: forcing the port's own would get packets
@@ -109,7 +110,7 @@ impl Net for Tcp {
         let sender = self.keep(|paths| {
             let target = Target {
                 network: self.networks[port].clone(),
-                pass: Pass::of(MARK, credentials),
+                psk: PreSharedKey::of(PROTOCOL_ID, credentials),
                 endpoint: Endpoint::from_bytes(&address.bytes)?,
                 paths,
                 stop_patience: self.stop_patience,

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::time::Duration;
 
 use anyccl_plugin_api::abi::Wakeup;
-use anyccl_socket::{Cipher, Private, Session, TAG_BYTES, would_block};
+use anyccl_socket::{Cipher, Session, Stream, TAG_BYTES, would_block};
 use socket2::{Socket, TcpKeepalive};
 
 use crate::records::Records;
@@ -15,7 +15,7 @@ use crate::wire::{HELLO_BYTES, Hello, NOTE_BYTES, Note};
 /// Hellos and notes are always sealed. The stream is sealed if the session says so.
 #[derive(Debug)]
 pub(crate) struct Line {
-    socket: Private,
+    socket: Stream,
     pub(crate) peer: SocketAddr,
     sealing: Cipher,
     opening: Cipher,

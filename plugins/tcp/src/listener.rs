@@ -1,13 +1,14 @@
 //! Takes new connections, and new lines of those that it took before.
 
 use std::collections::{HashMap, VecDeque};
+use std::mem;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{mem, process};
 
 use anyccl_plugin_api::abi::Greeting;
 use anyccl_plugin_api::{Error, Result};
-use anyccl_socket::{Door, Instant};
+use anyccl_process::Process;
+use anyccl_socket::Instant;
 use parking_lot::Mutex;
 use rustix::event::epoll::EventFlags;
 
@@ -17,25 +18,25 @@ use crate::line::{Line, receiver_probing};
 use crate::receiver::{Receiver, dismiss};
 use crate::wire::{Hello, Id};
 
-/// The pause after the door has failed, such as for want of descriptors.
+/// The pause after the listener has failed, such as for want of descriptors.
 const RETRY_AFTER: Duration = Duration::from_millis(100);
 /// Such a failure often passes, so `accept` reports only one that lasts this long.
 const REPORT_AFTER: Duration = Duration::from_secs(2);
-/// How often unfinished handshakes are looked at, so that the door drops the stale ones.
+/// How often unfinished handshakes are looked at, so that the listener drops the stale ones.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(10);
 
 /// A listening port. It stays open for as long as an accepted connection may need to resume.
 #[derive(Debug)]
 pub struct Listener {
-    porch: Arc<Kept<Porch>>,
-    process: u32,
+    accept_queue: Arc<Kept<AcceptQueue>>,
+    process: Process,
 }
 
-/// A door, and all who have come through it.
+/// A listener, and all who have come through it.
 #[derive(Debug)]
-pub(crate) struct Porch {
-    door: Door,
-    /// How many descriptors the door has when nobody is calling.
+pub(crate) struct AcceptQueue {
+    socket: anyccl_socket::Listener,
+    /// How many descriptors the listener has when nobody is calling.
     listening: usize,
     patience: Duration,
     /// They have proved the key, and their hellos are on the way.
@@ -44,27 +45,29 @@ pub(crate) struct Porch {
     known: HashMap<Id, Arc<Mutex<Option<Box<Receiver>>>>>,
     /// Not yet accepted. Nothing, once the listener is dropped.
     arrived: Option<VecDeque<(Shared<Receiver>, Greeting)>>,
-    /// Why the door lets nobody in, and since when.
+    /// Why the listener lets nobody in, and since when.
     trouble: Option<(Error, Instant)>,
 }
 
 impl Listener {
-    pub(crate) fn new(porch: Kept<Porch>) -> Self {
+    pub(crate) fn new(accept_queue: Kept<AcceptQueue>) -> Self {
         Self {
-            porch: Arc::new(porch),
-            process: process::id(),
+            accept_queue: Arc::new(accept_queue),
+            process: Process::current(),
         }
     }
 
     pub(crate) fn accept(&self) -> Result<Option<(Connection, Greeting)>> {
-        let mut porch = self.porch.shared.lock();
-        match porch.arrived.as_mut().and_then(VecDeque::pop_front) {
+        let mut accept_queue = self.accept_queue.shared.lock();
+        match accept_queue.arrived.as_mut().and_then(VecDeque::pop_front) {
             Some((receiver, greeting)) => {
-                let connection = Connection::receiving(receiver, self.porch.clone());
+                let connection = Connection::receiving(receiver, self.accept_queue.clone());
                 Ok(Some((connection, greeting)))
             }
-            None => match &porch.trouble {
-                Some((error, since)) if since.elapsed() > REPORT_AFTER.min(porch.patience) => {
+            None => match &accept_queue.trouble {
+                Some((error, since))
+                    if since.elapsed() > REPORT_AFTER.min(accept_queue.patience) =>
+                {
                     Err(error.clone())
                 }
                 _ => Ok(None),
@@ -75,17 +78,17 @@ impl Listener {
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        if self.process == process::id() {
-            self.porch.shared.lock().arrived = None;
+        if self.process.is_current() {
+            self.accept_queue.shared.lock().arrived = None;
         }
     }
 }
 
-impl Porch {
-    pub(crate) fn new(door: Door, patience: Duration) -> Self {
+impl AcceptQueue {
+    pub(crate) fn new(socket: anyccl_socket::Listener, patience: Duration) -> Self {
         Self {
-            listening: door.descriptors().count(),
-            door,
+            listening: socket.descriptors().count(),
+            socket,
             patience,
             unnamed: Vec::new(),
             known: HashMap::new(),
@@ -95,7 +98,7 @@ impl Porch {
     }
 
     fn let_in(&mut self) -> Result<()> {
-        while let Some(session) = self.door.accept()? {
+        while let Some(session) = self.socket.accept()? {
             self.unnamed
                 .push(Line::new(session, receiver_probing(self.patience)));
         }
@@ -133,19 +136,19 @@ impl Porch {
     }
 
     fn watch(&self, bell: &Bell) -> Result<()> {
-        (self.door.descriptors()).try_for_each(|socket| bell.watch(socket, EventFlags::IN))?;
+        (self.socket.descriptors()).try_for_each(|socket| bell.watch(socket, EventFlags::IN))?;
         (self.unnamed.iter()).try_for_each(|line| bell.watch(line, EventFlags::IN))
     }
 }
 
-impl Charge for Porch {
+impl Charge for AcceptQueue {
     fn tend(&mut self, bell: &Bell) -> Option<Instant> {
         let outcome = self.let_in();
         self.hear_hellos(bell);
         let now = Instant::now();
         let Err(error) = outcome.and_then(|()| self.watch(bell)) else {
             self.trouble = None;
-            let has_callers = self.door.descriptors().count() > self.listening;
+            let has_callers = self.socket.descriptors().count() > self.listening;
             return has_callers.then_some(now + SWEEP_INTERVAL);
         };
         // A sender may be waiting for a line while nobody calls `accept`, and would for ever.

@@ -18,7 +18,7 @@ use anyccl_plugin_api::abi::{GREETING_BYTES, Greeting};
 
 use crate::fault::Fault;
 
-pub(crate) const MARK: [u8; 8] = *b"anyctcp3";
+pub(crate) const PROTOCOL_ID: [u8; 8] = *b"anyctcp3";
 
 /// How many operations a connection holds, from posting until they are reported.
 pub(crate) const MAX_PENDING: usize = 16;

@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use anyccl_plugin_api::abi::Completion;
 use anyccl_plugin_api::{Error, Result};
+use anyccl_process::Process;
 use parking_lot::Mutex;
 
 use crate::adapter::{Access, Memory};
@@ -14,7 +15,6 @@ use crate::flow::{End, Flow};
 use crate::flush::Flush;
 use crate::handshake::{Answered, Call};
 use crate::memory::Region;
-use crate::owner::Owner;
 use crate::rail::Rail;
 use crate::site::Site;
 
@@ -29,7 +29,7 @@ pub struct Connection {
     stage: Stage,
     /// Made with the first region on a device.
     flush: Option<Flush>,
-    owner: Owner,
+    owner: Process,
 }
 
 enum Stage {
@@ -85,7 +85,7 @@ impl Connection {
     }
 
     /// Posts a message if there is a tag, and otherwise a buffer. `test` sets them going, with one
-    /// doorbell for all.
+    /// listenerbell for all.
     ///
     /// # Safety
     ///
@@ -141,7 +141,7 @@ impl Connection {
             is_sender,
             stage,
             flush: None,
-            owner: Owner::this_process(),
+            owner: Process::current(),
         }
     }
 
@@ -165,7 +165,7 @@ impl Connection {
 impl Drop for Connection {
     fn drop(&mut self) {
         if let Stage::Open(flow) = &self.stage
-            && self.owner.is_this_process()
+            && self.owner.is_current()
         {
             flow.lock().release();
             self.site.service.ring();

@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 use anyccl_plugin_api::abi::{GREETING_BYTES, Greeting};
 use anyccl_plugin_api::{Error, Result};
-use anyccl_socket::{Channel, Knock, Session, random};
+use anyccl_socket::{Channel, Dial, Session, random};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
@@ -30,7 +30,7 @@ use crate::site::Site;
 use crate::wire::violation;
 
 /// Names the protocol and its version.
-pub(crate) const MARK: [u8; 8] = *b"anyrdma1";
+pub(crate) const PROTOCOL_ID: [u8; 8] = *b"anyrdma1";
 const LONGEST_MESSAGE: usize = 16 << 10;
 
 #[derive(Deserialize, Serialize)]
@@ -48,7 +48,7 @@ enum Message {
 
 /// The sender's side.
 pub(crate) struct Call {
-    knock: Knock,
+    dial: Dial,
     channel: Option<Channel>,
     ends: Option<Ends>,
     /// From registrations that came before the paths.
@@ -82,9 +82,9 @@ pub(crate) struct Answered {
 }
 
 impl Call {
-    pub fn new(knock: Knock, greeting: Greeting) -> Result<Self> {
+    pub fn new(dial: Dial, greeting: Greeting) -> Result<Self> {
         Ok(Self {
-            knock,
+            dial,
             channel: None,
             ends: None,
             refusals: Vec::new(),
@@ -102,7 +102,7 @@ impl Call {
         let mut channel = match self.channel.take() {
             Some(channel) => channel,
             None => {
-                let Some(session) = self.knock.advance()? else {
+                let Some(session) = self.dial.advance()? else {
                     return Ok(None);
                 };
                 let mut channel = Channel::new(session, LONGEST_MESSAGE);
@@ -121,7 +121,7 @@ impl Call {
             // The receiver drops its half too.
             Err(error) if channel.was_reset() => {
                 self.ends = None;
-                return self.knock.retry(error).map(|()| None);
+                return self.dial.retry(error).map(|()| None);
             }
             Err(error) => return Err(error),
         }

@@ -15,7 +15,6 @@ mod listener;
 mod memlock;
 mod memory;
 mod options;
-mod owner;
 mod pairing;
 mod path;
 mod ports;
@@ -35,11 +34,11 @@ use anyccl_plugin_api::abi::{
     Address, Completion, Credentials, DeviceRange, Greeting, PortProperties, Wakeup,
 };
 use anyccl_plugin_api::{Direct, Error, Host, Messages, Net, Result};
-use anyccl_socket::{Door, Endpoint, Knock, Network, Pass};
+use anyccl_socket::{Dial, Endpoint, Network, PreSharedKey};
 
 use adapter::{Adapter, Memory};
 pub use connection::Connection;
-use handshake::{Call, MARK};
+use handshake::{Call, PROTOCOL_ID};
 pub use listener::Listener;
 pub use memory::Region;
 use options::Options;
@@ -109,8 +108,11 @@ impl<const IS_ETHERNET: bool> Net for Rdma<IS_ETHERNET> {
     }
 
     fn listen(&self, port: usize, credentials: &Credentials) -> Result<(Listener, Address)> {
-        let (door, endpoint) = Door::open(&self.site.network, &Pass::of(MARK, credentials))?;
-        let listener = Listener::new(self.site.clone(), self.bundles[port].clone(), door);
+        let (socket, endpoint) = anyccl_socket::Listener::bind(
+            &self.site.network,
+            &PreSharedKey::of(PROTOCOL_ID, credentials),
+        )?;
+        let listener = Listener::new(self.site.clone(), self.bundles[port].clone(), socket);
         Ok((listener, Address::from(&endpoint)))
     }
 
@@ -123,8 +125,12 @@ impl<const IS_ETHERNET: bool> Net for Rdma<IS_ETHERNET> {
     ) -> Result<Connection> {
         let endpoint = Endpoint::from_bytes(&address.bytes)?;
         let rails = self.site.rails_of(&self.bundles[port])?;
-        let knock = Knock::new(&self.site.network, &Pass::of(MARK, credentials), &endpoint);
-        let call = Call::new(knock, *greeting)?;
+        let dial = Dial::new(
+            &self.site.network,
+            &PreSharedKey::of(PROTOCOL_ID, credentials),
+            &endpoint,
+        );
+        let call = Call::new(dial, *greeting)?;
         Ok(Connection::calling(self.site.clone(), rails, call))
     }
 

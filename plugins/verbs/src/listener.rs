@@ -7,69 +7,71 @@ use std::sync::Arc;
 
 use anyccl_plugin_api::Result;
 use anyccl_plugin_api::abi::Greeting;
-use anyccl_socket::Door;
+use anyccl_process::Process;
 use parking_lot::Mutex;
 
 use crate::connection::Connection;
 use crate::handshake::Answer;
-use crate::owner::Owner;
 use crate::ports::Bundle;
 use crate::service::Chore;
 use crate::site::Site;
 
 /// Takes connections for one port.
 pub struct Listener {
-    lobby: Arc<Lobby>,
-    owner: Owner,
+    accept_queue: Arc<AcceptQueue>,
+    owner: Process,
 }
 
-struct Lobby {
+struct AcceptQueue {
     site: Arc<Site>,
     bundle: Bundle,
     /// Gone once the listener is.
-    callers: Mutex<Option<(Door, Vec<Answer>)>>,
+    callers: Mutex<Option<(anyccl_socket::Listener, Vec<Answer>)>>,
     arrived: Mutex<VecDeque<Result<(Connection, Greeting)>>>,
 }
 
 impl Listener {
-    pub(crate) fn new(site: Arc<Site>, bundle: Bundle, door: Door) -> Self {
-        let lobby = Arc::new(Lobby {
+    pub(crate) fn new(site: Arc<Site>, bundle: Bundle, socket: anyccl_socket::Listener) -> Self {
+        let accept_queue = Arc::new(AcceptQueue {
             site,
             bundle,
-            callers: Mutex::new(Some((door, Vec::new()))),
+            callers: Mutex::new(Some((socket, Vec::new()))),
             arrived: Mutex::default(),
         });
-        lobby.site.service.add(lobby.clone());
-        let owner = Owner::this_process();
-        Self { lobby, owner }
+        accept_queue.site.service.add(accept_queue.clone());
+        let owner = Process::current();
+        Self {
+            accept_queue,
+            owner,
+        }
     }
 
     pub(crate) fn accept(&mut self) -> Result<Option<(Connection, Greeting)>> {
-        self.lobby.arrived.lock().pop_front().transpose()
+        self.accept_queue.arrived.lock().pop_front().transpose()
     }
 }
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        if !self.owner.is_this_process() {
-            return std::mem::forget(self.lobby.clone());
+        if !self.owner.is_current() {
+            return std::mem::forget(self.accept_queue.clone());
         }
-        *self.lobby.callers.lock() = None;
-        self.lobby.arrived.lock().clear();
-        self.lobby.site.service.ring();
+        *self.accept_queue.callers.lock() = None;
+        self.accept_queue.arrived.lock().clear();
+        self.accept_queue.site.service.ring();
     }
 }
 
-impl Chore for Lobby {
+impl Chore for AcceptQueue {
     fn attend(&self, _: bool) -> Option<Vec<RawFd>> {
         let mut callers = self.callers.lock();
-        let (door, answers) = callers.as_mut()?;
+        let (socket, answers) = callers.as_mut()?;
         let mut descriptors = Vec::new();
         loop {
-            match door.accept() {
+            match socket.accept() {
                 Ok(Some(session)) => answers.push(Answer::new(session)),
-                Ok(None) => break descriptors.extend(door.descriptors().map(|d| d.as_raw_fd())),
-                // The door would stay readable, so it waits for the next tick.
+                Ok(None) => break descriptors.extend(socket.descriptors().map(|d| d.as_raw_fd())),
+                // The listener would stay readable, so it waits for the next tick.
                 Err(error) => {
                     let mut arrived = self.arrived.lock();
                     arrived.retain(Result::is_ok);

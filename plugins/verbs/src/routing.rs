@@ -10,10 +10,10 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use anyccl_plugin_api::{Error, Result};
+use anyccl_process::Process;
 use anyccl_socket::{Instant, explain};
 
 use crate::adapter::Route;
-use crate::owner::Owner;
 use crate::path::{Path, PathAddress};
 
 /// A connection that has its working paths waits no longer than this for a spare one.
@@ -26,7 +26,7 @@ pub(crate) struct Routing {
     paths: mpsc::Receiver<Vec<Path>>,
     /// Dropping the first stops the second.
     thread: Option<(mpsc::Sender<()>, JoinHandle<()>)>,
-    owner: Owner,
+    owner: Process,
 }
 
 impl Routing {
@@ -49,7 +49,7 @@ impl Routing {
             done,
             paths: connected,
             thread: Some((leash, thread)),
-            owner: Owner::this_process(),
+            owner: Process::current(),
         })
     }
 
@@ -72,7 +72,7 @@ impl Drop for Routing {
     /// The thread must not outlive the plugin's code.
     fn drop(&mut self) {
         match self.thread.take() {
-            Some((leash, thread)) if self.owner.is_this_process() => {
+            Some((leash, thread)) if self.owner.is_current() => {
                 drop(leash);
                 let _ = thread.join();
             }

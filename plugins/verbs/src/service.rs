@@ -9,11 +9,10 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use anyccl_plugin_api::Result;
+use anyccl_process::Process;
 use anyccl_socket::{Instant, explain, sleep_on};
 use parking_lot::Mutex;
 use rustix::event::{EventfdFlags, eventfd};
-
-use crate::owner::Owner;
 
 /// How often every chore is attended to, for news that came by RDMA.
 const TICK: Duration = Duration::from_millis(500);
@@ -26,7 +25,7 @@ pub(crate) trait Chore: Send + Sync {
 pub(crate) struct Service {
     pub inbox: Arc<Inbox>,
     thread: Option<JoinHandle<()>>,
-    owner: Owner,
+    owner: Process,
 }
 
 pub(crate) struct Inbox {
@@ -49,7 +48,7 @@ impl Service {
         Ok(Self {
             inbox,
             thread: Some(thread.map_err(anyccl_socket::explain_thread)?),
-            owner: Owner::this_process(),
+            owner: Process::current(),
         })
     }
 }
@@ -57,7 +56,7 @@ impl Service {
 impl Drop for Service {
     fn drop(&mut self) {
         let thread = self.thread.take();
-        if !self.owner.is_this_process() {
+        if !self.owner.is_current() {
             return std::mem::forget(thread);
         }
         self.inbox.is_stopping.store(true, Relaxed);

@@ -24,11 +24,11 @@ impl Dial {
         greeting: &Greeting,
     ) -> Result<Self> {
         Ok(Self {
+            unsent: protocol.write(greeting)?,
             protocol,
             address,
             peer,
             connected: false,
-            unsent: protocol.write(greeting)?,
         })
     }
 

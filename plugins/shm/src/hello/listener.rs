@@ -3,10 +3,10 @@ use std::io::Read;
 
 use anyccl_plugin_api::Result;
 use anyccl_plugin_api::abi::Greeting;
-use anyccl_socket::{Private, explain, would_block};
+use anyccl_socket::{Stream, accept_stream, explain, would_block};
 use socket2::SockAddr;
 
-use super::{HELLO_BYTES, MARK, Nonce, Protocol, open};
+use super::{HELLO_BYTES, Nonce, PROTOCOL_ID, Protocol, open};
 
 /// How many unfinished hellos are kept. One more pushes the oldest out. None is dropped for its
 /// age, since its caller may be stopped.
@@ -16,7 +16,7 @@ const MAX_WAITING: usize = 128;
 #[derive(Debug)]
 pub(crate) struct Listener {
     protocol: Protocol,
-    socket: Private,
+    socket: Stream,
     /// Oldest first.
     waiting: VecDeque<Caller>,
     /// The nonces of real hellos, so that a copy of one earns nothing.
@@ -24,7 +24,7 @@ pub(crate) struct Listener {
 }
 
 /// An accepted socket, of which nothing after the hello has been read, and its greeting.
-type Arrival = (Private, Greeting);
+type Arrival = (Stream, Greeting);
 
 impl Listener {
     /// Listens at `address`, which errors call `name`.
@@ -58,7 +58,7 @@ impl Listener {
         }
         // Bounded, so that a flood of connections cannot keep the thread here.
         for _ in 0..MAX_WAITING {
-            let mut caller = match self.socket.accept() {
+            let mut caller = match accept_stream(&self.socket) {
                 Ok((socket, _)) => Caller::new(socket),
                 Err(error) if would_block(&error) => break,
                 Err(error) if error.raw_os_error() == Some(libc::ECONNABORTED) => continue,
@@ -90,7 +90,7 @@ impl Listener {
 
 #[derive(Debug)]
 struct Caller {
-    socket: Private,
+    socket: Stream,
     hello: [u8; HELLO_BYTES],
     heard: usize,
 }
@@ -102,7 +102,7 @@ enum Hello {
 }
 
 impl Caller {
-    fn new(socket: Private) -> Self {
+    fn new(socket: Stream) -> Self {
         Self {
             socket,
             hello: [0; HELLO_BYTES],
@@ -116,8 +116,8 @@ impl Caller {
             Err(error) if would_block(&error) => {}
             _ => return Hello::Bad,
         }
-        let mark = &self.hello[..self.heard.min(MARK.len())];
-        if !MARK.starts_with(mark) {
+        let protocol_id = &self.hello[..self.heard.min(PROTOCOL_ID.len())];
+        if !PROTOCOL_ID.starts_with(protocol_id) {
             Hello::Bad
         } else if self.heard < HELLO_BYTES {
             Hello::Unfinished
@@ -150,14 +150,14 @@ mod tests {
         (listener.unwrap(), address)
     }
 
-    fn call(address: &SockAddr, bytes: &[u8]) -> Private {
+    fn call(address: &SockAddr, bytes: &[u8]) -> Stream {
         let socket = open().unwrap();
         socket.connect(address).unwrap();
         assert_eq!(socket.send(bytes).unwrap(), bytes.len());
         socket
     }
 
-    fn is_closed(socket: &Private) -> bool {
+    fn is_closed(socket: &Stream) -> bool {
         !(&**socket)
             .read(&mut [0])
             .is_err_and(|error| would_block(&error))

@@ -7,14 +7,14 @@ mod listener;
 
 use anyccl_plugin_api::Result;
 use anyccl_plugin_api::abi::{Credentials, GREETING_BYTES, Greeting};
-use anyccl_socket::{Key, Private, explain, random};
+use anyccl_socket::{Key, Stream, explain, open_stream, random};
 use socket2::{Domain, Socket};
 
 pub(crate) use dial::Dial;
 pub(crate) use listener::Listener;
 
 /// What both ends of a listener's connections agree on.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Protocol {
     key: Key,
     /// Checks the other end of a connected socket, before any greeting passes.
@@ -24,8 +24,9 @@ pub(crate) struct Protocol {
 type Nonce = [u8; 16];
 
 /// Tells this plugin and its wire version from a stray client.
-const MARK: [u8; 8] = *b"anycshm2";
-const HELLO_BYTES: usize = MARK.len() + size_of::<Nonce>() + GREETING_BYTES + size_of::<Key>();
+const PROTOCOL_ID: [u8; 8] = *b"anycshm2";
+const HELLO_BYTES: usize =
+    PROTOCOL_ID.len() + size_of::<Nonce>() + GREETING_BYTES + size_of::<Key>();
 
 impl Protocol {
     pub(crate) fn new(credentials: &Credentials, listener: &str) -> Self {
@@ -37,7 +38,7 @@ impl Protocol {
 
     fn write(&self, greeting: &Greeting) -> Result<Vec<u8>> {
         let claim = [
-            &MARK[..],
+            &PROTOCOL_ID[..],
             &random::<{ size_of::<Nonce>() }>()?,
             &greeting.bytes,
         ]
@@ -48,12 +49,12 @@ impl Protocol {
     /// Gives nothing unless the hello is real.
     fn read(&self, hello: &[u8; HELLO_BYTES]) -> Option<(Nonce, Greeting)> {
         let (claim, proof) = hello.split_at(HELLO_BYTES - size_of::<Key>());
-        let (&nonce, greeting) = claim[MARK.len()..].split_first_chunk()?;
+        let (&nonce, greeting) = claim[PROTOCOL_ID.len()..].split_first_chunk()?;
         let bytes = greeting.try_into().ok()?;
         (self.key.verifies("hello", &[claim], proof)).then_some((nonce, Greeting { bytes }))
     }
 }
 
-pub(crate) fn open() -> Result<Private> {
-    Private::open(Domain::UNIX).map_err(|error| explain("cannot open a socket", error))
+pub(crate) fn open() -> Result<Stream> {
+    open_stream(Domain::UNIX).map_err(|error| explain("cannot open a socket", error))
 }

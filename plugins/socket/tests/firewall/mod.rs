@@ -1,4 +1,4 @@
-//! A relay that resets connections, for the tests of plugins that make their own over a door.
+//! A relay that resets connections, for the tests of plugins that make their own over a listener.
 
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -9,10 +9,10 @@ use anyccl_plugin_api::abi::Address;
 use anyccl_socket::Endpoint;
 use rustix::net::sockopt::set_socket_linger;
 
-/// The length of a door's answer to a knock.
+/// The length of a listener's answer to a dial.
 const ANSWER_BYTES: usize = 48;
 
-/// Gives an address that leads to `address`. The first connection is reset once the door's owner
+/// Gives an address that leads to `address`. The first connection is reset once the listener's owner
 /// speaks, and the second as soon as `resets` says so, which ends the thread.
 pub fn before(
     address: &Address,
@@ -35,7 +35,7 @@ pub fn before(
     (Address::from(&endpoint), thread)
 }
 
-/// Carries bytes until `is_over`, which is told how many the door's side has sent.
+/// Carries bytes until `is_over`, which is told how many the listener's side has sent.
 fn relay(ends: [TcpStream; 2], is_over: impl Fn(usize) -> bool) {
     for end in &ends {
         end.set_nonblocking(true).unwrap();

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyccl_plugin_api::abi::STATUS_PEER_LOST;
 use anyccl_plugin_api::{Error, Result};
-use anyccl_socket::{Endpoint, Instant, Knock, Network, Pass, Session};
+use anyccl_socket::{Dial, Endpoint, Instant, Network, PreSharedKey, Session};
 
 use super::paths::{Paths, Permit};
 use crate::fault::{Fault, Path};
@@ -17,7 +17,7 @@ const LONGEST_PERMIT: Duration = Duration::from_secs(2);
 #[derive(Debug)]
 pub(crate) struct Target {
     pub(crate) network: Network,
-    pub(crate) pass: Pass,
+    pub(crate) psk: PreSharedKey,
     pub(crate) endpoint: Endpoint,
     pub(crate) paths: Arc<Paths>,
     /// How long the receiver's process may be stopped, while its host takes calls.
@@ -26,7 +26,7 @@ pub(crate) struct Target {
 
 #[derive(Debug)]
 pub(super) struct Call {
-    pub(super) knock: Option<Knock>,
+    pub(super) dial: Option<Dial>,
     start: Instant,
     /// Whether the receiver closed the last socket, as a process does when it ends and a firewall
     /// does not. A refusal then only confirms that.
@@ -37,7 +37,7 @@ pub(super) struct Call {
 impl Call {
     pub(super) fn after(pause: Duration) -> Self {
         Self {
-            knock: None,
+            dial: None,
             start: Instant::now() + pause,
             expects_refusal: false,
             permit: None,
@@ -61,24 +61,24 @@ impl Call {
         }
         self.permit
             .take_if(|_| self.start.elapsed() > LONGEST_PERMIT);
-        let knock = self.knock.get_or_insert_with(|| target.knock(path));
+        let dial = self.dial.get_or_insert_with(|| target.dial(path));
         if self.expects_refusal {
-            knock.believe_refusals();
+            dial.believe_refusals();
         }
-        let error = match knock.advance() {
+        let error = match dial.advance() {
             Ok(session) => return Ok(session),
             Err(error) if error.status == STATUS_PEER_LOST => error,
             Err(own) => return Err(own),
         };
         // A damaged handshake looks like the answer of another job.
-        let advice = match (knock.met_stranger(), path) {
+        let advice = match (dial.met_stranger(), path) {
             (true, Some(_)) if self.start.elapsed() <= target.network.patience => {
-                self.knock = None;
+                self.dial = None;
                 return Ok(None);
             }
             (true, Some(path)) => format!("or {}", Fault::Damage.error(path)),
             (true, None) => "or the path there damages data".into(),
-            (false, Some(path)) if !knock.is_refused() => {
+            (false, Some(path)) if !dial.is_refused() => {
                 format!("check the routes and firewalls of {path}")
             }
             (false, _) => return Err(error),
@@ -88,15 +88,15 @@ impl Call {
 }
 
 impl Target {
-    fn knock(&self, path: Option<Path>) -> Knock {
-        let (network, pass, endpoint) = (&self.network, &self.pass, &self.endpoint);
-        let knock = match path {
-            Some(path) => Knock::again(network, pass, endpoint, path.to),
-            None => Knock::new(network, pass, endpoint),
+    fn dial(&self, path: Option<Path>) -> Dial {
+        let (network, psk, endpoint) = (&self.network, &self.psk, &self.endpoint);
+        let dial = match path {
+            Some(path) => Dial::redial(network, psk, endpoint, path.to),
+            None => Dial::new(network, psk, endpoint),
         };
         match self.paths.mtu(&endpoint.addresses) {
-            Some(mtu) => knock.with_mtu(mtu),
-            None => knock,
+            Some(mtu) => dial.with_mtu(mtu),
+            None => dial,
         }
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyccl_plugin_api::abi::Greeting;
 use anyccl_plugin_api::{Error, Host, Result};
-use anyccl_socket::{Instant, Knock, random};
+use anyccl_socket::{Dial, Instant, random};
 
 use super::call::{Call, Target};
 use super::copy_after;
@@ -92,9 +92,9 @@ impl Caller {
         self.for_data.current.is_some() || self.for_acknowledgements.current.is_some()
     }
 
-    pub(super) fn knocks(&self) -> impl Iterator<Item = &Knock> {
+    pub(super) fn dials(&self) -> impl Iterator<Item = &Dial> {
         let calls = [&self.for_data, &self.for_acknowledgements];
-        (calls.into_iter()).filter_map(|calls| calls.current.as_ref()?.knock.as_ref())
+        (calls.into_iter()).filter_map(|calls| calls.current.as_ref()?.dial.as_ref())
     }
 
     pub(super) fn hang_up(&mut self) {

@@ -201,7 +201,7 @@ impl Sender {
             events.set(EventFlags::OUT, !self.is_resuming && self.backlog.owes(0));
             bell.watch(line, events)?;
         }
-        for (socket, events) in self.caller.knocks().flat_map(|knock| knock.sockets()) {
+        for (socket, events) in self.caller.dials().flat_map(|dial| dial.sockets()) {
             bell.watch(socket, EventFlags::from_bits_retain(events.bits().into()))?;
         }
         Ok(if self.caller.is_calling() {

@@ -9,7 +9,7 @@ use std::time::Duration;
 use std::{env, fs, thread};
 
 use anyccl_plugin_api::{Host, Messages, Net};
-use anyccl_socket::Private;
+use anyccl_process::CloseOnFork;
 use anyccl_tcp::Tcp;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
@@ -108,7 +108,7 @@ fn many_senders_confirm_their_data_with_few_descriptors_to_spare() {
 #[test]
 fn a_child_forked_at_the_limit_gets_no_file_and_its_own_child_loses_none() {
     alone(&[], || {
-        let files = [(); 2].map(|()| Private::make(|| fs::File::open("/dev/zero")).unwrap());
+        let files = [(); 2].map(|()| CloseOnFork::make(|| fs::File::open("/dev/zero")).unwrap());
         let numbers = files.each_ref().map(|file| file.as_raw_fd());
         // SAFETY: one byte is read into one byte.
         let read = |number| unsafe { libc::read(number, [0u8].as_mut_ptr().cast(), 1) };

@@ -8,11 +8,11 @@ use std::path::{Path, PathBuf};
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+use anyccl_process::Process;
 use ibverbs_sys as sys;
 use sys::ibv_access_flags as Flags;
 
 use crate::adapter::{Access, Adapter, Gid, Memory, PortState, Queue, Registration};
-use crate::owner::Owner;
 
 /// Opens every device that speaks InfiniBand's transport, or says why it does not open.
 pub(crate) fn adapters() -> Vec<Result<Box<dyn Adapter>, String>> {
@@ -198,7 +198,7 @@ impl Registration for Region {
 struct Owned<T> {
     pointer: NonNull<T>,
     free: unsafe extern "C" fn(*mut T) -> c_int,
-    owner: Owner,
+    owner: Process,
 }
 
 // SAFETY: libibverbs lets any thread use any of its objects, several at once.
@@ -217,7 +217,7 @@ impl<T> Owned<T> {
         Ok(Self {
             pointer: NonNull::new(pointer).ok_or_else(io::Error::last_os_error)?,
             free,
-            owner: Owner::this_process(),
+            owner: Process::current(),
         })
     }
 
@@ -228,7 +228,7 @@ impl<T> Owned<T> {
 
 impl<T> Drop for Owned<T> {
     fn drop(&mut self) {
-        if self.owner.is_this_process() {
+        if self.owner.is_current() {
             // SAFETY: it is live, what depends on it has been freed, and it is not used again.
             unsafe { (self.free)(self.get()) };
         }

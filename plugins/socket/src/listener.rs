@@ -9,43 +9,46 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use socket2::Domain;
 
 use crate::failure::broke_off;
-use crate::handshake::{CONFIRMATION_BYTES, KNOCK_BYTES, Nonce, WRONG_KEY, hear, refusal, say};
-use crate::{Endpoint, Instant, Network, Pass, Private, Session, explain, random, would_block};
+use crate::handshake::{CONFIRMATION_BYTES, DIAL_BYTES, Nonce, WRONG_KEY, hear, refusal, say};
+use crate::{
+    Endpoint, Instant, Network, PreSharedKey, Session, Stream, accept_stream, explain, open_stream,
+    random, would_block,
+};
 
-/// How many callers are kept that have proved nothing. One more pushes the oldest out.
+/// How many dialers are kept that have proved nothing. One more pushes the oldest out.
 const MOST_STRANGERS: usize = 64;
 /// How long an unfinished handshake is kept.
 const LONGEST_HANDSHAKE: Duration = Duration::from_secs(120);
 
-/// Listens on one port of every allowed address, and lets in only callers that prove the key.
+/// Listens on one port of every allowed address, and lets in only dialers that prove the key.
 ///
-/// A handshake advances only within [`accept`](Self::accept), and its caller waits until then.
+/// A handshake advances only within [`accept`](Self::accept), and its dialer waits until then.
 #[derive(Debug)]
-pub struct Door {
-    pass: Pass,
+pub struct Listener {
+    psk: PreSharedKey,
     id: [u8; 8],
-    sockets: Vec<Private>,
+    sockets: Vec<Stream>,
     /// Oldest first.
-    callers: VecDeque<Caller>,
-    /// The nonces of real knocks, so that a copy of one earns nothing.
+    dialers: VecDeque<Dialer>,
+    /// The nonces of real dials, so that a copy of one earns nothing.
     heard: HashSet<Nonce>,
-    /// The last host that wanted this door with the wrong key, and whether it had before.
+    /// The last host that wanted this listener with the wrong key, and whether it had before.
     wrong_key: Option<(IpAddr, bool)>,
 }
 
 #[derive(Debug)]
-struct Caller {
-    socket: Private,
+struct Dialer {
+    socket: Stream,
     peer: SocketAddr,
     since: Instant,
     message: Vec<u8>,
-    /// Known once its knock has been answered.
+    /// Known once its dial has been answered.
     nonces: Option<[Nonce; 2]>,
 }
 
-impl Door {
+impl Listener {
     /// Listens on a free port.
-    pub fn open(network: &Network, pass: &Pass) -> Result<(Self, Endpoint)> {
+    pub fn bind(network: &Network, psk: &PreSharedKey) -> Result<(Self, Endpoint)> {
         let addresses: Vec<_> = network.interfaces.iter().map(|i| i.address).collect();
         let mut ports: Vec<u16> = network.ports.clone().map_or(vec![0; 64], Vec::from_iter);
         // Ranks that start together would otherwise all try the same ports.
@@ -53,7 +56,7 @@ impl Door {
         ports.rotate_left(first);
         for port in ports {
             match listen(network, &addresses, port) {
-                Ok(listening) => return Ok(Self::new(pass, random()?, listening)),
+                Ok(listening) => return Ok(Self::new(psk, random()?, listening)),
                 Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
                 Err(error) => {
                     return Err(explain(
@@ -73,23 +76,23 @@ impl Door {
         }))
     }
 
-    /// Listens where callers already expect it, on those of the addresses that are this host's.
-    pub fn open_at(network: &Network, pass: &Pass, endpoint: &Endpoint) -> Result<Self> {
+    /// Listens where dialers already expect it, on those of the addresses that are this host's.
+    pub fn bind_at(network: &Network, psk: &PreSharedKey, endpoint: &Endpoint) -> Result<Self> {
         let listening = listen(network, &endpoint.addresses, endpoint.port)
             .map_err(|error| explain(format_args!("cannot listen on {endpoint}"), error))?;
-        Ok(Self::new(pass, endpoint.id, listening).0)
+        Ok(Self::new(psk, endpoint.id, listening).0)
     }
 
     /// Advances the handshakes, and takes a connection that has finished its own. Strangers are
     /// dropped, and are no error.
     pub fn accept(&mut self) -> Result<Option<Session>> {
-        for _ in 0..self.callers.len() {
-            let caller = self.callers.pop_front().expect("it was counted");
-            if let Some(session) = self.advance(caller) {
+        for _ in 0..self.dialers.len() {
+            let dialer = self.dialers.pop_front().expect("it was counted");
+            if let Some(session) = self.advance(dialer) {
                 // The oldest stay in front.
-                self.callers
+                self.dialers
                     .make_contiguous()
-                    .sort_by_key(|caller| caller.since);
+                    .sort_by_key(|dialer| dialer.since);
                 return Ok(Some(session));
             }
         }
@@ -97,13 +100,13 @@ impl Door {
         let (mut index, mut budget) = (0, 4 * MOST_STRANGERS);
         while index < self.sockets.len() && budget > 0 {
             budget -= 1;
-            match self.sockets[index].accept() {
+            match accept_stream(&self.sockets[index]) {
                 Ok((socket, peer)) => self.admit(socket, peer.as_socket()),
                 Err(error) if would_block(&error) => index += 1,
                 Err(error) if broke_off(&error) => {}
-                // The kernel looks for a descriptor before it looks for a caller.
-                Err(_) if !has_caller(&self.sockets[index]) => index += 1,
-                // A stranger must not hold the descriptor that a real caller needs.
+                // The kernel looks for a descriptor before it looks for a dialer.
+                Err(_) if !has_dialer(&self.sockets[index]) => index += 1,
+                // A stranger must not hold the descriptor that a real dialer needs.
                 Err(error) if error.raw_os_error() == Some(libc::EMFILE) && self.evict() => {}
                 Err(error) => return Err(explain("cannot accept a connection", error)),
             }
@@ -114,8 +117,8 @@ impl Door {
     /// Once [`accept`](Self::accept) has given nothing, it has no more to do until one of these
     /// can be read.
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        let callers = self.callers.iter().map(|caller| &caller.socket);
-        self.sockets.iter().chain(callers).map(AsFd::as_fd)
+        let dialers = self.dialers.iter().map(|dialer| &dialer.socket);
+        self.sockets.iter().chain(dialers).map(AsFd::as_fd)
     }
 
     /// Stops listening on its other addresses.
@@ -126,83 +129,87 @@ impl Door {
         });
     }
 
-    /// A host that wanted this very door, and has another key. One such knock may only have been
+    /// A host that wanted this very listener, and has another key. One such dial may only have been
     /// damaged, so it takes two.
-    pub fn caller_with_wrong_key(&self) -> Option<IpAddr> {
+    pub fn peer_with_wrong_key(&self) -> Option<IpAddr> {
         let (address, is_repeated) = self.wrong_key?;
         is_repeated.then_some(address)
     }
 
-    fn new(pass: &Pass, id: [u8; 8], listening: Vec<(Private, SocketAddr)>) -> (Self, Endpoint) {
+    fn new(
+        psk: &PreSharedKey,
+        id: [u8; 8],
+        listening: Vec<(Stream, SocketAddr)>,
+    ) -> (Self, Endpoint) {
         let endpoint = Endpoint {
             id,
             port: listening[0].1.port(),
             addresses: listening.iter().map(|(_, bound)| bound.ip()).collect(),
         };
-        let door = Self {
-            pass: *pass,
+        let listener = Self {
+            psk: psk.clone(),
             id,
             sockets: listening.into_iter().map(|(socket, _)| socket).collect(),
-            callers: VecDeque::new(),
+            dialers: VecDeque::new(),
             heard: HashSet::new(),
             wrong_key: None,
         };
-        (door, endpoint)
+        (listener, endpoint)
     }
 
-    fn admit(&mut self, socket: Private, peer: Option<SocketAddr>) {
+    fn admit(&mut self, socket: Stream, peer: Option<SocketAddr>) {
         let Some(peer) = peer else { return };
         // Its first message is not its last, so this gives no session.
-        self.advance(Caller {
+        self.advance(Dialer {
             socket,
             peer,
             since: Instant::now(),
             message: Vec::new(),
             nonces: None,
         });
-        if self.callers.iter().filter(|c| c.nonces.is_none()).count() > MOST_STRANGERS {
+        if self.dialers.iter().filter(|c| c.nonces.is_none()).count() > MOST_STRANGERS {
             self.evict();
         }
     }
 
     fn evict(&mut self) -> bool {
-        let oldest = self.callers.iter().position(|c| c.nonces.is_none());
+        let oldest = self.dialers.iter().position(|c| c.nonces.is_none());
         oldest
-            .and_then(|index| self.callers.remove(index))
+            .and_then(|index| self.dialers.remove(index))
             .is_some()
     }
 
-    /// Reads at most one message. Keeps a caller that may still finish.
-    fn advance(&mut self, mut caller: Caller) -> Option<Session> {
-        let bytes = caller.nonces.map_or(KNOCK_BYTES, |_| CONFIRMATION_BYTES);
-        let whole = hear(&caller.socket, &mut caller.message, bytes).ok()?;
-        let stays = match caller.nonces {
+    /// Reads at most one message. Keeps a dialer that may still finish.
+    fn advance(&mut self, mut dialer: Dialer) -> Option<Session> {
+        let bytes = dialer.nonces.map_or(DIAL_BYTES, |_| CONFIRMATION_BYTES);
+        let whole = hear(&dialer.socket, &mut dialer.message, bytes).ok()?;
+        let stays = match dialer.nonces {
             Some(nonces) if whole => {
-                let real = self.pass.check_confirmation(nonces, &caller.message);
-                return real.then(|| self.pass.session(caller.socket, caller.peer, nonces, false));
+                let real = self.psk.check_confirmation(nonces, &dialer.message);
+                return real.then(|| self.psk.session(dialer.socket, dialer.peer, nonces, false));
             }
-            None if !self.pass.fits(&caller.message) => false,
-            None if whole => self.answer(&mut caller).is_some(),
-            _ => caller.since.elapsed() < LONGEST_HANDSHAKE,
+            None if !self.psk.fits(&dialer.message) => false,
+            None if whole => self.answer(&mut dialer).is_some(),
+            _ => dialer.since.elapsed() < LONGEST_HANDSHAKE,
         };
-        self.callers.extend(stays.then_some(caller));
+        self.dialers.extend(stays.then_some(dialer));
         None
     }
 
-    fn answer(&mut self, caller: &mut Caller) -> Option<()> {
-        let Some(nonce) = self.pass.check_knock(self.id, &caller.message) else {
+    fn answer(&mut self, dialer: &mut Dialer) -> Option<()> {
+        let Some(nonce) = self.psk.check_dial(self.id, &dialer.message) else {
             // A rank with the wrong secret should learn so, and not keep trying.
-            let refusal = refusal(self.id, &caller.message);
-            let _ = say(&caller.socket, &refusal);
+            let refusal = refusal(self.id, &dialer.message);
+            let _ = say(&dialer.socket, &refusal);
             if refusal == WRONG_KEY {
-                self.wrong_key = Some((caller.peer.ip(), self.wrong_key.is_some()));
+                self.wrong_key = Some((dialer.peer.ip(), self.wrong_key.is_some()));
             }
             return None;
         };
         let nonces = [self.heard.insert(nonce).then_some(nonce)?, random().ok()?];
-        say(&caller.socket, &self.pass.answer(nonces)).ok()?;
-        (caller.nonces, caller.since) = (Some(nonces), Instant::now());
-        caller.message.clear();
+        say(&dialer.socket, &self.psk.answer(nonces)).ok()?;
+        (dialer.nonces, dialer.since) = (Some(nonces), Instant::now());
+        dialer.message.clear();
         Some(())
     }
 }
@@ -212,7 +219,7 @@ fn listen(
     network: &Network,
     addresses: &[IpAddr],
     mut port: u16,
-) -> io::Result<Vec<(Private, SocketAddr)>> {
+) -> io::Result<Vec<(Stream, SocketAddr)>> {
     let (mut listening, mut absent) = (Vec::new(), None);
     for (place, &address) in addresses.iter().enumerate() {
         // Two interfaces may have one address.
@@ -243,23 +250,23 @@ fn listen(
 }
 
 /// Whether nobody listens at an address of this host's. No firewall can falsify the answer. What is
-/// left of a door's connections allows the address to be reused, and so does not count.
+/// left of a listener's connections allows the address to be reused, and so does not count.
 pub(crate) fn is_vacant(address: SocketAddr) -> bool {
     let bind = || {
-        let socket = Private::open(Domain::for_address(address))?;
+        let socket = open_stream(Domain::for_address(address))?;
         socket.set_reuse_address(true)?;
         socket.bind(&address.into())
     };
     bind().is_ok()
 }
 
-fn has_caller(socket: &Private) -> bool {
+fn has_dialer(socket: &Stream) -> bool {
     let now = Timespec::default();
     poll(&mut [PollFd::new(socket, PollFlags::IN)], Some(&now)) != Ok(0)
 }
 
-fn listen_at(address: SocketAddr) -> io::Result<(Private, SocketAddr)> {
-    let socket = Private::open(Domain::for_address(address))?;
+fn listen_at(address: SocketAddr) -> io::Result<(Stream, SocketAddr)> {
+    let socket = open_stream(Domain::for_address(address))?;
     socket.set_reuse_address(address.port() != 0)?;
     // Accepted sockets inherit it.
     socket.set_tcp_nodelay(true)?;
@@ -267,15 +274,15 @@ fn listen_at(address: SocketAddr) -> io::Result<(Private, SocketAddr)> {
     socket.bind(&address.into())?;
     // The kernel cuts the backlog down to the most that it allows.
     socket.listen(i32::MAX)?;
-    // For `is_vacant`. Set any sooner, it would let two doors be given the same free port.
+    // For `is_vacant`. Set any sooner, it would let two listeners be given the same free port.
     socket.set_reuse_address(true)?;
     let bound = socket.local_addr()?.as_socket().unwrap_or(address);
     Ok((socket, bound))
 }
 
-/// Has the kernel hold a connection back until its first bytes come. A real caller then arrives
-/// with its knock, and never counts as a stranger. All works without it, so a refusal is ignored.
-fn defer_accept(socket: &Private) {
+/// Has the kernel hold a connection back until its first bytes come. A real dialer then arrives
+/// with its dial, and never counts as a stranger. All works without it, so a refusal is ignored.
+fn defer_accept(socket: &Stream) {
     let seconds: libc::c_int = 30;
     let (value, length) = ((&raw const seconds).cast(), size_of_val(&seconds) as _);
     let (level, option) = (libc::IPPROTO_TCP, libc::TCP_DEFER_ACCEPT);

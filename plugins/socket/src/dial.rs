@@ -8,9 +8,11 @@ use anyccl_plugin_api::{Error, Result};
 use rustix::event::{PollFd, PollFlags};
 use socket2::{Domain, TcpKeepalive};
 
-use crate::door::is_vacant;
 use crate::handshake::{ANSWER_BYTES, Nonce, WRONG_KEY, hear, nonce_for, say};
-use crate::{Endpoint, Instant, Network, Pass, Private, Session, explain, would_block};
+use crate::listener::is_vacant;
+use crate::{
+    Endpoint, Instant, Network, PreSharedKey, Session, Stream, explain, open_stream, would_block,
+};
 
 /// The head start that each address has on the next.
 const STAGGER: Duration = Duration::from_millis(100);
@@ -18,27 +20,27 @@ const STAGGER: Duration = Duration::from_millis(100);
 const RETRY_AFTER: Duration = Duration::from_millis(50);
 /// The kernel would double its pauses, and so notice late that a cut has healed.
 const RESTART_AFTER: Duration = Duration::from_secs(2);
-/// A real door seems to be a stranger's when a byte is damaged, but not this often in a row.
+/// A real listener seems to be a stranger's when a byte is damaged, but not this often in a row.
 const STRANGE_ANSWERS: u32 = 3;
 
-/// A call at a [`Door`](crate::Door). It tries the endpoint's addresses, best first and side by
-/// side, and takes the first at which that very door answers.
+/// A call at a [`Listener`](crate::Listener). It tries the endpoint's addresses, best first and side by
+/// side, and takes the first at which that very listener answers.
 ///
-/// It fails at once if the door is surely gone, and after the network's patience if no address can
-/// be reached. For a door that is reached, but whose owner has yet to accept, it waits without limit.
+/// It fails at once if the listener is surely gone, and after the network's patience if no address can
+/// be reached. For a listener that is reached, but whose owner has yet to accept, it waits without limit.
 ///
 /// A firewall's refusal looks like that of a closed port. So a refusal is tried again, unless the
-/// port is this host's and nobody listens there, or the caller has [evidence](Self::believe_refusals).
+/// port is this host's and nobody listens there, or the dialer has [evidence](Self::believe_refusals).
 #[derive(Debug)]
-pub struct Knock {
-    pass: Pass,
+pub struct Dial {
+    psk: PreSharedKey,
     id: [u8; 8],
     attempts: Vec<Attempt>,
-    /// Whether the first address is known to lead to the door's host.
+    /// Whether the first address is known to lead to the listener's host.
     first_is_proved: bool,
     believes_refusals: bool,
     patience: Duration,
-    /// When a door was last waited for, or else the start.
+    /// When a listener was last waited for, or else the start.
     reached: Instant,
 }
 
@@ -54,26 +56,26 @@ struct Attempt {
     misses: u32,
     /// Whether its last try was refused, by the host or by a firewall.
     was_refused: bool,
-    /// How often in a row a door has answered that does not know the pass.
+    /// How often in a row a listener has answered that does not know the pass.
     strange_answers: u32,
     /// The MTU to keep to, if it is not the route's.
     mtu: Option<u32>,
-    /// Whether the last answer came from the right door, which has another key.
+    /// Whether the last answer came from the right listener, which has another key.
     has_wrong_key: bool,
 }
 
 #[derive(Debug)]
 enum Stage {
     Due(Instant),
-    Connecting(Private, Instant),
-    Knocked(Private, Nonce, Vec<u8>, Instant),
-    /// There is surely no door there, or another one.
+    Connecting(Stream, Instant),
+    Dialed(Stream, Nonce, Vec<u8>, Instant),
+    /// There is surely no listener there, or another one.
     Refused,
 }
 
-impl Knock {
+impl Dial {
     /// Nothing is sent until the first [`advance`](Self::advance).
-    pub fn new(network: &Network, pass: &Pass, endpoint: &Endpoint) -> Self {
+    pub fn new(network: &Network, psk: &PreSharedKey, endpoint: &Endpoint) -> Self {
         let now = Instant::now();
         let attempts = (0..)
             .zip(&endpoint.addresses)
@@ -89,7 +91,7 @@ impl Knock {
                 has_wrong_key: false,
             });
         Self {
-            pass: *pass,
+            psk: psk.clone(),
             id: endpoint.id,
             attempts: attempts.collect(),
             first_is_proved: false,
@@ -99,15 +101,20 @@ impl Knock {
         }
     }
 
-    /// Calls at a door that has answered at `proved` before. That address goes first, and only its
-    /// refusal shows that the door is gone.
-    pub fn again(network: &Network, pass: &Pass, endpoint: &Endpoint, proved: IpAddr) -> Self {
+    /// Calls at a listener that has answered at `proved` before. That address goes first, and only its
+    /// refusal shows that the listener is gone.
+    pub fn redial(
+        network: &Network,
+        psk: &PreSharedKey,
+        endpoint: &Endpoint,
+        proved: IpAddr,
+    ) -> Self {
         let mut endpoint = endpoint.clone();
         endpoint.addresses.retain(|&address| address != proved);
         endpoint.addresses.insert(0, proved);
         Self {
             first_is_proved: true,
-            ..Self::new(network, pass, &endpoint)
+            ..Self::new(network, psk, &endpoint)
         }
     }
 
@@ -121,7 +128,7 @@ impl Knock {
         self
     }
 
-    /// Takes a refusal to mean that the door is gone. This is for a caller that has seen the other
+    /// Takes a refusal to mean that the listener is gone. This is for a dialer that has seen the other
     /// end close a connection in order, which a firewall does not do.
     pub fn believe_refusals(&mut self) {
         self.believes_refusals = true;
@@ -153,11 +160,11 @@ impl Knock {
             {
                 *due = now;
             }
-            if let Some(session) = attempt.advance(&self.pass, self.id, now)? {
+            if let Some(session) = attempt.advance(&self.psk, self.id, now)? {
                 return Ok(Some(session));
             }
-            is_busy |= matches!(attempt.stage, Stage::Connecting(..) | Stage::Knocked(..));
-            if let Stage::Knocked(.., since) = attempt.stage {
+            is_busy |= matches!(attempt.stage, Stage::Connecting(..) | Stage::Dialed(..));
+            if let Stage::Dialed(.., since) = attempt.stage {
                 is_connected = true;
                 // A proxy that takes each call and then drops it must not renew the patience.
                 if now - since > RESTART_AFTER && attempt.is_taken() {
@@ -174,7 +181,7 @@ impl Knock {
         Ok(None)
     }
 
-    /// Whether the door's host has taken the call and still answers, so that only its owner is late.
+    /// Whether the listener's host has taken the call and still answers, so that only its owner is late.
     pub fn host_answers(&self) -> bool {
         match self.first_is_proved {
             true => self.attempts[0].is_taken(),
@@ -182,7 +189,7 @@ impl Knock {
         }
     }
 
-    /// Whether the host was reached, and the door is not there. Its process has closed it or died.
+    /// Whether the host was reached, and the listener is not there. Its process has closed it or died.
     pub fn is_refused(&self) -> bool {
         let refused = |attempt: &Attempt| {
             matches!(attempt.stage, Stage::Refused) || self.believes_refusals && attempt.was_refused
@@ -200,7 +207,7 @@ impl Knock {
         }
     }
 
-    /// Whether a door answered that does not know this pass.
+    /// Whether a listener answered that does not know this pass.
     pub fn met_stranger(&self) -> bool {
         self.attempts.iter().any(|each| each.strange_answers > 0)
     }
@@ -214,7 +221,7 @@ impl Knock {
         each.collect::<Vec<_>>().join("; or ")
     }
 
-    /// Whether the very door that is wanted answered, and has another key.
+    /// Whether the very listener that is wanted answered, and has another key.
     pub fn has_wrong_key(&self) -> bool {
         self.attempts.iter().any(|attempt| attempt.has_wrong_key)
     }
@@ -231,7 +238,7 @@ impl Knock {
             .iter()
             .filter_map(|attempt| match &attempt.stage {
                 Stage::Connecting(socket, _) => Some((socket.as_fd(), PollFlags::OUT)),
-                Stage::Knocked(socket, ..) => Some((socket.as_fd(), PollFlags::IN)),
+                Stage::Dialed(socket, ..) => Some((socket.as_fd(), PollFlags::IN)),
                 Stage::Due(_) | Stage::Refused => None,
             })
     }
@@ -243,8 +250,13 @@ impl Knock {
 
 impl Attempt {
     /// An error is this host's own, such as a limit, and would hit every address.
-    fn advance(&mut self, pass: &Pass, id: [u8; 8], now: Instant) -> Result<Option<Session>> {
-        let error = match self.step(pass, id, now) {
+    fn advance(
+        &mut self,
+        psk: &PreSharedKey,
+        id: [u8; 8],
+        now: Instant,
+    ) -> Result<Option<Session>> {
+        let error = match self.step(psk, id, now) {
             Ok(session) => return Ok(session),
             Err(error) => error,
         };
@@ -280,7 +292,7 @@ impl Attempt {
             let is_local = self.is_own || self.address.ip().is_loopback();
             is_local && is_vacant(self.address)
         };
-        // A stranger's door that has closed since is still the better explanation.
+        // A stranger's listener that has closed since is still the better explanation.
         if is_strange || self.strange_answers == 0 {
             self.problem = Some(error.to_string());
         }
@@ -289,9 +301,9 @@ impl Attempt {
         }
     }
 
-    /// Whether the other host has acknowledged the knock. Probes end this stage if it goes silent.
+    /// Whether the other host has acknowledged the dial. Probes end this stage if it goes silent.
     fn is_taken(&self) -> bool {
-        let Stage::Knocked(socket, ..) = &self.stage else {
+        let Stage::Dialed(socket, ..) = &self.stage else {
             return false;
         };
         let mut unacknowledged: libc::c_int = 0;
@@ -300,49 +312,54 @@ impl Attempt {
         unacknowledged == 0
     }
 
-    fn step(&mut self, pass: &Pass, id: [u8; 8], now: Instant) -> io::Result<Option<Session>> {
+    fn step(
+        &mut self,
+        psk: &PreSharedKey,
+        id: [u8; 8],
+        now: Instant,
+    ) -> io::Result<Option<Session>> {
         loop {
             let mut waits = false;
             self.stage = match std::mem::replace(&mut self.stage, Stage::Refused) {
                 Stage::Due(due) if due <= now => {
-                    let socket = Private::open(Domain::for_address(self.address))?;
+                    let socket = open_stream(Domain::for_address(self.address))?;
                     socket.set_tcp_nodelay(true)?;
                     if let Some(mtu) = self.mtu {
                         let headers = if self.address.is_ipv4() { 40 } else { 60 };
                         // Without it, only a path that drops large packets fails.
                         let _ = socket.set_tcp_mss(mtu.saturating_sub(headers));
                     }
-                    // Notices a host that goes silent, or a door that went away during a cut.
+                    // Notices a host that goes silent, or a listener that went away during a cut.
                     socket.set_tcp_keepalive(
                         &TcpKeepalive::new()
                             .with_time(RESTART_AFTER)
                             .with_interval(RESTART_AFTER / 2),
                     )?;
-                    // Probes do not cover a knock that the cut itself swallows.
+                    // Probes do not cover a dial that the cut itself swallows.
                     let _ = socket.set_tcp_user_timeout(Some(2 * RESTART_AFTER));
                     Stage::Connecting(socket, now)
                 }
                 Stage::Connecting(socket, _) if connect(&socket, self.address)? => {
                     let nonce = nonce_for(id).map_err(io::Error::other)?;
-                    say(&socket, &pass.knock(id, nonce))?;
+                    say(&socket, &psk.dial(id, nonce))?;
                     (self.misses, self.was_refused) = (0, false);
-                    Stage::Knocked(socket, nonce, Vec::new(), now)
+                    Stage::Dialed(socket, nonce, Vec::new(), now)
                 }
                 Stage::Connecting(_, since) if now - since > RESTART_AFTER => {
                     return Err(io::ErrorKind::TimedOut.into());
                 }
-                Stage::Knocked(socket, nonce, mut answer, since) => {
+                Stage::Dialed(socket, nonce, mut answer, since) => {
                     if hear(&socket, &mut answer, ANSWER_BYTES)? {
                         self.has_wrong_key = answer == WRONG_KEY;
-                        let nonces = pass.check_answer(nonce, &answer).ok_or_else(stranger)?;
-                        say(&socket, &pass.confirmation(nonces))?;
+                        let nonces = psk.check_answer(nonce, &answer).ok_or_else(stranger)?;
+                        say(&socket, &psk.confirmation(nonces))?;
                         self.strange_answers = 0;
                         socket.set_keepalive(false)?;
                         let _ = socket.set_tcp_user_timeout(None);
-                        return Ok(Some(pass.session(socket, self.address, nonces, true)));
+                        return Ok(Some(psk.session(socket, self.address, nonces, true)));
                     }
                     waits = true;
-                    Stage::Knocked(socket, nonce, answer, since)
+                    Stage::Dialed(socket, nonce, answer, since)
                 }
                 stage => {
                     waits = true;
@@ -364,7 +381,7 @@ fn stranger() -> io::Error {
 }
 
 /// Asking again reports how the kernel's handshake went.
-fn connect(socket: &Private, address: SocketAddr) -> io::Result<bool> {
+fn connect(socket: &Stream, address: SocketAddr) -> io::Result<bool> {
     match socket.connect(&address.into()) {
         Ok(()) => {}
         Err(error) => match error.raw_os_error() {

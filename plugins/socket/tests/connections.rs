@@ -1,4 +1,4 @@
-//! Doors and knocks, over loopback. A test that needs a closed port has an address of its own, so
+//! Listeners and dials, over loopback. A test that needs a closed port has an address of its own, so
 //! that no other test can take the port over.
 
 use std::io::{Read, Write};
@@ -7,7 +7,9 @@ use std::time::{Duration, Instant};
 
 use anyccl_plugin_api::Result;
 use anyccl_plugin_api::abi::STATUS_PEER_LOST;
-use anyccl_socket::{Channel, Door, Endpoint, Key, Knock, Network, Pass, Session, would_block};
+use anyccl_socket::{
+    Channel, Dial, Endpoint, Key, Listener, Network, PreSharedKey, Session, would_block,
+};
 use socket2::{Domain, Socket, Type};
 
 /// Longer than any test waits, so an error shows that the patience was not waited out.
@@ -24,46 +26,46 @@ fn messages_pass_both_ways_on_either_family() {
             eprintln!("skipped {interfaces}: this host has no IPv6 loopback");
             continue;
         }
-        let (mut door, endpoint) = open(interfaces);
-        let sessions = meet(&mut door, knock(&endpoint)).unwrap();
-        let [mut caller, mut callee] = sessions.map(|session| Channel::new(session, 9));
-        caller.send(b"there");
-        callee.send(b"back");
-        assert_eq!(until(|| callee.receive().unwrap()), b"there");
-        assert_eq!(until(|| caller.receive().unwrap()), b"back");
+        let (mut listener, endpoint) = open(interfaces);
+        let sessions = meet(&mut listener, dial(&endpoint)).unwrap();
+        let [mut dialer, mut acceptor] = sessions.map(|session| Channel::new(session, 9));
+        dialer.send(b"there");
+        acceptor.send(b"back");
+        assert_eq!(until(|| acceptor.receive().unwrap()), b"there");
+        assert_eq!(until(|| dialer.receive().unwrap()), b"back");
     }
 }
 
 #[test]
-fn the_one_address_that_leads_to_the_door_is_found() {
-    let (mut door, mut endpoint) = open("lo=127.0.1.5");
+fn the_one_address_that_leads_to_the_listener_is_found() {
+    let (mut listener, mut endpoint) = open("lo=127.0.1.5");
     let at = |last| IpAddr::from([127, 0, 1, last]);
     let namesake = Endpoint {
         id: [0; 8],
         port: endpoint.port,
         addresses: vec![at(1)],
     };
-    let mut other = Door::open_at(&network("lo=127.0.1.1"), &pass(1), &namesake).unwrap();
+    let mut other = Listener::bind_at(&network("lo=127.0.1.1"), &psk(1), &namesake).unwrap();
     let _mute = TcpListener::bind((at(2), endpoint.port)).unwrap();
     let _full = unanswering(at(3), endpoint.port);
     endpoint.addresses = vec![at(1), at(2), at(3), at(4), at(5)];
-    let mut knock = knock(&endpoint);
+    let mut dial = dial(&endpoint);
     let session = until(|| {
         assert!(other.accept().unwrap().is_none());
-        door.accept().unwrap();
-        knock.advance().unwrap()
+        listener.accept().unwrap();
+        dial.advance().unwrap()
     });
     assert_eq!(session.peer.ip(), at(5));
 }
 
 #[test]
-fn a_closed_door_fails_before_the_patience_is_over_and_names_every_address() {
+fn a_closed_listener_fails_before_the_patience_is_over_and_names_every_address() {
     let (_, mut endpoint) = open("lo=127.0.2.1");
     endpoint.addresses.insert(0, [127, 0, 2, 2].into());
     let _full = unanswering(endpoint.addresses[0], endpoint.port);
-    let mut knock = knock(&endpoint);
-    let error = until(|| knock.advance().err());
-    assert!(knock.is_refused() && error.status == STATUS_PEER_LOST);
+    let mut dial = dial(&endpoint);
+    let error = until(|| dial.advance().err());
+    assert!(dial.is_refused() && error.status == STATUS_PEER_LOST);
     assert!(error.message.contains("127.0.2.2") && error.message.contains("127.0.2.1"));
 }
 
@@ -77,10 +79,10 @@ fn an_address_that_this_host_has_too_does_not_end_the_patience() {
         patience,
         ..network("bridge=127.0.3.1")
     };
-    let mut knock = Knock::new(&network, &pass(1), &endpoint);
-    let error = until(|| knock.advance().err());
+    let mut dial = Dial::new(&network, &psk(1), &endpoint);
+    let error = until(|| dial.advance().err());
     assert!(
-        error.message.contains("within 3s") && !knock.is_refused(),
+        error.message.contains("within 3s") && !dial.is_refused(),
         "{error}"
     );
 }
@@ -95,41 +97,41 @@ fn calls_that_are_taken_and_dropped_use_up_the_patience() {
         patience,
         ..network("lo=127.0.0.1")
     };
-    let mut knock = Knock::new(&network, &pass(1), &endpoint);
+    let mut dial = Dial::new(&network, &psk(1), &endpoint);
     let error = until(|| {
         drop(proxy.accept());
-        knock.advance().err()
+        dial.advance().err()
     });
     assert!(error.message.contains("within 300ms"), "{error}");
 }
 
 #[test]
 fn a_late_owner_is_waited_for_past_the_patience() {
-    let (mut door, endpoint) = open("lo=127.0.0.1");
+    let (mut listener, endpoint) = open("lo=127.0.0.1");
     let network = Network {
         patience: Duration::from_millis(100),
         ..network("lo=127.0.0.1")
     };
-    let mut knock = Knock::new(&network, &pass(1), &endpoint);
+    let mut dial = Dial::new(&network, &psk(1), &endpoint);
     for _ in 0..5 {
-        assert!(knock.advance().unwrap().is_none());
+        assert!(dial.advance().unwrap().is_none());
         std::thread::sleep(network.patience);
     }
-    meet(&mut door, knock).unwrap();
+    meet(&mut listener, dial).unwrap();
 }
 
 #[test]
-fn doors_stay_within_the_port_range_and_name_it_when_it_is_full() {
+fn listeners_stay_within_the_port_range_and_name_it_when_it_is_full() {
     let network = Network {
         ports: Some(20_000..=20_002),
         ..network("a=127.0.5.1,b=127.0.5.2")
     };
     let _taken = TcpListener::bind("127.0.5.2:20001").unwrap();
-    let doors = [(); 2].map(|()| Door::open(&network, &pass(1)).unwrap());
-    let mut ports = doors.each_ref().map(|(_, endpoint)| endpoint.port);
+    let listeners = [(); 2].map(|()| Listener::bind(&network, &psk(1)).unwrap());
+    let mut ports = listeners.each_ref().map(|(_, endpoint)| endpoint.port);
     ports.sort_unstable();
     assert_eq!(ports, [20_000, 20_002]);
-    let error = Door::open(&network, &pass(1)).unwrap_err();
+    let error = Listener::bind(&network, &psk(1)).unwrap_err();
     assert!(
         error.message.contains("20000 to 20002 is in use; widen"),
         "{error}"
@@ -138,54 +140,54 @@ fn doors_stay_within_the_port_range_and_name_it_when_it_is_full() {
 
 #[test]
 fn another_key_or_cipher_is_told_so() {
-    let (mut door, endpoint) = open("lo=127.0.0.1");
-    for pass in [pass(2), Pass::new(*b"testmark", &Key([1; _]), true)] {
-        let knock = Knock::new(&network("lo=127.0.0.1"), &pass, &endpoint);
-        let error = meet(&mut door, knock).unwrap_err();
+    let (mut listener, endpoint) = open("lo=127.0.0.1");
+    for psk in [psk(2), PreSharedKey::new(*b"testmark", &Key([1; _]), true)] {
+        let dial = Dial::new(&network("lo=127.0.0.1"), &psk, &endpoint);
+        let error = meet(&mut listener, dial).unwrap_err();
         assert!(error.message.contains("ANYCCL_SECRET"), "{error}");
     }
 }
 
 #[test]
-fn the_wrong_key_is_told_from_the_wrong_door() {
-    let (mut door, endpoint) = open("lo=127.0.0.1");
+fn the_wrong_key_is_told_from_the_wrong_listener() {
+    let (mut listener, endpoint) = open("lo=127.0.0.1");
     let elsewhere = Endpoint {
         id: [7; 8],
         ..endpoint.clone()
     };
-    for (wanted, is_right_door) in [(&elsewhere, false), (&endpoint, true)] {
+    for (wanted, is_right_listener) in [(&elsewhere, false), (&endpoint, true)] {
         for _ in 0..2 {
-            let mut knock = Knock::new(&network("lo=127.0.0.1"), &pass(2), wanted);
+            let mut dial = Dial::new(&network("lo=127.0.0.1"), &psk(2), wanted);
             until(|| {
-                assert!(door.accept().unwrap().is_none());
-                knock.advance().err()
+                assert!(listener.accept().unwrap().is_none());
+                dial.advance().err()
             });
-            assert_eq!(knock.has_wrong_key(), is_right_door);
+            assert_eq!(dial.has_wrong_key(), is_right_listener);
         }
-        assert_eq!(door.caller_with_wrong_key().is_some(), is_right_door);
+        assert_eq!(listener.peer_with_wrong_key().is_some(), is_right_listener);
     }
 }
 
 #[test]
 fn junk_and_silence_neither_enter_nor_pile_up_nor_delay() {
-    let (mut door, endpoint) = open("lo=127.0.0.1");
+    let (mut listener, endpoint) = open("lo=127.0.0.1");
     let forged = [&b"testmark"[..], &[0; 99]].concat();
     let junk = [&b""[..], b"test", b"GET / HTTP/1.1\r\n", &forged];
     let mut strays = Vec::new();
     for junk in junk.repeat(100) {
         strays.push(call(&endpoint, junk));
-        assert!(door.accept().unwrap().is_none());
+        assert!(listener.accept().unwrap().is_none());
     }
-    assert!(door.descriptors().count() <= 1 + 64);
-    meet(&mut door, knock(&endpoint)).unwrap();
+    assert!(listener.descriptors().count() <= 1 + 64);
+    meet(&mut listener, dial(&endpoint)).unwrap();
 }
 
 #[test]
 fn a_recorded_handshake_earns_nothing() {
-    let (mut door, endpoint) = open("lo=127.0.0.1");
+    let (mut listener, endpoint) = open("lo=127.0.0.1");
     let tap = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = tap.local_addr().unwrap().port();
-    let mut real = knock(&Endpoint {
+    let mut real = dial(&Endpoint {
         port,
         ..endpoint.clone()
     });
@@ -202,41 +204,41 @@ fn a_recorded_handshake_earns_nothing() {
     let (mut first, mut answer, mut last) = ([0; 56], [0; 48], [0; 32]);
     near.read_exact(&mut first).unwrap();
     let mut far = call(&endpoint, &first);
-    assert_eq!(hear(&mut door, &mut far, &mut answer), 48);
+    assert_eq!(hear(&mut listener, &mut far, &mut answer), 48);
     near.write_all(&answer).unwrap();
     until(|| real.advance().unwrap());
     near.read_exact(&mut last).unwrap();
     far.write_all(&last).unwrap();
-    until(|| door.accept().unwrap());
+    until(|| listener.accept().unwrap());
 
     let recording = [&first[..], &last].concat();
     assert_eq!(
-        hear(&mut door, &mut call(&endpoint, &recording), &mut answer),
+        hear(&mut listener, &mut call(&endpoint, &recording), &mut answer),
         0
     );
-    // A door that has forgotten the knock answers it, with another challenge.
-    drop((door, far));
+    // A listener that has forgotten the dial answers it, with another challenge.
+    drop((listener, far));
     let network = network("lo=127.0.6.1");
     let endpoint = Endpoint {
         addresses: vec![network.interfaces[0].address],
         ..endpoint
     };
-    let mut door = Door::open_at(&network, &pass(1), &endpoint).unwrap();
+    let mut listener = Listener::bind_at(&network, &psk(1), &endpoint).unwrap();
     let mut copy = call(&endpoint, &recording);
     assert_eq!(
-        [(); 2].map(|()| hear(&mut door, &mut copy, &mut answer)),
+        [(); 2].map(|()| hear(&mut listener, &mut copy, &mut answer)),
         [48, 0]
     );
 }
 
 #[test]
-fn a_forked_child_holds_neither_doors_nor_sessions() {
-    let (mut door, endpoint) = open("lo=127.0.7.1");
-    let [caller, callee] = meet(&mut door, knock(&endpoint)).unwrap();
+fn a_forked_child_holds_neither_listeners_nor_sessions() {
+    let (mut listener, endpoint) = open("lo=127.0.7.1");
+    let [dialer, acceptor] = meet(&mut listener, dial(&endpoint)).unwrap();
     // SAFETY: the child makes only system calls.
     let (child, mut status) = (unsafe { libc::fork() }, 0);
     if child == 0 {
-        let is_sent = caller.socket.send(b"from the child").is_ok();
+        let is_sent = dialer.socket.send(b"from the child").is_ok();
         // SAFETY: these calls take no pointers.
         unsafe {
             libc::raise(libc::SIGSTOP);
@@ -245,11 +247,11 @@ fn a_forked_child_holds_neither_doors_nor_sessions() {
     }
     // SAFETY: the child is this process's own, and `status` is writable.
     unsafe { libc::waitpid(child, &mut status, libc::WUNTRACED) };
-    drop((door, caller));
-    let (mut callee, mut knock) = (Channel::new(callee, 9), knock(&endpoint));
+    drop((listener, dialer));
+    let (mut acceptor, mut dial) = (Channel::new(acceptor, 9), dial(&endpoint));
     let errors = [
-        until(|| callee.receive().err()),
-        until(|| knock.advance().err()),
+        until(|| acceptor.receive().err()),
+        until(|| dial.advance().err()),
     ];
     // SAFETY: as above.
     unsafe {
@@ -257,7 +259,7 @@ fn a_forked_child_holds_neither_doors_nor_sessions() {
         libc::waitpid(child, &mut status, 0);
     }
     assert!(
-        errors[0].message.contains("closed") && knock.is_refused(),
+        errors[0].message.contains("closed") && dial.is_refused(),
         "{errors:?}"
     );
     assert_eq!(status, 0);
@@ -267,25 +269,25 @@ fn network(interfaces: &str) -> Network {
     Network::parse(interfaces, None, ENDLESS).unwrap()
 }
 
-fn pass(key: u8) -> Pass {
-    Pass::new(*b"testmark", &Key([key; _]), false)
+fn psk(key: u8) -> PreSharedKey {
+    PreSharedKey::new(*b"testmark", &Key([key; _]), false)
 }
 
-fn open(interfaces: &str) -> (Door, Endpoint) {
-    Door::open(&network(interfaces), &pass(1)).unwrap()
+fn open(interfaces: &str) -> (Listener, Endpoint) {
+    Listener::bind(&network(interfaces), &psk(1)).unwrap()
 }
 
-fn knock(endpoint: &Endpoint) -> Knock {
-    Knock::new(&network("lo=127.0.0.1"), &pass(1), endpoint)
+fn dial(endpoint: &Endpoint) -> Dial {
+    Dial::new(&network("lo=127.0.0.1"), &psk(1), endpoint)
 }
 
-/// The caller's session, and the door's.
-fn meet(door: &mut Door, mut knock: Knock) -> Result<[Session; 2]> {
-    let caller = until(|| {
-        assert!(door.accept().unwrap().is_none());
-        knock.advance().transpose()
+/// The dialer's session, and the listener's.
+fn meet(listener: &mut Listener, mut dial: Dial) -> Result<[Session; 2]> {
+    let dialer = until(|| {
+        assert!(listener.accept().unwrap().is_none());
+        dial.advance().transpose()
     })?;
-    Ok([caller, until(|| door.accept().unwrap())])
+    Ok([dialer, until(|| listener.accept().unwrap())])
 }
 
 fn call(endpoint: &Endpoint, bytes: &[u8]) -> TcpStream {
@@ -295,10 +297,10 @@ fn call(endpoint: &Endpoint, bytes: &[u8]) -> TcpStream {
     stream
 }
 
-/// How much the door says next, or zero if it hangs up. It must let nobody in meanwhile.
-fn hear(door: &mut Door, stream: &mut TcpStream, room: &mut [u8]) -> usize {
+/// How much the listener says next, or zero if it hangs up. It must let nobody in meanwhile.
+fn hear(listener: &mut Listener, stream: &mut TcpStream, room: &mut [u8]) -> usize {
     until(|| {
-        assert!(door.accept().unwrap().is_none());
+        assert!(listener.accept().unwrap().is_none());
         match stream.read(room) {
             Err(error) if would_block(&error) => None,
             outcome => Some(outcome.unwrap_or(0)),

@@ -1,4 +1,4 @@
-//! Keeps sockets and shared memory out of forked children. A child that held them, as a data
+//! Keeps descriptors and shared memory out of forked children. A child that held them, as a data
 //! loader's worker would, could write into them, and would keep them after its parent had died.
 
 use std::cell::RefCell;
@@ -11,39 +11,22 @@ use std::ptr::{NonNull, null_mut};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
 use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
-use socket2::{Domain, SockAddr, Socket, Type};
 
-/// A stream socket that never blocks, and that neither `fork` nor `exec` hands on. In a forked
-/// child its descriptor leads to `/dev/null`. Any other file can be withheld in the same way.
+/// A descriptor that a forked child does not inherit: there it leads to `/dev/null`.
 #[derive(Debug)]
-pub struct Private<T: AsRawFd = Socket>(ManuallyDrop<T>);
+pub struct CloseOnFork<T: AsRawFd>(ManuallyDrop<T>);
 
-impl<T: AsRawFd> Private<T> {
-    /// Holds forks back while `make` runs, which must neither block nor use this module.
+impl<T: AsRawFd> CloseOnFork<T> {
+    /// Holds forks back while `make` opens the descriptor. It must neither block nor use this module.
     pub fn make<E>(make: impl FnOnce() -> Result<T, E>) -> Result<Self, E> {
         let mut open = withheld();
         let file = make()?;
-        open.sockets.insert(file.as_raw_fd());
+        open.descriptors.insert(file.as_raw_fd());
         Ok(Self(ManuallyDrop::new(file)))
     }
 }
 
-impl Private {
-    /// Opens a socket.
-    pub fn open(domain: Domain) -> io::Result<Self> {
-        Self::make(|| Socket::new(domain, Type::STREAM.nonblocking(), None))
-    }
-
-    /// Takes a connection that waits at this listening socket.
-    pub fn accept(&self) -> io::Result<(Self, SockAddr)> {
-        let mut open = withheld();
-        let (socket, peer) = self.0.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK)?;
-        open.sockets.insert(socket.as_raw_fd());
-        Ok((Self(ManuallyDrop::new(socket)), peer))
-    }
-}
-
-impl<T: AsRawFd> Deref for Private<T> {
+impl<T: AsRawFd> Deref for CloseOnFork<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
@@ -51,16 +34,16 @@ impl<T: AsRawFd> Deref for Private<T> {
     }
 }
 
-impl<T: AsRawFd + AsFd> AsFd for Private<T> {
+impl<T: AsRawFd + AsFd> AsFd for CloseOnFork<T> {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
 }
 
-impl<T: AsRawFd> Drop for Private<T> {
+impl<T: AsRawFd> Drop for CloseOnFork<T> {
     fn drop(&mut self) {
         let mut open = withheld();
-        open.sockets.remove(&self.0.as_raw_fd());
+        open.descriptors.remove(&self.0.as_raw_fd());
         // SAFETY: it is not used again. It closes under the lock, so that no child gets it.
         unsafe { ManuallyDrop::drop(&mut self.0) }
     }
@@ -69,14 +52,14 @@ impl<T: AsRawFd> Drop for Private<T> {
 /// A shared mapping of a file, which needs no descriptor to stay alive. A forked child finds zeroed
 /// memory of its own there, so that it can still drop whatever leads to it.
 #[derive(Debug)]
-pub struct PrivateMap(NonNull<[u8]>);
+pub struct SharedMap(NonNull<[u8]>);
 
 // SAFETY: it owns its mapping, which any thread may unmap.
-unsafe impl Send for PrivateMap {}
+unsafe impl Send for SharedMap {}
 
 const ACCESS: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
-impl PrivateMap {
+impl SharedMap {
     /// Maps the first `bytes` of the file, for reading and writing.
     pub fn new(file: impl AsFd, bytes: usize) -> io::Result<Self> {
         let mut open = withheld();
@@ -93,7 +76,7 @@ impl PrivateMap {
     }
 }
 
-impl Drop for PrivateMap {
+impl Drop for SharedMap {
     fn drop(&mut self) {
         let mut open = withheld();
         open.maps.remove(&self.0.addr().get());
@@ -103,13 +86,13 @@ impl Drop for PrivateMap {
 }
 
 struct Withheld {
-    sockets: BTreeSet<RawFd>,
+    descriptors: BTreeSet<RawFd>,
     /// Addresses and lengths.
     maps: BTreeMap<usize, usize>,
 }
 
 static OPEN: Mutex<Withheld> = Mutex::new(Withheld {
-    sockets: BTreeSet::new(),
+    descriptors: BTreeSet::new(),
     maps: BTreeMap::new(),
 });
 
@@ -144,7 +127,7 @@ extern "C" fn in_child() {
     };
     // The child may close and reuse them, so its own forks must leave them alone. Nothing is freed,
     // since the allocator may not be ready.
-    let sockets = ManuallyDrop::new(mem::take(&mut open.sockets));
+    let descriptors = ManuallyDrop::new(mem::take(&mut open.descriptors));
     let maps = ManuallyDrop::new(mem::take(&mut open.maps));
     // SAFETY: these calls are allowed after a fork, and touch only this module's descriptors.
     unsafe {
@@ -152,15 +135,15 @@ extern "C" fn in_child() {
         let mut null = open_null();
         if null < 0
             && io::Error::last_os_error().raw_os_error() == Some(libc::EMFILE)
-            && let Some(&first) = sockets.first()
+            && let Some(&first) = descriptors.first()
         {
             libc::close(first);
             null = open_null();
         }
-        for &descriptor in sockets.iter() {
+        for &descriptor in descriptors.iter() {
             libc::dup3(null, descriptor, libc::O_CLOEXEC);
         }
-        if !sockets.contains(&null) {
+        if !descriptors.contains(&null) {
             libc::close(null);
         }
     }

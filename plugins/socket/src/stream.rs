@@ -1,0 +1,25 @@
+//! Stream sockets that never block, and that neither `fork` nor `exec` hands on.
+
+use std::io;
+
+use anyccl_process::CloseOnFork;
+use socket2::{Domain, SockAddr, Socket, Type};
+
+/// A non-blocking stream socket of this process alone.
+pub type Stream = CloseOnFork<Socket>;
+
+/// Opens a socket.
+pub fn open_stream(domain: Domain) -> io::Result<Stream> {
+    Stream::make(|| Socket::new(domain, Type::STREAM.nonblocking(), None))
+}
+
+/// Takes a connection that waits at a listening socket.
+pub fn accept_stream(listener: &Stream) -> io::Result<(Stream, SockAddr)> {
+    let mut address = None;
+    let stream = Stream::make(|| {
+        let (socket, peer) = listener.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK)?;
+        address = Some(peer);
+        io::Result::Ok(socket)
+    })?;
+    Ok((stream, address.expect("`make` has succeeded")))
+}
