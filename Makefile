@@ -5,6 +5,7 @@
 # make fuzz                fuzzes what is parsed from files and from other ranks
 # make freeze-abi          takes the frozen copy of the plugin ABI again; only before its release
 # make lint                checks format, lints and types
+# make docs                builds the manual as a site in target/book, and checks its links
 
 PREFIX ?= /usr/local
 PROFILE ?= release
@@ -29,7 +30,7 @@ root := $(DESTDIR)$(PREFIX)
 export HOST_CMAKE := true
 workspace = --workspace $(if $(CI),,$(if $(rdma_lacks),$(patsubst %,--exclude anyccl-%,verbs ib roce)))
 
-.PHONY: all freeze-abi fuzz install install-python test test-python test-gpu lint rdma-tools
+.PHONY: all docs freeze-abi fuzz install install-python test test-python test-gpu lint rdma-tools
 
 all:
 	$(if $(rdma_lacks),@echo "Leaving out the ib and roce plugins for want of: $(rdma_lacks)")
@@ -135,3 +136,17 @@ lint: $(linters)/ruff rdma-tools
 	$(linters)/ruff format --check
 	$(linters)/mypy --disallow-untyped-defs --ignore-missing-imports examples frontends/cli/benches \
 		frontends/python/anyccl frontends/python/hatch_build.py
+
+book := $(abspath $(CARGO_TARGET_DIR))/book
+book_tools := $(abspath $(CARGO_TARGET_DIR))/book-tools
+
+$(book_tools)/bin/mdbook:
+	$(if $(shell command -v micromamba),,$(error make docs needs micromamba to install mdbook and lychee))
+	micromamba create --quiet --yes --prefix "$(book_tools)" --channel conda-forge \
+		mdbook=0.5.2 lychee=0.23.0
+
+# Links must work both in the repository and on the site, which has nothing outside docs/.
+docs: $(book_tools)/bin/mdbook
+	"$(book_tools)/bin/mdbook" build docs --dest-dir "$(book)"
+	"$(book_tools)/bin/lychee" --offline --include-fragments --no-progress --root-dir "$(book)" \
+		--exclude-path 404.html *.md 'docs/**/*.md' "$(book)/**/*.html"
