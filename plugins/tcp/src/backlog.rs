@@ -265,6 +265,7 @@ impl Backlog {
                 if offset >= limit {
                     return;
                 }
+                prefetch(piece);
                 self.checks.push_back(self.checksum.of(offset, piece));
             }
             start += stream_bytes(posted.payload.len()) as u64;
@@ -300,6 +301,20 @@ impl Backlog {
             "the receiver claims to have {offset} bytes, where {first} to {last} are possible"
         ))
     }
+}
+
+/// Starts to fetch every page of a piece at once. What a GPU has written is in no core's cache, and
+/// the processor's own prefetcher stops at each page, so a checksum would wait for each in turn.
+fn prefetch(piece: &[u8]) {
+    #[cfg(target_arch = "x86_64")]
+    for line in 0..8 {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        for page in piece.as_chunks::<4096>().0 {
+            // SAFETY: every x86-64 processor has SSE, and a prefetch changes nothing.
+            unsafe { _mm_prefetch::<_MM_HINT_T1>(page[64 * line..].as_ptr().cast()) };
+        }
+    }
+    let _ = piece;
 }
 
 /// The parts of one write.
