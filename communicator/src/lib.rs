@@ -43,8 +43,6 @@ mod communicator;
 mod control;
 mod device;
 mod diagnosis;
-mod element;
-mod error;
 mod interfaces;
 mod launch;
 mod link;
@@ -57,6 +55,7 @@ mod settings;
 mod threads;
 mod vendor;
 
+pub use anyccl_host::{Element, Error, ErrorKind, F8E4M3, F8E5M2, OwnedStream, Result};
 pub use anyccl_planner::{self as planner, DataType, Rank};
 pub use anyccl_plugin_api::abi::{self, Stream};
 #[doc(hidden)]
@@ -65,10 +64,7 @@ pub use call::{Call, Collective, Extent, Memory, MemoryMut, Op, Scalar};
 pub use communicator::{Cancel, Communicator, Statistics};
 pub use control::{UniqueId, parse_control_message};
 pub use device::{Buffer, Device, HostAddresses};
-pub use element::{Element, F8E4M3, F8E5M2};
-pub use error::{Error, ErrorKind, Result};
 pub use launch::Launch;
-pub use plugin::OwnedStream;
 pub use runtime::{Contents, PluginReport, Runtime};
 pub use schedule::{Group, Pending};
 pub use settings::{OptionReport, SettingReport, Settings, parse_bytes, read_small_file};

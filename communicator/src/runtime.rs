@@ -6,8 +6,9 @@ use anyccl_plugin_api::abi::{DeviceProperties, PortProperties};
 use anyccl_process::PerProcess;
 
 use crate::communicator::{CoreShare, Misconfigured};
-use crate::plugin::{Catalogue, NetContext, Plugin};
+use crate::plugin::Catalogue;
 use crate::{Device, Error, Launch, Result, Settings, UniqueId, control, interfaces};
+use anyccl_host::{NetContext, Plugin};
 
 /// Settings, plugins and open devices: what a process's communicators share. Clones are the same.
 ///

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::validate::Resolved;
 use super::{Call, Collective, Factor, Op, Scalar, Sequence, Stated, Within};
-use crate::{Communicator, Error, Result, element};
+use crate::{Communicator, Error, Result};
 
 pub(crate) type Parts = SmallVec<[Part; 1]>;
 
@@ -262,7 +262,7 @@ impl Planned {
                 return Err(Error::argument(message));
             }
             Op::PreMulSum(Scalar(Factor::Bits(bits, _))) => {
-                planned.scale = element::widen(data_type, bits, comm.device().float8());
+                planned.scale = anyccl_host::widen(data_type, bits, comm.device().float8());
             }
             Op::PreMulSum(Scalar(Factor::OnDevice(0))) => {
                 return Err(Error::argument("the scalar's address is null"));

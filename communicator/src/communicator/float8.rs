@@ -3,8 +3,8 @@
 use anyccl_planner::Rank;
 
 use super::Condition;
-use crate::element::Float8;
 use crate::{Error, Result};
+use anyccl_host::Float8;
 
 /// `ranks` gives each rank's device plugin and format. The error is for such reductions only.
 pub(super) fn compare(condition: &Condition, ranks: &[(String, Float8)]) -> Result<()> {

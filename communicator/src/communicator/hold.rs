@@ -15,8 +15,8 @@ use anyccl_socket::Instant;
 
 use super::{Condition, Farewell};
 use crate::link::End;
-use crate::plugin::OwnedEvent;
 use crate::{Device, Error, Result, Settings, threads};
+use anyccl_host::OwnedEvent;
 
 pub(crate) struct Hold {
     /// Follows the communicator's work.

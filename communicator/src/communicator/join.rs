@@ -13,10 +13,10 @@ use super::cores::{Cores, has_own_core};
 use super::fallback::{self, Standing};
 use super::{Communicator, Condition, Inner, Names, float8, member, misconfigured, proximity};
 use crate::control::{Contact, Mesh, Seat, Secret, Welcome};
-use crate::element::Float8;
 use crate::link::{Links, direct_ports};
 use crate::schedule::Station;
 use crate::{Device, Error, ErrorKind, Result, Runtime, UniqueId, vendor};
+use anyccl_host::Float8;
 
 /// Lets another thread end a join or a split that is waiting for other ranks. Clones are the same.
 #[derive(Clone, Debug, Default)]

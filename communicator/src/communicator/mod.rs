@@ -41,10 +41,10 @@ pub(crate) use watch::{GRACE, Stalled, Wait, Watch, mismatch};
 use crate::backoff::Backoff;
 use crate::control::{Mesh, Secret};
 use crate::link::End;
-use crate::plugin::OwnedEvent;
 use crate::schedule::Station;
 use crate::vendor::{Island, Tie};
 use crate::{Device, Error, ErrorKind, Result, Runtime};
+use anyccl_host::OwnedEvent;
 
 /// One rank of a set of ranks that make calls together.
 ///

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Result;
 use crate::link::Port;
-use crate::plugin::Connection;
+use anyccl_host::Connection;
 
 /// How far one port has got in attaching to another rank's.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -3,8 +3,8 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::plugin::Plugin;
 use crate::{Error, Result, Runtime};
+use anyccl_host::Plugin;
 
 /// No page holds both kinds of memory.
 const PAGE_BYTES: u64 = 4096;

@@ -11,8 +11,8 @@ use parking_lot::RwLockReadGuard;
 use super::pages::Pages;
 use super::reclaim::{Account, Memory, Obstacle, Reclaimer, Source, Submitter};
 use crate::backoff::Backoff;
-use crate::plugin::{Connection, DeviceContext, OwnedEvent};
 use crate::{Error, ErrorKind, Result, Settings};
+use anyccl_host::{Connection, DeviceContext, OwnedEvent};
 
 pub(crate) struct Arena {
     account: Arc<Account>,

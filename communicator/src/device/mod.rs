@@ -21,9 +21,9 @@ pub(crate) use reclaim::Submitter;
 pub(crate) use slabs::{Location, Slabs};
 use turns::{Turn, Turns};
 
-use crate::element::Float8;
-use crate::plugin::{DeviceContext, OwnedStream};
 use crate::{Element, Result, Settings};
+use anyccl_host::Float8;
+use anyccl_host::{DeviceContext, OwnedStream};
 
 /// A GPU, or the host's processor. Clones are the same device.
 #[derive(Clone)]

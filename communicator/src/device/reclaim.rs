@@ -15,7 +15,7 @@ use anyccl_plugin_api::abi::{Allocation, MemoryKind};
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
 use super::pages::Pages;
-use crate::plugin::{Connection, DeviceContext, OwnedEvent};
+use anyccl_host::{Connection, DeviceContext, OwnedEvent};
 
 /// Retired memory, and the work that freeing it would wait for.
 #[derive(Default)]

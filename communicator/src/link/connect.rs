@@ -19,8 +19,8 @@ use super::{Direction, End, EndKey, Progress, Pump, greeting};
 use crate::communicator::{Condition, GRACE, on_host};
 use crate::control::Secret;
 use crate::device::{Block, Location, Slabs};
-use crate::plugin::{Connection, Listener, NetContext};
 use crate::{Device, Error, ErrorKind, Result};
+use anyccl_host::{Connection, Listener, NetContext};
 
 /// This rank's way into one transport.
 pub(crate) struct Port {

@@ -8,8 +8,8 @@ use anyccl_plugin_api::abi::{DeviceRange, MemoryKind};
 use super::Port;
 use crate::device::{Block, Slabs};
 use crate::locality::{Anchor, Distance, Sysfs};
-use crate::plugin::{Connection, Region};
 use crate::{Device, Result, Settings};
+use anyccl_host::{Connection, Region};
 
 /// Places the rings of one of this rank's ports.
 #[derive(Default)]

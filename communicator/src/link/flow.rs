@@ -11,8 +11,8 @@ use anyccl_plugin_api::abi::{Completion, FLAG_RELEASED, INLINE_BYTES, LINK_SLOTS
 
 use super::End;
 use super::end::{HEADER_BYTES, SLOTS};
-use crate::plugin::{Connection, Region};
 use crate::{Error, ErrorKind, Result};
+use anyccl_host::{Connection, Region};
 
 /// The connection of a pumped end, before it is used.
 pub(super) struct Wire {

@@ -103,12 +103,8 @@ impl Catalogue {
             let message = format!("cannot use plugin {name} ({}): {reason}", chosen.describe());
             Error::new(ErrorKind::Unsupported, message)
         })?;
-        let name = name.to_owned();
-        Ok(Plugin {
-            name,
-            root,
-            extensions,
-        })
+        // SAFETY: `load` has checked the level and the layouts, and never unloads the library.
+        Ok(unsafe { Plugin::new(name.to_owned(), root, extensions) })
     }
 
     /// The files that fail their checks, and why. One behind a plugin that loads is never tried.

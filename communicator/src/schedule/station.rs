@@ -16,8 +16,8 @@ use crate::call::PlanKey;
 use crate::communicator::Inner;
 use crate::device::Block;
 use crate::link::Links;
-use crate::plugin::{OwnedEvent, OwnedStream};
 use crate::{Device, Result};
+use anyccl_host::{OwnedEvent, OwnedStream};
 
 pub(crate) struct Station {
     pub(super) plans: FxHashMap<PlanKey, Arc<Bound>>,

@@ -70,3 +70,9 @@ pub enum Error {
         reasons: String,
     },
 }
+
+impl From<Error> for anyccl_host::Error {
+    fn from(error: Error) -> Self {
+        Self::usage(error)
+    }
+}

@@ -7,8 +7,8 @@ use anyccl_plugin_api::abi::{
     self, Allocation, DeviceProperties, Flag, IpcHandle, MemoryKind, Reduction, Stream, Submission,
 };
 
-use super::{Plugin, with_host};
 use crate::element::Float8;
+use crate::plugin::{Plugin, with_host};
 use crate::{Error, ErrorKind, Result};
 
 /// An open device.
@@ -16,10 +16,10 @@ use crate::{Error, ErrorKind, Result};
 /// The caller of an `unsafe` method promises that its stream is a live one of this device, and that
 /// its addresses stay valid until the work has run.
 #[derive(Debug)]
-pub(crate) struct DeviceContext {
+pub struct DeviceContext {
     pub plugin: Plugin,
-    pub(super) table: &'static abi::DeviceTable,
-    pub(super) handle: *mut c_void,
+    pub(crate) table: &'static abi::DeviceTable,
+    pub(crate) handle: *mut c_void,
     /// `FEATURE_*` bits.
     features: u64,
 }
@@ -37,7 +37,7 @@ pub struct OwnedStream {
 }
 
 #[derive(Debug)]
-pub(crate) struct OwnedEvent {
+pub struct OwnedEvent {
     context: Arc<DeviceContext>,
     raw: abi::Event,
 }
@@ -306,7 +306,7 @@ impl DeviceContext {
         self.optional(self.table.graphs, "graph capture")
     }
 
-    pub(super) fn optional<T>(&self, table: *const T, what: &str) -> Result<&'static T> {
+    pub(crate) fn optional<T>(&self, table: *const T, what: &str) -> Result<&'static T> {
         // SAFETY: the ABI promises null or a static table.
         unsafe { table.as_ref() }.ok_or_else(|| {
             let message = format!("plugin {} does not have {what}", self.plugin.name);

@@ -1,4 +1,4 @@
-use anyccl_planner::DataType;
+use anyccl_plugin_api::abi::DataType;
 use bytemuck::{Pod, Zeroable};
 use half::{bf16, f16};
 use serde::{Deserialize, Serialize};
@@ -14,31 +14,23 @@ pub unsafe trait Element: Pod + Send + Sync {
 }
 
 /// The bits of an OCP 8-bit float with four exponent bits.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(transparent)]
 pub struct F8E4M3(pub u8);
 
 /// The bits of an OCP 8-bit float with five exponent bits.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(transparent)]
 pub struct F8E5M2(pub u8);
 
 /// What the bits of the two 8-bit floats mean to a device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Float8 {
+pub enum Float8 {
+    /// The formats of the Open Compute Project.
     Ocp,
+    /// The formats with no infinity and no negative zero.
     Fnuz,
 }
-
-macro_rules! bytes {
-    ($($type:ty),*) => {$(
-        // SAFETY: a transparent wrapper of `u8`.
-        unsafe impl Zeroable for $type {}
-        // SAFETY: a transparent wrapper of `u8`.
-        unsafe impl Pod for $type {}
-    )*};
-}
-bytes!(F8E4M3, F8E5M2);
 
 macro_rules! elements {
     ($($type:ty => $name:ident),*) => {$(
@@ -55,7 +47,7 @@ elements!(
 );
 
 /// The bits of the accumulator that equals the element in the low bytes of `bits`.
-pub(crate) fn widen(data_type: DataType, bits: u64, float8: Float8) -> u64 {
+pub fn widen(data_type: DataType, bits: u64, float8: Float8) -> u64 {
     let value = match data_type {
         DataType::F8E4M3 if float8 == Float8::Fnuz => from_fnuz(bits as u8, 3, 8),
         DataType::F8E5M2 if float8 == Float8::Fnuz => from_fnuz(bits as u8, 2, 16),

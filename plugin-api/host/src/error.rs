@@ -1,4 +1,5 @@
 use std::fmt::Display;
+use std::thread::{Builder, JoinHandle};
 
 use anyccl_plugin_api::abi;
 use serde::{Deserialize, Serialize};
@@ -54,31 +55,30 @@ impl Error {
         anyccl_socket::explain_thread(cause).into()
     }
 
-    pub(crate) fn argument(message: impl Display) -> Self {
+    #[doc(hidden)]
+    pub fn argument(message: impl Display) -> Self {
         Self::new(ErrorKind::InvalidArgument, message)
     }
 
-    pub(crate) fn usage(message: impl Display) -> Self {
+    #[doc(hidden)]
+    pub fn usage(message: impl Display) -> Self {
         Self::new(ErrorKind::InvalidUsage, message)
     }
 
-    pub(crate) fn remote(message: impl Display) -> Self {
+    #[doc(hidden)]
+    pub fn remote(message: impl Display) -> Self {
         Self::new(ErrorKind::Remote, message)
     }
 
-    pub(crate) fn system(action: impl Display, cause: impl Display) -> Self {
+    #[doc(hidden)]
+    pub fn system(action: impl Display, cause: impl Display) -> Self {
         Self::new(ErrorKind::System, format_args!("cannot {action}: {cause}"))
     }
 
     /// Puts where or during what it happened in front of the text.
-    pub(crate) fn within(self, context: impl Display) -> Self {
+    #[doc(hidden)]
+    pub fn within(self, context: impl Display) -> Self {
         Self::new(self.kind, format_args!("{context}: {}", self.message))
-    }
-}
-
-impl From<anyccl_planner::Error> for Error {
-    fn from(error: anyccl_planner::Error) -> Self {
-        Self::usage(error)
     }
 }
 
@@ -92,4 +92,13 @@ impl From<anyccl_plugin_api::Error> for Error {
         };
         Self::new(kind, error)
     }
+}
+
+/// Starts a named thread. The error says which limit to raise.
+pub fn spawn<T: Send + 'static>(
+    name: &str,
+    body: impl FnOnce() -> T + Send + 'static,
+) -> Result<JoinHandle<T>> {
+    let started = Builder::new().name(name.into()).spawn(body);
+    started.map_err(Error::no_thread)
 }

@@ -7,12 +7,12 @@ use anyccl_plugin_api::abi::{
     self, Address, Completion, Credentials, DeviceRange, Greeting, PortProperties, Wakeup,
 };
 
-use super::{Plugin, with_host};
+use crate::plugin::{Plugin, with_host};
 use crate::{Error, ErrorKind, Result};
 
 /// An open network, with at least one port.
 #[derive(Debug)]
-pub(crate) struct NetContext {
+pub struct NetContext {
     pub plugin: Plugin,
     pub ports: Vec<PortProperties>,
     table: &'static abi::NetTable,
@@ -20,20 +20,20 @@ pub(crate) struct NetContext {
 }
 
 #[derive(Debug)]
-pub(crate) struct Listener {
+pub struct Listener {
     net: Arc<NetContext>,
     handle: Handle,
 }
 
 #[derive(Debug)]
-pub(crate) struct Connection {
+pub struct Connection {
     net: Arc<NetContext>,
     handle: Handle,
 }
 
 /// Registered memory. It must be dropped after its connection.
 #[derive(Debug)]
-pub(crate) struct Region {
+pub struct Region {
     net: Arc<NetContext>,
     handle: Handle,
 }

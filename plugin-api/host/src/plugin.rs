@@ -1,31 +1,38 @@
-//! Finds plugins, checks them, and wraps their tables. Raw handles stop here.
-
-mod device;
-mod loader;
-mod net;
-mod vendor;
+//! A loaded plugin, and what all calls of its tables share.
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, CString, c_char};
 
 use anyccl_plugin_api::abi::{self, Status};
-pub use device::OwnedStream;
-pub(crate) use device::{DeviceContext, OwnedEvent};
-pub(crate) use loader::Catalogue;
-pub(crate) use net::{Connection, Listener, NetContext, Region};
-pub(crate) use vendor::VendorCommunicator;
 
 use crate::{Error, ErrorKind, Result};
 
 /// A plugin that passed its checks. It is never unloaded.
 #[derive(Clone, Debug)]
-pub(crate) struct Plugin {
+pub struct Plugin {
     pub name: String,
     root: &'static abi::Plugin,
     extensions: Option<abi::ExtensionEntry>,
 }
 
 impl Plugin {
+    /// Wraps a plugin's root table, and the entry for its extensions if it has one.
+    ///
+    /// # Safety
+    ///
+    /// Both must come from one plugin that keeps the ABI's contracts, and is never unloaded.
+    pub unsafe fn new(
+        name: String,
+        root: &'static abi::Plugin,
+        extensions: Option<abi::ExtensionEntry>,
+    ) -> Self {
+        Self {
+            name,
+            root,
+            extensions,
+        }
+    }
+
     pub fn version(&self) -> String {
         // SAFETY: the ABI promises static, terminated text.
         unsafe { text(self.root.version) }
@@ -48,7 +55,7 @@ impl Plugin {
 
     /// Turns the status of this thread's last call into a result.
     #[inline]
-    fn check(&self, status: Status) -> Result<()> {
+    pub(crate) fn check(&self, status: Status) -> Result<()> {
         match status {
             abi::STATUS_OK => Ok(()),
             status => Err(self.error(status)),
@@ -57,7 +64,7 @@ impl Plugin {
 
     /// Like `check`, for a call that gives `false` when it would block.
     #[inline]
-    fn poll(&self, status: Status) -> Result<bool> {
+    pub(crate) fn poll(&self, status: Status) -> Result<bool> {
         match status {
             abi::STATUS_WOULD_BLOCK => Ok(false),
             status => self.check(status).map(|()| true),
@@ -65,7 +72,7 @@ impl Plugin {
     }
 
     /// Calls a function that stores its value through a pointer.
-    fn get<T: Default>(&self, call: impl FnOnce(*mut T) -> Status) -> Result<T> {
+    pub(crate) fn get<T: Default>(&self, call: impl FnOnce(*mut T) -> Status) -> Result<T> {
         let mut value = T::default();
         self.check(call(&mut value)).map(|()| value)
     }
@@ -89,7 +96,10 @@ impl Plugin {
 }
 
 /// Lends `open` a host table that holds `options`.
-fn with_host<T>(options: &BTreeMap<String, String>, open: impl FnOnce(&abi::HostTable) -> T) -> T {
+pub(crate) fn with_host<T>(
+    options: &BTreeMap<String, String>,
+    open: impl FnOnce(&abi::HostTable) -> T,
+) -> T {
     let terminated = |text: &String| CString::new(text.replace('\0', "")).unwrap_or_default();
     let options = options.iter().map(|(n, v)| (terminated(n), terminated(v)));
     let options: Vec<_> = options.collect();

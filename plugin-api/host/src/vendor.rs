@@ -4,11 +4,11 @@ use std::sync::atomic::AtomicU32;
 
 use anyccl_plugin_api::abi::{Text, VendorCall, VendorId, VendorTable};
 
-use super::DeviceContext;
 use crate::Result;
+use crate::device::DeviceContext;
 
 /// One rank of a communicator of a vendor's library.
-pub(crate) struct VendorCommunicator {
+pub struct VendorCommunicator {
     pub handle: *mut c_void,
     table: &'static VendorTable,
     context: Arc<DeviceContext>,

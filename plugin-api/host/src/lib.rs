@@ -1,0 +1,16 @@
+//! The calling side of the plugin ABI: safe wrappers of its tables, and the error that they and
+//! the rest of anyccl return. Raw handles stop here.
+
+mod device;
+mod element;
+mod error;
+mod net;
+mod plugin;
+mod vendor;
+
+pub use device::{DeviceContext, OwnedEvent, OwnedStream};
+pub use element::{Element, F8E4M3, F8E5M2, Float8, widen};
+pub use error::{Error, ErrorKind, Result, spawn};
+pub use net::{Connection, Listener, NetContext, Region};
+pub use plugin::Plugin;
+pub use vendor::VendorCommunicator;
