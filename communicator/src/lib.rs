@@ -52,7 +52,6 @@ mod plugin;
 mod runtime;
 mod schedule;
 mod settings;
-mod threads;
 mod vendor;
 
 pub use anyccl_host::{Element, Error, ErrorKind, F8E4M3, F8E5M2, OwnedStream, Result};

@@ -2,13 +2,13 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use anyccl_host::{NetContext, Plugin};
 use anyccl_plugin_api::abi::{DeviceProperties, PortProperties};
 use anyccl_process::PerProcess;
 
 use crate::communicator::{CoreShare, Misconfigured};
 use crate::plugin::Catalogue;
 use crate::{Device, Error, Launch, Result, Settings, UniqueId, control, interfaces};
-use anyccl_host::{NetContext, Plugin};
 
 /// Settings, plugins and open devices: what a process's communicators share. Clones are the same.
 ///

@@ -15,7 +15,6 @@ use super::watch::DELIVERY;
 use super::{Communicator, Farewell, Handle, Inner, Wait};
 use crate::backoff::Backoff;
 use crate::link::{Direction, Leftover};
-use crate::threads;
 
 #[derive(Default)]
 struct Unfinished {
@@ -68,7 +67,7 @@ pub(super) fn deliver(mut leftovers: Vec<Leftover>) {
         }
     };
     // Without the thread, the peers get an error that names this rank.
-    let thread = threads::spawn("anyccl-leftover", send);
+    let thread = anyccl_host::spawn("anyccl-leftover", send);
     let senders = &mut UNFINISHED.lock().senders;
     senders.retain(|sender| !sender.is_finished());
     senders.extend(thread);

@@ -1,10 +1,10 @@
 //! Ranks can reduce 8-bit floats together only if those have one format on all their devices.
 
+use anyccl_host::Float8;
 use anyccl_planner::Rank;
 
 use super::Condition;
 use crate::{Error, Result};
-use anyccl_host::Float8;
 
 /// `ranks` gives each rank's device plugin and format. The error is for such reductions only.
 pub(super) fn compare(condition: &Condition, ranks: &[(String, Float8)]) -> Result<()> {

@@ -10,13 +10,13 @@ use std::sync::atomic::{AtomicBool, fence};
 use std::sync::{Arc, OnceLock, Weak, mpsc};
 use std::time::Duration;
 
+use anyccl_host::OwnedEvent;
 use anyccl_plugin_api::abi::FLAG_RELEASED;
 use anyccl_socket::Instant;
 
 use super::{Condition, Farewell};
 use crate::link::End;
-use crate::{Device, Error, Result, Settings, threads};
-use anyccl_host::OwnedEvent;
+use crate::{Device, Error, Result, Settings};
 
 pub(crate) struct Hold {
     /// Follows the communicator's work.
@@ -124,14 +124,14 @@ impl Condition {
         };
         let (sender, answer) = mpsc::channel();
         // If the thread cannot start, the sender is dropped.
-        let _ = threads::spawn("anyccl-query", move || sender.send(fence.is_reached()));
+        let _ = anyccl_host::spawn("anyccl-query", move || sender.send(fence.is_reached()));
         self.calls.is_open() || matches!(answer.recv_timeout(PATIENCE), Err(_) | Ok(Ok(false)))
     }
 
     /// Has a thread look after the streams that a failure holds.
     pub(super) fn watch_held_streams(&self) {
         let this = self.this.clone();
-        if let Err(error) = threads::spawn("anyccl-hold", move || watch(&this)) {
+        if let Err(error) = anyccl_host::spawn("anyccl-hold", move || watch(&this)) {
             tracing::warn!("a failed communicator may hold its streams for ever: {error}");
         }
     }
@@ -154,7 +154,7 @@ impl Condition {
     /// them for as long as the arena keeps this, which is until the streams have drained.
     fn keep_raising(&self, ends: Vec<Weak<End>>) {
         let this = self.this.clone();
-        let started = threads::spawn("anyccl-release", move || {
+        let started = anyccl_host::spawn("anyccl-release", move || {
             for round in 0u64.. {
                 std::thread::sleep(Duration::from_millis((1 + round / 100).min(100)));
                 match this.upgrade() {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
+use anyccl_host::Float8;
 use anyccl_planner::{Member, Offer, Policy, Rank, RouteKind, Topology};
 use anyccl_plugin_api::abi::{Address, FEATURE_OPEN_PLACES};
 use parking_lot::Mutex;
@@ -16,7 +17,6 @@ use crate::control::{Contact, Mesh, Seat, Secret, Welcome};
 use crate::link::{Links, direct_ports};
 use crate::schedule::Station;
 use crate::{Device, Error, ErrorKind, Result, Runtime, UniqueId, vendor};
-use anyccl_host::Float8;
 
 /// Lets another thread end a join or a split that is waiting for other ranks. Clones are the same.
 #[derive(Clone, Debug, Default)]

@@ -4,6 +4,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
 
+use anyccl_host::NetContext;
 use anyccl_planner::{DeviceModel, Member, PortModel, Rank, Topology};
 use anyccl_plugin_api::abi::{self, Address, Credentials};
 
@@ -12,7 +13,6 @@ use crate::link::Port;
 use crate::locality::{Anchor, Sysfs};
 use crate::settings::Preference;
 use crate::{Device, Result, Runtime, Settings};
-use anyccl_host::NetContext;
 
 /// This rank as the planner sees it, and its listening ports in the same order.
 ///

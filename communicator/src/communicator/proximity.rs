@@ -3,6 +3,7 @@
 
 use std::time::Duration;
 
+use anyccl_host::Connection;
 use anyccl_planner::{Member, Rank};
 use anyccl_plugin_api::abi::{Address, Greeting};
 use anyccl_socket::Instant;
@@ -10,7 +11,6 @@ use serde::{Deserialize, Serialize};
 
 use crate::Result;
 use crate::link::Port;
-use anyccl_host::Connection;
 
 /// How far one port has got in attaching to another rank's.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

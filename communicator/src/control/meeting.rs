@@ -12,7 +12,7 @@ use super::line::{Cause, Event};
 use super::stack::Stack;
 use super::{BUILD, Contact, Message, Party, Secret, UniqueId, WIRE_VERSION, Welcome, id, random};
 use crate::communicator::Names;
-use crate::{Cancel, Error, ErrorKind, Result, Settings, interfaces, threads};
+use crate::{Cancel, Error, ErrorKind, Result, Settings, interfaces};
 
 const TICK: Duration = Duration::from_millis(200);
 /// How long a meeting point stays open at least, if nobody comes.
@@ -91,7 +91,7 @@ pub(super) fn open(board: Board, settings: &Settings, terms: Option<Terms>) -> R
             open.swap_remove(index);
         }
     };
-    threads::spawn("anyccl-meeting", run).map(drop)
+    anyccl_host::spawn("anyccl-meeting", run).map(drop)
 }
 
 struct Meeting {

@@ -18,7 +18,7 @@ use super::server::Server;
 use super::survivors::Request;
 use super::{Contact, Message, Party, Seat, Welcome};
 use crate::communicator::{Condition, Farewell, Wait};
-use crate::{Cancel, Error, ErrorKind, Result, threads};
+use crate::{Cancel, Error, ErrorKind, Result};
 
 pub(crate) struct Mesh {
     pub contact: Contact,
@@ -71,7 +71,7 @@ impl Mesh {
         let server = Server::new(seat.board, shared.clone(), &welcome.neighbours);
         Ok(Self {
             contact: seat.contact,
-            thread: Some(threads::spawn("anyccl-control", || server.run())?),
+            thread: Some(anyccl_host::spawn("anyccl-control", || server.run())?),
             shared,
         })
     }

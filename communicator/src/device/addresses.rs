@@ -3,8 +3,9 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::{Error, Result, Runtime};
 use anyccl_host::Plugin;
+
+use crate::{Error, Result, Runtime};
 
 /// No page holds both kinds of memory.
 const PAGE_BYTES: u64 = 4096;

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
+use anyccl_host::{Connection, DeviceContext, OwnedEvent};
 use anyccl_plugin_api::abi::{Allocation, IpcHandle, MemoryKind};
 use anyccl_socket::Instant;
 use parking_lot::RwLockReadGuard;
@@ -12,7 +13,6 @@ use super::pages::Pages;
 use super::reclaim::{Account, Memory, Obstacle, Reclaimer, Source, Submitter};
 use crate::backoff::Backoff;
 use crate::{Error, ErrorKind, Result, Settings};
-use anyccl_host::{Connection, DeviceContext, OwnedEvent};
 
 pub(crate) struct Arena {
     account: Arc<Account>,

@@ -11,11 +11,11 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
+use anyccl_host::{Connection, DeviceContext, OwnedEvent};
 use anyccl_plugin_api::abi::{Allocation, MemoryKind};
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
 use super::pages::Pages;
-use anyccl_host::{Connection, DeviceContext, OwnedEvent};
 
 /// Retired memory, and the work that freeing it would wait for.
 #[derive(Default)]

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use anyccl_host::{Connection, Listener, NetContext};
 use anyccl_planner::{Executor, LinkKey, Rank, RouteKind, Topology};
 use anyccl_plugin_api::abi::{self, Address, Credentials, LinkControl};
 use anyccl_socket::Instant;
@@ -20,7 +21,6 @@ use crate::communicator::{Condition, GRACE, on_host};
 use crate::control::Secret;
 use crate::device::{Block, Location, Slabs};
 use crate::{Device, Error, ErrorKind, Result};
-use anyccl_host::{Connection, Listener, NetContext};
 
 /// This rank's way into one transport.
 pub(crate) struct Port {

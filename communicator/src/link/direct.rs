@@ -2,6 +2,7 @@
 
 use std::os::fd::AsRawFd;
 
+use anyccl_host::{Connection, Region};
 use anyccl_planner::Rank;
 use anyccl_plugin_api::abi::{DeviceRange, MemoryKind};
 
@@ -9,7 +10,6 @@ use super::Port;
 use crate::device::{Block, Slabs};
 use crate::locality::{Anchor, Distance, Sysfs};
 use crate::{Device, Result, Settings};
-use anyccl_host::{Connection, Region};
 
 /// Places the rings of one of this rank's ports.
 #[derive(Default)]

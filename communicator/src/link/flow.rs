@@ -7,12 +7,12 @@
 
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
+use anyccl_host::{Connection, Region};
 use anyccl_plugin_api::abi::{Completion, FLAG_RELEASED, INLINE_BYTES, LINK_SLOTS, Wakeup};
 
 use super::End;
 use super::end::{HEADER_BYTES, SLOTS};
 use crate::{Error, ErrorKind, Result};
-use anyccl_host::{Connection, Region};
 
 /// The connection of a pumped end, before it is used.
 pub(super) struct Wire {

@@ -12,9 +12,9 @@ use parking_lot::RwLock;
 use super::flow::Wire;
 use super::pump::Turn;
 use super::{End, Pump};
+use crate::Result;
 use crate::backoff::Backoff;
 use crate::communicator::Condition;
-use crate::{Result, threads};
 
 pub(crate) struct Progress {
     condition: Arc<Condition>,
@@ -57,7 +57,7 @@ impl Progress {
         if index == self.workers.len() {
             let worker = Arc::new(Worker::default());
             let (own, condition, all) = (worker.clone(), self.condition.clone(), self.all.clone());
-            let thread = threads::spawn("anyccl-progress", move || own.run(&condition, &all))?;
+            let thread = anyccl_host::spawn("anyccl-progress", move || own.run(&condition, &all))?;
             self.workers.push((worker, thread));
         }
         let pump = Arc::new(Pump::new(end, wire, index)?);

@@ -9,7 +9,6 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use crate::backoff::Backoff;
-use crate::threads;
 
 /// How long a helper stays awake after a call. Calls come in runs, and a thread that wakes is often
 /// put on a busy core, where it stays for milliseconds.
@@ -46,7 +45,7 @@ impl Crew {
         while helpers.len() + 1 < count {
             let (desk, index) = (Arc::new(Desk::default()), helpers.len() + 1);
             let own = desk.clone();
-            match threads::spawn("anyccl-helper", move || own.serve(index)) {
+            match anyccl_host::spawn("anyccl-helper", move || own.serve(index)) {
                 Ok(thread) => helpers.push(Helper { desk, thread }),
                 Err(_) => break,
             }

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::thread::ThreadId;
 
+use anyccl_host::{OwnedEvent, OwnedStream};
 use anyccl_planner::{Lane, Plan, Track};
 use anyccl_plugin_api::abi::{FEATURE_WEIGHTS, MemoryKind, Stream};
 use rustc_hash::FxHashMap;
@@ -17,7 +18,6 @@ use crate::communicator::Inner;
 use crate::device::Block;
 use crate::link::Links;
 use crate::{Device, Result};
-use anyccl_host::{OwnedEvent, OwnedStream};
 
 pub(crate) struct Station {
     pub(super) plans: FxHashMap<PlanKey, Arc<Bound>>,

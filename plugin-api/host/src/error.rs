@@ -52,7 +52,7 @@ impl Error {
 
     /// Says why a thread could not start, and which limit to raise.
     pub fn no_thread(cause: std::io::Error) -> Self {
-        anyccl_socket::explain_thread(cause).into()
+        Self::new(ErrorKind::System, anyccl_process::explain_thread(cause))
     }
 
     #[doc(hidden)]

@@ -33,7 +33,6 @@
 
 mod channel;
 mod cipher;
-mod clock;
 mod dial;
 mod endpoint;
 mod failure;
@@ -41,12 +40,11 @@ mod handshake;
 mod key;
 mod listener;
 mod network;
-mod sleep;
 mod stream;
 
+pub use anyccl_process::{Instant, sleep_on};
 pub use channel::{Channel, Frames};
 pub use cipher::{Cipher, TAG_BYTES};
-pub use clock::Instant;
 pub use dial::Dial;
 pub use endpoint::Endpoint;
 pub use failure::{explain, explain_thread, would_block};
@@ -54,5 +52,4 @@ pub use handshake::{PreSharedKey, Session};
 pub use key::{Key, random};
 pub use listener::Listener;
 pub use network::{Interface, Network};
-pub use sleep::sleep_on;
 pub use stream::{Stream, accept_stream, open_stream};

@@ -1,10 +1,14 @@
-//! What a library needs to survive `fork`, as in a data loader's workers.
+//! What a library needs to live in someone else's process, which may fork, be stopped for hours, or
+//! run out of threads. Both anyccl and its plugins use it.
 //!
 //! A forked child has none of its parent's threads, but a copy of every lock, descriptor and shared
 //! mapping. [`Process`] tells a child from its parent, [`PerProcess`] gives it fresh state, and
 //! [`CloseOnFork`] and [`SharedMap`] are not inherited at all.
 
+mod clock;
 mod close_on_fork;
+mod sleep;
+mod thread;
 
 use std::marker::PhantomData;
 use std::ptr::null_mut;
@@ -13,7 +17,10 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32};
 
 use parking_lot::{Mutex, MutexGuard};
 
+pub use clock::Instant;
 pub use close_on_fork::{CloseOnFork, SharedMap};
+pub use sleep::sleep_on;
+pub use thread::explain_thread;
 
 /// The process in which something was made. A forked child has none of its parent's threads, and
 /// shares its links, so it must leave what it inherits alone.
