@@ -2,7 +2,8 @@
 
 #![no_main]
 
-use anyccl::planner::{Policy, Rank, Topology, TopologyFile};
+use anyccl::planner::{Policy, Rank, Topology};
+use anyccl_plans::TopologyFile;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let Ok(members) = TopologyFile::read(bytes) else {

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use anyccl_planner::document;
+use anyccl_settings::document;
 use rustix::process::geteuid;
 
 use crate::{Error, Result, Settings, read_small_file};

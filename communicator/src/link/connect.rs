@@ -265,7 +265,7 @@ impl Links {
         tracing::info!(
             target: "NET",
             "{rank}: {direction:?} end of link {}/{} with {} over {}, slots of {slot_bytes} bytes",
-            link.class.0, link.lane, link.peer, route.transport,
+            link.class.0, link.channel, link.peer, route.transport,
         );
         self.condition.watch_over(end.clone(), pump.as_ref());
         self.ends.insert(key, (end, pump));

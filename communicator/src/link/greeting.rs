@@ -11,7 +11,8 @@ const NAME_BYTES: usize = 16;
 pub(super) fn write(secret: &Secret, from: Rank, link: LinkKey) -> Greeting {
     let mut bytes = [0; _];
     let (name, proof) = bytes.split_at_mut(NAME_BYTES);
-    postcard::to_slice(&(from, link.class.0, link.lane), name).expect("it needs at most 9 bytes");
+    postcard::to_slice(&(from, link.class.0, link.channel), name)
+        .expect("it needs at most 9 bytes");
     proof.copy_from_slice(&secret.derive("link", &[name, &link.peer.0.to_le_bytes()]).0);
     Greeting { bytes }
 }
@@ -21,9 +22,13 @@ pub(super) fn read(secret: &Secret, to: Rank, greeting: &Greeting) -> Option<Lin
     if !secret.verifies("link", &[name, &to.0.to_le_bytes()], proof) {
         return None;
     }
-    let (peer, class, lane) = postcard::from_bytes(name).ok()?;
+    let (peer, class, channel) = postcard::from_bytes(name).ok()?;
     let class = LinkClass(class);
-    Some(LinkKey { peer, class, lane })
+    Some(LinkKey {
+        peer,
+        class,
+        channel,
+    })
 }
 
 #[cfg(test)]
@@ -36,7 +41,7 @@ mod tests {
         let link = |peer| LinkKey {
             peer: Rank(peer),
             class: LinkClass(255),
-            lane: u16::MAX,
+            channel: u16::MAX,
         };
         let greeting = write(&ours, Rank(u32::MAX), link(3));
         assert_eq!(read(&ours, Rank(3), &greeting), Some(link(u32::MAX)));

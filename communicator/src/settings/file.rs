@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyccl_planner::Rule;
-use anyccl_planner::document::{self, Mistake, Node, Value};
+use anyccl_settings::document::{self, Mistake, Node, Value};
 
 use super::sources::Given;
 use super::table::{self, Kind};

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use anyccl_planner::document::{alike, nearest};
+use anyccl_settings::document::{alike, nearest};
 
 use super::sources::{Given, variable_prefix};
 use super::{HIDDEN, Settings, table};

@@ -5,7 +5,7 @@ use std::fmt;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use anyccl_planner::document;
+use anyccl_settings::document;
 
 use super::file::File;
 use super::table::Declared;

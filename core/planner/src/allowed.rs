@@ -1,9 +1,11 @@
-//! The algorithms that `NCCL_ALGO` allows.
+//! The algorithms that the policy allows.
 
-use crate::algorithms::{ALGORITHMS, algorithm_names};
+use crate::algorithm::Order;
+use crate::algorithms::{ALGORITHMS, MOST_DIRECT_RANKS, algorithm_names};
+use crate::instance::Instance;
 use crate::{Error, Operation};
 
-/// The operations that an entry may name, as NCCL spells them.
+/// The operations that an entry may name.
 const OPERATIONS: [&str; 5] = [
     "broadcast",
     "reduce",
@@ -12,8 +14,8 @@ const OPERATIONS: [&str; 5] = [
     "allreduce",
 ];
 
-/// NCCL's other algorithms, each with the nearest of ours.
-const FOREIGN: [(&str, &[&str]); 6] = [
+/// Other libraries' algorithms, each with the nearest of ours.
+const ALIASES: [(&str, &[&str]); 6] = [
     ("nvls", &["two-shot", "hierarchical", "halving-doubling"]),
     ("nvlstree", &["hierarchical", "tree"]),
     ("collnet", &["hierarchical", "tree"]),
@@ -60,7 +62,7 @@ struct List {
 impl Allowed {
     /// Reads entries such as `ring,tree;allreduce:^tree`. Only the first may name no operation.
     pub fn parse(text: &str) -> Result<Self, Error> {
-        let fail = |why: String| Error::Policy(format!("NCCL_ALGO is \"{text}\": {why}"));
+        let fail = |why: String| Error::Policy(format!("the ALGO setting is \"{text}\": {why}"));
         let all = List {
             algorithms: u32::MAX,
             strict: true,
@@ -90,8 +92,29 @@ impl Allowed {
         Ok(Self(lists))
     }
 
-    /// Whether `ALGORITHMS[algorithm]` may serve a collective.
-    pub fn permits(&self, algorithm: usize, operation: Operation) -> bool {
+    /// Why an algorithm may not serve a call.
+    pub fn why_excluded(&self, instance: &Instance) -> Option<&'static str> {
+        let cluster = instance.cluster;
+        let operation = instance.shape.operation;
+        let algorithm = instance.algorithm();
+        let must_reproduce = cluster.policy().reproducible && operation.reducer().is_some();
+        if cluster.size() == 1 {
+            None
+        } else if !algorithm.serves(operation) {
+            Some("has no form of this operation")
+        } else if !self.permits(instance.index, operation) {
+            Some("not allowed by the ALGO setting")
+        } else if algorithm.is_direct() && cluster.size() > MOST_DIRECT_RANKS {
+            Some("too many ranks to link every pair")
+        } else if must_reproduce && algorithm.order(cluster) == Order::Any {
+            Some("not reproducible")
+        } else {
+            None
+        }
+    }
+
+    /// Whether the lists allow `ALGORITHMS[algorithm]` for a collective.
+    fn permits(&self, algorithm: usize, operation: Operation) -> bool {
         let list = self.0[match operation {
             Operation::Broadcast(_) => 0,
             Operation::Reduce(..) => 1,
@@ -113,7 +136,7 @@ impl List {
         for name in items(excluded.unwrap_or(text), ',') {
             if let Some(index) = bit(name) {
                 named |= 1 << index;
-            } else if let Some((_, nearest)) = FOREIGN.iter().find(|(known, _)| same(known, name)) {
+            } else if let Some((_, nearest)) = ALIASES.iter().find(|(known, _)| same(known, name)) {
                 // Sites exclude these to avoid hardware that no algorithm here uses.
                 if excluded.is_none() {
                     named = nearest

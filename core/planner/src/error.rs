@@ -1,5 +1,4 @@
 use crate::Rank;
-use crate::document::Mistake;
 
 /// Why there is no topology or no plan.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -11,7 +10,7 @@ pub enum Error {
     /// Two ranks cannot reach each other.
     #[error(
         "{first} ({first_offers}) and {second} ({second_offers}) have no transport in common; \
-         allow one that reaches both in ANYCCL_TRANSPORTS"
+         allow one that reaches both in the TRANSPORTS setting"
     )]
     NoTransport {
         /// The lower rank.
@@ -47,22 +46,10 @@ pub enum Error {
     /// The call makes no sense in this communicator.
     #[error("{0}")]
     Shape(String),
-    /// A topology file describes no usable cluster.
-    #[error(transparent)]
-    File(#[from] Mistake),
-    /// The plans have too many steps to simulate.
-    #[error(
-        "the {algorithm} plans of all ranks have more than {limit} steps, which is too many to \
-         simulate; rely on the cost model's figure, or simulate fewer ranks"
-    )]
-    TooManySteps {
-        /// The name of the chosen algorithm.
-        algorithm: &'static str,
-        /// The most steps that the simulator takes.
-        limit: usize,
-    },
     /// The settings rule out every algorithm.
-    #[error("no algorithm can serve this {operation} ({reasons}); allow another in NCCL_ALGO")]
+    #[error(
+        "no algorithm can serve this {operation} ({reasons}); allow another in the ALGO setting"
+    )]
     NoAlgorithm {
         /// The name of the operation.
         operation: &'static str,

@@ -1,7 +1,6 @@
-use std::collections::HashMap;
 use std::ops::Range;
 
-use crate::{Rank, RouteKind, Topology};
+use crate::Rank;
 
 /// The groups of ranks that a faster fabric joins: the hosts, or on a single host, the sets of
 /// devices that reach each other's memory.
@@ -12,40 +11,32 @@ pub(crate) struct Islands {
     /// For each rank, its place in `order`.
     positions: Vec<u32>,
     /// For each rank, its island.
-    homes: Vec<u32>,
+    island_of: Vec<u32>,
     ranges: Vec<Range<u32>>,
-    /// For each island, the ranks that take turns to speak for it.
+    /// For each island, the ranks that take turns as its leader.
     leaders: Vec<Vec<Rank>>,
     aligned: bool,
 }
 
 impl Islands {
-    pub fn find(topology: &Topology) -> Self {
-        let fabrics = fabrics(topology);
-        let many_hosts = topology.seats.iter().any(|seat| seat.host > 0);
-        let key = |rank: Rank| match many_hosts {
-            true => topology.seat(rank).host,
-            false => fabrics[rank.index()].index(),
-        };
-        let mut order: Vec<Rank> = topology.ranks().collect();
-        order.sort_by_key(|&rank| (key(rank), fabrics[rank.index()]));
-
+    /// Takes the ranks of each island, and the leaders of each.
+    pub fn new(groups: &[&[Rank]], leaders: Vec<Vec<Rank>>) -> Self {
+        let order = groups.concat();
         let mut islands = Self {
             positions: vec![0; order.len()],
-            homes: vec![0; order.len()],
+            island_of: vec![0; order.len()],
+            leaders,
             ..Self::default()
         };
         let mut position = 0;
-        for members in order.chunk_by(|&a, &b| key(a) == key(b)) {
+        for (island, &members) in (0..).zip(groups) {
             let start = position;
             for rank in members {
                 islands.positions[rank.index()] = position;
-                islands.homes[rank.index()] = islands.ranges.len() as u32;
+                islands.island_of[rank.index()] = island;
                 position += 1;
             }
             islands.ranges.push(start..position);
-            let outsider = topology.ranks().find(|&rank| key(rank) != key(members[0]));
-            islands.leaders.push(leaders(topology, members, outsider));
         }
         let width = islands.ranges[0].len();
         let fits = |(index, range): (usize, &Range<u32>)| {
@@ -63,8 +54,8 @@ impl Islands {
     }
 
     /// The island of `rank`.
-    pub fn home(&self, rank: Rank) -> u32 {
-        self.homes[rank.index()]
+    pub fn island_of(&self, rank: Rank) -> u32 {
+        self.island_of[rank.index()]
     }
 
     pub fn members(&self, island: u32) -> &[Rank] {
@@ -77,10 +68,10 @@ impl Islands {
         self.ranges[islands.end as usize - 1].end - self.ranges[islands.start as usize].start
     }
 
-    /// The rank that speaks for `island` in one copy of an algorithm.
-    pub fn leader(&self, island: u32, copy: u32) -> Rank {
+    /// The rank that exchanges data with other islands on behalf of `island`, in one channel.
+    pub fn leader(&self, island: u32, channel: u32) -> Rank {
         let leaders = &self.leaders[island as usize];
-        leaders[copy as usize % leaders.len()]
+        leaders[channel as usize % leaders.len()]
     }
 
     /// Whether each island is a subtree of the fixed tree over rank numbers, all at one level.
@@ -88,65 +79,23 @@ impl Islands {
         self.aligned
     }
 
-    /// The rank at `position`, in a line of all ranks with each island rotated by `turn`. Rotation
-    /// lets the copies of an algorithm leave an island by different ports.
-    pub fn at(&self, position: u32, turn: u32) -> Rank {
+    /// The rank at `position`, in the order of all ranks with each island rotated by `rotation`,
+    /// which lets channels leave an island by different ports.
+    pub fn at(&self, position: u32, rotation: u32) -> Rank {
         let range = self.range_of(self.order[position as usize]);
-        let within = (position - range.start + turn) % range.len() as u32;
+        let within = (position - range.start + rotation) % range.len() as u32;
         self.order[(range.start + within) as usize]
     }
 
     /// The inverse of [`Self::at`].
-    pub fn position(&self, rank: Rank, turn: u32) -> u32 {
+    pub fn position(&self, rank: Rank, rotation: u32) -> u32 {
         let range = self.range_of(rank);
         let length = range.len() as u32;
         let within = self.positions[rank.index()] - range.start;
-        range.start + (within + length - turn % length) % length
+        range.start + (within + length - rotation % length) % length
     }
 
     fn range_of(&self, rank: Rank) -> &Range<u32> {
-        &self.ranges[self.home(rank) as usize]
+        &self.ranges[self.island_of(rank) as usize]
     }
-}
-
-/// For each rank, the first rank of its host that it exchanges with in its own device's memory.
-fn fabrics(topology: &Topology) -> Vec<Rank> {
-    let mut firsts = HashMap::<usize, Vec<Rank>>::new();
-    let on_host = |rank| topology.member(rank).device.is_host;
-    let joins = |a, b| (on_host(a) && on_host(b)) || topology.route(a, b).kind == RouteKind::Device;
-    let fabric = |rank: Rank| {
-        let firsts = firsts.entry(topology.seat(rank).host).or_default();
-        let joined = firsts.iter().copied().find(|&first| joins(first, rank));
-        joined.unwrap_or_else(|| {
-            firsts.push(rank);
-            rank
-        })
-    };
-    topology.ranks().map(fabric).collect()
-}
-
-/// The members whose way out is at least half as fast as the best, with distinct ports first.
-fn leaders(topology: &Topology, members: &[Rank], outsider: Option<Rank>) -> Vec<Rank> {
-    let Some(outsider) = outsider else {
-        return members.to_vec();
-    };
-    let way_out = |rank| topology.ports_between(rank, outsider).0;
-    let speed = |rank| {
-        let member = topology.member(rank);
-        member.ports[way_out(rank)]
-            .speed
-            .min(member.device.host_speed)
-    };
-    let best = members.iter().map(|&rank| speed(rank)).max().unwrap_or(0);
-    let mut users = HashMap::new();
-    let mut leaders = Vec::new();
-    for &rank in members.iter().filter(|&&rank| speed(rank) >= best / 2) {
-        let earlier = users
-            .entry(topology.seat(rank).ports[way_out(rank)])
-            .or_insert(0);
-        leaders.push((*earlier, rank));
-        *earlier += 1;
-    }
-    leaders.sort();
-    leaders.into_iter().map(|(_, rank)| rank).collect()
 }

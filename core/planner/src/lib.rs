@@ -2,44 +2,70 @@
 //!
 //! Nothing here does I/O or reads a clock, so every rank derives its part of the same plan from
 //! what the ranks agreed at start-up. [`Topology`] is the way in.
+//!
+//! | Word | Meaning |
+//! |---|---|
+//! | channel | One of the instances of an algorithm that share a buffer and run side by side |
+//! | window | The part of a channel's share that goes through the algorithm at once |
+//! | role | What a lane does in its channel, such as sending, reducing or receiving |
+//! | lane | One rank's steps for one role in one channel, which run in order |
+//! | track | The name of a lane across calls: its role and channel |
+//! | island | The ranks of one host; on a single host, the ranks that reach each other's memory |
+//!
+//! Each module below uses only those of its own group and of the groups before it.
 
 #![forbid(unsafe_code)]
 
-mod algorithms;
-mod allowed;
-mod call;
-pub mod check;
-mod cost;
-pub mod document;
+// Calls, plans and what ranks report.
 mod error;
-mod file;
-mod graphviz;
-mod handover;
-mod islands;
 mod member;
-mod message;
 mod order;
 mod plan;
-mod route;
 mod rules;
 mod shape;
-mod simulate;
-mod topology;
+
+// The cluster.
+mod cluster;
+mod grouping;
+mod islands;
+mod route;
+
+// The builder that algorithms write their steps to.
+mod algorithm;
+mod instance;
 mod unweighted;
 mod window;
 
+// The algorithms, and their expansion to whole plans.
+mod algorithms;
+mod allowed;
+mod expand;
+
+// Costs and choices.
+mod cost;
+mod handover;
+mod message;
+mod topology;
+
+/// What steps and chunks cost, for a simulator that shares the cost model's view of the hardware.
+pub mod model {
+    pub use crate::cost::Choice;
+    pub use crate::cost::hardware::{
+        LANE_SETUP, Resource, Time, duration, latency, launch, transfer, work,
+    };
+}
+
 pub use algorithms::algorithm_names;
 pub use allowed::Selection;
+pub use cluster::{Cluster, Executor, Placement};
 pub use cost::limits::THREAD_BYTES;
 pub use cost::{Candidate, Explanation, Prediction};
 pub use error::Error;
-pub use file::TopologyFile;
 pub use handover::{Handover, Location, Move, Offer, Segment, Way, Willingness, vendor_islands};
 pub use member::*;
 pub use order::{Visit, stream_order};
 pub use plan::*;
 pub use route::{Route, RouteKind};
-pub use rules::Rule;
+pub use rules::{Rule, is_plugin_name};
 pub use shape::*;
-pub use simulate::{Simulation, simulate};
-pub use topology::{Executor, Topology};
+pub use topology::Topology;

@@ -20,7 +20,7 @@ pub struct Member {
 /// A rank's device.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct DeviceModel {
-    /// The name of the device plugin, which stands for the vendor.
+    /// The name of the device plugin.
     pub plugin: String,
     /// Tells the devices of a host and plugin apart.
     pub id: String,
@@ -32,8 +32,7 @@ pub struct DeviceModel {
     pub time_sliced: bool,
     /// The ids of the devices whose memory it can attach, its own included.
     pub reaches: Vec<String>,
-    /// How many lanes it runs side by side. On a host: how many threads, each with whole copies of
-    /// an algorithm.
+    /// How many lanes it runs side by side. On a host: how many threads, each with whole channels.
     pub lanes: u32,
     /// What one lane moves within the device's own memory.
     pub lane_speed: u64,
@@ -69,18 +68,12 @@ pub struct PortModel {
 pub struct Policy {
     /// Reduce by one fixed tree over rank numbers.
     pub reproducible: bool,
-    /// The allowed algorithms, in the syntax of `NCCL_ALGO`. Empty allows all.
+    /// The allowed algorithms, as in `ring,tree;allreduce:^tree`. Empty allows all.
     pub algorithms: String,
-    /// How many copies of an algorithm run side by side, instead of the cost model's choice.
+    /// The number of channels, instead of the cost model's choice. The setting is called `LANES`.
     pub lanes: Option<u32>,
     /// The most bytes in a chunk, instead of the cost model's choice.
     pub chunk_bytes: Option<u64>,
     /// The first of these that matches a pair of ranks says which transports it may use.
     pub rules: Vec<Rule>,
-}
-
-/// A plugin's name is part of a symbol's.
-pub(crate) fn is_plugin_name(name: &str) -> bool {
-    let fits = |c: char| c.is_ascii_alphanumeric() || matches!(c, '-' | '_');
-    !name.is_empty() && name.chars().all(fits)
 }

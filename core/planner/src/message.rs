@@ -2,13 +2,14 @@
 
 use anyccl_plugin_api::abi::LINK_SLOTS;
 
-use crate::call::{UNIT_BYTES, cut_into_windows};
 use crate::cost::hardware::{self, Time};
 use crate::cost::limits;
+use crate::expand::cut_into_windows;
+use crate::instance::UNIT_BYTES;
 use crate::window::{ROLES, Span};
 use crate::{
-    Lane, LinkClass, LinkKey, Loop, Operand, Operation, Place, Plan, Rank, Shape, Step, Strided,
-    Topology, Track,
+    Cluster, Lane, LinkClass, LinkKey, Loop, Operand, Operation, Place, Plan, Rank, Shape, Step,
+    Strided, Track,
 };
 
 /// The class of every link that carries messages. No algorithm has it.
@@ -24,16 +25,16 @@ pub(crate) struct Stripes {
 
 impl Stripes {
     /// Leaves room for a rank to exchange messages with all others.
-    pub fn between(topology: &Topology, a: Rank, b: Rank) -> Self {
-        let policy = topology.policy();
-        let slots = 2 * LINK_SLOTS as u64 * u64::from(topology.size() - 1).max(1);
+    pub fn between(cluster: &Cluster, a: Rank, b: Rank) -> Self {
+        let policy = cluster.policy();
+        let slots = 2 * LINK_SLOTS as u64 * u64::from(cluster.size() - 1).max(1);
         let share = limits::MESSAGE_MEMORY / slots;
-        let useful = hardware::lanes_to_fill(topology, a, b);
+        let useful = hardware::lanes_to_fill(cluster, a, b);
         let affordable = (share / limits::STRIPE_BYTES).clamp(1, limits::MESSAGE_LANES);
         let lanes = policy.lanes.map_or(useful.min(affordable), u64::from);
-        let largest = limits::largest_chunk(topology, [a, b].into_iter());
+        let largest = limits::largest_chunk(cluster, [a, b].into_iter());
         let fitting = (share / lanes).clamp(limits::SMALLEST_MESSAGE_SLOT, largest);
-        let annex = limits::annex_share(topology, a, b);
+        let annex = limits::annex_share(cluster, a, b);
         let chunk = policy.chunk_bytes.unwrap_or(fitting - annex);
         Self {
             lanes,
@@ -48,21 +49,21 @@ impl Stripes {
 }
 
 /// The plan of a send or a receive.
-pub(crate) fn plan(topology: &Topology, shape: &Shape, rank: Rank) -> Plan {
+pub(crate) fn plan(cluster: &Cluster, shape: &Shape, rank: Rank) -> Plan {
     let (peer, sends) = match shape.operation {
         Operation::Send(peer) => (peer, true),
         Operation::Receive(peer) => (peer, false),
         _ => unreachable!("only a send or a receive is a message"),
     };
     let element = shape.data_type.bytes();
-    let stripes = Stripes::between(topology, rank, peer);
+    let stripes = Stripes::between(cluster, rank, peer);
     let lanes = stripes.lanes_for(shape.count * element);
     let lane = |index: u64| {
         let stripe = Span::whole(shape).part(index, lanes);
         let link = Place::Link(LinkKey {
             peer,
             class: CLASS,
-            lane: index as u16,
+            channel: index as u16,
         });
         let loops = cut_into_windows(stripe, stripes.slot_bytes / UNIT_BYTES).map(|run| {
             let buffer = Strided {
@@ -97,9 +98,9 @@ pub(crate) fn plan(topology: &Topology, shape: &Shape, rank: Rank) -> Plan {
 
 /// The time that a message takes: one chunk goes all the way, and the rest follow at the pace of
 /// the slowest part.
-pub(crate) fn seconds(topology: &Topology, shape: &Shape, from: Rank, to: Rank) -> f64 {
+pub(crate) fn seconds(cluster: &Cluster, shape: &Shape, from: Rank, to: Rank) -> f64 {
     let bytes = shape.count * shape.data_type.bytes();
-    let stripes = Stripes::between(topology, from, to);
+    let stripes = Stripes::between(cluster, from, to);
     let lanes = stripes.lanes_for(bytes);
     let rounds = bytes.div_ceil(lanes * stripes.slot_bytes);
     let chunk = bytes.div_ceil(lanes * rounds);
@@ -107,7 +108,7 @@ pub(crate) fn seconds(topology: &Topology, shape: &Shape, from: Rank, to: Rank) 
         Place::Link(LinkKey {
             peer,
             class: CLASS,
-            lane: 0,
+            channel: 0,
         })
     };
     let (send, receive) = (
@@ -117,15 +118,15 @@ pub(crate) fn seconds(topology: &Topology, shape: &Shape, from: Rank, to: Rank) 
     let mut shared: f64 = 0.0;
     let mut charge = |_, time: Time| shared = shared.max(time.total() * lanes as f64);
     let parts = [
-        hardware::work(topology, from, &send, crate::DataType::U8, &mut charge),
-        hardware::transfer(topology, from, to, chunk, &mut charge),
-        hardware::work(topology, to, &receive, crate::DataType::U8, &mut charge),
+        hardware::work(cluster, from, &send, crate::DataType::U8, &mut charge),
+        hardware::transfer(cluster, from, to, chunk, &mut charge),
+        hardware::work(cluster, to, &receive, crate::DataType::U8, &mut charge),
     ]
     .map(Time::total);
     let pace = parts.into_iter().fold(shared, f64::max);
     let first = parts.iter().sum::<f64>().max(pace);
-    let start = hardware::launch(topology, from).max(hardware::launch(topology, to));
-    start + hardware::latency(topology, from, to) + first + (rounds - 1) as f64 * pace
+    let start = hardware::launch(cluster, from).max(hardware::launch(cluster, to));
+    start + hardware::latency(cluster, from, to) + first + (rounds - 1) as f64 * pace
 }
 
 fn copy(count: u64, from: Place, to: Place) -> Step {

@@ -65,21 +65,6 @@ pub fn stream_order<'a>(
     })
 }
 
-/// The loop, round and step that follow these in `lane`. After the last, the loop is out of range.
-pub(crate) fn advance(
-    lane: &Lane,
-    (index, round, step): (usize, u64, usize),
-) -> (usize, u64, usize) {
-    let current = &lane.loops[index];
-    if step + 1 < current.steps.len() {
-        (index, round, step + 1)
-    } else if round + 1 < current.rounds {
-        (index, round + 1, 0)
-    } else {
-        (index + 1, 0, 0)
-    }
-}
-
 struct Cursor<'a> {
     lane: &'a Lane,
     slots: u64,
@@ -90,7 +75,9 @@ struct Cursor<'a> {
 
 impl Cursor<'_> {
     fn after(&self, visit: &Visit) -> Option<Visit> {
-        let next = advance(self.lane, (visit.loop_index, visit.round, visit.step));
+        let next = self
+            .lane
+            .next_step((visit.loop_index, visit.round, visit.step));
         self.visit(visit.call, visit.lane, next)
     }
 

@@ -35,6 +35,20 @@ pub struct Lane {
     pub loops: Vec<Loop>,
 }
 
+impl Lane {
+    /// The loop, round and step that follow these. After the last, the loop is out of range.
+    pub fn next_step(&self, (index, round, step): (usize, u64, usize)) -> (usize, u64, usize) {
+        let current = &self.loops[index];
+        if step + 1 < current.steps.len() {
+            (index, round, step + 1)
+        } else if round + 1 < current.rounds {
+            (index, round + 1, 0)
+        } else {
+            (index + 1, 0, 0)
+        }
+    }
+}
+
 /// Steps that run in order, once for each round.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Loop {
@@ -150,8 +164,8 @@ pub struct LinkKey {
     pub peer: Rank,
     /// What the link is for.
     pub class: LinkClass,
-    /// Which of the links of that peer and class it is.
-    pub lane: u16,
+    /// The channel that uses it; for a message, the stripe.
+    pub channel: u16,
 }
 
 /// What a link is for. The class fixes the size of its slots.

@@ -1,6 +1,6 @@
 use std::collections::BTreeMap;
 
-use crate::{Error, PortModel, Rank, Rule, Topology};
+use crate::{Cluster, Error, Executor, PortModel, Rank, Rule};
 
 /// How two ranks exchange chunks. It is the same in both directions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,7 +23,7 @@ pub enum RouteKind {
     Pumped,
 }
 
-impl Topology {
+impl Cluster {
     /// How two different ranks exchange chunks: by the first transport of their rule that joins
     /// them, or without a rule, by the first port of the lower rank that reaches the other.
     pub fn route(&self, a: Rank, b: Rank) -> Route<'_> {
@@ -42,9 +42,15 @@ impl Topology {
         }
     }
 
+    /// Whether the links between two ranks have slots in device memory too: two kernels share device memory.
+    pub fn has_annex(&self, a: Rank, b: Rank) -> bool {
+        let is_fused = |rank| self.executor(rank) == Executor::Fused;
+        is_fused(a) && is_fused(b) && self.route(a, b).kind == RouteKind::Device
+    }
+
     /// The rule of the policy that two ranks follow, if one matches their hosts.
     pub fn rule_between(&self, a: Rank, b: Rank) -> Option<&Rule> {
-        let (a, b) = (self.seat(a), self.seat(b));
+        let (a, b) = (self.placement(a), self.placement(b));
         let place = a.rules.first_with(&b.rules, a.host == b.host)?;
         Some(&self.policy().rules[place])
     }
@@ -62,7 +68,7 @@ impl Topology {
                 .member(rank)
                 .ports
                 .iter()
-                .zip(&self.seat(rank).networks);
+                .zip(&self.placement(rank).networks);
             ports
                 .filter(|(port, _)| with_local || !port.local)
                 .map(|(_, &network)| network)
@@ -73,15 +79,19 @@ impl Topology {
         let mut within = BTreeMap::<usize, BTreeMap<_, Vec<Rank>>>::new();
         let mut across = BTreeMap::<_, Vec<Rank>>::new();
         for rank in self.ranks() {
-            let (host, far) = (self.seat(rank).host, networks(rank, false));
+            let (host, far) = (self.placement(rank).host, networks(rank, false));
             everywhere.retain(|network| far.contains(network));
             let kinds = within.entry(host).or_default();
             let alike = kinds.entry(networks(rank, true)).or_default();
             if alike.len() < 2 {
                 alike.push(rank);
             }
-            let alike = across.entry((far, self.seat(rank).rules)).or_default();
-            if alike.len() < 2 && alike.iter().all(|&other| self.seat(other).host != host) {
+            let alike = across.entry((far, self.placement(rank).rules)).or_default();
+            if alike.len() < 2
+                && alike
+                    .iter()
+                    .all(|&other| self.placement(other).host != host)
+            {
                 alike.push(rank);
             }
         }
@@ -105,7 +115,7 @@ impl Topology {
         if a > b {
             return self.find_ports(b, a).map(|(low, high)| (high, low));
         }
-        let (low, high) = (self.seat(a), self.seat(b));
+        let (low, high) = (self.placement(a), self.placement(b));
         let usable =
             |rank, port: usize| low.host == high.host || !self.member(rank).ports[port].local;
         let mut joined = (0..low.networks.len())
@@ -121,7 +131,7 @@ impl Topology {
 
     fn devices_reach(&self, a: Rank, b: Rank) -> bool {
         let (first, second) = (&self.member(a).device, &self.member(b).device);
-        self.seat(a).host == self.seat(b).host
+        self.placement(a).host == self.placement(b).host
             && first.plugin == second.plugin
             && first.reaches.contains(&second.id)
             && second.reaches.contains(&first.id)

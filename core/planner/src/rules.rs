@@ -7,13 +7,12 @@ use serde::{Deserialize, Serialize};
 use wildmatch::WildMatch;
 
 use crate::Error;
-use crate::member::is_plugin_name;
 
 /// The most rules in a policy: one for each bit of a [`Matches`].
 pub(crate) const MOST_RULES: usize = u128::BITS as usize;
 
-/// The transports for the pairs of ranks whose hosts match. As text it is `A<->B=roce,tcp` between
-/// hosts, or `A=shm` within one.
+/// The transports for the pairs of ranks whose hosts match. As text it is `A<->B=first,second`
+/// between hosts, or `A=first` within one.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Rule {
     hosts: String,
@@ -68,7 +67,7 @@ impl FromStr for Rule {
     fn from_str(text: &str) -> Result<Self, Error> {
         let Some((hosts, transports)) = text.split_once('=') else {
             return Err(Error::Policy(format!(
-                "{text:?} is not a rule such as gpu-*<->cpu-*=roce,tcp"
+                "{text:?} is not a rule of the form HOSTS<->HOSTS=TRANSPORT,TRANSPORT"
             )));
         };
         let transports = transports.split(',').filter(|name| !name.trim().is_empty());
@@ -135,4 +134,10 @@ fn pattern(text: &str) -> Result<String, Error> {
         )));
     }
     Ok(text.to_lowercase())
+}
+
+/// Whether a plugin can have this name, which becomes part of a symbol.
+pub fn is_plugin_name(name: &str) -> bool {
+    let fits = |c: char| c.is_ascii_alphanumeric() || matches!(c, '-' | '_');
+    !name.is_empty() && name.chars().all(fits)
 }

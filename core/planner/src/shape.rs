@@ -124,7 +124,7 @@ impl Shape {
     }
 
     /// Whether the steps that combine its inputs give their sources weights.
-    pub(crate) fn averages_floats(&self) -> bool {
+    pub fn averages_floats(&self) -> bool {
         self.has_floats() && self.operation.reducer() == Some(Reducer::Average)
     }
 }

@@ -1,57 +1,34 @@
-use std::collections::HashMap;
-use std::hash::Hash;
+//! The planner's entry point.
+
+use std::ops::Deref;
 use std::time::Duration;
 
+use crate::algorithms::MOST_DIRECT_RANKS;
 use crate::allowed::Allowed;
-use crate::cost::{self, Memo};
-use crate::islands::Islands;
+use crate::cost::{Choice, CostModel, Explanation, duration, shard_weights};
 use crate::message::{self, Stripes};
-use crate::rules::{MOST_RULES, Matches};
-use crate::{Error, LinkClass, Member, Operation, Plan, Policy, Rank, RouteKind, Selection, Shape};
+use crate::rules::MOST_RULES;
+use crate::{Cluster, Error, LinkClass, Member, Operation, Plan, Policy, Rank, Selection, Shape};
+use crate::{grouping, window};
 
-/// The most lanes that a policy may ask for.
-const MOST_LANES: u32 = 256;
+/// The most channels that a policy may ask for.
+const MOST_CHANNELS: u32 = 256;
 /// The largest chunk that a policy may ask for. A chunk's length travels in 32 bits.
 const MOST_CHUNK_BYTES: u64 = 1 << 30;
 
-/// The ranks of a communicator, what joins them, and the settings that shape its plans.
-///
-/// A method that takes a [`Rank`] and returns no `Result` panics if there is no such rank.
+/// A [`Cluster`] with its cost model, which together plan every call.
 #[derive(Debug)]
 pub struct Topology {
-    members: Vec<Member>,
-    policy: Policy,
-    pub(crate) seats: Vec<Seat>,
-    pub(crate) allowed: Allowed,
-    pub(crate) islands: Islands,
-    pub(crate) memo: Memo,
+    cluster: Cluster,
+    cost: CostModel,
 }
 
-/// What runs a rank's plans.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Executor {
-    /// The calling thread runs all lanes, or shares them with helpers.
-    Host,
-    /// One kernel runs the lanes side by side.
-    Fused,
-    /// A stream runs all lanes in the order of [`stream_order`](crate::stream_order).
-    Basic,
-}
+impl Deref for Topology {
+    type Target = Cluster;
 
-/// What a rank shares with others. Each thing is numbered from zero, in order of first use.
-#[derive(Debug)]
-pub(crate) struct Seat {
-    pub host: usize,
-    pub device: usize,
-    /// For each of its ports, the port itself.
-    pub ports: Vec<usize>,
-    /// For each of its ports, the transport and domain.
-    pub networks: Vec<usize>,
-    /// The rules that its host matches.
-    pub rules: Matches,
-    pub executor: Executor,
-    /// Whether it takes turns on its device with another process.
-    pub takes_turns: bool,
+    fn deref(&self) -> &Cluster {
+        &self.cluster
+    }
 }
 
 impl Topology {
@@ -61,42 +38,14 @@ impl Topology {
             return Err(Error::NoRanks);
         }
         policy.check()?;
-        let mut topology = Self {
-            allowed: Allowed::parse(&policy.algorithms)?,
-            seats: seats(&members, &policy),
-            islands: Islands::default(),
-            memo: Memo::default(),
-            members,
-            policy,
-        };
-        topology.check_routes()?;
-        topology.islands = Islands::find(&topology);
-        Ok(topology)
-    }
-
-    /// The number of ranks.
-    pub fn size(&self) -> u32 {
-        self.members.len() as u32
-    }
-
-    /// Every rank, in order.
-    pub fn ranks(&self) -> impl Iterator<Item = Rank> + Clone + use<> {
-        (0..self.size()).map(Rank)
-    }
-
-    /// What `rank` told the others.
-    pub fn member(&self, rank: Rank) -> &Member {
-        &self.members[rank.index()]
-    }
-
-    /// The settings that shape plans.
-    pub fn policy(&self) -> &Policy {
-        &self.policy
-    }
-
-    /// What runs the plans of `rank`.
-    pub fn executor(&self, rank: Rank) -> Executor {
-        self.seat(rank).executor
+        let cost = CostModel::new(Allowed::parse(&policy.algorithms)?);
+        let mut cluster = Cluster::new(members, policy);
+        cluster.check_routes()?;
+        cluster.islands = grouping::find_islands(&cluster);
+        if cluster.size() <= MOST_DIRECT_RANKS {
+            cluster.shard_weights = shard_weights(&cluster);
+        }
+        Ok(Self { cluster, cost })
     }
 
     /// The size of each slot of the links of `class` between two ranks, in either direction.
@@ -104,13 +53,9 @@ impl Topology {
         if class == message::CLASS {
             return Stripes::between(self, a, b).slot_bytes;
         }
-        cost::room(self, crate::window::algorithm_of(class)).slot_bytes
-    }
-
-    /// Whether the links between two ranks have an annex: two kernels share device memory.
-    pub fn has_annex(&self, a: Rank, b: Rank) -> bool {
-        let is_fused = |rank| self.executor(rank) == Executor::Fused;
-        is_fused(a) && is_fused(b) && self.route(a, b).kind == RouteKind::Device
+        self.cost
+            .budget(self, window::algorithm_of(class))
+            .slot_bytes
     }
 
     /// The part that `rank` plays in a call.
@@ -118,12 +63,12 @@ impl Topology {
         self.plan_among(shape, rank, Selection::default())
     }
 
-    /// Reads a list of algorithms, as in `NCCL_ALGO`, of which one must be able to serve a
+    /// Reads a list of algorithms, as in [`Policy::algorithms`], of which one must be able to serve a
     /// collective.
     pub fn select(&self, shape: &Shape, list: &str) -> Result<Selection, Error> {
         self.check_shape(shape, None)?;
         let selection = Selection::parse(list)?;
-        cost::choose_among(self, shape, selection).map(|_| selection)
+        self.cost.choose(self, shape, selection).map(|_| selection)
     }
 
     /// Like [`plan`](Self::plan), with fewer algorithms to choose from.
@@ -137,8 +82,19 @@ impl Topology {
         if shape.operation.peer().is_some() {
             return Ok(message::plan(self, shape, rank));
         }
-        let (call, cut) = cost::choose_among(self, shape, selection)?;
-        Ok(call.plan(cut, rank))
+        Ok(self.cost.choose(self, shape, selection)?.plan(rank))
+    }
+
+    /// The algorithm, channels and chunk size that all ranks use for a collective.
+    pub fn choose(&self, shape: &Shape) -> Result<Choice<'_>, Error> {
+        self.check_shape(shape, None)?;
+        self.cost.choose(self, shape, Selection::default())
+    }
+
+    /// Weighs every algorithm for a collective, as [`plan`](Self::plan) does.
+    pub fn explain(&self, shape: &Shape) -> Result<Explanation, Error> {
+        self.check_shape(shape, None)?;
+        self.cost.explain(self, shape)
     }
 
     /// How long the cost model expects a call to take, or zero if it has no plan.
@@ -146,15 +102,11 @@ impl Topology {
         if self.check_shape(shape, Some(rank)).is_err() {
             return Duration::ZERO;
         }
-        cost::duration(match shape.operation {
+        duration(match shape.operation {
             Operation::Send(peer) => message::seconds(self, shape, rank, peer),
             Operation::Receive(peer) => message::seconds(self, shape, peer, rank),
-            _ => cost::choose(self, shape).map_or(0.0, |(_, cut)| cut.seconds),
+            _ => self.choose(shape).map_or(0.0, |choice| choice.seconds()),
         })
-    }
-
-    pub(crate) fn seat(&self, rank: Rank) -> &Seat {
-        &self.seats[rank.index()]
     }
 
     /// Checks a call that `rank` makes, or with `None`, one that all ranks make together.
@@ -183,7 +135,7 @@ impl Policy {
     /// Checks that it makes sense, whatever the ranks are.
     pub fn check(&self) -> Result<(), Error> {
         let (lanes, rules) = (self.lanes.map(u64::from), self.rules.len() as u64);
-        check_range("number of lanes", lanes, MOST_LANES.into())?;
+        check_range("number of lanes", lanes, MOST_CHANNELS.into())?;
         check_range("chunk size", self.chunk_bytes, MOST_CHUNK_BYTES)?;
         check_range("number of rules", Some(rules.max(1)), MOST_RULES as u64)?;
         Allowed::parse(&self.algorithms).map(drop)
@@ -197,56 +149,4 @@ fn check_range(what: &str, value: Option<u64>, most: u64) -> Result<(), Error> {
         ))),
         _ => Ok(()),
     }
-}
-
-fn seats(members: &[Member], policy: &Policy) -> Vec<Seat> {
-    let (mut hosts, mut devices) = (HashMap::new(), HashMap::new());
-    let (mut ports, mut networks) = (HashMap::new(), HashMap::new());
-    let mut on_device = vec![0; members.len()];
-    let mut rules = HashMap::new();
-    let mut in_process = HashMap::new();
-    let mut seats = Vec::with_capacity(members.len());
-    for member in members {
-        let host = number(&mut hosts, &member.host);
-        let device = number(
-            &mut devices,
-            (host, &member.device.plugin, &member.device.id),
-        );
-        on_device[device] += 1;
-        *in_process.entry((device, member.process)).or_insert(0) += 1;
-        let own = member.ports.iter();
-        seats.push(Seat {
-            host,
-            device,
-            ports: (own.clone())
-                .map(|port| number(&mut ports, (host, &port.transport, &port.name)))
-                .collect(),
-            networks: own
-                .map(|port| number(&mut networks, (&port.transport, &port.domain)))
-                .collect(),
-            rules: *(rules.entry(host)).or_insert_with(|| Matches::of(&member.host, &policy.rules)),
-            executor: Executor::Host,
-            takes_turns: false,
-        });
-    }
-    for (seat, member) in seats.iter_mut().zip(members) {
-        if member.device.is_host {
-            continue;
-        }
-        let threads = in_process[&(seat.device, member.process)];
-        seat.takes_turns = member.device.time_sliced && on_device[seat.device] > threads;
-        // Streams of one process can share a hardware queue, where one's wait holds up the other.
-        let fused = member.device.fused && (!seat.takes_turns || threads > 1);
-        seat.executor = if fused {
-            Executor::Fused
-        } else {
-            Executor::Basic
-        };
-    }
-    seats
-}
-
-fn number<K: Hash + Eq>(known: &mut HashMap<K, usize>, key: K) -> usize {
-    let next = known.len();
-    *known.entry(key).or_insert(next)
 }

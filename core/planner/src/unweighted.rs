@@ -7,7 +7,7 @@
 
 use anyccl_plugin_api::abi::{AVERAGE_HEADROOM, Arithmetic, Operator};
 
-use crate::call::UNIT_BYTES;
+use crate::instance::UNIT_BYTES;
 use crate::{DataType, Operand, Place, Plan, Step};
 
 impl Plan {

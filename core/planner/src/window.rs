@@ -2,13 +2,13 @@
 
 use anyccl_plugin_api::abi::MAX_OPERANDS;
 
-use crate::call::{Call, UNIT_BYTES};
-use crate::{LinkClass, LinkKey, Operand, Operation, Place, Rank, Shape, Step, Strided, Topology};
+use crate::instance::{Instance, UNIT_BYTES};
+use crate::{Cluster, LinkClass, LinkKey, Operand, Operation, Place, Rank, Shape, Step, Strided};
 
 /// The most roles in an algorithm.
 pub(crate) const ROLES: usize = 4;
 
-/// One of the lanes that a rank runs in each copy of an algorithm. It is also the lane's phase, so
+/// One of the lanes that a rank runs in each channel. It is also the lane's phase, so
 /// data flows only to the same role or a higher one, and a link between different roles carries at
 /// most one chunk in a window.
 #[derive(Clone, Copy)]
@@ -25,7 +25,7 @@ pub(crate) struct Span {
 
 /// Where a step finds or leaves its span of the window.
 #[derive(Clone, Copy)]
-pub(crate) struct Spot {
+pub(crate) struct Argument {
     location: Location,
     wide: bool,
     scaled: bool,
@@ -52,16 +52,16 @@ enum Location {
     },
 }
 
-/// One rank's steps in one window of one copy of an algorithm.
+/// One rank's steps in one window of one channel.
 pub(crate) struct Window<'a> {
-    pub call: Call<'a>,
-    pub topology: &'a Topology,
+    pub instance: Instance<'a>,
+    pub cluster: &'a Cluster,
     pub operation: Operation,
     pub rank: Rank,
-    pub copy: u32,
+    pub channel: u32,
     /// The whole window, counted from its own start.
     pub all: Span,
-    pub drafts: [Draft; ROLES],
+    pub lanes: [LaneSteps; ROLES],
     /// Where the window starts in each block of the buffers.
     start: u64,
     role: Role,
@@ -69,7 +69,7 @@ pub(crate) struct Window<'a> {
 
 /// The steps of one role.
 #[derive(Default)]
-pub(crate) struct Draft {
+pub(crate) struct LaneSteps {
     pub steps: Vec<Step>,
     pub scratch_bytes: u64,
 }
@@ -84,8 +84,8 @@ pub(crate) fn sender_of(class: LinkClass) -> usize {
     usize::from(class.0) / ROLES % ROLES
 }
 
-fn inputs(spots: &[Spot]) -> u32 {
-    spots.iter().map(|spot| spot.inputs).sum()
+fn inputs(arguments: &[Argument]) -> u32 {
+    arguments.iter().map(|argument| argument.inputs).sum()
 }
 
 impl Span {
@@ -121,7 +121,7 @@ impl Span {
     }
 }
 
-impl Spot {
+impl Argument {
     /// The block of `rank`, in a buffer that has one for each rank.
     pub fn block(self, rank: Rank) -> Self {
         let block = rank.0.into();
@@ -153,15 +153,15 @@ impl Spot {
 }
 
 impl<'a> Window<'a> {
-    pub fn new(call: Call<'a>, rank: Rank, copy: u32, span: Span) -> Self {
+    pub fn new(instance: Instance<'a>, rank: Rank, channel: u32, span: Span) -> Self {
         Self {
-            call,
-            topology: call.topology,
-            operation: call.shape.operation,
+            instance,
+            cluster: instance.cluster,
+            operation: instance.shape.operation,
             rank,
-            copy,
+            channel,
             all: Span { start: 0, ..span },
-            drafts: Default::default(),
+            lanes: Default::default(),
             start: span.start,
             role: Role(0),
         }
@@ -169,49 +169,49 @@ impl<'a> Window<'a> {
 
     /// The other ranks, starting with the next, so that not all turn to the same one first.
     pub fn peers(&self) -> impl Iterator<Item = Rank> + Clone + use<> {
-        let (rank, size) = (self.rank.0, self.topology.size());
+        let (rank, size) = (self.rank.0, self.cluster.size());
         (1..size).map(move |distance| Rank((rank + distance) % size))
     }
 
     /// The rank's input, scaled if the call needs that.
-    pub fn input(&self) -> Spot {
-        Spot {
-            scaled: self.call.scaled,
-            ..Spot::plain(Location::Input { block: 0 }, false)
+    pub fn input(&self) -> Argument {
+        Argument {
+            scaled: self.instance.scaled,
+            ..Argument::plain(Location::Input { block: 0 }, false)
         }
     }
 
     /// The rank's output.
-    pub fn output(&self) -> Spot {
-        Spot::plain(Location::Output { block: 0 }, false)
+    pub fn output(&self) -> Argument {
+        Argument::plain(Location::Output { block: 0 }, false)
     }
 
     /// The link to or from a lane of `peer`, carrying one rank's input.
-    pub fn contribution(&self, peer: Rank, role: Role) -> Spot {
-        Spot::plain(
+    pub fn contribution(&self, peer: Rank, role: Role) -> Argument {
+        Argument::plain(
             Location::Link { peer, role },
-            self.call.wide && self.call.scaled,
+            self.instance.wide && self.instance.scaled,
         )
     }
 
     /// The link to or from a lane of `peer`, carrying a reduction that is not finished.
-    pub fn partial(&self, peer: Rank, role: Role) -> Spot {
-        Spot::plain(Location::Link { peer, role }, self.call.wide)
+    pub fn partial(&self, peer: Rank, role: Role) -> Argument {
+        Argument::plain(Location::Link { peer, role }, self.instance.wide)
     }
 
     /// The link to or from a lane of `peer`, carrying data as it will be in the output.
-    pub fn result(&self, peer: Rank, role: Role) -> Spot {
-        Spot::plain(Location::Link { peer, role }, false)
+    pub fn result(&self, peer: Rank, role: Role) -> Argument {
+        Argument::plain(Location::Link { peer, role }, false)
     }
 
     /// Scratch memory that keeps a partial reduction of `span`.
-    pub fn scratch(&mut self, span: Span) -> Spot {
-        self.allocate(span.count, Some(span.start), self.call.wide)
+    pub fn scratch(&mut self, span: Span) -> Argument {
+        self.allocate(span.count, Some(span.start), self.instance.wide)
     }
 
     /// Scratch memory that keeps a partial reduction of one span at a time, of at most `count`.
-    pub fn stopover(&mut self, count: u64) -> Spot {
-        self.allocate(count, None, self.call.wide)
+    pub fn relay_scratch(&mut self, count: u64) -> Argument {
+        self.allocate(count, None, self.instance.wide)
     }
 
     /// Makes the steps and scratch memory that follow belong to `role`. At first it is role 0.
@@ -222,25 +222,37 @@ impl<'a> Window<'a> {
     /// Combines any number of sources by the fixed tree, and writes any number of destinations, of
     /// which only the first may be local. A chunk must be sent at an earlier stage than it is
     /// received, or by a lower role. An empty span makes no step. Where it combines partial
-    /// results, each must say what it is [`Spot::holding`].
-    pub fn step(&mut self, stage: u32, span: Span, sources: &[Spot], destinations: &[Spot]) {
+    /// results, each must say what it is [`Argument::holding`].
+    pub fn step(
+        &mut self,
+        stage: u32,
+        span: Span,
+        sources: &[Argument],
+        destinations: &[Argument],
+    ) {
         self.fan(stage, span, sources, destinations, false);
     }
 
     /// A [`Self::step`] that completes a reduction.
-    pub fn finish(&mut self, stage: u32, span: Span, sources: &[Spot], destinations: &[Spot]) {
-        self.fan(stage, span, sources, destinations, self.call.divides);
+    pub fn finish(
+        &mut self,
+        stage: u32,
+        span: Span,
+        sources: &[Argument],
+        destinations: &[Argument],
+    ) {
+        self.fan(stage, span, sources, destinations, self.instance.divides);
     }
 
     /// Splits a step that has more operands than an executor takes.
-    fn fan(&mut self, stage: u32, span: Span, from: &[Spot], to: &[Spot], divides: bool) {
-        if span.count == 0 || to.is_empty() || stage >= self.call.horizon {
+    fn fan(&mut self, stage: u32, span: Span, from: &[Argument], to: &[Argument], divides: bool) {
+        if span.count == 0 || to.is_empty() || stage >= self.instance.stage_limit {
             return;
         }
         // A weighted step rounds otherwise than two that share its sources between them. So every
         // node of the fixed tree is a step, as it is where partial results travel.
-        if self.call.shape.averages_floats()
-            && self.topology.policy().reproducible
+        if self.instance.shape.averages_floats()
+            && self.cluster.policy().reproducible
             && from.len() > 2
         {
             let halves = self.halves(stage, span, from, 0, &mut Vec::new());
@@ -248,15 +260,16 @@ impl<'a> Window<'a> {
         }
         if from.len() > MAX_OPERANDS {
             // Aligned groups are subtrees of the fixed tree, so folding them keeps it.
-            let fold = |group: &[Spot]| {
+            let fold = |group: &[Argument]| {
                 if let [single] = group {
                     return *single;
                 }
-                let kept = self.allocate(span.count, None, self.call.shape.data_type.is_narrow());
+                let kept =
+                    self.allocate(span.count, None, self.instance.shape.data_type.is_narrow());
                 self.push(stage, span, group, &[kept], false);
                 kept.holding(inputs(group))
             };
-            let folded: Vec<Spot> = from.chunks(MAX_OPERANDS).map(fold).collect();
+            let folded: Vec<Argument> = from.chunks(MAX_OPERANDS).map(fold).collect();
             return self.fan(stage, span, &folded, to, divides);
         }
         for (index, group) in to.chunks(MAX_OPERANDS).enumerate() {
@@ -274,17 +287,21 @@ impl<'a> Window<'a> {
         &mut self,
         stage: u32,
         span: Span,
-        from: &[Spot],
+        from: &[Argument],
         depth: usize,
-        stack: &mut Vec<Spot>,
-    ) -> [Spot; 2] {
+        stack: &mut Vec<Argument>,
+    ) -> [Argument; 2] {
         let (left, right) = from.split_at(from.len().next_power_of_two() / 2);
         [(left, depth), (right, depth + 1)].map(|(group, depth)| {
             if let [single] = group {
                 return *single;
             }
             while stack.len() <= depth {
-                stack.push(self.allocate(span.count, None, self.call.shape.data_type.is_narrow()));
+                stack.push(self.allocate(
+                    span.count,
+                    None,
+                    self.instance.shape.data_type.is_narrow(),
+                ));
             }
             let pair = self.halves(stage, span, group, depth, stack);
             self.push(stage, span, &pair, &[stack[depth]], false);
@@ -295,11 +312,11 @@ impl<'a> Window<'a> {
     /// The sources of a step. An average needs as its first source a value that is each rank's
     /// input if those are all equal, which only a result of a power of two of them is. Where a pair
     /// has none, the rank's own input goes before them, with no weight.
-    fn sources(&self, span: Span, from: &[Spot]) -> Vec<Operand> {
-        let weighs = self.call.shape.averages_floats() && from.len() > 1;
-        let operand = |spot: &Spot| Operand {
-            weight: if weighs { spot.inputs } else { 0 },
-            ..self.operand(spot, span, false)
+    fn sources(&self, span: Span, from: &[Argument]) -> Vec<Operand> {
+        let weighs = self.instance.shape.averages_floats() && from.len() > 1;
+        let operand = |argument: &Argument| Operand {
+            weight: if weighs { argument.inputs } else { 0 },
+            ..self.operand(argument, span, false)
         };
         let mut sources: Vec<Operand> = from.iter().map(operand).collect();
         if weighs && !from[0].inputs.is_power_of_two() {
@@ -311,7 +328,7 @@ impl<'a> Window<'a> {
         sources
     }
 
-    fn push(&mut self, stage: u32, span: Span, from: &[Spot], to: &[Spot], divides: bool) {
+    fn push(&mut self, stage: u32, span: Span, from: &[Argument], to: &[Argument], divides: bool) {
         let step = Step {
             count: span.count,
             stage,
@@ -320,26 +337,26 @@ impl<'a> Window<'a> {
             sources: self.sources(span, from),
             destinations: to
                 .iter()
-                .map(|spot| self.operand(spot, span, true))
+                .map(|argument| self.operand(argument, span, true))
                 .collect(),
         };
-        self.drafts[usize::from(self.role.0)].steps.push(step);
+        self.lanes[usize::from(self.role.0)].steps.push(step);
     }
 
-    fn allocate(&mut self, count: u64, origin: Option<u64>, wide: bool) -> Spot {
+    fn allocate(&mut self, count: u64, origin: Option<u64>, wide: bool) -> Argument {
         let bytes = (count * self.element_bytes(wide)).next_multiple_of(UNIT_BYTES);
-        let used = &mut self.drafts[usize::from(self.role.0)].scratch_bytes;
+        let used = &mut self.lanes[usize::from(self.role.0)].scratch_bytes;
         let offset = std::mem::replace(used, *used + bytes);
-        Spot::plain(Location::Scratch { offset, origin }, wide)
+        Argument::plain(Location::Scratch { offset, origin }, wide)
     }
 
-    fn operand(&self, spot: &Spot, span: Span, written: bool) -> Operand {
-        let element = self.element_bytes(spot.wide);
+    fn operand(&self, argument: &Argument, span: Span, written: bool) -> Operand {
+        let element = self.element_bytes(argument.wide);
         let strided = |block: u64| Strided {
-            offset: (block * self.call.shape.count + self.start + span.start) * element,
+            offset: (block * self.instance.shape.count + self.start + span.start) * element,
             stride: self.all.count * element,
         };
-        let place = match spot.location {
+        let place = match argument.location {
             Location::Input { block } => Place::Input(strided(block)),
             Location::Output { block } => Place::Output(strided(block)),
             Location::Scratch { offset, origin } => {
@@ -352,24 +369,24 @@ impl<'a> Window<'a> {
                 } else {
                     (role, self.role)
                 };
-                let class = (self.call.index * ROLES + usize::from(from.0)) * ROLES;
+                let class = (self.instance.index * ROLES + usize::from(from.0)) * ROLES;
                 Place::Link(LinkKey {
                     peer,
                     class: LinkClass(class as u8 + to.0),
-                    lane: self.copy as u16,
+                    channel: self.channel as u16,
                 })
             }
         };
         Operand {
             place,
-            wide: spot.wide,
-            scaled: spot.scaled,
+            wide: argument.wide,
+            scaled: argument.scaled,
             weight: 0,
         }
     }
 
     fn element_bytes(&self, wide: bool) -> u64 {
-        let data_type = self.call.shape.data_type;
+        let data_type = self.instance.shape.data_type;
         if wide {
             data_type.accumulator()
         } else {

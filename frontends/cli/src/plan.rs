@@ -4,9 +4,9 @@ use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyccl::planner::{self, Candidate, Explanation, Member, Reducer, Simulation};
-use anyccl::planner::{Topology, TopologyFile};
+use anyccl::planner::{Candidate, Explanation, Member, Reducer, Topology};
 use anyccl::{DataType, Rank, Settings};
+use anyccl_plans::{Simulation, SimulationError, TopologyFile, graphviz, simulate};
 use anyccl_suite::Output;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
@@ -40,11 +40,11 @@ pub struct Arguments {
 }
 
 /// What the planner makes of one size.
-struct Verdict {
+struct Analysis {
     bytes: u64,
     explanation: Explanation,
     /// A plan can be too large to simulate.
-    simulation: Result<Simulation, planner::Error>,
+    simulation: Result<Simulation, SimulationError>,
 }
 
 pub fn main(arguments: &Arguments) -> Result<()> {
@@ -53,21 +53,21 @@ pub fn main(arguments: &Arguments) -> Result<()> {
     let topology = Topology::new(members, Settings::load()?.policy())?;
     let mut out = Output;
     if arguments.dot {
-        return Ok(writeln!(out, "{}", topology.graphviz().trim_end())?);
+        return Ok(writeln!(out, "{}", graphviz(&topology).trim_end())?);
     }
 
     let sizes = arguments.sizes.list(256 << 20, 32)?;
-    let verdicts = sizes
+    let analyses = sizes
         .iter()
-        .map(|&bytes| judge(arguments, &topology, bytes));
-    let verdicts = verdicts.collect::<Result<Vec<_>>>()?;
+        .map(|&bytes| analyse(arguments, &topology, bytes));
+    let analyses = analyses.collect::<Result<Vec<_>>>()?;
     let (kind, data_type, ranks) = (arguments.kind, arguments.datatype.name(), topology.size());
     if arguments.json {
         let report = json!({
             "collective": kind.to_string(),
             "type": data_type,
             "ranks": ranks,
-            "results": verdicts.iter().map(verdict_json).collect::<Value>(),
+            "results": analyses.iter().map(analysis_json).collect::<Value>(),
         });
         return Ok(writeln!(out, "{report:#}")?);
     }
@@ -76,8 +76,8 @@ pub fn main(arguments: &Arguments) -> Result<()> {
         out,
         "Times are predicted or simulated. Nothing was measured."
     )?;
-    for verdict in &verdicts {
-        write_verdict(&mut out, verdict, kind.bus_factor(ranks))?;
+    for analysis in &analyses {
+        write_analysis(&mut out, analysis, kind.bus_factor(ranks))?;
     }
     Ok(())
 }
@@ -85,7 +85,7 @@ pub fn main(arguments: &Arguments) -> Result<()> {
 fn read(path: &Path) -> Result<Vec<Member>> {
     let mut bytes = Vec::new();
     if path == Path::new("-") {
-        let enough = planner::document::MOST_BYTES as u64 + 1;
+        let enough = anyccl_settings::document::MOST_BYTES as u64 + 1;
         io::stdin().take(enough).read_to_end(&mut bytes)?;
     } else {
         bytes = anyccl::read_small_file(path)?;
@@ -93,7 +93,7 @@ fn read(path: &Path) -> Result<Vec<Member>> {
     Ok(TopologyFile::read(&bytes)?)
 }
 
-fn judge(arguments: &Arguments, topology: &Topology, bytes: u64) -> Result<Verdict> {
+fn analyse(arguments: &Arguments, topology: &Topology, bytes: u64) -> Result<Analysis> {
     let (kind, data_type, ranks) = (arguments.kind, arguments.datatype, topology.size());
     ensure!(bytes > 0, "an empty call has no plan; raise -b");
     let count = kind.count(bytes, data_type, ranks);
@@ -105,20 +105,20 @@ fn judge(arguments: &Arguments, topology: &Topology, bytes: u64) -> Result<Verdi
         )
     })?;
     let blocks = if kind.has_blocks() { ranks } else { 1 };
-    Ok(Verdict {
+    Ok(Analysis {
         bytes: count * data_type.bytes() * u64::from(blocks),
         explanation: topology.explain(&shape)?,
-        simulation: planner::simulate(topology, &shape),
+        simulation: simulate(topology, &shape),
     })
 }
 
-fn write_verdict(out: &mut impl Write, verdict: &Verdict, bus_factor: f64) -> io::Result<()> {
-    let choice = verdict.explanation.choice;
-    write!(out, "\n{} B: {choice}", verdict.bytes)?;
-    match &verdict.simulation {
+fn write_analysis(out: &mut impl Write, analysis: &Analysis, bus_factor: f64) -> io::Result<()> {
+    let choice = analysis.explanation.choice;
+    write!(out, "\n{} B: {choice}", analysis.bytes)?;
+    match &analysis.simulation {
         Ok(simulation) => {
             let time = microseconds(simulation.time);
-            let busbw = verdict.bytes as f64 * bus_factor / time.max(1e-3) / 1e3;
+            let busbw = analysis.bytes as f64 * bus_factor / time.max(1e-3) / 1e3;
             let how = match simulation.extrapolated {
                 true => "simulated in part and extrapolated",
                 false => "simulated",
@@ -132,14 +132,14 @@ fn write_verdict(out: &mut impl Write, verdict: &Verdict, bus_factor: f64) -> io
     };
     let titles = columns(["algorithm", "predicted (us)", "lanes", "chunk (B)"]);
     writeln!(out, "    {titles}")?;
-    for candidate in &verdict.explanation.candidates {
+    for candidate in &analysis.explanation.candidates {
         let algorithm = candidate.algorithm;
         let mark = if algorithm == choice { '*' } else { ' ' };
         let line = match candidate.prediction {
             Ok(prediction) => columns([
                 algorithm,
                 &format!("{:.1}", microseconds(prediction.time)),
-                &prediction.lanes.to_string(),
+                &prediction.channels.to_string(),
                 &prediction.chunk_bytes.to_string(),
             ]),
             Err(reason) => format!("{algorithm:<18} ruled out: {reason}"),
@@ -149,17 +149,17 @@ fn write_verdict(out: &mut impl Write, verdict: &Verdict, bus_factor: f64) -> io
     Ok(())
 }
 
-fn verdict_json(verdict: &Verdict) -> Value {
-    let mut value = match &verdict.simulation {
+fn analysis_json(analysis: &Analysis) -> Value {
+    let mut value = match &analysis.simulation {
         Ok(simulation) => json!({
             "simulated_us": microseconds(simulation.time),
             "extrapolated": simulation.extrapolated,
         }),
         Err(reason) => json!({ "not_simulated": reason.to_string() }),
     };
-    let candidates = verdict.explanation.candidates.iter();
-    value["bytes"] = json!(verdict.bytes);
-    value["algorithm"] = json!(verdict.explanation.choice);
+    let candidates = analysis.explanation.candidates.iter();
+    value["bytes"] = json!(analysis.bytes);
+    value["algorithm"] = json!(analysis.explanation.choice);
     value["candidates"] = candidates.map(candidate_json).collect();
     value
 }
@@ -169,7 +169,7 @@ fn candidate_json(candidate: &Candidate) -> Value {
         Ok(prediction) => json!({
             "algorithm": candidate.algorithm,
             "predicted_us": microseconds(prediction.time),
-            "lanes": prediction.lanes,
+            "lanes": prediction.channels,
             "chunk_bytes": prediction.chunk_bytes,
         }),
         Err(reason) => json!({ "algorithm": candidate.algorithm, "ruled_out": reason }),

@@ -1,17 +1,17 @@
 //! Halving and doubling towards one root: the fixed tree, laid over the ranks so that the root
 //! holds its top. These are the rooted forms of `halving-doubling`.
 
-use super::{levels, subtree};
 use crate::Rank;
-use crate::window::{Role, Spot, Window};
+use crate::algorithm::{levels, subtree};
+use crate::window::{Argument, Role, Window};
 
 const ONLY: Role = Role(0);
 
 /// For each root in turn, reduces that input of every rank into the root's output.
-pub(super) fn reduce(w: &mut Window, roots: impl Iterator<Item = (Rank, Spot)>) {
-    let stages = levels(w.topology.size()) + 1;
+pub(super) fn reduce(w: &mut Window, roots: impl Iterator<Item = (Rank, Argument)>) {
+    let stages = levels(w.cluster.size()) + 1;
     let mut kept = None;
-    for (turn, (root, mut source)) in (0..w.call.horizon.div_ceil(stages)).zip(roots) {
+    for (turn, (root, mut source)) in (0..w.instance.stage_limit.div_ceil(stages)).zip(roots) {
         let (children, parent) = family(w, root);
         let last = parent.map_or(w.output(), |(_, parent)| w.partial(parent, ONLY));
         if children.is_empty() {
@@ -19,7 +19,7 @@ pub(super) fn reduce(w: &mut Window, roots: impl Iterator<Item = (Rank, Spot)>) 
         }
         for (index, &(level, child)) in children.iter().enumerate() {
             let (stage, link) = (turn * stages + level + 1, w.partial(child, ONLY));
-            let ranks = |rank: Rank| subtree(rank.0, level, w.topology.size());
+            let ranks = |rank: Rank| subtree(rank.0, level, w.cluster.size());
             let mut pair = [source.holding(ranks(w.rank)), link.holding(ranks(child))];
             if child < w.rank {
                 pair.reverse();
@@ -39,14 +39,14 @@ pub(super) fn reduce(w: &mut Window, roots: impl Iterator<Item = (Rank, Spot)>) 
 pub(super) fn broadcast(w: &mut Window, root: Rank) {
     let (children, parent) = family(w, root);
     let (stage, source) = match parent {
-        Some((level, parent)) => (levels(w.topology.size()) - level, w.result(parent, ONLY)),
+        Some((level, parent)) => (levels(w.cluster.size()) - level, w.result(parent, ONLY)),
         None => (0, w.input()),
     };
     let links = children
         .iter()
         .rev()
         .map(|&(_, child)| w.result(child, ONLY));
-    let destinations: Vec<Spot> = [w.output()].into_iter().chain(links).collect();
+    let destinations: Vec<Argument> = [w.output()].into_iter().chain(links).collect();
     w.step(stage, w.all, &[source], &destinations);
 }
 
@@ -55,7 +55,7 @@ type Relative = (u32, Rank);
 
 /// This rank's children, nearest first, and its parent.
 fn family(w: &Window, root: Rank) -> (Vec<Relative>, Option<Relative>) {
-    let (me, size) = (w.rank.0, w.topology.size());
+    let (me, size) = (w.rank.0, w.cluster.size());
     // A subtree's sum is held by the rank that is placed in it most like the root.
     let holder = |first: u32, level: u32| {
         let bits = (0..level).rev().map(|k| root.0 & (1 << k));

@@ -1,10 +1,10 @@
 //! Butterfly, or recursive doubling: at each level of the fixed tree, the two halves of a group
 //! swap all that they have. It has the fewest hops of any algorithm that does not link every pair.
 
-use super::{Algorithm, Path, Sums, levels, subtree};
-use crate::call::Call;
-use crate::window::{Role, Spot, Window};
-use crate::{Operation, Rank, Topology};
+use crate::algorithm::{Algorithm, Order, Path, levels, subtree};
+use crate::instance::Instance;
+use crate::window::{Argument, Role, Window};
+use crate::{Cluster, Operation, Rank};
 
 const ONLY: Role = Role(0);
 
@@ -23,12 +23,12 @@ impl Algorithm for Butterfly {
         true
     }
 
-    fn sums(&self, _: &Topology) -> Sums {
-        Sums::FixedTree
+    fn order(&self, _: &Cluster) -> Order {
+        Order::FixedTree
     }
 
-    fn path(&self, call: &Call) -> Path {
-        let hops = levels(call.topology.size());
+    fn path(&self, instance: &Instance) -> Path {
+        let hops = levels(instance.cluster.size());
         Path {
             hops,
             crossings: hops,
@@ -38,12 +38,12 @@ impl Algorithm for Butterfly {
     }
 
     fn describe(&self, w: &mut Window) {
-        let swaps = (0..levels(w.topology.size())).filter_map(|level| Swap::at(w, level));
+        let swaps = (0..levels(w.cluster.size())).filter_map(|level| Swap::at(w, level));
         let swaps: Vec<Swap> = swaps.collect();
         let (all, mut own) = (w.all, w.input());
-        let kept = (swaps.len() > 1 || w.call.scaled).then(|| w.scratch(all));
+        let kept = (swaps.len() > 1 || w.instance.scaled).then(|| w.scratch(all));
         let keep_and_send = |swap: &Swap| Vec::from_iter(kept.into_iter().chain(swap.to.clone()));
-        match kept.filter(|_| w.call.scaled) {
+        match kept.filter(|_| w.instance.scaled) {
             // A rank must use its scaled input as rounded as the others get it.
             Some(kept) => {
                 w.step(0, all, &[own], &keep_and_send(&swaps[0]));
@@ -52,7 +52,7 @@ impl Algorithm for Butterfly {
             None => w.step(0, all, &[own], &swaps[0].to),
         }
         for (index, swap) in swaps.iter().enumerate() {
-            own = own.holding(subtree(w.rank.0, swap.level, w.topology.size()));
+            own = own.holding(subtree(w.rank.0, swap.level, w.cluster.size()));
             let pair = match swap.is_left {
                 true => [own, swap.from],
                 false => [swap.from, own],
@@ -72,8 +72,8 @@ impl Algorithm for Butterfly {
 struct Swap {
     level: u32,
     is_left: bool,
-    from: Spot,
-    to: Vec<Spot>,
+    from: Argument,
+    to: Vec<Argument>,
 }
 
 impl Swap {
@@ -82,7 +82,7 @@ impl Swap {
         let (rank, width) = (w.rank.0, 1 << level);
         let left = rank / width / 2 * 2 * width;
         let (right, index) = (left + width, rank % width);
-        let in_right = w.topology.size().saturating_sub(right).min(width);
+        let in_right = w.cluster.size().saturating_sub(right).min(width);
         let link = |rank| w.partial(Rank(rank), ONLY);
         let (from, to) = if rank >= right {
             let served = (left + index..right).step_by(in_right as usize);
@@ -94,7 +94,7 @@ impl Swap {
         Some(Self {
             level,
             is_left: rank < right,
-            from: link(from).holding(subtree(from, level, w.topology.size())),
+            from: link(from).holding(subtree(from, level, w.cluster.size())),
             to,
         })
     }

@@ -6,10 +6,11 @@
 
 use std::ops::Range;
 
-use super::{Algorithm, Path, Sums, binomial, levels};
-use crate::call::Call;
-use crate::window::{Role, Span, Spot, Window};
-use crate::{Operation, Rank, Topology};
+use super::binomial;
+use crate::algorithm::{Algorithm, Order, Path, levels};
+use crate::instance::Instance;
+use crate::window::{Argument, Role, Span, Window};
+use crate::{Cluster, Operation, Rank};
 
 pub struct HalvingDoubling;
 
@@ -22,20 +23,20 @@ impl Algorithm for HalvingDoubling {
         operation != Operation::AllGather
     }
 
-    fn sums(&self, _: &Topology) -> Sums {
-        Sums::FixedTree
+    fn order(&self, _: &Cluster) -> Order {
+        Order::FixedTree
     }
 
-    fn window(&self, call: &Call, chunk: u64) -> u64 {
-        match call.shape.operation {
+    fn window(&self, instance: &Instance, chunk: u64) -> u64 {
+        match instance.shape.operation {
             Operation::AllReduce(_) => 2 * chunk,
             _ => chunk,
         }
     }
 
-    fn path(&self, call: &Call) -> Path {
-        let size = call.topology.size();
-        let (hops, in_flight) = match call.shape.operation {
+    fn path(&self, instance: &Instance) -> Path {
+        let size = instance.cluster.size();
+        let (hops, in_flight) = match instance.shape.operation {
             Operation::AllReduce(_) => return path(size),
             Operation::ReduceScatter(_) => (2 * size, 1),
             _ => (levels(size), 2 * levels(size)),
@@ -49,7 +50,7 @@ impl Algorithm for HalvingDoubling {
     }
 
     fn describe(&self, w: &mut Window) {
-        let (input, size) = (w.input(), w.topology.size());
+        let (input, size) = (w.input(), w.cluster.size());
         match w.operation {
             Operation::AllReduce(_) => {
                 let ranks = |members: Range<u32>| members.end - members.start;
@@ -57,7 +58,7 @@ impl Algorithm for HalvingDoubling {
             }
             Operation::Reduce(_, root) => binomial::reduce(w, [(root, input)].into_iter()),
             Operation::ReduceScatter(_) => {
-                binomial::reduce(w, w.topology.ranks().map(|root| (root, input.block(root))));
+                binomial::reduce(w, w.cluster.ranks().map(|root| (root, input.block(root))));
             }
             Operation::Broadcast(root) => binomial::broadcast(w, root),
             Operation::AllGather | Operation::Send(_) | Operation::Receive(_) => {}
@@ -91,7 +92,7 @@ pub(super) fn all_reduce(
     me: u32,
     member: impl Fn(u32) -> Rank,
     ranks: impl Fn(Range<u32>) -> u32,
-    mut source: Spot,
+    mut source: Argument,
 ) {
     let (all, output) = (w.all, w.output());
     // This rank's block has 2^level members, and starts after the larger ones.

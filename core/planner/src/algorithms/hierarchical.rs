@@ -1,12 +1,13 @@
-//! Hierarchical: in each copy one leader reduces its island, all-reduces with the other leaders,
-//! and hands the result back. The copies have different leaders, so each of an island's ports
+//! Hierarchical: in each channel one leader reduces its island, all-reduces with the other leaders,
+//! and hands the result back. The channels have different leaders, so each of an island's ports
 //! carries a share, and islands need not have equal sizes.
 
+use super::halving_doubling;
 use super::one_shot::inputs;
-use super::{Algorithm, Path, Sums, halving_doubling};
-use crate::call::Call;
-use crate::window::{Role, Spot, Window};
-use crate::{Operation, Topology};
+use crate::algorithm::{Algorithm, Order, Path};
+use crate::instance::Instance;
+use crate::window::{Argument, Role, Window};
+use crate::{Cluster, Operation};
 
 const SEND: Role = Role(0);
 const LEAD: Role = Role(1);
@@ -23,20 +24,20 @@ impl Algorithm for Hierarchical {
         matches!(operation, Operation::AllReduce(_))
     }
 
-    fn sums(&self, topology: &Topology) -> Sums {
-        if topology.islands.aligned() {
-            Sums::FixedTree
+    fn order(&self, cluster: &Cluster) -> Order {
+        if cluster.islands.aligned() {
+            Order::FixedTree
         } else {
-            Sums::AnyOrder
+            Order::Any
         }
     }
 
-    fn period(&self, topology: &Topology) -> u32 {
-        topology.size() - topology.islands.count() + 1
+    fn period(&self, cluster: &Cluster) -> u32 {
+        cluster.size() - cluster.islands.count() + 1
     }
 
-    fn path(&self, call: &Call) -> Path {
-        let across = halving_doubling::path(call.topology.islands.count());
+    fn path(&self, instance: &Instance) -> Path {
+        let across = halving_doubling::path(instance.cluster.islands.count());
         Path {
             hops: across.hops + 2,
             // Members work ahead of their leader, so their chunks add little.
@@ -46,10 +47,13 @@ impl Algorithm for Hierarchical {
     }
 
     fn describe(&self, w: &mut Window) {
-        let islands = &w.topology.islands;
-        let (input, output, copy) = (w.input(), w.output(), w.copy);
-        let home = islands.home(w.rank);
-        let (members, leader) = (islands.members(home), islands.leader(home, copy));
+        let islands = &w.cluster.islands;
+        let (input, output, channel) = (w.input(), w.output(), w.channel);
+        let own_island = islands.island_of(w.rank);
+        let (members, leader) = (
+            islands.members(own_island),
+            islands.leader(own_island, channel),
+        );
         if w.rank != leader {
             w.step(0, w.all, &[input], &[w.contribution(leader, LEAD)]);
             w.enter(RECEIVE);
@@ -58,7 +62,7 @@ impl Algorithm for Hierarchical {
 
         w.enter(LEAD);
         let sources = inputs(w, members.iter().copied(), input, SEND);
-        if islands.count() == 1 && w.call.shape.averages_floats() {
+        if islands.count() == 1 && w.instance.shape.averages_floats() {
             // Only the step that combines weighted sources can finish their average.
             w.finish(0, w.all, &sources, &[output]);
         } else {
@@ -67,12 +71,12 @@ impl Algorithm for Hierarchical {
                 sum = w.scratch(w.all);
                 w.step(0, w.all, &sources, &[sum]);
             }
-            let leaders = |island| islands.leader(island, copy);
+            let leaders = |island| islands.leader(island, channel);
             let ranks = |range| islands.ranks_in(range);
-            halving_doubling::all_reduce(w, LEAD, islands.count(), home, leaders, ranks, sum);
+            halving_doubling::all_reduce(w, LEAD, islands.count(), own_island, leaders, ranks, sum);
         }
         let others = members.iter().filter(|&&member| member != leader);
-        let links: Vec<Spot> = others.map(|&member| w.result(member, RECEIVE)).collect();
+        let links: Vec<Argument> = others.map(|&member| w.result(member, RECEIVE)).collect();
         w.step(halving_doubling::LAST_STAGE, w.all, &[output], &links);
     }
 }

@@ -2,10 +2,10 @@
 
 use anyccl_plugin_api::abi::LINK_SLOTS;
 
-use super::{Algorithm, Path, Sums};
-use crate::call::Call;
-use crate::window::{Role, Spot, Window};
-use crate::{Operation, Rank, Topology};
+use crate::algorithm::{Algorithm, Order, Path};
+use crate::instance::Instance;
+use crate::window::{Argument, Role, Window};
+use crate::{Cluster, Operation, Rank};
 
 /// One lane sends and then overwrites, which is what makes it safe in place.
 const ONLY: Role = Role(0);
@@ -25,12 +25,12 @@ impl Algorithm for OneShot {
         true
     }
 
-    fn sums(&self, _: &Topology) -> Sums {
-        Sums::AtOnce
+    fn order(&self, _: &Cluster) -> Order {
+        Order::AtOnce
     }
 
-    fn path(&self, call: &Call) -> Path {
-        let one_way = call.shape.operation.root().is_some();
+    fn path(&self, instance: &Instance) -> Path {
+        let one_way = instance.shape.operation.root().is_some();
         Path {
             hops: 1,
             crossings: 1,
@@ -41,7 +41,7 @@ impl Algorithm for OneShot {
 
     fn describe(&self, w: &mut Window) {
         let (input, output) = (w.input(), w.output());
-        let links: Vec<Spot> = w.peers().map(|peer| w.contribution(peer, ONLY)).collect();
+        let links: Vec<Argument> = w.peers().map(|peer| w.contribution(peer, ONLY)).collect();
         match w.operation {
             Operation::AllReduce(_) => {
                 w.step(0, w.all, &[input], &links);
@@ -79,9 +79,9 @@ impl Algorithm for OneShot {
 pub(super) fn inputs(
     w: &Window,
     ranks: impl Iterator<Item = Rank>,
-    own: Spot,
+    own: Argument,
     role: Role,
-) -> Vec<Spot> {
+) -> Vec<Argument> {
     let input = |rank| {
         if rank == w.rank {
             own
@@ -92,7 +92,7 @@ pub(super) fn inputs(
     ranks.map(input).collect()
 }
 
-fn reduce(w: &mut Window, own: Spot) {
-    let sources = inputs(w, w.topology.ranks(), own, ONLY);
+fn reduce(w: &mut Window, own: Argument) {
+    let sources = inputs(w, w.cluster.ranks(), own, ONLY);
     w.finish(1, w.all, &sources, &[w.output()]);
 }

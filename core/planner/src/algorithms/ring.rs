@@ -1,10 +1,10 @@
 //! Ring: every rank sends only to the next. The ring visits the islands one after another, and
-//! each copy leaves an island from a different rank.
+//! each channel leaves an island from a different rank.
 
-use super::{Algorithm, Path, Sums};
-use crate::call::Call;
-use crate::window::{Role, Span, Spot, Window};
-use crate::{Operation, Rank, Topology};
+use crate::algorithm::{Algorithm, Order, Path};
+use crate::instance::Instance;
+use crate::window::{Argument, Role, Span, Window};
+use crate::{Cluster, Operation, Rank};
 
 const ONLY: Role = Role(0);
 
@@ -15,34 +15,35 @@ impl Algorithm for Ring {
         "ring"
     }
 
-    fn sums(&self, topology: &Topology) -> Sums {
-        if topology.size() == 2 {
-            Sums::FixedTree
+    fn order(&self, cluster: &Cluster) -> Order {
+        if cluster.size() == 2 {
+            Order::FixedTree
         } else {
-            Sums::AnyOrder
+            Order::Any
         }
     }
 
-    fn period(&self, topology: &Topology) -> u32 {
-        // Within one island the copies differ only in their bubble, which a long ring hardly feels,
-        // and every rank would spend a tenth of a second on measuring them.
+    fn period(&self, cluster: &Cluster) -> u32 {
+        // Within one island the channels differ only in which rank splits its steps. A long ring
+        // hardly feels that, and every rank would spend a tenth of a second on
+        // measuring them.
         const LONG: u32 = 32;
-        match topology.islands.count() == 1 && topology.size() > LONG {
+        match cluster.islands.count() == 1 && cluster.size() > LONG {
             true => 1,
-            false => topology.size(),
+            false => cluster.size(),
         }
     }
 
-    fn window(&self, call: &Call, chunk: u64) -> u64 {
-        match call.shape.operation {
-            Operation::AllReduce(_) => chunk * u64::from(call.topology.size()),
+    fn window(&self, instance: &Instance, chunk: u64) -> u64 {
+        match instance.shape.operation {
+            Operation::AllReduce(_) => chunk * u64::from(instance.cluster.size()),
             _ => chunk,
         }
     }
 
-    fn path(&self, call: &Call) -> Path {
-        let size = call.topology.size();
-        let (laps, pieces, in_flight) = match call.shape.operation {
+    fn path(&self, instance: &Instance) -> Path {
+        let size = instance.cluster.size();
+        let (laps, pieces, in_flight) = match instance.shape.operation {
             Operation::AllReduce(_) => (2, size, 1),
             Operation::ReduceScatter(_) | Operation::AllGather => (1, 1, 1),
             _ => (1, 1, 2 * size),
@@ -50,14 +51,14 @@ impl Algorithm for Ring {
         let hops = laps * (size - 1);
         Path {
             hops,
-            crossings: hops.min(laps * call.topology.islands.count()),
+            crossings: hops.min(laps * instance.cluster.islands.count()),
             volume: f64::from(hops) / f64::from(pieces),
             in_flight,
         }
     }
 
     fn describe(&self, w: &mut Window) {
-        let ring = Place::of(w);
+        let ring = Position::of(w);
         let (input, output, all, size) = (w.input(), w.output(), w.all, ring.size);
         let shard = |owner: Rank| all.part(owner.0.into(), size.into());
         let onward = [output, w.result(ring.next, ONLY)];
@@ -100,65 +101,70 @@ impl Algorithm for Ring {
     }
 }
 
-/// A rank's place in one copy's ring.
-struct Place<'a> {
-    topology: &'a Topology,
-    copy: u32,
+/// A rank's place in one channel's ring.
+struct Position<'a> {
+    cluster: &'a Cluster,
+    channel: u32,
     size: u32,
     position: u32,
     previous: Rank,
     next: Rank,
     /// If every rank received and sent in one step, a ring of full links could not move. So in
-    /// each copy one rank does it in two.
-    is_bubble: bool,
+    /// each channel one rank does it in two.
+    splits_steps: bool,
 }
 
-impl<'a> Place<'a> {
+impl<'a> Position<'a> {
     fn of(w: &Window<'a>) -> Self {
-        let (islands, size) = (&w.topology.islands, w.topology.size());
-        let position = islands.position(w.rank, w.copy);
+        let (islands, size) = (&w.cluster.islands, w.cluster.size());
+        let position = islands.position(w.rank, w.channel);
         Self {
-            topology: w.topology,
-            copy: w.copy,
+            cluster: w.cluster,
+            channel: w.channel,
             size,
             position,
-            previous: islands.at((position + size - 1) % size, w.copy),
-            next: islands.at((position + 1) % size, w.copy),
-            is_bubble: w.rank.0 == w.copy % size,
+            previous: islands.at((position + size - 1) % size, w.channel),
+            next: islands.at((position + 1) % size, w.channel),
+            splits_steps: w.rank.0 == w.channel % size,
         }
     }
 
     /// Each piece starts just after its owner, and gains every rank's input on the way there.
-    fn reduce_scatter(&self, w: &mut Window, piece: impl Fn(Rank) -> (Span, Spot), last: &[Spot]) {
+    fn reduce_scatter(
+        &self,
+        w: &mut Window,
+        piece: impl Fn(Rank) -> (Span, Argument),
+        last: &[Argument],
+    ) {
         let (from, to) = (w.partial(self.previous, ONLY), w.partial(self.next, ONLY));
-        let stopover =
-            (self.is_bubble && self.size > 2).then(|| w.stopover(piece(Rank(0)).0.count));
-        for hop in 1..self.size.min(w.call.horizon) {
+        let relay =
+            (self.splits_steps && self.size > 2).then(|| w.relay_scratch(piece(Rank(0)).0.count));
+        for hop in 1..self.size.min(w.instance.stage_limit) {
             let (span, input) = piece(self.behind(hop));
             let from = from.holding(hop - 1);
-            match stopover {
+            match relay {
                 _ if hop == 1 => w.step(hop, span, &[input], &[to]),
                 None => w.step(hop, span, &[from, input], &[to]),
-                Some(stopover) => {
-                    w.step(hop, span, &[from, input], &[stopover]);
-                    w.step(hop, span, &[stopover], &[to]);
+                Some(relay) => {
+                    w.step(hop, span, &[from, input], &[relay]);
+                    w.step(hop, span, &[relay], &[to]);
                 }
             }
         }
         let (span, input) = piece(w.rank);
-        let (now, later) = last.split_at(if self.is_bubble { 1 } else { last.len() });
+        let (now, later) = last.split_at(if self.splits_steps { 1 } else { last.len() });
         w.finish(self.size, span, &[from.holding(self.size - 1), input], now);
         w.step(self.size, span, now, later);
     }
 
     /// Stores and passes on the pieces of the others, once its own was sent at stage `sent`.
-    fn all_gather(&self, w: &mut Window, sent: u32, piece: impl Fn(Rank) -> (Span, Spot)) {
+    fn all_gather(&self, w: &mut Window, sent: u32, piece: impl Fn(Rank) -> (Span, Argument)) {
         let (from, to) = (w.result(self.previous, ONLY), w.result(self.next, ONLY));
-        for hop in 1..self.size.min(w.call.horizon.saturating_sub(sent)) {
+        for hop in 1..self.size.min(w.instance.stage_limit.saturating_sub(sent)) {
             let ((span, output), stage) = (piece(self.behind(hop)), sent + hop);
             if hop + 1 == self.size {
                 w.step(stage, span, &[from], &[output]);
-            } else if self.is_bubble {
+            } else if self.splits_steps {
                 w.step(stage, span, &[from], &[output]);
                 w.step(stage, span, &[output], &[to]);
             } else {
@@ -169,10 +175,10 @@ impl<'a> Place<'a> {
 
     fn behind(&self, hops: u32) -> Rank {
         let position = (self.position + self.size - hops) % self.size;
-        self.topology.islands.at(position, self.copy)
+        self.cluster.islands.at(position, self.channel)
     }
 
     fn distance_from(&self, rank: Rank) -> u32 {
-        (self.position + self.size - self.topology.islands.position(rank, self.copy)) % self.size
+        (self.position + self.size - self.cluster.islands.position(rank, self.channel)) % self.size
     }
 }

@@ -1,16 +1,16 @@
-//! Double binary tree. Even copies use one tree and odd copies another, whose inner nodes are the
-//! leaves of the first, so that two copies together load all ranks alike.
+//! Double binary tree. Even channels use one tree and odd channels another, whose inner nodes are the
+//! leaves of the first, so that two channels together load all ranks alike.
 
-use super::{Algorithm, Path, Sums, levels};
-use crate::call::Call;
-use crate::window::{Role, Spot, Window};
-use crate::{Operation, Rank, Topology};
+use crate::algorithm::{Algorithm, Order, Path, levels};
+use crate::instance::Instance;
+use crate::window::{Argument, Role, Window};
+use crate::{Cluster, Operation, Rank};
 
 const UP: Role = Role(0);
 const DOWN: Role = Role(1);
 
 /// More than any distance in a tree.
-const FAR: u32 = 64;
+const MOST_DEPTH: u32 = 64;
 
 pub struct Tree;
 
@@ -26,27 +26,27 @@ impl Algorithm for Tree {
         )
     }
 
-    fn sums(&self, topology: &Topology) -> Sums {
-        if topology.size() == 2 {
-            Sums::FixedTree
+    fn order(&self, cluster: &Cluster) -> Order {
+        if cluster.size() == 2 {
+            Order::FixedTree
         } else {
-            Sums::AnyOrder
+            Order::Any
         }
     }
 
-    fn period(&self, _: &Topology) -> u32 {
+    fn period(&self, _: &Cluster) -> u32 {
         2
     }
 
-    fn path(&self, call: &Call) -> Path {
-        let size = call.topology.size();
-        let hops = match call.shape.operation {
+    fn path(&self, instance: &Instance) -> Path {
+        let size = instance.cluster.size();
+        let hops = match instance.shape.operation {
             Operation::AllReduce(_) => 2 * levels(size),
             _ => (2 * levels(size) - 1).min(size - 1),
         };
         Path {
             hops,
-            crossings: hops.min(2 * levels(call.topology.islands.count()) + 2),
+            crossings: hops.min(2 * levels(instance.cluster.islands.count()) + 2),
             volume: hops.into(),
             in_flight: 2 * hops,
         }
@@ -59,26 +59,31 @@ impl Algorithm for Tree {
             .children
             .iter()
             .map(|&(child, ranks)| w.partial(child, UP).holding(ranks));
-        let sources: Vec<Spot> = [input].into_iter().chain(from_below).collect();
+        let sources: Vec<Argument> = [input].into_iter().chain(from_below).collect();
         let to_below = node
             .children
             .iter()
             .map(|&(child, _)| w.result(child, DOWN));
-        let destinations: Vec<Spot> = [output].into_iter().chain(to_below).collect();
-        let (rises, falls) = match w.operation {
+        let destinations: Vec<Argument> = [output].into_iter().chain(to_below).collect();
+        let (reduces, broadcasts) = match w.operation {
             Operation::AllReduce(_) => (true, true),
             Operation::Reduce(..) => (true, false),
             _ => (false, true),
         };
         match node.parent {
-            None if rises && falls => w.finish(FAR, w.all, &sources, &destinations),
-            None if rises => w.finish(FAR, w.all, &sources, &[output]),
-            None => w.step(FAR, w.all, &[input], &destinations),
+            None if reduces && broadcasts => w.finish(MOST_DEPTH, w.all, &sources, &destinations),
+            None if reduces => w.finish(MOST_DEPTH, w.all, &sources, &[output]),
+            None => w.step(MOST_DEPTH, w.all, &[input], &destinations),
             Some(parent) => {
-                if rises {
-                    w.step(FAR - node.depth, w.all, &sources, &[w.partial(parent, UP)]);
+                if reduces {
+                    w.step(
+                        MOST_DEPTH - node.depth,
+                        w.all,
+                        &sources,
+                        &[w.partial(parent, UP)],
+                    );
                 }
-                if falls {
+                if broadcasts {
                     // The root turns the data round within its first lane.
                     let link = w.result(parent, if node.depth == 1 { UP } else { DOWN });
                     w.enter(DOWN);
@@ -89,7 +94,7 @@ impl Algorithm for Tree {
     }
 }
 
-/// A rank's place in one copy's tree, hung from the call's root. Every root uses the same edges.
+/// A rank's place in one channel's tree, hung from the call's root. Every root uses the same edges.
 struct Node {
     parent: Option<Rank>,
     /// Each with the number of ranks in its subtree.
@@ -99,11 +104,11 @@ struct Node {
 
 impl Node {
     fn of(w: &Window) -> Self {
-        let (islands, size, turn) = (&w.topology.islands, w.topology.size(), w.copy / 2);
+        let (islands, size, rotation) = (&w.cluster.islands, w.cluster.size(), w.channel / 2);
         // Odd nodes are leaves, so the second tree is the first moved along by one.
-        let shift = w.copy % 2;
-        let node = |rank| (islands.position(rank, turn) + size - shift) % size;
-        let rank = |node: u32| islands.at((node + shift) % size, turn);
+        let shift = w.channel % 2;
+        let node = |rank| (islands.position(rank, rotation) + size - shift) % size;
+        let rank = |node: u32| islands.at((node + shift) % size, rotation);
         let ancestry = |node| std::iter::successors(Some(node), move |&node| above(node, size));
 
         let me = node(w.rank);

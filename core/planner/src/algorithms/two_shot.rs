@@ -4,11 +4,10 @@
 use anyccl_plugin_api::abi::LINK_SLOTS;
 
 use super::one_shot::inputs;
-use super::{Algorithm, Path, Sums};
-use crate::call::Call;
-use crate::cost::Shards;
-use crate::window::{Role, Span, Spot, Window};
-use crate::{Operation, Rank, Topology};
+use crate::algorithm::{Algorithm, Order, Path};
+use crate::instance::Instance;
+use crate::window::{Argument, Role, Span, Window};
+use crate::{Cluster, Operation, Rank};
 
 const SCATTER: Role = Role(0);
 const OWN: Role = Role(1);
@@ -25,34 +24,34 @@ impl Algorithm for TwoShot {
         true
     }
 
-    fn sums(&self, _: &Topology) -> Sums {
-        Sums::AtOnce
+    fn order(&self, _: &Cluster) -> Order {
+        Order::AtOnce
     }
 
-    fn window(&self, call: &Call, chunk: u64) -> u64 {
-        match call.shape.operation {
+    fn window(&self, instance: &Instance, chunk: u64) -> u64 {
+        match instance.shape.operation {
             Operation::ReduceScatter(_) | Operation::AllGather => chunk,
-            operation => Shards::of(call.topology, operation).window(chunk),
+            operation => Shards::of(instance.cluster, operation).window(chunk),
         }
     }
 
-    fn path(&self, call: &Call) -> Path {
-        let hops = match call.shape.operation {
+    fn path(&self, instance: &Instance) -> Path {
+        let hops = match instance.shape.operation {
             Operation::ReduceScatter(_) | Operation::AllGather => 1,
-            Operation::Reduce(..) | Operation::Broadcast(_) if call.topology.size() == 2 => 1,
+            Operation::Reduce(..) | Operation::Broadcast(_) if instance.cluster.size() == 2 => 1,
             _ => 2,
         };
         Path {
             hops,
             crossings: hops,
-            volume: f64::from(hops << 10) / self.window(call, 1 << 10) as f64,
+            volume: f64::from(hops << 10) / self.window(instance, 1 << 10) as f64,
             in_flight: LINK_SLOTS as u32,
         }
     }
 
     fn describe(&self, w: &mut Window) {
         let (input, output, all, rank) = (w.input(), w.output(), w.all, w.rank);
-        let shards = Shards::of(w.topology, w.operation);
+        let shards = Shards::of(w.cluster, w.operation);
         let shard = |owner| shards.span(all, owner);
         match w.operation {
             Operation::AllReduce(_) => {
@@ -94,7 +93,7 @@ impl Algorithm for TwoShot {
     }
 }
 
-fn scatter(w: &mut Window, piece: impl Fn(Rank) -> (Span, Spot)) {
+fn scatter(w: &mut Window, piece: impl Fn(Rank) -> (Span, Argument)) {
     w.enter(SCATTER);
     for owner in w.peers() {
         let (span, input) = piece(owner);
@@ -102,18 +101,18 @@ fn scatter(w: &mut Window, piece: impl Fn(Rank) -> (Span, Spot)) {
     }
 }
 
-fn reduce(w: &mut Window, span: Span, own: Spot, destinations: &[Spot]) {
+fn reduce(w: &mut Window, span: Span, own: Argument, destinations: &[Argument]) {
     w.enter(OWN);
     w.finish(
         0,
         span,
-        &inputs(w, w.topology.ranks(), own, SCATTER),
+        &inputs(w, w.cluster.ranks(), own, SCATTER),
         destinations,
     );
 }
 
 /// In place it overwrites only what the owner has already received.
-fn gather(w: &mut Window, piece: impl Fn(Rank) -> (Span, Spot)) {
+fn gather(w: &mut Window, piece: impl Fn(Rank) -> (Span, Argument)) {
     w.enter(GATHER);
     for owner in w.peers() {
         let (span, output) = piece(owner);
@@ -121,8 +120,58 @@ fn gather(w: &mut Window, piece: impl Fn(Rank) -> (Span, Spot)) {
     }
 }
 
-fn everywhere(w: &Window, output: Spot, except: Option<Rank>) -> Vec<Spot> {
+fn everywhere(w: &Window, output: Argument, except: Option<Rank>) -> Vec<Argument> {
     let peers = w.peers().filter(|&peer| Some(peer) != except);
     let links = peers.map(|peer| w.result(peer, GATHER));
     [output].into_iter().chain(links).collect()
+}
+
+/// Each rank's share of a window.
+struct Shards {
+    /// Rank `r` owns from `edges[r]` to `edges[r + 1]`, out of the last edge.
+    edges: Vec<u64>,
+}
+
+impl Shards {
+    fn of(cluster: &Cluster, operation: Operation) -> Self {
+        let mut weights = cluster.shard_weights.clone();
+        if let Some(root) = operation.root() {
+            // The root's link carries the whole message anyway, so it owns none of it; but of two
+            // ranks, the one that needs the result owns all.
+            if weights.iter().sum::<u64>() == weights[root.index()] {
+                weights.fill(1);
+            }
+            weights[root.index()] = 0;
+            if weights.len() == 2 && operation.reducer().is_some() {
+                weights.reverse();
+            }
+        }
+        let mut edges = vec![0];
+        for weight in weights {
+            edges.push(edges[edges.len() - 1] + weight);
+        }
+        Self { edges }
+    }
+
+    fn span(&self, all: Span, owner: Rank) -> Span {
+        all.between(
+            self.edges[owner.index()],
+            self.edges[owner.index() + 1],
+            self.total(),
+        )
+    }
+
+    /// The most units in a window whose shards have at most `chunk`.
+    fn window(&self, chunk: u64) -> u64 {
+        let largest = self
+            .edges
+            .windows(2)
+            .map(|pair| pair[1] - pair[0])
+            .fold(1, u64::max);
+        chunk * self.total() / largest
+    }
+
+    fn total(&self) -> u64 {
+        self.edges[self.edges.len() - 1]
+    }
 }

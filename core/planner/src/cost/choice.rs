@@ -1,12 +1,17 @@
+//! Picks the algorithm for a collective.
+
+use std::sync::OnceLock;
 use std::time::Duration;
 
-use super::limits;
-use super::profile::Profile;
-use super::room::{Room, room};
-use crate::algorithms::{ALGORITHMS, MOST_DIRECT_RANKS, Path, Sums};
-use crate::call::{Call, Cut, UNIT_BYTES};
-use crate::window::Span;
-use crate::{Error, Selection, Shape, Topology};
+use super::budget::{LEAST, share_memory};
+use super::hardware::duration;
+use super::measure::Profiles;
+use super::tuning::{Budget, first_near_fastest, tune};
+use crate::algorithms::ALGORITHMS;
+use crate::allowed::Allowed;
+use crate::expand::Tuning;
+use crate::instance::Instance;
+use crate::{Cluster, Error, Plan, Rank, Selection, Shape};
 
 /// Why a collective gets its plan.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -29,145 +34,122 @@ pub struct Candidate {
 /// How an algorithm would best run a call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Prediction {
-    /// How many copies of it run side by side.
-    pub lanes: u32,
+    /// How many channels run side by side.
+    pub channels: u32,
     /// The most bytes in a chunk.
     pub chunk_bytes: u64,
     /// The time by the cost model.
     pub time: Duration,
 }
 
-impl Topology {
-    /// Weighs every algorithm for a collective, as [`Topology::plan`] does.
-    pub fn explain(&self, shape: &Shape) -> Result<Explanation, Error> {
-        self.check_shape(shape, None)?;
-        let candidate = |(call, cut): (Call, Result<Cut, &'static str>)| Candidate {
-            algorithm: call.name(),
-            prediction: cut.map(|cut| Prediction {
-                lanes: cut.copies,
-                chunk_bytes: cut.chunk * call.unit_in_slot(),
-                time: super::duration(cut.seconds),
-            }),
-        };
-        Ok(Explanation {
-            choice: choose(self, shape)?.0.name(),
-            candidates: candidates(self, *shape).map(candidate).collect(),
+/// The algorithm, channels and chunk size of a collective, from which each rank's plan follows.
+#[derive(Clone, Copy)]
+pub struct Choice<'a> {
+    instance: Instance<'a>,
+    tuning: Tuning,
+}
+
+impl Choice<'_> {
+    /// The call.
+    pub fn shape(&self) -> Shape {
+        self.instance.shape
+    }
+
+    /// The part that `rank` plays.
+    pub fn plan(&self, rank: Rank) -> Plan {
+        self.instance.plan(self.tuning, rank)
+    }
+
+    /// The same, but its plans end after so many stages. They compute nothing useful, and serve to
+    /// time the start of a long chain.
+    pub fn first_stages(mut self, stages: u32) -> Self {
+        self.instance.stage_limit = stages;
+        self
+    }
+
+    pub(crate) fn seconds(&self) -> f64 {
+        self.tuning.seconds
+    }
+}
+
+/// The cost model of one cluster. What it caches changes no result.
+#[derive(Debug)]
+pub(crate) struct CostModel {
+    allowed: Allowed,
+    profiles: Profiles,
+    budgets: OnceLock<Vec<Budget>>,
+}
+
+impl CostModel {
+    pub fn new(allowed: Allowed) -> Self {
+        Self {
+            allowed,
+            profiles: Profiles::default(),
+            budgets: OnceLock::new(),
+        }
+    }
+
+    /// The fastest way to run a collective.
+    pub fn choose<'a>(
+        &self,
+        cluster: &'a Cluster,
+        shape: &Shape,
+        selection: Selection,
+    ) -> Result<Choice<'a>, Error> {
+        let mut usable = Vec::new();
+        let mut excluded = Vec::new();
+        for instance in instances(cluster, *shape) {
+            if cluster.size() == 1 || selection.has(instance.index) {
+                match self.tune(&instance) {
+                    Ok(tuning) => usable.push(Choice { instance, tuning }),
+                    Err(reason) => excluded.push([instance.algorithm().name(), reason]),
+                }
+            }
+        }
+        first_near_fastest(usable, Choice::seconds).ok_or_else(|| Error::NoAlgorithm {
+            operation: shape.operation.name(),
+            reasons: Vec::from_iter(excluded.iter().map(|each| each.join(": "))).join("; "),
         })
     }
-}
 
-/// The fastest way to run a collective.
-pub(crate) fn choose<'a>(topology: &'a Topology, shape: &Shape) -> Result<(Call<'a>, Cut), Error> {
-    choose_among(topology, shape, Selection::default())
-}
-
-pub(crate) fn choose_among<'a>(
-    topology: &'a Topology,
-    shape: &Shape,
-    selection: Selection,
-) -> Result<(Call<'a>, Cut), Error> {
-    let candidates = || {
-        candidates(topology, *shape)
-            .filter(|(call, _)| topology.size() == 1 || selection.has(call.index))
-    };
-    let usable = candidates().filter_map(|(call, cut)| Some((call, cut.ok()?)));
-    plainest(usable.collect(), |(_, cut)| cut.seconds).ok_or_else(|| {
-        let reason =
-            |(call, cut): (Call, Result<Cut, _>)| Some(format!("{}: {}", call.name(), cut.err()?));
-        let reasons: Vec<String> = candidates().filter_map(reason).collect();
-        Error::NoAlgorithm {
-            operation: shape.operation.name(),
-            reasons: reasons.join("; "),
-        }
-    })
-}
-
-/// Why the call's algorithm may not serve it.
-pub(super) fn objection(call: &Call) -> Option<&'static str> {
-    let (topology, operation, algorithm) = (call.topology, call.shape.operation, call.algorithm());
-    let must_reproduce = topology.policy().reproducible && operation.reducer().is_some();
-    if topology.size() == 1 {
-        None
-    } else if !algorithm.serves(operation) {
-        Some("has no form of this operation")
-    } else if !topology.allowed.permits(call.index, operation) {
-        Some("not allowed by NCCL_ALGO")
-    } else if algorithm.is_direct() && topology.size() > MOST_DIRECT_RANKS {
-        Some("too many ranks to link every pair")
-    } else if must_reproduce && algorithm.sums(topology) == Sums::AnyOrder {
-        Some("not reproducible")
-    } else {
-        None
-    }
-}
-
-/// The best number of copies and chunk size within `room`.
-pub(super) fn tune(call: &Call, profile: &Profile, room: Room) -> Cut {
-    let policy = call.topology.policy();
-    let units = Span::whole(&call.shape).units();
-    let exact_units = (call.shape.count * call.shape.data_type.bytes()) as f64 / UNIT_BYTES as f64;
-    let path = match call.topology.size() {
-        1 => Path {
-            hops: 0,
-            crossings: 0,
-            volume: 0.0,
-            in_flight: 1,
-        },
-        _ => call.algorithm().path(call),
-    };
-    let largest = (policy.chunk_bytes.unwrap_or(room.slot_bytes) / call.unit_in_slot()).max(1);
-    let smallest = policy
-        .chunk_bytes
-        .map_or(limits::SMALLEST_CHUNK / UNIT_BYTES, |_| largest);
-    let mut cuts = Vec::new();
-    let mut tried = 0;
-    for copies in limits::COPIES {
-        let copies = policy.lanes.unwrap_or(copies).min(room.copies);
-        let copies = u64::from(copies).min(units) as u32;
-        if std::mem::replace(&mut tried, copies) == copies {
-            break;
-        }
-        let (mut chunk, mut earlier_rounds) = (largest, 0);
-        while chunk == largest || chunk >= smallest {
-            let rounds = units.div_ceil(u64::from(copies) * call.window(chunk));
-            if std::mem::replace(&mut earlier_rounds, rounds) != rounds {
-                let window = exact_units / (f64::from(copies) * rounds as f64);
-                let seconds = profile.seconds(&path, copies, window, rounds);
-                cuts.push(Cut {
-                    copies,
-                    chunk,
-                    seconds,
-                });
-            }
-            chunk /= 2;
-        }
-    }
-    plainest(cuts, |cut| cut.seconds).expect("one copy with the largest chunk is always tried")
-}
-
-/// The first of `ways` that is nearly as fast as any.
-pub(super) fn plainest<T>(ways: Vec<T>, seconds: impl Fn(&T) -> f64) -> Option<T> {
-    let shortest = ways.iter().map(&seconds).fold(f64::INFINITY, f64::min);
-    ways.into_iter()
-        .find(|way| seconds(way) <= shortest * limits::NEAR_ENOUGH)
-}
-
-fn candidates(
-    topology: &Topology,
-    shape: Shape,
-) -> impl Iterator<Item = (Call<'_>, Result<Cut, &'static str>)> {
-    // A single rank only copies, whatever the algorithm.
-    let count = if topology.size() == 1 {
-        1
-    } else {
-        ALGORITHMS.len()
-    };
-    (0..count).map(move |index| {
-        let call = Call::new(topology, shape, index);
-        let cut = match objection(&call) {
-            Some(reason) => Err(reason),
-            None => Ok(tune(&call, &Profile::of(&call), room(topology, index))),
+    pub fn explain(&self, cluster: &Cluster, shape: &Shape) -> Result<Explanation, Error> {
+        let candidate = |instance: Instance| Candidate {
+            algorithm: instance.algorithm().name(),
+            prediction: self.tune(&instance).map(|tuning| Prediction {
+                channels: tuning.channels,
+                chunk_bytes: tuning.chunk * instance.unit_in_slot(),
+                time: duration(tuning.seconds),
+            }),
         };
-        (call, cut)
-    })
+        let choice = self.choose(cluster, shape, Selection::default())?;
+        Ok(Explanation {
+            choice: choice.instance.algorithm().name(),
+            candidates: instances(cluster, *shape).map(candidate).collect(),
+        })
+    }
+
+    /// The budget of `ALGORITHMS[algorithm]`.
+    pub fn budget(&self, cluster: &Cluster, algorithm: usize) -> Budget {
+        let share = || share_memory(cluster, &self.allowed, &self.profiles);
+        let budgets = self.budgets.get_or_init(share);
+        budgets.get(algorithm).copied().unwrap_or(LEAST)
+    }
+
+    /// How one algorithm would best run a call, or why it may not.
+    fn tune(&self, instance: &Instance) -> Result<Tuning, &'static str> {
+        if let Some(reason) = self.allowed.why_excluded(instance) {
+            return Err(reason);
+        }
+        let budget = self.budget(instance.cluster, instance.index);
+        Ok(tune(instance, &self.profiles.of(instance), budget))
+    }
+}
+
+fn instances(cluster: &Cluster, shape: Shape) -> impl Iterator<Item = Instance<'_>> {
+    // A single rank has only one way to run a call.
+    let count = match cluster.size() {
+        1 => 1,
+        _ => ALGORITHMS.len(),
+    };
+    (0..count).map(move |index| Instance::new(cluster, shape, index))
 }

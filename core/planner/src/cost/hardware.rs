@@ -1,11 +1,12 @@
 //! What a step and a chunk cost. The cost model and the simulator both build on this.
 //!
 //! Speeds come from the members. The constants are what plugins do not report; they are rounded
-//! from microbenchmarks on a host with an H100.
+//! from microbenchmarks on one host with a data-centre GPU.
 
 use std::ops::AddAssign;
+use std::time::Duration;
 
-use crate::{DataType, Executor, Operand, Place, PortModel, Rank, RouteKind, Step, Topology};
+use crate::{Cluster, DataType, Executor, Operand, Place, PortModel, Rank, RouteKind, Step};
 
 /// A processor's bookkeeping for a step.
 const HOST_STEP: f64 = 0.05e-6;
@@ -36,7 +37,7 @@ const PUMP_CHUNK: f64 = 6e-6;
 const HOST_PUMP_CHUNK: f64 = 4e-6;
 /// What a chunk of at least a page adds to that: partial writes and reads, and its acknowledgement.
 const HOST_PUMP_LONG: f64 = 6e-6;
-/// It asks each of its thread's pumped links for news between two steps.
+/// A host rank polls each of its thread's pumped links between two steps.
 pub const HOST_POLL: f64 = 1e-6;
 /// What a core pumps at one end of a link, unless a stream of its port carries more.
 const HOST_PUMP_SPEED: f64 = 3e9;
@@ -56,7 +57,9 @@ pub const INTERFERENCE: f64 = 0.1;
 /// Seconds, split by whether they grow with the size of the chunk.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Time {
+    /// The part that does not.
     pub fixed: f64,
+    /// The part that does.
     pub moving: f64,
 }
 
@@ -65,7 +68,7 @@ pub struct Time {
 pub struct Resource(pub usize);
 
 #[derive(Clone, Copy)]
-enum Kind {
+enum ResourceKind {
     /// A rank's thread, stream or set of blocks.
     Worker,
     /// A device on which processes take turns.
@@ -84,15 +87,16 @@ enum Kind {
 }
 
 impl Time {
+    /// Both parts together.
     pub fn total(self) -> f64 {
         self.fixed + self.moving
     }
 
-    pub fn times(self, factor: f64) -> Self {
+    pub(crate) fn times(self, factor: f64) -> Self {
         Self::new(self.fixed * factor, self.moving * factor)
     }
 
-    pub fn max(self, other: Self) -> Self {
+    pub(crate) fn max(self, other: Self) -> Self {
         Self::new(self.fixed.max(other.fixed), self.moving.max(other.moving))
     }
 
@@ -110,23 +114,23 @@ impl AddAssign for Time {
 
 /// How long a step occupies its lane. What it takes of shared resources goes to `charge`.
 pub fn work(
-    topology: &Topology,
+    cluster: &Cluster,
     rank: Rank,
     step: &Step,
     data_type: DataType,
     charge: &mut impl FnMut(Resource, Time),
 ) -> Time {
-    let (member, seat) = (topology.member(rank), topology.seat(rank));
+    let (member, placement) = (cluster.member(rank), cluster.placement(rank));
     let device = &member.device;
-    let read = Bytes::of(topology, rank, step.count, &step.sources, data_type);
-    let written = Bytes::of(topology, rank, step.count, &step.destinations, data_type);
+    let read = Bytes::of(cluster, rank, step.count, &step.sources, data_type);
+    let written = Bytes::of(cluster, rank, step.count, &step.destinations, data_type);
     let slots = read.slots + written.slots;
     // A speed is that of a copy, which touches every byte twice.
     let copied = (read.near + read.peer + written.near + written.peer) / 2.0;
     let lanes = f64::from(device.lanes.max(1));
     let mut charge = |kind, number, time| charge(resource(kind, number), time);
 
-    if seat.executor == Executor::Host {
+    if placement.executor == Executor::Host {
         let cached = (1.0 - HOST_SCRATCH) * (read.scratch + written.scratch);
         let bytes = copied + (read.host + written.host - cached) / 2.0;
         let is_long = (step.count * data_type.bytes()) as f64 >= PAGE_BYTES;
@@ -138,11 +142,11 @@ pub fn work(
             HOST_STEP + slots * slot + (read.pumped + written.pumped) * pump,
             bytes / speed(device.lane_speed) + read.pumping + written.pumping,
         );
-        charge(Kind::Worker, rank.index(), time.times(1.0 / lanes));
+        charge(ResourceKind::Worker, rank.index(), time.times(1.0 / lanes));
         charge(
-            Kind::Cores,
-            seat.host,
-            time.times(1.0 / cores(topology, rank)),
+            ResourceKind::Cores,
+            placement.host,
+            time.times(1.0 / cores(cluster, rank)),
         );
         return time;
     }
@@ -152,14 +156,14 @@ pub fn work(
         moving(written.host, device.host_speed),
     );
     let fabric = moving(read.peer, device.peer_speed);
-    charge(Kind::BusIn, seat.device, bus_in);
-    charge(Kind::BusOut, seat.device, bus_out);
-    charge(Kind::Fabric, seat.device, fabric);
+    charge(ResourceKind::BusIn, placement.device, bus_in);
+    charge(ResourceKind::BusOut, placement.device, bus_out);
+    charge(ResourceKind::Fabric, placement.device, fabric);
     let in_memory = copied / speed(device.lane_speed);
-    if seat.executor == Executor::Fused {
+    if placement.executor == Executor::Fused {
         let over_bus = read.host.max(written.host) / FUSED_HOST_SPEED;
         let time = Time::new(FUSED_STEP, in_memory.max(over_bus));
-        charge(Kind::Worker, rank.index(), time.times(1.0 / lanes));
+        charge(ResourceKind::Worker, rank.index(), time.times(1.0 / lanes));
         return time;
     }
     let slowest = bus_in
@@ -168,9 +172,9 @@ pub fn work(
         .moving
         .max(in_memory / lanes);
     let time = Time::new(BASIC_STEP + slots * BASIC_SLOT, slowest);
-    match seat.takes_turns {
-        true => charge(Kind::Turns, seat.device, time),
-        false => charge(Kind::Worker, rank.index(), time),
+    match placement.takes_turns {
+        true => charge(ResourceKind::Turns, placement.device, time),
+        false => charge(ResourceKind::Worker, rank.index(), time),
     }
     time
 }
@@ -179,39 +183,43 @@ pub fn work(
 /// move it on a mapped link, where the steps at both ends do all the work. A host rank's pumping is
 /// part of its steps too.
 pub fn transfer(
-    topology: &Topology,
+    cluster: &Cluster,
     from: Rank,
     to: Rank,
     bytes: u64,
     charge: &mut impl FnMut(Resource, Time),
 ) -> Time {
-    if topology.route(from, to).kind != RouteKind::Pumped {
+    if cluster.route(from, to).kind != RouteKind::Pumped {
         return Time::default();
     }
-    let (out, into) = topology.ports_between(from, to);
-    let same_port = topology.seat(from).ports[out] == topology.seat(to).ports[into];
+    let (out, into) = cluster.ports_between(from, to);
+    let same_port = cluster.placement(from).ports[out] == cluster.placement(to).ports[into];
     // Loopback has no wire: its speed is that of the cores. Host ranks' steps have counted it, and
     // both ends' system calls take from it.
     // A port that one stream fills is slower than the cores, whatever it is.
-    let is_host = |rank| topology.executor(rank) == Executor::Host;
+    let is_host = |rank| cluster.executor(rank) == Executor::Host;
     let is_loopback =
-        same_port && speed(topology.member(from).ports[out].speed) > SINGLE_STREAM_SPEED;
+        same_port && speed(cluster.member(from).ports[out].speed) > SINGLE_STREAM_SPEED;
     let is_all_pumping = is_loopback && is_host(from) && is_host(to);
     let port_calls = match is_loopback {
-        true => 2.0 * PUMP_CHUNK / cores(topology, from),
+        true => 2.0 * PUMP_CHUNK / cores(cluster, from),
         false => 0.0,
     };
     let calls = Time::new(PUMP_CHUNK, 0.0);
     let (mut own, mut pumping) = (Time::default(), 0.0);
     for (rank, index, sends) in [(from, out, true), (to, into, false)] {
-        let (port, seat) = (&topology.member(rank).ports[index], topology.seat(rank));
+        let (port, placement) = (&cluster.member(rank).ports[index], cluster.placement(rank));
         own.moving = own.moving.max(bytes as f64 / stream_speed(port));
         // Between two users of one port, such as loopback, its directions are alike.
         let share = if same_port { 0.5 } else { 1.0 };
-        let side = if sends { Kind::PortOut } else { Kind::PortIn };
+        let side = if sends {
+            ResourceKind::PortOut
+        } else {
+            ResourceKind::PortIn
+        };
         if !is_all_pumping {
             charge(
-                resource(side, seat.ports[index]),
+                resource(side, placement.ports[index]),
                 Time::new(port_calls, share * bytes as f64 / speed(port.speed)),
             );
         }
@@ -222,31 +230,34 @@ pub fn transfer(
         own.fixed = calls.fixed;
         let threads = f64::from(port.streams.max(1));
         charge(
-            resource(Kind::Pump, rank.index()),
+            resource(ResourceKind::Pump, rank.index()),
             calls.times(1.0 / threads),
         );
         charge(
-            resource(Kind::Cores, seat.host),
-            calls.times(1.0 / cores(topology, rank)),
+            resource(ResourceKind::Cores, placement.host),
+            calls.times(1.0 / cores(cluster, rank)),
         );
     }
     Time::new(own.fixed, (own.moving - pumping).max(0.0))
 }
 
 /// Both directions of the port by which `rank` reaches `peer`.
-pub fn port_sides(topology: &Topology, rank: Rank, peer: Rank) -> [Resource; 2] {
-    let port = topology.seat(rank).ports[topology.ports_between(rank, peer).0];
-    [resource(Kind::PortIn, port), resource(Kind::PortOut, port)]
+pub fn port_sides(cluster: &Cluster, rank: Rank, peer: Rank) -> [Resource; 2] {
+    let port = cluster.placement(rank).ports[cluster.ports_between(rank, peer).0];
+    [
+        resource(ResourceKind::PortIn, port),
+        resource(ResourceKind::PortOut, port),
+    ]
 }
 
 /// The time from the end of a chunk's transfer until the receiver can start on it.
-pub fn latency(topology: &Topology, from: Rank, to: Rank) -> f64 {
-    let (out, into) = topology.ports_between(from, to);
+pub fn latency(cluster: &Cluster, from: Rank, to: Rank) -> f64 {
+    let (out, into) = cluster.ports_between(from, to);
     let (out, into) = (
-        &topology.member(from).ports[out],
-        &topology.member(to).ports[into],
+        &cluster.member(from).ports[out],
+        &cluster.member(to).ports[into],
     );
-    let switch = if topology.seat(to).takes_turns {
+    let switch = if cluster.placement(to).takes_turns {
         CONTEXT_SWITCH
     } else {
         0.0
@@ -255,8 +266,8 @@ pub fn latency(topology: &Topology, from: Rank, to: Rank) -> f64 {
 }
 
 /// The time until a rank's first step can start.
-pub fn launch(topology: &Topology, rank: Rank) -> f64 {
-    if topology.executor(rank) == Executor::Host {
+pub fn launch(cluster: &Cluster, rank: Rank) -> f64 {
+    if cluster.executor(rank) == Executor::Host {
         0.0
     } else {
         LAUNCH
@@ -277,19 +288,19 @@ pub fn cache_factor(slot_bytes: f64) -> f64 {
 }
 
 /// How many lanes it takes to move a long message between two ranks at full speed.
-pub fn lanes_to_fill(topology: &Topology, a: Rank, b: Rank) -> u64 {
-    let kind = topology.route(a, b).kind;
+pub fn lanes_to_fill(cluster: &Cluster, a: Rank, b: Rank) -> u64 {
+    let kind = cluster.route(a, b).kind;
     let wanted = |rank: Rank, other: Rank| {
-        let member = topology.member(rank);
-        let port = &member.ports[topology.ports_between(rank, other).0];
+        let member = cluster.member(rank);
+        let port = &member.ports[cluster.ports_between(rank, other).0];
         let (streams, limit) = match kind {
             RouteKind::Pumped => (speed(port.speed) / stream_speed(port), port.speed),
             _ => (1.0, u64::MAX),
         };
-        let blocks = match (topology.executor(rank), kind) {
+        let blocks = match (cluster.executor(rank), kind) {
             (Executor::Fused, RouteKind::Device) => member.device.lanes.into(),
             (Executor::Fused, _) => speed(member.device.host_speed.min(limit)) / FUSED_HOST_SPEED,
-            (Executor::Host, _) => (member.device.lanes / (topology.size() - 1).max(2)).into(),
+            (Executor::Host, _) => (member.device.lanes / (cluster.size() - 1).max(2)).into(),
             _ => 1.0,
         };
         (blocks.max(streams) + 0.9) as u64
@@ -297,7 +308,12 @@ pub fn lanes_to_fill(topology: &Topology, a: Rank, b: Rank) -> u64 {
     wanted(a, b).max(wanted(b, a)).max(1)
 }
 
-/// A reported speed. Zero stands for very slow.
+/// A time that saturates instead of overflowing.
+pub fn duration(seconds: f64) -> Duration {
+    Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)
+}
+
+/// A reported speed. Zero counts as very slow.
 fn speed(bytes_a_second: u64) -> f64 {
     bytes_a_second.max(1) as f64
 }
@@ -311,12 +327,12 @@ fn pump_speed(port: &PortModel) -> f64 {
     stream_speed(port).max(HOST_PUMP_SPEED)
 }
 
-fn cores(topology: &Topology, rank: Rank) -> f64 {
-    topology.member(rank).cores.max(1).into()
+fn cores(cluster: &Cluster, rank: Rank) -> f64 {
+    cluster.member(rank).cores.max(1).into()
 }
 
-fn resource(kind: Kind, number: usize) -> Resource {
-    Resource(number * (Kind::PortOut as usize + 1) + kind as usize)
+fn resource(kind: ResourceKind, number: usize) -> Resource {
+    Resource(number * (ResourceKind::PortOut as usize + 1) + kind as usize)
 }
 
 /// The bytes of a step's sources or destinations, by where they lie.
@@ -338,7 +354,7 @@ struct Bytes {
 
 impl Bytes {
     fn of(
-        topology: &Topology,
+        cluster: &Cluster,
         rank: Rank,
         count: u64,
         operands: &[Operand],
@@ -355,15 +371,15 @@ impl Bytes {
                 continue;
             };
             sum.slots += 1.0;
-            let kind = topology.route(rank, link.peer).kind;
+            let kind = cluster.route(rank, link.peer).kind;
             if kind == RouteKind::Pumped {
-                let port = &topology.member(rank).ports[topology.ports_between(rank, link.peer).0];
+                let port = &cluster.member(rank).ports[cluster.ports_between(rank, link.peer).0];
                 sum.pumped += 1.0;
                 sum.pumping += bytes / pump_speed(port);
             }
             if kind != RouteKind::Device {
                 sum.host += bytes;
-            } else if topology.seat(rank).device == topology.seat(link.peer).device {
+            } else if cluster.placement(rank).device == cluster.placement(link.peer).device {
                 sum.near += bytes;
             } else {
                 sum.peer += bytes;

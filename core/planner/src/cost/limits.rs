@@ -2,13 +2,13 @@
 
 use anyccl_plugin_api::abi::{ANNEX_BYTES, LINK_SLOTS};
 
-use crate::{Executor, Rank, RouteKind, Topology};
+use crate::{Cluster, Executor, Rank, RouteKind};
 
 const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
 
 /// A rank's links and scratch for the algorithm that is fastest at large all-reduces.
-pub const FAVOURITE_MEMORY: u64 = 66 * MIB;
+pub const LARGE_MESSAGE_MEMORY: u64 = 66 * MIB;
 /// The same for all other algorithms together. They serve smaller messages.
 pub const OTHER_MEMORY: u64 = 60 * MIB;
 /// Both hold for up to this many ranks. With more they grow in proportion...
@@ -18,8 +18,8 @@ pub const MOST_MEMORY_GROWTH: u64 = 3;
 /// A rank's links for messages to and from all others, until slots reach their smallest.
 pub const MESSAGE_MEMORY: u64 = 128 * MIB;
 
-/// The numbers of copies that are tried. Ten copies of three roles fit 32 blocks.
-pub const COPIES: [u32; 7] = [1, 2, 4, 8, 10, 16, 32];
+/// The numbers of channels that are tried. Ten channels of three roles fit 32 blocks.
+pub const CHANNELS: [u32; 7] = [1, 2, 4, 8, 10, 16, 32];
 /// The most lanes of one message.
 pub const MESSAGE_LANES: u64 = 8;
 /// A message gets no further lane for less than this.
@@ -28,9 +28,9 @@ pub const STRIPE_BYTES: u64 = 64 * KIB;
 pub const THREAD_BYTES: u64 = 128 * KIB;
 /// No slot for messages is smaller, however many peers there are.
 pub const SMALLEST_MESSAGE_SLOT: u64 = 16 * KIB;
-/// Chunks are not made smaller than this for the sake of more lanes or a shorter pipeline.
+/// Chunks are not made smaller than this for the sake of more channels or a shorter pipeline.
 pub const SMALLEST_CHUNK: u64 = KIB;
-/// An algorithm gets no more copies than leave its slots this size.
+/// An algorithm gets no further channel that would make its slots smaller than this.
 pub const SMALLEST_SHARED_SLOT: u64 = 8 * KIB;
 /// Every slot takes one unit of 8-bit floats as `f32`.
 pub const SMALLEST_SLOT: u64 = 512;
@@ -39,23 +39,23 @@ pub const LATENCY_SLOT_DIVISOR: u64 = 4;
 
 /// The all-reduce for which links are sized.
 pub const LARGE_MESSAGE: u64 = 256 * MIB;
-/// The plainest way within this factor of the fastest is taken. More lanes and smaller chunks have
+/// The simplest way within this factor of the fastest is taken. More channels and smaller chunks have
 /// small costs that the model leaves out.
 pub const NEAR_ENOUGH: f64 = 1.025;
 
 /// The chunk size beyond which these ranks gain nothing. A stream pays driver calls for each
 /// step and has a short queue; a kernel and a socket pay a few microseconds; a processor wants
 /// the slots to stay in its cache.
-pub fn largest_chunk(topology: &Topology, ranks: impl Iterator<Item = Rank>) -> u64 {
-    let wanted = |rank| match topology.executor(rank) {
+pub fn largest_chunk(cluster: &Cluster, ranks: impl Iterator<Item = Rank>) -> u64 {
+    let wanted = |rank| match cluster.executor(rank) {
         Executor::Basic => 4 * MIB,
         Executor::Fused => MIB,
         Executor::Host => {
-            let last = Rank(topology.size() - 1);
+            let last = Rank(cluster.size() - 1);
             let other = if rank == Rank(0) { last } else { Rank(0) };
-            let pumped = rank != other && topology.route(rank, other).kind == RouteKind::Pumped;
+            let pumped = rank != other && cluster.route(rank, other).kind == RouteKind::Pumped;
             // A transport may keep copies of what is on its way, to each peer.
-            match (pumped, topology.size()) {
+            match (pumped, cluster.size()) {
                 (true, ..=3) => 512 * KIB,
                 (true, _) => 256 * KIB,
                 (false, _) => 128 * KIB,
@@ -67,6 +67,6 @@ pub fn largest_chunk(topology: &Topology, ranks: impl Iterator<Item = Rank>) -> 
 
 /// What each slot between two ranks leaves for the link's annex. Device memory is shared in large
 /// blocks, of which an annex should not start another.
-pub fn annex_share(topology: &Topology, a: Rank, b: Rank) -> u64 {
-    u64::from(topology.has_annex(a, b)) * u64::from(ANNEX_BYTES) / LINK_SLOTS as u64
+pub fn annex_share(cluster: &Cluster, a: Rank, b: Rank) -> u64 {
+    u64::from(cluster.has_annex(a, b)) * u64::from(ANNEX_BYTES) / LINK_SLOTS as u64
 }

@@ -1,27 +1,18 @@
 //! What one window of an algorithm asks of the hardware, and from that, the time of a call of any
 //! size.
 
-use std::sync::{Arc, PoisonError};
-
 use super::hardware::{self, Time};
 use super::limits;
-use super::tally::{MEASURED_CHUNK, measure};
-use crate::algorithms::Path;
-use crate::call::Call;
-use crate::window::Span;
-use crate::{DataType, Operation};
-
-/// The algorithm, the call without its size, and the units in the measured window.
-pub(super) type Key = (usize, Operation, DataType, u64);
+use crate::algorithm::Path;
 
 /// The demands of one window. `moving` times are for each unit of the window.
 #[derive(Debug, Default)]
 pub(super) struct Profile {
-    /// The demands of the first copy, of the first two together, and so on.
-    pub copies: Vec<Demands>,
-    /// The lanes and links that may be the slowest of a copy.
+    /// The demands of the first channel, of the first two together, and so on.
+    pub channels: Vec<Demands>,
+    /// The lanes and links that may be the slowest of a channel.
     pub alone: Vec<Time>,
-    /// All the steps of the busiest rank in one copy.
+    /// All the steps of the busiest rank in one channel.
     pub rank_work: Time,
     /// The slowest step, with `moving` for each unit of its own chunk.
     pub step: Time,
@@ -32,13 +23,13 @@ pub(super) struct Profile {
     /// The longest latency of all.
     pub far: f64,
     pub launch: f64,
-    /// The most lanes that a rank has in one copy.
+    /// The most lanes that a rank has in one channel.
     pub lanes: usize,
     /// The worst of the host ranks, if there are any.
     pub thread: Option<Thread>,
 }
 
-/// What one copy asks of the thread of a host rank that runs it.
+/// What one channel asks of the thread of a host rank that runs it.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Thread {
     pub work: Time,
@@ -63,27 +54,13 @@ pub(super) struct Demands {
 }
 
 impl Profile {
-    pub fn of(call: &Call) -> Arc<Self> {
-        // With fewer units than ranks some shards are empty, which saves their steps.
-        let units = Span::whole(&call.shape).units().next_power_of_two();
-        let units = match units < call.topology.size().into() {
-            true => units,
-            false => call.window(MEASURED_CHUNK),
-        };
-        let shape = call.shape;
-        let profiles = call.topology.memo.profiles.lock();
-        let mut profiles = profiles.unwrap_or_else(PoisonError::into_inner);
-        let entry = profiles.entry((call.index, shape.operation, shape.data_type, units));
-        Arc::clone(entry.or_insert_with(|| Arc::new(measure(call, units))))
-    }
-
-    /// The time of `rounds` windows of `units` in each of `copies`. The first window passes through
+    /// The time of `rounds` windows of `units` in each of `channels`. The first window passes through
     /// the roles one after another. The others follow at the pace of the busiest resource, or as
     /// fast as the path clears.
-    pub fn seconds(&self, path: &Path, copies: u32, units: f64, rounds: u64) -> f64 {
-        let measured = self.copies.len().min(copies as usize);
-        let demands = &self.copies[measured - 1];
-        let repeats = f64::from(copies) / measured as f64;
+    pub fn seconds(&self, path: &Path, channels: u32, units: f64, rounds: u64) -> f64 {
+        let measured = self.channels.len().min(channels as usize);
+        let demands = &self.channels[measured - 1];
+        let repeats = f64::from(channels) / measured as f64;
         let at = |time: &Time| time.fixed + time.moving * units;
         let longest = |times: &[Time]| times.iter().map(at).fold(0.0, f64::max);
         let in_turn =
@@ -93,9 +70,9 @@ impl Profile {
         let waiting = crossings * self.far + (hops - crossings) * self.near;
         let carried = path.volume * units;
         let steps = (hops + 1.0) * self.step.fixed + carried * self.step.moving;
-        let all_units = units * f64::from(copies) * rounds as f64;
-        let thread = self.thread.map(|each| each.for_call(copies, all_units));
-        let on_thread = thread.map_or(0.0, |each| each.seconds(copies, units));
+        let all_units = units * f64::from(channels) * rounds as f64;
+        let thread = self.thread.map(|each| each.for_call(channels, all_units));
+        let on_thread = thread.map_or(0.0, |each| each.seconds(channels, units));
         let steps = steps.max(at(&self.rank_work)).max(on_thread);
         let links = hops * self.link.fixed + carried * self.link.moving;
         let first =
@@ -107,19 +84,19 @@ impl Profile {
         let (slower, faster) = (busiest.max(clearing), busiest.min(clearing));
         let pace = slower + hardware::INTERFERENCE * faster * faster / slower;
 
-        let setup = self.launch + self.lanes as f64 * f64::from(copies) * hardware::LANE_SETUP;
+        let setup = self.launch + self.lanes as f64 * f64::from(channels) * hardware::LANE_SETUP;
         let helpers = hardware::helpers(thread.map_or(1, |each| each.count));
         setup + helpers + first + (rounds - 1) as f64 * pace
     }
 
-    /// The most memory that `copies` take on a rank, in slots.
-    pub fn slots(&self, copies: u32) -> u64 {
-        let measured = self.copies.len();
-        let (whole, rest) = (copies as usize / measured, copies as usize % measured);
+    /// The most memory that `channels` take on a rank, in slots.
+    pub fn slots(&self, channels: u32) -> u64 {
+        let measured = self.channels.len();
+        let (whole, rest) = (channels as usize / measured, channels as usize % measured);
         let rest = rest
             .checked_sub(1)
-            .map_or(0, |index| self.copies[index].slots);
-        whole as u64 * self.copies[measured - 1].slots + rest
+            .map_or(0, |index| self.channels[index].slots);
+        whole as u64 * self.channels[measured - 1].slots + rest
     }
 }
 
@@ -134,15 +111,15 @@ impl Thread {
     }
 
     /// With as many threads as a call of so many units in all gets.
-    fn for_call(self, copies: u32, units: f64) -> Self {
+    fn for_call(self, channels: u32, units: f64) -> Self {
         let worthwhile = (self.link_bytes * units / limits::THREAD_BYTES as f64) as u32;
-        let count = self.count.min(copies).min(worthwhile).max(1);
+        let count = self.count.min(channels).min(worthwhile).max(1);
         Self { count, ..self }
     }
 
-    /// The time of one window of `units` in each of `copies`, on the thread that has the most.
-    fn seconds(self, copies: u32, units: f64) -> f64 {
-        let own = f64::from(copies.div_ceil(self.count));
+    /// The time of one window of `units` in each of `channels`, on the thread that has the most.
+    fn seconds(self, channels: u32, units: f64) -> f64 {
+        let own = f64::from(channels.div_ceil(self.count));
         let factor = hardware::cache_factor(own * self.slot_bytes * units);
         own * (self.work.fixed + self.work.moving * units * factor)
     }

@@ -10,7 +10,7 @@ mod segment;
 pub use offer::{Offer, Willingness, vendor_islands};
 pub use segment::{Location, Move, Segment};
 
-use crate::call::UNIT_BYTES;
+use crate::instance::UNIT_BYTES;
 use crate::{DataType, Error, Operation, Rank, Reducer, RouteKind, Shape, Topology};
 
 /// How the ranks of a communicator share calls with vendors' libraries.
@@ -193,7 +193,7 @@ impl Handover {
             let pairs = members.iter().zip(next).take(self.loads.len());
             let pumped = pairs.filter(|&(&a, &b)| topology.route(a, b).kind == RouteKind::Pumped);
             let ports =
-                pumped.map(|(&a, &b)| topology.seat(a).ports[topology.ports_between(a, b).0]);
+                pumped.map(|(&a, &b)| topology.placement(a).ports[topology.ports_between(a, b).0]);
             let mut ports: Vec<_> = ports.collect();
             ports.sort_unstable();
             ports.chunk_by(|a, b| a == b).map(<[_]>::len).max()

@@ -1,7 +1,7 @@
 //! The three phases of one segment of a call.
 
 use super::Handover;
-use crate::call::UNIT_BYTES;
+use crate::instance::UNIT_BYTES;
 use crate::{Operation, Rank, Reducer, Shape};
 
 /// One rank's part in a segment. Each phase is one group, and follows the one before.

@@ -1,0 +1,3 @@
+//! anyccl's settings.
+
+pub mod document;

@@ -1,0 +1,114 @@
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyccl_planner::{Executor, PortModel, Rank, RouteKind, Topology};
+
+/// With more hosts than this, one host stands for all that are like it.
+const MOST_HOSTS_DRAWN: usize = 8;
+
+/// A drawing in Graphviz's language: each host with its ranks and ports, and the networks.
+pub fn graphviz(topology: &Topology) -> String {
+    let mut hosts = BTreeMap::<usize, Vec<Rank>>::new();
+    for rank in topology.ranks() {
+        hosts
+            .entry(topology.placement(rank).host)
+            .or_default()
+            .push(rank);
+    }
+    let mut kinds = BTreeMap::new();
+    for (&host, ranks) in &hosts {
+        let apart = (hosts.len() <= MOST_HOSTS_DRAWN).then_some(host);
+        let appearance: Vec<String> = ranks
+            .iter()
+            .map(|&rank| appearance(topology, rank))
+            .collect();
+        kinds.entry((apart, appearance)).or_insert((host, 0)).1 += 1;
+    }
+    let drawn: BTreeMap<usize, u32> = kinds.into_values().collect();
+
+    let mut lines = vec!["graph topology {".to_string(), "  node [shape=box];".into()];
+    let mut outside = BTreeSet::new();
+    for (host, count) in drawn {
+        let ranks = &hosts[&host];
+        let mut label = topology.member(ranks[0]).host.clone();
+        if count > 1 {
+            label += &format!(" and {} more like it", count - 1);
+        }
+        lines.push(format!("  subgraph cluster_{host} {{"));
+        lines.push(format!("    label={};", quoted(&label)));
+        lines.extend(
+            draw_host(topology, ranks, &mut outside)
+                .iter()
+                .map(|line| format!("    {line};")),
+        );
+        lines.push("  }".into());
+    }
+    lines.extend(outside.iter().map(|line| format!("  {line};")));
+    lines.join("\n") + "\n}\n"
+}
+
+/// The statements inside a host. Those that lead out of it go to `outside`.
+fn draw_host(topology: &Topology, ranks: &[Rank], outside: &mut BTreeSet<String>) -> Vec<String> {
+    let (mut nodes, mut edges) = (BTreeSet::new(), Vec::new());
+    for &rank in ranks {
+        let (member, placement) = (topology.member(rank), topology.placement(rank));
+        let device = &member.device;
+        let mut label = format!("{rank}\n{} {}", device.plugin, device.id);
+        if placement.executor == Executor::Basic {
+            label += "\nbasic executor";
+        }
+        nodes.insert(format!("rank{} [label={}]", rank.0, quoted(&label)));
+        let joined = |&&other: &&Rank| {
+            other != rank && topology.route(rank, other).kind == RouteKind::Device
+        };
+        if let Some(&other) = ranks.iter().find(joined) {
+            let fabric = rank.min(other).0;
+            nodes.insert(format!(
+                "fabric{fabric} [shape=diamond, label=\"device memory\"]"
+            ));
+            edges.push(format!("rank{} -- fabric{fabric}", rank.0));
+        }
+        for ((port, number), network) in member
+            .ports
+            .iter()
+            .zip(&placement.ports)
+            .zip(&placement.networks)
+        {
+            let label = format!("{} {}{}", port.transport, port.name, speed(port));
+            nodes.insert(format!(
+                "port{number} [shape=ellipse, label={}]",
+                quoted(&label)
+            ));
+            edges.push(format!("rank{} -- port{number}", rank.0));
+            if !port.local {
+                let label = quoted(format!("{} {}", port.transport, port.domain).trim_end());
+                outside.insert(format!("network{network} [shape=hexagon, label={label}]"));
+                outside.insert(format!("port{number} -- network{network}"));
+            }
+        }
+    }
+    nodes.into_iter().chain(edges).collect()
+}
+
+/// What the drawing shows of a rank, apart from names.
+fn appearance(topology: &Topology, rank: Rank) -> String {
+    let member = topology.member(rank);
+    let (device, executor) = (&member.device, topology.executor(rank));
+    let mut appearance = format!("{} {} {executor:?}", device.plugin, device.reaches.len());
+    for port in &member.ports {
+        let domain = if port.local { "" } else { &port.domain };
+        appearance += &format!(" {} {domain} {}", port.transport, speed(port));
+    }
+    appearance
+}
+
+fn speed(port: &PortModel) -> String {
+    match port.mapped {
+        true => String::new(),
+        false => format!("\n{} GB/s", port.speed as f64 / 1e9),
+    }
+}
+
+fn quoted(text: &str) -> String {
+    let escaped = text.replace('\\', "\\\\").replace('"', "\\\"");
+    format!("\"{}\"", escaped.replace('\n', "\\n"))
+}

@@ -1,0 +1,12 @@
+//! Proves and simulates the planner's plans, on clusters that topology files describe.
+
+#![forbid(unsafe_code)]
+
+pub mod check;
+mod graphviz;
+mod simulate;
+mod topology_file;
+
+pub use graphviz::graphviz;
+pub use simulate::{Simulation, SimulationError, simulate};
+pub use topology_file::TopologyFile;

@@ -1,0 +1,139 @@
+//! Times the real plans of all ranks, chunk by chunk, on a model of the hardware.
+
+mod model;
+mod run;
+
+use std::time::Duration;
+
+use anyccl_planner::model::{Choice, duration};
+use anyccl_planner::{Plan, Rank, Shape, Topology};
+use model::Model;
+use run::Run;
+
+/// The most steps in the plans of all ranks, each counted once.
+const MOST_STEPS: usize = 6_000_000;
+/// About how many steps a run takes before it leaves rounds or stages out.
+const STEPS_IN_A_RUN: u64 = 750_000;
+/// The fewest stages that show the pace of a long chain.
+const FEWEST_STAGES: u64 = 8;
+
+/// The outcome of [`simulate`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Simulation {
+    /// The name of the algorithm.
+    pub algorithm: &'static str,
+    /// When the last rank finishes, if all start together.
+    pub time: Duration,
+    /// The steps that all ranks take together. If stages were left out, rank 0 stands for all.
+    pub steps: u64,
+    /// Whether the time was extended from runs with fewer rounds or stages.
+    pub extrapolated: bool,
+}
+
+/// Why a call was not simulated.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum SimulationError {
+    /// The call has no plan.
+    #[error(transparent)]
+    Plan(#[from] anyccl_planner::Error),
+    /// The plans of this algorithm are too large.
+    #[error(
+        "the {0} plans of all ranks have more than {MOST_STEPS} steps, which is too many to \
+         simulate; rely on the cost model's figure, or simulate fewer ranks"
+    )]
+    TooManySteps(&'static str),
+}
+
+/// Simulates a collective. Lanes wait for chunks and free slots as they really do, and queue for
+/// the ports, buses, cores and blocks that they share.
+pub fn simulate(topology: &Topology, shape: &Shape) -> Result<Simulation, SimulationError> {
+    let choice = topology.choose(shape)?;
+    let first = choice.plan(Rank(0));
+    let windows = first.lanes.iter().map(|lane| &lane.loops[0].steps);
+    let stages = windows
+        .clone()
+        .flatten()
+        .map(|step| u64::from(step.stage) + 1)
+        .fold(0, u64::max);
+    let in_a_round = windows.flatten().count() as u64 * u64::from(topology.size());
+    if stages >= topology.size().into() && in_a_round > 3 * STEPS_IN_A_RUN {
+        let few = (stages * STEPS_IN_A_RUN / in_a_round).max(FEWEST_STAGES);
+        return by_stages(topology, choice, &first, few, stages);
+    }
+
+    let model = build(topology, choice, usize::MAX)?;
+    let loops = || model.lanes.iter().flat_map(|lane| &lane.loops);
+    let taken = loops().map(|(rounds, steps)| rounds.saturating_mul(steps.len() as u64));
+    let rounds = loops().map(|&(rounds, _)| rounds).fold(1, u64::max);
+    let few = (STEPS_IN_A_RUN / model.steps.len() as u64).max(2);
+    let extrapolated = rounds > 3 * few;
+    let seconds = match extrapolated {
+        true => extend(
+            few,
+            Run::time(&model, few),
+            Run::time(&model, 2 * few),
+            rounds,
+        ),
+        false => Run::time(&model, rounds),
+    };
+    Ok(Simulation {
+        algorithm: first.algorithm,
+        time: duration(seconds),
+        steps: taken.fold(0, u64::saturating_add),
+        extrapolated,
+    })
+}
+
+/// For a ring over thousands of ranks, of which even one round is too much: times its first stages.
+fn by_stages(
+    topology: &Topology,
+    choice: Choice,
+    first: &Plan,
+    few: u64,
+    stages: u64,
+) -> Result<Simulation, SimulationError> {
+    let time = |stages: u64| {
+        let shortened = choice.first_stages(stages as u32);
+        build(topology, shortened, 1).map(|model| Run::time(&model, 1))
+    };
+    let loops = || first.lanes.iter().flat_map(|lane| &lane.loops);
+    let rounds = loops()
+        .map(|each| each.first_round + each.rounds)
+        .fold(1, u64::max);
+    let steps = loops().map(|each| each.rounds.saturating_mul(each.steps.len() as u64));
+    let seconds = extend(
+        few,
+        time(few)?,
+        time(2 * few)?,
+        stages.saturating_mul(rounds),
+    );
+    Ok(Simulation {
+        algorithm: first.algorithm,
+        time: duration(seconds),
+        steps: steps
+            .fold(0, u64::saturating_add)
+            .saturating_mul(topology.size().into()),
+        extrapolated: true,
+    })
+}
+
+/// The model of all ranks' plans, with at most `loops` in a lane.
+fn build(topology: &Topology, choice: Choice, loops: usize) -> Result<Model, SimulationError> {
+    let mut model = Model::default();
+    for rank in topology.ranks() {
+        let mut plan = choice.plan(rank);
+        plan.lanes
+            .iter_mut()
+            .for_each(|lane| lane.loops.truncate(loops));
+        model.add(topology, rank, &plan, choice.shape().data_type);
+        if model.steps.len() > MOST_STEPS {
+            return Err(SimulationError::TooManySteps(plan.algorithm));
+        }
+    }
+    Ok(model)
+}
+
+/// The time of `all`, on the line through the times of `few` and of twice as many.
+fn extend(few: u64, short: f64, long: f64, all: u64) -> f64 {
+    long + (long - short).max(0.0) / few as f64 * all.saturating_sub(2 * few) as f64
+}

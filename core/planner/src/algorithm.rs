@@ -1,0 +1,75 @@
+//! What an algorithm must provide. It describes one window of the buffer, and its traffic, memory,
+//! channels and chunk size follow from that description.
+
+use crate::instance::Instance;
+use crate::window::Window;
+use crate::{Cluster, Operation};
+
+pub(crate) trait Algorithm {
+    fn name(&self) -> &'static str;
+
+    /// Whether it has a form of this collective. It must have one of all-reduce.
+    fn serves(&self, _: Operation) -> bool {
+        true
+    }
+
+    /// Whether every rank has links to every other.
+    fn is_direct(&self) -> bool {
+        false
+    }
+
+    /// Whether it is meant for small messages, and so gets small slots.
+    fn is_for_latency(&self) -> bool {
+        false
+    }
+
+    fn order(&self, cluster: &Cluster) -> Order;
+
+    /// How many channels it takes until the load on the ranks repeats.
+    fn period(&self, _: &Cluster) -> u32 {
+        1
+    }
+
+    /// The most units in a window such that no step has more than `chunk`.
+    fn window(&self, _: &Instance, chunk: u64) -> u64 {
+        chunk
+    }
+
+    fn path(&self, instance: &Instance) -> Path;
+
+    /// Writes the steps of `window.rank`.
+    fn describe(&self, window: &mut Window);
+}
+
+/// The order in which an algorithm combines inputs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Order {
+    /// One rank gets all inputs and combines them by the fixed tree.
+    AtOnce,
+    /// Partial results travel, and follow the fixed tree.
+    FixedTree,
+    /// Partial results travel, in an order that depends on the call or the cluster.
+    Any,
+}
+
+/// The longest chain of chunks in a window, of which each waits for the one before.
+pub(crate) struct Path {
+    /// Its length.
+    pub hops: u32,
+    /// How many of the hops may go from one island to another.
+    pub crossings: u32,
+    /// The sizes of its chunks together, in windows.
+    pub volume: f64,
+    /// How many windows of one channel can be on the way at once.
+    pub in_flight: u32,
+}
+
+/// How many of `size` ranks are in the subtree of the fixed tree that has `rank`, at `level`.
+pub(crate) fn subtree(rank: u32, level: u32, size: u32) -> u32 {
+    (size - (rank >> level << level)).min(1 << level)
+}
+
+/// The depth of a binary tree with `leaves`.
+pub(crate) fn levels(leaves: u32) -> u32 {
+    leaves.next_power_of_two().ilog2()
+}

@@ -1,0 +1,147 @@
+//! The data that algorithms and costs are computed from.
+
+use std::collections::HashMap;
+use std::hash::Hash;
+
+use crate::islands::Islands;
+use crate::rules::Matches;
+use crate::{Member, Policy, Rank};
+
+/// The ranks of a communicator, what joins them, and the settings that shape its plans.
+///
+/// A method that takes a [`Rank`] panics if there is no such rank.
+#[derive(Debug)]
+pub struct Cluster {
+    members: Vec<Member>,
+    policy: Policy,
+    placements: Vec<Placement>,
+    pub(crate) islands: Islands,
+    /// Each rank's share of a window, in an algorithm that gives every rank a shard.
+    pub(crate) shard_weights: Vec<u64>,
+}
+
+/// What runs a rank's plans.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Executor {
+    /// The calling thread runs all lanes, or shares them with helpers.
+    Host,
+    /// One kernel runs the lanes side by side.
+    Fused,
+    /// A stream runs all lanes in the order of [`stream_order`](crate::stream_order).
+    Basic,
+}
+
+/// What a rank shares with others. Hosts, devices, ports and networks are each numbered from
+/// zero, in order of first use.
+#[derive(Debug)]
+pub struct Placement {
+    /// Its host.
+    pub host: usize,
+    /// Its device.
+    pub device: usize,
+    /// For each of its ports, the port itself.
+    pub ports: Vec<usize>,
+    /// For each of its ports, the transport and domain.
+    pub networks: Vec<usize>,
+    /// The rules that its host matches.
+    pub(crate) rules: Matches,
+    /// What runs its plans.
+    pub executor: Executor,
+    /// Whether it takes turns on its device with another process.
+    pub takes_turns: bool,
+}
+
+impl Cluster {
+    /// The caller fills in the islands and the shard weights, which depend on the routes.
+    pub(crate) fn new(members: Vec<Member>, policy: Policy) -> Self {
+        Self {
+            placements: placements(&members, &policy),
+            islands: Islands::default(),
+            shard_weights: Vec::new(),
+            members,
+            policy,
+        }
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> u32 {
+        self.members.len() as u32
+    }
+
+    /// Every rank, in order.
+    pub fn ranks(&self) -> impl Iterator<Item = Rank> + Clone + use<> {
+        (0..self.size()).map(Rank)
+    }
+
+    /// What `rank` told the others.
+    pub fn member(&self, rank: Rank) -> &Member {
+        &self.members[rank.index()]
+    }
+
+    /// The settings that shape plans.
+    pub fn policy(&self) -> &Policy {
+        &self.policy
+    }
+
+    /// What runs the plans of `rank`.
+    pub fn executor(&self, rank: Rank) -> Executor {
+        self.placement(rank).executor
+    }
+
+    /// The host, device and ports of `rank`, as numbers.
+    pub fn placement(&self, rank: Rank) -> &Placement {
+        &self.placements[rank.index()]
+    }
+}
+
+fn placements(members: &[Member], policy: &Policy) -> Vec<Placement> {
+    let (mut hosts, mut devices) = (HashMap::new(), HashMap::new());
+    let (mut ports, mut networks) = (HashMap::new(), HashMap::new());
+    let mut on_device = vec![0; members.len()];
+    let mut rules = HashMap::new();
+    let mut in_process = HashMap::new();
+    let mut placements = Vec::with_capacity(members.len());
+    for member in members {
+        let host = number(&mut hosts, &member.host);
+        let device = number(
+            &mut devices,
+            (host, &member.device.plugin, &member.device.id),
+        );
+        on_device[device] += 1;
+        *in_process.entry((device, member.process)).or_insert(0) += 1;
+        let own = member.ports.iter();
+        placements.push(Placement {
+            host,
+            device,
+            ports: (own.clone())
+                .map(|port| number(&mut ports, (host, &port.transport, &port.name)))
+                .collect(),
+            networks: own
+                .map(|port| number(&mut networks, (&port.transport, &port.domain)))
+                .collect(),
+            rules: *(rules.entry(host)).or_insert_with(|| Matches::of(&member.host, &policy.rules)),
+            executor: Executor::Host,
+            takes_turns: false,
+        });
+    }
+    for (placement, member) in placements.iter_mut().zip(members) {
+        if member.device.is_host {
+            continue;
+        }
+        let threads = in_process[&(placement.device, member.process)];
+        placement.takes_turns = member.device.time_sliced && on_device[placement.device] > threads;
+        // Streams of one process can share a hardware queue, where one's wait holds up the other.
+        let fused = member.device.fused && (!placement.takes_turns || threads > 1);
+        placement.executor = if fused {
+            Executor::Fused
+        } else {
+            Executor::Basic
+        };
+    }
+    placements
+}
+
+fn number<K: Hash + Eq>(known: &mut HashMap<K, usize>, key: K) -> usize {
+    let next = known.len();
+    *known.entry(key).or_insert(next)
+}

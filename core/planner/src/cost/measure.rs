@@ -1,0 +1,268 @@
+//! Adds up the steps that an algorithm describes for one window into a [`Profile`].
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+
+use anyccl_plugin_api::abi::LINK_SLOTS;
+
+use super::hardware::{self, Resource, Time};
+use super::profile::{Demands, Profile, Thread};
+use crate::instance::{Instance, UNIT_BYTES};
+use crate::window::{ROLES, Span, sender_of};
+use crate::{Cluster, DataType, Executor, LinkKey, Operation, Rank, RouteKind, Shape};
+
+/// The units in a chunk of the measured window: enough that no shard is empty.
+const MEASURED_CHUNK: u64 = 1 << 13;
+/// Channels beyond these are taken to repeat them.
+const MEASURED_CHANNELS: u32 = 8;
+/// In a larger communicator only some hosts are measured.
+const MEASURED_RANKS: usize = 32;
+
+/// The profiles that have been measured on one cluster.
+#[derive(Debug, Default)]
+pub(super) struct Profiles {
+    cache: Mutex<HashMap<Key, Arc<Profile>>>,
+    sample: OnceLock<Vec<Rank>>,
+}
+
+/// The algorithm, the call without its size, and the units in the measured window.
+type Key = (usize, Operation, DataType, u64);
+
+impl Profiles {
+    pub fn of(&self, instance: &Instance) -> Arc<Profile> {
+        let shape = instance.shape;
+        // With fewer units than ranks some shards are empty, which saves their steps.
+        let units = Span::whole(&shape).units().next_power_of_two();
+        let units = match units < instance.cluster.size().into() {
+            true => units,
+            false => instance.window(MEASURED_CHUNK),
+        };
+        let ranks = self.sample.get_or_init(|| sample(instance.cluster));
+        let mut cache = self.cache.lock().unwrap_or_else(PoisonError::into_inner);
+        let entry = cache.entry((instance.index, shape.operation, shape.data_type, units));
+        Arc::clone(entry.or_insert_with(|| Arc::new(measure(instance, ranks.clone(), units))))
+    }
+}
+
+/// The profile of a window of `units`, as `ranks` and the call's root see it.
+fn measure(instance: &Instance, mut ranks: Vec<Rank>, units: u64) -> Profile {
+    let cluster = instance.cluster;
+    let shape = Shape {
+        count: units * Span::whole(&instance.shape).unit,
+        ..instance.shape
+    };
+    ranks.extend(shape.operation.root().filter(|root| !ranks.contains(root)));
+    let mut tally = Tally {
+        instance: Instance { shape, ..*instance },
+        ranks: &ranks,
+        profile: Profile::default(),
+        steps: Default::default(),
+        transfers: Default::default(),
+    };
+    let mut slots = vec![0; ranks.len()];
+    for channel in 0..instance.algorithm().period(cluster).min(MEASURED_CHANNELS) {
+        for (&rank, slots) in ranks.iter().zip(&mut slots) {
+            *slots += tally.add(rank, channel);
+        }
+        let mut whole = Loads::new();
+        for (&resource, &time) in tally
+            .steps
+            .iter()
+            .flatten()
+            .chain(&tally.transfers)
+            .flatten()
+        {
+            *whole.entry(resource).or_default() += time;
+        }
+        let busiest = |loads: &Loads| possible_maxima(loads.values().copied(), units);
+        tally.profile.channels.push(Demands {
+            whole: busiest(&whole),
+            steps: tally.steps.iter().flatten().map(busiest).collect(),
+            transfers: tally.transfers.iter().map(busiest).collect(),
+            slots: slots.iter().copied().fold(0, u64::max),
+        });
+    }
+    let mut profile = tally.profile;
+    profile.alone = possible_maxima(profile.alone.iter().copied(), units);
+    profile.rank_work.moving /= units as f64;
+    profile
+}
+
+type Loads = BTreeMap<Resource, Time>;
+/// By link, and whether the rank sends on it.
+type Ends = BTreeMap<(LinkKey, bool), Traffic>;
+
+struct Tally<'a> {
+    instance: Instance<'a>,
+    ranks: &'a [Rank],
+    profile: Profile,
+    /// For each role, the steps that receive nothing, and the others.
+    steps: [[Loads; 2]; ROLES],
+    transfers: [Loads; ROLES],
+}
+
+/// What passes one end of a link.
+#[derive(Clone, Copy, Default)]
+struct Traffic {
+    chunks: f64,
+    bytes: u64,
+}
+
+impl Tally<'_> {
+    /// Adds one rank's part of one channel, and returns the memory that it needs, in slots.
+    fn add(&mut self, rank: Rank, channel: u32) -> u64 {
+        let (instance, profile) = (self.instance, &mut self.profile);
+        let data_type = instance.shape.data_type;
+        let lanes = instance
+            .describe(rank, channel, Span::whole(&instance.shape))
+            .lanes;
+        let mut ends = Ends::new();
+        let mut rank_work = Time::default();
+        for (lane_steps, loads) in lanes.iter().zip(&mut self.steps) {
+            let mut lane = Time::default();
+            for step in &lane_steps.steps {
+                let loads = &mut loads[usize::from(step.link_ends().any(|(_, sends)| !sends))];
+                let mut charge = |resource, time| *loads.entry(resource).or_default() += time;
+                let time = hardware::work(instance.cluster, rank, step, data_type, &mut charge);
+                lane += time;
+                let units = (step.count * data_type.bytes()) as f64 / UNIT_BYTES as f64;
+                profile.step = profile.step.max(Time {
+                    moving: time.moving / units,
+                    ..time
+                });
+                for (operands, sends) in [(&step.sources, false), (&step.destinations, true)] {
+                    for operand in operands {
+                        let Some(key) = operand.link() else { continue };
+                        let traffic = ends.entry((key, sends)).or_default();
+                        traffic.chunks += 1.0;
+                        traffic.bytes += step.count * operand.element_bytes(data_type);
+                    }
+                }
+            }
+            profile.alone.push(lane);
+            rank_work += lane;
+        }
+        if instance.cluster.executor(rank) == Executor::Host {
+            let steps = lanes.iter().map(|lane_steps| lane_steps.steps.len()).sum();
+            let thread = thread(&instance, rank, rank_work, steps, &ends);
+            profile.thread = Some(profile.thread.map_or(thread, |other| other.worse(thread)));
+        }
+        let used = lanes
+            .iter()
+            .filter(|lane_steps| !lane_steps.steps.is_empty());
+        profile.lanes = profile.lanes.max(used.count());
+        profile.rank_work = profile.rank_work.max(rank_work);
+        profile.launch = profile.launch.max(hardware::launch(instance.cluster, rank));
+
+        for (&(key, sends), &traffic) in &ends {
+            if sends {
+                self.add_link(rank, key.peer, sender_of(key.class), traffic);
+            } else if !self.ranks.contains(&key.peer) {
+                self.add_link(key.peer, rank, sender_of(key.class), traffic);
+            }
+        }
+        let scratch: u64 = lanes
+            .iter()
+            .map(|lane_steps| lane_steps.scratch_bytes)
+            .sum();
+        (ends.len() * LINK_SLOTS) as u64
+            + scratch.div_ceil(MEASURED_CHUNK * instance.unit_in_slot())
+    }
+
+    fn add_link(&mut self, from: Rank, to: Rank, role: usize, traffic: Traffic) {
+        let (cluster, profile) = (self.instance.cluster, &mut self.profile);
+        let loads = &mut self.transfers[role];
+        let all_chunks = |time: Time| Time {
+            fixed: time.fixed * traffic.chunks,
+            ..time
+        };
+        let mut charge = |resource, time| *loads.entry(resource).or_default() += all_chunks(time);
+        let time = hardware::transfer(cluster, from, to, traffic.bytes, &mut charge);
+        profile.alone.push(all_chunks(time));
+        let moving = time.moving / traffic.bytes as f64 * self.instance.unit_in_slot() as f64;
+        profile.link = profile.link.max(Time { moving, ..time });
+        let latency = hardware::latency(cluster, from, to);
+        profile.far = profile.far.max(latency);
+        if cluster.islands.island_of(from) == cluster.islands.island_of(to) {
+            profile.near = profile.near.max(latency);
+        }
+    }
+}
+
+/// What a window of so many steps, which take `work` by themselves, asks of a host rank's thread.
+fn thread(instance: &Instance, rank: Rank, work: Time, steps: usize, ends: &Ends) -> Thread {
+    let units = Span::whole(&instance.shape).units() as f64;
+    let (mut polls, mut slot_bytes) = (0.0, 0.0);
+    for ((key, _), traffic) in ends {
+        let chunk = traffic.bytes as f64 / traffic.chunks;
+        if instance.cluster.route(rank, key.peer).kind == RouteKind::Pumped {
+            // The kernel copies a chunk as soon as it is posted, so about one is in use.
+            (polls, slot_bytes) = (polls + steps as f64, slot_bytes + chunk);
+        } else {
+            slot_bytes += chunk * LINK_SLOTS as f64;
+        }
+    }
+    Thread {
+        work: Time {
+            fixed: work.fixed + polls * hardware::HOST_POLL,
+            moving: work.moving / units,
+        },
+        slot_bytes: slot_bytes / units,
+        link_bytes: ends.values().map(|traffic| traffic.bytes).sum::<u64>() as f64 / units,
+        count: instance.cluster.member(rank).device.lanes.max(1),
+    }
+}
+
+/// The times that are the longest at some size, with `moving` for each of `units`.
+fn possible_maxima(times: impl Iterator<Item = Time>, units: u64) -> Vec<Time> {
+    let mut times: Vec<Time> = times.collect();
+    times.sort_by(|a, b| {
+        b.fixed
+            .total_cmp(&a.fixed)
+            .then(b.moving.total_cmp(&a.moving))
+    });
+    times.dedup_by(|later, kept| later.moving <= kept.moving);
+    let per_unit = |time: Time| Time {
+        moving: time.moving / units as f64,
+        ..time
+    };
+    times.into_iter().map(per_unit).collect()
+}
+
+/// The ranks of whole hosts that represent all: both ends and the middle, where trees and blocks
+/// are busiest, and then one host of each kind, slowest first.
+fn sample(cluster: &Cluster) -> Vec<Rank> {
+    if cluster.size() as usize <= MEASURED_RANKS {
+        return cluster.ranks().collect();
+    }
+    let mut hosts = BTreeMap::<usize, Vec<Rank>>::new();
+    for rank in cluster.ranks() {
+        hosts
+            .entry(cluster.placement(rank).host)
+            .or_default()
+            .push(rank);
+    }
+    let mut kinds = BTreeMap::new();
+    for (&host, ranks) in &hosts {
+        let members = ranks.iter().map(|&rank| cluster.member(rank));
+        let ports = members.clone().flat_map(|member| &member.ports);
+        let slowest = ports
+            .filter(|port| !port.local)
+            .map(|port| port.speed)
+            .min();
+        let first = members
+            .map(|member| (member.device.host_speed, member.ports.len()))
+            .min();
+        kinds.entry((slowest, ranks.len(), first)).or_insert(host);
+    }
+    let landmarks = [0, cluster.size() / 2, cluster.size() - 1];
+    let mut chosen: BTreeSet<usize> = landmarks
+        .map(|rank| cluster.placement(Rank(rank)).host)
+        .into();
+    chosen.extend(kinds.into_values().take(4));
+    chosen
+        .iter()
+        .flat_map(|host| &hosts[host])
+        .copied()
+        .collect()
+}

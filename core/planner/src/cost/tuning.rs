@@ -1,0 +1,60 @@
+//! Picks the number of channels and the chunk size for one algorithm.
+
+use super::limits;
+use super::profile::Profile;
+use crate::expand::Tuning;
+use crate::instance::{Instance, UNIT_BYTES};
+use crate::window::Span;
+
+/// The most channels that an algorithm may use, and the size of their slots.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Budget {
+    pub channels: u32,
+    pub slot_bytes: u64,
+}
+
+/// The best number of channels and chunk size within `budget`.
+pub(super) fn tune(instance: &Instance, profile: &Profile, budget: Budget) -> Tuning {
+    let policy = instance.cluster.policy();
+    let units = Span::whole(&instance.shape).units();
+    let exact_units =
+        (instance.shape.count * instance.shape.data_type.bytes()) as f64 / UNIT_BYTES as f64;
+    let path = instance.algorithm().path(instance);
+    let largest =
+        (policy.chunk_bytes.unwrap_or(budget.slot_bytes) / instance.unit_in_slot()).max(1);
+    let smallest = policy
+        .chunk_bytes
+        .map_or(limits::SMALLEST_CHUNK / UNIT_BYTES, |_| largest);
+    let mut tunings = Vec::new();
+    let mut tried = 0;
+    for channels in limits::CHANNELS {
+        let channels = policy.lanes.unwrap_or(channels).min(budget.channels);
+        let channels = u64::from(channels).min(units) as u32;
+        if std::mem::replace(&mut tried, channels) == channels {
+            break;
+        }
+        let (mut chunk, mut earlier_rounds) = (largest, 0);
+        while chunk == largest || chunk >= smallest {
+            let rounds = units.div_ceil(u64::from(channels) * instance.window(chunk));
+            if std::mem::replace(&mut earlier_rounds, rounds) != rounds {
+                let window = exact_units / (f64::from(channels) * rounds as f64);
+                let seconds = profile.seconds(&path, channels, window, rounds);
+                tunings.push(Tuning {
+                    channels,
+                    chunk,
+                    seconds,
+                });
+            }
+            chunk /= 2;
+        }
+    }
+    first_near_fastest(tunings, |tuning| tuning.seconds)
+        .expect("one channel with the largest chunk is always tried")
+}
+
+/// The first of `ways` that is nearly as fast as the fastest. Callers list the simplest first.
+pub(super) fn first_near_fastest<T>(ways: Vec<T>, seconds: impl Fn(&T) -> f64) -> Option<T> {
+    let shortest = ways.iter().map(&seconds).fold(f64::INFINITY, f64::min);
+    ways.into_iter()
+        .find(|way| seconds(way) <= shortest * limits::NEAR_ENOUGH)
+}

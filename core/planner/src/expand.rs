@@ -1,0 +1,124 @@
+//! Turns an algorithm's description of one window into the plan of a whole call.
+
+use crate::algorithm::{Algorithm, Order};
+use crate::algorithms::{ALGORITHMS, Local};
+use crate::instance::Instance;
+use crate::window::{ROLES, Span, Window};
+use crate::{Cluster, Lane, Loop, Plan, Rank, Reducer, Shape, Track};
+
+/// How a call is cut up, and how long it is then expected to take.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Tuning {
+    /// How many channels share the buffer.
+    pub channels: u32,
+    /// The most units in a chunk.
+    pub chunk: u64,
+    pub seconds: f64,
+}
+
+/// Windows of one size that lie one after another.
+pub(crate) struct Run {
+    pub first: Span,
+    pub first_round: u64,
+    pub rounds: u64,
+}
+
+impl<'a> Instance<'a> {
+    pub fn new(cluster: &'a Cluster, shape: Shape, index: usize) -> Self {
+        let reducer = shape.operation.reducer();
+        let narrow = reducer.is_some() && shape.data_type.is_narrow();
+        let premultiplied = reducer == Some(Reducer::PreMulSum);
+        let at_once = cluster.size() == 1 || ALGORITHMS[index].order(cluster) == Order::AtOnce;
+        // A rank must not use its own scaled input more exactly than the others get it.
+        let wide = narrow
+            && if at_once {
+                premultiplied
+            } else {
+                cluster.policy().reproducible
+            };
+        Self {
+            cluster,
+            shape,
+            index,
+            wide,
+            scaled: premultiplied,
+            divides: reducer == Some(Reducer::Average),
+            stage_limit: u32::MAX,
+        }
+    }
+
+    pub fn algorithm(&self) -> &'static dyn Algorithm {
+        match self.cluster.size() {
+            1 => &Local,
+            _ => ALGORITHMS[self.index],
+        }
+    }
+
+    /// The most units in a window, if a chunk has at most `chunk`.
+    pub fn window(&self, chunk: u64) -> u64 {
+        self.algorithm().window(self, chunk)
+    }
+
+    /// The steps of `rank` in one window of one channel.
+    pub fn describe(&self, rank: Rank, channel: u32, span: Span) -> Window<'a> {
+        let mut window = Window::new(*self, rank, channel, span);
+        self.algorithm().describe(&mut window);
+        window
+    }
+
+    pub fn plan(&self, tuning: Tuning, rank: Rank) -> Plan {
+        let mut lanes = Vec::new();
+        for channel in 0..tuning.channels {
+            let mut own: [Lane; ROLES] = std::array::from_fn(|role| Lane {
+                track: Track {
+                    role: (self.index * ROLES + role) as u8,
+                    index: channel.into(),
+                },
+                phase: role as u8,
+                scratch_bytes: 0,
+                loops: Vec::new(),
+            });
+            let share = Span::whole(&self.shape).part(channel.into(), tuning.channels.into());
+            for run in cut_into_windows(share, self.window(tuning.chunk)) {
+                let described = self.describe(rank, channel, run.first).lanes;
+                for (lane, lane_steps) in own.iter_mut().zip(described) {
+                    if lane_steps.steps.is_empty() {
+                        continue;
+                    }
+                    lane.scratch_bytes = lane.scratch_bytes.max(lane_steps.scratch_bytes);
+                    lane.loops.push(Loop {
+                        first_round: run.first_round,
+                        rounds: run.rounds,
+                        steps: lane_steps.steps,
+                    });
+                }
+            }
+            lanes.extend(own.into_iter().filter(|lane| !lane.loops.is_empty()));
+        }
+        Plan {
+            algorithm: self.algorithm().name(),
+            lanes,
+        }
+    }
+}
+
+/// Covers `span` with the fewest windows of at most `most` units: equal ones, then a shorter one.
+pub(crate) fn cut_into_windows(span: Span, most: u64) -> impl Iterator<Item = Run> {
+    let rounds = span.units().div_ceil(most).max(1);
+    let length = (span.units().div_ceil(rounds) * span.unit)
+        .min(span.count)
+        .max(1);
+    let (full, rest) = (span.count / length, span.count % length);
+    let run = |first_round: u64, rounds, count| Run {
+        first: Span {
+            start: span.start + first_round * length,
+            count,
+            ..span
+        },
+        first_round,
+        rounds,
+    };
+    [run(0, full, length), run(full, 1, rest)]
+        .into_iter()
+        .filter(|run| run.rounds > 0 && run.first.count > 0)
+}

@@ -1,0 +1,33 @@
+use crate::{Cluster, Shape};
+
+/// Buffers are cut only at multiples of this many bytes, which keeps chunks as aligned as the
+/// buffer is. Sizes of windows and chunks are counted in these units.
+pub(crate) const UNIT_BYTES: u64 = 128;
+
+/// An algorithm applied to one collective, which together fix the arithmetic.
+#[derive(Clone, Copy)]
+pub(crate) struct Instance<'a> {
+    pub cluster: &'a Cluster,
+    pub shape: Shape,
+    /// The algorithm's number, which keeps its links and tracks apart from those of the others.
+    pub index: usize,
+    /// Whether partial results are sent and stored as `f32`.
+    pub wide: bool,
+    /// Whether each rank scales its input.
+    pub scaled: bool,
+    /// Whether the step that finishes a reduction divides.
+    pub divides: bool,
+    /// Steps from this stage on are left out, so that the simulator can sample a long chain.
+    pub stage_limit: u32,
+}
+
+impl Instance<'_> {
+    /// The most bytes that one unit of the buffer takes in a slot.
+    pub fn unit_in_slot(&self) -> u64 {
+        let data_type = self.shape.data_type;
+        match self.wide {
+            true => UNIT_BYTES / data_type.bytes() * data_type.accumulator().bytes(),
+            false => UNIT_BYTES,
+        }
+    }
+}
