@@ -4,8 +4,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use anyccl_socket::Interface;
 
-use crate::settings::NameFilter;
 use crate::{Error, Result, Settings};
+use anyccl_settings::NameFilter;
 
 /// The allowed interfaces, best first, each with one address of each allowed family. There is at least one.
 pub(crate) fn usable(settings: &Settings) -> Result<Vec<Interface>> {

@@ -44,14 +44,10 @@ mod control;
 mod device;
 mod diagnosis;
 mod interfaces;
-mod launch;
 mod link;
-mod locality;
 mod logging;
-mod plugin;
 mod runtime;
 mod schedule;
-mod settings;
 mod vendor;
 
 pub use anyccl_host::{Element, Error, ErrorKind, F8E4M3, F8E5M2, OwnedStream, Result};
@@ -59,11 +55,12 @@ pub use anyccl_planner::{self as planner, DataType, Rank};
 pub use anyccl_plugin_api::abi::{self, Stream};
 #[doc(hidden)]
 pub use anyccl_process::PerProcess;
+pub use anyccl_settings::{
+    Launch, OptionReport, SettingReport, Settings, parse_bytes, read_small_file,
+};
 pub use call::{Call, Collective, Extent, Memory, MemoryMut, Op, Scalar};
 pub use communicator::{Cancel, Communicator, Statistics};
 pub use control::{UniqueId, parse_control_message};
 pub use device::{Buffer, Device, HostAddresses};
-pub use launch::Launch;
 pub use runtime::{Contents, PluginReport, Runtime};
 pub use schedule::{Group, Pending};
-pub use settings::{OptionReport, SettingReport, Settings, parse_bytes, read_small_file};

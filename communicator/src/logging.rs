@@ -42,12 +42,24 @@ impl Verbosity {
 }
 
 impl Log {
+    pub fn new(settings: &crate::Settings) -> Self {
+        Self {
+            verbosity: Verbosity::named(&settings.debug),
+            subsystems: settings.debug_subsys.to_uppercase(),
+            file: settings.debug_file.clone(),
+            host: anyccl_settings::host_name(),
+        }
+    }
+
     /// Becomes the process's subscriber, unless it has one.
     pub fn install(&self) {
         if tracing::dispatcher::has_been_set() {
             return;
         }
-        let path = self.file.as_ref().map(|pattern| self.expand(pattern));
+        let path = self
+            .file
+            .as_ref()
+            .map(|pattern| anyccl_settings::expand(pattern));
         // Appending lets ranks share a file without overwriting each other.
         let open = |path| OpenOptions::new().create(true).append(true).open(path);
         let (file, problem) = match path.as_ref().map(open) {
@@ -65,14 +77,6 @@ impl Log {
         if let Some((path, problem)) = path.zip(problem) {
             tracing::warn!("cannot open the log file {path}: {problem}");
         }
-    }
-
-    /// A file's name, with the host for `%h`, the process for `%p`, and `%` for `%%`.
-    pub fn expand(&self, pattern: &str) -> String {
-        let process = std::process::id().to_string();
-        let parts = pattern.split("%%");
-        let parts = parts.map(|part| part.replace("%p", &process).replace("%h", &self.host));
-        parts.collect::<Vec<_>>().join("%")
     }
 
     fn wants(&self, level: Level, target: &str) -> bool {

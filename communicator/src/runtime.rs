@@ -7,8 +7,8 @@ use anyccl_plugin_api::abi::{DeviceProperties, PortProperties};
 use anyccl_process::PerProcess;
 
 use crate::communicator::{CoreShare, Misconfigured};
-use crate::plugin::Catalogue;
 use crate::{Device, Error, Launch, Result, Settings, UniqueId, control, interfaces};
+use anyccl_loader::Catalogue;
 
 /// Settings, plugins and open devices: what a process's communicators share. Clones are the same.
 ///
@@ -77,7 +77,7 @@ impl Runtime {
         static IS_PREPARED: PerProcess<bool> = PerProcess::new();
         let mut is_prepared = IS_PREPARED.lock();
         if !std::mem::replace(&mut *is_prepared, true) {
-            settings.log.install();
+            crate::logging::Log::new(&settings).install();
             log_settings(&settings, &catalogue);
             allow_all_descriptors();
         }

@@ -114,7 +114,7 @@ impl Condition {
         let trace_file = settings
             .trace_file
             .as_ref()
-            .map(|pattern| settings.log.expand(pattern));
+            .map(|pattern| anyccl_settings::expand(pattern));
         let condition = Arc::new_cyclic(|this| Self {
             rank,
             name,

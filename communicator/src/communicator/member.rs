@@ -10,9 +10,9 @@ use anyccl_plugin_api::abi::{self, Address, Credentials};
 
 use crate::control::Secret;
 use crate::link::Port;
-use crate::locality::{Anchor, Sysfs};
-use crate::settings::Preference;
 use crate::{Device, Result, Runtime, Settings};
+use anyccl_loader::locality::{Anchor, Sysfs};
+use anyccl_settings::Preference;
 
 /// This rank as the planner sees it, and its listening ports in the same order.
 ///

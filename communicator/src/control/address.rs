@@ -3,6 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, ToSocketAddrs};
 use std::time::Duration;
 
+use anyccl_settings::{literal, split_address};
 use anyccl_socket::{Endpoint, Instant};
 
 use super::fixed::{Fixed, spare_port};
@@ -57,19 +58,6 @@ impl UniqueId {
             }
         }
         at_host(host, port, fixed, patience(settings)).map_err(|error| error.within("MASTER_ADDR"))
-    }
-}
-
-/// The host and the port of `HOST`, `HOST:PORT`, `[IPV6]:PORT` or `tcp://HOST:PORT`.
-pub(crate) fn split_address(text: &str) -> (&str, Option<&str>) {
-    let text = text.split_once("://").map_or(text, |(_, rest)| rest);
-    let text = text.trim().trim_end_matches('/');
-    if let Some((host, rest)) = text.strip_prefix('[').and_then(|t| t.split_once(']')) {
-        return (host, rest.strip_prefix(':'));
-    }
-    match text.rsplit_once(':') {
-        Some((host, port)) if literal(text).is_none() => (host, Some(port)),
-        _ => (text, None),
     }
 }
 
@@ -139,10 +127,4 @@ fn patience(settings: &Settings) -> Duration {
         true => settings.start_up_timeout(),
         false => settings.start_up_timeout().min(LATE_NAME),
     }
-}
-
-/// The address, if `host` is one, with or without an IPv6 scope.
-fn literal(host: &str) -> Option<IpAddr> {
-    let (address, scope) = host.split_once('%').unwrap_or((host, ""));
-    address.parse().ok().filter(|_| !scope.contains(':'))
 }

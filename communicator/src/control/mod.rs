@@ -20,7 +20,6 @@ mod server;
 mod stack;
 mod survivors;
 
-pub(crate) use address::split_address;
 pub(crate) use alarm::Alarm;
 use anyccl_planner::Rank;
 use anyccl_socket::Endpoint;

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use anyccl_settings::document;
+use anyccl_settings::decode;
 use rustix::process::geteuid;
 
 use crate::{Error, Result, Settings, read_small_file};
@@ -108,7 +108,7 @@ fn read(path: &Path) -> Result<String> {
         let why = format!("other users can read or change it; run `chmod 600 {shown}`");
         return Err(unusable(why));
     }
-    match document::decode(&bytes).trim() {
+    match decode(&bytes).trim() {
         "" => Err(unusable("it is empty; remove it to get a new one".into())),
         text => Ok(text.to_owned()),
     }

@@ -8,8 +8,8 @@ use anyccl_plugin_api::abi::{DeviceRange, MemoryKind};
 
 use super::Port;
 use crate::device::{Block, Slabs};
-use crate::locality::{Anchor, Distance, Sysfs};
 use crate::{Device, Result, Settings};
+use anyccl_loader::locality::{Anchor, Distance, Sysfs};
 
 /// Places the rings of one of this rank's ports.
 #[derive(Default)]

@@ -11,8 +11,8 @@ use super::work::{self, Batch, Noted, Work, Works, fail_all};
 use super::{basic, fused, host};
 use crate::call::OPEN_PLACE;
 use crate::communicator::Inner;
-use crate::settings::Preference;
 use crate::{Device, Error, Result};
+use anyccl_settings::Preference;
 
 /// What becomes of a host device's calls that name no stream.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -5,12 +5,12 @@ use std::fmt;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use anyccl_settings::document;
+use crate::document;
 
 use super::file::File;
 use super::table::Declared;
 use super::{disk, nccl, read_small_file};
-use crate::{Error, Result};
+use anyccl_host::{Error, Result};
 
 /// A value as the user wrote it, and where.
 #[derive(Clone)]

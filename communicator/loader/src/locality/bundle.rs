@@ -11,7 +11,7 @@ use super::{Anchor, Distance, Sysfs, pci};
 impl Sysfs {
     /// Picks the [nearest](Self::nearest) port that is no bundle. If `may_bundle`, it then takes
     /// the fastest bundle that adds only NICs which are as near.
-    pub(crate) fn choose(
+    pub fn choose(
         &self,
         anchor: Anchor<'_>,
         ports: &[PortProperties],

@@ -1,8 +1,5 @@
 //! Finds plugins, and loads the ones that pass their checks.
 
-mod folders;
-mod library;
-
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
@@ -13,12 +10,13 @@ use abi_stable::type_layout::TypeLayout;
 use anyccl_plugin_api::{Builtin, abi};
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 
-use super::Plugin;
-use crate::{Error, ErrorKind, Result};
+use crate::{folders, library};
+use anyccl_host::Plugin;
+use anyccl_host::{Error, ErrorKind, Result};
 
 /// Every plugin that can be found, by name. Each is loaded when it is first wanted.
 #[derive(Debug)]
-pub(crate) struct Catalogue {
+pub struct Catalogue {
     folders: Vec<PathBuf>,
     /// The candidates for each name, best first. The first that loads is the plugin.
     entries: BTreeMap<String, Vec<Candidate>>,

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyccl_planner::Rule;
 
-use crate::{Error, Result};
+use anyccl_host::{Error, Result};
 
 /// Reads a size such as `4096`, `4K`, `1.5M` or `2GiB`. Units are powers of 1024.
 pub fn parse_bytes(text: &str) -> Result<u64> {
@@ -134,7 +134,7 @@ pub(super) fn rules(text: &str) -> Result<Vec<Rule>> {
 
 /// A list of names in NCCL's syntax: prefixes, after `^` to exclude them and `=` to match exactly.
 #[derive(Clone, Debug)]
-pub(crate) struct NameFilter(pub String);
+pub struct NameFilter(pub String);
 
 impl NameFilter {
     pub fn allows(&self, name: &str) -> bool {

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use anyccl_planner::Rank;
 
-use crate::control::{hash, split_address};
-use crate::{Error, Result};
+use crate::address::split_address;
+use anyccl_host::{Error, Result};
 
 /// This process's place in a job that a launcher started.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -21,7 +21,7 @@ pub struct Launch {
     /// The port of PyTorch's store on that host. anyccl leaves it free.
     pub port: u16,
     /// Whether all ranks are on one host, if the launcher has said.
-    pub(crate) is_on_one_host: Option<bool>,
+    pub is_on_one_host: Option<bool>,
 }
 
 /// One launcher's variables. Of several names for one thing, the first that is set counts.
@@ -94,7 +94,7 @@ const TORCHRUN_PORT: u16 = 29500;
 
 /// A process's environment, in which a variable that is empty or -1 counts as unset.
 #[derive(Clone, Default)]
-pub(crate) struct Environment(BTreeMap<String, String>);
+pub struct Environment(BTreeMap<String, String>);
 
 impl Launch {
     /// Reads this process's environment. `None` means that no launcher started it.
@@ -258,7 +258,7 @@ impl Environment {
                 let step = self.number(&["SLURM_STEP_ID"])?.unwrap_or(0);
                 u64::from(job) + 997 * u64::from(step)
             }
-            (Some(job), _) => u64::from_le_bytes(hash(&[job.as_bytes()])),
+            (Some(job), _) => crc32fast::hash(job.as_bytes()).into(),
             (None, Some(job)) => job.into(),
             (None, None) => return Ok(TORCHRUN_PORT),
         };

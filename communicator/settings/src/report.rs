@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use anyccl_settings::document::{alike, nearest};
+use crate::document::{alike, nearest};
 
 use super::sources::{Given, variable_prefix};
 use super::{HIDDEN, Settings, table};
@@ -62,7 +62,7 @@ impl Settings {
     }
 
     /// NCCL's variables that are set but lose to ours, each with the origin of the value that won.
-    pub(crate) fn overridden(&self) -> BTreeMap<String, &str> {
+    pub fn overridden(&self) -> BTreeMap<String, &str> {
         let aliased = table::ALL.iter().filter(|setting| setting.nccl);
         let losers = aliased.filter_map(|setting| {
             let alias = format!("NCCL_{}", setting.name);
@@ -76,7 +76,7 @@ impl Settings {
     }
 
     /// The variables that are set, but that neither anyccl nor one of `plugins` knows.
-    pub(crate) fn without_effect(&self, plugins: &[&str]) -> Vec<&str> {
+    pub fn without_effect(&self, plugins: &[&str]) -> Vec<&str> {
         let prefixes: Vec<_> = plugins.iter().map(|p| variable_prefix(p)).collect();
         let overridden = self.overridden();
         let unread = self.sources.variables.iter().filter(|(name, given)| {
@@ -90,7 +90,7 @@ impl Settings {
 
     /// What looks like a slip, given the plugins that are here. None is an error, since one file may
     /// serve hosts with different plugins, and a plugin may be newer than the core.
-    pub(crate) fn slips(&self, plugins: &[&str]) -> Vec<String> {
+    pub fn slips(&self, plugins: &[&str]) -> Vec<String> {
         let shipped = table::OPTIONS.iter().flat_map(|option| option.plugins);
         let mut known: Vec<_> = plugins.iter().chain(shipped).copied().collect();
         known.sort();

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
+use crate::document::{self, Mistake, Node, Value};
 use anyccl_planner::Rule;
-use anyccl_settings::document::{self, Mistake, Node, Value};
 
 use super::sources::Given;
 use super::table::{self, Kind};

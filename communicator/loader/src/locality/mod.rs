@@ -18,7 +18,7 @@ const NOMINAL_SPEED: u64 = 1_250_000_000;
 
 /// Where a rank's data lives.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Anchor<'a> {
+pub enum Anchor<'a> {
     /// A GPU's PCI address.
     Pci(&'a str),
     /// The CPUs that a CPU rank may run on.
@@ -27,7 +27,7 @@ pub(crate) enum Anchor<'a> {
 
 /// What lies between a rank and a NIC, nearest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Distance {
+pub enum Distance {
     SameSwitch,
     /// Switches are not counted: they all run at full rate, and a count would send two GPUs of one
     /// tree to the same NIC while its neighbour sat idle.
@@ -54,14 +54,14 @@ impl fmt::Display for Distance {
 
 /// A host's sysfs tree.
 #[derive(Debug)]
-pub(crate) struct Sysfs {
+pub struct Sysfs {
     root: PathBuf,
     nodes: numa::Nodes,
 }
 
 impl Sysfs {
     /// Opens the tree at `root`, which is `/sys` outside tests.
-    pub(crate) fn at(root: &Path) -> Self {
+    pub fn at(root: &Path) -> Self {
         Self {
             root: root.to_owned(),
             nodes: numa::Nodes::read(root),
@@ -69,7 +69,7 @@ impl Sysfs {
     }
 
     /// How far the NIC at a PCI address is. CPUs of several nodes count as the farthest of them.
-    pub(crate) fn distance(&self, anchor: Anchor<'_>, nic_pci: &str) -> Distance {
+    pub fn distance(&self, anchor: Anchor<'_>, nic_pci: &str) -> Distance {
         let distance = pci::Device::find(&self.root, nic_pci).and_then(|nic| match anchor {
             Anchor::Pci(address) => self.between(&pci::Device::find(&self.root, address)?, &nic),
             Anchor::Cpus(cpus) => {
@@ -86,7 +86,7 @@ impl Sysfs {
     ///
     /// A port is fast if it has half the best speed. One without a PCI address may lead nowhere, so
     /// it wins only if it is listed first and no fast port has a known distance.
-    pub(crate) fn nearest(
+    pub fn nearest(
         &self,
         anchor: Anchor<'_>,
         ports: &[(String, u64)],

@@ -3,7 +3,7 @@ use std::io::{Error, ErrorKind, Read, Result};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
-use anyccl_settings::document::MOST_BYTES;
+use crate::document::MOST_BYTES;
 
 /// Reads a settings or topology file. One that is over 1 MiB, or that may never end, is refused at
 /// once.
