@@ -64,7 +64,7 @@
 #define ANYCCL_FEATURE_CAPTURES_WAITS 4
 
 // A signature ends in its call's place in the communicator's sequence, which may be open. If its
-// low 16 bits are all ones those are open, and else its low 5 bits if those are. A consumer
+// low 16 bits are all ones those are open, and else its low 15 bits if those are. A consumer
 // compares tags without the bits that are open in either. A producer takes the `complement` of its
 // tag with the open bits cleared. Only given with `FEATURE_OPEN_PLACES`.
 #define ANYCCL_END_OPEN_PLACES 8

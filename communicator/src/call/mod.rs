@@ -11,8 +11,8 @@ use std::ops::Range;
 use anyccl_planner::{DataType, Rank};
 pub(crate) use footprint::{Footprint, overlap};
 pub use memory::{Extent, Memory, MemoryMut};
-pub(crate) use parts::{Part, PlanKey, Planned};
-pub(crate) use signature::{Knowledge, OPEN_PLACE, Sequence, Stated, Within};
+pub(crate) use parts::{Part, PlanKey, Planned, mark_exchange};
+pub(crate) use signature::{Knowledge, Sequence, Stated, Within, opened_by_capture};
 
 use crate::Element;
 

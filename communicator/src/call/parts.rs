@@ -122,8 +122,8 @@ impl Call<'_> {
                 _ if bytes == 0 => Planned::moving(operation, 0, 0, 0).without_data(comm),
                 _ => Planned::moving(operation, from, to, bytes),
             };
-            planned.stated.within = within;
-            planned.stated.is_first = std::mem::take(&mut is_first);
+            let is_first = std::mem::take(&mut is_first);
+            planned.stated = Stated::new(planned.stated.shape, within, is_first);
             Part::Planned(planned)
         };
         let own = |from: Range<u64>, to: Range<u64>| {
@@ -173,6 +173,32 @@ impl Call<'_> {
             }
         }
         Ok(())
+    }
+}
+
+/// Lets a group's sends and receives stand for all-to-alls, if it has as many of each for every
+/// peer. No other message can then be taken for a part of a collective.
+pub(crate) fn mark_exchange(parts: &mut [Part], size: u32) {
+    let messages = parts.iter_mut().filter_map(|part| match part {
+        Part::Planned(planned) if planned.stated.is_lone_message() => Some(&mut planned.stated),
+        _ => None,
+    });
+    let messages = SmallVec::<[_; 16]>::from_iter(messages);
+    let directions = 2 * (size as usize - 1);
+    if messages.is_empty() || messages.len() % directions != 0 {
+        return;
+    }
+    let mut counts = SmallVec::<[_; 16]>::from_elem([0; 2], size as usize);
+    for message in &messages {
+        match message.shape.operation {
+            Operation::Send(peer) => counts[peer.index()][0] += 1,
+            Operation::Receive(peer) => counts[peer.index()][1] += 1,
+            _ => {}
+        }
+    }
+    let share = messages.len() / directions;
+    if counts.as_flattened().iter().all(|&count| count <= share) {
+        (messages.into_iter()).for_each(|message| message.within = Within::Exchange);
     }
 }
 

@@ -1,9 +1,10 @@
 //! What a chunk says of its call: which call it is, and its place in the communicator's sequence.
 //!
-//! A signature has 14 bits for the call and 16 for its place. The place has 11 bits that sum up the
-//! planned collectives so far, and 5 for the gathers and scatters since the last of those. Either part may
-//! be open, as `abi::END_OPEN_PLACES` defines it, because one rank's sends and receives may stand
-//! for another's all-to-all, gather or scatter, and because nobody counts a graph's replays.
+//! A signature has 14 bits for the call and 16 for its place. A collective's place sums up the
+//! collectives so far in 15 bits. The user's sends and receives may overtake collectives, so they
+//! share one place, which no collective has. Two places are open, as `abi::END_OPEN_PLACES` defines
+//! it: one matches every collective, since nobody counts a graph's replays, and the other matches
+//! everything, since one rank's exchange of messages may stand for another's all-to-all.
 
 use std::fmt;
 
@@ -17,7 +18,7 @@ pub(crate) struct Stated {
     pub within: Within,
     /// Whether it is the first part of its call.
     pub is_first: bool,
-    /// The same on two ranks only if their parts match. A message is known by its size alone.
+    /// The same on two ranks only if their parts match. The peer of a message is no part of it.
     pub hash: u64,
     /// The same in 14 bits.
     code: u16,
@@ -29,6 +30,8 @@ pub(crate) enum Within {
     /// It is the whole call.
     Itself,
     Barrier,
+    /// It is the whole call, in a group that sends to every peer and receives from every peer.
+    Exchange,
     AllToAll,
     Gather(Rank),
     Scatter(Rank),
@@ -37,13 +40,7 @@ pub(crate) enum Within {
 /// How far a rank's calls have come.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Sequence {
-    planned: u32,
-    /// How many gathers and scatters there have been since the last planned collective.
-    rooted: u32,
-    /// A hash of their roots.
-    roots: u32,
-    /// Whether there has been a send or a receive since then.
-    has_messages: bool,
+    place: u16,
     pub knows: Knowledge,
 }
 
@@ -52,19 +49,20 @@ pub(crate) struct Sequence {
 pub(crate) enum Knowledge {
     #[default]
     Places,
-    /// A graph has captured a call, so every place is open.
+    /// A graph has captured a call, so the place of every collective is open.
     Replays,
     /// Some rank's executor knows no open places, so the bits say more of the call instead.
     CallsOnly,
 }
 
 /// The place that matches any.
-pub(crate) const OPEN_PLACE: u16 = u16::MAX;
-const OPEN_MINOR: u32 = 31;
-/// A prime that leaves 16 values below that for the messages of gathers and scatters.
-const ROOTS: u32 = 13;
-/// The largest prime of 11 bits.
-const MAJORS: u32 = 2039;
+const ANY_PLACE: u16 = u16::MAX;
+/// The place that matches that of any collective.
+const ANY_COLLECTIVE: u16 = 0x7fff;
+/// The place of sends and receives.
+const MESSAGES: u16 = 0x8000;
+/// The largest prime of 15 bits.
+const PLACES: u64 = 32749;
 /// The largest prime of 14 bits.
 const CALLS: u64 = 16381;
 
@@ -72,18 +70,23 @@ impl Stated {
     #[inline]
     pub fn new(shape: Shape, within: Within, is_first: bool) -> Self {
         let operation = shape.operation;
-        let kind = match operation {
-            _ if within == Within::Barrier => 6,
-            Operation::Send(_) | Operation::Receive(_) => 0,
-            Operation::AllReduce(_) => 1,
-            Operation::Reduce(..) => 2,
-            Operation::ReduceScatter(_) => 3,
-            Operation::AllGather => 4,
-            Operation::Broadcast(_) => 5,
+        let kind = match (within, operation) {
+            (Within::Barrier, _) => 6,
+            (Within::Gather(_), _) => 7,
+            (Within::Scatter(_), _) => 8,
+            (_, Operation::Send(_) | Operation::Receive(_)) => 0,
+            (_, Operation::AllReduce(_)) => 1,
+            (_, Operation::Reduce(..)) => 2,
+            (_, Operation::ReduceScatter(_)) => 3,
+            (_, Operation::AllGather) => 4,
+            (_, Operation::Broadcast(_)) => 5,
         };
         let reducer = operation.reducer().map_or(0, |reducer| reducer as u64);
         let kind = (kind * 8 + reducer) * 16 + shape.data_type as u64;
-        let root = operation.root().map_or(0, |root| root.0.into());
+        let root = match within {
+            Within::Gather(root) | Within::Scatter(root) => root.0.into(),
+            _ => operation.root().map_or(0, |root| root.0.into()),
+        };
         Self {
             shape,
             within,
@@ -103,12 +106,15 @@ impl Stated {
 
     /// Whether it is a send or a receive that the user made.
     pub fn is_lone_message(&self) -> bool {
-        self.within == Within::Itself && self.shape.operation.peer().is_some()
+        matches!(self.within, Within::Itself | Within::Exchange)
+            && self.shape.operation.peer().is_some()
     }
 
-    /// Whether it is the first part of a gather or a scatter.
-    pub fn opens_rooted_call(&self) -> bool {
-        self.is_first && matches!(self.within, Within::Gather(_) | Within::Scatter(_))
+    /// Whether it opens a collective that every rank makes in this form. An all-to-all is none,
+    /// since other ranks may make an exchange instead.
+    #[inline]
+    pub fn is_counted(&self) -> bool {
+        self.is_first && self.within != Within::AllToAll && !self.is_lone_message()
     }
 
     /// Matches that of another rank only if they made matching calls in matching places.
@@ -121,11 +127,9 @@ impl Stated {
     #[inline]
     pub fn hash_of_call(&self) -> u64 {
         match self.within {
-            Within::Itself | Within::Barrier => self.hash,
             // Its sizes differ from pair to pair.
             Within::AllToAll => mix([u64::MAX, 0, 0]),
-            Within::Gather(root) => mix([u64::MAX - 1, root.0.into(), self.shape.count]),
-            Within::Scatter(root) => mix([u64::MAX - 2, root.0.into(), self.shape.count]),
+            _ => self.hash,
         }
     }
 
@@ -133,7 +137,7 @@ impl Stated {
     pub fn call(&self) -> String {
         let bytes = self.shape.count;
         match self.within {
-            Within::Itself | Within::Barrier => self.to_string(),
+            Within::Itself | Within::Barrier | Within::Exchange => self.to_string(),
             Within::AllToAll => "all-to-all".into(),
             Within::Gather(root) => format!("gather of {bytes} bytes with root {}", root.0),
             Within::Scatter(root) => format!("scatter of {bytes} bytes with root {}", root.0),
@@ -143,7 +147,7 @@ impl Stated {
     /// What follows the words for a message, to name its call.
     pub fn context(&self) -> String {
         match self.within {
-            Within::Itself | Within::Barrier => String::new(),
+            Within::Itself | Within::Barrier | Within::Exchange => String::new(),
             _ => format!(" in {}", self.call()),
         }
     }
@@ -175,54 +179,30 @@ impl fmt::Display for Stated {
 }
 
 impl Sequence {
-    /// Gives the place of the rank's next part, and moves past it.
+    /// Moves on to the rank's next part, and gives its place.
     #[inline]
     pub fn advance(&mut self, part: &Stated) -> u16 {
-        match self.knows {
-            Knowledge::Places => {}
-            Knowledge::Replays => return OPEN_PLACE,
-            Knowledge::CallsOnly => {
-                let [major, minor] = [32, 16].map(|shift| (part.hash >> shift) as u32);
-                return place(major % MAJORS, minor % OPEN_MINOR);
+        match (self.knows, part.within) {
+            (Knowledge::CallsOnly, _) => ((part.hash >> 32) % PLACES) as u16,
+            (_, Within::Exchange) => ANY_PLACE,
+            _ if part.is_lone_message() => MESSAGES,
+            (Knowledge::Replays, _) => ANY_COLLECTIVE,
+            (Knowledge::Places, _) => {
+                if part.is_counted() {
+                    // Never zero, so that a call which one rank leaves out always shows.
+                    let step = 1 + u64::from(part.code);
+                    self.place = ((u64::from(self.place) + step) % PLACES) as u16;
+                }
+                self.place
             }
         }
-        self.has_messages |= part.is_lone_message();
-        // A send may overtake collectives, and stand for a part of any.
-        if part.is_lone_message() && matches!(part.shape.operation, Operation::Send(_)) {
-            return OPEN_PLACE;
-        }
-        let (kind, root) = match part.within {
-            Within::Gather(root) => (1, root.0),
-            Within::Scatter(root) => (2, root.0),
-            _ => (0, 0),
-        };
-        if kind > 0 && part.is_first {
-            self.rooted = self.rooted.saturating_add(1);
-            // Each step is one to one, so that a difference in a root stays one.
-            self.roots = (self.roots * 2 + root % ROOTS + kind * 5) % ROOTS;
-        }
-        // A rank that gathers and scatters by those calls makes none out of messages meanwhile.
-        // Their messages have values of their own, so that no other call can take a stray one.
-        let minor = match (kind, self.rooted) {
-            (0, 0) if self.has_messages => OPEN_MINOR,
-            (0, 0) => 0,
-            (0, _) => 1 + self.roots,
-            (_, rooted) => ROOTS + rooted % 8 * 2 + kind,
-        };
-        let place = place(self.planned, minor);
-        if part.shape.operation.peer().is_none() {
-            // Never zero, so that a call which one rank leaves out always shows.
-            let step = 1 + u32::from(part.code) % (MAJORS - 1);
-            self.planned = (self.planned + step) % MAJORS;
-            (self.rooted, self.roots, self.has_messages) = (0, 0, false);
-        }
-        place
     }
 }
 
+/// The bits to set in a place, or in a signature, when a graph captures its call.
 #[inline]
-fn place(major: u32, minor: u32) -> u16 {
-    (major << 5 | minor) as u16
+pub(crate) fn opened_by_capture(place: u16) -> u16 {
+    if place < MESSAGES { ANY_COLLECTIVE } else { 0 }
 }
 
 /// Fibonacci hashing, whose high bits depend on every bit of every field.

@@ -11,7 +11,7 @@ use anyccl_planner::{Operation, Rank, Selection};
 use serde::{Deserialize, Serialize};
 
 use super::testimony::{Collective, Message, Testimony};
-use crate::call::{Knowledge, OPEN_PLACE, Planned, Sequence, Stated};
+use crate::call::{Knowledge, Planned, Sequence, Stated, Within, opened_by_capture};
 
 pub(crate) struct Journal {
     pub(super) entries: VecDeque<Entry>,
@@ -38,20 +38,18 @@ pub(super) struct State {
     pub sequence: Sequence,
     planned: Tally,
     all: Tally,
-    /// Whether there has been a send or a receive, which ends `Series::All`.
-    has_messages: bool,
-    rooted: Tally,
+    /// Whether there has been an exchange of messages, which ends `Series::All`.
+    has_exchanged: bool,
+    counted: Tally,
 }
 
 /// A way to number a rank's collectives that every rank shares.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(super) enum Series {
-    /// Those made of messages too. It ends at a rank's first send or receive, which may stand for
-    /// one of them.
+    /// It ends at a rank's first exchange of messages, which may stand for an all-to-all.
     All,
-    Planned,
-    /// The gathers and scatters since the last planned collective, whose number is in the high bits.
-    Rooted,
+    /// All but the all-to-alls.
+    Counted,
 }
 
 #[derive(Clone, Copy)]
@@ -61,8 +59,8 @@ pub(super) struct Entry {
     place: u16,
     /// Its number and hash in `Series::All`, if it opens a collective there. Else the count is zero.
     among_all: Tally,
-    /// Likewise in `Series::Rooted`.
-    among_rooted: Tally,
+    /// Likewise in `Series::Counted`.
+    among_counted: Tally,
     pub group: u64,
     pub number: u64,
     /// Covers every call of its sequence up to this one.
@@ -97,11 +95,12 @@ pub(crate) struct Needs {
     pub(super) send: u64,
     pub(super) receive: u64,
     pub(super) exchange: u64,
+    /// Whether the asker waits for the data of that send. Otherwise the link will do.
+    pub(super) has_link: bool,
     /// What the hashes of that send and that receive must be.
     hashes: [u64; 2],
 }
 
-const ROOTED_BITS: u32 = 28;
 const MOST_WINDOWS: usize = 32;
 /// A call may yet turn out to be captured, or be taken back, until it is this old.
 const SETTLED: Duration = Duration::from_millis(300);
@@ -112,8 +111,8 @@ impl Journal {
             sequence: Sequence::default(),
             planned: Tally::default(),
             all: Tally::default(),
-            has_messages: false,
-            rooted: Tally::default(),
+            has_exchanged: false,
+            counted: Tally::default(),
         };
         // An all-to-all is 2n messages.
         let window = 2048.max(4 * size as usize);
@@ -166,7 +165,9 @@ impl Journal {
         let is_open = *knows == Knowledge::Replays;
         let entries = self.entries.iter_mut().rev();
         for entry in entries.take_while(|entry| entry.group == self.groups) {
-            entry.place = if is_open { OPEN_PLACE } else { entry.place };
+            if is_open {
+                entry.place |= opened_by_capture(entry.place);
+            }
             self.captured.insert(entry.call());
         }
         is_open
@@ -192,8 +193,7 @@ impl Journal {
             |entry: &&Entry| is_done || now.saturating_duration_since(entry.at) > SETTLED;
         let latest = match series {
             Series::All => self.state.all,
-            Series::Planned => self.state.planned,
-            Series::Rooted => self.state.rooted,
+            Series::Counted => self.state.counted,
         };
         // This spares the caller, who needs the lock, a search of all entries.
         self.entries
@@ -341,23 +341,18 @@ impl Journal {
     fn push(&mut self, call: &Planned, chunks_before: u64, at: Instant) {
         let place = call.place_in(&mut self.state.sequence);
         let (stated, selection, group) = (&call.stated, call.selection, self.groups);
-        if stated.is_lone_message() && !std::mem::replace(&mut self.state.has_messages, true) {
-            // The messages of a group may stand for a collective anywhere in it.
+        if stated.within == Within::Exchange
+            && !std::mem::replace(&mut self.state.has_exchanged, true)
+        {
+            // The messages of a group may stand for an all-to-all anywhere in it.
             let entries = self.entries.iter_mut().rev();
             let entries = entries.take_while(|entry| entry.group == group);
             entries.for_each(|entry| entry.among_all = Tally::default());
         }
-        let counts = stated.is_first && !self.state.has_messages;
+        let counts = stated.is_first && !stated.is_lone_message() && !self.state.has_exchanged;
         let among_all = counts.then(|| self.state.all.add(stated.hash_of_call(), selection));
-        let among_rooted = stated.opens_rooted_call().then(|| {
-            let State {
-                planned, rooted, ..
-            } = &mut self.state;
-            if rooted.count >> ROOTED_BITS != planned.count {
-                (rooted.count, rooted.hash) = (planned.count << ROOTED_BITS, 0);
-            }
-            rooted.add(stated.hash_of_call(), selection)
-        });
+        let among_counted =
+            (stated.is_counted()).then(|| self.state.counted.add(stated.hash, selection));
         let tally = self.tally(stated.shape.operation);
         let Tally { count, hash } = tally.add(stated.hash, selection);
         self.entries.push_back(Entry {
@@ -365,7 +360,7 @@ impl Journal {
             selection,
             place,
             among_all: among_all.unwrap_or_default(),
-            among_rooted: among_rooted.unwrap_or_default(),
+            among_counted: among_counted.unwrap_or_default(),
             group,
             number: count,
             hash,
@@ -396,16 +391,7 @@ impl Needs {
 
 impl Series {
     /// In the order of their discriminants, of which the first says more.
-    pub const EACH: [Self; 3] = [Self::All, Self::Planned, Self::Rooted];
-
-    /// The words for one of its numbers.
-    pub fn name(self, number: u64) -> String {
-        let (planned, rooted) = (number >> ROOTED_BITS, number % (1 << ROOTED_BITS));
-        match self {
-            Self::Rooted => format!("gather or scatter {rooted} after collective {planned}"),
-            _ => format!("collective {number}"),
-        }
-    }
+    pub const EACH: [Self; 2] = [Self::All, Self::Counted];
 }
 
 impl Tally {
@@ -436,12 +422,11 @@ impl Entry {
     }
 
     fn tally_in(&self, series: Series) -> Option<Tally> {
-        let (count, hash) = (self.number, self.hash);
-        match series {
-            Series::All => Some(self.among_all).filter(|tally| tally.count > 0),
-            Series::Rooted => Some(self.among_rooted).filter(|tally| tally.count > 0),
-            Series::Planned => (self.operation().peer().is_none()).then_some(Tally { count, hash }),
-        }
+        let tally = match series {
+            Series::All => self.among_all,
+            Series::Counted => self.among_counted,
+        };
+        (tally.count > 0).then_some(tally)
     }
 
     fn limits(&self) -> String {

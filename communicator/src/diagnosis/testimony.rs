@@ -13,7 +13,7 @@ use crate::communicator::Condition;
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Testimony {
     /// For each `Series`.
-    pub(super) collectives: [Vec<Collective>; 3],
+    pub(super) collectives: [Vec<Collective>; 2],
     pub(super) sends: Vec<Message>,
     pub(super) receives: Vec<Message>,
     /// The `Collective::call` of every call that a graph has captured.
@@ -113,7 +113,11 @@ impl Difference {
                 Vec::from_iter(many.iter().map(|&rank| condition.name_of(rank).0))
             ),
         };
-        let (number, odd, usual) = (self.series.name(self.number), &odd.text, &usual.text);
+        let (number, odd, usual) = (
+            format!("collective {}", self.number),
+            &odd.text,
+            &usual.text,
+        );
         let calls = match odd == usual {
             true => format!("it came before {number}, and is no longer known"),
             false => format!("as {number} it called {odd}, and not {usual}"),
@@ -135,7 +139,7 @@ pub(super) fn odd_message(
         send.bytes != receive.bytes
             || !tags_match(tag(send.signature, 0), tag(receive.signature, 0))
     })?;
-    let place = match send.bytes == receive.bytes {
+    let place = match send.bytes == receive.bytes && send.context == receive.context {
         true => ", and the two come after different collectives",
         false => "",
     };
@@ -160,7 +164,7 @@ pub(super) fn unmatched_call(sent: &Testimony, received: &Testimony) -> Option<S
         None => sent.sends.last(),
     };
     let message = message.map(|send| format!("send of {} bytes{}", send.bytes, send.context));
-    let [sent, received] = [sent, received].map(|each| &each.collectives[Series::Planned as usize]);
+    let [sent, received] = [sent, received].map(|each| &each.collectives[Series::Counted as usize]);
     let last = received.last().map_or(0, |last| last.number);
     let collective = sent.iter().find(|call| call.number > last);
     message.or(collective.map(|call| call.text.clone()))

@@ -49,6 +49,8 @@ struct Place {
     started: u64,
     /// Whether the journal can tell.
     is_exact: bool,
+    /// Whether the running group is still making its links, and so has sent nothing.
+    is_connecting: bool,
 }
 
 const ASK_AFTER: Duration = Duration::from_millis(400);
@@ -149,10 +151,12 @@ impl Tracker {
             let (exchange, is_exchanging) = condition.calls.exchanges();
             let needs = |peer| match (is_exchanging, place.is_exact) {
                 (true, _) => Needs::of_exchange(exchange),
-                (false, true) => condition
-                    .calls
-                    .journal()
-                    .needs(hop.id.1, peer, hop.is_running),
+                (false, true) => {
+                    let journal = condition.calls.journal();
+                    let mut needs = journal.needs(hop.id.1, peer, hop.is_running);
+                    needs.has_link = needs.send > 0 && !place.is_connecting;
+                    needs
+                }
                 (false, false) => Needs::default(),
             };
             let mut peers: Vec<_> = stall
@@ -206,7 +210,11 @@ impl Tracker {
         asker: Rank,
         needs: Needs,
     ) -> Option<Trail> {
-        let started = condition.calls.journal().started(place.started, asker);
+        let mut started = condition.calls.journal().started(place.started, asker);
+        if place.is_connecting && needs.has_link {
+            let earlier = condition.calls.journal().started(place.started - 1, asker);
+            started.send = earlier.send;
+        }
         let name = || condition.describe(condition.rank);
         let is_exchange = needs.exchange > 0;
         let is_exact = is_exchange || place.is_exact && needs != Needs::default();
@@ -310,6 +318,7 @@ impl Place {
         Self {
             running,
             started: group,
+            is_connecting: is_exact && is_open && group == last && demanded == before,
             is_exact,
         }
     }

@@ -9,7 +9,7 @@ use super::handover;
 use super::launch::{self, HostCalls};
 use super::stages::{self, Added};
 use super::work::{self, Batch, Batches, Noted, Work};
-use crate::{Call, Communicator, Error, Result};
+use crate::{Call, Communicator, Error, Result, call};
 
 /// Calls that start together and advance independently, on any communicators and devices.
 ///
@@ -171,7 +171,15 @@ impl<'a> Group<'a> {
     ///
     /// The buffers must stay valid until the calls have run.
     unsafe fn start(&mut self, calls: HostCalls, waits: bool) -> Result<()> {
-        for Batch { comm, streams, .. } in &self.batches {
+        for batch in &mut self.batches {
+            let Batch {
+                comm,
+                parts,
+                streams,
+            } = batch;
+            if parts.len() > 1 {
+                call::mark_exchange(parts, comm.size());
+            }
             // A host's stream zero is the calling thread.
             let is_caller = |stream: &Option<_>| stream.is_none_or(|stream| stream == Stream(0));
             let waits = waits || comm.0.device.is_host() && streams.iter().any(is_caller);

@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use super::station::Last;
 use super::work::{self, Batch, Noted, Work, Works, fail_all};
 use super::{basic, fused, host};
-use crate::call::OPEN_PLACE;
+use crate::call::opened_by_capture;
 use crate::communicator::Inner;
 use crate::{Device, Error, Result};
 use anyccl_settings::Preference;
@@ -338,7 +338,9 @@ impl<'a> Share<'a> {
 unsafe fn give_to_graph(work: &mut Work<'_>, stream: Stream) -> Result<()> {
     work.station.was_captured = true;
     if work.comm.condition.calls.note_capture() {
-        (work.jobs.iter_mut()).for_each(|job| job.signature |= u32::from(OPEN_PLACE));
+        for job in &mut work.jobs {
+            job.signature |= u32::from(opened_by_capture(job.signature as u16));
+        }
     }
     // Waking the pumps' threads publishes it.
     work.uses()

@@ -149,17 +149,17 @@ fn a_call_that_only_one_rank_makes_shifts_no_data() {
 }
 
 #[test]
-fn one_ranks_messages_may_stand_for_the_others_collectives() {
+fn one_ranks_exchange_may_stand_for_the_others_all_to_all() {
     for cluster in each_transport(3) {
         cluster.run(|comm| {
             for round in 0..3 {
-                for kind in [Kind::AllToAll, Kind::Gather, Kind::Gather, Kind::AllToAll] {
-                    for count in [0, 4] {
-                        match comm.rank().0 == round {
-                            true => by_messages(&comm, kind, count),
-                            false => run(&comm, step(kind, 1, count), 9).unwrap(),
-                        }
+                for count in [0, 4, 4] {
+                    match comm.rank().0 == round {
+                        true => exchange(&comm, count),
+                        false => run(&comm, step(Kind::AllToAll, 0, count), 9).unwrap(),
                     }
+                    run(&comm, step(Kind::AllToAll, 0, count), 8).unwrap();
+                    run(&comm, step(Kind::Gather, 1, count), 7).unwrap();
                 }
                 comm.barrier().unwrap();
             }
@@ -168,22 +168,97 @@ fn one_ranks_messages_may_stand_for_the_others_collectives() {
     }
 }
 
-/// An all-to-all, or a gather to rank 1, as PyTorch for CUDA makes them.
-fn by_messages(comm: &Communicator, kind: Kind, count: usize) {
+#[test]
+fn an_exchange_matches_sends_and_receives_that_are_made_one_by_one() {
+    for cluster in each_transport(2) {
+        cluster.run(|comm| {
+            if comm.rank() == Rank(0) {
+                return exchange(&comm, 4);
+            }
+            let mut data = upload(&comm, &[9; 4]);
+            comm.send(&data, Rank(0)).unwrap();
+            comm.receive(&mut data, Rank(0)).unwrap();
+        });
+    }
+}
+
+#[test]
+fn a_receive_from_a_group_that_waits_for_this_ranks_link_is_a_cycle() {
+    Cluster::of(2).run(|comm| {
+        let outcome = match comm.rank() {
+            Rank(0) => run(&comm, step(Kind::AllToAll, 0, 4), 1),
+            _ => comm.receive(&mut upload(&comm, &[0; 4]), Rank(0)),
+        };
+        assert_error(&outcome, ErrorKind::InvalidUsage, "in a cycle");
+    });
+}
+
+/// An all-to-all as PyTorch for CUDA makes it.
+fn exchange(comm: &Communicator, count: usize) {
     let (input, mut group) = (upload(comm, &vec![9; count]), Group::new());
-    let mut outputs = [(); 3].map(|()| upload(comm, &vec![0; count]));
-    let receives = kind == Kind::AllToAll || comm.rank() == Rank(1);
+    let mut outputs = Vec::from_iter((0..comm.size()).map(|_| upload(comm, &vec![0; count])));
     for (peer, output) in (0..).map(Rank).zip(&mut outputs) {
-        if kind == Kind::AllToAll || peer == Rank(1) {
-            group.add(comm, Call::send(&input, peer)).unwrap();
-        }
-        if receives {
-            group.add(comm, Call::receive(output, peer)).unwrap();
-        }
+        group.add(comm, Call::send(&input, peer)).unwrap();
+        group.add(comm, Call::receive(output, peer)).unwrap();
     }
     group.run().unwrap();
-    let expected = vec![9 * u32::from(receives); count];
+    let expected = vec![9; count];
     assert!(outputs.iter().all(|output| download(output) == expected));
+}
+
+/// The collectives in which rank 0 sends to rank 1, with their roots and names.
+const OF_MESSAGES: [(Kind, usize, &str); 3] = [
+    (Kind::AllToAll, 0, "all-to-all"),
+    (Kind::Gather, 1, "gather"),
+    (Kind::Scatter, 0, "scatter"),
+];
+
+#[test]
+fn a_stray_send_is_no_part_of_the_next_collective() {
+    for (cluster, (kind, root, name)) in each_transport(2).iter().cycle().zip(OF_MESSAGES) {
+        cluster.run(move |comm| {
+            if comm.rank() == Rank(0) {
+                comm.send(&upload(&comm, &[7; 4]), Rank(1)).unwrap();
+            }
+            let steps = [step(kind, root, 4); 3];
+            let outcome = run_all(&comm, &steps).and_then(|()| comm.barrier());
+            let words = format!("send of 16 bytes, for a receive of 16 bytes in {name}");
+            assert_error(&outcome, ErrorKind::InvalidUsage, &words);
+        });
+    }
+}
+
+#[test]
+fn a_stray_receive_takes_no_part_of_a_collective() {
+    for (cluster, (kind, root, name)) in each_transport(2).iter().cycle().zip(OF_MESSAGES) {
+        cluster.run(move |comm| {
+            run(&comm, step(kind, root, 4), 1).unwrap();
+            let outcome = match comm.rank() {
+                Rank(0) => run(&comm, step(kind, root, 4), 1).and_then(|()| comm.barrier()),
+                _ => comm.receive(&mut upload(&comm, &[0; 4]), Rank(0)),
+            };
+            let words = format!("send of 16 bytes in {name}");
+            assert_error(&outcome, ErrorKind::InvalidUsage, &words);
+        });
+    }
+}
+
+#[test]
+fn an_exchange_with_one_send_too_many_is_no_all_to_all() {
+    Cluster::of(2).run(|comm| {
+        let (input, mut output) = (upload(&comm, &[7; 4]), upload(&comm, &[0; 4]));
+        let outcome = if comm.rank() == Rank(0) {
+            let mut group = Group::new();
+            group.add(&comm, Call::send(&input, Rank(1))).unwrap();
+            group.add(&comm, Call::send(&input, Rank(1))).unwrap();
+            let receive = Call::receive(&mut output, Rank(1));
+            group.add(&comm, receive).unwrap();
+            group.run()
+        } else {
+            run(&comm, step(Kind::AllToAll, 0, 4), 1)
+        };
+        assert_error(&outcome, ErrorKind::InvalidUsage, "in all-to-all");
+    });
 }
 
 #[test]

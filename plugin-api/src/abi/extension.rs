@@ -100,7 +100,7 @@ pub const FEATURE_HOLDS: u64 = 2;
 pub const FEATURE_CAPTURES_WAITS: u64 = 4;
 
 /// A signature ends in its call's place in the communicator's sequence, which may be open. If its
-/// low 16 bits are all ones those are open, and else its low 5 bits if those are. A consumer
+/// low 16 bits are all ones those are open, and else its low 15 bits if those are. A consumer
 /// compares tags without the bits that are open in either. A producer takes the `complement` of its
 /// tag with the open bits cleared. Only given with `FEATURE_OPEN_PLACES`.
 pub const END_OPEN_PLACES: u32 = 8;
@@ -112,13 +112,11 @@ pub const END_HOLDS: u32 = 16;
 
 /// The bits of a tag that are open, as `END_OPEN_PLACES` defines them.
 pub const fn open_bits(tag: u64) -> u64 {
-    let (place, minor) = (0xffff << 32, 0x1f << 32);
-    if tag & minor != minor {
-        0
-    } else if tag & place == place {
-        place
+    let (place, collectives) = (0xffff << 32, 0x7fff << 32);
+    if tag & collectives == collectives {
+        tag & place
     } else {
-        minor
+        0
     }
 }
 

@@ -70,8 +70,8 @@ DEVICE u64 tag_of(const Step& step, u32 index) {
 // The bits of a tag that say nothing, because its call has no known place.
 DEVICE u64 open_bits(const End& end, u64 tag) {
   const u32 signature = u32(tag >> 32);
-  if ((end.flags & kEndOpenPlaces) == 0 || (signature & 0x1f) != 0x1f) return 0;
-  return u64((signature & 0xffff) == 0xffff ? 0xffff : 0x1f) << 32;
+  if ((end.flags & kEndOpenPlaces) == 0 || (signature & 0x7fff) != 0x7fff) return 0;
+  return u64(signature & 0xffff) << 32;
 }
 
 DEVICE bool tags_match(const End& end, u64 one, u64 other) {

@@ -60,7 +60,7 @@ fn ends_stage(batch: &Batch, part: &Part) -> bool {
         Within::Gather(_) | Within::Scatter(_) => true,
         // Another vendor's ranks may make theirs of sends and receives, and so cut nothing.
         Within::AllToAll => island.handover.is_one_island(),
-        Within::Itself | Within::Barrier => false,
+        Within::Itself | Within::Barrier | Within::Exchange => false,
     }
 }
 

@@ -116,10 +116,11 @@ fn open_places_match_any(arena: &Arena<PluginFile>) {
     let cases = [
         (0x7_1222, 0x7_ffff, 0x7_0000, true),
         (0x7_ffff, 0x7_1222, 0x7_1222, true),
-        (0x7_1222, 0x7_123f, 0x7_1220, true),
-        (0x7_123f, 0x7_1222, 0x7_1222, true),
+        (0x7_8000, 0x7_ffff, 0x7_0000, true),
+        (0x7_1222, 0x7_7fff, 0x7_0000, true),
+        (0x7_7fff, 0x7_1222, 0x7_1222, true),
         (0x7_1222, 0x7_1223, 0x7_1223, false),
-        (0x7_1222, 0x7_125f, 0x7_1240, false),
+        (0x7_8000, 0x7_7fff, 0x7_0000, false),
         (0x8_ffff, 0x7_ffff, 0x7_0000, false),
     ];
     for (theirs, own, lowest, matches) in cases {
