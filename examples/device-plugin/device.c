@@ -261,8 +261,18 @@ static AnycclStatus current(int32_t *ordinal) {
   return ANYCCL_STATUS_OK;
 }
 
+// ANYCCL_TOY_SPEED sets it.
+static _Atomic uint64_t host_speed = 1000000000;
+
 static AnycclStatus open_device(const AnycclHostTable *host, uint32_t ordinal, void **context) {
   if (ordinal != 0) return fail(ANYCCL_STATUS_INVALID, "there is only device 0");
+  for (size_t i = 0; i < host->setting_count; i++) {
+    if (strcmp(host->settings[i].name, "speed") != 0) continue;
+    char *end;
+    const long long speed = strtoll(host->settings[i].value, &end, 10);
+    if (*end || speed <= 0) return fail(ANYCCL_STATUS_INVALID, "option speed must be 1 or more");
+    host_speed = speed;
+  }
   host->log(ANYCCL_LOG_INFO, "opening the toy device");
   AnycclStream stream = 0;
   const AnycclStatus status = stream_create(NULL, &stream);
@@ -274,7 +284,7 @@ static void close_device(void *context) { stream_destroy(context, (AnycclStream)
 
 static AnycclStatus properties(void *context, AnycclDeviceProperties *out) {
   *out = (AnycclDeviceProperties){
-      .name = {"Toy"}, .id = {"toy0"}, .lanes = 1, .lane_speed = 1e8, .host_speed = 1e9};
+      .name = {"Toy"}, .id = {"toy0"}, .lanes = 1, .lane_speed = 1e8, .host_speed = host_speed};
   return ANYCCL_STATUS_OK;
 }
 
@@ -311,4 +321,15 @@ const AnycclPlugin *anyccl_plugin_toy(uint32_t level) {
   static const AnycclPlugin plugin = {
       .level = 1, .version = "1.0", .last_error = last_error, .device = &table};
   return level >= plugin.level ? &plugin : NULL;
+}
+
+// Optional. With it, `anyccl info --schema` has the option, and a misspelt one gets a warning.
+const void *anyccl_extension_toy(const char *name, uint32_t version) {
+  static const AnycclOptionEntry speed = {
+      .name = "speed",
+      .kind = ANYCCL_OPTION_INTEGER,
+      .description = "The bytes a second that the planner is told to expect. Unset: 1000000000"};
+  static const AnycclOptionTable options = {
+      .bytes = sizeof options, .options = &speed, .option_count = 1};
+  return strcmp(name, "options") == 0 && version == 1 ? &options : NULL;
 }

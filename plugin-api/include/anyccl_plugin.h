@@ -121,6 +121,39 @@
 // reduction. The device may overwrite it. It overlaps no other operand.
 #define ANYCCL_OPERAND_SPENT 8
 
+// Any text.
+#define ANYCCL_OPTION_TEXT 0
+
+// A whole number. `open` must refuse other text with `STATUS_INVALID`. A value from `variable` is
+// read as NCCL reads numbers, and arrives in decimal.
+#define ANYCCL_OPTION_INTEGER 1
+
+// One of `choices`, which arrives spelt as it is declared. `open` must refuse other text with
+// `STATUS_INVALID`.
+#define ANYCCL_OPTION_CHOICE 2
+
+// Items separated by commas. In the settings file it may be an array.
+#define ANYCCL_OPTION_LIST 3
+
+// A file or folder, which arrives as an absolute path.
+#define ANYCCL_OPTION_PATH 4
+
+// A library's name or path. A path from a settings file arrives absolute.
+#define ANYCCL_OPTION_LIBRARY 5
+
+// This device plugin serves ranks that use no GPU runtime. Its device has `DEVICE_IS_HOST`.
+#define ANYCCL_ROLE_DEFAULT_DEVICE 1
+
+// This net plugin uses RDMA hardware. `NCCL_IB_DISABLE` rules it out.
+#define ANYCCL_ROLE_RDMA 2
+
+// This net plugin works between any hosts, but slowly. Hosts with RDMA hardware get a warning when
+// they fall back to it.
+#define ANYCCL_ROLE_LAST_RESORT 4
+
+// This net plugin runs NCCL's network plugins, so `NCCL_NET` selects it by any unknown name.
+#define ANYCCL_ROLE_NCCL_ADAPTER 8
+
 // The highest level of the ABI that this interface describes.
 #define ANYCCL_ABI_LEVEL 1
 
@@ -1046,6 +1079,38 @@ typedef struct AnycclFeatureTable {
   // `FEATURE_*` bits. The core ignores those that it does not know.
   uint64_t flags;
 } AnycclFeatureTable;
+
+// One option that a plugin reads from `HostTable::settings`.
+typedef struct AnycclOptionEntry {
+  // Its name, of lower-case letters, digits and `_`.
+  const char *name;
+  // An `OPTION_*` kind. One that anyccl does not know counts as text.
+  uint32_t kind;
+  // What it does, and what happens if it is unset, on one line.
+  const char *description;
+  // The values of an `OPTION_CHOICE`, separated by commas. Null for the other kinds.
+  const char *choices;
+  // The variable `NCCL_*` that gives its value if the user has not set the option. May be null.
+  const char *variable;
+} AnycclOptionEntry;
+
+// The extension `options`, version 1: what users can set for a plugin, and when anyccl picks it.
+//
+// anyccl puts the options in the schema of the settings file, warns of options that are not among
+// them, and fills them in from NCCL's variables. A plugin without this table gets whatever options
+// the user gives it, unchecked, and has no alias and no role. All text is static and in UTF-8.
+typedef struct AnycclOptionTable {
+  // The size of this table.
+  size_t bytes;
+  // The options, but for those that `HostTable` gives every net plugin. May be null if empty.
+  const struct AnycclOptionEntry *options;
+  // How many `options` there are.
+  size_t option_count;
+  // Other names by which `NCCL_NET` selects this net plugin, separated by commas. May be null.
+  const char *aliases;
+  // `ROLE_*` bits. anyccl ignores those that it does not know.
+  uint32_t roles;
+} AnycclOptionTable;
 
 // The call did its work.
 #define ANYCCL_STATUS_OK 0

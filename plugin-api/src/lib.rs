@@ -22,6 +22,7 @@ mod error;
 pub mod export;
 mod host;
 mod net;
+mod options;
 mod vendor;
 
 pub use device::{Addresses, Device, DmaBuf, Features, Float8, Fused, Graphs, Ipc};
@@ -29,4 +30,5 @@ pub use error::{Error, Result};
 pub use export::Builtin;
 pub use host::Host;
 pub use net::{Direct, Mapping, Messages, Net};
+pub use options::{Options, PluginOption};
 pub use vendor::{Vendor, VendorLibrary};

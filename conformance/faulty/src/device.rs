@@ -11,7 +11,7 @@ use anyccl_plugin_api::{Addresses, Device, Features, Float8, Fused, Host, Result
 use crate::Fault::*;
 use crate::emulated::{BLOCKS, Kernels};
 
-export_device!("plain", Faulty; addresses, features, float8);
+export_device!("plain", Faulty; addresses, features, float8, options);
 export_device!("emulated", Faulty, fused; features);
 
 struct Faulty {
@@ -31,6 +31,10 @@ macro_rules! delegate {
             unsafe { self.cpu.$name($($argument),*) }
         }
     )*};
+}
+
+impl anyccl_plugin_api::Options for Faulty {
+    const OPTIONS: &[anyccl_plugin_api::PluginOption] = crate::options::SOUND;
 }
 
 impl Device for Faulty {

@@ -8,6 +8,7 @@ mod awkward;
 mod device;
 mod emulated;
 mod mapped;
+mod options;
 
 use std::ffi::{c_char, c_void};
 use std::sync::OnceLock;
@@ -60,7 +61,10 @@ macro_rules! faults {
                     return std::ptr::from_ref(&0usize).cast();
                 }
                 // SAFETY: the name is the host's, which is terminated.
-                unsafe { (builtin(stringify!($base)).extension)(name, version) }
+                unsafe {
+                    let of_base = || (builtin(stringify!($base)).extension)(name, version);
+                    options::faulty(name, version).unwrap_or_else(of_base)
+                }
             }
         };)*)*
     };
@@ -73,6 +77,9 @@ faults! {
         null_function "file.3" "DeviceTable is null";
         silently_absent "file.4" "does not say why";
         offers_any_extension "file.5" "it gave version";
+        misnames_an_option "options.1" "lower-case letters";
+        claims_a_nets_role "options.2" "the role of a net";
+        ignores_an_option "options.3" "with depth=no-such-value";
         no_speed "device.3" "`host_speed` must not be zero";
         id_of_the_process "device.4" "another process has another id";
         misaligned_memory "memory.1" "gave Allocation";

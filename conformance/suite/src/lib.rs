@@ -11,6 +11,7 @@
 mod channel;
 mod child;
 mod collectives;
+mod declaration;
 pub mod device;
 pub mod fused;
 mod net;

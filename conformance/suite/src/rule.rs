@@ -31,6 +31,7 @@ pub(crate) enum Check {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Group {
     File,
+    Options,
     Device,
     Memory,
     Reduce,
@@ -105,7 +106,7 @@ impl Group {
 
     pub fn applies_to(self, kind: Kind) -> bool {
         match self {
-            Self::File | Self::Collectives => true,
+            Self::File | Self::Options | Self::Collectives => true,
             _ => (self >= Self::Net) == (kind == Kind::Net),
         }
     }

@@ -11,13 +11,21 @@ use anyccl_plugin_api::abi::{
     ADDRESS_BYTES, Address, Completion, Credentials, GREETING_BYTES, Greeting, PORT_IS_LOCAL,
     PortProperties, Wakeup,
 };
-use anyccl_plugin_api::{Error, Host, Messages, Net, Result, export_net};
+use anyccl_plugin_api::{Error, Host, Messages, Net, Options, PluginOption, Result, export_net};
 use socket2::{Domain, SockAddr, Socket, Type};
 
 use connection::Connection;
 
 // The name must be the one in the file's name, libanyccl_unix.so.
-export_net!("unix", Unix, messages);
+export_net!("unix", Unix, messages; options);
+
+// Optional. With it, `anyccl info --schema` has the option, and a misspelt one gets a warning.
+impl Options for Unix {
+    const OPTIONS: &[PluginOption] = &[PluginOption::integer(
+        c"speed",
+        c"The bytes a second that the planner is told to expect. Unset: 2000000000",
+    )];
+}
 
 struct Unix {
     ports: [PortProperties; 1],

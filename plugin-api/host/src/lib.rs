@@ -1,6 +1,7 @@
 //! The calling side of the plugin ABI: safe wrappers of its tables, and the error that they and
 //! the rest of anyccl return. Raw handles stop here.
 
+mod declaration;
 mod device;
 mod element;
 mod error;
@@ -8,6 +9,7 @@ mod net;
 mod plugin;
 mod vendor;
 
+pub use declaration::{Declaration, DeclaredOption};
 pub use device::{DeviceContext, OwnedEvent, OwnedStream};
 pub use element::{Element, F8E4M3, F8E5M2, Float8, widen};
 pub use error::{Error, ErrorKind, Result, spawn};

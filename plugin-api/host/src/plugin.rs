@@ -128,7 +128,7 @@ unsafe extern "C" fn log(level: u32, message: *const c_char) {
 /// # Safety
 ///
 /// `text` must be null or terminated.
-unsafe fn text(text: *const c_char) -> String {
+pub(crate) unsafe fn text(text: *const c_char) -> String {
     if text.is_null() {
         return String::new();
     }

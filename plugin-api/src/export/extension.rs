@@ -4,8 +4,8 @@ use std::ffi::{CStr, c_char, c_void};
 
 use super::{entry, give, poll};
 use crate::Features;
-use crate::abi::{AddressTable, Extension, FeatureTable, Float8Table, STATUS_OK};
-use crate::{Addresses, Float8};
+use crate::abi::{AddressTable, Extension, FeatureTable, Float8Table, OptionTable, STATUS_OK};
+use crate::{Addresses, Float8, Options};
 
 /// The table of [`Addresses`].
 pub const fn addresses<D: Addresses>() -> AddressTable {
@@ -31,6 +31,17 @@ pub const fn features<D: Features>() -> FeatureTable {
     FeatureTable {
         bytes: size_of::<FeatureTable>(),
         flags: D::FLAGS,
+    }
+}
+
+/// The table of [`Options`].
+pub const fn options<P: Options>() -> OptionTable {
+    OptionTable {
+        bytes: size_of::<OptionTable>(),
+        options: P::OPTIONS.as_ptr().cast(),
+        option_count: P::OPTIONS.len(),
+        aliases: P::ALIASES.as_ptr(),
+        roles: P::ROLES,
     }
 }
 

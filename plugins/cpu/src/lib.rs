@@ -18,14 +18,25 @@ use anyccl_plugin_api::abi::{
     Allocation, DEVICE_IS_HOST, DeviceProperties, Event, FEATURE_WEIGHTS, Flag, MAX_OPERANDS,
     MemoryKind, Reduction, Stream,
 };
-use anyccl_plugin_api::{Device, Error, Features, Host, Result, export_device};
+use anyccl_plugin_api::{
+    Device, Error, Features, Host, Options, PluginOption, Result, abi, export_device,
+};
 use parking_lot::Mutex;
 
 use kernels::{Instructions, Kernels};
 use stream::Queue;
 use work::{Marker, Work};
 
-export_device!("cpu", Cpu; features);
+export_device!("cpu", Cpu; features, options);
+
+impl Options for Cpu {
+    const OPTIONS: &[PluginOption] = &[PluginOption::choice(
+        c"instructions",
+        c"portable,avx2,avx512",
+        c"`portable`, `avx2` or `avx512`. Unset: the widest that the processor has",
+    )];
+    const ROLES: u32 = abi::ROLE_DEFAULT_DEVICE;
+}
 
 /// The host's processors, as one device.
 pub struct Cpu {

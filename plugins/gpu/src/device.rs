@@ -13,7 +13,8 @@ use anyccl_plugin_api::abi::{
     Submission,
 };
 use anyccl_plugin_api::{
-    Addresses, Device, DmaBuf, Error, Features, Float8, Fused, Graphs, Host, Result, Vendor,
+    Addresses, Device, DmaBuf, Error, Features, Float8, Fused, Graphs, Host, Options, PluginOption,
+    Result, Vendor,
 };
 use anyccl_vendor::Library;
 
@@ -189,6 +190,10 @@ impl<C: Context> Float8 for GpuDevice<C> {
         self.is_fnuz.store(format == abi::FLOAT8_FNUZ, Relaxed);
         Ok(format)
     }
+}
+
+impl<C: Context> Options for GpuDevice<C> {
+    const OPTIONS: &[PluginOption] = C::OPTIONS;
 }
 
 impl<C: Context> Features for GpuDevice<C> {

@@ -1,10 +1,5 @@
 //! What the GPU plugins do alike. A plugin wraps its runtime's calls in a [`Context`], and exports
 //! the [`GpuDevice`] of that context.
-//!
-//! | Option | Meaning |
-//! |---|---|
-//! | `blocks` | The most blocks, 1 to 32, that one rank's executor takes |
-//! | `vendor_library` | The file of the real NCCL or RCCL |
 
 mod device;
 mod gpu;

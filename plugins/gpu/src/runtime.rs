@@ -10,11 +10,25 @@ use std::ffi::{CStr, c_void};
 use std::os::fd::OwnedFd;
 
 use anyccl_kernel::Grid;
-use anyccl_plugin_api::abi::{Callback, Event, FLOAT8_OCP, Flag, MemoryKind, Stream};
-use anyccl_plugin_api::{Error, Host, Result};
+use anyccl_plugin_api::abi::{
+    Callback, Event, FLOAT8_OCP, Flag, MemoryKind, OPTION_LIBRARY, Stream,
+};
+use anyccl_plugin_api::{Error, Host, PluginOption, Result};
 use anyccl_vendor::Product;
 
 use crate::{Hardware, Registry};
+
+/// An option of every GPU plugin.
+pub const BLOCKS: PluginOption = PluginOption::integer(
+    c"blocks",
+    c"The most blocks, 1 to 32, that one rank's kernel takes. Unset: 32",
+);
+/// An option of every GPU plugin.
+pub const VENDOR_LIBRARY: PluginOption = PluginOption::new(
+    c"vendor_library",
+    OPTION_LIBRARY,
+    c"The file of the real NCCL or RCCL. Unset: it is searched for",
+);
 
 /// One GPU of a runtime.
 pub trait Context: Sized + Send + Sync + 'static {
@@ -23,6 +37,8 @@ pub trait Context: Sized + Send + Sync + 'static {
 
     /// The vendor's collective library.
     const LIBRARY: &Product;
+    /// The plugin's options, which must include [`BLOCKS`] and [`VENDOR_LIBRARY`].
+    const OPTIONS: &[PluginOption] = &[BLOCKS, VENDOR_LIBRARY];
 
     /// The plugin's own static.
     fn registry() -> &'static Registry<Self>;

@@ -6,7 +6,7 @@ use std::ops::Deref;
 use std::sync::OnceLock;
 
 use anyccl_gpu::{Context, Hardware, Kernel, Registry, call, text};
-use anyccl_plugin_api::{Error, Host, Result};
+use anyccl_plugin_api::{Error, Host, PluginOption, Result};
 use anyccl_vendor::{Product, RCCL};
 
 use crate::api::*;
@@ -38,6 +38,20 @@ impl Context for Agent {
     type Entered<'a> = Entered<'a>;
 
     const LIBRARY: &Product = &RCCL;
+    const OPTIONS: &[PluginOption] = &[
+        anyccl_gpu::BLOCKS,
+        anyccl_gpu::VENDOR_LIBRARY,
+        PluginOption::new(
+            c"cache",
+            anyccl_plugin_api::abi::OPTION_PATH,
+            c"The folder for compiled kernels. Unset: `anyccl` in `$XDG_CACHE_HOME` or `~/.cache`",
+        ),
+        PluginOption::choice(
+            c"fp8",
+            c"rccl,ocp,fnuz",
+            c"The format of 8-bit floats in NCCL's interface: `rccl`, `ocp` or `fnuz`. Unset: `rccl`",
+        ),
+    ];
 
     fn registry() -> &'static Registry<Self> {
         static REGISTRY: Registry<Agent> = Registry::empty();

@@ -1,12 +1,5 @@
 //! The device plugin for AMD GPUs. It builds without ROCm, loads release 6 or 7 at run time, and
 //! has hiprtc compile the kernels on first use. No AMD hardware has run it yet.
-//!
-//! Its options are those of [`anyccl_gpu`], and:
-//!
-//! | Option | Meaning |
-//! |---|---|
-//! | `cache` | The folder for compiled kernels. Unset: `anyccl` in `$XDG_CACHE_HOME` or `~/.cache` |
-//! | `fp8` | The format of 8-bit floats in NCCL's interface: `rccl`, `ocp` or `fnuz`. Unset: `rccl` |
 
 mod api;
 mod cache;
@@ -18,7 +11,7 @@ mod memory;
 mod runtime;
 mod stream;
 
-anyccl_plugin_api::export_device!("hip", Hip, vendor, fused, ipc, graphs, dma_buf; addresses, float8, features);
+anyccl_plugin_api::export_device!("hip", Hip, vendor, fused, ipc, graphs, dma_buf; addresses, float8, features, options);
 
 /// An open AMD GPU.
 pub type Hip = anyccl_gpu::GpuDevice<context::Agent>;

@@ -18,7 +18,9 @@ use std::ptr::NonNull;
 use anyccl_plugin_api::abi::{
     Address, Completion, Credentials, DeviceRange, Greeting, PortProperties, Wakeup,
 };
-use anyccl_plugin_api::{Direct, Error, Host, Messages, Net, Result, export_net};
+use anyccl_plugin_api::{
+    Direct, Error, Host, Messages, Net, Options, PluginOption, Result, abi, export_net,
+};
 use anyccl_socket::{Dial, Endpoint, Network, PreSharedKey};
 
 pub use comm::Region;
@@ -30,7 +32,16 @@ use note::PROTOCOL_ID;
 use tables::{PTR_CUDA, PTR_DMABUF};
 
 // The installed file is `libanyccl_nccl-net.so`, and a symbol has `_` for `-`.
-export_net!("nccl_net", NcclNet, messages, direct);
+export_net!("nccl_net", NcclNet, messages, direct; options);
+
+impl Options for NcclNet {
+    const OPTIONS: &[PluginOption] =
+        &[
+            PluginOption::new(c"library", abi::OPTION_LIBRARY, c"Overrides `NET_PLUGIN`")
+                .or_variable(c"NCCL_NET_PLUGIN"),
+        ];
+    const ROLES: u32 = abi::ROLE_NCCL_ADAPTER;
+}
 
 /// An NCCL plugin's network, with a port for each of its devices.
 pub struct NcclNet {

@@ -15,7 +15,7 @@ mod segment;
 use std::ptr::NonNull;
 
 use anyccl_plugin_api::abi::{Address, Credentials, Greeting, PORT_IS_LOCAL, PortProperties, Text};
-use anyccl_plugin_api::{Error, Host, Mapping, Net, Result, export_net};
+use anyccl_plugin_api::{Error, Host, Mapping, Net, Options, PluginOption, Result, export_net};
 use anyccl_socket::random;
 use socket2::SockAddr;
 
@@ -24,7 +24,11 @@ use hello::{Dial, Protocol};
 use inbox::Collector;
 pub use inbox::Listener;
 
-export_net!("shm", Shm, mapping);
+export_net!("shm", Shm, mapping; options);
+
+impl Options for Shm {
+    const OPTIONS: &[PluginOption] = &[];
+}
 
 /// The shared-memory network, which has one port.
 #[derive(Debug)]

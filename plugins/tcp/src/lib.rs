@@ -27,7 +27,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyccl_plugin_api::abi::{Address, Completion, Credentials, Greeting, PortProperties, Wakeup};
-use anyccl_plugin_api::{Error, Host, Messages, Net, Result, export_net};
+use anyccl_plugin_api::{
+    Error, Host, Messages, Net, Options, PluginOption, Result, abi, export_net,
+};
 use anyccl_socket::{Endpoint, Network, PreSharedKey};
 use parking_lot::Mutex;
 
@@ -40,7 +42,24 @@ pub use listener::Listener;
 use sender::{Caller, Paths, Sender, Target};
 use wire::PROTOCOL_ID;
 
-export_net!("tcp", Tcp, messages);
+export_net!("tcp", Tcp, messages; options);
+
+impl Options for Tcp {
+    const OPTIONS: &[PluginOption] = &[
+        PluginOption::integer(
+            c"streams",
+            c"Sockets side by side for one direction of a pair, up to 32. Unset: by the link's \
+              speed and the cores",
+        ),
+        PluginOption::integer(
+            c"threads",
+            c"Progress threads for all of a host's ranks together. Unset: by the link's speed and \
+              the cores",
+        ),
+    ];
+    const ALIASES: &std::ffi::CStr = c"Socket";
+    const ROLES: u32 = abi::ROLE_LAST_RESORT;
+}
 
 /// The TCP network, with a port for each allowed interface.
 #[derive(Debug)]

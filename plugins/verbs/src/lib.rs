@@ -52,6 +52,12 @@ pub type InfiniBand = Rdma<false>;
 /// The `roce` plugin.
 pub type Roce = Rdma<true>;
 
+impl<const IS_ETHERNET: bool> anyccl_plugin_api::Options for Rdma<IS_ETHERNET> {
+    const OPTIONS: &[anyccl_plugin_api::PluginOption] = options::DECLARED;
+    const ALIASES: &std::ffi::CStr = c"IB";
+    const ROLES: u32 = anyccl_plugin_api::abi::ROLE_RDMA;
+}
+
 /// The RDMA network of one link layer.
 pub struct Rdma<const IS_ETHERNET: bool> {
     site: Arc<Site>,

@@ -1,6 +1,24 @@
 //! The plugin's options. The core fills in most of them from `NCCL_IB_*`.
 
-use anyccl_plugin_api::{Error, Host, Result};
+use anyccl_plugin_api::abi::OPTION_LIST;
+use anyccl_plugin_api::{Error, Host, PluginOption, Result};
+
+/// What both plugins declare.
+pub(crate) const DECLARED: &[PluginOption] = &[
+    PluginOption::new(c"hca", OPTION_LIST, c"Overrides `IB_HCA`").or_variable(c"NCCL_IB_HCA"),
+    PluginOption::integer(c"gid_index", c"Overrides `IB_GID_INDEX`")
+        .or_variable(c"NCCL_IB_GID_INDEX"),
+    PluginOption::integer(c"timeout", c"Overrides `IB_TIMEOUT`").or_variable(c"NCCL_IB_TIMEOUT"),
+    PluginOption::integer(c"retry_cnt", c"Overrides `IB_RETRY_CNT`")
+        .or_variable(c"NCCL_IB_RETRY_CNT"),
+    PluginOption::integer(c"tc", c"Overrides `IB_TC`").or_variable(c"NCCL_IB_TC"),
+    PluginOption::integer(c"sl", c"Overrides `IB_SL`").or_variable(c"NCCL_IB_SL"),
+    PluginOption::integer(c"pkey", c"Overrides `IB_PKEY`").or_variable(c"NCCL_IB_PKEY"),
+    PluginOption::integer(
+        c"spares",
+        c"How many more ports, up to 7, a connection keeps in reserve. Unset: 2",
+    ),
+];
 
 #[derive(Clone, Debug)]
 pub(crate) struct Options {

@@ -78,7 +78,7 @@ fn the_bases_keep_the_rules_that_their_faults_break() {
 
 #[test]
 fn a_net_that_takes_every_liberty_of_the_abi_conforms() {
-    check("awkward", "awkward", "").assert_passes("mapping messages.12");
+    check("awkward", "awkward", "").assert_passes("options mapping messages.12");
     let (file, _folder) = faulty("awkward");
     let mut command = conform(&file, "--rules direct --memory-of");
     Report::of(command.arg(plugin_file("cpu"))).assert_passes("");

@@ -66,5 +66,5 @@ fn a_plugin_built_against_the_frozen_header_loads_and_conforms() {
         "plugin-api/tests/level-1/plugin.c",
         &file,
     );
-    Report::of(&mut conform(&file, "")).assert_passes("messages direct encrypts");
+    Report::of(&mut conform(&file, "")).assert_passes("options messages direct encrypts");
 }
