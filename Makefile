@@ -25,6 +25,8 @@ cargo_profile := $(patsubst debug,dev,$(PROFILE))
 # With PREBUILT_DIR, nothing is compiled, and `install` takes the files from that folder.
 built := $(or $(PREBUILT_DIR),$(CARGO_TARGET_DIR)/$(patsubst dev,debug,$(PROFILE)))
 root := $(DESTDIR)$(PREFIX)
+# It has the options that the installed plugins declare.
+schema := $(root)/share/anyccl/settings.schema.json
 
 # ibverbs-sys would spend minutes compiling its copy of rdma-core, and then use none of the result.
 export HOST_CMAKE := true
@@ -39,7 +41,6 @@ all:
 # `install` unlinks the old file first, so a program that has it mapped keeps running.
 install: all
 	install -d "$(root)/bin" "$(root)/lib/anyccl" "$(root)/include" "$(root)/share/anyccl"
-	install -m 644 communicator/settings.schema.json "$(root)/share/anyccl"
 	install "$(built)/anyccl" "$(root)/bin"
 	install "$(built)/libanyccl_nccl.so" "$(root)/lib/libnccl.so.2"
 	install "$(built)/libanyccl_rccl.so" "$(root)/lib/librccl.so.1"
@@ -48,6 +49,8 @@ install: all
 	install $(PLUGINS:%="$(built)/libanyccl_%.so") "$(root)/lib/anyccl"
 	install "$(built)/libanyccl_nccl_net.so" "$(root)/lib/anyccl/libanyccl_nccl-net.so"
 	cp -R --remove-destination $(HEADERS) "$(root)/include"
+	ANYCCL_CONFIG= ANYCCL_PLUGIN_PATH= "$(root)/bin/anyccl" info --schema >"$(schema)"
+	chmod 644 "$(schema)"
 
 # The tree that `pip install ./frontends/python` puts in its package.
 install-python: install

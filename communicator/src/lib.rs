@@ -45,7 +45,6 @@ mod device;
 mod diagnosis;
 mod interfaces;
 mod link;
-mod logging;
 mod runtime;
 mod schedule;
 mod vendor;

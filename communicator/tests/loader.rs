@@ -137,9 +137,15 @@ fn a_file_that_would_crash_or_hang_the_loader_is_skipped() {
 #[test]
 fn a_misspelt_plugin_option_or_folder_is_noticed() {
     let file = tempfile::NamedTempFile::new().unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    build(folder.path(), "roce", "anyccl_plugin_roce", 1, "&plugin");
     let text = r#"{"plugins": {"tpc": {}, "tcp": {"straems": 2}, "roce": {"tc": 3}},
-        "rules": "*<->*=rcoe,tcp", "plugin_path": "/no/such/folder"}"#;
-    fs::write(&file, text).unwrap();
+        "rules": "*<->*=rcoe,tcp", "plugin_path": ["/no/such/folder", "FOLDER"]}"#;
+    fs::write(
+        &file,
+        text.replace("FOLDER", folder.path().to_str().unwrap()),
+    )
+    .unwrap();
     let slips = runtime(&[
         ("ANYCCL_CONFIG", file.path().to_str().unwrap()),
         ("ANYCCL_TIMOUT", "5"),
@@ -158,6 +164,68 @@ fn a_misspelt_plugin_option_or_folder_is_noticed() {
     }
     let rightly_set = |slip: &String| slip.contains("IB_DISABLE") || slip.contains("roce.tc");
     assert!(!slips.iter().any(rightly_set), "{slips:#?}");
+}
+
+/// A net in C that declares options, an alias and a role. It fails to open, and says with what.
+const DECLARING: &str = r#"#include <stdio.h>
+    #include <string.h>
+    #include "anyccl_plugin.h"
+    static char given[999];
+    static const char *why(void) { return given; }
+    static AnycclStatus echo(const AnycclHostTable *host, void **context) {
+        for (size_t i = 0, at = 0; i < host->setting_count; i++)
+            at += sprintf(given + at, "%s=%s;", host->settings[i].name, host->settings[i].value);
+        return ANYCCL_STATUS_INVALID;
+    }
+    static const AnycclNetTable net = {.open = echo};
+    static const AnycclPlugin plugin = {1, "1", why, NULL, &net};
+    const AnycclPlugin *anyccl_plugin_fab(uint32_t level) { return &plugin; }
+    static const AnycclOptionEntry entries[] = {
+        {"queue_depth", ANYCCL_OPTION_INTEGER, "The depth", NULL, "NCCL_FAB_DEPTH"},
+        {"class", ANYCCL_OPTION_INTEGER, "The class", NULL, "NCCL_IB_TC"},
+        {"polling", ANYCCL_OPTION_CHOICE, "How to wait", "busy,sleep", NULL}};
+    static const AnycclOptionTable table = {sizeof table, entries, 3, "Fabric", ANYCCL_ROLE_RDMA};
+    const void *anyccl_extension_fab(const char *name, uint32_t version) {
+        return strcmp(name, "options") || version != 1 ? NULL : &table;
+    }"#;
+
+#[test]
+fn a_third_partys_declarations_count_like_those_of_the_shipped_plugins() {
+    let folder = tempfile::tempdir().unwrap();
+    compile(folder.path(), "fab", DECLARING);
+    let path = ("ANYCCL_PLUGIN_PATH", folder.path().to_str().unwrap());
+    let with = |variables: &[(&str, &str)]| runtime(&[&[path], variables].concat());
+    let given = |variables: &[(&str, &str)]| with(variables).why_unused("fab").unwrap();
+
+    let file = folder.path().join("settings.json");
+    let text = r#"{"ib_tc": 5, "plugins": {"fab": {"queueDepth": 1e2, "Polling": "BUSY"}}}"#;
+    fs::write(&file, text).unwrap();
+    let config = ("ANYCCL_CONFIG", file.to_str().unwrap());
+    let depth = ("NCCL_FAB_DEPTH", "0x10");
+    let cases: [(&[_], _); 6] = [
+        (&[depth], "queue_depth=16;"),
+        (&[config, depth], "queue_depth=100;"),
+        (&[config, ("ANYCCL_FAB_QUEUE_DEPTH", "7")], "queue_depth=7;"),
+        (&[config], "class=5;"),
+        (&[config], "polling=busy;"),
+        (&[("NCCL_IB_DISABLE", "1")], "NCCL_IB_DISABLE rules it out"),
+    ];
+    for (variables, expected) in cases {
+        assert!(given(variables).contains(expected), "{}", given(variables));
+    }
+
+    let by_alias = with(&[("NCCL_NET", "fabric")]);
+    let error = by_alias.transport_names().unwrap_err().to_string();
+    assert!(error.contains("plugin fab"), "{error}");
+    assert!(by_alias.why_unused("tcp").unwrap().contains("NCCL_NET"));
+
+    let mut warnings = with(&[config, ("ANYCCL_FAB_POLING", "busy")]).slips();
+    warnings.retain(|warning| warning.contains("fab"));
+    let typo = "ANYCCL_FAB_POLING: fab has no option \"poling\"; the nearest is \"polling\"";
+    assert_eq!(warnings, [typo]);
+    let schema: serde_json::Value = by_alias.schema().parse().unwrap();
+    let polling = &schema["properties"]["plugins"]["properties"]["fab"]["properties"]["polling"];
+    assert_eq!(polling["enum"], serde_json::json!(["busy", "sleep"]));
 }
 
 #[test]

@@ -1,11 +1,12 @@
 //! Which source of a setting wins, and what a wrong one is told.
 
-use std::collections::BTreeSet;
 use std::fs;
-use std::path::Path;
 
 use anyccl::planner::Policy;
-use anyccl::{ErrorKind, Settings};
+use anyccl::{ErrorKind, Runtime, Settings};
+use anyccl_conformance::manual::assert_has_table;
+use anyccl_conformance::program::plugin_file;
+use anyccl_cpu as _;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -147,13 +148,16 @@ fn the_first_of_nccls_values_wins_even_if_it_is_empty() {
 
 #[test]
 fn a_value_that_nccl_misreads_is_pointed_out() {
-    let slips = |value| {
+    let warning = |value| {
         let settings = Settings::load_with(&[("NCCL_IB_DISABLE", value)]).unwrap();
-        let slips = anyccl::Runtime::new(settings).unwrap().slips();
+        let slips = Runtime::new(settings).unwrap().slips();
         slips.into_iter().find(|slip| slip.contains("IB_DISABLE"))
     };
-    let slip = "NCCL_IB_DISABLE is \"true\", which counts as 0, as in NCCL";
-    assert_eq!((slips("true"), slips("0x1")), (Some(slip.into()), None));
+    let expected = "NCCL_IB_DISABLE is \"true\", which counts as 0, as in NCCL";
+    assert_eq!(
+        (warning("true"), warning("0x1")),
+        (Some(expected.into()), None)
+    );
 }
 
 #[test]
@@ -217,7 +221,7 @@ fn a_file_gives_the_same_settings_however_it_is_written() {
         "REPRODUCIBLE": "Yes", lanes: 2.0, "timeout": null, /* none */
         "Plugins": {"CPU": {"Instructions": "Portable",},},
         "Rules": [{"Between": ["B*", "A*"], "transports": "TCP"},],}"#;
-    let utf16 = loose.replace('\n', "\r\n");
+    let utf16 = format!("\u{feff}{}", loose.replace('\n', "\r\n"));
     let utf16: Vec<u8> = utf16.encode_utf16().flat_map(u16::to_le_bytes).collect();
     for bytes in [plain.as_bytes(), loose.as_bytes(), &utf16] {
         let settings = load("ANYCCL_CONFIG", bytes).unwrap();
@@ -233,8 +237,28 @@ fn a_file_gives_the_same_settings_however_it_is_written() {
             origin_and_value(&settings, "ANYCCL_TRANSPORTS").1,
             "shm,tcp"
         );
-        assert_eq!(settings.option_report("cpu")[0].value, "portable");
+        let runtime = Runtime::new(settings).unwrap();
+        assert_eq!(runtime.option_report("cpu")[0].value, "portable");
     }
+}
+
+#[test]
+fn utf16_without_a_byte_order_mark_is_refused_with_the_cure() {
+    for (variable, text) in [("ANYCCL_CONFIG", "{}"), ("NCCL_CONF_FILE", "NCCL_NET=a")] {
+        let bytes = Vec::from_iter(text.encode_utf16().flat_map(u16::to_le_bytes));
+        let error = load(variable, &bytes).unwrap_err().to_string();
+        assert!(
+            error.contains("/file") && error.contains("save the file as UTF-8"),
+            "{error}"
+        );
+    }
+}
+
+#[test]
+fn a_wrong_algorithm_in_a_variable_is_named_before_start_up_fails() {
+    let settings = Settings::load_with(&[("NCCL_ALGO", "Spiral")]).unwrap();
+    let warnings = Runtime::new(settings).unwrap().slips().join("\n");
+    assert!(warnings.contains("NCCL_ALGO is \"Spiral\""), "{warnings}");
 }
 
 #[test]
@@ -271,8 +295,14 @@ fn relative_paths_in_a_file_start_from_its_folder() {
     let settings = settings.unwrap();
     let folders = origin_and_value(&settings, "ANYCCL_PLUGIN_PATH").1;
     assert_eq!(folders, format!("{here}/near:/far"));
+    fs::create_dir(folder.path().join("near")).unwrap();
+    std::os::unix::fs::symlink(
+        plugin_file("hip"),
+        folder.path().join("near/libanyccl_hip.so"),
+    )
+    .unwrap();
     assert_eq!(
-        settings.option_report("hip")[0].value,
+        Runtime::new(settings).unwrap().option_report("hip")[0].value,
         format!("{here}/kernels")
     );
 }
@@ -302,28 +332,20 @@ fn a_secret_is_never_shown() {
 }
 
 #[test]
-fn the_schema_and_the_manual_are_those_of_the_table() {
-    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
-    let page = root.join("../docs/cluster/settings.md");
-    let manual = fs::read_to_string(&page).unwrap();
-    let mut paragraphs: Vec<_> = manual.split("\n\n").collect();
-    let tables = Settings::manual();
-    for table in &tables {
-        let header = table.lines().next().unwrap();
-        let old = paragraphs.iter_mut().find(|p| p.starts_with(header));
-        *old.unwrap() = table.trim_end();
-    }
-    let schema = (root.join("settings.schema.json"), Settings::schema());
-    for (path, text) in [schema, (page, paragraphs.join("\n\n"))] {
-        if std::env::var_os("ANYCCL_REGENERATE").is_some() {
-            fs::write(&path, &text).unwrap();
-        }
-        assert!(
-            fs::read_to_string(&path).unwrap() == text,
-            "{} is stale; run ANYCCL_REGENERATE=1 cargo test -p anyccl --test settings",
-            path.display()
+fn the_manual_has_the_table_of_settings() {
+    let schema: serde_json::Value = Settings::schema().parse().unwrap();
+    let code = |text: Option<&str>| text.map(|text| format!("`{text}`")).unwrap_or_default();
+    let mut table = "| Variable | Also | Meaning | Default |\n|---|---|---|---|\n".to_owned();
+    for setting in Settings::load().unwrap().report() {
+        let key = setting.name.trim_start_matches("ANYCCL_").to_lowercase();
+        let default = code(schema["properties"][key]["default"].as_str());
+        let alias = code(setting.alias.as_deref());
+        table += &format!(
+            "| `{}` | {alias} | {} | {default} |\n",
+            setting.name, setting.meaning
         );
     }
+    assert_has_table("cluster/settings.md", &table);
 }
 
 #[test]
@@ -341,52 +363,6 @@ fn the_manuals_examples_and_the_schemas_choices_are_accepted() {
             load("ANYCCL_CONFIG", format!("{{{key:?}: {value}}}").as_bytes()).unwrap();
         }
     }
-}
-
-/// The core does not link the plugins, and most need hardware to open, so this reads their sources.
-#[test]
-fn the_declared_options_are_those_that_the_plugins_read() {
-    let mut read = BTreeSet::new();
-    let crates = Path::new(env!("CARGO_MANIFEST_DIR")).join("../plugins");
-    for entry in crates.read_dir().unwrap().map(Result::unwrap) {
-        let name = entry.file_name().into_string().unwrap();
-        let plugins = match name.as_str() {
-            "verbs" => vec!["ib", "roce"],
-            "gpu" | "vendor" => vec!["cuda", "hip"],
-            plugin => vec![plugin],
-        };
-        for option in options_read_in(&entry.path().join("src")) {
-            read.extend(plugins.iter().map(|plugin| format!("{plugin}.{option}")));
-        }
-    }
-
-    // The core gives it to every net plugin, from a setting.
-    read.remove("tcp.stop_patience");
-
-    let schema: serde_json::Value = Settings::schema().parse().unwrap();
-    let sections = schema["properties"]["plugins"]["properties"].as_object();
-    let declared = sections.unwrap().iter().flat_map(|(plugin, section)| {
-        let options = section["properties"].as_object().unwrap().keys();
-        options.map(move |option| format!("{plugin}.{option}"))
-    });
-    assert_eq!(read, declared.collect());
-}
-
-/// The names that the sources under `path` give to `Host::setting`, or to verbs' wrappers of it.
-fn options_read_in(path: &Path) -> Vec<String> {
-    if let Ok(entries) = path.read_dir() {
-        let each = entries.flat_map(|entry| options_read_in(&entry.unwrap().path()));
-        return each.collect();
-    }
-    let source = fs::read_to_string(path).unwrap_or_default();
-    let calls = [".setting(", ".setting::<", " number(", " wide("];
-    let calls = calls.iter().flat_map(|call| source.match_indices(call));
-    let names = calls.filter_map(|(start, _)| {
-        let (_, arguments) = source[start..].split_once('(')?;
-        let (name, _) = arguments.trim_start().strip_prefix('"')?.split_once('"')?;
-        Some(name.to_owned())
-    });
-    names.collect()
 }
 
 /// JSON that is mostly well formed, and made of words that mean something in the file.

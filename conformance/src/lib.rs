@@ -3,5 +3,6 @@
 
 pub mod graph;
 pub mod hip;
+pub mod manual;
 pub mod program;
 pub mod reference;

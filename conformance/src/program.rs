@@ -35,3 +35,13 @@ pub fn assert_tests_pass(program: &mut Command, at_least: usize) {
     let enough = output.status.success() && passed >= Some(at_least);
     assert!(enough, "{program:?}: {}\n{stdout}{stderr}", output.status);
 }
+
+/// Says why the running test is skipped. It fails instead if `CI` is set.
+#[track_caller]
+pub fn skip(reason: &str) {
+    assert!(
+        std::env::var_os("CI").is_none(),
+        "CI must not skip this test: {reason}"
+    );
+    eprintln!("skipped: {reason}");
+}

@@ -3,10 +3,10 @@
 #![no_main]
 
 use anyccl::planner::{Policy, Rank, Topology};
-use anyccl_plans::TopologyFile;
+use anyccl_plans::read_members;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    let Ok(members) = TopologyFile::read(bytes) else {
+    let Ok(members) = read_members(bytes) else {
         return;
     };
     if members.len() <= 64

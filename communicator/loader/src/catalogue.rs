@@ -11,8 +11,7 @@ use anyccl_plugin_api::{Builtin, abi};
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 
 use crate::{folders, library};
-use anyccl_host::Plugin;
-use anyccl_host::{Error, ErrorKind, Result};
+use anyccl_host::{Declaration, Error, ErrorKind, Plugin, Result};
 
 /// Every plugin that can be found, by name. Each is loaded when it is first wanted.
 #[derive(Debug)]
@@ -48,7 +47,8 @@ impl Catalogue {
                 folders.push(folder);
             }
         }
-        let (mut found, mut misnamed) = (Vec::new(), Vec::new());
+        let mut found = Vec::new();
+        let mut misnamed = Vec::new();
         let listings = folders.iter().filter_map(|folder| folder.read_dir().ok());
         for entry in listings.flatten().flatten() {
             let file = entry.file_name().to_string_lossy().into_owned();
@@ -73,6 +73,7 @@ impl Catalogue {
         }
     }
 
+    /// The names of all plugins, whether or not they load.
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.entries.keys().map(String::as_str)
     }
@@ -82,19 +83,18 @@ impl Catalogue {
         self.names().filter_map(|name| self.get(name).ok())
     }
 
+    /// A plugin's file, or `built in`.
     pub fn origin(&self, name: &str) -> String {
         let chosen = self.choose(name);
         chosen.map(Candidate::describe).unwrap_or_default()
     }
 
+    /// Loads a plugin, if it is not loaded yet.
     pub fn get(&self, name: &str) -> Result<Plugin> {
         let Some(chosen) = self.choose(name) else {
-            let names: Vec<_> = self.names().collect();
             return Err(Error::argument(format_args!(
-                "unknown plugin {name:?}: the plugins are [{}], and there is no libanyccl_{name}.so \
-                 in {:?}; ANYCCL_PLUGIN_PATH adds folders",
-                names.join(", "),
-                self.folders,
+                "unknown plugin {name:?}: there is no libanyccl_{name}.so; {}",
+                self.describe()
             )));
         };
         let (root, extensions) = chosen.load(name).map_err(|reason| {
@@ -105,7 +105,22 @@ impl Catalogue {
         Ok(unsafe { Plugin::new(name.to_owned(), root, extensions) })
     }
 
-    /// The files that fail their checks, and why. One behind a plugin that loads is never tried.
+    /// What a plugin declares. It is nothing if the plugin does not load.
+    pub fn declaration(&self, name: &str) -> Declaration {
+        self.get(name)
+            .map_or(name.into(), |plugin| plugin.declaration())
+    }
+
+    /// Says which plugins there are and where they were looked for.
+    pub fn describe(&self) -> String {
+        format!(
+            "the plugins are [{}], and their folders are {:?}; ANYCCL_PLUGIN_PATH adds folders",
+            Vec::from_iter(self.names()).join(", "),
+            self.folders,
+        )
+    }
+
+    /// The files that fail their checks, and why. One that a working plugin hides is never tried.
     pub fn skipped_files(&self) -> Vec<(PathBuf, String)> {
         let misnamed = self.misnamed.iter();
         let misnamed =

@@ -4,6 +4,9 @@ use std::ffi::{CStr, OsStr};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use procfs_core::FromBufRead;
+use procfs_core::process::{MMapPath, MemoryMaps};
+
 /// `anyccl` beside the library that holds this code, and `lib/anyccl` of its prefix. A program has
 /// a prefix only if it is in `bin`: one in `/tmp/x` must not load from `/tmp/lib`.
 pub fn installed() -> Vec<PathBuf> {
@@ -44,16 +47,21 @@ fn own_file() -> Option<(PathBuf, bool)> {
     // A relative name starts from a working directory that the program may have left.
     let file = match name.is_absolute() {
         true => name.canonicalize().ok()?,
-        false => mapped_at(own.dli_fbase as usize)?,
+        false => mapped_at(own.dli_fbase as u64)?,
     };
     Some((file, false))
 }
 
-fn mapped_at(start: usize) -> Option<PathBuf> {
+fn mapped_at(start: u64) -> Option<PathBuf> {
+    // The parser refuses the whole list if any file's name is not UTF-8.
     let maps = std::fs::read("/proc/self/maps").ok()?;
-    let prefix = format!("{start:08x}-");
-    let mut lines = maps.split(|&byte| byte == b'\n');
-    let line = lines.find(|line| line.starts_with(prefix.as_bytes()))?;
-    let path = &line[line.iter().position(|&byte| byte == b'/')?..];
-    Some(OsStr::from_bytes(path).into())
+    let maps = MemoryMaps::from_buf_read(String::from_utf8_lossy(&maps).as_bytes()).ok()?;
+    match maps
+        .into_iter()
+        .find(|map| map.address.0 == start)?
+        .pathname
+    {
+        MMapPath::Path(path) => Some(path),
+        _ => None,
+    }
 }

@@ -17,7 +17,8 @@ pub fn check(path: &Path, entry: &str) -> Result<(), String> {
     if !metadata.is_file() {
         return Err("it is not a regular file".into());
     }
-    let (mut file, mut magic) = (File::open(path).map_err(unreadable)?, [0; 4]);
+    let mut file = File::open(path).map_err(unreadable)?;
+    let mut magic = [0; 4];
     if file.read_exact(&mut magic).is_err() || magic != abi::ELFMAGIC {
         return Err("it is not a shared library".into());
     }

@@ -99,8 +99,7 @@ pub struct Environment(BTreeMap<String, String>);
 impl Launch {
     /// Reads this process's environment. `None` means that no launcher started it.
     pub fn detect() -> Result<Option<Self>> {
-        let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
-        Self::from_variables(std::env::vars_os().map(|(name, value)| (text(name), text(value))))
+        Self::from_variables(process_variables())
     }
 
     /// Like [`detect`](Self::detect), in another environment.
@@ -109,8 +108,14 @@ impl Launch {
     }
 }
 
+/// This process's environment, as text.
+pub(crate) fn process_variables() -> impl Iterator<Item = (String, String)> {
+    let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
+    std::env::vars_os().map(move |(name, value)| (text(name), text(value)))
+}
+
 impl Environment {
-    pub fn new(all: impl IntoIterator<Item = (String, String)>) -> Self {
+    pub(crate) fn new(all: impl IntoIterator<Item = (String, String)>) -> Self {
         let cleaned = all.into_iter().filter_map(|(name, value)| {
             // Files of variables, such as Docker's, keep their quotes.
             let value = value.trim().trim_matches(['"', '\'']);
@@ -140,7 +145,7 @@ impl Environment {
         })
     }
 
-    /// Whether this is the very place that a launcher gave the process.
+    /// Whether a launcher gave the process exactly this rank and size.
     pub fn has_place(&self, rank: Rank, size: u32) -> bool {
         matches!(self.launch(), Ok(Some(own)) if (own.rank, own.size) == (rank, size))
     }
@@ -220,10 +225,19 @@ impl Environment {
             uid: 0,
             gid: 0,
         };
-        let (level, option) = (libc::SOL_SOCKET, libc::SO_PEERCRED);
-        let (value, mut length) = ((&raw mut peer).cast(), size_of::<libc::ucred>() as _);
-        // SAFETY: `value` has room for `length` bytes. A number that is no socket only fails.
-        unsafe { libc::getsockopt(descriptor, level, option, value, &mut length) };
+        let value = (&raw mut peer).cast();
+        let mut length = size_of::<libc::ucred>() as _;
+        // SAFETY: `value` points to `length` writable bytes. A descriptor that is closed or is no
+        // socket only makes the call fail.
+        unsafe {
+            libc::getsockopt(
+                descriptor,
+                libc::SOL_SOCKET,
+                libc::SO_PEERCRED,
+                value,
+                &mut length,
+            )
+        };
         let is_another = peer.pid > 0 && peer.pid as u32 != std::process::id();
         is_another.then(|| format!("hydra {}", peer.pid))
     }

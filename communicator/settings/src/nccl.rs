@@ -3,10 +3,10 @@
 use std::ffi::CString;
 use std::net::Ipv6Addr;
 
-use super::syntax::list;
+use crate::syntax::list;
 
 /// What NCCL makes of a variable's text.
-pub(super) struct Reading {
+pub(crate) struct Reading {
     /// In the strict syntax of our own variable. Empty if NCCL ignores the text.
     pub value: String,
     /// Whether the user can hardly have meant that.
@@ -14,7 +14,7 @@ pub(super) struct Reading {
 }
 
 /// Reads the text of `NCCL_` and `name`. `None` if it means the same to us as it stands.
-pub(super) fn read(name: &str, text: &str) -> Option<Reading> {
+pub(crate) fn read(name: &str, text: &str) -> Option<Reading> {
     let (number, is_number) = (integer(text, 0), starts_as_integer(text));
     let switch = |on: bool| {
         let is_meant = is_number && (on || number == Some(0));
@@ -53,7 +53,7 @@ pub(super) fn read(name: &str, text: &str) -> Option<Reading> {
 
 /// The `NAME=VALUE` lines of a file with their numbers, in the order in which they count: the first
 /// of a name wins. Lines that only a shell would read come after those that NCCL does.
-pub(super) fn assignments(text: &str) -> Vec<(usize, &str, &str)> {
+pub(crate) fn assignments(text: &str) -> Vec<(usize, &str, &str)> {
     let lines = (1..).zip(text.lines()).filter_map(|(number, line)| {
         let (written, value) = line.split_once('=')?;
         let name = written.trim();
@@ -83,9 +83,9 @@ fn unquoted(value: &str, may_have_comment: bool) -> &str {
 }
 
 /// C's `strtoll`: the number that the text starts with, or else 0. `None` if it is too large.
-fn integer(text: &str, base: i32) -> Option<i64> {
+pub(crate) fn integer(text: &str, base: i32) -> Option<i64> {
     let text = CString::new(text.split('\0').next()?).ok()?;
-    // SAFETY: the text is terminated, and the pointer to its end may be null.
+    // SAFETY: a `CString` is terminated, and `strtoll` takes null for the pointer to the end.
     let number = unsafe { libc::strtoll(text.as_ptr(), std::ptr::null_mut(), base) };
     (number != i64::MAX && number != i64::MIN).then_some(number)
 }

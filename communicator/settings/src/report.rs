@@ -1,11 +1,14 @@
 //! What took effect, and what did not, for people.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use crate::document::{alike, nearest};
+use anyccl_host::Declaration;
 
-use super::sources::{Given, variable_prefix};
-use super::{HIDDEN, Settings, table};
+use crate::setting::Given;
+use crate::sources::variable_prefix;
+use crate::spelling::{alike, nearest};
+use crate::syntax::Hidden;
+use crate::table::{self, Settings};
 
 /// One setting, for people.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -38,7 +41,8 @@ impl Settings {
     pub fn report(&self) -> Vec<SettingReport> {
         let report = table::ALL.iter().map(|setting| {
             let given = self.sources.get(setting);
-            let value = given.map(|given| self.resolved(given, setting.kind));
+            let value =
+                given.map(|given| self.sources.resolve(given, setting.kind, setting.choices));
             SettingReport {
                 name: format!("ANYCCL_{}", setting.name),
                 value: value.map_or(setting.default.into(), |value| shown(setting.name, value)),
@@ -50,9 +54,9 @@ impl Settings {
         report.collect()
     }
 
-    /// The options that the user gave a plugin.
-    pub fn option_report(&self, plugin: &str) -> Vec<OptionReport> {
-        let options = self.given_options(plugin).into_iter();
+    /// The options that the user gave a plugin. Given only its name, it knows of no declarations.
+    pub fn option_report(&self, plugin: impl Into<Declaration>) -> Vec<OptionReport> {
+        let options = self.given_options(&plugin.into()).into_iter();
         let report = options.map(|(name, (value, given))| OptionReport {
             value: shown(&name, value),
             origin: given.origin.clone(),
@@ -66,10 +70,8 @@ impl Settings {
         let aliased = table::ALL.iter().filter(|setting| setting.nccl);
         let losers = aliased.filter_map(|setting| {
             let alias = format!("NCCL_{}", setting.name);
-            let (given, winner) = (
-                self.sources.variables.get(&alias)?,
-                self.sources.get(setting)?,
-            );
+            let given = self.sources.variables.get(&alias)?;
+            let winner = self.sources.get(setting)?;
             (given.origin != winner.origin).then_some((alias, winner.origin.as_str()))
         });
         losers.collect()
@@ -88,64 +90,66 @@ impl Settings {
         unread.map(|(name, _)| name.as_str()).collect()
     }
 
-    /// What looks like a slip, given the plugins that are here. None is an error, since one file may
-    /// serve hosts with different plugins, and a plugin may be newer than the core.
-    pub fn slips(&self, plugins: &[&str]) -> Vec<String> {
-        let shipped = table::OPTIONS.iter().flat_map(|option| option.plugins);
-        let mut known: Vec<_> = plugins.iter().chain(shipped).copied().collect();
-        known.sort();
-        known.dedup();
+    /// What looks like a mistake, given the names of the plugins that are here. None is an error,
+    /// since one file may serve hosts with different plugins, or with other releases of them.
+    ///
+    /// `declare` is called only for a plugin that has been given options, since it may load it.
+    pub fn warnings(&self, plugins: &[&str], declare: impl Fn(&str) -> Declaration) -> Vec<String> {
         let unknown = |name: &str, origin: &str| {
-            let nearest = nearest(name, known.iter().copied()).unwrap_or_default();
+            let nearest = nearest(name, plugins.iter().copied()).unwrap_or_default();
             format!("{origin}: there is no plugin {name:?} here; the nearest name is {nearest:?}")
         };
-
-        let mut slips = self.unknown_variables(&known);
-        slips.extend_from_slice(&self.sources.surprises);
+        let mut warnings = self.unknown_variables(plugins);
+        warnings.extend_from_slice(&self.sources.surprises);
+        warnings.extend(self.check_algorithms().err().map(|error| error.to_string()));
         for Given { value, origin, .. } in self.sources.file.plugins.iter().map(|s| &s.plugin) {
-            if !known.iter().any(|name| alike(name, value)) {
-                slips.push(unknown(value, origin));
+            if !plugins.iter().any(|name| alike(name, value)) {
+                warnings.push(unknown(value, origin));
             }
         }
         if let Some(given) = self.sources.get(&table::RULES) {
-            let named = self.policy.rules.iter().flat_map(|rule| rule.transports());
-            let named = named.filter(|name| !known.contains(&name.as_str()));
-            slips.extend(named.map(|name| unknown(name, &given.origin)));
+            let named = self.rules.iter().flat_map(|rule| rule.transports());
+            let named = BTreeSet::from_iter(named.filter(|name| !plugins.contains(&name.as_str())));
+            warnings.extend(named.into_iter().map(|name| unknown(name, &given.origin)));
         }
-        slips.extend(known.iter().flat_map(|name| self.unknown_options(name)));
+        for plugin in plugins {
+            warnings.extend(self.unknown_options(plugin, &declare));
+        }
         for folder in &self.plugin_path {
             if let Err(error) = folder.read_dir() {
                 let folder = folder.display();
-                slips.push(format!("cannot read the plugin folder {folder}: {error}"));
+                warnings.push(format!("cannot read the plugin folder {folder}: {error}"));
             }
         }
-        slips
+        warnings
     }
 
     fn unknown_variables(&self, plugins: &[&str]) -> Vec<String> {
         let unread = self.without_effect(plugins).into_iter();
-        // Job scripts set many of NCCL's; one of our own is more likely a slip.
+        // Job scripts set many of NCCL's; one of our own is more likely a typo.
         let ours = unread.filter_map(|name| name.strip_prefix("ANYCCL_"));
-        let slips = ours.map(|name| {
+        let warnings = ours.map(|name| {
             let nearest = nearest(name, table::ALL.iter().map(|s| s.name)).unwrap_or_default();
             format!("ANYCCL_{name} is set, but is not a setting; the nearest is ANYCCL_{nearest}")
         });
-        slips.collect()
+        warnings.collect()
     }
 
-    /// Only the options of the shipped plugins are known.
-    fn unknown_options(&self, plugin: &str) -> Vec<String> {
-        let known: Vec<_> = table::options_of(plugin).map(|o| o.name).collect();
-        let options = self.sources.options(plugin).into_iter();
-        let options = options.filter(|(name, _)| !known.contains(&name.as_str()));
-        let options = options.filter(|(_, given)| !self.is_setting(given));
-        let slips = options.filter_map(|(name, Given { origin, .. })| {
-            let nearest = nearest(&name, known.iter().copied())?;
-            Some(format!(
-                "{origin}: {plugin} has no option {name:?}; the nearest is {nearest:?}"
-            ))
+    fn unknown_options(&self, plugin: &str, declare: impl Fn(&str) -> Declaration) -> Vec<String> {
+        let mut given = self.sources.options(plugin);
+        given.retain(|(_, given)| !self.is_setting(given));
+        let declared = (!given.is_empty()).then(|| declare(plugin).options);
+        let Some(declared) = declared.flatten() else {
+            return Vec::new();
+        };
+        let known = || declared.iter().map(|option| option.name.as_str());
+        given.retain(|(name, _)| !known().any(|known| alike(known, name)));
+        let warnings = given.into_iter().map(|(name, Given { origin, .. })| {
+            let hint = nearest(&name, known()).map(|name| format!("; the nearest is {name:?}"));
+            let hint = hint.unwrap_or_default();
+            format!("{origin}: {plugin} has no option {name:?}{hint}")
         });
-        slips.collect()
+        warnings.collect()
     }
 
     fn is_setting(&self, given: &Given) -> bool {
@@ -158,7 +162,7 @@ fn shown(name: &str, value: String) -> String {
     let name = name.to_lowercase();
     let secrets = ["secret", "password", "token"];
     match secrets.iter().any(|word| name.contains(word)) {
-        true => HIDDEN.into(),
+        true => format!("{:?}", Hidden(value)),
         false => value,
     }
 }

@@ -1,29 +1,21 @@
 //! Where settings come from, and which source wins.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use crate::document;
-
-use super::file::File;
-use super::table::Declared;
-use super::{disk, nccl, read_small_file};
 use anyccl_host::{Error, Result};
 
-/// A value as the user wrote it, and where.
-#[derive(Clone)]
-pub(super) struct Given {
-    pub value: String,
-    pub origin: String,
-    /// The file that has it, unless it is from the environment.
-    pub file: Option<PathBuf>,
-}
+use crate::file::File;
+use crate::setting::{Given, Kind, Setting};
+use crate::spelling::alike;
+use crate::syntax::list;
+use crate::text_file::{decode, read_at_most, read_small_file};
+use crate::{json, nccl};
 
 /// The environment, `nccl.conf` and the JSON file.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Sources {
+pub(crate) struct Sources {
     /// `ANYCCL_*` and `NCCL_*`, from the environment or else from `nccl.conf`.
     pub variables: BTreeMap<String, Given>,
     pub file: File,
@@ -37,27 +29,8 @@ pub(super) struct Sources {
 /// NCCL has no limit, but a file that is larger than this was named by mistake.
 const LARGEST_CONF_MIB: usize = 16;
 
-impl Given {
-    /// An empty value counts as unset, as job scripts expect.
-    pub fn new(value: &str, origin: String, file: Option<&Path>) -> Option<Self> {
-        let (value, file) = (value.trim().to_owned(), file.map(Path::to_owned));
-        (!value.is_empty()).then_some(Self {
-            value,
-            origin,
-            file,
-        })
-    }
-}
-
-impl fmt::Debug for Given {
-    /// Leaves out the value, which may be a secret.
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.origin)
-    }
-}
-
 impl Sources {
-    pub fn read(environment: &BTreeMap<String, String>) -> Result<Self> {
+    pub fn read(environment: &BTreeMap<String, String>, settings: &[Setting]) -> Result<Self> {
         let path = |name| environment.get(name).filter(|path| !path.is_empty());
         let mut sources = Self {
             home: path("HOME").map(PathBuf::from).filter(|h| h.is_absolute()),
@@ -76,24 +49,49 @@ impl Sources {
         if let Some(given) = sources.variables.get("ANYCCL_CONFIG") {
             let path = sources.path(given, &given.value);
             let bytes = read_small_file(&path).map_err(Error::argument);
-            let file = bytes.and_then(|bytes| File::parse(&bytes, &path).map_err(Error::argument));
+            let file = bytes.and_then(|bytes| {
+                json::read(&bytes, |top| File::read(top, &path, settings)).map_err(Error::argument)
+            });
             let (origin, path) = (&given.origin, path.display());
             sources.file = file.map_err(|e| e.within(format_args!("{origin} names {path}")))?;
         }
         Ok(sources)
     }
 
-    pub fn get(&self, setting: &Declared) -> Option<&Given> {
+    pub fn get(&self, setting: &Setting) -> Option<&Given> {
         let variable = |prefix| self.variables.get(&format!("{prefix}_{}", setting.name));
         variable("ANYCCL")
             .or_else(|| variable("NCCL").filter(|_| setting.nccl))
             .or_else(|| self.file.settings.get(setting.name))
     }
 
-    /// `ANYCCL_PLUGIN_OPTION` variables, over the file's `plugins.PLUGIN.OPTION`.
-    pub fn options(&self, plugin: &str) -> BTreeMap<String, &Given> {
+    /// Parses the value of a setting, if the user gave one. An error names its origin.
+    pub fn parse<T>(&self, setting: &Setting, parse: fn(&str) -> Result<T>) -> Result<Option<T>> {
+        let parsed = self.get(setting).map(|Given { value, origin, .. }| {
+            parse(value).map_err(|error| error.within(format_args!("{origin} is {value:?}")))
+        });
+        parsed.transpose()
+    }
+
+    /// A value with its paths made absolute, and a choice spelt as it is declared.
+    pub fn resolve(&self, given: &Given, kind: Kind, choices: &[impl AsRef<str>]) -> String {
+        let value = given.value.as_str();
+        let path = |text| self.path(given, text).display().to_string();
+        let mut choices = choices.iter().map(AsRef::as_ref);
+        let choice = choices.find(|choice| choice.eq_ignore_ascii_case(value));
+        match (kind, given.integer) {
+            (Kind::Integer, Some(integer)) => integer.to_string(),
+            (Kind::Path, _) => path(value),
+            (Kind::Library, _) if given.file.is_some() && value.contains('/') => path(value),
+            (Kind::Folders, _) => Vec::from_iter(list(value, ':').map(path)).join(":"),
+            _ => choice.unwrap_or(value).to_owned(),
+        }
+    }
+
+    /// The file's `plugins.PLUGIN.OPTION`, and then the variables `ANYCCL_PLUGIN_OPTION`.
+    pub fn options(&self, plugin: &str) -> Vec<(String, &Given)> {
         let sections = self.file.plugins.iter();
-        let sections = sections.filter(|section| document::alike(&section.plugin.value, plugin));
+        let sections = sections.filter(|section| alike(&section.plugin.value, plugin));
         let in_file = sections.flat_map(|section| &section.options);
         let in_file = in_file.map(|(option, given)| (option.clone(), given));
         let prefix = variable_prefix(plugin);
@@ -114,7 +112,7 @@ impl Sources {
 
     fn read_conf(&mut self, path: &Path) -> Result<()> {
         let shown = path.display();
-        let bytes = match disk::read_at_most(path, LARGEST_CONF_MIB) {
+        let bytes = match read_at_most(path, LARGEST_CONF_MIB) {
             Ok(bytes) => bytes,
             Err(error)
                 if matches!(
@@ -127,7 +125,13 @@ impl Sources {
             // As in NCCL, a file that is not there is no error.
             Err(_) => return Ok(()),
         };
-        for (number, name, value) in nccl::assignments(&document::decode(&bytes)) {
+        let text = decode(&bytes);
+        if text.contains('\0') {
+            return Err(Error::argument(format_args!(
+                "cannot use {shown}: it has bytes that are not text; save the file as UTF-8"
+            )));
+        }
+        for (number, name, value) in nccl::assignments(&text) {
             let origin = format!("{name} in {shown}, line {number}");
             self.insert(name, value, origin, Some(path));
         }
@@ -158,6 +162,6 @@ impl Sources {
     }
 }
 
-pub(super) fn variable_prefix(plugin: &str) -> String {
+pub(crate) fn variable_prefix(plugin: &str) -> String {
     format!("ANYCCL_{}_", plugin.to_uppercase().replace('-', "_"))
 }

@@ -1,208 +1,181 @@
-//! Every setting, declared once. The schema and the manual are made from this.
+//! Every setting, declared once. The struct, the schema and the manual's table are made from this.
 
-use Kind::*;
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
 
-/// One setting. Its variable is `ANYCCL_` and the name; its key in the file is the name in lower
-/// case.
-#[derive(Debug)]
-pub(super) struct Declared {
-    pub name: &'static str,
-    pub kind: Kind,
-    /// Whether `NCCL_` and the name sets it too.
-    pub nccl: bool,
-    pub default: &'static str,
-    pub meaning: &'static str,
-}
+use anyccl_host::Result;
+use anyccl_planner::{Rule, Willingness};
 
-/// An option of shipped plugins.
-#[derive(Debug)]
-pub(super) struct PluginOption {
-    pub plugins: &'static [&'static str],
-    pub name: &'static str,
-    pub kind: Kind,
-    /// The setting, if any, that gives it when the plugin has no value of its own.
-    pub from: &'static [Declared],
-    pub meaning: &'static str,
-}
+use crate::launch::Environment;
+use crate::setting::{Kind, Setting};
+use crate::sources::Sources;
+use crate::syntax::*;
 
-/// The shape of a value.
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Kind {
-    Text,
-    Switch,
-    Whole,
-    Seconds,
-    Bytes,
-    Choice(&'static [&'static str]),
-    Names,
-    Path,
-    /// A path if it has a `/`, and otherwise a name that the plugin looks up.
-    Library,
-    Folders,
-    Speeds,
-    Rules,
-}
+/// Each entry is `NAME => field: Type = syntax, "default";`, after the comment that users read.
+/// `NAME or NCCL` also has NCCL's variable. Without a default, the type is an `Option`.
+macro_rules! settings {
+    ($(
+        $(#[doc = $meaning:literal])+
+        $name:ident $(or $nccl:ident)? => $field:ident: $type:ty = $syntax:expr $(, $default:literal)?;
+    )*) => {
+        /// What the user chose: from `ANYCCL_*`, then `NCCL_*` and `nccl.conf`, then a JSON file.
+        #[derive(Clone, Debug)]
+        pub struct Settings {
+            $($(#[doc = $meaning])+ pub $field: $type,)*
+            /// What errors call the timeout.
+            pub timeout_origin: String,
+            /// Whether `ANYCCL_SECRET` is `none`.
+            pub wants_no_secret: bool,
+            /// Whether 8-bit floats have the format of each device's vendor, instead of OCP's.
+            pub native_float8: bool,
+            /// What launchers have told the process.
+            pub environment: Arc<Environment>,
+            pub(crate) sources: Sources,
+        }
 
-impl Declared {
-    pub fn key(&self) -> String {
-        self.name.to_lowercase()
-    }
-}
-
-/// The settings that the JSON file can hold.
-pub(super) fn in_file() -> impl Iterator<Item = &'static Declared> {
-    ALL.iter().filter(|setting| setting.name != CONFIG.name)
-}
-
-pub(super) fn options_of(plugin: &str) -> impl Iterator<Item = &'static PluginOption> {
-    OPTIONS.iter().filter(move |o| o.plugins.contains(&plugin))
-}
-
-macro_rules! declare {
-    ($($name:ident: $kind:expr, nccl: $nccl:literal, default: $default:literal, $meaning:literal;)*) => {
-        $(pub(super) const $name: Declared = Declared {
+        $(pub(crate) const $name: Setting = Setting {
             name: stringify!($name),
-            kind: $kind,
-            nccl: $nccl,
-            default: $default,
-            meaning: $meaning,
+            nccl: !stringify!($($nccl)?).is_empty(),
+            kind: $syntax.kind,
+            choices: $syntax.choices,
+            default: concat!($($default)?),
+            meaning: concat!($($meaning),+).trim_ascii(),
         };)*
-        pub(super) const ALL: &[Declared] = &[$($name),*];
+
+        pub(crate) const ALL: &[Setting] = &[$($name),*];
+
+        /// Parses each setting by itself. The caller adjusts those that depend on others.
+        pub(crate) fn parse(sources: Sources, environment: Environment) -> Result<Settings> {
+            Ok(Settings {
+                $($field: sources.parse(&$name, $syntax.parse)?
+                    $(.map_or_else(|| ($syntax.parse)($default), Ok)?)?,)*
+                timeout_origin: "ANYCCL_TIMEOUT".into(),
+                wants_no_secret: false,
+                native_float8: false,
+                environment: Arc::new(environment),
+                sources,
+            })
+        }
     };
 }
 
-declare! {
-    CONFIG: Path, nccl: false, default: "",
-        "A JSON file of further settings, and of plugins' options under `plugins`";
-    DEVICE: Text, nccl: false, default: "",
-        "This rank's device plugin. Unset: the GPU runtime in use, else `cpu`";
-    TRANSPORTS: Names, nccl: false, default: "",
-        "The allowed net plugins, best first, such as `shm,tcp`. Unset: all that can run";
-    RULES: Rules, nccl: false, default: "",
-        "The transports for pairs of hosts, such as `gpu*<->gpu*=roce;*<->*=tcp`";
-    PLUGIN_PATH: Folders, nccl: false, default: "",
-        "More plugin folders, separated by `:`, searched first";
-    HOSTID: Text, nccl: true, default: "",
-        "This rank's host. Unset: the host name";
-    REPRODUCIBLE: Switch, nccl: false, default: "0",
-        "`1` reduces by one fixed tree, so that results depend only on the inputs";
-    TIMEOUT: Seconds, nccl: false, default: "",
-        "Seconds until start-up or a stalled call fails. Unset: 600 for start-up; a stall warns";
-    SILENCE_TIMEOUT: Seconds, nccl: false, default: "20",
-        "Seconds for which a rank may be cut off before it counts as lost; `0` is for ever";
-    STOPPED_TIMEOUT: Seconds, nccl: false, default: "600",
-        "Seconds for which a rank may be stopped, as by a debugger, while its host still answers; `0` is for ever. Unset, it is at least the silence timeout";
-    EXIT_AFTER_FAILURE: Seconds, nccl: false, default: "30",
-        "Seconds for which a failed communicator may hold a GPU stream, if the program neither aborts, revokes nor shrinks it; the process then ends with the cause. A program that has polled the error gets three times as long. `0` is never";
-    WARN_AFTER: Seconds, nccl: false, default: "60",
-        "Seconds for which a call waits for a late rank before a warning names that rank";
-    TRACE_FILE: Text, nccl: false, default: "",
-        "The file for a rank's recent calls, for Perfetto, when it fails, stalls or ends; `%h` is the host and `%p` the process";
-    SECRET: Text, nccl: false, default: "",
-        "Text that every rank must have to join, besides the unique id. Unset: ranks that meet at an address use the key file `~/.anyccl/key`; `none` opts out of that";
-    JOB: Text, nccl: false, default: "",
-        "A name that tells this job from others that meet at the same address. Unset: the launcher's name for it";
-    ENCRYPT: Switch, nccl: false, default: "0",
-        "`1` encrypts control and TCP traffic";
-    DEBUG: Choice(&["NONE", "VERSION", "WARN", "INFO", "TRACE"]), nccl: true, default: "WARN",
-        "What is logged: `NONE`, `VERSION`, `WARN`, `INFO` or `TRACE`";
-    DEBUG_SUBSYS: Names, nccl: true, default: "INIT,BOOTSTRAP,ENV",
-        "The subsystems that log at `INFO`: these, `NET`, `COLL`, `TUNING`, `ALLOC`, `ALL`; `^` inverts";
-    DEBUG_FILE: Text, nccl: true, default: "",
-        "The log's file, with `%h` for the host and `%p` for the process. Unset: standard error";
-    SOCKET_IFNAME: Names, nccl: true, default: "",
-        "Prefixes of the IP interfaces to use; a leading `^` excludes, and `=` matches exactly";
-    SOCKET_FAMILY: Choice(&["AF_INET", "AF_INET6"]), nccl: true, default: "",
-        "`AF_INET` or `AF_INET6`. Unset: both, IPv4 first";
-    PORT_RANGE: Text, nccl: false, default: "",
-        "The TCP ports to listen on, such as `50000-50999`. Unset: any";
-    COMM_ID: Text, nccl: true, default: "",
-        "`HOST:PORT` at which rank 0 meets the others, so that no id need be handed round";
-    NET: Text, nccl: true, default: "",
-        "The one transport between hosts: a plugin's name, or NCCL's `Socket` or `IB`";
-    P2P_DISABLE: Switch, nccl: true, default: "0",
-        "`1` keeps data between the GPUs of a host out of each other's memory";
-    SHM_DISABLE: Switch, nccl: true, default: "0",
-        "`1` keeps data out of shared host memory";
-    IB_DISABLE: Switch, nccl: true, default: "0",
-        "`1` rules out the `ib` and `roce` transports";
-    IB_HCA: Names, nccl: true, default: "",
-        "The RDMA devices to use, as prefixes of `NAME` or `NAME:PORT`; `^` excludes, `=` matches exactly";
-    IB_GID_INDEX: Whole, nccl: true, default: "",
-        "The GID that RoCE uses. Unset: a routable RoCE v2 one of each port";
-    IB_TIMEOUT: Whole, nccl: true, default: "",
-        "An RDMA packet is sent again after 4.096 us times 2 to this power";
-    IB_RETRY_CNT: Whole, nccl: true, default: "",
-        "How often an RDMA packet is sent again before its rail counts as dead";
-    IB_TC: Whole, nccl: true, default: "",
-        "The traffic class of RDMA packets";
-    IB_SL: Whole, nccl: true, default: "",
-        "The service level of RDMA packets";
-    IB_PKEY: Whole, nccl: true, default: "",
-        "The index of the InfiniBand partition key";
-    NET_GDR_LEVEL: Choice(&["LOC", "PIX", "PXB", "PHB", "SYS"]), nccl: true, default: "LOC",
-        "How far from a GPU a NIC may be and still use its memory: `LOC` (never), `PIX`, `PXB`, `PHB`, `SYS`";
-    REQUIRE_RDMA: Switch, nccl: false, default: "0",
-        "`1` makes it an error, and not a warning, when hosts with RDMA hardware fall back to TCP";
-    NET_PLUGIN: Library, nccl: true, default: "",
-        "The NCCL network plugin that `nccl-net` loads: a file, a suffix of `libnccl-net-`, or `none`";
-    ALGO: Names, nccl: true, default: "",
-        "The allowed algorithms, in NCCL's syntax. Unset: all";
-    LANES: Whole, nccl: false, default: "",
-        "How many copies of an algorithm run side by side. Unset: the cost model decides";
-    CHUNK_BYTES: Bytes, nccl: false, default: "",
-        "The most bytes in a chunk, such as `256K`. Unset: the cost model decides";
-    LINK_SPEEDS: Speeds, nccl: false, default: "",
-        "This rank's bytes a second on each transport, such as `tcp=100M`. Unset: ask the plugin";
-    HOST_THREADS: Whole, nccl: false, default: "",
-        "The most threads that run a CPU rank's call. Unset: its share of the cores it may use, up to 8";
-    EXECUTOR: Choice(&["auto", "fused", "basic"]), nccl: false, default: "auto",
-        "`fused` or `basic` prefers that way of running a GPU's work";
-    VENDOR: Choice(&["auto", "off", "always"]), nccl: false, default: "auto",
-        "`off` keeps NCCL and RCCL out of this rank's island; `always` overrules the cost model";
-    MEMORY_LIMIT: Bytes, nccl: false, default: "8G",
-        "The most memory for links and scratch, for all of a process's ranks on one device";
+settings! {
+    /// A JSON file of further settings, and of plugins' options under `plugins`
+    CONFIG => config: Option<String> = text(Kind::Path);
+    /// This rank's device plugin. Unset: the GPU runtime in use, else the CPU
+    DEVICE => device: Option<String> = NAME;
+    /// The allowed transports, best first, separated by commas. Unset: all that can run
+    TRANSPORTS => transports: Option<Vec<String>> = NAMES;
+    /// The transports for pairs of hosts, such as `gpu*<->gpu*=A;*<->*=A,B`
+    RULES => rules: Vec<Rule> = RULE_LIST, "";
+    /// More plugin folders, separated by `:`, searched first
+    PLUGIN_PATH => plugin_path: Vec<PathBuf> = FOLDERS, "";
+    /// This rank's host. Unset: the host name
+    HOSTID or NCCL => host: String = TEXT, "";
+    /// `1` reduces by one fixed tree, so that results depend only on the inputs
+    REPRODUCIBLE => reproducible: bool = SWITCH, "0";
+    /// Seconds until start-up or a stalled call fails. Unset: 600 for start-up; a stall warns
+    TIMEOUT => timeout: Option<Duration> = TIME;
+    /// Seconds for which a rank may be cut off before it counts as lost; `0` is for ever
+    SILENCE_TIMEOUT => silence_timeout: Option<Duration> = TIME_LIMIT, "20";
+    /// Seconds for which a rank may be stopped, as by a debugger, while its host still answers; `0`
+    /// is for ever. Unset, it is at least the silence timeout
+    STOPPED_TIMEOUT => stopped_timeout: Option<Duration> = TIME_LIMIT, "600";
+    /// Seconds for which a failed communicator may block a GPU stream, if the program neither
+    /// aborts, revokes nor shrinks it; the process then ends with the cause. A program that has
+    /// polled the error gets three times as long. `0` is never
+    EXIT_AFTER_FAILURE => exit_after_failure: Option<Duration> = TIME_LIMIT, "30";
+    /// Seconds for which a call waits for a late rank before a warning names that rank
+    WARN_AFTER => warn_after: Duration = TIME, "60";
+    /// The file for a rank's recent calls, for Perfetto, when it fails, stalls or ends; `%h` is the
+    /// host and `%p` the process
+    TRACE_FILE => trace_file: Option<String> = TEXT;
+    /// Text that every rank must have to join, besides the unique id. Unset: ranks with a fixed
+    /// rendezvous address use the key file `~/.anyccl/key`; `none` opts out of that
+    SECRET => secret: Option<Hidden> = HIDDEN;
+    /// A name that tells this job from others with the same rendezvous address. Unset: the
+    /// launcher's name for it
+    JOB => job: Option<String> = TEXT;
+    /// `1` encrypts control and TCP traffic
+    ENCRYPT => encrypt: bool = SWITCH, "0";
+    /// What is logged: `NONE`, `VERSION`, `WARN`, `INFO` or `TRACE`
+    DEBUG or NCCL => debug: String = LOG_LEVEL, "WARN";
+    /// The subsystems that log at `INFO`: these, `NET`, `COLL`, `TUNING`, `ALLOC`, `ALL`; `^`
+    /// inverts
+    DEBUG_SUBSYS or NCCL => debug_subsys: String = text(Kind::Names), "INIT,BOOTSTRAP,ENV";
+    /// The log's file, with `%h` for the host and `%p` for the process. Unset: standard error
+    DEBUG_FILE or NCCL => debug_file: Option<String> = TEXT;
+    /// Prefixes of the IP interfaces to use; a leading `^` excludes, and `=` matches exactly
+    SOCKET_IFNAME or NCCL => interfaces: Option<NameFilter> = FILTER;
+    /// `AF_INET` or `AF_INET6`. Unset: both, IPv4 first
+    SOCKET_FAMILY or NCCL => ipv6: Option<bool> = choice!["AF_INET" => false, "AF_INET6" => true];
+    /// The TCP ports to listen on, such as `50000-50999`. Unset: any
+    PORT_RANGE => port_range: Option<RangeInclusive<u16>> = PORTS;
+    /// `HOST:PORT` of the rendezvous, where rank 0 listens, so that no unique id need be passed
+    /// around
+    COMM_ID or NCCL => meeting_point: Option<String> = TEXT;
+    /// The one transport between hosts: a plugin's name, or NCCL's `Socket` or `IB`
+    NET or NCCL => net: Option<String> = TEXT;
+    /// `1` keeps data between the GPUs of a host out of each other's memory
+    P2P_DISABLE or NCCL => p2p_disable: bool = SWITCH, "0";
+    /// `1` keeps data out of shared host memory
+    SHM_DISABLE or NCCL => shm_disable: bool = SWITCH, "0";
+    /// `1` rules out the RDMA transports
+    IB_DISABLE or NCCL => ib_disable: bool = SWITCH, "0";
+    /// The RDMA devices to use, as prefixes of `NAME` or `NAME:PORT`; `^` excludes, `=` matches
+    /// exactly
+    IB_HCA or NCCL => ib_hca: Option<String> = text(Kind::Names);
+    /// The GID that RoCE uses. Unset: a routable RoCE v2 one of each port
+    IB_GID_INDEX or NCCL => ib_gid_index: Option<String> = text(Kind::Integer);
+    /// An RDMA packet is sent again after 4.096 us times 2 to this power
+    IB_TIMEOUT or NCCL => ib_timeout: Option<String> = text(Kind::Integer);
+    /// How often an RDMA packet is sent again before its port counts as dead
+    IB_RETRY_CNT or NCCL => ib_retry_cnt: Option<String> = text(Kind::Integer);
+    /// The traffic class of RDMA packets
+    IB_TC or NCCL => ib_tc: Option<String> = text(Kind::Integer);
+    /// The service level of RDMA packets
+    IB_SL or NCCL => ib_sl: Option<String> = text(Kind::Integer);
+    /// The index of the InfiniBand partition key
+    IB_PKEY or NCCL => ib_pkey: Option<String> = text(Kind::Integer);
+    /// How far from a GPU a NIC may be and still use its memory: `LOC` (never), `PIX`, `PXB`,
+    /// `PHB`, `SYS`
+    NET_GDR_LEVEL or NCCL => direct_level: u8 = DISTANCE, "LOC";
+    /// `1` makes it an error, and not a warning, when hosts with RDMA hardware fall back to TCP
+    REQUIRE_RDMA => require_rdma: bool = SWITCH, "0";
+    /// The NCCL network plugin to use as a transport: a file, a suffix of `libnccl-net-`, or `none`
+    NET_PLUGIN or NCCL => net_plugin: Option<String> = text(Kind::Library);
+    /// The allowed algorithms, in NCCL's syntax. Unset: all
+    ALGO or NCCL => algorithms: String = text(Kind::Names), "";
+    /// The number of channels, which run an algorithm side by side. Unset: the cost model decides
+    LANES => channels: Option<u32> = CHANNEL_COUNT;
+    /// The most bytes in a chunk, such as `256K`. Unset: the cost model decides
+    CHUNK_BYTES => chunk_bytes: Option<u64> = CHUNK_SIZE;
+    /// This rank's bytes a second on each transport, as in `NAME=100M`. Unset: ask the plugin
+    LINK_SPEEDS => link_speeds: Vec<(String, u64)> = SPEEDS, "";
+    /// The most threads that run a CPU rank's call. Unset: its share of the cores it may use, up to
+    /// 8
+    HOST_THREADS => host_threads: Option<u32> = COUNT;
+    /// `fused` or `basic` prefers that way of running a GPU's work
+    EXECUTOR => executor: Preference =
+        choice!["auto" => Preference::Auto, "fused" => Preference::Fused, "basic" => Preference::Basic],
+        "auto";
+    /// `off` keeps NCCL and RCCL away from this rank; `always` overrules the cost model
+    VENDOR => vendor: Willingness =
+        choice!["auto" => Willingness::Auto, "off" => Willingness::Off, "always" => Willingness::Always],
+        "auto";
+    /// The most memory for links and scratch, for all of a process's ranks on one device
+    MEMORY_LIMIT => memory_limit: u64 = SIZE, "8G";
 }
 
-/// What NCCL's `IB` stands for.
-pub(super) const VERBS: &[&str] = &["ib", "roce"];
-const GPUS: &[&str] = &["cuda", "hip"];
-
-macro_rules! options {
-    ($($plugins:expr, $name:literal: $kind:expr, $(from: $from:ident,)? $meaning:literal;)*) => {
-        pub(super) const OPTIONS: &[PluginOption] = &[$(PluginOption {
-            plugins: $plugins,
-            name: $name,
-            kind: $kind,
-            from: &[$($from)?],
-            meaning: $meaning,
-        }),*];
-    };
-}
-
-options! {
-    &["tcp"], "streams": Whole,
-        "Sockets side by side for one direction of a pair, up to 32. Unset: by the link's speed and the cores";
-    &["tcp"], "threads": Whole,
-        "Progress threads for all of a host's ranks together. Unset: by the same";
-    VERBS, "hca": Names, from: IB_HCA, "Overrides `IB_HCA`";
-    VERBS, "gid_index": Whole, from: IB_GID_INDEX, "Overrides `IB_GID_INDEX`";
-    VERBS, "timeout": Whole, from: IB_TIMEOUT, "Overrides `IB_TIMEOUT`";
-    VERBS, "retry_cnt": Whole, from: IB_RETRY_CNT, "Overrides `IB_RETRY_CNT`";
-    VERBS, "tc": Whole, from: IB_TC, "Overrides `IB_TC`";
-    VERBS, "sl": Whole, from: IB_SL, "Overrides `IB_SL`";
-    VERBS, "pkey": Whole, from: IB_PKEY, "Overrides `IB_PKEY`";
-    VERBS, "spares": Whole,
-        "How many more rails, up to 7, a connection keeps in reserve. Unset: 2";
-    &["nccl-net"], "library": Library, from: NET_PLUGIN, "Overrides `NET_PLUGIN`";
-    GPUS, "blocks": Whole,
-        "The most blocks, 1 to 32, that one rank's kernel takes. Unset: 32";
-    GPUS, "vendor_library": Library,
-        "The file of the real NCCL or RCCL. Unset: it is searched for";
-    &["hip"], "cache": Path,
-        "The folder for compiled kernels. Unset: `anyccl` in `$XDG_CACHE_HOME` or `~/.cache`";
-    &["hip"], "fp8": Choice(&["rccl", "ocp", "fnuz"]),
-        "The format of 8-bit floats in NCCL's interface: `rccl`, `ocp` or `fnuz`. Unset: `rccl`";
-    &["cpu"], "instructions": Choice(&["portable", "avx2", "avx512"]),
-        "`portable`, `avx2` or `avx512`. Unset: the widest that the processor has";
+/// Which executor the user wants on a GPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Preference {
+    /// anyccl decides.
+    Auto,
+    /// One kernel for a whole call.
+    Fused,
+    /// Copies, reductions and flags in a stream.
+    Basic,
 }

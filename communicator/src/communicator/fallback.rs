@@ -1,50 +1,54 @@
 //! Tells the user when a route between hosts is worse than they would expect: TCP where there is
-//! RDMA hardware, or plain text where they asked for encryption.
+//! RDMA hardware, or plain text where they asked for encryption. "TCP" is whichever transport
+//! declares itself the last resort.
 
 use std::path::Path;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
+use anyccl_loader::locality;
 use anyccl_planner::{PortModel, Rank, Topology};
-use anyccl_plugin_api::abi::CREDENTIALS_ENCRYPT;
+use anyccl_plugin_api::abi::{CREDENTIALS_ENCRYPT, ROLE_LAST_RESORT, ROLE_RDMA};
 use serde::{Deserialize, Serialize};
 
 use super::Condition;
 use crate::link::Port;
 use crate::{Error, Result, Runtime, Settings};
 
-const TCP: &str = "tcp";
-const RDMA: [&str; 2] = ["ib", "roce"];
-
 /// What a rank tells the others about RDMA.
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Standing {
+pub(super) struct RdmaStatus {
     has_hardware: bool,
+    /// The transport and the domain of each of its RDMA ports.
+    fabrics: Vec<String>,
     asks_for_tcp: bool,
     requires_rdma: bool,
     /// Why it has no port on its hardware.
     lack: Option<String>,
 }
 
-impl Standing {
+impl RdmaStatus {
     pub fn of(runtime: &Runtime, ports: &[PortModel]) -> Self {
         let settings = runtime.settings();
-        let has_port = ports.iter().any(is_rdma);
-        let devices = Path::new("/sys/class/infiniband").read_dir();
-        let has_hardware = has_port || devices.is_ok_and(|mut devices| devices.next().is_some());
-        let asks_for_tcp = !settings.excluded_transports.is_empty()
-            || (settings.networks.as_deref()).is_some_and(prefers_tcp)
-            || (settings.transports.as_deref()).is_some_and(prefers_tcp);
-        let lack = (has_hardware && !has_port && !asks_for_tcp).then(|| {
-            let why = |name| Some(format!("{name}: {}", runtime.why_unused(name)?));
-            let reasons: Vec<_> = RDMA.into_iter().filter_map(why).collect();
-            reasons.join("; ")
-        });
+        let is_rdma =
+            |port: &&PortModel| runtime.has_role(&port.transport, ROLE_RDMA) == Some(true);
+        let fabric = |port: &PortModel| format!("{} {:?}", port.transport, port.domain);
+        let fabrics = Vec::from_iter(ports.iter().filter(is_rdma).map(fabric));
+        // Ask the kernel, since the plugin that would know may be missing or unable to load.
+        let has_hardware = !fabrics.is_empty() || locality::has_rdma_devices(Path::new("/sys"));
+        let lists = [&runtime.selected_by_net(), &settings.transports];
+        let asks_for_tcp = settings.ib_disable
+            || lists
+                .into_iter()
+                .flatten()
+                .any(|list| prefers_tcp(runtime, list));
+        let is_lacking = has_hardware && fabrics.is_empty() && !asks_for_tcp;
         Self {
             has_hardware,
+            fabrics,
             asks_for_tcp,
             requires_rdma: settings.require_rdma,
-            lack,
+            lack: is_lacking.then(|| runtime.why_no_rdma()),
         }
     }
 }
@@ -52,13 +56,14 @@ impl Standing {
 /// Warns, once in a process, if this rank falls back to TCP. If any rank requires RDMA, all ranks
 /// `exchange` what they found instead, and fail together.
 pub(super) fn check_rdma(
+    runtime: &Runtime,
     topology: &Topology,
     condition: &Condition,
-    all: &[Standing],
+    all: &[RdmaStatus],
     exchange: impl FnOnce(&Option<String>) -> Result<Vec<Option<String>>>,
 ) -> Result<()> {
-    let found = fallback(topology, condition, all);
-    if all.iter().any(|standing| standing.requires_rdma) {
+    let found = fallback(runtime, topology, condition, all);
+    if all.iter().any(|status| status.requires_rdma) {
         return match exchange(&found)?.into_iter().flatten().next() {
             Some(found) => Err(Error::usage(format_args!(
                 "ANYCCL_REQUIRE_RDMA is set, but {found}"
@@ -78,7 +83,8 @@ pub(super) fn check_rdma(
     Ok(())
 }
 
-/// Warns, once in a process, if this rank's data leaves its host in plain text against its wish.
+/// Warns, once in a process, if this rank's data leaves its host in plain text though it asked for
+/// encryption.
 pub(super) fn check_encryption(
     settings: &Settings,
     topology: &Topology,
@@ -108,7 +114,12 @@ pub(super) fn check_encryption(
 }
 
 /// The first peer to which a rank with RDMA hardware falls back to TCP, and why.
-fn fallback(topology: &Topology, condition: &Condition, all: &[Standing]) -> Option<String> {
+fn fallback(
+    runtime: &Runtime,
+    topology: &Topology,
+    condition: &Condition,
+    all: &[RdmaStatus],
+) -> Option<String> {
     let rank = condition.rank;
     let own = &all[rank.index()];
     if !own.has_hardware || own.asks_for_tcp {
@@ -116,16 +127,13 @@ fn fallback(topology: &Topology, condition: &Condition, all: &[Standing]) -> Opt
     }
     let peer = elsewhere(topology, rank).find(|&peer| {
         let rule = topology.rule_between(rank, peer);
-        topology.route(rank, peer).transport == TCP
-            && !rule.is_some_and(|rule| prefers_tcp(rule.transports()))
+        is_last_resort(runtime, topology.route(rank, peer).transport)
+            && !rule.is_some_and(|rule| prefers_tcp(runtime, rule.transports()))
             && !all[peer.index()].asks_for_tcp
     })?;
-    let fabrics = |rank| -> Vec<_> {
-        let ports = topology.member(rank).ports.iter().filter(|p| is_rdma(p));
-        let fabric = |port: &PortModel| format!("{} {:?}", port.transport, port.domain);
-        ports.map(fabric).collect()
-    };
-    let (ours, theirs, other) = (fabrics(rank), fabrics(peer), &all[peer.index()]);
+    let other = &all[peer.index()];
+    let ours = &own.fabrics;
+    let theirs = &other.fabrics;
     let name = condition.name_of(peer);
     let reason = match (&own.lack, &other.lack) {
         (Some(lack), _) => format!("it cannot use its RDMA hardware ({lack})"),
@@ -140,18 +148,22 @@ fn fallback(topology: &Topology, condition: &Condition, all: &[Standing]) -> Opt
             ours.join(" or ")
         ),
     };
-    let (rank, peer) = (condition.describe(rank), condition.describe(peer));
+    let rank = condition.describe(rank);
+    let peer = condition.describe(peer);
     Some(format!("{rank} falls back to TCP for {peer}: {reason}"))
 }
 
-/// Whether a list of transports, best first, has no RDMA before TCP.
-fn prefers_tcp(transports: &[String]) -> bool {
-    let mut before = transports.iter().take_while(|name| *name != TCP);
-    !before.any(|name| RDMA.contains(&name.as_str()))
+/// Whether a list of transports, best first, has no RDMA before the last resort. A plugin that
+/// cannot be loaded here may be for RDMA.
+fn prefers_tcp(runtime: &Runtime, transports: &[String]) -> bool {
+    let mut before = transports
+        .iter()
+        .take_while(|name| !is_last_resort(runtime, name));
+    before.all(|name| runtime.has_role(name, ROLE_RDMA) == Some(false))
 }
 
-fn is_rdma(port: &PortModel) -> bool {
-    RDMA.contains(&port.transport.as_str())
+fn is_last_resort(runtime: &Runtime, transport: &str) -> bool {
+    runtime.has_role(transport, ROLE_LAST_RESORT) == Some(true)
 }
 
 /// The ranks of other hosts.

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::cores::{Cores, has_own_core};
-use super::fallback::{self, Standing};
+use super::fallback::{self, RdmaStatus};
 use super::{Communicator, Condition, Inner, Names, float8, member, misconfigured, proximity};
 use crate::control::{Contact, Mesh, Seat, Secret, Welcome};
 use crate::link::{Links, direct_ports};
@@ -230,7 +230,7 @@ fn agree(
     let (mut ports, addresses): (Vec<_>, Vec<_>) =
         ports.into_iter().map(|(p, a)| (p, a.bytes)).unzip();
     let direct = direct_ports(settings, rank, device, &ports);
-    let rdma = Standing::of(runtime, &member.ports);
+    let rdma = RdmaStatus::of(runtime, &member.ports);
     let part = (member, addresses.concat(), direct, rdma, misconfigured);
     let all = mesh.exchange(&part, timeout, cancel)?.into_iter();
     let (mut members, addresses, direct, rdma, misconfigured): (
@@ -254,7 +254,7 @@ fn agree(
     let _ = condition.topology.set(topology.clone());
     let _ = condition.float8.set(float8::compare(condition, &formats));
     let share = |found: &_| mesh.exchange(found, timeout, cancel);
-    fallback::check_rdma(&topology, condition, &rdma, share)?;
+    fallback::check_rdma(runtime, &topology, condition, &rdma, share)?;
     fallback::check_encryption(settings, &topology, condition, &ports);
     let links = Links::new(
         device.clone(),

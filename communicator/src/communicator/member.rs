@@ -34,12 +34,13 @@ pub(super) fn describe(
         let threads = settings.host_threads.unwrap_or(threads);
         model.lanes = threads.min(model.lanes).max(1);
     }
-    let (mut models, mut ports) = (Vec::new(), Vec::new());
+    let mut models = Vec::new();
+    let mut ports = Vec::new();
     for net in nets {
         let index = nearest_port(settings, &net, device, place);
         let mut port = port_model(settings, &net, index);
-        if port.mapped && !settings.shared_host_memory {
-            // Only devices that reach each other's memory may still meet here, for their counters.
+        if port.mapped && settings.shm_disable {
+            // Only devices that reach each other's memory still use this port, for their counters.
             if model.reaches.is_empty() {
                 continue;
             }
@@ -85,10 +86,11 @@ pub(crate) fn on_host(topology: &Topology, rank: Rank) -> u32 {
 }
 
 fn device_model(settings: &Settings, device: &Device, nearby: &[String]) -> DeviceModel {
-    let (properties, context) = (device.properties(), device.context());
+    let properties = device.properties();
+    let context = device.context();
     let reaches = nearby
         .iter()
-        .filter(|id| settings.device_links && context.reaches(id));
+        .filter(|id| !settings.p2p_disable && context.reaches(id));
     DeviceModel {
         plugin: device.plugin().to_owned(),
         id: properties.id.to_string(),
@@ -105,13 +107,14 @@ fn device_model(settings: &Settings, device: &Device, nearby: &[String]) -> Devi
 }
 
 fn port_model(settings: &Settings, net: &NetContext, index: usize) -> PortModel {
-    let (port, transport) = (&net.ports[index], &net.plugin.name);
+    let port = &net.ports[index];
+    let transport = &net.plugin.name;
     let given = settings
         .link_speeds
         .iter()
         .find(|(name, _)| name == transport);
     let speed = given.map_or(port.speed, |&(_, speed)| speed);
-    // A stream carries what it did before, so a port of another speed needs another number.
+    // Each stream keeps the speed that the plugin reported, so their number follows the port's.
     let streams = u128::from(port.streams) * u128::from(speed);
     let streams = streams.div_ceil(port.speed.max(1).into()).clamp(1, 64) as u32;
     PortModel {
@@ -142,7 +145,8 @@ fn nearest_port(settings: &Settings, net: &NetContext, device: &Device, place: u
     let may_bundle = device.is_host() || settings.direct_level == 0;
     let nearest = Sysfs::at(Path::new("/sys")).choose(anchor, &net.ports, place, may_bundle);
     nearest.map_or(0, |(index, distance)| {
-        let (transport, name) = (&net.plugin.name, net.ports[index].name);
+        let transport = &net.plugin.name;
+        let name = net.ports[index].name;
         tracing::info!(target: "INIT", "{device} takes {transport} port {name} ({distance})");
         index
     })

@@ -4,30 +4,12 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyccl_planner::{Rank, Topology};
-use serde::{Deserialize, Serialize};
 
 use super::Condition;
-use crate::{Error, Result, Settings};
-
-/// What a rank tells the others about such a transport.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Misconfigured {
-    pub transport: String,
-    pub error: Error,
-    /// The rank's transports, best first, as far as that is known without opening this one.
-    order: Vec<String>,
-}
+use crate::runtime::Misconfigured;
+use crate::{Error, Result};
 
 impl Misconfigured {
-    pub fn new(transport: String, error: Error, settings: &Settings) -> Self {
-        let before_tcp = || vec![transport.clone(), "tcp".into()];
-        Self {
-            order: settings.transports.clone().unwrap_or_else(before_tcp),
-            transport,
-            error,
-        }
-    }
-
     /// Whether `rank` takes a worse transport towards `peer` for lack of this one.
     fn is_missed(&self, topology: &Topology, rank: Rank, peer: Rank) -> bool {
         let rule = topology.rule_between(rank, peer);

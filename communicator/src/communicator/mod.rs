@@ -33,7 +33,6 @@ pub(crate) use departures::{Departures, Farewell, departed, gone};
 pub(crate) use hold::Hold;
 pub use join::Cancel;
 pub(crate) use member::on_host;
-pub(crate) use misconfigured::Misconfigured;
 pub(crate) use names::Names;
 use parking_lot::Mutex;
 pub(crate) use watch::{GRACE, Stalled, Wait, Watch, mismatch};

@@ -5,7 +5,7 @@
 use std::process::Command;
 
 use anyccl::{Collective, DataType, ErrorKind, Op};
-use anyccl_conformance::program::this_program;
+use anyccl_conformance::program::{skip, this_program};
 
 use crate::case::Case;
 use crate::cluster::{Cluster, assert_error};
@@ -49,10 +49,14 @@ fn hardware_that_no_plugin_can_use_is_found_in_sysfs_and_the_warning_says_why() 
         .args(["-rm", "sh", "-c", script])
         .status();
     if std::env::var_os(IN_CHILD).is_none() && !probe.is_ok_and(|status| status.success()) {
-        return eprintln!("skipped: this user cannot make a mount namespace");
+        return skip("this user cannot make a mount namespace");
     }
-    let log = in_child(program, || all_reduce(hosts(&["", ""])));
-    let missing = "it cannot use its RDMA hardware (ib: unknown plugin";
+    let log = in_child(program, || {
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::write(folder.path().join("libanyccl_ib.so"), "").unwrap();
+        all_reduce(hosts(&["", ""]).with("ANYCCL_PLUGIN_PATH", folder.path().to_str().unwrap()));
+    });
+    let missing = "it cannot use its RDMA hardware (ib: cannot use plugin ib";
     assert_warned(log.clone(), FALLS_BACK, missing);
     assert_warned(log, FALLS_BACK, "roce: plugin roce: no port is active");
 }

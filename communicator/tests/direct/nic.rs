@@ -14,15 +14,26 @@ use std::sync::{Arc, LazyLock};
 
 use anyccl::{Device, OwnedStream};
 use anyccl_plugin_api::abi::{
-    Address, Completion, Credentials, DeviceRange, Greeting, LINK_SLOTS, PORT_IS_DIRECT,
-    PortProperties, Wakeup,
+    Address, Completion, Credentials, DeviceRange, Greeting, LINK_SLOTS, OPTION_LIST, OPTION_TEXT,
+    PORT_IS_DIRECT, PortProperties, ROLE_RDMA, Wakeup,
 };
-use anyccl_plugin_api::{Direct, Error, Host, Messages, Net, Result, export_net};
+use anyccl_plugin_api::{
+    Direct, Error, Host, Messages, Net, Options, PluginOption, Result, export_net,
+};
 use anyccl_tcp::Tcp;
 use parking_lot::Mutex;
 
 export_net!("nic", Nic, messages, direct);
-export_net!("roce", Nic, messages, direct);
+export_net!("roce", Nic, messages, direct; options);
+
+impl Options for Nic {
+    const OPTIONS: &[PluginOption] = &[
+        PluginOption::new(c"name", OPTION_TEXT, c"The port's name"),
+        PluginOption::new(c"refuses", OPTION_LIST, c"What it fails at"),
+        PluginOption::new(c"fabric", OPTION_TEXT, c"The port's domain"),
+    ];
+    const ROLES: u32 = ROLE_RDMA;
+}
 
 /// What a port has done.
 #[derive(Clone, Debug, Default)]

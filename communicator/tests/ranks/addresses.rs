@@ -39,7 +39,7 @@ fn meet(settings: Vec<Vec<(&'static str, &'static str)>>) -> Vec<Result<()>> {
 #[test]
 fn ranks_meet_and_talk_over_ipv6() {
     if TcpListener::bind("[::1]:0").is_err() {
-        return eprintln!("skipped: loopback has no IPv6 address");
+        return anyccl_conformance::program::skip("loopback has no IPv6 address");
     }
     let cluster = Cluster::on_cpu(3).with("NCCL_SOCKET_FAMILY", "AF_INET6");
     cluster

@@ -62,7 +62,7 @@ fn every_rank_is_told_what_stops_start_up() {
             two().with_each("ANYCCL_REPRODUCIBLE", &["0", "1"]),
             "must agree",
         ),
-        (two().with("NCCL_NET", "IB"), "NCCL_NET asks for ib or roce"),
+        (two().with("NCCL_NET", "IB"), "NCCL_NET asks for IB"),
         (two().with("NCCL_ALGO", "Spiral"), "Spiral"),
     ];
     for (cluster, words) in cases {

@@ -13,7 +13,7 @@ pub struct Arguments {
     /// Print JSON
     #[arg(long)]
     json: bool,
-    /// Only print the JSON Schema of the settings file
+    /// Only print the JSON Schema of the settings file, with the options of the plugins that are here
     #[arg(long, conflicts_with = "json")]
     schema: bool,
 }
@@ -21,7 +21,10 @@ pub struct Arguments {
 pub fn main(arguments: &Arguments) -> Result<()> {
     let mut out = Output;
     if arguments.schema {
-        return Ok(write!(out, "{}", Settings::schema())?);
+        // Whoever asks for the schema may be mending the file.
+        let settings =
+            Settings::load().or_else(|_| Settings::load_with(&[("ANYCCL_CONFIG", "")]))?;
+        return Ok(write!(out, "{}", Runtime::new(settings)?.schema())?);
     }
     let runtime = Runtime::from_env()?;
     match arguments.json {
@@ -36,7 +39,7 @@ fn write_report(out: &mut impl Write, runtime: &Runtime) -> io::Result<()> {
     writeln!(out, "anyccl {version} on host {host}\n\nPlugins")?;
     for plugin in &plugins {
         write_plugin(out, plugin)?;
-        for option in settings.option_report(&plugin.name) {
+        for option in runtime.option_report(&plugin.name) {
             let (name, value, origin) = (option.name, option.value, option.origin);
             writeln!(out, "    option {name}={value} ({origin})")?;
         }
@@ -67,7 +70,7 @@ fn write_report(out: &mut impl Write, runtime: &Runtime) -> io::Result<()> {
 fn report_json(runtime: &Runtime) -> Value {
     let settings = runtime.settings();
     let plugins = runtime.plugins().into_iter().map(|plugin| {
-        let options = settings.option_report(&plugin.name).into_iter();
+        let options = runtime.option_report(&plugin.name).into_iter();
         let options =
             options.map(|o| json!({"name": o.name, "value": o.value, "origin": o.origin}));
         let mut value = plugin_json(&plugin);

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyccl::planner::{Candidate, Explanation, Member, Reducer, Topology};
 use anyccl::{DataType, Rank, Settings};
-use anyccl_plans::{Simulation, SimulationError, TopologyFile, graphviz, simulate};
+use anyccl_plans::{Simulation, SimulationError, graphviz, read_members, simulate};
 use anyccl_suite::Output;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
@@ -85,12 +85,12 @@ pub fn main(arguments: &Arguments) -> Result<()> {
 fn read(path: &Path) -> Result<Vec<Member>> {
     let mut bytes = Vec::new();
     if path == Path::new("-") {
-        let enough = anyccl_settings::document::MOST_BYTES as u64 + 1;
+        let enough = anyccl_settings::MOST_BYTES as u64 + 1;
         io::stdin().take(enough).read_to_end(&mut bytes)?;
     } else {
         bytes = anyccl::read_small_file(path)?;
     }
-    Ok(TopologyFile::read(&bytes)?)
+    Ok(read_members(&bytes)?)
 }
 
 fn analyse(arguments: &Arguments, topology: &Topology, bytes: u64) -> Result<Analysis> {

@@ -28,14 +28,18 @@ pub enum Anchor<'a> {
 /// What lies between a rank and a NIC, nearest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Distance {
+    /// One PCIe switch.
     SameSwitch,
-    /// Switches are not counted: they all run at full rate, and a count would send two GPUs of one
+    /// Several switches, which are not counted: they all run at full rate, and a count would send two GPUs of one
     /// tree to the same NIC while its neighbour sat idle.
     AcrossSwitches,
+    /// A host bridge.
     SameHostBridge,
+    /// Two host bridges of one NUMA node.
     SameNumaNode,
     /// With the firmware's distance, in which a node is 10 from itself.
     AcrossNumaNodes(u32),
+    /// Sysfs does not say.
     Unknown,
 }
 
@@ -50,6 +54,12 @@ impl fmt::Display for Distance {
             Self::Unknown => f.write_str("unknown distance"),
         }
     }
+}
+
+/// Whether the kernel lists an RDMA device in the sysfs tree at `root`.
+pub fn has_rdma_devices(root: &Path) -> bool {
+    let devices = root.join("class/infiniband").read_dir();
+    devices.is_ok_and(|mut devices| devices.next().is_some())
 }
 
 /// A host's sysfs tree.
@@ -109,13 +119,13 @@ impl Sysfs {
             .map(|(index, (pci, speed))| (index, (self.distance(anchor, pci), Reverse(*speed))))
             .collect();
 
-        let best = candidates.iter().map(|&(_, merit)| merit).min();
+        let best = candidates.iter().map(|&(_, score)| score).min();
         let first_is_as_good = first_pci.is_empty() && *first_speed >= fast;
         match best {
             Some((Distance::Unknown, _)) if first_is_as_good => Some((0, Distance::Unknown)),
             None => Some((0, Distance::Unknown)),
             Some(best) => {
-                candidates.retain(|&(_, merit)| merit == best);
+                candidates.retain(|&(_, score)| score == best);
                 Some((candidates[spread % candidates.len()].0, best.0))
             }
         }

@@ -1,7 +1,7 @@
 //! Topologies and calls for the other tests.
 
 use anyccl_planner::{DataType, Member, Operation, Policy, Rank, Reducer, Shape, Topology};
-use anyccl_plans::TopologyFile;
+use anyccl_plans::read_members;
 use serde_json::{Value, json};
 
 pub const KIB: u64 = 1 << 10;
@@ -10,8 +10,7 @@ pub const ALL_REDUCE: Operation = Operation::AllReduce(Reducer::Sum);
 
 /// The ranks of a topology file with these groups of hosts.
 pub fn members(hosts: Value) -> Vec<Member> {
-    let file: TopologyFile = serde_json::from_value(json!({ "hosts": hosts })).unwrap();
-    file.into_members().unwrap()
+    read_members(json!({ "hosts": hosts }).to_string().as_bytes()).unwrap()
 }
 
 pub fn cpus(count: u32) -> Vec<Member> {

@@ -1,7 +1,7 @@
 //! Files as people save them give the same result, or a message with the line and cause.
 
-use anyccl_plans::TopologyFile;
-use anyccl_settings::document;
+use anyccl_plans::read_members;
+use anyccl_settings::json;
 use proptest::collection::vec;
 use proptest::prelude::*;
 
@@ -20,25 +20,24 @@ const LOOSE: &str = r#"// Two hosts.
 }]}"#;
 
 fn refusal(bytes: impl AsRef<[u8]>) -> String {
-    TopologyFile::read(bytes.as_ref()).unwrap_err().to_string()
+    read_members(bytes.as_ref()).unwrap_err().to_string()
 }
 
 fn encodings(text: &str) -> Vec<Vec<u8>> {
     let mut all = Vec::new();
-    for mark in ["", "\u{feff}"] {
-        for end in ["\n", "\r\n", "\r"] {
-            let text = format!("{mark}{}", text.replace('\n', end));
-            all.push(text.encode_utf16().flat_map(u16::to_le_bytes).collect());
-            all.push(text.encode_utf16().flat_map(u16::to_be_bytes).collect());
-            all.push(text.into_bytes());
-        }
+    for end in ["\n", "\r\n", "\r"] {
+        let bare = text.replace('\n', end);
+        let marked = format!("\u{feff}{bare}");
+        all.push(marked.encode_utf16().flat_map(u16::to_le_bytes).collect());
+        all.push(marked.encode_utf16().flat_map(u16::to_be_bytes).collect());
+        all.extend([marked, bare].map(String::into_bytes));
     }
     all
 }
 
 #[test]
 fn every_spelling_and_encoding_gives_the_same_ranks() {
-    let expected = TopologyFile::read(PLAIN.as_bytes()).unwrap();
+    let expected = read_members(PLAIN.as_bytes()).unwrap();
     let (last, port) = (&expected[1], &expected[1].ports[0]);
     assert_eq!((last.host.as_str(), port.speed), ("né-1", 12_500_000_000));
     let units = ["\"12500 MB/s\"", "\"100Gbps\"", "\"12.5\""].map(|u| PLAIN.replace("12.5", u));
@@ -48,27 +47,27 @@ fn every_spelling_and_encoding_gives_the_same_ranks() {
         .into_iter()
         .chain([latin_comment]);
     for bytes in encodings(LOOSE).into_iter().chain(others) {
-        assert_eq!(TopologyFile::read(&bytes).as_ref(), Ok(&expected));
+        assert_eq!(read_members(&bytes).as_ref(), Ok(&expected));
     }
 }
 
 #[test]
-fn a_mistake_has_its_line_in_every_encoding() {
+fn an_error_has_its_line_in_every_encoding() {
     let cases = [
         (
             "\"speed\"",
             "\"sped\"",
-            "line 4: unknown key \"sped\"; the nearest known one is \"speed\"",
+            "line 4: hosts[0]: ports[0]: unknown key \"sped\"; the nearest known one is \"speed\"",
         ),
         (
             "\"count\": 2",
             "\"count\": 0",
-            "line 2: hosts[0]: \"count\" must be",
+            "line 2: hosts[0]: \"count\" is 0, but must be",
         ),
         (
             "\"count\": 2",
             "\"count\": \"1.000\"",
-            "line 2: \"1.000\" is not a whole number",
+            "line 2: hosts[0]: \"count\" is 1.000, but must be a whole number",
         ),
         (
             "\"count\": 2",
@@ -79,7 +78,7 @@ fn a_mistake_has_its_line_in_every_encoding() {
         (
             "\"plugin\": \"cpu\"",
             "",
-            "line 3: the key \"plugin\" is missing",
+            "line 3: hosts[0]: devices[0]: the key \"plugin\" is missing",
         ),
         (
             "\"cpu\"",
@@ -89,7 +88,7 @@ fn a_mistake_has_its_line_in_every_encoding() {
         (
             "12.5",
             "\"100G\"",
-            "line 4: invalid value: string \"100G\", expected gigabytes",
+            "line 4: hosts[0]: ports[0]: \"speed\" is 100G, but must be gigabytes",
         ),
         (
             "{\"hosts",
@@ -109,15 +108,25 @@ fn a_mistake_has_its_line_in_every_encoding() {
 }
 
 #[test]
+fn utf16_without_a_byte_order_mark_is_refused_with_the_cure() {
+    for order in [u16::to_le_bytes, u16::to_be_bytes] {
+        for text in [PLAIN, LOOSE] {
+            let error = refusal(Vec::from_iter(text.encode_utf16().flat_map(order)));
+            assert!(error.contains("save the file as UTF-8"), "{error}");
+        }
+    }
+}
+
+#[test]
 fn size_and_depth_have_exact_limits() {
     let nested = |levels| "[".repeat(levels) + "\"[[\"" + &"]".repeat(levels);
-    assert!(document::parse(nested(32).as_bytes()).is_ok());
+    assert!(json::read(nested(32).as_bytes(), |_| Ok(())).is_ok());
     for levels in [33, 400_000] {
         assert!(refusal(nested(levels)).contains("more than 32 levels"));
     }
     let mut bytes = PLAIN.as_bytes().to_vec();
     bytes.resize(1 << 20, b' ');
-    assert!(TopologyFile::read(&bytes).is_ok());
+    assert!(read_members(&bytes).is_ok());
     bytes.push(b' ');
     assert!(refusal(bytes).contains("larger than 1 MiB"));
 }
@@ -132,11 +141,11 @@ proptest! {
         for (place, byte) in edits {
             *place.get_mut(&mut bytes) = byte;
         }
-        match TopologyFile::read(&bytes) {
+        match read_members(&bytes) {
             Ok(members) => prop_assert!(!members.is_empty()),
-            Err(mistake) => {
-                let whole = mistake.cause.contains("empty");
-                prop_assert!(mistake.line.map_or(whole, |line| line <= 10), "{}", mistake);
+            Err(error) => {
+                let whole = error.cause.contains("empty");
+                prop_assert!(error.line.map_or(whole, |line| line <= 10), "{}", error);
             }
         }
     }
@@ -145,8 +154,8 @@ proptest! {
     fn any_name_that_json_can_hold_is_read_back(name in "[^\\x00\u{fffd}]{0,12}") {
         let text = serde_json::json!({ "name": name }).to_string();
         for bytes in encodings(&text) {
-            let top = document::parse(&bytes).unwrap();
-            prop_assert_eq!(top.get("name").unwrap().scalar(), Ok(name.trim()));
+            let read = json::read(&bytes, |top| Ok(top.require("name")?.scalar()?.to_owned()));
+            prop_assert_eq!(read.as_deref(), Ok(name.trim()));
         }
     }
 }

@@ -1,13 +1,13 @@
 //! Topology files, and the drawings of what they describe.
 
-use anyccl_plans::{TopologyFile, graphviz};
+use anyccl_plans::{graphviz, read_members};
 use serde_json::{Value, json};
 
 use crate::clusters::*;
 
 fn refusal(hosts: Value) -> String {
     let text = json!({ "hosts": hosts }).to_string();
-    TopologyFile::read(text.as_bytes()).unwrap_err().to_string()
+    read_members(text.as_bytes()).unwrap_err().to_string()
 }
 
 #[test]
@@ -48,7 +48,7 @@ fn a_mistake_is_named_with_its_place() {
         ),
         (
             json!([{"devices": [{"plugin": "cuda", "count": 0}]}]),
-            "devices[0]: \"count\" must be",
+            "devices[0]: \"count\" is 0, but must be",
         ),
         (
             json!([{"devices": [{"plugin": "cuda", "count": u32::MAX}]}]),
@@ -86,7 +86,7 @@ fn the_example_in_the_manual_is_a_usable_topology() {
         .split("```")
         .next()
         .unwrap();
-    let members = TopologyFile::read(example.as_bytes()).unwrap();
+    let members = read_members(example.as_bytes()).unwrap();
     assert_eq!(automatic(members).size(), 50);
 }
 

@@ -1,9 +1,12 @@
 //! What needs the tree that `make install` lays out. These tests need `make` and `cc`.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use anyccl_conformance::manual::assert_has_table;
+use anyccl_conformance::program::skip;
 use tempfile::TempDir;
 
 use crate::info::named;
@@ -103,6 +106,78 @@ fn an_installed_tree_uses_its_plugin_files() {
     }
     let report = json(&mut tree.anyccl("bench all-reduce -n 2 -e 8 --json"));
     assert_eq!(report["wrong"], 0);
+}
+
+#[test]
+fn the_schema_and_the_manual_have_the_options_that_the_plugins_read() {
+    let tree = Tree::install("moved");
+    let schema = fs::read_to_string(tree.prefix.join("share/anyccl/settings.schema.json"));
+    let schema: serde_json::Value = schema.unwrap().parse().unwrap();
+    let sections = schema["properties"]["plugins"]["properties"]
+        .as_object()
+        .unwrap();
+    if !sections.contains_key("roce") {
+        return skip("the RDMA plugins were not built");
+    }
+    let mut declared = BTreeSet::new();
+    let mut plugins_of = BTreeMap::<_, Vec<&str>>::new();
+    for (plugin, section) in sections {
+        for (option, about) in section["properties"].as_object().unwrap() {
+            declared.insert(format!("{plugin}.{option}"));
+            let meaning = about["description"].as_str().unwrap();
+            plugins_of
+                .entry((option, meaning))
+                .or_default()
+                .push(plugin);
+        }
+    }
+    assert_eq!(options_that_plugins_read(), declared);
+
+    let rows = plugins_of.into_iter().map(|((option, meaning), plugins)| {
+        format!("| `{}` | `{option}` | {meaning} |\n", plugins.join("`, `"))
+    });
+    let rows = String::from_iter(BTreeSet::from_iter(rows));
+    let table = format!("| Plugin | Option | Meaning |\n|---|---|---|\n{rows}");
+    assert_has_table("cluster/settings.md", &table);
+}
+
+/// Most plugins need hardware to open, so this reads their sources.
+fn options_that_plugins_read() -> BTreeSet<String> {
+    let mut read = BTreeSet::new();
+    let crates = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../plugins");
+    for entry in crates.read_dir().unwrap().map(Result::unwrap) {
+        let name = entry.file_name().into_string().unwrap();
+        let plugins = match name.as_str() {
+            "verbs" => vec!["ib", "roce"],
+            "gpu" | "vendor" => vec!["cuda", "hip"],
+            // It reads only what anyccl gives every net plugin.
+            "socket" => vec![],
+            plugin => vec![plugin],
+        };
+        for option in options_read_in(&entry.path().join("src")) {
+            read.extend(plugins.iter().map(|plugin| format!("{plugin}.{option}")));
+        }
+    }
+    // anyccl gives it to every net plugin too.
+    read.remove("tcp.stop_patience");
+    read
+}
+
+/// The names that the sources under `path` give to `Host::setting`, or to verbs' wrappers of it.
+fn options_read_in(path: &Path) -> Vec<String> {
+    if let Ok(entries) = path.read_dir() {
+        let each = entries.flat_map(|entry| options_read_in(&entry.unwrap().path()));
+        return each.collect();
+    }
+    let source = fs::read_to_string(path).unwrap_or_default();
+    let calls = [".setting(", ".setting::<", " number(", " wide("];
+    let calls = calls.iter().flat_map(|call| source.match_indices(call));
+    let names = calls.filter_map(|(start, _)| {
+        let (_, arguments) = source[start..].split_once('(')?;
+        let (name, _) = arguments.trim_start().strip_prefix('"')?.split_once('"')?;
+        Some(name.to_owned())
+    });
+    names.collect()
 }
 
 #[test]

@@ -1,30 +1,45 @@
-//! The schema and the manual's tables, made from the table of settings.
+//! The JSON Schema of the settings file.
 
+use anyccl_host::Declaration;
 use serde_json::{Map, Value, json};
 
-use super::Settings;
-use super::table::{self, Kind};
+use crate::setting::Kind;
+use crate::table::{self, Settings};
 
 impl Settings {
-    /// The JSON Schema of the settings file, for editors.
+    /// The JSON Schema of the settings file, for editors. It allows any options for plugins.
     pub fn schema() -> String {
+        Self::schema_with(&[])
+    }
+
+    /// The same, with the options that these plugins declare.
+    pub fn schema_with(declarations: &[Declaration]) -> String {
         let mut keys = Map::new();
         keys.insert("$schema".into(), json!({"type": "string"}));
-        for setting in table::in_file() {
-            let mut key = schema(setting.kind, setting.meaning);
+        for setting in table::ALL {
+            let mut value = schema(setting.kind, json!(setting.choices), setting.meaning);
             if !setting.default.is_empty() {
-                key["default"] = json!(setting.default);
+                value["default"] = json!(setting.default);
             }
-            keys.insert(setting.key(), key);
+            keys.extend(setting.key().map(|key| (key, value)));
         }
         let mut plugins = json!({});
-        for option in table::OPTIONS {
-            for &plugin in option.plugins {
-                let section = &mut plugins[plugin];
-                section["type"] = json!("object");
-                section["additionalProperties"] = json!(false);
-                section["properties"][option.name] = schema(option.kind, option.meaning);
-            }
+        for plugin in declarations {
+            let Some(options) = &plugin.options else {
+                continue;
+            };
+            let options = options.iter().map(|option| {
+                let kind = Kind::of_option(option.kind);
+                (
+                    option.name.clone(),
+                    schema(kind, json!(option.choices), &option.description),
+                )
+            });
+            plugins[&plugin.name] = json!({
+                "type": "object",
+                "properties": Map::from_iter(options),
+                "additionalProperties": false,
+            });
         }
         let plugins = json!({
             "description": "Each plugin's options",
@@ -42,32 +57,10 @@ impl Settings {
         });
         format!("{schema:#}\n")
     }
-
-    /// The manual's tables of settings and of the shipped plugins' options, in Markdown.
-    pub fn manual() -> [String; 2] {
-        let code = |text: &str| match text {
-            "" => String::new(),
-            text => format!("`{text}`"),
-        };
-        let mut settings =
-            "| Variable | Also | Meaning | Default |\n|---|---|---|---|\n".to_owned();
-        for setting in table::ALL {
-            let (name, meaning, default) = (setting.name, setting.meaning, code(setting.default));
-            let alias = setting.nccl.then(|| format!("`NCCL_{name}`"));
-            let alias = alias.unwrap_or_default();
-            settings += &format!("| `ANYCCL_{name}` | {alias} | {meaning} | {default} |\n");
-        }
-        let mut options = "| Plugin | Option | Meaning |\n|---|---|---|\n".to_owned();
-        for option in table::OPTIONS {
-            let plugins = option.plugins.join("`, `");
-            options += &format!("| `{plugins}` | `{}` | {} |\n", option.name, option.meaning);
-        }
-        [settings, options]
-    }
 }
 
 /// Text is allowed everywhere, since a value may be written as it would be in a variable.
-fn schema(kind: Kind, meaning: &str) -> Value {
+fn schema(kind: Kind, choices: Value, meaning: &str) -> Value {
     let text = json!({"type": "string"});
     let texts = json!({"type": ["array", "string"], "items": text});
     let bytes = json!({
@@ -79,10 +72,10 @@ fn schema(kind: Kind, meaning: &str) -> Value {
         Kind::Text | Kind::Path | Kind::Library => text,
         Kind::Names | Kind::Folders => texts,
         Kind::Switch => json!({"enum": [true, false, 0, 1, "0", "1"]}),
-        Kind::Whole => json!({"type": ["integer", "string"], "pattern": "^-?[0-9]+$"}),
+        Kind::Integer => json!({"type": ["integer", "string"], "pattern": "^-?[0-9]+$"}),
         Kind::Seconds => json!({"type": ["number", "string"], "minimum": 0}),
         Kind::Bytes => bytes,
-        Kind::Choice(names) => json!({"enum": names}),
+        Kind::Choice => json!({"enum": choices}),
         Kind::Speeds => json!({"type": ["object", "string"], "additionalProperties": bytes}),
         Kind::Rules => json!({
             "type": ["array", "string"],

@@ -1,9 +1,12 @@
+//! Reads the small text files that people write.
+
 use std::fs::OpenOptions;
 use std::io::{Error, ErrorKind, Read, Result};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
-use crate::document::MOST_BYTES;
+/// The most bytes in a settings or topology file.
+pub const MOST_BYTES: usize = 1 << 20;
 
 /// Reads a settings or topology file. One that is over 1 MiB, or that may never end, is refused at
 /// once.
@@ -11,7 +14,7 @@ pub fn read_small_file(path: &Path) -> Result<Vec<u8>> {
     read_at_most(path, MOST_BYTES >> 20)
 }
 
-pub(super) fn read_at_most(path: &Path, mib: usize) -> Result<Vec<u8>> {
+pub(crate) fn read_at_most(path: &Path, mib: usize) -> Result<Vec<u8>> {
     let kind = path.metadata()?.file_type();
     if kind.is_dir() {
         return Err(ErrorKind::IsADirectory.into());
@@ -20,7 +23,7 @@ pub(super) fn read_at_most(path: &Path, mib: usize) -> Result<Vec<u8>> {
         let cause = "it is a pipe or a device, and not a regular file";
         return Err(Error::new(ErrorKind::InvalidInput, cause));
     }
-    // The flag serves if a pipe has just taken the file's place.
+    // Without the flag, `open` would wait if a pipe has taken the file's place since the check.
     let mut options = OpenOptions::new();
     let file = options
         .read(true)
@@ -33,4 +36,11 @@ pub(super) fn read_at_most(path: &Path, mib: usize) -> Result<Vec<u8>> {
         return Err(Error::new(ErrorKind::FileTooLarge, cause));
     }
     Ok(bytes)
+}
+
+/// Text from UTF-8, or from UTF-16 with a byte order mark. Every kind of line end becomes `\n`, and
+/// bytes that are not text become U+FFFD.
+pub fn decode(bytes: &[u8]) -> String {
+    let (text, ..) = encoding_rs::UTF_8.decode(bytes);
+    text.replace("\r\n", "\n").replace('\r', "\n")
 }
