@@ -3,7 +3,7 @@
 #![no_main]
 
 use anyccl::UniqueId;
-use anyccl_socket::{Endpoint, Frames, Key};
+use anyccl_socket::{Cipher, Endpoint, Frames};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     frames(bytes);
@@ -21,11 +21,9 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
 
 /// The bytes survive as a message, and are no message when they follow it without the key.
 fn frames(bytes: &[u8]) {
-    for encrypt in [false, true] {
-        let end = || Frames::new(Key([7; _]), encrypt, bytes.len());
-        let mut reader = end();
-        let mut wire = [&end().write(bytes), bytes].concat();
-        assert_eq!(reader.read(&mut wire), Ok(Some(bytes.to_vec())));
-        assert!(!matches!(reader.read(&mut wire), Ok(Some(_))));
-    }
+    let ends = Cipher::pair().unwrap();
+    let [mut writer, mut reader] = ends.map(|cipher| Frames::new(cipher, bytes.len()));
+    let mut wire = [&writer.write(bytes), bytes].concat();
+    assert_eq!(reader.read(&mut wire), Ok(Some(bytes.to_vec())));
+    assert!(!matches!(reader.read(&mut wire), Ok(Some(_))));
 }

@@ -8,15 +8,15 @@ use anyccl_plugin_api::{Error, Result};
 use rustix::event::{PollFd, PollFlags};
 use socket2::Socket;
 
-use crate::{Cipher, Key, Session, Stream, TAG_BYTES, explain};
+use crate::cipher::{Cipher, MAX_PLAINTEXT, RECORD_OVERHEAD, record_bytes};
+use crate::{Session, Stream, explain};
 
-/// Messages both ways over a session. Each is authenticated, and encrypted if the pass says so.
+/// Encrypted messages both ways over a session.
 #[derive(Debug)]
 pub struct Channel {
     socket: Stream,
     peer: SocketAddr,
-    sending: Frames,
-    receiving: Frames,
+    frames: Frames,
     inbox: Vec<u8>,
     outbox: VecDeque<u8>,
     /// Whether it has met a reset, after which reading finds only an end.
@@ -24,16 +24,14 @@ pub struct Channel {
     was_closed: bool,
 }
 
-/// One direction of a [`Channel`], without its socket. A frame is the message's length in 32 bits,
-/// little-endian, then the message, then a tag over both.
+/// A [`Channel`] without its socket. A message is a run of full records and one that is not full.
 #[derive(Debug)]
 pub struct Frames {
     cipher: Cipher,
-    encrypt: bool,
     longest: usize,
+    /// The start of the next message.
+    message: Vec<u8>,
 }
-
-const LENGTH_BYTES: usize = size_of::<u32>();
 
 impl Channel {
     /// A message of more than `longest` bytes fails the channel before it is read.
@@ -41,8 +39,7 @@ impl Channel {
         Self {
             socket: session.socket,
             peer: session.peer,
-            sending: Frames::new(session.sending, session.encrypt, longest),
-            receiving: Frames::new(session.receiving, session.encrypt, longest),
+            frames: Frames::new(session.cipher, longest),
             inbox: Vec::new(),
             outbox: VecDeque::new(),
             was_reset: false,
@@ -52,7 +49,7 @@ impl Channel {
 
     /// Sends what it can now, and the rest within later calls. A failure shows in `receive`.
     pub fn send(&mut self, message: &[u8]) {
-        self.outbox.extend(self.sending.write(message));
+        self.outbox.extend(self.frames.write(message));
         self.flush();
     }
 
@@ -61,10 +58,11 @@ impl Channel {
     pub fn receive(&mut self) -> Result<Option<Vec<u8>>> {
         self.flush();
         loop {
-            if let Some(message) = self.receiving.read(&mut self.inbox)? {
+            if let Some(message) = self.frames.read(&mut self.inbox)? {
                 return Ok(Some(message));
             }
-            let (mut buffer, peer) = ([0; 16 << 10], self.peer);
+            let mut buffer = [0; 16 << 10];
+            let peer = self.peer;
             match (&*self.socket).read(&mut buffer) {
                 Ok(0) => {
                     self.was_closed = !self.was_reset;
@@ -139,56 +137,47 @@ impl Channel {
 }
 
 impl Frames {
-    /// No other writer may have `key`.
-    pub fn new(key: Key, encrypt: bool, longest: usize) -> Self {
-        let cipher = Cipher::new(key);
+    /// Reading refuses a message of more than `longest` bytes.
+    pub fn new(cipher: Cipher, longest: usize) -> Self {
         Self {
             cipher,
-            encrypt,
             longest,
+            message: Vec::new(),
         }
     }
 
-    /// The next frame.
+    /// The records of the next message.
     pub fn write(&mut self, message: &[u8]) -> Vec<u8> {
-        let length = u32::try_from(message.len()).unwrap_or(u32::MAX);
-        let mut frame = [&length.to_le_bytes(), message].concat();
-        let plain = self.plain_bytes(&frame);
-        let (plain, hidden) = frame.split_at_mut(plain);
-        let tag = self.cipher.seal(plain, hidden);
-        frame.extend(tag);
-        frame
+        let full = message.chunks_exact(MAX_PLAINTEXT);
+        let last = full.remainder();
+        let records = full
+            .chain([last])
+            .map(|part| self.cipher.encrypt_to_vec(part));
+        records.collect::<Vec<_>>().concat()
     }
 
-    /// Takes the next frame from the front of `bytes`, if it is whole.
+    /// Takes whole records from the front of `bytes`, and returns a message once they complete one.
     pub fn read(&mut self, bytes: &mut Vec<u8>) -> Result<Option<Vec<u8>>> {
-        let Some(&length) = bytes.first_chunk() else {
-            return Ok(None);
-        };
-        let length = u32::from_le_bytes(length) as usize;
-        if length > self.longest {
-            let longest = self.longest;
-            return Err(Error::peer_lost(format!(
-                "a message has {length} bytes, and the most is {longest}"
-            )));
+        while let Some(size) = record_bytes(bytes)? {
+            let start = self.message.len();
+            let length = start + size - RECORD_OVERHEAD;
+            if length > self.longest {
+                return Err(Error::peer_lost(format!(
+                    "a message has {length} bytes or more, and the most is {}",
+                    self.longest
+                )));
+            }
+            let Some(record) = bytes.get(..size) else {
+                break;
+            };
+            self.message.resize(length, 0);
+            let part = self.cipher.decrypt(record, &mut self.message[start..])?;
+            bytes.drain(..size);
+            if part < MAX_PLAINTEXT {
+                return Ok(Some(std::mem::take(&mut self.message)));
+            }
         }
-        let Some(frame) = bytes.get_mut(..LENGTH_BYTES + length + TAG_BYTES) else {
-            return Ok(None);
-        };
-        let (frame, tag) = frame.split_last_chunk_mut().expect("it has room for a tag");
-        let (plain, hidden) = frame.split_at_mut(self.plain_bytes(frame));
-        self.cipher.open(plain, hidden, *tag)?;
-        let message = frame[LENGTH_BYTES..].to_vec();
-        bytes.drain(..LENGTH_BYTES + length + TAG_BYTES);
-        Ok(Some(message))
-    }
-
-    fn plain_bytes(&self, frame: &[u8]) -> usize {
-        if self.encrypt {
-            LENGTH_BYTES
-        } else {
-            frame.len()
-        }
+        Ok(None)
     }
 }
 
@@ -199,16 +188,18 @@ mod tests {
 
     use super::*;
 
-    fn pair(encrypt: bool) -> [Frames; 2] {
-        [(); 2].map(|()| Frames::new(Key([3; _]), encrypt, 100))
+    fn pair(longest: usize) -> [Frames; 2] {
+        Cipher::pair()
+            .unwrap()
+            .map(|cipher| Frames::new(cipher, longest))
     }
 
     proptest! {
         #[test]
         fn messages_survive_any_cutting(
-            messages in vec(vec(any::<u8>(), 0..=100), 0..5), piece in 1usize..200, encrypt: bool,
+            messages in vec(vec(any::<u8>(), 0..=100), 0..5), piece in 1usize..200,
         ) {
-            let [mut writer, mut reader] = pair(encrypt);
+            let [mut writer, mut reader] = pair(100);
             let wire: Vec<u8> = messages.iter().flat_map(|m| writer.write(m)).collect();
             let (mut inbox, mut read) = (Vec::new(), Vec::new());
             for piece in wire.chunks(piece) {
@@ -220,9 +211,9 @@ mod tests {
 
         #[test]
         fn a_changed_bit_gives_no_message(
-            message in vec(any::<u8>(), 0..=100), bit: prop::sample::Index, encrypt: bool,
+            message in vec(any::<u8>(), 0..=100), bit: prop::sample::Index,
         ) {
-            let [mut writer, mut reader] = pair(encrypt);
+            let [mut writer, mut reader] = pair(100);
             let mut frame = writer.write(&message);
             let bit = bit.index(8 * frame.len());
             frame[bit / 8] ^= 1 << (bit % 8);
@@ -232,7 +223,7 @@ mod tests {
 
     #[test]
     fn a_frame_serves_once() {
-        let [mut writer, mut reader] = pair(false);
+        let [mut writer, mut reader] = pair(100);
         let mut twice = writer.write(b"abort").repeat(2);
         assert_eq!(reader.read(&mut twice), Ok(Some(b"abort".into())));
         assert!(reader.read(&mut twice).is_err());
@@ -240,7 +231,29 @@ mod tests {
 
     #[test]
     fn a_length_is_bounded_before_its_message_comes() {
-        let error = pair(false)[0].read(&mut vec![101, 0, 0, 0]).unwrap_err();
+        let [mut writer, mut reader] = pair(100);
+        let error = reader
+            .read(&mut writer.write(&[0; 101])[..4].into())
+            .unwrap_err();
         assert!(error.message.contains("the most is 100"), "{error}");
+    }
+
+    #[test]
+    fn a_message_may_take_several_records_up_to_its_bound() {
+        let [mut writer, mut reader] = pair(3 * MAX_PLAINTEXT);
+        for length in [
+            MAX_PLAINTEXT - 1,
+            MAX_PLAINTEXT,
+            MAX_PLAINTEXT + 1,
+            3 * MAX_PLAINTEXT,
+        ] {
+            let message = Vec::from_iter((0..length).map(|index| (index % 251) as u8));
+            assert!(reader.read(&mut writer.write(&message)) == Ok(Some(message)));
+        }
+        assert!(
+            reader
+                .read(&mut writer.write(&[0; 3 * MAX_PLAINTEXT + 1]))
+                .is_err()
+        );
     }
 }

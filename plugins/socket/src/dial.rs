@@ -8,7 +8,7 @@ use anyccl_plugin_api::{Error, Result};
 use rustix::event::{PollFd, PollFlags};
 use socket2::{Domain, TcpKeepalive};
 
-use crate::handshake::{ANSWER_BYTES, Nonce, WRONG_KEY, hear, nonce_for, say};
+use crate::handshake::{Initiator, ListenerId, Response, WRONG_KEY, receive, send};
 use crate::listener::is_vacant;
 use crate::{
     Endpoint, Instant, Network, PreSharedKey, Session, Stream, explain, open_stream, would_block,
@@ -23,7 +23,7 @@ const RESTART_AFTER: Duration = Duration::from_secs(2);
 /// A real listener seems to be a stranger's when a byte is damaged, but not this often in a row.
 const STRANGE_ANSWERS: u32 = 3;
 
-/// A call at a [`Listener`](crate::Listener). It tries the endpoint's addresses, best first and side by
+/// An attempt to connect to a [`Listener`](crate::Listener). It tries the endpoint's addresses, best first and side by
 /// side, and takes the first at which that very listener answers.
 ///
 /// It fails at once if the listener is surely gone, and after the network's patience if no address can
@@ -34,7 +34,7 @@ const STRANGE_ANSWERS: u32 = 3;
 #[derive(Debug)]
 pub struct Dial {
     psk: PreSharedKey,
-    id: [u8; 8],
+    id: ListenerId,
     attempts: Vec<Attempt>,
     /// Whether the first address is known to lead to the listener's host.
     first_is_proved: bool,
@@ -56,7 +56,7 @@ struct Attempt {
     misses: u32,
     /// Whether its last try was refused, by the host or by a firewall.
     was_refused: bool,
-    /// How often in a row a listener has answered that does not know the pass.
+    /// How often in a row a listener has answered that does not have the key.
     strange_answers: u32,
     /// The MTU to keep to, if it is not the route's.
     mtu: Option<u32>,
@@ -68,7 +68,7 @@ struct Attempt {
 enum Stage {
     Due(Instant),
     Connecting(Stream, Instant),
-    Dialed(Stream, Nonce, Vec<u8>, Instant),
+    Requested(Stream, Initiator, Vec<u8>, Instant),
     /// There is surely no listener there, or another one.
     Refused,
 }
@@ -101,7 +101,7 @@ impl Dial {
         }
     }
 
-    /// Calls at a listener that has answered at `proved` before. That address goes first, and only its
+    /// Dials a listener that has answered at `proved` before. That address goes first, and only its
     /// refusal shows that the listener is gone.
     pub fn redial(
         network: &Network,
@@ -134,7 +134,7 @@ impl Dial {
         self.believes_refusals = true;
     }
 
-    /// Calls again, because the session that it gave was reset with this `error` before it was of
+    /// Dials again, because the session that it gave was reset with this `error` before it was of
     /// any use. Fails once the patience is over.
     pub fn retry(&mut self, error: Error) -> Result<()> {
         let now = Instant::now();
@@ -163,10 +163,10 @@ impl Dial {
             if let Some(session) = attempt.advance(&self.psk, self.id, now)? {
                 return Ok(Some(session));
             }
-            is_busy |= matches!(attempt.stage, Stage::Connecting(..) | Stage::Dialed(..));
-            if let Stage::Dialed(.., since) = attempt.stage {
+            is_busy |= matches!(attempt.stage, Stage::Connecting(..) | Stage::Requested(..));
+            if let Stage::Requested(.., since) = attempt.stage {
                 is_connected = true;
-                // A proxy that takes each call and then drops it must not renew the patience.
+                // A proxy that takes each connection and then drops it must not renew the patience.
                 if now - since > RESTART_AFTER && attempt.is_taken() {
                     self.reached = now;
                 }
@@ -181,7 +181,7 @@ impl Dial {
         Ok(None)
     }
 
-    /// Whether the listener's host has taken the call and still answers, so that only its owner is late.
+    /// Whether the listener's host has taken the connection and still answers, so that only its owner is late.
     pub fn host_answers(&self) -> bool {
         match self.first_is_proved {
             true => self.attempts[0].is_taken(),
@@ -207,7 +207,7 @@ impl Dial {
         }
     }
 
-    /// Whether a listener answered that does not know this pass.
+    /// Whether a listener answered that does not have this key.
     pub fn met_stranger(&self) -> bool {
         self.attempts.iter().any(|each| each.strange_answers > 0)
     }
@@ -238,7 +238,7 @@ impl Dial {
             .iter()
             .filter_map(|attempt| match &attempt.stage {
                 Stage::Connecting(socket, _) => Some((socket.as_fd(), PollFlags::OUT)),
-                Stage::Dialed(socket, ..) => Some((socket.as_fd(), PollFlags::IN)),
+                Stage::Requested(socket, ..) => Some((socket.as_fd(), PollFlags::IN)),
                 Stage::Due(_) | Stage::Refused => None,
             })
     }
@@ -253,7 +253,7 @@ impl Attempt {
     fn advance(
         &mut self,
         psk: &PreSharedKey,
-        id: [u8; 8],
+        id: ListenerId,
         now: Instant,
     ) -> Result<Option<Session>> {
         let error = match self.step(psk, id, now) {
@@ -301,9 +301,9 @@ impl Attempt {
         }
     }
 
-    /// Whether the other host has acknowledged the dial. Probes end this stage if it goes silent.
+    /// Whether the other host has acknowledged the request. Probes end this stage if it goes silent.
     fn is_taken(&self) -> bool {
-        let Stage::Dialed(socket, ..) = &self.stage else {
+        let Stage::Requested(socket, ..) = &self.stage else {
             return false;
         };
         let mut unacknowledged: libc::c_int = 0;
@@ -315,7 +315,7 @@ impl Attempt {
     fn step(
         &mut self,
         psk: &PreSharedKey,
-        id: [u8; 8],
+        id: ListenerId,
         now: Instant,
     ) -> io::Result<Option<Session>> {
         loop {
@@ -335,31 +335,31 @@ impl Attempt {
                             .with_time(RESTART_AFTER)
                             .with_interval(RESTART_AFTER / 2),
                     )?;
-                    // Probes do not cover a dial that the cut itself swallows.
+                    // Probes do not cover a request that the cut itself swallows.
                     let _ = socket.set_tcp_user_timeout(Some(2 * RESTART_AFTER));
                     Stage::Connecting(socket, now)
                 }
                 Stage::Connecting(socket, _) if connect(&socket, self.address)? => {
-                    let nonce = nonce_for(id).map_err(io::Error::other)?;
-                    say(&socket, &psk.dial(id, nonce))?;
+                    let (initiator, request) = psk.initiate(id).map_err(io::Error::other)?;
+                    send(&socket, &request)?;
                     (self.misses, self.was_refused) = (0, false);
-                    Stage::Dialed(socket, nonce, Vec::new(), now)
+                    Stage::Requested(socket, initiator, Vec::new(), now)
                 }
                 Stage::Connecting(_, since) if now - since > RESTART_AFTER => {
                     return Err(io::ErrorKind::TimedOut.into());
                 }
-                Stage::Dialed(socket, nonce, mut answer, since) => {
-                    if hear(&socket, &mut answer, ANSWER_BYTES)? {
+                Stage::Requested(socket, initiator, mut answer, since) => {
+                    if receive(&socket, &mut answer, size_of::<Response>())? {
                         self.has_wrong_key = answer == WRONG_KEY;
-                        let nonces = psk.check_answer(nonce, &answer).ok_or_else(stranger)?;
-                        say(&socket, &psk.confirmation(nonces))?;
+                        let mut cipher = initiator.finish(&answer).ok_or_else(stranger)?;
+                        send(&socket, &cipher.encrypt_to_vec(&[]))?;
                         self.strange_answers = 0;
                         socket.set_keepalive(false)?;
                         let _ = socket.set_tcp_user_timeout(None);
-                        return Ok(Some(psk.session(socket, self.address, nonces, true)));
+                        return Ok(Some(psk.session(socket, self.address, cipher)));
                     }
                     waits = true;
-                    Stage::Dialed(socket, nonce, answer, since)
+                    Stage::Requested(socket, initiator, answer, since)
                 }
                 stage => {
                     waits = true;
@@ -376,7 +376,8 @@ impl Attempt {
 fn stranger() -> io::Error {
     io::Error::new(
         io::ErrorKind::ConnectionRefused,
-        "the other end belongs to another job, or differs in ANYCCL_SECRET or ANYCCL_ENCRYPT",
+        "the other end belongs to another job, differs in ANYCCL_SECRET or ANYCCL_ENCRYPT, or runs \
+         another release of anyccl",
     )
 }
 

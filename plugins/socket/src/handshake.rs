@@ -1,39 +1,51 @@
-//! How two ends prove the key to each other. Each proof is an HMAC under the key.
+//! How two ends prove the pre-shared key to each other: the [Noise] handshake `NNpsk0`.
 //!
 //! | From | Message | Holds |
 //! |---|---|---|
-//! | Dialer | dial | The mark, a nonce, and a proof of the listener's id and that nonce |
-//! | Listener | answer | A nonce, and a proof of both nonces; or a refusal |
-//! | Dialer | confirmation | Another proof of both nonces |
+//! | Dialer | request | The protocol id, the listener's id, and Noise's `psk, e` |
+//! | Listener | response | Noise's `e, ee`; or a refusal |
+//! | Dialer | confirmation | An empty record |
 //!
-//! The session's keys come from both nonces too, so nothing recorded is of use again.
+//! A request can be replayed, so the listener accepts only after the confirmation. The two ids are
+//! in the clear, so that a refusal can say whether the dialer has reached the wrong listener, or the
+//! right one with the wrong key. Noise's prologue authenticates them.
 //!
-//! The dialer's nonce ends in a checksum that needs the listener's id, but no key. So a refusal can say
-//! whether the dialer has come to the wrong listener, or to the right one with the wrong key.
+//! Sessions that encrypt have forward secrecy. The others skip the key exchange: see [`Nonces`].
+//!
+//! [Noise]: https://noiseprotocol.org/noise.html
 
 use std::io::{self, Read};
 use std::net::SocketAddr;
 
-use anyccl_plugin_api::Result;
 use anyccl_plugin_api::abi::{CREDENTIALS_ENCRYPT, Credentials};
+use anyccl_plugin_api::{Error, Result};
+use snow::resolvers::{BoxedCryptoResolver, DefaultResolver, FallbackResolver, RingResolver};
+use snow::{Builder, HandshakeState};
 use socket2::Socket;
 
-use crate::{Key, Stream, random, would_block};
+use crate::cipher::{Cipher, RECORD_OVERHEAD, TAG_BYTES};
+use crate::key::Key;
+use crate::nonces::Nonces;
+use crate::stream::Stream;
+use crate::would_block;
 
-pub(crate) type Nonce = [u8; 16];
+/// Names the protocol that follows the handshake.
+pub type ProtocolId = [u8; 8];
+pub(crate) type ListenerId = [u8; 8];
+/// An ephemeral public key and a tag, or a refusal.
+pub(crate) type Response = [u8; 32 + TAG_BYTES];
 
-const PROTOCOL_ID_BYTES: usize = 8;
-const PROOF_BYTES: usize = size_of::<Key>();
-pub(crate) const DIAL_BYTES: usize = PROTOCOL_ID_BYTES + size_of::<Nonce>() + PROOF_BYTES;
-pub(crate) const ANSWER_BYTES: usize = size_of::<Nonce>() + PROOF_BYTES;
-pub(crate) const CONFIRMATION_BYTES: usize = PROOF_BYTES;
-pub(crate) const WRONG_KEY: [u8; ANSWER_BYTES] = [0; _];
-const WRONG_LISTENER: [u8; ANSWER_BYTES] = [0xff; _];
+const NOISE: &str = "Noise_NNpsk0_25519_AESGCM_SHA256";
+const IDS_BYTES: usize = size_of::<ProtocolId>() + size_of::<ListenerId>();
+pub(crate) const REQUEST_BYTES: usize = IDS_BYTES + size_of::<Response>();
+pub(crate) const CONFIRMATION_BYTES: usize = RECORD_OVERHEAD;
+pub(crate) const WRONG_KEY: Response = [0; _];
+pub(crate) const WRONG_LISTENER: Response = [0xff; _];
 
-/// What both ends must have alike.
+/// What both ends must agree on: the protocol, the key, and whether bulk data is encrypted.
 #[derive(Clone, Debug)]
 pub struct PreSharedKey {
-    protocol_id: [u8; PROTOCOL_ID_BYTES],
+    pub(crate) protocol: ProtocolId,
     key: Key,
     encrypt: bool,
 }
@@ -45,135 +57,150 @@ pub struct Session {
     pub socket: Stream,
     /// The other end.
     pub peer: SocketAddr,
-    /// For a [`Cipher`](crate::Cipher) of what this end sends.
-    pub sending: Key,
-    /// For a [`Cipher`](crate::Cipher) of what this end receives.
-    pub receiving: Key,
-    /// Whether payloads must be encrypted.
+    /// Has keys that no other session has.
+    pub cipher: Cipher,
+    /// Whether bulk data must be encrypted too.
     pub encrypt: bool,
 }
 
+/// The dialer's side of a handshake, between its request and the response.
+#[derive(Debug)]
+pub(crate) struct Initiator(Box<HandshakeState>);
+
 impl PreSharedKey {
-    /// `mark` names the protocol that follows the handshake, and its version.
-    pub fn new(protocol_id: [u8; PROTOCOL_ID_BYTES], key: &Key, encrypt: bool) -> Self {
-        let key = key.derive("pass", &[&protocol_id, &[encrypt.into()]]);
+    /// Ends that differ in any argument cannot connect.
+    pub fn new(protocol: ProtocolId, key: &Key, encrypt: bool) -> Self {
         Self {
-            protocol_id,
-            key,
+            protocol,
+            key: key.clone(),
             encrypt,
         }
     }
 
-    /// The pass of a net plugin's `listen` or `connect`.
-    pub fn of(protocol_id: [u8; PROTOCOL_ID_BYTES], credentials: &Credentials) -> Self {
+    /// The key for a net plugin's `listen` or `connect`.
+    pub fn of(protocol: ProtocolId, credentials: &Credentials) -> Self {
         let encrypt = credentials.flags & CREDENTIALS_ENCRYPT != 0;
-        Self::new(protocol_id, &Key(credentials.key), encrypt)
+        Self::new(protocol, &Key(credentials.key), encrypt)
     }
 
-    pub(crate) fn dial(&self, id: [u8; 8], nonce: Nonce) -> Vec<u8> {
-        [
-            &self.protocol_id[..],
-            &nonce,
-            &self.key.derive("dial", &[&id, &nonce]).0,
-        ]
-        .concat()
+    /// Whether its sessions encrypt bulk data.
+    pub fn encrypts(&self) -> bool {
+        self.encrypt
     }
 
-    /// Whether a dial could start like this.
-    pub(crate) fn fits(&self, start: &[u8]) -> bool {
-        self.protocol_id
-            .starts_with(&start[..start.len().min(PROTOCOL_ID_BYTES)])
+    /// Starts a handshake with that listener, and returns the request.
+    pub(crate) fn initiate(&self, id: ListenerId) -> Result<(Initiator, Vec<u8>)> {
+        let mut noise = self.noise(id, true).map_err(failed)?;
+        let mut message: Response = [0; _];
+        noise.write_message(&[], &mut message).map_err(failed)?;
+        let request = [&self.protocol[..], &id, &message].concat();
+        Ok((Initiator(Box::new(noise)), request))
     }
 
-    /// The nonce of a real dial.
-    pub(crate) fn check_dial(&self, id: [u8; 8], dial: &[u8]) -> Option<Nonce> {
-        let (nonce, proof) = dial.get(PROTOCOL_ID_BYTES..)?.split_first_chunk()?;
-        self.key
-            .verifies("dial", &[&id, nonce], proof)
-            .then_some(*nonce)
-    }
-
-    pub(crate) fn answer(&self, [dialer, listener]: [Nonce; 2]) -> Vec<u8> {
-        [
-            &listener[..],
-            &self.key.derive("answer", &[&dialer, &listener]).0,
-        ]
-        .concat()
-    }
-
-    /// Both nonces, if the answer is real.
-    pub(crate) fn check_answer(&self, dialer: Nonce, answer: &[u8]) -> Option<[Nonce; 2]> {
-        let (listener, proof) = answer.split_first_chunk()?;
-        let real = self.key.verifies("answer", &[&dialer, listener], proof);
-        real.then_some([dialer, *listener])
-    }
-
-    pub(crate) fn confirmation(&self, nonces: [Nonce; 2]) -> [u8; CONFIRMATION_BYTES] {
-        self.key.derive("confirm", &[nonces.as_flattened()]).0
-    }
-
-    pub(crate) fn check_confirmation(&self, nonces: [Nonce; 2], proof: &[u8]) -> bool {
-        self.key
-            .verifies("confirm", &[nonces.as_flattened()], proof)
-    }
-
-    pub(crate) fn session(
+    /// Answers a request to the listener `id`. `None` means that it was made with another key.
+    pub(crate) fn respond(
         &self,
-        socket: Stream,
-        peer: SocketAddr,
-        nonces: [Nonce; 2],
-        is_dialer: bool,
-    ) -> Session {
-        let key = |from_dialer: bool| {
-            let details = [nonces.as_flattened(), &[from_dialer.into()]];
-            self.key.derive("session", &details)
-        };
+        id: ListenerId,
+        request: &[u8],
+    ) -> Result<Option<(Cipher, Response)>> {
+        let mut noise = self.noise(id, false).map_err(failed)?;
+        if noise.read_message(&request[IDS_BYTES..], &mut []).is_err() {
+            return Ok(None);
+        }
+        let mut response = [0; _];
+        noise.write_message(&[], &mut response).map_err(failed)?;
+        let cipher = Cipher::new(noise.into_transport_mode().map_err(failed)?);
+        Ok(Some((cipher, response)))
+    }
+
+    pub(crate) fn session(&self, socket: Stream, peer: SocketAddr, cipher: Cipher) -> Session {
         Session {
             socket,
             // A scope means nothing on another host.
             peer: SocketAddr::new(peer.ip(), peer.port()),
-            sending: key(is_dialer),
-            receiving: key(!is_dialer),
+            cipher,
             encrypt: self.encrypt,
+        }
+    }
+
+    fn noise(&self, id: ListenerId, is_dialer: bool) -> Result<HandshakeState, snow::Error> {
+        // `ring` has the fast AES-GCM, but does not offer X25519 in the form that Noise needs.
+        let exchange: BoxedCryptoResolver = match self.encrypt {
+            true => Box::new(DefaultResolver),
+            false => Box::new(Nonces::default()),
+        };
+        let resolver = FallbackResolver::new(Box::new(RingResolver), exchange);
+        let prologue = [&self.protocol[..], &id, &[self.encrypt.into()]].concat();
+        let builder = Builder::with_resolver(NOISE.parse()?, Box::new(resolver));
+        let builder = builder.prologue(&prologue)?.psk(0, &self.key.0)?;
+        match is_dialer {
+            true => builder.build_initiator(),
+            false => builder.build_responder(),
         }
     }
 }
 
-/// A fresh nonce for a dial at the listener `id`.
-pub(crate) fn nonce_for(id: [u8; 8]) -> Result<Nonce> {
-    Ok(with_checksum(id, random()?))
-}
-
-/// What the listener `id` answers to a dial that is not real.
-pub(crate) fn refusal(id: [u8; 8], dial: &[u8]) -> [u8; ANSWER_BYTES] {
-    match dial.get(PROTOCOL_ID_BYTES..).and_then(<[u8]>::first_chunk) {
-        Some(&nonce) if with_checksum(id, nonce) == nonce => WRONG_KEY,
-        _ => WRONG_LISTENER,
+impl Initiator {
+    /// `None` means that the response is a refusal, or damaged.
+    pub(crate) fn finish(mut self, response: &[u8]) -> Option<Cipher> {
+        self.0.read_message(response, &mut []).ok()?;
+        self.0.into_transport_mode().ok().map(Cipher::new)
     }
 }
 
-fn with_checksum(id: [u8; 8], mut nonce: Nonce) -> Nonce {
-    let (fresh, checksum) = nonce.split_at_mut(12);
-    checksum.copy_from_slice(&Key([0; _]).derive("listener", &[&id, fresh]).0[..4]);
-    nonce
+impl Cipher {
+    /// The two ends of a handshake made in memory, for tests and fuzzers.
+    pub fn pair() -> Result<[Self; 2]> {
+        let psk = PreSharedKey::new([0; _], &Key::random()?, true);
+        let (initiator, request) = psk.initiate([0; _])?;
+        let (listener, response) = psk.respond([0; _], &request)?.expect("the keys are equal");
+        Ok([initiator.finish(&response).expect("it is intact"), listener])
+    }
 }
 
-/// Reads on until `heard` has `bytes`, and no further. Says whether it has.
-pub(crate) fn hear(mut socket: &Socket, heard: &mut Vec<u8>, bytes: usize) -> io::Result<bool> {
-    let mut buffer = [0; DIAL_BYTES];
-    match socket.read(&mut buffer[..bytes - heard.len()]) {
+/// Reads until `received` has `bytes`, and no further. Returns whether it has.
+pub(crate) fn receive(
+    mut socket: &Socket,
+    received: &mut Vec<u8>,
+    bytes: usize,
+) -> io::Result<bool> {
+    let mut buffer = [0; REQUEST_BYTES];
+    match socket.read(&mut buffer[..bytes - received.len()]) {
         Ok(0) => return Err(io::ErrorKind::ConnectionReset.into()),
-        Ok(length) => heard.extend(&buffer[..length]),
+        Ok(length) => received.extend(&buffer[..length]),
         Err(error) if would_block(&error) => {}
         Err(error) => return Err(error),
     }
-    Ok(heard.len() == bytes)
+    Ok(received.len() == bytes)
 }
 
 /// A new socket has room for a message this short.
-pub(crate) fn say(socket: &Socket, message: &[u8]) -> io::Result<()> {
+pub(crate) fn send(socket: &Socket, message: &[u8]) -> io::Result<()> {
     match socket.send_with_flags(message, libc::MSG_NOSIGNAL)? == message.len() {
         true => Ok(()),
         false => Err(io::ErrorKind::WriteZero.into()),
+    }
+}
+
+fn failed(error: snow::Error) -> Error {
+    Error::failed(format!("cannot start a handshake: {error}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_end_makes_the_keys_fresh_with_or_without_the_key_exchange() {
+        for encrypt in [false, true] {
+            let psk = PreSharedKey::new(*b"protocol", &Key([1; _]), encrypt);
+            let [(first, request), (second, _)] = [(); 2].map(|()| psk.initiate([2; _]).unwrap());
+            let respond = || psk.respond([2; _], &request).unwrap().unwrap();
+            let (mut listener, response) = respond();
+            assert!(second.finish(&response).is_none());
+            let record = first.finish(&response).unwrap().encrypt_to_vec(&[]);
+            assert!(respond().0.decrypt(&record, &mut []).is_err());
+            assert_eq!(listener.decrypt(&record, &mut []), Ok(0));
+        }
     }
 }

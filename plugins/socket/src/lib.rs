@@ -1,9 +1,9 @@
 //! TCP connections that only holders of a key can make, and that never block. The core's control
 //! plane and the net plugins share them.
 //!
-//! One end opens a [`Listener`] and hands out its [`Endpoint`]. The other makes a [`Dial`], which
-//! tries all of the endpoint's addresses. Both ends then have a [`Session`]: a socket, and fresh
-//! keys for each direction. A [`Channel`] carries small messages over one.
+//! One end binds a [`Listener`] and hands out its [`Endpoint`]. The other makes a [`Dial`], which
+//! tries all of the endpoint's addresses. After a Noise handshake both ends have a [`Session`]: a
+//! socket and a [`Cipher`]. A [`Channel`] carries small messages over one.
 //!
 //! ```
 //! use std::time::Duration;
@@ -40,15 +40,16 @@ mod handshake;
 mod key;
 mod listener;
 mod network;
+mod nonces;
 mod stream;
 
 pub use anyccl_process::{Instant, sleep_on};
 pub use channel::{Channel, Frames};
-pub use cipher::{Cipher, TAG_BYTES};
+pub use cipher::{Cipher, MAX_PLAINTEXT, RECORD_OVERHEAD, TAG_BYTES, record_bytes};
 pub use dial::Dial;
 pub use endpoint::Endpoint;
 pub use failure::{explain, explain_thread, would_block};
-pub use handshake::{PreSharedKey, Session};
+pub use handshake::{PreSharedKey, ProtocolId, Session};
 pub use key::{Key, random};
 pub use listener::Listener;
 pub use network::{Interface, Network};

@@ -9,10 +9,12 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use socket2::Domain;
 
 use crate::failure::broke_off;
-use crate::handshake::{CONFIRMATION_BYTES, DIAL_BYTES, Nonce, WRONG_KEY, hear, refusal, say};
+use crate::handshake::{
+    CONFIRMATION_BYTES, ListenerId, REQUEST_BYTES, WRONG_KEY, WRONG_LISTENER, receive, send,
+};
 use crate::{
-    Endpoint, Instant, Network, PreSharedKey, Session, Stream, accept_stream, explain, open_stream,
-    random, would_block,
+    Cipher, Endpoint, Instant, Network, PreSharedKey, Session, Stream, accept_stream, explain,
+    open_stream, random, would_block,
 };
 
 /// How many dialers are kept that have proved nothing. One more pushes the oldest out.
@@ -26,12 +28,12 @@ const LONGEST_HANDSHAKE: Duration = Duration::from_secs(120);
 #[derive(Debug)]
 pub struct Listener {
     psk: PreSharedKey,
-    id: [u8; 8],
+    id: ListenerId,
     sockets: Vec<Stream>,
     /// Oldest first.
     dialers: VecDeque<Dialer>,
-    /// The nonces of real dials, so that a copy of one earns nothing.
-    heard: HashSet<Nonce>,
+    /// The requests that were answered, so that a replayed one gets no response.
+    answered: HashSet<Vec<u8>>,
     /// The last host that wanted this listener with the wrong key, and whether it had before.
     wrong_key: Option<(IpAddr, bool)>,
 }
@@ -42,8 +44,8 @@ struct Dialer {
     peer: SocketAddr,
     since: Instant,
     message: Vec<u8>,
-    /// Known once its dial has been answered.
-    nonces: Option<[Nonce; 2]>,
+    /// `None` until its request has been answered.
+    cipher: Option<Cipher>,
 }
 
 impl Listener {
@@ -138,7 +140,7 @@ impl Listener {
 
     fn new(
         psk: &PreSharedKey,
-        id: [u8; 8],
+        id: ListenerId,
         listening: Vec<(Stream, SocketAddr)>,
     ) -> (Self, Endpoint) {
         let endpoint = Endpoint {
@@ -151,7 +153,7 @@ impl Listener {
             id,
             sockets: listening.into_iter().map(|(socket, _)| socket).collect(),
             dialers: VecDeque::new(),
-            heard: HashSet::new(),
+            answered: HashSet::new(),
             wrong_key: None,
         };
         (listener, endpoint)
@@ -159,21 +161,21 @@ impl Listener {
 
     fn admit(&mut self, socket: Stream, peer: Option<SocketAddr>) {
         let Some(peer) = peer else { return };
-        // Its first message is not its last, so this gives no session.
+        // This reads only the request, so it gives no session.
         self.advance(Dialer {
             socket,
             peer,
             since: Instant::now(),
             message: Vec::new(),
-            nonces: None,
+            cipher: None,
         });
-        if self.dialers.iter().filter(|c| c.nonces.is_none()).count() > MOST_STRANGERS {
+        if self.dialers.iter().filter(|c| c.cipher.is_none()).count() > MOST_STRANGERS {
             self.evict();
         }
     }
 
     fn evict(&mut self) -> bool {
-        let oldest = self.dialers.iter().position(|c| c.nonces.is_none());
+        let oldest = self.dialers.iter().position(|c| c.cipher.is_none());
         oldest
             .and_then(|index| self.dialers.remove(index))
             .is_some()
@@ -181,36 +183,48 @@ impl Listener {
 
     /// Reads at most one message. Keeps a dialer that may still finish.
     fn advance(&mut self, mut dialer: Dialer) -> Option<Session> {
-        let bytes = dialer.nonces.map_or(DIAL_BYTES, |_| CONFIRMATION_BYTES);
-        let whole = hear(&dialer.socket, &mut dialer.message, bytes).ok()?;
-        let stays = match dialer.nonces {
-            Some(nonces) if whole => {
-                let real = self.psk.check_confirmation(nonces, &dialer.message);
-                return real.then(|| self.psk.session(dialer.socket, dialer.peer, nonces, false));
-            }
-            None if !self.psk.fits(&dialer.message) => false,
-            None if whole => self.answer(&mut dialer).is_some(),
-            _ => dialer.since.elapsed() < LONGEST_HANDSHAKE,
+        let bytes = match dialer.cipher {
+            None => REQUEST_BYTES,
+            Some(_) => CONFIRMATION_BYTES,
         };
-        self.dialers.extend(stays.then_some(dialer));
+        let is_whole = receive(&dialer.socket, &mut dialer.message, bytes).ok()?;
+        if let Some(mut cipher) = dialer.cipher.take_if(|_| is_whole) {
+            cipher.decrypt(&dialer.message, &mut []).ok()?;
+            return Some(self.psk.session(dialer.socket, dialer.peer, cipher));
+        }
+        if dialer.cipher.is_none() {
+            self.answer(&mut dialer)?;
+        }
+        if dialer.since.elapsed() < LONGEST_HANDSHAKE {
+            self.dialers.push_back(dialer);
+        }
         None
     }
 
+    /// Checks as much of a request as has come, and answers a whole one. `None` drops the dialer.
     fn answer(&mut self, dialer: &mut Dialer) -> Option<()> {
-        let Some(nonce) = self.psk.check_dial(self.id, &dialer.message) else {
-            // A rank with the wrong secret should learn so, and not keep trying.
-            let refusal = refusal(self.id, &dialer.message);
-            let _ = say(&dialer.socket, &refusal);
-            if refusal == WRONG_KEY {
-                self.wrong_key = Some((dialer.peer.ip(), self.wrong_key.is_some()));
-            }
+        let request = &dialer.message;
+        let differs = |start, id: &[u8]| request.iter().skip(start).zip(id).any(|(a, b)| a != b);
+        if differs(0, &self.psk.protocol) || self.answered.contains(request) {
+            return None;
+        }
+        // A dialer that is told why it is refused stops trying.
+        if differs(self.psk.protocol.len(), &self.id) {
+            let _ = send(&dialer.socket, &WRONG_LISTENER);
+            return None;
+        }
+        if request.len() < REQUEST_BYTES {
+            return Some(());
+        }
+        let Some((cipher, response)) = self.psk.respond(self.id, request).ok()? else {
+            let _ = send(&dialer.socket, &WRONG_KEY);
+            self.wrong_key = Some((dialer.peer.ip(), self.wrong_key.is_some()));
             return None;
         };
-        let nonces = [self.heard.insert(nonce).then_some(nonce)?, random().ok()?];
-        say(&dialer.socket, &self.psk.answer(nonces)).ok()?;
-        (dialer.nonces, dialer.since) = (Some(nonces), Instant::now());
-        dialer.message.clear();
-        Some(())
+        self.answered.insert(std::mem::take(&mut dialer.message));
+        dialer.cipher = Some(cipher);
+        dialer.since = Instant::now();
+        send(&dialer.socket, &response).ok()
     }
 }
 
@@ -281,11 +295,11 @@ fn listen_at(address: SocketAddr) -> io::Result<(Stream, SocketAddr)> {
 }
 
 /// Has the kernel hold a connection back until its first bytes come. A real dialer then arrives
-/// with its dial, and never counts as a stranger. All works without it, so a refusal is ignored.
+/// with its request, and never counts as a stranger. All works without it, so a refusal is ignored.
 fn defer_accept(socket: &Stream) {
     let seconds: libc::c_int = 30;
     let (value, length) = ((&raw const seconds).cast(), size_of_val(&seconds) as _);
     let (level, option) = (libc::IPPROTO_TCP, libc::TCP_DEFER_ACCEPT);
-    // SAFETY: `value` leads to the `int` that the option takes.
+    // SAFETY: `value` points to the `int` that the option takes.
     unsafe { libc::setsockopt(socket.as_raw_fd(), level, option, value, length) };
 }

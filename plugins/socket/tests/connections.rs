@@ -201,7 +201,7 @@ fn a_recorded_handshake_earns_nothing() {
             .then_some(())
     });
     let (mut near, _) = tap.accept().unwrap();
-    let (mut first, mut answer, mut last) = ([0; 56], [0; 48], [0; 32]);
+    let (mut first, mut answer, mut last) = ([0; 64], [0; 48], [0; 20]);
     near.read_exact(&mut first).unwrap();
     let mut far = call(&endpoint, &first);
     assert_eq!(hear(&mut listener, &mut far, &mut answer), 48);

@@ -352,7 +352,7 @@ mod tests {
     use crate::frame::reference;
 
     fn checksum() -> Checksum {
-        Checksum::new(&[7; _])
+        Checksum::new(&[7; _], false)
     }
 
     proptest! {

@@ -1,9 +1,10 @@
 //! What can be wrong with a path that still takes connections.
 
-use std::fmt;
 use std::net::IpAddr;
+use std::{fmt, io};
 
 use anyccl_plugin_api::Error;
+use serde::{Deserialize, Serialize};
 
 /// The way from a sender's address to its receiver's.
 #[derive(Clone, Copy, Debug)]
@@ -12,8 +13,18 @@ pub(crate) struct Path {
     pub(crate) to: IpAddr,
 }
 
+/// Why a line carries no more.
+#[derive(Debug)]
+pub(crate) enum Break {
+    /// The other end closed it.
+    Closed,
+    Broken(io::Error),
+    /// What came was not what the other end sent.
+    Damaged,
+}
+
 /// Why data has to be sent again. Where several are seen, the last in this order says most.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
 pub(crate) enum Fault {
     Breaks,
     Loss,

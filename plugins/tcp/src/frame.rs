@@ -22,17 +22,22 @@ pub(crate) type Header = [u8; HEADER_BYTES];
 
 /// One connection's checksum. It depends on the offset too, so sound bytes in the wrong place or
 /// the wrong connection do not pass.
+///
+/// It is `None`, and every check is zero, on an encrypted connection, whose tags prove more.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Checksum(u32);
+pub(crate) struct Checksum(Option<u32>);
 
 impl Checksum {
-    pub(crate) fn new(id: &Id) -> Self {
-        Self(crc32fast::hash(id))
+    pub(crate) fn new(id: &Id, is_encrypted: bool) -> Self {
+        Self((!is_encrypted).then(|| crc32fast::hash(id)))
     }
 
     /// The check of `bytes`, which start at `offset` in the stream.
     pub(crate) fn of(self, offset: u64, bytes: &[u8]) -> Check {
-        let mut hasher = crc32fast::Hasher::new_with_initial(self.0 ^ offset as u32);
+        let Some(seed) = self.0 else {
+            return [0; _];
+        };
+        let mut hasher = crc32fast::Hasher::new_with_initial(seed ^ offset as u32);
         hasher.update(bytes);
         hasher.finalize().to_le_bytes()
     }
@@ -91,7 +96,7 @@ mod tests {
 
     #[test]
     fn a_check_holds_only_in_its_own_place_and_connection() {
-        let check = |id, offset| Checksum::new(&[id; _]).of(offset, &[0; 1000]);
+        let check = |id, offset| Checksum::new(&[id; _], false).of(offset, &[0; 1000]);
         assert_ne!(check(1, 20), check(1, 20 + STRIDE as u64));
         assert_ne!(check(1, 20), check(2, 20));
     }

@@ -8,16 +8,17 @@ use std::ptr::NonNull;
 
 use anyccl_plugin_api::Error;
 use anyccl_plugin_api::abi::Completion;
+use anyccl_socket::TAG_BYTES;
 
+use crate::fault::Break;
 use crate::frame::{CHECK_BYTES, Checksum, HEADER_BYTES, stream_bytes};
 use crate::incoming::{Buffer, Incoming};
-use crate::line::Break;
 use crate::wire::{MAX_PENDING, MOST_KEPT_BYTES, Tally};
 
 /// Every read reaches this far past the payload that it knows of. So a header costs no system call
 /// of its own, and a small message comes whole with its header. Copying this much out again is
 /// cheaper than one system call; the rest of a long message goes straight to its buffer.
-const LOOKAHEAD_BYTES: usize = HEADER_BYTES + 4096 + CHECK_BYTES;
+const LOOKAHEAD_BYTES: usize = HEADER_BYTES + 4096 + CHECK_BYTES + TAG_BYTES;
 
 /// Fills what it can of the buffers with the stream's next bytes, and says how many.
 pub(crate) trait Source: FnMut(&mut [IoSliceMut<'_>]) -> Result<usize, Break> {}
@@ -243,7 +244,7 @@ mod tests {
     type Messages = Vec<(u64, Vec<u8>)>;
 
     fn checksum() -> Checksum {
-        Checksum::new(&[7; _])
+        Checksum::new(&[7; _], false)
     }
 
     fn messages() -> impl Strategy<Value = Messages> {

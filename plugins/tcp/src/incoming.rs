@@ -5,11 +5,11 @@ use std::ptr::NonNull;
 
 use anyccl_plugin_api::abi::Completion;
 
+use crate::fault::Break;
 use crate::frame::{
     CHECK_BYTES, Check, Checksum, PIECE_BYTES, PIECES_PER_CALL, piece_count, piece_offset,
     stream_bytes,
 };
-use crate::line::Break;
 
 #[derive(Debug)]
 pub(crate) struct Incoming {

@@ -1,37 +1,28 @@
 //! One socket of a connection, with the keys of its session.
 
-use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read};
+use std::io::{ErrorKind, IoSlice, IoSliceMut, Read};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::time::Duration;
 
 use anyccl_plugin_api::abi::Wakeup;
-use anyccl_socket::{Cipher, Session, Stream, TAG_BYTES, would_block};
+use anyccl_socket::{Cipher, RECORD_OVERHEAD, Session, Stream, would_block};
+use serde::de::DeserializeOwned;
 use socket2::{Socket, TcpKeepalive};
 
+use crate::fault::Break;
 use crate::records::Records;
-use crate::wire::{HELLO_BYTES, Hello, NOTE_BYTES, Note};
+use crate::wire::{HELLO_BYTES, Hello, NOTE_BYTES, Note, encode};
 
-/// Hellos and notes are always sealed. The stream is sealed if the session says so.
+/// Hellos and notes are always encrypted. The stream is encrypted if the session says so.
 #[derive(Debug)]
 pub(crate) struct Line {
     socket: Stream,
     pub(crate) peer: SocketAddr,
-    sealing: Cipher,
-    opening: Cipher,
+    cipher: Cipher,
     /// The start of a hello or a note.
     heard: Vec<u8>,
     records: Option<Records>,
-}
-
-/// Why a line carries no more.
-#[derive(Debug)]
-pub(crate) enum Break {
-    /// The other end closed it.
-    Closed,
-    Broken(io::Error),
-    /// What came was not what the other end sent.
-    Damaged,
 }
 
 impl Line {
@@ -48,39 +39,37 @@ impl Line {
         Self {
             socket: session.socket,
             peer: session.peer,
-            sealing: Cipher::new(session.sending),
-            opening: Cipher::new(session.receiving),
+            cipher: session.cipher,
             heard: Vec::new(),
             records: session.encrypt.then(Records::default),
         }
     }
 
     pub(crate) fn say_hello(&mut self, hello: Hello) -> Result<(), Break> {
-        self.say(hello.to_bytes())
+        self.say(&encode::<HELLO_BYTES>(hello))
     }
 
     pub(crate) fn say_note(&mut self, note: Note) -> Result<(), Break> {
-        self.say(note.to_bytes())
+        self.say(&encode::<NOTE_BYTES>(note))
     }
 
     /// Reads the hello, and nothing after it.
     pub(crate) fn hear_hello(&mut self) -> Result<Option<Hello>, Break> {
-        const BYTES: usize = HELLO_BYTES + TAG_BYTES;
+        const BYTES: usize = HELLO_BYTES + RECORD_OVERHEAD;
         self.hear(&mut [0; BYTES][self.heard.len()..])?;
         if self.heard.len() < BYTES {
             return Ok(None);
         }
-        let hello = Hello::from_bytes(&self.open::<HELLO_BYTES>()?);
-        hello.map(Some).ok_or(Break::Damaged)
+        self.open::<_, HELLO_BYTES>().map(Some)
     }
 
     /// The last note that has come since the last call, which outdates those before it.
     pub(crate) fn hear_note(&mut self) -> Result<Option<Note>, Break> {
-        const BYTES: usize = NOTE_BYTES + TAG_BYTES;
+        const BYTES: usize = NOTE_BYTES + RECORD_OVERHEAD;
         self.hear(&mut [0; 16 * BYTES])?;
         let mut last = None;
         while self.heard.len() >= BYTES {
-            last = Some(Note::from_bytes(self.open()?).ok_or(Break::Damaged)?);
+            last = Some(self.open::<_, NOTE_BYTES>()?);
         }
         Ok(last)
     }
@@ -91,7 +80,7 @@ impl Line {
         let socket = &self.socket;
         match &mut self.records {
             None => send(socket, parts),
-            Some(records) => records.write(&mut self.sealing, parts, |bytes| {
+            Some(records) => records.write(&mut self.cipher, parts, |bytes| {
                 send(socket, &[IoSlice::new(bytes)])
             }),
         }
@@ -102,10 +91,14 @@ impl Line {
         let socket = &self.socket;
         match &mut self.records {
             None => receive(socket, parts),
-            Some(records) => records.read(&mut self.opening, parts, |room| {
+            Some(records) => records.read(&mut self.cipher, parts, |room| {
                 receive(socket, &mut [IoSliceMut::new(room)])
             }),
         }
+    }
+
+    pub(crate) fn is_encrypted(&self) -> bool {
+        self.records.is_some()
     }
 
     pub(crate) fn has_unread(&self) -> bool {
@@ -183,10 +176,10 @@ impl Line {
     }
 
     /// A socket with no room for so little is as good as broken.
-    fn say(&mut self, mut bytes: Vec<u8>) -> Result<(), Break> {
-        let tag = self.sealing.seal(&[], &mut bytes);
-        match send(&self.socket, &[IoSlice::new(&bytes), IoSlice::new(&tag)])? {
-            sent if sent == bytes.len() + TAG_BYTES => Ok(()),
+    fn say(&mut self, plaintext: &[u8]) -> Result<(), Break> {
+        let record = self.cipher.encrypt_to_vec(plaintext);
+        match send(&self.socket, &[IoSlice::new(&record)])? {
+            sent if sent == record.len() => Ok(()),
             _ => Err(Break::Broken(ErrorKind::WriteZero.into())),
         }
     }
@@ -197,12 +190,14 @@ impl Line {
         Ok(())
     }
 
-    fn open<const N: usize>(&mut self) -> Result<[u8; N], Break> {
-        let (&(mut note), rest) = self.heard.split_first_chunk().expect("it is whole");
-        let tag = *rest.first_chunk().expect("it is whole");
-        self.heard.drain(..N + TAG_BYTES);
-        let opened = self.opening.open(&[], &mut note, tag);
-        opened.map(|()| note).map_err(|_| Break::Damaged)
+    fn open<T: DeserializeOwned, const N: usize>(&mut self) -> Result<T, Break> {
+        let mut plaintext = [0; N];
+        let read = self
+            .cipher
+            .decrypt(&self.heard[..N + RECORD_OVERHEAD], &mut plaintext);
+        self.heard.drain(..N + RECORD_OVERHEAD);
+        read.map_err(|_| Break::Damaged)?;
+        postcard::from_bytes(&plaintext).map_err(|_| Break::Damaged)
     }
 }
 

@@ -127,7 +127,8 @@ impl AcceptQueue {
             };
             let receiver = Shared::new(Receiver::new(hello, &line, self.patience));
             self.known.insert(hello.id, receiver.cell());
-            arrived.push_back((receiver, hello.greeting));
+            let bytes = bytemuck::cast(hello.greeting);
+            arrived.push_back((receiver, Greeting { bytes }));
         }
         match &mut *self.known[&hello.id].lock() {
             Some(receiver) => receiver.adopt(hello, line),

@@ -8,10 +8,10 @@ use anyccl_plugin_api::abi::Wakeup;
 use anyccl_plugin_api::{Error, Result};
 use anyccl_socket::Instant;
 
-use crate::fault::{Fault, Path};
+use crate::fault::{Break, Fault, Path};
 use crate::frame::Checksum;
 use crate::inbox::{Inbox, Reach, Stop};
-use crate::line::{Break, Line, probe_interval, sender_probing};
+use crate::line::{Line, probe_interval, sender_probing};
 use crate::wire::{Finding, Hello, Note, Purpose};
 
 /// An orderly close means that the sender has left, unless a proxy has made it of a reset.
@@ -42,7 +42,7 @@ impl Receiver {
     /// `line` is the first that is heard of the connection, and has yet to be adopted.
     pub(crate) fn new(hello: &Hello, line: &Line, patience: Duration) -> Self {
         let mut receiver = Self {
-            inbox: Inbox::new(Checksum::new(&hello.id)),
+            inbox: Inbox::new(Checksum::new(&hello.id, line.is_encrypted())),
             failure: None,
             peer: line.peer,
             path: path_of(line),

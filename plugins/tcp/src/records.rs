@@ -1,34 +1,44 @@
-//! The stream, encrypted. A record is a length in 32 bits, its complement, that many bytes, and a tag
-//! over all. Without the complement, a damaged length could have the receiver wait for ever.
+//! Buffers the encrypted stream, as records of the session's [`Cipher`].
+//!
+//! The cipher copies as it encrypts and decrypts. To keep that the only copy, a large part of the
+//! stream is a record of its own, less a tag's length: the receiver's matching part then has the
+//! room that the cipher needs to decrypt straight into it. Small parts are gathered.
 
 use std::io::{IoSlice, IoSliceMut, Read};
 use std::ops::Range;
 
-use anyccl_socket::{Cipher, TAG_BYTES};
+use anyccl_socket::{Cipher, MAX_PLAINTEXT, RECORD_OVERHEAD, TAG_BYTES, record_bytes};
 
-use crate::line::Break;
+use crate::fault::Break;
 
-const LENGTH_BYTES: usize = 2 * size_of::<u32>();
-/// Long enough to be worth a system call, and short enough to stay in the cache.
-const MOST_BYTES: usize = 64 << 10;
-const LONGEST_RECORD: usize = LENGTH_BYTES + MOST_BYTES + TAG_BYTES;
+/// A part of this size costs more to copy than another record does.
+const LARGE_PART: usize = 8 << 10;
+/// Four full records and the small ones between them: enough to be worth a system call, and few
+/// enough to stay in the cache.
+const BUFFER_BYTES: usize = 4 * MAX_PLAINTEXT + 1024;
 /// One call writes no more, so that the caller's other connections get their turn.
 const BYTES_PER_TURN: usize = 1 << 20;
 
 /// Serves one direction: either `write` or `read`.
 #[derive(Debug, Default)]
 pub(crate) struct Records {
+    /// Allocated on first use.
     buffer: Vec<u8>,
-    /// The part of `buffer` that is sealed, and not yet sent or opened.
-    sealed: Range<usize>,
-    /// The part that is opened, and not yet handed on.
-    opened: Range<usize>,
-    /// Why the read after the last bytes that were handed on failed.
+    /// The records in `buffer` that are not yet wholly sent, or not yet decrypted.
+    pending: Range<usize>,
+    /// How many bytes of the pending records have been sent.
+    sent: usize,
+    /// Small parts that are gathered for a record, or a record that did not fit the reader's part.
+    plaintext: Vec<u8>,
+    /// The part of `plaintext` that the reader has yet to get.
+    unread: Range<usize>,
+    /// An error to report once the bytes before it have been returned.
     broken: Option<Break>,
 }
 
 impl Records {
-    /// Bytes count as written once all of their record is, so that none waits here unseen.
+    /// Returns how many bytes of `parts` are in records that were wholly sent. The next call must
+    /// start with the rest.
     pub(crate) fn write(
         &mut self,
         cipher: &mut Cipher,
@@ -37,123 +47,148 @@ impl Records {
     ) -> Result<usize, Break> {
         let mut written = 0;
         while !parts.is_empty() && written < BYTES_PER_TURN {
-            if self.sealed.is_empty() {
-                self.seal(cipher, parts);
+            if self.pending.is_empty() {
+                self.encrypt(cipher, parts);
             }
-            match send(&self.buffer[self.sealed.clone()]) {
-                Ok(sent) => self.sealed.start += sent,
+            match send(&self.buffer[self.pending.clone()][self.sent..]) {
+                Ok(sent) => self.sent += sent,
                 Err(error) if written == 0 => return Err(error),
                 // The next call fails too.
                 Err(_) => {}
             }
-            if !self.sealed.is_empty() {
+            while let Ok(Some(size)) = record_bytes(&self.buffer[self.pending.clone()])
+                && size <= self.sent
+            {
+                self.pending.start += size;
+                self.sent -= size;
+                IoSlice::advance_slices(&mut parts, size - RECORD_OVERHEAD);
+                written += size - RECORD_OVERHEAD;
+            }
+            if !self.pending.is_empty() {
                 break;
             }
-            let bytes = self.buffer.len() - LENGTH_BYTES - TAG_BYTES;
-            IoSlice::advance_slices(&mut parts, bytes);
-            written += bytes;
         }
         Ok(written)
     }
 
-    /// Hands on only what has been checked. It leaves room only if no whole record is left here.
+    /// Returns how many authenticated bytes it put in `parts`, whose other bytes it may overwrite.
+    /// It leaves room only if no whole record is left here.
     pub(crate) fn read(
         &mut self,
         cipher: &mut Cipher,
         mut parts: &mut [IoSliceMut<'_>],
         mut receive: impl FnMut(&mut [u8]) -> Result<usize, Break>,
     ) -> Result<usize, Break> {
-        let (mut read, mut may_have_more) = (0, true);
+        let mut read = 0;
+        let mut may_have_more = true;
         while !parts.is_empty() && self.broken.is_none() {
-            if !self.opened.is_empty() {
-                let copied = (&self.buffer[self.opened.clone()]).read_vectored(parts);
-                let bytes = copied.expect("a slice can be read");
-                IoSliceMut::advance_slices(&mut parts, bytes);
-                self.opened.start += bytes;
-                read += bytes;
-                continue;
-            }
-            match self.open(cipher) {
-                Ok(true) => {}
-                Ok(false) if may_have_more => match self.fill(&mut receive) {
+            match self.decrypt(cipher, parts) {
+                Ok(Some(bytes)) => {
+                    IoSliceMut::advance_slices(&mut parts, bytes);
+                    read += bytes;
+                }
+                Ok(None) if may_have_more => match self.fill(&mut receive) {
                     Ok(is_full) => may_have_more = is_full,
                     Err(error) => self.broken = Some(error),
                 },
-                Ok(false) => break,
-                Err(error) => self.broken = Some(error),
+                Ok(None) => break,
+                Err(_) => self.broken = Some(Break::Damaged),
             }
         }
         self.broken.take_if(|_| read == 0).map_or(Ok(read), Err)
     }
 
-    fn seal(&mut self, cipher: &mut Cipher, parts: &[IoSlice<'_>]) {
-        self.buffer.clear();
-        self.buffer.extend([0; LENGTH_BYTES]);
-        for part in parts {
-            let room = LENGTH_BYTES + MOST_BYTES - self.buffer.len();
-            self.buffer.extend_from_slice(&part[..room.min(part.len())]);
+    /// Fills the buffer with records of the first parts.
+    fn encrypt(&mut self, cipher: &mut Cipher, parts: &[IoSlice<'_>]) {
+        self.allocate();
+        self.pending = 0..0;
+        self.plaintext.clear();
+        let mut push = |plaintext: &[u8]| {
+            let room = &mut self.buffer[self.pending.end..];
+            let fits = plaintext.len() + RECORD_OVERHEAD <= room.len();
+            if fits && !plaintext.is_empty() {
+                self.pending.end += cipher.encrypt(plaintext, room);
+            }
+            fits
+        };
+        for mut part in parts.iter().flat_map(|part| part.chunks(MAX_PLAINTEXT)) {
+            if part.len() >= LARGE_PART || self.plaintext.len() + part.len() > MAX_PLAINTEXT {
+                if !push(&self.plaintext) {
+                    return;
+                }
+                self.plaintext.clear();
+            }
+            if part.len() >= LARGE_PART {
+                let body;
+                (body, part) = part.split_at(part.len() - TAG_BYTES);
+                if !push(body) {
+                    return;
+                }
+            }
+            self.plaintext.extend_from_slice(part);
         }
-        let (length, hidden) = self.buffer.split_at_mut(LENGTH_BYTES);
-        length.copy_from_slice(&encode_length(hidden.len() as u32));
-        let tag = cipher.seal(length, hidden);
-        self.buffer.extend(tag);
-        self.sealed = 0..self.buffer.len();
+        push(&self.plaintext);
     }
 
-    /// Opens the next record, if it is whole.
-    fn open(&mut self, cipher: &mut Cipher) -> Result<bool, Break> {
-        let Some((length, rest)) = self.buffer[self.sealed.clone()].split_first_chunk_mut() else {
-            return Ok(false);
-        };
-        let bytes = u64::from_le_bytes(*length) as u32 as usize;
-        if bytes > MOST_BYTES || *length != encode_length(bytes as u32) {
-            return Err(Break::Damaged);
+    /// Puts the next plaintext in `parts`, and returns how much. `None` means that no whole record
+    /// is here.
+    fn decrypt(
+        &mut self,
+        cipher: &mut Cipher,
+        parts: &mut [IoSliceMut<'_>],
+    ) -> anyccl_plugin_api::Result<Option<usize>> {
+        if self.unread.is_empty() {
+            let pending = &self.buffer[self.pending.clone()];
+            let Some(record) = record_bytes(pending)?.and_then(|size| pending.get(..size)) else {
+                return Ok(None);
+            };
+            self.pending.start += record.len();
+            let room = record.len() - RECORD_OVERHEAD + TAG_BYTES;
+            if parts[0].len() >= room {
+                return cipher.decrypt(record, &mut parts[0]).map(Some);
+            }
+            if self.plaintext.len() < room {
+                self.plaintext = vec![0; room];
+            }
+            self.unread = 0..cipher.decrypt(record, &mut self.plaintext)?;
         }
-        let record = rest.get_mut(..bytes + TAG_BYTES);
-        let Some((hidden, tag)) = record.and_then(<[u8]>::split_last_chunk_mut) else {
-            return Ok(false);
-        };
-        cipher
-            .open(length, hidden, *tag)
-            .map_err(|_| Break::Damaged)?;
-        let start = self.sealed.start + LENGTH_BYTES;
-        self.opened = start..start + bytes;
-        self.sealed.start = self.opened.end + TAG_BYTES;
-        Ok(true)
+        let copied = (&self.plaintext[self.unread.clone()]).read_vectored(parts);
+        let bytes = copied.expect("a slice can be read");
+        self.unread.start += bytes;
+        Ok(Some(bytes))
     }
 
-    /// Reads once, and says whether that filled all the room.
+    /// Reads once, and returns whether that filled the buffer.
     fn fill(
         &mut self,
         receive: impl FnOnce(&mut [u8]) -> Result<usize, Break>,
     ) -> Result<bool, Break> {
-        if self.buffer.is_empty() {
-            self.buffer = vec![0; LONGEST_RECORD];
+        self.allocate();
+        if self.pending.start > 0 {
+            self.buffer.copy_within(self.pending.clone(), 0);
+            self.pending = 0..self.pending.len();
         }
-        if self.sealed.start > 0 {
-            self.buffer.copy_within(self.sealed.clone(), 0);
-            self.sealed = 0..self.sealed.len();
-        }
-        self.sealed.end += receive(&mut self.buffer[self.sealed.end..])?;
-        Ok(self.sealed.end == self.buffer.len())
+        self.pending.end += receive(&mut self.buffer[self.pending.end..])?;
+        Ok(self.pending.end == self.buffer.len())
     }
-}
 
-fn encode_length(bytes: u32) -> [u8; LENGTH_BYTES] {
-    (u64::from(!bytes) << 32 | u64::from(bytes)).to_le_bytes()
+    fn allocate(&mut self) {
+        if self.buffer.is_empty() {
+            self.buffer = vec![0; BUFFER_BYTES];
+        }
+    }
 }
 
 #[cfg(test)]
 mod tests {
-    use anyccl_socket::Key;
     use proptest::collection::vec;
     use proptest::prelude::*;
 
     use super::*;
 
     /// Writes the messages to a socket that takes `piece` bytes at a time.
-    fn seal(messages: &[Vec<u8>], piece: usize) -> Vec<u8> {
-        let (mut records, mut cipher) = (Records::default(), Cipher::new(Key([5; _])));
+    fn seal(mut cipher: Cipher, messages: &[Vec<u8>], piece: usize) -> Vec<u8> {
+        let mut records = Records::default();
         let mut wire = Vec::new();
         for message in messages {
             let mut rest = &message[..];
@@ -169,8 +204,8 @@ mod tests {
     }
 
     /// Reads to the first error, from a socket that gives `piece` bytes at a time.
-    fn open(mut wire: &[u8], piece: usize, room: usize) -> (Vec<u8>, Break) {
-        let (mut records, mut cipher) = (Records::default(), Cipher::new(Key([5; _])));
+    fn open(mut cipher: Cipher, mut wire: &[u8], piece: usize, room: usize) -> (Vec<u8>, Break) {
+        let mut records = Records::default();
         let (mut stream, mut room) = (Vec::new(), vec![0; room]);
         loop {
             let read = records.read(&mut cipher, &mut [IoSliceMut::new(&mut room)], |room| {
@@ -187,11 +222,12 @@ mod tests {
     proptest! {
         #[test]
         fn the_stream_survives_any_cutting(
-            sizes in vec(prop_oneof![1usize..99, MOST_BYTES - 2..3 * MOST_BYTES], 0..5),
+            sizes in vec(prop_oneof![1usize..99, LARGE_PART - 2..LARGE_PART + 2, MAX_PLAINTEXT - 2..2 * BUFFER_BYTES], 0..5),
             [written, read, room] in [50usize..99_999, 50..99_999, 50..99_999],
         ) {
             let messages: Vec<_> = sizes.iter().map(|&size| vec![size as u8; size]).collect();
-            let (stream, end) = open(&seal(&messages, written), read, room);
+            let [sender, receiver] = Cipher::pair().unwrap();
+            let (stream, end) = open(receiver, &seal(sender, &messages, written), read, room);
             prop_assert!(stream == messages.concat() && matches!(end, Break::Closed));
         }
 
@@ -199,28 +235,32 @@ mod tests {
         fn nothing_from_a_changed_record_on_is_handed_on(
             messages in vec(vec(any::<u8>(), 1..50), 1..5), bit: prop::sample::Index,
         ) {
-            let mut wire = seal(&messages, 999);
+            let [sender, receiver] = Cipher::pair().unwrap();
+            let mut wire = seal(sender, &messages, 999);
             let bit = bit.index(8 * wire.len());
             wire[bit / 8] ^= 1 << (bit % 8);
             let mut end = 0;
             let whole = messages.iter().take_while(|message| {
-                end += 24 + message.len();
+                end += RECORD_OVERHEAD + message.len();
                 end <= bit / 8
             });
-            let (stream, end) = open(&wire, 7, 30);
+            let (stream, end) = open(receiver, &wire, 7, 30);
             prop_assert_eq!(stream, whole.flatten().copied().collect::<Vec<_>>());
             prop_assert!(matches!(end, Break::Damaged));
         }
 
         #[test]
         fn junk_gives_nothing(junk in vec(prop_oneof![Just(0), any::<u8>()], 0..200)) {
-            prop_assert!(open(&junk, 64, 64).0.is_empty());
+            let [_, receiver] = Cipher::pair().unwrap();
+            prop_assert!(open(receiver, &junk, 64, 64).0.is_empty());
         }
     }
 
     #[test]
     fn a_length_is_bounded_before_its_record_comes() {
-        let end = open(&encode_length(MOST_BYTES as u32 + 1), 4, 4).1;
+        let [_, receiver] = Cipher::pair().unwrap();
+        // 32,769, and its complement.
+        let end = open(receiver, &[0x01, 0x80, 0xfe, 0x7f], 4, 4).1;
         assert!(matches!(end, Break::Damaged), "{end:?}");
     }
 }

@@ -1,4 +1,4 @@
-//! What follows the handshake. Numbers are little-endian.
+//! What follows the handshake. Hellos and notes are `postcard`, padded to a fixed size.
 //!
 //! A connection is a stream of [messages](crate::frame). An *offset* counts the bytes of that
 //! stream, over all the sockets that have carried it. Each socket starts with a [`Hello`] from the
@@ -14,11 +14,12 @@
 //! Acknowledgements have a socket of their own, since the kernel drops what a closed socket has
 //! yet to send as soon as anything arrives on it.
 
-use anyccl_plugin_api::abi::{GREETING_BYTES, Greeting};
+use anyccl_plugin_api::abi::GREETING_BYTES;
+use serde::{Deserialize, Serialize};
 
 use crate::fault::Fault;
 
-pub(crate) const PROTOCOL_ID: [u8; 8] = *b"anyctcp3";
+pub(crate) const PROTOCOL_ID: [u8; 8] = *b"anyctcp4";
 
 /// How many operations a connection holds, from posting until they are reported.
 pub(crate) const MAX_PENDING: usize = 16;
@@ -54,7 +55,7 @@ impl Tally {
 }
 
 /// What a receiver tells its sender.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub(crate) enum Note {
     /// Messages have completed up to this offset.
     Delivered(u64),
@@ -67,7 +68,7 @@ pub(crate) enum Note {
 }
 
 /// What a receiver found in the socket that a new one replaces.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub(crate) enum Finding {
     /// It had read all that came.
     Nothing,
@@ -76,50 +77,25 @@ pub(crate) enum Finding {
     Damage,
 }
 
-pub(crate) const NOTE_BYTES: usize = 8 + 1;
-
-impl Note {
-    pub(crate) fn to_bytes(self) -> Vec<u8> {
-        let (offset, kind) = match self {
-            Self::Delivered(offset) => (offset, 0),
-            Self::Resume(offset, Finding::Nothing) => (offset, 1),
-            Self::Resume(offset, Finding::Unread) => (offset, 2),
-            Self::Resume(offset, Finding::Damage) => (offset, 3),
-            Self::Damaged => (0, 4),
-            Self::Gone => (0, 5),
-        };
-        [&offset.to_le_bytes()[..], &[kind]].concat()
-    }
-
-    pub(crate) fn from_bytes([offset @ .., kind]: [u8; NOTE_BYTES]) -> Option<Self> {
-        let offset = u64::from_le_bytes(offset);
-        Some(match kind {
-            0 => Self::Delivered(offset),
-            1 => Self::Resume(offset, Finding::Nothing),
-            2 => Self::Resume(offset, Finding::Unread),
-            3 => Self::Resume(offset, Finding::Damage),
-            4 => Self::Damaged,
-            5 => Self::Gone,
-            _ => return None,
-        })
-    }
-}
+/// Its kind, the longest offset, and a finding.
+pub(crate) const NOTE_BYTES: usize = 1 + 10 + 1;
 
 /// A random name that the sender gives its connection.
 pub(crate) type Id = [u8; 16];
 
 /// Says which connection a new socket belongs to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub(crate) struct Hello {
     pub(crate) id: Id,
     /// Counts the connection's sockets from zero, since their hellos may overtake each other.
     pub(crate) serial: u64,
     pub(crate) purpose: Purpose,
-    pub(crate) greeting: Greeting,
+    /// In halves, since `serde` has arrays of up to 32.
+    pub(crate) greeting: [[u8; GREETING_BYTES / 2]; 2],
 }
 
 /// What a socket is for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub(crate) enum Purpose {
     Acknowledgements,
     Data,
@@ -127,54 +103,37 @@ pub(crate) enum Purpose {
     GiveUp(Fault),
 }
 
-/// In the order of their numbers.
-const PURPOSES: [Purpose; 5] = [
-    Purpose::Acknowledgements,
-    Purpose::Data,
-    Purpose::GiveUp(Fault::Breaks),
-    Purpose::GiveUp(Fault::Loss),
-    Purpose::GiveUp(Fault::Damage),
-];
+/// Its id, the longest serial number, a purpose with its fault, and the greeting.
+pub(crate) const HELLO_BYTES: usize = size_of::<Id>() + 10 + 2 + GREETING_BYTES;
 
-pub(crate) const HELLO_BYTES: usize = size_of::<Id>() + 8 + 1 + GREETING_BYTES;
-
-impl Hello {
-    pub(crate) fn to_bytes(self) -> Vec<u8> {
-        let kind = PURPOSES.iter().position(|&each| each == self.purpose);
-        let (serial, kind) = (
-            self.serial.to_le_bytes(),
-            [kind.expect("all are listed") as u8],
-        );
-        [&self.id[..], &serial, &kind, &self.greeting.bytes].concat()
-    }
-
-    pub(crate) fn from_bytes(bytes: &[u8]) -> Option<Self> {
-        let (&id, rest) = bytes.split_first_chunk()?;
-        let (&serial, rest) = rest.split_first_chunk()?;
-        let (&kind, rest) = rest.split_first()?;
-        let bytes = rest.try_into().ok()?;
-        Some(Self {
-            id,
-            serial: u64::from_le_bytes(serial),
-            purpose: *PURPOSES.get(usize::from(kind))?,
-            greeting: Greeting { bytes },
-        })
-    }
+pub(crate) fn encode<const BYTES: usize>(message: impl Serialize) -> [u8; BYTES] {
+    let mut bytes = [0; BYTES];
+    postcard::to_slice(&message, &mut bytes).expect("the size allows for the longest");
+    bytes
 }
 
 #[cfg(test)]
 mod tests {
-    use proptest::collection::vec;
     use proptest::prelude::*;
 
     use super::*;
 
     proptest! {
         #[test]
-        fn only_a_hello_is_read_as_one(bytes in vec(0u8..7, HELLO_BYTES - 1..=HELLO_BYTES + 1)) {
-            let is_one = bytes.len() == HELLO_BYTES && bytes[24] < 5;
-            let again = Hello::from_bytes(&bytes).map(Hello::to_bytes);
-            prop_assert_eq!(again, is_one.then_some(bytes));
+        fn only_a_hello_is_read_as_one(id: Id, serial: u64, kind in 0u8..7, cut in 0..GREETING_BYTES) {
+            let purpose = Purpose::GiveUp(Fault::Damage);
+            let hello = Hello { id, serial, purpose, greeting: [[kind; _]; _] };
+            let read = |bytes: &[u8]| postcard::from_bytes::<Hello>(bytes);
+            prop_assert_eq!(read(&encode::<HELLO_BYTES>(hello)), Ok(hello));
+            prop_assert!(read(&encode::<HELLO_BYTES>(hello)[..cut]).is_err());
+            let bytes = encode::<HELLO_BYTES>((id, serial, kind));
+            prop_assert_eq!(read(&bytes).is_ok(), kind < 3);
         }
+    }
+
+    #[test]
+    fn the_longest_note_fits() {
+        let note = Note::Resume(u64::MAX, Finding::Damage);
+        assert_eq!(postcard::from_bytes(&encode::<NOTE_BYTES>(note)), Ok(note));
     }
 }

@@ -51,7 +51,7 @@ pub trait Queue: Send {
     /// Makes it ready to receive and to send. It may block, and may be called again after
     /// [`io::ErrorKind::TimedOut`].
     fn connect(&mut self, route: &Route) -> io::Result<()>;
-    /// Posts requests with one listenerbell.
+    /// Posts requests with one doorbell.
     ///
     /// # Safety
     ///

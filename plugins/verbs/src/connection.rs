@@ -85,7 +85,7 @@ impl Connection {
     }
 
     /// Posts a message if there is a tag, and otherwise a buffer. `test` sets them going, with one
-    /// listenerbell for all.
+    /// doorbell for all.
     ///
     /// # Safety
     ///

@@ -58,7 +58,7 @@ impl Caller {
                 id: random()?,
                 serial: 0,
                 purpose: Purpose::Data,
-                greeting,
+                greeting: bytemuck::cast(greeting.bytes),
             },
             host,
             target,
@@ -73,7 +73,7 @@ impl Caller {
     }
 
     pub(super) fn checksum(&self) -> Checksum {
-        Checksum::new(&self.hello.id)
+        Checksum::new(&self.hello.id, self.target.psk.encrypts())
     }
 
     pub(super) fn patience(&self) -> Duration {

@@ -9,9 +9,9 @@ use rustix::event::epoll::EventFlags;
 
 use super::Sender;
 use super::look::LOOK_INTERVAL;
-use crate::fault::Fault;
+use crate::fault::{Break, Fault};
 use crate::keeper::{Bell, Charge};
-use crate::line::{Break, Line};
+use crate::line::Line;
 use crate::wire::{Finding, Note, Purpose};
 
 /// The longest that a call may be left alone.

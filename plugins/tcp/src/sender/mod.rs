@@ -14,9 +14,9 @@ use anyccl_plugin_api::{Error, Result};
 use anyccl_socket::Instant;
 
 use crate::backlog::{Backlog, OFFER_BYTES};
-use crate::fault::Fault;
+use crate::fault::{Break, Fault};
 use crate::keeper::Bell;
-use crate::line::{Break, Line};
+use crate::line::Line;
 use crate::wire::{Note, Purpose};
 pub(crate) use call::Target;
 pub(crate) use caller::Caller;

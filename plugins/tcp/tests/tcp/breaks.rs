@@ -12,7 +12,7 @@ use crate::proxy::Proxy;
 /// Longer than any test waits, so an error shows that the patience was not waited out.
 pub const ENDLESS: &str = "600";
 /// What a sender puts on each socket before the stream: the handshake and the hello.
-pub const OPENING_BYTES: usize = 88 + 89;
+pub const OPENING_BYTES: usize = 84 + 96;
 
 #[test]
 fn resets_at_any_moment_lose_and_double_nothing() {

@@ -20,7 +20,7 @@ fn damage_anywhere_in_the_opening_or_a_message_is_mended() {
     let in_stream = (OPENING_BYTES..OPENING_BYTES + 60).step_by(3);
     let sent = in_calls.chain(in_stream).chain([40_000, 300_000]);
     // The handshake's answer, and then the first acknowledgement.
-    let answered = [0, 47, 48, 72];
+    let answered = [0, 47, 48, 79];
     let places = sent.map(|at| (0, at)).chain(answered.map(|at| (1, at)));
     for (side, position) in places {
         for credentials in [PLAIN, ENCRYPTED] {
