@@ -37,7 +37,6 @@
 //! Plugins are files in `ANYCCL_PLUGIN_PATH` or in the installed `lib/anyccl`. A program can also
 //! link one in, by depending on its crate and naming it: `use anyccl_cpu as _;`.
 
-mod backoff;
 mod call;
 mod communicator;
 mod control;
@@ -54,10 +53,11 @@ pub use anyccl_planner::{self as planner, DataType, Rank};
 pub use anyccl_plugin_api::abi::{self, Stream};
 #[doc(hidden)]
 pub use anyccl_process::PerProcess;
+pub use anyccl_scheduler::{Collective, Op, Scalar};
 pub use anyccl_settings::{
     Launch, OptionReport, SettingReport, Settings, parse_bytes, read_small_file,
 };
-pub use call::{Call, Collective, Extent, Memory, MemoryMut, Op, Scalar};
+pub use call::{Call, Extent, Memory, MemoryMut};
 pub use communicator::{Cancel, Communicator, Statistics};
 pub use control::{UniqueId, parse_control_message};
 pub use device::{Buffer, Device, HostAddresses};

@@ -1,83 +1,13 @@
 //! Calls as users state them.
 
-mod footprint;
 mod memory;
-mod parts;
-mod signature;
-mod validate;
 
-use std::ops::Range;
-
+use anyccl_host::{Element, Error, Result};
 use anyccl_planner::{DataType, Rank};
-pub(crate) use footprint::{Footprint, overlap};
+use anyccl_scheduler::{Collective, Request};
 pub use memory::{Extent, Memory, MemoryMut};
-pub(crate) use parts::{Part, PlanKey, Planned, mark_exchange};
-pub(crate) use signature::{Knowledge, Sequence, Stated, Within, opened_by_capture};
 
-use crate::Element;
-
-/// What a call does. A block is `count` elements; with `n` ranks, buffers hold one or `n` blocks.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Collective {
-    /// Every rank gets the reduction of all inputs.
-    AllReduce(Op),
-    /// This root gets the reduction of all inputs. The other ranks' outputs are not used.
-    Reduce(Op, Rank),
-    /// Inputs have `n` blocks, and rank `r` gets the reduction of all the blocks `r`.
-    ReduceScatter(Op),
-    /// Outputs have `n` blocks, of which block `r` is the input of rank `r`.
-    AllGather,
-    /// Every rank gets this root's input. The other ranks' inputs are not used.
-    Broadcast(Rank),
-    /// The input goes to this rank.
-    Send(Rank),
-    /// The output comes from this rank.
-    Receive(Rank),
-    /// Both buffers have `n` blocks. Block `r` of the input goes to rank `r`, and block `r` of the
-    /// output comes from it.
-    AllToAll,
-    /// An all-to-all with a range of elements for each rank, instead of blocks.
-    AllToAllV {
-        /// What goes to each rank, within the input.
-        sends: Vec<Range<u64>>,
-        /// What comes from each rank, within the output.
-        receives: Vec<Range<u64>>,
-    },
-    /// This root's output has `n` blocks, of which block `r` is the input of rank `r`.
-    Gather(Rank),
-    /// This root's input has `n` blocks, of which rank `r` gets block `r`.
-    Scatter(Rank),
-    /// No rank finishes it before all have started it. It has no buffers.
-    Barrier,
-}
-
-/// What a reduction computes. Integers wrap, and the minimum and maximum pass over NaNs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Op {
-    /// The sum.
-    Sum,
-    /// The product.
-    Product,
-    /// The largest.
-    Max,
-    /// The smallest.
-    Min,
-    /// The sum divided by the number of ranks. Equal floats give exactly their value, whatever its
-    /// size. Integers wrap, and then truncate.
-    Average,
-    /// The sum of each rank's input times that rank's own scalar.
-    PreMulSum(Scalar),
-}
-
-/// The factor of [`Op::PreMulSum`], which has the type of the call's elements.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Scalar(Factor);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Factor {
-    Bits(u64, Option<DataType>),
-    OnDevice(u64),
-}
+use crate::device::Device;
 
 /// A collective with its buffers, which it borrows. Run it with [`Communicator::run`] or in a
 /// [`Group`].
@@ -107,29 +37,6 @@ enum Buffers<'a> {
     InPlace(Extent<'a>),
 }
 
-impl Scalar {
-    /// This value.
-    pub fn of<T: Element>(value: T) -> Self {
-        let mut bits = [0; 8];
-        bits[..size_of::<T>()].copy_from_slice(bytemuck::bytes_of(&value));
-        Self(Factor::Bits(u64::from_le_bytes(bits), Some(T::DATA_TYPE)))
-    }
-
-    /// The element whose bits are the low bytes of `bits`.
-    pub fn bits(bits: u64) -> Self {
-        Self(Factor::Bits(bits, None))
-    }
-
-    /// The element at a device address, as it is when the call runs.
-    ///
-    /// # Safety
-    ///
-    /// The address must stay valid until every call that uses the scalar has run.
-    pub unsafe fn on_device(address: u64) -> Self {
-        Self(Factor::OnDevice(address))
-    }
-}
-
 impl<'a> Call<'a> {
     /// A collective from `input` to `output`. A buffer that this rank does not use may be empty.
     pub fn new<I, O>(collective: Collective, input: &'a I, output: &'a mut O) -> Self
@@ -137,7 +44,8 @@ impl<'a> Call<'a> {
         I: Memory + ?Sized,
         O: MemoryMut<Element = I::Element> + ?Sized,
     {
-        let (input, output) = (Some(input.extent()), Some(output.extent_mut()));
+        let input = Some(input.extent());
+        let output = Some(output.extent_mut());
         Self::typed::<I::Element>(collective, Buffers::Apart { input, output })
     }
 
@@ -150,7 +58,8 @@ impl<'a> Call<'a> {
 
     /// Sends `data` to `peer`.
     pub fn send<M: Memory + ?Sized>(data: &'a M, peer: Rank) -> Self {
-        let (input, output) = (Some(data.extent()), None);
+        let input = Some(data.extent());
+        let output = None;
         Self::typed::<M::Element>(Collective::Send(peer), Buffers::Apart { input, output })
     }
 
@@ -161,7 +70,7 @@ impl<'a> Call<'a> {
 
     /// A barrier.
     pub fn barrier() -> Self {
-        let (input, output) = (None, None);
+        let [input, output] = [None; 2];
         Self::typed::<u8>(Collective::Barrier, Buffers::Apart { input, output })
     }
 
@@ -197,6 +106,83 @@ impl<'a> Call<'a> {
     pub fn with_algorithms(self, list: &str, required: bool) -> Self {
         let algorithms = Some((list.to_owned(), required));
         Self { algorithms, ..self }
+    }
+
+    /// Whether it computes with 8-bit floats.
+    pub(crate) fn reduces_float8(&self) -> bool {
+        matches!(self.data_type, DataType::F8E4M3 | DataType::F8E5M2)
+            && self.collective.op().is_some()
+    }
+
+    /// Checks the call for `rank` among `size` ranks. It must have run before its borrows end.
+    #[inline]
+    pub(crate) fn request(&self, device: &Device, rank: Rank, size: u32) -> Result<Request<'_>> {
+        let width = self.data_type.bytes();
+        let (inputs, outputs) = self.collective.blocks(rank, size);
+        let (addresses, count) = match self.buffers {
+            Buffers::Raw {
+                input,
+                output,
+                count,
+            } => ([input, output], count),
+            Buffers::Apart { input, output } => {
+                let mut sides = [(input, inputs), (output, outputs)].into_iter();
+                let count = sides.find_map(|(side, blocks)| side?.len.checked_div(blocks));
+                let address = |side: Option<Extent>| side.map_or(0, |extent| extent.address);
+                ([input, output].map(address), count.unwrap_or(0))
+            }
+            Buffers::InPlace(data) => {
+                let blocks = inputs.max(outputs).max(1);
+                let count = data.len / blocks;
+                let address = |side| match side == 1 && blocks > 1 {
+                    true => data.address + u64::from(rank.0) * count * width,
+                    false => data.address,
+                };
+                ([inputs, outputs].map(address), count)
+            }
+        };
+        // SAFETY: `raw` asks this of its addresses. Other buffers are borrowed, and the request is
+        // returned only if they are large enough and on the device.
+        let mut request = unsafe {
+            Request::new(
+                &self.collective,
+                self.data_type,
+                addresses,
+                count,
+                rank,
+                size,
+            )
+        }?;
+        request.algorithms = self.algorithms.as_ref();
+
+        let is_exact = !matches!(self.collective, Collective::AllToAllV { .. });
+        let check = |name, extent: Option<Extent>, bytes: u64| {
+            let len = extent.map_or(0, |extent| extent.len);
+            if len * width < bytes || is_exact && len * width > bytes {
+                return Err(Error::argument(format_args!(
+                    "the {name} has {len} elements, but this call among {size} ranks needs {}",
+                    bytes / width
+                )));
+            }
+            let home = extent.and_then(|extent| extent.device);
+            let is_on_host = device.is_host() && home.is_none_or(Device::is_host);
+            if bytes > 0 && home != Some(device) && !is_on_host {
+                return Err(Error::argument(format_args!(
+                    "the {name} is not in the memory of {device}; use Device::alloc"
+                )));
+            }
+            Ok(())
+        };
+        let [read, written] = [request.input.bytes(), request.output.bytes()];
+        match self.buffers {
+            Buffers::Raw { .. } => {}
+            Buffers::InPlace(data) => check("buffer", Some(data), read.max(written))?,
+            Buffers::Apart { input, output } => {
+                check("input", input.filter(|_| inputs > 0), read)?;
+                check("output", output.filter(|_| outputs > 0), written)?;
+            }
+        }
+        Ok(request)
     }
 
     fn typed<T: Element>(collective: Collective, buffers: Buffers<'a>) -> Self {

@@ -4,11 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
-use anyccl_planner::{Rank, Topology};
 use rustix::thread::{CpuSet, sched_getaffinity};
 use serde::{Deserialize, Serialize};
-
-use super::member;
 
 /// Unless the user asks for them: more threads of one rank only compete for memory bandwidth.
 const MOST_THREADS: u32 = 8;
@@ -56,10 +53,6 @@ impl CoreShare {
         // It orders nothing.
         self.0.fetch_min(share, Relaxed).min(share)
     }
-}
-
-pub(super) fn has_own_core(topology: &Topology, rank: Rank) -> bool {
-    member::on_host(topology, rank) <= topology.member(rank).cores
 }
 
 #[cfg(test)]

@@ -8,7 +8,6 @@ use anyccl_socket::Instant;
 
 use super::Condition;
 use crate::diagnosis::append_trace;
-use crate::link::Direction;
 use crate::vendor::Tie;
 use crate::{Error, ErrorKind};
 
@@ -34,13 +33,13 @@ impl Condition {
     /// The peer of a dispute that is the communicator's failure, and is yet to be concluded.
     pub fn disputed(&self) -> Option<Rank> {
         let is_open =
-            self.failure()?.kind() == ErrorKind::InvalidUsage && self.finding.get().is_none();
+            self.failure()?.kind() == ErrorKind::InvalidUsage && self.state.finding().is_none();
         self.disputed.get().copied().filter(|_| is_open)
     }
 
     /// Fails the communicator with what the ranks have found out together.
     pub fn conclude(&self, finding: Error) {
-        if self.disputed().is_some() && self.finding.set(finding.clone()).is_ok() {
+        if self.disputed().is_some() && self.state.refine(finding.clone()) {
             let rank = self.name_of(self.rank);
             tracing::warn!("the communicator of {rank} has failed: {finding}");
             self.add_news(finding.clone());
@@ -53,7 +52,7 @@ impl Condition {
     pub fn explain(&self, error: Error) -> Error {
         self.await_finding();
         self.note_reported();
-        self.finding.get().cloned().unwrap_or(error)
+        self.state.finding().cloned().unwrap_or(error)
     }
 
     /// Waits until a dispute, if there is one, has been concluded.
@@ -67,24 +66,6 @@ impl Condition {
     /// Notes that the program is being given the failure, if there is one.
     pub fn note_reported(&self) {
         self.has_reported.store(self.has_failed(), Relaxed);
-    }
-
-    /// The chunks that have moved through the links and that submitted work moves, and whether any
-    /// link shows that the device is at work.
-    pub fn chunks(&self) -> (u64, u64, bool) {
-        let (mut moved, mut demanded, mut is_stirring) = (0, 0, false);
-        for end in self.ends.read_recursive().iter() {
-            let (position, control) = (end.position(), end.control());
-            moved += position;
-            demanded += end.demand.load(Relaxed);
-            is_stirring |= match end.direction {
-                Direction::Consume => control.consumer_wants.load(Relaxed) > position,
-                Direction::Produce => {
-                    control.producer_wants.load(Relaxed) > position || end.is_published(position)
-                }
-            };
-        }
-        (moved, demanded, is_stirring)
     }
 
     /// Whether no other rank of the communicator is in this process.

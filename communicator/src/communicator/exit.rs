@@ -9,12 +9,12 @@ use std::thread::JoinHandle;
 
 use anyccl_planner::Rank;
 use anyccl_process::PerProcess;
+use anyccl_scheduler::{Backoff, Direction, Leftover};
 use anyccl_socket::Instant;
 
 use super::watch::DELIVERY;
 use super::{Communicator, Farewell, Handle, Inner, Wait};
-use crate::backoff::Backoff;
-use crate::link::{Direction, Leftover};
+use crate::link;
 
 #[derive(Default)]
 struct Unfinished {
@@ -76,22 +76,22 @@ pub(super) fn deliver(mut leftovers: Vec<Leftover>) {
 impl Inner {
     /// Stops this rank, but for the connections with the last chunks of calls that it has finished.
     pub(super) fn give_up(&self, farewell: Farewell) -> Vec<Leftover> {
-        // While a station is held no call starts, whose stream could overwrite those chunks.
+        // While a queue is locked no call starts, whose stream could overwrite those chunks.
         let parts = [self].into_iter().chain(self.rail());
-        let parts = Vec::from_iter(parts.map(|part| (part, part.station.try_lock())));
+        let parts = Vec::from_iter(parts.map(|part| (part, part.queue.try_lock())));
         let leftovers = (parts.iter()).flat_map(|(part, held)| part.leftovers(held.is_some()));
         let leftovers = Vec::from_iter(leftovers);
         self.condition.give_up(farewell);
         leftovers
     }
 
-    fn leftovers(&self, has_station: bool) -> Vec<Leftover> {
+    fn leftovers(&self, is_locked: bool) -> Vec<Leftover> {
         let condition = &self.condition;
-        // A call on the host may lend its own buffer, and a graph may be replayed at any time.
-        let is_settled =
-            has_station && !condition.may_replay() && (!self.device.is_host() || self.is_quiet());
-        let pumps = condition.pumps.lock().clone();
-        let pumps = pumps.iter().filter_map(Weak::upgrade).filter(|pump| {
+        // A call on the host may send from its own buffer, and a graph may be replayed at any time.
+        let is_settled = is_locked
+            && !condition.state.may_replay()
+            && (!self.device.is_host() || self.is_quiet());
+        let pumps = condition.links.pumps().into_iter().filter(|pump| {
             let end = &pump.end;
             end.direction == Direction::Produce
                 && !end.is_busy()
@@ -107,16 +107,19 @@ impl Inner {
 
     /// Whether it works, and no call is under way. This asks no device, whose runtime may have ended.
     fn is_between_calls(&self) -> bool {
-        let ends = self.condition.ends.read_recursive();
+        let ends = self.condition.links.ends();
         !self.condition.has_failed()
-            && !self.station.is_locked()
+            && self.queue.try_lock().is_some()
             && !ends.iter().any(|end| end.is_busy())
     }
 
     /// A peer that would lose chunks if the process ended now.
     fn undelivered(&self) -> Option<Rank> {
-        let station = self.station.try_lock()?;
-        let mut peers = self.unsent().into_iter().chain(station.links.undelivered());
+        let _no_submission = self.queue.try_lock()?;
+        let mut peers = self
+            .unsent()
+            .into_iter()
+            .chain(link::undelivered(&self.queue.links));
         peers.find(|&peer| !self.condition.has_departed(peer))
     }
 }

@@ -5,34 +5,27 @@
 //! returns the failure. If it does neither, the process ends with the cause.
 
 use std::io::Write;
-use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, fence};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock, Weak, mpsc};
 use std::time::Duration;
 
 use anyccl_host::OwnedEvent;
-use anyccl_plugin_api::abi::FLAG_RELEASED;
-use anyccl_socket::Instant;
+use anyccl_process::Instant;
+use anyccl_scheduler::End;
 
 use super::{Condition, Farewell};
-use crate::link::End;
-use crate::{Device, Error, Result, Settings};
+use crate::{Device, Error, Settings};
 
 pub(crate) struct Hold {
     /// Follows the communicator's work.
     pub fence: OnceLock<Weak<OwnedEvent>>,
-    /// Whether the thread that started the last group blocks while it does so, and returns its
-    /// failure; and whether a thread is waiting for a group in that way. They order nothing.
-    pub is_awaited: AtomicBool,
-    pub has_waiter: AtomicBool,
+    /// How many threads are blocked in a call that will return the failure. It orders nothing.
+    pub waiters: AtomicU32,
     /// When the other ranks' news of the failure was ready to go.
     pub(super) news_at: OnceLock<Instant>,
     /// The device's id.
     device: String,
-    /// Whether a stream has ever waited on the ends' flags, and whether on the communicator's own.
-    has_link_waits: AtomicBool,
-    has_gates: AtomicBool,
-    is_released: AtomicBool,
     exit_after: Option<Duration>,
 }
 
@@ -47,58 +40,27 @@ impl Hold {
     pub fn new(settings: &Settings, device: &Device) -> Self {
         Self {
             fence: OnceLock::new(),
-            is_awaited: AtomicBool::new(false),
-            has_waiter: AtomicBool::new(false),
+            waiters: AtomicU32::new(0),
             news_at: OnceLock::new(),
             device: format!("{}/{}", device.plugin(), device.properties().id),
-            has_link_waits: AtomicBool::new(false),
-            has_gates: AtomicBool::new(false),
-            is_released: AtomicBool::new(false),
             exit_after: settings.exit_after_failure,
         }
     }
 }
 
 impl Condition {
-    /// Call this after raising the ends' demand and before making a stream wait on their flags,
-    /// and do not if it fails.
-    pub fn expect_link_waits(&self) -> Result<()> {
-        self.expect_waits(&self.hold.has_link_waits)
-    }
-
-    /// Likewise, before a stream is given work that a gate will follow.
-    pub fn expect_gates(&self) -> Result<()> {
-        match self.hold.has_gates.load(Relaxed) {
-            true => self.status(),
-            false => self.expect_waits(&self.hold.has_gates),
-        }
-    }
-
     /// Lets the streams run on, with garbage for output, if the communicator has stopped.
     pub fn release(&self) {
         let Some(failure) = self.failure() else {
             return;
         };
-        if self.hold.is_released.swap(true, SeqCst) {
+        if !self.state.claim_release() {
             return;
         }
         self.let_news_spread();
-        // Publishes the failure to whoever sees the device's work end early.
-        self.health().abort.store(1, Release);
-        // Before a released stream can overwrite a chunk that is half sent.
-        self.stop_pumps();
-        fence(SeqCst);
-        // The peers of the other ends may still be taking good chunks from them.
-        let mut busy = Vec::new();
-        if self.hold.has_link_waits.load(SeqCst) {
-            let ends = self.ends.read_recursive();
-            busy.extend(ends.iter().filter(|end| end.is_busy()).cloned());
-        }
-        busy.iter().for_each(|end| end.spoil());
-        let busy: Vec<_> = busy.iter().map(Arc::downgrade).collect();
-        self.raise_flags(&busy);
+        let busy = self.links.release();
         self.tie.get().inspect(|tie| tie.release(failure));
-        let has_gates = self.hold.has_gates.load(SeqCst);
+        let has_gates = self.state.has_gates();
         if !busy.is_empty() || has_gates && self.farewell() != Some(Farewell::Finished) {
             self.keep_raising(busy);
         }
@@ -136,29 +98,15 @@ impl Condition {
         }
     }
 
-    fn expect_waits(&self, flag: &AtomicBool) -> Result<()> {
-        // With the same in `release`, either that sees this flag and the demand, or this sees the
-        // failure.
-        flag.store(true, SeqCst);
-        fence(SeqCst);
-        self.status()
-    }
-
-    fn raise_flags(&self, ends: &[Weak<End>]) {
-        (ends.iter().filter_map(Weak::upgrade)).for_each(|end| end.release());
-        // Follows the failure for whoever sees the stream run on.
-        (self.gates().iter()).for_each(|gate| gate.store(FLAG_RELEASED, Release));
-    }
-
     /// A peer or a kernel that is still running may lower a flag again, so a thread keeps raising
-    /// them for as long as the arena keeps this, which is until the streams have drained.
+    /// them for as long as the arena keeps the links, which is until the streams have drained.
     fn keep_raising(&self, ends: Vec<Weak<End>>) {
-        let this = self.this.clone();
+        let links = Arc::downgrade(&self.links);
         let started = anyccl_host::spawn("anyccl-release", move || {
             for round in 0u64.. {
                 std::thread::sleep(Duration::from_millis((1 + round / 100).min(100)));
-                match this.upgrade() {
-                    Some(condition) => condition.raise_flags(&ends),
+                match links.upgrade() {
+                    Some(links) => links.raise_flags(&ends),
                     None => return,
                 }
             }
@@ -186,11 +134,11 @@ fn watch(condition: &Weak<Condition>) -> Option<()> {
         std::thread::sleep(Duration::from_millis(pause));
         let condition = condition.upgrade()?;
         let (hold, tie) = (&condition.hold, condition.tie.get());
-        if hold.is_released.load(Relaxed) {
+        if condition.state.is_released() {
             return None;
         }
         let is_starting = condition.calls.is_open();
-        if hold.has_waiter.load(Relaxed) || is_starting && hold.is_awaited.load(Relaxed) {
+        if hold.waiters.load(Relaxed) > 0 {
             condition.release();
             return None;
         }
@@ -208,7 +156,7 @@ fn watch(condition: &Weak<Condition>) -> Option<()> {
         };
         // A graph may be replayed long after the failure.
         held = (condition.may_have_work()).then(|| held.unwrap_or_else(Instant::now));
-        if held.is_some_and(|since| since.elapsed() > limit) && !hold.is_released.load(Relaxed) {
+        if held.is_some_and(|since| since.elapsed() > limit) && !condition.state.is_released() {
             exit(&condition, condition.failure()?, limit);
         }
     }

@@ -7,15 +7,15 @@ use std::sync::atomic::Ordering::Relaxed;
 use anyccl_host::Float8;
 use anyccl_planner::{Member, Offer, Policy, Rank, RouteKind, Topology};
 use anyccl_plugin_api::abi::{Address, FEATURE_OPEN_PLACES};
+use anyccl_scheduler::{Queue, QueueOptions};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::cores::{Cores, has_own_core};
+use super::cores::Cores;
 use super::fallback::{self, RdmaStatus};
 use super::{Communicator, Condition, Inner, Names, float8, member, misconfigured, proximity};
 use crate::control::{Contact, Mesh, Seat, Secret, Welcome};
-use crate::link::{Links, direct_ports};
-use crate::schedule::Station;
+use crate::link::{LinkSetup, direct_ports};
 use crate::{Device, Error, ErrorKind, Result, Runtime, UniqueId, vendor};
 
 /// Lets another thread end a join or a split that is waiting for other ranks. Clones are the same.
@@ -51,6 +51,14 @@ struct Identity {
 }
 
 pub(super) type Offers = Vec<Option<Offer>>;
+
+/// What follows from all ranks' identities.
+struct Agreed {
+    topology: Arc<Topology>,
+    link_setup: LinkSetup,
+    knows_places: bool,
+    offers: Offers,
+}
 
 impl Communicator {
     /// Joins the communicator that `id` names, and waits until all `size` ranks have.
@@ -145,25 +153,28 @@ pub(super) fn assemble(
         is_local,
         cancel,
     );
-    let (topology, station, offers) = agreed.map_err(|error| condition.fail(error))?;
-    let inner = Inner {
+    let fail = |error| condition.fail(error);
+    let agreed = agreed.map_err(fail)?;
+    let options = QueueOptions {
         order: (order, rank),
-        fence: station.fence.clone(),
-        station: Mutex::new(station),
+        name: condition.name.clone(),
+        progress_threads: agreed.link_setup.progress_threads(),
+        knows_places: agreed.knows_places,
+    };
+    let links = condition.links.clone();
+    let inner = Inner {
+        queue: Queue::new(device.core().clone(), agreed.topology, links, options).map_err(fail)?,
+        link_setup: Mutex::new(agreed.link_setup),
         mesh: Mutex::new(mesh),
         island: Default::default(),
-        traffic: Default::default(),
-        sharers: sharers(&topology, condition.rank),
-        has_own_core: has_own_core(&topology, condition.rank),
-        threads: topology.member(condition.rank).device.lanes,
+        counters: Default::default(),
         runtime: runtime.clone(),
         device: device.clone(),
-        topology,
         condition,
         secret,
     };
     log_routes(&inner);
-    Ok((Communicator::new(inner), offers))
+    Ok((Communicator::new(inner), agreed.offers))
 }
 
 /// Has the ranks tell each other what they are.
@@ -175,7 +186,7 @@ fn agree(
     secret: Secret,
     is_local: bool,
     cancel: &Cancel,
-) -> Result<(Arc<Topology>, Station, Offers)> {
+) -> Result<Agreed> {
     let (settings, rank) = (runtime.settings(), condition.rank);
     let timeout = Some(settings.start_up_timeout());
     let own = Identity {
@@ -204,9 +215,7 @@ fn agree(
             all[odd].policy,
         )));
     }
-    if !all.iter().all(|other| other.knows_places) {
-        condition.calls.forgo_places();
-    }
+    let knows_places = all.iter().all(|other| other.knows_places);
     let is_near = |other: &&Identity| other.contact.host == own.contact.host;
     let place = all[..rank.index()].iter().filter(is_near).count();
     let on_host = all.iter().filter(is_near).map(|other| other.cores);
@@ -256,26 +265,12 @@ fn agree(
     let share = |found: &_| mesh.exchange(found, timeout, cancel);
     fallback::check_rdma(runtime, &topology, condition, &rdma, share)?;
     fallback::check_encryption(settings, &topology, condition, &ports);
-    let links = Links::new(
-        device.clone(),
-        topology.clone(),
-        condition.clone(),
-        secret,
-        ports,
-        addresses,
-        direct,
-    );
-    Ok((topology, Station::new(device, links)?, offers))
-}
-
-fn sharers(topology: &Topology, rank: Rank) -> u32 {
-    let place = |rank| {
-        let member = topology.member(rank);
-        (&member.host, member.process, &member.device.id)
-    };
-    (0..topology.size())
-        .filter(|&other| place(Rank(other)) == place(rank))
-        .count() as u32
+    Ok(Agreed {
+        link_setup: LinkSetup::new(condition.clone(), secret, ports, addresses, direct),
+        topology,
+        knows_places,
+        offers,
+    })
 }
 
 /// Says which device and transport each pair got, with a line for each run of alike peers.
@@ -283,7 +278,7 @@ fn log_routes(inner: &Inner) {
     if !tracing::enabled!(target: "INIT", tracing::Level::INFO) {
         return;
     }
-    let (topology, rank, device) = (&inner.topology, inner.condition.rank, &inner.device);
+    let (topology, rank, device) = (&inner.queue.topology, inner.condition.rank, &inner.device);
     tracing::info!(
         target: "INIT",
         "communicator {inner}: {} of {} on {device} ({}), {:?} executor",

@@ -81,7 +81,7 @@ impl Condition {
 
 /// A number above zero that grows whenever a call starts or a chunk moves.
 fn activity(condition: &Condition) -> u64 {
-    let (moved, demanded, _) = condition.chunks();
+    let (moved, demanded, _) = condition.links.chunks();
     1 + moved + demanded
 }
 

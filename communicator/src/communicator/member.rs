@@ -5,14 +5,14 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyccl_host::NetContext;
-use anyccl_planner::{DeviceModel, Member, PortModel, Rank, Topology};
+use anyccl_loader::locality::{Anchor, Sysfs};
+use anyccl_planner::{DeviceModel, Member, PortModel};
 use anyccl_plugin_api::abi::{self, Address, Credentials};
+use anyccl_settings::Preference;
 
 use crate::control::Secret;
 use crate::link::Port;
 use crate::{Device, Result, Runtime, Settings};
-use anyccl_loader::locality::{Anchor, Sysfs};
-use anyccl_settings::Preference;
 
 /// This rank as the planner sees it, and its listening ports in the same order.
 ///
@@ -75,14 +75,6 @@ pub(super) fn describe(
         ports: models,
     };
     Ok((member, ports))
-}
-
-/// How many ranks are on the host of `rank`.
-pub(crate) fn on_host(topology: &Topology, rank: Rank) -> u32 {
-    let hosts = (0..topology.size()).map(|other| &topology.member(Rank(other)).host);
-    hosts
-        .filter(|&host| *host == topology.member(rank).host)
-        .count() as u32
 }
 
 fn device_model(settings: &Settings, device: &Device, nearby: &[String]) -> DeviceModel {

@@ -1,6 +1,7 @@
 //! A rank's membership of a communicator, from start-up to its end.
 
 mod calls;
+mod client;
 mod condition;
 mod cores;
 mod departures;
@@ -17,7 +18,6 @@ mod names;
 mod outside;
 mod proximity;
 mod regroup;
-mod submitter;
 mod watch;
 
 use std::fmt;
@@ -27,23 +27,21 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
 use anyccl_planner::{Rank, Topology};
+use anyccl_scheduler::{Backoff, End, Queue};
+
 pub(crate) use condition::Condition;
 pub(crate) use cores::CoreShare;
 pub(crate) use departures::{Departures, Farewell, departed, gone};
 pub(crate) use hold::Hold;
 pub use join::Cancel;
-pub(crate) use member::on_host;
 pub(crate) use names::Names;
 use parking_lot::Mutex;
 pub(crate) use watch::{GRACE, Stalled, Wait, Watch, mismatch};
 
-use crate::backoff::Backoff;
 use crate::control::{Mesh, Secret};
-use crate::link::End;
-use crate::schedule::Station;
+use crate::link::{self, LinkSetup};
 use crate::vendor::{Island, Tie};
 use crate::{Device, Error, ErrorKind, Result, Runtime};
-use anyccl_host::OwnedEvent;
 
 /// One rank of a set of ranks that make calls together.
 ///
@@ -72,36 +70,26 @@ pub struct Statistics {
 pub(crate) struct Handle(ManuallyDrop<Inner>);
 
 pub(crate) struct Inner {
-    /// The same order of communicators on every rank.
-    pub order: ([u8; 8], Rank),
-    pub topology: Arc<Topology>,
     pub condition: Arc<Condition>,
-    pub traffic: Traffic,
-    /// Whether the host has a core for each of its ranks, so that a rank may spin.
-    pub has_own_core: bool,
-    /// On a host device, the most threads that run one call.
-    pub threads: u32,
-    /// How many ranks of this process use its device.
-    pub sharers: u32,
-    /// Held for the whole of a submission. Neither `check` nor `abort` needs it.
-    pub station: Mutex<Station>,
+    pub counters: Counters,
+    link_setup: Mutex<LinkSetup>,
+    /// Its lock is held for the whole of a submission. Neither `check` nor `abort` needs it.
+    pub queue: Queue,
     /// Set at start-up on every rank, if a vendor's library serves any of them.
     pub island: OnceLock<Box<Island>>,
-    pub fence: Arc<OwnedEvent>,
     pub mesh: Mutex<Mesh>,
     secret: Secret,
     pub device: Device,
     pub runtime: Runtime,
 }
 
-/// The counters of [`Statistics`]. Only the holder of the station adds to them.
+/// The counters of [`Statistics`]. They order nothing.
 #[derive(Default)]
-pub(crate) struct Traffic {
+pub(crate) struct Counters {
     pub calls: AtomicU64,
     pub vendor_calls: AtomicU64,
     pub sent: AtomicU64,
     pub received: AtomicU64,
-    pub scratch: AtomicU64,
     /// The chunks that its eager work moves.
     pub chunks: AtomicU64,
 }
@@ -114,7 +102,7 @@ impl Communicator {
 
     /// The number of ranks.
     pub fn size(&self) -> u32 {
-        self.0.topology.size()
+        self.0.queue.topology.size()
     }
 
     /// This rank's device.
@@ -124,7 +112,7 @@ impl Communicator {
 
     /// What the ranks agreed at start-up, from which all plans follow.
     pub fn topology(&self) -> &Topology {
-        &self.0.topology
+        &self.0.queue.topology
     }
 
     /// What it has done so far.
@@ -160,7 +148,7 @@ impl Communicator {
     /// `reason`. Returns this rank's failure, which may be an earlier one.
     pub fn fail(&self, reason: impl fmt::Display) -> Error {
         let (condition, error) = (&self.0.condition, Error::new(ErrorKind::Aborted, reason));
-        match condition.check_process() {
+        match condition.state.check_process() {
             Ok(()) => condition.fail(error),
             Err(error) => error,
         }
@@ -205,10 +193,12 @@ impl Communicator {
             let is_left = |end: &Arc<End>| end.has_unsent() || end.has_untaken();
             error.kind() == ErrorKind::InvalidUsage
                 || !inner.is_quiet()
-                || condition.ends.read_recursive().iter().any(is_left)
+                || condition.links.ends().iter().any(is_left)
         };
         match inner.finish() {
-            Err(error) if !was_known && condition.check_process().is_ok() && has_cost(&error) => {
+            Err(error)
+                if !was_known && condition.state.check_process().is_ok() && has_cost(&error) =>
+            {
                 Err(error)
             }
             _ => Ok(()),
@@ -221,7 +211,7 @@ impl Communicator {
     }
 
     fn end_calls(&self, farewell: Farewell) {
-        if self.0.condition.check_process().is_err() {
+        if self.0.condition.state.check_process().is_err() {
             return;
         }
         let (condition, leftovers) = (&self.0.condition, self.0.give_up(farewell));
@@ -235,8 +225,11 @@ impl Communicator {
     }
 
     fn new(inner: Inner) -> Self {
-        submitter::register(&inner);
-        let _ = inner.condition.hold.fence.set(Arc::downgrade(&inner.fence));
+        let _ = inner
+            .condition
+            .hold
+            .fence
+            .set(Arc::downgrade(&inner.queue.fence));
         let comm = Self(Arc::new(Handle(ManuallyDrop::new(inner))));
         exit::register(&comm);
         comm
@@ -254,12 +247,12 @@ impl Inner {
 
     /// Whether the device has no work of this communicator's. A device that cannot tell fails it.
     pub fn is_quiet(&self) -> bool {
-        let reached = self.fence.is_reached();
+        let reached = self.queue.fence.is_reached();
         reached.map_err(|error| self.condition.fail(error)) != Ok(false)
     }
 
     pub fn finalize(&self) -> Result<()> {
-        self.condition.check_process()?;
+        self.condition.state.check_process()?;
         self.await_work()
             .map_err(|error| self.condition.explain(error))
     }
@@ -268,7 +261,7 @@ impl Inner {
         let mut backoff = Backoff::default();
         let fail = |error| self.condition.fail(error);
         // The control thread watches both of these waits.
-        while !self.fence.is_reached().map_err(fail)? || self.unsent().is_some() {
+        while !self.queue.fence.is_reached().map_err(fail)? || self.unsent().is_some() {
             self.check()?;
             backoff.pause();
         }
@@ -280,7 +273,7 @@ impl Inner {
         if let Some(peer) = self.rail().and_then(Inner::unsent) {
             return Some(peer);
         }
-        let ends = self.condition.ends.read_recursive();
+        let ends = self.condition.links.ends();
         let unsent = ends.iter().find(|end| end.has_unsent());
         unsent
             .filter(|_| !self.condition.has_failed())
@@ -293,14 +286,12 @@ impl Inner {
 
     fn statistics(&self) -> Statistics {
         let rail = self.rail().map(Inner::statistics).unwrap_or_default();
-        let ends = self.condition.ends.read_recursive();
-        let links: u64 = ends.iter().map(|end| end.memory_bytes()).sum();
         Statistics {
-            calls: self.traffic.calls.load(Relaxed),
-            vendor_calls: self.traffic.vendor_calls.load(Relaxed),
-            bytes_sent: self.traffic.sent.load(Relaxed) + rail.bytes_sent,
-            bytes_received: self.traffic.received.load(Relaxed) + rail.bytes_received,
-            link_bytes: links + self.traffic.scratch.load(Relaxed) + rail.link_bytes,
+            calls: self.counters.calls.load(Relaxed),
+            vendor_calls: self.counters.vendor_calls.load(Relaxed),
+            bytes_sent: self.counters.sent.load(Relaxed) + rail.bytes_sent,
+            bytes_received: self.counters.received.load(Relaxed) + rail.bytes_received,
+            link_bytes: self.queue.memory_bytes() + rail.link_bytes,
         }
     }
 
@@ -318,11 +309,12 @@ impl Inner {
         self.finalize()?;
         // A rank that has died may never have received what this one sent last.
         self.condition.check_deaths_unless_receiving()?;
-        let (station, condition) = (self.station.lock(), &self.condition);
+        let _no_submission = self.queue.lock();
+        let condition = &self.condition;
         let (mut wait, mut backoff) = (Wait::new(condition, condition.timeout), Backoff::default());
         condition.balance.lock().close(condition);
         loop {
-            let mut undelivered = station.links.undelivered();
+            let mut undelivered = link::undelivered(&self.queue.links).into_iter();
             let undelivered = undelivered.find(|&peer| !condition.has_departed(peer));
             let balance = condition.balance.lock();
             let (untold, unreceived) = (balance.awaited(condition), balance.unreceived(condition));
@@ -374,17 +366,12 @@ impl Drop for Inner {
         } else {
             self.condition.release();
         }
-        let remains = (
-            self.condition.clone(),
-            self.station.get_mut().take_streams(),
-        );
-        self.device.arena().bequeath(&self.fence, Box::new(remains));
     }
 }
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        if self.condition.check_process().is_err() {
+        if self.condition.state.check_process().is_err() {
             return;
         }
         let device = self.device.clone();

@@ -14,7 +14,7 @@ impl Communicator {
     /// then of their ranks here. Every rank must call it; one without a color gets nothing. If one
     /// rank has revoked this communicator, all must have.
     pub fn split(&self, color: Option<u32>, key: i32, cancel: &Cancel) -> Result<Option<Self>> {
-        self.0.condition.check_process()?;
+        self.0.condition.state.check_process()?;
         let made = match self.0.condition.farewell() {
             Some(Farewell::Revoked) => self
                 .shrink_plain(&[], cancel)?
@@ -36,10 +36,10 @@ impl Communicator {
     /// Waits until the device has no work of this communicator's, whether it ended well or not.
     /// After a revoke, that releases the same thread's other failed communicators if they are in the way.
     pub fn quiesce(&self, cancel: &Cancel) -> Result<()> {
-        self.0.condition.check_process()?;
+        self.0.condition.state.check_process()?;
         let (condition, start) = (&self.0.condition, std::time::Instant::now());
         // Another thread may still be returning from a call.
-        while self.0.station.is_locked() || !self.0.is_quiet() {
+        while self.0.queue.try_lock().is_none() || !self.0.is_quiet() {
             cancel.check()?;
             if condition.farewell().is_some() && start.elapsed() > GRACE {
                 condition.release_neighbours();
@@ -169,7 +169,7 @@ impl Communicator {
 
     fn shrink_plain(&self, excluded: &[Rank], cancel: &Cancel) -> Result<(Self, Offers)> {
         let (inner, own) = (&self.0, self.rank());
-        inner.condition.check_process()?;
+        inner.condition.state.check_process()?;
         if inner
             .condition
             .farewell()

@@ -4,11 +4,11 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::Duration;
 
 use anyccl_planner::{Rank, RouteKind};
+use anyccl_scheduler::{Direction, End};
 use anyccl_socket::Instant;
 
 use super::losses::Losses;
 use super::{Condition, Farewell, departed};
-use crate::link::{Direction, End};
 use crate::{Error, ErrorKind, Result};
 
 /// The control thread's look at the links, a few times a second.
@@ -50,7 +50,7 @@ impl Watch {
         if condition.has_failed() || condition.farewell().is_some() {
             return None;
         }
-        condition.calls.note_moved(|| condition.chunks().0);
+        condition.calls.note_moved(|| condition.links.chunks().0);
         let found = device_fault(condition).and_then(|()| lost_chunks(condition));
         let found = found.and_then(|()| self.links(condition));
         let found = found.and_then(|stall| {
@@ -70,12 +70,12 @@ impl Watch {
     }
 
     fn links(&mut self, condition: &Condition) -> Result<Option<Stalled>> {
-        let ends = condition.ends.read_recursive();
+        let ends = condition.links.ends();
         let (mut peers, mut given_up) = (Vec::new(), None);
         for end in ends.iter() {
             let peer = end.key.peer;
-            // Of a spoiled link, the peer's own news says more.
-            if let Some(expected) = end.unmet_expectation().filter(|_| !end.is_spoiled()) {
+            // Of a poisoned link, the peer's own news says more.
+            if let Some(expected) = end.unmet_expectation().filter(|_| !end.is_poisoned()) {
                 return Err(mismatch(condition, end, expected));
             }
             // Both are read before the link, which is then as the peer left it.
@@ -236,15 +236,12 @@ fn check_stall(
 
 /// What the device has found or suffered, which the caller must know as soon as its work ends.
 pub(crate) fn device_fault(condition: &Condition) -> Result<()> {
-    let health = condition.health();
+    let health = condition.state.health();
     // Acquires the other two words.
     if health.mismatch.load(Acquire) == 0 {
         return Ok(());
     }
-    let (ends, link) = (
-        condition.ends.read_recursive(),
-        health.wrong_link.load(Relaxed),
-    );
+    let (ends, link) = (condition.links.ends(), health.wrong_link.load(Relaxed));
     Err(
         match ends.iter().find(|end| end.on_device.control == link) {
             Some(end) => mismatch(condition, end, health.expected_tag.load(Relaxed)),
@@ -256,7 +253,7 @@ pub(crate) fn device_fault(condition: &Condition) -> Result<()> {
 /// The consumer's next slot does not have the `expected` tag, or cannot be trusted.
 pub(crate) fn mismatch(condition: &Condition, end: &End, expected: u64) -> Error {
     let peer = end.key.peer;
-    if end.is_spoiled() {
+    if end.is_poisoned() {
         return departed(condition, peer, Farewell::Aborted);
     }
     let error = Error::usage(format_args!(
@@ -271,8 +268,7 @@ pub(crate) fn mismatch(condition: &Condition, end: &End, expected: u64) -> Error
 
 /// Finds chunks that were sent and will never arrive, at a peer that is still there.
 fn lost_chunks(condition: &Condition) -> Result<()> {
-    let pumps = condition.pumps.lock().clone();
-    for pump in pumps.iter().filter_map(|pump| pump.upgrade()) {
+    for pump in condition.links.pumps() {
         let peer = pump.end.key.peer;
         // A peer that has left has lost nothing, and its news gets time to come.
         if let Some((error, since)) = pump.loss()

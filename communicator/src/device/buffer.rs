@@ -1,6 +1,8 @@
 use std::marker::PhantomData;
 
-use super::{Block, Device};
+use anyccl_scheduler::Block;
+
+use super::Device;
 use crate::{Element, Error, Result};
 
 /// Elements in a device's memory.

@@ -1,12 +1,7 @@
 //! A device as users see it, and its memory.
 
 mod addresses;
-mod arena;
 mod buffer;
-mod pages;
-mod reclaim;
-mod slabs;
-mod turns;
 
 use std::fmt;
 use std::sync::Arc;
@@ -14,47 +9,38 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 pub use addresses::HostAddresses;
+use anyccl_host::{DeviceContext, DeviceSlice, Element, Float8, LiveStream, OwnedStream, Result};
 use anyccl_plugin_api::abi::{self, DeviceProperties, Stream};
-pub(crate) use arena::{Arena, Block};
+use anyccl_scheduler::{Arena, MemoryLimit};
+use anyccl_settings::Settings;
 pub use buffer::Buffer;
-pub(crate) use reclaim::Submitter;
-pub(crate) use slabs::{Location, Slabs};
-use turns::{Turn, Turns};
-
-use crate::{Element, Result, Settings};
-use anyccl_host::Float8;
-use anyccl_host::{DeviceContext, OwnedStream};
 
 /// A GPU, or the host's processor. Clones are the same device.
 #[derive(Clone)]
 pub struct Device(Arc<Open>);
 
 struct Open {
-    ordinal: u32,
     properties: DeviceProperties,
-    float8: Float8,
     /// For moving data in and out of buffers.
     transfers: OwnedStream,
     has_transferred: AtomicBool,
-    arena: Arena,
-    first_use: Turns,
-    context: Arc<DeviceContext>,
+    core: Arc<anyccl_scheduler::Device>,
 }
 
 impl Device {
     /// The name of its plugin.
     pub fn plugin(&self) -> &str {
-        &self.0.context.plugin.name
+        &self.0.core.context.plugin.name
     }
 
     /// Its number among its plugin's devices.
     pub fn ordinal(&self) -> u32 {
-        self.0.ordinal
+        self.0.core.ordinal
     }
 
     /// Whether its memory is the host's, so that calls can take slices.
     pub fn is_host(&self) -> bool {
-        self.0.properties.flags & abi::DEVICE_IS_HOST != 0
+        self.0.core.is_host
     }
 
     /// What its plugin says about it.
@@ -64,7 +50,7 @@ impl Device {
 
     /// Makes it the calling thread's current device, as its runtime understands that.
     pub fn make_current(&self) -> Result<()> {
-        self.0.context.make_current()
+        self.0.core.context.make_current()
     }
 
     /// Allocates `len` zeroed elements.
@@ -74,7 +60,7 @@ impl Device {
 
     /// Makes a stream that is not ordered against any other.
     pub fn stream(&self) -> Result<OwnedStream> {
-        self.0.context.stream()
+        self.0.core.context.stream()
     }
 
     /// Enqueues a copy, within the device or to or from host memory.
@@ -84,8 +70,12 @@ impl Device {
     /// `stream` must be a live stream of this device. Both ranges must stay valid until the stream
     /// has passed the copy, and must not overlap.
     pub unsafe fn copy(&self, stream: Stream, to: u64, from: u64, bytes: u64) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { self.0.context.copy(stream, to, from, bytes) }
+        // SAFETY: the stream is live, and both ranges outlast the copy, which is their only use.
+        let (stream, [to, from]) = unsafe {
+            let slice = |address| DeviceSlice::new(address, bytes);
+            (LiveStream::new(stream), [to, from].map(slice))
+        };
+        self.context().copy(stream, to, from)
     }
 
     /// Moves an event to the present end of a stream.
@@ -94,8 +84,8 @@ impl Device {
     ///
     /// Both must be live ones of this device.
     pub unsafe fn record(&self, event: abi::Event, stream: Stream) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { self.0.context.record(event, stream) }
+        // SAFETY: both handles are live for this call, and neither is kept.
+        unsafe { self.context().record(event, LiveStream::new(stream)) }
     }
 
     /// Waits for all work in a stream.
@@ -104,43 +94,50 @@ impl Device {
     ///
     /// `stream` must be a live stream of this device.
     pub unsafe fn synchronize(&self, stream: Stream) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { self.0.context.synchronize(stream) }
+        // SAFETY: the stream is live for this call, and is not kept.
+        self.context()
+            .synchronize(unsafe { LiveStream::new(stream) })
     }
 
     pub(crate) fn new(context: DeviceContext, ordinal: u32, settings: &Settings) -> Result<Self> {
-        let (properties, context) = (context.properties()?, Arc::new(context));
+        let properties = context.properties()?;
+        let context = Arc::new(context);
         let is_host = properties.flags & abi::DEVICE_IS_HOST != 0;
+        let float8 = match settings.native_float8 {
+            true => context.use_native_float8()?,
+            false => Float8::Ocp,
+        };
+        let limit = MemoryLimit {
+            bytes: settings.memory_limit,
+            patience: settings.warn_after,
+            setting: "ANYCCL_MEMORY_LIMIT",
+            link_settings: "ANYCCL_CHUNK_BYTES or ANYCCL_LANES",
+        };
+        let transfers = context.stream()?;
+        let core = anyccl_scheduler::Device::new(context, ordinal, is_host, float8, limit);
         Ok(Self(Arc::new(Open {
-            ordinal,
             properties,
-            float8: match settings.native_float8 {
-                true => context.use_native_float8()?,
-                false => Float8::Ocp,
-            },
-            transfers: context.stream()?,
+            transfers,
             has_transferred: AtomicBool::new(false),
-            first_use: Turns::default(),
-            arena: Arena::new(context.clone(), settings, is_host),
-            context,
+            core: Arc::new(core),
         })))
     }
 
+    /// The device as the scheduler knows it.
+    pub(crate) fn core(&self) -> &Arc<anyccl_scheduler::Device> {
+        &self.0.core
+    }
+
     pub(crate) fn context(&self) -> &Arc<DeviceContext> {
-        &self.0.context
+        &self.0.core.context
     }
 
     pub(crate) fn float8(&self) -> Float8 {
-        self.0.float8
+        self.0.core.float8
     }
 
     pub(crate) fn arena(&self) -> &Arena {
-        &self.0.arena
-    }
-
-    /// Waits for a turn to put work on a stream that may have had none.
-    pub(crate) fn first_use(&self) -> Turn<'_> {
-        self.0.first_use.take()
+        &self.0.core.arena
     }
 
     /// Copies, and waits for it.
@@ -154,7 +151,7 @@ impl Device {
             false => self.0.transfers.raw(),
         };
         let is_fresh = !self.is_host() && !self.0.has_transferred.load(Acquire);
-        let turn = is_fresh.then(|| self.first_use());
+        let turn = is_fresh.then(|| self.0.core.first_use());
         // SAFETY: the stream is ours, and the ranges outlive the wait.
         unsafe {
             self.copy(stream, to, from, bytes)?;
@@ -173,7 +170,7 @@ impl PartialEq for Device {
 
 impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}", self.plugin(), self.ordinal())
+        self.0.core.fmt(f)
     }
 }
 

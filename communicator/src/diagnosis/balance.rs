@@ -7,11 +7,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyccl_planner::{Rank, RouteKind};
+use anyccl_scheduler::Direction;
 use serde::{Deserialize, Serialize};
 
 use super::{Remark, Remarks};
 use crate::communicator::Condition;
-use crate::link::Direction;
 
 /// What the caller and the control thread share.
 #[derive(Default)]
@@ -38,7 +38,7 @@ impl Balance {
             return;
         }
         let mut own = BTreeMap::<_, Counts>::new();
-        for end in condition.ends.read_recursive().iter() {
+        for end in condition.links.ends().iter() {
             let counts = own.entry(end.key.peer).or_default();
             match end.direction {
                 Direction::Produce => counts.sent += end.position(),
@@ -69,7 +69,7 @@ impl Balance {
             outward.or((theirs.sent > ours.received).then_some((peer, rank)))
         });
         told.or_else(|| {
-            condition.ends.read_recursive().iter().find_map(|end| {
+            condition.links.ends().iter().find_map(|end| {
                 let peer = end.key.peer;
                 // Read before the link, which is then as the peer left it.
                 let has_left = condition.has_departed(peer);

@@ -5,10 +5,10 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Instant;
 
 use anyccl_planner::{Operation, Rank};
+use anyccl_scheduler::Transfer;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::journal::{Digest, Entry, Journal, Series};
-use crate::call::{Knowledge, Planned, Sequence};
 
 /// What the caller writes and the control thread reads. The atomics order nothing: a stale value
 /// only delays a diagnosis.
@@ -26,9 +26,6 @@ pub(crate) struct Calls {
     is_traced: bool,
 }
 
-/// Counts as a call that has not returned.
-pub(crate) struct Open<'a>(&'a Calls);
-
 pub(crate) struct Exchanging<'a>(&'a Calls);
 
 impl Calls {
@@ -43,19 +40,27 @@ impl Calls {
         }
     }
 
-    /// Notes a group, and returns where the sequence stood before it. Groups must be noted in the
-    /// order in which they run.
+    /// Notes a group. Groups must be noted in the order in which they run.
     #[inline]
-    pub fn open<'a>(
-        &self,
-        calls: impl Iterator<Item = &'a Planned>,
-        chunks_before: u64,
-    ) -> (Open<'_>, Sequence) {
+    pub fn begin<'a>(&self, calls: impl Iterator<Item = &'a Transfer>, chunks_before: u64) {
         let (at, mut journal) = (Instant::now(), self.journal.lock());
         journal.trim(self.moved.load(Relaxed));
-        let sequence = journal.add_group(calls, chunks_before, at);
+        journal.add_group(calls, chunks_before, at);
         self.is_open.store(true, Relaxed);
-        (Open(self), sequence)
+    }
+
+    /// Takes the last group back, because it was refused and the communicator goes on without it.
+    pub fn retract(&self) {
+        self.journal.lock().retract_group();
+    }
+
+    /// Notes that the caller returns from the last group.
+    #[inline]
+    pub fn end(&self) {
+        self.is_open.store(false, Relaxed);
+        if self.is_traced {
+            self.journal.lock().time_group();
+        }
     }
 
     pub fn exchange(&self) -> Exchanging<'_> {
@@ -80,15 +85,10 @@ impl Calls {
         !self.exchanges().1 && calls.peek().is_some() && calls.all(receives)
     }
 
-    /// Notes that a graph captures the last group. Returns whether its places are to be open.
-    pub fn note_capture(&self) -> bool {
+    /// Notes that a graph captures the last group.
+    pub fn captured(&self, opens_places: bool) {
         self.is_exact.store(false, Relaxed);
-        self.journal().capture_group()
-    }
-
-    /// Leaves places out of all signatures. It must come before the first call.
-    pub fn forgo_places(&self) {
-        self.journal().state.sequence.knows = Knowledge::CallsOnly;
+        self.journal().capture_group(opens_places);
     }
 
     pub(super) fn journal(&self) -> MutexGuard<'_, Journal> {
@@ -128,23 +128,6 @@ impl Calls {
             hash: tally.hash,
             is_exact: self.is_exact(),
         })
-    }
-}
-
-impl Open<'_> {
-    /// Takes the group back, because it was refused and the communicator goes on without it.
-    pub fn retract(&self) {
-        self.0.journal.lock().retract_group();
-    }
-}
-
-impl Drop for Open<'_> {
-    #[inline]
-    fn drop(&mut self) {
-        self.0.is_open.store(false, Relaxed);
-        if self.0.is_traced {
-            self.0.journal.lock().time_group();
-        }
     }
 }
 

@@ -98,7 +98,7 @@ impl Dispute {
     ) -> Option<Error> {
         // A stream that has yet to come to its call is late, and not stuck.
         self.is_stuck = stall.is_some_and(|stall| stall.since.elapsed() > STUCK)
-            && (condition.calls.is_open() || condition.chunks().2);
+            && (condition.calls.is_open() || condition.links.chunks().2);
         let contradicted = self.contradicted.take().filter(|_| !condition.has_failed());
         let known = condition
             .disputed()

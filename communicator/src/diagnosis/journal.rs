@@ -8,10 +8,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use anyccl_planner::{Operation, Rank, Selection};
+use anyccl_scheduler::{Label, Origin, Transfer, opened_by_capture};
 use serde::{Deserialize, Serialize};
 
 use super::testimony::{Collective, Message, Testimony};
-use crate::call::{Knowledge, Planned, Sequence, Stated, Within, opened_by_capture};
 
 pub(crate) struct Journal {
     pub(super) entries: VecDeque<Entry>,
@@ -35,7 +35,6 @@ pub(crate) struct Journal {
 /// How far a rank's collectives have come.
 #[derive(Clone, Copy)]
 pub(super) struct State {
-    pub sequence: Sequence,
     planned: Tally,
     all: Tally,
     /// Whether there has been an exchange of messages, which ends `Series::All`.
@@ -54,7 +53,7 @@ pub(super) enum Series {
 
 #[derive(Clone, Copy)]
 pub(super) struct Entry {
-    stated: Stated,
+    label: Label,
     selection: Selection,
     place: u16,
     /// Its number and hash in `Series::All`, if it opens a collective there. Else the count is zero.
@@ -108,7 +107,6 @@ const SETTLED: Duration = Duration::from_millis(300);
 impl Journal {
     pub(super) fn new(size: u32) -> Self {
         let state = State {
-            sequence: Sequence::default(),
             planned: Tally::default(),
             all: Tally::default(),
             has_exchanged: false,
@@ -131,18 +129,16 @@ impl Journal {
         }
     }
 
-    /// Returns where the sequence stood before the group.
     #[inline]
     pub(super) fn add_group<'a>(
         &mut self,
-        calls: impl Iterator<Item = &'a Planned>,
+        calls: impl Iterator<Item = &'a Transfer>,
         chunks_before: u64,
         at: Instant,
-    ) -> Sequence {
+    ) {
         self.groups += 1;
         (self.thread, self.before) = (thread(), self.state);
         calls.for_each(|call| self.push(call, chunks_before, at));
-        self.before.sequence
     }
 
     /// Takes the calls of the last group back.
@@ -150,19 +146,14 @@ impl Journal {
         while let Some(entry) = self.entries.pop_back_if(|entry| entry.group == self.groups) {
             let tally = self.tally(entry.operation());
             tally.count -= 1;
-            let weight = weight(entry.stated.hash, entry.selection, entry.number);
+            let weight = weight(entry.label.hash, entry.selection, entry.number);
             tally.hash = tally.hash.wrapping_sub(weight);
         }
         self.state = self.before;
     }
 
-    /// Notes that a graph captures the last group. Returns whether places are open from now on.
-    pub(super) fn capture_group(&mut self) -> bool {
-        let knows = &mut self.state.sequence.knows;
-        if *knows == Knowledge::Places {
-            *knows = Knowledge::Replays;
-        }
-        let is_open = *knows == Knowledge::Replays;
+    /// Notes that a graph captures the last group.
+    pub(super) fn capture_group(&mut self, is_open: bool) {
         let entries = self.entries.iter_mut().rev();
         for entry in entries.take_while(|entry| entry.group == self.groups) {
             if is_open {
@@ -170,7 +161,6 @@ impl Journal {
             }
             self.captured.insert(entry.call());
         }
-        is_open
     }
 
     /// Notes that the caller has returned from the last group.
@@ -223,7 +213,7 @@ impl Journal {
                     number: count,
                     hash,
                     call: entry.call(),
-                    text: entry.stated.call() + &entry.limits(),
+                    text: entry.label.call() + &entry.limits(),
                 })
             });
             newest(calls, last)
@@ -232,9 +222,9 @@ impl Journal {
             let entries = self.entries.iter().filter(|e| e.operation() == operation);
             let messages = entries.map(|entry| Message {
                 number: entry.number,
-                bytes: entry.stated.shape.count,
-                signature: entry.stated.signature(entry.place),
-                context: entry.stated.context(),
+                bytes: entry.label.shape.count,
+                signature: entry.label.signature(entry.place),
+                context: entry.label.context(),
             });
             newest(messages, last)
         };
@@ -338,10 +328,10 @@ impl Journal {
     }
 
     #[inline]
-    fn push(&mut self, call: &Planned, chunks_before: u64, at: Instant) {
-        let place = call.place_in(&mut self.state.sequence);
-        let (stated, selection, group) = (&call.stated, call.selection, self.groups);
-        if stated.within == Within::Exchange
+    fn push(&mut self, call: &Transfer, chunks_before: u64, at: Instant) {
+        let place = call.place.unwrap_or_default();
+        let (label, selection, group) = (&call.label, call.selection, self.groups);
+        if label.origin == Origin::Exchange
             && !std::mem::replace(&mut self.state.has_exchanged, true)
         {
             // The messages of a group may stand for an all-to-all anywhere in it.
@@ -349,14 +339,14 @@ impl Journal {
             let entries = entries.take_while(|entry| entry.group == group);
             entries.for_each(|entry| entry.among_all = Tally::default());
         }
-        let counts = stated.is_first && !stated.is_lone_message() && !self.state.has_exchanged;
-        let among_all = counts.then(|| self.state.all.add(stated.hash_of_call(), selection));
+        let counts = label.is_first && !label.is_lone_message() && !self.state.has_exchanged;
+        let among_all = counts.then(|| self.state.all.add(label.hash_of_call(), selection));
         let among_counted =
-            (stated.is_counted()).then(|| self.state.counted.add(stated.hash, selection));
-        let tally = self.tally(stated.shape.operation);
-        let Tally { count, hash } = tally.add(stated.hash, selection);
+            (label.is_counted()).then(|| self.state.counted.add(label.hash, selection));
+        let tally = self.tally(label.shape.operation);
+        let Tally { count, hash } = tally.add(label.hash, selection);
         self.entries.push_back(Entry {
-            stated: *stated,
+            label: *label,
             selection,
             place,
             among_all: among_all.unwrap_or_default(),
@@ -406,19 +396,19 @@ impl Tally {
 impl Entry {
     /// Its text, with the `name` of its peer.
     pub fn named(mut self, name: impl Fn(Rank) -> Rank) -> String {
-        if let Operation::Send(peer) | Operation::Receive(peer) = &mut self.stated.shape.operation {
+        if let Operation::Send(peer) | Operation::Receive(peer) = &mut self.label.shape.operation {
             *peer = name(*peer);
         }
         self.to_string()
     }
 
     pub fn operation(&self) -> Operation {
-        self.stated.shape.operation
+        self.label.shape.operation
     }
 
     /// Stands for the collective that it is a part of, wherever that comes.
     fn call(&self) -> u64 {
-        weight(self.stated.hash_of_call(), self.selection, 0)
+        weight(self.label.hash_of_call(), self.selection, 0)
     }
 
     fn tally_in(&self, series: Series) -> Option<Tally> {
@@ -439,7 +429,7 @@ impl Entry {
 
 impl fmt::Display for Entry {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}{}", self.stated, self.limits())
+        write!(f, "{}{}", self.label, self.limits())
     }
 }
 

@@ -14,7 +14,7 @@ mod trail;
 
 use anyccl_planner::Rank;
 pub(crate) use balance::Balance;
-pub(crate) use calls::{Calls, Open};
+pub(crate) use calls::Calls;
 use serde::{Deserialize, Serialize};
 pub(crate) use trace::{append_trace, trace};
 pub(crate) use tracker::{communicators, register};

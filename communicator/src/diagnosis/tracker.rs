@@ -283,7 +283,7 @@ impl Tracker {
 impl Place {
     fn of(condition: &Condition, is_stalled: bool) -> Self {
         let calls = &condition.calls;
-        let (moved, demanded, is_stirring) = condition.chunks();
+        let (moved, demanded, is_stirring) = condition.links.chunks();
         let (is_open, is_exchanging) = (calls.is_open(), calls.exchanges().1);
         let is_busy = is_open || moved < demanded;
         let journal = calls.journal();

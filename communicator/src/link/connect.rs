@@ -8,32 +8,22 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use anyccl_host::{Connection, Listener, NetContext};
-use anyccl_planner::{Executor, LinkKey, Rank, RouteKind, Topology};
-use anyccl_plugin_api::abi::{self, Address, Credentials, LinkControl};
-use anyccl_socket::Instant;
+use anyccl_host::{Connection, Error, ErrorKind, Result};
+use anyccl_planner::{Executor, LinkKey, Rank, RouteKind};
+use anyccl_plugin_api::abi::{self, Address, LinkControl};
+use anyccl_process::Instant;
+use anyccl_scheduler::{
+    Arena, Block, Direction, End, EndKey, HEADER_BYTES, Links, Queue, SLOTS, Wire,
+};
 
-use super::direct::Placer;
-use super::end::{HEADER_BYTES, SLOTS};
-use super::flow::Wire;
-use super::{Direction, End, EndKey, Progress, Pump, greeting};
-use crate::communicator::{Condition, GRACE, on_host};
+use super::direct::{Placer, Port};
+use super::greeting;
+use super::slabs::{Location, Slabs};
+use crate::communicator::{Condition, GRACE};
 use crate::control::Secret;
-use crate::device::{Block, Location, Slabs};
-use crate::{Device, Error, ErrorKind, Result};
 
-/// This rank's way into one transport.
-pub(crate) struct Port {
-    pub net: Arc<NetContext>,
-    pub index: u32,
-    pub credentials: Credentials,
-    pub listener: Listener,
-}
-
-/// A communicator's links, and what it needs to make more.
-pub(crate) struct Links {
-    device: Device,
-    topology: Arc<Topology>,
+/// What a rank needs to make links, and the links that it is making.
+pub(crate) struct LinkSetup {
     condition: Arc<Condition>,
     secret: Secret,
     ports: Vec<Port>,
@@ -45,8 +35,6 @@ pub(crate) struct Links {
     placers: Vec<Placer>,
     /// The rings of device links, by peer.
     slabs: HashMap<Rank, Slabs>,
-    pub progress: Progress,
-    ends: HashMap<EndKey, (Arc<End>, Option<Arc<Pump>>)>,
     /// Accepted, but not wanted yet.
     arrived: HashMap<LinkKey, Connection>,
     pending: HashMap<EndKey, Stage>,
@@ -75,23 +63,15 @@ struct DeviceHeader {
 
 const _: () = assert!(size_of::<DeviceHeader>() as u64 <= HEADER_BYTES);
 
-impl Links {
+impl LinkSetup {
     pub fn new(
-        device: Device,
-        topology: Arc<Topology>,
         condition: Arc<Condition>,
         secret: Secret,
         ports: Vec<Port>,
         addresses: Vec<Vec<Address>>,
         direct: Vec<Vec<bool>>,
     ) -> Self {
-        let neighbours = on_host(&topology, condition.rank);
-        let pumped = ports.iter().filter(|port| !port.net.maps());
-        let threads = pumped.map(|port| port.net.ports[port.index as usize].threads);
         Self {
-            progress: Progress::new(condition.clone(), threads.max().unwrap_or(0) / neighbours),
-            device,
-            topology,
             condition,
             secret,
             placers: ports.iter().map(|_| Placer::default()).collect(),
@@ -99,19 +79,21 @@ impl Links {
             addresses,
             direct,
             slabs: HashMap::new(),
-            ends: HashMap::new(),
             arrived: HashMap::new(),
             pending: HashMap::new(),
         }
     }
 
-    pub fn get(&self, key: &EndKey) -> Option<&(Arc<End>, Option<Arc<Pump>>)> {
-        self.ends.get(key)
+    /// How many threads it takes to fill the rank's ports.
+    pub fn progress_threads(&self) -> u32 {
+        let pumped = self.ports.iter().filter(|port| !port.net.maps());
+        let threads = pumped.map(|port| port.net.ports[port.index as usize].threads);
+        threads.max().unwrap_or(0)
     }
 
-    /// Has `advance` make this end, unless it exists.
-    pub fn want(&mut self, key: EndKey) {
-        if !self.ends.contains_key(&key) {
+    /// Has `advance` make these ends.
+    pub fn want(&mut self, keys: &[EndKey]) {
+        for &key in keys {
             self.pending.entry(key).or_insert(Stage::Wanted);
         }
     }
@@ -121,8 +103,8 @@ impl Links {
         self.pending.keys().map(|(link, _)| link.peer)
     }
 
-    /// Takes every wanted end as far as it can go without waiting. Says whether one was finished.
-    pub fn advance(&mut self) -> Result<bool> {
+    /// Takes every wanted end as far as it can go without waiting. Returns whether one is made.
+    pub fn advance(&mut self, queue: &Queue) -> Result<bool> {
         if self.pending.is_empty() {
             return Ok(false);
         }
@@ -130,10 +112,10 @@ impl Links {
         let mut pending: Vec<_> = self.pending.drain().collect();
         // Neighbouring links go to different progress threads, the same way in every run.
         pending.sort_by_key(|&((link, direction), _)| (direction as u8, link));
-        let before = self.ends.len();
+        let before = pending.len();
         for (key, stage) in pending {
             let was_lost = matches!(stage, Stage::Lost(..));
-            let stage = match self.advance_one(key, stage) {
+            let stage = match self.advance_one(queue, key, stage) {
                 Ok(stage) => stage,
                 Err(error) if error.kind() == ErrorKind::Remote && !was_lost => {
                     Some(Stage::Lost(error, Instant::now()))
@@ -145,24 +127,7 @@ impl Links {
             };
             self.pending.extend(stage.map(|stage| (key, stage)));
         }
-        Ok(self.ends.len() > before)
-    }
-
-    /// The peers that would lose chunks if the links ended now: those that have yet to attach this
-    /// device's memory, and those whose chunks have not left this host.
-    pub fn undelivered(&self) -> impl Iterator<Item = Rank> {
-        let producers = self
-            .ends
-            .values()
-            .filter(|(end, _)| end.direction == Direction::Produce);
-        producers.filter_map(|(end, pump)| {
-            let header = end.on_host(end.on_device.control) as *const DeviceHeader;
-            // SAFETY: the header of a device link is a `DeviceHeader`, which `end` keeps mapped.
-            let attached = || unsafe { &(*header).attached }.load(Relaxed) != 0;
-            let unattached = end.kind == RouteKind::Device && !attached() && end.is_published(0);
-            let undrained = pump.as_ref().is_some_and(|pump| !pump.is_drained());
-            (unattached || undrained).then_some(end.key.peer)
-        })
+        Ok(self.pending.len() < before)
     }
 
     fn accept(&mut self) -> Result<()> {
@@ -178,14 +143,20 @@ impl Links {
         Ok(())
     }
 
-    /// Gives the stage at which it has to wait, or nothing once the end is made.
-    fn advance_one(&mut self, key: EndKey, mut stage: Stage) -> Result<Option<Stage>> {
+    /// Returns the stage at which it has to wait, or `None` once the end is made.
+    fn advance_one(
+        &mut self,
+        queue: &Queue,
+        key: EndKey,
+        mut stage: Stage,
+    ) -> Result<Option<Stage>> {
         let (link, direction) = key;
-        let (topology, rank) = (self.topology.clone(), self.condition.rank);
+        let topology = &*queue.topology;
+        let rank = queue.rank();
         let route = topology.route(rank, link.peer);
         let slot_bytes = topology.slot_bytes(rank, link.peer, link.class);
-        let (device, ring_bytes) = (self.device.clone(), SLOTS * slot_bytes);
-        let arena = device.arena();
+        let ring_bytes = SLOTS * slot_bytes;
+        let arena = &queue.device.arena;
         let whole = with_header(ring_bytes);
         let annexed = topology.has_annex(rank, link.peer);
 
@@ -198,7 +169,7 @@ impl Links {
                 }
                 (lost @ Stage::Lost(..), _) => return Ok(Some(lost)),
                 (Stage::Wanted, _) if direction == Direction::Produce => {
-                    Stage::Connecting(self.connect(link, route.transport)?)
+                    Stage::Connecting(self.connect(queue, link, route.transport)?)
                 }
                 (Stage::Wanted, _) => match self.arrived.remove(&link) {
                     Some(connection) => Stage::Connected(connection),
@@ -210,7 +181,7 @@ impl Links {
                 },
                 (Stage::Connected(connection), RouteKind::Pumped) => {
                     let (header, ring, wire) =
-                        self.pumped(key, route.transport, connection, ring_bytes)?;
+                        self.pumped(queue, key, route.transport, connection, ring_bytes)?;
                     break (header, ring, Some(wire));
                 }
                 (Stage::Connected(mut connection), kind) => {
@@ -228,7 +199,7 @@ impl Links {
                     let bytes = ring_bytes + u64::from(annexed) * u64::from(abi::ANNEX_BYTES);
                     let slabs = self.slabs.entry(link.peer).or_default();
                     // SAFETY: the mapping is a zeroed page that the connection keeps.
-                    let ring = unsafe { device_ring(&device, slabs, host as _, direction, bytes) };
+                    let ring = unsafe { device_ring(arena, slabs, host as _, direction, bytes) };
                     let ring = match ring {
                         Ok(None) => return Ok(Some(Stage::Mapped(connection, host))),
                         // The memory may have gone with its owner.
@@ -237,16 +208,13 @@ impl Links {
                         }
                         made => made?,
                     };
-                    // SAFETY: this is the mapping that was asked for above.
-                    break (
-                        unsafe { arena.map(connection, host, page_bytes()) }?,
-                        ring,
-                        None,
-                    );
+                    // SAFETY: the connection keeps the page that it was asked to map.
+                    let header = unsafe { arena.pin(host, page_bytes(), connection) }?;
+                    break (header, ring, None);
                 }
                 (Stage::Mapped(connection, host), _) => {
-                    // SAFETY: this is the mapping that was asked for above.
-                    break (unsafe { arena.map(connection, host, whole) }?, None, None);
+                    // SAFETY: the connection keeps the `whole` bytes that it was asked to map.
+                    break (unsafe { arena.pin(host, whole, connection) }?, None, None);
                 }
             };
         };
@@ -259,42 +227,38 @@ impl Links {
         let hosts = is_host(rank) && is_host(link.peer);
         // SAFETY: every path above gives a zeroed header in host memory, and a whole ring.
         let end = unsafe { End::new(key, route.kind, slot_bytes, flags, hosts, header, ring) };
-        let end = Arc::new(end);
-        let pump = pumped.map(|wire| self.progress.adopt(end.clone(), wire));
-        let pump = pump.transpose()?;
+        queue.add_link(end, pumped)?;
         tracing::info!(
             target: "NET",
             "{rank}: {direction:?} end of link {}/{} with {} over {}, slots of {slot_bytes} bytes",
             link.class.0, link.channel, link.peer, route.transport,
         );
-        self.condition.watch_over(end.clone(), pump.as_ref());
-        self.ends.insert(key, (end, pump));
         Ok(None)
     }
 
     /// The header of a pumped end, its ring if that lies in device memory, and its connection.
     fn pumped(
         &mut self,
+        queue: &Queue,
         (link, direction): EndKey,
         transport: &str,
         mut connection: Connection,
         ring_bytes: u64,
     ) -> Result<(Block, Option<Block>, Wire)> {
-        let (rank, device) = (self.condition.rank, &self.device);
-        let is_direct = |rank: Rank| self.direct[rank.index()][self.position(rank, transport)];
+        let rank = queue.rank();
+        let device = &*queue.device;
+        let is_direct = |rank: Rank| self.direct[rank.index()][position(queue, rank, transport)];
         let paired = is_direct(match direction {
             Direction::Produce => link.peer,
             Direction::Consume => rank,
         });
-        let own = self.position(rank, transport);
+        let own = position(queue, rank, transport);
         let ring = is_direct(rank).then(|| {
             self.placers[own].place(rank, device, &self.ports[own], &mut connection, ring_bytes)
         });
         let ring = ring.flatten();
         let bytes = with_header(if ring.is_some() { 0 } else { ring_bytes });
-        let header = device.arena().alloc_host(bytes)?;
-        // SAFETY: the block is fresh host memory of at least this size.
-        unsafe { (header.allocation.host as *mut u8).write_bytes(0, HEADER_BYTES as usize) };
+        let header = device.arena.alloc_host(bytes, HEADER_BYTES)?;
         let (device_region, ring) = ring.map(|ring| (ring.region, ring.block)).unzip();
         let wire = Wire {
             connection,
@@ -304,38 +268,57 @@ impl Links {
         Ok((header, ring, wire))
     }
 
-    /// Which of a rank's ports belongs to a route's transport.
-    fn position(&self, rank: Rank, transport: &str) -> usize {
-        let mut ports = self.topology.member(rank).ports.iter();
-        let position = ports.position(|port| port.transport == transport);
-        position.expect("a route's transport is one that both ranks have")
-    }
-
-    fn connect(&self, link: LinkKey, transport: &str) -> Result<Connection> {
-        let port = &self.ports[self.position(self.condition.rank, transport)];
-        let address = &self.addresses[link.peer.index()][self.position(link.peer, transport)];
+    fn connect(&self, queue: &Queue, link: LinkKey, transport: &str) -> Result<Connection> {
+        let port = &self.ports[position(queue, self.condition.rank, transport)];
+        let address = &self.addresses[link.peer.index()][position(queue, link.peer, transport)];
         let greeting = greeting::write(&self.secret, self.condition.rank, link);
         port.net
             .connect(port.index, &port.credentials, address, &greeting)
     }
 }
 
-/// Shares or attaches the ring of a device link. Gives nothing while the producer has not shared.
+/// The peers that would lose chunks if the links ended now: those that have yet to attach this
+/// device's memory, and those whose chunks have not left this host.
+pub(crate) fn undelivered(links: &Links) -> Vec<Rank> {
+    let is_unattached = |end: &End| {
+        let header = std::ptr::from_ref(end.control()).addr();
+        let header = std::ptr::with_exposed_provenance::<DeviceHeader>(header);
+        // SAFETY: the header of a device link is a `DeviceHeader`, which `end` keeps mapped.
+        let attached = || unsafe { &(*header).attached }.load(Relaxed);
+        end.kind == RouteKind::Device && attached() == 0 && end.is_published(0)
+    };
+    let mut ends = links.ends().clone();
+    ends.retain(|end| end.direction == Direction::Produce && is_unattached(end));
+    let pumps = links.pumps().into_iter();
+    let pumps = pumps.filter(|pump| pump.end.direction == Direction::Produce && !pump.is_drained());
+    ends.extend(pumps.map(|pump| pump.end.clone()));
+    ends.iter().map(|end| end.key.peer).collect()
+}
+
+/// Which of a rank's ports belongs to a route's transport.
+fn position(queue: &Queue, rank: Rank, transport: &str) -> usize {
+    let mut ports = queue.topology.member(rank).ports.iter();
+    let position = ports.position(|port| port.transport == transport);
+    position.expect("a route's transport is one that both ranks have")
+}
+
+/// Shares or attaches the ring of a device link. Returns `None` while the producer has not shared.
 ///
 /// # Safety
 ///
 /// `header` must point to the link's mapping.
 unsafe fn device_ring(
-    device: &Device,
+    arena: &Arena,
     slabs: &mut Slabs,
     header: *mut DeviceHeader,
     direction: Direction,
     bytes: u64,
 ) -> Result<Option<Block>> {
-    // SAFETY: the caller's promise. Only the producer writes `location`, before it sets `shared`.
+    // SAFETY: the mapping has room for a `DeviceHeader`. Only the producer writes `location`, and
+    // the consumer reads it only after it has acquired `shared`.
     unsafe {
         if direction == Direction::Produce {
-            let (ring, location) = slabs.share(device.arena(), bytes)?;
+            let (ring, location) = slabs.share(arena, bytes)?;
             (&raw mut (*header).location).write(location);
             (*header).shared.store(1, Release);
             return Ok(Some(ring));
@@ -343,7 +326,7 @@ unsafe fn device_ring(
         if (*header).shared.load(Acquire) == 0 {
             return Ok(None);
         }
-        let ring = slabs.attach(device.arena(), &(*header).location, bytes)?;
+        let ring = slabs.attach(arena, &(*header).location, bytes)?;
         (*header).attached.store(1, Relaxed);
         Ok(Some(ring))
     }

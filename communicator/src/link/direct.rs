@@ -1,15 +1,24 @@
 //! GPUDirect: puts the ring of a pumped link in device memory, where the NIC can reach it.
 
 use std::os::fd::AsRawFd;
+use std::sync::Arc;
 
-use anyccl_host::{Connection, Region};
-use anyccl_planner::Rank;
-use anyccl_plugin_api::abi::{DeviceRange, MemoryKind};
-
-use super::Port;
-use crate::device::{Block, Slabs};
-use crate::{Device, Result, Settings};
+use anyccl_host::{Connection, Listener, NetContext, Region, Result};
 use anyccl_loader::locality::{Anchor, Distance, Sysfs};
+use anyccl_planner::Rank;
+use anyccl_plugin_api::abi::{Credentials, DeviceRange, MemoryKind};
+use anyccl_scheduler::{Block, Device};
+use anyccl_settings::Settings;
+
+use super::slabs::Slabs;
+
+/// This rank's way into one transport.
+pub(crate) struct Port {
+    pub net: Arc<NetContext>,
+    pub index: u32,
+    pub credentials: Credentials,
+    pub listener: Listener,
+}
 
 /// Places the rings of one of this rank's ports.
 #[derive(Default)]
@@ -37,7 +46,7 @@ enum Way {
 pub(crate) fn direct_ports(
     settings: &Settings,
     rank: Rank,
-    device: &Device,
+    device: &crate::Device,
     ports: &[Port],
 ) -> Vec<bool> {
     let is_direct = |port: &Port| {
@@ -50,7 +59,7 @@ pub(crate) fn direct_ports(
         let (level, name) = level(distance);
         if level > settings.direct_level {
             let why = format!("GPUDirect needs NCCL_NET_GDR_LEVEL={name} here ({distance})");
-            log(rank, device, port, Way::Staged, &[why]);
+            log(rank, device.core(), port, Way::Staged, &[why]);
         }
         level <= settings.direct_level
     };
@@ -58,7 +67,7 @@ pub(crate) fn direct_ports(
 }
 
 impl Placer {
-    /// Gives nothing if the ring must lie in host memory.
+    /// Returns `None` if the ring must lie in host memory.
     pub fn place(
         &mut self,
         rank: Rank,
@@ -84,8 +93,8 @@ impl Placer {
     /// On some GPUs a running kernel sees another device's writes only in memory that was made to
     /// be shared.
     fn alloc(&mut self, device: &Device, bytes: u64) -> Result<Block> {
-        let arena = device.arena();
-        match device.context().has_ipc() {
+        let arena = &device.arena;
+        match device.context.has_ipc() {
             true => self.slabs.share(arena, bytes).map(|(block, _)| block),
             false => arena.alloc(MemoryKind::Device, bytes),
         }
@@ -98,7 +107,8 @@ fn register(
     block: Block,
     refusals: &mut Vec<String>,
 ) -> Option<(DeviceRing, Way)> {
-    let (address, bytes) = (block.allocation.device, block.allocation.bytes);
+    let address = block.allocation.device;
+    let bytes = block.allocation.bytes;
     let mut register = |dma_buf, offset| {
         let range = DeviceRange {
             address,
@@ -109,7 +119,7 @@ fn register(
         // SAFETY: the range is the block, which every owner of the two drops after the region.
         unsafe { connection.register_device(&range) }
     };
-    let exported = device.context().export(address, bytes);
+    let exported = device.context.export(address, bytes);
     let (region, way) = match exported.and_then(|(file, at)| register(file.as_raw_fd(), at)) {
         Ok(region) => (region, Way::DmaBuf),
         Err(error) => {
@@ -137,10 +147,8 @@ fn log(rank: Rank, device: &Device, port: &Port, way: Way, reasons: &[String]) {
         Way::PeerMemory => "uses GPUDirect by peer memory",
         Way::Staged => "stages through pinned host memory",
     };
-    let (transport, name) = (
-        &port.net.plugin.name,
-        port.net.ports[port.index as usize].name,
-    );
+    let transport = &port.net.plugin.name;
+    let name = port.net.ports[port.index as usize].name;
     let reasons: String = reasons.iter().flat_map(|reason| ["; ", reason]).collect();
     tracing::info!(target: "INIT", "{rank} ({device}) on {transport} port {name} {way}{reasons}");
 }

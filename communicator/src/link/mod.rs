@@ -1,23 +1,9 @@
-//! Links: their ends, how they are made, and how those that cross a network are moved.
+//! Sets links up: the connections, and where their rings lie.
 
 mod connect;
 mod direct;
-mod end;
-mod flow;
 mod greeting;
-mod leftover;
-mod progress;
-mod protocol;
-mod pump;
+mod slabs;
 
-// For `protocol`.
-use std::sync::atomic::{AtomicU64, fence};
-
-use anyccl_plugin_api::abi::{LinkControl, Slot};
-
-pub(crate) use connect::{Links, Port};
-pub(crate) use direct::direct_ports;
-pub(crate) use end::{Direction, End, EndKey, SLOTS};
-pub(crate) use leftover::Leftover;
-pub(crate) use progress::{Progress, sleep};
-pub(crate) use pump::{Pump, Turn};
+pub(crate) use connect::{LinkSetup, undelivered};
+pub(crate) use direct::{Port, direct_ports};

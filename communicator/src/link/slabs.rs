@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
 use anyccl_plugin_api::abi::{IPC_HANDLE_BYTES, IpcHandle};
+use anyccl_scheduler::{Arena, Block};
 
-use super::{Arena, Block};
 use crate::Result;
 
 /// A slab is a multiple of this, so that the limit counts all that a runtime takes for it.
@@ -16,7 +16,7 @@ const ALIGNMENT: u64 = 64 << 10;
 /// The shared memory between this rank and one user: a peer, or a port. A range is never handed
 /// out twice, since the user may outlive it here, and a slab is freed with its last range.
 #[derive(Default)]
-pub(crate) struct Slabs {
+pub(super) struct Slabs {
     /// The slab with the most room, and where that starts.
     open: Option<(Block, Location)>,
     attached: HashMap<[u8; IPC_HANDLE_BYTES], Block>,
@@ -25,7 +25,7 @@ pub(crate) struct Slabs {
 /// Tells another rank where a range lies.
 #[repr(C)]
 #[derive(Clone, Copy)]
-pub(crate) struct Location {
+pub(super) struct Location {
     slab: IpcHandle,
     offset: u64,
 }

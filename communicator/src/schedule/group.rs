@@ -2,14 +2,15 @@ use std::marker::PhantomData;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use anyccl_host::{Error, LiveStream, Result};
 use anyccl_plugin_api::abi::Stream;
+use anyccl_scheduler::stages::{self, CallParts};
+use anyccl_scheduler::{self as scheduler, Backoff, Batch, Batches, HostCalls};
 use smallvec::SmallVec;
 
 use super::handover;
-use super::launch::{self, HostCalls};
-use super::stages::{self, Added};
-use super::work::{self, Batch, Batches, Noted, Work};
-use crate::{Call, Communicator, Error, Result, call};
+use crate::call::Call;
+use crate::communicator::{Communicator, Handle};
 
 /// Calls that start together and advance independently, on any communicators and devices.
 ///
@@ -20,9 +21,9 @@ use crate::{Call, Communicator, Error, Result, call};
 #[must_use = "a group does nothing until it is run"]
 pub struct Group<'a> {
     /// In the order of their communicators.
-    batches: Batches,
+    batches: Batches<Handle>,
     /// In the order in which they were added.
-    calls: SmallVec<[Added; 1]>,
+    calls: SmallVec<[CallParts; 1]>,
     /// Whether its parts need checking for overlap.
     may_overlap: bool,
     buffers: PhantomData<Call<'a>>,
@@ -30,7 +31,7 @@ pub struct Group<'a> {
 
 /// The calls of [`Group::overlap`], while they run.
 pub struct Pending<'a> {
-    batches: &'a [Batch],
+    batches: &'a [Batch<Handle>],
 }
 
 impl<'a> Group<'a> {
@@ -61,13 +62,13 @@ impl<'a> Group<'a> {
         call: Call<'a>,
         stream: Stream,
     ) -> Result<()> {
-        self.add_to(comm, &call, Some(stream))
+        // SAFETY: only this group's batch for that device keeps it, and the stream outlives the group.
+        self.add_to(comm, &call, Some(unsafe { LiveStream::new(stream) }))
     }
 
     /// Runs the calls, and returns when they are done.
     pub fn run(mut self) -> Result<()> {
-        // SAFETY: the buffers stay borrowed until the wait below has ended.
-        let started = unsafe { self.start(HostCalls::RunNow, true) };
+        let started = self.start(HostCalls::RunNow, true);
         started.and(Pending::of(&self).finish())
     }
 
@@ -76,8 +77,8 @@ impl<'a> Group<'a> {
     /// Only the first call that needs a new link waits, for the peer to make its own. The scope is
     /// what makes this safe: the buffers stay borrowed until the calls are done.
     pub fn overlap<T>(mut self, meanwhile: impl FnOnce(&Pending<'_>) -> T) -> Result<T> {
-        // SAFETY: `pending` waits for the calls, even when it is dropped by an error or a panic.
-        let started = unsafe { self.start(HostCalls::InBackground, true) };
+        let started = self.start(HostCalls::InBackground, true);
+        // It waits for the calls, even when it is dropped by an error or a panic.
         let pending = Pending::of(&self);
         started?;
         let value = meanwhile(&pending);
@@ -93,37 +94,34 @@ impl<'a> Group<'a> {
     ///
     /// The buffers must stay valid, and be used only in stream order, until the calls have run.
     pub unsafe fn enqueue(mut self) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { self.start(HostCalls::RunNow, false) }
+        self.start(HostCalls::RunNow, false)
     }
 
     /// Whether all the links that the calls need exist, so that starting them waits for no peer.
     pub fn is_connected(&self) -> bool {
-        let own = handover::own_share(&self.batches);
         // A vendor's library connects when it likes.
-        own.is_none() && Work::lock(&self.batches).iter().all(Work::is_connected)
+        handover::own_share(&self.batches).is_none()
+            && self.batches.iter().all(scheduler::is_connected)
     }
 
     /// Makes the links that the calls need. It waits for the peers to start their matching calls.
     pub fn connect(&self) -> Result<()> {
-        let own = handover::own_share(&self.batches);
-        let outcome = work::prepare(&mut Work::lock(own.as_ref().unwrap_or(&self.batches)));
-        outcome.map_err(|error| self.explain(error))
+        self.make_links(&[]).map_err(|error| self.explain(error))
     }
 
     /// How long the cost model expects the calls to take.
     pub fn estimate(&self) -> Duration {
         let batches = self.batches.iter().map(|batch| {
-            let comm = &batch.comm;
+            let queue = &batch.comm.queue;
             // Collectives follow each other, and so do the messages of one direction.
             let mut times = [Duration::ZERO; 3];
-            for planned in batch.planned() {
-                let kind = match planned.shape.operation {
+            for transfer in batch.transfers() {
+                let kind = match transfer.shape.operation {
                     anyccl_planner::Operation::Send(_) => 1,
                     anyccl_planner::Operation::Receive(_) => 2,
                     _ => 0,
                 };
-                times[kind] += comm.topology().estimate(&planned.shape, comm.rank());
+                times[kind] += queue.topology.estimate(&transfer.shape, queue.rank());
             }
             times[0] + times[1].max(times[2])
         });
@@ -134,93 +132,91 @@ impl<'a> Group<'a> {
         &mut self,
         comm: &Communicator,
         call: &Call<'a>,
-        stream: Option<Stream>,
+        stream: Option<LiveStream>,
     ) -> Result<()> {
-        let inner = &comm.0;
-        (inner.condition.status()).map_err(|error| inner.condition.explain(error))?;
-        let found = (self.batches).binary_search_by_key(&inner.order, |batch| batch.comm.0.order);
+        let condition = &comm.0.condition;
+        (condition.status()).map_err(|error| condition.explain(error))?;
+        let refuse = |error: Error| error.within(condition.describe(comm.rank()));
+        let request = call.request(comm.device(), comm.rank(), comm.size());
+        let request = request.as_ref().map_err(|error| refuse(error.clone()))?;
+        if call.reduces_float8()
+            && let Some(Err(refusal)) = condition.float8.get()
+        {
+            return Err(refuse(refusal.clone()));
+        }
+        let queue = comm.0.queue.order;
+        let found = (self.batches).binary_search_by_key(&queue, |batch| batch.comm.queue.order);
         let index = found.unwrap_or_else(|index| {
-            self.batches.insert(index, Batch::empty(comm));
+            self.batches.insert(index, Batch::new(&comm.0));
             index
         });
         // The parts are written where they stay, since moving them is much of a small call's time.
         let batch = &mut self.batches[index];
         let before = batch.parts.len();
-        let may_overlap = call.split(comm, &mut batch.parts);
-        let parts = batch.parts.len() - before;
-        if parts > 0 {
+        let may_overlap = batch.add(request);
+        let count = batch.parts.len() - before;
+        if count > 0 {
             if !batch.streams.contains(&stream) {
                 batch.streams.push(stream);
             }
             self.may_overlap |= may_overlap == Ok(true) || !self.calls.is_empty();
-            self.calls.push(Added {
-                comm: inner.order,
-                parts,
-            });
+            self.calls.push(CallParts { queue, count });
         } else if before == 0 {
             self.batches.remove(index);
         }
-        may_overlap.map_err(|error| error.within(inner.condition.describe(comm.rank())))?;
-        tracing::info!(target: "COLL", "{comm:?}: {call:x?} on {stream:x?}");
+        may_overlap.map_err(refuse)?;
+        tracing::info!(target: "COLL", "{comm:?}: {call:x?} on {:x?}", stream.map(LiveStream::raw));
         Ok(())
     }
 
-    /// `waits` says that the caller will wait for the calls, and return their failure.
-    ///
-    /// # Safety
-    ///
-    /// The buffers must stay valid until the calls have run.
-    unsafe fn start(&mut self, calls: HostCalls, waits: bool) -> Result<()> {
+    /// The buffers must stay valid until the calls have run. With `waits`, a [`Pending`] must
+    /// follow, which sees to that and returns their failure.
+    fn start(&mut self, calls: HostCalls, waits: bool) -> Result<()> {
+        // A host's default stream is the calling thread.
+        let is_blocking = |batch: &Batch<Handle>| {
+            let is_caller = |stream: &Option<_>| stream.is_none_or(|s| s == LiveStream::DEFAULT);
+            batch.comm.device.is_host() && batch.streams.iter().any(is_caller)
+        };
         for batch in &mut self.batches {
-            let Batch {
-                comm,
-                parts,
-                streams,
-            } = batch;
-            if parts.len() > 1 {
-                call::mark_exchange(parts, comm.size());
+            if batch.parts.len() > 1 {
+                scheduler::mark_exchange(&mut batch.parts, batch.comm.queue.topology.size());
             }
-            // A host's stream zero is the calling thread.
-            let is_caller = |stream: &Option<_>| stream.is_none_or(|stream| stream == Stream(0));
-            let waits = waits || comm.0.device.is_host() && streams.iter().any(is_caller);
-            comm.0.condition.hold.is_awaited.store(waits, Relaxed);
+            if waits || is_blocking(batch) {
+                batch.comm.condition.hold.waiters.fetch_add(1, Relaxed);
+            }
         }
-        // SAFETY: `add_on` was promised live streams, and the caller keeps the buffers.
-        let start = |batches: &mut [Batch]| unsafe {
-            match batches.iter().any(|b| b.comm.0.island.get().is_some()) {
-                true => handover::start(batches, calls),
-                false => launch::start(batches, calls),
-            }
+        let submit = |batches: &mut [Batch<Handle>]| match batches
+            .iter()
+            .any(|b| b.comm.island.get().is_some())
+        {
+            true => handover::start(batches, calls),
+            false => scheduler::submit(batches, calls),
         };
-        let outcome = match self.may_overlap && stages::are_needed(&self.batches) {
-            true => {
-                // A peer whose buffers are apart makes all the links before it runs any call.
-                if !self.is_connected() {
-                    self.connect_to_start()?;
-                }
-                // SAFETY: `add_on` was promised live streams.
-                unsafe { stages::run(&self.batches, &self.calls, calls, start) }
-            }
-            false => start(&mut self.batches),
+        let outcome = if self.may_overlap && stages::are_needed(&self.batches) {
+            // A peer whose buffers are apart makes all the links before it runs any call.
+            let connected = match self.is_connected() {
+                true => Ok(()),
+                false => self.make_links(&self.batches),
+            };
+            connected.and_then(|()| stages::run(&self.batches, &self.calls, calls, submit))
+        } else {
+            submit(&mut self.batches)
         };
+        for batch in self.batches.iter().filter(|b| !waits && is_blocking(b)) {
+            batch.comm.condition.hold.waiters.fetch_sub(1, Relaxed);
+        }
         outcome.map_err(|error| self.explain(error))
     }
 
-    /// The calls are in the journals meanwhile, so that peers with other calls are found. That is
-    /// right only because they come next.
-    fn connect_to_start(&self) -> Result<()> {
+    /// `shown` is as in [`scheduler::connect`].
+    fn make_links(&self, shown: &[Batch<Handle>]) -> Result<()> {
         let own = handover::own_share(&self.batches);
-        let mut works = Work::lock(own.as_ref().unwrap_or(&self.batches));
-        let mut noted = Noted::default();
-        (self.batches.iter()).for_each(|batch| _ = noted.add(&batch.comm.0, batch));
-        let outcome = work::prepare(&mut works);
-        noted.retract();
-        outcome.map_err(|error| self.explain(error))
+        scheduler::connect(own.as_ref().unwrap_or(&self.batches), shown)
     }
 
     #[cold]
     fn explain(&self, error: Error) -> Error {
-        let explain = |error, batch: &Batch| batch.comm.0.condition.explain(error);
+        let explain = |error, batch: &Batch<Handle>| batch.comm.condition.explain(error);
         self.batches.iter().fold(error, explain)
     }
 }
@@ -228,13 +224,12 @@ impl<'a> Group<'a> {
 impl<'a> Pending<'a> {
     /// Whether the calls have ended or failed. It never blocks.
     pub fn is_done(&self) -> bool {
-        let comms = || self.batches.iter().map(|batch| &batch.comm.0);
+        let comms = || self.batches.iter().map(|batch| &batch.comm);
         comms().all(|comm| comm.is_quiet()) || comms().any(|comm| comm.condition.has_failed())
     }
 
     fn of(group: &'a Group<'_>) -> Self {
         let batches = &group.batches;
-        (batches.iter()).for_each(|b| b.comm.0.condition.hold.has_waiter.store(true, Relaxed));
         Self { batches }
     }
 
@@ -248,26 +243,26 @@ impl<'a> Pending<'a> {
 impl Drop for Pending<'_> {
     /// The buffers are about to be the caller's again, so a failure must not hold the streams.
     fn drop(&mut self) {
-        let mut backoff = crate::backoff::Backoff::default();
+        let mut backoff = Backoff::default();
         for Batch { comm, streams, .. } in self.batches {
             loop {
-                let reached = comm.0.fence.is_reached();
+                let reached = comm.queue.fence.is_reached();
                 if reached == Ok(true) {
                     break;
                 }
-                let failure = reached.err().map(|error| comm.0.condition.fail(error));
+                let failure = reached.err().map(|error| comm.condition.fail(error));
                 // One communicator's work may be held up behind another's.
-                (self.batches.iter()).for_each(|batch| batch.comm.0.condition.release());
+                (self.batches.iter()).for_each(|batch| batch.comm.condition.release());
                 if failure.is_some() {
-                    let (station, streams) = (comm.0.station.lock(), streams.iter().flatten());
-                    // SAFETY: `add_on` was promised streams that live as long as the group.
-                    unsafe { station.drain(&comm.0.device, streams.copied()) };
+                    let streams = streams.iter().flatten().copied();
+                    comm.queue.lock().streams.drain(streams);
                     break;
                 }
                 backoff.pause();
             }
         }
-        (self.batches.iter())
-            .for_each(|b| b.comm.0.condition.hold.has_waiter.store(false, Relaxed));
+        for batch in self.batches {
+            batch.comm.condition.hold.waiters.fetch_sub(1, Relaxed);
+        }
     }
 }

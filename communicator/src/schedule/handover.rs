@@ -9,65 +9,73 @@
 //!
 //! Where there is more than step 2, each communicator gets a stream of its own.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use anyccl_host::{DeviceSlice, LiveStream};
 use anyccl_planner::{DataType, Operation, Reducer, Shape, Way};
-use anyccl_plugin_api::abi::{Stream, VendorCall, VendorOperation, VendorReducer};
+use anyccl_plugin_api::abi::{VendorCall, VendorOperation, VendorReducer};
+use anyccl_scheduler::{HostCalls, Observer, Part, Transfer, fail_all};
 use parking_lot::MutexGuard;
 use smallvec::{SmallVec, smallvec};
 
-use super::launch::{self, HostCalls};
 use super::phases::{self, Pipeline};
-use super::work::{Batch, Batches, Noted};
-use crate::call::{Part, Planned};
-use crate::communicator::Inner;
+use crate::communicator::{Handle, Inner};
 use crate::vendor::Island;
 use crate::{Error, Result};
+
+type Batch = anyccl_scheduler::Batch<Handle>;
+type Batches = anyccl_scheduler::Batches<Handle>;
 
 /// A batch of which a vendor's library gets some part, on this rank or on others.
 pub(super) struct Shared<'a> {
     pub batch: &'a Batch,
-    pub comm: &'a Inner,
+    pub comm: &'a Handle,
     pub island: &'a Island,
     pub pipeline: MutexGuard<'a, Pipeline>,
     /// The calls of step 1.
-    pub head: Vec<(Planned, Way)>,
+    pub head: Vec<(Transfer, Way)>,
     /// The calls of step 2 or 3.
-    tail: SmallVec<[Planned; 1]>,
-    /// The rank's copies to itself, as destination, source and bytes.
-    copies: Vec<(u64, u64, u64)>,
+    tail: SmallVec<[Transfer; 1]>,
+    /// The rank's copies to itself, as destination and source.
+    copies: Vec<(DeviceSlice, DeviceSlice)>,
     /// Where the work goes. It follows what is in `others`, and they follow it.
-    pub stream: Stream,
-    others: SmallVec<[Stream; 1]>,
+    pub stream: LiveStream,
+    others: SmallVec<[LiveStream; 1]>,
     capture: Option<u64>,
 }
 
-/// # Safety
-///
-/// The streams of the batches must be live ones of their devices, and the buffers must stay valid
-/// until the calls have run.
-pub(super) unsafe fn start(batches: &mut [Batch], calls: HostCalls) -> Result<()> {
-    let comms: SmallVec<[_; 1]> = batches.iter().map(|batch| batch.comm.clone()).collect();
-    let mut noted = Noted::default();
-    for (batch, comm) in batches.iter_mut().zip(&comms) {
-        if comm.0.island.get().is_some() {
-            // The calls are regrouped below, so each takes its place along.
-            let mut sequence = noted.add(&comm.0, batch);
-            for part in &mut batch.parts {
-                if let Part::Planned(planned) = part {
-                    planned.place = Some(planned.place_in(&mut sequence));
-                }
-            }
-        }
+pub(super) fn start(batches: &mut [Batch], calls: HostCalls) -> Result<()> {
+    for batch in batches.iter_mut().filter(|b| b.comm.island.get().is_some()) {
+        // The calls are regrouped below, so each takes its place along.
+        (batch.comm.queue.lock()).record(&*batch.comm, &mut batch.parts);
+        batch.is_recorded = true;
     }
-    // SAFETY: the caller's promise.
-    noted.close(unsafe { share_out(batches, calls) })
+    let outcome = share_out(batches, calls);
+    for Batch { comm, .. } in batches.iter().filter(|batch| batch.is_recorded) {
+        if outcome.is_err() {
+            comm.queue.lock().retract(&**comm);
+        }
+        comm.end();
+    }
+    outcome
 }
 
-/// # Safety
-///
-/// As for `start`.
-unsafe fn share_out(batches: &[Batch], calls: HostCalls) -> Result<()> {
+/// A batch of parts that the scheduler runs itself. Only a rail records them anew.
+pub(super) fn batch_on(
+    comm: &Arc<Handle>,
+    stream: LiveStream,
+    parts: impl IntoIterator<Item = Part>,
+) -> Batch {
+    Batch {
+        comm: comm.clone(),
+        parts: parts.into_iter().collect(),
+        streams: smallvec![Some(stream)],
+        is_recorded: comm.island.get().is_some(),
+    }
+}
+
+fn share_out(batches: &[Batch], calls: HostCalls) -> Result<()> {
     let (mut shared, mut own) = (SmallVec::<[_; 1]>::new(), SmallVec::<[_; 1]>::new());
     for batch in batches {
         match Shared::of(batch)? {
@@ -75,45 +83,36 @@ unsafe fn share_out(batches: &[Batch], calls: HostCalls) -> Result<()> {
             None => own.push(batch),
         }
     }
-    // SAFETY: the caller's promise.
-    unsafe {
-        if shared.is_empty() {
-            return launch::start(batches, calls);
-        }
-        let passes = |s: &Shared<'_>| s.head.is_empty() && !s.comm.device.is_host();
-        let direct = batches.len() == 1 || own.is_empty() && shared.iter().all(passes);
-        for batch in &mut shared {
-            batch.choose(calls, direct)?;
-        }
-        // Before the gates, behind which no retired memory could be freed to make room.
-        let reserve = |s: &mut Shared<'_>| s.pipeline.reserve(s.comm, s.island, &s.head);
-        let reserved = shared.iter_mut().try_for_each(reserve);
-        let arenas = shared.iter().map(|batch| batch.comm.device.arena());
-        let _gates: SmallVec<[_; 1]> = arenas.map(|arena| arena.enqueuing()).collect();
-        let count = |batch: &Shared<'_>| batch.island.activity.fetch_add(1, Relaxed);
-        shared.iter().for_each(|batch| _ = count(batch));
-        let mut outcome = reserved.and_then(|()| enqueue(&mut shared, &own, calls));
-        if let Err(error) = &outcome {
-            // The peers go on with the calls.
-            let failures = batches
-                .iter()
-                .map(|b| b.comm.0.condition.fail(error.clone()));
-            outcome = failures.reduce(|first, _| first).map_or(Ok(()), Err);
-        }
-        // Even after an error, so that the fences follow whatever was enqueued.
-        for batch in &shared {
-            outcome = outcome.and(batch.close());
-            count(batch);
-        }
-        outcome
+    if shared.is_empty() {
+        return anyccl_scheduler::submit(&mut Batches::from_iter(batches.iter().cloned()), calls);
     }
+    let passes = |s: &Shared<'_>| s.head.is_empty() && !s.comm.device.is_host();
+    let direct = batches.len() == 1 || own.is_empty() && shared.iter().all(passes);
+    for batch in &mut shared {
+        batch.choose(calls, direct)?;
+    }
+    // Before the gates, behind which no retired memory could be freed to make room.
+    let reserve = |s: &mut Shared<'_>| s.pipeline.reserve(s.comm, s.island, &s.head);
+    let reserved = shared.iter_mut().try_for_each(reserve);
+    let arenas = shared.iter().map(|batch| batch.comm.device.arena());
+    let _gates: SmallVec<[_; 1]> = arenas.map(|arena| arena.enqueuing()).collect();
+    let count = |batch: &Shared<'_>| batch.island.activity.fetch_add(1, Relaxed);
+    shared.iter().for_each(|batch| _ = count(batch));
+    let outcome = reserved.and_then(|()| enqueue(&mut shared, &own, calls));
+    let mut outcome = outcome.map_err(|e| fail_all(batches.iter().map(|b| &*b.comm), e));
+    // Even after an error, so that the fences follow whatever was enqueued.
+    for batch in &shared {
+        outcome = outcome.and(batch.close());
+        count(batch);
+    }
+    outcome
 }
 
 /// The batches without what a vendor's library has a part in, if there is any such call.
 pub(super) fn own_share(batches: &[Batch]) -> Option<Batches> {
-    let is_own = |batch: &Batch, part: &Part| match (batch.comm.0.island.get(), part) {
-        (Some(island), Part::Planned(call)) => {
-            island.pipeline.lock().way(&batch.comm.0, island, call) == Way::Own
+    let is_own = |batch: &Batch, part: &Part| match (batch.comm.island.get(), part) {
+        (Some(island), Part::Transfer(call)) => {
+            island.pipeline.lock().way(&batch.comm, island, call) == Way::Own
         }
         _ => true,
     };
@@ -129,60 +128,49 @@ pub(super) fn own_share(batches: &[Batch]) -> Option<Batches> {
 }
 
 /// Enqueues the calls of some batches as one group for each plugin.
-///
-/// # Safety
-///
-/// As for `start`.
-pub(super) unsafe fn submit<'a, 'b: 'a>(
-    calls: impl Iterator<Item = (&'a Shared<'b>, Planned)>,
+pub(super) fn submit<'a, 'b: 'a>(
+    calls: impl Iterator<Item = (&'a Shared<'b>, Transfer)>,
 ) -> Result<()> {
     let mut groups = SmallVec::<[(&Inner, SmallVec<[VendorCall; 1]>); 1]>::new();
     for (batch, planned) in calls {
-        let (comm, call) = (batch.comm, batch.vendor_call(&planned));
-        comm.traffic.vendor_calls.fetch_add(1, Relaxed);
+        let (comm, call) = (&**batch.comm, batch.vendor_call(&planned));
+        comm.counters.vendor_calls.fetch_add(1, Relaxed);
         let plugin = comm.device.plugin();
         match groups.iter_mut().find(|g| g.0.device.plugin() == plugin) {
             Some(group) => group.1.push(call),
             None => groups.push((comm, smallvec![call])),
         }
     }
-    // SAFETY: the caller's promise, and each island keeps its library.
+    // SAFETY: the calls are made of live streams and device slices, and each island keeps its library.
     let submit = |(comm, calls): &(&Inner, SmallVec<_>)| unsafe {
         comm.device.context().submit_to_vendor(calls)
     };
     groups.iter().try_for_each(submit)
 }
 
-/// # Safety
-///
-/// As for `start`.
-unsafe fn enqueue(shared: &mut [Shared<'_>], own: &[&Batch], calls: HostCalls) -> Result<()> {
-    // SAFETY: the caller's promise, and the other streams are the communicators' own.
-    unsafe {
-        shared.iter_mut().try_for_each(|batch| batch.open())?;
-        for ranks in shared.chunk_by(|a, b| a.comm.order.0 == b.comm.order.0) {
-            phases::run(ranks)?;
-        }
-        let passes = |batch: &&Shared<'_>| batch.island.handover.is_one_island();
-        let passed = shared.iter().filter(passes);
-        submit(passed.flat_map(|batch| batch.passed().map(move |call| (batch, call))))?;
-
-        let kept = shared.iter().filter(|batch| !passes(batch));
-        let mut rest: Batches = kept.filter_map(Shared::kept).collect();
-        rest.extend(own.iter().copied().cloned());
-        if rest.is_empty() {
-            return Ok(());
-        }
-        rest.sort_by_key(|batch| batch.comm.0.order);
-        launch::start(&rest, calls)
+fn enqueue(shared: &mut [Shared<'_>], own: &[&Batch], calls: HostCalls) -> Result<()> {
+    shared.iter_mut().try_for_each(|batch| batch.open())?;
+    for ranks in shared.chunk_by(|a, b| a.comm.queue.order.0 == b.comm.queue.order.0) {
+        phases::run(ranks)?;
     }
+    let passes = |batch: &&Shared<'_>| batch.island.handover.is_one_island();
+    let passed = shared.iter().filter(passes);
+    submit(passed.flat_map(|batch| batch.passed().map(move |call| (batch, call))))?;
+
+    let kept = shared.iter().filter(|batch| !passes(batch));
+    let mut rest: Batches = kept.filter_map(Shared::kept).collect();
+    rest.extend(own.iter().copied().cloned());
+    if rest.is_empty() {
+        return Ok(());
+    }
+    rest.sort_by_key(|batch| batch.comm.queue.order);
+    anyccl_scheduler::submit(&mut rest, calls)
 }
 
-/// The `unsafe` methods ask what `start` asks.
 impl<'a> Shared<'a> {
     /// Nothing, if anyccl runs all of the batch.
     fn of(batch: &'a Batch) -> Result<Option<Self>> {
-        let comm = &*batch.comm.0;
+        let comm = &*batch.comm;
         let Some(island) = comm.island.get() else {
             return Ok(None);
         };
@@ -192,15 +180,15 @@ impl<'a> Shared<'a> {
             true => Way::Vendor,
             false => Way::Own,
         };
-        let (mut head, mut tail) = (Vec::new(), SmallVec::<[Planned; 1]>::new());
-        for &call in batch.planned() {
+        let (mut head, mut tail) = (Vec::new(), SmallVec::<[Transfer; 1]>::new());
+        for &call in batch.transfers() {
             let way = pipeline.way(comm, island, &call);
             if way == usual {
                 tail.push(call);
                 continue;
             }
             // Collectives keep their order, and messages stay together.
-            let is_message = |call: &Planned| call.shape.operation.peer().is_some();
+            let is_message = |call: &Transfer| call.shape.operation.peer().is_some();
             head.extend(tail.iter().filter(|c| !is_message(c)).map(|&c| (c, usual)));
             tail.retain(|call| is_message(call));
             head.push((call, way));
@@ -216,54 +204,43 @@ impl<'a> Shared<'a> {
             head,
             tail,
             copies: batch.copies()?,
-            stream: Stream(0),
+            stream: LiveStream::DEFAULT,
             others: SmallVec::new(),
             capture: None,
         }))
     }
 
     /// Finds the streams. With `direct`, the work goes on one of the caller's.
-    unsafe fn choose(&mut self, calls: HostCalls, direct: bool) -> Result<()> {
-        let device = &self.comm.device;
-        let own = || self.comm.station.lock().stream(device, 0);
-        let runs_now = device.is_host() && calls == HostCalls::RunNow;
-        for stream in &self.batch.streams {
-            let stream = stream.or(runs_now.then_some(Stream(0)));
-            self.others.push(stream.map_or_else(own, Ok)?);
-        }
-        // SAFETY: the caller's promise.
-        self.capture = unsafe { launch::capture_of(device, &self.others) }?;
-        self.stream = if direct { self.others[0] } else { own()? };
+    fn choose(&mut self, calls: HostCalls, direct: bool) -> Result<()> {
+        self.others = self.batch.resolve_streams(calls)?;
+        self.capture = self.comm.queue.device.capture(&self.others)?;
+        self.stream = match direct {
+            true => self.others[0],
+            false => self.comm.queue.lock().streams.own(0)?,
+        };
         self.others.retain(|stream| *stream != self.stream);
         Ok(())
     }
 
     /// Enqueues all that comes before the calls.
-    unsafe fn open(&mut self) -> Result<()> {
+    fn open(&mut self) -> Result<()> {
         let (comm, stream) = (self.comm, self.stream);
-        comm.condition.expect_gates()?;
+        comm.condition.state.expect_gates()?;
         self.check_against_peers()?;
-        let mut station = comm.station.lock();
-        let own = |call: &&(Planned, Way)| call.1 == Way::Own;
+        let mut resources = comm.queue.lock();
+        let own = |call: &&(Transfer, Way)| call.1 == Way::Own;
         let mut calls = self.head.len() - self.head.iter().filter(own).count();
         if self.island.handover.is_one_island() {
             calls += self.tail.len();
         }
-        comm.traffic.calls.fetch_add(calls as u64, Relaxed);
-        // SAFETY: the caller's promise.
-        unsafe {
-            station.join(&self.others, &[stream])?;
-            station.follow(stream, self.capture)?;
-            if self.capture.is_some() {
-                station.was_captured = true;
-                comm.condition.calls.note_capture();
-                // anyccl's own calls among these will follow it.
-                station.captured.record(stream)?;
-                let scratch = self.pipeline.scratch.clone();
-                let kept = (comm.condition.clone(), comm.fence.clone(), scratch);
-                let token = comm.condition.graph_token();
-                comm.device.context().retain(stream, (kept, token))?;
-            }
+        comm.counters.calls.fetch_add(calls as u64, Relaxed);
+        resources.streams.join(&self.others, &[stream])?;
+        resources.streams.follow(stream, self.capture)?;
+        if self.capture.is_some() {
+            resources.note_capture(comm);
+            // anyccl's own calls among these will follow it.
+            resources.streams.mark_in_capture(stream)?;
+            (comm.queue).retain(stream, false, self.pipeline.scratch.clone())?;
         }
         Ok(())
     }
@@ -285,24 +262,22 @@ impl<'a> Shared<'a> {
             "{} made another call than {}, which called {}; the log and later errors show both calls",
             condition.describe(peer),
             condition.describe(condition.rank),
-            call.stated,
+            call.label,
         ));
         Err(condition.dispute(peer, error))
     }
 
     /// Enqueues all that comes after the calls.
-    unsafe fn close(&self) -> Result<()> {
-        let station = self.comm.station.lock();
-        // SAFETY: the caller's promise.
-        let closed = unsafe {
-            let held = self.hold_if_failed();
-            let marked = station.mark(self.stream, self.capture);
-            held.and(marked)
-                .and_then(|()| station.join(&[self.stream], &self.others))
-        };
+    fn close(&self) -> Result<()> {
+        let resources = self.comm.queue.lock();
+        let held = self.hold_if_failed();
+        let marked = resources.streams.mark(self.stream, self.capture);
+        let closed =
+            (held.and(marked)).and_then(|()| resources.streams.join(&[self.stream], &self.others));
         closed.map_err(|error| self.comm.condition.fail(error))?;
         // A host's stream zero has run the calls, and must return their failure.
-        let has_run = self.stream == Stream(0) || self.others.contains(&Stream(0));
+        let has_run =
+            self.stream == LiveStream::DEFAULT || self.others.contains(&LiveStream::DEFAULT);
         match has_run && self.comm.device.is_host() {
             true => self.comm.check(),
             false => Ok(()),
@@ -311,30 +286,29 @@ impl<'a> Shared<'a> {
 
     /// A library whose peer has aborted may deliver garbage, so a wait follows its calls that a
     /// failure makes last.
-    unsafe fn hold_if_failed(&self) -> Result<()> {
+    fn hold_if_failed(&self) -> Result<()> {
         let (device, condition) = (&self.comm.device, &self.comm.condition);
-        let is_caller = device.is_host() && self.stream == Stream(0);
+        let is_caller = device.is_host() && self.stream == LiveStream::DEFAULT;
         if self.island.library.is_none() || is_caller || !device.context().can_wait_in(self.capture)
         {
             return Ok(());
         }
-        let gates = condition.failure_gates();
+        let gates = condition.state.failure_gates();
         let count = if self.island.handover.is_one_island() {
             1
         } else {
             2
         };
-        // SAFETY: the stream is live, and the arena keeps the gates until the work has run.
-        unsafe { device.context().wait_flags(self.stream, &gates[..count]) }
+        device.context().wait_flags(self.stream, &gates[..count])
     }
 
     /// The calls of step 2. A copy is a message to the rank itself, which saves a launch.
-    fn passed(&self) -> impl Iterator<Item = Planned> {
+    fn passed(&self) -> impl Iterator<Item = Transfer> {
         let rank = self.comm.condition.rank;
-        let copies = self.copies.iter().filter(|c| c.0 != c.1 && c.2 > 0);
-        let copies = copies.flat_map(move |&(to, from, bytes)| {
+        let copies = self.copies.iter().filter(|c| c.0 != c.1 && c.0.bytes() > 0);
+        let copies = copies.flat_map(move |&(to, from)| {
             [Operation::Send(rank), Operation::Receive(rank)]
-                .map(|operation| Planned::of(operation, DataType::U8, bytes, from, to))
+                .map(|operation| Transfer::new(operation, DataType::U8, to.bytes(), from, to))
         });
         self.tail.iter().copied().chain(copies)
     }
@@ -342,13 +316,13 @@ impl<'a> Shared<'a> {
     /// The calls of step 3.
     fn kept(&self) -> Option<Batch> {
         let copies = self.copies.iter();
-        let copies = copies.map(|&(to, from, bytes)| Part::Copy { to, from, bytes });
-        let calls = self.tail.iter().copied().map(Part::Planned);
-        let batch = Batch::on(&self.batch.comm, self.stream, calls.chain(copies));
+        let copies = copies.map(|&(to, from)| Part::Copy(to, from));
+        let calls = self.tail.iter().copied().map(Part::Transfer);
+        let batch = batch_on(&self.batch.comm, self.stream, calls.chain(copies));
         (!batch.parts.is_empty()).then_some(batch)
     }
 
-    fn vendor_call(&self, call: &Planned) -> VendorCall {
+    fn vendor_call(&self, call: &Transfer) -> VendorCall {
         let Shape {
             operation,
             data_type,
@@ -357,7 +331,7 @@ impl<'a> Shared<'a> {
         let library = self.island.library.as_ref();
         VendorCall {
             communicator: library.expect("a rank alone has no vendor calls").handle,
-            stream: self.stream,
+            stream: self.stream.raw(),
             operation: match operation {
                 Operation::AllReduce(_) => VendorOperation::AllReduce,
                 Operation::Reduce(..) => VendorOperation::Reduce,
@@ -378,10 +352,10 @@ impl<'a> Shared<'a> {
             data_type,
             rank: operation.root().or(operation.peer()).map_or(0, |r| r.0),
             count,
-            input: call.input,
-            output: call.output,
+            input: call.input.address(),
+            output: call.output.address(),
             scale: call.scale,
-            scale_address: call.scale_address,
+            scale_address: call.scale_on_device.address(),
         }
     }
 }

@@ -6,22 +6,19 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
+use anyccl_host::{DeviceSlice, LiveStream, Result};
 use anyccl_planner::{
     DataType, Location, Move, Operation, Reducer, Segment, Selection, Shape, Way,
 };
-use anyccl_plugin_api::abi::{MemoryKind, Stream};
+use anyccl_scheduler::{Batch, Batches, Block, HostCalls, Label, Part, Transfer};
 
-use super::handover::{Shared, submit};
-use super::launch::{self, HostCalls};
-use super::station::MOST_PLANS;
-use super::work::{Batch, Batches};
-use crate::Result;
-use crate::call::{Part, Planned, Stated};
-use crate::communicator::Inner;
-use crate::device::Block;
+use super::handover::{Shared, batch_on, submit};
+use crate::communicator::{Handle, Inner};
 use crate::vendor::Island;
+
+/// Messages of ever new sizes must not grow the cache without bound.
+const MOST_WAYS: usize = 4096;
 
 /// What an island's rank keeps from call to call.
 #[derive(Default)]
@@ -34,23 +31,23 @@ pub(crate) struct Pipeline {
 /// What one rank enqueues at once.
 #[derive(Default)]
 struct Tick {
-    outward: Vec<Planned>,
-    inward: Vec<Planned>,
+    outward: Vec<Transfer>,
+    inward: Vec<Transfer>,
     /// Of the rail, or of the communicator itself.
-    own: Option<Batch>,
+    own: Option<Batch<Handle>>,
 }
 
 impl Pipeline {
-    pub(super) fn way(&mut self, comm: &Inner, island: &Island, call: &Planned) -> Way {
+    pub(super) fn way(&mut self, comm: &Inner, island: &Island, call: &Transfer) -> Way {
         if call.selection != Selection::default() {
             return Way::Own;
         }
         let shape = &call.shape;
-        let decide = || island.handover.way(&comm.topology, shape);
+        let decide = || island.handover.way(&comm.queue.topology, shape);
         if island.handover.is_one_island() {
             return decide();
         }
-        if self.ways.len() >= MOST_PLANS {
+        if self.ways.len() >= MOST_WAYS {
             self.ways.clear();
         }
         *self.ways.entry(*shape).or_insert_with(|| {
@@ -65,7 +62,7 @@ impl Pipeline {
         &mut self,
         comm: &Inner,
         island: &Island,
-        calls: &[(Planned, Way)],
+        calls: &[(Transfer, Way)],
     ) -> Result<()> {
         let needs = calls.iter().map(|(call, way)| match *way {
             Way::Phases(length) => {
@@ -75,33 +72,20 @@ impl Pipeline {
             }
             _ => 0,
         });
-        let needed = needs.max().unwrap_or(0);
-        let held = self.scratch.as_ref().map_or(0, |b| b.allocation.bytes);
-        if held < needed {
-            // Doubling bounds what the smaller blocks, which graphs keep, add up to.
-            let bytes = needed.max(64 << 10).next_power_of_two();
-            let block = comm.device.arena().alloc(MemoryKind::Device, bytes)?;
-            comm.traffic.scratch.fetch_add(bytes - held, Relaxed);
-            self.scratch = Some(Arc::new(block));
-        }
-        Ok(())
+        (comm.queue).grow_scratch(&mut self.scratch, needs.max().unwrap_or(0))
     }
 }
 
 /// Enqueues the heads of one communicator's batches. They go in step, since the ranks that this
 /// thread drives may wait for each other.
-///
-/// # Safety
-///
-/// As for `handover::start`.
-pub(super) unsafe fn run(ranks: &[Shared<'_>]) -> Result<()> {
+pub(super) fn run(ranks: &[Shared<'_>]) -> Result<()> {
     if ranks.iter().all(|rank| rank.head.is_empty()) {
         return Ok(());
     }
     let mut lines = Vec::new();
     for rank in ranks {
         let side = match (&rank.island.rail, &rank.island.library) {
-            (Some(rail), Some(_)) => rail.0.station.lock().stream(&rank.comm.device, 0)?,
+            (Some(rail), Some(_)) => rail.0.queue.lock().streams.own(0)?,
             _ => rank.stream,
         };
         lines.push((rank, ticks(rank, side)));
@@ -122,29 +106,26 @@ pub(super) unsafe fn run(ranks: &[Shared<'_>]) -> Result<()> {
                 own.push(batch);
             }
         }
-        own.sort_by_key(|batch| batch.comm.0.order);
-        let phase = |calls: fn(&Tick) -> &[Planned]| {
+        own.sort_by_key(|batch| batch.comm.queue.order);
+        let phase = |calls: fn(&Tick) -> &[Transfer]| {
             let ticks = ticks.iter();
             ticks.flat_map(move |(rank, tick)| calls(tick).iter().map(|&call| (*rank, call)))
         };
-        // SAFETY: the caller's promise, and the other streams are the rails' own.
-        unsafe {
-            for (comm, main, side) in &forks {
-                comm.station.lock().join(main, side)?;
-            }
-            let enqueued = submit(phase(|tick| &tick.outward))
-                .and_then(|()| submit(phase(|tick| &tick.inward)))
-                .and_then(|()| launch::start(&own, HostCalls::RunNow));
-            for (comm, main, side) in &forks {
-                comm.station.lock().join(side, main)?;
-            }
-            enqueued?;
+        for (comm, main, side) in &forks {
+            comm.queue.lock().streams.join(main, side)?;
         }
+        let enqueued = submit(phase(|tick| &tick.outward))
+            .and_then(|()| submit(phase(|tick| &tick.inward)))
+            .and_then(|()| anyccl_scheduler::submit(&mut own, HostCalls::RunNow));
+        for (comm, main, side) in &forks {
+            comm.queue.lock().streams.join(side, main)?;
+        }
+        enqueued?;
     }
 }
 
 /// `side` is the stream for the rail's calls.
-fn ticks<'a>(rank: &'a Shared<'_>, side: Stream) -> impl Iterator<Item = Tick> + 'a {
+fn ticks<'a>(rank: &'a Shared<'_>, side: LiveStream) -> impl Iterator<Item = Tick> + 'a {
     rank.head.iter().flat_map(move |&(call, way)| {
         let count = match way {
             Way::Phases(length) => call.shape.count.div_ceil(length) + 2,
@@ -157,10 +138,10 @@ fn ticks<'a>(rank: &'a Shared<'_>, side: Stream) -> impl Iterator<Item = Tick> +
                 ..Tick::default()
             },
             Way::Own => Tick {
-                own: Some(Batch::on(
+                own: Some(batch_on(
                     &rank.batch.comm,
                     rank.stream,
-                    [Part::Planned(call)],
+                    [Part::Transfer(call)],
                 )),
                 ..Tick::default()
             },
@@ -168,7 +149,13 @@ fn ticks<'a>(rank: &'a Shared<'_>, side: Stream) -> impl Iterator<Item = Tick> +
     })
 }
 
-fn tick_of_phases(rank: &Shared<'_>, side: Stream, call: &Planned, length: u64, tick: u64) -> Tick {
+fn tick_of_phases(
+    rank: &Shared<'_>,
+    side: LiveStream,
+    call: &Transfer,
+    length: u64,
+    tick: u64,
+) -> Tick {
     let (island, condition) = (rank.island, &rank.comm.condition);
     let segments = call.shape.count.div_ceil(length);
     let phase = |lag: u64, moves: fn(Segment) -> Vec<Move>| {
@@ -185,33 +172,33 @@ fn tick_of_phases(rank: &Shared<'_>, side: Stream, call: &Planned, length: u64, 
     if tick == segments + 1 && island.library.is_some() {
         // A rank that is released lets garbage through, which the library then delivers. So the
         // island's ranks follow it with whether they are sound, and a gate waits for that.
-        let (least, (sound, verdict)) = (
-            Operation::AllReduce(Reducer::Min),
-            condition.verdict_words(),
-        );
-        outward.push(Planned::of(least, DataType::U64, 1, sound, verdict));
+        let least = Operation::AllReduce(Reducer::Min);
+        let [sound, verdict] = condition.state.verdict_words();
+        outward.push(Transfer::new(least, DataType::U64, 1, sound, verdict));
     }
     let rail = island.rail.as_ref().filter(|_| !across.is_empty());
     Tick {
         outward,
         inward: phase(0, |s| s.inward),
-        own: rail.map(|rail| Batch::on(rail, side, across.into_iter().map(Part::Planned))),
+        own: rail.map(|rail| batch_on(&rail.0, side, across.into_iter().map(Part::Transfer))),
     }
 }
 
-fn locate(rank: &Shared<'_>, call: &Planned, segment: u64, each: Move) -> Planned {
+fn locate(rank: &Shared<'_>, call: &Transfer, segment: u64, each: Move) -> Transfer {
     let width = call.shape.data_type.bytes();
-    let scratch = rank.pipeline.scratch.as_ref().map(|block| block.allocation);
-    let scratch = scratch.map_or(0, |all| all.device + segment % 2 * (all.bytes / 2));
+    let scratch = rank.pipeline.scratch.as_deref().map(Block::slice);
+    let scratch = scratch.unwrap_or_default();
+    let half = scratch.bytes() / 2;
+    let rest = |buffer: DeviceSlice, at| buffer.slice(at * width, buffer.bytes() - at * width);
     let address = |location| match location {
-        Location::Nowhere => 0,
-        Location::Input(at) => call.input + at * width,
-        Location::Output(at) => call.output + at * width,
-        Location::Scratch(at) => scratch + at * width,
+        Location::Nowhere => DeviceSlice::default(),
+        Location::Input(at) => rest(call.input, at),
+        Location::Output(at) => rest(call.output, at),
+        Location::Scratch(at) => rest(scratch.slice(segment % 2 * half, half), at),
     };
-    Planned {
+    Transfer {
         shape: each.shape,
-        stated: Stated::whole(each.shape),
+        label: Label::whole(each.shape),
         input: address(each.input),
         output: address(each.output),
         ..*call
@@ -219,12 +206,12 @@ fn locate(rank: &Shared<'_>, call: &Planned, segment: u64, each: Move) -> Planne
 }
 
 /// Gives a call of the rail the scalar that `Segment::across` asks for.
-fn weigh(rank: &Shared<'_>, call: &Planned, across: &mut Planned) {
+fn weigh(rank: &Shared<'_>, call: &Transfer, across: &mut Transfer) {
     let members = rank.island.handover.island(rank.comm.condition.rank).len();
     if call.shape.operation.reducer() != Some(Reducer::PreMulSum) || members == 1 {
         return;
     }
-    across.scale_address = 0;
+    across.scale_on_device = DeviceSlice::default();
     across.scale = match call.shape.data_type.accumulator() {
         DataType::F32 => 1f32.to_bits().into(),
         DataType::F64 => 1f64.to_bits(),

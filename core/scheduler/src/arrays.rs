@@ -1,61 +1,14 @@
-//! The executor that hands a device all of its lanes in one launch.
+//! Lays tasks out as the arrays that a fused executor takes.
 
 use std::ops::Range;
 
-use anyccl_plugin_api::abi::{self, Stream, Submission};
+use anyccl_plugin_api::abi;
 
-use super::bound::{Job, Step};
-use super::work::{LaneOf, Work};
-use crate::Result;
-
-/// Enqueues the work of one device.
-///
-/// # Safety
-///
-/// `stream` must be a live stream of that device.
-pub(super) unsafe fn launch(works: &mut [Work<'_>], stream: Stream) -> Result<()> {
-    let mut arrays = std::mem::take(&mut works[0].station.arrays);
-    // SAFETY: the caller's promise.
-    let outcome = unsafe { submit(works, stream, &mut arrays) };
-    works[0].station.arrays = arrays;
-    outcome
-}
-
-/// # Safety
-///
-/// As for `launch`.
-unsafe fn submit(works: &[Work<'_>], stream: Stream, arrays: &mut Arrays) -> Result<()> {
-    arrays.clear();
-    for work in works {
-        let lanes = work.lanes();
-        lanes
-            .chunk_by(|a, b| a.track == b.track)
-            .for_each(|track| arrays.add(work, track));
-    }
-    if arrays.lanes.is_empty() {
-        return Ok(());
-    }
-    let submission = Submission {
-        lanes: arrays.lanes.as_ptr(),
-        lane_count: arrays.lanes.len(),
-        loops: arrays.loops.as_ptr(),
-        loop_count: arrays.loops.len(),
-        steps: arrays.steps.as_ptr(),
-        step_count: arrays.steps.len(),
-        operands: arrays.operands.as_ptr(),
-        operand_count: arrays.operands.len(),
-        ends: arrays.ends.as_ptr(),
-        end_count: arrays.ends.len(),
-        sharers: works.iter().map(|work| work.comm.sharers).fold(1, u32::max),
-    };
-    // SAFETY: the caller's promise. The calls keep their buffers, and the arena keeps links and
-    // scratch, until the work has run.
-    unsafe { works[0].comm.device.context().launch(stream, &submission) }
-}
+use crate::bind::{BoundStep, Task, TaskLane};
 
 /// They are kept from call to call, since growing them takes longer than filling them.
 #[derive(Default)]
-pub(super) struct Arrays {
+pub(crate) struct Arrays {
     lanes: Vec<abi::Lane>,
     loops: Vec<abi::Loop>,
     steps: Vec<abi::Step>,
@@ -64,7 +17,7 @@ pub(super) struct Arrays {
 }
 
 impl Arrays {
-    fn clear(&mut self) {
+    pub fn clear(&mut self) {
         self.lanes.clear();
         self.loops.clear();
         self.steps.clear();
@@ -72,31 +25,46 @@ impl Arrays {
         self.ends.clear();
     }
 
-    /// Adds the lanes of one track as one lane.
-    fn add(&mut self, work: &Work<'_>, track: &[LaneOf]) {
-        let (first_loop, first_end) = (self.loops.len(), self.ends.len());
+    /// Points into the arrays. `None` if they have no lane.
+    pub fn submission(&self, sharers: u32) -> Option<abi::Submission> {
+        (!self.lanes.is_empty()).then_some(abi::Submission {
+            lanes: self.lanes.as_ptr(),
+            lane_count: self.lanes.len(),
+            loops: self.loops.as_ptr(),
+            loop_count: self.loops.len(),
+            steps: self.steps.as_ptr(),
+            step_count: self.steps.len(),
+            operands: self.operands.as_ptr(),
+            operand_count: self.operands.len(),
+            ends: self.ends.as_ptr(),
+            end_count: self.ends.len(),
+            sharers,
+        })
+    }
+
+    /// Adds the lanes of one track as one lane. `end_flags` are added to those of its ends.
+    pub fn add(&mut self, tasks: &[Task], track: &[TaskLane], health: u64, end_flags: u32) {
+        let first_loop = self.loops.len();
+        let first_end = self.ends.len();
         for lane in track {
-            let job = &work.jobs[lane.job];
-            let loops = job.bound.plan.lanes[lane.lane].loops.iter();
-            for (each, steps) in loops.zip(&job.bound.steps[lane.lane]) {
+            let task = &tasks[lane.task];
+            let loops = task.bound.plan.lanes[lane.lane].loops.iter();
+            for (each, steps) in loops.zip(&task.bound.lanes[lane.lane].loops) {
                 if steps.iter().all(|step| step.arithmetic.is_none()) {
-                    self.add_loop(job, steps, 0..each.rounds, first_end);
+                    self.add_loop(task, steps, 0..each.rounds, first_end);
                     continue;
                 }
                 // A loop has one arithmetic, so each of these steps is a loop in each round.
                 for round in 0..each.rounds {
                     for step in steps.chunks(1) {
-                        self.add_loop(job, step, round..round + 1, first_end);
+                        self.add_loop(task, step, round..round + 1, first_end);
                     }
                 }
             }
         }
-        let has = |feature| u32::from(work.comm.device.context().has_feature(feature));
-        let flags = has(abi::FEATURE_OPEN_PLACES) * abi::END_OPEN_PLACES
-            + has(abi::FEATURE_HOLDS) * abi::END_HOLDS;
-        (self.ends[first_end..].iter_mut()).for_each(|end| end.flags |= flags);
+        (self.ends[first_end..].iter_mut()).for_each(|end| end.flags |= end_flags);
         self.lanes.push(abi::Lane {
-            health: work.comm.condition.health_address(),
+            health,
             first_loop: first_loop as u32,
             loop_count: (self.loops.len() - first_loop) as u32,
             first_end: first_end as u32,
@@ -105,13 +73,13 @@ impl Arrays {
     }
 
     /// Adds some rounds of steps that have one arithmetic.
-    fn add_loop(&mut self, job: &Job, steps: &[Step], rounds: Range<u64>, first_end: usize) {
+    fn add_loop(&mut self, task: &Task, steps: &[BoundStep], rounds: Range<u64>, first_end: usize) {
         self.loops.push(abi::Loop {
-            arithmetic: steps[0].arithmetic.unwrap_or(job.arithmetic),
+            arithmetic: steps[0].arithmetic.unwrap_or(task.arithmetic),
             rounds: rounds.end - rounds.start,
             first_step: self.steps.len() as u32,
             step_count: steps.len() as u32,
-            signature: job.signature,
+            signature: task.signature,
         });
         for step in steps {
             self.steps.push(abi::Step {
@@ -122,12 +90,12 @@ impl Arrays {
                 destination_count: (step.operands.len() - step.source_count) as u32,
             });
             for operand in &step.operands {
-                let mut operand = job.locate(operand);
-                operand.address += rounds.start * operand.stride;
-                if let Some(link) = job.bound.uses.get(operand.end as usize) {
-                    operand.end = self.index_of(link.end.on_device, first_end);
+                let mut located = task.locate(operand);
+                located.address += rounds.start * located.stride;
+                if let Some(link) = task.link(operand) {
+                    located.end = self.index_of(link.end.on_device, first_end);
                 }
-                self.operands.push(operand);
+                self.operands.push(located);
             }
         }
     }

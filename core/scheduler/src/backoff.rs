@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 /// A sleep is a small share of the time already waited, so it adds little to the wait, and never
 /// more than a millisecond.
 #[derive(Debug, Default)]
-pub(crate) struct Backoff {
+pub struct Backoff {
     spin_limit: u32,
     spins: u32,
     since: Option<Instant>,

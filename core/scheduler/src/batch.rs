@@ -1,326 +1,305 @@
-//! A communicator's share of a group, made ready to run.
+//! A communicator's calls in a group, and how they are made ready to run.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use anyccl_planner::{Plan, Track};
-use anyccl_plugin_api::abi::Stream;
+use anyccl_host::{DeviceSlice, Error, LiveStream, Result};
+use anyccl_planner::{Plan, Rank};
 use parking_lot::MutexGuard;
 use smallvec::SmallVec;
 
-use super::Station;
-use super::bound::{self, Job, Use};
-use crate::backoff::Backoff;
-use crate::call::{Footprint, Part, PlanKey, Planned, Sequence};
-use crate::communicator::{Inner, Wait};
-use crate::diagnosis::Open;
-use crate::link::Direction;
-use crate::{Communicator, Error, Result};
+use crate::bind::{self, LinkUse, Task, TaskLane};
+use crate::call::{Part, Parts, PlanKey, Request, Transfer, transfers};
+use crate::client::{Client, Traffic, fail_all};
+use crate::link::{Direction, EndKey};
+use crate::queue::{Queue, Resources};
 
-/// A communicator's calls in a group.
-#[derive(Clone)]
-pub(super) struct Batch {
-    pub comm: Communicator,
-    pub parts: SmallVec<[Part; 1]>,
-    /// The distinct streams of its calls. Nothing stands for the communicator's own.
-    pub streams: SmallVec<[Option<Stream>; 1]>,
+/// One communicator's calls in a group.
+pub struct Batch<C> {
+    /// The rank that makes them.
+    pub comm: Arc<C>,
+    /// Their parts, in order.
+    pub parts: Parts,
+    /// Their distinct streams. `None` means the queue's own stream, or on a host device what
+    /// [`HostCalls`] says.
+    pub streams: SmallVec<[Option<LiveStream>; 1]>,
+    /// Whether the caller has recorded the calls itself, as a part of a larger group.
+    pub is_recorded: bool,
 }
 
-pub(super) type Batches = SmallVec<[Batch; 1]>;
+/// The batches of a group, in the order of [`Queue::order`].
+pub type Batches<C> = SmallVec<[Batch<C>; 1]>;
 
-/// A batch that has its communicator to itself.
-pub(super) struct Work<'a> {
-    pub batch: &'a Batch,
-    pub comm: &'a Inner,
-    pub station: MutexGuard<'a, Station>,
-    /// Where the communicator's sequence stands before its calls.
-    pub sequence: Sequence,
-    pub jobs: SmallVec<[Job; 1]>,
-    /// The rank's copies to itself, as destination, source and bytes.
-    pub copies: Vec<(u64, u64, u64)>,
+/// What becomes of a host device's calls that name no stream.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum HostCalls {
+    /// They run on the calling thread.
+    RunNow,
+    /// They go on the queue's own stream.
+    InBackground,
 }
 
-pub(super) type Works<'a> = SmallVec<[Work<'a>; 1]>;
-
-/// Batches that are in their communicators' journals as calls that have not returned.
-#[derive(Default)]
-pub(super) struct Noted<'a>(SmallVec<[(&'a Inner, Open<'a>); 1]>);
-
-/// A lane of one of a work's jobs.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct LaneOf {
-    pub track: Track,
-    pub job: usize,
-    pub lane: usize,
+/// A batch whose queue is locked. After [`prepare`] it has its tasks.
+pub(crate) struct Prepared<'a, C: Client> {
+    pub comm: &'a C,
+    pub queue: &'a Queue,
+    pub resources: MutexGuard<'a, Resources>,
+    pub parts: &'a mut [Part],
+    pub streams: &'a [Option<LiveStream>],
+    /// Whether it was recorded under this lock, so that dropping it ends the group.
+    pub records: bool,
+    pub tasks: SmallVec<[Task; 1]>,
+    copies: Vec<(DeviceSlice, DeviceSlice)>,
 }
 
-impl Batch {
+/// Messages of ever new sizes must not grow the cache without bound.
+const MOST_PLANS: usize = 4096;
+
+impl<C: Client> Batch<C> {
+    /// A batch with no calls.
     #[inline]
-    pub fn empty(comm: &Communicator) -> Self {
+    pub fn new(comm: &Arc<C>) -> Self {
         Self {
             comm: comm.clone(),
             parts: SmallVec::new(),
             streams: SmallVec::new(),
+            is_recorded: false,
         }
     }
 
-    pub fn on(comm: &Communicator, stream: Stream, parts: impl IntoIterator<Item = Part>) -> Self {
-        Self {
-            comm: comm.clone(),
-            parts: parts.into_iter().collect(),
-            streams: smallvec::smallvec![Some(stream)],
-        }
-    }
-
-    pub fn planned(&self) -> impl Iterator<Item = &Planned> {
-        self.parts.iter().filter_map(|part| match part {
-            Part::Planned(planned) => Some(planned),
-            _ => None,
-        })
-    }
-
-    pub fn footprint(&self, part: &Part) -> Footprint {
-        part.footprint(self.comm.rank(), self.comm.size())
-    }
-
-    /// Pairs each send to the rank itself with the receive that has the same place in line.
-    pub fn copies(&self) -> Result<Vec<(u64, u64, u64)>> {
-        let (mut copies, mut sends, mut receives) = (Vec::new(), Vec::new(), Vec::new());
-        for part in &self.parts {
-            match *part {
-                Part::Copy { to, from, bytes } => copies.push((to, from, bytes)),
-                Part::SendToSelf { from, bytes } => sends.push((from, bytes)),
-                Part::ReceiveFromSelf { to, bytes } => receives.push((to, bytes)),
-                Part::Planned(_) => {}
-            }
-        }
-        let sizes = |side: &[(u64, u64)]| side.iter().map(|part| part.1).collect::<Vec<_>>();
-        if !sends
-            .iter()
-            .map(|part| part.1)
-            .eq(receives.iter().map(|part| part.1))
-        {
-            return Err(Error::usage(format_args!(
-                "{} sends itself messages of {:?} bytes, but receives {:?} in the same group",
-                self.comm.rank(),
-                sizes(&sends),
-                sizes(&receives),
-            )));
-        }
-        let pairs = receives.iter().zip(&sends);
-        copies.extend(pairs.map(|(&(to, bytes), &(from, _))| (to, from, bytes)));
-        Ok(copies)
-    }
-}
-
-impl<'a> Noted<'a> {
-    /// Notes a batch, and returns where its communicator's sequence stood before it.
+    /// Adds a call's parts, unless it is wrong. Returns whether they may overlap each other.
     #[inline]
-    pub fn add(&mut self, comm: &'a Inner, batch: &Batch) -> Sequence {
-        let chunks = comm.traffic.chunks.load(Relaxed);
-        let (open, sequence) = comm.condition.calls.open(batch.planned(), chunks);
-        self.0.push((comm, open));
-        sequence
+    pub fn add(&mut self, request: &Request<'_>) -> Result<bool> {
+        let queue = self.comm.queue();
+        let float8 = queue.device.float8;
+        request.split(&queue.topology, &queue.state, float8, &mut self.parts)
     }
 
-    /// Takes back the calls of the communicators that go on.
-    pub fn retract(&self) {
-        let working = self
-            .0
-            .iter()
-            .filter(|(comm, _)| !comm.condition.has_failed());
-        working.for_each(|(_, open)| open.retract());
+    /// The parts that involve peers.
+    pub fn transfers(&self) -> impl Iterator<Item = &Transfer> {
+        transfers(&self.parts)
     }
 
-    /// Fails a communicator that has lost a rank, unless the calls only take what that has sent.
-    #[inline]
-    pub fn check_deaths(&self) -> Result<()> {
-        let mut conditions = self.0.iter().map(|(comm, _)| &comm.condition);
-        conditions.try_for_each(|condition| condition.check_deaths_unless_receiving())
+    /// The rank's copies to itself, as destination and source.
+    pub fn copies(&self) -> Result<Vec<(DeviceSlice, DeviceSlice)>> {
+        copies(&self.parts, self.comm.queue().rank())
     }
 
-    /// Takes back calls that were refused, of which the other ranks will see nothing.
-    #[inline]
-    pub fn close(self, outcome: Result<()>) -> Result<()> {
-        outcome.inspect_err(|_| self.retract())
-    }
-}
-
-impl<'a> Work<'a> {
-    /// `batches` must be in the order of their communicators, so that threads lock them alike.
-    pub fn lock(batches: &'a [Batch]) -> Works<'a> {
-        let works = batches.iter().map(|batch| Self {
-            batch,
-            comm: &batch.comm.0,
-            station: batch.comm.0.station.lock(),
-            sequence: Sequence::default(),
-            jobs: SmallVec::new(),
-            copies: Vec::new(),
+    /// Its streams, with each `None` replaced by what it means.
+    pub fn resolve_streams(&self, calls: HostCalls) -> Result<SmallVec<[LiveStream; 1]>> {
+        let queue = self.comm.queue();
+        let streams = self.streams.iter().map(|stream| match *stream {
+            Some(stream) => Ok(stream),
+            None if queue.device.is_host && calls == HostCalls::RunNow => Ok(LiveStream::DEFAULT),
+            None => queue.lock().streams.own(0),
         });
-        works.collect()
+        streams.collect()
     }
+}
 
-    pub fn is_connected(&self) -> bool {
-        let exists =
-            |plan: &Plan| bound::ends(plan).all(|end| self.station.links.get(&end).is_some());
-        // A call that cannot be planned fails without waiting.
-        self.unbound()
-            .map_or(true, |plans| plans.values().all(exists))
-    }
-
-    /// The lanes of all jobs, with those of one track together and in the order of their calls.
-    pub fn lanes(&self) -> SmallVec<[LaneOf; 8]> {
-        let count = self.jobs.iter().map(|job| job.bound.plan.lanes.len());
-        let mut lanes = SmallVec::with_capacity(count.sum());
-        for (job, each) in self.jobs.iter().enumerate() {
-            let tracks = each
-                .bound
-                .plan
-                .lanes
-                .iter()
-                .map(|lane| lane.track)
-                .enumerate();
-            lanes.extend(tracks.map(|(lane, track)| LaneOf { track, job, lane }));
+impl<C> Clone for Batch<C> {
+    fn clone(&self) -> Self {
+        Self {
+            comm: self.comm.clone(),
+            parts: self.parts.clone(),
+            streams: self.streams.clone(),
+            is_recorded: self.is_recorded,
         }
-        if self.jobs.len() > 1 {
+    }
+}
+
+impl<'a, C: Client> Prepared<'a, C> {
+    #[inline]
+    pub fn lock(batch: &'a mut Batch<C>) -> Self {
+        let queue = batch.comm.queue();
+        Self {
+            comm: &batch.comm,
+            queue,
+            resources: queue.lock(),
+            parts: &mut batch.parts,
+            streams: &batch.streams,
+            records: !batch.is_recorded,
+            tasks: SmallVec::new(),
+            copies: Vec::new(),
+        }
+    }
+
+    /// The lanes of all tasks, with those of one track together and in the order of their calls.
+    #[inline]
+    pub fn lanes(&self) -> SmallVec<[TaskLane; 8]> {
+        let count = self.tasks.iter().map(|task| task.bound.lanes.len());
+        let mut lanes = SmallVec::with_capacity(count.sum());
+        for (task, each) in self.tasks.iter().enumerate() {
+            let tracks = each.bound.plan.lanes.iter().map(|lane| lane.track);
+            lanes.extend((tracks.enumerate()).map(|(lane, track)| TaskLane { track, task, lane }));
+        }
+        if self.tasks.len() > 1 {
             lanes.sort_unstable();
         }
         lanes
     }
 
-    pub fn uses(&self) -> impl Iterator<Item = &Use> {
-        self.jobs.iter().flat_map(|job| &job.bound.uses)
+    /// Numbers each task's *strand* from zero: the collectives are one, and so are the sends to each
+    /// peer, and the receives from each. Strands must advance independently, since other ranks may
+    /// group them differently.
+    pub fn strands(&self) -> SmallVec<[usize; 4]> {
+        let mut seen = SmallVec::<[_; 4]>::new();
+        let strands = self.tasks.iter().map(|task| {
+            let operation = task.bound.shape.operation;
+            let strand = operation.peer().map(|_| operation);
+            let known = seen.iter().position(|&other| other == strand);
+            known.unwrap_or_else(|| {
+                seen.push(strand);
+                seen.len() - 1
+            })
+        });
+        strands.collect()
     }
 
-    /// Tells the pumps and the watch what the work will move, once for an eager run.
+    #[inline]
+    pub fn uses(&self) -> impl Iterator<Item = &LinkUse> {
+        self.tasks.iter().flat_map(|task| &task.bound.uses)
+    }
+
+    /// Tells the pumps and the observer what an eager run will move.
+    #[inline]
     pub fn announce(&self) {
-        let (mut bytes, mut chunks) = ([0, 0], 0);
-        for link in self.uses() {
-            // Only the holder of the station stores it. Waking a pump's thread publishes it.
-            let demand = &link.end.demand;
-            demand.store(demand.load(Relaxed) + link.chunks, Relaxed);
-            bytes[usize::from(link.end.direction == Direction::Consume)] += link.bytes;
-            chunks += link.chunks;
+        let mut traffic = Traffic {
+            transfers: self.tasks.len() as u64,
+            ..Traffic::default()
+        };
+        for used in self.uses() {
+            // Only the holder of the lock stores it. Waking a pump's thread publishes it.
+            let demand = &used.link.end.demand;
+            demand.store(demand.load(Relaxed) + used.chunks, Relaxed);
+            traffic.chunks += used.chunks;
+            match used.link.end.direction {
+                Direction::Produce => traffic.bytes_sent += used.bytes,
+                Direction::Consume => traffic.bytes_received += used.bytes,
+            }
         }
-        let traffic = &self.comm.traffic;
-        let counts = [self.jobs.len() as u64, bytes[0], bytes[1], chunks];
-        for (counter, count) in [
-            &traffic.calls,
-            &traffic.sent,
-            &traffic.received,
-            &traffic.chunks,
-        ]
-        .iter()
-        .zip(counts)
-        {
-            counter.store(counter.load(Relaxed) + count, Relaxed);
-        }
+        self.comm.submitted(traffic);
     }
 
     pub fn wake_pumps(&self) {
-        let pumps = self.uses().filter_map(|link| link.pump.as_ref());
-        pumps.for_each(|pump| self.station.links.progress.wake(pump));
+        let pumps = self.uses().filter_map(|used| used.link.pump.as_ref());
+        pumps.for_each(|pump| pump.wake());
     }
 
-    /// # Safety
-    ///
-    /// `stream` must be a live stream of the device.
-    pub unsafe fn copy_to_self(&self, stream: Stream) -> Result<()> {
-        let context = self.comm.device.context();
-        // SAFETY: the caller's promise, and the calls keep their buffers until they have run.
-        let copy = |&(to, from, bytes)| unsafe { context.copy(stream, to, from, bytes) };
-        self.copies.iter().try_for_each(copy)
+    #[inline]
+    pub fn copy_to_self(&self, stream: LiveStream) -> Result<()> {
+        let context = &self.queue.device.context;
+        (self.copies.iter()).try_for_each(|&(to, from)| context.copy(stream, to, from))
     }
 
-    /// Says whether every plan was in the cache.
-    fn load_jobs(&mut self) -> bool {
-        self.jobs.clear();
-        let (mut sequence, size) = (self.sequence, self.comm.topology.size());
-        for planned in self.batch.planned() {
-            let Some(bound) = self.station.plans.get(&planned.key()) else {
-                return false;
+    /// Makes the tasks. Returns false if a plan is not in the cache.
+    #[inline]
+    fn load_tasks(&mut self) -> Result<bool> {
+        self.tasks.clear();
+        for transfer in transfers(self.parts) {
+            let Some(bound) = self.resources.plans.get(&transfer.key()) else {
+                return Ok(false);
             };
-            let place = planned.place_in(&mut sequence);
-            self.jobs
-                .push(Job::new(bound.clone(), planned, place, size));
+            self.tasks.push(Task::new(bound.clone(), transfer)?);
         }
-        true
-    }
-
-    /// The plans that are not in the cache.
-    fn unbound(&self) -> Result<HashMap<PlanKey, Plan>> {
-        let mut plans = HashMap::new();
-        let (topology, rank) = (&self.comm.topology, self.comm.condition.rank);
-        for key in self.batch.planned().map(|planned| planned.key()) {
-            if !self.station.plans.contains_key(&key) && !plans.contains_key(&key) {
-                plans.insert(key, topology.plan_among(&key.0, rank, key.1)?);
-            }
-        }
-        Ok(plans)
+        Ok(true)
     }
 }
 
-/// Gives every work its jobs, and first makes all the links that are missing.
-pub(super) fn prepare(works: &mut [Work<'_>]) -> Result<()> {
-    for work in works.iter_mut() {
-        work.comm.condition.status()?;
-        if !(work.batch.parts.iter()).all(|part| matches!(part, Part::Planned(_))) {
-            work.copies = work.batch.copies()?;
+impl<C: Client> Drop for Prepared<'_, C> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.records {
+            self.comm.end();
         }
     }
-    if works.iter_mut().all(Work::load_jobs) {
-        return Ok(());
+}
+
+/// Gives every batch its tasks.
+#[inline]
+pub(crate) fn prepare<C: Client>(batches: &mut [Prepared<'_, C>]) -> Result<()> {
+    let mut is_cached = true;
+    for batch in batches.iter_mut() {
+        batch.queue.state.status()?;
+        if transfers(batch.parts).count() < batch.parts.len() {
+            batch.copies = copies(batch.parts, batch.queue.rank())?;
+        }
+        is_cached &= batch.load_tasks()?;
     }
-    works.iter_mut().for_each(|work| work.station.trim());
-    let plans = works
-        .iter()
-        .map(Work::unbound)
-        .collect::<Result<Vec<_>>>()?;
-    for (work, plans) in works.iter_mut().zip(&plans) {
-        let ends = plans.values().flat_map(bound::ends);
-        ends.for_each(|end| work.station.links.want(end));
+    if is_cached { Ok(()) } else { bind(batches) }
+}
+
+/// Plans and binds what the caches lack, and first has all missing links made.
+#[cold]
+fn bind<C: Client>(batches: &mut [Prepared<'_, C>]) -> Result<()> {
+    let mut plans = Vec::new();
+    let mut missing = Vec::new();
+    for batch in batches.iter_mut() {
+        if batch.resources.plans.len() >= MOST_PLANS {
+            batch.resources.plans.clear();
+        }
+        let new = new_plans(batch.queue, &batch.resources, batch.parts)?;
+        missing.push((batch.comm, missing_ends(batch.queue, &new).collect()));
+        plans.push(new);
     }
-    let bound = connect(works).and_then(|()| {
-        works.iter_mut().zip(plans).try_for_each(|(work, plans)| {
-            let bind = |(key, plan)| work.station.bind(work.comm, key, plan);
-            plans.into_iter().try_for_each(bind)?;
-            work.load_jobs();
-            Ok(())
-        })
+    let bound = C::connect(&missing).and_then(|()| {
+        for (batch, plans) in batches.iter_mut().zip(plans) {
+            for (key, plan) in plans {
+                batch.queue.bind(&mut batch.resources, key, plan)?;
+            }
+            batch.load_tasks()?;
+        }
+        Ok(())
     });
-    bound.map_err(|error| fail_all(works, error))
+    bound.map_err(|error| fail_all(batches.iter().map(|batch| batch.comm), error))
 }
 
-/// Fails every communicator of a group that was cut short, since its peers go on with the calls.
-pub(super) fn fail_all(works: &[Work<'_>], error: Error) -> Error {
-    let earlier = works
-        .iter()
-        .find_map(|work| work.comm.condition.status().err());
-    let failures = works
-        .iter()
-        .map(|work| work.comm.condition.fail(error.clone()));
-    let last = failures.fold(None, |_, failure| Some(failure));
-    earlier.or(last).unwrap_or(error)
-}
-
-/// Makes all wanted links together, since the peers may be in the same group.
-fn connect(works: &mut [Work<'_>]) -> Result<()> {
-    let conditions = works.iter().map(|work| &*work.comm.condition);
-    let mut waits: Vec<_> = conditions.map(|c| Wait::new(c, c.timeout)).collect();
-    let mut backoff = Backoff::default();
-    loop {
-        let mut done = true;
-        for (work, wait) in works.iter_mut().zip(&mut waits) {
-            if work.station.links.advance()? {
-                backoff.reset();
-            }
-            let mut awaited = work.station.links.awaited().peekable();
-            done &= awaited.peek().is_none();
-            wait.check(awaited, "to make its first call that needs a new link")?;
+/// The plans of `parts` that are not in the cache.
+pub(crate) fn new_plans(
+    queue: &Queue,
+    resources: &Resources,
+    parts: &[Part],
+) -> Result<HashMap<PlanKey, Plan>> {
+    let mut plans = HashMap::new();
+    for key in transfers(parts).map(Transfer::key) {
+        if !resources.plans.contains_key(&key) && !plans.contains_key(&key) {
+            plans.insert(key, queue.topology.plan_among(&key.0, queue.rank(), key.1)?);
         }
-        if done {
-            return Ok(());
-        }
-        backoff.pause();
     }
+    Ok(plans)
+}
+
+/// The ends that `plans` need and the queue lacks, some of them more than once.
+pub(crate) fn missing_ends(
+    queue: &Queue,
+    plans: &HashMap<PlanKey, Plan>,
+) -> impl Iterator<Item = EndKey> {
+    let ends = plans.values().flat_map(bind::ends);
+    ends.filter(|key| queue.links.get(key).is_none())
+}
+
+/// Pairs the sends to the rank itself with its receives, in order.
+fn copies(parts: &[Part], rank: Rank) -> Result<Vec<(DeviceSlice, DeviceSlice)>> {
+    let mut copies = Vec::new();
+    let mut sends = Vec::new();
+    let mut receives = Vec::new();
+    for part in parts {
+        match *part {
+            Part::Copy(to, from) => copies.push((to, from)),
+            Part::SendToSelf(from) => sends.push(from),
+            Part::ReceiveFromSelf(to) => receives.push(to),
+            Part::Transfer(_) => {}
+        }
+    }
+    let [sent, received] =
+        [&sends, &receives].map(|side| Vec::from_iter(side.iter().map(|each| each.bytes())));
+    if sent != received {
+        return Err(Error::usage(format_args!(
+            "{rank} sends itself messages of {sent:?} bytes, but receives {received:?} in the same \
+             group"
+        )));
+    }
+    copies.extend(receives.into_iter().zip(sends));
+    Ok(copies)
 }

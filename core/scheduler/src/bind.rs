@@ -1,65 +1,73 @@
-//! A plan whose links and scratch memory exist.
+//! Binds a plan to its links and scratch memory, and then to a call's buffers.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
-use anyccl_planner::{self as planner, Place, Plan, Reducer, Shape, Strided};
+use anyccl_host::{DeviceSlice, Error, ErrorKind, Result};
+use anyccl_planner::{Operand, Place, Plan, Reducer, Shape, Step, Track};
 use anyccl_plugin_api::abi::{self, Arithmetic, Operator, Reduction, Span};
 
-use crate::call::Planned;
-use crate::device::Block;
-use crate::link::{Direction, End, EndKey, Links, Pump};
+use crate::call::{Transfer, overlap};
+use crate::link::{Direction, End, EndKey, Link, Links, Pump};
+use crate::memory::Block;
 
-pub(super) struct Bound {
+/// A plan whose links and scratch memory exist. It serves every call of its shape.
+pub(crate) struct BoundPlan {
     pub shape: Shape,
     pub plan: Plan,
-    /// The steps of each loop of each lane of `plan`.
-    pub steps: Vec<Vec<Vec<Step>>>,
-    pub uses: Vec<Use>,
-    /// The pumps of each lane of `plan`.
-    pub pumps: Vec<Vec<Arc<Pump>>>,
-    _scratch: Vec<Option<Arc<Block>>>,
+    /// One for each lane of `plan`.
+    pub lanes: Vec<BoundLane>,
+    pub uses: Vec<LinkUse>,
+    /// How many bytes of the input and of the output its steps reach.
+    reach: [u64; 2],
 }
 
-/// A link end, and what one run of the plan moves through it.
-pub(super) struct Use {
-    pub end: Arc<End>,
-    pub pump: Option<Arc<Pump>>,
+pub(crate) struct BoundLane {
+    /// The steps of each loop.
+    pub loops: Vec<Vec<BoundStep>>,
+    pub pumps: Vec<Arc<Pump>>,
+    _scratch: Option<Arc<Block>>,
+}
+
+/// A link, and what one run of the plan moves through it.
+pub(crate) struct LinkUse {
+    pub link: Link,
     pub chunks: u64,
     pub bytes: u64,
 }
 
-pub(super) struct Step {
+pub(crate) struct BoundStep {
     pub count: u64,
     pub divisor: u32,
-    /// What replaces the job's arithmetic.
+    /// What replaces the task's arithmetic.
     pub arithmetic: Option<Arithmetic>,
-    /// Whether it only copies bits, from one place to one other, and its source is not spent.
-    pub is_move: bool,
+    /// Whether it only copies bits from one place to one other, with the same flags on both.
+    pub is_copy: bool,
     pub source_count: usize,
     /// The sources, then the destinations.
-    pub operands: Vec<Operand>,
+    pub operands: Vec<BoundOperand>,
 }
 
-pub(super) struct Operand {
-    pub target: Target,
-    pub flags: u32,
+pub(crate) struct BoundOperand {
+    pub base: Base,
+    /// Its `address` counts from `base`, and its `end` is an index into `uses`.
+    relative: abi::Operand,
     /// In each round.
     pub bytes: u64,
 }
 
-#[derive(Clone, Copy)]
-pub(super) enum Target {
-    Input(Strided),
-    Output(Strided),
-    Scratch(u64),
-    /// An index into `uses`.
-    Link(usize),
+/// The buffer that an operand lies in.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Base {
+    Input,
+    Output,
+    /// Scratch memory or a link.
+    Other,
 }
 
-/// A bound plan with a call's buffers.
-pub(super) struct Job {
-    pub bound: Arc<Bound>,
+/// A bound plan with one transfer's buffers: what an executor runs.
+pub(crate) struct Task {
+    pub bound: Arc<BoundPlan>,
     /// For the tags of its chunks.
     pub signature: u32,
     pub arithmetic: Arithmetic,
@@ -70,20 +78,35 @@ pub(super) struct Job {
     output_flags: u32,
 }
 
+/// Names a lane of one of a batch's tasks. They sort by track, and then in the order of their calls.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct TaskLane {
+    pub track: Track,
+    pub task: usize,
+    pub lane: usize,
+}
+
 /// An output of this size would push everything else out of a processor's cache.
 const UNCACHED_BYTES: u64 = 8 << 20;
 
 /// Every link end that a plan uses, some of them more than once.
-pub(super) fn ends(plan: &Plan) -> impl Iterator<Item = EndKey> {
+pub(crate) fn ends(plan: &Plan) -> impl Iterator<Item = EndKey> {
     let loops = plan.lanes.iter().flat_map(|lane| &lane.loops);
     let operands = loops.flat_map(|each| &each.steps).flat_map(operands);
-    operands.filter_map(|(operand, direction)| match operand.place {
-        Place::Link(link) => Some((link, direction)),
-        _ => None,
-    })
+    operands.filter_map(|(operand, direction)| Some((operand.link()?, direction)))
 }
 
-impl Bound {
+/// The state of [`BoundPlan::new`].
+struct Binder<'a> {
+    shape: Shape,
+    size: u32,
+    links: &'a Links,
+    uses: Vec<LinkUse>,
+    indices: HashMap<EndKey, usize>,
+    reach: [u64; 2],
+}
+
+impl BoundPlan {
     /// `links` must have all of the plan's ends, and `scratch` the memory of each lane.
     pub fn new(
         shape: Shape,
@@ -92,152 +115,182 @@ impl Bound {
         links: &Links,
         scratch: Vec<Option<Arc<Block>>>,
     ) -> Self {
-        let mut uses = Vec::<Use>::new();
-        let mut indices = HashMap::new();
-        let mut bind = |step: &planner::Step, rounds: u64, scratch: u64| {
-            let arithmetic = step.arithmetic.map(|(arithmetic, _)| arithmetic);
-            let is_narrow = arithmetic.is_none_or(|own| own.data_type.is_narrow());
-            let operands = operands(step).map(|(operand, direction)| {
-                let bytes = step.count * operand.element_bytes(shape.data_type);
-                let target = match operand.place {
-                    Place::Input(strided) => Target::Input(strided),
-                    Place::Output(strided) => Target::Output(strided),
-                    Place::Scratch(offset) => Target::Scratch(scratch + offset),
-                    Place::Link(link) => {
-                        let index = *indices.entry((link, direction)).or_insert_with(|| {
-                            let made = links.get(&(link, direction));
-                            let (end, pump) = made.expect("links are made before binding").clone();
-                            uses.push(Use {
-                                end,
-                                pump,
-                                chunks: 0,
-                                bytes: 0,
-                            });
-                            uses.len() - 1
-                        });
-                        assert!(bytes <= uses[index].end.on_device.slot_bytes.into());
-                        uses[index].chunks += rounds;
-                        uses[index].bytes += rounds * bytes;
-                        Target::Link(index)
-                    }
-                };
-                let spent =
-                    matches!(target, Target::Link(index) if uses[index].end.reads_from_core);
-                let flags = u32::from(operand.wide && is_narrow) * abi::OPERAND_WIDE
-                    + u32::from(operand.scaled) * abi::OPERAND_SCALED
-                    + u32::from(spent) * abi::OPERAND_SPENT
-                    + operand.weight * abi::OPERAND_WEIGHT;
-                Operand {
-                    target,
-                    flags,
-                    bytes,
-                }
-            });
-            let operands: Vec<_> = operands.collect();
-            let divisor = step.divisor(size);
-            Step {
-                count: step.count,
-                is_move: divisor == 0
-                    && matches!(&operands[..], [from, to] if from.flags == to.flags),
-                source_count: step.sources.len(),
-                divisor,
-                arithmetic,
-                operands,
-            }
+        let mut binder = Binder {
+            shape,
+            size,
+            links,
+            uses: Vec::new(),
+            indices: HashMap::new(),
+            reach: [0, 0],
         };
-        let steps = plan.lanes.iter().zip(&scratch).map(|(lane, scratch)| {
-            let scratch = scratch.as_ref().map_or(0, |block| block.allocation.device);
-            let loops = lane.loops.iter().map(|each| {
-                each.steps
-                    .iter()
-                    .map(|step| bind(step, each.rounds, scratch))
-                    .collect()
-            });
-            loops.collect()
+        let lanes = plan.lanes.iter().zip(scratch).map(|(lane, block)| {
+            let scratch = block.as_deref().map(Block::slice).unwrap_or_default();
+            let loops = Vec::from_iter(lane.loops.iter().map(|each| {
+                let bind = |step| binder.step(step, each.rounds, scratch);
+                Vec::from_iter(each.steps.iter().map(bind))
+            }));
+            let operands = loops.iter().flatten().flat_map(|step| &step.operands);
+            let used = BTreeSet::from_iter(operands.map(|operand| operand.relative.end as usize));
+            let pump = |index| binder.uses.get::<usize>(index)?.link.pump.clone();
+            BoundLane {
+                pumps: used.into_iter().filter_map(pump).collect(),
+                loops,
+                _scratch: block,
+            }
         });
-        let steps: Vec<Vec<Vec<Step>>> = steps.collect();
         Self {
-            pumps: steps.iter().map(|lane| pumps(lane, &uses)).collect(),
-            steps,
+            lanes: lanes.collect(),
             shape,
             plan,
-            uses,
-            _scratch: scratch,
+            uses: binder.uses,
+            reach: binder.reach,
         }
     }
 }
 
-impl Job {
-    pub fn new(bound: Arc<Bound>, call: &Planned, place: u16, size: u32) -> Self {
-        let Shape {
-            operation,
-            data_type,
-            count,
-        } = bound.shape;
-        let operator = match operation.reducer() {
-            Some(Reducer::Product) => Operator::Product,
-            Some(Reducer::Max) => Operator::Max,
-            Some(Reducer::Min) => Operator::Min,
-            _ => Operator::Sum,
-        };
-        // In place, the output's lines have just been read, and are in the cache anyway.
-        let uncached = call.input != call.output && count * data_type.bytes() >= UNCACHED_BYTES;
-        let (inputs, outputs) = operation.blocks(size);
-        let end = |start: u64, blocks| start.saturating_add(blocks * count * data_type.bytes());
-        let overlaps =
-            call.input < end(call.output, outputs) && call.output < end(call.input, inputs);
-        Self {
-            bound,
-            signature: call.stated.signature(place),
-            is_in_place: overlaps && operation.peer().is_none(),
-            arithmetic: Arithmetic {
-                data_type,
-                operator,
-                scale: call.scale,
-                scale_address: call.scale_address,
-            },
-            input: call.input,
-            output: call.output,
-            output_flags: if uncached { abi::OPERAND_UNCACHED } else { 0 },
+impl Binder<'_> {
+    fn step(&mut self, step: &Step, rounds: u64, scratch: DeviceSlice) -> BoundStep {
+        let arithmetic = step.arithmetic.map(|(arithmetic, _)| arithmetic);
+        let is_narrow = arithmetic.is_none_or(|own| own.data_type.is_narrow());
+        let operands = Vec::from_iter(operands(step).map(|(operand, direction)| {
+            let bytes = step.count * operand.element_bytes(self.shape.data_type);
+            let mut relative = abi::Operand {
+                address: 0,
+                stride: 0,
+                end: abi::NO_LINK,
+                flags: u32::from(operand.wide && is_narrow) * abi::OPERAND_WIDE
+                    + u32::from(operand.scaled) * abi::OPERAND_SCALED
+                    + operand.weight * abi::OPERAND_WEIGHT,
+            };
+            let base = match operand.place {
+                Place::Input(_) => Base::Input,
+                Place::Output(_) => Base::Output,
+                _ => Base::Other,
+            };
+            match operand.place {
+                Place::Input(at) | Place::Output(at) => {
+                    relative.address = at.offset;
+                    relative.stride = at.stride;
+                    let reach = &mut self.reach[base as usize];
+                    *reach = (at.offset + (rounds - 1) * at.stride + bytes).max(*reach);
+                }
+                Place::Scratch(offset) => relative.address = scratch.slice(offset, bytes).address(),
+                Place::Link(link) => {
+                    let index = self.use_link((link, direction), rounds, bytes);
+                    let is_spent = self.uses[index].link.end.reads_from_core;
+                    relative.end = index as u32;
+                    relative.flags |= u32::from(is_spent) * abi::OPERAND_SPENT;
+                }
+            }
+            BoundOperand {
+                base,
+                relative,
+                bytes,
+            }
+        }));
+        let divisor = step.divisor(self.size);
+        BoundStep {
+            count: step.count,
+            is_copy: divisor == 0
+                && matches!(&operands[..], [from, to] if from.relative.flags == to.relative.flags),
+            source_count: step.sources.len(),
+            divisor,
+            arithmetic,
+            operands,
         }
+    }
+
+    /// Counts `chunks` of `bytes` each through a link, and returns its index in `uses`.
+    fn use_link(&mut self, key: EndKey, chunks: u64, bytes: u64) -> usize {
+        let index = *self.indices.entry(key).or_insert_with(|| {
+            self.uses.push(LinkUse {
+                link: self.links.get(&key).expect("links are made before binding"),
+                chunks: 0,
+                bytes: 0,
+            });
+            self.uses.len() - 1
+        });
+        let used = &mut self.uses[index];
+        assert!(bytes <= used.link.end.on_device.slot_bytes.into());
+        used.chunks += chunks;
+        used.bytes += chunks * bytes;
+        index
+    }
+}
+
+impl Task {
+    /// Fails if the plan would reach beyond the transfer's buffers. With the checks of scratch and
+    /// slots at binding, every operand of a task therefore lies in valid memory.
+    #[inline]
+    pub fn new(bound: Arc<BoundPlan>, transfer: &Transfer) -> Result<Self> {
+        let Transfer { input, output, .. } = *transfer;
+        let shape = &transfer.shape;
+        if bound.reach[0] > input.bytes() || bound.reach[1] > output.bytes() {
+            let message = format!("the plan for {} exceeds its buffers", transfer.label);
+            return Err(Error::new(ErrorKind::Internal, message));
+        }
+        // In place, the output's cache lines have just been read, and are in the cache anyway.
+        let is_uncached = input.address() != output.address()
+            && shape.count * shape.data_type.bytes() >= UNCACHED_BYTES;
+        Ok(Self {
+            bound,
+            signature: transfer.label.signature(transfer.place.unwrap_or_default()),
+            is_in_place: overlap(&input.range(), &output.range()),
+            arithmetic: Arithmetic {
+                data_type: shape.data_type,
+                operator: match shape.operation.reducer() {
+                    Some(Reducer::Product) => Operator::Product,
+                    Some(Reducer::Max) => Operator::Max,
+                    Some(Reducer::Min) => Operator::Min,
+                    _ => Operator::Sum,
+                },
+                scale: transfer.scale,
+                scale_address: transfer.scale_on_device.address(),
+            },
+            input: input.address(),
+            output: output.address(),
+            output_flags: u32::from(is_uncached) * abi::OPERAND_UNCACHED,
+        })
     }
 
     /// An operand as the ABI states it, with the index of a link in `uses`.
-    pub fn locate(&self, operand: &Operand) -> abi::Operand {
-        let (address, stride, end, flags) = match operand.target {
-            Target::Input(at) => (self.input + at.offset, at.stride, abi::NO_LINK, 0),
-            Target::Output(at) => (
-                self.output + at.offset,
-                at.stride,
-                abi::NO_LINK,
-                self.output_flags,
-            ),
-            Target::Scratch(address) => (address, 0, abi::NO_LINK, 0),
-            Target::Link(index) => (0, 0, index as u32, 0),
-        };
-        abi::Operand {
-            address,
-            stride,
-            end,
-            flags: operand.flags | flags,
+    #[inline]
+    pub fn locate(&self, operand: &BoundOperand) -> abi::Operand {
+        let mut located = operand.relative;
+        match operand.base {
+            Base::Input => located.address += self.input,
+            Base::Output => {
+                located.address += self.output;
+                located.flags |= self.output_flags;
+            }
+            Base::Other => {}
         }
+        located
     }
 
-    /// A step's links, each with the tag of its chunk.
-    pub fn links<'a>(&'a self, step: &'a Step) -> impl Iterator<Item = (&'a Use, u64)> {
-        step.operands
-            .iter()
-            .filter_map(|operand| match operand.target {
-                Target::Link(index) => {
-                    let tag = abi::tag(self.signature, operand.bytes as u32);
-                    Some((&self.bound.uses[index], tag))
-                }
-                _ => None,
-            })
+    /// The link that an operand lies in, if any.
+    #[inline]
+    pub fn link(&self, operand: &BoundOperand) -> Option<&Link> {
+        Some(&self.bound.uses.get(operand.relative.end as usize)?.link)
+    }
+
+    /// A step's link ends, each with the tag of its chunk.
+    #[inline]
+    pub fn ends<'a>(&'a self, step: &'a BoundStep) -> impl Iterator<Item = (&'a End, u64)> {
+        step.operands.iter().filter_map(|operand| {
+            let tag = abi::tag(self.signature, operand.bytes as u32);
+            Some((&*self.link(operand)?.end, tag))
+        })
     }
 
     /// A step in one round, when `position` gives the next chunk of each link.
-    pub fn reduction(&self, step: &Step, round: u64, position: impl Fn(&End) -> u64) -> Reduction {
+    #[inline]
+    pub fn reduction(
+        &self,
+        step: &BoundStep,
+        round: u64,
+        position: impl Fn(&End) -> u64,
+    ) -> Reduction {
         let mut reduction = Reduction {
             arithmetic: step.arithmetic.unwrap_or(self.arithmetic),
             count: step.count,
@@ -247,44 +300,22 @@ impl Job {
             sources: Default::default(),
             destinations: Default::default(),
         };
-        let sources = &mut reduction.sources[..step.source_count];
-        for (span, operand) in sources
-            .iter_mut()
-            .chain(&mut reduction.destinations)
-            .zip(&step.operands)
-        {
+        let sources = reduction.sources[..step.source_count].iter_mut();
+        for (span, operand) in (sources.chain(&mut reduction.destinations)).zip(&step.operands) {
             let located = self.locate(operand);
-            let address = match self.bound.uses.get(located.end as usize) {
-                Some(link) => link.end.payload(position(&link.end), operand.bytes),
+            let address = match self.link(operand) {
+                Some(Link { end, .. }) => end.payload(position(end), operand.bytes),
                 None => located.address + round * located.stride,
             };
-            *span = Span {
-                address,
-                flags: located.flags,
-            };
+            let flags = located.flags;
+            *span = Span { address, flags };
         }
         reduction
     }
 }
 
-fn pumps(lane: &[Vec<Step>], uses: &[Use]) -> Vec<Arc<Pump>> {
-    let operands = lane.iter().flatten().flat_map(|step| &step.operands);
-    let links = operands.filter_map(|operand| match operand.target {
-        Target::Link(index) => Some(index),
-        _ => None,
-    });
-    let links = BTreeSet::from_iter(links).into_iter();
-    links.filter_map(|index| uses[index].pump.clone()).collect()
-}
-
-fn operands(step: &planner::Step) -> impl Iterator<Item = (&planner::Operand, Direction)> {
-    let sources = step
-        .sources
-        .iter()
-        .map(|operand| (operand, Direction::Consume));
-    sources.chain(
-        step.destinations
-            .iter()
-            .map(|operand| (operand, Direction::Produce)),
-    )
+fn operands(step: &Step) -> impl Iterator<Item = (&Operand, Direction)> {
+    let sources = step.sources.iter().map(|each| (each, Direction::Consume));
+    let destinations = step.destinations.iter();
+    sources.chain(destinations.map(|each| (each, Direction::Produce)))
 }

@@ -14,48 +14,49 @@ use crate::backoff::Backoff;
 /// put on a busy core, where it stays for milliseconds.
 const LINGER: Duration = Duration::from_micros(900);
 
-type Task<'a> = &'a (dyn Fn(usize) + Sync);
+type Closure<'a> = &'a (dyn Fn(usize) + Sync);
 
 /// Its threads start as calls need them, and sleep between calls.
 #[derive(Default)]
-pub(super) struct Crew(Mutex<Vec<Helper>>);
+pub(crate) struct Pool(Mutex<Vec<Helper>>);
 
 struct Helper {
-    desk: Arc<Desk>,
+    mailbox: Arc<Mailbox>,
     thread: JoinHandle<()>,
 }
 
 #[derive(Default)]
-struct Desk {
+struct Mailbox {
     /// The helper keeps it locked while it runs the task.
-    task: Mutex<Option<Task<'static>>>,
+    task: Mutex<Option<Closure<'static>>>,
     /// These two order nothing: the lock does, and the thread is joined.
     has_task: AtomicBool,
     stopping: AtomicBool,
 }
 
 /// Takes a task back from the helpers that have not begun it, and waits for the others.
-struct Recall<'a>(&'a [Helper]);
+struct Cancel<'a>(&'a [Helper]);
 
-impl Crew {
+impl Pool {
     /// Runs `task(0)` on this thread, and meanwhile `task(1)` up to `task(count - 1)` on others.
     /// One that has not begun when `task(0)` returns, or that gets no thread, is left out.
-    pub fn run(&self, count: usize, task: Task<'_>) {
+    pub fn run(&self, count: usize, task: Closure<'_>) {
         let mut helpers = self.0.lock();
         while helpers.len() + 1 < count {
-            let (desk, index) = (Arc::new(Desk::default()), helpers.len() + 1);
-            let own = desk.clone();
+            let mailbox = Arc::new(Mailbox::default());
+            let index = helpers.len() + 1;
+            let own = mailbox.clone();
             match anyccl_host::spawn("anyccl-helper", move || own.serve(index)) {
-                Ok(thread) => helpers.push(Helper { desk, thread }),
+                Ok(thread) => helpers.push(Helper { mailbox, thread }),
                 Err(_) => break,
             }
         }
-        let asked = Recall(&helpers[..helpers.len().min(count.saturating_sub(1))]);
+        let asked = Cancel(&helpers[..helpers.len().min(count.saturating_sub(1))]);
         // SAFETY: only the lifetime changes, and dropping `asked` ends every use.
-        let lent = unsafe { std::mem::transmute::<Task<'_>, Task<'static>>(task) };
-        for Helper { desk, thread } in asked.0 {
-            *desk.task.lock() = Some(lent);
-            desk.has_task.store(true, Relaxed);
+        let erased = unsafe { std::mem::transmute::<Closure<'_>, Closure<'static>>(task) };
+        for Helper { mailbox, thread } in asked.0 {
+            *mailbox.task.lock() = Some(erased);
+            mailbox.has_task.store(true, Relaxed);
             thread.thread().unpark();
         }
         if count > 0 {
@@ -64,25 +65,25 @@ impl Crew {
     }
 }
 
-impl Drop for Recall<'_> {
+impl Drop for Cancel<'_> {
     fn drop(&mut self) {
         for helper in self.0 {
-            *helper.desk.task.lock() = None;
+            *helper.mailbox.task.lock() = None;
         }
     }
 }
 
-impl Drop for Crew {
+impl Drop for Pool {
     fn drop(&mut self) {
-        for Helper { desk, thread } in self.0.get_mut().drain(..) {
-            desk.stopping.store(true, Relaxed);
+        for Helper { mailbox, thread } in self.0.get_mut().drain(..) {
+            mailbox.stopping.store(true, Relaxed);
             thread.thread().unpark();
             let _ = thread.join();
         }
     }
 }
 
-impl Desk {
+impl Mailbox {
     fn serve(&self, index: usize) {
         let mut backoff = Backoff::default();
         while !self.stopping.load(Relaxed) {
@@ -112,10 +113,10 @@ mod tests {
 
     #[test]
     fn tasks_run_side_by_side_and_have_ended_on_return() {
-        let crew = Crew::default();
+        let pool = Pool::default();
         for count in [3, 1, 5, 2] {
             let (together, sum) = (Barrier::new(count), AtomicUsize::new(0));
-            crew.run(count, &|index| {
+            pool.run(count, &|index| {
                 together.wait();
                 thread::sleep(Duration::from_millis(index as u64));
                 sum.fetch_add(1 << index, Relaxed);
@@ -126,15 +127,15 @@ mod tests {
 
     #[test]
     fn a_task_that_was_taken_back_never_runs() {
-        let (crew, running) = (Crew::default(), AtomicUsize::new(0));
+        let (pool, running) = (Pool::default(), AtomicUsize::new(0));
         let late = AtomicBool::new(false);
         for round in 1..2000 {
             running.store(round, Relaxed);
-            crew.run(3, &|_| {
+            pool.run(3, &|_| {
                 late.fetch_or(running.load(Relaxed) != round, Relaxed);
             });
         }
-        drop(crew);
+        drop(pool);
         assert!(!late.into_inner());
     }
 }

@@ -1,185 +1,225 @@
-//! What a communicator keeps from call to call.
+//! What the scheduler keeps for one rank of a communicator.
 
 use std::collections::HashMap;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
-use std::thread::ThreadId;
 
-use anyccl_host::{OwnedEvent, OwnedStream};
-use anyccl_planner::{Lane, Plan, Track};
-use anyccl_plugin_api::abi::{FEATURE_WEIGHTS, MemoryKind, Stream};
+use anyccl_host::{LiveStream, OwnedEvent, Result};
+use anyccl_planner::{Member, Plan, Rank, Topology, Track};
+use anyccl_plugin_api::abi::{FEATURE_WEIGHTS, MemoryKind};
+use parking_lot::{Mutex, MutexGuard};
 use rustc_hash::FxHashMap;
 
-use super::bound::Bound;
-use super::crew::Crew;
-use super::fused::Arrays;
-use crate::call::PlanKey;
-use crate::communicator::Inner;
-use crate::device::Block;
-use crate::link::Links;
-use crate::{Device, Result};
+use crate::arrays::Arrays;
+use crate::bind::BoundPlan;
+use crate::call::{PlanKey, Sequence};
+use crate::device::Device;
+use crate::link::{End, Link, Links, Progress, Wire};
+use crate::memory::{Block, Submitter};
+use crate::pool::Pool;
+use crate::state::State;
+use crate::streams::Streams;
 
-pub(crate) struct Station {
-    pub(super) plans: FxHashMap<PlanKey, Arc<Bound>>,
-    pub links: Links,
-    pub(super) crew: Crew,
-    pub(super) arrays: Arrays,
-    /// Recorded after the last submission.
+/// Takes one rank's calls, and runs them in order.
+pub struct Queue {
+    /// The communicator's id, which is the same on all of its ranks, and then the rank. Threads
+    /// lock queues and enqueue their work in this order.
+    pub order: ([u8; 8], Rank),
+    /// What the ranks agreed at start-up.
+    pub topology: Arc<Topology>,
+    /// Whether the rank still works.
+    pub state: Arc<State>,
+    /// Its link ends.
+    pub links: Arc<Links>,
+    /// Follows all of its work on the device.
     pub fence: Arc<OwnedEvent>,
-    /// Stands in for `fence` between the calls of one capture.
-    pub(super) captured: OwnedEvent,
-    /// Joins streams within a submission.
-    joint: OwnedEvent,
-    /// Where the last submission went, unless it is known to be done.
-    pub(super) last: Option<Last>,
-    /// Whether a graph has captured any call.
-    pub(super) was_captured: bool,
-    scratch: HashMap<Track, Arc<Block>>,
-    /// The scratch memory of groups whose buffers overlap.
-    pub(super) detours: Option<Arc<Block>>,
+    name: String,
+    /// Whether the host has a core for each of its ranks, so that a rank may spin.
+    pub(crate) has_own_core: bool,
+    /// How many ranks of this process use its device.
+    pub(crate) sharers: u32,
+    /// It orders nothing.
+    pub(crate) scratch_bytes: AtomicU64,
+    resources: Mutex<Resources>,
+    progress: Mutex<Progress>,
+    /// The rank's device.
+    pub device: Arc<Device>,
+}
+
+/// What a [`Queue`] needs to know of its communicator.
+pub struct QueueOptions {
+    /// As [`Queue::order`].
+    pub order: ([u8; 8], Rank),
+    /// The communicator's name in the log.
+    pub name: String,
+    /// How many progress threads the ranks of this host may have between them.
+    pub progress_threads: u32,
+    /// Whether the executors of all ranks can compare tags with open places.
+    pub knows_places: bool,
+}
+
+/// The part of a queue that a submission has to itself.
+pub struct Resources {
+    /// Its streams.
+    pub streams: Streams,
+    pub(crate) sequence: Sequence,
+    pub(crate) plans: FxHashMap<PlanKey, Arc<BoundPlan>>,
+    pub(crate) pool: Pool,
+    pub(crate) arrays: Arrays,
+    /// Lanes of one track never run at once, so they share their scratch memory.
+    scratch: HashMap<Track, Option<Arc<Block>>>,
+    /// The bounce buffer of groups whose buffers overlap.
+    pub(crate) bounce: Option<Arc<Block>>,
     /// That of the last capture with such a group, whose graph owns it.
-    pub(super) captured_detours: Option<(u64, Weak<Block>)>,
-    streams: Vec<OwnedStream>,
+    pub(crate) captured_bounce: Option<(u64, Weak<Block>)>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Last {
-    /// With the thread, since one handle may mean each thread's own stream.
-    Stream(Stream, ThreadId),
-    Capture(u64),
+/// Tells the arena when freeing memory could wait for a queue for ever.
+struct Status {
+    state: Arc<State>,
+    /// Whether another rank of the communicator is in this process, on any device.
+    has_local_peer: bool,
 }
 
-impl Last {
-    pub fn on(stream: Stream) -> Self {
-        thread_local!(static THREAD: ThreadId = std::thread::current().id());
-        Self::Stream(stream, THREAD.with(|&id| id))
-    }
-}
-
-/// Messages of ever new sizes must not grow the cache without bound.
-pub(super) const MOST_PLANS: usize = 4096;
-
-impl Station {
-    pub fn new(device: &Device, links: Links) -> Result<Self> {
-        Ok(Self {
+impl Queue {
+    /// A queue with no plans yet.
+    pub fn new(
+        device: Arc<Device>,
+        topology: Arc<Topology>,
+        links: Arc<Links>,
+        options: QueueOptions,
+    ) -> Result<Self> {
+        let own = topology.member(options.order.1);
+        let count_on_host = |counts: &dyn Fn(&Member) -> bool| {
+            let members = topology.ranks().map(|rank| topology.member(rank));
+            members.filter(|m| m.host == own.host && counts(m)).count() as u32
+        };
+        let on_host = count_on_host(&|_| true);
+        let fence = device.arena.fence()?;
+        let resources = Resources {
+            streams: Streams::new(&device.context, fence.clone())?,
+            sequence: Sequence::new(options.knows_places),
             plans: FxHashMap::default(),
-            links,
-            crew: Crew::default(),
+            pool: Pool::default(),
             arrays: Arrays::default(),
-            fence: device.arena().fence()?,
-            captured: device.context().event()?,
-            joint: device.context().event()?,
-            last: None,
-            was_captured: false,
             scratch: HashMap::new(),
-            detours: None,
-            captured_detours: None,
-            streams: Vec::new(),
+            bounce: None,
+            captured_bounce: None,
+        };
+        let status = Status {
+            state: links.state.clone(),
+            has_local_peer: count_on_host(&|other| other.process == own.process) > 1,
+        };
+        (device.arena.reclaimer).update_fence(&fence, Some(Box::new(status)), None);
+        let progress = Progress::new(links.clone(), options.progress_threads / on_host);
+        Ok(Self {
+            order: options.order,
+            name: options.name,
+            has_own_core: on_host <= own.cores,
+            sharers: count_on_host(&|m| m.process == own.process && m.device.id == own.device.id),
+            scratch_bytes: AtomicU64::new(0),
+            resources: Mutex::new(resources),
+            progress: Mutex::new(progress),
+            state: links.state.clone(),
+            topology,
+            links,
+            fence,
+            device,
         })
     }
 
-    /// Gives up the communicator's own streams, whose drop would wait for their work.
-    pub fn take_streams(&mut self) -> Vec<OwnedStream> {
-        std::mem::take(&mut self.streams)
+    /// The rank whose calls it takes.
+    #[inline]
+    pub fn rank(&self) -> Rank {
+        self.order.1
     }
 
-    /// Waits for the communicator's own streams and for `others`, which are live, when the fence
-    /// cannot tell whether their work has ended.
-    pub(super) unsafe fn drain(&self, device: &Device, others: impl Iterator<Item = Stream>) {
-        for stream in self.streams.iter().map(OwnedStream::raw).chain(others) {
-            // SAFETY: the stream is live. One that cannot be waited for runs nothing any more.
-            let _ = unsafe { device.context().synchronize(stream) };
-        }
+    /// Waits until no other thread is submitting, and keeps them from it.
+    #[inline]
+    pub fn lock(&self) -> MutexGuard<'_, Resources> {
+        self.resources.lock()
     }
 
-    /// One of the communicator's own streams.
-    pub(super) fn stream(&mut self, device: &Device, index: usize) -> Result<Stream> {
-        while self.streams.len() <= index {
-            self.streams.push(device.stream()?);
-        }
-        Ok(self.streams[index].raw())
+    /// Like [`lock`](Self::lock), but gives `None` while a thread is submitting.
+    pub fn try_lock(&self) -> Option<MutexGuard<'_, Resources>> {
+        self.resources.try_lock()
     }
 
-    /// Makes `stream`, which is live and in that capture, follow the communicator's earlier work.
-    pub(super) unsafe fn follow(&mut self, stream: Stream, capture: Option<u64>) -> Result<()> {
-        let here = capture.map_or_else(|| Last::on(stream), Last::Capture);
-        // SAFETY: the caller's promise.
-        unsafe {
-            match capture {
-                Some(_) if self.last == Some(here) => self.captured.hold(stream)?,
-                Some(_) => self.fence.hold_on_replay(stream)?,
-                None if !self.was_captured && self.last.is_none_or(|last| last == here) => {}
-                None => self.fence.hold(stream)?,
-            }
-        }
-        self.last = Some(here);
+    /// Takes a new end, and the connection to pump it through if it crosses a network.
+    pub fn add_link(&self, end: End, wire: Option<Wire>) -> Result<()> {
+        let end = Arc::new(end);
+        let pump = wire.map(|wire| self.progress.lock().add(end.clone(), wire));
+        let pump = pump.transpose()?;
+        self.links.add(Link { end, pump });
         Ok(())
     }
 
-    /// Makes the end of `stream`, which is live and in that capture, the end of that work.
-    pub(super) unsafe fn mark(&self, stream: Stream, capture: Option<u64>) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe {
-            if capture.is_none() {
-                return self.fence.record(stream);
-            }
-            self.fence.record_on_replay(stream)?;
-            self.captured.record(stream)
-        }
+    /// The memory that its links and scratch hold.
+    pub fn memory_bytes(&self) -> u64 {
+        let links: u64 = self.links.ends().iter().map(|end| end.memory_bytes()).sum();
+        links + self.scratch_bytes.load(Relaxed)
     }
 
-    /// Makes all later work in each of `after` follow what is now in each of `before`. All are live.
-    pub(super) unsafe fn join(&self, before: &[Stream], after: &[Stream]) -> Result<()> {
-        for &earlier in before.iter().filter(|_| !after.is_empty()) {
-            // SAFETY: the caller's promise.
-            unsafe {
-                self.joint.record(earlier)?;
-                after.iter().try_for_each(|&later| self.joint.hold(later))?;
-            }
+    /// Replaces `scratch` by a larger block, unless it has `bytes`.
+    pub fn grow_scratch(&self, scratch: &mut Option<Arc<Block>>, bytes: u64) -> Result<()> {
+        if scratch.as_ref().map_or(0, |block| block.allocation.bytes) < bytes {
+            // Doubling bounds what the smaller blocks, which plans and graphs keep, add up to.
+            let bytes = bytes.max(64 << 10).next_power_of_two();
+            let block = self.device.arena.alloc(MemoryKind::Device, bytes)?;
+            self.scratch_bytes.fetch_add(bytes, Relaxed);
+            *scratch = Some(Arc::new(block));
         }
         Ok(())
     }
 
-    pub(super) fn trim(&mut self) {
-        if self.plans.len() >= MOST_PLANS {
-            self.plans.clear();
-        }
+    /// Has the graph that captures `stream` keep `value`, and all else that its replays use.
+    pub fn retain(&self, stream: LiveStream, uses_links: bool, value: impl Send) -> Result<()> {
+        // The arena holds the fence for as long as anyone else does, so dropping this calls no device.
+        let kept = (self.state.add_graph(uses_links), value, self.fence.clone());
+        self.device.context.retain(stream, kept)
     }
 
     /// Caches a plan whose links have been made.
-    pub(super) fn bind(&mut self, comm: &Inner, key: PlanKey, plan: Plan) -> Result<()> {
+    pub(crate) fn bind(&self, resources: &mut Resources, key: PlanKey, plan: Plan) -> Result<()> {
         let (shape, _) = key;
-        let plan = match comm.device.context().has_feature(FEATURE_WEIGHTS) {
+        let size = self.topology.size();
+        let plan = match self.device.context.has_feature(FEATURE_WEIGHTS) {
             true => plan,
-            false => plan.without_weights(shape.data_type, comm.topology.size()),
+            false => plan.without_weights(shape.data_type, size),
         };
-        let scratch = plan.lanes.iter().map(|lane| self.scratch(comm, lane));
-        let scratch = scratch.collect::<Result<_>>()?;
+        let mut scratch = Vec::new();
+        for lane in &plan.lanes {
+            let block = resources.scratch.entry(lane.track).or_default();
+            self.grow_scratch(block, lane.scratch_bytes)?;
+            scratch.push(block.clone().filter(|_| lane.scratch_bytes > 0));
+        }
         tracing::info!(
             target: "TUNING",
-            "communicator {comm}: {shape:?} runs as {} on {} lanes", plan.algorithm, plan.lanes.len(),
+            "communicator {}: {shape:?} runs as {} on {} lanes",
+            self.name, plan.algorithm, plan.lanes.len(),
         );
-        let bound = Bound::new(shape, plan, comm.topology.size(), &self.links, scratch);
-        self.plans.insert(key, Arc::new(bound));
+        let bound = BoundPlan::new(shape, plan, size, &self.links, scratch);
+        resources.plans.insert(key, Arc::new(bound));
         Ok(())
     }
+}
 
-    /// Lanes of one track never run at once, so they share their scratch memory.
-    fn scratch(&mut self, comm: &Inner, lane: &Lane) -> Result<Option<Arc<Block>>> {
-        if lane.scratch_bytes == 0 {
-            return Ok(None);
-        }
-        let held = self
-            .scratch
-            .get(&lane.track)
-            .map_or(0, |block| block.allocation.bytes);
-        if held < lane.scratch_bytes {
-            // Doubling bounds what the smaller blocks, which cached plans keep, add up to.
-            let bytes = lane.scratch_bytes.max(64 << 10).next_power_of_two();
-            let block = comm.device.arena().alloc(MemoryKind::Device, bytes)?;
-            comm.traffic.scratch.fetch_add(bytes, Relaxed);
-            self.scratch.insert(lane.track, Arc::new(block));
-        }
-        Ok(self.scratch.get(&lane.track).cloned())
+impl Drop for Queue {
+    /// Leaves to the arena what the last work may still use.
+    fn drop(&mut self) {
+        let streams = std::mem::take(&mut self.resources.get_mut().streams.owned);
+        let remains = Box::new((self.links.clone(), streams));
+        (self.device.arena.reclaimer).update_fence(&self.fence, None, Some(remains));
+    }
+}
+
+impl Submitter for Status {
+    fn has_failed(&self) -> bool {
+        self.state.has_failed()
+    }
+
+    fn replay_may_block(&self) -> bool {
+        self.state.has_graphs() && (self.has_local_peer || self.has_failed())
     }
 }

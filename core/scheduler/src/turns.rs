@@ -9,7 +9,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Relaxed, Release};
 use std::time::Duration;
 
-use anyccl_socket::Instant;
+use anyccl_process::Instant;
 
 use crate::backoff::Backoff;
 
@@ -18,10 +18,10 @@ const LONGEST_TURN: Duration = Duration::from_millis(100);
 
 /// The number of the present turn, which is odd, or an even number between turns.
 #[derive(Default)]
-pub(super) struct Turns(AtomicU64);
+pub(crate) struct Turns(AtomicU64);
 
 /// Lasts until it is dropped, or has passed on.
-pub(crate) struct Turn<'a> {
+pub struct Turn<'a> {
     turns: &'a Turns,
     number: u64,
 }

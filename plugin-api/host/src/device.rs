@@ -1,22 +1,23 @@
+//! Wraps the tables of a device plugin.
+
 use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::sync::Arc;
 
 use anyccl_plugin_api::abi::{
-    self, Allocation, DeviceProperties, Flag, IpcHandle, MemoryKind, Reduction, Stream, Submission,
+    self, Allocation, DeviceProperties, IpcHandle, MemoryKind, Reduction, Stream, Submission,
 };
 
 use crate::element::Float8;
+use crate::handles::{DeviceFlag, DeviceSlice, LiveStream};
 use crate::plugin::{Plugin, with_host};
 use crate::{Error, ErrorKind, Result};
 
 /// An open device.
-///
-/// The caller of an `unsafe` method promises that its stream is a live one of this device, and that
-/// its addresses stay valid until the work has run.
 #[derive(Debug)]
 pub struct DeviceContext {
+    /// The plugin that it belongs to.
     pub plugin: Plugin,
     pub(crate) table: &'static abi::DeviceTable,
     pub(crate) handle: *mut c_void,
@@ -26,7 +27,7 @@ pub struct DeviceContext {
 
 // SAFETY: the ABI lets any thread call any function of a device, several at once.
 unsafe impl Send for DeviceContext {}
-// SAFETY: as above.
+// SAFETY: the ABI lets threads share a device, and the other fields never change.
 unsafe impl Sync for DeviceContext {}
 
 /// A stream that is destroyed on drop, once its work is done.
@@ -36,6 +37,7 @@ pub struct OwnedStream {
     raw: Stream,
 }
 
+/// An event that is destroyed on drop.
 #[derive(Debug)]
 pub struct OwnedEvent {
     context: Arc<DeviceContext>,
@@ -50,12 +52,14 @@ macro_rules! call {
         $this.plugin.check(unsafe { ($table.$entry)($this.handle, $($argument),*) })
     };
     ($this:expr, $table:expr, $entry:ident($($argument:expr),*) -> value) => {
-        // SAFETY: as above, and `out` is writable.
+        // SAFETY: the context is open, `out` is writable, and the enclosing method's types and
+        // contract supply what the table asks of the other arguments.
         $this.plugin.get(|out| unsafe { ($table.$entry)($this.handle, $($argument,)* out) })
     };
 }
 
 impl Plugin {
+    /// How many devices it has here, or why it has none.
     pub fn device_count(&self) -> Result<u32> {
         let table = self.device_table()?;
         // SAFETY: `out` is writable.
@@ -79,6 +83,7 @@ impl Plugin {
         table.is_some_and(|table| unsafe { (table.is_device_memory)(address) } != 0)
     }
 
+    /// Opens a device with these options.
     pub fn open_device(
         &self,
         ordinal: u32,
@@ -110,10 +115,12 @@ impl Plugin {
 }
 
 impl DeviceContext {
+    /// What the plugin says about it.
     pub fn properties(&self) -> Result<DeviceProperties> {
         call!(self, self.table, properties() -> value)
     }
 
+    /// Makes it the calling thread's current device.
     pub fn make_current(&self) -> Result<()> {
         call!(self, self.table, make_current())
     }
@@ -134,10 +141,12 @@ impl DeviceContext {
         }
     }
 
+    /// Whether it has a fused executor.
     pub fn has_fused(&self) -> bool {
         !self.table.fused.is_null()
     }
 
+    /// Whether it has one of the `FEATURE_*` bits.
     pub fn has_feature(&self, feature: u64) -> bool {
         self.features & feature != 0
     }
@@ -147,10 +156,12 @@ impl DeviceContext {
         capture.is_none() || self.has_feature(abi::FEATURE_CAPTURES_WAITS)
     }
 
+    /// Whether it can share its memory with other ranks.
     pub fn has_ipc(&self) -> bool {
         !self.table.ipc.is_null()
     }
 
+    /// The names of its optional tables.
     pub fn capabilities(&self) -> Vec<&'static str> {
         let all = [
             ("vendor", !self.table.vendor.is_null()),
@@ -162,98 +173,143 @@ impl DeviceContext {
         all.iter().filter(|c| c.1).map(|c| c.0).collect()
     }
 
+    /// Allocates memory, whose contents are undefined.
     pub fn alloc(&self, kind: MemoryKind, bytes: u64) -> Result<Allocation> {
         call!(self, self.table, alloc(kind, bytes.max(1)) -> value)
     }
 
+    /// Frees memory.
+    ///
+    /// # Safety
+    ///
+    /// It must have come from `alloc` with this `kind`, and no work may use it any more.
     pub unsafe fn free(&self, kind: MemoryKind, allocation: &Allocation) -> Result<()> {
         call!(self, self.table, free(kind, allocation))
     }
 
+    /// Makes host memory reachable from the device, and returns its address there.
+    ///
+    /// # Safety
+    ///
+    /// The range must stay mapped until `unmap_host`.
     pub unsafe fn map_host(&self, host: u64, bytes: u64) -> Result<u64> {
         call!(self, self.table, map_host(host as *mut c_void, bytes) -> value)
     }
 
+    /// Undoes `map_host`.
+    ///
+    /// # Safety
+    ///
+    /// `host` must have been given to that, and no work may use the range any more.
     pub unsafe fn unmap_host(&self, host: u64) -> Result<()> {
         call!(self, self.table, unmap_host(host as *mut c_void))
     }
 
+    /// Makes a stream that is not ordered against any other.
     pub fn stream(self: &Arc<Self>) -> Result<OwnedStream> {
         let raw = call!(self, self.table, stream_create() -> value)?;
         let context = self.clone();
         Ok(OwnedStream { context, raw })
     }
 
+    /// Makes an event.
     pub fn event(self: &Arc<Self>) -> Result<OwnedEvent> {
         let raw = call!(self, self.table, event_create() -> value)?;
         let context = self.clone();
         Ok(OwnedEvent { context, raw })
     }
 
-    pub unsafe fn record(&self, event: abi::Event, stream: Stream) -> Result<()> {
-        call!(self, self.table, event_record(event, stream))
+    /// Moves an event to the present end of a stream.
+    ///
+    /// # Safety
+    ///
+    /// The event must be a live one of this device.
+    pub unsafe fn record(&self, event: abi::Event, stream: LiveStream) -> Result<()> {
+        call!(self, self.table, event_record(event, stream.raw()))
     }
 
-    pub unsafe fn synchronize(&self, stream: Stream) -> Result<()> {
-        call!(self, self.table, stream_synchronize(stream))
+    /// Waits for all work in a stream.
+    pub fn synchronize(&self, stream: LiveStream) -> Result<()> {
+        call!(self, self.table, stream_synchronize(stream.raw()))
     }
 
-    pub unsafe fn copy(&self, stream: Stream, to: u64, from: u64, bytes: u64) -> Result<()> {
+    /// Enqueues a copy between slices of one length, which are the same or apart.
+    #[inline]
+    pub fn copy(&self, stream: LiveStream, to: DeviceSlice, from: DeviceSlice) -> Result<()> {
+        let bytes = from.bytes();
+        assert_eq!(to.bytes(), bytes);
         if to == from || bytes == 0 {
             return Ok(());
         }
-        call!(self, self.table, copy(stream, to, from, bytes))
+        let [to, from] = [to, from].map(DeviceSlice::address);
+        call!(self, self.table, copy(stream.raw(), to, from, bytes))
     }
 
-    pub unsafe fn reduce(&self, stream: Stream, reduction: &Reduction) -> Result<()> {
-        call!(self, self.table, reduce(stream, reduction))
+    /// Enqueues a reduction.
+    ///
+    /// # Safety
+    ///
+    /// Its spans, and its scalar's address, must stay valid until it has run.
+    #[inline]
+    pub unsafe fn reduce(&self, stream: LiveStream, reduction: &Reduction) -> Result<()> {
+        call!(self, self.table, reduce(stream.raw(), reduction))
     }
 
-    pub unsafe fn write_flags(&self, stream: Stream, flags: &[Flag]) -> Result<()> {
-        if flags.is_empty() {
-            return Ok(());
+    /// Enqueues stores of the flags' values, in order.
+    pub fn write_flags(&self, stream: LiveStream, flags: &[DeviceFlag]) -> Result<()> {
+        let first = flags.as_ptr().cast();
+        match flags.len() {
+            0 => Ok(()),
+            count => call!(self, self.table, write_flags(stream.raw(), first, count)),
         }
-        call!(
-            self,
-            self.table,
-            write_flags(stream, flags.as_ptr(), flags.len())
-        )
     }
 
-    pub unsafe fn wait_flags(&self, stream: Stream, flags: &[Flag]) -> Result<()> {
-        if flags.is_empty() {
-            return Ok(());
+    /// Enqueues waits until each flag's word has at least its value.
+    pub fn wait_flags(&self, stream: LiveStream, flags: &[DeviceFlag]) -> Result<()> {
+        let first = flags.as_ptr().cast();
+        match flags.len() {
+            0 => Ok(()),
+            count => call!(self, self.table, wait_flags(stream.raw(), first, count)),
         }
-        call!(
-            self,
-            self.table,
-            wait_flags(stream, flags.as_ptr(), flags.len())
-        )
     }
 
-    pub unsafe fn launch(&self, stream: Stream, submission: &Submission) -> Result<()> {
+    /// Enqueues lanes on the fused executor.
+    ///
+    /// # Safety
+    ///
+    /// The submission's arrays must outlive the call, and the memory that they name the work.
+    pub unsafe fn launch(&self, stream: LiveStream, submission: &Submission) -> Result<()> {
         let table = self.optional(self.table.fused, "a fused executor")?;
-        call!(self, table, launch(stream, submission))
+        call!(self, table, launch(stream.raw(), submission))
     }
 
+    /// Whether it can attach the memory of the device with this id.
     pub fn reaches(&self, id: &str) -> bool {
         let id = abi::Text::from(id);
         let reaches = |table: &abi::IpcTable| call!(self, table, reaches(&id) -> value);
         self.ipc().and_then(reaches) == Ok(1)
     }
 
+    /// Allocates memory that other ranks can attach with the handle.
     pub fn share(&self, bytes: u64) -> Result<(u64, IpcHandle)> {
-        let (table, mut address) = (self.ipc()?, 0);
+        let table = self.ipc()?;
+        let mut address = 0;
         let mut handle = IpcHandle { bytes: [0; _] };
         call!(self, table, share(bytes, &mut address, &mut handle))?;
         Ok((address, handle))
     }
 
+    /// Returns the address of memory that another rank shares.
     pub fn attach(&self, handle: &IpcHandle) -> Result<u64> {
         let table = self.ipc()?;
         call!(self, table, attach(handle) -> value)
     }
 
+    /// Gives up shared memory.
+    ///
+    /// # Safety
+    ///
+    /// `address` must have come from `share` or `attach`, and no work may use it any more.
     pub unsafe fn release(&self, address: u64) -> Result<()> {
         let table = self.ipc()?;
         call!(self, table, release(address))
@@ -273,17 +329,17 @@ impl DeviceContext {
     }
 
     /// The capture that `stream` is in, if any.
-    pub unsafe fn capture(&self, stream: Stream) -> Result<Option<u64>> {
+    pub fn capture(&self, stream: LiveStream) -> Result<Option<u64>> {
         if self.table.graphs.is_null() {
             return Ok(None);
         }
         let table = self.graphs()?;
-        let id = call!(self, table, capture_id(stream) -> value)?;
+        let id = call!(self, table, capture_id(stream.raw()) -> value)?;
         Ok(Some(id).filter(|&id| id != 0))
     }
 
     /// Drops `value` once the graph that `stream` is captured into can never run again.
-    pub unsafe fn retain<T: Send>(&self, stream: Stream, value: T) -> Result<()> {
+    pub fn retain<T: Send>(&self, stream: LiveStream, value: T) -> Result<()> {
         unsafe extern "C" fn release<T>(data: *mut c_void) {
             // SAFETY: `data` is the box made below, and this is called once.
             drop(unsafe { Box::from_raw(data.cast::<T>()) });
@@ -293,7 +349,7 @@ impl DeviceContext {
             function: release::<T>,
             data: Box::into_raw(Box::new(value)).cast(),
         };
-        let retained = call!(self, table, retain(stream, callback));
+        let retained = call!(self, table, retain(stream.raw(), callback));
         // SAFETY: after a failure the plugin never calls it.
         retained.inspect_err(|_| unsafe { release::<T>(callback.data) })
     }
@@ -331,7 +387,8 @@ impl OwnedStream {
     /// Waits for all work in the stream.
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: the stream lives as long as `self`.
-        unsafe { self.context.synchronize(self.raw) }
+        self.context
+            .synchronize(unsafe { LiveStream::new(self.raw) })
     }
 }
 
@@ -344,30 +401,33 @@ impl Drop for OwnedStream {
 }
 
 impl OwnedEvent {
-    pub unsafe fn record(&self, stream: Stream) -> Result<()> {
-        // SAFETY: the event lives as long as `self`, and the caller promises the stream.
+    /// Moves it to the present end of `stream`.
+    pub fn record(&self, stream: LiveStream) -> Result<()> {
+        // SAFETY: the event lives as long as `self`.
         unsafe { self.context.record(self.raw, stream) }
     }
 
-    /// Makes `stream` wait for the event.
-    pub unsafe fn hold(&self, stream: Stream) -> Result<()> {
-        call!(
-            self.context,
-            self.context.table,
-            event_wait(self.raw, stream)
-        )
+    /// Makes `stream` wait for it.
+    pub fn wait_in(&self, stream: LiveStream) -> Result<()> {
+        let context = &self.context;
+        call!(context, context.table, event_wait(self.raw, stream.raw()))
     }
 
-    pub unsafe fn record_on_replay(&self, stream: Stream) -> Result<()> {
+    /// Has each replay of the graph that captures `stream` record it.
+    pub fn record_on_replay(&self, stream: LiveStream) -> Result<()> {
+        let context = &self.context;
+        let table = context.graphs()?;
+        call!(context, table, record_on_replay(self.raw, stream.raw()))
+    }
+
+    /// Has each replay of the graph that captures `stream` wait for it.
+    pub fn wait_on_replay(&self, stream: LiveStream) -> Result<()> {
         let table = self.context.graphs()?;
-        call!(self.context, table, record_on_replay(self.raw, stream))
+        call!(self.context, table, wait_on_replay(self.raw, stream.raw()))
     }
 
-    pub unsafe fn hold_on_replay(&self, stream: Stream) -> Result<()> {
-        let table = self.context.graphs()?;
-        call!(self.context, table, wait_on_replay(self.raw, stream))
-    }
-
+    /// Whether all work before its last recording has ended.
+    #[inline]
     pub fn is_reached(&self) -> Result<bool> {
         let context = &self.context;
         // SAFETY: the event lives as long as `self`.

@@ -1,3 +1,5 @@
+//! Wraps the tables of a net plugin.
+
 use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::ptr::null_mut;
@@ -13,18 +15,22 @@ use crate::{Error, ErrorKind, Result};
 /// An open network, with at least one port.
 #[derive(Debug)]
 pub struct NetContext {
+    /// The plugin that it belongs to.
     pub plugin: Plugin,
+    /// Its ports, best first.
     pub ports: Vec<PortProperties>,
     table: &'static abi::NetTable,
     handle: Handle,
 }
 
+/// Takes connections at one port.
 #[derive(Debug)]
 pub struct Listener {
     net: Arc<NetContext>,
     handle: Handle,
 }
 
+/// One direction between two ranks. No method blocks.
 #[derive(Debug)]
 pub struct Connection {
     net: Arc<NetContext>,
@@ -44,10 +50,12 @@ struct Handle(*mut c_void);
 // SAFETY: the ABI lets any thread use a handle. Those that only one may use at a time are only
 // used through `&mut`.
 unsafe impl Send for Handle {}
-// SAFETY: as above.
+// SAFETY: through `&` only a context's handle is used, which the ABI lets threads share, or a
+// region's, which is only passed along.
 unsafe impl Sync for Handle {}
 
 impl Plugin {
+    /// Opens its network with these options.
     pub fn open_net(&self, options: &BTreeMap<String, String>) -> Result<NetContext> {
         let name = &self.name;
         let wrong = || Error::argument(format_args!("plugin {name} is not a transport"));
@@ -63,7 +71,7 @@ impl Plugin {
         let handle = net.handle.0;
         // SAFETY: the context is open, and `out` is writable.
         for port in 0..self.get(|out| unsafe { (table.port_count)(handle, out) })? {
-            // SAFETY: as above, and the port exists.
+            // SAFETY: the context is open, `out` is writable, and the port exists.
             let port = self.get(|out| unsafe { (table.port_properties)(handle, port, out) });
             net.ports.push(port?);
         }
@@ -76,10 +84,12 @@ impl Plugin {
 }
 
 impl NetContext {
+    /// Whether its connections map memory into both ends.
     pub fn maps(&self) -> bool {
         !self.table.mapping.is_null()
     }
 
+    /// The names of its optional tables.
     pub fn capabilities(&self) -> Vec<&'static str> {
         let messages = (!self.table.messages.is_null()).then_some("messages");
         let mapping = self.maps().then_some("mapping");
@@ -93,6 +103,7 @@ impl NetContext {
         claims && self.direct().is_some() && !self.maps()
     }
 
+    /// Listens at a port. Peers connect to the address.
     pub fn listen(
         self: &Arc<Self>,
         port: u32,
@@ -108,6 +119,7 @@ impl NetContext {
         Ok((Listener { net, handle }, address))
     }
 
+    /// Starts a connection, whose `greeting` the listener is given.
     pub fn connect(
         self: &Arc<Self>,
         port: u32,
@@ -137,14 +149,17 @@ impl NetContext {
 }
 
 impl Listener {
+    /// The next connection that has arrived, with its greeting.
     pub fn accept(&mut self) -> Result<Option<(Connection, Greeting)>> {
         let net = &self.net;
-        let (mut greeting, mut out) = (Greeting { bytes: [0; _] }, null_mut());
+        let mut greeting = Greeting { bytes: [0; _] };
+        let mut out = null_mut();
         // SAFETY: the listener is live, and both pointers are writable.
         let status =
             unsafe { (net.table.accept)(net.handle.0, self.handle.0, &mut greeting, &mut out) };
         Ok(net.plugin.poll(status)?.then(|| {
-            let (net, handle) = (net.clone(), Handle(out));
+            let net = net.clone();
+            let handle = Handle(out);
             (Connection { net, handle }, greeting)
         }))
     }
@@ -153,16 +168,16 @@ impl Listener {
 /// Calls an entry of a table with the context and the connection. `false` means "would block".
 macro_rules! call {
     ($this:expr, $table:expr, $entry:ident($($argument:expr),*)) => {{
-        let (table, net) = ($table, &$this.net);
+        let table = $table;
+        let net = &$this.net;
         // SAFETY: the connection is live and borrowed exclusively, and the enclosing method's
         // types and contract supply what the table asks of the other arguments.
         net.plugin.poll(unsafe { (table.$entry)(net.handle.0, $this.handle.0, $($argument),*) })
     }};
 }
 
-/// The caller of an `unsafe` method promises that the memory stays valid, and is otherwise left
-/// alone, until the operation completes or the connection is dropped.
 impl Connection {
+    /// Whether the connection can be used yet.
     pub fn is_established(&mut self) -> Result<bool> {
         call!(self, self.net.table, established())
     }
@@ -176,21 +191,28 @@ impl Connection {
         Ok(call!(self, table, map(bytes, &mut memory))?.then_some(memory as u64))
     }
 
+    /// Whether `send` can do without a region.
     pub fn takes_unregistered(&self) -> bool {
         self.net.messages().takes_unregistered != 0
     }
 
+    /// Registers host memory.
+    ///
+    /// # Safety
+    ///
+    /// It must stay valid until the region is dropped.
     pub unsafe fn register(&mut self, address: u64, bytes: u64) -> Result<Region> {
         let mut out = null_mut();
-        call!(
-            self,
-            self.net.messages(),
-            register_memory(address as _, bytes, &mut out)
-        )?;
-        let (net, handle) = (self.net.clone(), Handle(out));
-        Ok(Region { net, handle })
+        let table = self.net.messages();
+        call!(self, table, register_memory(address as _, bytes, &mut out))?;
+        Ok(self.region(out))
     }
 
+    /// Registers device memory.
+    ///
+    /// # Safety
+    ///
+    /// It must stay valid until the region is dropped.
     pub unsafe fn register_device(&mut self, range: &DeviceRange) -> Result<Region> {
         let table = self.net.direct().expect("only a direct port is asked to");
         let mut out = null_mut();
@@ -198,16 +220,25 @@ impl Connection {
             let message = format!("plugin {} would block", self.net.plugin.name);
             return Err(Error::new(ErrorKind::Internal, message));
         }
-        let (net, handle) = (self.net.clone(), Handle(out));
-        Ok(Region { net, handle })
+        Ok(self.region(out))
     }
 
-    /// Says whether the device now sees all that has arrived, of which this is the last message.
+    /// Returns whether the device now sees all that has arrived.
+    ///
+    /// # Safety
+    ///
+    /// The range must be the last message that has arrived, in `region`.
     pub unsafe fn flush(&mut self, address: u64, bytes: u64, region: &Region) -> Result<bool> {
         let table = self.net.direct().expect("it has registered device memory");
         call!(self, table, flush(address as _, bytes, region.handle.0))
     }
 
+    /// Starts a send. Returns false if there is no room for it now.
+    ///
+    /// # Safety
+    ///
+    /// The memory must stay valid, and be left alone, until this completes or the connection is
+    /// dropped.
     pub unsafe fn send(
         &mut self,
         address: u64,
@@ -216,39 +247,50 @@ impl Connection {
         tag: u64,
     ) -> Result<bool> {
         let region = region.map_or(null_mut(), |region| region.handle.0);
-        call!(
-            self,
-            self.net.messages(),
-            isend(address as _, bytes, region, tag)
-        )
+        let table = self.net.messages();
+        call!(self, table, isend(address as _, bytes, region, tag))
     }
 
+    /// Posts a receive. Returns false if there is no room for it now.
+    ///
+    /// # Safety
+    ///
+    /// The memory must stay valid, and be left alone, until this completes or the connection is
+    /// dropped.
     pub unsafe fn receive(&mut self, address: u64, capacity: u64, region: &Region) -> Result<bool> {
-        call!(
-            self,
-            self.net.messages(),
-            irecv(address as _, capacity, region.handle.0)
-        )
+        let table = self.net.messages();
+        call!(self, table, irecv(address as _, capacity, region.handle.0))
     }
 
+    /// Moves data, and returns the sends or receives that have completed, in order.
     pub fn test<'a>(&mut self, completions: &'a mut [Completion]) -> Result<&'a [Completion]> {
-        let (capacity, mut count) = (completions.len(), 0);
+        let capacity = completions.len();
+        let mut count = 0;
+        let table = self.net.messages();
         call!(
             self,
-            self.net.messages(),
+            table,
             test(completions.as_mut_ptr(), capacity, &mut count)
         )?;
         Ok(&completions[..count.min(capacity)])
     }
 
+    /// Whether all that was sent has left this host.
     pub fn is_drained(&mut self) -> Result<bool> {
         call!(self, self.net.messages(), drained())
     }
 
+    /// What to sleep on, unless the connection must be polled.
     pub fn wakeup(&mut self) -> Option<Wakeup> {
         let mut wakeup = Wakeup::POLLED;
         call!(self, self.net.messages(), wakeup(&mut wakeup)).ok()?;
         Some(wakeup).filter(|wakeup| wakeup.descriptor >= 0)
+    }
+
+    fn region(&self, handle: *mut c_void) -> Region {
+        let net = self.net.clone();
+        let handle = Handle(handle);
+        Region { net, handle }
     }
 }
 

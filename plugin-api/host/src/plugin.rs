@@ -10,6 +10,7 @@ use crate::{Error, ErrorKind, Result};
 /// A plugin that passed its checks. It is never unloaded.
 #[derive(Clone, Debug)]
 pub struct Plugin {
+    /// The NAME of `libanyccl_NAME.so`.
     pub name: String,
     root: &'static abi::Plugin,
     extensions: Option<abi::ExtensionEntry>,
@@ -33,21 +34,25 @@ impl Plugin {
         }
     }
 
+    /// Its own version.
     pub fn version(&self) -> String {
         // SAFETY: the ABI promises static, terminated text.
         unsafe { text(self.root.version) }
     }
 
+    /// Its table, if it is a device plugin.
     pub fn device(&self) -> Option<&'static abi::DeviceTable> {
         // SAFETY: the ABI promises null or a static table.
         unsafe { self.root.device.as_ref() }
     }
 
+    /// Its table, if it is a net plugin.
     pub fn net(&self) -> Option<&'static abi::NetTable> {
         // SAFETY: the ABI promises null or a static table.
         unsafe { self.root.net.as_ref() }
     }
 
+    /// An optional table, if it has that.
     pub fn extension<T: abi::Extension>(&self) -> Option<&'static T> {
         // SAFETY: the entry is the plugin's own, which is never unloaded.
         unsafe { T::find(self.extensions?) }
@@ -132,7 +137,7 @@ pub(crate) unsafe fn text(text: *const c_char) -> String {
     if text.is_null() {
         return String::new();
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: it is not null, and so is terminated.
     unsafe { CStr::from_ptr(text) }
         .to_string_lossy()
         .into_owned()

@@ -1,3 +1,5 @@
+//! Wraps the table through which a device plugin drives its vendor's library.
+
 use std::ffi::c_void;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
@@ -9,6 +11,7 @@ use crate::device::DeviceContext;
 
 /// One rank of a communicator of a vendor's library.
 pub struct VendorCommunicator {
+    /// What a `VendorCall` names it by.
     pub handle: *mut c_void,
     table: &'static VendorTable,
     context: Arc<DeviceContext>,
@@ -16,11 +19,11 @@ pub struct VendorCommunicator {
 
 // SAFETY: the ABI lets any thread call any function of a device, several at once.
 unsafe impl Send for VendorCommunicator {}
-// SAFETY: as above.
+// SAFETY: the ABI lets threads share a communicator, so that one can abort it while another waits.
 unsafe impl Sync for VendorCommunicator {}
 
 impl DeviceContext {
-    /// Nothing, unless the plugin can drive a vendor's library.
+    /// The name by which its vendor's library knows it. `None` if the plugin drives no library.
     pub fn vendor_alias(&self) -> Option<String> {
         // SAFETY: the ABI promises null or a static table.
         let table = unsafe { self.table.vendor.as_ref() }?;
@@ -39,7 +42,8 @@ impl DeviceContext {
 
     /// Changes the calling thread's current device.
     pub fn vendor_id(&self) -> Result<VendorId> {
-        let (table, mut id) = (self.vendor()?, VendorId { bytes: [0; _] });
+        let table = self.vendor()?;
+        let mut id = VendorId { bytes: [0; _] };
         self.make_current()?;
         // SAFETY: the context is open, and `id` is writable.
         let status = unsafe { (table.unique_id)(self.handle, &mut id) };
@@ -54,7 +58,8 @@ impl DeviceContext {
         size: u32,
         cancel: &AtomicU32,
     ) -> Result<VendorCommunicator> {
-        let (table, cancel) = (self.vendor()?, cancel.as_ptr());
+        let table = self.vendor()?;
+        let cancel = cancel.as_ptr();
         self.make_current()?;
         // SAFETY: the context is open, the arguments outlive the call, and `out` is writable.
         let join = |out| unsafe { (table.join)(self.handle, id, rank, size, cancel, out) };
@@ -65,6 +70,8 @@ impl DeviceContext {
         })
     }
 
+    /// Enqueues calls as one group.
+    ///
     /// # Safety
     ///
     /// The calls' communicators must be live ones of this plugin, their streams must be live, and
@@ -73,7 +80,8 @@ impl DeviceContext {
         if calls.is_empty() {
             return Ok(());
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the slice has that many calls, whose handles and addresses are valid by this
+        // function's contract.
         let status = unsafe { (self.vendor()?.submit)(calls.as_ptr(), calls.len()) };
         self.plugin.check(status)
     }
@@ -84,12 +92,14 @@ impl DeviceContext {
 }
 
 impl VendorCommunicator {
+    /// Fails if the library has found a failure.
     pub fn check(&self) -> Result<()> {
         // SAFETY: the handle lives as long as `self`.
         let status = unsafe { (self.table.check)(self.handle) };
         self.context.plugin.check(status)
     }
 
+    /// Ends its work, from any thread.
     pub fn abort(&self) {
         // SAFETY: the handle lives as long as `self`.
         let status = unsafe { (self.table.abort)(self.handle) };

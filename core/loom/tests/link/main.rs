@@ -1,12 +1,12 @@
-//! The core's own `protocol.rs`, under the interleavings and reorderings that loom can find.
+//! The scheduler's own `protocol.rs`, under the interleavings and reorderings that loom can find.
 
 mod atomics;
-#[path = "../../../../communicator/src/link/protocol.rs"]
+#[path = "../../../scheduler/src/link/protocol.rs"]
 mod protocol;
 
 use std::panic::catch_unwind;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use anyccl_plugin_api::abi::{FLAG_RELEASED, LINK_SLOTS, complement};
 use loom::cell::UnsafeCell;
@@ -19,6 +19,7 @@ use protocol::*;
 #[derive(Default)]
 struct LinkControl {
     slots: [Slot; LINK_SLOTS],
+    posted: AtomicU64,
     freed: AtomicU64,
     consumed: AtomicU64,
     intact: AtomicU64,
@@ -29,6 +30,7 @@ struct Slot {
     stamp: AtomicU64,
     tag: AtomicU64,
     complement: AtomicU64,
+    lent: AtomicU64,
 }
 
 #[derive(Default)]
@@ -70,7 +72,7 @@ fn a_chunk_that_a_released_producer_overwrites_is_not_trusted() {
         link.contested.store(GOOD, Relaxed);
         (0..SLOTS).for_each(|position| link.produce(position));
         spawn(&link, |link| {
-            spoil(&link.control);
+            poison(&link.control);
             release_producer(&link.control);
         });
         spawn(&link, |link| {
@@ -93,7 +95,7 @@ fn garbage_that_a_released_consumer_passes_on_is_not_trusted() {
             publish(&stream.control, 0, 0);
         });
         spawn(&input, move |input| {
-            spoil(&aborted.control);
+            poison(&aborted.control);
             release_consumer(&input.control);
         });
         output.check_trust();
@@ -105,12 +107,57 @@ fn a_later_chunks_tag_is_no_mismatch() {
     model(|| {
         let link = Link::new();
         (0..SLOTS).for_each(|position| link.produce(position));
-        assert!(has_other_tag(&link.control, 0, tag(1)));
+        assert!(has_other_tag(&link.control, 0, tag_of(1)));
         spawn(&link, |link| link.consume(0));
         spawn(&link, |link| link.produce(SLOTS));
         spawn(&link, |link| {
-            assert!(!has_other_tag(&link.control, 0, tag(0)))
+            assert!(!has_other_tag(&link.control, 0, tag_of(0)))
         });
+    });
+}
+
+#[test]
+fn a_buffer_that_is_sent_without_a_copy_is_reused_only_after_the_pump_has_read_it() {
+    model(|| {
+        let link = Link::new();
+        spawn(&link, |link| {
+            wait(|| is_published(&link.control, 0));
+            assert_eq!(tag(&link.control, 0), tag_of(0));
+            assert_eq!(zero_copy(&link.control, 0), Some(0x1000));
+            // SAFETY: loom checks that no other thread uses it.
+            link.payload(0).with(|buffer| unsafe { buffer.read() });
+            set_zero_copy(&link.control, 0, 0);
+            free(&link.control, 0);
+        });
+        set_zero_copy(&link.control, 0, 0x1000);
+        publish(&link.control, 0, tag_of(0));
+        wait(|| freed(&link.control) > 0);
+        // SAFETY: loom checks that no other thread uses it.
+        link.payload(0).with_mut(|buffer| unsafe { *buffer = 1 });
+        assert_eq!(zero_copy(&link.control, 0), None);
+    });
+}
+
+#[test]
+fn a_stream_that_follows_the_words_and_a_host_thread_understand_each_other() {
+    model(|| {
+        let (there, back) = (Link::new(), Link::new());
+        // A device orders a stream's operations.
+        let has_reached = |(word, value): Word<'_>| word.load(Acquire) >= value;
+        let write = |(word, value): Word<'_>| word.store(value, Release);
+        let answer = back.clone();
+        spawn(&there, move |there| {
+            wait(|| has_reached(arrival(&there.control, 0)));
+            let matches = |tag| tag_bounds(&there.control, 0, tag).map(has_reached) == [true; 2];
+            assert!(matches(tag_of(0)) && !matches(tag_of(0) + 1) && !matches(tag_of(0) - 1));
+            assert!(has_reached(integrity(&there.control)));
+            consumption(&there.control, 0).into_iter().for_each(write);
+            assert!(has_reached(room(&answer.control, 0)));
+            (publication(&answer.control, 0, tag_of(0)).into_iter()).for_each(write);
+        });
+        there.produce(0);
+        back.consume(0);
+        assert!(has_room(&there.control, &there.seen_freed, SLOTS));
     });
 }
 
@@ -135,7 +182,7 @@ fn releasing_ends_every_wait() {
 /// So the models are sharp enough. The one `SeqCst` is there for devices, which loom cannot model.
 #[test]
 fn weakening_any_one_ordering_fails_a_model() {
-    let source = (1..).zip(include_str!("../../../../communicator/src/link/protocol.rs").lines());
+    let source = (1..).zip(include_str!("../../../scheduler/src/link/protocol.rs").lines());
     let is_ordered = |text: &str| text.contains("Acquire)") || text.contains("Release)");
     let lines = Vec::from_iter(source.filter(|(_, text)| is_ordered(text)));
     for &(line, text) in &lines {
@@ -158,7 +205,7 @@ fn weakening_any_one_ordering_fails_a_model() {
 impl Link {
     fn new() -> Arc<Self> {
         let link = Self::default();
-        link.control.intact.store(1, Relaxed);
+        open(&link.control);
         link.into()
     }
 
@@ -167,12 +214,12 @@ impl Link {
         // SAFETY: loom checks that no other thread uses it.
         self.payload(position)
             .with_mut(|payload| unsafe { *payload = position });
-        publish(&self.control, position, tag(position));
+        publish(&self.control, position, tag_of(position));
     }
 
     fn consume(&self, position: u64) {
         wait(|| is_published(&self.control, position));
-        let (slot, tag) = (slot(&self.control, position), tag(position));
+        let (slot, tag) = (slot(&self.control, position), tag_of(position));
         let words = [&slot.tag, &slot.complement].map(|word| word.load(Relaxed));
         assert_eq!(words, [tag, complement(tag)]);
         // SAFETY: loom checks that no other thread uses it. A consumer may overwrite what it read.
@@ -187,7 +234,7 @@ impl Link {
     fn check_trust(&self) {
         wait(|| is_published(&self.control, 0));
         let payload = self.contested.load(Relaxed);
-        assert!(is_spoiled(&self.control) || payload == GOOD);
+        assert!(is_poisoned(&self.control) || payload == GOOD);
     }
 
     fn payload(&self, position: u64) -> &UnsafeCell<u64> {
@@ -195,7 +242,7 @@ impl Link {
     }
 }
 
-fn tag(position: u64) -> u64 {
+fn tag_of(position: u64) -> u64 {
     100 + position
 }
 

@@ -10,12 +10,13 @@ use std::fmt;
 
 use anyccl_planner::{Operation, Rank, Shape};
 
-/// A planned collective or a message, as the user stated it.
+/// A transfer, as the user stated it.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Stated {
+pub struct Label {
     /// Its count may be zero.
     pub shape: Shape,
-    pub within: Within,
+    /// The call that it is a part of.
+    pub origin: Origin,
     /// Whether it is the first part of its call.
     pub is_first: bool,
     /// The same on two ranks only if their parts match. The peer of a message is no part of it.
@@ -24,35 +25,39 @@ pub(crate) struct Stated {
     code: u16,
 }
 
-/// The call that a planned collective or a message is a part of.
+/// The call that a transfer is a part of.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Within {
+pub enum Origin {
     /// It is the whole call.
     Itself,
+    /// A barrier.
     Barrier,
     /// It is the whole call, in a group that sends to every peer and receives from every peer.
     Exchange,
+    /// An all-to-all.
     AllToAll,
+    /// A gather to this root.
     Gather(Rank),
+    /// A scatter from this root.
     Scatter(Rank),
 }
 
 /// How far a rank's calls have come.
-#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Sequence {
     place: u16,
-    pub knows: Knowledge,
+    /// What that was before the last group.
+    before: u16,
+    places: Places,
 }
 
 /// What a rank's signatures can say of places.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Knowledge {
-    #[default]
-    Places,
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Places {
+    Exact,
     /// A graph has captured a call, so the place of every collective is open.
-    Replays,
+    Open,
     /// Some rank's executor knows no open places, so the bits say more of the call instead.
-    CallsOnly,
+    Absent,
 }
 
 /// The place that matches any.
@@ -66,14 +71,14 @@ const PLACES: u64 = 32749;
 /// The largest prime of 14 bits.
 const CALLS: u64 = 16381;
 
-impl Stated {
+impl Label {
     #[inline]
-    pub fn new(shape: Shape, within: Within, is_first: bool) -> Self {
+    pub(super) fn new(shape: Shape, origin: Origin, is_first: bool) -> Self {
         let operation = shape.operation;
-        let kind = match (within, operation) {
-            (Within::Barrier, _) => 6,
-            (Within::Gather(_), _) => 7,
-            (Within::Scatter(_), _) => 8,
+        let kind = match (origin, operation) {
+            (Origin::Barrier, _) => 6,
+            (Origin::Gather(_), _) => 7,
+            (Origin::Scatter(_), _) => 8,
             (_, Operation::Send(_) | Operation::Receive(_)) => 0,
             (_, Operation::AllReduce(_)) => 1,
             (_, Operation::Reduce(..)) => 2,
@@ -83,13 +88,13 @@ impl Stated {
         };
         let reducer = operation.reducer().map_or(0, |reducer| reducer as u64);
         let kind = (kind * 8 + reducer) * 16 + shape.data_type as u64;
-        let root = match within {
-            Within::Gather(root) | Within::Scatter(root) => root.0.into(),
+        let root = match origin {
+            Origin::Gather(root) | Origin::Scatter(root) => root.0.into(),
             _ => operation.root().map_or(0, |root| root.0.into()),
         };
         Self {
             shape,
-            within,
+            origin,
             is_first,
             hash: mix([kind, root, shape.count]),
             // A sum, so that calls which differ in one field differ here, unless by a multiple of
@@ -101,12 +106,12 @@ impl Stated {
     /// A call of its own.
     #[inline]
     pub fn whole(shape: Shape) -> Self {
-        Self::new(shape, Within::Itself, true)
+        Self::new(shape, Origin::Itself, true)
     }
 
     /// Whether it is a send or a receive that the user made.
     pub fn is_lone_message(&self) -> bool {
-        matches!(self.within, Within::Itself | Within::Exchange)
+        matches!(self.origin, Origin::Itself | Origin::Exchange)
             && self.shape.operation.peer().is_some()
     }
 
@@ -114,7 +119,7 @@ impl Stated {
     /// since other ranks may make an exchange instead.
     #[inline]
     pub fn is_counted(&self) -> bool {
-        self.is_first && self.within != Within::AllToAll && !self.is_lone_message()
+        self.is_first && self.origin != Origin::AllToAll && !self.is_lone_message()
     }
 
     /// Matches that of another rank only if they made matching calls in matching places.
@@ -126,9 +131,9 @@ impl Stated {
     /// The same on two ranks only if the collectives that their parts belong to match.
     #[inline]
     pub fn hash_of_call(&self) -> u64 {
-        match self.within {
+        match self.origin {
             // Its sizes differ from pair to pair.
-            Within::AllToAll => mix([u64::MAX, 0, 0]),
+            Origin::AllToAll => mix([u64::MAX, 0, 0]),
             _ => self.hash,
         }
     }
@@ -136,29 +141,30 @@ impl Stated {
     /// The call that it is a part of, in words.
     pub fn call(&self) -> String {
         let bytes = self.shape.count;
-        match self.within {
-            Within::Itself | Within::Barrier | Within::Exchange => self.to_string(),
-            Within::AllToAll => "all-to-all".into(),
-            Within::Gather(root) => format!("gather of {bytes} bytes with root {}", root.0),
-            Within::Scatter(root) => format!("scatter of {bytes} bytes with root {}", root.0),
+        match self.origin {
+            Origin::Itself | Origin::Barrier | Origin::Exchange => self.to_string(),
+            Origin::AllToAll => "all-to-all".into(),
+            Origin::Gather(root) => format!("gather of {bytes} bytes with root {}", root.0),
+            Origin::Scatter(root) => format!("scatter of {bytes} bytes with root {}", root.0),
         }
     }
 
     /// What follows the words for a message, to name its call.
     pub fn context(&self) -> String {
-        match self.within {
-            Within::Itself | Within::Barrier | Within::Exchange => String::new(),
+        match self.origin {
+            Origin::Itself | Origin::Barrier | Origin::Exchange => String::new(),
             _ => format!(" in {}", self.call()),
         }
     }
 }
 
-impl fmt::Display for Stated {
+impl fmt::Display for Label {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.within == Within::Barrier {
+        if self.origin == Origin::Barrier {
             return f.write_str("barrier");
         }
-        let (operation, count) = (self.shape.operation, self.shape.count);
+        let operation = self.shape.operation;
+        let count = self.shape.count;
         f.write_str(operation.name())?;
         match operation.reducer() {
             Some(reducer) => {
@@ -179,18 +185,46 @@ impl fmt::Display for Stated {
 }
 
 impl Sequence {
+    pub fn new(knows_places: bool) -> Self {
+        Self {
+            place: 0,
+            before: 0,
+            places: match knows_places {
+                true => Places::Exact,
+                false => Places::Absent,
+            },
+        }
+    }
+
+    #[inline]
+    pub fn begin_group(&mut self) {
+        self.before = self.place;
+    }
+
+    pub fn retract_group(&mut self) {
+        self.place = self.before;
+    }
+
+    /// Returns whether the places of collectives are open from now on.
+    pub fn note_capture(&mut self) -> bool {
+        if self.places == Places::Exact {
+            self.places = Places::Open;
+        }
+        self.places == Places::Open
+    }
+
     /// Moves on to the rank's next part, and gives its place.
     #[inline]
-    pub fn advance(&mut self, part: &Stated) -> u16 {
-        match (self.knows, part.within) {
-            (Knowledge::CallsOnly, _) => ((part.hash >> 32) % PLACES) as u16,
-            (_, Within::Exchange) => ANY_PLACE,
-            _ if part.is_lone_message() => MESSAGES,
-            (Knowledge::Replays, _) => ANY_COLLECTIVE,
-            (Knowledge::Places, _) => {
-                if part.is_counted() {
+    pub fn advance(&mut self, label: &Label) -> u16 {
+        match (self.places, label.origin) {
+            (Places::Absent, _) => ((label.hash >> 32) % PLACES) as u16,
+            (_, Origin::Exchange) => ANY_PLACE,
+            _ if label.is_lone_message() => MESSAGES,
+            (Places::Open, _) => ANY_COLLECTIVE,
+            (Places::Exact, _) => {
+                if label.is_counted() {
                     // Never zero, so that a call which one rank leaves out always shows.
-                    let step = 1 + u64::from(part.code);
+                    let step = 1 + u64::from(label.code);
                     self.place = ((u64::from(self.place) + step) % PLACES) as u16;
                 }
                 self.place
@@ -201,7 +235,7 @@ impl Sequence {
 
 /// The bits to set in a place, or in a signature, when a graph captures its call.
 #[inline]
-pub(crate) fn opened_by_capture(place: u16) -> u16 {
+pub fn opened_by_capture(place: u16) -> u16 {
     if place < MESSAGES { ANY_COLLECTIVE } else { 0 }
 }
 

@@ -1,142 +1,114 @@
-//! Breaks a call into the parts that the scheduler runs.
+//! Splits a call into the parts that the scheduler runs.
 
 use std::ops::Range;
 
-use anyccl_planner::{DataType, Operation, Rank, Reducer, Selection, Shape};
-use smallvec::SmallVec;
+use anyccl_host::{DeviceSlice, Error, Float8, Result};
+use anyccl_planner::{DataType, Operation, Rank, Reducer, Topology};
 
-use super::validate::Resolved;
-use super::{Call, Collective, Factor, Op, Scalar, Sequence, Stated, Within};
-use crate::{Communicator, Error, Result};
+use super::collective::{Collective, Op};
+use super::label::{Label, Origin};
+use super::part::{Part, Parts, Transfer};
+use super::request::Request;
+use crate::state::State;
 
-pub(crate) type Parts = SmallVec<[Part; 1]>;
+/// What a collective with no data runs as, so that every rank hears from every other.
+const TOKEN: Operation = Operation::AllReduce(Reducer::Max);
 
-/// A piece of a call.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Part {
-    Planned(Planned),
-    Copy { to: u64, from: u64, bytes: u64 },
-    SendToSelf { from: u64, bytes: u64 },
-    ReceiveFromSelf { to: u64, bytes: u64 },
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Planned {
-    /// What runs. A barrier or an empty call moves one byte of the communicator's own.
-    pub shape: Shape,
-    pub stated: Stated,
-    /// Its place in the sequence, once that is known.
-    pub place: Option<u16>,
-    /// Whether its input and output overlap without being in place.
-    pub overlaps_itself: bool,
-    pub selection: Selection,
-    pub input: u64,
-    pub output: u64,
-    /// As in `abi::Arithmetic`.
-    pub scale: u64,
-    pub scale_address: u64,
-}
-
-impl Call<'_> {
+impl Request<'_> {
     /// Adds the call's parts to `parts`, or leaves them as they were if it is wrong. Returns
-    /// whether they may overlap each other.
-    pub(crate) fn split(&self, comm: &Communicator, parts: &mut Parts) -> Result<bool> {
-        let buffers = self.resolve(comm)?;
-        let (operation, op) = match self.collective {
-            Collective::AllReduce(op) => (Operation::AllReduce(op.reducer()), Some(op)),
-            Collective::Reduce(op, root) => (Operation::Reduce(op.reducer(), root), Some(op)),
-            Collective::ReduceScatter(op) => (Operation::ReduceScatter(op.reducer()), Some(op)),
-            Collective::AllGather => (Operation::AllGather, None),
-            Collective::Broadcast(root) => (Operation::Broadcast(root), None),
+    /// whether the new parts may overlap each other.
+    #[inline]
+    pub(crate) fn split(
+        &self,
+        topology: &Topology,
+        state: &State,
+        float8: Float8,
+        parts: &mut Parts,
+    ) -> Result<bool> {
+        let operation = match *self.collective {
+            Collective::AllReduce(op) => Operation::AllReduce(op.reducer()),
+            Collective::Reduce(op, root) => Operation::Reduce(op.reducer(), root),
+            Collective::ReduceScatter(op) => Operation::ReduceScatter(op.reducer()),
+            Collective::AllGather => Operation::AllGather,
+            Collective::Broadcast(root) => Operation::Broadcast(root),
             Collective::Barrier => {
-                let mut barrier = Planned::moving(TOKEN, 0, 0, 0).without_data(comm);
-                barrier.stated = Stated::new(barrier.stated.shape, Within::Barrier, true);
-                parts.push(Part::Planned(barrier));
+                let mut barrier = Transfer::new(TOKEN, DataType::U8, 0, self.input, self.output);
+                barrier.label = Label::new(barrier.shape, Origin::Barrier, true);
+                parts.push(without_data(barrier, state));
                 return Ok(false);
             }
             _ => {
-                self.split_into_messages(comm, &buffers, parts)?;
-                return Ok(!buffers.is_apart(self.data_type.bytes()));
+                self.split_into_messages(state, parts)?;
+                return Ok(!self.is_apart());
             }
         };
-        let width = self.data_type.bytes();
-        let mut planned = match op {
-            Some(op) => Planned::reducing(comm, operation, op, self.data_type, &buffers)?,
-            None => Planned::moving(
-                operation,
-                buffers.input,
-                buffers.output,
-                buffers.count * width,
-            ),
+        // Data that only moves is bytes, so that ranks need not agree on its type.
+        let (data_type, count) = match operation.reducer() {
+            Some(_) => (self.data_type, self.count),
+            None => (DataType::U8, self.count * self.data_type.bytes()),
         };
-        if buffers.count == 0 {
-            let has_peers = comm.size() > 1;
-            parts.extend(has_peers.then(|| Part::Planned(planned.without_data(comm))));
+        let mut transfer = Transfer::new(operation, data_type, count, self.input, self.output);
+        if let Some(Op::PreMulSum(scalar)) = self.collective.op() {
+            (transfer.scale, transfer.scale_on_device) = scalar.resolve(data_type, float8)?;
+        }
+        if count == 0 {
+            parts.extend((self.size > 1).then(|| without_data(transfer, state)));
             return Ok(false);
         }
-        if let Some((list, required)) = &self.algorithms {
-            match comm.topology().select(&planned.shape, list) {
-                Ok(selection) => planned.selection = selection,
-                Err(error) if *required => return Err(Error::argument(error)),
+        if let Some((list, is_required)) = self.algorithms {
+            match topology.select(&transfer.shape, list) {
+                Ok(selection) => transfer.selection = selection,
+                Err(error) if *is_required => return Err(Error::argument(error)),
                 Err(_) => {}
             }
         }
-        planned.overlaps_itself = !buffers.suits_a_plan(comm.rank(), width);
-        parts.push(Part::Planned(planned));
-        Ok(planned.overlaps_itself)
+        // Plans are right for buffers that are apart or exactly in place, and for no others.
+        transfer.overlaps_itself = !self.is_in_place() && !self.is_apart();
+        parts.push(Part::Transfer(transfer));
+        Ok(transfer.overlaps_itself)
     }
 
-    fn split_into_messages(
-        &self,
-        comm: &Communicator,
-        buffers: &Resolved,
-        parts: &mut Parts,
-    ) -> Result<()> {
-        let (rank, size, width) = (comm.rank(), comm.size(), self.data_type.bytes());
-        let &Resolved {
-            input,
-            output,
-            count,
-            ..
-        } = buffers;
-        let block = |index: u32| u64::from(index) * count..(u64::from(index) + 1) * count;
-        let within = match self.collective {
-            Collective::Send(_) | Collective::Receive(_) => Within::Itself,
-            Collective::Gather(root) => Within::Gather(root),
-            Collective::Scatter(root) => Within::Scatter(root),
-            _ => Within::AllToAll,
+    fn split_into_messages(&self, state: &State, parts: &mut Parts) -> Result<()> {
+        let rank = self.rank;
+        let width = self.data_type.bytes();
+        let block = |index: u32| u64::from(index) * self.count..u64::from(index + 1) * self.count;
+        let cut = |buffer: DeviceSlice, range: Range<u64>| match range.is_empty() {
+            true => DeviceSlice::default(),
+            false => buffer.slice(range.start * width, (range.end - range.start) * width),
+        };
+        let origin = match *self.collective {
+            Collective::Send(_) | Collective::Receive(_) => Origin::Itself,
+            Collective::Gather(root) => Origin::Gather(root),
+            Collective::Scatter(root) => Origin::Scatter(root),
+            _ => Origin::AllToAll,
         };
         let mut is_first = true;
-        // An empty message is a message too, as in NCCL, and only an empty receive matches it.
-        let mut message = |operation, range: Range<u64>| {
-            let (start, bytes) = (
-                range.start.wrapping_mul(width),
-                (range.end - range.start) * width,
-            );
-            let (from, to) = (input.wrapping_add(start), output.wrapping_add(start));
-            let mut planned = match operation {
-                Operation::Send(peer) if peer == rank => return Part::SendToSelf { from, bytes },
-                Operation::Receive(peer) if peer == rank => {
-                    return Part::ReceiveFromSelf { to, bytes };
-                }
-                _ if bytes == 0 => Planned::moving(operation, 0, 0, 0).without_data(comm),
-                _ => Planned::moving(operation, from, to, bytes),
+        // An empty message is a message too, and only an empty receive matches it.
+        let mut message = |operation, range| {
+            let none = DeviceSlice::default();
+            let (input, output) = match operation {
+                Operation::Send(_) => (cut(self.input, range), none),
+                _ => (none, cut(self.output, range)),
             };
-            let is_first = std::mem::take(&mut is_first);
-            planned.stated = Stated::new(planned.stated.shape, within, is_first);
-            Part::Planned(planned)
+            let bytes = input.bytes() + output.bytes();
+            let mut transfer = match operation {
+                Operation::Send(peer) if peer == rank => return Part::SendToSelf(input),
+                Operation::Receive(peer) if peer == rank => return Part::ReceiveFromSelf(output),
+                _ => Transfer::new(operation, DataType::U8, bytes, input, output),
+            };
+            transfer.label = Label::new(transfer.shape, origin, std::mem::take(&mut is_first));
+            match bytes {
+                0 => without_data(transfer, state),
+                _ => Part::Transfer(transfer),
+            }
         };
-        let own = |from: Range<u64>, to: Range<u64>| {
-            (!from.is_empty()).then(|| Part::Copy {
-                to: output + to.start * width,
-                from: input + from.start * width,
-                bytes: (from.end - from.start) * width,
-            })
+        let own = |from: Range<u64>, to| {
+            (!from.is_empty()).then(|| Part::Copy(cut(self.output, to), cut(self.input, from)))
         };
         // Starting after itself spreads the first messages over all ranks.
-        let others = (rank.0 + 1..size).chain(0..rank.0).map(Rank);
+        let others = (rank.0 + 1..self.size).chain(0..rank.0).map(Rank);
 
-        match self.collective {
+        match *self.collective {
             Collective::Gather(root) if root == rank => {
                 parts.extend(own(block(0), block(rank.0)));
                 parts.extend(others.map(|peer| message(Operation::Receive(peer), block(peer.0))));
@@ -176,139 +148,15 @@ impl Call<'_> {
     }
 }
 
-/// Lets a group's sends and receives stand for all-to-alls, if it has as many of each for every
-/// peer. No other message can then be taken for a part of a collective.
-pub(crate) fn mark_exchange(parts: &mut [Part], size: u32) {
-    let messages = parts.iter_mut().filter_map(|part| match part {
-        Part::Planned(planned) if planned.stated.is_lone_message() => Some(&mut planned.stated),
-        _ => None,
-    });
-    let messages = SmallVec::<[_; 16]>::from_iter(messages);
-    let directions = 2 * (size as usize - 1);
-    if messages.is_empty() || messages.len() % directions != 0 {
-        return;
-    }
-    let mut counts = SmallVec::<[_; 16]>::from_elem([0; 2], size as usize);
-    for message in &messages {
-        match message.shape.operation {
-            Operation::Send(peer) => counts[peer.index()][0] += 1,
-            Operation::Receive(peer) => counts[peer.index()][1] += 1,
-            _ => {}
-        }
-    }
-    let share = messages.len() / directions;
-    if counts.as_flattened().iter().all(|&count| count <= share) {
-        (messages.into_iter()).for_each(|message| message.within = Within::Exchange);
-    }
-}
-
-/// All of a call that its plan depends on.
-pub(crate) type PlanKey = (Shape, Selection);
-
-/// What a collective with no data runs as, so that every rank hears from every other.
-const TOKEN: Operation = Operation::AllReduce(Reducer::Max);
-
-impl Planned {
-    /// Its place, which is the next of `sequence` unless it has one.
-    #[inline]
-    pub fn place_in(&self, sequence: &mut Sequence) -> u16 {
-        match self.place {
-            Some(place) => place,
-            None => sequence.advance(&self.stated),
-        }
-    }
-
-    /// The same call, run on a byte that means nothing.
-    fn without_data(self, comm: &Communicator) -> Self {
-        let (operation, byte) = (self.shape.operation, comm.0.condition.spare_byte());
-        let operation = operation.peer().map_or(TOKEN, |_| operation);
-        Self {
-            stated: self.stated,
-            ..Self::moving(operation, byte, byte, 1)
-        }
-    }
-
-    pub fn key(&self) -> PlanKey {
-        (self.shape, self.selection)
-    }
-
-    /// Data that only moves is bytes, so that ranks need not agree on its type.
-    fn moving(operation: Operation, input: u64, output: u64, bytes: u64) -> Self {
-        Self::of(operation, DataType::U8, bytes, input, output)
-    }
-
-    pub fn of(
-        operation: Operation,
-        data_type: DataType,
-        count: u64,
-        input: u64,
-        output: u64,
-    ) -> Self {
-        let shape = Shape {
-            operation,
-            data_type,
-            count,
-        };
-        Self {
-            shape,
-            stated: Stated::whole(shape),
-            place: None,
-            overlaps_itself: false,
-            selection: Selection::default(),
-            input,
-            output,
-            scale: 0,
-            scale_address: 0,
-        }
-    }
-
-    fn reducing(
-        comm: &Communicator,
-        operation: Operation,
-        op: Op,
-        data_type: DataType,
-        buffers: &Resolved,
-    ) -> Result<Self> {
-        let mut planned = Self::of(
-            operation,
-            data_type,
-            buffers.count,
-            buffers.input,
-            buffers.output,
-        );
-        if let (DataType::F8E4M3 | DataType::F8E5M2, Some(Err(refusal))) =
-            (data_type, comm.0.condition.float8.get())
-        {
-            return Err(refusal.clone());
-        }
-        match op {
-            Op::PreMulSum(Scalar(Factor::Bits(_, Some(own)))) if own != data_type => {
-                let (own, elements) = (own.name(), data_type.name());
-                let message = format!("the scalar is {own}, but the elements are {elements}");
-                return Err(Error::argument(message));
-            }
-            Op::PreMulSum(Scalar(Factor::Bits(bits, _))) => {
-                planned.scale = anyccl_host::widen(data_type, bits, comm.device().float8());
-            }
-            Op::PreMulSum(Scalar(Factor::OnDevice(0))) => {
-                return Err(Error::argument("the scalar's address is null"));
-            }
-            Op::PreMulSum(Scalar(Factor::OnDevice(address))) => planned.scale_address = address,
-            _ => {}
-        }
-        Ok(planned)
-    }
-}
-
-impl Op {
-    fn reducer(self) -> Reducer {
-        match self {
-            Self::Sum => Reducer::Sum,
-            Self::Product => Reducer::Product,
-            Self::Max => Reducer::Max,
-            Self::Min => Reducer::Min,
-            Self::Average => Reducer::Average,
-            Self::PreMulSum(_) => Reducer::PreMulSum,
-        }
-    }
+/// The same transfer, run on a byte that means nothing.
+fn without_data(transfer: Transfer, state: &State) -> Part {
+    let operation = match transfer.is_message() {
+        true => transfer.shape.operation,
+        false => TOKEN,
+    };
+    let byte = state.spare_byte();
+    Part::Transfer(Transfer {
+        label: transfer.label,
+        ..Transfer::new(operation, DataType::U8, 1, byte, byte)
+    })
 }

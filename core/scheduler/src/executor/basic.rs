@@ -1,170 +1,112 @@
 //! The executor that needs only a device's four operations.
 //!
 //! A stream that waits holds up all that is behind it. So steps are enqueued in the order that the
-//! planner proves free of deadlock, and each *strand* has a stream of its own: a communicator's
-//! collectives, its sends to one peer, or its receives from one peer. Other ranks may group those
-//! differently, and no one order suits every such grouping.
+//! planner proves free of deadlock, and each strand of a batch has a stream of its own.
 
-use std::mem::offset_of;
 use std::sync::atomic::Ordering::Relaxed;
 
+use anyccl_host::{DeviceSlice, LiveStream, Result};
 use anyccl_planner::{Visit, stream_order};
-use anyccl_plugin_api::abi::{self, Flag, LinkControl, Slot, Stream};
-use smallvec::SmallVec;
 
-use super::bound::Job;
-use super::work::Work;
-use crate::Result;
-use crate::link::{Direction, End, SLOTS};
+use crate::batch::Prepared;
+use crate::client::Client;
+use crate::link::{SLOTS, StepFlags};
+use crate::submission::Submission;
 
-/// A work, and the stream of each of its jobs.
-pub(super) struct Feed<'a, 'b> {
-    pub work: &'a Work<'b>,
-    pub streams: &'a [Stream],
-}
+/// The most streams that a queue makes for its strands.
+const MOST_STRANDS: usize = 64;
 
-/// Numbers the strand of each job from zero, in the order of their first jobs.
-pub(super) fn strands(work: &Work<'_>) -> SmallVec<[usize; 4]> {
-    let mut seen = SmallVec::<[_; 4]>::new();
-    let strands = work.jobs.iter().map(|job| {
-        let operation = job.bound.shape.operation;
-        let strand = operation.peer().map(|_| operation);
-        seen.iter()
-            .position(|&other| other == strand)
-            .unwrap_or_else(|| {
-                seen.push(strand);
-                seen.len() - 1
-            })
-    });
-    strands.collect()
-}
-
-pub(super) fn has_several_strands(work: &Work<'_>) -> bool {
-    strands(work).contains(&1)
-}
-
-/// Announces the work, and notes where each link stands before it.
-pub(super) fn announce(work: &Work<'_>) -> Result<()> {
-    for link in work.uses() {
-        link.end
-            .enqueued
-            .store(link.end.demand.load(Relaxed), Relaxed);
+/// Takes the batches' steps in turns, because a stream can fill, and only the thread's other ranks
+/// may be able to drain it.
+pub(super) fn run<C: Client>(submissions: &mut [Submission<'_, '_, C>]) -> Result<()> {
+    let mut streams = Vec::new();
+    for submission in submissions.iter_mut() {
+        submission.batches.iter().try_for_each(begin)?;
+        streams.extend(fork(submission)?);
     }
-    work.announce();
-    work.comm.condition.expect_link_waits()
-}
-
-/// Enqueues the work of all of a thread's devices. It takes them in turns, because a stream's queue
-/// can fill, and only the thread's other ranks may be able to drain it. `stepped` follows each step.
-///
-/// # Safety
-///
-/// Each stream must be a live one of its work's device.
-pub(super) unsafe fn enqueue(feeds: &[Feed<'_, '_>], mut stepped: impl FnMut()) -> Result<()> {
-    let orders = feeds.iter().map(|feed| {
-        let jobs = feed.work.jobs.iter();
-        let plans: Vec<_> = jobs
-            .map(|job| (&job.bound.shape, &job.bound.plan))
-            .collect();
-        stream_order(&plans, SLOTS).peekable()
-    });
-    let mut orders: Vec<_> = orders.collect();
+    let mut turns = Vec::from_iter(submissions.iter_mut().filter_map(|each| each.turn.take()));
+    let batches = submissions.iter().flat_map(|each| each.batches.iter());
+    let mut orders = Vec::from_iter(batches.zip(streams).map(|(batch, streams)| {
+        let plans = batch.tasks.iter().map(|t| (&t.bound.shape, &t.bound.plan));
+        let order = stream_order(&Vec::from_iter(plans), SLOTS).peekable();
+        (order, batch, streams)
+    }));
     loop {
-        let next = orders.iter_mut().zip(feeds).filter_map(|(order, feed)| {
-            let turn = order.peek()?.turn;
-            Some(((feed.work.comm.order.0, turn), order, feed))
+        let next = orders.iter_mut().filter_map(|entry| {
+            let turn = entry.0.peek()?.turn;
+            Some(((entry.1.queue.order.0, turn), entry))
         });
-        let Some((_, order, feed)) = next.min_by_key(|&(key, ..)| key) else {
+        let Some((_, (order, batch, streams))) = next.min_by_key(|&(key, _)| key) else {
             return Ok(());
         };
         if let Some(visit) = order.next() {
-            feed.work.comm.condition.status()?;
-            // SAFETY: the caller's promise.
-            unsafe {
-                step(
-                    feed.work,
-                    &feed.work.jobs[visit.call],
-                    &visit,
-                    feed.streams[visit.call],
-                )
-            }?;
-            stepped();
+            batch.queue.state.status()?;
+            enqueue_step(batch, &visit, streams[visit.call])?;
+            // Later steps may block until a peer has had its turn.
+            turns.clear();
         }
     }
 }
 
-/// # Safety
-///
-/// `stream` must be a live stream of the work's device.
-unsafe fn step(work: &Work<'_>, job: &Job, visit: &Visit, stream: Stream) -> Result<()> {
-    let step = &job.bound.steps[visit.lane][visit.loop_index][visit.step];
-    let position = |end: &End| end.enqueued.load(Relaxed);
-    let reduction = job.reduction(step, visit.round, position);
-
-    let (mut waits, mut writes) = (SmallVec::<[_; 16]>::new(), SmallVec::<[_; 16]>::new());
-    let mut guards = SmallVec::<[_; 8]>::new();
-    for (link, tag) in job.links(step) {
-        let (end, at) = (&link.end, position(&link.end));
-        let flag = |base: u64, offset: usize, value| Flag {
-            address: base + offset as u64,
-            value,
-        };
-        let (slot, control) = (end.slot_address(at), end.on_device.control);
-        let stamp = flag(slot, offset_of!(Slot, stamp), at + 1);
-        let tags = |least, most| {
-            [
-                flag(slot, offset_of!(Slot, tag), least),
-                flag(slot, offset_of!(Slot, complement), abi::complement(most)),
-            ]
-        };
-        match end.direction {
-            Direction::Consume => {
-                waits.push(stamp);
-                if end.on_device.flags & abi::END_GUARDED != 0 {
-                    guards.push(flag(control, offset_of!(LinkControl, intact), 1));
-                }
-                // A tag covers the whole call, so later rounds have nothing new to show.
-                if visit.round == 0 {
-                    end.expect(at, tag);
-                    waits.extend(tags(abi::lowest_match(tag), tag));
-                }
-                writes.push(flag(control, offset_of!(LinkControl, consumed), at + 1));
-                writes.push(flag(control, offset_of!(LinkControl, freed), at + 1));
-            }
-            Direction::Produce => {
-                if !end.has_room(at) {
-                    waits.push(flag(
-                        control,
-                        offset_of!(LinkControl, freed),
-                        at + 1 - SLOTS,
-                    ));
-                }
-                writes.extend(tags(tag, abi::lowest_match(tag)));
-                writes.extend([
-                    stamp,
-                    flag(control, offset_of!(LinkControl, posted), at + 1),
-                ]);
-            }
-        }
-        end.enqueued.store(at + 1, Relaxed);
+/// Finds where each link stood before the batch was announced.
+fn begin<C: Client>(batch: &Prepared<'_, C>) -> Result<()> {
+    for end in batch.uses().map(|used| &used.link.end) {
+        end.enqueued.store(end.demand.load(Relaxed), Relaxed);
     }
+    for used in batch.uses() {
+        used.link.end.enqueued.fetch_sub(used.chunks, Relaxed);
+    }
+    batch.queue.state.expect_link_waits()?;
+    batch.wake_pumps();
+    Ok(())
+}
 
-    let context = work.comm.device.context();
-    let bytes = step.operands[0].bytes;
-    // SAFETY: the caller's promise. The call keeps its buffers, and the arena keeps links and
-    // scratch, until the work has run.
+/// Returns the stream of each task of each batch. The first strand stays on the caller's stream.
+fn fork<C: Client>(submission: &mut Submission<'_, '_, C>) -> Result<Vec<Vec<LiveStream>>> {
+    let main = submission.streams[0];
+    let mut all: Vec<Vec<_>> = Vec::new();
+    for (index, batch) in submission.batches.iter_mut().enumerate() {
+        let strands = batch.strands().into_iter();
+        let streams = strands.map(|strand| match (index, strand) {
+            (0, 0) => Ok(main),
+            _ => batch.resources.streams.own(1 + strand % MOST_STRANDS),
+        });
+        all.push(streams.collect::<Result<_>>()?);
+    }
+    let side = &mut submission.side_streams;
+    side.extend(all.iter().flatten().filter(|&&stream| stream != main));
+    side.sort_by_key(|stream| stream.raw().0);
+    side.dedup();
+    submission.join(&[main], &submission.side_streams)?;
+    Ok(all)
+}
+
+fn enqueue_step<C: Client>(
+    batch: &Prepared<'_, C>,
+    visit: &Visit,
+    stream: LiveStream,
+) -> Result<()> {
+    let task = &batch.tasks[visit.call];
+    let step = &task.bound.lanes[visit.lane].loops[visit.loop_index][visit.step];
+    let reduction = task.reduction(step, visit.round, |end| end.enqueued.load(Relaxed));
+    let mut flags = StepFlags::default();
+    for (end, tag) in task.ends(step) {
+        // A tag covers the whole call, so later rounds have nothing new to show.
+        end.enqueue(tag, visit.round == 0, &mut flags);
+    }
+    let context = &batch.queue.device.context;
+    context.wait_flags(stream, &flags.wait_before)?;
+    // SAFETY: `Task::new` has checked that every operand lies in valid memory, and the flags keep
+    // the slots this rank's until the step has run.
     unsafe {
-        context.wait_flags(stream, &waits)?;
-        if step.is_move {
-            let (to, from) = (
-                reduction.destinations[0].address,
-                reduction.sources[0].address,
-            );
-            context.copy(stream, to, from, bytes)?;
+        if step.is_copy {
+            let spans = [reduction.destinations[0], reduction.sources[0]];
+            let [to, from] = spans.map(|at| DeviceSlice::new(at.address, step.operands[0].bytes));
+            context.copy(stream, to, from)?;
         } else {
             context.reduce(stream, &reduction)?;
         }
-        context.wait_flags(stream, &guards)?;
-        context.write_flags(stream, &writes)
     }
+    context.wait_flags(stream, &flags.wait_after)?;
+    context.write_flags(stream, &flags.write_last)
 }

@@ -1,207 +1,208 @@
-//! The executor of host devices: one loop on the calling thread turns every lane of every rank.
+//! The executor of host devices: one loop on the calling thread polls every lane of every rank.
 //!
-//! A large call is dealt out in *shifts* to the threads that its ranks may use. A thread also pumps
-//! the links of its own lanes, so that a chunk stays in one core's cache from network to network.
+//! A large call is partitioned among the threads that its ranks may use. A thread also pumps the
+//! links of its own lanes, so that a chunk stays in one core's cache from network to network.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock};
 
+use anyccl_host::{Error, ErrorKind, LiveStream, Result};
 use anyccl_planner::THREAD_BYTES;
-use anyccl_plugin_api::abi::Stream;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::cursor::Cursor;
-use super::work::{LaneOf, Work};
 use crate::backoff::Backoff;
-use crate::communicator::Condition;
-use crate::link::{self, Pump, Turn};
-use crate::{Error, ErrorKind, Result};
+use crate::batch::Prepared;
+use crate::bind::TaskLane;
+use crate::client::Client;
+use crate::link::{self, Poll, Pump};
+use crate::state::State;
+use crate::submission::Submission;
 
-/// Runs the work to its end, and until the network has taken all that it sent.
-pub(super) fn run(works: &mut [Work<'_>]) -> Result<()> {
-    for work in works.iter_mut() {
+/// Runs the calling thread's one submission to its end, and until the network has taken all that
+/// it sent.
+pub(super) fn run<C: Client>(submissions: &mut [Submission<'_, '_, C>]) -> Result<()> {
+    let batches = &mut *submissions[0].batches;
+    for batch in batches.iter_mut() {
         // Call order holds across streams, and the calling thread is one more.
-        if work.station.last.take().is_some() {
-            work.comm.finalize()?;
+        if batch.resources.streams.forget_last() {
+            batch.comm.await_streams()?;
         }
     }
-    let (works, mut lanes) = (&*works, SmallVec::<[_; 1]>::new());
-    for work in works {
-        work.announce();
-        lanes.push(work.lanes());
-        // SAFETY: stream zero always exists.
-        unsafe { work.copy_to_self(Stream(0)) }?;
+    let batches = &*batches;
+    let mut lanes = SmallVec::<[_; 1]>::new();
+    for batch in batches {
+        batch.announce();
+        lanes.push(batch.lanes());
+        batch.copy_to_self(LiveStream::DEFAULT)?;
     }
-    let tracks = works.iter().zip(&lanes).flat_map(|(work, lanes)| {
+    let tracks = batches.iter().zip(&lanes).flat_map(|(batch, lanes)| {
         let tracks = lanes.chunk_by(|a, b| a.track == b.track);
-        tracks.map(move |track| (work, track))
+        tracks.map(move |track| (batch, track))
     });
-    let threads = threads(works);
+    let threads = threads(batches);
     if threads > 1 {
-        return Shifts::deal(works, tracks, threads).run();
+        return Parallel::new(batches, tracks, threads).run();
     }
-    let mut shift = Shift::default();
-    tracks.for_each(|(work, track)| shift.add(work, track));
-    let outcome = shift.attend(works, || Ok(Turn::Idle));
-    outcome.inspect_err(|_| shift.recall_loans())
+    let mut all = Partition::new();
+    tracks.for_each(|(batch, track)| all.add(batch, track));
+    let outcome = all.run(batches, || Ok(Poll::Idle));
+    outcome.inspect_err(|_| all.cancel_sends())
 }
 
-/// How many threads the works may use, and are worth.
-fn threads(works: &[Work<'_>]) -> usize {
-    let allowed = works.iter().map(|work| work.comm.threads).sum::<u32>();
-    if allowed as usize == works.len() {
+/// How many threads the batches may use, and are worth.
+fn threads<C: Client>(batches: &[Prepared<'_, C>]) -> usize {
+    let queues = batches.iter().map(|batch| batch.queue);
+    let allowed = queues.map(|queue| queue.topology.member(queue.rank()).device.lanes);
+    let allowed: u32 = allowed.sum();
+    if allowed as usize == batches.len() {
         return 1;
     }
-    let uses = works.iter().flat_map(Work::uses);
-    let bytes: u64 = uses.map(|link| link.bytes).sum();
+    let uses = batches.iter().flat_map(Prepared::uses);
+    let bytes: u64 = uses.map(|used| used.bytes).sum();
     (bytes / THREAD_BYTES).min(allowed.into()) as usize
 }
 
-/// What one thread turns.
-#[derive(Default)]
-struct Shift<'a> {
-    cursors: SmallVec<[Cursor<'a>; 3]>,
-    pumps: Vec<(&'a Arc<Pump>, &'a Condition)>,
+/// The tracks and pumps that one thread polls.
+struct Partition<'a, C> {
+    cursors: SmallVec<[Cursor<'a, C>; 3]>,
+    pumps: Vec<(&'a Arc<Pump>, &'a State)>,
 }
 
-impl<'a> Shift<'a> {
-    fn add(&mut self, work: &'a Work<'_>, track: &'a [LaneOf]) {
-        self.cursors.push(Cursor::new(work, track));
+impl<'a, C: Client> Partition<'a, C> {
+    fn new() -> Self {
+        Self {
+            cursors: SmallVec::new(),
+            pumps: Vec::new(),
+        }
+    }
+
+    fn add(&mut self, batch: &'a Prepared<'_, C>, track: &'a [TaskLane]) {
+        self.cursors.push(Cursor::new(batch, track));
         let first = self.pumps.len();
         for lane in track {
-            for pump in &work.jobs[lane.job].bound.pumps[lane.lane] {
+            for pump in &batch.tasks[lane.task].bound.lanes[lane.lane].pumps {
                 if !self.pumps[first..].iter().any(|p| Arc::ptr_eq(p.0, pump)) {
-                    self.pumps.push((pump, &work.comm.condition));
+                    self.pumps.push((pump, &batch.queue.state));
                 }
             }
         }
     }
 
-    /// Turns it, and whenever it has to wait `others`, until both are idle.
-    fn attend(
+    /// Polls it, and `others` whenever it has to wait, until both are idle.
+    fn run(
         &mut self,
-        works: &[Work<'_>],
-        mut others: impl FnMut() -> Result<Turn>,
+        batches: &[Prepared<'_, C>],
+        mut others: impl FnMut() -> Result<Poll>,
     ) -> Result<()> {
-        let spins = works.iter().all(|work| work.comm.has_own_core) && self.pumps.is_empty();
+        let spins = batches.iter().all(|batch| batch.queue.has_own_core) && self.pumps.is_empty();
         let mut backoff = match spins {
             true => Backoff::spinning(),
             false => Backoff::default(),
         };
         loop {
-            works
-                .iter()
-                .try_for_each(|work| work.comm.condition.status())?;
-            let turn = match self.turn()? {
-                Turn::Moved => Turn::Moved,
+            (batches.iter()).try_for_each(|batch| batch.queue.state.status())?;
+            let poll = match self.poll()? {
+                Poll::Moved => Poll::Moved,
                 own => own.max(others()?),
             };
             let pumps = self.pumps.iter().map(|(pump, _)| *pump);
-            match turn {
-                Turn::Idle => return Ok(()),
-                Turn::Waiting => backoff.pause_with(|time| link::sleep(pumps, time)),
-                Turn::Moved => backoff.reset(),
+            match poll {
+                Poll::Idle => return Ok(()),
+                Poll::Waiting => backoff.pause_with(|time| link::sleep(pumps, time)),
+                Poll::Moved => backoff.reset(),
             }
         }
     }
 
     /// It is idle once it is done.
-    fn turn(&mut self) -> Result<Turn> {
+    fn poll(&mut self) -> Result<Poll> {
         let mut moved = false;
         for cursor in &mut self.cursors {
             moved |= cursor.advance()?;
         }
-        for (pump, condition) in &self.pumps {
-            moved |= pump.turn(condition) == Turn::Moved;
+        for (pump, state) in &self.pumps {
+            moved |= pump.poll(state) == Poll::Moved;
         }
         let is_done = self.cursors.iter().all(Cursor::is_done)
             && !self.pumps.iter().any(|(pump, _)| pump.end.has_unsent());
         Ok(match moved {
-            _ if is_done => Turn::Idle,
-            true => Turn::Moved,
-            false => Turn::Waiting,
+            _ if is_done => Poll::Idle,
+            true => Poll::Moved,
+            false => Poll::Waiting,
         })
     }
 
-    /// After a failure, since the caller's buffers are about to be the caller's again.
-    fn recall_loans(&self) {
-        self.cursors.iter().for_each(Cursor::recall_loans);
+    /// Must follow a failure, since the caller is about to get its buffers back.
+    fn cancel_sends(&self) {
+        self.cursors.iter().for_each(Cursor::cancel_sends);
     }
 }
 
-/// A call on several threads. A helper keeps its shift locked until that is done, and the caller
-/// turns those that are not locked, so a helper that is late or missing holds nothing up.
-struct Shifts<'a, 'b> {
-    works: &'a [Work<'b>],
-    shifts: Vec<Mutex<Shift<'a>>>,
+/// A call on several threads. A helper keeps its partition locked until that is done, and the
+/// caller polls those that are not locked, so a helper that is late or missing holds nothing up.
+struct Parallel<'a, 'b, C: Client> {
+    batches: &'a [Prepared<'b, C>],
+    partitions: Vec<Mutex<Partition<'a, C>>>,
     failure: OnceLock<Error>,
 }
 
-impl<'a, 'b> Shifts<'a, 'b> {
+impl<'a, 'b, C: Client> Parallel<'a, 'b, C> {
     /// The roles of one copy of an algorithm share a thread, since they share data.
-    fn deal(
-        works: &'a [Work<'b>],
-        tracks: impl Iterator<Item = (&'a Work<'b>, &'a [LaneOf])>,
+    fn new(
+        batches: &'a [Prepared<'b, C>],
+        tracks: impl Iterator<Item = (&'a Prepared<'b, C>, &'a [TaskLane])>,
         threads: usize,
     ) -> Self {
-        let mut shifts: Vec<Shift<'_>> = (0..threads).map(|_| Shift::default()).collect();
+        let mut partitions = Vec::from_iter((0..threads).map(|_| Partition::new()));
         let mut messages = 0..;
-        for (work, track) in tracks {
-            let number = match work.jobs[track[0].job].bound.shape.operation.peer() {
+        for (batch, track) in tracks {
+            let number = match batch.tasks[track[0].task].bound.shape.operation.peer() {
                 Some(_) => messages.next().unwrap_or(0),
                 None => track[0].track.index as usize,
             };
-            shifts[number % threads].add(work, track);
+            partitions[number % threads].add(batch, track);
         }
-        shifts.retain(|shift| !shift.cursors.is_empty());
+        partitions.retain(|partition| !partition.cursors.is_empty());
         Self {
-            works,
-            shifts: shifts.into_iter().map(Mutex::new).collect(),
+            batches,
+            partitions: partitions.into_iter().map(Mutex::new).collect(),
             failure: OnceLock::new(),
         }
     }
 
-    fn run(mut self) -> Result<()> {
-        let crew = &self.works[0].station.crew;
-        crew.run(self.shifts.len(), &|index| self.attend(index));
-        let Some(error) = self.failure.take() else {
-            return Ok(());
-        };
-        for shift in &mut self.shifts {
-            shift.get_mut().recall_loans();
-        }
-        Err(error)
+    fn run(self) -> Result<()> {
+        let pool = &self.batches[0].resources.pool;
+        pool.run(self.partitions.len(), &|index| self.run_partition(index));
+        let cancel = |_: &Error| (self.partitions.iter()).for_each(|p| p.lock().cancel_sends());
+        self.status().inspect_err(cancel)
     }
 
-    /// The first shift is the caller's.
-    fn attend(&self, index: usize) {
-        let others = if index == 0 { &self.shifts[1..] } else { &[] };
+    /// The first partition is the caller's.
+    fn run_partition(&self, index: usize) {
+        let others = match index {
+            0 => &self.partitions[1..],
+            _ => &[],
+        };
         let others = || {
             self.status()?;
-            others.iter().try_fold(Turn::Idle, |most, other| {
-                let turn = other
-                    .try_lock()
-                    .map(|mut other| self.guarded(|| other.turn()));
-                Ok(most.max(turn.unwrap_or(Ok(Turn::Waiting))?))
+            others.iter().try_fold(Poll::Idle, |most, other| {
+                let poll = (other.try_lock()).map(|mut other| self.guarded(|| other.poll()));
+                Ok(most.max(poll.unwrap_or(Ok(Poll::Waiting))?))
             })
         };
-        let mut shift = self.shifts[index].lock();
+        let mut partition = self.partitions[index].lock();
         // `run` reports the failure.
-        let _ = self.guarded(|| shift.attend(self.works, others));
+        let _ = self.guarded(|| partition.run(self.batches, others));
     }
 
-    /// Works on a shift that the caller has locked. A failure is known before that is unlocked, so
-    /// a step that broke off is never run again.
+    /// Works on a partition that the caller has locked. A failure is known before that is unlocked,
+    /// so a step that broke off is never run again.
     fn guarded<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         self.status()?;
-        let panicked = |_| {
-            Err(Error::new(
-                ErrorKind::Internal,
-                "a thread of a call panicked",
-            ))
-        };
-        let outcome = catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(panicked);
+        let panicked = || Error::new(ErrorKind::Internal, "a thread of a call panicked");
+        let outcome = catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| Err(panicked()));
         outcome.map_err(|error| self.failure.get_or_init(|| error).clone())
     }
 

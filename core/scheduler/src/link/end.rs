@@ -1,56 +1,72 @@
+//! One rank's end of a link.
+
 use std::collections::VecDeque;
 use std::mem::offset_of;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
+use anyccl_host::{DeviceFlag, Error};
 use anyccl_planner::{LinkKey, RouteKind};
 use anyccl_plugin_api::abi::{self, INLINE_BYTES, LinkControl, LinkEnd, Slot};
-use anyccl_socket::Instant;
+use anyccl_process::Instant;
 use parking_lot::Mutex;
+use smallvec::SmallVec;
 
-use super::protocol;
-pub(crate) use super::protocol::SLOTS;
-use crate::Error;
-use crate::device::Block;
+use super::protocol::{self, SLOTS, Word};
+use crate::memory::Block;
 
+/// Which end of a link a rank has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Direction {
+pub enum Direction {
+    /// It sends.
     Produce,
+    /// It receives.
     Consume,
 }
 
-pub(crate) type EndKey = (LinkKey, Direction);
+/// Names an end among those of a rank.
+pub type EndKey = (LinkKey, Direction);
 
-/// This rank's end of a link. The protocol is that of [`LinkControl`].
-pub(crate) struct End {
+/// The room in front of a payload ring: a `LinkControl`, and what else the ends tell each other.
+pub const HEADER_BYTES: u64 = 4096;
+
+/// This rank's end of a link. A *position* counts the link's chunks from zero.
+pub struct End {
+    /// The link.
     pub key: LinkKey,
+    /// Which end it is.
     pub direction: Direction,
+    /// How chunks get to the other end.
     pub kind: RouteKind,
-    /// Whether this rank's processor reads chunks where another core wrote them.
-    pub reads_from_core: bool,
     /// Its addresses on the device.
     pub on_device: LinkEnd,
-    /// How many chunks it will have moved once all submitted work is done. Once a graph has
-    /// captured it, replays move more.
-    pub demand: AtomicU64,
-    pub captured: AtomicBool,
-    /// The next chunk that the basic executor enqueues. Only the caller's thread uses it.
-    pub enqueued: AtomicU64,
-    /// What the producer last saw in `freed`, so that it seldom needs the consumer's cache line.
-    seen_freed: AtomicU64,
-    /// The positions and tags that a stream waits for; it cannot report a wrong one itself.
-    expected: Mutex<VecDeque<(u64, u64)>>,
     /// Why its connection will deliver no more, and since when.
     pub broken: OnceLock<(Error, Instant)>,
+    /// Whether this rank's processor reads chunks where another core wrote them.
+    pub(crate) reads_from_core: bool,
+    /// How many chunks it will have moved once all submitted work is done. Replays move more.
+    pub(crate) demand: AtomicU64,
+    /// Whether a graph has captured it.
+    pub(crate) captured: AtomicBool,
+    /// The next position that the basic executor enqueues. The queue's lock orders it.
+    pub(crate) enqueued: AtomicU64,
+    seen_freed: AtomicU64,
+    /// The positions and tags that a stream waits for, since it cannot report a wrong tag itself.
+    expected: Mutex<VecDeque<(u64, u64)>>,
     /// Starts with the `LinkControl`.
     header: Block,
     /// The payload ring, unless that follows the header.
     ring: Option<Block>,
 }
 
-/// The room in front of a payload ring: a `LinkControl`, and what else the ends tell each other.
-pub(super) const HEADER_BYTES: u64 = 4096;
+/// What a stream must do around one step, to move a chunk through each of the step's links.
+#[derive(Default)]
+pub(crate) struct StepFlags {
+    pub wait_before: SmallVec<[DeviceFlag; 16]>,
+    pub wait_after: SmallVec<[DeviceFlag; 8]>,
+    pub write_last: SmallVec<[DeviceFlag; 16]>,
+}
 
 impl End {
     /// `flags` are its `END_*` bits, but for the direction. `joins_hosts` says that both ranks are
@@ -60,7 +76,7 @@ impl End {
     ///
     /// `header` must be host memory whose first `HEADER_BYTES` are initialised. The ring, in `ring`
     /// or else after those bytes, must have room for all slots, and an annex if the flags say so.
-    pub(super) unsafe fn new(
+    pub unsafe fn new(
         (key, direction): EndKey,
         kind: RouteKind,
         slot_bytes: u64,
@@ -71,54 +87,49 @@ impl End {
     ) -> Self {
         let control = header.allocation.device;
         let payload = ring.as_ref().map(|ring| ring.allocation.device);
+        let produces = direction == Direction::Produce;
         let end = Self {
             key,
             direction,
             kind,
-            reads_from_core: joins_hosts
-                && (kind, direction) == (RouteKind::Mapped, Direction::Consume),
             on_device: LinkEnd {
                 control,
                 payload: payload.unwrap_or(control + HEADER_BYTES),
                 slot_bytes: slot_bytes as u32,
-                flags: flags | (u32::from(direction == Direction::Produce) * abi::END_PRODUCES),
+                flags: flags | (u32::from(produces) * abi::END_PRODUCES),
             },
+            broken: OnceLock::new(),
+            reads_from_core: joins_hosts && kind == RouteKind::Mapped && !produces,
             demand: AtomicU64::new(0),
             captured: AtomicBool::new(false),
             enqueued: AtomicU64::new(0),
             seen_freed: AtomicU64::new(0),
             expected: Mutex::default(),
-            broken: OnceLock::new(),
             header,
             ring,
         };
-        if direction == Direction::Produce || kind == RouteKind::Pumped {
-            // Published with the first chunk.
-            end.control().intact.store(1, Relaxed);
+        if produces || kind == RouteKind::Pumped {
+            protocol::open(end.control());
         }
         end
     }
 
+    /// The link's counters, at the start of its header.
+    #[inline]
     pub fn control(&self) -> &LinkControl {
-        // SAFETY: the promise of `new`, and every field that others write is atomic.
+        // SAFETY: `new` was given an initialised header, which `self` keeps, and every field that
+        // others write is atomic.
         unsafe { &*(self.header.allocation.host as *const LinkControl) }
     }
 
-    pub fn slot(&self, position: u64) -> &Slot {
-        protocol::slot(self.control(), position)
-    }
-
-    /// The device address of a chunk's slot.
-    pub fn slot_address(&self, position: u64) -> u64 {
-        self.on_device.control + position % SLOTS * size_of::<Slot>() as u64
-    }
-
     /// The device address of a chunk's payload.
-    pub fn payload(&self, position: u64, bytes: u64) -> u64 {
-        if bytes <= INLINE_BYTES as u64 {
-            return self.slot_address(position) + offset_of!(Slot, tiny) as u64;
+    #[inline]
+    pub(crate) fn payload(&self, position: u64, bytes: u64) -> u64 {
+        if bytes > INLINE_BYTES as u64 {
+            return self.in_ring(position);
         }
-        self.in_ring(position)
+        let slot = position % SLOTS * size_of::<Slot>() as u64;
+        self.on_device.control + slot + offset_of!(Slot, tiny) as u64
     }
 
     /// The device address of a chunk's place in the ring.
@@ -131,11 +142,12 @@ impl End {
         self.header.allocation.host + (address - self.header.allocation.device)
     }
 
-    pub fn memory_bytes(&self) -> u64 {
-        self.header.charged() + self.ring.as_ref().map_or(0, Block::charged)
+    pub(crate) fn memory_bytes(&self) -> u64 {
+        self.header.charged + self.ring.as_ref().map_or(0, |ring| ring.charged)
     }
 
-    /// Its next chunk. Only this rank stores the counter.
+    /// The position of its next chunk. Only this rank stores the counter.
+    #[inline]
     pub fn position(&self) -> u64 {
         match self.direction {
             Direction::Produce => self.control().posted.load(Relaxed),
@@ -143,21 +155,79 @@ impl End {
         }
     }
 
+    /// Whether the producer has published the chunk at `position`.
+    #[inline]
     pub fn is_published(&self, position: u64) -> bool {
         protocol::is_published(self.control(), position)
     }
 
     /// Whether the slot for a chunk is free. Only the producer may ask.
-    pub fn has_room(&self, position: u64) -> bool {
+    #[inline]
+    pub(super) fn has_room(&self, position: u64) -> bool {
         protocol::has_room(self.control(), &self.seen_freed, position)
     }
 
-    pub fn publish(&self, position: u64, tag: u64) {
-        protocol::publish(self.control(), position, tag);
+    /// Whether a host thread can move the next chunk now.
+    #[inline]
+    pub(crate) fn is_ready(&self) -> bool {
+        match self.direction {
+            Direction::Produce => self.has_room(self.position()),
+            Direction::Consume => self.is_published(self.position()) && !self.is_poisoned(),
+        }
     }
 
-    pub fn free(&self, position: u64) {
-        protocol::free(self.control(), position);
+    /// Whether the next chunk, which must have arrived, belongs to the call that expects `tag`.
+    #[inline]
+    pub(crate) fn next_matches(&self, tag: u64) -> bool {
+        abi::tags_match(protocol::tag(self.control(), self.position()), tag)
+    }
+
+    /// Publishes or frees the next chunk, from a host thread.
+    #[inline]
+    pub(crate) fn advance(&self, tag: u64) {
+        match self.direction {
+            Direction::Produce => protocol::publish(self.control(), self.position(), tag),
+            Direction::Consume => protocol::free(self.control(), self.position()),
+        }
+    }
+
+    /// Has the pump send the next chunk from `address`. It reads there until the chunk is freed.
+    pub(crate) fn send_from(&self, address: u64) {
+        protocol::set_zero_copy(self.control(), self.position(), address);
+    }
+
+    pub(crate) fn is_freed(&self, position: u64) -> bool {
+        protocol::freed(self.control()) > position
+    }
+
+    /// Adds the flags with which a stream moves the next chunk that is not yet enqueued.
+    pub(crate) fn enqueue(&self, tag: u64, checks_tag: bool, flags: &mut StepFlags) {
+        let control = self.control();
+        let position = self.enqueued.load(Relaxed);
+        self.enqueued.store(position + 1, Relaxed);
+        let flag = |(word, value): Word<'_>| self.header.word(word).flag(value);
+        if self.direction == Direction::Produce {
+            if !self.has_room(position) {
+                (flags.wait_before).push(flag(protocol::room(control, position)));
+            }
+            (flags.write_last).extend(protocol::publication(control, position, tag).map(flag));
+            return;
+        }
+        (flags.wait_before).push(flag(protocol::arrival(control, position)));
+        if checks_tag {
+            self.pending_tags().push_back((position, tag));
+            (flags.wait_before).extend(protocol::tag_bounds(control, position, tag).map(flag));
+        }
+        if self.on_device.flags & abi::END_GUARDED != 0 {
+            flags.wait_after.push(flag(protocol::integrity(control)));
+        }
+        (flags.write_last).extend(protocol::consumption(control, position).map(flag));
+    }
+
+    /// The tag that a stream waits for, if the slot holds another.
+    pub fn unmet_expectation(&self) -> Option<u64> {
+        let &(position, tag) = self.pending_tags().front()?;
+        protocol::has_other_tag(self.control(), position, tag).then_some(tag)
     }
 
     /// A number that changes whenever a chunk moves.
@@ -169,23 +239,27 @@ impl End {
 
     /// Whether this rank's work cannot finish unless the peer does more.
     pub fn needs_peer(&self) -> bool {
-        let control = self.control();
-        let wanted = |word: &AtomicU64| self.demand.load(Relaxed).max(word.load(Relaxed));
+        let wanted = self.demand.load(Relaxed).max(self.kernel_wants());
         match self.direction {
-            Direction::Consume => {
-                let last = wanted(&control.consumer_wants).checked_sub(1);
-                last.is_some_and(|last| {
-                    !self.is_published(last) || self.is_spoiled() && self.position() <= last
-                })
-            }
+            Direction::Consume => wanted.checked_sub(1).is_some_and(|last| {
+                !self.is_published(last) || self.is_poisoned() && self.position() <= last
+            }),
             Direction::Produce => {
-                let full = wanted(&control.producer_wants) > control.freed.load(Relaxed) + SLOTS;
-                full || self.has_unsent()
+                wanted > self.control().freed.load(Relaxed) + SLOTS || self.has_unsent()
             }
         }
     }
 
+    /// One more than the last position for which a fused executor has waited long.
+    pub(super) fn kernel_wants(&self) -> u64 {
+        match self.direction {
+            Direction::Produce => self.control().producer_wants.load(Relaxed),
+            Direction::Consume => self.control().consumer_wants.load(Relaxed),
+        }
+    }
+
     /// Whether a chunk is published that the network has not taken yet.
+    #[inline]
     pub fn has_unsent(&self) -> bool {
         (self.kind, self.direction) == (RouteKind::Pumped, Direction::Produce)
             && self.is_published(self.control().freed.load(Relaxed))
@@ -197,25 +271,11 @@ impl End {
             && self.is_published(self.control().consumed.load(Relaxed))
     }
 
-    /// Notes that a stream will wait for this tag.
-    pub fn expect(&self, position: u64, tag: u64) {
-        let mut expected = self.expected.lock();
-        self.forget_freed(&mut expected);
-        expected.push_back((position, tag));
-    }
-
-    /// The tag that a stream waits for, if the slot holds another.
-    pub fn unmet_expectation(&self) -> Option<u64> {
-        let mut expected = self.expected.lock();
-        self.forget_freed(&mut expected);
-        let &(position, tag) = expected.front()?;
-        protocol::has_other_tag(self.control(), position, tag).then_some(tag)
-    }
-
     /// Whether the producer's stream was released, so that what has been read from the link may be
     /// garbage. It means something only once a chunk is published.
-    pub fn is_spoiled(&self) -> bool {
-        protocol::is_spoiled(self.control())
+    #[inline]
+    pub fn is_poisoned(&self) -> bool {
+        protocol::is_poisoned(self.control())
     }
 
     /// Whether submitted work has yet to move a chunk through it.
@@ -223,26 +283,11 @@ impl End {
         self.position() < self.demand.load(Relaxed)
     }
 
-    /// Marks a producer's end, before any stream is released.
-    pub fn spoil(&self) {
-        if self.direction == Direction::Produce {
-            protocol::spoil(self.control());
-        }
-    }
-
-    /// Ends every wait of a stream on this end. The peer may lower the flags again.
-    pub fn release(&self) {
-        match self.direction {
-            Direction::Produce => protocol::release_producer(self.control()),
-            Direction::Consume => protocol::release_consumer(self.control()),
-        }
-    }
-
-    fn forget_freed(&self, expected: &mut VecDeque<(u64, u64)>) {
-        let freed = self.position();
-        while expected
-            .pop_front_if(|(position, _)| *position < freed)
-            .is_some()
-        {}
+    /// Locks `expected`, without the chunks that have been consumed.
+    fn pending_tags(&self) -> parking_lot::MutexGuard<'_, VecDeque<(u64, u64)>> {
+        let mut expected = self.expected.lock();
+        let next = self.position();
+        while expected.pop_front_if(|(at, _)| *at < next).is_some() {}
+        expected
     }
 }

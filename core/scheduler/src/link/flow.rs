@@ -1,21 +1,21 @@
 //! Turns a link's chunks into a connection's messages, and back.
 //!
 //! A chunk is one message, unless the consumer's ring may lie in device memory. The consumer posts
-//! its buffers before it knows a chunk's size, and no host thread could then move a tiny payload
+//! its buffers before it knows a chunk's size, and no host thread could then move an inline payload
 //! from the ring to its slot. So on such a link each chunk is a pair of messages with the same tag:
 //! one for the ring and one for the slot, of which at most one has any bytes.
 
-use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::Arc;
 
-use anyccl_host::{Connection, Region};
+use anyccl_host::{Connection, Error, ErrorKind, Region, Result};
 use anyccl_plugin_api::abi::{Completion, FLAG_RELEASED, INLINE_BYTES, LINK_SLOTS, Wakeup};
 
-use super::End;
-use super::end::{HEADER_BYTES, SLOTS};
-use crate::{Error, ErrorKind, Result};
+use super::end::{End, HEADER_BYTES};
+use super::protocol::{self, SLOTS};
 
 /// The connection of a pumped end, before it is used.
-pub(super) struct Wire {
+pub struct Wire {
+    /// It is established.
     pub connection: Connection,
     /// Registers the ring, if that lies in device memory.
     pub device_region: Option<Region>,
@@ -24,10 +24,10 @@ pub(super) struct Wire {
 }
 
 pub(super) struct Flow {
-    /// Dropped before the regions.
+    /// These are dropped in order: each uses those after it.
     pub connection: Connection,
-    host_region: Region,
-    device_region: Option<Region>,
+    regions: Regions,
+    pub end: Arc<End>,
     paired: bool,
     /// How many messages have been handed to the plugin, and how many it has completed.
     started: u64,
@@ -40,23 +40,27 @@ pub(super) struct Flow {
     unflushed: Option<(u64, u64)>,
 }
 
-const TINY: u64 = INLINE_BYTES as u64;
+struct Regions {
+    host: Region,
+    device: Option<Region>,
+}
+
+const INLINE: u64 = INLINE_BYTES as u64;
 
 impl Flow {
-    /// # Safety
-    ///
-    /// `end` must outlive it, and be the end that its methods are given.
-    pub unsafe fn new(end: &End, mut wire: Wire) -> Result<Self> {
+    pub fn new(end: Arc<End>, mut wire: Wire) -> Result<Self> {
         let bytes = match wire.device_region {
             Some(_) => HEADER_BYTES,
             None => HEADER_BYTES + SLOTS * u64::from(end.on_device.slot_bytes),
         };
         let header = end.on_host(end.on_device.control);
+        // SAFETY: this is the end's host memory, and the flow drops the end after the region.
+        let host = unsafe { wire.connection.register(header, bytes) }?;
+        let device = wire.device_region;
         Ok(Self {
-            // SAFETY: this is the end's host memory, and the caller promises that it lasts.
-            host_region: unsafe { wire.connection.register(header, bytes) }?,
             connection: wire.connection,
-            device_region: wire.device_region,
+            regions: Regions { host, device },
+            end,
             paired: wire.paired,
             started: 0,
             completed: 0,
@@ -87,20 +91,20 @@ impl Flow {
         self.connection.is_drained().err()
     }
 
-    pub fn send(&mut self, end: &End, has_failed: &dyn Fn() -> bool) -> Result<()> {
+    pub fn send(&mut self, has_failed: impl Fn() -> bool) -> Result<()> {
+        let end = &*self.end;
+        let control = end.control();
         // The stream of a failed communicator is released, and publishes garbage.
         while end.is_published(self.chunk(self.started)) && !has_failed() {
             let position = self.chunk(self.started);
-            let slot = end.slot(position);
-            let tag = slot.tag.load(Relaxed);
+            let tag = protocol::tag(control, position);
             let bytes = self.length(self.started, tag);
-            let (address, region) = match slot.lent.load(Relaxed) {
-                0 => {
-                    let regions = (&self.host_region, self.device_region.as_ref());
-                    let (address, region) = locate(end, position, bytes <= TINY, regions);
+            let (address, region) = match protocol::zero_copy(control, position) {
+                Some(address) => (address, None),
+                None => {
+                    let (address, region) = self.regions.locate(end, position, bytes <= INLINE);
                     (address, Some(region))
                 }
-                lent => (lent, None),
             };
             // SAFETY: the producer leaves a payload alone until its slot is freed, or `stop`.
             if !unsafe { self.connection.send(address, bytes, region, tag) }? {
@@ -108,7 +112,7 @@ impl Flow {
             }
             self.started += 1;
             if self.chunk(self.started) > position {
-                slot.lent.store(0, Relaxed);
+                protocol::set_zero_copy(control, position, 0);
             }
         }
         if self.completed < self.started {
@@ -116,20 +120,19 @@ impl Flow {
             self.completed += self.connection.test(&mut completions)?.len() as u64;
             if self.chunk(self.completed) > self.done {
                 self.done = self.chunk(self.completed);
-                // Publishes that the payloads have been read.
-                end.control().freed.store(self.done, Release);
+                protocol::free(control, self.done - 1);
             }
         }
         Ok(())
     }
 
-    pub fn receive(&mut self, end: &End, demand: u64) -> Result<()> {
+    pub fn receive(&mut self, demand: u64) -> Result<()> {
         // The peer may have closed, and that must not be found before what it sent is published.
         if self.unflushed.is_none() {
-            self.post(end, demand)?;
-            self.collect(end)?;
+            self.post(demand)?;
+            self.collect()?;
         }
-        if let Some(((address, bytes), region)) = self.unflushed.zip(self.device_region.as_ref()) {
+        if let Some(((address, bytes), region)) = self.unflushed.zip(self.regions.device.as_ref()) {
             // SAFETY: this is a message that has arrived in the region.
             if !unsafe { self.connection.flush(address, bytes, region) }? {
                 return Ok(());
@@ -137,19 +140,20 @@ impl Flow {
             self.unflushed = None;
         }
         while self.done < self.chunk(self.completed) {
-            end.publish(self.done, self.tags[(self.done % SLOTS) as usize]);
+            let tag = self.tags[(self.done % SLOTS) as usize];
+            protocol::publish(self.end.control(), self.done, tag);
             self.done += 1;
         }
         Ok(())
     }
 
-    fn post(&mut self, end: &End, demand: u64) -> Result<()> {
+    fn post(&mut self, demand: u64) -> Result<()> {
+        let end = &*self.end;
         while self.chunk(self.started) < demand && end.has_room(self.chunk(self.started)) {
             let in_slot = self.is_for_slot(self.started);
-            let regions = (&self.host_region, self.device_region.as_ref());
-            let (address, region) = locate(end, self.chunk(self.started), in_slot, regions);
+            let (address, region) = self.regions.locate(end, self.chunk(self.started), in_slot);
             let capacity = match in_slot {
-                true => TINY,
+                true => INLINE,
                 false => end.on_device.slot_bytes.into(),
             };
             // SAFETY: the slot is free, and the consumer leaves it alone until it is published.
@@ -161,7 +165,8 @@ impl Flow {
         Ok(())
     }
 
-    fn collect(&mut self, end: &End) -> Result<()> {
+    fn collect(&mut self) -> Result<()> {
+        let end = &*self.end;
         if self.completed == self.started {
             return Ok(());
         }
@@ -177,13 +182,13 @@ impl Flow {
                 let message = format!("a message of {bytes} bytes has the tag {tag:#x}");
                 return Err(Error::new(ErrorKind::Internal, message));
             }
-            if bytes > TINY && self.device_region.is_some() {
+            if bytes > INLINE && self.regions.device.is_some() {
                 self.unflushed = Some((end.in_ring(position), bytes));
-            } else if bytes <= TINY && !self.paired {
-                let tiny = end.on_host(end.payload(position, bytes)) as *mut u8;
+            } else if bytes <= INLINE && !self.paired {
+                let inline = end.on_host(end.payload(position, bytes)) as *mut u8;
                 let ring = end.on_host(end.in_ring(position)) as *const u8;
                 // SAFETY: without pairs the ring is host memory, and the slot is not yet published.
-                unsafe { tiny.copy_from_nonoverlapping(ring, bytes as usize) };
+                unsafe { inline.copy_from_nonoverlapping(ring, bytes as usize) };
             }
             self.completed += 1;
         }
@@ -203,21 +208,18 @@ impl Flow {
     /// How many bytes a message has, if its chunk has this tag.
     fn length(&self, message: u64, tag: u64) -> u64 {
         let bytes = u64::from(tag as u32);
-        let is_other_half = self.paired && self.is_for_slot(message) != (bytes <= TINY);
+        let is_other_half = self.paired && self.is_for_slot(message) != (bytes <= INLINE);
         if is_other_half { 0 } else { bytes }
     }
 }
 
-/// Where the plugin finds a chunk's place in its slot or in the ring.
-fn locate<'a>(
-    end: &End,
-    position: u64,
-    in_slot: bool,
-    (host, device): (&'a Region, Option<&'a Region>),
-) -> (u64, &'a Region) {
-    match device {
-        _ if in_slot => (end.on_host(end.payload(position, 0)), host),
-        Some(device) => (end.in_ring(position), device),
-        None => (end.on_host(end.in_ring(position)), host),
+impl Regions {
+    /// Where the plugin finds a chunk's place in its slot or in the ring.
+    fn locate(&self, end: &End, position: u64, in_slot: bool) -> (u64, &Region) {
+        match &self.device {
+            _ if in_slot => (end.on_host(end.payload(position, 0)), &self.host),
+            Some(device) => (end.in_ring(position), device),
+            None => (end.on_host(end.in_ring(position)), &self.host),
+        }
     }
 }

@@ -4,126 +4,146 @@
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
+use std::thread::Thread;
+use std::time::Duration;
 
-use anyccl_plugin_api::abi::Wakeup;
-use anyccl_socket::Instant;
+use anyccl_host::{Error, Result};
+use anyccl_plugin_api::abi::Completion;
+use anyccl_process::Instant;
 use parking_lot::Mutex;
 
+use super::end::{Direction, End};
 use super::flow::{Flow, Wire};
-use super::{Direction, End, Leftover};
-use crate::communicator::Condition;
-use crate::{Error, Result};
+use crate::state::State;
 
 /// Stands in for the far end of a link: it consumes what this rank produces, or the reverse.
-pub(crate) struct Pump {
-    /// Gone once it has stopped. Dropped before `end`, whose memory the plugin uses.
-    flow: Mutex<Option<Flow>>,
+pub struct Pump {
+    /// This rank's end.
     pub end: Arc<End>,
-    /// Whether a slot's payload may lie in the caller's own buffer.
-    pub takes_loans: bool,
-    /// The progress thread that turns it.
-    pub(super) worker: usize,
-    /// Another thread has moved it since that one last looked. Orders nothing.
+    /// `None` once it has stopped.
+    flow: Mutex<Option<Flow>>,
+    /// Whether a chunk's payload may lie in the caller's own buffer.
+    pub(crate) sends_zero_copy: bool,
+    /// The progress thread that polls it.
+    thread: Thread,
+    /// Whether another thread has moved it since that one last looked. It orders nothing.
     pub(super) was_helped: AtomicBool,
     loss: OnceLock<(Error, Instant)>,
 }
 
-/// What a turn of a pump did.
+/// What one poll found. The outcome of several is the greatest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Turn {
-    /// Nothing is expected of it.
+pub(crate) enum Poll {
+    /// Nothing is left to do.
     Idle,
     Waiting,
     Moved,
 }
 
+/// A producer's connection that outlives an abort, until the chunks of finished calls are out.
+pub struct Leftover {
+    flow: Flow,
+    /// Whether the end's chunks are good, and stay so. Otherwise only completed sends are awaited.
+    may_send: bool,
+}
+
 impl Pump {
-    pub(super) fn new(end: Arc<End>, wire: Wire, worker: usize) -> Result<Self> {
+    pub(super) fn new(end: Arc<End>, wire: Wire, thread: Thread) -> Result<Self> {
         Ok(Self {
-            takes_loans: wire.connection.takes_unregistered(),
-            // SAFETY: the pump keeps the end, and drops the flow first.
-            flow: Mutex::new(Some(unsafe { Flow::new(&end, wire) }?)),
+            sends_zero_copy: wire.connection.takes_unregistered(),
+            flow: Mutex::new(Some(Flow::new(end.clone(), wire)?)),
             end,
-            worker,
+            thread,
             was_helped: AtomicBool::new(false),
             loss: OnceLock::new(),
         })
     }
 
+    /// Wakes its progress thread, after its end's demand has grown.
+    pub(crate) fn wake(&self) {
+        self.thread.unpark();
+    }
+
     /// Moves what can be moved now. Any thread may call it.
-    pub fn turn(&self, condition: &Condition) -> Turn {
+    pub(crate) fn poll(&self, state: &State) -> Poll {
         let Some(mut guard) = self.flow.try_lock() else {
-            return Turn::Waiting;
+            return Poll::Waiting;
         };
         let Some(flow) = guard.as_mut() else {
-            return Turn::Idle;
+            return Poll::Idle;
         };
         let end = &*self.end;
         // Nobody tells the host of a graph's replays, so all that can move must.
-        let replayed = end.captured.load(Relaxed) && condition.may_replay();
-        let demand = if replayed {
-            u64::MAX
-        } else {
-            end.demand.load(Relaxed)
+        let demand = match end.captured.load(Relaxed) && state.may_replay() {
+            true => u64::MAX,
+            false => end.demand.load(Relaxed),
         };
         let before = flow.progress();
-        let turned = match end.direction {
-            Direction::Produce => flow.send(end, &|| condition.has_failed()),
-            Direction::Consume if flow.done < demand => flow.receive(end, demand),
+        let outcome = match end.direction {
+            Direction::Produce => flow.send(|| state.has_failed()),
+            Direction::Consume if flow.done < demand => flow.receive(demand),
             Direction::Consume => Ok(()),
         };
-        match turned {
-            Ok(()) if flow.progress() != before => return Turn::Moved,
-            Ok(()) if flow.done < demand || end.has_unsent() => return Turn::Waiting,
-            Ok(()) => return Turn::Idle,
+        match outcome {
+            Ok(()) if flow.progress() != before => Poll::Moved,
+            Ok(()) if flow.done < demand || end.has_unsent() => Poll::Waiting,
+            Ok(()) => Poll::Idle,
             Err(error) => {
                 *guard = None;
-                // A peer may close once it has sent all; the watch decides if more was needed.
+                // A peer may close once it has sent all, so this is not yet a failure.
                 let _ = end.broken.set((error, Instant::now()));
+                Poll::Idle
             }
         }
-        Turn::Idle
     }
 
-    /// What to sleep on, if it waits for the network.
-    pub fn wakeup(&self) -> Option<Wakeup> {
-        self.flow.try_lock()?.as_mut()?.wakeup()
-    }
-
-    /// Whether `stop` would lose nothing that the network has taken.
+    /// Whether disconnecting would lose nothing that the network has taken.
     pub fn is_drained(&self) -> bool {
         let mut flow = self.flow.lock();
         flow.as_mut()
             .is_none_or(|flow| flow.connection.is_drained() != Ok(false))
     }
 
-    /// Gives its connection away. Unless the end's chunks are good and stay so, which `may_send`
-    /// says, one that still uses them is stopped instead.
+    /// Gives its connection away. `may_send` says that the end's chunks are good and stay so. If
+    /// not, a connection that still reads them is closed instead.
     pub fn leftover(&self, may_send: bool) -> Option<Leftover> {
-        let (flow, end) = (self.flow.lock().take()?, self.end.clone());
-        (may_send || !end.has_unsent()).then_some(Leftover {
-            flow,
-            end,
-            may_send,
-        })
+        let flow = self.flow.lock().take()?;
+        (may_send || !self.end.has_unsent()).then_some(Leftover { flow, may_send })
     }
 
     /// Why chunks that the network has taken will never arrive, and since when that is known.
-    /// Nobody turns a pump that has sent all, and its peer may not even know of the link.
+    /// Nobody polls a pump that has sent all, and its peer may not even know of the link.
     pub fn loss(&self) -> Option<&(Error, Instant)> {
         if self.end.direction == Direction::Produce
-            && let Some(error) = self
-                .flow
-                .try_lock()
-                .and_then(|mut flow| flow.as_mut()?.loss())
+            && let Some(mut flow) = self.flow.try_lock()
+            && let Some(error) = flow.as_mut().and_then(Flow::loss)
         {
             let _ = self.loss.set((error, Instant::now()));
         }
         self.loss.get()
     }
 
-    /// Disconnects. On return the network uses neither the ring nor a lent buffer.
-    pub fn stop(&self) {
+    /// Disconnects. On return the network uses neither the ring nor a caller's buffer.
+    pub(crate) fn stop(&self) {
         *self.flow.lock() = None;
     }
+}
+
+impl Leftover {
+    /// Moves what can be moved now. Returns whether there is a reason to call it again.
+    pub fn advance(&mut self) -> bool {
+        if self.may_send && self.flow.end.has_unsent() {
+            return self.flow.send(|| false).is_ok();
+        }
+        let connection = &mut self.flow.connection;
+        connection.is_drained() == Ok(false)
+            && connection.test(&mut [Completion::default()]).is_ok()
+    }
+}
+
+/// Sleeps until the network has something for one of the pumps, for at most `time`.
+pub(crate) fn sleep<'a>(pumps: impl Iterator<Item = &'a Arc<Pump>>, time: Duration) {
+    // If a connection closes meanwhile, the sleep is cut short or runs its full time.
+    let wakeups = pumps.filter_map(|pump| pump.flow.try_lock()?.as_mut()?.wakeup());
+    anyccl_process::sleep_on(wakeups.map(|each| (each.descriptor, each.events)), time);
 }

@@ -1,33 +1,44 @@
-//! A device's memory: bounded, and grown only by callers' threads.
+//! Allocates a device's memory within a limit. Only callers' threads allocate.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use anyccl_host::{Connection, DeviceContext, OwnedEvent};
+use anyccl_host::{DeviceContext, DeviceSlice, Error, ErrorKind, OwnedEvent, Result};
 use anyccl_plugin_api::abi::{Allocation, IpcHandle, MemoryKind};
-use anyccl_socket::Instant;
-use parking_lot::RwLockReadGuard;
+use anyccl_process::Instant;
 
 use super::pages::Pages;
-use super::reclaim::{Account, Memory, Obstacle, Reclaimer, Source, Submitter};
+use super::reclaim::{Account, Memory, Obstacle, Reclaimer, Source};
 use crate::backoff::Backoff;
-use crate::{Error, ErrorKind, Result, Settings};
 
-pub(crate) struct Arena {
+/// The allocator of one device.
+pub struct Arena {
     account: Arc<Account>,
     is_host: bool,
-    limit: u64,
+    limit: MemoryLimit,
+    pub(crate) reclaimer: Arc<Reclaimer>,
+}
+
+/// How much memory links and scratch may hold, and what happens when it runs out.
+pub struct MemoryLimit {
+    /// The limit.
+    pub bytes: u64,
     /// How long an allocation waits for the calls that keep retired memory from being freed.
-    patience: Duration,
-    reclaimer: Arc<Reclaimer>,
+    pub patience: Duration,
+    /// For errors: the name of the setting that raises the limit.
+    pub setting: &'static str,
+    /// For errors: the names of the settings that shrink links.
+    pub link_settings: &'static str,
 }
 
 /// Memory that stays valid at least until it is dropped, and until the device is done with it.
-pub(crate) struct Block {
+pub struct Block {
+    /// Where it lies.
     pub allocation: Allocation,
     /// What it counts against the limit.
-    charged: u64,
+    pub(crate) charged: u64,
     whole: Arc<Owned>,
 }
 
@@ -38,7 +49,7 @@ struct Owned {
 }
 
 impl Arena {
-    pub fn new(context: Arc<DeviceContext>, settings: &Settings, is_host: bool) -> Self {
+    pub(crate) fn new(context: Arc<DeviceContext>, is_host: bool, limit: MemoryLimit) -> Self {
         Self {
             reclaimer: match is_host {
                 true => Arc::default(),
@@ -49,8 +60,7 @@ impl Arena {
                 used: AtomicU64::new(0),
             }),
             is_host,
-            limit: settings.memory_limit,
-            patience: settings.warn_after,
+            limit,
         }
     }
 
@@ -60,24 +70,20 @@ impl Arena {
         Ok(self.own(self.memory(allocation, Source::Allocated(kind), bytes)))
     }
 
-    /// Host memory that both the device and anyccl's threads use.
+    /// Host memory that both the device and anyccl's threads use, which starts with `zeros` zeros.
     ///
     /// Those threads run until the process is gone, but a GPU runtime unmaps the memory that it has
     /// allocated in an exit handler. So the pages are anyccl's own, and the runtime only pins them.
-    pub fn alloc_host(&self, bytes: u64) -> Result<Block> {
-        if self.is_host {
-            return self.alloc(MemoryKind::Host, bytes);
+    pub fn alloc_host(&self, bytes: u64, zeros: u64) -> Result<Block> {
+        if !self.is_host {
+            let pages = Pages::new(bytes)?;
+            // SAFETY: `Pages` keeps this range mapped until it is dropped.
+            return unsafe { self.pin(pages.address, pages.bytes, pages) };
         }
-        let pages = Pages::new(bytes)?;
-        let (host, bytes) = (pages.address, pages.bytes);
-        // SAFETY: the block keeps the pages until the device has let go of them.
-        let pin = || unsafe { self.context().map_host(host, bytes) };
-        let allocation = Allocation {
-            device: self.charge(MemoryKind::Host, bytes, pin)?,
-            host,
-            bytes,
-        };
-        Ok(self.own(self.memory(allocation, Source::Pinned(pages), bytes)))
+        let block = self.alloc(MemoryKind::Host, bytes)?;
+        // SAFETY: the block is new host memory of `bytes`, which nothing else uses yet.
+        unsafe { (block.allocation.host as *mut u8).write_bytes(0, zeros.min(bytes) as usize) };
+        Ok(block)
     }
 
     /// The user's own memory, which the limit does not cover. It may have more than `bytes`.
@@ -93,24 +99,29 @@ impl Arena {
         Ok(self.own(memory))
     }
 
-    /// Makes a connection's mapping reachable from the device.
+    /// Makes a range of host memory reachable from the device.
     ///
     /// # Safety
     ///
-    /// `host` must be the address of that mapping, and `bytes` its size.
-    pub unsafe fn map(&self, connection: Connection, host: u64, bytes: u64) -> Result<Block> {
-        // SAFETY: the block keeps the connection, and so the mapping, until it is unmapped.
+    /// The range must stay mapped for as long as `owner` lives.
+    pub unsafe fn pin(
+        &self,
+        host: u64,
+        bytes: u64,
+        owner: impl Send + Sync + 'static,
+    ) -> Result<Block> {
+        // SAFETY: the block keeps `owner` until the device has let go of the range.
         let map = || unsafe { self.context().map_host(host, bytes) };
         let allocation = Allocation {
             device: self.charge(MemoryKind::Host, bytes, map)?,
             host,
             bytes,
         };
-        Ok(self.own(self.memory(allocation, Source::Mapped(connection), bytes)))
+        Ok(self.own(self.memory(allocation, Source::Pinned(Box::new(owner)), bytes)))
     }
 
-    /// Device memory that another rank can attach. Links get it through [`Slabs`](super::Slabs).
-    pub(super) fn share(&self, bytes: u64) -> Result<(Block, IpcHandle)> {
+    /// Device memory that another rank can attach.
+    pub fn share(&self, bytes: u64) -> Result<(Block, IpcHandle)> {
         let share = || self.context().share(bytes);
         let (device, handle) = self.charge(MemoryKind::Device, bytes, share)?;
         let memory = self.memory(on_device(device, bytes), Source::Shared, bytes);
@@ -118,34 +129,25 @@ impl Arena {
     }
 
     /// Memory that another rank shares, and that counts against that rank's limit.
-    pub(super) fn attach(&self, handle: &IpcHandle) -> Result<Block> {
+    pub fn attach(&self, handle: &IpcHandle) -> Result<Block> {
         let device = self.context().attach(handle)?;
         Ok(self.own(self.memory(on_device(device, 0), Source::Shared, 0)))
     }
 
-    /// An event that a communicator keeps recorded after its last work.
-    pub fn fence(&self) -> Result<Arc<OwnedEvent>> {
+    /// An event that a queue keeps recorded after its last work.
+    pub(crate) fn fence(&self) -> Result<Arc<OwnedEvent>> {
         let event = Arc::new(self.context().event()?);
         self.reclaimer.add_fence(event.clone());
         Ok(event)
     }
 
-    /// Has `submitter` asked before memory is freed, until its fence is bequeathed.
-    pub fn consult(&self, fence: &Arc<OwnedEvent>, submitter: Box<dyn Submitter>) {
-        self.reclaimer.update_fence(fence, Some(submitter), None);
-    }
-
-    /// Takes over what a communicator's last work may still use.
-    pub fn bequeath(&self, fence: &Arc<OwnedEvent>, remains: Box<dyn Send>) {
-        self.reclaimer.update_fence(fence, None, Some(remains));
-    }
-
-    /// Hold this from before work is enqueued until its fence is recorded.
-    pub fn enqueuing(&self) -> RwLockReadGuard<'_, ()> {
+    /// Keeps memory from being freed. Hold it from before work is enqueued until its fence is
+    /// recorded.
+    pub fn enqueuing(&self) -> impl Sized {
         self.reclaimer.enqueuing()
     }
 
-    /// Frees what is retired, unless that could wait for a communicator. Says whether it did.
+    /// Frees what is retired, unless that could wait for a communicator. Returns whether it did.
     pub fn collect(&self) -> bool {
         self.reclaimer.collect().is_ok()
     }
@@ -158,12 +160,15 @@ impl Arena {
     fn charge<T>(&self, kind: MemoryKind, bytes: u64, make: impl Fn() -> Result<T>) -> Result<T> {
         let used = &self.account.used;
         self.retry(|| {
-            let add = |used: u64| used.checked_add(bytes).filter(|&sum| sum <= self.limit);
+            let add = |used: u64| {
+                used.checked_add(bytes)
+                    .filter(|&sum| sum <= self.limit.bytes)
+            };
             let reserved = used.fetch_update(Relaxed, Relaxed, add);
             let before = reserved.map_err(|used| self.over_limit(used, bytes))?;
             make().map_err(|error| {
                 used.fetch_sub(bytes, Relaxed);
-                exhausted(kind, bytes, before, error)
+                self.exhausted(kind, bytes, before, error)
             })
         })
     }
@@ -177,9 +182,10 @@ impl Arena {
         if first.is_ok() || !had_garbage && !self.reclaimer.has_garbage() {
             return first;
         }
-        let (start, mut backoff) = (Instant::now(), Backoff::default());
+        let start = Instant::now();
+        let mut backoff = Backoff::default();
         let mut collected = self.reclaimer.collect();
-        while collected == Err(Obstacle::Work) && start.elapsed() < self.patience {
+        while collected == Err(Obstacle::Work) && start.elapsed() < self.limit.patience {
             backoff.pause();
             collected = self.reclaimer.collect();
         }
@@ -195,10 +201,23 @@ impl Arena {
     fn over_limit(&self, used: u64, bytes: u64) -> Error {
         let message = format!(
             "links and scratch hold {used} bytes and need {bytes} more, but the limit is {}; \
-             raise ANYCCL_MEMORY_LIMIT, or destroy communicators that are no longer used",
-            self.limit
+             raise {}, or destroy communicators that are no longer used",
+            self.limit.bytes, self.limit.setting,
         );
         Error::new(ErrorKind::System, message)
+    }
+
+    fn exhausted(&self, kind: MemoryKind, bytes: u64, used: u64, error: Error) -> Error {
+        let (what, fix) = match kind {
+            MemoryKind::Host => ("pinned host", "raise `ulimit -l` or the job's memory limit"),
+            MemoryKind::Device => ("device", "leave more of the device's memory free"),
+        };
+        let message = format!(
+            "cannot get {bytes} bytes of {what} memory, with {used} in links and scratch \
+             ({error}); {fix}, or lower {}",
+            self.limit.link_settings
+        );
+        Error::new(error.kind(), message)
     }
 
     fn memory(&self, allocation: Allocation, source: Source, charged: u64) -> Memory {
@@ -233,14 +252,22 @@ impl Drop for Arena {
 }
 
 impl Block {
-    /// What it counts against the limit.
-    pub fn charged(&self) -> u64 {
-        self.charged
+    /// All of it, for work that is enqueued while the block lives.
+    pub fn slice(&self) -> DeviceSlice {
+        // SAFETY: a dropped block is freed only once the fences show that the device has finished
+        // all work that was enqueued before.
+        unsafe { DeviceSlice::new(self.allocation.device, self.allocation.bytes) }
+    }
+
+    /// Where the device finds a word of a block of host memory. It panics for any other word.
+    pub(crate) fn word(&self, word: &AtomicU64) -> DeviceSlice {
+        let offset = (word.as_ptr() as u64).wrapping_sub(self.allocation.host);
+        self.slice().slice(offset, 8)
     }
 
     /// A part of a block of device memory, which keeps all of it. The part at the start stands for
     /// the whole in statistics.
-    pub(super) fn part(&self, offset: u64, bytes: u64) -> Self {
+    pub fn part(&self, offset: u64, bytes: u64) -> Self {
         Self {
             allocation: on_device(self.allocation.device + offset, bytes),
             charged: if offset == 0 { self.charged } else { 0 },
@@ -255,21 +282,6 @@ impl Drop for Owned {
             self.reclaimer.retire(memory);
         }
     }
-}
-
-/// Says what could not be had, and what may help.
-fn exhausted(kind: MemoryKind, bytes: u64, used: u64, error: Error) -> Error {
-    let (what, fix) = match kind {
-        MemoryKind::Host => ("pinned host", "raise `ulimit -l` or the job's memory limit"),
-        MemoryKind::Device => ("device", "leave more of the device's memory free"),
-    };
-    Error::new(
-        error.kind(),
-        format_args!(
-            "cannot get {bytes} bytes of {what} memory, with {used} in links and scratch \
-             ({error}); {fix}, or lower ANYCCL_CHUNK_BYTES or ANYCCL_LANES"
-        ),
-    )
 }
 
 fn on_device(device: u64, bytes: u64) -> Allocation {

@@ -2,9 +2,8 @@
 
 use std::ptr::null_mut;
 
+use anyccl_host::{Error, Result};
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
-
-use crate::{Error, Result};
 
 /// Whole pages of zeros, which stay mapped until this is dropped.
 pub(super) struct Pages {

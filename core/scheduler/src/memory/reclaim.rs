@@ -11,15 +11,13 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use anyccl_host::{Connection, DeviceContext, OwnedEvent};
+use anyccl_host::{DeviceContext, OwnedEvent};
 use anyccl_plugin_api::abi::{Allocation, MemoryKind};
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
-use super::pages::Pages;
-
 /// Retired memory, and the work that freeing it would wait for.
 #[derive(Default)]
-pub(super) struct Reclaimer {
+pub(crate) struct Reclaimer {
     retired: Mutex<Vec<Memory>>,
     fences: Mutex<Vec<Fence>>,
     /// Shared while work is enqueued, and exclusive while memory is freed.
@@ -46,8 +44,8 @@ pub(super) enum Source {
     /// The user's own memory.
     Buffer,
     Allocated(MemoryKind),
-    Mapped(Connection),
-    Pinned(Pages),
+    /// Host memory, with whatever keeps it mapped.
+    Pinned(Box<dyn Send + Sync>),
     Shared,
 }
 
@@ -111,7 +109,7 @@ impl Reclaimer {
         self.gate.read_recursive()
     }
 
-    pub fn retire(&self, memory: Memory) {
+    pub(super) fn retire(&self, memory: Memory) {
         self.retired.lock().push(memory);
     }
 
@@ -124,7 +122,7 @@ impl Reclaimer {
     }
 
     /// Frees all that is retired, or says why it cannot.
-    pub fn collect(&self) -> Result<(), Obstacle> {
+    pub(super) fn collect(&self) -> Result<(), Obstacle> {
         let _gate = self.gate.try_write().ok_or(Obstacle::Work)?;
         self.drop_ended()?;
         let retired = std::mem::take(&mut *self.retired.lock());
@@ -134,7 +132,7 @@ impl Reclaimer {
 
     /// The smallest retired buffer of an account that has at least `bytes`, if all calls are done.
     /// Using it again needs no call of the device, so a graph is no obstacle.
-    pub fn reuse(&self, account: &Arc<Account>, bytes: u64) -> Option<Memory> {
+    pub(super) fn reuse(&self, account: &Arc<Account>, bytes: u64) -> Option<Memory> {
         // Before the look at the fences, so that they follow its last use.
         let memory = {
             let mut retired = self.retired.lock();
@@ -184,14 +182,14 @@ impl Fence {
 
 impl Memory {
     fn free(self) {
-        let (allocation, context) = (&self.allocation, &self.account.context);
+        let allocation = &self.allocation;
+        let context = &self.account.context;
         // SAFETY: its blocks are dropped, and `collect` has seen that the device is quiet.
         let freed = unsafe {
             match &self.source {
                 Source::Buffer => context.free(MemoryKind::Device, allocation),
                 Source::Allocated(kind) => context.free(*kind, allocation),
-                Source::Mapped(_connection) => context.unmap_host(allocation.host),
-                Source::Pinned(pages) => context.unmap_host(pages.address),
+                Source::Pinned(_owner) => context.unmap_host(allocation.host),
                 Source::Shared => context.release(allocation.device),
             }
         };

@@ -1,91 +1,88 @@
-//! Sends the output of a part through scratch memory, if it would overwrite what is still in use.
+//! Sends the output of a part through a bounce buffer, if it would overwrite what is still in use.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use anyccl_plugin_api::abi::Stream;
+use anyccl_host::{DeviceSlice, LiveStream, Result};
 
-use super::{Batch, Node, is_planned_collective};
-use crate::Result;
+use super::node::Node;
 use crate::call::{Part, overlap};
-use crate::communicator::Inner;
-use crate::device::Block;
-use crate::schedule::launch::capture_of;
+use crate::memory::Block;
+use crate::queue::Queue;
 
-/// A communicator's memory for the detours of one group. No other group uses it until the drop.
-pub(super) struct Scratch<'a> {
-    comm: &'a Inner,
+/// A queue's bounce buffer, which no other group uses until this is dropped.
+pub(super) struct Bounce<'a> {
+    queue: &'a Queue,
     block: Option<Arc<Block>>,
     capture: Option<u64>,
+    /// How many of its bytes have been handed out.
+    used: u64,
 }
 
-/// Keeps a detour as fast as the buffer that it stands for can be.
+/// Keeps a bounced part as fast as it can be in the buffer that it stands for.
 const ALIGNMENT: u64 = 256;
 
-impl<'a> Scratch<'a> {
-    /// # Safety
-    ///
-    /// The `streams` must be live ones of the communicator's device.
-    pub unsafe fn take(
-        comm: &'a Inner,
+impl<'a> Bounce<'a> {
+    /// A buffer with room for all of `lengths`, for work on `streams`.
+    pub fn take(
+        queue: &'a Queue,
         lengths: impl Iterator<Item = u64>,
-        streams: &[Stream],
+        streams: &[LiveStream],
     ) -> Result<Self> {
         let bytes = lengths.map(|bytes| bytes.next_multiple_of(ALIGNMENT)).sum();
-        // SAFETY: the streams are live.
-        let capture = unsafe { capture_of(&comm.device, streams) }?;
-        let mut station = comm.station.lock();
+        let capture = queue.device.capture(streams)?;
+        let mut resources = queue.lock();
         // A graph is replayed at any time, and so has memory of its own.
-        let block = match (capture, &station.captured_detours) {
-            (None, _) => station.detours.take(),
+        let block = match (capture, &resources.captured_bounce) {
+            (None, _) => resources.bounce.take(),
             (Some(id), Some((last, block))) if id == *last => block.upgrade(),
             _ => None,
         };
-        drop(station);
+        drop(resources);
         let held = block.as_ref().map_or(0, |block| block.allocation.bytes);
-        let mut scratch = Self {
-            comm,
+        let mut bounce = Self {
+            queue,
             block,
             capture,
+            used: 0,
         };
         if held < bytes {
-            let block = comm.device.arena().alloc_buffer(bytes).map_err(|error| {
-                error.within(format_args!(
-                    "buffers that overlap need {bytes} bytes of scratch memory"
-                ))
-            })?;
-            let block = scratch.block.insert(Arc::new(block));
+            let need = format!("buffers that overlap need {bytes} bytes of scratch memory");
+            let block = queue.device.arena.alloc_buffer(bytes);
+            let block = block.map_err(|error| error.within(need))?;
+            let block = bounce.block.insert(Arc::new(block));
             match capture {
-                // SAFETY: the stream is live, and is being captured.
-                Some(_) => unsafe { comm.device.context().retain(streams[0], block.clone()) }?,
-                None => _ = comm.traffic.scratch.fetch_add(bytes - held, Relaxed),
+                Some(_) => queue.device.context.retain(streams[0], block.clone())?,
+                None => _ = queue.scratch_bytes.fetch_add(bytes - held, Relaxed),
             }
         }
-        Ok(scratch)
+        Ok(bounce)
     }
 
-    pub fn address(&self) -> u64 {
-        self.block
-            .as_ref()
-            .map_or(0, |block| block.allocation.device)
+    /// Hands out the next `bytes`.
+    fn next(&mut self, bytes: u64) -> DeviceSlice {
+        let whole = self.block.as_deref().map(Block::slice).unwrap_or_default();
+        let slice = whole.slice(self.used, bytes);
+        self.used += bytes.next_multiple_of(ALIGNMENT);
+        slice
     }
 }
 
-impl Drop for Scratch<'_> {
+impl Drop for Bounce<'_> {
     fn drop(&mut self) {
-        let mut station = self.comm.station.lock();
+        let mut resources = self.queue.lock();
         match (self.block.take(), self.capture) {
             (Some(block), Some(id)) => {
-                station.captured_detours = Some((id, Arc::downgrade(&block)))
+                resources.captured_bounce = Some((id, Arc::downgrade(&block)))
             }
-            (Some(block), None) => station.detours = Some(block),
+            (Some(block), None) => resources.bounce = Some(block),
             (None, _) => {}
         }
     }
 }
 
-/// How many bytes of each part must go through scratch memory.
+/// How many bytes of each part must be bounced.
 pub(super) fn lengths(nodes: &[Node]) -> Vec<u64> {
     let mut lengths = Vec::new();
     for call in nodes.chunk_by(|a, b| a.call == b.call) {
@@ -95,71 +92,59 @@ pub(super) fn lengths(nodes: &[Node]) -> Vec<u64> {
         let reads = reads.filter(|range| !range.is_empty());
         let input = reads.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end));
         lengths.extend(call.iter().map(|Node { part, uses, .. }| {
-            let is_used_by = |other: &Node| {
-                overlap(&uses.writes, &other.uses.writes) || other.uses.reads_from(&uses.writes)
-            };
             let must = match *part {
                 // It is read here, and written where it is received.
-                Part::SendToSelf { bytes, .. } => return bytes,
-                Part::ReceiveFromSelf { .. } => false,
-                Part::Planned(call) if is_planned_collective(part) => call.overlaps_itself,
+                Part::SendToSelf(from) => return from.bytes(),
+                Part::ReceiveFromSelf(_) => false,
+                Part::Transfer(transfer) if !transfer.is_message() => transfer.overlaps_itself,
                 _ => {
-                    input.iter().any(|input| overlap(input, &uses.writes))
-                        || earlier.iter().any(is_used_by)
+                    (input.iter()).any(|input| overlap(input, &uses.writes.range()))
+                        || earlier.iter().any(|other| uses.overwrites(&other.uses))
                 }
             };
-            u64::from(must) * (uses.writes.end - uses.writes.start)
+            u64::from(must) * uses.writes.bytes()
         }));
     }
     lengths
 }
 
-/// Sends the parts on their `detours`, from the next `free` address of each batch. The copy that
-/// ends a detour follows all of its call.
-pub(super) fn reroute(
-    batches: &[Batch],
-    nodes: &[Node],
-    detours: &[u64],
-    mut free: Vec<u64>,
-) -> Vec<Node> {
-    let (mut routed, mut endings) = (Vec::new(), Vec::new());
-    let mut to_self = vec![(VecDeque::new(), VecDeque::new()); batches.len()];
-    for (index, (node, &bytes)) in nodes.iter().zip(detours).enumerate() {
-        let (scratch, (sent, received)) = (free[node.batch], &mut to_self[node.batch]);
-        free[node.batch] += bytes.next_multiple_of(ALIGNMENT);
-        let copy = |to, from, bytes| Part::Copy { to, from, bytes };
-        let ending = copy(node.uses.writes.start, scratch, bytes);
+/// Bounces `lengths` of the parts through the buffers of their batches. The copy out of a buffer
+/// follows all the parts of its call.
+pub(super) fn reroute(nodes: &[Node], lengths: &[u64], buffers: &mut [Bounce<'_>]) -> Vec<Node> {
+    let mut routed = Vec::new();
+    let mut copies_out = Vec::new();
+    let mut to_self = vec![(VecDeque::new(), VecDeque::new()); buffers.len()];
+    for (index, (node, &bytes)) in nodes.iter().zip(lengths).enumerate() {
+        let bounce = buffers[node.batch].next(bytes);
+        let (sent, received) = &mut to_self[node.batch];
         let part = match node.part {
-            Part::SendToSelf { from, bytes } => {
-                sent.push_back((scratch, bytes));
-                Some(copy(scratch, from, bytes))
+            Part::SendToSelf(from) => {
+                sent.push_back(bounce);
+                Some(Part::Copy(bounce, from))
             }
-            Part::ReceiveFromSelf { to, .. } => {
+            Part::ReceiveFromSelf(to) => {
                 received.push_back(to);
                 None
             }
             part if bytes == 0 => Some(part),
-            Part::Copy { from, .. } => {
-                endings.push(ending);
-                Some(copy(scratch, from, bytes))
+            Part::Copy(to, from) => {
+                copies_out.push(Part::Copy(to, bounce));
+                Some(Part::Copy(bounce, from))
             }
-            Part::Planned(mut planned) => {
-                endings.push(ending);
-                planned.output = scratch;
-                Some(Part::Planned(planned))
+            Part::Transfer(mut transfer) => {
+                copies_out.push(Part::Copy(transfer.output, bounce));
+                transfer.output = bounce;
+                Some(Part::Transfer(transfer))
             }
         };
-        if let (Some(&(from, bytes)), Some(&to)) = (sent.front(), received.front()) {
-            endings.push(copy(to, from, bytes));
-            _ = (sent.pop_front(), received.pop_front());
+        if !sent.is_empty() && !received.is_empty() {
+            let pair = received.pop_front().zip(sent.pop_front());
+            copies_out.extend(pair.map(|(to, from)| Part::Copy(to, from)));
         }
-        let place = |part| Node::new(batches, part, node.batch, node.call);
+        let place = |part| Node::new(part, node.batch, node.call);
         routed.extend(part.map(place));
-        if nodes
-            .get(index + 1)
-            .is_none_or(|next| next.call != node.call)
-        {
-            routed.extend(endings.drain(..).map(place));
+        if (nodes.get(index + 1)).is_none_or(|next| next.call != node.call) {
+            routed.extend(copies_out.drain(..).map(place));
         }
     }
     routed

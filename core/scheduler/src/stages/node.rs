@@ -1,82 +1,82 @@
-//! The user's memory that a part of a call reads and writes.
+//! A part of a group, with the user's memory that it reads and writes.
 
 use std::ops::Range;
 
-use anyccl_planner::{Operation, Rank};
+use anyccl_host::DeviceSlice;
+use anyccl_planner::Operation;
 
-use super::{Part, Planned, Within};
+use crate::batch::Batch;
+use crate::call::{Part, overlap};
+use crate::client::Client;
+
+/// A part, with the indices of its batch and its call.
+pub(super) struct Node {
+    pub part: Part,
+    pub batch: usize,
+    pub call: usize,
+    pub uses: Footprint,
+}
 
 /// Ranges of device addresses, of which any may be empty.
-#[derive(Clone, Default)]
-pub(crate) struct Footprint {
+#[derive(Default)]
+pub(super) struct Footprint {
     pub reads: [Range<u64>; 3],
-    pub writes: Range<u64>,
+    pub writes: DeviceSlice,
+}
+
+impl Node {
+    pub fn new(part: Part, batch: usize, call: usize) -> Self {
+        let uses = Footprint::of(&part);
+        Self {
+            part,
+            batch,
+            call,
+            uses,
+        }
+    }
+
+    pub fn is_lone_message(&self) -> bool {
+        matches!(self.part, Part::Transfer(transfer) if transfer.label.is_lone_message())
+    }
 }
 
 impl Footprint {
-    pub fn reads_from(&self, range: &Range<u64>) -> bool {
-        self.reads.iter().any(|read| overlap(read, range))
-    }
-
-    /// Whether the result depends on which of the two comes first.
-    pub fn conflicts_with(&self, other: &Self) -> bool {
-        overlap(&self.writes, &other.writes)
-            || self.reads_from(&other.writes)
-            || other.reads_from(&self.writes)
-    }
-
-    fn of(reads: Range<u64>, writes: Range<u64>) -> Self {
-        let reads = [reads, 0..0, 0..0];
+    #[inline]
+    pub fn of(part: &Part) -> Self {
+        let none = DeviceSlice::default();
+        let (input, writes, scale) = match *part {
+            Part::Copy(to, from) if to == from => return Self::default(),
+            Part::Copy(to, from) => (from, to, none),
+            Part::SendToSelf(from) => (from, none, none),
+            Part::ReceiveFromSelf(to) => (none, to, none),
+            Part::Transfer(ref it) => match it.shape.operation {
+                _ if it.label.shape.count == 0 => return Self::default(),
+                Operation::Broadcast(_) if it.input == it.output => (it.input, none, none),
+                _ => (it.input, it.output, it.scale_on_device),
+            },
+        };
+        let [input, output, scale] = [input, writes, scale].map(DeviceSlice::range);
+        // A plan is right in place, so its reads leave out what it writes.
+        let reads = match matches!(part, Part::Transfer(_)) && overlap(&input, &output) {
+            true => [input.start..output.start, output.end..input.end, scale],
+            false => [input, 0..0, scale],
+        };
         Self { reads, writes }
     }
-}
 
-impl Part {
-    #[inline]
-    pub fn footprint(&self, rank: Rank, size: u32) -> Footprint {
-        let span = |start: u64, bytes| start..start.saturating_add(bytes);
-        match *self {
-            Self::Planned(ref planned) => planned.footprint(rank, size),
-            Self::Copy { to, from, .. } if to == from => Footprint::default(),
-            Self::Copy { to, from, bytes } => Footprint::of(span(from, bytes), span(to, bytes)),
-            Self::SendToSelf { from, bytes } => Footprint::of(span(from, bytes), 0..0),
-            Self::ReceiveFromSelf { to, bytes } => Footprint::of(0..0, span(to, bytes)),
-        }
+    /// Whether it writes what `other` reads or writes.
+    pub fn overwrites(&self, other: &Self) -> bool {
+        let writes = self.writes.range();
+        overlap(&writes, &other.writes.range()) || other.reads.iter().any(|r| overlap(r, &writes))
     }
 }
 
-impl Planned {
-    /// Its reads leave out what it writes, since a plan is right in place.
-    #[inline]
-    fn footprint(&self, rank: Rank, size: u32) -> Footprint {
-        let shape = self.stated.shape;
-        let (inputs, outputs) = match shape.operation {
-            _ if shape.count == 0 || self.stated.within == Within::Barrier => {
-                return Footprint::default();
-            }
-            Operation::Send(_) => (1, 0),
-            Operation::Receive(_) => (0, 1),
-            Operation::Reduce(_, root) if root != rank => (1, 0),
-            Operation::Broadcast(root) if root != rank => (0, 1),
-            Operation::Broadcast(_) if self.input == self.output => (1, 0),
-            operation => operation.blocks(size),
-        };
-        let width = shape.data_type.bytes();
-        let span = |start: u64, blocks| start..start + blocks * shape.count * width;
-        let (input, writes) = (span(self.input, inputs), span(self.output, outputs));
-        let (before, after) = match overlap(&input, &writes) {
-            true => (input.start..writes.start, writes.end..input.end),
-            false => (input, 0..0),
-        };
-        let scale = match self.scale_address {
-            0 => 0..0,
-            address => address..address.saturating_add(width),
-        };
-        let reads = [before, after, scale];
-        Footprint { reads, writes }
-    }
+/// Whether a part is a collective with a plan of its own, and not one made of messages.
+pub(super) fn is_planned_collective(part: &Part) -> bool {
+    matches!(part, Part::Transfer(transfer) if !transfer.is_message())
 }
 
-pub(crate) fn overlap(one: &Range<u64>, other: &Range<u64>) -> bool {
-    one.start.max(other.start) < one.end.min(other.end)
+/// Whether a later collective must go in a later stage than this part, whatever their buffers.
+pub(super) fn ends_stage<C: Client>(batch: &Batch<C>, part: &Part) -> bool {
+    matches!(part, Part::Transfer(transfer) if batch.comm.may_be_overtaken(&transfer.label))
 }

@@ -2,11 +2,13 @@
 
 use std::collections::HashMap;
 
+use anyccl_host::{Error, Result};
 use anyccl_planner::{Operation, Rank};
 
-use super::{Batch, Node, ends_stage, is_planned_collective};
-use crate::call::{Part, Planned};
-use crate::{Error, Result};
+use super::node::{Node, ends_stage, is_planned_collective};
+use crate::batch::Batch;
+use crate::call::{Part, Transfer};
+use crate::client::Client;
 
 /// The stage of `later` is at least that of `earlier`, plus `gap`.
 struct Edge {
@@ -16,24 +18,28 @@ struct Edge {
 }
 
 /// The stage of each node. The parts of a call that involve peers share one.
-pub(super) fn number(batches: &[Batch], nodes: &[Node], calls: usize) -> Result<Vec<usize>> {
+pub(super) fn number<C: Client>(
+    batches: &[Batch<C>],
+    nodes: &[Node],
+    calls: usize,
+) -> Result<Vec<usize>> {
     let unit = |index: usize| match nodes[index].part {
-        Part::Planned(_) => nodes[index].call,
+        Part::Transfer(_) => nodes[index].call,
         _ => calls + index,
     };
     let mut edges = Vec::new();
     let mut link = |earlier, later, gap| {
-        let (earlier, later) = (unit(earlier), unit(later));
         edges.push(Edge {
-            earlier,
-            later,
+            earlier: unit(earlier),
+            later: unit(later),
             gap,
         });
     };
     let lone_calls = nodes.iter().filter(|node| node.is_lone_message());
     let lone_calls: Vec<_> = lone_calls.map(|node| node.call).collect();
     let keys = keys(batches, nodes);
-    let (mut matches, mut chains) = (HashMap::new(), HashMap::<_, Vec<usize>>::new());
+    let mut matches = HashMap::new();
+    let mut chains = HashMap::<_, Vec<usize>>::new();
     for (index, node) in nodes.iter().enumerate() {
         let chain = chains.entry(chain(batches, node.batch)).or_default();
         for (source, earlier) in nodes[..index].iter().enumerate() {
@@ -46,13 +52,13 @@ pub(super) fn number(batches: &[Batch], nodes: &[Node], calls: usize) -> Result<
             if node.is_lone_message() && lone_calls.binary_search(&earlier.call).is_err() {
                 let run = chain.iter().rev();
                 let run = run.take_while(|&&other| nodes[other].is_lone_message());
-                run.last()
-                    .into_iter()
-                    .for_each(|&first| link(source, first, 1));
+                if let Some(&first) = run.last() {
+                    link(source, first, 1);
+                }
             }
         }
         let Some(key) = keys[index] else { continue };
-        if batches[node.batch].comm.0.island.get().is_some() && is_planned_collective(&node.part) {
+        if is_planned_collective(&node.part) {
             let is_cut = |other: &Node| {
                 other.batch == node.batch && ends_stage(&batches[node.batch], &other.part)
             };
@@ -60,10 +66,9 @@ pub(super) fn number(batches: &[Batch], nodes: &[Node], calls: usize) -> Result<
             last.into_iter().for_each(|last| link(last, index, 1));
         }
         // The peers expect the calls in their order, and another rank of this thread is a peer too.
-        chain
-            .last()
-            .into_iter()
-            .for_each(|&last| link(last, index, 0));
+        if let Some(&last) = chain.last() {
+            link(last, index, 0);
+        }
         chain.push(index);
         let other = *matches.entry(key).or_insert(index);
         link(other, index, 0);
@@ -91,12 +96,12 @@ pub(super) fn number(batches: &[Batch], nodes: &[Node], calls: usize) -> Result<
 }
 
 /// Whether `later` must wait for `earlier`.
-fn depends(batches: &[Batch], later: &Node, earlier: &Node) -> Result<bool> {
-    if !later.uses.conflicts_with(&earlier.uses) {
+fn depends<C: Client>(batches: &[Batch<C>], later: &Node, earlier: &Node) -> Result<bool> {
+    if !later.uses.overwrites(&earlier.uses) && !earlier.uses.overwrites(&later.uses) {
         return Ok(false);
     }
-    let [one, other] = [earlier, later].map(|node| &batches[node.batch].comm.0.device);
-    if one != other && (one.is_host() || other.is_host()) {
+    let [one, other] = [earlier, later].map(|node| &batches[node.batch].comm.queue().device);
+    if one != other && (one.is_host || other.is_host) {
         return Err(Error::usage(format_args!(
             "calls on {one} and on {other} use the same memory, and one writes it; put them in \
              separate groups"
@@ -105,9 +110,10 @@ fn depends(batches: &[Batch], later: &Node, earlier: &Node) -> Result<bool> {
     Ok(one == other)
 }
 
-/// The batches whose calls keep their order among each other have one chain.
-fn chain(batches: &[Batch], index: usize) -> Option<usize> {
-    let name = |index: usize| batches.get(index).map(|batch| batch.comm.0.order.0);
+/// Names the chain of parts that must keep their order. Batches share one, but for several ranks of
+/// one communicator, which each have their own.
+fn chain<C: Client>(batches: &[Batch<C>], index: usize) -> Option<usize> {
+    let name = |index: usize| batches.get(index).map(|batch| batch.comm.queue().order.0);
     let has_fellows = [index.wrapping_sub(1), index + 1]
         .map(name)
         .contains(&name(index));
@@ -118,13 +124,13 @@ fn chain(batches: &[Batch], index: usize) -> Option<usize> {
 type Key = ([u8; 8], Option<(Rank, Rank)>, usize);
 
 /// The parts of different ranks that match each other get the same key. Copies get none.
-fn keys(batches: &[Batch], nodes: &[Node]) -> Vec<Option<Key>> {
+fn keys<C: Client>(batches: &[Batch<C>], nodes: &[Node]) -> Vec<Option<Key>> {
     let mut counts = HashMap::new();
     let keys = nodes.iter().map(|node| {
-        let Part::Planned(Planned { shape, .. }) = node.part else {
+        let Part::Transfer(Transfer { shape, .. }) = node.part else {
             return None;
         };
-        let (name, rank) = batches[node.batch].comm.0.order;
+        let (name, rank) = batches[node.batch].comm.queue().order;
         let pair = match shape.operation {
             Operation::Send(peer) => Some((rank, peer)),
             Operation::Receive(peer) => Some((peer, rank)),

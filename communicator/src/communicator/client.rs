@@ -1,0 +1,108 @@
+//! What a communicator does for its queue: links, the journal, statistics and failures.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use anyccl_scheduler::{
+    Backoff, Client, Connector, End, EndKey, Label, Observer, Origin, Queue, Traffic, Transfer,
+};
+
+use super::{Handle, Wait, mismatch};
+use crate::{Error, Result};
+
+impl Client for Handle {
+    #[inline]
+    fn queue(&self) -> &Queue {
+        &self.queue
+    }
+
+    #[inline]
+    fn admit(&self) -> Result<()> {
+        self.condition.check_deaths_unless_receiving()
+    }
+
+    fn await_streams(&self) -> Result<()> {
+        self.finalize()
+    }
+
+    fn fail(&self, error: Error) -> Error {
+        self.condition.fail(error)
+    }
+
+    fn mismatch(&self, end: &End, expected: u64) -> Error {
+        mismatch(&self.condition, end, expected)
+    }
+
+    fn release(&self) {
+        self.condition.release();
+    }
+
+    /// A vendor's library would run the collective first.
+    fn may_be_overtaken(&self, label: &Label) -> bool {
+        self.island.get().is_some_and(|island| match label.origin {
+            Origin::Gather(_) | Origin::Scatter(_) => true,
+            // Another vendor's ranks may make theirs of sends and receives, and so cut nothing.
+            Origin::AllToAll => island.handover.is_one_island(),
+            Origin::Itself | Origin::Barrier | Origin::Exchange => false,
+        })
+    }
+}
+
+impl Connector for Handle {
+    fn connect(missing: &[(&Self, Vec<EndKey>)]) -> Result<()> {
+        let mut ranks = Vec::from_iter(missing.iter().map(|(comm, ends)| {
+            let mut setup = comm.link_setup.lock();
+            setup.want(ends);
+            let wait = Wait::new(&comm.condition, comm.condition.timeout);
+            (&comm.queue, setup, wait)
+        }));
+        let mut backoff = Backoff::default();
+        loop {
+            let mut is_done = true;
+            for (queue, setup, wait) in &mut ranks {
+                if setup.advance(queue)? {
+                    backoff.reset();
+                }
+                let mut awaited = setup.awaited().peekable();
+                is_done &= awaited.peek().is_none();
+                wait.check(awaited, "to make its first call that needs a new link")?;
+            }
+            if is_done {
+                return Ok(());
+            }
+            backoff.pause();
+        }
+    }
+}
+
+impl Observer for Handle {
+    #[inline]
+    fn begin<'a>(&self, transfers: impl Iterator<Item = &'a Transfer>) {
+        let chunks = self.counters.chunks.load(Relaxed);
+        self.condition.calls.begin(transfers, chunks);
+    }
+
+    fn retract(&self) {
+        self.condition.calls.retract();
+    }
+
+    #[inline]
+    fn submitted(&self, traffic: Traffic) {
+        // The queue's lock keeps other writers out.
+        let add =
+            |counter: &AtomicU64, count| counter.store(counter.load(Relaxed) + count, Relaxed);
+        add(&self.counters.calls, traffic.transfers);
+        add(&self.counters.sent, traffic.bytes_sent);
+        add(&self.counters.received, traffic.bytes_received);
+        add(&self.counters.chunks, traffic.chunks);
+    }
+
+    fn captured(&self, opens_places: bool) {
+        self.condition.calls.captured(opens_places);
+    }
+
+    #[inline]
+    fn end(&self) {
+        self.condition.calls.end();
+    }
+}

@@ -1,0 +1,47 @@
+//! anyccl's scheduler: from a group of calls to work on each device.
+//!
+//! One call takes this path:
+//!
+//! 1. A [`Request`] checks the call and splits it into [`Part`]s, which join the [`Batch`] of their
+//!    communicator. A group whose buffers overlap is cut into [`stages`].
+//! 2. [`submit`] locks each batch's [`Queue`], gets each [`Transfer`]'s plan from the cache or the
+//!    planner, has missing links made, and binds the plan to the call's buffers.
+//! 3. The batches of one device form a submission, and one of three executors runs it: on the
+//!    calling thread, as one fused launch, or as basic stream operations. All follow one link
+//!    protocol, so each rank chooses its own, call by call.
+//! 4. Progress threads move the chunks of links that cross a network.
+//!
+//! The scheduler does no I/O of its own. Whoever owns a queue implements [`Client`].
+
+mod arrays;
+mod backoff;
+mod batch;
+mod bind;
+mod call;
+mod client;
+mod device;
+mod executor;
+mod link;
+mod memory;
+mod pool;
+mod queue;
+pub mod stages;
+mod state;
+mod streams;
+mod submission;
+mod submit;
+mod turns;
+
+pub use backoff::Backoff;
+pub use batch::{Batch, Batches, HostCalls};
+pub use call::{
+    Collective, Label, Op, Origin, Part, Parts, Request, Scalar, Transfer, mark_exchange,
+    opened_by_capture,
+};
+pub use client::{Client, Connector, Observer, Traffic, fail_all};
+pub use device::Device;
+pub use link::{Direction, End, EndKey, HEADER_BYTES, Leftover, Links, Pump, SLOTS, Wire};
+pub use memory::{Arena, Block, MemoryLimit};
+pub use queue::{Queue, QueueOptions};
+pub use state::State;
+pub use submit::{connect, is_connected, submit};

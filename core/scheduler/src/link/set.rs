@@ -1,0 +1,117 @@
+//! All the link ends of a rank, and how a failure lets go of them.
+
+use std::collections::HashMap;
+use std::ops::Deref;
+use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
+use std::sync::atomic::fence;
+use std::sync::{Arc, Weak};
+
+use parking_lot::{Mutex, RwLock};
+
+use super::end::{Direction, End, EndKey};
+use super::protocol;
+use super::pump::Pump;
+use crate::state::State;
+
+/// A rank's link ends and their pumps. Any thread may look at them, and none is ever removed.
+pub struct Links {
+    pub(crate) state: Arc<State>,
+    ends: RwLock<Vec<Arc<End>>>,
+    pub(super) pumps: RwLock<Vec<Arc<Pump>>>,
+    by_key: Mutex<HashMap<EndKey, Link>>,
+}
+
+/// An end, with its pump if it has one.
+#[derive(Clone)]
+pub(crate) struct Link {
+    pub end: Arc<End>,
+    pub pump: Option<Arc<Pump>>,
+}
+
+impl Links {
+    /// An empty set, of the rank with this `state`.
+    pub fn new(state: Arc<State>) -> Arc<Self> {
+        Arc::new(Self {
+            state,
+            ends: RwLock::default(),
+            pumps: RwLock::default(),
+            by_key: Mutex::default(),
+        })
+    }
+
+    /// The ends, in the order in which they were made. None is added while this is held.
+    #[inline]
+    pub fn ends(&self) -> impl Deref<Target = Vec<Arc<End>>> {
+        self.ends.read_recursive()
+    }
+
+    /// The pumps that there are now.
+    pub fn pumps(&self) -> Vec<Arc<Pump>> {
+        self.pumps.read_recursive().clone()
+    }
+
+    pub(crate) fn get(&self, key: &EndKey) -> Option<Link> {
+        self.by_key.lock().get(key).cloned()
+    }
+
+    pub(crate) fn add(&self, link: Link) {
+        self.ends.write().push(link.end.clone());
+        self.pumps.write().extend(link.pump.clone());
+        let key = (link.end.key, link.end.direction);
+        self.by_key.lock().insert(key, link);
+    }
+
+    /// The chunks that have moved, the chunks that all submitted work moves, and whether any link
+    /// shows that the device is at work.
+    pub fn chunks(&self) -> (u64, u64, bool) {
+        let mut moved = 0;
+        let mut demanded = 0;
+        let mut is_active = false;
+        for end in self.ends().iter() {
+            let position = end.position();
+            moved += position;
+            demanded += end.demand.load(Relaxed);
+            is_active |= end.kernel_wants() > position
+                || end.direction == Direction::Produce && end.is_published(position);
+        }
+        (moved, demanded, is_active)
+    }
+
+    /// Disconnects every pumped link.
+    pub fn stop_pumps(&self) {
+        self.pumps().iter().for_each(|pump| pump.stop());
+    }
+
+    /// Lets the streams of a rank that has stopped run on, with garbage for output. Returns the
+    /// ends that a stream may have been waiting on, for [`raise_flags`](Self::raise_flags).
+    pub fn release(&self) -> Vec<Weak<End>> {
+        // Publishes the failure to whoever sees the device's work end early.
+        self.state.health().abort.store(1, Release);
+        // Before a released stream can overwrite a chunk that is half sent.
+        self.stop_pumps();
+        fence(SeqCst);
+        // The peers of the other ends may still be taking good chunks from them.
+        let mut busy = Vec::new();
+        if self.state.has_link_waits() {
+            busy.extend(self.ends().iter().filter(|end| end.is_busy()).cloned());
+        }
+        // All are poisoned before any wait ends.
+        let producers = (busy.iter()).filter(|end| end.direction == Direction::Produce);
+        producers.for_each(|end| protocol::poison(end.control()));
+        let busy = Vec::from_iter(busy.iter().map(Arc::downgrade));
+        self.raise_flags(&busy);
+        busy
+    }
+
+    /// Ends every wait on `ends` and on the gates. A peer or a kernel that is still running may
+    /// lower a flag again, so this must be repeated until the streams have drained.
+    pub fn raise_flags(&self, ends: &[Weak<End>]) {
+        for end in ends.iter().filter_map(Weak::upgrade) {
+            match end.direction {
+                Direction::Produce => protocol::release_producer(end.control()),
+                Direction::Consume => protocol::release_consumer(end.control()),
+            }
+        }
+        self.state.open_gates();
+    }
+}
