@@ -44,6 +44,7 @@ mod device;
 mod diagnosis;
 mod interfaces;
 mod link;
+pub mod nonblocking;
 mod runtime;
 mod schedule;
 mod vendor;

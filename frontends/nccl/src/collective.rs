@@ -5,10 +5,10 @@ use std::ops::Range;
 
 use anyccl::{Call, Collective, Communicator, DataType, Op, Result, Stream};
 
-use crate::argument::{self, Address, In};
-use crate::comm::{Comm, Handle};
+use crate::argument::{self, Address, In, Out};
 use crate::config::{CallConfig, Versioned};
 use crate::group;
+use crate::handle::{Entry, Handle};
 use crate::runtime::host_addresses;
 use crate::status::{Code, invalid_argument};
 
@@ -80,8 +80,8 @@ impl Request {
         config: &Config,
         collective: impl FnOnce(Op) -> Result<Collective>,
     ) -> Result<Code> {
-        self.submit(config, |comm, _, data_type| {
-            collective(comm.operators.resolve(op, data_type)?)
+        self.submit(config, |entry, _, data_type| {
+            collective(entry.operators.resolve(op, data_type)?)
         })
     }
 
@@ -89,12 +89,13 @@ impl Request {
     fn submit(
         self,
         config: &Config,
-        collective: impl FnOnce(&Comm, &Communicator, DataType) -> Result<Collective>,
+        collective: impl FnOnce(&Entry, &Communicator, DataType) -> Result<Collective>,
     ) -> Result<Code> {
         let Self(input, output, count, data_type, handle, stream) = self;
-        group::submit(|batch| {
-            let comm = handle.find()?;
-            let core = comm.ready()?;
+        let is_alone = !group::is_open();
+        group::submit(|group| {
+            let entry = handle.find()?;
+            let core = entry.comm.ready()?;
             let config = config.read()?.unwrap_or_default();
             let (device, event) = (core.device(), config.launch_event());
             if device.is_host() && (stream != Stream(0) || event.is_some()) {
@@ -104,10 +105,11 @@ impl Request {
                 ));
             }
             let data_type = argument::data_type(data_type)?;
-            let collective = collective(&comm, &core, data_type)?;
+            let collective = collective(&entry, &core, data_type)?;
             // PyTorch takes `ncclInProgress` from this one call for an error.
-            if collective == Collective::AllToAll && !device.is_host() {
-                batch.wait_if_alone();
+            let must_end = is_alone && collective == Collective::AllToAll && !device.is_host();
+            if must_end || stream == PER_THREAD_STREAM {
+                group.block();
             }
             let (input, output, count) = (input as u64, output as u64, count as u64);
             if device.is_host() {
@@ -118,13 +120,30 @@ impl Request {
             // SAFETY: NCCL's callers keep their buffers, streams and events valid until the call has run.
             unsafe {
                 let call = Call::raw(collective, input, output, count, data_type);
-                batch.add_call(comm, &core, config.narrow(call), stream)?;
+                group.call(&entry.comm, &core, config.narrow(call), stream)?;
                 // Before the launch, as NCCL does where CUDA cannot tell when a launch is complete.
                 event.map_or(Ok(()), |event| device.record(event, stream))
             }
         })
     }
 }
+
+pub fn create_pre_mul_sum(
+    out: &Out<c_int>,
+    scalar: In<u8>,
+    data_type: c_int,
+    residence: c_int,
+    handle: Handle,
+) -> Result<()> {
+    let entry = handle.find()?;
+    if entry.comm.query(|comm| comm.device().is_host()) == Ok(true) {
+        host_addresses()?.check("scalar", scalar.address())?;
+    }
+    (entry.operators).create_pre_mul_sum(out, scalar, data_type, residence)
+}
+
+/// CUDA's and HIP's name for the calling thread's own stream, which no other thread can use.
+const PER_THREAD_STREAM: Stream = Stream(2);
 
 impl Blocks {
     fn ranges(&self, core: &Communicator) -> Result<Vec<Range<u64>>> {

@@ -8,11 +8,11 @@ use anyccl::{Result, Stream};
 
 use crate::argument::{Address, Id, In, Out};
 use crate::collective::{Blocks, Config, Request};
-use crate::comm::Handle;
 use crate::config::{Encryption, Properties, Simulation, Versioned};
+use crate::handle::Handle;
 use crate::query::Team;
 use crate::status::{self, Code};
-use crate::{group, life, memory, operator, query, regroup, runtime};
+use crate::{collective, group, life, memory, query, regroup, runtime};
 
 /// The release of NCCL whose interface this is: 2.32.3.
 const VERSION: c_int = 23203;
@@ -122,7 +122,7 @@ calls! {
 
     ncclRedOpCreatePreMulSum(out: Out<c_int>, scalar: In<u8>, data_type: c_int, residence: c_int,
         comm: Handle)
-        => operator::create_pre_mul_sum(&out, scalar, data_type, residence, comm);
+        => collective::create_pre_mul_sum(&out, scalar, data_type, residence, comm);
     ncclRedOpDestroy(op: c_int, comm: Handle) => comm.find()?.operators.destroy(op);
 
     ncclMemAlloc(out: Out<Address>, bytes: usize) => memory::alloc(&out, bytes);

@@ -4,8 +4,8 @@ use std::cell::RefCell;
 use std::mem::ManuallyDrop;
 
 use anyccl::Result;
+use anyccl::nonblocking::AsyncGroup;
 
-use crate::batch::Batch;
 use crate::config::{Simulation, Versioned};
 use crate::status::{Code, invalid_usage};
 
@@ -14,15 +14,15 @@ pub fn start() {
 }
 
 pub fn end() -> Result<Code> {
-    close()?.map_or(Ok(Code::SUCCESS), Batch::launch)
+    close()?.map_or(Ok(Code::SUCCESS), |group| group.launch().map(Code::from))
 }
 
 pub fn simulate_end(simulation: &Versioned<Simulation>) -> Result<()> {
-    let Some(batch) = close()? else {
+    let Some(group) = close()? else {
         return simulation.check();
     };
     simulation.write(&Simulation {
-        microseconds: batch.estimate()?.as_secs_f32() * 1e6,
+        microseconds: group.estimate()?.as_secs_f32() * 1e6,
         ..Simulation::default()
     })
 }
@@ -30,27 +30,31 @@ pub fn simulate_end(simulation: &Versioned<Simulation>) -> Result<()> {
 /// Adds work to the open group, or launches it at once if there is none. Work that is refused
 /// fails its whole group, since launching the rest would leave peers waiting.
 #[inline]
-pub fn submit(add: impl FnOnce(&mut Batch) -> Result<()>) -> Result<Code> {
+pub fn submit(add: impl FnOnce(&mut AsyncGroup) -> Result<()>) -> Result<Code> {
     let alone = OPEN.with_borrow_mut(|open| match &mut **open {
-        Some(Open { batch, .. }) => add(batch)
-            .inspect_err(|error| batch.spoil(error))
+        Some(Open { group, .. }) => add(group)
+            .inspect_err(|error| group.refuse(error))
             .map(|()| None),
         None => Ok(Some(add)),
     })?;
     let Some(add) = alone else {
         return Ok(Code::SUCCESS);
     };
-    let mut batch = Batch::default();
-    if let Err(error) = add(&mut batch) {
-        batch.spoil(&error);
+    let mut group = AsyncGroup::default();
+    if let Err(error) = add(&mut group) {
+        group.refuse(&error);
     }
-    batch.launch_alone()
+    group.launch().map(Code::from)
+}
+
+pub fn is_open() -> bool {
+    OPEN.with_borrow(|open| open.is_some())
 }
 
 #[derive(Default)]
 struct Open {
     depth: usize,
-    batch: Batch,
+    group: AsyncGroup,
 }
 
 thread_local! {
@@ -59,13 +63,13 @@ thread_local! {
         const { RefCell::new(ManuallyDrop::new(None)) };
 }
 
-/// Leaves one level of nesting, and gives the batch if that was the last.
-fn close() -> Result<Option<Batch>> {
+/// Leaves one level of nesting, and gives the group if that was the last.
+fn close() -> Result<Option<AsyncGroup>> {
     OPEN.with_borrow_mut(|open| {
         let Some(Open { depth, .. }) = &mut **open else {
             return Err(invalid_usage("this thread has no group open"));
         };
         *depth -= 1;
-        Ok(open.take_if(|open| open.depth == 0).map(|open| open.batch))
+        Ok(open.take_if(|open| open.depth == 0).map(|open| open.group))
     })
 }

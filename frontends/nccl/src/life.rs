@@ -3,12 +3,12 @@
 use std::ffi::c_int;
 use std::sync::Arc;
 
-use anyccl::{Communicator, Device, Rank, Result, UniqueId};
+use anyccl::nonblocking::{AsyncComm, AsyncGroup};
+use anyccl::{Device, Rank, Result, UniqueId};
 
 use crate::argument::{self, Id, In, Out};
-use crate::batch::{Batch, Task};
-use crate::comm::{Comm, Handle};
 use crate::config::{CommConfig, Versioned};
+use crate::handle::Handle;
 use crate::status::{Code, invalid_argument};
 use crate::{group, runtime};
 
@@ -26,7 +26,7 @@ pub fn init_rank(
     rank: c_int,
     config: &Config,
 ) -> Result<Code> {
-    group::submit(|batch| {
+    group::submit(|group| {
         out.set("comm", Handle::NULL)?;
         let size = argument::positive("nranks", size)?;
         let rank = argument::rank("rank", rank)?;
@@ -38,7 +38,9 @@ pub fn init_rank(
         let id = UniqueId::from_bytes(&id()?.0)?;
         // The current device belongs to this thread, and the join may run on another.
         let device = runtime()?.default_device()?;
-        out.set("comm", add_join(batch, device, id, (rank, size), blocking)?)
+        let comm = AsyncComm::new(blocking);
+        group.join(&comm, runtime()?, device, id, rank, size);
+        out.set("comm", Handle::new(comm))
     })
 }
 
@@ -50,73 +52,52 @@ pub fn first_id(count: c_int, ids: In<Id>) -> Result<Id> {
 }
 
 pub fn init_all(out: &Out<Handle>, count: c_int, ordinals: In<c_int>) -> Result<Code> {
-    group::submit(|batch| {
+    group::submit(|group| {
         out.check("comm")?;
         let size = argument::positive("ndev", count)?;
         let devices = listed_devices(size, ordinals)?;
         let id = runtime()?.local_id()?;
         for (rank, device) in (0..size).zip(devices) {
-            let handle = add_join(batch, device, id, (Rank(rank), size), true)?;
+            let comm = AsyncComm::new(true);
+            group.join(&comm, runtime()?, device, id, Rank(rank), size);
             // SAFETY: the array has a place for each rank.
-            unsafe { out.at(rank as usize) }.set("comm", handle)?;
+            unsafe { out.at(rank as usize) }.set("comm", Handle::new(comm))?;
         }
         Ok(())
     })
 }
 
 pub fn finalize(handle: Handle) -> Result<Code> {
-    end(handle, |batch, comm| {
-        batch.add_finalized(comm.close()?, comm);
-        Ok(())
-    })
+    end(handle, AsyncGroup::finalize)
 }
 
 pub fn destroy(handle: Handle) -> Result<Code> {
-    end(handle, |batch, comm| {
-        batch.add_destroyed(comm);
+    end(handle, |group, comm| {
+        group.destroy(comm);
         Ok(())
     })
 }
 
 pub fn abort(handle: Handle) -> Result<Code> {
-    end(handle, |batch, comm| {
-        comm.abort();
-        batch.add_aborted(comm);
+    end(handle, |group, comm| {
+        group.abort(comm);
         Ok(())
     })
 }
 
 /// As with `free`, ending NULL does nothing: a split hands it to ranks without a color.
-fn end(handle: Handle, add: impl FnOnce(&mut Batch, Arc<Comm>) -> Result<()>) -> Result<Code> {
+fn end(
+    handle: Handle,
+    add: impl FnOnce(&mut AsyncGroup, &Arc<AsyncComm>) -> Result<()>,
+) -> Result<Code> {
     if handle == Handle::NULL {
         return Ok(Code::SUCCESS);
     }
-    group::submit(|batch| match handle.find()? {
+    group::submit(|group| match &handle.find()?.comm {
         // A forked child's exit handlers must not end its parent's communicators.
-        comm if comm.process != std::process::id() => Ok(()),
-        comm => add(batch, comm),
+        comm if comm.is_inherited() => Ok(()),
+        comm => add(group, comm),
     })
-}
-
-fn add_join(
-    batch: &mut Batch,
-    device: Device,
-    id: UniqueId,
-    (rank, size): (Rank, u32),
-    blocking: bool,
-) -> Result<Handle> {
-    let runtime = runtime()?;
-    let comm = Comm::register(blocking);
-    let handle = comm.handle;
-    batch.add_task(Task {
-        comm: comm.clone(),
-        makes: Some(comm.clone()),
-        run: Box::new(move |cancel| {
-            let core = Communicator::join_cancellable(&runtime, &device, &id, rank, size, cancel);
-            comm.settle(core?)
-        }),
-    });
-    Ok(handle)
 }
 
 fn listed_devices(count: u32, ordinals: In<c_int>) -> Result<Vec<Device>> {

@@ -6,7 +6,7 @@ use anyccl::{Buffer, Result};
 use parking_lot::Mutex;
 
 use crate::argument::{Address, Out};
-use crate::comm::Handle;
+use crate::handle::Handle;
 use crate::runtime;
 use crate::status::invalid_argument;
 

@@ -8,27 +8,10 @@ use anyccl::{DataType, Error, Op, Result, Scalar};
 use parking_lot::Mutex;
 
 use crate::argument::{self, In, Out};
-use crate::comm::Handle;
-use crate::runtime::host_addresses;
 use crate::status::invalid_argument;
 
 #[derive(Default)]
 pub struct Operators(Mutex<BTreeMap<c_int, (DataType, Scalar)>>);
-
-pub fn create_pre_mul_sum(
-    out: &Out<c_int>,
-    scalar: In<u8>,
-    data_type: c_int,
-    residence: c_int,
-    comm: Handle,
-) -> Result<()> {
-    let comm = comm.find()?;
-    if comm.remains().is_ok_and(|core| core.device().is_host()) {
-        host_addresses()?.check("scalar", scalar.address())?;
-    }
-    comm.operators
-        .create_pre_mul_sum(out, scalar, data_type, residence)
-}
 
 impl Operators {
     /// The result is a copy, so the operator may be destroyed before the call is launched.
@@ -44,7 +27,7 @@ impl Operators {
         }
     }
 
-    fn create_pre_mul_sum(
+    pub fn create_pre_mul_sum(
         &self,
         out: &Out<c_int>,
         scalar: In<u8>,

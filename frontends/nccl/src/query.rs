@@ -5,8 +5,8 @@ use std::ffi::c_int;
 use anyccl::Result;
 
 use crate::argument::Out;
-use crate::comm::Handle;
 use crate::config::Properties;
+use crate::handle::Handle;
 use crate::status::{self, Code, invalid_argument};
 
 /// `ncclTeam_t`: every `stride`th rank. The default is NCCL's answer when there is no such team.
@@ -19,7 +19,7 @@ pub struct Team {
 }
 
 pub fn async_error(comm: Handle, out: &Out<Code>) -> Result<()> {
-    let code = match comm.find()?.poll() {
+    let code = match comm.find()?.comm.poll() {
         Ok(false) => Code::SUCCESS,
         Ok(true) => Code::IN_PROGRESS,
         Err(error) => status::report("asynchronous error", &error),
@@ -28,7 +28,7 @@ pub fn async_error(comm: Handle, out: &Out<Code>) -> Result<()> {
 }
 
 pub fn properties(comm: Handle) -> Result<Properties> {
-    comm.find()?.query(|core| Properties {
+    comm.find()?.comm.query(|core| Properties {
         rank: core.rank().0.cast_signed(),
         size: core.size().cast_signed(),
         device: core.device().ordinal().cast_signed(),
@@ -38,7 +38,10 @@ pub fn properties(comm: Handle) -> Result<Properties> {
 }
 
 pub fn memory(comm: Handle, statistic: c_int) -> Result<u64> {
-    let held = comm.find()?.query(|core| core.statistics().link_bytes)?;
+    let held = comm
+        .find()?
+        .comm
+        .query(|core| core.statistics().link_bytes)?;
     match statistic {
         // Nothing can be suspended, and nothing is.
         0 | 1 => Ok(0),

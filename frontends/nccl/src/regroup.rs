@@ -3,12 +3,12 @@
 use std::ffi::c_int;
 use std::sync::Arc;
 
-use anyccl::{Cancel, Communicator, Result, UniqueId};
+use anyccl::nonblocking::AsyncComm;
+use anyccl::{Result, UniqueId};
 
 use crate::argument::{self, Id, In, Out};
-use crate::batch::{Batch, Task};
-use crate::comm::{Comm, Handle};
 use crate::group;
+use crate::handle::Handle;
 use crate::life::{self, Config};
 use crate::status::{Code, invalid_argument};
 
@@ -20,20 +20,17 @@ pub fn split(
     config: &Config,
 ) -> Result<Code> {
     const NO_COLOR: c_int = -1;
-    group::submit(|batch| {
+    group::submit(|group| {
         out.set("newcomm", Handle::NULL)?;
-        let comm = parent.find()?;
-        let core = if comm.is_revoked() {
-            comm.remains()
-        } else {
-            comm.ready()
-        }?;
+        let parent = &parent.find()?.comm;
+        let child = child_of(parent, config)?;
         // Like NCCL, take any other negative number as a color.
-        let color = (color != NO_COLOR).then_some(color.cast_unsigned());
-        let child = child_of(&comm, config, color.is_some())?;
-        add(batch, comm, child, out, move |cancel| {
-            core.split(color, key, cancel)
-        })
+        let colored = (color != NO_COLOR).then_some((color.cast_unsigned(), &child));
+        group.split(parent, colored, key)?;
+        match colored {
+            Some(_) => out.set("newcomm", Handle::new(child)),
+            None => Ok(()),
+        }
     })
 }
 
@@ -41,21 +38,13 @@ pub fn revoke(handle: Handle, flags: c_int) -> Result<Code> {
     if handle == Handle::NULL {
         return Ok(Code::SUCCESS);
     }
-    group::submit(|batch| {
+    group::submit(|group| {
         if flags != 0 {
             return Err(invalid_argument(format!(
                 "revokeFlags must be 0, not {flags}"
             )));
         }
-        let comm = handle.find()?;
-        let core = comm.revoke()?;
-        let run = Box::new(move |cancel: &Cancel| core.quiesce(cancel));
-        batch.add_task(Task {
-            comm,
-            makes: None,
-            run,
-        });
-        Ok(())
+        group.revoke(&handle.find()?.comm)
     })
 }
 
@@ -67,10 +56,9 @@ pub fn shrink(
     flags: c_int,
 ) -> Result<Code> {
     const ABORT: c_int = 1;
-    group::submit(|batch| {
+    group::submit(|group| {
         out.set("newcomm", Handle::NULL)?;
-        let comm = parent.find()?;
-        let mut core = comm.remains()?;
+        let parent = &parent.find()?.comm;
         if flags & !ABORT != 0 {
             return Err(invalid_argument(format!(
                 "shrinkFlags must be 0 or 1, not {flags}"
@@ -85,20 +73,9 @@ pub fn shrink(
             .into_iter()
             .map(|rank| argument::rank("an excluded rank", rank));
         let excluded = excluded.collect::<Result<Vec<_>>>()?;
-        // Before the abort, so that a mistake costs nothing.
-        core.check_exclusion(&excluded)?;
-        let child = child_of(&comm, config, true)?;
-        if flags == ABORT {
-            core = comm.revoke()?;
-        }
-        add(batch, comm, child, out, move |cancel| {
-            // The caller is about to reuse the buffers of the calls that were ended.
-            let made = core.shrink(&excluded, cancel)?;
-            if flags == ABORT {
-                core.quiesce(cancel)?;
-            }
-            Ok(Some(made))
-        })
+        let child = child_of(parent, config)?;
+        group.shrink(parent, &child, excluded, flags == ABORT)?;
+        out.set("newcomm", Handle::new(child))
     })
 }
 
@@ -106,7 +83,7 @@ pub fn id_for_growth(handle: Handle, out: &Out<Id>) -> Result<()> {
     out.check("uniqueId")?;
     out.set(
         "uniqueId",
-        Id(handle.find()?.ready()?.id_for_growth()?.to_bytes()),
+        Id(handle.find()?.comm.ready()?.id_for_growth()?.to_bytes()),
     )
 }
 
@@ -122,10 +99,10 @@ pub fn grow(
     if parent == Handle::NULL {
         return life::init_rank(out, size, read, rank, config);
     }
-    group::submit(|batch| {
+    group::submit(|group| {
         out.set("newcomm", Handle::NULL)?;
-        let comm = parent.find()?;
-        let (core, size) = (comm.ready()?, argument::positive("nRanks", size)?);
+        let parent = &parent.find()?.comm;
+        let size = argument::positive("nRanks", size)?;
         if rank != -1 {
             let text = format!(
                 "a rank that has a communicator keeps its number, so rank must be -1, not {rank}"
@@ -135,34 +112,13 @@ pub fn grow(
         let id = (!id.is_null())
             .then(|| UniqueId::from_bytes(&read()?.0))
             .transpose()?;
-        let child = child_of(&comm, config, true)?;
-        add(batch, comm, child, out, move |cancel| {
-            core.grow(size, id.as_ref(), cancel).map(Some)
-        })
+        let child = child_of(parent, config)?;
+        group.grow(parent, &child, size, id)?;
+        out.set("newcomm", Handle::new(child))
     })
 }
 
-fn child_of(parent: &Comm, config: &Config, is_wanted: bool) -> Result<Option<Arc<Comm>>> {
-    let blocking = config.blocking()?.unwrap_or(parent.blocking);
-    Ok(is_wanted.then(|| Comm::register(blocking)))
-}
-
-/// Adds the task in which `comm` makes its `child`.
-fn add(
-    batch: &mut Batch,
-    comm: Arc<Comm>,
-    child: Option<Arc<Comm>>,
-    out: &Out<Handle>,
-    make: impl FnOnce(&Cancel) -> Result<Option<Communicator>> + Send + 'static,
-) -> Result<()> {
-    let handle = child.as_ref().map_or(Handle::NULL, |child| child.handle);
-    batch.add_task(Task {
-        comm,
-        makes: child.clone(),
-        run: Box::new(move |cancel| match (make(cancel)?, child) {
-            (Some(core), Some(child)) => child.settle(core),
-            _ => Ok(()),
-        }),
-    });
-    out.set("newcomm", handle)
+fn child_of(parent: &AsyncComm, config: &Config) -> Result<Arc<AsyncComm>> {
+    let blocking = config.blocking()?.unwrap_or(parent.is_blocking());
+    Ok(AsyncComm::new(blocking))
 }

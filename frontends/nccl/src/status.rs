@@ -2,8 +2,8 @@
 
 use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use anyccl::nonblocking::{Launched, without_panic};
 use anyccl::{Error, ErrorKind, Result};
 use parking_lot::Mutex;
 
@@ -46,6 +46,15 @@ impl From<()> for Code {
     }
 }
 
+impl From<Launched> for Code {
+    fn from(launched: Launched) -> Self {
+        match launched {
+            Launched::Done => Self::SUCCESS,
+            Launched::InBackground => Self::IN_PROGRESS,
+        }
+    }
+}
+
 /// Runs the body of the exported function `name`.
 #[inline]
 pub fn guard<T: Into<Code>>(name: &str, body: impl FnOnce() -> Result<T>) -> Code {
@@ -53,17 +62,6 @@ pub fn guard<T: Into<Code>>(name: &str, body: impl FnOnce() -> Result<T>) -> Cod
         Ok(outcome) => outcome.into(),
         Err(error) => report(name, &error),
     }
-}
-
-/// Turns a panic into an error.
-#[inline]
-pub fn without_panic<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|panic| {
-        let text = panic.downcast_ref::<String>().map(String::as_str);
-        let text = text.or(panic.downcast_ref::<&str>().copied());
-        let text = format!("anyccl has a bug: {}", text.unwrap_or("a panic"));
-        Err(Error::new(ErrorKind::Internal, text))
-    })
 }
 
 /// Makes `error` the last error and gives its code.

@@ -1,0 +1,14 @@
+//! Communicators whose calls return before peers have done their part, as NCCL's non-blocking ones.
+//!
+//! An [`AsyncComm`] exists while its rank is still joining, so that it can be polled and aborted.
+//! An [`AsyncGroup`] collects calls on such communicators, and runs them on a thread of its own if
+//! they could wait for a peer.
+
+mod blocker;
+mod comm;
+mod group;
+
+#[doc(hidden)]
+pub use blocker::without_panic;
+pub use comm::AsyncComm;
+pub use group::{AsyncGroup, Launched};
