@@ -20,7 +20,7 @@ pub struct UniqueId {
 }
 
 const MAGIC: [u8; 6] = *b"anyccl";
-/// Room for four IPv6 addresses, or fourteen of IPv4.
+/// Room for four IPv6 addresses, or thirteen of IPv4.
 const ENDPOINT_BYTES: usize = 80;
 const DOOR_BYTES: usize = ENDPOINT_BYTES + 4;
 

@@ -87,7 +87,7 @@ pub const NO_LINK: u32 = 0xffff_ffff;
 
 /// A source or destination of a step: local memory, or the next slot of a link.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, StableAbi)]
+#[derive(Clone, Copy, Debug, StableAbi, bytemuck::NoUninit)]
 pub struct Operand {
     /// Local memory: the address in the first round. It may have any alignment. A destination
     /// either is exactly a source, or overlaps none.

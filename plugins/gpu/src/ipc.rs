@@ -6,14 +6,25 @@ use std::sync::Arc;
 
 use anyccl_plugin_api::abi::{IPC_HANDLE_BYTES, IpcHandle, MemoryKind, Text};
 use anyccl_plugin_api::{Error, Ipc, Result};
+use bytemuck::{Pod, Zeroable, cast};
 
 use crate::gpu::{Gpu, cannot_allocate};
 use crate::{Context, Exported, GpuDevice, Memory};
 
 /// Runtimes pack smaller allocations into blocks of this size, and a handle opens a whole block.
 const BLOCK_BYTES: u64 = 2 << 20;
-/// Our handle is the runtime's, then the address in the sharing process, then a random number.
-const EXPORTED_BYTES: usize = size_of::<Exported>();
+
+/// What an [`IpcHandle`] of ours holds.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Contents {
+    exported: Exported,
+    /// In the sharing process.
+    address: u64,
+    /// Random, to tell that process from another that has the same address.
+    nonce: u64,
+    unused: [u8; IPC_HANDLE_BYTES - size_of::<Exported>() - 16],
+}
 
 pub(crate) struct Shared<C: Context> {
     handle: IpcHandle,
@@ -37,11 +48,12 @@ impl<C: Context> Ipc for GpuDevice<C> {
             let _ = unsafe { entered.free(MemoryKind::Device, address) };
         })?;
 
-        let mut bytes = [0; IPC_HANDLE_BYTES];
-        let nonce = RandomState::new().hash_one(std::process::id());
-        bytes[..EXPORTED_BYTES].copy_from_slice(&exported);
-        bytes[EXPORTED_BYTES..][..8].copy_from_slice(&address.to_ne_bytes());
-        bytes[EXPORTED_BYTES + 8..][..8].copy_from_slice(&nonce.to_ne_bytes());
+        let bytes = cast(Contents {
+            exported,
+            address,
+            nonce: RandomState::new().hash_one(std::process::id()),
+            unused: [0; _],
+        });
         let handle = IpcHandle { bytes };
         let shared = Shared {
             handle,
@@ -62,7 +74,7 @@ impl<C: Context> Ipc for GpuDevice<C> {
                 })
             }
             None => {
-                let exported = std::array::from_fn(|index| handle.bytes[index]);
+                let Contents { exported, .. } = cast(handle.bytes);
                 self.enter().and_then(|entered| entered.import(&exported))
             }
         };
@@ -97,7 +109,7 @@ impl<C: Context> Ipc for GpuDevice<C> {
 
 /// Takes a reference to the memory, if it is this process that shared it.
 fn reference<C: Context>(handle: &IpcHandle) -> Option<(u64, Arc<Gpu<C>>)> {
-    let address = u64::from_ne_bytes(*handle.bytes[EXPORTED_BYTES..].first_chunk()?);
+    let Contents { address, .. } = cast(handle.bytes);
     let mut all = C::registry().shared.lock();
     let shared = all.get_mut(&address)?;
     if shared.handle.bytes != handle.bytes {

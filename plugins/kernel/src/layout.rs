@@ -6,6 +6,7 @@
 //! in which it keeps its progress. No structure has padding.
 
 use anyccl_plugin_api::abi::MAX_OPERANDS;
+use bytemuck::NoUninit;
 
 /// The most threads in a block.
 pub const MAX_THREADS: u32 = 512;
@@ -24,7 +25,7 @@ pub const WEIGHTED: u8 = 4;
 
 /// How the kernel combines 16 bytes of each source.
 #[repr(u8)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, NoUninit)]
 pub enum Method {
     /// Not at all.
     Copy,
@@ -44,7 +45,7 @@ pub enum Method {
 
 /// A reduction without its addresses.
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, NoUninit)]
 pub struct Recipe {
     /// The number of elements. A copy counts bytes.
     pub count: u64,
@@ -88,7 +89,7 @@ pub struct ReduceArguments {
 
 /// The start of the arguments of [`EXECUTE`](crate::EXECUTE).
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, NoUninit)]
 pub struct Header {
     /// The address of the staging buffer, or zero if the segments follow this header.
     pub staged: u64,
@@ -100,7 +101,7 @@ pub struct Header {
 
 /// The start of a segment.
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, NoUninit)]
 pub struct Segment {
     /// How many lanes follow.
     pub lane_count: u32,
@@ -112,7 +113,7 @@ pub struct Segment {
 
 /// A lane and its progress.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, NoUninit)]
 pub struct Lane {
     /// The round of its loop.
     pub round: u64,
@@ -130,7 +131,7 @@ pub struct Lane {
 
 /// What a block knows of one communicator's health.
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, NoUninit)]
 pub struct Watch {
     /// The address of the `Health`.
     pub health: u64,
@@ -141,7 +142,7 @@ pub struct Watch {
 
 /// A link end and its progress.
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, NoUninit)]
 pub struct End {
     /// The address of the `LinkControl`.
     pub control: u64,
@@ -165,7 +166,7 @@ pub struct End {
 
 /// A loop.
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, NoUninit)]
 pub struct Loop {
     /// How often its steps run.
     pub rounds: u64,
@@ -177,7 +178,7 @@ pub struct Loop {
 
 /// A step. The ABI's operands follow it, with `end` counted within the segment.
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, NoUninit)]
 pub struct Step {
     /// What to do.
     pub recipe: Recipe,

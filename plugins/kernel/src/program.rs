@@ -4,6 +4,7 @@ use std::mem::offset_of;
 
 use anyccl_plugin_api::abi::{self, INLINE_BYTES, NO_LINK, Operand, Submission};
 use anyccl_plugin_api::{Error, Result};
+use bytemuck::{NoUninit, bytes_of, cast_slice_mut};
 
 use crate::Grid;
 use crate::layout::{
@@ -298,7 +299,7 @@ impl<'a> Packer<'a> {
     }
 
     /// Returns where in the segment the value lies.
-    fn push<T: Packed>(&mut self, value: T) -> u32 {
+    fn push<T: NoUninit>(&mut self, value: T) -> u32 {
         let start = self.words.len();
         self.words.resize(start + words::<T>(), 0);
         put(&mut self.words[start..], value);
@@ -345,23 +346,11 @@ fn range<'a, T>(array: &'a [T], first: u32, count: u32, what: &str) -> Result<&'
     })
 }
 
-/// A structure of whole words, without padding.
-trait Packed: Copy {}
-
-impl Packed for Header {}
-impl Packed for Segment {}
-impl Packed for Lane {}
-impl Packed for End {}
-impl Packed for Watch {}
-impl Packed for Loop {}
-impl Packed for Step {}
-impl Packed for Operand {}
-
-const fn words<T: Packed>() -> usize {
+const fn words<T>() -> usize {
+    const { assert!(size_of::<T>().is_multiple_of(8)) };
     size_of::<T>() / 8
 }
 
-fn put<T: Packed>(place: &mut [u64], value: T) {
-    // SAFETY: the slice has the size and alignment of a `T`, which leaves no byte undefined.
-    unsafe { place[..words::<T>()].as_mut_ptr().cast::<T>().write(value) }
+fn put<T: NoUninit>(place: &mut [u64], value: T) {
+    cast_slice_mut(&mut place[..words::<T>()]).copy_from_slice(bytes_of(&value));
 }

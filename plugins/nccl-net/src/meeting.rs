@@ -4,6 +4,7 @@
 use anyccl_plugin_api::abi::Greeting;
 use anyccl_plugin_api::{Error, Result};
 use anyccl_socket::Dial;
+use bytemuck::cast;
 
 use crate::comm::Comm;
 use crate::library::Handle;
@@ -79,8 +80,13 @@ fn answer(
             let (mut handle, _lock) = (Box::new(Handle([0; _])), nic.lock.lock());
             // SAFETY: the lock is held.
             let raw = unsafe { library.listen(nic.index, &mut handle) }?;
-            *stage = Some((greeting, Listening(raw, port)));
-            line.send(&Note::Handle(handle));
+            *stage = Some((
+                Greeting {
+                    bytes: cast(greeting),
+                },
+                Listening(raw, port),
+            ));
+            line.send(&Note::Handle(cast(handle.0)));
         }
         _ => return Err(line.confused()),
     }
@@ -132,7 +138,7 @@ impl Call {
             && let Some(session) = self.dial.advance()?
         {
             let line = self.line.insert(Line::new(session));
-            line.send(&Note::Greeting(self.greeting));
+            line.send(&Note::Greeting(cast(self.greeting.bytes)));
         }
         let Some(line) = &mut self.line else {
             return Ok(None);
@@ -141,7 +147,7 @@ impl Call {
             && let Some(note) = line.receive()?
         {
             match (note, &self.handle) {
-                (Note::Handle(handle), None) => self.handle = Some(handle),
+                (Note::Handle(handle), None) => self.handle = Some(Box::new(Handle(cast(handle)))),
                 (Note::Accepted, Some(_)) => self.is_accepted = true,
                 (Note::Refusal(reason), _) => {
                     let message = format!("{} cannot accept: {reason}", line.0.peer());

@@ -1,21 +1,24 @@
 //! What the two ends of a connection tell each other over its socket.
 
-use anyccl_plugin_api::abi::Greeting;
+use anyccl_plugin_api::abi::GREETING_BYTES;
 use anyccl_plugin_api::{Error, Result};
 use anyccl_socket::{Channel, Session};
+use serde::{Deserialize, Serialize};
 
-use crate::library::Handle;
+use crate::tables::HANDLE_BYTES;
 
 /// Names this protocol and its version.
-pub const PROTOCOL_ID: [u8; 8] = *b"ncclnet1";
-const LONGEST: usize = 4096;
+pub const PROTOCOL_ID: [u8; 8] = *b"ncclnet2";
+/// Room for a refusal with the NCCL plugin's last warning.
+const LONGEST: usize = 1 << 20;
 
-/// In the order in which they are sent.
+/// In the order in which they are sent. Bytes go as words, since `serde` has arrays of up to 32.
+#[derive(Deserialize, Serialize)]
 pub enum Note {
     /// From the end that connects.
-    Greeting(Greeting),
+    Greeting([u64; GREETING_BYTES / 8]),
     /// From the end that accepts, which now listens for this one connection.
-    Handle(Box<Handle>),
+    Handle([u64; HANDLE_BYTES / 8]),
     /// From the end that accepts, once it has.
     Accepted,
     /// Instead of either of those two, with the reason.
@@ -32,33 +35,17 @@ impl Line {
     }
 
     pub fn send(&mut self, note: &Note) {
-        let (kind, body): (u8, &[u8]) = match note {
-            Note::Greeting(greeting) => (0, &greeting.bytes),
-            Note::Handle(handle) => (1, &handle.0),
-            Note::Accepted => (2, &[]),
-            Note::Refusal(reason) => (3, &reason.as_bytes()[..reason.len().min(LONGEST - 1)]),
-            Note::Goodbye(count) => (4, &count.to_le_bytes()),
-        };
-        self.0.send(&[&[kind], body].concat());
+        self.0
+            .send(&postcard::to_stdvec(note).expect("it is plain data"));
     }
 
     pub fn receive(&mut self) -> Result<Option<Note>> {
         let Some(bytes) = self.0.receive()? else {
             return Ok(None);
         };
-        let read = || {
-            Some(match bytes.split_first()? {
-                (0, body) => Note::Greeting(Greeting {
-                    bytes: body.try_into().ok()?,
-                }),
-                (1, body) => Note::Handle(Box::new(Handle(body.try_into().ok()?))),
-                (2, []) => Note::Accepted,
-                (3, body) => Note::Refusal(String::from_utf8_lossy(body).into_owned()),
-                (4, body) => Note::Goodbye(u64::from_le_bytes(body.try_into().ok()?)),
-                _ => return None,
-            })
-        };
-        read().map(Some).ok_or_else(|| self.confused())
+        postcard::from_bytes(&bytes)
+            .map(Some)
+            .map_err(|_| self.confused())
     }
 
     /// Whether the other end has gone, for a caller that expects no more notes but a goodbye.

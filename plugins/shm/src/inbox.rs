@@ -4,14 +4,12 @@
 //! sender's `ulimit -n`. Left with late ranks, they would hold up every new link of that user.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Weak, mpsc};
-use std::thread::{self, JoinHandle};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use anyccl_plugin_api::Result;
 use anyccl_plugin_api::abi::Greeting;
-use anyccl_process::Process;
-use anyccl_socket::{Stream, explain_thread};
+use anyccl_socket::{Instant, Reactor, Spawned, Stream, Task, Waker};
 use parking_lot::Mutex;
 
 use crate::segment::Segment;
@@ -19,20 +17,7 @@ use crate::{Connection, descriptor, hello};
 
 /// Takes connections for one address.
 #[derive(Debug)]
-pub struct Listener {
-    inbox: Arc<Mutex<Inbox>>,
-    all: Arc<Inboxes>,
-    process: Process,
-}
-
-/// The thread that looks into all of a plugin's listeners.
-#[derive(Debug)]
-pub(crate) struct Collector {
-    all: Arc<Inboxes>,
-    /// Dropping the sender ends the thread.
-    thread: Option<(mpsc::Sender<()>, JoinHandle<()>)>,
-    process: Process,
-}
+pub struct Listener(Spawned<Inbox>);
 
 /// An accepted connection, until its owner maps it.
 #[derive(Debug)]
@@ -49,64 +34,19 @@ struct Inbox {
     unmapped: Vec<Weak<Mutex<Incoming>>>,
 }
 
-/// Locked for as long as the thread uses any of them.
-type Inboxes = Mutex<Vec<Arc<Mutex<Inbox>>>>;
-
 const PERIOD: Duration = Duration::from_millis(100);
 
-impl Collector {
-    pub fn start() -> Result<Self> {
-        let (all, (sender, stop)) = (Arc::<Inboxes>::default(), mpsc::channel());
-        let inboxes = all.clone();
-        let thread = thread::Builder::new()
-            .name("anyccl-shm".into())
-            .spawn(move || {
-                while stop.recv_timeout(PERIOD) == Err(mpsc::RecvTimeoutError::Timeout) {
-                    inboxes
-                        .lock()
-                        .iter()
-                        .for_each(|inbox| inbox.lock().collect());
-                }
-            });
-        let thread = thread.map_err(explain_thread)?;
-        Ok(Self {
-            all,
-            thread: Some((sender, thread)),
-            process: Process::current(),
-        })
-    }
-
-    pub fn watch(&self, listener: hello::Listener) -> Listener {
-        let inbox = Arc::new(Mutex::new(Inbox {
+impl Listener {
+    pub(crate) fn new(listener: hello::Listener, reactor: &Reactor) -> Self {
+        Self(reactor.spawner().spawn(Inbox {
             listener,
             arrived: VecDeque::new(),
             unmapped: Vec::new(),
-        }));
-        self.all.lock().push(inbox.clone());
-        Listener {
-            inbox,
-            all: self.all.clone(),
-            process: self.process,
-        }
+        }))
     }
-}
 
-impl Drop for Collector {
-    fn drop(&mut self) {
-        match self.thread.take() {
-            Some((sender, thread)) if self.process.is_current() => {
-                drop(sender);
-                let _ = thread.join();
-            }
-            // A forked child has no such thread.
-            thread => std::mem::forget(thread),
-        }
-    }
-}
-
-impl Listener {
     pub(crate) fn accept(&mut self) -> Result<Option<(Connection, Greeting)>> {
-        let mut inbox = self.inbox.lock();
+        let mut inbox = self.0.task.lock();
         match inbox.arrived.pop_front() {
             Some(arrival) => Ok(Some(arrival)),
             None => inbox.accept(),
@@ -114,13 +54,13 @@ impl Listener {
     }
 }
 
-impl Drop for Listener {
-    fn drop(&mut self) {
-        // In a forked child the lock may stay held for good.
-        if self.process.is_current() {
-            let mut all = self.all.lock();
-            all.retain(|other| !Arc::ptr_eq(other, &self.inbox));
+impl Task for Inbox {
+    /// It only steps in for an owner that is late, so it does not start at once.
+    fn run(&mut self, _: &Waker, is_woken: bool) -> Option<Instant> {
+        if !is_woken {
+            self.collect();
         }
+        Some(Instant::now() + PERIOD)
     }
 }
 

@@ -16,12 +16,11 @@ use std::ptr::NonNull;
 
 use anyccl_plugin_api::abi::{Address, Credentials, Greeting, PORT_IS_LOCAL, PortProperties, Text};
 use anyccl_plugin_api::{Error, Host, Mapping, Net, Options, PluginOption, Result, export_net};
-use anyccl_socket::random;
+use anyccl_socket::{Reactor, random};
 use socket2::SockAddr;
 
 pub use connection::Connection;
 use hello::{Dial, Protocol};
-use inbox::Collector;
 pub use inbox::Listener;
 
 export_net!("shm", Shm, mapping; options);
@@ -34,7 +33,7 @@ impl Options for Shm {
 #[derive(Debug)]
 pub struct Shm {
     ports: [PortProperties; 1],
-    collector: Collector,
+    reactor: Reactor,
     host: Host,
 }
 
@@ -55,7 +54,7 @@ impl Net for Shm {
         };
         Ok(Self {
             ports: [port],
-            collector: Collector::start()?,
+            reactor: Reactor::start("anyccl-shm")?,
             host: host.clone(),
         })
     }
@@ -69,7 +68,7 @@ impl Net for Shm {
         let protocol = Protocol::new(credentials, &name);
         let listener = hello::Listener::bind(protocol, &socket_address(&name)?, &name)?;
         let bytes = Text::from(name.as_str()).bytes;
-        Ok((self.collector.watch(listener), Address { bytes }))
+        Ok((Listener::new(listener, &self.reactor), Address { bytes }))
     }
 
     fn connect(

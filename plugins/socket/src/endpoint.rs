@@ -16,47 +16,32 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    /// The id and the port, then each address after its length, then zeros. Addresses that do not
-    /// fit are left out.
+    /// Its fields in `postcard`, then zeros. Addresses that do not fit are left out.
     pub fn to_bytes<const N: usize>(&self) -> [u8; N] {
-        const { assert!(N >= 8 + 2 + 17) };
-        let mut bytes = [&self.id[..], &self.port.to_le_bytes()].concat();
+        const { assert!(N >= 8 + 3 + 1 + 17, "room for one IPv6 address") };
+        let mut bytes = [0; N];
+        let mut addresses = Vec::new();
         for address in &self.addresses {
-            let octets = match address {
-                IpAddr::V4(address) => address.octets().to_vec(),
-                IpAddr::V6(address) => address.octets().to_vec(),
-            };
-            if bytes.len() + octets.len() < N {
-                bytes.push(octets.len() as u8);
-                bytes.extend(octets);
+            addresses.push(address);
+            let mut longer = [0; N];
+            match postcard::to_slice(&(self.id, self.port, &addresses), &mut longer) {
+                Ok(_) => bytes = longer,
+                Err(_) => addresses.truncate(addresses.len() - 1),
             }
         }
-        std::array::from_fn(|index| bytes.get(index).copied().unwrap_or(0))
+        bytes
     }
 
     /// Reads what [`to_bytes`](Self::to_bytes) gave.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        let read = || {
-            let (&id, rest) = bytes.split_first_chunk()?;
-            let (&port, mut rest) = rest.split_first_chunk()?;
-            let mut addresses = Vec::new();
-            while let Some((&length @ 1.., after)) = rest.split_first() {
-                let octets;
-                (octets, rest) = after.split_at_checked(length.into())?;
-                let four = <[u8; 4]>::try_from(octets).map(IpAddr::from);
-                addresses.push(
-                    four.or(<[u8; 16]>::try_from(octets).map(IpAddr::from))
-                        .ok()?,
-                );
-            }
-            let port = u16::from_le_bytes(port);
-            (port != 0 && !addresses.is_empty()).then_some(Self {
+        match postcard::from_bytes::<(_, _, Vec<_>)>(bytes) {
+            Ok((id, port @ 1.., addresses)) if !addresses.is_empty() => Ok(Self {
                 id,
                 port,
                 addresses,
-            })
-        };
-        read().ok_or_else(|| Error::invalid("this is not the address of a listener"))
+            }),
+            _ => Err(Error::invalid("this is not the address of a listener")),
+        }
     }
 }
 

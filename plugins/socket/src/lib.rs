@@ -3,7 +3,8 @@
 //!
 //! One end binds a [`Listener`] and hands out its [`Endpoint`]. The other makes a [`Dial`], which
 //! tries all of the endpoint's addresses. After a Noise handshake both ends have a [`Session`]: a
-//! socket and a [`Cipher`]. A [`Channel`] carries small messages over one.
+//! socket and a [`Cipher`]. A [`Channel`] carries small messages over one, and a [`Reactor`] does
+//! a plugin's background work.
 //!
 //! ```
 //! use std::time::Duration;
@@ -41,6 +42,7 @@ mod key;
 mod listener;
 mod network;
 mod nonces;
+mod reactor;
 mod stream;
 
 pub use anyccl_process::{Instant, sleep_on};
@@ -53,4 +55,5 @@ pub use handshake::{PreSharedKey, ProtocolId, Session};
 pub use key::{Key, random};
 pub use listener::Listener;
 pub use network::{Interface, Network};
+pub use reactor::{Reactor, Shared, SharedCell, Spawned, Spawner, Task, Waker};
 pub use stream::{Stream, accept_stream, open_stream};

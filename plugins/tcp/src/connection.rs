@@ -5,10 +5,10 @@ use std::sync::Arc;
 use anyccl_plugin_api::abi::{Completion, Wakeup};
 use anyccl_plugin_api::{Error, Result};
 
-use crate::keeper::{Kept, Shared};
 use crate::listener::AcceptQueue;
 use crate::receiver::Receiver;
 use crate::sender::Sender;
+use anyccl_socket::{Shared, Spawned};
 
 /// Either end of a one-way connection. Dropping it leaves the kernel to deliver what was sent.
 #[derive(Debug)]
@@ -16,22 +16,22 @@ pub struct Connection(End);
 
 #[derive(Debug)]
 enum End {
-    Sending(Kept<Sender>),
+    Sending(Spawned<Sender>),
     Receiving {
         receiver: Shared<Receiver>,
         /// Where its sender calls again.
-        _accept_queue: Arc<Kept<AcceptQueue>>,
+        _accept_queue: Arc<Spawned<AcceptQueue>>,
     },
 }
 
 impl Connection {
-    pub(crate) fn sending(sender: Kept<Sender>) -> Self {
+    pub(crate) fn sending(sender: Spawned<Sender>) -> Self {
         Self(End::Sending(sender))
     }
 
     pub(crate) fn receiving(
         receiver: Shared<Receiver>,
-        _accept_queue: Arc<Kept<AcceptQueue>>,
+        _accept_queue: Arc<Spawned<AcceptQueue>>,
     ) -> Self {
         Self(End::Receiving {
             receiver,
@@ -44,7 +44,7 @@ impl Connection {
         let End::Sending(sender) = &self.0 else {
             return Ok(true);
         };
-        let sender = sender.shared.lock();
+        let sender = sender.task.lock();
         match &sender.failure {
             Some(error) if !sender.is_established() => Err(error.clone()),
             _ => Ok(sender.is_established()),
@@ -58,7 +58,7 @@ impl Connection {
         let End::Sending(sender) = &self.0 else {
             return Err(Error::invalid("the end that accepted cannot send"));
         };
-        let mut sender = sender.shared.lock();
+        let mut sender = sender.task.lock();
         check(&sender.failure, &sender.backlog.completed)?;
         // SAFETY: the caller's promise. Dropping the connection drops the backlog.
         Ok(unsafe { sender.backlog.post(message, tag) })
@@ -80,9 +80,10 @@ impl Connection {
 
     pub(crate) fn test(&self, completions: &mut [Completion]) -> Result<usize> {
         match &self.0 {
-            End::Sending(kept) => {
-                let sender = &mut *kept.shared.lock();
-                sender.advance(&kept.bell);
+            End::Sending(sender) => {
+                let waker = &sender.waker;
+                let sender = &mut *sender.task.lock();
+                sender.advance(waker);
                 report(&sender.failure, &mut sender.backlog.completed, completions)
             }
             End::Receiving { receiver, .. } => {
@@ -99,14 +100,14 @@ impl Connection {
 
     pub(crate) fn is_drained(&self) -> Result<bool> {
         match &self.0 {
-            End::Sending(kept) => kept.shared.lock().is_drained(&kept.bell),
+            End::Sending(sender) => sender.task.lock().is_drained(&sender.waker),
             End::Receiving { .. } => Ok(true),
         }
     }
 
     pub(crate) fn wakeup(&self) -> Wakeup {
         match &self.0 {
-            End::Sending(sender) => sender.shared.lock().wakeup(),
+            End::Sending(sender) => sender.task.lock().wakeup(),
             End::Receiving { receiver, .. } => receiver.lock().wakeup(),
         }
     }

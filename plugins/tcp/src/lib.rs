@@ -13,7 +13,6 @@ mod frame;
 mod inbox;
 mod incoming;
 mod interface;
-mod keeper;
 mod line;
 mod listener;
 mod receiver;
@@ -30,13 +29,13 @@ use anyccl_plugin_api::abi::{Address, Completion, Credentials, Greeting, PortPro
 use anyccl_plugin_api::{
     Error, Host, Messages, Net, Options, PluginOption, Result, abi, export_net,
 };
+use anyccl_process::PerProcess;
 use anyccl_socket::{Endpoint, Network, PreSharedKey};
-use parking_lot::Mutex;
+use anyccl_socket::{Reactor, Spawned, Task};
 
 pub use connection::Connection;
 use estimate::Resources;
 use interface::Interface;
-use keeper::{Charge, Keeper, Kept};
 use listener::AcceptQueue;
 pub use listener::Listener;
 use sender::{Caller, Paths, Sender, Target};
@@ -69,18 +68,18 @@ pub struct Tcp {
     networks: Vec<Network>,
     ports: Vec<PortProperties>,
     stop_patience: Duration,
-    /// Made when first needed, and again in a forked child, where their locks may be held for good.
-    keeper: Mutex<Option<(Keeper, Arc<Paths>)>>,
+    /// Started when first needed, and again in a forked child.
+    reactor: PerProcess<Option<(Reactor, Arc<Paths>)>>,
 }
 
 impl Tcp {
-    fn keep<T: Charge>(&self, make: impl FnOnce(Arc<Paths>) -> Result<T>) -> Result<Kept<T>> {
-        let mut slot = self.keeper.lock();
-        let (keeper, paths) = match slot.take().filter(|(keeper, _)| !keeper.is_inherited()) {
-            Some(running) => slot.insert(running),
-            None => slot.insert((Keeper::start()?, Arc::default())),
+    fn spawn<T: Task>(&self, make: impl FnOnce(Arc<Paths>) -> Result<T>) -> Result<Spawned<T>> {
+        let mut running = self.reactor.lock();
+        let (reactor, paths) = match &mut *running {
+            Some(running) => running,
+            none => none.insert((Reactor::start("anyccl-tcp")?, Arc::default())),
         };
-        Ok(keeper.keep(make(paths.clone())?))
+        Ok(reactor.spawner().spawn(make(paths.clone())?))
     }
 }
 
@@ -101,7 +100,7 @@ impl Net for Tcp {
             networks: networks.collect(),
             ports: interfaces.iter().map(|each| resources.port(each)).collect(),
             stop_patience,
-            keeper: Mutex::default(),
+            reactor: PerProcess::new(),
         })
     }
 
@@ -113,7 +112,7 @@ impl Net for Tcp {
         let network = &self.networks[port];
         let (socket, endpoint) =
             anyccl_socket::Listener::bind(network, &PreSharedKey::of(PROTOCOL_ID, credentials))?;
-        let accept_queue = self.keep(|_| Ok(AcceptQueue::new(socket, network.patience)))?;
+        let accept_queue = self.spawn(|_| Ok(AcceptQueue::new(socket, network.patience)))?;
         Ok((Listener::new(accept_queue), Address::from(&endpoint)))
     }
 
@@ -126,7 +125,7 @@ impl Net for Tcp {
         address: &Address,
         greeting: &Greeting,
     ) -> Result<Connection> {
-        let sender = self.keep(|paths| {
+        let sender = self.spawn(|paths| {
             let target = Target {
                 network: self.networks[port].clone(),
                 psk: PreSharedKey::of(PROTOCOL_ID, credentials),

@@ -7,16 +7,14 @@ use std::time::Duration;
 
 use anyccl_plugin_api::abi::Greeting;
 use anyccl_plugin_api::{Error, Result};
-use anyccl_process::Process;
 use anyccl_socket::Instant;
-use parking_lot::Mutex;
-use rustix::event::epoll::EventFlags;
+use rustix::event::PollFlags;
 
 use crate::Connection;
-use crate::keeper::{Bell, Charge, Kept, Shared};
 use crate::line::{Line, receiver_probing};
 use crate::receiver::{Receiver, dismiss};
 use crate::wire::{Hello, Id};
+use anyccl_socket::{Shared, SharedCell, Spawned, Task, Waker};
 
 /// The pause after the listener has failed, such as for want of descriptors.
 const RETRY_AFTER: Duration = Duration::from_millis(100);
@@ -28,8 +26,7 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(10);
 /// A listening port. It stays open for as long as an accepted connection may need to resume.
 #[derive(Debug)]
 pub struct Listener {
-    accept_queue: Arc<Kept<AcceptQueue>>,
-    process: Process,
+    accept_queue: Arc<Spawned<AcceptQueue>>,
 }
 
 /// A listener, and all who have come through it.
@@ -42,7 +39,7 @@ pub(crate) struct AcceptQueue {
     /// They have proved the key, and their hellos are on the way.
     unnamed: Vec<Line>,
     /// Those that have ended stay, empty, so that their senders are not taken for new ones.
-    known: HashMap<Id, Arc<Mutex<Option<Box<Receiver>>>>>,
+    known: HashMap<Id, SharedCell<Receiver>>,
     /// Not yet accepted. Nothing, once the listener is dropped.
     arrived: Option<VecDeque<(Shared<Receiver>, Greeting)>>,
     /// Why the listener lets nobody in, and since when.
@@ -50,15 +47,14 @@ pub(crate) struct AcceptQueue {
 }
 
 impl Listener {
-    pub(crate) fn new(accept_queue: Kept<AcceptQueue>) -> Self {
+    pub(crate) fn new(accept_queue: Spawned<AcceptQueue>) -> Self {
         Self {
             accept_queue: Arc::new(accept_queue),
-            process: Process::current(),
         }
     }
 
     pub(crate) fn accept(&self) -> Result<Option<(Connection, Greeting)>> {
-        let mut accept_queue = self.accept_queue.shared.lock();
+        let mut accept_queue = self.accept_queue.task.lock();
         match accept_queue.arrived.as_mut().and_then(VecDeque::pop_front) {
             Some((receiver, greeting)) => {
                 let connection = Connection::receiving(receiver, self.accept_queue.clone());
@@ -78,8 +74,8 @@ impl Listener {
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        if self.process.is_current() {
-            self.accept_queue.shared.lock().arrived = None;
+        if !self.accept_queue.task.is_inherited() {
+            self.accept_queue.task.lock().arrived = None;
         }
     }
 }
@@ -105,11 +101,11 @@ impl AcceptQueue {
         Ok(())
     }
 
-    fn hear_hellos(&mut self, bell: &Bell) {
+    fn hear_hellos(&mut self, waker: &Waker) {
         for mut line in mem::take(&mut self.unnamed) {
             match line.hear_hello() {
                 Ok(Some(hello)) => {
-                    bell.forget(&line);
+                    waker.unwatch(&line);
                     self.direct(&hello, line);
                 }
                 Ok(None) => self.unnamed.push(line),
@@ -136,18 +132,18 @@ impl AcceptQueue {
         }
     }
 
-    fn watch(&self, bell: &Bell) -> Result<()> {
-        (self.socket.descriptors()).try_for_each(|socket| bell.watch(socket, EventFlags::IN))?;
-        (self.unnamed.iter()).try_for_each(|line| bell.watch(line, EventFlags::IN))
+    fn watch(&self, waker: &Waker) -> Result<()> {
+        (self.socket.descriptors()).try_for_each(|socket| waker.watch(socket, PollFlags::IN))?;
+        (self.unnamed.iter()).try_for_each(|line| waker.watch(line, PollFlags::IN))
     }
 }
 
-impl Charge for AcceptQueue {
-    fn tend(&mut self, bell: &Bell) -> Option<Instant> {
+impl Task for AcceptQueue {
+    fn run(&mut self, waker: &Waker, _: bool) -> Option<Instant> {
         let outcome = self.let_in();
-        self.hear_hellos(bell);
+        self.hear_hellos(waker);
         let now = Instant::now();
-        let Err(error) = outcome.and_then(|()| self.watch(bell)) else {
+        let Err(error) = outcome.and_then(|()| self.watch(waker)) else {
             self.trouble = None;
             let has_callers = self.socket.descriptors().count() > self.listening;
             return has_callers.then_some(now + SWEEP_INTERVAL);

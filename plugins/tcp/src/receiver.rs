@@ -1,4 +1,4 @@
-//! The accepting end. Its caller receives; the keeper only hands it new lines.
+//! The accepting end. Its caller receives; the reactor only hands it new lines.
 
 use std::io::{ErrorKind, IoSliceMut};
 use std::net::SocketAddr;

@@ -7,8 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use anyccl_plugin_api::abi::Completion;
 use anyccl_plugin_api::{Error, Result};
-use anyccl_process::Process;
-use parking_lot::Mutex;
+use anyccl_socket::{Shared, Spawned};
 
 use crate::adapter::{Access, Memory};
 use crate::flow::{End, Flow};
@@ -29,13 +28,12 @@ pub struct Connection {
     stage: Stage,
     /// Made with the first region on a device.
     flush: Option<Flush>,
-    owner: Process,
 }
 
 enum Stage {
     Calling(Box<Call>),
-    /// Shared with the service thread.
-    Open(Arc<Mutex<Flow>>),
+    /// Shared with the reactor.
+    Open(Spawned<Flow>),
     Failed(Error),
 }
 
@@ -72,7 +70,7 @@ impl Connection {
         let flush = needs_a_flush.then(|| Flush::new(rails, &self.site.options, &mut refusals));
         let flush = flush.transpose()?;
         if let Stage::Open(flow) = &self.stage {
-            flow.lock().leave_out(&refusals)?;
+            flow.task.lock().leave_out(&refusals)?;
         }
         self.flush = self.flush.take().or(flush);
         if let Some(flush) = &mut self.flush {
@@ -125,7 +123,7 @@ impl Connection {
             return Err(Error::invalid("only what a device received can be flushed"));
         };
         if flush.is_idle()
-            && let End::Receiving(receiver) = &mut flow.lock().end
+            && let End::Receiving(receiver) = &mut flow.task.lock().end
         {
             flush.begin(std::mem::take(&mut receiver.unflushed));
         }
@@ -141,12 +139,11 @@ impl Connection {
             is_sender,
             stage,
             flush: None,
-            owner: Process::current(),
         }
     }
 
     /// Advances the handshake, and gives the flow once there is one.
-    fn flow(&mut self) -> Result<Option<&Mutex<Flow>>> {
+    fn flow(&mut self) -> Result<Option<&Shared<Flow>>> {
         if let Stage::Calling(call) = &mut self.stage {
             match call.advance(&self.site, &self.rails) {
                 Ok(None) => {}
@@ -156,19 +153,8 @@ impl Connection {
         }
         match &self.stage {
             Stage::Calling(_) => Ok(None),
-            Stage::Open(flow) => Ok(Some(flow)),
+            Stage::Open(flow) => Ok(Some(&flow.task)),
             Stage::Failed(error) => Err(error.clone()),
-        }
-    }
-}
-
-impl Drop for Connection {
-    fn drop(&mut self) {
-        if let Stage::Open(flow) = &self.stage
-            && self.owner.is_current()
-        {
-            flow.lock().release();
-            self.site.service.ring();
         }
     }
 }

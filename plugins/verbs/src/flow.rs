@@ -7,21 +7,19 @@
 
 use std::io::ErrorKind;
 use std::net::Shutdown;
-use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyccl_plugin_api::abi::Completion;
 use anyccl_plugin_api::{Error, Result};
-use anyccl_socket::{Channel, Instant};
-use parking_lot::Mutex;
+use anyccl_socket::{Channel, Instant, Task, Waker};
+use rustix::event::PollFlags;
 use rustix::net::sockopt;
 
 use crate::memory::Refusal;
 use crate::path::{Arrival, Path};
 use crate::receiver::Receiver;
 use crate::sender::Sender;
-use crate::service::Chore;
 use crate::site::Site;
 use crate::wire::{Note, violation};
 
@@ -93,12 +91,6 @@ impl Flow {
         Ok(count)
     }
 
-    /// Closes, and frees the paths' memory now: the service thread lets go of the rest later.
-    pub fn release(&mut self) {
-        self.close(Error::peer_lost("this end has disconnected"));
-        self.paths.clear();
-    }
-
     /// Ends the paths of these rails. If no other is left, it ends none and gives a refusal.
     pub fn leave_out(&mut self, refusals: &[Refusal]) -> Result<()> {
         let Some((_, first)) = refusals.first() else {
@@ -139,7 +131,7 @@ impl Flow {
                 channel.send(&Note::Farewell { path, shares }.to_bytes());
             }
         }
-        // A socket that the service thread is polling would outlive its descriptor.
+        // Closing a socket that has unread bytes would reset it, and a reset does not mean "gone".
         let _ = channel.socket().shutdown(Shutdown::Write);
     }
 
@@ -322,19 +314,27 @@ impl Flow {
     }
 }
 
-impl Chore for Mutex<Flow> {
-    fn attend(&self, is_readable: bool) -> Option<Vec<RawFd>> {
-        let mut flow = self.lock();
-        if is_readable || flow.channel.as_ref().is_some_and(|c| !c.is_flushed()) {
-            flow.attempt(Flow::listen);
+impl Task for Flow {
+    fn run(&mut self, waker: &Waker, is_woken: bool) -> Option<Instant> {
+        if is_woken || self.channel.as_ref().is_some_and(|c| !c.is_flushed()) {
+            self.attempt(Self::listen);
+            self.attempt(|flow| match &flow.channel {
+                Some(channel) => waker.watch(channel.socket(), PollFlags::IN),
+                None => Ok(()),
+            });
         }
-        let dead = flow.site.dead_rails.lock().clone();
+        let dead = self.site.dead_rails.lock().clone();
         if !dead.is_empty() {
-            flow.condemn(|path| dead.contains(&path.rail).then(|| "its port is down".into()));
+            self.condemn(|path| dead.contains(&path.rail).then(|| "its port is down".into()));
         }
-        flow.attempt(Flow::advance);
-        let socket = flow.channel.iter().map(|c| c.socket().as_raw_fd());
-        flow.failure.is_none().then(|| socket.collect())
+        self.attempt(Self::advance);
+        self.failure.is_none().then(|| self.site.next_tick())
+    }
+}
+
+impl Drop for Flow {
+    fn drop(&mut self) {
+        self.close(Error::peer_lost("this end has disconnected"));
     }
 }
 

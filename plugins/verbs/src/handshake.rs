@@ -8,13 +8,12 @@
 //!
 //! Data waits for the receiver's first offer, so nothing reaches a queue that is not ready.
 
-use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 
 use anyccl_plugin_api::abi::{GREETING_BYTES, Greeting};
 use anyccl_plugin_api::{Error, Result};
-use anyccl_socket::{Channel, Dial, Session, random};
-use parking_lot::Mutex;
+use anyccl_socket::{Channel, Dial, Session, Spawned, Waker, random};
+use rustix::event::PollFlags;
 use serde::{Deserialize, Serialize};
 
 use crate::flow::{End, Flow};
@@ -30,7 +29,7 @@ use crate::site::Site;
 use crate::wire::violation;
 
 /// Names the protocol and its version.
-pub(crate) const PROTOCOL_ID: [u8; 8] = *b"anyrdma1";
+pub(crate) const PROTOCOL_ID: [u8; 8] = *b"anyrdma2";
 const LONGEST_MESSAGE: usize = 16 << 10;
 
 #[derive(Deserialize, Serialize)]
@@ -77,7 +76,7 @@ pub(crate) struct Ends {
 /// A receiver's open connection.
 pub(crate) struct Answered {
     pub rails: Vec<Rail>,
-    pub flow: Arc<Mutex<Flow>>,
+    pub flow: Spawned<Flow>,
     pub greeting: Greeting,
 }
 
@@ -94,11 +93,7 @@ impl Call {
     }
 
     /// It must not be called after a flow or an error.
-    pub fn advance(
-        &mut self,
-        site: &Arc<Site>,
-        rails: &[Rail],
-    ) -> Result<Option<Arc<Mutex<Flow>>>> {
+    pub fn advance(&mut self, site: &Arc<Site>, rails: &[Rail]) -> Result<Option<Spawned<Flow>>> {
         let mut channel = match self.channel.take() {
             Some(channel) => channel,
             None => {
@@ -131,12 +126,9 @@ impl Call {
             return Ok(None);
         };
         say(&mut channel, &Message::Ready(ends.path_addresses()));
-        let flow = ends.open(site, channel).1;
-        let mut open = flow.lock();
-        open.leave_out(&self.refusals)
-            .inspect_err(|_| open.release())?;
-        drop(open);
-        Ok(Some(flow))
+        let mut flow = ends.open(site, channel).1;
+        flow.leave_out(&self.refusals)?;
+        Ok(Some(site.spawner.spawn(flow)))
     }
 
     fn welcome(
@@ -149,7 +141,7 @@ impl Call {
         match message {
             Message::Welcome(peers, paths) if self.ends.is_none() => {
                 let mut ends = Ends::new(rails.into(), peers, true, self.first_packet)?;
-                ends.connect(site, &paths)?;
+                ends.connect(site, &paths, None)?;
                 Ok(ends)
             }
             Message::Refusal(reason) => {
@@ -170,18 +162,12 @@ impl Answer {
     }
 
     /// Says whether the handshake is over. The caller hears of an error, and reports it.
-    pub fn advance(&mut self, site: &Site, bundle: &Bundle) -> Result<bool> {
-        let advanced = self.try_advance(site, bundle);
+    pub fn advance(&mut self, site: &Site, bundle: &Bundle, waker: &Waker) -> Result<bool> {
+        let advanced = self.try_advance(site, bundle, waker);
         if let Err(error) = &advanced {
             say(&mut self.channel, &Message::Refusal(error.to_string()));
         }
         advanced
-    }
-
-    /// What to sleep on until the next call.
-    pub fn descriptor(&self) -> RawFd {
-        let routing = self.welcomed.as_ref().and_then(|(e, _)| e.routing.as_ref());
-        routing.map_or(self.channel.socket().as_raw_fd(), Routing::descriptor)
     }
 
     /// Opens the connection, once the handshake is over.
@@ -190,12 +176,12 @@ impl Answer {
         let (rails, flow) = ends.open(site, self.channel);
         Some(Answered {
             rails,
-            flow,
+            flow: site.spawner.spawn(flow),
             greeting,
         })
     }
 
-    fn try_advance(&mut self, site: &Site, bundle: &Bundle) -> Result<bool> {
+    fn try_advance(&mut self, site: &Site, bundle: &Bundle, waker: &Waker) -> Result<bool> {
         // What follows `Ready` on the channel is for the open connection.
         if let Some((ends, _)) = &mut self.welcomed
             && ends.routing.is_some()
@@ -222,11 +208,14 @@ impl Answer {
                     self.welcomed = Some((ends, Greeting { bytes }));
                 }
                 (Message::Ready(paths), Some((ends, _))) => {
-                    return ends.connect(site, &paths).map(|()| false);
+                    return ends
+                        .connect(site, &paths, Some(waker.clone()))
+                        .map(|()| false);
                 }
                 _ => return Err(violation("a handshake out of order")),
             }
         }
+        waker.watch(self.channel.socket(), PollFlags::IN)?;
         Ok(false)
     }
 }
@@ -278,7 +267,12 @@ impl Ends {
     }
 
     /// Starts to connect the paths.
-    fn connect(&mut self, site: &Site, addresses: &[PathAddress]) -> Result<()> {
+    fn connect(
+        &mut self,
+        site: &Site,
+        addresses: &[PathAddress],
+        waker: Option<Waker>,
+    ) -> Result<()> {
         if addresses.len() != self.paths.len() {
             return Err(violation("the wrong number of paths"));
         }
@@ -289,8 +283,9 @@ impl Ends {
             let route = own.route(peer, address.queue, self.first_packet, &site.options);
             (route, address)
         });
-        let (ways, paths) = (ways.collect(), std::mem::take(&mut self.paths));
-        self.routing = Some(Routing::start(paths, ways, site.network.patience)?);
+        let ways = ways.collect();
+        let paths = std::mem::take(&mut self.paths);
+        self.routing = Some(Routing::start(paths, ways, site.network.patience, waker)?);
         Ok(())
     }
 
@@ -303,14 +298,12 @@ impl Ends {
         Ok(true)
     }
 
-    fn open(self, site: &Arc<Site>, channel: Channel) -> (Vec<Rail>, Arc<Mutex<Flow>>) {
+    fn open(self, site: &Arc<Site>, channel: Channel) -> (Vec<Rail>, Flow) {
         let end = match self.is_sender {
             true => End::Sending(Box::new(Sender::new(self.paths.len()))),
             false => End::Receiving(Receiver::default()),
         };
         let flow = Flow::new(end, self.paths, channel, site.clone());
-        let flow = Arc::new(Mutex::new(flow));
-        site.service.add(flow.clone());
         (self.rails, flow)
     }
 }
@@ -325,11 +318,11 @@ fn addresses(rails: &[Rail]) -> Vec<RailAddress> {
 }
 
 fn say(channel: &mut Channel, message: &Message) {
-    channel.send(&serde_json::to_vec(message).expect("it is plain data"));
+    channel.send(&postcard::to_stdvec(message).expect("it is plain data"));
 }
 
 fn hear(channel: &mut Channel) -> Result<Option<Message>> {
     let unreadable = |_| violation("a handshake that cannot be read");
-    let read = |bytes: Vec<u8>| serde_json::from_slice(&bytes).map_err(unreadable);
+    let read = |bytes: Vec<u8>| postcard::from_bytes(&bytes).map_err(unreadable);
     channel.receive()?.map(read).transpose()
 }

@@ -22,7 +22,6 @@ mod rail;
 mod receiver;
 mod routing;
 mod sender;
-mod service;
 mod site;
 mod watch;
 mod wire;
@@ -34,7 +33,7 @@ use anyccl_plugin_api::abi::{
     Address, Completion, Credentials, DeviceRange, Greeting, PortProperties, Wakeup,
 };
 use anyccl_plugin_api::{Direct, Error, Host, Messages, Net, Result};
-use anyccl_socket::{Dial, Endpoint, Network, PreSharedKey};
+use anyccl_socket::{Dial, Endpoint, Instant, Network, PreSharedKey, Reactor, Spawned};
 
 use adapter::{Adapter, Memory};
 pub use connection::Connection;
@@ -43,7 +42,6 @@ pub use listener::Listener;
 pub use memory::Region;
 use options::Options;
 use ports::Bundle;
-use service::Service;
 use site::Site;
 use watch::Watch;
 
@@ -63,7 +61,8 @@ pub struct Rdma<const IS_ETHERNET: bool> {
     site: Arc<Site>,
     ports: Vec<PortProperties>,
     bundles: Vec<Bundle>,
-    _service: Service,
+    _watch: Option<Spawned<Watch>>,
+    _reactor: Reactor,
 }
 
 impl<const IS_ETHERNET: bool> Rdma<IS_ETHERNET> {
@@ -77,25 +76,26 @@ impl<const IS_ETHERNET: bool> Rdma<IS_ETHERNET> {
         let rails = rail::discover(adapters, IS_ETHERNET, &options, host)?;
         memlock::check(&rails[0].nic)?;
         let (ports, bundles) = ports::bundle(&rails).into_iter().unzip();
-        let (network, service) = (Network::of(host)?, Service::start()?);
+        let network = Network::of(host)?;
+        let reactor = Reactor::start("anyccl-rdma")?;
         let site = Arc::new(Site {
             rails,
             options,
             network,
             host: host.clone(),
-            service: service.inbox.clone(),
+            spawner: reactor.spawner().clone(),
+            start: Instant::now(),
             dead_rails: Default::default(),
             warned: Default::default(),
         });
         // The last rail is never given up early.
-        if site.rails.len() > 1 {
-            site.service.add(Arc::new(Watch::new(site.clone())));
-        }
+        let watch = (site.rails.len() > 1).then(|| site.spawner.spawn(Watch::new(site.clone())));
         Ok(Self {
             site,
             ports,
             bundles,
-            _service: service,
+            _watch: watch,
+            _reactor: reactor,
         })
     }
 }
@@ -118,7 +118,7 @@ impl<const IS_ETHERNET: bool> Net for Rdma<IS_ETHERNET> {
             &self.site.network,
             &PreSharedKey::of(PROTOCOL_ID, credentials),
         )?;
-        let listener = Listener::new(self.site.clone(), self.bundles[port].clone(), socket);
+        let listener = Listener::new(&self.site, self.bundles[port].clone(), socket);
         Ok((listener, Address::from(&endpoint)))
     }
 

@@ -208,13 +208,13 @@ impl Scratch {
     /// Reads a line that a completion has announced.
     pub fn read(&self, line: usize) -> Line {
         // SAFETY: `span` checks the bounds, and any bits are a line.
-        unsafe { (self.span(line).address as *const Line).read_volatile() }.map(u64::from_le)
+        unsafe { (self.span(line).address as *const Line).read_volatile() }
     }
 
     pub fn write(&mut self, line: usize, words: Line) -> Span {
         let span = self.span(line);
         // SAFETY: `span` checks the bounds.
-        unsafe { (span.address as *mut Line).write(words.map(u64::to_le)) };
+        unsafe { (span.address as *mut Line).write(words) };
         span
     }
 }

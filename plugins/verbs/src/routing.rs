@@ -3,15 +3,13 @@
 //! On RoCE the kernel resolves the peer's MAC address within that call, which blocks for about a
 //! second and then times out if ARP is slow, as when a large job starts.
 
-use std::io::{PipeReader, pipe};
-use std::os::fd::{AsRawFd, RawFd};
 use std::sync::mpsc::{self, RecvTimeoutError, TryRecvError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use anyccl_plugin_api::{Error, Result};
 use anyccl_process::Process;
-use anyccl_socket::{Instant, explain};
+use anyccl_socket::{Instant, Waker};
 
 use crate::adapter::Route;
 use crate::path::{Path, PathAddress};
@@ -21,8 +19,6 @@ const TRIES_FOR_A_SPARE: u32 = 3;
 const PAUSE: Duration = Duration::from_millis(50);
 
 pub(crate) struct Routing {
-    /// Hangs up once `paths` has them.
-    done: PipeReader,
     paths: mpsc::Receiver<Vec<Path>>,
     /// Dropping the first stops the second.
     thread: Option<(mpsc::Sender<()>, JoinHandle<()>)>,
@@ -30,32 +26,29 @@ pub(crate) struct Routing {
 }
 
 impl Routing {
-    /// `ways` has an entry for each path.
+    /// `ways` has an entry for each path. `waker` is woken once [`finish`](Self::finish) has the paths.
     pub fn start(
         mut paths: Vec<Path>,
         ways: Vec<(Route, PathAddress)>,
         patience: Duration,
+        waker: Option<Waker>,
     ) -> Result<Self> {
-        let (done, busy) = pipe().map_err(|error| explain("cannot make a pipe", error))?;
-        let ((result, connected), (leash, wanted)) = (mpsc::channel(), mpsc::channel());
+        let (result, connected) = mpsc::channel();
+        let (cancel, wanted) = mpsc::channel();
         let thread = thread::Builder::new().name("anyccl-route".into());
         let thread = thread.spawn(move || {
             connect(&mut paths, &ways, patience, &wanted);
             let _ = result.send(paths);
-            drop(busy);
+            if let Some(waker) = waker {
+                waker.wake();
+            }
         });
         let thread = thread.map_err(anyccl_socket::explain_thread)?;
         Ok(Self {
-            done,
             paths: connected,
-            thread: Some((leash, thread)),
+            thread: Some((cancel, thread)),
             owner: Process::current(),
         })
-    }
-
-    /// What to sleep on until [`finish`](Self::finish) gives the paths.
-    pub fn descriptor(&self) -> RawFd {
-        self.done.as_raw_fd()
     }
 
     /// Gives the paths once each is connected or has a problem.
@@ -72,8 +65,8 @@ impl Drop for Routing {
     /// The thread must not outlive the plugin's code.
     fn drop(&mut self) {
         match self.thread.take() {
-            Some((leash, thread)) if self.owner.is_current() => {
-                drop(leash);
+            Some((cancel, thread)) if self.owner.is_current() => {
+                drop(cancel);
                 let _ = thread.join();
             }
             inherited => std::mem::forget(inherited),

@@ -1,14 +1,16 @@
 use std::collections::HashSet;
-use std::sync::Arc;
+use std::time::Duration;
 
 use anyccl_plugin_api::{Error, Host, Result};
-use anyccl_socket::Network;
+use anyccl_socket::{Instant, Network, Spawner};
 use parking_lot::Mutex;
 
 use crate::options::Options;
 use crate::ports::Bundle;
 use crate::rail::{MOST_RAILS, Rail, RailAddress};
-use crate::service::Inbox;
+
+/// How often every task runs, to see what has come by RDMA.
+const TICK: Duration = Duration::from_millis(500);
 
 /// What all connections of a plugin have in common.
 pub(crate) struct Site {
@@ -16,7 +18,9 @@ pub(crate) struct Site {
     pub options: Options,
     pub network: Network,
     pub host: Host,
-    pub service: Arc<Inbox>,
+    pub spawner: Spawner,
+    /// When the ticks began.
+    pub start: Instant,
     /// The names of the rails whose ports have been down for some time.
     pub dead_rails: Mutex<Vec<String>>,
     /// The paths whose failure has been logged.
@@ -24,6 +28,12 @@ pub(crate) struct Site {
 }
 
 impl Site {
+    /// All tasks share their ticks, so that the reactor wakes once for all.
+    pub fn next_tick(&self) -> Instant {
+        let ticks = self.start.elapsed().div_duration_f64(TICK) as u32;
+        self.start + TICK * (ticks + 1)
+    }
+
     /// The rails of a port that are up now. Spare ones stand in if none of its own is.
     pub fn rails_of(&self, bundle: &Bundle) -> Result<Vec<Rail>> {
         let mut reasons = Vec::new();

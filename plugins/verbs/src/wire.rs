@@ -1,6 +1,7 @@
-//! The small messages of an open connection. Each is one line of eight little-endian words.
+//! The small messages of an open connection. Each is one line of eight words.
 
 use anyccl_plugin_api::{Error, Result};
+use bytemuck::{Pod, Zeroable, cast, cast_slice, try_pod_read_unaligned};
 
 use crate::rail::MOST_RAILS;
 
@@ -11,7 +12,8 @@ pub(crate) type Line = [u64; 8];
 pub(crate) const LINE_BYTES: usize = size_of::<Line>();
 
 /// Goes ahead of each share, which is the part of a message that takes one path.
-#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub(crate) struct Header {
     /// The message's number on its connection.
     pub number: u64,
@@ -21,7 +23,8 @@ pub(crate) struct Header {
 }
 
 /// A buffer that the receiver has posted.
-#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub(crate) struct Offer {
     pub number: u64,
     pub address: u64,
@@ -47,17 +50,11 @@ pub(crate) enum Note {
 
 impl Header {
     pub fn to_line(self) -> Line {
-        let (message, share) = (self.message_bytes, self.share_bytes);
-        [self.number, self.tag, message, share, 0, 0, 0, 0]
+        cast([self, Self::zeroed()])
     }
 
-    pub fn from_line([number, tag, message_bytes, share_bytes, ..]: Line) -> Self {
-        Self {
-            number,
-            tag,
-            message_bytes,
-            share_bytes,
-        }
+    pub fn from_line(line: Line) -> Self {
+        cast::<_, [Self; 2]>(line)[0]
     }
 }
 
@@ -65,9 +62,9 @@ impl Note {
     pub fn to_line(self) -> Line {
         match self {
             Self::Offer(offer) => {
-                let key = |index: usize| u64::from(offer.keys[index]);
-                let [a, b, c, d] = [0, 2, 4, 6].map(|index| key(index) | key(index + 1) << 32);
-                [1, offer.number, offer.address, offer.capacity, a, b, c, d]
+                let mut line = [1; _];
+                line[1..].copy_from_slice(cast_slice(&[offer]));
+                line
             }
             Self::Broken { path } => [2, path, 0, 0, 0, 0, 0, 0],
             Self::Report { path, shares } => [3, path, shares, 0, 0, 0, 0, 0],
@@ -78,12 +75,7 @@ impl Note {
 
     pub fn from_line(line: Line) -> Result<Self> {
         Ok(match line {
-            [1, number, address, capacity, keys @ ..] => Self::Offer(Offer {
-                number,
-                address,
-                capacity,
-                keys: std::array::from_fn(|index| (keys[index / 2] >> (index % 2 * 32)) as u32),
-            }),
+            [1, offer @ ..] => Self::Offer(cast(offer)),
             [2, path, ..] => Self::Broken { path },
             [3, path, shares, ..] => Self::Report { path, shares },
             [4, path, shares, ..] => Self::Farewell { path, shares },
@@ -92,14 +84,13 @@ impl Note {
         })
     }
 
-    pub fn to_bytes(self) -> Vec<u8> {
-        self.to_line().map(u64::to_le_bytes).concat()
+    pub fn to_bytes(self) -> [u8; LINE_BYTES] {
+        cast(self.to_line())
     }
 
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        let words = <[_; 8]>::try_from(bytes.as_chunks().0);
-        let words = words.map_err(|_| violation("a note of the wrong length"))?;
-        Self::from_line(words.map(u64::from_le_bytes))
+        let line = try_pod_read_unaligned(bytes);
+        Self::from_line(line.map_err(|_| violation("a note of the wrong length"))?)
     }
 }
 

@@ -21,7 +21,7 @@ const LONGEST_DOUBT: Duration = Duration::from_secs(20);
 /// The pause of a sender that finds no permit.
 const ASK_AGAIN_AFTER: Duration = Duration::from_millis(100);
 
-/// What the keeper last saw of the data line.
+/// What the reactor last saw of the data line.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Look {
     pub(super) at: Instant,

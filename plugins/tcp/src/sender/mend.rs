@@ -1,18 +1,18 @@
-//! The keeper's side of a sender: it replaces lines, and sends again what they lost or damaged.
+//! The reactor's side of a sender: it replaces lines, and sends again what they lost or damaged.
 
 use std::time::Duration;
 
 use anyccl_plugin_api::Result;
 use anyccl_plugin_api::abi::STATUS_PEER_LOST;
 use anyccl_socket::Instant;
-use rustix::event::epoll::EventFlags;
+use rustix::event::PollFlags;
 
 use super::Sender;
 use super::look::LOOK_INTERVAL;
 use crate::fault::{Break, Fault};
-use crate::keeper::{Bell, Charge};
 use crate::line::Line;
 use crate::wire::{Finding, Note, Purpose};
+use anyccl_socket::{Task, Waker};
 
 /// The longest that a call may be left alone.
 const CALL_INTERVAL: Duration = Duration::from_millis(50);
@@ -41,13 +41,13 @@ impl Reason {
     }
 }
 
-impl Charge for Sender {
-    fn tend(&mut self, bell: &Bell) -> Option<Instant> {
+impl Task for Sender {
+    fn run(&mut self, waker: &Waker, _: bool) -> Option<Instant> {
         if self.failure.is_some() {
             return None;
         }
-        let tended = self.mend(bell).and_then(|()| self.watch(bell));
-        tended.map_err(|error| self.fail(error)).ok()?
+        let outcome = self.mend(waker).and_then(|()| self.watch(waker));
+        outcome.map_err(|error| self.fail(error)).ok()?
     }
 }
 
@@ -93,10 +93,10 @@ impl Sender {
         self.follows_loss = false;
     }
 
-    fn mend(&mut self, bell: &Bell) -> Result<()> {
+    fn mend(&mut self, waker: &Waker) -> Result<()> {
         self.hear_data_line()?;
         self.look_for_cut();
-        self.read_idle_acknowledgements(bell)?;
+        self.read_idle_acknowledgements(waker)?;
         self.settle_doubt();
         let is_first = !self.caller.has_reached();
         if let Some(line) = self.call_for_data()? {
@@ -108,21 +108,21 @@ impl Sender {
             self.caller.for_acknowledgements.start();
         }
         if let Some(line) = self.call_for_acknowledgements()? {
-            bell.forget(&line);
+            waker.unwatch(&line);
             self.caller.wanting_since = None;
             (self.acknowledgements, self.wants_acknowledgements) = (Some(line), false);
         }
         // Nobody calls `test` for messages that have completed.
         if self.backlog.owes(0) {
-            self.write(bell)?;
+            self.write(waker)?;
         }
         Ok(())
     }
 
     /// With a message posted, the caller may be asleep until these acknowledgements can be read.
-    fn read_idle_acknowledgements(&mut self, bell: &Bell) -> Result<()> {
+    fn read_idle_acknowledgements(&mut self, waker: &Waker) -> Result<()> {
         if !self.is_watched && self.backlog.is_idle() {
-            while self.acknowledgements.is_some() && self.read_acknowledgements(bell)? {}
+            while self.acknowledgements.is_some() && self.read_acknowledgements(waker)? {}
             self.backlog.shrink();
         }
         Ok(())
@@ -195,14 +195,14 @@ impl Sender {
         Ok(())
     }
 
-    fn watch(&mut self, bell: &Bell) -> Result<Option<Instant>> {
+    fn watch(&mut self, waker: &Waker) -> Result<Option<Instant>> {
         if let Some(line) = &self.data {
-            let mut events = EventFlags::IN;
-            events.set(EventFlags::OUT, !self.is_resuming && self.backlog.owes(0));
-            bell.watch(line, events)?;
+            let mut events = PollFlags::IN;
+            events.set(PollFlags::OUT, !self.is_resuming && self.backlog.owes(0));
+            waker.watch(line, events)?;
         }
         for (socket, events) in self.caller.dials().flat_map(|dial| dial.sockets()) {
-            bell.watch(socket, EventFlags::from_bits_retain(events.bits().into()))?;
+            waker.watch(socket, events)?;
         }
         Ok(if self.caller.is_calling() {
             Some(Instant::now() + CALL_INTERVAL)

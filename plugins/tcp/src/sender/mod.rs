@@ -1,4 +1,4 @@
-//! The connecting end. Its caller sends; the keeper makes and mends its lines, in [`mend`].
+//! The connecting end. Its caller sends; the reactor makes and mends its lines, in [`mend`].
 
 mod call;
 mod caller;
@@ -15,9 +15,9 @@ use anyccl_socket::Instant;
 
 use crate::backlog::{Backlog, OFFER_BYTES};
 use crate::fault::{Break, Fault};
-use crate::keeper::Bell;
 use crate::line::Line;
 use crate::wire::{Note, Purpose};
+use anyccl_socket::Waker;
 pub(crate) use call::Target;
 pub(crate) use caller::Caller;
 use look::Look;
@@ -55,7 +55,7 @@ pub(crate) struct Sender {
     /// Made once it is needed, which for many connections is never.
     acknowledgements: Option<Line>,
     wants_acknowledgements: bool,
-    /// Whether the keeper is looking out for a cut.
+    /// Whether the reactor is looking out for a cut.
     is_watched: bool,
     look: Option<Look>,
     /// When to ask the receiver about data that it has not acknowledged, if the line stays quiet.
@@ -106,9 +106,9 @@ impl Sender {
     }
 
     /// Offers what is posted to the kernel, and completes what it can.
-    pub(crate) fn advance(&mut self, bell: &Bell) {
+    pub(crate) fn advance(&mut self, waker: &Waker) {
         if self.failure.is_none()
-            && let Err(error) = self.try_advance(bell)
+            && let Err(error) = self.try_advance(waker)
         {
             self.fail(error);
         }
@@ -116,14 +116,14 @@ impl Sender {
 
     /// Whether no completed message can have to be sent again. An error says that one which the
     /// receiver may be waiting for never will be.
-    pub(crate) fn is_drained(&mut self, bell: &Bell) -> Result<bool> {
+    pub(crate) fn is_drained(&mut self, waker: &Waker) -> Result<bool> {
         if let Some(error) = self.failure.as_ref().filter(|_| self.has_lost_data) {
             return Err(error.clone());
         }
         let was_calling = self.caller.for_data.current.is_some();
         let is_drained = self.confirm_completed();
         if !was_calling && self.caller.for_data.current.is_some() {
-            bell.ring();
+            waker.wake();
         }
         Ok(is_drained)
     }
@@ -142,12 +142,12 @@ impl Sender {
         }
     }
 
-    fn try_advance(&mut self, bell: &Bell) -> Result<()> {
+    fn try_advance(&mut self, waker: &Waker) -> Result<()> {
         let owed = self.backlog.owes(0);
-        let written = self.write(bell)?;
+        let written = self.write(waker)?;
         self.backlog.copy_small();
         if self.backlog.tally.take_due() || self.backlog.taken().is_some() {
-            self.read_acknowledgements(bell)?;
+            self.read_acknowledgements(waker)?;
             self.backlog.copy_small();
         }
         // A large message is copied only when the caller would otherwise have nothing to send.
@@ -161,18 +161,18 @@ impl Sender {
             self.backlog.copy();
             self.backlog.copy_small();
         }
-        // After a resumption a message can complete before it is sent again, which the keeper does.
+        // After a resumption a message can complete before it is sent again, which the reactor does.
         if !owed && self.backlog.owes(0) {
-            bell.ring();
+            waker.wake();
         }
         Ok(())
     }
 
     /// Writes until the socket is full, since the caller may then sleep, and says how much.
-    fn write(&mut self, bell: &Bell) -> Result<usize> {
+    fn write(&mut self, waker: &Waker) -> Result<usize> {
         let mut written = 0;
         for _ in 0..WRITES_PER_TURN {
-            let bytes = self.write_once(bell)?;
+            let bytes = self.write_once(waker)?;
             written += bytes;
             if (bytes as u64) < OFFER_BYTES {
                 break;
@@ -181,7 +181,7 @@ impl Sender {
         Ok(written)
     }
 
-    fn write_once(&mut self, bell: &Bell) -> Result<usize> {
+    fn write_once(&mut self, waker: &Waker) -> Result<usize> {
         let is_ready = !self.is_resuming && self.backlog.has_unsent();
         let Some(line) = self.data.as_mut().filter(|_| is_ready) else {
             return Ok(0);
@@ -189,13 +189,13 @@ impl Sender {
         match self.backlog.send(|parts| line.write(parts)) {
             Ok(bytes) => {
                 if !std::mem::replace(&mut self.is_watched, true) {
-                    bell.ring();
+                    waker.wake();
                 }
                 Ok(bytes)
             }
             Err(_) if matches!(line.hear_note(), Ok(Some(Note::Gone))) => Err(self.caller.gone()),
             Err(cause) => {
-                bell.ring();
+                waker.wake();
                 self.break_off(cause);
                 Ok(0)
             }
@@ -203,7 +203,7 @@ impl Sender {
     }
 
     /// Says whether any had come.
-    fn read_acknowledgements(&mut self, bell: &Bell) -> Result<bool> {
+    fn read_acknowledgements(&mut self, waker: &Waker) -> Result<bool> {
         match self.acknowledgements.as_mut().map(Line::hear_note) {
             Some(Ok(Some(Note::Gone))) => return Err(self.caller.gone()),
             Some(Ok(Some(Note::Delivered(offset)))) => {
@@ -221,7 +221,7 @@ impl Sender {
         }
         self.acknowledgements = None;
         if !std::mem::replace(&mut self.wants_acknowledgements, true) {
-            bell.ring();
+            waker.wake();
         }
         Ok(false)
     }
