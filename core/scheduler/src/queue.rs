@@ -16,7 +16,7 @@ use crate::bind::BoundPlan;
 use crate::call::{PlanKey, Sequence};
 use crate::device::Device;
 use crate::link::{End, Link, Links, Progress, Wire};
-use crate::memory::{Block, Submitter};
+use crate::memory::{Block, Obstacle};
 use crate::pool::Pool;
 use crate::state::State;
 use crate::streams::Streams;
@@ -75,13 +75,6 @@ pub struct Resources {
     pub(crate) captured_bounce: Option<(u64, Weak<Block>)>,
 }
 
-/// Tells the arena when freeing memory could wait for a queue for ever.
-struct Status {
-    state: Arc<State>,
-    /// Whether another rank of the communicator is in this process, on any device.
-    has_local_peer: bool,
-}
-
 impl Queue {
     /// A queue with no plans yet.
     pub fn new(
@@ -96,7 +89,7 @@ impl Queue {
             members.filter(|m| m.host == own.host && counts(m)).count() as u32
         };
         let on_host = count_on_host(&|_| true);
-        let fence = device.arena.fence()?;
+        let fence = Arc::new(device.context.event()?);
         let resources = Resources {
             streams: Streams::new(&device.context, fence.clone())?,
             sequence: Sequence::new(options.knows_places),
@@ -107,11 +100,16 @@ impl Queue {
             bounce: None,
             captured_bounce: None,
         };
-        let status = Status {
-            state: links.state.clone(),
-            has_local_peer: count_on_host(&|other| other.process == own.process) > 1,
+        let state = links.state.clone();
+        let has_local_peer = count_on_host(&|other| other.process == own.process) > 1;
+        let blocker = move |is_busy| match (is_busy, state.has_failed()) {
+            (true, true) => Some(Obstacle::Failure),
+            (true, false) => Some(Obstacle::Work),
+            (false, has_failed) => {
+                (state.has_graphs() && (has_local_peer || has_failed)).then_some(Obstacle::Graph)
+            }
         };
-        (device.arena.reclaimer).update_fence(&fence, Some(Box::new(status)), None);
+        (device.arena.reclaimer).add_fence(fence.clone(), Box::new(blocker));
         let progress = Progress::new(links.clone(), options.progress_threads / on_host);
         Ok(Self {
             order: options.order,
@@ -210,16 +208,6 @@ impl Drop for Queue {
     fn drop(&mut self) {
         let streams = std::mem::take(&mut self.resources.get_mut().streams.owned);
         let remains = Box::new((self.links.clone(), streams));
-        (self.device.arena.reclaimer).update_fence(&self.fence, None, Some(remains));
-    }
-}
-
-impl Submitter for Status {
-    fn has_failed(&self) -> bool {
-        self.state.has_failed()
-    }
-
-    fn replay_may_block(&self) -> bool {
-        self.state.has_graphs() && (self.has_local_peer || self.has_failed())
+        (self.device.arena.reclaimer).end_fence(&self.fence, remains);
     }
 }

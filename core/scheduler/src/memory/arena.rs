@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use anyccl_host::{DeviceContext, DeviceSlice, Error, ErrorKind, OwnedEvent, Result};
+use anyccl_host::{DeviceContext, DeviceSlice, Error, ErrorKind, Result};
 use anyccl_plugin_api::abi::{Allocation, IpcHandle, MemoryKind};
 use anyccl_process::Instant;
 
@@ -132,13 +132,6 @@ impl Arena {
     pub fn attach(&self, handle: &IpcHandle) -> Result<Block> {
         let device = self.context().attach(handle)?;
         Ok(self.own(self.memory(on_device(device, 0), Source::Shared, 0)))
-    }
-
-    /// An event that a queue keeps recorded after its last work.
-    pub(crate) fn fence(&self) -> Result<Arc<OwnedEvent>> {
-        let event = Arc::new(self.context().event()?);
-        self.reclaimer.add_fence(event.clone());
-        Ok(event)
     }
 
     /// Keeps memory from being freed. Hold it from before work is enqueued until its fence is

@@ -5,4 +5,4 @@ mod pages;
 mod reclaim;
 
 pub use arena::{Arena, Block, MemoryLimit};
-pub(crate) use reclaim::Submitter;
+pub(crate) use reclaim::Obstacle;

@@ -49,30 +49,32 @@ pub(super) enum Source {
     Shared,
 }
 
-/// What a communicator says about the work that its fence does not show.
-pub(crate) trait Submitter: Send {
-    /// Whether it has failed, so that its work may last until the program ends it.
-    fn has_failed(&self) -> bool;
-    /// Whether a graph exists whose replay might not end without this process's help. A replay
-    /// takes no lock of ours, so it can start between the look at the fences and the freeing.
-    fn replay_may_block(&self) -> bool;
-}
+/// Says what a queue puts in the way of freeing, given whether its fence shows unfinished work.
+type Blocker = Box<dyn Fn(bool) -> Option<Obstacle> + Send>;
 
-/// The end of a communicator's work on the device.
+/// The end of a queue's work on the device.
 struct Fence {
     event: Arc<OwnedEvent>,
-    /// The communicator, from its start-up to its end. Afterwards its replays end at once.
-    submitter: Option<Box<dyn Submitter>>,
-    /// What the communicator left behind, to drop when its work is done.
-    remains: Option<Box<dyn Send>>,
+    owner: Owner,
+}
+
+enum Owner {
+    Live(Blocker),
+    /// What the queue left behind, to drop when its work is done. Its replays now end at once.
+    Ended {
+        _remains: Box<dyn Send>,
+    },
 }
 
 /// Why memory cannot be freed now. Of several, the first counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Obstacle {
+pub(crate) enum Obstacle {
+    /// The work of a rank that has failed, which may last until the program ends it.
     Failure,
     /// The only one that passes by itself. A buffer can then be used again, even beside a graph.
     Work,
+    /// A graph whose replay might not end without this process's help. A replay takes no lock of
+    /// ours, so it can start between the look at the fences and the freeing.
     Graph,
 }
 
@@ -83,25 +85,16 @@ impl Reclaimer {
         ALL.lock().entry(name.to_owned()).or_default().clone()
     }
 
-    pub fn add_fence(&self, event: Arc<OwnedEvent>) {
-        self.fences.lock().push(Fence {
-            event,
-            submitter: None,
-            remains: None,
-        });
+    pub fn add_fence(&self, event: Arc<OwnedEvent>, blocker: Blocker) {
+        let owner = Owner::Live(blocker);
+        self.fences.lock().push(Fence { event, owner });
     }
 
-    /// Says who records a fence and what it has left behind.
-    pub fn update_fence(
-        &self,
-        event: &Arc<OwnedEvent>,
-        submitter: Option<Box<dyn Submitter>>,
-        remains: Option<Box<dyn Send>>,
-    ) {
+    /// Notes that a fence's queue has ended, and keeps what its last work may still use.
+    pub fn end_fence(&self, event: &Arc<OwnedEvent>, _remains: Box<dyn Send>) {
         let mut fences = self.fences.lock();
         if let Some(fence) = fences.iter_mut().find(|f| Arc::ptr_eq(&f.event, event)) {
-            fence.submitter = submitter;
-            fence.remains = remains;
+            fence.owner = Owner::Ended { _remains };
         }
     }
 
@@ -115,7 +108,7 @@ impl Reclaimer {
 
     /// Whether `collect` has anything to free, or another thread's may be freeing now.
     pub fn has_garbage(&self) -> bool {
-        let is_ended = |fence: &Fence| fence.remains.is_some();
+        let is_ended = |fence: &Fence| matches!(fence.owner, Owner::Ended { .. });
         !self.retired.lock().is_empty()
             || self.gate.is_locked_exclusive()
             || self.fences.lock().iter().any(is_ended)
@@ -124,7 +117,13 @@ impl Reclaimer {
     /// Frees all that is retired, or says why it cannot.
     pub(super) fn collect(&self) -> Result<(), Obstacle> {
         let _gate = self.gate.try_write().ok_or(Obstacle::Work)?;
-        self.drop_ended()?;
+        let mut fences = self.fences.lock();
+        if let Some(obstacle) = fences.iter().filter_map(Fence::obstacle).min() {
+            return Err(obstacle);
+        }
+        // This retires what ended queues have left.
+        fences.retain(|fence| Arc::strong_count(&fence.event) > 1);
+        drop(fences);
         let retired = std::mem::take(&mut *self.retired.lock());
         retired.into_iter().for_each(Memory::free);
         Ok(())
@@ -150,16 +149,6 @@ impl Reclaimer {
         }
         Some(memory)
     }
-
-    /// Retires what ended communicators have left, unless something stands in the way of freeing.
-    fn drop_ended(&self) -> Result<(), Obstacle> {
-        let mut fences = self.fences.lock();
-        if let Some(obstacle) = fences.iter().filter_map(Fence::obstacle).min() {
-            return Err(obstacle);
-        }
-        fences.retain(|fence| Arc::strong_count(&fence.event) > 1);
-        Ok(())
-    }
 }
 
 impl Fence {
@@ -169,13 +158,9 @@ impl Fence {
     }
 
     fn obstacle(&self) -> Option<Obstacle> {
-        let submitter = self.submitter.as_deref();
-        if !self.is_busy() {
-            return submitter?.replay_may_block().then_some(Obstacle::Graph);
-        }
-        match submitter.is_some_and(Submitter::has_failed) {
-            true => Some(Obstacle::Failure),
-            false => Some(Obstacle::Work),
+        match &self.owner {
+            Owner::Live(blocker) => blocker(self.is_busy()),
+            Owner::Ended { .. } => self.is_busy().then_some(Obstacle::Work),
         }
     }
 }
