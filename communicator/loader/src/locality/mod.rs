@@ -4,14 +4,16 @@
 //! it only makes a distance unknown.
 
 mod bundle;
+mod distance;
 mod numa;
 mod pci;
 #[cfg(test)]
 mod tests;
 
 use std::cmp::Reverse;
-use std::fmt;
 use std::path::{Path, PathBuf};
+
+pub use distance::Distance;
 
 /// The 10 Gb/s that virtual interfaces claim whatever lies behind them, in bytes a second.
 const NOMINAL_SPEED: u64 = 1_250_000_000;
@@ -23,37 +25,6 @@ pub enum Anchor<'a> {
     Pci(&'a str),
     /// The CPUs that a CPU rank may run on.
     Cpus(&'a [usize]),
-}
-
-/// What lies between a rank and a NIC, nearest first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Distance {
-    /// One PCIe switch.
-    SameSwitch,
-    /// Several switches, which are not counted: they all run at full rate, and a count would send two GPUs of one
-    /// tree to the same NIC while its neighbour sat idle.
-    AcrossSwitches,
-    /// A host bridge.
-    SameHostBridge,
-    /// Two host bridges of one NUMA node.
-    SameNumaNode,
-    /// With the firmware's distance, in which a node is 10 from itself.
-    AcrossNumaNodes(u32),
-    /// Sysfs does not say.
-    Unknown,
-}
-
-impl fmt::Display for Distance {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::SameSwitch => f.write_str("same PCIe switch"),
-            Self::AcrossSwitches => f.write_str("across PCIe switches"),
-            Self::SameHostBridge => f.write_str("same host bridge"),
-            Self::SameNumaNode => f.write_str("same NUMA node"),
-            Self::AcrossNumaNodes(distance) => write!(f, "across NUMA nodes (distance {distance})"),
-            Self::Unknown => f.write_str("unknown distance"),
-        }
-    }
 }
 
 /// Whether the kernel lists an RDMA device in the sysfs tree at `root`.
