@@ -1,6 +1,6 @@
 //! Buffers that overlap give the result of the calls in order.
 
-use anyccl::{Call, Collective, Communicator, Group, Op, Rank};
+use anyccl::{Call, Collective, Communicator, Group, Rank};
 
 use crate::cluster::Cluster;
 use crate::program::{Dice, Kind, Step, apply, download, upload};
@@ -86,14 +86,7 @@ fn a_call_may_read_what_another_communicator_wrote() {
             .split(Some(0), 0, &Default::default())
             .unwrap()
             .unwrap();
-        let step = Step {
-            kind: Kind::AllReduce,
-            op: Op::Sum,
-            root: 0,
-            count: 100_000,
-            input: 0,
-            output: 0,
-        };
+        let step = Step::new(Kind::AllReduce, 0, 100_000, [0, 0]);
         for seed in 0..2 {
             let (memory, mut group) = (upload(&comm, &[1; 100_000]), Group::new());
             for comm in [&comm, &other, &comm] {
@@ -111,15 +104,7 @@ fn calls_that_do_not_overlap_take_no_scratch_memory() {
         let (peer, count) = (Rank(1 - comm.rank().0), 1000);
         let exchange = |output| {
             let (memory, mut group) = (upload(&comm, &vec![peer.0; 2 * count]), Group::new());
-            let (kind, op, root, input) = (Kind::Shift, Op::Sum, 1, 0);
-            let step = Step {
-                kind,
-                op,
-                root,
-                count,
-                input,
-                output,
-            };
+            let step = Step::new(Kind::Shift, 1, count, [0, output]);
             step.add(&mut group, &comm, &memory).unwrap();
             group.run().unwrap();
             assert_eq!(download(&memory)[output], comm.rank().0);
@@ -160,15 +145,7 @@ impl Example {
                     (_, 1) => (one, far),
                     _ => (far, one),
                 };
-                let op = Op::Sum;
-                Step {
-                    kind,
-                    op,
-                    root,
-                    count,
-                    input,
-                    output,
-                }
+                Step::new(kind, root, count, [input, output])
             });
             let steps = Vec::from_iter(steps);
             apply(&steps, &mut after);

@@ -69,6 +69,19 @@ impl Dice {
 }
 
 impl Step {
+    /// A sum, if it reduces.
+    pub fn new(kind: Kind, root: usize, count: usize, [input, output]: [usize; 2]) -> Self {
+        let op = Op::Sum;
+        Self {
+            kind,
+            op,
+            root,
+            count,
+            input,
+            output,
+        }
+    }
+
     /// Adds its calls on `memory`, which must outlive the group.
     pub fn add(&self, group: &mut Group, comm: &Communicator, memory: &Buffer<u32>) -> Result<()> {
         let (rank, size) = (comm.rank().index(), comm.size() as usize);

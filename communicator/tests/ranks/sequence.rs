@@ -10,17 +10,12 @@ use crate::program::{Dice, Kind, Step, download, upload};
 const LARGEST: usize = 300;
 
 /// Runs a step whose every input is `label`, and checks that no other word comes out of it.
-fn run(comm: &Communicator, step: Step, label: u32) -> Result<()> {
+fn run(comm: &Communicator, mut step: Step, label: u32) -> Result<()> {
     let (rank, size) = (comm.rank().index(), comm.size() as usize);
     let half = size * LARGEST;
     let memory = upload(comm, &[vec![label; half], vec![0; half]].concat());
-    let (step, mut group) = (
-        Step {
-            output: half,
-            ..step
-        },
-        Group::new(),
-    );
+    step.output = half;
+    let mut group = Group::new();
     step.add(&mut group, comm, &memory)?;
     group.run()?;
     let output = &download(&memory)[step.writes(rank, size)];
@@ -32,14 +27,10 @@ fn run(comm: &Communicator, step: Step, label: u32) -> Result<()> {
 }
 
 fn step(kind: Kind, root: usize, count: usize) -> Step {
-    let (op, input, output) = (Op::Max, 0, 0);
+    let op = Op::Max;
     Step {
-        kind,
         op,
-        root,
-        count,
-        input,
-        output,
+        ..Step::new(kind, root, count, [0, 0])
     }
 }
 
@@ -217,11 +208,14 @@ const OF_MESSAGES: [(Kind, usize, &str); 3] = [
 fn a_stray_send_is_no_part_of_the_next_collective() {
     for (cluster, (kind, root, name)) in each_transport(2).iter().cycle().zip(OF_MESSAGES) {
         cluster.run(move |comm| {
-            if comm.rank() == Rank(0) {
-                comm.send(&upload(&comm, &[7; 4]), Rank(1)).unwrap();
-            }
+            // The peer's error may arrive before the send has returned.
+            let sent = match comm.rank() {
+                Rank(0) => comm.send(&upload(&comm, &[7; 4]), Rank(1)),
+                _ => Ok(()),
+            };
             let steps = [step(kind, root, 4); 3];
-            let outcome = run_all(&comm, &steps).and_then(|()| comm.barrier());
+            let outcome =
+                (sent.and_then(|()| run_all(&comm, &steps))).and_then(|()| comm.barrier());
             let words = format!("send of 16 bytes, for a receive of 16 bytes in {name}");
             assert_error(&outcome, ErrorKind::InvalidUsage, &words);
         });
