@@ -15,7 +15,8 @@ pub(crate) struct Reading {
 
 /// Reads the text of `NCCL_` and `name`. `None` if it means the same to us as it stands.
 pub(crate) fn read(name: &str, text: &str) -> Option<Reading> {
-    let (number, is_number) = (integer(text, 0), starts_as_integer(text));
+    let number = integer(text, 0);
+    let is_number = starts_as_integer(text);
     let switch = |on: bool| {
         let is_meant = is_number && (on || number == Some(0));
         let is_off = ["false", "off", "no"].contains(&&*text.to_lowercase());

@@ -52,7 +52,8 @@ impl Sources {
             let file = bytes.and_then(|bytes| {
                 json::read(&bytes, |top| File::read(top, &path, settings)).map_err(Error::argument)
             });
-            let (origin, path) = (&given.origin, path.display());
+            let origin = &given.origin;
+            let path = path.display();
             sources.file = file.map_err(|e| e.within(format_args!("{origin} names {path}")))?;
         }
         Ok(sources)
@@ -140,7 +141,8 @@ impl Sources {
 
     /// Takes a variable, unless it has a value already.
     fn insert(&mut self, name: &str, text: &str, origin: String, file: Option<&Path>) {
-        let (text, of_nccl) = (text.trim(), name.strip_prefix("NCCL_"));
+        let text = text.trim();
+        let of_nccl = name.strip_prefix("NCCL_");
         // A line that lacks its first `=` would have part of a value, maybe a secret, as its name.
         let is_ours = (of_nccl.is_some() || name.starts_with("ANYCCL_"))
             && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');

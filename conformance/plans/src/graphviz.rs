@@ -48,9 +48,11 @@ pub fn graphviz(topology: &Topology) -> String {
 
 /// The statements inside a host. Those that lead out of it go to `outside`.
 fn draw_host(topology: &Topology, ranks: &[Rank], outside: &mut BTreeSet<String>) -> Vec<String> {
-    let (mut nodes, mut edges) = (BTreeSet::new(), Vec::new());
+    let mut nodes = BTreeSet::new();
+    let mut edges = Vec::new();
     for &rank in ranks {
-        let (member, placement) = (topology.member(rank), topology.placement(rank));
+        let member = topology.member(rank);
+        let placement = topology.placement(rank);
         let device = &member.device;
         let mut label = format!("{rank}\n{} {}", device.plugin, device.id);
         if placement.executor == Executor::Basic {
@@ -92,7 +94,8 @@ fn draw_host(topology: &Topology, ranks: &[Rank], outside: &mut BTreeSet<String>
 /// What the drawing shows of a rank, apart from names.
 fn appearance(topology: &Topology, rank: Rank) -> String {
     let member = topology.member(rank);
-    let (device, executor) = (&member.device, topology.executor(rank));
+    let device = &member.device;
+    let executor = topology.executor(rank);
     let mut appearance = format!("{} {} {executor:?}", device.plugin, device.reaches.len());
     for port in &member.ports {
         let domain = if port.local { "" } else { &port.domain };

@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-/// The status of a run that could not start, as for wrong arguments. 1 would blame the plugin.
+/// The status of a run that could not start, as for wrong arguments. 1 means that a rule is broken.
 const UNSTARTED: u8 = 2;
 
 pub fn main(options: &anyccl_suite::Options) -> ExitCode {

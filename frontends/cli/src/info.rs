@@ -34,13 +34,17 @@ pub fn main(arguments: &Arguments) -> Result<()> {
 }
 
 fn write_report(out: &mut impl Write, runtime: &Runtime) -> io::Result<()> {
-    let (settings, plugins) = (runtime.settings(), runtime.plugins());
-    let (version, host) = (env!("CARGO_PKG_VERSION"), settings.host());
+    let settings = runtime.settings();
+    let plugins = runtime.plugins();
+    let version = env!("CARGO_PKG_VERSION");
+    let host = settings.host();
     writeln!(out, "anyccl {version} on host {host}\n\nPlugins")?;
     for plugin in &plugins {
         write_plugin(out, plugin)?;
         for option in runtime.option_report(&plugin.name) {
-            let (name, value, origin) = (option.name, option.value, option.origin);
+            let name = option.name;
+            let value = option.value;
+            let origin = option.origin;
             writeln!(out, "    option {name}={value} ({origin})")?;
         }
     }
@@ -61,7 +65,9 @@ fn write_report(out: &mut impl Write, runtime: &Runtime) -> io::Result<()> {
     write_list(out, "Without effect", &runtime.slips())?;
     writeln!(out, "\nSettings")?;
     for setting in &settings.report() {
-        let (name, value, origin) = (&setting.name, &setting.value, &setting.origin);
+        let name = &setting.name;
+        let value = &setting.value;
+        let origin = &setting.origin;
         writeln!(out, "  {name}={value} ({origin})\n    {}", setting.meaning)?;
     }
     Ok(())

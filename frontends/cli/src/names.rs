@@ -6,9 +6,10 @@ use std::str::FromStr;
 use anyccl::planner::{Operation, Reducer, Shape};
 use anyccl::{DataType, Rank};
 use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
 
 /// A collective, without its operator and root.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Kind {
     AllReduce,
     Reduce,
@@ -23,24 +24,11 @@ pub enum Kind {
     Barrier,
 }
 
-/// The help for a `Kind` argument.
-pub const KINDS_HELP: &str = "all-reduce, reduce, broadcast, all-gather, reduce-scatter, \
-    all-to-all, all-to-all-v, gather, scatter, send-recv or barrier";
-
 impl Kind {
-    pub const ALL: [(Self, &str); 11] = [
-        (Self::AllReduce, "all-reduce"),
-        (Self::Reduce, "reduce"),
-        (Self::Broadcast, "broadcast"),
-        (Self::AllGather, "all-gather"),
-        (Self::ReduceScatter, "reduce-scatter"),
-        (Self::AllToAll, "all-to-all"),
-        (Self::AllToAllV, "all-to-all-v"),
-        (Self::Gather, "gather"),
-        (Self::Scatter, "scatter"),
-        (Self::SendRecv, "send-recv"),
-        (Self::Barrier, "barrier"),
-    ];
+    /// The help for a `Kind` argument.
+    pub fn names() -> String {
+        Vec::from_iter(Self::value_variants().iter().map(Self::to_string)).join(", ")
+    }
 
     pub fn reduces(self) -> bool {
         matches!(self, Self::AllReduce | Self::Reduce | Self::ReduceScatter)
@@ -120,17 +108,19 @@ impl FromStr for Kind {
     type Err = anyhow::Error;
 
     /// Takes nccl-tests' program names too, such as `all_reduce_perf` and `alltoallv`.
+    /// Arguments name this parser, since clap would otherwise take only the exact names.
     fn from_str(text: &str) -> Result<Self> {
         let letters = |name: &str| name.to_lowercase().replace(['-', '_'], "");
         let wanted = letters(text.trim_end_matches("_perf"));
-        let found = Self::ALL.iter().find(|(_, name)| letters(name) == wanted);
-        Ok(found.with_context(|| format!("try {KINDS_HELP}"))?.0)
+        let mut kinds = Self::value_variants().iter().copied();
+        let found = kinds.find(|kind| letters(&kind.to_string()) == wanted);
+        found.with_context(|| format!("try one of {}", Self::names()))
     }
 }
 
 impl fmt::Display for Kind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(Self::ALL[*self as usize].1)
+        f.pad(self.to_possible_value().ok_or(fmt::Error)?.get_name())
     }
 }
 
@@ -256,10 +246,12 @@ mod tests {
 
     #[test]
     fn every_name_reads_back() {
-        for (kind, name) in Kind::ALL {
+        let names = "all-reduce, reduce, broadcast, all-gather, reduce-scatter, all-to-all, \
+                     all-to-all-v, gather, scatter, send-recv, barrier";
+        assert_eq!(Kind::names(), names);
+        for (kind, name) in Kind::value_variants().iter().zip(names.split(", ")) {
             assert_eq!(kind.to_string(), name);
-            assert_eq!(name.parse::<Kind>().unwrap(), kind);
-            assert!(KINDS_HELP.contains(name));
+            assert_eq!(name.parse::<Kind>().unwrap(), *kind);
         }
         for (reducer, name) in REDUCERS {
             assert_eq!(reducer_name(reducer), name);

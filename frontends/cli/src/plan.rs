@@ -18,7 +18,7 @@ pub struct Arguments {
     /// A topology file, or what `anyccl bench --json` printed; `-` is standard input
     topology: PathBuf,
     /// all-reduce, reduce, broadcast, all-gather or reduce-scatter
-    #[arg(value_name = "COLLECTIVE", default_value = "all-reduce")]
+    #[arg(value_name = "COLLECTIVE", default_value = "all-reduce", value_parser = str::parse::<Kind>)]
     kind: Kind,
     #[command(flatten)]
     sizes: Sizes,
@@ -61,7 +61,9 @@ pub fn main(arguments: &Arguments) -> Result<()> {
         .iter()
         .map(|&bytes| analyse(arguments, &topology, bytes));
     let analyses = analyses.collect::<Result<Vec<_>>>()?;
-    let (kind, data_type, ranks) = (arguments.kind, arguments.datatype.name(), topology.size());
+    let kind = arguments.kind;
+    let data_type = arguments.datatype.name();
+    let ranks = topology.size();
     if arguments.json {
         let report = json!({
             "collective": kind.to_string(),
@@ -94,7 +96,9 @@ fn read(path: &Path) -> Result<Vec<Member>> {
 }
 
 fn analyse(arguments: &Arguments, topology: &Topology, bytes: u64) -> Result<Analysis> {
-    let (kind, data_type, ranks) = (arguments.kind, arguments.datatype, topology.size());
+    let kind = arguments.kind;
+    let data_type = arguments.datatype;
+    let ranks = topology.size();
     ensure!(bytes > 0, "an empty call has no plan; raise -b");
     let count = kind.count(bytes, data_type, ranks);
     let shape = kind.shape(arguments.op, Rank(arguments.root), data_type, count);

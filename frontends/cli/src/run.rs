@@ -50,7 +50,7 @@ fn library_folder() -> Result<PathBuf> {
 }
 
 fn prepend(command: &mut Command, variable: &str, first: &OsStr) {
-    // An empty entry would stand for the current folder.
+    // An empty entry would mean the current folder.
     match env::var_os(variable).filter(|rest| !rest.is_empty()) {
         Some(rest) => command.env(variable, [first, &rest].join(OsStr::new(":"))),
         None => command.env(variable, first),

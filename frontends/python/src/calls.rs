@@ -26,7 +26,7 @@ const WAIT: u32 = 0;
 /// Enqueues the calls unless that would wait for a peer. Any other mode enqueues them anyway.
 const IF_CONNECTED: u32 = 2;
 
-/// Runs or enqueues the calls as one group, and says whether it has.
+/// Runs or enqueues the calls as one group. `started` is false if `IF_CONNECTED` held them back.
 ///
 /// # Safety
 ///
@@ -43,7 +43,8 @@ unsafe extern "C" fn anyccl_py_run(
     report(|| {
         let mut group = Group::new();
         for index in 0..len {
-            // SAFETY: the caller's promise. Python's bytes need not be aligned.
+            // SAFETY: `_native.py` packs `len` calls into one `bytes`, and holds their handles and
+            // buffers meanwhile. Python's bytes need not be aligned.
             unsafe {
                 let packed = calls.add(index).read_unaligned();
                 group.add_on(&(*packed.handle).comm()?, packed.call()?, Stream(stream))?;
@@ -53,7 +54,8 @@ unsafe extern "C" fn anyccl_py_run(
         match mode {
             _ if !*started || group.is_empty() => Ok(()),
             WAIT => group.run(),
-            // SAFETY: the caller's promise.
+            // SAFETY: the Python package keeps each buffer alive until the stream has passed the
+            // call, and the stream is one of the communicator's device.
             _ => unsafe { group.enqueue() },
         }
     })
@@ -68,7 +70,8 @@ impl Packed {
         let unknown = || invalid("the package and its library are of different releases");
         let op = *OPS.get(self.op as usize).ok_or_else(unknown)?;
         let data_type = DataType::ALL.get(self.data_type as usize);
-        let (data_type, rank) = (*data_type.ok_or_else(unknown)?, Rank(self.rank));
+        let data_type = *data_type.ok_or_else(unknown)?;
+        let rank = Rank(self.rank);
         let collective = match self.kind {
             0 => Collective::AllReduce(op),
             1 => Collective::Reduce(op, rank),
@@ -93,7 +96,8 @@ impl Packed {
             }
             _ => return Err(unknown()),
         };
-        // SAFETY: the caller's promise.
+        // SAFETY: the addresses, count and type are those of buffers that this function demands
+        // to be valid for the call.
         Ok(unsafe { Call::raw(collective, self.input, self.output, self.count, data_type) })
     }
 }

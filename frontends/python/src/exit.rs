@@ -1,15 +1,16 @@
-//! The status of a program that ends after a failure that it was never given.
+//! The status of a program that ends after a failure that no call reported to it.
 
 use anyccl::{Error, ErrorKind};
 
 use crate::{Outcome, report};
 
 /// Has the process end with status 1, once Python has run its exit handlers and closed its files.
-/// A GPU runtime's own handlers, which could wait for a stream that is held, are older and never run.
+/// A GPU runtime's own handlers, which could wait for a blocked stream, were registered earlier and
+/// so never run.
 #[unsafe(no_mangle)]
 extern "C" fn anyccl_py_fail_at_exit() -> Outcome {
     extern "C" fn fail() {
-        // SAFETY: null stands for all of C's streams, and nothing is used after `_exit`.
+        // SAFETY: null means all of C's streams, and nothing is used after `_exit`.
         unsafe {
             libc::fflush(std::ptr::null_mut());
             libc::_exit(1);

@@ -1,5 +1,5 @@
-//! A communicator's life. Its handle exists before it joins and after it closes, so that any
-//! thread can abort it at any time.
+//! A communicator's life cycle. Its handle exists before it joins and after it closes, so that
+//! any thread can abort it at any time.
 
 use std::ffi::c_char;
 use std::slice;
@@ -38,7 +38,7 @@ impl Handle {
         self.state.lock().comm.clone().ok_or_else(closed)
     }
 
-    fn settle(&self, comm: Communicator) {
+    fn store(&self, comm: Communicator) {
         let aborted = {
             let mut state = self.state.lock();
             state.comm = Some(comm.clone());
@@ -81,20 +81,22 @@ unsafe extern "C" fn anyccl_py_join(
 ) -> Outcome {
     // SAFETY: `_native.py` passes an array of `size` numbers, which outlives the call.
     let names = (!names.is_null()).then(|| unsafe { slice::from_raw_parts(names, size as usize) });
-    // SAFETY: the caller's promise.
+    // SAFETY: `ctypes` passes null or a `bytes`, which is terminated and outlives the call.
     let plugin = unsafe { text(plugin) };
     report(|| {
-        let (runtime, id) = (runtime(timeout)?, UniqueId::from_bytes(id)?);
+        let runtime = runtime(timeout)?;
+        let id = UniqueId::from_bytes(id)?;
         let device = match plugin {
             Some(plugin) => runtime.device(&plugin, ordinal)?,
             None => runtime.default_device()?,
         };
-        let (rank, cancel) = (Rank(rank), &handle.cancel);
+        let rank = Rank(rank);
+        let cancel = &handle.cancel;
         let joined = match names {
             Some(names) => Communicator::join_named(&runtime, &device, &id, rank, names, cancel),
             None => Communicator::join_cancellable(&runtime, &device, &id, rank, size, cancel),
         };
-        joined.map(|comm| handle.settle(comm))
+        joined.map(|comm| handle.store(comm))
     })
 }
 
@@ -104,7 +106,7 @@ extern "C" fn anyccl_py_split(handle: &Handle, child: &Handle, color: i64, key: 
     report(|| {
         let color = u32::try_from(color).ok();
         if let Some(comm) = handle.comm()?.split(color, key, &handle.cancel)? {
-            child.settle(comm);
+            child.store(comm);
         }
         Ok(())
     })
@@ -122,13 +124,13 @@ unsafe extern "C" fn anyccl_py_shrink(
     excluded: *const u32,
     len: usize,
 ) -> Outcome {
-    // SAFETY: the caller's promise.
+    // SAFETY: `_native.py` passes an array of `len` numbers, which outlives the call.
     let excluded = (0..len).map(|index| Rank(unsafe { excluded.add(index).read() }));
     let excluded: Vec<_> = excluded.collect();
     report(|| {
         let comm = handle.comm()?;
         comm.shrink(&excluded, &handle.cancel)
-            .map(|comm| child.settle(comm))
+            .map(|comm| child.store(comm))
     })
 }
 
@@ -150,8 +152,10 @@ extern "C" fn anyccl_py_facts(handle: &Handle, facts: &mut Facts) -> Outcome {
     report(|| {
         let comm = handle.comm()?;
         let device = comm.device();
-        (facts.rank, facts.size) = (comm.rank().0, comm.size());
-        (facts.ordinal, facts.is_host) = (device.ordinal(), device.is_host());
+        facts.rank = comm.rank().0;
+        facts.size = comm.size();
+        facts.ordinal = device.ordinal();
+        facts.is_host = device.is_host();
         write_text(device.plugin(), &mut facts.plugin);
         Ok(())
     })

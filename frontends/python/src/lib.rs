@@ -20,7 +20,7 @@ type Outcome = *const c_char;
 
 type IdBytes = [u8; UniqueId::BYTES];
 
-/// Makes an id: that of the launcher's job if `is_launched`, or one whose ranks meet in this process.
+/// Makes an id: that of the launcher's job if `is_launched`, or one with a rendezvous in this process.
 #[unsafe(no_mangle)]
 extern "C" fn anyccl_py_id(is_launched: bool, timeout: f64, id: &mut IdBytes) -> Outcome {
     report(|| {
@@ -49,8 +49,11 @@ unsafe extern "C" fn anyccl_py_launch(environment: *const c_char, to: &mut [u8; 
         let variables = environment.lines().filter_map(|line| line.split_once('='));
         let variables = variables.map(|(name, value)| (name.into(), value.into()));
         let line = Launch::from_variables(variables)?.map(|launch| {
-            let (rank, host) = (launch.rank.0, launch.host.unwrap_or_default());
-            let (size, local_rank, port) = (launch.size, launch.local_rank, launch.port);
+            let rank = launch.rank.0;
+            let host = launch.host.unwrap_or_default();
+            let size = launch.size;
+            let local_rank = launch.local_rank;
+            let port = launch.port;
             format!("{rank} {size} {local_rank} {port} {host}")
         });
         write_text(&line.unwrap_or_default(), to);
@@ -65,7 +68,7 @@ unsafe extern "C" fn anyccl_py_launch(environment: *const c_char, to: &mut [u8; 
 /// `name` must be terminated text.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn anyccl_py_setting(name: *const c_char, value: &mut [u8; 512]) -> Outcome {
-    // SAFETY: the caller's promise.
+    // SAFETY: `ctypes` passes null or a `bytes`, which is terminated and outlives the call.
     let name = unsafe { text(name) }.unwrap_or_default();
     report(|| {
         write_text(&setting(&Settings::load()?, &name), value);
@@ -77,7 +80,8 @@ unsafe extern "C" fn anyccl_py_setting(name: *const c_char, value: &mut [u8; 512
 /// their part of the cores. Zero is no timeout.
 fn runtime(timeout: f64) -> Result<Runtime> {
     static RUNTIMES: PerProcess<Vec<(f64, Runtime)>> = PerProcess::new();
-    let (settings, mut runtimes) = (Settings::load()?, RUNTIMES.lock());
+    let settings = Settings::load()?;
+    let mut runtimes = RUNTIMES.lock();
     if let Some((_, runtime)) = runtimes.iter().find(|(other, _)| *other == timeout) {
         return Ok(runtime.clone());
     }
@@ -116,7 +120,7 @@ fn report(body: impl FnOnce() -> Result<()>) -> Outcome {
 ///
 /// `pointer` must be null or terminated text.
 unsafe fn text(pointer: *const c_char) -> Option<String> {
-    // SAFETY: the caller's promise.
+    // SAFETY: it runs only if the pointer is not null, and this function demands a terminator.
     let read = || unsafe { CStr::from_ptr(pointer) };
     (!pointer.is_null()).then(|| read().to_string_lossy().into_owned())
 }

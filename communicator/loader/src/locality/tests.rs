@@ -64,7 +64,8 @@ fn on_a_dgx_a100_each_gpu_gets_a_nic_of_its_own() {
 #[test]
 fn on_an_mi300x_node_the_tree_decides_and_not_the_order() {
     let tree = Tree::two_sockets("mi300x");
-    let (mut gpus, mut ports) = (Vec::new(), Vec::new());
+    let mut gpus = Vec::new();
+    let mut ports = Vec::new();
     for index in 0..8 {
         let device = |below: &str| {
             let chain =
@@ -185,10 +186,8 @@ fn a_port_without_a_pci_address_wins_only_if_first_and_no_fast_port_is_placed() 
     let tree = Tree::two_sockets("bridge");
     let placed = (tree.device(0, "00:1c.0 02:00.0"), gigabits(1));
     let unplaced = (tree.device(-1, "00:05.0"), gigabits(10));
-    let (veth, bond) = (
-        (String::new(), gigabits(10)),
-        (String::new(), gigabits(200)),
-    );
+    let veth = (String::new(), gigabits(10));
+    let bond = (String::new(), gigabits(200));
     let choice = |ports: [&(String, u64); 2]| {
         let choice = tree
             .sysfs()

@@ -12,7 +12,7 @@ use crate::names::{self, Kind, Sizes};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    #[arg(value_name = "COLLECTIVE", help = names::KINDS_HELP)]
+    #[arg(value_name = "COLLECTIVE", help = Kind::names(), value_parser = str::parse::<Kind>)]
     pub kind: Kind,
 
     /// Start this many ranks here, on loopback. Without it, be one rank of torchrun, mpirun or srun

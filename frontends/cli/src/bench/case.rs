@@ -48,7 +48,8 @@ impl Case {
 
     pub fn layout(&self, rank: Rank) -> Layout {
         let piece = |source, range| Piece { source, range };
-        let (first, own) = (self.block(Rank(0)), self.block(rank));
+        let first = self.block(Rank(0));
+        let own = self.block(rank);
         let from_each =
             |range: Range<u64>| self.peers().map(move |p| piece(Some(p), range.clone()));
         let output = match self.kind {

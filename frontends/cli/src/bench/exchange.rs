@@ -9,19 +9,19 @@ use anyhow::Result;
 /// The most words that a rank shares at once: an id's worth.
 pub const MOST_WORDS: usize = 16;
 
-/// Where the ranks that are threads of this process meet.
-pub struct Gate {
+/// Synchronises the ranks that are threads of this process.
+pub struct ThreadBarrier {
     threads: u32,
     barrier: Barrier,
     awake: AtomicU64,
     words: Mutex<Vec<[u64; MOST_WORDS]>>,
 }
 
-/// One rank's way to all the others.
+/// How one rank reaches all the others.
 pub enum Exchange<'a> {
-    /// Threads meet on the host. On a shared GPU, one thread's copy could otherwise wait for
+    /// Threads use host memory. On a shared GPU, one thread's copy could otherwise wait for
     /// another thread's kernel, which waits for it in turn.
-    Threads(&'a Gate, Rank),
+    Threads(&'a ThreadBarrier, Rank),
     /// Processes have only the communicator.
     Processes {
         communicator: &'a Communicator,
@@ -30,7 +30,7 @@ pub enum Exchange<'a> {
     },
 }
 
-impl Gate {
+impl ThreadBarrier {
     pub fn new(threads: u32) -> Self {
         Self {
             threads,
@@ -62,13 +62,13 @@ impl Exchange<'_> {
     pub fn share<const N: usize>(&mut self, words: [u64; N]) -> Result<Vec<[u64; N]>> {
         const { assert!(N <= MOST_WORDS) };
         match self {
-            Self::Threads(gate, rank) => {
-                let lock = || gate.words.lock().expect("a panic ends the process");
+            Self::Threads(barrier, rank) => {
+                let lock = || barrier.words.lock().expect("a panic ends the process");
                 lock()[rank.index()][..N].copy_from_slice(&words);
-                gate.wait();
+                barrier.wait();
                 let first = |all: &[u64; MOST_WORDS]| std::array::from_fn(|i| all[i]);
                 let shared = lock().iter().map(first).collect();
-                gate.wait();
+                barrier.wait();
                 Ok(shared)
             }
             Self::Processes {
@@ -82,7 +82,9 @@ impl Exchange<'_> {
                 let flat = shared.as_flattened_mut();
                 input.write(0, flat)?;
                 let sum = Collective::AllReduce(Op::Sum);
-                let (from, to, count) = (input.address(), output.address(), flat.len() as u64);
+                let from = input.address();
+                let to = output.address();
+                let count = flat.len() as u64;
                 // SAFETY: both buffers hold `MOST_WORDS` for each rank, and `run` blocks.
                 communicator.run(unsafe { Call::raw(sum, from, to, count, DataType::U64) })?;
                 output.read(0, flat)?;
@@ -94,7 +96,7 @@ impl Exchange<'_> {
     /// How many ranks this process holds.
     pub fn ranks_in_process(&self) -> u32 {
         match self {
-            Self::Threads(gate, _) => gate.threads(),
+            Self::Threads(barrier, _) => barrier.threads(),
             Self::Processes { .. } => 1,
         }
     }

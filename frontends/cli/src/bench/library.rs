@@ -1,4 +1,4 @@
-//! What the benchmark asks of a collective library, and anyccl's answers.
+//! What the benchmark asks of a collective library, and anyccl's implementation of it.
 
 use anyccl::planner::Reducer;
 use anyccl::{Call, Collective, Communicator, Group, Op, Scalar, Stream};
@@ -33,7 +33,8 @@ impl Library for Communicator {
     }
 
     unsafe fn enqueue(&self, case: &Case, buffers: Addresses, stream: Stream) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: this method demands buffers that fit the case and stay untouched until the stream
+        // is synchronised, which is all that the group needs to run.
         Ok(unsafe { group(self, case, buffers, stream)?.enqueue() }?)
     }
 
@@ -56,7 +57,7 @@ pub fn algorithm(communicator: &Communicator, case: &Case) -> Result<Option<&'st
 
 /// # Safety
 ///
-/// To run the group takes the promise of `Library::enqueue`.
+/// The group may be run only if the buffers are as `Library::enqueue` demands.
 unsafe fn group(
     communicator: &Communicator,
     case: &Case,
@@ -66,7 +67,8 @@ unsafe fn group(
     let mut group = Group::new();
     let mut add = |collective| {
         let Addresses { input, output } = buffers;
-        // SAFETY: the caller's promise.
+        // SAFETY: the call has the case's count and type, and its buffers are only used if the group
+        // is run, for which this function demands that they fit the case.
         unsafe {
             let call = Call::raw(collective, input, output, case.count, case.data_type);
             group.add_on(communicator, call, stream)

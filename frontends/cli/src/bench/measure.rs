@@ -36,7 +36,7 @@ pub struct Measurement {
 struct Timing {
     enqueue: f64,
     whole: f64,
-    /// Those of all ranks.
+    /// The cores that all ranks keep busy.
     cores: f64,
 }
 
@@ -83,7 +83,7 @@ impl Meter<'_> {
                 enqueue_seconds: warm.enqueue,
                 cores: warm.cores,
                 calls: self.arguments.iters.unwrap_or(fitting),
-                // The sum came through the library under test, so it cannot excuse this rank.
+                // The sum came through the library under test, so it may hide this rank's own count.
                 wrong: wrong.max(own_wrong),
             });
         }
@@ -105,7 +105,7 @@ impl Meter<'_> {
 
     /// Times a round of so many calls.
     ///
-    /// Between its two meetings ranks only enqueue and wait, and outside them no call is running.
+    /// Between its two barriers ranks only enqueue and wait, and outside them no call is running.
     /// So nothing else that a rank asks of a shared GPU can hold up a collective, or wait for one.
     fn time(
         &mut self,
@@ -141,7 +141,7 @@ impl Meter<'_> {
     }
 }
 
-/// That of all threads of this process, in the kernel too.
+/// The processor time of all threads of this process, in the kernel too.
 fn processor_time() -> Duration {
     let mut time = libc::timespec::default();
     // SAFETY: `time` is writable, and every Linux has this clock.

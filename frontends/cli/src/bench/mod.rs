@@ -3,7 +3,6 @@
 mod arguments;
 mod beside;
 mod case;
-mod census;
 mod check;
 mod environment;
 mod exchange;
@@ -12,6 +11,7 @@ mod measure;
 mod rank;
 mod report;
 mod resident;
+mod threads;
 
 use std::io::{self, Write};
 use std::{env, panic, thread};
@@ -22,7 +22,7 @@ use tracing::subscriber::NoSubscriber;
 
 pub use arguments::Arguments;
 use case::Case;
-use exchange::Gate;
+use exchange::ThreadBarrier;
 use rank::Seat;
 
 use crate::launch::{Choice, Placement, children};
@@ -39,7 +39,7 @@ struct Job<'a> {
 }
 
 impl Job<'_> {
-    /// Equal on ranks that will make the same calls. Others would hang.
+    /// Ranks compare this at the start, since ranks that make different calls would hang.
     fn fingerprint(&self) -> u64 {
         let arguments = self.arguments;
         let calls = (arguments.iters, arguments.warmup, arguments.rounds());
@@ -71,7 +71,7 @@ fn launch(arguments: &Arguments) -> Result<()> {
 
     let (job, runtime) = prepare(arguments, ranks)?;
     let placement = Placement::new(&runtime, &arguments.devices, ranks)?;
-    // Each process chooses every rank's device, so the parent meets any mistake first, and alone.
+    // Each process chooses every rank's device, so the parent finds a mistake before it starts any.
     let choose = |rank| Ok((Rank(rank), placement.choose(Rank(rank), rank)?));
     let mut devices = (0..ranks).map(choose).collect::<Result<Vec<_>>>()?;
     if let Some(own) = arguments.child_rank {
@@ -119,7 +119,8 @@ fn prepare(arguments: &Arguments, ranks: u32) -> Result<(Job<'_>, Runtime)> {
 /// Makes a communicator of one rank, so that a setting that fails every rank is reported once.
 fn rehearse(runtime: &Runtime) -> Result<()> {
     let _unlogged = tracing::subscriber::set_default(NoSubscriber::new());
-    let (device, id) = (runtime.device("cpu", 0)?, runtime.unique_id()?);
+    let device = runtime.device("cpu", 0)?;
+    let id = runtime.unique_id()?;
     Communicator::join(runtime, &device, &id, Rank(0), 1)?;
     Ok(())
 }
@@ -137,7 +138,7 @@ fn run_ranks(
         exit_now();
     }));
 
-    let gate = Gate::new(devices.len() as u32);
+    let barrier = ThreadBarrier::new(devices.len() as u32);
     let mut streams = Vec::new();
     let mut seats = Vec::new();
     for (rank, choice) in devices {
@@ -147,7 +148,7 @@ fn run_ranks(
             job,
             runtime,
             id,
-            gate: &gate,
+            barrier: &barrier,
             rank,
             device,
             stream: stream.as_ref().map_or(Stream(0), |stream| stream.raw()),
@@ -168,7 +169,8 @@ fn run_ranks(
     Ok(())
 }
 
-/// Ends the process while other ranks may still be running in it. Only the first caller is heard.
+/// Ends the process while other ranks may still be running in it. Only the first caller's error is
+/// printed.
 fn fail(arguments: &Arguments, error: &anyhow::Error) -> ! {
     let mut stderr = io::stderr().lock();
     if arguments.child_rank.is_none() || children::tell_parent(error).is_err() {

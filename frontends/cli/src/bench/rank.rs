@@ -6,13 +6,13 @@ use anyccl::{Communicator, Device, Rank, Runtime, Stream, UniqueId};
 use anyhow::{Result, ensure};
 
 use super::beside::Nccl;
-use super::census::Census;
 use super::check::Buffers;
-use super::exchange::{Exchange, Gate, MOST_WORDS};
+use super::exchange::{Exchange, MOST_WORDS, ThreadBarrier};
 use super::library::{self, Library};
 use super::measure::Meter;
 use super::report::{Memory, Report, Row};
 use super::resident::Baseline;
+use super::threads::ThreadCount;
 use super::{Job, fail};
 
 /// What a rank is given.
@@ -20,7 +20,7 @@ pub struct Seat<'a> {
     pub job: &'a Job<'a>,
     pub runtime: &'a Runtime,
     pub id: UniqueId,
-    pub gate: &'a Gate,
+    pub barrier: &'a ThreadBarrier,
     pub rank: Rank,
     pub device: Device,
     pub stream: Stream,
@@ -29,7 +29,8 @@ pub struct Seat<'a> {
 impl Seat<'_> {
     /// Runs every case, and counts the wrong values. Any other failure ends the process.
     pub fn run(&self) -> u64 {
-        let (job, device) = (self.job, &self.device);
+        let job = self.job;
+        let device = &self.device;
         self.or_fail(device.make_current());
         let largest = job.cases.iter().map(|case| case.bytes()).max().unwrap_or(0);
         let offset = job.arguments.offset;
@@ -37,9 +38,9 @@ impl Seat<'_> {
         let words = MOST_WORDS * job.ranks as usize;
         let [mut input, mut output] = [(); 2].map(|()| self.or_fail(device.alloc(words)));
 
-        self.gate.wait();
-        let baseline = (Baseline::take(), Census::take());
-        self.gate.wait();
+        self.barrier.wait();
+        let baseline = (Baseline::take(), ThreadCount::take());
+        self.barrier.wait();
         let start = Instant::now();
         let joined = Communicator::join(self.runtime, device, &self.id, self.rank, job.ranks);
         let communicator = self.or_fail(joined);
@@ -49,8 +50,8 @@ impl Seat<'_> {
             device,
             stream: self.stream,
             buffers: &mut buffers,
-            exchange: match self.gate.threads() == job.ranks {
-                true => Exchange::Threads(self.gate, self.rank),
+            exchange: match self.barrier.threads() == job.ranks {
+                true => Exchange::Threads(self.barrier, self.rank),
                 false => Exchange::Processes {
                     communicator: &communicator,
                     input: &mut input,
@@ -60,7 +61,7 @@ impl Seat<'_> {
         };
         let wrong = self.or_fail(self.sweep(&communicator, start_up, &mut meter, &baseline));
         self.or_fail(communicator.finalize());
-        self.gate.wait();
+        self.barrier.wait();
         wrong
     }
 
@@ -69,7 +70,7 @@ impl Seat<'_> {
         communicator: &Communicator,
         start_up: Duration,
         meter: &mut Meter,
-        (baseline, census): &(Baseline, Census),
+        (baseline, threads_before): &(Baseline, ThreadCount),
     ) -> Result<u64> {
         let job = self.job;
         let fingerprints = meter.exchange.share([job.fingerprint()])?;
@@ -108,7 +109,7 @@ impl Seat<'_> {
         let growth = baseline.growth().filter(|_| beside.is_none());
         let own = [
             communicator.statistics().link_bytes,
-            growth.map_or(u64::MAX, |bytes| bytes / u64::from(self.gate.threads())),
+            growth.map_or(u64::MAX, |bytes| bytes / u64::from(self.barrier.threads())),
         ];
         let memory = |[link_bytes, resident]: [u64; 2]| Memory {
             link_bytes,
@@ -116,7 +117,7 @@ impl Seat<'_> {
         };
         let memory: Vec<_> = meter.exchange.share(own)?.into_iter().map(memory).collect();
         if let Some(report) = report {
-            report.finish(&memory, Census::since(*census), wrong)?;
+            report.finish(&memory, ThreadCount::since(*threads_before), wrong)?;
         }
         // No rank may end the job, as a wrong value does, before the report is out.
         meter.exchange.barrier()?;

@@ -11,8 +11,8 @@ use serde_json::{Value, json};
 use super::Job;
 use super::beside::Nccl;
 use super::case::Case;
-use super::census::Census;
 use super::measure::Measurement;
+use super::threads::ThreadCount;
 use crate::names::reducer_name;
 
 /// The results of a case. Each list has anyccl's measurement, then that of the library beside it.
@@ -85,7 +85,7 @@ impl Report {
         Ok(())
     }
 
-    pub fn finish(self, memory: &[Memory], added: Census, wrong: u64) -> Result<()> {
+    pub fn finish(self, memory: &[Memory], added: ThreadCount, wrong: u64) -> Result<()> {
         let mut out = Output;
         if let Self::Json {
             mut header,
@@ -127,13 +127,15 @@ fn write_header(
     members: &[&Member],
     beside: Option<&Nccl>,
 ) -> io::Result<()> {
-    let (arguments, version) = (job.arguments, env!("CARGO_PKG_VERSION"));
+    let arguments = job.arguments;
+    let version = env!("CARGO_PKG_VERSION");
     let form = if arguments.threads {
         "threads"
     } else {
         "processes"
     };
-    let (kind, rounds) = (arguments.kind, arguments.rounds());
+    let kind = arguments.kind;
+    let rounds = arguments.rounds();
     writeln!(
         out,
         "# anyccl {version}: {kind}, ranks as {form}, rounds: {rounds}"
@@ -152,7 +154,8 @@ fn write_header(
             .iter()
             .map(|port| format!("{} ({})", port.transport, port.name));
         let ports = ports.collect::<Vec<_>>().join(", ");
-        let (plugin, id) = (&device.plugin, &device.id);
+        let plugin = &device.plugin;
+        let id = &device.id;
         writeln!(
             out,
             "#   rank {rank}: {plugin} ({id}) on {host}, with {ports}"
@@ -227,7 +230,8 @@ fn row_json(row: &Row) -> Value {
         })
     };
     let library = |index: usize| {
-        let (out_of_place, in_place) = (&row.out_of_place[index], row.in_place.get(index));
+        let out_of_place = &row.out_of_place[index];
+        let in_place = row.in_place.get(index);
         let mut value = placement(out_of_place);
         value["wrong"] = json!(out_of_place.wrong + in_place.map_or(0, |each| each.wrong));
         value["in_place"] = json!(in_place.map(placement));

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-/// The resident size at one moment. Kernels that do not report a peak give none.
+/// The resident size at one moment. It is `None` if the kernel reports no peak.
 pub struct Baseline(Option<u64>);
 
 impl Baseline {

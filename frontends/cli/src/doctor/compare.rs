@@ -18,7 +18,7 @@ pub struct Facts {
     pub plugin: String,
     pub device: String,
     pub transports: Vec<String>,
-    /// Whether `ANYCCL_LINK_SPEEDS` is set, so that a slow port is meant.
+    /// Whether `ANYCCL_LINK_SPEEDS` is set, in which case a slow port is expected.
     pub declares_speeds: bool,
     pub policy: Policy,
     pub limits: Limits,
@@ -65,14 +65,17 @@ impl Facts {
 
 /// How rank `own` differs from most. Only it knows where its values came from.
 pub fn differences(runtime: &Runtime, all: &[Facts], own: usize) -> Vec<Finding> {
-    let (own, mut findings) = (&all[own], Vec::new());
-    let (host, report) = (&own.host, runtime.settings().report());
+    let own = &all[own];
+    let mut findings = Vec::new();
+    let host = &own.host;
+    let report = runtime.settings().report();
     let shared: Vec<_> = all.iter().map(Facts::shared_settings).collect();
     for (index, (name, value)) in own.shared_settings().iter().enumerate() {
         let (first, usual) = commonest(shared.iter().map(|each| &each[index].1));
         if value != usual {
             let setting = report.iter().find(|setting| setting.name == *name);
-            let (origin, other) = (setting.map_or("", |s| &s.origin), &all[first].host);
+            let origin = setting.map_or("", |s| &s.origin);
+            let other = &all[first].host;
             let what = format!("{name} is {value:?} ({origin}), but {usual:?} on host {other}");
             let fix = "give all ranks the same value; until then, these cannot join the others";
             findings.push(Finding::problem(host, what, fix));

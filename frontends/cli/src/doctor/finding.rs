@@ -16,7 +16,7 @@ pub struct Finding {
 pub enum Severity {
     /// A job would fail, or be held back.
     Problem,
-    /// It may be meant, or be chance.
+    /// It may be intended, or a fluke of the measurement.
     Warning,
 }
 

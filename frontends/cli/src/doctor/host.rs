@@ -63,11 +63,12 @@ pub fn check(
     ranks: u32,
 ) -> Result<(Device, Vec<Finding>)> {
     let host = runtime.settings().host();
-    let slips = runtime.slips().into_iter();
-    let slips = slips.map(|slip| Finding::warning(host, slip, "correct it or remove it"));
-    let mut findings: Vec<_> = slips.collect();
+    let warnings = runtime.slips().into_iter();
+    let warnings =
+        warnings.map(|warning| Finding::warning(host, warning, "correct it or remove it"));
+    let mut findings: Vec<_> = warnings.collect();
     for (path, reason) in runtime.skipped_files() {
-        // A plugin's own libraries are missed only where its hardware is, which is checked below.
+        // A plugin's missing libraries matter only if its hardware is here, which is checked below.
         if !reason.contains("cannot open shared object") {
             let what = format!("{} is skipped: {reason}", path.display());
             findings.push(Finding::warning(
@@ -104,7 +105,8 @@ fn try_out(device: Device) -> Result<Device> {
     Ok(device)
 }
 
-/// Hardware that is there but cannot be used. A job may have been given none of it, so these warn.
+/// Hardware that is there but cannot be used. A job may have been given none of it, so these are
+/// only warnings.
 fn drivers(runtime: &Runtime, sys: &Path, has_rdma: bool) -> Vec<Finding> {
     let host = runtime.settings().host();
     let entries = |folder| sys.join(folder).read_dir().into_iter().flatten().flatten();
@@ -208,7 +210,8 @@ mod tests {
     #[test]
     fn hardware_that_no_plugin_serves_is_named() {
         let runtime = Runtime::new(Settings::load_with(&[("ANYCCL_PLUGIN_PATH", "")]).unwrap());
-        let (runtime, sys) = (runtime.unwrap(), tempfile::tempdir().unwrap());
+        let runtime = runtime.unwrap();
+        let sys = tempfile::tempdir().unwrap();
         let add = |address: &str, vendor, class| {
             let device = sys.path().join("bus/pci/devices").join(address);
             fs::create_dir_all(&device).unwrap();

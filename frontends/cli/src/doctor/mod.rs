@@ -1,9 +1,10 @@
 //! `anyccl doctor`: finds what is wrong with a host or a cluster, and says how to fix it.
 //!
-//! Each rank checks its own host. The ranks then meet with plain settings, so that those whose
+//! Each rank checks its own host. The ranks then connect with plain settings, so that those whose
 //! settings differ can still compare them. Each pair is measured on a communicator of its own, so
 //! that one that fails leaves the others working.
 
+mod analysis;
 mod compare;
 mod finding;
 mod host;
@@ -11,7 +12,6 @@ mod probe;
 mod report;
 mod rounds;
 mod tree;
-mod verdict;
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -43,7 +43,7 @@ pub struct Arguments {
     /// The most rounds of pairs to measure. About as many as there are ranks cover every pair
     #[arg(long, default_value_t = 128)]
     rounds: usize,
-    /// How many times slower than its like a host must be to count as slow
+    /// How many times slower than similar hosts a host must be to count as slow
     #[arg(long, default_value_t = 2.5, value_name = "FACTOR")]
     slow: f64,
     /// Seconds to wait for the other ranks. A pair gets a sixth of it for each step
@@ -58,7 +58,7 @@ pub struct Arguments {
 
 const CANNOT_MEET: &str = "start doctor on every rank, and read what an absent one printed; give all \
     ranks the same key file or ANYCCL_SECRET, and ANYCCL_ENCRYPT; set NCCL_SOCKET_IFNAME to an interface that \
-    every host reaches; open the firewall for the meeting point and ANYCCL_PORT_RANGE";
+    every host reaches; open the firewall for the rendezvous port and ANYCCL_PORT_RANGE";
 const WRONG_SETTING: &str = "correct what the message names; `anyccl info` shows what a rank gets";
 
 pub fn main(arguments: &Arguments) -> Result<()> {
@@ -72,7 +72,7 @@ pub fn main(arguments: &Arguments) -> Result<()> {
         Ok(outcome) => outcome,
         Err(finding) => {
             report.findings.push(finding);
-            // Rank 0 may never hear of it. The parent of local ranks shows one rank's error.
+            // Rank 0 may never get this finding. The parent of local ranks shows one rank's error.
             match rank {
                 None | Some(0) => report.print(arguments.json)?,
                 Some(_) => report.print_findings(&mut io::stderr())?,
@@ -104,9 +104,10 @@ fn start(
     let settings: Settings = runtime.settings().for_probe(arguments.patience());
     let host = settings.host();
     let plain = runtime.with_settings(settings.with_only("tcp"));
-    let no_id = stopped(host, "find a meeting point", WRONG_SETTING);
+    let no_id = stopped(host, "find a rendezvous address", WRONG_SETTING);
 
-    let (asked, shared) = (arguments.devices.clone(), runtime.clone());
+    let asked = arguments.devices.clone();
+    let shared = runtime.clone();
     let devices = within(arguments.patience(), move || {
         Ok(host::devices(&shared, asked))
     });
@@ -135,7 +136,7 @@ fn start(
     let (device, findings) = checked.map_err(stopped(host, "check itself", host::STUCK_DRIVER))?;
     report.findings = findings;
 
-    let tree = meet(&plain, id, rank, ranks, arguments.patience());
+    let tree = connect(&plain, id, rank, ranks, arguments.patience());
     let tree = tree.map_err(|error| {
         let interfaces = runtime.interfaces().unwrap_or_default();
         if interfaces.starts_with("lo=") {
@@ -159,7 +160,7 @@ fn start(
     })
 }
 
-fn meet(plain: &Runtime, id: UniqueId, rank: Rank, ranks: u32, limit: Duration) -> Result<Tree> {
+fn connect(plain: &Runtime, id: UniqueId, rank: Rank, ranks: u32, limit: Duration) -> Result<Tree> {
     let plain = plain.clone();
     // The library's own timeout comes first, and can say who is absent.
     within(4 * limit + Duration::from_secs(10), move || {
@@ -188,8 +189,9 @@ fn examine(
     let mut problems = None;
     if let Some(all) = tree.gather((report.findings.clone(), own))? {
         let (findings, paths): (Vec<_>, Vec<_>) = all.into_iter().unzip();
-        let (mut findings, paths) = (findings.concat(), paths.concat());
-        findings.extend(verdict::judge(&facts, &paths, arguments.slow));
+        let mut findings = findings.concat();
+        let paths = paths.concat();
+        findings.extend(analysis::findings(&facts, &paths, arguments.slow));
         let whole = Report::new(facts, paths, findings);
         // A launcher may end all ranks as soon as one has failed, so this comes first.
         whole.print(arguments.json)?;

@@ -14,7 +14,7 @@ use super::within;
 const FIRST_BYTES: u64 = 64 << 10;
 const LAST_BYTES: u64 = 16 << 20;
 const LONG_ENOUGH: Duration = Duration::from_millis(10);
-/// The best of this many counts, unless they would take longer than `TOO_LONG` together.
+/// The best of this many tries is kept, unless they would take longer than `TOO_LONG` together.
 const REPEATS: usize = 3;
 const TOO_LONG: Duration = Duration::from_millis(200);
 /// A rank that has reached no other host is left out after this many tries, each of which may last
@@ -34,7 +34,7 @@ pub struct Path {
     /// Bytes a second.
     pub speed: f64,
     pub latency_us: f64,
-    /// With this, the transport and the figures are empty.
+    /// If this is set, the transport and the figures are empty.
     pub error: Option<String>,
 }
 
@@ -70,7 +70,8 @@ impl Prober {
         facts: &[Facts],
         rounds: impl Iterator<Item = Vec<(usize, usize)>>,
     ) -> Result<Vec<Path>> {
-        let (own, mut paths) = (tree.0.rank().index(), Vec::<Path>::new());
+        let own = tree.0.rank().index();
+        let mut paths = Vec::<Path>::new();
         let is_far = |peer: usize| facts[peer].host != facts[own].host;
         for (round, pairs) in rounds.enumerate() {
             let far = || paths.iter().filter(|path| is_far(path.to));
@@ -92,7 +93,8 @@ impl Prober {
             if let (Offer::Host(id), Offer::Guest) =
                 (&offers[own.min(peer)], &offers[own.max(peer)])
             {
-                let (prober, id) = (self.clone(), id.clone());
+                let prober = self.clone();
+                let id = id.clone();
                 let path = within(3 * self.timeout, move || {
                     let id = id.map_err(|error| anyhow!(error))?;
                     let id = UniqueId::from_bytes(id[..].try_into()?)?;
@@ -163,7 +165,9 @@ impl Pair {
         for _ in 0..10 {
             latency = latency.min(self.say(1)? / 2);
         }
-        let (mut bytes, mut speed, mut repeats) = (FIRST_BYTES, 0.0f64, 0);
+        let mut bytes = FIRST_BYTES;
+        let mut speed = 0.0f64;
+        let mut repeats = 0;
         let start = Instant::now();
         loop {
             let mut message = self.comm.device().alloc(bytes as usize / 8)?;
@@ -178,7 +182,7 @@ impl Pair {
                 true => bytes *= 4,
                 false => repeats += 1,
             }
-            // Even the slowest gets a second try, since the first may have met a busy moment.
+            // Even the slowest gets a second try, since the first may have run at a busy moment.
             if repeats >= REPEATS || repeats > 1 && start.elapsed() > TOO_LONG {
                 self.say(0)?;
                 return Ok((latency, speed));

@@ -61,7 +61,8 @@ impl Report {
             self.print_summary(&mut out)?;
         }
         self.print_findings(&mut out)?;
-        let (problems, all) = (self.problems(), self.findings.len());
+        let problems = self.problems();
+        let all = self.findings.len();
         writeln!(out, "Problems: {problems}. Warnings: {}.", all - problems)
     }
 
@@ -78,7 +79,7 @@ impl Report {
                 hosts => format!(" on {hosts}"),
             };
             let text = format!("{severity:?}{place}: {what}\n  Fix: {fix}\n\n");
-            // In one piece, since other ranks may be writing too.
+            // It is written in one piece, since other ranks may be writing too.
             out.write_all(text.as_bytes())
         })
     }
@@ -101,7 +102,9 @@ impl Report {
         }
         for path in &self.paths {
             write!(out, "{:4} {:4}  ", path.from, path.to)?;
-            let (transport, speed, latency) = (&path.transport, rate(path.speed), path.latency_us);
+            let transport = &path.transport;
+            let speed = rate(path.speed);
+            let latency = path.latency_us;
             match path.error {
                 Some(_) => writeln!(out, "failed")?,
                 None => writeln!(out, "{transport:10} {speed:>13} {latency:9.1} us")?,
@@ -111,7 +114,8 @@ impl Report {
     }
 
     fn print_summary(&self, out: &mut impl Write) -> io::Result<()> {
-        let (ranks, (tried, all)) = (self.ranks.len(), self.pairs());
+        let ranks = self.ranks.len();
+        let (tried, all) = self.pairs();
         writeln!(out, "\nRanks: {ranks}. Pairs tried: {tried} of {all}.")?;
         let mut speeds = BTreeMap::<_, Vec<f64>>::new();
         for path in self.paths.iter().filter(|path| path.error.is_none()) {

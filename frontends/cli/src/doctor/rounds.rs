@@ -1,7 +1,7 @@
 //! Puts every pair of ranks in one round, with no rank twice in a round.
 //!
-//! Between hosts, a host meets only one other in a round, so that a slow link cannot hide behind
-//! a busy one. The first rounds differ most, for when not all are run.
+//! A host is paired with only one other host in a round, so that a busy link is not taken for a slow
+//! one. The first rounds differ most from each other, since the user may not run them all.
 
 use std::collections::HashMap;
 
@@ -15,7 +15,8 @@ pub struct Rounds {
 impl Rounds {
     /// Takes the host of each rank.
     pub fn new<'a>(names: impl Iterator<Item = &'a str>) -> Self {
-        let (mut places, mut hosts) = (HashMap::new(), Vec::<Vec<usize>>::new());
+        let mut places = HashMap::new();
+        let mut hosts = Vec::<Vec<usize>>::new();
         for (rank, name) in names.enumerate() {
             let place = *places.entry(name).or_insert(hosts.len());
             hosts.resize(hosts.len().max(place + 1), Vec::new());
@@ -53,7 +54,8 @@ impl Rounds {
 
     fn between_hosts(&self, number: usize) -> Vec<(usize, usize)> {
         let turns = turns(self.hosts.len());
-        let (turn, lap) = (number % turns, number / turns);
+        let turn = number % turns;
+        let lap = number / turns;
         let mut pairs = Vec::new();
         for (a, b) in round_robin(self.hosts.len(), turn) {
             let mut sides = [&self.hosts[a], &self.hosts[b]];
@@ -68,7 +70,7 @@ impl Rounds {
     }
 }
 
-/// How many turns it takes for all players to meet.
+/// How many rounds a round-robin tournament of so many players has.
 fn turns(players: usize) -> usize {
     match players {
         0 | 1 => 0,

@@ -43,7 +43,7 @@ pub fn run(ranks: u32, id: UniqueId) -> Result<()> {
     Ok(())
 }
 
-/// In a child, takes the program's name in place of `exe`, and the id that the parent sent.
+/// In a child, renames the process from `exe` to the program's name, and reads the parent's id.
 pub fn begin() -> Result<UniqueId> {
     rustix::thread::set_name(c"anyccl")?;
     let mut bytes = [0; 128];
@@ -56,7 +56,7 @@ pub fn begin() -> Result<UniqueId> {
 pub fn tell_parent(error: &anyhow::Error) -> io::Result<()> {
     let mut socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     socket.write_all(format!("{error:#}").as_bytes())?;
-    // The parent hears of it before the peers can notice this rank's end, and report that.
+    // The parent gets it before the peers can notice this rank's end, and report that.
     socket.shutdown(std::net::Shutdown::Write)
 }
 

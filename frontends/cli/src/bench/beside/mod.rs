@@ -56,7 +56,7 @@ impl<'a> Nccl<'a> {
             // The environment belongs to the whole process, so its ranks take turns.
             static TURN: Mutex<()> = Mutex::new(());
             let _turn = TURN.lock();
-            // That meeting point was anyccl's. NCCL's id goes through the exchange.
+            // That rendezvous address was for anyccl. NCCL's id goes through the exchange.
             environment::set("NCCL_COMM_ID", None);
             // Otherwise one thread may still be connecting while another's kernel waits for it.
             if own_host_ids && is_thread && env::var_os("NCCL_RUNTIME_CONNECT").is_none() {
@@ -95,7 +95,7 @@ impl<'a> Nccl<'a> {
         })
     }
 
-    /// Not a `Drop`: after a failure it could wait for ever.
+    /// This is not done in `Drop`, since after a failure it could wait for ever.
     pub fn destroy(self) -> Result<()> {
         // SAFETY: the handle is live, and is not used again.
         let result = unsafe { (self.api.destroy)(self.handle) };
@@ -112,7 +112,8 @@ impl<'a> Nccl<'a> {
             Reducer::Min => 3,
             Reducer::Average => 4,
             Reducer::PreMulSum => {
-                let (mut op, mut scalar) = (0, Values::of(case).scalar(self.rank));
+                let mut op = 0;
+                let mut scalar = Values::of(case).scalar(self.rank);
                 let data_type = case.data_type as c_int;
                 // SAFETY: the handle is live, and the scalar's low bytes are an element.
                 let made = unsafe {
@@ -140,7 +141,9 @@ impl<'a> Nccl<'a> {
         buffers: Addresses,
         stream: Stream,
     ) -> Result<c_int> {
-        let (api, rank, root) = (&self.api, self.rank, case.root);
+        let api = &self.api;
+        let rank = self.rank;
+        let root = case.root;
         let one = |peer| vec![(peer, 0..case.count)];
         let blocks = || case.peers().map(|peer| (peer, case.block(peer))).collect();
         let each = |ranges: Vec<Range<u64>>| case.peers().zip(ranges).collect();
@@ -154,7 +157,8 @@ impl<'a> Nccl<'a> {
             _ => (one(case.next(rank)), one(case.previous(rank))),
         };
         let data_type = case.data_type as c_int;
-        // SAFETY: the caller's promise, and every range lies within the case's buffers.
+        // SAFETY: the handle is live. Every range lies within the case's sizes, and this function
+        // demands buffers of those sizes that stay untouched until the stream is synchronised.
         unsafe {
             api.check((api.group_start)(), "start a group")?;
             for (call, base, messages) in [
@@ -162,7 +166,8 @@ impl<'a> Nccl<'a> {
                 (api.receive, buffers.output, receives),
             ] {
                 for (peer, Range { start, end }) in messages {
-                    let (at, peer) = (base + start * case.data_type.bytes(), peer.0 as c_int);
+                    let at = base + start * case.data_type.bytes();
+                    let peer = peer.0 as c_int;
                     let result = call(at, end - start, data_type, peer, self.handle, stream);
                     api.check(result, "send or receive")?;
                 }
@@ -174,9 +179,14 @@ impl<'a> Nccl<'a> {
 
 impl Library for Nccl<'_> {
     unsafe fn enqueue(&self, case: &Case, buffers: Addresses, stream: Stream) -> Result<()> {
-        let (api, handle, Addresses { input, output }) = (&self.api, self.handle, buffers);
-        let (count, data_type, root) = (case.count, case.data_type as c_int, case.root.0 as c_int);
-        // SAFETY: the caller's promise, and the handle is live.
+        let api = &self.api;
+        let handle = self.handle;
+        let Addresses { input, output } = buffers;
+        let count = case.count;
+        let data_type = case.data_type as c_int;
+        let root = case.root.0 as c_int;
+        // SAFETY: the handle is live until `destroy` consumes `self`, and `Library::enqueue` demands
+        // buffers that fit the case and stay untouched until the stream is synchronised.
         let result = unsafe {
             match case.kind {
                 Kind::AllReduce => self.with_op(case, |op| {

@@ -233,7 +233,8 @@ mod tests {
     #[test]
     fn only_the_right_sum_passes() {
         let (mut ranks, inputs) = filled(&CASE);
-        let (buffers, right) = (&mut ranks[1], sum(&inputs));
+        let buffers = &mut ranks[1];
+        let right = sum(&inputs);
         assert_eq!(judge(buffers, &CASE, &[]), COUNT, "nothing written");
         assert_eq!(judge(buffers, &CASE, &right[..COUNT - 1]), 1, "cut short");
         assert_eq!(judge(buffers, &CASE, &right), 0);

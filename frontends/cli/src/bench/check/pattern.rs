@@ -72,7 +72,8 @@ impl Pattern {
         };
         let width = self.data_type.bytes();
         while !out.is_empty() {
-            let (block, within) = (position / BLOCK, position % BLOCK);
+            let block = position / BLOCK;
+            let within = position % BLOCK;
             let start = ((hash(hash(key) ^ block) % WINDOWS + within) * width) as usize;
             let length = out.len().min(((BLOCK - within) * width) as usize);
             let (head, rest) = out.split_at_mut(length);

@@ -4,13 +4,13 @@ use std::fs;
 
 /// The threads at one moment.
 #[derive(Clone, Copy)]
-pub struct Census {
-    /// anyccl's are known by their names.
+pub struct ThreadCount {
+    /// anyccl's own threads, which are known by their names.
     pub own: usize,
     pub others: usize,
 }
 
-impl Census {
+impl ThreadCount {
     pub fn take() -> Self {
         let tasks = fs::read_dir("/proc/self/task").into_iter().flatten();
         let names = tasks.filter_map(|task| fs::read(task.ok()?.path().join("comm")).ok());

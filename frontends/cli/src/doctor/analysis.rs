@@ -1,7 +1,8 @@
 //! Works out from the pairs which hosts are at fault.
 //!
-//! A bad host spoils the pairs of all its partners, so one is blamed only if it did badly with every
-//! partner, and one of those did well with another. What is left is blamed on the way between two.
+//! A bad host makes the pairs of all its partners look bad. So a host is blamed only if it did badly
+//! with every partner, and one of those partners did well with a third host. Any other bad pair is
+//! blamed on the network between its two hosts.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -19,7 +20,7 @@ const SLOW_INSIDE: &str =
     "check for other load, the GPU's PCIe width (lspci -vv), and NUMA binding";
 
 /// A host is slow if others of its kind are `factor` times as fast.
-pub fn judge(facts: &[Facts], paths: &[Path], factor: f64) -> Vec<Finding> {
+pub fn findings(facts: &[Facts], paths: &[Path], factor: f64) -> Vec<Finding> {
     let mut findings = failures(facts, paths);
     let good = || paths.iter().filter(|path| path.error.is_none());
     let port_of = |path: &Path| {
@@ -29,7 +30,8 @@ pub fn judge(facts: &[Facts], paths: &[Path], factor: f64) -> Vec<Finding> {
             path.port.clone(),
         )
     };
-    let (mut users, mut sharers) = (HashMap::new(), HashMap::new());
+    let mut users = HashMap::new();
+    let mut sharers = HashMap::new();
     good().for_each(|path| *users.entry(port_of(path)).or_insert(0.0) += 1.0);
     for path in good() {
         sharers.insert((path.from, path.to), users[&port_of(path)]);
@@ -37,7 +39,8 @@ pub fn judge(facts: &[Facts], paths: &[Path], factor: f64) -> Vec<Finding> {
 
     let mut kinds = BTreeMap::<_, Vec<Path>>::new();
     for path in good() {
-        let (from, to) = (&facts[path.from], &facts[path.to]);
+        let from = &facts[path.from];
+        let to = &facts[path.to];
         let mut scaled = path.clone();
         if from.host != to.host {
             // Pairs that ran at once shared the busier of their two ports.
@@ -65,8 +68,10 @@ fn failures(facts: &[Facts], paths: &[Path]) -> Vec<Finding> {
     let mut found = BTreeMap::new();
     for path in paths {
         let Some(error) = &path.error else { continue };
-        let (from, to) = (host(path.from), host(path.to));
-        let (low, high) = (path.from.min(path.to), path.from.max(path.to));
+        let from = host(path.from);
+        let to = host(path.to);
+        let low = path.from.min(path.to);
+        let high = path.from.max(path.to);
         // The error is that of the pair's own communicator.
         let cause = format!("with rank {low} as rank 0 and rank {high} as rank 1: {error}");
         let finding = match (sound.contains(from), sound.contains(to)) {
@@ -147,7 +152,7 @@ impl<'a> Kind<'a> {
         let mut ways = BTreeMap::new();
         for path in self.paths {
             let hosts = ends(path).map(|rank| self.host(rank));
-            // One measurement is less sure than the best of several.
+            // One measurement is less reliable than the best of several.
             let is_unexplained = hosts.iter().all(|host| !blamed.contains_key(host));
             if is_unexplained && path.speed * 2.0 * self.factor < self.usual {
                 ways.entry(BTreeSet::from(hosts)).or_insert(path);
@@ -173,7 +178,8 @@ impl<'a> Kind<'a> {
         };
         let own = self.best[0].get(&rank);
         let (port, claim) = own.map_or(("", 0), |path| (&path.port, path.port_speed));
-        let (transport, host) = (self.transport, self.host(rank));
+        let transport = self.transport;
+        let host = self.host(rank);
         let what = format!(
             "it is slow: it {verb} {} over {transport} (port {port}, ranks {:?}), where {} is usual",
             rate(speed),
@@ -209,19 +215,25 @@ impl<'a> Kind<'a> {
         finding.only_warning_if(self.is_inside || path.speed * 4.0 * self.factor > self.usual)
     }
 
-    /// When all pairs are alike, as those of two hosts are, only what the ports claim can tell.
+    /// When all pairs are alike, as those of two hosts are, they are compared with the speed
+    /// that their ports report.
     fn below_the_claims(&self) -> Option<Finding> {
         let least = self.paths.iter().min_by_key(|path| path.port_speed)?;
         let claims = self.best[0].values().map(|path| path.port_speed as f64);
-        let (usual_claim, claim) = (median(claims), least.port_speed as f64);
-        let (transport, host) = (self.transport, self.host(least.from));
+        let usual_claim = median(claims);
+        let claim = least.port_speed as f64;
+        let transport = self.transport;
+        let host = self.host(least.from);
         if claim * self.factor < usual_claim {
-            let (port, claim, usual) = (&least.port, rate(claim), rate(usual_claim));
+            let port = &least.port;
+            let claim = rate(claim);
+            let usual = rate(usual_claim);
             let what = format!("its {transport} port {port} claims {claim}, and others {usual}");
             return Some(Finding::warning(host, what, SLOW_PORT));
         }
         (self.usual * 5.0 * self.factor < claim).then(|| {
-            let (speed, claim) = (rate(self.usual), rate(claim));
+            let speed = rate(self.usual);
+            let claim = rate(claim);
             let what =
                 format!("{transport} carries {speed} between most hosts, on ports of {claim}");
             Finding::warning(host, what, SLOW_PORT).and(self.host(least.to))
@@ -274,7 +286,7 @@ mod tests {
                 });
             }
         }
-        let findings = judge(&facts, &paths, 2.0).into_iter();
+        let findings = findings(&facts, &paths, 2.0).into_iter();
         findings.map(|finding| finding.hosts.concat()).collect()
     }
 
