@@ -239,6 +239,24 @@ fn a_runtime_says_why_a_transport_is_unused() {
 }
 
 #[test]
+fn a_host_device_that_declares_nothing_is_still_the_default() {
+    let folder = tempfile::tempdir().unwrap();
+    // It hides the built-in plugin, and has that one's root table but no extensions.
+    let source = format!(
+        r#"#include <dlfcn.h>
+        void *anyccl_plugin_cpu(unsigned level) {{
+            void *(*entry)(unsigned) = dlsym(dlopen({:?}, RTLD_NOW), "anyccl_plugin_cpu");
+            return entry(level);
+        }}"#,
+        anyccl_conformance::program::plugin_file("cpu")
+    );
+    compile(folder.path(), "cpu", &source);
+    let runtime = runtime(&[("ANYCCL_PLUGIN_PATH", folder.path().to_str().unwrap())]);
+    assert!(!runtime.schema().contains("instructions"));
+    assert!(runtime.default_device().unwrap().is_host());
+}
+
+#[test]
 fn a_device_that_does_not_exist_is_named() {
     let error = |result: anyccl::Result<anyccl::Device>| result.unwrap_err().to_string();
     let runtime = runtime(&[("ANYCCL_DEVICE", "abacus")]);

@@ -164,7 +164,8 @@ impl Candidate {
                 tracing::info!(target: "INIT", "cannot use plugin {name} ({origin}): {reason}");
             })
         };
-        // Loading is not done inside the cell, on which a child that is forked meanwhile would hang.
+        // Loading is not done inside the cell, on which a child that is forked meanwhile would
+        // hang.
         let root = self.root.get().cloned().unwrap_or_else(load);
         self.root.get_or_init(|| root).clone()
     }

@@ -198,8 +198,8 @@ impl Environment {
         (LAUNCHERS.iter()).filter(move |launcher| has(launcher.rank) && has(launcher.size))
     }
 
-    /// The innermost launcher, if it started `size` ranks. Scripts copy another launcher's variables
-    /// to torchrun's, so that one follows. Any further out may differ from host to host.
+    /// The innermost launcher, if it started `size` ranks. Scripts copy another launcher's
+    /// variables to torchrun's, so that one follows. Any further out may differ from host to host.
     fn launchers_of(&self, size: u32) -> impl Iterator<Item = &'static Launcher> {
         let is_copied = self.present().any(|launcher| launcher.rank == "RANK")
             && self.get(LAUNCHERS[0].job).is_none();

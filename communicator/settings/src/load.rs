@@ -29,8 +29,8 @@ impl Settings {
         Ok(settings)
     }
 
-    /// These settings as `ncclSetEncryption` changes them. A key turns encryption on, and ranks then
-    /// need it to join, besides `ANYCCL_SECRET`. `None` goes back to what the user had set.
+    /// These settings as `ncclSetEncryption` changes them. A key turns encryption on, and ranks
+    /// then need it to join, besides `ANYCCL_SECRET`. `None` goes back to what the user had set.
     pub fn with_encryption(&self, key: Option<&[u8]>) -> Self {
         let given = |setting| self.sources.get(setting).map(|given| given.value.as_str());
         let encrypt = given(&table::ENCRYPT);
@@ -47,8 +47,8 @@ impl Settings {
         }
     }
 
-    /// These settings with the program's own `timeout`, unless the user's is shorter. Errors call it
-    /// `origin`, such as "the process group's timeout".
+    /// These settings with the program's own `timeout`, unless the user's is shorter. Errors call
+    /// it `origin`, such as "the process group's timeout".
     pub fn with_timeout(&self, timeout: Duration, origin: &str) -> Self {
         let mut settings = self.clone();
         if self.timeout.is_none_or(|own| timeout < own) {
@@ -112,7 +112,8 @@ impl Settings {
         &self.host
     }
 
-    /// What tells a job of `size` ranks from others with the same rendezvous address, if anything does.
+    /// What tells a job of `size` ranks from others with the same rendezvous address, if anything
+    /// does.
     pub fn job(&self, size: u32) -> Option<String> {
         self.job.clone().or_else(|| self.environment.job(size))
     }

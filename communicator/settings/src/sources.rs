@@ -101,7 +101,8 @@ impl Sources {
         in_file.chain(in_variables).collect()
     }
 
-    /// A path within `given`, made absolute. In a file, a relative one starts from the file's folder.
+    /// A path within `given`, made absolute. In a file, a relative one starts from the file's
+    /// folder.
     pub fn path(&self, given: &Given, text: &str) -> PathBuf {
         let folder = given.file.as_deref().and_then(Path::parent);
         let path = match (text.strip_prefix("~/"), &self.home) {

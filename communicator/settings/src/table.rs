@@ -18,7 +18,8 @@ use crate::syntax::*;
 macro_rules! settings {
     ($(
         $(#[doc = $meaning:literal])+
-        $name:ident $(or $nccl:ident)? => $field:ident: $type:ty = $syntax:expr $(, $default:literal)?;
+        $name:ident $(or $nccl:ident)? => $field:ident: $type:ty =
+            $syntax:expr $(, $default:literal)?;
     )*) => {
         /// What the user chose: from `ANYCCL_*`, then `NCCL_*` and `nccl.conf`, then a JSON file.
         #[derive(Clone, Debug)]
@@ -159,12 +160,18 @@ settings! {
     HOST_THREADS => host_threads: Option<u32> = COUNT;
     /// `fused` or `basic` prefers that way of running a GPU's work
     EXECUTOR => executor: Preference =
-        choice!["auto" => Preference::Auto, "fused" => Preference::Fused, "basic" => Preference::Basic],
-        "auto";
+        choice![
+            "auto" => Preference::Auto,
+            "fused" => Preference::Fused,
+            "basic" => Preference::Basic
+        ], "auto";
     /// `off` keeps NCCL and RCCL away from this rank; `always` overrules the cost model
     VENDOR => vendor: Willingness =
-        choice!["auto" => Willingness::Auto, "off" => Willingness::Off, "always" => Willingness::Always],
-        "auto";
+        choice![
+            "auto" => Willingness::Auto,
+            "off" => Willingness::Off,
+            "always" => Willingness::Always
+        ], "auto";
     /// The most memory for links and scratch, for all of a process's ranks on one device
     MEMORY_LIMIT => memory_limit: u64 = SIZE, "8G";
 }

@@ -80,23 +80,24 @@ fn attach<'a>(
     exchange: impl Fn(&Vec<Probe>) -> Result<Vec<Vec<Probe>>>,
 ) -> Result<Vec<Vec<Probe>>> {
     let greeting = Greeting { bytes: [0; _] };
-    let calls = ports.iter().zip(targets).map(|(port, target)| {
+    let attempts = ports.iter().zip(targets).map(|(port, target)| {
         target.map(|to| (port.net).connect(port.index, &port.credentials, to, &greeting))
     });
-    let mut calls: Vec<_> = calls.collect();
+    let mut attempts: Vec<_> = attempts.collect();
     let mut probes = vec![Probe::Pending; ports.len()];
-    let (mut round, mut slow_since) = (0, None);
+    let mut round = 0;
+    let mut slow_since = None;
     // Closing one early could look like a refusal.
     let mut accepted = Vec::new();
     loop {
         let is_late = slow_since.is_some_and(|since: Instant| since.elapsed() > LONGEST_PROBE);
-        for ((port, call), probe) in ports.iter_mut().zip(&mut calls).zip(&mut probes) {
+        for ((port, attempt), probe) in ports.iter_mut().zip(&mut attempts).zip(&mut probes) {
             // No link is made yet: no rank goes on before all have had the last exchange.
             while let Some((connection, _)) = port.listener.accept()? {
                 accepted.push(connection);
             }
             if *probe == Probe::Pending {
-                *probe = advance(port, call, is_late);
+                *probe = advance(port, attempt, is_late);
             }
         }
         let all = exchange(&probes)?;
@@ -111,8 +112,8 @@ fn attach<'a>(
     }
 }
 
-fn advance(port: &Port, call: &mut Option<Result<Connection>>, is_late: bool) -> Probe {
-    let is_established = match call {
+fn advance(port: &Port, attempt: &mut Option<Result<Connection>>, is_late: bool) -> Probe {
+    let is_established = match attempt {
         None => Ok(true),
         Some(Ok(connection)) => connection.is_established(),
         Some(Err(error)) => Err(error.clone()),

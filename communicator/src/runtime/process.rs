@@ -6,7 +6,7 @@ use rustix::process::{Resource, getrlimit, setrlimit};
 use tracing::Level;
 
 use super::logging;
-use crate::Settings;
+use crate::{SettingReport, Settings};
 
 pub(super) fn prepare(settings: &Settings, catalogue: &Catalogue) {
     static IS_PREPARED: PerProcess<bool> = PerProcess::new();
@@ -36,7 +36,13 @@ pub(super) fn warnings(settings: &Settings, catalogue: &Catalogue) -> Vec<String
 
 fn log_settings(settings: &Settings, catalogue: &Catalogue) {
     for setting in settings.report().iter().filter(|s| s.origin != "default") {
-        tracing::info!(target: "ENV", "{} is {}, from {}", setting.name, setting.value, setting.origin);
+        let SettingReport {
+            name,
+            value,
+            origin,
+            ..
+        } = setting;
+        tracing::info!(target: "ENV", "{name} is {value}, from {origin}");
     }
     for (name, winner) in settings.overridden() {
         tracing::info!(target: "ENV", "{name} is set, but is overridden by {winner}");

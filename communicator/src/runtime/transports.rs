@@ -138,8 +138,8 @@ impl Runtime {
         Some(self.0.catalogue.get(transport).ok()?.has_role(role))
     }
 
-    /// Why this rank has no RDMA transport. A plugin that does not load cannot say whether it is one,
-    /// and a missing libibverbs has just that effect, so such plugins are listed too.
+    /// Why this rank has no RDMA transport. A plugin that does not load cannot say whether it is
+    /// one, and a missing libibverbs has just that effect, so such plugins are listed too.
     pub(crate) fn why_no_rdma(&self) -> String {
         let names = self.0.catalogue.names();
         let names = names.filter(|name| self.has_role(name, ROLE_RDMA) != Some(false));

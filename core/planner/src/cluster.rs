@@ -95,8 +95,10 @@ impl Cluster {
 }
 
 fn placements(members: &[Member], policy: &Policy) -> Vec<Placement> {
-    let (mut hosts, mut devices) = (HashMap::new(), HashMap::new());
-    let (mut ports, mut networks) = (HashMap::new(), HashMap::new());
+    let mut hosts = HashMap::new();
+    let mut devices = HashMap::new();
+    let mut ports = HashMap::new();
+    let mut networks = HashMap::new();
     let mut on_device = vec![0; members.len()];
     let mut rules = HashMap::new();
     let mut in_process = HashMap::new();

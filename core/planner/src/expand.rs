@@ -108,7 +108,8 @@ pub(crate) fn cut_into_windows(span: Span, most: u64) -> impl Iterator<Item = Ru
     let length = (span.units().div_ceil(rounds) * span.unit)
         .min(span.count)
         .max(1);
-    let (full, rest) = (span.count / length, span.count % length);
+    let full = span.count / length;
+    let rest = span.count % length;
     let run = |first_round: u64, rounds, count| Run {
         first: Span {
             start: span.start + first_round * length,

@@ -111,10 +111,8 @@ pub(crate) fn seconds(cluster: &Cluster, shape: &Shape, from: Rank, to: Rank) ->
             channel: 0,
         })
     };
-    let (send, receive) = (
-        copy(chunk, Place::Scratch(0), link(to)),
-        copy(chunk, link(from), Place::Scratch(0)),
-    );
+    let send = copy(chunk, Place::Scratch(0), link(to));
+    let receive = copy(chunk, link(from), Place::Scratch(0));
     let mut shared: f64 = 0.0;
     let mut charge = |_, time: Time| shared = shared.max(time.total() * lanes as f64);
     let parts = [

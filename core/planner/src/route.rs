@@ -42,7 +42,8 @@ impl Cluster {
         }
     }
 
-    /// Whether the links between two ranks have slots in device memory too: two kernels share device memory.
+    /// Whether the links between two ranks have slots in device memory too: two kernels share
+    /// device memory.
     pub fn has_annex(&self, a: Rank, b: Rank) -> bool {
         let is_fused = |rank| self.executor(rank) == Executor::Fused;
         is_fused(a) && is_fused(b) && self.route(a, b).kind == RouteKind::Device
@@ -50,7 +51,8 @@ impl Cluster {
 
     /// The rule of the policy that two ranks follow, if one matches their hosts.
     pub fn rule_between(&self, a: Rank, b: Rank) -> Option<&Rule> {
-        let (a, b) = (self.placement(a), self.placement(b));
+        let a = self.placement(a);
+        let b = self.placement(b);
         let place = a.rules.first_with(&b.rules, a.host == b.host)?;
         Some(&self.policy().rules[place])
     }
@@ -61,7 +63,8 @@ impl Cluster {
             .expect("every pair of different ranks was checked for a transport")
     }
 
-    /// Finds a pair with no transport. Ranks with like ports and rules are alike, so it tries few pairs.
+    /// Finds a pair with no transport. Ranks with like ports and rules are alike, so it tries few
+    /// pairs.
     pub(crate) fn check_routes(&self) -> Result<(), Error> {
         let networks = |rank: Rank, with_local: bool| -> Vec<usize> {
             let ports = self
@@ -79,7 +82,8 @@ impl Cluster {
         let mut within = BTreeMap::<usize, BTreeMap<_, Vec<Rank>>>::new();
         let mut across = BTreeMap::<_, Vec<Rank>>::new();
         for rank in self.ranks() {
-            let (host, far) = (self.placement(rank).host, networks(rank, false));
+            let host = self.placement(rank).host;
+            let far = networks(rank, false);
             everywhere.retain(|network| far.contains(network));
             let kinds = within.entry(host).or_default();
             let alike = kinds.entry(networks(rank, true)).or_default();
@@ -115,7 +119,8 @@ impl Cluster {
         if a > b {
             return self.find_ports(b, a).map(|(low, high)| (high, low));
         }
-        let (low, high) = (self.placement(a), self.placement(b));
+        let low = self.placement(a);
+        let high = self.placement(b);
         let usable =
             |rank, port: usize| low.host == high.host || !self.member(rank).ports[port].local;
         let mut joined = (0..low.networks.len())
@@ -130,7 +135,8 @@ impl Cluster {
     }
 
     fn devices_reach(&self, a: Rank, b: Rank) -> bool {
-        let (first, second) = (&self.member(a).device, &self.member(b).device);
+        let first = &self.member(a).device;
+        let second = &self.member(b).device;
         self.placement(a).host == self.placement(b).host
             && first.plugin == second.plugin
             && first.reaches.contains(&second.id)
@@ -146,7 +152,8 @@ impl Cluster {
                 _ => format!("on host {}, with {}", member.host, ports.join(" and ")),
             }
         };
-        let (first_offers, second_offers) = (offers(first), offers(second));
+        let first_offers = offers(first);
+        let second_offers = offers(second);
         match self.rule_between(first, second) {
             Some(rule) => Error::RuleNotMet {
                 rule: rule.to_string().into(),

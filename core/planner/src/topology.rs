@@ -63,8 +63,8 @@ impl Topology {
         self.plan_among(shape, rank, Selection::default())
     }
 
-    /// Reads a list of algorithms, as in [`Policy::algorithms`], of which one must be able to serve a
-    /// collective.
+    /// Reads a list of algorithms, as in [`Policy::algorithms`], of which one must be able to serve
+    /// a collective.
     pub fn select(&self, shape: &Shape, list: &str) -> Result<Selection, Error> {
         self.check_shape(shape, None)?;
         let selection = Selection::parse(list)?;
@@ -111,7 +111,8 @@ impl Topology {
 
     /// Checks a call that `rank` makes, or with `None`, one that all ranks make together.
     pub(crate) fn check_shape(&self, shape: &Shape, rank: Option<Rank>) -> Result<(), Error> {
-        let (operation, size) = (shape.operation, self.size());
+        let operation = shape.operation;
+        let size = self.size();
         let fail = |why: &str| Err(Error::Shape(format!("{}: {why}", operation.name())));
         let named = [rank, operation.root(), operation.peer()];
         if let Some(rank) = named.into_iter().flatten().find(|rank| rank.0 >= size) {
@@ -134,7 +135,8 @@ impl Topology {
 impl Policy {
     /// Checks that it makes sense, whatever the ranks are.
     pub fn check(&self) -> Result<(), Error> {
-        let (lanes, rules) = (self.lanes.map(u64::from), self.rules.len() as u64);
+        let lanes = self.lanes.map(u64::from);
+        let rules = self.rules.len() as u64;
         check_range("number of lanes", lanes, MOST_CHANNELS.into())?;
         check_range("chunk size", self.chunk_bytes, MOST_CHUNK_BYTES)?;
         check_range("number of rules", Some(rules.max(1)), MOST_RULES as u64)?;

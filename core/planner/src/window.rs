@@ -169,7 +169,8 @@ impl<'a> Window<'a> {
 
     /// The other ranks, starting with the next, so that not all turn to the same one first.
     pub fn peers(&self) -> impl Iterator<Item = Rank> + Clone + use<> {
-        let (rank, size) = (self.rank.0, self.cluster.size());
+        let rank = self.rank.0;
+        let size = self.cluster.size();
         (1..size).map(move |distance| Rank((rank + distance) % size))
     }
 

@@ -13,7 +13,8 @@ pub struct Arguments {
     /// Print JSON
     #[arg(long)]
     json: bool,
-    /// Only print the JSON Schema of the settings file, with the options of the plugins that are here
+    /// Only print the JSON Schema of the settings file, with the options of the plugins that are
+    /// here
     #[arg(long, conflicts_with = "json")]
     schema: bool,
 }

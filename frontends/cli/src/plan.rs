@@ -18,7 +18,8 @@ pub struct Arguments {
     /// A topology file, or what `anyccl bench --json` printed; `-` is standard input
     topology: PathBuf,
     /// all-reduce, reduce, broadcast, all-gather or reduce-scatter
-    #[arg(value_name = "COLLECTIVE", default_value = "all-reduce", value_parser = str::parse::<Kind>)]
+    #[arg(value_name = "COLLECTIVE", default_value = "all-reduce")]
+    #[arg(value_parser = str::parse::<Kind>)]
     kind: Kind,
     #[command(flatten)]
     sizes: Sizes,

@@ -86,7 +86,8 @@ impl Packed {
             10 => Collective::Barrier,
             11 => {
                 let size = self.count as usize;
-                // SAFETY: `Call.all_to_all_v` makes an array of that length, which outlives the call.
+                // SAFETY: `Call.all_to_all_v` makes an array of that length, which outlives the
+                // call.
                 let ranges = unsafe { std::slice::from_raw_parts(self.ranges, 2 * size) };
                 let mut ranges = ranges.iter().map(|&[start, end]| start..end);
                 Collective::AllToAllV {

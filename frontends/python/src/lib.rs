@@ -20,7 +20,8 @@ type Outcome = *const c_char;
 
 type IdBytes = [u8; UniqueId::BYTES];
 
-/// Makes an id: that of the launcher's job if `is_launched`, or one with a rendezvous in this process.
+/// Makes an id: that of the launcher's job if `is_launched`, or one with a rendezvous in this
+/// process.
 #[unsafe(no_mangle)]
 extern "C" fn anyccl_py_id(is_launched: bool, timeout: f64, id: &mut IdBytes) -> Outcome {
     report(|| {

@@ -4,7 +4,7 @@ use std::fs;
 use std::ops::RangeInclusive;
 use std::path::Path;
 
-use super::Distance;
+use super::distance::Distance;
 
 /// What the kernel assumes between nodes when the firmware has no table.
 const USUAL_REMOTE_DISTANCE: u32 = 20;

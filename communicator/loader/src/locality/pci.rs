@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use super::Distance;
+use super::distance::Distance;
 
 #[derive(Debug)]
 pub(super) struct Device {

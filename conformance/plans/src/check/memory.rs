@@ -43,7 +43,8 @@ impl Memory {
         let end = start + count * element_bytes;
         self.split_at(start);
         self.split_at(end);
-        let (mut pieces, mut reached) = (Vec::new(), start);
+        let mut pieces = Vec::new();
+        let mut reached = start;
         for (&first, segment) in self.0.range_mut(start..end) {
             if first != reached || segment.element_bytes != element_bytes {
                 break;

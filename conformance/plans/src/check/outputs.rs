@@ -21,7 +21,8 @@ pub fn check(
                 shape,
             };
             output.check(results, terms).map_err(|why| {
-                let (name, algorithm) = (shape.operation.name(), plan.algorithm);
+                let name = shape.operation.name();
+                let algorithm = plan.algorithm;
                 FaultKind::WrongData.on(rank, format!("call {call}, {name} by {algorithm}: {why}"))
             })?;
         }
@@ -112,7 +113,8 @@ impl Output<'_> {
                 false => operands(terms, piece.term, divides) == inputs,
             };
             if !right {
-                let (found, wanted) = (terms.describe(piece.term), terms.describe(exact));
+                let found = terms.describe(piece.term);
+                let wanted = terms.describe(exact);
                 return Err(format!("element {position} is {found}, not {wanted}"));
             }
             position += piece.count;

@@ -65,7 +65,9 @@ pub fn run<'a>(
         } else {
             "in lanes"
         };
-        let (call, track, step) = (stuck.call, stuck.track, stuck.step);
+        let call = stuck.call;
+        let track = stuck.track;
+        let step = stuck.step;
         let detail =
             format!("{how} with {slots} slots, call {call} stops on {track:?} at {step:?}");
         return Err(FaultKind::Deadlock.on(stuck.rank, detail));

@@ -106,7 +106,8 @@ struct Chunk {
 
 impl Machine {
     fn take(&mut self, ready: &Ready) -> Result<(), Problem> {
-        let (step, data_type) = (ready.step, ready.shape.data_type);
+        let step = ready.step;
+        let data_type = ready.shape.data_type;
         self.check_overlaps(ready)?;
         self.clocks[ready.thread][ready.thread] += 1;
         // A step has all its chunks before it touches memory.
@@ -243,7 +244,8 @@ impl Machine {
                 .filter_map(|operand| self.locate(ready, operand))
                 .collect()
         };
-        let (sources, destinations) = (local(&ready.step.sources), local(&ready.step.destinations));
+        let sources = local(&ready.step.sources);
+        let destinations = local(&ready.step.destinations);
         for (region, a) in &destinations {
             let clashes = |(other, b): &(Region, Range<u64>)| {
                 other == region && a != b && a.start < b.end && b.start < a.end

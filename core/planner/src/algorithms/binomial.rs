@@ -18,7 +18,8 @@ pub(super) fn reduce(w: &mut Window, roots: impl Iterator<Item = (Rank, Argument
             w.step(turn * stages, w.all, &[source], &[last]);
         }
         for (index, &(level, child)) in children.iter().enumerate() {
-            let (stage, link) = (turn * stages + level + 1, w.partial(child, ONLY));
+            let stage = turn * stages + level + 1;
+            let link = w.partial(child, ONLY);
             let ranks = |rank: Rank| subtree(rank.0, level, w.cluster.size());
             let mut pair = [source.holding(ranks(w.rank)), link.holding(ranks(child))];
             if child < w.rank {
@@ -55,7 +56,8 @@ type Relative = (u32, Rank);
 
 /// This rank's children, nearest first, and its parent.
 fn family(w: &Window, root: Rank) -> (Vec<Relative>, Option<Relative>) {
-    let (me, size) = (w.rank.0, w.cluster.size());
+    let me = w.rank.0;
+    let size = w.cluster.size();
     // A subtree's sum is held by the rank that is placed in it most like the root.
     let holder = |first: u32, level: u32| {
         let bits = (0..level).rev().map(|k| root.0 & (1 << k));

@@ -40,7 +40,8 @@ impl Algorithm for Butterfly {
     fn describe(&self, w: &mut Window) {
         let swaps = (0..levels(w.cluster.size())).filter_map(|level| Swap::at(w, level));
         let swaps: Vec<Swap> = swaps.collect();
-        let (all, mut own) = (w.all, w.input());
+        let all = w.all;
+        let mut own = w.input();
         let kept = (swaps.len() > 1 || w.instance.scaled).then(|| w.scratch(all));
         let keep_and_send = |swap: &Swap| Vec::from_iter(kept.into_iter().chain(swap.to.clone()));
         match kept.filter(|_| w.instance.scaled) {
@@ -79,9 +80,11 @@ struct Swap {
 impl Swap {
     /// The right half of a group may be short, and then serves the left in turn, or be empty.
     fn at(w: &Window, level: u32) -> Option<Self> {
-        let (rank, width) = (w.rank.0, 1 << level);
+        let rank = w.rank.0;
+        let width = 1 << level;
         let left = rank / width / 2 * 2 * width;
-        let (right, index) = (left + width, rank % width);
+        let right = left + width;
+        let index = rank % width;
         let in_right = w.cluster.size().saturating_sub(right).min(width);
         let link = |rank| w.partial(Rank(rank), ONLY);
         let (from, to) = if rank >= right {

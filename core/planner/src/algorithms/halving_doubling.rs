@@ -50,7 +50,8 @@ impl Algorithm for HalvingDoubling {
     }
 
     fn describe(&self, w: &mut Window) {
-        let (input, size) = (w.input(), w.cluster.size());
+        let input = w.input();
+        let size = w.cluster.size();
         match w.operation {
             Operation::AllReduce(_) => {
                 let ranks = |members: Range<u32>| members.end - members.start;
@@ -94,10 +95,12 @@ pub(super) fn all_reduce(
     ranks: impl Fn(Range<u32>) -> u32,
     mut source: Argument,
 ) {
-    let (all, output) = (w.all, w.output());
+    let all = w.all;
+    let output = w.output();
     // This rank's block has 2^level members, and starts after the larger ones.
     let level = (size ^ me).ilog2();
-    let (first, width) = (me >> level << level, 1 << level);
+    let first = me >> level << level;
+    let width = 1 << level;
     let index = me - first;
     let mine = piece(all, index, level);
     let rest = size - first - width;

@@ -48,12 +48,12 @@ impl Algorithm for Hierarchical {
 
     fn describe(&self, w: &mut Window) {
         let islands = &w.cluster.islands;
-        let (input, output, channel) = (w.input(), w.output(), w.channel);
+        let input = w.input();
+        let output = w.output();
+        let channel = w.channel;
         let own_island = islands.island_of(w.rank);
-        let (members, leader) = (
-            islands.members(own_island),
-            islands.leader(own_island, channel),
-        );
+        let members = islands.members(own_island);
+        let leader = islands.leader(own_island, channel);
         if w.rank != leader {
             w.step(0, w.all, &[input], &[w.contribution(leader, LEAD)]);
             w.enter(RECEIVE);

@@ -40,7 +40,8 @@ impl Algorithm for OneShot {
     }
 
     fn describe(&self, w: &mut Window) {
-        let (input, output) = (w.input(), w.output());
+        let input = w.input();
+        let output = w.output();
         let links: Vec<Argument> = w.peers().map(|peer| w.contribution(peer, ONLY)).collect();
         match w.operation {
             Operation::AllReduce(_) => {

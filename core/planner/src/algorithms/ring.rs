@@ -59,7 +59,10 @@ impl Algorithm for Ring {
 
     fn describe(&self, w: &mut Window) {
         let ring = Position::of(w);
-        let (input, output, all, size) = (w.input(), w.output(), w.all, ring.size);
+        let input = w.input();
+        let output = w.output();
+        let all = w.all;
+        let size = ring.size;
         let shard = |owner: Rank| all.part(owner.0.into(), size.into());
         let onward = [output, w.result(ring.next, ONLY)];
         match w.operation {
@@ -116,7 +119,8 @@ struct Position<'a> {
 
 impl<'a> Position<'a> {
     fn of(w: &Window<'a>) -> Self {
-        let (islands, size) = (&w.cluster.islands, w.cluster.size());
+        let islands = &w.cluster.islands;
+        let size = w.cluster.size();
         let position = islands.position(w.rank, w.channel);
         Self {
             cluster: w.cluster,
@@ -136,7 +140,8 @@ impl<'a> Position<'a> {
         piece: impl Fn(Rank) -> (Span, Argument),
         last: &[Argument],
     ) {
-        let (from, to) = (w.partial(self.previous, ONLY), w.partial(self.next, ONLY));
+        let from = w.partial(self.previous, ONLY);
+        let to = w.partial(self.next, ONLY);
         let relay =
             (self.splits_steps && self.size > 2).then(|| w.relay_scratch(piece(Rank(0)).0.count));
         for hop in 1..self.size.min(w.instance.stage_limit) {
@@ -159,9 +164,11 @@ impl<'a> Position<'a> {
 
     /// Stores and passes on the pieces of the others, once its own was sent at stage `sent`.
     fn all_gather(&self, w: &mut Window, sent: u32, piece: impl Fn(Rank) -> (Span, Argument)) {
-        let (from, to) = (w.result(self.previous, ONLY), w.result(self.next, ONLY));
+        let from = w.result(self.previous, ONLY);
+        let to = w.result(self.next, ONLY);
         for hop in 1..self.size.min(w.instance.stage_limit.saturating_sub(sent)) {
-            let ((span, output), stage) = (piece(self.behind(hop)), sent + hop);
+            let (span, output) = piece(self.behind(hop));
+            let stage = sent + hop;
             if hop + 1 == self.size {
                 w.step(stage, span, &[from], &[output]);
             } else if self.splits_steps {

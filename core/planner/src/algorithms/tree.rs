@@ -1,5 +1,5 @@
-//! Double binary tree. Even channels use one tree and odd channels another, whose inner nodes are the
-//! leaves of the first, so that two channels together load all ranks alike.
+//! Double binary tree. Even channels use one tree and odd channels another, whose inner nodes are
+//! the leaves of the first, so that two channels together load all ranks alike.
 
 use crate::algorithm::{Algorithm, Order, Path, levels};
 use crate::instance::Instance;
@@ -54,7 +54,8 @@ impl Algorithm for Tree {
 
     fn describe(&self, w: &mut Window) {
         let node = Node::of(w);
-        let (input, output) = (w.input(), w.output());
+        let input = w.input();
+        let output = w.output();
         let from_below = node
             .children
             .iter()
@@ -104,7 +105,9 @@ struct Node {
 
 impl Node {
     fn of(w: &Window) -> Self {
-        let (islands, size, rotation) = (&w.cluster.islands, w.cluster.size(), w.channel / 2);
+        let islands = &w.cluster.islands;
+        let size = w.cluster.size();
+        let rotation = w.channel / 2;
         // Odd nodes are leaves, so the second tree is the first moved along by one.
         let shift = w.channel % 2;
         let node = |rank| (islands.position(rank, rotation) + size - shift) % size;

@@ -50,7 +50,10 @@ impl Algorithm for TwoShot {
     }
 
     fn describe(&self, w: &mut Window) {
-        let (input, output, all, rank) = (w.input(), w.output(), w.all, w.rank);
+        let input = w.input();
+        let output = w.output();
+        let all = w.all;
+        let rank = w.rank;
         let shards = Shards::of(w.cluster, w.operation);
         let shard = |owner| shards.span(all, owner);
         match w.operation {

@@ -52,7 +52,8 @@ pub(super) fn share_memory(
 
 /// The best use of `memory` for a call, and the time that it then takes.
 fn fit(instance: &Instance, profiles: &Profiles, memory: u64) -> (Budget, f64) {
-    let (cluster, policy) = (instance.cluster, instance.cluster.policy());
+    let cluster = instance.cluster;
+    let policy = instance.cluster.policy();
     let profile = profiles.of(instance);
     let mut largest = limits::largest_chunk(cluster, cluster.ranks());
     if instance.algorithm().is_for_latency() {

@@ -120,7 +120,8 @@ pub fn work(
     data_type: DataType,
     charge: &mut impl FnMut(Resource, Time),
 ) -> Time {
-    let (member, placement) = (cluster.member(rank), cluster.placement(rank));
+    let member = cluster.member(rank);
+    let placement = cluster.placement(rank);
     let device = &member.device;
     let read = Bytes::of(cluster, rank, step.count, &step.sources, data_type);
     let written = Bytes::of(cluster, rank, step.count, &step.destinations, data_type);
@@ -151,10 +152,8 @@ pub fn work(
         return time;
     }
     let moving = |bytes: f64, limit: u64| Time::new(0.0, bytes / speed(limit));
-    let (bus_in, bus_out) = (
-        moving(read.host, device.host_speed),
-        moving(written.host, device.host_speed),
-    );
+    let bus_in = moving(read.host, device.host_speed);
+    let bus_out = moving(written.host, device.host_speed);
     let fabric = moving(read.peer, device.peer_speed);
     charge(ResourceKind::BusIn, placement.device, bus_in);
     charge(ResourceKind::BusOut, placement.device, bus_out);
@@ -206,9 +205,11 @@ pub fn transfer(
         false => 0.0,
     };
     let calls = Time::new(PUMP_CHUNK, 0.0);
-    let (mut own, mut pumping) = (Time::default(), 0.0);
+    let mut own = Time::default();
+    let mut pumping = 0.0;
     for (rank, index, sends) in [(from, out, true), (to, into, false)] {
-        let (port, placement) = (&cluster.member(rank).ports[index], cluster.placement(rank));
+        let port = &cluster.member(rank).ports[index];
+        let placement = cluster.placement(rank);
         own.moving = own.moving.max(bytes as f64 / stream_speed(port));
         // Between two users of one port, such as loopback, its directions are alike.
         let share = if same_port { 0.5 } else { 1.0 };
@@ -253,10 +254,8 @@ pub fn port_sides(cluster: &Cluster, rank: Rank, peer: Rank) -> [Resource; 2] {
 /// The time from the end of a chunk's transfer until the receiver can start on it.
 pub fn latency(cluster: &Cluster, from: Rank, to: Rank) -> f64 {
     let (out, into) = cluster.ports_between(from, to);
-    let (out, into) = (
-        &cluster.member(from).ports[out],
-        &cluster.member(to).ports[into],
-    );
+    let out = &cluster.member(from).ports[out];
+    let into = &cluster.member(to).ports[into];
     let switch = if cluster.placement(to).takes_turns {
         CONTEXT_SWITCH
     } else {

@@ -39,8 +39,8 @@ pub const LATENCY_SLOT_DIVISOR: u64 = 4;
 
 /// The all-reduce for which links are sized.
 pub const LARGE_MESSAGE: u64 = 256 * MIB;
-/// The simplest way within this factor of the fastest is taken. More channels and smaller chunks have
-/// small costs that the model leaves out.
+/// The simplest way within this factor of the fastest is taken. More channels and smaller chunks
+/// have small costs that the model leaves out.
 pub const NEAR_ENOUGH: f64 = 1.025;
 
 /// The chunk size beyond which these ranks gain nothing. A stream pays driver calls for each

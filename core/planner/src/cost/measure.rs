@@ -111,7 +111,8 @@ struct Traffic {
 impl Tally<'_> {
     /// Adds one rank's part of one channel, and returns the memory that it needs, in slots.
     fn add(&mut self, rank: Rank, channel: u32) -> u64 {
-        let (instance, profile) = (self.instance, &mut self.profile);
+        let instance = self.instance;
+        let profile = &mut self.profile;
         let data_type = instance.shape.data_type;
         let lanes = instance
             .describe(rank, channel, Span::whole(&instance.shape))
@@ -170,7 +171,8 @@ impl Tally<'_> {
     }
 
     fn add_link(&mut self, from: Rank, to: Rank, role: usize, traffic: Traffic) {
-        let (cluster, profile) = (self.instance.cluster, &mut self.profile);
+        let cluster = self.instance.cluster;
+        let profile = &mut self.profile;
         let loads = &mut self.transfers[role];
         let all_chunks = |time: Time| Time {
             fixed: time.fixed * traffic.chunks,
@@ -192,7 +194,8 @@ impl Tally<'_> {
 /// What a window of so many steps, which take `work` by themselves, asks of a host rank's thread.
 fn thread(instance: &Instance, rank: Rank, work: Time, steps: usize, ends: &Ends) -> Thread {
     let units = Span::whole(&instance.shape).units() as f64;
-    let (mut polls, mut slot_bytes) = (0.0, 0.0);
+    let mut polls = 0.0;
+    let mut slot_bytes = 0.0;
     for ((key, _), traffic) in ends {
         let chunk = traffic.bytes as f64 / traffic.chunks;
         if instance.cluster.route(rank, key.peer).kind == RouteKind::Pumped {

@@ -54,9 +54,9 @@ pub(super) struct Demands {
 }
 
 impl Profile {
-    /// The time of `rounds` windows of `units` in each of `channels`. The first window passes through
-    /// the roles one after another. The others follow at the pace of the busiest resource, or as
-    /// fast as the path clears.
+    /// The time of `rounds` windows of `units` in each of `channels`. The first window passes
+    /// through the roles one after another. The others follow at the pace of the busiest resource,
+    /// or as fast as the path clears.
     pub fn seconds(&self, path: &Path, channels: u32, units: f64, rounds: u64) -> f64 {
         let measured = self.channels.len().min(channels as usize);
         let demands = &self.channels[measured - 1];
@@ -66,7 +66,8 @@ impl Profile {
         let in_turn =
             |roles: &[Vec<Time>]| roles.iter().map(|role| longest(role)).sum::<f64>() * repeats;
 
-        let (hops, crossings) = (f64::from(path.hops), f64::from(path.crossings));
+        let hops = f64::from(path.hops);
+        let crossings = f64::from(path.crossings);
         let waiting = crossings * self.far + (hops - crossings) * self.near;
         let carried = path.volume * units;
         let steps = (hops + 1.0) * self.step.fixed + carried * self.step.moving;
@@ -81,7 +82,8 @@ impl Profile {
         let busiest = (longest(&demands.whole) * repeats).max(longest(&self.alone));
         let busiest = busiest.max(on_thread);
         let clearing = (waiting + steps + links) / f64::from(path.in_flight);
-        let (slower, faster) = (busiest.max(clearing), busiest.min(clearing));
+        let slower = busiest.max(clearing);
+        let faster = busiest.min(clearing);
         let pace = slower + hardware::INTERFERENCE * faster * faster / slower;
 
         let setup = self.launch + self.lanes as f64 * f64::from(channels) * hardware::LANE_SETUP;
@@ -92,7 +94,8 @@ impl Profile {
     /// The most memory that `channels` take on a rank, in slots.
     pub fn slots(&self, channels: u32) -> u64 {
         let measured = self.channels.len();
-        let (whole, rest) = (channels as usize / measured, channels as usize % measured);
+        let whole = channels as usize / measured;
+        let rest = channels as usize % measured;
         let rest = rest
             .checked_sub(1)
             .map_or(0, |index| self.channels[index].slots);

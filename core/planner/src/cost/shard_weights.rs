@@ -19,7 +19,8 @@ pub(crate) fn shard_weights(cluster: &Cluster) -> Vec<u64> {
     let mut fastest_first = speeds.clone();
     fastest_first.sort_by(|a, b| b.total_cmp(a));
     let spread = (size - 2) as f64;
-    let (mut sum, mut time) = (0.0, f64::INFINITY);
+    let mut sum = 0.0;
+    let mut time = f64::INFINITY;
     for (owners, speed) in (1..).zip(fastest_first) {
         if speed * time <= 1.0 {
             break;

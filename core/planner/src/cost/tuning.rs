@@ -33,7 +33,8 @@ pub(super) fn tune(instance: &Instance, profile: &Profile, budget: Budget) -> Tu
         if std::mem::replace(&mut tried, channels) == channels {
             break;
         }
-        let (mut chunk, mut earlier_rounds) = (largest, 0);
+        let mut chunk = largest;
+        let mut earlier_rounds = 0;
         while chunk == largest || chunk >= smallest {
             let rounds = units.div_ceil(u64::from(channels) * instance.window(chunk));
             if std::mem::replace(&mut earlier_rounds, rounds) != rounds {

@@ -67,8 +67,8 @@ unsafe fn group(
     let mut group = Group::new();
     let mut add = |collective| {
         let Addresses { input, output } = buffers;
-        // SAFETY: the call has the case's count and type, and its buffers are only used if the group
-        // is run, for which this function demands that they fit the case.
+        // SAFETY: the call has the case's count and type, and its buffers are only used if the
+        // group is run, for which this function demands that they fit the case.
         unsafe {
             let call = Call::raw(collective, input, output, case.count, case.data_type);
             group.add_on(communicator, call, stream)

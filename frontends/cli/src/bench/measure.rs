@@ -83,7 +83,8 @@ impl Meter<'_> {
                 enqueue_seconds: warm.enqueue,
                 cores: warm.cores,
                 calls: self.arguments.iters.unwrap_or(fitting),
-                // The sum came through the library under test, so it may hide this rank's own count.
+                // The sum came through the library under test, so it may hide this rank's own
+                // count.
                 wrong: wrong.max(own_wrong),
             });
         }

@@ -1,8 +1,8 @@
 //! Works out from the pairs which hosts are at fault.
 //!
-//! A bad host makes the pairs of all its partners look bad. So a host is blamed only if it did badly
-//! with every partner, and one of those partners did well with a third host. Any other bad pair is
-//! blamed on the network between its two hosts.
+//! A bad host makes the pairs of all its partners look bad. So a host is blamed only if it did
+//! badly with every partner, and one of those partners did well with a third host. Any other bad
+//! pair is blamed on the network between its two hosts.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 

@@ -1,7 +1,7 @@
 //! Puts every pair of ranks in one round, with no rank twice in a round.
 //!
-//! A host is paired with only one other host in a round, so that a busy link is not taken for a slow
-//! one. The first rounds differ most from each other, since the user may not run them all.
+//! A host is paired with only one other host in a round, so that a busy link is not taken for a
+//! slow one. The first rounds differ most from each other, since the user may not run them all.
 
 use std::collections::HashMap;
 

@@ -185,8 +185,8 @@ impl Library for Nccl<'_> {
         let count = case.count;
         let data_type = case.data_type as c_int;
         let root = case.root.0 as c_int;
-        // SAFETY: the handle is live until `destroy` consumes `self`, and `Library::enqueue` demands
-        // buffers that fit the case and stay untouched until the stream is synchronised.
+        // SAFETY: the handle is live until `destroy` consumes `self`, and `Library::enqueue`
+        // demands buffers that fit the case and stay untouched until the stream is synchronised.
         let result = unsafe {
             match case.kind {
                 Kind::AllReduce => self.with_op(case, |op| {
