@@ -39,16 +39,14 @@
 
 mod call;
 mod communicator;
-mod control;
 mod device;
-mod diagnosis;
-mod interfaces;
 mod link;
 pub mod nonblocking;
 mod runtime;
 mod schedule;
 mod vendor;
 
+pub use anyccl_control::{Cancel, UniqueId, parse_control_message};
 pub use anyccl_host::{Element, Error, ErrorKind, F8E4M3, F8E5M2, OwnedStream, Result};
 pub use anyccl_planner::{self as planner, DataType, Rank};
 pub use anyccl_plugin_api::abi::{self, Stream};
@@ -59,8 +57,10 @@ pub use anyccl_settings::{
     Launch, OptionReport, SettingReport, Settings, parse_bytes, read_small_file,
 };
 pub use call::{Call, Extent, Memory, MemoryMut};
-pub use communicator::{Cancel, Communicator, Statistics};
-pub use control::{UniqueId, parse_control_message};
+pub use communicator::{Communicator, Statistics};
 pub use device::{Buffer, Device, HostAddresses};
 pub use runtime::{Contents, PluginReport, Runtime};
 pub use schedule::{Group, Pending};
+
+/// Changes with anything that ranks must do alike: messages, plans and the link protocol.
+const BUILD: &str = concat!(env!("CARGO_PKG_VERSION"), "+", env!("SOURCE_HASH"));

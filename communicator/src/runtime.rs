@@ -9,14 +9,16 @@ mod transports;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use anyccl_control::{configured_id, launched_id, open_local_rendezvous, open_rendezvous};
 use anyccl_host::{NetContext, Plugin};
 use anyccl_loader::Catalogue;
 use anyccl_process::PerProcess;
+use anyccl_socket::Key;
 pub use report::{Contents, PluginReport};
 pub(crate) use transports::Misconfigured;
 
 use crate::communicator::CoreShare;
-use crate::{Device, Launch, Result, Settings, UniqueId, control};
+use crate::{BUILD, Device, Launch, Result, Settings, UniqueId};
 
 /// Settings, plugins and open devices: what a process's communicators share. Clones are the same.
 ///
@@ -87,21 +89,21 @@ impl Runtime {
 
     /// Makes the id of a new communicator, whose ranks meet on a thread of this process.
     pub fn unique_id(&self) -> Result<UniqueId> {
-        UniqueId::configured(self.settings(), Default::default())
-            .unwrap_or_else(|| control::host_meeting(self.settings()))
+        configured_id(self.settings())
+            .unwrap_or_else(|| open_rendezvous(self.settings(), BUILD, Key::random()?))
     }
 
     /// Like [`unique_id`](Self::unique_id), for ranks that are all on this host. They meet on
     /// loopback, whatever `ANYCCL_COMM_ID` says.
     pub fn local_id(&self) -> Result<UniqueId> {
-        control::host_local_meeting(self.settings())
+        open_local_rendezvous(self.settings(), BUILD)
     }
 
     /// The id of the job that a launcher has started. Each rank makes it for itself.
     pub fn id_for(&self, launch: &Launch) -> Result<UniqueId> {
         match launch.size {
             1 => self.local_id(),
-            _ => UniqueId::launched(self.settings(), launch),
+            _ => launched_id(self.settings(), launch),
         }
     }
 }

@@ -2,12 +2,14 @@
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
 
 use anyccl_scheduler::{
     Backoff, Client, Connector, End, EndKey, Label, Observer, Origin, Queue, Traffic, Transfer,
 };
 
-use super::{Handle, Wait, mismatch};
+use super::watch::mismatch;
+use super::{Handle, Wait};
 use crate::{Error, Result};
 
 impl Client for Handle {
@@ -53,7 +55,7 @@ impl Connector for Handle {
         let mut ranks = Vec::from_iter(missing.iter().map(|(comm, ends)| {
             let mut setup = comm.link_setup.lock();
             setup.want(ends);
-            let wait = Wait::new(&comm.condition, comm.condition.timeout);
+            let wait = Wait::new(&comm.condition);
             (&comm.queue, setup, wait)
         }));
         let mut backoff = Backoff::default();
@@ -79,11 +81,14 @@ impl Observer for Handle {
     #[inline]
     fn begin<'a>(&self, transfers: impl Iterator<Item = &'a Transfer>) {
         let chunks = self.counters.chunks.load(Relaxed);
-        self.condition.calls.begin(transfers, chunks);
+        self.condition
+            .recorder
+            .calls
+            .begin(transfers, chunks, Instant::now());
     }
 
     fn retract(&self) {
-        self.condition.calls.retract();
+        self.condition.recorder.calls.retract();
     }
 
     #[inline]
@@ -98,11 +103,15 @@ impl Observer for Handle {
     }
 
     fn captured(&self, opens_places: bool) {
-        self.condition.calls.captured(opens_places);
+        self.condition.recorder.calls.captured(opens_places);
     }
 
     #[inline]
     fn end(&self) {
-        self.condition.calls.end();
+        let is_timed = self.condition.trace_file.is_some();
+        self.condition
+            .recorder
+            .calls
+            .end(is_timed.then(Instant::now));
     }
 }

@@ -1,161 +1,109 @@
-//! Whether a communicator still works.
+//! Whether a rank of a communicator still works, and what the other ranks are told of that.
 
-use std::collections::HashMap;
 use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
-use anyccl_planner::{Rank, Topology};
-use anyccl_process::Instant;
+use anyccl_control::{ExitReason, Members, Waker};
+use anyccl_diagnosis::{Calls, Limits, Recorder};
+use anyccl_planner::Rank;
+use anyccl_process::{Instant, PerProcess};
 use anyccl_scheduler::{Links, State};
-use parking_lot::{Mutex, RwLock};
+use parking_lot::Mutex;
 
-use super::losses::Deaths;
-use super::{Departures, Farewell, Hold, Names, Stalled};
-use crate::control::{self, Alarm};
-use crate::diagnosis::{self, Balance, Calls, Sighting};
+use super::Hold;
+use super::trace::TraceFile;
 use crate::vendor::Tie;
 use crate::{Device, Error, ErrorKind, Result, Settings};
 
-/// What the caller, the control thread, the progress threads and graphs share. None of its
-/// methods waits for a peer or calls a device.
+/// What the caller and the control thread share. None of its methods waits for a peer or calls a
+/// device.
 pub(crate) struct Condition {
     pub rank: Rank,
-    /// A short name for the communicator, which is the same on every rank.
-    pub name: String,
-    /// Tells this from every other rank of every communicator.
-    pub token: u64,
-    pub timeout: Option<Duration>,
-    /// Where the timeout came from.
-    pub timeout_origin: String,
-    pub warn_after: Duration,
-    pub names: RwLock<Names>,
-    pub departures: Departures,
-    pub(super) deaths: Deaths,
-    pub calls: Calls,
-    pub balance: Mutex<Balance>,
+    pub members: Arc<Members>,
+    pub recorder: Arc<Recorder>,
+    pub state: Arc<State>,
+    pub links: Arc<Links>,
     pub hold: Hold,
-    /// What is known of its stall, while it has one.
-    pub sighting: Mutex<Option<Sighting>>,
-    /// Wakes the control thread.
-    pub alarm: Alarm,
-    pub topology: OnceLock<Arc<Topology>>,
     /// Whether its ranks can reduce 8-bit floats together.
     pub float8: OnceLock<Result<()>>,
     /// What fails with it, if a vendor's library serves any of its ranks.
     pub tie: OnceLock<Tie>,
-    /// The hosts that are known before the topology is.
-    hosts: Mutex<HashMap<Rank, String>>,
+    pub(super) trace_file: Option<TraceFile>,
+    pub(super) control_thread: Waker,
     pub(super) this: Weak<Self>,
-    pub state: Arc<State>,
-    pub links: Arc<Links>,
-    /// What the other ranks are told after all, of a rank that has stopped by itself.
-    late_news: OnceLock<Error>,
-    /// The peer whose chunk belonged to another call.
-    pub(super) disputed: OnceLock<Rank>,
-    /// The sender and the receiver, if the dispute is over data that was never received.
-    pub unreceived: OnceLock<(Rank, Rank)>,
-    farewell: Mutex<Option<Farewell>>,
-    /// The caller's wait outside any link.
-    pub(super) waiting: Mutex<Option<Stalled>>,
-    /// Whether the present stall has had its warning, and the failure its trace. They order nothing.
-    pub(super) has_warned: AtomicBool,
-    pub(super) has_traced: AtomicBool,
-    pub(super) trace_file: Option<String>,
     /// Whether the program has been given the failure. It orders nothing.
     pub(super) has_reported: AtomicBool,
+    /// The error for the other ranks, if the first failure had none.
+    late_peer_error: OnceLock<Error>,
+    /// The peer whose chunk belonged to another call.
+    mismatched_peer: OnceLock<Rank>,
+    own_exit: Mutex<Option<ExitReason>>,
 }
 
+/// Longer than the ranks take to compare their calls, unless the control thread is starved.
+const LONGEST_EXPLANATION: Duration = Duration::from_secs(3);
+
+static ALL: PerProcess<Vec<Weak<Condition>>> = PerProcess::new();
+
 impl Condition {
+    /// `name` is short, and the same on every rank.
     pub fn new(
-        (rank, size): (Rank, u32),
+        members: Members,
         name: String,
+        control_thread: Waker,
         device: &Device,
         settings: &Settings,
     ) -> Result<Arc<Self>> {
         let state = State::new(device.arena())?;
-        let alarm = Alarm::new()?;
-        let token = u64::from_le_bytes(control::random()?);
-        let trace_file = settings
-            .trace_file
-            .as_ref()
-            .map(|pattern| anyccl_settings::expand(pattern));
-        let condition = Arc::new_cyclic(|this| Self {
-            rank,
-            name,
-            token,
+        let members = Arc::new(members);
+        let token = u64::from_le_bytes(anyccl_socket::random()?);
+        let limits = Limits {
+            warn_after: settings.warn_after,
             timeout: settings.timeout,
             timeout_origin: settings.timeout_origin.clone(),
-            warn_after: settings.warn_after,
-            names: RwLock::default(),
-            departures: Departures::default(),
-            deaths: Deaths::default(),
-            calls: Calls::new(size, device.is_host(), trace_file.is_some()),
-            balance: Mutex::default(),
-            hold: Hold::new(settings, device),
-            sighting: Mutex::default(),
-            alarm,
-            topology: OnceLock::new(),
-            float8: OnceLock::new(),
-            tie: OnceLock::new(),
-            hosts: Mutex::new([(rank, settings.host.clone())].into()),
-            this: this.clone(),
+        };
+        let calls = Calls::new(members.size, device.is_host());
+        let condition = Arc::new_cyclic(|this| Self {
+            rank: members.rank,
+            recorder: Arc::new(Recorder::new(members.clone(), name, token, limits, calls)),
+            members,
             links: Links::new(state.clone()),
             state,
-            late_news: OnceLock::new(),
-            disputed: OnceLock::new(),
-            unreceived: OnceLock::new(),
-            farewell: Mutex::default(),
-            waiting: Mutex::default(),
-            has_warned: AtomicBool::new(false),
-            has_traced: AtomicBool::new(false),
-            trace_file,
+            hold: Hold::new(settings, device),
+            float8: OnceLock::new(),
+            tie: OnceLock::new(),
+            trace_file: settings.trace_file.as_deref().map(TraceFile::new),
+            control_thread,
+            this: this.clone(),
             has_reported: AtomicBool::new(false),
+            late_peer_error: OnceLock::new(),
+            mismatched_peer: OnceLock::new(),
+            own_exit: Mutex::default(),
         });
-        diagnosis::register(&condition);
+        let mut all = ALL.lock();
+        all.retain(|other| other.strong_count() > 0);
+        all.push(Arc::downgrade(&condition));
         Ok(condition)
     }
 
-    /// The number by which users know a rank.
-    pub fn name_of(&self, rank: Rank) -> Rank {
-        match self.tie.get() {
-            Some(tie @ Tie::Rail { whole, .. }) if let Some(whole) = whole.upgrade() => {
-                whole.name_of(tie.name(rank))
-            }
-            _ => self.names.read().of(rank),
-        }
+    /// Those of every communicator of this process.
+    pub fn all() -> Vec<Arc<Self>> {
+        ALL.lock().iter().filter_map(Weak::upgrade).collect()
     }
 
     /// `rank N on host H`, as far as the host is known.
     pub fn describe(&self, rank: Rank) -> String {
-        let name = self.name_of(rank);
-        match self.host(rank) {
-            Some(host) => format!("{name} on host {host}"),
-            None => name.to_string(),
-        }
+        self.members.describe(rank)
     }
 
-    pub fn host(&self, rank: Rank) -> Option<String> {
-        match self
-            .topology
-            .get()
-            .filter(|topology| rank.0 < topology.size())
-        {
-            Some(topology) => Some(topology.member(rank).host.clone()),
-            None => self.hosts.lock().get(&rank).cloned(),
-        }
-    }
-
-    pub fn note_host(&self, rank: Rank, host: String) {
-        self.hosts.lock().insert(rank, host);
+    pub fn has_exited(&self, rank: Rank) -> bool {
+        self.members.exit(rank).is_some()
     }
 
     pub fn has_failed(&self) -> bool {
         self.state.has_failed()
-    }
-
-    pub fn failure(&self) -> Option<&Error> {
-        self.state.failure()
     }
 
     /// The failure, if there has been one.
@@ -164,7 +112,8 @@ impl Condition {
         self.state.status()
     }
 
-    /// Fails the communicator on every rank. Gives its first failure, which may be an earlier one.
+    /// Fails the communicator on every rank, with an error that names this one. Returns its first
+    /// failure, which may be an earlier one.
     pub fn fail(&self, error: Error) -> Error {
         let error = error.within(self.describe(self.rank));
         // A mistake that ranks make together is the same kind of error on all of them.
@@ -172,96 +121,146 @@ impl Condition {
             kind @ (ErrorKind::InvalidUsage | ErrorKind::Timeout) => kind,
             _ => ErrorKind::Remote,
         };
-        let news = Error::new(kind, &error);
-        self.stop(error, Some(news))
+        let peer_error = Error::new(kind, &error);
+        self.stop(error, Some(peer_error))
     }
 
-    /// Takes on a failure that another rank has reported.
-    pub fn learn(&self, error: Error) {
-        match error.kind() {
-            ErrorKind::InvalidUsage => self.conclude(error),
-            _ => drop(self.stop(error.clone(), Some(error))),
+    /// Fails it with an error that is the same for every rank: one that another has reported, or
+    /// that the ranks have found together. That may explain this rank's own mismatch.
+    pub fn fail_jointly(&self, error: Error) {
+        let explains = error.kind() == ErrorKind::InvalidUsage && self.mismatched_peer().is_some();
+        if explains && self.state.refine(error.clone()) {
+            self.warn_of(&error);
+            self.fail_peers(error.clone());
         }
+        self.stop(error.clone(), Some(error));
     }
 
-    /// Stops this rank only, and releases its streams. The others fail if they need more of it.
-    pub fn shut(&self, farewell: Farewell) {
-        self.give_up(farewell);
-        self.release();
-    }
-
-    /// Like `shut`, but `release` must follow.
-    pub(super) fn give_up(&self, farewell: Farewell) {
-        let verb = match farewell {
-            Farewell::Finished => "destroyed",
-            Farewell::Revoked => "revoked",
-            _ => "aborted",
-        };
-        let message = format!("{} has {verb} the communicator", self.describe(self.rank));
-        self.record(Error::new(ErrorKind::Aborted, message), None);
-        self.leave(farewell);
-    }
-
-    /// What to tell the other ranks of the failure.
-    pub fn news(&self) -> Option<Error> {
-        let late = self.late_news.get().filter(|_| self.has_failed());
-        self.state.news().or(late).cloned()
-    }
-
-    /// Fails the other ranks too, after `shut`.
-    pub fn add_news(&self, news: Error) {
-        let _ = self.late_news.set(news);
-        let _ = self.hold.news_at.set(Instant::now());
-        self.alarm.ring();
-    }
-
-    /// Has the other ranks told that this one will do no more.
-    pub fn leave(&self, farewell: Farewell) {
-        let mut own = self.farewell.lock();
-        if own.is_none_or(Farewell::stays) {
-            *own = Some(farewell);
+    /// Fails this rank because `peer` has made another call. The control thread then finds out
+    /// which, and tells the other ranks. Until it has, the failure is `error`.
+    pub fn fail_for_mismatch(&self, peer: Rank, error: Error) -> Error {
+        if let Some(tie @ Tie::Rail { whole, .. }) = self.tie.get()
+            && let Some(whole) = whole.upgrade()
+        {
+            // That has the calls as the user made them.
+            return whole.fail_for_mismatch(tie.name(peer), error);
         }
-        drop(own);
-        self.alarm.ring();
+        if !self.has_failed() {
+            let _ = self.mismatched_peer.set(peer);
+        }
+        self.stop(error, None)
     }
 
-    pub fn farewell(&self) -> Option<Farewell> {
-        *self.farewell.lock()
+    /// Fails the other ranks too, after this one has stopped with no error for them.
+    pub fn fail_peers(&self, error: Error) {
+        let _ = self.late_peer_error.set(error);
+        let _ = self.hold.announced_at.set(Instant::now());
+        self.control_thread.wake();
     }
 
-    pub fn has_departed(&self, rank: Rank) -> bool {
-        self.departures.get(rank).is_some()
-    }
-
-    /// Records a failure, and what the other ranks are told of it. Gives the first failure.
-    pub fn stop(&self, error: Error, news: Option<Error>) -> Error {
-        let (error, is_first) = self.record(error, news);
+    /// Records a failure, and the error that the other ranks get, if any. Returns the first failure.
+    pub fn stop(&self, error: Error, peer_error: Option<Error>) -> Error {
+        let (error, is_first) = self.record(error, peer_error);
         // A rail's streams are released with those of its whole.
-        if is_first && !matches!(self.tie.get(), Some(Tie::Rail { .. })) {
+        if is_first && !self.is_rail() {
             self.watch_held_streams();
         }
         error
     }
 
-    /// Gives the first failure, and whether it is this one.
-    fn record(&self, error: Error, news: Option<Error>) -> (Error, bool) {
-        let (error, first) = self.state.stop(error, news);
-        let news = self.state.news();
-        if first {
-            let is_rail = matches!(self.tie.get(), Some(Tie::Rail { .. }));
-            if news.is_some() && self.farewell().is_none() && !is_rail {
-                let rank = self.name_of(self.rank);
-                tracing::warn!("the communicator of {rank} has failed: {error}");
+    /// Stops this rank only. The others fail if they need more of it. `release` must follow.
+    pub fn give_up(&self, reason: ExitReason) {
+        let verb = match reason {
+            ExitReason::Finished => "destroyed",
+            ExitReason::Revoked => "revoked",
+            _ => "aborted",
+        };
+        let message = format!("{} has {verb} the communicator", self.describe(self.rank));
+        self.record(Error::new(ErrorKind::Aborted, message), None);
+        self.announce_exit(reason);
+    }
+
+    /// Has the other ranks told that this one makes no more calls.
+    pub fn announce_exit(&self, reason: ExitReason) {
+        let mut own = self.own_exit.lock();
+        if own.is_none_or(ExitReason::still_answers) {
+            *own = Some(reason);
+        }
+        drop(own);
+        self.control_thread.wake();
+    }
+
+    pub fn own_exit(&self) -> Option<ExitReason> {
+        *self.own_exit.lock()
+    }
+
+    /// What the other ranks are told of the failure.
+    pub fn peer_error(&self) -> Option<Error> {
+        let late = self.late_peer_error.get().filter(|_| self.has_failed());
+        self.state.peer_error().or(late).cloned()
+    }
+
+    /// The peer of a mismatch that is the communicator's failure, and is yet to be explained.
+    pub fn mismatched_peer(&self) -> Option<Rank> {
+        let is_open = self.state.failure()?.kind() == ErrorKind::InvalidUsage
+            && self.state.explanation().is_none();
+        self.mismatched_peer.get().copied().filter(|_| is_open)
+    }
+
+    /// Gives a caller that may block the best explanation of its `error`.
+    #[cold]
+    pub fn explain(&self, error: Error) -> Error {
+        self.await_explanation();
+        self.note_reported();
+        self.state.explanation().cloned().unwrap_or(error)
+    }
+
+    /// Waits until a mismatch, if there is one, has been explained.
+    pub(super) fn await_explanation(&self) {
+        let start = Instant::now();
+        while self.mismatched_peer().is_some() && start.elapsed() < LONGEST_EXPLANATION {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
+
+    /// Notes that the program is being given the failure, if there is one.
+    pub fn note_reported(&self) {
+        self.has_reported.store(self.has_failed(), Relaxed);
+    }
+
+    /// Writes the recent calls to the trace file, if there is one.
+    pub(super) fn write_trace(&self) {
+        if let Some(file) = self.trace_file.as_ref().filter(|_| !self.is_rail()) {
+            file.append(&self.recorder, self.state.failure());
+        }
+    }
+
+    fn is_rail(&self) -> bool {
+        matches!(self.tie.get(), Some(Tie::Rail { .. }))
+    }
+
+    /// Returns the first failure, and whether it is this one.
+    fn record(&self, error: Error, peer_error: Option<Error>) -> (Error, bool) {
+        let (error, is_first) = self.state.stop(error, peer_error);
+        let peer_error = self.state.peer_error();
+        if is_first {
+            if peer_error.is_some() && self.own_exit().is_none() && !self.is_rail() {
+                self.warn_of(error);
             }
-            if news.is_some() {
-                let _ = self.hold.news_at.set(Instant::now());
+            if peer_error.is_some() {
+                let _ = self.hold.announced_at.set(Instant::now());
             }
-            self.alarm.ring();
+            self.control_thread.wake();
             self.links.stop_pumps();
             if let Some(tie) = self.tie.get() {
-                tie.stop(error, news);
+                tie.stop(error, peer_error);
             }
         }
-        (error.clone(), first)
+        (error.clone(), is_first)
+    }
+
+    fn warn_of(&self, failure: &Error) {
+        let rank = self.members.name_of(self.rank);
+        tracing::warn!("the communicator of {rank} has failed: {failure}");
     }
 }

@@ -7,13 +7,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
 
+use anyccl_control::ExitReason;
+use anyccl_diagnosis::DELIVERY;
 use anyccl_planner::Rank;
 use anyccl_process::PerProcess;
 use anyccl_scheduler::{Backoff, Direction, Leftover};
 use anyccl_socket::Instant;
 
-use super::watch::DELIVERY;
-use super::{Communicator, Farewell, Handle, Inner, Wait};
+use super::{Communicator, Handle, Inner, Wait};
 use crate::link;
 
 #[derive(Default)]
@@ -75,13 +76,13 @@ pub(super) fn deliver(mut leftovers: Vec<Leftover>) {
 
 impl Inner {
     /// Stops this rank, but for the connections with the last chunks of calls that it has finished.
-    pub(super) fn give_up(&self, farewell: Farewell) -> Vec<Leftover> {
+    pub(super) fn give_up(&self, reason: ExitReason) -> Vec<Leftover> {
         // While a queue is locked no call starts, whose stream could overwrite those chunks.
         let parts = [self].into_iter().chain(self.rail());
         let parts = Vec::from_iter(parts.map(|part| (part, part.queue.try_lock())));
         let leftovers = (parts.iter()).flat_map(|(part, held)| part.leftovers(held.is_some()));
         let leftovers = Vec::from_iter(leftovers);
-        self.condition.give_up(farewell);
+        self.condition.give_up(reason);
         leftovers
     }
 
@@ -95,7 +96,7 @@ impl Inner {
             let end = &pump.end;
             end.direction == Direction::Produce
                 && !end.is_busy()
-                && condition.departures.gone(end.key.peer).is_none()
+                && condition.members.gone(end.key.peer).is_none()
         });
         let leftovers = Vec::from_iter(pumps.filter_map(|pump| pump.leftover(is_settled)));
         // A failure may have released the streams, which then publish garbage.
@@ -120,7 +121,7 @@ impl Inner {
             .unsent()
             .into_iter()
             .chain(link::undelivered(&self.queue.links));
-        peers.find(|&peer| !self.condition.has_departed(peer))
+        peers.find(|&peer| !self.condition.has_exited(peer))
     }
 }
 
@@ -138,23 +139,23 @@ extern "C" fn at_exit(status: c_int, _: *mut c_void) {
     let idle = Vec::from_iter(all.iter().filter(|comm| comm.is_between_calls()));
     for comm in &idle {
         let condition = &comm.condition;
-        let (mut wait, mut backoff) = (Wait::new(condition, condition.timeout), Backoff::default());
+        let (mut wait, mut backoff) = (Wait::new(condition), Backoff::default());
         while let Some(peer) = comm.undelivered()
             && wait.check([peer], "to receive what this rank sent").is_ok()
         {
             // The peer may be waiting for this rank in any of them.
             let silent = all
                 .iter()
-                .filter(|comm| comm.condition.farewell().is_none());
+                .filter(|comm| comm.condition.own_exit().is_none());
             for comm in silent.filter(|_| wait.has_lasted()) {
-                comm.condition.leave(Farewell::Draining);
+                comm.condition.announce_exit(ExitReason::Draining);
             }
             backoff.pause();
         }
     }
     for comm in idle.iter().filter(|comm| !comm.condition.has_failed()) {
-        if let Some(mesh) = comm.mesh.try_lock() {
-            mesh.announce_exit(DELIVERY);
+        if let Some(control) = comm.control.try_lock() {
+            control.announce_process_exit(DELIVERY);
         }
     }
     senders.into_iter().for_each(|sender| drop(sender.join()));

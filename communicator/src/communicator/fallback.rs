@@ -134,7 +134,7 @@ fn fallback(
     let other = &all[peer.index()];
     let ours = &own.fabrics;
     let theirs = &other.fabrics;
-    let name = condition.name_of(peer);
+    let name = condition.members.name_of(peer);
     let reason = match (&own.lack, &other.lack) {
         (Some(lack), _) => format!("it cannot use its RDMA hardware ({lack})"),
         (_, Some(lack)) => format!("{name} cannot use its RDMA hardware ({lack})"),

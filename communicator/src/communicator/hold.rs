@@ -10,11 +10,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock, Weak, mpsc};
 use std::time::Duration;
 
+use anyccl_control::ExitReason;
 use anyccl_host::OwnedEvent;
 use anyccl_process::Instant;
 use anyccl_scheduler::End;
 
-use super::{Condition, Farewell};
+use super::Condition;
 use crate::{Device, Error, Settings};
 
 pub(crate) struct Hold {
@@ -22,8 +23,8 @@ pub(crate) struct Hold {
     pub fence: OnceLock<Weak<OwnedEvent>>,
     /// How many threads are blocked in a call that will return the failure. It orders nothing.
     pub waiters: AtomicU32,
-    /// When the other ranks' news of the failure was ready to go.
-    pub(super) news_at: OnceLock<Instant>,
+    /// When the error for the other ranks was ready to go.
+    pub(super) announced_at: OnceLock<Instant>,
     /// The device's id.
     device: String,
     exit_after: Option<Duration>,
@@ -31,7 +32,7 @@ pub(crate) struct Hold {
 
 /// How long a failure takes to reach the other ranks of a host, whose gates must close before an
 /// aborted vendor's library hands them garbage.
-const NEWS_TIME: Duration = Duration::from_millis(200);
+const SPREAD_TIME: Duration = Duration::from_millis(200);
 /// A program that has been given the failure gets this many times as long to act on it. PyTorch's
 /// watchdog waits a minute between finding an error and aborting.
 const INFORMED: u32 = 3;
@@ -41,7 +42,7 @@ impl Hold {
         Self {
             fence: OnceLock::new(),
             waiters: AtomicU32::new(0),
-            news_at: OnceLock::new(),
+            announced_at: OnceLock::new(),
             device: format!("{}/{}", device.plugin(), device.properties().id),
             exit_after: settings.exit_after_failure,
         }
@@ -51,17 +52,17 @@ impl Hold {
 impl Condition {
     /// Lets the streams run on, with garbage for output, if the communicator has stopped.
     pub fn release(&self) {
-        let Some(failure) = self.failure() else {
+        let Some(failure) = self.state.failure() else {
             return;
         };
         if !self.state.claim_release() {
             return;
         }
-        self.let_news_spread();
+        self.let_failure_spread();
         let busy = self.links.release();
         self.tie.get().inspect(|tie| tie.release(failure));
         let has_gates = self.state.has_gates();
-        if !busy.is_empty() || has_gates && self.farewell() != Some(Farewell::Finished) {
+        if !busy.is_empty() || has_gates && self.own_exit() != Some(ExitReason::Finished) {
             self.keep_raising(busy);
         }
     }
@@ -69,8 +70,9 @@ impl Condition {
     /// Releases the failed communicators whose work this one's may be behind: those that the same
     /// thread drives on the same device.
     pub(super) fn release_neighbours(&self) {
-        for other in crate::diagnosis::communicators() {
-            if other.hold.device == self.hold.device && other.calls.thread() == self.calls.thread()
+        for other in Self::all() {
+            if other.hold.device == self.hold.device
+                && other.recorder.calls.thread() == self.recorder.calls.thread()
             {
                 other.release();
             }
@@ -87,7 +89,8 @@ impl Condition {
         let (sender, answer) = mpsc::channel();
         // If the thread cannot start, the sender is dropped.
         let _ = anyccl_host::spawn("anyccl-query", move || sender.send(fence.is_reached()));
-        self.calls.is_open() || matches!(answer.recv_timeout(PATIENCE), Err(_) | Ok(Ok(false)))
+        self.recorder.calls.is_open()
+            || matches!(answer.recv_timeout(PATIENCE), Err(_) | Ok(Ok(false)))
     }
 
     /// Has a thread look after the streams that a failure holds.
@@ -117,11 +120,15 @@ impl Condition {
     }
 
     /// Waits until the island's other ranks know of a failure, before its library is aborted.
-    fn let_news_spread(&self) {
+    fn let_failure_spread(&self) {
         if self.tie.get().is_some_and(|tie| tie.has_library()) {
-            self.await_finding();
-            let age = self.hold.news_at.get().map_or(NEWS_TIME, |at| at.elapsed());
-            std::thread::sleep(NEWS_TIME.saturating_sub(age));
+            self.await_explanation();
+            let age = self
+                .hold
+                .announced_at
+                .get()
+                .map_or(SPREAD_TIME, |at| at.elapsed());
+            std::thread::sleep(SPREAD_TIME.saturating_sub(age));
         }
     }
 }
@@ -137,14 +144,14 @@ fn watch(condition: &Weak<Condition>) -> Option<()> {
         if condition.state.is_released() {
             return None;
         }
-        let is_starting = condition.calls.is_open();
+        let is_starting = condition.recorder.calls.is_open();
         if hold.waiters.load(Relaxed) > 0 {
             condition.release();
             return None;
         }
         // The library may be waiting for a peer in the caller's thread. The gates still hold.
         if let Some(tie) = tie.filter(|_| is_starting) {
-            condition.let_news_spread();
+            condition.let_failure_spread();
             tie.abort_library();
         }
         let Some(limit) = hold.exit_after else {
@@ -157,7 +164,7 @@ fn watch(condition: &Weak<Condition>) -> Option<()> {
         // A graph may be replayed long after the failure.
         held = (condition.may_have_work()).then(|| held.unwrap_or_else(Instant::now));
         if held.is_some_and(|since| since.elapsed() > limit) && !condition.state.is_released() {
-            exit(&condition, condition.failure()?, limit);
+            exit(&condition, condition.state.failure()?, limit);
         }
     }
 }

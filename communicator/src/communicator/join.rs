@@ -1,40 +1,22 @@
-//! Start-up: from an id or a seat to a communicator.
+//! Start-up: from an id, or a welcome, to a communicator.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 
+use anyccl_control::{Contact, Control, Joiner, Members, Names, Welcome};
 use anyccl_host::Float8;
 use anyccl_planner::{Member, Offer, Policy, Rank, RouteKind, Topology};
 use anyccl_plugin_api::abi::{Address, FEATURE_OPEN_PLACES};
 use anyccl_scheduler::{Queue, QueueOptions};
+use anyccl_socket::Key;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::cores::Cores;
 use super::fallback::{self, RdmaStatus};
-use super::{Communicator, Condition, Inner, Names, float8, member, misconfigured, proximity};
-use crate::control::{Contact, Mesh, Seat, Secret, Welcome};
+use super::monitor::Monitor;
+use super::{Communicator, Condition, Inner, float8, member, misconfigured, proximity};
 use crate::link::{LinkSetup, direct_ports};
-use crate::{Device, Error, ErrorKind, Result, Runtime, UniqueId, vendor};
-
-/// Lets another thread end a join or a split that is waiting for other ranks. Clones are the same.
-#[derive(Clone, Debug, Default)]
-pub struct Cancel(Arc<AtomicBool>);
-
-impl Cancel {
-    /// Makes the join or split return [`ErrorKind::Aborted`].
-    pub fn cancel(&self) {
-        self.0.store(true, Relaxed);
-    }
-
-    pub(crate) fn check(&self) -> Result<()> {
-        match self.0.load(Relaxed) {
-            true => Err(Error::new(ErrorKind::Aborted, "start-up was cancelled")),
-            false => Ok(()),
-        }
-    }
-}
+use crate::{BUILD, Cancel, Device, Error, Result, Runtime, UniqueId, vendor};
 
 /// What a rank needs of the others before it can describe itself.
 #[derive(Serialize, Deserialize)]
@@ -100,14 +82,14 @@ impl Communicator {
         Self::join_unless(runtime, device, id, place, cancel, &|| Ok(()))
     }
 
-    /// Also gives up when `is_pointless` gives an error, until all ranks have come.
+    /// Also gives up when `keep_waiting` fails, until all ranks have come.
     pub(super) fn join_unless(
         runtime: &Runtime,
         device: &Device,
         id: &UniqueId,
         (rank, size, names): (Rank, u32, Names),
         cancel: &Cancel,
-        is_pointless: &dyn Fn() -> Result<()>,
+        keep_waiting: &dyn Fn() -> Result<()>,
     ) -> Result<Self> {
         if rank.0 >= size {
             return Err(Error::argument(format_args!(
@@ -117,10 +99,12 @@ impl Communicator {
         let settings = runtime.settings();
         // Not later, when the other ranks would take a long wait for silence.
         device.arena().collect();
-        let own = format!("{} on host {}", names.of(rank), settings.host);
-        let (seat, welcome) = Seat::meet(id, (rank, size), names, settings, cancel, is_pointless)
-            .map_err(|error| error.within(format_args!("{own} cannot join")))?;
-        let (comm, offers) = assemble(runtime, device, seat, (rank, size), welcome, cancel)?;
+        let members = Members::new(rank, size, settings.host.clone(), names);
+        let (joiner, welcome) = Joiner::join(id, &members, settings, BUILD, cancel, keep_waiting)
+            .map_err(|error| {
+            error.within(format_args!("{} cannot join", members.describe(rank)))
+        })?;
+        let (comm, offers) = assemble(runtime, device, joiner, members, welcome, cancel)?;
         vendor::start(comm, &offers, cancel)
     }
 }
@@ -128,26 +112,29 @@ impl Communicator {
 pub(super) fn assemble(
     runtime: &Runtime,
     device: &Device,
-    mut seat: Seat,
-    (rank, size): (Rank, u32),
-    mut welcome: Welcome,
+    joiner: Joiner,
+    members: Members,
+    welcome: Welcome,
     cancel: &Cancel,
 ) -> Result<(Communicator, Offers)> {
-    seat.narrow(&mut welcome);
-    let (secret, is_local) = (seat.secret(&welcome), welcome.is_local);
+    let rank = members.rank;
+    let secret = joiner.communicator_key(&welcome);
+    let is_local = welcome.is_local;
     let order = *secret
         .derive("order", &[])
         .0
         .first_chunk()
         .expect("a secret is longer");
     let name = format!("{:08x}", u64::from_le_bytes(order) as u32);
-    let condition = Condition::new((rank, size), name, device, runtime.settings())?;
-    *condition.names.write() = seat.names.clone();
-    let mesh = Mesh::start(seat, size, welcome, condition.clone())?;
+    let condition = Condition::new(members, name, joiner.waker(), device, runtime.settings())?;
+    let mut monitor = Monitor::new(condition.clone());
+    let control = Control::start(joiner, welcome, condition.members.clone(), move |turn| {
+        monitor.take_turn(turn)
+    })?;
     let agreed = agree(
         runtime,
         device,
-        &mesh,
+        &control,
         &condition,
         secret.clone(),
         is_local,
@@ -157,7 +144,7 @@ pub(super) fn assemble(
     let agreed = agreed.map_err(fail)?;
     let options = QueueOptions {
         order: (order, rank),
-        name: condition.name.clone(),
+        name: condition.recorder.name.clone(),
         progress_threads: agreed.link_setup.progress_threads(),
         knows_places: agreed.knows_places,
     };
@@ -165,7 +152,7 @@ pub(super) fn assemble(
     let inner = Inner {
         queue: Queue::new(device.core().clone(), agreed.topology, links, options).map_err(fail)?,
         link_setup: Mutex::new(agreed.link_setup),
-        mesh: Mutex::new(mesh),
+        control: Mutex::new(control),
         island: Default::default(),
         counters: Default::default(),
         runtime: runtime.clone(),
@@ -181,16 +168,16 @@ pub(super) fn assemble(
 fn agree(
     runtime: &Runtime,
     device: &Device,
-    mesh: &Mesh,
+    control: &Control,
     condition: &Arc<Condition>,
-    secret: Secret,
+    secret: Key,
     is_local: bool,
     cancel: &Cancel,
 ) -> Result<Agreed> {
     let (settings, rank) = (runtime.settings(), condition.rank);
     let timeout = Some(settings.start_up_timeout());
     let own = Identity {
-        contact: mesh.contact.clone(),
+        contact: control.contact.clone(),
         plugin: device.plugin().to_owned(),
         device: device.properties().id.to_string(),
         float8: device.float8(),
@@ -203,14 +190,14 @@ fn agree(
             alias,
         }),
     };
-    let all = mesh.exchange(&own, timeout, cancel)?;
+    let all = condition.all_gather(control, &own, timeout, cancel)?;
     if let Some(odd) = all.iter().position(|other| other.policy != all[0].policy) {
         return Err(Error::usage(format_args!(
             "ranks must agree on ANYCCL_REPRODUCIBLE, _ALGO, _LANES, _CHUNK_BYTES and _RULES, but \
              {} has {:?} and {} on host {} has {:?}",
-            condition.name_of(Rank(0)),
+            condition.members.name_of(Rank(0)),
             all[0].policy,
-            condition.name_of(Rank(odd as u32)),
+            condition.members.name_of(Rank(odd as u32)),
             all[odd].contact.host,
             all[odd].policy,
         )));
@@ -232,7 +219,7 @@ fn agree(
         .into_iter()
         .map(|other| (other.offer, other.contact))
         .unzip();
-    mesh.introduce(contacts);
+    let _ = condition.members.contacts.set(contacts);
 
     let (nets, misconfigured) = runtime.transports(is_local)?;
     let (member, ports) = member::describe(runtime, device, nets, &nearby, place, cores, &secret)?;
@@ -241,7 +228,9 @@ fn agree(
     let direct = direct_ports(settings, rank, device, &ports);
     let rdma = RdmaStatus::of(runtime, &member.ports);
     let part = (member, addresses.concat(), direct, rdma, misconfigured);
-    let all = mesh.exchange(&part, timeout, cancel)?.into_iter();
+    let all = condition
+        .all_gather(control, &part, timeout, cancel)?
+        .into_iter();
     let (mut members, addresses, direct, rdma, misconfigured): (
         Vec<Member>,
         Vec<Vec<u8>>,
@@ -254,15 +243,19 @@ fn agree(
         each.map(|&bytes| Address { bytes }).collect()
     });
     let addresses: Vec<Vec<_>> = addresses.collect();
-    let exchange = |probes: &_| mesh.exchange(probes, timeout, cancel);
+    let exchange = |probes: &_| condition.all_gather(control, probes, timeout, cancel);
     proximity::separate(&mut members, &addresses, (rank, &mut ports), exchange)?;
 
     let topology = Topology::new(members, own.policy);
-    let topology = topology.map_err(|error| condition.names.read().apply(error));
+    let topology = topology.map_err(|error| name_ranks_in(error, &condition.members));
     let topology = Arc::new(misconfigured::check(topology, &misconfigured, condition)?);
-    let _ = condition.topology.set(topology.clone());
+    let process = |rank| (&topology.member(rank).host, topology.member(rank).process);
+    let is_alone = topology
+        .ranks()
+        .all(|other| other == rank || process(other) != process(rank));
+    let _ = condition.recorder.is_alone_in_process.set(is_alone);
     let _ = condition.float8.set(float8::compare(condition, &formats));
-    let share = |found: &_| mesh.exchange(found, timeout, cancel);
+    let share = |found: &_| condition.all_gather(control, found, timeout, cancel);
     fallback::check_rdma(runtime, &topology, condition, &rdma, share)?;
     fallback::check_encryption(settings, &topology, condition, &ports);
     Ok(Agreed {
@@ -271,6 +264,15 @@ fn agree(
         knows_places,
         offers,
     })
+}
+
+/// The planner knows only the numbers within the communicator.
+fn name_ranks_in(mut error: anyccl_planner::Error, members: &Members) -> Error {
+    if let anyccl_planner::Error::NoTransport { first, second, .. } = &mut error {
+        *first = members.name_of(*first);
+        *second = members.name_of(*second);
+    }
+    error.into()
 }
 
 /// Says which device and transport each pair got, with a line for each run of alike peers.

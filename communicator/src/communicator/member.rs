@@ -10,9 +10,9 @@ use anyccl_planner::{DeviceModel, Member, PortModel};
 use anyccl_plugin_api::abi::{self, Address, Credentials};
 use anyccl_settings::Preference;
 
-use crate::control::Secret;
 use crate::link::Port;
 use crate::{Device, Result, Runtime, Settings};
+use anyccl_socket::Key;
 
 /// This rank as the planner sees it, and its listening ports in the same order.
 ///
@@ -26,7 +26,7 @@ pub(super) fn describe(
     nearby: &[String],
     place: usize,
     (cores, threads): (u32, u32),
-    secret: &Secret,
+    secret: &Key,
 ) -> Result<(Member, Vec<(Port, Address)>)> {
     let settings = runtime.settings();
     let mut model = device_model(settings, device, nearby);

@@ -27,7 +27,7 @@ pub(super) fn check(
 ) -> Result<Topology> {
     let by_rank = (0..).map(Rank).zip(all);
     for (rank, each) in by_rank.flat_map(|(rank, list)| list.iter().map(move |each| (rank, each))) {
-        let cause = || each.error.clone().within(condition.name_of(rank));
+        let cause = || each.error.clone().within(condition.members.name_of(rank));
         let topology = topology
             .as_ref()
             .map_err(|error| Error::argument(format_args!("{}; without it, {error}", cause())))?;

@@ -4,20 +4,18 @@ mod calls;
 mod client;
 mod condition;
 mod cores;
-mod departures;
-mod evidence;
 mod exit;
 mod fallback;
 mod float8;
 mod hold;
 mod join;
-mod losses;
 mod member;
 mod misconfigured;
-mod names;
+mod monitor;
 mod outside;
 mod proximity;
 mod regroup;
+mod trace;
 mod watch;
 
 use std::fmt;
@@ -26,19 +24,17 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
+use anyccl_control::{Control, ExitReason, Names};
 use anyccl_planner::{Rank, Topology};
 use anyccl_scheduler::{Backoff, End, Queue};
+use anyccl_socket::Key;
 
 pub(crate) use condition::Condition;
 pub(crate) use cores::CoreShare;
-pub(crate) use departures::{Departures, Farewell, departed, gone};
 pub(crate) use hold::Hold;
-pub use join::Cancel;
-pub(crate) use names::Names;
 use parking_lot::Mutex;
-pub(crate) use watch::{GRACE, Stalled, Wait, Watch, mismatch};
+pub(crate) use watch::Wait;
 
-use crate::control::{Mesh, Secret};
 use crate::link::{self, LinkSetup};
 use crate::vendor::{Island, Tie};
 use crate::{Device, Error, ErrorKind, Result, Runtime};
@@ -77,8 +73,9 @@ pub(crate) struct Inner {
     pub queue: Queue,
     /// Set at start-up on every rank, if a vendor's library serves any of them.
     pub island: OnceLock<Box<Island>>,
-    pub mesh: Mutex<Mesh>,
-    secret: Secret,
+    /// Its lock is held for the whole of an all-gather or a shrink.
+    pub control: Mutex<Control>,
+    secret: Key,
     pub device: Device,
     pub runtime: Runtime,
 }
@@ -141,7 +138,7 @@ impl Communicator {
     /// Ends this rank's calls and frees its streams, from any thread. Other ranks get an error if
     /// they need more of it.
     pub fn abort(&self) {
-        self.end_calls(Farewell::Aborted);
+        self.end_calls(ExitReason::Aborted);
     }
 
     /// Fails the communicator on every rank, with an error that names this one and gives the
@@ -157,16 +154,21 @@ impl Communicator {
     /// Fails, with how it went, if `rank` is known to make no more calls. The communicator itself
     /// does not fail.
     pub fn check_present(&self, rank: Rank) -> Result<()> {
-        let condition = &self.0.condition;
-        let departure = condition.departures.get(rank);
-        departure.map_or(Ok(()), |(how, _)| Err(departed(condition, rank, how)))
+        let members = &self.0.condition.members;
+        (members.exit(rank)).map_or(Ok(()), |exit| Err(members.root_cause(rank, exit.reason)))
     }
 
     /// Has warnings and errors call each rank by its number in the whole job, which `numbers` gives
     /// in rank order. Every rank should pass the same. Splits and shrinks inherit the numbers, and
     /// [`join_named`](Self::join_named) has them apply during start-up too.
     pub fn name_ranks(&self, numbers: &[u32]) -> Result<()> {
-        *self.0.condition.names.write() = Names::new(numbers, self.size())?;
+        let members = &self.0.condition.members;
+        *members.names.write() = Names::new(numbers, self.size())?;
+        if let Some(rail) = self.0.rail().map(|rail| &rail.condition)
+            && let Some(Tie::Rail { names, .. }) = rail.tie.get()
+        {
+            *rail.members.names.write() = names.iter().map(|&rank| members.name_of(rank)).collect();
+        }
         Ok(())
     }
 
@@ -188,7 +190,7 @@ impl Communicator {
     /// state. It returns only a failure that no call has returned, and that has cost some data.
     pub fn close(&self) -> Result<()> {
         let (inner, condition) = (&self.0, &self.0.condition);
-        let was_known = condition.has_reported.load(Relaxed) || condition.farewell().is_some();
+        let was_known = condition.has_reported.load(Relaxed) || condition.own_exit().is_some();
         let has_cost = |error: &Error| {
             let is_left = |end: &Arc<End>| end.has_unsent() || end.has_untaken();
             error.kind() == ErrorKind::InvalidUsage
@@ -207,18 +209,21 @@ impl Communicator {
 
     /// This rank's recent calls as JSON in Chrome's trace format, which Perfetto opens.
     pub fn trace(&self) -> String {
-        crate::diagnosis::trace(&self.0.condition)
+        let Condition {
+            recorder, state, ..
+        } = &*self.0.condition;
+        serde_json::Value::from(trace::events(recorder, state.failure(), &mut 0)).to_string()
     }
 
-    fn end_calls(&self, farewell: Farewell) {
+    fn end_calls(&self, reason: ExitReason) {
         if self.0.condition.state.check_process().is_err() {
             return;
         }
-        let (condition, leftovers) = (&self.0.condition, self.0.give_up(farewell));
+        let (condition, leftovers) = (&self.0.condition, self.0.give_up(reason));
         // A vendor's aborted kernels hand their peers garbage, so those must fail first.
         if condition.tie.get().is_some_and(Tie::has_library) && condition.may_have_work() {
             let rank = condition.describe(condition.rank);
-            condition.add_news(Error::remote(format_args!("{rank} aborted during a call")));
+            condition.fail_peers(Error::remote(format_args!("{rank} aborted during a call")));
         }
         condition.release();
         exit::deliver(leftovers);
@@ -311,27 +316,36 @@ impl Inner {
         self.condition.check_deaths_unless_receiving()?;
         let _no_submission = self.queue.lock();
         let condition = &self.condition;
-        let (mut wait, mut backoff) = (Wait::new(condition, condition.timeout), Backoff::default());
-        condition.balance.lock().close(condition);
+        let members = &condition.members;
+        let mut wait = Wait::new(condition);
+        let mut backoff = Backoff::default();
+        let delivery = &condition.recorder.delivery;
+        delivery.lock().close(&watch::link_states(condition));
+        condition.control_thread.wake();
         loop {
             let mut undelivered = link::undelivered(&self.queue.links).into_iter();
-            let undelivered = undelivered.find(|&peer| !condition.has_departed(peer));
-            let balance = condition.balance.lock();
-            let (untold, unreceived) = (balance.awaited(condition), balance.unreceived(condition));
-            let is_final = unreceived.filter(|&(sender, _)| balance.has_closed(condition, sender));
-            drop(balance);
-            if let Some(pair) = is_final {
-                return Err(condition.explain(watch::dispute_unreceived(condition, pair)));
+            let undelivered = undelivered.find(|&peer| !condition.has_exited(peer));
+            let mut delivery = delivery.lock();
+            let untold = delivery.awaited(members);
+            let unreceived = delivery.unreceived(members, &watch::link_states(condition));
+            if let Some(data) = unreceived.filter(|data| delivery.has_closed(members, data.sender))
+            {
+                // Both have made their last call, so their histories show which one sent it.
+                delivery.unexplained.get_or_insert(data);
+                drop(delivery);
+                let error = condition.fail_for_mismatch(data.peer(members), data.error(members));
+                return Err(condition.explain(error));
             }
+            drop(delivery);
             if undelivered.or(untold).is_none() {
                 // A sender that is still in its call learns that this rank has left it there.
-                return unreceived.map_or(Ok(()), |pair| Err(watch::unreceived(condition, pair)));
+                return unreceived.map_or(Ok(()), |data| Err(data.error(members)));
             }
-            if wait.has_lasted() && untold.is_none() && condition.farewell().is_none() {
+            if wait.has_lasted() && untold.is_none() && condition.own_exit().is_none() {
                 // The peer may be waiting in the same way, or for more.
-                condition.leave(Farewell::Draining);
+                condition.announce_exit(ExitReason::Draining);
             }
-            let untold = untold.filter(|&peer| !condition.has_departed(peer));
+            let untold = untold.filter(|&peer| !condition.has_exited(peer));
             (wait.check(undelivered.or(untold), "to receive what this rank sent"))
                 .map_err(|error| condition.explain(error))?;
             backoff.pause();
@@ -356,16 +370,15 @@ impl Drop for Inner {
         );
         if std::thread::panicking() {
             // The others will never get the calls that this thread was to make.
-            self.condition.shut(Farewell::Aborted);
+            self.condition.give_up(ExitReason::Aborted);
         } else if self.finish_unattended() {
-            self.condition.leave(Farewell::Finished);
-            // First, or shutting would abort its parts.
+            self.condition.announce_exit(ExitReason::Finished);
+            // First, or giving up would abort its parts.
             self.island.take();
             // A graph that is replayed from now on must end at once.
-            self.condition.shut(Farewell::Finished);
-        } else {
-            self.condition.release();
+            self.condition.give_up(ExitReason::Finished);
         }
+        self.condition.release();
     }
 }
 
@@ -396,7 +409,7 @@ impl std::ops::Deref for Handle {
 impl fmt::Display for Inner {
     /// A short name that is the same on every rank.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.condition.name)
+        f.write_str(&self.condition.recorder.name)
     }
 }
 
@@ -407,7 +420,7 @@ impl fmt::Debug for Communicator {
             "{} of {} in communicator {}",
             self.rank(),
             self.size(),
-            self.0.condition.name
+            self.0.condition.recorder.name
         )
     }
 }

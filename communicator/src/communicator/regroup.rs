@@ -2,12 +2,25 @@
 
 use std::time::Duration;
 
+use anyccl_control::{Contact, ExitReason, Joiner, Members, Names, Welcome, open_rendezvous};
+use anyccl_diagnosis::GRACE;
 use anyccl_planner::Rank;
+use anyccl_socket::{Key, random};
+use serde::{Deserialize, Serialize};
 
+use super::Communicator;
 use super::join::{Offers, assemble};
-use super::{Communicator, Farewell, GRACE, Names, gone};
-use crate::control::{self, Seat, Welcome};
-use crate::{Cancel, Error, Result, UniqueId, vendor};
+use crate::{BUILD, Cancel, Error, Result, UniqueId, vendor};
+
+/// What a rank tells the others in a split.
+#[derive(Serialize, Deserialize)]
+struct SplitRequest {
+    color: Option<u32>,
+    key: i32,
+    contact: Contact,
+    /// That of a new communicator's first rank counts.
+    nonce: [u8; 16],
+}
 
 impl Communicator {
     /// Makes a communicator of the ranks that give the same `color`, in the order of their keys and
@@ -15,8 +28,8 @@ impl Communicator {
     /// rank has revoked this communicator, all must have.
     pub fn split(&self, color: Option<u32>, key: i32, cancel: &Cancel) -> Result<Option<Self>> {
         self.0.condition.state.check_process()?;
-        let made = match self.0.condition.farewell() {
-            Some(Farewell::Revoked) => self
+        let made = match self.0.condition.own_exit() {
+            Some(ExitReason::Revoked) => self
                 .shrink_plain(&[], cancel)?
                 .0
                 .split_plain(color, key, cancel),
@@ -30,7 +43,7 @@ impl Communicator {
     /// Ends this rank's calls and frees its streams, like [`abort`](Self::abort), but leaves it able
     /// to [`shrink`](Self::shrink) or [`split`](Self::split). Ranks that need more of it get an error.
     pub fn revoke(&self) {
-        self.end_calls(Farewell::Revoked);
+        self.end_calls(ExitReason::Revoked);
     }
 
     /// Waits until the device has no work of this communicator's, whether it ended well or not.
@@ -41,7 +54,7 @@ impl Communicator {
         // Another thread may still be returning from a call.
         while self.0.queue.try_lock().is_none() || !self.0.is_quiet() {
             cancel.check()?;
-            if condition.farewell().is_some() && start.elapsed() > GRACE {
+            if condition.own_exit().is_some() && start.elapsed() > GRACE {
                 condition.release_neighbours();
             }
             std::thread::sleep(Duration::from_micros(200));
@@ -73,8 +86,8 @@ impl Communicator {
     /// The ranks that this one knows to have died or gone silent, in order. After a failure that
     /// names one, they are what [`shrink`](Self::shrink) should exclude.
     pub fn lost_ranks(&self) -> Vec<Rank> {
-        let lost = self.0.condition.departures.lost();
-        let mut ranks: Vec<_> = lost.into_iter().map(|(rank, ..)| rank).collect();
+        let lost = self.0.condition.members.lost();
+        let mut ranks = Vec::from_iter(lost.iter().map(|exit| exit.rank));
         ranks.sort();
         ranks
     }
@@ -82,7 +95,11 @@ impl Communicator {
     /// Makes the id with which new ranks [`join`](Self::join) when this communicator grows.
     pub fn id_for_growth(&self) -> Result<UniqueId> {
         self.0.condition.status()?;
-        control::host_meeting_with(self.0.runtime.settings(), self.0.secret.derive("grow", &[]))
+        open_rendezvous(
+            self.0.runtime.settings(),
+            BUILD,
+            self.0.secret.derive("grow", &[]),
+        )
     }
 
     /// Makes a communicator of `size` ranks, in which those of this one keep their numbers.
@@ -98,35 +115,30 @@ impl Communicator {
                 self.size()
             )));
         }
-        // Only the place travels. The secret follows from this communicator's.
-        let named = |door| UniqueId::of(door, inner.secret.derive("grow", &[]));
-        if id.is_some_and(|id| *id != named(id.door)) {
+        let secret = inner.secret.derive("grow", &[]);
+        if id.is_some_and(|id| *id != id.with_secret(&secret)) {
             return Err(Error::argument(
                 "the id was not made for this communicator to grow",
             ));
         }
-        let (own, timeout) = (
-            id.map(|id| id.door.to_vec()),
-            inner.runtime.settings().timeout,
-        );
-        let doors = inner.mesh.lock().exchange(&own, timeout, cancel);
-        let mut doors: Vec<_> = doors
-            .map_err(|e| condition.fail(e))?
-            .into_iter()
-            .flatten()
-            .collect();
-        doors.dedup();
-        let door = <[_; 1]>::try_from(doors)
-            .ok()
-            .and_then(|[door]| door.try_into().ok());
-        let door = door.ok_or_else(|| Error::usage("the ranks must pass one id between them"))?;
-        let (runtime, device) = (&inner.runtime, &inner.device);
+        // The secret does not travel, since every rank can derive it.
+        let own = id.map(|id| id.with_secret(&Key([0; _])).to_bytes().to_vec());
+        let timeout = inner.runtime.settings().timeout;
+        let ids = condition.all_gather(&inner.control.lock(), &own, timeout, cancel);
+        let mut ids = Vec::from_iter(ids.map_err(|e| condition.fail(e))?.into_iter().flatten());
+        ids.dedup();
+        let bytes = ids.pop().filter(|_| ids.is_empty());
+        let bytes = bytes.and_then(|bytes| bytes.try_into().ok());
+        let bytes = bytes.ok_or_else(|| Error::usage("the ranks must pass one id between them"))?;
+        let id = UniqueId::from_bytes(&bytes)?.with_secret(&secret);
         let place = (self.rank(), size, Names::default());
-        Self::join_unless(runtime, device, &named(door), place, cancel, &|| {
+        Self::join_unless(&inner.runtime, &inner.device, &id, place, cancel, &|| {
             self.check()?;
-            let lost = condition.departures.lost();
-            lost.first()
-                .map_or(Ok(()), |&(rank, how, _)| Err(gone(condition, rank, how)))
+            let members = &condition.members;
+            match members.lost().first() {
+                Some(exit) => Err(members.exit_error(exit.rank, exit.reason)),
+                None => Ok(()),
+            }
         })
     }
 
@@ -137,43 +149,48 @@ impl Communicator {
         key: i32,
         cancel: &Cancel,
     ) -> Result<Option<(Self, Offers)>> {
-        let (inner, settings) = (&self.0, self.0.runtime.settings());
-        inner.condition.status()?;
-        // A rank that dropped out of the exchange would leave the others waiting.
-        let fail = |error| inner.condition.fail(error);
-        let mut seat = self.seat().map_err(fail)?;
-        let own = (
+        let inner = &self.0;
+        let condition = &inner.condition;
+        condition.status()?;
+        // A rank that dropped out of the all-gather would leave the others waiting.
+        let fail = |error| condition.fail(error);
+        let joiner = self.joiner().map_err(fail)?;
+        let own = SplitRequest {
             color,
             key,
-            seat.contact.clone(),
-            control::random().map_err(fail)?,
-        );
-        let all = inner
-            .mesh
-            .lock()
-            .exchange(&own, settings.timeout, cancel)
-            .map_err(fail)?;
+            contact: joiner.contact.clone(),
+            nonce: random().map_err(|error| fail(error.into()))?,
+        };
+        let timeout = inner.runtime.settings().timeout;
+        let all = condition.all_gather(&inner.control.lock(), &own, timeout, cancel);
+        let all = all.map_err(fail)?;
         if color.is_none() {
             return Ok(None);
         }
-        let members = all.into_iter().enumerate().filter(|(_, m)| m.0 == color);
-        let mut members: Vec<_> = members.collect();
-        members.sort_by_key(|(rank, member)| (member.1, *rank));
-        let rank = members.partition_point(|(r, m)| (m.1, *r) < (key, self.rank().index()));
-        let (place, nonce) = ((Rank(rank as u32), members.len() as u32), members[0].1.3);
-        seat.names = self.names_of(members.iter().map(|member| Rank(member.0 as u32)));
-        let contacts: Vec<_> = members.into_iter().map(|(_, member)| member.2).collect();
-        let welcome = Welcome::of(place.0, &contacts, nonce);
-        assemble(&inner.runtime, &inner.device, seat, place, welcome, cancel).map(Some)
+        let mut ranks = Vec::from_iter(self.topology().ranks());
+        ranks.retain(|rank| all[rank.index()].color == color);
+        ranks.sort_by_key(|rank| all[rank.index()].key);
+        let members = self.members_of(&ranks);
+        let contacts = Vec::from_iter(ranks.iter().map(|rank| all[rank.index()].contact.clone()));
+        let welcome = Welcome::of(members.rank, &contacts, all[ranks[0].index()].nonce);
+        assemble(
+            &inner.runtime,
+            &inner.device,
+            joiner,
+            members,
+            welcome,
+            cancel,
+        )
+        .map(Some)
     }
 
     fn shrink_plain(&self, excluded: &[Rank], cancel: &Cancel) -> Result<(Self, Offers)> {
-        let (inner, own) = (&self.0, self.rank());
+        let inner = &self.0;
         inner.condition.state.check_process()?;
         if inner
             .condition
-            .farewell()
-            .is_some_and(|farewell| farewell != Farewell::Revoked)
+            .own_exit()
+            .is_some_and(|reason| reason != ExitReason::Revoked)
         {
             return Err(Error::usage(
                 "an aborted communicator cannot shrink; revoke it instead",
@@ -184,42 +201,41 @@ impl Communicator {
         let mut excluded = excluded.to_vec();
         excluded.sort();
         excluded.dedup();
-        let before = excluded.partition_point(|&rank| rank < own);
-        let place = (
-            Rank(own.0 - before as u32),
-            self.size() - excluded.len() as u32,
-        );
-        let within = |error: Error| {
-            error.within(format_args!(
-                "{} cannot shrink",
-                inner.condition.describe(own)
-            ))
-        };
-        let mut seat = self.seat().map_err(within)?;
-        let ranks = self.topology().ranks();
-        seat.names = self.names_of(ranks.filter(|rank| excluded.binary_search(rank).is_err()));
+        let mut ranks = Vec::from_iter(self.topology().ranks());
+        ranks.retain(|rank| excluded.binary_search(rank).is_err());
+        let own = inner.condition.describe(self.rank());
+        let within = |error: Error| error.within(format_args!("{own} cannot shrink"));
+        let joiner = self.joiner().map_err(within)?;
+        let settings = inner.runtime.settings();
         let welcome = inner
-            .mesh
+            .control
             .lock()
-            .regroup(&excluded, &seat, inner.runtime.settings(), cancel);
+            .shrink(excluded, &joiner, settings, cancel);
+        let welcome = welcome.map_err(within)?;
+        let members = self.members_of(&ranks);
         assemble(
             &inner.runtime,
             &inner.device,
-            seat,
-            place,
-            welcome.map_err(within)?,
+            joiner,
+            members,
+            welcome,
             cancel,
         )
     }
 
-    fn names_of(&self, ranks: impl Iterator<Item = Rank>) -> Names {
-        ranks.map(|rank| self.0.condition.name_of(rank)).collect()
+    /// Those of a new communicator of these `ranks`, among which is this one.
+    fn members_of(&self, ranks: &[Rank]) -> Members {
+        let before = ranks.iter().take_while(|&&rank| rank != self.rank());
+        let host = self.0.runtime.settings().host.clone();
+        let old = &self.0.condition.members;
+        let names = ranks.iter().map(|&rank| old.name_of(rank)).collect();
+        Members::new(Rank(before.count() as u32), ranks.len() as u32, host, names)
     }
 
-    /// A seat in a communicator that is made from this one.
-    fn seat(&self) -> Result<Seat> {
+    /// Listens for the ranks of a communicator that is made from this one.
+    fn joiner(&self) -> Result<Joiner> {
         self.0.device.arena().collect();
-        Seat::new(
+        Joiner::new(
             self.0.runtime.settings(),
             self.0.secret.derive("child", &[]),
         )

@@ -19,13 +19,14 @@ use anyccl_scheduler::{
 use super::direct::{Placer, Port};
 use super::greeting;
 use super::slabs::{Location, Slabs};
-use crate::communicator::{Condition, GRACE};
-use crate::control::Secret;
+use crate::communicator::Condition;
+use anyccl_diagnosis::GRACE;
+use anyccl_socket::Key;
 
 /// What a rank needs to make links, and the links that it is making.
 pub(crate) struct LinkSetup {
     condition: Arc<Condition>,
-    secret: Secret,
+    secret: Key,
     ports: Vec<Port>,
     /// Every rank's listeners, in the order of its ports.
     addresses: Vec<Vec<Address>>,
@@ -66,7 +67,7 @@ const _: () = assert!(size_of::<DeviceHeader>() as u64 <= HEADER_BYTES);
 impl LinkSetup {
     pub fn new(
         condition: Arc<Condition>,
-        secret: Secret,
+        secret: Key,
         ports: Vec<Port>,
         addresses: Vec<Vec<Address>>,
         direct: Vec<Vec<bool>>,
@@ -163,7 +164,7 @@ impl LinkSetup {
         let (header, ring, pumped) = loop {
             stage = match (stage, route.kind) {
                 (Stage::Lost(error, since), _)
-                    if since.elapsed() > GRACE && !self.condition.has_departed(link.peer) =>
+                    if since.elapsed() > GRACE && !self.condition.has_exited(link.peer) =>
                 {
                     return Err(error);
                 }

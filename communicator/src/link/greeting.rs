@@ -3,12 +3,12 @@
 use anyccl_planner::{LinkClass, LinkKey, Rank};
 use anyccl_plugin_api::abi::Greeting;
 
-use crate::control::Secret;
+use anyccl_socket::Key;
 
 /// A greeting is this many bytes that name the link, then a proof.
 const NAME_BYTES: usize = 16;
 
-pub(super) fn write(secret: &Secret, from: Rank, link: LinkKey) -> Greeting {
+pub(super) fn write(secret: &Key, from: Rank, link: LinkKey) -> Greeting {
     let mut bytes = [0; _];
     let (name, proof) = bytes.split_at_mut(NAME_BYTES);
     postcard::to_slice(&(from, link.class.0, link.channel), name)
@@ -17,7 +17,7 @@ pub(super) fn write(secret: &Secret, from: Rank, link: LinkKey) -> Greeting {
     Greeting { bytes }
 }
 
-pub(super) fn read(secret: &Secret, to: Rank, greeting: &Greeting) -> Option<LinkKey> {
+pub(super) fn read(secret: &Key, to: Rank, greeting: &Greeting) -> Option<LinkKey> {
     let (name, proof) = greeting.bytes.split_at(NAME_BYTES);
     if !secret.verifies("link", &[name, &to.0.to_le_bytes()], proof) {
         return None;
@@ -37,7 +37,7 @@ mod tests {
 
     #[test]
     fn a_greeting_holds_only_for_its_job_and_its_rank() {
-        let (ours, theirs) = (Secret([1; _]), Secret([2; _]));
+        let (ours, theirs) = (Key([1; _]), Key([2; _]));
         let link = |peer| LinkKey {
             peer: Rank(peer),
             class: LinkClass(255),

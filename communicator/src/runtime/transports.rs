@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
+use anyccl_control::interfaces;
 use anyccl_host::{NetContext, Plugin};
 use anyccl_plugin_api::abi::{ROLE_LAST_RESORT, ROLE_NCCL_ADAPTER, ROLE_RDMA};
 use serde::{Deserialize, Serialize};
 
 use super::Runtime;
-use crate::{Error, ErrorKind, Result, interfaces};
+use crate::{Error, ErrorKind, Result};
 
 /// The networks that are built into NCCL. Any other name may be that of one of its plugins.
 const NCCL_NETWORKS: [&str; 2] = ["socket", "ib"];

@@ -248,7 +248,7 @@ impl<'a> Shared<'a> {
     /// Fails if a rank of the island has given the library another call. A replay is in no ledger.
     fn check_against_peers(&self) -> Result<()> {
         let (condition, ledger) = (&self.comm.condition, self.island.ledger.as_ref());
-        let is_counted = self.capture.is_none() && condition.calls.is_exact();
+        let is_counted = self.capture.is_none() && condition.recorder.calls.is_exact();
         let Some(mut ledger) = ledger.filter(|_| is_counted).map(|ledger| ledger.lock()) else {
             return Ok(());
         };
@@ -264,7 +264,7 @@ impl<'a> Shared<'a> {
             condition.describe(condition.rank),
             call.label,
         ));
-        Err(condition.dispute(peer, error))
+        Err(condition.fail_for_mismatch(peer, error))
     }
 
     /// Enqueues all that comes after the calls.

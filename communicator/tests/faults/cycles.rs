@@ -66,7 +66,7 @@ fn run_rank(rank: Rank, aborts: bool) {
         for _ in 0..cycles {
             one_cycle(&runtime, rank, aborts);
         }
-        // A meeting point's thread ends a moment after its ranks have left.
+        // A rendezvous's thread ends a moment after its ranks have left.
         thread::sleep(Duration::from_millis(300));
     };
     run(WARM_UP);

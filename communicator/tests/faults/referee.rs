@@ -78,9 +78,9 @@ pub fn run(round: &Round, hosts: Option<Hosts>) {
                         "rank {rank} does not list the victim"
                     );
                     measure("until start-up times out, the victim being unknown yet");
-                } else if stages[rank] == 0 && victim == 0 && message.contains("meeting") {
+                } else if stages[rank] == 0 && victim == 0 && message.contains("rendezvous") {
                     // An id does not say which rank's process made it.
-                    measure("until an error that names the meeting point");
+                    measure("until an error that names the rendezvous");
                 } else {
                     assert!(
                         names(message, victim),

@@ -61,7 +61,7 @@ fn every_listener_is_within_the_port_range() {
             &format!("{first}-{}", first + count - 1),
         )
     };
-    // Each rank has one for control and one for tcp. The meeting point has closed its own.
+    // Each rank has one for control and one for tcp. The rendezvous has closed its own.
     let counted = std::sync::Barrier::new(2);
     range(5).run(move |comm| {
         sum(&comm);

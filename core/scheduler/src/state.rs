@@ -22,7 +22,7 @@ pub struct State {
     /// The first failure, and what the other ranks are told of it.
     failure: OnceLock<(Error, Option<Error>)>,
     /// A better explanation of the first failure.
-    finding: OnceLock<Error>,
+    explanation: OnceLock<Error>,
     /// Whether a stream has ever waited on a link's flags, and whether on a gate.
     has_link_waits: AtomicBool,
     has_gates: AtomicBool,
@@ -63,7 +63,7 @@ impl State {
             process: Process::current(),
             words: arena.alloc_host(size_of::<Words>() as u64, size_of::<Words>() as u64)?,
             failure: OnceLock::new(),
-            finding: OnceLock::new(),
+            explanation: OnceLock::new(),
             has_link_waits: AtomicBool::new(false),
             has_gates: AtomicBool::new(false),
             is_released: AtomicBool::new(false),
@@ -80,9 +80,9 @@ impl State {
         Ok(Arc::new(state))
     }
 
-    /// Records a failure, and the `news` of it for the other ranks, unless there has been one.
+    /// Records a failure, and the `peer_error` that the other ranks get, unless there has been one.
     /// Returns the first failure, and whether it is this one.
-    pub fn stop(&self, error: Error, news: Option<Error>) -> (&Error, bool) {
+    pub fn stop(&self, error: Error, peer_error: Option<Error>) -> (&Error, bool) {
         let words = self.words();
         // Before anyone can see the failure, and so release the streams.
         words.sound.store(0, Release);
@@ -90,14 +90,14 @@ impl State {
         let mut is_first = false;
         let (first, _) = self.failure.get_or_init(|| {
             is_first = true;
-            (error, news)
+            (error, peer_error)
         });
         (first, is_first)
     }
 
-    /// Has `finding` stand for the first failure from now on. Returns false if one already does.
-    pub fn refine(&self, finding: Error) -> bool {
-        self.finding.set(finding).is_ok()
+    /// Has `explanation` stand for the first failure from now on. Returns false if one already does.
+    pub fn refine(&self, explanation: Error) -> bool {
+        self.explanation.set(explanation).is_ok()
     }
 
     /// Whether it has stopped.
@@ -110,16 +110,16 @@ impl State {
     #[inline]
     pub fn failure(&self) -> Option<&Error> {
         let (first, _) = self.failure.get()?;
-        Some(self.finding().unwrap_or(first))
+        Some(self.explanation().unwrap_or(first))
     }
 
     /// What [`refine`](Self::refine) was given.
-    pub fn finding(&self) -> Option<&Error> {
-        self.finding.get()
+    pub fn explanation(&self) -> Option<&Error> {
+        self.explanation.get()
     }
 
     /// What the other ranks are to be told of the first failure.
-    pub fn news(&self) -> Option<&Error> {
+    pub fn peer_error(&self) -> Option<&Error> {
         self.failure.get()?.1.as_ref()
     }
 

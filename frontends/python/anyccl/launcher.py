@@ -33,7 +33,7 @@ class Launch:
         """Sets torchrun's variables, which `init_process_group` reads under any launcher."""
         if not self.host:
             raise ArgumentError(
-                "the ranks have no meeting point; set MASTER_ADDR to the host of rank 0 on all of "
+                "the ranks have no rendezvous address; set MASTER_ADDR to the host of rank 0 on all of "
                 "them, as in `mpirun -x MASTER_ADDR=HOST`"
             )
         os.environ.update(

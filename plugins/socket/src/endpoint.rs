@@ -3,9 +3,10 @@ use std::net::{IpAddr, SocketAddr};
 
 use anyccl_plugin_api::abi::Address;
 use anyccl_plugin_api::{Error, Result};
+use serde::{Deserialize, Serialize};
 
 /// Where a [`Listener`](crate::Listener) can be reached.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Endpoint {
     /// Tells the listener from another that has the same key, port and address on some other host.
     pub id: [u8; 8],

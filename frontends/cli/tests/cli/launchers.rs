@@ -78,7 +78,7 @@ fn ranks_of_mpirun_meet_on_loopback_only_if_all_are_on_one_host() {
         ("OMPI_COMM_WORLD_SIZE", "4"),
         ("OMPI_COMM_WORLD_LOCAL_SIZE", "2"),
     ];
-    assert_fails(anyccl(BENCH).envs(spread), "no meeting point");
+    assert_fails(anyccl(BENCH).envs(spread), "no rendezvous address");
 }
 
 #[test]

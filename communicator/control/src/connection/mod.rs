@@ -1,0 +1,370 @@
+//! The connections of one listener: of a rank, or of a rendezvous.
+//!
+//! A connection delivers each message once and in order, whatever becomes of the sockets under it,
+//! and reports when its peer is lost. Nothing here does I/O or reads a clock. The driver passes in
+//! what happens on the network as [`Input`]s, and carries out the [`Action`]s.
+
+mod liveness;
+mod peer;
+mod resend;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::net::IpAddr;
+use std::time::Duration;
+
+use anyccl_socket::Endpoint;
+pub use liveness::Timeouts;
+use peer::{Connection, Context};
+use resend::Frame;
+
+use crate::message::{Message, encode};
+use crate::{Instant, PeerId};
+
+/// The driver's name for a socket. It stays taken until the [`Action::Reset`] of that socket.
+pub type SocketId = usize;
+
+/// A socket whose other end has proved the pre-shared key.
+#[derive(Clone, Copy, Debug)]
+pub struct Socket {
+    /// Its name in later inputs and actions.
+    pub id: SocketId,
+    /// The address of the other end.
+    pub address: IpAddr,
+    /// Whether the other end is on another host.
+    pub is_remote: bool,
+}
+
+/// What has happened on the network.
+#[derive(Debug)]
+pub enum Input {
+    /// The listener has accepted a socket.
+    Accepted(Socket),
+    /// A dial has made progress, or has ended.
+    Dial(PeerId, DialStatus),
+    /// A frame has arrived.
+    Received(SocketId, Vec<u8>),
+    /// The other end has closed the socket in order.
+    Closed(SocketId),
+    /// The socket has ended in any other way, which may be a firewall's doing.
+    Broken(SocketId),
+}
+
+/// How far a dial has come.
+#[derive(Debug)]
+pub enum DialStatus {
+    /// It goes on.
+    Pending {
+        /// Whether the peer's host has taken the connection, and only its process has yet to answer.
+        host_answers: bool,
+        /// Why each address has failed so far.
+        problems: String,
+    },
+    /// The peer has answered.
+    Connected(Socket),
+    /// The peer's listener is not there.
+    Refused {
+        /// Whether another job's listener is in its place.
+        by_stranger: bool,
+        /// The error's text.
+        detail: String,
+    },
+}
+
+/// What the driver must do on the network.
+#[derive(Debug)]
+pub enum Action {
+    /// Dials an endpoint, first at the address that has led to it before. The dial goes on until it
+    /// is connected, refused or cancelled.
+    Dial(Endpoint, Option<IpAddr>),
+    /// Lets a refusal end the dial. Without this, one from another host may be a firewall's.
+    TrustRefusals(PeerId),
+    /// Drops the dial.
+    CancelDial(PeerId),
+    /// Sends a frame.
+    Send(SocketId, Vec<u8>),
+    /// Drops a socket with a reset, so that the other end does not conclude that this one has left.
+    Reset(SocketId),
+}
+
+/// A state machine that talks over [`Connections`], as its driver sees it.
+pub trait Machine {
+    /// For the driver to pass inputs to, and to take actions from.
+    fn connections(&mut self) -> &mut Connections;
+
+    /// Reacts to the inputs so far and to the time. It must be called again by the
+    /// [`deadline`](Connections::deadline).
+    fn advance(&mut self, now: Instant);
+}
+
+/// The connections of one listener.
+pub struct Connections {
+    context: Context,
+    peers: BTreeMap<PeerId, Connection>,
+    /// Accepted sockets that have yet to say whose they are, and when each came.
+    accept_queue: BTreeMap<SocketId, (Socket, Instant)>,
+    next_heartbeat: Instant,
+    next_check: Instant,
+}
+
+pub(crate) enum Event {
+    Message(Message),
+    /// The connection is retired from now on.
+    Lost(Loss),
+}
+
+/// Why a connection has ended.
+pub(crate) struct Loss {
+    pub cause: Cause,
+    /// Whether the peer has ever answered.
+    pub has_connected: bool,
+    /// Whether it has also sent a message.
+    pub has_spoken: bool,
+    pub detail: String,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Cause {
+    /// The peer's host answers, and its listener is not there.
+    Refused,
+    /// Another job's listener is in its place.
+    Stranger,
+    /// Its host does not answer.
+    Silent,
+    /// Its host answers, and its process does not.
+    Stopped,
+}
+
+/// How often every connection's timeouts are checked.
+const CHECK_EVERY: Duration = Duration::from_millis(100);
+const LONGEST_HELLO: Duration = Duration::from_secs(120);
+
+impl Connections {
+    /// `endpoint` is that of the own listener, at which peers dial back.
+    pub fn new(endpoint: Endpoint, timeouts: Timeouts, now: Instant) -> Self {
+        Self {
+            context: Context {
+                endpoint,
+                timeouts,
+                now,
+                tolerates_silence: false,
+                is_closing: false,
+                owners: BTreeMap::new(),
+                actions: Vec::new(),
+                events: VecDeque::new(),
+            },
+            peers: BTreeMap::new(),
+            accept_queue: BTreeMap::new(),
+            next_heartbeat: now,
+            next_check: now,
+        }
+    }
+
+    /// Takes in one input. [`Machine::advance`] must follow the last of a batch.
+    pub fn handle(&mut self, input: Input, now: Instant) {
+        self.context.now = now;
+        match input {
+            Input::Accepted(socket) => drop(self.accept_queue.insert(socket.id, (socket, now))),
+            Input::Dial(peer, status) => self.with(peer, |peer, context| {
+                peer.handle_dial(status, context);
+            }),
+            Input::Received(id, frame) => match self.accept_queue.remove(&id) {
+                Some((socket, _)) => self.identify(socket, &frame),
+                None => self.with_owner(id, |peer, context| peer.receive(id, &frame, context)),
+            },
+            Input::Closed(id) | Input::Broken(id) if self.accept_queue.remove(&id).is_some() => {
+                self.context.reset(id);
+            }
+            Input::Closed(id) => self.with_owner(id, |peer, context| peer.end(id, true, context)),
+            Input::Broken(id) => self.with_owner(id, |peer, context| peer.end(id, false, context)),
+        }
+    }
+
+    /// What the driver has yet to do, in order.
+    pub fn actions(&mut self) -> impl Iterator<Item = Action> {
+        self.context.actions.drain(..)
+    }
+
+    /// When the next advance is due, even without an input. It is at most 100 ms after the last.
+    pub fn deadline(&self) -> Instant {
+        self.next_check.min(self.next_heartbeat)
+    }
+
+    /// Sends heartbeats and checks timeouts, if they are due.
+    pub(crate) fn advance(&mut self, now: Instant) {
+        let context = &mut self.context;
+        context.now = now;
+        if now >= self.next_check {
+            self.next_check = now + CHECK_EVERY;
+            let is_late = |_: &_, (_, since): &mut (_, Instant)| now - *since > LONGEST_HELLO;
+            for (id, _) in self.accept_queue.extract_if(.., is_late) {
+                context.reset(id);
+            }
+            for peer in self.peers.values_mut() {
+                self.next_check = self.next_check.min(peer.advance(context));
+            }
+        }
+        if now >= self.next_heartbeat {
+            self.next_heartbeat = now + context.timeouts.heartbeat();
+            for peer in self.peers.values() {
+                peer.send_heartbeat(false, context);
+            }
+        }
+    }
+
+    pub(crate) fn next_event(&mut self) -> Option<(PeerId, Event)> {
+        self.context.events.pop_front()
+    }
+
+    /// The next event of one peer. Those of the others stay queued.
+    pub(crate) fn next_event_of(&mut self, peer: PeerId) -> Option<Event> {
+        let events = &mut self.context.events;
+        let index = events.iter().position(|(from, _)| *from == peer)?;
+        events.remove(index).map(|(_, event)| event)
+    }
+
+    pub(crate) fn endpoint(&self) -> &Endpoint {
+        &self.context.endpoint
+    }
+
+    /// Changes the addresses at which peers are told to dial back.
+    pub(crate) fn advertise(&mut self, addresses: Vec<IpAddr>) {
+        self.context.endpoint.addresses = addresses;
+    }
+
+    pub(crate) fn timeouts(&self) -> Timeouts {
+        self.context.timeouts
+    }
+
+    /// Opens a connection, unless there is one.
+    pub(crate) fn connect(&mut self, endpoint: &Endpoint, now: Instant) -> PeerId {
+        let new = || Connection::new(endpoint.clone(), now);
+        self.peers.entry(endpoint.id).or_insert_with(new);
+        self.next_check = now;
+        endpoint.id
+    }
+
+    pub(crate) fn send(&mut self, peers: impl IntoIterator<Item = PeerId>, message: &Message) {
+        let body = encode(message);
+        for peer in peers {
+            if let Some(peer) = self.peers.get_mut(&peer) {
+                peer.send(&body, &mut self.context);
+            }
+        }
+    }
+
+    /// Stops dialling a peer and reporting its loss. Messages still pass while a socket lasts.
+    pub(crate) fn retire(&mut self, peer: PeerId) {
+        if let Some(peer) = self.peers.get_mut(&peer) {
+            peer.retire(&mut self.context);
+        }
+    }
+
+    /// Drops a lost connection whose peer never answered, so that it can be opened afresh.
+    pub(crate) fn forget(&mut self, peer: PeerId) {
+        self.peers.remove(&peer);
+    }
+
+    /// Makes sure that the death of a peer on another host shows at once.
+    pub(crate) fn keep_sentinel(&mut self, peer: PeerId) {
+        self.with(peer, Connection::keep_sentinel);
+    }
+
+    /// Notes that a peer has said that its process is about to end.
+    pub(crate) fn expect_exit(&mut self, peer: PeerId) {
+        self.with(peer, |peer, _| peer.is_exiting = true);
+    }
+
+    pub(crate) fn is_exiting(&self, peer: PeerId) -> bool {
+        self.peers.get(&peer).is_some_and(|peer| peer.is_exiting)
+    }
+
+    /// Whether a peer has ever answered.
+    pub(crate) fn has_connected(&self, peer: PeerId) -> bool {
+        self.peers.get(&peer).is_some_and(|peer| peer.has_connected)
+    }
+
+    /// Whether a peer has all that it was sent, or cannot be expected to say so.
+    pub(crate) fn has_delivered(&self, id: PeerId) -> bool {
+        self.peers.get(&id).is_none_or(|peer| {
+            // A stopped peer finds the messages in its socket, if it has one.
+            let is_stopped = self.stopped_for(id).is_some() && peer.has_socket();
+            let is_mute = !peer.has_connected || peer.is_exiting || is_stopped;
+            peer.is_drained() || is_mute
+        })
+    }
+
+    /// Has the peers acknowledge their messages now, and not with their next heartbeats.
+    pub(crate) fn request_acknowledgements(&mut self) {
+        for peer in self.peers.values().filter(|peer| !peer.is_drained()) {
+            peer.send_heartbeat(true, &mut self.context);
+        }
+    }
+
+    /// Whether a peer's host has been silent for more than half as long as it may be.
+    pub(crate) fn is_suspect(&self, peer: PeerId) -> bool {
+        let limit = self.context.timeouts.silence.unwrap_or(Duration::MAX);
+        let silence = |peer: &Connection| peer.liveness.silent_for(self.context.now);
+        self.peers.get(&peer).map(silence) > Some(limit / 2)
+    }
+
+    /// For how long a peer has been silent, if its host answers.
+    pub(crate) fn stopped_for(&self, peer: PeerId) -> Option<Duration> {
+        let liveness = &self.peers.get(&peer)?.liveness;
+        liveness.stopped_for(self.context.timeouts, self.context.now)
+    }
+
+    /// While it does, no host is reported as silent.
+    pub(crate) fn tolerate_silence(&mut self, tolerates: bool) {
+        self.context.tolerates_silence = tolerates;
+    }
+
+    /// From now on, each connection retires once its messages have been acknowledged.
+    pub(crate) fn start_closing(&mut self) {
+        self.context.is_closing = true;
+        self.next_check = self.context.now;
+        self.request_acknowledgements();
+    }
+
+    /// Whether no connection has anything left to deliver.
+    pub(crate) fn is_drained(&self) -> bool {
+        self.peers.values().all(Connection::is_drained)
+    }
+
+    /// Hands an accepted socket to the connection that its first frame names.
+    fn identify(&mut self, socket: Socket, frame: &[u8]) {
+        match postcard::from_bytes(frame) {
+            Ok(Frame::Hello(endpoint)) => {
+                let id = endpoint.id;
+                let new = || Connection::new(endpoint, self.context.now);
+                self.peers.entry(id).or_insert_with(new);
+                self.with(id, |peer, context| peer.add_socket(socket, context));
+            }
+            Ok(Frame::Sentinel(id)) if self.peers.contains_key(&id) => {
+                self.with(id, |peer, context| peer.add_sentinel(socket, context));
+            }
+            _ => self.context.reset(socket.id),
+        }
+    }
+
+    fn with_owner(&mut self, socket: SocketId, change: impl FnOnce(&mut Connection, &mut Context)) {
+        if let Some(&peer) = self.context.owners.get(&socket) {
+            self.with(peer, change);
+        }
+    }
+
+    /// Changes a connection, and has it dial if it now must. Timeouts wait for `advance`, since
+    /// later inputs of the batch may show that the peer is alive.
+    fn with(&mut self, peer: PeerId, change: impl FnOnce(&mut Connection, &mut Context)) {
+        if let Some(peer) = self.peers.get_mut(&peer) {
+            change(peer, &mut self.context);
+            self.next_check = self.next_check.min(peer.dial_if_needed(&mut self.context));
+        }
+    }
+}
+
+/// Reads bytes as a frame and as a message, for fuzzing. Returns whether they are either.
+#[doc(hidden)]
+pub fn parse_control_message(bytes: &[u8]) -> bool {
+    let frame = postcard::from_bytes::<Frame<'_>>(bytes);
+    frame.is_ok() | postcard::from_bytes::<Message>(bytes).is_ok()
+}

@@ -1,0 +1,332 @@
+//! The connection to one peer: its sockets, and when it dials another.
+//!
+//! Either end dials again when it has no socket, or hears nothing. So there may be two for a while.
+//!
+//! A firewall can reset sockets and refuse new ones, just as the host of a dead process does. But it
+//! never closes one in order, so only that, and then a refusal, shows a death on another host. A
+//! process that dies with unread bytes resets its socket too. So a connection may also have a
+//! *sentinel*: a socket on which nothing is sent, and which a death always closes in order.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::net::IpAddr;
+use std::time::Duration;
+
+use anyccl_socket::Endpoint;
+
+use super::liveness::{Liveness, Timeouts};
+use super::resend::{Frame, Unacknowledged};
+use super::{Action, CHECK_EVERY, Cause, DialStatus, Event, Loss, Socket, SocketId};
+use crate::message::{Message, encode};
+use crate::{Instant, PeerId};
+
+/// What the connections of one listener share.
+pub(super) struct Context {
+    pub endpoint: Endpoint,
+    pub timeouts: Timeouts,
+    /// The time of the last input or advance.
+    pub now: Instant,
+    pub tolerates_silence: bool,
+    pub is_closing: bool,
+    pub owners: BTreeMap<SocketId, PeerId>,
+    pub actions: Vec<Action>,
+    pub events: VecDeque<(PeerId, Event)>,
+}
+
+pub(super) struct Connection {
+    endpoint: Endpoint,
+    /// An address that has led to the peer.
+    proved_address: Option<IpAddr>,
+    /// Each with the time of its last frame.
+    sockets: Vec<(Socket, Instant)>,
+    sentinels: Vec<SocketId>,
+    /// The earliest time to dial a sentinel. `None` means that none is wanted.
+    next_sentinel: Option<Instant>,
+    dial: Option<Dial>,
+    next_dial: Instant,
+    unacknowledged: Unacknowledged,
+    /// How many messages have been delivered.
+    received: u64,
+    pub liveness: Liveness,
+    pub has_connected: bool,
+    /// Whether the peer has said that its process is about to end.
+    pub is_exiting: bool,
+    /// A retired connection does not dial, and reports no loss.
+    is_retired: bool,
+}
+
+/// What is known of the dial in progress.
+#[derive(Default)]
+struct Dial {
+    trusts_refusals: bool,
+    host_answers: bool,
+    problems: String,
+}
+
+const BETWEEN_DIALS: Duration = Duration::from_millis(20);
+
+impl Context {
+    pub fn reset(&mut self, socket: SocketId) {
+        self.owners.remove(&socket);
+        self.actions.push(Action::Reset(socket));
+    }
+
+    fn send(&mut self, socket: SocketId, frame: &Frame<'_>) {
+        self.actions.push(Action::Send(socket, encode(frame)));
+    }
+}
+
+impl Connection {
+    pub fn new(endpoint: Endpoint, now: Instant) -> Self {
+        Self {
+            endpoint,
+            proved_address: None,
+            sockets: Vec::new(),
+            sentinels: Vec::new(),
+            next_sentinel: None,
+            dial: None,
+            next_dial: now,
+            unacknowledged: Unacknowledged::default(),
+            received: 0,
+            liveness: Liveness::new(now),
+            has_connected: false,
+            is_exiting: false,
+            is_retired: false,
+        }
+    }
+
+    pub fn send(&mut self, body: &[u8], context: &mut Context) {
+        let frame = self.unacknowledged.push(body);
+        for (socket, _) in &self.sockets {
+            context.actions.push(Action::Send(socket.id, frame.into()));
+        }
+    }
+
+    pub fn send_heartbeat(&self, wants_reply: bool, context: &mut Context) {
+        for (socket, _) in &self.sockets {
+            context.send(socket.id, &self.heartbeat(wants_reply));
+        }
+    }
+
+    /// Takes on a socket after its hello.
+    pub fn add_socket(&mut self, socket: Socket, context: &mut Context) {
+        let now = context.now;
+        if self.endpoint.addresses.contains(&socket.address) {
+            self.proved_address = Some(socket.address);
+        }
+        for frame in &self.unacknowledged.frames {
+            context.actions.push(Action::Send(socket.id, frame.clone()));
+        }
+        context.send(socket.id, &self.heartbeat(context.is_closing));
+        // The peer sends again what the stale ones have not delivered.
+        let stale_after = context.timeouts.stale_after();
+        let is_stale = |(_, heard): &mut (_, Instant)| now - *heard >= stale_after;
+        for (stale, _) in self.sockets.extract_if(.., is_stale) {
+            context.reset(stale.id);
+        }
+        context.owners.insert(socket.id, self.endpoint.id);
+        self.sockets.push((socket, now));
+        self.liveness.heard = now;
+        self.liveness.closed = None;
+        self.has_connected = true;
+    }
+
+    pub fn keep_sentinel(&mut self, context: &mut Context) {
+        self.next_sentinel.get_or_insert(context.now);
+    }
+
+    pub fn add_sentinel(&mut self, socket: Socket, context: &mut Context) {
+        // Each end dials one. Any more were reset without this end's knowledge.
+        if self.sentinels.len() == 2 {
+            context.reset(self.sentinels.remove(0));
+        }
+        context.owners.insert(socket.id, self.endpoint.id);
+        self.sentinels.push(socket.id);
+    }
+
+    pub fn receive(&mut self, id: SocketId, frame: &[u8], context: &mut Context) {
+        let Some(index) = self.sockets.iter().position(|(socket, _)| socket.id == id) else {
+            return;
+        };
+        match postcard::from_bytes(frame) {
+            Ok(Frame::Heartbeat {
+                received,
+                wants_reply,
+            }) => {
+                self.unacknowledged.acknowledge(received);
+                if wants_reply {
+                    self.send_heartbeat(false, context);
+                }
+            }
+            Ok(Frame::Message { number, .. }) if number < self.received => {}
+            Ok(Frame::Message { number, body }) if number == self.received => {
+                self.received += 1;
+                let event = Event::Message(Message::decode(body));
+                context.events.push_back((self.endpoint.id, event));
+            }
+            _ => return self.end(id, false, context),
+        }
+        self.liveness.heard = context.now;
+        self.sockets[index].1 = context.now;
+    }
+
+    /// Drops a socket that has ended.
+    pub fn end(&mut self, id: SocketId, was_closed: bool, context: &mut Context) {
+        self.sockets.retain(|(socket, _)| socket.id != id);
+        self.sentinels.retain(|&sentinel| sentinel != id);
+        if was_closed {
+            self.liveness.closed = Some(context.now);
+        }
+        context.reset(id);
+    }
+
+    pub fn handle_dial(&mut self, status: DialStatus, context: &mut Context) {
+        let needs_socket = self.needs_socket(context);
+        let needs_sentinel = self.needs_sentinel(context);
+        match status {
+            DialStatus::Pending {
+                host_answers,
+                problems,
+            } => {
+                if let Some(dial) = &mut self.dial {
+                    dial.host_answers = host_answers;
+                    dial.problems = problems;
+                }
+                return;
+            }
+            DialStatus::Connected(socket) if needs_sentinel && !needs_socket => {
+                context.send(socket.id, &Frame::Sentinel(context.endpoint.id));
+                self.add_sentinel(socket, context);
+            }
+            DialStatus::Connected(socket) => {
+                context.send(socket.id, &Frame::Hello(context.endpoint.clone()));
+                self.add_socket(socket, context);
+            }
+            // A socket still works, and the peer's last messages may be on their way over it.
+            DialStatus::Refused { .. } if !needs_socket || self.is_retired => {}
+            DialStatus::Refused {
+                by_stranger,
+                detail,
+            } => match by_stranger {
+                true => self.report(Cause::Stranger, detail, context),
+                false => self.report(Cause::Refused, detail, context),
+            },
+        }
+        if needs_sentinel {
+            self.next_sentinel = Some(context.now + context.timeouts.heartbeat());
+        }
+        self.dial = None;
+        self.next_dial = context.now + BETWEEN_DIALS;
+    }
+
+    /// Dials if need be, and reports a peer that has been silent for too long. Returns when it must
+    /// be called again.
+    pub fn advance(&mut self, context: &mut Context) -> Instant {
+        let deadline = self.dial_if_needed(context);
+        if self.is_retired {
+            return deadline;
+        }
+        let now = context.now;
+        if self.needs_socket(context) && self.dial.as_ref().is_some_and(|dial| dial.host_answers) {
+            self.liveness.host_answered = now;
+        }
+        let timeouts = context.timeouts;
+        let exceeds = |time, limit: Option<Duration>| limit.is_some_and(|limit| time > limit);
+        let stopped_for = self.liveness.stopped_for(timeouts, now).unwrap_or_default();
+        let cause = if exceeds(stopped_for, timeouts.stopped) {
+            Cause::Stopped
+        } else if exceeds(self.liveness.silent_for(now), timeouts.silence)
+            && !context.tolerates_silence
+        {
+            Cause::Silent
+        } else {
+            return deadline;
+        };
+        let time = now - self.liveness.heard;
+        let detail = match &self.dial {
+            Some(dial) if cause == Cause::Silent => {
+                format!("for {time:.0?} it could not connect {}", dial.problems)
+            }
+            _ => format!("no answer from {} for {time:.0?}", self.endpoint),
+        };
+        self.report(cause, detail, context);
+        deadline
+    }
+
+    /// Returns when it must be called again.
+    pub fn dial_if_needed(&mut self, context: &mut Context) -> Instant {
+        let later = context.now + CHECK_EVERY;
+        if context.is_closing && self.is_drained() {
+            self.retire(context);
+        }
+        if self.is_retired {
+            return later;
+        }
+        if self.dial.is_none() && (self.needs_socket(context) || self.needs_sentinel(context)) {
+            if context.now < self.next_dial {
+                return self.next_dial;
+            }
+            self.dial = Some(Dial::default());
+            let action = Action::Dial(self.endpoint.clone(), self.proved_address);
+            context.actions.push(action);
+        }
+        // A peer that has never heard of this one loses nothing if this one leaves without a word.
+        let trusts_refusals = self.liveness.has_closed(context.timeouts)
+            || self.is_exiting
+            || context.is_closing && !self.has_connected;
+        if let Some(dial) = &mut self.dial
+            && trusts_refusals
+            && !std::mem::replace(&mut dial.trusts_refusals, true)
+        {
+            context
+                .actions
+                .push(Action::TrustRefusals(self.endpoint.id));
+        }
+        later
+    }
+
+    pub fn retire(&mut self, context: &mut Context) {
+        self.is_retired = true;
+        if self.dial.take().is_some() {
+            context.actions.push(Action::CancelDial(self.endpoint.id));
+        }
+    }
+
+    pub fn has_socket(&self) -> bool {
+        !self.sockets.is_empty()
+    }
+
+    /// Whether there is no point in waiting for it to deliver more.
+    pub fn is_drained(&self) -> bool {
+        self.is_retired || self.unacknowledged.frames.is_empty()
+    }
+
+    fn heartbeat(&self, wants_reply: bool) -> Frame<'static> {
+        Frame::Heartbeat {
+            received: self.received,
+            wants_reply,
+        }
+    }
+
+    fn needs_socket(&self, context: &Context) -> bool {
+        let silence = context.now - self.liveness.heard;
+        self.sockets.is_empty() || silence > context.timeouts.stale_after()
+    }
+
+    /// Within a host, a dial can tell a death from a firewall by itself.
+    fn needs_sentinel(&self, context: &Context) -> bool {
+        self.sentinels.is_empty()
+            && self.next_sentinel.is_some_and(|next| context.now >= next)
+            && self.sockets.iter().any(|(socket, _)| socket.is_remote)
+    }
+
+    fn report(&mut self, cause: Cause, detail: String, context: &mut Context) {
+        self.retire(context);
+        let event = Event::Lost(Loss {
+            cause,
+            has_connected: self.has_connected,
+            has_spoken: self.received > 0,
+            detail,
+        });
+        context.events.push_back((self.endpoint.id, event));
+    }
+}

@@ -1,0 +1,14 @@
+//! The sockets, threads and files under the state machines.
+
+mod control;
+mod joiner;
+mod key_file;
+mod reactor;
+mod rendezvous;
+mod search;
+mod stack;
+
+pub use control::{Control, Turn};
+pub use joiner::Joiner;
+pub use reactor::Waker;
+pub use rendezvous::{open_local_rendezvous, open_rendezvous};

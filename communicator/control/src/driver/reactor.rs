@@ -1,0 +1,276 @@
+//! One listener with its sockets and dials. It turns their readiness into inputs, and carries out
+//! actions.
+
+use std::collections::{BTreeMap, HashMap};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use anyccl_settings::Settings;
+use anyccl_socket::{
+    Channel, Dial, Endpoint, Interface, Key, Listener, Network, PreSharedKey, Session, explain,
+};
+use polling::{Event, Events, Poller};
+use rustix::event::PollFlags;
+
+use crate::connection::{
+    Action, Connections, DialStatus, Input, Machine, Socket, SocketId, Timeouts,
+};
+use crate::{Instant, PeerId, Result};
+
+pub(super) struct Reactor {
+    network: Network,
+    key: PreSharedKey,
+    pub listener: Option<Listener>,
+    /// By descriptor, which is also the key of their events.
+    sockets: HashMap<SocketId, Channel>,
+    dials: BTreeMap<PeerId, Dial>,
+    has_new_dial: bool,
+    poller: Arc<Poller>,
+    ready: Events,
+    /// The keys whose interest must be renewed before the next sleep.
+    unarmed: Vec<usize>,
+}
+
+/// Wakes the control thread, if it still runs.
+#[derive(Clone)]
+pub struct Waker(Weak<Poller>);
+
+const PROTOCOL_ID: [u8; 8] = *b"anycctl1";
+/// The keys of all descriptors of the listener, and of all dials.
+const LISTENER: usize = usize::MAX - 1;
+const DIALS: usize = usize::MAX - 2;
+/// A dial has timers of its own, and so is advanced at least this often.
+const WHILE_DIALLING: Duration = Duration::from_millis(20);
+const LONGEST_FRAME: usize = 64 << 20;
+/// Every IP path carries packets of this size, so a wrong MTU cannot make a rank look silent.
+const SMALLEST_MTU: u32 = 576;
+
+impl Reactor {
+    /// Listens on a free port, or else `at` the endpoint that others expect.
+    pub fn bind(
+        settings: &Settings,
+        interfaces: Vec<Interface>,
+        key: &Key,
+        at: Option<&Endpoint>,
+    ) -> Result<(Self, Connections)> {
+        let network = Network {
+            interfaces,
+            ports: settings.port_range.clone(),
+            // The connections have timeouts of their own.
+            patience: Duration::MAX,
+        };
+        let key = PreSharedKey::new(PROTOCOL_ID, key, settings.encrypt);
+        let (listener, endpoint) = match at {
+            Some(at) => (Listener::bind_at(&network, &key, at)?, at.clone()),
+            None => Listener::bind(&network, &key)?,
+        };
+        let poller = Poller::new().map_err(|error| explain("cannot make an epoll set", error))?;
+        let reactor = Self {
+            network,
+            key,
+            listener: Some(listener),
+            sockets: HashMap::new(),
+            dials: BTreeMap::new(),
+            has_new_dial: false,
+            poller: Arc::new(poller),
+            ready: Events::new(),
+            unarmed: vec![LISTENER],
+        };
+        let timeouts = Timeouts {
+            silence: settings.silence_timeout,
+            stopped: settings.stopped_timeout,
+        };
+        let connections = Connections::new(endpoint, timeouts, Instant::now());
+        Ok((reactor, connections))
+    }
+
+    pub fn waker(&self) -> Waker {
+        Waker(Arc::downgrade(&self.poller))
+    }
+
+    /// A dial that is no part of any connection, to find out whether a listener is there.
+    pub fn probe(&self, endpoint: &Endpoint, patience: Duration) -> Dial {
+        let network = Network {
+            patience,
+            ..self.network.clone()
+        };
+        Dial::new(&network, &self.key, endpoint)
+    }
+
+    /// Carries out a machine's actions, sleeps for at most `timeout`, and advances the machine.
+    pub fn drive(&mut self, machine: &mut impl Machine, timeout: Duration) -> Result<()> {
+        self.flush(machine.connections());
+        let deadline = machine.connections().deadline();
+        let slept = self.sleep(deadline.min(Instant::now() + timeout));
+        slept.and(self.advance(machine))
+    }
+
+    pub fn flush(&mut self, connections: &mut Connections) {
+        for action in connections.actions() {
+            match action {
+                Action::Dial(endpoint, proved) => {
+                    let dial = match proved {
+                        Some(address) => Dial::redial(&self.network, &self.key, &endpoint, address),
+                        None => Dial::new(&self.network, &self.key, &endpoint),
+                    };
+                    self.dials.insert(endpoint.id, dial.with_mtu(SMALLEST_MTU));
+                    self.has_new_dial = true;
+                }
+                Action::TrustRefusals(peer) if let Some(dial) = self.dials.get_mut(&peer) => {
+                    dial.believe_refusals();
+                }
+                Action::CancelDial(peer) => drop(self.dials.remove(&peer)),
+                Action::Send(id, frame) if let Some(channel) = self.sockets.get_mut(&id) => {
+                    channel.send(&frame);
+                    self.unarmed.extend((!channel.is_flushed()).then_some(id));
+                }
+                Action::Reset(id) if let Some(channel) = self.sockets.remove(&id) => {
+                    channel.reset();
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// Sleeps until a descriptor is ready, the waker is used, or the deadline has come.
+    pub fn sleep(&mut self, deadline: Instant) -> Result<()> {
+        let mut timeout = deadline - Instant::now();
+        if std::mem::take(&mut self.has_new_dial) {
+            timeout = Duration::ZERO;
+        } else if !self.dials.is_empty() {
+            timeout = timeout.min(WHILE_DIALLING);
+        }
+        let armed = self.arm();
+        self.ready.clear();
+        let slept = self.poller.wait(&mut self.ready, Some(timeout));
+        let outcome = armed.and(slept).map(drop);
+        Ok(outcome.map_err(|error| explain("cannot wait for the control sockets", error))?)
+    }
+
+    /// Passes on what the last sleep found. An error is this host's own, such as a limit.
+    pub fn advance(&mut self, machine: &mut impl Machine) -> Result<()> {
+        let now = Instant::now();
+        let mut inputs = Vec::new();
+        let keys = Vec::from_iter(self.ready.iter().map(|event| event.key));
+        for &key in &keys {
+            self.receive(key, &mut inputs);
+        }
+        // These come last, so that a peer's last messages are ahead of its listener's refusal.
+        let accepted = match keys.contains(&LISTENER) {
+            true => self.accept(&mut inputs),
+            false => Ok(()),
+        };
+        let dialled = self.advance_dials(&mut inputs);
+        for input in inputs {
+            machine.connections().handle(input, now);
+        }
+        machine.advance(now);
+        accepted.and(dialled)
+    }
+
+    fn receive(&mut self, id: SocketId, inputs: &mut Vec<Input>) {
+        let Some(channel) = self.sockets.get_mut(&id) else {
+            return;
+        };
+        let error = loop {
+            match channel.receive() {
+                Ok(Some(frame)) => inputs.push(Input::Received(id, frame)),
+                Ok(None) => return self.unarmed.push(id),
+                Err(error) => break error,
+            }
+        };
+        tracing::trace!(target: "BOOTSTRAP", "a control socket ended: {error}");
+        inputs.push(match channel.was_closed() {
+            true => Input::Closed(id),
+            false => Input::Broken(id),
+        });
+    }
+
+    fn accept(&mut self, inputs: &mut Vec<Input>) -> Result<()> {
+        self.unarmed.push(LISTENER);
+        // A listener that has failed is dropped, since it would stay ready for ever.
+        while let Some(mut listener) = self.listener.take() {
+            let session = listener.accept()?;
+            self.listener = Some(listener);
+            let Some(session) = session else { break };
+            let socket = self.add(session);
+            inputs.push(Input::Accepted(socket));
+            self.receive(socket.id, inputs);
+        }
+        Ok(())
+    }
+
+    fn advance_dials(&mut self, inputs: &mut Vec<Input>) -> Result<()> {
+        let mut outcome = Ok(());
+        for (peer, mut dial) in std::mem::take(&mut self.dials) {
+            let status = match dial.advance() {
+                Ok(Some(session)) => DialStatus::Connected(self.add(session)),
+                Err(error) if dial.is_refused() => DialStatus::Refused {
+                    by_stranger: dial.met_stranger(),
+                    detail: error.message,
+                },
+                pending => {
+                    outcome = outcome.and(pending.map(drop));
+                    let status = DialStatus::Pending {
+                        host_answers: dial.host_answers(),
+                        problems: dial.problems(),
+                    };
+                    self.dials.insert(peer, dial);
+                    status
+                }
+            };
+            inputs.push(Input::Dial(peer, status));
+        }
+        Ok(outcome?)
+    }
+
+    fn add(&mut self, session: Session) -> Socket {
+        let channel = Channel::new(session, LONGEST_FRAME);
+        let address = channel.peer().ip();
+        let is_own = |interface: &Interface| interface.address == address;
+        let socket = Socket {
+            id: channel.socket().as_raw_fd() as SocketId,
+            address,
+            is_remote: !address.is_loopback() && !self.network.interfaces.iter().any(is_own),
+        };
+        self.sockets.insert(socket.id, channel);
+        self.unarmed.push(socket.id);
+        socket
+    }
+
+    /// Each interest serves once. The listener and the dials also make and close descriptors.
+    fn arm(&mut self) -> std::io::Result<()> {
+        let arm = |descriptor: BorrowedFd<'_>, interest: Event| {
+            self.poller.modify(descriptor, interest).or_else(|_| {
+                // SAFETY: epoll forgets a descriptor when it is closed, and an event carries only a
+                // key, so no event can lead to a closed one.
+                unsafe { self.poller.add(&descriptor, interest) }
+            })
+        };
+        for key in std::mem::take(&mut self.unarmed) {
+            if let Some(channel) = self.sockets.get(&key) {
+                let interest = Event::new(key, true, !channel.is_flushed());
+                arm(channel.socket().as_fd(), interest)?;
+            } else if let Some(listener) = self.listener.as_ref().filter(|_| key == LISTENER) {
+                let mut descriptors = listener.descriptors();
+                descriptors.try_for_each(|each| arm(each, Event::readable(LISTENER)))?;
+            }
+        }
+        for (descriptor, flags) in self.dials.values().flat_map(Dial::sockets) {
+            let is_connecting = flags.contains(PollFlags::OUT);
+            arm(descriptor, Event::new(DIALS, !is_connecting, is_connecting))?;
+        }
+        Ok(())
+    }
+}
+
+impl Waker {
+    /// Has the thread take a turn at once.
+    pub fn wake(&self) {
+        if let Some(poller) = self.0.upgrade() {
+            // If it fails, the thread wakes by itself within 100 ms.
+            let _ = poller.notify();
+        }
+    }
+}

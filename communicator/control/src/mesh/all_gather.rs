@@ -1,0 +1,97 @@
+//! Bruck's all-gather. In round `k` a rank sends what it has to the rank `2^k` places after it.
+
+use std::collections::VecDeque;
+
+use crate::message::Message;
+use crate::{Error, ErrorKind, Rank, Result};
+
+pub(super) struct AllGather {
+    rank: Rank,
+    size: usize,
+    /// What has come for each round. A peer may be an all-gather ahead.
+    inbox: Vec<VecDeque<Vec<Vec<u8>>>>,
+    /// `values[i]` is that of the rank `i` places before this one. Empty between all-gathers.
+    values: Vec<Vec<u8>>,
+    is_garbled: bool,
+}
+
+/// How far an all-gather has come.
+#[derive(Debug)]
+pub enum Gathering {
+    /// It waits for a message of this rank.
+    WaitingFor(Rank),
+    /// Every rank's value, by rank.
+    Done(Vec<Vec<u8>>),
+}
+
+impl AllGather {
+    pub fn new(rank: Rank, size: u32) -> Self {
+        let size = size as usize;
+        Self {
+            rank,
+            size,
+            inbox: vec![VecDeque::new(); size.next_power_of_two().ilog2() as usize],
+            values: Vec::new(),
+            is_garbled: false,
+        }
+    }
+
+    /// Returns the messages to send, as `handle` does.
+    pub fn start(&mut self, value: Vec<u8>) -> Vec<(Rank, Message)> {
+        self.values = vec![value];
+        let first = self.message();
+        first.into_iter().chain(self.finish_rounds()).collect()
+    }
+
+    pub fn handle(&mut self, round: u32, values: Vec<Vec<u8>>) -> Vec<(Rank, Message)> {
+        if let Some(queue) = self.inbox.get_mut(round as usize) {
+            queue.push_back(values);
+        }
+        self.finish_rounds()
+    }
+
+    pub fn poll(&mut self) -> Result<Gathering> {
+        if self.is_garbled {
+            let problem = "garbled all-gather: a round has the wrong length";
+            return Err(Error::new(ErrorKind::Internal, problem));
+        }
+        if self.values.len() < self.size {
+            let source = self.rank_at(self.size - self.values.len());
+            return Ok(Gathering::WaitingFor(source));
+        }
+        let mut values = std::mem::take(&mut self.values);
+        values.reverse();
+        values.rotate_right((self.rank.index() + 1) % self.size);
+        Ok(Gathering::Done(values))
+    }
+
+    fn finish_rounds(&mut self) -> Vec<(Rank, Message)> {
+        let mut messages = Vec::new();
+        while let Some((round, count)) = self.round()
+            && let Some(values) = self.inbox[round as usize].pop_front()
+        {
+            self.is_garbled |= values.len() != count;
+            self.values.extend(values);
+            messages.extend(self.message());
+        }
+        messages
+    }
+
+    /// The round in progress, and how many values each rank sends in it.
+    fn round(&self) -> Option<(u32, usize)> {
+        let known = self.values.len();
+        let is_running = (1..self.size).contains(&known) && !self.is_garbled;
+        is_running.then(|| (known.ilog2(), known.min(self.size - known)))
+    }
+
+    fn message(&self) -> Option<(Rank, Message)> {
+        let (round, count) = self.round()?;
+        let values = self.values[..count].to_vec();
+        let target = self.rank_at(self.values.len());
+        Some((target, Message::Gathered { round, values }))
+    }
+
+    fn rank_at(&self, distance: usize) -> Rank {
+        Rank(((self.rank.index() + distance) % self.size) as u32)
+    }
+}

@@ -1,0 +1,371 @@
+//! One rank's share of a running communicator's control plane, without I/O or a clock.
+//!
+//! Each rank connects to the ranks 1, 2, 4, ... places after it. So it has O(log n) connections, an
+//! all-gather takes O(log n) rounds, and gossip reaches every rank round any one that is gone. It
+//! opens more only to a rank that it has a message for, and past ranks that have left.
+
+mod all_gather;
+mod detector;
+mod reachability;
+mod shrink;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use all_gather::AllGather;
+pub use all_gather::Gathering;
+use reachability::Reachability;
+use shrink::Shrink;
+
+use crate::connection::{self, Connections, Machine};
+use crate::contact::neighbours;
+use crate::message::{Message, ShrinkRequest};
+use crate::{
+    Contact, Error, ExitReason, Instant, Members, PeerId, Rank, Result, WaitLimits, Welcome,
+};
+
+/// One rank's connections to the others, and the protocols that run over them.
+pub struct Mesh {
+    connections: Connections,
+    members: Arc<Members>,
+    /// The time of the last advance.
+    now: Instant,
+    peers: BTreeMap<Rank, PeerId>,
+    ranks: BTreeMap<PeerId, Rank>,
+    events: Vec<Event>,
+    /// The first rank after this one that has not left, and when to connect to it.
+    successor: (Rank, Instant),
+    /// The exits that are yet to be passed on.
+    new_exits: Vec<(Rank, ExitReason)>,
+    /// What the neighbours have been told of this rank.
+    failure: Option<Error>,
+    own_exit: Option<ExitReason>,
+    is_exiting: bool,
+    reachability: Reachability,
+    /// Whether this rank has found that it is the one that is cut off.
+    is_cut_off: bool,
+    /// The neighbours that a warning has named as stopped, until they run again.
+    stopped: BTreeSet<Rank>,
+    all_gather: AllGather,
+    shrink: Shrink,
+    close_by: Option<Instant>,
+}
+
+/// What the layer above must react to. It reads exits from the [`Members`].
+#[derive(Debug)]
+pub enum Event {
+    /// Another rank has sent these bytes.
+    Payload(Rank, Vec<u8>),
+    /// Another rank has reported that the communicator has failed.
+    RemoteFailure(Error),
+    /// This rank cannot go on.
+    LocalFailure(Error),
+}
+
+/// Ranks mostly leave together, and then nobody need find a way round those that were first.
+const REPAIR_AFTER: Duration = Duration::from_millis(200);
+/// How long a rank that has not finished waits for its last messages to arrive. An abort may close
+/// two meshes, and must return within a second.
+const HASTY_CLOSE: Duration = Duration::from_millis(250);
+
+impl Mesh {
+    /// `connections` are those with which the rank got its `welcome`.
+    pub fn new(
+        connections: Connections,
+        members: Arc<Members>,
+        welcome: &Welcome,
+        now: Instant,
+    ) -> Self {
+        let Members { rank, size, .. } = *members;
+        let mut mesh = Self {
+            successor: (Rank((rank.0 + 1) % size), now + REPAIR_AFTER),
+            reachability: Reachability::new(rank, connections.timeouts().longest_silence()),
+            connections,
+            now,
+            peers: BTreeMap::new(),
+            ranks: BTreeMap::new(),
+            events: Vec::new(),
+            new_exits: Vec::new(),
+            failure: None,
+            own_exit: None,
+            is_exiting: false,
+            is_cut_off: false,
+            stopped: BTreeSet::new(),
+            all_gather: AllGather::new(rank, size),
+            shrink: Shrink::default(),
+            close_by: None,
+            members,
+        };
+        for (rank, contact) in neighbours(rank, size).zip(&welcome.neighbours) {
+            mesh.connect(rank, contact);
+        }
+        mesh
+    }
+
+    /// What has happened since the last call.
+    pub fn take_events(&mut self) -> Vec<Event> {
+        std::mem::take(&mut self.events)
+    }
+
+    /// The ranks to which there are connections, unless they have left.
+    pub fn neighbours(&self) -> Vec<Rank> {
+        self.present().map(|(rank, _)| rank).collect()
+    }
+
+    /// Sends bytes of the layer above to any rank.
+    pub fn send_payload(&mut self, rank: Rank, payload: Vec<u8>) {
+        self.send(rank, &Message::Payload(payload));
+    }
+
+    /// Tells all ranks of the communicator's first failure, and then why this rank makes no more
+    /// calls. What they have been told already is left out.
+    pub fn announce(&mut self, failure: Option<Error>, exit: Option<ExitReason>) {
+        if let Some(failure) = failure.filter(|_| self.failure.is_none()) {
+            self.gossip(&Message::Failed(failure.clone()));
+            self.failure = Some(failure);
+        }
+        // If the cut has just healed, word of a plain abort could get ahead of the eviction.
+        let exit = exit.map(|exit| match exit {
+            ExitReason::Aborted if self.is_cut_off => ExitReason::Silent,
+            exit => exit,
+        });
+        if let Some(exit) = exit.filter(|_| exit != self.own_exit) {
+            self.gossip(&self.exits_message([(self.members.rank, exit)]));
+            self.own_exit = Some(exit);
+        }
+    }
+
+    /// Tells the neighbours that the end of this process, when it comes, is no death. Returns
+    /// whether they have all heard that, so call it until they have.
+    pub fn announce_process_exit(&mut self) -> bool {
+        if !std::mem::replace(&mut self.is_exiting, true) {
+            self.gossip(&Message::Exiting);
+            self.connections.request_acknowledgements();
+        }
+        let mut present = self.present();
+        present.all(|(_, peer)| self.connections.has_delivered(peer))
+    }
+
+    /// Starts to gather a value from every rank. All ranks must do so in the same order.
+    pub fn start_all_gather(&mut self, value: Vec<u8>) {
+        let messages = self.all_gather.start(value);
+        self.send_all(messages);
+    }
+
+    /// How far the last all-gather has come.
+    pub fn poll_all_gather(&mut self) -> Result<Gathering> {
+        self.all_gather.poll()
+    }
+
+    /// Starts to agree with all ranks but the `excluded`, which are sorted, on a new communicator.
+    /// `contact` is this rank's in that one, and `nonce` is random. This one may have failed.
+    pub fn start_shrink(
+        &mut self,
+        excluded: Vec<Rank>,
+        contact: Contact,
+        nonce: [u8; 16],
+        limits: WaitLimits,
+        now: Instant,
+    ) {
+        let request = ShrinkRequest { excluded, contact };
+        self.shrink
+            .start(request, nonce, limits, &self.members, now);
+    }
+
+    /// The outcome of the shrink, once it has one.
+    pub fn poll_shrink(&mut self) -> Option<Result<Welcome>> {
+        self.shrink.outcome.take()
+    }
+
+    /// Gives the shrink up, so that the ranks can try another.
+    pub fn cancel_shrink(&mut self) {
+        self.shrink.withdraw();
+    }
+
+    /// From now on it only waits for its last messages to arrive.
+    pub fn close(&mut self) {
+        let patience = match self.own_exit {
+            // A rank that has finished must not be taken for dead, and so waits out a cut.
+            Some(ExitReason::Finished) => self.connections.timeouts().longest_silence(),
+            _ => HASTY_CLOSE,
+        };
+        self.close_by = Some(self.now + patience);
+        self.connections.start_closing();
+    }
+
+    /// Whether it has closed, and its sockets may be dropped.
+    pub fn is_closed(&self) -> bool {
+        self.close_by
+            .is_some_and(|deadline| self.now >= deadline || self.connections.is_drained())
+    }
+
+    fn handle_events(&mut self) {
+        while let Some((peer, event)) = self.connections.next_event() {
+            match event {
+                connection::Event::Message(message) => self.handle(peer, message),
+                connection::Event::Lost(loss) => self.handle_loss(peer, &loss),
+            }
+        }
+    }
+
+    fn handle(&mut self, peer: PeerId, message: Message) {
+        let size = self.members.size;
+        let Some(&rank) = self.ranks.get(&peer) else {
+            if let Message::Hello(rank, host) = message
+                && rank.0 < size
+            {
+                self.greet(rank, peer, host);
+            }
+            return;
+        };
+        match message {
+            _ if self.ignores(rank) => {}
+            Message::Reports(reports) => self.handle_reports(reports),
+            Message::CutOff => self.handle_cut_off(rank),
+            Message::Exiting => self.connections.expect_exit(peer),
+            Message::Gathered { round, values } => {
+                let messages = self.all_gather.handle(round, values);
+                self.send_all(messages);
+            }
+            Message::Exits(exits) => {
+                for (rank, reason, host) in exits.into_iter().filter(|exit| exit.0.0 < size) {
+                    if let Some(host) = host {
+                        self.members.set_host(rank, host);
+                    }
+                    self.spread_exit(rank, reason);
+                }
+            }
+            Message::Failed(error) | Message::Refused(error) => {
+                self.events.push(Event::RemoteFailure(error));
+            }
+            Message::Payload(payload) => self.events.push(Event::Payload(rank, payload)),
+            message => self.shrink.handle(rank, message),
+        }
+    }
+
+    fn connect(&mut self, rank: Rank, contact: &Contact) {
+        let peer = self.connections.connect(&contact.endpoint, self.now);
+        self.greet(rank, peer, contact.host.clone());
+    }
+
+    /// Takes on a connection. Says first who this is, and then what the other rank may have missed,
+    /// each message after its cause.
+    fn greet(&mut self, rank: Rank, peer: PeerId, host: String) {
+        let own = self.members.rank;
+        self.members.set_host(rank, host);
+        self.peers.insert(rank, peer);
+        self.ranks.insert(peer, rank);
+        let exits = self.members.exits().into_iter();
+        let exits = exits.filter(|exit| exit.reason != ExitReason::Unknown);
+        let messages = [
+            self.members.host(own).map(|host| Message::Hello(own, host)),
+            Some(self.exits_message(exits.map(|exit| (exit.rank, exit.reason)))),
+            self.failure.clone().map(Message::Failed),
+            self.own_exit.map(|exit| self.exits_message([(own, exit)])),
+            self.is_exiting.then_some(Message::Exiting),
+        ];
+        for message in messages.iter().flatten() {
+            self.connections.send([peer], message);
+        }
+        if self.members.gone(rank).is_some() {
+            self.connections.retire(peer);
+        }
+    }
+
+    /// The connection to any other rank, which is opened if need be.
+    fn reach(&mut self, rank: Rank) -> Option<PeerId> {
+        if rank != self.members.rank && !self.peers.contains_key(&rank) {
+            self.connect(rank, self.members.clone().contact(rank)?);
+        }
+        self.peers.get(&rank).copied()
+    }
+
+    fn send(&mut self, rank: Rank, message: &Message) {
+        let peer = self.reach(rank);
+        self.connections.send(peer, message);
+    }
+
+    fn send_all(&mut self, messages: Vec<(Rank, Message)>) {
+        for (rank, message) in messages {
+            self.send(rank, &message);
+        }
+    }
+
+    /// Sends to every neighbour, and to those that count as gone, which may be stopped or closing.
+    fn gossip(&mut self, message: &Message) {
+        self.connections.send(self.peers.values().copied(), message);
+    }
+
+    fn present(&self) -> impl Iterator<Item = (Rank, PeerId)> {
+        let peers = self.peers.iter().map(|(&rank, &peer)| (rank, peer));
+        peers.filter(|&(rank, _)| self.members.gone(rank).is_none())
+    }
+
+    /// Records an exit, and has it passed on if it is new.
+    fn spread_exit(&mut self, rank: Rank, reason: ExitReason) {
+        // Of itself, a rank learns only that the others have evicted it.
+        let is_known = rank == self.members.rank && !reason.is_eviction();
+        if is_known || !self.members.record_exit(rank, reason, self.now) {
+            return;
+        }
+        self.new_exits.push((rank, reason));
+        if let Some(&peer) = self.peers.get(&rank).filter(|_| !reason.still_answers()) {
+            self.connections.retire(peer);
+        }
+    }
+
+    fn exits_message(&self, exits: impl IntoIterator<Item = (Rank, ExitReason)>) -> Message {
+        let with_host = |(rank, reason): (Rank, ExitReason)| {
+            let host = reason.is_loss().then(|| self.members.host(rank));
+            (rank, reason, host.flatten())
+        };
+        Message::Exits(exits.into_iter().map(with_host).collect())
+    }
+
+    /// Keeps the ranks that are left in one ring, so that each is watched and hears all gossip.
+    fn repair_ring(&mut self) {
+        let (successor, due) = &mut self.successor;
+        while *successor != self.members.rank
+            && let Some(exit) = self.members.gone(*successor)
+        {
+            *successor = Rank((successor.0 + 1) % self.members.size);
+            if !matches!(exit.reason, ExitReason::Unknown | ExitReason::Vanished) {
+                *due = self.now + REPAIR_AFTER;
+            }
+        }
+        if self.now > *due
+            && let Some(peer) = self.reach(self.successor.0)
+        {
+            self.connections.keep_sentinel(peer);
+        }
+    }
+}
+
+impl Machine for Mesh {
+    fn connections(&mut self) -> &mut Connections {
+        &mut self.connections
+    }
+
+    fn advance(&mut self, now: Instant) {
+        self.now = now;
+        // The messages come first, since they may be a reason to wait longer for a silent host.
+        self.handle_events();
+        let is_unsettled = self.reachability.is_unsettled(now);
+        self.connections.tolerate_silence(is_unsettled);
+        self.connections.advance(now);
+        self.handle_events();
+        if self.close_by.is_some() {
+            return;
+        }
+        self.exchange_reports();
+        self.warn_of_stops();
+        if !self.new_exits.is_empty() {
+            let exits = std::mem::take(&mut self.new_exits);
+            self.gossip(&self.exits_message(exits));
+        }
+        let messages = self.shrink.advance(&self.members, now);
+        self.send_all(messages);
+        self.repair_ring();
+    }
+}

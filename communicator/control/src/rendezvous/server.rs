@@ -1,0 +1,327 @@
+//! The rendezvous itself.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use crate::connection::{Cause, Connections, Event, Machine};
+use crate::message::{JoinRequest, Message, WIRE_VERSION};
+use crate::{Contact, Error, ErrorKind, Instant, Names, PeerId, Rank, Result, WaitLimits, Welcome};
+
+/// Waits for the ranks of one communicator.
+pub struct Server {
+    connections: Connections,
+    build: String,
+    limits: WaitLimits,
+    fixed: Option<FixedAddress>,
+    nonce: [u8; 16],
+    phase: Phase,
+    opened: Instant,
+    /// The size that the first rank gave, and when it came.
+    size: Option<(u32, Instant)>,
+    names: Names,
+    joined: BTreeMap<Rank, Contact>,
+    /// All that have been heard, each with its rank if it has joined.
+    clients: BTreeMap<PeerId, Option<Rank>>,
+    /// The clients that are in this process, and the message that names the first.
+    local_clients: Vec<PeerId>,
+    hosted_by: Option<Message>,
+    /// The first rank that has named its job, and that name.
+    job: Option<(String, [u8; 8])>,
+    has_warned: bool,
+    /// When the last rank came.
+    completed: Option<Instant>,
+    /// The first objection to a rank, and when it came.
+    clash: Option<(Error, Instant)>,
+    /// The error for a client with another key, and when that was noticed.
+    wrong_key: Option<(Error, Instant)>,
+}
+
+/// What a rendezvous at an address that other jobs may use too has to know.
+pub struct FixedAddress {
+    /// Whether the job has a name, so that only its own ranks find this listener.
+    pub is_named: bool,
+    /// What to do about keys that differ.
+    pub key_advice: String,
+}
+
+enum Phase {
+    Gathering,
+    /// It has failed, and sends this refusal to latecomers until then.
+    Refusing(Message, Instant),
+    /// It waits until then for its last messages to arrive.
+    Closing(Instant),
+    Closed,
+}
+
+/// How long a rendezvous stays open at least, if nobody comes.
+const UNUSED_FOR: Duration = Duration::from_secs(3600);
+/// How long one that has failed goes on telling latecomers why.
+const LINGER: Duration = Duration::from_secs(10);
+/// How long one at a fixed address stays open after all ranks of a job without a name have come,
+/// or after a clash. Two such jobs that start together show only in that a rank comes twice.
+const SECOND_CLAIMS: Duration = Duration::from_secs(1);
+/// How long one at a fixed address waits for its own ranks after a client with another key.
+const AFTER_WRONG_KEY: Duration = Duration::from_secs(5);
+
+impl Server {
+    /// It takes only ranks of this `build`. `nonce` is random.
+    pub fn new(
+        connections: Connections,
+        build: &str,
+        limits: WaitLimits,
+        fixed: Option<FixedAddress>,
+        nonce: [u8; 16],
+        now: Instant,
+    ) -> Self {
+        Self {
+            connections,
+            build: build.into(),
+            limits,
+            fixed,
+            nonce,
+            phase: Phase::Gathering,
+            opened: now,
+            size: None,
+            names: Names::default(),
+            joined: BTreeMap::new(),
+            clients: BTreeMap::new(),
+            local_clients: Vec::new(),
+            hosted_by: None,
+            job: None,
+            has_warned: false,
+            completed: None,
+            clash: None,
+            wrong_key: None,
+        }
+    }
+
+    /// Once this is false, the driver must close the listener before it carries out more actions.
+    /// Otherwise a rank's next communicator could come here.
+    pub fn wants_listener(&self) -> bool {
+        matches!(self.phase, Phase::Gathering | Phase::Refusing(..))
+    }
+
+    /// Whether it has ended, and its sockets may be dropped.
+    pub fn is_closed(&self) -> bool {
+        matches!(self.phase, Phase::Closed)
+    }
+
+    /// Refuses all ranks with `error`, unless they have their answer already.
+    pub fn fail(&mut self, error: Error, now: Instant) {
+        if !matches!(self.phase, Phase::Gathering) {
+            return;
+        }
+        let refusal = Message::Refused(error);
+        let mut clients = Vec::from_iter(self.clients.keys().copied());
+        // The ranks of this process hear last, since they may end it at once.
+        clients.sort_by_key(|client| self.local_clients.contains(client));
+        self.connections.send(clients, &refusal);
+        match self.fixed {
+            // A later rendezvous may need the address.
+            Some(_) => self.close(now),
+            None => self.phase = Phase::Refusing(refusal, now + LINGER),
+        }
+    }
+
+    /// Notes a client with another key. It is most likely an absent rank, which has given up by now.
+    pub fn note_wrong_key(&mut self, client: IpAddr, now: Instant) {
+        if let Some(FixedAddress { key_advice, .. }) = &self.fixed
+            && self.wrong_key.is_none()
+        {
+            let problem =
+                format!("the keys differ between rank 0 and a caller at {client}: {key_advice}");
+            tracing::warn!("{problem}");
+            self.wrong_key = Some((Error::remote(problem), now));
+        }
+    }
+
+    fn gather(&mut self, now: Instant) -> Result<()> {
+        while let Some((client, event)) = self.connections.next_event() {
+            self.handle(client, event, now)?;
+        }
+        if let Some((error, since)) = &self.clash {
+            let waits = self.fixed.is_some() && now - *since <= SECOND_CLAIMS;
+            return if waits { Ok(()) } else { Err(error.clone()) };
+        }
+        let Some((size, since)) = self.size else {
+            // Programs make ids that they never use.
+            return match now - self.opened > self.limits.timeout.max(UNUSED_FOR) {
+                true => Err(Error::new(ErrorKind::Timeout, "the unique id has expired")),
+                false => Ok(()),
+            };
+        };
+        if self.joined.len() < size as usize {
+            return self.wait_for_absent(size, now - since, now);
+        }
+        let is_shared = size > 1 && self.fixed.as_ref().is_some_and(|fixed| !fixed.is_named);
+        if is_shared && now - *self.completed.get_or_insert(now) <= SECOND_CLAIMS {
+            return Ok(());
+        }
+        self.check_reach()?;
+        let contacts = Vec::from_iter(self.joined.values().cloned());
+        for (&rank, contact) in &self.joined {
+            let welcome = Message::Welcome(Welcome::of(rank, &contacts, self.nonce));
+            self.connections.send([contact.endpoint.id], &welcome);
+        }
+        self.close(now);
+        Ok(())
+    }
+
+    fn close(&mut self, now: Instant) {
+        self.phase = Phase::Closing(now + self.connections.timeouts().longest_silence());
+        self.connections.start_closing();
+    }
+
+    fn wait_for_absent(&mut self, size: u32, waited: Duration, now: Instant) -> Result<()> {
+        let absent = || {
+            let count = size as usize - self.joined.len();
+            let ranks = (0..size).map(Rank);
+            let list = self
+                .names
+                .list(ranks.filter(|r| !self.joined.contains_key(r)));
+            format!("{count} of {size} ranks absent: {list}")
+        };
+        if waited > self.limits.timeout {
+            let message = format!("start-up timed out ({}) with {}", self.limits, absent());
+            return Err(Error::new(ErrorKind::Timeout, message));
+        }
+        if waited > self.limits.warn_after && !std::mem::replace(&mut self.has_warned, true) {
+            let absent = absent();
+            let warning = format!("start-up has waited {waited:.0?}, and goes on with {absent}");
+            let clients = self.clients.keys().copied();
+            self.connections.send(clients, &Message::Overdue(warning));
+        }
+        match &self.wrong_key {
+            Some((error, since)) if now - *since > AFTER_WRONG_KEY => Err(error.clone()),
+            _ => Ok(()),
+        }
+    }
+
+    /// A rank that offers only loopback to other hosts would seem to them to have died.
+    fn check_reach(&self) -> Result<()> {
+        // If any such rank is apart from some other, the first is too.
+        let first = self.joined.iter().find(|(_, c)| c.has_only_loopback());
+        let pair = first.and_then(|own| {
+            let mut all = self.joined.iter();
+            Some([own, all.find(|(_, c)| c.stack.is_apart_from(&own.1.stack))?])
+        });
+        let Some(pair) = pair else { return Ok(()) };
+        let [own, other] = pair.map(|(&rank, contact)| self.describe(rank, contact));
+        Err(Error::usage(format_args!(
+            "{own} offers only loopback, which {other} cannot reach; set NCCL_SOCKET_IFNAME there \
+             to an interface that the other hosts reach"
+        )))
+    }
+
+    fn handle(&mut self, client: PeerId, event: Event, now: Instant) -> Result<()> {
+        match (event, *self.clients.entry(client).or_default()) {
+            (Event::Message(Message::Join(request)), None) => self.admit(client, request, now),
+            (Event::Message(Message::Names(names)), None) => self.names = names,
+            (Event::Message(Message::Refused(error)), _) => return Err(error),
+            (Event::Lost(loss), Some(rank)) => {
+                let how = match loss.cause {
+                    Cause::Silent | Cause::Stopped => "went silent",
+                    Cause::Refused | Cause::Stranger => "exited or gave up",
+                };
+                let rank = self.describe(rank, &self.joined[&rank]);
+                return Err(Error::remote(format_args!("{rank} {how} during start-up")));
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn admit(&mut self, client: PeerId, request: JoinRequest, now: Instant) {
+        self.local_clients.extend(request.is_host.then_some(client));
+        let named = self.describe(request.rank, &request.contact);
+        let problem = self.objection(&request, now);
+        if let Some(problem) = problem.or_else(|| self.other_job(request.job?, &named)) {
+            let error = Error::usage(format_args!("{named} {problem}"));
+            self.clash.get_or_insert((error, now));
+            return;
+        }
+        self.clients.insert(client, Some(request.rank));
+        if let Some(message) = &self.hosted_by {
+            self.connections.send([client], message);
+        } else if request.is_host {
+            let message = Message::HostedBy(request.rank, request.contact.host.clone());
+            let clients = self.clients.keys().copied();
+            self.connections
+                .send(clients, self.hosted_by.insert(message));
+        }
+        self.joined.insert(request.rank, request.contact);
+    }
+
+    /// Two jobs that use one port for PyTorch's store read each other's ids there.
+    fn other_job(&mut self, job: [u8; 8], named: &str) -> Option<String> {
+        let (first, expected) = self.job.get_or_insert_with(|| (named.to_owned(), job));
+        (job != *expected).then(|| {
+            format!(
+                "belongs to another job than {first}, but has its id; give each job its own \
+                 MASTER_PORT, or if they are meant to be one, the same ANYCCL_JOB"
+            )
+        })
+    }
+
+    fn objection(&mut self, request: &JoinRequest, now: Instant) -> Option<String> {
+        let JoinRequest { rank, size, .. } = *request;
+        let (expected, _) = *self.size.get_or_insert((size, now));
+        if request.version != WIRE_VERSION || request.build != self.build {
+            return Some(format!(
+                "runs the build {} of anyccl, and the rendezvous {}, which may plan differently; \
+                 install the same anyccl on every host",
+                request.build, self.build
+            ));
+        }
+        let problem = match size != expected || rank.0 >= size {
+            true => format!("says that there are {size} ranks, but another rank says {expected}"),
+            false => {
+                let host = &self.joined.get(&rank)?.host;
+                format!("has joined already, from host {host}")
+            }
+        };
+        Some(match self.fixed {
+            Some(_) => format!(
+                "{problem}; if two jobs meet at port {}, give each its own MASTER_PORT or ANYCCL_JOB",
+                self.connections.endpoint().port
+            ),
+            None => problem,
+        })
+    }
+
+    fn describe(&self, rank: Rank, contact: &Contact) -> String {
+        format!("{} on host {}", self.names.of(rank), contact.host)
+    }
+}
+
+impl Machine for Server {
+    fn connections(&mut self) -> &mut Connections {
+        &mut self.connections
+    }
+
+    fn advance(&mut self, now: Instant) {
+        self.connections.advance(now);
+        if let Phase::Gathering = self.phase
+            && let Err(error) = self.gather(now)
+        {
+            self.fail(error, now);
+        }
+        if let Phase::Refusing(refusal, until) = &self.phase {
+            while let Some((client, _)) = self.connections.next_event() {
+                if self.clients.insert(client, None).is_none() {
+                    self.connections.send([client], refusal);
+                }
+            }
+            let size = self.size.map_or(0, |(size, _)| size as usize);
+            if self.clients.len() >= size || now >= *until {
+                self.close(now);
+            }
+        }
+        if let Phase::Closing(until) = self.phase
+            && (now >= until || self.connections.is_drained())
+        {
+            self.phase = Phase::Closed;
+        }
+    }
+}
