@@ -7,6 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::Rank;
 
+/// Names a peer: the id of its listener.
+pub type PeerId = [u8; 8];
+
 /// How a rank is reached.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Contact {

@@ -30,14 +30,10 @@ use anyccl_host::{Error, ErrorKind, Result};
 use anyccl_planner::Rank;
 use anyccl_process::Instant;
 pub use connection::parse_control_message;
-pub use contact::{Contact, Stack, Welcome};
+pub use contact::{Contact, PeerId, Stack, Welcome};
 pub use driver::{Control, Joiner, Turn, Waker, open_local_rendezvous, open_rendezvous};
 pub use id::UniqueId;
-use id::hash;
 pub use limits::{Cancel, WaitLimits};
 pub use members::{Exit, ExitReason, Members};
 pub use message::{JoinRequest, WIRE_VERSION, encode};
 pub use names::Names;
-
-/// Names a peer: the id of its listener.
-pub type PeerId = [u8; 8];

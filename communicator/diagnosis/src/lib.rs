@@ -18,6 +18,7 @@
 mod chain;
 mod delivery;
 mod journal;
+mod links;
 mod losses;
 mod message;
 mod mismatch;
@@ -34,9 +35,10 @@ use anyccl_planner::Rank;
 use anyccl_process::Instant;
 pub use delivery::{Delivery, Unreceived};
 pub use journal::Calls;
+pub use links::{Chunks, LinkState};
 use message::{Message, Outbox};
 pub use recorder::{Limits, Recorder};
-pub use snapshot::{Chunks, LinkState, Snapshot};
+pub use snapshot::Snapshot;
 pub use trace::trace_events;
 pub use watchdog::{DELIVERY, GRACE, Wait};
 

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use anyccl_control::{Exit, ExitReason};
+use anyccl_control::ExitReason;
 
-use crate::{Error, Instant, Rank, Recorder};
+use crate::{Chunks, Instant, LinkState, Rank, Recorder};
 
 /// One rank of a communicator at one moment.
 pub struct Snapshot<'a> {
@@ -30,40 +30,4 @@ pub struct Snapshot<'a> {
     pub uses_vendor: bool,
     /// Lists the recorders of all communicators of this process.
     pub process: &'a dyn Fn() -> Vec<Arc<Recorder>>,
-}
-
-/// One end of a link.
-#[derive(Clone, Debug)]
-pub struct LinkState {
-    /// The rank at the other end.
-    pub peer: Rank,
-    /// That rank's exit. Read this and `broken` first, so that the rest is as the peer left it.
-    pub exit: Option<Exit>,
-    /// Why and since when its connection is broken.
-    pub broken: Option<(Error, Instant)>,
-    /// Why and since when chunks that were sent are known to be lost.
-    pub loss: Option<(Error, Instant)>,
-    /// Whether this rank is the producer.
-    pub is_outgoing: bool,
-    /// Whether a network carries it. Otherwise both ends see the same counters.
-    pub is_pumped: bool,
-    /// How many chunks this end has moved.
-    pub position: u64,
-    /// A number that changes whenever a chunk moves.
-    pub progress: u64,
-    /// Whether this rank's work cannot finish unless the peer does more.
-    pub needs_peer: bool,
-    /// Whether this rank can see a published chunk that the consumer has yet to take.
-    pub has_untaken: bool,
-}
-
-/// How far the work on a rank's links has come.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Chunks {
-    /// The chunks that have moved.
-    pub moved: u64,
-    /// The chunks that will have, once all submitted work is done.
-    pub demanded: u64,
-    /// Whether any link shows that the device is at work.
-    pub is_active: bool,
 }

@@ -4,6 +4,8 @@
 //! and reports when its peer is lost. Nothing here does I/O or reads a clock. The driver passes in
 //! what happens on the network as [`Input`]s, and carries out the [`Action`]s.
 
+mod event;
+mod io;
 mod liveness;
 mod peer;
 mod resend;
@@ -13,78 +15,14 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use anyccl_socket::Endpoint;
+pub(crate) use event::{Cause, Event, Loss};
+pub use io::{Action, DialStatus, Input, Socket, SocketId};
 pub use liveness::Timeouts;
-use peer::{Connection, Context};
+use peer::{CHECK_EVERY, Connection, Context};
 use resend::Frame;
 
 use crate::message::{Message, encode};
 use crate::{Instant, PeerId};
-
-/// The driver's name for a socket. It stays taken until the [`Action::Reset`] of that socket.
-pub type SocketId = usize;
-
-/// A socket whose other end has proved the pre-shared key.
-#[derive(Clone, Copy, Debug)]
-pub struct Socket {
-    /// Its name in later inputs and actions.
-    pub id: SocketId,
-    /// The address of the other end.
-    pub address: IpAddr,
-    /// Whether the other end is on another host.
-    pub is_remote: bool,
-}
-
-/// What has happened on the network.
-#[derive(Debug)]
-pub enum Input {
-    /// The listener has accepted a socket.
-    Accepted(Socket),
-    /// A dial has made progress, or has ended.
-    Dial(PeerId, DialStatus),
-    /// A frame has arrived.
-    Received(SocketId, Vec<u8>),
-    /// The other end has closed the socket in order.
-    Closed(SocketId),
-    /// The socket has ended in any other way, which may be a firewall's doing.
-    Broken(SocketId),
-}
-
-/// How far a dial has come.
-#[derive(Debug)]
-pub enum DialStatus {
-    /// It goes on.
-    Pending {
-        /// Whether the peer's host has taken the connection, and only its process has yet to answer.
-        host_answers: bool,
-        /// Why each address has failed so far.
-        problems: String,
-    },
-    /// The peer has answered.
-    Connected(Socket),
-    /// The peer's listener is not there.
-    Refused {
-        /// Whether another job's listener is in its place.
-        by_stranger: bool,
-        /// The error's text.
-        detail: String,
-    },
-}
-
-/// What the driver must do on the network.
-#[derive(Debug)]
-pub enum Action {
-    /// Dials an endpoint, first at the address that has led to it before. The dial goes on until it
-    /// is connected, refused or cancelled.
-    Dial(Endpoint, Option<IpAddr>),
-    /// Lets a refusal end the dial. Without this, one from another host may be a firewall's.
-    TrustRefusals(PeerId),
-    /// Drops the dial.
-    CancelDial(PeerId),
-    /// Sends a frame.
-    Send(SocketId, Vec<u8>),
-    /// Drops a socket with a reset, so that the other end does not conclude that this one has left.
-    Reset(SocketId),
-}
 
 /// A state machine that talks over [`Connections`], as its driver sees it.
 pub trait Machine {
@@ -106,36 +44,6 @@ pub struct Connections {
     next_check: Instant,
 }
 
-pub(crate) enum Event {
-    Message(Message),
-    /// The connection is retired from now on.
-    Lost(Loss),
-}
-
-/// Why a connection has ended.
-pub(crate) struct Loss {
-    pub cause: Cause,
-    /// Whether the peer has ever answered.
-    pub has_connected: bool,
-    /// Whether it has also sent a message.
-    pub has_spoken: bool,
-    pub detail: String,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Cause {
-    /// The peer's host answers, and its listener is not there.
-    Refused,
-    /// Another job's listener is in its place.
-    Stranger,
-    /// Its host does not answer.
-    Silent,
-    /// Its host answers, and its process does not.
-    Stopped,
-}
-
-/// How often every connection's timeouts are checked.
-const CHECK_EVERY: Duration = Duration::from_millis(100);
 const LONGEST_HELLO: Duration = Duration::from_secs(120);
 
 impl Connections {

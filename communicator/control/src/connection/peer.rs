@@ -15,7 +15,7 @@ use anyccl_socket::Endpoint;
 
 use super::liveness::{Liveness, Timeouts};
 use super::resend::{Frame, Unacknowledged};
-use super::{Action, CHECK_EVERY, Cause, DialStatus, Event, Loss, Socket, SocketId};
+use super::{Action, Cause, DialStatus, Event, Loss, Socket, SocketId};
 use crate::message::{Message, encode};
 use crate::{Instant, PeerId};
 
@@ -62,6 +62,8 @@ struct Dial {
     problems: String,
 }
 
+/// How often every connection's timeouts are checked.
+pub(super) const CHECK_EVERY: Duration = Duration::from_millis(100);
 const BETWEEN_DIALS: Duration = Duration::from_millis(20);
 
 impl Context {

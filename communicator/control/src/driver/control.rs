@@ -32,7 +32,7 @@ pub struct Control {
 
 /// What the layer above is given on the control thread, at least every 100 ms.
 pub struct Turn<'a> {
-    /// A time by which all that had arrived is in `events`, however late this turn comes.
+    /// When the sockets were read. A turn that runs late must not take a later time for a timeout.
     pub now: Instant,
     /// What has happened since the last turn.
     pub events: Vec<Event>,

@@ -11,11 +11,11 @@ use super::rendezvous::is_hosted_here;
 use super::search::Search;
 use super::stack::own_stack;
 use crate::connection::{Connections, Machine};
+use crate::id::hash;
 use crate::message::{JoinRequest, WIRE_VERSION};
 use crate::rendezvous::{Client, Target};
 use crate::{
-    Cancel, Contact, Instant, Members, Rank, Result, UniqueId, WaitLimits, Welcome, hash,
-    interfaces,
+    Cancel, Contact, Instant, Members, Rank, Result, UniqueId, WaitLimits, Welcome, interfaces,
 };
 
 /// A rank that listens for its neighbours, and has yet to be told who they are.

@@ -3,7 +3,8 @@
 use std::net::IpAddr;
 use std::os::unix::fs::MetadataExt;
 
-use crate::{Result, Stack, hash, interfaces};
+use crate::id::hash;
+use crate::{Result, Stack, interfaces};
 
 pub(super) fn own_stack() -> Result<Stack> {
     let boot = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
