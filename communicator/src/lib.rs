@@ -58,8 +58,8 @@ pub use anyccl_settings::{
 };
 pub use call::{Call, Extent, Memory, MemoryMut};
 pub use communicator::{Communicator, Statistics};
-pub use device::{Buffer, Device, HostAddresses};
-pub use runtime::{Contents, PluginReport, Runtime};
+pub use device::{Buffer, Device};
+pub use runtime::{Contents, HostAddresses, PluginReport, Runtime};
 pub use schedule::{Group, Pending};
 
 /// Changes with anything that ranks must do alike: messages, plans and the link protocol.

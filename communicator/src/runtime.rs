@@ -1,5 +1,7 @@
 //! What the communicators of a process share.
 
+mod addresses;
+mod cores;
 mod devices;
 mod logging;
 mod process;
@@ -9,15 +11,17 @@ mod transports;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+pub use addresses::HostAddresses;
 use anyccl_control::{configured_id, launched_id, open_local_rendezvous, open_rendezvous};
 use anyccl_host::{NetContext, Plugin};
 use anyccl_loader::Catalogue;
 use anyccl_process::PerProcess;
 use anyccl_socket::Key;
+use cores::CoreShare;
+pub(crate) use cores::Cores;
 pub use report::{Contents, PluginReport};
 pub(crate) use transports::Misconfigured;
 
-use crate::communicator::CoreShare;
 use crate::{BUILD, Device, Launch, Result, Settings, UniqueId};
 
 /// Settings, plugins and open devices: what a process's communicators share. Clones are the same.
@@ -72,10 +76,6 @@ impl Runtime {
     /// Its settings.
     pub fn settings(&self) -> &Settings {
         &self.0.settings
-    }
-
-    pub(crate) fn loaded_plugins(&self) -> impl Iterator<Item = Plugin> {
-        self.0.catalogue.loaded()
     }
 
     pub(crate) fn core_share(&self) -> &CoreShare {

@@ -11,11 +11,11 @@ use anyccl_socket::Key;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::cores::Cores;
 use super::fallback::{self, RdmaStatus};
 use super::monitor::Monitor;
 use super::{Communicator, Condition, Inner, float8, member, misconfigured, proximity};
 use crate::link::{LinkSetup, direct_ports};
+use crate::runtime::Cores;
 use crate::{BUILD, Cancel, Device, Error, Result, Runtime, UniqueId, vendor};
 
 /// What a rank needs of the others before it can describe itself.
@@ -259,7 +259,7 @@ fn agree(
     fallback::check_rdma(runtime, &topology, condition, &rdma, share)?;
     fallback::check_encryption(settings, &topology, condition, &ports);
     Ok(Agreed {
-        link_setup: LinkSetup::new(condition.clone(), secret, ports, addresses, direct),
+        link_setup: LinkSetup::new(condition.members.clone(), secret, ports, addresses, direct),
         topology,
         knows_places,
         offers,

@@ -3,7 +3,6 @@
 mod calls;
 mod client;
 mod condition;
-mod cores;
 mod exit;
 mod fallback;
 mod float8;
@@ -30,7 +29,6 @@ use anyccl_scheduler::{Backoff, End, Queue};
 use anyccl_socket::Key;
 
 pub(crate) use condition::Condition;
-pub(crate) use cores::CoreShare;
 pub(crate) use hold::Hold;
 use parking_lot::Mutex;
 pub(crate) use watch::Wait;

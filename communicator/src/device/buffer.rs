@@ -14,6 +14,13 @@ pub struct Buffer<T> {
     element: PhantomData<T>,
 }
 
+impl Device {
+    /// Allocates `len` zeroed elements.
+    pub fn alloc<T: Element>(&self, len: usize) -> Result<Buffer<T>> {
+        Buffer::zeroed(self, len)
+    }
+}
+
 impl<T: Element> Buffer<T> {
     /// The number of elements.
     pub fn len(&self) -> usize {
@@ -40,20 +47,20 @@ impl<T: Element> Buffer<T> {
     /// Copies `data` in, from element `at` on, and waits for the copy.
     pub fn write(&mut self, at: usize, data: &[T]) -> Result<()> {
         let to = self.locate(at, data.len())?;
-        let (from, bytes) = (data.as_ptr() as u64, size_of_val(data) as u64);
+        let from = data.as_ptr() as u64;
         // SAFETY: `locate` has checked the range, and the slice is other memory.
-        unsafe { self.device.transfer(to, from, bytes) }
+        unsafe { self.device.transfer(to, from, size_of_val(data) as u64) }
     }
 
     /// Fills `out`, from element `at` on, and waits for the copy.
     pub fn read(&self, at: usize, out: &mut [T]) -> Result<()> {
         let from = self.locate(at, out.len())?;
-        let (to, bytes) = (out.as_mut_ptr() as u64, size_of_val(out) as u64);
+        let to = out.as_mut_ptr() as u64;
         // SAFETY: `locate` has checked the range, and any bits are a valid element.
-        unsafe { self.device.transfer(to, from, bytes) }
+        unsafe { self.device.transfer(to, from, size_of_val(out) as u64) }
     }
 
-    pub(super) fn zeroed(device: &Device, len: usize) -> Result<Self> {
+    fn zeroed(device: &Device, len: usize) -> Result<Self> {
         let bytes = (len as u64).checked_mul(T::DATA_TYPE.bytes());
         let bytes =
             bytes.ok_or_else(|| Error::argument(format_args!("{len} is too many elements")))?;
@@ -66,7 +73,8 @@ impl<T: Element> Buffer<T> {
         // A few zeros from the host, which then double on the device.
         let zeros = vec![T::zeroed(); len.min(1 << 16)];
         buffer.write(0, &zeros)?;
-        let (start, mut done) = (buffer.address(), size_of_val(&zeros[..]) as u64);
+        let start = buffer.address();
+        let mut done = size_of_val(&zeros[..]) as u64;
         while done < bytes {
             let more = done.min(bytes - done);
             // SAFETY: both ranges lie in the buffer, one after the other.

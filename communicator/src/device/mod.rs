@@ -1,6 +1,5 @@
 //! A device as users see it, and its memory.
 
-mod addresses;
 mod buffer;
 
 use std::fmt;
@@ -8,8 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-pub use addresses::HostAddresses;
-use anyccl_host::{DeviceContext, DeviceSlice, Element, Float8, LiveStream, OwnedStream, Result};
+use anyccl_host::{DeviceContext, DeviceSlice, Float8, LiveStream, OwnedStream, Result};
 use anyccl_plugin_api::abi::{self, DeviceProperties, Stream};
 use anyccl_scheduler::{Arena, MemoryLimit};
 use anyccl_settings::Settings;
@@ -51,11 +49,6 @@ impl Device {
     /// Makes it the calling thread's current device, as its runtime understands that.
     pub fn make_current(&self) -> Result<()> {
         self.0.core.context.make_current()
-    }
-
-    /// Allocates `len` zeroed elements.
-    pub fn alloc<T: Element>(&self, len: usize) -> Result<Buffer<T>> {
-        Buffer::zeroed(self, len)
     }
 
     /// Makes a stream that is not ordered against any other.

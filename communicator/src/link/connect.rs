@@ -8,6 +8,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use anyccl_control::Members;
+use anyccl_diagnosis::GRACE;
 use anyccl_host::{Connection, Error, ErrorKind, Result};
 use anyccl_planner::{Executor, LinkKey, Rank, RouteKind};
 use anyccl_plugin_api::abi::{self, Address, LinkControl};
@@ -15,17 +17,15 @@ use anyccl_process::Instant;
 use anyccl_scheduler::{
     Arena, Block, Direction, End, EndKey, HEADER_BYTES, Links, Queue, SLOTS, Wire,
 };
+use anyccl_socket::Key;
 
 use super::direct::{Placer, Port};
 use super::greeting;
 use super::slabs::{Location, Slabs};
-use crate::communicator::Condition;
-use anyccl_diagnosis::GRACE;
-use anyccl_socket::Key;
 
 /// What a rank needs to make links, and the links that it is making.
 pub(crate) struct LinkSetup {
-    condition: Arc<Condition>,
+    members: Arc<Members>,
     secret: Key,
     ports: Vec<Port>,
     /// Every rank's listeners, in the order of its ports.
@@ -66,14 +66,14 @@ const _: () = assert!(size_of::<DeviceHeader>() as u64 <= HEADER_BYTES);
 
 impl LinkSetup {
     pub fn new(
-        condition: Arc<Condition>,
+        members: Arc<Members>,
         secret: Key,
         ports: Vec<Port>,
         addresses: Vec<Vec<Address>>,
         direct: Vec<Vec<bool>>,
     ) -> Self {
         Self {
-            condition,
+            members,
             secret,
             placers: ports.iter().map(|_| Placer::default()).collect(),
             ports,
@@ -122,7 +122,7 @@ impl LinkSetup {
                     Some(Stage::Lost(error, Instant::now()))
                 }
                 Err(error) => {
-                    let peer = self.condition.describe(key.0.peer);
+                    let peer = self.members.describe(key.0.peer);
                     return Err(error.within(format_args!("cannot make a link with {peer}")));
                 }
             };
@@ -132,7 +132,7 @@ impl LinkSetup {
     }
 
     fn accept(&mut self) -> Result<()> {
-        let rank = self.condition.rank;
+        let rank = self.members.rank;
         for port in &mut self.ports {
             while let Some((connection, greeting)) = port.listener.accept()? {
                 match greeting::read(&self.secret, rank, &greeting) {
@@ -164,7 +164,7 @@ impl LinkSetup {
         let (header, ring, pumped) = loop {
             stage = match (stage, route.kind) {
                 (Stage::Lost(error, since), _)
-                    if since.elapsed() > GRACE && !self.condition.has_exited(link.peer) =>
+                    if since.elapsed() > GRACE && self.members.exit(link.peer).is_none() =>
                 {
                     return Err(error);
                 }
@@ -270,9 +270,9 @@ impl LinkSetup {
     }
 
     fn connect(&self, queue: &Queue, link: LinkKey, transport: &str) -> Result<Connection> {
-        let port = &self.ports[position(queue, self.condition.rank, transport)];
+        let port = &self.ports[position(queue, self.members.rank, transport)];
         let address = &self.addresses[link.peer.index()][position(queue, link.peer, transport)];
-        let greeting = greeting::write(&self.secret, self.condition.rank, link);
+        let greeting = greeting::write(&self.secret, self.members.rank, link);
         port.net
             .connect(port.index, &port.credentials, address, &greeting)
     }

@@ -75,7 +75,7 @@ impl Runtime {
 
     /// Loads every plugin, and gives the JSON Schema of the settings file with their options.
     pub fn schema(&self) -> String {
-        let declarations = self.loaded_plugins().map(|plugin| plugin.declaration());
+        let declarations = self.0.catalogue.loaded().map(|plugin| plugin.declaration());
         Settings::schema_with(&Vec::from_iter(declarations))
     }
 

@@ -130,7 +130,11 @@ impl Runtime {
 
     /// The names of the plugins that declare a role.
     pub(crate) fn plugins_with(&self, role: u32) -> Vec<String> {
-        let plugins = self.loaded_plugins().filter(|plugin| plugin.has_role(role));
+        let plugins = self
+            .0
+            .catalogue
+            .loaded()
+            .filter(|plugin| plugin.has_role(role));
         plugins.map(|plugin| plugin.name).collect()
     }
 
@@ -155,7 +159,7 @@ impl Runtime {
     fn allowed_plugins(&self) -> Result<Vec<Plugin>> {
         let mut plugins = Vec::new();
         match &self.settings().transports {
-            None => plugins.extend(self.loaded_plugins().filter(|p| p.net().is_some())),
+            None => plugins.extend(self.0.catalogue.loaded().filter(|p| p.net().is_some())),
             Some(names) => {
                 for name in names {
                     match self.0.catalogue.get(name) {

@@ -12,7 +12,7 @@ const MOST_THREADS: u32 = 8;
 
 /// The cores that a rank may run on.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(super) struct Cores {
+pub(crate) struct Cores {
     /// A quota may make it less than the range holds.
     pub count: u32,
     /// The lowest of their numbers. Launchers bind ranks to the same cores, or to different ones.
@@ -47,7 +47,7 @@ impl Default for CoreShare {
 
 impl CoreShare {
     /// The threads for a rank with `own` cores. `on_host` has those of all of its host's ranks.
-    pub(super) fn threads(&self, own: Cores, on_host: impl Iterator<Item = Cores>) -> u32 {
+    pub(crate) fn threads(&self, own: Cores, on_host: impl Iterator<Item = Cores>) -> u32 {
         let sharers = on_host.filter(|other| other.first == own.first).count();
         let share = (own.count / sharers.max(1) as u32).max(1);
         // It orders nothing.

@@ -21,7 +21,7 @@ pub struct HostAddresses {
 impl HostAddresses {
     /// Loads the runtime's plugins, but no GPU runtime.
     pub fn new(runtime: &Runtime) -> Self {
-        let plugins = runtime.loaded_plugins();
+        let plugins = runtime.0.catalogue.loaded();
         Self {
             plugins: plugins.filter(|p| p.device().is_some()).collect(),
             passed: Box::new([const { AtomicU64::new(0) }; _]),
