@@ -1,49 +1,12 @@
 // Capture and replay. A replay runs the nodes in the order in which they were added.
 
-struct hipGraphNode {
-  // Enqueues the node's work, when the graph is launched.
-  std::function<void(hipStream_t)> enqueue;
-  bool is_leaf = true;
-};
-
 struct hipUserObject {
   std::shared_ptr<void> reference;
-};
-
-struct ihipGraph {
-  unsigned long long id;
-  hipStream_t origin;
-  hipStreamCaptureMode mode;
-  std::thread::id thread;
-  bool invalidated = false;
-  std::list<hipGraphNode> nodes = {};
-  std::vector<std::shared_ptr<void>> objects = {};
 };
 
 struct hipGraphExec {
   ihipGraph graph;
 };
-
-static thread_local hipStreamCaptureMode capture_mode = hipStreamCaptureModeGlobal;
-
-static void refuse_in_capture(hipStream_t stream, hipError_t error) {
-  if (!stream->capture) return;
-  stream->capture->invalidated = true;
-  throw error;
-}
-
-// For the calls that a capture forbids, unless the thread's mode is relaxed.
-static void disturb_captures() {
-  if (capture_mode == hipStreamCaptureModeRelaxed) return;
-  for (hipStream_t stream : streams) {
-    const hipGraph_t graph = stream->capture;
-    if (!graph || graph->mode == hipStreamCaptureModeRelaxed) continue;
-    const bool global =
-        graph->mode == hipStreamCaptureModeGlobal && capture_mode == hipStreamCaptureModeGlobal;
-    if (global || graph->thread == std::this_thread::get_id())
-      refuse_in_capture(stream, hipErrorStreamCaptureUnsupported);
-  }
-}
 
 static hipGraphNode_t add_node(hipGraph_t graph, const hipGraphNode_t* after, size_t count,
                                std::function<void(hipStream_t)> enqueue) {

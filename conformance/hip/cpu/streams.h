@@ -49,8 +49,43 @@ static auto& streams = *new std::set<hipStream_t>;
 static auto& events = *new std::set<hipEvent_t>;
 static hipStream_t default_streams[kDevices];
 
-static void disturb_captures();
-static void refuse_in_capture(hipStream_t stream, hipError_t error);
+struct hipGraphNode {
+  // Enqueues the node's work, when the graph is launched.
+  std::function<void(hipStream_t)> enqueue;
+  bool is_leaf = true;
+};
+
+// The graph that a stream is captured into.
+struct ihipGraph {
+  unsigned long long id;
+  hipStream_t origin;
+  hipStreamCaptureMode mode;
+  std::thread::id thread;
+  bool invalidated = false;
+  std::list<hipGraphNode> nodes = {};
+  std::vector<std::shared_ptr<void>> objects = {};
+};
+
+static thread_local hipStreamCaptureMode capture_mode = hipStreamCaptureModeGlobal;
+
+static void refuse_in_capture(hipStream_t stream, hipError_t error) {
+  if (!stream->capture) return;
+  stream->capture->invalidated = true;
+  throw error;
+}
+
+// For the calls that a capture forbids, unless the thread's mode is relaxed.
+static void disturb_captures() {
+  if (capture_mode == hipStreamCaptureModeRelaxed) return;
+  for (hipStream_t stream : streams) {
+    const hipGraph_t graph = stream->capture;
+    if (!graph || graph->mode == hipStreamCaptureModeRelaxed) continue;
+    const bool global =
+        graph->mode == hipStreamCaptureModeGlobal && capture_mode == hipStreamCaptureModeGlobal;
+    if (global || graph->thread == std::this_thread::get_id())
+      refuse_in_capture(stream, hipErrorStreamCaptureUnsupported);
+  }
+}
 
 static void await(const Signal& signal) {
   if (signal.valid()) signal.wait();

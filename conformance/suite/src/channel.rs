@@ -11,7 +11,7 @@ use std::time::Duration;
 use rustix::process::{Pid, Signal, kill_process, set_parent_process_death_signal};
 use serde::{Deserialize, Serialize};
 
-use crate::rule::{Kind, Outcome};
+use crate::outcome::{Kind, Outcome};
 use crate::wait::within;
 
 /// Tells the program that it is a child, whose standard input is its channel.

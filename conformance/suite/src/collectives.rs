@@ -4,10 +4,11 @@ use anyccl::{
     Buffer, Call, Collective, Communicator, DataType, Group, Op, Rank, Runtime, Settings, UniqueId,
 };
 
-use crate::child::Peer;
 use crate::options::{options, variable_prefix};
+use crate::outcome::Kind;
+use crate::peer::Peer;
 use crate::plugin::{self, subject};
-use crate::rule::{Kind, rules};
+use crate::rule::rules;
 use crate::wait::limit;
 
 rules! { Collectives;

@@ -9,8 +9,9 @@ use anyccl_plugin_api::{Device, Result};
 use crate::device::{self, PluginFile};
 use crate::net::Network;
 use crate::options::options;
+use crate::outcome::skip;
 use crate::plugin::{host, subject};
-use crate::rule::{rules, skip};
+use crate::rule::rules;
 
 rules! { Options;
     1 Plain(declares_well_formed_options) "Each declared option has its own lower-case name, a known kind and a description, choices only if it is a choice, and no variable but one of NCCL's.";

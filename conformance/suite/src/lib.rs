@@ -8,16 +8,20 @@
 //!   ends at the first panic, so nothing has to be cleaned up after a broken plugin.
 //! - A child goes on to the next rule while all is well, since a GPU runtime takes a second to start.
 
+mod calling;
 mod channel;
 mod child;
 mod collectives;
 mod declaration;
 pub mod device;
+mod file;
 pub mod fused;
 mod net;
 mod options;
+mod outcome;
 mod output;
 mod pages;
+mod peer;
 mod plugin;
 mod report;
 mod rule;

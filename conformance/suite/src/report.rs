@@ -9,7 +9,8 @@ use serde_json::json;
 
 use crate::Output;
 use crate::options::Options;
-use crate::rule::{Group, Kind, Outcome, Rule};
+use crate::outcome::{Kind, Outcome};
+use crate::rule::{Group, Rule};
 
 pub(crate) struct Entry {
     pub rule: &'static Rule,

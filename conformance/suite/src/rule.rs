@@ -1,10 +1,9 @@
 //! The registry of rules.
 
-use serde::{Deserialize, Serialize};
-
 use crate::device::PluginFile;
 use crate::fused::Arena;
 use crate::net::Network;
+use crate::outcome::Kind;
 
 /// One numbered rule, and the case that checks it.
 pub(crate) struct Rule {
@@ -50,23 +49,6 @@ pub(crate) enum Group {
     Collectives,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub(crate) enum Kind {
-    Device,
-    Net,
-}
-
-/// How a rule ended, and why.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Outcome {
-    Passed,
-    Failed(String),
-    Skipped(String),
-    /// The plugin cannot run on this host.
-    Unavailable(String),
-}
-
 /// Registers a group's rules, each as `NUMBER Check(function) "text";`.
 macro_rules! rules {
     ($group:ident; $($number:literal $check:ident($function:expr) $text:literal;)*) => {$(
@@ -110,9 +92,4 @@ impl Group {
             _ => (self >= Self::Net) == (kind == Kind::Net),
         }
     }
-}
-
-/// Ends the running rule without a verdict.
-pub(crate) fn skip(reason: impl ToString) -> ! {
-    std::panic::resume_unwind(Box::new(Outcome::Skipped(reason.to_string())))
 }

@@ -8,8 +8,9 @@ use anyhow::{Context, Result, ensure};
 
 use crate::channel::{Channel, Message, Process};
 use crate::options::{OPTIONS, Options};
+use crate::outcome::{Kind, Outcome};
 use crate::report::{self, Entry, Report};
-use crate::rule::{Check, Group, Kind, Outcome, Rule};
+use crate::rule::{Check, Group, Rule};
 use crate::{child, plugin};
 
 const RULE_SECONDS: f64 = 120.0;

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::rule::skip;
+use crate::outcome::skip;
 use crate::wait::{limit, within};
 
 /// How often something is made and released in search of a leak.

@@ -5,10 +5,11 @@ use std::ops::Deref;
 use std::ptr::null_mut;
 
 use anyccl_gpu::{Context, Hardware, Registry, call};
+use anyccl_plugin_api::abi::Stream;
 use anyccl_plugin_api::{Error, Result};
 use anyccl_vendor::{NCCL, Product};
 use cudarc::driver::sys::CUdevice_attribute::{self, *};
-use cudarc::driver::sys::{CUcontext, CUdevice, CUresult, CUstreamCaptureMode};
+use cudarc::driver::sys::{CUcontext, CUdevice, CUresult, CUstream, CUstreamCaptureMode};
 
 use crate::driver::{self, Code, Driver};
 use crate::properties;
@@ -34,6 +35,10 @@ pub struct Entered<'a> {
     pushed: bool,
     capture_mode: CUstreamCaptureMode,
     this_thread: PhantomData<*mut ()>,
+}
+
+pub(crate) fn raw_stream(stream: Stream) -> CUstream {
+    std::ptr::without_provenance_mut(stream.0)
 }
 
 impl Context for Primary {
@@ -97,7 +102,7 @@ impl Context for Primary {
     }
 
     fn hardware(&self) -> Result<Hardware> {
-        properties::describe(self)
+        properties::describe(self.driver, self.device, |which| self.attribute(which))
     }
 
     fn make_current(&self) -> Result<()> {

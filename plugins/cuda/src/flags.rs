@@ -9,8 +9,7 @@ use cudarc::driver::sys::{
     CUstreamWriteValue_flags,
 };
 
-use crate::context::Entered;
-use crate::stream;
+use crate::context::{Entered, raw_stream};
 
 /// The most operations that the driver takes in one call.
 const BATCH: usize = 255;
@@ -57,7 +56,7 @@ unsafe fn enqueue(
     mut operations: Vec<CUstreamBatchMemOpParams>,
 ) -> Result<()> {
     operations.chunks_mut(BATCH).try_for_each(|batch| {
-        let (stream, count) = (stream::raw(stream), batch.len() as u32);
+        let (stream, count) = (raw_stream(stream), batch.len() as u32);
         // SAFETY: the batch has `count` operations, and the caller promises the rest.
         unsafe {
             call!(

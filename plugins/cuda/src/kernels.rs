@@ -7,8 +7,7 @@ use anyccl_gpu::{Grid, Kernel, Kernels, Module, call};
 use anyccl_plugin_api::abi::Stream;
 use anyccl_plugin_api::{Host, Result};
 
-use crate::context::Entered;
-use crate::stream;
+use crate::context::{Entered, raw_stream};
 
 const PTX: &str = concat!(include_str!("../kernel/kernel.ptx"), "\0");
 
@@ -55,7 +54,7 @@ impl Kernels for Entered<'_> {
             end,
         ];
         let function = without_provenance_mut(kernel.0);
-        let (stream, extra) = (stream::raw(stream), extra.as_mut_ptr());
+        let (stream, extra) = (raw_stream(stream), extra.as_mut_ptr());
         // SAFETY: the driver only reads `extra`, during the call. The caller promises the rest.
         unsafe {
             call!(

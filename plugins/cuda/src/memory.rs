@@ -13,8 +13,7 @@ use cudarc::driver::sys::{
     CUpointer_attribute,
 };
 
-use crate::context::Entered;
-use crate::stream;
+use crate::context::{Entered, raw_stream};
 
 impl Memory for Entered<'_> {
     fn alloc(&self, kind: MemoryKind, bytes: usize) -> Result<u64> {
@@ -83,7 +82,7 @@ impl Memory for Entered<'_> {
 
     unsafe fn copy(&self, stream: Stream, to: u64, from: u64, bytes: usize) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { call!(self, cuMemcpyAsync(to, from, bytes, stream::raw(stream))) }
+        unsafe { call!(self, cuMemcpyAsync(to, from, bytes, raw_stream(stream))) }
     }
 
     fn export(&self, address: u64) -> Result<Exported> {

@@ -2,17 +2,19 @@
 
 use anyccl_gpu::{Hardware, call, text};
 use anyccl_plugin_api::Result;
-use cudarc::driver::sys::CUdevice_attribute::*;
+use cudarc::driver::sys::CUdevice_attribute::{self, *};
 use cudarc::driver::sys::{CUdevice, CUuuid};
 
-use crate::context::Primary;
 use crate::driver::Driver;
 
 /// From V100 to H100, NVLink carries at least this fraction of the memory's bandwidth.
 const NVLINK_FRACTION: u64 = 10;
 
-pub(crate) fn describe(context: &Primary) -> Result<Hardware> {
-    let (driver, device) = (context.driver, context.device);
+pub(crate) fn describe(
+    driver: &Driver,
+    device: CUdevice,
+    attribute: impl Fn(CUdevice_attribute) -> Result<u32>,
+) -> Result<Hardware> {
     // SAFETY: `text` gives a buffer of that length.
     let (name, pci_address) = unsafe {
         (
@@ -20,7 +22,7 @@ pub(crate) fn describe(context: &Primary) -> Result<Hardware> {
             text(|buffer, length| call!(driver, cuDeviceGetPCIBusId(buffer, length, device)))?,
         )
     };
-    let number = |attribute| context.attribute(attribute).map(u64::from);
+    let number = |which| attribute(which).map(u64::from);
     Ok(Hardware {
         name,
         pci_address,

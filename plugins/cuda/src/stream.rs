@@ -6,20 +6,16 @@ use anyccl_gpu::{Capture, Streams, When, call};
 use anyccl_plugin_api::Result;
 use anyccl_plugin_api::abi::{Callback, Event, Flag, Stream};
 use cudarc::driver::sys::{
-    CUevent, CUevent_flags, CUevent_record_flags, CUevent_wait_flags, CUresult, CUstream,
-    CUstream_flags, CUstreamCaptureStatus, CUuserObject_flags, CUuserObjectRetain_flags,
+    CUevent, CUevent_flags, CUevent_record_flags, CUevent_wait_flags, CUresult, CUstream_flags,
+    CUstreamCaptureStatus, CUuserObject_flags, CUuserObjectRetain_flags,
 };
 
-use crate::context::Entered;
+use crate::context::{Entered, raw_stream};
 use crate::driver::Code;
 use crate::flags;
 
 /// `CU_STREAM_LEGACY`, the explicit name of stream zero.
 const LEGACY: Stream = Stream(1);
-
-pub(crate) fn raw(stream: Stream) -> CUstream {
-    without_provenance_mut(stream.0)
-}
 
 impl Streams for Entered<'_> {
     fn stream_create(&self) -> Result<Stream> {
@@ -31,12 +27,12 @@ impl Streams for Entered<'_> {
 
     unsafe fn stream_destroy(&self, stream: Stream) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { call!(self, cuStreamDestroy_v2(raw(stream))) }
+        unsafe { call!(self, cuStreamDestroy_v2(raw_stream(stream))) }
     }
 
     unsafe fn stream_synchronize(&self, stream: Stream) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { call!(self, cuStreamSynchronize(raw(stream))) }
+        unsafe { call!(self, cuStreamSynchronize(raw_stream(stream))) }
     }
 
     fn event_create(&self) -> Result<Event> {
@@ -65,7 +61,7 @@ impl Streams for Entered<'_> {
             When::Now => CUevent_record_flags::CU_EVENT_RECORD_DEFAULT,
             When::OnReplay => CUevent_record_flags::CU_EVENT_RECORD_EXTERNAL,
         };
-        let (event, stream) = (raw_event(event), raw(stream));
+        let (event, stream) = (raw_event(event), raw_stream(stream));
         // SAFETY: the caller's promise.
         unsafe { call!(self, cuEventRecordWithFlags(event, stream, how as u32)) }
     }
@@ -75,7 +71,7 @@ impl Streams for Entered<'_> {
             When::Now => CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT,
             When::OnReplay => CUevent_wait_flags::CU_EVENT_WAIT_EXTERNAL,
         };
-        let (event, stream) = (raw_event(event), raw(stream));
+        let (event, stream) = (raw_event(event), raw_stream(stream));
         // SAFETY: the caller's promise.
         unsafe { call!(self, cuStreamWaitEvent(stream, event, how as u32)) }
     }
@@ -96,7 +92,7 @@ impl Streams for Entered<'_> {
             return Ok(None);
         }
         let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-        let (stream, mut id, mut graph) = (raw(stream), 0, null_mut());
+        let (stream, mut id, mut graph) = (raw_stream(stream), 0, null_mut());
         // SAFETY: the pointers are writable, and the last two are optional.
         unsafe {
             call!(

@@ -18,7 +18,8 @@ use anyccl_plugin_api::{
 };
 use anyccl_vendor::Library;
 
-use crate::gpu::{self, Gpu};
+use crate::alloc::alloc;
+use crate::gpu::Gpu;
 use crate::{Capture, Context, Memory, Streams, When};
 
 /// An open GPU, with every capability.
@@ -84,7 +85,7 @@ impl<C: Context> Device for GpuDevice<C> {
     }
 
     fn alloc(&self, kind: MemoryKind, bytes: u64) -> Result<Allocation> {
-        gpu::alloc(&self.enter()?, kind, bytes)
+        alloc(&self.enter()?, kind, bytes)
     }
 
     unsafe fn map_host(&self, host: *mut c_void, bytes: u64) -> Result<u64> {

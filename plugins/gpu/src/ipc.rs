@@ -8,7 +8,8 @@ use anyccl_plugin_api::abi::{IPC_HANDLE_BYTES, IpcHandle, MemoryKind, Text};
 use anyccl_plugin_api::{Error, Ipc, Result};
 use bytemuck::{Pod, Zeroable, cast};
 
-use crate::gpu::{Gpu, cannot_allocate};
+use crate::alloc::cannot_allocate;
+use crate::gpu::{Gpu, Shared};
 use crate::{Context, Exported, GpuDevice, Memory};
 
 /// Runtimes pack smaller allocations into blocks of this size, and a handle opens a whole block.
@@ -24,13 +25,6 @@ struct Contents {
     /// Random, to tell that process from another that has the same address.
     nonce: u64,
     unused: [u8; IPC_HANDLE_BYTES - size_of::<Exported>() - 16],
-}
-
-pub(crate) struct Shared<C: Context> {
-    handle: IpcHandle,
-    /// Keeps the context alive, even if the rank that shared has closed its device.
-    owner: Arc<Gpu<C>>,
-    references: usize,
 }
 
 impl<C: Context> Ipc for GpuDevice<C> {

@@ -10,65 +10,8 @@ use std::ffi::{CStr, c_void};
 use std::os::fd::OwnedFd;
 
 use anyccl_kernel::Grid;
-use anyccl_plugin_api::abi::{
-    Callback, Event, FLOAT8_OCP, Flag, MemoryKind, OPTION_LIBRARY, Stream,
-};
-use anyccl_plugin_api::{Error, Host, PluginOption, Result};
-use anyccl_vendor::Product;
-
-use crate::{Hardware, Registry};
-
-/// An option of every GPU plugin.
-pub const BLOCKS: PluginOption = PluginOption::integer(
-    c"blocks",
-    c"The most blocks, 1 to 32, that one rank's kernel takes. Unset: 32",
-);
-/// An option of every GPU plugin.
-pub const VENDOR_LIBRARY: PluginOption = PluginOption::new(
-    c"vendor_library",
-    OPTION_LIBRARY,
-    c"The file of the real NCCL or RCCL. Unset: it is searched for",
-);
-
-/// One GPU of a runtime.
-pub trait Context: Sized + Send + Sync + 'static {
-    /// While it lives, the GPU is the thread's current one, and no call disturbs a graph capture.
-    type Entered<'a>: Memory + Streams + Kernels;
-
-    /// The vendor's collective library.
-    const LIBRARY: &Product;
-    /// The plugin's options, which must include [`BLOCKS`] and [`VENDOR_LIBRARY`].
-    const OPTIONS: &[PluginOption] = &[BLOCKS, VENDOR_LIBRARY];
-
-    /// The plugin's own static.
-    fn registry() -> &'static Registry<Self>;
-    /// Counts the GPUs, or says why there are none.
-    fn count() -> Result<u32>;
-    /// The calling thread's GPU, if the application uses the runtime.
-    fn current() -> Option<u32>;
-    /// Whether the application has at least loaded the runtime.
-    fn is_loaded() -> bool;
-    /// Whether the address is in a GPU's own memory, and not managed. Loads and starts nothing.
-    fn is_device_memory(address: u64) -> bool;
-    /// Takes a GPU that can run the kernels.
-    fn open(ordinal: u32) -> Result<Self>;
-    /// How many blocks, each of the most threads, surely run side by side.
-    fn multiprocessors(&self) -> Result<u32>;
-    /// Describes the GPU.
-    fn hardware(&self) -> Result<Hardware>;
-    /// The `FLOAT8_*` format that the vendor's collective library has on it.
-    fn native_float8(&self, _host: &Host) -> Result<u32> {
-        Ok(FLOAT8_OCP)
-    }
-    /// Makes it the thread's current GPU for good.
-    fn make_current(&self) -> Result<()>;
-    /// Makes it the thread's current GPU for a while.
-    fn enter(&self) -> Result<Self::Entered<'_>>;
-    /// Whether it can use the memory of the GPU with that id.
-    fn reaches(&self, id: &str) -> Result<bool>;
-    /// Lets it use the memory of another GPU of this process.
-    fn reach(&self, owner: &Self) -> Result<()>;
-}
+use anyccl_plugin_api::abi::{Callback, Event, Flag, MemoryKind, Stream};
+use anyccl_plugin_api::{Error, Host, Result};
 
 /// The runtime's name for device memory, which only another process can open.
 pub type Exported = [u8; 64];

@@ -12,7 +12,7 @@ use anyccl_plugin_api::Result;
 use anyccl_plugin_api::abi::{Allocation, Callback, MemoryKind, Stream};
 use parking_lot::Mutex;
 
-use crate::{Capture, Memory, Streams, gpu};
+use crate::{Capture, Memory, Streams, alloc};
 
 /// Pinning is slow, so smaller buffers are cut from allocations of this size.
 const SLAB_BYTES: u64 = 1 << 20;
@@ -22,15 +22,15 @@ pub(crate) struct Staging(Mutex<Pool>);
 
 #[derive(Default)]
 struct Pool {
-    /// By the size of their buffers, a power of two.
-    shelves: BTreeMap<u64, Shelf>,
+    /// Sizes are powers of two.
+    by_size: BTreeMap<u64, Buffers>,
     allocations: Vec<(MemoryKind, Allocation)>,
 }
 
 #[derive(Default)]
-struct Shelf {
+struct Buffers {
     idle: Vec<Buffer>,
-    lent: Vec<(Buffer, Borrower)>,
+    in_use: Vec<(Buffer, User)>,
 }
 
 #[derive(Clone, Copy)]
@@ -41,7 +41,7 @@ struct Buffer {
     workspace: u64,
 }
 
-enum Borrower {
+enum User {
     Kernel {
         blocks: u32,
     },
@@ -63,9 +63,9 @@ impl Staging {
         run: impl FnOnce(&[u64]) -> Result<()>,
     ) -> Result<()> {
         // SAFETY: the caller's promise.
-        let borrower = match unsafe { entered.capture(stream) }? {
-            Some(capture) => Borrower::graph(entered, capture)?,
-            None => Borrower::Kernel {
+        let user = match unsafe { entered.capture(stream) }? {
+            Some(capture) => User::graph(entered, capture)?,
+            None => User::Kernel {
                 blocks: program.grid().blocks,
             },
         };
@@ -86,10 +86,10 @@ impl Staging {
         // A launch blocks while its stream's queue is full, so the lock must not be held.
         let launched = run(program.staged_arguments(buffer.address, buffer.workspace));
         let mut pool = self.0.lock();
-        let shelf = pool.shelves.entry(bytes).or_default();
+        let buffers = pool.by_size.entry(bytes).or_default();
         match launched {
-            Ok(()) => shelf.lent.push((buffer, borrower)),
-            Err(_) => shelf.idle.push(buffer),
+            Ok(()) => buffers.in_use.push((buffer, user)),
+            Err(_) => buffers.idle.push(buffer),
         }
         launched
     }
@@ -108,13 +108,13 @@ impl Staging {
 impl Pool {
     fn take(&mut self, entered: &impl Memory, bytes: u64, needs_workspace: bool) -> Result<Buffer> {
         let mut alloc = |kind, bytes| {
-            let allocation = gpu::alloc(entered, kind, bytes)?;
+            let allocation = alloc::alloc(entered, kind, bytes)?;
             self.allocations.push((kind, allocation));
             Result::<u64>::Ok(allocation.device)
         };
-        let Shelf { idle, lent } = self.shelves.entry(bytes).or_default();
+        let Buffers { idle, in_use } = self.by_size.entry(bytes).or_default();
         if idle.is_empty() {
-            let returned = lent.extract_if(.., |(buffer, borrower)| borrower.is_done(buffer));
+            let returned = in_use.extract_if(.., |(buffer, user)| user.is_done(buffer));
             idle.extend(returned.map(|(buffer, _)| buffer));
         }
         if idle.is_empty() {
@@ -133,7 +133,7 @@ impl Pool {
     }
 }
 
-impl Borrower {
+impl User {
     fn graph(entered: &impl Streams, capture: Capture) -> Result<Self> {
         // The runtime forbids calling it from here, and the pool may be gone by then.
         unsafe extern "C" fn release(reference: *mut c_void) {

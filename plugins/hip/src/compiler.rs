@@ -11,10 +11,11 @@ use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 use sha2::{Digest, Sha256};
 
 use crate::api::*;
-use crate::kernels::FLAG_BATCH;
 use crate::runtime::Runtime;
 
 const SOURCE: &str = include_str!("../kernel/kernel.hip");
+/// The most flags in one launch.
+pub const FLAG_BATCH: usize = 63;
 
 /// What code is compiled for.
 #[derive(Clone, Debug)]

@@ -6,6 +6,7 @@ use std::ops::Deref;
 use std::sync::OnceLock;
 
 use anyccl_gpu::{Context, Hardware, Kernel, Registry, call, text};
+use anyccl_plugin_api::abi::Stream;
 use anyccl_plugin_api::{Error, Host, PluginOption, Result};
 use anyccl_vendor::{Product, RCCL};
 
@@ -236,4 +237,13 @@ fn string(text: &[c_char]) -> String {
         .take_while(|&byte| byte != 0)
         .map(char::from)
         .collect()
+}
+
+pub fn raw_stream(stream: Stream) -> hipStream_t {
+    // Early releases of ROCm 6 know the default stream only as zero.
+    std::ptr::without_provenance_mut(if stream.0 == hipStreamLegacy {
+        0
+    } else {
+        stream.0
+    })
 }

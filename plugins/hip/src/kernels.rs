@@ -11,12 +11,10 @@ use anyccl_kernel::layout::{ARGUMENT_WORDS, Header};
 use anyccl_plugin_api::abi::{Flag, Stream};
 use anyccl_plugin_api::{Error, Host, Result};
 
-use crate::compiler::Compiler;
-use crate::context::Entered;
-use crate::{cache, stream};
+use crate::cache;
+use crate::compiler::{Compiler, FLAG_BATCH};
+use crate::context::{Entered, raw_stream};
 
-/// The most flags in one launch.
-pub const FLAG_BATCH: usize = 63;
 /// The most that a kernel declares.
 const ARGUMENT_BYTES: usize = size_of::<Header>() + 8 * ARGUMENT_WORDS;
 
@@ -88,7 +86,7 @@ impl Kernels for Entered<'_> {
         let mut whole: *mut c_void = padded.as_mut_ptr().cast();
         // SAFETY: both have that many bytes.
         unsafe { whole.copy_from_nonoverlapping(std::ptr::from_ref(arguments).cast(), bytes) };
-        let (kernel, stream) = (without_provenance_mut(kernel.0), stream::raw(stream));
+        let (kernel, stream) = (without_provenance_mut(kernel.0), raw_stream(stream));
         let Grid { blocks, threads } = grid;
         // SAFETY: each kernel has one parameter, which the runtime copies during the call. The
         // caller promises the rest.

@@ -10,8 +10,7 @@ use anyccl_plugin_api::abi::{MemoryKind, Stream};
 use anyccl_plugin_api::{Error, Result};
 
 use crate::api::*;
-use crate::context::Entered;
-use crate::stream;
+use crate::context::{Entered, raw_stream};
 
 impl Memory for Entered<'_> {
     fn alloc(&self, kind: MemoryKind, bytes: usize) -> Result<u64> {
@@ -72,7 +71,7 @@ impl Memory for Entered<'_> {
     }
 
     unsafe fn copy(&self, stream: Stream, to: u64, from: u64, bytes: usize) -> Result<()> {
-        let (to, from, stream) = (to as _, from as _, stream::raw(stream));
+        let (to, from, stream) = (to as _, from as _, raw_stream(stream));
         // SAFETY: the caller's promise.
         unsafe {
             call!(

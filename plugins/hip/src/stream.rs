@@ -11,7 +11,7 @@ use anyccl_plugin_api::abi::{Callback, Event, Flag, Stream};
 use parking_lot::Mutex;
 
 use crate::api::*;
-use crate::context::Entered;
+use crate::context::{Entered, raw_stream};
 use crate::kernels::Verb;
 
 /// A GPU's hardware queues for each priority, unless `GPU_MAX_HW_QUEUES` says otherwise.
@@ -35,15 +35,6 @@ struct Captured {
     /// The nodes that the next one follows.
     last: *const hipGraphNode_t,
     last_count: usize,
-}
-
-pub fn raw(stream: Stream) -> hipStream_t {
-    // Early releases of ROCm 6 know the default stream only as zero.
-    without_provenance_mut(if stream.0 == hipStreamLegacy {
-        0
-    } else {
-        stream.0
-    })
 }
 
 impl Streams for Entered<'_> {
@@ -92,12 +83,12 @@ impl Streams for Entered<'_> {
         let mut pooled = POOLED.lock();
         pooled.retain(|&(_, other)| other != stream);
         // SAFETY: the caller's promise.
-        unsafe { call!(self, hipStreamDestroy(raw(stream))) }
+        unsafe { call!(self, hipStreamDestroy(raw_stream(stream))) }
     }
 
     unsafe fn stream_synchronize(&self, stream: Stream) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { call!(self, hipStreamSynchronize(raw(stream))) }
+        unsafe { call!(self, hipStreamSynchronize(raw_stream(stream))) }
     }
 
     fn event_create(&self) -> Result<Event> {
@@ -154,7 +145,7 @@ impl Streams for Entered<'_> {
                 });
             }
             event.stream.store(stream.0, Relaxed);
-            call!(self, hipEventRecord(event.raw, raw(stream)))
+            call!(self, hipEventRecord(event.raw, raw_stream(stream)))
         }
     }
 
@@ -163,7 +154,7 @@ impl Streams for Entered<'_> {
         unsafe {
             let event = tracked(event).raw;
             match when {
-                When::Now => call!(self, hipStreamWaitEvent(raw(stream), event, 0)),
+                When::Now => call!(self, hipStreamWaitEvent(raw_stream(stream), event, 0)),
                 When::OnReplay => self.append(stream, |node, graph, last, count| {
                     call!(
                         self,
@@ -224,7 +215,7 @@ impl Entered<'_> {
             last: null(),
             last_count: 0,
         };
-        let stream = raw(stream);
+        let stream = raw_stream(stream);
         // The default stream cannot be captured, and asking fails while a blocking stream is.
         if stream.is_null() {
             return Ok(found);
@@ -263,7 +254,7 @@ impl Entered<'_> {
             captured.last,
             captured.last_count,
         )?;
-        let (stream, how) = (raw(stream), hipStreamSetCaptureDependencies);
+        let (stream, how) = (raw_stream(stream), hipStreamSetCaptureDependencies);
         // SAFETY: the node is in the graph that the stream is captured into.
         unsafe {
             call!(

@@ -9,7 +9,7 @@ use anyccl_plugin_api::Result;
 use parking_lot::Mutex;
 
 use crate::library::Library;
-use crate::nic::Port;
+use crate::port::Port;
 use crate::tables::Pointer;
 
 /// Dropping it closes the plugin's connection.

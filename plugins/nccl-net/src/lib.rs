@@ -8,8 +8,8 @@ mod find;
 mod library;
 mod log;
 mod meeting;
-mod nic;
 mod note;
+mod port;
 mod tables;
 mod transfer;
 
@@ -27,8 +27,8 @@ pub use comm::Region;
 pub use connection::Connection;
 use meeting::Call;
 pub use meeting::Listener;
-use nic::Port;
 use note::PROTOCOL_ID;
+use port::Port;
 use tables::{PTR_CUDA, PTR_DMABUF};
 
 // The installed file is `libanyccl_nccl-net.so`, and a symbol has `_` for `-`.

@@ -8,7 +8,6 @@ use anyccl_plugin_api::{Error, Result};
 use parking_lot::Mutex;
 
 use crate::log::{logger, take_warning};
-use crate::nic::Nic;
 use crate::tables::*;
 
 pub struct Library {
@@ -25,6 +24,22 @@ pub struct Library {
 unsafe impl Send for Library {}
 // SAFETY: as above.
 unsafe impl Sync for Library {}
+
+/// One of the plugin's devices.
+pub struct Nic {
+    pub index: c_int,
+    pub name: String,
+    pub pci_path: String,
+    pub megabits: c_int,
+    pub latency_us: f32,
+    /// `PTR_*` bits.
+    pub memory_kinds: c_int,
+    /// The most bytes in a message.
+    pub longest: usize,
+    /// Held during every call for this NIC. NCCL moves all of a rank's data on one thread, and
+    /// plugins share state between connections on the strength of that.
+    pub lock: Mutex<()>,
+}
 
 /// Where a listener can be reached. A plugin may keep the state of a `connect` in it.
 #[repr(C, align(16))]

@@ -8,8 +8,8 @@ use bytemuck::cast;
 
 use crate::comm::Comm;
 use crate::library::Handle;
-use crate::nic::Port;
 use crate::note::{Line, Note};
+use crate::port::Port;
 use crate::tables::Pointer;
 use crate::transfer::Transfer;
 

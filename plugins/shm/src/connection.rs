@@ -8,7 +8,6 @@ use parking_lot::Mutex;
 
 use crate::descriptor;
 use crate::hello::Dial;
-use crate::inbox::Incoming;
 use crate::segment::{self, Segment};
 
 /// How long the kernel may refuse to pass on the memory's descriptor before a warning says so.
@@ -111,5 +110,29 @@ impl Connection {
     /// Closes the socket, so that the other end does not wait for memory that will never come.
     fn fail(&mut self, error: &Error) {
         self.0 = State::Failed(error.clone());
+    }
+}
+
+/// An accepted connection, until its owner maps it.
+#[derive(Debug)]
+pub(crate) enum Incoming {
+    Socket(Stream),
+    Memory(Segment),
+    Taken,
+}
+
+impl Incoming {
+    /// Maps the memory if it has come. Returns whether it is yet to come.
+    pub(crate) fn waits(&mut self) -> bool {
+        let Self::Socket(socket) = self else {
+            return false;
+        };
+        let file = descriptor::peek(socket).ok().flatten();
+        let Some(segment) = file.and_then(|file| Segment::map(&file).ok()) else {
+            return true;
+        };
+        // Closing the socket drops the descriptor that was on its way.
+        *self = Self::Memory(segment);
+        false
     }
 }

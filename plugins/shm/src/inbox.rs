@@ -9,23 +9,15 @@ use std::time::Duration;
 
 use anyccl_plugin_api::Result;
 use anyccl_plugin_api::abi::Greeting;
-use anyccl_socket::{Instant, Reactor, Spawned, Stream, Task, Waker};
+use anyccl_socket::{Instant, Reactor, Spawned, Task, Waker};
 use parking_lot::Mutex;
 
-use crate::segment::Segment;
-use crate::{Connection, descriptor, hello};
+use crate::connection::{Connection, Incoming};
+use crate::hello;
 
 /// Takes connections for one address.
 #[derive(Debug)]
 pub struct Listener(Spawned<Inbox>);
-
-/// An accepted connection, until its owner maps it.
-#[derive(Debug)]
-pub(crate) enum Incoming {
-    Socket(Stream),
-    Memory(Segment),
-    Taken,
-}
 
 #[derive(Debug)]
 struct Inbox {
@@ -83,21 +75,5 @@ impl Inbox {
             self.arrived.push_back(arrival);
             self.unmapped.pop_if(|newest| !waits(newest));
         }
-    }
-}
-
-impl Incoming {
-    /// Maps the memory if it has come. Returns whether it is yet to come.
-    fn waits(&mut self) -> bool {
-        let Self::Socket(socket) = self else {
-            return false;
-        };
-        let file = descriptor::peek(socket).ok().flatten();
-        let Some(segment) = file.and_then(|file| Segment::map(&file).ok()) else {
-            return true;
-        };
-        // Closing the socket drops the descriptor that was on its way.
-        *self = Self::Memory(segment);
-        false
     }
 }

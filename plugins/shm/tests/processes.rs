@@ -4,6 +4,7 @@ use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
 use std::{env, fs};
 
+use anyccl_conformance::program::skip;
 use anyccl_plugin_api::abi::{Address, Greeting, Text};
 use anyccl_plugin_api::{Host, Mapping, Net, Result};
 use anyccl_shm::{Connection, Shm};
@@ -99,7 +100,7 @@ fn a_listener_whose_owner_is_late_holds_up_no_link() {
         // Root has no such limit, and any other user shares the count with the other tests.
         // SAFETY: these calls take no pointers.
         if unsafe { libc::geteuid() != 0 || libc::setuid(65534) != 0 } {
-            return eprintln!("skipped: only root can become a user with a count of its own");
+            return skip("only root can become a user with a count of its own");
         }
         lower(Resource::Nofile, 16);
         let shm = Shm::open(&Host::default()).unwrap();

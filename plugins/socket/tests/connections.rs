@@ -5,6 +5,7 @@ use std::io::{Read, Write};
 use std::net::{IpAddr, TcpListener, TcpStream};
 use std::time::{Duration, Instant};
 
+use anyccl_conformance::program::skip;
 use anyccl_plugin_api::Result;
 use anyccl_plugin_api::abi::STATUS_PEER_LOST;
 use anyccl_socket::{
@@ -23,7 +24,7 @@ fn messages_pass_both_ways_on_either_family() {
         "lo=::1,lo=127.0.0.1,again=127.0.0.1",
     ] {
         if interfaces == "lo=::1" && TcpListener::bind("[::1]:0").is_err() {
-            eprintln!("skipped {interfaces}: this host has no IPv6 loopback");
+            skip("this host has no IPv6 loopback");
             continue;
         }
         let (mut listener, endpoint) = open(interfaces);

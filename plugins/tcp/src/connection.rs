@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyccl_plugin_api::abi::{Completion, Wakeup};
 use anyccl_plugin_api::{Error, Result};
 
-use crate::listener::AcceptQueue;
+use crate::accept_queue::AcceptQueue;
 use crate::receiver::Receiver;
 use crate::sender::Sender;
 use anyccl_socket::{Shared, Spawned};

@@ -5,6 +5,7 @@
 //! link the core runs several connections side by side, as many as the port's `streams` says. One
 //! thread answers handshakes and mends connections. `docs/cluster/tcp.md` has the options.
 
+mod accept_queue;
 mod backlog;
 mod connection;
 mod estimate;
@@ -33,10 +34,10 @@ use anyccl_process::PerProcess;
 use anyccl_socket::{Endpoint, Network, PreSharedKey};
 use anyccl_socket::{Reactor, Spawned, Task};
 
+use accept_queue::AcceptQueue;
 pub use connection::Connection;
 use estimate::Resources;
 use interface::Interface;
-use listener::AcceptQueue;
 pub use listener::Listener;
 use sender::{Caller, Paths, Sender, Target};
 use wire::PROTOCOL_ID;
@@ -113,7 +114,7 @@ impl Net for Tcp {
         let (socket, endpoint) =
             anyccl_socket::Listener::bind(network, &PreSharedKey::of(PROTOCOL_ID, credentials))?;
         let accept_queue = self.spawn(|_| Ok(AcceptQueue::new(socket, network.patience)))?;
-        Ok((Listener::new(accept_queue), Address::from(&endpoint)))
+        Ok((Listener(Arc::new(accept_queue)), Address::from(&endpoint)))
     }
 
     /// The routing table picks the source address: forcing the port's own would get packets

@@ -13,8 +13,8 @@ use crate::adapter::{Access, Memory};
 use crate::flow::{End, Flow};
 use crate::flush::Flush;
 use crate::handshake::{Answered, Call};
-use crate::memory::Region;
 use crate::rail::Rail;
+use crate::region::Region;
 use crate::site::Site;
 
 /// Either end of a one-way connection. A send completes only once it lies in the receiver's

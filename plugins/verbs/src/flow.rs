@@ -16,9 +16,9 @@ use anyccl_socket::{Channel, Instant, Task, Waker};
 use rustix::event::PollFlags;
 use rustix::net::sockopt;
 
-use crate::memory::Refusal;
 use crate::path::{Arrival, Path};
 use crate::receiver::Receiver;
+use crate::region::Refusal;
 use crate::sender::Sender;
 use crate::site::Site;
 use crate::wire::{Note, violation};

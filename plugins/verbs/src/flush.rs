@@ -6,9 +6,10 @@
 use anyccl_plugin_api::{Error, Result};
 
 use crate::adapter::{Done, Queue, Remote, Request, Span, Verb};
-use crate::memory::{Reach, Refusal, Scratch};
+use crate::memory::Scratch;
 use crate::options::Options;
 use crate::rail::Rail;
+use crate::region::{Reach, Refusal};
 use crate::wire::LINE_BYTES;
 
 pub(crate) struct Flush {

@@ -17,16 +17,16 @@ use rustix::event::PollFlags;
 use serde::{Deserialize, Serialize};
 
 use crate::flow::{End, Flow};
-use crate::memory::Refusal;
 use crate::pairing::pair;
 use crate::path::{Path, PathAddress};
 use crate::ports::Bundle;
-use crate::rail::{MOST_RAILS, Rail, RailAddress};
+use crate::rail::{Rail, RailAddress};
 use crate::receiver::Receiver;
+use crate::region::Refusal;
 use crate::routing::Routing;
 use crate::sender::Sender;
 use crate::site::Site;
-use crate::wire::violation;
+use crate::wire::{MOST_RAILS, violation};
 
 /// Names the protocol and its version.
 pub(crate) const PROTOCOL_ID: [u8; 8] = *b"anyrdma2";

@@ -20,6 +20,7 @@ mod path;
 mod ports;
 mod rail;
 mod receiver;
+mod region;
 mod routing;
 mod sender;
 mod site;
@@ -39,9 +40,9 @@ use adapter::{Adapter, Memory};
 pub use connection::Connection;
 use handshake::{Call, PROTOCOL_ID};
 pub use listener::Listener;
-pub use memory::Region;
 use options::Options;
 use ports::Bundle;
+pub use region::Region;
 use site::Site;
 use watch::Watch;
 

@@ -10,7 +10,8 @@ use std::path::{Path, PathBuf};
 
 use anyccl_plugin_api::abi::{PORT_IS_DIRECT, PortProperties};
 
-use crate::rail::{MOST_RAILS, Rail};
+use crate::rail::Rail;
+use crate::wire::MOST_RAILS;
 
 /// An offer's way to the sender, and the write's way back.
 const LATENCY_NS: u32 = 5_000;

@@ -12,9 +12,6 @@ use crate::memlock;
 use crate::memory::Nic;
 use crate::options::Options;
 
-/// The most rails that one end of a connection uses.
-pub(crate) const MOST_RAILS: usize = 8;
-
 #[derive(Clone)]
 pub(crate) struct Rail {
     pub nic: Arc<Nic>,

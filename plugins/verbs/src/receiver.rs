@@ -5,8 +5,8 @@ use std::collections::VecDeque;
 use anyccl_plugin_api::Result;
 use anyccl_plugin_api::abi::Completion;
 
-use crate::memory::Reach;
 use crate::path::Path;
+use crate::region::Reach;
 use crate::wire::{DEPTH, Header, Note, Offer, too_long, violation};
 
 #[derive(Default)]

@@ -6,8 +6,8 @@ use anyccl_plugin_api::Result;
 use anyccl_plugin_api::abi::Completion;
 
 use crate::adapter::Remote;
-use crate::memory::Reach;
 use crate::path::{Path, Payload, carriers};
+use crate::region::Reach;
 use crate::wire::{DEPTH, Header, Offer, too_long, violation};
 
 /// A smaller message gains less from another NIC than that NIC's extra requests cost.

@@ -7,7 +7,8 @@ use parking_lot::Mutex;
 
 use crate::options::Options;
 use crate::ports::Bundle;
-use crate::rail::{MOST_RAILS, Rail, RailAddress};
+use crate::rail::{Rail, RailAddress};
+use crate::wire::MOST_RAILS;
 
 /// How often every task runs, to see what has come by RDMA.
 const TICK: Duration = Duration::from_millis(500);

@@ -3,8 +3,8 @@
 use anyccl_plugin_api::{Error, Result};
 use bytemuck::{Pod, Zeroable, cast, cast_slice, try_pod_read_unaligned};
 
-use crate::rail::MOST_RAILS;
-
+/// The most rails that one end of a connection uses.
+pub(crate) const MOST_RAILS: usize = 8;
 /// How many messages a connection has pending at most.
 pub(crate) const DEPTH: usize = 8;
 

@@ -10,9 +10,10 @@ use anyccl_plugin_api::abi::{
 use super::case::reduction;
 use super::rig::{DEFAULT, Rig};
 use super::{PluginFile, open};
-use crate::child::calling;
+use crate::calling::calling;
+use crate::outcome::skip;
 use crate::plugin::subject;
-use crate::rule::{rules, skip};
+use crate::rule::rules;
 use crate::usage::libraries;
 
 rules! { Extensions;

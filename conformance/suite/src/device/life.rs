@@ -7,11 +7,12 @@ use super::case::reduction;
 use super::rig::{DEFAULT, Rig};
 use super::streams::{SUM, plain};
 use super::{PluginFile, open, tables};
-use crate::child::Peer;
 use crate::options::options;
+use crate::outcome::skip;
 use crate::pages::pattern;
+use crate::peer::Peer;
 use crate::plugin::{assert_given, read_text};
-use crate::rule::{rules, skip};
+use crate::rule::rules;
 use crate::usage::libraries;
 
 rules! { Device;

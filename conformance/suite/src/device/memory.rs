@@ -12,9 +12,9 @@ use super::case::reduction;
 use super::rig::{DEFAULT, Rig, Word};
 use super::streams::{SUM, plain};
 use crate::options::options;
+use crate::outcome::skip;
 use crate::pages::pattern;
 use crate::rule::rules;
-use crate::rule::skip;
 use crate::usage::{LEAK_BYTES, assert_no_leak, need_memory};
 
 rules! { Memory;

@@ -8,9 +8,10 @@ use anyccl_plugin_api::{Device, DmaBuf, Ipc};
 
 use super::life::next_device;
 use super::{PluginFile, Rig, open};
-use crate::child::Peer;
+use crate::outcome::skip;
 use crate::pages::pattern;
-use crate::rule::{rules, skip};
+use crate::peer::Peer;
+use crate::rule::rules;
 
 rules! { Ipc;
     1 Device(a_stranger_is_out_of_reach) "A device does not reach one that the host lacks.";

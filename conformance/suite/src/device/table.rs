@@ -8,7 +8,7 @@ use std::sync::OnceLock;
 use anyccl_plugin_api::abi::*;
 use anyccl_plugin_api::{Device, DmaBuf, Fused, Graphs, Host, Ipc, Result};
 
-use crate::child::calling;
+use crate::calling::calling;
 use crate::plugin::{Loaded, subject, table, with_host};
 
 static PLUGIN: OnceLock<&Loaded> = OnceLock::new();

@@ -11,9 +11,11 @@ use anyccl_plugin_api::{Device, Result};
 
 use super::life::next_device;
 use super::{PluginFile, Rig, open, tables};
-use crate::child::{Peer, calling};
+use crate::calling::calling;
+use crate::outcome::skip;
+use crate::peer::Peer;
 use crate::plugin::{read_text, subject, table};
-use crate::rule::{rules, skip};
+use crate::rule::rules;
 use crate::usage::libraries;
 use crate::wait::{A_WHILE, eventually};
 

@@ -13,9 +13,9 @@ use super::waiting::use_everything_that_must_not_wait;
 use super::work::{Arena, pattern};
 use crate::device::PluginFile;
 use crate::device::Rig;
+use crate::outcome::skip;
 use crate::plugin::require_feature;
 use crate::rule::rules;
-use crate::rule::skip;
 use crate::wait::{A_WHILE, eventually};
 
 rules! { Graphs;

@@ -11,8 +11,9 @@ use super::flow::{Flow, POISON, Script};
 use super::table::{Connection, Handle};
 use crate::device::{self, PluginFile, Rig};
 use crate::options::options;
+use crate::outcome::skip;
 use crate::pages::{Pages, pattern};
-use crate::rule::{rules, skip};
+use crate::rule::rules;
 use crate::wait::eventually;
 
 rules! { Direct;

@@ -10,8 +10,9 @@ use super::Network;
 use super::flow::{Flow, Script};
 use super::table::net;
 use crate::options::options;
+use crate::outcome::skip;
 use crate::pages::pattern;
-use crate::rule::{rules, skip};
+use crate::rule::rules;
 use crate::wait::eventually;
 
 rules! { Encrypts;

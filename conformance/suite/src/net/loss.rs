@@ -5,7 +5,7 @@ use anyccl_plugin_api::abi::{LINK_SLOTS, STATUS_INVALID, STATUS_PEER_LOST};
 
 use super::Network;
 use super::flow::{End, Flow, POISON, Script};
-use crate::child::Peer;
+use crate::peer::Peer;
 use crate::rule::rules;
 use crate::wait::{A_WHILE, eventually, within};
 

@@ -4,9 +4,9 @@ use rustix::param::page_size;
 
 use super::Network;
 use super::table::Connection;
-use crate::child::Peer;
 use crate::options::options;
 use crate::pages::{difference, fill};
+use crate::peer::Peer;
 use crate::rule::rules;
 use crate::usage::need_memory;
 use crate::wait::eventually;

@@ -9,9 +9,10 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use super::Network;
 use super::flow::{End, Flow, Script};
 use super::table::messages;
-use crate::child::Peer;
 use crate::options::options;
-use crate::rule::{rules, skip};
+use crate::outcome::skip;
+use crate::peer::Peer;
+use crate::rule::rules;
 use crate::usage::need_memory;
 use crate::wait::{A_WHILE, eventually, limit, within};
 

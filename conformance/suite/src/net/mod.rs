@@ -16,8 +16,8 @@ use anyccl_plugin_api::abi::{Address, Greeting};
 pub(crate) use table::Network;
 use table::{Connection, Listener};
 
-use crate::child::Peer;
 use crate::pages::pattern;
+use crate::peer::Peer;
 use crate::wait::eventually;
 
 fn greeting(seed: usize) -> Greeting {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyccl_plugin_api::Result;
 use anyccl_plugin_api::abi::*;
 
-use crate::child::calling;
+use crate::calling::calling;
 use crate::options::options;
 use crate::pages::pattern;
 use crate::plugin::{self, subject, table, with_host};

@@ -5,10 +5,10 @@ use std::ops::{Div, Mul};
 use anyccl_plugin_api::abi::{AVERAGE_HEADROOM, MAX_OPERANDS, OPERAND_WEIGHT, Reduction, Span};
 
 use super::accumulator::{Accumulator, Sum};
+use super::array::{each, read};
 use super::element::Element;
 use super::fold::Formula;
 use super::tree::{Leaves, tree};
-use super::{each, read};
 
 /// An accumulator that can be averaged by weights.
 pub trait Float: Accumulator + Mul<Output = Self> + Div<Output = Self> {

@@ -3,8 +3,9 @@
 use std::marker::PhantomData;
 
 use super::accumulator::Accumulator;
+use super::array::{each, read, write};
 use super::element::Element;
-use super::{InstructionSet, Kernel, each, read, write};
+use super::kernel::{InstructionSet, Kernel};
 
 /// The job of [`Convert`]. The ranges do not overlap.
 #[derive(Clone, Copy)]

@@ -3,7 +3,7 @@
 use bytemuck::Pod;
 
 use super::accumulator::Accumulator;
-use super::each;
+use super::array::each;
 
 /// A format in memory. `L` is one, or the number of elements in a line.
 pub trait Element {

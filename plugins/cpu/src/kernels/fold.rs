@@ -6,9 +6,12 @@ use std::ops::Range;
 use anyccl_plugin_api::abi::{OPERAND_UNCACHED, Reduction, Span};
 
 use super::accumulator::{Accumulator, Combine};
+use super::array::{LINE_BYTES, each, read, write};
 use super::element::Element;
+use super::kernel::{InstructionSet, Kernel};
+use super::spent;
+use super::streamed::SHORTEST_STREAMED;
 use super::tree::{Leaves, tree};
-use super::{InstructionSet, Kernel, LINE_BYTES, SHORTEST_STREAMED, each, read, spent, write};
 
 /// How far ahead a destination's lines are claimed. A slot's are in the cache of its last reader.
 const CLAIM_BYTES: usize = 512;

@@ -3,9 +3,11 @@
 use std::fmt;
 use std::str::FromStr;
 
+use super::array::LINE_BYTES;
+use super::kernel::{InstructionSet, Kernel};
 #[cfg(target_arch = "x86_64")]
 use super::x86;
-use super::{InstructionSet, Kernel, Kernels, LINE_BYTES, element};
+use super::{Kernels, element};
 
 /// An instruction set that there are kernels for.
 #[derive(Clone, Copy)]
@@ -71,7 +73,7 @@ impl InstructionSet for Portable {
     #[inline(always)]
     unsafe fn stream(address: u64, line: [u8; LINE_BYTES]) {
         // SAFETY: the caller's promise.
-        unsafe { super::write(address, 0, line) }
+        unsafe { super::array::write(address, 0, line) }
     }
 
     #[inline(always)]

@@ -4,11 +4,13 @@
 //! All that a kernel calls is `#[inline(always)]`: only inlined code gets its instruction set.
 
 mod accumulator;
+mod array;
 mod average;
 mod convert;
 mod element;
 mod fold;
 mod instructions;
+mod kernel;
 pub mod spent;
 mod streamed;
 mod tree;
@@ -18,12 +20,14 @@ mod x86;
 use anyccl_plugin_api::abi::{DataType, Reduction};
 
 use accumulator::{Accumulator, Max, Min, Product, Sum};
+use array::LINE_BYTES;
 use average::{Average, Float};
 pub use convert::Conversion;
 use convert::{Convert, Narrow, Widen};
 use element::{Bf16, Bf16Pairs, Element, F8E4M3, F8E5M2};
 use fold::{Fold, Plain};
 pub use instructions::Instructions;
+use kernel::InstructionSet;
 use streamed::StreamedCopy;
 pub use streamed::{SHORTEST_STREAMED, fence_streamed_stores};
 
@@ -47,32 +51,6 @@ pub struct TypeKernels {
     pub widen: unsafe fn(&Conversion),
     /// Accumulators to divided elements.
     pub narrow: unsafe fn(&Conversion),
-}
-
-const LINE_BYTES: usize = 64;
-
-/// A loop that is compiled once for each instruction set.
-trait Kernel {
-    type Job;
-
-    /// # Safety
-    ///
-    /// The processor must have the set, and the job's ranges must be valid.
-    unsafe fn run<S: InstructionSet>(job: &Self::Job);
-}
-
-/// What differs between instruction sets. Its functions need a processor that has the set.
-trait InstructionSet {
-    type F16: Element<Accumulator = f32>;
-
-    /// Runs a kernel, which is inlined here and so compiled for this set.
-    unsafe fn enter<K: Kernel>(job: &K::Job);
-
-    /// Writes an aligned line, past the cache if the set can.
-    unsafe fn stream(address: u64, line: [u8; LINE_BYTES]);
-
-    /// Asks for a line that will soon be written, which another core may hold.
-    unsafe fn claim(address: u64);
 }
 
 impl Kernels {
@@ -137,39 +115,4 @@ impl TypeKernels {
         self.average = Some(S::enter::<Fold<E, Average<E::Accumulator>, L>>);
         self
     }
-}
-
-/// `array.map(function)`, in a form that is sure to be inlined.
-#[inline(always)]
-fn each<A: Copy, B: bytemuck::Pod, const L: usize>(
-    array: [A; L],
-    function: impl Fn(A) -> B,
-) -> [B; L] {
-    let mut result = [B::zeroed(); L];
-    for lane in 0..L {
-        result[lane] = function(array[lane]);
-    }
-    result
-}
-
-/// Reads `L` values, from value `index` of a valid range of any alignment.
-#[inline(always)]
-unsafe fn read<T, const L: usize>(address: u64, index: usize) -> [T; L] {
-    let start = (address as *const T).wrapping_add(index);
-    // The processor's own prefetching stops at each page boundary. This also keeps the compiler
-    // from vectorising across lines, with scatters, where it should do so within each.
-    #[cfg(target_arch = "x86_64")]
-    if L > 1 {
-        x86::prefetch_ahead(start.cast());
-    }
-    // SAFETY: the caller's promise.
-    unsafe { start.cast::<[T; L]>().read_unaligned() }
-}
-
-/// Writes `L` values, from value `index` of a valid range of any alignment.
-#[inline(always)]
-unsafe fn write<T, const L: usize>(address: u64, index: usize, values: [T; L]) {
-    let start = (address as *mut T).wrapping_add(index);
-    // SAFETY: the caller's promise.
-    unsafe { start.cast::<[T; L]>().write_unaligned(values) }
 }

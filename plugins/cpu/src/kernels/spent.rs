@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 
 use anyccl_plugin_api::abi::{OPERAND_SPENT, Span};
 
-use super::LINE_BYTES;
+use super::array::LINE_BYTES;
 use crate::memory;
 
 /// Fewer bytes than this gain nothing.

@@ -1,6 +1,7 @@
 //! Stores that pass the cache, and so spare memory the read of each line that they overwrite.
 
-use super::{InstructionSet, Kernel, LINE_BYTES, read};
+use super::array::{LINE_BYTES, read};
+use super::kernel::{InstructionSet, Kernel};
 use crate::memory;
 
 /// Fewer bytes than this are not worth aligning, or streaming.

@@ -2,19 +2,17 @@
 
 use std::arch::asm;
 use std::arch::x86_64::{
-    __m256i, _MM_FROUND_TO_NEAREST_INT, _MM_HINT_T0, _mm_prefetch, _mm256_cvtph_ps,
-    _mm256_cvtps_ph, _mm256_stream_si256,
+    __m256i, _MM_FROUND_TO_NEAREST_INT, _mm256_cvtph_ps, _mm256_cvtps_ph, _mm256_stream_si256,
 };
 
 use bytemuck::{cast, cast_slice, cast_slice_mut};
 
+use super::array::{LINE_BYTES, each};
 use super::element::{Element, F16};
-use super::{InstructionSet, Kernel, LINE_BYTES, each};
+use super::kernel::{InstructionSet, Kernel};
 
 pub struct Avx2;
 pub struct Avx512;
-
-const PREFETCH_BYTES: usize = 1024;
 
 pub fn has_avx2() -> bool {
     is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c")
@@ -26,13 +24,6 @@ pub fn has_avx512() -> bool {
         && is_x86_feature_detected!("avx512bw")
         && is_x86_feature_detected!("avx512dq")
         && is_x86_feature_detected!("avx512vl")
-}
-
-/// Asks for the line that a loop now at `position` will soon read.
-#[inline(always)]
-pub fn prefetch_ahead(position: *const i8) {
-    // SAFETY: every x86-64 processor has SSE, and a prefetch never faults.
-    unsafe { _mm_prefetch::<_MM_HINT_T0>(position.wrapping_add(PREFETCH_BYTES)) }
 }
 
 impl InstructionSet for Avx2 {

@@ -7,12 +7,25 @@ use anyccl_plugin_api::{Error, Host, Result};
 use anyccl_socket::{Dial, Instant, random};
 
 use super::call::{Call, Target};
-use super::copy_after;
 use super::setbacks::{Setbacks, Verdict};
 use crate::fault::{Fault, Path};
 use crate::frame::Checksum;
 use crate::line::{Line, sender_probing};
 use crate::wire::{Hello, Purpose};
+
+/// On one host a round trip is far shorter than a copy, and the copy would take the processor that
+/// the receiver needs. So a large message is copied only if its receiver is this late.
+const LOCAL_WAIT: Duration = Duration::from_millis(2);
+/// On a long path the caller's few buffers cannot fill a round trip, so copies have to.
+const LONGEST_REMOTE_WAIT: Duration = Duration::from_micros(200);
+
+/// How long a sender with nothing else to do waits for an acknowledgement before it copies.
+pub(super) fn copy_after(is_local: bool, round_trip: Duration) -> Duration {
+    match is_local {
+        true => LOCAL_WAIT,
+        false => LONGEST_REMOTE_WAIT.min(2 * round_trip),
+    }
+}
 
 #[derive(Debug)]
 pub(crate) struct Caller {

@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use anyccl_socket::Instant;
 
-use super::mend::Reason;
-use super::{Sender, copy_after};
+use super::caller::copy_after;
+use super::{Look, Reason, Sender};
 use crate::fault::Path;
 use crate::frame::STRIDE;
 
@@ -20,17 +20,6 @@ pub(super) const LOOK_INTERVAL: Duration = Duration::from_millis(500);
 const LONGEST_DOUBT: Duration = Duration::from_secs(20);
 /// The pause of a sender that finds no permit.
 const ASK_AGAIN_AFTER: Duration = Duration::from_millis(100);
-
-/// What the reactor last saw of the data line.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Look {
-    pub(super) at: Instant,
-    /// The offset sent, and the bytes that the kernel still had.
-    state: (u64, u64),
-    pub(super) is_unanswered: bool,
-    /// When it was last seen to be moving or empty.
-    moved_at: Instant,
-}
 
 /// Whether bytes are queued, and the other host has confirmed none between two states of a [`Look`].
 fn is_stuck((sent_before, queued_before): (u64, u64), (sent, queued): (u64, u64)) -> bool {

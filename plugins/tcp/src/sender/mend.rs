@@ -7,8 +7,8 @@ use anyccl_plugin_api::abi::STATUS_PEER_LOST;
 use anyccl_socket::Instant;
 use rustix::event::PollFlags;
 
-use super::Sender;
 use super::look::LOOK_INTERVAL;
+use super::{Reason, Sender};
 use crate::fault::{Break, Fault};
 use crate::line::Line;
 use crate::wire::{Finding, Note, Purpose};
@@ -18,28 +18,6 @@ use anyccl_socket::{Task, Waker};
 const CALL_INTERVAL: Duration = Duration::from_millis(50);
 /// However long the patience, a limit of this host's that holds messages up is named after this.
 const LONGEST_WANT: Duration = Duration::from_secs(20);
-
-/// Why the data line is replaced, or last was.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Reason {
-    Break,
-    Damage,
-    /// Its data does not move. The line is kept if that changes first.
-    Stall,
-    /// Only the receiver can say whether its data has arrived sound.
-    Doubt,
-}
-
-impl Reason {
-    /// What the path is guilty of, if the line turns out to have carried nothing.
-    fn fault(self) -> Fault {
-        match self {
-            Self::Break => Fault::Breaks,
-            Self::Damage => Fault::Damage,
-            Self::Stall | Self::Doubt => Fault::Loss,
-        }
-    }
-}
 
 impl Task for Sender {
     fn run(&mut self, waker: &Waker, _: bool) -> Option<Instant> {

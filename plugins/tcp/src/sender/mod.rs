@@ -7,8 +7,6 @@ mod mend;
 mod paths;
 mod setbacks;
 
-use std::time::Duration;
-
 use anyccl_plugin_api::abi::Wakeup;
 use anyccl_plugin_api::{Error, Result};
 use anyccl_socket::Instant;
@@ -20,26 +18,10 @@ use crate::wire::{Note, Purpose};
 use anyccl_socket::Waker;
 pub(crate) use call::Target;
 pub(crate) use caller::Caller;
-use look::Look;
-use mend::Reason;
 pub(crate) use paths::Paths;
-
-/// On one host a round trip is far shorter than a copy, and the copy would take the processor that
-/// the receiver needs. So a large message is copied only if its receiver is this late.
-const LOCAL_WAIT: Duration = Duration::from_millis(2);
-/// On a long path the caller's few buffers cannot fill a round trip, so copies have to.
-const LONGEST_REMOTE_WAIT: Duration = Duration::from_micros(200);
 
 /// One turn makes no more writes, so that the caller's other connections get theirs.
 const WRITES_PER_TURN: usize = 8;
-
-/// How long a sender with nothing else to do waits for an acknowledgement before it copies.
-fn copy_after(is_local: bool, round_trip: Duration) -> Duration {
-    match is_local {
-        true => LOCAL_WAIT,
-        false => LONGEST_REMOTE_WAIT.min(2 * round_trip),
-    }
-}
 
 #[derive(Debug)]
 pub(crate) struct Sender {
@@ -74,6 +56,39 @@ pub(crate) struct Sender {
     idle_since: Option<Instant>,
     /// Whether such a wait has run out since the last acknowledgement, so that another is no use.
     is_receiver_late: bool,
+}
+
+/// What the reactor last saw of the data line.
+#[derive(Clone, Copy, Debug)]
+struct Look {
+    at: Instant,
+    /// The offset sent, and the bytes that the kernel still had.
+    state: (u64, u64),
+    is_unanswered: bool,
+    /// When it was last seen to be moving or empty.
+    moved_at: Instant,
+}
+
+/// Why the data line is replaced, or last was.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Reason {
+    Break,
+    Damage,
+    /// Its data does not move. The line is kept if that changes first.
+    Stall,
+    /// Only the receiver can say whether its data has arrived sound.
+    Doubt,
+}
+
+impl Reason {
+    /// What the path is guilty of, if the line turns out to have carried nothing.
+    fn fault(self) -> Fault {
+        match self {
+            Self::Break => Fault::Breaks,
+            Self::Damage => Fault::Damage,
+            Self::Stall | Self::Doubt => Fault::Loss,
+        }
+    }
 }
 
 impl Sender {
@@ -241,17 +256,5 @@ impl Sender {
         }
         self.acknowledgements = None;
         self.caller.hang_up();
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_copy_waits_two_round_trips_but_not_on_a_long_path() {
-        let wait = |is_local, micros| copy_after(is_local, Duration::from_micros(micros));
-        let waits = [wait(false, 40), wait(false, 30_000), wait(true, 40)];
-        assert_eq!(waits, [80, 200, 2000].map(Duration::from_micros));
     }
 }

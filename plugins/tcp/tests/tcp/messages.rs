@@ -3,6 +3,7 @@
 use std::io::Write;
 use std::net::{TcpListener, TcpStream};
 
+use anyccl_conformance::program::skip;
 use anyccl_plugin_api::abi::{self, Address};
 use anyccl_plugin_api::{Host, Messages, Net};
 use anyccl_socket::Endpoint;
@@ -76,7 +77,7 @@ fn another_key_or_cipher_is_refused() {
 #[test]
 fn ipv6_carries_messages() {
     if let Err(error) = TcpListener::bind("[::1]:0") {
-        return eprintln!("skipped: this host has no IPv6 loopback: {error}");
+        return skip(&format!("this host has no IPv6 loopback: {error}"));
     }
     let (tcp, mut sender, mut receiver) = pair("lo=::1");
     send_now(&tcp, &mut sender, b"six");
@@ -103,6 +104,15 @@ fn a_slow_receiver_holds_the_sender_back_and_wakes_it() {
         ready.then(|| test(&tcp, &mut receiver).unwrap().pop())?
     });
     assert!(buffer == message);
+}
+
+#[test]
+fn a_large_message_is_copied_if_its_receiver_is_late() {
+    let (tcp, mut sender, mut receiver) = pair("lo=127.0.0.1");
+    let mut message = pattern(1, 128 << 10);
+    send_now(&tcp, &mut sender, &message);
+    message.fill(0);
+    assert!(receive_now(&tcp, &mut receiver, 128 << 10).unwrap() == pattern(1, 128 << 10));
 }
 
 #[test]

@@ -4,6 +4,7 @@ use std::process::Command;
 use std::time::Duration;
 use std::{env, thread};
 
+use anyccl_conformance::program::skip;
 use anyccl_plugin_api::Net;
 use anyccl_tcp::{Connection, Tcp};
 
@@ -113,8 +114,9 @@ fn in_namespace(probe: &str, body: impl FnOnce()) {
     if succeeds(&format!("{} {probe}", UNSHARE.join(" "))) {
         return alone(&UNSHARE, body);
     }
-    assert!(env::var_os("CI").is_none(), "CI cannot run: {probe}");
-    eprintln!("skipped: this needs user namespaces in which it can run: {probe}");
+    skip(&format!(
+        "this needs user namespaces in which it can run: {probe}"
+    ));
 }
 
 fn run(script: &str) {

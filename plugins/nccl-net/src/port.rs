@@ -1,31 +1,14 @@
-//! One of an NCCL plugin's devices.
+//! An NCCL plugin's device as a port.
 
-use std::ffi::c_int;
 use std::path::Path;
 
 use anyccl_plugin_api::abi::{PORT_IS_DIRECT, PortProperties};
-use parking_lot::Mutex;
 
-use crate::library::Library;
+use crate::library::{Library, Nic};
 use crate::tables::{PTR_CUDA, PTR_DMABUF};
 
 /// An estimate of the bytes a second that one connection carries.
 const STREAM_SPEED: u64 = 12_500_000_000;
-
-pub struct Nic {
-    pub index: c_int,
-    pub name: String,
-    pub pci_path: String,
-    pub megabits: c_int,
-    pub latency_us: f32,
-    /// `PTR_*` bits.
-    pub memory_kinds: c_int,
-    /// The most bytes in a message.
-    pub longest: usize,
-    /// Held during every call for this NIC. NCCL moves all of a rank's data on one thread, and
-    /// plugins share state between connections on the strength of that.
-    pub lock: Mutex<()>,
-}
 
 /// A NIC, and the plugin that has it.
 #[derive(Clone, Copy)]
