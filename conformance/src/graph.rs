@@ -70,7 +70,7 @@ impl Graph {
     /// The stream must be a live one of the plugin's device that is current on this thread.
     pub unsafe fn capture(plugin: &str, stream: Stream, mode: Mode, record: impl FnOnce()) -> Self {
         let (mut graph, mut instance) = (null_mut(), null_mut());
-        // SAFETY: the caller's promise, and the pointers are writable.
+        // SAFETY: the stream is live on this thread's device, and the pointers are writable.
         unsafe {
             call!(plugin, "StreamBeginCapture"(stream => Stream, mode as c_uint => c_uint));
             record();
@@ -90,7 +90,8 @@ impl Graph {
     ///
     /// As for `capture`, and all that the graph uses must be valid until it has run.
     pub unsafe fn replay(&self, stream: Stream) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the instance lives as long as `self`, the stream is live, and what the graph uses
+        // outlives the replay.
         unsafe {
             call!(&*self.plugin, "GraphLaunch"(self.instance => *mut c_void, stream => Stream))
         }

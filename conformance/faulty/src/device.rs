@@ -27,7 +27,8 @@ macro_rules! delegate {
             $(if $fault.is_on() {
                 return Ok($value);
             })?
-            // SAFETY: the caller's promise.
+            // SAFETY: the handles and addresses are the inner CPU device's own, passed on
+            // unchanged.
             unsafe { self.cpu.$name($($argument),*) }
         }
     )*};
@@ -92,12 +93,12 @@ impl Device for Faulty {
         } else {
             bytes
         };
-        // SAFETY: the caller's promise, and the suite has room around its short copies.
+        // SAFETY: both ranges outlive the copy, and the suite has room around its short copies.
         unsafe { self.cpu.copy(stream, to, from, bytes) }
     }
 
     unsafe fn reduce(&self, stream: Stream, reduction: &Reduction) -> Result<()> {
-        // SAFETY: the caller's promise, and the suite has room around its operands.
+        // SAFETY: the operands outlive the reduction, and the suite has room around them.
         unsafe {
             if let Some(kernels) = &self.kernels {
                 self.stream_synchronize(stream)?;
@@ -122,7 +123,7 @@ impl Device for Faulty {
         } else {
             stream
         };
-        // SAFETY: the caller's promise.
+        // SAFETY: the stream is live or zero, and the flags' words outlive the wait.
         unsafe { self.cpu.wait_flags(stream, &flags) }
     }
 
@@ -163,7 +164,8 @@ impl Features for Faulty {
 impl Fused for Faulty {
     unsafe fn launch(&self, stream: Stream, submission: &Submission) -> Result<()> {
         let kernels = self.kernels.as_ref().expect("the option kernels");
-        // SAFETY: the caller's promise.
+        // SAFETY: the submission's arrays have their stated lengths, and its addresses outlive this
+        // call.
         unsafe {
             let mut ends =
                 std::slice::from_raw_parts(submission.ends, submission.end_count).to_vec();
@@ -210,7 +212,7 @@ unsafe fn misread(mut reduction: Reduction) -> Reduction {
         ..
     } = &mut reduction.arithmetic;
     if reads_scale_early.is_on() {
-        // SAFETY: the caller's promise, and that rule's scale has eight bytes.
+        // SAFETY: the address holds the scale, which in that rule has eight bytes.
         *scale = unsafe { *(std::mem::take(scale_address) as *const u64) };
     }
     if reduces_backwards.is_on() {
@@ -236,7 +238,7 @@ unsafe fn spoil_result(reduction: &Reduction) {
         reduction.destinations[0].address,
     );
     let (from, indices) = (from as *const u32, 0..reduction.count as usize);
-    // SAFETY: the caller's promise.
+    // SAFETY: both operands hold `count` elements of the type that is matched.
     unsafe {
         match reduction.arithmetic.data_type {
             DataType::F32 if flushes_subnormals.is_on() => {

@@ -26,18 +26,20 @@ impl Kernels {
 
     pub unsafe fn reduce(&self, reduction: &Reduction) -> Result<()> {
         if let Some(arguments) = ReduceArguments::new(reduction)? {
-            // SAFETY: the caller's promise.
+            // SAFETY: these are the arguments of `REDUCE`, and the reduction's addresses outlive
+            // the run.
             unsafe { self.run(REDUCE, arguments.grid(1), &arguments) };
         }
         Ok(())
     }
 
     pub unsafe fn execute(&self, submission: &Submission) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the submission's arrays have the lengths that it states.
         let mut program = unsafe { Program::new(submission, BLOCKS, false) }?;
         let grid = program.grid();
         if let Some(arguments) = program.arguments() {
-            // SAFETY: the caller's promise.
+            // SAFETY: these are the arguments of `EXECUTE`, and the submission's addresses outlive
+            // the run.
             unsafe { self.run(EXECUTE, grid, arguments) };
             return Ok(());
         }
@@ -52,7 +54,7 @@ impl Kernels {
         let mut workspace = program.needs_workspace().then(|| vec![0u128; pairs.len()]);
         let workspace = workspace.as_mut().map_or(0, |all| all.as_mut_ptr() as u64);
         let arguments = program.staged_arguments(staged.as_mut_ptr() as u64, workspace);
-        // SAFETY: the caller's promise, and both buffers outlive the run.
+        // SAFETY: the submission's addresses and both buffers outlive the run.
         unsafe { self.run(EXECUTE, grid, arguments) };
         let receipts = (0..grid.blocks).map(|block| 1 << (32 * block));
         assert_eq!(staged[0], receipts.sum::<u128>(), "a block left no receipt");
@@ -65,7 +67,8 @@ impl Kernels {
     unsafe fn run<T: ?Sized>(&self, kernel: &CStr, grid: Grid, arguments: &T) {
         type Run = unsafe extern "C" fn(*const c_char, *const c_void, usize, u32, u32);
         let (start, bytes) = (std::ptr::from_ref(arguments).cast(), size_of_val(arguments));
-        // SAFETY: that is the function's type, and the caller promises the rest.
+        // SAFETY: that is the function's type, and `arguments` are the kernel's, with valid
+        // addresses.
         unsafe {
             let run = self.0.get::<Run>(b"run").unwrap();
             run(

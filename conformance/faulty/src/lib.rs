@@ -193,7 +193,8 @@ unsafe extern "C" fn test_and_fail_at_once(
     count: *mut usize,
 ) -> Status {
     let test = SOUND.wait().test;
-    // SAFETY: the caller's promise.
+    // SAFETY: the sound `test` gets the core's own arguments, so `completions` has room for
+    // `capacity` and `count` is writable.
     unsafe {
         _ = test(context, connection, completions, capacity, count);
         test(context, connection, completions, 0, &mut 0)

@@ -5,6 +5,7 @@ use std::os::fd::IntoRawFd;
 use std::ptr::null;
 use std::slice::from_raw_parts;
 
+use super::argument::{Argument, Out};
 pub use super::vendor::vendor;
 use super::{drop_handle, entry, give, into_handle, poll, run};
 use crate::abi::*;
@@ -17,57 +18,70 @@ pub const fn table<D: Device>() -> DeviceTable {
         current: current::<D>,
         open: open::<D>,
         close: drop_handle::<D>,
-        properties: entry!(D: Device, |device, out: *mut DeviceProperties| {
+        properties: entry!(D: Device, |device, out: Out<DeviceProperties>| {
             give(out, || device.properties())
         }),
         make_current: entry!(D: Device, |device| run(|| device.make_current())),
-        alloc: entry!(D: Device, |device, kind: MemoryKind, bytes: u64, out: *mut Allocation| {
+        alloc: entry!(D: Device, |device, kind: MemoryKind, bytes: u64, out: Out<Allocation>| {
             give(out, || device.alloc(kind, bytes))
         }),
-        free: entry!(D: Device, |device, kind: MemoryKind, allocation: *const Allocation| {
-            run(|| device.free(kind, &*allocation))
+        free: entry!(D: Device, |device, kind: MemoryKind, allocation: &Allocation| {
+            // SAFETY: the core frees an allocation of this device once, after its last use.
+            run(|| unsafe { device.free(kind, allocation) })
         }),
-        map_host: entry!(D: Device, |device, host: *mut c_void, bytes: u64, out: *mut u64| {
-            give(out, || device.map_host(host, bytes))
+        map_host: entry!(D: Device, |device, host: *mut c_void, bytes: u64, out: Out<u64>| {
+            // SAFETY: the core keeps the memory mapped until it calls `unmap_host`.
+            give(out, || unsafe { device.map_host(host, bytes) })
         }),
         unmap_host: entry!(D: Device, |device, host: *mut c_void| {
-            run(|| device.unmap_host(host))
+            // SAFETY: `map_host` took this pointer, and no work uses the memory any more.
+            run(|| unsafe { device.unmap_host(host) })
         }),
-        stream_create: entry!(D: Device, |device, out: *mut Stream| {
+        stream_create: entry!(D: Device, |device, out: Out<Stream>| {
             give(out, || device.stream_create())
         }),
         stream_destroy: entry!(D: Device, |device, stream: Stream| {
-            run(|| device.stream_destroy(stream))
+            // SAFETY: the stream is from `stream_create`, and the core does not use it again.
+            run(|| unsafe { device.stream_destroy(stream) })
         }),
         stream_synchronize: entry!(D: Device, |device, stream: Stream| {
-            run(|| device.stream_synchronize(stream))
+            // SAFETY: the core passes only live streams of this device.
+            run(|| unsafe { device.stream_synchronize(stream) })
         }),
-        event_create: entry!(D: Device, |device, out: *mut Event| {
+        event_create: entry!(D: Device, |device, out: Out<Event>| {
             give(out, || device.event_create())
         }),
         event_destroy: entry!(D: Device, |device, event: Event| {
-            run(|| device.event_destroy(event))
+            // SAFETY: the event is from `event_create`, and the core does not use it again.
+            run(|| unsafe { device.event_destroy(event) })
         }),
         event_record: entry!(D: Device, |device, event: Event, stream: Stream| {
-            run(|| device.event_record(event, stream))
+            // SAFETY: the core passes only live events and streams of this device.
+            run(|| unsafe { device.event_record(event, stream) })
         }),
         event_query: entry!(D: Device, |device, event: Event| {
-            poll(|| device.event_query(event))
+            // SAFETY: the core passes only live events of this device.
+            poll(|| unsafe { device.event_query(event) })
         }),
         event_wait: entry!(D: Device, |device, event: Event, stream: Stream| {
-            run(|| device.event_wait(event, stream))
+            // SAFETY: the core passes only live events and streams of this device.
+            run(|| unsafe { device.event_wait(event, stream) })
         }),
         copy: entry!(D: Device, |device, stream: Stream, to: u64, from: u64, bytes: u64| {
-            run(|| device.copy(stream, to, from, bytes))
+            // SAFETY: the stream is live, and the core keeps both ranges until the copy has run.
+            run(|| unsafe { device.copy(stream, to, from, bytes) })
         }),
-        reduce: entry!(D: Device, |device, stream: Stream, reduction: *const Reduction| {
-            run(|| device.reduce(stream, &*reduction))
+        reduce: entry!(D: Device, |device, stream: Stream, reduction: &Reduction| {
+            // SAFETY: the stream is live, and the core keeps the operands until the work has run.
+            run(|| unsafe { device.reduce(stream, reduction) })
         }),
         write_flags: entry!(D: Device, |device, stream: Stream, flags: *const Flag, count: usize| {
-            run(|| device.write_flags(stream, from_raw_parts(flags, count)))
+            // SAFETY: `flags` has `count` entries, whose words outlive the work on a live stream.
+            run(|| unsafe { device.write_flags(stream, from_raw_parts(flags, count)) })
         }),
         wait_flags: entry!(D: Device, |device, stream: Stream, flags: *const Flag, count: usize| {
-            run(|| device.wait_flags(stream, from_raw_parts(flags, count)))
+            // SAFETY: `flags` has `count` entries, whose words outlive the work on a live stream.
+            run(|| unsafe { device.wait_flags(stream, from_raw_parts(flags, count)) })
         }),
         vendor: null(),
         fused: null(),
@@ -80,8 +94,9 @@ pub const fn table<D: Device>() -> DeviceTable {
 /// The table of [`Fused`].
 pub const fn fused<D: Fused>() -> FusedTable {
     FusedTable {
-        launch: entry!(D: Fused, |device, stream: Stream, submission: *const Submission| {
-            run(|| device.launch(stream, &*submission))
+        launch: entry!(D: Fused, |device, stream: Stream, submission: &Submission| {
+            // SAFETY: the stream is live, and the submission keeps the rules of its types.
+            run(|| unsafe { device.launch(stream, submission) })
         }),
     }
 }
@@ -89,27 +104,30 @@ pub const fn fused<D: Fused>() -> FusedTable {
 /// The table of [`Ipc`].
 pub const fn ipc<D: Ipc>() -> IpcTable {
     IpcTable {
-        reaches: entry!(D: Ipc, |device, id: *const Text, out: *mut u32| {
-            give(out, || device.reaches(&*id).map(u32::from))
+        reaches: entry!(D: Ipc, |device, id: &Text, out: Out<u32>| {
+            give(out, || device.reaches(id).map(u32::from))
         }),
-        share: entry!(D: Ipc, |device, bytes: u64, out: *mut u64, handle: *mut IpcHandle| {
+        share: entry!(D: Ipc, |device, bytes: u64, out: Out<u64>, handle: Out<IpcHandle>| {
             give(out, || {
                 let (address, shared) = device.share(bytes)?;
                 handle.write(shared);
                 Ok(address)
             })
         }),
-        attach: entry!(D: Ipc, |device, handle: *const IpcHandle, out: *mut u64| {
-            give(out, || device.attach(&*handle))
+        attach: entry!(D: Ipc, |device, handle: &IpcHandle, out: Out<u64>| {
+            give(out, || device.attach(handle))
         }),
-        release: entry!(D: Ipc, |device, address: u64| run(|| device.release(address))),
+        release: entry!(D: Ipc, |device, address: u64| {
+            // SAFETY: the core releases an address only once none of its work uses it.
+            run(|| unsafe { device.release(address) })
+        }),
     }
 }
 
 /// The table of [`DmaBuf`].
 pub const fn dma_buf<D: DmaBuf>() -> DmaBufTable {
     DmaBufTable {
-        export_range: entry!(D: DmaBuf, |device, at: u64, len: u64, out: *mut i32, skip: *mut u64| {
+        export_range: entry!(D: DmaBuf, |device, at: u64, len: u64, out: Out<i32>, skip: Out<u64>| {
             give(out, || {
                 let (descriptor, offset) = device.export(at, len)?;
                 skip.write(offset);
@@ -122,24 +140,28 @@ pub const fn dma_buf<D: DmaBuf>() -> DmaBufTable {
 /// The table of [`Graphs`].
 pub const fn graphs<D: Graphs>() -> GraphTable {
     GraphTable {
-        capture_id: entry!(D: Graphs, |device, stream: Stream, out: *mut u64| {
-            give(out, || device.capture_id(stream))
+        capture_id: entry!(D: Graphs, |device, stream: Stream, out: Out<u64>| {
+            // SAFETY: the core passes only live streams of this device.
+            give(out, || unsafe { device.capture_id(stream) })
         }),
         retain: entry!(D: Graphs, |device, stream: Stream, release: Callback| {
-            run(|| device.retain(stream, release))
+            // SAFETY: the stream is live, and any thread may call `release` once.
+            run(|| unsafe { device.retain(stream, release) })
         }),
         record_on_replay: entry!(D: Graphs, |device, event: Event, stream: Stream| {
-            run(|| device.record_on_replay(event, stream))
+            // SAFETY: the core passes only live events and streams of this device.
+            run(|| unsafe { device.record_on_replay(event, stream) })
         }),
         wait_on_replay: entry!(D: Graphs, |device, event: Event, stream: Stream| {
-            run(|| device.wait_on_replay(event, stream))
+            // SAFETY: the core passes only live events and streams of this device.
+            run(|| unsafe { device.wait_on_replay(event, stream) })
         }),
     }
 }
 
 unsafe extern "C" fn count<D: Device>(out: *mut u32) -> Status {
     // SAFETY: the core passes a writable pointer.
-    unsafe { give(out, D::count) }
+    give(unsafe { Out::from_raw(out) }, D::count)
 }
 
 unsafe extern "C" fn current<D: Device>(out: *mut i32) -> Status {
@@ -148,7 +170,8 @@ unsafe extern "C" fn current<D: Device>(out: *mut i32) -> Status {
         false => RUNTIME_UNUSED,
     };
     // SAFETY: the core passes a writable pointer.
-    unsafe { give(out, || Ok(D::current().map_or_else(none, u32::cast_signed))) }
+    let out = unsafe { Out::from_raw(out) };
+    give(out, || Ok(D::current().map_or_else(none, u32::cast_signed)))
 }
 
 unsafe extern "C" fn open<D: Device>(
@@ -157,9 +180,6 @@ unsafe extern "C" fn open<D: Device>(
     out: *mut *mut c_void,
 ) -> Status {
     // SAFETY: the core passes a valid table and a writable pointer.
-    unsafe {
-        give(out, || {
-            D::open(&Host::from_table(&*host), ordinal).map(into_handle)
-        })
-    }
+    let (host, out) = unsafe { (Host::from_table(&*host), Out::from_raw(out)) };
+    give(out, || D::open(&host, ordinal).map(into_handle))
 }

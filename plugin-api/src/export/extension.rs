@@ -2,6 +2,7 @@
 
 use std::ffi::{CStr, c_char, c_void};
 
+use super::argument::Out;
 use super::{entry, give, poll};
 use crate::Features;
 use crate::abi::{AddressTable, Extension, FeatureTable, Float8Table, OptionTable, STATUS_OK};
@@ -22,7 +23,7 @@ pub const fn addresses<D: Addresses>() -> AddressTable {
 pub const fn float8<D: Float8>() -> Float8Table {
     Float8Table {
         bytes: size_of::<Float8Table>(),
-        use_native: entry!(D: Float8, |device, out: *mut u32| give(out, || device.use_native())),
+        use_native: entry!(D: Float8, |device, out: Out<u32>| give(out, || device.use_native())),
     }
 }
 

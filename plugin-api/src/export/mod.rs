@@ -1,5 +1,6 @@
 //! Turns the safe traits into tables. Only the export macros use this.
 
+mod argument;
 pub mod device;
 pub mod extension;
 pub mod net;
@@ -14,6 +15,7 @@ pub use inventory;
 
 use crate::abi::{self, Status};
 use crate::{Error, Result};
+use argument::Out;
 
 /// A plugin that is linked into the program, instead of loaded from a file.
 #[derive(Debug)]
@@ -148,13 +150,8 @@ fn run(method: impl FnOnce() -> Result<()>) -> Status {
 }
 
 /// Runs a method and stores its value.
-///
-/// # Safety
-///
-/// `out` must be writable.
-unsafe fn give<T>(out: *mut T, method: impl FnOnce() -> Result<T>) -> Status {
-    // SAFETY: the caller's promise.
-    run(|| method().map(|value| unsafe { out.write(value) }))
+fn give<T>(out: Out<T>, method: impl FnOnce() -> Result<T>) -> Status {
+    run(|| method().map(|value| out.write(value)))
 }
 
 fn into_handle<T>(value: T) -> *mut c_void {
@@ -167,25 +164,28 @@ fn into_handle<T>(value: T) -> *mut c_void {
 ///
 /// `handle` must come from `into_handle::<T>`, and not be used again.
 unsafe extern "C" fn drop_handle<T>(handle: *mut c_void) {
-    // SAFETY: the caller's promise.
+    // SAFETY: `into_handle` made it of a `Box<T>`, and this is its last use.
     let value = unsafe { Box::from_raw(handle.cast::<T>()) };
     // There is no status to return, and the panic hook has already printed the message.
     let _ = catch_unwind(AssertUnwindSafe(|| drop(value)));
 }
 
-/// Defines the `extern "C"` function for one entry of a table. The body sees the context as `&T`.
+/// Defines the `extern "C"` function for one entry of a table. The body sees the context as `&T`,
+/// and each other argument as the [`Argument`](argument::Argument) that it names.
 macro_rules! entry {
     ($type:ident: $bound:path, |$this:ident $(, $name:ident: $argument:ty)*| $body:expr) => {{
         unsafe extern "C" fn entry<$type: $bound>(
             context: *mut std::ffi::c_void,
-            $($name: $argument),*
+            $($name: <$argument as super::argument::Argument>::Raw),*
         ) -> $crate::abi::Status {
-            // SAFETY: the core passes the context that `open` made, and keeps the contract that
-            // the table states for the other arguments, which is what the body relies on.
-            unsafe {
-                let $this = &*context.cast::<$type>();
-                $body
-            }
+            // SAFETY: every table's functions take the context that `open` made of a `Box<T>`.
+            let $this = unsafe { &*context.cast::<$type>() };
+            $(
+                // SAFETY: the entry names the kind of argument that the table's contract states,
+                // which holds until the function returns.
+                let $name: $argument = unsafe { super::argument::Argument::from_raw($name) };
+            )*
+            $body
         }
         entry::<$type>
     }};

@@ -103,7 +103,7 @@ impl Device for Cpu {
     }
 
     unsafe fn free(&self, _: MemoryKind, allocation: &Allocation) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: `alloc` made the allocation, and no work uses it any more.
         unsafe { memory::free(allocation) }
     }
 
@@ -222,13 +222,13 @@ unsafe fn recording<'a>(event: Event) -> &'a Recording {
 
 /// Marks the present end of a live stream, unless it is plain that no work is left.
 unsafe fn mark_end(stream: Stream) -> Result<Option<Marker>> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the stream is zero or a live one from `stream_create`.
     unsafe { queue(stream) }.map_or(Ok(None), Queue::mark_end)
 }
 
 /// Runs or enqueues work whose addresses stay valid, on a live stream.
 unsafe fn submit(stream: Stream, works: impl IntoIterator<Item = Work>) -> Result<()> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the stream is zero or live, and the work's addresses stay valid until it has run.
     unsafe {
         let Some(queue) = queue(stream) else {
             works.into_iter().for_each(|work| work.run());

@@ -26,7 +26,7 @@ pub fn alloc(bytes: u64) -> Result<Allocation> {
 ///
 /// The allocation must come from `alloc`, and not be used again.
 pub unsafe fn free(allocation: &Allocation) -> Result<()> {
-    // SAFETY: the caller's promise.
+    // SAFETY: `alloc` mapped exactly this range, and it is not used again.
     let unmapped = unsafe { munmap(allocation.host as *mut c_void, allocation.bytes as usize) };
     unmapped.map_err(|error| Error::failed(format!("cannot free {allocation:x?}: {error}")))
 }
@@ -38,7 +38,7 @@ pub unsafe fn free(allocation: &Allocation) -> Result<()> {
 pub unsafe fn copy(destination: u64, source: u64, bytes: u64) {
     if destination != source {
         let (from, to) = (source as *const u8, destination as *mut u8);
-        // SAFETY: the caller's promise.
+        // SAFETY: both ranges are valid, and since they are not the same they do not overlap.
         unsafe { std::ptr::copy_nonoverlapping(from, to, bytes as usize) }
     }
 }

@@ -24,7 +24,7 @@ struct Tile(#[expect(dead_code, reason = "used by address")] [u8; TILE_BYTES as 
 /// The reduction must keep the rules of the ABI, and its addresses must be valid.
 #[inline]
 pub unsafe fn run(kernels: &Kernels, reduction: &Reduction) {
-    // SAFETY: the caller's promise.
+    // SAFETY: these are the reduction's own operands, each of which holds its `count` elements.
     unsafe {
         // With their counts known, the commonest shapes are told apart without a loop.
         match operands(reduction) {
@@ -53,7 +53,7 @@ unsafe fn choose(
     let like_source = |span| width(data_type, span) == width(data_type, &sources[0]);
     let of_type = kernels.of(data_type);
 
-    // SAFETY: the caller's promise, and each branch tests what its kernel asks.
+    // SAFETY: each operand holds `count` elements, and each branch tests what its kernel requires.
     unsafe {
         if sources.len() == 1 && !scaled && !divided && destinations.iter().all(like_source) {
             copy(kernels, reduction, sources[0].address, destinations, bytes);
@@ -82,11 +82,12 @@ unsafe fn copy(kernels: &Kernels, reduction: &Reduction, from: u64, to: &[Span],
         if let [only] = to
             && only.flags & OPERAND_UNCACHED == 0
         {
-            // SAFETY: the caller promises valid ranges, and a spent source overlaps no other.
+            // SAFETY: both ranges hold `bytes`, and a spent source overlaps no other.
             return unsafe { spent::copy(only.address, &reduction.sources[0], bytes) };
         }
     } else if bytes < SHORTEST_SPREAD || others.clone().nth(1).is_none() {
-        // SAFETY: the caller promises valid ranges.
+        // SAFETY: each destination holds `bytes`, and one that is not the source does not overlap
+        // it.
         return others.for_each(|span| unsafe { store(kernels, span, from, bytes) });
     }
     // The sum of a single source is a copy, and waits for the lines of all destinations at once.
@@ -100,13 +101,13 @@ unsafe fn copy(kernels: &Kernels, reduction: &Reduction, from: u64, to: &[Span],
         spread.destination_count += 1;
     }
     let folds = kernels.of(DataType::U8).folds.expect("bytes have folds");
-    // SAFETY: the caller promises valid ranges, and any range holds bytes.
+    // SAFETY: each operand of `spread` holds `bytes`, and any range can be read as bytes.
     unsafe { folds[Operator::Sum as usize](&spread) }
 }
 
 #[inline]
 unsafe fn store(kernels: &Kernels, to: &Span, from: u64, bytes: u64) {
-    // SAFETY: the caller promises valid ranges that do not overlap.
+    // SAFETY: both ranges hold `bytes`, and they do not overlap.
     unsafe {
         if to.flags & OPERAND_UNCACHED != 0 && bytes >= SHORTEST_STREAMED {
             (kernels.stream)(&(to.address, from, bytes));
@@ -140,7 +141,7 @@ unsafe fn in_stages(kernels: &Kernels, reduction: &Reduction) {
     let tile = |index: usize| first_tile + index as u64 * TILE_BYTES;
     // The result replaces the first source's tile, and the second is free by then.
     let (result, converted) = (tile(0), tile(1));
-    // SAFETY: the caller's promise.
+    // SAFETY: a `scale_address` that is not zero holds one element until the reduction has run.
     let scale = unsafe { scale(kernels, reduction) };
     let mut fold = Reduction {
         divisor: reduction.divisor - divisor,
@@ -222,7 +223,7 @@ unsafe fn scale(kernels: &Kernels, reduction: &Reduction) -> u64 {
     }
     let mut bits = [0; 8];
     let conversion = Conversion::new(bits.as_mut_ptr() as u64, arithmetic.scale_address, 1);
-    // SAFETY: the caller promises an element at the address, and any accumulator fits.
+    // SAFETY: the address holds one element, and any accumulator fits in `bits`.
     unsafe { (kernels.of(arithmetic.data_type).widen)(&conversion) };
     u64::from_le_bytes(bits)
 }

@@ -54,7 +54,8 @@ impl Drop for Queue {
 impl Worker {
     fn start() -> Result<Self> {
         let (sender, receiver) = channel::<Work>();
-        // SAFETY: the promise of whoever called `push`.
+        // SAFETY: only `push` sends work, and it requires addresses that stay valid until the work
+        // has run.
         let serve = move || receiver.iter().for_each(|work| unsafe { work.run() });
         let builder = std::thread::Builder::new().name("anyccl-stream".to_owned());
         let thread = builder.spawn(serve).map_err(|error| {

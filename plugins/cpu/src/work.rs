@@ -34,7 +34,8 @@ impl Work {
     ///
     /// Its addresses must be valid, and keep the rules of the ABI.
     pub unsafe fn run(self) {
-        // SAFETY: the caller's promise, which includes that a flag is an aligned word.
+        // SAFETY: the work's addresses stay valid until this returns, and a flag is an aligned word
+        // that is only used atomically.
         unsafe {
             let word = |flag: Flag| AtomicU64::from_ptr(flag.address as *mut u64);
             match self {

@@ -26,7 +26,7 @@ pub struct Primary {
 
 // SAFETY: any thread may use a context, several at once.
 unsafe impl Send for Primary {}
-// SAFETY: as above.
+// SAFETY: the driver locks a context itself, and the fields never change.
 unsafe impl Sync for Primary {}
 
 /// While this lives, the context is current, and the thread's calls disturb no graph capture.

@@ -76,7 +76,8 @@ impl Driver {
         let driver = Self {
             // SAFETY: cudarc vouches for the signatures, and the library stays beside them.
             functions: unsafe { Functions::load(&library) }?,
-            // SAFETY: as above, but that a plain code stands for the enum.
+            // SAFETY: this is the function's signature, with a plain code for the enum, and the
+            // library stays beside it.
             error_string: unsafe { symbol(&library, "cuGetErrorString") }?,
             found_loaded,
             _library: library,
@@ -157,7 +158,7 @@ fn ask_for_device() -> Option<(Code, u32)> {
 ///
 /// `F` must be the function's type, and must not be called once the library is unloaded.
 unsafe fn symbol<F: Copy>(library: &Library, name: &str) -> Result<F> {
-    // SAFETY: the caller's promise.
+    // SAFETY: `F` is the function's type, and is called only while the library is loaded.
     let found = unsafe { library.get::<F>(name.as_bytes()) };
     found
         .map(|function| *function)

@@ -27,7 +27,8 @@ pub(crate) unsafe fn write(entered: &Entered, stream: Stream, flags: &[Flag]) ->
         operation.writeValue.flags = CUstreamWriteValue_flags::CU_STREAM_WRITE_VALUE_DEFAULT as u32;
         operation
     };
-    // SAFETY: the caller's promise.
+    // SAFETY: each operation stores to a flag that stays mapped until the live stream has passed
+    // it.
     unsafe { enqueue(entered, stream, flags.iter().map(operation).collect()) }
 }
 
@@ -43,7 +44,7 @@ pub(crate) unsafe fn wait(entered: &Entered, stream: Stream, flags: &[Flag]) -> 
         operation.waitValue.flags = CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_GEQ as u32;
         operation
     };
-    // SAFETY: the caller's promise.
+    // SAFETY: each operation reads a flag that stays mapped until the live stream has passed it.
     unsafe { enqueue(entered, stream, flags.iter().map(operation).collect()) }
 }
 
@@ -57,7 +58,8 @@ unsafe fn enqueue(
 ) -> Result<()> {
     operations.chunks_mut(BATCH).try_for_each(|batch| {
         let (stream, count) = (raw_stream(stream), batch.len() as u32);
-        // SAFETY: the batch has `count` operations, and the caller promises the rest.
+        // SAFETY: the batch has `count` operations, whose addresses outlive them, and the stream is
+        // live.
         unsafe {
             call!(
                 entered,

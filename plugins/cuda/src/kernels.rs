@@ -20,13 +20,14 @@ impl Kernels for Entered<'_> {
     }
 
     unsafe fn unload(&self, module: Module) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: `load` gave the module, and none of its kernels can still run.
         unsafe { call!(self, cuModuleUnload(without_provenance_mut(module.0))) }
     }
 
     unsafe fn kernel(&self, module: Module, name: &CStr) -> Result<Kernel> {
         let (mut function, module) = (null_mut(), without_provenance_mut(module.0));
-        // SAFETY: the caller's promise. Getting a function loads it, even if the driver is lazy.
+        // SAFETY: the module is loaded, and the name terminated. Getting a function loads it, even
+        // if the driver is lazy.
         unsafe {
             call!(
                 self,
@@ -55,7 +56,8 @@ impl Kernels for Entered<'_> {
         ];
         let function = without_provenance_mut(kernel.0);
         let (stream, extra) = (raw_stream(stream), extra.as_mut_ptr());
-        // SAFETY: the driver only reads `extra`, during the call. The caller promises the rest.
+        // SAFETY: the driver only reads `extra`, during the call. The stream is live, and the
+        // addresses in `arguments` outlive the kernel.
         unsafe {
             call!(
                 self,

@@ -39,7 +39,7 @@ impl Memory for Entered<'_> {
     }
 
     unsafe fn free(&self, kind: MemoryKind, address: u64) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: `alloc` gave this address for this kind, and no work uses it any more.
         unsafe {
             match kind {
                 MemoryKind::Device => call!(self, cuMemFree_v2(address)),
@@ -50,7 +50,7 @@ impl Memory for Entered<'_> {
 
     unsafe fn register(&self, host: *mut c_void, bytes: usize) -> Result<()> {
         let flags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
-        // SAFETY: the caller's promise.
+        // SAFETY: the range stays mapped until `unregister`.
         unsafe { call!(self, cuMemHostRegister_v2(host, bytes, flags)) }
     }
 
@@ -62,7 +62,7 @@ impl Memory for Entered<'_> {
     }
 
     unsafe fn unregister(&self, host: *mut c_void) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: `register` pinned this pointer, and no work uses the memory any more.
         unsafe { call!(self, cuMemHostUnregister(host)) }
     }
 
@@ -81,7 +81,7 @@ impl Memory for Entered<'_> {
     }
 
     unsafe fn copy(&self, stream: Stream, to: u64, from: u64, bytes: usize) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the stream is live, and both ranges stay valid until the copy has run.
         unsafe { call!(self, cuMemcpyAsync(to, from, bytes, raw_stream(stream))) }
     }
 
@@ -102,7 +102,7 @@ impl Memory for Entered<'_> {
     }
 
     unsafe fn close(&self, address: u64) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: `import` gave this address, and no work uses it any more.
         unsafe { call!(self, cuIpcCloseMemHandle(address)) }
     }
 

@@ -26,12 +26,12 @@ impl Streams for Entered<'_> {
     }
 
     unsafe fn stream_destroy(&self, stream: Stream) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the stream is from `stream_create`, and is not used again.
         unsafe { call!(self, cuStreamDestroy_v2(raw_stream(stream))) }
     }
 
     unsafe fn stream_synchronize(&self, stream: Stream) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the stream is a live one of this GPU's.
         unsafe { call!(self, cuStreamSynchronize(raw_stream(stream))) }
     }
 
@@ -43,12 +43,12 @@ impl Streams for Entered<'_> {
     }
 
     unsafe fn event_destroy(&self, event: Event) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the event is from `event_create`, and is not used again.
         unsafe { call!(self, cuEventDestroy_v2(raw_event(event))) }
     }
 
     unsafe fn event_query(&self, event: Event) -> Result<bool> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the event is a live one from `event_create`.
         let code = unsafe { (self.functions.cuEventQuery)(raw_event(event)) };
         if code == CUresult::CUDA_ERROR_NOT_READY as Code {
             return Ok(false);
@@ -62,7 +62,7 @@ impl Streams for Entered<'_> {
             When::OnReplay => CUevent_record_flags::CU_EVENT_RECORD_EXTERNAL,
         };
         let (event, stream) = (raw_event(event), raw_stream(stream));
-        // SAFETY: the caller's promise.
+        // SAFETY: the event and the stream are live ones of this GPU's.
         unsafe { call!(self, cuEventRecordWithFlags(event, stream, how as u32)) }
     }
 
@@ -72,17 +72,17 @@ impl Streams for Entered<'_> {
             When::OnReplay => CUevent_wait_flags::CU_EVENT_WAIT_EXTERNAL,
         };
         let (event, stream) = (raw_event(event), raw_stream(stream));
-        // SAFETY: the caller's promise.
+        // SAFETY: the event and the stream are live ones of this GPU's.
         unsafe { call!(self, cuStreamWaitEvent(stream, event, how as u32)) }
     }
 
     unsafe fn write_flags(&self, stream: Stream, flags: &[Flag]) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the stream is live, and the flags' words stay mapped until it has passed them.
         unsafe { flags::write(self, stream, flags) }
     }
 
     unsafe fn wait_flags(&self, stream: Stream, flags: &[Flag]) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the stream is live, and the flags' words stay mapped until it has passed them.
         unsafe { flags::wait(self, stream, flags) }
     }
 
@@ -124,8 +124,8 @@ impl Streams for Entered<'_> {
         let moved = CUuserObjectRetain_flags::CU_GRAPH_USER_OBJECT_MOVE as u32;
         let (mut object, function) = (null_mut(), Some(release.function));
         let graph = without_provenance_mut(capture.graph);
-        // SAFETY: the caller's promise. If the graph refuses the object it is leaked, since
-        // releasing it would call `release`.
+        // SAFETY: the graph is being captured, and any thread may call `release`. If the graph
+        // refuses the object it is leaked, since releasing it would call `release`.
         unsafe {
             call!(
                 self,

@@ -36,7 +36,8 @@ pub struct GpuDevice<C: Context> {
 macro_rules! forward {
     ($($name:ident($($argument:ident: $type:ty),*) -> $result:ty = $call:ident$passed:tt;)*) => {$(
         unsafe fn $name(&self, $($argument: $type),*) -> Result<$result> {
-            // SAFETY: the caller's promise.
+            // SAFETY: the handles are live ones of this GPU's, which is entered, and any address
+            // outlives the work.
             unsafe { self.enter()?.$call$passed }
         }
     )*};
@@ -90,7 +91,8 @@ impl<C: Context> Device for GpuDevice<C> {
 
     unsafe fn map_host(&self, host: *mut c_void, bytes: u64) -> Result<u64> {
         let entered = self.enter()?;
-        // SAFETY: the caller's promise.
+        // SAFETY: the range stays mapped until `unmap_host`, and is unpinned here only if no work
+        // can have seen it.
         let registered = unsafe {
             entered.register(host, bytes as usize).and_then(|()| {
                 entered.registered_address(host).inspect_err(|_| {
@@ -123,10 +125,11 @@ impl<C: Context> Device for GpuDevice<C> {
         // buffers, loads its own kernels lazily, and shares its copy queues between streams.
         if let Some((to, from)) = to.zip(entered.kernel_address(source)?) {
             let arguments = ReduceArguments::copy(to, from, bytes);
-            // SAFETY: the caller's promise.
+            // SAFETY: the stream is live, and both ranges stay valid until the copy has run. The
+            // kernel gets the same ranges by their device addresses.
             return unsafe { self.gpu.reduce(&entered, stream, &arguments) };
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the stream is live, and both ranges stay valid until the copy has run.
         unsafe { entered.copy(stream, destination, source, bytes as usize) }
     }
 
@@ -137,7 +140,8 @@ impl<C: Context> Device for GpuDevice<C> {
         if self.is_fnuz.load(Relaxed) {
             arguments.recipe.use_fnuz();
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the stream is live, and the arguments hold only the reduction's addresses, which
+        // outlive it.
         unsafe { self.gpu.reduce(&self.enter()?, stream, &arguments) }
     }
 
@@ -167,7 +171,8 @@ impl<C: Context> Fused for GpuDevice<C> {
     unsafe fn launch(&self, stream: Stream, submission: &Submission) -> Result<()> {
         // A busy block fills a multiprocessor.
         let room = self.gpu.multiprocessors / submission.sharers.max(1);
-        // SAFETY: the caller's promise.
+        // SAFETY: the submission's arrays have the lengths that it states, its addresses outlive
+        // the kernel, and the stream is live.
         unsafe {
             let program = Program::new(
                 submission,
@@ -203,14 +208,14 @@ impl<C: Context> Features for GpuDevice<C> {
 
 impl<C: Context> Graphs for GpuDevice<C> {
     unsafe fn capture_id(&self, stream: Stream) -> Result<u64> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the stream is a live one of this GPU's.
         let capture = unsafe { self.enter()?.capture(stream) }?;
         Ok(capture.map_or(0, |capture| capture.id))
     }
 
     unsafe fn retain(&self, stream: Stream, release: Callback) -> Result<()> {
         let entered = self.enter()?;
-        // SAFETY: the caller's promise.
+        // SAFETY: the stream is a live one of this GPU's.
         let capture = unsafe { entered.capture(stream) }?.ok_or_else(Capture::missing)?;
         // SAFETY: the capture is in progress, and any thread may call a `Callback`.
         unsafe { entered.retain(capture, release) }

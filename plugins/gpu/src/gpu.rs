@@ -126,7 +126,8 @@ impl<C: Context> Gpu<C> {
         arguments: &ReduceArguments,
     ) -> Result<()> {
         let grid = arguments.grid(self.multiprocessors);
-        // SAFETY: these are the kernel's arguments, and the caller promises the rest.
+        // SAFETY: these are the arguments that `reduce` declares, the stream is live, and their
+        // addresses outlive the kernel.
         unsafe { entered.launch(self.reduce, grid, stream, arguments) }
     }
 
@@ -135,11 +136,12 @@ impl<C: Context> Gpu<C> {
     /// The stream must be live, and the program's addresses valid for as long as it can run.
     pub unsafe fn execute(&self, stream: Stream, program: Program) -> Result<()> {
         let (entered, grid) = (self.context.enter()?, program.grid());
-        // SAFETY: these are the kernel's arguments, and the caller promises the rest.
+        // SAFETY: `Program` lays out the arguments of `execute`, the stream is live, and the
+        // program's addresses outlive the kernel.
         let run = |words: &[u64]| unsafe { entered.launch(self.execute, grid, stream, words) };
         match program.arguments() {
             Some(words) => run(words),
-            // SAFETY: the caller's promise.
+            // SAFETY: the stream is live, and is the one that `run` launches on.
             None => unsafe { self.staging.launch(&entered, stream, program, run) },
         }
     }

@@ -84,7 +84,8 @@ impl<C: Context> Ipc for GpuDevice<C> {
         let mut all = C::registry().shared.lock();
         let Some(shared) = all.get_mut(&address) else {
             drop(all);
-            // SAFETY: the caller's promise.
+            // SAFETY: this process did not share the address, so `import` gave it, and no work uses
+            // it any more.
             return unsafe { self.enter()?.close(address) };
         };
         shared.references -= 1;

@@ -62,7 +62,7 @@ impl Staging {
         mut program: Program,
         run: impl FnOnce(&[u64]) -> Result<()>,
     ) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the stream is a live one of this GPU's.
         let user = match unsafe { entered.capture(stream) }? {
             Some(capture) => User::graph(entered, capture)?,
             None => User::Kernel {
@@ -99,7 +99,8 @@ impl Staging {
     /// No kernel that was staged may run any more.
     pub unsafe fn free(&self, entered: &impl Memory) {
         for (kind, allocation) in std::mem::take(&mut *self.0.lock()).allocations {
-            // SAFETY: the caller's promise. A failure leaves nothing else to try.
+            // SAFETY: the pool allocated it, and no staged kernel can still run. A failure leaves
+            // nothing else to try.
             let _ = unsafe { entered.free(kind, allocation.device) };
         }
     }

@@ -119,7 +119,8 @@ impl Compiler {
     /// The program must be live, and the getters those of one thing.
     unsafe fn read(&self, program: hiprtcProgram, (size, get): Getters) -> Result<Vec<u8>> {
         let mut bytes = 0;
-        // SAFETY: the caller's promise, and the buffer has room for a terminator too.
+        // SAFETY: the program is live, and the buffer has the size that `size` gave and room for a
+        // terminator.
         unsafe {
             self.check("asking hiprtc for a size", size(program, &mut bytes))?;
             let mut data = vec![0u8; bytes + 1];

@@ -56,13 +56,13 @@ impl Kernels for Entered<'_> {
     }
 
     unsafe fn unload(&self, module: Module) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: `load` gave the module, and none of its kernels can still run.
         unsafe { call!(self, hipModuleUnload(without_provenance_mut(module.0))) }
     }
 
     unsafe fn kernel(&self, module: Module, name: &CStr) -> Result<Kernel> {
         let (mut function, module) = (null_mut(), without_provenance_mut(module.0));
-        // SAFETY: the caller's promise.
+        // SAFETY: the module is loaded, and the name terminated.
         unsafe {
             call!(
                 self,
@@ -89,7 +89,7 @@ impl Kernels for Entered<'_> {
         let (kernel, stream) = (without_provenance_mut(kernel.0), raw_stream(stream));
         let Grid { blocks, threads } = grid;
         // SAFETY: each kernel has one parameter, which the runtime copies during the call. The
-        // caller promises the rest.
+        // stream is live, and the addresses in `arguments` outlive the kernel.
         unsafe {
             call!(
                 self,
@@ -129,7 +129,8 @@ impl Entered<'_> {
                 flags: [batch[0]; FLAG_BATCH],
             };
             arguments.flags[..batch.len()].copy_from_slice(batch);
-            // SAFETY: these are the kernel's arguments, and the caller promises the rest.
+            // SAFETY: these are the kernel's arguments, the stream is live, and the flags' words
+            // outlive the kernel.
             unsafe { self.launch(kernel, grid, stream, &arguments) }
         })
     }

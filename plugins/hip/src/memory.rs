@@ -29,7 +29,7 @@ impl Memory for Entered<'_> {
     }
 
     unsafe fn free(&self, kind: MemoryKind, address: u64) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: `alloc` gave this address for this kind, and no work uses it any more.
         unsafe {
             match kind {
                 MemoryKind::Device => call!(self, hipFree(address as _)),
@@ -41,7 +41,7 @@ impl Memory for Entered<'_> {
     unsafe fn register(&self, host: *mut c_void, bytes: usize) -> Result<()> {
         // It is fine-grained unless a flag asks otherwise.
         let flags = hipHostRegisterPortable | hipHostRegisterMapped;
-        // SAFETY: the caller's promise.
+        // SAFETY: the range stays mapped until `unregister`.
         unsafe { call!(self, hipHostRegister(host, bytes, flags)) }
     }
 
@@ -51,7 +51,7 @@ impl Memory for Entered<'_> {
     }
 
     unsafe fn unregister(&self, host: *mut c_void) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: `register` pinned this pointer, and no work uses the memory any more.
         unsafe { call!(self, hipHostUnregister(host)) }
     }
 
@@ -72,7 +72,7 @@ impl Memory for Entered<'_> {
 
     unsafe fn copy(&self, stream: Stream, to: u64, from: u64, bytes: usize) -> Result<()> {
         let (to, from, stream) = (to as _, from as _, raw_stream(stream));
-        // SAFETY: the caller's promise.
+        // SAFETY: the stream is live, and both ranges stay valid until the copy has run.
         unsafe {
             call!(
                 self,
@@ -105,7 +105,7 @@ impl Memory for Entered<'_> {
     }
 
     unsafe fn close(&self, address: u64) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: `import` gave this address, and no work uses it any more.
         unsafe { call!(self, hipIpcCloseMemHandle(address as _)) }
     }
 

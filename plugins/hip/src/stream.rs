@@ -82,12 +82,12 @@ impl Streams for Entered<'_> {
         // Held throughout, so that the queue is free by the time that the list says so.
         let mut pooled = POOLED.lock();
         pooled.retain(|&(_, other)| other != stream);
-        // SAFETY: the caller's promise.
+        // SAFETY: the stream is from `stream_create`, and is not used again.
         unsafe { call!(self, hipStreamDestroy(raw_stream(stream))) }
     }
 
     unsafe fn stream_synchronize(&self, stream: Stream) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the stream is a live one of this GPU's.
         unsafe { call!(self, hipStreamSynchronize(raw_stream(stream))) }
     }
 
@@ -115,7 +115,7 @@ impl Streams for Entered<'_> {
     }
 
     unsafe fn event_query(&self, event: Event) -> Result<bool> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the event is a live one from `event_create`.
         let event = unsafe { tracked(event) };
         // ROCm 6 spoils a capture if it is asked about an event of the captured stream, even one
         // recorded before the capture. Such an event counts as reached only after it.
@@ -123,7 +123,7 @@ impl Streams for Entered<'_> {
         if captured.is_ok_and(|captured| captured.status == hipStreamCaptureStatusActive) {
             return Ok(false);
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: `event.raw` lives as long as its `Tracked`.
         let code = unsafe { (self.functions.hipEventQuery)(event.raw) };
         if code == hipErrorNotReady {
             self.forget_error();
@@ -133,7 +133,7 @@ impl Streams for Entered<'_> {
     }
 
     unsafe fn event_record(&self, event: Event, stream: Stream, when: When) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the event and the stream are live ones of this GPU's.
         unsafe {
             let event = tracked(event);
             if when == When::OnReplay {
@@ -150,7 +150,7 @@ impl Streams for Entered<'_> {
     }
 
     unsafe fn event_wait(&self, event: Event, stream: Stream, when: When) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the event and the stream are live ones of this GPU's.
         unsafe {
             let event = tracked(event).raw;
             match when {
@@ -166,12 +166,12 @@ impl Streams for Entered<'_> {
     }
 
     unsafe fn write_flags(&self, stream: Stream, flags: &[Flag]) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the stream is live, and the flags' words stay mapped until it has passed them.
         unsafe { self.enqueue_flags(stream, Verb::Write, flags) }
     }
 
     unsafe fn wait_flags(&self, stream: Stream, flags: &[Flag]) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the stream is live, and the flags' words stay mapped until it has passed them.
         unsafe { self.enqueue_flags(stream, Verb::Wait, flags) }
     }
 
@@ -191,8 +191,8 @@ impl Streams for Entered<'_> {
     unsafe fn retain(&self, capture: Capture, release: Callback) -> Result<()> {
         let (mut object, graph) = (null_mut(), without_provenance_mut(capture.graph));
         let (Callback { function, data }, flags) = (release, hipUserObjectNoDestructorSync);
-        // SAFETY: the caller's promise. If the graph refuses the object it is leaked, since
-        // releasing it would call `release`.
+        // SAFETY: the graph is being captured, and any thread may call `release`. If the graph
+        // refuses the object it is leaked, since releasing it would call `release`.
         unsafe {
             call!(
                 self,
@@ -269,6 +269,6 @@ impl Entered<'_> {
 ///
 /// The event must come from `event_create`, and outlive the result.
 unsafe fn tracked<'a>(event: Event) -> &'a Tracked {
-    // SAFETY: the caller's promise.
+    // SAFETY: `event_create` made the event of a `Box<Tracked>`, which only `event_destroy` frees.
     unsafe { &*(event.0 as *const Tracked) }
 }

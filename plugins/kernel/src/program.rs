@@ -33,7 +33,8 @@ impl Program {
     ///
     /// The submission's arrays must have the lengths that it states.
     pub unsafe fn new(submission: &Submission, max_blocks: u32, is_fnuz: bool) -> Result<Self> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the submission's arrays have their stated lengths, and `arrays` does not outlive
+        // this call.
         let arrays = unsafe { Arrays::new(submission) };
         let blocks = (max_blocks as usize).clamp(1, MAX_BLOCKS);
         let blocks = blocks.min(arrays.lanes.len());
@@ -120,10 +121,10 @@ impl Arrays<'_> {
             if count == 0 {
                 return &[];
             }
-            // SAFETY: the caller's promise. Only an empty array may be null.
+            // SAFETY: `first` points to `count` values, since only an empty array may be null.
             unsafe { std::slice::from_raw_parts(first, count) }
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: each pointer is paired with the count that the submission states for it.
         unsafe {
             Self {
                 lanes: array(submission.lanes, submission.lane_count),

@@ -30,9 +30,9 @@ pub struct Region {
 
 // SAFETY: the plugin's pointers are only used under the NIC's lock.
 unsafe impl Send for Comm {}
-// SAFETY: as above.
+// SAFETY: the region's pointer reaches the plugin only under the NIC's lock.
 unsafe impl Send for Region {}
-// SAFETY: as above.
+// SAFETY: a shared region gives out only its pointer's value, and nothing in it changes.
 unsafe impl Sync for Region {}
 
 impl Comm {

@@ -188,7 +188,8 @@ impl Direct for NcclNet {
         message: NonNull<[u8]>,
         region: &Region,
     ) -> Result<bool> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the message was received into this region, whose memory stays valid during the
+        // flush.
         unsafe { connection.arrived()?.flush(message, region) }
     }
 }

@@ -22,7 +22,8 @@ pub struct Library {
 
 // SAFETY: the pointers never change, and NCCL too calls a plugin from several threads.
 unsafe impl Send for Library {}
-// SAFETY: as above.
+// SAFETY: calls through a shared library take the lock of their NIC, and no field changes after
+// `start`.
 unsafe impl Sync for Library {}
 
 /// One of the plugin's devices.
@@ -325,7 +326,7 @@ extern "C" fn no_profiler(_: *mut Pointer, _: c_int, _: Pointer, _: i64, _: Poin
 ///
 /// `text` must be null or terminated.
 unsafe fn text(text: *const c_char) -> String {
-    // SAFETY: the caller's promise.
+    // SAFETY: the pointer is not null, so it is terminated text, which is copied at once.
     let text = (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) });
     text.unwrap_or_default().to_string_lossy().into_owned()
 }

@@ -140,7 +140,8 @@ impl Transfer {
             };
             self.requests.pop_front();
             if !sends {
-                // SAFETY: as above.
+                // SAFETY: the lock is held, and the request is this connection's and has just
+                // finished.
                 unsafe { library.consumed(comm, request) }?;
             }
             if let Some(completion) = self.complete(bytes)? {
@@ -160,7 +161,7 @@ impl Transfer {
         let _lock = nic.lock.lock();
         let request = match self.flush.take() {
             Some(request) => request,
-            // SAFETY: the caller's promise, and the lock is held.
+            // SAFETY: the lock is held, the connection is live, and the message lies in `region`.
             None => unsafe { library.flush(self.comm.raw, span(message, region, nic.longest)) }?,
         };
         // SAFETY: the request is kept only until it is done.

@@ -120,7 +120,8 @@ fn a_listener_whose_owner_is_late_holds_up_no_link() {
         for number in 0..40 {
             let (mut late, _) = shm.accept(&mut listener).unwrap().unwrap();
             let memory = shm.map(&mut late, BYTES).unwrap().unwrap();
-            // SAFETY: as above.
+            // SAFETY: the child is this process's own and has not been reaped, and `status` is
+            // writable.
             assert_eq!(unsafe { memory.read() }, number);
         }
     });

@@ -254,7 +254,7 @@ fn a_forked_child_holds_neither_listeners_nor_sessions() {
         until(|| acceptor.receive().err()),
         until(|| dial.advance().err()),
     ];
-    // SAFETY: as above.
+    // SAFETY: the child is this process's own and has not been reaped, and `status` is writable.
     unsafe {
         libc::kill(child, libc::SIGCONT);
         libc::waitpid(child, &mut status, 0);

@@ -60,7 +60,8 @@ impl Connection {
         };
         let mut sender = sender.task.lock();
         check(&sender.failure, &sender.backlog.completed)?;
-        // SAFETY: the caller's promise. Dropping the connection drops the backlog.
+        // SAFETY: the message stays valid until it completes or the connection is dropped, which
+        // drops the backlog.
         Ok(unsafe { sender.backlog.post(message, tag) })
     }
 
@@ -74,7 +75,8 @@ impl Connection {
         };
         let mut receiver = receiver.lock();
         check(&receiver.failure, &receiver.inbox.completed)?;
-        // SAFETY: the caller's promise. Dropping the connection drops the inbox.
+        // SAFETY: the buffer is ours until it completes or the connection is dropped, which drops
+        // the inbox.
         Ok(unsafe { receiver.inbox.post(buffer) })
     }
 

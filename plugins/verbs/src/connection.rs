@@ -63,7 +63,7 @@ impl Connection {
             (false, true) => Access::DeviceTarget,
         };
         let (rails, mut refusals) = (&self.rails, Vec::new());
-        // SAFETY: the caller's promise.
+        // SAFETY: the memory stays valid for as long as the region that is returned.
         let region =
             unsafe { Region::new(self.id, rails, memory, access, is_on_device, &mut refusals) }?;
         let needs_a_flush = access == Access::DeviceTarget && self.flush.is_none();
@@ -100,7 +100,8 @@ impl Connection {
             return Ok(false);
         };
         match (&mut flow.lock().end, tag) {
-            // SAFETY: the caller's promise. Dropping the connection ends all paths.
+            // SAFETY: the message stays valid until it completes or the connection is dropped,
+            // which ends all paths.
             (End::Sending(end), Some(tag)) => Ok(unsafe { end.post(address, bytes, reach, tag) }),
             (End::Receiving(end), None) => Ok(end.post(address, bytes, reach)),
             (End::Sending(_), None) => Err(Error::invalid("the end that connected cannot receive")),

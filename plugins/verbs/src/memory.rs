@@ -50,7 +50,8 @@ impl Nic {
         if let Some(registration) = fitting.find_map(|cached| cached.registration.upgrade()) {
             return Ok(registration);
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the memory stays mapped while the result lives, and the cache holds only a weak
+        // reference.
         let registration = Arc::from(unsafe { self.adapter.register(memory, access) }?);
         cache.push(Cached {
             range,

@@ -52,7 +52,7 @@ impl Region {
         };
         let mut registrations = Vec::new();
         for (index, rail) in rails.iter().enumerate().filter(|_| bytes > 0) {
-            // SAFETY: the caller's promise.
+            // SAFETY: the memory outlives the region, which holds the registration.
             let registration = unsafe {
                 match is_on_device {
                     true => rail.nic.adapter.register(memory, access).map(Arc::from),

@@ -19,7 +19,7 @@ pub struct PluginFile(*mut c_void);
 
 // SAFETY: the ABI lets any thread call any function of a device, several at once.
 unsafe impl Send for PluginFile {}
-// SAFETY: as above.
+// SAFETY: the ABI allows calls on one device from several threads at once.
 unsafe impl Sync for PluginFile {}
 
 /// Defines methods that pass their arguments on, and give the value of one more, if any.
@@ -69,21 +69,21 @@ impl Device for PluginFile {
     }
 
     unsafe fn event_query(&self, event: Event) -> Result<bool> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the context is open, and the event is a live one of its.
         plugin().poll("event_query", || unsafe {
             (device().event_query)(self.0, event)
         })
     }
 
     unsafe fn write_flags(&self, stream: Stream, flags: &[Flag]) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the context is open, the stream is live, and the flags' words outlive the work.
         get("write_flags", |_| unsafe {
             (device().write_flags)(self.0, stream, flags.as_ptr(), flags.len())
         })
     }
 
     unsafe fn wait_flags(&self, stream: Stream, flags: &[Flag]) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the context is open, the stream is live, and the flags' words outlive the work.
         get("wait_flags", |_| unsafe {
             (device().wait_flags)(self.0, stream, flags.as_ptr(), flags.len())
         })

@@ -142,7 +142,7 @@ impl Memory<'_, '_> {
             return unsafe { connection.register(address, BYTES) }.unwrap();
         }
         let exported = exporter.and_then(|device| device.export(address, BYTES as u64).ok());
-        // SAFETY: as above.
+        // SAFETY: the range is memory that outlives the connection.
         let mut register = |offset, dma_buf| unsafe {
             connection.register_device(&range(address, offset, dma_buf))
         };

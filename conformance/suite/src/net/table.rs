@@ -40,7 +40,7 @@ pub(super) struct Handle(*mut c_void);
 
 // SAFETY: the ABI lets any thread use a handle, and `&mut` keeps it to one where it must.
 unsafe impl Send for Handle {}
-// SAFETY: as above.
+// SAFETY: a shared handle reaches only functions that the ABI allows from several threads at once.
 unsafe impl Sync for Handle {}
 
 pub(super) const NO_REGION: Handle = Handle(null_mut());

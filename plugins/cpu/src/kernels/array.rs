@@ -28,7 +28,7 @@ pub unsafe fn read<T, const L: usize>(address: u64, index: usize) -> [T; L] {
         // SAFETY: every x86-64 processor has SSE, and a prefetch never faults.
         unsafe { _mm_prefetch::<_MM_HINT_T0>(start.cast::<i8>().wrapping_add(PREFETCH_BYTES)) };
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: the `L` values lie in the range, and the read needs no alignment.
     unsafe { start.cast::<[T; L]>().read_unaligned() }
 }
 
@@ -36,6 +36,6 @@ pub unsafe fn read<T, const L: usize>(address: u64, index: usize) -> [T; L] {
 #[inline(always)]
 pub unsafe fn write<T, const L: usize>(address: u64, index: usize, values: [T; L]) {
     let start = (address as *mut T).wrapping_add(index);
-    // SAFETY: the caller's promise.
+    // SAFETY: the `L` values lie in a writable range, and the write needs no alignment.
     unsafe { start.cast::<[T; L]>().write_unaligned(values) }
 }

@@ -67,12 +67,12 @@ impl<T: Step, const L: usize> Kernel for Convert<T, L> {
 impl<E: Element> Step for Widen<E> {
     #[inline(always)]
     unsafe fn apply<const L: usize>(job: &Conversion, index: usize) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the `L` elements from `index` lie in the source.
         let mut values = E::widen::<L>(unsafe { read(job.source, index) });
         if let Some(scale) = job.scale.map(E::Accumulator::from_low_bytes) {
             values = each(values, |value| value.times(scale));
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the `L` elements from `index` lie in the destination.
         unsafe { write(job.destination, index, values) }
     }
 }
@@ -80,12 +80,12 @@ impl<E: Element> Step for Widen<E> {
 impl<E: Element> Step for Narrow<E> {
     #[inline(always)]
     unsafe fn apply<const L: usize>(job: &Conversion, index: usize) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the `L` elements from `index` lie in the source.
         let mut values: [E::Accumulator; L] = unsafe { read(job.source, index) };
         if job.divisor != 0 {
             values = each(values, |value| value.over(job.divisor));
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the `L` elements from `index` lie in the destination.
         unsafe { write(job.destination, index, E::narrow(values)) }
     }
 }

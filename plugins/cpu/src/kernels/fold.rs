@@ -52,7 +52,7 @@ impl<E: Element, F: Formula<E>, const L: usize> Kernel for Fold<E, F, L> {
             types: PhantomData,
         };
         let count = reduction.count as usize;
-        // SAFETY: the caller's promise.
+        // SAFETY: every operand of a reduction holds `count` elements, and the processor has `S`.
         unsafe {
             // Known counts give the commonest shapes loops of their own, with no tests of them.
             match (sources, destinations) {
@@ -82,7 +82,8 @@ impl<E: Element, F: Formula<E>> Pass<'_, E, F> {
         let (head, streamed) = self.alignment(count);
         let lines = head..count - (count - head) % L;
         let edges = head + (count - lines.end);
-        // SAFETY: the caller's promise, and `streamed` is aligned from `head`.
+        // SAFETY: the lines and the edges together are `0..count`, and `streamed` is aligned from
+        // `head`.
         unsafe {
             match self.sources.len() {
                 _ if !E::LOOP_PER_SOURCE_COUNT => self.lines::<S, L>(&lines, streamed),
@@ -133,7 +134,8 @@ impl<E: Element, F: Formula<E>> Pass<'_, E, F> {
         while index < lines.end {
             // What lies beyond the end may be another core's.
             let ahead = (index * Self::WIDTH + CLAIM_BYTES).min((lines.end - 1) * Self::WIDTH);
-            // SAFETY: the caller's promise, which includes that a streamed line is aligned.
+            // SAFETY: the line from `index` lies in every operand, has been read before it is
+            // taken, and is aligned in the streamed destination.
             unsafe {
                 let line = self.result::<L>(index);
                 if self.takes {
@@ -157,7 +159,7 @@ impl<E: Element, F: Formula<E>> Pass<'_, E, F> {
 
     #[inline(always)]
     unsafe fn result<const L: usize>(&self, index: usize) -> [E::Bits; L] {
-        // SAFETY: the caller's promise.
+        // SAFETY: the `L` elements from `index` lie in every source.
         E::narrow(unsafe { self.formula.values(self.sources, index) })
     }
 }
@@ -173,7 +175,8 @@ impl<E: Element, C: Combine> Formula<E> for Plain<C> {
 
     #[inline(always)]
     unsafe fn values<const L: usize>(&self, sources: &[Span], index: usize) -> [E::Accumulator; L] {
-        // SAFETY: the caller's promise.
+        // SAFETY: the `L` elements from `index` lie in every source, which is all that the tree
+        // reads.
         let mut values = unsafe { tree::<E, C, L>(&sources, index) };
         if E::Accumulator::DIVIDES_IN_VECTORS && self.divisor != 0 {
             values = each(values, |value| value.over(self.divisor));
@@ -190,7 +193,7 @@ impl<E: Element> Leaves<E> for &[Span] {
 
     #[inline(always)]
     unsafe fn leaf<const L: usize>(&self, source: usize, index: usize) -> [E::Accumulator; L] {
-        // SAFETY: the caller's promise.
+        // SAFETY: the `L` elements from `index` lie in this source.
         E::widen(unsafe { read(self[source].address, index) })
     }
 }

@@ -66,13 +66,13 @@ impl InstructionSet for Portable {
     type F16 = element::F16;
 
     unsafe fn enter<K: Kernel>(job: &K::Job) {
-        // SAFETY: the caller's promise.
+        // SAFETY: every processor has this set, and the job's ranges are valid.
         unsafe { K::run::<Self>(job) }
     }
 
     #[inline(always)]
     unsafe fn stream(address: u64, line: [u8; LINE_BYTES]) {
-        // SAFETY: the caller's promise.
+        // SAFETY: `address` is a whole line of a destination.
         unsafe { super::array::write(address, 0, line) }
     }
 

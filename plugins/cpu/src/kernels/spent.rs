@@ -34,7 +34,8 @@ pub unsafe fn take(source: &Span, offset: u64, bytes: u64) {
     if is_spent(source) {
         for line in 0..bytes.div_ceil(LINE_BYTES as u64) {
             let address = source.address + offset + line * LINE_BYTES as u64;
-            // SAFETY: the caller's promise, and a spent source may be overwritten.
+            // SAFETY: the byte lies in the source and has been read, and a spent source may be
+            // overwritten.
             unsafe { (address as *mut u8).write_volatile(0) };
         }
     }

@@ -31,7 +31,8 @@ impl InstructionSet for Avx2 {
 
     #[target_feature(enable = "avx2,f16c")]
     unsafe fn enter<K: Kernel>(job: &K::Job) {
-        // SAFETY: the caller's promise.
+        // SAFETY: `Instructions::kernels` gives out this function only if the processor has the
+        // set, and the job's ranges are valid.
         unsafe { K::run::<Self>(job) }
     }
 
@@ -39,7 +40,7 @@ impl InstructionSet for Avx2 {
     unsafe fn stream(address: u64, line: [u8; LINE_BYTES]) {
         let [low, high]: [__m256i; 2] = cast(line);
         let start = address as *mut __m256i;
-        // SAFETY: the caller promises AVX, and an aligned line.
+        // SAFETY: this set includes AVX, and `address` is an aligned line of a destination.
         unsafe {
             _mm256_stream_si256(start, low);
             _mm256_stream_si256(start.add(1), high);
@@ -60,19 +61,20 @@ impl InstructionSet for Avx512 {
 
     #[target_feature(enable = "avx2,f16c,avx512f,avx512bw,avx512dq,avx512vl")]
     unsafe fn enter<K: Kernel>(job: &K::Job) {
-        // SAFETY: the caller's promise.
+        // SAFETY: `Instructions::kernels` gives out this function only if the processor has the
+        // set, and the job's ranges are valid.
         unsafe { K::run::<Self>(job) }
     }
 
     #[inline(always)]
     unsafe fn stream(address: u64, line: [u8; LINE_BYTES]) {
-        // SAFETY: the caller's promise, and this set includes the other.
+        // SAFETY: this set includes AVX2, and `address` is an aligned line of a destination.
         unsafe { Avx2::stream(address, line) }
     }
 
     #[inline(always)]
     unsafe fn claim(address: u64) {
-        // SAFETY: as above.
+        // SAFETY: this set includes AVX2.
         unsafe { Avx2::claim(address) }
     }
 }

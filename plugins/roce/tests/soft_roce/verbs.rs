@@ -64,7 +64,7 @@ impl End {
             offset: 0,
             dma_buf,
         };
-        // SAFETY: as above.
+        // SAFETY: `self.memory` outlives the connection and its regions.
         unsafe { self.net.register_device(&mut self.connection, &range) }
     }
 }

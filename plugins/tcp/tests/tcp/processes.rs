@@ -145,7 +145,8 @@ fn a_forked_child_does_no_harm_masks_no_leaving_and_may_connect_anew() {
         stream(&tcp, &mut sender, &mut receiver, [8, 1 << 20], |_| ());
         drop(sender);
         assert_lost(receive_now(&tcp, &mut receiver, 1).unwrap_err());
-        // SAFETY: as above.
+        // SAFETY: the child is this process's own and has not been reaped, and `status` is
+        // writable.
         unsafe {
             libc::kill(child, libc::SIGCONT);
             libc::waitpid(child, &mut status, 0);

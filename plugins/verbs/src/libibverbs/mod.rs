@@ -42,7 +42,8 @@ pub(crate) fn adapters() -> Vec<Result<Box<dyn Adapter>, String>> {
 ///
 /// `device` must be from a live device list.
 unsafe fn open(device: *mut sys::ibv_device) -> Result<Box<dyn Adapter>, String> {
-    // SAFETY: the caller's promise. The names are terminated, and each handle goes to its owner.
+    // SAFETY: the list keeps `device` alive, its names are terminated, and each new handle goes to
+    // an `Owned`.
     unsafe {
         let text = |text: &[_]| CStr::from_ptr(text.as_ptr()).to_string_lossy().into_owned();
         let (name, folder) = (text(&(*device).name), text(&(*device).ibdev_path));
@@ -203,7 +204,7 @@ struct Owned<T> {
 
 // SAFETY: libibverbs lets any thread use any of its objects, several at once.
 unsafe impl<T> Send for Owned<T> {}
-// SAFETY: as above.
+// SAFETY: libibverbs locks its objects itself, and the pointer never changes.
 unsafe impl<T> Sync for Owned<T> {}
 
 impl<T> Owned<T> {

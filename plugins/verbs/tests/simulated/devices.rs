@@ -55,7 +55,7 @@ fn transfer(link: &mut Link, bytes: usize, meanwhile: impl FnOnce(&mut Link)) ->
         memory,
         ..
     } = &mut link.receiver;
-    // SAFETY: as above.
+    // SAFETY: the message lies in `target`, whose memory the link keeps.
     let mut flush = || unsafe { net.flush(connection.as_mut().unwrap(), to, &target) };
     until(|| Ok(flush()?.then_some(())))?;
     assert!(memory[..bytes] == message);
