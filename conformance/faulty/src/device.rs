@@ -105,7 +105,7 @@ impl Device for Faulty {
                 return kernels.reduce(reduction);
             }
             self.cpu.reduce(stream, &misread(*reduction))?;
-            spoil_result(reduction);
+            corrupt_result(reduction);
         }
         Ok(())
     }
@@ -232,7 +232,7 @@ unsafe fn misread(mut reduction: Reduction) -> Reduction {
 /// # Safety
 ///
 /// With a fault, the reduction must be done, and its operands aligned.
-unsafe fn spoil_result(reduction: &Reduction) {
+unsafe fn corrupt_result(reduction: &Reduction) {
     let (from, to) = (
         reduction.sources[0].address,
         reduction.destinations[0].address,

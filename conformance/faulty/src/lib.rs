@@ -184,7 +184,7 @@ fn root(base: &str, level: u32) -> *const Plugin {
 
 static SOUND: OnceLock<&MessageTable> = OnceLock::new();
 
-/// Gives this call's completions with the next call's status, which the Rust traits cannot do.
+/// Reports this call's completions with the next call's status, which the Rust traits cannot do.
 unsafe extern "C" fn test_and_fail_at_once(
     context: *mut c_void,
     connection: *mut c_void,

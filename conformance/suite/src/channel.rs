@@ -59,7 +59,7 @@ impl Channel {
         let _ = self.socket.get_ref().write_all(line.as_bytes());
     }
 
-    /// Gives nothing if the time runs out, and an error if the other end has gone.
+    /// Returns `None` if the time runs out, and an error if the other end has gone.
     pub fn receive(&mut self, time: Option<Duration>) -> io::Result<Option<Message>> {
         self.socket.get_ref().set_read_timeout(time)?;
         match self.socket.read_until(b'\n', &mut self.line) {

@@ -24,7 +24,8 @@ enum Side {
 pub(crate) const SECOND: &str = "CONFORM_PEER_OF_ANYCCL";
 
 impl Peer {
-    /// Starts a second process, which runs the same rule as far as this call, then `body`, and ends.
+    /// Starts a second process, which runs the same rule as far as this call, then `body`, and
+    /// ends.
     pub fn start(body: impl FnOnce(&mut Self)) -> Self {
         Self::start_with(&[], body)
     }

@@ -99,7 +99,7 @@ impl<'a> Report<'a> {
         Ok(())
     }
 
-    /// Gives the exit status.
+    /// Returns the exit status.
     pub fn finish(mut self, kind: Option<Kind>) -> Result<u8> {
         let (verdict, summary) = self.verdict();
         if let Some(mut file) = self.junit.take() {

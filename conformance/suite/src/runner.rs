@@ -84,7 +84,7 @@ struct Runner<'a> {
 }
 
 impl Runner<'_> {
-    /// Gives the outcome, and what a rule that failed has printed.
+    /// Returns the outcome, and what a rule that failed has printed.
     fn check(&mut self, rule: &Rule) -> Result<(Outcome, String)> {
         if self.options.isolate || matches!(rule.check, Check::Fresh(_)) {
             self.child = None;

@@ -1,5 +1,5 @@
-//! The device plugin for NVIDIA GPUs, from Volta on. It needs only the driver, release 525 or later,
-//! which compiles the embedded PTX on first use and caches the result.
+//! The device plugin for NVIDIA GPUs, from Volta on. It needs only the driver, release 525 or
+//! later, which compiles the embedded PTX on first use and caches the result.
 //!
 //! It works in each device's primary context, so the application's streams and memory can be used.
 //! Its options are those of [`anyccl_gpu`].

@@ -1,4 +1,5 @@
-//! What the plugin does before it has a GPU. It is one test, as the first step needs a fresh process.
+//! What the plugin does before it has a GPU. It is one test, as the first step needs a fresh
+//! process.
 
 use anyccl_cuda::Cuda;
 use anyccl_plugin_api::abi::{STATUS_INVALID, STATUS_UNAVAILABLE};

@@ -28,7 +28,7 @@ pub struct GpuDevice<C: Context> {
     blocks: u32,
     library: Library,
     native_float8: u32,
-    /// Set before any work, and so it orders nothing.
+    /// Set before any work is enqueued, so relaxed ordering is enough.
     is_fnuz: AtomicBool,
 }
 

@@ -36,7 +36,7 @@ pub trait Context: Sized + Send + Sync + 'static {
     /// The plugin's options, which must include [`BLOCKS`] and [`VENDOR_LIBRARY`].
     const OPTIONS: &[PluginOption] = &[BLOCKS, VENDOR_LIBRARY];
 
-    /// The plugin's own static.
+    /// The plugin's one registry, which must be a static.
     fn registry() -> &'static Registry<Self>;
     /// Counts the GPUs, or says why there are none.
     fn count() -> Result<u32>;
@@ -94,7 +94,7 @@ pub(crate) struct Gpu<C: Context> {
 }
 
 impl<C: Context> Registry<C> {
-    /// One with no GPU open.
+    /// A registry with no GPU open.
     pub const fn empty() -> Self {
         Self {
             open: Mutex::new(BTreeMap::new()),

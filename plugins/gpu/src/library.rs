@@ -33,7 +33,7 @@ pub struct Awaited<T> {
 }
 
 impl<T> Awaited<T> {
-    /// One that has not looked yet.
+    /// It does not search until it is first asked.
     pub const fn missing() -> Self {
         Self {
             found: OnceLock::new(),

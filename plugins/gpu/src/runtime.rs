@@ -1,7 +1,7 @@
 //! What a plugin supplies: its runtime's calls, each with as little logic as it can have.
 //!
-//! The caller of an `unsafe` method promises that its handles are live ones of this device, and that
-//! its addresses stay valid until the work has run. A method with the name of one of
+//! The caller of an `unsafe` method promises that its handles are live ones of this device, and
+//! that its addresses stay valid until the work has run. A method with the name of one of
 //! [`Device`](anyccl_plugin_api::Device) or its capabilities keeps that one's contract.
 
 #![expect(clippy::missing_safety_doc, reason = "stated once, for the module")]

@@ -16,7 +16,7 @@ pub struct Hardware {
     pub name: String,
     /// The same in every process, and different for the host's other GPUs.
     pub id: String,
-    /// In either case.
+    /// In upper or lower case.
     pub pci_address: String,
     /// Whether processes take turns on it.
     pub time_sliced: bool,
@@ -31,7 +31,7 @@ pub struct Hardware {
 }
 
 impl Hardware {
-    pub(crate) fn properties(&self, lanes: u32) -> DeviceProperties {
+    pub(crate) fn properties(&self, blocks: u32) -> DeviceProperties {
         let pci_address = self.pci_address.to_lowercase();
         let link =
             |file| std::fs::read_to_string(format!("/sys/bus/pci/devices/{pci_address}/{file}"));
@@ -50,7 +50,7 @@ impl Hardware {
             id: self.id.as_str().into(),
             pci_address: pci_address.as_str().into(),
             flags: u32::from(self.time_sliced) * DEVICE_IS_TIME_SLICED,
-            lanes,
+            lanes: blocks,
             lane_speed: 1000 * self.clock_khz * LANE_BYTES_A_CYCLE,
             host_speed,
             peer_speed: fabric_speed.max(host_speed),

@@ -37,7 +37,7 @@ struct Buffers {
 struct Buffer {
     /// On both the host and the device.
     address: u64,
-    /// As much device memory, once a program has needed it. Until then zero.
+    /// Device memory of the same size, or zero until a program has needed it.
     workspace: u64,
 }
 

@@ -15,7 +15,7 @@ use crate::cache;
 use crate::compiler::{Compiler, FLAG_BATCH};
 use crate::context::{Entered, raw_stream};
 
-/// The most that a kernel declares.
+/// The size of the largest parameter that any of the kernels declares.
 const ARGUMENT_BYTES: usize = size_of::<Header>() + 8 * ARGUMENT_WORDS;
 
 #[repr(u64)]

@@ -1,5 +1,5 @@
-//! Memory. HIP's ordinary kind is coherent only between kernels, so all that a running kernel shares
-//! with the host or another GPU is of the fine-grained kind.
+//! Memory. HIP's ordinary kind is coherent only between kernels, so all that a running kernel
+//! shares with the host or another GPU is of the fine-grained kind.
 
 use std::ffi::{c_char, c_uint, c_void};
 use std::os::fd::{FromRawFd, OwnedFd};

@@ -14,14 +14,14 @@ use libloading::os::unix::Library;
 
 use crate::api::*;
 
-/// PyTorch's wheels have the last.
+/// PyTorch's wheels use the last of these names.
 const NAMES: [&str; 3] = ["libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so"];
 const RELEASES: [c_int; 2] = [6, 7];
 
 static RUNTIME: OnceLock<Result<Runtime>> = OnceLock::new();
-/// Whether this plugin loaded the runtime, which then says nothing about the application. It publishes
-/// nothing. It is set before the load and read after a look for the library, and the dynamic loader's
-/// lock orders those two.
+/// Whether this plugin loaded the runtime, which then says nothing about the application. It
+/// publishes nothing. It is set before the load and read after a look for the library, and the
+/// dynamic loader's lock orders those two.
 static LOADED_HERE: AtomicBool = AtomicBool::new(false);
 /// Likewise, whether this plugin started it. It publishes nothing, but whoever finds the runtime
 /// started must see it, and the runtime promises no lock between the two.
@@ -61,7 +61,7 @@ impl Runtime {
         )))
     }
 
-    /// Otherwise the application would find our call's code, and take it for its own launch's.
+    /// Clears the thread's last error, which the application would take for one of its own.
     pub fn forget_error(&self) {
         // SAFETY: it has no precondition.
         unsafe { (self.functions.hipGetLastError)() };

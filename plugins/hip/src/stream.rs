@@ -117,8 +117,8 @@ impl Streams for Entered<'_> {
     unsafe fn event_query(&self, event: Event) -> Result<bool> {
         // SAFETY: the event is a live one from `event_create`.
         let event = unsafe { tracked(event) };
-        // ROCm 6 spoils a capture if it is asked about an event of the captured stream, even one
-        // recorded before the capture. Such an event counts as reached only after it.
+        // ROCm 6 invalidates a capture if it is asked about an event of the captured stream, even
+        // one recorded before the capture. Such an event counts as reached only after it.
         let captured = self.captured(Stream(event.stream.load(Relaxed)));
         if captured.is_ok_and(|captured| captured.status == hipStreamCaptureStatusActive) {
             return Ok(false);

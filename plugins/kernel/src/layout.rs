@@ -1,9 +1,9 @@
 //! The data that the host gives the kernels, as `device/layout.h` declares it.
 //!
 //! Each block of the executor has a segment of 64-bit words: a [`Segment`], its [`Lane`]s, their
-//! [`End`]s and [`Watch`]es, and then [`Loop`]s and [`Step`]s, each step followed by its operands. These refer to
-//! each other by their word within the segment, where zero means none. The block works on a copy,
-//! in which it keeps its progress. No structure has padding.
+//! [`End`]s and [`Watch`]es, and then [`Loop`]s and [`Step`]s, each step followed by its operands.
+//! These refer to each other by their word within the segment, where zero means none. The block
+//! works on a copy, in which it keeps its progress. No structure has padding.
 
 use anyccl_plugin_api::abi::MAX_OPERANDS;
 use bytemuck::NoUninit;
@@ -135,8 +135,8 @@ pub struct Lane {
 pub struct Watch {
     /// The address of the `Health`.
     pub health: u64,
-    /// Zero until a thread has seen an abort or a wrong tag. Two while the block owes a wait for the
-    /// abort.
+    /// Zero until a thread has seen an abort or a wrong tag. Two while the block owes a wait for
+    /// the abort.
     pub stopped: u64,
 }
 

@@ -1,8 +1,9 @@
 //! What the GPU plugins share: the kernel source in `device/`, and the packing of its arguments.
 //!
 //! The source has two entries. [`REDUCE`] runs one reduction or copy on a whole grid, and takes
-//! [`ReduceArguments`]. [`EXECUTE`] is the fused executor, and takes the arguments of a [`Program`].
-//! A plugin compiles `device/kernel.h` with the few primitives that its first comment lists.
+//! [`ReduceArguments`]. [`EXECUTE`] is the fused executor, and takes the arguments of a
+//! [`Program`]. A plugin compiles `device/kernel.h` with the few primitives that its first comment
+//! lists.
 
 pub mod layout;
 mod program;

@@ -27,7 +27,8 @@ pub struct Program {
 }
 
 impl Program {
-    /// Deals the lanes out to at most `max_blocks` blocks. `is_fnuz` gives 8-bit floats that format.
+    /// Deals the lanes out to at most `max_blocks` blocks. `is_fnuz` gives 8-bit floats that
+    /// format.
     ///
     /// # Safety
     ///

@@ -1,7 +1,7 @@
 //! Either end of a connection, and how it learns that the other has gone.
 //!
 //! Many NCCL plugins never notice that, so the socket that made the connection stays open, and is
-//! looked at while nothing completes.
+//! checked while nothing completes.
 
 use std::time::Duration;
 
@@ -9,60 +9,60 @@ use anyccl_plugin_api::abi::{Completion, STATUS_FAILED};
 use anyccl_plugin_api::{Error, Result};
 use anyccl_socket::Instant;
 
-use crate::meeting::Call;
-use crate::note::{Line, Note};
+use crate::control::{Control, Message};
+use crate::handshake::Connecting;
 use crate::transfer::Transfer;
 
-/// The time between looks at the socket.
-const LOOK_AFTER: Duration = Duration::from_millis(10);
-/// How far apart the news of one event may come by the socket and by the plugin.
+/// The time between checks of the socket.
+const CHECK_INTERVAL: Duration = Duration::from_millis(10);
+/// How far apart the socket and the plugin may report one event.
 const SKEW: Duration = Duration::from_millis(500);
 
 /// Either end of a one-way connection.
 pub struct Connection {
-    call: Option<Box<Call>>,
+    connecting: Option<Box<Connecting>>,
     open: Option<Open>,
     patience: Duration,
     failure: Option<Error>,
 }
 
 struct Open {
-    line: Line,
+    control: Control,
     transfer: Transfer,
-    looked: Instant,
-    /// How many messages had completed at the last look, and for how many looks since the other end
-    /// went. Time in which nobody tests must not count, since the plugin can do nothing in it.
+    checked: Instant,
+    /// How many messages had completed at the last check, and for how many checks since the other
+    /// end went. Time in which nobody tests must not count, since the plugin can do nothing in it.
     stalled: (u64, u32),
     /// Set once the other end has gone, with the number of its messages if it said goodbye.
     gone: Option<Option<u64>>,
     /// The plugin's error, while it may yet turn out to mean that the other end has gone.
-    doubt: Option<(Error, Instant)>,
+    pending_error: Option<(Error, Instant)>,
 }
 
 impl Connection {
-    pub(crate) fn calling(call: Call, patience: Duration) -> Self {
+    pub(crate) fn connecting(connecting: Connecting, patience: Duration) -> Self {
         Self {
-            call: Some(Box::new(call)),
+            connecting: Some(Box::new(connecting)),
             open: None,
             patience,
             failure: None,
         }
     }
 
-    pub(crate) fn accepted(line: Line, transfer: Transfer, patience: Duration) -> Self {
+    pub(crate) fn accepted(control: Control, transfer: Transfer, patience: Duration) -> Self {
         Self {
-            call: None,
-            open: Some(Open::new(line, transfer)),
+            connecting: None,
+            open: Some(Open::new(control, transfer)),
             patience,
             failure: None,
         }
     }
 
     pub(crate) fn established(&mut self) -> Result<bool> {
-        if let Some(mut call) = self.call.take() {
-            match call.advance() {
-                Ok(None) => self.call = Some(call),
-                Ok(Some((line, transfer))) => self.open = Some(Open::new(line, transfer)),
+        if let Some(mut connecting) = self.connecting.take() {
+            match connecting.advance() {
+                Ok(None) => self.connecting = Some(connecting),
+                Ok(Some((control, transfer))) => self.open = Some(Open::new(control, transfer)),
                 Err(error) => self.failure = Some(error),
             }
         }
@@ -103,56 +103,56 @@ impl Connection {
 }
 
 impl Open {
-    fn new(line: Line, transfer: Transfer) -> Self {
+    fn new(control: Control, transfer: Transfer) -> Self {
         Self {
-            line,
+            control,
             transfer,
-            looked: Instant::now(),
+            checked: Instant::now(),
             stalled: (0, 0),
             gone: None,
-            doubt: None,
+            pending_error: None,
         }
     }
 
-    fn advance(&mut self, patience: Duration, may_look: bool) -> Result<Option<Completion>> {
+    fn advance(&mut self, patience: Duration, may_check: bool) -> Result<Option<Completion>> {
         if self.transfer.is_idle() {
             return Ok(None);
         }
-        if self.doubt.is_none() {
+        if self.pending_error.is_none() {
             match self.transfer.advance() {
                 Ok(None) => {}
                 Err(error) if error.status == STATUS_FAILED => {
-                    self.doubt = Some((error, Instant::now()));
+                    self.pending_error = Some((error, Instant::now()));
                 }
                 outcome => return outcome,
             }
         }
-        if may_look && self.looked.elapsed() > LOOK_AFTER {
-            self.look(patience)?;
+        if may_check && self.checked.elapsed() > CHECK_INTERVAL {
+            self.check_peer(patience)?;
         }
         Ok(None)
     }
 
     /// Fails if there is no point in waiting.
     #[cold]
-    fn look(&mut self, patience: Duration) -> Result<()> {
+    fn check_peer(&mut self, patience: Duration) -> Result<()> {
         let (now, completed) = (Instant::now(), self.transfer.completed);
-        self.looked = now;
+        self.checked = now;
         let is_stalled = self.gone.is_some() && completed == self.stalled.0;
         self.stalled = (completed, if is_stalled { self.stalled.1 + 1 } else { 0 });
-        self.gone = self.gone.or_else(|| match self.line.receive() {
+        self.gone = self.gone.or_else(|| match self.control.receive() {
             Ok(None) => None,
-            Ok(Some(Note::Goodbye(count))) => Some(Some(count)),
+            Ok(Some(Message::Goodbye(count))) => Some(Some(count)),
             // A firewall may have done it, and the plugin's own connection need not have suffered.
-            Err(_) if self.line.0.was_reset() => None,
+            Err(_) if self.control.0.was_reset() => None,
             _ => Some(None),
         });
-        let (peer, waited) = (self.line.0.peer(), LOOK_AFTER * self.stalled.1);
+        let (peer, waited) = (self.control.0.peer(), CHECK_INTERVAL * self.stalled.1);
         let lost = |how| Err(Error::peer_lost(format_args!("{peer} has gone{how}")));
-        match (self.gone, &self.doubt) {
+        match (self.gone, &self.pending_error) {
             (Some(_), Some((error, _))) => lost(format!(": {error}")),
             (None, Some((error, since))) if now - *since > SKEW => Err(error.clone()),
-            // What the other end completed is still on its way.
+            // Messages that the other end completed are still on their way.
             (Some(Some(count)), _) if completed < count && waited < patience => Ok(()),
             (Some(None), _) if waited < SKEW => Ok(()),
             (Some(_), _) => lost(String::new()),
@@ -163,6 +163,7 @@ impl Open {
 
 impl Drop for Open {
     fn drop(&mut self) {
-        self.line.send(&Note::Goodbye(self.transfer.completed));
+        self.control
+            .send(&Message::Goodbye(self.transfer.completed));
     }
 }

@@ -4,11 +4,11 @@
 
 mod comm;
 mod connection;
+mod control;
 mod find;
+mod handshake;
 mod library;
 mod log;
-mod meeting;
-mod note;
 mod port;
 mod tables;
 mod transfer;
@@ -25,9 +25,9 @@ use anyccl_socket::{Dial, Endpoint, Network, PreSharedKey};
 
 pub use comm::Region;
 pub use connection::Connection;
-use meeting::Call;
-pub use meeting::Listener;
-use note::PROTOCOL_ID;
+use control::PROTOCOL_ID;
+use handshake::Connecting;
+pub use handshake::Listener;
 use port::Port;
 use tables::{PTR_CUDA, PTR_DMABUF};
 
@@ -91,8 +91,8 @@ impl Net for NcclNet {
             &PreSharedKey::of(PROTOCOL_ID, credentials),
             &endpoint,
         );
-        let call = Call::new(self.ports[port], dial, *greeting);
-        Ok(Connection::calling(call, self.network.patience))
+        let connecting = Connecting::new(self.ports[port], dial, *greeting);
+        Ok(Connection::connecting(connecting, self.network.patience))
     }
 
     fn established(&self, connection: &mut Connection) -> Result<bool> {
@@ -100,9 +100,9 @@ impl Net for NcclNet {
     }
 
     fn accept(&self, listener: &mut Listener) -> Result<Option<(Connection, Greeting)>> {
-        Ok(listener.accept()?.map(|(line, transfer, greeting)| {
+        Ok(listener.accept()?.map(|(control, transfer, greeting)| {
             let patience = self.network.patience;
-            (Connection::accepted(line, transfer, patience), greeting)
+            (Connection::accepted(control, transfer, patience), greeting)
         }))
     }
 }

@@ -36,8 +36,8 @@ pub fn take_warning() -> Option<String> {
     (at.elapsed() < RECENT).then_some(text)
 }
 
-/// Plugins warn of what is no problem, such as absent hardware, since NCCL shows nothing by default.
-/// So all is logged as information.
+/// Plugins warn of what is no problem, such as absent hardware, since NCCL shows nothing by
+/// default. So all is logged as information.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn anyccl_nccl_net_line(level: c_int, line: *const c_char) {
     // SAFETY: `logger.c` passes terminated text.

@@ -151,7 +151,7 @@ impl Transfer {
         self.refusal.clone().map_or(Ok(None), Err)
     }
 
-    /// Says whether the device now sees what has arrived.
+    /// Returns whether the device now sees what has arrived.
     ///
     /// # Safety
     ///

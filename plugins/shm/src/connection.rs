@@ -22,7 +22,7 @@ pub struct Connection(State);
 
 #[derive(Debug)]
 enum State {
-    /// With the time of its warning, until that is given.
+    /// With the time at which to warn that it is still waiting, or `None` once it has warned.
     Connecting(Stream, Box<Dial>, Option<Instant>),
     Accepted(Arc<Mutex<Incoming>>),
     Mapped(Segment),
@@ -30,7 +30,7 @@ enum State {
 }
 
 impl Connection {
-    pub(crate) fn dialling(socket: Stream, dial: Dial) -> Self {
+    pub(crate) fn dialing(socket: Stream, dial: Dial) -> Self {
         let warn_at = Instant::now() + WARN_AFTER;
         Self(State::Connecting(socket, Box::new(dial), Some(warn_at)))
     }

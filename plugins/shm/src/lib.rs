@@ -85,7 +85,7 @@ impl Net for Shm {
         let address = socket_address(&name)?;
         let protocol = Protocol::new(credentials, &name);
         let dial = Dial::new(protocol, address, format!("socket @{name}"), greeting)?;
-        Ok(Connection::dialling(hello::open()?, dial))
+        Ok(Connection::dialing(hello::open()?, dial))
     }
 
     fn established(&self, connection: &mut Connection) -> Result<bool> {

@@ -19,7 +19,7 @@ pub struct Channel {
     frames: Frames,
     inbox: Vec<u8>,
     outbox: VecDeque<u8>,
-    /// Whether it has met a reset, after which reading finds only an end.
+    /// Whether the socket was reset. Later reads cannot tell that from an orderly close.
     was_reset: bool,
     was_closed: bool,
 }
@@ -110,7 +110,7 @@ impl Channel {
         &self.socket
     }
 
-    /// What to sleep on, once [`receive`](Self::receive) has given nothing.
+    /// What to sleep on, once [`receive`](Self::receive) has returned `None`.
     pub fn wakeup(&self) -> PollFd<'_> {
         let mut events = PollFlags::IN;
         events.set(PollFlags::OUT, !self.is_flushed());

@@ -63,8 +63,8 @@ impl Cipher {
 
     /// Decrypts a whole record to the start of `out`, and returns the size of its plaintext.
     ///
-    /// It saves a copy if `out` has [`TAG_BYTES`] to spare, which it then overwrites. After an error
-    /// `out` holds nothing of use.
+    /// It saves a copy if `out` has [`TAG_BYTES`] to spare, which it then overwrites. After an
+    /// error `out` holds nothing of use.
     pub fn decrypt(&mut self, record: &[u8], out: &mut [u8]) -> Result<usize> {
         if record_bytes(record)? != Some(record.len()) {
             return Err(damaged());

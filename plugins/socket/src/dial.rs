@@ -20,17 +20,19 @@ const STAGGER: Duration = Duration::from_millis(100);
 const RETRY_AFTER: Duration = Duration::from_millis(50);
 /// The kernel would double its pauses, and so notice late that a cut has healed.
 const RESTART_AFTER: Duration = Duration::from_secs(2);
-/// A real listener seems to be a stranger's when a byte is damaged, but not this often in a row.
+/// A damaged byte makes the right listener look like a stranger's, but not this often in a row.
 const STRANGE_ANSWERS: u32 = 3;
 
-/// An attempt to connect to a [`Listener`](crate::Listener). It tries the endpoint's addresses, best first and side by
-/// side, and takes the first at which that very listener answers.
+/// An attempt to connect to a [`Listener`](crate::Listener). It tries the endpoint's addresses,
+/// best first and side by side, and takes the first at which that very listener answers.
 ///
-/// It fails at once if the listener is surely gone, and after the network's patience if no address can
-/// be reached. For a listener that is reached, but whose owner has yet to accept, it waits without limit.
+/// It fails at once if the listener is surely gone, and after the network's patience if no address
+/// can be reached. For a listener that is reached, but whose owner has yet to accept, it waits
+/// without limit.
 ///
 /// A firewall's refusal looks like that of a closed port. So a refusal is tried again, unless the
-/// port is this host's and nobody listens there, or the dialer has [evidence](Self::believe_refusals).
+/// port is this host's and nobody listens there, or the dialer has
+/// [evidence](Self::believe_refusals).
 #[derive(Debug)]
 pub struct Dial {
     psk: PreSharedKey,
@@ -40,7 +42,7 @@ pub struct Dial {
     first_is_proved: bool,
     believes_refusals: bool,
     patience: Duration,
-    /// When a listener was last waited for, or else the start.
+    /// When the listener's host was last known to be in reach, or else when dialing began.
     reached: Instant,
 }
 
@@ -118,8 +120,8 @@ impl Dial {
         }
     }
 
-    /// Keeps the session's packets, in both directions, to `mtu` bytes. They then pass a switch that
-    /// silently drops larger ones.
+    /// Keeps the session's packets, in both directions, to `mtu` bytes. They then pass a switch
+    /// that silently drops larger ones.
     #[must_use]
     pub fn with_mtu(mut self, mtu: u32) -> Self {
         for attempt in &mut self.attempts {
@@ -128,8 +130,8 @@ impl Dial {
         self
     }
 
-    /// Takes a refusal to mean that the listener is gone. This is for a dialer that has seen the other
-    /// end close a connection in order, which a firewall does not do.
+    /// Takes a refusal to mean that the listener is gone. This is for a dialer that has seen the
+    /// other end close a connection in order, which a firewall does not do.
     pub fn believe_refusals(&mut self) {
         self.believes_refusals = true;
     }
@@ -181,7 +183,8 @@ impl Dial {
         Ok(None)
     }
 
-    /// Whether the listener's host has taken the connection and still answers, so that only its owner is late.
+    /// Whether the listener's host has taken the connection and still answers, so that only its
+    /// owner is late.
     pub fn host_answers(&self) -> bool {
         match self.first_is_proved {
             true => self.attempts[0].is_taken(),
@@ -189,7 +192,8 @@ impl Dial {
         }
     }
 
-    /// Whether the host was reached, and the listener is not there. Its process has closed it or died.
+    /// Whether the host was reached, and the listener is not there. Its process has closed it or
+    /// died.
     pub fn is_refused(&self) -> bool {
         let refused = |attempt: &Attempt| {
             matches!(attempt.stage, Stage::Refused) || self.believes_refusals && attempt.was_refused
@@ -301,7 +305,8 @@ impl Attempt {
         }
     }
 
-    /// Whether the other host has acknowledged the request. Probes end this stage if it goes silent.
+    /// Whether the other host has acknowledged the request. Probes end this stage if it goes
+    /// silent.
     fn is_taken(&self) -> bool {
         let Stage::Requested(socket, ..) = &self.stage else {
             return false;

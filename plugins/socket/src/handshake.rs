@@ -7,8 +7,8 @@
 //! | Dialer | confirmation | An empty record |
 //!
 //! A request can be replayed, so the listener accepts only after the confirmation. The two ids are
-//! in the clear, so that a refusal can say whether the dialer has reached the wrong listener, or the
-//! right one with the wrong key. Noise's prologue authenticates them.
+//! in the clear, so that a refusal can say whether the dialer has reached the wrong listener, or
+//! the right one with the wrong key. Noise's prologue authenticates them.
 //!
 //! Sessions that encrypt have forward secrecy. The others skip the key exchange: see [`Nonces`].
 //!

@@ -116,7 +116,7 @@ impl Listener {
         Ok(None)
     }
 
-    /// Once [`accept`](Self::accept) has given nothing, it has no more to do until one of these
+    /// Once [`accept`](Self::accept) has returned `None`, it has no more to do until one of these
     /// can be read.
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         let dialers = self.dialers.iter().map(|dialer| &dialer.socket);

@@ -21,8 +21,8 @@ use crate::failure::{explain, explain_thread};
 
 /// State that the reactor advances.
 pub trait Task: Send + 'static {
-    /// Does what it can without blocking, and returns when to run again at the latest. `is_woken` is
-    /// false if it runs only because that time has come.
+    /// Does what it can without blocking, and returns when to run again at the latest. `is_woken`
+    /// is false if it runs only because that time has come.
     fn run(&mut self, waker: &Waker, is_woken: bool) -> Option<Instant>;
 }
 
@@ -188,8 +188,8 @@ impl Waker {
             flags.contains(PollFlags::OUT),
         );
         match poller.modify(socket, event) {
-            // SAFETY: `polling` asks that a socket be deleted before it is closed, which `epoll` does
-            // by itself. The poller keeps no descriptor of ours to use later.
+            // SAFETY: `polling` asks that a socket be deleted before it is closed, which `epoll`
+            // does by itself. The poller keeps no descriptor of ours to use later.
             Err(error) if error.kind() == io::ErrorKind::NotFound => unsafe {
                 poller.add(&socket, event)
             },
@@ -232,7 +232,8 @@ impl<T> Shared<T> {
         Arc::clone(&self.cell)
     }
 
-    /// Whether this is a forked child's copy, whose lock may be held by a thread that the child lacks.
+    /// Whether this is a forked child's copy, whose lock may be held by a thread that the child
+    /// lacks.
     pub fn is_inherited(&self) -> bool {
         !self.process.is_current()
     }

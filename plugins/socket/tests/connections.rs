@@ -1,5 +1,5 @@
-//! Listeners and dials, over loopback. A test that needs a closed port has an address of its own, so
-//! that no other test can take the port over.
+//! Listeners and dials, over loopback. A test that needs a closed port has an address of its own,
+//! so that no other test can take the port over.
 
 use std::io::{Read, Write};
 use std::net::{IpAddr, TcpListener, TcpStream};

@@ -1,4 +1,4 @@
-//! Takes new connections, and new lines of those that it took before.
+//! Takes new connections, and new sockets of those that it took before.
 
 use std::collections::{HashMap, VecDeque};
 use std::mem;
@@ -9,33 +9,34 @@ use anyccl_plugin_api::{Error, Result};
 use anyccl_socket::Instant;
 use rustix::event::PollFlags;
 
-use crate::line::{Line, receiver_probing};
-use crate::receiver::{Receiver, dismiss};
+use crate::receiver::{Receiver, send_gone};
+use crate::socket::{Socket, receiver_probing};
 use crate::wire::{Hello, Id};
 use anyccl_socket::{Shared, SharedCell, Task, Waker};
 
-/// The pause after the listener has failed, such as for want of descriptors.
+/// The pause after the listener has failed, such as for lack of descriptors.
 const RETRY_AFTER: Duration = Duration::from_millis(100);
 /// Such a failure often passes, so `accept` reports only one that lasts this long.
 const REPORT_AFTER: Duration = Duration::from_secs(2);
-/// How often unfinished handshakes are looked at, so that the listener drops the stale ones.
+/// How often unfinished handshakes are checked, so that the listener drops the stale ones.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(10);
 
-/// A listener, and all who have come through it.
+/// A listening socket, and the connections that it has accepted.
 #[derive(Debug)]
 pub(crate) struct AcceptQueue {
     socket: anyccl_socket::Listener,
-    /// How many descriptors the listener has when nobody is calling.
+    /// How many descriptors the listener has when no handshake is under way.
     listening: usize,
     patience: Duration,
-    /// They have proved the key, and their hellos are on the way.
-    unnamed: Vec<Line>,
-    /// Those that have ended stay, empty, so that their senders are not taken for new ones.
+    /// Sockets whose peers have proved the key, and whose hellos have yet to arrive.
+    awaiting_hello: Vec<Socket>,
+    /// Connections that have ended keep an empty entry, so that their senders are not taken for new
+    /// ones.
     known: HashMap<Id, SharedCell<Receiver>>,
-    /// Not yet accepted. Nothing, once the listener is dropped.
+    /// Not yet accepted. `None` once the listener is dropped.
     arrived: Option<VecDeque<(Shared<Receiver>, Greeting)>>,
-    /// Why the listener lets nobody in, and since when.
-    trouble: Option<(Error, Instant)>,
+    /// Why the listener cannot accept, and since when.
+    failure: Option<(Error, Instant)>,
 }
 
 impl AcceptQueue {
@@ -44,17 +45,17 @@ impl AcceptQueue {
             listening: socket.descriptors().count(),
             socket,
             patience,
-            unnamed: Vec::new(),
+            awaiting_hello: Vec::new(),
             known: HashMap::new(),
             arrived: Some(VecDeque::new()),
-            trouble: None,
+            failure: None,
         }
     }
 
     /// The oldest connection that has not been accepted.
     pub(crate) fn pop(&mut self) -> Result<Option<(Shared<Receiver>, Greeting)>> {
         let next = self.arrived.as_mut().and_then(VecDeque::pop_front);
-        match &self.trouble {
+        match &self.failure {
             Some((error, since))
                 if next.is_none() && since.elapsed() > REPORT_AFTER.min(self.patience) =>
             {
@@ -69,63 +70,63 @@ impl AcceptQueue {
         self.arrived = None;
     }
 
-    fn let_in(&mut self) -> Result<()> {
+    fn accept_sockets(&mut self) -> Result<()> {
         while let Some(session) = self.socket.accept()? {
-            self.unnamed
-                .push(Line::new(session, receiver_probing(self.patience)));
+            self.awaiting_hello
+                .push(Socket::new(session, receiver_probing(self.patience)));
         }
         Ok(())
     }
 
-    fn hear_hellos(&mut self, waker: &Waker) {
-        for mut line in mem::take(&mut self.unnamed) {
-            match line.hear_hello() {
+    fn receive_hellos(&mut self, waker: &Waker) {
+        for mut socket in mem::take(&mut self.awaiting_hello) {
+            match socket.receive_hello() {
                 Ok(Some(hello)) => {
-                    waker.unwatch(&line);
-                    self.direct(&hello, line);
+                    waker.unwatch(&socket);
+                    self.route(&hello, socket);
                 }
-                Ok(None) => self.unnamed.push(line),
-                // Its sender calls again, if it is still there.
+                Ok(None) => self.awaiting_hello.push(socket),
+                // Its sender redials, if it is still there.
                 Err(_) => {}
             }
         }
     }
 
-    /// Any line may be the first that is heard of a connection, since a reset can lose a hello.
-    fn direct(&mut self, hello: &Hello, line: Line) {
+    /// Any socket may be the first to arrive for a connection, since a reset can lose a hello.
+    fn route(&mut self, hello: &Hello, socket: Socket) {
         if !self.known.contains_key(&hello.id) {
             let Some(arrived) = &mut self.arrived else {
-                return dismiss(line);
+                return send_gone(socket);
             };
-            let receiver = Shared::new(Receiver::new(hello, &line, self.patience));
+            let receiver = Shared::new(Receiver::new(hello, &socket, self.patience));
             self.known.insert(hello.id, receiver.cell());
             let bytes = bytemuck::cast(hello.greeting);
             arrived.push_back((receiver, Greeting { bytes }));
         }
         match &mut *self.known[&hello.id].lock() {
-            Some(receiver) => receiver.adopt(hello, line),
-            None => dismiss(line),
+            Some(receiver) => receiver.adopt(hello, socket),
+            None => send_gone(socket),
         }
     }
 
     fn watch(&self, waker: &Waker) -> Result<()> {
         (self.socket.descriptors()).try_for_each(|socket| waker.watch(socket, PollFlags::IN))?;
-        (self.unnamed.iter()).try_for_each(|line| waker.watch(line, PollFlags::IN))
+        (self.awaiting_hello.iter()).try_for_each(|socket| waker.watch(socket, PollFlags::IN))
     }
 }
 
 impl Task for AcceptQueue {
     fn run(&mut self, waker: &Waker, _: bool) -> Option<Instant> {
-        let outcome = self.let_in();
-        self.hear_hellos(waker);
+        let outcome = self.accept_sockets();
+        self.receive_hellos(waker);
         let now = Instant::now();
         let Err(error) = outcome.and_then(|()| self.watch(waker)) else {
-            self.trouble = None;
-            let has_callers = self.socket.descriptors().count() > self.listening;
-            return has_callers.then_some(now + SWEEP_INTERVAL);
+            self.failure = None;
+            let has_handshakes = self.socket.descriptors().count() > self.listening;
+            return has_handshakes.then_some(now + SWEEP_INTERVAL);
         };
-        // A sender may be waiting for a line while nobody calls `accept`, and would for ever.
-        let (error, since) = self.trouble.get_or_insert((error, now));
+        // A sender may be waiting for a socket while nobody calls `accept`, and would for ever.
+        let (error, since) = self.failure.get_or_insert((error, now));
         if now - *since > self.patience {
             for receiver in self.known.values() {
                 if let Some(receiver) = &mut *receiver.lock() {

@@ -11,7 +11,7 @@ use crate::frame::{
     Check, Checksum, Header, PIECE_BYTES, PIECES_PER_CALL, STRIDE, piece_count, piece_offset,
     stream_bytes,
 };
-use crate::wire::{LARGE_BYTES, MAX_PENDING, MOST_KEPT_BYTES, Tally};
+use crate::wire::{AckCounter, LARGE_BYTES, MAX_PENDING, MOST_KEPT_BYTES};
 
 /// Room for copies up to this size is kept, since a steady stream of small messages needs it.
 const RESERVE_BYTES: usize = 1 << 20;
@@ -31,7 +31,7 @@ pub(crate) struct Backlog {
     /// Counts towards [`SHRINK_AFTER`].
     times_sparse: u32,
     posted: VecDeque<Posted>,
-    /// Those of the posted messages' pieces, as far as they have been offered.
+    /// The checksums of the posted messages' pieces that have been offered to the socket.
     checks: VecDeque<Check>,
     /// The offsets at which `posted` starts and ends.
     start: u64,
@@ -42,8 +42,8 @@ pub(crate) struct Backlog {
     /// The receiver holds all before this offset, and has found it sound.
     confirmed: u64,
     pub(crate) completed: VecDeque<Completion>,
-    /// Of the messages that were copied.
-    pub(crate) tally: Tally,
+    /// Counts the messages that were copied.
+    pub(crate) ack_counter: AckCounter,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -77,7 +77,7 @@ impl Backlog {
             furthest: 0,
             confirmed: 0,
             completed: VecDeque::new(),
-            tally: Tally::default(),
+            ack_counter: AckCounter::default(),
         }
     }
 
@@ -113,7 +113,7 @@ impl Backlog {
         self.sent
     }
 
-    /// Whether completed messages are missing, if the last `in_doubt` bytes sent have not arrived.
+    /// Whether the receiver would lack a completed message if the last `in_doubt` bytes were lost.
     pub(crate) fn owes(&self, in_doubt: u64) -> bool {
         !self.kept.is_empty() && self.sent < self.start.saturating_add(in_doubt)
     }
@@ -127,7 +127,7 @@ impl Backlog {
         self.confirmed < self.furthest || self.taken().is_some()
     }
 
-    /// Offers the start of what is unsent to `write`, which says how much it took.
+    /// Offers the start of what is unsent to `write`, which returns how much it took.
     pub(crate) fn send<E>(
         &mut self,
         write: impl FnOnce(&mut [IoSlice<'_>]) -> Result<usize, E>,
@@ -198,7 +198,7 @@ impl Backlog {
             self.kept.extend(piece);
             self.kept.extend(check);
         }
-        self.tally.count(posted.payload.len());
+        self.ack_counter.count(posted.payload.len());
         self.complete();
     }
 
@@ -238,7 +238,7 @@ impl Backlog {
         self.kept.shrink_to(RESERVE_BYTES);
     }
 
-    /// Goes back to an offset that the receiver sent, and says whether nothing was lost.
+    /// Goes back to an offset that the receiver sent, and returns whether nothing was lost.
     pub(crate) fn rewind(&mut self, offset: u64) -> Result<bool> {
         if !(self.acknowledged()..=self.furthest).contains(&offset) {
             return Err(self.impossible(offset));

@@ -19,7 +19,7 @@ enum End {
     Sending(Spawned<Sender>),
     Receiving {
         receiver: Shared<Receiver>,
-        /// Where its sender calls again.
+        /// Where its sender redials.
         _accept_queue: Arc<Spawned<AcceptQueue>>,
     },
 }

@@ -13,7 +13,7 @@ pub(crate) struct Path {
     pub(crate) to: IpAddr,
 }
 
-/// Why a line carries no more.
+/// Why a socket carries no more.
 #[derive(Debug)]
 pub(crate) enum Break {
     /// The other end closed it.
@@ -23,7 +23,7 @@ pub(crate) enum Break {
     Damaged,
 }
 
-/// Why data has to be sent again. Where several are seen, the last in this order says most.
+/// Why data has to be sent again. Where several are seen, the last in this order is reported.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
 pub(crate) enum Fault {
     Breaks,

@@ -20,7 +20,7 @@ pub(crate) type Check = [u8; 4];
 /// The payload's length and the tag, each 64 bits, and their check.
 pub(crate) type Header = [u8; HEADER_BYTES];
 
-/// One connection's checksum. It depends on the offset too, so sound bytes in the wrong place or
+/// One connection's checksum. It depends on the offset too, so intact bytes in the wrong place or
 /// the wrong connection do not pass.
 ///
 /// It is `None`, and every check is zero, on an encrypted connection, whose tags prove more.

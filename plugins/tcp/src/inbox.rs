@@ -13,14 +13,14 @@ use anyccl_socket::TAG_BYTES;
 use crate::fault::Break;
 use crate::frame::{CHECK_BYTES, Checksum, HEADER_BYTES, stream_bytes};
 use crate::incoming::{Buffer, Incoming};
-use crate::wire::{MAX_PENDING, MOST_KEPT_BYTES, Tally};
+use crate::wire::{AckCounter, MAX_PENDING, MOST_KEPT_BYTES};
 
 /// Every read reaches this far past the payload that it knows of. So a header costs no system call
 /// of its own, and a small message comes whole with its header. Copying this much out again is
 /// cheaper than one system call; the rest of a long message goes straight to its buffer.
 const LOOKAHEAD_BYTES: usize = HEADER_BYTES + 4096 + CHECK_BYTES + TAG_BYTES;
 
-/// Fills what it can of the buffers with the stream's next bytes, and says how many.
+/// Fills what it can of the buffers with the stream's next bytes, and returns how many.
 pub(crate) trait Source: FnMut(&mut [IoSliceMut<'_>]) -> Result<usize, Break> {}
 
 impl<F: FnMut(&mut [IoSliceMut<'_>]) -> Result<usize, Break>> Source for F {}
@@ -56,7 +56,7 @@ pub(crate) struct Inbox {
     /// The offsets up to which messages have completed, and have arrived.
     pub(crate) delivered: u64,
     arrived: u64,
-    pub(crate) tally: Tally,
+    pub(crate) ack_counter: AckCounter,
 }
 
 // SAFETY: `post` is lent each buffer whichever thread drives the connection.
@@ -74,7 +74,7 @@ impl Inbox {
             completed: VecDeque::new(),
             delivered: 0,
             arrived: 0,
-            tally: Tally::default(),
+            ack_counter: AckCounter::default(),
         }
     }
 
@@ -104,7 +104,8 @@ impl Inbox {
         self.incoming.is_none() && self.unused.len() >= HEADER_BYTES
     }
 
-    /// Forgets the bytes that are not checked, and gives the offset from which they must come again.
+    /// Forgets the bytes that are not checked, and gives the offset from which they must come
+    /// again.
     pub(crate) fn rewind(&mut self) -> u64 {
         self.unused = 0..0;
         self.incoming
@@ -130,8 +131,8 @@ impl Inbox {
         }
     }
 
-    /// Reads once, and says whether that filled all the room. `deliver` has left at most part of a
-    /// header unused, and nothing if a payload is incomplete.
+    /// Reads once, and returns whether that filled all the room. `deliver` has left at most part of
+    /// a header unused, and nothing if a payload is incomplete.
     fn read(&mut self, source: &mut impl Source) -> Result<bool, Break> {
         self.lookahead.copy_within(self.unused.clone(), 0);
         self.unused = 0..self.unused.len();
@@ -215,7 +216,7 @@ impl Inbox {
         self.posted.pop_front();
         self.completed.push_back(message);
         self.delivered += stream_bytes(message.bytes as usize) as u64;
-        self.tally.count(message.bytes as usize);
+        self.ack_counter.count(message.bytes as usize);
     }
 }
 
@@ -262,7 +263,7 @@ mod tests {
     }
 
     /// Reads a stream that comes `piece` bytes at a time. After damage it goes on with `again`.
-    /// Gives the messages, and the offsets at which it found damage.
+    /// Returns the messages, and the offsets at which it found damage.
     fn parse<'a>(
         mut stream: &'a [u8],
         again: &'a [u8],
@@ -273,7 +274,8 @@ mod tests {
         let mut buffer = vec![0xaa; CAPACITY + 1];
         for turn in 0.. {
             if turn >= early_reads && inbox.is_idle() {
-                // SAFETY: the buffer is left alone until it completes, or the inbox is used no more.
+                // SAFETY: the buffer is left alone until it completes, or the inbox is used no
+                // more.
                 assert!(unsafe { inbox.post(NonNull::from(&mut buffer[..CAPACITY])) });
             }
             let reach = if turn < early_reads {

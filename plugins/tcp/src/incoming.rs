@@ -17,7 +17,7 @@ pub(crate) struct Incoming {
     pub(crate) buffer: Buffer,
     /// The offset of its header.
     start: u64,
-    /// How many pieces are sound.
+    /// How many pieces are intact.
     checked: usize,
     /// How many bytes have come of the next piece and its check, and the start of that check.
     received: usize,

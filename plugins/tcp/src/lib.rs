@@ -3,7 +3,8 @@
 //!
 //! Bytes move inside `test`, so that messages posted together share a system call. To fill a fast
 //! link the core runs several connections side by side, as many as the port's `streams` says. One
-//! thread answers handshakes and mends connections. `docs/cluster/tcp.md` has the options.
+//! thread answers handshakes and restores broken connections. `docs/cluster/tcp.md` has the
+//! options.
 
 mod accept_queue;
 mod backlog;
@@ -14,11 +15,11 @@ mod frame;
 mod inbox;
 mod incoming;
 mod interface;
-mod line;
 mod listener;
 mod receiver;
 mod records;
 mod sender;
+mod socket;
 mod wire;
 
 use std::path::Path;
@@ -39,7 +40,7 @@ pub use connection::Connection;
 use estimate::Resources;
 use interface::Interface;
 pub use listener::Listener;
-use sender::{Caller, Paths, Sender, Target};
+use sender::{Dialer, Paths, Sender, Target};
 use wire::PROTOCOL_ID;
 
 export_net!("tcp", Tcp, messages; options);
@@ -134,7 +135,7 @@ impl Net for Tcp {
                 paths,
                 stop_patience: self.stop_patience,
             };
-            Caller::new(self.host.clone(), target, *greeting).map(Sender::new)
+            Dialer::new(self.host.clone(), target, *greeting).map(Sender::new)
         })?;
         Ok(Connection::sending(sender))
     }

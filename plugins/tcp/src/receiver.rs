@@ -1,4 +1,4 @@
-//! The accepting end. Its caller receives; the reactor only hands it new lines.
+//! The accepting end. Its caller receives; the reactor only hands it new sockets.
 
 use std::io::{ErrorKind, IoSliceMut};
 use std::net::SocketAddr;
@@ -11,8 +11,8 @@ use anyccl_socket::Instant;
 use crate::fault::{Break, Fault, Path};
 use crate::frame::Checksum;
 use crate::inbox::{Inbox, Reach, Stop};
-use crate::line::{Line, probe_interval, sender_probing};
-use crate::wire::{Finding, Hello, Note, Purpose};
+use crate::socket::{Socket, probe_interval, sender_probing};
+use crate::wire::{Hello, OldSocket, Purpose, Reply};
 
 /// An orderly close means that the sender has left, unless a proxy has made it of a reset.
 const AFTER_CLOSE: Duration = Duration::from_millis(250);
@@ -22,30 +22,30 @@ const TO_CALL_AGAIN: Duration = Duration::from_secs(3);
 #[derive(Debug)]
 pub(crate) struct Receiver {
     pub(crate) inbox: Inbox,
-    /// After one, no buffer is touched again.
+    /// After a failure no buffer is touched again.
     pub(crate) failure: Option<Error>,
     peer: SocketAddr,
     path: Path,
     patience: Duration,
-    data: Option<Line>,
-    /// Whether the last data line brought damaged bytes. It stays open to show that the sender's
-    /// host is still there, however long its process takes to call again.
+    data: Option<Socket>,
+    /// Whether the last data socket brought damaged bytes. It stays open to show that the sender's
+    /// host is still there, however long its process takes to redial.
     is_damaged: bool,
-    /// When the last line broke, how long the next may take, and what to report after that.
+    /// When the last socket broke, how long the next may take, and what to report after that.
     broken: Option<(Instant, Duration, Error)>,
-    acknowledgements: Option<Line>,
-    /// The serial numbers of the latest lines for acknowledgements and for data.
+    acknowledgements: Option<Socket>,
+    /// The serial numbers of the latest sockets for acknowledgements and for data.
     serials: [Option<u64>; 2],
 }
 
 impl Receiver {
-    /// `line` is the first that is heard of the connection, and has yet to be adopted.
-    pub(crate) fn new(hello: &Hello, line: &Line, patience: Duration) -> Self {
+    /// `socket` is the first to arrive for the connection, and has yet to be adopted.
+    pub(crate) fn new(hello: &Hello, socket: &Socket, patience: Duration) -> Self {
         let mut receiver = Self {
-            inbox: Inbox::new(Checksum::new(&hello.id, line.is_encrypted())),
+            inbox: Inbox::new(Checksum::new(&hello.id, socket.is_encrypted())),
             failure: None,
-            peer: line.peer,
-            path: path_of(line),
+            peer: socket.peer,
+            path: path_of(socket),
             patience,
             data: None,
             is_damaged: false,
@@ -57,10 +57,10 @@ impl Receiver {
         receiver
     }
 
-    /// Takes a new line of this connection.
-    pub(crate) fn adopt(&mut self, hello: &Hello, mut line: Line) {
+    /// Takes a new socket of this connection.
+    pub(crate) fn adopt(&mut self, hello: &Hello, mut socket: Socket) {
         if self.failure.is_some() {
-            return dismiss(line);
+            return send_gone(socket);
         }
         let latest = &mut self.serials[usize::from(hello.purpose != Purpose::Acknowledgements)];
         if Some(hello.serial) <= *latest {
@@ -68,27 +68,27 @@ impl Receiver {
         }
         *latest = Some(hello.serial);
         if hello.purpose == Purpose::Acknowledgements {
-            self.acknowledgements = Some(line);
+            self.acknowledgements = Some(socket);
             return self.acknowledge();
         }
-        let finding = match self.salvage() {
-            Ok(finding) => finding,
+        let old_socket = match self.drain_old_socket() {
+            Ok(old_socket) => old_socket,
             Err(error) => {
                 self.fail(error);
-                return dismiss(line);
+                return send_gone(socket);
             }
         };
         if let Purpose::GiveUp(fault) = hello.purpose {
             return self.fail_after(Duration::ZERO, fault.error(self.path));
         }
-        let resume = Note::Resume(self.inbox.rewind(), finding);
-        if hello.serial > 0 && line.say_note(resume).is_err() {
+        let resume = Reply::Resume(self.inbox.rewind(), old_socket);
+        if hello.serial > 0 && socket.send_reply(resume).is_err() {
             return self.await_next("it broke again as it resumed");
         }
-        // Having just spoken, the kernel would hold its own acknowledgements back for an answer.
-        let _ = line.socket().set_tcp_quickack(true);
-        (self.peer, self.path) = (line.peer, path_of(&line));
-        (self.data, self.is_damaged) = (Some(line), false);
+        // Having just sent data, the kernel would hold its own acknowledgements back for an answer.
+        let _ = socket.stream().set_tcp_quickack(true);
+        (self.peer, self.path) = (socket.peer, path_of(&socket));
+        (self.data, self.is_damaged) = (Some(socket), false);
     }
 
     pub(crate) fn advance(&mut self) {
@@ -98,7 +98,7 @@ impl Receiver {
         let outcome = self
             .read(Reach::OneMessage)
             .and_then(|()| self.check_deadline());
-        if self.inbox.tally.take_due() {
+        if self.inbox.ack_counter.take_due() {
             self.acknowledge();
         }
         if let Err(error) = outcome {
@@ -109,8 +109,8 @@ impl Receiver {
     pub(crate) fn wakeup(&self) -> Wakeup {
         match &self.data {
             _ if !self.inbox.completed.is_empty() => Wakeup::POLLED,
-            Some(line) if self.inbox.is_idle() => line.wakeup(0),
-            Some(line) if !self.inbox.has_early() => line.wakeup(libc::POLLIN),
+            Some(socket) if self.inbox.is_idle() => socket.wakeup(0),
+            Some(socket) if !self.inbox.has_early() => socket.wakeup(libc::POLLIN),
             _ => Wakeup::POLLED,
         }
     }
@@ -119,54 +119,57 @@ impl Receiver {
         let message = format!("cannot receive from {}: {error}", self.peer);
         self.failure
             .get_or_insert(Error::new(error.status, message));
-        self.data.take().into_iter().for_each(dismiss);
+        self.data.take().into_iter().for_each(send_gone);
         self.acknowledgements = None;
     }
 
-    /// The sender makes another line if this one is dropped.
+    /// The sender makes another socket if this one is dropped.
     fn acknowledge(&mut self) {
-        let note = Note::Delivered(self.inbox.delivered);
+        let reply = Reply::Delivered(self.inbox.delivered);
         self.acknowledgements
-            .take_if(|line| line.say_note(note).is_err());
+            .take_if(|socket| socket.send_reply(reply).is_err());
     }
 
     fn read(&mut self, reach: Reach) -> Result<()> {
         let source = |parts: &mut [IoSliceMut<'_>]| match &mut self.data {
-            Some(line) if self.is_damaged => line.discard().map(|()| 0),
-            Some(line) => line.read(parts),
+            Some(socket) if self.is_damaged => socket.discard().map(|()| 0),
+            Some(socket) => socket.read(parts),
             None => Ok(0),
         };
         match self.inbox.advance(reach, source) {
             Ok(()) => {}
-            Err(Stop::Break(cause)) => self.note_break(cause),
+            Err(Stop::Break(cause)) => self.handle_break(cause),
             Err(Stop::Failed(error)) => return Err(error),
         }
         Ok(())
     }
 
-    /// Empties and drops the data line. Its sender may be calling to learn that those bytes are
-    /// sound, so that it can leave before a buffer is posted for them.
-    fn salvage(&mut self) -> Result<Finding> {
-        let had_unread = self.data.as_ref().is_some_and(Line::has_unread);
+    /// Empties and drops the data socket. Its sender may be redialing to learn that those bytes are
+    /// intact, so that it can leave before a buffer is posted for them.
+    fn drain_old_socket(&mut self) -> Result<OldSocket> {
+        let had_unread = self.data.as_ref().is_some_and(Socket::has_unread);
         self.read(Reach::All)?;
         self.data = None;
         Ok(match had_unread || self.inbox.is_full() {
-            _ if self.is_damaged => Finding::Damage,
-            true => Finding::Unread,
-            false => Finding::Nothing,
+            _ if self.is_damaged => OldSocket::Damage,
+            true => OldSocket::Unread,
+            false => OldSocket::Empty,
         })
     }
 
-    fn note_break(&mut self, cause: Break) {
+    fn handle_break(&mut self, cause: Break) {
         use ErrorKind::{HostUnreachable, NetworkUnreachable, TimedOut};
         match cause {
             Break::Damaged => {
                 self.is_damaged = true;
                 self.inbox.rewind();
-                // A line that is broken shows so when it is read.
-                let _ = self.data.as_mut().map(|line| line.say_note(Note::Damaged));
+                // A socket that is broken shows so when it is read.
+                let _ = self
+                    .data
+                    .as_mut()
+                    .map(|socket| socket.send_reply(Reply::Damaged));
             }
-            Break::Closed => self.lose_line(AFTER_CLOSE, "it closed the connection"),
+            Break::Closed => self.lose_socket(AFTER_CLOSE, "it closed the connection"),
             // The kernel's probes have gone unanswered for longer than the patience.
             Break::Broken(error)
                 if matches!(
@@ -174,10 +177,10 @@ impl Receiver {
                     TimedOut | HostUnreachable | NetworkUnreachable
                 ) =>
             {
-                // The sender may be about to call on another address.
+                // The sender may be about to dial another address.
                 let time = sender_probing(self.patience).0 + TO_CALL_AGAIN;
                 let cause = format!("it has been out of reach for over {:?}", self.patience);
-                self.lose_line(time, &cause);
+                self.lose_socket(time, &cause);
             }
             Break::Broken(error) => self.await_next(&error.to_string()),
         }
@@ -191,10 +194,10 @@ impl Receiver {
              firewalls of {}",
             self.path
         );
-        self.lose_line(time, &cause);
+        self.lose_socket(time, &cause);
     }
 
-    fn lose_line(&mut self, time: Duration, cause: &str) {
+    fn lose_socket(&mut self, time: Duration, cause: &str) {
         let message = match self.is_damaged {
             true => format!("{cause}; {}", Fault::Damage.error(self.path)),
             false => cause.into(),
@@ -202,7 +205,7 @@ impl Receiver {
         self.fail_after(time, Error::peer_lost(message));
     }
 
-    /// Drops the data line. Unless another comes in that time, the next message fails.
+    /// Drops the data socket. Unless another comes in that time, the next message fails.
     fn fail_after(&mut self, time: Duration, error: Error) {
         (self.data, self.broken) = (None, Some((Instant::now(), time, error)));
     }
@@ -220,18 +223,18 @@ impl Receiver {
 
 impl Drop for Receiver {
     fn drop(&mut self) {
-        self.data.take().into_iter().for_each(dismiss);
+        self.data.take().into_iter().for_each(send_gone);
     }
 }
 
-/// Spares the sender from calling again to learn that this end has left.
-pub(crate) fn dismiss(mut line: Line) {
-    let _ = line.say_note(Note::Gone);
+/// Spares the sender from redialing to learn that this end has left.
+pub(crate) fn send_gone(mut socket: Socket) {
+    let _ = socket.send_reply(Reply::Gone);
 }
 
-fn path_of(line: &Line) -> Path {
+fn path_of(socket: &Socket) -> Path {
     Path {
-        from: line.peer.ip(),
-        to: line.own_address(),
+        from: socket.peer.ip(),
+        to: socket.own_address(),
     }
 }

@@ -1,8 +1,8 @@
-//! What follows the handshake. Hellos and notes are `postcard`, padded to a fixed size.
+//! What follows the handshake. Hellos and replies are `postcard`, padded to a fixed size.
 //!
 //! A connection is a stream of [messages](crate::frame). An *offset* counts the bytes of that
 //! stream, over all the sockets that have carried it. Each socket starts with a [`Hello`] from the
-//! sender, and the receiver sends only [`Note`]s.
+//! sender, and the receiver sends only a [`Reply`] now and then.
 //!
 //! | Socket | After the hello | From the receiver |
 //! |---|---|---|
@@ -30,11 +30,11 @@ pub(crate) const MOST_KEPT_BYTES: usize = 8 << 20;
 
 /// Counts messages until an acknowledgement is worth its system calls.
 #[derive(Debug, Default)]
-pub(crate) struct Tally(usize);
+pub(crate) struct AckCounter(usize);
 
-impl Tally {
+impl AckCounter {
     const DUE: usize = 256 << 10;
-    /// So that tiny messages, too, are not kept by the ten thousand.
+    /// So that very small messages, too, are not kept by the ten thousand.
     const PER_MESSAGE: usize = 256;
 
     pub(crate) fn count(&mut self, bytes: usize) {
@@ -56,11 +56,11 @@ impl Tally {
 
 /// What a receiver tells its sender.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
-pub(crate) enum Note {
+pub(crate) enum Reply {
     /// Messages have completed up to this offset.
     Delivered(u64),
-    /// All before this offset has arrived sound, and the stream is to go on from there.
-    Resume(u64, Finding),
+    /// All before this offset has arrived intact, and the stream is to go on from there.
+    Resume(u64, OldSocket),
     /// This socket has brought damaged bytes, and another is needed.
     Damaged,
     /// The receiving end is no more.
@@ -69,16 +69,16 @@ pub(crate) enum Note {
 
 /// What a receiver found in the socket that a new one replaces.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
-pub(crate) enum Finding {
+pub(crate) enum OldSocket {
     /// It had read all that came.
-    Nothing,
+    Empty,
     /// Bytes were waiting for it, so the path is not to blame for a delay.
     Unread,
     Damage,
 }
 
-/// Its kind, the longest offset, and a finding.
-pub(crate) const NOTE_BYTES: usize = 1 + 10 + 1;
+/// Its kind, the longest offset, and the old socket's state.
+pub(crate) const REPLY_BYTES: usize = 1 + 10 + 1;
 
 /// A random name that the sender gives its connection.
 pub(crate) type Id = [u8; 16];
@@ -132,8 +132,11 @@ mod tests {
     }
 
     #[test]
-    fn the_longest_note_fits() {
-        let note = Note::Resume(u64::MAX, Finding::Damage);
-        assert_eq!(postcard::from_bytes(&encode::<NOTE_BYTES>(note)), Ok(note));
+    fn the_longest_reply_fits() {
+        let reply = Reply::Resume(u64::MAX, OldSocket::Damage);
+        assert_eq!(
+            postcard::from_bytes(&encode::<REPLY_BYTES>(reply)),
+            Ok(reply)
+        );
     }
 }

@@ -10,20 +10,20 @@ use anyccl_plugin_api::{Error, Result};
 use anyccl_socket::{Shared, Spawned};
 
 use crate::adapter::{Access, Memory};
+use crate::context::Context;
 use crate::flow::{End, Flow};
 use crate::flush::Flush;
-use crate::handshake::{Answered, Call};
-use crate::rail::Rail;
+use crate::handshake::{Accepted, Connecting};
+use crate::port::Port;
 use crate::region::Region;
-use crate::site::Site;
 
 /// Either end of a one-way connection. A send completes only once it lies in the receiver's
 /// buffer, so dropping the connection loses none that has completed.
 pub struct Connection {
     /// Tells its regions from those of other connections.
     id: u64,
-    site: Arc<Site>,
-    rails: Vec<Rail>,
+    context: Arc<Context>,
+    ports: Vec<Port>,
     is_sender: bool,
     stage: Stage,
     /// Made with the first region on a device.
@@ -31,22 +31,31 @@ pub struct Connection {
 }
 
 enum Stage {
-    Calling(Box<Call>),
+    Connecting(Box<Connecting>),
     /// Shared with the reactor.
     Open(Spawned<Flow>),
     Failed(Error),
 }
 
 impl Connection {
-    pub(crate) fn calling(site: Arc<Site>, rails: Vec<Rail>, call: Call) -> Self {
-        let mut connection = Self::new(site, rails, true, Stage::Calling(Box::new(call)));
+    pub(crate) fn connecting(
+        context: Arc<Context>,
+        ports: Vec<Port>,
+        connecting: Connecting,
+    ) -> Self {
+        let mut connection = Self::new(
+            context,
+            ports,
+            true,
+            Stage::Connecting(Box::new(connecting)),
+        );
         // Starts the handshake, so that those of many connections overlap. A failure is kept.
         let _ = connection.flow();
         connection
     }
 
-    pub(crate) fn accepted(site: Arc<Site>, answered: Answered) -> Self {
-        Self::new(site, answered.rails, false, Stage::Open(answered.flow))
+    pub(crate) fn accepted(context: Arc<Context>, accepted: Accepted) -> Self {
+        Self::new(context, accepted.ports, false, Stage::Open(accepted.flow))
     }
 
     pub(crate) fn established(&mut self) -> Result<bool> {
@@ -62,22 +71,22 @@ impl Connection {
             (false, false) => Access::Target,
             (false, true) => Access::DeviceTarget,
         };
-        let (rails, mut refusals) = (&self.rails, Vec::new());
+        let (ports, mut refusals) = (&self.ports, Vec::new());
         // SAFETY: the memory stays valid for as long as the region that is returned.
         let region =
-            unsafe { Region::new(self.id, rails, memory, access, is_on_device, &mut refusals) }?;
+            unsafe { Region::new(self.id, ports, memory, access, is_on_device, &mut refusals) }?;
         let needs_a_flush = access == Access::DeviceTarget && self.flush.is_none();
-        let flush = needs_a_flush.then(|| Flush::new(rails, &self.site.options, &mut refusals));
+        let flush = needs_a_flush.then(|| Flush::new(ports, &self.context.options, &mut refusals));
         let flush = flush.transpose()?;
         if let Stage::Open(flow) = &self.stage {
             flow.task.lock().leave_out(&refusals)?;
         }
         self.flush = self.flush.take().or(flush);
         if let Some(flush) = &mut self.flush {
-            refusals.iter().for_each(|&(rail, _)| flush.leave_out(rail));
+            refusals.iter().for_each(|&(port, _)| flush.leave_out(port));
         }
-        if let Stage::Calling(call) = &mut self.stage {
-            call.refusals.extend(refusals);
+        if let Stage::Connecting(connecting) = &mut self.stage {
+            connecting.refusals.extend(refusals);
         }
         Ok(region)
     }
@@ -95,15 +104,15 @@ impl Connection {
         tag: Option<u64>,
     ) -> Result<bool> {
         let (address, bytes) = (memory.addr().get() as u64, memory.len() as u64);
-        let reach = Region::reach(region, self.id, address, bytes)?;
+        let keys = Region::keys(region, self.id, address, bytes)?;
         let Some(flow) = self.flow()? else {
             return Ok(false);
         };
         match (&mut flow.lock().end, tag) {
             // SAFETY: the message stays valid until it completes or the connection is dropped,
             // which ends all paths.
-            (End::Sending(end), Some(tag)) => Ok(unsafe { end.post(address, bytes, reach, tag) }),
-            (End::Receiving(end), None) => Ok(end.post(address, bytes, reach)),
+            (End::Sending(end), Some(tag)) => Ok(unsafe { end.post(address, bytes, keys, tag) }),
+            (End::Receiving(end), None) => Ok(end.post(address, bytes, keys)),
             (End::Sending(_), None) => Err(Error::invalid("the end that connected cannot receive")),
             (End::Receiving(_), _) => Err(Error::invalid("the end that accepted cannot send")),
         }
@@ -117,9 +126,9 @@ impl Connection {
     /// It works after the connection has failed too, for the messages that came before.
     pub(crate) fn flush(&mut self, message: NonNull<[u8]>, region: &Region) -> Result<bool> {
         let address = message.addr().get() as u64;
-        let reach = Region::reach(Some(region), self.id, address, 1)?;
+        let keys = Region::keys(Some(region), self.id, address, 1)?;
         let (Some(flush), Stage::Open(flow), true) =
-            (&mut self.flush, &self.stage, reach.is_on_device)
+            (&mut self.flush, &self.stage, keys.is_on_device)
         else {
             return Err(Error::invalid("only what a device received can be flushed"));
         };
@@ -128,15 +137,15 @@ impl Connection {
         {
             flush.begin(std::mem::take(&mut receiver.unflushed));
         }
-        flush.advance(address, &reach)
+        flush.advance(address, &keys)
     }
 
-    fn new(site: Arc<Site>, rails: Vec<Rail>, is_sender: bool, stage: Stage) -> Self {
+    fn new(context: Arc<Context>, ports: Vec<Port>, is_sender: bool, stage: Stage) -> Self {
         static CONNECTIONS: AtomicU64 = AtomicU64::new(0);
         Self {
             id: CONNECTIONS.fetch_add(1, Relaxed),
-            site,
-            rails,
+            context,
+            ports,
             is_sender,
             stage,
             flush: None,
@@ -145,15 +154,15 @@ impl Connection {
 
     /// Advances the handshake, and gives the flow once there is one.
     fn flow(&mut self) -> Result<Option<&Shared<Flow>>> {
-        if let Stage::Calling(call) = &mut self.stage {
-            match call.advance(&self.site, &self.rails) {
+        if let Stage::Connecting(connecting) = &mut self.stage {
+            match connecting.advance(&self.context, &self.ports) {
                 Ok(None) => {}
                 Ok(Some(flow)) => self.stage = Stage::Open(flow),
                 Err(error) => self.stage = Stage::Failed(error),
             }
         }
         match &self.stage {
-            Stage::Calling(_) => Ok(None),
+            Stage::Connecting(_) => Ok(None),
             Stage::Open(flow) => Ok(Some(&flow.task)),
             Stage::Failed(error) => Err(error.clone()),
         }

@@ -2,7 +2,7 @@
 //!
 //! When a path fails, only the receiver knows what it delivered, since an acknowledgement may have
 //! been lost. So the receiver destroys its queue, which ends all writes, and reports how many
-//! shares it has counted. The sender sends the rest again. A share that was counted is never sent
+//! stripes it has counted. The sender sends the rest again. A stripe that was counted is never sent
 //! twice, and one that was not keeps its buffer posted: no write can land in a buffer given back.
 
 use std::io::ErrorKind;
@@ -16,12 +16,12 @@ use anyccl_socket::{Channel, Instant, Task, Waker};
 use rustix::event::PollFlags;
 use rustix::net::sockopt;
 
+use crate::context::Context;
 use crate::path::{Arrival, Path};
 use crate::receiver::Receiver;
 use crate::region::Refusal;
 use crate::sender::Sender;
-use crate::site::Site;
-use crate::wire::{Note, violation};
+use crate::wire::{Control, violation};
 
 /// How long a sender with no path left waits to hear what did arrive.
 const LAST_REPORT_TIMEOUT: Duration = Duration::from_secs(3);
@@ -34,11 +34,11 @@ const NEVER_WORKED: &str = ". Nothing ever got through, so RDMA may not pass bet
 pub(crate) struct Flow {
     pub end: End,
     paths: Vec<Path>,
-    /// Tells of the peer's end, and carries news of failures beside the surviving paths.
+    /// Closes when the peer leaves, and carries reports of failed paths, as the surviving paths do.
     channel: Option<Channel>,
     /// The other host, for messages.
     peer: String,
-    site: Arc<Site>,
+    context: Arc<Context>,
     /// When the sender last asked for a report that has not come.
     asked: Option<Instant>,
     failure: Option<Error>,
@@ -51,7 +51,7 @@ pub(crate) enum End {
 }
 
 impl Flow {
-    pub fn new(end: End, paths: Vec<Path>, channel: Channel, site: Arc<Site>) -> Self {
+    pub fn new(end: End, paths: Vec<Path>, channel: Channel, context: Arc<Context>) -> Self {
         // The connection works without it.
         let _ = sockopt::set_tcp_keepidle(channel.socket(), KEEPALIVE)
             .and_then(|()| sockopt::set_tcp_keepintvl(channel.socket(), KEEPALIVE))
@@ -61,7 +61,7 @@ impl Flow {
             paths,
             peer: channel.peer().ip().to_string(),
             channel: Some(channel),
-            site,
+            context,
             asked: None,
             failure: None,
             arrivals: Vec::new(),
@@ -91,25 +91,26 @@ impl Flow {
         Ok(count)
     }
 
-    /// Ends the paths of these rails. If no other is left, it ends none and gives a refusal.
+    /// Ends the paths of these ports. If no other is left, it ends none and gives a refusal.
     pub fn leave_out(&mut self, refusals: &[Refusal]) -> Result<()> {
         let Some((_, first)) = refusals.first() else {
             return Ok(());
         };
         let side = usize::from(matches!(self.end, End::Receiving(_)));
         let refusal = |path: &Path| {
-            let own = refusals.iter().find(|r| r.0 == path.pairing.rails[side]);
+            let own = refusals.iter().find(|r| r.0 == path.pairing.ports[side]);
             own.map(|(_, error)| error.message.clone())
         };
-        if !self.condemn(refusal) {
+        if !self.mark_failed(refusal) {
             return Err(first.clone());
         }
         self.attempt(Self::advance);
         Ok(())
     }
 
-    /// Gives paths the problem that `judge` finds, unless none would be left. Says whether one is.
-    fn condemn(&mut self, judge: impl Fn(&Path) -> Option<String>) -> bool {
+    /// Fails each path in which `judge` finds a problem, unless no path would be left. Returns
+    /// whether any is left.
+    fn mark_failed(&mut self, judge: impl Fn(&Path) -> Option<String>) -> bool {
         let any_is_left = (self.paths.iter()).any(|p| p.is_usable() && judge(p).is_none());
         for path in (self.paths.iter_mut()).filter(|path| any_is_left && path.is_usable()) {
             path.problem = judge(path);
@@ -126,9 +127,9 @@ impl Flow {
         };
         if let End::Receiving(_) = self.end {
             // The acknowledgement of the last message may be lost, and nobody will repeat it.
-            for (path, Path { shares, .. }) in (0..).zip(&self.paths) {
-                let shares = *shares;
-                channel.send(&Note::Farewell { path, shares }.to_bytes());
+            for (path, Path { stripes, .. }) in (0..).zip(&self.paths) {
+                let stripes = *stripes;
+                channel.send(&Control::Goodbye { path, stripes }.to_bytes());
             }
         }
         // Closing a socket that has unread bytes would reset it, and a reset does not mean "gone".
@@ -167,32 +168,32 @@ impl Flow {
         }
     }
 
-    /// Taking one may bring more.
+    /// Handling an arrival may append more.
     fn take_arrivals(&mut self) -> Result<()> {
         let mut next = 0;
         while let Some(&arrival) = self.arrivals.get(next) {
             next += 1;
             match (&mut self.end, arrival) {
-                (End::Receiving(receiver), Arrival::Share(header, rail)) => {
-                    receiver.take_share(header, rail)?;
+                (End::Receiving(receiver), Arrival::Stripe(header, port)) => {
+                    receiver.take_stripe(header, port)?;
                 }
-                (End::Sending(sender), Arrival::Note(Note::Offer(offer))) => {
+                (End::Sending(sender), Arrival::Control(Control::Offer(offer))) => {
                     sender.take_offer(offer)?;
                 }
-                (End::Receiving(_), Arrival::Note(Note::Broken { path })) => {
+                (End::Receiving(_), Arrival::Control(Control::Broken { path })) => {
                     self.give_up(index(&self.paths, path)?)?;
                 }
-                (End::Sending(_), Arrival::Note(Note::Report { path, shares })) => {
+                (End::Sending(_), Arrival::Control(Control::Report { path, stripes })) => {
                     let path = index(&self.paths, path)?;
                     self.give_up(path)?;
                     if let End::Sending(sender) = &mut self.end {
-                        sender.settle(path, shares)?;
+                        sender.settle(path, stripes)?;
                     }
                 }
-                (End::Sending(sender), Arrival::Note(Note::Farewell { path, shares })) => {
-                    sender.deliver(index(&self.paths, path)?, shares);
+                (End::Sending(sender), Arrival::Control(Control::Goodbye { path, stripes })) => {
+                    sender.deliver(index(&self.paths, path)?, stripes);
                 }
-                (_, Arrival::Note(Note::Probe)) => {}
+                (_, Arrival::Control(Control::Probe)) => {}
                 _ => return Err(violation("a message that only this end may send")),
             }
         }
@@ -209,29 +210,29 @@ impl Flow {
         let problem = path.problem.get_or_insert("the other end lost it".into());
         let (name, peer) = (&path.name, &self.peer);
         let (path_name, problem) = (format!("{name} on {peer}"), problem.clone());
-        let note = match &mut self.end {
+        let control = match &mut self.end {
             End::Sending(_) => {
                 path.end();
                 self.asked = Some(Instant::now());
-                Note::Broken { path: index as u64 }
+                Control::Broken { path: index as u64 }
             }
             End::Receiving(receiver) => {
                 path.drain_and_end(&mut self.arrivals)?;
                 receiver.offer_again();
-                let (path, shares) = (index as u64, path.shares);
-                Note::Report { path, shares }
+                let (path, stripes) = (index as u64, path.stripes);
+                Control::Report { path, stripes }
             }
         };
         if let Some(channel) = &mut self.channel {
-            channel.send(&note.to_bytes());
+            channel.send(&control.to_bytes());
         }
         let mut any_is_left = false;
         for path in self.paths.iter_mut().filter(|path| path.is_usable()) {
-            path.send_note(note);
+            path.send_control(control);
             any_is_left = true;
         }
         if any_is_left {
-            self.site.warn_of(path_name, &problem);
+            self.context.warn_of(path_name, &problem);
         }
         Ok(())
     }
@@ -247,7 +248,7 @@ impl Flow {
         }
         let waited = self.asked.map(|asked| asked.elapsed());
         match (self.paths.iter().any(Path::is_usable), waited) {
-            (true, Some(waited)) if waited > self.site.network.patience => {
+            (true, Some(waited)) if waited > self.context.network.patience => {
                 Err(self.lost("does not answer"))
             }
             (false, None) => Err(self.lost("is out of reach")),
@@ -258,8 +259,8 @@ impl Flow {
         }
     }
 
-    /// Reads the channel. Its orderly end is the peer's.
-    fn listen(&mut self) -> Result<()> {
+    /// Reads the channel. An orderly close means that the peer has left.
+    fn read_channel(&mut self) -> Result<()> {
         let Some(channel) = &mut self.channel else {
             return Ok(());
         };
@@ -268,7 +269,9 @@ impl Flow {
         let is_cut = error.is_some_and(|error| error.kind() != ErrorKind::BrokenPipe);
         let has_closed = loop {
             match channel.receive() {
-                Ok(Some(bytes)) => self.arrivals.push(Arrival::Note(Note::from_bytes(&bytes)?)),
+                Ok(Some(bytes)) => self
+                    .arrivals
+                    .push(Arrival::Control(Control::from_bytes(&bytes)?)),
                 end => break end.is_err(),
             }
         };
@@ -278,7 +281,7 @@ impl Flow {
             // forgotten it. The paths do without it, and fail if the peer is really gone.
             self.channel = None;
             let usable = self.paths.iter_mut().filter(|path| path.is_usable());
-            usable.for_each(|path| path.send_note(Note::Probe));
+            usable.for_each(|path| path.send_control(Control::Probe));
             return Ok(());
         }
         if !has_closed {
@@ -317,18 +320,18 @@ impl Flow {
 impl Task for Flow {
     fn run(&mut self, waker: &Waker, is_woken: bool) -> Option<Instant> {
         if is_woken || self.channel.as_ref().is_some_and(|c| !c.is_flushed()) {
-            self.attempt(Self::listen);
+            self.attempt(Self::read_channel);
             self.attempt(|flow| match &flow.channel {
                 Some(channel) => waker.watch(channel.socket(), PollFlags::IN),
                 None => Ok(()),
             });
         }
-        let dead = self.site.dead_rails.lock().clone();
+        let dead = self.context.dead_ports.lock().clone();
         if !dead.is_empty() {
-            self.condemn(|path| dead.contains(&path.rail).then(|| "its port is down".into()));
+            self.mark_failed(|path| dead.contains(&path.port).then(|| "its port is down".into()));
         }
         self.attempt(Self::advance);
-        self.failure.is_none().then(|| self.site.next_tick())
+        self.failure.is_none().then(|| self.context.next_tick())
     }
 }
 

@@ -8,14 +8,14 @@ use anyccl_plugin_api::{Error, Result};
 use crate::adapter::{Done, Queue, Remote, Request, Span, Verb};
 use crate::memory::Scratch;
 use crate::options::Options;
-use crate::rail::Rail;
-use crate::region::{Reach, Refusal};
-use crate::wire::LINE_BYTES;
+use crate::port::Port;
+use crate::region::{Keys, Refusal};
+use crate::wire::ENTRY_BYTES;
 
 pub(crate) struct Flush {
-    /// One for each of the connection's rails, until it fails.
+    /// One for each of the connection's ports, until it fails.
     readers: Vec<Option<Reader>>,
-    /// A bit for each rail that has yet to read, and for each whose read is under way.
+    /// A bit for each port that has yet to read, and for each whose read is under way.
     due: u8,
     reading: u8,
     /// Why a reader last failed.
@@ -30,13 +30,13 @@ struct Reader {
 }
 
 impl Flush {
-    /// A spare rail that makes no reader is added to `refusals`.
-    pub fn new(rails: &[Rail], options: &Options, refusals: &mut Vec<Refusal>) -> Result<Self> {
-        let reader = |(index, rail): (usize, &Rail)| {
-            let (own, name) = (&rail.address, &rail.address.name);
+    /// A spare port that makes no reader is added to `refusals`.
+    pub fn new(ports: &[Port], options: &Options, refusals: &mut Vec<Refusal>) -> Result<Self> {
+        let reader = |(index, port): (usize, &Port)| {
+            let (own, name) = (&port.address, &port.address.name);
             let make = || {
-                let sink = Scratch::new(&rail.nic, LINE_BYTES)?;
-                let mut queue = rail.queue(1, 1)?;
+                let sink = Scratch::new(&port.nic, ENTRY_BYTES)?;
+                let mut queue = port.queue(1, 1)?;
                 queue.connect(&own.route(own, queue.number(), 0, options))?;
                 std::io::Result::Ok(Some(Reader { queue, sink }))
             };
@@ -50,7 +50,7 @@ impl Flush {
             }
         };
         Ok(Self {
-            readers: rails
+            readers: ports
                 .iter()
                 .enumerate()
                 .map(reader)
@@ -62,47 +62,47 @@ impl Flush {
         })
     }
 
-    /// Never reads through this rail again.
-    pub fn leave_out(&mut self, rail: usize) {
-        self.readers[rail] = None;
+    /// Never reads through this port again.
+    pub fn leave_out(&mut self, port: usize) {
+        self.readers[port] = None;
     }
 
     pub fn is_idle(&self) -> bool {
         self.due | self.reading == 0
     }
 
-    /// Starts a flush of the rails whose bits are set.
-    pub fn begin(&mut self, rails: u8) {
-        self.due = rails;
+    /// Starts a flush of the ports whose bits are set.
+    pub fn begin(&mut self, ports: u8) {
+        self.due = ports;
     }
 
-    /// Says whether the flush is over. `address` is on the device, and `reach` leads to it.
-    pub fn advance(&mut self, address: u64, reach: &Reach) -> Result<bool> {
-        for rail in 0..self.readers.len() {
-            let Err(problem) = self.advance_one(rail, address, reach.remote_keys[rail]) else {
+    /// Returns whether the flush is over. `address` is on the device, and `keys` are its region's.
+    pub fn advance(&mut self, address: u64, keys: &Keys) -> Result<bool> {
+        for port in 0..self.readers.len() {
+            let Err(problem) = self.advance_one(port, address, keys.remote_keys[port]) else {
                 continue;
             };
             self.problem = problem.unwrap_or(std::mem::take(&mut self.problem));
-            self.readers[rail] = None;
-            self.reading &= !(1 << rail);
-            // Its writes are as old as a time-out by now, and another rail's read follows them.
+            self.readers[port] = None;
+            self.reading &= !(1 << port);
+            // Its writes are as old as a time-out by now, and another port's read follows them.
             let Some(other) = self.readers.iter().position(Option::is_some) else {
-                self.due |= 1 << rail;
+                self.due |= 1 << port;
                 let problem = &self.problem;
-                return Err(Error::failed(format!("no rail can flush: {problem}")));
+                return Err(Error::failed(format!("no port can flush: {problem}")));
             };
-            self.due = self.due & !(1 << rail) | 1 << other;
+            self.due = self.due & !(1 << port) | 1 << other;
         }
         Ok(self.is_idle())
     }
 
     /// An error has no text if the reader had failed before.
-    fn advance_one(&mut self, rail: usize, address: u64, key: u32) -> Result<(), Option<String>> {
-        let bit = 1 << rail;
+    fn advance_one(&mut self, port: usize, address: u64, key: u32) -> Result<(), Option<String>> {
+        let bit = 1 << port;
         if (self.due | self.reading) & bit == 0 {
             return Ok(());
         }
-        let Reader { queue, sink } = self.readers[rail].as_mut().ok_or(None)?;
+        let Reader { queue, sink } = self.readers[port].as_mut().ok_or(None)?;
         if self.reading & bit == 0 {
             let read = Request {
                 id: 0,

@@ -2,8 +2,8 @@
 //!
 //! | From | Message | Holds |
 //! |---|---|---|
-//! | Sender | `Hello` | The core's greeting, and its rails |
-//! | Receiver | `Welcome` | Its rails, and its end of each path; or `Refusal` |
+//! | Sender | `Hello` | The core's greeting, and its ports |
+//! | Receiver | `Reply` | Its ports, and its end of each path; or `Refusal` |
 //! | Sender | `Ready` | Its end of each path |
 //!
 //! Data waits for the receiver's first offer, so nothing reaches a queue that is not ready.
@@ -16,17 +16,17 @@ use anyccl_socket::{Channel, Dial, Session, Spawned, Waker, random};
 use rustix::event::PollFlags;
 use serde::{Deserialize, Serialize};
 
+use crate::bundle::Bundle;
+use crate::context::Context;
 use crate::flow::{End, Flow};
 use crate::pairing::pair;
 use crate::path::{Path, PathAddress};
-use crate::ports::Bundle;
-use crate::rail::{Rail, RailAddress};
+use crate::port::{Port, PortAddress};
 use crate::receiver::Receiver;
 use crate::region::Refusal;
 use crate::routing::Routing;
 use crate::sender::Sender;
-use crate::site::Site;
-use crate::wire::{MOST_RAILS, violation};
+use crate::wire::{MAX_PORTS, violation};
 
 /// Names the protocol and its version.
 pub(crate) const PROTOCOL_ID: [u8; 8] = *b"anyrdma2";
@@ -36,17 +36,17 @@ const LONGEST_MESSAGE: usize = 16 << 10;
 enum Message {
     Hello {
         greeting: Vec<u8>,
-        rails: Vec<RailAddress>,
+        ports: Vec<PortAddress>,
         /// Random, so that a late packet of an earlier queue with the same number is dropped.
         first_packet: u32,
     },
-    Welcome(Vec<RailAddress>, Vec<PathAddress>),
+    Reply(Vec<PortAddress>, Vec<PathAddress>),
     Refusal(String),
     Ready(Vec<PathAddress>),
 }
 
 /// The sender's side.
-pub(crate) struct Call {
+pub(crate) struct Connecting {
     dial: Dial,
     channel: Option<Channel>,
     ends: Option<Ends>,
@@ -57,15 +57,15 @@ pub(crate) struct Call {
 }
 
 /// The receiver's side.
-pub(crate) struct Answer {
+pub(crate) struct Accepting {
     channel: Channel,
-    welcomed: Option<(Ends, Greeting)>,
+    replied: Option<(Ends, Greeting)>,
 }
 
-/// The rails of both ends, and this end of the paths between them.
+/// The ports of both ends, and this end of the paths between them.
 pub(crate) struct Ends {
-    rails: Vec<Rail>,
-    peers: Vec<RailAddress>,
+    ports: Vec<Port>,
+    peers: Vec<PortAddress>,
     is_sender: bool,
     first_packet: u32,
     /// Empty while `routing` has them.
@@ -74,13 +74,13 @@ pub(crate) struct Ends {
 }
 
 /// A receiver's open connection.
-pub(crate) struct Answered {
-    pub rails: Vec<Rail>,
+pub(crate) struct Accepted {
+    pub ports: Vec<Port>,
     pub flow: Spawned<Flow>,
     pub greeting: Greeting,
 }
 
-impl Call {
+impl Connecting {
     pub fn new(dial: Dial, greeting: Greeting) -> Result<Self> {
         Ok(Self {
             dial,
@@ -93,7 +93,11 @@ impl Call {
     }
 
     /// It must not be called after a flow or an error.
-    pub fn advance(&mut self, site: &Arc<Site>, rails: &[Rail]) -> Result<Option<Spawned<Flow>>> {
+    pub fn advance(
+        &mut self,
+        context: &Arc<Context>,
+        ports: &[Port],
+    ) -> Result<Option<Spawned<Flow>>> {
         let mut channel = match self.channel.take() {
             Some(channel) => channel,
             None => {
@@ -103,16 +107,18 @@ impl Call {
                 let mut channel = Channel::new(session, LONGEST_MESSAGE);
                 let hello = Message::Hello {
                     greeting: self.greeting.bytes.into(),
-                    rails: addresses(rails),
+                    ports: addresses(ports),
                     first_packet: self.first_packet,
                 };
-                say(&mut channel, &hello);
+                send(&mut channel, &hello);
                 channel
             }
         };
-        match hear(&mut channel) {
+        match receive(&mut channel) {
             Ok(None) => {}
-            Ok(Some(message)) => self.ends = Some(self.welcome(message, &channel, site, rails)?),
+            Ok(Some(message)) => {
+                self.ends = Some(self.take_reply(message, &channel, context, ports)?)
+            }
             // The receiver drops its half too.
             Err(error) if channel.was_reset() => {
                 self.ends = None;
@@ -125,23 +131,23 @@ impl Call {
             self.channel = Some(channel);
             return Ok(None);
         };
-        say(&mut channel, &Message::Ready(ends.path_addresses()));
-        let mut flow = ends.open(site, channel).1;
+        send(&mut channel, &Message::Ready(ends.path_addresses()));
+        let mut flow = ends.open(context, channel).1;
         flow.leave_out(&self.refusals)?;
-        Ok(Some(site.spawner.spawn(flow)))
+        Ok(Some(context.spawner.spawn(flow)))
     }
 
-    fn welcome(
+    fn take_reply(
         &self,
         message: Message,
         channel: &Channel,
-        site: &Site,
-        rails: &[Rail],
+        context: &Context,
+        ports: &[Port],
     ) -> Result<Ends> {
         match message {
-            Message::Welcome(peers, paths) if self.ends.is_none() => {
-                let mut ends = Ends::new(rails.into(), peers, true, self.first_packet)?;
-                ends.connect(site, &paths, None)?;
+            Message::Reply(peers, paths) if self.ends.is_none() => {
+                let mut ends = Ends::new(ports.into(), peers, true, self.first_packet)?;
+                ends.connect(context, &paths, None)?;
                 Ok(ends)
             }
             Message::Refusal(reason) => {
@@ -153,63 +159,64 @@ impl Call {
     }
 }
 
-impl Answer {
+impl Accepting {
     pub fn new(session: Session) -> Self {
         Self {
             channel: Channel::new(session, LONGEST_MESSAGE),
-            welcomed: None,
+            replied: None,
         }
     }
 
-    /// Says whether the handshake is over. The caller hears of an error, and reports it.
-    pub fn advance(&mut self, site: &Site, bundle: &Bundle, waker: &Waker) -> Result<bool> {
-        let advanced = self.try_advance(site, bundle, waker);
+    /// Returns whether the handshake is over. An error is also sent to the connecting end, which
+    /// reports it.
+    pub fn advance(&mut self, context: &Context, bundle: &Bundle, waker: &Waker) -> Result<bool> {
+        let advanced = self.try_advance(context, bundle, waker);
         if let Err(error) = &advanced {
-            say(&mut self.channel, &Message::Refusal(error.to_string()));
+            send(&mut self.channel, &Message::Refusal(error.to_string()));
         }
         advanced
     }
 
     /// Opens the connection, once the handshake is over.
-    pub fn open(self, site: &Arc<Site>) -> Option<Answered> {
-        let (ends, greeting) = self.welcomed?;
-        let (rails, flow) = ends.open(site, self.channel);
-        Some(Answered {
-            rails,
-            flow: site.spawner.spawn(flow),
+    pub fn open(self, context: &Arc<Context>) -> Option<Accepted> {
+        let (ends, greeting) = self.replied?;
+        let (ports, flow) = ends.open(context, self.channel);
+        Some(Accepted {
+            ports,
+            flow: context.spawner.spawn(flow),
             greeting,
         })
     }
 
-    fn try_advance(&mut self, site: &Site, bundle: &Bundle, waker: &Waker) -> Result<bool> {
+    fn try_advance(&mut self, context: &Context, bundle: &Bundle, waker: &Waker) -> Result<bool> {
         // What follows `Ready` on the channel is for the open connection.
-        if let Some((ends, _)) = &mut self.welcomed
+        if let Some((ends, _)) = &mut self.replied
             && ends.routing.is_some()
         {
             return ends.is_connected();
         }
-        while let Some(message) = hear(&mut self.channel)? {
-            match (message, &mut self.welcomed) {
+        while let Some(message) = receive(&mut self.channel)? {
+            match (message, &mut self.replied) {
                 (
                     Message::Hello {
                         greeting,
-                        rails,
+                        ports,
                         first_packet,
                     },
                     None,
                 ) => {
                     let bytes = <[u8; GREETING_BYTES]>::try_from(greeting);
                     let bytes = bytes.map_err(|_| violation("a greeting of the wrong length"))?;
-                    let mut own = site.rails_of(bundle)?;
-                    site.add_neighbours(&mut own, bundle, &rails);
-                    let ends = Ends::new(own, rails, false, first_packet)?;
-                    let welcome = Message::Welcome(addresses(&ends.rails), ends.path_addresses());
-                    say(&mut self.channel, &welcome);
-                    self.welcomed = Some((ends, Greeting { bytes }));
+                    let mut own = context.ports_of(bundle)?;
+                    context.add_neighbours(&mut own, bundle, &ports);
+                    let ends = Ends::new(own, ports, false, first_packet)?;
+                    let reply = Message::Reply(addresses(&ends.ports), ends.path_addresses());
+                    send(&mut self.channel, &reply);
+                    self.replied = Some((ends, Greeting { bytes }));
                 }
                 (Message::Ready(paths), Some((ends, _))) => {
                     return ends
-                        .connect(site, &paths, Some(waker.clone()))
+                        .connect(context, &paths, Some(waker.clone()))
                         .map(|()| false);
                 }
                 _ => return Err(violation("a handshake out of order")),
@@ -222,23 +229,23 @@ impl Answer {
 
 impl Ends {
     fn new(
-        rails: Vec<Rail>,
-        peers: Vec<RailAddress>,
+        ports: Vec<Port>,
+        peers: Vec<PortAddress>,
         is_sender: bool,
         first_packet: u32,
     ) -> Result<Self> {
-        if peers.len() > MOST_RAILS || !peers.iter().all(RailAddress::is_sane) {
-            return Err(violation("rails that cannot exist"));
+        if peers.len() > MAX_PORTS || !peers.iter().all(PortAddress::is_sane) {
+            return Err(violation("ports that cannot exist"));
         }
-        let own = addresses(&rails);
+        let own = addresses(&ports);
         let pairings = pair(if is_sender {
             [&own, &peers]
         } else {
             [&peers, &own]
         });
         if pairings.is_empty() {
-            let [own, peers] = [&own, &peers].map(|rails| {
-                let each = rails
+            let [own, peers] = [&own, &peers].map(|ports| {
+                let each = ports
                     .iter()
                     .map(|r| format!("{} is on {}", r.name, r.fabric));
                 each.collect::<Vec<_>>().join(", ")
@@ -249,13 +256,13 @@ impl Ends {
         }
         let [near, far] = sides(is_sender);
         let paths = pairings.iter().map(|&pairing| {
-            let (rail, peer) = (&rails[pairing.rails[near]], &peers[pairing.rails[far]]);
-            Path::new(rail, peer, pairing, pairings.len())
+            let (port, peer) = (&ports[pairing.ports[near]], &peers[pairing.ports[far]]);
+            Path::new(port, peer, pairing, pairings.len())
         });
         Ok(Self {
             paths: paths.collect::<Result<_>>()?,
             routing: None,
-            rails,
+            ports,
             peers,
             is_sender,
             first_packet,
@@ -269,7 +276,7 @@ impl Ends {
     /// Starts to connect the paths.
     fn connect(
         &mut self,
-        site: &Site,
+        context: &Context,
         addresses: &[PathAddress],
         waker: Option<Waker>,
     ) -> Result<()> {
@@ -277,19 +284,24 @@ impl Ends {
             return Err(violation("the wrong number of paths"));
         }
         let [near, far] = sides(self.is_sender);
-        let ways = self.paths.iter().zip(addresses).map(|(path, &address)| {
-            let rails = path.pairing.rails;
-            let (own, peer) = (&self.rails[rails[near]].address, &self.peers[rails[far]]);
-            let route = own.route(peer, address.queue, self.first_packet, &site.options);
+        let routes = self.paths.iter().zip(addresses).map(|(path, &address)| {
+            let ports = path.pairing.ports;
+            let (own, peer) = (&self.ports[ports[near]].address, &self.peers[ports[far]]);
+            let route = own.route(peer, address.queue, self.first_packet, &context.options);
             (route, address)
         });
-        let ways = ways.collect();
+        let routes = routes.collect();
         let paths = std::mem::take(&mut self.paths);
-        self.routing = Some(Routing::start(paths, ways, site.network.patience, waker)?);
+        self.routing = Some(Routing::start(
+            paths,
+            routes,
+            context.network.patience,
+            waker,
+        )?);
         Ok(())
     }
 
-    /// It must not be called again once it has said yes.
+    /// It must not be called again once it has returned true.
     fn is_connected(&mut self) -> Result<bool> {
         let Some(paths) = self.routing.as_mut().map_or(Ok(None), Routing::finish)? else {
             return Ok(false);
@@ -298,13 +310,13 @@ impl Ends {
         Ok(true)
     }
 
-    fn open(self, site: &Arc<Site>, channel: Channel) -> (Vec<Rail>, Flow) {
+    fn open(self, context: &Arc<Context>, channel: Channel) -> (Vec<Port>, Flow) {
         let end = match self.is_sender {
             true => End::Sending(Box::new(Sender::new(self.paths.len()))),
             false => End::Receiving(Receiver::default()),
         };
-        let flow = Flow::new(end, self.paths, channel, site.clone());
-        (self.rails, flow)
+        let flow = Flow::new(end, self.paths, channel, context.clone());
+        (self.ports, flow)
     }
 }
 
@@ -313,15 +325,15 @@ fn sides(is_sender: bool) -> [usize; 2] {
     if is_sender { [0, 1] } else { [1, 0] }
 }
 
-fn addresses(rails: &[Rail]) -> Vec<RailAddress> {
-    rails.iter().map(|rail| rail.address.clone()).collect()
+fn addresses(ports: &[Port]) -> Vec<PortAddress> {
+    ports.iter().map(|port| port.address.clone()).collect()
 }
 
-fn say(channel: &mut Channel, message: &Message) {
+fn send(channel: &mut Channel, message: &Message) {
     channel.send(&postcard::to_stdvec(message).expect("it is plain data"));
 }
 
-fn hear(channel: &mut Channel) -> Result<Option<Message>> {
+fn receive(channel: &mut Channel) -> Result<Option<Message>> {
     let unreadable = |_| violation("a handshake that cannot be read");
     let read = |bytes: Vec<u8>| postcard::from_bytes(&bytes).map_err(unreadable);
     channel.receive()?.map(read).transpose()

@@ -1,12 +1,15 @@
 //! Messages over RDMA verbs: all of the `ib` and `roce` net plugins but their names.
 //!
-//! A *rail* is a usable port of a NIC, and the core's ports are bundles of rails. A connection has
-//! several *paths*, each a reliable queue pair between a rail of either end. The receiver *offers*
-//! each buffer that it posts. The sender cuts a message into *shares*, and writes each into that
-//! buffer over one path, ending with an immediate value. `docs/cluster/rdma.md` lists the options.
+//! A *port* here is a usable port of a NIC. What the core calls a port is a *bundle* of them. A
+//! connection has several *paths*, each a reliable queue pair between a port of either end. The
+//! receiver *offers* each buffer that it posts. The sender cuts a message into *stripes*, and
+//! writes each into that buffer over one path, ending with an immediate value.
+//! `docs/cluster/rdma.md` lists the options.
 
 pub mod adapter;
+mod bundle;
 mod connection;
+mod context;
 mod flow;
 mod flush;
 mod handshake;
@@ -14,17 +17,15 @@ mod libibverbs;
 mod listener;
 mod memlock;
 mod memory;
+mod monitor;
 mod options;
 mod pairing;
 mod path;
-mod ports;
-mod rail;
+mod port;
 mod receiver;
 mod region;
 mod routing;
 mod sender;
-mod site;
-mod watch;
 mod wire;
 
 use std::ptr::NonNull;
@@ -37,14 +38,14 @@ use anyccl_plugin_api::{Direct, Error, Host, Messages, Net, Result};
 use anyccl_socket::{Dial, Endpoint, Instant, Network, PreSharedKey, Reactor, Spawned};
 
 use adapter::{Adapter, Memory};
+use bundle::Bundle;
 pub use connection::Connection;
-use handshake::{Call, PROTOCOL_ID};
+use context::Context;
+use handshake::{Connecting, PROTOCOL_ID};
 pub use listener::Listener;
+use monitor::PortMonitor;
 use options::Options;
-use ports::Bundle;
 pub use region::Region;
-use site::Site;
-use watch::Watch;
 
 /// The `ib` plugin.
 pub type InfiniBand = Rdma<false>;
@@ -59,10 +60,10 @@ impl<const IS_ETHERNET: bool> anyccl_plugin_api::Options for Rdma<IS_ETHERNET> {
 
 /// The RDMA network of one link layer.
 pub struct Rdma<const IS_ETHERNET: bool> {
-    site: Arc<Site>,
-    ports: Vec<PortProperties>,
+    context: Arc<Context>,
+    properties: Vec<PortProperties>,
     bundles: Vec<Bundle>,
-    _watch: Option<Spawned<Watch>>,
+    _monitor: Option<Spawned<PortMonitor>>,
     _reactor: Reactor,
 }
 
@@ -74,28 +75,29 @@ impl<const IS_ETHERNET: bool> Rdma<IS_ETHERNET> {
                 true => error,
                 false => Error::unavailable(format!("no RDMA device opens; besides, {error}")),
             })?;
-        let rails = rail::discover(adapters, IS_ETHERNET, &options, host)?;
-        memlock::check(&rails[0].nic)?;
-        let (ports, bundles) = ports::bundle(&rails).into_iter().unzip();
+        let ports = port::discover(adapters, IS_ETHERNET, &options, host)?;
+        memlock::check(&ports[0].nic)?;
+        let (properties, bundles) = bundle::bundle(&ports).into_iter().unzip();
         let network = Network::of(host)?;
         let reactor = Reactor::start("anyccl-rdma")?;
-        let site = Arc::new(Site {
-            rails,
+        let context = Arc::new(Context {
+            ports,
             options,
             network,
             host: host.clone(),
             spawner: reactor.spawner().clone(),
             start: Instant::now(),
-            dead_rails: Default::default(),
+            dead_ports: Default::default(),
             warned: Default::default(),
         });
-        // The last rail is never given up early.
-        let watch = (site.rails.len() > 1).then(|| site.spawner.spawn(Watch::new(site.clone())));
+        // The last port is never given up early.
+        let monitor = (context.ports.len() > 1)
+            .then(|| context.spawner.spawn(PortMonitor::new(context.clone())));
         Ok(Self {
-            site,
-            ports,
+            context,
+            properties,
             bundles,
-            _watch: watch,
+            _monitor: monitor,
             _reactor: reactor,
         })
     }
@@ -111,15 +113,15 @@ impl<const IS_ETHERNET: bool> Net for Rdma<IS_ETHERNET> {
     }
 
     fn ports(&self) -> &[PortProperties] {
-        &self.ports
+        &self.properties
     }
 
     fn listen(&self, port: usize, credentials: &Credentials) -> Result<(Listener, Address)> {
         let (socket, endpoint) = anyccl_socket::Listener::bind(
-            &self.site.network,
+            &self.context.network,
             &PreSharedKey::of(PROTOCOL_ID, credentials),
         )?;
-        let listener = Listener::new(&self.site, self.bundles[port].clone(), socket);
+        let listener = Listener::new(&self.context, self.bundles[port].clone(), socket);
         Ok((listener, Address::from(&endpoint)))
     }
 
@@ -131,14 +133,18 @@ impl<const IS_ETHERNET: bool> Net for Rdma<IS_ETHERNET> {
         greeting: &Greeting,
     ) -> Result<Connection> {
         let endpoint = Endpoint::from_bytes(&address.bytes)?;
-        let rails = self.site.rails_of(&self.bundles[port])?;
+        let ports = self.context.ports_of(&self.bundles[port])?;
         let dial = Dial::new(
-            &self.site.network,
+            &self.context.network,
             &PreSharedKey::of(PROTOCOL_ID, credentials),
             &endpoint,
         );
-        let call = Call::new(dial, *greeting)?;
-        Ok(Connection::calling(self.site.clone(), rails, call))
+        let connecting = Connecting::new(dial, *greeting)?;
+        Ok(Connection::connecting(
+            self.context.clone(),
+            ports,
+            connecting,
+        ))
     }
 
     fn established(&self, connection: &mut Connection) -> Result<bool> {

@@ -9,26 +9,30 @@ use anyccl_plugin_api::abi::Greeting;
 use anyccl_socket::{Instant, Spawned, Task, Waker};
 use rustix::event::PollFlags;
 
+use crate::bundle::Bundle;
 use crate::connection::Connection;
-use crate::handshake::Answer;
-use crate::ports::Bundle;
-use crate::site::Site;
+use crate::context::Context;
+use crate::handshake::Accepting;
 
-/// Accepts connections for one port.
+/// Accepts connections for one bundle.
 pub struct Listener(Spawned<AcceptQueue>);
 
 struct AcceptQueue {
-    site: Arc<Site>,
+    context: Arc<Context>,
     bundle: Bundle,
     socket: anyccl_socket::Listener,
-    handshakes: Vec<Answer>,
+    handshakes: Vec<Accepting>,
     arrived: VecDeque<Result<(Connection, Greeting)>>,
 }
 
 impl Listener {
-    pub(crate) fn new(site: &Arc<Site>, bundle: Bundle, socket: anyccl_socket::Listener) -> Self {
-        Self(site.spawner.spawn(AcceptQueue {
-            site: site.clone(),
+    pub(crate) fn new(
+        context: &Arc<Context>,
+        bundle: Bundle,
+        socket: anyccl_socket::Listener,
+    ) -> Self {
+        Self(context.spawner.spawn(AcceptQueue {
+            context: context.clone(),
             bundle,
             socket,
             handshakes: Vec::new(),
@@ -44,7 +48,7 @@ impl Listener {
 impl AcceptQueue {
     fn accept_sockets(&mut self, waker: &Waker) -> Result<()> {
         while let Some(session) = self.socket.accept()? {
-            self.handshakes.push(Answer::new(session));
+            self.handshakes.push(Accepting::new(session));
         }
         (self.socket.descriptors()).try_for_each(|socket| waker.watch(socket, PollFlags::IN))
     }
@@ -58,17 +62,22 @@ impl Task for AcceptQueue {
             self.arrived.push_back(Err(error));
         }
         for mut handshake in std::mem::take(&mut self.handshakes) {
-            match handshake.advance(&self.site, &self.bundle, waker) {
+            match handshake.advance(&self.context, &self.bundle, waker) {
                 Ok(false) => self.handshakes.push(handshake),
                 Ok(true) => self
                     .arrived
-                    .extend(handshake.open(&self.site).map(|answered| {
-                        let greeting = answered.greeting;
-                        Ok((Connection::accepted(self.site.clone(), answered), greeting))
+                    .extend(handshake.open(&self.context).map(|accepted| {
+                        let greeting = accepted.greeting;
+                        Ok((
+                            Connection::accepted(self.context.clone(), accepted),
+                            greeting,
+                        ))
                     })),
-                Err(error) => (self.site.host).info(format_args!("dropped a connection: {error}")),
+                Err(error) => {
+                    (self.context.host).info(format_args!("dropped a connection: {error}"))
+                }
             }
         }
-        Some(self.site.next_tick())
+        Some(self.context.next_tick())
     }
 }

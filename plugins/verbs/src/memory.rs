@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 
 use crate::adapter::{Access, Adapter, Memory, Registration, Remote, Span};
-use crate::wire::{LINE_BYTES, Line};
+use crate::wire::{ENTRY_BYTES, Entry};
 
 /// An adapter and its cache.
 pub(crate) struct Nic {
@@ -62,7 +62,7 @@ impl Nic {
     }
 }
 
-/// Lines of the plugin's own, which one rail reaches.
+/// Entries of the plugin's own, which one port reaches.
 pub(crate) struct Scratch {
     /// Dropped before the pages.
     _registration: Box<dyn Registration>,
@@ -92,31 +92,31 @@ impl Scratch {
         })
     }
 
-    pub fn span(&self, line: usize) -> Span {
-        assert!(line < self.pages.1 / LINE_BYTES);
+    pub fn span(&self, entry: usize) -> Span {
+        assert!(entry < self.pages.1 / ENTRY_BYTES);
         Span {
-            address: self.pages.0 + (line * LINE_BYTES) as u64,
-            bytes: LINE_BYTES as u32,
+            address: self.pages.0 + (entry * ENTRY_BYTES) as u64,
+            bytes: ENTRY_BYTES as u32,
             key: self.local_key,
         }
     }
 
-    /// The first line, as a peer reaches it.
+    /// The first entry, as a peer reaches it.
     pub fn remote(&self) -> Remote {
         let (address, key) = (self.pages.0, self.remote_key);
         Remote { address, key }
     }
 
-    /// Reads a line that a completion has announced.
-    pub fn read(&self, line: usize) -> Line {
-        // SAFETY: `span` checks the bounds, and any bits are a line.
-        unsafe { (self.span(line).address as *const Line).read_volatile() }
+    /// Reads an entry that a completion has announced.
+    pub fn read(&self, entry: usize) -> Entry {
+        // SAFETY: `span` checks the bounds, and any bits are an entry.
+        unsafe { (self.span(entry).address as *const Entry).read_volatile() }
     }
 
-    pub fn write(&mut self, line: usize, words: Line) -> Span {
-        let span = self.span(line);
+    pub fn write(&mut self, entry: usize, words: Entry) -> Span {
+        let span = self.span(entry);
         // SAFETY: `span` checks the bounds.
-        unsafe { (span.address as *mut Line).write(words) };
+        unsafe { (span.address as *mut Entry).write(words) };
         span
     }
 }

@@ -57,7 +57,7 @@ impl Options {
             gid_index: number("gid_index", u8::MAX)?,
             timeout: number("timeout", 31)?.unwrap_or(20),
             // The field has three bits, yet many job scripts ask for more. Soft-RoCE takes 7 for
-            // "for ever", and would never give a rail up.
+            // "for ever", and would never give a port up.
             retries: number("retry_cnt", u8::MAX)?.unwrap_or(6).min(7),
             traffic_class: number("tc", u8::MAX)?.unwrap_or(0),
             service_level: number("sl", 15)?.unwrap_or(0),

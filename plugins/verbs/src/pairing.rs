@@ -1,55 +1,56 @@
-//! Which of the sender's rails talks to which of the receiver's. Both ends work it out alike.
+//! Which of the sender's ports talks to which of the receiver's. Both ends work it out alike.
 
-use crate::rail::RailAddress;
+use crate::port::PortAddress;
 
 /// A queue pair to make.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Pairing {
-    /// The sender's rail, and the receiver's.
-    pub rails: [usize; 2],
+    /// The sender's port, and the receiver's.
+    pub ports: [usize; 2],
     /// Its share of a large message, in megabytes a second.
     pub weight: u64,
     /// Whether it carries data only once all others have died.
     pub is_spare: bool,
 }
 
-/// Pairs the working rails so that each carries a share in proportion to its speed, and then gives
-/// every other rail a path too. There are no more paths than rails, and none if no fabric is shared.
-pub(crate) fn pair(ends: [&[RailAddress]; 2]) -> Vec<Pairing> {
-    let mut free = ends.map(|rails| -> Vec<_> {
-        let indices = 0..rails.len();
-        indices.filter(|&rail| !rails[rail].is_spare).collect()
+/// Pairs the working ports so that each carries a share in proportion to its speed, and then gives
+/// every other port a path too. There are no more paths than ports, and none if no fabric is
+/// shared.
+pub(crate) fn pair(ends: [&[PortAddress]; 2]) -> Vec<Pairing> {
+    let mut free = ends.map(|ports| -> Vec<_> {
+        let indices = 0..ports.len();
+        indices.filter(|&port| !ports[port].is_spare).collect()
     });
     let mut pairings = Vec::new();
-    type Alike = fn(&RailAddress, &RailAddress) -> bool;
+    type Alike = fn(&PortAddress, &PortAddress) -> bool;
     let kinds: [Alike; 2] = [|a, b| a.subnet() == b.subnet(), |a, b| a.fabric == b.fabric];
     for alike in kinds {
         for model in ends[0] {
-            let fits = |end: usize, rail: &usize| alike(model, &ends[end][*rail]);
+            let fits = |end: usize, port: &usize| alike(model, &ends[end][*port]);
             let kind = [0, 1].map(|end| -> Vec<_> {
-                let rails = free[end].iter().copied();
-                rails.filter(|rail| fits(end, rail)).collect()
+                let ports = free[end].iter().copied();
+                ports.filter(|port| fits(end, port)).collect()
             });
-            if kind.iter().all(|rails| !rails.is_empty()) {
+            if kind.iter().all(|ports| !ports.is_empty()) {
                 pairings.extend(spread(ends, &kind));
-                (0..2).for_each(|end| free[end].retain(|rail| !fits(end, rail)));
+                (0..2).for_each(|end| free[end].retain(|port| !fits(end, port)));
             }
         }
     }
 
-    let spare = |rails @ [from, to]: [usize; 2]| Pairing {
-        rails,
+    let spare = |ports @ [from, to]: [usize; 2]| Pairing {
+        ports,
         weight: ends[0][from].speed.min(ends[1][to].speed).into(),
         is_spare: true,
     };
     // Spares within a subnet are made first, and so are used first.
     for (alike, end) in kinds.into_iter().flat_map(|alike| [(alike, 0), (alike, 1)]) {
         let other = 1 - end;
-        for (index, rail) in ends[end].iter().enumerate() {
-            let uses = |end: usize, rail| pairings.iter().filter(|p| p.rails[end] == rail).count();
+        for (index, port) in ends[end].iter().enumerate() {
+            let uses = |end: usize, port| pairings.iter().filter(|p| p.ports[end] == port).count();
             let partners = ends[other].iter().enumerate();
             let partner = partners
-                .filter(|(_, partner)| alike(partner, rail) && uses(end, index) == 0)
+                .filter(|(_, partner)| alike(partner, port) && uses(end, index) == 0)
                 .min_by_key(|(at, _)| uses(other, *at));
             if let Some((at, _)) = partner {
                 pairings.push(spare(if end == 0 { [index, at] } else { [at, index] }));
@@ -57,8 +58,8 @@ pub(crate) fn pair(ends: [&[RailAddress]; 2]) -> Vec<Pairing> {
         }
     }
 
-    // Of two paths side by side, one dead rail at each end could take both.
-    if let [Pairing { rails: [a, b], .. }, Pairing { rails: [c, d], .. }] = pairings[..]
+    // Of two paths side by side, one dead port at each end could take both.
+    if let [Pairing { ports: [a, b], .. }, Pairing { ports: [c, d], .. }] = pairings[..]
         && (a != c && b != d)
     {
         let can_meet = |&[from, to]: &[usize; 2]| ends[0][from].subnet() == ends[1][to].subnet();
@@ -67,9 +68,9 @@ pub(crate) fn pair(ends: [&[RailAddress]; 2]) -> Vec<Pairing> {
     pairings
 }
 
-/// Lays each end's rails along one line, each as long as its share of that end's speed. Rails that
+/// Lays each end's ports along one line, each as long as its share of that end's speed. Ports that
 /// overlap get a path, and the overlap is its weight.
-fn spread(ends: [&[RailAddress]; 2], kind: &[Vec<usize>; 2]) -> Vec<Pairing> {
+fn spread(ends: [&[PortAddress]; 2], kind: &[Vec<usize>; 2]) -> Vec<Pairing> {
     let speed = |end: usize, at: usize| u128::from(ends[end][kind[end][at]].speed);
     let totals = [0, 1].map(|end| (0..kind[end].len()).map(|at| speed(end, at)).sum::<u128>());
     let (mut at, mut passed, mut position) = ([0; 2], [0; 2], 0);
@@ -78,7 +79,7 @@ fn spread(ends: [&[RailAddress]; 2], kind: &[Vec<usize>; 2]) -> Vec<Pairing> {
         let stops = [0, 1].map(|end| passed[end] + speed(end, at[end]) * totals[1 - end]);
         let stop = stops[0].min(stops[1]);
         pairings.push(Pairing {
-            rails: [0, 1].map(|end| kind[end][at[end]]),
+            ports: [0, 1].map(|end| kind[end][at[end]]),
             weight: (stop - position).div_ceil(totals[0].max(totals[1])) as u64,
             is_spare: false,
         });

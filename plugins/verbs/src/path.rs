@@ -1,4 +1,4 @@
-//! One queue pair of a connection, between a rail of each end.
+//! One queue pair of a connection, between a port of each end.
 
 use std::collections::VecDeque;
 use std::io;
@@ -12,12 +12,12 @@ use crate::adapter::{Done, Queue, Remote, Request, Route, Span, Verb};
 use crate::memlock;
 use crate::memory::Scratch;
 use crate::pairing::Pairing;
-use crate::rail::{Rail, RailAddress};
-use crate::wire::{DEPTH, Header, LINE_BYTES, Line, Note, violation};
+use crate::port::{Port, PortAddress};
+use crate::wire::{Control, DEPTH, ENTRY_BYTES, Entry, Header, violation};
 
 /// How many requests a queue has pending at most.
 const REQUESTS: usize = 64;
-/// Marks the id of a receive, whose other bits are its line.
+/// Marks the id of a receive, whose other bits are its entry.
 const RECEIVE: u64 = 1 << 63;
 /// How long a stopped queue gets to flush its receives. Only a dead device needs it.
 const LONGEST_FLUSH: Duration = Duration::from_millis(200);
@@ -25,14 +25,14 @@ const LONGEST_FLUSH: Duration = Duration::from_millis(200);
 pub(crate) struct Path {
     /// Gone once the path has ended. Dropped before `scratch`.
     queue: Option<Box<dyn Queue>>,
-    /// `slots` lines for the peer's headers, as many for receives, and one for each request.
+    /// `slots` entries for the peer's headers, as many for receives, and one for each request.
     scratch: Scratch,
     slots: usize,
     peer_headers: Remote,
     pub pairing: Pairing,
-    /// The name of this end's rail.
-    pub rail: String,
-    /// Both rails, this end's first.
+    /// The name of this end's port.
+    pub port: String,
+    /// Both ports, this end's first.
     pub name: String,
     /// What has gone wrong, if anything.
     pub problem: Option<String>,
@@ -42,10 +42,10 @@ pub(crate) struct Path {
     /// Requests that have been posted, and those known to have completed.
     posted: u64,
     retired: u64,
-    /// For each share that is posted but not acknowledged, the count of requests up to its end.
-    share_ends: VecDeque<u64>,
-    /// Shares that this end has sent, or received.
-    pub shares: u64,
+    /// For each stripe that is posted but not acknowledged, the count of requests up to its end.
+    stripe_ends: VecDeque<u64>,
+    /// Stripes that this end has sent, or received.
+    pub stripes: u64,
     /// How many of those that it sent the peer's NIC has acknowledged.
     pub acknowledged: u64,
     /// Whether a receive has failed, after which none succeeds.
@@ -61,7 +61,7 @@ pub(crate) struct PathAddress {
     headers: Remote,
 }
 
-/// The bytes of a share.
+/// The bytes of a stripe.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Payload {
     pub address: u64,
@@ -73,30 +73,30 @@ pub(crate) struct Payload {
 /// What has come in on a path.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Arrival {
-    Note(Note),
-    /// With the receiver's rail that it came in on.
-    Share(Header, usize),
+    Control(Control),
+    /// With the receiver's port that it came in on.
+    Stripe(Header, usize),
 }
 
 enum Work {
-    Line(Line, Verb),
+    Entry(Entry, Verb),
     /// With the bytes that are left, and the immediate value for the last of them.
     Payload(Payload, u64, u32),
 }
 
 impl Path {
     /// `paths` is how many the connection has.
-    pub fn new(rail: &Rail, peer: &RailAddress, pairing: Pairing, paths: usize) -> Result<Self> {
-        // A message has at most one share for each path, and after failures all may take this one.
+    pub fn new(port: &Port, peer: &PortAddress, pairing: Pairing, paths: usize) -> Result<Self> {
+        // A message has at most one stripe for each path, and after failures all may take this one.
         let slots = DEPTH * paths;
-        let bytes = (2 * slots + REQUESTS) * LINE_BYTES;
-        let name = format!("{} to {peer}", rail.address.name);
+        let bytes = (2 * slots + REQUESTS) * ENTRY_BYTES;
+        let name = format!("{} to {peer}", port.address.name);
         let make = || -> io::Result<_> {
-            let scratch = Scratch::new(&rail.nic, bytes)?;
-            let mut queue = rail.queue(REQUESTS as u32, slots as u32)?;
-            for line in slots..2 * slots {
+            let scratch = Scratch::new(&port.nic, bytes)?;
+            let mut queue = port.queue(REQUESTS as u32, slots as u32)?;
+            for entry in slots..2 * slots {
                 // SAFETY: the scratch memory outlives the queue.
-                unsafe { queue.post_receive(RECEIVE | line as u64, scratch.span(line)) }?;
+                unsafe { queue.post_receive(RECEIVE | entry as u64, scratch.span(entry)) }?;
             }
             Ok((scratch, queue))
         };
@@ -111,15 +111,15 @@ impl Path {
             slots,
             peer_headers: Remote::default(),
             pairing,
-            rail: rail.address.name.clone(),
+            port: port.address.name.clone(),
             name,
             problem: None,
-            longest: rail.address.longest.min(peer.longest).into(),
+            longest: port.address.longest.min(peer.longest).into(),
             backlog: VecDeque::new(),
             posted: 0,
             retired: 0,
-            share_ends: VecDeque::new(),
-            shares: 0,
+            stripe_ends: VecDeque::new(),
+            stripes: 0,
             acknowledged: 0,
             is_flushed: false,
             requests: Vec::new(),
@@ -156,27 +156,27 @@ impl Path {
         self.queue.is_none()
     }
 
-    pub fn send_note(&mut self, note: Note) {
-        (self.backlog).push_back(Work::Line(note.to_line(), Verb::Send));
+    pub fn send_control(&mut self, control: Control) {
+        (self.backlog).push_back(Work::Entry(control.to_entry(), Verb::Send));
     }
 
     /// # Safety
     ///
-    /// The payload must stay valid until the share is acknowledged or the path has ended.
-    pub unsafe fn send_share(&mut self, header: Header, payload: Payload) {
-        let offset = self.shares % self.slots as u64 * LINE_BYTES as u64;
+    /// The payload must stay valid until the stripe is acknowledged or the path has ended.
+    pub unsafe fn send_stripe(&mut self, header: Header, payload: Payload) {
+        let offset = self.stripes % self.slots as u64 * ENTRY_BYTES as u64;
         let mut slot = self.peer_headers;
         slot.address = slot.address.wrapping_add(offset);
-        let (count, bytes) = (self.shares as u32, header.share_bytes);
+        let (count, bytes) = (self.stripes as u32, header.stripe_bytes);
         let verb = Verb::Write(slot, (bytes == 0).then_some(count));
-        self.backlog.push_back(Work::Line(header.to_line(), verb));
+        self.backlog.push_back(Work::Entry(header.to_entry(), verb));
         if bytes > 0 {
             self.backlog.push_back(Work::Payload(payload, bytes, count));
         }
-        self.shares += 1;
+        self.stripes += 1;
     }
 
-    /// Posts as much of the backlog as the queue has room for. Only the end of a share, and of the
+    /// Posts as much of the backlog as the queue has room for. Only the end of a stripe, and of the
     /// whole batch, asks for a completion.
     pub fn post(&mut self) {
         if self.backlog.is_empty() || !self.is_usable() {
@@ -188,21 +188,22 @@ impl Path {
         {
             let (verb, local, is_on_device) = self.next_request(work);
             self.posted += 1;
-            let ends_a_share = matches!(verb, Verb::Write(_, Some(_)));
-            self.share_ends.extend(ends_a_share.then_some(self.posted));
+            let ends_a_stripe = matches!(verb, Verb::Write(_, Some(_)));
+            self.stripe_ends
+                .extend(ends_a_stripe.then_some(self.posted));
             self.requests.push(Request {
                 id: self.posted,
                 verb,
                 local,
                 is_inline: !is_on_device && u64::from(local.bytes) <= self.inline_bytes,
-                is_signalled: ends_a_share,
+                is_signalled: ends_a_stripe,
             });
         }
         let (Some(last), Some(queue)) = (self.requests.last_mut(), &mut self.queue) else {
             return;
         };
         last.is_signalled = true;
-        // SAFETY: a request's line is reused only once it has retired, and `send_share`'s caller
+        // SAFETY: a request's entry is reused only once it has retired, and `send_stripe`'s caller
         // answers for payloads.
         if let Err(error) = unsafe { queue.post(&self.requests) } {
             self.problem = Some(format!("cannot post: {error}"));
@@ -226,24 +227,25 @@ impl Path {
                 }
                 Ok(_) if id & RECEIVE == 0 => {
                     self.retired = id;
-                    while self.share_ends.pop_front_if(|end| *end <= id).is_some() {
+                    while self.stripe_ends.pop_front_if(|end| *end <= id).is_some() {
                         self.acknowledged += 1;
                     }
                 }
                 Ok(immediate) => {
-                    let line = (id & !RECEIVE) as usize;
+                    let entry = (id & !RECEIVE) as usize;
                     arrivals.push(match immediate {
-                        None => Arrival::Note(Note::from_line(self.scratch.read(line))?),
-                        Some(count) if count == self.shares as u32 => {
-                            let slot = (self.shares % self.slots as u64) as usize;
-                            self.shares += 1;
-                            let header = Header::from_line(self.scratch.read(slot));
-                            Arrival::Share(header, self.pairing.rails[1])
+                        None => Arrival::Control(Control::from_entry(self.scratch.read(entry))?),
+                        Some(count) if count == self.stripes as u32 => {
+                            let slot = (self.stripes % self.slots as u64) as usize;
+                            self.stripes += 1;
+                            let header = Header::from_entry(self.scratch.read(slot));
+                            Arrival::Stripe(header, self.pairing.ports[1])
                         }
-                        Some(_) => return Err(violation("a share out of turn")),
+                        Some(_) => return Err(violation("a stripe out of turn")),
                     });
                     // SAFETY: the scratch memory outlives the queue.
-                    if let Err(error) = unsafe { queue.post_receive(id, self.scratch.span(line)) } {
+                    if let Err(error) = unsafe { queue.post_receive(id, self.scratch.span(entry)) }
+                    {
                         self.problem.get_or_insert(format!("cannot post: {error}"));
                     }
                 }
@@ -252,8 +254,8 @@ impl Path {
         Ok(())
     }
 
-    /// Ends the path, but first collects every share that its NIC may have acknowledged. Destroying
-    /// a queue would discard their completions.
+    /// Ends the path, but first collects every stripe that its NIC may have acknowledged.
+    /// Destroying a queue would discard their completions.
     pub fn drain_and_end(&mut self, arrivals: &mut Vec<Arrival>) -> Result<()> {
         let (since, problem) = (Instant::now(), self.problem.clone());
         let is_stopped = self.queue.as_mut().is_some_and(|q| q.stop().is_ok());
@@ -280,9 +282,9 @@ impl Path {
     /// Cuts a payload at the ports' limit, and puts back what is left.
     fn next_request(&mut self, work: Work) -> (Verb, Span, bool) {
         match work {
-            Work::Line(words, verb) => {
-                let line = 2 * self.slots + self.posted as usize % REQUESTS;
-                (verb, self.scratch.write(line, words), false)
+            Work::Entry(words, verb) => {
+                let entry = 2 * self.slots + self.posted as usize % REQUESTS;
+                (verb, self.scratch.write(entry, words), false)
             }
             Work::Payload(payload, left, count) => {
                 let bytes = left.min(self.longest);
@@ -312,7 +314,7 @@ impl Payload {
 }
 
 /// The paths that carry data now: the working ones, or without any, the first spare one.
-pub(crate) fn carriers(paths: &[Path]) -> impl Iterator<Item = usize> + Clone {
+pub(crate) fn active_paths(paths: &[Path]) -> impl Iterator<Item = usize> + Clone {
     let usable = (0..paths.len()).filter(|&index| paths[index].is_usable());
     // Spare paths come last.
     let first = usable.clone().next();

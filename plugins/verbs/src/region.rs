@@ -7,37 +7,37 @@ use anyccl_plugin_api::{Error, Result};
 
 use crate::adapter::{Access, Memory, Registration};
 use crate::memlock;
-use crate::rail::Rail;
-use crate::wire::MOST_RAILS;
+use crate::port::Port;
+use crate::wire::MAX_PORTS;
 
-/// A spare rail of a connection that cannot serve device memory, and why.
+/// A spare port of a connection that cannot serve device memory, and why.
 pub(crate) type Refusal = (usize, Error);
 
-/// Memory that is registered with every rail of one connection.
+/// Memory that is registered with every port of one connection.
 pub struct Region {
     connection: u64,
     range: Range<u64>,
-    reach: Reach,
+    keys: Keys,
     _registrations: Vec<Arc<dyn Registration>>,
 }
 
-/// How a connection's rails reach a region.
+/// How a connection's ports reach a region.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Reach {
-    pub local_keys: [u32; MOST_RAILS],
-    pub remote_keys: [u32; MOST_RAILS],
+pub(crate) struct Keys {
+    pub local_keys: [u32; MAX_PORTS],
+    pub remote_keys: [u32; MAX_PORTS],
     pub is_on_device: bool,
 }
 
 impl Region {
-    /// A spare rail may refuse device memory. It is then added to `refusals`, and has no keys.
+    /// A spare port may refuse device memory. It is then added to `refusals`, and has no keys.
     ///
     /// # Safety
     ///
     /// The memory must stay valid as long as the region lives.
     pub(crate) unsafe fn new(
         connection: u64,
-        rails: &[Rail],
+        ports: &[Port],
         memory: Memory,
         access: Access,
         is_on_device: bool,
@@ -46,17 +46,17 @@ impl Region {
         let Memory { address, bytes, .. } = memory;
         let end = address.checked_add(bytes);
         let end = end.ok_or_else(|| Error::invalid("the memory ends past the last address"))?;
-        let mut reach = Reach {
+        let mut keys = Keys {
             is_on_device,
-            ..Reach::default()
+            ..Keys::default()
         };
         let mut registrations = Vec::new();
-        for (index, rail) in rails.iter().enumerate().filter(|_| bytes > 0) {
+        for (index, port) in ports.iter().enumerate().filter(|_| bytes > 0) {
             // SAFETY: the memory outlives the region, which holds the registration.
             let registration = unsafe {
                 match is_on_device {
-                    true => rail.nic.adapter.register(memory, access).map(Arc::from),
-                    false => rail.nic.share(memory, access),
+                    true => port.nic.adapter.register(memory, access).map(Arc::from),
+                    false => port.nic.share(memory, access),
                 }
             };
             let registration = registration.map_err(|error| {
@@ -65,43 +65,38 @@ impl Region {
                     (true, None) => "device memory, which takes a peer-memory driver",
                     (false, _) => "memory",
                 };
-                let advice = memlock::advice(&error, bytes * (rails.len() - index) as u64);
-                let name = &rail.address.name;
+                let advice = memlock::advice(&error, bytes * (ports.len() - index) as u64);
+                let name = &port.address.name;
                 Error::failed(format!(
                     "{name} cannot register {bytes} bytes of {what}: {error}{advice}"
                 ))
             });
             let registration: Arc<dyn Registration> = match registration {
-                Err(error) if is_on_device && rail.address.is_spare => {
+                Err(error) if is_on_device && port.address.is_spare => {
                     refusals.push((index, error));
                     continue;
                 }
                 registration => registration?,
             };
-            reach.local_keys[index] = registration.local_key();
-            reach.remote_keys[index] = registration.remote_key();
+            keys.local_keys[index] = registration.local_key();
+            keys.remote_keys[index] = registration.remote_key();
             registrations.push(registration);
         }
         Ok(Self {
             connection,
             range: address..end,
-            reach,
+            keys,
             _registrations: registrations,
         })
     }
 
     /// Checks that a buffer may be posted to a connection.
-    pub(crate) fn reach(
-        this: Option<&Self>,
-        connection: u64,
-        at: u64,
-        bytes: u64,
-    ) -> Result<Reach> {
+    pub(crate) fn keys(this: Option<&Self>, connection: u64, at: u64, bytes: u64) -> Result<Keys> {
         let buffer = at..at.saturating_add(bytes);
         match this {
-            _ if bytes == 0 => Ok(Reach::default()),
+            _ if bytes == 0 => Ok(Keys::default()),
             Some(this) if this.connection == connection && contains(&this.range, &buffer) => {
-                Ok(this.reach)
+                Ok(this.keys)
             }
             _ => Err(Error::invalid(
                 "the buffer is not within a region that was registered for this connection",

@@ -26,10 +26,11 @@ pub(crate) struct Routing {
 }
 
 impl Routing {
-    /// `ways` has an entry for each path. `waker` is woken once [`finish`](Self::finish) has the paths.
+    /// `routes` has an entry for each path. `waker` is woken once [`finish`](Self::finish) has the
+    /// paths.
     pub fn start(
         mut paths: Vec<Path>,
-        ways: Vec<(Route, PathAddress)>,
+        routes: Vec<(Route, PathAddress)>,
         patience: Duration,
         waker: Option<Waker>,
     ) -> Result<Self> {
@@ -37,7 +38,7 @@ impl Routing {
         let (cancel, wanted) = mpsc::channel();
         let thread = thread::Builder::new().name("anyccl-route".into());
         let thread = thread.spawn(move || {
-            connect(&mut paths, &ways, patience, &wanted);
+            connect(&mut paths, &routes, patience, &wanted);
             let _ = result.send(paths);
             if let Some(waker) = waker {
                 waker.wake();
@@ -51,7 +52,7 @@ impl Routing {
         })
     }
 
-    /// Gives the paths once each is connected or has a problem.
+    /// Returns the paths once each is connected or has a problem.
     pub fn finish(&mut self) -> Result<Option<Vec<Path>>> {
         match self.paths.try_recv() {
             Ok(paths) => Ok(Some(paths)),
@@ -76,14 +77,14 @@ impl Drop for Routing {
 
 fn connect(
     paths: &mut [Path],
-    ways: &[(Route, PathAddress)],
+    routes: &[(Route, PathAddress)],
     patience: Duration,
     wanted: &mpsc::Receiver<()>,
 ) {
     let (start, mut due) = (Instant::now(), Vec::from_iter(0..paths.len()));
     for tries in 1.. {
         due.retain(|&index| {
-            let (route, address) = &ways[index];
+            let (route, address) = &routes[index];
             wanted.try_recv() == Err(TryRecvError::Empty) && paths[index].connect(route, *address)
         });
         let is_needed = due.iter().any(|&index| !paths[index].pairing.is_spare)

@@ -1,4 +1,4 @@
-//! The sending end: cuts messages into shares, and sends again those that a dead path lost.
+//! The sending end: cuts messages into stripes, and sends again those that a dead path lost.
 
 use std::collections::VecDeque;
 
@@ -6,14 +6,14 @@ use anyccl_plugin_api::Result;
 use anyccl_plugin_api::abi::Completion;
 
 use crate::adapter::Remote;
-use crate::path::{Path, Payload, carriers};
-use crate::region::Reach;
+use crate::path::{Path, Payload, active_paths};
+use crate::region::Keys;
 use crate::wire::{DEPTH, Header, Offer, too_long, violation};
 
 /// A smaller message gains less from another NIC than that NIC's extra requests cost.
 const LEAST_STRIPED_BYTES: u64 = 64 << 10;
-/// Shares start at multiples of the largest MTU, so that only the last has a short packet.
-const SHARE_ALIGNMENT: u64 = 4096;
+/// Stripes start at multiples of the largest MTU, so that only the last has a short packet.
+const STRIPE_ALIGNMENT: u64 = 4096;
 
 pub(crate) struct Sender {
     /// Posted and not yet reported. The first has the number `first`.
@@ -25,21 +25,21 @@ pub(crate) struct Sender {
     offers: [Option<Offer>; DEPTH],
     /// One for each path.
     flights: Vec<Flight>,
-    /// Shares that need a new path.
-    lost: Vec<Share>,
+    /// Stripes that need a new path.
+    lost: Vec<Stripe>,
 }
 
 struct Message {
     address: u64,
     bytes: u64,
     tag: u64,
-    reach: Reach,
+    keys: Keys,
     offer: Offer,
-    undelivered_shares: u32,
+    undelivered_stripes: u32,
 }
 
 #[derive(Clone, Copy)]
-struct Share {
+struct Stripe {
     number: u64,
     offset: u64,
     bytes: u64,
@@ -50,7 +50,7 @@ struct Share {
 struct Flight {
     delivered: u64,
     /// Those that come after the delivered ones.
-    shares: VecDeque<Share>,
+    stripes: VecDeque<Stripe>,
     is_settled: bool,
 }
 
@@ -69,15 +69,15 @@ impl Sender {
     /// # Safety
     ///
     /// The message must stay valid until it completes or all paths have ended.
-    pub unsafe fn post(&mut self, address: u64, bytes: u64, reach: Reach, tag: u64) -> bool {
+    pub unsafe fn post(&mut self, address: u64, bytes: u64, keys: Keys, tag: u64) -> bool {
         let has_room = self.messages.len() < DEPTH;
         self.messages.extend(has_room.then_some(Message {
             address,
             bytes,
             tag,
-            reach,
+            keys,
             offer: Offer::default(),
-            undelivered_shares: 0,
+            undelivered_stripes: 0,
         }));
         has_room
     }
@@ -94,28 +94,28 @@ impl Sender {
         Ok(())
     }
 
-    /// Takes the receiver's last word on a path that has ended: its first `shares` arrived, whether
-    /// or not they were acknowledged, and no other ever will.
-    pub fn settle(&mut self, path: usize, shares: u64) -> Result<()> {
+    /// Takes the receiver's last word on a path that has ended: its first `stripes` arrived,
+    /// whether or not they were acknowledged, and no other ever will.
+    pub fn settle(&mut self, path: usize, stripes: u64) -> Result<()> {
         let flight = &self.flights[path];
         if flight.is_settled {
             return Ok(());
         }
-        if shares > flight.delivered + flight.shares.len() as u64 {
-            return Err(violation("a report of shares that were never sent"));
+        if stripes > flight.delivered + flight.stripes.len() as u64 {
+            return Err(violation("a report of stripes that were never sent"));
         }
-        if shares < flight.delivered {
+        if stripes < flight.delivered {
             return Err(violation("the loss of data that its NIC had acknowledged"));
         }
-        self.deliver(path, shares);
+        self.deliver(path, stripes);
         self.flights[path].is_settled = true;
-        self.lost.extend(self.flights[path].shares.drain(..));
+        self.lost.extend(self.flights[path].stripes.drain(..));
         Ok(())
     }
 
-    /// Whether the fate of some of this path's shares is unknown.
+    /// Whether the fate of some of this path's stripes is unknown.
     pub fn is_in_doubt(&self, path: usize) -> bool {
-        !self.flights[path].shares.is_empty()
+        !self.flights[path].stripes.is_empty()
     }
 
     /// Notes what has been acknowledged, and gives the paths whatever can go now.
@@ -123,13 +123,13 @@ impl Sender {
         for (index, path) in paths.iter().enumerate() {
             self.deliver(index, path.acknowledged);
         }
-        while let Some(&share) = self.lost.first() {
-            let load = |&path: &usize| self.flights[path].shares.len();
-            let Some(path) = carriers(paths).min_by_key(load) else {
+        while let Some(&stripe) = self.lost.first() {
+            let load = |&path: &usize| self.flights[path].stripes.len();
+            let Some(path) = active_paths(paths).min_by_key(load) else {
                 return;
             };
             self.lost.remove(0);
-            self.dispatch(share, path, paths);
+            self.dispatch(stripe, path, paths);
         }
         while let Some(message) = self.messages.get_mut((self.started - self.first) as usize)
             && paths.iter().any(Path::is_usable)
@@ -138,14 +138,14 @@ impl Sender {
             message.offer = offer;
             // Of a message that does not fit, only the header goes, to tell the receiver.
             let bytes = message.bytes * u64::from(message.bytes <= offer.capacity);
-            self.stripe(bytes, paths);
+            self.split(bytes, paths);
             self.started += 1;
         }
     }
 
-    /// Gives the oldest message if it is done. An error stays.
+    /// Returns the oldest message if it is done. An error stays.
     pub fn complete(&mut self) -> Result<Option<Completion>> {
-        let is_done = |m: &&Message| self.first < self.started && m.undelivered_shares == 0;
+        let is_done = |m: &&Message| self.first < self.started && m.undelivered_stripes == 0;
         let Some(message) = self.messages.front().filter(is_done) else {
             return Ok(None);
         };
@@ -159,12 +159,12 @@ impl Sender {
     }
 
     /// Cuts the next message by the weights of the paths.
-    fn stripe(&mut self, bytes: u64, paths: &mut [Path]) {
+    fn split(&mut self, bytes: u64, paths: &mut [Path]) {
         let weight = |paths: &[Path], path: usize| u128::from(paths[path].pairing.weight);
-        let total: u128 = carriers(paths).map(|path| weight(paths, path)).sum();
+        let total: u128 = active_paths(paths).map(|path| weight(paths, path)).sum();
         let (mut offset, mut passed) = (0, 0);
         for place in 0.. {
-            let Some(path) = carriers(paths).nth(place) else {
+            let Some(path) = active_paths(paths).nth(place) else {
                 break;
             };
             passed += weight(paths, path);
@@ -172,16 +172,16 @@ impl Sender {
                 ..LEAST_STRIPED_BYTES => bytes,
                 _ => (u128::from(bytes) * passed / total) as u64,
             };
-            let end = end.next_multiple_of(SHARE_ALIGNMENT).min(bytes);
+            let end = end.next_multiple_of(STRIPE_ALIGNMENT).min(bytes);
             if end > offset || bytes == 0 {
                 let (number, bytes) = (self.started, end - offset);
-                self.messages[(number - self.first) as usize].undelivered_shares += 1;
-                let share = Share {
+                self.messages[(number - self.first) as usize].undelivered_stripes += 1;
+                let stripe = Stripe {
                     number,
                     offset,
                     bytes,
                 };
-                self.dispatch(share, path, paths);
+                self.dispatch(stripe, path, paths);
             }
             offset = end;
             if offset == bytes {
@@ -190,37 +190,38 @@ impl Sender {
         }
     }
 
-    fn dispatch(&mut self, share: Share, path: usize, paths: &mut [Path]) {
-        let message = &self.messages[(share.number - self.first) as usize];
-        let [own, peer] = paths[path].pairing.rails;
+    fn dispatch(&mut self, stripe: Stripe, path: usize, paths: &mut [Path]) {
+        let message = &self.messages[(stripe.number - self.first) as usize];
+        let [own, peer] = paths[path].pairing.ports;
         let header = Header {
-            number: share.number,
+            number: stripe.number,
             tag: message.tag,
             message_bytes: message.bytes,
-            share_bytes: share.bytes,
+            stripe_bytes: stripe.bytes,
         };
         let payload = Payload {
             address: message.address,
-            key: message.reach.local_keys[own],
-            is_on_device: message.reach.is_on_device,
+            key: message.keys.local_keys[own],
+            is_on_device: message.keys.is_on_device,
             target: Remote {
                 address: message.offer.address,
                 key: message.offer.keys[peer],
             },
         };
-        // SAFETY: the message completes only once this share is acknowledged or its path has ended.
-        unsafe { paths[path].send_share(header, payload.after(share.offset)) };
-        self.flights[path].shares.push_back(share);
+        // SAFETY: the message completes only once this stripe is acknowledged or its path has
+        // ended.
+        unsafe { paths[path].send_stripe(header, payload.after(stripe.offset)) };
+        self.flights[path].stripes.push_back(stripe);
     }
 
-    /// Counts a path's first `shares` as delivered.
-    pub fn deliver(&mut self, path: usize, shares: u64) {
+    /// Counts a path's first `stripes` as delivered.
+    pub fn deliver(&mut self, path: usize, stripes: u64) {
         let flight = &mut self.flights[path];
-        while flight.delivered < shares
-            && let Some(share) = flight.shares.pop_front()
+        while flight.delivered < stripes
+            && let Some(stripe) = flight.stripes.pop_front()
         {
             flight.delivered += 1;
-            self.messages[(share.number - self.first) as usize].undelivered_shares -= 1;
+            self.messages[(stripe.number - self.first) as usize].undelivered_stripes -= 1;
         }
     }
 }

@@ -1,17 +1,17 @@
-//! The small messages of an open connection. Each is one line of eight words.
+//! The small messages of an open connection. Each is one entry of eight words.
 
 use anyccl_plugin_api::{Error, Result};
 use bytemuck::{Pod, Zeroable, cast, cast_slice, try_pod_read_unaligned};
 
-/// The most rails that one end of a connection uses.
-pub(crate) const MOST_RAILS: usize = 8;
+/// The most ports that one end of a connection uses.
+pub(crate) const MAX_PORTS: usize = 8;
 /// How many messages a connection has pending at most.
 pub(crate) const DEPTH: usize = 8;
 
-pub(crate) type Line = [u64; 8];
-pub(crate) const LINE_BYTES: usize = size_of::<Line>();
+pub(crate) type Entry = [u64; 8];
+pub(crate) const ENTRY_BYTES: usize = size_of::<Entry>();
 
-/// Goes ahead of each share, which is the part of a message that takes one path.
+/// Goes ahead of each stripe, which is the part of a message that takes one path.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub(crate) struct Header {
@@ -19,7 +19,7 @@ pub(crate) struct Header {
     pub number: u64,
     pub tag: u64,
     pub message_bytes: u64,
-    pub share_bytes: u64,
+    pub stripe_bytes: u64,
 }
 
 /// A buffer that the receiver has posted.
@@ -29,68 +29,68 @@ pub(crate) struct Offer {
     pub number: u64,
     pub address: u64,
     pub capacity: u64,
-    /// One for each of the receiver's rails.
-    pub keys: [u32; MOST_RAILS],
+    /// One for each of the receiver's ports.
+    pub keys: [u32; MAX_PORTS],
 }
 
-/// Any of them may arrive twice.
+/// A control message. Any of them may arrive twice.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Note {
+pub(crate) enum Control {
     /// From the receiver.
     Offer(Offer),
     /// From the sender: this path has failed.
     Broken { path: u64 },
-    /// From the receiver: this path brought that many shares, and can no longer write.
-    Report { path: u64, shares: u64 },
+    /// From the receiver: this path brought that many stripes, and can no longer write.
+    Report { path: u64, stripes: u64 },
     /// From a receiver that disconnects: this path brought at least that many.
-    Farewell { path: u64, shares: u64 },
+    Goodbye { path: u64, stripes: u64 },
     /// From either end, to learn from its acknowledgement that the other is still there.
     Probe,
 }
 
 impl Header {
-    pub fn to_line(self) -> Line {
+    pub fn to_entry(self) -> Entry {
         cast([self, Self::zeroed()])
     }
 
-    pub fn from_line(line: Line) -> Self {
-        cast::<_, [Self; 2]>(line)[0]
+    pub fn from_entry(entry: Entry) -> Self {
+        cast::<_, [Self; 2]>(entry)[0]
     }
 }
 
-impl Note {
-    pub fn to_line(self) -> Line {
+impl Control {
+    pub fn to_entry(self) -> Entry {
         match self {
             Self::Offer(offer) => {
-                let mut line = [1; _];
-                line[1..].copy_from_slice(cast_slice(&[offer]));
-                line
+                let mut entry = [1; _];
+                entry[1..].copy_from_slice(cast_slice(&[offer]));
+                entry
             }
             Self::Broken { path } => [2, path, 0, 0, 0, 0, 0, 0],
-            Self::Report { path, shares } => [3, path, shares, 0, 0, 0, 0, 0],
-            Self::Farewell { path, shares } => [4, path, shares, 0, 0, 0, 0, 0],
+            Self::Report { path, stripes } => [3, path, stripes, 0, 0, 0, 0, 0],
+            Self::Goodbye { path, stripes } => [4, path, stripes, 0, 0, 0, 0, 0],
             Self::Probe => [5, 0, 0, 0, 0, 0, 0, 0],
         }
     }
 
-    pub fn from_line(line: Line) -> Result<Self> {
-        Ok(match line {
+    pub fn from_entry(entry: Entry) -> Result<Self> {
+        Ok(match entry {
             [1, offer @ ..] => Self::Offer(cast(offer)),
             [2, path, ..] => Self::Broken { path },
-            [3, path, shares, ..] => Self::Report { path, shares },
-            [4, path, shares, ..] => Self::Farewell { path, shares },
+            [3, path, stripes, ..] => Self::Report { path, stripes },
+            [4, path, stripes, ..] => Self::Goodbye { path, stripes },
             [5, ..] => Self::Probe,
-            _ => return Err(violation("a note of no known kind")),
+            _ => return Err(violation("a control message of no known kind")),
         })
     }
 
-    pub fn to_bytes(self) -> [u8; LINE_BYTES] {
-        cast(self.to_line())
+    pub fn to_bytes(self) -> [u8; ENTRY_BYTES] {
+        cast(self.to_entry())
     }
 
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        let line = try_pod_read_unaligned(bytes);
-        Self::from_line(line.map_err(|_| violation("a note of the wrong length"))?)
+        let entry = try_pod_read_unaligned(bytes);
+        Self::from_entry(entry.map_err(|_| violation("a control message of the wrong length"))?)
     }
 }
 

@@ -1,10 +1,10 @@
 //! A net over Unix sockets that takes every liberty that the ABI allows, and its faults.
 //!
 //! A connection is established only once it is accepted. A message leaves only once its receiver
-//! has posted a buffer and polled, and its send completes only once it has arrived. It takes no more
-//! than `LINK_SLOTS` operations, and only registered memory. It has a thread until `close`. A receive
-//! into "device" memory lands only at the second `flush`. Its "cipher" hides a payload from the
-//! suite, and from nobody else.
+//! has posted a buffer and polled, and its send completes only once it has arrived. It takes no
+//! more than `LINK_SLOTS` operations, and only registered memory. It has a thread until `close`. A
+//! receive into "device" memory lands only at the second `flush`. Its "cipher" hides a payload from
+//! the suite, and from nobody else.
 
 mod connection;
 

@@ -79,7 +79,7 @@ fn submit(calls: &[VendorCall]) -> Result<()> {
 /// Runs `body` on rank 0 here, and on rank 1 in a second process: on the next device, or else on
 /// this one under another alias.
 fn on_two_ranks(device: &PluginFile, body: impl Fn(&Member, &mut Peer)) {
-    let seat = |device: &PluginFile| {
+    let identity = |device: &PluginFile| {
         let alias = read_text("its alias", &get!(device, alias()).unwrap());
         format!("{} {alias}", device.properties().unwrap().id).into_bytes()
     };
@@ -89,11 +89,11 @@ fn on_two_ranks(device: &PluginFile, body: impl Fn(&Member, &mut Peer)) {
     let mut peer = Peer::start_with(if is_alone { &alias } else { &[] }, |first| {
         let device = next_device().unwrap_or_else(open);
         load(&device);
-        first.send(&seat(&device));
+        first.send(&identity(&device));
         let bytes = first.receive_array();
         body(&Member::join(&device, &VendorId { bytes }, 1), first);
     });
-    if peer.receive() == seat(device) {
+    if peer.receive() == identity(device) {
         skip("there is one device, and NCCL_HOSTID gives it no other alias");
     }
     let id = unique_id(device);

@@ -19,9 +19,9 @@ rules! { Fused;
     12 Arena(an_aborted_lane_does_not_start) "A lane that is already aborted publishes nothing.";
     13 Arena(an_abort_ends_a_lane_that_never_waits) "An abort ends a lane that never waits.";
     14 Arena(a_wrong_tag_is_reported_and_left) "A wrong tag is reported in `Health`, and its slot is left as it is.";
-    15 Arena(a_guarded_end_takes_nothing_from_a_spoiled_link) "A guarded end takes nothing from a link that is not intact.";
+    15 Arena(a_guarded_end_takes_nothing_from_a_poisoned_link) "A guarded end takes nothing from a link that is not intact.";
     20 Arena(open_places_match_any) "With `FEATURE_OPEN_PLACES`, tags are compared, and complemented, without their open bits.";
-    21 Arena(a_fault_holds_the_stream) "With `FEATURE_HOLDS`, a wrong tag or a spoiled link is reported, and the launch lasts until the abort.";
+    21 Arena(a_fault_holds_the_stream) "With `FEATURE_HOLDS`, a wrong tag or a poisoned link is reported, and the launch lasts until the abort.";
 }
 
 fn an_abort_ends_waiting_lanes_and_no_others(arena: &Arena<PluginFile>) {
@@ -95,7 +95,7 @@ fn a_wrong_tag_is_reported_and_left(arena: &Arena<PluginFile>) {
     }
 }
 
-fn a_guarded_end_takes_nothing_from_a_spoiled_link(arena: &Arena<PluginFile>) {
+fn a_guarded_end_takes_nothing_from_a_poisoned_link(arena: &Arena<PluginFile>) {
     for intact in [0, 1] {
         let health = arena.health();
         let [link, onward] = [(); 2].map(|()| arena.link(MemoryKind::Host, 128));

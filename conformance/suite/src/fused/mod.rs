@@ -1,6 +1,6 @@
 //! The rules of a fused executor, and of graphs that capture it.
 
-mod annex;
+mod device_slots;
 mod faults;
 mod graphs;
 mod links;

@@ -144,14 +144,14 @@ impl<'a> End<'a> {
         Ok(())
     }
 
-    /// Tests once, checks what has completed, and says whether there was any.
+    /// Tests once, checks what has completed, and returns whether there was any.
     pub fn poll(&mut self) -> Result<bool> {
         let completions = self.connection.test(self.script.batch)?;
         completions.iter().for_each(|&each| self.complete(each));
         Ok(!completions.is_empty())
     }
 
-    /// Posts and polls, and says whether the script has ended.
+    /// Posts and polls, and returns whether the script has ended.
     pub fn turn(&mut self) -> Result<bool> {
         if let Err(error) = self.post() {
             // What completed before the failure is still to be reported.
@@ -230,7 +230,7 @@ impl<'a> Flow<'a> {
         }
     }
 
-    /// Turns both ends, and says whether the script has ended.
+    /// Turns both ends, and returns whether the script has ended.
     pub fn turn(&mut self) -> bool {
         self.sender.turn().unwrap() & self.receiver.turn().unwrap()
     }

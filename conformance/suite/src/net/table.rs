@@ -72,7 +72,7 @@ macro_rules! get {
     }};
 }
 
-/// Lends a copy of a structure, and spoils it after the call.
+/// Lends a copy of a structure, and overwrites it after the call.
 fn lend<T: Copy, R>(value: &T, call: impl FnOnce(*const T) -> R) -> R {
     let mut copy = *value;
     let result = call(&raw const copy);

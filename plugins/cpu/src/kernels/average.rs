@@ -108,8 +108,8 @@ impl<E: Element<Accumulator: Float>> Formula<E> for Average<E::Accumulator> {
         let expected = self.expected::<E, L>(first, 1);
         // Most lines have neither an overflow nor equal inputs, and need no more.
         let mut is_special = false;
-        for lane in 0..L {
-            is_special |= !sum[lane].is_finite() | second[lane].has_bits_of(expected[lane]);
+        for i in 0..L {
+            is_special |= !sum[i].is_finite() | second[i].has_bits_of(expected[i]);
         }
         if !is_special {
             return values;
@@ -120,13 +120,9 @@ impl<E: Element<Accumulator: Float>> Formula<E> for Average<E::Accumulator> {
             let scale = E::Accumulator::of(1) / headroom;
             // SAFETY: these are the elements that were just read.
             let small = unsafe { tree::<E, Sum, L>(&sums(Some(scale)), index) };
-            for lane in 0..L {
-                let large = small[lane] / self.divisor * headroom;
-                values[lane] = if sum[lane].is_finite() {
-                    values[lane]
-                } else {
-                    large
-                };
+            for i in 0..L {
+                let large = small[i] / self.divisor * headroom;
+                values[i] = if sum[i].is_finite() { values[i] } else { large };
             }
         }
         let mut equal = each(first, |first| first * self.share);
@@ -134,9 +130,9 @@ impl<E: Element<Accumulator: Float>> Formula<E> for Average<E::Accumulator> {
             // SAFETY: these are the elements that were just read.
             let found = E::widen::<L>(unsafe { read(source.address, index) });
             let expected = self.expected::<E, L>(first, other);
-            for lane in 0..L {
-                let is_same = found[lane].has_bits_of(expected[lane]);
-                equal[lane] = if is_same { equal[lane] } else { values[lane] };
+            for i in 0..L {
+                let is_same = found[i].has_bits_of(expected[i]);
+                equal[i] = if is_same { equal[i] } else { values[i] };
             }
         }
         equal

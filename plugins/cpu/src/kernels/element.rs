@@ -69,9 +69,9 @@ impl Element for Bf16Pairs {
         }
         let pairs: [u32; 16] = bytemuck::cast(elements);
         let mut values = [0.0; L];
-        for lane in 0..L / 2 {
-            values[lane] = f32::from_bits(pairs[lane] << 16);
-            values[L / 2 + lane] = f32::from_bits(pairs[lane] & HIGH_HALF);
+        for i in 0..L / 2 {
+            values[i] = f32::from_bits(pairs[i] << 16);
+            values[L / 2 + i] = f32::from_bits(pairs[i] & HIGH_HALF);
         }
         values
     }
@@ -82,10 +82,10 @@ impl Element for Bf16Pairs {
             return Bf16::narrow(values);
         }
         let mut pairs = [0; 16];
-        for lane in 0..L / 2 {
-            let even = round_to_high_half(values[lane]) >> 16;
-            let odd = round_to_high_half(values[L / 2 + lane]) & HIGH_HALF;
-            pairs[lane] = even | odd;
+        for i in 0..L / 2 {
+            let even = round_to_high_half(values[i]) >> 16;
+            let odd = round_to_high_half(values[L / 2 + i]) & HIGH_HALF;
+            pairs[i] = even | odd;
         }
         bytemuck::cast(pairs)
     }

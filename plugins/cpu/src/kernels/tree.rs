@@ -64,8 +64,8 @@ fn combine<E: Element, C: Combine, const L: usize>(
     mut left: [E::Accumulator; L],
     right: [E::Accumulator; L],
 ) -> [E::Accumulator; L] {
-    for lane in 0..L {
-        left[lane] = C::combine(left[lane], right[lane]);
+    for i in 0..L {
+        left[i] = C::combine(left[i], right[i]);
     }
     left
 }

@@ -1,7 +1,7 @@
 //! All that the plugin uses of ROCm, under ROCm's names. Releases 6 and 7 agree on it.
 //!
-//! An enum is a plain number, so that it can hold a newer release's values. A field whose name starts
-//! with `_` stands for fields that are not used.
+//! An enum is a plain number, so that it can hold a newer release's values. A field whose name
+//! starts with `_` stands for fields that are not used.
 
 #![expect(non_camel_case_types, non_snake_case, non_upper_case_globals)]
 

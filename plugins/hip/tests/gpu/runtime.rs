@@ -36,7 +36,7 @@ fn more_streams_than_hardware_queues_wait_for_each_other() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn asking_about_an_event_of_a_captured_stream_spoils_nothing() {
+fn asking_about_an_event_of_a_captured_stream_invalidates_nothing() {
     let (_turn, gpu) = (take_turn(), open());
     let (stream, event) = (gpu.stream_create().unwrap(), gpu.event_create().unwrap());
     // SAFETY: the stream and the event are live.

@@ -23,90 +23,90 @@ constexpr size_t kStackBytes = 64 << 10;
 constexpr unsigned kMostThreads = 1024;
 
 // The fibers of one block. Making them is slow, so they serve one block after another.
-struct Crew {
+struct Block {
   unsigned index, blocks, threads, made;
   const Kernel* kernel;
   jmp_buf scheduler, fibers[kMostThreads];
   unsigned thread, ended, exchanging;
-  bool vote, verdict;
+  bool vote, result;
   Offer offered[kWarp], exchanged[kWarp];
 };
 
-static thread_local Crew* self;
+static thread_local Block* self;
 
 [[gnu::noinline]] static void pass(jmp_buf from, jmp_buf to) {
   if (_setjmp(from) == 0) _longjmp(to, 1);
 }
 
 static bool barrier_or(bool mine) {
-  Crew& crew = *self;
-  crew.vote |= mine;
-  pass(crew.fibers[crew.thread], crew.scheduler);
-  return crew.verdict;
+  Block& block = *self;
+  block.vote |= mine;
+  pass(block.fibers[block.thread], block.scheduler);
+  return block.result;
 }
 
-// What thread `lane` of the warp offers. The warp calls as one.
-static Offer exchange(Offer offer, unsigned lane) {
+// What thread `source` of the warp offers. The warp calls as one.
+static Offer exchange(Offer offer, unsigned source) {
   self->offered[self->thread % kWarp] = offer;
   self->exchanging++;
   barrier_or(false);
-  return self->exchanged[lane % kWarp];
+  return self->exchanged[source % kWarp];
 }
 
 static void run_fiber() {
-  // A crew moves between threads, so `self` is read only once.
-  for (Crew& crew = *self;; crew.ended++) {
-    pass(crew.fibers[crew.thread], crew.scheduler);
-    (*crew.kernel)();
+  // A block moves between threads, so `self` is read only once.
+  for (Block& block = *self;; block.ended++) {
+    pass(block.fibers[block.thread], block.scheduler);
+    (*block.kernel)();
   }
 }
 
-[[gnu::noinline]] static void make_fiber(Crew& crew) {
+[[gnu::noinline]] static void make_fiber(Block& block) {
   ucontext_t fiber;
   getcontext(&fiber);
   fiber.uc_stack = {std::malloc(kStackBytes), 0, kStackBytes};
   fiber.uc_link = nullptr;
   makecontext(&fiber, run_fiber, 0);
-  crew.thread = crew.made++;
-  if (_setjmp(crew.scheduler) == 0) setcontext(&fiber);
+  block.thread = block.made++;
+  if (_setjmp(block.scheduler) == 0) setcontext(&fiber);
 }
 
 // Runs a warp to the next barrier, through any exchanges on the way.
-static void run_warp(Crew& crew, unsigned first, bool forwards) {
+static void run_warp(Block& block, unsigned first, bool forwards) {
   for (;;) {
-    crew.exchanging = 0;
-    for (unsigned turn = first; turn < first + kWarp && turn < crew.threads; turn++) {
-      crew.thread = forwards ? turn : crew.threads - 1 - turn;
-      pass(crew.scheduler, crew.fibers[crew.thread]);
+    block.exchanging = 0;
+    for (unsigned turn = first; turn < first + kWarp && turn < block.threads; turn++) {
+      block.thread = forwards ? turn : block.threads - 1 - turn;
+      pass(block.scheduler, block.fibers[block.thread]);
     }
-    if (crew.exchanging == 0) return;
-    if (crew.exchanging != kWarp) std::abort();
-    std::memcpy(crew.exchanged, crew.offered, sizeof crew.offered);
+    if (block.exchanging == 0) return;
+    if (block.exchanging != kWarp) std::abort();
+    std::memcpy(block.exchanged, block.offered, sizeof block.offered);
   }
 }
 
 static void run_block(unsigned index, unsigned blocks, unsigned threads, const Kernel* kernel) {
   static std::mutex mutex;
-  static auto& idle = *new std::vector<Crew*>;
+  static auto& idle = *new std::vector<Block*>;
   std::unique_lock lock(mutex);
-  if (idle.empty()) idle.push_back(new Crew());
-  Crew& crew = *(self = idle.back());
+  if (idle.empty()) idle.push_back(new Block());
+  Block& block = *(self = idle.back());
   idle.pop_back();
   lock.unlock();
 
-  while (crew.made < threads) make_fiber(crew);
-  crew.index = index, crew.blocks = blocks, crew.threads = threads;
-  crew.kernel = kernel, crew.ended = 0;
+  while (block.made < threads) make_fiber(block);
+  block.index = index, block.blocks = blocks, block.threads = threads;
+  block.kernel = kernel, block.ended = 0;
   // A turn of the executor has two barriers, so the order changes with another period.
-  for (unsigned long phase = 0; crew.ended == 0; phase++) {
-    for (unsigned first = 0; first < threads; first += kWarp) run_warp(crew, first, phase % 3 == 0);
-    crew.verdict = crew.vote;
-    crew.vote = false;
+  for (unsigned long phase = 0; block.ended == 0; phase++) {
+    for (unsigned first = 0; first < threads; first += kWarp) run_warp(block, first, phase % 3 == 0);
+    block.result = block.vote;
+    block.vote = false;
   }
   // Some threads are at a barrier that the others never reach.
-  if (crew.ended != threads) std::abort();
+  if (block.ended != threads) std::abort();
   lock.lock();
-  idle.push_back(&crew);
+  idle.push_back(&block);
 }
 
 // Runs all blocks side by side, to their end.

@@ -32,7 +32,7 @@ impl Dial {
         })
     }
 
-    /// Goes as far as it can without blocking, and says whether the hello has been sent.
+    /// Goes as far as it can without blocking, and returns whether the hello has been sent.
     pub(crate) fn advance(&mut self, socket: &Socket) -> Result<bool> {
         let failed = |error| explain(format_args!("cannot connect to {}", self.peer), error);
         if !self.connected {

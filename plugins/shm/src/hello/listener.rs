@@ -9,7 +9,7 @@ use socket2::SockAddr;
 use super::{HELLO_BYTES, Nonce, PROTOCOL_ID, Protocol, open};
 
 /// How many unfinished hellos are kept. One more pushes the oldest out. None is dropped for its
-/// age, since its caller may be stopped.
+/// age, since its dialer may be stopped.
 const MAX_WAITING: usize = 128;
 
 /// A listening socket that yields only connections which have said hello.
@@ -18,7 +18,7 @@ pub(crate) struct Listener {
     protocol: Protocol,
     socket: Stream,
     /// Oldest first.
-    waiting: VecDeque<Caller>,
+    waiting: VecDeque<Dialer>,
     /// The nonces of real hellos, so that a copy of one earns nothing.
     heard: HashSet<Nonce>,
 }
@@ -44,13 +44,13 @@ impl Listener {
     /// Takes a connection whose hello is complete and real, if there is one.
     pub(crate) fn accept(&mut self) -> Result<Option<Arrival>> {
         let mut index = 0;
-        while let Some(caller) = self.waiting.get_mut(index) {
-            match caller.hear(&self.protocol, &mut self.heard) {
+        while let Some(dialer) = self.waiting.get_mut(index) {
+            match dialer.hear(&self.protocol, &mut self.heard) {
                 Hello::Real(greeting) => {
                     return Ok(self
                         .waiting
                         .remove(index)
-                        .map(|caller| (caller.socket, greeting)));
+                        .map(|dialer| (dialer.socket, greeting)));
                 }
                 Hello::Unfinished => index += 1,
                 Hello::Bad => drop(self.waiting.remove(index)),
@@ -58,22 +58,22 @@ impl Listener {
         }
         // Bounded, so that a flood of connections cannot keep the thread here.
         for _ in 0..MAX_WAITING {
-            let mut caller = match accept_stream(&self.socket) {
-                Ok((socket, _)) => Caller::new(socket),
+            let mut dialer = match accept_stream(&self.socket) {
+                Ok((socket, _)) => Dialer::new(socket),
                 Err(error) if would_block(&error) => break,
                 Err(error) if error.raw_os_error() == Some(libc::ECONNABORTED) => continue,
-                // A silent caller must not hold the descriptor that a real one needs.
+                // A silent dialer must not hold the descriptor that a real one needs.
                 Err(error) if error.raw_os_error() == Some(libc::EMFILE) && self.evict() => {
                     continue;
                 }
                 Err(error) => return Err(explain("cannot accept a connection", error)),
             };
-            if (self.protocol.admit)(&caller.socket).is_err() {
+            if (self.protocol.admit)(&dialer.socket).is_err() {
                 continue;
             }
-            match caller.hear(&self.protocol, &mut self.heard) {
-                Hello::Real(greeting) => return Ok(Some((caller.socket, greeting))),
-                Hello::Unfinished => self.waiting.push_back(caller),
+            match dialer.hear(&self.protocol, &mut self.heard) {
+                Hello::Real(greeting) => return Ok(Some((dialer.socket, greeting))),
+                Hello::Unfinished => self.waiting.push_back(dialer),
                 Hello::Bad => {}
             }
             if self.waiting.len() > MAX_WAITING {
@@ -89,7 +89,7 @@ impl Listener {
 }
 
 #[derive(Debug)]
-struct Caller {
+struct Dialer {
     socket: Stream,
     hello: [u8; HELLO_BYTES],
     heard: usize,
@@ -101,7 +101,7 @@ enum Hello {
     Bad,
 }
 
-impl Caller {
+impl Dialer {
     fn new(socket: Stream) -> Self {
         Self {
             socket,
@@ -166,36 +166,36 @@ mod tests {
     #[test]
     fn a_hello_may_come_in_pieces() {
         let (mut listener, address) = listen(PROTOCOL, "pieces");
-        let caller = call(&address, b"");
+        let dialer = call(&address, b"");
         for byte in &PROTOCOL.write(&GREETING).unwrap() {
             assert!(listener.accept().unwrap().is_none());
-            caller.send(&[*byte]).unwrap();
+            dialer.send(&[*byte]).unwrap();
         }
         assert_eq!(listener.accept().unwrap().unwrap().1, GREETING);
     }
 
     #[test]
-    fn silent_callers_are_bounded_in_number() {
+    fn silent_dialers_are_bounded_in_number() {
         let (mut listener, address) = listen(PROTOCOL, "number");
-        let mut callers = Vec::new();
+        let mut dialers = Vec::new();
         for _ in 0..MAX_WAITING + 10 {
-            callers.push(call(&address, b""));
+            dialers.push(call(&address, b""));
             assert!(listener.accept().unwrap().is_none());
         }
-        assert!(callers[..10].iter().all(is_closed));
-        assert!(!callers[10..].iter().any(is_closed));
+        assert!(dialers[..10].iter().all(is_closed));
+        assert!(!dialers[10..].iter().any(is_closed));
     }
 
     #[test]
-    fn a_caller_that_is_not_admitted_is_dropped() {
+    fn a_dialer_that_is_not_admitted_is_dropped() {
         let protocol = Protocol {
             admit: |_| Err(Error::failed("a stranger")),
             ..PROTOCOL
         };
         let (mut listener, address) = listen(protocol, "admit");
-        let caller = call(&address, &PROTOCOL.write(&GREETING).unwrap());
+        let dialer = call(&address, &PROTOCOL.write(&GREETING).unwrap());
         assert!(listener.accept().unwrap().is_none());
-        assert!(is_closed(&caller));
+        assert!(is_closed(&dialer));
     }
 
     #[test]
@@ -205,8 +205,8 @@ mod tests {
         for place in 0..hello.len() {
             let mut changed = hello.clone();
             changed[place] ^= 1;
-            let caller = call(&address, &changed);
-            assert!(listener.accept().unwrap().is_none() && is_closed(&caller));
+            let dialer = call(&address, &changed);
+            assert!(listener.accept().unwrap().is_none() && is_closed(&dialer));
         }
         let [_real, copy] = [(); 2].map(|()| call(&address, &hello));
         assert!(listener.accept().unwrap().is_some());

@@ -1,4 +1,4 @@
-//! A connection opens with a hello: the plugin's mark, a nonce, the core's greeting, and a proof of
+//! A connection opens with a hello: the protocol id, a nonce, the core's greeting, and a proof of
 //! the key over those and the listener's name. The accepting end never writes, so the connecting
 //! end need not wait for it. Each end also checks the other's user.
 
@@ -46,7 +46,7 @@ impl Protocol {
         Ok([&claim[..], &self.key.derive("hello", &[&claim]).0].concat())
     }
 
-    /// Gives nothing unless the hello is real.
+    /// `None` means that the hello does not prove the key.
     fn read(&self, hello: &[u8; HELLO_BYTES]) -> Option<(Nonce, Greeting)> {
         let (claim, proof) = hello.split_at(HELLO_BYTES - size_of::<Key>());
         let (&nonce, greeting) = claim[PROTOCOL_ID.len()..].split_first_chunk()?;

@@ -12,8 +12,8 @@ use rustix::net::sockopt::set_socket_linger;
 /// The length of a listener's answer to a dial.
 const ANSWER_BYTES: usize = 48;
 
-/// Gives an address that leads to `address`. The first connection is reset once the listener's owner
-/// speaks, and the second as soon as `resets` says so, which ends the thread.
+/// Returns an address that leads to `address`. The first connection is reset once the listener's
+/// owner speaks, and the second as soon as `resets` says so, which ends the thread.
 pub fn before(
     address: &Address,
     resets: impl Fn() -> bool + Send + 'static,

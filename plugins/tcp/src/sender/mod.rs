@@ -1,11 +1,12 @@
-//! The connecting end. Its caller sends; the reactor makes and mends its lines, in [`mend`].
+//! The connecting end. Its caller sends; the reactor opens and replaces its sockets, in
+//! [`reconnect`].
 
-mod call;
-mod caller;
-mod look;
-mod mend;
+mod attempt;
+mod backoff;
+mod dialer;
+mod monitor;
 mod paths;
-mod setbacks;
+mod reconnect;
 
 use anyccl_plugin_api::abi::Wakeup;
 use anyccl_plugin_api::{Error, Result};
@@ -13,11 +14,11 @@ use anyccl_socket::Instant;
 
 use crate::backlog::{Backlog, OFFER_BYTES};
 use crate::fault::{Break, Fault};
-use crate::line::Line;
-use crate::wire::{Note, Purpose};
+use crate::socket::Socket;
+use crate::wire::{Purpose, Reply};
 use anyccl_socket::Waker;
-pub(crate) use call::Target;
-pub(crate) use caller::Caller;
+pub(crate) use attempt::Target;
+pub(crate) use dialer::Dialer;
 pub(crate) use paths::Paths;
 
 /// One turn makes no more writes, so that the caller's other connections get theirs.
@@ -26,41 +27,42 @@ const WRITES_PER_TURN: usize = 8;
 #[derive(Debug)]
 pub(crate) struct Sender {
     pub(crate) backlog: Backlog,
-    /// After one, no buffer is touched again.
+    /// After a failure no buffer is touched again.
     pub(crate) failure: Option<Error>,
     /// Whether the failure left data unconfirmed, with a receiver that has not said that it left.
     has_lost_data: bool,
-    caller: Caller,
-    data: Option<Line>,
+    dialer: Dialer,
+    data: Option<Socket>,
     /// Whether `data` has yet to say where the stream goes on.
     is_resuming: bool,
     /// Made once it is needed, which for many connections is never.
-    acknowledgements: Option<Line>,
+    acknowledgements: Option<Socket>,
     wants_acknowledgements: bool,
-    /// Whether the reactor is looking out for a cut.
+    /// Whether the reactor is checking whether the data moves.
     is_watched: bool,
-    look: Option<Look>,
-    /// When to ask the receiver about data that it has not acknowledged, if the line stays quiet.
+    sample: Option<Sample>,
+    /// When to ask the receiver about data that it has not acknowledged, if the socket stays quiet.
     ask_at: Option<Instant>,
-    /// Whether the last call to ask has failed, so that the kernel's word has to do.
+    /// Whether the last attempt to ask has failed, so that only the kernel's acknowledgements are
+    /// known.
     cannot_ask: bool,
     reason: Reason,
-    /// Whether `data` replaced a line whose data vanished, and has yet to carry much itself.
+    /// Whether `data` replaced a socket whose data vanished, and has yet to carry much itself.
     follows_loss: bool,
-    /// Where the stream last resumed, and whether the line before had got it any further.
+    /// Where the stream last resumed, and whether the socket before had got it any further.
     resumed_at: u64,
     has_gained: bool,
     /// Whether a break has been logged, and its end has not.
-    is_mending: bool,
+    is_reconnecting: bool,
     /// Since when there has been nothing to do but wait for an acknowledgement.
     idle_since: Option<Instant>,
     /// Whether such a wait has run out since the last acknowledgement, so that another is no use.
     is_receiver_late: bool,
 }
 
-/// What the reactor last saw of the data line.
+/// What the reactor last saw of the data socket.
 #[derive(Clone, Copy, Debug)]
-struct Look {
+struct Sample {
     at: Instant,
     /// The offset sent, and the bytes that the kernel still had.
     state: (u64, u64),
@@ -69,19 +71,19 @@ struct Look {
     moved_at: Instant,
 }
 
-/// Why the data line is replaced, or last was.
+/// Why the data socket is replaced, or last was.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Reason {
     Break,
     Damage,
-    /// Its data does not move. The line is kept if that changes first.
+    /// Its data does not move. The socket is kept if that changes first.
     Stall,
-    /// Only the receiver can say whether its data has arrived sound.
+    /// Only the receiver can say whether its data has arrived intact.
     Doubt,
 }
 
 impl Reason {
-    /// What the path is guilty of, if the line turns out to have carried nothing.
+    /// The fault to blame on the path if the socket turns out to have carried nothing.
     fn fault(self) -> Fault {
         match self {
             Self::Break => Fault::Breaks,
@@ -92,32 +94,32 @@ impl Reason {
 }
 
 impl Sender {
-    pub(crate) fn new(caller: Caller) -> Self {
+    pub(crate) fn new(dialer: Dialer) -> Self {
         Self {
-            backlog: Backlog::new(caller.checksum()),
+            backlog: Backlog::new(dialer.checksum()),
             failure: None,
             has_lost_data: false,
-            caller,
+            dialer,
             data: None,
             is_resuming: false,
             acknowledgements: None,
             wants_acknowledgements: false,
             is_watched: false,
-            look: None,
+            sample: None,
             ask_at: None,
             cannot_ask: false,
             reason: Reason::Doubt,
             follows_loss: false,
             resumed_at: 0,
             has_gained: true,
-            is_mending: false,
+            is_reconnecting: false,
             idle_since: None,
             is_receiver_late: false,
         }
     }
 
     pub(crate) fn is_established(&self) -> bool {
-        self.caller.has_reached()
+        self.dialer.has_reached()
     }
 
     /// Offers what is posted to the kernel, and completes what it can.
@@ -129,15 +131,15 @@ impl Sender {
         }
     }
 
-    /// Whether no completed message can have to be sent again. An error says that one which the
-    /// receiver may be waiting for never will be.
+    /// Whether the receiver has confirmed every completed message. An error means that one was
+    /// lost, and that the receiver may be waiting for it.
     pub(crate) fn is_drained(&mut self, waker: &Waker) -> Result<bool> {
         if let Some(error) = self.failure.as_ref().filter(|_| self.has_lost_data) {
             return Err(error.clone());
         }
-        let was_calling = self.caller.for_data.current.is_some();
+        let was_dialing = self.dialer.for_data.current.is_some();
         let is_drained = self.confirm_completed();
-        if !was_calling && self.caller.for_data.current.is_some() {
+        if !was_dialing && self.dialer.for_data.current.is_some() {
             waker.wake();
         }
         Ok(is_drained)
@@ -145,13 +147,13 @@ impl Sender {
 
     pub(crate) fn wakeup(&self) -> Wakeup {
         match (&self.data, &self.acknowledgements) {
-            (Some(line), _) if self.backlog.is_idle() => line.wakeup(0),
+            (Some(socket), _) if self.backlog.is_idle() => socket.wakeup(0),
             _ if self.is_resuming => Wakeup::POLLED,
             (_, None) if self.backlog.taken().is_some() => Wakeup::POLLED,
             // The oldest message may complete while the socket stays full.
-            (Some(line), _) if self.backlog.taken().is_none() => line.wakeup(libc::POLLOUT),
-            (_, Some(line)) if !self.backlog.has_unsent() && !self.backlog.can_copy() => {
-                line.wakeup(libc::POLLIN)
+            (Some(socket), _) if self.backlog.taken().is_none() => socket.wakeup(libc::POLLOUT),
+            (_, Some(socket)) if !self.backlog.has_unsent() && !self.backlog.can_copy() => {
+                socket.wakeup(libc::POLLIN)
             }
             _ => Wakeup::POLLED,
         }
@@ -161,7 +163,7 @@ impl Sender {
         let owed = self.backlog.owes(0);
         let written = self.write(waker)?;
         self.backlog.copy_small();
-        if self.backlog.tally.take_due() || self.backlog.taken().is_some() {
+        if self.backlog.ack_counter.take_due() || self.backlog.taken().is_some() {
             self.read_acknowledgements(waker)?;
             self.backlog.copy_small();
         }
@@ -170,20 +172,21 @@ impl Sender {
         if is_busy || self.backlog.has_unsent() || !self.backlog.can_copy() {
             self.idle_since = None;
         } else if self.is_receiver_late
-            || self.idle_since.get_or_insert_with(Instant::now).elapsed() > self.caller.copy_after
+            || self.idle_since.get_or_insert_with(Instant::now).elapsed() > self.dialer.copy_after
         {
             self.is_receiver_late = true;
             self.backlog.copy();
             self.backlog.copy_small();
         }
-        // After a resumption a message can complete before it is sent again, which the reactor does.
+        // After a resumption a message can complete before it is sent again, which the reactor
+        // does.
         if !owed && self.backlog.owes(0) {
             waker.wake();
         }
         Ok(())
     }
 
-    /// Writes until the socket is full, since the caller may then sleep, and says how much.
+    /// Writes until the socket is full, since the caller may then sleep, and returns how much.
     fn write(&mut self, waker: &Waker) -> Result<usize> {
         let mut written = 0;
         for _ in 0..WRITES_PER_TURN {
@@ -198,39 +201,41 @@ impl Sender {
 
     fn write_once(&mut self, waker: &Waker) -> Result<usize> {
         let is_ready = !self.is_resuming && self.backlog.has_unsent();
-        let Some(line) = self.data.as_mut().filter(|_| is_ready) else {
+        let Some(socket) = self.data.as_mut().filter(|_| is_ready) else {
             return Ok(0);
         };
-        match self.backlog.send(|parts| line.write(parts)) {
+        match self.backlog.send(|parts| socket.write(parts)) {
             Ok(bytes) => {
                 if !std::mem::replace(&mut self.is_watched, true) {
                     waker.wake();
                 }
                 Ok(bytes)
             }
-            Err(_) if matches!(line.hear_note(), Ok(Some(Note::Gone))) => Err(self.caller.gone()),
+            Err(_) if matches!(socket.receive_reply(), Ok(Some(Reply::Gone))) => {
+                Err(self.dialer.gone())
+            }
             Err(cause) => {
                 waker.wake();
-                self.break_off(cause);
+                self.handle_break(cause);
                 Ok(0)
             }
         }
     }
 
-    /// Says whether any had come.
+    /// Returns whether any had come.
     fn read_acknowledgements(&mut self, waker: &Waker) -> Result<bool> {
-        match self.acknowledgements.as_mut().map(Line::hear_note) {
-            Some(Ok(Some(Note::Gone))) => return Err(self.caller.gone()),
-            Some(Ok(Some(Note::Delivered(offset)))) => {
+        match self.acknowledgements.as_mut().map(Socket::receive_reply) {
+            Some(Ok(Some(Reply::Gone))) => return Err(self.dialer.gone()),
+            Some(Ok(Some(Reply::Delivered(offset)))) => {
                 self.is_receiver_late = false;
-                self.caller.for_acknowledgements.setbacks.clear();
+                self.dialer.for_acknowledgements.backoff.clear();
                 return self.backlog.acknowledge(offset).map(|()| true);
             }
             Some(Ok(_)) => return Ok(false),
             Some(Err(Break::Damaged)) => {
-                self.caller.note_damage();
-                self.caller
-                    .set_back(Purpose::Acknowledgements, Fault::Damage);
+                self.dialer.report_damage();
+                self.dialer
+                    .count_failure(Purpose::Acknowledgements, Fault::Damage);
             }
             Some(Err(_)) | None => {}
         }
@@ -242,19 +247,19 @@ impl Sender {
     }
 
     fn fail(&mut self, error: Error) {
-        self.has_lost_data = self.backlog.is_in_doubt() && error != self.caller.gone();
+        self.has_lost_data = self.backlog.is_in_doubt() && error != self.dialer.gone();
         self.failure = Some(error);
         self.backlog.give_up();
-        let is_stalled = self.look.is_some_and(|look| look.is_unanswered);
+        let is_stalled = self.sample.is_some_and(|sample| sample.is_unanswered);
         // An orderly close would wait behind the data, or come ahead of the reason for giving up.
-        if let Some(line) = self
+        if let Some(socket) = self
             .data
             .take()
-            .filter(|_| is_stalled || self.caller.has_given_up())
+            .filter(|_| is_stalled || self.dialer.has_given_up())
         {
-            line.reset();
+            socket.reset();
         }
         self.acknowledgements = None;
-        self.caller.hang_up();
+        self.dialer.cancel();
     }
 }

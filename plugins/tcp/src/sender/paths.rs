@@ -1,4 +1,4 @@
-//! What a process's senders share: what they have learned about paths, and a limit on their calls.
+//! What a process's senders share: what they have learned about paths, and a limit on their dials.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -12,7 +12,7 @@ use crate::fault::Path;
 /// Ethernet's, IPv6's least, which passes tunnels, and IPv4's least.
 const USUAL_MTUS: [u32; 3] = [1500, 1280, 576];
 
-/// Processes that spent their last descriptors on calls could not answer each other's.
+/// Processes that spent their last descriptors on dials could not answer each other's.
 const MOST_PERMITS: usize = 8;
 
 #[derive(Debug, Default)]
@@ -23,7 +23,7 @@ pub(crate) struct Paths {
     permits: Permit,
 }
 
-/// Allows one call that only asks whether data has arrived.
+/// Allows one dial that only asks whether data has arrived.
 pub(super) type Permit = Arc<()>;
 
 #[derive(Debug, Default)]
@@ -49,13 +49,13 @@ impl Paths {
         let Some(mtu) = USUAL_MTUS.into_iter().find(|&mtu| mtu < too_large) else {
             return;
         };
-        let is_news = {
+        let is_lower = {
             let mut paths = self.learned.lock();
             let known = &mut paths.entry(path.to).or_default().mtu;
             let lowest = known.map_or(mtu, |known| known.min(mtu));
             known.replace(lowest) != Some(lowest)
         };
-        if is_news {
+        if is_lower {
             host.warn(format_args!(
                 "{path} passes small packets and drops large ones, so tcp goes on with an MTU of \
                  {mtu}; give the hosts and every switch and tunnel between them the same MTU"
@@ -64,7 +64,7 @@ impl Paths {
     }
 
     /// Warns the first time, since other programs' data is damaged too.
-    pub(super) fn note_damage(&self, host: &Host, path: Path) {
+    pub(super) fn report_damage(&self, host: &Host, path: Path) {
         let was_known = {
             let mut paths = self.learned.lock();
             std::mem::replace(&mut paths.entry(path.to).or_default().has_damaged, true)

@@ -26,7 +26,7 @@ fn resets_at_any_moment_lose_and_double_nothing() {
                 proxy.path().reset();
             }
         });
-        assert!(proxy.path().calls > 5);
+        assert!(proxy.path().connections > 5);
     }
 }
 
@@ -41,7 +41,7 @@ fn a_reset_at_any_byte_of_the_opening_loses_nothing() {
         let mut completed = 0;
         until(|| {
             completed += test(&tcp, &mut sender).unwrap().len();
-            (proxy.path().calls > 1).then_some(())
+            (proxy.path().connections > 1).then_some(())
         });
         proxy.path().budget = None;
         if completed == 0 {
@@ -80,7 +80,7 @@ fn a_message_survives_a_reset_before_it_is_accepted_and_its_sender_leaving() {
     send_now(&tcp, &mut sender, b"early");
     proxy.path().is_cut = true;
     proxy.path().reset();
-    until(|| (proxy.path().calls > 1).then_some(()));
+    until(|| (proxy.path().connections > 1).then_some(()));
     assert_eq!(tcp.drained(&mut sender), Ok(false));
     proxy.path().is_cut = false;
     until(|| tcp.drained(&mut sender).unwrap().then_some(()));
@@ -112,7 +112,7 @@ fn a_full_line_resumes_after_a_reset_that_only_its_receiver_sees() {
     let (tcp, proxy, mut sender, mut receiver) = proxied_pair(&PLAIN, "2");
     send_now(&tcp, &mut sender, b"first");
     assert_eq!(receive_now(&tcp, &mut receiver, 5).unwrap(), b"first");
-    proxy.path().reset_callees();
+    proxy.path().reset_listeners();
     stream(&tcp, &mut sender, &mut receiver, [16 << 20], |_| ());
 }
 
@@ -123,7 +123,7 @@ fn a_receiver_that_is_later_than_the_patience_loses_nothing() {
     assert!(send(&tcp, &mut sender, &message, 0).unwrap());
     until(|| {
         assert_eq!(test(&tcp, &mut sender), Ok(vec![]));
-        (proxy.path().calls > 2).then_some(())
+        (proxy.path().connections > 2).then_some(())
     });
     let mut buffer = vec![0; message.len()];
     assert!(receive(&tcp, &mut receiver, &mut buffer).unwrap());

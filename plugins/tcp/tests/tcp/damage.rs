@@ -15,10 +15,10 @@ fn damage(side: usize, position: usize, times: usize) -> Option<Damage> {
 }
 
 #[test]
-fn damage_anywhere_in_the_opening_or_a_message_is_mended() {
-    let in_calls = (0..OPENING_BYTES).step_by(21);
+fn damage_anywhere_in_the_opening_or_a_message_is_repaired() {
+    let in_opening = (0..OPENING_BYTES).step_by(21);
     let in_stream = (OPENING_BYTES..OPENING_BYTES + 60).step_by(3);
-    let sent = in_calls.chain(in_stream).chain([40_000, 300_000]);
+    let sent = in_opening.chain(in_stream).chain([40_000, 300_000]);
     // The handshake's answer, and then the first acknowledgement.
     let answered = [0, 47, 48, 79];
     let places = sent.map(|at| (0, at)).chain(answered.map(|at| (1, at)));
@@ -41,7 +41,7 @@ fn a_path_that_damages_every_socket_still_carries_all() {
         proxy.path().damage = damage(0, 150_000, usize::MAX);
         let sizes = [1 << 20, 5, 100_000, 400_000];
         stream(&tcp, &mut sender, &mut receiver, sizes, |_| ());
-        assert!(proxy.path().calls > 10);
+        assert!(proxy.path().connections > 10);
     }
 }
 

@@ -126,7 +126,7 @@ pub fn until<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
     }
 }
 
-/// Passes messages of these sizes, spoils each as it completes, and checks all that arrives.
+/// Passes messages of these sizes, overwrites each as it completes, and checks all that arrives.
 /// `meanwhile` is told how many have.
 pub fn stream(
     tcp: &Tcp,

@@ -179,7 +179,7 @@ fn a_lost_receiver_fails_the_sender() {
     let (tcp, mut sender, receiver) = pair("lo=127.0.0.1");
     drop(receiver);
     let message = vec![0; HUGE];
-    // The keeper may have heard of it already.
+    // The reactor may have noticed it already.
     let posted = send(&tcp, &mut sender, &message, 0);
     let outcome = posted.and_then(|_| complete(&tcp, &mut sender));
     assert_lost(outcome.unwrap_err());

@@ -163,7 +163,7 @@ fn time_for_which_both_ends_are_stopped_during_a_break_does_not_count() {
         assert!(receive(&tcp, &mut receiver, &mut buffer).unwrap());
         proxy.path().is_cut = true;
         proxy.path().reset();
-        until(|| (proxy.path().calls > 1).then_some(()));
+        until(|| (proxy.path().connections > 1).then_some(()));
         assert_eq!(test(&tcp, &mut receiver), Ok(vec![]));
         let script = "kill -STOP $PPID; sleep 8; kill -CONT $PPID";
         Command::new("sh").args(["-c", script]).status().unwrap();

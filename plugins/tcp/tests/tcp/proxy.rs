@@ -18,35 +18,35 @@ pub struct Proxy {
 
 #[derive(Default)]
 pub struct Path {
-    /// New calls are reset.
+    /// New connections are reset.
     pub is_cut: bool,
-    /// What callers send is dropped.
+    /// What dialers send is dropped.
     pub swallows: bool,
-    /// Each call is reset once its caller has sent this much.
+    /// Each connection is reset once its dialer has sent this much.
     pub budget: Option<usize>,
-    /// What each caller sends after this much is dropped.
+    /// What each dialer sends after this much is dropped.
     pub swallows_after: Option<usize>,
     pub damage: Option<Damage>,
-    /// The start of all that callers have sent.
+    /// The start of all that dialers have sent.
     pub seen: Vec<u8>,
-    pub calls: usize,
+    pub connections: usize,
     pipes: Vec<Pipe>,
-    /// Callers' sides that stay open, and are not read.
+    /// Dialers' sides that stay open, and are not read.
     orphans: Vec<TcpStream>,
     is_over: bool,
 }
 
-/// Changes a bit of the byte at one position in a call.
+/// Changes a bit of the byte at one position in a connection.
 #[derive(Clone, Copy)]
 pub struct Damage {
-    /// 0 for what the caller sends, and 1 for the answers.
+    /// 0 for what the dialer sends, and 1 for the answers.
     pub side: usize,
     pub position: usize,
-    /// In how many more calls.
+    /// In how many more connections.
     pub times: usize,
 }
 
-/// The caller's side comes first.
+/// The dialer's side comes first.
 struct Pipe {
     sockets: [TcpStream; 2],
     unsent: [Vec<u8>; 2],
@@ -90,7 +90,7 @@ impl Drop for Proxy {
 }
 
 impl Path {
-    /// Resets both sides of every call, and stops swallowing.
+    /// Resets both sides of every connection, and stops swallowing.
     pub fn reset(&mut self) {
         self.swallows = false;
         self.pipes
@@ -98,24 +98,24 @@ impl Path {
             .for_each(|pipe| pipe.sockets.iter().for_each(abort_on_close));
     }
 
-    /// Resets every call in a way that its caller does not see.
-    pub fn reset_callees(&mut self) {
+    /// Resets every connection in a way that its dialer does not see.
+    pub fn reset_listeners(&mut self) {
         for pipe in self.pipes.drain(..) {
-            let [caller, callee] = pipe.sockets;
-            abort_on_close(&callee);
-            self.orphans.push(caller);
+            let [dialer, listener] = pipe.sockets;
+            abort_on_close(&listener);
+            self.orphans.push(dialer);
         }
     }
 
     fn turn(&mut self, listener: &TcpListener, target: u16) -> bool {
-        while let Ok((caller, _)) = listener.accept() {
-            self.calls += 1;
-            let callee = (!self.is_cut).then(|| TcpStream::connect(("127.0.0.1", target)));
-            let Some(Ok(callee)) = callee else {
-                abort_on_close(&caller);
+        while let Ok((dialer, _)) = listener.accept() {
+            self.connections += 1;
+            let listener = (!self.is_cut).then(|| TcpStream::connect(("127.0.0.1", target)));
+            let Some(Ok(listener)) = listener else {
+                abort_on_close(&dialer);
                 continue;
             };
-            let sockets = [caller, callee];
+            let sockets = [dialer, listener];
             for socket in &sockets {
                 socket.set_nonblocking(true).unwrap();
                 socket.set_nodelay(true).unwrap();
@@ -141,7 +141,7 @@ impl Path {
         !self.is_over
     }
 
-    /// Says whether the side is still open. An error resets the call.
+    /// Returns whether the side is still open. An error resets the connection.
     fn forward(&mut self, pipe: &mut Pipe, from: usize) -> Result<bool, ()> {
         let unsent = &mut pipe.unsent[from];
         if unsent.is_empty() {
@@ -154,7 +154,7 @@ impl Path {
             }
             let start = pipe.read[from];
             pipe.read[from] += unsent.len();
-            self.spoil(from, start, unsent);
+            self.corrupt(from, start, unsent);
             if from == 0 {
                 self.meddle(start, unsent);
             }
@@ -176,7 +176,7 @@ impl Path {
         Ok(true)
     }
 
-    fn spoil(&mut self, side: usize, start: usize, piece: &mut [u8]) {
+    fn corrupt(&mut self, side: usize, start: usize, piece: &mut [u8]) {
         if let Some(damage) = &mut self.damage
             && damage.side == side
             && damage.times > 0

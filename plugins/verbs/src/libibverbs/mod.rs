@@ -245,7 +245,7 @@ fn check(result: c_int) -> io::Result<()> {
     }
 }
 
-/// Bytes a second, from the codes for a lane's rate and the number of lanes.
+/// Bytes a second, from the codes for a link's signalling rate and width.
 fn speed(rate: u8, width: u8) -> u64 {
     let megabits = match rate {
         2 => 5_000,
@@ -256,14 +256,14 @@ fn speed(rate: u8, width: u8) -> u64 {
         128 => 100_000,
         _ => 2_500,
     };
-    let lanes = match width {
+    let factor = match width {
         2 => 4,
         4 => 8,
         8 => 12,
         16 => 2,
         _ => 1,
     };
-    megabits * lanes * 125_000
+    megabits * factor * 125_000
 }
 
 #[cfg(test)]

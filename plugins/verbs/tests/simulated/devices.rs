@@ -80,7 +80,7 @@ fn the_last_message_can_be_flushed_after_its_sender_has_left() {
 }
 
 #[test]
-fn a_flush_that_no_rail_can_do_is_an_error() {
+fn a_flush_that_no_port_can_do_is_an_error() {
     let (after, loses_only_the_ack) = (0, false);
     let cut = |link: &mut Link| {
         link.fabric.lock().nics[1].cut = Some(Cut {
@@ -89,7 +89,7 @@ fn a_flush_that_no_rail_can_do_is_an_error() {
         })
     };
     let error = transfer(&mut Link::of(&[100], &[100]), 8, cut).unwrap_err();
-    assert!(error.message.contains("no rail can flush"), "{error}");
+    assert!(error.message.contains("no port can flush"), "{error}");
 }
 
 #[test]
@@ -102,7 +102,7 @@ fn a_dma_buf_reaches_the_nic_with_its_offset() {
 }
 
 #[test]
-fn a_refusal_by_one_rail_leaves_nothing_behind_and_the_connection_usable() {
+fn a_refusal_by_one_port_leaves_nothing_behind_and_the_connection_usable() {
     let old = Nic::roce(2).with(|nic| (nic.takes_dma_bufs, nic.takes_peer_memory) = (false, false));
     let mut link = Link::new(vec![Nic::roce(0)], vec![Nic::roce(1), old], &[]);
     let before = link.fabric.lock().regions.len();

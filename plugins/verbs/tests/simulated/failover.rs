@@ -35,7 +35,7 @@ fn any_cable_may_be_pulled_at_any_request() {
 }
 
 #[test]
-fn hosts_of_two_rails_may_each_lose_a_different_one() {
+fn hosts_of_two_ports_may_each_lose_a_different_one() {
     for nics in [[0, 3], [1, 2]] {
         let mut link = Link::of(&[100, 100], &[100, 100]);
         nics.into_iter().for_each(|nic| cut(&link, nic, 6, true));
@@ -46,15 +46,15 @@ fn hosts_of_two_rails_may_each_lose_a_different_one() {
 proptest! {
     #![proptest_config(ProptestConfig::with_cases(100))]
 
-    /// The last rail of each end is left alone, and those two always have a path.
+    /// The last port of each end is left alone, and those two always have a path.
     #[test]
-    fn all_rails_but_one_may_die_even_during_a_recovery(
-        rails in [2..5usize, 2..5],
+    fn all_ports_but_one_may_die_even_during_a_recovery(
+        ports in [2..5usize, 2..5],
         cuts in prop::collection::vec((0..8usize, 0..30u32, any::<bool>()), 1..6),
     ) {
-        let mut link = Link::of(&vec![100; rails[0]], &vec![100; rails[1]]);
+        let mut link = Link::of(&vec![100; ports[0]], &vec![100; ports[1]]);
         for (nic, after, loses_only_the_ack) in cuts {
-            if nic != rails[0] - 1 && nic < rails[0] + rails[1] - 1 {
+            if nic != ports[0] - 1 && nic < ports[0] + ports[1] - 1 {
                 cut(&link, nic, after, loses_only_the_ack);
             }
         }
@@ -66,8 +66,8 @@ proptest! {
 /// learns of the failure.
 #[test]
 fn a_message_whose_acknowledgement_was_lost_is_not_sent_again() {
-    for (rails, leaves) in [(2, false), (2, true), (1, false), (1, true)] {
-        let mut link = Link::of(&vec![100; rails], &vec![100; rails]);
+    for (ports, leaves) in [(2, false), (2, true), (1, false), (1, true)] {
+        let mut link = Link::of(&vec![100; ports], &vec![100; ports]);
         // The offer and the header pass.
         cut(&link, 0, 2, true);
         link.receiver.receive(0, 1000).unwrap();
@@ -84,7 +84,7 @@ fn a_message_whose_acknowledgement_was_lost_is_not_sent_again() {
 }
 
 #[test]
-fn the_death_of_the_last_rail_names_the_ports_and_the_peer() {
+fn the_death_of_the_last_port_names_the_ports_and_the_peer() {
     let mut link = Link::of(&[100, 100], &[100]);
     link.transfer(&SIZES).unwrap();
     cut(&link, 2, 5, false);
@@ -129,7 +129,7 @@ pub fn senders_in_use(link: &mut Link) -> [bool; 3] {
 }
 
 #[test]
-fn far_rails_carry_nothing_until_the_near_one_dies() {
+fn far_ports_carry_nothing_until_the_near_one_dies() {
     let mut link = with_spares(|_| ());
     assert_eq!(senders_in_use(&mut link), [true, false, false]);
     cut(&link, 0, 3, false);
@@ -139,7 +139,7 @@ fn far_rails_carry_nothing_until_the_near_one_dies() {
 }
 
 #[test]
-fn a_new_connection_avoids_a_rail_that_is_down_or_has_no_route() {
+fn a_new_connection_avoids_a_port_that_is_down_or_has_no_route() {
     let mut link = with_spares(|fabric| fabric.lock().nics[0].is_active = false);
     assert_eq!(senders_in_use(&mut link), [false, true, false]);
     for nic in [0, 3] {

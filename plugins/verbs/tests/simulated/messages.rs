@@ -28,7 +28,7 @@ fn a_handshake_that_is_reset_starts_again() {
 }
 
 #[test]
-fn messages_of_any_size_arrive_in_order_over_any_rails() {
+fn messages_of_any_size_arrive_in_order_over_any_ports() {
     let sizes = [0, 1, 128, 129, 4097, 65535, 65536, 65537, MIB, 0, 0, 8].repeat(4);
     for (sender, receiver) in [(1, 1), (2, 2), (1, 3), (3, 2), (9, 7)] {
         let mut link = Link::of(&vec![100; sender], &vec![100; receiver]);
@@ -60,7 +60,7 @@ fn a_message_is_split_at_the_lower_limit_of_the_two_ports() {
 }
 
 #[test]
-fn every_rail_carries_a_share_by_its_speed() {
+fn every_port_carries_a_stripe_by_its_speed() {
     let cases: [(&[u64], &[u64]); 4] = [
         (&[100, 100], &[100, 100]),
         (&[200, 100], &[100, 400]),
@@ -89,7 +89,7 @@ fn every_rail_carries_a_share_by_its_speed() {
 }
 
 #[test]
-fn rails_of_one_ip_subnet_are_paired_whatever_their_order() {
+fn ports_of_one_ip_subnet_are_paired_whatever_their_order() {
     let nic = |number, address| Nic::roce(number).with(|n| n.gids = vec![gid(3, address, true)]);
     let sender = vec![nic(0, "192.0.2.1"), nic(1, "198.51.100.1")];
     let receiver = vec![nic(2, "198.51.100.2"), nic(3, "192.0.2.2")];

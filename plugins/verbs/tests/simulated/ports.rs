@@ -179,7 +179,7 @@ fn hosts_of_different_subnets_have_different_domains_and_refuse_each_other() {
 }
 
 #[test]
-fn ports_bundle_the_rails_of_a_switch_a_node_and_the_host() {
+fn bundles_hold_the_ports_of_a_switch_a_node_and_the_host() {
     let sysfs = tempfile::tempdir().unwrap();
     let places = [
         (

@@ -50,21 +50,21 @@ fn a_route_that_blocks_holds_up_neither_its_caller_nor_other_connections() {
 }
 
 #[test]
-fn any_two_ports_meet_where_rails_are_not_routed_to_each_other() {
-    let nic = |host: u8, rail: u8| {
-        Nic::roce(8 * host + rail).with(|nic| {
-            nic.gids = vec![gid(3, &format!("198.18.{rail}.{}", host + 1), true)];
-            nic.pci_folder = Some(format!("/pci0000:0{rail}/0000:0{rail}:00.0").into());
+fn any_two_bundles_meet_where_ports_are_not_routed_to_each_other() {
+    let nic = |host: u8, port: u8| {
+        Nic::roce(8 * host + port).with(|nic| {
+            nic.gids = vec![gid(3, &format!("198.18.{port}.{}", host + 1), true)];
+            nic.pci_folder = Some(format!("/pci0000:0{port}/0000:0{port}:00.0").into());
             nic.is_isolated = true;
         })
     };
-    // Port 0 is the whole host, and each other one a rail.
-    // Without spares of their own, two rails' ports have no subnet in common.
+    // Bundle 0 is the whole host, and each other one a NIC's port.
+    // Without spares of their own, two such bundles have no subnet in common.
     let pairs = [[8, 1], [1, 8], [2, 1], [5, 0], [0, 5]].into_iter();
     for (ports, spares) in pairs.flat_map(|ports| [(ports, "0"), (ports, "2")]) {
         let options = [("spares", spares)];
         let fabric = Fabric::default();
-        let nics = |host| (0..8).map(|rail| nic(host, rail)).collect();
+        let nics = |host| (0..8).map(|port| nic(host, port)).collect();
         let nets = [0, 1].map(|host| open::<true>(&fabric, nics(host), &options).unwrap());
         let mut link = Link::at(fabric, nets, ports);
         link.transfer(&[8, 1 << 20]).unwrap();

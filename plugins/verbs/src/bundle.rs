@@ -1,24 +1,24 @@
-//! Bundles rails into the ports that the core chooses from.
+//! Bundles NIC ports. The core sees each bundle as one port, and chooses among them.
 //!
-//! There is a port for the rails of each PCIe switch, for those of each NUMA node, and for the
-//! whole host, leaving out any that repeats a narrower one. The rails of a switch are equally far
-//! from any GPU, so only their port is direct: its address is true of them all. A node's port has
-//! the address of one of its rails, and the host's has none.
+//! There is a bundle for the ports of each PCIe switch, for those of each NUMA node, and for the
+//! whole host, leaving out any that repeats a narrower one. The ports of a switch are equally far
+//! from any GPU, so only their bundle is direct: its address is true of them all. A node's bundle
+//! has the address of one of its ports, and the host's has none.
 
 use std::cmp::Reverse;
 use std::path::{Path, PathBuf};
 
 use anyccl_plugin_api::abi::{PORT_IS_DIRECT, PortProperties};
 
-use crate::rail::Rail;
-use crate::wire::MOST_RAILS;
+use crate::port::Port;
+use crate::wire::MAX_PORTS;
 
 /// An offer's way to the sender, and the write's way back.
 const LATENCY_NS: u32 = 5_000;
 /// What one connection's ring of slots keeps in flight, in bytes a second.
 const STREAM_SPEED: u64 = 25_000_000_000;
 
-/// The rails of a port, by their indices.
+/// The ports of a bundle, by their indices.
 #[derive(Clone, Debug)]
 pub(crate) struct Bundle {
     pub working: Vec<usize>,
@@ -26,7 +26,7 @@ pub(crate) struct Bundle {
     pub spares: Vec<usize>,
 }
 
-/// Where a rail's NIC sits.
+/// Where a port's NIC sits.
 #[derive(Debug, Default)]
 struct Place {
     address: String,
@@ -35,18 +35,18 @@ struct Place {
     node: String,
 }
 
-/// The ports, fastest first.
-pub(crate) fn bundle(rails: &[Rail]) -> Vec<(PortProperties, Bundle)> {
-    let places = rails.iter().map(|rail| rail.nic.adapter.pci_folder());
+/// The bundles, fastest first.
+pub(crate) fn bundle(ports: &[Port]) -> Vec<(PortProperties, Bundle)> {
+    let places = ports.iter().map(|port| port.nic.adapter.pci_folder());
     let places: Vec<_> = places.map(|folder| Place::of(folder.as_deref())).collect();
-    let speed = |rail: usize| u64::from(rails[rail].address.speed) * 1_000_000;
-    let mut order: Vec<_> = (0..rails.len()).collect();
-    order.sort_by_key(|&rail| (Reverse(speed(rail)), rails[rail].address.fabric));
-    // One domain for the whole host, since any port can fall back on any rail.
-    let domain = rails[order[0]].address.fabric.to_string();
+    let speed = |port: usize| u64::from(ports[port].address.speed) * 1_000_000;
+    let mut order: Vec<_> = (0..ports.len()).collect();
+    order.sort_by_key(|&port| (Reverse(speed(port)), ports[port].address.fabric));
+    // One domain for the whole host, since any bundle can fall back on any port.
+    let domain = ports[order[0]].address.fabric.to_string();
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
 
-    let mut ports: Vec<(PortProperties, Bundle)> = Vec::new();
+    let mut bundles: Vec<(PortProperties, Bundle)> = Vec::new();
     for level in [Level::Switch, Level::Node, Level::Host] {
         for &first in &order {
             let level_with = |other: &usize| places[first].level_with(&places[*other]);
@@ -54,16 +54,16 @@ pub(crate) fn bundle(rails: &[Rail]) -> Vec<(PortProperties, Bundle)> {
             working.retain(|other| level_with(other) <= level);
             // A far slower port adds little, and is likely to be on a management network.
             let fastest = speed(working[0]);
-            working.retain(|&rail| 4 * speed(rail) >= fastest);
-            working.truncate(MOST_RAILS);
-            if ports.iter().any(|(_, known)| known.working == working) {
+            working.retain(|&port| 4 * speed(port) >= fastest);
+            working.truncate(MAX_PORTS);
+            if bundles.iter().any(|(_, known)| known.working == working) {
                 continue;
             }
             let mut spares = order.clone();
-            spares.retain(|rail| !working.contains(rail));
-            spares.sort_by_key(|rail| (4 * speed(*rail) < fastest, level_with(rail)));
-            let names: Vec<_> = working.iter().map(|&r| &*rails[r].address.name).collect();
-            let total = working.iter().map(|&rail| speed(rail)).sum::<u64>();
+            spares.retain(|port| !working.contains(port));
+            spares.sort_by_key(|port| (4 * speed(*port) < fastest, level_with(port)));
+            let names: Vec<_> = working.iter().map(|&r| &*ports[r].address.name).collect();
+            let total = working.iter().map(|&port| speed(port)).sum::<u64>();
             let properties = PortProperties {
                 name: names.join("+").as_str().into(),
                 pci_address: match level {
@@ -73,18 +73,18 @@ pub(crate) fn bundle(rails: &[Rail]) -> Vec<(PortProperties, Bundle)> {
                 domain: domain.as_str().into(),
                 flags: u32::from(level == Level::Switch) * PORT_IS_DIRECT,
                 streams: total.div_ceil(STREAM_SPEED) as u32,
-                threads: rails.len().min(cores / 2).max(1) as u32,
+                threads: ports.len().min(cores / 2).max(1) as u32,
                 latency_ns: LATENCY_NS,
                 speed: total,
             };
-            ports.push((properties, Bundle { working, spares }));
+            bundles.push((properties, Bundle { working, spares }));
         }
     }
-    ports.sort_by_key(|(properties, _)| Reverse(properties.speed));
-    ports
+    bundles.sort_by_key(|(properties, _)| Reverse(properties.speed));
+    bundles
 }
 
-/// The least that holds two rails.
+/// The smallest part of the host that holds both of two ports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Level {
     Switch,

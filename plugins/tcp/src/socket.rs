@@ -8,24 +8,24 @@ use std::time::Duration;
 use anyccl_plugin_api::abi::Wakeup;
 use anyccl_socket::{Cipher, RECORD_OVERHEAD, Session, Stream, would_block};
 use serde::de::DeserializeOwned;
-use socket2::{Socket, TcpKeepalive};
+use socket2::TcpKeepalive;
 
 use crate::fault::Break;
 use crate::records::Records;
-use crate::wire::{HELLO_BYTES, Hello, NOTE_BYTES, Note, encode};
+use crate::wire::{HELLO_BYTES, Hello, REPLY_BYTES, Reply, encode};
 
-/// Hellos and notes are always encrypted. The stream is encrypted if the session says so.
+/// Hellos and replies are always encrypted. The stream is encrypted if the session says so.
 #[derive(Debug)]
-pub(crate) struct Line {
-    socket: Stream,
+pub(crate) struct Socket {
+    stream: Stream,
     pub(crate) peer: SocketAddr,
     cipher: Cipher,
-    /// The start of a hello or a note.
-    heard: Vec<u8>,
+    /// The start of a hello or a reply.
+    received: Vec<u8>,
     records: Option<Records>,
 }
 
-impl Line {
+impl Socket {
     pub(crate) fn new(session: Session, (interval, probes): Probing) -> Self {
         // All works without these options, so a refusal is ignored.
         let keepalive = TcpKeepalive::new().with_time(interval);
@@ -37,47 +37,47 @@ impl Line {
             let _ = session.socket.set_send_buffer_size(256 << 10);
         }
         Self {
-            socket: session.socket,
+            stream: session.socket,
             peer: session.peer,
             cipher: session.cipher,
-            heard: Vec::new(),
+            received: Vec::new(),
             records: session.encrypt.then(Records::default),
         }
     }
 
-    pub(crate) fn say_hello(&mut self, hello: Hello) -> Result<(), Break> {
-        self.say(&encode::<HELLO_BYTES>(hello))
+    pub(crate) fn send_hello(&mut self, hello: Hello) -> Result<(), Break> {
+        self.send_message(&encode::<HELLO_BYTES>(hello))
     }
 
-    pub(crate) fn say_note(&mut self, note: Note) -> Result<(), Break> {
-        self.say(&encode::<NOTE_BYTES>(note))
+    pub(crate) fn send_reply(&mut self, reply: Reply) -> Result<(), Break> {
+        self.send_message(&encode::<REPLY_BYTES>(reply))
     }
 
     /// Reads the hello, and nothing after it.
-    pub(crate) fn hear_hello(&mut self) -> Result<Option<Hello>, Break> {
+    pub(crate) fn receive_hello(&mut self) -> Result<Option<Hello>, Break> {
         const BYTES: usize = HELLO_BYTES + RECORD_OVERHEAD;
-        self.hear(&mut [0; BYTES][self.heard.len()..])?;
-        if self.heard.len() < BYTES {
+        self.fill(&mut [0; BYTES][self.received.len()..])?;
+        if self.received.len() < BYTES {
             return Ok(None);
         }
-        self.open::<_, HELLO_BYTES>().map(Some)
+        self.take_message::<_, HELLO_BYTES>().map(Some)
     }
 
-    /// The last note that has come since the last call, which outdates those before it.
-    pub(crate) fn hear_note(&mut self) -> Result<Option<Note>, Break> {
-        const BYTES: usize = NOTE_BYTES + RECORD_OVERHEAD;
-        self.hear(&mut [0; 16 * BYTES])?;
+    /// The last reply that has come since the last call, which outdates those before it.
+    pub(crate) fn receive_reply(&mut self) -> Result<Option<Reply>, Break> {
+        const BYTES: usize = REPLY_BYTES + RECORD_OVERHEAD;
+        self.fill(&mut [0; 16 * BYTES])?;
         let mut last = None;
-        while self.heard.len() >= BYTES {
-            last = Some(self.open::<_, NOTE_BYTES>()?);
+        while self.received.len() >= BYTES {
+            last = Some(self.take_message::<_, REPLY_BYTES>()?);
         }
         Ok(last)
     }
 
-    /// Sends of the stream what the kernel takes, and says how much. The next call must start with
-    /// the rest.
+    /// Sends as much of the stream as the kernel takes, and returns how much. The next call must
+    /// start with the rest.
     pub(crate) fn write(&mut self, parts: &mut [IoSlice<'_>]) -> Result<usize, Break> {
-        let socket = &self.socket;
+        let socket = &self.stream;
         match &mut self.records {
             None => send(socket, parts),
             Some(records) => records.write(&mut self.cipher, parts, |bytes| {
@@ -86,9 +86,9 @@ impl Line {
         }
     }
 
-    /// Reads of the stream what has come, and says how much.
+    /// Reads as much of the stream as has come, and returns how much.
     pub(crate) fn read(&mut self, parts: &mut [IoSliceMut<'_>]) -> Result<usize, Break> {
-        let socket = &self.socket;
+        let socket = &self.stream;
         match &mut self.records {
             None => receive(socket, parts),
             Some(records) => records.read(&mut self.cipher, parts, |room| {
@@ -105,20 +105,20 @@ impl Line {
         rustix::io::ioctl_fionread(self).is_ok_and(|bytes| bytes > 0)
     }
 
-    /// Throws away some of what has come, to learn when the line ends.
+    /// Throws away some of what has come, to learn when the socket ends.
     #[cold]
     pub(crate) fn discard(&mut self) -> Result<(), Break> {
-        receive(&self.socket, &mut [IoSliceMut::new(&mut [0; 16 << 10])]).map(drop)
+        receive(&self.stream, &mut [IoSliceMut::new(&mut [0; 16 << 10])]).map(drop)
     }
 
-    /// Ends the line with a reset, and drops what the kernel has yet to send.
+    /// Ends the socket with a reset, and drops what the kernel has yet to send.
     pub(crate) fn reset(self) {
-        let _ = self.socket.set_linger(Some(Duration::ZERO));
+        let _ = self.stream.set_linger(Some(Duration::ZERO));
     }
 
     pub(crate) fn own_address(&self) -> IpAddr {
         let own = self
-            .socket
+            .stream
             .local_addr()
             .ok()
             .and_then(|own| own.as_socket());
@@ -128,15 +128,15 @@ impl Line {
     /// The size of its largest packets, less TCP's options.
     pub(crate) fn mtu(&self) -> u32 {
         let headers = if self.peer.is_ipv4() { 40 } else { 60 };
-        self.socket.tcp_mss().map_or(u32::MAX, |mss| mss + headers)
+        self.stream.tcp_mss().map_or(u32::MAX, |mss| mss + headers)
     }
 
-    pub(crate) fn socket(&self) -> &Socket {
-        &self.socket
+    pub(crate) fn stream(&self) -> &Stream {
+        &self.stream
     }
 
     pub(crate) fn wakeup(&self, events: i16) -> Wakeup {
-        let descriptor = self.socket.as_raw_fd();
+        let descriptor = self.stream.as_raw_fd();
         Wakeup { descriptor, events }
     }
 
@@ -144,7 +144,7 @@ impl Line {
     pub(crate) fn queued(&self) -> u64 {
         let mut bytes: libc::c_int = 0;
         // SAFETY: the request writes one `int`.
-        unsafe { libc::ioctl(self.socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) };
+        unsafe { libc::ioctl(self.stream.as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) };
         bytes as u64
     }
 
@@ -168,7 +168,7 @@ impl Line {
     /// The start of `tcp_info`.
     fn info<const BYTES: usize>(&self) -> [u8; BYTES] {
         let mut info = [0; BYTES];
-        let (socket, mut length) = (self.socket.as_raw_fd(), info.len() as libc::socklen_t);
+        let (socket, mut length) = (self.stream.as_raw_fd(), info.len() as libc::socklen_t);
         let value = info.as_mut_ptr().cast();
         // SAFETY: the kernel writes at most `length` bytes.
         unsafe { libc::getsockopt(socket, libc::SOL_TCP, libc::TCP_INFO, value, &mut length) };
@@ -176,47 +176,47 @@ impl Line {
     }
 
     /// A socket with no room for so little is as good as broken.
-    fn say(&mut self, plaintext: &[u8]) -> Result<(), Break> {
+    fn send_message(&mut self, plaintext: &[u8]) -> Result<(), Break> {
         let record = self.cipher.encrypt_to_vec(plaintext);
-        match send(&self.socket, &[IoSlice::new(&record)])? {
+        match send(&self.stream, &[IoSlice::new(&record)])? {
             sent if sent == record.len() => Ok(()),
             _ => Err(Break::Broken(ErrorKind::WriteZero.into())),
         }
     }
 
-    fn hear(&mut self, room: &mut [u8]) -> Result<(), Break> {
-        let bytes = receive(&self.socket, &mut [IoSliceMut::new(room)])?;
-        self.heard.extend(&room[..bytes]);
+    fn fill(&mut self, room: &mut [u8]) -> Result<(), Break> {
+        let bytes = receive(&self.stream, &mut [IoSliceMut::new(room)])?;
+        self.received.extend(&room[..bytes]);
         Ok(())
     }
 
-    fn open<T: DeserializeOwned, const N: usize>(&mut self) -> Result<T, Break> {
+    fn take_message<T: DeserializeOwned, const N: usize>(&mut self) -> Result<T, Break> {
         let mut plaintext = [0; N];
         let read = self
             .cipher
-            .decrypt(&self.heard[..N + RECORD_OVERHEAD], &mut plaintext);
-        self.heard.drain(..N + RECORD_OVERHEAD);
+            .decrypt(&self.received[..N + RECORD_OVERHEAD], &mut plaintext);
+        self.received.drain(..N + RECORD_OVERHEAD);
         read.map_err(|_| Break::Damaged)?;
         postcard::from_bytes(&plaintext).map_err(|_| Break::Damaged)
     }
 }
 
-impl AsFd for Line {
+impl AsFd for Socket {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.socket.as_fd()
+        self.stream.as_fd()
     }
 }
 
-/// How often the kernel probes an idle line. So an end learns of a reset that only the other end
+/// How often the kernel probes an idle socket. So an end learns of a reset that only the other end
 /// saw, and of a cut that outlasts the patience.
 pub(crate) fn probe_interval(patience: Duration) -> Duration {
     Duration::from_secs((patience.as_secs() / 4).clamp(1, 3600))
 }
 
-/// The time between the probes of an idle line, and how many may go unanswered.
+/// The time between the probes of an idle socket, and how many may go unanswered.
 pub(crate) type Probing = (Duration, u32);
 
-/// A sender only calls again when its probes fail, so it probes often and gives up first.
+/// A sender only redials when its probes fail, so it probes often and gives up first.
 pub(crate) fn sender_probing(patience: Duration) -> Probing {
     let interval = probe_interval(patience).min(Duration::from_secs(5));
     (interval, probes_within(patience, interval).max(2))
@@ -231,15 +231,15 @@ fn probes_within(patience: Duration, interval: Duration) -> u32 {
     patience.div_duration_f64(interval).ceil().clamp(1.0, 100.0) as u32
 }
 
-fn send(socket: &Socket, parts: &[IoSlice<'_>]) -> Result<usize, Break> {
+fn send(socket: &Stream, parts: &[IoSlice<'_>]) -> Result<usize, Break> {
     match socket.send_vectored_with_flags(parts, libc::MSG_NOSIGNAL) {
         Err(error) if would_block(&error) => Ok(0),
         outcome => outcome.map_err(Break::Broken),
     }
 }
 
-fn receive(mut socket: &Socket, parts: &mut [IoSliceMut<'_>]) -> Result<usize, Break> {
-    match socket.read_vectored(parts) {
+fn receive(socket: &Stream, parts: &mut [IoSliceMut<'_>]) -> Result<usize, Break> {
+    match (&**socket).read_vectored(parts) {
         // A write may have taken the error of a reset, but such a socket has no peer.
         Ok(0) if socket.peer_addr().is_err() => {
             Err(Break::Broken(ErrorKind::ConnectionReset.into()))

@@ -1,4 +1,5 @@
-//! Links with an annex. An executor may use it or ignore it, so both ends are always its own.
+//! Links with a second ring of slots in device memory, which the ABI calls an annex. An executor
+//! may use it or ignore it, so the plugin runs both ends of every link here.
 
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -21,7 +22,7 @@ const SLOT_BYTES: u32 = 16 << 10;
 const ANNEX_WORDS: usize = ANNEX_BYTES as usize / 4;
 /// What lies after each annex.
 const BEYOND: [u32; 256] = [0x5a5a_5a5a; 256];
-/// Words in a chunk: the most that are tiny, and enough for many threads.
+/// Words in a chunk: the most that go inline, and enough for many threads.
 const COUNTS: [usize; 2] = [24, 3001];
 
 fn an_annex_may_start_as_anything(arena: &Arena<PluginFile>) {
@@ -56,8 +57,8 @@ fn an_annex_hides_no_wrong_tag(arena: &Arena<PluginFile>) {
                 producer.loops[0].signature = signature;
                 arena.run(&[&producer, &annexed.consumer(1, count, buffer())], || ());
 
-                let verdict = [&health.mismatch, &health.abort].map(|word| word.load(SeqCst));
-                assert_eq!(verdict, [1, 1], "chunk {sound}'s tag was not reported");
+                let reported = [&health.mismatch, &health.abort].map(|word| word.load(SeqCst));
+                assert_eq!(reported, [1, 1], "chunk {sound}'s tag was not reported");
                 assert_eq!(health.wrong_link.load(SeqCst), link.control.address);
                 let expected = tag(SIGNATURE, 4 * count as u32);
                 assert_eq!(health.expected_tag.load(SeqCst), expected);
@@ -71,7 +72,8 @@ fn an_annex_hides_no_wrong_tag(arena: &Arena<PluginFile>) {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Pace {
     Free,
-    /// Each chunk is held back until the consumer waits for it, and so has met the slot's old content.
+    /// Each chunk is held back until the consumer waits for it, and so has met the slot's old
+    /// content.
     ConsumerFirst,
 }
 

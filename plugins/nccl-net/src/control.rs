@@ -14,7 +14,7 @@ const LONGEST: usize = 1 << 20;
 
 /// In the order in which they are sent. Bytes go as words, since `serde` has arrays of up to 32.
 #[derive(Deserialize, Serialize)]
-pub enum Note {
+pub enum Message {
     /// From the end that connects.
     Greeting([u64; GREETING_BYTES / 8]),
     /// From the end that accepts, which now listens for this one connection.
@@ -27,33 +27,33 @@ pub enum Note {
     Goodbye(u64),
 }
 
-pub struct Line(pub Channel);
+pub struct Control(pub Channel);
 
-impl Line {
+impl Control {
     pub fn new(session: Session) -> Self {
         Self(Channel::new(session, LONGEST))
     }
 
-    pub fn send(&mut self, note: &Note) {
+    pub fn send(&mut self, message: &Message) {
         self.0
-            .send(&postcard::to_stdvec(note).expect("it is plain data"));
+            .send(&postcard::to_stdvec(message).expect("it is plain data"));
     }
 
-    pub fn receive(&mut self) -> Result<Option<Note>> {
+    pub fn receive(&mut self) -> Result<Option<Message>> {
         let Some(bytes) = self.0.receive()? else {
             return Ok(None);
         };
         postcard::from_bytes(&bytes)
             .map(Some)
-            .map_err(|_| self.confused())
+            .map_err(|_| self.violation())
     }
 
-    /// Whether the other end has gone, for a caller that expects no more notes but a goodbye.
+    /// Whether the other end has gone, for a caller that expects no more messages but a goodbye.
     pub fn has_closed(&mut self) -> bool {
         !matches!(self.receive(), Ok(None)) && !self.0.was_reset()
     }
 
-    pub fn confused(&self) -> Error {
+    pub fn violation(&self) -> Error {
         let peer = self.0.peer();
         Error::peer_lost(format_args!("{peer} does not keep to the protocol"))
     }

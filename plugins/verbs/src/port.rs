@@ -1,4 +1,4 @@
-//! Rails: the ports of this host's NICs that can carry data, and how they are addressed.
+//! The ports of this host's NICs that can carry data, and how they are addressed.
 
 use std::net::Ipv6Addr;
 use std::sync::Arc;
@@ -13,16 +13,16 @@ use crate::memory::Nic;
 use crate::options::Options;
 
 #[derive(Clone)]
-pub(crate) struct Rail {
+pub(crate) struct Port {
     pub nic: Arc<Nic>,
-    port: u8,
+    number: u8,
     pkey: u16,
-    pub address: RailAddress,
+    pub address: PortAddress,
 }
 
-/// What the other end is told about a rail.
+/// What the other end is told about a port.
 #[derive(Clone, Debug, Deserialize, Serialize)]
-pub(crate) struct RailAddress {
+pub(crate) struct PortAddress {
     /// Such as `mlx5_0:1`.
     pub name: String,
     pub fabric: Fabric,
@@ -39,7 +39,7 @@ pub(crate) struct RailAddress {
     pub is_spare: bool,
 }
 
-/// Rails of different fabrics cannot reach each other.
+/// Ports of different fabrics cannot reach each other.
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub(crate) enum Fabric {
     /// An InfiniBand subnet, by its prefix.
@@ -61,14 +61,14 @@ impl fmt::Display for Fabric {
     }
 }
 
-/// Finds the usable rails of one link layer, or says for each port why it is not one.
+/// Finds the usable ports of one link layer, or says for each port why it is not one.
 pub(crate) fn discover(
     adapters: Vec<Result<Box<dyn Adapter>, String>>,
     is_ethernet: bool,
     options: &Options,
     host: &Host,
-) -> Result<Vec<Rail>> {
-    let (mut rails, mut reasons) = (Vec::new(), Vec::new());
+) -> Result<Vec<Port>> {
+    let (mut ports, mut reasons) = (Vec::new(), Vec::new());
     for adapter in adapters {
         let nic = match adapter {
             Ok(adapter) => Arc::new(Nic::new(adapter)),
@@ -77,14 +77,14 @@ pub(crate) fn discover(
                 continue;
             }
         };
-        for port in 1..=nic.adapter.port_count() {
-            match Rail::probe(&nic, port, is_ethernet, options) {
-                Ok(rail) => rails.push(rail),
-                Err(reason) => reasons.push(format!("{}:{port} {reason}", nic.adapter.name())),
+        for number in 1..=nic.adapter.port_count() {
+            match Port::probe(&nic, number, is_ethernet, options) {
+                Ok(port) => ports.push(port),
+                Err(reason) => reasons.push(format!("{}:{number} {reason}", nic.adapter.name())),
             }
         }
     }
-    if rails.is_empty() {
+    if ports.is_empty() {
         let layer = layer(is_ethernet);
         return Err(Error::unavailable(match reasons.is_empty() {
             true => "libibverbs finds no RDMA device".into(),
@@ -92,36 +92,41 @@ pub(crate) fn discover(
         }));
     }
     reasons.iter().for_each(|reason| host.info(reason));
-    for Rail { address, .. } in &rails {
+    for Port { address, .. } in &ports {
         host.info(format_args!("{address}, MTU {}", address.mtu));
     }
-    Ok(rails)
+    Ok(ports)
 }
 
-impl Rail {
-    /// The same rail as it is now. A link that has flapped may have another LID or GID index.
+impl Port {
+    /// The same port as it is now. A link that has flapped may have another LID or GID index.
     pub fn refreshed(&self, options: &Options) -> Result<Self, String> {
         let is_ethernet = !matches!(self.address.fabric, Fabric::Subnet(_));
-        let rail = Self::at(&self.nic, self.port, is_ethernet, options);
-        rail.map_err(|reason| format!("{} {reason}", self.address.name))
+        let port = Self::at(&self.nic, self.number, is_ethernet, options);
+        port.map_err(|reason| format!("{} {reason}", self.address.name))
     }
 
     /// A port that cannot be queried is not known to be down.
     pub fn is_down(&self) -> bool {
-        (self.nic.adapter.port(self.port)).is_ok_and(|state| !state.is_active)
+        (self.nic.adapter.port(self.number)).is_ok_and(|state| !state.is_active)
     }
 
     /// Makes a queue with room for that many pending requests and receives.
     pub fn queue(&self, requests: u32, receives: u32) -> io::Result<Box<dyn Queue>> {
-        (self.nic.adapter).queue(self.port, self.pkey, requests, receives)
+        (self.nic.adapter).queue(self.number, self.pkey, requests, receives)
     }
 
-    fn probe(nic: &Arc<Nic>, port: u8, ethernet: bool, options: &Options) -> Result<Self, String> {
-        if !options.hca.allows(nic.adapter.name(), port) {
+    fn probe(
+        nic: &Arc<Nic>,
+        number: u8,
+        ethernet: bool,
+        options: &Options,
+    ) -> Result<Self, String> {
+        if !options.hca.allows(nic.adapter.name(), number) {
             return Err(format!("is ruled out by NCCL_IB_HCA={}", options.hca.text));
         }
-        let rail = Self::at(nic, port, ethernet, options)?;
-        rail.queue(1, 1).map_err(|error| {
+        let port = Self::at(nic, number, ethernet, options)?;
+        port.queue(1, 1).map_err(|error| {
             let advice = memlock::advice(&error, memlock::LEAST_BYTES);
             let partition = match options.pkey {
                 0 => String::new(),
@@ -129,12 +134,17 @@ impl Rail {
             };
             format!("makes no reliable connection{partition}: {error}{advice}")
         })?;
-        Ok(rail)
+        Ok(port)
     }
 
-    fn at(nic: &Arc<Nic>, port: u8, is_ethernet: bool, options: &Options) -> Result<Self, String> {
+    fn at(
+        nic: &Arc<Nic>,
+        number: u8,
+        is_ethernet: bool,
+        options: &Options,
+    ) -> Result<Self, String> {
         let unreadable = |error| format!("cannot be queried: {error}");
-        let state = nic.adapter.port(port).map_err(unreadable)?;
+        let state = nic.adapter.port(number).map_err(unreadable)?;
         if state.is_ethernet != is_ethernet {
             return Err(format!("is {}", layer(state.is_ethernet)));
         }
@@ -146,14 +156,14 @@ impl Rail {
             };
             return Err(format!("is down: check its cable{or_manager}"));
         }
-        let gids = nic.adapter.gids(port).map_err(unreadable)?;
+        let gids = nic.adapter.gids(number).map_err(unreadable)?;
         let gid = match is_ethernet {
             true => choose_gid(&gids, options.gid_index)?,
             false => *(gids.iter().find(|gid| gid.index == 0)).ok_or("has no GID")?,
         };
         let ip = Ipv6Addr::from(gid.bytes);
-        let address = RailAddress {
-            name: format!("{}:{port}", nic.adapter.name()),
+        let address = PortAddress {
+            name: format!("{}:{number}", nic.adapter.name()),
             fabric: match (is_ethernet, gid.is_roce_v2, ip.to_ipv4_mapped()) {
                 (false, ..) => Fabric::Subnet((ip.to_bits() >> 64) as u64),
                 (true, false, _) => Fabric::Ethernet,
@@ -172,21 +182,21 @@ impl Rail {
         let nic = nic.clone();
         Ok(Self {
             nic,
-            port,
+            number,
             pkey: options.pkey,
             address,
         })
     }
 }
 
-impl RailAddress {
+impl PortAddress {
     /// Whether a peer's numbers can be calculated with.
     pub fn is_sane(&self) -> bool {
         let is_an_mtu = self.mtu.is_power_of_two() && (256..=4096).contains(&self.mtu);
         is_an_mtu && self.longest >= 256 && self.speed > 0 && self.name.len() <= 80
     }
 
-    /// A guess at the IP subnet: rails that share it surely reach each other, and others may.
+    /// A guess at the IP subnet: ports that share it surely reach each other, and others may.
     pub fn subnet(&self) -> (Fabric, u128) {
         let host_bits = if self.fabric == Fabric::Ipv4 { 8 } else { 64 };
         (self.fabric, u128::from_be_bytes(self.gid) >> host_bits)
@@ -207,7 +217,7 @@ impl RailAddress {
     }
 }
 
-impl fmt::Display for RailAddress {
+impl fmt::Display for PortAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (name, ip) = (&self.name, Ipv6Addr::from(self.gid).to_canonical());
         match self.fabric {

@@ -15,7 +15,7 @@ const WARN_AFTER: Duration = Duration::from_secs(30);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 
 #[derive(Debug, Default)]
-pub(super) struct Setbacks(Option<Run>);
+pub(super) struct Backoff(Option<Run>);
 
 #[derive(Clone, Copy, Debug)]
 struct Run {
@@ -26,16 +26,16 @@ struct Run {
     has_warned: bool,
 }
 
-/// What to do after a setback.
+/// What to do after a failure.
 #[derive(Debug)]
-pub(super) enum Verdict {
+pub(super) enum Decision {
     TryAgain,
     WarnAndTryAgain(Fault),
     GiveUp(Fault),
 }
 
-impl Setbacks {
-    pub(super) fn count(&mut self, fault: Fault, patience: Duration) -> Verdict {
+impl Backoff {
+    pub(super) fn count(&mut self, fault: Fault, patience: Duration) -> Decision {
         let now = Instant::now();
         let run = self.0.insert(self.recent().unwrap_or(Run {
             fault,
@@ -47,11 +47,11 @@ impl Setbacks {
         (run.fault, run.count, run.last) = (run.fault.max(fault), run.count + 1, now);
         let lasted = run.first.elapsed();
         if run.count >= FEWEST_TRIES && lasted > patience {
-            Verdict::GiveUp(run.fault)
+            Decision::GiveUp(run.fault)
         } else if lasted > WARN_AFTER && !std::mem::replace(&mut run.has_warned, true) {
-            Verdict::WarnAndTryAgain(run.fault)
+            Decision::WarnAndTryAgain(run.fault)
         } else {
-            Verdict::TryAgain
+            Decision::TryAgain
         }
     }
 
@@ -63,7 +63,7 @@ impl Setbacks {
         self.recent().is_some()
     }
 
-    /// How long to wait before the next call. The first few are made at once.
+    /// How long to wait before the next attempt. The first few are made at once.
     pub(super) fn pause(&self) -> Duration {
         let count = self.recent().map_or(0, |run| run.count);
         LONGEST_PAUSE.min(count.saturating_sub(3) * Duration::from_millis(10))

@@ -10,22 +10,22 @@ use anyccl_socket::{Dial, Endpoint, Instant, Network, PreSharedKey, Session};
 use super::paths::{Paths, Permit};
 use crate::fault::{Fault, Path};
 
-/// A call at a stopped process must not hold up those at others.
+/// An attempt to reach a stopped process must not hold up those to reach others.
 const LONGEST_PERMIT: Duration = Duration::from_secs(2);
 
-/// All that it takes to call a receiver.
+/// All that it takes to connect to a receiver.
 #[derive(Debug)]
 pub(crate) struct Target {
     pub(crate) network: Network,
     pub(crate) psk: PreSharedKey,
     pub(crate) endpoint: Endpoint,
     pub(crate) paths: Arc<Paths>,
-    /// How long the receiver's process may be stopped, while its host takes calls.
+    /// How long the receiver's process may be stopped, while its host accepts connections.
     pub(crate) stop_patience: Duration,
 }
 
 #[derive(Debug)]
-pub(super) struct Call {
+pub(super) struct Attempt {
     pub(super) dial: Option<Dial>,
     start: Instant,
     /// Whether the receiver closed the last socket, as a process does when it ends and a firewall
@@ -34,7 +34,7 @@ pub(super) struct Call {
     pub(super) permit: Option<Permit>,
 }
 
-impl Call {
+impl Attempt {
     pub(super) fn after(pause: Duration) -> Self {
         Self {
             dial: None,

@@ -1,5 +1,5 @@
-//! Makes connections. An NCCL listener serves only one, so for each caller that proves the key the
-//! accepting end starts a new one, and sends its handle over the caller's socket.
+//! Makes connections. An NCCL listener serves only one, so for each dialer that proves the key the
+//! accepting end starts a new one, and sends its handle over the dialer's socket.
 
 use anyccl_plugin_api::abi::Greeting;
 use anyccl_plugin_api::{Error, Result};
@@ -7,8 +7,8 @@ use anyccl_socket::Dial;
 use bytemuck::cast;
 
 use crate::comm::Comm;
+use crate::control::{Control, Message};
 use crate::library::Handle;
-use crate::note::{Line, Note};
 use crate::port::Port;
 use crate::tables::Pointer;
 use crate::transfer::Transfer;
@@ -17,16 +17,16 @@ use crate::transfer::Transfer;
 pub struct Listener {
     port: Port,
     socket: anyccl_socket::Listener,
-    callers: Vec<(Line, Option<(Greeting, Listening)>)>,
+    handshakes: Vec<(Control, Option<(Greeting, Listening)>)>,
 }
 
 /// The connecting end, until it is established.
-pub struct Call {
+pub struct Connecting {
     port: Port,
     greeting: Greeting,
     dial: Dial,
-    line: Option<Line>,
-    /// Every try gets the same one.
+    control: Option<Control>,
+    /// Every call of the plugin's `connect` gets the same handle, in which it may keep state.
     handle: Option<Box<Handle>>,
     transfer: Option<Transfer>,
     is_accepted: bool,
@@ -40,28 +40,30 @@ unsafe impl Send for Listening {}
 
 impl Listener {
     pub(crate) fn new(port: Port, socket: anyccl_socket::Listener) -> Self {
-        let callers = Vec::new();
+        let handshakes = Vec::new();
         Self {
             port,
             socket,
-            callers,
+            handshakes,
         }
     }
 
-    /// A caller that fails is told why, and dropped.
-    pub(crate) fn accept(&mut self) -> Result<Option<(Line, Transfer, Greeting)>> {
+    /// A dialer that fails is told why, and dropped.
+    pub(crate) fn accept(&mut self) -> Result<Option<(Control, Transfer, Greeting)>> {
         while let Some(session) = self.socket.accept()? {
-            self.callers.push((Line::new(session), None));
+            self.handshakes.push((Control::new(session), None));
         }
-        for index in (0..self.callers.len()).rev() {
-            let (line, stage) = &mut self.callers[index];
-            match answer(self.port, line, stage) {
+        for index in (0..self.handshakes.len()).rev() {
+            let (control, stage) = &mut self.handshakes[index];
+            match answer(self.port, control, stage) {
                 Ok(None) => {}
                 Ok(Some((transfer, greeting))) => {
-                    line.send(&Note::Accepted);
-                    return Ok(Some((self.callers.remove(index).0, transfer, greeting)));
+                    control.send(&Message::Accepted);
+                    return Ok(Some((self.handshakes.remove(index).0, transfer, greeting)));
                 }
-                Err(error) => (self.callers.remove(index).0).send(&Note::Refusal(error.message)),
+                Err(error) => {
+                    (self.handshakes.remove(index).0).send(&Message::Refusal(error.message))
+                }
             }
         }
         Ok(None)
@@ -70,13 +72,13 @@ impl Listener {
 
 fn answer(
     port: Port,
-    line: &mut Line,
+    control: &mut Control,
     stage: &mut Option<(Greeting, Listening)>,
 ) -> Result<Option<(Transfer, Greeting)>> {
     let Port { library, nic } = port;
-    match (line.receive()?, &stage) {
+    match (control.receive()?, &stage) {
         (None, _) => {}
-        (Some(Note::Greeting(greeting)), None) => {
+        (Some(Message::Greeting(greeting)), None) => {
             let (mut handle, _lock) = (Box::new(Handle([0; _])), nic.lock.lock());
             // SAFETY: the lock is held.
             let raw = unsafe { library.listen(nic.index, &mut handle) }?;
@@ -86,9 +88,9 @@ fn answer(
                 },
                 Listening(raw, port),
             ));
-            line.send(&Note::Handle(cast(handle.0)));
+            control.send(&Message::Handle(cast(handle.0)));
         }
-        _ => return Err(line.confused()),
+        _ => return Err(control.violation()),
     }
     let Some((greeting, listening)) = stage else {
         return Ok(None);
@@ -105,55 +107,60 @@ fn answer(
     Ok(Some((transfer, *greeting)))
 }
 
-impl Call {
+impl Connecting {
     pub fn new(port: Port, dial: Dial, greeting: Greeting) -> Self {
         Self {
             port,
             greeting,
             dial,
-            line: None,
+            control: None,
             handle: None,
             transfer: None,
             is_accepted: false,
         }
     }
 
-    /// It must not be called again after it has given anything.
-    pub fn advance(&mut self) -> Result<Option<(Line, Transfer)>> {
+    /// It must not be called again after it has returned a connection or an error.
+    pub fn advance(&mut self) -> Result<Option<(Control, Transfer)>> {
         match self.try_advance() {
             // The other end drops its half too.
             Err(error)
                 if !self.is_accepted
-                    && self.line.as_ref().is_some_and(|line| line.0.was_reset()) =>
+                    && self
+                        .control
+                        .as_ref()
+                        .is_some_and(|control| control.0.was_reset()) =>
             {
-                (self.line, self.transfer, self.handle) = (None, None, None);
+                (self.control, self.transfer, self.handle) = (None, None, None);
                 self.dial.retry(error).map(|()| None)
             }
             outcome => outcome,
         }
     }
 
-    fn try_advance(&mut self) -> Result<Option<(Line, Transfer)>> {
-        if self.line.is_none()
+    fn try_advance(&mut self) -> Result<Option<(Control, Transfer)>> {
+        if self.control.is_none()
             && let Some(session) = self.dial.advance()?
         {
-            let line = self.line.insert(Line::new(session));
-            line.send(&Note::Greeting(cast(self.greeting.bytes)));
+            let control = self.control.insert(Control::new(session));
+            control.send(&Message::Greeting(cast(self.greeting.bytes)));
         }
-        let Some(line) = &mut self.line else {
+        let Some(control) = &mut self.control else {
             return Ok(None);
         };
         while !self.is_accepted
-            && let Some(note) = line.receive()?
+            && let Some(message) = control.receive()?
         {
-            match (note, &self.handle) {
-                (Note::Handle(handle), None) => self.handle = Some(Box::new(Handle(cast(handle)))),
-                (Note::Accepted, Some(_)) => self.is_accepted = true,
-                (Note::Refusal(reason), _) => {
-                    let message = format!("{} cannot accept: {reason}", line.0.peer());
+            match (message, &self.handle) {
+                (Message::Handle(handle), None) => {
+                    self.handle = Some(Box::new(Handle(cast(handle))))
+                }
+                (Message::Accepted, Some(_)) => self.is_accepted = true,
+                (Message::Refusal(reason), _) => {
+                    let message = format!("{} cannot accept: {reason}", control.0.peer());
                     return Err(Error::failed(message));
                 }
-                _ => return Err(line.confused()),
+                _ => return Err(control.violation()),
             }
         }
         if let (Some(handle), None) = (&mut self.handle, &self.transfer) {
@@ -165,14 +172,14 @@ impl Call {
             if !raw.is_null() {
                 // SAFETY: it has just been connected.
                 self.transfer = Some(Transfer::new(unsafe { Comm::new(raw, self.port, true) })?);
-            } else if self.is_accepted && line.has_closed() {
-                let message = format!("{} closed the connection", line.0.peer());
+            } else if self.is_accepted && control.has_closed() {
+                let message = format!("{} closed the connection", control.0.peer());
                 return Err(Error::peer_lost(message));
             }
         }
         let is_done = self.is_accepted && self.transfer.is_some();
         Ok(is_done
-            .then(|| self.line.take().zip(self.transfer.take()))
+            .then(|| self.control.take().zip(self.transfer.take()))
             .flatten())
     }
 }
