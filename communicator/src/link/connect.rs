@@ -48,7 +48,7 @@ enum Stage {
     Connected(Connection),
     /// The consumer of a device link has the mapping at this address, but not the ring's location.
     Mapped(Connection, u64),
-    /// The peer seems to have gone. Its own news says why, and gets a moment to arrive first.
+    /// The peer seems to have gone. Its own error says why, and gets a moment to arrive first.
     Lost(Error, Instant),
 }
 

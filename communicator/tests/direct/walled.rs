@@ -19,7 +19,7 @@ struct Walled(Cpu);
 macro_rules! forward {
     ($($(@$unsafe:tt)? fn $name:ident($($argument:ident: $type:ty),*) -> $value:ty;)*) => {$(
         $($unsafe)? fn $name(&self, $($argument: $type),*) -> Result<$value> {
-            // SAFETY: the caller's promise, which is the same for both devices.
+            // SAFETY: these arguments are the inner device's own, and pass unchanged.
             $($unsafe)? { self.0.$name($($argument),*) }
         }
     )*};
@@ -56,7 +56,7 @@ impl Device for Walled {
     unsafe fn free(&self, kind: MemoryKind, allocation: &Allocation) -> Result<()> {
         crate::nic::note_free(allocation.device);
         let host = allocation.device & !WALL;
-        // SAFETY: the caller's promise.
+        // SAFETY: without the wall, this is the allocation that the inner device made.
         unsafe {
             self.0.free(
                 kind,
@@ -69,7 +69,7 @@ impl Device for Walled {
     }
 
     unsafe fn copy(&self, stream: Stream, to: u64, from: u64, bytes: u64) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: without the wall, both are the inner device's addresses of the same ranges.
         unsafe { self.0.copy(stream, to & !WALL, from & !WALL, bytes) }
     }
 
@@ -80,7 +80,7 @@ impl Device for Walled {
             .chain(&mut reduction.destinations)
             .for_each(|span| span.address &= !WALL);
         reduction.arithmetic.scale_address &= !WALL;
-        // SAFETY: the caller's promise.
+        // SAFETY: without the wall, every address is the inner device's for the same memory.
         unsafe { self.0.reduce(stream, &reduction) }
     }
 

@@ -28,7 +28,8 @@ pub struct Turn<'a> {
 
 impl Turns {
     pub fn take(&self) -> Turn<'_> {
-        let (mut backoff, mut watched) = (Backoff::spinning(), None);
+        let mut backoff = Backoff::spinning();
+        let mut watched = None;
         loop {
             let present = self.0.load(Relaxed);
             let mut has_lasted = || {
