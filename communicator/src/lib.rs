@@ -40,10 +40,11 @@
 mod call;
 mod communicator;
 mod device;
+mod group;
+mod library;
 mod link;
 pub mod nonblocking;
 mod runtime;
-mod schedule;
 mod vendor;
 
 pub use anyccl_control::{Cancel, UniqueId, parse_control_message};
@@ -59,8 +60,8 @@ pub use anyccl_settings::{
 pub use call::{Call, Extent, Memory, MemoryMut};
 pub use communicator::{Communicator, Statistics};
 pub use device::{Buffer, Device};
+pub use group::{Group, Pending};
 pub use runtime::{Contents, HostAddresses, PluginReport, Runtime};
-pub use schedule::{Group, Pending};
 
 /// Changes with anything that ranks must do alike: messages, plans and the link protocol.
 const BUILD: &str = concat!(env!("CARGO_PKG_VERSION"), "+", env!("SOURCE_HASH"));

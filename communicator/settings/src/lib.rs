@@ -22,5 +22,5 @@ pub use launch::{Environment, Launch};
 pub use load::{expand, host_name};
 pub use report::{OptionReport, SettingReport};
 pub use syntax::{Hidden, NameFilter, parse_bytes, parse_switch};
-pub use table::{Preference, Settings};
+pub use table::{Preference, Settings, VendorMode};
 pub use text_file::{MOST_BYTES, decode, read_small_file};

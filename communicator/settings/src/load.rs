@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyccl_host::Result;
-use anyccl_planner::{Policy, Willingness};
+use anyccl_planner::Policy;
 
 use crate::launch::{Environment, process_variables};
 use crate::sources::Sources;
@@ -86,7 +86,7 @@ impl Settings {
             timeout_origin: "the probe's timeout".into(),
             meeting_point: None,
             trace_file: None,
-            vendor: Willingness::Off,
+            vendor: crate::table::VendorMode::Off,
             ..self.clone()
         }
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyccl_host::Result;
-use anyccl_planner::{Rule, Willingness};
+use anyccl_planner::Rule;
 
 use crate::launch::Environment;
 use crate::setting::{Kind, Setting};
@@ -166,14 +166,25 @@ settings! {
             "basic" => Preference::Basic
         ], "auto";
     /// `off` keeps NCCL and RCCL away from this rank; `always` overrules the cost model
-    VENDOR => vendor: Willingness =
+    VENDOR => vendor: VendorMode =
         choice![
-            "auto" => Willingness::Auto,
-            "off" => Willingness::Off,
-            "always" => Willingness::Always
+            "auto" => VendorMode::Auto,
+            "off" => VendorMode::Off,
+            "always" => VendorMode::Always
         ], "auto";
     /// The most memory for links and scratch, for all of a process's ranks on one device
     MEMORY_LIMIT => memory_limit: u64 = SIZE, "8G";
+}
+
+/// When the user wants the vendor's library to be used.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum VendorMode {
+    /// Never.
+    Off,
+    /// Unless the cost model expects anyccl's own plan to be faster.
+    Auto,
+    /// Whenever it gives the right result.
+    Always,
 }
 
 /// Which executor the user wants on a GPU.

@@ -4,12 +4,13 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
+use anyccl_host::VendorCommunicator;
 use anyccl_scheduler::{
-    Backoff, Client, Connector, End, EndKey, Label, Observer, Origin, Queue, Traffic, Transfer,
+    Backoff, Client, Connector, End, EndKey, Observer, Queue, Traffic, Transfer,
 };
 
 use super::watch::mismatch;
-use super::{Handle, Wait};
+use super::{Handle, Inner, Wait};
 use crate::{Error, Result};
 
 impl Client for Handle {
@@ -21,6 +22,10 @@ impl Client for Handle {
     #[inline]
     fn admit(&self) -> Result<()> {
         self.condition.check_deaths_unless_receiving()
+    }
+
+    fn check(&self) -> Result<()> {
+        Inner::check(self)
     }
 
     fn await_streams(&self) -> Result<()> {
@@ -39,14 +44,25 @@ impl Client for Handle {
         self.condition.release();
     }
 
-    /// A vendor's library would run the collective first.
-    fn may_be_overtaken(&self, label: &Label) -> bool {
-        self.island.get().is_some_and(|island| match label.origin {
-            Origin::Gather(_) | Origin::Scatter(_) => true,
-            // Another vendor's ranks may make theirs of sends and receives, and so cut nothing.
-            Origin::AllToAll => island.handover.is_one_island(),
-            Origin::Itself | Origin::Barrier | Origin::Exchange => false,
-        })
+    fn library(&self) -> Option<&VendorCommunicator> {
+        Some(&self.library.get()?.communicator)
+    }
+
+    fn admit_to_library<'a>(&self, mut calls: impl Iterator<Item = &'a Transfer>) -> Result<()> {
+        let Some(library) = self.library.get() else {
+            return Ok(());
+        };
+        let mut recent = library.recent_calls.lock();
+        let Some((peer, call)) = calls.find_map(|call| Some((recent.enter(call)?, call))) else {
+            return Ok(());
+        };
+        let error = Error::usage(format_args!(
+            "{} made another call than {}, which called {}; the log and later errors show both calls",
+            self.condition.describe(peer),
+            self.condition.describe(self.condition.rank),
+            call.label,
+        ));
+        Err(self.condition.fail_for_mismatch(peer, error))
     }
 }
 
@@ -100,6 +116,7 @@ impl Observer for Handle {
         add(&self.counters.sent, traffic.bytes_sent);
         add(&self.counters.received, traffic.bytes_received);
         add(&self.counters.chunks, traffic.chunks);
+        add(&self.counters.vendor_calls, traffic.library_calls);
     }
 
     fn captured(&self, opens_places: bool) {

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 
 use super::Hold;
 use super::trace::TraceFile;
-use crate::vendor::Tie;
+use crate::library::VendorGroup;
 use crate::{Device, Error, ErrorKind, Result, Settings};
 
 /// What the caller and the control thread share. None of its methods waits for a peer or calls a
@@ -28,8 +28,8 @@ pub(crate) struct Condition {
     pub hold: Hold,
     /// Whether its ranks can reduce 8-bit floats together.
     pub float8: OnceLock<Result<()>>,
-    /// What fails with it, if a vendor's library serves any of its ranks.
-    pub tie: OnceLock<Tie>,
+    /// Set at start-up on every rank, if a vendor's library serves any of them.
+    pub vendor_group: OnceLock<VendorGroup>,
     pub(super) trace_file: Option<TraceFile>,
     pub(super) control_thread: Waker,
     pub(super) this: Weak<Self>,
@@ -73,7 +73,7 @@ impl Condition {
             state,
             hold: Hold::new(settings, device),
             float8: OnceLock::new(),
-            tie: OnceLock::new(),
+            vendor_group: OnceLock::new(),
             trace_file: settings.trace_file.as_deref().map(TraceFile::new),
             control_thread,
             this: this.clone(),
@@ -139,12 +139,6 @@ impl Condition {
     /// Fails this rank because `peer` has made another call. The control thread then finds out
     /// which, and tells the other ranks. Until it has, the failure is `error`.
     pub fn fail_for_mismatch(&self, peer: Rank, error: Error) -> Error {
-        if let Some(tie @ Tie::Rail { whole, .. }) = self.tie.get()
-            && let Some(whole) = whole.upgrade()
-        {
-            // That has the calls as the user made them.
-            return whole.fail_for_mismatch(tie.name(peer), error);
-        }
         if !self.has_failed() {
             let _ = self.mismatched_peer.set(peer);
         }
@@ -161,8 +155,7 @@ impl Condition {
     /// Records a failure, and the error that the other ranks get, if any. Returns the first failure.
     pub fn stop(&self, error: Error, peer_error: Option<Error>) -> Error {
         let (error, is_first) = self.record(error, peer_error);
-        // A rail's streams are released with those of its whole.
-        if is_first && !self.is_rail() {
+        if is_first {
             self.watch_held_streams();
         }
         error
@@ -230,13 +223,14 @@ impl Condition {
 
     /// Writes the recent calls to the trace file, if there is one.
     pub(super) fn write_trace(&self) {
-        if let Some(file) = self.trace_file.as_ref().filter(|_| !self.is_rail()) {
+        if let Some(file) = &self.trace_file {
             file.append(&self.recorder, self.state.failure());
         }
     }
 
-    fn is_rail(&self) -> bool {
-        matches!(self.tie.get(), Some(Tie::Rail { .. }))
+    /// Whether this rank shares a vendor's library with others.
+    pub(super) fn has_library(&self) -> bool {
+        (self.vendor_group.get()).is_some_and(VendorGroup::has_library)
     }
 
     /// Returns the first failure, and whether it is this one.
@@ -244,7 +238,7 @@ impl Condition {
         let (error, is_first) = self.state.stop(error, peer_error);
         let peer_error = self.state.peer_error();
         if is_first {
-            if peer_error.is_some() && self.own_exit().is_none() && !self.is_rail() {
+            if peer_error.is_some() && self.own_exit().is_none() {
                 self.warn_of(error);
             }
             if peer_error.is_some() {
@@ -252,9 +246,6 @@ impl Condition {
             }
             self.control_thread.wake();
             self.links.stop_pumps();
-            if let Some(tie) = self.tie.get() {
-                tie.stop(error, peer_error);
-            }
         }
         (error.clone(), is_first)
     }

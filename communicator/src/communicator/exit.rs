@@ -78,10 +78,8 @@ impl Inner {
     /// Stops this rank, but for the connections with the last chunks of calls that it has finished.
     pub(super) fn give_up(&self, reason: ExitReason) -> Vec<Leftover> {
         // While a queue is locked no call starts, whose stream could overwrite those chunks.
-        let parts = [self].into_iter().chain(self.rail());
-        let parts = Vec::from_iter(parts.map(|part| (part, part.queue.try_lock())));
-        let leftovers = (parts.iter()).flat_map(|(part, held)| part.leftovers(held.is_some()));
-        let leftovers = Vec::from_iter(leftovers);
+        let locked = self.queue.try_lock();
+        let leftovers = self.leftovers(locked.is_some());
         self.condition.give_up(reason);
         leftovers
     }

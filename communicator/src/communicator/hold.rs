@@ -52,15 +52,13 @@ impl Hold {
 impl Condition {
     /// Lets the streams run on, with garbage for output, if the communicator has stopped.
     pub fn release(&self) {
-        let Some(failure) = self.state.failure() else {
-            return;
-        };
-        if !self.state.claim_release() {
+        if !self.has_failed() || !self.state.claim_release() {
             return;
         }
         self.let_failure_spread();
+        // The links first, so that they carry nothing of what aborted kernels leave.
         let busy = self.links.release();
-        self.tie.get().inspect(|tie| tie.release(failure));
+        self.vendor_group.get().inspect(|group| group.abort());
         let has_gates = self.state.has_gates();
         if !busy.is_empty() || has_gates && self.own_exit() != Some(ExitReason::Finished) {
             self.keep_raising(busy);
@@ -119,9 +117,9 @@ impl Condition {
         }
     }
 
-    /// Waits until the island's other ranks know of a failure, before its library is aborted.
+    /// Waits until the vendor group's other ranks know of a failure, before its library is aborted.
     fn let_failure_spread(&self) {
-        if self.tie.get().is_some_and(|tie| tie.has_library()) {
+        if self.has_library() {
             self.await_explanation();
             let age = self
                 .hold
@@ -140,7 +138,7 @@ fn watch(condition: &Weak<Condition>) -> Option<()> {
         let pause = (failed.elapsed() / 8).as_millis().clamp(2, 250) as u64;
         std::thread::sleep(Duration::from_millis(pause));
         let condition = condition.upgrade()?;
-        let (hold, tie) = (&condition.hold, condition.tie.get());
+        let hold = &condition.hold;
         if condition.state.is_released() {
             return None;
         }
@@ -150,9 +148,9 @@ fn watch(condition: &Weak<Condition>) -> Option<()> {
             return None;
         }
         // The library may be waiting for a peer in the caller's thread. The gates still hold.
-        if let Some(tie) = tie.filter(|_| is_starting) {
+        if let Some(group) = condition.vendor_group.get().filter(|_| is_starting) {
             condition.let_failure_spread();
-            tie.abort_library();
+            group.abort();
         }
         let Some(limit) = hold.exit_after else {
             continue;

@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use anyccl_control::{Contact, Control, Joiner, Members, Names, Welcome};
 use anyccl_host::Float8;
-use anyccl_planner::{Member, Offer, Policy, Rank, RouteKind, Topology};
+use anyccl_planner::{Member, Policy, Rank, RouteKind, Topology};
 use anyccl_plugin_api::abi::{Address, FEATURE_OPEN_PLACES};
 use anyccl_scheduler::{Queue, QueueOptions};
+use anyccl_settings::VendorMode;
 use anyccl_socket::Key;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -16,6 +17,7 @@ use super::monitor::Monitor;
 use super::{Communicator, Condition, Inner, float8, member, misconfigured, proximity};
 use crate::link::{LinkSetup, direct_ports};
 use crate::runtime::Cores;
+use crate::vendor::Offer;
 use crate::{BUILD, Cancel, Device, Error, Result, Runtime, UniqueId, vendor};
 
 /// What a rank needs of the others before it can describe itself.
@@ -153,7 +155,7 @@ pub(super) fn assemble(
         queue: Queue::new(device.core().clone(), agreed.topology, links, options).map_err(fail)?,
         link_setup: Mutex::new(agreed.link_setup),
         control: Mutex::new(control),
-        island: Default::default(),
+        library: Default::default(),
         counters: Default::default(),
         runtime: runtime.clone(),
         device: device.clone(),
@@ -186,7 +188,8 @@ fn agree(
         knows_places: !device.context().has_fused()
             || device.context().has_feature(FEATURE_OPEN_PLACES),
         offer: device.context().vendor_alias().map(|alias| Offer {
-            willingness: settings.vendor,
+            is_off: settings.vendor == VendorMode::Off,
+            is_forced: settings.vendor == VendorMode::Always,
             alias,
         }),
     };

@@ -33,8 +33,8 @@ pub(crate) use hold::Hold;
 use parking_lot::Mutex;
 pub(crate) use watch::Wait;
 
+use crate::library::Library;
 use crate::link::{self, LinkSetup};
-use crate::vendor::{Island, Tie};
 use crate::{Device, Error, ErrorKind, Result, Runtime};
 
 /// One rank of a set of ranks that make calls together.
@@ -69,8 +69,8 @@ pub(crate) struct Inner {
     link_setup: Mutex<LinkSetup>,
     /// Its lock is held for the whole of a submission. Neither `check` nor `abort` needs it.
     pub queue: Queue,
-    /// Set at start-up on every rank, if a vendor's library serves any of them.
-    pub island: OnceLock<Box<Island>>,
+    /// Set at start-up, if this rank shares a vendor's library with others.
+    pub library: OnceLock<Library>,
     /// Its lock is held for the whole of an all-gather or a shrink.
     pub control: Mutex<Control>,
     secret: Key,
@@ -162,11 +162,6 @@ impl Communicator {
     pub fn name_ranks(&self, numbers: &[u32]) -> Result<()> {
         let members = &self.0.condition.members;
         *members.names.write() = Names::new(numbers, self.size())?;
-        if let Some(rail) = self.0.rail().map(|rail| &rail.condition)
-            && let Some(Tie::Rail { names, .. }) = rail.tie.get()
-        {
-            *rail.members.names.write() = names.iter().map(|&rank| members.name_of(rank)).collect();
-        }
         Ok(())
     }
 
@@ -219,7 +214,7 @@ impl Communicator {
         }
         let (condition, leftovers) = (&self.0.condition, self.0.give_up(reason));
         // A vendor's aborted kernels hand their peers garbage, so those must fail first.
-        if condition.tie.get().is_some_and(Tie::has_library) && condition.may_have_work() {
+        if condition.has_library() && condition.may_have_work() {
             let rank = condition.describe(condition.rank);
             condition.fail_peers(Error::remote(format_args!("{rank} aborted during a call")));
         }
@@ -242,8 +237,8 @@ impl Communicator {
 impl Inner {
     pub fn check(&self) -> Result<()> {
         self.condition.status()?;
-        if let Some(island) = self.island.get() {
-            island.check(&self.condition)?;
+        if let Some(group) = self.condition.vendor_group.get() {
+            (group.check(&self.queue.state)).map_err(|error| self.condition.fail(error))?;
         }
         watch::device_fault(&self.condition).map_err(|error| self.condition.fail(error))
     }
@@ -273,9 +268,6 @@ impl Inner {
 
     /// A peer for which chunks wait for the network.
     fn unsent(&self) -> Option<Rank> {
-        if let Some(peer) = self.rail().and_then(Inner::unsent) {
-            return Some(peer);
-        }
         let ends = self.condition.links.ends();
         let unsent = ends.iter().find(|end| end.has_unsent());
         unsent
@@ -283,18 +275,13 @@ impl Inner {
             .map(|end| end.key.peer)
     }
 
-    fn rail(&self) -> Option<&Inner> {
-        Some(&self.island.get()?.rail.as_ref()?.0)
-    }
-
     fn statistics(&self) -> Statistics {
-        let rail = self.rail().map(Inner::statistics).unwrap_or_default();
         Statistics {
             calls: self.counters.calls.load(Relaxed),
             vendor_calls: self.counters.vendor_calls.load(Relaxed),
-            bytes_sent: self.counters.sent.load(Relaxed) + rail.bytes_sent,
-            bytes_received: self.counters.received.load(Relaxed) + rail.bytes_received,
-            link_bytes: self.queue.memory_bytes() + rail.link_bytes,
+            bytes_sent: self.counters.sent.load(Relaxed),
+            bytes_received: self.counters.received.load(Relaxed),
+            link_bytes: self.queue.memory_bytes(),
         }
     }
 
@@ -371,8 +358,8 @@ impl Drop for Inner {
             self.condition.give_up(ExitReason::Aborted);
         } else if self.finish_unattended() {
             self.condition.announce_exit(ExitReason::Finished);
-            // First, or giving up would abort its parts.
-            self.island.take();
+            // First, or giving up would abort it.
+            self.library.take();
             // A graph that is replayed from now on must end at once.
             self.condition.give_up(ExitReason::Finished);
         }

@@ -55,7 +55,7 @@ impl Monitor {
             mismatched_peer: condition.mismatched_peer(),
             own_exit: condition.own_exit(),
             is_closing: turn.is_closing,
-            uses_vendor: condition.tie.get().is_some(),
+            uses_vendor: condition.vendor_group.get().is_some(),
             process: &|| Vec::from_iter(Condition::all().iter().map(|c| c.recorder.clone())),
             now: turn.now,
             call_time: std::time::Instant::now(),
@@ -67,10 +67,11 @@ impl Monitor {
         match self.diagnosis.advance(&snapshot) {
             Some(Failure::Local(error)) => drop(condition.fail(error)),
             Some(Failure::Joint(error)) => joint = Some(error),
-            None if let Some(tie) = condition.tie.get().filter(|_| is_running()) => {
-                let _ = tie
-                    .inspect(condition)
-                    .map_err(|error| condition.fail(error));
+            None if let Some(group) = condition.vendor_group.get().filter(|_| is_running()) => {
+                let checked = group.check_exits(&condition.members);
+                if let Err(error) = checked.and_then(|()| group.check(&condition.state)) {
+                    condition.fail(error);
+                }
             }
             None => {}
         }

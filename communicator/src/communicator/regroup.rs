@@ -143,7 +143,7 @@ impl Communicator {
     }
 
     /// A split that starts no vendor's library.
-    pub(crate) fn split_plain(
+    fn split_plain(
         &self,
         color: Option<u32>,
         key: i32,

@@ -98,6 +98,7 @@ impl<'a> Instance<'a> {
         Plan {
             algorithm: self.algorithm().name(),
             lanes,
+            pipeline: None,
         }
     }
 }

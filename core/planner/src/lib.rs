@@ -43,8 +43,10 @@ mod expand;
 
 // Costs and choices.
 mod cost;
-mod handover;
 mod message;
+mod vendor;
+
+// The entry point.
 mod topology;
 
 /// What steps and chunks cost, for a simulator that shares the cost model's view of the hardware.
@@ -61,7 +63,6 @@ pub use cluster::{Cluster, Executor, Placement};
 pub use cost::limits::THREAD_BYTES;
 pub use cost::{Candidate, Explanation, Prediction};
 pub use error::Error;
-pub use handover::{Handover, Location, Move, Offer, Segment, Way, Willingness, vendor_islands};
 pub use member::*;
 pub use order::{Visit, stream_order};
 pub use plan::*;
@@ -69,3 +70,4 @@ pub use route::{Route, RouteKind};
 pub use rules::{Rule, is_plugin_name};
 pub use shape::*;
 pub use topology::Topology;
+pub use vendor::VendorGroups;

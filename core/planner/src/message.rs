@@ -13,7 +13,7 @@ use crate::{
 };
 
 /// The class of every link that carries messages. No algorithm has it.
-pub(crate) const CLASS: LinkClass = LinkClass(u8::MAX);
+pub(crate) const CLASS: LinkClass = LinkClass(255);
 /// The role of sending lanes; receiving lanes have the next. No algorithm has them.
 const SEND_ROLE: u8 = u8::MAX - ROLES as u8;
 
@@ -91,6 +91,7 @@ pub(crate) fn plan(cluster: &Cluster, shape: &Shape, rank: Rank) -> Plan {
         }
     };
     Plan {
+        pipeline: None,
         algorithm: "message",
         lanes: (0..lanes).map(lane).collect(),
     }

@@ -1,6 +1,8 @@
+use std::ops::Range;
+
 use anyccl_plugin_api::abi::Arithmetic;
 
-use crate::{DataType, Rank};
+use crate::{DataType, Rank, Shape};
 
 /// One rank's part of a call.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -9,6 +11,8 @@ pub struct Plan {
     pub algorithm: &'static str,
     /// The lanes, which advance independently and have distinct tracks.
     pub lanes: Vec<Lane>,
+    /// What it has instead of lanes, if a vendor's library has a part in the call.
+    pub pipeline: Option<Pipeline>,
 }
 
 /// Names a lane across calls. Lanes of a group with the same track run one after another.
@@ -170,7 +174,7 @@ pub struct LinkKey {
 
 /// What a link is for. The class fixes the size of its slots.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct LinkClass(pub u8);
+pub struct LinkClass(pub u16);
 
 /// When a step's round comes, on an executor that runs a call's lanes in one stream.
 ///
@@ -193,6 +197,107 @@ impl Turn {
             phase,
             round,
             stage,
+        }
+    }
+}
+
+/// Cuts a call into segments, and passes each through the phases.
+///
+/// In one round, the library's phases run one after another, and a phase on links runs beside them.
+/// A round starts once the one before has ended. No phase needs a later one of its round, so the
+/// two may also share a hardware queue.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Pipeline {
+    /// In the order in which they start within a round. Every rank has as many.
+    pub phases: Vec<Phase>,
+    /// The bytes that input and output advance by from one segment to the next.
+    pub stride: u64,
+    /// The scratch memory of one segment. Segments take two such blocks in turn.
+    pub scratch_bytes: u64,
+}
+
+/// Calls that start as one group, once for each segment.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Phase {
+    /// The segments that it serves.
+    pub segments: Range<u64>,
+    /// Segment `s` passes it in round `s + lag`.
+    pub lag: u64,
+    /// The calls, with their locations in segment zero.
+    pub calls: Vec<Subcall>,
+    /// Who runs them.
+    pub runner: Runner,
+}
+
+/// Who runs the calls of a phase.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Runner {
+    /// The library, among the ranks of a vendor group.
+    Library,
+    /// anyccl, among the ranks of a cross group, by one of these plans for each call.
+    Links(Vec<Plan>),
+}
+
+/// A call within a phase.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Subcall {
+    /// What it does. A root or a peer is a position in the group that runs it.
+    pub shape: Shape,
+    /// What it reads.
+    pub input: Location,
+    /// What it writes.
+    pub output: Location,
+}
+
+/// A buffer of a subcall, as an offset in bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Location {
+    /// This rank does not use that side of the subcall.
+    Nowhere,
+    /// In the whole call's input.
+    Input(u64),
+    /// In the whole call's output.
+    Output(u64),
+    /// In the pipeline's scratch memory.
+    Scratch(u64),
+}
+
+impl Phase {
+    /// The plan of each of its calls, or none if a library runs them.
+    pub fn plans(&self) -> &[Plan] {
+        match &self.runner {
+            Runner::Library => &[],
+            Runner::Links(plans) => plans,
+        }
+    }
+}
+
+impl Pipeline {
+    /// How many rounds it takes.
+    pub fn rounds(&self) -> u64 {
+        let ends = self.phases.iter().map(|p| p.segments.end + p.lag);
+        ends.max().unwrap_or(0)
+    }
+
+    /// The phases that run in `round`, each as its index and its segment.
+    pub fn round(&self, round: u64) -> impl Iterator<Item = (usize, u64)> {
+        let phases = self.phases.iter().enumerate();
+        phases.filter_map(move |(index, phase)| {
+            let segment = round.checked_sub(phase.lag)?;
+            phase
+                .segments
+                .contains(&segment)
+                .then_some((index, segment))
+        })
+    }
+
+    /// Where a subcall's buffer lies in `segment`.
+    pub fn locate(&self, at: Location, segment: u64) -> Location {
+        match at {
+            Location::Nowhere => at,
+            Location::Input(at) => Location::Input(at + segment * self.stride),
+            Location::Output(at) => Location::Output(at + segment * self.stride),
+            Location::Scratch(at) => Location::Scratch(at + segment % 2 * self.scratch_bytes),
         }
     }
 }

@@ -1,15 +1,15 @@
 //! The planner's entry point.
 
 use std::ops::Deref;
+use std::sync::OnceLock;
 use std::time::Duration;
 
-use crate::algorithms::MOST_DIRECT_RANKS;
 use crate::allowed::Allowed;
-use crate::cost::{Choice, CostModel, Explanation, duration, shard_weights};
+use crate::cost::{Choice, CostModel, Explanation, duration};
 use crate::message::{self, Stripes};
 use crate::rules::MOST_RULES;
+use crate::vendor::{VendorGroups, VendorPlanner};
 use crate::{Cluster, Error, LinkClass, Member, Operation, Plan, Policy, Rank, Selection, Shape};
-use crate::{grouping, window};
 
 /// The most channels that a policy may ask for.
 const MOST_CHANNELS: u32 = 256;
@@ -21,6 +21,7 @@ const MOST_CHUNK_BYTES: u64 = 1 << 30;
 pub struct Topology {
     cluster: Cluster,
     cost: CostModel,
+    vendor: OnceLock<VendorPlanner>,
 }
 
 impl Deref for Topology {
@@ -38,14 +39,24 @@ impl Topology {
             return Err(Error::NoRanks);
         }
         policy.check()?;
-        let cost = CostModel::new(Allowed::parse(&policy.algorithms)?);
-        let mut cluster = Cluster::new(members, policy);
-        cluster.check_routes()?;
-        cluster.islands = grouping::find_islands(&cluster);
-        if cluster.size() <= MOST_DIRECT_RANKS {
-            cluster.shard_weights = shard_weights(&cluster);
-        }
-        Ok(Self { cluster, cost })
+        let (cluster, cost) = CostModel::with_cluster(members, policy)?;
+        Ok(Self {
+            cluster,
+            cost,
+            vendor: OnceLock::new(),
+        })
+    }
+
+    /// Gives the libraries of the `served` vendor groups a part in the plans. With `always`, the
+    /// cost model keeps no call from them. All ranks must do this alike, once, before they plan.
+    pub fn use_libraries(&self, served: &[Vec<Rank>], always: bool) -> &VendorGroups {
+        let planner = || VendorPlanner::new(VendorGroups::new(self.size(), served), always);
+        &self.vendor.get_or_init(planner).groups
+    }
+
+    /// The vendor groups, if a library serves any rank.
+    pub fn vendor_groups(&self) -> Option<&VendorGroups> {
+        self.vendor.get().map(|planner| &planner.groups)
     }
 
     /// The size of each slot of the links of `class` between two ranks, in either direction.
@@ -53,9 +64,8 @@ impl Topology {
         if class == message::CLASS {
             return Stripes::between(self, a, b).slot_bytes;
         }
-        self.cost
-            .budget(self, window::algorithm_of(class))
-            .slot_bytes
+        let cross = self.vendor.get().and_then(|v| v.slot_bytes(self, a, class));
+        cross.unwrap_or_else(|| self.cost.slot_bytes(self, class))
     }
 
     /// The part that `rank` plays in a call.
@@ -79,6 +89,15 @@ impl Topology {
         selection: Selection,
     ) -> Result<Plan, Error> {
         self.check_shape(shape, Some(rank))?;
+        let own_seconds = || self.estimate(shape, Rank(0)).as_secs_f64();
+        if let Some(vendor) = self
+            .vendor
+            .get()
+            .filter(|_| selection == Selection::default())
+            && let Some(plan) = vendor.plan(self, shape, rank, own_seconds)?
+        {
+            return Ok(plan);
+        }
         if shape.operation.peer().is_some() {
             return Ok(message::plan(self, shape, rank));
         }

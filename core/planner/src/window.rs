@@ -373,7 +373,7 @@ impl<'a> Window<'a> {
                 let class = (self.instance.index * ROLES + usize::from(from.0)) * ROLES;
                 Place::Link(LinkKey {
                     peer,
-                    class: LinkClass(class as u8 + to.0),
+                    class: LinkClass(class as u16 + u16::from(to.0)),
                     channel: self.channel as u16,
                 })
             }

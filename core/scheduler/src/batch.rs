@@ -1,5 +1,6 @@
 //! A communicator's calls in a group, and how they are made ready to run.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -24,8 +25,6 @@ pub struct Batch<C> {
     /// Their distinct streams. `None` means the queue's own stream, or on a host device what
     /// [`HostCalls`] says.
     pub streams: SmallVec<[Option<LiveStream>; 1]>,
-    /// Whether the caller has recorded the calls itself, as a part of a larger group.
-    pub is_recorded: bool,
 }
 
 /// The batches of a group, in the order of [`Queue::order`].
@@ -46,11 +45,12 @@ pub(crate) struct Prepared<'a, C: Client> {
     pub queue: &'a Queue,
     pub resources: MutexGuard<'a, Resources>,
     pub parts: &'a mut [Part],
-    pub streams: &'a [Option<LiveStream>],
-    /// Whether it was recorded under this lock, so that dropping it ends the group.
-    pub records: bool,
+    pub streams: Cow<'a, [Option<LiveStream>]>,
+    /// Whether the observer has been shown it, so that dropping it ends the group.
+    pub is_recorded: bool,
     pub tasks: SmallVec<[Task; 1]>,
-    copies: Vec<(DeviceSlice, DeviceSlice)>,
+    /// The rank's copies to itself, as destination and source.
+    pub copies: Vec<(DeviceSlice, DeviceSlice)>,
 }
 
 /// Messages of ever new sizes must not grow the cache without bound.
@@ -64,7 +64,6 @@ impl<C: Client> Batch<C> {
             comm: comm.clone(),
             parts: SmallVec::new(),
             streams: SmallVec::new(),
-            is_recorded: false,
         }
     }
 
@@ -104,7 +103,6 @@ impl<C> Clone for Batch<C> {
             comm: self.comm.clone(),
             parts: self.parts.clone(),
             streams: self.streams.clone(),
-            is_recorded: self.is_recorded,
         }
     }
 }
@@ -118,11 +116,23 @@ impl<'a, C: Client> Prepared<'a, C> {
             queue,
             resources: queue.lock(),
             parts: &mut batch.parts,
-            streams: &batch.streams,
-            records: !batch.is_recorded,
+            streams: Cow::Borrowed(&batch.streams),
+            is_recorded: false,
             tasks: SmallVec::new(),
             copies: Vec::new(),
         }
+    }
+
+    /// Gives the transfers their places, and shows them to the observer.
+    #[inline]
+    pub fn record(&mut self) {
+        self.resources.record(self.comm, self.parts);
+        self.is_recorded = true;
+    }
+
+    #[inline]
+    pub fn has_pipeline(&self) -> bool {
+        (self.tasks.iter()).any(|task| task.bound.plan.pipeline.is_some())
     }
 
     /// The lanes of all tasks, with those of one track together and in the order of their calls.
@@ -166,7 +176,7 @@ impl<'a, C: Client> Prepared<'a, C> {
     #[inline]
     pub fn announce(&self) {
         let mut traffic = Traffic {
-            transfers: self.tasks.len() as u64,
+            transfers: self.tasks.iter().filter(|task| !task.is_subcall).count() as u64,
             ..Traffic::default()
         };
         for used in self.uses() {
@@ -210,7 +220,7 @@ impl<'a, C: Client> Prepared<'a, C> {
 impl<C: Client> Drop for Prepared<'_, C> {
     #[inline]
     fn drop(&mut self) {
-        if self.records {
+        if self.is_recorded {
             self.comm.end();
         }
     }

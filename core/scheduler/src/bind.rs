@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use anyccl_host::{DeviceSlice, Error, ErrorKind, Result};
-use anyccl_planner::{Operand, Place, Plan, Reducer, Shape, Step, Track};
+use anyccl_planner::{Operand, Phase, Place, Plan, Reducer, Shape, Step, Track};
 use anyccl_plugin_api::abi::{self, Arithmetic, Operator, Reduction, Span};
 
 use crate::call::{Transfer, overlap};
@@ -18,6 +18,9 @@ pub(crate) struct BoundPlan {
     /// One for each lane of `plan`.
     pub lanes: Vec<BoundLane>,
     pub uses: Vec<LinkUse>,
+    /// For each phase of its pipeline, the plans of the subcalls that run on links.
+    pub subplans: Vec<Vec<Arc<BoundPlan>>>,
+    pub pipeline_scratch: Option<Arc<Block>>,
     /// How many bytes of the input and of the output its steps reach.
     reach: [u64; 2],
 }
@@ -73,6 +76,8 @@ pub(crate) struct Task {
     pub arithmetic: Arithmetic,
     /// Whether the call may write to its input.
     pub is_in_place: bool,
+    /// Whether it is a part of another task's pipeline.
+    pub is_subcall: bool,
     input: u64,
     output: u64,
     output_flags: u32,
@@ -91,7 +96,11 @@ const UNCACHED_BYTES: u64 = 8 << 20;
 
 /// Every link end that a plan uses, some of them more than once.
 pub(crate) fn ends(plan: &Plan) -> impl Iterator<Item = EndKey> {
-    let loops = plan.lanes.iter().flat_map(|lane| &lane.loops);
+    let phases = plan.pipeline.iter().flat_map(|pipeline| &pipeline.phases);
+    let plans = phases.flat_map(Phase::plans).chain([plan]);
+    let loops = plans
+        .flat_map(|plan| &plan.lanes)
+        .flat_map(|lane| &lane.loops);
     let operands = loops.flat_map(|each| &each.steps).flat_map(operands);
     operands.filter_map(|(operand, direction)| Some((operand.link()?, direction)))
 }
@@ -143,6 +152,8 @@ impl BoundPlan {
             shape,
             plan,
             uses: binder.uses,
+            subplans: Vec::new(),
+            pipeline_scratch: None,
             reach: binder.reach,
         }
     }
@@ -234,8 +245,9 @@ impl Task {
             && shape.count * shape.data_type.bytes() >= UNCACHED_BYTES;
         Ok(Self {
             bound,
-            signature: transfer.label.signature(transfer.place.unwrap_or_default()),
+            signature: transfer.label.signature(transfer.place),
             is_in_place: overlap(&input.range(), &output.range()),
+            is_subcall: false,
             arithmetic: Arithmetic {
                 data_type: shape.data_type,
                 operator: match shape.operation.reducer() {

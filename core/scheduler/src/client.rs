@@ -1,8 +1,8 @@
 //! What the scheduler asks of a queue's owner.
 
-use anyccl_host::{Error, Result};
+use anyccl_host::{Error, Result, VendorCommunicator};
 
-use crate::call::{Label, Part, Transfer, transfers};
+use crate::call::{Part, Transfer, transfers};
 use crate::link::{End, EndKey};
 use crate::queue::{Queue, Resources};
 
@@ -13,6 +13,9 @@ pub trait Client: Connector + Observer + Send + Sync {
 
     /// Fails if the group that has just been recorded must not run.
     fn admit(&self) -> Result<()>;
+
+    /// Fails if the communicator has failed, or its devices or library have found a failure.
+    fn check(&self) -> Result<()>;
 
     /// Waits until the queue's work on streams is done, or has failed.
     fn await_streams(&self) -> Result<()>;
@@ -26,9 +29,12 @@ pub trait Client: Connector + Observer + Send + Sync {
     /// Lets the streams run on, if the communicator has failed.
     fn release(&self);
 
-    /// Whether a later collective of the same group could overtake this transfer. Every rank then
-    /// cuts the group between the two, in case some rank's buffers overlap.
-    fn may_be_overtaken(&self, label: &Label) -> bool;
+    /// Its communicator in its vendor's library, unless it is alone in its vendor group.
+    fn library(&self) -> Option<&VendorCommunicator>;
+
+    /// Fails if another rank of its vendor group has given the library something else than these
+    /// transfers, which the library would not notice.
+    fn admit_to_library<'a>(&self, transfers: impl Iterator<Item = &'a Transfer>) -> Result<()>;
 }
 
 /// Makes links.
@@ -47,7 +53,7 @@ pub trait Observer {
     /// The last group was refused, and the other ranks will see nothing of it.
     fn retract(&self);
 
-    /// The last group is about to run.
+    /// The last group, or a part of it, is about to run.
     fn submitted(&self, traffic: Traffic);
 
     /// A graph captures the last group instead. With `opens_places`, its places change as
@@ -58,7 +64,7 @@ pub trait Observer {
     fn end(&self);
 }
 
-/// What a group moves through one rank's links.
+/// What one rank does for a group, or for a part of one.
 #[derive(Clone, Copy, Default)]
 pub struct Traffic {
     /// The number of its transfers.
@@ -69,24 +75,26 @@ pub struct Traffic {
     pub bytes_received: u64,
     /// The chunks of both directions.
     pub chunks: u64,
+    /// The calls that a vendor's library gets.
+    pub library_calls: u64,
 }
 
 impl Resources {
-    /// Gives a group's transfers their places, unless they have one, and shows them to `observer`.
+    /// Gives a group's transfers their places, and shows them to `observer`.
     /// [`Observer::end`] must follow.
     #[inline]
-    pub fn record(&mut self, observer: &impl Observer, parts: &mut [Part]) {
+    pub(crate) fn record(&mut self, observer: &impl Observer, parts: &mut [Part]) {
         self.sequence.begin_group();
         for part in parts.iter_mut() {
             if let Part::Transfer(Transfer { place, label, .. }) = part {
-                place.get_or_insert_with(|| self.sequence.advance(label));
+                *place = self.sequence.advance(label);
             }
         }
         observer.begin(transfers(parts));
     }
 
     /// Takes the last group back, if the communicator goes on without it.
-    pub fn retract(&mut self, comm: &impl Client) {
+    pub(crate) fn retract(&mut self, comm: &impl Client) {
         if !comm.queue().state.has_failed() {
             self.sequence.retract_group();
             comm.retract();
@@ -94,7 +102,7 @@ impl Resources {
     }
 
     /// Notes that a graph captures the last group. Returns whether its places are to be opened.
-    pub fn note_capture(&mut self, observer: &impl Observer) -> bool {
+    pub(crate) fn note_capture(&mut self, observer: &impl Observer) -> bool {
         self.streams.was_captured = true;
         let opens_places = self.sequence.note_capture();
         observer.captured(opens_places);

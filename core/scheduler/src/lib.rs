@@ -9,6 +9,7 @@
 //! 3. The batches of one device form a submission, and one of three executors runs it: on the
 //!    calling thread, as one fused launch, or as basic stream operations. All follow one link
 //!    protocol, so each rank chooses its own, call by call.
+//!    A plan with a pipeline goes there round by round, between the calls of a vendor's library.
 //! 4. Progress threads move the chunks of links that cross a network.
 //!
 //! The scheduler does no I/O of its own. Whoever owns a queue implements [`Client`].
@@ -20,9 +21,11 @@ mod bind;
 mod call;
 mod client;
 mod device;
+mod dispatch;
 mod executor;
 mod link;
 mod memory;
+mod pipeline;
 mod pool;
 mod queue;
 pub mod stages;

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
 use anyccl_host::{LiveStream, OwnedEvent, Result};
-use anyccl_planner::{Member, Plan, Rank, Topology, Track};
+use anyccl_planner::{Member, Plan, Rank, Shape, Topology, Track};
 use anyccl_plugin_api::abi::{FEATURE_WEIGHTS, MemoryKind};
 use parking_lot::{Mutex, MutexGuard};
 use rustc_hash::FxHashMap;
@@ -69,6 +69,8 @@ pub struct Resources {
     pub(crate) arrays: Arrays,
     /// Lanes of one track never run at once, so they share their scratch memory.
     scratch: HashMap<Track, Option<Arc<Block>>>,
+    /// Nor do pipelines.
+    pipeline_scratch: Option<Arc<Block>>,
     /// The bounce buffer of groups whose buffers overlap.
     pub(crate) bounce: Option<Arc<Block>>,
     /// That of the last capture with such a group, whose graph owns it.
@@ -97,6 +99,7 @@ impl Queue {
             pool: Pool::default(),
             arrays: Arrays::default(),
             scratch: HashMap::new(),
+            pipeline_scratch: None,
             bounce: None,
             captured_bounce: None,
         };
@@ -160,7 +163,7 @@ impl Queue {
     }
 
     /// Replaces `scratch` by a larger block, unless it has `bytes`.
-    pub fn grow_scratch(&self, scratch: &mut Option<Arc<Block>>, bytes: u64) -> Result<()> {
+    pub(crate) fn grow_scratch(&self, scratch: &mut Option<Arc<Block>>, bytes: u64) -> Result<()> {
         if scratch.as_ref().map_or(0, |block| block.allocation.bytes) < bytes {
             // Doubling bounds what the smaller blocks, which plans and graphs keep, add up to.
             let bytes = bytes.max(64 << 10).next_power_of_two();
@@ -172,7 +175,12 @@ impl Queue {
     }
 
     /// Has the graph that captures `stream` keep `value`, and all else that its replays use.
-    pub fn retain(&self, stream: LiveStream, uses_links: bool, value: impl Send) -> Result<()> {
+    pub(crate) fn retain(
+        &self,
+        stream: LiveStream,
+        uses_links: bool,
+        value: impl Send,
+    ) -> Result<()> {
         // The arena holds the fence for as long as anyone else does, so dropping this calls no device.
         let kept = (self.state.add_graph(uses_links), value, self.fence.clone());
         self.device.context.retain(stream, kept)
@@ -180,7 +188,17 @@ impl Queue {
 
     /// Caches a plan whose links have been made.
     pub(crate) fn bind(&self, resources: &mut Resources, key: PlanKey, plan: Plan) -> Result<()> {
-        let (shape, _) = key;
+        tracing::info!(
+            target: "TUNING",
+            "communicator {}: {:?} runs as {} on {} lanes",
+            self.name, key.0, plan.algorithm, plan.lanes.len(),
+        );
+        let bound = self.bound(resources, key.0, plan)?;
+        resources.plans.insert(key, bound);
+        Ok(())
+    }
+
+    fn bound(&self, resources: &mut Resources, shape: Shape, plan: Plan) -> Result<Arc<BoundPlan>> {
         let size = self.topology.size();
         let plan = match self.device.context.has_feature(FEATURE_WEIGHTS) {
             true => plan,
@@ -192,14 +210,18 @@ impl Queue {
             self.grow_scratch(block, lane.scratch_bytes)?;
             scratch.push(block.clone().filter(|_| lane.scratch_bytes > 0));
         }
-        tracing::info!(
-            target: "TUNING",
-            "communicator {}: {shape:?} runs as {} on {} lanes",
-            self.name, plan.algorithm, plan.lanes.len(),
-        );
-        let bound = BoundPlan::new(shape, plan, size, &self.links, scratch);
-        resources.plans.insert(key, Arc::new(bound));
-        Ok(())
+        let mut bound = BoundPlan::new(shape, plan, size, &self.links, scratch);
+        if let Some(pipeline) = &bound.plan.pipeline {
+            for phase in &pipeline.phases {
+                let subplans = phase.calls.iter().zip(phase.plans());
+                let subplans =
+                    subplans.map(|(call, plan)| self.bound(resources, call.shape, plan.clone()));
+                bound.subplans.push(subplans.collect::<Result<_>>()?);
+            }
+            self.grow_scratch(&mut resources.pipeline_scratch, 2 * pipeline.scratch_bytes)?;
+            bound.pipeline_scratch = resources.pipeline_scratch.clone();
+        }
+        Ok(Arc::new(bound))
     }
 }
 

@@ -29,11 +29,25 @@ pub(crate) struct Submission<'a, 'b, C: Client> {
     pub turn: Option<Turn<'a>>,
 }
 
-impl<C: Client> Submission<'_, '_, C> {
+impl<'a, 'b, C: Client> Submission<'a, 'b, C> {
+    /// A submission for the calling thread.
+    #[inline]
+    pub fn new(batches: &'b mut [Prepared<'a, C>]) -> Self {
+        Self {
+            device: &batches[0].queue.device,
+            batches,
+            executor: Executor::Host,
+            streams: SmallVec::new(),
+            side_streams: Vec::new(),
+            capture: None,
+            turn: None,
+        }
+    }
+
     /// Finds the streams and their capture. Nothing is enqueued yet.
     pub fn find_streams(&mut self) -> Result<()> {
         for batch in self.batches.iter_mut() {
-            for stream in batch.streams {
+            for stream in batch.streams.iter() {
                 let stream = stream.map_or_else(|| batch.resources.streams.own(0), Ok)?;
                 if !self.streams.contains(&stream) {
                     self.streams.push(stream);
@@ -64,9 +78,8 @@ impl<C: Client> Submission<'_, '_, C> {
     /// Enqueues all that comes before the executor's work.
     pub fn open(&mut self) -> Result<()> {
         let stream = self.streams[0];
-        self.join(&self.streams[1..], &[stream])?;
+        self.follow_earlier_work()?;
         for batch in self.batches.iter_mut() {
-            batch.resources.streams.follow(stream, self.capture)?;
             batch.copy_to_self(stream)?;
             match self.capture {
                 Some(_) => give_to_graph(batch, stream)?,
@@ -74,6 +87,14 @@ impl<C: Client> Submission<'_, '_, C> {
             }
         }
         Ok(())
+    }
+
+    /// Makes the first stream follow the others, and the earlier work of the queues.
+    pub fn follow_earlier_work(&mut self) -> Result<()> {
+        let stream = self.streams[0];
+        self.join(&self.streams[1..], &[stream])?;
+        let mut batches = self.batches.iter_mut();
+        batches.try_for_each(|batch| batch.resources.streams.follow(stream, self.capture))
     }
 
     /// Enqueues all that comes after the executor's work.

@@ -84,6 +84,11 @@ impl Calls {
         self.journal().thread
     }
 
+    /// How many groups have started.
+    pub fn groups(&self) -> u64 {
+        self.journal().last_group()
+    }
+
     /// Whether the caller has yet to return from the last group.
     #[inline]
     pub fn is_open(&self) -> bool {

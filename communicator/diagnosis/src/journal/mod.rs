@@ -152,7 +152,7 @@ impl Journal {
         self.entries.push_back(Entry {
             label: *label,
             selection,
-            place: transfer.place.unwrap_or_default(),
+            place: transfer.place,
             prefix,
             in_series: [
                 among_all.unwrap_or_default(),

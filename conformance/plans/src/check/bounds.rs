@@ -4,9 +4,17 @@ use std::collections::HashSet;
 
 use anyccl_plugin_api::abi::MAX_OPERANDS;
 
-use anyccl_planner::{Lane, Operand, Operation, Place, Plan, Rank, Shape, Step, Topology};
+use anyccl_planner::{Lane, Location, Operand, Operation, Pipeline, Place, Plan, Rank, Shape};
+use anyccl_planner::{Step, Subcall, Topology};
 
-pub fn check(topology: &Topology, shape: &Shape, rank: Rank, plan: &Plan) -> Result<(), String> {
+/// `buffers` has the bytes of the input and of the output that the plan may touch.
+pub fn check(
+    topology: &Topology,
+    shape: &Shape,
+    rank: Rank,
+    plan: &Plan,
+    buffers: (u64, u64),
+) -> Result<(), String> {
     let mut tracks = HashSet::new();
     for lane in &plan.lanes {
         require(tracks.insert(lane.track), "two lanes have one track")?;
@@ -26,6 +34,7 @@ pub fn check(topology: &Topology, shape: &Shape, rank: Rank, plan: &Plan) -> Res
                 rank,
                 lane,
                 rounds: each.rounds,
+                buffers,
             };
             for step in &each.steps {
                 limits
@@ -33,6 +42,34 @@ pub fn check(topology: &Topology, shape: &Shape, rank: Rank, plan: &Plan) -> Res
                     .map_err(|why| format!("{why}, in {step:?}"))?;
             }
         }
+    }
+    Ok(())
+}
+
+/// Checks that a subcall stays within the `buffers` of its call and the pipeline's scratch memory,
+/// up to `last_segment`. It uses so many bytes as `used`.
+pub fn check_subcall(
+    pipeline: &Pipeline,
+    call: &Subcall,
+    last_segment: u64,
+    used: (u64, u64),
+    buffers: (u64, u64),
+) -> Result<(), String> {
+    let writes_input = used.1 > 0 && matches!(call.output, Location::Input(_));
+    require(!writes_input, "the input is written")?;
+    let advance = last_segment * pipeline.stride;
+    for (location, bytes) in [(call.input, used.0), (call.output, used.1)] {
+        let (start, limit) = match location {
+            Location::Nowhere => (0, 0),
+            Location::Input(at) => (at + advance, buffers.0),
+            Location::Output(at) => (at + advance, buffers.1),
+            Location::Scratch(at) => (at, pipeline.scratch_bytes),
+        };
+        require(
+            bytes == 0 || start + bytes <= limit,
+            "a subcall runs past its buffer or scratch",
+        )
+        .map_err(|why| format!("{why}, in {call:?}"))?;
     }
     Ok(())
 }
@@ -56,6 +93,7 @@ struct Limits<'a> {
     rank: Rank,
     lane: &'a Lane,
     rounds: u64,
+    buffers: (u64, u64),
 }
 
 impl Limits<'_> {
@@ -96,7 +134,7 @@ impl Limits<'_> {
     fn check_operand(&self, operand: &Operand, count: u64, written: bool) -> Result<(), String> {
         let size = self.topology.size();
         let element = operand.element_bytes(self.shape.data_type);
-        let (input, output) = buffer_bytes(self.shape, self.rank, size);
+        let (input, output) = self.buffers;
         let in_buffer = matches!(operand.place, Place::Input(_) | Place::Output(_));
         let may_be_wide = self.shape.data_type.is_narrow() && !in_buffer;
         require(may_be_wide || !operand.wide, "an operand cannot be wide")?;

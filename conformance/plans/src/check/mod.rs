@@ -9,23 +9,27 @@
 //! - in place and out of place, no two lanes race, and each element of each output is made of
 //!   exactly the right inputs, scaled once and divided once, with equal bits on all ranks;
 //! - in an average of floats, the weight of each source is the number of inputs in it;
-//! - in reproducible mode that element is the fixed tree, rounded once.
+//! - in reproducible mode that element is the fixed tree, rounded once;
+//! - in a pipeline, the ranks of a vendor group give their library matching calls, which race with
+//!   nothing on the links. The library is taken to compute what each call is defined to.
 //!
 //! A step waits only for its own links, so whether a group ends and what it computes do not depend
 //! on the order in which ready lanes run. One run therefore stands for all.
 
 mod bounds;
+mod machine;
 mod memory;
 mod outputs;
+mod pipeline;
 mod progress;
 mod terms;
-mod values;
 
 use std::collections::{BTreeMap, HashMap};
 
 use anyccl_plugin_api::abi::LINK_SLOTS;
 
-use anyccl_planner::{Error, LinkKey, Plan, Rank, Shape, Topology, Track};
+use anyccl_planner::{Error, LinkKey, Plan, Rank, Runner, Shape, Topology, Track};
+use machine::Machine;
 
 /// For each rank, its calls in order, each with its plan.
 #[derive(Clone, Debug)]
@@ -83,6 +87,12 @@ impl Group {
             .collect::<Result<_, _>>()
             .map(Self)
     }
+
+    /// How many lanes all of its plans have.
+    fn lanes(&self) -> usize {
+        let plans = self.0.iter().flatten();
+        plans.map(|(_, plan)| plan.lanes.len()).sum()
+    }
 }
 
 impl<'a> Checker<'a> {
@@ -106,21 +116,56 @@ impl<'a> Checker<'a> {
                 self.check_bounds(shape, rank, plan)?;
             }
         }
-        for in_place in [false, true] {
-            values::check(self.topology, group, in_place)?;
+        let plans = || group.0.iter().flatten().map(|(_, plan)| plan);
+        if plans().any(|plan| plan.pipeline.is_some()) {
+            return pipeline::check(self.topology, group);
         }
-        let streams: [fn(Rank) -> bool; 3] = [|_| true, |rank| rank.0 % 2 == 0, |_| false];
-        for slots in [1, LINK_SLOTS] {
-            for has_stream in streams {
-                progress::run(group, slots, has_stream, |_| Ok(()))?;
+        for in_place in [false, true] {
+            let mut machine = Machine::new(self.topology, group, in_place, group.lanes())?;
+            machine.run(group)?;
+            machine.check_outputs(self.topology, group)?;
+        }
+        progress::check(group)
+    }
+
+    /// Checks one plan's form, bounds and use of links, in a time that its rounds add nothing to.
+    pub fn check_bounds(&mut self, shape: &Shape, rank: Rank, plan: &Plan) -> Result<(), Fault> {
+        let buffers = bounds::buffer_bytes(shape, rank, self.topology.size());
+        self.check_lanes(shape, rank, plan, buffers)?;
+        let Some(pipeline) = &plan.pipeline else {
+            return Ok(());
+        };
+        let groups = self
+            .topology
+            .vendor_groups()
+            .filter(|_| plan.lanes.is_empty());
+        let misplaced = "a pipeline needs vendor groups, and no lanes beside it";
+        let groups = groups.ok_or_else(|| FaultKind::Bounds.on(rank, misplaced))?;
+        for phase in &pipeline.phases {
+            for (index, call) in phase.calls.iter().enumerate() {
+                let (own, size) = match phase.runner {
+                    Runner::Library => (groups.position(rank), groups.group(rank).len()),
+                    Runner::Links(_) => (groups.index(rank), groups.all().len()),
+                };
+                let used = bounds::buffer_bytes(&call.shape, own, size as u32);
+                bounds::check_subcall(pipeline, call, phase.segments.end - 1, used, buffers)
+                    .map_err(|why| FaultKind::Bounds.on(rank, why))?;
+                if let Some(plan) = phase.plans().get(index) {
+                    self.check_lanes(&call.shape, rank, plan, used)?;
+                }
             }
         }
         Ok(())
     }
 
-    /// Checks one plan's form, bounds and use of links, in a time that its rounds add nothing to.
-    pub fn check_bounds(&mut self, shape: &Shape, rank: Rank, plan: &Plan) -> Result<(), Fault> {
-        bounds::check(self.topology, shape, rank, plan)
+    fn check_lanes(
+        &mut self,
+        shape: &Shape,
+        rank: Rank,
+        plan: &Plan,
+        buffers: (u64, u64),
+    ) -> Result<(), Fault> {
+        bounds::check(self.topology, shape, rank, plan, buffers)
             .map_err(|why| FaultKind::Bounds.on(rank, why))?;
         for lane in &plan.lanes {
             let scratch = self.scratch[rank.index()].entry(lane.track).or_default();

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use super::{Fault, FaultKind, Group};
 use anyccl_planner::{LinkKey, Rank, Shape, Step, Track, stream_order};
+use anyccl_plugin_api::abi::LINK_SLOTS;
 
 /// A step whose links are ready.
 #[derive(Clone, Copy)]
@@ -28,6 +29,17 @@ pub fn link_name(rank: Rank, (key, sends): (LinkKey, bool)) -> LinkName {
     } else {
         (key.peer, LinkKey { peer: rank, ..key })
     }
+}
+
+/// Shows that the group ends with short and with real links, on every mix of executors.
+pub fn check(group: &Group) -> Result<(), Fault> {
+    let streams: [fn(Rank) -> bool; 3] = [|_| true, |rank| rank.0 % 2 == 0, |_| false];
+    for slots in [1, LINK_SLOTS] {
+        for has_stream in streams {
+            run(group, slots, has_stream, |_| Ok(()))?;
+        }
+    }
+    Ok(())
 }
 
 /// Calls `take` for every step, in an order that links of `slots` slots allow.

@@ -6,12 +6,14 @@ use std::time::Duration;
 use super::budget::{LEAST, share_memory};
 use super::hardware::duration;
 use super::measure::Profiles;
+use super::shard_weights::shard_weights;
 use super::tuning::{Budget, first_near_fastest, tune};
-use crate::algorithms::ALGORITHMS;
+use crate::algorithms::{ALGORITHMS, MOST_DIRECT_RANKS};
 use crate::allowed::Allowed;
 use crate::expand::Tuning;
 use crate::instance::Instance;
-use crate::{Cluster, Error, Plan, Rank, Selection, Shape};
+use crate::{Cluster, Error, LinkClass, Member, Plan, Policy, Rank, Selection, Shape};
+use crate::{grouping, window};
 
 /// Why a collective gets its plan.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -81,12 +83,25 @@ pub(crate) struct CostModel {
 }
 
 impl CostModel {
-    pub fn new(allowed: Allowed) -> Self {
-        Self {
-            allowed,
+    /// Checks that every pair of ranks has a transport, and derives what the algorithms need.
+    pub fn with_cluster(members: Vec<Member>, policy: Policy) -> Result<(Cluster, Self), Error> {
+        let model = Self {
+            allowed: Allowed::parse(&policy.algorithms)?,
             profiles: Profiles::default(),
             budgets: OnceLock::new(),
+        };
+        let mut cluster = Cluster::new(members, policy);
+        cluster.check_routes()?;
+        cluster.islands = grouping::find_islands(&cluster);
+        if cluster.size() <= MOST_DIRECT_RANKS {
+            cluster.shard_weights = shard_weights(&cluster);
         }
+        Ok((cluster, model))
+    }
+
+    /// The size of each slot of an algorithm's links of `class`.
+    pub fn slot_bytes(&self, cluster: &Cluster, class: LinkClass) -> u64 {
+        self.budget(cluster, window::algorithm_of(class)).slot_bytes
     }
 
     /// The fastest way to run a collective.
@@ -129,7 +144,7 @@ impl CostModel {
     }
 
     /// The budget of `ALGORITHMS[algorithm]`.
-    pub fn budget(&self, cluster: &Cluster, algorithm: usize) -> Budget {
+    fn budget(&self, cluster: &Cluster, algorithm: usize) -> Budget {
         let share = || share_memory(cluster, &self.allowed, &self.profiles);
         let budgets = self.budgets.get_or_init(share);
         budgets.get(algorithm).copied().unwrap_or(LEAST)

@@ -15,4 +15,3 @@ mod tuning;
 pub(crate) use choice::CostModel;
 pub use choice::{Candidate, Choice, Explanation, Prediction};
 pub(crate) use hardware::duration;
-pub(crate) use shard_weights::shard_weights;

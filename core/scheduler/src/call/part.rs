@@ -32,7 +32,7 @@ pub struct Transfer {
     /// What the user asked for.
     pub label: Label,
     /// Its place in the communicator's sequence, once it has been recorded.
-    pub place: Option<u16>,
+    pub place: u16,
     /// Whether its input and output overlap without being in place.
     pub overlaps_itself: bool,
     /// The algorithms that it may use.
@@ -68,7 +68,7 @@ impl Transfer {
         Self {
             shape,
             label: Label::whole(shape),
-            place: None,
+            place: 0,
             overlaps_itself: false,
             selection: Selection::default(),
             input,

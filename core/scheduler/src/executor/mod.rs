@@ -41,15 +41,7 @@ pub(crate) fn assign<'a, 'b, C: Client>(
         batches.sort_by_cached_key(|batch| targets.iter().position(|t| *t == target(batch)));
     }
     for batches in batches.chunk_by_mut(|a, b| target(a) == target(b)) {
-        let mut submission = Submission {
-            device: &batches[0].queue.device,
-            batches,
-            executor: Executor::Host,
-            streams: SmallVec::new(),
-            side_streams: Vec::new(),
-            capture: None,
-            turn: None,
-        };
+        let mut submission = Submission::new(batches);
         if target(&submission.batches[0]).is_some() {
             submission.find_streams()?;
             submission.executor = choose_for_streams(&submission);

@@ -17,6 +17,7 @@ use smallvec::SmallVec;
 
 use crate::batch::{Batch, Batches, HostCalls};
 use crate::client::{Client, fail_all};
+use crate::submit::submit;
 
 /// Says where the parts of one call of a group are.
 #[derive(Clone, Copy)]
@@ -39,13 +40,8 @@ pub fn are_needed<C: Client>(batches: &[Batch<C>]) -> bool {
         || batches.iter().any(must_be_cut)
 }
 
-/// Has `start` start each stage in turn. `added` has the group's calls in order.
-pub fn run<C: Client>(
-    batches: &[Batch<C>],
-    added: &[CallParts],
-    calls: HostCalls,
-    start: impl Fn(&mut [Batch<C>]) -> Result<()>,
-) -> Result<()> {
+/// Submits each stage in turn. `added` has the group's calls in order.
+pub fn run<C: Client>(batches: &[Batch<C>], added: &[CallParts], calls: HostCalls) -> Result<()> {
     batches.iter().try_for_each(|b| b.copies().map(drop))?;
     let streams = streams(batches, calls)?;
     let nodes = nodes(batches, added);
@@ -75,10 +71,10 @@ pub fn run<C: Client>(
             Batch {
                 parts: own.iter().map(|(_, node)| node.part).collect(),
                 streams: streams[index].iter().copied().map(Some).collect(),
-                ..Batch::new(&batches[index].comm)
+                comm: batches[index].comm.clone(),
             }
         });
-        match start(&mut Batches::from_iter(stage)) {
+        match submit(&mut Batches::from_iter(stage), calls) {
             Err(error) if number > 0 => {
                 return Err(fail_all(batches.iter().map(|batch| &*batch.comm), error));
             }

@@ -6,7 +6,7 @@ use anyccl_host::DeviceSlice;
 use anyccl_planner::Operation;
 
 use crate::batch::Batch;
-use crate::call::{Part, overlap};
+use crate::call::{Origin, Part, overlap};
 use crate::client::Client;
 
 /// A part, with the indices of its batch and its call.
@@ -77,6 +77,16 @@ pub(super) fn is_planned_collective(part: &Part) -> bool {
 }
 
 /// Whether a later collective must go in a later stage than this part, whatever their buffers.
+/// A vendor's library would run the collective first, so every rank cuts in case one must.
 pub(super) fn ends_stage<C: Client>(batch: &Batch<C>, part: &Part) -> bool {
-    matches!(part, Part::Transfer(transfer) if batch.comm.may_be_overtaken(&transfer.label))
+    let groups = batch.comm.queue().topology.vendor_groups();
+    let (Some(groups), Part::Transfer(transfer)) = (groups, part) else {
+        return false;
+    };
+    match transfer.label.origin {
+        Origin::Gather(_) | Origin::Scatter(_) => true,
+        // Another vendor's ranks may make theirs of sends and receives, and so cut nothing.
+        Origin::AllToAll => groups.are_one(),
+        Origin::Itself | Origin::Barrier | Origin::Exchange => false,
+    }
 }

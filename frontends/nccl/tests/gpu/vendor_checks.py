@@ -1,6 +1,6 @@
 """A rank of the vendor suite: the real NCCL inside anyccl, which is preloaded in its place.
 
-The argument has a character for each rank: `.` is a CPU rank, and a letter names the island of a
+The argument has a character for each rank: `.` is a CPU rank, and a letter names the vendor group of a
 GPU rank. Each poses to NCCL as a host, so that all can share one GPU.
 """
 
@@ -167,7 +167,7 @@ def graph() -> None:
 def real_nccl_ran() -> str:
     """By NCCL's own log, since anyccl alone would give the same results."""
     ours = OUR_LOG.read_text()
-    uses = re.findall(r"the island of .*", ours)
+    uses = re.findall(r"the vendor group of .*", ours)
     if ON_GPU:
         expect(len(uses) == 1 and "uses NCCL" in uses[0], f"anyccl logged {uses}")
         theirs = NCCLS_LOG.read_text() if NCCLS_LOG.exists() else ""

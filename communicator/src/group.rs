@@ -8,7 +8,6 @@ use anyccl_scheduler::stages::{self, CallParts};
 use anyccl_scheduler::{self as scheduler, Backoff, Batch, Batches, HostCalls};
 use smallvec::SmallVec;
 
-use super::handover;
 use crate::call::Call;
 use crate::communicator::{Communicator, Handle};
 
@@ -99,14 +98,12 @@ impl<'a> Group<'a> {
 
     /// Whether all the links that the calls need exist, so that starting them waits for no peer.
     pub fn is_connected(&self) -> bool {
-        // A vendor's library connects when it likes.
-        handover::own_share(&self.batches).is_none()
-            && self.batches.iter().all(scheduler::is_connected)
+        self.batches.iter().all(scheduler::is_connected)
     }
 
     /// Makes the links that the calls need. It waits for the peers to start their matching calls.
     pub fn connect(&self) -> Result<()> {
-        self.make_links(&[]).map_err(|error| self.explain(error))
+        scheduler::connect(&self.batches, false).map_err(|error| self.explain(error))
     }
 
     /// How long the cost model expects the calls to take.
@@ -185,33 +182,20 @@ impl<'a> Group<'a> {
                 batch.comm.condition.hold.waiters.fetch_add(1, Relaxed);
             }
         }
-        let submit = |batches: &mut [Batch<Handle>]| match batches
-            .iter()
-            .any(|b| b.comm.island.get().is_some())
-        {
-            true => handover::start(batches, calls),
-            false => scheduler::submit(batches, calls),
-        };
         let outcome = if self.may_overlap && stages::are_needed(&self.batches) {
             // A peer whose buffers are apart makes all the links before it runs any call.
             let connected = match self.is_connected() {
                 true => Ok(()),
-                false => self.make_links(&self.batches),
+                false => scheduler::connect(&self.batches, true),
             };
-            connected.and_then(|()| stages::run(&self.batches, &self.calls, calls, submit))
+            connected.and_then(|()| stages::run(&self.batches, &self.calls, calls))
         } else {
-            submit(&mut self.batches)
+            scheduler::submit(&mut self.batches, calls)
         };
         for batch in self.batches.iter().filter(|b| !waits && is_blocking(b)) {
             batch.comm.condition.hold.waiters.fetch_sub(1, Relaxed);
         }
         outcome.map_err(|error| self.explain(error))
-    }
-
-    /// `shown` is as in [`scheduler::connect`].
-    fn make_links(&self, shown: &[Batch<Handle>]) -> Result<()> {
-        let own = handover::own_share(&self.batches);
-        scheduler::connect(own.as_ref().unwrap_or(&self.batches), shown)
     }
 
     #[cold]

@@ -1,4 +1,4 @@
-//! Checks the calls that an island's ranks hand to their library, which checks nothing.
+//! Checks the calls that a vendor group's ranks hand to their library, which checks nothing.
 //!
 //! Each rank writes the signature of every such call into shared memory, and then reads its peers'
 //! for the same call. Of two ranks at least one sees the other's, and does not submit a call that
@@ -26,26 +26,26 @@ const NUMBER_BITS: u32 = 20;
 
 /// For each rank: a word that shows it is there, a ring of its collectives, and for each peer one of
 /// its sends and one of its receives.
-pub(crate) struct Ledger {
+pub(crate) struct RecentCalls {
     words: NonNull<[AtomicU64]>,
-    island: Vec<Rank>,
+    group: Vec<Rank>,
     own: usize,
     /// How many calls this rank has written to each of its rings.
     counts: Vec<u64>,
 }
 
-/// The ledger's name, which is removed on drop.
-pub(super) struct Name(PathBuf);
+/// The file's name, which is removed on drop.
+pub(crate) struct Name(PathBuf);
 
 // SAFETY: it owns a mapping of atomics, which any thread may use.
-unsafe impl Send for Ledger {}
+unsafe impl Send for RecentCalls {}
 
-impl Ledger {
-    /// Makes or opens the ledger of an `island` of the communicator with this `id`.
-    pub(super) fn open(id: [u8; 8], island: &[Rank], rank: Rank) -> Result<(Self, Name)> {
-        let (id, rings) = (u64::from_le_bytes(id), 1 + 2 * island.len());
-        let name = Name(format!("/dev/shm/anyccl-{id:016x}-{}", island[0].0).into());
-        let length = island.len() * (1 + rings * DEPTH as usize);
+impl RecentCalls {
+    /// Makes or opens the file of a vendor `group` of the communicator with this `id`.
+    pub(crate) fn open(id: [u8; 8], group: &[Rank], rank: Rank) -> Result<(Self, Name)> {
+        let (id, rings) = (u64::from_le_bytes(id), 1 + 2 * group.len());
+        let name = Name(format!("/dev/shm/anyccl-{id:016x}-{}", group[0].0).into());
+        let length = group.len() * (1 + rings * DEPTH as usize);
         let map = || -> std::io::Result<_> {
             let mut options = OpenOptions::new();
             options.read(true).write(true).create(true).mode(0o600);
@@ -60,29 +60,31 @@ impl Ledger {
         };
         let start = map().map_err(|error| Error::system("make a file in /dev/shm", error))?;
         let start = NonNull::new(start.cast()).expect("no mapping is at zero");
-        let ledger = Self {
+        let calls = Self {
             words: NonNull::slice_from_raw_parts(start, length),
-            own: island.partition_point(|&other| other < rank),
-            island: island.to_vec(),
+            own: group.partition_point(|&other| other < rank),
+            group: group.to_vec(),
             counts: vec![0; rings],
         };
         // The ranks' next exchange publishes it.
-        ledger.words()[ledger.own].store(1, SeqCst);
-        Ok((ledger, name))
+        calls.words()[calls.own].store(1, SeqCst);
+        Ok((calls, name))
     }
 
     /// Fails unless every rank has opened this very file.
-    pub(super) fn check_shared(&self) -> Result<()> {
-        let marks = &self.words()[..self.island.len()];
+    pub(crate) fn check_shared(&self) -> Result<()> {
+        let marks = &self.words()[..self.group.len()];
         match marks.iter().all(|mark| mark.load(SeqCst) == 1) {
             true => Ok(()),
-            false => Err(Error::usage("the island's ranks do not share /dev/shm")),
+            false => Err(Error::usage(
+                "the ranks of the vendor group do not share /dev/shm",
+            )),
         }
     }
 
     /// Enters this rank's next call, and returns a peer whose own differs.
     pub fn enter(&mut self, call: &Transfer) -> Option<Rank> {
-        let place = |peer| self.island.partition_point(|&other| other < peer);
+        let place = |peer| self.group.partition_point(|&other| other < peer);
         let (ring, their_ring, peers) = match call.shape.operation {
             Operation::Send(to) => (
                 1 + 2 * place(to),
@@ -94,16 +96,13 @@ impl Ledger {
                 1 + 2 * self.own,
                 place(from)..place(from) + 1,
             ),
-            _ => (0, 0, 0..self.island.len()),
+            _ => (0, 0, 0..self.group.len()),
         };
         self.counts[ring] += 1;
         let (count, numbers) = (self.counts[ring], (1 << NUMBER_BITS) - 1);
         // Zero is an entry that was never written.
         let low = (call.label.hash >> 32) & !numbers | (1 + count % numbers);
-        let entry = tag(
-            call.label.signature(call.place.unwrap_or_default()),
-            low as u32,
-        );
+        let entry = tag(call.label.signature(call.place), low as u32);
         self.entry(self.own, ring, count).store(entry, Relaxed);
         // With the same on a peer, at least one of the two loads sees the other's store.
         fence(SeqCst);
@@ -111,15 +110,12 @@ impl Ledger {
             let theirs = self.entry(peer, their_ring, count).load(Relaxed);
             (theirs ^ entry) & numbers == 0 && !tags_match(theirs, entry)
         };
-        peers
-            .into_iter()
-            .find(differs)
-            .map(|peer| self.island[peer])
+        peers.into_iter().find(differs).map(|peer| self.group[peer])
     }
 
     fn entry(&self, rank: usize, ring: usize, count: u64) -> &AtomicU64 {
         let ring = (rank * self.counts.len() + ring) as u64;
-        &self.words()[self.island.len() + (ring * DEPTH + count % DEPTH) as usize]
+        &self.words()[self.group.len() + (ring * DEPTH + count % DEPTH) as usize]
     }
 
     fn words(&self) -> &[AtomicU64] {
@@ -128,7 +124,7 @@ impl Ledger {
     }
 }
 
-impl Drop for Ledger {
+impl Drop for RecentCalls {
     fn drop(&mut self) {
         // SAFETY: this is the mapping that `open` made, and nothing borrows it any more.
         let _ = unsafe { rustix::mm::munmap(self.words.as_ptr().cast(), 8 * self.words.len()) };

@@ -1,0 +1,301 @@
+//! Runs a group in which a vendor's library has a part.
+//!
+//! The ranks of a communicator may group its calls differently, and a GPU may have one queue for
+//! all streams. So every rank enqueues in one order:
+//!
+//! 1. Communicator by communicator and round by round, its *head*: the collectives up to the last
+//!    that cannot be part of 2 or 3.
+//! 2. The other calls of the communicators that one library serves, as one group of the library's.
+//! 3. The remaining calls, as one group on links.
+//!
+//! Where there is more than step 2, each communicator gets a stream of its own.
+
+mod library;
+mod rounds;
+
+use std::mem::take;
+
+use anyccl_host::{DeviceSlice, LiveStream, Result};
+use anyccl_planner::{DataType, Operation, VendorGroups};
+use library::LibraryGroup;
+use rounds::{Round, rounds};
+use smallvec::SmallVec;
+
+use crate::batch::{HostCalls, Prepared};
+use crate::bind::Task;
+use crate::call::{Transfer, transfers};
+use crate::client::{Client, Traffic, fail_all};
+use crate::dispatch::dispatch;
+use crate::submission::Submission;
+
+/// What is left to enqueue of one batch.
+#[derive(Default)]
+struct Agenda {
+    head: Vec<(Transfer, Task)>,
+    /// The calls of step 2.
+    for_library: SmallVec<[Transfer; 1]>,
+    /// Those of step 3.
+    on_links: SmallVec<[Task; 1]>,
+    copies: Vec<(DeviceSlice, DeviceSlice)>,
+    /// As in `Submission`. Empty for a batch that has only step 3.
+    streams: SmallVec<[LiveStream; 2]>,
+    capture: Option<u64>,
+}
+
+/// `batches` must be in the order of their queues, and are so again on return.
+pub(crate) fn run<C: Client>(batches: &mut [Prepared<'_, C>], calls: HostCalls) -> Result<()> {
+    let mut agendas = SmallVec::<[_; 1]>::from_iter(batches.iter_mut().map(Agenda::take));
+    let only_passes = |(batch, agenda): (&Prepared<'_, C>, &Agenda)| {
+        agenda.head.is_empty() && !agenda.for_library.is_empty() && !batch.queue.device.is_host
+    };
+    let is_direct = batches.len() == 1 || batches.iter().zip(&agendas).all(only_passes);
+    for (batch, agenda) in batches.iter_mut().zip(&mut agendas) {
+        agenda.find_streams(batch, calls, is_direct)?;
+    }
+    let queues = SmallVec::<[_; 1]>::from_iter(batches.iter().map(|batch| batch.queue));
+    let _gates = SmallVec::<[_; 1]>::from_iter(queues.iter().map(|q| q.device.arena.enqueuing()));
+    let comms = SmallVec::<[_; 1]>::from_iter(batches.iter().map(|batch| batch.comm));
+    let fail = |error| fail_all(comms.iter().copied(), error);
+    let mut outcome = enqueue(batches, &mut agendas, calls).map_err(fail);
+    // Even after an error, so that the fences follow whatever was enqueued.
+    for (batch, agenda) in batches.iter_mut().zip(&agendas) {
+        outcome = outcome.and(agenda.close(batch));
+    }
+    outcome
+}
+
+fn enqueue<C: Client>(
+    batches: &mut [Prepared<'_, C>],
+    agendas: &mut [Agenda],
+    calls: HostCalls,
+) -> Result<()> {
+    for (batch, agenda) in batches.iter_mut().zip(&*agendas) {
+        agenda.open(batch)?;
+    }
+    let mut heads = &mut *agendas;
+    for ranks in batches.chunk_by_mut(|a, b| a.queue.order.0 == b.queue.order.0) {
+        let own = heads.split_off_mut(..ranks.len());
+        run_heads(ranks, own.expect("each batch has an agenda"))?;
+    }
+
+    let mut group = LibraryGroup::default();
+    for (batch, agenda) in batches.iter_mut().zip(agendas) {
+        if let Some(&stream) = agenda.streams.first() {
+            (agenda.for_library.iter()).for_each(|call| group.add(batch.comm, stream, call));
+        }
+        batch.tasks = take(&mut agenda.on_links);
+        batch.copies = take(&mut agenda.copies);
+        if let Some(&stream) = agenda.streams.first().filter(|_| has_work(batch)) {
+            batch.streams = vec![Some(stream)].into();
+        }
+    }
+    group.submit()?;
+    dispatch_some(batches, calls)
+}
+
+/// The ranks of one communicator go round by round, since they may wait for each other.
+fn run_heads<C: Client>(ranks: &mut [Prepared<'_, C>], agendas: &mut [Agenda]) -> Result<()> {
+    if agendas.iter().all(|agenda| agenda.head.is_empty()) {
+        return Ok(());
+    }
+    let mut remaining = Vec::from_iter(
+        ranks
+            .iter()
+            .zip(&mut *agendas)
+            .map(|(batch, agenda)| rounds(batch.comm, take(&mut agenda.head))),
+    );
+    loop {
+        let next = remaining.iter_mut().map(|rounds| rounds.next().transpose());
+        let next: Vec<Option<Round>> = next.collect::<Result<_>>()?;
+        if next.iter().all(Option::is_none) {
+            return Ok(());
+        }
+        let mut groups = [LibraryGroup::default(), LibraryGroup::default()];
+        let mut forks = Vec::new();
+        for (index, round) in next.into_iter().enumerate() {
+            let (Some(round), batch) = (round, &mut ranks[index]) else {
+                continue;
+            };
+            batch.queue.state.status()?;
+            let main = agendas[index].streams[0];
+            for (group, calls) in groups.iter_mut().zip(&round.for_library) {
+                calls
+                    .iter()
+                    .for_each(|call| group.add(batch.comm, main, call));
+            }
+            let is_beside = round.on_links.iter().any(|task| task.is_subcall);
+            let mut stream = main;
+            if is_beside && batch.comm.library().is_some() {
+                stream = batch.resources.streams.own(1)?;
+                batch.resources.streams.join(&[main], &[stream])?;
+                forks.push((index, stream, main));
+            }
+            batch.tasks = round.on_links;
+            batch.streams = vec![Some(stream)].into();
+        }
+        let enqueued = (groups.iter().try_for_each(LibraryGroup::submit))
+            .and_then(|()| dispatch_some(ranks, HostCalls::RunNow));
+        for (index, side, main) in forks {
+            ranks[index].resources.streams.join(&[side], &[main])?;
+        }
+        enqueued?;
+    }
+}
+
+/// Dispatches the batches that have work, and leaves all of them without.
+fn dispatch_some<C: Client>(batches: &mut [Prepared<'_, C>], calls: HostCalls) -> Result<()> {
+    let count = batches.iter().filter(|batch| has_work(batch)).count();
+    if count == 0 {
+        return Ok(());
+    }
+    batches.sort_by_key(|batch| !has_work(batch));
+    let outcome = dispatch(&mut batches[..count], calls);
+    batches.sort_by_key(|batch| batch.queue.order);
+    for batch in batches {
+        batch.tasks.clear();
+        batch.copies.clear();
+    }
+    outcome
+}
+
+fn has_work<C: Client>(batch: &Prepared<'_, C>) -> bool {
+    !batch.tasks.is_empty() || !batch.copies.is_empty()
+}
+
+fn has_one_library<C: Client>(batch: &Prepared<'_, C>) -> bool {
+    (batch.queue.topology.vendor_groups()).is_some_and(VendorGroups::are_one)
+}
+
+impl Agenda {
+    /// Takes the batch's tasks and copies.
+    fn take<C: Client>(batch: &mut Prepared<'_, C>) -> Self {
+        let has_one_library = has_one_library(batch);
+        let tasks = take(&mut batch.tasks);
+        let is_odd = |task: &Task| task.bound.plan.pipeline.is_some() != has_one_library;
+        let head = tasks.iter().rposition(is_odd).map_or(0, |last| last + 1);
+        let mut agenda = Self::default();
+        for (index, (transfer, task)) in transfers(batch.parts).zip(tasks).enumerate() {
+            // Collectives keep their order, and messages stay together.
+            if index < head && (is_odd(&task) || !transfer.is_message()) {
+                agenda.head.push((*transfer, task));
+            } else if has_one_library {
+                agenda.for_library.push(*transfer);
+            } else {
+                agenda.on_links.push(task);
+            }
+        }
+        agenda.copies = take(&mut batch.copies);
+        if has_one_library && !agenda.for_library.is_empty() {
+            // A message to the rank itself saves a launch.
+            let rank = batch.queue.rank();
+            for (to, from) in take(&mut agenda.copies) {
+                let message = |kind| Transfer::new(kind, DataType::U8, to.bytes(), from, to);
+                if to != from && to.bytes() > 0 {
+                    let both = [Operation::Send(rank), Operation::Receive(rank)];
+                    agenda.for_library.extend(both.map(message));
+                }
+            }
+        }
+        agenda
+    }
+
+    /// With `is_direct`, the work goes on one of the caller's streams.
+    fn find_streams<C: Client>(
+        &mut self,
+        batch: &mut Prepared<'_, C>,
+        calls: HostCalls,
+        is_direct: bool,
+    ) -> Result<()> {
+        if self.head.is_empty() && self.for_library.is_empty() {
+            return Ok(());
+        }
+        let device = &batch.queue.device;
+        for stream in batch.streams.iter() {
+            self.streams.push(match *stream {
+                Some(stream) => stream,
+                None if device.is_host && calls == HostCalls::RunNow => LiveStream::DEFAULT,
+                None => batch.resources.streams.own(0)?,
+            });
+        }
+        self.capture = device.capture(&self.streams)?;
+        if !is_direct {
+            let own = batch.resources.streams.own(0)?;
+            self.streams.retain(|stream| *stream != own);
+            self.streams.insert(0, own);
+        }
+        Ok(())
+    }
+
+    /// Enqueues all that comes before steps 1 and 2.
+    fn open<C: Client>(&self, batch: &mut Prepared<'_, C>) -> Result<()> {
+        let Some(&stream) = self.streams.first() else {
+            return Ok(());
+        };
+        batch.queue.state.expect_gates()?;
+        let head = self
+            .head
+            .iter()
+            .filter(|call| call.1.bound.plan.pipeline.is_some());
+        let own = Some(batch.queue.rank());
+        let rest = self
+            .for_library
+            .iter()
+            .filter(|call| call.shape.operation.peer() != own);
+        let shared = head.clone().map(|call| &call.0).chain(rest);
+        // A replay is in no other rank's count of calls.
+        if self.capture.is_none() && !batch.resources.streams.was_captured {
+            batch.comm.admit_to_library(shared.clone())?;
+        }
+        batch.comm.submitted(Traffic {
+            transfers: shared.count() as u64,
+            ..Traffic::default()
+        });
+        self.submission(batch).follow_earlier_work()?;
+        if self.capture.is_some() {
+            batch.resources.note_capture(batch.comm);
+            // What runs on links will follow it.
+            batch.resources.streams.mark_in_capture(stream)?;
+            let plans = Vec::from_iter(head.map(|call| call.1.bound.clone()));
+            batch.queue.retain(stream, false, plans)?;
+        }
+        Ok(())
+    }
+
+    /// Enqueues all that comes after the calls.
+    fn close<C: Client>(&self, batch: &mut Prepared<'_, C>) -> Result<()> {
+        let Some(&stream) = self.streams.first() else {
+            return Ok(());
+        };
+        let (comm, device) = (batch.comm, &batch.queue.device);
+        let is_caller = |stream: &LiveStream| device.is_host && *stream == LiveStream::DEFAULT;
+        // A library whose peer has aborted may deliver garbage, so a wait follows its calls that a
+        // failure makes last. Only pipelines end with a verdict.
+        let mut held = Ok(());
+        if comm.library().is_some()
+            && !is_caller(&stream)
+            && device.context.can_wait_in(self.capture)
+        {
+            let gates = batch.queue.state.failure_gates();
+            let count = if has_one_library(batch) { 1 } else { 2 };
+            held = device.context.wait_flags(stream, &gates[..count]);
+        }
+        let closed = self.submission(batch).close();
+        held.map_err(|error| comm.fail(error)).and(closed)?;
+        // The calling thread has run the calls, and must return their failure.
+        match self.streams.iter().any(is_caller) {
+            true => comm.check(),
+            false => Ok(()),
+        }
+    }
+
+    fn submission<'a, 'b, C: Client>(
+        &self,
+        batch: &'b mut Prepared<'a, C>,
+    ) -> Submission<'a, 'b, C> {
+        Submission {
+            streams: self.streams.clone(),
+            capture: self.capture,
+            ..Submission::new(std::slice::from_mut(batch))
+        }
+    }
+}
