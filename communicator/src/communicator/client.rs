@@ -5,9 +5,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use anyccl_host::VendorCommunicator;
-use anyccl_scheduler::{
-    Backoff, Client, Connector, End, EndKey, Observer, Queue, Traffic, Transfer,
-};
+use anyccl_process::Backoff;
+use anyccl_scheduler::{Client, Connector, End, EndKey, Observer, Queue, Traffic, Transfer};
 
 use super::watch::mismatch;
 use super::{Handle, Inner, Wait};

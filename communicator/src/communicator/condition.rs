@@ -1,18 +1,18 @@
 //! Whether a rank of a communicator still works, and what the other ranks are told of that.
 
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use anyccl_control::{ExitReason, Members, Waker};
 use anyccl_diagnosis::{Calls, Limits, Recorder};
+use anyccl_host::OwnedEvent;
 use anyccl_planner::Rank;
 use anyccl_process::{Instant, PerProcess};
 use anyccl_scheduler::{Links, State};
 use parking_lot::Mutex;
 
-use super::Hold;
 use super::trace::TraceFile;
 use crate::library::VendorGroup;
 use crate::{Device, Error, ErrorKind, Result, Settings};
@@ -40,6 +40,19 @@ pub(crate) struct Condition {
     /// The peer whose chunk belonged to another call.
     mismatched_peer: OnceLock<Rank>,
     own_exit: Mutex<Option<ExitReason>>,
+}
+
+/// What decides when the streams that a failure holds are released.
+pub(crate) struct Hold {
+    /// Follows the communicator's work.
+    pub fence: OnceLock<Weak<OwnedEvent>>,
+    /// How many threads are blocked in a call that will return the failure. It orders nothing.
+    pub waiters: AtomicU32,
+    /// When the error for the other ranks was ready to go.
+    pub(super) announced_at: OnceLock<Instant>,
+    /// The device's id.
+    pub(super) device: String,
+    pub(super) exit_after: Option<Duration>,
 }
 
 /// Longer than the ranks take to compare their calls, unless the control thread is starved.
@@ -71,7 +84,13 @@ impl Condition {
             members,
             links: Links::new(state.clone()),
             state,
-            hold: Hold::new(settings, device),
+            hold: Hold {
+                fence: OnceLock::new(),
+                waiters: AtomicU32::new(0),
+                announced_at: OnceLock::new(),
+                device: format!("{}/{}", device.plugin(), device.properties().id),
+                exit_after: settings.exit_after_failure,
+            },
             float8: OnceLock::new(),
             vendor_group: OnceLock::new(),
             trace_file: settings.trace_file.as_deref().map(TraceFile::new),

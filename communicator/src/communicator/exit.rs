@@ -10,12 +10,11 @@ use std::thread::JoinHandle;
 use anyccl_control::ExitReason;
 use anyccl_diagnosis::DELIVERY;
 use anyccl_planner::Rank;
-use anyccl_process::PerProcess;
-use anyccl_scheduler::{Backoff, Direction, Leftover};
-use anyccl_socket::Instant;
+use anyccl_process::{Backoff, Instant, PerProcess};
+use anyccl_scheduler::{Direction, Leftover};
 
 use super::{Communicator, Handle, Inner, Wait};
-use crate::link;
+use crate::{Error, link};
 
 #[derive(Default)]
 struct Unfinished {
@@ -55,7 +54,7 @@ pub(super) fn register(comm: &Communicator) {
 }
 
 /// Sends what can be sent now, and leaves the rest to a thread.
-pub(super) fn deliver(mut leftovers: Vec<Leftover>) {
+fn deliver(mut leftovers: Vec<Leftover>) {
     leftovers.retain_mut(Leftover::advance);
     if leftovers.is_empty() {
         return;
@@ -74,9 +73,32 @@ pub(super) fn deliver(mut leftovers: Vec<Leftover>) {
     senders.extend(thread);
 }
 
+impl Communicator {
+    /// Ends this rank's calls and frees its streams, from any thread. Other ranks get an error if
+    /// they need more of it.
+    pub fn abort(&self) {
+        self.end_calls(ExitReason::Aborted);
+    }
+
+    pub(super) fn end_calls(&self, reason: ExitReason) {
+        if self.0.condition.state.check_process().is_err() {
+            return;
+        }
+        let condition = &self.0.condition;
+        let leftovers = self.0.give_up(reason);
+        // A vendor's aborted kernels hand their peers garbage, so those must fail first.
+        if condition.has_library() && condition.may_have_work() {
+            let rank = condition.describe(condition.rank);
+            condition.fail_peers(Error::remote(format_args!("{rank} aborted during a call")));
+        }
+        condition.release();
+        deliver(leftovers);
+    }
+}
+
 impl Inner {
     /// Stops this rank, but for the connections with the last chunks of calls that it has finished.
-    pub(super) fn give_up(&self, reason: ExitReason) -> Vec<Leftover> {
+    fn give_up(&self, reason: ExitReason) -> Vec<Leftover> {
         // While a queue is locked no call starts, whose stream could overwrite those chunks.
         let locked = self.queue.try_lock();
         let leftovers = self.leftovers(locked.is_some());

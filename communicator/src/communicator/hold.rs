@@ -5,30 +5,16 @@
 //! returns the failure. If it does neither, the process ends with the cause.
 
 use std::io::Write;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, OnceLock, Weak, mpsc};
+use std::sync::{Arc, Weak, mpsc};
 use std::time::Duration;
 
 use anyccl_control::ExitReason;
-use anyccl_host::OwnedEvent;
 use anyccl_process::Instant;
 use anyccl_scheduler::End;
 
 use super::Condition;
-use crate::{Device, Error, Settings};
-
-pub(crate) struct Hold {
-    /// Follows the communicator's work.
-    pub fence: OnceLock<Weak<OwnedEvent>>,
-    /// How many threads are blocked in a call that will return the failure. It orders nothing.
-    pub waiters: AtomicU32,
-    /// When the error for the other ranks was ready to go.
-    pub(super) announced_at: OnceLock<Instant>,
-    /// The device's id.
-    device: String,
-    exit_after: Option<Duration>,
-}
+use crate::Error;
 
 /// How long a failure takes to reach the other ranks of a host, whose gates must close before an
 /// aborted vendor's library hands them garbage.
@@ -36,18 +22,6 @@ const SPREAD_TIME: Duration = Duration::from_millis(200);
 /// A program that has been given the failure gets this many times as long to act on it. PyTorch's
 /// watchdog waits a minute between finding an error and aborting.
 const INFORMED: u32 = 3;
-
-impl Hold {
-    pub fn new(settings: &Settings, device: &Device) -> Self {
-        Self {
-            fence: OnceLock::new(),
-            waiters: AtomicU32::new(0),
-            announced_at: OnceLock::new(),
-            device: format!("{}/{}", device.plugin(), device.properties().id),
-            exit_after: settings.exit_after_failure,
-        }
-    }
-}
 
 impl Condition {
     /// Lets the streams run on, with garbage for output, if the communicator has stopped.
@@ -133,7 +107,8 @@ impl Condition {
 
 /// Runs from a failure until the streams are released.
 fn watch(condition: &Weak<Condition>) -> Option<()> {
-    let (failed, mut held) = (Instant::now(), None);
+    let failed = Instant::now();
+    let mut held = None;
     loop {
         let pause = (failed.elapsed() / 8).as_millis().clamp(2, 250) as u64;
         std::thread::sleep(Duration::from_millis(pause));

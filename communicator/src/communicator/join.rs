@@ -1,5 +1,6 @@
 //! Start-up: from an id, or a welcome, to a communicator.
 
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 use anyccl_control::{Contact, Control, Joiner, Members, Names, Welcome};
@@ -14,11 +15,13 @@ use serde::{Deserialize, Serialize};
 
 use super::fallback::{self, RdmaStatus};
 use super::monitor::Monitor;
-use super::{Communicator, Condition, Inner, float8, member, misconfigured, proximity};
+use super::vendor::{self, Offer};
+use super::{
+    Communicator, Condition, Handle, Inner, exit, float8, member, misconfigured, proximity,
+};
 use crate::link::{LinkSetup, direct_ports};
 use crate::runtime::Cores;
-use crate::vendor::Offer;
-use crate::{BUILD, Cancel, Device, Error, Result, Runtime, UniqueId, vendor};
+use crate::{BUILD, Cancel, Device, Error, Result, Runtime, UniqueId};
 
 /// What a rank needs of the others before it can describe itself.
 #[derive(Serialize, Deserialize)]
@@ -163,7 +166,10 @@ pub(super) fn assemble(
         secret,
     };
     log_routes(&inner);
-    Ok((Communicator::new(inner), agreed.offers))
+    let _ = (inner.condition.hold.fence).set(Arc::downgrade(&inner.queue.fence));
+    let comm = Communicator(Arc::new(Handle(ManuallyDrop::new(inner))));
+    exit::register(&comm);
+    Ok((comm, agreed.offers))
 }
 
 /// Has the ranks tell each other what they are.

@@ -1,6 +1,5 @@
 //! A rank's membership of a communicator, from start-up to its end.
 
-mod calls;
 mod client;
 mod condition;
 mod exit;
@@ -15,6 +14,7 @@ mod outside;
 mod proximity;
 mod regroup;
 mod trace;
+mod vendor;
 mod watch;
 
 use std::fmt;
@@ -25,13 +25,12 @@ use std::sync::{Arc, OnceLock};
 
 use anyccl_control::{Control, ExitReason, Names};
 use anyccl_planner::{Rank, Topology};
-use anyccl_scheduler::{Backoff, End, Queue};
+use anyccl_process::Backoff;
+use anyccl_scheduler::{End, Queue};
 use anyccl_socket::Key;
-
-pub(crate) use condition::Condition;
-pub(crate) use hold::Hold;
+use condition::Condition;
 use parking_lot::Mutex;
-pub(crate) use watch::Wait;
+use watch::Wait;
 
 use crate::library::Library;
 use crate::link::{self, LinkSetup};
@@ -133,18 +132,12 @@ impl Communicator {
         self.0.condition.has_failed()
     }
 
-    /// Ends this rank's calls and frees its streams, from any thread. Other ranks get an error if
-    /// they need more of it.
-    pub fn abort(&self) {
-        self.end_calls(ExitReason::Aborted);
-    }
-
     /// Fails the communicator on every rank, with an error that names this one and gives the
     /// `reason`. Returns this rank's failure, which may be an earlier one.
     pub fn fail(&self, reason: impl fmt::Display) -> Error {
-        let (condition, error) = (&self.0.condition, Error::new(ErrorKind::Aborted, reason));
+        let condition = &self.0.condition;
         match condition.state.check_process() {
-            Ok(()) => condition.fail(error),
+            Ok(()) => condition.fail(Error::new(ErrorKind::Aborted, reason)),
             Err(error) => error,
         }
     }
@@ -182,7 +175,8 @@ impl Communicator {
     /// Like [`finish`](Self::finish), for a caller that gives the communicator up whatever its
     /// state. It returns only a failure that no call has returned, and that has cost some data.
     pub fn close(&self) -> Result<()> {
-        let (inner, condition) = (&self.0, &self.0.condition);
+        let inner = &self.0;
+        let condition = &inner.condition;
         let was_known = condition.has_reported.load(Relaxed) || condition.own_exit().is_some();
         let has_cost = |error: &Error| {
             let is_left = |end: &Arc<End>| end.has_unsent() || end.has_untaken();
@@ -206,31 +200,6 @@ impl Communicator {
             recorder, state, ..
         } = &*self.0.condition;
         serde_json::Value::from(trace::events(recorder, state.failure(), &mut 0)).to_string()
-    }
-
-    fn end_calls(&self, reason: ExitReason) {
-        if self.0.condition.state.check_process().is_err() {
-            return;
-        }
-        let (condition, leftovers) = (&self.0.condition, self.0.give_up(reason));
-        // A vendor's aborted kernels hand their peers garbage, so those must fail first.
-        if condition.has_library() && condition.may_have_work() {
-            let rank = condition.describe(condition.rank);
-            condition.fail_peers(Error::remote(format_args!("{rank} aborted during a call")));
-        }
-        condition.release();
-        exit::deliver(leftovers);
-    }
-
-    fn new(inner: Inner) -> Self {
-        let _ = inner
-            .condition
-            .hold
-            .fence
-            .set(Arc::downgrade(&inner.queue.fence));
-        let comm = Self(Arc::new(Handle(ManuallyDrop::new(inner))));
-        exit::register(&comm);
-        comm
     }
 }
 
@@ -287,7 +256,8 @@ impl Inner {
 
     /// Finishes for a caller that can return no error. Returns whether the communicator is sound.
     fn finish_unattended(&self) -> bool {
-        let (outcome, has_failed) = (self.finish(), self.condition.has_failed());
+        let outcome = self.finish();
+        let has_failed = self.condition.has_failed();
         if let (Err(error), false) = (outcome, has_failed) {
             tracing::warn!("{error}");
         }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyccl_host::Connection;
 use anyccl_planner::{Member, Rank};
 use anyccl_plugin_api::abi::{Address, Greeting};
-use anyccl_socket::Instant;
+use anyccl_process::Instant;
 use serde::{Deserialize, Serialize};
 
 use crate::Result;

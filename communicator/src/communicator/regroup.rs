@@ -8,9 +8,9 @@ use anyccl_planner::Rank;
 use anyccl_socket::{Key, random};
 use serde::{Deserialize, Serialize};
 
-use super::Communicator;
 use super::join::{Offers, assemble};
-use crate::{BUILD, Cancel, Error, Result, UniqueId, vendor};
+use super::{Communicator, vendor};
+use crate::{BUILD, Cancel, Error, Result, UniqueId};
 
 /// What a rank tells the others in a split.
 #[derive(Serialize, Deserialize)]

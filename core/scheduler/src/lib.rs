@@ -15,7 +15,6 @@
 //! The scheduler does no I/O of its own. Whoever owns a queue implements [`Client`].
 
 mod arrays;
-mod backoff;
 mod batch;
 mod bind;
 mod call;
@@ -35,7 +34,6 @@ mod submission;
 mod submit;
 mod turns;
 
-pub use backoff::Backoff;
 pub use batch::{Batch, Batches, HostCalls};
 pub use call::{
     Collective, Label, Op, Origin, Part, Parts, Request, Scalar, Transfer, mark_exchange,

@@ -6,9 +6,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use anyccl_process::Backoff;
 use parking_lot::Mutex;
-
-use crate::backoff::Backoff;
 
 /// How long a helper stays awake after a call. Calls come in runs, and a thread that wakes is often
 /// put on a busy core, where it stays for milliseconds.

@@ -9,9 +9,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Relaxed, Release};
 use std::time::Duration;
 
-use anyccl_process::Instant;
-
-use crate::backoff::Backoff;
+use anyccl_process::{Backoff, Instant};
 
 /// Picking a queue takes microseconds.
 const LONGEST_TURN: Duration = Duration::from_millis(100);

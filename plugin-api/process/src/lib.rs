@@ -5,8 +5,10 @@
 //! mapping. [`Process`] tells a child from its parent, [`PerProcess`] gives it fresh state, and
 //! [`CloseOnFork`] and [`SharedMap`] are not inherited at all.
 
+mod backoff;
 mod clock;
 mod close_on_fork;
+mod pages;
 mod sleep;
 mod thread;
 
@@ -17,8 +19,10 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32};
 
 use parking_lot::{Mutex, MutexGuard};
 
+pub use backoff::Backoff;
 pub use clock::Instant;
 pub use close_on_fork::{CloseOnFork, SharedMap};
+pub use pages::Pages;
 pub use sleep::sleep_on;
 pub use thread::explain_thread;
 

@@ -8,11 +8,11 @@ use std::sync::{Arc, OnceLock};
 
 use anyccl_host::{Error, ErrorKind, LiveStream, Result};
 use anyccl_planner::THREAD_BYTES;
+use anyccl_process::Backoff;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::cursor::Cursor;
-use crate::backoff::Backoff;
 use crate::batch::Prepared;
 use crate::bind::TaskLane;
 use crate::client::Client;

@@ -8,13 +8,13 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use anyccl_host::Result;
+use anyccl_process::Backoff;
 use parking_lot::RwLock;
 
 use super::end::End;
 use super::flow::Wire;
 use super::pump::{Poll, Pump, sleep};
 use super::set::Links;
-use crate::backoff::Backoff;
 
 /// Dropping it joins the threads and disconnects the pumps.
 pub(crate) struct Progress {

@@ -7,11 +7,9 @@ use std::time::Duration;
 
 use anyccl_host::{DeviceContext, DeviceSlice, Error, ErrorKind, Result};
 use anyccl_plugin_api::abi::{Allocation, IpcHandle, MemoryKind};
-use anyccl_process::Instant;
+use anyccl_process::{Backoff, Instant, Pages};
 
-use super::pages::Pages;
 use super::reclaim::{Account, Memory, Obstacle, Reclaimer, Source};
-use crate::backoff::Backoff;
 
 /// The allocator of one device.
 pub struct Arena {
@@ -76,9 +74,10 @@ impl Arena {
     /// allocated in an exit handler. So the pages are anyccl's own, and the runtime only pins them.
     pub fn alloc_host(&self, bytes: u64, zeros: u64) -> Result<Block> {
         if !self.is_host {
-            let pages = Pages::new(bytes)?;
+            let pages = Pages::new(bytes).map_err(|error| Error::system("map memory", error))?;
+            let (host, bytes) = pages.extent();
             // SAFETY: `Pages` keeps this range mapped until it is dropped.
-            return unsafe { self.pin(pages.address, pages.bytes, pages) };
+            return unsafe { self.pin(host, bytes, pages) };
         }
         let block = self.alloc(MemoryKind::Host, bytes)?;
         // SAFETY: the block is new host memory of `bytes`, which nothing else uses yet.

@@ -1,7 +1,6 @@
 //! A device's memory: how it is allocated within a limit, and when it may be freed.
 
 mod arena;
-mod pages;
 mod reclaim;
 
 pub use arena::{Arena, Block, MemoryLimit};

@@ -1,11 +1,16 @@
+//! Groups of calls: the way from the public API into the scheduler.
+
+mod calls;
+
 use std::marker::PhantomData;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyccl_host::{Error, LiveStream, Result};
 use anyccl_plugin_api::abi::Stream;
+use anyccl_process::Backoff;
 use anyccl_scheduler::stages::{self, CallParts};
-use anyccl_scheduler::{self as scheduler, Backoff, Batch, Batches, HostCalls};
+use anyccl_scheduler::{self as scheduler, Batch, Batches, HostCalls};
 use smallvec::SmallVec;
 
 use crate::call::Call;
