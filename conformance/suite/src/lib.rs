@@ -7,7 +7,7 @@
 //! - A rule is a function that panics if the plugin breaks it. It runs in a child process, which
 //!   ends at the first panic, so nothing has to be cleaned up after a broken plugin.
 //! - A child goes on to the next rule while all is well, since a GPU runtime takes a second to
-//! start.
+//!   start.
 
 mod calling;
 mod channel;

@@ -1,11 +1,9 @@
 use std::collections::VecDeque;
 use std::io::{ErrorKind, Read};
 use std::net::{Shutdown, SocketAddr};
-use std::os::fd::AsFd;
 use std::time::Duration;
 
 use anyccl_plugin_api::{Error, Result};
-use rustix::event::{PollFd, PollFlags};
 use socket2::Socket;
 
 use crate::cipher::{Cipher, MAX_PLAINTEXT, RECORD_OVERHEAD, record_bytes};
@@ -108,13 +106,6 @@ impl Channel {
     /// The socket, for its options.
     pub fn socket(&self) -> &Socket {
         &self.socket
-    }
-
-    /// What to sleep on, once [`receive`](Self::receive) has returned `None`.
-    pub fn wakeup(&self) -> PollFd<'_> {
-        let mut events = PollFlags::IN;
-        events.set(PollFlags::OUT, !self.is_flushed());
-        PollFd::from_borrowed_fd(self.socket.as_fd(), events)
     }
 
     fn flush(&mut self) {

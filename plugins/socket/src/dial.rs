@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyccl_plugin_api::abi::STATUS_PEER_LOST;
 use anyccl_plugin_api::{Error, Result};
-use rustix::event::{PollFd, PollFlags};
+use rustix::event::PollFlags;
 use socket2::{Domain, TcpKeepalive};
 
 use crate::handshake::{Initiator, ListenerId, Response, WRONG_KEY, receive, send};
@@ -231,12 +231,6 @@ impl Dial {
     }
 
     /// What to sleep on. Other addresses come due meanwhile, so sleep for 50 ms at most.
-    pub fn wakeups(&self) -> impl Iterator<Item = PollFd<'_>> {
-        let sockets = self.sockets();
-        sockets.map(|(socket, events)| PollFd::from_borrowed_fd(socket, events))
-    }
-
-    /// The same as [`wakeups`](Self::wakeups), for those who do not use `poll`.
     pub fn sockets(&self) -> impl Iterator<Item = (BorrowedFd<'_>, PollFlags)> {
         self.attempts
             .iter()

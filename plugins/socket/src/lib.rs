@@ -45,7 +45,7 @@ mod nonces;
 mod reactor;
 mod stream;
 
-pub use anyccl_process::{Instant, sleep_on};
+pub use anyccl_process::Instant;
 pub use channel::{Channel, Frames};
 pub use cipher::{Cipher, MAX_PLAINTEXT, RECORD_OVERHEAD, TAG_BYTES, record_bytes};
 pub use dial::Dial;

@@ -47,7 +47,10 @@ impl UserSecret {
             format!("copy rank 0's key to every host (`scp -p {path} HOST:{path}`), or ")
         });
         let copy = copy.unwrap_or_default();
-        format!("{copy}give all ranks the same ANYCCL_SECRET; ANYCCL_ENCRYPT must agree too")
+        format!(
+            "{copy}give all ranks the same ANYCCL_SECRET; ANYCCL_ENCRYPT and the release of anyccl must \
+             agree too"
+        )
     }
 }
 

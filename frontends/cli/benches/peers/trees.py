@@ -13,6 +13,7 @@ SIZES = [8, 4 * KIB, 64 * KIB, MIB, 16 * MIB, 64 * MIB]
 # No round starts once a suite has run for this many seconds.
 LONGEST_SUITE = 60
 GPU = "--threads --devices cuda"
+ENCRYPTED = {"ANYCCL_ENCRYPT": "1"}
 
 
 @dataclass(frozen=True)
@@ -66,4 +67,11 @@ SUITES: dict[str, Callable[[Bench], None]] = {
         compare, cases=[gpu("device memory"), gpu("host memory", ANYCCL_P2P_DISABLE="1")]
     ),
     "trees-tcp": partial(compare, cases=[cpu(2, "tcp"), gpu("loopback TCP", "--transports tcp")]),
+    "trees-encrypted": partial(
+        compare,
+        cases=[
+            Case("Two trees: 2 CPU ranks, encrypted TCP", 2, cpu(2, "tcp").arguments, ENCRYPTED),
+            gpu("encrypted TCP", "--transports tcp", **ENCRYPTED),
+        ],
+    ),
 }
