@@ -17,7 +17,7 @@ const HANG: Duration = Duration::from_secs(120);
 /// Dropping it kills them.
 pub struct Ranks {
     pub children: Vec<Child>,
-    /// Nothing, in the place of a line, is the end of a rank's output.
+    /// `None` in place of a line is the end of a rank's output.
     lines: mpsc::Receiver<(usize, Option<String>)>,
 }
 
@@ -112,7 +112,7 @@ pub fn said(line: &str) -> Option<&str> {
     Some(line.split_once(MARK)?.1)
 }
 
-/// The parent's next line, or nothing once it has gone.
+/// The parent's next line, or `None` once it has gone.
 pub fn hear() -> Option<String> {
     std::io::stdin().lines().next()?.ok()
 }
