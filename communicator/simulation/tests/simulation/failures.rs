@@ -108,6 +108,30 @@ fn survivors_of_deaths_and_stops_agree_and_shrink() {
 }
 
 #[test]
+fn a_rank_that_dies_with_all_of_its_neighbours_is_lost_too() {
+    for_each_seed(|mut rng| {
+        let mut plan = plan(&mut rng, 2);
+        let size = rng.u32(10..16);
+        let hosts = rng.u32(1..4);
+        plan.hosts = (0..size).map(|rank| (rank % hosts) as usize).collect();
+        plan.programs.resize(size as usize, Vec::new());
+        let centre = any_rank(&mut rng, &plan);
+        let is_near = |rank: &Rank| {
+            let ahead = (rank.0 + size - centre.0) % size;
+            ahead == 0 || ahead.is_power_of_two() || (size - ahead).is_power_of_two()
+        };
+        let victims = Vec::from_iter(plan.ranks().filter(is_near));
+        // With most hosts dead, a reset socket looks just like a firewall that cuts this host off.
+        let survivors = || plan.ranks().filter(|rank| !victims.contains(rank));
+        if (0..hosts).all(|host| survivors().any(|rank| rank.0 % hosts == host)) {
+            let kill = |&rank| (STARTED, Fault::Kill(rank));
+            plan.faults.extend(victims.iter().map(kill));
+            recover(rng, plan, &victims);
+        }
+    });
+}
+
+#[test]
 fn the_majority_of_a_partition_agrees_and_shrinks() {
     for_each_seed(|mut rng| {
         let mut plan = plan(&mut rng, 3);
