@@ -48,8 +48,8 @@ impl UserSecret {
         });
         let copy = copy.unwrap_or_default();
         format!(
-            "{copy}give all ranks the same ANYCCL_SECRET; ANYCCL_ENCRYPT and the release of anyccl must \
-             agree too"
+            "{copy}give all ranks the same ANYCCL_SECRET; ANYCCL_ENCRYPT and the release of \
+             anyccl must agree too"
         )
     }
 }
