@@ -12,7 +12,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 pub use addresses::HostAddresses;
-use anyccl_control::{configured_id, launched_id, open_local_rendezvous, open_rendezvous};
+use anyccl_control::{configured_id, interfaces, launched_id, open_rendezvous};
 use anyccl_host::{NetContext, Plugin};
 use anyccl_loader::Catalogue;
 use anyccl_process::PerProcess;
@@ -89,14 +89,22 @@ impl Runtime {
 
     /// Makes the id of a new communicator, whose ranks meet on a thread of this process.
     pub fn unique_id(&self) -> Result<UniqueId> {
-        configured_id(self.settings())
-            .unwrap_or_else(|| open_rendezvous(self.settings(), BUILD, Key::random()?))
+        let settings = self.settings();
+        configured_id(settings).unwrap_or_else(|| {
+            open_rendezvous(
+                interfaces::usable(settings)?,
+                settings,
+                BUILD,
+                Key::random()?,
+            )
+        })
     }
 
     /// Like [`unique_id`](Self::unique_id), for ranks that are all on this host. They meet on
     /// loopback, whatever `ANYCCL_COMM_ID` says.
     pub fn local_id(&self) -> Result<UniqueId> {
-        open_local_rendezvous(self.settings(), BUILD)
+        let loopback = vec![interfaces::loopback(self.settings())];
+        open_rendezvous(loopback, self.settings(), BUILD, Key::random()?)
     }
 
     /// The id of the job that a launcher has started. Each rank makes it for itself.

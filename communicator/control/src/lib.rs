@@ -13,12 +13,12 @@
 //! [`Control`], whose thread runs the mesh and gives the layer above a [`Turn`].
 
 mod address;
+mod cancel;
 pub mod connection;
 mod contact;
 mod driver;
 mod id;
 pub mod interfaces;
-mod limits;
 mod members;
 pub mod mesh;
 mod message;
@@ -29,11 +29,11 @@ pub use address::{configured_id, launched_id};
 use anyccl_host::{Error, ErrorKind, Result};
 use anyccl_planner::Rank;
 use anyccl_process::Instant;
+pub use cancel::Cancel;
 pub use connection::parse_control_message;
 pub use contact::{Contact, PeerId, Stack, Welcome};
-pub use driver::{Control, Joiner, Turn, Waker, open_local_rendezvous, open_rendezvous};
+pub use driver::{Control, Joiner, Turn, Waker, open_rendezvous};
 pub use id::UniqueId;
-pub use limits::{Cancel, WaitLimits};
 pub use members::{Exit, ExitReason, Members};
 pub use message::{JoinRequest, WIRE_VERSION, encode};
 pub use names::Names;

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::OnceLock;
 
+use anyccl_settings::Settings;
 use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
 
@@ -14,13 +15,15 @@ pub struct Members {
     pub rank: Rank,
     /// The number of ranks.
     pub size: u32,
-    /// What messages call them.
+    /// This rank's host and timeouts, among others.
+    pub settings: Settings,
+    /// What messages call the ranks.
     pub names: RwLock<Names>,
     /// Every rank's. Setting it, once the ranks have told each other, lets this rank reach any other.
     pub contacts: OnceLock<Vec<Contact>>,
     /// The hosts that are known before the contacts are.
-    hosts: Mutex<BTreeMap<Rank, String>>,
-    exits: Mutex<BTreeMap<Rank, Exit>>,
+    pub(crate) hosts: Mutex<BTreeMap<Rank, String>>,
+    pub(crate) exits: Mutex<BTreeMap<Rank, Exit>>,
 }
 
 /// A rank that makes no more calls.
@@ -66,14 +69,15 @@ pub enum ExitReason {
 }
 
 impl Members {
-    /// What `rank` on `host` knows before it has heard from any other.
-    pub fn new(rank: Rank, size: u32, host: String, names: Names) -> Self {
+    /// What `rank` knows before it has heard from any other.
+    pub fn new(rank: Rank, size: u32, names: Names, settings: &Settings) -> Self {
         Self {
             rank,
             size,
+            settings: settings.clone(),
             names: RwLock::new(names),
             contacts: OnceLock::new(),
-            hosts: Mutex::new([(rank, host)].into()),
+            hosts: Mutex::new([(rank, settings.host.clone())].into()),
             exits: Mutex::default(),
         }
     }
@@ -133,10 +137,6 @@ impl Members {
         }
     }
 
-    pub(crate) fn set_host(&self, rank: Rank, host: String) {
-        self.hosts.lock().insert(rank, host);
-    }
-
     pub(crate) fn contact(&self, rank: Rank) -> Option<&Contact> {
         self.contacts.get()?.get(rank.index())
     }
@@ -149,10 +149,6 @@ impl Members {
             exits.insert(rank, Exit { rank, reason, at });
         }
         is_new
-    }
-
-    pub(crate) fn exits(&self) -> Vec<Exit> {
-        self.exits.lock().values().copied().collect()
     }
 }
 

@@ -1,11 +1,15 @@
 //! What ranks and rendezvous tell each other.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
 use crate::{Contact, Error, ExitReason, Names, PeerId, Rank, Result, Welcome};
 
 /// Changes with the form of an id, or of a [`JoinRequest`].
 pub const WIRE_VERSION: u8 = 3;
+/// How much longer a rank waits than the rendezvous or a shrink's leader, who can say who is absent.
+pub(crate) const LEEWAY: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Message {

@@ -28,14 +28,3 @@ pub struct LinkState {
     /// Whether this rank can see a published chunk that the consumer has yet to take.
     pub has_untaken: bool,
 }
-
-/// How far the work on a rank's links has come.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Chunks {
-    /// The chunks that have moved.
-    pub moved: u64,
-    /// The chunks that will have, once all submitted work is done.
-    pub demanded: u64,
-    /// Whether any link shows that the device is at work.
-    pub is_active: bool,
-}

@@ -3,7 +3,6 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
 use anyccl_control::Members;
 use parking_lot::Mutex;
@@ -20,8 +19,6 @@ pub struct Recorder {
     pub name: String,
     /// Tells this from every other rank of every communicator.
     pub token: u64,
-    /// How long it waits for a late rank.
-    pub limits: Limits,
     /// Its recent calls.
     pub calls: Calls,
     /// Its last counts of chunks, and those of its peers.
@@ -41,17 +38,6 @@ pub struct Recorder {
     pub(crate) idle_at: AtomicU64,
 }
 
-/// How long a call waits for a late rank.
-#[derive(Clone, Debug)]
-pub struct Limits {
-    /// Until a warning.
-    pub warn_after: Duration,
-    /// Until an error. `None` waits for ever.
-    pub timeout: Option<Duration>,
-    /// What errors call the timeout.
-    pub timeout_origin: String,
-}
-
 /// A rank's wait, during which no chunk has moved.
 #[derive(Clone)]
 pub(crate) struct Stall {
@@ -62,18 +48,11 @@ pub(crate) struct Stall {
 
 impl Recorder {
     /// The arguments are the fields of the same names.
-    pub fn new(
-        members: Arc<Members>,
-        name: String,
-        token: u64,
-        limits: Limits,
-        calls: Calls,
-    ) -> Self {
+    pub fn new(members: Arc<Members>, name: String, token: u64, calls: Calls) -> Self {
         Self {
             members,
             name,
             token,
-            limits,
             calls,
             delivery: Mutex::default(),
             is_alone_in_process: OnceLock::new(),

@@ -58,7 +58,7 @@ impl Watchdog {
         }
         let Some(stall) = stall else { return Ok(None) };
         let waited = *now - stall.since;
-        let timeout = recorder.limits.timeout;
+        let timeout = recorder.members.settings.timeout;
         check_time(
             recorder,
             waited,
@@ -185,11 +185,11 @@ fn check_time(
         format!("waited {waited:.1?} for {late} {purpose}{detail}")
     };
     if timeout.is_some_and(|timeout| waited > timeout) {
-        let origin = &recorder.limits.timeout_origin;
+        let origin = &members.settings.timeout_origin;
         let message = format!("{}, which is longer than {origin} allows", text());
         return Err(Error::new(ErrorKind::Timeout, message));
     }
-    if waited > recorder.limits.warn_after && !recorder.has_warned.swap(true, Relaxed) {
+    if waited > members.settings.warn_after && !recorder.has_warned.swap(true, Relaxed) {
         let rank = members.name_of(members.rank);
         tracing::warn!("{rank} has {}, and goes on waiting", text());
         recorder.wants_trace.store(true, Relaxed);

@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use anyccl_control::{ExitReason, Members, Waker};
-use anyccl_diagnosis::{Calls, Limits, Recorder};
+use anyccl_diagnosis::{Calls, Recorder};
 use anyccl_host::OwnedEvent;
 use anyccl_planner::Rank;
 use anyccl_process::{Instant, PerProcess};
@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 
 use super::trace::TraceFile;
 use crate::library::VendorGroup;
-use crate::{Device, Error, ErrorKind, Result, Settings};
+use crate::{Device, Error, ErrorKind, Result};
 
 /// What the caller and the control thread share. None of its methods waits for a peer or calls a
 /// device.
@@ -63,25 +63,19 @@ static ALL: PerProcess<Vec<Weak<Condition>>> = PerProcess::new();
 impl Condition {
     /// `name` is short, and the same on every rank.
     pub fn new(
-        members: Members,
+        members: Arc<Members>,
         name: String,
         control_thread: Waker,
         device: &Device,
-        settings: &Settings,
     ) -> Result<Arc<Self>> {
         let state = State::new(device.arena())?;
-        let members = Arc::new(members);
+        let settings = &members.settings;
         let token = u64::from_le_bytes(anyccl_socket::random()?);
-        let limits = Limits {
-            warn_after: settings.warn_after,
-            timeout: settings.timeout,
-            timeout_origin: settings.timeout_origin.clone(),
-        };
         let calls = Calls::new(members.size, device.is_host());
         let condition = Arc::new_cyclic(|this| Self {
             rank: members.rank,
-            recorder: Arc::new(Recorder::new(members.clone(), name, token, limits, calls)),
-            members,
+            recorder: Arc::new(Recorder::new(members.clone(), name, token, calls)),
+            members: members.clone(),
             links: Links::new(state.clone()),
             state,
             hold: Hold {

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::fallback::{self, RdmaStatus};
-use super::monitor::Monitor;
+use super::monitor::monitor;
 use super::vendor::{self, Offer};
 use super::{
     Communicator, Condition, Handle, Inner, exit, float8, member, misconfigured, proximity,
@@ -104,11 +104,11 @@ impl Communicator {
         let settings = runtime.settings();
         // Not later, when the other ranks would take a long wait for silence.
         device.arena().collect();
-        let members = Members::new(rank, size, settings.host.clone(), names);
-        let (joiner, welcome) = Joiner::join(id, &members, settings, BUILD, cancel, keep_waiting)
-            .map_err(|error| {
-            error.within(format_args!("{} cannot join", members.describe(rank)))
-        })?;
+        let members = Arc::new(Members::new(rank, size, names, settings));
+        let (joiner, welcome) =
+            Joiner::join(id, &members, BUILD, cancel, keep_waiting).map_err(|error| {
+                error.within(format_args!("{} cannot join", members.describe(rank)))
+            })?;
         let (comm, offers) = assemble(runtime, device, joiner, members, welcome, cancel)?;
         vendor::start(comm, &offers, cancel)
     }
@@ -118,7 +118,7 @@ pub(super) fn assemble(
     runtime: &Runtime,
     device: &Device,
     joiner: Joiner,
-    members: Members,
+    members: Arc<Members>,
     welcome: Welcome,
     cancel: &Cancel,
 ) -> Result<(Communicator, Offers)> {
@@ -131,11 +131,9 @@ pub(super) fn assemble(
         .first_chunk()
         .expect("a secret is longer");
     let name = format!("{:08x}", u64::from_le_bytes(order) as u32);
-    let condition = Condition::new(members, name, joiner.waker(), device, runtime.settings())?;
-    let mut monitor = Monitor::new(condition.clone());
-    let control = Control::start(joiner, welcome, condition.members.clone(), move |turn| {
-        monitor.take_turn(turn)
-    })?;
+    let condition = Condition::new(members, name, joiner.waker(), device)?;
+    let monitor = monitor(condition.clone());
+    let control = Control::start(joiner, welcome, condition.members.clone(), monitor)?;
     let agreed = agree(
         runtime,
         device,

@@ -8,31 +8,20 @@ use anyccl_control::{ExitReason, Turn};
 use anyccl_diagnosis::{Diagnosis, Failure, Snapshot};
 
 use super::Condition;
-use super::watch::{check_expected_tags, chunks, device_fault, link_states};
+use super::watch::{check_expected_tags, device_fault, link_states};
 
-pub(super) struct Monitor {
-    condition: Arc<Condition>,
-    diagnosis: Diagnosis,
-    has_traced_failure: bool,
-}
-
-impl Monitor {
-    pub fn new(condition: Arc<Condition>) -> Self {
-        Self {
-            diagnosis: Diagnosis::new(condition.recorder.clone()),
-            condition,
-            has_traced_failure: false,
-        }
-    }
-
-    pub fn take_turn(&mut self, mut turn: Turn<'_>) {
-        let condition = &*self.condition;
+/// Returns what the control thread calls in each turn.
+pub(super) fn monitor(condition: Arc<Condition>) -> impl FnMut(Turn<'_>) {
+    let mut diagnosis = Diagnosis::new(condition.recorder.clone());
+    let mut has_traced_failure = false;
+    move |mut turn| {
+        let condition = &*condition;
         if turn.is_closing {
             // Any other reason has been announced before, and stays.
             condition.announce_exit(ExitReason::Aborted);
         }
         let mut payloads = Vec::new();
-        for event in turn.events.drain(..) {
+        for event in turn.mesh.events.drain(..) {
             match event {
                 Event::Payload(rank, payload) => payloads.push((rank, payload)),
                 Event::RemoteFailure(error) => condition.fail_jointly(error),
@@ -49,8 +38,8 @@ impl Monitor {
 
         let snapshot = Snapshot {
             links: link_states(condition),
-            chunks: chunks(condition),
-            neighbours: &turn.neighbours,
+            chunks: condition.links.chunks(),
+            neighbours: &turn.mesh.neighbours(),
             has_failed: condition.has_failed(),
             mismatched_peer: condition.mismatched_peer(),
             own_exit: condition.own_exit(),
@@ -61,10 +50,10 @@ impl Monitor {
             call_time: std::time::Instant::now(),
         };
         for (rank, payload) in payloads {
-            self.diagnosis.handle(rank, &payload, &snapshot);
+            diagnosis.handle(rank, &payload, &snapshot);
         }
         let mut joint = None;
-        match self.diagnosis.advance(&snapshot) {
+        match diagnosis.advance(&snapshot) {
             Some(Failure::Local(error)) => drop(condition.fail(error)),
             Some(Failure::Joint(error)) => joint = Some(error),
             None if let Some(group) = condition.vendor_group.get().filter(|_| is_running()) => {
@@ -76,16 +65,20 @@ impl Monitor {
             None => {}
         }
 
+        for (rank, payload) in diagnosis.payloads() {
+            turn.mesh.send_payload(rank, payload);
+        }
         // The exit is read first, since a failure that led to it must go ahead of it.
         let exit = condition.own_exit();
         let failure = joint.clone().or_else(|| condition.peer_error());
+        turn.mesh.announce(failure.clone(), exit);
         // The others hear of a joint failure before this rank's caller does, who may exit at once.
-        turn.send(self.diagnosis.payloads(), failure.clone(), exit);
+        turn.flush();
         if let Some(error) = joint {
             condition.fail_jointly(error);
         }
         // The program may never destroy a communicator that has failed.
-        let is_new = failure.is_some() && !std::mem::replace(&mut self.has_traced_failure, true);
+        let is_new = failure.is_some() && !std::mem::replace(&mut has_traced_failure, true);
         if condition.recorder.take_trace_request() || is_new || turn.is_closing {
             condition.write_trace();
         }

@@ -1,8 +1,11 @@
 //! New communicators from an old one: split, shrink and grow, and the revoke that may come first.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use anyccl_control::{Contact, ExitReason, Joiner, Members, Names, Welcome, open_rendezvous};
+use anyccl_control::{
+    Contact, ExitReason, Joiner, Members, Names, Welcome, interfaces, open_rendezvous,
+};
 use anyccl_diagnosis::GRACE;
 use anyccl_planner::Rank;
 use anyccl_socket::{Key, random};
@@ -95,11 +98,9 @@ impl Communicator {
     /// Makes the id with which new ranks [`join`](Self::join) when this communicator grows.
     pub fn id_for_growth(&self) -> Result<UniqueId> {
         self.0.condition.status()?;
-        open_rendezvous(
-            self.0.runtime.settings(),
-            BUILD,
-            self.0.secret.derive("grow", &[]),
-        )
+        let settings = self.0.runtime.settings();
+        let secret = self.0.secret.derive("grow", &[]);
+        open_rendezvous(interfaces::usable(settings)?, settings, BUILD, secret)
     }
 
     /// Makes a communicator of `size` ranks, in which those of this one keep their numbers.
@@ -206,11 +207,8 @@ impl Communicator {
         let own = inner.condition.describe(self.rank());
         let within = |error: Error| error.within(format_args!("{own} cannot shrink"));
         let joiner = self.joiner().map_err(within)?;
-        let settings = inner.runtime.settings();
-        let welcome = inner
-            .control
-            .lock()
-            .shrink(excluded, &joiner, settings, cancel);
+        let contact = joiner.contact.clone();
+        let welcome = inner.control.lock().shrink(excluded, contact, cancel);
         let welcome = welcome.map_err(within)?;
         let members = self.members_of(&ranks);
         assemble(
@@ -224,12 +222,12 @@ impl Communicator {
     }
 
     /// Those of a new communicator of these `ranks`, among which is this one.
-    fn members_of(&self, ranks: &[Rank]) -> Members {
+    fn members_of(&self, ranks: &[Rank]) -> Arc<Members> {
         let before = ranks.iter().take_while(|&&rank| rank != self.rank());
-        let host = self.0.runtime.settings().host.clone();
+        let rank = Rank(before.count() as u32);
         let old = &self.0.condition.members;
         let names = ranks.iter().map(|&rank| old.name_of(rank)).collect();
-        Members::new(Rank(before.count() as u32), ranks.len() as u32, host, names)
+        Arc::new(Members::new(rank, ranks.len() as u32, names, &old.settings))
     }
 
     /// Listens for the ranks of a communicator that is made from this one.

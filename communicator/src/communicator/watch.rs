@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::Duration;
 
 use anyccl_control::{Control, ExitReason};
-use anyccl_diagnosis::{Chunks, LinkState};
+use anyccl_diagnosis::LinkState;
 use anyccl_planner::{Rank, RouteKind};
 use anyccl_process::Instant;
 use anyccl_scheduler::{Direction, End};
@@ -24,7 +24,7 @@ pub(crate) struct Wait<'a> {
 impl<'a> Wait<'a> {
     /// With the timeout of a call.
     pub fn new(condition: &'a Condition) -> Self {
-        Self::with_timeout(condition, condition.recorder.limits.timeout)
+        Self::with_timeout(condition, condition.members.settings.timeout)
     }
 
     pub fn with_timeout(condition: &'a Condition, timeout: Option<Duration>) -> Self {
@@ -76,7 +76,7 @@ impl Condition {
     /// Fails the communicator if a rank has died, unless this one has just been receiving.
     #[inline]
     pub(super) fn check_deaths(&self) -> Result<()> {
-        let outcome = self.recorder.check_deaths(|| chunks(self));
+        let outcome = self.recorder.check_deaths(|| self.links.chunks());
         outcome.map_err(|error| self.fail(error))
     }
 }
@@ -101,15 +101,6 @@ pub(super) fn link_states(condition: &Condition) -> Vec<LinkState> {
         }
     };
     condition.links.ends().iter().map(state).collect()
-}
-
-pub(super) fn chunks(condition: &Condition) -> Chunks {
-    let (moved, demanded, is_active) = condition.links.chunks();
-    Chunks {
-        moved,
-        demanded,
-        is_active,
-    }
 }
 
 /// Fails if a stream waits for a tag, and its slot holds another.

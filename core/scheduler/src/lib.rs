@@ -41,7 +41,7 @@ pub use call::{
 };
 pub use client::{Client, Connector, Observer, Traffic, fail_all};
 pub use device::Device;
-pub use link::{Direction, End, EndKey, HEADER_BYTES, Leftover, Links, Pump, SLOTS, Wire};
+pub use link::{Chunks, Direction, End, EndKey, HEADER_BYTES, Leftover, Links, Pump, SLOTS, Wire};
 pub use memory::{Arena, Block, MemoryLimit};
 pub use queue::{Queue, QueueOptions};
 pub use state::State;

@@ -1,10 +1,11 @@
-//! What passes between the connections and their driver.
+//! What passes between the connections, their driver and the state machine above them.
 
 use std::net::IpAddr;
 
 use anyccl_socket::Endpoint;
 
 use crate::PeerId;
+use crate::message::Message;
 
 /// The driver's name for a socket. It stays taken until the [`Action::Reset`] of that socket.
 pub type SocketId = usize;
@@ -29,10 +30,8 @@ pub enum Input {
     Dial(PeerId, DialStatus),
     /// A frame has arrived.
     Received(SocketId, Vec<u8>),
-    /// The other end has closed the socket in order.
-    Closed(SocketId),
-    /// The socket has ended in any other way, which may be a firewall's doing.
-    Broken(SocketId),
+    /// The socket has ended: in order, or else in a way that may be a firewall's doing.
+    Ended(SocketId, bool),
 }
 
 /// How far a dial has come.
@@ -70,4 +69,35 @@ pub enum Action {
     Send(SocketId, Vec<u8>),
     /// Drops a socket with a reset, so that the other end does not conclude that this one has left.
     Reset(SocketId),
+}
+
+/// What the connections report to the state machine above them.
+pub(crate) enum Event {
+    Message(Message),
+    /// The connection is retired from now on.
+    Lost(Loss),
+}
+
+/// Why a connection has ended.
+pub(crate) struct Loss {
+    pub cause: Cause,
+    /// Whether the peer has ever answered.
+    pub has_connected: bool,
+    /// Whether it has also sent a message.
+    pub has_spoken: bool,
+    /// Whether it has said that its process is about to end.
+    pub is_exiting: bool,
+    pub detail: String,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Cause {
+    /// The peer's host answers, and its listener is not there.
+    Refused,
+    /// Another job's listener is in its place.
+    Stranger,
+    /// Its host does not answer.
+    Silent,
+    /// Its host answers, and its process does not.
+    Stopped,
 }

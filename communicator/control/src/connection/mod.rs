@@ -4,19 +4,17 @@
 //! and reports when its peer is lost. Nothing here does I/O or reads a clock. The driver passes in
 //! what happens on the network as [`Input`]s, and carries out the [`Action`]s.
 
-mod event;
 mod io;
 mod liveness;
 mod peer;
 mod resend;
 
 use std::collections::{BTreeMap, VecDeque};
-use std::net::IpAddr;
 use std::time::Duration;
 
 use anyccl_socket::Endpoint;
-pub(crate) use event::{Cause, Event, Loss};
 pub use io::{Action, DialStatus, Input, Socket, SocketId};
+pub(crate) use io::{Cause, Event, Loss};
 pub use liveness::Timeouts;
 use peer::{CHECK_EVERY, Connection, Context};
 use resend::Frame;
@@ -36,8 +34,8 @@ pub trait Machine {
 
 /// The connections of one listener.
 pub struct Connections {
-    context: Context,
-    peers: BTreeMap<PeerId, Connection>,
+    pub(crate) context: Context,
+    pub(crate) peers: BTreeMap<PeerId, Connection>,
     /// Accepted sockets that have yet to say whose they are, and when each came.
     accept_queue: BTreeMap<SocketId, (Socket, Instant)>,
     next_heartbeat: Instant,
@@ -55,7 +53,7 @@ impl Connections {
                 timeouts,
                 now,
                 tolerates_silence: false,
-                is_closing: false,
+                close_by: None,
                 owners: BTreeMap::new(),
                 actions: Vec::new(),
                 events: VecDeque::new(),
@@ -70,20 +68,18 @@ impl Connections {
     /// Takes in one input. [`Machine::advance`] must follow the last of a batch.
     pub fn handle(&mut self, input: Input, now: Instant) {
         self.context.now = now;
+        let owner = |id| self.context.owners.get(&id).copied();
         match input {
             Input::Accepted(socket) => drop(self.accept_queue.insert(socket.id, (socket, now))),
-            Input::Dial(peer, status) => self.with(peer, |peer, context| {
-                peer.handle_dial(status, context);
-            }),
-            Input::Received(id, frame) => match self.accept_queue.remove(&id) {
-                Some((socket, _)) => self.identify(socket, &frame),
-                None => self.with_owner(id, |peer, context| peer.receive(id, &frame, context)),
-            },
-            Input::Closed(id) | Input::Broken(id) if self.accept_queue.remove(&id).is_some() => {
-                self.context.reset(id);
+            Input::Dial(peer, status) => self.with(peer, |peer, cx| peer.handle_dial(status, cx)),
+            Input::Received(id, frame) if let Some(peer) = owner(id) => {
+                self.with(peer, |peer, cx| peer.receive(id, &frame, cx));
             }
-            Input::Closed(id) => self.with_owner(id, |peer, context| peer.end(id, true, context)),
-            Input::Broken(id) => self.with_owner(id, |peer, context| peer.end(id, false, context)),
+            Input::Ended(id, was_closed) if let Some(peer) = owner(id) => {
+                self.with(peer, |peer, cx| peer.end(id, was_closed, cx));
+            }
+            Input::Received(id, frame) => self.identify(id, &frame),
+            Input::Ended(id, _) => self.identify(id, &[]),
         }
     }
 
@@ -95,6 +91,19 @@ impl Connections {
     /// When the next advance is due, even without an input. It is at most 100 ms after the last.
     pub fn deadline(&self) -> Instant {
         self.next_check.min(self.next_heartbeat)
+    }
+
+    /// From now on it waits, for at most `patience`, until its messages have been acknowledged.
+    pub(crate) fn close(&mut self, patience: Duration) {
+        self.context.close_by = Some(self.context.now + patience);
+        self.next_check = self.context.now;
+        self.request_acknowledgements();
+    }
+
+    /// Whether it has closed, so that the driver may drop its sockets.
+    pub fn is_closed(&self) -> bool {
+        let is_drained = || self.peers.values().all(Connection::is_drained);
+        (self.context.close_by).is_some_and(|deadline| self.context.now >= deadline || is_drained())
     }
 
     /// Sends heartbeats and checks timeouts, if they are due.
@@ -119,32 +128,9 @@ impl Connections {
         }
     }
 
-    pub(crate) fn next_event(&mut self) -> Option<(PeerId, Event)> {
-        self.context.events.pop_front()
-    }
-
-    /// The next event of one peer. Those of the others stay queued.
-    pub(crate) fn next_event_of(&mut self, peer: PeerId) -> Option<Event> {
-        let events = &mut self.context.events;
-        let index = events.iter().position(|(from, _)| *from == peer)?;
-        events.remove(index).map(|(_, event)| event)
-    }
-
-    pub(crate) fn endpoint(&self) -> &Endpoint {
-        &self.context.endpoint
-    }
-
-    /// Changes the addresses at which peers are told to dial back.
-    pub(crate) fn advertise(&mut self, addresses: Vec<IpAddr>) {
-        self.context.endpoint.addresses = addresses;
-    }
-
-    pub(crate) fn timeouts(&self) -> Timeouts {
-        self.context.timeouts
-    }
-
     /// Opens a connection, unless there is one.
-    pub(crate) fn connect(&mut self, endpoint: &Endpoint, now: Instant) -> PeerId {
+    pub(crate) fn connect(&mut self, endpoint: &Endpoint) -> PeerId {
+        let now = self.context.now;
         let new = || Connection::new(endpoint.clone(), now);
         self.peers.entry(endpoint.id).or_insert_with(new);
         self.next_check = now;
@@ -167,11 +153,6 @@ impl Connections {
         }
     }
 
-    /// Drops a lost connection whose peer never answered, so that it can be opened afresh.
-    pub(crate) fn forget(&mut self, peer: PeerId) {
-        self.peers.remove(&peer);
-    }
-
     /// Makes sure that the death of a peer on another host shows at once.
     pub(crate) fn keep_sentinel(&mut self, peer: PeerId) {
         self.with(peer, Connection::keep_sentinel);
@@ -180,10 +161,6 @@ impl Connections {
     /// Notes that a peer has said that its process is about to end.
     pub(crate) fn expect_exit(&mut self, peer: PeerId) {
         self.with(peer, |peer, _| peer.is_exiting = true);
-    }
-
-    pub(crate) fn is_exiting(&self, peer: PeerId) -> bool {
-        self.peers.get(&peer).is_some_and(|peer| peer.is_exiting)
     }
 
     /// Whether a peer has ever answered.
@@ -195,7 +172,7 @@ impl Connections {
     pub(crate) fn has_delivered(&self, id: PeerId) -> bool {
         self.peers.get(&id).is_none_or(|peer| {
             // A stopped peer finds the messages in its socket, if it has one.
-            let is_stopped = self.stopped_for(id).is_some() && peer.has_socket();
+            let is_stopped = self.stopped_for(id).is_some() && !peer.sockets.is_empty();
             let is_mute = !peer.has_connected || peer.is_exiting || is_stopped;
             peer.is_drained() || is_mute
         })
@@ -221,25 +198,11 @@ impl Connections {
         liveness.stopped_for(self.context.timeouts, self.context.now)
     }
 
-    /// While it does, no host is reported as silent.
-    pub(crate) fn tolerate_silence(&mut self, tolerates: bool) {
-        self.context.tolerates_silence = tolerates;
-    }
-
-    /// From now on, each connection retires once its messages have been acknowledged.
-    pub(crate) fn start_closing(&mut self) {
-        self.context.is_closing = true;
-        self.next_check = self.context.now;
-        self.request_acknowledgements();
-    }
-
-    /// Whether no connection has anything left to deliver.
-    pub(crate) fn is_drained(&self) -> bool {
-        self.peers.values().all(Connection::is_drained)
-    }
-
-    /// Hands an accepted socket to the connection that its first frame names.
-    fn identify(&mut self, socket: Socket, frame: &[u8]) {
+    /// Hands an accepted socket to the connection that its first frame names, or else resets it.
+    fn identify(&mut self, socket: SocketId, frame: &[u8]) {
+        let Some((socket, _)) = self.accept_queue.remove(&socket) else {
+            return;
+        };
         match postcard::from_bytes(frame) {
             Ok(Frame::Hello(endpoint)) => {
                 let id = endpoint.id;
@@ -251,12 +214,6 @@ impl Connections {
                 self.with(id, |peer, context| peer.add_sentinel(socket, context));
             }
             _ => self.context.reset(socket.id),
-        }
-    }
-
-    fn with_owner(&mut self, socket: SocketId, change: impl FnOnce(&mut Connection, &mut Context)) {
-        if let Some(&peer) = self.context.owners.get(&socket) {
-            self.with(peer, change);
         }
     }
 

@@ -14,39 +14,43 @@ use std::time::Duration;
 use anyccl_socket::Endpoint;
 
 use super::liveness::{Liveness, Timeouts};
-use super::resend::{Frame, Unacknowledged};
+use super::resend::Frame;
 use super::{Action, Cause, DialStatus, Event, Loss, Socket, SocketId};
 use crate::message::{Message, encode};
 use crate::{Instant, PeerId};
 
 /// What the connections of one listener share.
-pub(super) struct Context {
+pub(crate) struct Context {
+    /// Where peers are told to dial back.
     pub endpoint: Endpoint,
     pub timeouts: Timeouts,
     /// The time of the last input or advance.
     pub now: Instant,
+    /// While this is set, no host is reported as silent.
     pub tolerates_silence: bool,
-    pub is_closing: bool,
+    pub close_by: Option<Instant>,
     pub owners: BTreeMap<SocketId, PeerId>,
     pub actions: Vec<Action>,
     pub events: VecDeque<(PeerId, Event)>,
 }
 
-pub(super) struct Connection {
+pub(crate) struct Connection {
     endpoint: Endpoint,
     /// An address that has led to the peer.
     proved_address: Option<IpAddr>,
     /// Each with the time of its last frame.
-    sockets: Vec<(Socket, Instant)>,
+    pub sockets: Vec<(Socket, Instant)>,
     sentinels: Vec<SocketId>,
     /// The earliest time to dial a sentinel. `None` means that none is wanted.
     next_sentinel: Option<Instant>,
     dial: Option<Dial>,
     next_dial: Instant,
-    unacknowledged: Unacknowledged,
+    /// The frames of the messages that follow the first `acknowledged`.
+    unacknowledged: VecDeque<Vec<u8>>,
+    acknowledged: u64,
     /// How many messages have been delivered.
     received: u64,
-    pub liveness: Liveness,
+    pub(super) liveness: Liveness,
     pub has_connected: bool,
     /// Whether the peer has said that its process is about to end.
     pub is_exiting: bool,
@@ -87,7 +91,8 @@ impl Connection {
             next_sentinel: None,
             dial: None,
             next_dial: now,
-            unacknowledged: Unacknowledged::default(),
+            unacknowledged: VecDeque::new(),
+            acknowledged: 0,
             received: 0,
             liveness: Liveness::new(now),
             has_connected: false,
@@ -97,10 +102,12 @@ impl Connection {
     }
 
     pub fn send(&mut self, body: &[u8], context: &mut Context) {
-        let frame = self.unacknowledged.push(body);
+        let number = self.acknowledged + self.unacknowledged.len() as u64;
+        let frame = encode(&Frame::Message { number, body });
         for (socket, _) in &self.sockets {
-            context.actions.push(Action::Send(socket.id, frame.into()));
+            context.actions.push(Action::Send(socket.id, frame.clone()));
         }
+        self.unacknowledged.push_back(frame);
     }
 
     pub fn send_heartbeat(&self, wants_reply: bool, context: &mut Context) {
@@ -115,10 +122,10 @@ impl Connection {
         if self.endpoint.addresses.contains(&socket.address) {
             self.proved_address = Some(socket.address);
         }
-        for frame in &self.unacknowledged.frames {
+        for frame in &self.unacknowledged {
             context.actions.push(Action::Send(socket.id, frame.clone()));
         }
-        context.send(socket.id, &self.heartbeat(context.is_closing));
+        context.send(socket.id, &self.heartbeat(context.close_by.is_some()));
         // The peer sends again what the stale ones have not delivered.
         let stale_after = context.timeouts.stale_after();
         let is_stale = |(_, heard): &mut (_, Instant)| now - *heard >= stale_after;
@@ -154,7 +161,9 @@ impl Connection {
                 received,
                 wants_reply,
             }) => {
-                self.unacknowledged.acknowledge(received);
+                while self.acknowledged < received && self.unacknowledged.pop_front().is_some() {
+                    self.acknowledged += 1;
+                }
                 if wants_reply {
                     self.send_heartbeat(false, context);
                 }
@@ -257,7 +266,7 @@ impl Connection {
     /// Returns when it must be called again.
     pub fn dial_if_needed(&mut self, context: &mut Context) -> Instant {
         let later = context.now + CHECK_EVERY;
-        if context.is_closing && self.is_drained() {
+        if context.close_by.is_some() && self.is_drained() {
             self.retire(context);
         }
         if self.is_retired {
@@ -274,7 +283,7 @@ impl Connection {
         // A peer that has never heard of this one loses nothing if this one leaves without a word.
         let trusts_refusals = self.liveness.has_closed(context.timeouts)
             || self.is_exiting
-            || context.is_closing && !self.has_connected;
+            || context.close_by.is_some() && !self.has_connected;
         if let Some(dial) = &mut self.dial
             && trusts_refusals
             && !std::mem::replace(&mut dial.trusts_refusals, true)
@@ -293,13 +302,9 @@ impl Connection {
         }
     }
 
-    pub fn has_socket(&self) -> bool {
-        !self.sockets.is_empty()
-    }
-
     /// Whether there is no point in waiting for it to deliver more.
     pub fn is_drained(&self) -> bool {
-        self.is_retired || self.unacknowledged.frames.is_empty()
+        self.is_retired || self.unacknowledged.is_empty()
     }
 
     fn heartbeat(&self, wants_reply: bool) -> Frame<'static> {
@@ -326,6 +331,7 @@ impl Connection {
         let event = Event::Lost(Loss {
             cause,
             has_connected: self.has_connected,
+            is_exiting: self.is_exiting,
             has_spoken: self.received > 0,
             detail,
         });

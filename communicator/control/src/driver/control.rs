@@ -6,7 +6,6 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use anyccl_settings::Settings;
 use anyccl_socket::random;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use serde::Serialize;
@@ -16,10 +15,7 @@ use super::joiner::{Joiner, TICK};
 use super::reactor::{Reactor, Waker};
 use crate::connection::Machine;
 use crate::mesh::{Event, Gathering, Mesh};
-use crate::{
-    Cancel, Contact, Error, ErrorKind, ExitReason, Instant, Members, Rank, Result, WaitLimits,
-    Welcome, encode,
-};
+use crate::{Cancel, Contact, Error, ErrorKind, Instant, Members, Rank, Result, Welcome, encode};
 
 /// A running control thread. Dropping it waits a while for its last messages to arrive.
 pub struct Control {
@@ -34,13 +30,10 @@ pub struct Control {
 pub struct Turn<'a> {
     /// When the sockets were read. A turn that runs late must not take a later time for a timeout.
     pub now: Instant,
-    /// What has happened since the last turn.
-    pub events: Vec<Event>,
-    /// As [`Mesh::neighbours`].
-    pub neighbours: Vec<Rank>,
+    /// It has just advanced.
+    pub mesh: &'a mut Mesh,
     /// Whether this is the last turn.
     pub is_closing: bool,
-    mesh: &'a Mutex<Mesh>,
     reactor: &'a mut Reactor,
 }
 
@@ -61,7 +54,7 @@ impl Control {
     ) -> Result<Self> {
         joiner.narrow(&mut welcome);
         let waker = joiner.waker();
-        let mesh = Mesh::new(joiner.connections, members, &welcome, Instant::now());
+        let mesh = Mesh::new(joiner.connections, members, &welcome);
         let shared = Arc::new(Shared {
             mesh: Mutex::new(mesh),
             advanced: Condvar::new(),
@@ -85,10 +78,10 @@ impl Control {
         mut keep_waiting: impl FnMut(Rank) -> Result<()>,
     ) -> Result<Vec<T>> {
         let mut mesh = self.shared.mesh.lock();
-        mesh.start_all_gather(encode(value));
+        mesh.all_gather.start(encode(value));
         self.waker.wake();
         let values = loop {
-            match mesh.poll_all_gather()? {
+            match mesh.all_gather.poll()? {
                 Gathering::Done(values) => break values,
                 Gathering::WaitingFor(rank) => keep_waiting(rank)?,
             }
@@ -100,26 +93,24 @@ impl Control {
         values.map_err(|error| Error::new(ErrorKind::Internal, error).within("garbled all-gather"))
     }
 
-    /// Waits until all ranks but the `excluded`, which are sorted, have called this.
+    /// Waits until all ranks but the `excluded`, which are sorted, have called this. `contact`
+    /// is that of this rank's [`Joiner`] for the new communicator.
     pub fn shrink(
         &self,
         excluded: Vec<Rank>,
-        joiner: &Joiner,
-        settings: &Settings,
+        contact: Contact,
         cancel: &Cancel,
     ) -> Result<Welcome> {
-        let contact = joiner.contact.clone();
-        let limits = WaitLimits::of(settings);
         let mut mesh = self.shared.mesh.lock();
-        mesh.start_shrink(excluded, contact, random()?, limits, Instant::now());
+        (mesh.shrink).start(excluded, contact, random()?, Instant::now());
         self.waker.wake();
         loop {
             self.shared.advanced.wait_for(&mut mesh, TICK);
-            if let Some(outcome) = mesh.poll_shrink() {
+            if let Some(outcome) = mesh.shrink.outcome.take() {
                 return outcome;
             }
             cancel.check().inspect_err(|_| {
-                mesh.cancel_shrink();
+                mesh.shrink.withdraw();
                 self.waker.wake();
             })?;
         }
@@ -148,51 +139,31 @@ impl Drop for Control {
 }
 
 impl Turn<'_> {
-    /// Sends the payloads, and then does as [`Mesh::announce`]. On return, the sockets have been
-    /// given all of it.
-    pub fn send(
-        &mut self,
-        payloads: impl IntoIterator<Item = (Rank, Vec<u8>)>,
-        failure: Option<Error>,
-        exit: Option<ExitReason>,
-    ) {
-        let mut mesh = self.mesh.lock();
-        for (rank, payload) in payloads {
-            mesh.send_payload(rank, payload);
-        }
-        mesh.announce(failure, exit);
-        self.reactor.flush(mesh.connections());
+    /// Hands what the mesh has to send to the sockets now. The end of the turn does that too.
+    pub fn flush(&mut self) {
+        self.reactor.flush(self.mesh.connections());
     }
 }
 
 fn run(mut reactor: Reactor, shared: &Shared, mut take_turn: impl FnMut(Turn<'_>)) {
-    loop {
-        let mut mesh = shared.mesh.lock();
+    let mut mesh = shared.mesh.lock();
+    let mut is_closing = false;
+    while !is_closing {
         reactor.flush(mesh.connections());
+        shared.advanced.notify_all();
         let deadline = mesh.connections().deadline();
         let slept = MutexGuard::unlocked(&mut mesh, || reactor.sleep(deadline));
         let now = Instant::now();
         let outcome = slept.and(reactor.advance(&mut *mesh));
-        reactor.flush(mesh.connections());
-        let mut events = mesh.take_events();
-        events.extend(outcome.err().map(Event::LocalFailure));
-        let neighbours = mesh.neighbours();
-        drop(mesh);
-        let is_closing = shared.is_closing.load(Acquire);
+        mesh.events.extend(outcome.err().map(Event::LocalFailure));
+        is_closing = shared.is_closing.load(Acquire);
         take_turn(Turn {
             now,
-            events,
-            neighbours,
+            mesh: &mut mesh,
             is_closing,
-            mesh: &shared.mesh,
             reactor: &mut reactor,
         });
-        shared.advanced.notify_all();
-        if is_closing {
-            break;
-        }
     }
-    let mut mesh = shared.mesh.lock();
     mesh.close();
-    while !mesh.is_closed() && reactor.drive(&mut *mesh, TICK).is_ok() {}
+    reactor.drain(&mut *mesh);
 }

@@ -1,6 +1,7 @@
 //! A rank's listener for a communicator that is about to start, and its wait at the rendezvous.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyccl_settings::Settings;
@@ -10,13 +11,11 @@ use super::reactor::{Reactor, Waker};
 use super::rendezvous::is_hosted_here;
 use super::search::Search;
 use super::stack::own_stack;
-use crate::connection::{Connections, Machine};
+use crate::connection::Connections;
 use crate::id::hash;
 use crate::message::{JoinRequest, WIRE_VERSION};
 use crate::rendezvous::{Client, Target};
-use crate::{
-    Cancel, Contact, Instant, Members, Rank, Result, UniqueId, WaitLimits, Welcome, interfaces,
-};
+use crate::{Cancel, Contact, Members, Rank, Result, UniqueId, Welcome, interfaces};
 
 /// A rank that listens for its neighbours, and has yet to be told who they are.
 pub struct Joiner {
@@ -43,13 +42,17 @@ impl Joiner {
     /// of the same `build` can join each other.
     pub fn join(
         id: &UniqueId,
-        members: &Members,
-        settings: &Settings,
+        members: &Arc<Members>,
         build: &str,
         cancel: &Cancel,
         keep_waiting: &dyn Fn() -> Result<()>,
     ) -> Result<(Self, Welcome)> {
-        let Members { rank, size, .. } = *members;
+        let Members {
+            rank,
+            size,
+            ref settings,
+            ..
+        } = **members;
         let search = id
             .fixed()
             .map(|fixed| Search::new(id, fixed, size, settings));
@@ -84,23 +87,24 @@ impl Joiner {
                 && id.namespace() != joiner.contact.stack.namespace,
             endpoint,
         };
-        let names = members.names.read().clone();
-        let limits = WaitLimits::of(settings);
-        let now = Instant::now();
-        let mut client = Client::new(joiner.connections, request, names, target, limits, now);
+        let mut client = Client::new(joiner.connections, request, members.clone(), target);
+        let reactor = &mut joiner.reactor;
         loop {
             if let Err(error) = cancel.check().and_then(|()| keep_waiting()) {
-                give_up(&mut joiner.reactor, &mut client);
+                client.connections.close(BEFORE_GIVING_UP);
+                reactor.drain(&mut client);
                 return Err(error);
             }
-            if let Some(search) = search.as_mut().filter(|_| client.is_searching()) {
-                let found = search.advance(&joiner.reactor)?;
-                client.report_search(found.ok_or_else(|| search.problem.clone()), Instant::now());
+            if let Some(search) = search.as_mut().filter(|_| client.search_problem.is_some()) {
+                match search.advance(reactor)? {
+                    Some(endpoint) => client.join(endpoint),
+                    None => client.search_problem = Some(search.problem.clone()),
+                }
             }
-            joiner.reactor.drive(&mut client, TICK)?;
-            joiner.reactor.flush(client.connections());
-            if let Some(welcome) = client.poll().transpose()? {
-                joiner.connections = client.into_connections();
+            reactor.drive(&mut client, TICK)?;
+            reactor.flush(&mut client.connections);
+            if let Some(welcome) = client.outcome.take().transpose()? {
+                joiner.connections = client.connections;
                 return Ok((joiner, welcome));
             }
         }
@@ -113,7 +117,7 @@ impl Joiner {
 
     /// For the control thread that this will start.
     pub fn waker(&self) -> Waker {
-        self.reactor.waker()
+        Waker(Arc::downgrade(&self.reactor.poller))
     }
 
     /// Stops listening where none of the ranks that `welcome` tells of will dial.
@@ -122,7 +126,7 @@ impl Joiner {
             for contact in welcome.neighbours.iter_mut().chain([&mut self.contact]) {
                 contact.endpoint.addresses = vec![loopback];
             }
-            self.connections.advertise(vec![loopback]);
+            self.connections.context.endpoint.addresses = vec![loopback];
         }
         if let Some(listener) = &mut self.reactor.listener {
             listener.keep_only(&self.contact.endpoint.addresses);
@@ -134,14 +138,13 @@ impl Joiner {
         let loopback = interfaces::loopback(settings);
         let listening = offered.iter().chain([&loopback]).cloned().collect();
         let (reactor, mut connections) = Reactor::bind(settings, listening, &key, None)?;
-        let mut bound = connections.endpoint().addresses.clone();
+        let bound = &mut connections.context.endpoint.addresses;
         let loopback = Some(loopback.address).filter(|address| bound.contains(address));
         if bound.len() > 1 {
             bound.retain(|&address| offered.iter().any(|each| each.address == address));
         }
-        connections.advertise(bound);
         let contact = Contact {
-            endpoint: connections.endpoint().clone(),
+            endpoint: connections.context.endpoint.clone(),
             host: settings.host.clone(),
             stack: own_stack()?,
             loopback,
@@ -153,13 +156,4 @@ impl Joiner {
             connections,
         })
     }
-}
-
-fn give_up(reactor: &mut Reactor, client: &mut Client) {
-    let deadline = Instant::now() + BEFORE_GIVING_UP;
-    client.connections().start_closing();
-    while !client.connections().is_drained()
-        && Instant::now() < deadline
-        && reactor.drive(client, TICK).is_ok()
-    {}
 }

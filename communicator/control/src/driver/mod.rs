@@ -11,4 +11,4 @@ mod stack;
 pub use control::{Control, Turn};
 pub use joiner::Joiner;
 pub use reactor::Waker;
-pub use rendezvous::{open_local_rendezvous, open_rendezvous};
+pub use rendezvous::open_rendezvous;

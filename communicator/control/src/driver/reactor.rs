@@ -26,7 +26,7 @@ pub(super) struct Reactor {
     sockets: HashMap<SocketId, Channel>,
     dials: BTreeMap<PeerId, Dial>,
     has_new_dial: bool,
-    poller: Arc<Poller>,
+    pub poller: Arc<Poller>,
     ready: Events,
     /// The keys whose interest must be renewed before the next sleep.
     unarmed: Vec<usize>,
@@ -34,7 +34,7 @@ pub(super) struct Reactor {
 
 /// Wakes the control thread, if it still runs.
 #[derive(Clone)]
-pub struct Waker(Weak<Poller>);
+pub struct Waker(pub(super) Weak<Poller>);
 
 const PROTOCOL_ID: [u8; 8] = *b"anycctl1";
 /// The keys of all descriptors of the listener, and of all dials.
@@ -85,10 +85,6 @@ impl Reactor {
         Ok((reactor, connections))
     }
 
-    pub fn waker(&self) -> Waker {
-        Waker(Arc::downgrade(&self.poller))
-    }
-
     /// A dial that is no part of any connection, to find out whether a listener is there.
     pub fn probe(&self, endpoint: &Endpoint, patience: Duration) -> Dial {
         let network = Network {
@@ -104,6 +100,11 @@ impl Reactor {
         let deadline = machine.connections().deadline();
         let slept = self.sleep(deadline.min(Instant::now() + timeout));
         slept.and(self.advance(machine))
+    }
+
+    /// Drives a machine that is closing to its end.
+    pub fn drain(&mut self, machine: &mut impl Machine) {
+        while !machine.connections().is_closed() && self.drive(machine, WHILE_DIALLING).is_ok() {}
     }
 
     pub fn flush(&mut self, connections: &mut Connections) {
@@ -181,10 +182,7 @@ impl Reactor {
             }
         };
         tracing::trace!(target: "BOOTSTRAP", "a control socket ended: {error}");
-        inputs.push(match channel.was_closed() {
-            true => Input::Closed(id),
-            false => Input::Broken(id),
-        });
+        inputs.push(Input::Ended(id, channel.was_closed()));
     }
 
     fn accept(&mut self, inputs: &mut Vec<Input>) -> Result<()> {

@@ -8,22 +8,28 @@ use anyccl_socket::{Interface, Key, Listener, random};
 
 use super::reactor::Reactor;
 use super::stack::own_stack;
-use crate::connection::Connections;
+use crate::connection::{Connections, Machine};
 use crate::rendezvous::{FixedAddress, Server};
-use crate::{Cancel, Error, Instant, PeerId, Result, UniqueId, WaitLimits, interfaces};
+use crate::{Cancel, Error, Instant, PeerId, Result, UniqueId};
 
 /// The open ones. One at a fixed address may open again before its last thread has ended.
 static OPEN: PerProcess<Vec<PeerId>> = PerProcess::new();
 
 /// Opens a rendezvous for ranks of this `build`, and returns its id, which holds the `secret`.
-pub fn open_rendezvous(settings: &Settings, build: &str, secret: Key) -> Result<UniqueId> {
-    open_on(interfaces::usable(settings)?, settings, build, secret)
-}
-
-/// Like [`open_rendezvous`], for ranks that are all on this host.
-pub fn open_local_rendezvous(settings: &Settings, build: &str) -> Result<UniqueId> {
-    let loopback = vec![interfaces::loopback(settings)];
-    open_on(loopback, settings, build, Key::random()?)
+pub fn open_rendezvous(
+    interfaces: Vec<Interface>,
+    settings: &Settings,
+    build: &str,
+    secret: Key,
+) -> Result<UniqueId> {
+    let key = crate::id::key(&secret, settings);
+    let (reactor, connections) = Reactor::bind(settings, interfaces, &key, None)?;
+    let id = UniqueId::open(
+        &connections.context.endpoint,
+        own_stack()?.namespace,
+        &secret,
+    );
+    spawn(reactor, connections, settings, build, None).map(|()| id)
 }
 
 pub(super) fn is_hosted_here(listener: PeerId) -> bool {
@@ -38,10 +44,9 @@ pub(super) fn spawn(
     build: &str,
     fixed: Option<(FixedAddress, Cancel)>,
 ) -> Result<()> {
-    let listener = connections.endpoint().id;
+    let listener = connections.context.endpoint.id;
     let (fixed, cancel) = fixed.unzip();
-    let limits = WaitLimits::of(settings);
-    let server = Server::new(connections, build, limits, fixed, random()?, Instant::now());
+    let server = Server::new(connections, build, settings, fixed, random()?);
     OPEN.lock().push(listener);
     let run = move || {
         run(reactor, server, &cancel.unwrap_or_default());
@@ -53,20 +58,8 @@ pub(super) fn spawn(
     anyccl_host::spawn("anyccl-rendezvous", run).map(drop)
 }
 
-fn open_on(
-    interfaces: Vec<Interface>,
-    settings: &Settings,
-    build: &str,
-    secret: Key,
-) -> Result<UniqueId> {
-    let key = crate::id::key(&secret, settings);
-    let (reactor, connections) = Reactor::bind(settings, interfaces, &key, None)?;
-    let id = UniqueId::open(connections.endpoint(), own_stack()?.namespace, &secret);
-    spawn(reactor, connections, settings, build, None).map(|()| id)
-}
-
 fn run(mut reactor: Reactor, mut server: Server, cancel: &Cancel) {
-    while !server.is_closed() {
+    while !server.connections().is_closed() {
         let outcome = reactor.drive(&mut server, Duration::MAX);
         let now = Instant::now();
         if let Err(error) = outcome {

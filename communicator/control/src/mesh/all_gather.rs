@@ -5,13 +5,16 @@ use std::collections::VecDeque;
 use crate::message::Message;
 use crate::{Error, ErrorKind, Rank, Result};
 
-pub(super) struct AllGather {
+/// One rank's state.
+pub struct AllGather {
     rank: Rank,
     size: usize,
     /// What has come for each round. A peer may be an all-gather ahead.
     inbox: Vec<VecDeque<Vec<Vec<u8>>>>,
     /// `values[i]` is that of the rank `i` places before this one. Empty between all-gathers.
     values: Vec<Vec<u8>>,
+    /// Whether the first round has yet to be sent.
+    is_new: bool,
     is_garbled: bool,
 }
 
@@ -25,31 +28,31 @@ pub enum Gathering {
 }
 
 impl AllGather {
-    pub fn new(rank: Rank, size: u32) -> Self {
+    pub(super) fn new(rank: Rank, size: u32) -> Self {
         let size = size as usize;
         Self {
             rank,
             size,
             inbox: vec![VecDeque::new(); size.next_power_of_two().ilog2() as usize],
             values: Vec::new(),
+            is_new: false,
             is_garbled: false,
         }
     }
 
-    /// Returns the messages to send, as `handle` does.
-    pub fn start(&mut self, value: Vec<u8>) -> Vec<(Rank, Message)> {
+    /// Starts to gather a value from every rank. All ranks must do so in the same order.
+    pub fn start(&mut self, value: Vec<u8>) {
         self.values = vec![value];
-        let first = self.message();
-        first.into_iter().chain(self.finish_rounds()).collect()
+        self.is_new = true;
     }
 
-    pub fn handle(&mut self, round: u32, values: Vec<Vec<u8>>) -> Vec<(Rank, Message)> {
+    pub(super) fn handle(&mut self, round: u32, values: Vec<Vec<u8>>) {
         if let Some(queue) = self.inbox.get_mut(round as usize) {
             queue.push_back(values);
         }
-        self.finish_rounds()
     }
 
+    /// How far it has come.
     pub fn poll(&mut self) -> Result<Gathering> {
         if self.is_garbled {
             let problem = "garbled all-gather: a round has the wrong length";
@@ -65,8 +68,10 @@ impl AllGather {
         Ok(Gathering::Done(values))
     }
 
-    fn finish_rounds(&mut self) -> Vec<(Rank, Message)> {
-        let mut messages = Vec::new();
+    /// Returns the messages to send.
+    pub(super) fn advance(&mut self) -> Vec<(Rank, Message)> {
+        let is_new = std::mem::take(&mut self.is_new);
+        let mut messages = Vec::from_iter(is_new.then(|| self.message()).flatten());
         while let Some((round, count)) = self.round()
             && let Some(values) = self.inbox[round as usize].pop_front()
         {

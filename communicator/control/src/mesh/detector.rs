@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::reachability::Decision;
 use super::{Event, Mesh};
 use crate::connection::{Cause, Loss};
-use crate::message::{Message, Report};
+use crate::message::Message;
 use crate::{Error, ExitReason, PeerId, Rank};
 
 /// A stopped neighbour is named after this, or after half of the time that it may take.
@@ -25,7 +25,7 @@ impl Mesh {
             || self.members.gone(self.members.rank).is_some();
         match loss.cause {
             _ if is_out => self.give_up_quietly(rank),
-            _ if self.connections.is_exiting(peer) => self.spread_exit(rank, ExitReason::Exited),
+            _ if loss.is_exiting => self.spread_exit(rank, ExitReason::Exited),
             Cause::Refused | Cause::Stranger if self.may_have_finished(loss) => {
                 self.spread_exit(rank, ExitReason::Vanished);
             }
@@ -57,19 +57,8 @@ impl Mesh {
         }
     }
 
-    pub(super) fn handle_reports(&mut self, mut reports: Vec<Report>) {
-        reports.retain(|report| report.rank.0 < self.members.size);
-        self.reachability.handle(reports, self.now);
-    }
-
-    pub(super) fn handle_cut_off(&mut self, rank: Rank) {
-        if !self.is_cut_off {
-            self.spread_exit(rank, ExitReason::Silent);
-        }
-    }
-
     pub(super) fn warn_of_stops(&mut self) {
-        let timeouts = self.connections.timeouts();
+        let timeouts = self.connections.context.timeouts;
         let limit = timeouts.stopped.unwrap_or(Duration::MAX);
         let warn_after = WARN_OF_STOP.min(limit.min(timeouts.longest_silence()) / 2);
         for (&rank, &peer) in &self.peers {

@@ -13,27 +13,29 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use all_gather::AllGather;
-pub use all_gather::Gathering;
+pub use all_gather::{AllGather, Gathering};
 use reachability::Reachability;
-use shrink::Shrink;
+pub use shrink::Shrink;
 
 use crate::connection::{self, Connections, Machine};
 use crate::contact::neighbours;
-use crate::message::{Message, ShrinkRequest};
-use crate::{
-    Contact, Error, ExitReason, Instant, Members, PeerId, Rank, Result, WaitLimits, Welcome,
-};
+use crate::message::Message;
+use crate::{Contact, Error, ExitReason, Instant, Members, PeerId, Rank, Welcome};
 
 /// One rank's connections to the others, and the protocols that run over them.
 pub struct Mesh {
+    /// What has happened, until the layer above takes it.
+    pub events: Vec<Event>,
+    /// The layer above starts and polls this and the next, and `advance` sends their messages.
+    pub all_gather: AllGather,
+    /// It works even after a failure.
+    pub shrink: Shrink,
     connections: Connections,
     members: Arc<Members>,
     /// The time of the last advance.
     now: Instant,
     peers: BTreeMap<Rank, PeerId>,
     ranks: BTreeMap<PeerId, Rank>,
-    events: Vec<Event>,
     /// The first rank after this one that has not left, and when to connect to it.
     successor: (Rank, Instant),
     /// The exits that are yet to be passed on.
@@ -47,9 +49,6 @@ pub struct Mesh {
     is_cut_off: bool,
     /// The neighbours that a warning has named as stopped, until they run again.
     stopped: BTreeSet<Rank>,
-    all_gather: AllGather,
-    shrink: Shrink,
-    close_by: Option<Instant>,
 }
 
 /// What the layer above must react to. It reads exits from the [`Members`].
@@ -71,16 +70,12 @@ const HASTY_CLOSE: Duration = Duration::from_millis(250);
 
 impl Mesh {
     /// `connections` are those with which the rank got its `welcome`.
-    pub fn new(
-        connections: Connections,
-        members: Arc<Members>,
-        welcome: &Welcome,
-        now: Instant,
-    ) -> Self {
+    pub fn new(connections: Connections, members: Arc<Members>, welcome: &Welcome) -> Self {
+        let now = connections.context.now;
         let Members { rank, size, .. } = *members;
         let mut mesh = Self {
             successor: (Rank((rank.0 + 1) % size), now + REPAIR_AFTER),
-            reachability: Reachability::new(rank, connections.timeouts().longest_silence()),
+            reachability: Reachability::new(rank, connections.context.timeouts.longest_silence()),
             connections,
             now,
             peers: BTreeMap::new(),
@@ -93,19 +88,13 @@ impl Mesh {
             is_cut_off: false,
             stopped: BTreeSet::new(),
             all_gather: AllGather::new(rank, size),
-            shrink: Shrink::default(),
-            close_by: None,
+            shrink: Shrink::new(members.clone()),
             members,
         };
         for (rank, contact) in neighbours(rank, size).zip(&welcome.neighbours) {
             mesh.connect(rank, contact);
         }
         mesh
-    }
-
-    /// What has happened since the last call.
-    pub fn take_events(&mut self) -> Vec<Event> {
-        std::mem::take(&mut self.events)
     }
 
     /// The ranks to which there are connections, unless they have left.
@@ -115,7 +104,8 @@ impl Mesh {
 
     /// Sends bytes of the layer above to any rank.
     pub fn send_payload(&mut self, rank: Rank, payload: Vec<u8>) {
-        self.send(rank, &Message::Payload(payload));
+        let peer = self.reach(rank);
+        self.connections.send(peer, &Message::Payload(payload));
     }
 
     /// Tells all ranks of the communicator's first failure, and then why this rank makes no more
@@ -147,61 +137,17 @@ impl Mesh {
         present.all(|(_, peer)| self.connections.has_delivered(peer))
     }
 
-    /// Starts to gather a value from every rank. All ranks must do so in the same order.
-    pub fn start_all_gather(&mut self, value: Vec<u8>) {
-        let messages = self.all_gather.start(value);
-        self.send_all(messages);
-    }
-
-    /// How far the last all-gather has come.
-    pub fn poll_all_gather(&mut self) -> Result<Gathering> {
-        self.all_gather.poll()
-    }
-
-    /// Starts to agree with all ranks but the `excluded`, which are sorted, on a new communicator.
-    /// `contact` is this rank's in that one, and `nonce` is random. This one may have failed.
-    pub fn start_shrink(
-        &mut self,
-        excluded: Vec<Rank>,
-        contact: Contact,
-        nonce: [u8; 16],
-        limits: WaitLimits,
-        now: Instant,
-    ) {
-        let request = ShrinkRequest { excluded, contact };
-        self.shrink
-            .start(request, nonce, limits, &self.members, now);
-    }
-
-    /// The outcome of the shrink, once it has one.
-    pub fn poll_shrink(&mut self) -> Option<Result<Welcome>> {
-        self.shrink.outcome.take()
-    }
-
-    /// Gives the shrink up, so that the ranks can try another.
-    pub fn cancel_shrink(&mut self) {
-        self.shrink.withdraw();
-    }
-
     /// From now on it only waits for its last messages to arrive.
     pub fn close(&mut self) {
-        let patience = match self.own_exit {
+        self.connections.close(match self.own_exit {
             // A rank that has finished must not be taken for dead, and so waits out a cut.
-            Some(ExitReason::Finished) => self.connections.timeouts().longest_silence(),
+            Some(ExitReason::Finished) => self.connections.context.timeouts.longest_silence(),
             _ => HASTY_CLOSE,
-        };
-        self.close_by = Some(self.now + patience);
-        self.connections.start_closing();
-    }
-
-    /// Whether it has closed, and its sockets may be dropped.
-    pub fn is_closed(&self) -> bool {
-        self.close_by
-            .is_some_and(|deadline| self.now >= deadline || self.connections.is_drained())
+        });
     }
 
     fn handle_events(&mut self) {
-        while let Some((peer, event)) = self.connections.next_event() {
+        while let Some((peer, event)) = self.connections.context.events.pop_front() {
             match event {
                 connection::Event::Message(message) => self.handle(peer, message),
                 connection::Event::Lost(loss) => self.handle_loss(peer, &loss),
@@ -221,18 +167,19 @@ impl Mesh {
         };
         match message {
             _ if self.ignores(rank) => {}
-            Message::Reports(reports) => self.handle_reports(reports),
-            Message::CutOff => self.handle_cut_off(rank),
-            Message::Exiting => self.connections.expect_exit(peer),
-            Message::Gathered { round, values } => {
-                let messages = self.all_gather.handle(round, values);
-                self.send_all(messages);
+            Message::Reports(mut reports) => {
+                reports.retain(|report| report.rank.0 < size);
+                self.reachability.handle(reports, self.now);
             }
+            Message::CutOff if !self.is_cut_off => self.spread_exit(rank, ExitReason::Silent),
+            Message::Exiting => self.connections.expect_exit(peer),
+            Message::Gathered { round, values } => self.all_gather.handle(round, values),
             Message::Exits(exits) => {
                 for (rank, reason, host) in exits.into_iter().filter(|exit| exit.0.0 < size) {
-                    if let Some(host) = host {
-                        self.members.set_host(rank, host);
-                    }
+                    self.members
+                        .hosts
+                        .lock()
+                        .extend(host.map(|host| (rank, host)));
                     self.spread_exit(rank, reason);
                 }
             }
@@ -245,7 +192,7 @@ impl Mesh {
     }
 
     fn connect(&mut self, rank: Rank, contact: &Contact) {
-        let peer = self.connections.connect(&contact.endpoint, self.now);
+        let peer = self.connections.connect(&contact.endpoint);
         self.greet(rank, peer, contact.host.clone());
     }
 
@@ -253,10 +200,10 @@ impl Mesh {
     /// each message after its cause.
     fn greet(&mut self, rank: Rank, peer: PeerId, host: String) {
         let own = self.members.rank;
-        self.members.set_host(rank, host);
+        self.members.hosts.lock().insert(rank, host);
         self.peers.insert(rank, peer);
         self.ranks.insert(peer, rank);
-        let exits = self.members.exits().into_iter();
+        let exits = self.members.exits.lock().clone().into_values();
         let exits = exits.filter(|exit| exit.reason != ExitReason::Unknown);
         let messages = [
             self.members.host(own).map(|host| Message::Hello(own, host)),
@@ -279,17 +226,6 @@ impl Mesh {
             self.connect(rank, self.members.clone().contact(rank)?);
         }
         self.peers.get(&rank).copied()
-    }
-
-    fn send(&mut self, rank: Rank, message: &Message) {
-        let peer = self.reach(rank);
-        self.connections.send(peer, message);
-    }
-
-    fn send_all(&mut self, messages: Vec<(Rank, Message)>) {
-        for (rank, message) in messages {
-            self.send(rank, &message);
-        }
     }
 
     /// Sends to every neighbour, and to those that count as gone, which may be stopped or closing.
@@ -351,11 +287,10 @@ impl Machine for Mesh {
         self.now = now;
         // The messages come first, since they may be a reason to wait longer for a silent host.
         self.handle_events();
-        let is_unsettled = self.reachability.is_unsettled(now);
-        self.connections.tolerate_silence(is_unsettled);
+        self.connections.context.tolerates_silence = self.reachability.is_unsettled(now);
         self.connections.advance(now);
         self.handle_events();
-        if self.close_by.is_some() {
+        if self.connections.context.close_by.is_some() {
             return;
         }
         self.exchange_reports();
@@ -364,8 +299,10 @@ impl Machine for Mesh {
             let exits = std::mem::take(&mut self.new_exits);
             self.gossip(&self.exits_message(exits));
         }
-        let messages = self.shrink.advance(&self.members, now);
-        self.send_all(messages);
+        for (rank, message) in [self.all_gather.advance(), self.shrink.advance(now)].concat() {
+            let peer = self.reach(rank);
+            self.connections.send(peer, &message);
+        }
         self.repair_ring();
     }
 }

@@ -4,31 +4,30 @@
 //! same ranks. A rank that gives up withdraws its request, so that all can try again with fewer.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
-use crate::limits::FOLLOWERS_LEEWAY;
-use crate::message::{Message, ShrinkRequest};
-use crate::{Error, ErrorKind, Instant, Members, PeerId, Rank, Result, WaitLimits, Welcome};
+use crate::message::{LEEWAY, Message, ShrinkRequest};
+use crate::{Contact, Error, ErrorKind, Instant, Members, Rank, Result, Welcome};
 
-#[derive(Default)]
-pub(super) struct Shrink {
+/// One rank's state.
+pub struct Shrink {
+    /// How the last attempt ended, until the caller takes that.
+    pub outcome: Option<Result<Welcome>>,
+    members: Arc<Members>,
     /// The last request of each rank that takes this one for its leader.
     requests: BTreeMap<Rank, ShrinkRequest>,
     attempt: Option<Attempt>,
-    /// How the last attempt ended, until the caller takes that.
-    pub outcome: Option<Result<Welcome>>,
     outbox: Vec<(Rank, Message)>,
 }
 
 /// This rank's own.
 struct Attempt {
-    excluded: Vec<Rank>,
+    /// Its listener tells the reply to this attempt from one to an earlier.
+    request: ShrinkRequest,
     /// In order, so the first is the leader.
     survivors: Vec<Rank>,
-    /// Tells the reply to this attempt from one to an earlier.
-    listener: PeerId,
     nonce: [u8; 16],
-    limits: WaitLimits,
     started: Instant,
     has_warned: bool,
     /// Since when a survivor has been asking for other ranks.
@@ -39,163 +38,150 @@ struct Attempt {
 const DISAGREEMENT: Duration = Duration::from_secs(2);
 
 impl Shrink {
-    pub fn start(
-        &mut self,
-        request: ShrinkRequest,
-        nonce: [u8; 16],
-        limits: WaitLimits,
-        members: &Members,
-        now: Instant,
-    ) {
-        let survives = |rank: &Rank| request.excluded.binary_search(rank).is_err();
-        let attempt = Attempt {
-            excluded: request.excluded.clone(),
-            survivors: (0..members.size).map(Rank).filter(survives).collect(),
-            listener: request.contact.endpoint.id,
-            nonce,
-            limits,
-            started: now,
-            has_warned: false,
-            disagreed: None,
-        };
-        let message = Message::ShrinkRequest(Some(request));
-        self.outbox.push((attempt.survivors[0], message));
-        self.attempt = Some(attempt);
-        self.outcome = None;
-    }
-
-    pub fn withdraw(&mut self) {
-        if let Some(attempt) = self.attempt.take() {
-            let message = Message::ShrinkRequest(None);
-            self.outbox.push((attempt.survivors[0], message));
+    pub(super) fn new(members: Arc<Members>) -> Self {
+        Self {
+            outcome: None,
+            members,
+            requests: BTreeMap::new(),
+            attempt: None,
+            outbox: Vec::new(),
         }
     }
 
-    pub fn handle(&mut self, sender: Rank, message: Message) {
+    /// Starts to agree with all ranks but the `excluded`, which are sorted, on a new communicator.
+    /// `contact` is this rank's in that one, and `nonce` is random.
+    pub fn start(&mut self, excluded: Vec<Rank>, contact: Contact, nonce: [u8; 16], now: Instant) {
+        let mut survivors = Vec::from_iter((0..self.members.size).map(Rank));
+        survivors.retain(|rank| excluded.binary_search(rank).is_err());
+        let request = ShrinkRequest { excluded, contact };
+        self.send(survivors[0], Message::ShrinkRequest(Some(request.clone())));
+        self.attempt = Some(Attempt {
+            request,
+            survivors,
+            nonce,
+            started: now,
+            has_warned: false,
+            disagreed: None,
+        });
+    }
+
+    /// Gives the attempt up, so that the ranks can try another.
+    pub fn withdraw(&mut self) {
+        if let Some(attempt) = self.attempt.take() {
+            self.send(attempt.survivors[0], Message::ShrinkRequest(None));
+        }
+    }
+
+    pub(super) fn handle(&mut self, sender: Rank, message: Message) {
         match message {
             Message::ShrinkRequest(Some(request)) => drop(self.requests.insert(sender, request)),
             Message::ShrinkRequest(None) => drop(self.requests.remove(&sender)),
-            Message::ShrinkReply(listener, reply)
-                if self
-                    .attempt
-                    .take_if(|own| own.listener == listener)
-                    .is_some() =>
-            {
-                self.outcome = Some(reply);
+            Message::ShrinkReply(listener, reply) => {
+                let is_own = |own: &mut Attempt| own.request.contact.endpoint.id == listener;
+                if self.attempt.take_if(is_own).is_some() {
+                    self.outcome = Some(reply);
+                }
             }
             _ => {}
         }
     }
 
     /// Returns the messages for other ranks.
-    pub fn advance(&mut self, members: &Members, now: Instant) -> Vec<(Rank, Message)> {
-        self.deliver_own(members.rank);
-        if let Some(attempt) = &mut self.attempt
-            && attempt.survivors[0] == members.rank
-            && let Some(replies) = attempt.decide(&self.requests, members, now)
-        {
-            for (place, rank) in attempt.survivors.iter().enumerate() {
-                if let Some(request) = self.requests.remove(rank) {
-                    let reply = replies.as_ref().map(|all| all[place].clone());
-                    let listener = request.contact.endpoint.id;
-                    let message = Message::ShrinkReply(listener, reply.map_err(Error::clone));
-                    self.outbox.push((*rank, message));
-                }
+    pub(super) fn advance(&mut self, now: Instant) -> Vec<(Rank, Message)> {
+        for (rank, reply) in self.lead(now).unwrap_or_default() {
+            if let Some(request) = self.requests.remove(&rank) {
+                self.send(
+                    rank,
+                    Message::ShrinkReply(request.contact.endpoint.id, reply),
+                );
             }
-            self.deliver_own(members.rank);
         }
-        if let Some(attempt) = &mut self.attempt
-            && let Err(error) = attempt.check(&self.requests, members, now)
-        {
+        if let Some(error) = self.reason_to_give_up(now) {
             self.withdraw();
-            self.deliver_own(members.rank);
             self.outcome = Some(Err(error));
         }
         std::mem::take(&mut self.outbox)
     }
 
-    /// Handles the messages that this rank has sent to itself.
-    fn deliver_own(&mut self, own: Rank) {
-        let messages = Vec::from_iter(self.outbox.extract_if(.., |(rank, _)| *rank == own));
-        for (_, message) in messages {
-            self.handle(own, message);
+    fn send(&mut self, rank: Rank, message: Message) {
+        match rank == self.members.rank {
+            true => self.handle(rank, message),
+            false => self.outbox.push((rank, message)),
         }
     }
-}
 
-impl Attempt {
-    /// For the leader: every survivor's welcome once all have asked, or why they never will.
-    fn decide(
-        &mut self,
-        requests: &BTreeMap<Rank, ShrinkRequest>,
-        members: &Members,
-        now: Instant,
-    ) -> Option<Result<Vec<Welcome>>> {
-        let asked = || {
-            self.survivors
-                .iter()
-                .map(|rank| requests.get_key_value(rank))
-        };
-        let odd = (asked().flatten()).find(|(_, request)| request.excluded != self.excluded);
-        if let Some((&rank, request)) = odd {
+    /// For the leader: each survivor's welcome once all have asked, or why they never will.
+    fn lead(&mut self, now: Instant) -> Option<Vec<(Rank, Result<Welcome>)>> {
+        let members = &self.members;
+        let own = self
+            .attempt
+            .as_mut()
+            .filter(|own| own.survivors[0] == members.rank)?;
+        let survivors = own.survivors.clone().into_iter();
+        let asked = survivors
+            .clone()
+            .filter_map(|r| self.requests.get_key_value(&r));
+        let odd = asked
+            .clone()
+            .find(|(_, each)| each.excluded != own.request.excluded);
+        own.disagreed = odd.map(|_| own.disagreed.unwrap_or(now));
+        let error = if let Some((&rank, request)) = odd {
+            own.disagreed.filter(|&since| now - since > DISAGREEMENT)?;
             let list = |ranks: &[Rank]| members.names.read().list(ranks.iter().copied());
-            return (now - *self.disagreed.get_or_insert(now) > DISAGREEMENT).then(|| {
-                Err(Error::usage(format_args!(
-                    "ranks must exclude the same ranks, but {} excludes {}, and {} excludes {}",
-                    members.describe(rank),
-                    list(&request.excluded),
-                    members.describe(members.rank),
-                    list(&self.excluded),
-                )))
-            });
-        }
-        self.disagreed = None;
-        if asked().any(|request| request.is_none()) {
-            let is_late = now - self.started > self.limits.timeout;
-            return is_late.then(|| Err(self.timed_out(requests, members)));
-        }
-        let contacts = Vec::from_iter(asked().flatten().map(|(_, each)| each.contact.clone()));
-        let places = (0..contacts.len() as u32).map(Rank);
-        let welcomes = places.map(|place| Welcome::of(place, &contacts, self.nonce));
-        Some(Ok(welcomes.collect()))
+            Error::usage(format_args!(
+                "ranks must exclude the same ranks, but {} excludes {}, and {} excludes {}",
+                members.describe(rank),
+                list(&request.excluded),
+                members.describe(members.rank),
+                list(&own.request.excluded),
+            ))
+        } else if asked.clone().count() == survivors.len() {
+            let contacts = Vec::from_iter(asked.map(|(_, each)| each.contact.clone()));
+            let welcomes = (0..).map(|place| Ok(Welcome::of(Rank(place), &contacts, own.nonce)));
+            return Some(survivors.zip(welcomes).collect());
+        } else {
+            self.timeout(now, Duration::ZERO)?
+        };
+        Some(survivors.map(|rank| (rank, Err(error.clone()))).collect())
     }
 
-    /// Fails if there is no point in waiting for the reply any longer.
-    fn check(
-        &mut self,
-        requests: &BTreeMap<Rank, ShrinkRequest>,
-        members: &Members,
-        now: Instant,
-    ) -> Result<()> {
+    /// Also warns, once, of a long wait.
+    fn reason_to_give_up(&mut self, now: Instant) -> Option<Error> {
+        let members = &self.members;
+        let own = self.attempt.as_mut()?;
         // Nobody can finish starting without this rank, so none has a good reason to be gone.
-        if let Some(exit) = self.survivors.iter().find_map(|&rank| members.gone(rank)) {
-            return Err(members.exit_error(exit.rank, exit.reason));
+        if let Some(exit) = own.survivors.iter().find_map(|&rank| members.gone(rank)) {
+            return Some(members.exit_error(exit.rank, exit.reason));
         }
-        let waited = now - self.started;
-        if waited > self.limits.timeout.saturating_add(FOLLOWERS_LEEWAY) {
-            return Err(self.timed_out(requests, members));
+        let is_late = now - own.started > members.settings.warn_after;
+        if is_late && !std::mem::replace(&mut own.has_warned, true) {
+            let rank = members.name_of(members.rank);
+            tracing::warn!(
+                "{rank} goes on waiting to shrink; absent: {}",
+                self.absent()?
+            );
         }
-        if waited > self.limits.warn_after && !std::mem::replace(&mut self.has_warned, true) {
-            let own = members.name_of(members.rank);
-            let absent = self.absent(requests, members);
-            tracing::warn!("{own} goes on waiting to shrink; absent: {absent}");
-        }
-        Ok(())
+        self.timeout(now, LEEWAY)
     }
 
-    fn timed_out(&self, requests: &BTreeMap<Rank, ShrinkRequest>, members: &Members) -> Error {
-        let absent = self.absent(requests, members);
-        let text = format!("timed out ({}); absent: {absent}", self.limits);
-        Error::new(ErrorKind::Timeout, text)
+    /// The error, once the attempt is more than `leeway` past its timeout.
+    fn timeout(&self, now: Instant, leeway: Duration) -> Option<Error> {
+        let settings = &self.members.settings;
+        if now <= self.attempt.as_ref()?.started + settings.start_up_timeout() + leeway {
+            return None;
+        }
+        let limit = settings.start_up_limit();
+        let text = format!("timed out ({limit}); absent: {}", self.absent()?);
+        Some(Error::new(ErrorKind::Timeout, text))
     }
 
-    fn absent(&self, requests: &BTreeMap<Rank, ShrinkRequest>, members: &Members) -> String {
-        let leader = self.survivors[0];
-        if leader != members.rank {
-            return format!("{}, or a rank that it waits for", members.describe(leader));
+    fn absent(&self) -> Option<String> {
+        let survivors = &self.attempt.as_ref()?.survivors;
+        if survivors[0] != self.members.rank {
+            let leader = self.members.describe(survivors[0]);
+            return Some(format!("{leader}, or a rank that it waits for"));
         }
-        let survivors = self.survivors.iter().copied();
-        let absent = survivors.filter(|rank| !requests.contains_key(rank));
-        members.names.read().list(absent)
+        let absent = survivors.iter().filter(|r| !self.requests.contains_key(r));
+        Some(self.members.names.read().list(absent.copied()))
     }
 }

@@ -1,37 +1,38 @@
 //! A rank's wait at the rendezvous.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyccl_socket::Endpoint;
 
 use crate::connection::{Cause, Connections, Event, Loss, Machine};
-use crate::limits::FOLLOWERS_LEEWAY;
-use crate::message::{JoinRequest, Message};
-use crate::{Error, ErrorKind, Instant, Names, Rank, Result, WaitLimits, Welcome};
+use crate::message::{JoinRequest, LEEWAY, Message};
+use crate::{Error, ErrorKind, Instant, Members, Rank, Result, Welcome};
 
 /// Joins a rendezvous, and waits for its answer.
 pub struct Client {
-    connections: Connections,
+    /// They go on to serve the mesh, for which neighbours may have sent messages already.
+    pub connections: Connections,
+    /// The rendezvous's answer, or why none will come.
+    pub outcome: Option<Result<Welcome>>,
+    /// Why the driver has not found the rendezvous so far. `None` means that it need not search.
+    pub search_problem: Option<String>,
     request: JoinRequest,
-    names: Names,
+    members: Arc<Members>,
     target: Target,
-    limits: WaitLimits,
     deadline: Instant,
     /// When to warn that the rendezvous has not answered. Once it has, it says who is late.
     warn_at: Option<Instant>,
     /// What errors call the process that runs the rendezvous.
     owner: String,
-    /// Why the driver has not found the rendezvous so far. `None` means that it need not search.
-    search_problem: Option<String>,
     loss: Option<Loss>,
-    outcome: Option<Result<Welcome>>,
 }
 
 /// The rendezvous that a rank joins.
 pub struct Target {
     /// Where it listens, or where the search for it starts.
     pub endpoint: Endpoint,
-    /// Whether rank 0 has yet to open it, so that the driver must [search](Client::is_searching).
+    /// Whether rank 0 has yet to open it, so that the driver must search for it.
     pub needs_search: bool,
     /// Whether it listens only on the loopback of another host.
     pub is_beyond_reach: bool,
@@ -42,63 +43,40 @@ const DIAL_BACK: Duration = Duration::from_millis(500);
 const NO_ANSWER: &str = "no answer";
 
 impl Client {
-    /// `connections` go on to serve the rank's [`Mesh`](crate::mesh::Mesh).
+    /// Joins at once, unless the target needs a search.
     pub fn new(
         connections: Connections,
         request: JoinRequest,
-        names: Names,
+        members: Arc<Members>,
         target: Target,
-        limits: WaitLimits,
-        now: Instant,
     ) -> Self {
+        let now = connections.context.now;
         let mut client = Self {
             connections,
-            request,
-            names,
-            deadline: now + limits.timeout + FOLLOWERS_LEEWAY,
-            warn_at: Some(now + limits.warn_after),
-            owner: "the process that made the unique id (usually that of rank 0)".into(),
-            search_problem: target.needs_search.then(|| NO_ANSWER.into()),
-            target,
-            limits,
-            loss: None,
             outcome: None,
+            search_problem: Some(NO_ANSWER.into()),
+            request,
+            deadline: now + members.settings.start_up_timeout() + LEEWAY,
+            warn_at: Some(now + members.settings.warn_after),
+            owner: "the process that made the unique id (usually that of rank 0)".into(),
+            members,
+            target,
+            loss: None,
         };
-        if !client.is_searching() {
-            client.join(now);
+        if !client.target.needs_search {
+            client.join(client.target.endpoint.clone());
         }
         client
     }
 
-    /// Whether it waits for the driver to find the rendezvous.
-    pub fn is_searching(&self) -> bool {
-        self.search_problem.is_some()
-    }
-
-    /// Takes the endpoint at which the search has found the rendezvous, or why it has not so far.
-    pub fn report_search(&mut self, found: Result<Endpoint, String>, now: Instant) {
-        self.search_problem = found.as_ref().err().cloned();
-        if let Ok(endpoint) = found {
-            self.target.endpoint = endpoint;
-            self.join(now);
-        }
-    }
-
-    /// The rendezvous's answer, or why none will come.
-    pub fn poll(&mut self) -> Option<Result<Welcome>> {
-        self.outcome.take()
-    }
-
-    /// Ends it. Neighbours that were welcomed sooner may have messages waiting in the connections.
-    pub fn into_connections(self) -> Connections {
-        self.connections
-    }
-
-    fn join(&mut self, now: Instant) {
-        let server = self.connections.connect(&self.target.endpoint, now);
+    /// Joins at the endpoint that the search has found.
+    pub fn join(&mut self, endpoint: Endpoint) {
+        let server = self.connections.connect(&endpoint);
+        self.target.endpoint = endpoint;
+        self.search_problem = None;
         // One rank's names are enough, and those of all would be a lot.
         if self.request.rank == Rank(0) || self.request.is_host {
-            let names = Message::Names(self.names.clone());
+            let names = Message::Names(self.members.names.read().clone());
             self.connections.send([server], &names);
         }
         let join = Message::Join(self.request.clone());
@@ -114,15 +92,19 @@ impl Client {
             }
             Event::Message(Message::Refused(error)) => self.outcome = Some(Err(error)),
             Event::Message(Message::HostedBy(rank, host)) => {
-                self.owner = format!("{} on host {host}, which holds it,", self.names.of(rank));
+                self.owner = format!(
+                    "{} on host {host}, which holds it,",
+                    self.members.name_of(rank)
+                );
             }
             Event::Message(Message::Overdue(text)) => {
-                tracing::warn!("{}: {text}", self.names.of(self.request.rank));
+                tracing::warn!("{}: {text}", self.members.name_of(self.request.rank));
             }
             Event::Message(_) => {}
             // It has closed since it was found, and rank 0 may open another.
             Event::Lost(loss) if self.target.needs_search && !loss.has_connected => {
-                self.connections.forget(server);
+                // The search may find it again, and then the connection must start afresh.
+                self.connections.peers.remove(&server);
                 self.search_problem = Some(NO_ANSWER.into());
             }
             Event::Lost(loss) => {
@@ -134,26 +116,26 @@ impl Client {
 
     fn warn(&self) {
         let late = match self.target.needs_search {
-            true => self.names.of(Rank(0)).to_string(),
+            true => self.members.name_of(Rank(0)).to_string(),
             false => self.owner.clone(),
         };
         tracing::warn!(
             "{} has waited {:?} for {late} to answer at the rendezvous {}, and goes on waiting",
-            self.names.of(self.request.rank),
-            self.limits.warn_after,
+            self.members.name_of(self.request.rank),
+            self.members.settings.warn_after,
             self.target.endpoint,
         );
     }
 
     fn timeout_error(&self) -> Error {
-        let Self { limits, target, .. } = self;
-        let endpoint = &target.endpoint;
+        let limit = self.members.settings.start_up_limit();
+        let endpoint = &self.target.endpoint;
         let message = match &self.search_problem {
             Some(problem) => format!(
-                "start-up timed out ({limits}) with {} absent from {endpoint}: {problem}",
-                self.names.of(Rank(0))
+                "start-up timed out ({limit}) with {} absent from {endpoint}: {problem}",
+                self.members.name_of(Rank(0))
             ),
-            None => format!("timed out ({limits}) at the rendezvous {endpoint}: {NO_ANSWER}"),
+            None => format!("timed out ({limit}) at the rendezvous {endpoint}: {NO_ANSWER}"),
         };
         Error::new(ErrorKind::Timeout, message)
     }
@@ -189,10 +171,12 @@ impl Machine for Client {
     fn advance(&mut self, now: Instant) {
         self.connections.advance(now);
         let server = self.target.endpoint.id;
-        while self.outcome.is_none()
-            && let Some(event) = self.connections.next_event_of(server)
-        {
-            self.handle(event, now);
+        let events = std::mem::take(&mut self.connections.context.events);
+        for (peer, event) in events {
+            match peer == server && self.outcome.is_none() {
+                true => self.handle(event, now),
+                false => self.connections.context.events.push_back((peer, event)),
+            }
         }
         if !self.connections.has_connected(server) && self.warn_at.take_if(|at| *at < now).is_some()
         {

@@ -4,18 +4,21 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::Duration;
 
+use anyccl_settings::Settings;
+
 use crate::connection::{Cause, Connections, Event, Machine};
 use crate::message::{JoinRequest, Message, WIRE_VERSION};
-use crate::{Contact, Error, ErrorKind, Instant, Names, PeerId, Rank, Result, WaitLimits, Welcome};
+use crate::{Contact, Error, ErrorKind, Instant, Names, PeerId, Rank, Result, Welcome};
 
 /// Waits for the ranks of one communicator.
 pub struct Server {
     connections: Connections,
     build: String,
-    limits: WaitLimits,
+    settings: Settings,
     fixed: Option<FixedAddress>,
     nonce: [u8; 16],
-    phase: Phase,
+    /// Once it has failed: what latecomers are sent, and until when.
+    refusal: Option<(Message, Instant)>,
     opened: Instant,
     /// The size that the first rank gave, and when it came.
     size: Option<(u32, Instant)>,
@@ -45,15 +48,6 @@ pub struct FixedAddress {
     pub key_advice: String,
 }
 
-enum Phase {
-    Gathering,
-    /// It has failed, and sends this refusal to latecomers until then.
-    Refusing(Message, Instant),
-    /// It waits until then for its last messages to arrive.
-    Closing(Instant),
-    Closed,
-}
-
 /// How long a rendezvous stays open at least, if nobody comes.
 const UNUSED_FOR: Duration = Duration::from_secs(3600);
 /// How long one that has failed goes on telling latecomers why.
@@ -69,19 +63,18 @@ impl Server {
     pub fn new(
         connections: Connections,
         build: &str,
-        limits: WaitLimits,
+        settings: &Settings,
         fixed: Option<FixedAddress>,
         nonce: [u8; 16],
-        now: Instant,
     ) -> Self {
         Self {
+            opened: connections.context.now,
             connections,
             build: build.into(),
-            limits,
+            settings: settings.clone(),
             fixed,
             nonce,
-            phase: Phase::Gathering,
-            opened: now,
+            refusal: None,
             size: None,
             names: Names::default(),
             joined: BTreeMap::new(),
@@ -99,17 +92,12 @@ impl Server {
     /// Once this is false, the driver must close the listener before it carries out more actions.
     /// Otherwise a rank's next communicator could come here.
     pub fn wants_listener(&self) -> bool {
-        matches!(self.phase, Phase::Gathering | Phase::Refusing(..))
-    }
-
-    /// Whether it has ended, and its sockets may be dropped.
-    pub fn is_closed(&self) -> bool {
-        matches!(self.phase, Phase::Closed)
+        self.connections.context.close_by.is_none()
     }
 
     /// Refuses all ranks with `error`, unless they have their answer already.
     pub fn fail(&mut self, error: Error, now: Instant) {
-        if !matches!(self.phase, Phase::Gathering) {
+        if self.refusal.is_some() || !self.wants_listener() {
             return;
         }
         let refusal = Message::Refused(error);
@@ -119,8 +107,8 @@ impl Server {
         self.connections.send(clients, &refusal);
         match self.fixed {
             // A later rendezvous may need the address.
-            Some(_) => self.close(now),
-            None => self.phase = Phase::Refusing(refusal, now + LINGER),
+            Some(_) => self.close(),
+            None => self.refusal = Some((refusal, now + LINGER)),
         }
     }
 
@@ -137,7 +125,7 @@ impl Server {
     }
 
     fn gather(&mut self, now: Instant) -> Result<()> {
-        while let Some((client, event)) = self.connections.next_event() {
+        while let Some((client, event)) = self.connections.context.events.pop_front() {
             self.handle(client, event, now)?;
         }
         if let Some((error, since)) = &self.clash {
@@ -146,7 +134,7 @@ impl Server {
         }
         let Some((size, since)) = self.size else {
             // Programs make ids that they never use.
-            return match now - self.opened > self.limits.timeout.max(UNUSED_FOR) {
+            return match now - self.opened > self.settings.start_up_timeout().max(UNUSED_FOR) {
                 true => Err(Error::new(ErrorKind::Timeout, "the unique id has expired")),
                 false => Ok(()),
             };
@@ -164,13 +152,13 @@ impl Server {
             let welcome = Message::Welcome(Welcome::of(rank, &contacts, self.nonce));
             self.connections.send([contact.endpoint.id], &welcome);
         }
-        self.close(now);
+        self.close();
         Ok(())
     }
 
-    fn close(&mut self, now: Instant) {
-        self.phase = Phase::Closing(now + self.connections.timeouts().longest_silence());
-        self.connections.start_closing();
+    fn close(&mut self) {
+        let patience = self.connections.context.timeouts.longest_silence();
+        self.connections.close(patience);
     }
 
     fn wait_for_absent(&mut self, size: u32, waited: Duration, now: Instant) -> Result<()> {
@@ -182,11 +170,12 @@ impl Server {
                 .list(ranks.filter(|r| !self.joined.contains_key(r)));
             format!("{count} of {size} ranks absent: {list}")
         };
-        if waited > self.limits.timeout {
-            let message = format!("start-up timed out ({}) with {}", self.limits, absent());
+        if waited > self.settings.start_up_timeout() {
+            let limit = self.settings.start_up_limit();
+            let message = format!("start-up timed out ({limit}) with {}", absent());
             return Err(Error::new(ErrorKind::Timeout, message));
         }
-        if waited > self.limits.warn_after && !std::mem::replace(&mut self.has_warned, true) {
+        if waited > self.settings.warn_after && !std::mem::replace(&mut self.has_warned, true) {
             let absent = absent();
             let warning = format!("start-up has waited {waited:.0?}, and goes on with {absent}");
             let clients = self.clients.keys().copied();
@@ -284,7 +273,7 @@ impl Server {
         Some(match self.fixed {
             Some(_) => format!(
                 "{problem}; if two jobs meet at port {}, give each its own MASTER_PORT or ANYCCL_JOB",
-                self.connections.endpoint().port
+                self.connections.context.endpoint.port
             ),
             None => problem,
         })
@@ -302,26 +291,24 @@ impl Machine for Server {
 
     fn advance(&mut self, now: Instant) {
         self.connections.advance(now);
-        if let Phase::Gathering = self.phase
+        if self.refusal.is_none()
+            && self.wants_listener()
             && let Err(error) = self.gather(now)
         {
             self.fail(error, now);
         }
-        if let Phase::Refusing(refusal, until) = &self.phase {
-            while let Some((client, _)) = self.connections.next_event() {
+        if self.wants_listener()
+            && let Some((refusal, until)) = &self.refusal
+        {
+            while let Some((client, _)) = self.connections.context.events.pop_front() {
                 if self.clients.insert(client, None).is_none() {
                     self.connections.send([client], refusal);
                 }
             }
             let size = self.size.map_or(0, |(size, _)| size as usize);
             if self.clients.len() >= size || now >= *until {
-                self.close(now);
+                self.close();
             }
-        }
-        if let Phase::Closing(until) = self.phase
-            && (now >= until || self.connections.is_drained())
-        {
-            self.phase = Phase::Closed;
         }
     }
 }

@@ -1,23 +1,36 @@
 //! A rank's recent calls. Collectives are numbered from one, and so are the sends to each peer, and
 //! the receives from each. Every call passes through here, so adding one must stay cheap.
 
-mod calls;
 mod digest;
 mod entry;
 mod history;
 mod needs;
 
 use std::collections::{BTreeSet, VecDeque};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::{Duration, Instant};
 
-use anyccl_planner::Operation;
+use anyccl_planner::{Operation, Rank};
 use anyccl_scheduler::{Origin, Transfer, opened_by_capture};
-pub use calls::Calls;
 pub(crate) use digest::Digest;
 use entry::Prefix;
 pub(crate) use entry::{Entry, Series};
 pub(crate) use history::{Collective, History};
 pub(crate) use needs::Needs;
+use parking_lot::{Mutex, MutexGuard};
+
+/// What the caller writes and the control thread reads. The atomics order nothing: a stale value
+/// only delays a diagnosis.
+pub struct Calls {
+    journal: Mutex<Journal>,
+    is_open: AtomicBool,
+    is_exact: AtomicBool,
+    /// Twice the all-gathers that have started, less one during an all-gather.
+    all_gathers: AtomicU64,
+    /// How many chunks are known to have moved. On the host, where calls end as they are made, all.
+    moved: AtomicU64,
+}
 
 pub(crate) struct Journal {
     pub entries: VecDeque<Entry>,
@@ -46,6 +59,129 @@ struct Prefixes {
 }
 
 const MOST_WINDOWS: usize = 32;
+
+impl Calls {
+    /// For a communicator of `size` ranks, on a device that is the host's or not.
+    pub fn new(size: u32, is_host: bool) -> Self {
+        Self {
+            journal: Mutex::new(Journal::new(size, this_thread())),
+            is_open: AtomicBool::new(false),
+            is_exact: AtomicBool::new(true),
+            all_gathers: AtomicU64::new(0),
+            moved: AtomicU64::new(if is_host { u64::MAX } else { 0 }),
+        }
+    }
+
+    /// Notes a group. Groups must be noted in the order in which they run, each with the number of
+    /// chunks that those before it move.
+    #[inline]
+    pub fn begin<'a>(
+        &self,
+        transfers: impl Iterator<Item = &'a Transfer>,
+        chunks_before: u64,
+        now: Instant,
+    ) {
+        let mut journal = self.journal();
+        journal.trim(self.moved.load(Relaxed));
+        journal.groups += 1;
+        journal.before = journal.prefixes;
+        transfers.for_each(|transfer| journal.push(transfer, chunks_before, now));
+        journal.thread = this_thread();
+        self.is_open.store(true, Relaxed);
+    }
+
+    /// Notes that the caller returns from the last group. With `now`, a trace shows how long it took.
+    #[inline]
+    pub fn end(&self, now: Option<Instant>) {
+        self.is_open.store(false, Relaxed);
+        if let Some(now) = now {
+            let journal = &mut *self.journal();
+            for entry in last_group(&mut journal.entries, journal.groups) {
+                entry.took = now.saturating_duration_since(entry.at);
+            }
+        }
+    }
+
+    /// Takes the last group back, because it was refused and the communicator goes on without it.
+    pub fn retract(&self) {
+        let journal = &mut *self.journal();
+        while let Some(entry) = journal.entries.pop_back_if(|e| e.group == journal.groups) {
+            let prefix = journal.prefix_of(entry.operation());
+            prefix.pop(entry.label.hash, entry.selection);
+        }
+        journal.prefixes = journal.before;
+    }
+
+    /// Notes that a graph captures the last group, and whether its signatures then have open places.
+    pub fn captured(&self, opens_places: bool) {
+        self.is_exact.store(false, Relaxed);
+        let journal = &mut *self.journal();
+        for entry in last_group(&mut journal.entries, journal.groups) {
+            if opens_places {
+                entry.place |= opened_by_capture(entry.place);
+            }
+            journal.captured.insert(entry.call_hash());
+        }
+    }
+
+    /// Runs an all-gather of the control plane, so that a wait for it can be followed.
+    pub fn during_all_gather<T>(&self, all_gather: impl FnOnce() -> T) -> T {
+        self.all_gathers.fetch_add(1, Relaxed);
+        let outcome = all_gather();
+        self.all_gathers.fetch_add(1, Relaxed);
+        outcome
+    }
+
+    /// A number for the thread that made the last call.
+    pub fn thread(&self) -> u64 {
+        self.journal().thread
+    }
+
+    /// How many groups have started.
+    pub fn groups(&self) -> u64 {
+        self.journal().last_group()
+    }
+
+    /// Whether the caller has yet to return from the last group.
+    #[inline]
+    pub fn is_open(&self) -> bool {
+        self.is_open.load(Relaxed)
+    }
+
+    /// Whether the journal has the calls that ran. A graph's replays are not in it.
+    pub fn is_exact(&self) -> bool {
+        self.is_exact.load(Relaxed)
+    }
+
+    /// How many all-gathers have started.
+    pub(crate) fn all_gathers(&self) -> u64 {
+        self.all_gathers.load(Relaxed).div_ceil(2)
+    }
+
+    pub(crate) fn is_gathering(&self) -> bool {
+        self.all_gathers.load(Relaxed) % 2 == 1
+    }
+
+    pub(crate) fn note_moved(&self, moved: u64) {
+        self.moved.fetch_max(moved, Relaxed);
+    }
+
+    /// Whether the last group only takes in what others have sent, and no all-gather is going on.
+    pub(crate) fn only_receives(&self, own: Rank) -> bool {
+        let journal = self.journal();
+        let mut calls = journal.calls_of(journal.last_group()).peekable();
+        let receives = |entry: &Entry| match entry.operation() {
+            Operation::Broadcast(root) => root != own,
+            operation => matches!(operation, Operation::Receive(_)),
+        };
+        !self.is_gathering() && calls.peek().is_some() && calls.all(receives)
+    }
+
+    #[inline]
+    pub(crate) fn journal(&self) -> MutexGuard<'_, Journal> {
+        self.journal.lock()
+    }
+}
 
 impl Journal {
     fn new(size: u32, thread: u64) -> Self {
@@ -79,43 +215,6 @@ impl Journal {
     pub fn calls_of(&self, group: u64) -> impl Iterator<Item = &Entry> {
         let start = self.entries.partition_point(|entry| entry.group < group);
         (self.entries.range(start..)).take_while(move |entry| entry.group == group)
-    }
-
-    #[inline]
-    fn add_group<'a>(
-        &mut self,
-        transfers: impl Iterator<Item = &'a Transfer>,
-        chunks_before: u64,
-        at: Instant,
-    ) {
-        self.groups += 1;
-        self.before = self.prefixes;
-        transfers.for_each(|transfer| self.push(transfer, chunks_before, at));
-    }
-
-    /// Takes the calls of the last group back.
-    fn retract_group(&mut self) {
-        while let Some(entry) = self.entries.pop_back_if(|entry| entry.group == self.groups) {
-            (self.prefix_of(entry.operation())).pop(entry.label.hash, entry.selection);
-        }
-        self.prefixes = self.before;
-    }
-
-    /// Notes that a graph captures the last group.
-    fn capture_group(&mut self, opens_places: bool) {
-        for entry in last_group(&mut self.entries, self.groups) {
-            if opens_places {
-                entry.place |= opened_by_capture(entry.place);
-            }
-            self.captured.insert(entry.call_hash());
-        }
-    }
-
-    /// Notes that the caller has returned from the last group.
-    fn time_group(&mut self, now: Instant) {
-        for entry in last_group(&mut self.entries, self.groups) {
-            entry.took = now.saturating_duration_since(entry.at);
-        }
     }
 
     /// Keeps a window of calls before the one that is running, and within reason all after it.
@@ -178,4 +277,12 @@ impl Journal {
 
 fn last_group(entries: &mut VecDeque<Entry>, group: u64) -> impl Iterator<Item = &mut Entry> {
     (entries.iter_mut().rev()).take_while(move |entry| entry.group == group)
+}
+
+/// A number that no other thread has had.
+#[inline]
+fn this_thread() -> u64 {
+    static THREADS: AtomicU64 = AtomicU64::new(0);
+    thread_local!(static NUMBER: u64 = THREADS.fetch_add(1, Relaxed));
+    NUMBER.with(|&number| number)
 }

@@ -13,8 +13,8 @@ pub(super) struct Comparison {
     pub histories: BTreeMap<Rank, Option<History>>,
     /// Whether any difference is an error. Graphs can make ranks that agree look different.
     pub is_binding: bool,
-    started: Instant,
-    asked: Instant,
+    pub started: Instant,
+    pub asked: Instant,
 }
 
 pub(super) struct Mismatch {
@@ -28,15 +28,6 @@ const LONGEST: Duration = Duration::from_millis(600);
 const ASK_EVERY: Duration = Duration::from_millis(150);
 
 impl Comparison {
-    pub fn new(histories: BTreeMap<Rank, Option<History>>, is_binding: bool, now: Instant) -> Self {
-        Self {
-            histories,
-            is_binding,
-            started: now,
-            asked: now,
-        }
-    }
-
     /// Returns what differs, once there is no more to learn.
     pub fn advance(
         &mut self,

@@ -140,7 +140,12 @@ impl Detector {
         );
         let known = std::mem::take(&mut self.final_histories).into_iter();
         histories.extend(known.map(|(rank, history)| (rank, Some(history))));
-        self.comparison = Some(Comparison::new(histories, is_binding, snapshot.now));
+        self.comparison = Some(Comparison {
+            histories,
+            is_binding,
+            started: snapshot.now,
+            asked: snapshot.now,
+        });
     }
 
     /// Sends digests when they are due. Returns a peer whose own differ, after whether that is

@@ -4,10 +4,10 @@
 //! ends, since no rank sends. Each call moves one chunk.
 
 use anyccl_control::{Contact, Members};
-use anyccl_diagnosis::{Chunks, LinkState, Recorder};
+use anyccl_diagnosis::{LinkState, Recorder};
 use anyccl_host::DeviceSlice;
 use anyccl_planner::{DataType, Operation, Rank, Reducer};
-use anyccl_scheduler::Transfer;
+use anyccl_scheduler::{Chunks, Transfer};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Call {

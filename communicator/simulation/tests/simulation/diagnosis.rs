@@ -67,7 +67,7 @@ fn every_rank_is_shown_the_cycle() {
 fn a_timeout_names_the_late_rank_and_not_one_that_waits_for_it() {
     for_each_seed(|mut rng| {
         let mut plan = plan(&mut rng, 2);
-        plan.timeout = Some(Duration::from_secs(8));
+        plan.timeout = Duration::from_secs(8);
         let late = any_rank(&mut rng, &plan);
         plan.programs.fill(vec![USUAL, Step::Sleep(STARTED), USUAL]);
         plan.programs[late.index()][1] = Step::Sleep(NEVER);

@@ -45,7 +45,7 @@ fn plan(rng: &mut Rng, least: usize) -> Plan {
         recovers: false,
         shows_tags: false,
         silence: Duration::from_secs(4),
-        timeout: None,
+        timeout: Duration::from_secs(30),
         longest_delay: Duration::from_millis(rng.u64(..300)),
         faults: Vec::new(),
     }

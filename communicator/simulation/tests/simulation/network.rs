@@ -154,7 +154,7 @@ impl Network {
             }
             Action::Reset(id) => {
                 assert!(std::mem::take(&mut self.ends[id].is_open));
-                self.send(id, Input::Broken(id ^ 1));
+                self.send(id, Input::Ended(id ^ 1, false));
             }
         }
     }
@@ -167,8 +167,8 @@ impl Network {
             self.ends[id].is_open = false;
             // The kernel resets a socket that has unread bytes. A sentinel never has.
             match self.ends[id].frames > 2 && self.rng.u32(..8) == 0 {
-                true => self.send(id, Input::Broken(id ^ 1)),
-                false => self.send(id, Input::Closed(id ^ 1)),
+                true => self.send(id, Input::Ended(id ^ 1, false)),
+                false => self.send(id, Input::Ended(id ^ 1, true)),
             }
         }
     }
@@ -182,7 +182,7 @@ impl Network {
                 self.ends[id]
                     .in_flight
                     .retain(|(_, input)| is_handshake(input));
-                self.send(id ^ 1, Input::Broken(id));
+                self.send(id ^ 1, Input::Ended(id, false));
             }
         }
     }
@@ -234,7 +234,7 @@ impl Network {
                 self.ends[id].frames += 1;
                 self.deliver(node, input);
             } else if let Input::Received(..) = input {
-                self.send(id, Input::Broken(id ^ 1));
+                self.send(id, Input::Ended(id ^ 1, false));
             }
         }
         if let Some(&(at, _)) = self.ends[id].in_flight.front() {

@@ -7,8 +7,8 @@ use std::time::Duration;
 use anyccl_control::connection::Machine;
 use anyccl_control::mesh::{Event, Gathering, Mesh};
 use anyccl_control::rendezvous::Client;
-use anyccl_control::{Contact, ExitReason, WaitLimits, Welcome};
-use anyccl_diagnosis::{Chunks, Diagnosis, Failure, LinkState, Recorder, Snapshot, Wait};
+use anyccl_control::{Contact, ExitReason, Welcome};
+use anyccl_diagnosis::{Diagnosis, Failure, Recorder, Snapshot, Wait};
 use anyccl_host::{Error, ErrorKind};
 use anyccl_planner::Rank;
 use anyccl_process::Instant;
@@ -46,8 +46,8 @@ pub struct Process<'a> {
 }
 
 pub enum Stage {
-    Joining(Client),
-    Running(Mesh),
+    Joining(Box<Client>),
+    Running(Box<Mesh>),
     Ended,
 }
 
@@ -67,19 +67,14 @@ pub struct Time {
     pub call_time: std::time::Instant,
 }
 
-pub fn limits() -> WaitLimits {
-    WaitLimits {
-        warn_after: Duration::from_secs(10),
-        timeout: Duration::from_secs(30),
-        origin: "the simulation".into(),
-    }
-}
+/// The timeout of a rank's first all-gather.
+const START_UP: Duration = Duration::from_secs(30);
 
 impl<'a> Process<'a> {
     pub fn new(recorder: &'a Arc<Recorder>, client: Client, contact: Contact) -> Self {
         Self {
             recorder,
-            stage: Stage::Joining(client),
+            stage: Stage::Joining(Box::new(client)),
             program: VecDeque::new(),
             recovers: false,
             failure: None,
@@ -96,8 +91,8 @@ impl<'a> Process<'a> {
 
     pub fn machine(&mut self) -> Option<&mut dyn Machine> {
         match &mut self.stage {
-            Stage::Joining(client) => Some(client),
-            Stage::Running(mesh) => Some(mesh),
+            Stage::Joining(client) => Some(&mut **client),
+            Stage::Running(mesh) => Some(&mut **mesh),
             Stage::Ended => None,
         }
     }
@@ -120,17 +115,17 @@ impl<'a> Process<'a> {
     /// Follows an advance of its machine. Returns whether its sockets stay open.
     pub fn take_turn(&mut self, data: &mut DataPlane, time: Time) -> bool {
         let mut mesh = match std::mem::replace(&mut self.stage, Stage::Ended) {
-            Stage::Joining(mut client) => match client.poll() {
+            Stage::Joining(mut client) => match client.outcome.take() {
                 None => {
                     self.stage = Stage::Joining(client);
                     return true;
                 }
                 Some(Ok(welcome)) => {
                     let members = self.recorder.members.clone();
-                    let mut mesh =
-                        Mesh::new(client.into_connections(), members, &welcome, time.now);
-                    mesh.start_all_gather(vec![self.recorder.members.rank.0 as u8]);
-                    self.wait = Some(Wait::new(self.recorder, Some(limits().timeout), time.now));
+                    let mut mesh = Box::new(Mesh::new(client.connections, members, &welcome));
+                    mesh.all_gather
+                        .start(vec![self.recorder.members.rank.0 as u8]);
+                    self.wait = Some(Wait::new(self.recorder, Some(START_UP), time.now));
                     mesh
                 }
                 Some(Err(error)) => {
@@ -141,9 +136,11 @@ impl<'a> Process<'a> {
             Stage::Running(mesh) => mesh,
             Stage::Ended => return false,
         };
-        let mut is_open = !mesh.is_closed();
+        let mut is_open = !mesh.connections().is_closed();
         if self.own_exit.is_none_or(ExitReason::still_answers) {
             is_open = self.run_program(&mut mesh, data, time);
+            // The caller wakes the control thread.
+            mesh.advance(time.now);
             let is_closing = self.own_exit.is_some_and(|exit| !exit.still_answers());
             self.run_control_thread(&mut mesh, data, time, is_closing);
             if is_closing {
@@ -170,7 +167,7 @@ impl<'a> Process<'a> {
             return true;
         }
         if let Some(wait) = &mut self.wait {
-            match mesh.poll_all_gather().unwrap() {
+            match mesh.all_gather.poll().unwrap() {
                 Gathering::WaitingFor(peer) => {
                     let outcome = wait.check([peer], "to start", time.now);
                     outcome.unwrap_or_else(|error| self.fail(error));
@@ -234,10 +231,11 @@ impl<'a> Process<'a> {
                 let mut contact = self.contact.clone();
                 contact.endpoint.id[7] = self.attempts;
                 let nonce = [contact.endpoint.id; 2].concat().try_into().unwrap();
-                mesh.start_shrink(excluded.clone(), contact, nonce, limits(), time.now);
+                mesh.shrink
+                    .start(excluded.clone(), contact, nonce, time.now);
                 self.shrink = Shrink::Waiting(excluded);
             }
-            Shrink::Waiting(excluded) if let Some(outcome) = mesh.poll_shrink() => {
+            Shrink::Waiting(excluded) if let Some(outcome) = mesh.shrink.outcome.take() => {
                 self.shrink = match outcome {
                     Ok(welcome) => Shrink::Done(excluded.clone(), welcome),
                     Err(_) => Shrink::NotBefore(time.run + Duration::from_secs(1)),
@@ -255,7 +253,7 @@ impl<'a> Process<'a> {
         is_closing: bool,
     ) {
         let mut payloads = Vec::new();
-        for event in mesh.take_events() {
+        for event in mesh.events.drain(..) {
             match event {
                 Event::Payload(rank, payload) => payloads.push((rank, payload)),
                 Event::RemoteFailure(error) => self.share(error),
@@ -263,8 +261,8 @@ impl<'a> Process<'a> {
             }
         }
         let members = &self.recorder.members;
-        let links: Vec<LinkState> = data.links(members);
-        let chunks: Chunks = data.chunks(members.rank);
+        let links = data.links(members);
+        let chunks = data.chunks(members.rank);
         let snapshot = Snapshot {
             now: time.now,
             call_time: time.call_time,

@@ -1,19 +1,20 @@
 //! A job: its ranks, its rendezvous, their network, and the faults that befall them.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use anyccl_control::connection::{Connections, Machine, Timeouts};
 use anyccl_control::rendezvous::{Client, Server, Target};
 use anyccl_control::{Contact, JoinRequest, Members, Names, WIRE_VERSION};
-use anyccl_diagnosis::{Calls, Limits, Recorder};
+use anyccl_diagnosis::{Calls, Recorder};
 use anyccl_planner::Rank;
 use anyccl_process::Instant;
+use anyccl_settings::Settings;
 use fastrand::Rng;
 
 use crate::calls::DataPlane;
 use crate::network::{Cut, NEVER, Network, NodeId};
-use crate::rank::{Process, Shrink, Stage, Step, Time, limits};
+use crate::rank::{Process, Shrink, Stage, Step, Time};
 
 /// Everything about a run but the network's own chance.
 #[derive(Debug)]
@@ -25,7 +26,7 @@ pub struct Plan {
     pub shows_tags: bool,
     /// For a silent host and for a stopped process alike.
     pub silence: Duration,
-    pub timeout: Option<Duration>,
+    pub timeout: Duration,
     pub longest_delay: Duration,
     pub faults: Vec<(Duration, Fault)>,
 }
@@ -58,6 +59,8 @@ const STRIDE: Duration = Duration::from_millis(250);
 /// No wait in a run may last this long.
 const FOR_EVER: Duration = Duration::from_secs(200);
 
+static SETTINGS: LazyLock<Settings> = LazyLock::new(|| Settings::load().unwrap());
+
 impl Plan {
     pub fn ranks(&self) -> impl Iterator<Item = Rank> + Clone + use<> {
         (0..self.hosts.len() as u32).map(Rank)
@@ -76,15 +79,12 @@ impl Plan {
 
     fn recorder(&self, rank: Rank, token: u64) -> Arc<Recorder> {
         let size = self.hosts.len() as u32;
-        let host = format!("h{}", self.hosts[rank.index()]);
-        let members = Arc::new(Members::new(rank, size, host, Names::default()));
-        let limits = Limits {
-            warn_after: Duration::from_secs(10),
-            timeout: self.timeout,
-            timeout_origin: "the simulation".into(),
-        };
+        let mut settings = SETTINGS.clone();
+        settings.host = format!("h{}", self.hosts[rank.index()]);
+        settings.timeout = Some(self.timeout);
+        let members = Arc::new(Members::new(rank, size, Names::default(), &settings));
         let calls = Calls::new(size, true);
-        Arc::new(Recorder::new(members, "c".into(), token, limits, calls))
+        Arc::new(Recorder::new(members, "c".into(), token, calls))
     }
 }
 
@@ -130,13 +130,14 @@ impl<'a> World<'a> {
                 is_beyond_reach: false,
             };
             let own = connections(rank.index());
-            let client = Client::new(own, request, Names::default(), target, limits(), now);
+            let client = Client::new(own, request, recorder.members.clone(), target);
             let mut process = Process::new(recorder, client, contact);
             process.program = plan.programs[rank.index()].clone().into();
             process.recovers = plan.recovers;
             process
         }));
-        let server = Server::new(connections(size), "1", limits(), None, [0; _], now);
+        let settings = &recorders[0].members.settings;
+        let server = Server::new(connections(size), "1", settings, None, [0; _]);
         for node in 0..=size {
             let after = Duration::from_millis(network.rng.u64(..100));
             network.wake(node, after);
@@ -238,7 +239,7 @@ impl<'a> World<'a> {
         }
         machine.advance(now);
         let call_time = self.start.1 + run;
-        let is_open = match (self.ranks.get_mut(node), &self.rendezvous) {
+        let is_open = match (self.ranks.get_mut(node), &mut self.rendezvous) {
             (Some(process), _) => process.take_turn(
                 &mut self.data,
                 Time {
@@ -249,7 +250,7 @@ impl<'a> World<'a> {
             ),
             (None, Some(server)) => {
                 self.network.nodes[node].is_listening = server.wants_listener();
-                !server.is_closed()
+                !server.connections().is_closed()
             }
             (None, None) => false,
         };

@@ -19,4 +19,4 @@ pub use protocol::SLOTS;
 pub use pump::{Leftover, Pump};
 pub(crate) use pump::{Poll, sleep};
 pub(crate) use set::Link;
-pub use set::Links;
+pub use set::{Chunks, Links};

@@ -28,6 +28,17 @@ pub(crate) struct Link {
     pub pump: Option<Arc<Pump>>,
 }
 
+/// Sums over a rank's links.
+#[derive(Clone, Copy, Default)]
+pub struct Chunks {
+    /// The chunks that have moved.
+    pub moved: u64,
+    /// The chunks that will have, once all submitted work is done.
+    pub demanded: u64,
+    /// Whether any link shows that the device is at work.
+    pub is_active: bool,
+}
+
 impl Links {
     /// An empty set, of the rank with this `state`.
     pub fn new(state: Arc<State>) -> Arc<Self> {
@@ -61,20 +72,17 @@ impl Links {
         self.by_key.lock().insert(key, link);
     }
 
-    /// The chunks that have moved, the chunks that all submitted work moves, and whether any link
-    /// shows that the device is at work.
-    pub fn chunks(&self) -> (u64, u64, bool) {
-        let mut moved = 0;
-        let mut demanded = 0;
-        let mut is_active = false;
+    /// How far the work on all links has come.
+    pub fn chunks(&self) -> Chunks {
+        let mut chunks = Chunks::default();
         for end in self.ends().iter() {
             let position = end.position();
-            moved += position;
-            demanded += end.demand.load(Relaxed);
-            is_active |= end.kernel_wants() > position
+            chunks.moved += position;
+            chunks.demanded += end.demand.load(Relaxed);
+            chunks.is_active |= end.kernel_wants() > position
                 || end.direction == Direction::Produce && end.is_published(position);
         }
-        (moved, demanded, is_active)
+        chunks
     }
 
     /// Disconnects every pumped link.
