@@ -65,6 +65,12 @@ impl Recorder {
         }
     }
 
+    /// Whether one rank of the job makes the calls of both communicators, as far as can be told.
+    pub fn has_same_caller(&self, other: &Self) -> bool {
+        let is_alone = |recorder: &Self| recorder.is_alone_in_process.get() == Some(&true);
+        self.calls.thread() == other.calls.thread() || is_alone(self) && is_alone(other)
+    }
+
     /// Whether there has been a warning since the last call, which the trace file should explain.
     pub fn take_trace_request(&self) -> bool {
         self.wants_trace.swap(false, Relaxed)

@@ -119,6 +119,40 @@ fn a_revoke_does_not_wait_for_ever_behind_another_failed_communicator() {
 }
 
 #[test]
+fn an_abort_fails_the_communicators_that_would_pass_its_garbage_on() {
+    for (transport, is_behind) in [("shm", true), ("tcp", true), ("shm", false)] {
+        let (enqueued, aborted) = (Barrier::new(2), Barrier::new(2));
+        let cluster = Cluster::of(2).with("ANYCCL_TRANSPORTS", transport);
+        cluster.run(move |comm| {
+            let other = comm.split(Some(0), 0, &Cancel::default()).unwrap().unwrap();
+            let mut data = [(); 2].map(|()| upload(&comm, &[1; 64]));
+            let streams = [(); 2].map(|()| comm.device().stream().unwrap());
+            comm.all_reduce(&mut data[0], Op::Max).unwrap();
+            other.all_reduce(&mut data[0], Op::Max).unwrap();
+            let second = usize::from(!is_behind);
+            if comm.rank() == Rank(0) {
+                enqueue(&comm, &mut data[0], Op::Max, streams[0].raw());
+                enqueue(&other, &mut data[second], Op::Max, streams[second].raw());
+            }
+            enqueued.wait();
+            if comm.rank() == Rank(0) {
+                comm.abort();
+            }
+            aborted.wait();
+            let outcome = match comm.rank() {
+                Rank(0) => other.finalize(),
+                _ => other.all_reduce(&mut data[0], Op::Max),
+            };
+            match is_behind {
+                true => assert!(outcome.unwrap_err().to_string().contains("queued behind")),
+                false => outcome.unwrap(),
+            }
+            streams.iter().for_each(|each| each.synchronize().unwrap());
+        });
+    }
+}
+
+#[test]
 fn a_group_returns_the_failure_of_any_of_its_communicators() {
     Cluster::of(2).run(|comm| {
         // Which comes first in the group is a matter of chance.

@@ -26,10 +26,11 @@ fn run_with(variables: &[(&str, &str)], tests: &[&str]) {
     assert_tests_pass(&mut program, tests.len());
 }
 
-const ON_EITHER_EXECUTOR: [&str; 14] = [
+const ON_EITHER_EXECUTOR: [&str; 15] = [
     "holding::a_group_returns_the_failure_of_any_of_its_communicators",
     "holding::a_failure_holds_the_stream_until_the_program_gives_the_communicator_up",
     "overlap::a_call_may_read_what_another_communicator_wrote",
+    "holding::an_abort_fails_the_communicators_that_would_pass_its_garbage_on",
     "sequence::a_gather_with_different_roots_gives_no_later_call_its_data",
     "sequence::a_stray_send_is_no_part_of_the_next_collective",
     "sequence::one_ranks_exchange_may_stand_for_the_others_all_to_all",

@@ -137,6 +137,14 @@ impl Calls {
         self.journal().thread
     }
 
+    /// When the group that is running once `moved` chunks have was made, and whether any of those
+    /// chunks is its own.
+    pub fn running_group(&self, moved: u64) -> Option<(Instant, bool)> {
+        let journal = self.journal();
+        let (group, chunks_before) = journal.group_at(moved)?;
+        Some((journal.calls_of(group).next()?.at, moved > chunks_before))
+    }
+
     /// How many groups have started.
     pub fn groups(&self) -> u64 {
         self.journal().last_group()

@@ -259,19 +259,17 @@ impl Tracker {
 /// whether the call has been made, and only its stream is behind.
 fn through_process(view: &View, is_queued: bool) -> Option<WaitChain> {
     let own = view.recorder;
-    let is_alone = |recorder: &Recorder| recorder.is_alone_in_process.get() == Some(&true);
     let others = (view.snapshot.process)().into_iter();
     let chains = others.filter(|other| other.token != own.token);
     let chains = chains.filter_map(|other| {
         let blocked = other.blocked.lock().clone().filter(|b| b.hop.is_running)?;
-        let is_same_caller =
-            other.calls.thread() == own.calls.thread() || is_alone(own) && is_alone(&other);
         let certainty = match is_queued || other.calls.is_open() || other.calls.is_gathering() {
             true => Certainty::Likely,
             false => Certainty::Possible,
         };
         let rest = blocked.chain.map(|chain| chain.as_of(view.snapshot.now));
-        is_same_caller.then(|| blocked.hop.before(rest).at_most(certainty))
+        own.has_same_caller(&other)
+            .then(|| blocked.hop.before(rest).at_most(certainty))
     });
     chains.max_by_key(|chain| (chain.certainty, chain.leader))
 }
