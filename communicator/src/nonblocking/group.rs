@@ -225,6 +225,8 @@ impl AsyncGroup {
             None => consume(self.pending),
             Some(error) => {
                 self.pending.made().for_each(|comm| comm.fail(&error));
+                // Its calls would keep their communicators from being freed below.
+                drop(self.pending);
                 Err(error)
             }
         };

@@ -4,7 +4,7 @@ use anyccl::{Buffer, Call, Collective, Communicator, DataType, Group, Op, Rank};
 use anyccl_conformance::reference::{Awkward, decode, encode};
 
 use crate::cluster::Cluster;
-use crate::vendor::islands;
+use crate::vendor::vendor_groups;
 
 use DataType::{Bf16, F8E4M3, F8E5M2, F16, F32, F64};
 
@@ -49,7 +49,7 @@ fn three_ranks_average_equal_values_and_pass_over_nans() {
 #[test]
 fn a_vendor_library_changes_no_average_and_no_extreme() {
     for layout in ["aaa", "aab.b"] {
-        islands(layout).run(|comm| {
+        vendor_groups(layout).run(|comm| {
             equal_values(&comm);
             nans(&comm);
         });

@@ -20,8 +20,8 @@ const LIBRARY: &str = "ANYCCL_STANDIN_VENDOR_LIBRARY";
 const LONG: usize = 4_099;
 
 #[test]
-fn one_island_passes_every_call_through() {
-    islands("aaa").run(|comm| {
+fn one_vendor_group_passes_every_call_through() {
+    vendor_groups("aaa").run(|comm| {
         every_collective(&comm, &[1, LONG]);
         comm.barrier().unwrap();
         ring(&comm);
@@ -31,9 +31,9 @@ fn one_island_passes_every_call_through() {
 }
 
 #[test]
-fn phases_are_right_for_islands_of_any_size_and_order() {
+fn phases_are_right_for_vendor_groups_of_any_size_and_order() {
     for layout in ["abab", "a.a.", "abbab", "aabbcc", "ababab"] {
-        islands(layout).run(move |comm| {
+        vendor_groups(layout).run(move |comm| {
             every_collective(&comm, &[1, 97, 2048, 5003]);
             let is_alone = layout.as_bytes()[comm.rank().index()] == b'.';
             assert_eq!(comm.statistics().vendor_calls == 0, is_alone, "{layout}");
@@ -44,7 +44,7 @@ fn phases_are_right_for_islands_of_any_size_and_order() {
 #[test]
 fn every_operator_is_right_for_every_type() {
     for layout in ["aaaa", "abab", ".aa."] {
-        islands(layout).run(|comm| {
+        vendor_groups(layout).run(|comm| {
             let scaled = Op::PreMulSum(Scalar::bits(0));
             for op in [Op::Sum, Op::Product, Op::Max, Op::Min, Op::Average, scaled] {
                 for data_type in DataType::ALL {
@@ -59,7 +59,7 @@ fn every_operator_is_right_for_every_type() {
 
 #[test]
 fn only_shards_cross_and_memory_does_not_grow_with_the_message() {
-    islands("aabb").run(|comm| {
+    vendor_groups("aabb").run(|comm| {
         let mut data = vec![1i32; 1 << 16];
         comm.all_reduce(&mut data, Op::Sum).unwrap();
         assert_eq!(comm.statistics().bytes_sent, 4 << 15);
@@ -73,7 +73,7 @@ fn only_shards_cross_and_memory_does_not_grow_with_the_message() {
 
 #[test]
 fn every_rank_gets_the_same_bits_where_the_order_matters() {
-    let results = islands("abba.").run(|comm| {
+    let results = vendor_groups("abba.").run(|comm| {
         let own = |i| (1.1 + comm.rank().0 as f32).powi(i % 19);
         let mut data: Vec<_> = (0..5000).map(own).collect();
         comm.all_reduce(&mut data, Op::Sum).unwrap();
@@ -85,15 +85,17 @@ fn every_rank_gets_the_same_bits_where_the_order_matters() {
 
 #[test]
 fn tiny_calls_keep_anyccls_own_plan_unless_the_phases_are_forced() {
-    islands("aa.").with("ANYCCL_VENDOR", "auto").run(|comm| {
-        assert_eq!(sum(&comm, 1), Ok(3));
-        assert_eq!(comm.statistics().vendor_calls, 0);
-    });
+    vendor_groups("aa.")
+        .with("ANYCCL_VENDOR", "auto")
+        .run(|comm| {
+            assert_eq!(sum(&comm, 1), Ok(3));
+            assert_eq!(comm.statistics().vendor_calls, 0);
+        });
 }
 
 #[test]
 fn a_call_that_names_its_algorithm_keeps_anyccls_own_plan() {
-    islands("aa").run(|comm| {
+    vendor_groups("aa").run(|comm| {
         let mut data = [1];
         let call = Call::in_place(Collective::AllReduce(Op::Sum), &mut data);
         comm.run(call.with_algorithms("ring", true)).unwrap();
@@ -102,9 +104,32 @@ fn a_call_that_names_its_algorithm_keeps_anyccls_own_plan() {
 }
 
 #[test]
+fn a_group_makes_no_link_before_the_calls_that_a_peer_makes_first() {
+    for layout in ["aa", "aab"] {
+        vendor_groups(layout).run(|comm| {
+            let (mut sum, mut largest) = (vec![1; LONG], [comm.rank().0 as f32]);
+            let calls = [
+                Call::in_place(Collective::AllReduce(Op::Sum), &mut sum[..]),
+                Call::in_place(Collective::AllReduce(Op::Max), &mut largest),
+            ];
+            let mut group = Group::new();
+            for call in calls {
+                match comm.rank() {
+                    Rank(0) => group.add(&comm, call).unwrap(),
+                    _ => comm.run(call).unwrap(),
+                }
+            }
+            group.run().unwrap();
+            assert_eq!(sum, vec![comm.size(); LONG]);
+            assert_eq!(largest, [comm.size() as f32 - 1.0]);
+        });
+    }
+}
+
+#[test]
 fn ranks_may_be_late_and_may_group_calls_differently() {
     for layout in ["aaa", "aba.b"] {
-        islands(layout).run(|comm| {
+        vendor_groups(layout).run(|comm| {
             let (rank, size) = (comm.rank().0, comm.size());
             let other = comm.split(Some(0), 0, &Cancel::default()).unwrap().unwrap();
             let (mut first, mut last) = (vec![1; LONG], vec![2; LONG]);
@@ -142,7 +167,7 @@ fn ranks_may_be_late_and_may_group_calls_differently() {
 #[test]
 fn one_thread_drives_all_ranks() {
     for layout in ["aa", "aba.b"] {
-        let comms = islands(layout).run(|comm| comm);
+        let comms = vendor_groups(layout).run(|comm| comm);
         let mut buffers = vec![vec![1; LONG]; comms.len()];
         let mut group = Group::new();
         for (comm, data) in comms.iter().zip(&mut buffers) {
@@ -161,7 +186,7 @@ fn one_thread_drives_all_ranks() {
 }
 
 #[test]
-fn an_island_that_cannot_agree_or_start_is_left_to_anyccl() {
+fn a_vendor_group_that_cannot_agree_or_start_is_left_to_anyccl() {
     let (good, newer) = (library(&[]), library(&["-DVERSION=23000"]));
     let failing = library(&["-DFAILS_START=1"]);
     let odd_ones = [
@@ -177,7 +202,7 @@ fn an_island_that_cannot_agree_or_start_is_left_to_anyccl() {
             "ANYCCL_VENDOR" => ["auto"; 2],
             _ => ["2", "3"],
         };
-        let cluster = islands("aabb").with_each(name, &[first, second, others[0], others[1]]);
+        let cluster = vendor_groups("aabb").with_each(name, &[first, second, others[0], others[1]]);
         assert_eq!(users(&cluster), [false, false, true, true], "{second}");
     }
 }
@@ -191,7 +216,7 @@ fn a_library_that_cannot_serve_is_not_even_loaded() {
         ("ANYCCL_REPRODUCIBLE", "1"),
         ("ANYCCL_ALGO", "ring"),
     ] {
-        let cluster = islands("aa").with(LIBRARY, &unused).with(name, value);
+        let cluster = vendor_groups("aa").with(LIBRARY, &unused).with(name, value);
         assert_eq!(users(&cluster), [false; 2], "{name}");
     }
     let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
@@ -203,13 +228,15 @@ fn the_librarys_error_reaches_every_rank_with_its_text() {
     let failing = library(&["-DFAILS_GROUP=1"]);
     for layout in ["aa", "aa."] {
         let all = Barrier::new(layout.len());
-        islands(layout).with(LIBRARY, &failing).run(move |comm| {
-            all.wait();
-            let error = sum(&comm, LONG).unwrap_err();
-            assert!(error.to_string().contains("a planned fault"), "{error}");
-            assert_eq!(comm.check(), Err(error));
-            all.wait();
-        });
+        vendor_groups(layout)
+            .with(LIBRARY, &failing)
+            .run(move |comm| {
+                all.wait();
+                let error = sum(&comm, LONG).unwrap_err();
+                assert!(error.to_string().contains("a planned fault"), "{error}");
+                assert_eq!(comm.check(), Err(error));
+                all.wait();
+            });
     }
 }
 
@@ -217,7 +244,7 @@ fn the_librarys_error_reaches_every_rank_with_its_text() {
 fn an_abort_ends_the_librarys_work_on_every_rank() {
     for (layout, quitter) in [("aaa", 2), ("aa.", 1), ("aa.", 2), ("abab", 3)] {
         let all = Barrier::new(layout.len());
-        islands(layout).run(move |comm| {
+        vendor_groups(layout).run(move |comm| {
             assert_eq!(sum(&comm, LONG), Ok(comm.size()));
             all.wait();
             if comm.rank() == Rank(quitter) {
@@ -232,7 +259,7 @@ fn an_abort_ends_the_librarys_work_on_every_rank() {
 #[test]
 fn a_rank_that_aborts_its_own_call_gives_nobody_garbage() {
     let all = Barrier::new(3);
-    islands("aaa").run(move |comm| {
+    vendor_groups("aaa").run(move |comm| {
         all.wait();
         match comm.rank().0 {
             0 => std::thread::scope(|scope| {
@@ -255,7 +282,7 @@ fn a_rank_that_aborts_its_own_call_gives_nobody_garbage() {
 #[test]
 fn a_failure_holds_the_stream_behind_the_library() {
     for layout in ["aaa", "aa.", "abab"] {
-        holding::is_held(&islands(layout), Fault::Aborts, Remedy::Abort, false);
+        holding::is_held(&vendor_groups(layout), Fault::Aborts, Remedy::Abort, false);
     }
 }
 
@@ -263,7 +290,7 @@ fn a_failure_holds_the_stream_behind_the_library() {
 fn the_library_gets_no_calls_that_differ() {
     std::thread::scope(|scope| {
         for (first, layout) in [(0, "aa"), (1, "aaa"), (2, "aa.")] {
-            let change = move |seed| sequence::change_one_argument(islands(layout), seed);
+            let change = move |seed| sequence::change_one_argument(vendor_groups(layout), seed);
             scope.spawn(move || (first..24).step_by(3).for_each(change));
         }
     });
@@ -273,19 +300,21 @@ fn the_library_gets_no_calls_that_differ() {
 fn groups_whose_buffers_overlap_are_right() {
     for layout in ["aaa", "aa."] {
         // The library needs the ranks to cut alike between a lone message and a collective.
-        overlap::random_groups(islands(layout), 30, |kind| kind != Kind::Shift);
+        overlap::random_groups(vendor_groups(layout), 30, |kind| kind != Kind::Shift);
     }
 }
 
 #[test]
 fn the_timeout_covers_a_call_that_passes_through() {
     let ends = Barrier::new(2);
-    islands("aa").with("ANYCCL_TIMEOUT", "3").run(move |comm| {
-        if comm.rank() == Rank(0) {
-            assert_error(&sum(&comm, 1), ErrorKind::Timeout, "vendor's library");
-        }
-        ends.wait();
-    });
+    vendor_groups("aa")
+        .with("ANYCCL_TIMEOUT", "3")
+        .run(move |comm| {
+            if comm.rank() == Rank(0) {
+                assert_error(&sum(&comm, 1), ErrorKind::Timeout, "vendor's library");
+            }
+            ends.wait();
+        });
 }
 
 #[test]
@@ -321,7 +350,7 @@ fn cancelling_ends_the_librarys_start_up_on_every_rank() {
 }
 
 /// A rank for each character: `.` is a `cpu` rank, and a letter names the host of a `standin` one.
-pub fn islands(layout: &str) -> Cluster {
+pub fn vendor_groups(layout: &str) -> Cluster {
     let hosts: Vec<_> = layout.split("").filter(|host| !host.is_empty()).collect();
     let device = |&host: &&str| if host == "." { "cpu" } else { "standin" };
     let hosts_of_cpus: Vec<_> = hosts

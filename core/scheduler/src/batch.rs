@@ -44,7 +44,7 @@ pub(crate) struct Prepared<'a, C: Client> {
     pub comm: &'a C,
     pub queue: &'a Queue,
     pub resources: MutexGuard<'a, Resources>,
-    pub parts: &'a mut [Part],
+    pub parts: Cow<'a, [Part]>,
     pub streams: Cow<'a, [Option<LiveStream>]>,
     /// Whether the observer has been shown it, so that dropping it ends the group.
     pub is_recorded: bool,
@@ -108,31 +108,24 @@ impl<C> Clone for Batch<C> {
 }
 
 impl<'a, C: Client> Prepared<'a, C> {
+    /// With `records`, it gives the transfers their places, and shows them to the observer.
     #[inline]
-    pub fn lock(batch: &'a mut Batch<C>) -> Self {
+    pub fn lock(batch: &'a mut Batch<C>, records: bool) -> Self {
         let queue = batch.comm.queue();
+        let mut resources = queue.lock();
+        if records {
+            resources.record(&*batch.comm, &mut batch.parts);
+        }
         Self {
             comm: &batch.comm,
             queue,
-            resources: queue.lock(),
-            parts: &mut batch.parts,
+            resources,
+            parts: Cow::Borrowed(&batch.parts),
             streams: Cow::Borrowed(&batch.streams),
-            is_recorded: false,
+            is_recorded: records,
             tasks: SmallVec::new(),
             copies: Vec::new(),
         }
-    }
-
-    /// Gives the transfers their places, and shows them to the observer.
-    #[inline]
-    pub fn record(&mut self) {
-        self.resources.record(self.comm, self.parts);
-        self.is_recorded = true;
-    }
-
-    #[inline]
-    pub fn has_pipeline(&self) -> bool {
-        (self.tasks.iter()).any(|task| task.bound.plan.pipeline.is_some())
     }
 
     /// The lanes of all tasks, with those of one track together and in the order of their calls.
@@ -207,7 +200,7 @@ impl<'a, C: Client> Prepared<'a, C> {
     #[inline]
     fn load_tasks(&mut self) -> Result<bool> {
         self.tasks.clear();
-        for transfer in transfers(self.parts) {
+        for transfer in transfers(&self.parts) {
             let Some(bound) = self.resources.plans.get(&transfer.key()) else {
                 return Ok(false);
             };
@@ -232,8 +225,8 @@ pub(crate) fn prepare<C: Client>(batches: &mut [Prepared<'_, C>]) -> Result<()> 
     let mut is_cached = true;
     for batch in batches.iter_mut() {
         batch.queue.state.status()?;
-        if transfers(batch.parts).count() < batch.parts.len() {
-            batch.copies = copies(batch.parts, batch.queue.rank())?;
+        if transfers(&batch.parts).count() < batch.parts.len() {
+            batch.copies = copies(&batch.parts, batch.queue.rank())?;
         }
         is_cached &= batch.load_tasks()?;
     }
@@ -249,7 +242,7 @@ fn bind<C: Client>(batches: &mut [Prepared<'_, C>]) -> Result<()> {
         if batch.resources.plans.len() >= MOST_PLANS {
             batch.resources.plans.clear();
         }
-        let new = new_plans(batch.queue, &batch.resources, batch.parts)?;
+        let new = new_plans(batch.queue, &batch.resources, &batch.parts)?;
         missing.push((batch.comm, missing_ends(batch.queue, &new).collect()));
         plans.push(new);
     }
@@ -290,7 +283,7 @@ pub(crate) fn missing_ends(
 }
 
 /// Pairs the sends to the rank itself with its receives, in order.
-fn copies(parts: &[Part], rank: Rank) -> Result<Vec<(DeviceSlice, DeviceSlice)>> {
+pub(crate) fn copies(parts: &[Part], rank: Rank) -> Result<Vec<(DeviceSlice, DeviceSlice)>> {
     let mut copies = Vec::new();
     let mut sends = Vec::new();
     let mut receives = Vec::new();

@@ -179,11 +179,26 @@ impl Queue {
         &self,
         stream: LiveStream,
         uses_links: bool,
-        value: impl Send,
+        value: impl Send + 'static,
     ) -> Result<()> {
         // The arena holds the fence for as long as anyone else does, so dropping this calls no device.
         let kept = (self.state.add_graph(uses_links), value, self.fence.clone());
         self.device.context.retain(stream, kept)
+    }
+
+    /// Whether a vendor's library has a part in the plan of `key`. If so, this gets the pipeline's
+    /// scratch memory, while retired memory can still be freed to make room.
+    pub(crate) fn has_pipeline(&self, resources: &mut Resources, key: PlanKey) -> Result<bool> {
+        if self.topology.vendor_groups().is_none() {
+            return Ok(false);
+        }
+        if let Some(bound) = resources.plans.get(&key) {
+            return Ok(bound.plan.pipeline.is_some());
+        }
+        let plan = self.topology.plan_among(&key.0, self.rank(), key.1)?;
+        let bytes = plan.pipeline.as_ref().map_or(0, |p| 2 * p.scratch_bytes);
+        self.grow_scratch(&mut resources.pipeline_scratch, bytes)?;
+        Ok(plan.pipeline.is_some())
     }
 
     /// Caches a plan whose links have been made.

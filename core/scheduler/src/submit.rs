@@ -4,6 +4,7 @@ use anyccl_host::Result;
 use smallvec::SmallVec;
 
 use crate::batch::{self, Batch, HostCalls, Prepared};
+use crate::call::Part;
 use crate::client::Client;
 use crate::dispatch::dispatch;
 use crate::pipeline;
@@ -14,20 +15,30 @@ use crate::pipeline;
 /// failed or is as it was.
 #[inline]
 pub fn submit<C: Client>(batches: &mut [Batch<C>], calls: HostCalls) -> Result<()> {
-    let mut batches = SmallVec::<[_; 1]>::from_iter(batches.iter_mut().map(Prepared::lock));
-    batches.iter_mut().for_each(Prepared::record);
+    let batches = batches.iter_mut().map(|batch| Prepared::lock(batch, true));
+    let mut batches = SmallVec::<[_; 1]>::from_iter(batches);
     run(&mut batches, calls).inspect_err(|_| retract(&mut batches))
 }
 
-/// Makes the links that `batches` need. It waits for the peers to start their matching calls.
+/// Makes the links that `batches` need, but for those of pipelines. It waits for the peers to start
+/// their matching calls.
 ///
 /// With `is_next`, the batches count as started meanwhile, so that peers with other calls are
 /// found. That is right only if they are submitted next.
 pub fn connect<C: Client>(batches: &[Batch<C>], is_next: bool) -> Result<()> {
     let mut batches = batches.to_vec();
-    let mut batches = Vec::from_iter(batches.iter_mut().map(Prepared::lock));
-    if is_next {
-        batches.iter_mut().for_each(Prepared::record);
+    let mut batches = Vec::from_iter(batches.iter_mut().map(|b| Prepared::lock(b, is_next)));
+    for Prepared {
+        queue,
+        resources,
+        parts,
+        ..
+    } in &mut batches
+    {
+        parts.to_mut().retain(|part| match part {
+            Part::Transfer(call) => queue.has_pipeline(resources, call.key()) != Ok(true),
+            _ => true,
+        });
     }
     let outcome = batch::prepare(&mut batches);
     retract(&mut batches);
@@ -38,24 +49,26 @@ pub fn connect<C: Client>(batches: &[Batch<C>], is_next: bool) -> Result<()> {
 /// which connects when it likes, has a part in it.
 pub fn is_connected<C: Client>(batch: &Batch<C>) -> bool {
     let queue = batch.comm.queue();
-    let resources = queue.lock();
-    // A call that cannot be planned fails without waiting.
-    let Ok(new) = batch::new_plans(queue, &resources, &batch.parts) else {
-        return true;
-    };
-    let cached = (batch.transfers()).filter_map(|transfer| resources.plans.get(&transfer.key()));
-    let mut plans = cached.map(|bound| &bound.plan).chain(new.values());
-    plans.all(|plan| plan.pipeline.is_none()) && batch::missing_ends(queue, &new).next().is_none()
+    let mut resources = queue.lock();
+    let mut transfers = batch.transfers();
+    if transfers.any(|call| queue.has_pipeline(&mut resources, call.key()) == Ok(true)) {
+        return false;
+    }
+    match batch::new_plans(queue, &resources, &batch.parts) {
+        Ok(plans) => batch::missing_ends(queue, &plans).next().is_none(),
+        // A call that cannot be planned fails without waiting.
+        Err(_) => true,
+    }
 }
 
 #[inline]
 fn run<C: Client>(batches: &mut [Prepared<'_, C>], calls: HostCalls) -> Result<()> {
     batches.iter().try_for_each(|batch| batch.comm.admit())?;
-    batch::prepare(batches)?;
-    match batches.iter().any(Prepared::has_pipeline) {
-        true => pipeline::run(batches, calls),
-        false => dispatch(batches, calls),
+    if (batches.iter()).any(|batch| batch.queue.topology.vendor_groups().is_some()) {
+        return pipeline::run(batches, calls);
     }
+    batch::prepare(batches)?;
+    dispatch(batches, calls)
 }
 
 #[cold]

@@ -92,8 +92,7 @@ impl Request {
         collective: impl FnOnce(&Entry, &Communicator, DataType) -> Result<Collective>,
     ) -> Result<Code> {
         let Self(input, output, count, data_type, handle, stream) = self;
-        let is_alone = !group::is_open();
-        group::submit(|group| {
+        group::submit_knowing(|group, is_alone| {
             let entry = handle.find()?;
             let core = entry.comm.ready()?;
             let config = config.read()?.unwrap_or_default();

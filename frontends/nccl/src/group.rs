@@ -31,8 +31,14 @@ pub fn simulate_end(simulation: &Versioned<Simulation>) -> Result<()> {
 /// fails its whole group, since launching the rest would leave peers waiting.
 #[inline]
 pub fn submit(add: impl FnOnce(&mut AsyncGroup) -> Result<()>) -> Result<Code> {
+    submit_knowing(|group, _| add(group))
+}
+
+/// Like `submit`, and tells `add` whether the work is launched alone.
+#[inline]
+pub fn submit_knowing(add: impl FnOnce(&mut AsyncGroup, bool) -> Result<()>) -> Result<Code> {
     let alone = OPEN.with_borrow_mut(|open| match &mut **open {
-        Some(Open { group, .. }) => add(group)
+        Some(Open { group, .. }) => add(group, false)
             .inspect_err(|error| group.refuse(error))
             .map(|()| None),
         None => Ok(Some(add)),
@@ -41,14 +47,10 @@ pub fn submit(add: impl FnOnce(&mut AsyncGroup) -> Result<()>) -> Result<Code> {
         return Ok(Code::SUCCESS);
     };
     let mut group = AsyncGroup::default();
-    if let Err(error) = add(&mut group) {
+    if let Err(error) = add(&mut group, true) {
         group.refuse(&error);
     }
     group.launch().map(Code::from)
-}
-
-pub fn is_open() -> bool {
-    OPEN.with_borrow(|open| open.is_some())
 }
 
 #[derive(Default)]

@@ -339,7 +339,7 @@ impl DeviceContext {
     }
 
     /// Drops `value` once the graph that `stream` is captured into can never run again.
-    pub fn retain<T: Send>(&self, stream: LiveStream, value: T) -> Result<()> {
+    pub fn retain<T: Send + 'static>(&self, stream: LiveStream, value: T) -> Result<()> {
         unsafe extern "C" fn release<T>(data: *mut c_void) {
             // SAFETY: `data` is the box made below, and this is called once.
             drop(unsafe { Box::from_raw(data.cast::<T>()) });

@@ -8,6 +8,7 @@
 //! 2. The other calls of the communicators that one library serves, as one group of the library's.
 //! 3. The remaining calls, as one group on links.
 //!
+//! Links are made when their call's turn comes, since a peer may wait for an earlier call first.
 //! Where there is more than step 2, each communicator gets a stream of its own.
 
 mod library;
@@ -15,15 +16,14 @@ mod rounds;
 
 use std::mem::take;
 
-use anyccl_host::{DeviceSlice, LiveStream, Result};
+use anyccl_host::{LiveStream, Result};
 use anyccl_planner::{DataType, Operation, VendorGroups};
 use library::LibraryGroup;
 use rounds::{Round, rounds};
 use smallvec::SmallVec;
 
-use crate::batch::{HostCalls, Prepared};
-use crate::bind::Task;
-use crate::call::{Transfer, transfers};
+use crate::batch::{HostCalls, Prepared, copies, prepare};
+use crate::call::{Part, Transfer, transfers};
 use crate::client::{Client, Traffic, fail_all};
 use crate::dispatch::dispatch;
 use crate::submission::Submission;
@@ -31,12 +31,12 @@ use crate::submission::Submission;
 /// What is left to enqueue of one batch.
 #[derive(Default)]
 struct Agenda {
-    head: Vec<(Transfer, Task)>,
+    /// With whether each has a pipeline.
+    head: Vec<(Transfer, bool)>,
     /// The calls of step 2.
     for_library: SmallVec<[Transfer; 1]>,
-    /// Those of step 3.
-    on_links: SmallVec<[Task; 1]>,
-    copies: Vec<(DeviceSlice, DeviceSlice)>,
+    /// The parts of step 3.
+    rest: Vec<Part>,
     /// As in `Submission`. Empty for a batch that has only step 3.
     streams: SmallVec<[LiveStream; 2]>,
     capture: Option<u64>,
@@ -44,7 +44,12 @@ struct Agenda {
 
 /// `batches` must be in the order of their queues, and are so again on return.
 pub(crate) fn run<C: Client>(batches: &mut [Prepared<'_, C>], calls: HostCalls) -> Result<()> {
-    let mut agendas = SmallVec::<[_; 1]>::from_iter(batches.iter_mut().map(Agenda::take));
+    let agendas = batches.iter_mut().map(Agenda::of);
+    let mut agendas = agendas.collect::<Result<SmallVec<[_; 1]>>>()?;
+    if !agendas.iter().any(Agenda::has_early_steps) {
+        prepare(batches)?;
+        return dispatch(batches, calls);
+    }
     let only_passes = |(batch, agenda): (&Prepared<'_, C>, &Agenda)| {
         agenda.head.is_empty() && !agenda.for_library.is_empty() && !batch.queue.device.is_host
     };
@@ -83,83 +88,99 @@ fn enqueue<C: Client>(
         if let Some(&stream) = agenda.streams.first() {
             (agenda.for_library.iter()).for_each(|call| group.add(batch.comm, stream, call));
         }
-        batch.tasks = take(&mut agenda.on_links);
-        batch.copies = take(&mut agenda.copies);
-        if let Some(&stream) = agenda.streams.first().filter(|_| has_work(batch)) {
+        batch.parts = take(&mut agenda.rest).into();
+        if let Some(&stream) = agenda.streams.first().filter(|_| !batch.parts.is_empty()) {
             batch.streams = vec![Some(stream)].into();
         }
     }
     group.submit()?;
+    prepare(batches)?;
     dispatch_some(batches, calls)
 }
 
-/// The ranks of one communicator go round by round, since they may wait for each other.
-fn run_heads<C: Client>(ranks: &mut [Prepared<'_, C>], agendas: &mut [Agenda]) -> Result<()> {
-    if agendas.iter().all(|agenda| agenda.head.is_empty()) {
-        return Ok(());
-    }
-    let mut remaining = Vec::from_iter(
-        ranks
-            .iter()
-            .zip(&mut *agendas)
-            .map(|(batch, agenda)| rounds(batch.comm, take(&mut agenda.head))),
-    );
-    loop {
-        let next = remaining.iter_mut().map(|rounds| rounds.next().transpose());
-        let next: Vec<Option<Round>> = next.collect::<Result<_>>()?;
-        if next.iter().all(Option::is_none) {
-            return Ok(());
+/// The ranks of one communicator go call by call and round by round, since they may wait for each
+/// other.
+fn run_heads<C: Client>(ranks: &mut [Prepared<'_, C>], agendas: &[Agenda]) -> Result<()> {
+    let calls = agendas.iter().map(|agenda| agenda.head.len()).max();
+    for call in 0..calls.unwrap_or(0) {
+        let transfers = agendas.iter().map(|agenda| Some(agenda.head.get(call)?.0));
+        for (batch, transfer) in ranks.iter_mut().zip(transfers.clone()) {
+            batch.parts = transfer.map(Part::Transfer).into_iter().collect();
         }
-        let mut groups = [LibraryGroup::default(), LibraryGroup::default()];
-        let mut forks = Vec::new();
-        for (index, round) in next.into_iter().enumerate() {
-            let (Some(round), batch) = (round, &mut ranks[index]) else {
-                continue;
-            };
-            batch.queue.state.status()?;
-            let main = agendas[index].streams[0];
-            for (group, calls) in groups.iter_mut().zip(&round.for_library) {
-                calls
-                    .iter()
-                    .for_each(|call| group.add(batch.comm, main, call));
+        prepare(ranks)?;
+        let mut remaining = Vec::new();
+        for ((batch, agenda), transfer) in ranks.iter_mut().zip(agendas).zip(transfers) {
+            let call = transfer.zip(batch.tasks.pop());
+            if let (Some((_, task)), Some(_)) = (&call, agenda.capture) {
+                let scratch = task.bound.pipeline_scratch.clone();
+                batch.queue.retain(agenda.streams[0], false, scratch)?;
             }
-            let is_beside = round.on_links.iter().any(|task| task.is_subcall);
-            let mut stream = main;
-            if is_beside && batch.comm.library().is_some() {
-                stream = batch.resources.streams.own(1)?;
-                batch.resources.streams.join(&[main], &[stream])?;
-                forks.push((index, stream, main));
+            let comm = batch.comm;
+            remaining.push(
+                call.into_iter()
+                    .flat_map(move |call| rounds(comm, call.0, call.1)),
+            );
+        }
+        loop {
+            let next = remaining.iter_mut().map(|rounds| rounds.next().transpose());
+            let next: Vec<_> = next.collect::<Result<_>>()?;
+            if next.iter().all(Option::is_none) {
+                break;
             }
-            batch.tasks = round.on_links;
-            batch.streams = vec![Some(stream)].into();
+            run_round(ranks, agendas, next)?;
         }
-        let enqueued = (groups.iter().try_for_each(LibraryGroup::submit))
-            .and_then(|()| dispatch_some(ranks, HostCalls::RunNow));
-        for (index, side, main) in forks {
-            ranks[index].resources.streams.join(&[side], &[main])?;
-        }
-        enqueued?;
     }
+    Ok(())
+}
+
+fn run_round<C: Client>(
+    ranks: &mut [Prepared<'_, C>],
+    agendas: &[Agenda],
+    rounds: Vec<Option<Round>>,
+) -> Result<()> {
+    ranks
+        .iter()
+        .try_for_each(|batch| batch.queue.state.status())?;
+    let mut groups = [LibraryGroup::default(), LibraryGroup::default()];
+    let mut forks = Vec::new();
+    for (index, (round, batch)) in rounds.into_iter().zip(&mut *ranks).enumerate() {
+        let Some(round) = round else { continue };
+        let main = agendas[index].streams[0];
+        for (group, calls) in groups.iter_mut().zip(&round.for_library) {
+            for call in calls {
+                group.add(batch.comm, main, call);
+            }
+        }
+        let is_beside = round.on_links.iter().any(|task| task.is_subcall);
+        let mut stream = main;
+        if is_beside && batch.comm.library().is_some() {
+            stream = batch.resources.streams.own(1)?;
+            batch.resources.streams.join(&[main], &[stream])?;
+            forks.push((index, stream, main));
+        }
+        batch.tasks = round.on_links;
+        batch.streams = vec![Some(stream)].into();
+    }
+    let enqueued = (groups.iter().try_for_each(LibraryGroup::submit))
+        .and_then(|()| dispatch_some(ranks, HostCalls::RunNow));
+    for (index, side, main) in forks {
+        ranks[index].resources.streams.join(&[side], &[main])?;
+    }
+    enqueued
 }
 
 /// Dispatches the batches that have work, and leaves all of them without.
 fn dispatch_some<C: Client>(batches: &mut [Prepared<'_, C>], calls: HostCalls) -> Result<()> {
-    let count = batches.iter().filter(|batch| has_work(batch)).count();
+    let is_idle = |batch: &Prepared<'_, C>| batch.tasks.is_empty() && batch.copies.is_empty();
+    let count = batches.iter().filter(|batch| !is_idle(batch)).count();
     if count == 0 {
         return Ok(());
     }
-    batches.sort_by_key(|batch| !has_work(batch));
+    batches.sort_by_key(is_idle);
     let outcome = dispatch(&mut batches[..count], calls);
     batches.sort_by_key(|batch| batch.queue.order);
-    for batch in batches {
-        batch.tasks.clear();
-        batch.copies.clear();
-    }
+    batches.iter_mut().for_each(|batch| batch.tasks.clear());
     outcome
-}
-
-fn has_work<C: Client>(batch: &Prepared<'_, C>) -> bool {
-    !batch.tasks.is_empty() || !batch.copies.is_empty()
 }
 
 fn has_one_library<C: Client>(batch: &Prepared<'_, C>) -> bool {
@@ -167,36 +188,45 @@ fn has_one_library<C: Client>(batch: &Prepared<'_, C>) -> bool {
 }
 
 impl Agenda {
-    /// Takes the batch's tasks and copies.
-    fn take<C: Client>(batch: &mut Prepared<'_, C>) -> Self {
+    fn of<C: Client>(batch: &mut Prepared<'_, C>) -> Result<Self> {
+        batch.queue.state.status()?;
         let has_one_library = has_one_library(batch);
-        let tasks = take(&mut batch.tasks);
-        let is_odd = |task: &Task| task.bound.plan.pipeline.is_some() != has_one_library;
-        let head = tasks.iter().rposition(is_odd).map_or(0, |last| last + 1);
+        let mut calls = SmallVec::<[_; 1]>::new();
+        for call in transfers(&batch.parts) {
+            calls.push((
+                call,
+                batch.queue.has_pipeline(&mut batch.resources, call.key())?,
+            ));
+        }
+        let last_odd = calls.iter().rposition(|call| call.1 != has_one_library);
         let mut agenda = Self::default();
-        for (index, (transfer, task)) in transfers(batch.parts).zip(tasks).enumerate() {
+        for (index, (&call, has_pipeline)) in calls.into_iter().enumerate() {
             // Collectives keep their order, and messages stay together.
-            if index < head && (is_odd(&task) || !transfer.is_message()) {
-                agenda.head.push((*transfer, task));
+            if has_pipeline != has_one_library || Some(index) < last_odd && !call.is_message() {
+                agenda.head.push((call, has_pipeline));
             } else if has_one_library {
-                agenda.for_library.push(*transfer);
+                agenda.for_library.push(call);
             } else {
-                agenda.on_links.push(task);
+                agenda.rest.push(Part::Transfer(call));
             }
         }
-        agenda.copies = take(&mut batch.copies);
-        if has_one_library && !agenda.for_library.is_empty() {
-            // A message to the rank itself saves a launch.
-            let rank = batch.queue.rank();
-            for (to, from) in take(&mut agenda.copies) {
+        let rank = batch.queue.rank();
+        for (to, from) in copies(&batch.parts, rank)? {
+            if agenda.for_library.is_empty() {
+                agenda.rest.push(Part::Copy(to, from));
+            } else if to != from && to.bytes() > 0 {
+                // A message to the rank itself saves a launch.
                 let message = |kind| Transfer::new(kind, DataType::U8, to.bytes(), from, to);
-                if to != from && to.bytes() > 0 {
-                    let both = [Operation::Send(rank), Operation::Receive(rank)];
-                    agenda.for_library.extend(both.map(message));
-                }
+                let both = [Operation::Send(rank), Operation::Receive(rank)];
+                agenda.for_library.extend(both.map(message));
             }
         }
-        agenda
+        Ok(agenda)
+    }
+
+    /// Whether it has anything for step 1 or 2.
+    fn has_early_steps(&self) -> bool {
+        !self.head.is_empty() || !self.for_library.is_empty()
     }
 
     /// With `is_direct`, the work goes on one of the caller's streams.
@@ -206,7 +236,7 @@ impl Agenda {
         calls: HostCalls,
         is_direct: bool,
     ) -> Result<()> {
-        if self.head.is_empty() && self.for_library.is_empty() {
+        if !self.has_early_steps() {
             return Ok(());
         }
         let device = &batch.queue.device;
@@ -232,16 +262,13 @@ impl Agenda {
             return Ok(());
         };
         batch.queue.state.expect_gates()?;
-        let head = self
-            .head
-            .iter()
-            .filter(|call| call.1.bound.plan.pipeline.is_some());
+        let head = self.head.iter().filter(|call| call.1);
         let own = Some(batch.queue.rank());
         let rest = self
             .for_library
             .iter()
             .filter(|call| call.shape.operation.peer() != own);
-        let shared = head.clone().map(|call| &call.0).chain(rest);
+        let shared = head.map(|call| &call.0).chain(rest);
         // A replay is in no other rank's count of calls.
         if self.capture.is_none() && !batch.resources.streams.was_captured {
             batch.comm.admit_to_library(shared.clone())?;
@@ -255,8 +282,7 @@ impl Agenda {
             batch.resources.note_capture(batch.comm);
             // What runs on links will follow it.
             batch.resources.streams.mark_in_capture(stream)?;
-            let plans = Vec::from_iter(head.map(|call| call.1.bound.clone()));
-            batch.queue.retain(stream, false, plans)?;
+            batch.queue.retain(stream, false, ())?;
         }
         Ok(())
     }
