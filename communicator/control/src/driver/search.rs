@@ -24,8 +24,7 @@ pub(super) struct Search {
     /// The given port, and then the spare ones.
     candidates: Vec<(Endpoint, Option<Dial>)>,
     everywhere: bool,
-    is_named: bool,
-    advice: String,
+    address: FixedAddress,
     spares_from: Instant,
     wrong_keys: u32,
 }
@@ -59,8 +58,10 @@ impl Search {
             problem: "no answer".into(),
             candidates: candidates.collect(),
             everywhere: fixed.everywhere,
-            is_named: job.is_some(),
-            advice: secret.advice(),
+            address: FixedAddress {
+                is_named: job.is_some(),
+                key_advice: secret.advice(),
+            },
             spares_from: Instant::now() + HEAD_START,
             wrong_keys: 0,
         })
@@ -92,11 +93,7 @@ impl Search {
             endpoint.addresses.clone_from(&addresses);
             match Reactor::bind(settings, interfaces::all()?, &self.key, Some(&endpoint)) {
                 Ok((reactor, connections)) => {
-                    let fixed = FixedAddress {
-                        is_named: self.is_named,
-                        key_advice: self.advice.clone(),
-                    };
-                    let fixed = Some((fixed, cancel.clone()));
+                    let fixed = Some((self.address.clone(), cancel.clone()));
                     super::rendezvous::spawn(reactor, connections, settings, build, fixed)?;
                     return Ok(endpoint);
                 }
@@ -130,7 +127,7 @@ impl Search {
             if self.wrong_keys > 1 {
                 return Err(Error::remote(format_args!(
                     "the keys differ between this rank and rank 0 at {endpoint}: {}",
-                    self.advice
+                    self.address.key_advice
                 )));
             }
             if index == 0 {

@@ -41,6 +41,7 @@ pub struct Server {
 }
 
 /// What a rendezvous at an address that other jobs may use too has to know.
+#[derive(Clone)]
 pub struct FixedAddress {
     /// Whether the job has a name, so that only its own ranks find this listener.
     pub is_named: bool,

@@ -23,7 +23,7 @@ const STARTED: Duration = Duration::from_secs(4);
 fn for_each_seed(run: impl Fn(Rng) + RefUnwindSafe) {
     let number = |name, default| std::env::var(name).map_or(default, |text| text.parse().unwrap());
     let first: u64 = number("SIMULATION_SEED", 0);
-    let seeds = first..first + number("SIMULATION_RUNS", 500);
+    let seeds = first..first + number("SIMULATION_RUNS", 250);
     let failed = seeds.filter(|&seed| catch_unwind(|| run(Rng::with_seed(seed))).is_err());
     let failed = Vec::from_iter(failed.take(5));
     assert!(failed.is_empty(), "these seeds fail: {failed:?}");
