@@ -85,9 +85,11 @@ impl Mesh {
         let own = self.members.rank;
         let peer = self.members.describe(rank);
         let detail = &loss.detail;
+        let mut stopped = self.neighbours();
+        stopped.retain(|rank| self.connections.stopped_for(self.peers[rank]).is_some());
         let decision = match self.hosts() {
             _ if self.is_cut_off => Decision::CutOff,
-            Some(hosts) => self.reachability.decide(rank, &hosts, self.now),
+            Some(hosts) => self.reachability.decide(rank, &hosts, &stopped, self.now),
             // During start-up a rank knows only its neighbours.
             None if self.present().count() > 1 && self.suspects().eq(self.present()) => {
                 Decision::CutOff

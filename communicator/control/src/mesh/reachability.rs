@@ -118,10 +118,19 @@ impl Reachability {
     }
 
     /// Who is lost, now that `peer` has been silent for too long. `hosts` lists the ranks of each.
-    pub fn decide(&self, peer: Rank, hosts: &[Vec<Rank>], now: Instant) -> Decision {
+    /// The `stopped` neighbours send no reports, but their hosts answer.
+    pub fn decide(
+        &self,
+        peer: Rank,
+        hosts: &[Vec<Rank>],
+        stopped: &[Rank],
+        now: Instant,
+    ) -> Decision {
         let answers = |host: &&Vec<Rank>| {
             let mut ranks = host.iter();
-            ranks.any(|&rank| rank == self.own.rank || self.recent(rank, now).is_some())
+            ranks.any(|&rank| {
+                rank == self.own.rank || stopped.contains(&rank) || self.recent(rank, now).is_some()
+            })
         };
         // Half is enough, or one of two hosts could never go on without the other.
         if 2 * hosts.iter().filter(answers).count() < hosts.len() {
@@ -172,7 +181,7 @@ mod tests {
             }
         }
         let decide =
-            |rank: u32| Some(all[rank as usize].decide(*suspects(rank).first()?, &hosts, now));
+            |rank: u32| Some(all[rank as usize].decide(*suspects(rank).first()?, &hosts, &[], now));
         ranks.clone().map(decide).collect()
     }
 
