@@ -52,11 +52,10 @@ pub use anyccl_planner::{self as planner, DataType, Rank};
 pub use anyccl_plugin_api::abi::{self, Stream};
 #[doc(hidden)]
 pub use anyccl_process::PerProcess;
-pub use anyccl_scheduler::{Collective, Op, Scalar};
 pub use anyccl_settings::{
     Launch, OptionReport, SettingReport, Settings, parse_bytes, read_small_file,
 };
-pub use call::{Call, Extent, Memory, MemoryMut};
+pub use call::{Call, Collective, Extent, Memory, MemoryMut, Op, Scalar};
 pub use communicator::{Communicator, Statistics};
 pub use device::{Buffer, Device};
 pub use group::{Group, Pending};

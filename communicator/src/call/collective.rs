@@ -70,8 +70,7 @@ enum Factor {
 
 impl Collective {
     /// How many blocks the input and the output have on `rank`, of `size` ranks.
-    #[inline]
-    pub fn blocks(&self, rank: Rank, size: u32) -> (u64, u64) {
+    pub(super) fn blocks(&self, rank: Rank, size: u32) -> (u64, u64) {
         let n = u64::from(size);
         let on = |root, blocks| if root == rank { blocks } else { 0 };
         match *self {
@@ -89,17 +88,7 @@ impl Collective {
         }
     }
 
-    /// What it computes, if it is a reduction.
-    #[inline]
-    pub fn op(&self) -> Option<Op> {
-        match *self {
-            Self::AllReduce(op) | Self::Reduce(op, _) | Self::ReduceScatter(op) => Some(op),
-            _ => None,
-        }
-    }
-
     /// Its root or its peer.
-    #[inline]
     pub(super) fn named_rank(&self) -> Option<Rank> {
         match *self {
             Self::Reduce(_, root) | Self::Broadcast(root) => Some(root),
@@ -111,7 +100,6 @@ impl Collective {
 }
 
 impl Op {
-    #[inline]
     pub(super) fn reducer(self) -> Reducer {
         match self {
             Self::Sum => Reducer::Sum,

@@ -1,13 +1,15 @@
 //! Calls as users state them.
 
+mod check;
+mod collective;
 mod memory;
+mod split;
 
-use anyccl_host::{Element, Error, Result};
+use anyccl_host::Element;
 use anyccl_planner::{DataType, Rank};
-use anyccl_scheduler::{Collective, Request};
+pub use collective::{Collective, Op, Scalar};
 pub use memory::{Extent, Memory, MemoryMut};
-
-use crate::device::Device;
+pub(crate) use split::mark_exchange;
 
 /// A collective with its buffers, which it borrows. Run it with [`Communicator::run`] or in a
 /// [`Group`].
@@ -26,8 +28,7 @@ pub struct Call<'a> {
 #[derive(Debug)]
 enum Buffers<'a> {
     Raw {
-        input: u64,
-        output: u64,
+        addresses: [u64; 2],
         count: u64,
     },
     Apart {
@@ -46,21 +47,33 @@ impl<'a> Call<'a> {
     {
         let input = Some(input.extent());
         let output = Some(output.extent_mut());
-        Self::typed::<I::Element>(collective, Buffers::Apart { input, output })
+        Self::of(
+            collective,
+            I::Element::DATA_TYPE,
+            Buffers::Apart { input, output },
+        )
     }
 
     /// A collective within one buffer. Where one side has `n` blocks and the other one, the single
     /// block is this rank's own among the `n`. An all-to-all in place takes scratch memory of
     /// the size of what it receives.
     pub fn in_place<M: MemoryMut + ?Sized>(collective: Collective, data: &'a mut M) -> Self {
-        Self::typed::<M::Element>(collective, Buffers::InPlace(data.extent_mut()))
+        Self::of(
+            collective,
+            M::Element::DATA_TYPE,
+            Buffers::InPlace(data.extent_mut()),
+        )
     }
 
     /// Sends `data` to `peer`.
     pub fn send<M: Memory + ?Sized>(data: &'a M, peer: Rank) -> Self {
         let input = Some(data.extent());
         let output = None;
-        Self::typed::<M::Element>(Collective::Send(peer), Buffers::Apart { input, output })
+        Self::of(
+            Collective::Send(peer),
+            M::Element::DATA_TYPE,
+            Buffers::Apart { input, output },
+        )
     }
 
     /// Fills `data` with a message from `peer`.
@@ -71,7 +84,11 @@ impl<'a> Call<'a> {
     /// A barrier.
     pub fn barrier() -> Self {
         let [input, output] = [None; 2];
-        Self::typed::<u8>(Collective::Barrier, Buffers::Apart { input, output })
+        Self::of(
+            Collective::Barrier,
+            u8::DATA_TYPE,
+            Buffers::Apart { input, output },
+        )
     }
 
     /// A collective on device addresses, with blocks of `count` elements, as NCCL takes it. An
@@ -88,16 +105,8 @@ impl<'a> Call<'a> {
         count: u64,
         data_type: DataType,
     ) -> Self {
-        Self {
-            collective,
-            data_type,
-            algorithms: None,
-            buffers: Buffers::Raw {
-                input,
-                output,
-                count,
-            },
-        }
+        let addresses = [input, output];
+        Self::of(collective, data_type, Buffers::Raw { addresses, count })
     }
 
     /// Narrows this call's algorithms to a list such as `ring,tree` or `^one-shot`, which every rank
@@ -108,87 +117,10 @@ impl<'a> Call<'a> {
         Self { algorithms, ..self }
     }
 
-    /// Whether it computes with 8-bit floats.
-    pub(crate) fn reduces_float8(&self) -> bool {
-        matches!(self.data_type, DataType::F8E4M3 | DataType::F8E5M2)
-            && self.collective.op().is_some()
-    }
-
-    /// Checks the call for `rank` among `size` ranks. It must have run before its borrows end.
-    #[inline]
-    pub(crate) fn request(&self, device: &Device, rank: Rank, size: u32) -> Result<Request<'_>> {
-        let width = self.data_type.bytes();
-        let (inputs, outputs) = self.collective.blocks(rank, size);
-        let (addresses, count) = match self.buffers {
-            Buffers::Raw {
-                input,
-                output,
-                count,
-            } => ([input, output], count),
-            Buffers::Apart { input, output } => {
-                let mut sides = [(input, inputs), (output, outputs)].into_iter();
-                let count = sides.find_map(|(side, blocks)| side?.len.checked_div(blocks));
-                let address = |side: Option<Extent>| side.map_or(0, |extent| extent.address);
-                ([input, output].map(address), count.unwrap_or(0))
-            }
-            Buffers::InPlace(data) => {
-                let blocks = inputs.max(outputs).max(1);
-                let count = data.len / blocks;
-                let address = |side| match side == 1 && blocks > 1 {
-                    true => data.address + u64::from(rank.0) * count * width,
-                    false => data.address,
-                };
-                ([inputs, outputs].map(address), count)
-            }
-        };
-        // SAFETY: `raw` asks this of its addresses. Other buffers are borrowed, and the request is
-        // returned only if they are large enough and on the device.
-        let mut request = unsafe {
-            Request::new(
-                &self.collective,
-                self.data_type,
-                addresses,
-                count,
-                rank,
-                size,
-            )
-        }?;
-        request.algorithms = self.algorithms.as_ref();
-
-        let is_exact = !matches!(self.collective, Collective::AllToAllV { .. });
-        let check = |name, extent: Option<Extent>, bytes: u64| {
-            let len = extent.map_or(0, |extent| extent.len);
-            if len * width < bytes || is_exact && len * width > bytes {
-                return Err(Error::argument(format_args!(
-                    "the {name} has {len} elements, but this call among {size} ranks needs {}",
-                    bytes / width
-                )));
-            }
-            let home = extent.and_then(|extent| extent.device);
-            let is_on_host = device.is_host() && home.is_none_or(Device::is_host);
-            if bytes > 0 && home != Some(device) && !is_on_host {
-                return Err(Error::argument(format_args!(
-                    "the {name} is not in the memory of {device}; use Device::alloc"
-                )));
-            }
-            Ok(())
-        };
-        let [read, written] = [request.input.bytes(), request.output.bytes()];
-        match self.buffers {
-            Buffers::Raw { .. } => {}
-            Buffers::InPlace(data) => check("buffer", Some(data), read.max(written))?,
-            Buffers::Apart { input, output } => {
-                check("input", input.filter(|_| inputs > 0), read)?;
-                check("output", output.filter(|_| outputs > 0), written)?;
-            }
-        }
-        Ok(request)
-    }
-
-    fn typed<T: Element>(collective: Collective, buffers: Buffers<'a>) -> Self {
+    fn of(collective: Collective, data_type: DataType, buffers: Buffers<'a>) -> Self {
         Self {
             collective,
-            data_type: T::DATA_TYPE,
+            data_type,
             algorithms: None,
             buffers,
         }

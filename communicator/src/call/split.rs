@@ -2,81 +2,89 @@
 
 use std::ops::Range;
 
-use anyccl_host::{DeviceSlice, Error, Float8, Result};
-use anyccl_planner::{DataType, Operation, Rank, Reducer, Topology};
+use anyccl_host::{DeviceSlice, Error, Result};
+use anyccl_planner::{DataType, Operation, Rank, Reducer};
+use anyccl_scheduler::{Label, Origin, Part, Parts, State, Transfer};
+use smallvec::SmallVec;
 
-use super::collective::{Collective, Op};
-use super::label::{Label, Origin};
-use super::part::{Part, Parts, Transfer};
-use super::request::Request;
-use crate::state::State;
+use super::check::Checked;
+use super::{Call, Collective, Op};
+use crate::communicator::Inner;
 
 /// What a collective with no data runs as, so that every rank hears from every other.
 const TOKEN: Operation = Operation::AllReduce(Reducer::Max);
 
-impl Request<'_> {
+impl Call<'_> {
     /// Adds the call's parts to `parts`, or leaves them as they were if it is wrong. Returns
     /// whether the new parts may overlap each other.
-    #[inline]
-    pub(crate) fn split(
-        &self,
-        topology: &Topology,
-        state: &State,
-        float8: Float8,
-        parts: &mut Parts,
-    ) -> Result<bool> {
-        let operation = match *self.collective {
-            Collective::AllReduce(op) => Operation::AllReduce(op.reducer()),
-            Collective::Reduce(op, root) => Operation::Reduce(op.reducer(), root),
-            Collective::ReduceScatter(op) => Operation::ReduceScatter(op.reducer()),
-            Collective::AllGather => Operation::AllGather,
-            Collective::Broadcast(root) => Operation::Broadcast(root),
+    pub(crate) fn split(&self, comm: &Inner, parts: &mut Parts) -> Result<bool> {
+        let queue = &comm.queue;
+        let size = queue.topology.size();
+        let checked = self.check(&comm.device, queue.rank(), size)?;
+        let Checked { input, output, .. } = checked;
+        let (operation, op) = match self.collective {
+            Collective::AllReduce(op) => (Operation::AllReduce(op.reducer()), Some(op)),
+            Collective::Reduce(op, root) => (Operation::Reduce(op.reducer(), root), Some(op)),
+            Collective::ReduceScatter(op) => (Operation::ReduceScatter(op.reducer()), Some(op)),
+            Collective::AllGather => (Operation::AllGather, None),
+            Collective::Broadcast(root) => (Operation::Broadcast(root), None),
             Collective::Barrier => {
-                let mut barrier = Transfer::new(TOKEN, DataType::U8, 0, self.input, self.output);
+                let mut barrier = Transfer::new(TOKEN, DataType::U8, 0, input, output);
                 barrier.label = Label::new(barrier.shape, Origin::Barrier, true);
-                parts.push(without_data(barrier, state));
+                parts.push(without_data(barrier, &queue.state));
                 return Ok(false);
             }
             _ => {
-                self.split_into_messages(state, parts)?;
-                return Ok(!self.is_apart());
+                self.split_into_messages(comm, &checked, parts)?;
+                return Ok(!checked.is_apart());
             }
         };
         // Data that only moves is bytes, so that ranks need not agree on its type.
-        let (data_type, count) = match operation.reducer() {
-            Some(_) => (self.data_type, self.count),
-            None => (DataType::U8, self.count * self.data_type.bytes()),
+        let (data_type, count) = match op {
+            Some(_) => (self.data_type, checked.count),
+            None => (DataType::U8, checked.count * self.data_type.bytes()),
         };
-        let mut transfer = Transfer::new(operation, data_type, count, self.input, self.output);
-        if let Some(Op::PreMulSum(scalar)) = self.collective.op() {
-            (transfer.scale, transfer.scale_on_device) = scalar.resolve(data_type, float8)?;
+        if matches!(data_type, DataType::F8E4M3 | DataType::F8E5M2) {
+            comm.float8.clone()?;
+        }
+        let mut transfer = Transfer::new(operation, data_type, count, input, output);
+        if let Some(Op::PreMulSum(scalar)) = op {
+            (transfer.scale, transfer.scale_on_device) =
+                scalar.resolve(data_type, comm.device.float8())?;
         }
         if count == 0 {
-            parts.extend((self.size > 1).then(|| without_data(transfer, state)));
+            parts.extend((size > 1).then(|| without_data(transfer, &queue.state)));
             return Ok(false);
         }
-        if let Some((list, is_required)) = self.algorithms {
-            match topology.select(&transfer.shape, list) {
+        if let Some((list, is_required)) = &self.algorithms {
+            match queue.topology.select(&transfer.shape, list) {
                 Ok(selection) => transfer.selection = selection,
                 Err(error) if *is_required => return Err(Error::argument(error)),
                 Err(_) => {}
             }
         }
         // Plans are right for buffers that are apart or exactly in place, and for no others.
-        transfer.overlaps_itself = !self.is_in_place() && !self.is_apart();
+        transfer.overlaps_itself = !checked.is_in_place(queue.rank()) && !checked.is_apart();
         parts.push(Part::Transfer(transfer));
         Ok(transfer.overlaps_itself)
     }
 
-    fn split_into_messages(&self, state: &State, parts: &mut Parts) -> Result<()> {
-        let rank = self.rank;
+    fn split_into_messages(
+        &self,
+        comm: &Inner,
+        checked: &Checked,
+        parts: &mut Parts,
+    ) -> Result<()> {
+        let rank = comm.queue.rank();
+        let size = comm.queue.topology.size();
         let width = self.data_type.bytes();
-        let block = |index: u32| u64::from(index) * self.count..u64::from(index + 1) * self.count;
+        let block =
+            |index: u32| u64::from(index) * checked.count..u64::from(index + 1) * checked.count;
         let cut = |buffer: DeviceSlice, range: Range<u64>| match range.is_empty() {
             true => DeviceSlice::default(),
             false => buffer.slice(range.start * width, (range.end - range.start) * width),
         };
-        let origin = match *self.collective {
+        let origin = match self.collective {
             Collective::Send(_) | Collective::Receive(_) => Origin::Itself,
             Collective::Gather(root) => Origin::Gather(root),
             Collective::Scatter(root) => Origin::Scatter(root),
@@ -87,8 +95,8 @@ impl Request<'_> {
         let mut message = |operation, range| {
             let none = DeviceSlice::default();
             let (input, output) = match operation {
-                Operation::Send(_) => (cut(self.input, range), none),
-                _ => (none, cut(self.output, range)),
+                Operation::Send(_) => (cut(checked.input, range), none),
+                _ => (none, cut(checked.output, range)),
             };
             let bytes = input.bytes() + output.bytes();
             let mut transfer = match operation {
@@ -98,17 +106,18 @@ impl Request<'_> {
             };
             transfer.label = Label::new(transfer.shape, origin, std::mem::take(&mut is_first));
             match bytes {
-                0 => without_data(transfer, state),
+                0 => without_data(transfer, &comm.queue.state),
                 _ => Part::Transfer(transfer),
             }
         };
         let own = |from: Range<u64>, to| {
-            (!from.is_empty()).then(|| Part::Copy(cut(self.output, to), cut(self.input, from)))
+            (!from.is_empty())
+                .then(|| Part::Copy(cut(checked.output, to), cut(checked.input, from)))
         };
         // Starting after itself spreads the first messages over all ranks.
-        let others = (rank.0 + 1..self.size).chain(0..rank.0).map(Rank);
+        let others = (rank.0 + 1..size).chain(0..rank.0).map(Rank);
 
-        match *self.collective {
+        match self.collective {
             Collective::Gather(root) if root == rank => {
                 parts.extend(own(block(0), block(rank.0)));
                 parts.extend(others.map(|peer| message(Operation::Receive(peer), block(peer.0))));
@@ -145,6 +154,32 @@ impl Request<'_> {
             }
         }
         Ok(())
+    }
+}
+
+/// Lets a group's sends and receives stand for all-to-alls, if it has as many of each for every
+/// peer. No other message can then be taken for a part of a collective.
+pub(crate) fn mark_exchange(parts: &mut [Part], size: u32) {
+    let messages = parts.iter_mut().filter_map(|part| match part {
+        Part::Transfer(transfer) if transfer.label.is_lone_message() => Some(&mut transfer.label),
+        _ => None,
+    });
+    let messages = SmallVec::<[_; 16]>::from_iter(messages);
+    let directions = 2 * (size as usize - 1);
+    if messages.is_empty() || messages.len() % directions != 0 {
+        return;
+    }
+    let mut counts = SmallVec::<[_; 16]>::from_elem([0; 2], size as usize);
+    for message in &messages {
+        match message.shape.operation {
+            Operation::Send(peer) => counts[peer.index()][0] += 1,
+            Operation::Receive(peer) => counts[peer.index()][1] += 1,
+            _ => {}
+        }
+    }
+    let share = messages.len() / directions;
+    if counts.as_flattened().iter().all(|&count| count <= share) {
+        (messages.into_iter()).for_each(|message| message.origin = Origin::Exchange);
     }
 }
 

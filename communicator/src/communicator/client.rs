@@ -1,12 +1,11 @@
 //! What a communicator does for its queue: links, the journal, statistics and failures.
 
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use anyccl_host::VendorCommunicator;
 use anyccl_process::Backoff;
-use anyccl_scheduler::{Client, Connector, End, EndKey, Observer, Queue, Traffic, Transfer};
+use anyccl_scheduler::{Client, Connector, Counter, End, EndKey, Observer, Queue, Transfer};
 
 use super::watch::mismatch;
 use super::{Handle, Inner, Wait};
@@ -95,11 +94,9 @@ impl Connector for Handle {
 impl Observer for Handle {
     #[inline]
     fn begin<'a>(&self, transfers: impl Iterator<Item = &'a Transfer>) {
-        let chunks = self.counters.chunks.load(Relaxed);
-        self.condition
-            .recorder
-            .calls
-            .begin(transfers, chunks, Instant::now());
+        let chunks = self.counters[Counter::Chunks as usize].load(Relaxed);
+        let calls = &self.condition.recorder.calls;
+        calls.begin(transfers, chunks, Instant::now());
     }
 
     fn retract(&self) {
@@ -107,15 +104,10 @@ impl Observer for Handle {
     }
 
     #[inline]
-    fn submitted(&self, traffic: Traffic) {
+    fn count(&self, counter: Counter, amount: u64) {
         // The queue's lock keeps other writers out.
-        let add =
-            |counter: &AtomicU64, count| counter.store(counter.load(Relaxed) + count, Relaxed);
-        add(&self.counters.calls, traffic.transfers);
-        add(&self.counters.sent, traffic.bytes_sent);
-        add(&self.counters.received, traffic.bytes_received);
-        add(&self.counters.chunks, traffic.chunks);
-        add(&self.counters.vendor_calls, traffic.library_calls);
+        let counter = &self.counters[counter as usize];
+        counter.store(counter.load(Relaxed) + amount, Relaxed);
     }
 
     fn captured(&self, opens_places: bool) {
@@ -125,9 +117,7 @@ impl Observer for Handle {
     #[inline]
     fn end(&self) {
         let is_timed = self.condition.trace_file.is_some();
-        self.condition
-            .recorder
-            .calls
-            .end(is_timed.then(Instant::now));
+        let calls = &self.condition.recorder.calls;
+        calls.end(is_timed.then(Instant::now));
     }
 }

@@ -26,8 +26,6 @@ pub(crate) struct Condition {
     pub state: Arc<State>,
     pub links: Arc<Links>,
     pub hold: Hold,
-    /// Whether its ranks can reduce 8-bit floats together.
-    pub float8: OnceLock<Result<()>>,
     /// Set at start-up on every rank, if a vendor's library serves any of them.
     pub vendor_group: OnceLock<VendorGroup>,
     pub(super) trace_file: Option<TraceFile>,
@@ -85,7 +83,6 @@ impl Condition {
                 device: format!("{}/{}", device.plugin(), device.properties().id),
                 exit_after: settings.exit_after_failure,
             },
-            float8: OnceLock::new(),
             vendor_group: OnceLock::new(),
             trace_file: settings.trace_file.as_deref().map(TraceFile::new),
             control_thread,

@@ -60,7 +60,8 @@ fn deliver(mut leftovers: Vec<Leftover>) {
         return;
     }
     let send = move || {
-        let (mut backoff, start) = (Backoff::default(), Instant::now());
+        let start = Instant::now();
+        let mut backoff = Backoff::default();
         while !leftovers.is_empty() && start.elapsed() < DELIVERY {
             leftovers.retain_mut(Leftover::advance);
             backoff.pause();
@@ -130,7 +131,7 @@ impl Inner {
     fn is_between_calls(&self) -> bool {
         let ends = self.condition.links.ends();
         !self.condition.has_failed()
-            && self.queue.try_lock().is_some()
+            && !self.queue.is_locked()
             && !ends.iter().any(|end| end.is_busy())
     }
 
@@ -159,7 +160,8 @@ extern "C" fn at_exit(status: c_int, _: *mut c_void) {
     let idle = Vec::from_iter(all.iter().filter(|comm| comm.is_between_calls()));
     for comm in &idle {
         let condition = &comm.condition;
-        let (mut wait, mut backoff) = (Wait::new(condition), Backoff::default());
+        let mut wait = Wait::new(condition);
+        let mut backoff = Backoff::default();
         while let Some(peer) = comm.undelivered()
             && wait.check([peer], "to receive what this rank sent").is_ok()
         {

@@ -44,6 +44,7 @@ struct Agreed {
     topology: Arc<Topology>,
     link_setup: LinkSetup,
     knows_places: bool,
+    float8: Result<()>,
     offers: Offers,
 }
 
@@ -158,6 +159,8 @@ pub(super) fn assemble(
         control: Mutex::new(control),
         library: Default::default(),
         counters: Default::default(),
+        bounce: Default::default(),
+        float8: agreed.float8,
         runtime: runtime.clone(),
         device: device.clone(),
         condition,
@@ -261,7 +264,7 @@ fn agree(
         .ranks()
         .all(|other| other == rank || process(other) != process(rank));
     let _ = condition.recorder.is_alone_in_process.set(is_alone);
-    let _ = condition.float8.set(float8::compare(condition, &formats));
+    let float8 = float8::compare(condition, &formats);
     let share = |found: &_| condition.all_gather(control, found, timeout, cancel);
     fallback::check_rdma(runtime, &topology, condition, &rdma, share)?;
     fallback::check_encryption(settings, &topology, condition, &ports);
@@ -269,6 +272,7 @@ fn agree(
         link_setup: LinkSetup::new(condition.members.clone(), secret, ports, addresses, direct),
         topology,
         knows_places,
+        float8,
         offers,
     })
 }

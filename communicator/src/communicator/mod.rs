@@ -21,12 +21,12 @@ use std::fmt;
 use std::mem::ManuallyDrop;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
 use anyccl_control::{Control, ExitReason, Names};
 use anyccl_planner::{Rank, Topology};
 use anyccl_process::Backoff;
-use anyccl_scheduler::{End, Queue};
+use anyccl_scheduler::{Block, Counter, End, Queue};
 use anyccl_socket::Key;
 use condition::Condition;
 use parking_lot::Mutex;
@@ -64,7 +64,11 @@ pub(crate) struct Handle(ManuallyDrop<Inner>);
 
 pub(crate) struct Inner {
     pub condition: Arc<Condition>,
-    pub counters: Counters,
+    /// One for each [`Counter`]. They order nothing.
+    counters: [AtomicU64; 5],
+    /// Whether its ranks can reduce 8-bit floats together.
+    pub float8: Result<()>,
+    pub bounce: Mutex<BounceBuffers>,
     link_setup: Mutex<LinkSetup>,
     /// Its lock is held for the whole of a submission. Neither `check` nor `abort` needs it.
     pub queue: Queue,
@@ -77,15 +81,15 @@ pub(crate) struct Inner {
     pub runtime: Runtime,
 }
 
-/// The counters of [`Statistics`]. They order nothing.
+/// The scratch memory of groups whose buffers overlap.
 #[derive(Default)]
-pub(crate) struct Counters {
-    pub calls: AtomicU64,
-    pub vendor_calls: AtomicU64,
-    pub sent: AtomicU64,
-    pub received: AtomicU64,
-    /// The chunks that its eager work moves.
-    pub chunks: AtomicU64,
+pub(crate) struct BounceBuffers {
+    /// `None` while a group uses it.
+    pub eager: Option<Arc<Block>>,
+    /// The size of that.
+    pub bytes: u64,
+    /// That of the last capture with such a group, whose graph owns it.
+    pub captured: Option<(u64, Weak<Block>)>,
 }
 
 impl Communicator {
@@ -120,11 +124,9 @@ impl Communicator {
     /// [`revoke`](Self::revoke), [`shrink`](Self::shrink) or the drop. After
     /// `ANYCCL_EXIT_AFTER_FAILURE` with none of those, the process ends.
     pub fn check(&self) -> Result<()> {
-        let outcome = self
-            .0
-            .check()
-            .and_then(|()| self.0.condition.check_deaths());
-        outcome.inspect_err(|_| self.0.condition.note_reported())
+        let condition = &self.0.condition;
+        let outcome = self.0.check().and_then(|()| condition.check_deaths());
+        outcome.inspect_err(|_| condition.note_reported())
     }
 
     /// Whether it has failed. Unlike [`check`](Self::check), this does not count as having been told.
@@ -196,10 +198,9 @@ impl Communicator {
 
     /// This rank's recent calls as JSON in Chrome's trace format, which Perfetto opens.
     pub fn trace(&self) -> String {
-        let Condition {
-            recorder, state, ..
-        } = &*self.0.condition;
-        serde_json::Value::from(trace::events(recorder, state.failure(), &mut 0)).to_string()
+        let condition = &self.0.condition;
+        let events = trace::events(&condition.recorder, condition.state.failure(), &mut 0);
+        serde_json::Value::from(events).to_string()
     }
 }
 
@@ -245,23 +246,14 @@ impl Inner {
     }
 
     fn statistics(&self) -> Statistics {
+        let count = |counter: Counter| self.counters[counter as usize].load(Relaxed);
         Statistics {
-            calls: self.counters.calls.load(Relaxed),
-            vendor_calls: self.counters.vendor_calls.load(Relaxed),
-            bytes_sent: self.counters.sent.load(Relaxed),
-            bytes_received: self.counters.received.load(Relaxed),
-            link_bytes: self.queue.memory_bytes(),
+            calls: count(Counter::Transfers),
+            vendor_calls: count(Counter::LibraryCalls),
+            bytes_sent: count(Counter::BytesSent),
+            bytes_received: count(Counter::BytesReceived),
+            link_bytes: self.queue.memory_bytes() + self.bounce.lock().bytes,
         }
-    }
-
-    /// Finishes for a caller that can return no error. Returns whether the communicator is sound.
-    fn finish_unattended(&self) -> bool {
-        let outcome = self.finish();
-        let has_failed = self.condition.has_failed();
-        if let (Err(error), false) = (outcome, has_failed) {
-            tracing::warn!("{error}");
-        }
-        !has_failed
     }
 
     /// Waits for its work, and then for its peers, who may be minutes late for what it has sent.
@@ -310,23 +302,21 @@ impl Inner {
 
 impl Drop for Inner {
     fn drop(&mut self) {
-        let Statistics {
-            calls,
-            vendor_calls,
-            bytes_sent,
-            bytes_received,
-            ..
-        } = self.statistics();
+        let done = self.statistics();
         tracing::info!(
             target: "INIT",
-            "communicator {self}: {} ends after calls={calls} bytes_sent={bytes_sent} \
-             bytes_received={bytes_received} vendor_calls={vendor_calls}",
-            self.condition.rank,
+            "communicator {self}: {} ends after calls={} bytes_sent={} bytes_received={} \
+             vendor_calls={}",
+            self.condition.rank, done.calls, done.bytes_sent, done.bytes_received, done.vendor_calls,
         );
         if std::thread::panicking() {
             // The others will never get the calls that this thread was to make.
             self.condition.give_up(ExitReason::Aborted);
-        } else if self.finish_unattended() {
+        } else if let (Err(error), false) = (self.finish(), self.condition.has_failed()) {
+            // No caller is left to take it, and only failures are logged by themselves.
+            tracing::warn!("{error}");
+        }
+        if !self.condition.has_failed() {
             self.condition.announce_exit(ExitReason::Finished);
             // First, or giving up would abort it.
             self.library.take();
@@ -370,12 +360,12 @@ impl fmt::Display for Inner {
 
 impl fmt::Debug for Communicator {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let inner: &Inner = &self.0;
         write!(
             f,
-            "{} of {} in communicator {}",
+            "{} of {} in communicator {inner}",
             self.rank(),
-            self.size(),
-            self.0.condition.recorder.name
+            self.size()
         )
     }
 }

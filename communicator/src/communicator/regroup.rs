@@ -55,7 +55,7 @@ impl Communicator {
         self.0.condition.state.check_process()?;
         let (condition, start) = (&self.0.condition, std::time::Instant::now());
         // Another thread may still be returning from a call.
-        while self.0.queue.try_lock().is_none() || !self.0.is_quiet() {
+        while self.0.queue.is_locked() || !self.0.is_quiet() {
             cancel.check()?;
             if condition.own_exit().is_some() && start.elapsed() > GRACE {
                 condition.release_neighbours();

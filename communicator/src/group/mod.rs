@@ -1,6 +1,7 @@
 //! Groups of calls: the way from the public API into the scheduler.
 
 mod calls;
+mod stages;
 
 use std::marker::PhantomData;
 use std::sync::atomic::Ordering::Relaxed;
@@ -9,11 +10,11 @@ use std::time::Duration;
 use anyccl_host::{Error, LiveStream, Result};
 use anyccl_plugin_api::abi::Stream;
 use anyccl_process::Backoff;
-use anyccl_scheduler::stages::{self, CallParts};
 use anyccl_scheduler::{self as scheduler, Batch, Batches, HostCalls};
 use smallvec::SmallVec;
+use stages::CallParts;
 
-use crate::call::Call;
+use crate::call::{Call, mark_exchange};
 use crate::communicator::{Communicator, Handle};
 
 /// Calls that start together and advance independently, on any communicators and devices.
@@ -73,7 +74,8 @@ impl<'a> Group<'a> {
     /// Runs the calls, and returns when they are done.
     pub fn run(mut self) -> Result<()> {
         let started = self.start(HostCalls::RunNow, true);
-        started.and(Pending::of(&self).finish())
+        let batches = &self.batches;
+        started.and(Pending { batches }.finish())
     }
 
     /// Starts the calls without blocking, runs `meanwhile`, and then waits for them.
@@ -83,7 +85,9 @@ impl<'a> Group<'a> {
     pub fn overlap<T>(mut self, meanwhile: impl FnOnce(&Pending<'_>) -> T) -> Result<T> {
         let started = self.start(HostCalls::InBackground, true);
         // It waits for the calls, even when it is dropped by an error or a panic.
-        let pending = Pending::of(&self);
+        let pending = Pending {
+            batches: &self.batches,
+        };
         started?;
         let value = meanwhile(&pending);
         pending.finish().map(|()| value)
@@ -138,14 +142,6 @@ impl<'a> Group<'a> {
     ) -> Result<()> {
         let condition = &comm.0.condition;
         (condition.status()).map_err(|error| condition.explain(error))?;
-        let refuse = |error: Error| error.within(condition.describe(comm.rank()));
-        let request = call.request(comm.device(), comm.rank(), comm.size());
-        let request = request.as_ref().map_err(|error| refuse(error.clone()))?;
-        if call.reduces_float8()
-            && let Some(Err(refusal)) = condition.float8.get()
-        {
-            return Err(refuse(refusal.clone()));
-        }
         let queue = comm.0.queue.order;
         let found = (self.batches).binary_search_by_key(&queue, |batch| batch.comm.queue.order);
         let index = found.unwrap_or_else(|index| {
@@ -155,7 +151,7 @@ impl<'a> Group<'a> {
         // The parts are written where they stay, since moving them is much of a small call's time.
         let batch = &mut self.batches[index];
         let before = batch.parts.len();
-        let may_overlap = batch.add(request);
+        let may_overlap = call.split(&comm.0, &mut batch.parts);
         let count = batch.parts.len() - before;
         if count > 0 {
             if !batch.streams.contains(&stream) {
@@ -166,7 +162,7 @@ impl<'a> Group<'a> {
         } else if before == 0 {
             self.batches.remove(index);
         }
-        may_overlap.map_err(refuse)?;
+        may_overlap.map_err(|error| error.within(condition.describe(comm.rank())))?;
         tracing::info!(target: "COLL", "{comm:?}: {call:x?} on {:x?}", stream.map(LiveStream::raw));
         Ok(())
     }
@@ -181,7 +177,7 @@ impl<'a> Group<'a> {
         };
         for batch in &mut self.batches {
             if batch.parts.len() > 1 {
-                scheduler::mark_exchange(&mut batch.parts, batch.comm.queue.topology.size());
+                mark_exchange(&mut batch.parts, batch.comm.queue.topology.size());
             }
             if waits || is_blocking(batch) {
                 batch.comm.condition.hold.waiters.fetch_add(1, Relaxed);
@@ -210,16 +206,11 @@ impl<'a> Group<'a> {
     }
 }
 
-impl<'a> Pending<'a> {
+impl Pending<'_> {
     /// Whether the calls have ended or failed. It never blocks.
     pub fn is_done(&self) -> bool {
         let comms = || self.batches.iter().map(|batch| &batch.comm);
         comms().all(|comm| comm.is_quiet()) || comms().any(|comm| comm.condition.has_failed())
-    }
-
-    fn of(group: &'a Group<'_>) -> Self {
-        let batches = &group.batches;
-        Self { batches }
     }
 
     fn finish(self) -> Result<()> {

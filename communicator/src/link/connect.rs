@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use anyccl_control::Members;
 use anyccl_diagnosis::GRACE;
 use anyccl_host::{Connection, Error, ErrorKind, Result};
-use anyccl_planner::{Executor, LinkKey, Rank, RouteKind};
+use anyccl_planner::{LinkKey, Rank, RouteKind};
 use anyccl_plugin_api::abi::{self, Address, LinkControl};
 use anyccl_process::Instant;
 use anyccl_scheduler::{
@@ -158,8 +158,8 @@ impl LinkSetup {
         let slot_bytes = topology.slot_bytes(rank, link.peer, link.class);
         let ring_bytes = SLOTS * slot_bytes;
         let arena = &queue.device.arena;
-        let whole = with_header(ring_bytes);
-        let annexed = topology.has_annex(rank, link.peer);
+        let is_on_device = route.kind == RouteKind::Device;
+        let mapped = with_header(if is_on_device { 0 } else { ring_bytes });
 
         let (header, ring, pumped) = loop {
             stage = match (stage, route.kind) {
@@ -185,49 +185,36 @@ impl LinkSetup {
                         self.pumped(queue, key, route.transport, connection, ring_bytes)?;
                     break (header, ring, Some(wire));
                 }
-                (Stage::Connected(mut connection), kind) => {
-                    let bytes = if kind == RouteKind::Device {
-                        page_bytes()
-                    } else {
-                        whole
-                    };
-                    match connection.map(bytes)? {
-                        Some(host) => Stage::Mapped(connection, host),
-                        None => return Ok(Some(Stage::Connected(connection))),
-                    }
-                }
-                (Stage::Mapped(connection, host), RouteKind::Device) => {
-                    let bytes = ring_bytes + u64::from(annexed) * u64::from(abi::ANNEX_BYTES);
-                    let slabs = self.slabs.entry(link.peer).or_default();
-                    // SAFETY: the mapping is a zeroed page that the connection keeps.
-                    let ring = unsafe { device_ring(arena, slabs, host as _, direction, bytes) };
-                    let ring = match ring {
-                        Ok(None) => return Ok(Some(Stage::Mapped(connection, host))),
-                        // The memory may have gone with its owner.
-                        Err(error) if direction == Direction::Consume => {
-                            return Ok(Some(Stage::Lost(error, Instant::now())));
-                        }
-                        made => made?,
-                    };
-                    // SAFETY: the connection keeps the page that it was asked to map.
-                    let header = unsafe { arena.pin(host, page_bytes(), connection) }?;
-                    break (header, ring, None);
-                }
+                (Stage::Connected(mut connection), _) => match connection.map(mapped)? {
+                    Some(host) => Stage::Mapped(connection, host),
+                    None => return Ok(Some(Stage::Connected(connection))),
+                },
                 (Stage::Mapped(connection, host), _) => {
-                    // SAFETY: the connection keeps the `whole` bytes that it was asked to map.
-                    break (unsafe { arena.pin(host, whole, connection) }?, None, None);
+                    let mut ring = None;
+                    if is_on_device {
+                        let annex = u64::from(topology.has_annex(rank, link.peer));
+                        let bytes = ring_bytes + annex * u64::from(abi::ANNEX_BYTES);
+                        let slabs = self.slabs.entry(link.peer).or_default();
+                        // SAFETY: the mapping is a zeroed page that the connection keeps.
+                        ring =
+                            match unsafe { device_ring(arena, slabs, host as _, direction, bytes) }
+                            {
+                                Ok(None) => return Ok(Some(Stage::Mapped(connection, host))),
+                                // The memory may have gone with its owner.
+                                Err(error) if direction == Direction::Consume => {
+                                    return Ok(Some(Stage::Lost(error, Instant::now())));
+                                }
+                                made => made?,
+                            };
+                    }
+                    // SAFETY: the connection keeps the bytes that it was asked to map.
+                    break (unsafe { arena.pin(host, mapped, connection) }?, ring, None);
                 }
             };
         };
 
-        // Whether the peer's stream may publish to it directly.
-        let is_fused = topology.executor(link.peer) == Executor::Fused;
-        let guarded = direction == Direction::Consume && pumped.is_none() && !is_fused;
-        let flags = u32::from(guarded) * abi::END_GUARDED + u32::from(annexed) * abi::END_HAS_ANNEX;
-        let is_host = |rank| topology.member(rank).device.is_host;
-        let hosts = is_host(rank) && is_host(link.peer);
         // SAFETY: every path above gives a zeroed header in host memory, and a whole ring.
-        let end = unsafe { End::new(key, route.kind, slot_bytes, flags, hosts, header, ring) };
+        let end = unsafe { End::new(key, topology, rank, header, ring) };
         queue.add_link(end, pumped)?;
         tracing::info!(
             target: "NET",
@@ -260,7 +247,7 @@ impl LinkSetup {
         let ring = ring.flatten();
         let bytes = with_header(if ring.is_some() { 0 } else { ring_bytes });
         let header = device.arena.alloc_host(bytes, HEADER_BYTES)?;
-        let (device_region, ring) = ring.map(|ring| (ring.region, ring.block)).unzip();
+        let (device_region, ring) = ring.unzip();
         let wire = Wire {
             connection,
             device_region,
@@ -335,9 +322,5 @@ unsafe fn device_ring(
 
 /// The size of a header that a ring follows.
 fn with_header(ring_bytes: u64) -> u64 {
-    (HEADER_BYTES + ring_bytes).next_multiple_of(page_bytes())
-}
-
-fn page_bytes() -> u64 {
-    (rustix::param::page_size() as u64).max(HEADER_BYTES)
+    (HEADER_BYTES + ring_bytes).next_multiple_of(rustix::param::page_size() as u64)
 }

@@ -30,10 +30,7 @@ pub(super) struct Placer {
 }
 
 /// Device memory that a connection has registered. The region is dropped first.
-pub(super) struct DeviceRing {
-    pub region: Region,
-    pub block: Block,
-}
+pub(super) type DeviceRing = (Region, Block);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Way {
@@ -128,7 +125,7 @@ fn register(
             (register(-1, 0).inspect_err(refuse).ok()?, Way::PeerMemory)
         }
     };
-    Some((DeviceRing { region, block }, way))
+    Some(((region, block), way))
 }
 
 /// The least of NCCL's levels that allows a distance, and its name.

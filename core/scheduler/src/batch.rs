@@ -11,9 +11,10 @@ use parking_lot::MutexGuard;
 use smallvec::SmallVec;
 
 use crate::bind::{self, LinkUse, Task, TaskLane};
-use crate::call::{Part, Parts, PlanKey, Request, Transfer, transfers};
-use crate::client::{Client, Traffic, fail_all};
+use crate::client::{Client, Counter, fail_all};
+use crate::label::opened_by_capture;
 use crate::link::{Direction, EndKey};
+use crate::part::{Part, Parts, PlanKey, Transfer, transfers};
 use crate::queue::{Queue, Resources};
 
 /// One communicator's calls in a group.
@@ -67,14 +68,6 @@ impl<C: Client> Batch<C> {
         }
     }
 
-    /// Adds a call's parts, unless it is wrong. Returns whether they may overlap each other.
-    #[inline]
-    pub fn add(&mut self, request: &Request<'_>) -> Result<bool> {
-        let queue = self.comm.queue();
-        let float8 = queue.device.float8;
-        request.split(&queue.topology, &queue.state, float8, &mut self.parts)
-    }
-
     /// The parts that involve peers.
     pub fn transfers(&self) -> impl Iterator<Item = &Transfer> {
         transfers(&self.parts)
@@ -83,17 +76,6 @@ impl<C: Client> Batch<C> {
     /// The rank's copies to itself, as destination and source.
     pub fn copies(&self) -> Result<Vec<(DeviceSlice, DeviceSlice)>> {
         copies(&self.parts, self.comm.queue().rank())
-    }
-
-    /// Its streams, with each `None` replaced by what it means.
-    pub fn resolve_streams(&self, calls: HostCalls) -> Result<SmallVec<[LiveStream; 1]>> {
-        let queue = self.comm.queue();
-        let streams = self.streams.iter().map(|stream| match *stream {
-            Some(stream) => Ok(stream),
-            None if queue.device.is_host && calls == HostCalls::RunNow => Ok(LiveStream::DEFAULT),
-            None => queue.lock().streams.own(0),
-        });
-        streams.collect()
     }
 }
 
@@ -114,7 +96,13 @@ impl<'a, C: Client> Prepared<'a, C> {
         let queue = batch.comm.queue();
         let mut resources = queue.lock();
         if records {
-            resources.record(&*batch.comm, &mut batch.parts);
+            resources.sequence.begin_group();
+            for part in &mut batch.parts {
+                if let Part::Transfer(Transfer { place, label, .. }) = part {
+                    *place = resources.sequence.advance(label);
+                }
+            }
+            batch.comm.begin(batch.transfers());
         }
         Self {
             comm: &batch.comm,
@@ -125,6 +113,24 @@ impl<'a, C: Client> Prepared<'a, C> {
             is_recorded: records,
             tasks: SmallVec::new(),
             copies: Vec::new(),
+        }
+    }
+
+    /// Takes the recorded calls back, if the communicator goes on without them.
+    pub fn retract(&mut self) {
+        if self.is_recorded && !self.queue.state.has_failed() {
+            self.resources.sequence.retract_group();
+            self.comm.retract();
+        }
+    }
+
+    /// Notes that a graph captures the calls.
+    pub fn note_capture(&mut self) {
+        self.resources.streams.was_captured = true;
+        let opens_places = self.resources.sequence.note_capture();
+        self.comm.captured(opens_places);
+        for task in self.tasks.iter_mut().filter(|_| opens_places) {
+            task.signature |= u32::from(opened_by_capture(task.signature as u16));
         }
     }
 
@@ -168,21 +174,19 @@ impl<'a, C: Client> Prepared<'a, C> {
     /// Tells the pumps and the observer what an eager run will move.
     #[inline]
     pub fn announce(&self) {
-        let mut traffic = Traffic {
-            transfers: self.tasks.iter().filter(|task| !task.is_subcall).count() as u64,
-            ..Traffic::default()
-        };
+        let transfers = self.tasks.iter().filter(|task| !task.is_subcall).count();
+        self.comm.count(Counter::Transfers, transfers as u64);
         for used in self.uses() {
             // Only the holder of the lock stores it. Waking a pump's thread publishes it.
             let demand = &used.link.end.demand;
             demand.store(demand.load(Relaxed) + used.chunks, Relaxed);
-            traffic.chunks += used.chunks;
-            match used.link.end.direction {
-                Direction::Produce => traffic.bytes_sent += used.bytes,
-                Direction::Consume => traffic.bytes_received += used.bytes,
-            }
+            let bytes = match used.link.end.direction {
+                Direction::Produce => Counter::BytesSent,
+                Direction::Consume => Counter::BytesReceived,
+            };
+            self.comm.count(bytes, used.bytes);
+            self.comm.count(Counter::Chunks, used.chunks);
         }
-        self.comm.submitted(traffic);
     }
 
     pub fn wake_pumps(&self) {

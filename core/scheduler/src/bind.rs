@@ -7,9 +7,9 @@ use anyccl_host::{DeviceSlice, Error, ErrorKind, Result};
 use anyccl_planner::{Operand, Phase, Place, Plan, Reducer, Shape, Step, Track};
 use anyccl_plugin_api::abi::{self, Arithmetic, Operator, Reduction, Span};
 
-use crate::call::{Transfer, overlap};
 use crate::link::{Direction, End, EndKey, Link, Links, Pump};
 use crate::memory::Block;
+use crate::part::{Transfer, overlap};
 
 /// A plan whose links and scratch memory exist. It serves every call of its shape.
 pub(crate) struct BoundPlan {

@@ -2,9 +2,9 @@
 
 use anyccl_host::{Error, Result, VendorCommunicator};
 
-use crate::call::{Part, Transfer, transfers};
 use crate::link::{End, EndKey};
-use crate::queue::{Queue, Resources};
+use crate::part::Transfer;
+use crate::queue::Queue;
 
 /// One rank of a communicator. It knows its peers, and decides what a failure means for them.
 pub trait Client: Connector + Observer + Send + Sync {
@@ -53,8 +53,8 @@ pub trait Observer {
     /// The last group was refused, and the other ranks will see nothing of it.
     fn retract(&self);
 
-    /// The last group, or a part of it, is about to run.
-    fn submitted(&self, traffic: Traffic);
+    /// The last group is about to do so much more.
+    fn count(&self, counter: Counter, amount: u64);
 
     /// A graph captures the last group instead. With `opens_places`, its places change as
     /// [`opened_by_capture`](crate::opened_by_capture) says.
@@ -64,50 +64,19 @@ pub trait Observer {
     fn end(&self);
 }
 
-/// What one rank does for a group, or for a part of one.
-#[derive(Clone, Copy, Default)]
-pub struct Traffic {
-    /// The number of its transfers.
-    pub transfers: u64,
-    /// The bytes that they put into links.
-    pub bytes_sent: u64,
-    /// The bytes that they take from links.
-    pub bytes_received: u64,
+/// What [`Observer::count`] counts.
+#[derive(Clone, Copy)]
+pub enum Counter {
+    /// Transfers, without the subcalls of pipelines.
+    Transfers,
+    /// Bytes put into links.
+    BytesSent,
+    /// Bytes taken from links.
+    BytesReceived,
     /// The chunks of both directions.
-    pub chunks: u64,
-    /// The calls that a vendor's library gets.
-    pub library_calls: u64,
-}
-
-impl Resources {
-    /// Gives a group's transfers their places, and shows them to `observer`.
-    /// [`Observer::end`] must follow.
-    #[inline]
-    pub(crate) fn record(&mut self, observer: &impl Observer, parts: &mut [Part]) {
-        self.sequence.begin_group();
-        for part in parts.iter_mut() {
-            if let Part::Transfer(Transfer { place, label, .. }) = part {
-                *place = self.sequence.advance(label);
-            }
-        }
-        observer.begin(transfers(parts));
-    }
-
-    /// Takes the last group back, if the communicator goes on without it.
-    pub(crate) fn retract(&mut self, comm: &impl Client) {
-        if !comm.queue().state.has_failed() {
-            self.sequence.retract_group();
-            comm.retract();
-        }
-    }
-
-    /// Notes that a graph captures the last group. Returns whether its places are to be opened.
-    pub(crate) fn note_capture(&mut self, observer: &impl Observer) -> bool {
-        self.streams.was_captured = true;
-        let opens_places = self.sequence.note_capture();
-        observer.captured(opens_places);
-        opens_places
-    }
+    Chunks,
+    /// Calls of a vendor's library.
+    LibraryCalls,
 }
 
 /// Fails every communicator of a group that was cut short, since its peers go on with the calls.

@@ -72,8 +72,9 @@ const PLACES: u64 = 32749;
 const CALLS: u64 = 16381;
 
 impl Label {
+    /// A part of a call.
     #[inline]
-    pub(super) fn new(shape: Shape, origin: Origin, is_first: bool) -> Self {
+    pub fn new(shape: Shape, origin: Origin, is_first: bool) -> Self {
         let operation = shape.operation;
         let kind = match (origin, operation) {
             (Origin::Barrier, _) => 6,

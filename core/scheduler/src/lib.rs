@@ -2,8 +2,8 @@
 //!
 //! One call takes this path:
 //!
-//! 1. A [`Request`] checks the call and splits it into [`Part`]s, which join the [`Batch`] of their
-//!    communicator. A group whose buffers overlap is cut into [`stages`].
+//! 1. The caller splits it into [`Part`]s, which join the [`Batch`] of their communicator. No part
+//!    of a group may write what another uses.
 //! 2. [`submit`] locks each batch's [`Queue`], gets each [`Transfer`]'s plan from the cache or the
 //!    planner, has missing links made, and binds the plan to the call's buffers.
 //! 3. The batches of one device form a submission, and one of three executors runs it: on the
@@ -17,17 +17,17 @@
 mod arrays;
 mod batch;
 mod bind;
-mod call;
 mod client;
 mod device;
 mod dispatch;
 mod executor;
+mod label;
 mod link;
 mod memory;
+mod part;
 mod pipeline;
 mod pool;
 mod queue;
-pub mod stages;
 mod state;
 mod streams;
 mod submission;
@@ -35,14 +35,12 @@ mod submit;
 mod turns;
 
 pub use batch::{Batch, Batches, HostCalls};
-pub use call::{
-    Collective, Label, Op, Origin, Part, Parts, Request, Scalar, Transfer, mark_exchange,
-    opened_by_capture,
-};
-pub use client::{Client, Connector, Observer, Traffic, fail_all};
+pub use client::{Client, Connector, Counter, Observer, fail_all};
 pub use device::Device;
+pub use label::{Label, Origin, opened_by_capture};
 pub use link::{Chunks, Direction, End, EndKey, HEADER_BYTES, Leftover, Links, Pump, SLOTS, Wire};
 pub use memory::{Arena, Block, MemoryLimit};
+pub use part::{Part, Parts, Transfer, overlap};
 pub use queue::{Queue, QueueOptions};
 pub use state::State;
 pub use submit::{connect, is_connected, submit};

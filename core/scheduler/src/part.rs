@@ -6,7 +6,7 @@ use anyccl_host::DeviceSlice;
 use anyccl_planner::{DataType, Operation, Selection, Shape};
 use smallvec::SmallVec;
 
-use super::label::{Label, Origin};
+use crate::label::Label;
 
 /// A piece of a call.
 #[derive(Clone, Copy, Debug)]
@@ -97,33 +97,8 @@ pub(crate) fn transfers(parts: &[Part]) -> impl Iterator<Item = &Transfer> {
     })
 }
 
-/// Lets a group's sends and receives stand for all-to-alls, if it has as many of each for every
-/// peer. No other message can then be taken for a part of a collective.
-pub fn mark_exchange(parts: &mut [Part], size: u32) {
-    let messages = parts.iter_mut().filter_map(|part| match part {
-        Part::Transfer(transfer) if transfer.label.is_lone_message() => Some(&mut transfer.label),
-        _ => None,
-    });
-    let messages = SmallVec::<[_; 16]>::from_iter(messages);
-    let directions = 2 * (size as usize - 1);
-    if messages.is_empty() || messages.len() % directions != 0 {
-        return;
-    }
-    let mut counts = SmallVec::<[_; 16]>::from_elem([0; 2], size as usize);
-    for message in &messages {
-        match message.shape.operation {
-            Operation::Send(peer) => counts[peer.index()][0] += 1,
-            Operation::Receive(peer) => counts[peer.index()][1] += 1,
-            _ => {}
-        }
-    }
-    let share = messages.len() / directions;
-    if counts.as_flattened().iter().all(|&count| count <= share) {
-        (messages.into_iter()).for_each(|message| message.origin = Origin::Exchange);
-    }
-}
-
+/// Whether two ranges share an element.
 #[inline]
-pub(crate) fn overlap(one: &Range<u64>, other: &Range<u64>) -> bool {
+pub fn overlap(one: &Range<u64>, other: &Range<u64>) -> bool {
     one.start.max(other.start) < one.end.min(other.end)
 }

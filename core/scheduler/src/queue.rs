@@ -1,9 +1,9 @@
 //! What the scheduler keeps for one rank of a communicator.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Weak};
 
 use anyccl_host::{LiveStream, OwnedEvent, Result};
 use anyccl_planner::{Member, Plan, Rank, Shape, Topology, Track};
@@ -13,10 +13,11 @@ use rustc_hash::FxHashMap;
 
 use crate::arrays::Arrays;
 use crate::bind::BoundPlan;
-use crate::call::{PlanKey, Sequence};
 use crate::device::Device;
+use crate::label::Sequence;
 use crate::link::{End, Link, Links, Progress, Wire};
 use crate::memory::{Block, Obstacle};
+use crate::part::PlanKey;
 use crate::pool::Pool;
 use crate::state::State;
 use crate::streams::Streams;
@@ -40,7 +41,7 @@ pub struct Queue {
     /// How many ranks of this process use its device.
     pub(crate) sharers: u32,
     /// It orders nothing.
-    pub(crate) scratch_bytes: AtomicU64,
+    scratch_bytes: AtomicU64,
     resources: Mutex<Resources>,
     progress: Mutex<Progress>,
     /// The rank's device.
@@ -71,10 +72,6 @@ pub struct Resources {
     scratch: HashMap<Track, Option<Arc<Block>>>,
     /// Nor do pipelines.
     pipeline_scratch: Option<Arc<Block>>,
-    /// The bounce buffer of groups whose buffers overlap.
-    pub(crate) bounce: Option<Arc<Block>>,
-    /// That of the last capture with such a group, whose graph owns it.
-    pub(crate) captured_bounce: Option<(u64, Weak<Block>)>,
 }
 
 impl Queue {
@@ -100,8 +97,6 @@ impl Queue {
             arrays: Arrays::default(),
             scratch: HashMap::new(),
             pipeline_scratch: None,
-            bounce: None,
-            captured_bounce: None,
         };
         let state = links.state.clone();
         let has_local_peer = count_on_host(&|other| other.process == own.process) > 1;
@@ -147,6 +142,11 @@ impl Queue {
         self.resources.try_lock()
     }
 
+    /// Whether a thread is submitting.
+    pub fn is_locked(&self) -> bool {
+        self.resources.is_locked()
+    }
+
     /// Takes a new end, and the connection to pump it through if it crosses a network.
     pub fn add_link(&self, end: End, wire: Option<Wire>) -> Result<()> {
         let end = Arc::new(end);
@@ -163,7 +163,7 @@ impl Queue {
     }
 
     /// Replaces `scratch` by a larger block, unless it has `bytes`.
-    pub(crate) fn grow_scratch(&self, scratch: &mut Option<Arc<Block>>, bytes: u64) -> Result<()> {
+    fn grow_scratch(&self, scratch: &mut Option<Arc<Block>>, bytes: u64) -> Result<()> {
         if scratch.as_ref().map_or(0, |block| block.allocation.bytes) < bytes {
             // Doubling bounds what the smaller blocks, which plans and graphs keep, add up to.
             let bytes = bytes.max(64 << 10).next_power_of_two();

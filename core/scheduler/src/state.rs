@@ -157,7 +157,7 @@ impl State {
     }
 
     /// Must succeed before a stream is given work that a gate will follow.
-    pub fn expect_gates(&self) -> Result<()> {
+    pub(crate) fn expect_gates(&self) -> Result<()> {
         match self.has_gates.load(Relaxed) {
             true => self.status(),
             false => self.expect_waits(&self.has_gates),
@@ -184,12 +184,12 @@ impl State {
     }
 
     /// A byte that means nothing, for calls with no data to move.
-    pub(crate) fn spare_byte(&self) -> DeviceSlice {
+    pub fn spare_byte(&self) -> DeviceSlice {
         self.words.word(&self.words().spare).slice(0, 1)
     }
 
     /// The input and the output with which ranks reduce whether they are all sound.
-    pub fn verdict_words(&self) -> [DeviceSlice; 2] {
+    pub(crate) fn verdict_words(&self) -> [DeviceSlice; 2] {
         let words = self.words();
         [&words.sound, &words.verdict].map(|word| self.words.word(word))
     }
@@ -201,7 +201,7 @@ impl State {
     }
 
     /// A wait that lasts while this rank has failed, and one that lasts after a bad verdict.
-    pub fn failure_gates(&self) -> [DeviceFlag; 2] {
+    pub(crate) fn failure_gates(&self) -> [DeviceFlag; 2] {
         let words = self.words();
         [&words.gate, &words.verdict].map(|word| self.words.word(word).flag(1))
     }

@@ -52,7 +52,7 @@ impl Streams {
     }
 
     /// Makes `stream`, which is in `capture`, follow the queue's earlier work.
-    pub fn follow(&mut self, stream: LiveStream, capture: Option<u64>) -> Result<()> {
+    pub(crate) fn follow(&mut self, stream: LiveStream, capture: Option<u64>) -> Result<()> {
         let here = capture.map_or_else(|| Last::on(stream), Last::Capture);
         match capture {
             Some(_) if self.last == Some(here) => self.captured.wait_in(stream)?,
@@ -65,7 +65,7 @@ impl Streams {
     }
 
     /// Makes the end of `stream`, which is in `capture`, the end of the queue's work.
-    pub fn mark(&self, stream: LiveStream, capture: Option<u64>) -> Result<()> {
+    pub(crate) fn mark(&self, stream: LiveStream, capture: Option<u64>) -> Result<()> {
         if capture.is_none() {
             return self.fence.record(stream);
         }
@@ -74,12 +74,12 @@ impl Streams {
     }
 
     /// Has later calls of the same capture follow what is now in `stream`.
-    pub fn mark_in_capture(&self, stream: LiveStream) -> Result<()> {
+    pub(crate) fn mark_in_capture(&self, stream: LiveStream) -> Result<()> {
         self.captured.record(stream)
     }
 
     /// Makes all later work in each of `after` follow what is now in each of `before`.
-    pub fn join(&self, before: &[LiveStream], after: &[LiveStream]) -> Result<()> {
+    pub(crate) fn join(&self, before: &[LiveStream], after: &[LiveStream]) -> Result<()> {
         for &earlier in before.iter().filter(|_| !after.is_empty()) {
             self.joint.record(earlier)?;
             (after.iter()).try_for_each(|&later| self.joint.wait_in(later))?;

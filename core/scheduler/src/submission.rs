@@ -7,7 +7,6 @@ use anyccl_planner::Executor;
 use smallvec::SmallVec;
 
 use crate::batch::Prepared;
-use crate::call::opened_by_capture;
 use crate::client::{Client, fail_all};
 use crate::device::Device;
 use crate::turns::Turn;
@@ -131,11 +130,7 @@ impl<'a, 'b, C: Client> Submission<'a, 'b, C> {
 
 /// Has the graph that captures `stream` keep all that its replays use.
 fn give_to_graph<C: Client>(batch: &mut Prepared<'_, C>, stream: LiveStream) -> Result<()> {
-    if batch.resources.note_capture(batch.comm) {
-        for task in &mut batch.tasks {
-            task.signature |= u32::from(opened_by_capture(task.signature as u16));
-        }
-    }
+    batch.note_capture();
     // Waking the pumps' threads publishes it.
     (batch.uses()).for_each(|used| used.link.end.captured.store(true, Relaxed));
     let plans = Vec::from_iter(batch.tasks.iter().map(|task| task.bound.clone()));

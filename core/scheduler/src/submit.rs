@@ -4,9 +4,9 @@ use anyccl_host::Result;
 use smallvec::SmallVec;
 
 use crate::batch::{self, Batch, HostCalls, Prepared};
-use crate::call::Part;
 use crate::client::Client;
 use crate::dispatch::dispatch;
+use crate::part::Part;
 use crate::pipeline;
 
 /// Enqueues a group, and runs the calls that belong on the calling thread to their end.
@@ -17,7 +17,7 @@ use crate::pipeline;
 pub fn submit<C: Client>(batches: &mut [Batch<C>], calls: HostCalls) -> Result<()> {
     let batches = batches.iter_mut().map(|batch| Prepared::lock(batch, true));
     let mut batches = SmallVec::<[_; 1]>::from_iter(batches);
-    run(&mut batches, calls).inspect_err(|_| retract(&mut batches))
+    run(&mut batches, calls).inspect_err(|_| batches.iter_mut().for_each(Prepared::retract))
 }
 
 /// Makes the links that `batches` need, but for those of pipelines. It waits for the peers to start
@@ -28,20 +28,15 @@ pub fn submit<C: Client>(batches: &mut [Batch<C>], calls: HostCalls) -> Result<(
 pub fn connect<C: Client>(batches: &[Batch<C>], is_next: bool) -> Result<()> {
     let mut batches = batches.to_vec();
     let mut batches = Vec::from_iter(batches.iter_mut().map(|b| Prepared::lock(b, is_next)));
-    for Prepared {
-        queue,
-        resources,
-        parts,
-        ..
-    } in &mut batches
-    {
-        parts.to_mut().retain(|part| match part {
-            Part::Transfer(call) => queue.has_pipeline(resources, call.key()) != Ok(true),
+    for batch in &mut batches {
+        let resources = &mut batch.resources;
+        batch.parts.to_mut().retain(|part| match part {
+            Part::Transfer(call) => batch.queue.has_pipeline(resources, call.key()) != Ok(true),
             _ => true,
         });
     }
     let outcome = batch::prepare(&mut batches);
-    retract(&mut batches);
+    batches.iter_mut().for_each(Prepared::retract);
     outcome
 }
 
@@ -69,11 +64,4 @@ fn run<C: Client>(batches: &mut [Prepared<'_, C>], calls: HostCalls) -> Result<(
     }
     batch::prepare(batches)?;
     dispatch(batches, calls)
-}
-
-#[cold]
-fn retract<C: Client>(batches: &mut [Prepared<'_, C>]) {
-    for batch in batches.iter_mut().filter(|batch| batch.is_recorded) {
-        batch.resources.retract(batch.comm);
-    }
 }

@@ -57,6 +57,7 @@ macro_rules! call {
         $this.plugin.get(|out| unsafe { ($table.$entry)($this.handle, $($argument,)* out) })
     };
 }
+pub(crate) use call;
 
 impl Plugin {
     /// How many devices it has here, or why it has none.

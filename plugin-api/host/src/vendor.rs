@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicU32;
 use anyccl_plugin_api::abi::{Text, VendorCall, VendorId, VendorTable};
 
 use crate::Result;
-use crate::device::DeviceContext;
+use crate::device::{DeviceContext, call};
 
 /// One rank of a communicator of a vendor's library.
 pub struct VendorCommunicator {
@@ -25,19 +25,16 @@ unsafe impl Sync for VendorCommunicator {}
 impl DeviceContext {
     /// The name by which its vendor's library knows it. `None` if the plugin drives no library.
     pub fn vendor_alias(&self) -> Option<String> {
-        // SAFETY: the ABI promises null or a static table.
-        let table = unsafe { self.table.vendor.as_ref() }?;
-        // SAFETY: the context is open, and `out` is writable.
-        let alias = |out| unsafe { (table.alias)(self.handle, out) };
-        Some(self.plugin.get::<Text>(alias).ok()?.to_string())
+        let table = self.vendor().ok()?;
+        let alias: Text = call!(self, table, alias() -> value).ok()?;
+        Some(alias.to_string())
     }
 
     /// Gives the library's name and version.
     pub fn load_vendor(&self) -> Result<String> {
         let table = self.vendor()?;
-        // SAFETY: the context is open, and `out` is writable.
-        let load = |out| unsafe { (table.load)(self.handle, out) };
-        Ok(self.plugin.get::<Text>(load)?.to_string())
+        let name: Text = call!(self, table, load() -> value)?;
+        Ok(name.to_string())
     }
 
     /// Changes the calling thread's current device.
@@ -45,9 +42,7 @@ impl DeviceContext {
         let table = self.vendor()?;
         let mut id = VendorId { bytes: [0; _] };
         self.make_current()?;
-        // SAFETY: the context is open, and `id` is writable.
-        let status = unsafe { (table.unique_id)(self.handle, &mut id) };
-        self.plugin.check(status).map(|()| id)
+        call!(self, table, unique_id(&mut id)).map(|()| id)
     }
 
     /// Changes the calling thread's current device.
@@ -61,10 +56,8 @@ impl DeviceContext {
         let table = self.vendor()?;
         let cancel = cancel.as_ptr();
         self.make_current()?;
-        // SAFETY: the context is open, the arguments outlive the call, and `out` is writable.
-        let join = |out| unsafe { (table.join)(self.handle, id, rank, size, cancel, out) };
         Ok(VendorCommunicator {
-            handle: self.plugin.get(join)?,
+            handle: call!(self, table, join(id, rank, size, cancel) -> value)?,
             table,
             context: self,
         })

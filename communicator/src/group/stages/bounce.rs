@@ -2,18 +2,16 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use anyccl_host::{DeviceSlice, LiveStream, Result};
+use anyccl_scheduler::{Block, Part, overlap};
 
 use super::node::Node;
-use crate::call::{Part, overlap};
-use crate::memory::Block;
-use crate::queue::Queue;
+use crate::communicator::Inner;
 
-/// A queue's bounce buffer, which no other group uses until this is dropped.
+/// A communicator's bounce buffer, which no other group uses until this is dropped.
 pub(super) struct Bounce<'a> {
-    queue: &'a Queue,
+    comm: &'a Inner,
     block: Option<Arc<Block>>,
     capture: Option<u64>,
     /// How many of its bytes have been handed out.
@@ -26,35 +24,39 @@ const ALIGNMENT: u64 = 256;
 impl<'a> Bounce<'a> {
     /// A buffer with room for all of `lengths`, for work on `streams`.
     pub fn take(
-        queue: &'a Queue,
+        comm: &'a Inner,
         lengths: impl Iterator<Item = u64>,
         streams: &[LiveStream],
     ) -> Result<Self> {
         let bytes = lengths.map(|bytes| bytes.next_multiple_of(ALIGNMENT)).sum();
-        let capture = queue.device.capture(streams)?;
-        let mut resources = queue.lock();
+        let capture = comm.queue.device.capture(streams)?;
+        let mut buffers = comm.bounce.lock();
         // A graph is replayed at any time, and so has memory of its own.
-        let block = match (capture, &resources.captured_bounce) {
-            (None, _) => resources.bounce.take(),
+        let block = match (capture, &buffers.captured) {
+            (None, _) => buffers.eager.take(),
             (Some(id), Some((last, block))) if id == *last => block.upgrade(),
             _ => None,
         };
-        drop(resources);
+        drop(buffers);
         let held = block.as_ref().map_or(0, |block| block.allocation.bytes);
         let mut bounce = Self {
-            queue,
+            comm,
             block,
             capture,
             used: 0,
         };
         if held < bytes {
             let need = format!("buffers that overlap need {bytes} bytes of scratch memory");
-            let block = queue.device.arena.alloc_buffer(bytes);
+            let block = comm.queue.device.arena.alloc_buffer(bytes);
             let block = block.map_err(|error| error.within(need))?;
             let block = bounce.block.insert(Arc::new(block));
             match capture {
-                Some(_) => queue.device.context.retain(streams[0], block.clone())?,
-                None => _ = queue.scratch_bytes.fetch_add(bytes - held, Relaxed),
+                Some(_) => comm
+                    .queue
+                    .device
+                    .context
+                    .retain(streams[0], block.clone())?,
+                None => comm.bounce.lock().bytes += bytes - held,
             }
         }
         Ok(bounce)
@@ -71,12 +73,10 @@ impl<'a> Bounce<'a> {
 
 impl Drop for Bounce<'_> {
     fn drop(&mut self) {
-        let mut resources = self.queue.lock();
+        let mut buffers = self.comm.bounce.lock();
         match (self.block.take(), self.capture) {
-            (Some(block), Some(id)) => {
-                resources.captured_bounce = Some((id, Arc::downgrade(&block)))
-            }
-            (Some(block), None) => resources.bounce = Some(block),
+            (Some(block), Some(id)) => buffers.captured = Some((id, Arc::downgrade(&block))),
+            (Some(block), None) => buffers.eager = Some(block),
             (None, _) => {}
         }
     }

@@ -11,26 +11,25 @@ mod order;
 
 use anyccl_host::{LiveStream, Result};
 use anyccl_planner::Rank;
+use anyccl_scheduler::{Batch, Batches, HostCalls, fail_all, submit};
 use bounce::Bounce;
 use node::{Footprint, Node, ends_stage, is_planned_collective};
 use smallvec::SmallVec;
 
-use crate::batch::{Batch, Batches, HostCalls};
-use crate::client::{Client, fail_all};
-use crate::submit::submit;
+use crate::communicator::Handle;
 
 /// Says where the parts of one call of a group are.
 #[derive(Clone, Copy)]
-pub struct CallParts {
-    /// The [`order`](crate::Queue::order) of its queue.
+pub(super) struct CallParts {
+    /// The `order` of its queue.
     pub queue: ([u8; 8], Rank),
     /// How many parts it has.
     pub count: usize,
 }
 
-/// Whether a group must [`run`] in stages.
-pub fn are_needed<C: Client>(batches: &[Batch<C>]) -> bool {
-    let must_be_cut = |batch: &Batch<C>| {
+/// Whether a group must run in stages.
+pub(super) fn are_needed(batches: &[Batch<Handle>]) -> bool {
+    let must_be_cut = |batch: &Batch<Handle>| {
         let parts = batch.parts.iter();
         (parts.skip_while(|part| !ends_stage(batch, part))).any(is_planned_collective)
     };
@@ -41,7 +40,7 @@ pub fn are_needed<C: Client>(batches: &[Batch<C>]) -> bool {
 }
 
 /// Submits each stage in turn. `added` has the group's calls in order.
-pub fn run<C: Client>(batches: &[Batch<C>], added: &[CallParts], calls: HostCalls) -> Result<()> {
+pub(super) fn run(batches: &[Batch<Handle>], added: &[CallParts], calls: HostCalls) -> Result<()> {
     batches.iter().try_for_each(|b| b.copies().map(drop))?;
     let streams = streams(batches, calls)?;
     let nodes = nodes(batches, added);
@@ -49,11 +48,7 @@ pub fn run<C: Client>(batches: &[Batch<C>], added: &[CallParts], calls: HostCall
     let mut buffers = Vec::new();
     for (index, (batch, streams)) in batches.iter().zip(&streams).enumerate() {
         let own = nodes.iter().zip(&lengths).filter(|n| n.0.batch == index);
-        buffers.push(Bounce::take(
-            batch.comm.queue(),
-            own.map(|n| *n.1),
-            streams,
-        )?);
+        buffers.push(Bounce::take(&batch.comm, own.map(|n| *n.1), streams)?);
     }
     let count = nodes.len();
     let nodes = bounce::reroute(&nodes, &lengths, &mut buffers);
@@ -85,7 +80,7 @@ pub fn run<C: Client>(batches: &[Batch<C>], added: &[CallParts], calls: HostCall
 }
 
 /// Whether any part writes what another reads or writes.
-fn have_overlap<C>(batches: &[Batch<C>]) -> bool {
+fn have_overlap(batches: &[Batch<Handle>]) -> bool {
     let mut spans = SmallVec::<[(u64, u64, bool); 16]>::new();
     for part in batches.iter().flat_map(|batch| &batch.parts) {
         let Footprint { reads, writes } = Footprint::of(part);
@@ -107,16 +102,21 @@ fn have_overlap<C>(batches: &[Batch<C>]) -> bool {
 
 /// For each batch its own streams, and then the others of its device, so that every stage follows
 /// all of the one before.
-fn streams<C: Client>(
-    batches: &[Batch<C>],
-    calls: HostCalls,
-) -> Result<Vec<SmallVec<[LiveStream; 1]>>> {
-    let own = batches.iter().map(|batch| batch.resolve_streams(calls));
-    let own: Vec<_> = own.collect::<Result<_>>()?;
+fn streams(batches: &[Batch<Handle>], calls: HostCalls) -> Result<Vec<Vec<LiveStream>>> {
+    let own = batches.iter().map(|batch| {
+        let queue = &batch.comm.queue;
+        let streams = batch.streams.iter().map(|stream| match *stream {
+            Some(stream) => Ok(stream),
+            None if queue.device.is_host && calls == HostCalls::RunNow => Ok(LiveStream::DEFAULT),
+            None => queue.lock().streams.own(0),
+        });
+        streams.collect()
+    });
+    let own: Vec<Vec<_>> = own.collect::<Result<_>>()?;
     let mut all = own.clone();
     for (batch, streams) in batches.iter().zip(&mut all) {
         let near = batches.iter().zip(&own);
-        let near = near.filter(|(other, _)| other.comm.queue().device == batch.comm.queue().device);
+        let near = near.filter(|(other, _)| other.comm.queue.device == batch.comm.queue.device);
         for stream in near.flat_map(|(_, streams)| streams) {
             if !streams.contains(stream) {
                 streams.push(*stream);
@@ -127,11 +127,11 @@ fn streams<C: Client>(
 }
 
 /// All parts, in the order of their calls.
-fn nodes<C: Client>(batches: &[Batch<C>], added: &[CallParts]) -> Vec<Node> {
+fn nodes(batches: &[Batch<Handle>], added: &[CallParts]) -> Vec<Node> {
     let mut parts = Vec::from_iter(batches.iter().map(|batch| batch.parts.iter()));
     let mut nodes = Vec::new();
     for (call, added) in added.iter().enumerate() {
-        let batch = batches.partition_point(|batch| batch.comm.queue().order < added.queue);
+        let batch = batches.partition_point(|batch| batch.comm.queue.order < added.queue);
         let parts = parts[batch].by_ref().take(added.count);
         nodes.extend(parts.map(|&part| Node::new(part, batch, call)));
     }

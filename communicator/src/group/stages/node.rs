@@ -4,10 +4,9 @@ use std::ops::Range;
 
 use anyccl_host::DeviceSlice;
 use anyccl_planner::Operation;
+use anyccl_scheduler::{Batch, Origin, Part, overlap};
 
-use crate::batch::Batch;
-use crate::call::{Origin, Part, overlap};
-use crate::client::Client;
+use crate::communicator::Handle;
 
 /// A part, with the indices of its batch and its call.
 pub(super) struct Node {
@@ -41,7 +40,6 @@ impl Node {
 }
 
 impl Footprint {
-    #[inline]
     pub fn of(part: &Part) -> Self {
         let none = DeviceSlice::default();
         let (input, writes, scale) = match *part {
@@ -78,8 +76,8 @@ pub(super) fn is_planned_collective(part: &Part) -> bool {
 
 /// Whether a later collective must go in a later stage than this part, whatever their buffers.
 /// A vendor's library would run the collective first, so every rank cuts in case one must.
-pub(super) fn ends_stage<C: Client>(batch: &Batch<C>, part: &Part) -> bool {
-    let groups = batch.comm.queue().topology.vendor_groups();
+pub(super) fn ends_stage(batch: &Batch<Handle>, part: &Part) -> bool {
+    let groups = batch.comm.queue.topology.vendor_groups();
     let (Some(groups), Part::Transfer(transfer)) = (groups, part) else {
         return false;
     };

@@ -4,11 +4,10 @@ use std::collections::HashMap;
 
 use anyccl_host::{Error, Result};
 use anyccl_planner::{Operation, Rank};
+use anyccl_scheduler::{Batch, Part, Transfer};
 
 use super::node::{Node, ends_stage, is_planned_collective};
-use crate::batch::Batch;
-use crate::call::{Part, Transfer};
-use crate::client::Client;
+use crate::communicator::Handle;
 
 /// The stage of `later` is at least that of `earlier`, plus `gap`.
 struct Edge {
@@ -18,8 +17,8 @@ struct Edge {
 }
 
 /// The stage of each node. The parts of a call that involve peers share one.
-pub(super) fn number<C: Client>(
-    batches: &[Batch<C>],
+pub(super) fn number(
+    batches: &[Batch<Handle>],
     nodes: &[Node],
     calls: usize,
 ) -> Result<Vec<usize>> {
@@ -96,11 +95,11 @@ pub(super) fn number<C: Client>(
 }
 
 /// Whether `later` must wait for `earlier`.
-fn depends<C: Client>(batches: &[Batch<C>], later: &Node, earlier: &Node) -> Result<bool> {
+fn depends(batches: &[Batch<Handle>], later: &Node, earlier: &Node) -> Result<bool> {
     if !later.uses.overwrites(&earlier.uses) && !earlier.uses.overwrites(&later.uses) {
         return Ok(false);
     }
-    let [one, other] = [earlier, later].map(|node| &batches[node.batch].comm.queue().device);
+    let [one, other] = [earlier, later].map(|node| &batches[node.batch].comm.queue.device);
     if one != other && (one.is_host || other.is_host) {
         return Err(Error::usage(format_args!(
             "calls on {one} and on {other} use the same memory, and one writes it; put them in \
@@ -112,8 +111,8 @@ fn depends<C: Client>(batches: &[Batch<C>], later: &Node, earlier: &Node) -> Res
 
 /// Names the chain of parts that must keep their order. Batches share one, but for several ranks of
 /// one communicator, which each have their own.
-fn chain<C: Client>(batches: &[Batch<C>], index: usize) -> Option<usize> {
-    let name = |index: usize| batches.get(index).map(|batch| batch.comm.queue().order.0);
+fn chain(batches: &[Batch<Handle>], index: usize) -> Option<usize> {
+    let name = |index: usize| batches.get(index).map(|batch| batch.comm.queue.order.0);
     let has_fellows = [index.wrapping_sub(1), index + 1]
         .map(name)
         .contains(&name(index));
@@ -124,13 +123,13 @@ fn chain<C: Client>(batches: &[Batch<C>], index: usize) -> Option<usize> {
 type Key = ([u8; 8], Option<(Rank, Rank)>, usize);
 
 /// The parts of different ranks that match each other get the same key. Copies get none.
-fn keys<C: Client>(batches: &[Batch<C>], nodes: &[Node]) -> Vec<Option<Key>> {
+fn keys(batches: &[Batch<Handle>], nodes: &[Node]) -> Vec<Option<Key>> {
     let mut counts = HashMap::new();
     let keys = nodes.iter().map(|node| {
         let Part::Transfer(Transfer { shape, .. }) = node.part else {
             return None;
         };
-        let (name, rank) = batches[node.batch].comm.queue().order;
+        let (name, rank) = batches[node.batch].comm.queue.order;
         let pair = match shape.operation {
             Operation::Send(peer) => Some((rank, peer)),
             Operation::Receive(peer) => Some((peer, rank)),

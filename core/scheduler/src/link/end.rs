@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use anyccl_host::{DeviceFlag, Error};
-use anyccl_planner::{LinkKey, RouteKind};
+use anyccl_planner::{Executor, LinkKey, Rank, RouteKind, Topology};
 use anyccl_plugin_api::abi::{self, INLINE_BYTES, LinkControl, LinkEnd, Slot};
 use anyccl_process::Instant;
 use parking_lot::Mutex;
@@ -69,25 +69,29 @@ pub(crate) struct StepFlags {
 }
 
 impl End {
-    /// `flags` are its `END_*` bits, but for the direction. `joins_hosts` says that both ranks are
-    /// on host devices.
+    /// The end of `rank`, in this memory.
     ///
     /// # Safety
     ///
     /// `header` must be host memory whose first `HEADER_BYTES` are initialised. The ring, in `ring`
-    /// or else after those bytes, must have room for all slots, and an annex if the flags say so.
+    /// or else after those bytes, must have room for all slots, and an annex if the link has one.
     pub unsafe fn new(
         (key, direction): EndKey,
-        kind: RouteKind,
-        slot_bytes: u64,
-        flags: u32,
-        joins_hosts: bool,
+        topology: &Topology,
+        rank: Rank,
         header: Block,
         ring: Option<Block>,
     ) -> Self {
         let control = header.allocation.device;
         let payload = ring.as_ref().map(|ring| ring.allocation.device);
         let produces = direction == Direction::Produce;
+        let kind = topology.route(rank, key.peer).kind;
+        // The peer's stream may publish to such a link directly, and garbage once it is released.
+        let is_guarded = !produces
+            && kind != RouteKind::Pumped
+            && topology.executor(key.peer) != Executor::Fused;
+        let is_host = |rank| topology.member(rank).device.is_host;
+        let joins_hosts = is_host(rank) && is_host(key.peer);
         let end = Self {
             key,
             direction,
@@ -95,8 +99,10 @@ impl End {
             on_device: LinkEnd {
                 control,
                 payload: payload.unwrap_or(control + HEADER_BYTES),
-                slot_bytes: slot_bytes as u32,
-                flags: flags | (u32::from(produces) * abi::END_PRODUCES),
+                slot_bytes: topology.slot_bytes(rank, key.peer, key.class) as u32,
+                flags: u32::from(produces) * abi::END_PRODUCES
+                    + u32::from(is_guarded) * abi::END_GUARDED
+                    + u32::from(topology.has_annex(rank, key.peer)) * abi::END_HAS_ANNEX,
             },
             broken: OnceLock::new(),
             reads_from_core: joins_hosts && kind == RouteKind::Mapped && !produces,

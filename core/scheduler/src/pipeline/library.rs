@@ -5,8 +5,8 @@ use anyccl_planner::{Operation, Reducer};
 use anyccl_plugin_api::abi::{VendorCall, VendorOperation, VendorReducer};
 use smallvec::{SmallVec, smallvec};
 
-use crate::call::Transfer;
-use crate::client::{Client, Traffic};
+use crate::client::{Client, Counter};
+use crate::part::Transfer;
 
 /// Calls that start together, as one group for each device plugin.
 #[derive(Default)]
@@ -47,10 +47,7 @@ impl<'a> LibraryGroup<'a> {
             scale: transfer.scale,
             scale_address: transfer.scale_on_device.address(),
         };
-        comm.submitted(Traffic {
-            library_calls: 1,
-            ..Traffic::default()
-        });
+        comm.count(Counter::LibraryCalls, 1);
         let context = &*comm.queue().device.context;
         match (self.0.iter_mut()).find(|group| group.0.plugin.name == context.plugin.name) {
             Some(group) => group.1.push(call),

@@ -23,9 +23,9 @@ use rounds::{Round, rounds};
 use smallvec::SmallVec;
 
 use crate::batch::{HostCalls, Prepared, copies, prepare};
-use crate::call::{Part, Transfer, transfers};
-use crate::client::{Client, Traffic, fail_all};
+use crate::client::{Client, Counter, fail_all};
 use crate::dispatch::dispatch;
+use crate::part::{Part, Transfer, transfers};
 use crate::submission::Submission;
 
 /// What is left to enqueue of one batch.
@@ -273,13 +273,10 @@ impl Agenda {
         if self.capture.is_none() && !batch.resources.streams.was_captured {
             batch.comm.admit_to_library(shared.clone())?;
         }
-        batch.comm.submitted(Traffic {
-            transfers: shared.count() as u64,
-            ..Traffic::default()
-        });
+        batch.comm.count(Counter::Transfers, shared.count() as u64);
         self.submission(batch).follow_earlier_work()?;
         if self.capture.is_some() {
-            batch.resources.note_capture(batch.comm);
+            batch.note_capture();
             // What runs on links will follow it.
             batch.resources.streams.mark_in_capture(stream)?;
             batch.queue.retain(stream, false, ())?;
@@ -292,7 +289,8 @@ impl Agenda {
         let Some(&stream) = self.streams.first() else {
             return Ok(());
         };
-        let (comm, device) = (batch.comm, &batch.queue.device);
+        let comm = batch.comm;
+        let device = &batch.queue.device;
         let is_caller = |stream: &LiveStream| device.is_host && *stream == LiveStream::DEFAULT;
         // A library whose peer has aborted may deliver garbage, so a wait follows its calls that a
         // failure makes last. Only pipelines end with a verdict.

@@ -5,9 +5,10 @@ use anyccl_planner::{DataType, Location, Operation, Pipeline, Reducer, Runner};
 use smallvec::{SmallVec, smallvec};
 
 use crate::bind::Task;
-use crate::call::{Label, Transfer};
 use crate::client::Client;
+use crate::label::Label;
 use crate::memory::Block;
+use crate::part::Transfer;
 
 /// What one rank enqueues at once.
 #[derive(Default)]
