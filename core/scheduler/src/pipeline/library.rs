@@ -10,7 +10,9 @@ use crate::part::Transfer;
 
 /// Calls that start together, as one group for each device plugin.
 #[derive(Default)]
-pub(super) struct LibraryGroup<'a>(SmallVec<[(&'a DeviceContext, SmallVec<[VendorCall; 1]>); 1]>);
+pub(super) struct LibraryGroup<'a>(SmallVec<[(&'a DeviceContext, Calls); 1]>);
+
+type Calls = SmallVec<[VendorCall; 1]>;
 
 impl<'a> LibraryGroup<'a> {
     /// `transfer` must be a call whose plan has it for the library, or a subcall of such a plan.
