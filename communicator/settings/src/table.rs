@@ -99,7 +99,7 @@ settings! {
     /// A name that tells this job from others with the same rendezvous address. Unset: the
     /// launcher's name for it
     JOB => job: Option<String> = TEXT;
-    /// `1` encrypts control and TCP traffic
+    /// `1` encrypts TCP data, with forward secrecy
     ENCRYPT => encrypt: bool = SWITCH, "0";
     /// What is logged: `NONE`, `VERSION`, `WARN`, `INFO` or `TRACE`
     DEBUG or NCCL => debug: String = LOG_LEVEL, "WARN";

@@ -1,7 +1,7 @@
 //! Whether a rank of a communicator still works, and what the other ranks are told of that.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
@@ -46,11 +46,17 @@ pub(crate) struct Hold {
     pub fence: OnceLock<Weak<OwnedEvent>>,
     /// How many threads are blocked in a call that will return the failure. It orders nothing.
     pub waiters: AtomicU32,
+    /// The caller's stream of the last group, or `NO_STREAM`. It orders nothing.
+    pub stream: AtomicUsize,
     /// When the error for the other ranks was ready to go.
     pub(super) announced_at: OnceLock<Instant>,
     /// The device's id.
     pub(super) device: String,
     pub(super) exit_after: Option<Duration>,
+}
+
+impl Hold {
+    pub const NO_STREAM: usize = usize::MAX;
 }
 
 /// Longer than the ranks take to compare their calls, unless the control thread is starved.
@@ -79,6 +85,7 @@ impl Condition {
             hold: Hold {
                 fence: OnceLock::new(),
                 waiters: AtomicU32::new(0),
+                stream: AtomicUsize::new(Hold::NO_STREAM),
                 announced_at: OnceLock::new(),
                 device: format!("{}/{}", device.plugin(), device.properties().id),
                 exit_after: settings.exit_after_failure,

@@ -13,7 +13,7 @@ use anyccl_control::ExitReason;
 use anyccl_process::Instant;
 use anyccl_scheduler::End;
 
-use super::Condition;
+use super::condition::{Condition, Hold};
 use crate::{Error, ErrorKind};
 
 /// How long a failure takes to reach the other ranks of a host, whose gates must close before an
@@ -22,23 +22,31 @@ const SPREAD_TIME: Duration = Duration::from_millis(200);
 /// A program that has been given the failure gets this many times as long to act on it. PyTorch's
 /// watchdog waits a minute between finding an error and aborting.
 const INFORMED: u32 = 3;
-/// How long a call that nothing holds up may take to start on its device.
-const START_TIME: Duration = Duration::from_millis(200);
-
-#[derive(Default)]
-struct Unfinished {
-    made: Option<std::time::Instant>,
-    has_started: bool,
-}
 
 impl Condition {
     /// Lets the streams run on, with garbage for output, if the communicator has stopped.
     pub fn release(&self) {
-        if !self.has_failed() || !self.state.claim_release() {
+        if !self.has_failed() || self.state.is_released() {
             return;
         }
-        if self.own_exit() != Some(ExitReason::Finished) {
-            self.fail_dependents();
+        // They would pass the garbage to their peers, as a success, unless their links are poisoned.
+        for other in self.queued_behind() {
+            other.fail(Error::new(
+                ErrorKind::Aborted,
+                format_args!(
+                    "its call was queued behind one of communicator {}, which was given up and \
+                     leaves garbage for output",
+                    self.recorder.name
+                ),
+            ));
+            other.release_alone();
+        }
+        self.release_alone();
+    }
+
+    fn release_alone(&self) {
+        if !self.state.claim_release() {
+            return;
         }
         self.let_failure_spread();
         // The links first, so that they carry nothing of what aborted kernels leave.
@@ -50,56 +58,41 @@ impl Condition {
         }
     }
 
-    /// Fails the other communicators whose calls are queued behind this one's unfinished work. They
-    /// could otherwise pass its garbage to their peers, as a success.
-    fn fail_dependents(&self) {
+    /// The other communicators that have a call behind this one's unfinished work, on its stream.
+    fn queued_behind(&self) -> Vec<Arc<Self>> {
+        let stream = self.hold.stream.load(Relaxed);
+        if stream == Hold::NO_STREAM || self.own_exit() == Some(ExitReason::Finished) {
+            return Vec::new();
+        }
         let mut others = Self::all();
         others.retain(|other| {
             other.recorder.name != self.recorder.name
                 && other.hold.device == self.hold.device
+                && other.hold.stream.load(Relaxed) == stream
                 && other.recorder.has_same_caller(&self.recorder)
-                && !other.state.is_released()
         });
-        let own = (!others.is_empty()).then(|| self.unfinished_work());
-        let Some(own) = own.flatten() else { return };
-        let is_queued = |other: &Arc<Self>| {
-            (other.unfinished_work()).is_some_and(|work| {
-                !work.has_started && (work.made.zip(own.made)).is_none_or(|(later, at)| later >= at)
-            })
-        };
-        let start = Instant::now();
-        others.retain(is_queued);
-        while !others.is_empty() && start.elapsed() < START_TIME {
-            std::thread::sleep(Duration::from_millis(2));
-            others.retain(is_queued);
+        if others.is_empty() || !self.has_unfinished_work() {
+            return Vec::new();
         }
-        for other in &others {
-            other.fail(Error::new(
-                ErrorKind::Aborted,
-                format_args!(
-                    "its call was queued behind one of communicator {}, which was given up and \
-                     leaves garbage for output",
-                    self.recorder.name
-                ),
-            ));
-        }
-        // A stopped rank's kernels still send. This poisons their links.
-        others.iter().for_each(|other| other.release());
+        let moved = self.links.chunks().moved;
+        let first = (self.recorder.calls.made_at(moved)).filter(|_| self.links_show_work());
+        others.retain(|other| {
+            other.recorder.calls.made_at(u64::MAX) >= first && other.has_unfinished_work()
+        });
+        others
     }
 
-    /// The first of its groups that has not ended. Links show nothing of replays or of a library.
-    fn unfinished_work(&self) -> Option<Unfinished> {
-        let calls = &self.recorder.calls;
-        if !calls.is_exact() || self.vendor_group.get().is_some() {
-            return self.may_have_work().then(Unfinished::default);
-        }
+    fn has_unfinished_work(&self) -> bool {
         let chunks = self.links.chunks();
-        let running = calls.running_group(chunks.moved);
-        let (made, has_moved) = running.filter(|_| chunks.moved < chunks.demanded)?;
-        Some(Unfinished {
-            made: Some(made),
-            has_started: has_moved || chunks.is_active,
-        })
+        match self.links_show_work() {
+            true => chunks.moved < chunks.demanded,
+            false => self.may_have_work(),
+        }
+    }
+
+    /// They show nothing of a graph's replays, or of a vendor's library.
+    fn links_show_work(&self) -> bool {
+        self.recorder.calls.is_exact() && self.vendor_group.get().is_none()
     }
 
     /// Releases the failed communicators whose work this one's may be behind: those that the same

@@ -29,6 +29,7 @@ use anyccl_process::Backoff;
 use anyccl_scheduler::{Block, Counter, End, Queue};
 use anyccl_socket::Key;
 use condition::Condition;
+pub(crate) use condition::Hold;
 use parking_lot::Mutex;
 use watch::Wait;
 

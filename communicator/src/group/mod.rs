@@ -14,8 +14,13 @@ use anyccl_scheduler::{self as scheduler, Batch, Batches, HostCalls};
 use smallvec::SmallVec;
 use stages::CallParts;
 
+<<<<<<< HEAD
 use crate::call::{Call, mark_exchange};
 use crate::communicator::{Communicator, Handle};
+=======
+use crate::call::Call;
+use crate::communicator::{Communicator, Handle, Hold};
+>>>>>>> b156c4b (Fail only the communicators that wait on a released stream itself)
 
 /// Calls that start together and advance independently, on any communicators and devices.
 ///
@@ -179,9 +184,12 @@ impl<'a> Group<'a> {
             if batch.parts.len() > 1 {
                 mark_exchange(&mut batch.parts, batch.comm.queue.topology.size());
             }
+            let hold = &batch.comm.condition.hold;
             if waits || is_blocking(batch) {
-                batch.comm.condition.hold.waiters.fetch_add(1, Relaxed);
+                hold.waiters.fetch_add(1, Relaxed);
             }
+            let stream = batch.streams[0].filter(|_| !is_blocking(batch));
+            (hold.stream).store(stream.map_or(Hold::NO_STREAM, |s| s.raw().0), Relaxed);
         }
         let outcome = if self.may_overlap && stages::are_needed(&self.batches) {
             // A peer whose buffers are apart makes all the links before it runs any call.

@@ -299,9 +299,10 @@ pub(crate) fn copies(parts: &[Part], rank: Rank) -> Result<Vec<(DeviceSlice, Dev
             Part::Transfer(_) => {}
         }
     }
-    let [sent, received] =
-        [&sends, &receives].map(|side| Vec::from_iter(side.iter().map(|each| each.bytes())));
-    if sent != received {
+    let [sent, received] = [&sends, &receives].map(|side| side.iter().map(|each| each.bytes()));
+    // Not as slices: comparing two empty ones takes some processors 0.15 us.
+    if sent.clone().ne(received.clone()) {
+        let [sent, received] = [sent, received].map(Vec::from_iter);
         return Err(Error::usage(format_args!(
             "{rank} sends itself messages of {sent:?} bytes, but receives {received:?} in the same \
              group"

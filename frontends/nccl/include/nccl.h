@@ -343,7 +343,7 @@ typedef struct ncclEncryptionConfig_v23200 {
 #define NCCL_ENCRYPTION_CONFIG_INITIALIZER \
   {sizeof(ncclEncryptionConfig_t), 0xcafebeef, NCCL_VERSION_CODE, NCCL_ENCRYPTION_MODE_NONE, NULL}
 
-/* Encrypts the control and TCP traffic of the ids and communicators that are made from now on. */
+/* Encrypts the TCP data of the ids and communicators that are made from now on. */
 ANYCCL_CALL(ncclSetEncryption, (const ncclEncryptionConfig_t* config));
 
 #ifdef __cplusplus

@@ -246,7 +246,8 @@ impl Reactor {
                 unsafe { self.poller.add(&descriptor, interest) }
             })
         };
-        for key in std::mem::take(&mut self.unarmed) {
+        // After an error they all stay on the list, and are armed the next time.
+        for &key in &self.unarmed {
             if let Some(channel) = self.sockets.get(&key) {
                 let interest = Event::new(key, true, !channel.is_flushed());
                 arm(channel.socket().as_fd(), interest)?;
@@ -255,6 +256,7 @@ impl Reactor {
                 descriptors.try_for_each(|each| arm(each, Event::readable(LISTENER)))?;
             }
         }
+        self.unarmed.clear();
         for (descriptor, flags) in self.dials.values().flat_map(Dial::sockets) {
             let is_connecting = flags.contains(PollFlags::OUT);
             arm(descriptor, Event::new(DIALS, !is_connecting, is_connecting))?;

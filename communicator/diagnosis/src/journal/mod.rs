@@ -137,12 +137,11 @@ impl Calls {
         self.journal().thread
     }
 
-    /// When the group that is running once `moved` chunks have was made, and whether any of those
-    /// chunks is its own.
-    pub fn running_group(&self, moved: u64) -> Option<(Instant, bool)> {
+    /// When the group that is running once `moved` chunks have was made.
+    pub fn made_at(&self, moved: u64) -> Option<Instant> {
         let journal = self.journal();
-        let (group, chunks_before) = journal.group_at(moved)?;
-        Some((journal.calls_of(group).next()?.at, moved > chunks_before))
+        let (group, _) = journal.group_at(moved)?;
+        Some(journal.calls_of(group).next()?.at)
     }
 
     /// How many groups have started.
