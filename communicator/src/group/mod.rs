@@ -14,13 +14,8 @@ use anyccl_scheduler::{self as scheduler, Batch, Batches, HostCalls};
 use smallvec::SmallVec;
 use stages::CallParts;
 
-<<<<<<< HEAD
 use crate::call::{Call, mark_exchange};
-use crate::communicator::{Communicator, Handle};
-=======
-use crate::call::Call;
 use crate::communicator::{Communicator, Handle, Hold};
->>>>>>> b156c4b (Fail only the communicators that wait on a released stream itself)
 
 /// Calls that start together and advance independently, on any communicators and devices.
 ///
