@@ -147,7 +147,7 @@ class Handle:
         """Raises if data was lost and no call has said so."""
         self.call("close")
 
-    def forsake(self) -> None:
+    def leak(self) -> None:
         """Leaves it as it is when the program ends."""
         _handles.discard(self)
 
@@ -211,10 +211,10 @@ def is_failing() -> bool:
     return hasattr(sys, "last_value") or hasattr(sys, "last_exc")
 
 
-def before_leaving(action: Callable[[], None]) -> None:
+def at_exit(action: Callable[[], None]) -> None:
     """Has `action` run when the program ends, after the exit handlers that it has registered since
     it imported anyccl."""
-    _farewells.append(action)
+    _exit_actions.append(action)
 
 
 def fail_at_exit(failure: BaseException) -> None:
@@ -223,7 +223,7 @@ def fail_at_exit(failure: BaseException) -> None:
     _raise(_library().anyccl_py_fail_at_exit())
 
 
-_farewells: list[Callable[[], None]] = []
+_exit_actions: list[Callable[[], None]] = []
 _PACKED = struct.Struct("PPQQQIIII")
 _handles: "weakref.WeakSet[Handle]" = weakref.WeakSet()
 _ERRORS = {
@@ -288,8 +288,8 @@ def _free(address: int, process: int) -> None:
 
 @atexit.register
 def _leave() -> None:
-    """Without a farewell, the other ranks would take this one for dead."""
-    for action in _farewells:
+    """A rank that ends without closing its communicators looks dead to the others."""
+    for action in _exit_actions:
         action()
     for handle in list(_handles):
         if handle._process == os.getpid():

@@ -16,9 +16,9 @@ from .. import _native
 from .._native import Call, Kind
 from ..errors import ArgumentError, RemoteError, Unsupported
 from .job import Job
-from .lane import Lane, fail_followers
-from .messages import Messages, Way
-from .rendezvous import RollCall, StoreRendezvous
+from .messages import Envelope, Messages
+from .queue import JobQueue, fail_followers
+from .rendezvous import Handshake, StoreRendezvous
 from .work import Reports, Work, Works
 
 CPU = torch.device("cpu")
@@ -41,11 +41,11 @@ class ProcessGroup(dist.ProcessGroup):
         self._name, self._description = options.group_id, "undefined"
         self._gpu: torch.device | None = None
         self._coalesced: list[Work] | None = None
-        self._collectives: Lane | None = None
+        self._collectives: JobQueue | None = None
         self._lock = threading.Lock()
-        self._messages = Messages(rank, size, self._make_message_lane)
+        self._messages = Messages(rank, size, self._make_message_queue)
         store = dist.PrefixStore("host", self._store)
-        self._host = Lane(self._ranks, rank, CPU, self._timeout, lambda: None)
+        self._host = JobQueue(self._ranks, rank, CPU, self._timeout, lambda: None)
         self._host.rendezvous = met = StoreRendezvous(store, self._ranks, rank, self._timeout)
         self._host.join()
         # No other group has used these keys, nor an earlier attempt at this one.
@@ -131,16 +131,16 @@ class ProcessGroup(dist.ProcessGroup):
 
     def barrier(self, opts: Any = None) -> Work:
         """It follows this rank's earlier collectives, and on a GPU its current stream."""
-        lane = self._collectives
-        if lane is None:
-            work = Work(self._roll_call(None))
+        queue = self._collectives
+        if queue is None:
+            work = Work(self._handshake(None))
             self._host.run(work, _is_async(opts))
             return self._note(work)
-        work = Work(lane.job())
+        work = Work(queue.job())
         work.job.calls.append(Call(Kind.BARRIER))
         work.blocks = True
-        # On a GPU, the lane's own stream has the copies of the earlier collectives.
-        lane.run(work, _is_async(opts) or lane.device != CPU)
+        # On a GPU, the queue's own stream has the copies of the earlier collectives.
+        queue.run(work, _is_async(opts) or queue.device != CPU)
         return self._note(work)
 
     def _start_coalescing(self, device: torch.device) -> None:
@@ -157,8 +157,8 @@ class ProcessGroup(dist.ProcessGroup):
     def abort(self) -> None:
         fail_followers()
         # All of them first, since freeing one's GPU memory waits for the others' work.
-        for lane in self._lanes():
-            lane.abort()
+        for queue in self._queues():
+            queue.abort()
         self.shutdown()
 
     def shutdown(self) -> None:
@@ -168,7 +168,9 @@ class ProcessGroup(dist.ProcessGroup):
         the program read their outputs.
         """
         self._stop_receiving()
-        failures = [failure for lane in self._lanes() for failure in (lane.finish(), lane.close())]
+        failures = [
+            failure for queue in self._queues() for failure in (queue.finish(), queue.close())
+        ]
         _open[:] = [entry for entry in _open if entry[1] is not self]
         for failure in filter(None, failures):
             Reports.note()
@@ -206,25 +208,25 @@ class ProcessGroup(dist.ProcessGroup):
         self, opts: Any, tensors: Tensors, add: Callable[..., None], calls: Sequence[tuple]
     ) -> Work:
         with self._lock:
-            lane = self._collectives or self._make_lane(range(self._size), *tensors[:1])
-            job = lane.job()
+            queue = self._collectives or self._make_queue(range(self._size), *tensors[:1])
+            job = queue.job()
             parts: list[int] = []
             for index, arguments in enumerate(calls):
                 add(job, *arguments)
                 parts += [index] * (len(job.uses) - len(parts))
             # Not before, since a call with wrong arguments is as if it had not been made.
             if self._collectives is None:
-                lane.rendezvous = roll_call = self._roll_call(add.__name__.removesuffix("_list"))
-                work = Work(roll_call)
-                roll_call.outcome = work.outcome
+                queue.rendezvous = handshake = self._handshake(add.__name__.removesuffix("_list"))
+                work = Work(handshake)
+                handshake.outcome = work.outcome
                 self._host.run(work, in_background=True)
-                self._collectives = lane
-        if lane.device == CPU and tensors and tensors[0].is_cuda:
+                self._collectives = queue
+        if queue.device == CPU and tensors and tensors[0].is_cuda:
             warnings.warn(_THROUGH_HOST, stacklevel=1)
         if len(calls) > 1 and job.has_dependent_parts(parts):
-            return self._note(_run_apart(lane, add, calls, _is_async(opts)))
+            return self._note(_run_apart(queue, add, calls, _is_async(opts)))
         work = Work(job)
-        lane.run(work, _is_async(opts))
+        queue.run(work, _is_async(opts))
         return self._note(work)
 
     def _note(self, work: Work) -> Work:
@@ -232,13 +234,13 @@ class ProcessGroup(dist.ProcessGroup):
             self._coalesced.append(work)
         return work
 
-    def _roll_call(self, collective: str | None) -> RollCall:
-        return RollCall(self._host, self._ranks, self._rank, self._timeout, collective)
+    def _handshake(self, collective: str | None) -> Handshake:
+        return Handshake(self._host, self._ranks, self._rank, self._timeout, collective)
 
-    def _make_lane(
+    def _make_queue(
         self, members: Sequence[int], first: Tensor | None = None, receiver: int | None = None
-    ) -> Lane:
-        return Lane(
+    ) -> JobQueue:
+        return JobQueue(
             [self._ranks[member] for member in members],
             members.index(self._rank),
             self._device(first),
@@ -246,16 +248,18 @@ class ProcessGroup(dist.ProcessGroup):
             lambda: self._check_members(members, receiver),
         )
 
-    def _make_message_lane(self, way: Way, first: Tensor) -> Lane:
-        members = way.sender, way.receiver
-        lane = self._make_lane(members, first, way.receiver if way.sender == self._rank else None)
-        store = dist.PrefixStore("{}-{}-{}".format(*way), self._own_store)
+    def _make_message_queue(self, envelope: Envelope, first: Tensor) -> JobQueue:
+        members = envelope.sender, envelope.receiver
+        queue = self._make_queue(
+            members, first, envelope.receiver if envelope.sender == self._rank else None
+        )
+        store = dist.PrefixStore("{}-{}-{}".format(*envelope), self._own_store)
         ranks = [self._ranks[member] for member in members]
-        lane.rendezvous = StoreRendezvous(store, ranks, members.index(self._rank), self._timeout)
-        return lane
+        queue.rendezvous = StoreRendezvous(store, ranks, members.index(self._rank), self._timeout)
+        return queue
 
     def _check_members(self, members: Sequence[int], receiver: int | None) -> None:
-        """Raises if one of them will never join a lane, which may be one to a `receiver`."""
+        """Raises if one of them will never join a queue, which may be one to a `receiver`."""
         self._host.handle.check()
         for member in members:
             self._host.handle.call("check_present", member)
@@ -268,11 +272,14 @@ class ProcessGroup(dist.ProcessGroup):
             raise RemoteError(f"rank {receiver} has left without receiving from rank {sender}")
 
     def _stop_receiving(self) -> None:
-        lanes = self._messages.lanes
-        for way, lane in lanes.items():
-            if way.receiver == self._rank:
-                lane.give_up(in_streams_too=True)
-        if any(way.sender == self._rank and not lane.is_joined for way, lane in lanes.items()):
+        queues = self._messages.queues
+        for envelope, queue in queues.items():
+            if envelope.receiver == self._rank:
+                queue.give_up(in_streams_too=True)
+        if any(
+            envelope.sender == self._rank and not queue.is_joined
+            for envelope, queue in queues.items()
+        ):
             # This rank stays until its message is received, and so may one that sends to it.
             with contextlib.suppress(RuntimeError):
                 self._own_store.set(f"leaving-{self._rank}", "")
@@ -290,11 +297,17 @@ class ProcessGroup(dist.ProcessGroup):
             return torch.device("cuda", torch.cuda.current_device())
         return CPU
 
-    def _lanes(self) -> list[Lane]:
+    def _queues(self) -> list[JobQueue]:
         """Those that receive come first, since closing one that sends waits for its peer's."""
-        ways = sorted(self._messages.lanes, key=lambda way: way.sender == self._rank)
+        envelopes = sorted(
+            self._messages.queues, key=lambda envelope: envelope.sender == self._rank
+        )
         collectives = [self._collectives] if self._collectives else []
-        return [*(self._messages.lanes[way] for way in ways), *collectives, self._host]
+        return [
+            *(self._messages.queues[envelope] for envelope in envelopes),
+            *collectives,
+            self._host,
+        ]
 
 
 _THROUGH_HOST = (
@@ -304,41 +317,41 @@ _THROUGH_HOST = (
 _open: list[tuple[int, ProcessGroup]] = []
 
 
-@_native.before_leaving
+@_native.at_exit
 def _leave() -> None:
     groups = [group for process, group in reversed(_open) if process == os.getpid()]
-    lanes = [lane for group in groups for lane in group._lanes()]
+    queues = [queue for group in groups for queue in group._queues()]
     if _native.is_failing():
         fail_followers()
-        for lane in lanes:
-            lane.abort()
-    for lane in lanes:
-        lane.give_up(in_streams_too=False)
+        for queue in queues:
+            queue.abort()
+    for queue in queues:
+        queue.give_up(in_streams_too=False)
     for group in groups:
         group._stop_receiving()
-    for lane in lanes:
-        failure = lane.finish()
-        if failure is not None and lane.device != CPU:
+    for queue in queues:
+        failure = queue.finish()
+        if failure is not None and queue.device != CPU:
             # Its stream stays held, since the program's exit handlers may yet read the outputs.
-            lane.handle.forsake()
+            queue.handle.leak()
         else:
-            failure = lane.close() or failure
+            failure = queue.close() or failure
         if failure is not None:
             _native.fail_at_exit(failure)
 
 
 def _run_apart(
-    lane: Lane, add: Callable[..., None], calls: Sequence[tuple], is_async: bool
+    queue: JobQueue, add: Callable[..., None], calls: Sequence[tuple], is_async: bool
 ) -> Work:
     """Runs coalesced calls one after another. The last one's work stands for them all."""
     works: list[Work] = []
     for arguments in calls:
-        work = Work(lane.job())
+        work = Work(queue.job())
         add(work.job, *arguments)
         if len(works) == len(calls) - 1:
             work.job.before_store += works
             work.job.results[:0] = [result for each in works for result in each.job.results]
-        lane.run(work, is_async)
+        queue.run(work, is_async)
         works.append(work)
     return works[-1]
 

@@ -38,8 +38,8 @@ _WIDER = {torch.int16: torch.int32, torch.uint16: torch.uint32}
 class Job(Staging):
     """Calls that start together. None is left out for being empty, since its peer's may not be."""
 
-    def __init__(self, lane: object, device: torch.device, rank: int, size: int) -> None:
-        super().__init__(lane, device)
+    def __init__(self, queue: object, device: torch.device, rank: int, size: int) -> None:
+        super().__init__(queue, device)
         self.rank, self.size = rank, size
         self.calls: list[Call] = []
 

@@ -1,7 +1,7 @@
 """Sends and receives.
 
-Each sender, receiver and tag have a lane of their own, so a message never waits behind a collective
-or behind a message that its peer has yet to post.
+Each sender, receiver and tag have a queue of their own, so a message never waits behind a
+collective or behind a message that its peer has yet to post.
 """
 
 import sys
@@ -15,30 +15,32 @@ from torch import Tensor
 from ..errors import ArgumentError
 from . import pending
 from .job import Job
-from .lane import Lane, enqueue
+from .queue import JobQueue, enqueue
 from .staging import plain
 from .work import Work
 
 MOST_TAGS = 64
 
 
-class Way(NamedTuple):
+class Envelope(NamedTuple):
     sender: int
     receiver: int
     tag: int
 
 
 class Messages:
-    """`make_lane` takes a way and its first tensor.
+    """`make_queue` takes an envelope and its first tensor.
 
     A batch's messages start together, so its sends get what their tensors held before it.
     """
 
-    def __init__(self, rank: int, size: int, make_lane: Callable[[Way, Tensor], Lane]) -> None:
-        self._rank, self._size, self._make_lane = rank, size, make_lane
-        self.lanes: dict[Way, Lane] = {}
+    def __init__(
+        self, rank: int, size: int, make_queue: Callable[[Envelope, Tensor], JobQueue]
+    ) -> None:
+        self._rank, self._size, self._make_queue = rank, size, make_queue
+        self.queues: dict[Envelope, JobQueue] = {}
         self._tags: set[int] = set()
-        self._batch: list[tuple[Lane, Work]] = []
+        self._batch: list[tuple[JobQueue, Work]] = []
         # What a batch sends to its own rank, and receives from it, each with its buffer.
         self._to_self: list[tuple[Tensor, bool, Work]] = []
         self._is_coalescing = False
@@ -51,13 +53,13 @@ class Messages:
                 self._to_self.append(entry := _to_self(tensor, sends))
                 work = entry[2]
             else:
-                lane = self._lane(tensor, peer, tag, sends)
-                work = Work(lane.job())
+                queue = self._queue(tensor, peer, tag, sends)
+                work = Work(queue.job())
                 if sends:
                     work.job.send(tensor, 1)
                 else:
                     work.job.receive(tensor, 0)
-                self._batch.append((lane, work))
+                self._batch.append((queue, work))
                 # These are stored last.
                 later = [each for _, sent, each in self._to_self if not sent]
                 work.job.before_store = [w for w in work.job.before_store if w not in later]
@@ -84,10 +86,10 @@ class Messages:
         self._is_coalescing = False
         self._launch()
 
-    def _lane(self, tensor: Tensor, peer: int, tag: int, sends: bool) -> Lane:
-        way = Way(self._rank, peer, tag) if sends else Way(peer, self._rank, tag)
-        if way in self.lanes:
-            return self.lanes[way]
+    def _queue(self, tensor: Tensor, peer: int, tag: int, sends: bool) -> JobQueue:
+        envelope = Envelope(self._rank, peer, tag) if sends else Envelope(peer, self._rank, tag)
+        if envelope in self.queues:
+            return self.queues[envelope]
         if peer == self._rank:
             raise ArgumentError("a rank can send to itself only in batch_isend_irecv")
         if not 0 <= peer < self._size:
@@ -98,8 +100,8 @@ class Messages:
                 "of a tag arrive in order"
             )
         self._tags.add(tag)
-        self.lanes[way] = self._make_lane(way, tensor)
-        return self.lanes[way]
+        self.queues[envelope] = self._make_queue(envelope, tensor)
+        return self.queues[envelope]
 
     def _works(self) -> list[Work]:
         return [entry[-1] for entry in (*self._batch, *self._to_self)]  # type: ignore[misc]
@@ -108,7 +110,7 @@ class Messages:
         works = self._works()
         batch, to_self, self._batch, self._to_self = self._batch, self._to_self, [], []
         # Those that are still here after an error have not started.
-        unstarted = {work: lane for lane, work in batch}
+        unstarted = {work: queue for queue, work in batch}
         try:
             _copy(to_self)
             _start(unstarted)
@@ -117,36 +119,36 @@ class Messages:
                     work.job.store()
                     work.end()
         except Exception as error:
-            for work, lane in unstarted.items():
-                lane.refuse(work, error)
+            for work, queue in unstarted.items():
+                queue.refuse(work, error)
             for work in works[len(batch) :]:
                 pending.remove(work)
                 work.end(error)
             raise
 
 
-def _start(lanes: dict[Work, Lane]) -> None:
-    """Takes each message out of `lanes` once it has started."""
-    on_gpus: dict[torch.device, list[tuple[Lane, Work]]] = {}
-    is_single = len(lanes) == 1
-    for work, lane in list(lanes.items()):
-        lane.admit(work)
-        if lane.device.type == "cpu" or is_single:
-            lane.post(work)
-            del lanes[work]
+def _start(queues: dict[Work, JobQueue]) -> None:
+    """Takes each message out of `queues` once it has started."""
+    on_gpus: dict[torch.device, list[tuple[JobQueue, Work]]] = {}
+    is_single = len(queues) == 1
+    for work, queue in list(queues.items()):
+        queue.admit(work)
+        if queue.device.type == "cpu" or is_single:
+            queue.post(work)
+            del queues[work]
         else:
-            on_gpus.setdefault(lane.device, []).append((lane, work))
-            lane.prepare()
+            on_gpus.setdefault(queue.device, []).append((queue, work))
+            queue.prepare()
     # A GPU's streams share a few queues, so only one group keeps messages independent.
     for device, works in on_gpus.items():
-        for lane, _ in works:
-            lane.worker.drain()
-            lane.join()
+        for queue, _ in works:
+            queue.worker.drain()
+            queue.join()
         stream = works[0][0].stream
         stream.wait_stream(torch.cuda.current_stream(device))
         enqueue(works, stream, is_aside=True)
         for _, work in works:
-            del lanes[work]
+            del queues[work]
 
 
 def _to_self(tensor: Tensor, sends: bool) -> tuple[Tensor, bool, Work]:

@@ -1,4 +1,4 @@
-"""How far a job has got. It holds none of the job's tensors, so a lane can keep it for long."""
+"""How far a job has got. It holds none of the job's tensors, so a queue can keep it for long."""
 
 import threading
 import time

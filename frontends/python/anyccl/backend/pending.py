@@ -1,6 +1,6 @@
 """The process's asynchronous work that nobody has waited for.
 
-A lane keeps its own calls in order, but not those of other lanes, nor on a GPU the copies around
+A queue keeps its own calls in order, but not those of other queues, nor on a GPU the copies around
 them. So a job looks here for the earlier work that uses the same memory, and follows it.
 """
 
@@ -17,37 +17,37 @@ if TYPE_CHECKING:
     from .staging import Staging
     from .work import Work
 
-# By lane, each in the order of its calls.
+# By queue, each in the order of its calls.
 _works: dict[object, dict["Work", None]] = {}
 _lock = threading.Lock()
 
 
 def add(work: "Work") -> None:
     with _lock:
-        _works.setdefault(work.job.lane, {})[work] = None
+        _works.setdefault(work.job.queue, {})[work] = None
 
 
 def remove(work: "Work") -> None:
     if not _works:
         return
     with _lock:
-        works = _works.get(work.job.lane)
+        works = _works.get(work.job.queue)
         if works is not None:
             works.pop(work, None)
             if not works:
-                del _works[work.job.lane]
+                del _works[work.job.queue]
 
 
-def forget(lane: object) -> None:
+def forget(queue: object) -> None:
     with _lock:
-        _works.pop(lane, None)
+        _works.pop(queue, None)
 
 
 def remove_finished() -> None:
     """Removes what GPUs have finished. A CPU's work removes itself."""
-    for lane in list(_works):
+    for queue in list(_works):
         is_capturing = torch.cuda.is_current_stream_capturing()
-        while (work := _oldest(lane)) is not None and work.is_over(is_capturing):
+        while (work := _oldest(queue)) is not None and work.is_over(is_capturing):
             remove(work)
 
 
@@ -56,8 +56,8 @@ def conflicts(job: "Staging", tensor: Tensor, writes: bool, is_copied: bool) -> 
     if not _works:
         return []
     found, region = [], None
-    for lane, works in list(_works.items()):
-        is_own = lane is job.lane
+    for queue, works in list(_works.items()):
+        is_own = queue is job.queue
         if is_own and job.device.type == "cpu":
             continue
         for work in list(works):
@@ -69,9 +69,9 @@ def conflicts(job: "Staging", tensor: Tensor, writes: bool, is_copied: bool) -> 
     return found
 
 
-def _oldest(lane: object) -> "Work | None":
+def _oldest(queue: object) -> "Work | None":
     with _lock:
-        return next(iter(_works.get(lane, ())), None)
+        return next(iter(_works.get(queue, ())), None)
 
 
 def _start_afresh() -> None:

@@ -20,11 +20,11 @@ from .rendezvous import Rendezvous
 from .work import Reports, Work
 from .worker import Worker
 
-# How many outcomes a lane keeps before it looks for those that it can drop.
+# How many outcomes a queue keeps before it looks for those that it can drop.
 _KEPT = 32
 
 
-class Lane:
+class JobQueue:
     """A communicator that joins when it is first used.
 
     `ranks` are the global ranks of its members, and `health` raises if one of them will never join.
@@ -272,34 +272,34 @@ class Lane:
                 return
 
 
-_on_gpus: "weakref.WeakSet[Lane]" = weakref.WeakSet()
+_on_gpus: "weakref.WeakSet[JobQueue]" = weakref.WeakSet()
 
 
 def fail_followers() -> None:
-    """Fails the lanes whose work may be behind a failed call that holds a GPU's stream.
+    """Fails the queues whose work may be behind a failed call that holds a GPU's stream.
 
     They would wait for ever, or once the stream is released send that call's output to their peers.
     """
-    lanes = [lane for lane in list(_on_gpus) if lane.is_joined and not lane._is_aborted]
-    for held in lanes:
+    queues = [queue for queue in list(_on_gpus) if queue.is_joined and not queue._is_aborted]
+    for held in queues:
         if (failure := held.handle.failure()) is not None and held._is_in_stream():
-            for lane in lanes:
-                if lane.device == held.device and lane._is_in_stream():
-                    lane.fail(failure)
+            for queue in queues:
+                if queue.device == held.device and queue._is_in_stream():
+                    queue.fail(failure)
 
 
 def enqueue(
-    works: Sequence[tuple[Lane, Work]], stream: Any, is_aside: bool, mode: Mode = Mode.ENQUEUE
+    works: Sequence[tuple[JobQueue, Work]], stream: Any, is_aside: bool, mode: Mode = Mode.ENQUEUE
 ) -> bool:
-    """Puts the jobs of one GPU's lanes, which have joined, in `stream` as one group."""
+    """Puts the jobs of one GPU's queues, which have joined, in `stream` as one group."""
     for _, work in works:
         if work.job.before_load:
             with torch.cuda.stream(stream):
                 work.job.load()
-    calls = [(lane.handle, call) for lane, work in works for call in work.job.calls]
+    calls = [(queue.handle, call) for queue, work in works for call in work.job.calls]
     if not _native.run(calls, stream.cuda_stream, mode):
         return False
-    for lane, work in works:
+    for queue, work in works:
         job = work.job
         if is_aside:
             # The allocator must not reuse them before this stream is through with them.
@@ -309,5 +309,5 @@ def enqueue(
         if (job.has_copies or job.before_store) and not job.crosses_devices:
             with torch.cuda.stream(stream):
                 job.store()
-        work.end_in_stream(stream, lane.handle.check)
+        work.end_in_stream(stream, queue.handle.check)
     return True

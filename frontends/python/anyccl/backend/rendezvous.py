@@ -81,7 +81,7 @@ class StoreRendezvous:
             time.sleep(_pause(waited))
 
 
-class RollCall(Job):
+class Handshake(Job):
     """A group's barrier or first collective, until its collectives have a communicator.
 
     Both are one all-reduce among the ranks' CPUs, so ranks that disagree find out at once. That of
@@ -91,10 +91,10 @@ class RollCall(Job):
     _NAME_BYTES = 32
 
     def __init__(
-        self, lane: object, ranks: Sequence[int], rank: int, timeout: float, collective: str | None
+        self, queue: object, ranks: Sequence[int], rank: int, timeout: float, collective: str | None
     ) -> None:
         """`collective` is its name, or None for a barrier."""
-        super().__init__(lane, torch.device("cpu"), rank, len(ranks))
+        super().__init__(queue, torch.device("cpu"), rank, len(ranks))
         self._ranks, self._timeout, self._collective = ranks, timeout, collective
         self.outcome = Outcome()
         # A barrier's caller, a collective's name, and the id. Each word has its writer above its

@@ -23,8 +23,8 @@ class Staging:
     inputs, and a rank can receive into the tensor that it is sending.
     """
 
-    def __init__(self, lane: object, device: torch.device) -> None:
-        self.lane, self.device = lane, device
+    def __init__(self, queue: object, device: torch.device) -> None:
+        self.queue, self.device = queue, device
         # All that the calls and copies touch, which must outlive them.
         self.tensors: list[Tensor] = []
         self.results: list[Tensor] = []
