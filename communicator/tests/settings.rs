@@ -229,7 +229,7 @@ fn a_file_gives_the_same_settings_however_it_is_written() {
             reproducible: true,
             lanes: Some(2),
             chunk_bytes: Some(4 << 20),
-            rules: vec!["a*<->b*=tcp".parse().unwrap()],
+            rules: vec![anyccl_settings::parse_rule("a*<->b*=tcp").unwrap()],
             ..Policy::default()
         };
         assert_eq!(settings.policy(), expected);

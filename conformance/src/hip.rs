@@ -6,6 +6,8 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use crate::program::skip;
+
 const HERE: &str = env!("CARGO_MANIFEST_DIR");
 
 /// A part of what `.ci/install-hip` fetches. Without it a test must skip, and this says why.
@@ -14,38 +16,30 @@ pub fn installed(part: &str) -> Option<PathBuf> {
     if path.exists() {
         return Some(path);
     }
-    let reason = format!("{} is missing: run .ci/install-hip", path.display());
-    assert!(std::env::var_os("CI").is_none(), "{reason}");
-    eprintln!("skipped: {reason}");
+    skip(&format!(
+        "{} is missing: run .ci/install-hip",
+        path.display()
+    ));
     None
 }
 
 /// The environment in which the `hip` plugin loads the stand-in, which is built if need be.
 /// Without it a test must skip, as for [`installed`].
 pub fn stand_in() -> Option<[(&'static str, PathBuf); 2]> {
-    let (headers, sources) = (installed("include-7")?, Path::new(HERE).join("hip"));
+    let headers = installed("include-7")?;
+    let sources = Path::new(HERE).join("hip");
+    let emulator = Path::new(HERE).join("../plugins/kernel/tests/emulated");
     let mut version = DefaultHasher::new();
-    for source in [
-        sources.clone(),
-        Path::new(HERE).join("../plugins/kernel/tests/emulated"),
-    ] {
-        hash_files(&source, &mut version);
-    }
+    hash_files(&sources, &mut version);
+    hash_files(&emulator, &mut version);
     let folder = cache().join(format!("stand-in-{:x}", version.finish()));
     let lock = File::create(cache().join("stand-in.lock")).unwrap();
     lock.lock().unwrap();
     // The script makes this last.
     if !folder.join("lib/libhiprtc.so.7").exists() {
         let mut build = Command::new(sources.join("build"));
-        assert!(
-            build
-                .arg("cpu")
-                .arg(headers)
-                .arg(&folder)
-                .status()
-                .unwrap()
-                .success()
-        );
+        build.arg("cpu").arg(headers).arg(&folder);
+        assert!(build.status().unwrap().success());
     }
     Some([("ROCM_PATH", folder.clone()), ("XDG_CACHE_HOME", folder)])
 }

@@ -29,7 +29,7 @@ pub fn configured_id(settings: &Settings) -> Option<Result<UniqueId>> {
 }
 
 fn configured(settings: &Settings, fixed: Fixed) -> Option<Result<UniqueId>> {
-    let id = host_and_port(settings.meeting_point.as_ref()?)
+    let id = host_and_port(settings.rendezvous.as_ref()?)
         .and_then(|(host, port)| at_host(host, port, fixed, patience(settings)));
     Some(id.map_err(|error| error.within("NCCL_COMM_ID")))
 }

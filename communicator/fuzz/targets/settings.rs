@@ -2,7 +2,6 @@
 
 #![no_main]
 
-use anyccl::planner::Rule;
 use anyccl::{ErrorKind, Settings};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
@@ -22,7 +21,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
 
 fn check(settings: &Settings) {
     for rule in settings.policy().rules {
-        assert_eq!(rule.to_string().parse::<Rule>(), Ok(rule));
+        assert_eq!(anyccl_settings::parse_rule(&rule.to_string()), Ok(rule));
     }
     let mut report = settings.report().into_iter();
     let secret = report.find(|each| each.name == "ANYCCL_SECRET").unwrap();

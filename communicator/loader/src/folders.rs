@@ -10,9 +10,7 @@ use procfs_core::process::{MMapPath, MemoryMaps};
 /// `anyccl` beside the library that holds this code, and `lib/anyccl` of its prefix. A program has
 /// a prefix only if it is in `bin`: one in `/tmp/x` must not load from `/tmp/lib`.
 pub fn installed() -> Vec<PathBuf> {
-    let Some((file, is_program)) = own_file() else {
-        return Vec::new();
-    };
+    let (file, is_program) = own_file().unwrap_or_default();
     let Some(folder) = file.parent() else {
         return Vec::new();
     };
@@ -56,11 +54,8 @@ fn mapped_at(start: u64) -> Option<PathBuf> {
     // The parser refuses the whole list if any file's name is not UTF-8.
     let maps = std::fs::read("/proc/self/maps").ok()?;
     let maps = MemoryMaps::from_buf_read(String::from_utf8_lossy(&maps).as_bytes()).ok()?;
-    match maps
-        .into_iter()
-        .find(|map| map.address.0 == start)?
-        .pathname
-    {
+    let map = maps.into_iter().find(|map| map.address.0 == start)?;
+    match map.pathname {
         MMapPath::Path(path) => Some(path),
         _ => None,
     }

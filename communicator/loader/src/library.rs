@@ -41,12 +41,9 @@ pub fn check(path: &Path, entry: &str) -> Result<(), String> {
     }
     let table = library.dynamic_symbol_table().ok().flatten();
     let (symbols, names) = table.ok_or(DAMAGED)?;
-    let mut defined = symbols.iter().filter(|symbol| !symbol.is_undefined());
-    match defined.any(|symbol| {
-        names
-            .get(symbol.st_name as usize)
-            .is_ok_and(|name| name == entry)
-    }) {
+    let defined = symbols.iter().filter(|symbol| !symbol.is_undefined());
+    let mut defined = defined.flat_map(|symbol| names.get(symbol.st_name as usize));
+    match defined.any(|name| name == entry) {
         true => Ok(()),
         false => Err(format!("it does not export {entry}")),
     }

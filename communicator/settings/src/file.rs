@@ -3,11 +3,9 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use anyccl_planner::Rule;
-
 use crate::json::{FileError, Node, Result};
+use crate::rule::new_rule;
 use crate::setting::{Given, Kind, Setting};
-use crate::syntax::list;
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct File {
@@ -108,6 +106,6 @@ fn rule(node: Node) -> Result<String> {
         _ => return Err(node.error("a rule needs either \"between\" or \"within\"")),
     };
     let transports = as_text(node.require("transports")?, Kind::Names)?;
-    let rule = Rule::new(hosts, others, &Vec::from_iter(list(&transports, ',')));
+    let rule = new_rule(hosts, others, &transports);
     Ok(rule.map_err(|error| node.error(error))?.to_string())
 }

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use anyccl_host::{Error, Result};
 use anyccl_planner::Rank;
+use libc::{SO_PEERCRED, SOL_SOCKET, getsockopt};
 
 use crate::address::split_address;
-use anyccl_host::{Error, Result};
 
 /// This process's place in a job that a launcher started.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -157,7 +158,13 @@ impl Environment {
 
     fn launch(&self) -> Result<Option<Launch>> {
         let Some(launcher) = self.present().next() else {
-            return self.refuse_a_rank_without_a_size().map(|()| None);
+            for Launcher { rank, size, .. } in &LAUNCHERS {
+                if self.number(&[rank])?.is_some() {
+                    let problem = format!("{rank} is set, but {size} is not set");
+                    return Err(Error::argument(problem));
+                }
+            }
+            return Ok(None);
         };
         let rank = self.number(&[launcher.rank])?.unwrap_or_default();
         let size = self.number(&[launcher.size])?.unwrap_or_default();
@@ -181,16 +188,6 @@ impl Environment {
             port: self.port(size, port.flatten())?,
             is_on_one_host,
         }))
-    }
-
-    fn refuse_a_rank_without_a_size(&self) -> Result<()> {
-        for Launcher { rank, size, .. } in &LAUNCHERS {
-            if self.number(&[rank])?.is_some() {
-                let problem = format!("{rank} is set, but {size} is not set");
-                return Err(Error::argument(problem));
-            }
-        }
-        Ok(())
     }
 
     fn present(&self) -> impl Iterator<Item = &'static Launcher> {
@@ -229,15 +226,7 @@ impl Environment {
         let mut length = size_of::<libc::ucred>() as _;
         // SAFETY: `value` points to `length` writable bytes. A descriptor that is closed or is no
         // socket only makes the call fail.
-        unsafe {
-            libc::getsockopt(
-                descriptor,
-                libc::SOL_SOCKET,
-                libc::SO_PEERCRED,
-                value,
-                &mut length,
-            )
-        };
+        unsafe { getsockopt(descriptor, SOL_SOCKET, SO_PEERCRED, value, &mut length) };
         let is_another = peer.pid > 0 && peer.pid as u32 != std::process::id();
         is_another.then(|| format!("hydra {}", peer.pid))
     }

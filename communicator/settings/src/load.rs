@@ -84,7 +84,7 @@ impl Settings {
         Self {
             timeout: Some(timeout),
             timeout_origin: "the probe's timeout".into(),
-            meeting_point: None,
+            rendezvous: None,
             trace_file: None,
             vendor: crate::table::VendorMode::Off,
             ..self.clone()
@@ -131,11 +131,8 @@ impl Settings {
 
     /// That timeout and its origin, for errors.
     pub fn start_up_limit(&self) -> String {
-        format!(
-            "{} allows {:?}",
-            self.timeout_origin,
-            self.start_up_timeout()
-        )
+        let timeout = self.start_up_timeout();
+        format!("{} allows {timeout:?}", self.timeout_origin)
     }
 
     /// Checks the list of algorithms. An error names its origin.
@@ -163,10 +160,8 @@ impl Settings {
             let both = self.stopped_timeout.zip(self.silence_timeout);
             self.stopped_timeout = both.map(|(stopped, silence)| stopped.max(silence));
         }
-        let none = self
-            .secret
-            .take_if(|secret| secret.0.eq_ignore_ascii_case("none"));
-        self.wants_no_secret = none.is_some();
+        let is_none = |secret: &mut Hidden| secret.0.eq_ignore_ascii_case("none");
+        self.wants_no_secret = self.secret.take_if(is_none).is_some();
         // NCCL's programs expect a mistake in this variable to fail start-up, and no earlier call.
         match sources.get(&table::ALGO) {
             Some(given) if given.file.is_some() => self.check_algorithms(),

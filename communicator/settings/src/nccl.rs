@@ -16,7 +16,8 @@ pub(crate) struct Reading {
 /// Reads the text of `NCCL_` and `name`. `None` if it means the same to us as it stands.
 pub(crate) fn read(name: &str, text: &str) -> Option<Reading> {
     let number = integer(text, 0);
-    let is_number = starts_as_integer(text);
+    let digits = text.strip_prefix(['+', '-']).unwrap_or(text);
+    let is_number = digits.starts_with(|c: char| c.is_ascii_digit());
     let switch = |on: bool| {
         let is_meant = is_number && (on || number == Some(0));
         let is_off = ["false", "off", "no"].contains(&&*text.to_lowercase());
@@ -75,10 +76,8 @@ fn unquoted(value: &str, may_have_comment: bool) -> &str {
         let has_comment = rest.trim_start().starts_with('#');
         has_comment.then_some(first).or(inner.strip_suffix(quote))
     };
-    let comment = [" #", "\t#"]
-        .into_iter()
-        .filter_map(|m| value.find(m))
-        .min();
+    let comments = [" #", "\t#"].map(|mark| value.find(mark));
+    let comment = comments.into_iter().flatten().min();
     let end = comment.filter(|_| may_have_comment).unwrap_or(value.len());
     quoted('"').or(quoted('\'')).unwrap_or(&value[..end])
 }
@@ -89,11 +88,6 @@ pub(crate) fn integer(text: &str, base: i32) -> Option<i64> {
     // SAFETY: a `CString` is terminated, and `strtoll` takes null for the pointer to the end.
     let number = unsafe { libc::strtoll(text.as_ptr(), std::ptr::null_mut(), base) };
     (number != i64::MAX && number != i64::MIN).then_some(number)
-}
-
-fn starts_as_integer(text: &str) -> bool {
-    let digits = text.strip_prefix(['+', '-']).unwrap_or(text);
-    digits.starts_with(|c: char| c.is_ascii_digit())
 }
 
 /// The farthest of our levels that is within one of NCCL's, which has more.

@@ -34,10 +34,9 @@ impl Settings {
         let declared = plugin.options.as_deref().unwrap_or_default();
         let mut options = BTreeMap::new();
         for option in declared {
-            options.extend(
-                self.variable_of(option)
-                    .map(|found| (option.name.clone(), found)),
-            );
+            if let Some(found) = self.variable_of(option) {
+                options.insert(option.name.clone(), found);
+            }
         }
         for (name, given) in self.sources.options(&plugin.name) {
             match declared.iter().find(|option| alike(&option.name, &name)) {

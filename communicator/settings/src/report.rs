@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyccl_host::Declaration;
+use serde::Serialize;
 
 use crate::setting::Given;
 use crate::sources::variable_prefix;
@@ -11,7 +12,7 @@ use crate::syntax::Hidden;
 use crate::table::{self, Settings};
 
 /// One setting, for people.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct SettingReport {
     /// Its variable.
     pub name: String,
@@ -26,7 +27,7 @@ pub struct SettingReport {
 }
 
 /// One option that the user gave a plugin, for people.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct OptionReport {
     /// Its name.
     pub name: String,
@@ -52,6 +53,12 @@ impl Settings {
             }
         });
         report.collect()
+    }
+
+    /// The value of one setting, as [`report`](Self::report) shows it.
+    pub fn value_of(&self, variable: &str) -> String {
+        let found = self.report().into_iter().find(|each| each.name == variable);
+        found.map(|each| each.value).unwrap_or_default()
     }
 
     /// The options that the user gave a plugin. Given only its name, it knows of no declarations.
@@ -108,7 +115,7 @@ impl Settings {
             }
         }
         if let Some(given) = self.sources.get(&table::RULES) {
-            let named = self.rules.iter().flat_map(|rule| rule.transports());
+            let named = self.rules.iter().flat_map(|rule| &rule.transports);
             let named = BTreeSet::from_iter(named.filter(|name| !plugins.contains(&name.as_str())));
             warnings.extend(named.into_iter().map(|name| unknown(name, &given.origin)));
         }

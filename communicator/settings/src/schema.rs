@@ -30,10 +30,8 @@ impl Settings {
             };
             let options = options.iter().map(|option| {
                 let kind = Kind::of_option(option.kind);
-                (
-                    option.name.clone(),
-                    schema(kind, json!(option.choices), &option.description),
-                )
+                let value = schema(kind, json!(option.choices), &option.description);
+                (option.name.clone(), value)
             });
             plugins[&plugin.name] = json!({
                 "type": "object",

@@ -114,14 +114,10 @@ impl Sources {
 
     fn read_conf(&mut self, path: &Path) -> Result<()> {
         let shown = path.display();
+        let is_unfit = |kind| matches!(kind, ErrorKind::FileTooLarge | ErrorKind::InvalidInput);
         let bytes = match read_at_most(path, LARGEST_CONF_MIB) {
             Ok(bytes) => bytes,
-            Err(error)
-                if matches!(
-                    error.kind(),
-                    ErrorKind::FileTooLarge | ErrorKind::InvalidInput
-                ) && path != Path::new("/dev/null") =>
-            {
+            Err(error) if is_unfit(error.kind()) && path != Path::new("/dev/null") => {
                 return Err(Error::argument(format_args!("cannot use {shown}: {error}")));
             }
             // As in NCCL, a file that is not there is no error.

@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyccl_host::{Error, Result};
 use anyccl_planner::{Policy, Rule};
 
+use crate::rule::parse_rule;
 use crate::setting::Kind;
 
 /// One way to write a value of type `T`.
@@ -84,7 +85,7 @@ pub(crate) const CHUNK_SIZE: Syntax<u64> = syntax(Kind::Bytes, |text| {
     })
 });
 pub(crate) const RULE_LIST: Syntax<Vec<Rule>> = syntax(Kind::Rules, |text| {
-    let rules = list(text, ';').map(|rule| rule.parse().map_err(Error::argument));
+    let rules = list(text, ';').map(parse_rule);
     in_policy(rules.collect::<Result<Vec<_>>>()?, |policy, rules| {
         policy.rules = rules.clone()
     })
@@ -101,11 +102,8 @@ pub(crate) fn in_policy<T>(value: T, set: fn(&mut Policy, &T)) -> Result<T> {
 pub fn parse_bytes(text: &str) -> Result<u64> {
     let size = with_leading_zero(text.trim());
     // Without a unit, "1.500" is no number of bytes, and may be meant as fifteen hundred.
-    let is_fraction = size.contains('.')
-        && size
-            .trim_end_matches(['b', 'B', ' '])
-            .parse::<f64>()
-            .is_ok();
+    let number = size.trim_end_matches(['b', 'B', ' ']);
+    let is_fraction = number.contains('.') && number.parse::<f64>().is_ok();
     match parse_size::Config::new().with_binary().parse_size(&size) {
         Ok(bytes) if !is_fraction => Ok(bytes),
         _ => Err(Error::argument(format_args!(

@@ -116,7 +116,7 @@ settings! {
     PORT_RANGE => port_range: Option<RangeInclusive<u16>> = PORTS;
     /// `HOST:PORT` of the rendezvous, where rank 0 listens, so that no unique id need be passed
     /// around
-    COMM_ID or NCCL => meeting_point: Option<String> = TEXT;
+    COMM_ID or NCCL => rendezvous: Option<String> = TEXT;
     /// The one transport between hosts: a plugin's name, or NCCL's `Socket` or `IB`
     NET or NCCL => net: Option<String> = TEXT;
     /// `1` keeps data between the GPUs of a host out of each other's memory

@@ -25,10 +25,8 @@ pub(crate) fn read_at_most(path: &Path, mib: usize) -> Result<Vec<u8>> {
     }
     // Without the flag, `open` would wait if a pipe has taken the file's place since the check.
     let mut options = OpenOptions::new();
-    let file = options
-        .read(true)
-        .custom_flags(libc::O_NONBLOCK)
-        .open(path)?;
+    options.read(true).custom_flags(libc::O_NONBLOCK);
+    let file = options.open(path)?;
     let mut bytes = Vec::new();
     file.take((mib << 20) as u64 + 1).read_to_end(&mut bytes)?;
     if bytes.len() > mib << 20 {

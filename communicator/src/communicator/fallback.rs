@@ -128,7 +128,7 @@ fn fallback(
     let peer = elsewhere(topology, rank).find(|&peer| {
         let rule = topology.rule_between(rank, peer);
         is_last_resort(runtime, topology.route(rank, peer).transport)
-            && !rule.is_some_and(|rule| prefers_tcp(runtime, rule.transports()))
+            && !rule.is_some_and(|rule| prefers_tcp(runtime, &rule.transports))
             && !all[peer.index()].asks_for_tcp
     })?;
     let other = &all[peer.index()];

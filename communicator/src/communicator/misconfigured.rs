@@ -13,7 +13,7 @@ impl Misconfigured {
     /// Whether `rank` takes a worse transport towards `peer` for lack of this one.
     fn is_missed(&self, topology: &Topology, rank: Rank, peer: Rank) -> bool {
         let rule = topology.rule_between(rank, peer);
-        let order = rule.map_or(&self.order[..], |rule| rule.transports());
+        let order = rule.map_or(&self.order[..], |rule| &rule.transports);
         let mut worse = order.iter().skip_while(|name| **name != self.transport);
         worse.any(|name| name == topology.route(rank, peer).transport)
     }

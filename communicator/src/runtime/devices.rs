@@ -69,20 +69,18 @@ impl Runtime {
     fn default_plugin(&self) -> Result<Plugin> {
         let plugins = || self.0.catalogue.loaded().filter(|p| p.device().is_some());
         let is_host = |plugin: &Plugin| {
-            let properties = plugin
-                .open_device(0, &self.options(plugin))
-                .and_then(|c| c.properties());
+            let context = plugin.open_device(0, &self.options(plugin));
+            let properties = context.and_then(|context| context.properties());
             properties.is_ok_and(|properties| properties.flags & DEVICE_IS_HOST != 0)
         };
         let undeclared = || plugins().filter(|plugin| plugin.declaration().options.is_none());
         let declared = plugins().find(|plugin| plugin.has_role(ROLE_DEFAULT_DEVICE));
-        declared
-            .or_else(|| undeclared().find(is_host))
-            .ok_or_else(|| {
-                Error::argument(format_args!(
-                    "this program uses no GPU runtime, and no plugin for the CPU can be loaded: {}",
-                    self.0.catalogue.describe()
-                ))
-            })
+        let found = declared.or_else(|| undeclared().find(is_host));
+        found.ok_or_else(|| {
+            Error::argument(format_args!(
+                "this program uses no GPU runtime, and no plugin for the CPU can be loaded: {}",
+                self.0.catalogue.describe()
+            ))
+        })
     }
 }

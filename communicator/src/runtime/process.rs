@@ -1,12 +1,13 @@
 //! What the first runtime does to its process.
 
+use anyccl_host::Plugin;
 use anyccl_loader::Catalogue;
 use anyccl_process::PerProcess;
 use rustix::process::{Resource, getrlimit, setrlimit};
 use tracing::Level;
 
 use super::logging;
-use crate::{SettingReport, Settings};
+use crate::Settings;
 
 pub(super) fn prepare(settings: &Settings, catalogue: &Catalogue) {
     static IS_PREPARED: PerProcess<bool> = PerProcess::new();
@@ -35,24 +36,14 @@ pub(super) fn warnings(settings: &Settings, catalogue: &Catalogue) -> Vec<String
 }
 
 fn log_settings(settings: &Settings, catalogue: &Catalogue) {
-    for setting in settings.report().iter().filter(|s| s.origin != "default") {
-        let SettingReport {
-            name,
-            value,
-            origin,
-            ..
-        } = setting;
-        tracing::info!(target: "ENV", "{name} is {value}, from {origin}");
+    for each in settings.report().iter().filter(|s| s.origin != "default") {
+        tracing::info!(target: "ENV", "{} is {}, from {}", each.name, each.value, each.origin);
     }
     for (name, winner) in settings.overridden() {
         tracing::info!(target: "ENV", "{name} is set, but is overridden by {winner}");
     }
-    let options = || {
-        catalogue
-            .loaded()
-            .flat_map(|plugin| plugin.declaration().options)
-            .flatten()
-    };
+    let declared = |plugin: Plugin| plugin.declaration().options;
+    let options = || catalogue.loaded().filter_map(declared).flatten();
     for name in settings.without_effect(&[]) {
         if name.starts_with("NCCL_") && options().all(|option| option.variable != name) {
             tracing::info!(target: "ENV", "{name} is set, but has no effect on anyccl");

@@ -77,13 +77,8 @@ impl Runtime {
                 Ok(net) => nets.push(net),
                 Err(error) if plugin.net().is_none() => return Err(error),
                 Err(error) if error.kind() == ErrorKind::InvalidArgument => {
-                    let usual = || {
-                        [
-                            vec![plugin.name.clone()],
-                            self.plugins_with(ROLE_LAST_RESORT),
-                        ]
-                        .concat()
-                    };
+                    let last_resort = || self.plugins_with(ROLE_LAST_RESORT);
+                    let usual = || [vec![plugin.name.clone()], last_resort()].concat();
                     misconfigured.push(Misconfigured {
                         order: settings.transports.clone().unwrap_or_else(usual),
                         transport: plugin.name,
@@ -130,11 +125,7 @@ impl Runtime {
 
     /// The names of the plugins that declare a role.
     pub(crate) fn plugins_with(&self, role: u32) -> Vec<String> {
-        let plugins = self
-            .0
-            .catalogue
-            .loaded()
-            .filter(|plugin| plugin.has_role(role));
+        let plugins = self.0.catalogue.loaded().filter(|p| p.has_role(role));
         plugins.map(|plugin| plugin.name).collect()
     }
 

@@ -7,20 +7,11 @@ const MOST_HOSTS_DRAWN: usize = 8;
 
 /// A drawing in Graphviz's language: each host with its ranks and ports, and the networks.
 pub fn graphviz(topology: &Topology) -> String {
-    let mut hosts = BTreeMap::<usize, Vec<Rank>>::new();
-    for rank in topology.ranks() {
-        hosts
-            .entry(topology.placement(rank).host)
-            .or_default()
-            .push(rank);
-    }
+    let hosts = topology.hosts();
     let mut kinds = BTreeMap::new();
-    for (&host, ranks) in &hosts {
+    for (host, ranks) in hosts.iter().enumerate() {
         let apart = (hosts.len() <= MOST_HOSTS_DRAWN).then_some(host);
-        let appearance: Vec<String> = ranks
-            .iter()
-            .map(|&rank| appearance(topology, rank))
-            .collect();
+        let appearance = Vec::from_iter(ranks.iter().map(|&rank| appearance(topology, rank)));
         kinds.entry((apart, appearance)).or_insert((host, 0)).1 += 1;
     }
     let drawn: BTreeMap<usize, u32> = kinds.into_values().collect();
@@ -28,18 +19,16 @@ pub fn graphviz(topology: &Topology) -> String {
     let mut lines = vec!["graph topology {".to_string(), "  node [shape=box];".into()];
     let mut outside = BTreeSet::new();
     for (host, count) in drawn {
-        let ranks = &hosts[&host];
+        let ranks = &hosts[host];
         let mut label = topology.member(ranks[0]).host.clone();
         if count > 1 {
             label += &format!(" and {} more like it", count - 1);
         }
         lines.push(format!("  subgraph cluster_{host} {{"));
         lines.push(format!("    label={};", quoted(&label)));
-        lines.extend(
-            draw_host(topology, ranks, &mut outside)
-                .iter()
-                .map(|line| format!("    {line};")),
-        );
+        for statement in draw_host(topology, ranks, &mut outside) {
+            lines.push(format!("    {statement};"));
+        }
         lines.push("  }".into());
     }
     lines.extend(outside.iter().map(|line| format!("  {line};")));
@@ -69,17 +58,10 @@ fn draw_host(topology: &Topology, ranks: &[Rank], outside: &mut BTreeSet<String>
             ));
             edges.push(format!("rank{} -- fabric{fabric}", rank.0));
         }
-        for ((port, number), network) in member
-            .ports
-            .iter()
-            .zip(&placement.ports)
-            .zip(&placement.networks)
-        {
-            let label = format!("{} {}{}", port.transport, port.name, speed(port));
-            nodes.insert(format!(
-                "port{number} [shape=ellipse, label={}]",
-                quoted(&label)
-            ));
+        let numbers = placement.ports.iter().zip(&placement.networks);
+        for (port, (number, network)) in member.ports.iter().zip(numbers) {
+            let label = quoted(&format!("{} {}{}", port.transport, port.name, speed(port)));
+            nodes.insert(format!("port{number} [shape=ellipse, label={label}]"));
             edges.push(format!("rank{} -- port{number}", rank.0));
             if !port.local {
                 let label = quoted(format!("{} {}", port.transport, port.domain).trim_end());

@@ -3,7 +3,8 @@
 
 use std::collections::HashSet;
 
-use anyccl_planner::{DeviceModel, Member, PortModel, is_plugin_name};
+use anyccl_planner::{DeviceModel, Member, PortModel};
+use anyccl_settings::is_plugin_name;
 use anyccl_settings::json::{self, Node, Result};
 
 const MOST_RANKS: u64 = 1 << 16;

@@ -30,6 +30,11 @@ pub fn encode(data_type: DataType, value: f64) -> u64 {
     }
 }
 
+/// The bits in the fraction of a float type, and `None` for an integer type.
+pub fn fraction_bits(data_type: DataType) -> Option<u32> {
+    Format::of(data_type).map(|format| format.fraction_bits)
+}
+
 /// The type that an operand with these `OPERAND_*` flags holds.
 pub fn operand_type(data_type: DataType, flags: u32) -> DataType {
     if flags & OPERAND_WIDE == 0 {
@@ -76,16 +81,8 @@ pub fn reduce_to_all(
     });
     let weights = sources.iter().map(|&(_, flags)| flags / OPERAND_WEIGHT);
     let result = if weights.clone().any(|weight| weight != 0) {
-        let mut flags = sources
-            .iter()
-            .map(|(_, flags)| flags)
-            .chain(destination_flags);
-        let is_wide = flags.any(|flags| flags & OPERAND_WIDE != 0);
-        let rounded = if is_wide {
-            accumulator
-        } else {
-            arithmetic.data_type
-        };
+        let flags = sources.iter().map(|(_, flags)| flags);
+        let rounded = held(flags.chain(destination_flags).fold(0, |all, one| all | one));
         average::weighted(rounded, &Vec::from_iter(leaves.zip(weights)), divisor)
     } else {
         let join = |a, b| combine(accumulator, arithmetic.operator, a, b);
@@ -142,10 +139,8 @@ fn divide(accumulator: DataType, bits: u64, divisor: u32) -> u64 {
         return bits;
     }
     let Some(format) = Format::of(accumulator) else {
-        return wrap(
-            accumulator,
-            integer(accumulator, bits) / i128::from(divisor),
-        );
+        let quotient = integer(accumulator, bits) / i128::from(divisor);
+        return wrap(accumulator, quotient);
     };
     let divisor = format.decode(format.encode(f64::from(divisor)));
     format.encode(format.decode(bits) / divisor)

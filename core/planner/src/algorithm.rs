@@ -23,7 +23,13 @@ pub(crate) trait Algorithm {
         false
     }
 
-    fn order(&self, cluster: &Cluster) -> Order;
+    /// Two ranks have only one way to combine their inputs, which is the fixed tree.
+    fn order(&self, cluster: &Cluster) -> Order {
+        match cluster.size() {
+            2 => Order::FixedTree,
+            _ => Order::Any,
+        }
+    }
 
     /// How many channels it takes until the load on the ranks repeats.
     fn period(&self, _: &Cluster) -> u32 {
@@ -62,6 +68,18 @@ pub(crate) struct Path {
     pub volume: f64,
     /// How many windows of one channel can be on the way at once.
     pub in_flight: u32,
+}
+
+impl Path {
+    /// A chain in which every hop carries a whole window, and may leave its island.
+    pub fn chain(hops: u32, in_flight: u32) -> Self {
+        Self {
+            hops,
+            crossings: hops,
+            volume: hops.into(),
+            in_flight,
+        }
+    }
 }
 
 /// How many of `size` ranks are in the subtree of the fixed tree that has `rank`, at `level`.

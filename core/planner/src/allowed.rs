@@ -131,21 +131,19 @@ impl Allowed {
 impl List {
     fn parse(text: &str) -> Result<Self, String> {
         let excluded = text.trim().strip_prefix('^');
-        let bit = |name: &str| algorithm_names().iter().position(|known| same(known, name));
+        let names = algorithm_names();
+        let bit = |name: &str| Some(1 << names.iter().position(|known| same(known, name))?);
         let mut named = 0;
         for name in items(excluded.unwrap_or(text), ',') {
-            if let Some(index) = bit(name) {
-                named |= 1 << index;
+            if let Some(bit) = bit(name) {
+                named |= bit;
             } else if let Some((_, nearest)) = ALIASES.iter().find(|(known, _)| same(known, name)) {
                 // Sites exclude these to avoid hardware that no algorithm here uses.
                 if excluded.is_none() {
-                    named = nearest
-                        .iter()
-                        .filter_map(|name| bit(name))
-                        .fold(named, |set, index| set | 1 << index);
+                    named |= nearest.iter().filter_map(|name| bit(name)).sum::<u32>();
                 }
             } else {
-                let known = algorithm_names().join(", ");
+                let known = names.join(", ");
                 return Err(format!(
                     "there is no algorithm \"{name}\"; use some of {known}"
                 ));

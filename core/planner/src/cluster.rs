@@ -5,7 +5,7 @@ use std::hash::Hash;
 
 use crate::islands::Islands;
 use crate::rules::Matches;
-use crate::{Member, Policy, Rank};
+use crate::{DeviceModel, Member, Policy, Rank};
 
 /// The ranks of a communicator, what joins them, and the settings that shape its plans.
 ///
@@ -88,6 +88,14 @@ impl Cluster {
         self.placement(rank).executor
     }
 
+    /// The ranks of each host, by its number.
+    pub fn hosts(&self) -> Vec<Vec<Rank>> {
+        let host = |&rank: &Rank| self.placement(rank).host;
+        let mut ranks = Vec::from_iter(self.ranks());
+        ranks.sort_by_key(host);
+        Vec::from_iter(ranks.chunk_by(|a, b| host(a) == host(b)).map(Vec::from))
+    }
+
     /// The host, device and ports of `rank`, as numbers.
     pub fn placement(&self, rank: Rank) -> &Placement {
         &self.placements[rank.index()]
@@ -105,10 +113,8 @@ fn placements(members: &[Member], policy: &Policy) -> Vec<Placement> {
     let mut placements = Vec::with_capacity(members.len());
     for member in members {
         let host = number(&mut hosts, &member.host);
-        let device = number(
-            &mut devices,
-            (host, &member.device.plugin, &member.device.id),
-        );
+        let DeviceModel { plugin, id, .. } = &member.device;
+        let device = number(&mut devices, (host, plugin, id));
         on_device[device] += 1;
         *in_process.entry((device, member.process)).or_insert(0) += 1;
         let own = member.ports.iter();
@@ -133,11 +139,9 @@ fn placements(members: &[Member], policy: &Policy) -> Vec<Placement> {
         let threads = in_process[&(placement.device, member.process)];
         placement.takes_turns = member.device.time_sliced && on_device[placement.device] > threads;
         // Streams of one process can share a hardware queue, where one's wait holds up the other.
-        let fused = member.device.fused && (!placement.takes_turns || threads > 1);
-        placement.executor = if fused {
-            Executor::Fused
-        } else {
-            Executor::Basic
+        placement.executor = match member.device.fused && (!placement.takes_turns || threads > 1) {
+            true => Executor::Fused,
+            false => Executor::Basic,
         };
     }
     placements

@@ -8,10 +8,7 @@ pub enum Error {
     #[error("a communicator needs at least one rank")]
     NoRanks,
     /// Two ranks cannot reach each other.
-    #[error(
-        "{first} ({first_offers}) and {second} ({second_offers}) have no transport in common; \
-         allow one that reaches both in the TRANSPORTS setting"
-    )]
+    #[error("{first} ({first_offers}) and {second} ({second_offers}) {}", unreachable(.rule))]
     NoTransport {
         /// The lower rank.
         first: Rank,
@@ -21,24 +18,8 @@ pub enum Error {
         second: Rank,
         /// Its host and ports.
         second_offers: String,
-    },
-    /// Two ranks have none of the transports that their rule allows.
-    #[error(
-        "{first} ({first_offers}) and {second} ({second_offers}) must follow the rule {rule}, but \
-         none of its transports joins them; add one that both have to the rule, or see why it is \
-         missing with `anyccl info` on each host"
-    )]
-    RuleNotMet {
-        /// The rule, as text.
-        rule: Box<str>,
-        /// The lower rank.
-        first: Rank,
-        /// Its host and ports.
-        first_offers: String,
-        /// The higher rank.
-        second: Rank,
-        /// Its host and ports.
-        second_offers: String,
+        /// The rule that the two must follow, as text.
+        rule: Option<Box<str>>,
     },
     /// A field of the policy cannot be used.
     #[error("{0}")]
@@ -56,6 +37,19 @@ pub enum Error {
         /// What rules out each algorithm.
         reasons: String,
     },
+}
+
+fn unreachable(rule: &Option<Box<str>>) -> String {
+    match rule {
+        None => {
+            "have no transport in common; allow one that reaches both in the TRANSPORTS setting"
+                .into()
+        }
+        Some(rule) => format!(
+            "must follow the rule {rule}, but none of its transports joins them; add one that both \
+             have to the rule, or see why it is missing with `anyccl info` on each host"
+        ),
+    }
 }
 
 impl From<Error> for anyccl_host::Error {

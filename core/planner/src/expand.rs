@@ -4,7 +4,7 @@ use crate::algorithm::{Algorithm, Order};
 use crate::algorithms::{ALGORITHMS, Local};
 use crate::instance::Instance;
 use crate::window::{ROLES, Span, Window};
-use crate::{Cluster, Lane, Loop, Plan, Rank, Reducer, Shape, Track};
+use crate::{Cluster, Lane, Loop, Plan, Rank, Reducer, Shape, Step, Track};
 
 /// How a call is cut up, and how long it is then expected to take.
 #[derive(Clone, Copy, Debug)]
@@ -19,8 +19,19 @@ pub(crate) struct Tuning {
 /// Windows of one size that lie one after another.
 pub(crate) struct Run {
     pub first: Span,
-    pub first_round: u64,
-    pub rounds: u64,
+    first_round: u64,
+    rounds: u64,
+}
+
+impl Run {
+    /// The loop that takes the steps of the first window through all of them.
+    pub fn repeat(&self, steps: Vec<Step>) -> Loop {
+        Loop {
+            first_round: self.first_round,
+            rounds: self.rounds,
+            steps,
+        }
+    }
 }
 
 impl<'a> Instance<'a> {
@@ -30,19 +41,16 @@ impl<'a> Instance<'a> {
         let premultiplied = reducer == Some(Reducer::PreMulSum);
         let at_once = cluster.size() == 1 || ALGORITHMS[index].order(cluster) == Order::AtOnce;
         // A rank must not use its own scaled input more exactly than the others get it.
-        let wide = narrow
-            && if at_once {
-                premultiplied
-            } else {
-                cluster.policy().reproducible
-            };
+        let wide = match at_once {
+            true => narrow && premultiplied,
+            false => narrow && cluster.policy().reproducible,
+        };
         Self {
             cluster,
             shape,
             index,
             wide,
             scaled: premultiplied,
-            divides: reducer == Some(Reducer::Average),
             stage_limit: u32::MAX,
         }
     }
@@ -69,6 +77,7 @@ impl<'a> Instance<'a> {
     pub fn plan(&self, tuning: Tuning, rank: Rank) -> Plan {
         let mut lanes = Vec::new();
         for channel in 0..tuning.channels {
+            let share = Span::whole(&self.shape).part(channel.into(), tuning.channels.into());
             let mut own: [Lane; ROLES] = std::array::from_fn(|role| Lane {
                 track: Track {
                     role: (self.index * ROLES + role) as u8,
@@ -78,19 +87,13 @@ impl<'a> Instance<'a> {
                 scratch_bytes: 0,
                 loops: Vec::new(),
             });
-            let share = Span::whole(&self.shape).part(channel.into(), tuning.channels.into());
             for run in cut_into_windows(share, self.window(tuning.chunk)) {
                 let described = self.describe(rank, channel, run.first).lanes;
-                for (lane, lane_steps) in own.iter_mut().zip(described) {
-                    if lane_steps.steps.is_empty() {
-                        continue;
+                for (lane, described) in own.iter_mut().zip(described) {
+                    if !described.steps.is_empty() {
+                        lane.scratch_bytes = lane.scratch_bytes.max(described.scratch_bytes);
+                        lane.loops.push(run.repeat(described.steps));
                     }
-                    lane.scratch_bytes = lane.scratch_bytes.max(lane_steps.scratch_bytes);
-                    lane.loops.push(Loop {
-                        first_round: run.first_round,
-                        rounds: run.rounds,
-                        steps: lane_steps.steps,
-                    });
                 }
             }
             lanes.extend(own.into_iter().filter(|lane| !lane.loops.is_empty()));

@@ -44,20 +44,13 @@ fn leaders(cluster: &Cluster, members: &[Rank], outsider: Option<Rank>) -> Vec<R
     let Some(outsider) = outsider else {
         return members.to_vec();
     };
-    let outgoing_port = |rank| cluster.ports_between(rank, outsider).0;
-    let speed = |rank| {
-        let member = cluster.member(rank);
-        member.ports[outgoing_port(rank)]
-            .speed
-            .min(member.device.host_speed)
-    };
+    let port = |rank| cluster.port_to(rank, outsider);
+    let speed = |rank| u64::min(port(rank).0.speed, cluster.member(rank).device.host_speed);
     let best = members.iter().map(|&rank| speed(rank)).max().unwrap_or(0);
     let mut users = HashMap::new();
     let mut leaders = Vec::new();
     for &rank in members.iter().filter(|&&rank| speed(rank) >= best / 2) {
-        let earlier = users
-            .entry(cluster.placement(rank).ports[outgoing_port(rank)])
-            .or_insert(0);
+        let earlier = users.entry(port(rank).1).or_insert(0);
         leaders.push((*earlier, rank));
         *earlier += 1;
     }

@@ -1,3 +1,4 @@
+use crate::plan::element_bytes;
 use crate::{Cluster, Shape};
 
 /// Buffers are cut only at multiples of this many bytes, which keeps chunks as aligned as the
@@ -15,8 +16,6 @@ pub(crate) struct Instance<'a> {
     pub wide: bool,
     /// Whether each rank scales its input.
     pub scaled: bool,
-    /// Whether the step that finishes a reduction divides.
-    pub divides: bool,
     /// Steps from this stage on are left out, so that the simulator can sample a long chain.
     pub stage_limit: u32,
 }
@@ -25,9 +24,6 @@ impl Instance<'_> {
     /// The most bytes that one unit of the buffer takes in a slot.
     pub fn unit_in_slot(&self) -> u64 {
         let data_type = self.shape.data_type;
-        match self.wide {
-            true => UNIT_BYTES / data_type.bytes() * data_type.accumulator().bytes(),
-            false => UNIT_BYTES,
-        }
+        UNIT_BYTES / data_type.bytes() * element_bytes(data_type, self.wide)
     }
 }

@@ -15,7 +15,8 @@ pub(crate) struct Islands {
     ranges: Vec<Range<u32>>,
     /// For each island, the ranks that take turns as its leader.
     leaders: Vec<Vec<Rank>>,
-    aligned: bool,
+    /// Whether each island is a subtree of the fixed tree over rank numbers, all at one level.
+    pub aligned: bool,
 }
 
 impl Islands {
@@ -53,7 +54,6 @@ impl Islands {
         self.ranges.len() as u32
     }
 
-    /// The island of `rank`.
     pub fn island_of(&self, rank: Rank) -> u32 {
         self.island_of[rank.index()]
     }
@@ -72,11 +72,6 @@ impl Islands {
     pub fn leader(&self, island: u32, channel: u32) -> Rank {
         let leaders = &self.leaders[island as usize];
         leaders[channel as usize % leaders.len()]
-    }
-
-    /// Whether each island is a subtree of the fixed tree over rank numbers, all at one level.
-    pub fn aligned(&self) -> bool {
-        self.aligned
     }
 
     /// The rank at `position`, in the order of all ranks with each island rotated by `rotation`,

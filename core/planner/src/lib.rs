@@ -51,7 +51,6 @@ mod topology;
 
 /// What steps and chunks cost, for a simulator that shares the cost model's view of the hardware.
 pub mod model {
-    pub use crate::cost::Choice;
     pub use crate::cost::hardware::{
         LANE_SETUP, Resource, Time, duration, latency, launch, transfer, work,
     };
@@ -61,13 +60,13 @@ pub use algorithms::algorithm_names;
 pub use allowed::Selection;
 pub use cluster::{Cluster, Executor, Placement};
 pub use cost::limits::THREAD_BYTES;
-pub use cost::{Candidate, Explanation, Prediction};
+pub use cost::{Candidate, Choice};
 pub use error::Error;
 pub use member::*;
-pub use order::{Visit, stream_order};
+pub use order::{Turn, Visit, stream_order};
 pub use plan::*;
 pub use route::{Route, RouteKind};
-pub use rules::{Rule, is_plugin_name};
+pub use rules::Rule;
 pub use shape::*;
 pub use topology::Topology;
 pub use vendor::VendorGroups;

@@ -8,7 +8,7 @@ use crate::expand::cut_into_windows;
 use crate::instance::UNIT_BYTES;
 use crate::window::{ROLES, Span};
 use crate::{
-    Cluster, Lane, LinkClass, LinkKey, Loop, Operand, Operation, Place, Plan, Rank, Shape, Step,
+    Cluster, DataType, Lane, LinkClass, LinkKey, Operation, Place, Plan, Rank, Shape, Step,
     Strided, Track,
 };
 
@@ -60,11 +60,7 @@ pub(crate) fn plan(cluster: &Cluster, shape: &Shape, rank: Rank) -> Plan {
     let lanes = stripes.lanes_for(shape.count * element);
     let lane = |index: u64| {
         let stripe = Span::whole(shape).part(index, lanes);
-        let link = Place::Link(LinkKey {
-            peer,
-            class: CLASS,
-            channel: index as u16,
-        });
+        let link = link(peer, index as u16);
         let loops = cut_into_windows(stripe, stripes.slot_bytes / UNIT_BYTES).map(|run| {
             let buffer = Strided {
                 offset: run.first.start * element,
@@ -74,11 +70,7 @@ pub(crate) fn plan(cluster: &Cluster, shape: &Shape, rank: Rank) -> Plan {
                 true => (Place::Input(buffer), link),
                 false => (link, Place::Output(buffer)),
             };
-            Loop {
-                first_round: run.first_round,
-                rounds: run.rounds,
-                steps: vec![copy(run.first.count, from, to)],
-            }
+            run.repeat(vec![Step::copy(run.first.count, from, to)])
         });
         Lane {
             track: Track {
@@ -105,21 +97,14 @@ pub(crate) fn seconds(cluster: &Cluster, shape: &Shape, from: Rank, to: Rank) ->
     let lanes = stripes.lanes_for(bytes);
     let rounds = bytes.div_ceil(lanes * stripes.slot_bytes);
     let chunk = bytes.div_ceil(lanes * rounds);
-    let link = |peer| {
-        Place::Link(LinkKey {
-            peer,
-            class: CLASS,
-            channel: 0,
-        })
-    };
-    let send = copy(chunk, Place::Scratch(0), link(to));
-    let receive = copy(chunk, link(from), Place::Scratch(0));
+    let send = Step::copy(chunk, Place::Scratch(0), link(to, 0));
+    let receive = Step::copy(chunk, link(from, 0), Place::Scratch(0));
     let mut shared: f64 = 0.0;
     let mut charge = |_, time: Time| shared = shared.max(time.total() * lanes as f64);
     let parts = [
-        hardware::work(cluster, from, &send, crate::DataType::U8, &mut charge),
+        hardware::work(cluster, from, &send, DataType::U8, &mut charge),
         hardware::transfer(cluster, from, to, chunk, &mut charge),
-        hardware::work(cluster, to, &receive, crate::DataType::U8, &mut charge),
+        hardware::work(cluster, to, &receive, DataType::U8, &mut charge),
     ]
     .map(Time::total);
     let pace = parts.into_iter().fold(shared, f64::max);
@@ -128,19 +113,10 @@ pub(crate) fn seconds(cluster: &Cluster, shape: &Shape, from: Rank, to: Rank) ->
     start + hardware::latency(cluster, from, to) + first + (rounds - 1) as f64 * pace
 }
 
-fn copy(count: u64, from: Place, to: Place) -> Step {
-    let plain = |place| Operand {
-        place,
-        wide: false,
-        scaled: false,
-        weight: 0,
-    };
-    Step {
-        count,
-        stage: 0,
-        divides: false,
-        arithmetic: None,
-        sources: vec![plain(from)],
-        destinations: vec![plain(to)],
-    }
+fn link(peer: Rank, channel: u16) -> Place {
+    Place::Link(LinkKey {
+        peer,
+        class: CLASS,
+        channel,
+    })
 }

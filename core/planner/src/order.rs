@@ -1,7 +1,20 @@
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashMap};
 
-use crate::{Lane, Plan, Shape, Track, Turn};
+use crate::{Lane, Plan, Shape, Track};
+
+/// When a step's round comes, on an executor that runs a call's lanes in one stream.
+///
+/// If every rank takes its steps in the order of their turns, breaking ties by track and then by
+/// their order in the lane, the call cannot deadlock. Rounds go in batches of as many as a link has
+/// slots, so that a phase fills its links before the stream waits for the next one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Turn {
+    batch: u64,
+    phase: u8,
+    round: u64,
+    stage: u32,
+}
 
 /// One step in one round.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -28,74 +41,59 @@ pub fn stream_order<'a>(
     plans: &[(&Shape, &'a Plan)],
     slots: u64,
 ) -> impl Iterator<Item = Visit> + use<'a> {
-    let mut cursors = Vec::new();
+    let mut lanes = Vec::new();
     let mut heap = BinaryHeap::new();
     let mut collectives = 0;
     let mut rounds_so_far = HashMap::<Track, u64>::new();
     for (call, (shape, plan)) in plans.iter().enumerate() {
         let is_message = shape.operation.peer().is_some();
+        let part = if is_message { u32::MAX } else { collectives };
         for (index, lane) in plan.lanes.iter().enumerate() {
-            let mut cursor = Cursor {
-                lane,
-                slots,
-                part: collectives,
-                base: 0,
-            };
-            if is_message {
+            let mut earlier_rounds = 0;
+            if let Some(last) = lane.loops.last().filter(|_| is_message) {
                 let rounds = rounds_so_far.entry(lane.track).or_default();
-                (cursor.part, cursor.base) = (u32::MAX, *rounds);
-                *rounds += lane
-                    .loops
-                    .last()
-                    .map_or(0, |last| last.first_round + last.rounds);
+                earlier_rounds = *rounds;
+                *rounds += last.first_round + last.rounds;
             }
-            if let Some(first) = cursor.visit(call, index, (0, 0, 0)) {
-                heap.push(Reverse((first.turn, lane.track, first, cursors.len())));
-                cursors.push(cursor);
+            let mut visits = lane.positions().map(move |(loop_index, round, step)| {
+                let number = earlier_rounds + lane.loops[loop_index].first_round + round;
+                let turn = Turn {
+                    batch: number / slots,
+                    phase: lane.phase,
+                    round: number,
+                    stage: lane.loops[loop_index].steps[step].stage,
+                };
+                Visit {
+                    call,
+                    lane: index,
+                    loop_index,
+                    round,
+                    step,
+                    turn: (part, turn),
+                }
+            });
+            if let Some(first) = visits.next() {
+                heap.push(Reverse((first.turn, lane.track, first, lanes.len())));
+                lanes.push(visits);
             }
         }
         collectives += u32::from(!is_message);
     }
     std::iter::from_fn(move || {
-        let Reverse((_, track, visit, cursor)) = heap.pop()?;
-        if let Some(next) = cursors[cursor].after(&visit) {
-            heap.push(Reverse((next.turn, track, next, cursor)));
+        let Reverse((_, track, visit, lane)) = heap.pop()?;
+        if let Some(next) = lanes[lane].next() {
+            heap.push(Reverse((next.turn, track, next, lane)));
         }
         Some(visit)
     })
 }
 
-struct Cursor<'a> {
-    lane: &'a Lane,
-    slots: u64,
-    part: u32,
-    /// The rounds of earlier messages on the lane's track.
-    base: u64,
-}
-
-impl Cursor<'_> {
-    fn after(&self, visit: &Visit) -> Option<Visit> {
-        let next = self
-            .lane
-            .next_step((visit.loop_index, visit.round, visit.step));
-        self.visit(visit.call, visit.lane, next)
-    }
-
-    fn visit(&self, call: usize, lane: usize, place: (usize, u64, usize)) -> Option<Visit> {
-        let (loop_index, round, step) = place;
-        let current = self.lane.loops.get(loop_index)?;
-        let stage = current.steps.get(step)?.stage;
-        let number = self.base + current.first_round + round;
-        Some(Visit {
-            call,
-            lane,
-            loop_index,
-            round,
-            step,
-            turn: (
-                self.part,
-                Turn::new(self.lane.phase, number, stage, self.slots),
-            ),
+impl Lane {
+    /// The loop, round and step of all that it runs, in order.
+    pub fn positions(&self) -> impl Iterator<Item = (usize, u64, usize)> {
+        self.loops.iter().enumerate().flat_map(|(index, each)| {
+            let steps = move |round| (0..each.steps.len()).map(move |step| (index, round, step));
+            (0..each.rounds).flat_map(steps)
         })
     }
 }

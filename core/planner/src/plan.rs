@@ -31,7 +31,7 @@ pub struct Track {
 pub struct Lane {
     /// Its name across calls.
     pub track: Track,
-    /// Its place in the order of an executor that has only one stream; see [`Turn`].
+    /// Its place in the order of an executor that has only one stream; see [`Turn`](crate::Turn).
     pub phase: u8,
     /// The bytes of scratch memory that only this lane uses.
     pub scratch_bytes: u64,
@@ -39,24 +39,10 @@ pub struct Lane {
     pub loops: Vec<Loop>,
 }
 
-impl Lane {
-    /// The loop, round and step that follow these. After the last, the loop is out of range.
-    pub fn next_step(&self, (index, round, step): (usize, u64, usize)) -> (usize, u64, usize) {
-        let current = &self.loops[index];
-        if step + 1 < current.steps.len() {
-            (index, round, step + 1)
-        } else if round + 1 < current.rounds {
-            (index, round + 1, 0)
-        } else {
-            (index + 1, 0, 0)
-        }
-    }
-}
-
 /// Steps that run in order, once for each round.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Loop {
-    /// The number of its first round within the call; see [`Turn`].
+    /// The number of its first round within the call; see [`Turn`](crate::Turn).
     pub first_round: u64,
     /// At least one.
     pub rounds: u64,
@@ -69,7 +55,7 @@ pub struct Loop {
 pub struct Step {
     /// The elements in each round. At least one.
     pub count: u64,
-    /// Its place within a round, never less than that of the step before; see [`Turn`].
+    /// Its place in a round, never less than that of the step before; see [`Turn`](crate::Turn).
     pub stage: u32,
     /// Whether the result is divided by the number of ranks.
     pub divides: bool,
@@ -82,6 +68,18 @@ pub struct Step {
 }
 
 impl Step {
+    /// A step at stage zero that only copies.
+    pub(crate) fn copy(count: u64, from: Place, to: Place) -> Self {
+        Self {
+            count,
+            stage: 0,
+            divides: false,
+            arithmetic: None,
+            sources: vec![Operand::new(from, false)],
+            destinations: vec![Operand::new(to, false)],
+        }
+    }
+
     /// How many inputs it averages by the weights of its sources. Zero for any other step.
     pub fn weight(&self) -> u32 {
         self.sources.iter().map(|source| source.weight).sum()
@@ -99,11 +97,14 @@ impl Step {
 
     /// The links that it uses, each with whether it sends on it.
     pub fn link_ends(&self) -> impl Iterator<Item = (LinkKey, bool)> {
-        let received = self.sources.iter().filter_map(Operand::link);
-        let sent = self.destinations.iter().filter_map(Operand::link);
-        received
-            .map(|key| (key, false))
-            .chain(sent.map(|key| (key, true)))
+        self.link_operands().map(|(end, _)| end)
+    }
+
+    /// The same, each with its operand.
+    pub fn link_operands(&self) -> impl Iterator<Item = ((LinkKey, bool), &Operand)> {
+        let sources = self.sources.iter().map(|operand| (operand, false));
+        let all = sources.chain(self.destinations.iter().map(|operand| (operand, true)));
+        all.filter_map(|(operand, sends)| Some(((operand.link()?, sends), operand)))
     }
 }
 
@@ -121,13 +122,19 @@ pub struct Operand {
 }
 
 impl Operand {
+    /// An operand with no scale and no weight.
+    pub(crate) fn new(place: Place, wide: bool) -> Self {
+        Self {
+            place,
+            wide,
+            scaled: false,
+            weight: 0,
+        }
+    }
+
     /// The size of each of its elements, in a call on `data_type`.
     pub fn element_bytes(&self, data_type: DataType) -> u64 {
-        if self.wide {
-            data_type.accumulator().bytes()
-        } else {
-            data_type.bytes()
-        }
+        element_bytes(data_type, self.wide)
     }
 
     /// Its link, unless it lies in local memory.
@@ -136,6 +143,13 @@ impl Operand {
             Place::Link(key) => Some(key),
             _ => None,
         }
+    }
+}
+
+pub(crate) fn element_bytes(data_type: DataType, wide: bool) -> u64 {
+    match wide {
+        true => data_type.accumulator().bytes(),
+        false => data_type.bytes(),
     }
 }
 
@@ -175,31 +189,6 @@ pub struct LinkKey {
 /// What a link is for. The class fixes the size of its slots.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct LinkClass(pub u16);
-
-/// When a step's round comes, on an executor that runs a call's lanes in one stream.
-///
-/// If every rank takes its steps in the order of their turns, breaking ties by track and then by
-/// their order in the lane, the call cannot deadlock. Rounds go in batches of as many as a link has
-/// slots, so that a phase fills its links before the stream waits for the next one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Turn {
-    batch: u64,
-    phase: u8,
-    round: u64,
-    stage: u32,
-}
-
-impl Turn {
-    /// The turn of a step at `stage`, in `round` of the call, when links have `slots` slots.
-    pub fn new(phase: u8, round: u64, stage: u32, slots: u64) -> Self {
-        Self {
-            batch: round / slots,
-            phase,
-            round,
-            stage,
-        }
-    }
-}
 
 /// Cuts a call into segments, and passes each through the phases.
 ///
@@ -284,10 +273,8 @@ impl Pipeline {
         let phases = self.phases.iter().enumerate();
         phases.filter_map(move |(index, phase)| {
             let segment = round.checked_sub(phase.lag)?;
-            phase
-                .segments
-                .contains(&segment)
-                .then_some((index, segment))
+            let is_served = phase.segments.contains(&segment);
+            is_served.then_some((index, segment))
         })
     }
 

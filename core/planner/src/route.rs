@@ -1,4 +1,5 @@
 use std::collections::BTreeMap;
+use std::iter::zip;
 
 use crate::{Cluster, Error, Executor, PortModel, Rank, Rule};
 
@@ -57,8 +58,15 @@ impl Cluster {
         Some(&self.policy().rules[place])
     }
 
+    /// The port by which `rank` reaches `peer`, and its number among the ports of all ranks.
+    pub(crate) fn port_to(&self, rank: Rank, peer: Rank) -> (&PortModel, usize) {
+        let index = self.ports_between(rank, peer).0;
+        let number = self.placement(rank).ports[index];
+        (&self.member(rank).ports[index], number)
+    }
+
     /// The places of the route's ports in the lists of `a` and of `b`.
-    pub(crate) fn ports_between(&self, a: Rank, b: Rank) -> (usize, usize) {
+    fn ports_between(&self, a: Rank, b: Rank) -> (usize, usize) {
         self.find_ports(a, b)
             .expect("every pair of different ranks was checked for a transport")
     }
@@ -67,15 +75,9 @@ impl Cluster {
     /// pairs.
     pub(crate) fn check_routes(&self) -> Result<(), Error> {
         let networks = |rank: Rank, with_local: bool| -> Vec<usize> {
-            let ports = self
-                .member(rank)
-                .ports
-                .iter()
-                .zip(&self.placement(rank).networks);
-            ports
-                .filter(|(port, _)| with_local || !port.local)
-                .map(|(_, &network)| network)
-                .collect()
+            let ports = zip(&self.member(rank).ports, &self.placement(rank).networks);
+            let usable = ports.filter(|(port, _)| with_local || !port.local);
+            usable.map(|(_, &network)| network).collect()
         };
         let mut everywhere = networks(Rank(0), false);
         // Two ranks of each kind stand for it: within each host, and from different hosts.
@@ -91,11 +93,8 @@ impl Cluster {
                 alike.push(rank);
             }
             let alike = across.entry((far, self.placement(rank).rules)).or_default();
-            if alike.len() < 2
-                && alike
-                    .iter()
-                    .all(|&other| self.placement(other).host != host)
-            {
+            let is_elsewhere = |&other: &Rank| self.placement(other).host != host;
+            if alike.len() < 2 && alike.iter().all(is_elsewhere) {
                 alike.push(rank);
             }
         }
@@ -131,7 +130,7 @@ impl Cluster {
         };
         let ports = &self.member(a).ports;
         let by = |name: &String| joined.clone().find(|&(i, _)| ports[i].transport == *name);
-        rule.transports().iter().find_map(by)
+        rule.transports.iter().find_map(by)
     }
 
     fn devices_reach(&self, a: Rank, b: Rank) -> bool {
@@ -152,22 +151,13 @@ impl Cluster {
                 _ => format!("on host {}, with {}", member.host, ports.join(" and ")),
             }
         };
-        let first_offers = offers(first);
-        let second_offers = offers(second);
-        match self.rule_between(first, second) {
-            Some(rule) => Error::RuleNotMet {
-                rule: rule.to_string().into(),
-                first,
-                first_offers,
-                second,
-                second_offers,
-            },
-            None => Error::NoTransport {
-                first,
-                first_offers,
-                second,
-                second_offers,
-            },
+        let rule = self.rule_between(first, second);
+        Error::NoTransport {
+            first,
+            first_offers: offers(first),
+            second,
+            second_offers: offers(second),
+            rule: rule.map(|rule| rule.to_string().into()),
         }
     }
 }

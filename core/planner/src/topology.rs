@@ -5,7 +5,8 @@ use std::sync::OnceLock;
 use std::time::Duration;
 
 use crate::allowed::Allowed;
-use crate::cost::{Choice, CostModel, Explanation, duration};
+use crate::cost::hardware::duration;
+use crate::cost::{Candidate, Choice, CostModel};
 use crate::message::{self, Stripes};
 use crate::rules::MOST_RULES;
 use crate::vendor::{VendorGroups, VendorPlanner};
@@ -19,7 +20,6 @@ const MOST_CHUNK_BYTES: u64 = 1 << 30;
 /// A [`Cluster`] with its cost model, which together plan every call.
 #[derive(Debug)]
 pub struct Topology {
-    cluster: Cluster,
     cost: CostModel,
     vendor: OnceLock<VendorPlanner>,
 }
@@ -28,7 +28,7 @@ impl Deref for Topology {
     type Target = Cluster;
 
     fn deref(&self) -> &Cluster {
-        &self.cluster
+        &self.cost.cluster
     }
 }
 
@@ -39,10 +39,8 @@ impl Topology {
             return Err(Error::NoRanks);
         }
         policy.check()?;
-        let (cluster, cost) = CostModel::with_cluster(members, policy)?;
         Ok(Self {
-            cluster,
-            cost,
+            cost: CostModel::new(members, policy)?,
             vendor: OnceLock::new(),
         })
     }
@@ -65,7 +63,7 @@ impl Topology {
             return Stripes::between(self, a, b).slot_bytes;
         }
         let cross = self.vendor.get().and_then(|v| v.slot_bytes(self, a, class));
-        cross.unwrap_or_else(|| self.cost.slot_bytes(self, class))
+        cross.unwrap_or_else(|| self.cost.slot_bytes(class))
     }
 
     /// The part that `rank` plays in a call.
@@ -78,7 +76,7 @@ impl Topology {
     pub fn select(&self, shape: &Shape, list: &str) -> Result<Selection, Error> {
         self.check_shape(shape, None)?;
         let selection = Selection::parse(list)?;
-        self.cost.choose(self, shape, selection).map(|_| selection)
+        self.cost.choose(shape, selection).map(|_| selection)
     }
 
     /// Like [`plan`](Self::plan), with fewer algorithms to choose from.
@@ -90,10 +88,8 @@ impl Topology {
     ) -> Result<Plan, Error> {
         self.check_shape(shape, Some(rank))?;
         let own_seconds = || self.estimate(shape, Rank(0)).as_secs_f64();
-        if let Some(vendor) = self
-            .vendor
-            .get()
-            .filter(|_| selection == Selection::default())
+        if selection == Selection::default()
+            && let Some(vendor) = self.vendor.get()
             && let Some(plan) = vendor.plan(self, shape, rank, own_seconds)?
         {
             return Ok(plan);
@@ -101,19 +97,19 @@ impl Topology {
         if shape.operation.peer().is_some() {
             return Ok(message::plan(self, shape, rank));
         }
-        Ok(self.cost.choose(self, shape, selection)?.plan(rank))
+        Ok(self.cost.choose(shape, selection)?.plan(rank))
     }
 
     /// The algorithm, channels and chunk size that all ranks use for a collective.
     pub fn choose(&self, shape: &Shape) -> Result<Choice<'_>, Error> {
         self.check_shape(shape, None)?;
-        self.cost.choose(self, shape, Selection::default())
+        self.cost.choose(shape, Selection::default())
     }
 
     /// Weighs every algorithm for a collective, as [`plan`](Self::plan) does.
-    pub fn explain(&self, shape: &Shape) -> Result<Explanation, Error> {
+    pub fn candidates(&self, shape: &Shape) -> Result<Vec<Candidate<'_>>, Error> {
         self.check_shape(shape, None)?;
-        self.cost.explain(self, shape)
+        Ok(self.cost.candidates(shape, Selection::default()))
     }
 
     /// How long the cost model expects a call to take, or zero if it has no plan.
@@ -129,7 +125,7 @@ impl Topology {
     }
 
     /// Checks a call that `rank` makes, or with `None`, one that all ranks make together.
-    pub(crate) fn check_shape(&self, shape: &Shape, rank: Option<Rank>) -> Result<(), Error> {
+    fn check_shape(&self, shape: &Shape, rank: Option<Rank>) -> Result<(), Error> {
         let operation = shape.operation;
         let size = self.size();
         let fail = |why: &str| Err(Error::Shape(format!("{}: {why}", operation.name())));

@@ -97,11 +97,8 @@ impl Writer<'_> {
     /// Makes `differs` zero where every value is what copies of the first one would give.
     fn compare(&mut self, values: &[(Operand, u32)], differs: Operand, spare: Operand) {
         let first = values[0].0;
-        let mut operands = self
-            .original
-            .sources
-            .iter()
-            .chain(&self.original.destinations);
+        let original = self.original;
+        let mut operands = original.sources.iter().chain(&original.destinations);
         let rounds = self.data_type.is_narrow() && !operands.any(|operand| operand.wide);
         let element = rounds.then(|| Operand {
             wide: false,
@@ -144,40 +141,26 @@ impl Writer<'_> {
             DataType::F64 => scale.to_bits(),
             _ => (scale as f32).to_bits().into(),
         };
-        self.push(self.data_type, Operator::Sum, scale, divisor, from, to);
+        let arithmetic = arithmetic(self.data_type, Operator::Sum, scale);
+        self.push(arithmetic, divisor, from, to);
     }
 
     /// A reduction of the accumulators' bits, in which a scaled source is negated.
     fn integers(&mut self, operator: Operator, from: &[Operand], divisor: u32, to: Operand) {
-        let (data_type, minus_one) = match self.data_type {
-            DataType::F64 => (DataType::U64, u64::MAX),
-            _ => (DataType::U32, u32::MAX.into()),
+        let arithmetic = match self.data_type {
+            DataType::F64 => arithmetic(DataType::U64, operator, u64::MAX),
+            _ => arithmetic(DataType::U32, operator, u32::MAX.into()),
         };
-        self.push(data_type, operator, minus_one, divisor, from, &[to]);
+        self.push(arithmetic, divisor, from, &[to]);
     }
 
-    fn push(
-        &mut self,
-        data_type: DataType,
-        operator: Operator,
-        scale: u64,
-        divisor: u32,
-        from: &[Operand],
-        to: &[Operand],
-    ) {
-        let arithmetic = Arithmetic {
-            data_type,
-            operator,
-            scale,
-            scale_address: 0,
-        };
+    fn push(&mut self, arithmetic: Arithmetic, divisor: u32, from: &[Operand], to: &[Operand]) {
         self.steps.push(Step {
-            count: self.original.count,
-            stage: self.original.stage,
             divides: false,
             arithmetic: Some((arithmetic, divisor)),
             sources: from.to_vec(),
             destinations: to.to_vec(),
+            ..*self.original
         });
     }
 
@@ -186,12 +169,16 @@ impl Writer<'_> {
         let place = Place::Scratch(self.free);
         let bytes = self.original.count * self.data_type.accumulator().bytes();
         self.free += bytes.next_multiple_of(UNIT_BYTES);
-        Operand {
-            place,
-            wide: self.data_type.is_narrow(),
-            scaled: false,
-            weight: 0,
-        }
+        Operand::new(place, self.data_type.is_narrow())
+    }
+}
+
+fn arithmetic(data_type: DataType, operator: Operator, scale: u64) -> Arithmetic {
+    Arithmetic {
+        data_type,
+        operator,
+        scale,
+        scale_address: 0,
     }
 }
 

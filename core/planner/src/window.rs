@@ -3,7 +3,10 @@
 use anyccl_plugin_api::abi::MAX_OPERANDS;
 
 use crate::instance::{Instance, UNIT_BYTES};
-use crate::{Cluster, LinkClass, LinkKey, Operand, Operation, Place, Rank, Shape, Step, Strided};
+use crate::plan::element_bytes;
+use crate::{
+    Cluster, LinkClass, LinkKey, Operand, Operation, Place, Rank, Reducer, Shape, Step, Strided,
+};
 
 /// The most roles in an algorithm.
 pub(crate) const ROLES: usize = 4;
@@ -35,21 +38,13 @@ pub(crate) struct Argument {
 
 #[derive(Clone, Copy)]
 enum Location {
-    Input {
-        block: u64,
-    },
-    Output {
-        block: u64,
-    },
-    /// Holds the window from element `origin` on, or with `None`, any one span.
-    Scratch {
-        offset: u64,
-        origin: Option<u64>,
-    },
-    Link {
-        peer: Rank,
-        role: Role,
-    },
+    /// In the block with this number.
+    Input(u64),
+    Output(u64),
+    /// At this offset. It holds the window from the given element on, or with `None`, any one span.
+    Scratch(u64, Option<u64>),
+    /// To or from that rank's lane of that role.
+    Link(Rank, Role),
 }
 
 /// One rank's steps in one window of one channel.
@@ -126,8 +121,8 @@ impl Argument {
     pub fn block(self, rank: Rank) -> Self {
         let block = rank.0.into();
         let location = match self.location {
-            Location::Input { .. } => Location::Input { block },
-            Location::Output { .. } => Location::Output { block },
+            Location::Input(..) => Location::Input(block),
+            Location::Output(..) => Location::Output(block),
             other => other,
         };
         Self { location, ..self }
@@ -139,7 +134,7 @@ impl Argument {
     }
 
     fn is_link(&self) -> bool {
-        matches!(self.location, Location::Link { .. })
+        matches!(self.location, Location::Link(..))
     }
 
     fn plain(location: Location, wide: bool) -> Self {
@@ -178,31 +173,29 @@ impl<'a> Window<'a> {
     pub fn input(&self) -> Argument {
         Argument {
             scaled: self.instance.scaled,
-            ..Argument::plain(Location::Input { block: 0 }, false)
+            ..Argument::plain(Location::Input(0), false)
         }
     }
 
     /// The rank's output.
     pub fn output(&self) -> Argument {
-        Argument::plain(Location::Output { block: 0 }, false)
+        Argument::plain(Location::Output(0), false)
     }
 
     /// The link to or from a lane of `peer`, carrying one rank's input.
     pub fn contribution(&self, peer: Rank, role: Role) -> Argument {
-        Argument::plain(
-            Location::Link { peer, role },
-            self.instance.wide && self.instance.scaled,
-        )
+        let wide = self.instance.wide && self.instance.scaled;
+        Argument::plain(Location::Link(peer, role), wide)
     }
 
     /// The link to or from a lane of `peer`, carrying a reduction that is not finished.
     pub fn partial(&self, peer: Rank, role: Role) -> Argument {
-        Argument::plain(Location::Link { peer, role }, self.instance.wide)
+        Argument::plain(Location::Link(peer, role), self.instance.wide)
     }
 
     /// The link to or from a lane of `peer`, carrying data as it will be in the output.
     pub fn result(&self, peer: Rank, role: Role) -> Argument {
-        Argument::plain(Location::Link { peer, role }, false)
+        Argument::plain(Location::Link(peer, role), false)
     }
 
     /// Scratch memory that keeps a partial reduction of `span`.
@@ -224,25 +217,14 @@ impl<'a> Window<'a> {
     /// which only the first may be local. A chunk must be sent at an earlier stage than it is
     /// received, or by a lower role. An empty span makes no step. Where it combines partial
     /// results, each must say what it is [`Argument::holding`].
-    pub fn step(
-        &mut self,
-        stage: u32,
-        span: Span,
-        sources: &[Argument],
-        destinations: &[Argument],
-    ) {
-        self.fan(stage, span, sources, destinations, false);
+    pub fn step(&mut self, stage: u32, span: Span, from: &[Argument], to: &[Argument]) {
+        self.fan(stage, span, from, to, false);
     }
 
     /// A [`Self::step`] that completes a reduction.
-    pub fn finish(
-        &mut self,
-        stage: u32,
-        span: Span,
-        sources: &[Argument],
-        destinations: &[Argument],
-    ) {
-        self.fan(stage, span, sources, destinations, self.instance.divides);
+    pub fn finish(&mut self, stage: u32, span: Span, from: &[Argument], to: &[Argument]) {
+        let divides = self.operation.reducer() == Some(Reducer::Average);
+        self.fan(stage, span, from, to, divides);
     }
 
     /// Splits a step that has more operands than an executor takes.
@@ -265,8 +247,7 @@ impl<'a> Window<'a> {
                 if let [single] = group {
                     return *single;
                 }
-                let kept =
-                    self.allocate(span.count, None, self.instance.shape.data_type.is_narrow());
+                let kept = self.accumulators(span);
                 self.push(stage, span, group, &[kept], false);
                 kept.holding(inputs(group))
             };
@@ -298,11 +279,7 @@ impl<'a> Window<'a> {
                 return *single;
             }
             while stack.len() <= depth {
-                stack.push(self.allocate(
-                    span.count,
-                    None,
-                    self.instance.shape.data_type.is_narrow(),
-                ));
+                stack.push(self.accumulators(span));
             }
             let pair = self.halves(stage, span, group, depth, stack);
             self.push(stage, span, &pair, &[stack[depth]], false);
@@ -330,45 +307,48 @@ impl<'a> Window<'a> {
     }
 
     fn push(&mut self, stage: u32, span: Span, from: &[Argument], to: &[Argument], divides: bool) {
+        let destinations = to.iter().map(|argument| self.operand(argument, span, true));
         let step = Step {
             count: span.count,
             stage,
             divides,
             arithmetic: None,
             sources: self.sources(span, from),
-            destinations: to
-                .iter()
-                .map(|argument| self.operand(argument, span, true))
-                .collect(),
+            destinations: destinations.collect(),
         };
         self.lanes[usize::from(self.role.0)].steps.push(step);
     }
 
+    /// Scratch memory for a result within a step that was split, which must not be rounded.
+    fn accumulators(&mut self, span: Span) -> Argument {
+        self.allocate(span.count, None, self.instance.shape.data_type.is_narrow())
+    }
+
     fn allocate(&mut self, count: u64, origin: Option<u64>, wide: bool) -> Argument {
-        let bytes = (count * self.element_bytes(wide)).next_multiple_of(UNIT_BYTES);
+        let bytes = (count * element_bytes(self.instance.shape.data_type, wide))
+            .next_multiple_of(UNIT_BYTES);
         let used = &mut self.lanes[usize::from(self.role.0)].scratch_bytes;
         let offset = std::mem::replace(used, *used + bytes);
-        Argument::plain(Location::Scratch { offset, origin }, wide)
+        Argument::plain(Location::Scratch(offset, origin), wide)
     }
 
     fn operand(&self, argument: &Argument, span: Span, written: bool) -> Operand {
-        let element = self.element_bytes(argument.wide);
+        let element = element_bytes(self.instance.shape.data_type, argument.wide);
         let strided = |block: u64| Strided {
             offset: (block * self.instance.shape.count + self.start + span.start) * element,
             stride: self.all.count * element,
         };
         let place = match argument.location {
-            Location::Input { block } => Place::Input(strided(block)),
-            Location::Output { block } => Place::Output(strided(block)),
-            Location::Scratch { offset, origin } => {
+            Location::Input(block) => Place::Input(strided(block)),
+            Location::Output(block) => Place::Output(strided(block)),
+            Location::Scratch(offset, origin) => {
                 Place::Scratch(offset + origin.map_or(0, |origin| span.start - origin) * element)
             }
-            Location::Link { peer, role } => {
+            Location::Link(peer, role) => {
                 // The class names both roles, so each end of a link belongs to one track.
-                let (from, to) = if written {
-                    (self.role, role)
-                } else {
-                    (role, self.role)
+                let (from, to) = match written {
+                    true => (self.role, role),
+                    false => (role, self.role),
                 };
                 let class = (self.instance.index * ROLES + usize::from(from.0)) * ROLES;
                 Place::Link(LinkKey {
@@ -384,15 +364,5 @@ impl<'a> Window<'a> {
             scaled: argument.scaled,
             weight: 0,
         }
-    }
-
-    fn element_bytes(&self, wide: bool) -> u64 {
-        let data_type = self.instance.shape.data_type;
-        if wide {
-            data_type.accumulator()
-        } else {
-            data_type
-        }
-        .bytes()
     }
 }

@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use anyccl::{Contents, PluginReport, Runtime, SettingReport, Settings};
+use anyccl::{Contents, PluginReport, Runtime, Settings};
 use anyccl_plugin_api::abi::{self, DeviceProperties, PortProperties, Text};
 use anyccl_suite::Output;
 use anyhow::Result;
@@ -43,10 +43,8 @@ fn write_report(out: &mut impl Write, runtime: &Runtime) -> io::Result<()> {
     for plugin in &plugins {
         write_plugin(out, plugin)?;
         for option in runtime.option_report(&plugin.name) {
-            let name = option.name;
-            let value = option.value;
-            let origin = option.origin;
-            writeln!(out, "    option {name}={value} ({origin})")?;
+            let variable = format!("{}={}", option.name, option.value);
+            writeln!(out, "    option {variable} ({})", option.origin)?;
         }
     }
     for (path, reason) in runtime.skipped_files() {
@@ -58,45 +56,33 @@ fn write_report(out: &mut impl Write, runtime: &Runtime) -> io::Result<()> {
     let transports = runtime.transport_names();
     let transports = transports.unwrap_or_else(|error| vec![format!("none: {error}")]);
     write_list(out, "Transports, best first", &transports)?;
-    write_list(
-        out,
-        "Rules, of which the first that matches applies",
-        &rules(settings),
-    )?;
+    let title = "Rules, of which the first that matches applies";
+    write_list(out, title, &rules(settings))?;
     write_list(out, "Without effect", &runtime.slips())?;
     writeln!(out, "\nSettings")?;
-    for setting in &settings.report() {
-        let name = &setting.name;
-        let value = &setting.value;
-        let origin = &setting.origin;
-        writeln!(out, "  {name}={value} ({origin})\n    {}", setting.meaning)?;
+    for each in settings.report() {
+        writeln!(out, "  {}={} ({})", each.name, each.value, each.origin)?;
+        writeln!(out, "    {}", each.meaning)?;
     }
     Ok(())
 }
 
 fn report_json(runtime: &Runtime) -> Value {
     let settings = runtime.settings();
-    let plugins = runtime.plugins().into_iter().map(|plugin| {
-        let options = runtime.option_report(&plugin.name).into_iter();
-        let options =
-            options.map(|o| json!({"name": o.name, "value": o.value, "origin": o.origin}));
-        let mut value = plugin_json(&plugin);
-        value["options"] = options.collect();
-        value
-    });
+    let plugins = runtime.plugins();
     let skipped = runtime.skipped_files().into_iter();
     let skipped = skipped.map(|(path, why)| json!({"path": path.to_string_lossy(), "reason": why}));
     let transports = runtime.transport_names();
     json!({
         "version": env!("CARGO_PKG_VERSION"),
         "host": settings.host(),
-        "plugins": plugins.collect::<Value>(),
+        "plugins": plugins.iter().map(|each| plugin_json(runtime, each)).collect::<Value>(),
         "skipped_files": skipped.collect::<Value>(),
         "transports": transports.as_deref().unwrap_or_default(),
         "transports_error": transports.as_ref().err().map(ToString::to_string),
         "rules": rules(settings),
         "without_effect": runtime.slips(),
-        "settings": settings.report().iter().map(setting_json).collect::<Value>(),
+        "settings": settings.report(),
     })
 }
 
@@ -170,7 +156,7 @@ fn at(pci_address: &Text) -> String {
     }
 }
 
-fn plugin_json(plugin: &PluginReport) -> Value {
+fn plugin_json(runtime: &Runtime, plugin: &PluginReport) -> Value {
     let mut value = match &plugin.contents {
         Err(reason) => json!({ "skipped": reason.to_string() }),
         Ok(Contents::Devices {
@@ -191,6 +177,7 @@ fn plugin_json(plugin: &PluginReport) -> Value {
     value["name"] = json!(plugin.name);
     value["version"] = json!(plugin.version);
     value["origin"] = json!(plugin.origin);
+    value["options"] = json!(runtime.option_report(&plugin.name));
     value
 }
 
@@ -218,15 +205,5 @@ fn port_json(port: &PortProperties) -> Value {
         "threads": port.threads,
         "latency_ns": port.latency_ns,
         "speed": port.speed,
-    })
-}
-
-fn setting_json(setting: &SettingReport) -> Value {
-    json!({
-        "name": setting.name,
-        "value": setting.value,
-        "origin": setting.origin,
-        "meaning": setting.meaning,
-        "alias": setting.alias,
     })
 }

@@ -1,7 +1,6 @@
 //! The `anyccl` command.
 
 mod bench;
-mod conform;
 mod doctor;
 mod info;
 mod launch;
@@ -45,7 +44,11 @@ fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Bench(arguments) => bench::main(&arguments),
         Command::Doctor(arguments) => doctor::main(&arguments),
-        Command::Conform(options) => return conform::main(&options),
+        Command::Conform(options) => {
+            let status = anyccl_suite::run(&options).inspect_err(show);
+            // A run that could not start ends as wrong arguments do. 1 means that a rule is broken.
+            return status.unwrap_or(2).into();
+        }
         Command::Info(arguments) => info::main(&arguments),
         Command::Plan(arguments) => plan::main(&arguments),
         Command::Run(arguments) => run::main(&arguments),

@@ -1,10 +1,11 @@
 //! The words for collectives, types, operators and sizes, which `bench` and `plan` share.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::str::FromStr;
 
-use anyccl::planner::{Operation, Reducer, Shape};
-use anyccl::{DataType, Rank};
+use anyccl::DataType;
+use anyccl::planner::Reducer;
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 
@@ -74,34 +75,6 @@ impl Kind {
             _ => others,
         }
     }
-
-    /// The call as the planner sees it, if there are algorithms to choose among.
-    pub fn shape(
-        self,
-        reducer: Reducer,
-        root: Rank,
-        data_type: DataType,
-        count: u64,
-    ) -> Option<Shape> {
-        let operation = match self {
-            _ if count == 0 => return None,
-            Self::AllReduce => Operation::AllReduce(reducer),
-            Self::Reduce => Operation::Reduce(reducer, root),
-            Self::ReduceScatter => Operation::ReduceScatter(reducer),
-            Self::AllGather => Operation::AllGather,
-            Self::Broadcast => Operation::Broadcast(root),
-            _ => return None,
-        };
-        let (data_type, count) = match self.reduces() {
-            true => (data_type, count),
-            false => (DataType::U8, count * data_type.bytes()),
-        };
-        Some(Shape {
-            operation,
-            data_type,
-            count,
-        })
-    }
 }
 
 impl FromStr for Kind {
@@ -152,9 +125,7 @@ impl Sizes {
         const MOST_SIZES: usize = 100_000;
         if let Some(&last) = self.sizes.iter().max() {
             ensure!(last <= 1 << 48, "no buffer holds {last} bytes");
-            return Ok(Vec::from_iter(std::collections::BTreeSet::from_iter(
-                self.sizes.clone(),
-            )));
+            return Ok(Vec::from_iter(BTreeSet::from_iter(self.sizes.clone())));
         }
         let first = (self.minbytes).unwrap_or(self.maxbytes.map_or(8, |last| last.min(8)));
         let last = self.maxbytes.unwrap_or(first.max(usual_last));

@@ -2,15 +2,16 @@
 
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
-use anyccl::planner::{Candidate, Explanation, Member, Reducer, Topology};
+use anyccl::planner::model::duration;
+use anyccl::planner::{Candidate, Choice, Member, Reducer, Topology};
 use anyccl::{DataType, Rank, Settings};
 use anyccl_plans::{Simulation, SimulationError, graphviz, read_members, simulate};
 use anyccl_suite::Output;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
+use crate::bench::Case;
 use crate::names::{self, Kind, Sizes};
 
 #[derive(clap::Args)]
@@ -41,9 +42,10 @@ pub struct Arguments {
 }
 
 /// What the planner makes of one size.
-struct Analysis {
+struct Analysis<'a> {
     bytes: u64,
-    explanation: Explanation,
+    choice: &'static str,
+    candidates: Vec<Candidate<'a>>,
     /// A plan can be too large to simulate.
     simulation: Result<Simulation, SimulationError>,
 }
@@ -58,10 +60,8 @@ pub fn main(arguments: &Arguments) -> Result<()> {
     }
 
     let sizes = arguments.sizes.list(256 << 20, 32)?;
-    let analyses = sizes
-        .iter()
-        .map(|&bytes| analyse(arguments, &topology, bytes));
-    let analyses = analyses.collect::<Result<Vec<_>>>()?;
+    let analyse = |bytes| analyse(arguments, &topology, bytes);
+    let analyses = sizes.into_iter().map(analyse).collect::<Result<Vec<_>>>()?;
     let kind = arguments.kind;
     let data_type = arguments.datatype.name();
     let ranks = topology.size();
@@ -75,10 +75,7 @@ pub fn main(arguments: &Arguments) -> Result<()> {
         return Ok(writeln!(out, "{report:#}")?);
     }
     writeln!(out, "{kind} of {data_type}, ranks: {ranks}")?;
-    writeln!(
-        out,
-        "Times are predicted or simulated. Nothing was measured."
-    )?;
+    out.write_all(b"Times are predicted or simulated. Nothing was measured.\n")?;
     for analysis in &analyses {
         write_analysis(&mut out, analysis, kind.bus_factor(ranks))?;
     }
@@ -96,33 +93,36 @@ fn read(path: &Path) -> Result<Vec<Member>> {
     Ok(read_members(&bytes)?)
 }
 
-fn analyse(arguments: &Arguments, topology: &Topology, bytes: u64) -> Result<Analysis> {
-    let kind = arguments.kind;
-    let data_type = arguments.datatype;
-    let ranks = topology.size();
+fn analyse<'a>(arguments: &Arguments, topology: &'a Topology, bytes: u64) -> Result<Analysis<'a>> {
     ensure!(bytes > 0, "an empty call has no plan; raise -b");
-    let count = kind.count(bytes, data_type, ranks);
-    let shape = kind.shape(arguments.op, Rank(arguments.root), data_type, count);
-    let shape = shape.with_context(|| {
+    let kind = arguments.kind;
+    let case = Case {
+        kind,
+        data_type: arguments.datatype,
+        reducer: arguments.op,
+        root: Rank(arguments.root),
+        ranks: topology.size(),
+        count: kind.count(bytes, arguments.datatype, topology.size()),
+    };
+    let shape = case.shape().with_context(|| {
         format!(
             "{kind} has no algorithms to choose among; try all-reduce, reduce, broadcast, \
              all-gather or reduce-scatter"
         )
     })?;
-    let blocks = if kind.has_blocks() { ranks } else { 1 };
     Ok(Analysis {
-        bytes: count * data_type.bytes() * u64::from(blocks),
-        explanation: topology.explain(&shape)?,
+        bytes: case.bytes(),
+        choice: topology.choose(&shape)?.algorithm(),
+        candidates: topology.candidates(&shape)?,
         simulation: simulate(topology, &shape),
     })
 }
 
 fn write_analysis(out: &mut impl Write, analysis: &Analysis, bus_factor: f64) -> io::Result<()> {
-    let choice = analysis.explanation.choice;
-    write!(out, "\n{} B: {choice}", analysis.bytes)?;
+    write!(out, "\n{} B: {}", analysis.bytes, analysis.choice)?;
     match &analysis.simulation {
         Ok(simulation) => {
-            let time = microseconds(simulation.time);
+            let time = simulation.time.as_secs_f64() * 1e6;
             let busbw = analysis.bytes as f64 * bus_factor / time.max(1e-3) / 1e3;
             let how = match simulation.extrapolated {
                 true => "simulated in part and extrapolated",
@@ -137,15 +137,15 @@ fn write_analysis(out: &mut impl Write, analysis: &Analysis, bus_factor: f64) ->
     };
     let titles = columns(["algorithm", "predicted (us)", "lanes", "chunk (B)"]);
     writeln!(out, "    {titles}")?;
-    for candidate in &analysis.explanation.candidates {
-        let algorithm = candidate.algorithm;
-        let mark = if algorithm == choice { '*' } else { ' ' };
-        let line = match candidate.prediction {
-            Ok(prediction) => columns([
+    for &(algorithm, choice) in &analysis.candidates {
+        let is_chosen = algorithm == analysis.choice;
+        let mark = if is_chosen { '*' } else { ' ' };
+        let line = match choice {
+            Ok(choice) => columns([
                 algorithm,
-                &format!("{:.1}", microseconds(prediction.time)),
-                &prediction.channels.to_string(),
-                &prediction.chunk_bytes.to_string(),
+                &format!("{:.1}", microseconds(&choice)),
+                &choice.channels().to_string(),
+                &choice.chunk_bytes().to_string(),
             ]),
             Err(reason) => format!("{algorithm:<18} ruled out: {reason}"),
         };
@@ -157,30 +157,27 @@ fn write_analysis(out: &mut impl Write, analysis: &Analysis, bus_factor: f64) ->
 fn analysis_json(analysis: &Analysis) -> Value {
     let mut value = match &analysis.simulation {
         Ok(simulation) => json!({
-            "simulated_us": microseconds(simulation.time),
+            "simulated_us": simulation.time.as_secs_f64() * 1e6,
             "extrapolated": simulation.extrapolated,
         }),
         Err(reason) => json!({ "not_simulated": reason.to_string() }),
     };
-    let candidates = analysis.explanation.candidates.iter();
+    let candidate = |(algorithm, choice): &Candidate| match choice {
+        Ok(choice) => json!({
+            "algorithm": algorithm,
+            "predicted_us": microseconds(choice),
+            "lanes": choice.channels(),
+            "chunk_bytes": choice.chunk_bytes(),
+        }),
+        Err(reason) => json!({ "algorithm": algorithm, "ruled_out": reason }),
+    };
     value["bytes"] = json!(analysis.bytes);
-    value["algorithm"] = json!(analysis.explanation.choice);
-    value["candidates"] = candidates.map(candidate_json).collect();
+    value["algorithm"] = json!(analysis.choice);
+    value["candidates"] = analysis.candidates.iter().map(candidate).collect();
     value
 }
 
-fn candidate_json(candidate: &Candidate) -> Value {
-    match candidate.prediction {
-        Ok(prediction) => json!({
-            "algorithm": candidate.algorithm,
-            "predicted_us": microseconds(prediction.time),
-            "lanes": prediction.channels,
-            "chunk_bytes": prediction.chunk_bytes,
-        }),
-        Err(reason) => json!({ "algorithm": candidate.algorithm, "ruled_out": reason }),
-    }
-}
-
-fn microseconds(time: Duration) -> f64 {
-    time.as_secs_f64() * 1e6
+/// The predicted time, rounded to nanoseconds as the simulated one is.
+fn microseconds(choice: &Choice) -> f64 {
+    duration(choice.seconds()).as_secs_f64() * 1e6
 }

@@ -1,9 +1,9 @@
 //! Runs a group of calls.
 
-use anyccl::{Call, Collective, DataType, Group, Op, Rank, Result, Stream};
+use anyccl::{Call, Collective, DataType, Error, Group, Op, Rank, Result, Stream};
 
 use crate::handle::Handle;
-use crate::{Outcome, invalid, report};
+use crate::{Outcome, report};
 
 /// One call, as `_native.py` packs it. The numbers are those of its enumerations.
 #[repr(C)]
@@ -67,7 +67,7 @@ impl Packed {
     /// As for `Call::raw`.
     unsafe fn call(&self) -> Result<Call<'static>> {
         const OPS: [Op; 5] = [Op::Sum, Op::Product, Op::Max, Op::Min, Op::Average];
-        let unknown = || invalid("the package and its library are of different releases");
+        let unknown = || Error::argument("the package and its library are of different releases");
         let op = *OPS.get(self.op as usize).ok_or_else(unknown)?;
         let data_type = DataType::ALL.get(self.data_type as usize);
         let data_type = *data_type.ok_or_else(unknown)?;

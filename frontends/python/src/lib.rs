@@ -50,12 +50,9 @@ unsafe extern "C" fn anyccl_py_launch(environment: *const c_char, to: &mut [u8; 
         let variables = environment.lines().filter_map(|line| line.split_once('='));
         let variables = variables.map(|(name, value)| (name.into(), value.into()));
         let line = Launch::from_variables(variables)?.map(|launch| {
-            let rank = launch.rank.0;
+            let place = format!("{} {} {}", launch.rank.0, launch.size, launch.local_rank);
             let host = launch.host.unwrap_or_default();
-            let size = launch.size;
-            let local_rank = launch.local_rank;
-            let port = launch.port;
-            format!("{rank} {size} {local_rank} {port} {host}")
+            format!("{place} {} {host}", launch.port)
         });
         write_text(&line.unwrap_or_default(), to);
         Ok(())
@@ -72,7 +69,7 @@ unsafe extern "C" fn anyccl_py_setting(name: *const c_char, value: &mut [u8; 512
     // SAFETY: `ctypes` passes null or a `bytes`, which is terminated and outlives the call.
     let name = unsafe { text(name) }.unwrap_or_default();
     report(|| {
-        write_text(&setting(&Settings::load()?, &name), value);
+        write_text(&Settings::load()?.value_of(&name), value);
         Ok(())
     })
 }
@@ -96,11 +93,6 @@ fn runtime(timeout: f64) -> Result<Runtime> {
     };
     runtimes.push((timeout, runtime.clone()));
     Ok(runtime)
-}
-
-fn setting(settings: &Settings, name: &str) -> String {
-    let found = settings.report().into_iter().find(|each| each.name == name);
-    found.map(|each| each.value).unwrap_or_default()
 }
 
 /// Keeps a panic, or an error's memory, from crossing into Python.
@@ -130,8 +122,4 @@ fn write_text<const N: usize>(text: &str, to: &mut [u8; N]) {
     let len = text.floor_char_boundary(N - 1);
     to[..len].copy_from_slice(&text.as_bytes()[..len]);
     to[len] = 0;
-}
-
-fn invalid(message: impl std::fmt::Display) -> Error {
-    Error::new(ErrorKind::InvalidArgument, message)
 }

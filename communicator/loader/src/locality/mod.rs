@@ -74,17 +74,11 @@ impl Sysfs {
         spread: usize,
     ) -> Option<(usize, Distance)> {
         let (first_pci, first_speed) = ports.first()?;
-        let physical = ports
-            .iter()
-            .enumerate()
-            .filter(|(_, (pci, _))| !pci.is_empty());
+        let physical = (0..).zip(ports).filter(|(_, (pci, _))| !pci.is_empty());
         // A speed above the nominal one is real, as that of a bond or VLAN over fast NICs is.
         let credible = Some(*first_speed).filter(|&speed| speed > NOMINAL_SPEED);
-        let speeds = physical
-            .clone()
-            .map(|(_, &(_, speed))| speed)
-            .chain(credible);
-        let fast = speeds.max().unwrap_or_default() / 2;
+        let speeds = physical.clone().map(|(_, &(_, speed))| speed);
+        let fast = speeds.chain(credible).max().unwrap_or_default() / 2;
         let mut candidates: Vec<_> = physical
             .filter(|(_, (_, speed))| *speed >= fast)
             .map(|(index, (pci, speed))| (index, (self.distance(anchor, pci), Reverse(*speed))))
@@ -103,10 +97,8 @@ impl Sysfs {
     }
 
     fn between(&self, gpu: &pci::Device, nic: &pci::Device) -> Option<Distance> {
-        let by_node = gpu
-            .node
-            .zip(nic.node)
-            .map(|(from, to)| self.nodes.distance(from, to));
+        let nodes = gpu.node.zip(nic.node);
+        let by_node = nodes.map(|(from, to)| self.nodes.distance(from, to));
         match by_node {
             // A hypervisor may hang the devices of several nodes on one host bridge.
             Some(Distance::AcrossNumaNodes(_)) => by_node,

@@ -23,12 +23,9 @@ struct Node {
 
 impl Nodes {
     pub(super) fn read(sysfs: &Path) -> Self {
-        let entries = fs::read_dir(sysfs.join("devices/system/node"))
-            .into_iter()
-            .flatten();
-        let mut nodes: Vec<_> = entries
-            .filter_map(|entry| Node::read(&entry.ok()?.path()))
-            .collect();
+        let listing = fs::read_dir(sysfs.join("devices/system/node"));
+        let entries = listing.into_iter().flatten().flatten();
+        let mut nodes = Vec::from_iter(entries.filter_map(|entry| Node::read(&entry.path())));
         nodes.sort_by_key(|node| node.number);
         Self(nodes)
     }
@@ -56,24 +53,15 @@ impl Nodes {
 
 impl Node {
     fn read(folder: &Path) -> Option<Self> {
-        let number = folder
-            .file_name()?
-            .to_str()?
-            .strip_prefix("node")?
-            .parse()
-            .ok()?;
+        let number = folder.file_name()?.to_str()?.strip_prefix("node")?;
         let text = |name| fs::read_to_string(folder.join(name)).unwrap_or_default();
+        let cpus = text("cpulist");
+        let distances = text("distance");
+        let distances = distances.split_whitespace().map(str::parse);
         Some(Self {
-            number,
-            cpus: text("cpulist")
-                .trim()
-                .split(',')
-                .filter_map(parse_range)
-                .collect(),
-            distances: text("distance")
-                .split_whitespace()
-                .map_while(|word| word.parse().ok())
-                .collect(),
+            number: number.parse().ok()?,
+            cpus: cpus.trim().split(',').filter_map(parse_range).collect(),
+            distances: distances.map_while(Result::ok).collect(),
         })
     }
 }

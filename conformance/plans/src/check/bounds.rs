@@ -23,10 +23,8 @@ pub fn check(
         for each in &lane.loops {
             require(each.rounds > 0 && !each.steps.is_empty(), "a loop is empty")?;
             require(each.first_round >= next_round, "a lane's rounds go back")?;
-            require(
-                each.steps.is_sorted_by_key(|step| step.stage),
-                "a loop's stages go back",
-            )?;
+            let is_sorted = each.steps.is_sorted_by_key(|step| step.stage);
+            require(is_sorted, "a loop's stages go back")?;
             next_round = each.first_round + each.rounds;
             let limits = Limits {
                 topology,
@@ -65,11 +63,9 @@ pub fn check_subcall(
             Location::Output(at) => (at + advance, buffers.1),
             Location::Scratch(at) => (at, pipeline.scratch_bytes),
         };
-        require(
-            bytes == 0 || start + bytes <= limit,
-            "a subcall runs past its buffer or scratch",
-        )
-        .map_err(|why| format!("{why}, in {call:?}"))?;
+        let fits = bytes == 0 || start + bytes <= limit;
+        require(fits, "a subcall runs past its buffer or scratch")
+            .map_err(|why| format!("{why}, in {call:?}"))?;
     }
     Ok(())
 }
@@ -100,19 +96,14 @@ impl Limits<'_> {
     fn check(&self, step: &Step) -> Result<(), String> {
         require(step.count > 0, "a step is empty")?;
         require(step.arithmetic.is_none(), "a step has its own arithmetic")?;
-        require(
-            self.has_right_weights(step),
-            "a step's weights break the rules",
-        )?;
+        let is_right = self.has_right_weights(step);
+        require(is_right, "a step's weights break the rules")?;
         for (operands, written) in [(&step.sources, false), (&step.destinations, true)] {
-            require(
-                (1..=MAX_OPERANDS).contains(&operands.len()),
-                "too few or too many operands",
-            )?;
+            let fits = (1..=MAX_OPERANDS).contains(&operands.len());
+            require(fits, "too few or too many operands")?;
             for (index, operand) in operands.iter().enumerate() {
-                let repeated = operands[..index]
-                    .iter()
-                    .any(|other| other.place == operand.place);
+                let mut earlier = operands[..index].iter();
+                let repeated = earlier.any(|other| other.place == operand.place);
                 require(!repeated || operand.link().is_none(), "a link occurs twice")?;
                 require(!(written && operand.scaled), "a destination is scaled")?;
                 self.check_operand(operand, step.count, written)?;
@@ -144,10 +135,8 @@ impl Limits<'_> {
             Place::Output(at) => (at.offset, at.stride, output),
             Place::Scratch(offset) => (offset, 0, self.lane.scratch_bytes),
             Place::Link(key) => {
-                require(
-                    key.peer != self.rank && key.peer.0 < size,
-                    "a link has no peer",
-                )?;
+                let has_peer = key.peer != self.rank && key.peer.0 < size;
+                require(has_peer, "a link has no peer")?;
                 let slot = self.topology.slot_bytes(self.rank, key.peer, key.class);
                 let back = self.topology.slot_bytes(key.peer, self.rank, key.class);
                 let usable = slot == back && slot.is_multiple_of(128) && slot <= u32::MAX.into();
@@ -159,10 +148,8 @@ impl Limits<'_> {
         require(aligned, "an operand splits an element")?;
         let last = u128::from(offset) + u128::from(stride) * u128::from(self.rounds - 1);
         let end = last + u128::from(count) * u128::from(element);
-        require(
-            end <= limit.into(),
-            "an operand runs past its buffer, scratch or slot",
-        )
+        let fits = end <= limit.into();
+        require(fits, "an operand runs past its buffer, scratch or slot")
     }
 }
 

@@ -34,12 +34,16 @@ pub struct Buffers {
     pub output: u64,
 }
 
+/// A rank, one of its calls, and a byte in that call's memory.
+type Address = (Rank, usize, u64);
+
 type Region = (Rank, usize, Option<Track>);
 
 struct Chunk {
     pieces: Vec<Piece>,
     count: u64,
-    element_bytes: u64,
+    /// The bytes of an element.
+    width: u64,
     clock: Vec<u32>,
 }
 
@@ -61,15 +65,14 @@ impl Machine {
             clocks: vec![vec![0; lanes + 1]; lanes + 1],
         };
         for (rank, call, shape) in calls(group) {
-            let element = shape.data_type.bytes();
             let piece = Piece {
                 term: machine.terms.make(Node::Input(rank, call)),
                 position: 0,
-                count: buffer_bytes(shape, rank, machine.size).0 / element,
+                count: buffer_bytes(shape, rank, machine.size).0 / shape.data_type.bytes(),
             };
             let buffers = machine.buffers_of(shape, rank, call);
             machine.buffers.insert((rank, call), buffers);
-            machine.write(rank, buffers.call, buffers.input, &[piece], element)?;
+            machine.write((rank, call, buffers.input), shape, &[piece])?;
         }
         machine.join();
         Ok(machine)
@@ -92,32 +95,20 @@ impl Machine {
     }
 
     /// Reads the memory of a call, in the order of the libraries' stream.
-    pub fn read(
-        &mut self,
-        rank: Rank,
-        call: usize,
-        start: u64,
-        count: u64,
-        element_bytes: u64,
-    ) -> Result<Vec<Piece>, Fault> {
+    pub fn read(&mut self, at: Address, shape: &Shape) -> Result<Vec<Piece>, Fault> {
+        let (rank, call, start) = at;
         let access = next_in_library(&mut self.clocks);
         let memory = self.memories.entry((rank, call, None)).or_default();
-        let read = memory.read(start, count, element_bytes, access);
+        let read = memory.read(start, shape.count, shape.data_type.bytes(), access);
         read.map_err(|problem| self.fault(rank, problem, ("call", call, "byte", start)))
     }
 
     /// The counterpart of `read`.
-    pub fn write(
-        &mut self,
-        rank: Rank,
-        call: usize,
-        start: u64,
-        pieces: &[Piece],
-        element_bytes: u64,
-    ) -> Result<(), Fault> {
+    pub fn write(&mut self, at: Address, shape: &Shape, pieces: &[Piece]) -> Result<(), Fault> {
+        let (rank, call, start) = at;
         let access = next_in_library(&mut self.clocks);
         let memory = self.memories.entry((rank, call, None)).or_default();
-        let written = memory.write(start, pieces, element_bytes, access);
+        let written = memory.write(start, pieces, shape.data_type.bytes(), access);
         written.map_err(|problem| self.fault(rank, problem, ("call", call, "byte", start)))
     }
 
@@ -152,11 +143,10 @@ impl Machine {
         self.join();
         let mut results = vec![Vec::new(); group.0.len()];
         for (rank, call, shape) in calls(group) {
-            let element = shape.data_type.bytes();
-            let count = buffer_bytes(shape, rank, self.size).1 / element;
+            let count = buffer_bytes(shape, rank, self.size).1 / shape.data_type.bytes();
             let start = self.buffers_of(shape, rank, call).output;
             let unwritten = (FaultKind::WrongData, "not all of the output is written");
-            let pieces = self.read(rank, call, start, count, element);
+            let pieces = self.read((rank, call, start), &Shape { count, ..*shape });
             let pieces = pieces.map_err(|_| self.fault(rank, unwritten, ("call", call)))?;
             results[rank.index()].push(pieces);
         }
@@ -180,16 +170,13 @@ impl Machine {
     }
 
     fn fault(&self, rank: Rank, (kind, why): Problem, place: impl Debug) -> Fault {
-        let how = if self.in_place {
-            "in place"
-        } else {
-            "out of place"
-        };
-        kind.on(rank, format!("{how}, {why}: {place:?}"))
+        let how = if self.in_place { "in" } else { "out of" };
+        kind.on(rank, format!("{how} place, {why}: {place:?}"))
     }
 
     fn take(&mut self, ready: &Ready) -> Result<(), Problem> {
-        let (step, data_type) = (ready.step, ready.shape.data_type);
+        let step = ready.step;
+        let data_type = ready.shape.data_type;
         self.check_overlaps(ready)?;
         self.clocks[ready.thread][ready.thread] += 1;
         // A step has all its chunks before it touches memory.
@@ -197,12 +184,9 @@ impl Machine {
         for (operand, pieces) in step.sources.iter().zip(&mut sources) {
             if let Some(key) = operand.link() {
                 let chunks = self.links.get_mut(&link_name(ready.rank, (key, false)));
-                let chunk = chunks
-                    .and_then(VecDeque::pop_front)
-                    .expect("the step is ready");
-                if (chunk.count, chunk.element_bytes)
-                    != (step.count, operand.element_bytes(data_type))
-                {
+                let chunk = chunks.and_then(VecDeque::pop_front);
+                let chunk = chunk.expect("the step is ready");
+                if chunk.count != step.count || chunk.width != operand.element_bytes(data_type) {
                     return Err((FaultKind::Mismatch, "the chunk has another length or width"));
                 }
                 for (own, other) in self.clocks[ready.thread].iter_mut().zip(chunk.clock) {
@@ -219,38 +203,31 @@ impl Machine {
         for (operand, pieces) in step.sources.iter().zip(&mut sources) {
             if let Some((region, bytes)) = self.locate(ready, operand) {
                 let memory = self.memories.entry(region).or_default();
-                *pieces = memory.read(
-                    bytes.start,
-                    step.count,
-                    operand.element_bytes(data_type),
-                    access,
-                )?;
+                let width = operand.element_bytes(data_type);
+                *pieces = memory.read(bytes.start, step.count, width, access)?;
             }
         }
 
         let result = combine(sources, |terms| self.evaluate(ready, terms))?;
         for operand in &step.destinations {
-            let element_bytes = operand.element_bytes(data_type);
+            let width = operand.element_bytes(data_type);
             let mut pieces = result.clone();
-            for piece in pieces
-                .iter_mut()
-                .filter(|_| data_type.is_narrow() && !operand.wide)
-            {
-                piece.term = self.terms.make(Node::Narrowed(piece.term));
+            if data_type.is_narrow() && !operand.wide {
+                for piece in &mut pieces {
+                    piece.term = self.terms.make(Node::Narrowed(piece.term));
+                }
             }
             if let Some((region, bytes)) = self.locate(ready, operand) {
                 let memory = self.memories.entry(region).or_default();
-                memory.write(bytes.start, &pieces, element_bytes, access)?;
+                memory.write(bytes.start, &pieces, width, access)?;
             } else if let Some(key) = operand.link() {
-                self.links
-                    .entry((ready.rank, key))
-                    .or_default()
-                    .push_back(Chunk {
-                        pieces,
-                        count: step.count,
-                        element_bytes,
-                        clock: clock.clone(),
-                    });
+                let chunks = self.links.entry((ready.rank, key)).or_default();
+                chunks.push_back(Chunk {
+                    pieces,
+                    count: step.count,
+                    width,
+                    clock: clock.clone(),
+                });
             }
         }
         Ok(())
@@ -292,22 +269,18 @@ impl Machine {
     }
 
     fn check_overlaps(&self, ready: &Ready) -> Result<(), Problem> {
-        let local = |operands: &[Operand]| -> Vec<_> {
-            operands
-                .iter()
-                .filter_map(|operand| self.locate(ready, operand))
-                .collect()
+        let local = |operands: &[Operand]| {
+            Vec::from_iter(operands.iter().filter_map(|each| self.locate(ready, each)))
         };
-        let (sources, destinations) = (local(&ready.step.sources), local(&ready.step.destinations));
+        let sources = local(&ready.step.sources);
+        let destinations = local(&ready.step.destinations);
         for (region, a) in &destinations {
             let clashes = |(other, b): &(Region, Range<u64>)| {
                 other == region && a != b && a.start < b.end && b.start < a.end
             };
             if sources.iter().chain(&destinations).any(clashes) {
-                return Err((
-                    FaultKind::Bounds,
-                    "a destination partly overlaps another operand",
-                ));
+                let why = "a destination partly overlaps another operand";
+                return Err((FaultKind::Bounds, why));
             }
         }
         Ok(())

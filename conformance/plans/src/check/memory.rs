@@ -5,14 +5,12 @@ use std::collections::BTreeMap;
 use super::FaultKind;
 use super::terms::{Piece, Term, append};
 
-/// For each thread, how many of its steps are known to have happened.
-pub type Clock = [u32];
-
 /// Who touches memory, and what it knows to have happened.
 #[derive(Clone, Copy)]
 pub struct Access<'a> {
     pub thread: usize,
-    pub clock: &'a Clock,
+    /// For each thread, how many of its steps are known to have happened.
+    pub clock: &'a [u32],
 }
 
 pub type Problem = (FaultKind, &'static str);
@@ -83,12 +81,8 @@ impl Memory {
             self.split_at(start);
             self.split_at(end);
             while let Some((&first, old)) = self.0.range(start..end).next() {
-                if !old
-                    .read
-                    .iter()
-                    .chain([&old.written])
-                    .all(|&moment| by.follows(moment))
-                {
+                let mut uses = old.read.iter().chain(Some(&old.written));
+                if !uses.all(|&moment| by.follows(moment)) {
                     return Err((FaultKind::Race, "it writes what another lane may be using"));
                 }
                 self.0.remove(&first);

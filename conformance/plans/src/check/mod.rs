@@ -30,6 +30,7 @@ use anyccl_plugin_api::abi::LINK_SLOTS;
 
 use anyccl_planner::{Error, LinkKey, Plan, Rank, Runner, Shape, Topology, Track};
 use machine::Machine;
+pub(crate) use progress::link_name;
 
 /// For each rank, its calls in order, each with its plan.
 #[derive(Clone, Debug)]
@@ -81,17 +82,8 @@ impl Group {
             let plan = |shape| Ok((shape, topology.plan(&shape, rank)?));
             shapes(rank).into_iter().map(plan).collect()
         };
-        topology
-            .ranks()
-            .map(calls)
-            .collect::<Result<_, _>>()
-            .map(Self)
-    }
-
-    /// How many lanes all of its plans have.
-    fn lanes(&self) -> usize {
-        let plans = self.0.iter().flatten();
-        plans.map(|(_, plan)| plan.lanes.len()).sum()
+        let calls: Result<_, _> = topology.ranks().map(calls).collect();
+        calls.map(Self)
     }
 }
 
@@ -120,8 +112,9 @@ impl<'a> Checker<'a> {
         if plans().any(|plan| plan.pipeline.is_some()) {
             return pipeline::check(self.topology, group);
         }
+        let lanes = plans().map(|plan| plan.lanes.len()).sum();
         for in_place in [false, true] {
-            let mut machine = Machine::new(self.topology, group, in_place, group.lanes())?;
+            let mut machine = Machine::new(self.topology, group, in_place, lanes)?;
             machine.run(group)?;
             machine.check_outputs(self.topology, group)?;
         }
@@ -135,10 +128,8 @@ impl<'a> Checker<'a> {
         let Some(pipeline) = &plan.pipeline else {
             return Ok(());
         };
-        let groups = self
-            .topology
-            .vendor_groups()
-            .filter(|_| plan.lanes.is_empty());
+        let groups = self.topology.vendor_groups();
+        let groups = groups.filter(|_| plan.lanes.is_empty());
         let misplaced = "a pipeline needs vendor groups, and no lanes beside it";
         let groups = groups.ok_or_else(|| FaultKind::Bounds.on(rank, misplaced))?;
         for phase in &pipeline.phases {

@@ -60,13 +60,8 @@ impl Output<'_> {
         };
         for (index, origin) in origins.into_iter().enumerate() {
             let term = terms.make(Node::Input(origin, self.counterpart(origin)?));
-            if pieces.get(index)
-                != Some(&Piece {
-                    term,
-                    position: 0,
-                    count,
-                })
-            {
+            let found = pieces.get(index).map(|p| (p.term, p.position, p.count));
+            if found != Some((term, 0, count)) {
                 return Err(format!("block {index} is not the input of {origin}"));
             }
         }
@@ -85,12 +80,11 @@ impl Output<'_> {
         let reproducible = self.topology.policy().reproducible;
         let mut inputs = Vec::new();
         for rank in self.topology.ranks() {
-            let input = terms.make(Node::Input(rank, self.counterpart(rank)?));
-            inputs.push(if scaled {
-                terms.make(Node::Scaled(input, rank))
-            } else {
-                input
-            });
+            let mut input = terms.make(Node::Input(rank, self.counterpart(rank)?));
+            if scaled {
+                input = terms.make(Node::Scaled(input, rank));
+            }
+            inputs.push(input);
         }
         let mut exact = terms.tree(inputs.clone(), self.shape.averages_floats());
         if divides {
@@ -128,14 +122,11 @@ impl Output<'_> {
         let message = self.shape.operation.peer().is_some();
         let calls = |rank: Rank, wanted: Operation| {
             let all = self.group.0[rank.index()].iter().enumerate();
-            all.filter_map(move |(index, (shape, _))| {
-                let matches = if message {
-                    shape.operation == wanted
-                } else {
-                    shape.operation.peer().is_none()
-                };
-                matches.then_some(index)
-            })
+            let matching = all.filter(move |(_, (shape, _))| match message {
+                true => shape.operation == wanted,
+                false => shape.operation.peer().is_none(),
+            });
+            matching.map(|(index, _)| index)
         };
         let earlier = calls(self.rank, self.shape.operation).take_while(|&index| index < self.call);
         let found = calls(other, Operation::Send(self.rank)).nth(earlier.count());

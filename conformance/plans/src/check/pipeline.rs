@@ -27,10 +27,8 @@ pub fn check(topology: &Topology, group: &Group) -> Result<(), Fault> {
         pipelines.push(own.ok_or_else(|| FaultKind::Mismatch.on(rank, "it has no pipeline"))?);
     }
     let phases = pipelines.iter().flatten().flat_map(|each| &each.phases);
-    let lanes = phases
-        .flat_map(Phase::plans)
-        .map(|plan| plan.lanes.len())
-        .sum();
+    let plans = phases.flat_map(Phase::plans);
+    let lanes = plans.map(|plan| plan.lanes.len()).sum();
     for in_place in [false, true] {
         let mut run = Run {
             machine: Machine::new(topology, group, in_place, lanes)?,
@@ -41,9 +39,7 @@ pub fn check(topology: &Topology, group: &Group) -> Result<(), Fault> {
         if groups.are_one() {
             let calls = topology.ranks().map(|rank| {
                 let calls = 0..pipelines[rank.index()].len();
-                calls
-                    .flat_map(|call| run.locate(rank, call, 0, 0))
-                    .collect()
+                Vec::from_iter(calls.flat_map(|call| run.locate(rank, call, 0, 0)))
             });
             let calls: Vec<_> = calls.collect();
             run.libraries(&calls)?;
@@ -156,6 +152,7 @@ impl Run<'_> {
 
     fn collective(&mut self, ranks: &[Rank], shape: &Shape, at: &[Buffers]) -> Result<(), Fault> {
         let element = shape.data_type.bytes();
+        let is_narrow = shape.data_type.is_narrow();
         let used = |position: usize| buffer_bytes(shape, Rank(position as u32), ranks.len() as u32);
         let mut outputs = Vec::new();
         for position in (0..ranks.len()).filter(|&position| used(position).1 > 0) {
@@ -166,22 +163,18 @@ impl Run<'_> {
             let mut inputs = Vec::new();
             for from in (0..ranks.len()).filter(|&from| used(from).0 > 0) {
                 let Buffers { call, input, .. } = at[from];
-                let read =
-                    (self.machine).read(ranks[from], call, input + offset, shape.count, element);
-                inputs.push(read?);
+                let address = (ranks[from], call, input + offset);
+                inputs.push(self.machine.read(address, shape)?);
             }
             let output = match shape.operation.reducer() {
-                Some(reducer) => {
-                    self.machine
-                        .reduce(ranks, reducer, shape.data_type.is_narrow(), inputs)?
-                }
+                Some(reducer) => self.machine.reduce(ranks, reducer, is_narrow, inputs)?,
                 None => inputs.concat(),
             };
             outputs.push((position, output));
         }
         outputs.iter().try_for_each(|(position, pieces)| {
             let Buffers { call, output, .. } = at[*position];
-            (self.machine).write(ranks[*position], call, output, pieces, element)
+            (self.machine).write((ranks[*position], call, output), shape, pieces)
         })
     }
 
@@ -193,9 +186,8 @@ impl Run<'_> {
         let mut sent = BTreeMap::<_, VecDeque<(u64, Vec<Piece>)>>::new();
         for (from, (shape, at)) in all() {
             if let Operation::Send(to) = shape.operation {
-                let element = shape.data_type.bytes();
                 let rank = ranks[from.index()];
-                let pieces = (self.machine).read(rank, at.call, at.input, shape.count, element)?;
+                let pieces = self.machine.read((rank, at.call, at.input), shape)?;
                 let queue = sent.entry((from, to)).or_default();
                 queue.push_back((shape.count, pieces));
             }
@@ -207,8 +199,7 @@ impl Run<'_> {
                 let Some((_, pieces)) = message.filter(|message| message.0 == shape.count) else {
                     return Err(FaultKind::Deadlock.on(rank, "a library's receive has no send"));
                 };
-                let element = shape.data_type.bytes();
-                (self.machine).write(rank, at.call, at.output, &pieces, element)?;
+                (self.machine).write((rank, at.call, at.output), shape, &pieces)?;
             }
         }
         match sent.iter().find(|(_, queue)| !queue.is_empty()) {

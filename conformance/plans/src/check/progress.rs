@@ -72,16 +72,14 @@ pub fn run<'a>(
         }
     }
     if let Some(stuck) = threads.iter().find_map(VecDeque::front) {
-        let how = if has_stream(stuck.rank) {
-            "in one stream"
-        } else {
-            "in lanes"
+        let how = match has_stream(stuck.rank) {
+            true => "in one stream",
+            false => "in lanes",
         };
-        let call = stuck.call;
-        let track = stuck.track;
-        let step = stuck.step;
-        let detail =
-            format!("{how} with {slots} slots, call {call} stops on {track:?} at {step:?}");
+        let detail = format!(
+            "{how} with {slots} slots, call {} stops on {:?} at {:?}",
+            stuck.call, stuck.track, stuck.step
+        );
         return Err(FaultKind::Deadlock.on(stuck.rank, detail));
     }
     let unread = links.iter().filter(|(_, (chunks, _))| *chunks > 0);
@@ -113,24 +111,15 @@ fn threads(group: &Group, slots: usize, has_stream: fn(Rank) -> bool) -> Vec<Vec
         if has_stream(rank) {
             let plans: Vec<_> = calls.iter().map(|(shape, plan)| (shape, plan)).collect();
             let order = stream_order(&plans, slots as u64);
-            threads.push(
-                order
-                    .map(|at| ready(at.call, at.lane, (at.loop_index, at.round, at.step)))
-                    .collect(),
-            );
+            let steps = order.map(|at| ready(at.call, at.lane, (at.loop_index, at.round, at.step)));
+            threads.push(steps.collect());
             continue;
         }
         let mut tracks = BTreeMap::<Track, VecDeque<Ready>>::new();
         for (call, (_, plan)) in calls.iter().enumerate() {
             for (index, lane) in plan.lanes.iter().enumerate() {
-                let next = |&place: &_| {
-                    Some(lane.next_step(place)).filter(|next| next.0 < lane.loops.len())
-                };
-                let places = std::iter::successors(Some((0, 0, 0)), next);
-                tracks
-                    .entry(lane.track)
-                    .or_default()
-                    .extend(places.map(|place| ready(call, index, place)));
+                let steps = lane.positions().map(|place| ready(call, index, place));
+                tracks.entry(lane.track).or_default().extend(steps);
             }
         }
         threads.extend(tracks.into_values());

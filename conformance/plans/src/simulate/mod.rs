@@ -5,8 +5,8 @@ mod run;
 
 use std::time::Duration;
 
-use anyccl_planner::model::{Choice, duration};
-use anyccl_planner::{Plan, Rank, Shape, Topology};
+use anyccl_planner::model::duration;
+use anyccl_planner::{Choice, DataType, Rank, Shape, Topology};
 use model::Model;
 use run::Run;
 
@@ -49,83 +49,60 @@ pub enum SimulationError {
 pub fn simulate(topology: &Topology, shape: &Shape) -> Result<Simulation, SimulationError> {
     let choice = topology.choose(shape)?;
     let first = choice.plan(Rank(0));
-    let windows = first.lanes.iter().map(|lane| &lane.loops[0].steps);
-    let stages = windows
-        .clone()
-        .flatten()
-        .map(|step| u64::from(step.stage) + 1)
-        .fold(0, u64::max);
-    let in_a_round = windows.flatten().count() as u64 * u64::from(topology.size());
-    if stages >= topology.size().into() && in_a_round > 3 * STEPS_IN_A_RUN {
+    let window = || first.lanes.iter().flat_map(|lane| &lane.loops[0].steps);
+    let stages = window().fold(0, |most, step| most.max(u64::from(step.stage) + 1));
+    let size = u64::from(topology.size());
+    let in_a_round = window().count() as u64 * size;
+    let simulation = |seconds, steps, extrapolated| Simulation {
+        algorithm: first.algorithm,
+        time: duration(seconds),
+        steps,
+        extrapolated,
+    };
+
+    // For a ring over thousands of ranks even one round is too much, so its first stages are timed.
+    if stages >= size && in_a_round > 3 * STEPS_IN_A_RUN {
+        let time = |stages: u64| {
+            let shortened = choice.first_stages(stages as u32);
+            build(topology, shortened, shape.data_type, 1).map(|model| Run::time(&model, 1))
+        };
+        let loops = || first.lanes.iter().flat_map(|lane| &lane.loops);
+        let rounds = loops().fold(1, |most, each| most.max(each.first_round + each.rounds));
+        let taken = loops().map(|each| each.rounds.saturating_mul(each.steps.len() as u64));
+        let steps = taken.fold(0, u64::saturating_add).saturating_mul(size);
         let few = (stages * STEPS_IN_A_RUN / in_a_round).max(FEWEST_STAGES);
-        return by_stages(topology, choice, &first, few, stages);
+        let all = stages.saturating_mul(rounds);
+        let seconds = extend(few, time(few)?, time(2 * few)?, all);
+        return Ok(simulation(seconds, steps, true));
     }
 
-    let model = build(topology, choice, usize::MAX)?;
+    let model = build(topology, choice, shape.data_type, usize::MAX)?;
+    let time = |rounds| Run::time(&model, rounds);
     let loops = || model.lanes.iter().flat_map(|lane| &lane.loops);
     let taken = loops().map(|(rounds, steps)| rounds.saturating_mul(steps.len() as u64));
+    let steps = taken.fold(0, u64::saturating_add);
     let rounds = loops().map(|&(rounds, _)| rounds).fold(1, u64::max);
     let few = (STEPS_IN_A_RUN / model.steps.len() as u64).max(2);
-    let extrapolated = rounds > 3 * few;
-    let seconds = match extrapolated {
-        true => extend(
-            few,
-            Run::time(&model, few),
-            Run::time(&model, 2 * few),
-            rounds,
-        ),
-        false => Run::time(&model, rounds),
-    };
-    Ok(Simulation {
-        algorithm: first.algorithm,
-        time: duration(seconds),
-        steps: taken.fold(0, u64::saturating_add),
-        extrapolated,
-    })
-}
-
-/// For a ring over thousands of ranks, of which even one round is too much: times its first stages.
-fn by_stages(
-    topology: &Topology,
-    choice: Choice,
-    first: &Plan,
-    few: u64,
-    stages: u64,
-) -> Result<Simulation, SimulationError> {
-    let time = |stages: u64| {
-        let shortened = choice.first_stages(stages as u32);
-        build(topology, shortened, 1).map(|model| Run::time(&model, 1))
-    };
-    let loops = || first.lanes.iter().flat_map(|lane| &lane.loops);
-    let rounds = loops()
-        .map(|each| each.first_round + each.rounds)
-        .fold(1, u64::max);
-    let steps = loops().map(|each| each.rounds.saturating_mul(each.steps.len() as u64));
-    let seconds = extend(
-        few,
-        time(few)?,
-        time(2 * few)?,
-        stages.saturating_mul(rounds),
-    );
-    Ok(Simulation {
-        algorithm: first.algorithm,
-        time: duration(seconds),
-        steps: steps
-            .fold(0, u64::saturating_add)
-            .saturating_mul(topology.size().into()),
-        extrapolated: true,
+    Ok(match rounds > 3 * few {
+        true => simulation(extend(few, time(few), time(2 * few), rounds), steps, true),
+        false => simulation(time(rounds), steps, false),
     })
 }
 
 /// The model of all ranks' plans, with at most `loops` in a lane.
-fn build(topology: &Topology, choice: Choice, loops: usize) -> Result<Model, SimulationError> {
+fn build(
+    topology: &Topology,
+    choice: Choice,
+    data_type: DataType,
+    loops: usize,
+) -> Result<Model, SimulationError> {
     let mut model = Model::default();
     for rank in topology.ranks() {
         let mut plan = choice.plan(rank);
-        plan.lanes
-            .iter_mut()
-            .for_each(|lane| lane.loops.truncate(loops));
-        model.add(topology, rank, &plan, choice.shape().data_type);
+        for lane in &mut plan.lanes {
+            lane.loops.truncate(loops);
+        }
+        model.add(topology, rank, &plan, data_type);
         if model.steps.len() > MOST_STEPS {
             return Err(SimulationError::TooManySteps(plan.algorithm));
         }

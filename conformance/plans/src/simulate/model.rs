@@ -6,6 +6,8 @@ use anyccl_plugin_api::abi::LINK_SLOTS;
 use anyccl_planner::model::{self as hardware, Resource, Time};
 use anyccl_planner::{DataType, LinkKey, Plan, Rank, RouteKind, Step, Topology};
 
+use crate::check::link_name;
+
 /// All plans, reduced to what takes time, in flat lists that refer to each other by index.
 #[derive(Default)]
 pub struct Model {
@@ -67,24 +69,17 @@ impl Model {
         let work =
             self.job(|mut charge| hardware::work(topology, rank, step, data_type, &mut charge));
         let first = self.ends.len();
-        for (operands, sends) in [(&step.sources, false), (&step.destinations, true)] {
-            for operand in operands {
-                let Some(key) = operand.link() else { continue };
-                let (from, to) = if sends {
-                    (rank, key.peer)
-                } else {
-                    (key.peer, rank)
-                };
-                let link = self.link(topology, from, LinkKey { peer: to, ..key });
-                self.links[link].lanes[usize::from(sends)] = self.lanes.len();
-                let bytes = step.count * operand.element_bytes(data_type);
-                let transfer = sends.then(|| {
-                    self.job(|mut charge| {
-                        hardware::transfer(topology, from, to, bytes, &mut charge)
-                    })
-                });
-                self.ends.push(End { link, transfer });
-            }
+        for (end @ (_, sends), operand) in step.link_operands() {
+            let (from, key) = link_name(rank, end);
+            let link = self.link(topology, from, key);
+            self.links[link].lanes[usize::from(sends)] = self.lanes.len();
+            let bytes = step.count * operand.element_bytes(data_type);
+            let transfer = sends.then(|| {
+                self.job(|mut charge| {
+                    hardware::transfer(topology, from, key.peer, bytes, &mut charge)
+                })
+            });
+            self.ends.push(End { link, transfer });
         }
         let ends = first..self.ends.len();
         self.steps.push(StepModel { work, ends });

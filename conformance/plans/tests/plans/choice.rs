@@ -1,8 +1,6 @@
 //! The cost model's choices, judged by the simulator and by counting bytes.
 
-use anyccl_planner::{
-    Operation, Place, Policy, Prediction, Rank, Reducer, Shape, Topology, algorithm_names,
-};
+use anyccl_planner::{Operation, Place, Policy, Rank, Reducer, Shape, Topology, algorithm_names};
 use anyccl_plans::simulate;
 use serde_json::json;
 
@@ -15,14 +13,22 @@ fn simulated(topology: &Topology, shape: Shape) -> f64 {
 }
 
 fn choice(topology: &Topology, bytes: u64) -> &'static str {
-    topology.explain(&shape(ALL_REDUCE, bytes)).unwrap().choice
+    let choice = topology.choose(&shape(ALL_REDUCE, bytes));
+    choice.unwrap().algorithm()
 }
 
-fn chosen_way(topology: &Topology, bytes: u64) -> Prediction {
-    let explanation = topology.explain(&shape(ALL_REDUCE, bytes)).unwrap();
-    let mut candidates = explanation.candidates.iter();
-    let chosen = candidates.find(|each| each.algorithm == explanation.choice);
-    chosen.unwrap().prediction.unwrap()
+#[derive(Debug)]
+struct Way {
+    channels: u32,
+    chunk_bytes: u64,
+}
+
+fn chosen_way(topology: &Topology, bytes: u64) -> Way {
+    let choice = topology.choose(&shape(ALL_REDUCE, bytes)).unwrap();
+    Way {
+        channels: choice.channels(),
+        chunk_bytes: choice.chunk_bytes(),
+    }
 }
 
 fn assert_near(found: f64, expected: f64, tolerance: f64) {

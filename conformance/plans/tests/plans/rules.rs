@@ -1,6 +1,7 @@
 //! Rules choose each pair's transport by the names of its hosts.
 
-use anyccl_planner::{Error, Member, Policy, Rank, Rule, Topology};
+use anyccl_planner::{Error, Member, Policy, Rank, Topology};
+use anyccl_settings::{new_rule, parse_rule};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{select, subsequence};
@@ -15,7 +16,7 @@ fn group(name: &str, count: u32, transports: &[&str]) -> Value {
 }
 
 fn ruled(members: Vec<Member>, rules: &[impl AsRef<str>]) -> Result<Topology, Error> {
-    let rules = rules.iter().map(|rule| rule.as_ref().parse().unwrap());
+    let rules = rules.iter().map(|rule| parse_rule(rule.as_ref()).unwrap());
     let policy = Policy {
         rules: rules.collect(),
         ..Policy::default()
@@ -92,7 +93,7 @@ proptest! {
         let pairs: Vec<_> = (0..12).flat_map(|b| (0..b).map(move |a| (a, b))).collect();
         let expected: Option<Vec<_>> = pairs.iter().map(|&(a, b)| expected(&all[a], &all[b])).collect();
 
-        let text = rules.iter().map(|(a, b, t)| Rule::new(a, *b, t).unwrap().to_string());
+        let text = rules.iter().map(|(a, b, t)| new_rule(a, *b, &t.join(",")).unwrap().to_string());
         let found = ruled(all.clone(), &text.collect::<Vec<_>>()).ok().map(|topology| {
             let route = |&(a, b)| topology.route(Rank(b as u32), Rank(a as u32)).transport.to_owned();
             pairs.iter().map(route).collect::<Vec<_>>()

@@ -7,14 +7,10 @@ use crate::clusters::*;
 const BROADCAST: Operation = Operation::Broadcast(Rank(1));
 
 fn allowed(setting: &str, operation: Operation) -> Vec<&'static str> {
-    let explanation = forced(cpus(4), setting)
-        .explain(&shape(operation, MIB))
-        .unwrap();
-    let usable = explanation
-        .candidates
-        .iter()
-        .filter(|each| each.prediction.is_ok());
-    usable.map(|each| each.algorithm).collect()
+    let topology = forced(cpus(4), setting);
+    let candidates = topology.candidates(&shape(operation, MIB)).unwrap();
+    let usable = candidates.iter().filter(|(_, choice)| choice.is_ok());
+    usable.map(|&(algorithm, _)| algorithm).collect()
 }
 
 fn refusal(policy: Policy) -> String {

@@ -113,7 +113,7 @@ fn a_call_that_makes_no_sense_is_refused() {
     }
     assert!(
         topology
-            .explain(&shape(Operation::Send(Rank(1)), 8))
+            .candidates(&shape(Operation::Send(Rank(1)), 8))
             .is_err()
     );
     assert_eq!(

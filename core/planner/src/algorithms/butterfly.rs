@@ -28,13 +28,7 @@ impl Algorithm for Butterfly {
     }
 
     fn path(&self, instance: &Instance) -> Path {
-        let hops = levels(instance.cluster.size());
-        Path {
-            hops,
-            crossings: hops,
-            volume: hops.into(),
-            in_flight: 1,
-        }
+        Path::chain(levels(instance.cluster.size()), 1)
     }
 
     fn describe(&self, w: &mut Window) {

@@ -36,16 +36,10 @@ impl Algorithm for HalvingDoubling {
 
     fn path(&self, instance: &Instance) -> Path {
         let size = instance.cluster.size();
-        let (hops, in_flight) = match instance.shape.operation {
-            Operation::AllReduce(_) => return path(size),
-            Operation::ReduceScatter(_) => (2 * size, 1),
-            _ => (levels(size), 2 * levels(size)),
-        };
-        Path {
-            hops,
-            crossings: hops,
-            volume: hops.into(),
-            in_flight,
+        match instance.shape.operation {
+            Operation::AllReduce(_) => path(size),
+            Operation::ReduceScatter(_) => Path::chain(2 * size, 1),
+            _ => Path::chain(levels(size), 2 * levels(size)),
         }
     }
 
@@ -69,17 +63,13 @@ impl Algorithm for HalvingDoubling {
 
 /// The path of [`all_reduce`] among `size` members.
 pub(super) fn path(size: u32) -> Path {
-    let hops = 2 * levels(size);
-    let largest = f64::from(1 << size.ilog2());
+    let volume = match size.is_power_of_two() {
+        true => 2.0 - 2.0 / f64::from(size),
+        false => 2.0,
+    };
     Path {
-        hops,
-        crossings: hops,
-        volume: if size.is_power_of_two() {
-            2.0 - 2.0 / largest
-        } else {
-            2.0
-        },
-        in_flight: 1,
+        volume,
+        ..Path::chain(2 * levels(size), 1)
     }
 }
 
@@ -110,13 +100,13 @@ pub(super) fn all_reduce(
     let larger_level = first.trailing_zeros();
     let larger = (first > 0).then(|| (index..1 << larger_level).step_by(width as usize));
     let larger = larger.into_iter().flatten().map(|index| {
-        (
-            member(first - (1 << larger_level) + index),
-            piece(all, index, larger_level),
-        )
+        let peer = member(first - (1 << larger_level) + index);
+        (peer, piece(all, index, larger_level))
     });
     let ends_by_halving = size.is_power_of_two();
     let stage = |part: u32, place: u32| (part * 64) + 1 + 2 * place;
+    // At level `k`: the half that this rank keeps, and the half that its partner does.
+    let halves = |k: u32| [index, index ^ (1 << k)].map(|index| piece(all, index, k + 1));
 
     if size == 1 {
         return w.finish(1, all, &[source], &[output]);
@@ -128,12 +118,8 @@ pub(super) fn all_reduce(
     };
     for k in 0..level {
         let link = w.partial(member(me ^ (1 << k)), role);
-        w.step(
-            stage(0, k),
-            piece(all, index ^ (1 << k), k + 1),
-            &[source],
-            &[link],
-        );
+        let [own, other] = halves(k);
+        w.step(stage(0, k), other, &[source], &[link]);
         let group = |member: u32| ranks(member >> k << k..((member >> k) + 1) << k);
         let mut pair = [
             source.holding(group(me)),
@@ -145,7 +131,7 @@ pub(super) fn all_reduce(
         if ends_by_halving && k + 1 == level {
             w.finish(stage(0, k) + 1, mine, &pair, &[output]);
         } else {
-            w.step(stage(0, k) + 1, piece(all, index, k + 1), &pair, &[kept]);
+            w.step(stage(0, k) + 1, own, &pair, &[kept]);
         }
         source = kept;
     }
@@ -162,44 +148,22 @@ pub(super) fn all_reduce(
         }
     }
     for (peer, span) in larger.clone() {
-        w.step(
-            stage(1, level) + 1,
-            span,
-            &[source],
-            &[w.partial(peer, role)],
-        );
+        let link = w.partial(peer, role);
+        w.step(stage(1, level) + 1, span, &[source], &[link]);
     }
+    let down = stage(2, 31 - level);
     for (peer, span) in larger {
-        w.step(
-            stage(2, 31 - level),
-            span,
-            &[w.result(peer, role)],
-            &[output],
-        );
+        w.step(down, span, &[w.result(peer, role)], &[output]);
     }
     if let Some(peer) = smaller {
-        w.step(
-            stage(2, 31 - level) + 1,
-            mine,
-            &[output],
-            &[w.result(peer, role)],
-        );
+        w.step(down + 1, mine, &[output], &[w.result(peer, role)]);
     }
 
     for k in (0..level).rev() {
         let link = w.result(member(me ^ (1 << k)), role);
-        w.step(
-            stage(3, 31 - k),
-            piece(all, index, k + 1),
-            &[output],
-            &[link],
-        );
-        w.step(
-            stage(3, 31 - k) + 1,
-            piece(all, index ^ (1 << k), k + 1),
-            &[link],
-            &[output],
-        );
+        let [own, other] = halves(k);
+        w.step(stage(3, 31 - k), own, &[output], &[link]);
+        w.step(stage(3, 31 - k) + 1, other, &[link], &[output]);
     }
 }
 

@@ -25,7 +25,7 @@ impl Algorithm for Hierarchical {
     }
 
     fn order(&self, cluster: &Cluster) -> Order {
-        if cluster.islands.aligned() {
+        if cluster.islands.aligned {
             Order::FixedTree
         } else {
             Order::Any

@@ -17,12 +17,7 @@ impl Algorithm for Local {
     }
 
     fn path(&self, _: &Instance) -> Path {
-        Path {
-            hops: 0,
-            crossings: 0,
-            volume: 0.0,
-            in_flight: 1,
-        }
+        Path::chain(0, 1)
     }
 
     fn describe(&self, w: &mut Window) {

@@ -35,8 +35,5 @@ pub(crate) const MOST_DIRECT_RANKS: u32 = 64;
 
 /// The names of the algorithms.
 pub fn algorithm_names() -> Vec<&'static str> {
-    ALGORITHMS
-        .iter()
-        .map(|algorithm| algorithm.name())
-        .collect()
+    ALGORITHMS.iter().map(|each| each.name()).collect()
 }

@@ -31,12 +31,7 @@ impl Algorithm for OneShot {
 
     fn path(&self, instance: &Instance) -> Path {
         let one_way = instance.shape.operation.root().is_some();
-        Path {
-            hops: 1,
-            crossings: 1,
-            volume: 1.0,
-            in_flight: if one_way { LINK_SLOTS as u32 } else { 1 },
-        }
+        Path::chain(1, if one_way { LINK_SLOTS as u32 } else { 1 })
     }
 
     fn describe(&self, w: &mut Window) {
@@ -57,12 +52,8 @@ impl Algorithm for OneShot {
                 reduce(w, input.block(w.rank));
             }
             Operation::AllGather => {
-                w.step(
-                    0,
-                    w.all,
-                    &[input],
-                    &[&[output.block(w.rank)], &links[..]].concat(),
-                );
+                let destinations = [&[output.block(w.rank)], &links[..]].concat();
+                w.step(0, w.all, &[input], &destinations);
                 for (peer, link) in w.peers().zip(links) {
                     w.step(1, w.all, &[link], &[output.block(peer)]);
                 }

@@ -1,7 +1,7 @@
 //! Ring: every rank sends only to the next. The ring visits the islands one after another, and
 //! each channel leaves an island from a different rank.
 
-use crate::algorithm::{Algorithm, Order, Path};
+use crate::algorithm::{Algorithm, Path};
 use crate::instance::Instance;
 use crate::window::{Argument, Role, Span, Window};
 use crate::{Cluster, Operation, Rank};
@@ -13,14 +13,6 @@ pub struct Ring;
 impl Algorithm for Ring {
     fn name(&self) -> &'static str {
         "ring"
-    }
-
-    fn order(&self, cluster: &Cluster) -> Order {
-        if cluster.size() == 2 {
-            Order::FixedTree
-        } else {
-            Order::Any
-        }
     }
 
     fn period(&self, cluster: &Cluster) -> u32 {
@@ -79,17 +71,12 @@ impl Algorithm for Ring {
             }
             Operation::Broadcast(root) => {
                 let hop = ring.distance_from(root);
-                let source = if hop == 0 {
-                    input
-                } else {
-                    w.result(ring.previous, ONLY)
+                let source = match hop {
+                    0 => input,
+                    _ => w.result(ring.previous, ONLY),
                 };
-                w.step(
-                    hop,
-                    all,
-                    &[source],
-                    &onward[..if hop + 1 < size { 2 } else { 1 }],
-                );
+                let is_last = hop + 1 == size;
+                w.step(hop, all, &[source], &onward[..if is_last { 1 } else { 2 }]);
             }
             Operation::Reduce(_, root) => {
                 let sources = |before| [input, w.partial(ring.previous, ONLY).holding(before)];

@@ -1,9 +1,9 @@
 //! Double binary tree. Even channels use one tree and odd channels another, whose inner nodes are
 //! the leaves of the first, so that two channels together load all ranks alike.
 
-use crate::algorithm::{Algorithm, Order, Path, levels};
+use crate::algorithm::{Algorithm, Path, levels};
 use crate::instance::Instance;
-use crate::window::{Argument, Role, Window};
+use crate::window::{Role, Window};
 use crate::{Cluster, Operation, Rank};
 
 const UP: Role = Role(0);
@@ -26,14 +26,6 @@ impl Algorithm for Tree {
         )
     }
 
-    fn order(&self, cluster: &Cluster) -> Order {
-        if cluster.size() == 2 {
-            Order::FixedTree
-        } else {
-            Order::Any
-        }
-    }
-
     fn period(&self, _: &Cluster) -> u32 {
         2
     }
@@ -45,10 +37,8 @@ impl Algorithm for Tree {
             _ => (2 * levels(size) - 1).min(size - 1),
         };
         Path {
-            hops,
             crossings: hops.min(2 * levels(instance.cluster.islands.count()) + 2),
-            volume: hops.into(),
-            in_flight: 2 * hops,
+            ..Path::chain(hops, 2 * hops)
         }
     }
 
@@ -56,16 +46,12 @@ impl Algorithm for Tree {
         let node = Node::of(w);
         let input = w.input();
         let output = w.output();
-        let from_below = node
-            .children
-            .iter()
-            .map(|&(child, ranks)| w.partial(child, UP).holding(ranks));
-        let sources: Vec<Argument> = [input].into_iter().chain(from_below).collect();
-        let to_below = node
-            .children
-            .iter()
-            .map(|&(child, _)| w.result(child, DOWN));
-        let destinations: Vec<Argument> = [output].into_iter().chain(to_below).collect();
+        let mut sources = vec![input];
+        let mut destinations = vec![output];
+        for (child, ranks) in node.children {
+            sources.push(w.partial(child, UP).holding(ranks));
+            destinations.push(w.result(child, DOWN));
+        }
         let (reduces, broadcasts) = match w.operation {
             Operation::AllReduce(_) => (true, true),
             Operation::Reduce(..) => (true, false),
@@ -77,12 +63,8 @@ impl Algorithm for Tree {
             None => w.step(MOST_DEPTH, w.all, &[input], &destinations),
             Some(parent) => {
                 if reduces {
-                    w.step(
-                        MOST_DEPTH - node.depth,
-                        w.all,
-                        &sources,
-                        &[w.partial(parent, UP)],
-                    );
+                    let link = w.partial(parent, UP);
+                    w.step(MOST_DEPTH - node.depth, w.all, &sources, &[link]);
                 }
                 if broadcasts {
                     // The root turns the data round within its first lane.

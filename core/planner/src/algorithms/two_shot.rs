@@ -42,10 +42,8 @@ impl Algorithm for TwoShot {
             _ => 2,
         };
         Path {
-            hops,
-            crossings: hops,
             volume: f64::from(hops << 10) / self.window(instance, 1 << 10) as f64,
-            in_flight: LINK_SLOTS as u32,
+            ..Path::chain(hops, LINK_SLOTS as u32)
         }
     }
 
@@ -106,12 +104,8 @@ fn scatter(w: &mut Window, piece: impl Fn(Rank) -> (Span, Argument)) {
 
 fn reduce(w: &mut Window, span: Span, own: Argument, destinations: &[Argument]) {
     w.enter(OWN);
-    w.finish(
-        0,
-        span,
-        &inputs(w, w.cluster.ranks(), own, SCATTER),
-        destinations,
-    );
+    let sources = inputs(w, w.cluster.ranks(), own, SCATTER);
+    w.finish(0, span, &sources, destinations);
 }
 
 /// In place it overwrites only what the owner has already received.
@@ -129,11 +123,8 @@ fn everywhere(w: &Window, output: Argument, except: Option<Rank>) -> Vec<Argumen
     [output].into_iter().chain(links).collect()
 }
 
-/// Each rank's share of a window.
-struct Shards {
-    /// Rank `r` owns from `edges[r]` to `edges[r + 1]`, out of the last edge.
-    edges: Vec<u64>,
-}
+/// Each rank's share of a window, as a weight.
+struct Shards(Vec<u64>);
 
 impl Shards {
     fn of(cluster: &Cluster, operation: Operation) -> Self {
@@ -149,32 +140,16 @@ impl Shards {
                 weights.reverse();
             }
         }
-        let mut edges = vec![0];
-        for weight in weights {
-            edges.push(edges[edges.len() - 1] + weight);
-        }
-        Self { edges }
+        Self(weights)
     }
 
     fn span(&self, all: Span, owner: Rank) -> Span {
-        all.between(
-            self.edges[owner.index()],
-            self.edges[owner.index() + 1],
-            self.total(),
-        )
+        let start = self.0[..owner.index()].iter().sum();
+        all.between(start, start + self.0[owner.index()], self.0.iter().sum())
     }
 
     /// The most units in a window whose shards have at most `chunk`.
     fn window(&self, chunk: u64) -> u64 {
-        let largest = self
-            .edges
-            .windows(2)
-            .map(|pair| pair[1] - pair[0])
-            .fold(1, u64::max);
-        chunk * self.total() / largest
-    }
-
-    fn total(&self) -> u64 {
-        self.edges[self.edges.len() - 1]
+        chunk * self.0.iter().sum::<u64>() / self.0.iter().copied().fold(1, u64::max)
     }
 }

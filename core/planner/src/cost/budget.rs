@@ -37,14 +37,11 @@ pub(super) fn share_memory(
         let instance = Instance::new(cluster, large, index);
         budgets[index] = fit(&instance, profiles, modest).0;
         if allowed.why_excluded(&instance).is_none() {
-            contenders.push((
-                index,
-                fit(&instance, profiles, growth * limits::LARGE_MESSAGE_MEMORY),
-            ));
+            let (budget, seconds) = fit(&instance, profiles, growth * limits::LARGE_MESSAGE_MEMORY);
+            contenders.push((index, budget, seconds));
         }
     }
-    if let Some((index, (budget, _))) = first_near_fastest(contenders, |(_, (_, seconds))| *seconds)
-    {
+    if let Some((index, budget, _)) = first_near_fastest(contenders, |&(.., seconds)| seconds) {
         budgets[index] = budget;
     }
     budgets
@@ -64,13 +61,10 @@ fn fit(instance: &Instance, profiles: &Profiles, memory: u64) -> (Budget, f64) {
     largest -= annex.max().unwrap_or(0);
     let fitting = |channels| (memory / profile.slots(channels).max(1)).min(largest);
     let attempt = |channels: u32| {
-        let slot_bytes = policy
-            .chunk_bytes
-            .unwrap_or(fitting(channels))
-            .max(limits::SMALLEST_SLOT);
+        let wanted = policy.chunk_bytes.unwrap_or(fitting(channels));
         let budget = Budget {
             channels,
-            slot_bytes: slot_bytes / UNIT_BYTES * UNIT_BYTES,
+            slot_bytes: wanted.max(limits::SMALLEST_SLOT) / UNIT_BYTES * UNIT_BYTES,
         };
         (budget, tune(instance, &profile, budget).seconds)
     };

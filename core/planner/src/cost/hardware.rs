@@ -7,6 +7,7 @@ use std::ops::AddAssign;
 use std::time::Duration;
 
 use crate::{Cluster, DataType, Executor, Operand, Place, PortModel, Rank, RouteKind, Step};
+use ResourceKind::*;
 
 /// A processor's bookkeeping for a step.
 const HOST_STEP: f64 = 0.05e-6;
@@ -143,37 +144,31 @@ pub fn work(
             HOST_STEP + slots * slot + (read.pumped + written.pumped) * pump,
             bytes / speed(device.lane_speed) + read.pumping + written.pumping,
         );
-        charge(ResourceKind::Worker, rank.index(), time.times(1.0 / lanes));
-        charge(
-            ResourceKind::Cores,
-            placement.host,
-            time.times(1.0 / cores(cluster, rank)),
-        );
+        let cores = cores(cluster, rank);
+        charge(Worker, rank.index(), time.times(1.0 / lanes));
+        charge(Cores, placement.host, time.times(1.0 / cores));
         return time;
     }
     let moving = |bytes: f64, limit: u64| Time::new(0.0, bytes / speed(limit));
     let bus_in = moving(read.host, device.host_speed);
     let bus_out = moving(written.host, device.host_speed);
     let fabric = moving(read.peer, device.peer_speed);
-    charge(ResourceKind::BusIn, placement.device, bus_in);
-    charge(ResourceKind::BusOut, placement.device, bus_out);
-    charge(ResourceKind::Fabric, placement.device, fabric);
+    charge(BusIn, placement.device, bus_in);
+    charge(BusOut, placement.device, bus_out);
+    charge(Fabric, placement.device, fabric);
     let in_memory = copied / speed(device.lane_speed);
     if placement.executor == Executor::Fused {
         let over_bus = read.host.max(written.host) / FUSED_HOST_SPEED;
         let time = Time::new(FUSED_STEP, in_memory.max(over_bus));
-        charge(ResourceKind::Worker, rank.index(), time.times(1.0 / lanes));
+        charge(Worker, rank.index(), time.times(1.0 / lanes));
         return time;
     }
-    let slowest = bus_in
-        .max(bus_out)
-        .max(fabric)
-        .moving
-        .max(in_memory / lanes);
+    let slowest = bus_in.max(bus_out).max(fabric).moving;
+    let slowest = slowest.max(in_memory / lanes);
     let time = Time::new(BASIC_STEP + slots * BASIC_SLOT, slowest);
     match placement.takes_turns {
-        true => charge(ResourceKind::Turns, placement.device, time),
-        false => charge(ResourceKind::Worker, rank.index(), time),
+        true => charge(Turns, placement.device, time),
+        false => charge(Worker, rank.index(), time),
     }
     time
 }
@@ -191,14 +186,14 @@ pub fn transfer(
     if cluster.route(from, to).kind != RouteKind::Pumped {
         return Time::default();
     }
-    let (out, into) = cluster.ports_between(from, to);
-    let same_port = cluster.placement(from).ports[out] == cluster.placement(to).ports[into];
+    let out = cluster.port_to(from, to);
+    let into = cluster.port_to(to, from);
+    let same_port = out.1 == into.1;
     // Loopback has no wire: its speed is that of the cores. Host ranks' steps have counted it, and
     // both ends' system calls take from it.
     // A port that one stream fills is slower than the cores, whatever it is.
     let is_host = |rank| cluster.executor(rank) == Executor::Host;
-    let is_loopback =
-        same_port && speed(cluster.member(from).ports[out].speed) > SINGLE_STREAM_SPEED;
+    let is_loopback = same_port && speed(out.0.speed) > SINGLE_STREAM_SPEED;
     let is_all_pumping = is_loopback && is_host(from) && is_host(to);
     let port_calls = match is_loopback {
         true => 2.0 * PUMP_CHUNK / cores(cluster, from),
@@ -207,22 +202,14 @@ pub fn transfer(
     let calls = Time::new(PUMP_CHUNK, 0.0);
     let mut own = Time::default();
     let mut pumping = 0.0;
-    for (rank, index, sends) in [(from, out, true), (to, into, false)] {
-        let port = &cluster.member(rank).ports[index];
-        let placement = cluster.placement(rank);
+    let mut charge = |kind, number, time| charge(resource(kind, number), time);
+    for (rank, (port, number), side) in [(from, out, PortOut), (to, into, PortIn)] {
         own.moving = own.moving.max(bytes as f64 / stream_speed(port));
         // Between two users of one port, such as loopback, its directions are alike.
         let share = if same_port { 0.5 } else { 1.0 };
-        let side = if sends {
-            ResourceKind::PortOut
-        } else {
-            ResourceKind::PortIn
-        };
         if !is_all_pumping {
-            charge(
-                resource(side, placement.ports[index]),
-                Time::new(port_calls, share * bytes as f64 / speed(port.speed)),
-            );
+            let moving = share * bytes as f64 / speed(port.speed);
+            charge(side, number, Time::new(port_calls, moving));
         }
         if is_host(rank) {
             pumping += bytes as f64 / pump_speed(port);
@@ -230,46 +217,33 @@ pub fn transfer(
         }
         own.fixed = calls.fixed;
         let threads = f64::from(port.streams.max(1));
-        charge(
-            resource(ResourceKind::Pump, rank.index()),
-            calls.times(1.0 / threads),
-        );
-        charge(
-            resource(ResourceKind::Cores, placement.host),
-            calls.times(1.0 / cores(cluster, rank)),
-        );
+        let host = cluster.placement(rank).host;
+        charge(Pump, rank.index(), calls.times(1.0 / threads));
+        charge(Cores, host, calls.times(1.0 / cores(cluster, rank)));
     }
     Time::new(own.fixed, (own.moving - pumping).max(0.0))
 }
 
 /// Both directions of the port by which `rank` reaches `peer`.
 pub fn port_sides(cluster: &Cluster, rank: Rank, peer: Rank) -> [Resource; 2] {
-    let port = cluster.placement(rank).ports[cluster.ports_between(rank, peer).0];
-    [
-        resource(ResourceKind::PortIn, port),
-        resource(ResourceKind::PortOut, port),
-    ]
+    [PortIn, PortOut].map(|side| resource(side, cluster.port_to(rank, peer).1))
 }
 
 /// The time from the end of a chunk's transfer until the receiver can start on it.
 pub fn latency(cluster: &Cluster, from: Rank, to: Rank) -> f64 {
-    let (out, into) = cluster.ports_between(from, to);
-    let out = &cluster.member(from).ports[out];
-    let into = &cluster.member(to).ports[into];
-    let switch = if cluster.placement(to).takes_turns {
-        CONTEXT_SWITCH
-    } else {
-        0.0
-    };
-    f64::from(out.latency_ns.max(into.latency_ns)) * 1e-9 + switch
+    let nanoseconds = |rank, peer| cluster.port_to(rank, peer).0.latency_ns;
+    let wire = f64::from(nanoseconds(from, to).max(nanoseconds(to, from))) * 1e-9;
+    match cluster.placement(to).takes_turns {
+        true => wire + CONTEXT_SWITCH,
+        false => wire,
+    }
 }
 
 /// The time until a rank's first step can start.
 pub fn launch(cluster: &Cluster, rank: Rank) -> f64 {
-    if cluster.executor(rank) == Executor::Host {
-        0.0
-    } else {
-        LAUNCH
+    match cluster.executor(rank) {
+        Executor::Host => 0.0,
+        _ => LAUNCH,
     }
 }
 
@@ -291,7 +265,7 @@ pub fn lanes_to_fill(cluster: &Cluster, a: Rank, b: Rank) -> u64 {
     let kind = cluster.route(a, b).kind;
     let wanted = |rank: Rank, other: Rank| {
         let member = cluster.member(rank);
-        let port = &member.ports[cluster.ports_between(rank, other).0];
+        let port = cluster.port_to(rank, other).0;
         let (streams, limit) = match kind {
             RouteKind::Pumped => (speed(port.speed) / stream_speed(port), port.speed),
             _ => (1.0, u64::MAX),
@@ -331,7 +305,7 @@ fn cores(cluster: &Cluster, rank: Rank) -> f64 {
 }
 
 fn resource(kind: ResourceKind, number: usize) -> Resource {
-    Resource(number * (ResourceKind::PortOut as usize + 1) + kind as usize)
+    Resource(number * (PortOut as usize + 1) + kind as usize)
 }
 
 /// The bytes of a step's sources or destinations, by where they lie.
@@ -372,9 +346,8 @@ impl Bytes {
             sum.slots += 1.0;
             let kind = cluster.route(rank, link.peer).kind;
             if kind == RouteKind::Pumped {
-                let port = &cluster.member(rank).ports[cluster.ports_between(rank, link.peer).0];
                 sum.pumped += 1.0;
-                sum.pumping += bytes / pump_speed(port);
+                sum.pumping += bytes / pump_speed(cluster.port_to(rank, link.peer).0);
             }
             if kind != RouteKind::Device {
                 sum.host += bytes;

@@ -65,13 +65,8 @@ fn measure(instance: &Instance, mut ranks: Vec<Rank>, units: u64) -> Profile {
             *slots += tally.add(rank, channel);
         }
         let mut whole = Loads::new();
-        for (&resource, &time) in tally
-            .steps
-            .iter()
-            .flatten()
-            .chain(&tally.transfers)
-            .flatten()
-        {
+        let parts = tally.steps.iter().flatten().chain(&tally.transfers);
+        for (&resource, &time) in parts.flatten() {
             *whole.entry(resource).or_default() += time;
         }
         let busiest = |loads: &Loads| possible_maxima(loads.values().copied(), units);
@@ -114,43 +109,37 @@ impl Tally<'_> {
         let instance = self.instance;
         let profile = &mut self.profile;
         let data_type = instance.shape.data_type;
-        let lanes = instance
-            .describe(rank, channel, Span::whole(&instance.shape))
-            .lanes;
+        let window = Span::whole(&instance.shape);
+        let lanes = instance.describe(rank, channel, window).lanes;
         let mut ends = Ends::new();
         let mut rank_work = Time::default();
-        for (lane_steps, loads) in lanes.iter().zip(&mut self.steps) {
-            let mut lane = Time::default();
-            for step in &lane_steps.steps {
+        for (lane, loads) in lanes.iter().zip(&mut self.steps) {
+            let mut lane_work = Time::default();
+            for step in &lane.steps {
                 let loads = &mut loads[usize::from(step.link_ends().any(|(_, sends)| !sends))];
                 let mut charge = |resource, time| *loads.entry(resource).or_default() += time;
                 let time = hardware::work(instance.cluster, rank, step, data_type, &mut charge);
-                lane += time;
+                lane_work += time;
                 let units = (step.count * data_type.bytes()) as f64 / UNIT_BYTES as f64;
                 profile.step = profile.step.max(Time {
                     moving: time.moving / units,
                     ..time
                 });
-                for (operands, sends) in [(&step.sources, false), (&step.destinations, true)] {
-                    for operand in operands {
-                        let Some(key) = operand.link() else { continue };
-                        let traffic = ends.entry((key, sends)).or_default();
-                        traffic.chunks += 1.0;
-                        traffic.bytes += step.count * operand.element_bytes(data_type);
-                    }
+                for (end, operand) in step.link_operands() {
+                    let traffic = ends.entry(end).or_default();
+                    traffic.chunks += 1.0;
+                    traffic.bytes += step.count * operand.element_bytes(data_type);
                 }
             }
-            profile.alone.push(lane);
-            rank_work += lane;
+            profile.alone.push(lane_work);
+            rank_work += lane_work;
         }
         if instance.cluster.executor(rank) == Executor::Host {
-            let steps = lanes.iter().map(|lane_steps| lane_steps.steps.len()).sum();
+            let steps = lanes.iter().map(|lane| lane.steps.len()).sum();
             let thread = thread(&instance, rank, rank_work, steps, &ends);
             profile.thread = Some(profile.thread.map_or(thread, |other| other.worse(thread)));
         }
-        let used = lanes
-            .iter()
-            .filter(|lane_steps| !lane_steps.steps.is_empty());
+        let used = lanes.iter().filter(|lane| !lane.steps.is_empty());
         profile.lanes = profile.lanes.max(used.count());
         profile.rank_work = profile.rank_work.max(rank_work);
         profile.launch = profile.launch.max(hardware::launch(instance.cluster, rank));
@@ -162,10 +151,7 @@ impl Tally<'_> {
                 self.add_link(key.peer, rank, sender_of(key.class), traffic);
             }
         }
-        let scratch: u64 = lanes
-            .iter()
-            .map(|lane_steps| lane_steps.scratch_bytes)
-            .sum();
+        let scratch: u64 = lanes.iter().map(|lane| lane.scratch_bytes).sum();
         (ends.len() * LINK_SLOTS) as u64
             + scratch.div_ceil(MEASURED_CHUNK * instance.unit_in_slot())
     }
@@ -200,7 +186,8 @@ fn thread(instance: &Instance, rank: Rank, work: Time, steps: usize, ends: &Ends
         let chunk = traffic.bytes as f64 / traffic.chunks;
         if instance.cluster.route(rank, key.peer).kind == RouteKind::Pumped {
             // The kernel copies a chunk as soon as it is posted, so about one is in use.
-            (polls, slot_bytes) = (polls + steps as f64, slot_bytes + chunk);
+            polls += steps as f64;
+            slot_bytes += chunk;
         } else {
             slot_bytes += chunk * LINK_SLOTS as f64;
         }
@@ -219,11 +206,7 @@ fn thread(instance: &Instance, rank: Rank, work: Time, steps: usize, ends: &Ends
 /// The times that are the longest at some size, with `moving` for each of `units`.
 fn possible_maxima(times: impl Iterator<Item = Time>, units: u64) -> Vec<Time> {
     let mut times: Vec<Time> = times.collect();
-    times.sort_by(|a, b| {
-        b.fixed
-            .total_cmp(&a.fixed)
-            .then(b.moving.total_cmp(&a.moving))
-    });
+    times.sort_by(|a, b| (b.fixed.total_cmp(&a.fixed)).then(b.moving.total_cmp(&a.moving)));
     times.dedup_by(|later, kept| later.moving <= kept.moving);
     let per_unit = |time: Time| Time {
         moving: time.moving / units as f64,
@@ -238,34 +221,18 @@ fn sample(cluster: &Cluster) -> Vec<Rank> {
     if cluster.size() as usize <= MEASURED_RANKS {
         return cluster.ranks().collect();
     }
-    let mut hosts = BTreeMap::<usize, Vec<Rank>>::new();
-    for rank in cluster.ranks() {
-        hosts
-            .entry(cluster.placement(rank).host)
-            .or_default()
-            .push(rank);
-    }
+    let hosts = cluster.hosts();
     let mut kinds = BTreeMap::new();
-    for (&host, ranks) in &hosts {
+    for (host, ranks) in hosts.iter().enumerate() {
         let members = ranks.iter().map(|&rank| cluster.member(rank));
         let ports = members.clone().flat_map(|member| &member.ports);
-        let slowest = ports
-            .filter(|port| !port.local)
-            .map(|port| port.speed)
-            .min();
-        let first = members
-            .map(|member| (member.device.host_speed, member.ports.len()))
-            .min();
-        kinds.entry((slowest, ranks.len(), first)).or_insert(host);
+        let speeds = ports.filter(|port| !port.local).map(|port| port.speed);
+        let devices = members.map(|member| (member.device.host_speed, member.ports.len()));
+        let kind = (speeds.min(), ranks.len(), devices.min());
+        kinds.entry(kind).or_insert(host);
     }
     let landmarks = [0, cluster.size() / 2, cluster.size() - 1];
-    let mut chosen: BTreeSet<usize> = landmarks
-        .map(|rank| cluster.placement(Rank(rank)).host)
-        .into();
+    let mut chosen = BTreeSet::from(landmarks.map(|rank| cluster.placement(Rank(rank)).host));
     chosen.extend(kinds.into_values().take(4));
-    chosen
-        .iter()
-        .flat_map(|host| &hosts[host])
-        .copied()
-        .collect()
+    Vec::from_iter(chosen.into_iter().flat_map(|host| hosts[host].clone()))
 }

@@ -13,5 +13,4 @@ mod shard_weights;
 mod tuning;
 
 pub(crate) use choice::CostModel;
-pub use choice::{Candidate, Choice, Explanation, Prediction};
-pub(crate) use hardware::duration;
+pub use choice::{Candidate, Choice};

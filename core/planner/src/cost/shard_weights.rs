@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::hardware::{self, Time};
-use crate::{Cluster, DataType, LinkClass, LinkKey, Operand, Place, Step};
+use crate::{Cluster, DataType, LinkClass, LinkKey, Place, RouteKind, Step};
 
 /// The weight of a rank that owns everything.
 const WHOLE: f64 = 1024.0;
@@ -42,36 +42,19 @@ fn speeds(cluster: &Cluster) -> Vec<f64> {
             *loads.entry(resource).or_insert(0.0) += time.moving;
         };
         for peer in cluster.ranks().filter(|&peer| peer != rank) {
-            let link = Operand {
-                place: Place::Link(LinkKey {
-                    peer,
-                    class: LinkClass(0),
-                    channel: 0,
-                }),
-                wide: false,
-                scaled: false,
-                weight: 0,
+            let link = Place::Link(LinkKey {
+                peer,
+                class: LinkClass(0),
+                channel: 0,
+            });
+            let exchange = Step::copy(BYTES, link, link);
+            let mut charge_own = |resource, time| {
+                uses[rank.index()].push(resource);
+                charge(resource, time);
             };
-            let exchange = Step {
-                count: BYTES,
-                stage: 0,
-                divides: false,
-                arithmetic: None,
-                sources: vec![link],
-                destinations: vec![link],
-            };
-            hardware::work(
-                cluster,
-                rank,
-                &exchange,
-                DataType::U8,
-                &mut |resource, time| {
-                    uses[rank.index()].push(resource);
-                    charge(resource, time);
-                },
-            );
+            hardware::work(cluster, rank, &exchange, DataType::U8, &mut charge_own);
             hardware::transfer(cluster, rank, peer, BYTES, &mut charge);
-            if cluster.route(rank, peer).kind == crate::RouteKind::Pumped {
+            if cluster.route(rank, peer).kind == RouteKind::Pumped {
                 uses[rank.index()].extend(hardware::port_sides(cluster, rank, peer));
             }
         }

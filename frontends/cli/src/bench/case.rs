@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use anyccl::planner::Reducer;
+use anyccl::planner::{Operation, Reducer, Shape};
 use anyccl::{DataType, Rank};
 
 use crate::names::Kind;
@@ -44,6 +44,28 @@ impl Case {
             _ => self.count,
         };
         elements * self.data_type.bytes()
+    }
+
+    /// The call as the planner sees it, if there are algorithms to choose among.
+    pub fn shape(&self) -> Option<Shape> {
+        let operation = match self.kind {
+            _ if self.count == 0 => return None,
+            Kind::AllReduce => Operation::AllReduce(self.reducer),
+            Kind::Reduce => Operation::Reduce(self.reducer, self.root),
+            Kind::ReduceScatter => Operation::ReduceScatter(self.reducer),
+            Kind::AllGather => Operation::AllGather,
+            Kind::Broadcast => Operation::Broadcast(self.root),
+            _ => return None,
+        };
+        let (data_type, count) = match self.kind.reduces() {
+            true => (self.data_type, self.count),
+            false => (DataType::U8, self.count * self.data_type.bytes()),
+        };
+        Some(Shape {
+            operation,
+            data_type,
+            count,
+        })
     }
 
     pub fn layout(&self, rank: Rank) -> Layout {
@@ -133,12 +155,7 @@ impl Case {
 
 impl Layout {
     pub fn output_length(&self) -> u64 {
-        self.output.iter().map(Piece::length).sum()
-    }
-}
-
-impl Piece {
-    pub fn length(&self) -> u64 {
-        self.range.end - self.range.start
+        let ranges = self.output.iter().map(|piece| &piece.range);
+        ranges.map(|range| range.end - range.start).sum()
     }
 }

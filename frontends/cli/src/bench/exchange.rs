@@ -11,7 +11,7 @@ pub const MOST_WORDS: usize = 16;
 
 /// Synchronises the ranks that are threads of this process.
 pub struct ThreadBarrier {
-    threads: u32,
+    pub threads: u32,
     barrier: Barrier,
     awake: AtomicU64,
     words: Mutex<Vec<[u64; MOST_WORDS]>>,
@@ -38,10 +38,6 @@ impl ThreadBarrier {
             awake: AtomicU64::new(0),
             words: Mutex::new(vec![[0; MOST_WORDS]; threads as usize]),
         }
-    }
-
-    pub fn threads(&self) -> u32 {
-        self.threads
     }
 
     /// Returns once all threads have called it, on all of them at nearly the same time.
@@ -96,7 +92,7 @@ impl Exchange<'_> {
     /// How many ranks this process holds.
     pub fn ranks_in_process(&self) -> u32 {
         match self {
-            Self::Threads(barrier, _) => barrier.threads(),
+            Self::Threads(barrier, _) => barrier.threads,
             Self::Processes { .. } => 1,
         }
     }

@@ -5,7 +5,7 @@ use anyccl::{Call, Collective, Communicator, Group, Op, Scalar, Stream};
 use anyhow::Result;
 
 use super::case::Case;
-use super::check::{Addresses, Values};
+use super::check::Addresses;
 use crate::names::Kind;
 
 /// One rank's communicator in some library.
@@ -45,14 +45,9 @@ impl Library for Communicator {
 
 /// The algorithm that anyccl uses for a case, if it has a choice.
 pub fn algorithm(communicator: &Communicator, case: &Case) -> Result<Option<&'static str>> {
-    let Some(shape) = case
-        .kind
-        .shape(case.reducer, case.root, case.data_type, case.count)
-    else {
-        return Ok(None);
-    };
-    let plan = communicator.topology().plan(&shape, communicator.rank())?;
-    Ok(Some(plan.algorithm))
+    let plan = |shape| communicator.topology().plan(&shape, communicator.rank());
+    let plan = case.shape().map(plan).transpose()?;
+    Ok(plan.map(|plan| plan.algorithm))
 }
 
 /// # Safety
@@ -81,7 +76,7 @@ unsafe fn group(
         Reducer::Max => Op::Max,
         Reducer::Min => Op::Min,
         Reducer::Average => Op::Average,
-        Reducer::PreMulSum => Op::PreMulSum(Scalar::bits(Values::of(case).scalar(rank))),
+        Reducer::PreMulSum => Op::PreMulSum(Scalar::bits(case.scalar(rank))),
     };
     match case.kind {
         Kind::AllReduce => add(Collective::AllReduce(op())),

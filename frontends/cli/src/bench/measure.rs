@@ -19,25 +19,23 @@ const MOST_CALLS: u32 = 200;
 
 /// One library's figures for a case, in place or out of place. They are the same on all ranks.
 pub struct Measurement {
-    /// The time of one call on the slowest rank, in the median round.
-    pub seconds: f64,
-    /// The same until the call is enqueued. Where the two are close, the host sets the pace.
-    pub enqueue_seconds: f64,
-    /// How many cores the ranks' processes keep busy, all together, in the median round.
-    pub cores: f64,
+    /// The median of each figure over the rounds.
+    pub timing: Timing,
     /// The calls in a round.
     pub calls: u32,
     /// Wrong elements and changed guard bytes, over all ranks.
     pub wrong: u64,
 }
 
-/// The seconds that one call of a round takes on the slowest rank.
-#[derive(Clone)]
-struct Timing {
-    enqueue: f64,
-    whole: f64,
-    /// The cores that all ranks keep busy.
-    cores: f64,
+/// The figures of one round.
+#[derive(Clone, Copy)]
+pub struct Timing {
+    /// The time of one call on the slowest rank.
+    pub seconds: f64,
+    /// The same until the call is enqueued. Where the two are close, the host sets the pace.
+    pub enqueue_seconds: f64,
+    /// How many cores the ranks' processes keep busy, all together.
+    pub cores: f64,
 }
 
 /// What a rank measures with.
@@ -64,28 +62,20 @@ impl Meter<'_> {
             library.prepare(case, buffers, self.stream)?;
             let first = self.time(library, case, buffers, 1)?;
             let own_wrong = self.buffers.count_wrong(case, in_place)?;
-            let wrong: u64 = self
-                .exchange
-                .share([own_wrong])?
-                .as_flattened()
-                .iter()
-                .sum();
+            let counts = self.exchange.share([own_wrong])?;
 
             let usual = if case.bytes() > 1 << 20 { 1 } else { 5 };
             let warm = match self.arguments.warmup.unwrap_or(usual) {
                 0 => first,
                 calls => self.time(library, case, buffers, calls)?,
             };
-            let fitting =
-                ((ROUND.as_secs_f64() / warm.whole) as u32).clamp(FEWEST_CALLS, MOST_CALLS);
+            let fitting = (ROUND.as_secs_f64() / warm.seconds) as u32;
+            let fitting = fitting.clamp(FEWEST_CALLS, MOST_CALLS);
             measurements.push(Measurement {
-                seconds: warm.whole,
-                enqueue_seconds: warm.enqueue,
-                cores: warm.cores,
+                timing: warm,
                 calls: self.arguments.iters.unwrap_or(fitting),
-                // The sum came through the library under test, so it may hide this rank's own
-                // count.
-                wrong: wrong.max(own_wrong),
+                // The counts came through the library under test, which may hide this rank's own.
+                wrong: own_wrong.max(counts.as_flattened().iter().sum()),
             });
         }
 
@@ -96,10 +86,11 @@ impl Meter<'_> {
             }
         }
         for (measurement, rounds) in measurements.iter_mut().zip(rounds) {
-            measurement.seconds = median(rounds.iter().map(|round| round.whole).collect());
-            measurement.enqueue_seconds =
-                median(rounds.iter().map(|round| round.enqueue).collect());
-            measurement.cores = median(rounds.iter().map(|round| round.cores).collect());
+            measurement.timing = Timing {
+                seconds: median(rounds.iter().map(|round| round.seconds)),
+                enqueue_seconds: median(rounds.iter().map(|round| round.enqueue_seconds)),
+                cores: median(rounds.iter().map(|round| round.cores)),
+            };
         }
         Ok(measurements)
     }
@@ -132,12 +123,10 @@ impl Meter<'_> {
         library.check()?;
         let all = self.exchange.share(nanoseconds)?;
         let slowest = |i: usize| all.iter().map(|rank| rank[i]).fold(1, u64::max);
-        let [enqueue, whole] = [0, 1].map(|i| slowest(i) as f64 / 1e9 / f64::from(calls));
-        let cores = all.iter().map(|rank| rank[2]).sum::<u64>() as f64 / slowest(1) as f64;
         Ok(Timing {
-            enqueue,
-            whole,
-            cores,
+            seconds: slowest(1) as f64 / 1e9 / f64::from(calls),
+            enqueue_seconds: slowest(0) as f64 / 1e9 / f64::from(calls),
+            cores: all.iter().map(|rank| rank[2]).sum::<u64>() as f64 / slowest(1) as f64,
         })
     }
 }
@@ -150,7 +139,8 @@ fn processor_time() -> Duration {
     Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }
 
-fn median(mut values: Vec<f64>) -> f64 {
+fn median(values: impl Iterator<Item = f64>) -> f64 {
+    let mut values = Vec::from_iter(values);
     values.sort_by(f64::total_cmp);
     values[(values.len() - 1) / 2].midpoint(values[values.len() / 2])
 }

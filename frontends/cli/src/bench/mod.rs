@@ -10,8 +10,7 @@ mod library;
 mod measure;
 mod rank;
 mod report;
-mod resident;
-mod threads;
+mod usage;
 
 use std::io::{self, Write};
 use std::{env, panic, thread};
@@ -21,9 +20,9 @@ use anyhow::{Context, Result, ensure};
 use tracing::subscriber::NoSubscriber;
 
 pub use arguments::Arguments;
-use case::Case;
+pub use case::Case;
 use exchange::ThreadBarrier;
-use rank::Seat;
+use rank::RankContext;
 
 use crate::launch::{Choice, Placement, children};
 
@@ -78,7 +77,7 @@ fn launch(arguments: &Arguments) -> Result<()> {
         devices.retain(|(rank, _)| rank.0 == own);
         return run_ranks(&job, &runtime, children::begin()?, devices);
     }
-    rehearse(&runtime)?;
+    check_start_up(&runtime)?;
     let id = runtime.unique_id()?;
     match arguments.threads {
         true => run_ranks(&job, &runtime, id, devices),
@@ -88,10 +87,8 @@ fn launch(arguments: &Arguments) -> Result<()> {
 
 fn prepare(arguments: &Arguments, ranks: u32) -> Result<(Job<'_>, Runtime)> {
     let cases = arguments.cases(ranks)?;
-    let mut overrides = Vec::new();
-    if let Some(transports) = &arguments.transports {
-        overrides.push(("ANYCCL_TRANSPORTS", transports.as_str()));
-    }
+    let transports = arguments.transports.as_deref();
+    let mut overrides = Vec::from_iter(transports.map(|list| ("ANYCCL_TRANSPORTS", list)));
     if arguments.ranks.is_some() {
         // Local ranks stay on loopback, whatever a cluster's variables say.
         overrides.push(("ANYCCL_SOCKET_IFNAME", "lo"));
@@ -117,7 +114,7 @@ fn prepare(arguments: &Arguments, ranks: u32) -> Result<(Job<'_>, Runtime)> {
 }
 
 /// Makes a communicator of one rank, so that a setting that fails every rank is reported once.
-fn rehearse(runtime: &Runtime) -> Result<()> {
+fn check_start_up(runtime: &Runtime) -> Result<()> {
     let _unlogged = tracing::subscriber::set_default(NoSubscriber::new());
     let device = runtime.device("cpu", 0)?;
     let id = runtime.unique_id()?;
@@ -140,11 +137,11 @@ fn run_ranks(
 
     let barrier = ThreadBarrier::new(devices.len() as u32);
     let mut streams = Vec::new();
-    let mut seats = Vec::new();
+    let mut contexts = Vec::new();
     for (rank, choice) in devices {
         let device = runtime.device(&choice.plugin, choice.ordinal)?;
         let stream = (!device.is_host()).then(|| device.stream()).transpose()?;
-        seats.push(Seat {
+        contexts.push(RankContext {
             job,
             runtime,
             id,
@@ -157,10 +154,10 @@ fn run_ranks(
     }
     let wrong = thread::scope(|scope| {
         let mut threads = Vec::new();
-        for seat in &seats {
+        for context in &contexts {
             let builder = thread::Builder::new().stack_size(STACK_BYTES);
-            let started = builder.spawn_scoped(scope, || seat.run());
-            threads.push(seat.or_fail(started.map_err(anyccl::Error::no_thread)));
+            let started = builder.spawn_scoped(scope, || context.run());
+            threads.push(context.or_fail(started.map_err(anyccl::Error::no_thread)));
         }
         let counts = threads.into_iter().filter_map(|thread| thread.join().ok());
         counts.max().unwrap_or(0)

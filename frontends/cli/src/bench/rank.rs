@@ -11,12 +11,11 @@ use super::exchange::{Exchange, MOST_WORDS, ThreadBarrier};
 use super::library::{self, Library};
 use super::measure::Meter;
 use super::report::{Memory, Report, Row};
-use super::resident::Baseline;
-use super::threads::ThreadCount;
+use super::usage::Baseline;
 use super::{Job, fail};
 
 /// What a rank is given.
-pub struct Seat<'a> {
+pub struct RankContext<'a> {
     pub job: &'a Job<'a>,
     pub runtime: &'a Runtime,
     pub id: UniqueId,
@@ -26,7 +25,7 @@ pub struct Seat<'a> {
     pub stream: Stream,
 }
 
-impl Seat<'_> {
+impl RankContext<'_> {
     /// Runs every case, and counts the wrong values. Any other failure ends the process.
     pub fn run(&self) -> u64 {
         let job = self.job;
@@ -39,7 +38,7 @@ impl Seat<'_> {
         let [mut input, mut output] = [(); 2].map(|()| self.or_fail(device.alloc(words)));
 
         self.barrier.wait();
-        let baseline = (Baseline::take(), ThreadCount::take());
+        let baseline = Baseline::take();
         self.barrier.wait();
         let start = Instant::now();
         let joined = Communicator::join(self.runtime, device, &self.id, self.rank, job.ranks);
@@ -50,7 +49,7 @@ impl Seat<'_> {
             device,
             stream: self.stream,
             buffers: &mut buffers,
-            exchange: match self.barrier.threads() == job.ranks {
+            exchange: match self.barrier.threads == job.ranks {
                 true => Exchange::Threads(self.barrier, self.rank),
                 false => Exchange::Processes {
                     communicator: &communicator,
@@ -70,7 +69,7 @@ impl Seat<'_> {
         communicator: &Communicator,
         start_up: Duration,
         meter: &mut Meter,
-        (baseline, threads_before): &(Baseline, ThreadCount),
+        baseline: &Baseline,
     ) -> Result<u64> {
         let job = self.job;
         let fingerprints = meter.exchange.share([job.fingerprint()])?;
@@ -109,7 +108,7 @@ impl Seat<'_> {
         let growth = baseline.growth().filter(|_| beside.is_none());
         let own = [
             communicator.statistics().link_bytes,
-            growth.map_or(u64::MAX, |bytes| bytes / u64::from(self.barrier.threads())),
+            growth.map_or(u64::MAX, |bytes| bytes / u64::from(self.barrier.threads)),
         ];
         let memory = |[link_bytes, resident]: [u64; 2]| Memory {
             link_bytes,
@@ -117,7 +116,7 @@ impl Seat<'_> {
         };
         let memory: Vec<_> = meter.exchange.share(own)?.into_iter().map(memory).collect();
         if let Some(report) = report {
-            report.finish(&memory, ThreadCount::since(*threads_before), wrong)?;
+            report.finish(&memory, baseline.added_threads(), wrong)?;
         }
         // No rank may end the job, as a wrong value does, before the report is out.
         meter.exchange.barrier()?;

@@ -3,16 +3,16 @@
 use std::io::{self, Write};
 use std::time::Duration;
 
-use anyccl::planner::{Member, Topology};
+use anyccl::planner::{Member, PortModel, Topology};
 use anyccl_suite::Output;
 use anyhow::Result;
+use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::Job;
 use super::beside::Nccl;
 use super::case::Case;
 use super::measure::Measurement;
-use super::threads::ThreadCount;
 use crate::names::reducer_name;
 
 /// The results of a case. Each list has anyccl's measurement, then that of the library beside it.
@@ -25,6 +25,7 @@ pub struct Row {
 }
 
 /// What a rank needs beyond its buffers.
+#[derive(Serialize)]
 pub struct Memory {
     /// What the communicator says that its links and scratch hold, on the host or the device.
     pub link_bytes: u64,
@@ -34,8 +35,11 @@ pub struct Memory {
 
 /// The output of a run, which rank 0 writes.
 pub enum Report {
-    Table { beside: Option<String> },
-    Json { header: Value, results: Vec<Value> },
+    Table {
+        beside: Option<String>,
+    },
+    /// The object, and the results that go into it.
+    Json(Value, Vec<Value>),
 }
 
 impl Row {
@@ -69,37 +73,30 @@ impl Report {
                     "own_host_ids": nccl.own_host_ids,
                 })),
             });
-            let results = Vec::new();
-            return Ok(Self::Json { header, results });
+            return Ok(Self::Json(header, Vec::new()));
         }
-        write_header(&mut Output, job, &members, beside)?;
+        write_header(job, &members, beside)?;
         let beside = beside.map(|nccl| nccl.file.label());
         Ok(Self::Table { beside })
     }
 
     pub fn add(&mut self, row: &Row) -> Result<()> {
         match self {
-            Self::Json { results, .. } => results.push(row_json(row)),
-            Self::Table { beside } => write_row(&mut Output, row, beside.as_deref())?,
+            Self::Json(_, results) => results.push(row_json(row)),
+            Self::Table { beside } => write_row(row, beside.as_deref())?,
         }
         Ok(())
     }
 
-    pub fn finish(self, memory: &[Memory], added: ThreadCount, wrong: u64) -> Result<()> {
+    /// `threads` are those that anyccl has added, and the others.
+    pub fn finish(self, memory: &[Memory], threads: (usize, usize), wrong: u64) -> Result<()> {
         let mut out = Output;
-        if let Self::Json {
-            mut header,
-            results,
-        } = self
-        {
-            let memory = memory.iter().map(|memory| {
-                json!({ "link_bytes": memory.link_bytes, "resident_bytes": memory.resident_bytes })
-            });
+        if let Self::Json(mut header, results) = self {
             header["results"] = results.into();
-            header["memory"] = memory.collect();
-            header["added_threads"] = added.own.into();
+            header["memory"] = json!(memory);
+            header["added_threads"] = threads.0.into();
             if let Some(beside) = header["beside"].as_object_mut() {
-                beside.insert("added_threads".into(), added.others.into());
+                beside.insert("added_threads".into(), threads.1.into());
             }
             header["wrong"] = wrong.into();
             return Ok(writeln!(out, "{header:#}")?);
@@ -108,67 +105,40 @@ impl Report {
         writeln!(out, "#")?;
         for (rank, memory) in memory.iter().enumerate() {
             let links = mebibytes(memory.link_bytes);
-            let resident = memory.resident_bytes.map(mebibytes);
-            let resident = resident.map(|size| format!(", {size} more resident at the peak"));
-            let resident = resident.unwrap_or_default();
-            writeln!(
-                out,
-                "# Extra memory of rank {rank}: {links} in links{resident}"
-            )?;
+            write!(out, "# Extra memory of rank {rank}: {links} in links")?;
+            match memory.resident_bytes.map(mebibytes) {
+                Some(size) => writeln!(out, ", {size} more resident at the peak")?,
+                None => writeln!(out)?,
+            }
         }
         let verdict = if wrong == 0 { "OK" } else { "FAILED" };
         Ok(writeln!(out, "# Wrong values: {wrong} {verdict}")?)
     }
 }
 
-fn write_header(
-    out: &mut impl Write,
-    job: &Job,
-    members: &[&Member],
-    beside: Option<&Nccl>,
-) -> io::Result<()> {
+fn write_header(job: &Job, members: &[&Member], beside: Option<&Nccl>) -> io::Result<()> {
+    let mut out = Output;
     let arguments = job.arguments;
-    let version = env!("CARGO_PKG_VERSION");
-    let form = if arguments.threads {
-        "threads"
-    } else {
-        "processes"
+    let form = match arguments.threads {
+        true => "threads",
+        false => "processes",
     };
-    let kind = arguments.kind;
     let rounds = arguments.rounds();
-    writeln!(
-        out,
-        "# anyccl {version}: {kind}, ranks as {form}, rounds: {rounds}"
-    )?;
-    for (
-        rank,
-        Member {
-            host,
-            device,
-            ports,
-            ..
-        },
-    ) in members.iter().enumerate()
-    {
-        let ports = ports
-            .iter()
-            .map(|port| format!("{} ({})", port.transport, port.name));
-        let ports = ports.collect::<Vec<_>>().join(", ");
-        let plugin = &device.plugin;
-        let id = &device.id;
-        writeln!(
-            out,
-            "#   rank {rank}: {plugin} ({id}) on {host}, with {ports}"
-        )?;
+    let title = format!("anyccl {}: {}", env!("CARGO_PKG_VERSION"), arguments.kind);
+    writeln!(out, "# {title}, ranks as {form}, rounds: {rounds}")?;
+    for (rank, member) in members.iter().enumerate() {
+        let device = format!("{} ({})", member.device.plugin, member.device.id);
+        let port = |port: &PortModel| format!("{} ({})", port.transport, port.name);
+        let ports = Vec::from_iter(member.ports.iter().map(port)).join(", ");
+        let host = &member.host;
+        writeln!(out, "#   rank {rank}: {device} on {host}, with {ports}")?;
     }
     if let Some(nccl) = beside {
         let path = nccl.file.path.display();
         writeln!(out, "# Beside {path}, version {}", nccl.version)?;
         if nccl.own_host_ids {
-            writeln!(
-                out,
-                "#   Ranks share a GPU, so it sees each as a host, and uses its network"
-            )?;
+            let note = "Ranks share a GPU, so it sees each as a host, and uses its network";
+            writeln!(out, "#   {note}")?;
         }
     }
     writeln!(out, "#\n#{:49}{:^38}{:>23}", "", "out-of-place", "in-place")?;
@@ -180,7 +150,8 @@ fn write_header(
     writeln!(out, "#{case}{figures}{}", figures.trim_end())
 }
 
-fn write_row(out: &mut impl Write, row: &Row, beside: Option<&str>) -> io::Result<()> {
+fn write_row(row: &Row, beside: Option<&str>) -> io::Result<()> {
+    let mut out = Output;
     let case = &row.case;
     let start = case_columns([
         &case.bytes().to_string(),
@@ -221,8 +192,8 @@ fn row_json(row: &Row) -> Value {
         let [time_us, algbw, busbw] = figures(case, measurement);
         json!({
             "time_us": time_us,
-            "enqueue_us": measurement.enqueue_seconds * 1e6,
-            "cores": measurement.cores,
+            "enqueue_us": measurement.timing.enqueue_seconds * 1e6,
+            "cores": measurement.timing.cores,
             "algbw": algbw,
             "busbw": busbw,
             "iters": measurement.calls,
@@ -256,15 +227,15 @@ fn row_json(row: &Row) -> Value {
 
 /// Microseconds, and the algorithm and bus bandwidths in GB/s.
 fn figures(case: &Case, measurement: &Measurement) -> [f64; 3] {
-    let algbw = case.bytes() as f64 / 1e9 / measurement.seconds;
+    let algbw = case.bytes() as f64 / 1e9 / measurement.timing.seconds;
     let busbw = algbw * case.kind.bus_factor(case.ranks);
-    [measurement.seconds * 1e6, algbw, busbw]
+    [measurement.timing.seconds * 1e6, algbw, busbw]
 }
 
 /// How many times as fast anyccl is as the library beside it.
 fn speedup(measurements: &[Measurement]) -> Option<f64> {
     match measurements {
-        [ours, theirs] => Some(theirs.seconds / ours.seconds),
+        [ours, theirs] => Some(theirs.timing.seconds / ours.timing.seconds),
         _ => None,
     }
 }

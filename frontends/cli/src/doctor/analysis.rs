@@ -23,13 +23,8 @@ const SLOW_INSIDE: &str =
 pub fn findings(facts: &[Facts], paths: &[Path], factor: f64) -> Vec<Finding> {
     let mut findings = failures(facts, paths);
     let good = || paths.iter().filter(|path| path.error.is_none());
-    let port_of = |path: &Path| {
-        (
-            path.round,
-            facts[path.from].host.as_str(),
-            path.port.clone(),
-        )
-    };
+    let host = |rank: usize| facts[rank].host.as_str();
+    let port_of = |path: &Path| (path.round, host(path.from), path.port.clone());
     let mut users = HashMap::new();
     let mut sharers = HashMap::new();
     good().for_each(|path| *users.entry(port_of(path)).or_insert(0.0) += 1.0);
@@ -54,7 +49,19 @@ pub fn findings(facts: &[Facts], paths: &[Path], factor: f64) -> Vec<Finding> {
     for ((is_inside, transport, _), paths) in &kinds {
         // Ranks of a host compete for its cores and memory, so their figures vary more.
         let factor = if *is_inside { 2.0 * factor } else { factor };
-        let kind = Kind::new(facts, paths, transport, *is_inside, factor);
+        let mut slowest_first: Vec<_> = paths.iter().collect();
+        slowest_first.sort_by(|a, b| a.speed.total_cmp(&b.speed));
+        let each = || slowest_first.iter().copied();
+        let of_hosts: BTreeMap<_, _> = each().map(|path| (host(path.from), path.speed)).collect();
+        let kind = Kind {
+            facts,
+            paths,
+            transport,
+            is_inside: *is_inside,
+            factor,
+            best: [0, 1].map(|side| each().map(|path| (ends(path)[side], path)).collect()),
+            usual: median(of_hosts.into_values()),
+        };
         findings.extend(kind.judge());
     }
     findings
@@ -87,12 +94,8 @@ fn failures(facts: &[Facts], paths: &[Path]) -> Vec<Finding> {
         };
         found.entry(finding.hosts.clone()).or_insert(finding);
     }
-    let is_explained = |hosts: &[String]| {
-        hosts.len() > 1
-            && hosts
-                .chunks(1)
-                .any(|host| found.contains_key(host) && !sound.contains(&*host[0]))
-    };
+    let is_cut_off = |host: &[String]| found.contains_key(host) && !sound.contains(&*host[0]);
+    let is_explained = |hosts: &[String]| hosts.len() > 1 && hosts.chunks(1).any(is_cut_off);
     let findings = found.values().filter(|each| !is_explained(&each.hosts));
     findings.cloned().collect()
 }
@@ -111,28 +114,6 @@ struct Kind<'a> {
 }
 
 impl<'a> Kind<'a> {
-    fn new(
-        facts: &'a [Facts],
-        paths: &'a [Path],
-        transport: &'a str,
-        is_inside: bool,
-        factor: f64,
-    ) -> Self {
-        let mut slowest_first: Vec<_> = paths.iter().collect();
-        slowest_first.sort_by(|a, b| a.speed.total_cmp(&b.speed));
-        let each = || slowest_first.iter().copied();
-        let of_hosts: BTreeMap<_, _> = each().map(|p| (&facts[p.from].host, p.speed)).collect();
-        Self {
-            best: [0, 1].map(|side| each().map(|path| (ends(path)[side], path)).collect()),
-            usual: median(of_hosts.into_values()),
-            facts,
-            paths,
-            transport,
-            is_inside,
-            factor,
-        }
-    }
-
     fn judge(&self) -> Vec<Finding> {
         let is_slow = |side: usize, path: &Path| {
             self.best[side][&ends(path)[side]].speed * self.factor < self.usual
@@ -141,24 +122,22 @@ impl<'a> Kind<'a> {
         for (path, side) in self.paths.iter().flat_map(|path| [(path, 0), (path, 1)]) {
             if is_slow(side, path) && !is_slow(1 - side, path) {
                 let rank = ends(path)[side];
-                blamed
-                    .entry(self.host(rank))
-                    .or_default()
-                    .insert((rank, side));
+                let of_host = blamed.entry(self.host(rank)).or_default();
+                of_host.insert((rank, side));
             }
         }
         let mut findings: Vec<_> = blamed.values().map(|ranks| self.slow_host(ranks)).collect();
 
-        let mut ways = BTreeMap::new();
+        let mut slow_paths = BTreeMap::new();
         for path in self.paths {
             let hosts = ends(path).map(|rank| self.host(rank));
             // One measurement is less reliable than the best of several.
             let is_unexplained = hosts.iter().all(|host| !blamed.contains_key(host));
             if is_unexplained && path.speed * 2.0 * self.factor < self.usual {
-                ways.entry(BTreeSet::from(hosts)).or_insert(path);
+                slow_paths.entry(BTreeSet::from(hosts)).or_insert(path);
             }
         }
-        findings.extend(ways.into_values().map(|path| self.slow_way(path)));
+        findings.extend(slow_paths.into_values().map(|path| self.slow_path(path)));
         if findings.is_empty() && !self.is_inside {
             findings.extend(self.below_the_claims());
         }
@@ -198,7 +177,7 @@ impl<'a> Kind<'a> {
         Finding::problem(host, what, fix).only_warning_if(is_meant)
     }
 
-    fn slow_way(&self, path: &Path) -> Finding {
+    fn slow_path(&self, path: &Path) -> Finding {
         let what = format!(
             "the way from rank {} to rank {} is slow: {} over {}, where {} is usual",
             path.from,

@@ -27,7 +27,6 @@ pub struct Facts {
 impl Facts {
     pub fn of(runtime: &Runtime, device: &Device) -> Self {
         let settings = runtime.settings();
-        let mut report = settings.report().into_iter();
         let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id");
         Self {
             host: settings.host().to_owned(),
@@ -36,7 +35,7 @@ impl Facts {
             plugin: device.plugin().to_owned(),
             device: device.to_string(),
             transports: runtime.transport_names().unwrap_or_default(),
-            declares_speeds: report.any(|s| s.name == "ANYCCL_LINK_SPEEDS" && !s.value.is_empty()),
+            declares_speeds: !settings.value_of("ANYCCL_LINK_SPEEDS").is_empty(),
             policy: settings.policy(),
             limits: Limits::here(),
         }
@@ -84,26 +83,19 @@ pub fn differences(runtime: &Runtime, all: &[Facts], own: usize) -> Vec<Finding>
     let (_, usual) = commonest(all.iter().map(|each| &each.version));
     if own.version != *usual {
         let what = format!("it runs anyccl {}, and most run {usual}", own.version);
-        findings.push(Finding::problem(
-            host,
-            what,
-            "install one release everywhere",
-        ));
+        let fix = "install one release everywhere";
+        findings.push(Finding::problem(host, what, fix));
     }
     if all.iter().any(|it| it.host == *host && it.boot != own.boot) {
+        let what = "several machines have this name";
         let fix = "give each machine its own host name, or ANYCCL_HOSTID";
-        findings.push(Finding::problem(
-            host,
-            "several machines have this name",
-            fix,
-        ));
+        findings.push(Finding::problem(host, what, fix));
     }
-    let offered: BTreeSet<_> = all.iter().flat_map(|each| &each.transports).collect();
-    for transport in offered {
-        let count = all
-            .iter()
-            .filter(|f| f.transports.contains(transport))
-            .count();
+    let mut offered = BTreeMap::new();
+    for transport in all.iter().flat_map(|f| BTreeSet::from_iter(&f.transports)) {
+        *offered.entry(transport).or_insert(0) += 1;
+    }
+    for (transport, count) in offered {
         if !own.transports.contains(transport) && 2 * count >= all.len() {
             let why = runtime.why_unused(transport).unwrap_or_default();
             let what = format!("it lacks {transport}, which {count} other ranks have: {why}");

@@ -40,14 +40,9 @@ pub struct Limits {
 pub fn devices(runtime: &Runtime, mut asked: Vec<String>) -> (Vec<String>, u32) {
     let count = |plugin: &str| runtime.device_count(plugin).unwrap_or(0);
     if asked.is_empty() {
-        let mut settings = runtime.settings().report().into_iter();
-        let chosen = settings.find(|each| each.name == "ANYCCL_DEVICE" && !each.value.is_empty());
-        let found = || {
-            GPUS.iter()
-                .find(|gpu| count(gpu.1) > 0)
-                .map_or("cpu", |gpu| gpu.1)
-        };
-        asked.push(chosen.map_or_else(|| found().into(), |each| each.value.to_lowercase()));
+        let chosen = runtime.settings().device.as_deref();
+        let gpu = || GPUS.iter().map(|gpu| gpu.1).find(|gpu| count(gpu) > 0);
+        asked.push(chosen.or_else(gpu).unwrap_or("cpu").into());
     }
     let count = match &asked[..] {
         [plugin] => count(plugin),
@@ -71,11 +66,8 @@ pub fn check(
         // A plugin's missing libraries matter only if its hardware is here, which is checked below.
         if !reason.contains("cannot open shared object") {
             let what = format!("{} is skipped: {reason}", path.display());
-            findings.push(Finding::warning(
-                host,
-                what,
-                "install it again, or remove it",
-            ));
+            let fix = "install it again, or remove it";
+            findings.push(Finding::warning(host, what, fix));
         }
     }
     let transports = runtime.transport_names().unwrap_or_else(|error| {
@@ -97,7 +89,8 @@ pub fn check(
 }
 
 fn try_out(device: Device) -> Result<Device> {
-    let (written, mut read): (Vec<u64>, _) = ((1..=4096).collect(), vec![0; 4096]);
+    let written = Vec::from_iter(1..=4096u64);
+    let mut read = vec![0; written.len()];
     let mut buffer = device.alloc(written.len())?;
     buffer.write(0, &written)?;
     buffer.read(0, &mut read)?;
@@ -157,25 +150,7 @@ impl Limits {
         // Each direction of a pair may have several sockets.
         let files = 1024.max(8 * u64::from(ranks));
         let locked = if has_rdma { 1 << 30 } else { 0 };
-        let checks = [
-            (self.open_files, files, "open files", "nofile", false),
-            (
-                self.locked_bytes,
-                locked,
-                "bytes of locked memory",
-                "memlock",
-                false,
-            ),
-            (self.threads, 1024, "processes and threads", "nproc", true),
-            (
-                self.address_bytes,
-                1 << 40,
-                "bytes of address space",
-                "as",
-                true,
-            ),
-        ];
-        let findings = checks.map(|(limit, needed, what, name, is_mild)| {
+        let check = |limit: Option<u64>, needed: u64, what: &str, name: &str| {
             let limit = limit.filter(|&limit| limit < needed)?;
             let what = format!("it may have only {limit} {what}, and a job may need {needed}");
             let fix = format!(
@@ -183,8 +158,20 @@ impl Limits {
                  unit, or the container's --ulimit",
                 name.to_uppercase()
             );
+            let is_mild = matches!(name, "nproc" | "as");
             Some(Finding::problem(host, what, fix).only_warning_if(is_mild))
-        });
+        };
+        let findings = [
+            check(self.open_files, files, "open files", "nofile"),
+            check(
+                self.locked_bytes,
+                locked,
+                "bytes of locked memory",
+                "memlock",
+            ),
+            check(self.threads, 1024, "processes and threads", "nproc"),
+            check(self.address_bytes, 1 << 40, "bytes of address space", "as"),
+        ];
         findings.into_iter().flatten().collect()
     }
 }

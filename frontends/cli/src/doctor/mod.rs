@@ -99,19 +99,18 @@ fn start(
 ) -> Result<Result<()>, Finding> {
     let node = rustix::system::uname();
     let node = node.nodename().to_string_lossy();
-    let runtime = within(arguments.patience(), || Ok(Runtime::from_env()?));
-    let runtime = runtime.map_err(stopped(&node, "read the settings", WRONG_SETTING))?;
-    let settings: Settings = runtime.settings().for_probe(arguments.patience());
+    let timeout = arguments.timeout();
+    let runtime = within(timeout, || Ok(Runtime::from_env()?));
+    let runtime = runtime.map_err(cannot(&node, "read the settings", WRONG_SETTING))?;
+    let settings: Settings = runtime.settings().for_probe(timeout);
     let host = settings.host();
     let plain = runtime.with_settings(settings.with_only("tcp"));
-    let no_id = stopped(host, "find a rendezvous address", WRONG_SETTING);
+    let no_id = cannot(host, "find a rendezvous address", WRONG_SETTING);
 
     let asked = arguments.devices.clone();
     let shared = runtime.clone();
-    let devices = within(arguments.patience(), move || {
-        Ok(host::devices(&shared, asked))
-    });
-    let (devices, gpus) = devices.map_err(stopped(host, "count the GPUs", host::STUCK_DRIVER))?;
+    let devices = within(timeout, move || Ok(host::devices(&shared, asked)));
+    let (devices, gpus) = devices.map_err(cannot(host, "count the GPUs", host::STUCK_DRIVER))?;
     let ranks = arguments.ranks.unwrap_or(gpus.max(2));
     let (rank, ranks, local_rank, id) = match (launcher, arguments.child_rank) {
         (Some(launch), _) => {
@@ -127,16 +126,16 @@ fn start(
     };
 
     let shared = runtime.clone();
-    let checked = within(arguments.patience(), move || {
+    let checked = within(timeout, move || {
         let device = Placement::new(&shared, &devices, ranks)
             .and_then(|placement| placement.choose(rank, local_rank))
             .and_then(|choice| Ok(shared.device(&choice.plugin, choice.ordinal)?));
         host::check(&shared, device, ranks)
     });
-    let (device, findings) = checked.map_err(stopped(host, "check itself", host::STUCK_DRIVER))?;
+    let (device, findings) = checked.map_err(cannot(host, "check itself", host::STUCK_DRIVER))?;
     report.findings = findings;
 
-    let tree = connect(&plain, id, rank, ranks, arguments.patience());
+    let tree = connect(&plain, id, rank, ranks, timeout);
     let tree = tree.map_err(|error| {
         let interfaces = runtime.interfaces().unwrap_or_default();
         if interfaces.starts_with("lo=") {
@@ -144,13 +143,11 @@ fn start(
             let fix = "if there are other hosts, name a real interface in NCCL_SOCKET_IFNAME";
             report.findings.push(Finding::warning(host, what, fix));
         }
-        apart(
-            format_args!("the ranks cannot meet, as seen from {host} ({interfaces})"),
-            &error,
-        )
+        let what = format_args!("the ranks cannot meet, as seen from {host} ({interfaces})");
+        no_connection(what, &error)
     })?;
     let problems = examine(arguments, &runtime, &device, &tree, report);
-    let problems = problems.map_err(|error| apart("the ranks lost touch", &error))?;
+    let problems = problems.map_err(|error| no_connection("the ranks lost touch", &error))?;
     // Of local ranks, only the one that has printed the report fails.
     Ok(match problems {
         1.. if rank == Rank(0) || arguments.child_rank.is_none() => {
@@ -183,7 +180,7 @@ fn examine(
 
     let rounds = Rounds::new(facts.iter().map(|each| each.host.as_str()));
     let count = rounds.count().min(arguments.rounds);
-    let prober = probe::Prober::new(runtime, device, arguments.patience() / 6);
+    let prober = probe::Prober::new(runtime, device, arguments.timeout() / 6);
     let own = prober.run(tree, &facts, (0..count).map(|round| rounds.pairs(round)))?;
 
     let mut problems = None;
@@ -202,17 +199,17 @@ fn examine(
 }
 
 impl Arguments {
-    fn patience(&self) -> Duration {
+    fn timeout(&self) -> Duration {
         Duration::from_secs(self.timeout.into())
     }
 }
 
-fn stopped(host: &str, action: &str, fix: &str) -> impl FnOnce(anyhow::Error) -> Finding {
+fn cannot(host: &str, action: &str, fix: &str) -> impl FnOnce(anyhow::Error) -> Finding {
     move |error| Finding::problem(host, format!("it cannot {action}: {error:#}"), fix)
 }
 
 /// The rank that notices this may not be the one at fault, so only the library's error names hosts.
-fn apart(what: impl Display, error: &anyhow::Error) -> Finding {
+fn no_connection(what: impl Display, error: &anyhow::Error) -> Finding {
     Finding {
         hosts: Vec::new(),
         ..Finding::problem("", format!("{what}: {error:#}"), CANNOT_MEET)

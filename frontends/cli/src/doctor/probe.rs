@@ -49,8 +49,8 @@ pub struct Prober {
 #[derive(Serialize, Deserialize)]
 enum Offer {
     /// The lower rank of a pair gives the id of its communicator.
-    Host(Result<Vec<u8>, String>),
-    Guest,
+    Initiator(Result<Vec<u8>, String>),
+    Responder,
     Absent,
 }
 
@@ -84,13 +84,13 @@ impl Prober {
             let offers = tree.share(match peer {
                 Some(peer) if own < peer => {
                     let id = self.runtime.unique_id().map_err(|error| error.to_string());
-                    Offer::Host(id.map(|id| id.to_bytes().into()))
+                    Offer::Initiator(id.map(|id| id.to_bytes().into()))
                 }
-                Some(_) => Offer::Guest,
+                Some(_) => Offer::Responder,
                 None => Offer::Absent,
             })?;
             let Some(peer) = peer else { continue };
-            if let (Offer::Host(id), Offer::Guest) =
+            if let (Offer::Initiator(id), Offer::Responder) =
                 (&offers[own.min(peer)], &offers[own.max(peer)])
             {
                 let prober = self.clone();
@@ -163,7 +163,7 @@ impl Pair {
     fn lead(&mut self) -> Result<(Duration, f64)> {
         let mut latency = Duration::MAX;
         for _ in 0..10 {
-            latency = latency.min(self.say(1)? / 2);
+            latency = latency.min(self.ping(1)? / 2);
         }
         let mut bytes = FIRST_BYTES;
         let mut speed = 0.0f64;
@@ -172,7 +172,7 @@ impl Pair {
         loop {
             let mut message = self.comm.device().alloc(bytes as usize / 8)?;
             message.write(0, &pattern(bytes))?;
-            self.say(bytes)?;
+            self.ping(bytes)?;
             let sent = Instant::now();
             self.comm.send(&message, self.peer)?;
             self.comm.receive(&mut self.word, self.peer)?;
@@ -184,13 +184,13 @@ impl Pair {
             }
             // Even the slowest gets a second try, since the first may have run at a busy moment.
             if repeats >= REPEATS || repeats > 1 && start.elapsed() > TOO_LONG {
-                self.say(0)?;
+                self.ping(0)?;
                 return Ok((latency, speed));
             }
         }
     }
 
-    fn say(&mut self, word: u64) -> Result<Duration> {
+    fn ping(&mut self, word: u64) -> Result<Duration> {
         self.word.write(0, &[word])?;
         let start = Instant::now();
         self.comm.send(&self.word, self.peer)?;

@@ -24,18 +24,14 @@ impl Report {
     /// Findings that several ranks or hosts made alike become one.
     pub fn new(ranks: Vec<Facts>, mut paths: Vec<Path>, all: Vec<Finding>) -> Self {
         let mut merged = BTreeMap::<_, BTreeSet<_>>::new();
-        for each in all {
-            let hosts = merged.entry((each.severity, each.what, each.fix));
-            hosts.or_default().extend(each.hosts);
+        for mut each in all {
+            let hosts = std::mem::take(&mut each.hosts);
+            merged.entry(each).or_default().extend(hosts);
         }
-        let findings = merged
-            .into_iter()
-            .map(|((severity, what, fix), hosts)| Finding {
-                severity,
-                hosts: hosts.into_iter().collect(),
-                what,
-                fix,
-            });
+        let findings = merged.into_iter().map(|(finding, hosts)| Finding {
+            hosts: hosts.into_iter().collect(),
+            ..finding
+        });
         paths.sort_by_key(|path| (path.from, path.to));
         Self {
             ranks,
@@ -68,17 +64,12 @@ impl Report {
 
     pub fn print_findings(&self, out: &mut impl Write) -> io::Result<()> {
         self.findings.iter().try_for_each(|finding| {
-            let Finding {
-                severity,
-                what,
-                fix,
-                ..
-            } = finding;
             let place = match finding.hosts.join(", ").as_str() {
                 "" => String::new(),
                 hosts => format!(" on {hosts}"),
             };
-            let text = format!("{severity:?}{place}: {what}\n  Fix: {fix}\n\n");
+            let title = format!("{:?}{place}", finding.severity);
+            let text = format!("{title}: {}\n  Fix: {}\n\n", finding.what, finding.fix);
             // It is written in one piece, since other ranks may be writing too.
             out.write_all(text.as_bytes())
         })

@@ -14,7 +14,7 @@ const PROGRAM: &str = env!("CARGO_BIN_EXE_anyccl");
 const DOCTOR: &str = "doctor --json --slow 1e9 --timeout 240";
 
 /// Runs a rank on each of the hosts `node0`, `node1` and so on, and gives rank 0's report.
-fn launch(meeting_point: &str, ranks: impl IntoIterator<Item = Command>) -> Value {
+fn launch(rendezvous: &str, ranks: impl IntoIterator<Item = Command>) -> Value {
     let ranks: Vec<_> = ranks.into_iter().collect();
     let size = ranks.len().to_string();
     let start = |(rank, mut command): (usize, Command)| {
@@ -22,7 +22,7 @@ fn launch(meeting_point: &str, ranks: impl IntoIterator<Item = Command>) -> Valu
             .env("RANK", rank.to_string())
             .env("WORLD_SIZE", &size);
         command.env("ANYCCL_HOSTID", format!("node{rank}"));
-        command.env("NCCL_COMM_ID", meeting_point);
+        command.env("NCCL_COMM_ID", rendezvous);
         // Pairs that are meant to fail would each log a warning.
         command.env("NCCL_DEBUG", "NONE");
         let command = command.stdout(Stdio::piped()).stderr(Stdio::piped());

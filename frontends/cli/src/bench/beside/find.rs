@@ -23,11 +23,6 @@ impl File {
             false => self.path.display().to_string(),
         }
     }
-
-    fn checked(path: PathBuf, is_real: bool) -> Result<Self> {
-        Api::load(&path)?;
-        Ok(Self { path, is_real })
-    }
 }
 
 pub fn find(beside: &Beside) -> Result<File> {
@@ -38,12 +33,14 @@ pub fn find(beside: &Beside) -> Result<File> {
         "an NCCL is preloaded, and would take over the calls of the one to compare with; \
          run without LD_PRELOAD or `anyccl run`"
     );
-    if let Beside::File(path) = beside {
-        let missing = || format!("cannot find {}", path.display());
-        return File::checked(path.canonicalize().with_context(missing)?, false);
-    }
-
-    let found = anyccl_vendor::NCCL.find();
-    let hint = |error| anyhow!("{error}; name the file with --beside nccl=PATH");
-    File::checked(found.map_err(hint)?, true)
+    let path = match beside {
+        Beside::File(path) => {
+            (path.canonicalize()).with_context(|| format!("cannot find {}", path.display()))?
+        }
+        Beside::Installed => (anyccl_vendor::NCCL.find())
+            .map_err(|error| anyhow!("{error}; name the file with --beside nccl=PATH"))?,
+    };
+    Api::load(&path)?;
+    let is_real = matches!(beside, Beside::Installed);
+    Ok(File { path, is_real })
 }

@@ -16,7 +16,7 @@ use anyccl::{Communicator, Rank, Stream};
 use anyhow::{Context, Result, ensure};
 
 use super::case::Case;
-use super::check::{Addresses, Values};
+use super::check::Addresses;
 use super::environment;
 use super::exchange::Exchange;
 use super::library::Library;
@@ -113,7 +113,7 @@ impl<'a> Nccl<'a> {
             Reducer::Average => 4,
             Reducer::PreMulSum => {
                 let mut op = 0;
-                let mut scalar = Values::of(case).scalar(self.rank);
+                let mut scalar = case.scalar(self.rank);
                 let data_type = case.data_type as c_int;
                 // SAFETY: the handle is live, and the scalar's low bytes are an element.
                 let made = unsafe {

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 
 use super::case::{Case, Piece};
 use pattern::{Pattern, Tile};
-pub use values::{Values, hash};
+pub use values::hash;
 
 /// The bytes before and after an output that a call must leave alone.
 const GUARD_BYTES: usize = 256;

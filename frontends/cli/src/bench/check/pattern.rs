@@ -6,7 +6,7 @@
 use anyccl::planner::Reducer;
 use anyccl::{DataType, Rank};
 
-use super::values::{Values, hash};
+use super::values::hash;
 use crate::bench::case::Case;
 
 /// The elements in a block: a prime, so that blocks line up with no chunk size.
@@ -41,11 +41,10 @@ impl Pattern {
             }
             tile
         };
-        let values = Values::of(case);
         let (input, expected) = match case.kind.reduces() {
             true => (
-                tile(&|position| values.input(position, rank)),
-                tile(&|position| values.result(position)),
+                tile(&|position| case.input(position, rank)),
+                tile(&|position| case.result(position)),
             ),
             false => (tile(&hash), tile(&hash)),
         };

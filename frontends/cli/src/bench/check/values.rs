@@ -1,29 +1,15 @@
 //! Inputs whose reduction is exact in their type, in any order and with any accumulator.
 //!
-//! The arithmetic is on wide integers and the encoding is done here, so no code is shared with the
-//! library that is being checked.
+//! The arithmetic is on wide integers and the encoding is the conformance suite's, so no code is
+//! shared with the library that is being checked.
 
 use anyccl::planner::Reducer;
 use anyccl::{DataType, Rank};
+use anyccl_conformance::reference::{encode, fraction_bits};
 
 use crate::bench::case::Case;
 
-/// Draws one position of every rank's input.
-pub struct Values {
-    data_type: DataType,
-    reducer: Reducer,
-    ranks: u32,
-}
-
-impl Values {
-    pub fn of(case: &Case) -> Self {
-        Self {
-            data_type: case.data_type,
-            reducer: case.reducer,
-            ranks: case.ranks,
-        }
-    }
-
+impl Case {
     /// The bits of `rank`'s input at `position`.
     pub fn input(&self, position: u64, rank: Rank) -> u64 {
         self.encode(self.draw(position, rank), 1)
@@ -62,7 +48,7 @@ impl Values {
             false => 0,
         };
 
-        let Some(format) = Float::of(self.data_type) else {
+        let Some(fraction_bits) = fraction_bits(self.data_type) else {
             let unused = 64 - 8 * self.data_type.bytes();
             let signed = matches!(self.data_type, DataType::I8 | DataType::I32 | DataType::I64);
             let any = match signed {
@@ -79,7 +65,7 @@ impl Values {
         };
 
         // Every whole number up to this one has an encoding.
-        let limit = 2 << format.fraction_bits;
+        let limit = 2 << fraction_bits;
         let magnitude = match self.reducer {
             Reducer::Sum => share(limit),
             Reducer::PreMulSum => share(limit / 2),
@@ -97,8 +83,8 @@ impl Values {
 
     /// Integers truncate and wrap. Only the type's low bytes count.
     fn encode(&self, value: i128, divisor: u32) -> u64 {
-        match Float::of(self.data_type) {
-            Some(format) => format.encode(value as f64 / f64::from(divisor)),
+        match fraction_bits(self.data_type) {
+            Some(_) => encode(self.data_type, value as f64 / f64::from(divisor)),
             None => (value / i128::from(divisor)) as u64,
         }
     }
@@ -116,51 +102,10 @@ fn scale(rank: Rank) -> i128 {
     2 - i128::from(rank.0 % 2)
 }
 
-struct Float {
-    exponent_bits: u32,
-    fraction_bits: u32,
-}
-
-impl Float {
-    fn of(data_type: DataType) -> Option<Self> {
-        let (exponent_bits, fraction_bits) = match data_type {
-            DataType::F8E4M3 => (4, 3),
-            DataType::F8E5M2 => (5, 2),
-            DataType::F16 => (5, 10),
-            DataType::Bf16 => (8, 7),
-            DataType::F32 => (8, 23),
-            DataType::F64 => (11, 52),
-            _ => return None,
-        };
-        Some(Self {
-            exponent_bits,
-            fraction_bits,
-        })
-    }
-
-    /// Rounds to nearest even. `value` is within the format's range.
-    fn encode(&self, value: f64) -> u64 {
-        if value == 0.0 {
-            return 0;
-        }
-        let lowest = 2 - (1 << (self.exponent_bits - 1));
-        let exponent = ((value.abs().to_bits() >> 52) as i32 - 1023).max(lowest);
-        let unit = f64::from_bits(((exponent - self.fraction_bits as i32 + 1023) as u64) << 52);
-        // A normal number's leading one carries into the exponent field; a subnormal has none.
-        let significand = (value.abs() / unit).round_ties_even() as u64;
-        let magnitude = (((exponent - lowest) as u64) << self.fraction_bits) + significand;
-        u64::from(value < 0.0) << (self.exponent_bits + self.fraction_bits) | magnitude
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::names::REDUCERS;
-
-    fn encode(data_type: DataType, value: f64) -> u64 {
-        Float::of(data_type).unwrap().encode(value)
-    }
+    use crate::names::{Kind, REDUCERS};
 
     #[test]
     fn floats_encode_as_their_standards_say() {
@@ -192,10 +137,13 @@ mod tests {
             let round = |value: f64| decoded[encode(data_type, value) as usize];
             for (reducer, _) in REDUCERS {
                 for ranks in [1, 2, 3, 7, 8, 21] {
-                    let values = Values {
+                    let values = Case {
+                        kind: Kind::AllReduce,
                         data_type,
                         reducer,
+                        root: Rank(0),
                         ranks,
+                        count: 200,
                     };
                     for position in 0..200 {
                         let order = (0..ranks).map(|rank| Rank((rank + position as u32) % ranks));
@@ -222,7 +170,7 @@ mod tests {
     }
 
     fn is_exact(data_type: DataType, number: f64) -> bool {
-        let fraction_bits = Float::of(data_type).unwrap().fraction_bits;
+        let fraction_bits = fraction_bits(data_type).unwrap();
         number.to_bits().trailing_zeros() >= 52 - fraction_bits
     }
 }
