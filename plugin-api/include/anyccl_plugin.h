@@ -69,7 +69,7 @@
 // tag with the open bits cleared. Only given with `FEATURE_OPEN_PLACES`.
 #define ANYCCL_END_OPEN_PLACES 8
 
-// After a wrong tag or a spoiled link at this end, the executor reports `mismatch` but does not
+// After a wrong tag or a poisoned link at this end, the executor reports `mismatch` but does not
 // set `abort`, and the launch does not end until the core has. So later work in the stream never
 // sees the failed call's output. Only given with `FEATURE_HOLDS`.
 #define ANYCCL_END_HOLDS 16

@@ -105,7 +105,7 @@ pub const FEATURE_CAPTURES_WAITS: u64 = 4;
 /// tag with the open bits cleared. Only given with `FEATURE_OPEN_PLACES`.
 pub const END_OPEN_PLACES: u32 = 8;
 
-/// After a wrong tag or a spoiled link at this end, the executor reports `mismatch` but does not
+/// After a wrong tag or a poisoned link at this end, the executor reports `mismatch` but does not
 /// set `abort`, and the launch does not end until the core has. So later work in the stream never
 /// sees the failed call's output. Only given with `FEATURE_HOLDS`.
 pub const END_HOLDS: u32 = 16;

@@ -219,10 +219,10 @@ DEVICE void take_turn(Block& block, Lane& lane, u32 polls) {
   const bool guarded = end != kNoLink && block.ends[end].guarded;
   if (barrier_or(guarded)) {
     // The block's loads of the payload have returned, so this one covers them all.
-    const bool spoiled =
+    const bool poisoned =
         guarded && load_acquire(FIELD(block.ends[end].control, LinkControl, intact)) == 0;
-    if (spoiled) report_mismatch(block.watches[lane.watch], block.ends[end], tag_of(step, index));
-    if (barrier_or(spoiled)) return;
+    if (poisoned) report_mismatch(block.watches[lane.watch], block.ends[end], tag_of(step, index));
+    if (barrier_or(poisoned)) return;
   }
   if (end != kNoLink) publish(block.ends[end]);
 }

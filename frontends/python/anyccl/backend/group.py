@@ -197,7 +197,7 @@ class ProcessGroup(dist.ProcessGroup):
         return self._store
 
     def _get_backend(self, device: torch.device) -> Any:
-        # This is also the only news of `init_process_group`'s `device_id`.
+        # This is also the only sign of `init_process_group`'s `device_id`.
         if device.type == "cuda" and device.index is not None and self._gpu is None:
             self._gpu = device
         return SimpleNamespace(
