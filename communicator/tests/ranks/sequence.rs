@@ -184,6 +184,21 @@ fn a_receive_from_a_group_that_waits_for_this_ranks_link_is_a_cycle() {
     });
 }
 
+#[test]
+fn a_collective_in_a_group_that_waits_for_a_later_calls_link_is_a_cycle() {
+    Cluster::of(2).run(|comm| {
+        let mut data = [(); 2].map(|()| upload(&comm, &[1; 4]));
+        let [sum, exchanged] = &mut data;
+        let mut group = Group::new();
+        let call = Call::in_place(Collective::AllReduce(Op::Sum), sum);
+        group.add(&comm, call).unwrap();
+        if comm.rank() == Rank(0) {
+            group.add(&comm, Call::receive(exchanged, Rank(1))).unwrap();
+        }
+        assert_error(&group.run(), ErrorKind::InvalidUsage, "in a cycle");
+    });
+}
+
 /// An all-to-all as PyTorch for CUDA makes it.
 fn exchange(comm: &Communicator, count: usize) {
     let (input, mut group) = (upload(comm, &vec![9; count]), Group::new());

@@ -16,7 +16,7 @@ pub(crate) struct Needs {
     pub receive: u64,
     /// Among those of the control plane.
     pub all_gather: u64,
-    /// Whether the rank waits for the data of that send. Otherwise the link will do.
+    /// Whether the rank has its links, and waits for data. Otherwise a link will do.
     pub has_link: bool,
     send_hash: u64,
     receive_hash: u64,

@@ -25,6 +25,8 @@ pub(super) struct Mismatch {
 
 /// Shorter than the time for which the other ranks wait to hear why a link broke.
 const LONGEST: Duration = Duration::from_millis(600);
+/// While no rank has replied, the host may be stalled, and there is nothing to tell them yet.
+const LONGEST_UNANSWERED: Duration = Duration::from_secs(2);
 const ASK_EVERY: Duration = Duration::from_millis(150);
 
 impl Comparison {
@@ -35,7 +37,11 @@ impl Comparison {
         snapshot: &Snapshot,
         outbox: &mut Outbox,
     ) -> Option<Mismatch> {
-        let is_over = snapshot.is_closing || snapshot.now - self.started > LONGEST;
+        let longest = match self.received().next() {
+            Some(_) => LONGEST,
+            None => LONGEST_UNANSWERED,
+        };
+        let is_over = snapshot.is_closing || snapshot.now - self.started > longest;
         if !is_over && self.histories.values().any(Option::is_none) {
             return None;
         }

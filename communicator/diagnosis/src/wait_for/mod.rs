@@ -122,7 +122,8 @@ impl Tracker {
             (false, true) => {
                 let mut needs =
                     Needs::of_group(&calls.journal(), hop.id.group, peer, hop.is_running);
-                needs.has_link = needs.send > 0 && !view.position.is_connecting;
+                let is_fed = needs.send > 0 || needs.collective > 0;
+                needs.has_link = is_fed && !view.position.is_connecting;
                 needs
             }
             (false, false) => Needs::default(),
@@ -150,7 +151,8 @@ impl Tracker {
         let (cycle, certainty) = view.recorder.blocked.lock().insert(blocked).cycle()?;
         if certainty == Certainty::Proved && view.position.is_exact {
             return Some(Error::usage(format_args!(
-                "{cycle}; make the calls in the same order, or put sends and receives in one group"
+                "{cycle}; make the calls in the same order and the same groups, and group sends with their \
+                 receives"
             )));
         }
         if certainty >= Certainty::Likely
@@ -198,16 +200,19 @@ impl Tracker {
         let Recorder { calls, members, .. } = view.recorder;
         let position = &view.position;
         let now = view.snapshot.now;
-        let mut met = Needs::met(&calls.journal(), position.started, waiter);
-        if position.is_connecting && needs.has_link {
-            met.send = Needs::met(&calls.journal(), position.started - 1, waiter).send;
-        }
+        let met = Needs::met(&calls.journal(), position.started, waiter);
+        // A group moves no data until it has all of its links.
+        let awaits_links = position.is_connecting && needs.has_link && {
+            let earlier = Needs::met(&calls.journal(), position.started - 1, waiter);
+            needs.send > earlier.send || needs.collective > earlier.collective
+        };
         let is_all_gather = needs.all_gather > 0;
         let is_exact = is_all_gather || position.is_exact && needs != Needs::default();
         let lacks_collective = needs.collective > met.collective;
         let is_behind = match is_exact {
             true => {
                 lacks_collective
+                    || awaits_links
                     || needs.send > met.send
                     || needs.receive > met.receive
                     || needs.all_gather > calls.all_gathers()
