@@ -15,6 +15,7 @@ struct Half {
 
 // Only the newest NVRTC has this one.
 #define __builtin_offsetof(Type, field) ((unsigned long)&((Type*)0)->field)
+#define __builtin_clz __clz
 #define _Float16 Half
 #define address_space(number)
 #define __shfl(word, lane, width) __shfl_sync(~0u, word, lane, width)
