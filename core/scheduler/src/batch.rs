@@ -57,6 +57,22 @@ pub(crate) struct Prepared<'a, C: Client> {
 /// Messages of ever new sizes must not grow the cache without bound.
 const MOST_PLANS: usize = 4096;
 
+impl HostCalls {
+    /// The stream that an entry of [`Batch::streams`] stands for on `queue`.
+    pub fn resolve(
+        self,
+        stream: Option<LiveStream>,
+        queue: &Queue,
+        resources: &mut Resources,
+    ) -> Result<LiveStream> {
+        match stream {
+            Some(stream) => Ok(stream),
+            None if queue.device.is_host && self == Self::RunNow => Ok(LiveStream::DEFAULT),
+            None => resources.streams.own(0),
+        }
+    }
+}
+
 impl<C: Client> Batch<C> {
     /// A batch with no calls.
     #[inline]

@@ -105,12 +105,8 @@ fn have_overlap(batches: &[Batch<Handle>]) -> bool {
 fn streams(batches: &[Batch<Handle>], calls: HostCalls) -> Result<Vec<Vec<LiveStream>>> {
     let own = batches.iter().map(|batch| {
         let queue = &batch.comm.queue;
-        let streams = batch.streams.iter().map(|stream| match *stream {
-            Some(stream) => Ok(stream),
-            None if queue.device.is_host && calls == HostCalls::RunNow => Ok(LiveStream::DEFAULT),
-            None => queue.lock().streams.own(0),
-        });
-        streams.collect()
+        let resolve = |&stream| calls.resolve(stream, queue, &mut queue.lock());
+        batch.streams.iter().map(resolve).collect()
     });
     let own: Vec<Vec<_>> = own.collect::<Result<_>>()?;
     let mut all = own.clone();

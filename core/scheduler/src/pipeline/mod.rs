@@ -239,15 +239,11 @@ impl Agenda {
         if !self.has_early_steps() {
             return Ok(());
         }
-        let device = &batch.queue.device;
-        for stream in batch.streams.iter() {
-            self.streams.push(match *stream {
-                Some(stream) => stream,
-                None if device.is_host && calls == HostCalls::RunNow => LiveStream::DEFAULT,
-                None => batch.resources.streams.own(0)?,
-            });
+        for &stream in batch.streams.iter() {
+            let stream = calls.resolve(stream, batch.queue, &mut batch.resources)?;
+            self.streams.push(stream);
         }
-        self.capture = device.capture(&self.streams)?;
+        self.capture = batch.queue.device.capture(&self.streams)?;
         if !is_direct {
             let own = batch.resources.streams.own(0)?;
             self.streams.retain(|stream| *stream != own);
