@@ -1112,6 +1112,59 @@ typedef struct AnycclOptionTable {
   uint32_t roles;
 } AnycclOptionTable;
 
+// Memory that may move between the runs of a launch. It applies to each link end whose `control`
+// is `address`, and to each local operand whose `address` is in the range. No two ranges overlap.
+typedef struct AnycclRelocation {
+  // Where the range starts.
+  uint64_t address;
+  // Its size.
+  uint64_t bytes;
+  // The address of its `Forwarding`, in device memory. A multiple of 8.
+  uint64_t forwarding;
+  // The range has moved only if the `Forwarding` holds this key. Until then, that may hold anything.
+  uint64_t key;
+} AnycclRelocation;
+
+// The extension `relocation`, version 1: launches that find links and scratch memory again after
+// these have moved. With it, a graph outlasts the suspension of its communicator.
+typedef struct AnycclRelocationTable {
+  // The size of this table.
+  size_t bytes;
+  // Like `FusedTable::launch`. Each run first reads the `Forwarding` of every relocation that
+  // applies to it. There are `count` relocations, in the order of their addresses.
+  AnycclStatus (*launch)(void *context,
+                         AnycclStream stream,
+                         const struct AnycclSubmission *submission,
+                         const struct AnycclRelocation *relocations,
+                         size_t count);
+} AnycclRelocationTable;
+
+// Says where memory has moved. It changes only while no launch that reads it runs.
+typedef struct AnycclForwarding {
+  // See `Relocation::key`.
+  uint64_t key;
+  // Where the range starts now. Zero means that it is gone: the lanes that need it then take no
+  // step, and report a fault as with `END_HOLDS`, with a `wrong_link` of zero. Other lanes of the
+  // launch may do the same.
+  uint64_t address;
+  // For a link end, its `payload` now.
+  uint64_t payload;
+} AnycclForwarding;
+
+// The extension `vendor_suspension`, version 1: has the vendor's library give its memory back.
+//
+// Both functions take what `VendorTable::join` gave. All of its ranks call them, with no work
+// enqueued, on a thread whose current device is theirs. `abort` ends their wait for a peer.
+typedef struct AnycclVendorSuspensionTable {
+  // The size of this table.
+  size_t bytes;
+  // Frees what the communicator can do without until `resume`. `STATUS_UNSUPPORTED` means that
+  // the library cannot, and that nothing has changed.
+  AnycclStatus (*suspend)(void *communicator);
+  // Undoes a `suspend` that has succeeded. Graphs that were captured before work again.
+  AnycclStatus (*resume)(void *communicator);
+} AnycclVendorSuspensionTable;
+
 // The call did its work.
 #define ANYCCL_STATUS_OK 0
 

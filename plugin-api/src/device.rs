@@ -2,8 +2,8 @@ use std::ffi::c_void;
 use std::os::fd::OwnedFd;
 
 use crate::abi::{
-    Allocation, Callback, DeviceProperties, Event, Flag, IpcHandle, MemoryKind, Reduction, Stream,
-    Submission, Text,
+    Allocation, Callback, DeviceProperties, Event, Flag, IpcHandle, MemoryKind, Reduction,
+    Relocation, Stream, Submission, Text,
 };
 use crate::{Host, Result};
 
@@ -76,6 +76,21 @@ pub trait Fused: Device {
     /// The submission must keep the rules that its types state, and its addresses must stay valid
     /// for as long as it can run.
     unsafe fn launch(&self, stream: Stream, submission: &Submission) -> Result<()>;
+}
+
+/// The extension of [`RelocationTable`](crate::abi::RelocationTable).
+pub trait Relocatable: Fused {
+    /// Enqueues a whole submission, whose memory may move between runs.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Fused::launch`], for the addresses as each run finds them.
+    unsafe fn launch_relocatable(
+        &self,
+        stream: Stream,
+        submission: &Submission,
+        relocations: &[Relocation],
+    ) -> Result<()>;
 }
 
 /// The extension of [`AddressTable`](crate::abi::AddressTable).

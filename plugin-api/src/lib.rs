@@ -25,10 +25,10 @@ mod net;
 mod options;
 mod vendor;
 
-pub use device::{Addresses, Device, DmaBuf, Features, Float8, Fused, Graphs, Ipc};
+pub use device::{Addresses, Device, DmaBuf, Features, Float8, Fused, Graphs, Ipc, Relocatable};
 pub use error::{Error, Result};
 pub use export::Builtin;
 pub use host::Host;
 pub use net::{Direct, Mapping, Messages, Net};
 pub use options::{Options, PluginOption};
-pub use vendor::{Vendor, VendorLibrary};
+pub use vendor::{Vendor, VendorLibrary, VendorSuspension};

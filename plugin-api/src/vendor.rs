@@ -45,3 +45,11 @@ pub trait VendorLibrary {
     /// Has the communicator's work end soon.
     fn abort(communicator: &Self::Communicator) -> Result<()>;
 }
+
+/// The extension of [`VendorSuspensionTable`](crate::abi::VendorSuspensionTable).
+pub trait VendorSuspension: Vendor {
+    /// Frees what the communicator can do without.
+    fn suspend(communicator: &<Self::Library as VendorLibrary>::Communicator) -> Result<()>;
+    /// Undoes `suspend`.
+    fn resume(communicator: &<Self::Library as VendorLibrary>::Communicator) -> Result<()>;
+}

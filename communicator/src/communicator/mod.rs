@@ -13,6 +13,7 @@ mod monitor;
 mod outside;
 mod proximity;
 mod regroup;
+mod suspend;
 mod trace;
 mod vendor;
 mod watch;
@@ -91,6 +92,15 @@ pub(crate) struct BounceBuffers {
     pub bytes: u64,
     /// That of the last capture with such a group, whose graph owns it.
     pub captured: Option<(u64, Weak<Block>)>,
+}
+
+impl BounceBuffers {
+    /// Lets go of the buffer that no graph owns.
+    fn clear(&mut self) {
+        if self.eager.take().is_some() {
+            self.bytes = 0;
+        }
+    }
 }
 
 impl Communicator {

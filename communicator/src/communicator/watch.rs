@@ -55,13 +55,26 @@ impl Condition {
         timeout: Option<Duration>,
         cancel: &Cancel,
     ) -> Result<Vec<T>> {
+        let purpose = "to take part in making a communicator";
+        self.all_gather_for(purpose, control, value, timeout, cancel)
+    }
+
+    /// The same, with what a late rank is awaited for.
+    pub fn all_gather_for<T: Serialize + DeserializeOwned>(
+        &self,
+        purpose: &str,
+        control: &Control,
+        value: &T,
+        timeout: Option<Duration>,
+        cancel: &Cancel,
+    ) -> Result<Vec<T>> {
         // Each round has its own wait.
         let mut round = None;
         let keep_waiting = |peer| {
             cancel.check()?;
             round.take_if(|(awaited, _)| *awaited != peer);
             let (_, wait) = round.get_or_insert_with(|| (peer, Wait::with_timeout(self, timeout)));
-            wait.check([peer], "to take part in making a communicator")
+            wait.check([peer], purpose)
         };
         (self.recorder.calls).during_all_gather(|| control.all_gather(value, keep_waiting))
     }
@@ -126,6 +139,9 @@ pub(super) fn device_fault(condition: &Condition) -> Result<()> {
     Err(
         match ends.iter().find(|end| end.on_device.control == link) {
             Some(end) => mismatch(condition, end, health.expected_tag.load(Relaxed)),
+            None if link == 0 => {
+                Error::usage("a graph was replayed while one of its communicators was suspended")
+            }
             None => Error::usage("the ranks made different calls"),
         },
     )

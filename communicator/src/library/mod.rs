@@ -2,11 +2,13 @@
 
 mod recent_calls;
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
 use anyccl_control::{ExitReason, Members};
 use anyccl_diagnosis::GRACE;
-use anyccl_host::{Error, Result, VendorCommunicator};
+use anyccl_host::{Error, ErrorKind, Result, VendorCommunicator};
 use anyccl_planner::Rank;
 use anyccl_scheduler::State;
 use parking_lot::Mutex;
@@ -16,6 +18,36 @@ pub(crate) use recent_calls::RecentCalls;
 pub(crate) struct Library {
     pub communicator: Arc<VendorCommunicator>,
     pub recent_calls: Mutex<RecentCalls>,
+    /// The queue's lock orders it.
+    pub is_suspended: AtomicBool,
+}
+
+impl Library {
+    /// Has it give its memory back, if it can.
+    pub fn suspend(&self) -> Result<()> {
+        match self.on_own_thread(VendorCommunicator::suspend) {
+            Ok(()) => self.is_suspended.store(true, Relaxed),
+            Err(error) if error.kind() == ErrorKind::Unsupported => {
+                tracing::info!(target: "ALLOC", "the vendor's library keeps its memory: {error}");
+            }
+            Err(error) => return Err(error),
+        }
+        Ok(())
+    }
+
+    pub fn resume(&self) -> Result<()> {
+        match self.is_suspended.swap(false, Relaxed) {
+            true => self.on_own_thread(VendorCommunicator::resume),
+            false => Ok(()),
+        }
+    }
+
+    /// Keeps `call` from changing the caller's current device.
+    fn on_own_thread(&self, call: fn(&VendorCommunicator) -> Result<()>) -> Result<()> {
+        let communicator = self.communicator.clone();
+        let thread = anyccl_host::spawn("anyccl-vendor", move || call(&communicator))?;
+        (thread.join()).unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    }
 }
 
 /// What other threads need to watch and abort the library, without keeping it.

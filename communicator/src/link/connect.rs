@@ -92,6 +92,16 @@ impl LinkSetup {
         threads.max().unwrap_or(0)
     }
 
+    /// Forgets every link, on all ranks at once. One that a peer has begun is dropped when it arrives.
+    pub fn reset(&mut self) -> Result<()> {
+        self.accept()?;
+        self.arrived.clear();
+        self.secret = self.secret.derive("reset", &[]);
+        self.slabs.clear();
+        self.placers.fill_with(Placer::default);
+        Ok(())
+    }
+
     /// Has `advance` make these ends.
     pub fn want(&mut self, keys: &[EndKey]) {
         for &key in keys {

@@ -59,6 +59,10 @@ impl AsyncGroup {
         stream: Stream,
     ) -> Result<()> {
         let pending = &mut self.pending;
+        // In the background, the refusal would fail the communicator. A resume would come first.
+        if pending.before_calls.is_empty() {
+            ready.0.queue.state.check_awake()?;
+        }
         // SAFETY: the stream lives until the call has run, which is after the group is gone.
         unsafe { pending.calls.add_on(ready, call, stream) }?;
         pending.is_blocking |= comm.is_blocking();
@@ -152,15 +156,28 @@ impl AsyncGroup {
         Ok(())
     }
 
+    /// Has `comm` [suspend](Communicator::suspend), after the group's calls.
+    pub fn suspend(&mut self, comm: &Arc<AsyncComm>) -> Result<()> {
+        let ready = comm.ready()?;
+        ready.0.queue.state.check_awake()?;
+        self.after_calls(comm, move |cancel| ready.suspend(cancel));
+        Ok(())
+    }
+
+    /// Has `comm` [resume](Communicator::resume), before the group's calls.
+    pub fn resume(&mut self, comm: &Arc<AsyncComm>) -> Result<()> {
+        let ready = comm.ready()?;
+        ready.check_suspended()?;
+        self.make(comm, None, move |cancel| {
+            ready.resume(cancel).map(|()| None)
+        });
+        Ok(())
+    }
+
     /// Has `comm` take no more work, and the group wait for what it has.
     pub fn finalize(&mut self, comm: &Arc<AsyncComm>) -> Result<()> {
         let closed = comm.close()?;
-        self.pending.is_blocking |= comm.is_blocking();
-        self.pending.after_calls.push(Blocker {
-            comm: comm.clone(),
-            makes: None,
-            run: Box::new(move |_| closed.finalize()),
-        });
+        self.after_calls(comm, move |_| closed.finalize());
         Ok(())
     }
 
@@ -198,6 +215,19 @@ impl AsyncGroup {
             self.refuse(&Error::usage("only communication can be simulated"));
         }
         self.finish(|pending| Ok(pending.calls.estimate()))
+    }
+
+    fn after_calls(
+        &mut self,
+        comm: &Arc<AsyncComm>,
+        run: impl FnOnce(&Cancel) -> Result<()> + Send + 'static,
+    ) {
+        self.pending.is_blocking |= comm.is_blocking();
+        self.pending.after_calls.push(Blocker {
+            comm: comm.clone(),
+            makes: None,
+            run: Box::new(run),
+        });
     }
 
     /// Adds the work in which `comm` makes its `child`.

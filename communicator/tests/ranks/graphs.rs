@@ -9,7 +9,7 @@ use anyccl_conformance::graph::{Graph, Mode};
 use crate::cluster::{Cluster, assert_error};
 
 /// An all-reduce, and then an exchange of its result round a ring.
-struct Step<'a> {
+pub struct Step<'a> {
     comm: &'a Communicator,
     sum: Buffer<u32>,
     passed: Buffer<u32>,
@@ -105,7 +105,7 @@ fn ranks_that_number_their_calls_differently_after_replays_may_wait_for_each_oth
 }
 
 /// Each transport, with each executor for the eager calls.
-fn each_way(size: usize) -> Vec<Cluster> {
+pub fn each_way(size: usize) -> Vec<Cluster> {
     if !Cluster::of(size).starts_with_a_gpu() {
         eprintln!("skipped: TEST_DEVICES does not start with a GPU");
         return Vec::new();
@@ -160,13 +160,13 @@ fn replay_and_call(comm: &Communicator, count: usize) {
 }
 
 impl<'a> Step<'a> {
-    fn new(comm: &'a Communicator, count: usize) -> Self {
+    pub fn new(comm: &'a Communicator, count: usize) -> Self {
         comm.device().make_current().unwrap();
         let [sum, passed] = [(); 2].map(|()| comm.device().alloc(count).unwrap());
         Self { comm, sum, passed }
     }
 
-    fn fill(&mut self, round: u32) {
+    pub fn fill(&mut self, round: u32) {
         let rank = self.comm.rank().0;
         let values: Vec<_> = (0..self.sum.len() as u32)
             .map(|i| i * round + rank)
@@ -174,7 +174,7 @@ impl<'a> Step<'a> {
         self.sum.write(0, &values).unwrap();
     }
 
-    fn check(&self, round: u32) {
+    pub fn check(&self, round: u32) {
         let (size, mut found) = (self.comm.size(), vec![0; self.sum.len()]);
         for buffer in [&self.sum, &self.passed] {
             buffer.read(0, &mut found).unwrap();
@@ -187,7 +187,7 @@ impl<'a> Step<'a> {
     }
 
     /// Only connects on a CPU, which has no graphs.
-    fn capture(&mut self, stream: Stream) -> Option<Graph> {
+    pub fn capture(&mut self, stream: Stream) -> Option<Graph> {
         let device = self.comm.device();
         if device.is_host() {
             self.submit(stream, |group| group.connect().unwrap());
@@ -198,7 +198,7 @@ impl<'a> Step<'a> {
         Some(unsafe { Graph::capture(device.plugin(), stream, Mode::ThreadLocal, record) })
     }
 
-    fn enqueue(&mut self, stream: Stream) {
+    pub fn enqueue(&mut self, stream: Stream) {
         // SAFETY: every test waits for the streams before it touches or drops the buffers.
         self.submit(stream, |group| unsafe { group.enqueue() }.unwrap());
     }

@@ -24,6 +24,7 @@ mod recovery;
 mod sequence;
 mod stand_in;
 mod start_up;
+mod suspension;
 mod threads;
 mod vendor;
 

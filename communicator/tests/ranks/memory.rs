@@ -186,6 +186,30 @@ fn links_count_all_the_device_memory_that_they_take() {
     assert!(taken <= counted.min(32 << 20), "{found:?}");
 }
 
+#[test]
+fn a_suspension_gives_the_runtime_its_memory_back_beside_a_graph() {
+    on_two_ranks(&[], |comm, meet| {
+        let own = comm.device().stream().unwrap();
+        let mut data = comm.device().alloc::<u32>(1 << 20).unwrap();
+        let free = || {
+            meet.wait();
+            let free = free_bytes(comm.device());
+            meet.wait();
+            free
+        };
+        sum(comm, &mut data, own.raw());
+        let _graph = capture(comm, &mut data, own.raw());
+        comm.finalize().unwrap();
+        let before = free();
+        crate::suspension::suspend(comm).unwrap();
+        let freed = free() - before;
+        crate::suspension::resume(comm).unwrap();
+        // Each rank has at least one block of the runtime's for its rings.
+        assert!(freed >= 4 << 20, "{freed}");
+        assert_eq!(free(), before);
+    });
+}
+
 fn on_gpu(size: usize) -> Option<Cluster> {
     let cluster = Cluster::on_first_device(size).with("ANYCCL_VENDOR", "off");
     if !cluster.starts_with_a_gpu() {

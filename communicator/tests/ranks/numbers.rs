@@ -1,21 +1,11 @@
 //! Every type and operator, and the same bits in reproducible mode.
 
-use anyccl::{Buffer, Call, Collective, Communicator, DataType, Op, Rank, Scalar};
+use anyccl::{Call, Collective, Communicator, DataType, Op, Rank, Scalar};
 
 use crate::case::Case;
 use crate::cluster::Cluster;
 
 fn every_type_and_operator(comm: &Communicator, counts: &[usize], awkward: bool) {
-    every_type_and_operator_then(comm, counts, awkward, drop);
-}
-
-/// Hands each case's memory to `free`.
-fn every_type_and_operator_then(
-    comm: &Communicator,
-    counts: &[usize],
-    awkward: bool,
-    free: impl Fn(Buffer<u8>),
-) {
     let scaled = Op::PreMulSum(Scalar::bits(0));
     for data_type in DataType::ALL {
         for op in [Op::Sum, Op::Product, Op::Max, Op::Min, Op::Average, scaled] {
@@ -27,7 +17,7 @@ fn every_type_and_operator_then(
                     awkward,
                     ..Case::new(collective, data_type, count)
                 };
-                free(case.check_and_keep(comm));
+                case.check(comm);
             }
         }
     }
@@ -61,17 +51,8 @@ fn reproducible_mode_follows_the_fixed_tree_whatever_the_layout() {
 fn ranks_of_every_device_get_the_reference_bits_together() {
     for hosts in [&["a"][..], &["a", "b"]] {
         let cluster = Cluster::of_each_device().with_each("ANYCCL_HOSTID", hosts);
-        // If two plugins drive one GPU, freeing through one waits for the other's kernels, and
-        // holds up launches meanwhile. So memory is freed only while no rank has a call.
-        let idle = std::sync::Barrier::new(cluster.size());
-        cluster.with("ANYCCL_REPRODUCIBLE", "1").run(move |comm| {
-            idle.wait();
-            every_type_and_operator_then(&comm, &[9, 1100, 20_011], true, |memory| {
-                idle.wait();
-                drop(memory);
-                idle.wait();
-            });
-        });
+        let cluster = cluster.with("ANYCCL_REPRODUCIBLE", "1");
+        cluster.run(|comm| every_type_and_operator(&comm, &[9, 1100, 20_011], true));
     }
 }
 

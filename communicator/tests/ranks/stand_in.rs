@@ -70,6 +70,8 @@ fn hip_ranks_capture_and_replay() {
         "graphs::calls_that_differ_after_a_capture_fail_every_rank",
         "graphs::ranks_that_number_their_calls_differently_after_replays_may_wait_for_each_other",
         "holding::a_failure_holds_a_replay",
+        "suspension::graphs_replay_after_each_suspension",
+        "suspension::a_replay_during_a_suspension_fails_and_holds_its_stream",
     ];
     run("hip,cpu", "auto", &tests);
 }
@@ -94,8 +96,11 @@ fn hip_ranks_get_freed_memory_back_and_never_wait_for_it_for_ever() {
 
 #[test]
 fn hip_ranks_count_the_memory_of_their_links() {
-    let test = "memory::links_count_all_the_device_memory_that_they_take";
-    run("hip", "auto", &[test]);
+    let tests = [
+        "memory::links_count_all_the_device_memory_that_they_take",
+        "memory::a_suspension_gives_the_runtime_its_memory_back_beside_a_graph",
+    ];
+    run("hip", "auto", &tests);
 }
 
 const AVERAGES: [&str; 1] = ["averages::three_ranks_average_equal_values_and_pass_over_nans"];
@@ -119,10 +124,12 @@ fn a_fused_executor_of_level_one_averages_equal_values() {
     assert!(compile.arg("-ldl").status().unwrap().success());
     let variables = [
         ("TEST_DEVICES", "cpu,hip,cpu"),
+        (crate::suspension::ON_LEVEL_ONE, "1"),
         ("ANYCCL_EXECUTOR", "fused"),
         ("ANYCCL_PLUGIN_PATH", folder.path().to_str().unwrap()),
     ];
-    run_with(&variables, &AVERAGES);
+    let refusal = "suspension::a_graph_whose_links_cannot_move_keeps_every_rank_from_suspending";
+    run_with(&variables, &[AVERAGES[0], refusal]);
 }
 
 #[test]

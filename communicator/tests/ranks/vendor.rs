@@ -13,7 +13,7 @@ use crate::case::Case;
 use crate::cluster::{Cluster, assert_error, on_threads, runtime};
 use crate::holding::{self, Fault, Remedy};
 use crate::program::Kind;
-use crate::{overlap, sequence};
+use crate::{overlap, sequence, suspension};
 
 const LIBRARY: &str = "ANYCCL_STANDIN_VENDOR_LIBRARY";
 /// Enough for more segments than the pipeline holds.
@@ -28,6 +28,30 @@ fn one_vendor_group_passes_every_call_through() {
         let done = comm.statistics();
         assert!(done.vendor_calls > 0 && done.bytes_sent == 0, "{done:?}");
     });
+}
+
+/// The library ends the process if it is suspended twice, or gets a call meanwhile.
+#[test]
+fn a_library_that_can_is_suspended_with_its_communicator() {
+    let recent = library(&["-DVERSION=23007"]);
+    for (layout, file) in [("aa", &library(&[])), ("aab", &recent), ("aa", &recent)] {
+        let cluster = vendor_groups(layout).with(LIBRARY, file);
+        cluster.run(|comm| {
+            for _ in 0..2 {
+                every_collective(&comm, &[LONG]);
+                suspension::suspend(&comm).unwrap();
+                assert_eq!(comm.statistics().link_bytes, 0);
+                assert_error(&sum(&comm, 1), ErrorKind::InvalidUsage, "is suspended");
+                suspension::resume(&comm).unwrap();
+            }
+        });
+    }
+    // SAFETY: the library is ours, and that is the type of its counter.
+    let suspensions = unsafe {
+        let library = libloading::Library::new(&recent).unwrap();
+        **library.get::<*const i32>(b"suspensions").unwrap()
+    };
+    assert_eq!(suspensions, 8);
 }
 
 #[test]

@@ -6,13 +6,15 @@ use std::path::PathBuf;
 
 use anyccl_cpu::Cpu;
 use anyccl_plugin_api::abi::*;
-use anyccl_plugin_api::{Addresses, Device, Features, Float8, Fused, Host, Result, export_device};
+use anyccl_plugin_api::{
+    Addresses, Device, Features, Float8, Fused, Host, Relocatable, Result, export_device,
+};
 
 use crate::Fault::*;
 use crate::emulated::{BLOCKS, Kernels};
 
 export_device!("plain", Faulty; addresses, features, float8, options);
-export_device!("emulated", Faulty, fused; features);
+export_device!("emulated", Faulty, fused; features, relocation);
 
 struct Faulty {
     cpu: Cpu,
@@ -163,6 +165,23 @@ impl Features for Faulty {
 /// It runs before the call returns, which the rules that enqueue behind a wait do not allow.
 impl Fused for Faulty {
     unsafe fn launch(&self, stream: Stream, submission: &Submission) -> Result<()> {
+        // SAFETY: with no relocations, the two contracts are the same.
+        unsafe { self.launch_relocatable(stream, submission, &[]) }
+    }
+}
+
+impl Relocatable for Faulty {
+    unsafe fn launch_relocatable(
+        &self,
+        stream: Stream,
+        submission: &Submission,
+        relocations: &[Relocation],
+    ) -> Result<()> {
+        let relocations = if ignores_forwardings.is_on() {
+            &[]
+        } else {
+            relocations
+        };
         let kernels = self.kernels.as_ref().expect("the option kernels");
         // SAFETY: the submission's arrays have their stated lengths, and its addresses outlive this
         // call.
@@ -193,11 +212,14 @@ impl Fused for Faulty {
                 loops.iter_mut().for_each(|each| each.signature = 0);
             }
             self.stream_synchronize(stream)?;
-            kernels.execute(&Submission {
-                ends: ends.as_ptr(),
-                loops: loops.as_ptr(),
-                ..*submission
-            })
+            kernels.execute(
+                &Submission {
+                    ends: ends.as_ptr(),
+                    loops: loops.as_ptr(),
+                    ..*submission
+                },
+                relocations,
+            )
         }
     }
 }

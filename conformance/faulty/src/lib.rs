@@ -108,6 +108,7 @@ faults! {
         drops_signatures "fused.19" "tag was not reported";
         ignores_open_places "fused.20" "whether 0x71222 matches";
         runs_on_after_a_fault "fused.21" "ran on after a fault";
+        ignores_forwardings "fused.22" "has not used the old link once";
     }
     awkward {
         bare_port "net.1" "port 0, `name` must not be empty, and `streams` must not be zero";

@@ -15,7 +15,7 @@ use crate::client::{Client, Counter, fail_all};
 use crate::label::opened_by_capture;
 use crate::link::{Direction, EndKey};
 use crate::part::{Part, Parts, PlanKey, Transfer, transfers};
-use crate::queue::{Queue, Resources};
+use crate::queue::{MOST_PLANS, Queue, Resources};
 
 /// One communicator's calls in a group.
 pub struct Batch<C> {
@@ -53,9 +53,6 @@ pub(crate) struct Prepared<'a, C: Client> {
     /// The rank's copies to itself, as destination and source.
     pub copies: Vec<(DeviceSlice, DeviceSlice)>,
 }
-
-/// Messages of ever new sizes must not grow the cache without bound.
-const MOST_PLANS: usize = 4096;
 
 impl HostCalls {
     /// The stream that an entry of [`Batch::streams`] stands for on `queue`.
@@ -284,6 +281,7 @@ pub(crate) fn new_plans(
     resources: &Resources,
     parts: &[Part],
 ) -> Result<HashMap<PlanKey, Plan>> {
+    queue.state.check_awake()?;
     let mut plans = HashMap::new();
     for key in transfers(parts).map(Transfer::key) {
         if !resources.plans.contains_key(&key) && !plans.contains_key(&key) {

@@ -29,7 +29,7 @@ pub(crate) struct BoundLane {
     /// The steps of each loop.
     pub loops: Vec<Vec<BoundStep>>,
     pub pumps: Vec<Arc<Pump>>,
-    _scratch: Option<Arc<Block>>,
+    pub scratch: Option<Arc<Block>>,
 }
 
 /// A link, and what one run of the plan moves through it.
@@ -144,7 +144,7 @@ impl BoundPlan {
             BoundLane {
                 pumps: used.into_iter().filter_map(pump).collect(),
                 loops,
-                _scratch: block,
+                scratch: block,
             }
         });
         Self {

@@ -28,6 +28,8 @@ mod part;
 mod pipeline;
 mod pool;
 mod queue;
+mod relocation;
+mod scratch;
 mod state;
 mod streams;
 mod submission;

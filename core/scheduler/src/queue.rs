@@ -1,13 +1,11 @@
 //! What the scheduler keeps for one rank of a communicator.
 
-use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyccl_host::{LiveStream, OwnedEvent, Result};
-use anyccl_planner::{Member, Plan, Rank, Shape, Topology, Track};
-use anyccl_plugin_api::abi::{FEATURE_WEIGHTS, MemoryKind};
+use anyccl_planner::{Member, Plan, Rank, Shape, Topology};
+use anyccl_plugin_api::abi::{FEATURE_WEIGHTS, Relocation};
 use parking_lot::{Mutex, MutexGuard};
 use rustc_hash::FxHashMap;
 
@@ -15,12 +13,17 @@ use crate::arrays::Arrays;
 use crate::bind::BoundPlan;
 use crate::device::Device;
 use crate::label::Sequence;
-use crate::link::{End, Link, Links, Progress, Wire};
+use crate::link::{End, EndKey, Link, Links, Progress, Wire};
 use crate::memory::{Block, Obstacle};
 use crate::part::PlanKey;
 use crate::pool::Pool;
+use crate::relocation::{Forwardings, Name, Target};
+use crate::scratch::{Scratch, User};
 use crate::state::State;
 use crate::streams::Streams;
+
+/// Messages of ever new sizes must not grow a cache without bound.
+pub(crate) const MOST_PLANS: usize = 4096;
 
 /// Takes one rank's calls, and runs them in order.
 pub struct Queue {
@@ -40,8 +43,9 @@ pub struct Queue {
     pub(crate) has_own_core: bool,
     /// How many ranks of this process use its device.
     pub(crate) sharers: u32,
-    /// It orders nothing.
-    scratch_bytes: AtomicU64,
+    /// Apart from `resources`, so that statistics need not wait for a submission.
+    scratch: Mutex<Scratch>,
+    forwardings: Arc<Mutex<Forwardings>>,
     resources: Mutex<Resources>,
     progress: Mutex<Progress>,
     /// The rank's device.
@@ -66,12 +70,20 @@ pub struct Resources {
     pub streams: Streams,
     pub(crate) sequence: Sequence,
     pub(crate) plans: FxHashMap<PlanKey, Arc<BoundPlan>>,
+    /// Whether each plan has a pipeline. A call that goes straight to a library is never bound.
+    pipelined: FxHashMap<PlanKey, bool>,
     pub(crate) pool: Pool,
     pub(crate) arrays: Arrays,
-    /// Lanes of one track never run at once, so they share their scratch memory.
-    scratch: HashMap<Track, Option<Arc<Block>>>,
-    /// Nor do pipelines.
-    pipeline_scratch: Option<Arc<Block>>,
+    /// For the launch that is being captured.
+    pub(crate) relocations: Vec<Relocation>,
+    suspended_ends: Vec<EndKey>,
+}
+
+impl Resources {
+    /// The ends that a suspended queue had, and needs before it can resume.
+    pub fn suspended_ends(&self) -> Vec<EndKey> {
+        self.suspended_ends.clone()
+    }
 }
 
 impl Queue {
@@ -93,28 +105,31 @@ impl Queue {
             streams: Streams::new(&device.context, fence.clone())?,
             sequence: Sequence::new(options.knows_places),
             plans: FxHashMap::default(),
+            pipelined: FxHashMap::default(),
             pool: Pool::default(),
             arrays: Arrays::default(),
-            scratch: HashMap::new(),
-            pipeline_scratch: None,
+            relocations: Vec::new(),
+            suspended_ends: Vec::new(),
         };
         let state = links.state.clone();
         let has_local_peer = count_on_host(&|other| other.process == own.process) > 1;
-        let blocker = move |is_busy| match (is_busy, state.has_failed()) {
+        let find_obstacle = move |is_busy| match (is_busy, state.has_failed()) {
             (true, true) => Some(Obstacle::Failure),
             (true, false) => Some(Obstacle::Work),
             (false, has_failed) => {
-                (state.has_graphs() && (has_local_peer || has_failed)).then_some(Obstacle::Graph)
+                let may_wait = has_failed || has_local_peer && !state.is_suspended();
+                (state.has_graphs() && may_wait).then_some(Obstacle::Graph)
             }
         };
-        (device.arena.reclaimer).add_fence(fence.clone(), Box::new(blocker));
+        (device.arena.reclaimer).add_fence(fence.clone(), Box::new(find_obstacle));
         let progress = Progress::new(links.clone(), options.progress_threads / on_host);
         Ok(Self {
             order: options.order,
             name: options.name,
             has_own_core: on_host <= own.cores,
             sharers: count_on_host(&|m| m.process == own.process && m.device.id == own.device.id),
-            scratch_bytes: AtomicU64::new(0),
+            scratch: Mutex::default(),
+            forwardings: Arc::new(Mutex::new(Forwardings::new())),
             resources: Mutex::new(resources),
             progress: Mutex::new(progress),
             state: links.state.clone(),
@@ -159,19 +174,97 @@ impl Queue {
     /// The memory that its links and scratch hold.
     pub fn memory_bytes(&self) -> u64 {
         let links: u64 = self.links.ends().iter().map(|end| end.memory_bytes()).sum();
-        links + self.scratch_bytes.load(Relaxed)
+        links + self.scratch.lock().bytes(false) + self.forwardings.lock().bytes()
     }
 
-    /// Replaces `scratch` by a larger block, unless it has `bytes`.
-    fn grow_scratch(&self, scratch: &mut Option<Arc<Block>>, bytes: u64) -> Result<()> {
-        if scratch.as_ref().map_or(0, |block| block.allocation.bytes) < bytes {
-            // Doubling bounds what the smaller blocks, which plans and graphs keep, add up to.
-            let bytes = bytes.max(64 << 10).next_power_of_two();
-            let block = self.device.arena.alloc(MemoryKind::Device, bytes)?;
-            self.scratch_bytes.fetch_add(bytes, Relaxed);
-            *scratch = Some(Arc::new(block));
+    /// The part of that which graphs keep through a suspension.
+    pub fn persistent_bytes(&self) -> u64 {
+        let scratch = self.scratch.lock().bytes(true);
+        scratch + self.forwardings.lock().bytes()
+    }
+
+    /// Whether a graph uses links that cannot move, so that the queue must not suspend.
+    pub fn has_fixed_links(&self) -> bool {
+        self.state.has_link_graphs() && !self.device.context.relocates()
+    }
+
+    /// Gives up its plans, scratch memory and links, which must have no work. The links stay
+    /// connected until the result is dropped.
+    pub fn suspend(&self, resources: &mut Resources) -> Result<impl Sized + use<>> {
+        let mut forwardings = self.forwardings.lock();
+        match self.state.has_link_graphs() {
+            true => forwardings.redirect(&self.device, |_| None)?,
+            false => *forwardings = Forwardings::new(),
         }
+        self.state.set_suspended(true);
+        self.progress.lock().stop();
+        resources.plans.clear();
+        resources.pipelined.clear();
+        self.scratch.lock().clear();
+        let links = self.links.remove_all();
+        resources.suspended_ends = links.keys().copied().collect();
+        Ok(links)
+    }
+
+    /// Undoes `suspend`, once its [ends](Resources::suspended_ends) have been made again.
+    pub fn resume(&self, resources: &mut Resources) -> Result<()> {
+        let names = Vec::from_iter(self.forwardings.lock().names());
+        for &name in &names {
+            if let Name::Scratch(track, bytes) = name {
+                self.reserve(User::Track(track), bytes)?;
+            }
+        }
+        if !names.is_empty() {
+            let find = |name| match name {
+                Name::End(key) => {
+                    let Link { end, pump } = self.links.get(&key)?;
+                    // Waking the pump's thread publishes it.
+                    end.captured.store(true, Relaxed);
+                    pump.inspect(|pump| pump.wake());
+                    Some(Target::End(end))
+                }
+                Name::Scratch(track, _) => {
+                    (self.scratch.lock().get(User::Track(track))).map(Target::Scratch)
+                }
+            };
+            self.forwardings.lock().redirect(&self.device, find)?;
+        }
+        resources.suspended_ends.clear();
+        self.state.set_suspended(false);
         Ok(())
+    }
+
+    fn reserve(&self, user: User, bytes: u64) -> Result<Option<Arc<Block>>> {
+        self.scratch.lock().reserve(&self.device.arena, user, bytes)
+    }
+
+    /// Has the graph that captures `stream` keep the links and scratch memory of `plans`. Returns
+    /// the relocations for its launch, if the device takes any.
+    pub(crate) fn retain_plans(
+        &self,
+        stream: LiveStream,
+        plans: Vec<Arc<BoundPlan>>,
+    ) -> Result<Vec<Relocation>> {
+        let mut relocations = Vec::new();
+        if !self.device.context.relocates() {
+            return self.retain(stream, true, plans).map(|()| relocations);
+        }
+        let mut forwardings = self.forwardings.lock();
+        (plans.iter())
+            .try_for_each(|plan| forwardings.add(&self.device, plan, &mut relocations))?;
+        drop(forwardings);
+        self.retain(stream, true, self.forwardings.clone())?;
+        Ok(relocations)
+    }
+
+    /// Has the graph that captures `stream` keep a pipeline's scratch memory. That cannot move,
+    /// since a vendor's library is given its address.
+    pub(crate) fn retain_pipeline(&self, stream: LiveStream, plan: &BoundPlan) -> Result<()> {
+        let scratch = plan.pipeline_scratch.clone();
+        scratch
+            .iter()
+            .for_each(|block| self.scratch.lock().fix(block));
+        self.retain(stream, false, scratch)
     }
 
     /// Has the graph that captures `stream` keep `value`, and all else that its replays use.
@@ -186,18 +279,25 @@ impl Queue {
         self.device.context.retain(stream, kept)
     }
 
-    /// Whether a vendor's library has a part in the plan of `key`. If so, this gets the pipeline's
-    /// scratch memory, while retired memory can still be freed to make room.
-    pub(crate) fn has_pipeline(&self, resources: &mut Resources, key: PlanKey) -> Result<bool> {
+    /// Whether a vendor's library has a part in the plan of `key`.
+    ///
+    /// The first time, it also reserves the pipeline's scratch memory, while retired memory can
+    /// still be freed to make room.
+    pub(crate) fn plan_pipeline(&self, resources: &mut Resources, key: PlanKey) -> Result<bool> {
         if self.topology.vendor_groups().is_none() {
             return Ok(false);
         }
-        if let Some(bound) = resources.plans.get(&key) {
-            return Ok(bound.plan.pipeline.is_some());
+        if let Some(&has_pipeline) = resources.pipelined.get(&key) {
+            return Ok(has_pipeline);
         }
+        self.state.check_awake()?;
         let plan = self.topology.plan_among(&key.0, self.rank(), key.1)?;
         let bytes = plan.pipeline.as_ref().map_or(0, |p| 2 * p.scratch_bytes);
-        self.grow_scratch(&mut resources.pipeline_scratch, bytes)?;
+        self.reserve(User::Pipelines, bytes)?;
+        if resources.pipelined.len() >= MOST_PLANS {
+            resources.pipelined.clear();
+        }
+        resources.pipelined.insert(key, plan.pipeline.is_some());
         Ok(plan.pipeline.is_some())
     }
 
@@ -208,33 +308,28 @@ impl Queue {
             "communicator {}: {:?} runs as {} on {} lanes",
             self.name, key.0, plan.algorithm, plan.lanes.len(),
         );
-        let bound = self.bound(resources, key.0, plan)?;
+        let bound = self.bound(key.0, plan)?;
         resources.plans.insert(key, bound);
         Ok(())
     }
 
-    fn bound(&self, resources: &mut Resources, shape: Shape, plan: Plan) -> Result<Arc<BoundPlan>> {
+    fn bound(&self, shape: Shape, plan: Plan) -> Result<Arc<BoundPlan>> {
         let size = self.topology.size();
         let plan = match self.device.context.has_feature(FEATURE_WEIGHTS) {
             true => plan,
             false => plan.without_weights(shape.data_type, size),
         };
-        let mut scratch = Vec::new();
-        for lane in &plan.lanes {
-            let block = resources.scratch.entry(lane.track).or_default();
-            self.grow_scratch(block, lane.scratch_bytes)?;
-            scratch.push(block.clone().filter(|_| lane.scratch_bytes > 0));
-        }
+        let scratch = plan.lanes.iter();
+        let scratch = scratch.map(|lane| self.reserve(User::Track(lane.track), lane.scratch_bytes));
+        let scratch = scratch.collect::<Result<_>>()?;
         let mut bound = BoundPlan::new(shape, plan, size, &self.links, scratch);
         if let Some(pipeline) = &bound.plan.pipeline {
             for phase in &pipeline.phases {
                 let subplans = phase.calls.iter().zip(phase.plans());
-                let subplans =
-                    subplans.map(|(call, plan)| self.bound(resources, call.shape, plan.clone()));
+                let subplans = subplans.map(|(call, plan)| self.bound(call.shape, plan.clone()));
                 bound.subplans.push(subplans.collect::<Result<_>>()?);
             }
-            self.grow_scratch(&mut resources.pipeline_scratch, 2 * pipeline.scratch_bytes)?;
-            bound.pipeline_scratch = resources.pipeline_scratch.clone();
+            bound.pipeline_scratch = self.reserve(User::Pipelines, 2 * pipeline.scratch_bytes)?;
         }
         Ok(Arc::new(bound))
     }

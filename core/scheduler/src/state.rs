@@ -27,6 +27,8 @@ pub struct State {
     has_link_waits: AtomicBool,
     has_gates: AtomicBool,
     is_released: AtomicBool,
+    /// The queue's lock orders it.
+    is_suspended: AtomicBool,
     /// The graphs that have captured a call, and those of them that use links.
     graphs: AtomicUsize,
     link_graphs: AtomicUsize,
@@ -67,6 +69,7 @@ impl State {
             has_link_waits: AtomicBool::new(false),
             has_gates: AtomicBool::new(false),
             is_released: AtomicBool::new(false),
+            is_suspended: AtomicBool::new(false),
             graphs: AtomicUsize::new(0),
             link_graphs: AtomicUsize::new(0),
             submitted: AtomicU64::new(0),
@@ -139,6 +142,27 @@ impl State {
                 "the communicator belongs to the process that this one was forked from",
             )),
         }
+    }
+
+    /// Whether it has given up its links and scratch memory for now.
+    #[inline]
+    pub fn is_suspended(&self) -> bool {
+        self.is_suspended.load(Relaxed)
+    }
+
+    /// Fails if it is suspended.
+    #[inline]
+    pub fn check_awake(&self) -> Result<()> {
+        match self.is_suspended() {
+            true => Err(Error::usage(
+                "the communicator is suspended; resume it first",
+            )),
+            false => Ok(()),
+        }
+    }
+
+    pub(crate) fn set_suspended(&self, is_suspended: bool) {
+        self.is_suspended.store(is_suspended, Relaxed);
     }
 
     /// Returns true to the one caller that is to release the streams.
@@ -240,10 +264,15 @@ impl State {
         self.graphs.load(Relaxed) > 0
     }
 
+    pub(crate) fn has_link_graphs(&self) -> bool {
+        // Acquires the last chunks that the device published.
+        self.link_graphs.load(Acquire) > 0
+    }
+
     /// Whether captured links may be in use.
     pub fn may_replay(&self) -> bool {
-        // Both acquire the last chunks that the device published.
-        self.link_graphs.load(Acquire) > 0
+        // The second acquires the last chunks that the device published.
+        self.has_link_graphs()
             || self.words().completed.load(Acquire) < self.submitted.load(Relaxed)
     }
 

@@ -134,5 +134,6 @@ fn give_to_graph<C: Client>(batch: &mut Prepared<'_, C>, stream: LiveStream) -> 
     // Waking the pumps' threads publishes it.
     (batch.uses()).for_each(|used| used.link.end.captured.store(true, Relaxed));
     let plans = Vec::from_iter(batch.tasks.iter().map(|task| task.bound.clone()));
-    batch.queue.retain(stream, true, plans)
+    batch.resources.relocations = batch.queue.retain_plans(stream, plans)?;
+    Ok(())
 }

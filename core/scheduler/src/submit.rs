@@ -31,7 +31,7 @@ pub fn connect<C: Client>(batches: &[Batch<C>], is_next: bool) -> Result<()> {
     for batch in &mut batches {
         let resources = &mut batch.resources;
         batch.parts.to_mut().retain(|part| match part {
-            Part::Transfer(call) => batch.queue.has_pipeline(resources, call.key()) != Ok(true),
+            Part::Transfer(call) => batch.queue.plan_pipeline(resources, call.key()) != Ok(true),
             _ => true,
         });
     }
@@ -46,7 +46,7 @@ pub fn is_connected<C: Client>(batch: &Batch<C>) -> bool {
     let queue = batch.comm.queue();
     let mut resources = queue.lock();
     let mut transfers = batch.transfers();
-    if transfers.any(|call| queue.has_pipeline(&mut resources, call.key()) == Ok(true)) {
+    if transfers.any(|call| queue.plan_pipeline(&mut resources, call.key()) == Ok(true)) {
         return false;
     }
     match batch::new_plans(queue, &resources, &batch.parts) {
@@ -58,7 +58,10 @@ pub fn is_connected<C: Client>(batch: &Batch<C>) -> bool {
 
 #[inline]
 fn run<C: Client>(batches: &mut [Prepared<'_, C>], calls: HostCalls) -> Result<()> {
-    batches.iter().try_for_each(|batch| batch.comm.admit())?;
+    for batch in batches.iter() {
+        batch.queue.state.check_awake()?;
+        batch.comm.admit()?;
+    }
     if (batches.iter()).any(|batch| batch.queue.topology.vendor_groups().is_some()) {
         return pipeline::run(batches, calls);
     }

@@ -95,6 +95,7 @@ typedef struct {
 #define NCCL_SHRINK_DEFAULT 0
 #define NCCL_SHRINK_ABORT 1
 #define NCCL_REVOKE_DEFAULT 0
+#define NCCL_SUSPEND_MEM 0x01
 #define NCCL_CTA_POLICY_DEFAULT 0
 #define NCCL_CTA_POLICY_EFFICIENCY 1
 #define NCCL_CTA_POLICY_ZERO 2
@@ -136,6 +137,8 @@ ANYCCL_CALL(ncclCommSplit, (ncclComm_t comm, int color, int key, ncclComm_t* new
                             ncclConfig_t* config));
 /* Ends the rank's work, and keeps the communicator to split, shrink or destroy. */
 ANYCCL_CALL(ncclCommRevoke, (ncclComm_t comm, int revokeFlags));
+ANYCCL_CALL(ncclCommSuspend, (ncclComm_t comm, int flags));
+ANYCCL_CALL(ncclCommResume, (ncclComm_t comm));
 /* Every rank but the excluded calls this, also after a failure. NCCL_SHRINK_ABORT revokes first. */
 ANYCCL_CALL(ncclCommShrink, (ncclComm_t comm, int* excludeRanksList, int excludeRanksCount,
                              ncclComm_t* newcomm, ncclConfig_t* config, int shrinkFlags));

@@ -90,6 +90,8 @@ calls! {
     ncclCommSplit(comm: Handle, color: c_int, key: c_int, out: Out<Handle>, config: life::Config)
         => regroup::split(comm, color, key, &out, &config);
     ncclCommRevoke(comm: Handle, flags: c_int) => regroup::revoke(comm, flags);
+    ncclCommSuspend(comm: Handle, flags: c_int) => life::suspend(comm, flags);
+    ncclCommResume(comm: Handle) => life::resume(comm);
     ncclCommShrink(comm: Handle, excluded: In<c_int>, count: c_int, out: Out<Handle>,
         config: life::Config, flags: c_int)
         => regroup::shrink(comm, (excluded, count), &out, &config, flags);
@@ -189,8 +191,6 @@ twins!(ncclTeamRankToWorld(comm: Handle, team: Team, rank: c_int) -> c_int {
     value_of("ncclTeamRankToWorld", || query::rank_in_world(comm, &team, rank)).unwrap_or(-1)
 });
 
-unsupported!("suspending a communicator; destroy it and make a new one";
-    ncclCommSuspend, ncclCommResume);
 unsupported!("one-sided calls; use ncclSend and ncclRecv";
     ncclPutSignal, ncclSignal, ncclWaitSignal, ncclWinGetUserPtr);
 unsupported!("NCCL's device-side interface";

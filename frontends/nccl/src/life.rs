@@ -116,3 +116,19 @@ fn listed_devices(count: u32, ordinals: In<c_int>) -> Result<Vec<Device>> {
     }
     (0..count).map(open).collect()
 }
+
+pub fn suspend(handle: Handle, flags: c_int) -> Result<Code> {
+    const MEMORY: c_int = 1;
+    group::submit(|group| {
+        let comm = &handle.find()?.comm;
+        // As in NCCL, other flags mean nothing.
+        match flags & MEMORY {
+            0 => Ok(()),
+            _ => group.suspend(comm),
+        }
+    })
+}
+
+pub fn resume(handle: Handle) -> Result<Code> {
+    group::submit(|group| group.resume(&handle.find()?.comm))
+}

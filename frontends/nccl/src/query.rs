@@ -38,14 +38,18 @@ pub fn properties(comm: Handle) -> Result<Properties> {
 }
 
 pub fn memory(comm: Handle, statistic: c_int) -> Result<u64> {
-    let held = comm
-        .find()?
-        .comm
-        .query(|core| core.statistics().link_bytes)?;
+    let (held, persistent, is_suspended) = comm.find()?.comm.query(|core| {
+        (
+            core.statistics().link_bytes,
+            core.persistent_bytes(),
+            core.is_suspended(),
+        )
+    })?;
     match statistic {
-        // Nothing can be suspended, and nothing is.
-        0 | 1 => Ok(0),
-        2 | 3 => Ok(held),
+        0 => Ok(held.saturating_sub(persistent)),
+        1 => Ok(is_suspended.into()),
+        2 => Ok(persistent),
+        3 => Ok(held),
         _ => Err(invalid_argument(format!(
             "{statistic} is not an ncclCommMemStat_t"
         ))),

@@ -284,6 +284,31 @@ impl DeviceContext {
         call!(self, table, launch(stream.raw(), submission))
     }
 
+    /// Whether it has [`launch_relocatable`](Self::launch_relocatable).
+    pub fn relocates(&self) -> bool {
+        self.plugin.extension::<abi::RelocationTable>().is_some()
+    }
+
+    /// Like [`launch`](Self::launch), for memory that may move between runs.
+    ///
+    /// # Safety
+    ///
+    /// As for that, for the addresses as each run finds them. The relocations must be in order.
+    pub unsafe fn launch_relocatable(
+        &self,
+        stream: LiveStream,
+        submission: &Submission,
+        relocations: &[abi::Relocation],
+    ) -> Result<()> {
+        let table = self.plugin.extension::<abi::RelocationTable>();
+        let table = self.optional(
+            table.map_or(std::ptr::null(), std::ptr::from_ref),
+            "relocation",
+        )?;
+        let (first, count) = (relocations.as_ptr(), relocations.len());
+        call!(self, table, launch(stream.raw(), submission, first, count))
+    }
+
     /// Whether it can attach the memory of the device with this id.
     pub fn reaches(&self, id: &str) -> bool {
         let id = abi::Text::from(id);
@@ -380,6 +405,20 @@ impl Drop for DeviceContext {
 }
 
 impl OwnedStream {
+    /// Copies `bytes` to the start of `to`, and waits for that. It panics if they do not fit.
+    pub fn upload(&self, to: DeviceSlice, bytes: &[u8]) -> Result<()> {
+        let count = bytes.len() as u64;
+        // SAFETY: the stream is live, and both it and `bytes` outlive the wait below.
+        let (stream, from) = unsafe {
+            (
+                LiveStream::new(self.raw),
+                DeviceSlice::new(bytes.as_ptr() as u64, count),
+            )
+        };
+        self.context.copy(stream, to.slice(0, count), from)?;
+        self.synchronize()
+    }
+
     /// The runtime's own handle.
     pub fn raw(&self) -> Stream {
         self.raw

@@ -4,10 +4,10 @@ use std::ffi::c_void;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 
-use anyccl_plugin_api::abi::{Text, VendorCall, VendorId, VendorTable};
+use anyccl_plugin_api::abi::{Text, VendorCall, VendorId, VendorSuspensionTable, VendorTable};
 
-use crate::Result;
 use crate::device::{DeviceContext, call};
+use crate::{Error, ErrorKind, Result};
 
 /// One rank of a communicator of a vendor's library.
 pub struct VendorCommunicator {
@@ -90,6 +90,27 @@ impl VendorCommunicator {
         // SAFETY: the handle lives as long as `self`.
         let status = unsafe { (self.table.check)(self.handle) };
         self.context.plugin.check(status)
+    }
+
+    /// Has the library give its memory back, together with the other ranks. It changes the calling
+    /// thread's current device. After an error of the kind `Unsupported`, nothing has changed.
+    pub fn suspend(&self) -> Result<()> {
+        // SAFETY: the handle lives as long as `self`.
+        let status = unsafe { (self.suspension()?.suspend)(self.handle) };
+        self.context.plugin.check(status)
+    }
+
+    /// Undoes a [`suspend`](Self::suspend) that has succeeded.
+    pub fn resume(&self) -> Result<()> {
+        // SAFETY: the handle lives as long as `self`.
+        let status = unsafe { (self.suspension()?.resume)(self.handle) };
+        self.context.plugin.check(status)
+    }
+
+    fn suspension(&self) -> Result<&'static VendorSuspensionTable> {
+        self.context.make_current()?;
+        let lacks = || Error::new(ErrorKind::Unsupported, "its plugin cannot suspend it");
+        self.context.plugin.extension().ok_or_else(lacks)
     }
 
     /// Ends its work, from any thread.

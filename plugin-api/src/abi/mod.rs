@@ -9,6 +9,7 @@ mod number;
 mod options;
 mod plugin;
 mod submission;
+mod suspension;
 mod text;
 mod vendor;
 
@@ -21,5 +22,6 @@ pub use number::*;
 pub use options::*;
 pub use plugin::*;
 pub use submission::*;
+pub use suspension::*;
 pub use text::*;
 pub use vendor::*;

@@ -3,10 +3,12 @@
 use std::ffi::{CStr, c_char, c_void};
 
 use super::argument::Out;
-use super::{entry, give, poll};
-use crate::Features;
-use crate::abi::{AddressTable, Extension, FeatureTable, Float8Table, OptionTable, STATUS_OK};
-use crate::{Addresses, Float8, Options};
+use super::{entry, give, poll, run};
+use crate::abi::{
+    AddressTable, Extension, FeatureTable, Float8Table, OptionTable, Relocation, RelocationTable,
+    STATUS_OK, Status, Stream, Submission, VendorSuspensionTable,
+};
+use crate::{Addresses, Features, Float8, Options, Relocatable, VendorSuspension};
 
 /// The table of [`Addresses`].
 pub const fn addresses<D: Addresses>() -> AddressTable {
@@ -43,6 +45,39 @@ pub const fn options<P: Options>() -> OptionTable {
         option_count: P::OPTIONS.len(),
         aliases: P::ALIASES.as_ptr(),
         roles: P::ROLES,
+    }
+}
+
+/// The table of [`Relocatable`].
+pub const fn relocation<D: Relocatable>() -> RelocationTable {
+    RelocationTable {
+        bytes: size_of::<RelocationTable>(),
+        launch: entry!(D: Relocatable, |device, stream: Stream, submission: &Submission,
+                                        first: *const Relocation, count: usize| {
+            // SAFETY: the core passes that many relocations, a live stream, and a submission that
+            // keeps the rules of its types.
+            run(|| unsafe {
+                let relocations = std::slice::from_raw_parts(first, count);
+                device.launch_relocatable(stream, submission, relocations)
+            })
+        }),
+    }
+}
+
+/// The table of [`VendorSuspension`].
+pub const fn vendor_suspension<D: VendorSuspension>() -> VendorSuspensionTable {
+    unsafe extern "C" fn suspend<D: VendorSuspension>(communicator: *mut c_void) -> Status {
+        // SAFETY: the core passes what `join` made.
+        run(|| D::suspend(unsafe { &*communicator.cast() }))
+    }
+    unsafe extern "C" fn resume<D: VendorSuspension>(communicator: *mut c_void) -> Status {
+        // SAFETY: the core passes what `join` made.
+        run(|| D::resume(unsafe { &*communicator.cast() }))
+    }
+    VendorSuspensionTable {
+        bytes: size_of::<VendorSuspensionTable>(),
+        suspend: suspend::<D>,
+        resume: resume::<D>,
     }
 }
 

@@ -9,14 +9,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use anyccl_kernel::layout::MAX_BLOCKS;
 use anyccl_kernel::{Program, ReduceArguments};
 use anyccl_plugin_api::abi::{
-    self, Allocation, Callback, DeviceProperties, Event, Flag, MemoryKind, Reduction, Stream,
-    Submission,
+    self, Allocation, Callback, DeviceProperties, Event, Flag, MemoryKind, Reduction, Relocation,
+    Stream, Submission,
 };
 use anyccl_plugin_api::{
     Addresses, Device, DmaBuf, Error, Features, Float8, Fused, Graphs, Host, Options, PluginOption,
-    Result, Vendor,
+    Relocatable, Result, Vendor, VendorSuspension,
 };
-use anyccl_vendor::Library;
+use anyccl_vendor::{Communicator, Library};
 
 use crate::alloc::alloc;
 use crate::gpu::Gpu;
@@ -167,8 +167,30 @@ impl<C: Context> Vendor for GpuDevice<C> {
     }
 }
 
+impl<C: Context> VendorSuspension for GpuDevice<C> {
+    fn suspend(communicator: &Communicator) -> Result<()> {
+        communicator.suspend()
+    }
+
+    fn resume(communicator: &Communicator) -> Result<()> {
+        communicator.resume()
+    }
+}
+
 impl<C: Context> Fused for GpuDevice<C> {
     unsafe fn launch(&self, stream: Stream, submission: &Submission) -> Result<()> {
+        // SAFETY: with no relocations, the two contracts are the same.
+        unsafe { self.launch_relocatable(stream, submission, &[]) }
+    }
+}
+
+impl<C: Context> Relocatable for GpuDevice<C> {
+    unsafe fn launch_relocatable(
+        &self,
+        stream: Stream,
+        submission: &Submission,
+        relocations: &[Relocation],
+    ) -> Result<()> {
         // A busy block fills a multiprocessor.
         let room = self.gpu.multiprocessors / submission.sharers.max(1);
         // SAFETY: the submission's arrays have the lengths that it states, its addresses outlive
@@ -176,6 +198,7 @@ impl<C: Context> Fused for GpuDevice<C> {
         unsafe {
             let program = Program::new(
                 submission,
+                relocations,
                 self.blocks.min(room),
                 self.is_fnuz.load(Relaxed),
             )?;

@@ -260,6 +260,41 @@ DEVICE void hold(Block& block) {
   }
 }
 
+// Follows the forwardings of the memory that has moved. Returns false if some of it is gone.
+DEVICE bool relocate(u64* segment, u32 movables, End* ends, u32 end_count) {
+  bool is_gone = false;
+#pragma unroll 1
+  for (u32 index = thread_index(); index < end_count; index += thread_count()) {
+    End& end = ends[index];
+    const u64 forwarding = end.position;
+    if (forwarding != 0 && load<u64>(forwarding) == end.limit) {
+      end.control = load<u64>(FIELD(forwarding, Forwarding, address));
+      end.payload = load<u64>(FIELD(forwarding, Forwarding, payload));
+      is_gone |= end.control == 0;
+    }
+    end.limit = 0;
+  }
+  const MovableOperand* operands = reinterpret_cast<const MovableOperand*>(segment + movables + 1);
+#pragma unroll 1
+  for (u32 index = thread_index(); index < segment[movables]; index += thread_count()) {
+    const MovableOperand& operand = operands[index];
+    if (load<u64>(operand.forwarding) != operand.key) continue;
+    const u64 address = load<u64>(FIELD(operand.forwarding, Forwarding, address));
+    segment[operand.word] = address + operand.offset;
+    is_gone |= address == 0;
+  }
+  return !barrier_or(is_gone);
+}
+
+// Fails each communicator of a block whose memory is gone.
+DEVICE void report_gone(Block& block) {
+  const End nowhere = {0, 0, 0, 0, 0, 0, kEndHolds, 0, 0};
+#pragma unroll 1
+  for (u32 index = 0; index < block.watch_count; index++) {
+    report_mismatch(block.watches[index], nowhere, 0);
+  }
+}
+
 DEVICE void execute(u64* segment) {
   // In registers it would crowd out a tile's.
   SHARED Block block;
@@ -269,11 +304,16 @@ DEVICE void execute(u64* segment) {
   Watch* watches = reinterpret_cast<Watch*>(ends + header.end_count);
   if (thread_index() == kWatcher) {
     const u32 watched = ticks() - block_index() * (kWatchTicks / (2 * kMaxBlocks));
-    block = {segment, lanes, ends, watches, header.lane_count, u32(header.watch_count), watched};
+    block = {segment, lanes, ends, watches, header.lane_count, header.watch_count, watched};
   }
-  start(ends, header.end_count, watches, u32(header.watch_count));
+  u32 running = 0;
+  if (header.movables == 0 || relocate(segment, header.movables, ends, header.end_count)) {
+    start(ends, header.end_count, watches, header.watch_count);
+    running = header.lane_count;
+  } else if (thread_index() == kWatcher) {
+    report_gone(block);
+  }
 
-  u32 running = header.lane_count;
   while (running != 0) {
     const u32 polls = running == 1 ? kPollsAlone : 1;
     running = 0;

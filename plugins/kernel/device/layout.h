@@ -71,7 +71,21 @@ struct ExecuteArguments {
 struct Segment {
   u32 lane_count;
   u32 end_count;
-  u64 watch_count;
+  u32 watch_count;
+  u32 movables;
+};
+
+struct MovableOperand {
+  u64 forwarding;
+  u64 key;
+  u64 word;
+  u64 offset;
+};
+
+struct Forwarding {
+  u64 key;
+  u64 address;
+  u64 payload;
 };
 
 struct Lane {

@@ -108,7 +108,23 @@ pub struct Segment {
     /// How many ends follow the lanes.
     pub end_count: u32,
     /// How many watches follow the ends.
-    pub watch_count: u64,
+    pub watch_count: u32,
+    /// Zero if nothing can move. Else the word that counts the `MovableOperand`s, which follow it.
+    pub movables: u32,
+}
+
+/// An operand whose memory can move.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, NoUninit)]
+pub struct MovableOperand {
+    /// As in the ABI's `Relocation`.
+    pub forwarding: u64,
+    /// As in the ABI's `Relocation`.
+    pub key: u64,
+    /// The word of the segment that holds its address.
+    pub word: u64,
+    /// How far that is from the start of the memory.
+    pub offset: u64,
 }
 
 /// A lane and its progress.
@@ -148,9 +164,9 @@ pub struct End {
     pub control: u64,
     /// The address of the payload ring.
     pub payload: u64,
-    /// Its next chunk.
+    /// Its next chunk. At first, the address of its `Forwarding`, or zero if it cannot move.
     pub position: u64,
-    /// The chunks before this one are known to be ready.
+    /// The chunks before this one are known to be ready. At first, the key of that.
     pub limit: u64,
     /// The distance between payloads.
     pub slot_bytes: u32,

@@ -2,14 +2,14 @@
 
 use std::mem::offset_of;
 
-use anyccl_plugin_api::abi::{self, INLINE_BYTES, NO_LINK, Operand, Submission};
+use anyccl_plugin_api::abi::{self, INLINE_BYTES, NO_LINK, Operand, Relocation, Submission};
 use anyccl_plugin_api::{Error, Result};
-use bytemuck::{NoUninit, bytes_of, cast_slice_mut};
+use bytemuck::{NoUninit, bytes_of, cast_slice, cast_slice_mut};
 
 use crate::Grid;
 use crate::layout::{
-    ARGUMENT_WORDS, End, Header, Lane, Loop, MAX_BLOCKS, MAX_THREADS, Method, Recipe, SHARED_WORDS,
-    Segment, Step, Watch,
+    ARGUMENT_WORDS, End, Header, Lane, Loop, MAX_BLOCKS, MAX_THREADS, Method, MovableOperand,
+    Recipe, SHARED_WORDS, Segment, Step, Watch,
 };
 use crate::recipe::operand_counts;
 
@@ -33,7 +33,12 @@ impl Program {
     /// # Safety
     ///
     /// The submission's arrays must have the lengths that it states.
-    pub unsafe fn new(submission: &Submission, max_blocks: u32, is_fnuz: bool) -> Result<Self> {
+    pub unsafe fn new(
+        submission: &Submission,
+        relocations: &[Relocation],
+        max_blocks: u32,
+        is_fnuz: bool,
+    ) -> Result<Self> {
         // SAFETY: the submission's arrays have their stated lengths, and `arrays` does not outlive
         // this call.
         let arrays = unsafe { Arrays::new(submission) };
@@ -46,6 +51,8 @@ impl Program {
             arrays,
             words: Vec::with_capacity(arrays.most_words()),
             healths: Vec::new(),
+            relocations,
+            movables: Vec::new(),
             segment: 0,
             most_tiles: 0,
             is_fnuz,
@@ -157,6 +164,9 @@ struct Packer<'a> {
     segment: usize,
     /// The communicators of that segment, in order.
     healths: Vec<u64>,
+    relocations: &'a [Relocation],
+    /// The operands of that segment that have one.
+    movables: Vec<MovableOperand>,
     most_tiles: u64,
 }
 
@@ -182,11 +192,12 @@ impl<'a> Packer<'a> {
                 lane.end_count,
                 "link ends",
             )? {
+                let relocation = self.relocation(end.control);
                 self.push(End {
                     control: end.control,
                     payload: end.payload,
-                    position: 0,
-                    limit: 0,
+                    position: relocation.map_or(0, |found| found.forwarding),
+                    limit: relocation.map_or(0, |found| found.key),
                     slot_bytes: end.slot_bytes,
                     produces: (end.flags & abi::END_PRODUCES != 0).into(),
                     flags: end.flags as u8,
@@ -204,12 +215,6 @@ impl<'a> Packer<'a> {
         for &health in &healths {
             self.push(Watch { health, stopped: 0 });
         }
-        let header = Segment {
-            lane_count: lane_count as u32,
-            end_count,
-            watch_count: healths.len() as u64,
-        };
-        put(&mut self.words[self.segment..], header);
 
         let mut first_end = 0;
         for (index, lane) in lanes.enumerate() {
@@ -223,6 +228,13 @@ impl<'a> Packer<'a> {
             );
             first_end += lane.end_count;
         }
+        let header = Segment {
+            lane_count: lane_count as u32,
+            end_count,
+            watch_count: healths.len() as u32,
+            movables: self.push_movables(),
+        };
+        put(&mut self.words[self.segment..], header);
         self.healths = healths;
         // The kernel fetches a staged segment 16 bytes at a time.
         self.words.resize(self.words.len().next_multiple_of(2), 0);
@@ -276,6 +288,7 @@ impl<'a> Packer<'a> {
         }
 
         let start = self.words.len();
+        let movables = self.movables.len();
         self.words.resize(start + words::<Step>(), 0);
         for (index, operand) in operands.iter().enumerate() {
             let copied = index > 0 && recipe.method == Method::Copy;
@@ -284,10 +297,19 @@ impl<'a> Packer<'a> {
                 continue;
             }
             let end = ends.find(operand.end, index >= sources, recipe.operand_bytes(index))?;
-            self.push(Operand { end, ..*operand });
+            let word = self.push(Operand { end, ..*operand });
+            if let Some(found) = self.relocation(operand.address).filter(|_| end == NO_LINK) {
+                self.movables.push(MovableOperand {
+                    forwarding: found.forwarding,
+                    key: found.key,
+                    word: u64::from(word) + offset_of!(Operand, address) as u64 / 8,
+                    offset: operand.address - found.address,
+                });
+            }
         }
         if !recipe.has_effect() {
             self.words.truncate(start);
+            self.movables.truncate(movables);
             return Ok(next);
         }
         self.most_tiles = self.most_tiles.max(recipe.tiles());
@@ -298,6 +320,24 @@ impl<'a> Packer<'a> {
         };
         put(&mut self.words[start..], packed);
         Ok((start - self.segment) as u32)
+    }
+
+    /// The one whose range holds `address`.
+    fn relocation(&self, address: u64) -> Option<&'a Relocation> {
+        let after = (self.relocations).partition_point(|each| each.address <= address);
+        let last = self.relocations[..after].last();
+        last.filter(|found| address - found.address < found.bytes)
+    }
+
+    /// Returns the segment's `movables`.
+    fn push_movables(&mut self) -> u32 {
+        if self.relocations.is_empty() {
+            return 0;
+        }
+        let count = self.push(self.movables.len() as u64);
+        self.words.extend(cast_slice::<_, u64>(&self.movables));
+        self.movables.clear();
+        count
     }
 
     /// Returns where in the segment the value lies.

@@ -5,7 +5,9 @@ use std::mem::offset_of;
 use std::process::{Command, Stdio};
 
 use anyccl_kernel::layout::*;
-use anyccl_plugin_api::abi::{self, DataType, Health, LinkControl, Operand, Operator, Slot};
+use anyccl_plugin_api::abi::{
+    self, DataType, Forwarding, Health, LinkControl, Operand, Operator, Slot,
+};
 
 macro_rules! structures {
     ($($name:ident { $($field:ident)* })*) => {[$(
@@ -28,7 +30,9 @@ fn the_kernel_and_the_host_agree_on_every_layout() {
             unit sources destinations
         }
         ReduceArguments { recipe addresses flags }
-        Segment { lane_count end_count watch_count }
+        Segment { lane_count end_count watch_count movables }
+        MovableOperand { forwarding key word offset }
+        Forwarding { key address payload }
         Lane { round r#loop step watch waits finished }
         Watch { health stopped }
         End { control payload position limit slot_bytes produces flags guarded annexed }

@@ -43,7 +43,7 @@ impl PluginFile {
         PLUGIN.get_or_init(|| Box::leak(Box::new(Loaded::new(file))));
     }
 
-    pub(super) fn context(&self) -> *mut c_void {
+    pub(crate) fn context(&self) -> *mut c_void {
         self.0
     }
 }

@@ -24,6 +24,7 @@ rules! { Vendor;
     2 Device(two_ranks_make_every_call) "Two ranks join, and every operation, type and reducer gives the right result.";
     3 Device(an_abort_ends_waiting_work) "`abort` ends work that waits for a peer, and later calls fail.";
     4 Device(a_join_can_be_cancelled) "A `join` that waits for a peer fails once it is cancelled.";
+    5 Device(calls_work_after_a_suspension) "With `vendor_suspension`, calls work after `suspend` and `resume`, or after a `suspend` that is unsupported.";
 }
 
 const COUNT: usize = 1001;
@@ -263,5 +264,28 @@ fn a_join_can_be_cancelled(device: &PluginFile) {
         cancel.store(1, SeqCst);
         eventually("the cancelled `join` returns", || joiner.is_finished());
         assert!(!joiner.join().unwrap(), "it joined a peer that never came");
+    });
+}
+
+fn calls_work_after_a_suspension(device: &PluginFile) {
+    let Some(table) = subject().extension::<VendorSuspensionTable>() else {
+        skip("it has no `vendor_suspension` table");
+    };
+    on_two_ranks(device, |member, peer| {
+        let call = member.call(AllReduce, Sum, DataType::F32);
+        let invoke = |name, function: unsafe extern "C" fn(*mut c_void) -> Status| {
+            // SAFETY: the communicator is live and idle, and its device is this thread's.
+            subject().get(name, |_: *mut ()| unsafe {
+                function(member.communicator as _)
+            })
+        };
+        member.expect(&[call], &[6.0]);
+        match invoke("suspend", table.suspend) {
+            Ok(()) => invoke("resume", table.resume).unwrap(),
+            Err(error) => assert_eq!(error.status, STATUS_UNSUPPORTED, "{error}"),
+        }
+        member.expect(&[call], &[6.0]);
+        peer.send(&[]);
+        peer.receive();
     });
 }

@@ -265,7 +265,12 @@ impl Work {
     }
 
     fn launch_among(&self, device: &impl Fused, stream: Stream, sharers: usize) -> Result<()> {
-        let submission = Submission {
+        // SAFETY: the tests keep their arena until its work is done.
+        unsafe { device.launch(stream, &self.submission(sharers)) }
+    }
+
+    pub fn submission(&self, sharers: usize) -> Submission {
+        Submission {
             lanes: self.lanes.as_ptr(),
             lane_count: self.lanes.len(),
             loops: self.loops.as_ptr(),
@@ -277,9 +282,7 @@ impl Work {
             ends: self.ends.as_ptr(),
             end_count: self.ends.len(),
             sharers: sharers as u32,
-        };
-        // SAFETY: the tests keep their arena until its work is done.
-        unsafe { device.launch(stream, &submission) }
+        }
     }
 
     fn end(&mut self, link: Link, flags: u32) -> Operand {

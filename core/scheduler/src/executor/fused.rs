@@ -44,7 +44,12 @@ fn launch<C: Client>(submission: &Submission<'_, '_, C>, arrays: &mut Arrays) ->
     if let Some(lanes) = arrays.submission(sharers) {
         // SAFETY: the arrays outlive the call, `Task::new` has checked that every operand lies in
         // valid memory, and the arena keeps links and scratch until the work has run.
-        unsafe { context.launch(stream, &lanes) }?;
+        unsafe {
+            match submission.capture.map(|_| relocations(submission)) {
+                Some(all) if !all.is_empty() => context.launch_relocatable(stream, &lanes, &all),
+                _ => context.launch(stream, &lanes),
+            }
+        }?;
     }
     context.wait_flags(stream, &gates)?;
 
@@ -55,4 +60,13 @@ fn launch<C: Client>(submission: &Submission<'_, '_, C>, arrays: &mut Arrays) ->
         batch.wake_pumps();
     }
     Ok(())
+}
+
+/// Those of all the batches of a submission that is being captured, as the ABI wants them.
+fn relocations<C: Client>(submission: &Submission<'_, '_, C>) -> Vec<abi::Relocation> {
+    let each = submission.batches.iter().map(|b| &b.resources.relocations);
+    let mut all = Vec::from_iter(each.flatten().copied());
+    all.sort_by_key(|relocation| relocation.address);
+    all.dedup_by_key(|relocation| relocation.address);
+    all
 }

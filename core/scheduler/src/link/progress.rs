@@ -58,10 +58,9 @@ impl Progress {
         worker.pumps.write().push(pump.clone());
         Ok(pump)
     }
-}
 
-impl Drop for Progress {
-    fn drop(&mut self) {
+    /// Ends the threads, which lets go of their pumps.
+    pub fn stop(&mut self) {
         for (worker, thread) in &self.workers {
             worker.stopping.store(true, Relaxed);
             thread.thread().unpark();
@@ -69,6 +68,12 @@ impl Drop for Progress {
         for (_, thread) in self.workers.drain(..) {
             let _ = thread.join();
         }
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        self.stop();
         self.links.stop_pumps();
     }
 }

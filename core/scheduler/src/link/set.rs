@@ -13,12 +13,14 @@ use super::protocol;
 use super::pump::Pump;
 use crate::state::State;
 
-/// A rank's link ends and their pumps. Any thread may look at them, and none is ever removed.
+/// A rank's link ends and their pumps. Any thread may look at them. Only a suspension removes any.
 pub struct Links {
     pub(crate) state: Arc<State>,
     ends: RwLock<Vec<Arc<End>>>,
     pub(super) pumps: RwLock<Vec<Arc<Pump>>>,
     by_key: Mutex<HashMap<EndKey, Link>>,
+    /// The sums over the ends that were removed. It changes together with `ends`.
+    removed: Mutex<Chunks>,
 }
 
 /// An end, with its pump if it has one.
@@ -47,6 +49,7 @@ impl Links {
             ends: RwLock::default(),
             pumps: RwLock::default(),
             by_key: Mutex::default(),
+            removed: Mutex::default(),
         })
     }
 
@@ -72,10 +75,25 @@ impl Links {
         self.by_key.lock().insert(key, link);
     }
 
+    /// Takes all links out. None may have work.
+    pub(crate) fn remove_all(&self) -> HashMap<EndKey, Link> {
+        let chunks = self.chunks();
+        let mut ends = self.ends.write();
+        ends.clear();
+        *self.removed.lock() = Chunks {
+            is_active: false,
+            ..chunks
+        };
+        drop(ends);
+        self.pumps.write().clear();
+        std::mem::take(&mut *self.by_key.lock())
+    }
+
     /// How far the work on all links has come.
     pub fn chunks(&self) -> Chunks {
-        let mut chunks = Chunks::default();
-        for end in self.ends().iter() {
+        let ends = self.ends();
+        let mut chunks = *self.removed.lock();
+        for end in ends.iter() {
             let position = end.position();
             chunks.moved += position;
             chunks.demanded += end.demand.load(Relaxed);

@@ -51,7 +51,7 @@ impl Arena {
         Self {
             reclaimer: match is_host {
                 true => Arc::default(),
-                false => Reclaimer::of_plugin(&context.plugin.name),
+                false => Reclaimer::of_gpus(),
             },
             account: Arc::new(Account {
                 context,
@@ -144,6 +144,26 @@ impl Arena {
         self.reclaimer.collect().is_ok()
     }
 
+    /// Like [`collect`](Self::collect), but waits for running calls, and logs what is in the way.
+    pub fn collect_patiently(&self) {
+        if let Err(obstacle) = self.collect_after_work() {
+            tracing::info!(target: "ALLOC", "memory stays allocated {obstacle}");
+        }
+    }
+
+    /// Waits for running calls, as the runtime's own free would have, but not for ever: they may be
+    /// waiting for this thread.
+    fn collect_after_work(&self) -> Result<(), Obstacle> {
+        let start = Instant::now();
+        let mut backoff = Backoff::default();
+        let mut collected = self.reclaimer.collect();
+        while collected == Err(Obstacle::Work) && start.elapsed() < self.limit.patience {
+            backoff.pause();
+            collected = self.reclaimer.collect();
+        }
+        collected
+    }
+
     fn context(&self) -> &Arc<DeviceContext> {
         &self.account.context
     }
@@ -165,8 +185,7 @@ impl Arena {
         })
     }
 
-    /// Tries again after a failure, once retired memory is freed. It waits for running calls, as
-    /// the runtime's own free would have, but not for ever: they may be waiting for this thread.
+    /// Tries again after a failure, once retired memory is freed.
     fn retry<T>(&self, attempt: impl Fn() -> Result<T>) -> Result<T> {
         // Another thread may free it between the attempt and the second look.
         let had_garbage = self.reclaimer.has_garbage();
@@ -174,13 +193,7 @@ impl Arena {
         if first.is_ok() || !had_garbage && !self.reclaimer.has_garbage() {
             return first;
         }
-        let start = Instant::now();
-        let mut backoff = Backoff::default();
-        let mut collected = self.reclaimer.collect();
-        while collected == Err(Obstacle::Work) && start.elapsed() < self.limit.patience {
-            backoff.pause();
-            collected = self.reclaimer.collect();
-        }
+        let collected = self.collect_after_work();
         attempt().map_err(|error| match collected {
             Ok(()) => error,
             Err(obstacle) => Error::new(

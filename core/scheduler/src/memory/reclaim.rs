@@ -5,11 +5,10 @@
 //! So memory that is given up is only retired, which any thread may do, and
 //! [`Reclaimer::collect`] frees it once no communicator has work on the device.
 
-use std::collections::BTreeMap;
 use std::fmt;
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, LazyLock};
 
 use anyccl_host::{DeviceContext, OwnedEvent};
 use anyccl_plugin_api::abi::{Allocation, MemoryKind};
@@ -50,7 +49,7 @@ pub(super) enum Source {
 }
 
 /// Says what a queue puts in the way of freeing, given whether its fence shows unfinished work.
-type Blocker = Box<dyn Fn(bool) -> Option<Obstacle> + Send>;
+type FindObstacle = Box<dyn Fn(bool) -> Option<Obstacle> + Send>;
 
 /// The end of a queue's work on the device.
 struct Fence {
@@ -59,7 +58,7 @@ struct Fence {
 }
 
 enum Owner {
-    Live(Blocker),
+    Live(FindObstacle),
     /// What the queue left behind, to drop when its work is done. Its replays now end at once.
     Ended {
         _remains: Box<dyn Send>,
@@ -79,14 +78,15 @@ pub(crate) enum Obstacle {
 }
 
 impl Reclaimer {
-    /// That of all of a plugin's GPUs, since a runtime's pinned memory is common to them.
-    pub fn of_plugin(name: &str) -> Arc<Self> {
-        static ALL: Mutex<BTreeMap<String, Arc<Reclaimer>>> = Mutex::new(BTreeMap::new());
-        ALL.lock().entry(name.to_owned()).or_default().clone()
+    /// That of all the process's GPUs. A runtime's pinned memory is common to its GPUs, and two
+    /// plugins may drive one GPU.
+    pub fn of_gpus() -> Arc<Self> {
+        static SHARED: LazyLock<Arc<Reclaimer>> = LazyLock::new(Arc::default);
+        SHARED.clone()
     }
 
-    pub fn add_fence(&self, event: Arc<OwnedEvent>, blocker: Blocker) {
-        let owner = Owner::Live(blocker);
+    pub fn add_fence(&self, event: Arc<OwnedEvent>, find: FindObstacle) {
+        let owner = Owner::Live(find);
         self.fences.lock().push(Fence { event, owner });
     }
 
@@ -159,7 +159,7 @@ impl Fence {
 
     fn obstacle(&self) -> Option<Obstacle> {
         match &self.owner {
-            Owner::Live(blocker) => blocker(self.is_busy()),
+            Owner::Live(find) => find(self.is_busy()),
             Owner::Ended { .. } => self.is_busy().then_some(Obstacle::Work),
         }
     }

@@ -112,8 +112,9 @@ fn run_heads<C: Client>(ranks: &mut [Prepared<'_, C>], agendas: &[Agenda]) -> Re
         for ((batch, agenda), transfer) in ranks.iter_mut().zip(agendas).zip(transfers) {
             let call = transfer.zip(batch.tasks.pop());
             if let (Some((_, task)), Some(_)) = (&call, agenda.capture) {
-                let scratch = task.bound.pipeline_scratch.clone();
-                batch.queue.retain(agenda.streams[0], false, scratch)?;
+                batch
+                    .queue
+                    .retain_pipeline(agenda.streams[0], &task.bound)?;
             }
             let comm = batch.comm;
             remaining.push(
@@ -195,7 +196,9 @@ impl Agenda {
         for call in transfers(&batch.parts) {
             calls.push((
                 call,
-                batch.queue.has_pipeline(&mut batch.resources, call.key())?,
+                batch
+                    .queue
+                    .plan_pipeline(&mut batch.resources, call.key())?,
             ));
         }
         let last_odd = calls.iter().rposition(|call| call.1 != has_one_library);

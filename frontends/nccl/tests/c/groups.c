@@ -172,6 +172,6 @@ void check_queries(Seat seat) {
   uint64_t held, suspendable;
   OK(ncclCommMemStats(comm, ncclStatGpuMemTotal, &held));
   OK(ncclCommMemStats(comm, ncclStatGpuMemSuspend, &suspendable));
-  CHECK(held > 0 && suspendable == 0);
+  CHECK(held > 0 && suspendable == held);
   OK(ncclCommDestroy(comm));
 }

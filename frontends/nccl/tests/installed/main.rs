@@ -91,6 +91,13 @@ fn revoke_ends_a_call_and_leaves_the_communicator_able_to_split() {
 }
 
 #[test]
+fn a_suspended_communicator_gives_its_memory_back() {
+    scenario(&["suspension", "processes", "3"]);
+    scenario(&["suspension-without-blocking", "threads", "2"]);
+    scenario(&["suspension-from-one-thread"]);
+}
+
+#[test]
 fn a_communicator_shrinks_and_grows_again() {
     scenario(&["grow", "processes", "4"]);
 }

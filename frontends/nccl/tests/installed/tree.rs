@@ -35,6 +35,7 @@ pub fn ranks() -> &'static Path {
             "tests/c/failures.c",
             "tests/c/groups.c",
             "tests/c/recovery.c",
+            "tests/c/suspension.c",
             "-lnccl",
         ];
         compile("ranks", &arguments)

@@ -1,0 +1,134 @@
+//! Launches whose memory moves between runs.
+
+use std::sync::atomic::Ordering::SeqCst;
+
+use anyccl_plugin_api::Device;
+use anyccl_plugin_api::abi::{Forwarding, Health, MemoryKind, Relocation, RelocationTable};
+
+use super::work::{Arena, Link, Visible, Work, local, pattern};
+use crate::device::PluginFile;
+use crate::outcome::skip;
+use crate::plugin::subject;
+use crate::rule::rules;
+use crate::wait::{A_WHILE, eventually};
+
+rules! { Fused;
+    22 Arena(a_run_follows_its_forwardings) "With `relocation`, a run follows each forwarding that holds its key, and no other.";
+    23 Arena(memory_that_is_gone_is_a_fault) "With `relocation`, memory that is gone is reported, and the launch lasts until the abort.";
+}
+
+const KEY: u64 = 0x1234_5678_9abc_def1;
+const COUNT: usize = 32;
+
+/// A lane that sends the second half of a buffer. Both the buffer and the link can move.
+struct Sender<'a> {
+    arena: &'a Arena<'a, PluginFile>,
+    work: Work,
+    health: Visible<'a, Health>,
+    link: Link<'a>,
+    /// Of the link, and of the buffer.
+    relocations: [Relocation; 2],
+}
+
+fn a_run_follows_its_forwardings(arena: &Arena<PluginFile>) {
+    let sender = Sender::new(arena);
+    let link = arena.link(MemoryKind::Device, 128);
+    let buffer = arena.buffer(&pattern(2, 2 * COUNT), 0);
+    for (key, used, seed) in [(KEY + 1, sender.link, 1), (KEY, link, 2)] {
+        sender.forward(0, key, link.control.address, link.payload);
+        sender.forward(1, key, buffer, 0);
+        sender.run();
+        assert_eq!(
+            sender.link.stamps(),
+            [1, 0, 0, 0],
+            "the run has not used the old link once"
+        );
+        assert_eq!(used.stamps(), [1, 0, 0, 0]);
+        assert_eq!(
+            arena.read(used.payload, COUNT),
+            pattern(seed, 2 * COUNT)[COUNT..]
+        );
+    }
+}
+
+fn memory_that_is_gone_is_a_fault(arena: &Arena<PluginFile>) {
+    for gone in 0..2 {
+        let sender = Sender::new(arena);
+        let health = sender.health;
+        health.wrong_link.store(1, SeqCst);
+        sender.forward(gone, KEY, 0, 0);
+        let was_held = std::thread::scope(|scope| {
+            let launch = scope.spawn(|| sender.run());
+            eventually("the fault is reported", || {
+                health.mismatch.load(SeqCst) == 1
+            });
+            std::thread::sleep(A_WHILE);
+            let was_held = !launch.is_finished();
+            health.abort.store(1, SeqCst);
+            was_held
+        });
+        assert!(was_held, "the stream ran on after a fault");
+        assert_eq!(health.wrong_link.load(SeqCst), 0);
+        assert_eq!(sender.link.stamps(), [0; 4]);
+    }
+}
+
+fn table() -> &'static RelocationTable {
+    (subject().extension()).unwrap_or_else(|| skip("it has no `relocation` table"))
+}
+
+impl<'a> Sender<'a> {
+    fn new(arena: &'a Arena<'a, PluginFile>) -> Self {
+        table();
+        let health = arena.health();
+        let link = arena.link(MemoryKind::Device, 128);
+        let buffer = arena.buffer(&pattern(1, 2 * COUNT), 0);
+        let mut work = Work::default();
+        work.lane(health);
+        let to = work.sender(link);
+        work.repeat(1);
+        work.step(COUNT, &[local(buffer + 4 * COUNT as u64, 0)], &[to]);
+        let ranges = [(link.control.address, 1), (buffer, 8 * COUNT as u64)];
+        let relocations = ranges.map(|(address, bytes)| Relocation {
+            address,
+            bytes,
+            forwarding: arena.take(MemoryKind::Device, size_of::<Forwarding>()),
+            key: KEY,
+        });
+        Self {
+            arena,
+            work,
+            health,
+            link,
+            relocations,
+        }
+    }
+
+    fn forward(&self, index: usize, key: u64, address: u64, payload: u64) {
+        let halves = [key, address, payload].map(|word| [word as u32, (word >> 32) as u32]);
+        (self.arena).write(self.relocations[index].forwarding, halves.as_flattened());
+    }
+
+    fn run(&self) {
+        let device = self.arena.device;
+        let stream = device.stream_create().unwrap();
+        let submission = self.work.submission(1);
+        let mut sorted = self.relocations;
+        sorted.sort_by_key(|relocation| relocation.address);
+        // SAFETY: the stream is live until it has been waited for, and the arena outlives that.
+        unsafe {
+            let launch = |_: *mut ()| {
+                (table().launch)(
+                    device.context(),
+                    stream,
+                    &submission,
+                    sorted.as_ptr(),
+                    sorted.len(),
+                )
+            };
+            subject().get("launch", launch).unwrap();
+            device.stream_synchronize(stream).unwrap();
+            device.stream_destroy(stream).unwrap();
+        }
+    }
+}
