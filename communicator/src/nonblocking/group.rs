@@ -1,7 +1,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::blocker::{Blocker, named_thread, run_side_by_side, without_panic};
+use super::blocking::{BlockingWork, named_thread, run_side_by_side, without_panic};
 use super::comm::{AsyncComm, Running};
 use crate::{Call, Cancel, Communicator, Device, Error, Group, Rank, Result, Runtime};
 use crate::{Stream, UniqueId};
@@ -36,8 +36,8 @@ struct Pending {
     callers: Vec<Arc<AsyncComm>>,
     /// The device of one of them. Without a current one, a vendor's library opens the host's first.
     device: Option<Device>,
-    before_calls: Vec<Blocker>,
-    after_calls: Vec<Blocker>,
+    before_calls: Vec<BlockingWork>,
+    after_calls: Vec<BlockingWork>,
     /// Whether something in it needs it to be over when the launch returns.
     is_blocking: bool,
     /// A CPU rank's call runs where it is launched, and so waits for peers.
@@ -211,7 +211,7 @@ impl AsyncGroup {
 
     /// Predicts how long the calls would take, and drops them.
     pub fn estimate(mut self) -> Result<Duration> {
-        if self.pending.has_blockers() {
+        if self.pending.has_blocking_work() {
             self.refuse(&Error::usage("only communication can be simulated"));
         }
         self.finish(|pending| Ok(pending.calls.estimate()))
@@ -223,7 +223,7 @@ impl AsyncGroup {
         run: impl FnOnce(&Cancel) -> Result<()> + Send + 'static,
     ) {
         self.pending.is_blocking |= comm.is_blocking();
-        self.pending.after_calls.push(Blocker {
+        self.pending.after_calls.push(BlockingWork {
             comm: comm.clone(),
             makes: None,
             run: Box::new(run),
@@ -239,7 +239,7 @@ impl AsyncGroup {
     ) {
         let child = child.cloned();
         self.pending.is_blocking |= comm.is_blocking();
-        self.pending.before_calls.push(Blocker {
+        self.pending.before_calls.push(BlockingWork {
             comm: comm.clone(),
             makes: child.clone(),
             run: Box::new(move |cancel| match (make(cancel)?, child) {
@@ -274,13 +274,14 @@ impl Pending {
     #[inline]
     fn launch(self) -> Result<Launched> {
         let may_wait = || self.runs_on_host || !self.calls.is_connected();
-        if !self.has_blockers() && (self.is_blocking || self.callers.is_empty() || !may_wait()) {
+        if !self.has_blocking_work() && (self.is_blocking || self.callers.is_empty() || !may_wait())
+        {
             return enqueue(self.calls).map(|()| Launched::Done);
         }
         self.launch_cancellably()
     }
 
-    fn has_blockers(&self) -> bool {
+    fn has_blocking_work(&self) -> bool {
         !self.before_calls.is_empty() || !self.after_calls.is_empty()
     }
 
@@ -292,7 +293,7 @@ impl Pending {
         // What is made comes first, so that a split's child is ready by the time its parent is.
         let made = Vec::from_iter(self.made().cloned());
         let used = self.before_calls.iter().chain(&self.after_calls);
-        let used = used.map(|blocker| &blocker.comm).chain(&self.callers);
+        let used = used.map(|work| &work.comm).chain(&self.callers);
         let comms = Vec::from_iter(made.iter().chain(used).cloned());
         let running = Arc::new(Running {
             in_background: !self.is_blocking,

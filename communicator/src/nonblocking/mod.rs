@@ -4,11 +4,11 @@
 //! An [`AsyncGroup`] collects calls on such communicators, and runs them on a thread of its own if
 //! they could wait for a peer.
 
-mod blocker;
+mod blocking;
 mod comm;
 mod group;
 
 #[doc(hidden)]
-pub use blocker::without_panic;
+pub use blocking::without_panic;
 pub use comm::AsyncComm;
 pub use group::{AsyncGroup, Launched};

@@ -3,8 +3,8 @@
 //! The ranks of a communicator may group its calls differently, and a GPU may have one queue for
 //! all streams. So every rank enqueues in one order:
 //!
-//! 1. Communicator by communicator and round by round, its *head*: the collectives up to the last
-//!    that cannot be part of 2 or 3.
+//! 1. Communicator by communicator and round by round, the collectives up to the last that cannot
+//!    be part of 2 or 3.
 //! 2. The other calls of the communicators that one library serves, as one group of the library's.
 //! 3. The remaining calls, as one group on links.
 //!
@@ -28,11 +28,11 @@ use crate::dispatch::dispatch;
 use crate::part::{Part, Transfer, transfers};
 use crate::submission::Submission;
 
-/// What is left to enqueue of one batch.
+/// The calls of one batch, sorted into the three steps.
 #[derive(Default)]
-struct Agenda {
-    /// With whether each has a pipeline.
-    head: Vec<(Transfer, bool)>,
+struct Schedule {
+    /// The calls of step 1, with whether each has a pipeline.
+    in_rounds: Vec<(Transfer, bool)>,
     /// The calls of step 2.
     for_library: SmallVec<[Transfer; 1]>,
     /// The parts of step 3.
@@ -44,52 +44,54 @@ struct Agenda {
 
 /// `batches` must be in the order of their queues, and are so again on return.
 pub(crate) fn run<C: Client>(batches: &mut [Prepared<'_, C>], calls: HostCalls) -> Result<()> {
-    let agendas = batches.iter_mut().map(Agenda::of);
-    let mut agendas = agendas.collect::<Result<SmallVec<[_; 1]>>>()?;
-    if !agendas.iter().any(Agenda::has_early_steps) {
+    let schedules = batches.iter_mut().map(Schedule::of);
+    let mut schedules = schedules.collect::<Result<SmallVec<[_; 1]>>>()?;
+    if !schedules.iter().any(Schedule::has_early_steps) {
         prepare(batches)?;
         return dispatch(batches, calls);
     }
-    let only_passes = |(batch, agenda): (&Prepared<'_, C>, &Agenda)| {
-        agenda.head.is_empty() && !agenda.for_library.is_empty() && !batch.queue.device.is_host
+    let only_passes = |(batch, schedule): (&Prepared<'_, C>, &Schedule)| {
+        schedule.in_rounds.is_empty()
+            && !schedule.for_library.is_empty()
+            && !batch.queue.device.is_host
     };
-    let is_direct = batches.len() == 1 || batches.iter().zip(&agendas).all(only_passes);
-    for (batch, agenda) in batches.iter_mut().zip(&mut agendas) {
-        agenda.find_streams(batch, calls, is_direct)?;
+    let is_direct = batches.len() == 1 || batches.iter().zip(&schedules).all(only_passes);
+    for (batch, schedule) in batches.iter_mut().zip(&mut schedules) {
+        schedule.find_streams(batch, calls, is_direct)?;
     }
     let queues = SmallVec::<[_; 1]>::from_iter(batches.iter().map(|batch| batch.queue));
     let _gates = SmallVec::<[_; 1]>::from_iter(queues.iter().map(|q| q.device.arena.enqueuing()));
     let comms = SmallVec::<[_; 1]>::from_iter(batches.iter().map(|batch| batch.comm));
     let fail = |error| fail_all(comms.iter().copied(), error);
-    let mut outcome = enqueue(batches, &mut agendas, calls).map_err(fail);
+    let mut outcome = enqueue(batches, &mut schedules, calls).map_err(fail);
     // Even after an error, so that the fences follow whatever was enqueued.
-    for (batch, agenda) in batches.iter_mut().zip(&agendas) {
-        outcome = outcome.and(agenda.close(batch));
+    for (batch, schedule) in batches.iter_mut().zip(&schedules) {
+        outcome = outcome.and(schedule.close(batch));
     }
     outcome
 }
 
 fn enqueue<C: Client>(
     batches: &mut [Prepared<'_, C>],
-    agendas: &mut [Agenda],
+    schedules: &mut [Schedule],
     calls: HostCalls,
 ) -> Result<()> {
-    for (batch, agenda) in batches.iter_mut().zip(&*agendas) {
-        agenda.open(batch)?;
+    for (batch, schedule) in batches.iter_mut().zip(&*schedules) {
+        schedule.open(batch)?;
     }
-    let mut heads = &mut *agendas;
+    let mut remaining = &mut *schedules;
     for ranks in batches.chunk_by_mut(|a, b| a.queue.order.0 == b.queue.order.0) {
-        let own = heads.split_off_mut(..ranks.len());
-        run_heads(ranks, own.expect("each batch has an agenda"))?;
+        let own = remaining.split_off_mut(..ranks.len());
+        run_in_rounds(ranks, own.expect("each batch has a schedule"))?;
     }
 
     let mut group = LibraryGroup::default();
-    for (batch, agenda) in batches.iter_mut().zip(agendas) {
-        if let Some(&stream) = agenda.streams.first() {
-            (agenda.for_library.iter()).for_each(|call| group.add(batch.comm, stream, call));
+    for (batch, schedule) in batches.iter_mut().zip(schedules) {
+        if let Some(&stream) = schedule.streams.first() {
+            (schedule.for_library.iter()).for_each(|call| group.add(batch.comm, stream, call));
         }
-        batch.parts = take(&mut agenda.rest).into();
-        if let Some(&stream) = agenda.streams.first().filter(|_| !batch.parts.is_empty()) {
+        batch.parts = take(&mut schedule.rest).into();
+        if let Some(&stream) = schedule.streams.first().filter(|_| !batch.parts.is_empty()) {
             batch.streams = vec![Some(stream)].into();
         }
     }
@@ -100,21 +102,26 @@ fn enqueue<C: Client>(
 
 /// The ranks of one communicator go call by call and round by round, since they may wait for each
 /// other.
-fn run_heads<C: Client>(ranks: &mut [Prepared<'_, C>], agendas: &[Agenda]) -> Result<()> {
-    let calls = agendas.iter().map(|agenda| agenda.head.len()).max();
+fn run_in_rounds<C: Client>(ranks: &mut [Prepared<'_, C>], schedules: &[Schedule]) -> Result<()> {
+    let calls = schedules
+        .iter()
+        .map(|schedule| schedule.in_rounds.len())
+        .max();
     for call in 0..calls.unwrap_or(0) {
-        let transfers = agendas.iter().map(|agenda| Some(agenda.head.get(call)?.0));
+        let transfers = schedules
+            .iter()
+            .map(|schedule| Some(schedule.in_rounds.get(call)?.0));
         for (batch, transfer) in ranks.iter_mut().zip(transfers.clone()) {
             batch.parts = transfer.map(Part::Transfer).into_iter().collect();
         }
         prepare(ranks)?;
         let mut remaining = Vec::new();
-        for ((batch, agenda), transfer) in ranks.iter_mut().zip(agendas).zip(transfers) {
+        for ((batch, schedule), transfer) in ranks.iter_mut().zip(schedules).zip(transfers) {
             let call = transfer.zip(batch.tasks.pop());
-            if let (Some((_, task)), Some(_)) = (&call, agenda.capture) {
+            if let (Some((_, task)), Some(_)) = (&call, schedule.capture) {
                 batch
                     .queue
-                    .retain_pipeline(agenda.streams[0], &task.bound)?;
+                    .retain_pipeline(schedule.streams[0], &task.bound)?;
             }
             let comm = batch.comm;
             remaining.push(
@@ -128,7 +135,7 @@ fn run_heads<C: Client>(ranks: &mut [Prepared<'_, C>], agendas: &[Agenda]) -> Re
             if next.iter().all(Option::is_none) {
                 break;
             }
-            run_round(ranks, agendas, next)?;
+            run_round(ranks, schedules, next)?;
         }
     }
     Ok(())
@@ -136,7 +143,7 @@ fn run_heads<C: Client>(ranks: &mut [Prepared<'_, C>], agendas: &[Agenda]) -> Re
 
 fn run_round<C: Client>(
     ranks: &mut [Prepared<'_, C>],
-    agendas: &[Agenda],
+    schedules: &[Schedule],
     rounds: Vec<Option<Round>>,
 ) -> Result<()> {
     ranks
@@ -146,7 +153,7 @@ fn run_round<C: Client>(
     let mut forks = Vec::new();
     for (index, (round, batch)) in rounds.into_iter().zip(&mut *ranks).enumerate() {
         let Some(round) = round else { continue };
-        let main = agendas[index].streams[0];
+        let main = schedules[index].streams[0];
         for (group, calls) in groups.iter_mut().zip(&round.for_library) {
             for call in calls {
                 group.add(batch.comm, main, call);
@@ -188,48 +195,44 @@ fn has_one_library<C: Client>(batch: &Prepared<'_, C>) -> bool {
     (batch.queue.topology.vendor_groups()).is_some_and(VendorGroups::are_one)
 }
 
-impl Agenda {
+impl Schedule {
     fn of<C: Client>(batch: &mut Prepared<'_, C>) -> Result<Self> {
         batch.queue.state.status()?;
         let has_one_library = has_one_library(batch);
         let mut calls = SmallVec::<[_; 1]>::new();
         for call in transfers(&batch.parts) {
-            calls.push((
-                call,
-                batch
-                    .queue
-                    .plan_pipeline(&mut batch.resources, call.key())?,
-            ));
+            let resources = &mut batch.resources;
+            calls.push((call, batch.queue.plan_pipeline(resources, call.key())?));
         }
         let last_odd = calls.iter().rposition(|call| call.1 != has_one_library);
-        let mut agenda = Self::default();
+        let mut schedule = Self::default();
         for (index, (&call, has_pipeline)) in calls.into_iter().enumerate() {
             // Collectives keep their order, and messages stay together.
             if has_pipeline != has_one_library || Some(index) < last_odd && !call.is_message() {
-                agenda.head.push((call, has_pipeline));
+                schedule.in_rounds.push((call, has_pipeline));
             } else if has_one_library {
-                agenda.for_library.push(call);
+                schedule.for_library.push(call);
             } else {
-                agenda.rest.push(Part::Transfer(call));
+                schedule.rest.push(Part::Transfer(call));
             }
         }
         let rank = batch.queue.rank();
         for (to, from) in copies(&batch.parts, rank)? {
-            if agenda.for_library.is_empty() {
-                agenda.rest.push(Part::Copy(to, from));
+            if schedule.for_library.is_empty() {
+                schedule.rest.push(Part::Copy(to, from));
             } else if to != from && to.bytes() > 0 {
                 // A message to the rank itself saves a launch.
                 let message = |kind| Transfer::new(kind, DataType::U8, to.bytes(), from, to);
                 let both = [Operation::Send(rank), Operation::Receive(rank)];
-                agenda.for_library.extend(both.map(message));
+                schedule.for_library.extend(both.map(message));
             }
         }
-        Ok(agenda)
+        Ok(schedule)
     }
 
     /// Whether it has anything for step 1 or 2.
     fn has_early_steps(&self) -> bool {
-        !self.head.is_empty() || !self.for_library.is_empty()
+        !self.in_rounds.is_empty() || !self.for_library.is_empty()
     }
 
     /// With `is_direct`, the work goes on one of the caller's streams.
@@ -261,13 +264,11 @@ impl Agenda {
             return Ok(());
         };
         batch.queue.state.expect_gates()?;
-        let head = self.head.iter().filter(|call| call.1);
+        let pipelined = self.in_rounds.iter().filter(|call| call.1);
         let own = Some(batch.queue.rank());
-        let rest = self
-            .for_library
-            .iter()
-            .filter(|call| call.shape.operation.peer() != own);
-        let shared = head.map(|call| &call.0).chain(rest);
+        let direct = self.for_library.iter();
+        let direct = direct.filter(|call| call.shape.operation.peer() != own);
+        let shared = pipelined.map(|call| &call.0).chain(direct);
         // A replay is in no other rank's count of calls.
         if self.capture.is_none() && !batch.resources.streams.was_captured {
             batch.comm.admit_to_library(shared.clone())?;

@@ -8,7 +8,7 @@ use super::comm::AsyncComm;
 use crate::{Cancel, Error, ErrorKind, Result};
 
 /// A join, split or finalize: something that blocks a thread until peers have done their part.
-pub(super) struct Blocker {
+pub(super) struct BlockingWork {
     /// Those of one communicator run in order, and those of different ones side by side.
     pub comm: Arc<AsyncComm>,
     /// The communicator that it makes, which for a join is `comm` itself.
@@ -31,13 +31,13 @@ pub fn without_panic<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
 
 /// One thread may hold several ranks of a communicator, so nothing may wait for another
 /// communicator's turn. The first failure cancels the rest, and is the one reported.
-pub(super) fn run_side_by_side(blockers: Vec<Blocker>, cancel: &Cancel) -> Result<()> {
-    let mut queues: Vec<Vec<Blocker>> = Vec::new();
-    for blocker in blockers {
-        let same = |queue: &&mut Vec<Blocker>| Arc::ptr_eq(&queue[0].comm, &blocker.comm);
+pub(super) fn run_side_by_side(all: Vec<BlockingWork>, cancel: &Cancel) -> Result<()> {
+    let mut queues: Vec<Vec<BlockingWork>> = Vec::new();
+    for work in all {
+        let same = |queue: &&mut Vec<BlockingWork>| Arc::ptr_eq(&queue[0].comm, &work.comm);
         match queues.iter_mut().find(same) {
-            Some(queue) => queue.push(blocker),
-            None => queues.push(vec![blocker]),
+            Some(queue) => queue.push(work),
+            None => queues.push(vec![work]),
         }
     }
     let failure = OnceLock::new();
@@ -45,7 +45,7 @@ pub(super) fn run_side_by_side(blockers: Vec<Blocker>, cancel: &Cancel) -> Resul
         failure.get_or_init(|| error);
         cancel.cancel();
     };
-    let run = |queue: Vec<Blocker>| {
+    let run = |queue: Vec<BlockingWork>| {
         without_panic(|| queue.into_iter().try_for_each(|each| (each.run)(cancel)))
             .unwrap_or_else(fail);
     };
