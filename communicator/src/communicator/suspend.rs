@@ -3,12 +3,19 @@
 //! The ranks drop all of their links and scratch memory, and later make them anew. Barriers keep a
 //! rank from seeing a peer disconnect, or connect, before it is ready for that.
 
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
 use anyccl_scheduler::{Connector, Direction};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::{Communicator, Handle};
+use crate::library::Library;
 use crate::{Cancel, Error, ErrorKind, Result};
+
+/// How long freeing waits for the calls of other communicators, while the peers wait for this rank.
+const PATIENCE: Duration = Duration::from_secs(1);
 
 /// What a rank tells the others before it suspends.
 #[derive(Serialize, Deserialize)]
@@ -39,10 +46,10 @@ impl Communicator {
             drop(links);
             comm.link_setup.lock().reset()?;
             comm.bounce.lock().clear();
-            if let Some(library) = comm.library.get() {
-                library.suspend()?;
-            }
-            comm.device.arena().collect_patiently();
+            comm.with_library(Library::suspend)?;
+            let timeout = comm.runtime.settings().timeout;
+            let patience = timeout.map_or(PATIENCE, |timeout| PATIENCE.min(timeout / 2));
+            comm.device.arena().collect_within(patience);
             // Memory that two processes share is free only when both have let go.
             comm.exchange(&(), cancel).map(drop)
         })
@@ -58,9 +65,7 @@ impl Communicator {
         comm.or_fail(|| {
             // A vendor's library would wait for a late rank with no warning and no timeout.
             comm.exchange(&(), cancel)?;
-            if let Some(library) = comm.library.get() {
-                library.resume()?;
-            }
+            comm.with_library(Library::resume)?;
             Handle::connect(&[(comm, resources.suspended_ends())])?;
             comm.queue.resume(&mut resources)?;
             // A peer on the same device must not launch work that waits, while this rank copies.
@@ -119,6 +124,15 @@ impl Handle {
                 ),
             )),
         }
+    }
+
+    /// A failure meanwhile aborts the vendor's library, which would wait for a lost rank for ever.
+    fn with_library(&self, call: fn(&Library) -> Result<()>) -> Result<()> {
+        let waiters = &self.condition.hold.waiters;
+        waiters.fetch_add(1, Relaxed);
+        let outcome = self.library.get().map_or(Ok(()), call);
+        waiters.fetch_sub(1, Relaxed);
+        outcome
     }
 
     fn exchange<T: Serialize + DeserializeOwned>(

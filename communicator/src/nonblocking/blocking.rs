@@ -4,8 +4,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock};
 use std::thread;
 
-use super::comm::AsyncComm;
-use crate::{Cancel, Error, ErrorKind, Result};
+use super::comm::{AsyncComm, Running};
+use crate::{Error, ErrorKind, Result};
 
 /// A join, split or finalize: something that blocks a thread until peers have done their part.
 pub(super) struct BlockingWork {
@@ -16,7 +16,7 @@ pub(super) struct BlockingWork {
     pub run: Box<Body>,
 }
 
-type Body = dyn FnOnce(&Cancel) -> Result<()> + Send;
+type Body = dyn FnOnce(&Running) -> Result<()> + Send;
 
 /// Turns a panic into an error.
 #[inline]
@@ -31,7 +31,7 @@ pub fn without_panic<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
 
 /// One thread may hold several ranks of a communicator, so nothing may wait for another
 /// communicator's turn. The first failure cancels the rest, and is the one reported.
-pub(super) fn run_side_by_side(all: Vec<BlockingWork>, cancel: &Cancel) -> Result<()> {
+pub(super) fn run_side_by_side(all: Vec<BlockingWork>, running: &Running) -> Result<()> {
     let mut queues: Vec<Vec<BlockingWork>> = Vec::new();
     for work in all {
         let same = |queue: &&mut Vec<BlockingWork>| Arc::ptr_eq(&queue[0].comm, &work.comm);
@@ -43,10 +43,10 @@ pub(super) fn run_side_by_side(all: Vec<BlockingWork>, cancel: &Cancel) -> Resul
     let failure = OnceLock::new();
     let fail = |error| {
         failure.get_or_init(|| error);
-        cancel.cancel();
+        running.cancel.cancel();
     };
     let run = |queue: Vec<BlockingWork>| {
-        without_panic(|| queue.into_iter().try_for_each(|each| (each.run)(cancel)))
+        without_panic(|| queue.into_iter().try_for_each(|each| (each.run)(running)))
             .unwrap_or_else(fail);
     };
     thread::scope(|scope| {

@@ -1,6 +1,6 @@
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 
 use anyccl_process::Process;
 use parking_lot::{Condvar, Mutex};
@@ -27,6 +27,18 @@ pub(super) struct Running {
     pub cancel: Cancel,
     /// The communicators whose calls it launches, which they do all together or not at all.
     pub callers: Vec<Arc<AsyncComm>>,
+    /// What the call that started it is to return, although all the rest of it goes on.
+    pub refusal: OnceLock<Error>,
+}
+
+impl Running {
+    /// Reports an error that leaves `comm` working.
+    pub fn refuse(&self, comm: &AsyncComm, error: Error) {
+        match self.in_background {
+            true => comm.state.lock().refusal = Some(error),
+            false => _ = self.refusal.set(error),
+        }
+    }
 }
 
 impl AsyncComm {
@@ -105,8 +117,10 @@ impl AsyncComm {
     }
 
     /// Returns its failure, or else whether work is in progress. It never blocks.
+    ///
+    /// A refusal in the background, after which the communicator works on, is returned once.
     pub fn poll(&self) -> Result<bool> {
-        let state = self.state.lock();
+        let mut state = self.state.lock();
         // Until a launch has ended, it may still use the caller's buffers, even if it has failed.
         if state.in_background() {
             return Ok(true);
@@ -116,6 +130,7 @@ impl AsyncComm {
             return Ok(false);
         }
         state.check()?;
+        state.refusal.take().map_or(Ok(()), Err)?;
         match &state.joined {
             Some(comm) => comm.check().map(|()| false),
             None => Ok(true),
@@ -230,6 +245,8 @@ struct State {
     joined: Option<Communicator>,
     /// A failure that the communicator does not know of, or that left the rank without one.
     failure: Option<Error>,
+    /// What the next poll returns, and no later one.
+    refusal: Option<Error>,
     launches: Vec<Arc<Running>>,
     finalized: bool,
     revoked: bool,

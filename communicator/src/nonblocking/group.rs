@@ -1,4 +1,4 @@
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use super::blocking::{BlockingWork, named_thread, run_side_by_side, without_panic};
@@ -160,7 +160,14 @@ impl AsyncGroup {
     pub fn suspend(&mut self, comm: &Arc<AsyncComm>) -> Result<()> {
         let ready = comm.ready()?;
         ready.0.queue.state.check_awake()?;
-        self.after_calls(comm, move |cancel| ready.suspend(cancel));
+        let refused = comm.clone();
+        self.after_calls(comm, move |running| {
+            match ready.suspend(&running.cancel) {
+                Err(error) if !ready.has_failed() => running.refuse(&refused, error),
+                outcome => outcome?,
+            }
+            Ok(())
+        });
         Ok(())
     }
 
@@ -220,7 +227,7 @@ impl AsyncGroup {
     fn after_calls(
         &mut self,
         comm: &Arc<AsyncComm>,
-        run: impl FnOnce(&Cancel) -> Result<()> + Send + 'static,
+        run: impl FnOnce(&Running) -> Result<()> + Send + 'static,
     ) {
         self.pending.is_blocking |= comm.is_blocking();
         self.pending.after_calls.push(BlockingWork {
@@ -242,7 +249,7 @@ impl AsyncGroup {
         self.pending.before_calls.push(BlockingWork {
             comm: comm.clone(),
             makes: child.clone(),
-            run: Box::new(move |cancel| match (make(cancel)?, child) {
+            run: Box::new(move |running| match (make(&running.cancel)?, child) {
                 (Some(made), Some(child)) => child.settle(made),
                 _ => Ok(()),
             }),
@@ -299,6 +306,7 @@ impl Pending {
             in_background: !self.is_blocking,
             cancel: Cancel::default(),
             callers: self.callers,
+            refusal: OnceLock::new(),
         });
         comms.iter().for_each(|comm| comm.begin(&running));
 
@@ -319,12 +327,12 @@ impl Pending {
             move || {
                 let outcome = without_panic(|| {
                     device.iter().try_for_each(Device::make_current)?;
-                    run_side_by_side(self.before_calls, &running.cancel)?;
+                    run_side_by_side(self.before_calls, &running)?;
                     enqueue(self.calls)?;
-                    run_side_by_side(self.after_calls, &running.cancel)
+                    run_side_by_side(self.after_calls, &running)
                 });
                 conclude(&outcome);
-                outcome
+                outcome.and(running.refusal.get().cloned().map_or(Ok(()), Err))
             }
         };
         if self.is_blocking {

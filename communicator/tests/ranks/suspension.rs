@@ -33,6 +33,26 @@ fn a_suspended_communicator_holds_no_memory_and_works_once_resumed() {
 }
 
 #[test]
+fn another_thread_may_ask_for_the_memory_meanwhile() {
+    Cluster::of(2).run(|comm| {
+        std::thread::scope(|scope| {
+            let cycles = scope.spawn(|| {
+                comm.device().make_current().unwrap();
+                for _ in 0..20 {
+                    work(&comm);
+                    suspend(&comm).unwrap();
+                    resume(&comm).unwrap();
+                }
+            });
+            while !cycles.is_finished() {
+                assert!(comm.statistics().link_bytes < 1 << 30);
+                std::thread::yield_now();
+            }
+        });
+    });
+}
+
+#[test]
 fn a_call_out_of_turn_is_refused_and_costs_nothing() {
     Cluster::of(2).run(|comm| {
         assert_error(&resume(&comm), ErrorKind::InvalidUsage, "is not suspended");

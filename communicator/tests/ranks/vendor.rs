@@ -55,6 +55,20 @@ fn a_library_that_can_is_suspended_with_its_communicator() {
 }
 
 #[test]
+fn a_library_that_cannot_resume_on_one_rank_fails_them_all() {
+    let failing = library(&["-DVERSION=23007", "-DFAILS_RESUME=1"]);
+    let all = Barrier::new(3);
+    vendor_groups("aa.")
+        .with(LIBRARY, &failing)
+        .run(move |comm| {
+            suspension::suspend(&comm).unwrap();
+            let error = suspension::resume(&comm).unwrap_err();
+            assert!(error.to_string().contains("a planned fault"), "{error}");
+            all.wait();
+        });
+}
+
+#[test]
 fn phases_are_right_for_vendor_groups_of_any_size_and_order() {
     for layout in ["abab", "a.a.", "abbab", "aabbcc", "ababab"] {
         vendor_groups(layout).run(move |comm| {

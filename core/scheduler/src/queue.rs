@@ -1,11 +1,12 @@
 //! What the scheduler keeps for one rank of a communicator.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyccl_host::{LiveStream, OwnedEvent, Result};
 use anyccl_planner::{Member, Plan, Rank, Shape, Topology};
-use anyccl_plugin_api::abi::{FEATURE_WEIGHTS, Relocation};
+use anyccl_plugin_api::abi::{FEATURE_WEIGHTS, MemoryKind, Relocation};
 use parking_lot::{Mutex, MutexGuard};
 use rustc_hash::FxHashMap;
 
@@ -43,8 +44,11 @@ pub struct Queue {
     pub(crate) has_own_core: bool,
     /// How many ranks of this process use its device.
     pub(crate) sharers: u32,
-    /// Apart from `resources`, so that statistics need not wait for a submission.
+    /// Apart from `resources`, so that statistics need not wait for a submission. It is never held
+    /// across anything that waits.
     scratch: Mutex<Scratch>,
+    /// For statistics too, since `forwardings` is held while the device allocates and copies.
+    forwarding_bytes: AtomicU64,
     forwardings: Arc<Mutex<Forwardings>>,
     resources: Mutex<Resources>,
     progress: Mutex<Progress>,
@@ -130,6 +134,7 @@ impl Queue {
             sharers: count_on_host(&|m| m.process == own.process && m.device.id == own.device.id),
             scratch: Mutex::default(),
             forwardings: Arc::new(Mutex::new(Forwardings::new())),
+            forwarding_bytes: AtomicU64::new(0),
             resources: Mutex::new(resources),
             progress: Mutex::new(progress),
             state: links.state.clone(),
@@ -174,13 +179,12 @@ impl Queue {
     /// The memory that its links and scratch hold.
     pub fn memory_bytes(&self) -> u64 {
         let links: u64 = self.links.ends().iter().map(|end| end.memory_bytes()).sum();
-        links + self.scratch.lock().bytes(false) + self.forwardings.lock().bytes()
+        links + self.scratch.lock().bytes(false) + self.forwarding_bytes.load(Relaxed)
     }
 
     /// The part of that which graphs keep through a suspension.
     pub fn persistent_bytes(&self) -> u64 {
-        let scratch = self.scratch.lock().bytes(true);
-        scratch + self.forwardings.lock().bytes()
+        self.scratch.lock().bytes(true) + self.forwarding_bytes.load(Relaxed)
     }
 
     /// Whether a graph uses links that cannot move, so that the queue must not suspend.
@@ -196,6 +200,7 @@ impl Queue {
             true => forwardings.redirect(&self.device, |_| None)?,
             false => *forwardings = Forwardings::new(),
         }
+        self.forwarding_bytes.store(forwardings.bytes(), Relaxed);
         self.state.set_suspended(true);
         self.progress.lock().stop();
         resources.plans.clear();
@@ -234,8 +239,17 @@ impl Queue {
         Ok(())
     }
 
+    /// Scratch memory of at least `bytes`, unless that is zero.
     fn reserve(&self, user: User, bytes: u64) -> Result<Option<Arc<Block>>> {
-        self.scratch.lock().reserve(&self.device.arena, user, bytes)
+        let largest = self.scratch.lock().get(user);
+        if bytes <= largest.as_ref().map_or(0, |block| block.allocation.bytes) {
+            return Ok(largest.filter(|_| bytes > 0));
+        }
+        // Doubling bounds what the smaller blocks add up to.
+        let bytes = bytes.max(64 << 10).next_power_of_two();
+        let block = Arc::new(self.device.arena.alloc(MemoryKind::Device, bytes)?);
+        self.scratch.lock().insert(user, &block);
+        Ok(Some(block))
     }
 
     /// Has the graph that captures `stream` keep the links and scratch memory of `plans`. Returns
@@ -252,6 +266,7 @@ impl Queue {
         let mut forwardings = self.forwardings.lock();
         (plans.iter())
             .try_for_each(|plan| forwardings.add(&self.device, plan, &mut relocations))?;
+        self.forwarding_bytes.store(forwardings.bytes(), Relaxed);
         drop(forwardings);
         self.retain(stream, true, self.forwardings.clone())?;
         Ok(relocations)

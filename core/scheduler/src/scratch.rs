@@ -3,11 +3,9 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
-use anyccl_host::Result;
 use anyccl_planner::Track;
-use anyccl_plugin_api::abi::MemoryKind;
 
-use crate::memory::{Arena, Block};
+use crate::memory::Block;
 
 /// The largest block of each user. Plans and graphs keep the smaller ones that they were given.
 #[derive(Default)]
@@ -25,17 +23,11 @@ pub(crate) enum User {
 }
 
 impl Scratch {
-    /// A block of at least `bytes`, unless that is zero.
-    pub fn reserve(&mut self, arena: &Arena, user: User, bytes: u64) -> Result<Option<Arc<Block>>> {
-        if self.get(user).map_or(0, |block| block.allocation.bytes) < bytes {
-            // Doubling bounds what the smaller blocks add up to.
-            let bytes = bytes.max(64 << 10).next_power_of_two();
-            let block = Arc::new(arena.alloc(MemoryKind::Device, bytes)?);
-            self.all.retain(|(block, _)| block.strong_count() > 0);
-            self.all.push((Arc::downgrade(&block), false));
-            self.largest.insert(user, block);
-        }
-        Ok(self.get(user).filter(|_| bytes > 0))
+    /// Makes `block` the one that `user` gets from now on.
+    pub fn insert(&mut self, user: User, block: &Arc<Block>) {
+        self.all.retain(|(block, _)| block.strong_count() > 0);
+        self.all.push((Arc::downgrade(block), false));
+        self.largest.insert(user, block.clone());
     }
 
     pub fn get(&self, user: User) -> Option<Arc<Block>> {

@@ -145,19 +145,19 @@ impl Arena {
     }
 
     /// Like [`collect`](Self::collect), but waits for running calls, and logs what is in the way.
-    pub fn collect_patiently(&self) {
-        if let Err(obstacle) = self.collect_after_work() {
+    pub fn collect_within(&self, patience: Duration) {
+        if let Err(obstacle) = self.collect_after_work(patience) {
             tracing::info!(target: "ALLOC", "memory stays allocated {obstacle}");
         }
     }
 
     /// Waits for running calls, as the runtime's own free would have, but not for ever: they may be
     /// waiting for this thread.
-    fn collect_after_work(&self) -> Result<(), Obstacle> {
+    fn collect_after_work(&self, patience: Duration) -> Result<(), Obstacle> {
         let start = Instant::now();
         let mut backoff = Backoff::default();
         let mut collected = self.reclaimer.collect();
-        while collected == Err(Obstacle::Work) && start.elapsed() < self.limit.patience {
+        while collected == Err(Obstacle::Work) && start.elapsed() < patience {
             backoff.pause();
             collected = self.reclaimer.collect();
         }
@@ -193,7 +193,7 @@ impl Arena {
         if first.is_ok() || !had_garbage && !self.reclaimer.has_garbage() {
             return first;
         }
-        let collected = self.collect_after_work();
+        let collected = self.collect_after_work(self.limit.patience);
         attempt().map_err(|error| match collected {
             Ok(()) => error,
             Err(obstacle) => Error::new(

@@ -49,9 +49,17 @@ void check_suspension(Seat seat) {
 void check_suspension_without_blocking(Seat seat) {
   ncclComm_t comm = join_without_blocking(seat);
   OK(settle(comm));
+  int value = seat.rank == 0;
+  /* A message that is yet to be received stands in the way, and no more. */
+  if (seat.rank == 0) GIVES(ncclSend(&value, 1, ncclInt, 1, comm, NULL), ncclInProgress);
+  OK(settle(comm));
+  GIVES(ncclCommSuspend(comm, NCCL_SUSPEND_MEM), ncclInProgress);
+  REFUSED(settle(comm), ncclInvalidUsage, "yet to be received");
+  if (seat.rank == 1) GIVES(ncclRecv(&value, 1, ncclInt, 0, comm, NULL), ncclInProgress);
+  OK(settle(comm));
+
   GIVES(ncclCommSuspend(comm, NCCL_SUSPEND_MEM), ncclInProgress);
   OK(settle(comm));
-  int value = 1;
   REFUSED(ncclAllReduce(&value, &value, 1, ncclInt, ncclSum, comm, NULL), ncclInvalidUsage, "is suspended");
   GIVES(ncclCommResume(comm), ncclInProgress);
   OK(settle(comm));
@@ -77,5 +85,15 @@ void check_suspension_from_one_thread(void) {
     OK(ncclGroupEnd());
   }
   CHECK(values[0] == 6 && values[1] == 6);
+
+  /* The first rank to refuse must not disturb the other. */
+  for (int lap = 0; lap < 20; lap++) {
+    OK(ncclSend(&lap, 1, ncclInt, 1, comms[0], NULL));
+    OK(ncclGroupStart());
+    for (int i = 0; i < 2; i++) OK(ncclCommSuspend(comms[i], NCCL_SUSPEND_MEM));
+    REFUSED(ncclGroupEnd(), ncclInvalidUsage, "yet to be received");
+    OK(ncclRecv(&values[1], 1, ncclInt, 0, comms[1], NULL));
+    CHECK(values[1] == lap);
+  }
   for (int i = 0; i < 2; i++) OK(ncclCommDestroy(comms[i]));
 }
