@@ -181,7 +181,14 @@ fn check_time(
     let text = || {
         // The peer may only be waiting for another.
         let cause = recorder.blocked.lock().as_ref().and_then(|b| b.cause());
-        let (late, detail) = cause.unwrap_or_else(|| (members.describe(peer), String::new()));
+        let (late, detail) = cause.unwrap_or_default();
+        // A cycle leads back to this rank.
+        let is_other = !late.is_empty() && late != members.describe(members.rank);
+        let late = if is_other {
+            late
+        } else {
+            members.describe(peer)
+        };
         format!("waited {waited:.1?} for {late} {purpose}{detail}")
     };
     if timeout.is_some_and(|timeout| waited > timeout) {

@@ -112,7 +112,9 @@ fn a_rank_that_does_not_suspend_or_resume_is_named() {
             0 => suspend(&comm),
             _ => comm.barrier(),
         };
-        assert!(outcome.unwrap_err().to_string().contains("rank 1"));
+        let error = outcome.unwrap_err().to_string();
+        assert!(error.contains("rank 1"), "{error}");
+        assert!(!error.contains("rank 0 on host here to suspend"), "{error}");
     });
     Cluster::of(2).run(|comm| {
         work(&comm);

@@ -31,7 +31,7 @@ impl Position {
         let mut entries = journal.calls_of(group);
         let first = entries.next().map(|entry| entry.describe(members));
         let call = match (first, entries.count()) {
-            _ if is_gathering => "the making of a communicator".into(),
+            _ if is_gathering => "an init, split, shrink, grow, suspend or resume".into(),
             (Some(first), 0) if is_exact => first,
             (Some(first), more) if is_exact => format!("a group of {first} and {more} more"),
             _ => "a call".into(),
