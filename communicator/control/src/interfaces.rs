@@ -57,10 +57,8 @@ pub fn loopback(settings: &Settings) -> Interface {
 
 /// `NAME=ADDRESS,NAME=ADDRESS`, as net plugins get it.
 pub fn describe(interfaces: &[Interface]) -> String {
-    let each = interfaces
-        .iter()
-        .map(|i| format!("{}={}", i.name, i.address));
-    each.collect::<Vec<_>>().join(",")
+    let pair = |each: &Interface| format!("{}={}", each.name, each.address);
+    Vec::from_iter(interfaces.iter().map(pair)).join(",")
 }
 
 fn choose(found: &[Interface], filter: Option<&NameFilter>, ipv6: Option<bool>) -> Vec<Interface> {
@@ -75,13 +73,8 @@ fn choose(found: &[Interface], filter: Option<&NameFilter>, ipv6: Option<bool>) 
             let known = chosen.len();
             for interface in found {
                 let fits = filter.allows(&interface.name) && interface.address.is_ipv6() == ipv6;
-                if fits
-                    && chosen[known..]
-                        .iter()
-                        .all(|other| other.name != interface.name)
-                {
-                    chosen.push(interface.clone());
-                }
+                let is_new = chosen[known..].iter().all(|old| old.name != interface.name);
+                chosen.extend((fits && is_new).then(|| interface.clone()));
             }
         }
         // Every address costs a socket in each listener, and one is enough within a host.

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 
 use anyccl_host::{Error, Result};
 use anyccl_planner::Rank;
-use libc::{SO_PEERCRED, SOL_SOCKET, getsockopt};
 
 use crate::address::split_address;
 
@@ -217,16 +216,7 @@ impl Environment {
     /// MPICH names no job, but all ranks of a host have a socket to one process of its own.
     fn hydra_proxy(&self) -> Option<String> {
         let descriptor = self.get(&["PMI_FD"])?.parse().ok()?;
-        let mut peer = libc::ucred {
-            pid: 0,
-            uid: 0,
-            gid: 0,
-        };
-        let value = (&raw mut peer).cast();
-        let mut length = size_of::<libc::ucred>() as _;
-        // SAFETY: `value` points to `length` writable bytes. A descriptor that is closed or is no
-        // socket only makes the call fail.
-        unsafe { getsockopt(descriptor, SOL_SOCKET, SO_PEERCRED, value, &mut length) };
+        let peer = anyccl_process::peer_credentials(descriptor).ok()?;
         let is_another = peer.pid > 0 && peer.pid as u32 != std::process::id();
         is_another.then(|| format!("hydra {}", peer.pid))
     }
@@ -235,9 +225,8 @@ impl Environment {
     fn first_slurm_host(&self) -> Option<String> {
         // Under mpirun, the step is that of its daemons, which leaves out the first host.
         let is_of_daemons = self.get(&["OMPI_COMM_WORLD_RANK"]).is_some();
-        let step = self
-            .get(&["SLURM_STEP_NODELIST"])
-            .filter(|_| !is_of_daemons);
+        let step = self.get(&["SLURM_STEP_NODELIST"]);
+        let step = step.filter(|_| !is_of_daemons);
         let list = step.or(self.get(&["SLURM_JOB_NODELIST", "SLURM_NODELIST"]))?;
         let firsts = list.split('[').map(|part| match part.split_once(']') {
             Some((numbers, rest)) => [numbers.split([',', '-']).next().unwrap_or(""), rest],

@@ -2,7 +2,8 @@
 
 use std::io::{self, Write};
 
-use anyccl::{Contents, PluginReport, Runtime, Settings};
+use anyccl::Contents::{Devices, Ports};
+use anyccl::{PluginReport, Runtime, Settings};
 use anyccl_plugin_api::abi::{self, DeviceProperties, PortProperties, Text};
 use anyccl_suite::Output;
 use anyhow::Result;
@@ -101,22 +102,14 @@ fn write_list(out: &mut impl Write, title: &str, lines: &[String]) -> io::Result
 fn write_plugin(out: &mut impl Write, plugin: &PluginReport) -> io::Result<()> {
     let title = format!("{} {}", plugin.name, plugin.version);
     writeln!(out, "  {} ({})", title.trim_end(), plugin.origin)?;
-    let (capabilities, lines): (_, Vec<_>) = match &plugin.contents {
+    let contents = match &plugin.contents {
+        Ok(contents) => contents,
         Err(reason) => return writeln!(out, "    skipped: {reason}"),
-        Ok(Contents::Devices {
-            capabilities,
-            devices,
-        }) => (
-            capabilities,
-            devices.iter().enumerate().map(device_line).collect(),
-        ),
-        Ok(Contents::Ports {
-            capabilities,
-            ports,
-        }) => (
-            capabilities,
-            ports.iter().enumerate().map(port_line).collect(),
-        ),
+    };
+    let (Devices { capabilities, .. } | Ports { capabilities, .. }) = contents;
+    let lines: Vec<_> = match contents {
+        Devices { devices, .. } => devices.iter().enumerate().map(device_line).collect(),
+        Ports { ports, .. } => ports.iter().enumerate().map(port_line).collect(),
     };
     if !capabilities.is_empty() {
         writeln!(out, "    capabilities: {}", capabilities.join(", "))?;
@@ -159,21 +152,14 @@ fn at(pci_address: &Text) -> String {
 fn plugin_json(runtime: &Runtime, plugin: &PluginReport) -> Value {
     let mut value = match &plugin.contents {
         Err(reason) => json!({ "skipped": reason.to_string() }),
-        Ok(Contents::Devices {
-            capabilities,
-            devices,
-        }) => json!({
-            "capabilities": capabilities,
-            "devices": devices.iter().map(device_json).collect::<Value>(),
-        }),
-        Ok(Contents::Ports {
-            capabilities,
-            ports,
-        }) => json!({
-            "capabilities": capabilities,
-            "ports": ports.iter().map(port_json).collect::<Value>(),
-        }),
+        Ok(Devices { devices, .. }) => {
+            json!({"devices": Value::from_iter(devices.iter().map(device_json))})
+        }
+        Ok(Ports { ports, .. }) => json!({"ports": Value::from_iter(ports.iter().map(port_json))}),
     };
+    if let Ok(Devices { capabilities, .. } | Ports { capabilities, .. }) = &plugin.contents {
+        value["capabilities"] = json!(capabilities);
+    }
     value["name"] = json!(plugin.name);
     value["version"] = json!(plugin.version);
     value["origin"] = json!(plugin.origin);

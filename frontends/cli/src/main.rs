@@ -64,3 +64,9 @@ fn main() -> ExitCode {
 fn show(error: &anyhow::Error) {
     let _ = writeln!(io::stderr(), "anyccl: {error:#}");
 }
+
+/// Skips exit handlers, which may wait for kernels that will never end, or for a stuck driver.
+fn exit_now() -> ! {
+    // SAFETY: `_exit` has no preconditions.
+    unsafe { libc::_exit(1) }
+}

@@ -301,10 +301,7 @@ impl DeviceContext {
         relocations: &[abi::Relocation],
     ) -> Result<()> {
         let table = self.plugin.extension::<abi::RelocationTable>();
-        let table = self.optional(
-            table.map_or(std::ptr::null(), std::ptr::from_ref),
-            "relocation",
-        )?;
+        let table = table.ok_or_else(|| self.lacks("relocation"))?;
         let (first, count) = (relocations.as_ptr(), relocations.len());
         call!(self, table, launch(stream.raw(), submission, first, count))
     }
@@ -390,10 +387,12 @@ impl DeviceContext {
 
     pub(crate) fn optional<T>(&self, table: *const T, what: &str) -> Result<&'static T> {
         // SAFETY: the ABI promises null or a static table.
-        unsafe { table.as_ref() }.ok_or_else(|| {
-            let message = format!("plugin {} does not have {what}", self.plugin.name);
-            Error::new(ErrorKind::Unsupported, message)
-        })
+        unsafe { table.as_ref() }.ok_or_else(|| self.lacks(what))
+    }
+
+    fn lacks(&self, what: &str) -> Error {
+        let message = format!("plugin {} does not have {what}", self.plugin.name);
+        Error::new(ErrorKind::Unsupported, message)
     }
 }
 
@@ -408,14 +407,9 @@ impl OwnedStream {
     /// Copies `bytes` to the start of `to`, and waits for that. It panics if they do not fit.
     pub fn upload(&self, to: DeviceSlice, bytes: &[u8]) -> Result<()> {
         let count = bytes.len() as u64;
-        // SAFETY: the stream is live, and both it and `bytes` outlive the wait below.
-        let (stream, from) = unsafe {
-            (
-                LiveStream::new(self.raw),
-                DeviceSlice::new(bytes.as_ptr() as u64, count),
-            )
-        };
-        self.context.copy(stream, to.slice(0, count), from)?;
+        // SAFETY: `bytes` outlives the wait below.
+        let from = unsafe { DeviceSlice::new(bytes.as_ptr() as u64, count) };
+        self.context.copy(self.live(), to.slice(0, count), from)?;
         self.synchronize()
     }
 
@@ -426,9 +420,12 @@ impl OwnedStream {
 
     /// Waits for all work in the stream.
     pub fn synchronize(&self) -> Result<()> {
-        // SAFETY: the stream lives as long as `self`.
-        self.context
-            .synchronize(unsafe { LiveStream::new(self.raw) })
+        self.context.synchronize(self.live())
+    }
+
+    fn live(&self) -> LiveStream {
+        // SAFETY: the stream lives as long as `self`, and the callers do not keep the result.
+        unsafe { LiveStream::new(self.raw) }
     }
 }
 

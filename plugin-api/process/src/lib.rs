@@ -9,6 +9,7 @@ mod backoff;
 mod clock;
 mod close_on_fork;
 mod pages;
+mod peer;
 mod sleep;
 mod thread;
 
@@ -23,6 +24,7 @@ pub use backoff::Backoff;
 pub use clock::Instant;
 pub use close_on_fork::{CloseOnFork, SharedMap};
 pub use pages::Pages;
+pub use peer::peer_credentials;
 pub use sleep::sleep_on;
 pub use thread::explain_thread;
 

@@ -12,13 +12,22 @@ pub struct Pages {
 }
 
 impl Pages {
-    /// Maps at least `bytes`.
+    /// Maps at least `bytes`. They are shared, or a write after a fork could move a page away from
+    /// the device that pinned it.
     pub fn new(bytes: u64) -> io::Result<Self> {
+        Self::map(bytes, MapFlags::SHARED)
+    }
+
+    /// Like `new`, but a forked child gets a copy.
+    pub fn private(bytes: u64) -> io::Result<Self> {
+        Self::map(bytes, MapFlags::PRIVATE)
+    }
+
+    fn map(bytes: u64, flags: MapFlags) -> io::Result<Self> {
         let length = (bytes as usize).next_multiple_of(rustix::param::page_size());
         let access = ProtFlags::READ | ProtFlags::WRITE;
-        // Shared, or a write after a fork could move a page away from the device that pinned it.
         // SAFETY: the kernel chooses the address, so no other mapping is touched.
-        let start = unsafe { mmap_anonymous(null_mut(), length, access, MapFlags::SHARED) }?;
+        let start = unsafe { mmap_anonymous(null_mut(), length, access, flags) }?;
         Ok(Self {
             address: start.expose_provenance() as u64,
             bytes: length as u64,

@@ -24,11 +24,8 @@ pub fn open_rendezvous(
 ) -> Result<UniqueId> {
     let key = crate::id::key(&secret, settings);
     let (reactor, connections) = Reactor::bind(settings, interfaces, &key, None)?;
-    let id = UniqueId::open(
-        &connections.context.endpoint,
-        own_stack()?.namespace,
-        &secret,
-    );
+    let namespace = own_stack()?.namespace;
+    let id = UniqueId::open(&connections.context.endpoint, namespace, &secret);
     spawn(reactor, connections, settings, build, None).map(|()| id)
 }
 

@@ -176,10 +176,8 @@ impl Mesh {
             Message::Gathered { round, values } => self.all_gather.handle(round, values),
             Message::Exits(exits) => {
                 for (rank, reason, host) in exits.into_iter().filter(|exit| exit.0.0 < size) {
-                    self.members
-                        .hosts
-                        .lock()
-                        .extend(host.map(|host| (rank, host)));
+                    let host = host.map(|host| (rank, host));
+                    self.members.hosts.lock().extend(host);
                     self.spread_exit(rank, reason);
                 }
             }

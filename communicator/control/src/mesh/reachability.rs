@@ -63,24 +63,20 @@ impl Reachability {
 
     pub fn handle(&mut self, reports: Vec<Report>, now: Instant) {
         for report in reports {
-            let known = self
-                .reports
-                .get(&report.rank)
-                .map(|last| last.report.serial);
+            let last = self.reports.get(&report.rank);
+            let known = last.map(|last| last.report.serial);
             if report.rank == self.own.rank || known >= Some(report.serial) {
                 continue;
             }
             self.owes_reply |= report.wants_replies;
             self.outbox.push(report.clone());
             let since = self.recent(report.rank, now).map_or(now, |last| last.since);
-            self.reports.insert(
-                report.rank,
-                Heard {
-                    report,
-                    at: now,
-                    since,
-                },
-            );
+            let heard = Heard {
+                report,
+                at: now,
+                since,
+            };
+            self.reports.insert(heard.report.rank, heard);
         }
     }
 
@@ -88,10 +84,7 @@ impl Reachability {
     /// have healed, and then the other connections are about to come back. Or it healed only for a
     /// moment, and then the reports that got through are about to expire.
     pub fn is_unsettled(&self, now: Instant) -> bool {
-        let mut recent = self
-            .reports
-            .keys()
-            .filter_map(|&rank| self.recent(rank, now));
+        let mut recent = (self.reports.keys()).filter_map(|&rank| self.recent(rank, now));
         recent.any(|heard| {
             now - heard.since < self.period || heard.at - heard.since < self.period / 2
         })

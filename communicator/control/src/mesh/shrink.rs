@@ -90,10 +90,8 @@ impl Shrink {
     pub(super) fn advance(&mut self, now: Instant) -> Vec<(Rank, Message)> {
         for (rank, reply) in self.lead(now).unwrap_or_default() {
             if let Some(request) = self.requests.remove(&rank) {
-                self.send(
-                    rank,
-                    Message::ShrinkReply(request.contact.endpoint.id, reply),
-                );
+                let listener = request.contact.endpoint.id;
+                self.send(rank, Message::ShrinkReply(listener, reply));
             }
         }
         if let Some(error) = self.reason_to_give_up(now) {
@@ -113,17 +111,12 @@ impl Shrink {
     /// For the leader: each survivor's welcome once all have asked, or why they never will.
     fn lead(&mut self, now: Instant) -> Option<Vec<(Rank, Result<Welcome>)>> {
         let members = &self.members;
-        let own = self
-            .attempt
-            .as_mut()
-            .filter(|own| own.survivors[0] == members.rank)?;
+        let is_leader = |own: &&mut Attempt| own.survivors[0] == members.rank;
+        let own = self.attempt.as_mut().filter(is_leader)?;
         let survivors = own.survivors.clone().into_iter();
-        let asked = survivors
-            .clone()
-            .filter_map(|r| self.requests.get_key_value(&r));
-        let odd = asked
-            .clone()
-            .find(|(_, each)| each.excluded != own.request.excluded);
+        let request_of = |rank| self.requests.get_key_value(&rank);
+        let asked = survivors.clone().filter_map(request_of);
+        let odd = (asked.clone()).find(|(_, each)| each.excluded != own.request.excluded);
         own.disagreed = odd.map(|_| own.disagreed.unwrap_or(now));
         let error = if let Some((&rank, request)) = odd {
             own.disagreed.filter(|&since| now - since > DISAGREEMENT)?;
@@ -156,10 +149,8 @@ impl Shrink {
         let is_late = now - own.started > members.settings.warn_after;
         if is_late && !std::mem::replace(&mut own.has_warned, true) {
             let rank = members.name_of(members.rank);
-            tracing::warn!(
-                "{rank} goes on waiting to shrink; absent: {}",
-                self.absent()?
-            );
+            let absent = self.absent()?;
+            tracing::warn!("{rank} goes on waiting to shrink; absent: {absent}");
         }
         self.timeout(now, LEEWAY)
     }

@@ -92,10 +92,8 @@ impl Client {
             }
             Event::Message(Message::Refused(error)) => self.outcome = Some(Err(error)),
             Event::Message(Message::HostedBy(rank, host)) => {
-                self.owner = format!(
-                    "{} on host {host}, which holds it,",
-                    self.members.name_of(rank)
-                );
+                let name = self.members.name_of(rank);
+                self.owner = format!("{name} on host {host}, which holds it,");
             }
             Event::Message(Message::Overdue(text)) => {
                 tracing::warn!("{}: {text}", self.members.name_of(self.request.rank));

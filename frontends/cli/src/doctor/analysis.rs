@@ -26,11 +26,9 @@ pub fn findings(facts: &[Facts], paths: &[Path], factor: f64) -> Vec<Finding> {
     let host = |rank: usize| facts[rank].host.as_str();
     let port_of = |path: &Path| (path.round, host(path.from), path.port.clone());
     let mut users = HashMap::new();
-    let mut sharers = HashMap::new();
     good().for_each(|path| *users.entry(port_of(path)).or_insert(0.0) += 1.0);
-    for path in good() {
-        sharers.insert((path.from, path.to), users[&port_of(path)]);
-    }
+    let sharers = good().map(|path| ((path.from, path.to), users[&port_of(path)]));
+    let sharers: HashMap<_, _> = sharers.collect();
 
     let mut kinds = BTreeMap::<_, Vec<Path>>::new();
     for path in good() {

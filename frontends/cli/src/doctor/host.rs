@@ -13,18 +13,9 @@ use super::finding::Finding;
 pub const STUCK_DRIVER: &str = "a GPU's driver may be stuck; see nvidia-smi or rocm-smi, and dmesg";
 
 /// The PCI vendors of GPUs, their plugins, and what those need.
-const GPUS: [(&str, &str, &str); 2] = [
-    (
-        "0x10de",
-        "cuda",
-        "NVIDIA's driver; a container needs --gpus",
-    ),
-    (
-        "0x1002",
-        "hip",
-        "ROCm; the user needs access to /dev/kfd and /dev/dri",
-    ),
-];
+const GPUS: [(&str, &str, &str); 2] = [("0x10de", "cuda", NVIDIA), ("0x1002", "hip", ROCM)];
+const NVIDIA: &str = "NVIDIA's driver; a container needs --gpus";
+const ROCM: &str = "ROCm; the user needs access to /dev/kfd and /dev/dri";
 const RDMA: [&str; 2] = ["ib", "roce"];
 
 /// This process's limits. `None` is no limit.

@@ -86,9 +86,7 @@ pub fn main(arguments: &Arguments) -> Result<()> {
     if arguments.child_rank.is_none() || children::tell_parent(&error).is_err() {
         crate::show(&error);
     }
-    // Exit handlers could wait for a thread that is stuck in a driver.
-    // SAFETY: `_exit` has no preconditions.
-    unsafe { libc::_exit(1) }
+    crate::exit_now()
 }
 
 /// Gives the program's outcome, or else the finding that stopped the checks.
@@ -97,8 +95,7 @@ fn start(
     launcher: Option<Launch>,
     report: &mut Report,
 ) -> Result<Result<()>, Finding> {
-    let node = rustix::system::uname();
-    let node = node.nodename().to_string_lossy();
+    let node = anyccl_settings::host_name();
     let timeout = arguments.timeout();
     let runtime = within(timeout, || Ok(Runtime::from_env()?));
     let runtime = runtime.map_err(cannot(&node, "read the settings", WRONG_SETTING))?;

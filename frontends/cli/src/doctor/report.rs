@@ -64,12 +64,10 @@ impl Report {
 
     pub fn print_findings(&self, out: &mut impl Write) -> io::Result<()> {
         self.findings.iter().try_for_each(|finding| {
-            let place = match finding.hosts.join(", ").as_str() {
-                "" => String::new(),
-                hosts => format!(" on {hosts}"),
-            };
-            let title = format!("{:?}{place}", finding.severity);
-            let text = format!("{title}: {}\n  Fix: {}\n\n", finding.what, finding.fix);
+            let Finding { what, fix, .. } = finding;
+            let on = if finding.hosts.is_empty() { "" } else { " on " };
+            let title = format!("{:?}{on}{}", finding.severity, finding.hosts.join(", "));
+            let text = format!("{title}: {what}\n  Fix: {fix}\n\n");
             // It is written in one piece, since other ranks may be writing too.
             out.write_all(text.as_bytes())
         })
