@@ -19,10 +19,10 @@ const CHECK_INTERVAL: Duration = Duration::from_millis(10);
 const SKEW: Duration = Duration::from_millis(500);
 
 /// Either end of a one-way connection.
+#[derive(Default)]
 pub struct Connection {
     connecting: Option<Box<Connecting>>,
     open: Option<Open>,
-    patience: Duration,
     failure: Option<Error>,
 }
 
@@ -40,21 +40,17 @@ struct Open {
 }
 
 impl Connection {
-    pub(crate) fn connecting(connecting: Connecting, patience: Duration) -> Self {
+    pub(crate) fn connecting(connecting: Connecting) -> Self {
         Self {
             connecting: Some(Box::new(connecting)),
-            open: None,
-            patience,
-            failure: None,
+            ..Self::default()
         }
     }
 
-    pub(crate) fn accepted(control: Control, transfer: Transfer, patience: Duration) -> Self {
+    pub(crate) fn accepted((control, transfer): (Control, Transfer)) -> Self {
         Self {
-            connecting: None,
             open: Some(Open::new(control, transfer)),
-            patience,
-            failure: None,
+            ..Self::default()
         }
     }
 
@@ -81,8 +77,12 @@ impl Connection {
         open.ok_or_else(|| Error::invalid("the connection is not established yet"))
     }
 
-    pub(crate) fn test(&mut self, completions: &mut [Completion]) -> Result<usize> {
-        let (patience, mut count) = (self.patience, 0);
+    pub(crate) fn test(
+        &mut self,
+        completions: &mut [Completion],
+        patience: Duration,
+    ) -> Result<usize> {
+        let mut count = 0;
         self.failure.clone().map_or(Ok(()), Err)?;
         let Some(open) = &mut self.open else {
             return Ok(0);

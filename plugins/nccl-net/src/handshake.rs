@@ -40,16 +40,15 @@ unsafe impl Send for Listening {}
 
 impl Listener {
     pub(crate) fn new(port: Port, socket: anyccl_socket::Listener) -> Self {
-        let handshakes = Vec::new();
         Self {
             port,
             socket,
-            handshakes,
+            handshakes: Vec::new(),
         }
     }
 
     /// A dialer that fails is told why, and dropped.
-    pub(crate) fn accept(&mut self) -> Result<Option<(Control, Transfer, Greeting)>> {
+    pub(crate) fn accept(&mut self) -> Result<Option<((Control, Transfer), Greeting)>> {
         while let Some(session) = self.socket.accept()? {
             self.handshakes.push((Control::new(session), None));
         }
@@ -59,7 +58,8 @@ impl Listener {
                 Ok(None) => {}
                 Ok(Some((transfer, greeting))) => {
                     control.send(&Message::Accepted);
-                    return Ok(Some((self.handshakes.remove(index).0, transfer, greeting)));
+                    let (control, _) = self.handshakes.remove(index);
+                    return Ok(Some(((control, transfer), greeting)));
                 }
                 Err(error) => {
                     (self.handshakes.remove(index).0).send(&Message::Refusal(error.message))
@@ -82,12 +82,8 @@ fn answer(
             let (mut handle, _lock) = (Box::new(Handle([0; _])), nic.lock.lock());
             // SAFETY: the lock is held.
             let raw = unsafe { library.listen(nic.index, &mut handle) }?;
-            *stage = Some((
-                Greeting {
-                    bytes: cast(greeting),
-                },
-                Listening(raw, port),
-            ));
+            let bytes = cast(greeting);
+            *stage = Some((Greeting { bytes }, Listening(raw, port)));
             control.send(&Message::Handle(cast(handle.0)));
         }
         _ => return Err(control.violation()),
@@ -122,15 +118,11 @@ impl Connecting {
 
     /// It must not be called again after it has returned a connection or an error.
     pub fn advance(&mut self) -> Result<Option<(Control, Transfer)>> {
-        match self.try_advance() {
+        let outcome = self.try_advance();
+        let was_reset = self.control.as_ref().is_some_and(|c| c.0.was_reset());
+        match outcome {
             // The other end drops its half too.
-            Err(error)
-                if !self.is_accepted
-                    && self
-                        .control
-                        .as_ref()
-                        .is_some_and(|control| control.0.was_reset()) =>
-            {
+            Err(error) if was_reset && !self.is_accepted => {
                 (self.control, self.transfer, self.handle) = (None, None, None);
                 self.dial.retry(error).map(|()| None)
             }
@@ -177,10 +169,8 @@ impl Connecting {
                 return Err(Error::peer_lost(message));
             }
         }
-        let is_done = self.is_accepted && self.transfer.is_some();
-        Ok(is_done
-            .then(|| self.control.take().zip(self.transfer.take()))
-            .flatten())
+        let transfer = self.transfer.take_if(|_| self.is_accepted);
+        Ok(transfer.and_then(|transfer| Some((self.control.take()?, transfer))))
     }
 }
 

@@ -34,12 +34,11 @@ use tables::{PTR_CUDA, PTR_DMABUF};
 // The installed file is `libanyccl_nccl-net.so`, and a symbol has `_` for `-`.
 export_net!("nccl_net", NcclNet, messages, direct; options);
 
+const LIBRARY: PluginOption =
+    PluginOption::new(c"library", abi::OPTION_LIBRARY, c"Overrides `NET_PLUGIN`");
+
 impl Options for NcclNet {
-    const OPTIONS: &[PluginOption] =
-        &[
-            PluginOption::new(c"library", abi::OPTION_LIBRARY, c"Overrides `NET_PLUGIN`")
-                .or_variable(c"NCCL_NET_PLUGIN"),
-        ];
+    const OPTIONS: &[PluginOption] = &[LIBRARY.or_variable(c"NCCL_NET_PLUGIN")];
     const ROLES: u32 = abi::ROLE_NCCL_ADAPTER;
 }
 
@@ -71,10 +70,8 @@ impl Net for NcclNet {
     }
 
     fn listen(&self, port: usize, credentials: &Credentials) -> Result<(Listener, Address)> {
-        let (socket, endpoint) = anyccl_socket::Listener::bind(
-            &self.network,
-            &PreSharedKey::of(PROTOCOL_ID, credentials),
-        )?;
+        let psk = PreSharedKey::of(PROTOCOL_ID, credentials);
+        let (socket, endpoint) = anyccl_socket::Listener::bind(&self.network, &psk)?;
         Ok((Listener::new(self.ports[port], socket), (&endpoint).into()))
     }
 
@@ -86,13 +83,10 @@ impl Net for NcclNet {
         greeting: &Greeting,
     ) -> Result<Connection> {
         let endpoint = Endpoint::from_bytes(&address.bytes)?;
-        let dial = Dial::new(
-            &self.network,
-            &PreSharedKey::of(PROTOCOL_ID, credentials),
-            &endpoint,
-        );
+        let psk = PreSharedKey::of(PROTOCOL_ID, credentials);
+        let dial = Dial::new(&self.network, &psk, &endpoint);
         let connecting = Connecting::new(self.ports[port], dial, *greeting);
-        Ok(Connection::connecting(connecting, self.network.patience))
+        Ok(Connection::connecting(connecting))
     }
 
     fn established(&self, connection: &mut Connection) -> Result<bool> {
@@ -100,10 +94,8 @@ impl Net for NcclNet {
     }
 
     fn accept(&self, listener: &mut Listener) -> Result<Option<(Connection, Greeting)>> {
-        Ok(listener.accept()?.map(|(control, transfer, greeting)| {
-            let patience = self.network.patience;
-            (Connection::accepted(control, transfer, patience), greeting)
-        }))
+        let accepted = listener.accept()?;
+        Ok(accepted.map(|(open, greeting)| (Connection::accepted(open), greeting)))
     }
 }
 
@@ -149,7 +141,7 @@ impl Messages for NcclNet {
     }
 
     fn test(&self, connection: &mut Connection, completions: &mut [Completion]) -> Result<usize> {
-        connection.test(completions)
+        connection.test(completions, self.network.patience)
     }
 
     /// NCCL closes a connection as soon as its sends are done, so its plugins allow that.

@@ -173,14 +173,9 @@ impl Library {
 
     /// NCCL's tag only picks a buffer of a grouped receive, and none is grouped.
     pub unsafe fn send(&self, comm: Pointer, span: Span) -> Result<Pointer> {
-        let (
-            Span {
-                data,
-                bytes,
-                region,
-            },
-            mut out,
-        ) = (span, null_mut());
+        let Span { data, bytes, .. } = span;
+        let region = span.region;
+        let mut out = null_mut();
         match self.version {
             8 => call!(self, isend(comm, data, bytes as c_int, 0, region, &mut out)),
             9 => call!(self as V9, isend(comm, data, bytes, 0, region, &mut out)),
@@ -193,11 +188,9 @@ impl Library {
     }
 
     pub unsafe fn receive(&self, comm: Pointer, mut span: Span) -> Result<Pointer> {
-        let (data, bytes, region) = (
-            &raw mut span.data,
-            &raw mut span.bytes,
-            &raw mut span.region,
-        );
+        let data = &raw mut span.data;
+        let bytes = &raw mut span.bytes;
+        let region = &raw mut span.region;
         let (mut short, mut tag, mut event) = (span.bytes as c_int, 0, null_mut());
         // Any other value would say that the completion is not needed.
         let mut out = null_mut();
@@ -221,17 +214,8 @@ impl Library {
     /// Here a null request means that there is nothing to wait for.
     pub unsafe fn flush(&self, comm: Pointer, mut span: Span) -> Result<Pointer> {
         let (mut bytes, mut out) = (span.bytes as c_int, null_mut());
-        call!(
-            self,
-            iflush(
-                comm,
-                1,
-                &mut span.data,
-                &mut bytes,
-                &mut span.region,
-                &mut out
-            )
-        )?;
+        let Span { data, region, .. } = &mut span;
+        call!(self, iflush(comm, 1, data, &mut bytes, region, &mut out))?;
         Ok(out)
     }
 

@@ -24,16 +24,8 @@ impl Port {
         let mut parts = path.iter().rev().filter_map(|part| part.to_str());
         let pci_address = parts.find(|part| part.matches(':').count() == 2 && part.contains('.'));
         // A plugin that does not know says zero.
-        let megabits = if nic.megabits > 0 {
-            nic.megabits
-        } else {
-            10_000
-        };
-        let latency_us = if nic.latency_us > 0.0 {
-            nic.latency_us
-        } else {
-            10.0
-        };
+        let megabits = Some(nic.megabits).filter(|&n| n > 0).unwrap_or(10_000);
+        let latency_us = Some(nic.latency_us).filter(|&n| n > 0.0).unwrap_or(10.0);
         let speed = megabits as u64 * 125_000;
         let name = match nic.name.as_str() {
             "" => &format!("device {}", nic.index),

@@ -4,12 +4,12 @@
 //! length, and then its payload. A plugin may put off either, and some match requests in the order
 //! in which they are tested, so both posting and testing go strictly oldest first.
 
-use std::alloc::{Layout, alloc_zeroed, dealloc};
 use std::collections::VecDeque;
 use std::ptr::NonNull;
 
 use anyccl_plugin_api::abi::Completion;
 use anyccl_plugin_api::{Error, Result};
+use anyccl_process::Pages;
 
 use crate::comm::{Comm, Region};
 use crate::library::Span;
@@ -25,7 +25,8 @@ pub struct Transfer {
     /// Dropped before the headers, which the plugin uses.
     pub comm: Comm,
     header_region: Region,
-    headers: Page,
+    /// Plugins register whole pages, and a `fork` then loses whatever else lies in them.
+    headers: Pages,
     messages: VecDeque<Message>,
     /// The plugin's requests for the oldest messages, less the header's if that is done.
     requests: VecDeque<Pointer>,
@@ -46,15 +47,13 @@ struct Message {
     tag: u64,
 }
 
-/// Plugins register whole pages, and a `fork` then loses whatever else lies in them.
-struct Page(NonNull<Header>, Layout);
-
 impl Transfer {
     pub fn new(comm: Comm) -> Result<Self> {
-        let headers = Page::new()?;
-        let (data, bytes) = (headers.0.as_ptr().cast(), headers.1.size());
+        let headers = Pages::private(1).map_err(|_| Error::failed("memory has run out"))?;
+        let (data, bytes) = headers.extent();
         // SAFETY: the page outlives the connection.
-        let region = comm.adopt(|plugin, raw| unsafe { plugin.register(raw, data, bytes) })?;
+        let region =
+            comm.adopt(|plugin, raw| unsafe { plugin.register(raw, data as _, bytes as _) })?;
         Ok(Self {
             header_region: region,
             comm,
@@ -180,10 +179,9 @@ impl Transfer {
             false => unsafe { self.header(0).data.cast::<Header>().read() }.map(u64::from_le),
         };
         self.has_header = !self.has_header;
-        let expected = if self.has_header {
-            size_of::<Header>() as u64
-        } else {
-            bytes
+        let expected = match self.has_header {
+            true => size_of::<Header>() as u64,
+            false => bytes,
         };
         if !self.comm.sends && moved != expected {
             let message = format!("the NCCL plugin delivered {moved} bytes of {expected}");
@@ -205,8 +203,9 @@ impl Transfer {
     /// The header of a pending message, counted from the oldest.
     fn header(&self, message: usize) -> Span {
         let place = (self.completed as usize + message) % WINDOW;
+        let page = self.headers.extent().0 as *mut Header;
         Span {
-            data: self.headers.0.as_ptr().wrapping_add(place).cast(),
+            data: page.wrapping_add(place).cast(),
             bytes: size_of::<Header>(),
             region: self.header_region.raw,
         }
@@ -218,23 +217,5 @@ fn span(memory: NonNull<[u8]>, region: &Region, longest: usize) -> Span {
         data: memory.as_ptr().cast(),
         bytes: memory.len().min(longest),
         region: region.raw,
-    }
-}
-
-impl Page {
-    fn new() -> Result<Self> {
-        let bytes = rustix::param::page_size();
-        let layout = Layout::from_size_align(bytes, bytes).map_err(Error::failed)?;
-        // SAFETY: a page is not empty.
-        let start = NonNull::new(unsafe { alloc_zeroed(layout) });
-        let start = start.ok_or_else(|| Error::failed("memory has run out"))?;
-        Ok(Self(start.cast(), layout))
-    }
-}
-
-impl Drop for Page {
-    fn drop(&mut self) {
-        // SAFETY: `new` allocated it so.
-        unsafe { dealloc(self.0.as_ptr().cast(), self.1) }
     }
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use anyccl_plugin_api::{Error, Host, Result};
 use anyccl_socket::{Instant, Stream};
 use parking_lot::Mutex;
+use rustix::net::RecvFlags;
 
 use crate::descriptor;
 use crate::hello::Dial;
@@ -84,13 +85,15 @@ impl Connection {
                 let mut incoming = incoming.lock();
                 match std::mem::replace(&mut *incoming, Incoming::Taken) {
                     Incoming::Memory(segment) => segment,
-                    Incoming::Socket(socket) => match descriptor::receive(&socket)? {
-                        Some(file) => Segment::map(&file)?,
-                        None => {
-                            *incoming = Incoming::Socket(socket);
-                            return Ok(());
+                    Incoming::Socket(socket) => {
+                        match descriptor::receive(&socket, RecvFlags::empty())? {
+                            Some(file) => Segment::map(&file)?,
+                            None => {
+                                *incoming = Incoming::Socket(socket);
+                                return Ok(());
+                            }
                         }
-                    },
+                    }
                     Incoming::Taken => unreachable!("the connection is then mapped, or has failed"),
                 }
             }
@@ -127,7 +130,7 @@ impl Incoming {
         let Self::Socket(socket) = self else {
             return false;
         };
-        let file = descriptor::peek(socket).ok().flatten();
+        let file = descriptor::receive(socket, RecvFlags::PEEK).ok().flatten();
         let Some(segment) = file.and_then(|file| Segment::map(&file).ok()) else {
             return true;
         };

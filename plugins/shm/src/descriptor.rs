@@ -25,29 +25,16 @@ pub(crate) fn send(socket: &Socket, file: &OwnedFd) -> Result<bool> {
     let mut space = [MaybeUninit::uninit(); CONTROL_BYTES];
     let mut control = SendAncillaryBuffer::new(&mut space);
     control.push(SendAncillaryMessage::ScmRights(&files));
-    let sent = sendmsg(
-        socket,
-        &[IoSlice::new(&[0])],
-        &mut control,
-        SendFlags::NOSIGNAL,
-    );
-    match sent {
+    let data = [IoSlice::new(&[0])];
+    match sendmsg(socket, &data, &mut control, SendFlags::NOSIGNAL) {
         Ok(_) => Ok(true),
         Err(Errno::TOOMANYREFS) => Ok(false),
         Err(error) => Err(explain("cannot pass shared memory to the peer", error)),
     }
 }
 
-pub(crate) fn receive(socket: &Socket) -> Result<Option<CloseOnFork<OwnedFd>>> {
-    read(socket, RecvFlags::empty())
-}
-
-/// Like `receive`, but the descriptor also stays on its way, so that a failure loses nothing.
-pub(crate) fn peek(socket: &Socket) -> Result<Option<CloseOnFork<OwnedFd>>> {
-    read(socket, RecvFlags::PEEK)
-}
-
-fn read(socket: &Socket, flags: RecvFlags) -> Result<Option<CloseOnFork<OwnedFd>>> {
+/// With `RecvFlags::PEEK` the descriptor also stays on its way, so that a failure loses nothing.
+pub(crate) fn receive(socket: &Socket, flags: RecvFlags) -> Result<Option<CloseOnFork<OwnedFd>>> {
     match CloseOnFork::make(|| take(socket, flags).map_err(Some)?.ok_or(None)) {
         Ok(file) => Ok(Some(file)),
         Err(error) => error.map_or(Ok(None), Err),

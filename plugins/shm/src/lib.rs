@@ -78,10 +78,8 @@ impl Net for Shm {
         address: &Address,
         greeting: &Greeting,
     ) -> Result<Connection> {
-        let name = Text {
-            bytes: address.bytes,
-        }
-        .to_string();
+        let Address { bytes } = *address;
+        let name = Text { bytes }.to_string();
         let address = socket_address(&name)?;
         let protocol = Protocol::new(credentials, &name);
         let dial = Dial::new(protocol, address, format!("socket @{name}"), greeting)?;

@@ -1,11 +1,12 @@
 //! Which processes this one may share memory with.
 
+use std::fs;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
-use std::{fs, io};
 
 use anyccl_plugin_api::{Error, Result};
 use anyccl_socket::explain;
+use libc::ucred;
 use rustix::process::geteuid;
 use socket2::Socket;
 
@@ -26,7 +27,8 @@ pub(crate) fn domain() -> Result<String> {
 
 /// Abstract sockets have no permissions, so each end checks the other.
 pub(crate) fn require_same_user(socket: &Socket) -> Result<()> {
-    let theirs = peer_user(socket).map_err(|error| explain("cannot identify the peer", error))?;
+    let peer = anyccl_process::peer_credentials(socket.as_raw_fd());
+    let ucred { uid: theirs, .. } = peer.map_err(|e| explain("cannot identify the peer", e))?;
     let ours = geteuid().as_raw();
     if theirs != ours {
         return Err(Error::failed(format!(
@@ -35,28 +37,4 @@ pub(crate) fn require_same_user(socket: &Socket) -> Result<()> {
         )));
     }
     Ok(())
-}
-
-/// rustix's credentials cannot hold the process id of zero that a peer in another container has.
-fn peer_user(socket: &Socket) -> io::Result<libc::uid_t> {
-    let mut peer = libc::ucred {
-        pid: 0,
-        uid: 0,
-        gid: 0,
-    };
-    let mut length = size_of_val(&peer) as libc::socklen_t;
-    let (socket, value) = (socket.as_raw_fd(), (&raw mut peer).cast());
-    // SAFETY: `value` leads to `length` writable bytes, of the type that the option fills in.
-    match unsafe {
-        libc::getsockopt(
-            socket,
-            libc::SOL_SOCKET,
-            libc::SO_PEERCRED,
-            value,
-            &mut length,
-        )
-    } {
-        0 => Ok(peer.uid),
-        _ => Err(io::Error::last_os_error()),
-    }
 }

@@ -18,17 +18,10 @@ const SEALS: SealFlags = SealFlags::SHRINK
 
 /// Makes a zeroed file of fixed size. A page takes memory only once it is touched or pinned.
 pub(crate) fn create(bytes: usize) -> Result<CloseOnFork<OwnedFd>> {
-    let failed = |error| {
-        explain(
-            format_args!("cannot make {bytes} bytes of shared memory"),
-            error,
-        )
-    };
+    let action = format!("cannot make {bytes} bytes of shared memory");
+    let failed = |error| explain(&action, error);
     // Past this limit the kernel would end the process with SIGXFSZ.
-    if getrlimit(Resource::Fsize)
-        .current
-        .is_some_and(|limit| bytes as u64 > limit)
-    {
+    if bytes as u64 > getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX) {
         return Err(failed(Errno::FBIG));
     }
     let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
@@ -53,12 +46,9 @@ impl Segment {
         let status =
             fs::fstat(file).map_err(|error| explain("cannot size shared memory", error))?;
         let bytes = status.st_size as usize;
-        SharedMap::new(file, bytes).map(Self).map_err(|error| {
-            explain(
-                format_args!("cannot map {bytes} bytes of shared memory"),
-                error,
-            )
-        })
+        let action = format!("cannot map {bytes} bytes of shared memory");
+        let map = SharedMap::new(file, bytes).map_err(|error| explain(action, error))?;
+        Ok(Self(map))
     }
 
     pub(crate) fn start(&self) -> NonNull<u8> {

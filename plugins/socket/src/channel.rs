@@ -140,11 +140,8 @@ impl Frames {
     /// The records of the next message.
     pub fn write(&mut self, message: &[u8]) -> Vec<u8> {
         let full = message.chunks_exact(MAX_PLAINTEXT);
-        let last = full.remainder();
-        let records = full
-            .chain([last])
-            .map(|part| self.cipher.encrypt_to_vec(part));
-        records.collect::<Vec<_>>().concat()
+        let parts = full.clone().chain([full.remainder()]);
+        Vec::from_iter(parts.map(|part| self.cipher.encrypt_to_vec(part))).concat()
     }
 
     /// Takes whole records from the front of `bytes`, and returns a message once they complete one.

@@ -1,6 +1,6 @@
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use anyccl_plugin_api::abi::STATUS_PEER_LOST;
@@ -10,6 +10,7 @@ use socket2::{Domain, TcpKeepalive};
 
 use crate::handshake::{Initiator, ListenerId, Response, WRONG_KEY, receive, send};
 use crate::listener::is_vacant;
+use crate::stream::unacknowledged_bytes;
 use crate::{
     Endpoint, Instant, Network, PreSharedKey, Session, Stream, explain, open_stream, would_block,
 };
@@ -302,13 +303,7 @@ impl Attempt {
     /// Whether the other host has acknowledged the request. Probes end this stage if it goes
     /// silent.
     fn is_taken(&self) -> bool {
-        let Stage::Requested(socket, ..) = &self.stage else {
-            return false;
-        };
-        let mut unacknowledged: libc::c_int = 0;
-        // SAFETY: the request writes one `int`.
-        unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut unacknowledged) };
-        unacknowledged == 0
+        matches!(&self.stage, Stage::Requested(socket, ..) if unacknowledged_bytes(socket) == 0)
     }
 
     fn step(
@@ -318,7 +313,6 @@ impl Attempt {
         now: Instant,
     ) -> io::Result<Option<Session>> {
         loop {
-            let mut waits = false;
             self.stage = match std::mem::replace(&mut self.stage, Stage::Refused) {
                 Stage::Due(due) if due <= now => {
                     let socket = open_stream(Domain::for_address(self.address))?;
@@ -329,11 +323,8 @@ impl Attempt {
                         let _ = socket.set_tcp_mss(mtu.saturating_sub(headers));
                     }
                     // Notices a host that goes silent, or a listener that went away during a cut.
-                    socket.set_tcp_keepalive(
-                        &TcpKeepalive::new()
-                            .with_time(RESTART_AFTER)
-                            .with_interval(RESTART_AFTER / 2),
-                    )?;
+                    let probes = TcpKeepalive::new().with_time(RESTART_AFTER);
+                    socket.set_tcp_keepalive(&probes.with_interval(RESTART_AFTER / 2))?;
                     // Probes do not cover a request that the cut itself swallows.
                     let _ = socket.set_tcp_user_timeout(Some(2 * RESTART_AFTER));
                     Stage::Connecting(socket, now)
@@ -357,17 +348,14 @@ impl Attempt {
                         let _ = socket.set_tcp_user_timeout(None);
                         return Ok(Some(psk.session(socket, self.address, cipher)));
                     }
-                    waits = true;
-                    Stage::Requested(socket, initiator, answer, since)
+                    self.stage = Stage::Requested(socket, initiator, answer, since);
+                    return Ok(None);
                 }
                 stage => {
-                    waits = true;
-                    stage
+                    self.stage = stage;
+                    return Ok(None);
                 }
             };
-            if waits {
-                return Ok(None);
-            }
         }
     }
 }

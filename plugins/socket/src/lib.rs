@@ -56,4 +56,4 @@ pub use key::{Key, random};
 pub use listener::Listener;
 pub use network::{Interface, Network};
 pub use reactor::{Reactor, Shared, SharedCell, Spawned, Spawner, Task, Waker};
-pub use stream::{Stream, accept_stream, open_stream};
+pub use stream::{Stream, accept_stream, open_stream, unacknowledged_bytes};

@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::time::Duration;
 
 use anyccl_plugin_api::{Error, Result};
+use libc::{EADDRNOTAVAIL, EAFNOSUPPORT};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use socket2::Domain;
 
@@ -61,10 +62,7 @@ impl Listener {
                 Ok(listening) => return Ok(Self::new(psk, random()?, listening)),
                 Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
                 Err(error) => {
-                    return Err(explain(
-                        format_args!("cannot listen on {addresses:?}"),
-                        error,
-                    ));
+                    return Err(explain(format!("cannot listen on {addresses:?}"), error));
                 }
             }
         }
@@ -92,9 +90,8 @@ impl Listener {
             let dialer = self.dialers.pop_front().expect("it was counted");
             if let Some(session) = self.advance(dialer) {
                 // The oldest stay in front.
-                self.dialers
-                    .make_contiguous()
-                    .sort_by_key(|dialer| dialer.since);
+                let dialers = self.dialers.make_contiguous();
+                dialers.sort_by_key(|dialer| dialer.since);
                 return Ok(Some(session));
             }
         }
@@ -176,9 +173,7 @@ impl Listener {
 
     fn evict(&mut self) -> bool {
         let oldest = self.dialers.iter().position(|c| c.cipher.is_none());
-        oldest
-            .and_then(|index| self.dialers.remove(index))
-            .is_some()
+        oldest.is_some_and(|index| self.dialers.remove(index).is_some())
     }
 
     /// Reads at most one message. Keeps a dialer that may still finish.
@@ -246,12 +241,7 @@ fn listen(
                 listening.push((socket, bound));
             }
             // IPv6 is off, or the address is another host's or not yet ready.
-            Err(error)
-                if matches!(
-                    error.raw_os_error(),
-                    Some(libc::EADDRNOTAVAIL | libc::EAFNOSUPPORT)
-                ) =>
-            {
+            Err(error) if let Some(EADDRNOTAVAIL | EAFNOSUPPORT) = error.raw_os_error() => {
                 absent = Some(error);
             }
             Err(error) => return Err(error),

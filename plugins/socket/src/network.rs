@@ -57,15 +57,14 @@ impl Network {
         }
         let interfaces = interfaces.split(',').map(|entry| {
             let (name, address) = entry.trim().split_once('=').unwrap_or_default();
-            let (name, address) = (name.to_owned(), address.parse());
-            address
-                .map(|address| Interface { name, address })
-                .map_err(|_| {
-                    Error::invalid(format!(
-                        "option interfaces has {entry:?} where NAME=ADDRESS belongs, such as \
+            let address = address.parse().map_err(|_| {
+                Error::invalid(format!(
+                    "option interfaces has {entry:?} where NAME=ADDRESS belongs, such as \
                      eth0=192.0.2.1"
-                    ))
-                })
+                ))
+            })?;
+            let name = name.to_owned();
+            Ok(Interface { name, address })
         });
         Ok(Self {
             interfaces: interfaces.collect::<Result<_>>()?,

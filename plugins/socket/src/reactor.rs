@@ -182,11 +182,9 @@ impl Waker {
     pub fn watch(&self, socket: impl AsFd, flags: PollFlags) -> Result<()> {
         let poller = &self.state.poller;
         let socket = socket.as_fd();
-        let event = Event::new(
-            self.key,
-            flags.contains(PollFlags::IN),
-            flags.contains(PollFlags::OUT),
-        );
+        let mut event = Event::none(self.key);
+        event.readable = flags.contains(PollFlags::IN);
+        event.writable = flags.contains(PollFlags::OUT);
         match poller.modify(socket, event) {
             // SAFETY: `polling` asks that a socket be deleted before it is closed, which `epoll`
             // does by itself. The poller keeps no descriptor of ours to use later.

@@ -1,6 +1,7 @@
 //! Stream sockets that never block, and that neither `fork` nor `exec` hands on.
 
 use std::io;
+use std::os::fd::AsRawFd;
 
 use anyccl_process::CloseOnFork;
 use socket2::{Domain, SockAddr, Socket, Type};
@@ -22,4 +23,12 @@ pub fn accept_stream(listener: &Stream) -> io::Result<(Stream, SockAddr)> {
         io::Result::Ok(socket)
     })?;
     Ok((stream, address.expect("`make` has succeeded")))
+}
+
+/// How many bytes the other host's kernel has yet to acknowledge.
+pub fn unacknowledged_bytes(socket: &Stream) -> u64 {
+    let mut bytes: libc::c_int = 0;
+    // SAFETY: the request writes one `int`.
+    unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) };
+    bytes as u64
 }

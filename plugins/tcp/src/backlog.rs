@@ -24,7 +24,7 @@ const MOST_PARTS: usize = 2 + 3 * MAX_PENDING + 2 * (PIECES_PER_CALL + 1);
 
 /// Copies of completed messages, and after them the posted ones, in the caller's buffers. A message
 /// that the kernel has taken completes when it is either acknowledged or copied.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct Backlog {
     checksum: Checksum,
     kept: VecDeque<u8>,
@@ -67,17 +67,7 @@ impl Backlog {
     pub(crate) fn new(checksum: Checksum) -> Self {
         Self {
             checksum,
-            kept: VecDeque::new(),
-            times_sparse: 0,
-            posted: VecDeque::new(),
-            checks: VecDeque::new(),
-            start: 0,
-            end: 0,
-            sent: 0,
-            furthest: 0,
-            confirmed: 0,
-            completed: VecDeque::new(),
-            ack_counter: AckCounter::default(),
+            ..Self::default()
         }
     }
 

@@ -24,7 +24,7 @@ pub(crate) type Header = [u8; HEADER_BYTES];
 /// the wrong connection do not pass.
 ///
 /// It is `None`, and every check is zero, on an encrypted connection, whose tags prove more.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Checksum(Option<u32>);
 
 impl Checksum {

@@ -41,7 +41,7 @@ pub(crate) enum Stop {
     Failed(Error),
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct Inbox {
     checksum: Checksum,
     posted: VecDeque<NonNull<[u8]>>,
@@ -66,15 +66,8 @@ impl Inbox {
     pub(crate) fn new(checksum: Checksum) -> Self {
         Self {
             checksum,
-            posted: VecDeque::new(),
-            early: VecDeque::new(),
-            incoming: None,
             lookahead: vec![0; LOOKAHEAD_BYTES].into(),
-            unused: 0..0,
-            completed: VecDeque::new(),
-            delivered: 0,
-            arrived: 0,
-            ack_counter: AckCounter::default(),
+            ..Self::default()
         }
     }
 

@@ -8,14 +8,13 @@
 
 mod accept_queue;
 mod backlog;
-mod connection;
 mod estimate;
 mod fault;
 mod frame;
 mod inbox;
 mod incoming;
 mod interface;
-mod listener;
+mod messages;
 mod receiver;
 mod records;
 mod sender;
@@ -23,23 +22,18 @@ mod socket;
 mod wire;
 
 use std::path::Path;
-use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyccl_plugin_api::abi::{Address, Completion, Credentials, Greeting, PortProperties, Wakeup};
-use anyccl_plugin_api::{
-    Error, Host, Messages, Net, Options, PluginOption, Result, abi, export_net,
-};
+use anyccl_plugin_api::abi::{Address, Credentials, Greeting, PortProperties};
+use anyccl_plugin_api::{Error, Host, Net, Options, PluginOption, Result, abi, export_net};
 use anyccl_process::PerProcess;
-use anyccl_socket::{Endpoint, Network, PreSharedKey};
-use anyccl_socket::{Reactor, Spawned, Task};
+use anyccl_socket::{Endpoint, Network, PreSharedKey, Reactor, Shared, Spawned, Task};
 
 use accept_queue::AcceptQueue;
-pub use connection::Connection;
 use estimate::Resources;
 use interface::Interface;
-pub use listener::Listener;
+use receiver::Receiver;
 use sender::{Dialer, Paths, Sender, Target};
 use wire::PROTOCOL_ID;
 
@@ -72,6 +66,24 @@ pub struct Tcp {
     stop_patience: Duration,
     /// Started when first needed, and again in a forked child.
     reactor: PerProcess<Option<(Reactor, Arc<Paths>)>>,
+}
+
+/// A listening port. It stays open for as long as an accepted connection may need to resume.
+#[derive(Debug)]
+pub struct Listener(Arc<Spawned<AcceptQueue>>);
+
+/// Either end of a one-way connection. Dropping it leaves the kernel to deliver what was sent.
+#[derive(Debug)]
+pub struct Connection(End);
+
+#[derive(Debug)]
+enum End {
+    Sending(Spawned<Sender>),
+    Receiving {
+        receiver: Shared<Receiver>,
+        /// Where its sender redials.
+        _accept_queue: Arc<Spawned<AcceptQueue>>,
+    },
 }
 
 impl Tcp {
@@ -137,56 +149,37 @@ impl Net for Tcp {
             };
             Dialer::new(self.host.clone(), target, *greeting).map(Sender::new)
         })?;
-        Ok(Connection::sending(sender))
+        Ok(Connection(End::Sending(sender)))
     }
 
+    /// Once true it stays so, however soon the other end leaves. Sending then reports that.
     fn established(&self, connection: &mut Connection) -> Result<bool> {
-        connection.established()
+        let End::Sending(sender) = &connection.0 else {
+            return Ok(true);
+        };
+        let sender = sender.task.lock();
+        match &sender.failure {
+            Some(error) if !sender.is_established() => Err(error.clone()),
+            _ => Ok(sender.is_established()),
+        }
     }
 
     fn accept(&self, listener: &mut Listener) -> Result<Option<(Connection, Greeting)>> {
-        listener.accept()
+        let Some((receiver, greeting)) = listener.0.task.lock().pop()? else {
+            return Ok(None);
+        };
+        let end = End::Receiving {
+            receiver,
+            _accept_queue: listener.0.clone(),
+        };
+        Ok(Some((Connection(end), greeting)))
     }
 }
 
-impl Messages for Tcp {
-    type Region = ();
-    const TAKES_UNREGISTERED: bool = true;
-
-    unsafe fn register_memory(&self, _: &mut Connection, _: NonNull<[u8]>) -> Result<()> {
-        Ok(())
-    }
-
-    unsafe fn isend(
-        &self,
-        connection: &mut Connection,
-        message: NonNull<[u8]>,
-        _region: Option<&()>,
-        tag: u64,
-    ) -> Result<bool> {
-        // SAFETY: the caller keeps the message valid until it completes.
-        unsafe { connection.send(message, tag) }
-    }
-
-    unsafe fn irecv(
-        &self,
-        connection: &mut Connection,
-        buffer: NonNull<[u8]>,
-        _region: Option<&()>,
-    ) -> Result<bool> {
-        // SAFETY: the caller leaves the buffer to us until it completes.
-        unsafe { connection.receive(buffer) }
-    }
-
-    fn test(&self, connection: &mut Connection, completions: &mut [Completion]) -> Result<usize> {
-        connection.test(completions)
-    }
-
-    fn drained(&self, connection: &mut Connection) -> Result<bool> {
-        connection.is_drained()
-    }
-
-    fn wakeup(&self, connection: &mut Connection) -> Result<Wakeup> {
-        Ok(connection.wakeup())
+impl Drop for Listener {
+    fn drop(&mut self) {
+        if !self.0.task.is_inherited() {
+            self.0.task.lock().refuse_new();
+        }
     }
 }

@@ -86,7 +86,7 @@ impl Receiver {
             return self.await_next("it broke again as it resumed");
         }
         // Having just sent data, the kernel would hold its own acknowledgements back for an answer.
-        let _ = socket.stream().set_tcp_quickack(true);
+        let _ = socket.stream.set_tcp_quickack(true);
         (self.peer, self.path) = (socket.peer, path_of(&socket));
         (self.data, self.is_damaged) = (Some(socket), false);
     }
@@ -164,18 +164,12 @@ impl Receiver {
                 self.is_damaged = true;
                 self.inbox.rewind();
                 // A socket that is broken shows so when it is read.
-                let _ = self
-                    .data
-                    .as_mut()
-                    .map(|socket| socket.send_reply(Reply::Damaged));
+                let _ = self.data.as_mut().map(|s| s.send_reply(Reply::Damaged));
             }
             Break::Closed => self.lose_socket(AFTER_CLOSE, "it closed the connection"),
             // The kernel's probes have gone unanswered for longer than the patience.
             Break::Broken(error)
-                if matches!(
-                    error.kind(),
-                    TimedOut | HostUnreachable | NetworkUnreachable
-                ) =>
+                if let TimedOut | HostUnreachable | NetworkUnreachable = error.kind() =>
             {
                 // The sender may be about to dial another address.
                 let time = sender_probing(self.patience).0 + TO_CALL_AGAIN;

@@ -17,7 +17,7 @@ use crate::wire::{HELLO_BYTES, Hello, REPLY_BYTES, Reply, encode};
 /// Hellos and replies are always encrypted. The stream is encrypted if the session says so.
 #[derive(Debug)]
 pub(crate) struct Socket {
-    stream: Stream,
+    pub(crate) stream: Stream,
     pub(crate) peer: SocketAddr,
     cipher: Cipher,
     /// The start of a hello or a reply.
@@ -117,11 +117,7 @@ impl Socket {
     }
 
     pub(crate) fn own_address(&self) -> IpAddr {
-        let own = self
-            .stream
-            .local_addr()
-            .ok()
-            .and_then(|own| own.as_socket());
+        let own = self.stream.local_addr().ok().and_then(|a| a.as_socket());
         own.map_or(Ipv4Addr::UNSPECIFIED.into(), |own| own.ip())
     }
 
@@ -131,21 +127,9 @@ impl Socket {
         self.stream.tcp_mss().map_or(u32::MAX, |mss| mss + headers)
     }
 
-    pub(crate) fn stream(&self) -> &Stream {
-        &self.stream
-    }
-
     pub(crate) fn wakeup(&self, events: i16) -> Wakeup {
         let descriptor = self.stream.as_raw_fd();
         Wakeup { descriptor, events }
-    }
-
-    /// How many bytes the other host's kernel has yet to confirm.
-    pub(crate) fn queued(&self) -> u64 {
-        let mut bytes: libc::c_int = 0;
-        // SAFETY: the request writes one `int`.
-        unsafe { libc::ioctl(self.stream.as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) };
-        bytes as u64
     }
 
     /// Whether the kernel repeats itself and gets no answer. A slow receiver still answers.
@@ -192,10 +176,8 @@ impl Socket {
 
     fn take_message<T: DeserializeOwned, const N: usize>(&mut self) -> Result<T, Break> {
         let mut plaintext = [0; N];
-        let read = self
-            .cipher
-            .decrypt(&self.received[..N + RECORD_OVERHEAD], &mut plaintext);
-        self.received.drain(..N + RECORD_OVERHEAD);
+        let record = self.received.drain(..N + RECORD_OVERHEAD);
+        let read = self.cipher.decrypt(record.as_slice(), &mut plaintext);
         read.map_err(|_| Break::Damaged)?;
         postcard::from_bytes(&plaintext).map_err(|_| Break::Damaged)
     }

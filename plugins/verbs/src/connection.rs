@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use anyccl_plugin_api::abi::Completion;
 use anyccl_plugin_api::{Error, Result};
 use anyccl_socket::{Shared, Spawned};
 
@@ -13,7 +12,7 @@ use crate::adapter::{Access, Memory};
 use crate::context::Context;
 use crate::flow::{End, Flow};
 use crate::flush::Flush;
-use crate::handshake::{Accepted, Connecting};
+use crate::handshake::Connecting;
 use crate::port::Port;
 use crate::region::Region;
 
@@ -30,7 +29,7 @@ pub struct Connection {
     flush: Option<Flush>,
 }
 
-enum Stage {
+pub(crate) enum Stage {
     Connecting(Box<Connecting>),
     /// Shared with the reactor.
     Open(Spawned<Flow>),
@@ -38,28 +37,20 @@ enum Stage {
 }
 
 impl Connection {
-    pub(crate) fn connecting(
-        context: Arc<Context>,
-        ports: Vec<Port>,
-        connecting: Connecting,
-    ) -> Self {
-        let mut connection = Self::new(
+    /// The end that starts by connecting sends.
+    pub(crate) fn new(context: Arc<Context>, ports: Vec<Port>, stage: Stage) -> Self {
+        static CONNECTIONS: AtomicU64 = AtomicU64::new(0);
+        let mut connection = Self {
+            id: CONNECTIONS.fetch_add(1, Relaxed),
             context,
             ports,
-            true,
-            Stage::Connecting(Box::new(connecting)),
-        );
+            is_sender: matches!(stage, Stage::Connecting(_)),
+            stage,
+            flush: None,
+        };
         // Starts the handshake, so that those of many connections overlap. A failure is kept.
         let _ = connection.flow();
         connection
-    }
-
-    pub(crate) fn accepted(context: Arc<Context>, accepted: Accepted) -> Self {
-        Self::new(context, accepted.ports, false, Stage::Open(accepted.flow))
-    }
-
-    pub(crate) fn established(&mut self) -> Result<bool> {
-        Ok(self.flow()?.is_some())
     }
 
     /// # Safety
@@ -118,11 +109,6 @@ impl Connection {
         }
     }
 
-    pub(crate) fn test(&mut self, completions: &mut [Completion]) -> Result<usize> {
-        let flow = self.flow()?;
-        flow.map_or(Ok(0), |flow| flow.lock().test(completions))
-    }
-
     /// It works after the connection has failed too, for the messages that came before.
     pub(crate) fn flush(&mut self, message: NonNull<[u8]>, region: &Region) -> Result<bool> {
         let address = message.addr().get() as u64;
@@ -140,20 +126,8 @@ impl Connection {
         flush.advance(address, &keys)
     }
 
-    fn new(context: Arc<Context>, ports: Vec<Port>, is_sender: bool, stage: Stage) -> Self {
-        static CONNECTIONS: AtomicU64 = AtomicU64::new(0);
-        Self {
-            id: CONNECTIONS.fetch_add(1, Relaxed),
-            context,
-            ports,
-            is_sender,
-            stage,
-            flush: None,
-        }
-    }
-
     /// Advances the handshake, and gives the flow once there is one.
-    fn flow(&mut self) -> Result<Option<&Shared<Flow>>> {
+    pub(crate) fn flow(&mut self) -> Result<Option<&Shared<Flow>>> {
         if let Stage::Connecting(connecting) = &mut self.stage {
             match connecting.advance(&self.context, &self.ports) {
                 Ok(None) => {}

@@ -269,9 +269,9 @@ impl Flow {
         let is_cut = error.is_some_and(|error| error.kind() != ErrorKind::BrokenPipe);
         let has_closed = loop {
             match channel.receive() {
-                Ok(Some(bytes)) => self
-                    .arrivals
-                    .push(Arrival::Control(Control::from_bytes(&bytes)?)),
+                Ok(Some(bytes)) => {
+                    (self.arrivals).push(Arrival::Control(Control::from_bytes(&bytes)?))
+                }
                 end => break end.is_err(),
             }
         };

@@ -12,6 +12,7 @@ use crate::port::Port;
 use crate::region::{Keys, Refusal};
 use crate::wire::ENTRY_BYTES;
 
+#[derive(Default)]
 pub(crate) struct Flush {
     /// One for each of the connection's ports, until it fails.
     readers: Vec<Option<Reader>>,
@@ -49,16 +50,10 @@ impl Flush {
                 made => made,
             }
         };
+        let readers = ports.iter().enumerate().map(reader);
         Ok(Self {
-            readers: ports
-                .iter()
-                .enumerate()
-                .map(reader)
-                .collect::<Result<_>>()?,
-            due: 0,
-            reading: 0,
-            problem: String::new(),
-            completions: Vec::new(),
+            readers: readers.collect::<Result<_>>()?,
+            ..Self::default()
         })
     }
 

@@ -34,15 +34,18 @@ const LONGEST_MESSAGE: usize = 16 << 10;
 
 #[derive(Deserialize, Serialize)]
 enum Message {
-    Hello {
-        greeting: Vec<u8>,
-        ports: Vec<PortAddress>,
-        /// Random, so that a late packet of an earlier queue with the same number is dropped.
-        first_packet: u32,
-    },
+    Hello(Hello),
     Reply(Vec<PortAddress>, Vec<PathAddress>),
     Refusal(String),
     Ready(Vec<PathAddress>),
+}
+
+#[derive(Deserialize, Serialize)]
+struct Hello {
+    greeting: Vec<u8>,
+    ports: Vec<PortAddress>,
+    /// Random, so that a late packet of an earlier queue with the same number is dropped.
+    first_packet: u32,
 }
 
 /// The sender's side.
@@ -73,13 +76,6 @@ pub(crate) struct Ends {
     routing: Option<Routing>,
 }
 
-/// A receiver's open connection.
-pub(crate) struct Accepted {
-    pub ports: Vec<Port>,
-    pub flow: Spawned<Flow>,
-    pub greeting: Greeting,
-}
-
 impl Connecting {
     pub fn new(dial: Dial, greeting: Greeting) -> Result<Self> {
         Ok(Self {
@@ -105,12 +101,12 @@ impl Connecting {
                     return Ok(None);
                 };
                 let mut channel = Channel::new(session, LONGEST_MESSAGE);
-                let hello = Message::Hello {
+                let hello = Hello {
                     greeting: self.greeting.bytes.into(),
                     ports: addresses(ports),
                     first_packet: self.first_packet,
                 };
-                send(&mut channel, &hello);
+                send(&mut channel, &Message::Hello(hello));
                 channel
             }
         };
@@ -178,14 +174,10 @@ impl Accepting {
     }
 
     /// Opens the connection, once the handshake is over.
-    pub fn open(self, context: &Arc<Context>) -> Option<Accepted> {
-        let (ends, greeting) = self.replied?;
+    pub fn open(self, context: &Arc<Context>) -> (Vec<Port>, Spawned<Flow>, Greeting) {
+        let (ends, greeting) = self.replied.expect("the handshake is over");
         let (ports, flow) = ends.open(context, self.channel);
-        Some(Accepted {
-            ports,
-            flow: context.spawner.spawn(flow),
-            greeting,
-        })
+        (ports, context.spawner.spawn(flow), greeting)
     }
 
     fn try_advance(&mut self, context: &Context, bundle: &Bundle, waker: &Waker) -> Result<bool> {
@@ -197,27 +189,19 @@ impl Accepting {
         }
         while let Some(message) = receive(&mut self.channel)? {
             match (message, &mut self.replied) {
-                (
-                    Message::Hello {
-                        greeting,
-                        ports,
-                        first_packet,
-                    },
-                    None,
-                ) => {
-                    let bytes = <[u8; GREETING_BYTES]>::try_from(greeting);
+                (Message::Hello(hello), None) => {
+                    let bytes = <[u8; GREETING_BYTES]>::try_from(hello.greeting);
                     let bytes = bytes.map_err(|_| violation("a greeting of the wrong length"))?;
                     let mut own = context.ports_of(bundle)?;
-                    context.add_neighbours(&mut own, bundle, &ports);
-                    let ends = Ends::new(own, ports, false, first_packet)?;
+                    context.add_neighbours(&mut own, bundle, &hello.ports);
+                    let ends = Ends::new(own, hello.ports, false, hello.first_packet)?;
                     let reply = Message::Reply(addresses(&ends.ports), ends.path_addresses());
                     send(&mut self.channel, &reply);
                     self.replied = Some((ends, Greeting { bytes }));
                 }
                 (Message::Ready(paths), Some((ends, _))) => {
-                    return ends
-                        .connect(context, &paths, Some(waker.clone()))
-                        .map(|()| false);
+                    ends.connect(context, &paths, Some(waker.clone()))?;
+                    return Ok(false);
                 }
                 _ => return Err(violation("a handshake out of order")),
             }
@@ -238,23 +222,17 @@ impl Ends {
             return Err(violation("ports that cannot exist"));
         }
         let own = addresses(&ports);
-        let pairings = pair(if is_sender {
-            [&own, &peers]
-        } else {
-            [&peers, &own]
-        });
+        let [near, far] = sides(is_sender);
+        let pairings = pair([near, far].map(|side| [&own[..], &peers][side]));
         if pairings.is_empty() {
             let [own, peers] = [&own, &peers].map(|ports| {
-                let each = ports
-                    .iter()
-                    .map(|r| format!("{} is on {}", r.name, r.fabric));
-                each.collect::<Vec<_>>().join(", ")
+                let place = |port: &PortAddress| format!("{} is on {}", port.name, port.fabric);
+                Vec::from_iter(ports.iter().map(place)).join(", ")
             });
             return Err(Error::failed(format!(
                 "the ends share no fabric: at one {own}, and at the other {peers}"
             )));
         }
-        let [near, far] = sides(is_sender);
         let paths = pairings.iter().map(|&pairing| {
             let (port, peer) = (&ports[pairing.ports[near]], &peers[pairing.ports[far]]);
             Path::new(port, peer, pairing, pairings.len())
@@ -292,12 +270,8 @@ impl Ends {
         });
         let routes = routes.collect();
         let paths = std::mem::take(&mut self.paths);
-        self.routing = Some(Routing::start(
-            paths,
-            routes,
-            context.network.patience,
-            waker,
-        )?);
+        let patience = context.network.patience;
+        self.routing = Some(Routing::start(paths, routes, patience, waker)?);
         Ok(())
     }
 

@@ -40,6 +40,7 @@ use anyccl_socket::{Dial, Endpoint, Instant, Network, PreSharedKey, Reactor, Spa
 use adapter::{Adapter, Memory};
 use bundle::Bundle;
 pub use connection::Connection;
+use connection::Stage;
 use context::Context;
 use handshake::{Connecting, PROTOCOL_ID};
 pub use listener::Listener;
@@ -70,12 +71,12 @@ pub struct Rdma<const IS_ETHERNET: bool> {
 impl<const IS_ETHERNET: bool> Rdma<IS_ETHERNET> {
     /// Like [`Net::open`], on these devices. An error says why a device could not be opened.
     pub fn on(host: &Host, adapters: Vec<Result<Box<dyn Adapter>, String>>) -> Result<Self> {
-        let options =
-            Options::of(host).map_err(|error| match adapters.iter().any(Result::is_ok) {
-                true => error,
-                false => Error::unavailable(format!("no RDMA device opens; besides, {error}")),
-            })?;
-        let ports = port::discover(adapters, IS_ETHERNET, &options, host)?;
+        let has_device = adapters.iter().any(Result::is_ok);
+        let options = Options::of(host, IS_ETHERNET).map_err(|error| match has_device {
+            true => error,
+            false => Error::unavailable(format!("no RDMA device opens; besides, {error}")),
+        })?;
+        let ports = port::discover(adapters, &options, host)?;
         memlock::check(&ports[0].nic)?;
         let (properties, bundles) = bundle::bundle(&ports).into_iter().unzip();
         let network = Network::of(host)?;
@@ -117,10 +118,8 @@ impl<const IS_ETHERNET: bool> Net for Rdma<IS_ETHERNET> {
     }
 
     fn listen(&self, port: usize, credentials: &Credentials) -> Result<(Listener, Address)> {
-        let (socket, endpoint) = anyccl_socket::Listener::bind(
-            &self.context.network,
-            &PreSharedKey::of(PROTOCOL_ID, credentials),
-        )?;
+        let psk = PreSharedKey::of(PROTOCOL_ID, credentials);
+        let (socket, endpoint) = anyccl_socket::Listener::bind(&self.context.network, &psk)?;
         let listener = Listener::new(&self.context, self.bundles[port].clone(), socket);
         Ok((listener, Address::from(&endpoint)))
     }
@@ -134,21 +133,14 @@ impl<const IS_ETHERNET: bool> Net for Rdma<IS_ETHERNET> {
     ) -> Result<Connection> {
         let endpoint = Endpoint::from_bytes(&address.bytes)?;
         let ports = self.context.ports_of(&self.bundles[port])?;
-        let dial = Dial::new(
-            &self.context.network,
-            &PreSharedKey::of(PROTOCOL_ID, credentials),
-            &endpoint,
-        );
-        let connecting = Connecting::new(dial, *greeting)?;
-        Ok(Connection::connecting(
-            self.context.clone(),
-            ports,
-            connecting,
-        ))
+        let psk = PreSharedKey::of(PROTOCOL_ID, credentials);
+        let dial = Dial::new(&self.context.network, &psk, &endpoint);
+        let stage = Stage::Connecting(Box::new(Connecting::new(dial, *greeting)?));
+        Ok(Connection::new(self.context.clone(), ports, stage))
     }
 
     fn established(&self, connection: &mut Connection) -> Result<bool> {
-        connection.established()
+        Ok(connection.flow()?.is_some())
     }
 
     fn accept(&self, listener: &mut Listener) -> Result<Option<(Connection, Greeting)>> {
@@ -196,7 +188,8 @@ impl<const IS_ETHERNET: bool> Messages for Rdma<IS_ETHERNET> {
     }
 
     fn test(&self, connection: &mut Connection, completions: &mut [Completion]) -> Result<usize> {
-        connection.test(completions)
+        let flow = connection.flow()?;
+        flow.map_or(Ok(0), |flow| flow.lock().test(completions))
     }
 
     fn drained(&self, _: &mut Connection) -> Result<bool> {

@@ -10,7 +10,7 @@ use anyccl_socket::{Instant, Spawned, Task, Waker};
 use rustix::event::PollFlags;
 
 use crate::bundle::Bundle;
-use crate::connection::Connection;
+use crate::connection::{Connection, Stage};
 use crate::context::Context;
 use crate::handshake::Accepting;
 
@@ -64,15 +64,11 @@ impl Task for AcceptQueue {
         for mut handshake in std::mem::take(&mut self.handshakes) {
             match handshake.advance(&self.context, &self.bundle, waker) {
                 Ok(false) => self.handshakes.push(handshake),
-                Ok(true) => self
-                    .arrived
-                    .extend(handshake.open(&self.context).map(|accepted| {
-                        let greeting = accepted.greeting;
-                        Ok((
-                            Connection::accepted(self.context.clone(), accepted),
-                            greeting,
-                        ))
-                    })),
+                Ok(true) => {
+                    let (ports, flow, greeting) = handshake.open(&self.context);
+                    let opened = Connection::new(self.context.clone(), ports, Stage::Open(flow));
+                    self.arrived.push_back(Ok((opened, greeting)));
+                }
                 Err(error) => {
                     (self.context.host).info(format_args!("dropped a connection: {error}"))
                 }

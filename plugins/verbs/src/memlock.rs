@@ -31,10 +31,7 @@ pub(crate) fn check(nic: &Nic) -> Result<()> {
 /// may be the cause.
 pub(crate) fn advice(error: &io::Error, bytes: u64) -> String {
     let is_the_cause = matches!(error.raw_os_error(), Some(libc::ENOMEM | libc::EPERM));
-    let Some(limit) = getrlimit(Resource::Memlock)
-        .current
-        .filter(|_| is_the_cause)
-    else {
+    let (Some(limit), true) = (getrlimit(Resource::Memlock).current, is_the_cause) else {
         return String::new();
     };
     format!(

@@ -7,11 +7,10 @@
 
 use std::io;
 use std::ops::Range;
-use std::ptr::null_mut;
 use std::sync::{Arc, Weak};
 
+use anyccl_process::Pages;
 use parking_lot::Mutex;
-use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 
 use crate::adapter::{Access, Adapter, Memory, Registration, Remote, Span};
 use crate::wire::{ENTRY_BYTES, Entry};
@@ -69,16 +68,14 @@ pub(crate) struct Scratch {
     local_key: u32,
     remote_key: u32,
     pages: Pages,
+    entries: usize,
 }
 
 impl Scratch {
     pub fn new(nic: &Nic, bytes: usize) -> io::Result<Self> {
-        let protection = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: the kernel chooses the place.
-        let address = unsafe { mmap_anonymous(null_mut(), bytes, protection, MapFlags::PRIVATE) }?;
-        let pages = Pages(address as u64, bytes);
+        let pages = Pages::private(bytes as u64)?;
         let memory = Memory {
-            address: pages.0,
+            address: pages.extent().0,
             bytes: bytes as u64,
             dma_buf: None,
         };
@@ -89,13 +86,14 @@ impl Scratch {
             remote_key: registration.remote_key(),
             _registration: registration,
             pages,
+            entries: bytes / ENTRY_BYTES,
         })
     }
 
     pub fn span(&self, entry: usize) -> Span {
-        assert!(entry < self.pages.1 / ENTRY_BYTES);
+        assert!(entry < self.entries);
         Span {
-            address: self.pages.0 + (entry * ENTRY_BYTES) as u64,
+            address: self.pages.extent().0 + (entry * ENTRY_BYTES) as u64,
             bytes: ENTRY_BYTES as u32,
             key: self.local_key,
         }
@@ -103,7 +101,7 @@ impl Scratch {
 
     /// The first entry, as a peer reaches it.
     pub fn remote(&self) -> Remote {
-        let (address, key) = (self.pages.0, self.remote_key);
+        let (address, key) = (self.pages.extent().0, self.remote_key);
         Remote { address, key }
     }
 
@@ -118,15 +116,5 @@ impl Scratch {
         // SAFETY: `span` checks the bounds.
         unsafe { (span.address as *mut Entry).write(words) };
         span
-    }
-}
-
-/// A mapping's address and size.
-struct Pages(u64, usize);
-
-impl Drop for Pages {
-    fn drop(&mut self) {
-        // SAFETY: the mapping is this value's own.
-        let _ = unsafe { munmap(self.0 as _, self.1) };
     }
 }

@@ -22,6 +22,8 @@ pub(crate) const DECLARED: &[PluginOption] = &[
 
 #[derive(Clone, Debug)]
 pub(crate) struct Options {
+    /// RoCE, or else InfiniBand.
+    pub is_ethernet: bool,
     pub hca: Filter,
     pub gid_index: Option<u8>,
     pub timeout: u8,
@@ -42,7 +44,7 @@ pub(crate) struct Filter {
 }
 
 impl Options {
-    pub fn of(host: &Host) -> Result<Self> {
+    pub fn of(host: &Host, is_ethernet: bool) -> Result<Self> {
         let wide = |name: &str, most: u16| match host.setting::<i64>(name)? {
             // NCCL's way to ask for the default.
             None | Some(-1) => Ok(None),
@@ -53,6 +55,7 @@ impl Options {
         };
         let number = |name, most: u8| wide(name, most.into()).map(|n| n.map(|n| n as u8));
         Ok(Self {
+            is_ethernet,
             hca: Filter::parse(host.setting("hca")?.unwrap_or_default())?,
             gid_index: number("gid_index", u8::MAX)?,
             timeout: number("timeout", 31)?.unwrap_or(20),

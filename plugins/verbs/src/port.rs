@@ -64,7 +64,6 @@ impl fmt::Display for Fabric {
 /// Finds the usable ports of one link layer, or says for each port why it is not one.
 pub(crate) fn discover(
     adapters: Vec<Result<Box<dyn Adapter>, String>>,
-    is_ethernet: bool,
     options: &Options,
     host: &Host,
 ) -> Result<Vec<Port>> {
@@ -78,14 +77,14 @@ pub(crate) fn discover(
             }
         };
         for number in 1..=nic.adapter.port_count() {
-            match Port::probe(&nic, number, is_ethernet, options) {
+            match Port::probe(&nic, number, options) {
                 Ok(port) => ports.push(port),
                 Err(reason) => reasons.push(format!("{}:{number} {reason}", nic.adapter.name())),
             }
         }
     }
     if ports.is_empty() {
-        let layer = layer(is_ethernet);
+        let layer = layer(options.is_ethernet);
         return Err(Error::unavailable(match reasons.is_empty() {
             true => "libibverbs finds no RDMA device".into(),
             false => format!("no {layer} port can be used: {}", reasons.join("; ")),
@@ -101,8 +100,7 @@ pub(crate) fn discover(
 impl Port {
     /// The same port as it is now. A link that has flapped may have another LID or GID index.
     pub fn refreshed(&self, options: &Options) -> Result<Self, String> {
-        let is_ethernet = !matches!(self.address.fabric, Fabric::Subnet(_));
-        let port = Self::at(&self.nic, self.number, is_ethernet, options);
+        let port = Self::at(&self.nic, self.number, options);
         port.map_err(|reason| format!("{} {reason}", self.address.name))
     }
 
@@ -116,16 +114,11 @@ impl Port {
         (self.nic.adapter).queue(self.number, self.pkey, requests, receives)
     }
 
-    fn probe(
-        nic: &Arc<Nic>,
-        number: u8,
-        ethernet: bool,
-        options: &Options,
-    ) -> Result<Self, String> {
+    fn probe(nic: &Arc<Nic>, number: u8, options: &Options) -> Result<Self, String> {
         if !options.hca.allows(nic.adapter.name(), number) {
             return Err(format!("is ruled out by NCCL_IB_HCA={}", options.hca.text));
         }
-        let port = Self::at(nic, number, ethernet, options)?;
+        let port = Self::at(nic, number, options)?;
         port.queue(1, 1).map_err(|error| {
             let advice = memlock::advice(&error, memlock::LEAST_BYTES);
             let partition = match options.pkey {
@@ -137,24 +130,18 @@ impl Port {
         Ok(port)
     }
 
-    fn at(
-        nic: &Arc<Nic>,
-        number: u8,
-        is_ethernet: bool,
-        options: &Options,
-    ) -> Result<Self, String> {
+    fn at(nic: &Arc<Nic>, number: u8, options: &Options) -> Result<Self, String> {
+        let is_ethernet = options.is_ethernet;
         let unreadable = |error| format!("cannot be queried: {error}");
         let state = nic.adapter.port(number).map_err(unreadable)?;
         if state.is_ethernet != is_ethernet {
             return Err(format!("is {}", layer(state.is_ethernet)));
         }
         if !state.is_active {
-            let or_manager = if is_ethernet {
-                ""
-            } else {
-                " and the subnet manager"
-            };
-            return Err(format!("is down: check its cable{or_manager}"));
+            return Err(match is_ethernet {
+                true => "is down: check its cable".into(),
+                false => "is down: check its cable and the subnet manager".into(),
+            });
         }
         let gids = nic.adapter.gids(number).map_err(unreadable)?;
         let gid = match is_ethernet {
@@ -179,9 +166,8 @@ impl Port {
             speed: (state.speed / 1_000_000).max(1) as u32,
             is_spare: false,
         };
-        let nic = nic.clone();
         Ok(Self {
-            nic,
+            nic: nic.clone(),
             number,
             pkey: options.pkey,
             address,

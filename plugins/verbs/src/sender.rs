@@ -15,6 +15,7 @@ const LEAST_STRIPED_BYTES: u64 = 64 << 10;
 /// Stripes start at multiples of the largest MTU, so that only the last has a short packet.
 const STRIPE_ALIGNMENT: u64 = 4096;
 
+#[derive(Default)]
 pub(crate) struct Sender {
     /// Posted and not yet reported. The first has the number `first`.
     messages: VecDeque<Message>,
@@ -58,11 +59,8 @@ impl Sender {
     pub fn new(paths: usize) -> Self {
         Self {
             messages: VecDeque::with_capacity(DEPTH),
-            first: 0,
-            started: 0,
-            offers: [None; DEPTH],
             flights: vec![Flight::default(); paths],
-            lost: Vec::new(),
+            ..Self::default()
         }
     }
 

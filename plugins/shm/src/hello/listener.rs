@@ -47,10 +47,8 @@ impl Listener {
         while let Some(dialer) = self.waiting.get_mut(index) {
             match dialer.hear(&self.protocol, &mut self.heard) {
                 Hello::Real(greeting) => {
-                    return Ok(self
-                        .waiting
-                        .remove(index)
-                        .map(|dialer| (dialer.socket, greeting)));
+                    let dialer = self.waiting.remove(index);
+                    return Ok(dialer.map(|dialer| (dialer.socket, greeting)));
                 }
                 Hello::Unfinished => index += 1,
                 Hello::Bad => drop(self.waiting.remove(index)),
@@ -122,9 +120,8 @@ impl Dialer {
         } else if self.heard < HELLO_BYTES {
             Hello::Unfinished
         } else {
-            let real = protocol
-                .read(&self.hello)
-                .filter(|&(nonce, _)| nonces.insert(nonce));
+            let hello = protocol.read(&self.hello);
+            let real = hello.filter(|&(nonce, _)| nonces.insert(nonce));
             real.map_or(Hello::Bad, |(_, greeting)| Hello::Real(greeting))
         }
     }

@@ -37,12 +37,8 @@ impl Protocol {
     }
 
     fn write(&self, greeting: &Greeting) -> Result<Vec<u8>> {
-        let claim = [
-            &PROTOCOL_ID[..],
-            &random::<{ size_of::<Nonce>() }>()?,
-            &greeting.bytes,
-        ]
-        .concat();
+        let nonce: Nonce = random()?;
+        let claim = [&PROTOCOL_ID[..], &nonce, &greeting.bytes].concat();
         Ok([&claim[..], &self.key.derive("hello", &[&claim]).0].concat())
     }
 

@@ -252,11 +252,8 @@ impl Sender {
         self.backlog.give_up();
         let is_stalled = self.sample.is_some_and(|sample| sample.is_unanswered);
         // An orderly close would wait behind the data, or come ahead of the reason for giving up.
-        if let Some(socket) = self
-            .data
-            .take()
-            .filter(|_| is_stalled || self.dialer.has_given_up())
-        {
+        let must_reset = is_stalled || self.dialer.has_given_up();
+        if let Some(socket) = self.data.take().filter(|_| must_reset) {
             socket.reset();
         }
         self.acknowledgements = None;

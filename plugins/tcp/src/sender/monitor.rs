@@ -7,7 +7,7 @@
 
 use std::time::Duration;
 
-use anyccl_socket::Instant;
+use anyccl_socket::{Instant, unacknowledged_bytes};
 
 use super::dialer::copy_after;
 use super::{Reason, Sample, Sender};
@@ -37,10 +37,10 @@ impl Sender {
         let Some(socket) = self.data.as_ref().filter(|_| !self.is_resuming) else {
             return false;
         };
-        let queued = socket.queued();
+        let queued = unacknowledged_bytes(&socket.stream);
         if self.cannot_ask {
             // A socket that was reset has no peer, and its count means nothing.
-            return socket.stream().peer_addr().is_ok() && !self.backlog.owes(queued);
+            return socket.stream.peer_addr().is_ok() && !self.backlog.owes(queued);
         }
         // Each new socket also makes a late receiver empty its socket, which makes room for more.
         let is_full = queued > 0 && !socket.has_packets_in_flight() && self.has_gained;
@@ -77,7 +77,7 @@ impl Sender {
             return;
         };
         self.dialer.copy_after = copy_after(self.dialer.is_local, socket.round_trip());
-        let state @ (sent, queued) = (self.backlog.sent(), socket.queued());
+        let state @ (sent, queued) = (self.backlog.sent(), unacknowledged_bytes(&socket.stream));
         let stuck = self.sample.filter(|last| is_stuck(last.state, state));
         let sample = Sample {
             at: now,

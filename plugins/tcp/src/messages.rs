@@ -1,61 +1,30 @@
+//! The calls that move messages, which either end of a connection takes.
+
 use std::collections::VecDeque;
 use std::ptr::NonNull;
-use std::sync::Arc;
 
 use anyccl_plugin_api::abi::{Completion, Wakeup};
-use anyccl_plugin_api::{Error, Result};
+use anyccl_plugin_api::{Error, Messages, Result};
 
-use crate::accept_queue::AcceptQueue;
 use crate::receiver::Receiver;
-use crate::sender::Sender;
-use anyccl_socket::{Shared, Spawned};
+use crate::{Connection, End, Tcp};
 
-/// Either end of a one-way connection. Dropping it leaves the kernel to deliver what was sent.
-#[derive(Debug)]
-pub struct Connection(End);
+impl Messages for Tcp {
+    type Region = ();
+    const TAKES_UNREGISTERED: bool = true;
 
-#[derive(Debug)]
-enum End {
-    Sending(Spawned<Sender>),
-    Receiving {
-        receiver: Shared<Receiver>,
-        /// Where its sender redials.
-        _accept_queue: Arc<Spawned<AcceptQueue>>,
-    },
-}
-
-impl Connection {
-    pub(crate) fn sending(sender: Spawned<Sender>) -> Self {
-        Self(End::Sending(sender))
+    unsafe fn register_memory(&self, _: &mut Connection, _: NonNull<[u8]>) -> Result<()> {
+        Ok(())
     }
 
-    pub(crate) fn receiving(
-        receiver: Shared<Receiver>,
-        _accept_queue: Arc<Spawned<AcceptQueue>>,
-    ) -> Self {
-        Self(End::Receiving {
-            receiver,
-            _accept_queue,
-        })
-    }
-
-    /// Once true it stays so, however soon the other end leaves. Sending then reports that.
-    pub(crate) fn established(&self) -> Result<bool> {
-        let End::Sending(sender) = &self.0 else {
-            return Ok(true);
-        };
-        let sender = sender.task.lock();
-        match &sender.failure {
-            Some(error) if !sender.is_established() => Err(error.clone()),
-            _ => Ok(sender.is_established()),
-        }
-    }
-
-    /// # Safety
-    ///
-    /// The message must stay valid and unchanged until it completes or the connection is dropped.
-    pub(crate) unsafe fn send(&self, message: NonNull<[u8]>, tag: u64) -> Result<bool> {
-        let End::Sending(sender) = &self.0 else {
+    unsafe fn isend(
+        &self,
+        connection: &mut Connection,
+        message: NonNull<[u8]>,
+        _region: Option<&()>,
+        tag: u64,
+    ) -> Result<bool> {
+        let End::Sending(sender) = &connection.0 else {
             return Err(Error::invalid("the end that accepted cannot send"));
         };
         let mut sender = sender.task.lock();
@@ -65,12 +34,13 @@ impl Connection {
         Ok(unsafe { sender.backlog.post(message, tag) })
     }
 
-    /// # Safety
-    ///
-    /// The buffer must stay valid and otherwise unused until it completes or the connection is
-    /// dropped.
-    pub(crate) unsafe fn receive(&self, buffer: NonNull<[u8]>) -> Result<bool> {
-        let End::Receiving { receiver, .. } = &self.0 else {
+    unsafe fn irecv(
+        &self,
+        connection: &mut Connection,
+        buffer: NonNull<[u8]>,
+        _region: Option<&()>,
+    ) -> Result<bool> {
+        let End::Receiving { receiver, .. } = &connection.0 else {
             return Err(Error::invalid("the end that connected cannot receive"));
         };
         let mut receiver = receiver.lock();
@@ -80,8 +50,8 @@ impl Connection {
         Ok(unsafe { receiver.inbox.post(buffer) })
     }
 
-    pub(crate) fn test(&self, completions: &mut [Completion]) -> Result<usize> {
-        match &self.0 {
+    fn test(&self, connection: &mut Connection, completions: &mut [Completion]) -> Result<usize> {
+        match &connection.0 {
             End::Sending(sender) => {
                 let waker = &sender.waker;
                 let sender = &mut *sender.task.lock();
@@ -91,27 +61,24 @@ impl Connection {
             End::Receiving { receiver, .. } => {
                 let receiver = &mut *receiver.lock();
                 receiver.advance();
-                report(
-                    &receiver.failure,
-                    &mut receiver.inbox.completed,
-                    completions,
-                )
+                let Receiver { failure, inbox, .. } = receiver;
+                report(failure, &mut inbox.completed, completions)
             }
         }
     }
 
-    pub(crate) fn is_drained(&self) -> Result<bool> {
-        match &self.0 {
+    fn drained(&self, connection: &mut Connection) -> Result<bool> {
+        match &connection.0 {
             End::Sending(sender) => sender.task.lock().is_drained(&sender.waker),
             End::Receiving { .. } => Ok(true),
         }
     }
 
-    pub(crate) fn wakeup(&self) -> Wakeup {
-        match &self.0 {
+    fn wakeup(&self, connection: &mut Connection) -> Result<Wakeup> {
+        Ok(match &connection.0 {
             End::Sending(sender) => sender.task.lock().wakeup(),
             End::Receiving { receiver, .. } => receiver.lock().wakeup(),
-        }
+        })
     }
 }
 
