@@ -90,11 +90,7 @@ impl Device for Faulty {
         if bytes == 0 && crashes_when_empty.is_on() {
             crate::crash();
         }
-        let bytes = if copies_too_much.is_on() {
-            bytes.max(4)
-        } else {
-            bytes
-        };
+        let bytes = bytes.max(if copies_too_much.is_on() { 4 } else { 0 });
         // SAFETY: both ranges outlive the copy, and the suite has room around its short copies.
         unsafe { self.cpu.copy(stream, to, from, bytes) }
     }
@@ -120,11 +116,11 @@ impl Device for Faulty {
         };
         let mut flags = flags.to_vec();
         flags.iter_mut().for_each(|flag| flag.value &= mask);
-        let stream = if waits_on_the_host.is_on() {
-            Stream(0)
+        let stream = Stream(if waits_on_the_host.is_on() {
+            0
         } else {
-            stream
-        };
+            stream.0
+        });
         // SAFETY: the stream is live or zero, and the flags' words outlive the wait.
         unsafe { self.cpu.wait_flags(stream, &flags) }
     }
@@ -188,18 +184,14 @@ impl Relocatable for Faulty {
         unsafe {
             let mut ends =
                 std::slice::from_raw_parts(submission.ends, submission.end_count).to_vec();
-            if ignores_guards.is_on() {
-                ends.iter_mut().for_each(|end| end.flags &= !END_GUARDED);
-            }
-            if ignores_open_places.is_on() {
-                ends.iter_mut()
-                    .for_each(|end| end.flags &= !END_OPEN_PLACES);
-            }
-            if runs_on_after_a_fault.is_on() {
-                ends.iter_mut().for_each(|end| end.flags &= !END_HOLDS);
-            }
-            if !self.uses_annexes {
-                ends.iter_mut().for_each(|end| end.flags &= !END_HAS_ANNEX);
+            let hidden = [
+                (END_GUARDED, ignores_guards.is_on()),
+                (END_OPEN_PLACES, ignores_open_places.is_on()),
+                (END_HOLDS, runs_on_after_a_fault.is_on()),
+                (END_HAS_ANNEX, !self.uses_annexes),
+            ];
+            for (flag, _) in hidden.iter().filter(|(_, is_hidden)| *is_hidden) {
+                ends.iter_mut().for_each(|end| end.flags &= !flag);
             }
             if overruns_the_annex.is_on() {
                 // The suite has room after its annexes.
@@ -228,14 +220,10 @@ impl Relocatable for Faulty {
 ///
 /// The scale's address must be valid.
 unsafe fn misread(mut reduction: Reduction) -> Reduction {
-    let Arithmetic {
-        scale,
-        scale_address,
-        ..
-    } = &mut reduction.arithmetic;
     if reads_scale_early.is_on() {
+        let address = std::mem::take(&mut reduction.arithmetic.scale_address);
         // SAFETY: the address holds the scale, which in that rule has eight bytes.
-        *scale = unsafe { *(std::mem::take(scale_address) as *const u64) };
+        reduction.arithmetic.scale = unsafe { *(address as *const u64) };
     }
     if reduces_backwards.is_on() {
         reduction.sources[..reduction.source_count as usize].reverse();
@@ -255,11 +243,9 @@ unsafe fn misread(mut reduction: Reduction) -> Reduction {
 ///
 /// With a fault, the reduction must be done, and its operands aligned.
 unsafe fn corrupt_result(reduction: &Reduction) {
-    let (from, to) = (
-        reduction.sources[0].address,
-        reduction.destinations[0].address,
-    );
-    let (from, indices) = (from as *const u32, 0..reduction.count as usize);
+    let from = reduction.sources[0].address as *const u32;
+    let to = reduction.destinations[0].address;
+    let indices = 0..reduction.count as usize;
     // SAFETY: both operands hold `count` elements of the type that is matched.
     unsafe {
         match reduction.arithmetic.data_type {

@@ -50,11 +50,8 @@ impl Kernels {
 
         let mut staged = vec![0u128; RECEIPT_BYTES / 16];
         let (pairs, _) = program.segments().as_chunks();
-        staged.extend(
-            pairs
-                .iter()
-                .map(|&[low, high]| u128::from(high) << 64 | u128::from(low)),
-        );
+        let join = |&[low, high]: &[u64; 2]| u128::from(high) << 64 | u128::from(low);
+        staged.extend(pairs.iter().map(join));
         let mut workspace = program.needs_workspace().then(|| vec![0u128; pairs.len()]);
         let workspace = workspace.as_mut().map_or(0, |all| all.as_mut_ptr() as u64);
         let arguments = program.staged_arguments(staged.as_mut_ptr() as u64, workspace);
@@ -75,13 +72,8 @@ impl Kernels {
         // addresses.
         unsafe {
             let run = self.0.get::<Run>(b"run").unwrap();
-            run(
-                kernel.as_ptr(),
-                start,
-                bytes,
-                grid.blocks,
-                grid.threads / THINNING,
-            );
+            let threads = grid.threads / THINNING;
+            run(kernel.as_ptr(), start, bytes, grid.blocks, threads);
         }
     }
 }

@@ -2,20 +2,20 @@
 //!
 //! This one file exports them all, so a link named `libanyccl_NAME.so` picks one. Each is a sound
 //! base with one fault switched on. The bases are exported too: `plain` and `emulated` are devices,
-//! and `awkward` and `mapped` are nets.
+//! and `awkward` and `shm` are nets.
 
 mod awkward;
 mod device;
 mod emulated;
-mod mapped;
 mod options;
 
 use std::ffi::{c_char, c_void};
 use std::sync::OnceLock;
 
 use anyccl_plugin_api::Builtin;
-use anyccl_plugin_api::abi::{ABI_LEVEL, Completion, DeviceTable, MessageTable, Plugin, Status};
+use anyccl_plugin_api::abi::*;
 use anyccl_plugin_api::export::{StableAbi, TypeLayout};
+use anyccl_shm as _;
 
 /// A broken plugin.
 #[derive(Clone, Copy, Debug)]
@@ -140,8 +140,7 @@ faults! {
         sends_in_the_clear "encrypts.2" "in the clear";
         flips_bits "collectives.1" "is wrong on rank";
     }
-    mapped {
-        dirty_mapping "mapping.1" "is not zeroed";
+    shm { dirty_mapping "mapping.1" "is not zeroed";
         unshared_mapping "mapping.1" "not what the other end wrote";
     }
 }
@@ -179,11 +178,39 @@ fn root(base: &str, level: u32) -> *const Plugin {
             net.messages = Box::into_raw(Box::new(messages));
             root.net = Box::into_raw(Box::new(net));
         }
+        if base == "shm" {
+            let mut net = root.net.read();
+            SOUND_MAPPING.get_or_init(|| &*net.mapping);
+            net.mapping = const { &MappingTable { map: map_wrongly } };
+            root.net = Box::into_raw(Box::new(net));
+        }
         Box::into_raw(Box::new(root))
     }
 }
 
 static SOUND: OnceLock<&MessageTable> = OnceLock::new();
+static SOUND_MAPPING: OnceLock<&MappingTable> = OnceLock::new();
+
+unsafe extern "C" fn map_wrongly(
+    context: *mut c_void,
+    connection: *mut c_void,
+    bytes: u64,
+    memory: *mut *mut c_void,
+) -> Status {
+    // SAFETY: the sound `map` gets the core's own arguments, and a mapping is not empty.
+    unsafe {
+        if Fault::unshared_mapping.is_on() {
+            let layout = std::alloc::Layout::from_size_align(bytes as usize, 1 << 16).unwrap();
+            *memory = std::alloc::alloc_zeroed(layout).cast();
+            return STATUS_OK;
+        }
+        let status = (SOUND_MAPPING.wait().map)(context, connection, bytes, memory);
+        if status == STATUS_OK && Fault::dirty_mapping.is_on() {
+            *(*memory).cast::<u8>().add(bytes as usize - 1) = 1;
+        }
+        status
+    }
+}
 
 /// Reports this call's completions with the next call's status, which the Rust traits cannot do.
 unsafe extern "C" fn test_and_fail_at_once(

@@ -43,9 +43,7 @@ impl Channel {
         }
         let socket = io::stdin().as_fd().try_clone_to_owned()?;
         // A program that the plugin starts must not keep the channel open.
-        let nothing = File::open("/dev/null")?;
-        // SAFETY: both descriptors are open, and nothing owns standard input.
-        unsafe { libc::dup2(std::os::fd::AsRawFd::as_raw_fd(&nothing), 0) };
+        rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
         Ok(Some(Self::new(socket.into())))
     }
 
@@ -99,12 +97,10 @@ impl Process {
 
     /// How it ended, if it does so soon.
     pub fn ending(&mut self) -> Option<ExitStatus> {
-        let mut status = None;
         within(Duration::from_secs(10), || {
-            status = self.child.try_wait().ok().flatten();
-            status.is_some()
+            matches!(self.child.try_wait(), Ok(Some(_)))
         });
-        status
+        self.child.try_wait().ok().flatten()
     }
 }
 

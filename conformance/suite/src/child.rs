@@ -1,11 +1,11 @@
 //! The process in which rules run.
 
-use std::panic::{self, PanicHookInfo};
+use std::panic;
 use std::sync::Mutex;
 
 use crate::calling::name_the_call_on_signals;
 use crate::channel::{Channel, Message};
-use crate::device::{self, PluginFile};
+use crate::device::{self, PluginFile, Rig, Runner};
 use crate::fused::Arena;
 use crate::net::Network;
 use crate::outcome::{Outcome, skip};
@@ -13,11 +13,15 @@ use crate::peer::{FIRST, RULE, SECOND, exit};
 use crate::plugin::{self, subject, table};
 use crate::rule::{Check, Group, Rule};
 
+const UNWRAPPED: &str = "called `Result::unwrap()` on an `Err` value";
+
 /// Runs the rules that the parent names, until it has gone.
 pub(crate) fn serve(mut parent: Channel) -> std::io::Result<()> {
     let reporter = Mutex::new(parent.try_clone()?);
     panic::set_hook(Box::new(move |panic| {
-        let (reporter, text) = (reporter.lock(), explain(panic));
+        let reporter = reporter.lock();
+        let text = panic.payload_as_str().unwrap_or("a panic");
+        let text = text.replace(UNWRAPPED, "a call failed");
         // The first process may fail for want of its peer before it reads why.
         if std::env::var_os(SECOND).is_some() {
             eprintln!("the second process: {text}");
@@ -60,17 +64,16 @@ fn check(rule: &Rule, device: &mut Option<PluginFile>) {
     match rule.check {
         Check::Plain(check) | Check::Fresh(check) => check(),
         Check::Device(check) => check(device.get_or_insert_with(device::open)),
+        Check::Rig(check) => {
+            let device = device.get_or_insert_with(device::open);
+            check(device, &Rig::new(device));
+        }
+        Check::Reductions(check) => {
+            check(&mut Runner::new(device.get_or_insert_with(device::open)))
+        }
         Check::Arena(check) => check(&Arena::new(device.get_or_insert_with(device::open))),
         Check::Net(check) => check(&Network::open()),
     }
-}
-
-fn explain(panic: &PanicHookInfo) -> String {
-    let text = panic.payload_as_str().unwrap_or("a panic");
-    text.replace(
-        "called `Result::unwrap()` on an `Err` value",
-        "a call failed",
-    )
 }
 
 /// Why a group's rules do not apply, if the plugin does not claim its capability.

@@ -40,15 +40,11 @@ impl Host {
         std::os::unix::fs::symlink(file, link).unwrap();
 
         let transport = if is_device() { transport } else { name };
-        let (path, timeout) = (
-            folder.path().to_string_lossy(),
-            limit().as_secs_f64().to_string(),
-        );
-        let own = options().of_plugin(name);
-        let own = own
-            .iter()
-            .map(|(option, value)| (variable_prefix(name) + &option.to_uppercase(), value));
-        let own: Vec<_> = own.collect();
+        let path = folder.path().to_string_lossy();
+        let timeout = limit().as_secs_f64().to_string();
+        let variable = |option: String| variable_prefix(name) + &option.to_uppercase();
+        let own = options().of_plugin(name).into_iter();
+        let own = Vec::from_iter(own.map(|(option, value)| (variable(option), value)));
         let mut variables = vec![
             ("ANYCCL_PLUGIN_PATH", &*path),
             ("ANYCCL_TRANSPORTS", transport),
@@ -56,10 +52,7 @@ impl Host {
             ("ANYCCL_TIMEOUT", &timeout),
             ("ANYCCL_SILENCE_TIMEOUT", &timeout),
         ];
-        variables.extend(
-            own.iter()
-                .map(|(name, value)| (name.as_str(), value.as_str())),
-        );
+        variables.extend(own.iter().map(|(name, value)| (&**name, &**value)));
         let runtime = Runtime::new(Settings::load_with(&variables).unwrap()).unwrap();
         // A process that ends at a failure could not remove the folder, so load the file now.
         drop(runtime.device_count(name));
@@ -104,10 +97,8 @@ fn among_threads() {
 fn invite(host: &Host, body: impl FnOnce(&UniqueId, &mut Peer)) -> (UniqueId, Peer) {
     let mut peer = Peer::start(|first| {
         first.send(&[]);
-        body(
-            &UniqueId::from_bytes(&first.receive_array()).unwrap(),
-            first,
-        );
+        let id = UniqueId::from_bytes(&first.receive_array()).unwrap();
+        body(&id, first);
     });
     peer.receive();
     let id = host.runtime.unique_id().unwrap();
@@ -141,10 +132,8 @@ fn a_death_is_an_error() {
         let call = scope.spawn(|| sum(&comm, &mut data));
         std::thread::sleep(crate::wait::A_WHILE);
         drop(peer);
-        let error = call
-            .join()
-            .unwrap()
-            .expect_err("a call succeeded without its peer");
+        let outcome = call.join().unwrap();
+        let error = outcome.expect_err("a call succeeded without its peer");
         assert_eq!(error.kind(), anyccl::ErrorKind::Remote, "{error}");
     });
 }
@@ -199,20 +188,15 @@ fn every_collective(comm: &Communicator) {
 }
 
 fn elements(seed: usize, count: usize) -> Vec<i32> {
-    let period = crate::fused::pattern(seed, 1009)
-        .into_iter()
-        .map(u32::cast_signed);
-    Vec::from_iter(period).repeat(count.div_ceil(1009))[..count].to_vec()
+    let period = crate::fused::pattern(seed, 1009).into_iter();
+    period.map(u32::cast_signed).cycle().take(count).collect()
 }
 
 /// What a rank's output must become.
 fn definition(collective: &Collective, inputs: &[Vec<i32>; 3], rank: usize) -> Vec<i32> {
     let count = inputs[0].len() / 3;
-    let blocks = |block: usize| {
-        inputs
-            .each_ref()
-            .map(|input| &input[block * count..][..count])
-    };
+    let inputs = inputs.each_ref();
+    let blocks = |block: usize| inputs.map(|input| &input[block * count..][..count]);
     let sum = |[a, b, c]: [&[i32]; 3]| {
         Vec::from_iter((0..count).map(|at| a[at].wrapping_add(b[at]).wrapping_add(c[at])))
     };

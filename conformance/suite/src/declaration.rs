@@ -9,8 +9,7 @@ use anyccl_plugin_api::{Device, Result};
 use crate::device::{self, PluginFile};
 use crate::net::Network;
 use crate::options::options;
-use crate::outcome::skip;
-use crate::plugin::{host, subject};
+use crate::plugin::{host, require_table, subject};
 use crate::rule::rules;
 
 rules! { Options;
@@ -23,9 +22,7 @@ rules! { Options;
 const RESERVED: [&str; 4] = ["interfaces", "port_range", "patience", "stop_patience"];
 
 fn declaration() -> Declaration {
-    let Some(table) = subject().extension::<OptionTable>() else {
-        skip("it has no `options` table");
-    };
+    let table = require_table::<OptionTable>();
     let has_entries = table.option_count == 0 || !table.options.is_null();
     assert!(has_entries, "it counts options, but `options` is null");
     // SAFETY: the ABI demands valid pointers. If they are not, this child process crashes, which

@@ -78,11 +78,8 @@ fn fills_its_tables() {
         }
     }
     let (root, end) = (subject().root, usize::MAX);
-    filled(
-        root,
-        offset_of!(Plugin, last_error),
-        offset_of!(Plugin, device),
-    );
+    let functions = offset_of!(Plugin, last_error);
+    filled(root, functions, offset_of!(Plugin, device));
     filled(root.device, 0, offset_of!(DeviceTable, vendor));
     filled(root.net, 0, offset_of!(NetTable, messages));
     if kind() == Some(Kind::Device) {

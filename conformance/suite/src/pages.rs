@@ -1,43 +1,30 @@
 //! Host memory that a plugin is lent, and what it is filled with.
 
-use std::ptr::null_mut;
-
-use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
-
 const PERIOD: usize = 251;
 
 /// Whole pages. Once they are dropped, a plugin that still uses them crashes.
 pub(crate) struct Pages {
-    start: usize,
+    mapping: anyccl_process::Pages,
     pub bytes: usize,
 }
 
 impl Pages {
     pub fn new(bytes: usize) -> Self {
         let bytes = bytes.next_multiple_of(rustix::param::page_size());
-        let access = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: a new mapping disturbs nothing.
-        let start = unsafe { mmap_anonymous(null_mut(), bytes, access, MapFlags::PRIVATE) };
-        let start = start.expect("the suite has no memory") as usize;
-        Self { start, bytes }
+        let mapping =
+            anyccl_process::Pages::private(bytes as u64).expect("the suite has no memory");
+        Self { mapping, bytes }
     }
 
     pub fn address(&self) -> u64 {
-        self.start as u64
+        self.mapping.extent().0
     }
 
     /// A part that the plugin has no right to use for now.
     pub fn part(&mut self, offset: usize, bytes: usize) -> &mut [u8] {
         assert!(offset + bytes <= self.bytes);
         // SAFETY: the range lies in the mapping.
-        unsafe { std::slice::from_raw_parts_mut((self.start + offset) as *mut u8, bytes) }
-    }
-}
-
-impl Drop for Pages {
-    fn drop(&mut self) {
-        // SAFETY: the mapping is ours.
-        unsafe { munmap(self.start as _, self.bytes) }.expect("munmap");
+        unsafe { std::slice::from_raw_parts_mut((self.address() as *mut u8).add(offset), bytes) }
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::channel::{Channel, Message, Process};
 use crate::outcome::{Outcome, skip};
-use crate::wait::eventually;
+use crate::wait::await_value;
 
 thread_local! {
     pub(crate) static RULE: RefCell<String> = const { RefCell::new(String::new()) };
@@ -57,18 +57,16 @@ impl Peer {
 
     /// Waits for the other's next `send`, or for the end of its body, and keeps calling `work`.
     pub fn receive_while(&mut self, mut work: impl FnMut()) -> Vec<u8> {
-        let mut message = None;
-        eventually("the other process answers", || {
+        let message = await_value("the other process answers", || {
             work();
             let received = self.channel().receive(Some(Duration::from_micros(100)));
-            message = received.expect("the other process has crashed");
-            message.is_some()
+            received.expect("the other process has crashed")
         });
         match message {
-            Some(Message::Data(data)) => data,
-            Some(Message::Done(Outcome::Passed, _)) => Vec::new(),
-            Some(Message::Done(Outcome::Skipped(why), _)) => skip(why),
-            Some(Message::Done(Outcome::Failed(why) | Outcome::Unavailable(why), _)) => {
+            Message::Data(data) => data,
+            Message::Done(Outcome::Passed, _) => Vec::new(),
+            Message::Done(Outcome::Skipped(why), _) => skip(why),
+            Message::Done(Outcome::Failed(why) | Outcome::Unavailable(why), _) => {
                 panic!("in the second process: {why}")
             }
             other => unreachable!("{other:?}"),

@@ -40,10 +40,8 @@ pub(crate) fn kind() -> Option<Kind> {
 
 /// The options that the user has given it.
 pub(crate) fn host() -> Host {
-    let all = options().of_plugin(&subject().name);
-    (all.iter()).fold(Host::default(), |host, (name, value)| {
-        host.with(name, value)
-    })
+    let all = options().of_plugin(&subject().name).into_iter();
+    all.fold(Host::default(), |host, (k, v)| host.with(&k, &v))
 }
 
 pub(crate) fn name_of(file: &Path) -> anyhow::Result<&str> {
@@ -68,6 +66,12 @@ pub(crate) fn require_feature(feature: u64, name: &str) {
     }
 }
 
+/// Skips the rule unless the plugin offers the table.
+pub(crate) fn require_table<T: Extension>() -> &'static T {
+    let lacks = || skip(format!("it has no `{}` table", T::NAME.to_string_lossy()));
+    subject().extension().unwrap_or_else(lacks)
+}
+
 pub(crate) fn table<T>(pointer: *const T) -> &'static T {
     // SAFETY: the ABI promises null or a static table.
     unsafe { pointer.as_ref() }.expect("a table that the plugin lacks")
@@ -80,10 +84,7 @@ pub(crate) fn with_host<T>(host: &Host, open: impl FnOnce(&HostTable) -> T) -> T
         eprintln!("{}", unsafe { CStr::from_ptr(message) }.to_string_lossy());
     }
     let terminated = |text| CString::new(text).unwrap().into_bytes_with_nul();
-    let texts = host
-        .settings()
-        .map(|(name, value)| [name, value].map(terminated));
-    let mut texts: Vec<_> = texts.collect();
+    let mut texts = Vec::from_iter(host.settings().map(|(k, v)| [k, v].map(terminated)));
     let settings = texts.iter().map(|[name, value]| Setting {
         name: name.as_ptr().cast(),
         value: value.as_ptr().cast(),
@@ -133,13 +134,8 @@ impl Loaded {
         let library = calling("initialisers", load);
         let library = library.unwrap_or_else(|error| panic!("it does not load: {error}"));
         let entry: Option<Entry> = symbol(&library, "plugin", &name);
-        let missing = || {
-            panic!(
-                "it does not export anyccl_plugin_{}",
-                name.replace('-', "_")
-            )
-        };
-        let entry = entry.unwrap_or_else(missing);
+        let suffix = name.replace('-', "_");
+        let entry = entry.unwrap_or_else(|| panic!("it does not export anyccl_plugin_{suffix}"));
         // SAFETY: the entry takes any level, and gives null or a static table.
         let root = calling("entry", || unsafe { entry(ABI_LEVEL).as_ref() });
         let root = root.unwrap_or_else(|| panic!("it has no tables of level {ABI_LEVEL}"));

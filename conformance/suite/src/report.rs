@@ -27,7 +27,8 @@ pub(crate) struct Report<'a> {
 }
 
 /// What became of the plugin. The value is the exit status.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
 enum Verdict {
     Passed = 0,
     Failed = 1,
@@ -37,10 +38,9 @@ enum Verdict {
 pub(crate) fn list(rules: &[&Rule], as_json: bool) -> io::Result<()> {
     let mut out = Output;
     if as_json {
-        let rules = rules
-            .iter()
-            .map(|r| json!({"rule": r.id(), "text": r.text}));
-        return writeln!(out, "{:#}", json!({"rules": Vec::from_iter(rules)}));
+        let entry = |rule: &&Rule| json!({"rule": rule.id(), "text": rule.text});
+        let rules = Vec::from_iter(rules.iter().map(entry));
+        return writeln!(out, "{:#}", json!({"rules": rules}));
     }
     let line = |rule: &&Rule| writeln!(out, "{:14} {}", rule.id(), rule.text);
     rules.iter().try_for_each(line)
@@ -123,11 +123,7 @@ impl<'a> Report<'a> {
         let report = json!({
             "file": self.file.to_string_lossy(),
             "kind": kind,
-            "verdict": match verdict {
-                Verdict::Passed => "passed",
-                Verdict::Failed => "failed",
-                Verdict::Unchecked => "unchecked",
-            },
+            "verdict": verdict,
             "summary": summary,
             "results": Vec::from_iter(results),
         });
@@ -161,13 +157,13 @@ impl<'a> Report<'a> {
             let summary = "none of the chosen rules could be checked";
             return (Verdict::Unchecked, summary.into());
         }
-        match rules.is_empty() && skip.is_empty() {
-            true => (Verdict::Passed, format!("conforms ({counts})")),
-            false => (
-                Verdict::Passed,
-                format!("keeps the chosen rules ({counts})"),
-            ),
-        }
+        let is_whole = rules.is_empty() && skip.is_empty();
+        let claim = if is_whole {
+            "conforms"
+        } else {
+            "keeps the chosen rules"
+        };
+        (Verdict::Passed, format!("{claim} ({counts})"))
     }
 
     /// A plugin that was not checked is an error, since a report of skips would look like a pass.

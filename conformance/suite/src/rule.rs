@@ -1,6 +1,6 @@
 //! The registry of rules.
 
-use crate::device::PluginFile;
+use crate::device::{PluginFile, Rig, Runner};
 use crate::fused::Arena;
 use crate::net::Network;
 use crate::outcome::Kind;
@@ -22,7 +22,9 @@ pub(crate) enum Check {
     /// It starts in a process that has not called the plugin yet.
     Fresh(fn()),
     Device(fn(&PluginFile)),
-    Arena(fn(&Arena<PluginFile>)),
+    Rig(fn(&PluginFile, &Rig)),
+    Reductions(fn(&mut Runner)),
+    Arena(fn(&Arena)),
     Net(fn(&Network)),
 }
 

@@ -5,6 +5,7 @@ use std::io::{Read, Seek, SeekFrom};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
+use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::channel::{Channel, Message, Process};
 use crate::options::{OPTIONS, Options};
@@ -117,18 +118,14 @@ impl Runner<'_> {
         }
         drop(process);
         let (end, mut tail) = (output.metadata()?.len(), Vec::new());
-        output.seek(SeekFrom::Start(
-            printed.max(end.saturating_sub(OUTPUT_BYTES)),
-        ))?;
+        let start = printed.max(end.saturating_sub(OUTPUT_BYTES));
+        output.seek(SeekFrom::Start(start))?;
         output.take(OUTPUT_BYTES).read_to_end(&mut tail)?;
         Ok((outcome, String::from_utf8_lossy(&tail).into_owned()))
     }
 
     fn start(&self) -> std::io::Result<(Process, File)> {
-        let output = File::from(rustix::fs::memfd_create(
-            "output",
-            rustix::fs::MemfdFlags::CLOEXEC,
-        )?);
+        let output = File::from(memfd_create("output", MemfdFlags::CLOEXEC)?);
         let (stdout, stderr) = (output.try_clone()?, output.try_clone()?);
         let process = Process::start(|command| {
             // For the core, and for any library of NCCL's kind that the plugin loads.

@@ -17,19 +17,13 @@ pub(crate) fn assert_no_leak(what: &str, mut cycle: impl FnMut()) {
         let maps = fs::read_to_string("/proc/self/maps").expect("/proc");
         // Private ones come and go with the allocator's arenas and its cache of stacks.
         let is_shared = |line: &&str| line.split(' ').nth(1).is_some_and(|m| m.ends_with('s'));
+        let shared = maps.lines().filter(is_shared).count() as u64;
+        let resident = size_in("/proc/self/status", "VmRSS:");
         [
             ("descriptors", entries("/proc/self/fd"), 1),
             ("threads", entries("/proc/self/task"), 1),
-            (
-                "shared mappings",
-                maps.lines().filter(is_shared).count() as u64,
-                1,
-            ),
-            (
-                "bytes",
-                size_in("/proc/self/status", "VmRSS:"),
-                LEAK_BYTES as u64,
-            ),
+            ("shared mappings", shared, 1),
+            ("bytes", resident, LEAK_BYTES as u64),
         ]
     };
     (0..3).for_each(|_| cycle());
@@ -61,13 +55,9 @@ pub(crate) fn need_memory(bytes: usize) {
 /// The shared libraries that are loaded.
 pub(crate) fn libraries() -> std::collections::BTreeSet<String> {
     let maps = fs::read_to_string("/proc/self/maps").expect("/proc");
-    let files = maps
-        .lines()
-        .filter_map(|line| Some(&line[line.find('/')?..]));
-    files
-        .filter(|file| file.contains(".so"))
-        .map(Into::into)
-        .collect()
+    let file = |line: &str| Some(line[line.find('/')?..].to_owned());
+    let files = maps.lines().filter_map(file);
+    files.filter(|file| file.contains(".so")).collect()
 }
 
 /// Zero on a kernel that does not give it.

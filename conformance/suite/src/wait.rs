@@ -24,6 +24,17 @@ pub fn eventually(what: &str, condition: impl FnMut() -> bool) {
     );
 }
 
+/// Like `eventually`, for a value that `poll` comes to give.
+#[track_caller]
+pub(crate) fn await_value<T>(what: &str, mut poll: impl FnMut() -> Option<T>) -> T {
+    let mut value = None;
+    eventually(what, || {
+        value = poll();
+        value.is_some()
+    });
+    value.unwrap()
+}
+
 /// Whether the condition comes to hold in that time.
 pub(crate) fn within(time: Duration, mut condition: impl FnMut() -> bool) -> bool {
     let start = Instant::now();

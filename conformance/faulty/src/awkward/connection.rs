@@ -236,11 +236,7 @@ impl Connection {
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        if let Some(buffer) = self
-            .waiting
-            .front()
-            .filter(|_| writes_after_disconnect.is_on())
-        {
+        if let (Some(buffer), true) = (self.waiting.front(), writes_after_disconnect.is_on()) {
             STALE.store(buffer.address, Relaxed);
         }
     }

@@ -74,11 +74,8 @@ impl Net for Awkward {
 
     fn listen(&self, _: usize, credentials: &Credentials) -> Result<(Listener, Address)> {
         static COUNT: AtomicU32 = AtomicU32::new(0);
-        let name = format!(
-            "anyccl-awkward-{}-{}",
-            std::process::id(),
-            COUNT.fetch_add(1, Relaxed)
-        );
+        let number = COUNT.fetch_add(1, Relaxed);
+        let name = format!("anyccl-awkward-{}-{number}", std::process::id());
         let mut bytes = Text::from(name.as_str()).bytes;
         if shows_the_key.is_on() {
             bytes[64..][..KEY_BYTES].copy_from_slice(&credentials.key);
@@ -144,10 +141,8 @@ fn posted(memory: NonNull<[u8]>, region: Option<&Region>, tag: u64) -> Result<Po
     let holds = |region: &&Region| {
         region.addresses.start <= address as u64 && (address + bytes) as u64 <= region.addresses.end
     };
-    let region = region.filter(holds);
-    let is_direct = region
-        .ok_or_else(|| Error::invalid("the memory is not registered"))?
-        .is_direct;
+    let unregistered = || Error::invalid("the memory is not registered");
+    let is_direct = region.filter(holds).ok_or_else(unregistered)?.is_direct;
     Ok(Posted {
         address,
         bytes,

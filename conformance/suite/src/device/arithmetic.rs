@@ -4,24 +4,23 @@ use anyccl_plugin_api::abi::{
     DataType, MAX_OPERANDS, OPERAND_SCALED, OPERAND_SPENT, OPERAND_UNCACHED, OPERAND_WIDE, Operator,
 };
 
-use super::PluginFile;
 use super::case::{Case, Operand, Runner, Scale};
 use crate::rule::rules;
 use anyccl_conformance::reference::{Awkward, decode, encode};
 
 rules! { Reduce;
-    1 Device(every_type_operator_and_source_count_matches_the_reference) "Every type, operator and number of sources gives the reference's bits.";
-    2 Device(wide_operands_match_the_reference) "Any operand may hold accumulators, which changes nothing unless the type is narrow.";
-    3 Device(scaled_sources_match_the_reference) "Any source may be scaled, by a value or by an element in memory, with a rounding of its own.";
-    4 Device(divisors_match_the_reference) "The result is truly divided, even by a divisor that the type cannot hold.";
-    5 Device(every_pair_of_special_values_matches_the_reference) "Zeros, subnormals, extremes, infinities and NaNs meet each other in both orders.";
-    6 Device(every_narrow_value_widens_exactly) "Every bit pattern of every narrow float becomes the right `f32`.";
-    7 Device(narrowing_rounds_to_nearest_even) "Every narrow value, every midpoint between two, and the midpoint's neighbours round correctly.";
-    8 Device(bit_copies_keep_nan_payloads) "One plain source is copied untouched, unless some destination has another width.";
-    9 Device(any_length_and_alignment_stays_in_bounds) "Operands may start at any byte, together or each on its own, and have any length.";
-    10 Device(long_reductions_reach_every_element) "Reductions that take many blocks or tiles are right to the end, cached or not.";
-    11 Device(a_destination_may_be_a_source) "A source may be overwritten by the result, whichever destination that is.";
-    12 Device(every_destination_gets_the_result) "Up to eight destinations get the result, each in its own width.";
+    1 Reductions(every_type_operator_and_source_count_matches_the_reference) "Every type, operator and number of sources gives the reference's bits.";
+    2 Reductions(wide_operands_match_the_reference) "Any operand may hold accumulators, which changes nothing unless the type is narrow.";
+    3 Reductions(scaled_sources_match_the_reference) "Any source may be scaled, by a value or by an element in memory, with a rounding of its own.";
+    4 Reductions(divisors_match_the_reference) "The result is truly divided, even by a divisor that the type cannot hold.";
+    5 Reductions(every_pair_of_special_values_matches_the_reference) "Zeros, subnormals, extremes, infinities and NaNs meet each other in both orders.";
+    6 Reductions(every_narrow_value_widens_exactly) "Every bit pattern of every narrow float becomes the right `f32`.";
+    7 Reductions(narrowing_rounds_to_nearest_even) "Every narrow value, every midpoint between two, and the midpoint's neighbours round correctly.";
+    8 Reductions(bit_copies_keep_nan_payloads) "One plain source is copied untouched, unless some destination has another width.";
+    9 Reductions(any_length_and_alignment_stays_in_bounds) "Operands may start at any byte, together or each on its own, and have any length.";
+    10 Reductions(long_reductions_reach_every_element) "Reductions that take many blocks or tiles are right to the end, cached or not.";
+    11 Reductions(a_destination_may_be_a_source) "A source may be overwritten by the result, whichever destination that is.";
+    12 Reductions(every_destination_gets_the_result) "Up to eight destinations get the result, each in its own width.";
 }
 
 const OPERATORS: [Operator; 4] = [
@@ -31,13 +30,11 @@ const OPERATORS: [Operator; 4] = [
     Operator::Min,
 ];
 
-fn every_type_operator_and_source_count_matches_the_reference(device: &PluginFile) {
-    let mut runner = Runner::new(device);
+fn every_type_operator_and_source_count_matches_the_reference(runner: &mut Runner) {
     every_shape().for_each(|case| runner.check(&case));
 }
 
-fn wide_operands_match_the_reference(device: &PluginFile) {
-    let mut runner = Runner::new(device);
+fn wide_operands_match_the_reference(runner: &mut Runner) {
     for mut case in every_shape() {
         for _ in 0..if case.data_type.is_narrow() { 3 } else { 1 } {
             for operand in case.operands() {
@@ -48,8 +45,7 @@ fn wide_operands_match_the_reference(device: &PluginFile) {
     }
 }
 
-fn scaled_sources_match_the_reference(device: &PluginFile) {
-    let mut runner = Runner::new(device);
+fn scaled_sources_match_the_reference(runner: &mut Runner) {
     for mut case in every_shape() {
         let awkward = &mut runner.awkward;
         let scales = [
@@ -68,8 +64,7 @@ fn scaled_sources_match_the_reference(device: &PluginFile) {
     }
 }
 
-fn divisors_match_the_reference(device: &PluginFile) {
-    let mut runner = Runner::new(device);
+fn divisors_match_the_reference(runner: &mut Runner) {
     for mut case in every_shape() {
         case.divisor = 2 + runner.awkward.below(7) as u32;
         runner.check(&case);
@@ -92,8 +87,7 @@ fn divisors_match_the_reference(device: &PluginFile) {
     }
 }
 
-fn every_pair_of_special_values_matches_the_reference(device: &PluginFile) {
-    let runner = Runner::new(device);
+fn every_pair_of_special_values_matches_the_reference(runner: &mut Runner) {
     for mut case in every_shape().filter(|case| case.sources.len() == 2) {
         let sign = 1 << (8 * case.data_type.bytes() - 1);
         let [half, one, top] = [0.5, 1.0, f64::INFINITY].map(|value| encode(case.data_type, value));
@@ -107,8 +101,7 @@ fn every_pair_of_special_values_matches_the_reference(device: &PluginFile) {
     }
 }
 
-fn every_narrow_value_widens_exactly(device: &PluginFile) {
-    let runner = Runner::new(device);
+fn every_narrow_value_widens_exactly(runner: &mut Runner) {
     for mut case in every_sum([1]).filter(|case| case.data_type.is_narrow()) {
         case.count = 1 << (8 * case.data_type.bytes());
         case.destinations[0].flags = OPERAND_WIDE;
@@ -116,8 +109,7 @@ fn every_narrow_value_widens_exactly(device: &PluginFile) {
     }
 }
 
-fn narrowing_rounds_to_nearest_even(device: &PluginFile) {
-    let runner = Runner::new(device);
+fn narrowing_rounds_to_nearest_even(runner: &mut Runner) {
     for mut case in every_sum([1]).filter(|case| case.data_type.is_narrow()) {
         let data_type = case.data_type;
         let mut values = vec![1, 0x7f7f_ffff, 0x7f80_0000, 0x7f80_0001, 0x7fff_ffff];
@@ -136,8 +128,7 @@ fn narrowing_rounds_to_nearest_even(device: &PluginFile) {
     }
 }
 
-fn bit_copies_keep_nan_payloads(device: &PluginFile) {
-    let mut runner = Runner::new(device);
+fn bit_copies_keep_nan_payloads(runner: &mut Runner) {
     for mut case in every_shape().filter(|case| case.sources.len() == 1) {
         case.count = 257;
         case.destinations.push(Operand::default());
@@ -150,8 +141,7 @@ fn bit_copies_keep_nan_payloads(device: &PluginFile) {
     }
 }
 
-fn any_length_and_alignment_stays_in_bounds(device: &PluginFile) {
-    let mut runner = Runner::new(device);
+fn any_length_and_alignment_stays_in_bounds(runner: &mut Runner) {
     for mut case in every_sum([1, 2, 3]) {
         let width = case.data_type.bytes() as usize;
         for count in [
@@ -171,8 +161,7 @@ fn any_length_and_alignment_stays_in_bounds(device: &PluginFile) {
     }
 }
 
-fn long_reductions_reach_every_element(device: &PluginFile) {
-    let mut runner = Runner::new(device);
+fn long_reductions_reach_every_element(runner: &mut Runner) {
     for mut case in every_sum([1, 2, 5]) {
         let width = case.data_type.bytes() as usize;
         case.count = 300_000 / width + runner.awkward.below(64);
@@ -184,8 +173,7 @@ fn long_reductions_reach_every_element(device: &PluginFile) {
     }
 }
 
-fn a_destination_may_be_a_source(device: &PluginFile) {
-    let mut runner = Runner::new(device);
+fn a_destination_may_be_a_source(runner: &mut Runner) {
     for case in every_sum(1..=MAX_OPERANDS) {
         for (destinations, mixed) in [(1, false), (3, false), (1, true), (3, true)] {
             let awkward = &mut runner.awkward;
@@ -198,8 +186,7 @@ fn a_destination_may_be_a_source(device: &PluginFile) {
     }
 }
 
-fn every_destination_gets_the_result(device: &PluginFile) {
-    let mut runner = Runner::new(device);
+fn every_destination_gets_the_result(runner: &mut Runner) {
     for case in every_sum([1, 2, 7]) {
         for destinations in [2, 3, MAX_OPERANDS] {
             for mixed in [false, true] {

@@ -3,13 +3,12 @@
 use anyccl_conformance::reference::{Awkward, decode, encode, operand_type};
 use anyccl_plugin_api::abi::{DataType, FEATURE_WEIGHTS, OPERAND_WEIGHT, OPERAND_WIDE, Operator};
 
-use super::PluginFile;
 use super::case::{Case, Operand, Runner};
 use crate::plugin::require_feature;
 use crate::rule::rules;
 
 rules! { Reduce;
-    13 Device(weighted_sources_match_the_reference) "With `FEATURE_WEIGHTS`, weighted sources give the reference's bits, be they equal, nearly equal, huge or tiny.";
+    13 Reductions(weighted_sources_match_the_reference) "With `FEATURE_WEIGHTS`, weighted sources give the reference's bits, be they equal, nearly equal, huge or tiny.";
 }
 
 const WEIGHTS: [&[u32]; 13] = [
@@ -32,9 +31,8 @@ const WEIGHTS: [&[u32]; 13] = [
 const KINDS: usize = 5;
 const PERIOD: usize = 27 * KINDS;
 
-fn weighted_sources_match_the_reference(device: &PluginFile) {
+fn weighted_sources_match_the_reference(runner: &mut Runner) {
     require_feature(FEATURE_WEIGHTS, "FEATURE_WEIGHTS");
-    let mut runner = Runner::new(device);
     let floats = DataType::ALL.into_iter();
     let floats = floats.filter(|each| matches!(each.accumulator(), DataType::F32 | DataType::F64));
     for (data_type, weights) in floats.flat_map(|each| WEIGHTS.map(|weights| (each, weights))) {

@@ -1,11 +1,12 @@
 //! One reduction, run on a device and compared with the reference in every byte, those around the
 //! operands included. Only a spent source may hold anything.
 
-use anyccl_plugin_api::Device;
-use anyccl_plugin_api::abi::{
-    Arithmetic, DataType, MAX_OPERANDS, MemoryKind, OPERAND_SPENT, Operator, Reduction, Span,
-};
+use std::array::from_fn;
 
+use anyccl_plugin_api::Device;
+use anyccl_plugin_api::abi::{Arithmetic, DataType, OPERAND_SPENT, Operator, Reduction, Span};
+
+use super::PluginFile;
 use super::rig::{DEFAULT, Rig};
 use anyccl_conformance::reference::{self, Awkward, operand_type};
 
@@ -43,10 +44,10 @@ pub(super) enum Scale {
     ElementInMemory(u64),
 }
 
-pub(super) struct Runner<'a, D: Device> {
+pub(crate) struct Runner<'a> {
     pub awkward: Awkward,
-    device: &'a D,
-    rig: Rig<'a, D>,
+    device: &'a PluginFile,
+    rig: Rig<'a>,
     arena: u64,
 }
 
@@ -98,6 +99,19 @@ impl Case {
         outputs
     }
 
+    fn reduction(&self, arithmetic: Arithmetic, from: &[Span], to: &[Span]) -> Reduction {
+        let padded = |spans: &[Span]| from_fn(|at| spans.get(at).copied().unwrap_or_default());
+        Reduction {
+            arithmetic,
+            count: self.count as u64,
+            divisor: self.divisor,
+            source_count: from.len() as u32,
+            destination_count: to.len() as u32,
+            sources: padded(from),
+            destinations: padded(to),
+        }
+    }
+
     fn arithmetic(&self, scale: u64, scale_address: u64) -> Arithmetic {
         Arithmetic {
             data_type: self.data_type,
@@ -108,19 +122,19 @@ impl Case {
     }
 }
 
-impl<'a, D: Device> Runner<'a, D> {
-    pub fn new(device: &'a D) -> Self {
+impl<'a> Runner<'a> {
+    pub fn new(device: &'a PluginFile) -> Self {
         let rig = Rig::new(device);
         Self {
             awkward: Awkward::new(7),
             device,
-            arena: rig.alloc(MemoryKind::Device, ARENA_BYTES).device,
+            arena: rig.memory(ARENA_BYTES),
             rig,
         }
     }
 
     /// Checks the case on awkward values.
-    pub fn check(&mut self, case: &Case) {
+    pub(super) fn check(&mut self, case: &Case) {
         let inputs = case.sources.iter().map(|source| {
             let held = operand_type(case.data_type, source.flags);
             let indices = 0..case.count.min(PERIOD);
@@ -131,7 +145,7 @@ impl<'a, D: Device> Runner<'a, D> {
     }
 
     /// Checks the case on the given elements of each source, repeated to the case's length.
-    pub fn check_on(&self, case: &Case, inputs: &[Vec<u64>]) {
+    pub(super) fn check_on(&self, case: &Case, inputs: &[Vec<u64>]) {
         let mut end = GAP;
         let mut place = |operand: &Operand| {
             let start = end + operand.offset;
@@ -165,10 +179,7 @@ impl<'a, D: Device> Runner<'a, D> {
             placed.iter().map(span).collect::<Vec<_>>()
         };
         let (from, to) = (spans(&sources), spans(&destinations));
-        let reduction = Reduction {
-            divisor: case.divisor,
-            ..reduction(arithmetic, case.count, &from, &to)
-        };
+        let reduction = case.reduction(arithmetic, &from, &to);
 
         self.rig.upload(self.arena, &image);
         // SAFETY: every operand lies in the arena.
@@ -190,27 +201,13 @@ impl<'a, D: Device> Runner<'a, D> {
     }
 }
 
-/// A reduction with no divisor.
-pub(super) fn reduction(
-    arithmetic: Arithmetic,
-    count: usize,
-    sources: &[Span],
-    destinations: &[Span],
-) -> Reduction {
-    let padded = |spans: &[Span]| {
-        let mut all = [Span::default(); MAX_OPERANDS];
-        all[..spans.len()].copy_from_slice(spans);
-        all
-    };
-    Reduction {
-        arithmetic,
-        count: count as u64,
-        divisor: 0,
-        source_count: sources.len() as u32,
-        destination_count: destinations.len() as u32,
-        sources: padded(sources),
-        destinations: padded(destinations),
-    }
+/// A sum of `u64` elements at plain addresses.
+pub(super) fn sum(count: usize, sources: &[u64], destination: u64) -> Reduction {
+    let plain = |&address: &u64| Span { address, flags: 0 };
+    let sources = Vec::from_iter(sources.iter().map(plain));
+    let mut case = Case::new(DataType::U64, Operator::Sum, 0);
+    case.count = count;
+    case.reduction(case.arithmetic(0, 0), &sources, &[plain(&destination)])
 }
 
 fn fill(image: &mut [u8], case: &Case, placed: &[(usize, Operand)], elements: &[Vec<u64>]) {

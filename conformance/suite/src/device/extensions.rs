@@ -3,16 +3,14 @@
 use anyccl_conformance::reference::{self, fnuz};
 use anyccl_plugin_api::Device;
 use anyccl_plugin_api::abi::{
-    AddressTable, Arithmetic, DataType, FLOAT8_FNUZ, FLOAT8_OCP, Float8Table, MemoryKind,
-    OPERAND_WIDE, Operator, Span,
+    AddressTable, DataType, FLOAT8_FNUZ, FLOAT8_OCP, Float8Table, MemoryKind, OPERAND_WIDE,
 };
 
-use super::case::reduction;
+use super::case::sum;
 use super::rig::{DEFAULT, Rig};
 use super::{PluginFile, open};
 use crate::calling::calling;
-use crate::outcome::skip;
-use crate::plugin::subject;
+use crate::plugin::{require_table, subject};
 use crate::rule::rules;
 use crate::usage::libraries;
 
@@ -27,9 +25,7 @@ type Format = (fn(DataType, f64) -> u64, fn(DataType, u64) -> f64);
 const OCP: Format = (reference::encode, reference::decode);
 
 fn tells_device_memory_from_the_hosts() {
-    let Some(table) = subject().extension::<AddressTable>() else {
-        skip("it has no `addresses` table");
-    };
+    let table = require_table::<AddressTable>();
     // SAFETY: it takes any address.
     let answer = |address| unsafe { (table.is_device_memory)(address) };
     let ask = |address| calling("is_device_memory", || answer(address)) != 0;
@@ -52,9 +48,7 @@ fn tells_device_memory_from_the_hosts() {
 }
 
 fn converts_in_its_native_format() {
-    let Some(table) = subject().extension::<Float8Table>() else {
-        skip("it has no `float8` table");
-    };
+    let table = require_table::<Float8Table>();
     let (native, other) = (open(), open());
     // SAFETY: the context is open and has had no work, and `out` is writable.
     let format = subject().get("use_native", |out| unsafe {
@@ -101,19 +95,12 @@ fn convert(device: &PluginFile, data_type: DataType, input: &[u8], flags: (u32, 
     let width = |flags| reference::operand_type(data_type, flags).bytes() as usize;
     let count = input.len() / width(flags.0);
     let rig = Rig::new(device);
-    let [from, to] = [flags.0, flags.1].map(|flags| Span {
-        address: rig.alloc(MemoryKind::Device, count * width(flags)).device,
-        flags,
-    });
-    rig.upload(from.address, input);
-    let arithmetic = Arithmetic {
-        data_type,
-        operator: Operator::Sum,
-        scale: 0,
-        scale_address: 0,
-    };
-    let work = reduction(arithmetic, count, &[from], &[to]);
+    let [from, to] = [flags.0, flags.1].map(|flags| rig.memory(count * width(flags)));
+    rig.upload(from, input);
+    let mut work = sum(count, &[from], to);
+    work.arithmetic.data_type = data_type;
+    (work.sources[0].flags, work.destinations[0].flags) = flags;
     // SAFETY: the rig owns both operands.
     unsafe { device.reduce(DEFAULT, &work) }.expect("reduce");
-    rig.download(to.address, count * width(flags.1))
+    rig.download(to, count * width(flags.1))
 }

@@ -3,9 +3,8 @@
 use anyccl_plugin_api::Device;
 use anyccl_plugin_api::abi::{DEVICE_IS_HOST, DEVICE_IS_TIME_SLICED, MemoryKind};
 
-use super::case::reduction;
+use super::case::sum;
 use super::rig::{DEFAULT, Rig};
-use super::streams::{SUM, plain};
 use super::{PluginFile, open, tables};
 use crate::options::options;
 use crate::outcome::skip;
@@ -34,7 +33,7 @@ fn current_loads_nothing() {
 fn use_briefly(device: &PluginFile) {
     let (rig, data) = (Rig::new(device), pattern(1000, 0));
     let (stream, done) = (rig.stream(), rig.word());
-    let [a, b] = [(); 2].map(|()| rig.alloc(MemoryKind::Device, data.len()).device);
+    let [a, b] = [(); 2].map(|()| rig.memory(data.len()));
     rig.upload(a, &data);
     // SAFETY: the rig owns the stream and the memory.
     unsafe {
@@ -116,24 +115,15 @@ fn a_host_device_works_at_once(device: &PluginFile) {
         "device memory is not the host's"
     );
     let (input, mut sums, mut copies) = (vec![21u64; 50_000], vec![0; 50_000], vec![0u64; 50_000]);
-    let (from, to) = (
-        plain(input.as_ptr() as u64),
-        plain(sums.as_mut_ptr() as u64),
-    );
+    let from = input.as_ptr() as u64;
+    let double = sum(input.len(), &[from, from], sums.as_mut_ptr() as u64);
     // SAFETY: the vectors outlive the rig's wait for the stream.
-    unsafe {
-        device
-            .reduce(DEFAULT, &reduction(SUM, input.len(), &[from, from], &[to]))
-            .unwrap();
-        assert!(
-            sums.iter().rev().all(|&sum: &u64| sum == 42),
-            "`reduce` is not done"
-        );
-        let bytes = size_of_val(&input[..]) as u64;
-        device
-            .copy(DEFAULT, copies.as_mut_ptr() as u64, from.address, bytes)
-            .unwrap();
-        assert!(copies.iter().rev().eq(&input), "`copy` is not done");
-    }
+    unsafe { device.reduce(DEFAULT, &double) }.unwrap();
+    let is_done = sums.iter().rev().all(|&sum: &u64| sum == 42);
+    assert!(is_done, "`reduce` is not done");
+    let bytes = size_of_val(&input[..]) as u64;
+    // SAFETY: the vectors outlive the rig's wait for the stream.
+    unsafe { device.copy(DEFAULT, copies.as_mut_ptr() as u64, from, bytes) }.unwrap();
+    assert!(copies.iter().rev().eq(&input), "`copy` is not done");
     drop(rig);
 }

@@ -1,16 +1,17 @@
 //! Checks of memory and `copy`.
 
+use std::ffi::c_void;
+use std::mem::ManuallyDrop;
 use std::sync::atomic::AtomicU64;
 use std::time::{Duration, Instant};
 
 use anyccl_plugin_api::Device;
-use anyccl_plugin_api::abi::{Arithmetic, DEVICE_IS_HOST, DataType, MemoryKind};
-use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
+use anyccl_plugin_api::abi::{DEVICE_IS_HOST, DataType, MemoryKind};
+use anyccl_process::Pages;
 
 use super::PluginFile;
-use super::case::reduction;
+use super::case::sum;
 use super::rig::{DEFAULT, Rig, Word};
-use super::streams::{SUM, plain};
 use crate::options::options;
 use crate::outcome::skip;
 use crate::pages::pattern;
@@ -18,19 +19,18 @@ use crate::rule::rules;
 use crate::usage::{LEAK_BYTES, assert_no_leak, need_memory};
 
 rules! { Memory;
-    1 Device(allocations_are_aligned_and_distinct) "Allocations of both kinds are aligned, and each keeps its own contents.";
+    1 Rig(allocations_are_aligned_and_distinct) "Allocations of both kinds are aligned, and each keeps its own contents.";
     2 Device(an_impossible_allocation_is_an_error) "A size that no machine has is refused with a reason, and the device still works.";
-    3 Device(copies_of_any_length_and_alignment_stay_in_bounds) "A copy within or between the kinds of memory moves exactly its bytes.";
+    3 Rig(copies_of_any_length_and_alignment_stay_in_bounds) "A copy within or between the kinds of memory moves exactly its bytes.";
     4 Device(mapped_host_memory_carries_data_and_flags) "After `map_host`, a stream reads, writes, waits and signals through the caller's own pages.";
-    5 Device(empty_work_writes_nothing) "A copy of no bytes and a reduction of no elements succeed, and write nothing.";
+    5 Rig(empty_work_writes_nothing) "A copy of no bytes and a reduction of no elements succeed, and write nothing.";
     6 Device(huge_work_reaches_every_byte) "A huge copy and a huge reduction are right at both ends, and around 2 and 4 GiB.";
     7 Device(nothing_leaks) "Memory, streams, events and contexts that are released are given back.";
 }
 
 const KINDS: [MemoryKind; 2] = [MemoryKind::Device, MemoryKind::Host];
 
-fn allocations_are_aligned_and_distinct(device: &PluginFile) {
-    let rig = Rig::new(device);
+fn allocations_are_aligned_and_distinct(_: &PluginFile, rig: &Rig) {
     let mut filled = Vec::new();
     for kind in KINDS {
         for bytes in [1, 255, 4097, (3 << 20) + 1] {
@@ -60,9 +60,8 @@ fn an_impossible_allocation_is_an_error(device: &PluginFile) {
     }
 }
 
-fn copies_of_any_length_and_alignment_stay_in_bounds(device: &PluginFile) {
+fn copies_of_any_length_and_alignment_stay_in_bounds(device: &PluginFile, rig: &Rig) {
     const LONGEST: usize = (1 << 20) + 3;
-    let rig = Rig::new(device);
     let [sources, destinations] = [KINDS; 2].map(|all| all.map(|k| rig.alloc(k, LONGEST + 256)));
     for (source, destination) in sources.iter().flat_map(|s| destinations.map(|d| (s, d))) {
         for bytes in (1..=17).chain([31, 32, 33, 64, 65, 4096, 70_001, LONGEST]) {
@@ -83,13 +82,11 @@ fn copies_of_any_length_and_alignment_stay_in_bounds(device: &PluginFile) {
 }
 
 fn mapped_host_memory_carries_data_and_flags(device: &PluginFile) {
-    let bytes = rustix::param::page_size();
-    let access = ProtFlags::READ | ProtFlags::WRITE;
-    // SAFETY: a new mapping disturbs nothing.
-    let page = unsafe { mmap_anonymous(std::ptr::null_mut(), bytes, access, MapFlags::SHARED) };
-    let page = page.expect("mmap");
+    let pages = ManuallyDrop::new(Pages::new(1).unwrap());
+    let (page, bytes) = pages.extent();
+    let page = page as *mut c_void;
     // SAFETY: the page stays until `unmap_host`, and for good if the check fails.
-    let address = unsafe { device.map_host(page, bytes as u64) }.expect("map_host");
+    let address = unsafe { device.map_host(page, bytes) }.expect("map_host");
     let [go, done, input, output] = [0, 1, 2, 3].map(|index| Word {
         // SAFETY: the word lies in the page, and is not used after it is unmapped.
         host: unsafe { AtomicU64::from_ptr(page.cast::<u64>().add(index)) },
@@ -97,7 +94,7 @@ fn mapped_host_memory_carries_data_and_flags(device: &PluginFile) {
     });
 
     let rig = Rig::new(device);
-    let (stream, staging) = (rig.stream(), rig.alloc(MemoryKind::Device, 8).device);
+    let (stream, staging) = (rig.stream(), rig.memory(8));
     // SAFETY: the rig and the page outlive the work.
     let enqueued = unsafe {
         [
@@ -115,22 +112,14 @@ fn mapped_host_memory_carries_data_and_flags(device: &PluginFile) {
     drop(rig);
 
     // SAFETY: the stream is done, and nothing else uses the page.
-    unsafe {
-        device.unmap_host(page).expect("unmap_host");
-        munmap(page, bytes).expect("munmap");
-    }
+    unsafe { device.unmap_host(page) }.expect("unmap_host");
+    drop(ManuallyDrop::into_inner(pages));
 }
 
-fn empty_work_writes_nothing(device: &PluginFile) {
-    let rig = Rig::new(device);
-    let (start, data) = (rig.alloc(MemoryKind::Device, 512).device, pattern(512, 0));
+fn empty_work_writes_nothing(device: &PluginFile, rig: &Rig) {
+    let (start, data) = (rig.memory(512), pattern(512, 0));
     rig.upload(start, &data);
-    let nothing = reduction(
-        SUM,
-        0,
-        &[plain(start), plain(start + 128)],
-        &[plain(start + 256)],
-    );
+    let nothing = sum(0, &[start, start + 128], start + 256);
     // SAFETY: the rig owns the memory.
     unsafe {
         device.copy(DEFAULT, start + 256, start, 0).unwrap();
@@ -149,12 +138,9 @@ fn huge_work_reaches_every_byte(device: &PluginFile) {
         need_memory(2 * bytes);
     }
     let rig = Rig::new(device);
-    let [a, b] = [(); 2].map(
-        |()| match rig.try_alloc(MemoryKind::Device, bytes + WINDOW) {
-            Ok(allocation) => allocation.device,
-            Err(error) => skip(format!("lower --huge: {error}")),
-        },
-    );
+    let [a, b] = [(); 2].map(|()| rig.try_alloc(MemoryKind::Device, bytes + WINDOW));
+    let too_huge = |error| skip(format!("lower --huge: {error}"));
+    let [a, b] = [a, b].map(|allocation| allocation.unwrap_or_else(too_huge).device);
     let starts = [
         0,
         (1 << 31) - WINDOW / 2,
@@ -164,10 +150,9 @@ fn huge_work_reaches_every_byte(device: &PluginFile) {
     ];
     let check = |what: &str, factor: u8| {
         for start in starts.into_iter().filter(|start| start + WINDOW <= bytes) {
-            let expected = pattern(WINDOW, start)
-                .into_iter()
-                .map(|x| x.wrapping_mul(factor));
-            let is_right = expected.eq(rig.download(b + start as u64, WINDOW));
+            let expected = pattern(WINDOW, start).into_iter();
+            let found = rig.download(b + start as u64, WINDOW);
+            let is_right = expected.map(|x| x.wrapping_mul(factor)).eq(found);
             assert!(
                 is_right,
                 "a {what} of {bytes} bytes is wrong near byte {start}"
@@ -181,13 +166,8 @@ fn huge_work_reaches_every_byte(device: &PluginFile) {
     let mut filled = 251 << 10;
     rig.upload(a, &pattern(filled, 0));
     rig.upload(b + bytes as u64, &[0xff; WINDOW]);
-    let data_type = DataType::U8;
-    let double = reduction(
-        Arithmetic { data_type, ..SUM },
-        bytes,
-        &[plain(a), plain(b)],
-        &[plain(b)],
-    );
+    let mut double = sum(bytes, &[a, b], b);
+    double.arithmetic.data_type = DataType::U8;
     // SAFETY: the rig owns the memory.
     unsafe {
         while filled < bytes {

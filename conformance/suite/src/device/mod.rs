@@ -15,6 +15,7 @@ mod vendor;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyccl_plugin_api::Device;
+pub(crate) use case::Runner;
 pub(crate) use rig::Rig;
 pub use table::PluginFile;
 pub(crate) use table::device as tables;

@@ -1,11 +1,12 @@
 //! What one check holds of a device, released when the check passes.
 
-use std::cell::RefCell;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyccl_plugin_api::abi::{Allocation, Event, FLAG_RELEASED, Flag, MemoryKind, Stream};
 use anyccl_plugin_api::{Device, Result};
+use parking_lot::Mutex;
 
+use super::PluginFile;
 use crate::wait::{A_WHILE, limit, within};
 
 /// The runtime's default stream.
@@ -13,12 +14,12 @@ pub(crate) const DEFAULT: Stream = Stream(0);
 
 /// Owns memory, streams and events. A check makes them all before it holds a stream, since a GPU
 /// runtime may wait for the device while it does so.
-pub(crate) struct Rig<'a, D: Device> {
+pub(crate) struct Rig<'a, D: Device = PluginFile> {
     device: &'a D,
-    allocations: RefCell<Vec<(MemoryKind, Allocation)>>,
-    flags: RefCell<Vec<Word<'a>>>,
-    streams: RefCell<Vec<Stream>>,
-    events: RefCell<Vec<Event>>,
+    allocations: Mutex<Vec<(MemoryKind, Allocation)>>,
+    flags: Mutex<Vec<Word<'static>>>,
+    streams: Mutex<Vec<Stream>>,
+    events: Mutex<Vec<Event>>,
 }
 
 /// A word of host memory that both the host and the device reach.
@@ -32,10 +33,10 @@ impl<'a, D: Device> Rig<'a, D> {
     pub fn new(device: &'a D) -> Self {
         Self {
             device,
-            allocations: RefCell::default(),
-            flags: RefCell::default(),
-            streams: RefCell::default(),
-            events: RefCell::default(),
+            allocations: Mutex::default(),
+            flags: Mutex::default(),
+            streams: Mutex::default(),
+            events: Mutex::default(),
         }
     }
 
@@ -43,9 +44,14 @@ impl<'a, D: Device> Rig<'a, D> {
         self.try_alloc(kind, bytes).unwrap()
     }
 
+    /// The address of new device memory.
+    pub fn memory(&self, bytes: usize) -> u64 {
+        self.alloc(MemoryKind::Device, bytes).device
+    }
+
     pub fn try_alloc(&self, kind: MemoryKind, bytes: usize) -> Result<Allocation> {
         let allocation = self.device.alloc(kind, bytes as u64)?;
-        self.allocations.borrow_mut().push((kind, allocation));
+        self.allocations.lock().push((kind, allocation));
         Ok(allocation)
     }
 
@@ -59,19 +65,19 @@ impl<'a, D: Device> Rig<'a, D> {
             address: allocation.device,
         };
         word.set(0);
-        self.flags.borrow_mut().push(word);
+        self.flags.lock().push(word);
         word
     }
 
     pub fn stream(&self) -> Stream {
         let stream = self.device.stream_create().expect("stream_create");
-        self.streams.borrow_mut().push(stream);
+        self.streams.lock().push(stream);
         stream
     }
 
     pub fn event(&self) -> Event {
         let event = self.device.event_create().expect("event_create");
-        self.events.borrow_mut().push(event);
+        self.events.lock().push(event);
         event
     }
 
@@ -99,21 +105,21 @@ impl<'a, D: Device> Rig<'a, D> {
 
 impl<D: Device> Drop for Rig<'_, D> {
     fn drop(&mut self) {
-        for word in self.flags.take() {
+        for word in self.flags.get_mut() {
             word.set(FLAG_RELEASED);
         }
-        let (device, streams) = (self.device, self.streams.take());
+        let (device, streams) = (self.device, self.streams.get_mut());
         let mut results = Vec::new();
         // SAFETY: the rig made each of these, and releases it once, after all work is done.
         unsafe {
             let all = streams.iter().chain([&DEFAULT]);
             results.extend(all.map(|&stream| device.stream_synchronize(stream)));
             results.extend(streams.iter().map(|&stream| device.stream_destroy(stream)));
-            for event in self.events.take() {
+            for &event in &*self.events.get_mut() {
                 results.push(device.event_destroy(event));
             }
-            for (kind, allocation) in self.allocations.take() {
-                results.push(device.free(kind, &allocation));
+            for (kind, allocation) in self.allocations.get_mut() {
+                results.push(device.free(*kind, allocation));
             }
         }
         let result: Result<(), _> = results.into_iter().collect();

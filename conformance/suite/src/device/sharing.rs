@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{Seek, SeekFrom};
 
-use anyccl_plugin_api::abi::{IpcHandle, MemoryKind, STATUS_UNAVAILABLE, STATUS_UNSUPPORTED};
+use anyccl_plugin_api::abi::{IpcHandle, STATUS_UNAVAILABLE, STATUS_UNSUPPORTED};
 use anyccl_plugin_api::{Device, DmaBuf, Ipc};
 
 use super::life::next_device;
@@ -20,7 +20,7 @@ rules! { Ipc;
 }
 
 rules! { DmaBuf;
-    1 Device(a_dma_buf_holds_its_range) "An exported range lies within its dma-buf, at the same place in a page, and the descriptor is the caller's.";
+    1 Rig(a_dma_buf_holds_its_range) "An exported range lies within its dma-buf, at the same place in a page, and the descriptor is the caller's.";
 }
 
 const BYTES: usize = 4000;
@@ -92,9 +92,8 @@ fn between_processes(device: &PluginFile) {
     release(device, next);
 }
 
-fn a_dma_buf_holds_its_range(device: &PluginFile) {
-    let rig = Rig::new(device);
-    let start = rig.alloc(MemoryKind::Device, 4 << 20).device;
+fn a_dma_buf_holds_its_range(device: &PluginFile, rig: &Rig) {
+    let start = rig.memory(4 << 20);
     for (address, bytes) in [(start, 4 << 20), (start + 70_001, 100_000)] {
         let (descriptor, offset) = match device.export(address, bytes) {
             Err(error) if matches!(error.status, STATUS_UNSUPPORTED | STATUS_UNAVAILABLE) => {

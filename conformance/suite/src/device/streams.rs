@@ -1,50 +1,40 @@
 //! Checks of streams, flags and events.
 
 use anyccl_plugin_api::Device;
-use anyccl_plugin_api::abi::{
-    Arithmetic, DataType, FLAG_RELEASED, MemoryKind, OPERAND_SCALED, Operator, Span,
-};
+use anyccl_plugin_api::abi::{FLAG_RELEASED, MemoryKind, OPERAND_SCALED};
 
 use super::PluginFile;
-use super::case::reduction;
+use super::case::sum;
 use super::rig::{DEFAULT, Rig};
 use crate::pages::Pages;
 use crate::rule::rules;
 use crate::wait::eventually;
 
 rules! { Streams;
-    1 Device(work_runs_in_stream_order) "Each copy and reduction sees all that the earlier ones wrote.";
-    2 Device(a_wait_holds_the_stream_until_every_flag_is_reached) "A wait compares all 64 bits, passes at its value or above, and holds later work until then.";
-    3 Device(flag_released_ends_any_wait) "Raising a flag to `FLAG_RELEASED` lets through every wait for it, whatever the value.";
-    4 Device(flags_order_two_streams) "Two streams advance independently, and a flag carries one's writes to the other.";
-    5 Device(a_scale_address_is_read_when_the_reduction_runs) "The scale is the one in memory when the stream gets there, not when the call was made.";
-    6 Device(an_event_is_reached_when_its_stream_gets_there) "An event starts out reached, and each recording makes it wait for the work before it.";
-    7 Device(an_event_wait_keeps_the_recording_that_it_saw) "A wait for an event holds its stream, even once the event is recorded again and destroyed.";
+    1 Rig(work_runs_in_stream_order) "Each copy and reduction sees all that the earlier ones wrote.";
+    2 Rig(a_wait_holds_the_stream_until_every_flag_is_reached) "A wait compares all 64 bits, passes at its value or above, and holds later work until then.";
+    3 Rig(flag_released_ends_any_wait) "Raising a flag to `FLAG_RELEASED` lets through every wait for it, whatever the value.";
+    4 Rig(flags_order_two_streams) "Two streams advance independently, and a flag carries one's writes to the other.";
+    5 Rig(a_scale_address_is_read_when_the_reduction_runs) "The scale is the one in memory when the stream gets there, not when the call was made.";
+    6 Rig(an_event_is_reached_when_its_stream_gets_there) "An event starts out reached, and each recording makes it wait for the work before it.";
+    7 Rig(an_event_wait_keeps_the_recording_that_it_saw) "A wait for an event holds its stream, even once the event is recorded again and destroyed.";
     8 Device(no_call_waits_for_a_held_stream) "While a stream is held, enqueueing, allocating, mapping, and making streams and events do not wait for it.";
-    9 Device(a_held_stream_leaves_the_default_one_free) "A held stream does not hold the default stream.";
+    9 Rig(a_held_stream_leaves_the_default_one_free) "A held stream does not hold the default stream.";
     10 Device(threads_enqueue_side_by_side) "Threads allocate, enqueue and free side by side.";
 }
 
-pub(super) const SUM: Arithmetic = Arithmetic {
-    data_type: DataType::U64,
-    operator: Operator::Sum,
-    scale: 0,
-    scale_address: 0,
-};
-
-fn work_runs_in_stream_order(device: &PluginFile) {
+fn work_runs_in_stream_order(device: &PluginFile, rig: &Rig) {
     const COUNT: usize = 10_000;
     const ROUNDS: u32 = 30;
-    let rig = Rig::new(device);
-    let [a, b, c] = [(); 3].map(|()| rig.alloc(MemoryKind::Device, 8 * COUNT).device);
+    let [a, b, c] = [(); 3].map(|()| rig.memory(8 * COUNT));
     let stream = rig.stream();
     let multiples = |factor: u64| -> Vec<u8> {
         let bytes = |index: u64| (index * factor).to_le_bytes();
         (0..COUNT as u64).flat_map(bytes).collect()
     };
     rig.upload(a, &multiples(1));
-    let double = reduction(SUM, COUNT, &[plain(a), plain(b)], &[plain(c)]);
-    let add = reduction(SUM, COUNT, &[plain(a), plain(c)], &[plain(a)]);
+    let double = sum(COUNT, &[a, b], c);
+    let add = sum(COUNT, &[a, c], a);
     // SAFETY: the rig owns the stream and the memory.
     unsafe {
         for _ in 0..ROUNDS {
@@ -58,15 +48,12 @@ fn work_runs_in_stream_order(device: &PluginFile) {
     assert!(tripled, "work ran out of order, or outlasted synchronize");
 }
 
-fn a_wait_holds_the_stream_until_every_flag_is_reached(device: &PluginFile) {
+fn a_wait_holds_the_stream_until_every_flag_is_reached(device: &PluginFile, rig: &Rig) {
     const HIGH: u64 = 1 << 40;
-    let rig = Rig::new(device);
     let [first, second, before, after] = [(); 4].map(|()| rig.word());
     let stream = rig.stream();
-    let (waits, writes) = (
-        [first.at(5), second.at(HIGH)],
-        [before.at(2), after.at(HIGH)],
-    );
+    let waits = [first.at(5), second.at(HIGH)];
+    let writes = [before.at(2), after.at(HIGH)];
     // SAFETY: the rig owns the stream and the words.
     unsafe {
         device.write_flags(stream, &[before.at(1)]).unwrap();
@@ -84,8 +71,7 @@ fn a_wait_holds_the_stream_until_every_flag_is_reached(device: &PluginFile) {
     assert_eq!(before.get(), 2, "flags were stored out of order");
 }
 
-fn flag_released_ends_any_wait(device: &PluginFile) {
-    let rig = Rig::new(device);
+fn flag_released_ends_any_wait(device: &PluginFile, rig: &Rig) {
     let (stream, gate, done) = (rig.stream(), rig.word(), rig.word());
     // SAFETY: the rig owns the stream and the words.
     unsafe {
@@ -99,13 +85,11 @@ fn flag_released_ends_any_wait(device: &PluginFile) {
     done.reaches(1, "FLAG_RELEASED did not release the stream");
 }
 
-fn flags_order_two_streams(device: &PluginFile) {
+fn flags_order_two_streams(device: &PluginFile, rig: &Rig) {
     const ROUNDS: u64 = 20;
-    let rig = Rig::new(device);
     let [ping, pong, left, right] = [(); 4].map(|()| rig.word());
     let (adder, copier) = (rig.stream(), rig.stream());
-    let [from, to] = [left, right].map(|word| plain(word.address));
-    let double = reduction(SUM, 1, &[from, from], &[to]);
+    let double = sum(1, &[left.address; 2], right.address);
     left.set(1);
     // SAFETY: the rig owns the streams and the words.
     unsafe {
@@ -122,14 +106,12 @@ fn flags_order_two_streams(device: &PluginFile) {
     assert_eq!(left.get(), 1 << ROUNDS, "a stream read stale data");
 }
 
-fn a_scale_address_is_read_when_the_reduction_runs(device: &PluginFile) {
-    let rig = Rig::new(device);
+fn a_scale_address_is_read_when_the_reduction_runs(device: &PluginFile, rig: &Rig) {
     let [gate, done, scale, value] = [(); 4].map(|()| rig.word());
     let stream = rig.stream();
-    let (mut arithmetic, mut source) = (SUM, plain(value.address));
-    arithmetic.scale_address = scale.address;
-    source.flags = OPERAND_SCALED;
-    let multiply = reduction(arithmetic, 1, &[source], &[plain(value.address)]);
+    let mut multiply = sum(1, &[value.address], value.address);
+    multiply.arithmetic.scale_address = scale.address;
+    multiply.sources[0].flags = OPERAND_SCALED;
     value.set(6);
     // SAFETY: the rig owns the stream and the words.
     unsafe {
@@ -143,8 +125,7 @@ fn a_scale_address_is_read_when_the_reduction_runs(device: &PluginFile) {
     assert_eq!(value.get(), 42, "the scale was read too early");
 }
 
-fn an_event_is_reached_when_its_stream_gets_there(device: &PluginFile) {
-    let rig = Rig::new(device);
+fn an_event_is_reached_when_its_stream_gets_there(device: &PluginFile, rig: &Rig) {
     let (stream, event, gate, done) = (rig.stream(), rig.event(), rig.word(), rig.word());
     // SAFETY: the rig owns the event.
     let reached = || unsafe { device.event_query(event) }.unwrap();
@@ -163,8 +144,7 @@ fn an_event_is_reached_when_its_stream_gets_there(device: &PluginFile) {
     }
 }
 
-fn an_event_wait_keeps_the_recording_that_it_saw(device: &PluginFile) {
-    let rig = Rig::new(device);
+fn an_event_wait_keeps_the_recording_that_it_saw(device: &PluginFile, rig: &Rig) {
     let [held, waiter, idle] = [(); 3].map(|()| rig.stream());
     let (gate, done) = (rig.word(), rig.word());
     let event = device.event_create().unwrap();
@@ -190,12 +170,8 @@ fn no_call_waits_for_a_held_stream(device: &PluginFile) {
     let rig = Rig::new(device);
     let [gate, done, from, to] = [(); 4].map(|()| rig.word());
     let (held, event) = (rig.stream(), rig.event());
-    let add = reduction(
-        SUM,
-        1,
-        &[plain(from.address), plain(to.address)],
-        &[plain(to.address)],
-    );
+    let add = sum(1, &[from.address, to.address], to.address);
+    let host = pages.address() as _;
     from.set(21);
     // SAFETY: the rig owns the stream, the event and the words, and the pages outlive their use.
     unsafe {
@@ -208,15 +184,11 @@ fn no_call_waits_for_a_held_stream(device: &PluginFile) {
         device.properties().unwrap();
         rig.alloc(MemoryKind::Device, 1 << 20);
         rig.alloc(MemoryKind::Host, 1 << 20);
-        device
-            .map_host(pages.address() as _, pages.bytes as u64)
-            .unwrap();
-        device
-            .event_destroy(device.event_create().unwrap())
-            .unwrap();
-        device
-            .stream_destroy(device.stream_create().unwrap())
-            .unwrap();
+        device.map_host(host, pages.bytes as u64).unwrap();
+        let new_event = device.event_create().unwrap();
+        device.event_destroy(new_event).unwrap();
+        let new_stream = device.stream_create().unwrap();
+        device.stream_destroy(new_stream).unwrap();
         to.stays(0, "work ran ahead of a wait");
         gate.set(1);
         device.stream_synchronize(held).unwrap();
@@ -225,12 +197,11 @@ fn no_call_waits_for_a_held_stream(device: &PluginFile) {
             (1, 42),
             "work outlasted synchronize"
         );
-        device.unmap_host(pages.address() as _).unwrap();
+        device.unmap_host(host).unwrap();
     }
 }
 
-fn a_held_stream_leaves_the_default_one_free(device: &PluginFile) {
-    let rig = Rig::new(device);
+fn a_held_stream_leaves_the_default_one_free(device: &PluginFile, rig: &Rig) {
     let (held, gate, done) = (rig.stream(), rig.word(), rig.word());
     // SAFETY: the rig owns the stream and the words.
     unsafe {
@@ -243,11 +214,7 @@ fn a_held_stream_leaves_the_default_one_free(device: &PluginFile) {
 fn threads_enqueue_side_by_side(device: &PluginFile) {
     std::thread::scope(|scope| {
         for _ in 0..3 {
-            scope.spawn(|| work_runs_in_stream_order(device));
+            scope.spawn(|| work_runs_in_stream_order(device, &Rig::new(device)));
         }
     });
-}
-
-pub(super) fn plain(address: u64) -> Span {
-    Span { address, flags: 0 }
 }

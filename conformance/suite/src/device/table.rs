@@ -56,10 +56,8 @@ impl Device for PluginFile {
 
     fn current() -> Option<u32> {
         // SAFETY: `out` is writable.
-        get("current", |out| unsafe { (device().current)(out) })
-            .unwrap()
-            .try_into()
-            .ok()
+        let current = get("current", |out| unsafe { (device().current)(out) });
+        current.unwrap().try_into().ok()
     }
 
     fn open(host: &Host, ordinal: u32) -> Result<Self> {

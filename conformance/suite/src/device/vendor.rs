@@ -14,7 +14,7 @@ use super::{PluginFile, Rig, open, tables};
 use crate::calling::calling;
 use crate::outcome::skip;
 use crate::peer::Peer;
-use crate::plugin::{read_text, subject, table};
+use crate::plugin::{read_text, require_table, subject, table};
 use crate::rule::rules;
 use crate::usage::libraries;
 use crate::wait::{A_WHILE, eventually};
@@ -34,7 +34,7 @@ struct Member<'a> {
     device: &'a PluginFile,
     communicator: usize,
     rank: u32,
-    rig: Rig<'a, PluginFile>,
+    rig: Rig<'a>,
     stream: Stream,
     input: u64,
     output: u64,
@@ -105,7 +105,7 @@ fn on_two_ranks(device: &PluginFile, body: impl Fn(&Member, &mut Peer)) {
 impl<'a> Member<'a> {
     fn join(device: &'a PluginFile, id: &VendorId, rank: u32) -> Self {
         let rig = Rig::new(device);
-        let [input, output] = [(); 2].map(|()| rig.alloc(MemoryKind::Device, 16 * COUNT).device);
+        let [input, output] = [(); 2].map(|()| rig.memory(16 * COUNT));
         Self {
             stream: rig.stream(),
             communicator: join(device, id, rank, &AtomicU32::new(0)).unwrap() as usize,
@@ -130,10 +130,9 @@ impl<'a> Member<'a> {
             operation,
             reducer,
             data_type,
-            rank: if matches!(operation, Send | Receive) {
-                1 - self.rank
-            } else {
-                1
+            rank: match operation {
+                Send | Receive => 1 - self.rank,
+                _ => 1,
             },
             count: COUNT as u64,
             input: self.input,
@@ -268,9 +267,7 @@ fn a_join_can_be_cancelled(device: &PluginFile) {
 }
 
 fn calls_work_after_a_suspension(device: &PluginFile) {
-    let Some(table) = subject().extension::<VendorSuspensionTable>() else {
-        skip("it has no `vendor_suspension` table");
-    };
+    let table = require_table::<VendorSuspensionTable>();
     on_two_ranks(device, |member, peer| {
         let call = member.call(AllReduce, Sum, DataType::F32);
         let invoke = |name, function: unsafe extern "C" fn(*mut c_void) -> Status| {

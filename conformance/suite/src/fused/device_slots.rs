@@ -9,7 +9,7 @@ use anyccl_plugin_api::abi::{
 };
 
 use super::work::{Arena, Link, SIGNATURE, Visible, Work, local, pattern};
-use crate::device::{PluginFile, tables};
+use crate::device::tables;
 use crate::rule::rules;
 use crate::wait::eventually;
 
@@ -25,7 +25,7 @@ const BEYOND: [u32; 256] = [0x5a5a_5a5a; 256];
 /// Words in a chunk: the most that go inline, and enough for many threads.
 const COUNTS: [usize; 2] = [24, 3001];
 
-fn an_annex_may_start_as_anything(arena: &Arena<PluginFile>) {
+fn an_annex_may_start_as_anything(arena: &Arena) {
     for (count, other) in [(COUNTS[0], COUNTS[1]), (COUNTS[1], COUNTS[0])] {
         for garbage in [
             forged(0, count),
@@ -43,7 +43,7 @@ fn an_annex_may_start_as_anything(arena: &Arena<PluginFile>) {
     }
 }
 
-fn an_annex_hides_no_wrong_tag(arena: &Arena<PluginFile>) {
+fn an_annex_hides_no_wrong_tag(arena: &Arena) {
     for count in COUNTS {
         for sound in [1, LINK_SLOTS, 2 * LINK_SLOTS + 1] {
             for (signature, sent) in [(SIGNATURE + 1, count), (SIGNATURE, count - 1)] {
@@ -79,7 +79,7 @@ enum Pace {
 
 /// A link with an annex, and the communicator that it belongs to.
 struct Annexed<'a> {
-    arena: &'a Arena<'a, PluginFile>,
+    arena: &'a Arena<'a>,
     health: Visible<'a, Health>,
     link: Link<'a>,
     /// The first address past the annex.
@@ -88,7 +88,7 @@ struct Annexed<'a> {
 }
 
 impl<'a> Annexed<'a> {
-    fn new(arena: &'a Arena<PluginFile>, garbage: &[u32]) -> Self {
+    fn new(arena: &'a Arena, garbage: &[u32]) -> Self {
         let ring = vec![0; LINK_SLOTS * SLOT_BYTES as usize / 4];
         let content = [&ring, garbage, &BEYOND].concat();
         // Other device memory may be unfit for flags. Without `ipc`, the core makes no such link.
@@ -159,26 +159,20 @@ impl<'a> Annexed<'a> {
 
     /// With a gate, it takes a word from there before each chunk.
     fn producer(&self, chunks: usize, count: usize, input: u64, gate: Option<Link>) -> Work {
-        let mut work = Work::default();
-        work.lane(self.health);
+        let mut work = Work::new(self.health, chunks);
         let to = work.sender(self.link);
         work.ends[0].flags |= END_HAS_ANNEX;
-        work.repeat(chunks);
         if let Some(gate) = gate {
-            let from = work.receiver(gate);
-            work.step(1, &[from], &[local(self.arena.buffer(&[0], 0), 0)]);
+            work.receive(1, gate, local(self.arena.buffer(&[0], 0), 0));
         }
         work.step(count, &[local(input, count)], &[to]);
         work
     }
 
     fn consumer(&self, chunks: usize, count: usize, output: u64) -> Work {
-        let mut work = Work::default();
-        work.lane(self.health);
-        let from = work.receiver(self.link);
+        let mut work = Work::new(self.health, chunks);
+        work.receive(count, self.link, local(output, count));
         work.ends[0].flags |= END_HAS_ANNEX;
-        work.repeat(chunks);
-        work.step(count, &[from], &[local(output, count)]);
         work
     }
 }

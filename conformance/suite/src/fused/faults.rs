@@ -6,13 +6,11 @@ use anyccl_plugin_api::abi::{
     END_GUARDED, END_HOLDS, END_OPEN_PLACES, FEATURE_HOLDS, FEATURE_OPEN_PLACES, Health,
     MemoryKind, complement, tag,
 };
-use anyccl_plugin_api::{Device, Fused};
 
-use super::work::{Arena, Link, SIGNATURE, Visible, Work, local};
-use crate::device::PluginFile;
+use super::work::{Arena, Link, SIGNATURE, Visible, Work, assert_held_until_abort, local};
 use crate::plugin::require_feature;
 use crate::rule::rules;
-use crate::wait::{A_WHILE, eventually};
+use crate::wait::eventually;
 
 rules! { Fused;
     11 Arena(an_abort_ends_waiting_lanes_and_no_others) "An abort ends its communicator's waiting lanes, and no others.";
@@ -24,13 +22,11 @@ rules! { Fused;
     21 Arena(a_fault_holds_the_stream) "With `FEATURE_HOLDS`, a wrong tag or a poisoned link is reported, and the launch lasts until the abort.";
 }
 
-fn an_abort_ends_waiting_lanes_and_no_others(arena: &Arena<PluginFile>) {
-    let (doomed, healthy) = (arena.health(), arena.health());
-    let [empty, unused, full, late] = [(); 4].map(|()| arena.link(MemoryKind::Host, 128));
-    let mut work = Work::default();
-    forward(&mut work, doomed, empty, unused);
+fn an_abort_ends_waiting_lanes_and_no_others(arena: &Arena) {
+    let (mut work, doomed, [empty, unused]) = forwarder(arena);
+    let [full, late] = [(); 2].map(|()| arena.link(MemoryKind::Host, 128));
     send(&mut work, arena, doomed, full, 100);
-    send(&mut work, arena, healthy, late, 5);
+    send(&mut work, arena, arena.health(), late, 5);
 
     arena.run(&[&work], || {
         eventually("both lanes wait", || {
@@ -47,7 +43,7 @@ fn an_abort_ends_waiting_lanes_and_no_others(arena: &Arena<PluginFile>) {
     assert_eq!(doomed.mismatch.load(SeqCst), 0);
 }
 
-fn an_aborted_lane_does_not_start(arena: &Arena<PluginFile>) {
+fn an_aborted_lane_does_not_start(arena: &Arena) {
     let health = arena.health();
     let links = [(); 40].map(|()| arena.link(MemoryKind::Host, 128));
     let mut work = Work::default();
@@ -60,7 +56,7 @@ fn an_aborted_lane_does_not_start(arena: &Arena<PluginFile>) {
     assert_eq!(links.map(|link| link.stamps()), [[1, 0, 0, 0]; 40]);
 }
 
-fn an_abort_ends_a_lane_that_never_waits(arena: &Arena<PluginFile>) {
+fn an_abort_ends_a_lane_that_never_waits(arena: &Arena) {
     const ROUNDS: usize = 1 << 30;
     let (health, link) = (arena.health(), arena.link(MemoryKind::Host, 128));
     let mut work = Work::default();
@@ -73,20 +69,16 @@ fn an_abort_ends_a_lane_that_never_waits(arena: &Arena<PluginFile>) {
     assert!(link.control.posted.load(SeqCst) < ROUNDS as u64);
 }
 
-fn a_wrong_tag_is_reported_and_left(arena: &Arena<PluginFile>) {
+fn a_wrong_tag_is_reported_and_left(arena: &Arena) {
     for wrong in [tag(SIGNATURE + 1, 4), tag(SIGNATURE, 8)] {
-        let health = arena.health();
-        let [link, onward, idle] = [(); 3].map(|()| arena.link(MemoryKind::Host, 128));
-        let mut work = Work::default();
-        forward(&mut work, health, link, onward);
+        let (mut work, health, [link, onward]) = forwarder(arena);
+        let idle = arena.link(MemoryKind::Host, 128);
         send(&mut work, arena, health, idle, 100);
         link.publish(0, wrong);
         arena.run(&[&work], || ());
 
-        assert_eq!(
-            [&health.mismatch, &health.abort].map(|word| word.load(SeqCst)),
-            [1, 1]
-        );
+        let reported = [&health.mismatch, &health.abort].map(|word| word.load(SeqCst));
+        assert_eq!(reported, [1, 1]);
         assert_eq!(health.wrong_link.load(SeqCst), work.ends[0].control);
         assert_eq!(health.expected_tag.load(SeqCst), tag(SIGNATURE, 4));
         assert_eq!(link.control.slots[0].tag.load(SeqCst), wrong);
@@ -95,12 +87,9 @@ fn a_wrong_tag_is_reported_and_left(arena: &Arena<PluginFile>) {
     }
 }
 
-fn a_guarded_end_takes_nothing_from_a_poisoned_link(arena: &Arena<PluginFile>) {
+fn a_guarded_end_takes_nothing_from_a_poisoned_link(arena: &Arena) {
     for intact in [0, 1] {
-        let health = arena.health();
-        let [link, onward] = [(); 2].map(|()| arena.link(MemoryKind::Host, 128));
-        let mut work = Work::default();
-        forward(&mut work, health, link, onward);
+        let (mut work, health, [link, onward]) = forwarder(arena);
         work.ends[0].flags |= END_GUARDED;
         link.control.intact.store(intact, SeqCst);
         link.publish(0, tag(SIGNATURE, 4));
@@ -110,7 +99,7 @@ fn a_guarded_end_takes_nothing_from_a_poisoned_link(arena: &Arena<PluginFile>) {
     }
 }
 
-fn open_places_match_any(arena: &Arena<PluginFile>) {
+fn open_places_match_any(arena: &Arena) {
     require_feature(FEATURE_OPEN_PLACES, "FEATURE_OPEN_PLACES");
     // The producer's signature, the consumer's, the lowest that matches that, and if they match.
     let cases = [
@@ -124,10 +113,7 @@ fn open_places_match_any(arena: &Arena<PluginFile>) {
         (0x8_ffff, 0x7_ffff, 0x7_0000, false),
     ];
     for (theirs, own, lowest, matches) in cases {
-        let health = arena.health();
-        let [link, onward] = [(); 2].map(|()| arena.link(MemoryKind::Host, 128));
-        let mut work = Work::default();
-        forward(&mut work, health, link, onward);
+        let (mut work, health, [link, onward]) = forwarder(arena);
         work.loops[0].signature = own;
         (work.ends.iter_mut()).for_each(|end| end.flags |= END_OPEN_PLACES);
         link.publish(0, tag(theirs, 4));
@@ -142,60 +128,32 @@ fn open_places_match_any(arena: &Arena<PluginFile>) {
     }
 }
 
-fn a_fault_holds_the_stream(arena: &Arena<PluginFile>) {
+fn a_fault_holds_the_stream(arena: &Arena) {
     require_feature(FEATURE_HOLDS, "FEATURE_HOLDS");
     for (signature, intact) in [(SIGNATURE + 1, 1), (SIGNATURE, 0)] {
-        let health = arena.health();
-        let [link, onward] = [(); 2].map(|()| arena.link(MemoryKind::Host, 128));
-        let mut work = Work::default();
-        forward(&mut work, health, link, onward);
+        let (mut work, health, [link, onward]) = forwarder(arena);
         (work.ends.iter_mut()).for_each(|end| end.flags |= END_HOLDS);
         work.ends[0].flags |= END_GUARDED;
         link.control.intact.store(intact, SeqCst);
         link.publish(0, tag(signature, 4));
 
-        let (device, mut was_held) = (arena.device, false);
-        let stream = device.stream_create().unwrap();
-        std::thread::scope(|scope| {
-            let launch = scope.spawn(|| {
-                work.launch(device, stream).unwrap();
-                // SAFETY: the stream is live until it has been waited for.
-                unsafe {
-                    device.stream_synchronize(stream).unwrap();
-                    device.stream_destroy(stream).unwrap();
-                }
-            });
-            eventually("the fault is reported", || {
-                health.mismatch.load(SeqCst) == 1
-            });
-            std::thread::sleep(A_WHILE);
-            was_held = !launch.is_finished() && health.abort.load(SeqCst) == 0;
-            health.abort.store(1, SeqCst);
-            eventually("the abort ends the launch", || launch.is_finished());
-        });
-        assert!(was_held, "the stream ran on after a fault");
+        assert_held_until_abort(&health, || arena.run(&[&work], || ()));
         assert_eq!(onward.stamps(), [0; 4]);
     }
 }
 
 /// Adds a lane that sends a word in each round.
-fn send(
-    work: &mut Work,
-    arena: &Arena<impl Fused>,
-    health: Visible<Health>,
-    link: Link,
-    rounds: usize,
-) {
-    work.lane(health);
-    let to = work.sender(link);
-    work.repeat(rounds);
-    work.step(1, &[local(arena.buffer(&[7], 0), 0)], &[to]);
+fn send(work: &mut Work, arena: &Arena, health: Visible<Health>, link: Link, rounds: usize) {
+    work.lane(health, rounds);
+    work.send(1, local(arena.buffer(&[7], 0), 0), link);
 }
 
-/// Adds a lane that passes one word on.
-fn forward(work: &mut Work, health: Visible<Health>, from: Link, to: Link) {
-    work.lane(health);
-    let (from, to) = (work.receiver(from), work.sender(to));
-    work.repeat(1);
-    work.step(1, &[from], &[to]);
+/// A lane that passes one word from the first link to the second.
+fn forwarder<'a>(arena: &'a Arena) -> (Work, Visible<'a, Health>, [Link<'a>; 2]) {
+    let health = arena.health();
+    let links = [(); 2].map(|()| arena.link(MemoryKind::Host, 128));
+    let mut work = Work::new(health, 1);
+    let from = work.receiver(links[0]);
+    work.send(1, from, links[1]);
+    (work, health, links)
 }

@@ -5,14 +5,13 @@ use std::ptr::null_mut;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
 use anyccl_conformance::graph::{Graph, Mode, loaded_runtime};
-use anyccl_plugin_api::abi::{Callback, FEATURE_CAPTURES_WAITS, FLAG_RELEASED, Flag, Stream};
+use anyccl_plugin_api::abi::{Callback, FEATURE_CAPTURES_WAITS, FLAG_RELEASED, Stream};
 use anyccl_plugin_api::{Device, Graphs};
 
 use super::links::{relay, relay_sizes};
 use super::waiting::use_everything_that_must_not_wait;
 use super::work::{Arena, pattern};
-use crate::device::PluginFile;
-use crate::device::Rig;
+use crate::device::{PluginFile, Rig};
 use crate::outcome::skip;
 use crate::plugin::require_feature;
 use crate::rule::rules;
@@ -20,14 +19,14 @@ use crate::wait::{A_WHILE, eventually};
 
 rules! { Graphs;
     1 Arena(replays_mix_with_eager_launches_and_see_fresh_data) "A captured launch can be replayed between other launches, and sees fresh data.";
-    2 Device(a_callback_runs_when_its_graph_is_gone) "`capture_id` tells a capture, and what `retain` got is called once, when the graph is gone.";
+    2 Rig(a_callback_runs_when_its_graph_is_gone) "`capture_id` tells a capture, and what `retain` got is called once, when the graph is gone.";
     3 Arena(a_replay_is_ordered_against_work_outside_its_graph) "`wait_on_replay` and `record_on_replay` order a replay against work outside its graph.";
     4 Arena(no_call_disturbs_a_capture) "No call disturbs a capture on another stream or thread.";
-    5 Device(a_captured_wait_holds_each_replay) "With `FEATURE_CAPTURES_WAITS`, a captured `wait_flags` holds each replay.";
+    5 Rig(a_captured_wait_holds_each_replay) "With `FEATURE_CAPTURES_WAITS`, a captured `wait_flags` holds each replay.";
 }
 
-fn replays_mix_with_eager_launches_and_see_fresh_data(arena: &Arena<PluginFile>) {
-    let (gpu, rig) = (arena.device, Rig::new(arena.device));
+fn replays_mix_with_eager_launches_and_see_fresh_data(arena: &Arena) {
+    let (gpu, rig) = (arena.device, &arena.rig);
     let stream = rig.stream();
     for pairs in relay_sizes(gpu) {
         let (work, input, output) = relay(arena, arena.health(), pairs);
@@ -50,12 +49,11 @@ fn replays_mix_with_eager_launches_and_see_fresh_data(arena: &Arena<PluginFile>)
     }
 }
 
-fn a_callback_runs_when_its_graph_is_gone(gpu: &PluginFile) {
+fn a_callback_runs_when_its_graph_is_gone(gpu: &PluginFile, rig: &Rig) {
     static CALLS: AtomicU32 = AtomicU32::new(0);
     unsafe extern "C" fn function(_: *mut c_void) {
         CALLS.fetch_add(1, SeqCst);
     }
-    let rig = Rig::new(gpu);
     let (stream, data) = (rig.stream(), null_mut());
     // SAFETY: the stream is live, and the callback uses only a static.
     unsafe {
@@ -72,11 +70,10 @@ fn a_callback_runs_when_its_graph_is_gone(gpu: &PluginFile) {
     eventually("the callback runs", || CALLS.load(SeqCst) == 1);
 }
 
-fn a_replay_is_ordered_against_work_outside_its_graph(arena: &Arena<PluginFile>) {
-    let (gpu, rig) = (arena.device, Rig::new(arena.device));
+fn a_replay_is_ordered_against_work_outside_its_graph(arena: &Arena) {
+    let (gpu, rig) = (arena.device, &arena.rig);
     let (captured, outside) = (rig.stream(), rig.stream());
-    let (before, after, gate) = (rig.event(), rig.event(), arena.word());
-    let (address, value) = (gate.address, FLAG_RELEASED);
+    let (before, after, gate) = (rig.event(), rig.event(), rig.word());
     let (work, ..) = relay(arena, arena.health(), 1);
     // SAFETY: the streams and events are live, and the arena outlives their work.
     unsafe {
@@ -85,20 +82,19 @@ fn a_replay_is_ordered_against_work_outside_its_graph(arena: &Arena<PluginFile>)
             work.launch(gpu, captured).unwrap();
             gpu.record_on_replay(after, captured).unwrap();
         });
-        gpu.wait_flags(outside, &[Flag { address, value }]).unwrap();
+        gpu.wait_flags(outside, &[gate.at(FLAG_RELEASED)]).unwrap();
         gpu.event_record(before, outside).unwrap();
         graph.replay(captured);
         std::thread::sleep(std::time::Duration::from_millis(20));
         let early = gpu.event_query(after);
-        gate.store(value, SeqCst);
+        gate.set(FLAG_RELEASED);
         assert_eq!(early, Ok(false));
         eventually("the replay ends", || gpu.event_query(after).unwrap());
     }
 }
 
-fn a_captured_wait_holds_each_replay(gpu: &PluginFile) {
+fn a_captured_wait_holds_each_replay(gpu: &PluginFile, rig: &Rig) {
     require_feature(FEATURE_CAPTURES_WAITS, "FEATURE_CAPTURES_WAITS");
-    let rig = Rig::new(gpu);
     let (stream, end, gate) = (rig.stream(), rig.event(), rig.word());
     // SAFETY: the rig keeps the stream, the event and the word until their work is done.
     unsafe {
@@ -118,8 +114,8 @@ fn a_captured_wait_holds_each_replay(gpu: &PluginFile) {
     }
 }
 
-fn no_call_disturbs_a_capture(arena: &Arena<PluginFile>) {
-    let (gpu, rig) = (arena.device, Rig::new(arena.device));
+fn no_call_disturbs_a_capture(arena: &Arena) {
+    let (gpu, rig) = (arena.device, &arena.rig);
     let stream = rig.stream();
     let use_all = || use_everything_that_must_not_wait(arena)();
     // Ending a capture fails if anything has disturbed it.

@@ -2,11 +2,11 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 
+use anyccl_plugin_api::Device;
 use anyccl_plugin_api::abi::{
     DataType, Health, LINK_SLOTS, MAX_OPERANDS, MemoryKind, OPERAND_SCALED, OPERAND_WIDE, Operand,
     complement, tag,
 };
-use anyccl_plugin_api::{Device, Fused};
 
 use super::work::{Arena, SIGNATURE, Visible, Work, local, pattern, sum};
 use crate::device::PluginFile;
@@ -30,7 +30,7 @@ rules! { Fused;
 const ROUNDS: usize = 2 * LINK_SLOTS + 1;
 
 /// The links live through all the launches, so each must start where the last one stopped.
-fn two_ranks_sum_any_length_and_alignment(arena: &Arena<PluginFile>) {
+fn two_ranks_sum_any_length_and_alignment(arena: &Arena) {
     let health = arena.health();
     for kind in [MemoryKind::Host, MemoryKind::Device] {
         let links = [(); 2].map(|()| arena.link(kind, 64 << 10));
@@ -39,15 +39,16 @@ fn two_ranks_sum_any_length_and_alignment(arena: &Arena<PluginFile>) {
             let inputs = [0, 1].map(|rank| pattern(2 * count % 1000 + rank, total));
             let buffers = [0, 1].map(|rank| arena.buffer(&inputs[rank], offset * rank));
             let works = [0, 1].map(|rank| {
-                let mut work = Work::default();
-                work.lane(health);
+                let mut work = Work::new(health, ROUNDS);
                 let (to, from) = (work.sender(links[rank]), work.receiver(links[1 - rank]));
-                for (rounds, first, count) in [(ROUNDS, 0, count), (1, total - 3, 3)] {
+                let exchange = |work: &mut Work, first: usize, count| {
                     let own = local(buffers[rank] + 4 * first as u64, count);
-                    work.repeat(rounds);
                     work.step(count, &[own], &[to]);
                     work.step(count, &[own, from], &[own]);
-                }
+                };
+                exchange(&mut work, 0, count);
+                work.repeat(1);
+                exchange(&mut work, total - 3, 3);
                 work
             });
             arena.run(&works.each_ref(), || ());
@@ -59,15 +60,12 @@ fn two_ranks_sum_any_length_and_alignment(arena: &Arena<PluginFile>) {
     }
 }
 
-fn a_producer_keeps_the_protocol(arena: &Arena<PluginFile>) {
+fn a_producer_keeps_the_protocol(arena: &Arena) {
     for count in [24, 25] {
         let (health, link) = (arena.health(), arena.link(MemoryKind::Host, 128));
         let input = pattern(1, ROUNDS * count);
-        let mut work = Work::default();
-        work.lane(health);
-        let to = work.sender(link);
-        work.repeat(ROUNDS);
-        work.step(count, &[local(arena.buffer(&input, 0), count)], &[to]);
+        let mut work = Work::new(health, ROUNDS);
+        work.send(count, local(arena.buffer(&input, 0), count), link);
 
         arena.run(&[&work], || {
             let wants = || link.control.producer_wants.load(SeqCst);
@@ -90,17 +88,14 @@ fn a_producer_keeps_the_protocol(arena: &Arena<PluginFile>) {
 }
 
 /// The link is old enough for its positions to need more than 32 bits.
-fn a_consumer_keeps_the_protocol(arena: &Arena<PluginFile>) {
+fn a_consumer_keeps_the_protocol(arena: &Arena) {
     const FIRST: usize = (1 << 32) - 3;
     for count in [24, 25] {
         let (health, link) = (arena.health(), arena.link(MemoryKind::Host, 128));
         let input = pattern(2, ROUNDS * count);
         let output = arena.take(MemoryKind::Device, 4 * input.len());
-        let mut work = Work::default();
-        work.lane(health);
-        let from = work.receiver(link);
-        work.repeat(ROUNDS);
-        work.step(count, &[from], &[local(output, count)]);
+        let mut work = Work::new(health, ROUNDS);
+        work.receive(count, link, local(output, count));
 
         let freed = || link.control.freed.load(SeqCst) as usize;
         link.control.freed.store(FIRST as u64, SeqCst);
@@ -119,15 +114,13 @@ fn a_consumer_keeps_the_protocol(arena: &Arena<PluginFile>) {
     }
 }
 
-fn a_step_joins_eight_links_to_eight(arena: &Arena<PluginFile>) {
+fn a_step_joins_eight_links_to_eight(arena: &Arena) {
     let (health, count) = (arena.health(), 100);
     let links = || [(); MAX_OPERANDS].map(|()| arena.link(MemoryKind::Device, 512));
     let (inward, outward) = (links(), links());
-    let (mut hub, mut spokes) = (Work::default(), Work::default());
-    hub.lane(health);
+    let (mut hub, mut spokes) = (Work::new(health, ROUNDS), Work::default());
     let from = inward.map(|link| hub.receiver(link));
     let to = outward.map(|link| hub.sender(link));
-    hub.repeat(ROUNDS);
     hub.step(count, &from, &to);
 
     let mut expected = vec![0; ROUNDS * count];
@@ -136,14 +129,9 @@ fn a_step_joins_eight_links_to_eight(arena: &Arena<PluginFile>) {
         let input = pattern(spoke, ROUNDS * count);
         expected = sum(&expected, &input);
         buffers.push(arena.buffer(&input, 0));
-        spokes.lane(health);
-        let (to, from) = (
-            spokes.sender(inward[spoke]),
-            spokes.receiver(outward[spoke]),
-        );
-        spokes.repeat(ROUNDS);
-        spokes.step(count, &[local(buffers[spoke], count)], &[to]);
-        spokes.step(count, &[from], &[local(buffers[spoke], count)]);
+        spokes.lane(health, ROUNDS);
+        spokes.send(count, local(buffers[spoke], count), inward[spoke]);
+        spokes.receive(count, outward[spoke], local(buffers[spoke], count));
     }
     arena.run(&[&hub, &spokes], || ());
     for buffer in buffers {
@@ -158,7 +146,7 @@ pub fn relay_sizes(device: &PluginFile) -> [usize; 3] {
     [3, 10 * lanes, 60 * lanes + 1]
 }
 
-fn a_waiting_lane_holds_up_no_other(arena: &Arena<PluginFile>) {
+fn a_waiting_lane_holds_up_no_other(arena: &Arena) {
     for pairs in relay_sizes(arena.device) {
         let health = arena.health();
         let (work, input, output) = relay(arena, health, pairs);
@@ -171,49 +159,39 @@ fn a_waiting_lane_holds_up_no_other(arena: &Arena<PluginFile>) {
 
 /// Work that copies `pairs * ROUNDS` words between the two addresses returned. Every consumer
 /// comes before every producer, and neither can finish alone.
-pub fn relay(arena: &Arena<impl Fused>, health: Visible<Health>, pairs: usize) -> (Work, u64, u64) {
+pub fn relay(arena: &Arena, health: Visible<Health>, pairs: usize) -> (Work, u64, u64) {
     let [input, output] = [(); 2].map(|()| arena.take(MemoryKind::Device, 4 * pairs * ROUNDS));
-    let links: Vec<_> = (0..pairs)
-        .map(|_| arena.link(MemoryKind::Host, 128))
-        .collect();
+    let links = Vec::from_iter((0..pairs).map(|_| arena.link(MemoryKind::Host, 128)));
     let mut work = Work::default();
     for produces in [false, true] {
         for (pair, &link) in links.iter().enumerate() {
             let part = |buffer| local(buffer + (4 * pair * ROUNDS) as u64, 1);
-            work.lane(health);
-            let (from, to) = match produces {
-                true => (part(input), work.sender(link)),
-                false => (work.receiver(link), part(output)),
-            };
-            work.repeat(ROUNDS);
-            work.step(1, &[from], &[to]);
+            work.lane(health, ROUNDS);
+            match produces {
+                true => work.send(1, part(input), link),
+                false => work.receive(1, link, part(output)),
+            }
         }
     }
     (work, input, output)
 }
 
 /// Copies onto themselves are dropped, be they a destination, a step, a loop or a whole lane.
-fn steps_see_what_earlier_ones_wrote(arena: &Arena<PluginFile>) {
+fn steps_see_what_earlier_ones_wrote(arena: &Arena) {
     let (health, count) = (arena.health(), 5000);
     let input = pattern(3, count);
     let (own, other) = (arena.buffer(&input, 0), arena.buffer(&vec![0; count], 0));
     let whole = [own, other].map(|address| local(address, 0));
-    let mut work = Work::default();
-    work.lane(health);
-    work.repeat(2);
+    let mut work = Work::new(health, 2);
     work.step(count, &[whole[0]], &[whole[0]]);
-    work.lane(health);
-    work.repeat(1);
+    work.lane(health, 1);
     work.step(count, &[whole[0]], &[whole[0]]);
     work.repeat(3);
     work.step(count, &[whole[0]], &[whole[0], whole[1]]);
     work.step(count, &[whole[1]], &[whole[1]]);
     // Shifted, so that threads read what other threads wrote.
-    work.step(
-        count - 1001,
-        &[whole[0], local(other + 4004, 0)],
-        &[whole[0]],
-    );
+    let shifted = local(other + 4004, 0);
+    work.step(count - 1001, &[whole[0], shifted], &[whole[0]]);
     arena.run(&[&work], || ());
 
     let mut expected = input;
@@ -225,20 +203,15 @@ fn steps_see_what_earlier_ones_wrote(arena: &Arena<PluginFile>) {
 }
 
 /// Small elements are loaded word by word, which a cache could answer from the slot's last use.
-fn a_reused_slot_is_read_afresh(arena: &Arena<PluginFile>) {
+fn a_reused_slot_is_read_afresh(arena: &Arena) {
     let (health, link, words) = (arena.health(), arena.link(MemoryKind::Host, 256), 64);
     let input = pattern(4, ROUNDS * words);
     let output = arena.buffer(&vec![0; input.len()], 0);
-    let mut work = Work::default();
-    work.lane(health);
+    let mut work = Work::new(health, ROUNDS);
     let from = work.receiver(link);
-    work.repeat(ROUNDS);
     work.loops[0].arithmetic.data_type = DataType::U8;
-    work.step(
-        4 * words,
-        &[from, local(output, words)],
-        &[local(output, words)],
-    );
+    let own = local(output, words);
+    work.step(4 * words, &[from, own], &[own]);
 
     arena.run(&[&work], || {
         for (n, chunk) in input.chunks(words).enumerate() {
@@ -255,7 +228,7 @@ fn a_reused_slot_is_read_afresh(arena: &Arena<PluginFile>) {
 }
 
 /// Long copies and float sums take a path of their own. Whole numbers this small add exactly.
-fn long_steps_start_at_any_byte(arena: &Arena<PluginFile>) {
+fn long_steps_start_at_any_byte(arena: &Arena) {
     let (health, count) = (arena.health(), 2100);
     let floats = |factor| (0..count).map(move |index| ((factor * index) as f32).to_bits());
     let [ones, twos, threes] = [1, 2, 3].map(|factor| floats(factor).collect::<Vec<_>>());
@@ -264,26 +237,19 @@ fn long_steps_start_at_any_byte(arena: &Arena<PluginFile>) {
         let from = [(&ones, 15 - offset), (&twos, offset)];
         let from = from.map(|(values, offset)| local(arena.buffer(values, offset), 0));
         let to = [(); 2].map(|()| arena.buffer(&vec![!0; count + 2], offset));
-        let mut work = Work::default();
-        work.lane(health);
-        work.repeat(1);
+        let mut work = Work::new(health, 1);
         work.loops[0].arithmetic.data_type = DataType::F32;
         work.step(count, &from[..1], &[local(to[0] + 4, 0)]);
         work.step(count, &from, &[local(to[1] + 4, 0)]);
         arena.run(&[&work], || ());
-        assert!(
-            arena.read(to[0], count + 2) == guarded(&ones),
-            "copy, {offset}"
-        );
-        assert!(
-            arena.read(to[1], count + 2) == guarded(&threes),
-            "sum, {offset}"
-        );
+        let [copied, summed] = to.map(|address| arena.read(address, count + 2));
+        assert!(copied == guarded(&ones), "copy, {offset}");
+        assert!(summed == guarded(&threes), "sum, {offset}");
     }
 }
 
 /// Each of these types has its own scaled sum on that path: here, 3 times 1, plus 2.
-fn long_sums_scale_their_sources(arena: &Arena<PluginFile>) {
+fn long_sums_scale_their_sources(arena: &Arena) {
     let (health, words) = (arena.health(), 1100);
     for (data_type, [one, two, five]) in [
         (DataType::F32, [1f32, 2.0, 5.0].map(f32::to_bits)),
@@ -295,32 +261,26 @@ fn long_sums_scale_their_sources(arena: &Arena<PluginFile>) {
             let mut from = [filled(one), filled(two)];
             from[0].flags = OPERAND_SCALED;
             from.swap(0, position);
-            let mut work = Work::default();
-            work.lane(health);
-            work.repeat(1);
+            let mut work = Work::new(health, 1);
             work.loops[0].arithmetic.data_type = data_type;
             work.loops[0].arithmetic.scale = 3f32.to_bits().into();
             let to = filled(0);
             work.step(4 * words / data_type.bytes() as usize, &from, &[to]);
             arena.run(&[&work], || ());
-            assert!(
-                arena.read(to.address, words) == vec![five; words],
-                "{data_type:?}"
-            );
+            let found = arena.read(to.address, words);
+            assert!(found == vec![five; words], "{data_type:?}");
         }
     }
 }
 
 /// In bf16, 256 + 1 + 1 is 256 if the first sum is rounded, and otherwise 258.
-fn a_wide_link_carries_unrounded_sums(arena: &Arena<PluginFile>) {
+fn a_wide_link_carries_unrounded_sums(arena: &Arena) {
     let (health, link, words) = (arena.health(), arena.link(MemoryKind::Host, 256), 20);
     let filled = |bits| local(arena.buffer(&vec![bits; words], 0), 0);
     let (large, one) = (filled(0x4380_4380), filled(0x3f80_3f80));
     let flags = OPERAND_WIDE;
-    let mut work = Work::default();
-    work.lane(health);
+    let mut work = Work::new(health, 1);
     let (to, from) = (work.sender(link), work.receiver(link));
-    work.repeat(1);
     work.loops[0].arithmetic.data_type = DataType::Bf16;
     work.step(2 * words, &[large, one], &[Operand { flags, ..to }]);
     work.step(2 * words, &[Operand { flags, ..from }, one], &[large]);

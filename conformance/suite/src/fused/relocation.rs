@@ -2,15 +2,12 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 
-use anyccl_plugin_api::Device;
 use anyccl_plugin_api::abi::{Forwarding, Health, MemoryKind, Relocation, RelocationTable};
 
-use super::work::{Arena, Link, Visible, Work, local, pattern};
-use crate::device::PluginFile;
-use crate::outcome::skip;
-use crate::plugin::subject;
+use super::work::{Arena, Link, Visible, Work, assert_held_until_abort, local, pattern};
+use crate::device::Rig;
+use crate::plugin::{require_table, subject};
 use crate::rule::rules;
-use crate::wait::{A_WHILE, eventually};
 
 rules! { Fused;
     22 Arena(a_run_follows_its_forwardings) "With `relocation`, a run follows each forwarding that holds its key, and no other.";
@@ -22,7 +19,8 @@ const COUNT: usize = 32;
 
 /// A lane that sends the second half of a buffer. Both the buffer and the link can move.
 struct Sender<'a> {
-    arena: &'a Arena<'a, PluginFile>,
+    arena: &'a Arena<'a>,
+    table: &'static RelocationTable,
     work: Work,
     health: Visible<'a, Health>,
     link: Link<'a>,
@@ -30,7 +28,7 @@ struct Sender<'a> {
     relocations: [Relocation; 2],
 }
 
-fn a_run_follows_its_forwardings(arena: &Arena<PluginFile>) {
+fn a_run_follows_its_forwardings(arena: &Arena) {
     let sender = Sender::new(arena);
     let link = arena.link(MemoryKind::Device, 128);
     let buffer = arena.buffer(&pattern(2, 2 * COUNT), 0);
@@ -51,43 +49,25 @@ fn a_run_follows_its_forwardings(arena: &Arena<PluginFile>) {
     }
 }
 
-fn memory_that_is_gone_is_a_fault(arena: &Arena<PluginFile>) {
+fn memory_that_is_gone_is_a_fault(arena: &Arena) {
     for gone in 0..2 {
         let sender = Sender::new(arena);
         let health = sender.health;
         health.wrong_link.store(1, SeqCst);
         sender.forward(gone, KEY, 0, 0);
-        let was_held = std::thread::scope(|scope| {
-            let launch = scope.spawn(|| sender.run());
-            eventually("the fault is reported", || {
-                health.mismatch.load(SeqCst) == 1
-            });
-            std::thread::sleep(A_WHILE);
-            let was_held = !launch.is_finished();
-            health.abort.store(1, SeqCst);
-            was_held
-        });
-        assert!(was_held, "the stream ran on after a fault");
+        assert_held_until_abort(&health, || sender.run());
         assert_eq!(health.wrong_link.load(SeqCst), 0);
         assert_eq!(sender.link.stamps(), [0; 4]);
     }
 }
 
-fn table() -> &'static RelocationTable {
-    (subject().extension()).unwrap_or_else(|| skip("it has no `relocation` table"))
-}
-
 impl<'a> Sender<'a> {
-    fn new(arena: &'a Arena<'a, PluginFile>) -> Self {
-        table();
+    fn new(arena: &'a Arena<'a>) -> Self {
         let health = arena.health();
         let link = arena.link(MemoryKind::Device, 128);
         let buffer = arena.buffer(&pattern(1, 2 * COUNT), 0);
-        let mut work = Work::default();
-        work.lane(health);
-        let to = work.sender(link);
-        work.repeat(1);
-        work.step(COUNT, &[local(buffer + 4 * COUNT as u64, 0)], &[to]);
+        let mut work = Work::new(health, 1);
+        work.send(COUNT, local(buffer + 4 * COUNT as u64, 0), link);
         let ranges = [(link.control.address, 1), (buffer, 8 * COUNT as u64)];
         let relocations = ranges.map(|(address, bytes)| Relocation {
             address,
@@ -96,6 +76,7 @@ impl<'a> Sender<'a> {
             key: KEY,
         });
         Self {
+            table: require_table(),
             arena,
             work,
             health,
@@ -111,24 +92,15 @@ impl<'a> Sender<'a> {
 
     fn run(&self) {
         let device = self.arena.device;
-        let stream = device.stream_create().unwrap();
+        let rig = Rig::new(device);
+        let stream = rig.stream();
         let submission = self.work.submission(1);
         let mut sorted = self.relocations;
         sorted.sort_by_key(|relocation| relocation.address);
-        // SAFETY: the stream is live until it has been waited for, and the arena outlives that.
-        unsafe {
-            let launch = |_: *mut ()| {
-                (table().launch)(
-                    device.context(),
-                    stream,
-                    &submission,
-                    sorted.as_ptr(),
-                    sorted.len(),
-                )
-            };
-            subject().get("launch", launch).unwrap();
-            device.stream_synchronize(stream).unwrap();
-            device.stream_destroy(stream).unwrap();
-        }
+        // SAFETY: the rig waits for its stream when it is dropped, and the arena outlives that.
+        let launch = |_: *mut ()| unsafe {
+            (self.table.launch)(device.context(), stream, &submission, sorted.as_ptr(), 2)
+        };
+        subject().get("launch", launch).unwrap();
     }
 }

@@ -1,6 +1,5 @@
 //! Calls while the GPU waits for the host.
 
-use std::alloc::Layout;
 use std::sync::atomic::Ordering::SeqCst;
 
 use anyccl_plugin_api::abi::{Flag, MemoryKind};
@@ -8,8 +7,8 @@ use anyccl_plugin_api::{Device, Ipc};
 
 use super::links::{relay, relay_sizes};
 use super::work::{Arena, Work, local, pattern};
-use crate::device::PluginFile;
-use crate::device::{self, Rig};
+use crate::device;
+use crate::pages::Pages;
 use crate::rule::rules;
 use crate::wait::eventually;
 
@@ -18,13 +17,10 @@ rules! { Fused;
     17 Arena(queued_submissions_stay_apart) "Launches behind a wait return at once, and each keeps its own submission.";
 }
 
-fn no_call_waits_for_a_lane_that_waits(arena: &Arena<PluginFile>) {
+fn no_call_waits_for_a_lane_that_waits(arena: &Arena) {
     let (health, link) = (arena.health(), arena.link(MemoryKind::Host, 128));
-    let mut work = Work::default();
-    work.lane(health);
-    let from = work.receiver(link);
-    work.repeat(1);
-    work.step(1, &[from], &[local(arena.buffer(&[0], 0), 0)]);
+    let mut work = Work::new(health, 1);
+    work.receive(1, link, local(arena.buffer(&[0], 0), 0));
 
     std::thread::scope(|scope| {
         let mut caller = None;
@@ -40,13 +36,12 @@ fn no_call_waits_for_a_lane_that_waits(arena: &Arena<PluginFile>) {
     });
 }
 
-fn queued_submissions_stay_apart(arena: &Arena<PluginFile>) {
-    let (gpu, rig) = (arena.device, Rig::new(arena.device));
+fn queued_submissions_stay_apart(arena: &Arena) {
+    let (gpu, rig) = (arena.device, &arena.rig);
     let values = pattern(1, 9 * 40);
     let relays: Vec<_> = (0..100).map(|_| relay(arena, arena.health(), 40)).collect();
     let stream = rig.stream();
-    let gate = arena.word();
-    let address = gate.address;
+    let gate = rig.word();
     // A plugin that stages submissions may reuse the buffers of the first pass in the second.
     for value in [1, 2] {
         for &(_, input, output) in &relays {
@@ -55,11 +50,9 @@ fn queued_submissions_stay_apart(arena: &Arena<PluginFile>) {
         }
         // SAFETY: the stream is live, and the arena outlives its work.
         unsafe {
-            gpu.wait_flags(stream, &[Flag { address, value }]).unwrap();
-            let launched = relays
-                .iter()
-                .try_for_each(|(work, ..)| work.launch(gpu, stream));
-            gate.store(value, SeqCst);
+            gpu.wait_flags(stream, &[gate.at(value)]).unwrap();
+            let launched = relays.iter().try_for_each(|r| r.0.launch(gpu, stream));
+            gate.set(value);
             launched.and(gpu.stream_synchronize(stream)).unwrap();
         }
         for &(_, _, output) in &relays {
@@ -69,15 +62,13 @@ fn queued_submissions_stay_apart(arena: &Arena<PluginFile>) {
 }
 
 /// Returns what undoes it, which may wait.
-pub(super) fn use_everything_that_must_not_wait(
-    arena: &Arena<PluginFile>,
-) -> impl FnOnce() + Send + use<> {
+pub(super) fn use_everything_that_must_not_wait(arena: &Arena) -> impl FnOnce() + Send + use<> {
     let gpu = device::open();
     let (stream, event) = (gpu.stream_create().unwrap(), gpu.event_create().unwrap());
     let kinds = [MemoryKind::Device, MemoryKind::Host];
     let [device, host] = kinds.map(|kind| gpu.alloc(kind, 4 << 20).unwrap());
     let shared = (!device::tables().ipc.is_null()).then(|| gpu.share(1).unwrap().0);
-    let pages = Layout::from_size_align(1 << 16, 1 << 16).unwrap();
+    let mut pages = Pages::new(1 << 16);
     let (work, ..) = relay(arena, arena.health(), relay_sizes(&gpu)[2]);
     let flags = (0..300).map(|index| Flag {
         address: host.device + 8 * index,
@@ -85,9 +76,8 @@ pub(super) fn use_everything_that_must_not_wait(
     });
     let flags: Vec<_> = flags.collect();
     // SAFETY: the memory, the stream and the event are live until their work is done.
-    let own = unsafe {
-        let own = std::alloc::alloc_zeroed(pages);
-        let mapped = gpu.map_host(own.cast(), pages.size() as u64).unwrap();
+    unsafe {
+        let mapped = gpu.map_host(pages.address() as _, 1 << 16).unwrap();
         gpu.write_flags(stream, &flags).unwrap();
         gpu.wait_flags(stream, &flags).unwrap();
         gpu.copy(stream, device.device, host.device, 2400).unwrap();
@@ -97,19 +87,14 @@ pub(super) fn use_everything_that_must_not_wait(
         work.launch(&gpu, stream).unwrap();
         gpu.event_record(event, stream).unwrap();
         eventually("the work is done", || gpu.event_query(event).unwrap());
-        assert_eq!(*own.cast::<[u64; 300]>(), [1; 300]);
+        assert_eq!(pages.part(0, 2400), 1u64.to_ne_bytes().repeat(300));
         gpu.event_destroy(event).unwrap();
         gpu.stream_destroy(stream).unwrap();
-        own as usize
-    };
+    }
     // SAFETY: each is released once, and its work is done.
     move || unsafe {
-        gpu.unmap_host(own as _).unwrap();
-        std::alloc::dealloc(own as _, pages);
-        shared
-            .into_iter()
-            .try_for_each(|address| gpu.release(address))
-            .unwrap();
+        gpu.unmap_host(pages.address() as _).unwrap();
+        shared.inspect(|&address| gpu.release(address).unwrap());
         gpu.free(MemoryKind::Device, &device).unwrap();
         gpu.free(MemoryKind::Host, &host).unwrap();
     }

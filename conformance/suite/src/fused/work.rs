@@ -5,19 +5,22 @@
 )]
 
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 
 use anyccl_plugin_api::abi::*;
 use anyccl_plugin_api::{Fused, Result};
+use bytemuck::{cast_slice, pod_collect_to_vec};
 
-use crate::wait::eventually;
+use crate::device::{PluginFile, Rig};
+use crate::wait::{A_WHILE, eventually};
 
 pub const SIGNATURE: u32 = 0x2345_6789;
 const ARENA_BYTES: u64 = 16 << 20;
 
 /// Zeroed host and device memory, handed out in pieces.
-pub struct Arena<'a, D: Fused> {
+pub struct Arena<'a, D: Fused = PluginFile> {
     pub device: &'a D,
+    pub(crate) rig: Rig<'a, D>,
     /// By `MemoryKind`, each with the bytes used.
     areas: [(Allocation, Mutex<u64>); 2],
 }
@@ -46,13 +49,13 @@ pub struct Work {
 
 impl<'a, D: Fused> Arena<'a, D> {
     pub fn new(device: &'a D) -> Self {
-        let area = |kind| (device.alloc(kind, ARENA_BYTES).unwrap(), Mutex::new(0));
-        let areas = [MemoryKind::Device, MemoryKind::Host].map(area);
-        let arena = Self { device, areas };
-        for (area, _) in &arena.areas {
-            arena.write(area.device, &vec![0; ARENA_BYTES as usize / 4]);
-        }
-        arena
+        let rig = Rig::new(device);
+        let areas = [MemoryKind::Device, MemoryKind::Host].map(|kind| {
+            let area = rig.alloc(kind, ARENA_BYTES as usize);
+            rig.upload(area.device, &vec![0; ARENA_BYTES as usize]);
+            (area, Mutex::new(0))
+        });
+        Self { device, rig, areas }
     }
 
     pub fn take(&self, kind: MemoryKind, bytes: usize) -> u64 {
@@ -75,10 +78,6 @@ impl<'a, D: Fused> Arena<'a, D> {
         self.visible()
     }
 
-    pub fn word(&self) -> Visible<'_, AtomicU64> {
-        self.visible()
-    }
-
     /// The host's address of host memory that `take` has given.
     pub fn on_host(&self, address: u64) -> u64 {
         let (area, _) = &self.areas[MemoryKind::Host as usize];
@@ -94,10 +93,8 @@ impl<'a, D: Fused> Arena<'a, D> {
     }
 
     pub fn link(&self, kind: MemoryKind, slot_bytes: u32) -> Link<'_> {
-        self.link_at(
-            self.take(kind, LINK_SLOTS * slot_bytes as usize),
-            slot_bytes,
-        )
+        let payload = self.take(kind, LINK_SLOTS * slot_bytes as usize);
+        self.link_at(payload, slot_bytes)
     }
 
     /// A link whose ring the caller has placed.
@@ -110,28 +107,24 @@ impl<'a, D: Fused> Arena<'a, D> {
     }
 
     pub fn write(&self, address: u64, values: &[u32]) {
-        self.copy(address, values.as_ptr() as u64, values.len());
+        self.rig.upload(address, cast_slice(values));
     }
 
     pub fn read(&self, address: u64, count: usize) -> Vec<u32> {
-        let mut values = vec![0; count];
-        self.copy(values.as_mut_ptr() as u64, address, count);
-        values
+        pod_collect_to_vec(&self.rig.download(address, 4 * count))
     }
 
     /// Runs each piece of work on a stream and thread of its own, and `host` meanwhile.
     pub fn run(&self, all: &[&Work], host: impl FnOnce()) {
         let device = self.device;
-        let streams: Vec<_> = all
-            .iter()
-            .map(|_| device.stream_create().unwrap())
-            .collect();
+        let rig = Rig::new(device);
+        let streams = Vec::from_iter(all.iter().map(|_| rig.stream()));
         std::thread::scope(|scope| {
             let ranks = all.iter().zip(&streams).map(|(work, &stream)| {
-                scope.spawn(move || {
-                    work.launch_among(device, stream, all.len()).unwrap();
-                    // SAFETY: the stream is live.
-                    unsafe { device.stream_synchronize(stream) }.unwrap();
+                // SAFETY: the rig owns the stream, and the arena outlives the work.
+                scope.spawn(move || unsafe {
+                    device.launch(stream, &work.submission(all.len())).unwrap();
+                    device.stream_synchronize(stream).unwrap();
                 })
             });
             let ranks: Vec<_> = ranks.collect();
@@ -140,32 +133,6 @@ impl<'a, D: Fused> Arena<'a, D> {
                 ranks.iter().all(|rank| rank.is_finished())
             });
         });
-        for stream in streams {
-            // SAFETY: its work is done.
-            unsafe { device.stream_destroy(stream) }.unwrap();
-        }
-    }
-
-    fn copy(&self, to: u64, from: u64, count: usize) {
-        // SAFETY: the callers' memory lives until the copy is done.
-        unsafe {
-            self.device
-                .copy(Stream(0), to, from, 4 * count as u64)
-                .unwrap();
-            self.device.stream_synchronize(Stream(0)).unwrap();
-        }
-    }
-}
-
-impl<D: Fused> Drop for Arena<'_, D> {
-    fn drop(&mut self) {
-        for (kind, (area, _)) in [MemoryKind::Device, MemoryKind::Host]
-            .iter()
-            .zip(&self.areas)
-        {
-            // SAFETY: the work is done. A failure here would only hide an earlier one.
-            let _ = unsafe { self.device.free(*kind, area) };
-        }
     }
 }
 
@@ -204,16 +171,20 @@ impl Link<'_> {
     }
 
     pub fn stamps(&self) -> [u64; LINK_SLOTS] {
-        self.control
-            .slots
-            .each_ref()
-            .map(|slot| slot.stamp.load(SeqCst))
+        std::array::from_fn(|slot| self.control.slots[slot].stamp.load(SeqCst))
     }
 }
 
 impl Work {
-    /// Starts a lane, to which the next ends and loops belong.
-    pub fn lane(&mut self, health: Visible<Health>) {
+    /// Work of one lane so far.
+    pub fn new(health: Visible<Health>, rounds: usize) -> Self {
+        let mut work = Self::default();
+        work.lane(health, rounds);
+        work
+    }
+
+    /// Starts a lane with a first loop of that many rounds. The next ends and loops belong to it.
+    pub fn lane(&mut self, health: Visible<Health>, rounds: usize) {
         self.lanes.push(Lane {
             health: health.address,
             first_loop: self.loops.len() as u32,
@@ -221,10 +192,23 @@ impl Work {
             first_end: self.ends.len() as u32,
             end_count: 0,
         });
+        self.repeat(rounds);
+    }
+
+    /// Adds a step that sends `count` words over a new end.
+    pub fn send(&mut self, count: usize, from: Operand, link: Link) {
+        let to = self.sender(link);
+        self.step(count, &[from], &[to]);
+    }
+
+    /// Adds a step that receives `count` words over a new end.
+    pub fn receive(&mut self, count: usize, link: Link, to: Operand) {
+        let from = self.receiver(link);
+        self.step(count, &[from], &[to]);
     }
 
     pub fn sender(&mut self, link: Link) -> Operand {
-        self.end(link, anyccl_plugin_api::abi::END_PRODUCES)
+        self.end(link, END_PRODUCES)
     }
 
     pub fn receiver(&mut self, link: Link) -> Operand {
@@ -261,12 +245,8 @@ impl Work {
     }
 
     pub fn launch(&self, device: &impl Fused, stream: Stream) -> Result<()> {
-        self.launch_among(device, stream, 1)
-    }
-
-    fn launch_among(&self, device: &impl Fused, stream: Stream, sharers: usize) -> Result<()> {
         // SAFETY: the tests keep their arena until its work is done.
-        unsafe { device.launch(stream, &self.submission(sharers)) }
+        unsafe { device.launch(stream, &self.submission(1)) }
     }
 
     pub fn submission(&self, sharers: usize) -> Submission {
@@ -298,6 +278,22 @@ impl Work {
             ..local(0, 0)
         }
     }
+}
+
+/// Panics unless `run` reports a fault, and then lasts until the abort.
+pub fn assert_held_until_abort(health: &Health, run: impl FnOnce() + Send) {
+    let was_held = std::thread::scope(|scope| {
+        let launch = scope.spawn(run);
+        eventually("the fault is reported", || {
+            health.mismatch.load(SeqCst) == 1
+        });
+        std::thread::sleep(A_WHILE);
+        let was_held = !launch.is_finished() && health.abort.load(SeqCst) == 0;
+        health.abort.store(1, SeqCst);
+        eventually("the abort ends the launch", || launch.is_finished());
+        was_held
+    });
+    assert!(was_held, "the stream ran on after a fault");
 }
 
 /// Memory that advances by `count` words in each round.

@@ -9,7 +9,7 @@ use super::{Network, carry, greeting, loss};
 use crate::plugin::{assert_given, read_text};
 use crate::rule::rules;
 use crate::usage::assert_no_leak;
-use crate::wait::{eventually, limit};
+use crate::wait::{await_value, eventually, limit};
 
 rules! { Net;
     1 Net(ports_are_described) "Each port has a name, a speed, streams, and only flags that its tables back.";
@@ -32,11 +32,7 @@ fn ports_are_described(network: &Network) {
         read_text("a port's PCI address", &port.pci_address);
         let numbers = [("streams", port.streams.into()), ("speed", port.speed)];
         assert_given(&format!("port {index}"), &[("name", &port.name)], &numbers);
-        let direct = if net().direct.is_null() {
-            0
-        } else {
-            PORT_IS_DIRECT
-        };
+        let direct = u32::from(!net().direct.is_null()) * PORT_IS_DIRECT;
         let unbacked = port.flags & !(PORT_IS_LOCAL | PORT_ENCRYPTS | direct);
         assert!(
             unbacked == 0,
@@ -56,13 +52,8 @@ fn a_connection_carries_its_greeting(net: &Network) {
 fn a_listener_takes_many(net: &Network) {
     const MANY: usize = 24;
     let mut listener = net.listen();
-    let connect = |seed| {
-        (
-            net.connect(&listener.address, &greeting(seed)).unwrap(),
-            false,
-        )
-    };
-    let mut connecting: Vec<_> = (0..MANY).map(connect).collect();
+    let connect = |seed| net.connect(&listener.address, &greeting(seed)).unwrap();
+    let mut connecting: Vec<_> = (0..MANY).map(|seed| (connect(seed), false)).collect();
     let mut accepted: Vec<_> = (0..MANY).map(|_| None).collect();
     eventually("every connection is established and accepted", || {
         for (connection, is_established) in &mut connecting {
@@ -122,16 +113,11 @@ fn connections_outlive_their_listener(net: &Network) {
 fn a_missing_listener_is_an_error() {
     let network = Network::impatient();
     let address = network.listen().address;
-    let connected = network
-        .connect(&address, &greeting(0))
-        .and_then(|mut from| {
-            let mut state = Ok(false);
-            eventually("`established` fails", || {
-                state = from.established();
-                state != Ok(false)
-            });
-            state.map(|_| from)
-        });
+    let connected = network.connect(&address, &greeting(0));
+    let connected = connected.and_then(|mut from| {
+        let ended = || Some(from.established()).filter(|state| *state != Ok(false));
+        await_value("`established` fails", ended).map(|_| from)
+    });
     // A network without a handshake finds out when it first sends, and a mapping never does.
     let error = match connected {
         Ok(_) if !net().mapping.is_null() => return,

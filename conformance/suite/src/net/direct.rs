@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::os::fd::AsRawFd;
 
-use anyccl_plugin_api::abi::{Completion, DeviceRange, MemoryKind, PORT_IS_DIRECT};
+use anyccl_plugin_api::abi::{Completion, DeviceRange, PORT_IS_DIRECT};
 use anyccl_plugin_api::{Device, DmaBuf, Host};
 
 use super::Network;
@@ -48,9 +48,7 @@ fn messages_use_device_memory(net: &Network) {
 
     for on_device in [[true, true], [true, false], [false, true]] {
         let [mut source, mut target] = on_device.map(|is_direct| match &rig {
-            Some(rig) if is_direct => {
-                Memory::Device(rig, rig.alloc(MemoryKind::Device, BYTES).device)
-            }
+            Some(rig) if is_direct => Memory::Device(rig, rig.memory(BYTES)),
             _ => Memory::Host(Pages::new(BYTES)),
         });
         let (_listener, mut from, mut to) = net.pair();
@@ -62,30 +60,19 @@ fn messages_use_device_memory(net: &Network) {
         target.write(&expected);
 
         for (tag, offset, bytes) in [(1, 0, 1), (2, 67, 4097), (3, 8192, 700_001)] {
-            let (out, into) = (
-                source.address() + offset as u64,
-                target.address() + offset as u64,
-            );
+            let [out, into] = [&source, &target].map(|memory| memory.address() + offset as u64);
             // SAFETY: the memory outlives the connections, and is left alone meanwhile.
-            let posted = unsafe {
-                [
-                    to.receive(into, bytes, received),
-                    from.send(out, bytes, sent, tag),
-                ]
-            };
-            assert_eq!(posted, [Ok(true), Ok(true)]);
+            unsafe {
+                assert_eq!(to.receive(into, bytes, received), Ok(true));
+                assert_eq!(from.send(out, bytes, sent, tag), Ok(true));
+            }
             let mut completions = Vec::new();
             eventually("the send and the receive complete", || {
                 completions.extend([from.test(1).unwrap(), to.test(1).unwrap()].concat());
                 completions.len() >= 2
             });
-            assert_eq!(
-                completions,
-                [Completion {
-                    tag,
-                    bytes: bytes as u64
-                }; 2]
-            );
+            let length = bytes as u64;
+            assert_eq!(completions, [Completion { tag, bytes: length }; 2]);
             eventually("`flush` is done", || {
                 assert!(from.test(1).unwrap().is_empty() && to.test(1).unwrap().is_empty());
                 // SAFETY: that is the last message in the region.
@@ -104,7 +91,7 @@ fn messages_use_device_memory(net: &Network) {
 /// Without a device plugin, host memory stands in for a device's, as it does on `cpu`.
 enum Memory<'a, 'b> {
     Host(Pages),
-    Device(&'a Rig<'b, PluginFile>, u64),
+    Device(&'a Rig<'b>, u64),
 }
 
 impl Memory<'_, '_> {
@@ -148,13 +135,9 @@ impl Memory<'_, '_> {
         };
         let by_dma_buf =
             exported.and_then(|(file, offset)| register(offset, file.as_raw_fd()).ok());
-        by_dma_buf
-            .map_or_else(|| register(0, -1), Ok)
-            .unwrap_or_else(|error| {
-                skip(format!(
-                    "it refuses this memory; --memory-of names a device: {error}"
-                ))
-            })
+        let registered = by_dma_buf.map_or_else(|| register(0, -1), Ok);
+        let refusal = "it refuses this memory; --memory-of names a device";
+        registered.unwrap_or_else(|error| skip(format!("{refusal}: {error}")))
     }
 }
 

@@ -7,7 +7,7 @@ use anyccl_plugin_api::abi::{CREDENTIALS_ENCRYPT, PORT_ENCRYPTS};
 use rustix::net::{RecvFlags, recv};
 
 use super::Network;
-use super::flow::{Flow, Script};
+use super::flow::Script;
 use super::table::net;
 use crate::options::options;
 use crate::outcome::skip;
@@ -34,10 +34,10 @@ fn open(flags: u32) -> Network {
 
 fn encrypted_messages_arrive() {
     let net = open(CREDENTIALS_ENCRYPT);
-    let (_listener, from, to) = net.pair();
     let mut script = Script::of(&[0, 1, 15, 16, 17, 16_384, 65_537, (1 << 20) + 1], 17);
     script.is_aligned = false;
-    Flow::new(from, to, &script).finish();
+    let (_listener, mut flow) = net.flow(&script);
+    flow.finish();
 }
 
 fn the_wire_hides_them() {
@@ -56,14 +56,10 @@ fn the_wire_hides_them() {
 /// Sends messages, and peeks at the sockets that this connection has added to the process.
 fn overhear(net: &Network) -> Vec<u8> {
     let earlier = sockets();
-    let (_listener, from, to) = net.pair();
-    let Flow {
-        mut sender,
-        mut receiver,
-    } = Flow::new(from, to, &Script::of(&[2000], 20));
+    let (_listener, mut flow) = net.flow(&Script::of(&[2000], 20));
     let (own, mut wire) = (&sockets() - &earlier, Vec::new());
     eventually("all messages complete", || {
-        let is_sent = sender.turn().unwrap();
+        let is_sent = flow.sender.turn().unwrap();
         for &socket in &own {
             let mut bytes = [0; 8192];
             // SAFETY: peeking takes nothing, and fails if the plugin has closed the socket since.
@@ -71,7 +67,7 @@ fn overhear(net: &Network) -> Vec<u8> {
             let peeked = recv(socket, &mut bytes, RecvFlags::PEEK | RecvFlags::DONTWAIT);
             wire.extend(&bytes[..peeked.map_or(0, |(length, _)| length)]);
         }
-        receiver.turn().unwrap() && is_sent
+        flow.receiver.turn().unwrap() && is_sent
     });
     wire
 }
@@ -79,12 +75,8 @@ fn overhear(net: &Network) -> Vec<u8> {
 fn sockets() -> BTreeSet<RawFd> {
     let entries = std::fs::read_dir("/proc/self/fd").expect("/proc").flatten();
     let sockets = entries.filter_map(|entry| {
-        entry
-            .path()
-            .read_link()
-            .ok()?
-            .to_str()?
-            .strip_prefix("socket:")?;
+        let target = entry.path().read_link().ok()?;
+        target.to_str()?.strip_prefix("socket:")?;
         entry.file_name().to_str()?.parse().ok()
     });
     sockets.collect()

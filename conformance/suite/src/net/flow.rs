@@ -95,9 +95,7 @@ impl<'a> End<'a> {
             sends,
         };
         if script.is_registered {
-            let (address, bytes) = (end.memory.address(), end.memory.bytes);
-            // SAFETY: the memory outlives the connection.
-            end.region = unsafe { end.connection.register(address, bytes) }?;
+            end.register()?;
         }
         Ok(end)
     }
@@ -106,9 +104,14 @@ impl<'a> End<'a> {
     pub fn move_house(&mut self) {
         self.connection.deregister();
         self.memory = Pages::new(self.memory.bytes);
+        self.register().unwrap();
+    }
+
+    fn register(&mut self) -> Result<()> {
         let (address, bytes) = (self.memory.address(), self.memory.bytes);
         // SAFETY: the memory outlives the connection.
-        self.region = unsafe { self.connection.register(address, bytes) }.unwrap();
+        self.region = unsafe { self.connection.register(address, bytes) }?;
+        Ok(())
     }
 
     pub fn is_done(&self) -> bool {
@@ -179,19 +182,12 @@ impl<'a> End<'a> {
 
     /// The offset and size of the buffer of message `n`.
     fn place(&self, n: usize) -> (usize, usize) {
-        let Script {
-            window,
-            slack,
-            is_aligned,
-            ..
-        } = self.script;
-        let (skew, slack) = if self.sends {
-            (n * 5, 0)
-        } else {
-            (n * 3 + 1, slack)
+        let (skew, slack) = match self.sends {
+            true => (n * 5, 0),
+            false => (n * 3 + 1, self.script.slack),
         };
-        let skew = if is_aligned { 0 } else { skew % 64 };
-        let offset = n % window * self.script.stride() + GUARD + skew;
+        let skew = if self.script.is_aligned { 0 } else { skew % 64 };
+        let offset = n % self.script.window * self.script.stride() + GUARD + skew;
         (offset, self.script.size(n).saturating_add_signed(slack))
     }
 
@@ -227,6 +223,14 @@ impl<'a> Flow<'a> {
         Self {
             sender: End::sender(from, script),
             receiver: End::receiver(to, script),
+        }
+    }
+
+    /// The two ends, with the sender first or last.
+    pub fn ends(&mut self, sender_is_first: bool) -> [&mut End<'a>; 2] {
+        match sender_is_first {
+            true => [&mut self.sender, &mut self.receiver],
+            false => [&mut self.receiver, &mut self.sender],
         }
     }
 

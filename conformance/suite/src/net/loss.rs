@@ -7,7 +7,7 @@ use super::Network;
 use super::flow::{End, Flow, POISON, Script};
 use crate::peer::Peer;
 use crate::rule::rules;
-use crate::wait::{A_WHILE, eventually, within};
+use crate::wait::{A_WHILE, await_value, eventually, within};
 
 rules! { Messages;
     15 Plain(a_longer_message_fails) "A message that is longer than its buffer fails the connection with `STATUS_INVALID`, and writes nothing past the buffer.";
@@ -23,16 +23,12 @@ pub(super) fn endless() -> Script {
 }
 
 pub(super) fn failure(end: &mut End, what: &str) -> Error {
-    let mut error = None;
-    eventually(what, || {
-        error = end.turn().err();
-        error.is_some()
-    });
+    let error = await_value(what, || end.turn().err());
     for _ in 0..3 {
         let again = end.connection.test(LINK_SLOTS);
         assert!(again.is_err(), "a failure was not final: {error:?}");
     }
-    error.unwrap()
+    error
 }
 
 fn assert_lost(end: &mut End, what: &str) {
@@ -44,15 +40,12 @@ fn assert_lost(end: &mut End, what: &str) {
 fn a_longer_message_fails() {
     let net = Network::impatient();
     for size in [9, 100_000] {
-        let (_listener, from, to) = net.pair();
         let mut script = Script::of(&[size], 1);
         script.slack = -1;
-        let Flow {
-            sender,
-            mut receiver,
-        } = Flow::new(from, to, &script);
+        let (_listener, flow) = net.flow(&script);
+        let mut receiver = flow.receiver;
         // Either end may be the one that finds out, and the core then disconnects it.
-        let (mut sender, mut errors) = (Some(sender), Vec::new());
+        let (mut sender, mut errors) = (Some(flow.sender), Vec::new());
         eventually("the receiver fails", || {
             if let Some(Err(error)) = sender.as_mut().map(End::turn) {
                 errors.push(error);
@@ -74,8 +67,7 @@ fn disconnect_cancels() {
     for (sender_leaves, is_under_way) in
         [(false, false), (false, true), (true, false), (true, true)]
     {
-        let (_listener, from, to) = net.pair();
-        let mut flow = Flow::new(from, to, &script);
+        let (_listener, mut flow) = net.flow(&script);
         if is_under_way {
             flow.turn();
         }
@@ -84,12 +76,8 @@ fn disconnect_cancels() {
             false => (flow.receiver, flow.sender),
         };
         leaver.turn().unwrap();
-        let End {
-            connection,
-            mut memory,
-            ..
-        } = leaver;
-        drop(connection);
+        drop(leaver.connection);
+        let mut memory = leaver.memory;
         let bytes = memory.bytes;
         memory.part(0, bytes).fill(POISON);
         // A receive that completes with the poison fails its own check.
@@ -103,11 +91,9 @@ fn disconnect_cancels() {
 fn drained_sends_are_delivered() {
     let net = Network::impatient();
     for size in [8, 300_000] {
-        let (_listener, from, to) = net.pair();
-        let Flow {
-            mut sender,
-            mut receiver,
-        } = Flow::new(from, to, &Script::of(&[size], LINK_SLOTS));
+        let (_listener, flow) = net.flow(&Script::of(&[size], LINK_SLOTS));
+        let mut sender = flow.sender;
+        let mut receiver = flow.receiver;
         let mut is_drained = || sender.turn().unwrap() && sender.connection.drained().unwrap();
         // The receiver takes no more than the sender needs it to.
         eventually("the sends complete and drain", || {
@@ -134,21 +120,16 @@ fn drained_sends_are_delivered() {
 fn a_disconnect_is_noticed() {
     let net = Network::impatient();
     for (sender_leaves, messages) in [(true, 0), (true, 5), (false, 0), (false, 5)] {
-        let (_listener, from, to) = net.pair();
-        let mut flow = Flow::new(from, to, &endless());
+        let (_listener, mut flow) = net.flow(&endless());
         eventually("messages pass", || {
             flow.receiver.done >= messages || flow.turn()
         });
-        let (leaver, mut other, what) = match sender_leaves {
-            true => (
-                flow.sender,
-                flow.receiver,
-                "the receiver sees the disconnect",
-            ),
-            false => (flow.receiver, flow.sender, "the sender sees the disconnect"),
+        let (leaver, mut other, name) = match sender_leaves {
+            true => (flow.sender, flow.receiver, "receiver"),
+            false => (flow.receiver, flow.sender, "sender"),
         };
         drop(leaver);
-        assert_lost(&mut other, what);
+        assert_lost(&mut other, &format!("the {name} sees the disconnect"));
     }
 }
 

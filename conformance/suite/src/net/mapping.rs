@@ -9,7 +9,7 @@ use crate::pages::{difference, fill};
 use crate::peer::Peer;
 use crate::rule::rules;
 use crate::usage::need_memory;
-use crate::wait::eventually;
+use crate::wait::await_value;
 
 rules! { Mapping;
     1 Net(both_ends_see_the_same) "A mapping is zeroed and page-aligned, and each end sees what the other writes.";
@@ -21,12 +21,7 @@ rules! { Mapping;
 
 /// The caller must not use the memory once the connection has gone.
 fn map<'a>(connection: &mut Connection, bytes: usize) -> &'a mut [u8] {
-    let mut memory = None;
-    eventually("`map` gives the memory", || {
-        memory = connection.map(bytes).unwrap();
-        memory.is_some()
-    });
-    let memory = memory.unwrap();
+    let memory = await_value("`map` gives the memory", || connection.map(bytes).unwrap());
     let is_aligned = !memory.is_null() && memory.addr().is_multiple_of(page_size());
     assert!(
         is_aligned,
@@ -48,10 +43,7 @@ fn assert_holds(memory: &[u8], seed: usize) {
 
 pub(super) fn share(mut from: Connection, mut to: Connection, bytes: usize, seed: usize) {
     let near = map(&mut from, bytes);
-    let zeros = [0; 4096];
-    let is_zeroed = near
-        .chunks(zeros.len())
-        .all(|part| *part == zeros[..part.len()]);
+    let is_zeroed = (near.chunks(4096)).all(|part| *part == [0; 4096][..part.len()]);
     assert!(is_zeroed, "a new mapping of {bytes} bytes is not zeroed");
     fill(near, seed);
     let far = map(&mut to, bytes);

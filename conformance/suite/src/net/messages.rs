@@ -37,8 +37,8 @@ rules! { Messages;
 const MIXED: [usize; 7] = [8, 200_000, 1, 96, 33_000, 4096, 97];
 
 fn run(net: &Network, script: &Script) {
-    let (_listener, from, to) = net.pair();
-    Flow::new(from, to, script).finish();
+    let (_listener, mut flow) = net.flow(script);
+    flow.finish();
 }
 
 fn any_length_and_alignment(net: &Network) {
@@ -64,13 +64,10 @@ fn a_huge_message(net: &Network) {
     need_memory(2 * bytes);
     let script = Script::of(&[bytes], 1);
     let (_listener, from, to) = net.pair();
-    let ends =
-        End::new(from, &script, true).and_then(|from| Ok((from, End::new(to, &script, false)?)));
-    let (sender, receiver) = ends.unwrap_or_else(|error| {
-        skip(format!(
-            "cannot register {bytes} bytes; lower --huge: {error}"
-        ))
-    });
+    let refused = |error| format!("cannot register {bytes} bytes; lower --huge: {error}");
+    let end = |own, sends| End::new(own, &script, sends).unwrap_or_else(|e| skip(refused(e)));
+    let sender = end(from, true);
+    let receiver = end(to, false);
     Flow { sender, receiver }.finish();
 }
 
@@ -81,8 +78,7 @@ fn order_is_kept(net: &Network) {
 }
 
 fn a_completed_send_is_free(net: &Network) {
-    let (_listener, from, to) = net.pair();
-    let mut flow = Flow::new(from, to, &Script::of(&MIXED, 3 * MIXED.len()));
+    let (_listener, mut flow) = net.flow(&Script::of(&MIXED, 3 * MIXED.len()));
     // A buffer is overwritten as soon as its send completes.
     within(A_WHILE, || flow.sender.turn().unwrap());
     flow.finish();
@@ -91,13 +87,9 @@ fn a_completed_send_is_free(net: &Network) {
 fn back_pressure_loses_nothing(net: &Network) {
     let mut script = Script::of(&[1000, 3], 600);
     script.window = 300;
-    for sender_is_first in [true, false] {
-        let (_listener, from, to) = net.pair();
-        let mut flow = Flow::new(from, to, &script);
-        let (end, call) = match sender_is_first {
-            true => (&mut flow.sender, "isend"),
-            false => (&mut flow.receiver, "irecv"),
-        };
+    for (sends, call) in [(true, "isend"), (false, "irecv")] {
+        let (_listener, mut flow) = net.flow(&script);
+        let [end, _] = flow.ends(sends);
         end.post().unwrap();
         let taken = end.posted;
         assert!(taken >= LINK_SLOTS, "`{call}` took only {taken} operations");
@@ -107,10 +99,9 @@ fn back_pressure_loses_nothing(net: &Network) {
 }
 
 fn test_keeps_to_its_capacity(net: &Network) {
-    let (_listener, from, to) = net.pair();
     let mut script = Script::of(&[16], 5 * LINK_SLOTS);
     script.batch = 1;
-    let mut flow = Flow::new(from, to, &script);
+    let (_listener, mut flow) = net.flow(&script);
     // The pause lets completions pile up.
     eventually("all messages complete", || {
         std::thread::sleep(A_WHILE / 10);
@@ -122,13 +113,8 @@ fn no_call_blocks(net: &Network) {
     let mut script = Script::of(&[1 << 20], 64);
     script.window = LINK_SLOTS;
     for sends in [true, false] {
-        let (_listener, from, to) = net.pair();
-        let mut flow = Flow::new(from, to, &script);
-        let end = if sends {
-            &mut flow.sender
-        } else {
-            &mut flow.receiver
-        };
+        let (_listener, mut flow) = net.flow(&script);
+        let [end, _] = flow.ends(sends);
         assert_quick("a call on a connection whose other end is idle", || {
             end.turn().unwrap();
             end.connection.wakeup().unwrap();
@@ -155,8 +141,7 @@ pub(super) fn assert_quick(what: &str, mut call: impl FnMut()) {
 }
 
 fn a_stalled_connection_holds_up_no_other(net: &Network) {
-    let (mut listener, from, to) = net.pair();
-    let mut stalled = Flow::new(from, to, &Script::of(&[1 << 18], 40));
+    let (mut listener, mut stalled) = net.flow(&Script::of(&[1 << 18], 40));
     within(A_WHILE, || stalled.sender.turn().unwrap());
     let (from, to) = net.join(&mut listener, 1);
     Flow::new(from, to, &Script::of(&MIXED, 20)).finish();
@@ -165,12 +150,8 @@ fn a_stalled_connection_holds_up_no_other(net: &Network) {
 
 fn a_sleeper_is_woken(net: &Network) {
     for sender_sleeps in [false, true] {
-        let (_listener, from, to) = net.pair();
-        let mut flow = Flow::new(from, to, &Script::of(&[8, 1 << 20, 70_000], 12));
-        let (sleeper, other) = match sender_sleeps {
-            true => (&mut flow.sender, &mut flow.receiver),
-            false => (&mut flow.receiver, &mut flow.sender),
-        };
+        let (_listener, mut flow) = net.flow(&Script::of(&[8, 1 << 20, 70_000], 12));
+        let [sleeper, other] = flow.ends(sender_sleeps);
         while !sleeper.is_done() {
             sleeper.post().unwrap();
             if sleeper.poll().unwrap() {
@@ -201,8 +182,7 @@ fn is_ready(Wakeup { descriptor, events }: Wakeup) -> bool {
 }
 
 fn regions_come_and_go(net: &Network) {
-    let (_listener, from, to) = net.pair();
-    let mut flow = Flow::new(from, to, &Script::of(&MIXED, MIXED.len()));
+    let (_listener, mut flow) = net.flow(&Script::of(&MIXED, MIXED.len()));
     for _ in 0..3 {
         flow.finish();
         flow.sender.move_house();

@@ -13,6 +13,7 @@ mod messages;
 mod table;
 
 use anyccl_plugin_api::abi::{Address, Greeting};
+use flow::{Flow, Script};
 pub(crate) use table::Network;
 use table::{Connection, Listener};
 
@@ -33,13 +34,30 @@ impl Network {
         (listener, from, to)
     }
 
+    /// Both ends of a new connection with a script, and their listener.
+    fn flow(&self, script: &Script) -> (Listener<'_>, Flow<'_>) {
+        let (listener, from, to) = self.pair();
+        (listener, Flow::new(from, to, script))
+    }
+
+    /// Connects with the greeting of that seed, which no other connection may have.
     fn join<'a, 'b>(
         &'a self,
         listener: &mut Listener<'b>,
         seed: usize,
     ) -> (Connection<'a>, Connection<'b>) {
-        let from = self.connect(&listener.address, &greeting(seed)).unwrap();
-        from.meet(listener, seed)
+        let mut from = self.connect(&listener.address, &greeting(seed)).unwrap();
+        let (mut is_established, mut accepted) = (false, None);
+        eventually("a connection is established and accepted", || {
+            is_established = is_established || from.established().unwrap();
+            if let Some((connection, received)) = listener.accept().unwrap() {
+                assert_eq!(received, greeting(seed), "the greeting has changed");
+                assert!(accepted.is_none(), "one connection was accepted twice");
+                accepted = Some(connection);
+            }
+            is_established && accepted.is_some()
+        });
+        (from, accepted.unwrap())
     }
 
     /// Connects to the other process, which calls `accept_from`.
@@ -69,29 +87,12 @@ impl Network {
     }
 }
 
-impl<'a> Connection<'a> {
-    /// Finishes connecting with the greeting of that seed, which no other connection may have.
-    fn meet<'b>(mut self, listener: &mut Listener<'b>, seed: usize) -> (Self, Connection<'b>) {
-        let (mut is_established, mut accepted) = (false, None);
-        eventually("a connection is established and accepted", || {
-            is_established = is_established || self.established().unwrap();
-            if let Some((connection, received)) = listener.accept().unwrap() {
-                assert_eq!(received, greeting(seed), "the greeting has changed");
-                assert!(accepted.is_none(), "one connection was accepted twice");
-                accepted = Some(connection);
-            }
-            is_established && accepted.is_some()
-        });
-        (self, accepted.unwrap())
-    }
-}
-
 /// Moves some data, in the way that the core would choose, and disconnects.
 fn carry(from: Connection, to: Connection, seed: usize) {
     if table::net().mapping.is_null() {
-        let mut script = flow::Script::of(&[100, 70_000], 2);
+        let mut script = Script::of(&[100, 70_000], 2);
         script.seed = seed;
-        return flow::Flow::new(from, to, &script).finish();
+        return Flow::new(from, to, &script).finish();
     }
     mapping::share(from, to, 1 << 16, seed);
 }

@@ -53,20 +53,32 @@ pub(super) fn messages() -> &'static MessageTable {
     table(net().messages)
 }
 
-/// Calls a function of a table, for which `false` means "would block".
+fn mapping() -> &'static MappingTable {
+    table(net().mapping)
+}
+
+fn direct() -> &'static DirectTable {
+    table(net().direct)
+}
+
+/// Calls a table's function with the handles of `$this`. `false` means "would block".
 macro_rules! poll {
-    ($table:expr, $name:ident($($argument:expr),*)) => {{
-        let function = $table.$name;
+    ($this:ident, $table:ident.$name:ident($($argument:expr),*)) => {{
+        let function = $table().$name;
         // SAFETY: the handles are live, and the enclosing method's types and contract supply what
         // the table asks of the other arguments.
-        subject().poll(stringify!($name), || unsafe { function($($argument),*) })
+        let call = || unsafe { function($this.net.context.0, $this.handle.0, $($argument),*) };
+        subject().poll(stringify!($name), call)
     }};
 }
 
-/// Calls a function of a table that stores a value through its last argument.
+/// Calls a table's function that stores a value through its last argument.
 macro_rules! get {
-    ($table:expr, $name:ident($($argument:expr),*)) => {{
-        let function = $table.$name;
+    ($this:ident, $table:ident.$name:ident($($argument:expr),*)) => {
+        get!($table.$name($this.net.context.0, $this.handle.0 $(, $argument)*))
+    };
+    ($table:ident.$name:ident($($argument:expr),*)) => {{
+        let function = $table().$name;
         // SAFETY: as for `poll`, and `out` is writable.
         subject().get(stringify!($name), |out| unsafe { function($($argument,)* out) })
     }};
@@ -99,40 +111,32 @@ impl Network {
         let interfaces = format!("{name}={address}");
         let patience = patience.as_secs_f64().ceil().to_string();
         let mut host = plugin::host();
-        for (name, value) in [("interfaces", &*interfaces), ("patience", &patience)]
-            .iter()
-            .chain(more)
-        {
+        let usual = [("interfaces", &*interfaces), ("patience", &patience)];
+        for (name, value) in usual.iter().chain(more) {
             if host.settings().all(|(given, _)| given != *name) {
                 host = host.with(name, value);
             }
         }
+        let mut key: [u8; KEY_BYTES] = pattern(KEY_BYTES, 200).try_into().unwrap();
+        key.reverse();
         Ok(Self {
-            context: Handle(with_host(&host, |host| get!(net(), open(host)))?),
-            credentials: Credentials {
-                key: Vec::from_iter(pattern(KEY_BYTES, 200).into_iter().rev())
-                    .try_into()
-                    .unwrap(),
-                flags: 0,
-            },
+            context: Handle(with_host(&host, |host| get!(net.open(host)))?),
+            credentials: Credentials { key, flags: 0 },
         })
     }
 
     pub fn port_count(&self) -> u32 {
-        get!(net(), port_count(self.context.0)).unwrap()
+        get!(net.port_count(self.context.0)).unwrap()
     }
 
     pub fn port(&self, port: u32) -> PortProperties {
-        get!(net(), port_properties(self.context.0, port)).unwrap()
+        get!(net.port_properties(self.context.0, port)).unwrap()
     }
 
     pub(super) fn listen(&self) -> Listener<'_> {
         let (mut address, port) = (Address { bytes: [0; _] }, options().port);
         let handle = lend(&self.credentials, |credentials| {
-            get!(
-                net(),
-                listen(self.context.0, port, credentials, &mut address)
-            )
+            get!(net.listen(self.context.0, port, credentials, &mut address))
         });
         Listener {
             net: self,
@@ -142,16 +146,11 @@ impl Network {
     }
 
     pub(super) fn connect(&self, address: &Address, greeting: &Greeting) -> Result<Connection<'_>> {
-        let (context, port) = (self.context, options().port);
-        let handle = lend(&self.credentials, |credentials| {
-            lend(address, |address| {
-                lend(greeting, |greeting| {
-                    let context = { context }.0;
-                    get!(
-                        net(),
-                        connect(context, port, credentials, address, greeting)
-                    )
-                })
+        let (context, port) = (self.context.0, options().port);
+        let connect = |key, to, hello| get!(net.connect(context, port, key, to, hello));
+        let handle = lend(&self.credentials, |key| {
+            lend(address, |to| {
+                lend(greeting, |hello| connect(key, to, hello))
             })
         });
         Ok(Connection::new(self, handle?))
@@ -161,17 +160,9 @@ impl Network {
 impl<'a> Listener<'a> {
     pub fn accept(&mut self) -> Result<Option<(Connection<'a>, Greeting)>> {
         let (mut greeting, mut handle) = (Greeting { bytes: [0; _] }, null_mut());
-        let (context, listener) = (self.net.context.0, self.handle.0);
-        let accepted = poll!(net(), accept(context, listener, &mut greeting, &mut handle))?;
+        let accepted = poll!(self, net.accept(&mut greeting, &mut handle))?;
         Ok(accepted.then(|| (Connection::new(self.net, handle), greeting)))
     }
-}
-
-/// Calls a function with the context and the connection.
-macro_rules! on {
-    ($this:ident, $how:ident, $table:expr, $name:ident($($argument:expr),*)) => {
-        $how!($table, $name($this.net.context.0, $this.handle.0 $(, $argument)*))
-    };
 }
 
 /// The caller of an `unsafe` method promises that the memory outlives the connection, and is left
@@ -187,33 +178,24 @@ impl<'a> Connection<'a> {
     }
 
     pub fn established(&mut self) -> Result<bool> {
-        on!(self, poll, net(), established())
+        poll!(self, net.established())
     }
 
     pub fn map(&mut self, bytes: usize) -> Result<Option<*mut u8>> {
         let mut memory = null_mut();
-        let mapped = on!(
-            self,
-            poll,
-            table(net().mapping),
-            map(bytes as u64, &mut memory)
-        )?;
+        let mapped = poll!(self, mapping.map(bytes as u64, &mut memory))?;
         Ok(mapped.then_some(memory.cast()))
     }
 
     pub unsafe fn register(&mut self, address: u64, bytes: usize) -> Result<Handle> {
-        let region = Handle(on!(
-            self,
-            get,
-            messages(),
-            register_memory(address as _, bytes as u64)
-        )?);
+        let region = get!(self, messages.register_memory(address as _, bytes as u64));
+        let region = Handle(region?);
         self.regions.push(region);
         Ok(region)
     }
 
     pub unsafe fn register_device(&mut self, range: &DeviceRange) -> Result<Handle> {
-        let register = |range| on!(self, get, table(net().direct), register_device(range));
+        let register = |range| get!(self, direct.register_device(range));
         let region = Handle(lend(range, register)?);
         self.regions.push(region);
         Ok(region)
@@ -228,42 +210,23 @@ impl<'a> Connection<'a> {
     }
 
     pub unsafe fn send(&mut self, at: u64, bytes: usize, region: Handle, tag: u64) -> Result<bool> {
-        on!(
-            self,
-            poll,
-            messages(),
-            isend(at as _, bytes as u64, region.0, tag)
-        )
+        poll!(self, messages.isend(at as _, bytes as u64, region.0, tag))
     }
 
     pub unsafe fn receive(&mut self, at: u64, capacity: usize, region: Handle) -> Result<bool> {
-        on!(
-            self,
-            poll,
-            messages(),
-            irecv(at as _, capacity as u64, region.0)
-        )
+        poll!(self, messages.irecv(at as _, capacity as u64, region.0))
     }
 
     pub unsafe fn flush(&mut self, at: u64, bytes: usize, region: Handle) -> Result<bool> {
-        on!(
-            self,
-            poll,
-            table(net().direct),
-            flush(at as _, bytes as u64, region.0)
-        )
+        poll!(self, direct.flush(at as _, bytes as u64, region.0))
     }
 
     pub fn test(&mut self, capacity: usize) -> Result<Vec<Completion>> {
         let guard = Completion { tag: !0, bytes: !0 };
         let (mut all, mut count) = (vec![guard; capacity + 64], 0);
-        on!(
-            self,
-            poll,
-            messages(),
-            test(all.as_mut_ptr(), capacity, &mut count)
-        )
-        .inspect_err(|_| self.discarded += all.iter().filter(|one| **one != guard).count())?;
+        let tested = poll!(self, messages.test(all.as_mut_ptr(), capacity, &mut count));
+        tested
+            .inspect_err(|_| self.discarded += all.iter().filter(|one| **one != guard).count())?;
         assert!(
             count <= capacity && all[capacity] == guard,
             "`test` reported more completions than its capacity of {capacity}"
@@ -273,11 +236,11 @@ impl<'a> Connection<'a> {
     }
 
     pub fn drained(&mut self) -> Result<bool> {
-        on!(self, poll, messages(), drained())
+        poll!(self, messages.drained())
     }
 
     pub fn wakeup(&mut self) -> Result<Wakeup> {
-        on!(self, get, messages(), wakeup())
+        get!(self, messages.wakeup())
     }
 }
 

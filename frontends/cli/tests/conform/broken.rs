@@ -69,7 +69,7 @@ fn each_broken_plugin_is_caught_by_its_rule() {
 
 #[test]
 fn the_bases_keep_the_rules_that_their_faults_break() {
-    for base in ["plain", "mapped"] {
+    for base in ["plain", "shm"] {
         let rules = BROKEN.iter().filter(|broken| broken.base == base);
         let rules = Vec::from_iter(rules.map(|broken| broken.rule)).join(",");
         check(base, base, &format!("--rules {rules}")).assert_passes("");

@@ -28,10 +28,8 @@ fn a_malformed_submission_is_refused() {
     let (_turn, gpu) = (take_turn(), open());
     let arena = Arena::new(&gpu);
     for (complaint, damage) in cases {
-        let mut work = Work::default();
-        work.lane(arena.health());
+        let mut work = Work::new(arena.health(), 1);
         let to = work.sender(arena.link(MemoryKind::Host, 128));
-        work.repeat(1);
         work.step(1, &[local(arena.buffer(&[7], 0), 0)], &[to]);
         damage(&mut work);
         let error = work.launch(&gpu, Stream(0)).unwrap_err();
