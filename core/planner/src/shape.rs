@@ -1,6 +1,7 @@
 use std::fmt;
 
 pub use anyccl_plugin_api::abi::DataType;
+use anyccl_plugin_api::abi::VendorReducer;
 use serde::{Deserialize, Serialize};
 
 /// A member of a communicator, numbered from zero.
@@ -35,6 +36,19 @@ pub enum Reducer {
     Average,
     /// The sum of each rank's input times that rank's own scalar.
     PreMulSum,
+}
+
+impl From<Reducer> for VendorReducer {
+    fn from(reducer: Reducer) -> Self {
+        match reducer {
+            Reducer::Sum => Self::Sum,
+            Reducer::Product => Self::Product,
+            Reducer::Max => Self::Max,
+            Reducer::Min => Self::Min,
+            Reducer::Average => Self::Average,
+            Reducer::PreMulSum => Self::PreMulSum,
+        }
+    }
 }
 
 /// What a call does. Gather, scatter and all-to-all are sends and receives.

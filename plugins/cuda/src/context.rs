@@ -11,7 +11,7 @@ use anyccl_vendor::{NCCL, Product};
 use cudarc::driver::sys::CUdevice_attribute::{self, *};
 use cudarc::driver::sys::{CUcontext, CUdevice, CUresult, CUstream, CUstreamCaptureMode};
 
-use crate::driver::{self, Code, Driver};
+use crate::driver::{Code, Driver};
 use crate::properties;
 
 /// Volta is the first whose threads can wait for each other within a warp.
@@ -44,6 +44,7 @@ pub(crate) fn raw_stream(stream: Stream) -> CUstream {
 impl Context for Primary {
     type Entered<'a> = Entered<'a>;
 
+    const NAME: &str = "CUDA";
     const LIBRARY: &Product = &NCCL;
 
     fn registry() -> &'static Registry<Self> {
@@ -55,32 +56,13 @@ impl Context for Primary {
         Driver::get()?.device_count()
     }
 
-    fn current() -> Option<u32> {
-        driver::current_device()
-    }
-
-    fn is_loaded() -> bool {
-        driver::is_loaded()
-    }
-
-    fn is_device_memory(address: u64) -> bool {
-        driver::is_device_memory(address)
-    }
-
     fn open(ordinal: u32) -> Result<Self> {
         let driver = Driver::get()?;
-        let count = driver.device_count()?;
-        if ordinal >= count {
-            return Err(Error::invalid(format!(
-                "there is no CUDA device {ordinal}, as this process sees {count}; \
-                 check CUDA_VISIBLE_DEVICES"
-            )));
-        }
         let (mut device, mut handle) = (0, null_mut());
         // SAFETY: the pointers are writable.
         unsafe {
-            call!(driver, cuDeviceGet(&mut device, ordinal.cast_signed()))?;
-            call!(driver, cuDevicePrimaryCtxRetain(&mut handle, device))?;
+            call!(driver.cuDeviceGet(&mut device, ordinal.cast_signed()))?;
+            call!(driver.cuDevicePrimaryCtxRetain(&mut handle, device))?;
         }
         let context = Self {
             driver,
@@ -102,12 +84,13 @@ impl Context for Primary {
     }
 
     fn hardware(&self) -> Result<Hardware> {
-        properties::describe(self.driver, self.device, |which| self.attribute(which))
+        properties::describe(self)
     }
 
     fn make_current(&self) -> Result<()> {
+        let driver = self.driver;
         // SAFETY: the context is retained.
-        unsafe { call!(self.driver, cuCtxSetCurrent(self.handle)) }
+        unsafe { call!(driver.cuCtxSetCurrent(self.handle)) }
     }
 
     fn enter(&self) -> Result<Entered<'_>> {
@@ -121,15 +104,12 @@ impl Context for Primary {
         };
         // SAFETY: the pointers are writable, and the context is retained.
         unsafe {
-            call!(driver, cuCtxGetCurrent(&mut current))?;
+            call!(driver.cuCtxGetCurrent(&mut current))?;
             if current != self.handle {
-                call!(driver, cuCtxPushCurrent_v2(self.handle))?;
+                call!(driver.cuCtxPushCurrent_v2(self.handle))?;
                 entered.pushed = true;
             }
-            call!(
-                driver,
-                cuThreadExchangeStreamCaptureMode(&mut entered.capture_mode)
-            )?;
+            call!(driver.cuThreadExchangeStreamCaptureMode(&mut entered.capture_mode))?;
         }
         Ok(entered)
     }
@@ -139,13 +119,13 @@ impl Context for Primary {
         for ordinal in 0..driver.device_count()? {
             let (mut device, mut reaches) = (0, 1);
             // SAFETY: the pointer is writable.
-            unsafe { call!(driver, cuDeviceGet(&mut device, ordinal.cast_signed())) }?;
+            unsafe { call!(driver.cuDeviceGet(&mut device, ordinal.cast_signed())) }?;
             if properties::id(driver, device)? != id {
                 continue;
             }
             if device != own {
                 // SAFETY: the pointer is writable.
-                unsafe { call!(driver, cuDeviceCanAccessPeer(&mut reaches, own, device)) }?;
+                unsafe { call!(driver.cuDeviceCanAccessPeer(&mut reaches, own, device)) }?;
             }
             return Ok(reaches != 0);
         }
@@ -168,14 +148,10 @@ impl Context for Primary {
 
 impl Primary {
     pub fn attribute(&self, attribute: CUdevice_attribute) -> Result<u32> {
+        let driver = self.driver;
         let mut value = 0;
         // SAFETY: the pointer is writable.
-        unsafe {
-            call!(
-                self.driver,
-                cuDeviceGetAttribute(&mut value, attribute, self.device)
-            )
-        }?;
+        unsafe { call!(driver.cuDeviceGetAttribute(&mut value, attribute, self.device)) }?;
         Ok(value.cast_unsigned())
     }
 }

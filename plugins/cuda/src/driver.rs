@@ -6,7 +6,7 @@
 use std::ffi::{CStr, c_char, c_int, c_uint, c_ulonglong, c_void};
 use std::sync::OnceLock;
 
-use anyccl_gpu::{Awaited, already_loaded, call};
+use anyccl_gpu::{Awaited, Usage, already_loaded, call};
 use anyccl_plugin_api::{Error, Result};
 use cudarc::driver::sys::{self, *};
 use libloading::os::unix::Library;
@@ -36,10 +36,8 @@ pub struct Driver {
 impl Driver {
     /// Loads and starts the driver, or says why there is none.
     pub fn get() -> Result<&'static Self> {
-        DRIVER
-            .get_or_init(Self::load)
-            .as_ref()
-            .map_err(Error::clone)
+        let driver = DRIVER.get_or_init(Self::load);
+        driver.as_ref().map_err(Error::clone)
     }
 
     pub fn check(&self, function: &str, code: Code) -> Result<()> {
@@ -61,7 +59,7 @@ impl Driver {
     pub fn device_count(&self) -> Result<u32> {
         let mut count = 0;
         // SAFETY: the pointer is writable.
-        unsafe { call!(self, cuDeviceGetCount(&mut count)) }?;
+        unsafe { call!(self.cuDeviceGetCount(&mut count)) }?;
         Ok(count.cast_unsigned())
     }
 
@@ -84,9 +82,8 @@ impl Driver {
         };
         let mut version = 0;
         // SAFETY: the pointer is writable, and the flags must be zero.
-        let started = unsafe {
-            call!(driver, cuDriverGetVersion(&mut version)).and(call!(driver, cuInit(0)))
-        };
+        let started =
+            unsafe { call!(driver.cuDriverGetVersion(&mut version)).and(call!(driver.cuInit(0))) };
         started.map_err(|error| {
             Error::unavailable(format!(
                 "the NVIDIA driver does not start: {error}; \
@@ -100,46 +97,45 @@ impl Driver {
     }
 }
 
-/// The device of the calling thread's context. Loads and starts nothing.
-pub(crate) fn current_device() -> Option<u32> {
-    let (code, device) = ask_for_device()?;
-    (code == SUCCESS).then_some(device)
-}
+impl Usage for crate::context::Primary {
+    fn current() -> Option<u32> {
+        let (code, device) = ask_for_device()?;
+        (code == SUCCESS).then_some(device)
+    }
 
-/// Whether the application may use CUDA, although this thread has no context.
-pub(crate) fn is_loaded() -> bool {
-    let ours = matches!(DRIVER.get(), Some(Ok(driver)) if !driver.found_loaded);
-    let no_context = CUresult::CUDA_ERROR_INVALID_CONTEXT as Code;
-    let started = ask_for_device().is_some_and(|(code, _)| code == no_context);
-    let has_runtime = || RUNTIMES.into_iter().find_map(already_loaded).is_some();
-    started && !ours || has_runtime() || links_cuda(LIBRARY)
-}
+    fn is_loaded() -> bool {
+        let ours = matches!(DRIVER.get(), Some(Ok(driver)) if !driver.found_loaded);
+        let no_context = CUresult::CUDA_ERROR_INVALID_CONTEXT as Code;
+        let started = ask_for_device().is_some_and(|(code, _)| code == no_context);
+        let has_runtime = || RUNTIMES.into_iter().find_map(already_loaded).is_some();
+        started && !ours || has_runtime() || links_cuda(LIBRARY)
+    }
 
-/// Whether the address is in a GPU's memory that is not managed. Loads and starts nothing.
-pub(crate) fn is_device_memory(address: u64) -> bool {
-    type Query =
-        unsafe extern "C" fn(c_uint, *mut CUpointer_attribute, *mut *mut c_void, u64) -> Code;
-    static QUERY: Awaited<(Query, Library)> = Awaited::missing();
-    let found = QUERY.get(|| {
-        let library = already_loaded(LIBRARY)?;
-        // SAFETY: that is the function's signature, and the library stays beside it.
-        let query = unsafe { symbol(&library, "cuPointerGetAttributes") }.ok()?;
-        Some((query, library))
-    });
-    let Some((query, _)) = found else {
-        return false;
-    };
-    let mut attributes = [
-        CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
-        CUpointer_attribute::CU_POINTER_ATTRIBUTE_IS_MANAGED,
-    ];
-    let mut values: [c_uint; 2] = [0; 2];
-    let mut places = values
-        .each_mut()
-        .map(|value| std::ptr::from_mut(value).cast());
-    // SAFETY: neither attribute is larger than its place. It fails cleanly before `cuInit`.
-    let code = unsafe { query(2, attributes.as_mut_ptr(), places.as_mut_ptr(), address) };
-    code == SUCCESS && values == [CUmemorytype::CU_MEMORYTYPE_DEVICE as c_uint, 0]
+    fn is_device_memory(address: u64) -> bool {
+        type Query =
+            unsafe extern "C" fn(c_uint, *mut CUpointer_attribute, *mut *mut c_void, u64) -> Code;
+        static QUERY: Awaited<(Query, Library)> = Awaited::missing();
+        let found = QUERY.get(|| {
+            let library = already_loaded(LIBRARY)?;
+            // SAFETY: that is the function's signature, and the library stays beside it.
+            let query = unsafe { symbol(&library, "cuPointerGetAttributes") }.ok()?;
+            Some((query, library))
+        });
+        let Some((query, _)) = found else {
+            return false;
+        };
+        let mut attributes = [
+            CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+            CUpointer_attribute::CU_POINTER_ATTRIBUTE_IS_MANAGED,
+        ];
+        let mut values: [c_uint; 2] = [0; 2];
+        let mut places = values
+            .each_mut()
+            .map(|value| std::ptr::from_mut(value).cast());
+        // SAFETY: neither attribute is larger than its place. It fails cleanly before `cuInit`.
+        let code = unsafe { query(2, attributes.as_mut_ptr(), places.as_mut_ptr(), address) };
+        code == SUCCESS && values == [CUmemorytype::CU_MEMORYTYPE_DEVICE as c_uint, 0]
+    }
 }
 
 fn ask_for_device() -> Option<(Code, u32)> {

@@ -15,25 +15,20 @@ impl Kernels for Entered<'_> {
     fn load(&self, _: &Host) -> Result<Module> {
         let mut module = null_mut();
         // SAFETY: the pointer is writable, and the text terminated.
-        unsafe { call!(self, cuModuleLoadData(&mut module, PTX.as_ptr().cast())) }?;
+        unsafe { call!(self.cuModuleLoadData(&mut module, PTX.as_ptr().cast())) }?;
         Ok(Module(module.addr()))
     }
 
     unsafe fn unload(&self, module: Module) -> Result<()> {
         // SAFETY: `load` gave the module, and none of its kernels can still run.
-        unsafe { call!(self, cuModuleUnload(without_provenance_mut(module.0))) }
+        unsafe { call!(self.cuModuleUnload(without_provenance_mut(module.0))) }
     }
 
     unsafe fn kernel(&self, module: Module, name: &CStr) -> Result<Kernel> {
         let (mut function, module) = (null_mut(), without_provenance_mut(module.0));
         // SAFETY: the module is loaded, and the name terminated. Getting a function loads it, even
         // if the driver is lazy.
-        unsafe {
-            call!(
-                self,
-                cuModuleGetFunction(&mut function, module, name.as_ptr())
-            )
-        }?;
+        unsafe { call!(self.cuModuleGetFunction(&mut function, module, name.as_ptr())) }?;
         Ok(Kernel(function.addr()))
     }
 
@@ -59,22 +54,19 @@ impl Kernels for Entered<'_> {
         // SAFETY: the driver only reads `extra`, during the call. The stream is live, and the
         // addresses in `arguments` outlive the kernel.
         unsafe {
-            call!(
-                self,
-                cuLaunchKernel(
-                    function,
-                    blocks,
-                    1,
-                    1,
-                    threads,
-                    1,
-                    1,
-                    0,
-                    stream,
-                    null_mut(),
-                    extra
-                )
-            )
+            call!(self.cuLaunchKernel(
+                function,
+                blocks,
+                1,
+                1,
+                threads,
+                1,
+                1,
+                0,
+                stream,
+                null_mut(),
+                extra
+            ))
         }
     }
 }

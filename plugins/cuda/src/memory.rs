@@ -20,12 +20,10 @@ impl Memory for Entered<'_> {
         if kind == MemoryKind::Device {
             return self.alloc_shared(bytes);
         }
-        let (mut host, flags) = (
-            null_mut(),
-            CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP,
-        );
+        let mut host = null_mut();
+        let flags = CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP;
         // SAFETY: the pointer is writable.
-        unsafe { call!(self, cuMemHostAlloc(&mut host, bytes, flags)) }?;
+        unsafe { call!(self.cuMemHostAlloc(&mut host, bytes, flags)) }?;
         // With unified addressing, which every 64-bit process has, the driver's own host memory has
         // one address.
         Ok(host.expose_provenance() as u64)
@@ -34,7 +32,7 @@ impl Memory for Entered<'_> {
     fn alloc_shared(&self, bytes: usize) -> Result<u64> {
         let mut address = 0;
         // SAFETY: the pointer is writable.
-        unsafe { call!(self, cuMemAlloc_v2(&mut address, bytes)) }?;
+        unsafe { call!(self.cuMemAlloc_v2(&mut address, bytes)) }?;
         Ok(address)
     }
 
@@ -42,8 +40,8 @@ impl Memory for Entered<'_> {
         // SAFETY: `alloc` gave this address for this kind, and no work uses it any more.
         unsafe {
             match kind {
-                MemoryKind::Device => call!(self, cuMemFree_v2(address)),
-                MemoryKind::Host => call!(self, cuMemFreeHost(address as *mut c_void)),
+                MemoryKind::Device => call!(self.cuMemFree_v2(address)),
+                MemoryKind::Host => call!(self.cuMemFreeHost(address as *mut c_void)),
             }
         }
     }
@@ -51,19 +49,19 @@ impl Memory for Entered<'_> {
     unsafe fn register(&self, host: *mut c_void, bytes: usize) -> Result<()> {
         let flags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
         // SAFETY: the range stays mapped until `unregister`.
-        unsafe { call!(self, cuMemHostRegister_v2(host, bytes, flags)) }
+        unsafe { call!(self.cuMemHostRegister_v2(host, bytes, flags)) }
     }
 
     unsafe fn registered_address(&self, host: *mut c_void) -> Result<u64> {
         let mut device = 0;
         // SAFETY: the pointer is writable.
-        unsafe { call!(self, cuMemHostGetDevicePointer_v2(&mut device, host, 0)) }?;
+        unsafe { call!(self.cuMemHostGetDevicePointer_v2(&mut device, host, 0)) }?;
         Ok(device)
     }
 
     unsafe fn unregister(&self, host: *mut c_void) -> Result<()> {
         // SAFETY: `register` pinned this pointer, and no work uses the memory any more.
-        unsafe { call!(self, cuMemHostUnregister(host)) }
+        unsafe { call!(self.cuMemHostUnregister(host)) }
     }
 
     fn kernel_address(&self, address: u64) -> Result<Option<u64>> {
@@ -71,24 +69,19 @@ impl Memory for Entered<'_> {
         let mut found = 0u64;
         let mut out = (&raw mut found).cast();
         // SAFETY: the attribute is a 64-bit address. The driver gives zero for unknown memory.
-        unsafe {
-            call!(
-                self,
-                cuPointerGetAttributes(1, &mut attribute, &mut out, address)
-            )
-        }?;
+        unsafe { call!(self.cuPointerGetAttributes(1, &mut attribute, &mut out, address)) }?;
         Ok((found != 0).then_some(found))
     }
 
     unsafe fn copy(&self, stream: Stream, to: u64, from: u64, bytes: usize) -> Result<()> {
         // SAFETY: the stream is live, and both ranges stay valid until the copy has run.
-        unsafe { call!(self, cuMemcpyAsync(to, from, bytes, raw_stream(stream))) }
+        unsafe { call!(self.cuMemcpyAsync(to, from, bytes, raw_stream(stream))) }
     }
 
     fn export(&self, address: u64) -> Result<Exported> {
         let mut handle = CUipcMemHandle { reserved: [0; _] };
         // SAFETY: the pointer is writable, and the driver checks the address.
-        unsafe { call!(self, cuIpcGetMemHandle(&mut handle, address)) }?;
+        unsafe { call!(self.cuIpcGetMemHandle(&mut handle, address)) }?;
         Ok(handle.reserved.map(|byte| byte.to_ne_bytes()[0]))
     }
 
@@ -97,32 +90,27 @@ impl Memory for Entered<'_> {
         let handle = CUipcMemHandle { reserved };
         let (mut address, flags) = (0, CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32);
         // SAFETY: the pointer is writable, and the driver checks the handle.
-        unsafe { call!(self, cuIpcOpenMemHandle_v2(&mut address, handle, flags)) }?;
+        unsafe { call!(self.cuIpcOpenMemHandle_v2(&mut address, handle, flags)) }?;
         Ok(address)
     }
 
     unsafe fn close(&self, address: u64) -> Result<()> {
         // SAFETY: `import` gave this address, and no work uses it any more.
-        unsafe { call!(self, cuIpcCloseMemHandle(address)) }
+        unsafe { call!(self.cuIpcCloseMemHandle(address)) }
     }
 
     fn dma_buf(&self, address: u64, bytes: usize) -> Result<(OwnedFd, u64)> {
         // The driver exports whole pages of the host's size.
         let page = rustix::param::page_size();
         let offset = address % page as u64;
-        let (start, bytes) = (
-            address - offset,
-            (offset as usize + bytes).next_multiple_of(page),
-        );
+        let start = address - offset;
+        let bytes = (offset as usize + bytes).next_multiple_of(page);
         let kind = CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD;
         let mut descriptor: c_int = -1;
         let out = (&raw mut descriptor).cast();
         // SAFETY: this kind of handle is a new descriptor, and the driver checks the range.
         unsafe {
-            call!(
-                self,
-                cuMemGetHandleForAddressRange(out, start, bytes, kind, 0)
-            )?;
+            call!(self.cuMemGetHandleForAddressRange(out, start, bytes, kind, 0))?;
             Ok((OwnedFd::from_raw_fd(descriptor), offset))
         }
     }

@@ -2,30 +2,25 @@
 
 use anyccl_gpu::{Hardware, call, text};
 use anyccl_plugin_api::Result;
-use cudarc::driver::sys::CUdevice_attribute::{self, *};
+use cudarc::driver::sys::CUdevice_attribute::*;
 use cudarc::driver::sys::{CUdevice, CUuuid};
 
+use crate::context::Primary;
 use crate::driver::Driver;
 
 /// From V100 to H100, NVLink carries at least this fraction of the memory's bandwidth.
 const NVLINK_FRACTION: u64 = 10;
 
-pub(crate) fn describe(
-    driver: &Driver,
-    device: CUdevice,
-    attribute: impl Fn(CUdevice_attribute) -> Result<u32>,
-) -> Result<Hardware> {
+pub(crate) fn describe(gpu: &Primary) -> Result<Hardware> {
+    let Primary { driver, device, .. } = *gpu;
     // SAFETY: `text` gives a buffer of that length.
-    let (name, pci_address) = unsafe {
-        (
-            text(|buffer, length| call!(driver, cuDeviceGetName(buffer, length, device)))?,
-            text(|buffer, length| call!(driver, cuDeviceGetPCIBusId(buffer, length, device)))?,
-        )
-    };
-    let number = |which| attribute(which).map(u64::from);
+    let name = text(|to, room| unsafe { call!(driver.cuDeviceGetName(to, room, device)) })?;
+    // SAFETY: `text` gives a buffer of that length.
+    let pci = text(|to, room| unsafe { call!(driver.cuDeviceGetPCIBusId(to, room, device)) })?;
+    let number = |which| gpu.attribute(which).map(u64::from);
     Ok(Hardware {
         name,
-        pci_address,
+        pci_address: pci,
         bus_bits: number(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)?,
         memory_khz: number(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)?,
         // Drivers before CUDA 12.3 do not know this attribute.
@@ -40,14 +35,11 @@ pub(crate) fn describe(
 pub(crate) fn id(driver: &Driver, device: CUdevice) -> Result<String> {
     let mut uuid = CUuuid { bytes: [0; 16] };
     // SAFETY: the pointer is writable.
-    unsafe { call!(driver, cuDeviceGetUuid_v2(&mut uuid, device)) }?;
-    let digits = uuid.bytes.iter().enumerate().map(|(index, byte)| {
-        let dash = if matches!(index, 0 | 4 | 6 | 8 | 10) {
-            "-"
-        } else {
-            ""
-        };
-        format!("{dash}{byte:02x}")
-    });
-    Ok(format!("GPU{}", digits.collect::<String>()))
+    unsafe { call!(driver.cuDeviceGetUuid_v2(&mut uuid, device)) }?;
+    let digits = |(index, byte)| match index {
+        0 | 4 | 6 | 8 | 10 => format!("-{byte:02x}"),
+        _ => format!("{byte:02x}"),
+    };
+    let digits: String = (0..).zip(uuid.bytes).map(digits).collect();
+    Ok(format!("GPU{digits}"))
 }

@@ -2,17 +2,18 @@
 
 use std::ptr::{null_mut, without_provenance_mut};
 
-use anyccl_gpu::{Capture, Streams, When, call};
+use anyccl_gpu::{Capture, Streams, Verb, When, call};
 use anyccl_plugin_api::Result;
 use anyccl_plugin_api::abi::{Callback, Event, Flag, Stream};
+use cudarc::driver::sys::CUstreamCaptureStatus::*;
 use cudarc::driver::sys::{
     CUevent, CUevent_flags, CUevent_record_flags, CUevent_wait_flags, CUresult, CUstream_flags,
-    CUstreamCaptureStatus, CUuserObject_flags, CUuserObjectRetain_flags,
+    CUuserObject_flags, CUuserObjectRetain_flags,
 };
 
 use crate::context::{Entered, raw_stream};
 use crate::driver::Code;
-use crate::flags;
+use crate::flags::{BATCH, wait_operation, write_operation};
 
 /// `CU_STREAM_LEGACY`, the explicit name of stream zero.
 const LEGACY: Stream = Stream(1);
@@ -21,30 +22,30 @@ impl Streams for Entered<'_> {
     fn stream_create(&self) -> Result<Stream> {
         let (mut stream, flags) = (null_mut(), CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
         // SAFETY: the pointer is writable.
-        unsafe { call!(self, cuStreamCreate(&mut stream, flags)) }?;
+        unsafe { call!(self.cuStreamCreate(&mut stream, flags)) }?;
         Ok(Stream(stream.addr()))
     }
 
     unsafe fn stream_destroy(&self, stream: Stream) -> Result<()> {
         // SAFETY: the stream is from `stream_create`, and is not used again.
-        unsafe { call!(self, cuStreamDestroy_v2(raw_stream(stream))) }
+        unsafe { call!(self.cuStreamDestroy_v2(raw_stream(stream))) }
     }
 
     unsafe fn stream_synchronize(&self, stream: Stream) -> Result<()> {
         // SAFETY: the stream is a live one of this GPU's.
-        unsafe { call!(self, cuStreamSynchronize(raw_stream(stream))) }
+        unsafe { call!(self.cuStreamSynchronize(raw_stream(stream))) }
     }
 
     fn event_create(&self) -> Result<Event> {
         let (mut event, flags) = (null_mut(), CUevent_flags::CU_EVENT_DISABLE_TIMING as u32);
         // SAFETY: the pointer is writable.
-        unsafe { call!(self, cuEventCreate(&mut event, flags)) }?;
+        unsafe { call!(self.cuEventCreate(&mut event, flags)) }?;
         Ok(Event(event.addr()))
     }
 
     unsafe fn event_destroy(&self, event: Event) -> Result<()> {
         // SAFETY: the event is from `event_create`, and is not used again.
-        unsafe { call!(self, cuEventDestroy_v2(raw_event(event))) }
+        unsafe { call!(self.cuEventDestroy_v2(raw_event(event))) }
     }
 
     unsafe fn event_query(&self, event: Event) -> Result<bool> {
@@ -63,7 +64,7 @@ impl Streams for Entered<'_> {
         };
         let (event, stream) = (raw_event(event), raw_stream(stream));
         // SAFETY: the event and the stream are live ones of this GPU's.
-        unsafe { call!(self, cuEventRecordWithFlags(event, stream, how as u32)) }
+        unsafe { call!(self.cuEventRecordWithFlags(event, stream, how as u32)) }
     }
 
     unsafe fn event_wait(&self, event: Event, stream: Stream, when: When) -> Result<()> {
@@ -73,17 +74,20 @@ impl Streams for Entered<'_> {
         };
         let (event, stream) = (raw_event(event), raw_stream(stream));
         // SAFETY: the event and the stream are live ones of this GPU's.
-        unsafe { call!(self, cuStreamWaitEvent(stream, event, how as u32)) }
+        unsafe { call!(self.cuStreamWaitEvent(stream, event, how as u32)) }
     }
 
-    unsafe fn write_flags(&self, stream: Stream, flags: &[Flag]) -> Result<()> {
-        // SAFETY: the stream is live, and the flags' words stay mapped until it has passed them.
-        unsafe { flags::write(self, stream, flags) }
-    }
-
-    unsafe fn wait_flags(&self, stream: Stream, flags: &[Flag]) -> Result<()> {
-        // SAFETY: the stream is live, and the flags' words stay mapped until it has passed them.
-        unsafe { flags::wait(self, stream, flags) }
+    unsafe fn enqueue_flags(&self, stream: Stream, verb: Verb, flags: &[Flag]) -> Result<()> {
+        let mut operations = Vec::from_iter(flags.iter().map(|flag| match verb {
+            Verb::Write => write_operation(flag),
+            Verb::Wait => wait_operation(flag),
+        }));
+        operations.chunks_mut(BATCH).try_for_each(|batch| {
+            let (stream, count) = (raw_stream(stream), batch.len() as u32);
+            // SAFETY: the batch has `count` operations, whose addresses outlive them, and the
+            // stream is live.
+            unsafe { call!(self.cuStreamBatchMemOp_v2(stream, count, batch.as_mut_ptr(), 0)) }
+        })
     }
 
     unsafe fn capture(&self, stream: Stream) -> Result<Option<Capture>> {
@@ -91,31 +95,24 @@ impl Streams for Entered<'_> {
         if stream == Stream(0) || stream == LEGACY {
             return Ok(None);
         }
-        let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        let mut status = CU_STREAM_CAPTURE_STATUS_NONE;
         let (stream, mut id, mut graph) = (raw_stream(stream), 0, null_mut());
         // SAFETY: the pointers are writable, and the last two are optional.
         unsafe {
-            call!(
-                self,
-                cuStreamGetCaptureInfo_v2(
-                    stream,
-                    &mut status,
-                    &mut id,
-                    &mut graph,
-                    null_mut(),
-                    null_mut()
-                )
-            )
+            call!(self.cuStreamGetCaptureInfo_v2(
+                stream,
+                &mut status,
+                &mut id,
+                &mut graph,
+                null_mut(),
+                null_mut()
+            ))
         }?;
         let graph = graph.addr();
         match status {
-            CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE => Ok(None),
-            CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE => {
-                Ok(Some(Capture { id, graph }))
-            }
-            CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_INVALIDATED => {
-                Err(Capture::invalidated())
-            }
+            CU_STREAM_CAPTURE_STATUS_NONE => Ok(None),
+            CU_STREAM_CAPTURE_STATUS_ACTIVE => Ok(Some(Capture { id, graph })),
+            CU_STREAM_CAPTURE_STATUS_INVALIDATED => Err(Capture::invalidated()),
         }
     }
 
@@ -127,11 +124,8 @@ impl Streams for Entered<'_> {
         // SAFETY: the graph is being captured, and any thread may call `release`. If the graph
         // refuses the object it is leaked, since releasing it would call `release`.
         unsafe {
-            call!(
-                self,
-                cuUserObjectCreate(&mut object, release.data, function, 1, unsynchronized)
-            )?;
-            call!(self, cuGraphRetainUserObject(graph, object, 1, moved))
+            call!(self.cuUserObjectCreate(&mut object, release.data, function, 1, unsynchronized))?;
+            call!(self.cuGraphRetainUserObject(graph, object, 1, moved))
         }
     }
 }

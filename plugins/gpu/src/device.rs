@@ -18,9 +18,8 @@ use anyccl_plugin_api::{
 };
 use anyccl_vendor::{Communicator, Library};
 
-use crate::alloc::alloc;
 use crate::gpu::Gpu;
-use crate::{Capture, Context, Memory, Streams, When};
+use crate::{Capture, Context, Memory, Streams, Verb, When, alloc};
 
 /// An open GPU, with every capability.
 pub struct GpuDevice<C: Context> {
@@ -86,7 +85,13 @@ impl<C: Context> Device for GpuDevice<C> {
     }
 
     fn alloc(&self, kind: MemoryKind, bytes: u64) -> Result<Allocation> {
-        alloc(&self.enter()?, kind, bytes)
+        let device = alloc(&self.enter()?, kind, bytes)?;
+        let host = if kind == MemoryKind::Host { device } else { 0 };
+        Ok(Allocation {
+            device,
+            host,
+            bytes,
+        })
     }
 
     unsafe fn map_host(&self, host: *mut c_void, bytes: u64) -> Result<u64> {
@@ -154,8 +159,8 @@ impl<C: Context> Device for GpuDevice<C> {
         event_record(event: Event, stream: Stream) -> () = event_record(event, stream, When::Now);
         event_query(event: Event) -> bool = event_query(event);
         event_wait(event: Event, stream: Stream) -> () = event_wait(event, stream, When::Now);
-        write_flags(stream: Stream, flags: &[Flag]) -> () = write_flags(stream, flags);
-        wait_flags(stream: Stream, flags: &[Flag]) -> () = wait_flags(stream, flags);
+        write_flags(stream: Stream, flags: &[Flag]) -> () = enqueue_flags(stream, Verb::Write, flags);
+        wait_flags(stream: Stream, flags: &[Flag]) -> () = enqueue_flags(stream, Verb::Wait, flags);
     }
 }
 
@@ -193,15 +198,12 @@ impl<C: Context> Relocatable for GpuDevice<C> {
     ) -> Result<()> {
         // A busy block fills a multiprocessor.
         let room = self.gpu.multiprocessors / submission.sharers.max(1);
+        let blocks = self.blocks.min(room);
         // SAFETY: the submission's arrays have the lengths that it states, its addresses outlive
         // the kernel, and the stream is live.
         unsafe {
-            let program = Program::new(
-                submission,
-                relocations,
-                self.blocks.min(room),
-                self.is_fnuz.load(Relaxed),
-            )?;
+            let program =
+                Program::new(submission, relocations, blocks, self.is_fnuz.load(Relaxed))?;
             self.gpu.execute(stream, program)
         }
     }

@@ -6,13 +6,12 @@ use std::sync::{Arc, Weak};
 
 use anyccl_kernel::{EXECUTE, Program, REDUCE, ReduceArguments};
 use anyccl_plugin_api::abi::{FLOAT8_OCP, Flag, IpcHandle, MemoryKind, OPTION_LIBRARY, Stream};
-use anyccl_plugin_api::{Host, PluginOption, Result};
+use anyccl_plugin_api::{Error, Host, PluginOption, Result};
 use anyccl_vendor::Product;
 use parking_lot::Mutex;
 
-use crate::alloc::alloc;
 use crate::staging::Staging;
-use crate::{Hardware, Kernel, Kernels, Memory, Module, Streams};
+use crate::{Hardware, Kernel, Kernels, Memory, Module, Streams, Verb, alloc};
 
 /// An option of every GPU plugin.
 pub const BLOCKS: PluginOption = PluginOption::integer(
@@ -26,11 +25,23 @@ pub const VENDOR_LIBRARY: PluginOption = PluginOption::new(
     c"The file of the real NCCL or RCCL. Unset: it is searched for",
 );
 
+/// How the application uses a runtime. Asking loads and starts nothing.
+pub trait Usage {
+    /// The calling thread's GPU, if the application uses the runtime.
+    fn current() -> Option<u32>;
+    /// Whether the application may use the runtime, although this thread has no GPU.
+    fn is_loaded() -> bool;
+    /// Whether the address is in a GPU's own memory, and not managed.
+    fn is_device_memory(address: u64) -> bool;
+}
+
 /// One GPU of a runtime.
-pub trait Context: Sized + Send + Sync + 'static {
+pub trait Context: Usage + Sized + Send + Sync + 'static {
     /// While it lives, the GPU is the thread's current one, and no call disturbs a graph capture.
     type Entered<'a>: Memory + Streams + Kernels;
 
+    /// The runtime's name, as in `NAME_VISIBLE_DEVICES`.
+    const NAME: &str;
     /// The vendor's collective library.
     const LIBRARY: &Product;
     /// The plugin's options, which must include [`BLOCKS`] and [`VENDOR_LIBRARY`].
@@ -40,13 +51,7 @@ pub trait Context: Sized + Send + Sync + 'static {
     fn registry() -> &'static Registry<Self>;
     /// Counts the GPUs, or says why there are none.
     fn count() -> Result<u32>;
-    /// The calling thread's GPU, if the application uses the runtime.
-    fn current() -> Option<u32>;
-    /// Whether the application has at least loaded the runtime.
-    fn is_loaded() -> bool;
-    /// Whether the address is in a GPU's own memory, and not managed. Loads and starts nothing.
-    fn is_device_memory(address: u64) -> bool;
-    /// Takes a GPU that can run the kernels.
+    /// Takes one of the `count` GPUs, if it can run the kernels.
     fn open(ordinal: u32) -> Result<Self>;
     /// How many blocks, each of the most threads, surely run side by side.
     fn multiprocessors(&self) -> Result<u32>;
@@ -105,8 +110,16 @@ impl<C: Context> Registry<C> {
 
 impl<C: Context> Gpu<C> {
     pub fn open(host: &Host, ordinal: u32) -> Result<Arc<Self>> {
-        let registry = C::registry();
-        let entry = registry.open.lock().entry(ordinal).or_default().clone();
+        let count = C::count()?;
+        if ordinal >= count {
+            let name = C::NAME;
+            return Err(Error::invalid(format!(
+                "there is no {name} device {ordinal}, as this process sees {count}; \
+                 check {name}_VISIBLE_DEVICES"
+            )));
+        }
+        let open = &C::registry().open;
+        let entry = open.lock().entry(ordinal).or_default().clone();
         let mut entry = entry.lock();
         if let Some(gpu) = entry.upgrade() {
             return Ok(gpu);
@@ -170,14 +183,13 @@ impl<C: Context> Gpu<C> {
     /// Uses each operation once, so that the runtime sets up nothing while a stream is waiting.
     fn warm_up(&self, entered: &C::Entered<'_>) -> Result<()> {
         let stream = entered.stream_create()?;
-        let ran = alloc(entered, MemoryKind::Host, 16).and_then(|words| {
-            let address = words.device;
+        let ran = alloc(entered, MemoryKind::Host, 16).and_then(|address| {
             let flag = [Flag { address, value: 1 }];
             let copy = ReduceArguments::copy(address + 8, address, 8);
             // SAFETY: the stream and the memory are ours, and outlive the work.
             unsafe {
-                let ran = (entered.write_flags(stream, &flag))
-                    .and_then(|()| entered.wait_flags(stream, &flag))
+                let ran = (entered.enqueue_flags(stream, Verb::Write, &flag))
+                    .and_then(|()| entered.enqueue_flags(stream, Verb::Wait, &flag))
                     .and_then(|()| self.reduce(entered, stream, &copy));
                 ran.and(entered.stream_synchronize(stream))
                     .and(entered.free(MemoryKind::Host, address))

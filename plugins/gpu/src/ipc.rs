@@ -8,9 +8,8 @@ use anyccl_plugin_api::abi::{IPC_HANDLE_BYTES, IpcHandle, MemoryKind, Text};
 use anyccl_plugin_api::{Error, Ipc, Result};
 use bytemuck::{Pod, Zeroable, cast};
 
-use crate::alloc::cannot_allocate;
 use crate::gpu::{Gpu, Shared};
-use crate::{Context, Exported, GpuDevice, Memory};
+use crate::{Context, Exported, GpuDevice, Memory, cannot_allocate};
 
 /// Runtimes pack smaller allocations into blocks of this size, and a handle opens a whole block.
 const BLOCK_BYTES: u64 = 2 << 20;

@@ -1,7 +1,6 @@
 //! What the GPU plugins do alike. A plugin wraps its runtime's calls in a [`Context`], and exports
 //! the [`GpuDevice`] of that context.
 
-mod alloc;
 mod device;
 mod gpu;
 mod ipc;
@@ -12,7 +11,7 @@ mod staging;
 
 pub use anyccl_kernel::Grid;
 pub use device::GpuDevice;
-pub use gpu::{BLOCKS, Context, Registry, VENDOR_LIBRARY};
+pub use gpu::{BLOCKS, Context, Registry, Usage, VENDOR_LIBRARY};
 pub use library::{Awaited, already_loaded, text};
 pub use runtime::*;
 pub use speeds::Hardware;

@@ -13,7 +13,7 @@ use libloading::os::unix::{Library, RTLD_LAZY};
 /// names the function.
 #[macro_export]
 macro_rules! call {
-    ($library:expr, $name:ident($($argument:expr),* $(,)?)) => {
+    ($library:ident.$name:ident($($argument:expr),* $(,)?)) => {
         $library.check(stringify!($name), ($library.functions.$name)($($argument),*))
     };
 }

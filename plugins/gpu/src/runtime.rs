@@ -44,6 +44,22 @@ pub trait Memory {
     fn dma_buf(&self, address: u64, bytes: usize) -> Result<(OwnedFd, u64)>;
 }
 
+/// Says what an allocation that failed had asked for.
+pub(crate) fn cannot_allocate(kind: MemoryKind, bytes: u64, error: Error) -> Error {
+    let what = match kind {
+        MemoryKind::Device => "GPU",
+        MemoryKind::Host => "pinned host",
+    };
+    Error::failed(format!(
+        "cannot allocate {bytes} bytes of {what} memory: {error}"
+    ))
+}
+
+pub(crate) fn alloc(entered: &impl Memory, kind: MemoryKind, bytes: u64) -> Result<u64> {
+    let address = entered.alloc(kind, bytes as usize);
+    address.map_err(|error| cannot_allocate(kind, bytes, error))
+}
+
 /// A capture in progress.
 #[derive(Clone, Copy, Debug)]
 pub struct Capture {
@@ -54,31 +70,31 @@ pub struct Capture {
 }
 
 /// Streams, events, flags and graphs.
+#[expect(missing_docs, reason = "`Device` documents these methods")]
 pub trait Streams {
-    /// Makes a stream.
     fn stream_create(&self) -> Result<Stream>;
-    /// Destroys a stream.
     unsafe fn stream_destroy(&self, stream: Stream) -> Result<()>;
-    /// Waits for all work in a stream.
     unsafe fn stream_synchronize(&self, stream: Stream) -> Result<()>;
-    /// Makes an event.
     fn event_create(&self) -> Result<Event>;
-    /// Destroys an event.
     unsafe fn event_destroy(&self, event: Event) -> Result<()>;
-    /// Whether the event is reached.
     unsafe fn event_query(&self, event: Event) -> Result<bool>;
-    /// Moves the event to the end of a stream.
     unsafe fn event_record(&self, event: Event, stream: Stream, when: When) -> Result<()>;
-    /// Makes later work in a stream wait for the event.
     unsafe fn event_wait(&self, event: Event, stream: Stream, when: When) -> Result<()>;
-    /// Enqueues stores to flags.
-    unsafe fn write_flags(&self, stream: Stream, flags: &[Flag]) -> Result<()>;
-    /// Enqueues waits for flags.
-    unsafe fn wait_flags(&self, stream: Stream, flags: &[Flag]) -> Result<()>;
+    unsafe fn enqueue_flags(&self, stream: Stream, verb: Verb, flags: &[Flag]) -> Result<()>;
     /// The capture that a stream is in.
     unsafe fn capture(&self, stream: Stream) -> Result<Option<Capture>>;
     /// Has `release` called once the graph and all made from it are gone. On failure it never is.
     unsafe fn retain(&self, capture: Capture, release: Callback) -> Result<()>;
+}
+
+/// What a stream does with flags. `kernel.hip` relies on the numbers.
+#[repr(u64)]
+#[derive(Clone, Copy)]
+pub enum Verb {
+    /// Stores their values.
+    Write,
+    /// Waits for them.
+    Wait,
 }
 
 /// When a use of an event takes effect.

@@ -33,13 +33,10 @@ pub struct Hardware {
 impl Hardware {
     pub(crate) fn properties(&self, blocks: u32) -> DeviceProperties {
         let pci_address = self.pci_address.to_lowercase();
-        let link =
-            |file| std::fs::read_to_string(format!("/sys/bus/pci/devices/{pci_address}/{file}"));
+        let folder = format!("/sys/bus/pci/devices/{pci_address}");
+        let read = |file| std::fs::read_to_string(format!("{folder}/{file}")).unwrap_or_default();
         // The current speed drops while the GPU is idle.
-        let link = link("max_link_speed")
-            .ok()
-            .zip(link("current_link_width").ok());
-        let host_speed = link.and_then(|(speed, width)| host_speed(&speed, &width));
+        let host_speed = host_speed(&read("max_link_speed"), &read("current_link_width"));
         let host_speed = host_speed.unwrap_or(BEST_HOST_SPEED);
 
         let memory_speed = 2 * 1000 * self.memory_khz * self.bus_bits / 8;

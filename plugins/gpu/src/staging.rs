@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use anyccl_kernel::Program;
 use anyccl_kernel::layout::RECEIPT_BYTES;
 use anyccl_plugin_api::Result;
-use anyccl_plugin_api::abi::{Allocation, Callback, MemoryKind, Stream};
+use anyccl_plugin_api::abi::{Callback, MemoryKind, Stream};
 use parking_lot::Mutex;
 
 use crate::{Capture, Memory, Streams, alloc};
@@ -24,7 +24,7 @@ pub(crate) struct Staging(Mutex<Pool>);
 struct Pool {
     /// Sizes are powers of two.
     by_size: BTreeMap<u64, Buffers>,
-    allocations: Vec<(MemoryKind, Allocation)>,
+    allocations: Vec<(MemoryKind, u64)>,
 }
 
 #[derive(Default)]
@@ -71,10 +71,8 @@ impl Staging {
         };
         let segments = program.segments();
         let bytes = (RECEIPT_BYTES + size_of_val(segments)).next_power_of_two() as u64;
-        let buffer = self
-            .0
-            .lock()
-            .take(entered, bytes, program.needs_workspace())?;
+        let needs_workspace = program.needs_workspace();
+        let buffer = self.0.lock().take(entered, bytes, needs_workspace)?;
         // SAFETY: the buffer is large enough and aligned, and nothing else uses it.
         unsafe {
             let start = buffer.address as *mut u8;
@@ -98,10 +96,10 @@ impl Staging {
     ///
     /// No kernel that was staged may run any more.
     pub unsafe fn free(&self, entered: &impl Memory) {
-        for (kind, allocation) in std::mem::take(&mut *self.0.lock()).allocations {
+        for (kind, address) in std::mem::take(&mut *self.0.lock()).allocations {
             // SAFETY: the pool allocated it, and no staged kernel can still run. A failure leaves
             // nothing else to try.
-            let _ = unsafe { entered.free(kind, allocation.device) };
+            let _ = unsafe { entered.free(kind, address) };
         }
     }
 }
@@ -109,9 +107,7 @@ impl Staging {
 impl Pool {
     fn take(&mut self, entered: &impl Memory, bytes: u64, needs_workspace: bool) -> Result<Buffer> {
         let mut alloc = |kind, bytes| {
-            let allocation = alloc::alloc(entered, kind, bytes)?;
-            self.allocations.push((kind, allocation));
-            Result::<u64>::Ok(allocation.device)
+            alloc(entered, kind, bytes).inspect(|&address| self.allocations.push((kind, address)))
         };
         let Buffers { idle, in_use } = self.by_size.entry(bytes).or_default();
         if idle.is_empty() {

@@ -5,6 +5,7 @@
 //! a rank can still compile for itself.
 
 use std::collections::BTreeMap;
+use std::env::var_os;
 use std::fs::{DirBuilder, File, TryLockError};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
@@ -53,11 +54,7 @@ pub fn keep(name: String, code: Vec<u8>) -> &'static [u8] {
 }
 
 fn open_folder(chosen: Option<PathBuf>) -> io::Result<PathBuf> {
-    let variable = |name| {
-        std::env::var_os(name)
-            .map(PathBuf::from)
-            .filter(|p| p.is_absolute())
-    };
+    let variable = |name| Some(PathBuf::from(var_os(name)?)).filter(|path| path.is_absolute());
     let caches = variable("XDG_CACHE_HOME").or_else(|| Some(variable("HOME")?.join(".cache")));
     let folder = chosen.or(caches.map(|caches| caches.join("anyccl")));
     let folder = folder.ok_or_else(|| io::Error::other("HOME is not set"))?;

@@ -71,12 +71,9 @@ impl Compiler {
         let table = &self.functions;
         // SAFETY: the arrays have the stated lengths, and outlive the program.
         unsafe {
-            call!(
-                self,
-                hiprtcCreateProgram(&mut program, source[0], name, count, headers, names)
-            )?;
+            call!(self.hiprtcCreateProgram(&mut program, source[0], name, count, headers, names))?;
             let (count, options) = (options.len() as c_int, options.as_mut_ptr());
-            let code = match call!(self, hiprtcCompileProgram(program, count, options)) {
+            let code = match call!(self.hiprtcCompileProgram(program, count, options)) {
                 Ok(()) => self.read(program, (table.hiprtcGetCodeSize, table.hiprtcGetCode)),
                 Err(error) => {
                     let getters = (table.hiprtcGetProgramLogSize, table.hiprtcGetProgramLog);
@@ -124,10 +121,8 @@ impl Compiler {
         unsafe {
             self.check("asking hiprtc for a size", size(program, &mut bytes))?;
             let mut data = vec![0u8; bytes + 1];
-            self.check(
-                "reading from hiprtc",
-                get(program, data.as_mut_ptr().cast()),
-            )?;
+            let code = get(program, data.as_mut_ptr().cast());
+            self.check("reading from hiprtc", code)?;
             data.truncate(bytes);
             Ok(data)
         }
@@ -139,10 +134,8 @@ impl Compiler {
         }
         // SAFETY: hiprtc gives a static, terminated string for any code.
         let text = unsafe { CStr::from_ptr((self.functions.hiprtcGetErrorString)(code)) };
-        Err(Error::failed(format!(
-            "{what} failed: {}",
-            text.to_string_lossy()
-        )))
+        let text = text.to_string_lossy();
+        Err(Error::failed(format!("{what} failed: {text}")))
     }
 }
 

@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 
 use anyccl_gpu::{Context, Hardware, Kernel, Registry, call, text};
 use anyccl_plugin_api::abi::Stream;
-use anyccl_plugin_api::{Error, Host, PluginOption, Result};
+use anyccl_plugin_api::{Host, PluginOption, Result};
 use anyccl_vendor::{Product, RCCL};
 
 use crate::api::*;
@@ -38,6 +38,7 @@ pub struct Entered<'a> {
 impl Context for Agent {
     type Entered<'a> = Entered<'a>;
 
+    const NAME: &str = "HIP";
     const LIBRARY: &Product = &RCCL;
     const OPTIONS: &[PluginOption] = &[
         anyccl_gpu::BLOCKS,
@@ -63,37 +64,13 @@ impl Context for Agent {
         Ok(Runtime::get()?.devices)
     }
 
-    fn current() -> Option<u32> {
-        runtime::current_device()
-    }
-
-    fn is_loaded() -> bool {
-        runtime::is_loaded()
-    }
-
-    fn is_device_memory(address: u64) -> bool {
-        runtime::is_device_memory(address)
-    }
-
     fn open(ordinal: u32) -> Result<Self> {
         let runtime = Runtime::get()?;
-        if ordinal >= runtime.devices {
-            return Err(Error::invalid(format!(
-                "there is no HIP device {ordinal}, as this process sees {}; \
-                 check HIP_VISIBLE_DEVICES",
-                runtime.devices
-            )));
-        }
         let ordinal = ordinal.cast_signed();
         // SAFETY: the structure holds only numbers.
         let mut properties = unsafe { std::mem::zeroed() };
         // SAFETY: the pointer is writable.
-        unsafe {
-            call!(
-                runtime,
-                hipGetDevicePropertiesR0600(&mut properties, ordinal)
-            )
-        }?;
+        unsafe { call!(runtime.hipGetDevicePropertiesR0600(&mut properties, ordinal)) }?;
         Ok(Self {
             runtime,
             ordinal,
@@ -110,7 +87,7 @@ impl Context for Agent {
         let (runtime, properties) = (self.runtime, &self.properties);
         // SAFETY: `text` gives a buffer of that length.
         let pci_address = text(|buffer, length| unsafe {
-            call!(runtime, hipDeviceGetPCIBusId(buffer, length, self.ordinal))
+            call!(runtime.hipDeviceGetPCIBusId(buffer, length, self.ordinal))
         })?;
         let uuid = properties.uuid.bytes.map(|byte| format!("{byte:02x}"));
         let number = |value: c_int| u64::from(value.cast_unsigned());
@@ -134,8 +111,9 @@ impl Context for Agent {
     }
 
     fn make_current(&self) -> Result<()> {
+        let runtime = self.runtime;
         // SAFETY: the runtime checks the ordinal.
-        unsafe { call!(self.runtime, hipSetDevice(self.ordinal)) }?;
+        unsafe { call!(runtime.hipSetDevice(self.ordinal)) }?;
         runtime::CHOSEN.set(true);
         Ok(())
     }
@@ -145,11 +123,8 @@ impl Context for Agent {
         let (mut previous, mut capture_mode) = (0, hipStreamCaptureModeRelaxed);
         // SAFETY: the pointers are writable.
         unsafe {
-            call!(runtime, hipGetDevice(&mut previous))?;
-            call!(
-                runtime,
-                hipThreadExchangeStreamCaptureMode(&mut capture_mode)
-            )?;
+            call!(runtime.hipGetDevice(&mut previous))?;
+            call!(runtime.hipThreadExchangeStreamCaptureMode(&mut capture_mode))?;
         }
         let entered = Entered {
             agent: self,
@@ -159,13 +134,14 @@ impl Context for Agent {
         };
         if previous != self.ordinal {
             // SAFETY: the runtime checks the ordinal.
-            unsafe { call!(runtime, hipSetDevice(self.ordinal)) }?;
+            unsafe { call!(runtime.hipSetDevice(self.ordinal)) }?;
         }
         Ok(entered)
     }
 
     fn reaches(&self, id: &str) -> Result<bool> {
-        for ordinal in 0..self.runtime.devices {
+        let runtime = self.runtime;
+        for ordinal in 0..runtime.devices {
             let (other, mut reaches) = (Self::open(ordinal)?, 1);
             if other.hardware()?.id != id {
                 continue;
@@ -173,12 +149,7 @@ impl Context for Agent {
             let (own, other) = (self.ordinal, other.ordinal);
             if other != own {
                 // SAFETY: the pointer is writable.
-                unsafe {
-                    call!(
-                        self.runtime,
-                        hipDeviceCanAccessPeer(&mut reaches, own, other)
-                    )
-                }?;
+                unsafe { call!(runtime.hipDeviceCanAccessPeer(&mut reaches, own, other)) }?;
             }
             return Ok(reaches != 0);
         }
@@ -192,11 +163,9 @@ impl Context for Agent {
         let entered = self.enter()?;
         // SAFETY: the runtime checks the ordinal, and the flags must be zero.
         let code = unsafe { (entered.functions.hipDeviceEnablePeerAccess)(owner.ordinal, 0) };
-        let enabled = entered.check("hipDeviceEnablePeerAccess", code);
-        if code == hipErrorPeerAccessAlreadyEnabled {
-            Ok(())
-        } else {
-            enabled
+        match entered.check("hipDeviceEnablePeerAccess", code) {
+            Err(_) if code == hipErrorPeerAccessAlreadyEnabled => Ok(()),
+            outcome => outcome,
         }
     }
 }
@@ -233,17 +202,14 @@ impl Drop for Entered<'_> {
 
 fn string(text: &[c_char]) -> String {
     let bytes = text.iter().map(|byte| byte.to_ne_bytes()[0]);
-    bytes
-        .take_while(|&byte| byte != 0)
-        .map(char::from)
-        .collect()
+    let bytes = bytes.take_while(|&byte| byte != 0);
+    bytes.map(char::from).collect()
 }
 
 pub fn raw_stream(stream: Stream) -> hipStream_t {
-    // Early releases of ROCm 6 know the default stream only as zero.
-    std::ptr::without_provenance_mut(if stream.0 == hipStreamLegacy {
-        0
-    } else {
-        stream.0
-    })
+    match stream.0 {
+        // Early releases of ROCm 6 know the default stream only as zero.
+        raw if raw == hipStreamLegacy => std::ptr::null_mut(),
+        raw => std::ptr::without_provenance_mut(raw),
+    }
 }

@@ -1,53 +1,33 @@
-//! Loading and launching kernels, among them the one for flags.
-//!
-//! `hipStreamWaitValue64` is not used. It is in beta, spins in a kernel anyway, takes a launch for
-//! each flag, and in one of its modes refuses all memory but the runtime's own signals.
+//! Loading and launching kernels.
 
 use std::ffi::{CStr, c_void};
 use std::ptr::{null_mut, without_provenance_mut};
 
 use anyccl_gpu::{Grid, Kernel, Kernels, Module, call};
 use anyccl_kernel::layout::{ARGUMENT_WORDS, Header};
-use anyccl_plugin_api::abi::{Flag, Stream};
-use anyccl_plugin_api::{Error, Host, Result};
+use anyccl_plugin_api::abi::Stream;
+use anyccl_plugin_api::{Host, Result};
 
 use crate::cache;
-use crate::compiler::{Compiler, FLAG_BATCH};
+use crate::compiler::Compiler;
 use crate::context::{Entered, raw_stream};
 
 /// The size of the largest parameter that any of the kernels declares.
 const ARGUMENT_BYTES: usize = size_of::<Header>() + 8 * ARGUMENT_WORDS;
-
-#[repr(u64)]
-#[derive(Clone, Copy)]
-pub enum Verb {
-    Write,
-    Wait,
-}
-
-/// As `kernel.hip` declares it.
-#[repr(C)]
-struct FlagArguments {
-    verb: Verb,
-    count: u64,
-    flags: [Flag; FLAG_BATCH],
-}
 
 impl Kernels for Entered<'_> {
     fn load(&self, host: &Host) -> Result<Module> {
         let (compiler, target) = (Compiler::beside(self)?, self.agent.target());
         let name = compiler.name_of_code(&target);
         let code = cache::get(host, &name, || {
-            host.info(format_args!(
-                "compiling the kernels for {}",
-                target.architecture
-            ));
+            let architecture = &target.architecture;
+            host.info(format_args!("compiling the kernels for {architecture}"));
             compiler.compile(&target)
         })?;
         // The runtime keeps the pointer, and may read the code again until the module is gone.
         let (code, mut module) = (cache::keep(name, code), null_mut());
         // SAFETY: the pointer is writable, and the code is whole.
-        unsafe { call!(self, hipModuleLoadData(&mut module, code.as_ptr().cast())) }?;
+        unsafe { call!(self.hipModuleLoadData(&mut module, code.as_ptr().cast())) }?;
         let module = Module(module.addr());
         // SAFETY: the module is loaded.
         let flags = unsafe { self.kernel(module, c"anyccl_flags") }?;
@@ -57,18 +37,13 @@ impl Kernels for Entered<'_> {
 
     unsafe fn unload(&self, module: Module) -> Result<()> {
         // SAFETY: `load` gave the module, and none of its kernels can still run.
-        unsafe { call!(self, hipModuleUnload(without_provenance_mut(module.0))) }
+        unsafe { call!(self.hipModuleUnload(without_provenance_mut(module.0))) }
     }
 
     unsafe fn kernel(&self, module: Module, name: &CStr) -> Result<Kernel> {
         let (mut function, module) = (null_mut(), without_provenance_mut(module.0));
         // SAFETY: the module is loaded, and the name terminated.
-        unsafe {
-            call!(
-                self,
-                hipModuleGetFunction(&mut function, module, name.as_ptr())
-            )
-        }?;
+        unsafe { call!(self.hipModuleGetFunction(&mut function, module, name.as_ptr())) }?;
         Ok(Kernel(function.addr()))
     }
 
@@ -91,47 +66,19 @@ impl Kernels for Entered<'_> {
         // SAFETY: each kernel has one parameter, which the runtime copies during the call. The
         // stream is live, and the addresses in `arguments` outlive the kernel.
         unsafe {
-            call!(
-                self,
-                hipModuleLaunchKernel(
-                    kernel,
-                    blocks,
-                    1,
-                    1,
-                    threads,
-                    1,
-                    1,
-                    0,
-                    stream,
-                    &mut whole,
-                    null_mut()
-                )
-            )
+            call!(self.hipModuleLaunchKernel(
+                kernel,
+                blocks,
+                1,
+                1,
+                threads,
+                1,
+                1,
+                0,
+                stream,
+                &mut whole,
+                null_mut()
+            ))
         }
-    }
-}
-
-impl Entered<'_> {
-    /// # Safety
-    ///
-    /// The stream must be live, and the flags valid until it has passed them.
-    pub unsafe fn enqueue_flags(&self, stream: Stream, verb: Verb, flags: &[Flag]) -> Result<()> {
-        let kernel = self.agent.flags.get();
-        let kernel = *kernel.ok_or_else(|| Error::failed("the kernels are not loaded"))?;
-        let grid = Grid {
-            blocks: 1,
-            threads: 1,
-        };
-        flags.chunks(FLAG_BATCH).try_for_each(|batch| {
-            let mut arguments = FlagArguments {
-                verb,
-                count: batch.len() as u64,
-                flags: [batch[0]; FLAG_BATCH],
-            };
-            arguments.flags[..batch.len()].copy_from_slice(batch);
-            // SAFETY: these are the kernel's arguments, the stream is live, and the flags' words
-            // outlive the kernel.
-            unsafe { self.launch(kernel, grid, stream, &arguments) }
-        })
     }
 }

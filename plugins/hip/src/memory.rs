@@ -20,7 +20,7 @@ impl Memory for Entered<'_> {
         // Without the last, HIP_HOST_COHERENT would decide.
         let flags = hipHostMallocPortable | hipHostMallocMapped | hipHostMallocCoherent;
         // SAFETY: the pointer is writable.
-        address(|out| unsafe { call!(self, hipHostMalloc(out, bytes, flags)) })
+        address(|out| unsafe { call!(self.hipHostMalloc(out, bytes, flags)) })
     }
 
     fn alloc_shared(&self, bytes: usize) -> Result<u64> {
@@ -32,8 +32,8 @@ impl Memory for Entered<'_> {
         // SAFETY: `alloc` gave this address for this kind, and no work uses it any more.
         unsafe {
             match kind {
-                MemoryKind::Device => call!(self, hipFree(address as _)),
-                MemoryKind::Host => call!(self, hipHostFree(address as _)),
+                MemoryKind::Device => call!(self.hipFree(address as _)),
+                MemoryKind::Host => call!(self.hipHostFree(address as _)),
             }
         }
     }
@@ -42,49 +42,41 @@ impl Memory for Entered<'_> {
         // It is fine-grained unless a flag asks otherwise.
         let flags = hipHostRegisterPortable | hipHostRegisterMapped;
         // SAFETY: the range stays mapped until `unregister`.
-        unsafe { call!(self, hipHostRegister(host, bytes, flags)) }
+        unsafe { call!(self.hipHostRegister(host, bytes, flags)) }
     }
 
     unsafe fn registered_address(&self, host: *mut c_void) -> Result<u64> {
         // SAFETY: the pointer is writable.
-        address(|out| unsafe { call!(self, hipHostGetDevicePointer(out, host, 0)) })
+        address(|out| unsafe { call!(self.hipHostGetDevicePointer(out, host, 0)) })
     }
 
     unsafe fn unregister(&self, host: *mut c_void) -> Result<()> {
         // SAFETY: `register` pinned this pointer, and no work uses the memory any more.
-        unsafe { call!(self, hipHostUnregister(host)) }
+        unsafe { call!(self.hipHostUnregister(host)) }
     }
 
     fn kernel_address(&self, address: u64) -> Result<Option<u64>> {
         // SAFETY: zeros are valid for every field, and the runtime takes any address.
         let found = unsafe {
             let mut found: hipPointerAttribute_t = std::mem::zeroed();
-            call!(self, hipPointerGetAttributes(&mut found, address as _)).map(|()| found)
+            call!(self.hipPointerGetAttributes(&mut found, address as _)).map(|()| found)
         };
         // Early releases of ROCm 6 fail on memory that they do not know.
-        let known = found
-            .ok()
-            .filter(|found| found.r#type != hipMemoryTypeUnregistered);
-        Ok(known
-            .map(|found| found.devicePointer as u64)
-            .filter(|&address| address != 0))
+        let is_known = |found: &hipPointerAttribute_t| found.r#type != hipMemoryTypeUnregistered;
+        let address = found.ok().filter(is_known).map(|f| f.devicePointer as u64);
+        Ok(address.filter(|&address| address != 0))
     }
 
     unsafe fn copy(&self, stream: Stream, to: u64, from: u64, bytes: usize) -> Result<()> {
         let (to, from, stream) = (to as _, from as _, raw_stream(stream));
         // SAFETY: the stream is live, and both ranges stay valid until the copy has run.
-        unsafe {
-            call!(
-                self,
-                hipMemcpyAsync(to, from, bytes, hipMemcpyDefault, stream)
-            )
-        }
+        unsafe { call!(self.hipMemcpyAsync(to, from, bytes, hipMemcpyDefault, stream)) }
     }
 
     fn export(&self, address: u64) -> Result<Exported> {
         let mut handle = hipIpcMemHandle_t { reserved: [0; _] };
         // SAFETY: the pointer is writable, and the runtime checks the address.
-        let named = unsafe { call!(self, hipIpcGetMemHandle(&mut handle, address as _)) };
+        let named = unsafe { call!(self.hipIpcGetMemHandle(&mut handle, address as _)) };
         named.map_err(|error| {
             Error::failed(format!(
                 "{error}; newer kernel drivers need HSA_ENABLE_IPC_MODE_LEGACY=0, \
@@ -96,17 +88,15 @@ impl Memory for Entered<'_> {
 
     fn import(&self, exported: &Exported) -> Result<u64> {
         let reserved = exported.map(|byte| c_char::from_ne_bytes([byte]));
-        let (handle, flags) = (
-            hipIpcMemHandle_t { reserved },
-            hipIpcMemLazyEnablePeerAccess,
-        );
+        let handle = hipIpcMemHandle_t { reserved };
+        let flags = hipIpcMemLazyEnablePeerAccess;
         // SAFETY: the pointer is writable, and the runtime checks the handle.
-        address(|out| unsafe { call!(self, hipIpcOpenMemHandle(out, handle, flags)) })
+        address(|out| unsafe { call!(self.hipIpcOpenMemHandle(out, handle, flags)) })
     }
 
     unsafe fn close(&self, address: u64) -> Result<()> {
         // SAFETY: `import` gave this address, and no work uses it any more.
-        unsafe { call!(self, hipIpcCloseMemHandle(address as _)) }
+        unsafe { call!(self.hipIpcCloseMemHandle(address as _)) }
     }
 
     fn dma_buf(&self, address: u64, bytes: usize) -> Result<(OwnedFd, u64)> {
@@ -127,7 +117,7 @@ impl Memory for Entered<'_> {
 impl Entered<'_> {
     fn alloc_on_device(&self, bytes: usize, flags: c_uint) -> Result<u64> {
         // SAFETY: the pointer is writable.
-        address(|out| unsafe { call!(self, hipExtMallocWithFlags(out, bytes, flags)) })
+        address(|out| unsafe { call!(self.hipExtMallocWithFlags(out, bytes, flags)) })
     }
 }
 

@@ -2,13 +2,14 @@
 
 use std::cell::Cell;
 use std::ffi::{CStr, OsStr, c_int};
+use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use anyccl_gpu::{Awaited, already_loaded, call};
+use anyccl_gpu::{Awaited, Usage, already_loaded, call};
 use anyccl_plugin_api::{Error, Result};
 use libloading::os::unix::Library;
 
@@ -79,11 +80,8 @@ impl Runtime {
             let found = libc::dladdr(self.functions.hipGetDevice as *const _, &mut info) != 0;
             found.then(|| CStr::from_ptr(info.dli_fname))?
         };
-        Some(
-            Path::new(OsStr::from_bytes(file.to_bytes()))
-                .parent()?
-                .to_owned(),
-        )
+        let file = Path::new(OsStr::from_bytes(file.to_bytes()));
+        file.parent().map(Path::to_owned)
     }
 
     fn load() -> Result<Self> {
@@ -99,14 +97,12 @@ impl Runtime {
             devices: 0,
             _library: library,
         };
-        match runtime.start() {
-            Ok(()) => Ok(runtime),
-            Err(error) => {
-                // It may have left threads and exit handlers behind.
-                std::mem::forget(runtime);
-                Err(error)
-            }
+        if let Err(error) = runtime.start() {
+            // It may have left threads and exit handlers behind.
+            std::mem::forget(runtime);
+            return Err(error);
         }
+        Ok(runtime)
     }
 
     fn start(&mut self) -> Result<()> {
@@ -121,7 +117,7 @@ impl Runtime {
             .map_err(|error| Error::unavailable(format!("ROCm does not start: {error}")))?;
         self.devices = devices.cast_unsigned();
         // SAFETY: the pointer is writable.
-        unsafe { call!(self, hipRuntimeGetVersion(&mut version)) }?;
+        unsafe { call!(self.hipRuntimeGetVersion(&mut version)) }?;
         self.version = version;
         if !RELEASES.contains(&self.release()) {
             return Err(wrong_release(format!("it is release {}", self.release())));
@@ -130,45 +126,44 @@ impl Runtime {
     }
 }
 
-/// The calling thread's device, if the application uses HIP. Loads and starts nothing.
-pub fn current_device() -> Option<u32> {
-    let library = loaded()?;
-    // SAFETY: it is the runtime, and outlives its functions.
-    let functions = unsafe { Functions::load(&library) }.ok()?;
-    let mut device = 0;
-    // SAFETY: the pointer is writable. Any call of HIP's would start it.
-    let known =
-        is_started(&functions) && unsafe { (functions.hipGetDevice)(&mut device) } == hipSuccess;
-    // Every thread has device zero until it chooses another.
-    let used = device != 0 || CHOSEN.get() || !STARTED_HERE.load(SeqCst);
-    (known && used).then_some(device.cast_unsigned())
-}
-
-/// Whether the application has loaded the runtime.
-pub fn is_loaded() -> bool {
-    loaded().is_some() && !LOADED_HERE.load(Relaxed)
-}
-
-/// Whether the address is in a GPU's memory that is not managed. Loads and starts nothing.
-pub fn is_device_memory(address: u64) -> bool {
-    static FUNCTIONS: Awaited<(Functions, Library)> = Awaited::missing();
-    let found = FUNCTIONS.get(|| {
+impl Usage for crate::context::Agent {
+    fn current() -> Option<u32> {
         let library = loaded()?;
-        // SAFETY: it is the runtime, and stays beside its functions.
-        Some((unsafe { Functions::load(&library) }.ok()?, library))
-    });
-    let Some((functions, _)) = found.filter(|(functions, _)| is_started(functions)) else {
-        return false;
-    };
-    // SAFETY: zeros are valid for every field, and the runtime takes any address.
-    unsafe {
-        let mut found: hipPointerAttribute_t = std::mem::zeroed();
-        if (functions.hipPointerGetAttributes)(&mut found, address as _) != hipSuccess {
-            // Early releases of ROCm 6 fail on memory that they do not know.
-            (functions.hipGetLastError)();
+        // SAFETY: it is the runtime, and outlives its functions.
+        let functions = unsafe { Functions::load(&library) }.ok()?;
+        let mut device = 0;
+        // SAFETY: the pointer is writable. Any call of HIP's would start it.
+        let known = is_started(&functions)
+            && unsafe { (functions.hipGetDevice)(&mut device) } == hipSuccess;
+        // Every thread has device zero until it chooses another.
+        let used = device != 0 || CHOSEN.get() || !STARTED_HERE.load(SeqCst);
+        (known && used).then_some(device.cast_unsigned())
+    }
+
+    fn is_loaded() -> bool {
+        loaded().is_some() && !LOADED_HERE.load(Relaxed)
+    }
+
+    fn is_device_memory(address: u64) -> bool {
+        static FUNCTIONS: Awaited<(Functions, Library)> = Awaited::missing();
+        let found = FUNCTIONS.get(|| {
+            let library = loaded()?;
+            // SAFETY: it is the runtime, and stays beside its functions.
+            Some((unsafe { Functions::load(&library) }.ok()?, library))
+        });
+        let Some((functions, _)) = found.filter(|(functions, _)| is_started(functions)) else {
             return false;
+        };
+        // SAFETY: zeros are valid for every field, and the runtime takes any address.
+        unsafe {
+            let mut found: hipPointerAttribute_t = std::mem::zeroed();
+            if (functions.hipPointerGetAttributes)(&mut found, address as _) != hipSuccess {
+                // Early releases of ROCm 6 fail on memory that they do not know.
+                (functions.hipGetLastError)();
+                return false;
+            }
+            found.r#type == hipMemoryTypeDevice && found.isManaged == 0
         }
-        found.r#type == hipMemoryTypeDevice && found.isManaged == 0
     }
 }
 
@@ -215,10 +210,7 @@ fn search() -> Result<Library> {
 }
 
 fn no_device() -> Error {
-    let driver = std::fs::File::options()
-        .read(true)
-        .write(true)
-        .open("/dev/kfd");
+    let driver = File::options().read(true).write(true).open("/dev/kfd");
     let advice = match driver {
         Ok(_) => "check rocminfo, HIP_VISIBLE_DEVICES and ROCR_VISIBLE_DEVICES".into(),
         Err(error) => format!(

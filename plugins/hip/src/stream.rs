@@ -5,20 +5,37 @@ use std::ptr::{null, null_mut, without_provenance_mut};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use anyccl_gpu::{Capture, Context, Streams, When, call};
-use anyccl_plugin_api::Result;
+use anyccl_gpu::{Capture, Context, Grid, Kernels, Streams, Verb, When, call};
 use anyccl_plugin_api::abi::{Callback, Event, Flag, Stream};
+use anyccl_plugin_api::{Error, Result};
 use parking_lot::Mutex;
 
 use crate::api::*;
+use crate::compiler::FLAG_BATCH;
 use crate::context::{Entered, raw_stream};
-use crate::kernels::Verb;
 
 /// A GPU's hardware queues for each priority, unless `GPU_MAX_HW_QUEUES` says otherwise.
 const POOLED_QUEUES: usize = 4;
 
 /// Our streams on pooled queues, with their GPUs.
 static POOLED: Mutex<Vec<(c_int, Stream)>> = Mutex::new(Vec::new());
+
+/// Adds a node for an event to a graph, after some others.
+type AddNode = unsafe extern "C" fn(
+    *mut hipGraphNode_t,
+    hipGraph_t,
+    *const hipGraphNode_t,
+    usize,
+    hipEvent_t,
+) -> hipError_t;
+
+/// As `kernel.hip` declares it.
+#[repr(C)]
+struct FlagArguments {
+    verb: Verb,
+    count: u64,
+    flags: [Flag; FLAG_BATCH],
+}
 
 /// What an `Event` points to.
 struct Tracked {
@@ -43,10 +60,8 @@ impl Streams for Entered<'_> {
     /// ordinary streams. Once those are taken, only a stream with a mask of compute units gets a
     /// queue of its own, and the runtime orders such a stream against the default one.
     fn stream_create(&self) -> Result<Stream> {
-        let queues = std::env::var("GPU_MAX_HW_QUEUES").ok();
-        let queues = queues
-            .and_then(|text| text.parse().ok())
-            .unwrap_or(POOLED_QUEUES);
+        let queues = std::env::var("GPU_MAX_HW_QUEUES").unwrap_or_default();
+        let queues = queues.parse().unwrap_or(POOLED_QUEUES);
         let (own, mut stream) = (self.agent.ordinal, null_mut());
         let mut pooled = POOLED.lock();
         if pooled.iter().filter(|&&(gpu, _)| gpu == own).count() >= queues {
@@ -54,25 +69,14 @@ impl Streams for Entered<'_> {
             let words = (2 * self.agent.multiprocessors()?).div_ceil(32);
             let mask = vec![u32::MAX; words as usize];
             // SAFETY: the pointer is writable, and the mask has that many words.
-            unsafe {
-                call!(
-                    self,
-                    hipExtStreamCreateWithCUMask(&mut stream, words, mask.as_ptr())
-                )
-            }?;
+            unsafe { call!(self.hipExtStreamCreateWithCUMask(&mut stream, words, mask.as_ptr())) }?;
             return Ok(Stream(stream.addr()));
         }
         let (mut lowest, mut highest) = (0, 0);
         // SAFETY: the pointers are writable.
         unsafe {
-            call!(
-                self,
-                hipDeviceGetStreamPriorityRange(&mut lowest, &mut highest)
-            )?;
-            call!(
-                self,
-                hipStreamCreateWithPriority(&mut stream, hipStreamNonBlocking, highest)
-            )?;
+            call!(self.hipDeviceGetStreamPriorityRange(&mut lowest, &mut highest))?;
+            call!(self.hipStreamCreateWithPriority(&mut stream, hipStreamNonBlocking, highest))?;
         }
         pooled.push((own, Stream(stream.addr())));
         Ok(Stream(stream.addr()))
@@ -83,34 +87,28 @@ impl Streams for Entered<'_> {
         let mut pooled = POOLED.lock();
         pooled.retain(|&(_, other)| other != stream);
         // SAFETY: the stream is from `stream_create`, and is not used again.
-        unsafe { call!(self, hipStreamDestroy(raw_stream(stream))) }
+        unsafe { call!(self.hipStreamDestroy(raw_stream(stream))) }
     }
 
     unsafe fn stream_synchronize(&self, stream: Stream) -> Result<()> {
         // SAFETY: the stream is a live one of this GPU's.
-        unsafe { call!(self, hipStreamSynchronize(raw_stream(stream))) }
+        unsafe { call!(self.hipStreamSynchronize(raw_stream(stream))) }
     }
 
     fn event_create(&self) -> Result<Event> {
         let mut raw = null_mut();
         // SAFETY: the pointer is writable.
-        unsafe {
-            call!(
-                self,
-                hipEventCreateWithFlags(&mut raw, hipEventDisableTiming)
-            )
-        }?;
+        unsafe { call!(self.hipEventCreateWithFlags(&mut raw, hipEventDisableTiming)) }?;
         let stream = AtomicUsize::new(0);
-        Ok(Event(
-            Box::into_raw(Box::new(Tracked { raw, stream })) as usize
-        ))
+        let tracked = Box::new(Tracked { raw, stream });
+        Ok(Event(Box::into_raw(tracked) as usize))
     }
 
     unsafe fn event_destroy(&self, event: Event) -> Result<()> {
         // SAFETY: it is the box of `event_create`, and the caller does not use it again.
         unsafe {
             let event = Box::from_raw(event.0 as *mut Tracked);
-            call!(self, hipEventDestroy(event.raw))
+            call!(self.hipEventDestroy(event.raw))
         }
     }
 
@@ -137,15 +135,11 @@ impl Streams for Entered<'_> {
         unsafe {
             let event = tracked(event);
             if when == When::OnReplay {
-                return self.append(stream, |node, graph, last, count| {
-                    call!(
-                        self,
-                        hipGraphAddEventRecordNode(node, graph, last, count, event.raw)
-                    )
-                });
+                let add = self.functions.hipGraphAddEventRecordNode;
+                return self.append(stream, event.raw, "hipGraphAddEventRecordNode", add);
             }
             event.stream.store(stream.0, Relaxed);
-            call!(self, hipEventRecord(event.raw, raw_stream(stream)))
+            call!(self.hipEventRecord(event.raw, raw_stream(stream)))
         }
     }
 
@@ -154,25 +148,35 @@ impl Streams for Entered<'_> {
         unsafe {
             let event = tracked(event).raw;
             match when {
-                When::Now => call!(self, hipStreamWaitEvent(raw_stream(stream), event, 0)),
-                When::OnReplay => self.append(stream, |node, graph, last, count| {
-                    call!(
-                        self,
-                        hipGraphAddEventWaitNode(node, graph, last, count, event)
-                    )
-                }),
+                When::Now => call!(self.hipStreamWaitEvent(raw_stream(stream), event, 0)),
+                When::OnReplay => {
+                    let add = self.functions.hipGraphAddEventWaitNode;
+                    self.append(stream, event, "hipGraphAddEventWaitNode", add)
+                }
             }
         }
     }
 
-    unsafe fn write_flags(&self, stream: Stream, flags: &[Flag]) -> Result<()> {
-        // SAFETY: the stream is live, and the flags' words stay mapped until it has passed them.
-        unsafe { self.enqueue_flags(stream, Verb::Write, flags) }
-    }
-
-    unsafe fn wait_flags(&self, stream: Stream, flags: &[Flag]) -> Result<()> {
-        // SAFETY: the stream is live, and the flags' words stay mapped until it has passed them.
-        unsafe { self.enqueue_flags(stream, Verb::Wait, flags) }
+    /// `hipStreamWaitValue64` is not used. It is in beta, spins in a kernel anyway, takes a launch
+    /// for each flag, and in one of its modes refuses all memory but the runtime's own signals.
+    unsafe fn enqueue_flags(&self, stream: Stream, verb: Verb, flags: &[Flag]) -> Result<()> {
+        let kernel = self.agent.flags.get();
+        let kernel = *kernel.ok_or_else(|| Error::failed("the kernels are not loaded"))?;
+        let grid = Grid {
+            blocks: 1,
+            threads: 1,
+        };
+        flags.chunks(FLAG_BATCH).try_for_each(|batch| {
+            let mut arguments = FlagArguments {
+                verb,
+                count: batch.len() as u64,
+                flags: [batch[0]; FLAG_BATCH],
+            };
+            arguments.flags[..batch.len()].copy_from_slice(batch);
+            // SAFETY: these are the kernel's arguments, the stream is live, and the flags' words
+            // outlive the kernel.
+            unsafe { self.launch(kernel, grid, stream, &arguments) }
+        })
     }
 
     unsafe fn capture(&self, stream: Stream) -> Result<Option<Capture>> {
@@ -194,14 +198,8 @@ impl Streams for Entered<'_> {
         // SAFETY: the graph is being captured, and any thread may call `release`. If the graph
         // refuses the object it is leaked, since releasing it would call `release`.
         unsafe {
-            call!(
-                self,
-                hipUserObjectCreate(&mut object, data, function, 1, flags)
-            )?;
-            call!(
-                self,
-                hipGraphRetainUserObject(graph, object, 1, hipGraphUserObjectMove)
-            )
+            call!(self.hipUserObjectCreate(&mut object, data, function, 1, flags))?;
+            call!(self.hipGraphRetainUserObject(graph, object, 1, hipGraphUserObjectMove))
         }
     }
 }
@@ -229,39 +227,35 @@ impl Entered<'_> {
         } = &mut found;
         // SAFETY: the pointers are writable, and the runtime looks the stream up before it uses it.
         unsafe {
-            call!(
-                self,
-                hipStreamGetCaptureInfo_v2(stream, status, id, graph, last, last_count)
-            )
+            call!(self.hipStreamGetCaptureInfo_v2(stream, status, id, graph, last, last_count))
         }?;
         Ok(found)
     }
 
     /// Puts the node that `add` makes at the end of a captured stream. ROCm 6 has no flag that
     /// would make such nodes of an event's ordinary calls.
-    fn append(
+    ///
+    /// # Safety
+    ///
+    /// The event must be live.
+    unsafe fn append(
         &self,
         stream: Stream,
-        add: impl FnOnce(&mut hipGraphNode_t, hipGraph_t, *const hipGraphNode_t, usize) -> Result<()>,
+        event: hipEvent_t,
+        name: &str,
+        add: AddNode,
     ) -> Result<()> {
         let (captured, mut node) = (self.captured(stream)?, null_mut());
         if captured.status != hipStreamCaptureStatusActive {
             return Err(Capture::missing());
         }
-        add(
-            &mut node,
-            captured.graph,
-            captured.last,
-            captured.last_count,
-        )?;
+        let Captured { graph, last, .. } = captured;
+        // SAFETY: the graph and its last nodes are those of a capture in progress.
+        let code = unsafe { add(&mut node, graph, last, captured.last_count, event) };
+        self.check(name, code)?;
         let (stream, how) = (raw_stream(stream), hipStreamSetCaptureDependencies);
         // SAFETY: the node is in the graph that the stream is captured into.
-        unsafe {
-            call!(
-                self,
-                hipStreamUpdateCaptureDependencies(stream, &mut node, 1, how)
-            )
-        }
+        unsafe { call!(self.hipStreamUpdateCaptureDependencies(stream, &mut node, 1, how)) }
     }
 }
 

@@ -120,7 +120,7 @@ struct Arrays<'a> {
     ends: &'a [abi::LinkEnd],
 }
 
-impl Arrays<'_> {
+impl<'a> Arrays<'a> {
     /// # Safety
     ///
     /// As for [`Program::new`].
@@ -142,6 +142,10 @@ impl Arrays<'_> {
                 ends: array(submission.ends, submission.end_count),
             }
         }
+    }
+
+    fn ends_of(&self, lane: &abi::Lane) -> Result<&'a [abi::LinkEnd]> {
+        range(self.ends, lane.first_end, lane.end_count, "link ends")
     }
 
     /// The room that the program needs, unless its parts refer to an entry twice.
@@ -186,12 +190,7 @@ impl<'a> Packer<'a> {
             .resize(first_lane + lane_count * words::<Lane>(), 0);
         let mut end_count = 0;
         for lane in lanes.clone() {
-            for end in range(
-                self.arrays.ends,
-                lane.first_end,
-                lane.end_count,
-                "link ends",
-            )? {
+            for end in self.arrays.ends_of(lane)? {
                 let relocation = self.relocation(end.control);
                 self.push(End {
                     control: end.control,
@@ -222,10 +221,8 @@ impl<'a> Packer<'a> {
                 watch: healths.partition_point(|&health| health < lane.health) as u32,
                 ..self.lane(lane, first_end)?
             };
-            put(
-                &mut self.words[first_lane + index * words::<Lane>()..],
-                packed,
-            );
+            let start = first_lane + index * words::<Lane>();
+            put(&mut self.words[start..], packed);
             first_end += lane.end_count;
         }
         let header = Segment {
@@ -245,7 +242,7 @@ impl<'a> Packer<'a> {
     fn lane(&mut self, lane: &abi::Lane, first_in_segment: u32) -> Result<Lane> {
         let arrays = self.arrays;
         let ends = Ends {
-            ends: range(arrays.ends, lane.first_end, lane.end_count, "link ends")?,
+            ends: arrays.ends_of(lane)?,
             first_in_submission: lane.first_end,
             first_in_segment,
         };

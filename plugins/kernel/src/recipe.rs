@@ -146,13 +146,10 @@ impl Recipe {
     }
 
     pub(crate) fn operand_bytes(&self, operand: usize) -> u64 {
-        let wide = self.wide >> operand & 1 == 1;
-        self.count
-            * if wide {
-                4
-            } else {
-                u64::from(self.element_bytes)
-            }
+        match self.wide >> operand & 1 {
+            1 => self.count * 4,
+            _ => self.count * u64::from(self.element_bytes),
+        }
     }
 
     fn copy(bytes: u64, destinations: u16) -> Self {

@@ -1,7 +1,7 @@
 //! Hands calls to vendors' libraries.
 
 use anyccl_host::{DeviceContext, LiveStream, Result};
-use anyccl_planner::{Operation, Reducer};
+use anyccl_planner::Operation;
 use anyccl_plugin_api::abi::{VendorCall, VendorOperation, VendorReducer};
 use smallvec::{SmallVec, smallvec};
 
@@ -33,14 +33,7 @@ impl<'a> LibraryGroup<'a> {
                 Operation::Send(_) => VendorOperation::Send,
                 Operation::Receive(_) => VendorOperation::Receive,
             },
-            reducer: match operation.reducer() {
-                None | Some(Reducer::Sum) => VendorReducer::Sum,
-                Some(Reducer::Product) => VendorReducer::Product,
-                Some(Reducer::Max) => VendorReducer::Max,
-                Some(Reducer::Min) => VendorReducer::Min,
-                Some(Reducer::Average) => VendorReducer::Average,
-                Some(Reducer::PreMulSum) => VendorReducer::PreMulSum,
-            },
+            reducer: operation.reducer().map_or(VendorReducer::Sum, Into::into),
             data_type: transfer.shape.data_type,
             rank: operation.root().or(operation.peer()).map_or(0, |r| r.0),
             count: transfer.shape.count,

@@ -133,9 +133,7 @@ impl Meter<'_> {
 
 /// The processor time of all threads of this process, in the kernel too.
 fn processor_time() -> Duration {
-    let mut time = libc::timespec::default();
-    // SAFETY: `time` is writable, and every Linux has this clock.
-    unsafe { libc::clock_gettime(libc::CLOCK_PROCESS_CPUTIME_ID, &mut time) };
+    let time = rustix::time::clock_gettime(rustix::time::ClockId::ProcessCPUTime);
     Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }
 

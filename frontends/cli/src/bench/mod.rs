@@ -12,7 +12,7 @@ mod rank;
 mod report;
 mod usage;
 
-use std::io::{self, Write};
+use std::io;
 use std::{env, panic, thread};
 
 use anyccl::{Communicator, Rank, Runtime, Settings, Stream, UniqueId};
@@ -24,6 +24,7 @@ pub use case::Case;
 use exchange::ThreadBarrier;
 use rank::RankContext;
 
+use crate::exit_now;
 use crate::launch::{Choice, Placement, children};
 
 /// NCCL's start-up expects a main thread's stack, and Rust gives others a quarter of that.
@@ -169,16 +170,9 @@ fn run_ranks(
 /// Ends the process while other ranks may still be running in it. Only the first caller's error is
 /// printed.
 fn fail(arguments: &Arguments, error: &anyhow::Error) -> ! {
-    let mut stderr = io::stderr().lock();
+    let _first = io::stderr().lock();
     if arguments.child_rank.is_none() || children::tell_parent(error).is_err() {
-        // There is nowhere left to report a failure to write.
-        let _ = writeln!(stderr, "anyccl: {error:#}");
+        crate::show(error);
     }
     exit_now()
-}
-
-/// Skips exit handlers, in which a GPU runtime may wait for kernels that will never end.
-fn exit_now() -> ! {
-    // SAFETY: `_exit` has no preconditions.
-    unsafe { libc::_exit(1) }
 }

@@ -1,10 +1,8 @@
 //! The real NCCL, or any library with its interface, driven through the same cases as anyccl.
 
-mod api;
 mod find;
 
 use std::collections::HashSet;
-use std::ffi::c_int;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Mutex;
@@ -12,7 +10,9 @@ use std::time::{Duration, Instant};
 use std::{env, fs, ptr};
 
 use anyccl::planner::{Reducer, Topology};
-use anyccl::{Communicator, Rank, Stream};
+use anyccl::{Communicator, DataType, Rank, Stream};
+use anyccl_plugin_api::abi::{VendorCall, VendorId, VendorOperation};
+use anyccl_vendor::{Api, Handle};
 use anyhow::{Context, Result, ensure};
 
 use super::case::Case;
@@ -21,11 +21,8 @@ use super::environment;
 use super::exchange::Exchange;
 use super::library::Library;
 use crate::names::Kind;
-use api::{Api, Handle, Id};
 pub use find::{File, find};
-
-/// `ncclScalarHostImmediate`.
-const SCALAR_ON_HOST: c_int = 1;
+use find::{InitRank, load};
 
 /// One rank's NCCL communicator.
 pub struct Nccl<'a> {
@@ -52,41 +49,40 @@ impl<'a> Nccl<'a> {
         let own_host_ids = share_a_gpu(ours.topology());
         let is_thread = matches!(exchange, Exchange::Threads(..));
         exchange.barrier()?;
-        let api = {
+        let (api, init) = {
             // The environment belongs to the whole process, so its ranks take turns.
             static TURN: Mutex<()> = Mutex::new(());
             let _turn = TURN.lock();
             // That rendezvous address was for anyccl. NCCL's id goes through the exchange.
             environment::set("NCCL_COMM_ID", None);
+            // Each call must be enqueued when it returns.
+            environment::set("NCCL_COMM_BLOCKING", None);
             // Otherwise one thread may still be connecting while another's kernel waits for it.
             if own_host_ids && is_thread && env::var_os("NCCL_RUNTIME_CONNECT").is_none() {
                 environment::set("NCCL_RUNTIME_CONNECT", Some("0"));
             }
-            let api = match own_host_ids && is_thread && rank != Rank(0) {
+            let (api, init) = match own_host_ids && is_thread && rank != Rank(0) {
                 true => load_copy(&file.path)?,
-                false => Api::load(&file.path)?,
+                false => load(&file.path)?,
             };
             if own_host_ids {
-                pose_as_host(&api, rank)?;
+                pose_as_host(&api, init, rank)?;
             }
-            api
+            (api, init)
         };
         exchange.barrier()?;
 
         let id = match rank {
-            Rank(0) => unique_id(&api)?,
-            _ => Id::default(),
+            Rank(0) => bytemuck::cast(api.unique_id()?.bytes),
+            _ => [0u64; 16],
         };
-        let id = Id(exchange.share(id.0)?[0]);
+        let bytes = bytemuck::cast(exchange.share(id)?[0]);
         let start = Instant::now();
-        let handle = init_rank(&api, id, rank, ours.size())?;
+        let handle = init_rank(&api, init, VendorId { bytes }, rank, ours.size())?;
         let start_up = start.elapsed();
-        let mut code = 0;
-        // SAFETY: `code` is writable.
-        api.check(unsafe { (api.version)(&mut code) }, "give its version")?;
         Ok(Self {
             file,
-            version: format!("{}.{}.{}", code / 10000, code / 100 % 100, code % 100),
+            version: api.version(),
             own_host_ids,
             start_up,
             api,
@@ -98,36 +94,8 @@ impl<'a> Nccl<'a> {
     /// This is not done in `Drop`, since after a failure it could wait for ever.
     pub fn destroy(self) -> Result<()> {
         // SAFETY: the handle is live, and is not used again.
-        let result = unsafe { (self.api.destroy)(self.handle) };
-        self.api.check(result, "destroy a communicator")
-    }
-
-    /// Runs `call` with the case's `ncclRedOp_t`.
-    fn with_op(&self, case: &Case, call: impl FnOnce(c_int) -> c_int) -> Result<c_int> {
-        let api = &self.api;
-        let built_in = match case.reducer {
-            Reducer::Sum => 0,
-            Reducer::Product => 1,
-            Reducer::Max => 2,
-            Reducer::Min => 3,
-            Reducer::Average => 4,
-            Reducer::PreMulSum => {
-                let mut op = 0;
-                let mut scalar = case.scalar(self.rank);
-                let data_type = case.data_type as c_int;
-                // SAFETY: the handle is live, and the scalar's low bytes are an element.
-                let made = unsafe {
-                    (api.create_op)(&mut op, &mut scalar, data_type, SCALAR_ON_HOST, self.handle)
-                };
-                api.check(made, "make an operator")?;
-                let result = call(op);
-                // SAFETY: NCCL has copied what it needs of the operator.
-                let freed = unsafe { (api.destroy_op)(op, self.handle) };
-                api.check(freed, "free an operator")?;
-                return Ok(result);
-            }
-        };
-        Ok(call(built_in))
+        let result = unsafe { (self.api.calls.destroy)(self.handle) };
+        Ok(self.api.check(result, "destroy a communicator")?)
     }
 
     /// Enqueues a collective that is a group of sends and receives, as in nccl-tests.
@@ -135,12 +103,7 @@ impl<'a> Nccl<'a> {
     /// # Safety
     ///
     /// As for `Library::enqueue`.
-    unsafe fn send_and_receive(
-        &self,
-        case: &Case,
-        buffers: Addresses,
-        stream: Stream,
-    ) -> Result<c_int> {
+    unsafe fn send_and_receive(&self, case: &Case, whole: VendorCall) -> Result<()> {
         let api = &self.api;
         let rank = self.rank;
         let root = case.root;
@@ -156,67 +119,70 @@ impl<'a> Nccl<'a> {
             Kind::AllToAllV => (each(case.sends(rank)), each(case.receives(rank))),
             _ => (one(case.next(rank)), one(case.previous(rank))),
         };
-        let data_type = case.data_type as c_int;
         // SAFETY: the handle is live. Every range lies within the case's sizes, and this function
         // demands buffers of those sizes that stay untouched until the stream is synchronised.
         unsafe {
-            api.check((api.group_start)(), "start a group")?;
-            for (call, base, messages) in [
-                (api.send, buffers.input, sends),
-                (api.receive, buffers.output, receives),
+            api.check((api.calls.group_start)(), "start a group")?;
+            for (operation, messages) in [
+                (VendorOperation::Send, sends),
+                (VendorOperation::Receive, receives),
             ] {
                 for (peer, Range { start, end }) in messages {
-                    let at = base + start * case.data_type.bytes();
-                    let peer = peer.0 as c_int;
-                    let result = call(at, end - start, data_type, peer, self.handle, stream);
-                    api.check(result, "send or receive")?;
+                    let offset = start * case.data_type.bytes();
+                    let call = VendorCall {
+                        operation,
+                        rank: peer.0,
+                        count: end - start,
+                        input: whole.input + offset,
+                        output: whole.output + offset,
+                        ..whole
+                    };
+                    api.enqueue(self.handle, &call, 0)?;
                 }
             }
-            Ok((api.group_end)())
+            Ok(api.check((api.calls.group_end)(), "enqueue a call")?)
         }
     }
 }
 
 impl Library for Nccl<'_> {
     unsafe fn enqueue(&self, case: &Case, buffers: Addresses, stream: Stream) -> Result<()> {
-        let api = &self.api;
-        let handle = self.handle;
-        let Addresses { input, output } = buffers;
-        let count = case.count;
-        let data_type = case.data_type as c_int;
-        let root = case.root.0 as c_int;
+        let mut call = VendorCall {
+            communicator: ptr::null_mut(),
+            stream,
+            operation: VendorOperation::AllReduce,
+            reducer: case.reducer.into(),
+            data_type: case.data_type,
+            rank: case.root.0,
+            count: case.count,
+            input: buffers.input,
+            output: buffers.output,
+            scale: 0,
+            scale_address: 0,
+        };
+        match case.kind {
+            Kind::AllReduce => {}
+            Kind::Reduce => call.operation = VendorOperation::Reduce,
+            Kind::ReduceScatter => call.operation = VendorOperation::ReduceScatter,
+            Kind::Broadcast => call.operation = VendorOperation::Broadcast,
+            Kind::AllGather => call.operation = VendorOperation::AllGather,
+            // NCCL has none, so programs sum one byte. The input always has that to spare.
+            Kind::Barrier => {
+                (call.output, call.count, call.data_type) = (call.input, 1, DataType::I8)
+            }
+            // SAFETY: it demands no more than this method does.
+            _ => return unsafe { self.send_and_receive(case, call) },
+        }
+        let scalar = (case.reducer == Reducer::PreMulSum).then(|| case.scalar(self.rank));
         // SAFETY: the handle is live until `destroy` consumes `self`, and `Library::enqueue`
         // demands buffers that fit the case and stay untouched until the stream is synchronised.
-        let result = unsafe {
-            match case.kind {
-                Kind::AllReduce => self.with_op(case, |op| {
-                    (api.all_reduce)(input, output, count, data_type, op, handle, stream)
-                })?,
-                Kind::Reduce => self.with_op(case, |op| {
-                    (api.reduce)(input, output, count, data_type, op, root, handle, stream)
-                })?,
-                Kind::ReduceScatter => self.with_op(case, |op| {
-                    (api.reduce_scatter)(input, output, count, data_type, op, handle, stream)
-                })?,
-                Kind::Broadcast => {
-                    (api.broadcast)(input, output, count, data_type, root, handle, stream)
-                }
-                Kind::AllGather => {
-                    (api.all_gather)(input, output, count, data_type, handle, stream)
-                }
-                // NCCL has none, so programs sum one byte. The input always has that to spare.
-                Kind::Barrier => (api.all_reduce)(input, input, 1, 0, 0, handle, stream),
-                _ => self.send_and_receive(case, buffers, stream)?,
-            }
-        };
-        api.check(result, "enqueue a call")
+        Ok(unsafe { self.api.enqueue(self.handle, &call, scalar.unwrap_or(0)) }?)
     }
 
     fn check(&self) -> Result<()> {
-        let mut state = 0;
-        // SAFETY: the handle is live, and `state` is writable.
-        let result = unsafe { (self.api.async_error)(self.handle, &mut state) };
-        self.api.check(result.max(state), "finish a call")
+        // SAFETY: the handle is live.
+        unsafe { self.api.is_ready(self.handle, "finish a call") }?;
+        Ok(())
     }
 }
 
@@ -228,35 +194,29 @@ fn share_a_gpu(topology: &Topology) -> bool {
 }
 
 /// The loader shares a library's globals, its host identity among them, unless the files differ.
-fn load_copy(path: &Path) -> Result<Api> {
+fn load_copy(path: &Path) -> Result<(Api, InitRank)> {
     let load = || {
         let folder = tempfile::tempdir()?;
         let copy = folder.path().join("libnccl.so.2");
         fs::copy(path, &copy)?;
-        Api::load(&copy)
+        load(&copy)
     };
     load().context("cannot load a copy of NCCL from the temporary folder; try another TMPDIR")
 }
 
 /// NCCL reads `NCCL_HOSTID` once, when it makes its first communicator.
-fn pose_as_host(api: &Api, rank: Rank) -> Result<()> {
+fn pose_as_host(api: &Api, init: InitRank, rank: Rank) -> Result<()> {
     environment::set("NCCL_HOSTID", Some(&format!("anyccl-bench-{}", rank.0)));
-    let alone = init_rank(api, unique_id(api)?, Rank(0), 1)?;
+    let alone = init_rank(api, init, api.unique_id()?, Rank(0), 1)?;
     // SAFETY: the handle is live, and is not used again.
-    api.check(unsafe { (api.destroy)(alone) }, "destroy a communicator")
+    let result = unsafe { (api.calls.destroy)(alone) };
+    Ok(api.check(result, "destroy a communicator")?)
 }
 
-fn unique_id(api: &Api) -> Result<Id> {
-    let mut id = Id::default();
-    // SAFETY: `id` is writable.
-    api.check(unsafe { (api.unique_id)(&mut id) }, "make an id")?;
-    Ok(id)
-}
-
-fn init_rank(api: &Api, id: Id, rank: Rank, ranks: u32) -> Result<Handle> {
-    let mut handle = ptr::null_mut();
+fn init_rank(api: &Api, init: InitRank, id: VendorId, rank: Rank, ranks: u32) -> Result<Handle> {
+    let mut handle = 0;
     // SAFETY: `handle` is writable.
-    let result = unsafe { (api.init_rank)(&mut handle, ranks as c_int, id, rank.0 as c_int) };
+    let result = unsafe { init(&mut handle, ranks.cast_signed(), id, rank.0.cast_signed()) };
     api.check(result, "make a communicator")?;
     Ok(handle)
 }
