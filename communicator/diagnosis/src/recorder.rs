@@ -3,6 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use anyccl_control::Members;
 use parking_lot::Mutex;
@@ -19,6 +20,8 @@ pub struct Recorder {
     pub name: String,
     /// Tells this from every other rank of every communicator.
     pub token: u64,
+    /// How long a call may wait for a late rank, and what errors call that limit.
+    pub timeout: Mutex<(Option<Duration>, String)>,
     /// Its recent calls.
     pub calls: Calls,
     /// Its last counts of chunks, and those of its peers.
@@ -49,7 +52,9 @@ pub(crate) struct Stall {
 impl Recorder {
     /// The arguments are the fields of the same names.
     pub fn new(members: Arc<Members>, name: String, token: u64, calls: Calls) -> Self {
+        let settings = &members.settings;
         Self {
+            timeout: Mutex::new((settings.timeout, settings.timeout_origin.clone())),
             members,
             name,
             token,

@@ -58,7 +58,7 @@ impl Watchdog {
         }
         let Some(stall) = stall else { return Ok(None) };
         let waited = *now - stall.since;
-        let timeout = recorder.members.settings.timeout;
+        let timeout = recorder.timeout.lock().0;
         check_time(
             recorder,
             waited,
@@ -192,7 +192,7 @@ fn check_time(
         format!("waited {waited:.1?} for {late} {purpose}{detail}")
     };
     if timeout.is_some_and(|timeout| waited > timeout) {
-        let origin = &members.settings.timeout_origin;
+        let origin = recorder.timeout.lock().1.clone();
         let message = format!("{}, which is longer than {origin} allows", text());
         return Err(Error::new(ErrorKind::Timeout, message));
     }

@@ -13,6 +13,7 @@ use anyccl_process::{Instant, PerProcess};
 use anyccl_scheduler::{Links, State};
 use parking_lot::Mutex;
 
+use super::notes::Notes;
 use super::trace::TraceFile;
 use crate::library::VendorGroup;
 use crate::{Device, Error, ErrorKind, Result};
@@ -28,6 +29,7 @@ pub(crate) struct Condition {
     pub hold: Hold,
     /// Set at start-up on every rank, if a vendor's library serves any of them.
     pub vendor_group: OnceLock<VendorGroup>,
+    pub(super) notes: Notes,
     pub(super) trace_file: Option<TraceFile>,
     pub(super) control_thread: Waker,
     pub(super) this: Weak<Self>,
@@ -91,6 +93,7 @@ impl Condition {
                 exit_after: settings.exit_after_failure,
             },
             vendor_group: OnceLock::new(),
+            notes: Notes::default(),
             trace_file: settings.trace_file.as_deref().map(TraceFile::new),
             control_thread,
             this: this.clone(),

@@ -10,6 +10,7 @@ mod join;
 mod member;
 mod misconfigured;
 mod monitor;
+mod notes;
 mod outside;
 mod proximity;
 mod regroup;
@@ -36,7 +37,7 @@ use watch::Wait;
 
 use crate::library::Library;
 use crate::link::{self, LinkSetup};
-use crate::{Device, Error, ErrorKind, Result, Runtime};
+use crate::{Device, Error, ErrorKind, Result, Runtime, Settings};
 
 /// One rank of a set of ranks that make calls together.
 ///
@@ -169,6 +170,35 @@ impl Communicator {
         let members = &self.0.condition.members;
         *members.names.write() = Names::new(numbers, self.size())?;
         Ok(())
+    }
+
+    /// Gives its calls the timeout of `settings` from now on, also those that are waiting.
+    pub fn set_timeout(&self, settings: &Settings) {
+        let timeout = (settings.timeout, settings.timeout_origin.clone());
+        *self.0.condition.recorder.timeout.lock() = timeout;
+    }
+
+    /// Sends a few bytes to a rank over the control plane, without waiting. A rank's notes arrive
+    /// once and in order, whatever calls are running, and also after a failure.
+    pub fn send_note(&self, rank: Rank, note: &[u8]) -> Result<()> {
+        let condition = &self.0.condition;
+        condition.state.check_process()?;
+        if rank == self.rank() || rank.0 >= self.size() {
+            return Err(Error::argument(format_args!(
+                "{} cannot send a note to {rank} of {}",
+                self.rank(),
+                self.size()
+            )));
+        }
+        condition.notes.send(rank, note);
+        condition.control_thread.wake();
+        Ok(())
+    }
+
+    /// Has `receive` called with each note and its sender, first with those that have come already.
+    /// It runs on the control thread, and so must neither block nor use the communicator.
+    pub fn receive_notes(&self, receive: impl FnMut(Rank, Vec<u8>) + Send + 'static) {
+        self.0.condition.notes.set_receiver(Box::new(receive));
     }
 
     /// Waits until all enqueued work is done, and the network has taken all that it sent.

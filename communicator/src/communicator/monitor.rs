@@ -10,6 +10,10 @@ use anyccl_diagnosis::{Diagnosis, Failure, Snapshot};
 use super::Condition;
 use super::watch::{check_expected_tags, device_fault, link_states};
 
+/// The last byte of a payload says whose it is.
+const DIAGNOSIS: u8 = 0;
+const NOTE: u8 = 1;
+
 /// Returns what the control thread calls in each turn.
 pub(super) fn monitor(condition: Arc<Condition>) -> impl FnMut(Turn<'_>) {
     let mut diagnosis = Diagnosis::new(condition.recorder.clone());
@@ -23,7 +27,10 @@ pub(super) fn monitor(condition: Arc<Condition>) -> impl FnMut(Turn<'_>) {
         let mut payloads = Vec::new();
         for event in turn.mesh.events.drain(..) {
             match event {
-                Event::Payload(rank, payload) => payloads.push((rank, payload)),
+                Event::Payload(rank, mut payload) => match payload.pop() {
+                    Some(NOTE) => condition.notes.deliver(rank, payload),
+                    _ => payloads.push((rank, payload)),
+                },
                 Event::RemoteFailure(error) => condition.fail_jointly(error),
                 Event::LocalFailure(error) => drop(condition.fail(error)),
             }
@@ -65,11 +72,14 @@ pub(super) fn monitor(condition: Arc<Condition>) -> impl FnMut(Turn<'_>) {
             None => {}
         }
 
-        for (rank, payload) in diagnosis.payloads() {
+        // The exit is read first, since the notes and a failure that came before must go ahead of it.
+        let exit = condition.own_exit();
+        let notes = condition.notes.take_outgoing().into_iter();
+        let payloads = diagnosis.payloads().map(|payload| (payload, DIAGNOSIS));
+        for ((rank, mut payload), owner) in payloads.chain(notes.map(|note| (note, NOTE))) {
+            payload.push(owner);
             turn.mesh.send_payload(rank, payload);
         }
-        // The exit is read first, since a failure that led to it must go ahead of it.
-        let exit = condition.own_exit();
         let failure = joint.clone().or_else(|| condition.peer_error());
         turn.mesh.announce(failure.clone(), exit);
         // The others hear of a joint failure before this rank's caller does, who may exit at once.

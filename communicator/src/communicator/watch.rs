@@ -24,7 +24,8 @@ pub(crate) struct Wait<'a> {
 impl<'a> Wait<'a> {
     /// With the timeout of a call.
     pub fn new(condition: &'a Condition) -> Self {
-        Self::with_timeout(condition, condition.members.settings.timeout)
+        let timeout = condition.recorder.timeout.lock().0;
+        Self::with_timeout(condition, timeout)
     }
 
     pub fn with_timeout(condition: &'a Condition, timeout: Option<Duration>) -> Self {

@@ -145,6 +145,9 @@ impl Label {
         match self.origin {
             Origin::Itself | Origin::Barrier | Origin::Exchange => self.to_string(),
             Origin::AllToAll => "all-to-all".into(),
+            // An empty one may stand for messages whose sizes differ from rank to rank.
+            Origin::Gather(root) if bytes == 0 => format!("gather with root {}", root.0),
+            Origin::Scatter(root) if bytes == 0 => format!("scatter with root {}", root.0),
             Origin::Gather(root) => format!("gather of {bytes} bytes with root {}", root.0),
             Origin::Scatter(root) => format!("scatter of {bytes} bytes with root {}", root.0),
         }

@@ -1,3 +1,4 @@
+use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 /// Waits for something that can only be polled: it spins, then yields, then sleeps.
@@ -14,7 +15,16 @@ pub struct Backoff {
 const YIELD_FOR: Duration = Duration::from_millis(1);
 const LONGEST_SLEEP: Duration = Duration::from_millis(1);
 
+thread_local!(static BEFORE_SLEEP: Cell<Option<fn()>> = const { Cell::new(None) });
+
 impl Backoff {
+    /// Has the calling thread's waits call `hook` before each sleep, and returns the hook that they
+    /// had. With it, an interpreter can run its signal handlers while a call blocks. The waiting
+    /// call's communicators are locked meanwhile, so the hook may only fail or abort those.
+    pub fn set_hook(hook: Option<fn()>) -> Option<fn()> {
+        BEFORE_SLEEP.replace(hook)
+    }
+
     /// Spins first. That is only right when whoever is awaited has a core of its own.
     pub fn spinning() -> Self {
         Self {
@@ -48,6 +58,9 @@ impl Backoff {
         let waited = self.since.get_or_insert_with(Instant::now).elapsed();
         if waited < YIELD_FOR {
             return std::thread::yield_now();
+        }
+        if let Some(hook) = BEFORE_SLEEP.get() {
+            hook();
         }
         sleep((waited / 16).min(LONGEST_SLEEP));
     }
