@@ -4,6 +4,7 @@ Importing this registers the torch.distributed backend "anyccl". It does not imp
 """
 
 import importlib
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from ._imports import after_import
@@ -37,16 +38,31 @@ else:
 
 
 def _register() -> None:
+    """PyTorch calls this too, through the package's entry point, when a program names "anyccl"."""
     import torch.distributed as dist
 
     if dist.is_available():
         dist.Backend.register_backend("anyccl", _create, extended_api=True, devices=["cpu", "cuda"])
+        # Not in the call above, which would make anyccl the default for a device that has none yet.
+        dist.Backend.backend_capability["anyccl"] = _Devices(["cpu", "cuda"])
+
+
+class _Devices(list):
+    """Those that it has, and the accelerator, whose package may be imported after this one."""
+
+    def __iter__(self) -> Iterator[str]:
+        import torch
+
+        return iter(dict.fromkeys([*super().__iter__(), torch._C._get_accelerator().type]))
+
+    def __contains__(self, device: object) -> bool:
+        return any(device == each for each in self)
 
 
 def _create(options: object, _backend_options: object) -> object:
-    from .backend.group import ProcessGroup
+    from .backend import patches
 
-    return ProcessGroup(options)
+    return patches.create(options)
 
 
 after_import("torch", _register)

@@ -6,13 +6,15 @@ import functools
 import os
 import struct
 import sys
+import threading
 import weakref
 from array import array
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from ctypes import byref, c_bool, c_char, c_char_p, c_double, c_int32, c_int64, c_uint32, c_void_p
 from enum import IntEnum
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from .errors import ArgumentError, Error, RemoteError, Timeout, Unsupported
 
@@ -20,6 +22,8 @@ PREFIX = Path(__file__).parent / "_tree"
 """The package's own `bin`, `lib` and `include`, as `make install` lays them out."""
 
 ID_BYTES = 128
+
+T = TypeVar("T")
 
 
 class Kind(IntEnum):
@@ -97,6 +101,10 @@ class Facts(ctypes.Structure):
     )
 
 
+class _Heading(ctypes.Structure):
+    _fields_ = (("mailbox", ctypes.c_uint64), ("sender", ctypes.c_uint64), ("len", ctypes.c_size_t))
+
+
 class Handle:
     """A communicator, from before it joins until after it closes."""
 
@@ -123,6 +131,11 @@ class Handle:
             raise ArgumentError(f"there is no rank {rank} among {size} ranks")
         numbers = None if names is None else (c_uint32 * size)(*names)
         self.call("join", plugin and plugin.encode(), ordinal, id, rank, size, numbers, timeout)
+
+    def shrink(self, excluded: Sequence[int]) -> "Handle":
+        child = Handle()
+        self.call("shrink", child.address, (c_uint32 * len(excluded))(*excluded), len(excluded))
+        return child
 
     def facts(self) -> Facts:
         facts = Facts()
@@ -171,6 +184,50 @@ class Wait:
         _raise(_library().anyccl_py_wait(*self._arguments, seconds, byref(self._has_warned)))
 
 
+class Inbox:
+    """The notes of all handles that have called `receive_notes`. Only one thread may read it."""
+
+    def __init__(self) -> None:
+        self._heading = _Heading()
+        self._buffer = ctypes.create_string_buffer(1024)
+
+    def take(self, milliseconds: int) -> tuple[int, int, bytes] | None:
+        """The next note's mailbox, sender and bytes, unless the time runs out."""
+        heading, buffer = self._heading, self._buffer
+        _raise(_library().anyccl_py_take_note(milliseconds, byref(heading), buffer, len(buffer)))
+        if not heading.mailbox:
+            return None
+        if heading.len > len(buffer):
+            self._buffer = ctypes.create_string_buffer(heading.len)
+            return self.take(0)
+        return heading.mailbox, heading.sender, ctypes.string_at(buffer, heading.len)
+
+
+def interruptibly(action: Callable[[], T], cancel: Callable[[], None]) -> T:
+    """Makes a call that runs no signal handlers, such as a join, on a thread of its own.
+
+    If a handler raises meanwhile, `cancel` must end the call.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        return action()
+    future: Future[T] = Future()
+
+    def perform() -> None:
+        try:
+            future.set_result(action())
+        except Exception as error:  # noqa: BLE001 (it is the future's to raise)
+            future.set_exception(error)
+
+    threading.Thread(target=perform, name="anyccl", daemon=True).start()
+    try:
+        future.exception()
+    except BaseException:
+        cancel()
+        future.exception()
+        raise
+    return future.result()
+
+
 def run(calls: Sequence[tuple[Handle, Call]], stream: int = 0, mode: Mode = Mode.WAIT) -> bool:
     """Starts the calls as one group, and says whether it has."""
     if not calls:
@@ -206,6 +263,16 @@ def setting(name: str) -> str:
     return value.value.decode()
 
 
+def has_plugin(name: str, timeout: float) -> bool:
+    """Whether a device plugin of that name has a device on this host."""
+    return _library().anyccl_py_check_plugin(name.encode(), timeout) is None
+
+
+def warn(text: str) -> None:
+    """Writes to anyccl's log."""
+    _raise(_library().anyccl_py_warn(text.encode()))
+
+
 def is_failing() -> bool:
     """Whether the program is ending with an exception that nobody caught."""
     return hasattr(sys, "last_value") or hasattr(sys, "last_exc")
@@ -224,6 +291,7 @@ def fail_at_exit(failure: BaseException) -> None:
 
 
 _exit_actions: list[Callable[[], None]] = []
+_LIBRARY = str(PREFIX / "lib/libanyccl_python.so")
 _PACKED = struct.Struct("PPQQQIIII")
 _handles: "weakref.WeakSet[Handle]" = weakref.WeakSet()
 _ERRORS = {
@@ -237,7 +305,7 @@ _ERRORS = {
 @functools.cache
 def _library() -> ctypes.CDLL:
     try:
-        library = ctypes.CDLL(str(PREFIX / "lib/libanyccl_python.so"))
+        library = ctypes.CDLL(_LIBRARY)
     except OSError as error:
         raise Error(f"{error}; install the package with pip, which builds this file") from None
     signatures: dict[str, list[Any]] = {
@@ -249,6 +317,12 @@ def _library() -> ctypes.CDLL:
         "check_present": [c_void_p, c_uint32],
         "fail": [c_void_p, c_char_p],
         "fail_at_exit": [],
+        "check_plugin": [c_char_p, c_double],
+        "warn": [c_char_p],
+        "set_timeout": [c_void_p, c_double, c_bool],
+        "receive_notes": [c_void_p, ctypes.c_uint64],
+        "send_note": [c_void_p, c_uint32, c_char_p, ctypes.c_size_t],
+        "take_note": [c_uint32, c_void_p, c_void_p, ctypes.c_size_t],
         "split": [c_void_p, c_void_p, c_int64, c_int32],
         "shrink": [c_void_p, c_void_p, c_void_p, ctypes.c_size_t],
         "is_lost": [c_void_p, c_uint32, c_void_p],
@@ -277,7 +351,9 @@ def _error(report: bytes | None) -> Error | None:
 
 
 def _raise(report: bytes | None) -> None:
-    if (error := _error(report)) is not None:
+    if report is not None and (error := _error(report)) is not None:
+        # If a signal handler has raised, that is the cause. This kind of library keeps the GIL.
+        ctypes.PyDLL(_LIBRARY).anyccl_py_raise_interruption()
         raise error
 
 

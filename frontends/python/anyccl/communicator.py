@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from ctypes import byref, c_bool, c_uint32
+from ctypes import byref, c_bool
 from typing import Literal
 
 from . import _native
@@ -134,9 +134,7 @@ class Communicator:
         ranks = list(excluded)
         if odd := [rank for rank in ranks if not 0 <= rank < self.size]:
             raise ArgumentError(f"there is no rank {odd[0]} among {self.size} ranks")
-        child = Handle()
-        self._handle.call("shrink", child.address, (c_uint32 * len(ranks))(*ranks), len(ranks))
-        return Communicator.__new__(Communicator)._adopt(child)
+        return Communicator.__new__(Communicator)._adopt(self._handle.shrink(ranks))
 
     def lost_ranks(self) -> list[int]:
         """The ranks that this one knows to have died or gone silent, for `shrink`."""

@@ -3,7 +3,7 @@
 use anyccl::{Call, Collective, DataType, Error, Group, Op, Rank, Result, Stream};
 
 use crate::handle::Handle;
-use crate::{Outcome, report};
+use crate::{Outcome, report, signals};
 
 /// One call, as `_native.py` packs it. The numbers are those of its enumerations.
 #[repr(C)]
@@ -41,23 +41,25 @@ unsafe extern "C" fn anyccl_py_run(
     started: &mut bool,
 ) -> Outcome {
     report(|| {
+        // SAFETY: `_native.py` packs `len` calls into one `bytes`, which need not be aligned.
+        let packed = (0..len).map(|index| unsafe { calls.add(index).read_unaligned() });
         let mut group = Group::new();
-        for index in 0..len {
-            // SAFETY: `_native.py` packs `len` calls into one `bytes`, and holds their handles and
-            // buffers meanwhile. Python's bytes need not be aligned.
-            unsafe {
-                let packed = calls.add(index).read_unaligned();
-                group.add_on(&(*packed.handle).comm()?, packed.call()?, Stream(stream))?;
+        for packed in packed.clone() {
+            // SAFETY: `_native.py` holds the calls' handles and buffers meanwhile.
+            unsafe { group.add_on(&(*packed.handle).comm()?, packed.call()?, Stream(stream))? };
+        }
+        // SAFETY: as above.
+        let handles = packed.map(|packed| unsafe { &*packed.handle });
+        signals::interruptible(handles, || {
+            *started = mode != IF_CONNECTED || group.is_connected();
+            match mode {
+                _ if !*started || group.is_empty() => Ok(()),
+                WAIT => group.run(),
+                // SAFETY: the Python package keeps each buffer alive until the stream has passed
+                // the call, and the stream is one of the communicator's device.
+                _ => unsafe { group.enqueue() },
             }
-        }
-        *started = mode != IF_CONNECTED || group.is_connected();
-        match mode {
-            _ if !*started || group.is_empty() => Ok(()),
-            WAIT => group.run(),
-            // SAFETY: the Python package keeps each buffer alive until the stream has passed the
-            // call, and the stream is one of the communicator's device.
-            _ => unsafe { group.enqueue() },
-        }
+        })
     })
 }
 

@@ -4,10 +4,10 @@
 use std::ffi::c_char;
 use std::slice;
 
-use anyccl::{Cancel, Communicator, Error, ErrorKind, Rank, Result, UniqueId};
+use anyccl::{Cancel, Communicator, Error, ErrorKind, Rank, Result, Settings, UniqueId};
 use parking_lot::Mutex;
 
-use crate::{IdBytes, Outcome, report, runtime, text, write_text};
+use crate::{IdBytes, Outcome, limit, report, runtime, signals, text, write_text};
 
 #[derive(Default)]
 pub struct Handle {
@@ -161,6 +161,19 @@ extern "C" fn anyccl_py_facts(handle: &Handle, facts: &mut Facts) -> Outcome {
     })
 }
 
+/// Sets the timeout in seconds of the calls from now on, which is a group's or one call's own.
+#[unsafe(no_mangle)]
+extern "C" fn anyccl_py_set_timeout(handle: &Handle, timeout: f64, is_groups: bool) -> Outcome {
+    let origin = match is_groups {
+        true => "the group's timeout",
+        false => "the call's timeout",
+    };
+    report(|| {
+        let settings = limit(Settings::load()?, timeout, origin);
+        handle.comm().map(|comm| comm.set_timeout(&settings))
+    })
+}
+
 #[unsafe(no_mangle)]
 extern "C" fn anyccl_py_check(handle: &Handle) -> Outcome {
     report(|| handle.comm()?.check())
@@ -204,7 +217,14 @@ extern "C" fn anyccl_py_abort(handle: &Handle) -> Outcome {
 extern "C" fn anyccl_py_close(handle: &Handle) -> Outcome {
     report(|| {
         // Until this ends, another thread can still abort.
-        let closed = handle.comm().map_or(Ok(()), |comm| comm.close());
+        let closed = handle.comm().map_or(Ok(()), |comm| {
+            if signals::is_interrupting(handle) {
+                // The blocked call will find that, and is then the last to hold the communicator.
+                comm.abort();
+                return Ok(());
+            }
+            signals::interruptible([handle], || comm.close())
+        });
         let comm = handle.state.lock().comm.take();
         drop(comm);
         closed

@@ -1,12 +1,14 @@
 //! The C functions that `anyccl/_native.py` calls through `ctypes`, and that nobody else should.
 //!
-//! It links neither Python nor PyTorch, so one build serves every release of both, and `ctypes`
-//! releases the GIL for each call. A function that can fail returns null, or text of
-//! the form `KIND message` that lasts until the thread's next failure.
+//! It links neither Python nor PyTorch, and calls only Python's stable ABI, so one build serves
+//! every release of both. `ctypes` releases the GIL for each call. A function that can fail returns
+//! null, or text of the form `KIND message` that lasts until the thread's next failure.
 
 mod calls;
 mod exit;
 mod handle;
+mod notes;
+mod signals;
 mod waits;
 
 use std::cell::RefCell;
@@ -74,6 +76,18 @@ unsafe extern "C" fn anyccl_py_setting(name: *const c_char, value: &mut [u8; 512
     })
 }
 
+/// Fails unless a device plugin of that name has a device on this host.
+///
+/// # Safety
+///
+/// `plugin` must be terminated text.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn anyccl_py_check_plugin(plugin: *const c_char, timeout: f64) -> Outcome {
+    // SAFETY: `ctypes` terminates the bytes that it passes.
+    let plugin = unsafe { text(plugin) }.unwrap_or_default();
+    report(|| runtime(timeout)?.device_count(&plugin).map(drop))
+}
+
 /// A timeout is a setting of the runtime, so there is one for each. They share their devices and
 /// their part of the cores. Zero is no timeout.
 fn runtime(timeout: f64) -> Result<Runtime> {
@@ -83,16 +97,36 @@ fn runtime(timeout: f64) -> Result<Runtime> {
     if let Some((_, runtime)) = runtimes.iter().find(|(other, _)| *other == timeout) {
         return Ok(runtime.clone());
     }
-    let settings = match std::time::Duration::try_from_secs_f64(timeout) {
-        Ok(time) if !time.is_zero() => settings.with_timeout(time, "the group's timeout"),
-        _ => settings,
-    };
+    let settings = limit(settings, timeout, "the group's timeout");
     let runtime = match runtimes.first() {
         Some((_, first)) => first.with_settings(settings),
         None => Runtime::new(settings)?,
     };
     runtimes.push((timeout, runtime.clone()));
     Ok(runtime)
+}
+
+/// The settings with a timeout of so many seconds, unless that is zero or the user's is shorter.
+fn limit(settings: Settings, timeout: f64, origin: &str) -> Settings {
+    match std::time::Duration::try_from_secs_f64(timeout) {
+        Ok(time) if !time.is_zero() => settings.with_timeout(time, origin),
+        _ => settings,
+    }
+}
+
+/// Writes a warning to anyccl's log.
+///
+/// # Safety
+///
+/// `warning` must be terminated text.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn anyccl_py_warn(warning: *const c_char) -> Outcome {
+    // SAFETY: `ctypes` terminates the bytes that it passes.
+    let warning = unsafe { text(warning) }.unwrap_or_default();
+    report(|| {
+        tracing::warn!("{warning}");
+        Ok(())
+    })
 }
 
 /// Keeps a panic, or an error's memory, from crossing into Python.

@@ -17,7 +17,7 @@ import anyccl
 import pytest
 
 ON_GPU = bool(os.getenv("CHECK_ON_GPU"))
-PATIENCE = 50 if ON_GPU else 300
+PATIENCE = int(os.getenv("TEST_PATIENCE", "50" if ON_GPU else "300"))
 REPOSITORY = Path(__file__).parents[3]
 
 # Ranks are forked from a process that has done the slow imports. Only `torch` itself is known to

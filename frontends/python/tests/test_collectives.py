@@ -36,6 +36,10 @@ def same(found, wanted):
     torch.testing.assert_close(found.cpu(), wanted.to(found.dtype))
 
 
+def backend_of(group, device="cpu"):
+    return group._get_backend(torch.device(device))
+
+
 def reductions(rank):
     types = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
     types += [torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64]
@@ -164,7 +168,7 @@ def objects(rank):
         assert own == [{1, 2}]
     dist.all_reduce(tensor := mine(rank, 5))
     same(tensor, everyones(rank, 5).sum(0))
-    assert dist.group.WORLD._collectives.device.type == rank.device
+    assert backend_of(dist.group.WORLD).group.collectives.device.type == rank.device
 
     rank.signal(f"arrived-{rank.number}")
     work = dist.all_reduce(tensor, async_op=True)
@@ -201,11 +205,9 @@ def mistakes(rank):
     with pytest.raises(anyccl.ArgumentError, match="do not split"):
         dist.all_to_all_single(blank(rank, 7), tensor)
     with pytest.raises(anyccl.Unsupported, match="BXOR"):
-        dist.all_reduce(tensor.int(), ReduceOp.BXOR)
+        dist.all_reduce(tensor, ReduceOp.BXOR)
     with pytest.raises(anyccl.Unsupported, match="dense"):
-        dist.all_reduce(tensor.cpu().to_sparse())
-    with pytest.raises(anyccl.Unsupported, match="name the source"):
-        dist.recv(tensor)
+        dist.all_reduce(tensor.cpu().to_sparse(), ReduceOp.MAX)
     with pytest.raises(anyccl.ArgumentError, match="no rank 9"):
         dist.group.WORLD.broadcast(tensor, 9)
     dist.all_reduce(tensor)
@@ -272,6 +274,10 @@ def messages(rank):
     dist.barrier()
     # Destroying the group must not wait for this.
     dist.irecv(blank(rank, 4), before, tag=3)
+    with pytest.raises(
+        anyccl.Error, match=f"receive of 16 bytes from rank {before}|rank {before} on"
+    ):
+        dist.destroy_process_group()
 
 
 def overlap(rank):

@@ -1,8 +1,8 @@
 """Turns one of PyTorch's collectives into anyccl's calls."""
 
 import itertools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -12,6 +12,9 @@ from .._native import OPS, TYPES, Call, Kind, Span
 from ..errors import ArgumentError, Unsupported
 from .regions import Region
 from .staging import Staging, plain
+
+if TYPE_CHECKING:
+    from .work import Work
 
 _TYPES = {getattr(torch, name): number for name, number in TYPES.items() if hasattr(torch, name)}
 _OP_NAMES = {op: name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
@@ -31,6 +34,8 @@ _TRUTH_OPS = {
     "MIN": "min",
     "BAND": "min",
 }
+# What gives the same in the lowest bit of a byte.
+_BITWISE_OPS = {"BAND": "min", "BOR": "max", "BXOR": "sum"}
 # Types that anyccl reduces as wider ones.
 _WIDER = {torch.int16: torch.int32, torch.uint16: torch.uint32}
 
@@ -38,10 +43,23 @@ _WIDER = {torch.int16: torch.int32, torch.uint16: torch.uint32}
 class Job(Staging):
     """Calls that start together. None is left out for being empty, since its peer's may not be."""
 
+    # In seconds, if the call has one of its own.
+    timeout: float | None = None
+    # If further calls depend on the results of `calls`: what replaces those with them.
+    next_round: Callable[[], None] | None = None
+
     def __init__(self, queue: object, device: torch.device, rank: int, size: int) -> None:
         super().__init__(queue, device)
         self.rank, self.size = rank, size
         self.calls: list[Call] = []
+
+    def advance(self) -> bool:
+        """Once the calls are done, moves on to the next round, if there is one."""
+        next_round, self.next_round = self.next_round, None
+        if next_round is not None:
+            self.calls = []
+            next_round()
+        return next_round is not None
 
     def all_reduce(self, tensor: Tensor, op: Any) -> None:
         self._reduce(Kind.ALL_REDUCE, tensor, tensor, op)
@@ -135,8 +153,19 @@ class Job(Staging):
     def send(self, tensor: Tensor, peer: int) -> None:
         self._move(Kind.SEND, self.input(tensor), None, tensor.nbytes, peer)
 
-    def receive(self, tensor: Tensor, peer: int) -> None:
-        self._move(Kind.RECEIVE, None, self.output(tensor), tensor.nbytes, peer)
+    def receive(self, tensor: Tensor, peer: int) -> Tensor:
+        """Returns the buffer that the message fills."""
+        self._move(Kind.RECEIVE, None, buffer := self.output(tensor), tensor.nbytes, peer)
+        return buffer
+
+    def receive_from(self, buffer: Tensor, earlier: "Work") -> None:
+        """Has a receive fill its `buffer` with what an `earlier` one has received instead."""
+        (source,) = earlier.job.results
+        self.calls = []
+        self.tensors.append(source)
+        self.before_load.append(earlier)
+        self.has_copies = True
+        self._loads.append(lambda: bytes_of(buffer).copy_(source))
 
     def _split(self, data: Tensor, rows: Sequence[int]) -> list[Span]:
         address, total = data.data_ptr(), len(data) if data.dim() else 1
@@ -165,6 +194,9 @@ class Job(Staging):
     ) -> None:
         name, dtype = _OP_NAMES[op.op], _WIDER.get(input.dtype, input.dtype)
         ours = (_TRUTH_OPS if dtype == torch.bool else _OPS).get(name)
+        if not ours and name in _BITWISE_OPS and not (dtype.is_floating_point or dtype.is_complex):
+            self._reduce_bits(kind, input, output, OPS[_BITWISE_OPS[name]], root)
+            return
         element = torch.uint8 if dtype == torch.bool else dtype.to_real()
         if not ours or element not in _TYPES or (dtype.is_complex and ours not in ("sum", "mean")):
             raise Unsupported(f"anyccl cannot reduce {input.dtype} by {name}")
@@ -176,6 +208,29 @@ class Job(Staging):
             target = None if output is None else self.output(output, dtype)
         length = (source if target is None else target).nbytes // element.itemsize
         self._add(kind, source, target, length, root, _TYPES[element], OPS[ours])
+
+    def _reduce_bits(
+        self, kind: Kind, input: Tensor, output: Tensor | None, op: int, root: int
+    ) -> None:
+        """A device plugin need not have bitwise operators, so each bit travels as a byte."""
+        data = bytes_of(self.input(input))
+        source = self.buffer((len(data), 8), torch.uint8)
+        shifts = torch.arange(8, dtype=torch.uint8, device=self.device)
+        self.tensors.append(shifts)
+        self.has_copies = True
+        self._loads.append(lambda: source.copy_((data[:, None] >> shifts) & 1))
+        if output is None:
+            self._add(kind, source, None, source.numel(), root, TYPES["uint8"], op)
+            return
+        target = source if output is input else self.buffer((output.nbytes, 8), torch.uint8)
+        self._add(kind, source, target, target.numel(), root, TYPES["uint8"], op)
+        packed = self.buffer(output.shape, output.dtype)
+
+        def pack() -> None:
+            bytes_of(packed).copy_(((target & 1) << shifts).sum(1, dtype=torch.uint8))
+
+        self._on_store(self.device, pack)
+        self.output_from(output, packed)
 
     def _move(
         self, kind: Kind, source: Tensor | None, target: Tensor | None, nbytes: int, rank: int = 0
@@ -213,6 +268,10 @@ class Job(Staging):
             )
         for part in parts:
             _check_types(part, own)
+
+
+def bytes_of(buffer: Tensor) -> Tensor:
+    return buffer.as_strided([buffer.numel()], [1]).view(torch.uint8)
 
 
 def _check_types(one: Tensor, other: Tensor) -> None:

@@ -1,10 +1,13 @@
-"""Sends and receives.
+"""Sends and receives, alone and in batches.
 
-Each sender, receiver and tag have a queue of their own, so a message never waits behind a
+They have queues of their own, for each sender and receiver, so a message never waits behind a
 collective or behind a message that its peer has yet to post.
 """
 
+import functools
+import math
 import sys
+import time
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,57 +15,69 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..errors import ArgumentError
-from . import pending
+from ..errors import ArgumentError, Error
+from . import deadlocks, devices, pending
 from .job import Job
+from .mailbox import Mailbox
+from .matching import Matcher, Message
 from .queue import JobQueue, enqueue
+from .rendezvous import PairRendezvous
 from .staging import plain
-from .work import Work
+from .work import Reports, Work, work_of
 
-MOST_TAGS = 64
+# How many seconds a GPU's batch waits to learn where its tagged messages are, so that it can start
+# them all together. Of ranks that send to each other, the last one knows at once, which is enough.
+_BATCH_PATIENCE = 0.1
+# How many seconds a rank that leaves gives the receives that nobody has waited for.
+_LAST_RECEIVES = 1.0
 
 
-class Envelope(NamedTuple):
-    sender: int
-    receiver: int
-    tag: int
+class Route(NamedTuple):
+    peer: int
+    sends: bool
+    is_tagged: bool
 
 
 class Messages:
-    """`make_queue` takes an envelope and its first tensor.
+    """`choose_device` takes a queue's first tensor.
 
     A batch's messages start together, so its sends get what their tensors held before it.
     """
 
-    def __init__(
-        self, rank: int, size: int, make_queue: Callable[[Envelope, Tensor], JobQueue]
-    ) -> None:
-        self._rank, self._size, self._make_queue = rank, size, make_queue
-        self.queues: dict[Envelope, JobQueue] = {}
-        self._tags: set[int] = set()
-        self._batch: list[tuple[JobQueue, Work]] = []
+    def __init__(self, mailbox: Mailbox, choose_device: Callable[[Tensor], torch.device]) -> None:
+        self._mailbox, self._choose_device = mailbox, choose_device
+        self._queues: dict[Route, JobQueue] = {}
+        self._matcher = Matcher(mailbox, functools.partial(self._queue, False), _start_apart)
+        deadlocks.serve(self._matcher)
+        # What `pending` files the sends and the receives under that keep no queue's order.
+        self._unordered = {True: object(), False: object()}
+        self._batch: list[Message] = []
         # What a batch sends to its own rank, and receives from it, each with its buffer.
         self._to_self: list[tuple[Tensor, bool, Work]] = []
         self._is_coalescing = False
+        self._is_closed = False
 
-    def post(self, tensor: Tensor, peer: int, tag: int, sends: bool) -> Work:
-        length = _length_of_batch()
+    def queues(self) -> list[JobQueue]:
+        """Those that receive come first, since closing one that sends waits for its peer's."""
+        queues = list(self._queues.items())
+        return [queue for _, queue in sorted(queues, key=lambda entry: entry[0].sends)]
+
+    def post(self, tensor: Tensor, peer: int | None, tag: int, sends: bool) -> Work:
+        """Without a `peer`, it receives from any."""
+        length = length_of_batch()
         in_batch = self._is_coalescing or length is not None
         try:
-            if peer == self._rank and in_batch:
+            if self._is_closed:
+                raise Error("the process group has been destroyed")
+            if peer == self._mailbox.rank and in_batch:
                 self._to_self.append(entry := _to_self(tensor, sends))
                 work = entry[2]
             else:
-                queue = self._queue(tensor, peer, tag, sends)
-                work = Work(queue.job())
-                if sends:
-                    work.job.send(tensor, 1)
-                else:
-                    work.job.receive(tensor, 0)
-                self._batch.append((queue, work))
+                self._batch.append(message := self._message(tensor, peer, tag, sends))
+                work = message.work
                 # These are stored last.
-                later = [each for _, sent, each in self._to_self if not sent]
-                work.job.before_store = [w for w in work.job.before_store if w not in later]
+                if later := [each for _, sent, each in self._to_self if not sent]:
+                    work.job.before_store = [w for w in work.job.before_store if w not in later]
             if work.job.before_load and any(each in self._works() for each in work.job.before_load):
                 raise ArgumentError(
                     "a batch cannot send a tensor that it has begun to receive; put the send first "
@@ -74,6 +89,7 @@ class Messages:
                 pending.remove(each)
             self._batch, self._to_self = [], []
             raise
+        work.profile("send" if sends else "recvAnySource" if peer is None else "recv")
         posted = len(self._batch) + len(self._to_self)
         if not self._is_coalescing and posted >= (length or 1):
             self._launch()
@@ -86,69 +102,224 @@ class Messages:
         self._is_coalescing = False
         self._launch()
 
-    def _queue(self, tensor: Tensor, peer: int, tag: int, sends: bool) -> JobQueue:
-        envelope = Envelope(self._rank, peer, tag) if sends else Envelope(peer, self._rank, tag)
-        if envelope in self.queues:
-            return self.queues[envelope]
-        if peer == self._rank:
+    def await_receives(self) -> Error | None:
+        """Before the rank leaves. Returns an error if a receive is still without its message."""
+        end = time.monotonic() + _LAST_RECEIVES
+        while left := [each for each in self._unfinished() if not each.sends]:
+            # After a failure, the program is not surprised.
+            if Reports.latest >= left[0].posted_at:
+                return None
+            if time.monotonic() > end:
+                return Error(
+                    f"the group was destroyed while {left[0].describe()}, which has got no "
+                    "message; wait for each receive, or abort the group"
+                )
+            time.sleep(0.005)
+        return None
+
+    def stop_receiving(self) -> None:
+        self._is_closed = True
+        self._withdraw("destroyed", sends=False)
+        for route, queue in list(self._queues.items()):
+            if not route.sends:
+                queue.give_up(in_streams_too=True)
+        if any(route.sends and not queue.is_joined for route, queue in list(self._queues.items())):
+            # This rank stays until its message is received, and so may one that sends to it.
+            for peer in self._mailbox.peers():
+                self._mailbox.put(peer, "leaving", True)
+
+    def finish(self) -> Error | None:
+        """Lets the sends start. Returns an error if a message is held, and so lost without a sign."""
+        for message in self._unfinished():
+            if message.sends and not message.has_started:
+                message.work.outcome.ended.wait()
+        with self._matcher.lock:
+            arrivals = [each for same in self._matcher.unclaimed.values() for each in same]
+            self._matcher.unclaimed.clear()
+        ranks = self._mailbox.ranks
+        for arrival in arrivals:
+            if arrival.held is not None and arrival.held.outcome.error is None:
+                return Error(
+                    f"rank {ranks[self._mailbox.rank]} has never received the {arrival.nbytes} "
+                    f"bytes that rank {ranks[arrival.sender]} sent with tag {arrival.tag}"
+                )
+        return None
+
+    def abort(self) -> None:
+        self._is_closed = True
+        for sends in True, False:
+            self._withdraw("aborted", sends)
+        self._matcher.soon(self._matcher.unclaimed.clear)
+
+    def close(self) -> None:
+        for key in self._unordered.values():
+            pending.forget(key)
+
+    def _unfinished(self) -> list[Message]:
+        messages = [work.message for work in pending.everything() if not work.is_captured]
+        own = [message for message in messages if message and message.matcher is self._matcher]
+        return [m for m in own if not (m.work.outcome.error or m.work.outcome.has_succeeded())]
+
+    def _withdraw(self, verb: str, sends: bool) -> None:
+        error = Error(f"rank {self._mailbox.ranks[self._mailbox.rank]} has {verb} the group")
+        with self._matcher.lock:
+            for message in self._unfinished():
+                if message.sends == sends and not message.has_started:
+                    if message.queue is not None:
+                        message.queue.forget(message.work)
+                    self._matcher.withdraw(message, error)
+        self._matcher.drain()
+
+    def _message(self, tensor: Tensor, peer: int | None, tag: int, sends: bool) -> Message:
+        self._mailbox.listen()
+        queue = None if peer is None else self._queue(sends, peer, tag, tensor)
+        # The device of its queue is not known yet, and the host can copy from any.
+        job = Job(None, devices.CPU, 1, 2) if queue is None else queue.job()
+        if tag != 0 or queue is None:
+            job.queue = self._unordered[sends]
+            job.is_ordered = False
+        work = work_of(job)
+        work.message = message = Message(self._matcher, work, sends, peer, tag, queue, tensor)
+        if sends:
+            job.send(tensor, 1)
+        else:
+            message.buffer = job.receive(tensor, 0)
+        message.posted_at = time.monotonic()
+        work.outcome.watch = functools.partial(deadlocks.waiting, message)
+        return message
+
+    def _queue(self, sends: bool, peer: int, tag: int, first: Tensor) -> JobQueue:
+        route, mailbox = Route(peer, sends, tag != 0), self._mailbox
+        if route in self._queues:
+            return self._queues[route]
+        if peer == mailbox.rank:
             raise ArgumentError("a rank can send to itself only in batch_isend_irecv")
-        if not 0 <= peer < self._size:
-            raise ArgumentError(f"there is no rank {peer} in a group of {self._size}")
-        if len(self._tags | {tag}) > MOST_TAGS:
-            raise ArgumentError(
-                f"a group takes at most {MOST_TAGS} different tags; reuse one, since the messages "
-                "of a tag arrive in order"
-            )
-        self._tags.add(tag)
-        self.queues[envelope] = self._make_queue(envelope, tensor)
-        return self.queues[envelope]
+        if not 0 <= peer < len(mailbox.ranks):
+            raise ArgumentError(f"there is no rank {peer} in a group of {len(mailbox.ranks)}")
+        members = (mailbox.rank, peer) if sends else (peer, mailbox.rank)
+        ranks = [mailbox.ranks[member] for member in members]
+        rendezvous = PairRendezvous(mailbox, *route)
+        device = self._choose_device(first)
+        queue = JobQueue(ranks, int(not sends), device, mailbox.timeout, rendezvous.check)
+        queue.rendezvous = rendezvous
+        return self._queues.setdefault(route, queue)
 
     def _works(self) -> list[Work]:
-        return [entry[-1] for entry in (*self._batch, *self._to_self)]  # type: ignore[misc]
+        return [*(each.work for each in self._batch), *(work for _, _, work in self._to_self)]
 
     def _launch(self) -> None:
-        works = self._works()
         batch, to_self, self._batch, self._to_self = self._batch, self._to_self, [], []
-        # Those that are still here after an error have not started.
-        unstarted = {work: queue for queue, work in batch}
         try:
             _copy(to_self)
-            _start(unstarted)
-            for _, sends, work in to_self:
-                if not sends:
-                    work.job.store()
-                    work.end()
-        except Exception as error:
-            for work, queue in unstarted.items():
-                queue.refuse(work, error)
-            for work in works[len(batch) :]:
-                pending.remove(work)
-                work.end(error)
+        except BaseException as error:
+            _refuse([*(each.work for each in batch), *(work for _, _, work in to_self)], error)
+            raise
+        receives = [work for _, sends, work in to_self if not sends]
+        try:
+            self._start(batch)
+            for work in receives:
+                work.job.store()
+                work.end()
+        except BaseException as error:
+            for message in batch:
+                if not message.has_started:
+                    self._matcher.soon(self._matcher.fail, message, error)
+                    pending.remove(message.work)
+                    Reports.note()
+            _refuse(receives, error)
             raise
 
+    def _start(self, batch: list[Message]) -> None:
+        on_gpus = [message for message in batch if not message.work.is_on_host]
+        for message in batch:
+            if message.queue is not None:
+                message.queue.admit(message.work)
+        for message in on_gpus:
+            message.ready = torch.cuda.current_stream(message.work.job.device).record_event()
+        # A GPU's streams share a few queues, so only one group keeps messages independent.
+        is_group = len(batch) > 1 and bool(on_gpus)
+        if is_group:
+            _join(on_gpus)
+        matcher = self._matcher
+        try:
+            with matcher.lock:
+                for message in batch:
+                    matcher.post(message)
+                if on_gpus and (is_group or on_gpus[0].work.is_captured):
+                    is_captured = on_gpus[0].work.is_captured
+                    matcher.await_matches(on_gpus, math.inf if is_captured else _BATCH_PATIENCE)
+                messages = matcher.take_startable()
+                _start_together(messages) if is_group else _start_apart(messages, is_caller=True)
+        finally:
+            matcher.drain()
 
-def _start(queues: dict[Work, JobQueue]) -> None:
-    """Takes each message out of `queues` once it has started."""
-    on_gpus: dict[torch.device, list[tuple[JobQueue, Work]]] = {}
-    is_single = len(queues) == 1
-    for work, queue in list(queues.items()):
-        queue.admit(work)
-        if queue.device.type == "cpu" or is_single:
-            queue.post(work)
-            del queues[work]
-        else:
-            on_gpus.setdefault(queue.device, []).append((queue, work))
-            queue.prepare()
-    # A GPU's streams share a few queues, so only one group keeps messages independent.
-    for device, works in on_gpus.items():
-        for queue, _ in works:
-            queue.worker.drain()
-            queue.join()
+
+def length_of_batch() -> int | None:
+    """How many messages the `batch_isend_irecv` has that is calling, if one is.
+
+    It gives them one by one, and marks neither end, to a backend that returns work for each.
+    """
+    frame = sys._getframe(1)
+    for _ in range(16):
+        if frame.f_code is _BATCH:
+            return len(frame.f_locals[frame.f_code.co_varnames[0]])
+        if frame.f_back is None:
+            break
+        frame = frame.f_back
+    return None
+
+
+def _start_apart(messages: list[Message], is_caller: bool = False) -> None:
+    for message in messages:
+        assert message.queue is not None
+        if message.work.outcome.ended.is_set():
+            continue
+        message.has_started = True
+        message.work.outcome.fail = message.queue.fail
+        try:
+            message.queue.post(message.work, message.ready, is_caller)
+        except Exception as error:  # noqa: BLE001 (it is the work's to raise)
+            message.queue.fail(error)
+            message.work.end(error)
+
+
+def _join(messages: list[Message]) -> None:
+    """Waits until the queues of a GPU's batch have joined, and have started all earlier messages."""
+    for message in messages:
+        assert message.queue is not None
+        message.queue.prepare()
+    for message in messages:
+        assert message.queue is not None
+        message.queue.worker.drain()
+        message.queue.join()
+
+
+def _start_together(messages: list[Message]) -> None:
+    by_device: dict[torch.device, list[Message]] = {}
+    for message in messages:
+        assert message.queue is not None
+        if message.queue.is_blocking or message.work.is_on_host or not message.queue.is_joined:
+            _start_apart([message])
+        elif not message.work.outcome.ended.is_set():
+            by_device.setdefault(message.queue.device, []).append(message)
+    for group in by_device.values():
+        works = [(message.queue, message.work) for message in group if message.queue]
         stream = works[0][0].stream
-        stream.wait_stream(torch.cuda.current_stream(device))
-        enqueue(works, stream, is_aside=True)
-        for _, work in works:
-            del queues[work]
+        for message, (queue, work) in zip(group, works, strict=True):
+            queue.worker.drain()
+            work.outcome.fail = queue.fail
+            stream.wait_event(message.ready)
+        # One that copies a held message follows the receive of that, which may be among these.
+        enqueue([entry for entry in works if entry[1].job.calls], stream, is_aside=True)
+        enqueue([entry for entry in works if not entry[1].job.calls], stream, is_aside=True)
+        for message in group:
+            message.has_started = True
+
+
+def _refuse(works: list[Work], error: BaseException) -> None:
+    for work in works:
+        pending.remove(work)
+        work.end(error)
 
 
 def _to_self(tensor: Tensor, sends: bool) -> tuple[Tensor, bool, Work]:
@@ -159,6 +330,8 @@ def _to_self(tensor: Tensor, sends: bool) -> tuple[Tensor, bool, Work]:
 
 def _copy(messages: list[tuple[Tensor, bool, Work]]) -> None:
     """Ends the sends, and fills the buffers of the receives."""
+    if not messages:
+        return
     sources = [buffer for buffer, sends, _ in messages if sends]
     targets = [buffer for buffer, sends, _ in messages if not sends]
     if [(t.numel(), t.dtype) for t in sources] != [(t.numel(), t.dtype) for t in targets]:
@@ -172,16 +345,4 @@ def _copy(messages: list[tuple[Tensor, bool, Work]]) -> None:
             work.end()
 
 
-def _length_of_batch() -> int | None:
-    """How many messages the `batch_isend_irecv` has that is calling, if one is.
-
-    PyTorch 2.11 gives them to a group written in Python one by one, and marks neither end.
-    """
-    frame = sys._getframe(2)
-    for _ in range(6):
-        if frame.f_code is dist.batch_isend_irecv.__code__:
-            return len(frame.f_locals[frame.f_code.co_varnames[0]])
-        if frame.f_back is None:
-            break
-        frame = frame.f_back
-    return None
+_BATCH = dist.batch_isend_irecv.__code__

@@ -3,10 +3,16 @@
 import threading
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
+from ..errors import Error
+
+INTERRUPTED = "a signal has interrupted its call"
 # A wait for a GPU polls without a pause for this many seconds.
 _SPIN = 0.002
+# A wait is watched for a deadlock after this many seconds.
+_WATCH_AFTER = 1.0
 
 
 class Latch:
@@ -36,14 +42,20 @@ class Latch:
 class Outcome:
     """A job *ends* when the host is through with it. On a GPU it is then in a stream."""
 
+    error: BaseException | None = None
+    # On a GPU: an event behind the job.
+    event: Any = None
+    # Whether the program may use the results.
+    is_awaited = False
+    # For a message: what a thread enters while it waits long for the end.
+    watch: Callable[[], AbstractContextManager] | None = None
+
     def __init__(self) -> None:
         self.ended = Latch()
-        self.error: BaseException | None = None
-        # On a GPU: an event behind the job, and what raises its communicator's failure.
-        self.event: Any = None
+        # On a GPU, it raises the failure of the job's communicator.
         self.check: Callable[[], None] = _do_nothing
-        # Whether the program may use the results.
-        self.is_awaited = False
+        # Fails the job on every rank.
+        self.fail: Callable[[BaseException], None] = _do_nothing
 
     def has_succeeded(self) -> bool:
         if not self.ended.is_set() or self.error is not None:
@@ -52,7 +64,7 @@ class Outcome:
 
     def await_end(self, seconds: float | None = None) -> bool:
         """Raises the job's failure, and returns False if the time runs out."""
-        if not self.ended.wait(seconds):
+        if not (self.ended.is_set() or self._block(self._await_latch, seconds)):
             return False
         if self.error is not None:
             raise self.error
@@ -72,9 +84,26 @@ class Outcome:
                 return False
             if waited > _SPIN:
                 (meanwhile or _do_nothing)()
-                time.sleep(min(waited / 32, 0.002))
+                self._block(time.sleep, min(waited / 32, 0.002))
         return True
 
+    def _await_latch(self, seconds: float | None) -> bool:
+        if seconds is not None or self.watch is None:
+            return self.ended.wait(seconds)
+        watch = self.watch
+        if not self.ended.wait(_WATCH_AFTER):
+            with watch():
+                self.ended.wait()
+        return True
 
-def _do_nothing() -> None:
+    def _block(self, wait: Callable[[Any], Any], seconds: float | None) -> Any:
+        """Only a signal's handler raises here, and then nobody is left to wait for the job."""
+        try:
+            return wait(seconds)
+        except BaseException:
+            self.fail(Error(INTERRUPTED))
+            raise
+
+
+def _do_nothing(*_: object) -> None:
     pass

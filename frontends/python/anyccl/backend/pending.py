@@ -28,6 +28,8 @@ def add(work: "Work") -> None:
 
 
 def remove(work: "Work") -> None:
+    # The two refer to each other, which would keep the tensors until a garbage collection.
+    work.message = None
     if not _works:
         return
     with _lock:
@@ -41,6 +43,15 @@ def remove(work: "Work") -> None:
 def forget(queue: object) -> None:
     with _lock:
         _works.pop(queue, None)
+
+
+def everything() -> list["Work"]:
+    with _lock:
+        return [work for works in _works.values() for work in works]
+
+
+def is_empty() -> bool:
+    return not _works
 
 
 def remove_finished() -> None:
@@ -57,15 +68,17 @@ def conflicts(job: "Staging", tensor: Tensor, writes: bool, is_copied: bool) -> 
         return []
     found, region = [], None
     for queue, works in list(_works.items()):
-        is_own = queue is job.queue
-        if is_own and job.device.type == "cpu":
+        is_own = queue is job.queue and job.is_ordered
+        if is_own and job.is_blocking:
             continue
-        for work in list(works):
-            if is_own and not (is_copied or work.job.has_copies):
-                continue
+        others = list(works)
+        if is_own and not is_copied:
+            others = [work for work in others if work.job.has_copies]
+        if others:
             region = region or Region(tensor)
-            if work.job.conflicts_with(region, writes):
-                found.append(work)
+            start, end = region.start, region.end
+            others = [w for w in others if (span := w.job.span)[0] < end and start < span[1]]
+            found += [work for work in others if work.job.conflicts_with(region, writes)]
     return found
 
 

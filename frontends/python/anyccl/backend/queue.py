@@ -6,22 +6,24 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from .. import _native
 from .._native import Handle, Mode
 from ..errors import ArgumentError, Error, Unsupported
-from . import pending
+from . import devices, pending
 from .job import Job
-from .outcome import Outcome
+from .outcome import INTERRUPTED, Outcome
 from .rendezvous import Rendezvous
 from .work import Reports, Work
 from .worker import Worker
 
 # How many outcomes a queue keeps before it looks for those that it can drop.
 _KEPT = 32
+
+J = TypeVar("J", bound=Job)
 
 
 class JobQueue:
@@ -30,7 +32,8 @@ class JobQueue:
     `ranks` are the global ranks of its members, and `health` raises if one of them will never join.
     """
 
-    rendezvous: Rendezvous
+    # Only until it has joined, since it may hold a store, and that a port.
+    rendezvous: Rendezvous | None = None
 
     def __init__(
         self,
@@ -41,7 +44,7 @@ class JobQueue:
         health: Callable[[], None],
     ) -> None:
         self.device, self.handle, self.worker = device, Handle(), Worker()
-        self._is_cpu = device.type == "cpu"
+        self.is_blocking = not devices.has_streams(device)
         self.is_joined = False
         self._ranks, self._rank = ranks, rank
         self._timeout, self._health = timeout, health
@@ -51,13 +54,20 @@ class JobQueue:
         self._outcomes: deque[Outcome] = deque()
         self._has_captured = False
         self._last_call = 0.0
-        if device.type != "cpu":
+        # The last job on a GPU that has a timeout of its own, for as long as that is in force.
+        self._timed: Outcome | None = None
+        if not self.is_blocking:
             _on_gpus.add(self)
 
-    def job(self) -> Job:
-        if not self._is_cpu:
+    def job(self, kind: type[J] = Job) -> J:  # type: ignore[assignment]
+        if not self.is_blocking:
             pending.remove_finished()
-        return Job(self, self.device, self._rank, len(self._ranks))
+        return kind(self, self.device, self._rank, len(self._ranks))
+
+    def set_timeout(self, seconds: float) -> None:
+        self._timeout = seconds
+        if self.is_joined:
+            self.handle.call("set_timeout", seconds, True)
 
     def run(self, work: Work, in_background: bool) -> None:
         """Starts a collective.
@@ -69,24 +79,31 @@ class JobQueue:
         try:
             if in_background or work.job.crosses_devices:
                 pending.add(work)
-            if self._is_cpu:
+            if self.is_blocking:
                 work.worker = self.worker if in_background else None
                 start = self.worker.later if in_background else self.worker.now
                 start(functools.partial(self._run_on_host, work, in_background))
                 return
             current = torch.cuda.current_stream(self.device)
             self.join()
+            if work.job.timeout is not None or self._timed is not None:
+                self._time_on_gpu(work)
+            while work.job.next_round is not None:
+                # Its buffers are made on the way, and belong to the current stream.
+                in_background = False
+                self._run_round(work.job, current)
             if in_background:
                 self.stream.wait_stream(current)
             enqueue([(self, work)], self.stream if in_background else current, in_background)
-        except Exception as error:
+        except BaseException as error:
             self.refuse(work, error)
             raise
 
     def admit(self, work: Work) -> None:
         """Takes note of a job that is about to start. A GPU reads its inputs now, if it can."""
         self._last_call = time.monotonic()
-        if not self._is_cpu:
+        work.outcome.fail = self.fail
+        if not work.is_on_host:
             if not work.job.before_load:
                 work.job.load()
             if torch.cuda.is_current_stream_capturing():
@@ -96,22 +113,28 @@ class JobQueue:
             self._outcomes.popleft()
         self._outcomes.append(work.outcome)
 
-    def refuse(self, work: Work, error: Exception) -> None:
-        """Ends a job with the error that its caller is about to get."""
+    def forget(self, work: Work) -> None:
+        """Undoes `admit`."""
         if work.outcome in self._outcomes:
             self._outcomes.remove(work.outcome)
+
+    def refuse(self, work: Work, error: BaseException) -> None:
+        """Ends a job with the error that its caller is about to get."""
+        self.forget(work)
         pending.remove(work)
         work.end(error)
         if not isinstance(error, ArgumentError | Unsupported):
             self.fail(error)
             Reports.note()
 
-    def post(self, work: Work) -> None:
-        """Starts a message that was admitted, without waiting for its peer to have called."""
-        if self._is_cpu:
-            self.worker.later(functools.partial(self._run_on_host, work, True))
+    def post(self, work: Work, ready: Any, is_caller: bool) -> None:
+        """Starts a message that was admitted, without waiting for its peer to have called.
+
+        On a GPU it follows the event `ready`, and only the program's own thread enqueues it at once.
+        """
+        if work.is_on_host:
+            self.worker.append(functools.partial(self._run_on_host, work, True))
             return
-        ready = torch.cuda.current_stream(self.device).record_event()
 
         def attempt(mode: Mode) -> bool:
             self.stream.wait_event(ready)
@@ -128,9 +151,9 @@ class JobQueue:
 
         earlier = work.job.before_load + work.job.before_store
         may_wait = not all(each.outcome.event is not None for each in earlier)
-        is_ready = self.is_joined and self.worker.is_idle() and not may_wait
+        is_ready = is_caller and self.is_joined and self.worker.is_idle() and not may_wait
         if not (is_ready and attempt(Mode.ENQUEUE_IF_CONNECTED)):
-            self.worker.later(task)
+            self.worker.append(task)
 
     @functools.cached_property
     def stream(self) -> Any:
@@ -141,31 +164,48 @@ class JobQueue:
         self._raise_failure()
         if self.is_joined:
             return
+        assert self.rendezvous is not None
         done = threading.Event()
-        watcher = threading.Thread(target=self._watch_join, args=(done,), daemon=True)
+        watcher = threading.Thread(
+            target=self._watch_join, args=(done,), name="anyccl", daemon=True
+        )
         watcher.start()
+        timeout = self._timeout
         try:
-            plugin = "cpu" if self._is_cpu else "hip" if torch.version.hip else "cuda"
             with self.rendezvous.meet(self._raise_failure) as id:
                 place = self._rank, len(self._ranks)
-                ordinal = self.device.index or 0
-                self.handle.join(plugin, ordinal, id, *place, self._timeout, self._ranks)
-            self.is_joined = True
-        except Exception as error:
-            if self._failure is None:
-                self._failure = error
-                raise
-            raise self._failure from None
+                device = devices.plugin(self.device), self.device.index or 0
+                arguments = *device, id, *place, timeout, self._ranks
+                _native.interruptibly(lambda: self.handle.join(*arguments), self.handle.abort)
+            self.adopt(self.handle)
+            if timeout != self._timeout:
+                self.set_timeout(self._timeout)
+        except BaseException as error:
+            if self._failure is not None and isinstance(error, Error):
+                raise self._failure from None
+            self.fail(error)
+            raise
         finally:
             done.set()
             watcher.join()
+
+    def adopt(self, handle: Handle) -> None:
+        """Takes a communicator that has joined."""
+        self.handle = handle
+        self.is_joined = True
+        self.rendezvous = None
+
+    def check(self) -> None:
+        """Raises if a job that started now could only fail."""
+        self._raise_failure()
+        self.handle.check() if self.is_joined else self._health()
 
     def prepare(self) -> None:
         """Has the thread join. A failure is raised by the next `join`."""
 
         def task() -> None:
             try:
-                with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
+                with torch.cuda.device(self.device):
                     self.join()
             except Exception as error:  # noqa: BLE001
                 self._failure = self._failure or error
@@ -178,11 +218,16 @@ class JobQueue:
 
         A GPU's stream stays held.
         """
+        if not isinstance(error, Exception):
+            error = Error(INTERRUPTED)
+        rendezvous = self.rendezvous
         if self.is_joined:
             self.handle.fail(str(error))
-        else:
-            self._failure = self._failure or error
-            self.handle.abort()
+            return
+        self._failure = self._failure or error
+        self.handle.abort()
+        if rendezvous is not None:
+            rendezvous.withdraw(self._failure)
 
     def give_up(self, in_streams_too: bool) -> None:
         """Aborts if a job that nobody has waited for has yet to end, or is still in a stream."""
@@ -203,6 +248,18 @@ class JobQueue:
         self._is_aborted = True
         self.handle.abort()
 
+    def revoke(self) -> None:
+        """Like `abort`, but the communicator can still shrink."""
+        self._is_aborted = True
+        self.handle.call("revoke")
+
+    def failure(self) -> BaseException | None:
+        return self._failure or (self.handle.failure() if self.is_joined else None)
+
+    def await_jobs(self) -> None:
+        if (failure := self._settle(list(self._outcomes))) is not None:
+            raise failure
+
     def finish(self) -> BaseException | None:
         """Waits for the jobs, and returns a failure of theirs that the program has not been given."""
         self.worker.close()
@@ -221,6 +278,7 @@ class JobQueue:
         pending.forget(self)
         self._outcomes.clear()
         self._has_captured = False
+        self.rendezvous = None
         try:
             self.handle.close()
         except Error as error:
@@ -245,12 +303,41 @@ class JobQueue:
         if self._failure is not None:
             raise self._failure
 
+    def _time_on_gpu(self, work: Work) -> None:
+        """The timeout is the communicator's, so a job's own applies to all until that job is done."""
+        if work.is_captured:
+            return
+        if work.job.timeout is not None:
+            self._timed = work.outcome
+            self.handle.call("set_timeout", work.job.timeout, False)
+        elif self._timed is not None and self._timed.has_succeeded():
+            self._timed = None
+            self.set_timeout(self._timeout)
+
+    def _run_round(self, job: Job, stream: Any) -> None:
+        job.load()
+        _native.run([(self.handle, call) for call in job.calls], stream.cuda_stream, Mode.ENQUEUE)
+        outcome = Outcome()
+        outcome.event = stream.record_event()
+        outcome.check = self.handle.check
+        outcome.ended.set()
+        outcome.await_device()
+        self.handle.check()
+        job.advance()
+
     def _run_on_host(self, work: Work, in_background: bool) -> None:
+        job = work.job
         try:
             self.join()
-            work.job.load()
-            _native.run([(self.handle, call) for call in work.job.calls])
-            work.job.store()
+            job.load()
+            if job.timeout is not None:
+                self.handle.call("set_timeout", job.timeout, False)
+            _native.run([(self.handle, call) for call in job.calls])
+            while job.advance():
+                _native.run([(self.handle, call) for call in job.calls])
+            if job.timeout is not None:
+                self.set_timeout(self._timeout)
+            job.store()
         except Exception as error:  # noqa: BLE001 (it is the work's to raise)
             if in_background or not isinstance(error, ArgumentError | Unsupported):
                 self.fail(error)

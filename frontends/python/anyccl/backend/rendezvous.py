@@ -11,8 +11,9 @@ import torch
 import torch.distributed as dist
 
 from .. import _native
-from ..errors import Error
+from ..errors import Error, RemoteError
 from .job import Job
+from .mailbox import Mailbox
 from .outcome import Outcome
 
 Check = Callable[[], None]
@@ -21,6 +22,9 @@ Check = Callable[[], None]
 class Rendezvous(Protocol):
     def meet(self, check: Check) -> contextlib.AbstractContextManager[bytes]:
         """Gives the id for as long as the rank joins. `check` raises if it should give up."""
+
+    def withdraw(self, error: BaseException) -> None:
+        """Tells the other ranks that this one will not join, if nothing else would."""
 
 
 class StoreRendezvous:
@@ -32,17 +36,15 @@ class StoreRendezvous:
 
     def __init__(self, store: dist.Store, ranks: Sequence[int], rank: int, timeout: float) -> None:
         self._store, self._ranks, self._rank, self._timeout = store, ranks, rank, timeout
-        # Once the ranks have met: the same on all of them, and on no others.
-        self.token = ""
 
     @contextlib.contextmanager
     def meet(self, check: Check) -> Iterator[bytes]:
         if self._rank != 0:
             yield self._await_offer(check)
             return
-        id, self.token = _native.make_id(timeout=self._timeout), os.urandom(16).hex()
+        id = _native.make_id(timeout=self._timeout)
         done = threading.Event()
-        thread = threading.Thread(target=self._offer, args=(id, done), daemon=True)
+        thread = threading.Thread(target=self._offer, args=(id, done), name="anyccl", daemon=True)
         thread.start()
         try:
             yield id
@@ -50,13 +52,17 @@ class StoreRendezvous:
             done.set()
             thread.join()
 
+    def withdraw(self, error: BaseException) -> None:
+        """The others find out from the start-up that this rank has aborted, or at their timeout."""
+
     def _offer(self, id: bytes, done: threading.Event) -> None:
         start, offered = time.monotonic(), 0
+        token = os.urandom(16).hex()
         # If the store has gone, the other ranks get its error.
         with contextlib.suppress(RuntimeError):
             while not done.is_set():
                 if (tickets := self._store.add("tickets", 0)) != offered:
-                    self._store.set("offer", f"{tickets} {self.token} {id.hex()}")
+                    self._store.set("offer", f"{tickets} {token} {id.hex()}")
                     offered = tickets
                 done.wait(_pause(time.monotonic() - start))
             if offered:
@@ -73,12 +79,50 @@ class StoreRendezvous:
                 # Rank 0 may still be making the offer of a group that this rank has left.
                 if int(tickets) >= ticket and token not in _taken:
                     _taken.add(token)
-                    self.token = token
                     return bytes.fromhex(id)
             check()
             waited = time.monotonic() - start
             wait.check(waited)
             time.sleep(_pause(waited))
+
+
+class PairRendezvous:
+    """Through notes, for one of the two communicators that carry a rank's messages to another.
+
+    The sender makes the id only once the receiver is there, so that neither waits in start-up.
+    """
+
+    def __init__(self, mailbox: Mailbox, peer: int, sends: bool, is_tagged: bool) -> None:
+        self._mailbox, self._peer, self._sends = mailbox, peer, sends
+        self._name = f"{'tagged' if is_tagged else 'plain'} from {mailbox.rank if sends else peer}"
+
+    @contextlib.contextmanager
+    def meet(self, check: Check) -> Iterator[bytes]:
+        mailbox, peer = self._mailbox, self._peer
+        if self._sends:
+            wait = mailbox.wait_for(peer, "to receive its first message from this rank")
+            mailbox.take(peer, f"ready {self._name}", check, wait)
+            id = _native.make_id(timeout=mailbox.timeout)
+            mailbox.put(peer, f"id {self._name}", id.hex())
+            yield id
+        else:
+            mailbox.put(peer, f"ready {self._name}", "")
+            wait = mailbox.wait_for(peer, "to send its first message to this rank")
+            yield bytes.fromhex(mailbox.take(peer, f"id {self._name}", check, wait))
+
+    def withdraw(self, error: BaseException) -> None:
+        self._mailbox.put(self._peer, f"failed {self._name}", str(error))
+
+    def check(self) -> None:
+        """Raises if the peer will never join."""
+        mailbox, peer = self._mailbox, self._peer
+        mailbox.handle.check()
+        mailbox.handle.call("check_present", peer)
+        own, other = mailbox.ranks[mailbox.rank], mailbox.ranks[peer]
+        if (reason := mailbox.peek(peer, f"failed {self._name}")) is not None:
+            raise RemoteError(f"rank {other} has failed: {reason}")
+        if self._sends and mailbox.peek(peer, "leaving") is not None:
+            raise RemoteError(f"rank {other} has left without receiving from rank {own}")
 
 
 class Handshake(Job):
@@ -120,6 +164,9 @@ class Handshake(Job):
                 f"rank {one} made another call than rank {other}: it called barrier, and not "
                 f"{bytes(word & 255 for word in name).decode().strip()}"
             )
+
+    def withdraw(self, error: BaseException) -> None:
+        self.outcome.fail(error)
 
     @contextlib.contextmanager
     def meet(self, check: Check) -> Iterator[bytes]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..errors import Unsupported
-from . import pending
+from . import devices, pending
 from .regions import Region, pairs_that_may_overlap
 
 if TYPE_CHECKING:
@@ -23,8 +23,12 @@ class Staging:
     inputs, and a rank can receive into the tensor that it is sending.
     """
 
+    # Whether the jobs of its `queue` run in the order in which they were made.
+    is_ordered = True
+
     def __init__(self, queue: object, device: torch.device) -> None:
         self.queue, self.device = queue, device
+        self.is_blocking = not devices.has_streams(device)
         # All that the calls and copies touch, which must outlive them.
         self.tensors: list[Tensor] = []
         self.results: list[Tensor] = []
@@ -36,18 +40,21 @@ class Staging:
         # Whether a result belongs on another device than the job's.
         self.crosses_devices = False
         self._loads: list[Callable[[], object]] = []
-        self._stores: list[tuple[Tensor, Tensor]] = []
+        self._stores: list[tuple[torch.device, Callable[[], object]]] = []
 
     def load(self) -> None:
         """Readies the inputs, on a GPU in the current stream. A second call does nothing."""
         while self.before_load:
-            self.before_load.pop().precede(self.device)
+            self.before_load[-1].precede(self.device)
+            self.before_load.pop()
         if self._loads:
             loads, self._loads = self._loads, []
             # The caller may have been in this mode, and only it can write both kinds of tensor.
             with torch.inference_mode():
                 for load in loads:
                     load()
+            if self.is_blocking:
+                devices.synchronize(self.device)
 
     def store(self) -> None:
         """Puts results where they belong, once the calls are done or before it in the stream."""
@@ -57,11 +64,11 @@ class Staging:
         if self._stores:
             stores, self._stores = self._stores, []
             with torch.inference_mode():
-                for target, source in stores:
-                    target.copy_(source)
-            if self.device.type == "cpu":
-                for device in {target.device for target, _ in stores if target.is_cuda}:
-                    torch.cuda.current_stream(device).synchronize()
+                for _, store in stores:
+                    store()
+            if self.is_blocking:
+                for device in {device for device, _ in stores}:
+                    devices.synchronize(device)
 
     def conflicts_with(self, region: Region, writes: bool) -> bool:
         for own, is_written in self._regions:
@@ -145,6 +152,12 @@ class Staging:
         return self.tensors[-1]
 
     @functools.cached_property
+    def span(self) -> tuple[int, int]:
+        """Two addresses between which all of `uses` lie."""
+        starts, ends = ([getattr(r, side) for r, _ in self._regions] for side in ("start", "end"))
+        return min(starts, default=0), max(ends, default=0)
+
+    @functools.cached_property
     def _regions(self) -> list[tuple[Region, bool]]:
         return [(Region(tensor), is_written) for tensor, is_written in self.uses]
 
@@ -159,19 +172,22 @@ class Staging:
         return bool(users)
 
     def _use(self, data: Tensor, writes: bool, is_copied: bool) -> list["Work"]:
-        if is_copied:
-            self.has_copies = True
-            if data.is_cuda and data.device != self.device:
-                # No stream orders the copy after the tensor's earlier uses.
-                torch.cuda.current_stream(data.device).synchronize()
+        self.has_copies |= is_copied
+        if not data.is_cpu and (self.is_blocking or data.device != self.device):
+            # No stream orders the job after the tensor's earlier uses.
+            devices.synchronize(data.device)
         self.tensors.append(data)
         self.uses.append((data, writes))
         return pending.conflicts(self, data, writes, is_copied)
 
     def _store_later(self, target: Tensor, source: Tensor) -> None:
+        self._on_store(target.device, functools.partial(target.copy_, source))
+
+    def _on_store(self, device: torch.device, store: Callable[[], object]) -> None:
+        """`store` writes a result that lies on `device`."""
         self.has_copies = True
-        self.crosses_devices |= target.device != self.device
-        self._stores.append((target, source))
+        self.crosses_devices |= device != self.device
+        self._stores.append((device, store))
 
     def _can_use(self, data: Tensor, dtype: torch.dtype | None) -> bool:
         return (
@@ -184,7 +200,9 @@ class Staging:
 
 def plain(tensor: Tensor) -> Tensor:
     if tensor.layout != torch.strided or tensor.is_meta:
-        raise Unsupported("anyccl takes only dense tensors that hold data")
+        raise Unsupported(
+            "anyccl takes only dense tensors that hold data, but for a sum by all_reduce"
+        )
     # The result of a functional collective wraps the tensor.
     wait = getattr(tensor, "trigger_wait", None)
     return (wait() if wait else tensor).detach()

@@ -6,18 +6,22 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import WorkResult
 from torch.futures import Future
 
-from ..errors import Timeout
+from ..errors import ArgumentError, Timeout
 from . import pending
 from .job import Job
 from .outcome import Outcome
 from .worker import Task, Worker
+
+if TYPE_CHECKING:
+    from .matching import Message
 
 NO_TIMEOUT = timedelta(0)
 
@@ -39,25 +43,49 @@ class Work(dist.Work):
     stream follow it without holding up the host.
     """
 
+    # Whether `wait` holds up the host on a GPU too.
+    blocks = False
+    is_captured = False
+    # For a CPU's collective in the background: the worker that has it.
+    worker: Worker | None = None
+    # For a send or a receive, while it is pending.
+    message: "Message | None" = None
+    # For a receive that has found its message: the sender's rank in the group.
+    source: int | None = None
+    _stream: Any = None
+    _profiled: Any = None
+
     def __init__(self, job: Job, on_host: bool = False) -> None:
         super().__init__()
-        self._is_on_host = on_host or job.device.type == "cpu"
+        self.is_on_host = on_host or job.is_blocking
         self.job, self.outcome = job, Outcome()
-        # Whether `wait` holds up the host on a GPU too.
-        self.blocks = False
-        self._stream: Any = None
-        self.is_captured = False
         self._lock = threading.Lock()
         self._triggers: list[Task] = []
-        # For a CPU's collective in the background: the worker that has it.
-        self.worker: Worker | None = None
+
+    def profile(self, name: str) -> None:
+        """Has a running profiler show the job until it ends, as it shows Gloo's and NCCL's."""
+        if torch.autograd._profiler_enabled():
+            inputs = [tensor for tensor, is_written in self.job.uses if not is_written]
+            enter = torch.autograd._record_function_with_args_enter
+            self._profiled = enter(f"anyccl:{name}", *(inputs or self.job.results))
+
+    def when_ended(self, trigger: Task) -> None:
+        """Has the thread that ends the job call `trigger`, or calls it now if that has happened."""
+        with self._lock:
+            if not self.outcome.ended.is_set():
+                self._triggers.append(trigger)
+                return
+        trigger()
 
     def end(self, error: BaseException | None = None) -> None:
         """Runs the callbacks of its futures. Work that has failed stays pending until it raises."""
         if error is None and self._stream is None:
             pending.remove(self)
+        if self._profiled is not None:
+            self._end_profile()
         with self._lock:
             self.outcome.error = error
+            self.outcome.watch = None
             self.outcome.ended.set()
             triggers, self._triggers = self._triggers, []
         for trigger in triggers:
@@ -96,7 +124,7 @@ class Work(dist.Work):
         """With a timeout, the host waits on a GPU too. The job goes on if the time runs out."""
         try:
             is_in_time = self._wait(timeout.total_seconds() or None)
-        except Exception:
+        except BaseException:
             self._report()
             raise
         if not is_in_time:
@@ -130,23 +158,45 @@ class Work(dist.Work):
     def synchronize(self) -> None:
         self.wait()
 
+    def block_current_stream(self) -> None:
+        self.wait()
+
+    def source_rank(self) -> int:
+        if self.source is None:
+            raise ArgumentError("only a receive that has finished has a source")
+        return self.source
+
+    _source_rank = source_rank
+
     def get_future(self) -> Future:
-        if not self._is_on_host:
+        if not self.is_on_host:
             return self._future_in_stream()
         # Only an exception from a callback is an error to C++, and so to DDP.
         trigger: Future = Future()
         future = trigger.then(lambda _: self.result())
-        complete = functools.partial(trigger.set_result, None)
+        complete: Task = functools.partial(trigger.set_result, None)
         with self._lock:
             if not self.outcome.ended.is_set():
+                if (message := self.message) is not None:
+                    # Its callbacks may wait for later messages of the thread that ends it.
+                    message.has_callbacks = True
+                    complete = threading.Thread(target=complete).start
                 self._triggers.append(self.worker.reserve(complete) if self.worker else complete)
                 return future
         complete()
         return future
 
+    def _end_profile(self) -> None:
+        """Only an event that ends on another thread is asynchronous, as other backends' all are."""
+        record, self._profiled = self._profiled, None
+        leave = torch.autograd._record_function_with_args_exit
+        thread = threading.Thread(target=leave, args=(record,), name="anyccl")
+        thread.start()
+        thread.join()
+
     def _wait(self, seconds: float | None) -> bool:
         outcome = self.outcome
-        if self._is_on_host:
+        if self.is_on_host:
             if not outcome.await_end(seconds):
                 return False
             outcome.is_awaited = True
@@ -193,6 +243,27 @@ class Work(dist.Work):
         pending.remove(self)
 
 
+class HostWork(Work):
+    """Work whose end is its completion, which PyTorch's flight recorder can therefore be told of."""
+
+    def get_future_result(self) -> Future:
+        future: Future = Future()
+        outcome = self.outcome
+
+        def complete() -> None:
+            result = WorkResult.SUCCESS if outcome.error is None else WorkResult.COMM_ERROR
+            if isinstance(outcome.error, Timeout):
+                result = WorkResult.TIMEOUT
+            future.set_result(int(result))
+
+        self.when_ended(complete)
+        return future
+
+
+def work_of(job: Job) -> Work:
+    return HostWork(job) if job.is_blocking else Work(job)
+
+
 class Works(dist.Work):
     """All that was called between the start and the end of PyTorch's coalescing."""
 
@@ -205,3 +276,19 @@ class Works(dist.Work):
 
     def is_completed(self) -> bool:
         return all(work.is_completed() for work in self._works)
+
+    def is_success(self) -> bool:
+        return self.exception() is None
+
+    def exception(self) -> BaseException | None:
+        return next(filter(None, (work.exception() for work in self._works)), None)
+
+    def result(self) -> list[Tensor]:
+        return [tensor for work in self._works for tensor in work.result()]
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    def get_future(self) -> Future:
+        futures = [work.get_future() for work in self._works]
+        return torch.futures.collect_all(futures).then(lambda _: self.result())

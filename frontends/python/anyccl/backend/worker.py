@@ -4,9 +4,12 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
-from ..errors import Error
+from ..errors import ArgumentError, Error
 
 Task = Callable[[], None]
+
+# A thread ends after so many seconds without a task, and the next task starts another.
+_IDLE = 1.0
 
 
 class Reservation:
@@ -35,6 +38,8 @@ class Worker:
         self._queue: deque[Task] = deque()
         self._running = 0
         self._closed = False
+        # The thread that is doing a task of `now`.
+        self._caller: int | None = None
         self._thread: threading.Thread | None = None
         # The reservation whose callbacks run before its turn, until they make a call.
         self._early: Reservation | None = None
@@ -42,7 +47,7 @@ class Worker:
 
     def later(self, task: Task) -> None:
         if threading.current_thread() is not self._thread:
-            self._append(task)
+            self.append(task)
             return
         # It comes from a future's callback, which may wait for it.
         reservation, self._early = self._early, None
@@ -55,7 +60,7 @@ class Worker:
 
     def reserve(self, callbacks: Task) -> Task:
         """Queues them. Returns what the task that they follow calls, to run them without delay."""
-        self._append(reservation := Reservation(callbacks))
+        self.append(reservation := Reservation(callbacks))
 
         def run_early() -> None:
             if not self._is_catching_up:
@@ -70,10 +75,15 @@ class Worker:
         with self._lock:
             mine = not (self._running or self._queue)
             self._running += mine
-        if mine:
-            self._perform(task)
-        else:
+        if not mine:
             self.later(task)
+            return
+        self._caller = threading.get_ident()
+        self._perform(task)
+
+    def is_interrupted(self) -> bool:
+        """Whether the caller is a signal's handler that has interrupted a task."""
+        return self._caller == threading.get_ident()
 
     def is_idle(self) -> bool:
         with self._lock:
@@ -81,11 +91,13 @@ class Worker:
 
     def drain(self) -> None:
         """Waits until the thread has nothing to do."""
-        if threading.current_thread() is not self._thread:
+        if threading.current_thread() is not self._thread and not self.is_interrupted():
             with self._lock:
                 self._drainers += 1
-                self._changed.wait_for(self.is_idle)
-                self._drainers -= 1
+                try:
+                    self._changed.wait_for(self.is_idle)
+                finally:
+                    self._drainers -= 1
 
     def close(self) -> None:
         """Ends the thread. One that is inside PyTorch when the interpreter ends would crash it."""
@@ -93,10 +105,16 @@ class Worker:
         with self._lock:
             self._closed = True
             self._changed.notify_all()
-        if self._thread is not None and self._thread is not threading.current_thread():
-            self._thread.join()
+            thread = self._thread
+        if thread and thread is not threading.current_thread() and not self.is_interrupted():
+            thread.join()
 
-    def _append(self, task: Task) -> None:
+    def append(self, task: Task) -> None:
+        """Like `later`, but behind all that is queued, whichever thread calls."""
+        if self.is_interrupted():
+            raise ArgumentError(
+                "a signal handler cannot use the group whose call it has interrupted"
+            )
         with self._lock:
             if self._closed:
                 raise Error("the process group has been destroyed")
@@ -109,9 +127,11 @@ class Worker:
     def _serve(self) -> None:
         while True:
             with self._lock:
-                self._changed.wait_for(lambda: self._closed or (self._queue and not self._running))
+                self._changed.wait_for(lambda: self._closed or self._queue, _IDLE)
                 if not self._queue:
+                    self._thread = None
                     return
+                self._changed.wait_for(lambda: not self._running)
                 task = self._queue.popleft()
                 self._running += 1
             self._perform(task)
@@ -123,5 +143,6 @@ class Worker:
         finally:
             with self._lock:
                 self._running -= 1
+                self._caller = None
                 if self._queue or self._drainers:
                     self._changed.notify_all()
