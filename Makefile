@@ -1,6 +1,7 @@
 # make                     builds everything
 # make install PREFIX=DIR  lays out a tree that can be moved
 # make test                runs every test that needs no GPU, and installs the tools for them
+# make test-pytorch        runs PyTorch's own tests of a backend, on its oldest and newest release
 # make test-gpu            runs the GPU tests and benchmarks
 # make fuzz                fuzzes what is parsed from files and from other ranks
 # make freeze-abi          takes the frozen copy of the plugin ABI again; only before its release
@@ -32,7 +33,7 @@ schema := $(root)/share/anyccl/settings.schema.json
 export HOST_CMAKE := true
 workspace = --workspace $(if $(CI),,$(if $(rdma_lacks),$(patsubst %,--exclude anyccl-%,verbs ib roce)))
 
-.PHONY: all docs freeze-abi fuzz install install-python test test-python test-gpu lint rdma-tools
+.PHONY: all docs freeze-abi fuzz install install-python test test-python test-pytorch test-gpu lint rdma-tools
 
 all:
 	$(if $(rdma_lacks),@echo "Leaving out the ib and roce plugins for want of: $(rdma_lacks)")
@@ -72,13 +73,29 @@ python := $(abspath $(CARGO_TARGET_DIR))/python/bin/python
 site := $(abspath $(CARGO_TARGET_DIR))/python-site
 
 # The package is tested as installed.
-test-python: export WHEEL_CARGO_PROFILE := debug
-test-python: build := CARGO_TARGET_DIR="$(abspath $(CARGO_TARGET_DIR))/tmp/build"
-test-python:
+.PHONY: python-site
+python-site test-python: export WHEEL_CARGO_PROFILE := debug
+python-site test-python: build := CARGO_TARGET_DIR="$(abspath $(CARGO_TARGET_DIR))/tmp/build"
+python-site:
 	.ci/install-python
 	rm -rf "$(site)"
 	$(build) "$(python)" -m pip install --quiet --target "$(site)" ./frontends/python
+
+test-python: python-site
 	$(build) PYTHONPATH="$(site)" "$(python)" -m pytest -q --durations 5 frontends/python/tests
+
+PYTORCH_RELEASES ?= 2.11.0 2.16.0
+backend_tests := pytorch_suite $(addprefix test_,collectives devices failures messages mismatches \
+	order pytorch signals training)
+
+test-pytorch: $(PYTORCH_RELEASES:%=test-pytorch-%)
+
+test-pytorch-%: environment = $(CARGO_TARGET_DIR)/pytorch-$*
+test-pytorch-%: python-site
+	python3 -m venv "$(environment)"
+	"$(environment)/bin/pip" install --quiet torch==$* expecttest numpy pytest
+	PYTHONPATH="$(site)" "$(environment)/bin/python" -m pytest -q -r fE --disable-warnings \
+		$(backend_tests:%=frontends/python/tests/%.py)
 
 DEVICE ?= cuda
 gpu_tree := $(abspath $(CARGO_TARGET_DIR))/gpu-tree
@@ -138,7 +155,7 @@ lint: $(linters)/ruff rdma-tools
 	$(linters)/ruff check
 	$(linters)/ruff format --check
 	$(linters)/mypy --disallow-untyped-defs --ignore-missing-imports examples frontends/cli/benches \
-		frontends/python/anyccl frontends/python/hatch_build.py
+		frontends/python/anyccl frontends/python/*.py
 
 book := $(abspath $(CARGO_TARGET_DIR))/book
 book_tools := $(abspath $(CARGO_TARGET_DIR))/book-tools

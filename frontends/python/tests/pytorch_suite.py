@@ -1,0 +1,63 @@
+"""PyTorch's own tests of a backend, with Gloo's skip conditions. Name this file to run them.
+
+`BACKEND=gloo` runs them on Gloo, for comparison. With `--gpu`, those that need a GPU for each rank
+run with all ranks on the first one.
+"""
+
+import importlib.util
+import multiprocessing
+import os
+import re
+import sys
+import types
+from pathlib import Path
+from unittest import mock
+
+import anyccl.backend.patches  # noqa: F401 (or each rank would import it)
+import pytest
+from torch.testing._internal import common_distributed
+
+ON_GPU = bool(os.getenv("CHECK_ON_GPU"))
+BACKEND = os.getenv("BACKEND", "anyccl")
+RANKS = 2 if ON_GPU else 3
+
+# These expect Gloo's sentences. `test_pytorch.py` has the same cases with anyccl's.
+WORDING = [
+    f"test_monitored_barrier_{case}" for case in ("gloo", "gloo_rank_0_timeout", "failure_order")
+]
+
+
+def load():
+    name = "torch.testing._internal.distributed.distributed_test"
+    path = importlib.util.find_spec(name).origin
+    # Skip conditions are read on import, and an `if` only while its test runs.
+    source = Path(path).read_text().replace('BACKEND == "gloo":', f'BACKEND == "{BACKEND}":')
+    if ON_GPU:
+        uses = r"\.cuda\(|\.to\(|set_device\(|device ?= ?|device_id ?= ?|device_ids=\["
+        source = re.sub(rf"({uses})(self\.|my_|next_)?rank\b", r"\g<1>0", source)
+    # It asks for 8 ranks, for tests of a group of 2 among 3.
+    common_distributed.skip_if_small_worldsize = lambda test: test
+    module = sys.modules[name] = types.ModuleType(name)
+    with mock.patch.dict(os.environ, BACKEND="gloo"):
+        exec(compile(source, path, "exec"), vars(module))  # noqa: S102
+    module.BACKEND = os.environ["BACKEND"] = BACKEND
+    # Or the tests would not look for its calls in a profile.
+    for backends in "PROFILING_SUPPORTED_BACKENDS", "SEND_RECV_PROFILING_SUPPORTED_BACKENDS":
+        getattr(module, backends).append(BACKEND)
+    return module
+
+
+os.environ["WORLD_SIZE"] = str(RANKS)
+suite = load()
+
+
+class TestBackend(suite.TestDistBackend, suite.DistributedTest._DistTestBase):
+    def setUp(self):
+        super().setUp()
+        # A fresh interpreter for each rank would spend seconds on imports.
+        self._start_processes(multiprocessing.get_context("fork").Process)
+
+
+for name in WORDING if BACKEND != "gloo" else ():
+    mark = pytest.mark.xfail(reason="it tests Gloo's wording", strict=True)
+    setattr(TestBackend, name, mark(getattr(TestBackend, name)))
