@@ -4,7 +4,7 @@
 //!
 //! 1. The caller splits it into [`Part`]s, which join the [`Batch`] of their communicator. No part
 //!    of a group may write what another uses.
-//! 2. [`submit`] locks each batch's [`Queue`], gets each [`Transfer`]'s plan from the cache or the
+//! 2. [`submit()`] locks each batch's [`Queue`], gets each [`Transfer`]'s plan from the cache or the
 //!    planner, has missing links made, and binds the plan to the call's buffers.
 //! 3. The batches of one device form a submission, and one of three executors runs it: on the
 //!    calling thread, as one fused launch, or as basic stream operations. All follow one link

@@ -211,7 +211,7 @@ impl Queue {
         Ok(links)
     }
 
-    /// Undoes `suspend`, once its [ends](Resources::suspended_ends) have been made again.
+    /// Undoes `suspend`, once its `suspended_ends` have been made again.
     pub fn resume(&self, resources: &mut Resources) -> Result<()> {
         let names = Vec::from_iter(self.forwardings.lock().names());
         for &name in &names {

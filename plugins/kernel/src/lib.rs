@@ -5,6 +5,7 @@
 //! [`Program`]. A plugin compiles `device/kernel.h` with the few primitives that its first comment
 //! lists.
 
+mod arrays;
 pub mod layout;
 mod program;
 mod recipe;

@@ -7,6 +7,7 @@ use anyccl_plugin_api::{Error, Result};
 use bytemuck::{NoUninit, bytes_of, cast_slice, cast_slice_mut};
 
 use crate::Grid;
+use crate::arrays::{Arrays, range};
 use crate::layout::{
     ARGUMENT_WORDS, End, Header, Lane, Loop, MAX_BLOCKS, MAX_THREADS, Method, MovableOperand,
     Recipe, SHARED_WORDS, Segment, Step, Watch,
@@ -27,7 +28,7 @@ pub struct Program {
 }
 
 impl Program {
-    /// Deals the lanes out to at most `max_blocks` blocks. `is_fnuz` gives 8-bit floats that
+    /// Shares the lanes among at most `max_blocks` blocks. `is_fnuz` gives 8-bit floats that
     /// format.
     ///
     /// # Safety
@@ -49,7 +50,7 @@ impl Program {
         }
         let mut packer = Packer {
             arrays,
-            words: Vec::with_capacity(arrays.most_words()),
+            words: Vec::with_capacity(most_words(&arrays)),
             healths: Vec::new(),
             relocations,
             movables: Vec::new(),
@@ -60,8 +61,9 @@ impl Program {
         packer.words.resize(HEADER_WORDS, 0);
         let mut starts = [0; MAX_BLOCKS + 4];
         let mut longest_segment = 0;
-        for block in 0..blocks {
-            packer.segment(arrays.lanes[block..].iter().step_by(blocks))?;
+        let assigned = arrays.assign(blocks);
+        for (block, lanes) in assigned.chunk_by(|a, b| a.0 == b.0).enumerate() {
+            packer.segment(lanes.iter().map(|&(_, lane)| lane))?;
             longest_segment = longest_segment.max(packer.words.len() - packer.segment);
             starts[block + 1] = u32::try_from(packer.words.len() - HEADER_WORDS)
                 .map_err(|_| Error::unsupported("a group is too large: split it"))?;
@@ -108,55 +110,6 @@ impl Program {
         self.words[offset_of!(Header, staged) / 8] = staged;
         self.words[offset_of!(Header, workspace) / 8] = workspace;
         &self.words[..HEADER_WORDS]
-    }
-}
-
-#[derive(Clone, Copy)]
-struct Arrays<'a> {
-    lanes: &'a [abi::Lane],
-    loops: &'a [abi::Loop],
-    steps: &'a [abi::Step],
-    operands: &'a [Operand],
-    ends: &'a [abi::LinkEnd],
-}
-
-impl<'a> Arrays<'a> {
-    /// # Safety
-    ///
-    /// As for [`Program::new`].
-    unsafe fn new(submission: &Submission) -> Self {
-        unsafe fn array<'a, T>(first: *const T, count: usize) -> &'a [T] {
-            if count == 0 {
-                return &[];
-            }
-            // SAFETY: `first` points to `count` values, since only an empty array may be null.
-            unsafe { std::slice::from_raw_parts(first, count) }
-        }
-        // SAFETY: each pointer is paired with the count that the submission states for it.
-        unsafe {
-            Self {
-                lanes: array(submission.lanes, submission.lane_count),
-                loops: array(submission.loops, submission.loop_count),
-                steps: array(submission.steps, submission.step_count),
-                operands: array(submission.operands, submission.operand_count),
-                ends: array(submission.ends, submission.end_count),
-            }
-        }
-    }
-
-    fn ends_of(&self, lane: &abi::Lane) -> Result<&'a [abi::LinkEnd]> {
-        range(self.ends, lane.first_end, lane.end_count, "link ends")
-    }
-
-    /// The room that the program needs, unless its parts refer to an entry twice.
-    fn most_words(&self) -> usize {
-        let per_lane = words::<Segment>() + words::<Lane>() + words::<Watch>() + 1;
-        HEADER_WORDS
-            + self.lanes.len() * per_lane
-            + self.loops.len() * words::<Loop>()
-            + self.steps.len() * words::<Step>()
-            + self.operands.len() * words::<Operand>()
-            + self.ends.len() * words::<End>()
     }
 }
 
@@ -375,14 +328,15 @@ fn same_memory(a: &Operand, b: &Operand, rounds: u64) -> bool {
     local && a.address == b.address && (a.stride == b.stride || rounds == 1)
 }
 
-fn range<'a, T>(array: &'a [T], first: u32, count: u32, what: &str) -> Result<&'a [T]> {
-    let found = array.get(first as usize..first as usize + count as usize);
-    found.ok_or_else(|| {
-        Error::invalid(format!(
-            "a submission has {} {what}, but refers to {count} from index {first}",
-            array.len()
-        ))
-    })
+/// The room that the program needs, unless its parts refer to an entry twice.
+fn most_words(arrays: &Arrays) -> usize {
+    let per_lane = words::<Segment>() + words::<Lane>() + words::<Watch>() + 1;
+    HEADER_WORDS
+        + arrays.lanes.len() * per_lane
+        + arrays.loops.len() * words::<Loop>()
+        + arrays.steps.len() * words::<Step>()
+        + arrays.operands.len() * words::<Operand>()
+        + arrays.ends.len() * words::<End>()
 }
 
 const fn words<T>() -> usize {
