@@ -60,7 +60,8 @@ fn run_rank(rank: Rank, size: u32) {
     say("done");
     hear();
     thread::sleep(SETTLING);
-    let (start, used) = (now(), seconds(libc::CLOCK_PROCESS_CPUTIME_ID));
+    let start = now();
+    let used = seconds(libc::CLOCK_PROCESS_CPUTIME_ID);
     thread::sleep(IDLE);
     say(100.0 * (seconds(libc::CLOCK_PROCESS_CPUTIME_ID) - used) / (now() - start));
     hear();

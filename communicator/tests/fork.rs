@@ -37,7 +37,8 @@ fn in_child(body: impl FnOnce() -> bool) -> bool {
 #[test]
 fn a_child_opens_devices_and_transports_while_its_parent_is_opening_one() {
     let folder = tempfile::tempdir().unwrap();
-    let (pipe, source) = (folder.path().join("pipe"), folder.path().join("slow.c"));
+    let pipe = folder.path().join("pipe");
+    let source = folder.path().join("slow.c");
     mkfifoat(CWD, &pipe, Mode::RWXU).unwrap();
     // Opening it, in this process, lasts until the pipe is closed.
     let plugin = format!(

@@ -69,8 +69,11 @@ fn the_innermost_launcher_gives_the_place() {
     ];
     for (launcher, rest, expected) in cases {
         let found = read(&format!("{launcher} {rest}")).unwrap().unwrap();
-        let (rank, host) = (found.rank.0, found.host.unwrap_or_default());
-        let (size, local_rank, port) = (found.size, found.local_rank, found.port);
+        let rank = found.rank.0;
+        let host = found.host.unwrap_or_default();
+        let size = found.size;
+        let local_rank = found.local_rank;
+        let port = found.port;
         assert_eq!(
             format!("{rank}/{size}/{local_rank} {host} {port}"),
             expected

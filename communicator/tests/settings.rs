@@ -284,7 +284,8 @@ fn a_file_that_is_too_large_or_endless_is_refused() {
 #[test]
 fn relative_paths_in_a_file_start_from_its_folder() {
     let folder = tempfile::tempdir().unwrap();
-    let (conf, here) = (folder.path().join("nccl.conf"), folder.path().display());
+    let conf = folder.path().join("nccl.conf");
+    let here = folder.path().display();
     fs::write(&conf, "ANYCCL_CONFIG=a.json").unwrap();
     let json = r#"{"plugin_path": ["near", "", "/far"], "plugins": {"hip": {"cache": "kernels"}}}"#;
     fs::write(folder.path().join("a.json"), json).unwrap();

@@ -69,7 +69,8 @@ impl Graph {
     ///
     /// The stream must be a live one of the plugin's device that is current on this thread.
     pub unsafe fn capture(plugin: &str, stream: Stream, mode: Mode, record: impl FnOnce()) -> Self {
-        let (mut graph, mut instance) = (null_mut(), null_mut());
+        let mut graph = null_mut();
+        let mut instance = null_mut();
         // SAFETY: the stream is live on this thread's device, and the pointers are writable.
         unsafe {
             call!(plugin, "StreamBeginCapture"(stream => Stream, mode as c_uint => c_uint));

@@ -8,7 +8,8 @@ use anyccl_plugin_api::abi::{INLINE_BYTES, LinkControl};
 fn an_inline_payload_may_be_written_while_the_consumer_holds_the_link() {
     // SAFETY: it holds only numbers.
     let control: LinkControl = unsafe { std::mem::zeroed() };
-    let (slot, payload) = (&control.slots[0], [7; INLINE_BYTES]);
+    let slot = &control.slots[0];
+    let payload = [7; INLINE_BYTES];
     std::thread::scope(|scope| {
         scope.spawn(|| {
             let inline = slot.tiny.as_ptr().cast::<u8>().cast_mut();

@@ -183,7 +183,8 @@ fn agree(
     is_local: bool,
     cancel: &Cancel,
 ) -> Result<Agreed> {
-    let (settings, rank) = (runtime.settings(), condition.rank);
+    let settings = runtime.settings();
+    let rank = condition.rank;
     let timeout = Some(settings.start_up_timeout());
     let own = Identity {
         contact: control.contact.clone(),
@@ -291,7 +292,9 @@ fn log_routes(inner: &Inner) {
     if !tracing::enabled!(target: "INIT", tracing::Level::INFO) {
         return;
     }
-    let (topology, rank, device) = (&inner.queue.topology, inner.condition.rank, &inner.device);
+    let topology = &inner.queue.topology;
+    let rank = inner.condition.rank;
+    let device = &inner.device;
     tracing::info!(
         target: "INIT",
         "communicator {inner}: {} of {} on {device} ({}), {:?} executor",

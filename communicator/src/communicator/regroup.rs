@@ -53,7 +53,8 @@ impl Communicator {
     /// After a revoke, that releases the same thread's other failed communicators if they are in the way.
     pub fn quiesce(&self, cancel: &Cancel) -> Result<()> {
         self.0.condition.state.check_process()?;
-        let (condition, start) = (&self.0.condition, std::time::Instant::now());
+        let condition = &self.0.condition;
+        let start = std::time::Instant::now();
         // Another thread may still be returning from a call.
         while self.0.queue.is_locked() || !self.0.is_quiet() {
             cancel.check()?;
@@ -108,7 +109,8 @@ impl Communicator {
     /// Every rank must call it, and the one that made the `id` must pass it. The new ranks join
     /// with that id.
     pub fn grow(&self, size: u32, id: Option<&UniqueId>, cancel: &Cancel) -> Result<Self> {
-        let (inner, condition) = (&self.0, &self.0.condition);
+        let inner = &self.0;
+        let condition = &self.0.condition;
         condition.status()?;
         if size <= self.size() {
             return Err(Error::argument(format_args!(

@@ -43,7 +43,8 @@ unsafe impl Send for RecentCalls {}
 impl RecentCalls {
     /// Makes or opens the file of a vendor `group` of the communicator with this `id`.
     pub(crate) fn open(id: [u8; 8], group: &[Rank], rank: Rank) -> Result<(Self, Name)> {
-        let (id, rings) = (u64::from_le_bytes(id), 1 + 2 * group.len());
+        let id = u64::from_le_bytes(id);
+        let rings = 1 + 2 * group.len();
         let name = Name(format!("/dev/shm/anyccl-{id:016x}-{}", group[0].0).into());
         let length = group.len() * (1 + rings * DEPTH as usize);
         let map = || -> std::io::Result<_> {
@@ -99,7 +100,8 @@ impl RecentCalls {
             _ => (0, 0, 0..self.group.len()),
         };
         self.counts[ring] += 1;
-        let (count, numbers) = (self.counts[ring], (1 << NUMBER_BITS) - 1);
+        let count = self.counts[ring];
+        let numbers = (1 << NUMBER_BITS) - 1;
         // Zero is an entry that was never written.
         let low = (call.label.hash >> 32) & !numbers | (1 + count % numbers);
         let entry = tag(call.label.signature(call.place), low as u32);

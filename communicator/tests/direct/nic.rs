@@ -157,7 +157,8 @@ impl Messages for Nic {
         if connection.is_full() {
             return Ok(false);
         }
-        let (mut copy, on_device) = (Vec::new(), is_on_device(message, region));
+        let mut copy = Vec::new();
+        let on_device = is_on_device(message, region);
         if on_device {
             copy.resize(message.len(), 0);
             transfer(copy.as_mut_ptr() as u64, address(message), copy.len());
@@ -306,7 +307,8 @@ fn address(memory: NonNull<[u8]>) -> u64 {
 
 fn is_on_device(memory: NonNull<[u8]>, region: Option<&Region>) -> bool {
     region.is_some_and(|region| {
-        let (start, end) = (address(memory), address(memory) + memory.len() as u64);
+        let start = address(memory);
+        let end = address(memory) + memory.len() as u64;
         assert!(region.range.start <= start && end <= region.range.end);
         region.on_device
     })

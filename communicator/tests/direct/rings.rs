@@ -89,7 +89,8 @@ fn the_fused_executor_of_hip_uses_such_rings() {
         "rings::a_ring_is_registered_by_dma_buf_first",
         "rings::a_cpu_rank_keeps_host_memory_and_lends_its_buffers_to_a_direct_peer",
     ];
-    let (plugins, mut program) = (plugin_folder(&["hip"]), this_program());
+    let plugins = plugin_folder(&["hip"]);
+    let mut program = this_program();
     program.args(["--test-threads=1", "--exact"]).args(tests);
     program.envs(environment).env(ON_STAND_IN, "1");
     program.env("ANYCCL_PLUGIN_PATH", plugins.path());

@@ -71,9 +71,11 @@ fn run_rank(rank: Rank, aborts: bool) {
     };
     run(WARM_UP);
     let before = Usage::now();
-    let (cycles, start) = (number("FAULT_CYCLES", 100), Instant::now());
+    let cycles = number("FAULT_CYCLES", 100);
+    let start = Instant::now();
     run(cycles);
-    let (took, deadline) = (start.elapsed(), Instant::now() + Duration::from_secs(30));
+    let took = start.elapsed();
+    let deadline = Instant::now() + Duration::from_secs(30);
     while !Usage::now().is_within(&before, cycles) {
         assert!(
             Instant::now() < deadline,

@@ -45,7 +45,8 @@ fn no_fault_gives_a_hang_or_a_wrong_result() {
     let count = number("FAULT_ROUNDS", 28) as usize;
     let rounds = (number("FAULT_SEED", 0)..).map(Round::of);
     let rounds = rounds.filter(|round| faults.contains(&round.fault));
-    let (rounds, summary) = (Mutex::new(rounds.take(count)), Mutex::<Summary>::default());
+    let rounds = Mutex::new(rounds.take(count));
+    let summary = Mutex::<Summary>::default();
     let next = || rounds.lock().unwrap().next();
     thread::scope(|scope| {
         for _ in 0..number("FAULT_JOBS", 8) {
@@ -85,7 +86,8 @@ struct Summary {
 
 impl Summary {
     fn add(&mut self, round: &Round, output: &std::process::Output) {
-        let (fault, text) = (round.fault.name(), String::from_utf8_lossy(&output.stdout));
+        let fault = round.fault.name();
+        let text = String::from_utf8_lossy(&output.stdout);
         *self.rounds.entry(fault).or_default() += 1;
         if !text.contains("1 passed") {
             eprintln!("{round:?}\n{}", String::from_utf8_lossy(&output.stderr));

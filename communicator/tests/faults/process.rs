@@ -33,7 +33,8 @@ impl Ranks {
                 .stdout(Stdio::piped())
                 .spawn()
                 .unwrap();
-            let (output, sender) = (BufReader::new(child.stdout.take().unwrap()), sender.clone());
+            let output = BufReader::new(child.stdout.take().unwrap());
+            let sender = sender.clone();
             thread::spawn(move || {
                 let lines = output.lines().map_while(Result::ok);
                 let lines = lines.filter_map(|line| said(&line).map(String::from));

@@ -20,10 +20,12 @@ use crate::round::{Round, Step};
 pub fn run(round: &Round, rank: u32) {
     let devices = env::var("TEST_DEVICES").unwrap_or("cpu".into());
     let device = devices.split(',').cycle().nth(rank as usize).unwrap();
-    let (runtime, rank) = (Runtime::from_env().unwrap(), Rank(rank));
+    let runtime = Runtime::from_env().unwrap();
+    let rank = Rank(rank);
     let device = runtime.device(device, 0).unwrap();
     let id = exchange_id(&runtime, rank);
-    let (cancel, is_aborted) = (Cancel::default(), AtomicBool::new(false));
+    let cancel = Cancel::default();
+    let is_aborted = AtomicBool::new(false);
     let joined = Mutex::new(None::<Communicator>);
     let abort = || {
         if let Some(comm) = joined.lock().unwrap().as_ref() {
@@ -96,7 +98,8 @@ fn fork_a_worker() {
 fn make_and_check(comm: &Communicator, index: usize, step: &Step) -> Result<()> {
     use Collective::*;
     let (me, size) = (comm.rank().0, comm.size());
-    let (next, last) = ((me + 1) % size, (me + size - 1) % size);
+    let next = (me + 1) % size;
+    let last = (me + size - 1) % size;
     // The sum of what these ranks put into one block of their inputs.
     let block = |ranks: std::ops::Range<u32>, block: u32| {
         let value = |rank: u32, place: u32| {

@@ -38,7 +38,8 @@ pub fn run(round: &Round, hosts: Option<Hosts>) {
 
     let is_mute = matches!(round.fault, Fault::Kill | Fault::Stop);
     let mut awaited = Vec::from_iter(0..round.size as usize);
-    let (mut struck, mut stages) = (None, vec![0; awaited.len()]);
+    let mut struck = None;
+    let mut stages = vec![0; awaited.len()];
     while !awaited.is_empty() {
         let (rank, line) = ranks.hear();
         let Some(line) = line else {

@@ -24,7 +24,9 @@ fn start(network: &Network, hosts: &[usize], variables: &[(&str, &str)]) -> Job 
 fn a_host_that_comes_back_too_late_accuses_no_one_and_the_others_shrink() {
     on_hosts(4, |network| {
         let mut job = start(&network, &[0, 1, 1, 2, 3], &SILENCE);
-        let (all, cut, others) = ([0, 1, 2, 3, 4], [1, 2], [0, 3, 4]);
+        let all = [0, 1, 2, 3, 4];
+        let cut = [1, 2];
+        let others = [0, 3, 4];
         job.expect(&all, "sum", "ok");
         network.set_cut(1, true);
         job.expect(

@@ -151,7 +151,8 @@ fn perform(slot: &mut Option<Communicator>, order: &[&str]) -> Result<String> {
                 assert!(data == sent);
                 return Ok(String::new());
             }
-            let (stream, mut group) = (comm.device().stream()?, Group::new());
+            let stream = comm.device().stream()?;
+            let mut group = Group::new();
             // SAFETY: the stream and the buffer outlive the wait that follows.
             unsafe {
                 group

@@ -27,11 +27,13 @@ fn free_port() -> u16 {
 
 /// Ranks that meet at a fixed address, each with its own further settings.
 fn meet(settings: Vec<Vec<(&'static str, &'static str)>>) -> Vec<Result<()>> {
-    let (address, size) = (format!("127.0.0.1:{}", free_port()), settings.len());
+    let address = format!("127.0.0.1:{}", free_port());
+    let size = settings.len();
     on_threads(size, "fixed address".into(), move |rank| {
         let base = [("NCCL_COMM_ID", &*address), ("ANYCCL_TRANSPORTS", "tcp")];
         let runtime = runtime(&[&base, &settings[rank.index()][..]].concat());
-        let (device, id) = (runtime.device("cpu", 0)?, runtime.unique_id()?);
+        let device = runtime.device("cpu", 0)?;
+        let id = runtime.unique_id()?;
         Communicator::join(&runtime, &device, &id, rank, size as u32).map(|comm| sum(&comm))
     })
 }
@@ -77,7 +79,8 @@ fn every_listener_is_within_the_port_range() {
 
 #[test]
 fn a_fixed_address_lets_in_only_those_with_the_secret() {
-    let (secret, encrypt) = (("ANYCCL_SECRET", "open sesame"), ("ANYCCL_ENCRYPT", "1"));
+    let secret = ("ANYCCL_SECRET", "open sesame");
+    let encrypt = ("ANYCCL_ENCRYPT", "1");
     assert_eq!(meet(vec![vec![secret, encrypt]; 2]), [Ok(()), Ok(())]);
     assert_eq!(meet(vec![vec![encrypt]; 2]), [Ok(()), Ok(())]);
     for stranger in [

@@ -45,13 +45,15 @@ fn bad_calls_are_refused_and_harm_nothing() {
         refused(Call::in_place(Collective::AllToAll, d), "has 3 elements");
         let wrong_type = Collective::AllReduce(Op::PreMulSum(Scalar::of(2f64)));
         refused(Call::in_place(wrong_type, e), "the scalar is f64");
-        let (sends, receives) = (vec![0..1, 1..2], vec![0..1, 3..4]);
+        let sends = vec![0..1, 1..2];
+        let receives = vec![0..1, 3..4];
         refused(
             Call::new(Collective::AllToAllV { sends, receives }, &memory, f),
             "needs 4",
         );
 
-        let (sends, receives) = (vec![0..2, 1..3], vec![0..2, 1..3]);
+        let sends = vec![0..2, 1..3];
+        let receives = vec![0..2, 1..3];
         refused(
             Call::new(Collective::AllToAllV { sends, receives }, &memory, g),
             "overlap",

@@ -135,7 +135,8 @@ fn on_two_hosts(size: usize, algorithm: &str) -> Cluster {
 /// Every rank has the same values: both ends of the range, and many between.
 fn equal_values(comm: &Communicator) {
     for (turn, data_type) in FLOATS.into_iter().enumerate() {
-        let (top, sign) = (largest(data_type), 1 << (8 * data_type.bytes() - 1));
+        let top = largest(data_type);
+        let sign = 1 << (8 * data_type.bytes() - 1);
         let ends = (0..64).flat_map(|index| [top - index, (index + 1) % 64]);
         let between = (0..200).map(|index: u64| index.wrapping_mul(0x9e37_79b9_7f4a_7c15) % top);
         let values = Vec::from_iter(ends.chain(between).flat_map(|bits| [bits, bits | sign]));
@@ -189,7 +190,8 @@ fn nans(comm: &Communicator) {
 
 /// In most elements, the ranks' values are equal or nearly so.
 fn awkward_average(comm: &Communicator, data_type: DataType) -> Vec<u64> {
-    let (mut common, mut own) = (Awkward::new(99), Awkward::new(comm.rank().0.into()));
+    let mut common = Awkward::new(99);
+    let mut own = Awkward::new(comm.rank().0.into());
     let element = |index| match (index % 4, common.element(data_type)) {
         (0, common) => common,
         (1, common) => common ^ u64::from(own.below(4) == 0),
@@ -233,7 +235,8 @@ fn reduce(
     };
     let mut buffer: Buffer<u8> = comm.device().alloc(blocks * bytes.len()).unwrap();
     buffer.write(0, &bytes.repeat(blocks)).unwrap();
-    let (input, count) = (buffer.address(), block.len() as u64);
+    let input = buffer.address();
+    let count = block.len() as u64;
     // SAFETY: both buffers lie in `buffer`, which outlives the group.
     let call = unsafe { Call::raw(collective, input, input + own as u64, count, data_type) };
     let mut group = Group::new();

@@ -58,7 +58,8 @@ impl Case {
 
     /// Like `check`, but leaves freeing the memory to the caller.
     pub fn check_and_keep(&self, comm: &Communicator) -> Buffer<u8> {
-        let (rank, size) = (comm.rank().index(), comm.size() as usize);
+        let rank = comm.rank().index();
+        let size = comm.size() as usize;
         let block = self.count * self.width();
         let inputs: Vec<_> = (0..size).map(|rank| self.period(rank)).collect();
         let (input, output) = self.definition(&inputs, rank);
@@ -82,7 +83,8 @@ impl Case {
 
         let address =
             |at: usize, data: &[u8]| (memory.address() + at as u64) * !data.is_empty() as u64;
-        let (from, to) = (address(from, &input), address(to, &output));
+        let from = address(from, &input);
+        let to = address(to, &output);
         // SAFETY: both buffers lie in `memory`, which outlives the group.
         let call = unsafe { Call::raw(self.on(rank), from, to, self.count as u64, self.data_type) };
         let mut group = Group::new();
@@ -102,7 +104,8 @@ impl Case {
                 .zip(&expected)
                 .position(|(a, b)| a != b)
                 .unwrap();
-            let (found, expected) = (&found[at..at + 8], &expected[at..at + 8]);
+            let found = &found[at..at + 8];
+            let expected = &expected[at..at + 8];
             panic!("{self:?}: rank {rank} of {size}, byte {at}: {found:x?}, not {expected:x?}");
         }
         memory
@@ -155,7 +158,8 @@ impl Case {
 
     /// A rank's input, and what its output must become. An unused one is empty.
     fn definition(&self, inputs: &[Vec<u64>], rank: usize) -> (Vec<u8>, Vec<u8>) {
-        let (size, width) = (inputs.len(), self.width());
+        let size = inputs.len();
+        let width = self.width();
         let blocks = |period: &[u64], first: usize, blocks: usize| {
             let bytes = period
                 .iter()
@@ -199,7 +203,8 @@ impl Case {
     }
 
     fn reduce(&self, inputs: &[Vec<u64>], op: Op) -> Vec<u64> {
-        let (data_type, wide) = (self.data_type, anyccl::abi::OPERAND_WIDE);
+        let data_type = self.data_type;
+        let wide = anyccl::abi::OPERAND_WIDE;
         let arithmetic = |operator, scale| Arithmetic {
             data_type,
             operator,

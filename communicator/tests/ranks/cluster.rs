@@ -96,7 +96,8 @@ impl Cluster {
         let devices: Vec<Device> = runtimes.iter().zip(&self.devices).map(open).collect();
         let id = runtimes[0].unique_id().unwrap();
         on_threads(size, format!("{self:?}"), move |rank| {
-            let (runtime, device) = (&runtimes[rank.index()], &devices[rank.index()]);
+            let runtime = &runtimes[rank.index()];
+            let device = &devices[rank.index()];
             body(Communicator::join(runtime, device, &id, rank, size as u32))
         })
     }
@@ -119,7 +120,8 @@ pub fn on_threads<T: Send + 'static>(
 ) -> Vec<T> {
     let (body, (sender, results)) = (Arc::new(body), mpsc::channel());
     let spawn = |rank| {
-        let (body, sender) = (body.clone(), sender.clone());
+        let body = body.clone();
+        let sender = sender.clone();
         std::thread::spawn(move || {
             let body = std::panic::AssertUnwindSafe(|| body(Rank(rank as u32)));
             let _ = sender.send((rank, std::panic::catch_unwind(body).ok()));

@@ -89,7 +89,8 @@ fn every_algorithm_on_uneven_hosts_with_many_rounds() {
 fn one_call_can_name_its_algorithm() {
     Cluster::on_cpu(4).run(|comm| {
         let sent = |list, required| {
-            let (mut data, before) = ([1u8; 4096], comm.statistics().bytes_sent);
+            let mut data = [1u8; 4096];
+            let before = comm.statistics().bytes_sent;
             let call = Call::in_place(Collective::AllReduce(Op::Sum), &mut data);
             comm.run(call.with_algorithms(list, required))?;
             assert_eq!(data, [4; 4096]);
@@ -128,7 +129,8 @@ fn all_to_all_takes_a_count_for_each_peer() {
         comm.run(Call::new(collective, &input, &mut output))
             .unwrap();
         for (index, &found) in (0..).zip(&output) {
-            let (from, at) = (index / 100_000, index % 100_000);
+            let from = index / 100_000;
+            let at = index % 100_000;
             let sent = from << 32 | (rank * 100_000 + at);
             assert_eq!(
                 found,

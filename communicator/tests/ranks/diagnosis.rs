@@ -161,7 +161,8 @@ fn behind_other_work(comm: &Communicator, body: impl FnOnce(Stream)) {
 #[test]
 fn small_sends_that_are_queued_before_their_receives_are_no_cycle() {
     Cluster::on_cpu(3).run(|comm| {
-        let (own, peer) = ([comm.rank().0], Rank(comm.rank().0 ^ 1));
+        let own = [comm.rank().0];
+        let peer = Rank(comm.rank().0 ^ 1);
         let mut received = [9];
         let mut exchange = |stream| {
             for call in [Call::send(&own, peer), Call::receive(&mut received, peer)] {
@@ -213,7 +214,8 @@ fn a_timeout_says_that_a_call_is_held_up_in_its_stream() {
 fn a_refused_call_does_not_count_as_a_call() {
     Cluster::on_cpu(2).run(|comm| {
         if comm.rank() == Rank(0) {
-            let (mut group, mut data) = (Group::new(), [0u8; 4]);
+            let mut group = Group::new();
+            let mut data = [0u8; 4];
             group.add(&comm, Call::in_place(SUM, &mut data)).unwrap();
             group.add(&comm, Call::send(&[0u8; 4], Rank(0))).unwrap();
             assert_error(&group.run(), ErrorKind::InvalidUsage, "sends itself");
@@ -231,7 +233,8 @@ fn ranks_that_wait_in_a_cycle_get_an_error_that_shows_it() {
         let warm = Barrier::new(size);
         let results = Cluster::of(size).run(move |comm| {
             let (rank, size) = (comm.rank().0, comm.size());
-            let (next, previous) = (Rank((rank + 1) % size), Rank((rank + size - 1) % size));
+            let next = Rank((rank + 1) % size);
+            let previous = Rank((rank + size - 1) % size);
             let [from, mut to] = [(); 2].map(|()| {
                 comm.device()
                     .alloc::<u8>(if sends_first { 64 << 20 } else { 8 })
@@ -297,7 +300,8 @@ pub fn warnings_of(body: impl FnOnce()) -> Option<Vec<String>> {
         body();
         return None;
     }
-    let (log, mut program) = (tempfile::NamedTempFile::new().unwrap(), this_program());
+    let log = tempfile::NamedTempFile::new().unwrap();
+    let mut program = this_program();
     program.args(["--exact", std::thread::current().name().unwrap()]);
     assert_tests_pass(program.env("ANYCCL_DEBUG_FILE", log.path()), 1);
     Some(
@@ -346,7 +350,8 @@ fn a_cycle_through_two_communicators_is_reported_and_another_thread_may_break_it
                 comm.clone(),
                 comm.split(Some(0), 0, &Cancel::default()).unwrap().unwrap(),
             ];
-            let (first, second) = (&pair[comm.rank().index()], &pair[1 - comm.rank().index()]);
+            let first = &pair[comm.rank().index()];
+            let second = &pair[1 - comm.rank().index()];
             std::thread::scope(|scope| {
                 scope.spawn(|| {
                     let log = std::env::var("ANYCCL_DEBUG_FILE").unwrap();

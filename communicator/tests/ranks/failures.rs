@@ -107,7 +107,8 @@ fn messages_that_wait_in_the_network_outlast_a_sender_that_aborted() {
             .unwrap()
             .unwrap();
         other.barrier().unwrap();
-        let (stream, mut found) = (comm.device().stream().unwrap(), [[0u32]; 12]);
+        let stream = comm.device().stream().unwrap();
+        let mut found = [[0u32]; 12];
         if comm.rank() == Rank(0) {
             (0..12).for_each(|value| comm.send(&[value], Rank(1)).unwrap());
             comm.abort();

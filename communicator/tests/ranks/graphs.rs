@@ -31,7 +31,8 @@ fn abort_ends_a_replay_that_waits_for_its_peer() {
     for cluster in each_way(2) {
         let aborted = Barrier::new(2);
         cluster.run(move |comm| {
-            let (mut step, own) = (Step::new(&comm, 1000), comm.device().stream().unwrap());
+            let mut step = Step::new(&comm, 1000);
+            let own = comm.device().stream().unwrap();
             let graph = step.capture(own.raw());
             aborted.wait();
             if let Some(graph) = graph.filter(|_| comm.rank() == Rank(0)) {
@@ -52,7 +53,8 @@ fn calls_that_differ_after_a_capture_fail_every_rank() {
     // The second is the captured call, which a replay could have stood in for.
     for (usual, cluster) in [7, 1000].into_iter().zip(each_way(2)) {
         cluster.run(move |comm| {
-            let (mut step, own) = (Step::new(&comm, 1000), comm.device().stream().unwrap());
+            let mut step = Step::new(&comm, 1000);
+            let own = comm.device().stream().unwrap();
             let mut large = comm.device().alloc::<u32>(1 << 20).unwrap();
             let mut small = comm.device().alloc::<u32>(usual).unwrap();
             comm.broadcast(&mut large, Rank(0)).unwrap();
@@ -82,7 +84,8 @@ fn calls_that_differ_after_a_capture_fail_every_rank() {
 fn ranks_that_number_their_calls_differently_after_replays_may_wait_for_each_other() {
     for cluster in each_way(2).into_iter().take(1) {
         cluster.run(|comm| {
-            let (mut step, own) = (Step::new(&comm, 10), comm.device().stream().unwrap());
+            let mut step = Step::new(&comm, 10);
+            let own = comm.device().stream().unwrap();
             let graph = step.capture(own.raw());
             for _ in 0..2 {
                 match graph.as_ref().filter(|_| comm.rank() == Rank(0)) {
@@ -126,7 +129,8 @@ pub fn each_way(size: usize) -> Vec<Cluster> {
 fn replay_and_call(comm: &Communicator, count: usize) {
     let own = [(); 2].map(|()| comm.device().stream().unwrap());
     let [first, second] = own.each_ref().map(|stream| stream.raw());
-    let (mut captured, mut eager) = (Step::new(comm, count), Step::new(comm, count));
+    let mut captured = Step::new(comm, count);
+    let mut eager = Step::new(comm, count);
     eager.fill(0);
     eager.enqueue(first);
     comm.finalize().unwrap();
@@ -175,7 +179,8 @@ impl<'a> Step<'a> {
     }
 
     pub fn check(&self, round: u32) {
-        let (size, mut found) = (self.comm.size(), vec![0; self.sum.len()]);
+        let size = self.comm.size();
+        let mut found = vec![0; self.sum.len()];
         for buffer in [&self.sum, &self.passed] {
             buffer.read(0, &mut found).unwrap();
             let expected = (0..).map(|i| size * i * round + size * (size - 1) / 2);
@@ -204,7 +209,9 @@ impl<'a> Step<'a> {
     }
 
     fn submit(&mut self, stream: Stream, start: impl Fn(Group)) {
-        let (comm, rank, size) = (self.comm, self.comm.rank().0, self.comm.size());
+        let comm = self.comm;
+        let rank = self.comm.rank().0;
+        let size = self.comm.size();
         let group = |calls: Vec<Call>| {
             let mut group = Group::new();
             // SAFETY: the stream outlives the group.

@@ -53,7 +53,8 @@ fn each_way(size: usize, body: fn(&Communicator, bool)) {
 fn ranks_that_all_send_first_do_not_block_each_other() {
     each_way(3, |comm, in_background| {
         let rank = comm.rank().0;
-        let (next, previous) = (Rank((rank + 1) % 3), Rank((rank + 2) % 3));
+        let next = Rank((rank + 1) % 3);
+        let previous = Rank((rank + 2) % 3);
         let lens = [LARGE, 1, 0, 70_001];
         let sent: Vec<_> = (0..)
             .zip(lens)
@@ -76,7 +77,8 @@ fn ranks_that_all_send_first_do_not_block_each_other() {
 #[test]
 fn a_group_serves_peers_that_take_its_calls_in_any_order() {
     each_way(2, |comm, in_background| {
-        let (sent, mut received) = (filled(comm, LARGE, comm.rank().0), filled(comm, LARGE, 99));
+        let sent = filled(comm, LARGE, comm.rank().0);
+        let mut received = filled(comm, LARGE, 99);
         let peer = Rank(1 - comm.rank().0);
         // The first round makes the links, for which both ranks must be in the same call.
         for sends_first in [None, Some(true), Some(false)] {
@@ -101,7 +103,8 @@ fn a_group_holds_collectives_messages_and_sends_to_self() {
     each_way(3, |comm, in_background| {
         let rank = comm.rank();
         let mut sums = [3, 500_000, 3, 40_000].map(|len| filled(comm, len, rank.0));
-        let (own, mut copy) = (filled(comm, 1000, 5), filled(comm, 1000, 99));
+        let own = filled(comm, 1000, 5);
+        let mut copy = filled(comm, 1000, 99);
         let mut message = filled(comm, 200_000, rank.0);
         let mut group = Group::new();
         group.add(comm, Call::receive(&mut copy, rank)).unwrap();
@@ -205,7 +208,8 @@ fn a_split_orders_by_key_and_works_beside_its_parent() {
                 .unwrap();
         };
         assert_eq!((part.rank(), part.size()), (Rank(u32::from(rank < 2)), 2));
-        let (mut whole, mut own) = (filled(&comm, 100_000, rank), filled(&comm, 100_000, rank));
+        let mut whole = filled(&comm, 100_000, rank);
+        let mut own = filled(&comm, 100_000, rank);
         let mut group = Group::new();
         group
             .add(

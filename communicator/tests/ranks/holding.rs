@@ -71,7 +71,8 @@ fn a_program_that_never_gives_up_a_held_stream_ends_with_the_cause() {
     Cluster::of(2)
         .with("ANYCCL_EXIT_AFTER_FAILURE", "0.5")
         .run(move |comm| {
-            let (mut data, stream) = (upload(&comm, &[1; 64]), comm.device().stream().unwrap());
+            let mut data = upload(&comm, &[1; 64]);
+            let stream = comm.device().stream().unwrap();
             comm.all_reduce(&mut data, Op::Sum).unwrap();
             if comm.rank() == Rank(0) {
                 enqueue(&comm, &mut data, Op::Sum, stream.raw());
@@ -102,7 +103,8 @@ fn a_revoke_does_not_wait_for_ever_behind_another_failed_communicator() {
     let ready = Barrier::new(2);
     Cluster::of(2).run(move |comm| {
         let other = comm.split(Some(0), 0, &Cancel::default()).unwrap().unwrap();
-        let (mut data, stream) = (upload(&comm, &[1; 64]), comm.device().stream().unwrap());
+        let mut data = upload(&comm, &[1; 64]);
+        let stream = comm.device().stream().unwrap();
         for comm in [&comm, &other] {
             comm.all_reduce(&mut data, Op::Sum).unwrap();
         }
@@ -121,7 +123,8 @@ fn a_revoke_does_not_wait_for_ever_behind_another_failed_communicator() {
 #[test]
 fn an_abort_fails_the_communicators_that_would_pass_its_garbage_on() {
     for (transport, is_behind) in [("shm", true), ("tcp", true), ("shm", false)] {
-        let (enqueued, aborted) = (Barrier::new(2), Barrier::new(2));
+        let enqueued = Barrier::new(2);
+        let aborted = Barrier::new(2);
         let cluster = Cluster::of(2).with("ANYCCL_TRANSPORTS", transport);
         cluster.run(move |comm| {
             let other = comm.split(Some(0), 0, &Cancel::default()).unwrap().unwrap();
@@ -185,9 +188,11 @@ pub fn is_held(cluster: &Cluster, fault: Fault, remedy: Remedy, replays: bool) {
         Barrier::new(cluster.size() - 1),
     );
     cluster.run(move |comm| {
-        let (device, last) = (comm.device().clone(), Rank(comm.size() - 1));
+        let device = comm.device().clone();
+        let last = Rank(comm.size() - 1);
         device.make_current().unwrap();
-        let (mut data, stream) = (upload(&comm, &[1; 64]), device.stream().unwrap());
+        let mut data = upload(&comm, &[1; 64]);
+        let stream = device.stream().unwrap();
         comm.all_reduce(&mut data, Op::Sum).unwrap();
         ready.wait();
         let mut graph = None;

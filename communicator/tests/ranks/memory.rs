@@ -135,7 +135,8 @@ fn memory_that_a_graph_keeps_from_being_freed_is_used_again() {
     on_two_ranks(&[], |comm, meet| {
         let (own, mut data) = connected(comm, meet);
         if comm.rank() == Rank(0) {
-            let (device, graph) = (comm.device(), capture(comm, &mut data, own.raw()));
+            let device = comm.device();
+            let graph = capture(comm, &mut data, own.raw());
             let mut large = most_of_the_memory(device);
             let bytes = large.len();
             large.write(7, &[1]).unwrap();
@@ -181,7 +182,8 @@ fn links_count_all_the_device_memory_that_they_take() {
         comm.barrier().unwrap();
         (before - free(), comm.statistics().link_bytes)
     });
-    let (taken, counted) = (found[0].0, found.iter().map(|rank| rank.1).sum::<u64>());
+    let taken = found[0].0;
+    let counted = found.iter().map(|rank| rank.1).sum::<u64>();
     // One block of the runtime's for each pair of ranks, and some for scratch.
     assert!(taken <= counted.min(32 << 20), "{found:?}");
 }

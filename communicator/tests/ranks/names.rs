@@ -19,7 +19,8 @@ fn splits_and_shrinks_call_their_ranks_by_the_numbers_of_the_whole_job() {
             "4 different numbers",
         );
         comm.name_ranks(&[10, 11, 12, 13]).unwrap();
-        let (own, cancel) = (comm.rank().0 as i32, Cancel::default());
+        let own = comm.rank().0 as i32;
+        let cancel = Cancel::default();
         // Ranks 13, 12 and 11, and then only the last two.
         let part = comm.split((own > 0).then_some(0), -own, &cancel).unwrap();
         let pair = part.filter(|_| own < 3)?.shrink(&[Rank(0)], &cancel);
@@ -40,7 +41,8 @@ fn splits_and_shrinks_call_their_ranks_by_the_numbers_of_the_whole_job() {
 
 #[test]
 fn a_rank_can_fail_all_the_others_with_its_own_reason() {
-    let (joined, done) = (Barrier::new(3), Barrier::new(3));
+    let joined = Barrier::new(3);
+    let done = Barrier::new(3);
     let results = Cluster::on_cpu(3).run(move |comm| {
         joined.wait();
         if comm.rank() == Rank(2) {
@@ -66,7 +68,8 @@ fn a_timeout_is_blamed_on_whoever_set_the_shorter_one() {
         let settings = plain.settings();
         let settings = settings.with_timeout(Duration::from_secs(own), "the group's timeout");
         let runtime = Runtime::new(settings).unwrap();
-        let (device, id) = (runtime.device("cpu", 0).unwrap(), runtime.unique_id());
+        let device = runtime.device("cpu", 0).unwrap();
+        let id = runtime.unique_id();
         let cancel = Cancel::default();
         assert_error(
             &Communicator::join_named(&runtime, &device, &id.unwrap(), Rank(1), &[6, 4], &cancel),
@@ -77,7 +80,8 @@ fn a_timeout_is_blamed_on_whoever_set_the_shorter_one() {
             ),
         );
 
-        let (id, done) = (plain.unique_id().unwrap(), Barrier::new(2));
+        let id = plain.unique_id().unwrap();
+        let done = Barrier::new(2);
         let results = on_threads(2, origin.into(), move |rank| {
             let comm = Communicator::join(&runtime, &device, &id, rank, 2);
             let result = (rank == Rank(0)).then(|| comm.clone()?.barrier());
@@ -109,7 +113,8 @@ fn every_rank_that_waits_at_start_up_names_the_late_one_even_if_that_is_rank_0()
                 while rank.index() == late && count() < 2 {
                     std::thread::sleep(Duration::from_millis(20));
                 }
-                let (device, cancel) = (runtime.device("cpu", 0).unwrap(), Cancel::default());
+                let device = runtime.device("cpu", 0).unwrap();
+                let cancel = Cancel::default();
                 Communicator::join_named(&runtime, &device, &id, rank, &[5, 7, 9], &cancel)
                     .unwrap();
             });

@@ -20,7 +20,8 @@ fn an_all_to_all_runs_in_place_at_any_size() {
             .run(|comm| {
                 for count in [1, 1000, 1 << 20] {
                     let word = |from, to, at| ((3 * from + to) << 24) + at;
-                    let (rank, indices) = (comm.rank().0, 0..3 * count);
+                    let rank = comm.rank().0;
+                    let indices = 0..3 * count;
                     let input = indices.clone().map(|i| word(rank, i / count, i % count));
                     let mut data = upload(&comm, &Vec::from_iter(input));
                     comm.run(Call::in_place(Collective::AllToAll, &mut data))
@@ -44,11 +45,13 @@ fn random_groups_give_the_result_of_their_calls_in_order() {
 pub fn random_groups(cluster: Cluster, seeds: u64, may_have: fn(Kind) -> bool) {
     cluster.run(move |comm| {
         for seed in 0..seeds {
-            let (example, rank) = (Example::new(seed, comm.size()), comm.rank().index());
+            let example = Example::new(seed, comm.size());
+            let rank = comm.rank().index();
             if !example.calls.iter().all(|call| may_have(call[0].kind)) {
                 continue;
             }
-            let (memory, mut group) = (upload(&comm, &example.before[rank]), Group::new());
+            let memory = upload(&comm, &example.before[rank]);
+            let mut group = Group::new();
             for call in &example.calls {
                 call[rank].add(&mut group, &comm, &memory).unwrap();
             }
@@ -65,7 +68,8 @@ fn one_thread_may_drive_every_rank_of_such_a_group() {
         .with("ANYCCL_CHUNK_BYTES", "1024")
         .run(|comm| comm);
     for seed in 0..40 {
-        let (example, mut group) = (Example::new(seed, 3), Group::new());
+        let example = Example::new(seed, 3);
+        let mut group = Group::new();
         let upload = |(comm, words): (_, &Vec<_>)| upload(comm, words);
         let memories = Vec::from_iter(comms.iter().zip(&example.before).map(upload));
         for (rank, comm) in comms.iter().enumerate() {
@@ -88,7 +92,8 @@ fn a_call_may_read_what_another_communicator_wrote() {
             .unwrap();
         let step = Step::new(Kind::AllReduce, 0, 100_000, [0, 0]);
         for seed in 0..2 {
-            let (memory, mut group) = (upload(&comm, &[1; 100_000]), Group::new());
+            let memory = upload(&comm, &[1; 100_000]);
+            let mut group = Group::new();
             for comm in [&comm, &other, &comm] {
                 step.add(&mut group, comm, &memory).unwrap();
             }
@@ -101,9 +106,11 @@ fn a_call_may_read_what_another_communicator_wrote() {
 #[test]
 fn calls_that_do_not_overlap_take_no_scratch_memory() {
     Cluster::of(2).run(|comm: Communicator| {
-        let (peer, count) = (Rank(1 - comm.rank().0), 1000);
+        let peer = Rank(1 - comm.rank().0);
+        let count = 1000;
         let exchange = |output| {
-            let (memory, mut group) = (upload(&comm, &vec![peer.0; 2 * count]), Group::new());
+            let memory = upload(&comm, &vec![peer.0; 2 * count]);
+            let mut group = Group::new();
             let step = Step::new(Kind::Shift, 1, count, [0, output]);
             step.add(&mut group, &comm, &memory).unwrap();
             group.run().unwrap();
@@ -124,17 +131,20 @@ fn finish(group: Group<'_>, seed: u64) {
 
 impl Example {
     fn new(seed: u64, size: u32) -> Self {
-        let (mut dice, size) = (Dice::new(seed), size as usize);
+        let mut dice = Dice::new(seed);
+        let size = size as usize;
         let count = dice.pick(&[1, 40, 3000]);
         let words = (3 * size + 1) * count;
         let memory = |rank| Vec::from_iter((0..words).map(|at| (rank << 20 | at) as u32));
         let before = Vec::from_iter((0..size).map(memory));
         let mut after = before.clone();
         let calls = (0..1 + dice.below(5)).map(|_| {
-            let (kind, root) = (dice.kind(), dice.below(size));
+            let kind = dice.kind();
+            let root = dice.below(size);
             let steps = (0..size).map(|rank| {
                 let [one, other] = [(); 2].map(|()| dice.below(size * count + 1));
-                let (own, far) = (one + rank * count, one + size * count);
+                let own = one + rank * count;
+                let far = one + size * count;
                 let (input, output) = match (kind, dice.below(4)) {
                     (Kind::AllReduce | Kind::Reduce | Kind::Broadcast, 0) => (one, one),
                     (Kind::ReduceScatter, 0) => (one, own),

@@ -84,8 +84,11 @@ impl Step {
 
     /// Adds its calls on `memory`, which must outlive the group.
     pub fn add(&self, group: &mut Group, comm: &Communicator, memory: &Buffer<u32>) -> Result<()> {
-        let (rank, size) = (comm.rank().index(), comm.size() as usize);
-        let (op, root, count) = (self.op, Rank(self.root as u32), self.count as u64);
+        let rank = comm.rank().index();
+        let size = comm.size() as usize;
+        let op = self.op;
+        let root = Rank(self.root as u32);
+        let count = self.count as u64;
         let blocks = (0..size as u64).rev().map(|b| b * count..(b + 1) * count);
         let collectives = match self.kind {
             Kind::AllReduce => vec![Collective::AllReduce(op)],
@@ -129,7 +132,8 @@ impl Step {
 
 /// Applies one sum or move, of which each rank has its step, to all the ranks' memories.
 pub fn apply(steps: &[Step], memories: &mut [Vec<u32>]) {
-    let (before, size) = (memories.to_vec(), steps.len());
+    let before = memories.to_vec();
+    let size = steps.len();
     let Step {
         kind, root, count, ..
     } = steps[0];

@@ -17,11 +17,13 @@ fn check_sum(comm: &Communicator) -> Buffer<u8> {
 #[test]
 fn survivors_revoke_a_stuck_call_shrink_and_grow_again() {
     for transport in ["shm", "tcp"] {
-        let (met, id) = (Barrier::new(4), OnceLock::new());
+        let met = Barrier::new(4);
+        let id = OnceLock::new();
         Cluster::of(4)
             .with("ANYCCL_TRANSPORTS", transport)
             .run(move |comm| {
-                let (cancel, old) = (Cancel::default(), comm.rank());
+                let cancel = Cancel::default();
+                let old = comm.rank();
                 let (_first, mut data) = (
                     check_sum(&comm),
                     comm.device().alloc::<f32>(70_001).unwrap(),
@@ -119,7 +121,8 @@ fn ranks_that_exclude_different_ranks_are_told_so() {
 #[test]
 fn a_grow_needs_one_id_of_its_own() {
     let results = Cluster::on_cpu(2).run(|comm| {
-        let (foreign, cancel) = (runtime(&[]).unique_id().unwrap(), Cancel::default());
+        let foreign = runtime(&[]).unique_id().unwrap();
+        let cancel = Cancel::default();
         assert_error(
             &comm.grow(3, Some(&foreign), &cancel),
             ErrorKind::InvalidArgument,

@@ -11,7 +11,8 @@ const LARGEST: usize = 300;
 
 /// Runs a step whose every input is `label`, and checks that no other word comes out of it.
 fn run(comm: &Communicator, mut step: Step, label: u32) -> Result<()> {
-    let (rank, size) = (comm.rank().index(), comm.size() as usize);
+    let rank = comm.rank().index();
+    let size = comm.size() as usize;
     let half = size * LARGEST;
     let memory = upload(comm, &[vec![label; half], vec![0; half]].concat());
     step.output = half;
@@ -46,7 +47,8 @@ fn each_transport(size: usize) -> [Cluster; 2] {
 fn an_empty_receive_does_not_match_a_send_of_four_elements() {
     for cluster in each_transport(3) {
         cluster.run(|comm| {
-            let (input, mut output) = (upload(&comm, &[7; 12]), upload(&comm, &[0; 12]));
+            let input = upload(&comm, &[7; 12]);
+            let mut output = upload(&comm, &[0; 12]);
             let sends = vec![0..4, 4..8, 8..12];
             let mut receives = sends.clone();
             if comm.rank() == Rank(1) {
@@ -88,7 +90,8 @@ fn different_roots(kind: Kind, name: &'static str, distance: usize) {
 #[test]
 fn making_links_ahead_is_no_call() {
     Cluster::of(3).run(|comm| {
-        let (mut data, mut group) = (upload(&comm, &[1; 3]), Group::new());
+        let mut data = upload(&comm, &[1; 3]);
+        let mut group = Group::new();
         comm.barrier().unwrap();
         // Rank 2 waits for its link from the late root, while rank 1 is in the next call.
         if comm.rank() == Rank(0) {
@@ -201,7 +204,8 @@ fn a_collective_in_a_group_that_waits_for_a_later_calls_link_is_a_cycle() {
 
 /// An all-to-all as PyTorch for CUDA makes it.
 fn exchange(comm: &Communicator, count: usize) {
-    let (input, mut group) = (upload(comm, &vec![9; count]), Group::new());
+    let input = upload(comm, &vec![9; count]);
+    let mut group = Group::new();
     let mut outputs = Vec::from_iter((0..comm.size()).map(|_| upload(comm, &vec![0; count])));
     for (peer, output) in (0..).map(Rank).zip(&mut outputs) {
         group.add(comm, Call::send(&input, peer)).unwrap();
@@ -255,7 +259,8 @@ fn a_stray_receive_takes_no_part_of_a_collective() {
 #[test]
 fn an_exchange_with_one_send_too_many_is_no_all_to_all() {
     Cluster::of(2).run(|comm| {
-        let (input, mut output) = (upload(&comm, &[7; 4]), upload(&comm, &[0; 4]));
+        let input = upload(&comm, &[7; 4]);
+        let mut output = upload(&comm, &[0; 4]);
         let outcome = if comm.rank() == Rank(0) {
             let mut group = Group::new();
             group.add(&comm, Call::send(&input, Rank(1))).unwrap();
@@ -309,10 +314,12 @@ fn one_changed_argument_fails_every_rank_and_gives_no_call_anothers_data() {
 
 pub fn change_one_argument(cluster: Cluster, seed: u64) {
     let mut dice = Dice::new(seed);
-    let (size, counts) = (cluster.size(), [0, 4, 4, 4, LARGEST]);
+    let size = cluster.size();
+    let counts = [0, 4, 4, 4, LARGEST];
     let usual = (0..8).map(|_| step(dice.kind(), dice.below(size), dice.pick(&counts)));
     let usual = Vec::from_iter(usual.chain([step(Kind::Barrier, 0, 0)]));
-    let (mut odd, odd_rank) = (usual.clone(), Rank(dice.below(size) as u32));
+    let mut odd = usual.clone();
+    let odd_rank = Rank(dice.below(size) as u32);
     loop {
         use Kind::*;
         let call = &mut odd[dice.below(8)];

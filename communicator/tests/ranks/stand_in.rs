@@ -16,7 +16,8 @@ fn run_with(variables: &[(&str, &str)], tests: &[&str]) {
     let Some(environment) = stand_in() else {
         return;
     };
-    let (plugins, mut program) = (plugin_folder(&["hip"]), this_program());
+    let plugins = plugin_folder(&["hip"]);
+    let mut program = this_program();
     // The tests of one process would share the hardware queues, and wait for each other's memory.
     program.args(["--test-threads=1", "--exact"]).args(tests);
     program

@@ -149,7 +149,8 @@ fn a_timeout_lists_the_absent_ranks() {
 #[test]
 fn a_cancelled_join_ends_and_is_named_to_those_that_wait() {
     let runtime = runtime(&[]);
-    let (id, cancel) = (runtime.unique_id().unwrap(), Cancel::default());
+    let id = runtime.unique_id().unwrap();
+    let cancel = Cancel::default();
     let results = on_threads(3, "cancel".into(), move |rank| match rank.0 {
         0 => join(&runtime, &id, 0, 3).map(drop),
         1 => {

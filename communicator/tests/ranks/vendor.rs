@@ -145,7 +145,8 @@ fn a_call_that_names_its_algorithm_keeps_anyccls_own_plan() {
 fn a_group_makes_no_link_before_the_calls_that_a_peer_makes_first() {
     for layout in ["aa", "aab"] {
         vendor_groups(layout).run(|comm| {
-            let (mut sum, mut largest) = (vec![1; LONG], [comm.rank().0 as f32]);
+            let mut sum = vec![1; LONG];
+            let mut largest = [comm.rank().0 as f32];
             let calls = [
                 Call::in_place(Collective::AllReduce(Op::Sum), &mut sum[..]),
                 Call::in_place(Collective::AllReduce(Op::Max), &mut largest),
@@ -170,8 +171,10 @@ fn ranks_may_be_late_and_may_group_calls_differently() {
         vendor_groups(layout).run(|comm| {
             let (rank, size) = (comm.rank().0, comm.size());
             let other = comm.split(Some(0), 0, &Cancel::default()).unwrap().unwrap();
-            let (mut first, mut last) = (vec![1; LONG], vec![2; LONG]);
-            let (mut mean, mut eight_bits) = ([7], [anyccl::F8E4M3(0x38)]);
+            let mut first = vec![1; LONG];
+            let mut last = vec![2; LONG];
+            let mut mean = [7];
+            let mut eight_bits = [anyccl::F8E4M3(0x38)];
             for grouped in [true, rank % 2 == 0] {
                 if rank == 1 {
                     std::thread::sleep(Duration::from_millis(100));
@@ -225,7 +228,8 @@ fn one_thread_drives_all_ranks() {
 
 #[test]
 fn a_vendor_group_that_cannot_agree_or_start_is_left_to_anyccl() {
-    let (good, newer) = (library(&[]), library(&["-DVERSION=23000"]));
+    let good = library(&[]);
+    let newer = library(&["-DVERSION=23000"]);
     let failing = library(&["-DFAILS_START=1"]);
     let odd_ones = [
         ("ANYCCL_VENDOR", ["always", "off"]),
@@ -357,7 +361,8 @@ fn the_timeout_covers_a_call_that_passes_through() {
 
 #[test]
 fn cancelling_ends_the_librarys_start_up_on_every_rank() {
-    let (hanging, cancel) = (library(&["-DHANGS_AT_START"]), Cancel::default());
+    let hanging = library(&["-DHANGS_AT_START"]);
+    let cancel = Cancel::default();
     let id = runtime(&[]).unique_id().unwrap();
     let is_loaded = {
         let hanging = hanging.clone();
@@ -455,8 +460,11 @@ fn every_collective(comm: &Communicator, counts: &[usize]) {
 /// Messages on both sides of a collective, in one group.
 fn ring(comm: &Communicator) {
     let (rank, size) = (comm.rank().0, comm.size());
-    let (next, previous) = (Rank((rank + 1) % size), Rank((rank + size - 1) % size));
-    let (sent, mut received, mut ones) = (vec![rank; LONG], vec![0; LONG], vec![1; LONG]);
+    let next = Rank((rank + 1) % size);
+    let previous = Rank((rank + size - 1) % size);
+    let sent = vec![rank; LONG];
+    let mut received = vec![0; LONG];
+    let mut ones = vec![1; LONG];
     let mut group = Group::new();
     for call in [
         Call::send(&sent, next),

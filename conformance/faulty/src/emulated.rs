@@ -67,7 +67,8 @@ impl Kernels {
     /// The arguments must be the kernel's, and their addresses valid.
     unsafe fn run<T: ?Sized>(&self, kernel: &CStr, grid: Grid, arguments: &T) {
         type Run = unsafe extern "C" fn(*const c_char, *const c_void, usize, u32, u32);
-        let (start, bytes) = (std::ptr::from_ref(arguments).cast(), size_of_val(arguments));
+        let start = std::ptr::from_ref(arguments).cast();
+        let bytes = size_of_val(arguments);
         // SAFETY: that is the function's type, and `arguments` are the kernel's, with valid
         // addresses.
         unsafe {

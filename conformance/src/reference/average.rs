@@ -7,7 +7,8 @@ use super::{combine, convert, decode, divide, encode, tree};
 /// The average of these floats in reproducible mode, where each node of the fixed tree is one
 /// weighted reduction of accumulators.
 pub fn fixed_tree_average(data_type: DataType, inputs: &[u64]) -> u64 {
-    let (accumulator, size) = (data_type.accumulator(), inputs.len() as u32);
+    let accumulator = data_type.accumulator();
+    let size = inputs.len() as u32;
     let leaf = |&bits| (convert(data_type, accumulator, bits), 1);
     let (result, _) = tree(inputs.iter().map(leaf).collect(), |left, right| {
         let total: u32 = left.1 + right.1;

@@ -10,7 +10,8 @@ pub fn decode(data_type: DataType, bits: u64) -> f64 {
         DataType::F8E4M3 => (8, 8),
         _ => (4, 16),
     };
-    let (exponent, fraction) = (bits % 128 / steps, (bits % steps) as f64 / steps as f64);
+    let exponent = bits % 128 / steps;
+    let fraction = (bits % steps) as f64 / steps as f64;
     let magnitude = match exponent {
         0 => 2.0 * fraction,
         _ => (1.0 + fraction) * f64::from(1u32 << exponent),

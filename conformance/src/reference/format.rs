@@ -74,7 +74,8 @@ impl Format {
     /// A finite magnitude as a whole number, and the power of two that multiplies it.
     fn split(self, unsigned: u64) -> (u64, i32) {
         let hidden = 1 << self.fraction_bits;
-        let (field, fraction) = ((unsigned / hidden) as i32, unsigned % hidden);
+        let field = (unsigned / hidden) as i32;
+        let fraction = unsigned % hidden;
         match field {
             0 => (fraction, self.least_exponent()),
             _ => (hidden + fraction, self.least_exponent() + field - 1),

@@ -114,7 +114,8 @@ fn convert(from: DataType, to: DataType, bits: u64) -> u64 {
 // one and then to the other gives what rounding once would.
 fn combine(accumulator: DataType, operator: Operator, a: u64, b: u64) -> u64 {
     let Some(format) = Format::of(accumulator) else {
-        let (a, b) = (integer(accumulator, a), integer(accumulator, b));
+        let a = integer(accumulator, a);
+        let b = integer(accumulator, b);
         let result = match operator {
             Operator::Sum => a + b,
             Operator::Product => a.wrapping_mul(b),
@@ -123,7 +124,8 @@ fn combine(accumulator: DataType, operator: Operator, a: u64, b: u64) -> u64 {
         };
         return wrap(accumulator, result);
     };
-    let (a, b) = (format.decode(a), format.decode(b));
+    let a = format.decode(a);
+    let b = format.decode(b);
     format.encode(match operator {
         Operator::Sum => a + b,
         Operator::Product => a * b,

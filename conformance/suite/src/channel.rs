@@ -69,7 +69,8 @@ impl Channel {
     }
 
     fn new(socket: UnixStream) -> Self {
-        let (socket, line) = (BufReader::new(socket), Vec::new());
+        let socket = BufReader::new(socket);
+        let line = Vec::new();
         Self { socket, line }
     }
 }

@@ -34,7 +34,8 @@ fn is_device() -> bool {
 impl Host {
     /// A net plugin takes the place of `transport`.
     fn new(transport: &'static str, executor: &str) -> Self {
-        let (name, folder) = (&subject().name, tempfile::tempdir().unwrap());
+        let name = &subject().name;
+        let folder = tempfile::tempdir().unwrap();
         let file = std::path::absolute(options().file.as_ref().unwrap()).unwrap();
         let link = folder.path().join(file.file_name().unwrap());
         std::os::unix::fs::symlink(file, link).unwrap();
@@ -152,7 +153,8 @@ fn every_collective(comm: &Communicator) {
         Gather(ROOT),
         Scatter(ROOT),
     ];
-    let (rank, mut round) = (comm.rank().index(), 0);
+    let rank = comm.rank().index();
+    let mut round = 0;
     for count in COUNTS {
         for collective in &all {
             // One seed for each call, so that what an earlier one left behind is wrong.
@@ -163,7 +165,8 @@ fn every_collective(comm: &Communicator) {
             input.write(0, &inputs[rank]).unwrap();
             output.write(0, &vec![POISON; expected.len()]).unwrap();
 
-            let (from, to) = (input.address(), output.address());
+            let from = input.address();
+            let to = output.address();
             // SAFETY: both buffers hold three blocks, and outlive the group.
             let call =
                 unsafe { Call::raw(collective.clone(), from, to, count as u64, DataType::I32) };

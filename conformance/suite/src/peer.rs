@@ -42,7 +42,8 @@ impl Peer {
             command.env(SECOND, "1").envs(variables.iter().copied());
         });
         let process = process.expect("cannot start a second process");
-        let (rule, as_peer) = (RULE.with_borrow(String::clone), true);
+        let rule = RULE.with_borrow(String::clone);
+        let as_peer = true;
         process.channel.send(&Message::Run { rule, as_peer });
         Self(Side::First(process))
     }

@@ -178,7 +178,8 @@ impl<'a> Report<'a> {
             );
         };
         for entry in &self.entries {
-            let (why, output) = (escape(entry.reason().unwrap_or("")), escape(&entry.output));
+            let why = escape(entry.reason().unwrap_or(""));
+            let output = escape(&entry.output);
             let body = match entry.outcome {
                 Outcome::Passed => String::new(),
                 Outcome::Failed(_) => format!("<failure message=\"{why}\">{output}</failure>"),
@@ -192,7 +193,8 @@ impl<'a> Report<'a> {
             let body = format!("<error message=\"{}\"/>", escape(summary));
             add("The plugin was checked.", 0.0, body);
         }
-        let (tests, failures) = (self.entries.len() + errors, self.with("failed").len());
+        let tests = self.entries.len() + errors;
+        let failures = self.with("failed").len();
         let skipped = self.entries.len() - failures - self.with("passed").len();
         let seconds: f64 = self.entries.iter().map(|entry| entry.seconds).sum();
         format!(

@@ -117,7 +117,8 @@ impl Runner<'_> {
             return Ok((outcome, String::new()));
         }
         drop(process);
-        let (end, mut tail) = (output.metadata()?.len(), Vec::new());
+        let end = output.metadata()?.len();
+        let mut tail = Vec::new();
         let start = printed.max(end.saturating_sub(OUTPUT_BYTES));
         output.seek(SeekFrom::Start(start))?;
         output.take(OUTPUT_BYTES).read_to_end(&mut tail)?;
@@ -126,7 +127,8 @@ impl Runner<'_> {
 
     fn start(&self) -> std::io::Result<(Process, File)> {
         let output = File::from(memfd_create("output", MemfdFlags::CLOEXEC)?);
-        let (stdout, stderr) = (output.try_clone()?, output.try_clone()?);
+        let stdout = output.try_clone()?;
+        let stderr = output.try_clone()?;
         let process = Process::start(|command| {
             // For the core, and for any library of NCCL's kind that the plugin loads.
             let interface = format!("={}", self.options.interface.0);

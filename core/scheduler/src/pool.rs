@@ -114,7 +114,8 @@ mod tests {
     fn tasks_run_side_by_side_and_have_ended_on_return() {
         let pool = Pool::default();
         for count in [3, 1, 5, 2] {
-            let (together, sum) = (Barrier::new(count), AtomicUsize::new(0));
+            let together = Barrier::new(count);
+            let sum = AtomicUsize::new(0);
             pool.run(count, &|index| {
                 together.wait();
                 thread::sleep(Duration::from_millis(index as u64));
@@ -126,7 +127,8 @@ mod tests {
 
     #[test]
     fn a_task_that_was_taken_back_never_runs() {
-        let (pool, running) = (Pool::default(), AtomicUsize::new(0));
+        let pool = Pool::default();
+        let running = AtomicUsize::new(0);
         let late = AtomicBool::new(false);
         for round in 1..2000 {
             running.store(round, Relaxed);

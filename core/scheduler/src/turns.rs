@@ -62,7 +62,8 @@ mod tests {
 
     #[test]
     fn threads_that_wait_behind_a_blocked_turn_go_on_one_at_a_time() {
-        let (turns, start) = (Turns::default(), Instant::now());
+        let turns = Turns::default();
+        let start = Instant::now();
         let _blocked = turns.take();
         std::thread::scope(|scope| {
             for _ in 0..3 {
@@ -74,8 +75,10 @@ mod tests {
 
     #[test]
     fn the_end_of_a_turn_that_has_passed_on_does_not_end_the_next() {
-        let (turns, start) = (Turns::default(), Instant::now());
-        let (first, _second) = (turns.take(), turns.take());
+        let turns = Turns::default();
+        let start = Instant::now();
+        let first = turns.take();
+        let _second = turns.take();
         drop(first);
         let _third = turns.take();
         assert!(start.elapsed() > 2 * LONGEST_TURN);

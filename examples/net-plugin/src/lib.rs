@@ -70,7 +70,8 @@ impl Net for Unix {
             socket.local_addr()
         };
         let bound = bound().map_err(|error| explain("cannot listen", error))?;
-        let (name, mut bytes) = (bound.as_abstract_namespace(), [0; ADDRESS_BYTES]);
+        let name = bound.as_abstract_namespace();
+        let mut bytes = [0; ADDRESS_BYTES];
         let name = name.ok_or_else(|| Error::failed("the listener got no name"))?;
         bytes[..name.len()].copy_from_slice(name);
         let callers = Vec::new();

@@ -302,7 +302,8 @@ impl DeviceContext {
     ) -> Result<()> {
         let table = self.plugin.extension::<abi::RelocationTable>();
         let table = table.ok_or_else(|| self.lacks("relocation"))?;
-        let (first, count) = (relocations.as_ptr(), relocations.len());
+        let first = relocations.as_ptr();
+        let count = relocations.len();
         call!(self, table, launch(stream.raw(), submission, first, count))
     }
 

@@ -73,7 +73,9 @@ impl Clock {
         loop {
             // The orderings keep the kernel's time after that of whoever wrote the word.
             let word = self.0.load(Acquire);
-            let (last, left_out, now) = ((word >> 32) as u32, word as u32, monotonic());
+            let last = (word >> 32) as u32;
+            let left_out = word as u32;
+            let now = monotonic();
             let tick = (now >> TICK_BITS) as u32;
             let gap = tick.wrapping_sub(last);
             let left_out = left_out.saturating_add(gap.saturating_sub(LONGEST_GAP_TICKS));

@@ -112,7 +112,8 @@ pub const END_HOLDS: u32 = 16;
 
 /// The bits of a tag that are open, as `END_OPEN_PLACES` defines them.
 pub const fn open_bits(tag: u64) -> u64 {
-    let (place, collectives) = (0xffff << 32, 0x7fff << 32);
+    let place = 0xffff << 32;
+    let collectives = 0x7fff << 32;
     if tag & collectives == collectives {
         tag & place
     } else {

@@ -37,7 +37,8 @@ pub unsafe fn free(allocation: &Allocation) -> Result<()> {
 #[inline]
 pub unsafe fn copy(destination: u64, source: u64, bytes: u64) {
     if destination != source {
-        let (from, to) = (source as *const u8, destination as *mut u8);
+        let from = source as *const u8;
+        let to = destination as *mut u8;
         // SAFETY: both ranges are valid, and since they are not the same they do not overlap.
         unsafe { std::ptr::copy_nonoverlapping(from, to, bytes as usize) }
     }

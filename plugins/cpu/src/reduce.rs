@@ -45,7 +45,8 @@ unsafe fn choose(
 ) {
     let data_type = reduction.arithmetic.data_type;
     let union = |spans: &[Span]| spans.iter().fold(0, |flags, span| flags | span.flags);
-    let (read, written) = (union(sources), union(destinations));
+    let read = union(sources);
+    let written = union(destinations);
     let scaled = read & OPERAND_SCALED != 0;
     let wide = data_type.is_narrow() && (read | written) & OPERAND_WIDE != 0;
     let divided = reduction.divisor != 0;
@@ -123,7 +124,8 @@ unsafe fn store(kernels: &Kernels, to: &Span, from: u64, bytes: u64) {
 unsafe fn in_stages(kernels: &Kernels, reduction: &Reduction) {
     let data_type = reduction.arithmetic.data_type;
     let accumulator = data_type.accumulator();
-    let (of_type, of_accumulator) = (kernels.of(data_type), kernels.of(accumulator));
+    let of_type = kernels.of(data_type);
+    let of_accumulator = kernels.of(accumulator);
     let folds = of_accumulator.folds.expect("every accumulator has folds");
     let is_element = |span: &Span| data_type.is_narrow() && span.flags & OPERAND_WIDE == 0;
     let (sources, destinations) = operands(reduction);

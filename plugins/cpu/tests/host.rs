@@ -16,14 +16,16 @@ const DEFAULT: Stream = Stream(0);
 fn the_default_stream_runs_at_once() {
     let cpu = open();
     assert_ne!(cpu.properties().unwrap().flags & DEVICE_IS_HOST, 0);
-    let (mut sum, mut copied) = ([0.0; 2], [0.0f32; 2]);
+    let mut sum = [0.0; 2];
+    let mut copied = [0.0f32; 2];
     let done = AtomicU64::new(0);
     let event = cpu.event_create().unwrap();
     // SAFETY: everything outlives the calls.
     unsafe {
         let reduction = add(&[1.0, 2.0], &[10.0, 20.0], &mut sum);
         cpu.reduce(DEFAULT, &reduction).unwrap();
-        let (to, from) = (copied.as_mut_ptr() as u64, sum.as_ptr() as u64);
+        let to = copied.as_mut_ptr() as u64;
+        let from = sum.as_ptr() as u64;
         cpu.copy(DEFAULT, to, from, 8).unwrap();
         cpu.write_flags(DEFAULT, &[flag(&done, 3)]).unwrap();
         cpu.event_record(event, DEFAULT).unwrap();
@@ -36,8 +38,10 @@ fn the_default_stream_runs_at_once() {
 #[test]
 fn waits_on_the_default_stream_block_the_caller() {
     let cpu = open();
-    let (gate, done) = (AtomicU64::new(0), AtomicU64::new(0));
-    let (stream, event) = (cpu.stream_create().unwrap(), cpu.event_create().unwrap());
+    let gate = AtomicU64::new(0);
+    let done = AtomicU64::new(0);
+    let stream = cpu.stream_create().unwrap();
+    let event = cpu.event_create().unwrap();
     std::thread::scope(|scope| {
         scope.spawn(|| {
             for value in 1..=2 {
@@ -118,7 +122,9 @@ fn the_lines_of_a_spent_source_are_written_only_on_amd() {
     // A copy, a single pass, and stages.
     for (source_count, data_type) in [(1, DataType::U8), (2, DataType::U8), (2, DataType::F8E4M3)] {
         let ones = [f32::from_bits(0x0101_0101); 2048];
-        let (mut spent, mut kept, mut sum) = (ones, ones, ones);
+        let mut spent = ones;
+        let mut kept = ones;
+        let mut sum = ones;
         let mut reduction = add(&[], &[], &mut sum);
         reduction.sources[0].address = spent.as_mut_ptr() as u64;
         reduction.sources[0].flags = OPERAND_SPENT;

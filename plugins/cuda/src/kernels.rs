@@ -25,7 +25,8 @@ impl Kernels for Entered<'_> {
     }
 
     unsafe fn kernel(&self, module: Module, name: &CStr) -> Result<Kernel> {
-        let (mut function, module) = (null_mut(), without_provenance_mut(module.0));
+        let mut function = null_mut();
+        let module = without_provenance_mut(module.0);
         // SAFETY: the module is loaded, and the name terminated. Getting a function loads it, even
         // if the driver is lazy.
         unsafe { call!(self.cuModuleGetFunction(&mut function, module, name.as_ptr())) }?;
@@ -50,7 +51,8 @@ impl Kernels for Entered<'_> {
             end,
         ];
         let function = without_provenance_mut(kernel.0);
-        let (stream, extra) = (raw_stream(stream), extra.as_mut_ptr());
+        let stream = raw_stream(stream);
+        let extra = extra.as_mut_ptr();
         // SAFETY: the driver only reads `extra`, during the call. The stream is live, and the
         // addresses in `arguments` outlive the kernel.
         unsafe {

@@ -88,7 +88,8 @@ impl Memory for Entered<'_> {
     fn import(&self, exported: &Exported) -> Result<u64> {
         let reserved = exported.map(|byte| c_char::from_ne_bytes([byte]));
         let handle = CUipcMemHandle { reserved };
-        let (mut address, flags) = (0, CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32);
+        let mut address = 0;
+        let flags = CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
         // SAFETY: the pointer is writable, and the driver checks the handle.
         unsafe { call!(self.cuIpcOpenMemHandle_v2(&mut address, handle, flags)) }?;
         Ok(address)

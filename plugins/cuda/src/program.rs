@@ -50,7 +50,8 @@ impl Object<'_> {
             let mut entries = entries.take_while(|&[tag, _]| tag != DT_NULL);
             entries.find_map(|[tag, value]| (tag == wanted).then_some(value))
         };
-        let (address, bytes) = (value(DT_STRTAB)?, value(DT_STRSZ)?);
+        let address = value(DT_STRTAB)?;
+        let bytes = value(DT_STRSZ)?;
         // The loader may or may not have added the object's base to it.
         let addresses = [address, address.wrapping_add(self.0.dlpi_addr as usize)];
         let is_mapped = |&address: &usize| {

@@ -20,7 +20,8 @@ const LEGACY: Stream = Stream(1);
 
 impl Streams for Entered<'_> {
     fn stream_create(&self) -> Result<Stream> {
-        let (mut stream, flags) = (null_mut(), CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
+        let mut stream = null_mut();
+        let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: the pointer is writable.
         unsafe { call!(self.cuStreamCreate(&mut stream, flags)) }?;
         Ok(Stream(stream.addr()))
@@ -37,7 +38,8 @@ impl Streams for Entered<'_> {
     }
 
     fn event_create(&self) -> Result<Event> {
-        let (mut event, flags) = (null_mut(), CUevent_flags::CU_EVENT_DISABLE_TIMING as u32);
+        let mut event = null_mut();
+        let flags = CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
         // SAFETY: the pointer is writable.
         unsafe { call!(self.cuEventCreate(&mut event, flags)) }?;
         Ok(Event(event.addr()))
@@ -62,7 +64,8 @@ impl Streams for Entered<'_> {
             When::Now => CUevent_record_flags::CU_EVENT_RECORD_DEFAULT,
             When::OnReplay => CUevent_record_flags::CU_EVENT_RECORD_EXTERNAL,
         };
-        let (event, stream) = (raw_event(event), raw_stream(stream));
+        let event = raw_event(event);
+        let stream = raw_stream(stream);
         // SAFETY: the event and the stream are live ones of this GPU's.
         unsafe { call!(self.cuEventRecordWithFlags(event, stream, how as u32)) }
     }
@@ -72,7 +75,8 @@ impl Streams for Entered<'_> {
             When::Now => CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT,
             When::OnReplay => CUevent_wait_flags::CU_EVENT_WAIT_EXTERNAL,
         };
-        let (event, stream) = (raw_event(event), raw_stream(stream));
+        let event = raw_event(event);
+        let stream = raw_stream(stream);
         // SAFETY: the event and the stream are live ones of this GPU's.
         unsafe { call!(self.cuStreamWaitEvent(stream, event, how as u32)) }
     }
@@ -83,7 +87,8 @@ impl Streams for Entered<'_> {
             Verb::Wait => wait_operation(flag),
         }));
         operations.chunks_mut(BATCH).try_for_each(|batch| {
-            let (stream, count) = (raw_stream(stream), batch.len() as u32);
+            let stream = raw_stream(stream);
+            let count = batch.len() as u32;
             // SAFETY: the batch has `count` operations, whose addresses outlive them, and the
             // stream is live.
             unsafe { call!(self.cuStreamBatchMemOp_v2(stream, count, batch.as_mut_ptr(), 0)) }
@@ -96,7 +101,9 @@ impl Streams for Entered<'_> {
             return Ok(None);
         }
         let mut status = CU_STREAM_CAPTURE_STATUS_NONE;
-        let (stream, mut id, mut graph) = (raw_stream(stream), 0, null_mut());
+        let stream = raw_stream(stream);
+        let mut id = 0;
+        let mut graph = null_mut();
         // SAFETY: the pointers are writable, and the last two are optional.
         unsafe {
             call!(self.cuStreamGetCaptureInfo_v2(
@@ -119,7 +126,8 @@ impl Streams for Entered<'_> {
     unsafe fn retain(&self, capture: Capture, release: Callback) -> Result<()> {
         let unsynchronized = CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC as u32;
         let moved = CUuserObjectRetain_flags::CU_GRAPH_USER_OBJECT_MOVE as u32;
-        let (mut object, function) = (null_mut(), Some(release.function));
+        let mut object = null_mut();
+        let function = Some(release.function);
         let graph = without_provenance_mut(capture.graph);
         // SAFETY: the graph is being captured, and any thread may call `release`. If the graph
         // refuses the object it is leaked, since releasing it would call `release`.

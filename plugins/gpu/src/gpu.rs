@@ -148,7 +148,8 @@ impl<C: Context> Gpu<C> {
     ///
     /// The stream must be live, and the program's addresses valid for as long as it can run.
     pub unsafe fn execute(&self, stream: Stream, program: Program) -> Result<()> {
-        let (entered, grid) = (self.context.enter()?, program.grid());
+        let entered = self.context.enter()?;
+        let grid = program.grid();
         // SAFETY: `Program` lays out the arguments of `execute`, the stream is live, and the
         // program's addresses outlive the kernel.
         let run = |words: &[u64]| unsafe { entered.launch(self.execute, grid, stream, words) };

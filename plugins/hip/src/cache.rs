@@ -86,7 +86,8 @@ fn write(folder: &Path, file: &Path, code: &[u8]) -> io::Result<()> {
 }
 
 fn lock(path: &Path) -> Option<File> {
-    let (file, start) = (File::create(path).ok()?, Instant::now());
+    let file = File::create(path).ok()?;
+    let start = Instant::now();
     while matches!(file.try_lock(), Err(TryLockError::WouldBlock)) && start.elapsed() < PATIENCE {
         std::thread::sleep(Duration::from_millis(20));
     }
@@ -113,7 +114,8 @@ mod tests {
 
     #[test]
     fn one_of_many_ranks_compiles_and_a_damaged_file_is_replaced() {
-        let (root, compilations) = (tempfile::tempdir().unwrap(), AtomicU32::new(0));
+        let root = tempfile::tempdir().unwrap();
+        let compilations = AtomicU32::new(0);
         let folder = root.path().join("new/cache");
         for expected in [1, 2] {
             std::thread::scope(|scope| {
@@ -129,7 +131,8 @@ mod tests {
 
     #[test]
     fn a_folder_that_is_shared_or_cannot_be_made_is_done_without() {
-        let (root, compilations) = (tempfile::tempdir().unwrap(), AtomicU32::new(0));
+        let root = tempfile::tempdir().unwrap();
+        let compilations = AtomicU32::new(0);
         fetch(&root.path().join("own"), &compilations);
         std::fs::set_permissions(root.path().join("own"), PermissionsExt::from_mode(0o777))
             .unwrap();

@@ -61,18 +61,23 @@ impl Compiler {
     }
 
     fn compile_source(&self, source: &str, target: &Target) -> Result<Vec<u8>> {
-        let (names, headers) = (HEADERS.map(|h| h.0), HEADERS.map(|h| h.1));
+        let names = HEADERS.map(|h| h.0);
+        let headers = HEADERS.map(|h| h.1);
         let (_names, mut names) = c_strings(&names)?;
         let (_headers, mut headers) = c_strings(&headers)?;
         let (_options, mut options) = c_strings(&options(target))?;
         let (_source, source) = c_strings(&[source])?;
-        let (name, count) = (c"anyccl.hip".as_ptr(), HEADERS.len() as c_int);
-        let (names, headers, mut program) = (names.as_mut_ptr(), headers.as_mut_ptr(), null_mut());
+        let name = c"anyccl.hip".as_ptr();
+        let count = HEADERS.len() as c_int;
+        let names = names.as_mut_ptr();
+        let headers = headers.as_mut_ptr();
+        let mut program = null_mut();
         let table = &self.functions;
         // SAFETY: the arrays have the stated lengths, and outlive the program.
         unsafe {
             call!(self.hiprtcCreateProgram(&mut program, source[0], name, count, headers, names))?;
-            let (count, options) = (options.len() as c_int, options.as_mut_ptr());
+            let count = options.len() as c_int;
+            let options = options.as_mut_ptr();
             let code = match call!(self.hiprtcCompileProgram(program, count, options)) {
                 Ok(()) => self.read(program, (table.hiprtcGetCodeSize, table.hiprtcGetCode)),
                 Err(error) => {

@@ -84,7 +84,8 @@ impl Context for Agent {
     }
 
     fn hardware(&self) -> Result<Hardware> {
-        let (runtime, properties) = (self.runtime, &self.properties);
+        let runtime = self.runtime;
+        let properties = &self.properties;
         // SAFETY: `text` gives a buffer of that length.
         let pci_address = text(|buffer, length| unsafe {
             call!(runtime.hipDeviceGetPCIBusId(buffer, length, self.ordinal))
@@ -120,7 +121,8 @@ impl Context for Agent {
 
     fn enter(&self) -> Result<Entered<'_>> {
         let runtime = self.runtime;
-        let (mut previous, mut capture_mode) = (0, hipStreamCaptureModeRelaxed);
+        let mut previous = 0;
+        let mut capture_mode = hipStreamCaptureModeRelaxed;
         // SAFETY: the pointers are writable.
         unsafe {
             call!(runtime.hipGetDevice(&mut previous))?;
@@ -142,11 +144,13 @@ impl Context for Agent {
     fn reaches(&self, id: &str) -> Result<bool> {
         let runtime = self.runtime;
         for ordinal in 0..runtime.devices {
-            let (other, mut reaches) = (Self::open(ordinal)?, 1);
+            let other = Self::open(ordinal)?;
+            let mut reaches = 1;
             if other.hardware()?.id != id {
                 continue;
             }
-            let (own, other) = (self.ordinal, other.ordinal);
+            let own = self.ordinal;
+            let other = other.ordinal;
             if other != own {
                 // SAFETY: the pointer is writable.
                 unsafe { call!(runtime.hipDeviceCanAccessPeer(&mut reaches, own, other)) }?;

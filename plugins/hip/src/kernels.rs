@@ -17,7 +17,8 @@ const ARGUMENT_BYTES: usize = size_of::<Header>() + 8 * ARGUMENT_WORDS;
 
 impl Kernels for Entered<'_> {
     fn load(&self, host: &Host) -> Result<Module> {
-        let (compiler, target) = (Compiler::beside(self)?, self.agent.target());
+        let compiler = Compiler::beside(self)?;
+        let target = self.agent.target();
         let name = compiler.name_of_code(&target);
         let code = cache::get(host, &name, || {
             let architecture = &target.architecture;
@@ -25,7 +26,8 @@ impl Kernels for Entered<'_> {
             compiler.compile(&target)
         })?;
         // The runtime keeps the pointer, and may read the code again until the module is gone.
-        let (code, mut module) = (cache::keep(name, code), null_mut());
+        let code = cache::keep(name, code);
+        let mut module = null_mut();
         // SAFETY: the pointer is writable, and the code is whole.
         unsafe { call!(self.hipModuleLoadData(&mut module, code.as_ptr().cast())) }?;
         let module = Module(module.addr());
@@ -41,7 +43,8 @@ impl Kernels for Entered<'_> {
     }
 
     unsafe fn kernel(&self, module: Module, name: &CStr) -> Result<Kernel> {
-        let (mut function, module) = (null_mut(), without_provenance_mut(module.0));
+        let mut function = null_mut();
+        let module = without_provenance_mut(module.0);
         // SAFETY: the module is loaded, and the name terminated.
         unsafe { call!(self.hipModuleGetFunction(&mut function, module, name.as_ptr())) }?;
         Ok(Kernel(function.addr()))
@@ -61,7 +64,8 @@ impl Kernels for Entered<'_> {
         let mut whole: *mut c_void = padded.as_mut_ptr().cast();
         // SAFETY: both have that many bytes.
         unsafe { whole.copy_from_nonoverlapping(std::ptr::from_ref(arguments).cast(), bytes) };
-        let (kernel, stream) = (without_provenance_mut(kernel.0), raw_stream(stream));
+        let kernel = without_provenance_mut(kernel.0);
+        let stream = raw_stream(stream);
         let Grid { blocks, threads } = grid;
         // SAFETY: each kernel has one parameter, which the runtime copies during the call. The
         // stream is live, and the addresses in `arguments` outlive the kernel.

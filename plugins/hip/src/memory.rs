@@ -68,7 +68,9 @@ impl Memory for Entered<'_> {
     }
 
     unsafe fn copy(&self, stream: Stream, to: u64, from: u64, bytes: usize) -> Result<()> {
-        let (to, from, stream) = (to as _, from as _, raw_stream(stream));
+        let to = to as _;
+        let from = from as _;
+        let stream = raw_stream(stream);
         // SAFETY: the stream is live, and both ranges stay valid until the copy has run.
         unsafe { call!(self.hipMemcpyAsync(to, from, bytes, hipMemcpyDefault, stream)) }
     }

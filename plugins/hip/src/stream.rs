@@ -62,7 +62,8 @@ impl Streams for Entered<'_> {
     fn stream_create(&self) -> Result<Stream> {
         let queues = std::env::var("GPU_MAX_HW_QUEUES").unwrap_or_default();
         let queues = queues.parse().unwrap_or(POOLED_QUEUES);
-        let (own, mut stream) = (self.agent.ordinal, null_mut());
+        let own = self.agent.ordinal;
+        let mut stream = null_mut();
         let mut pooled = POOLED.lock();
         if pooled.iter().filter(|&&(gpu, _)| gpu == own).count() >= queues {
             // Some GPUs report pairs of compute units, and the runtime ignores surplus bits.
@@ -188,12 +189,14 @@ impl Streams for Entered<'_> {
             return Err(Capture::invalidated());
         }
         // Nothing promises that the runtime's numbers leave zero out.
-        let (id, graph) = (captured.id + 1, captured.graph.addr());
+        let id = captured.id + 1;
+        let graph = captured.graph.addr();
         Ok(Some(Capture { id, graph }))
     }
 
     unsafe fn retain(&self, capture: Capture, release: Callback) -> Result<()> {
-        let (mut object, graph) = (null_mut(), without_provenance_mut(capture.graph));
+        let mut object = null_mut();
+        let graph = without_provenance_mut(capture.graph);
         let (Callback { function, data }, flags) = (release, hipUserObjectNoDestructorSync);
         // SAFETY: the graph is being captured, and any thread may call `release`. If the graph
         // refuses the object it is leaked, since releasing it would call `release`.
@@ -245,7 +248,8 @@ impl Entered<'_> {
         name: &str,
         add: AddNode,
     ) -> Result<()> {
-        let (captured, mut node) = (self.captured(stream)?, null_mut());
+        let captured = self.captured(stream)?;
+        let mut node = null_mut();
         if captured.status != hipStreamCaptureStatusActive {
             return Err(Capture::missing());
         }
@@ -253,7 +257,8 @@ impl Entered<'_> {
         // SAFETY: the graph and its last nodes are those of a capture in progress.
         let code = unsafe { add(&mut node, graph, last, captured.last_count, event) };
         self.check(name, code)?;
-        let (stream, how) = (raw_stream(stream), hipStreamSetCaptureDependencies);
+        let stream = raw_stream(stream);
+        let how = hipStreamSetCaptureDependencies;
         // SAFETY: the node is in the graph that the stream is captured into.
         unsafe { call!(self.hipStreamUpdateCaptureDependencies(stream, &mut node, 1, how)) }
     }

@@ -76,7 +76,9 @@ impl Recipe {
         flags: impl Iterator<Item = u32>,
     ) -> Self {
         let data_type = arithmetic.data_type;
-        let (mut wide, mut scaled, mut operands) = (0u16, 0u8, 0);
+        let mut wide = 0u16;
+        let mut scaled = 0u8;
+        let mut operands = 0;
         let mut operation = arithmetic.operator as u8;
         for flags in flags {
             if flags >= OPERAND_WEIGHT {

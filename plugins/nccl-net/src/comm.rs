@@ -67,7 +67,8 @@ impl Comm {
 
 impl Drop for Comm {
     fn drop(&mut self) {
-        let (library, _lock) = (self.port.library, self.port.nic.lock.lock());
+        let library = self.port.library;
+        let _lock = self.port.nic.lock.lock();
         // SAFETY: all are live, and never used again. The plugin has logged any failure.
         unsafe {
             for region in self.regions.lock().drain(..) {

@@ -136,7 +136,8 @@ impl Open {
     /// Fails if there is no point in waiting.
     #[cold]
     fn check_peer(&mut self, patience: Duration) -> Result<()> {
-        let (now, completed) = (Instant::now(), self.transfer.completed);
+        let now = Instant::now();
+        let completed = self.transfer.completed;
         self.checked = now;
         let is_stalled = self.gone.is_some() && completed == self.stalled.0;
         self.stalled = (completed, if is_stalled { self.stalled.1 + 1 } else { 0 });
@@ -147,7 +148,8 @@ impl Open {
             Err(_) if self.control.0.was_reset() => None,
             _ => Some(None),
         });
-        let (peer, waited) = (self.control.0.peer(), CHECK_INTERVAL * self.stalled.1);
+        let peer = self.control.0.peer();
+        let waited = CHECK_INTERVAL * self.stalled.1;
         let lost = |how| Err(Error::peer_lost(format_args!("{peer} has gone{how}")));
         match (self.gone, &self.pending_error) {
             (Some(_), Some((error, _))) => lost(format!(": {error}")),

@@ -26,7 +26,8 @@ pub fn find(host: &Host) -> Result<&'static Library> {
     for file in names.flat_map(files) {
         match load(&file) {
             Ok(library) => {
-                let (name, version) = (&library.name, library.version);
+                let name = &library.name;
+                let version = library.version;
                 host.info(format_args!(
                     "nccl-net: using {name} of {file}, version {version}"
                 ));

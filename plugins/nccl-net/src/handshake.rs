@@ -79,7 +79,8 @@ fn answer(
     match (control.receive()?, &stage) {
         (None, _) => {}
         (Some(Message::Greeting(greeting)), None) => {
-            let (mut handle, _lock) = (Box::new(Handle([0; _])), nic.lock.lock());
+            let mut handle = Box::new(Handle([0; _]));
+            let _lock = nic.lock.lock();
             // SAFETY: the lock is held.
             let raw = unsafe { library.listen(nic.index, &mut handle) }?;
             let bytes = cast(greeting);

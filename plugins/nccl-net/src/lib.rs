@@ -108,7 +108,8 @@ impl Messages for NcclNet {
         connection: &mut Connection,
         memory: NonNull<[u8]>,
     ) -> Result<Region> {
-        let (data, comm) = (memory.as_ptr().cast(), &connection.transfer()?.comm);
+        let data = memory.as_ptr().cast();
+        let comm = &connection.transfer()?.comm;
         // SAFETY: `adopt` holds the lock, and the caller keeps the memory.
         comm.adopt(|plugin, raw| unsafe { plugin.register(raw, data, memory.len()) })
     }

@@ -115,7 +115,8 @@ impl Library {
     }
 
     pub unsafe fn listen(&self, nic: c_int, handle: &mut Handle) -> Result<Pointer> {
-        let (handle, mut out) = (handle.0.as_mut_ptr().cast(), null_mut());
+        let handle = handle.0.as_mut_ptr().cast();
+        let mut out = null_mut();
         match self.version {
             ..=10 => call!(self, listen(nic, handle, &mut out)),
             _ => call!(self as V11, listen(self.context, nic, handle, &mut out)),
@@ -127,8 +128,11 @@ impl Library {
     }
 
     pub unsafe fn connect(&self, nic: c_int, handle: &mut Handle) -> Result<Pointer> {
-        let (handle, mut out, mut offload) = (handle.0.as_mut_ptr().cast(), null_mut(), null_mut());
-        let (sender, offload) = (&raw mut out, &raw mut offload);
+        let handle = handle.0.as_mut_ptr().cast();
+        let mut out = null_mut();
+        let mut offload = null_mut();
+        let sender = &raw mut out;
+        let offload = &raw mut offload;
         match self.version {
             8 | 9 => call!(self, connect(nic, handle, sender, offload)),
             10 => call!(
@@ -144,7 +148,8 @@ impl Library {
     }
 
     pub unsafe fn accept(&self, listener: Pointer) -> Result<Pointer> {
-        let (mut out, mut offload) = (null_mut(), null_mut());
+        let mut out = null_mut();
+        let mut offload = null_mut();
         call!(self, accept(listener, &mut out, &mut offload)).map(|()| out)
     }
 
@@ -155,8 +160,11 @@ impl Library {
     }
 
     pub unsafe fn register_device(&self, comm: Pointer, range: &DeviceRange) -> Result<Pointer> {
-        let (data, bytes, mut out) = (range.address as Pointer, range.bytes as usize, null_mut());
-        let (offset, file) = (range.offset, range.dma_buf);
+        let data = range.address as Pointer;
+        let bytes = range.bytes as usize;
+        let mut out = null_mut();
+        let offset = range.offset;
+        let file = range.dma_buf;
         match file {
             ..0 => call!(self, reg_mr(comm, data, bytes, PTR_CUDA, &mut out)),
             _ => call!(
@@ -191,7 +199,9 @@ impl Library {
         let data = &raw mut span.data;
         let bytes = &raw mut span.bytes;
         let region = &raw mut span.region;
-        let (mut short, mut tag, mut event) = (span.bytes as c_int, 0, null_mut());
+        let mut short = span.bytes as c_int;
+        let mut tag = 0;
+        let mut event = null_mut();
         // Any other value would say that the completion is not needed.
         let mut out = null_mut();
         match self.version {
@@ -213,7 +223,8 @@ impl Library {
 
     /// Here a null request means that there is nothing to wait for.
     pub unsafe fn flush(&self, comm: Pointer, mut span: Span) -> Result<Pointer> {
-        let (mut bytes, mut out) = (span.bytes as c_int, null_mut());
+        let mut bytes = span.bytes as c_int;
+        let mut out = null_mut();
         let Span { data, region, .. } = &mut span;
         call!(self, iflush(comm, 1, data, &mut bytes, region, &mut out))?;
         Ok(out)

@@ -82,7 +82,8 @@ impl Transfer {
         region: Option<&Region>,
         tag: u64,
     ) -> Result<bool> {
-        let (bytes, longest) = (memory.len(), self.comm.port.nic.longest);
+        let bytes = memory.len();
+        let longest = self.comm.port.nic.longest;
         if self.comm.sends && bytes > longest {
             return Err(Error::invalid(format_args!(
                 "a message has {bytes} bytes, and the NCCL plugin takes {longest}; lower \
@@ -110,7 +111,9 @@ impl Transfer {
 
     /// Hands the plugin what it takes, and gives the oldest message if that is complete.
     pub fn advance(&mut self) -> Result<Option<Completion>> {
-        let (library, comm, sends) = (self.comm.port.library, self.comm.raw, self.comm.sends);
+        let library = self.comm.port.library;
+        let comm = self.comm.raw;
+        let sends = self.comm.sends;
         let _lock = self.comm.port.nic.lock.lock();
         while self.refusal.is_none() {
             let next = self.requests.len() + usize::from(self.has_header);
@@ -156,7 +159,8 @@ impl Transfer {
     ///
     /// `message` must have arrived in the region.
     pub unsafe fn flush(&mut self, message: NonNull<[u8]>, region: &Region) -> Result<bool> {
-        let (library, nic) = (self.comm.port.library, self.comm.port.nic);
+        let library = self.comm.port.library;
+        let nic = self.comm.port.nic;
         let _lock = nic.lock.lock();
         let request = match self.flush.take() {
             Some(request) => request,

@@ -23,14 +23,19 @@ fn every_version_carries_tags_and_payloads_in_order() {
         assert_eq!((port.speed, port.latency_ns), (speed, 4000));
         assert_eq!(format!("{} {}", port.domain, port.name), "Test unix0");
 
-        let (mut sent, mut received) = (pattern(1 << 20), vec![0; 1 << 20]);
+        let mut sent = pattern(1 << 20);
+        let mut received = vec![0; 1 << 20];
         let [mut from, mut to] = connect(&net).unwrap();
         let regions = [(&mut from, &mut sent), (&mut to, &mut received)];
         // SAFETY: the memory outlives the connections.
         let [out, into] = regions.map(|(end, data)| unsafe { net.register_memory(end, all(data)) });
-        let (out, into, mut expected, mut at) = (out.unwrap(), into.unwrap(), Vec::new(), 0);
+        let out = out.unwrap();
+        let into = into.unwrap();
+        let mut expected = Vec::new();
+        let mut at = 0;
         for (bytes, tag) in [(700_000, u64::MAX), (0, 1 << 40), (1, 0), (96, 5)] {
-            let (message, buffer) = (all(&mut sent[at..][..bytes]), all(&mut received[at..]));
+            let message = all(&mut sent[at..][..bytes]);
+            let buffer = all(&mut received[at..]);
             // SAFETY: the memory is left alone until all has completed.
             unsafe {
                 assert_eq!(net.isend(&mut from, message, Some(&out), tag), Ok(true));
@@ -61,7 +66,8 @@ fn every_version_carries_tags_and_payloads_in_order() {
 #[test]
 fn a_connection_outlasts_resets_of_its_socket_while_it_is_made_and_afterwards() {
     let net = Built::new(&[12], &[]).open().unwrap();
-    let (credentials, greeting) = (Credentials::default(), Greeting { bytes: [7; _] });
+    let credentials = Credentials::default();
+    let greeting = Greeting { bytes: [7; _] };
     let (mut listener, address) = net.listen(0, &credentials).unwrap();
     let (done, is_done) = std::sync::mpsc::channel();
     let (address, relay) = firewall::before(&address, move || is_done.try_recv().is_ok());
@@ -77,8 +83,11 @@ fn a_connection_outlasts_resets_of_its_socket_while_it_is_made_and_afterwards() 
     done.send(()).unwrap();
     relay.join().unwrap();
 
-    let (mut to, mut sent, mut received) = (to.unwrap().0, pattern(100), vec![0; 100]);
-    let (message, buffer) = (all(&mut sent), all(&mut received));
+    let mut to = to.unwrap().0;
+    let mut sent = pattern(100);
+    let mut received = vec![0; 100];
+    let message = all(&mut sent);
+    let buffer = all(&mut received);
     // SAFETY: the memory outlives the connections, and is left alone until all has completed.
     unsafe {
         let out = net.register_memory(&mut from, message).unwrap();
@@ -103,8 +112,10 @@ fn device_memory_holds_a_message_only_after_a_flush() {
     );
     assert_eq!(net.ports()[0].flags, PORT_IS_DIRECT);
     for dma_buf in [file.as_raw_fd(), -1] {
-        let (mut sent, mut received) = (pattern(5000), vec![0; 5000]);
-        let (message, buffer) = (all(&mut sent), all(&mut received));
+        let mut sent = pattern(5000);
+        let mut received = vec![0; 5000];
+        let message = all(&mut sent);
+        let buffer = all(&mut received);
         let [mut from, mut to] = connect(&net).unwrap();
         // SAFETY: the memory outlives the connections, and is read only between operations.
         unsafe {
@@ -218,9 +229,11 @@ fn open(library: &str) -> Result<NcclNet> {
 }
 
 fn connect(net: &NcclNet) -> Result<[Connection; 2]> {
-    let (credentials, greeting) = (Credentials::default(), Greeting { bytes: [7; _] });
+    let credentials = Credentials::default();
+    let greeting = Greeting { bytes: [7; _] };
     let (mut listener, address) = net.listen(0, &credentials)?;
-    let (mut from, mut to) = (net.connect(0, &credentials, &address, &greeting)?, None);
+    let mut from = net.connect(0, &credentials, &address, &greeting)?;
+    let mut to = None;
     eventually(|| {
         to = to.take().or(net.accept(&mut listener)?);
         net.established(&mut from)

@@ -21,7 +21,9 @@ pub(crate) fn domain() -> Result<String> {
     let boot = fs::read_to_string(BOOT_ID).map_err(|error| missing(BOOT_ID, error))?;
     let namespace = fs::metadata(NETWORK_NAMESPACE);
     let namespace = namespace.map_err(|error| missing(NETWORK_NAMESPACE, error))?;
-    let (boot, namespace, user) = (boot.trim(), namespace.ino(), geteuid().as_raw());
+    let boot = boot.trim();
+    let namespace = namespace.ino();
+    let user = geteuid().as_raw();
     Ok(format!("boot {boot} net {namespace} user {user}"))
 }
 

@@ -189,7 +189,8 @@ mod tests {
         ) {
             let [mut writer, mut reader] = pair(100);
             let wire: Vec<u8> = messages.iter().flat_map(|m| writer.write(m)).collect();
-            let (mut inbox, mut read) = (Vec::new(), Vec::new());
+            let mut inbox = Vec::new();
+            let mut read = Vec::new();
             for piece in wire.chunks(piece) {
                 inbox.extend(piece);
                 read.extend(std::iter::from_fn(|| reader.read(&mut inbox).unwrap()));

@@ -154,7 +154,8 @@ impl Dial {
     /// Goes as far as it can without blocking. It must not be called after a session or an error.
     pub fn advance(&mut self) -> Result<Option<Session>> {
         let now = Instant::now();
-        let (mut is_busy, mut is_connected) = (false, false);
+        let mut is_busy = false;
+        let mut is_connected = false;
         for attempt in &mut self.attempts {
             // A head start is only for an address that may still work.
             if let Stage::Due(due) = &mut attempt.stage

@@ -96,7 +96,8 @@ impl Listener {
             }
         }
         // Bounded, so that a flood of connections cannot keep the thread here.
-        let (mut index, mut budget) = (0, 4 * MOST_STRANGERS);
+        let mut index = 0;
+        let mut budget = 4 * MOST_STRANGERS;
         while index < self.sockets.len() && budget > 0 {
             budget -= 1;
             match accept_stream(&self.sockets[index]) {
@@ -229,7 +230,8 @@ fn listen(
     addresses: &[IpAddr],
     mut port: u16,
 ) -> io::Result<Vec<(Stream, SocketAddr)>> {
-    let (mut listening, mut absent) = (Vec::new(), None);
+    let mut listening = Vec::new();
+    let mut absent = None;
     for (place, &address) in addresses.iter().enumerate() {
         // Two interfaces may have one address.
         if addresses[..place].contains(&address) {
@@ -288,8 +290,10 @@ fn listen_at(address: SocketAddr) -> io::Result<(Stream, SocketAddr)> {
 /// with its request, and never counts as a stranger. All works without it, so a refusal is ignored.
 fn defer_accept(socket: &Stream) {
     let seconds: libc::c_int = 30;
-    let (value, length) = ((&raw const seconds).cast(), size_of_val(&seconds) as _);
-    let (level, option) = (libc::IPPROTO_TCP, libc::TCP_DEFER_ACCEPT);
+    let value = (&raw const seconds).cast();
+    let length = size_of_val(&seconds) as _;
+    let level = libc::IPPROTO_TCP;
+    let option = libc::TCP_DEFER_ACCEPT;
     // SAFETY: `value` points to the `int` that the option takes.
     unsafe { libc::setsockopt(socket.as_raw_fd(), level, option, value, length) };
 }

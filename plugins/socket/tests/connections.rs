@@ -202,7 +202,9 @@ fn a_recorded_handshake_earns_nothing() {
             .then_some(())
     });
     let (mut near, _) = tap.accept().unwrap();
-    let (mut first, mut answer, mut last) = ([0; 64], [0; 48], [0; 20]);
+    let mut first = [0; 64];
+    let mut answer = [0; 48];
+    let mut last = [0; 20];
     near.read_exact(&mut first).unwrap();
     let mut far = call(&endpoint, &first);
     assert_eq!(hear(&mut listener, &mut far, &mut answer), 48);
@@ -237,7 +239,8 @@ fn a_forked_child_holds_neither_listeners_nor_sessions() {
     let (mut listener, endpoint) = open("lo=127.0.7.1");
     let [dialer, acceptor] = meet(&mut listener, dial(&endpoint)).unwrap();
     // SAFETY: the child makes only system calls.
-    let (child, mut status) = (unsafe { libc::fork() }, 0);
+    let child = unsafe { libc::fork() };
+    let mut status = 0;
     if child == 0 {
         let is_sent = dialer.socket.send(b"from the child").is_ok();
         // SAFETY: these calls take no pointers.
@@ -249,7 +252,8 @@ fn a_forked_child_holds_neither_listeners_nor_sessions() {
     // SAFETY: the child is this process's own, and `status` is writable.
     unsafe { libc::waitpid(child, &mut status, libc::WUNTRACED) };
     drop((listener, dialer));
-    let (mut acceptor, mut dial) = (Channel::new(acceptor, 9), dial(&endpoint));
+    let mut acceptor = Channel::new(acceptor, 9);
+    let mut dial = dial(&endpoint);
     let errors = [
         until(|| acceptor.receive().err()),
         until(|| dial.advance().err()),

@@ -128,7 +128,8 @@ impl Backlog {
         let (older, newer) = self.kept.as_slices();
         offer.add(self.acknowledged(), older);
         offer.add(self.acknowledged() + older.len() as u64, newer);
-        let (mut start, mut first_check) = (self.start, 0);
+        let mut start = self.start;
+        let mut first_check = 0;
         for posted in &self.posted {
             if start >= limit {
                 break;
@@ -248,7 +249,8 @@ impl Backlog {
     /// Computes the checks of the pieces that start before `limit`. Doing so only just before they
     /// are sent leaves them in the cache for the kernel's copy.
     fn compute_checks(&mut self, limit: u64) {
-        let (mut start, mut known) = (self.start, self.checks.len());
+        let mut start = self.start;
+        let mut known = self.checks.len();
         for posted in &self.posted {
             for (index, piece) in posted.pieces().enumerate().skip(known) {
                 let offset = piece_offset(start, index);
@@ -286,7 +288,8 @@ impl Backlog {
     }
 
     fn impossible(&self, offset: u64) -> Error {
-        let (first, last) = (self.acknowledged(), self.furthest);
+        let first = self.acknowledged();
+        let last = self.furthest;
         Error::invalid(format!(
             "the receiver claims to have {offset} bytes, where {first} to {last} are possible"
         ))
@@ -354,13 +357,15 @@ mod tests {
         ) {
             let payload = |size: usize| b"a period of 23 letters.".repeat(size.div_ceil(23))[..size].to_vec();
             let mut messages: Vec<_> = (0u64..).zip(sizes.into_iter().map(payload)).collect();
-            let (mut backlog, expected) = (Backlog::new(checksum()), reference(checksum(), &messages));
+            let mut backlog = Backlog::new(checksum());
+            let expected = reference(checksum(), &messages);
             for (tag, message) in &mut messages {
                 // SAFETY: a message is changed only once it has completed.
                 let is_posted = unsafe { backlog.post(NonNull::from(&mut message[..]), *tag) };
                 prop_assert!(is_posted);
             }
-            let (mut arrived, mut acknowledged) = (Vec::<u8>::new(), 0);
+            let mut arrived = Vec::<u8>::new();
+            let mut acknowledged = 0;
             for (step, amount) in steps.into_iter().chain([(0, usize::MAX); 20]) {
                 let offset = arrived.len().saturating_sub(amount).max(acknowledged);
                 match step {
@@ -397,7 +402,8 @@ mod tests {
 
     #[test]
     fn copies_are_bounded_and_their_room_is_given_back() {
-        let (mut backlog, message) = (Backlog::new(checksum()), vec![0; 100_000]);
+        let mut backlog = Backlog::new(checksum());
+        let message = vec![0; 100_000];
         // SAFETY: the message outlives the backlog's last use.
         while unsafe { backlog.post(NonNull::from(&message[..]), 0) } {
             backlog.send::<()>(|_| Ok(100_036)).unwrap();

@@ -263,7 +263,9 @@ mod tests {
         piece: usize,
         early_reads: usize,
     ) -> Result<(Messages, Vec<u64>), Error> {
-        let (mut inbox, mut messages, mut damages) = (Inbox::new(checksum()), vec![], vec![]);
+        let mut inbox = Inbox::new(checksum());
+        let mut messages = vec![];
+        let mut damages = vec![];
         let mut buffer = vec![0xaa; CAPACITY + 1];
         for turn in 0.. {
             if turn >= early_reads && inbox.is_idle() {
@@ -314,7 +316,8 @@ mod tests {
             messages in messages(), bit: Index, piece in 300usize..400_000, early_reads in 0usize..4,
         ) {
             let sound = reference(checksum(), &messages);
-            let (mut damaged, bit) = (sound.clone(), bit.index(8 * sound.len()));
+            let mut damaged = sound.clone();
+            let bit = bit.index(8 * sound.len());
             damaged[bit / 8] ^= 1 << (bit % 8);
             let (parsed, damages) = parse(&damaged, &sound, piece, early_reads).unwrap();
             prop_assert!(parsed == messages && damages.len() == 1);

@@ -102,7 +102,8 @@ impl Net for Tcp {
     type Connection = Connection;
 
     fn open(host: &Host) -> Result<Self> {
-        let (network, resources) = (Network::of(host)?, Resources::of(host)?);
+        let network = Network::of(host)?;
+        let resources = Resources::of(host)?;
         let seconds = host.setting("stop_patience")?.unwrap_or(600.0);
         let stop_patience = Duration::try_from_secs_f64(seconds).map_err(|error| {
             Error::invalid(format!("option stop_patience is {seconds}: {error}"))

@@ -206,7 +206,8 @@ mod tests {
     /// Reads to the first error, from a socket that gives `piece` bytes at a time.
     fn open(mut cipher: Cipher, mut wire: &[u8], piece: usize, room: usize) -> (Vec<u8>, Break) {
         let mut records = Records::default();
-        let (mut stream, mut room) = (Vec::new(), vec![0; room]);
+        let mut stream = Vec::new();
+        let mut room = vec![0; room];
         loop {
             let read = records.read(&mut cipher, &mut [IoSliceMut::new(&mut room)], |room| {
                 let bytes = (&mut wire).take(piece as u64).read(room).unwrap();

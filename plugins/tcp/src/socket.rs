@@ -152,7 +152,8 @@ impl Socket {
     /// The start of `tcp_info`.
     fn info<const BYTES: usize>(&self) -> [u8; BYTES] {
         let mut info = [0; BYTES];
-        let (socket, mut length) = (self.stream.as_raw_fd(), info.len() as libc::socklen_t);
+        let socket = self.stream.as_raw_fd();
+        let mut length = info.len() as libc::socklen_t;
         let value = info.as_mut_ptr().cast();
         // SAFETY: the kernel writes at most `length` bytes.
         unsafe { libc::getsockopt(socket, libc::SOL_TCP, libc::TCP_INFO, value, &mut length) };
@@ -239,7 +240,8 @@ mod tests {
     #[test]
     fn a_sender_probes_often_and_gives_up_before_its_receiver() {
         for patience in [0.0, 0.5, 3.0, 20.0, 27.0, 600.0, 1e9].map(Duration::from_secs_f64) {
-            let (sender, receiver) = (sender_probing(patience), receiver_probing(patience));
+            let sender = sender_probing(patience);
+            let receiver = receiver_probing(patience);
             assert!(sender.0 <= Duration::from_secs(5), "{patience:?}");
             assert!(
                 sender.0 * (sender.1 + 1) <= receiver.0 * receiver.1,

@@ -62,7 +62,8 @@ impl Connection {
             (false, false) => Access::Target,
             (false, true) => Access::DeviceTarget,
         };
-        let (ports, mut refusals) = (&self.ports, Vec::new());
+        let ports = &self.ports;
+        let mut refusals = Vec::new();
         // SAFETY: the memory stays valid for as long as the region that is returned.
         let region =
             unsafe { Region::new(self.id, ports, memory, access, is_on_device, &mut refusals) }?;
@@ -94,7 +95,8 @@ impl Connection {
         region: Option<&Region>,
         tag: Option<u64>,
     ) -> Result<bool> {
-        let (address, bytes) = (memory.addr().get() as u64, memory.len() as u64);
+        let address = memory.addr().get() as u64;
+        let bytes = memory.len() as u64;
         let keys = Region::keys(region, self.id, address, bytes)?;
         let Some(flow) = self.flow()? else {
             return Ok(false);

@@ -209,7 +209,8 @@ impl Flow {
         }
         let problem = path.problem.get_or_insert("the other end lost it".into());
         let (name, peer) = (&path.name, &self.peer);
-        let (path_name, problem) = (format!("{name} on {peer}"), problem.clone());
+        let path_name = format!("{name} on {peer}");
+        let problem = problem.clone();
         let control = match &mut self.end {
             End::Sending(_) => {
                 path.end();
@@ -306,7 +307,8 @@ impl Flow {
             Some(problem) => format!("{}: {problem}", path.name),
             None => path.name.clone(),
         });
-        let (peer, paths) = (&self.peer, each.collect::<Vec<_>>().join("; "));
+        let peer = &self.peer;
+        let paths = each.collect::<Vec<_>>().join("; ");
         let all_have_failed = self.paths.iter().all(|path| path.problem.is_some());
         let has_worked = self.paths.iter().any(Path::has_worked);
         let advice = if has_worked { "" } else { NEVER_WORKED };

@@ -34,7 +34,8 @@ impl Flush {
     /// A spare port that makes no reader is added to `refusals`.
     pub fn new(ports: &[Port], options: &Options, refusals: &mut Vec<Refusal>) -> Result<Self> {
         let reader = |(index, port): (usize, &Port)| {
-            let (own, name) = (&port.address, &port.address.name);
+            let own = &port.address;
+            let name = &port.address.name;
             let make = || {
                 let sink = Scratch::new(&port.nic, ENTRY_BYTES)?;
                 let mut queue = port.queue(1, 1)?;

@@ -234,7 +234,8 @@ impl Ends {
             )));
         }
         let paths = pairings.iter().map(|&pairing| {
-            let (port, peer) = (&ports[pairing.ports[near]], &peers[pairing.ports[far]]);
+            let port = &ports[pairing.ports[near]];
+            let peer = &peers[pairing.ports[far]];
             Path::new(port, peer, pairing, pairings.len())
         });
         Ok(Self {
@@ -264,7 +265,8 @@ impl Ends {
         let [near, far] = sides(self.is_sender);
         let routes = self.paths.iter().zip(addresses).map(|(path, &address)| {
             let ports = path.pairing.ports;
-            let (own, peer) = (&self.ports[ports[near]].address, &self.peers[ports[far]]);
+            let own = &self.ports[ports[near]].address;
+            let peer = &self.peers[ports[far]];
             let route = own.route(peer, address.queue, self.first_packet, &context.options);
             (route, address)
         });

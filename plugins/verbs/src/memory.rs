@@ -101,7 +101,8 @@ impl Scratch {
 
     /// The first entry, as a peer reaches it.
     pub fn remote(&self) -> Remote {
-        let (address, key) = (self.pages.extent().0, self.remote_key);
+        let address = self.pages.extent().0;
+        let key = self.remote_key;
         Remote { address, key }
     }
 

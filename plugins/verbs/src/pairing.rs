@@ -73,7 +73,9 @@ pub(crate) fn pair(ends: [&[PortAddress]; 2]) -> Vec<Pairing> {
 fn spread(ends: [&[PortAddress]; 2], kind: &[Vec<usize>; 2]) -> Vec<Pairing> {
     let speed = |end: usize, at: usize| u128::from(ends[end][kind[end][at]].speed);
     let totals = [0, 1].map(|end| (0..kind[end].len()).map(|at| speed(end, at)).sum::<u128>());
-    let (mut at, mut passed, mut position) = ([0; 2], [0; 2], 0);
+    let mut at = [0; 2];
+    let mut passed = [0; 2];
+    let mut position = 0;
     let mut pairings = Vec::new();
     while at[0] < kind[0].len() && at[1] < kind[1].len() {
         let stops = [0, 1].map(|end| passed[end] + speed(end, at[end]) * totals[1 - end]);

@@ -167,7 +167,8 @@ impl Path {
         let offset = self.stripes % self.slots as u64 * ENTRY_BYTES as u64;
         let mut slot = self.peer_headers;
         slot.address = slot.address.wrapping_add(offset);
-        let (count, bytes) = (self.stripes as u32, header.stripe_bytes);
+        let count = self.stripes as u32;
+        let bytes = header.stripe_bytes;
         let verb = Verb::Write(slot, (bytes == 0).then_some(count));
         self.backlog.push_back(Work::Entry(header.to_entry(), verb));
         if bytes > 0 {
@@ -257,7 +258,8 @@ impl Path {
     /// Ends the path, but first collects every stripe that its NIC may have acknowledged.
     /// Destroying a queue would discard their completions.
     pub fn drain_and_end(&mut self, arrivals: &mut Vec<Arrival>) -> Result<()> {
-        let (since, problem) = (Instant::now(), self.problem.clone());
+        let since = Instant::now();
+        let problem = self.problem.clone();
         let is_stopped = self.queue.as_mut().is_some_and(|q| q.stop().is_ok());
         loop {
             // Read first: the thread may be held up for any time after a poll.

@@ -67,7 +67,8 @@ pub(crate) fn discover(
     options: &Options,
     host: &Host,
 ) -> Result<Vec<Port>> {
-    let (mut ports, mut reasons) = (Vec::new(), Vec::new());
+    let mut ports = Vec::new();
+    let mut reasons = Vec::new();
     for adapter in adapters {
         let nic = match adapter {
             Ok(adapter) => Arc::new(Nic::new(adapter)),
@@ -205,7 +206,8 @@ impl PortAddress {
 
 impl fmt::Display for PortAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (name, ip) = (&self.name, Ipv6Addr::from(self.gid).to_canonical());
+        let name = &self.name;
+        let ip = Ipv6Addr::from(self.gid).to_canonical();
         match self.fabric {
             Fabric::Subnet(_) => write!(f, "{name} (LID {})", self.lid),
             _ => write!(f, "{name} (GID {}, {ip})", self.gid_index),

@@ -50,7 +50,8 @@ impl Receiver {
         let place = header.number.wrapping_sub(self.first) as usize;
         let buffer = self.buffers.get_mut(place);
         let buffer = buffer.ok_or_else(|| violation("a stripe for no posted buffer"))?;
-        let (tag, bytes) = (header.tag, header.message_bytes);
+        let tag = header.tag;
+        let bytes = header.message_bytes;
         let message = Completion { tag, bytes };
         if *buffer.message.get_or_insert(message) != message
             || header.stripe_bytes > bytes - buffer.arrived_bytes

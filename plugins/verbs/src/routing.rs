@@ -81,7 +81,8 @@ fn connect(
     patience: Duration,
     wanted: &mpsc::Receiver<()>,
 ) {
-    let (start, mut due) = (Instant::now(), Vec::from_iter(0..paths.len()));
+    let start = Instant::now();
+    let mut due = Vec::from_iter(0..paths.len());
     for tries in 1.. {
         due.retain(|&index| {
             let (route, address) = &routes[index];

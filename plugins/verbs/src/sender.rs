@@ -172,7 +172,8 @@ impl Sender {
             };
             let end = end.next_multiple_of(STRIPE_ALIGNMENT).min(bytes);
             if end > offset || bytes == 0 {
-                let (number, bytes) = (self.started, end - offset);
+                let number = self.started;
+                let bytes = end - offset;
                 self.messages[(number - self.first) as usize].undelivered_stripes += 1;
                 let stripe = Stripe {
                     number,

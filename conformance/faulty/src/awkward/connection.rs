@@ -47,7 +47,8 @@ pub struct Connection {
 
 impl Posted {
     fn completion(self) -> Completion {
-        let (tag, bytes) = (self.tag, self.bytes as u64);
+        let tag = self.tag;
+        let bytes = self.bytes as u64;
         Completion { tag, bytes }
     }
 }

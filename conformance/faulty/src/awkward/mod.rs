@@ -137,7 +137,8 @@ impl Net for Awkward {
 }
 
 fn posted(memory: NonNull<[u8]>, region: Option<&Region>, tag: u64) -> Result<Posted> {
-    let (address, bytes) = (memory.addr().get(), memory.len());
+    let address = memory.addr().get();
+    let bytes = memory.len();
     let holds = |region: &&Region| {
         region.addresses.start <= address as u64 && (address + bytes) as u64 <= region.addresses.end
     };

@@ -74,7 +74,8 @@ fn the_simulator_gives_the_textbook_time_of_a_ring() {
 
 #[test]
 fn a_slow_rank_moves_the_message_only_once() {
-    let (topology, large) = (automatic(linked(&UNEVEN)), shape(ALL_REDUCE, 16 * MIB));
+    let topology = automatic(linked(&UNEVEN));
+    let large = shape(ALL_REDUCE, 16 * MIB);
     assert_near(sent(&topology, large, Rank(2), |_| true), 1.0, 0.001);
     assert_near(sent(&topology, large, Rank(0), |_| true), 5.0 / 3.0, 0.01);
     let ring = simulated(&forced(linked(&UNEVEN), "ring"), large);

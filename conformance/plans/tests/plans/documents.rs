@@ -38,7 +38,8 @@ fn encodings(text: &str) -> Vec<Vec<u8>> {
 #[test]
 fn every_spelling_and_encoding_gives_the_same_ranks() {
     let expected = read_members(PLAIN.as_bytes()).unwrap();
-    let (last, port) = (&expected[1], &expected[1].ports[0]);
+    let last = &expected[1];
+    let port = &expected[1].ports[0];
     assert_eq!((last.host.as_str(), port.speed), ("né-1", 12_500_000_000));
     let units = ["\"12500 MB/s\"", "\"100Gbps\"", "\"12.5\""].map(|u| PLAIN.replace("12.5", u));
     let latin_comment = [b"// caf\xe9\n", PLAIN.as_bytes()].concat();

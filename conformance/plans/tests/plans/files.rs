@@ -25,7 +25,8 @@ fn groups_become_ranks_that_share_out_the_ports() {
         seats[1..5],
         ["big-0 roce0", "big-0 roce1", "big-0 roce1", "big-1 roce0"]
     );
-    let (device, port) = (&members[7].device, &members[7].ports[0]);
+    let device = &members[7].device;
+    let port = &members[7].ports[0];
     assert_eq!(
         (device.host_speed, device.reaches.len()),
         (50_000_000_000, 4)

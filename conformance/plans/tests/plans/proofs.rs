@@ -165,9 +165,11 @@ proptest! {
         let topology = Topology::new(members, Policy { reproducible: false, ..policy }).unwrap();
         let size = topology.size();
         let calls = |rank: Rank| {
-            let (mut sends, mut receives) = (Vec::new(), Vec::new());
+            let mut sends = Vec::new();
+            let mut receives = Vec::new();
             for &(from, to, bytes) in &messages {
-                let (from, to) = (Rank(from % size), Rank(to % size));
+                let from = Rank(from % size);
+                let to = Rank(to % size);
                 if from == rank && to != rank {
                     sends.push(shape(Operation::Send(to), bytes));
                 } else if to == rank && from != rank {

@@ -130,7 +130,8 @@ fn a_stream_runs_collectives_in_order_and_then_batches_of_sends_and_receives() {
         ..allowing("one-shot")
     };
     let topology = Topology::new(cpus(2), policy).unwrap();
-    let (send, receive) = (Operation::Send(Rank(1)), Operation::Receive(Rank(1)));
+    let send = Operation::Send(Rank(1));
+    let receive = Operation::Receive(Rank(1));
     let calls = [
         (receive, 3),
         (send, 1),

@@ -76,7 +76,8 @@ impl Case {
 
     /// What each destination should hold.
     fn expected(&self, inputs: &[Vec<u64>]) -> Vec<Vec<u64>> {
-        let (data_type, accumulator) = (self.data_type, self.data_type.accumulator());
+        let data_type = self.data_type;
+        let accumulator = self.data_type.accumulator();
         let scale = match self.scale {
             Scale::ElementInMemory(bits) if data_type.is_narrow() => {
                 reference::encode(accumulator, reference::decode(data_type, bits))
@@ -178,7 +179,8 @@ impl<'a> Runner<'a> {
             };
             placed.iter().map(span).collect::<Vec<_>>()
         };
-        let (from, to) = (spans(&sources), spans(&destinations));
+        let from = spans(&sources);
+        let to = spans(&destinations);
         let reduction = case.reduction(arithmetic, &from, &to);
 
         self.rig.upload(self.arena, &image);

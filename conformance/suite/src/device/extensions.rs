@@ -29,7 +29,8 @@ fn tells_device_memory_from_the_hosts() {
     // SAFETY: it takes any address.
     let answer = |address| unsafe { (table.is_device_memory)(address) };
     let ask = |address| calling("is_device_memory", || answer(address)) != 0;
-    let (before, ordinary) = (libraries(), [0u8; 8]);
+    let before = libraries();
+    let ordinary = [0u8; 8];
     let ordinary = ordinary.as_ptr() as u64;
     assert!(!ask(ordinary), "ordinary memory is called a device's");
     let loaded = &libraries() - &before;

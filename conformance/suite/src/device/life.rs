@@ -31,7 +31,8 @@ fn current_loads_nothing() {
 }
 
 fn use_briefly(device: &PluginFile) {
-    let (rig, data) = (Rig::new(device), pattern(1000, 0));
+    let rig = Rig::new(device);
+    let data = pattern(1000, 0);
     let (stream, done) = (rig.stream(), rig.word());
     let [a, b] = [(); 2].map(|()| rig.memory(data.len()));
     rig.upload(a, &data);
@@ -95,7 +96,8 @@ fn calls_leave_the_current_device(device: &PluginFile) {
         assert_eq!(PluginFile::current(), before, "a call changed the device");
         device.make_current().unwrap();
         // A plugin without a runtime has no current device.
-        let (now, own) = (PluginFile::current(), options().device);
+        let now = PluginFile::current();
+        let own = options().device;
         assert!(
             now.is_none_or(|now| now == own),
             "{now:?} is current, not {own}"
@@ -114,7 +116,9 @@ fn a_host_device_works_at_once(device: &PluginFile) {
         memory.host, memory.device,
         "device memory is not the host's"
     );
-    let (input, mut sums, mut copies) = (vec![21u64; 50_000], vec![0; 50_000], vec![0u64; 50_000]);
+    let input = vec![21u64; 50_000];
+    let mut sums = vec![0; 50_000];
+    let mut copies = vec![0u64; 50_000];
     let from = input.as_ptr() as u64;
     let double = sum(input.len(), &[from, from], sums.as_mut_ptr() as u64);
     // SAFETY: the vectors outlive the rig's wait for the stream.

@@ -94,7 +94,8 @@ fn mapped_host_memory_carries_data_and_flags(device: &PluginFile) {
     });
 
     let rig = Rig::new(device);
-    let (stream, staging) = (rig.stream(), rig.memory(8));
+    let stream = rig.stream();
+    let staging = rig.memory(8);
     // SAFETY: the rig and the page outlive the work.
     let enqueued = unsafe {
         [
@@ -117,7 +118,8 @@ fn mapped_host_memory_carries_data_and_flags(device: &PluginFile) {
 }
 
 fn empty_work_writes_nothing(device: &PluginFile, rig: &Rig) {
-    let (start, data) = (rig.memory(512), pattern(512, 0));
+    let start = rig.memory(512);
+    let data = pattern(512, 0);
     rig.upload(start, &data);
     let nothing = sum(0, &[start, start + 128], start + 256);
     // SAFETY: the rig owns the memory.
@@ -188,7 +190,9 @@ fn nothing_leaks(device: &PluginFile) {
     let data = pattern(LEAK_BYTES, 0);
     let cycle = |device| {
         let rig = Rig::new(device);
-        let (stream, event, done) = (rig.stream(), rig.event(), rig.word());
+        let stream = rig.stream();
+        let event = rig.event();
+        let done = rig.word();
         for kind in KINDS {
             rig.upload(rig.alloc(kind, data.len()).device, &data);
         }
@@ -202,7 +206,8 @@ fn nothing_leaks(device: &PluginFile) {
     assert_no_leak("opening and closing", || drop(super::open()));
 
     // The host cannot count a device's own memory, so this takes more in all than any has.
-    let (bytes, start) = (options().huge.unwrap_or(4 << 30) / 4, Instant::now());
+    let bytes = options().huge.unwrap_or(4 << 30) / 4;
+    let start = Instant::now();
     for round in (0..400).take_while(|_| start.elapsed() < Duration::from_secs(2)) {
         if let Err(error) = Rig::new(device).try_alloc(MemoryKind::Device, bytes) {
             return assert!(

@@ -108,7 +108,8 @@ impl<D: Device> Drop for Rig<'_, D> {
         for word in self.flags.get_mut() {
             word.set(FLAG_RELEASED);
         }
-        let (device, streams) = (self.device, self.streams.get_mut());
+        let device = self.device;
+        let streams = self.streams.get_mut();
         let mut results = Vec::new();
         // SAFETY: the rig made each of these, and releases it once, after all work is done.
         unsafe {

@@ -53,7 +53,8 @@ fn release(device: &PluginFile, address: u64) {
 }
 
 fn within_a_process(device: &PluginFile) {
-    let (peer, sharer) = (neighbour_of(device), open());
+    let peer = neighbour_of(device);
+    let sharer = open();
     let (shared, handle) = sharer.share(BYTES as u64).unwrap();
     write(&sharer, shared, 1);
     let attached = peer.attach(&handle).unwrap();

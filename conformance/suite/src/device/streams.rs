@@ -72,7 +72,9 @@ fn a_wait_holds_the_stream_until_every_flag_is_reached(device: &PluginFile, rig:
 }
 
 fn flag_released_ends_any_wait(device: &PluginFile, rig: &Rig) {
-    let (stream, gate, done) = (rig.stream(), rig.word(), rig.word());
+    let stream = rig.stream();
+    let gate = rig.word();
+    let done = rig.word();
     // SAFETY: the rig owns the stream and the words.
     unsafe {
         for value in [1, 1 << 31, 1 << 32, FLAG_RELEASED] {
@@ -88,7 +90,8 @@ fn flag_released_ends_any_wait(device: &PluginFile, rig: &Rig) {
 fn flags_order_two_streams(device: &PluginFile, rig: &Rig) {
     const ROUNDS: u64 = 20;
     let [ping, pong, left, right] = [(); 4].map(|()| rig.word());
-    let (adder, copier) = (rig.stream(), rig.stream());
+    let adder = rig.stream();
+    let copier = rig.stream();
     let double = sum(1, &[left.address; 2], right.address);
     left.set(1);
     // SAFETY: the rig owns the streams and the words.
@@ -126,7 +129,10 @@ fn a_scale_address_is_read_when_the_reduction_runs(device: &PluginFile, rig: &Ri
 }
 
 fn an_event_is_reached_when_its_stream_gets_there(device: &PluginFile, rig: &Rig) {
-    let (stream, event, gate, done) = (rig.stream(), rig.event(), rig.word(), rig.word());
+    let stream = rig.stream();
+    let event = rig.event();
+    let gate = rig.word();
+    let done = rig.word();
     // SAFETY: the rig owns the event.
     let reached = || unsafe { device.event_query(event) }.unwrap();
     assert!(reached(), "a new event is not reached");
@@ -202,7 +208,9 @@ fn no_call_waits_for_a_held_stream(device: &PluginFile) {
 }
 
 fn a_held_stream_leaves_the_default_one_free(device: &PluginFile, rig: &Rig) {
-    let (held, gate, done) = (rig.stream(), rig.word(), rig.word());
+    let held = rig.stream();
+    let gate = rig.word();
+    let done = rig.word();
     // SAFETY: the rig owns the stream and the words.
     unsafe {
         device.wait_flags(held, &[gate.at(1)]).unwrap();

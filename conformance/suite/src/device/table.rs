@@ -141,7 +141,8 @@ impl Ipc for PluginFile {
 
 impl DmaBuf for PluginFile {
     fn export(&self, address: u64, bytes: u64) -> Result<(OwnedFd, u64)> {
-        let (export, mut offset) = (table(device().dma_buf).export_range, 0);
+        let export = table(device().dma_buf).export_range;
+        let mut offset = 0;
         // SAFETY: the pointers are writable, and the descriptor is ours to close.
         unsafe {
             let descriptor = get("export_range", |out| {

@@ -47,7 +47,8 @@ fn vendor() -> &'static VendorTable {
 /// Calls a function that takes the context, and stores a value through its last argument.
 macro_rules! get {
     ($device:expr, $name:ident($($argument:expr),*)) => {{
-        let (function, context) = (vendor().$name, $device.context());
+        let function = vendor().$name;
+        let context = $device.context();
         // SAFETY: the context is open, the arguments outlive the call, and `out` is writable.
         subject().get(stringify!($name), |out| unsafe { function(context, $($argument,)* out) })
     }};
@@ -232,7 +233,8 @@ fn an_abort_ends_waiting_work(device: &PluginFile) {
             }
         }
         peer.receive();
-        let (communicator, done) = (member.communicator, member.rig.event());
+        let communicator = member.communicator;
+        let done = member.rig.event();
         // `submit` may itself wait for the peer, and then fail.
         std::thread::scope(|scope| {
             scope.spawn(|| {
@@ -256,7 +258,8 @@ fn an_abort_ends_waiting_work(device: &PluginFile) {
 
 fn a_join_can_be_cancelled(device: &PluginFile) {
     load(device);
-    let (id, cancel) = (unique_id(device), AtomicU32::new(0));
+    let id = unique_id(device);
+    let cancel = AtomicU32::new(0);
     std::thread::scope(|scope| {
         let joiner = scope.spawn(|| join(device, &id, 0, &cancel).is_ok());
         std::thread::sleep(10 * A_WHILE);

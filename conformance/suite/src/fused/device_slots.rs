@@ -110,7 +110,8 @@ impl<'a> Annexed<'a> {
 
     /// Passes chunks of `count` words in one launch of each end, and checks all that it leaves.
     fn carry(&self, chunks: usize, count: usize, pace: Pace) {
-        let (arena, control) = (self.arena, self.link.control);
+        let arena = self.arena;
+        let control = self.link.control;
         let first = control.posted.load(SeqCst) as usize;
         let values = pattern(10 + first, chunks * count);
         let output = arena.buffer(&vec![0; values.len()], 0);
@@ -139,7 +140,8 @@ impl<'a> Annexed<'a> {
 
     /// Lets the producer send chunk `n`, once the consumer has looked for it in vain.
     fn let_through(&self, n: usize, gate: Link, round: usize) {
-        let (control, stamp) = (self.link.control, n as u64 + 1);
+        let control = self.link.control;
+        let stamp = n as u64 + 1;
         let is_taken = || control.freed.load(SeqCst) >= stamp;
         let has_stopped = || self.health.abort.load(SeqCst) != 0;
         eventually("the empty ring is reported", || {

@@ -58,7 +58,8 @@ fn an_aborted_lane_does_not_start(arena: &Arena) {
 
 fn an_abort_ends_a_lane_that_never_waits(arena: &Arena) {
     const ROUNDS: usize = 1 << 30;
-    let (health, link) = (arena.health(), arena.link(MemoryKind::Host, 128));
+    let health = arena.health();
+    let link = arena.link(MemoryKind::Host, 128);
     let mut work = Work::default();
     send(&mut work, arena, health, link, ROUNDS);
     link.control.freed.store(ROUNDS as u64, SeqCst);

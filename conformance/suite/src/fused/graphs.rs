@@ -72,8 +72,11 @@ fn a_callback_runs_when_its_graph_is_gone(gpu: &PluginFile, rig: &Rig) {
 
 fn a_replay_is_ordered_against_work_outside_its_graph(arena: &Arena) {
     let (gpu, rig) = (arena.device, &arena.rig);
-    let (captured, outside) = (rig.stream(), rig.stream());
-    let (before, after, gate) = (rig.event(), rig.event(), rig.word());
+    let captured = rig.stream();
+    let outside = rig.stream();
+    let before = rig.event();
+    let after = rig.event();
+    let gate = rig.word();
     let (work, ..) = relay(arena, arena.health(), 1);
     // SAFETY: the streams and events are live, and the arena outlives their work.
     unsafe {
@@ -95,7 +98,9 @@ fn a_replay_is_ordered_against_work_outside_its_graph(arena: &Arena) {
 
 fn a_captured_wait_holds_each_replay(gpu: &PluginFile, rig: &Rig) {
     require_feature(FEATURE_CAPTURES_WAITS, "FEATURE_CAPTURES_WAITS");
-    let (stream, end, gate) = (rig.stream(), rig.event(), rig.word());
+    let stream = rig.stream();
+    let end = rig.event();
+    let gate = rig.word();
     // SAFETY: the rig keeps the stream, the event and the word until their work is done.
     unsafe {
         let graph = capture(gpu, stream, || {

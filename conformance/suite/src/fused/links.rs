@@ -40,7 +40,8 @@ fn two_ranks_sum_any_length_and_alignment(arena: &Arena) {
             let buffers = [0, 1].map(|rank| arena.buffer(&inputs[rank], offset * rank));
             let works = [0, 1].map(|rank| {
                 let mut work = Work::new(health, ROUNDS);
-                let (to, from) = (work.sender(links[rank]), work.receiver(links[1 - rank]));
+                let to = work.sender(links[rank]);
+                let from = work.receiver(links[1 - rank]);
                 let exchange = |work: &mut Work, first: usize, count| {
                     let own = local(buffers[rank] + 4 * first as u64, count);
                     work.step(count, &[own], &[to]);
@@ -62,7 +63,8 @@ fn two_ranks_sum_any_length_and_alignment(arena: &Arena) {
 
 fn a_producer_keeps_the_protocol(arena: &Arena) {
     for count in [24, 25] {
-        let (health, link) = (arena.health(), arena.link(MemoryKind::Host, 128));
+        let health = arena.health();
+        let link = arena.link(MemoryKind::Host, 128);
         let input = pattern(1, ROUNDS * count);
         let mut work = Work::new(health, ROUNDS);
         work.send(count, local(arena.buffer(&input, 0), count), link);
@@ -91,7 +93,8 @@ fn a_producer_keeps_the_protocol(arena: &Arena) {
 fn a_consumer_keeps_the_protocol(arena: &Arena) {
     const FIRST: usize = (1 << 32) - 3;
     for count in [24, 25] {
-        let (health, link) = (arena.health(), arena.link(MemoryKind::Host, 128));
+        let health = arena.health();
+        let link = arena.link(MemoryKind::Host, 128);
         let input = pattern(2, ROUNDS * count);
         let output = arena.take(MemoryKind::Device, 4 * input.len());
         let mut work = Work::new(health, ROUNDS);
@@ -118,7 +121,8 @@ fn a_step_joins_eight_links_to_eight(arena: &Arena) {
     let (health, count) = (arena.health(), 100);
     let links = || [(); MAX_OPERANDS].map(|()| arena.link(MemoryKind::Device, 512));
     let (inward, outward) = (links(), links());
-    let (mut hub, mut spokes) = (Work::new(health, ROUNDS), Work::default());
+    let mut hub = Work::new(health, ROUNDS);
+    let mut spokes = Work::default();
     let from = inward.map(|link| hub.receiver(link));
     let to = outward.map(|link| hub.sender(link));
     hub.step(count, &from, &to);
@@ -180,7 +184,8 @@ pub fn relay(arena: &Arena, health: Visible<Health>, pairs: usize) -> (Work, u64
 fn steps_see_what_earlier_ones_wrote(arena: &Arena) {
     let (health, count) = (arena.health(), 5000);
     let input = pattern(3, count);
-    let (own, other) = (arena.buffer(&input, 0), arena.buffer(&vec![0; count], 0));
+    let own = arena.buffer(&input, 0);
+    let other = arena.buffer(&vec![0; count], 0);
     let whole = [own, other].map(|address| local(address, 0));
     let mut work = Work::new(health, 2);
     work.step(count, &[whole[0]], &[whole[0]]);
@@ -204,7 +209,9 @@ fn steps_see_what_earlier_ones_wrote(arena: &Arena) {
 
 /// Small elements are loaded word by word, which a cache could answer from the slot's last use.
 fn a_reused_slot_is_read_afresh(arena: &Arena) {
-    let (health, link, words) = (arena.health(), arena.link(MemoryKind::Host, 256), 64);
+    let health = arena.health();
+    let link = arena.link(MemoryKind::Host, 256);
+    let words = 64;
     let input = pattern(4, ROUNDS * words);
     let output = arena.buffer(&vec![0; input.len()], 0);
     let mut work = Work::new(health, ROUNDS);
@@ -275,12 +282,16 @@ fn long_sums_scale_their_sources(arena: &Arena) {
 
 /// In bf16, 256 + 1 + 1 is 256 if the first sum is rounded, and otherwise 258.
 fn a_wide_link_carries_unrounded_sums(arena: &Arena) {
-    let (health, link, words) = (arena.health(), arena.link(MemoryKind::Host, 256), 20);
+    let health = arena.health();
+    let link = arena.link(MemoryKind::Host, 256);
+    let words = 20;
     let filled = |bits| local(arena.buffer(&vec![bits; words], 0), 0);
-    let (large, one) = (filled(0x4380_4380), filled(0x3f80_3f80));
+    let large = filled(0x4380_4380);
+    let one = filled(0x3f80_3f80);
     let flags = OPERAND_WIDE;
     let mut work = Work::new(health, 1);
-    let (to, from) = (work.sender(link), work.receiver(link));
+    let to = work.sender(link);
+    let from = work.receiver(link);
     work.loops[0].arithmetic.data_type = DataType::Bf16;
     work.step(2 * words, &[large, one], &[Operand { flags, ..to }]);
     work.step(2 * words, &[Operand { flags, ..from }, one], &[large]);

@@ -18,7 +18,8 @@ rules! { Fused;
 }
 
 fn no_call_waits_for_a_lane_that_waits(arena: &Arena) {
-    let (health, link) = (arena.health(), arena.link(MemoryKind::Host, 128));
+    let health = arena.health();
+    let link = arena.link(MemoryKind::Host, 128);
     let mut work = Work::new(health, 1);
     work.receive(1, link, local(arena.buffer(&[0], 0), 0));
 
@@ -64,7 +65,8 @@ fn queued_submissions_stay_apart(arena: &Arena) {
 /// Returns what undoes it, which may wait.
 pub(super) fn use_everything_that_must_not_wait(arena: &Arena) -> impl FnOnce() + Send + use<> {
     let gpu = device::open();
-    let (stream, event) = (gpu.stream_create().unwrap(), gpu.event_create().unwrap());
+    let stream = gpu.stream_create().unwrap();
+    let event = gpu.event_create().unwrap();
     let kinds = [MemoryKind::Device, MemoryKind::Host];
     let [device, host] = kinds.map(|kind| gpu.alloc(kind, 4 << 20).unwrap());
     let shared = (!device::tables().ipc.is_null()).then(|| gpu.share(1).unwrap().0);

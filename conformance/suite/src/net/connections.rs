@@ -91,7 +91,9 @@ fn a_silent_connection_holds_up_no_other(net: &Network) {
     let mut broken = connect(3);
     broken.established().unwrap();
     drop(broken);
-    let (mut from, mut is_established, mut to) = (connect(4), false, None);
+    let mut from = connect(4);
+    let mut is_established = false;
+    let mut to = None;
     eventually("the sound connection is established and accepted", || {
         is_established = is_established || from.established().unwrap();
         match listener.accept().unwrap() {

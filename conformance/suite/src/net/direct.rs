@@ -24,7 +24,8 @@ rules! { Direct;
 const BYTES: usize = 1 << 20;
 
 fn a_refusal_leaves_the_connection_usable(net: &Network) {
-    let (memory, no_dma_buf) = (Pages::new(BYTES), File::open("/dev/null").unwrap());
+    let memory = Pages::new(BYTES);
+    let no_dma_buf = File::open("/dev/null").unwrap();
     let (_listener, mut from, mut to) = net.pair();
     let range = range(memory.address(), 0, no_dma_buf.as_raw_fd());
     for connection in [&mut from, &mut to] {
@@ -55,7 +56,8 @@ fn messages_use_device_memory(net: &Network) {
         let exporter = device.as_ref().filter(|_| exports);
         let sent = source.register(&mut from, on_device[0], exporter);
         let received = target.register(&mut to, on_device[1], exporter);
-        let (data, mut expected) = (pattern(BYTES, 0), vec![POISON; BYTES]);
+        let data = pattern(BYTES, 0);
+        let mut expected = vec![POISON; BYTES];
         source.write(&data);
         target.write(&expected);
 

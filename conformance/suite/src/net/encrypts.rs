@@ -57,7 +57,8 @@ fn the_wire_hides_them() {
 fn overhear(net: &Network) -> Vec<u8> {
     let earlier = sockets();
     let (_listener, mut flow) = net.flow(&Script::of(&[2000], 20));
-    let (own, mut wire) = (&sockets() - &earlier, Vec::new());
+    let own = &sockets() - &earlier;
+    let mut wire = Vec::new();
     eventually("all messages complete", || {
         let is_sent = flow.sender.turn().unwrap();
         for &socket in &own {

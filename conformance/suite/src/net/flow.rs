@@ -108,7 +108,8 @@ impl<'a> End<'a> {
     }
 
     fn register(&mut self) -> Result<()> {
-        let (address, bytes) = (self.memory.address(), self.memory.bytes);
+        let address = self.memory.address();
+        let bytes = self.memory.bytes;
         // SAFETY: the memory outlives the connection.
         self.region = unsafe { self.connection.register(address, bytes) }?;
         Ok(())
@@ -131,7 +132,8 @@ impl<'a> End<'a> {
                     fill(&mut slot[GUARD..][..bytes], n + self.script.seed);
                 }
             }
-            let (at, tag) = (self.memory.address() + offset as u64, self.script.tag(n));
+            let at = self.memory.address() + offset as u64;
+            let tag = self.script.tag(n);
             // SAFETY: the buffer is left alone until its operation completes.
             let taken = unsafe {
                 match self.sends {
@@ -192,14 +194,16 @@ impl<'a> End<'a> {
     }
 
     fn complete(&mut self, completion: Completion) {
-        let (n, what) = (self.done, if self.sends { "send" } else { "receive" });
+        let n = self.done;
+        let what = if self.sends { "send" } else { "receive" };
         assert!(n < self.posted, "a {what} completed that was never posted");
         let ((offset, capacity), size) = (self.place(n), self.script.size(n));
         assert!(
             size <= capacity,
             "{size} bytes were received into {capacity}"
         );
-        let (tag, bytes) = (self.script.tag(n), size as u64);
+        let tag = self.script.tag(n);
+        let bytes = size as u64;
         assert!(
             completion == Completion { tag, bytes },
             "{what} {n} has tag {tag:#x} and {bytes} bytes, but completed with tag {:#x} and {} \

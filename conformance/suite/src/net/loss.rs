@@ -45,7 +45,8 @@ fn a_longer_message_fails() {
         let (_listener, flow) = net.flow(&script);
         let mut receiver = flow.receiver;
         // Either end may be the one that finds out, and the core then disconnects it.
-        let (mut sender, mut errors) = (Some(flow.sender), Vec::new());
+        let mut sender = Some(flow.sender);
+        let mut errors = Vec::new();
         eventually("the receiver fails", || {
             if let Some(Err(error)) = sender.as_mut().map(End::turn) {
                 errors.push(error);

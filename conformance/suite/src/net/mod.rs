@@ -47,7 +47,8 @@ impl Network {
         seed: usize,
     ) -> (Connection<'a>, Connection<'b>) {
         let mut from = self.connect(&listener.address, &greeting(seed)).unwrap();
-        let (mut is_established, mut accepted) = (false, None);
+        let mut is_established = false;
+        let mut accepted = None;
         eventually("a connection is established and accepted", || {
             is_established = is_established || from.established().unwrap();
             if let Some((connection, received)) = listener.accept().unwrap() {
@@ -72,7 +73,8 @@ impl Network {
     }
 
     fn accept_from(&self, peer: &mut Peer) -> (Listener<'_>, Connection<'_>) {
-        let (mut listener, mut accepted) = (self.listen(), None);
+        let mut listener = self.listen();
+        let mut accepted = None;
         peer.send(&listener.address.bytes);
         let mut accept = || {
             let arrival = listener.accept().unwrap();

@@ -134,7 +134,8 @@ impl Network {
     }
 
     pub(super) fn listen(&self) -> Listener<'_> {
-        let (mut address, port) = (Address { bytes: [0; _] }, options().port);
+        let mut address = Address { bytes: [0; _] };
+        let port = options().port;
         let handle = lend(&self.credentials, |credentials| {
             get!(net.listen(self.context.0, port, credentials, &mut address))
         });
@@ -146,7 +147,8 @@ impl Network {
     }
 
     pub(super) fn connect(&self, address: &Address, greeting: &Greeting) -> Result<Connection<'_>> {
-        let (context, port) = (self.context.0, options().port);
+        let context = self.context.0;
+        let port = options().port;
         let connect = |key, to, hello| get!(net.connect(context, port, key, to, hello));
         let handle = lend(&self.credentials, |key| {
             lend(address, |to| {
@@ -159,7 +161,8 @@ impl Network {
 
 impl<'a> Listener<'a> {
     pub fn accept(&mut self) -> Result<Option<(Connection<'a>, Greeting)>> {
-        let (mut greeting, mut handle) = (Greeting { bytes: [0; _] }, null_mut());
+        let mut greeting = Greeting { bytes: [0; _] };
+        let mut handle = null_mut();
         let accepted = poll!(self, net.accept(&mut greeting, &mut handle))?;
         Ok(accepted.then(|| (Connection::new(self.net, handle), greeting)))
     }
@@ -223,7 +226,8 @@ impl<'a> Connection<'a> {
 
     pub fn test(&mut self, capacity: usize) -> Result<Vec<Completion>> {
         let guard = Completion { tag: !0, bytes: !0 };
-        let (mut all, mut count) = (vec![guard; capacity + 64], 0);
+        let mut all = vec![guard; capacity + 64];
+        let mut count = 0;
         let tested = poll!(self, messages.test(all.as_mut_ptr(), capacity, &mut count));
         tested
             .inspect_err(|_| self.discarded += all.iter().filter(|one| **one != guard).count())?;
@@ -253,7 +257,8 @@ impl Drop for Network {
 
 impl Drop for Listener<'_> {
     fn drop(&mut self) {
-        let (context, listener) = (self.net.context.0, self.handle.0);
+        let context = self.net.context.0;
+        let listener = self.handle.0;
         // SAFETY: the listener is live, and not used again.
         calling("unlisten", || unsafe {
             (net().unlisten)(context, listener)
@@ -263,7 +268,8 @@ impl Drop for Listener<'_> {
 
 impl Drop for Connection<'_> {
     fn drop(&mut self) {
-        let (context, connection) = (self.net.context.0, self.handle.0);
+        let context = self.net.context.0;
+        let connection = self.handle.0;
         // SAFETY: the connection is live, and not used again.
         calling("disconnect", || unsafe {
             (net().disconnect)(context, connection)

@@ -56,7 +56,8 @@ const MODELS: [fn(); 4] = [
 #[test]
 fn chunks_arrive_whole_as_the_ring_wraps_around() {
     model(|| {
-        let (link, chunks) = (Link::new(), 0..SLOTS + 2);
+        let link = Link::new();
+        let chunks = 0..SLOTS + 2;
         let positions = chunks.clone();
         spawn(&link, |link| {
             positions.for_each(|position| link.produce(position))
@@ -87,7 +88,8 @@ fn a_chunk_that_a_released_producer_overwrites_is_not_trusted() {
 #[test]
 fn garbage_that_a_released_consumer_passes_on_is_not_trusted() {
     model(|| {
-        let (input, output) = (Link::new(), Link::new());
+        let input = Link::new();
+        let output = Link::new();
         let [aborted, stream] = [(); 2].map(|()| output.clone());
         spawn(&input, move |input| {
             wait(|| is_published(&input.control, 0));
@@ -219,7 +221,8 @@ impl Link {
 
     fn consume(&self, position: u64) {
         wait(|| is_published(&self.control, position));
-        let (slot, tag) = (slot(&self.control, position), tag_of(position));
+        let slot = slot(&self.control, position);
+        let tag = tag_of(position);
         let words = [&slot.tag, &slot.complement].map(|word| word.load(Relaxed));
         assert_eq!(words, [tag, complement(tag)]);
         // SAFETY: loom checks that no other thread uses it. A consumer may overwrite what it read.

@@ -114,7 +114,8 @@ fn each_rank_is_described_with_its_memory() {
     assert_eq!(report["results"][0]["in_place"], Value::Null);
     assert_eq!(list(&report["memory"]).len(), 2);
     for rank in 0..2 {
-        let (member, memory) = (&report["members"][rank], &report["memory"][rank]);
+        let member = &report["members"][rank];
+        let memory = &report["memory"][rank];
         assert_eq!(member["device"]["plugin"], "cpu");
         assert_eq!(list(&member["ports"]).len(), 1);
         assert_eq!(member["ports"][0]["transport"], "tcp");

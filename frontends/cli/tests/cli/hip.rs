@@ -12,7 +12,8 @@ use crate::{anyccl, json, list, stdout, text};
 
 /// What `anyccl info` says, with that ROCm.
 fn report(rocm: &Path) -> String {
-    let (plugins, mut info) = (plugin_folder(&["hip"]), anyccl("info"));
+    let plugins = plugin_folder(&["hip"]);
+    let mut info = anyccl("info");
     // On a host with a GPU, the first hides it.
     info.env("ROCR_VISIBLE_DEVICES", "").env("ROCM_PATH", rocm);
     text(info.env("ANYCCL_PLUGIN_PATH", plugins.path()))

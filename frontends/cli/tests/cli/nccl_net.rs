@@ -30,7 +30,8 @@ fn an_all_reduce_runs_over_a_plugin_that_is_found_as_nccl_finds_it() {
 
 #[test]
 fn without_a_library_it_is_skipped_with_the_reason() {
-    let (folder, mut info) = (folder(8, "unused.so"), anyccl("info --json"));
+    let folder = folder(8, "unused.so");
+    let mut info = anyccl("info --json");
     info.env("ANYCCL_PLUGIN_PATH", folder.path());
     let info = json(info.env("NCCL_NET_PLUGIN", "absent"));
     let report = named(&info["plugins"], "nccl-net").to_string();

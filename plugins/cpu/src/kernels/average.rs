@@ -64,7 +64,8 @@ impl<E: Element<Accumulator: Float>> Formula<E> for Average<E::Accumulator> {
     #[inline(always)]
     fn of(reduction: &Reduction) -> Self {
         let float = |number: u32| E::Accumulator::of(number.into());
-        let (mut factors, mut shares) = ([float(1); MAX_OPERANDS], [None; MAX_OPERANDS]);
+        let mut factors = [float(1); MAX_OPERANDS];
+        let mut shares = [None; MAX_OPERANDS];
         let mut total = 0;
         for index in 0..reduction.source_count as usize {
             let weight = reduction.sources[index].flags / OPERAND_WEIGHT;
@@ -104,7 +105,8 @@ impl<E: Element<Accumulator: Float>> Formula<E> for Average<E::Accumulator> {
                 read(sources[1].address, index),
             )
         };
-        let (first, second) = (E::widen::<L>(first), E::widen::<L>(second));
+        let first = E::widen::<L>(first);
+        let second = E::widen::<L>(second);
         let expected = self.expected::<E, L>(first, 1);
         // Most lines have neither an overflow nor equal inputs, and need no more.
         let mut is_special = false;

@@ -39,7 +39,8 @@ fn only_make_current_changes_the_current_context() {
 fn managed_memory_is_copied_on_every_kind_of_stream() {
     let (_turn, cuda) = (take_turn(), open());
     let arena = Arena::new(&cuda);
-    let (mut managed, global) = (0, CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL as u32);
+    let mut managed = 0;
+    let global = CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL as u32;
     cuda.make_current().unwrap();
     // SAFETY: the pointer is writable, and the memory is freed once its work is done.
     unsafe {

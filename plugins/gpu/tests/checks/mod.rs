@@ -56,7 +56,8 @@ fn memory_that_is_released_and_a_stream_outside_a_capture_are_refused() {
     unsafe extern "C" fn function(_: *mut c_void) {}
     let (_turn, gpu) = (take_turn(), open());
     let (shared, handle) = gpu.share(1).unwrap();
-    let (stream, data) = (gpu.stream_create().unwrap(), null_mut());
+    let stream = gpu.stream_create().unwrap();
+    let data = null_mut();
     // SAFETY: no work uses the memory or the stream.
     unsafe {
         gpu.release(shared).unwrap();

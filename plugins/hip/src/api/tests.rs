@@ -44,12 +44,14 @@ pub fn alias<T>(name: &str, definition: &str) -> String {
 }
 
 pub fn layout<T>(name: &str) -> String {
-    let (size, alignment) = (size_of::<T>(), align_of::<T>());
+    let size = size_of::<T>();
+    let alignment = align_of::<T>();
     format!("sizeof({name}) == {size} && alignof({name}) == {alignment}")
 }
 
 pub fn field(structure: &str, name: &str, holds: &str, offset: usize) -> Option<String> {
-    let (name, holds) = (name.trim_start_matches("r#"), in_cpp(holds));
+    let name = name.trim_start_matches("r#");
+    let holds = in_cpp(holds);
     let same = format!("std::is_same_v<decltype({structure}::{name}), {holds}>");
     (!name.starts_with('_')).then(|| format!("{same} && offsetof({structure}, {name}) == {offset}"))
 }
@@ -77,7 +79,8 @@ fn in_cpp(rust: &str) -> String {
 
 fn refuted(headers: &Path, claims: &[String]) -> Vec<String> {
     let folder = tempfile::tempdir().unwrap();
-    let (source, program) = (folder.path().join("a.cpp"), folder.path().join("a"));
+    let source = folder.path().join("a.cpp");
+    let program = folder.path().join("a");
     let helper = "template <class P, class F> bool requires_type(F) \
                   { return std::is_invocable_v<F, P>; }";
     let check = |claim| format!("if (!({claim})) std::puts({claim:?});\n");

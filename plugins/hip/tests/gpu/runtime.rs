@@ -38,7 +38,8 @@ fn more_streams_than_hardware_queues_wait_for_each_other() {
 #[ignore = "needs a GPU"]
 fn asking_about_an_event_of_a_captured_stream_invalidates_nothing() {
     let (_turn, gpu) = (take_turn(), open());
-    let (stream, event) = (gpu.stream_create().unwrap(), gpu.event_create().unwrap());
+    let stream = gpu.stream_create().unwrap();
+    let event = gpu.event_create().unwrap();
     // SAFETY: the stream and the event are live.
     unsafe {
         gpu.event_record(event, stream).unwrap();

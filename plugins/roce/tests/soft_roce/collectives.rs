@@ -23,7 +23,8 @@ fn check(comm: &Communicator, count: usize) -> Result<()> {
     };
     let rank = comm.rank().0;
     let (own, place) = (rank + 1, 10u32.pow(rank));
-    let (one, three) = (blocks(&[own]), blocks(&[own, 10 * own, 100 * own]));
+    let one = blocks(&[own]);
+    let three = blocks(&[own, 10 * own, 100 * own]);
     let at_root = |factors| blocks(if rank == 1 { factors } else { &[] });
     let exchanged = blocks(&[place, 2 * place, 3 * place]);
     // Rank `r` takes `r` halves of its block from everyone.

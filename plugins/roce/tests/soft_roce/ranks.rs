@@ -21,7 +21,8 @@ pub fn on_hosts<T: Send>(
         Runtime::new(Settings::load_with(&variables).unwrap()).unwrap()
     };
     let runtimes: Vec<_> = devices.iter().map(runtime).collect();
-    let (id, size) = (runtimes[0].unique_id().unwrap(), devices.len() as u32);
+    let id = runtimes[0].unique_id().unwrap();
+    let size = devices.len() as u32;
     let rank = |rank: u32| {
         let runtime = &runtimes[rank as usize];
         let device = runtime.device("cpu", 0)?;

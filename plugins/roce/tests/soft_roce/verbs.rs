@@ -23,7 +23,8 @@ fn open(device: &str) -> Result<Roce> {
 
 fn connect(bytes: usize) -> [End; 2] {
     let [from, to] = ["rxe0", "rxe1"].map(|device| open(device).unwrap());
-    let (key, greeting) = (Credentials::default(), Greeting { bytes: [0; _] });
+    let key = Credentials::default();
+    let greeting = Greeting { bytes: [0; _] };
     let (mut listener, address) = to.listen(0, &key).unwrap();
     let mut sending = from.connect(0, &key, &address, &greeting).unwrap();
     until(|| from.established(&mut sending).unwrap().then_some(()));
@@ -118,7 +119,8 @@ fn after_a_refused_dma_buf_the_address_is_registered_and_flushed() {
     let regions = ends.each_mut().map(|end| end.register_device(-1).unwrap());
     for seed in [1, 2] {
         transfer(&mut ends, &regions, seed);
-        let (message, to) = (ends[1].all(), &mut ends[1]);
+        let message = ends[1].all();
+        let to = &mut ends[1];
         // SAFETY: the message lies in the region.
         let mut flush = || unsafe { to.net.flush(&mut to.connection, message, &regions[1]) };
         until(|| flush().unwrap().then_some(()));

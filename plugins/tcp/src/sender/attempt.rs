@@ -89,7 +89,9 @@ impl Attempt {
 
 impl Target {
     fn dial(&self, path: Option<Path>) -> Dial {
-        let (network, psk, endpoint) = (&self.network, &self.psk, &self.endpoint);
+        let network = &self.network;
+        let psk = &self.psk;
+        let endpoint = &self.endpoint;
         let dial = match path {
             Some(path) => Dial::redial(network, psk, endpoint, path.to),
             None => Dial::new(network, psk, endpoint),

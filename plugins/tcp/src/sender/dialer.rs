@@ -158,7 +158,8 @@ impl Dialer {
             Err(error) => return Err(final_error.unwrap_or(error)),
         };
         let mut socket = Socket::new(session, sender_probing(self.patience()));
-        let (from, to) = (socket.own_address(), socket.peer.ip());
+        let from = socket.own_address();
+        let to = socket.peer.ip();
         self.path = Some(Path { from, to });
         self.is_local = to.is_loopback() || from == to;
         self.copy_after = copy_after(self.is_local, socket.round_trip());

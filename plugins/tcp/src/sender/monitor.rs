@@ -100,7 +100,8 @@ impl Sender {
             if std::mem::take(&mut self.follows_loss) {
                 // The small packets of this socket's handshake passed where the last socket's data
                 // did not, and now its own data does not.
-                let (from, to) = (socket.own_address(), socket.peer.ip());
+                let from = socket.own_address();
+                let to = socket.peer.ip();
                 let paths = &self.dialer.target.paths;
                 paths.lower_mtu(&self.dialer.host, Path { from, to }, socket.mtu());
             }

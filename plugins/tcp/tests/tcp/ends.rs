@@ -142,8 +142,10 @@ pub fn stream(
         .map(|(_, size)| vec![0; size + size % 3 * 5000])
         .collect();
     let tag = |index| u64::MAX - index as u64;
-    let (mut posted_sends, mut posted_receives) = (0, 0);
-    let (mut sent, mut received) = (Vec::new(), Vec::new());
+    let mut posted_sends = 0;
+    let mut posted_receives = 0;
+    let mut sent = Vec::new();
+    let mut received = Vec::new();
     until(|| {
         while let Some(message) = messages.get(posted_sends)
             && send(tcp, sender, message, tag(posted_sends)).unwrap()

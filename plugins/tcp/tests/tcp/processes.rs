@@ -128,7 +128,8 @@ fn a_forked_child_does_no_harm_masks_no_leaving_and_may_connect_anew() {
     alone(&[], || {
         let (tcp, mut sender, mut receiver) = pair("lo=127.0.0.1");
         // SAFETY: the only other threads are the harness's, which waits, and the plugin's.
-        let (child, mut status) = (unsafe { libc::fork() }, 0);
+        let child = unsafe { libc::fork() };
+        let mut status = 0;
         if child == 0 {
             let (mut listener, address) = tcp.listen(0, &PLAIN).unwrap();
             let own = (connect(&tcp, &address), accept(&tcp, &mut listener));

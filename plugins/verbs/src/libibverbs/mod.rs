@@ -46,7 +46,8 @@ unsafe fn open(device: *mut sys::ibv_device) -> Result<Box<dyn Adapter>, String>
     // an `Owned`.
     unsafe {
         let text = |text: &[_]| CStr::from_ptr(text.as_ptr()).to_string_lossy().into_owned();
-        let (name, folder) = (text(&(*device).name), text(&(*device).ibdev_path));
+        let name = text(&(*device).name);
+        let folder = text(&(*device).ibdev_path);
         if (*device).transport_type != sys::IBV_TRANSPORT_IB {
             return Err(format!("{name} is neither InfiniBand nor RoCE"));
         }
@@ -129,7 +130,8 @@ impl Adapter for Device {
             room += self.attributes(port)?.gid_tbl_len.max(1) as usize;
         }
         let mut table = vec![sys::ibv_gid_entry::default(); room];
-        let (context, size) = (self.domain.context.get(), size_of::<sys::ibv_gid_entry>());
+        let context = self.domain.context.get();
+        let size = size_of::<sys::ibv_gid_entry>();
         // SAFETY: the context is open, and the table has that many entries of that size.
         let count =
             unsafe { sys::_ibv_query_gid_table(context, table.as_mut_ptr(), room, 0, size) };
@@ -155,7 +157,8 @@ impl Adapter for Device {
             Access::DeviceTarget => written | relaxed | Flags::IBV_ACCESS_REMOTE_READ,
             Access::Scratch => written,
         };
-        let (domain, address) = (self.domain.domain.get(), memory.address);
+        let domain = self.domain.domain.get();
+        let address = memory.address;
         let bytes = memory.bytes as usize;
         // SAFETY: the domain is live, and the caller answers for the memory.
         let region = unsafe {

@@ -39,7 +39,8 @@ impl Pair {
         requests: u32,
         receives: u32,
     ) -> io::Result<Self> {
-        let (context, entries) = (domain.context.get(), (requests + receives) as _);
+        let context = domain.context.get();
+        let entries = (requests + receives) as _;
         // SAFETY: the context is open.
         let completions = unsafe {
             let queue = sys::ibv_create_cq(context, entries, null_mut(), null_mut(), 0);

@@ -32,10 +32,12 @@ fn transfer(link: &mut Link, bytes: usize, meanwhile: impl FnOnce(&mut Link)) ->
     let Link {
         sender, receiver, ..
     } = link;
-    let (source, target) = (register(sender, -1)?, register(receiver, 5)?);
+    let source = register(sender, -1)?;
+    let target = register(receiver, 5)?;
     let message = pattern(bytes, bytes);
     sender.memory[..bytes].copy_from_slice(&message);
-    let (from, to) = (on_device(sender, bytes), on_device(receiver, bytes));
+    let from = on_device(sender, bytes);
+    let to = on_device(receiver, bytes);
     // SAFETY: the memory outlives the connections.
     unsafe {
         (sender.net).isend(sender.connection.as_mut().unwrap(), from, Some(&source), 0)?;

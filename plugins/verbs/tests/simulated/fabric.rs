@@ -93,7 +93,8 @@ impl State {
         let Some(&request) = pair.pending.front() else {
             return false;
         };
-        let (from, route) = (pair.nic, pair.route.expect("a connected queue"));
+        let from = pair.nic;
+        let route = pair.route.expect("a connected queue");
         let peer = self.queues.get(&route.queue).filter(|p| !p.is_stopped);
         // A peer that has gone is as silent as one that is slow, for longer than a test lasts.
         let Some(peer) = peer.filter(|peer| peer.route.is_some()) else {
@@ -103,13 +104,15 @@ impl State {
         if needs_a_receive && peer.receives.is_empty() {
             return false;
         }
-        let (to, back) = (peer.nic, peer.route.expect("a connected peer"));
+        let to = peer.nic;
+        let back = peer.route.expect("a connected peer");
         assert!(self.nics[from].reaches(&self.nics[to], &route), "{route:?}");
         let mirrored = (back.queue, back.mtu, back.first_packet);
         assert_eq!(mirrored, (number, route.mtu, route.first_packet));
         assert!(request.local.bytes <= self.nics[from].longest.min(self.nics[to].longest));
 
-        let (mut arrives, mut is_acknowledged) = (true, true);
+        let mut arrives = true;
+        let mut is_acknowledged = true;
         for nic in if from == to {
             vec![from]
         } else {
@@ -150,7 +153,8 @@ impl State {
     }
 
     fn deliver(&mut self, from: usize, queue: u32, request: Request) {
-        let (to, bytes) = (self.queues[&queue].nic, self.read(from, request.local));
+        let to = self.queues[&queue].nic;
+        let bytes = self.read(from, request.local);
         let immediate = match request.verb {
             Verb::Read(Remote { address, key }) => {
                 assert_eq!(self.check(to, key, address, 1), Access::DeviceTarget);
@@ -169,7 +173,8 @@ impl State {
             }
         };
         let peer = self.queues.get_mut(&queue).unwrap();
-        let (id, outcome) = (peer.receives.pop_front().unwrap().0, Ok(immediate));
+        let id = peer.receives.pop_front().unwrap().0;
+        let outcome = Ok(immediate);
         peer.completions.push((Done { id, outcome }, 0));
     }
 

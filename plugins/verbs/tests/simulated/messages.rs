@@ -149,7 +149,8 @@ fn a_receiver_that_has_left_is_not_written_to_and_fails_its_sender() {
 #[test]
 fn a_wrong_buffer_or_direction_is_refused_and_a_full_connection_would_block() {
     let mut link = Link::of(&[100], &[100]);
-    let (end, mut outside) = (&mut link.sender, [0; 8]);
+    let end = &mut link.sender;
+    let mut outside = [0; 8];
     let (inside, outside) = (
         NonNull::from(&mut end.memory[..8]),
         (&mut outside[..]).into(),

@@ -106,9 +106,11 @@ impl Nic {
 
 /// Plugs a NIC into the fabric.
 pub fn plug(fabric: &Fabric, nic: Nic) -> Box<dyn Adapter> {
-    let (name, mut state) = (nic.name.clone(), fabric.lock());
+    let name = nic.name.clone();
+    let mut state = fabric.lock();
     state.nics.push(nic);
-    let (fabric, index) = (fabric.clone(), state.nics.len() - 1);
+    let fabric = fabric.clone();
+    let index = state.nics.len() - 1;
     Box::new(Plugged {
         fabric,
         index,

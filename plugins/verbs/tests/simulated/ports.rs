@@ -204,7 +204,8 @@ fn bundles_hold_the_ports_of_a_switch_a_node_and_the_host() {
     });
     let net = open::<true>(&Fabric::default(), nics.collect(), &[]).unwrap();
     let ports = net.ports().iter().map(|port| {
-        let (gigabits, is_direct) = (port.speed / 125_000_000, port.flags == PORT_IS_DIRECT);
+        let gigabits = port.speed / 125_000_000;
+        let is_direct = port.flags == PORT_IS_DIRECT;
         format!(
             "{} at {:?} {gigabits} {is_direct}",
             port.name, port.pci_address
