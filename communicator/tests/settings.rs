@@ -26,6 +26,35 @@ fn origin_and_value(settings: &Settings, name: &str) -> (String, String) {
 }
 
 #[test]
+fn a_pinned_tree_means_reproducible_mode_unless_our_own_variables_say_otherwise() {
+    let policy = |changes: &[(&str, &str)]| {
+        let pins = [
+            ("NCCL_ALGO", "allreduce:tree"),
+            ("NCCL_MIN_NCHANNELS", "8"),
+            ("NCCL_MAX_NCHANNELS", "8"),
+        ];
+        let policy = Settings::load_with(&[&pins, changes].concat())
+            .unwrap()
+            .policy();
+        (policy.reproducible, policy.algorithms)
+    };
+    assert_eq!(policy(&[]), (true, String::new()));
+    assert_eq!(
+        policy(&[("ANYCCL_REPRODUCIBLE", "1")]),
+        (true, String::new())
+    );
+    for (change, algorithms) in [
+        (("ANYCCL_REPRODUCIBLE", "0"), "allreduce:tree"),
+        (("ANYCCL_ALGO", "ring"), "ring"),
+        (("NCCL_MAX_NCHANNELS", "16"), "allreduce:tree"),
+        (("NCCL_ALGO", "tree"), "tree"),
+        (("NCCL_ALGO", "^NVLS"), ""),
+    ] {
+        assert_eq!(policy(&[change]), (false, algorithms.into()));
+    }
+}
+
+#[test]
 fn our_variables_beat_nccls_which_beat_its_file_which_beats_ours() {
     let folder = tempfile::tempdir().unwrap();
     let write = |name: &str, text: &str| {

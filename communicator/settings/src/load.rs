@@ -22,7 +22,12 @@ impl Settings {
         let overrides = overrides
             .iter()
             .map(|&(name, value)| (name.into(), value.into()));
-        let variables = process_variables().chain(overrides).collect();
+        Self::from_variables(process_variables().chain(overrides))
+    }
+
+    /// Like [`load`](Self::load), in another environment.
+    pub fn from_variables(all: impl IntoIterator<Item = (String, String)>) -> Result<Self> {
+        let variables = all.into_iter().collect();
         let sources = Sources::read(&variables, table::ALL)?;
         let mut settings = table::parse(sources, Environment::new(variables))?;
         settings.complete()?;

@@ -1,9 +1,11 @@
 //! NCCL's variables and `nccl.conf`, read as NCCL reads them. It takes almost any text.
 
+use std::collections::BTreeMap;
 use std::ffi::CString;
 use std::net::Ipv6Addr;
 
-use crate::syntax::list;
+use crate::setting::Given;
+use crate::syntax::{list, parse_switch};
 
 /// What NCCL makes of a variable's text.
 pub(crate) struct Reading {
@@ -44,6 +46,8 @@ pub(crate) fn read(name: &str, text: &str) -> Option<Reading> {
         "SOCKET_IFNAME" => (names(text, false), false),
         "IB_HCA" => (names(text, true), false),
         "COMM_ID" => (address(text)?, false),
+        // PyTorch's deterministic mode sets it. It rules out none of our algorithms.
+        "ALGO" if text.eq_ignore_ascii_case("^NVLS") => (String::new(), false),
         "ALGO" => (algorithms(text), false),
         _ => return None,
     };
@@ -51,6 +55,27 @@ pub(crate) fn read(name: &str, text: &str) -> Option<Reading> {
         value,
         is_surprising,
     })
+}
+
+/// Replaces NCCL's way to ask for sums that do not depend on the size of a batch with reproducible
+/// mode. vLLM and SGLang pin all-reduce to the tree, and pin the number of channels. Our trees alone
+/// would still add in an order that depends on the size.
+pub(crate) fn translate_fixed_order(variables: &mut BTreeMap<String, Given>) {
+    const PINS: [&str; 3] = ["NCCL_ALGO", "NCCL_MIN_NCHANNELS", "NCCL_MAX_NCHANNELS"];
+    const MODE: &str = "ANYCCL_REPRODUCIBLE";
+    let value = |name| variables.get(name).map(|given| given.value.as_str());
+    let [Some(algorithms), Some(least), Some(most)] = PINS.map(value) else {
+        return;
+    };
+    let is_tree = list(algorithms, ';').any(|entry| entry.eq_ignore_ascii_case("allreduce:tree"));
+    let is_overruled = value("ANYCCL_ALGO").is_some()
+        || value(MODE).is_some_and(|mode| parse_switch(mode) != Ok(true));
+    if !is_tree || least != most || is_overruled {
+        return;
+    }
+    variables.retain(|name, _| !PINS.contains(&name.as_str()));
+    let mode = Given::new("1", PINS.join(", "), None);
+    variables.extend(mode.map(|mode| (MODE.to_owned(), mode)));
 }
 
 /// The `NAME=VALUE` lines of a file with their numbers, in the order in which they count: the first

@@ -45,6 +45,7 @@ impl Sources {
         for path in personal.into_iter().chain(["/etc/nccl.conf".into()]) {
             sources.read_conf(&path)?;
         }
+        nccl::translate_fixed_order(&mut sources.variables);
 
         if let Some(given) = sources.variables.get("ANYCCL_CONFIG") {
             let path = sources.path(given, &given.value);

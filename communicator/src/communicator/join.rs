@@ -160,6 +160,7 @@ pub(super) fn assemble(
         library: Default::default(),
         counters: Default::default(),
         bounce: Default::default(),
+        growth_id: Default::default(),
         float8: agreed.float8,
         runtime: runtime.clone(),
         device: device.clone(),

@@ -101,13 +101,15 @@ impl Communicator {
         self.0.condition.status()?;
         let settings = self.0.runtime.settings();
         let secret = self.0.secret.derive("grow", &[]);
-        open_rendezvous(interfaces::usable(settings)?, settings, BUILD, secret)
+        let id = open_rendezvous(interfaces::usable(settings)?, settings, BUILD, secret)?;
+        *self.0.growth_id.lock() = Some(id);
+        Ok(id)
     }
 
     /// Makes a communicator of `size` ranks, in which those of this one keep their numbers.
     ///
-    /// Every rank must call it, and the one that made the `id` must pass it. The new ranks join
-    /// with that id.
+    /// Every rank must call it, and the new ranks join with the `id`. If no rank passes that, it is
+    /// the one that was last made.
     pub fn grow(&self, size: u32, id: Option<&UniqueId>, cancel: &Cancel) -> Result<Self> {
         let inner = &self.0;
         let condition = &self.0.condition;
@@ -124,11 +126,17 @@ impl Communicator {
                 "the id was not made for this communicator to grow",
             ));
         }
+        let made = inner.growth_id.lock().take();
         // The secret does not travel, since every rank can derive it.
-        let own = id.map(|id| id.with_secret(&Key([0; _])).to_bytes().to_vec());
+        let public = |id: &UniqueId| id.with_secret(&Key([0; _])).to_bytes().to_vec();
+        let own = (id.map(public), made.as_ref().map(public));
         let timeout = inner.runtime.settings().timeout;
-        let ids = condition.all_gather(&inner.control.lock(), &own, timeout, cancel);
-        let mut ids = Vec::from_iter(ids.map_err(|e| condition.fail(e))?.into_iter().flatten());
+        let all = condition.all_gather(&inner.control.lock(), &own, timeout, cancel);
+        let (passed, made): (Vec<_>, Vec<_>) =
+            all.map_err(|e| condition.fail(e))?.into_iter().unzip();
+        let is_passed = passed.iter().any(Option::is_some);
+        let ids = if is_passed { passed } else { made };
+        let mut ids = Vec::from_iter(ids.into_iter().flatten());
         ids.dedup();
         let bytes = ids.pop().filter(|_| ids.is_empty());
         let bytes = bytes.and_then(|bytes| bytes.try_into().ok());

@@ -51,9 +51,9 @@ extern "C" {
 
 #define NCCL_MAJOR 2
 #define NCCL_MINOR 32
-#define NCCL_PATCH 3
+#define NCCL_PATCH 7
 #define NCCL_SUFFIX ""
-#define NCCL_VERSION_CODE 23203
+#define NCCL_VERSION_CODE 23207
 #define NCCL_VERSION(major, minor, patch) \
   ((major) * ((major) > 2 || (minor) > 8 ? 10000 : 1000) + (minor) * 100 + (patch))
 
@@ -100,6 +100,21 @@ typedef struct {
 #define NCCL_CTA_POLICY_EFFICIENCY 1
 #define NCCL_CTA_POLICY_ZERO 2
 
+typedef enum {
+  ncclHostCftDefault = NCCL_CONFIG_UNDEF_INT,
+  ncclHostCftEnable = 1,
+  ncclHostCftDisable,
+  ncclHostCftFallback
+} ncclHostCftMode_t;
+
+typedef enum {
+  ncclNvlsHostModeDefault = NCCL_CONFIG_UNDEF_INT,
+  ncclNvlsHostModeEnable = 0,
+  ncclNvlsHostModeDisableTransport,
+  ncclNvlsHostModeDisableSymmetricMultimem,
+  ncclNvlsHostModeDisable = INT_MAX
+} ncclNvlsHostMode_t;
+
 typedef struct ncclConfig_v23100 {
   size_t size;
   unsigned magic, version;
@@ -142,7 +157,7 @@ ANYCCL_CALL(ncclCommResume, (ncclComm_t comm));
 /* Every rank but the excluded calls this, also after a failure. NCCL_SHRINK_ABORT revokes first. */
 ANYCCL_CALL(ncclCommShrink, (ncclComm_t comm, int* excludeRanksList, int excludeRanksCount,
                              ncclComm_t* newcomm, ncclConfig_t* config, int shrinkFlags));
-/* One rank makes the id for a grow, hands it to the new ranks, and passes it itself. */
+/* One rank makes the id for a grow, and hands it to the new ranks. */
 ANYCCL_CALL(ncclCommGetUniqueId, (ncclComm_t comm, ncclUniqueId* uniqueId));
 /* Old ranks pass comm and rank -1, and keep their numbers. New ones pass NULL, id and rank. */
 ANYCCL_CALL(ncclCommGrow, (ncclComm_t comm, int nRanks, const ncclUniqueId* uniqueId, int rank,
@@ -198,6 +213,8 @@ typedef struct ncclWindow_vidmem* ncclWindow_t;
 #define NCCL_WIN_DEFAULT 0
 #define NCCL_WIN_COLL_SYMMETRIC 1
 #define NCCL_WIN_STRICT_ORDERING 2
+#define NCCL_WIN_GIN_ONLY 4
+#define NCCL_WIN_CFT_COUNTED 8
 #define NCCL_WIN_REQUIRED_ALIGNMENT 4096
 
 /* Memory of the calling thread's current device. */
@@ -348,6 +365,33 @@ typedef struct ncclEncryptionConfig_v23200 {
 
 /* Encrypts the TCP data of the ids and communicators that are made from now on. */
 ANYCCL_CALL(ncclSetEncryption, (const ncclEncryptionConfig_t* config));
+
+/* Settings
+ *
+ * A key is an ANYCCL_* variable, or an NCCL_* variable that anyccl reads. Text that a call returns
+ * lasts until the thread makes that call again.
+ */
+
+typedef struct ncclParamHandle* ncclParamHandle_t;
+
+ANYCCL_CALL(ncclParamGetAllParameterKeys, (const char*** table, int* tableLen));
+ANYCCL_CALL(ncclParamGetParameter, (const char* key, const char** value, int* valueLen));
+ANYCCL_CALL(ncclParamBind, (ncclParamHandle_t* out, const char* key));
+ANYCCL_CALL(ncclParamGetStr, (ncclParamHandle_t h, const char** out));
+/* Copies the text, with its terminator. */
+ANYCCL_CALL(ncclParamGet, (ncclParamHandle_t h, void* out, int maxLen, int* len));
+/* These need a value that is a whole number or a size, and that fits. */
+ANYCCL_CALL(ncclParamGetI8, (ncclParamHandle_t h, int8_t* out));
+ANYCCL_CALL(ncclParamGetI16, (ncclParamHandle_t h, int16_t* out));
+ANYCCL_CALL(ncclParamGetI32, (ncclParamHandle_t h, int32_t* out));
+ANYCCL_CALL(ncclParamGetI64, (ncclParamHandle_t h, int64_t* out));
+ANYCCL_CALL(ncclParamGetU8, (ncclParamHandle_t h, uint8_t* out));
+ANYCCL_CALL(ncclParamGetU16, (ncclParamHandle_t h, uint16_t* out));
+ANYCCL_CALL(ncclParamGetU32, (ncclParamHandle_t h, uint32_t* out));
+ANYCCL_CALL(ncclParamGetU64, (ncclParamHandle_t h, uint64_t* out));
+/* Prints each setting, with its value and origin, to standard output. */
+void ncclParamDumpAll(void);
+void pncclParamDumpAll(void);
 
 #ifdef __cplusplus
 }

@@ -1,7 +1,7 @@
 //! C arguments. The pointer types here have no constructor: only a C caller makes one, and it
 //! promises that a pointer which is not null leads to what `nccl.h` says. So their methods are safe.
 
-use std::ffi::c_int;
+use std::ffi::{CStr, c_char, c_int};
 
 use anyccl::{DataType, Rank, Result};
 
@@ -41,6 +41,16 @@ impl<T: Copy> In<T> {
         // SAFETY: the pointer is not null, and the caller vouches for the count.
         let value = |index| unsafe { self.0.add(index).read_unaligned() };
         Ok((0..count).map(value).collect())
+    }
+}
+
+impl In<c_char> {
+    pub fn text(self, name: &str) -> Result<String> {
+        if self.is_null() {
+            return Err(invalid_argument(format!("{name} is NULL")));
+        }
+        // SAFETY: in `nccl.h`, a pointer to characters that is not null is a C string.
+        Ok(unsafe { CStr::from_ptr(self.0) }.to_string_lossy().into())
     }
 }
 

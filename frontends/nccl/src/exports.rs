@@ -10,12 +10,14 @@ use crate::argument::{Address, Id, In, Out};
 use crate::collective::{Blocks, Config, Request};
 use crate::config::{Encryption, Properties, Simulation, Versioned};
 use crate::handle::Handle;
+use crate::parameter::Parameter;
 use crate::query::Team;
 use crate::status::{self, Code};
-use crate::{collective, group, life, memory, query, regroup, runtime};
+use crate::{collective, group, life, memory, parameter, query, regroup, runtime};
 
-/// The release of NCCL whose interface this is: 2.32.3.
-const VERSION: c_int = 23203;
+/// The release of NCCL whose interface this is: 2.32.7. Bindings refuse a library that is older
+/// than they are.
+const VERSION: c_int = 23207;
 
 /// Exports a function under its name and under its profiling twin's. Neither calls an exported
 /// name, so a profiler or another libnccl in the process cannot come between.
@@ -152,6 +154,26 @@ calls! {
         => Request(input, output, count, data_type, comm, stream).exchange(AllToAll, &Config::NULL);
 }
 
+calls! {
+    ncclParamBind(out: Out<Parameter>, key: In<c_char>) => parameter::bind(&out, key);
+    ncclParamGetI8(handle: Parameter, out: Out<i8>) => parameter::get_integer(handle, &out);
+    ncclParamGetI16(handle: Parameter, out: Out<i16>) => parameter::get_integer(handle, &out);
+    ncclParamGetI32(handle: Parameter, out: Out<i32>) => parameter::get_integer(handle, &out);
+    ncclParamGetI64(handle: Parameter, out: Out<i64>) => parameter::get_integer(handle, &out);
+    ncclParamGetU8(handle: Parameter, out: Out<u8>) => parameter::get_integer(handle, &out);
+    ncclParamGetU16(handle: Parameter, out: Out<u16>) => parameter::get_integer(handle, &out);
+    ncclParamGetU32(handle: Parameter, out: Out<u32>) => parameter::get_integer(handle, &out);
+    ncclParamGetU64(handle: Parameter, out: Out<u64>) => parameter::get_integer(handle, &out);
+    ncclParamGetStr(handle: Parameter, out: Out<*const c_char>)
+        => parameter::get_text(handle, &out);
+    ncclParamGet(handle: Parameter, out: Out<u8>, room: c_int, used: Out<c_int>)
+        => parameter::get_bytes(handle, &out, room, &used);
+    ncclParamGetParameter(key: In<c_char>, out: Out<*const c_char>, length: Out<c_int>)
+        => parameter::get_by_key(key, &out, &length);
+    ncclParamGetAllParameterKeys(out: Out<*const *const c_char>, length: Out<c_int>)
+        => parameter::list_keys(&out, &length);
+}
+
 collectives! {
     ncclAllReduce, ncclAllReduceConfig(op) => |request, config| request.all_reduce(op, config);
     ncclReduceScatter, ncclReduceScatterConfig(op)
@@ -184,6 +206,9 @@ all_to_all_v!(ncclAllToAllv, ncclAlltoAllv);
 
 twins!(ncclGetErrorString(code: Code) -> *const c_char { code.text().as_ptr() });
 twins!(ncclGetLastError(_: Handle) -> *const c_char { status::last_error() });
+twins!(ncclParamDumpAll() -> () {
+    status::guard("ncclParamDumpAll", parameter::dump);
+});
 twins!(ncclTeamWorld(comm: Handle) -> Team {
     value_of("ncclTeamWorld", || query::world(comm)).unwrap_or_default()
 });
@@ -203,14 +228,21 @@ unsupported!("NCCL's device-side interface" -> Team = |_| Team::default();
     ncclTeamLsa, ncclTeamRail, ncclTeamCft, ncclTeamCftMultimem);
 unsupported!("NCCL's device-side interface" -> c_int = |_| -1;
     ncclTeamRankToLsa, ncclLLA2ACalcSlots);
-unsupported!("NCCL's parameter calls; `anyccl info` shows the settings";
-    ncclParamBind, ncclParamGet, ncclParamGetStr, ncclParamGetI8, ncclParamGetI16, ncclParamGetI32,
-    ncclParamGetI64, ncclParamGetU8, ncclParamGetU16, ncclParamGetU32, ncclParamGetU64,
-    ncclParamGetParameter, ncclParamGetAllParameterKeys, ncclParamDumpAll);
 unsupported!("changing the log's settings while it runs";
     ncclResetDebugInit, ncclResetDebugInitInternal);
 unsupported!("a bias; add it after ncclAllReduce"; ncclAllReduceWithBias);
 unsupported!("MSCCL's algorithm files"; mscclLoadAlgo, mscclRunAlgo, mscclUnloadAlgo);
+
+/// RCCL's `ncclCommDump(ncclComm_t, std::unordered_map<std::string, std::string>&)`, which adds
+/// the state of its proxy threads to the map. anyccl has no such state to add. PyTorch's flight
+/// recorder calls it, and would lose its whole dump to an error.
+#[unsafe(export_name = concat!(
+    "_Z12ncclCommDumpP8ncclCommRSt13unordered_mapINSt7__cxx1112basic_stringIcSt11char_traitsIcESa",
+    "IcEEES7_St4hashIS7_ESt8equal_toIS7_ESaISt4pairIKS7_S7_EEE"
+))]
+extern "C" fn comm_dump() -> Code {
+    Code::SUCCESS
+}
 
 /// Runs the body of a function that has no result code to return.
 fn value_of<T>(name: &str, body: impl FnOnce() -> Result<T>) -> Option<T> {

@@ -13,6 +13,7 @@ mod handle;
 mod life;
 mod memory;
 mod operator;
+mod parameter;
 mod query;
 mod regroup;
 mod runtime;

@@ -1,5 +1,7 @@
 //! NCCL's interface has no place for a context, so the process has one runtime.
 
+use std::collections::BTreeMap;
+use std::env;
 use std::ffi::{CStr, c_char};
 use std::sync::OnceLock;
 
@@ -12,18 +14,38 @@ use crate::status::invalid_argument;
 /// The key of `ncclSetEncryption`.
 static KEY: Mutex<Option<Vec<u8>>> = Mutex::new(None);
 
-/// It is made on first use, because programs set `NCCL_*` variables after they have loaded the
-/// library.
+/// The runtime, and the environment from which its settings were read. It is made on first use,
+/// because programs set `NCCL_*` variables after they have loaded the library.
+static FIRST: OnceLock<(Result<Runtime>, Variables)> = OnceLock::new();
+
+type Variables = BTreeMap<String, String>;
+
+/// The runtime, with the settings that a new communicator gets.
 pub fn runtime() -> Result<Runtime> {
-    static RUNTIME: OnceLock<Result<Runtime>> = OnceLock::new();
-    let make = || Runtime::new(Settings::load()?.with_native_float8());
+    let make = || {
+        let variables = environment();
+        (load(variables.clone()).and_then(Runtime::new), variables)
+    };
     // It is not made inside the cell, on which a child that is forked meanwhile would hang.
-    let made = RUNTIME.get().cloned().unwrap_or_else(make);
-    let runtime = RUNTIME.get_or_init(|| made).clone()?;
+    let made = FIRST.get().is_none().then(make);
+    let (first, variables) = FIRST.get_or_init(|| made.unwrap_or_else(make));
+    let mut runtime = first.clone()?;
+    let updated = with_uncached(variables);
+    if updated != *variables {
+        runtime = runtime.with_settings(load(updated)?);
+    }
     Ok(match &*KEY.lock() {
         Some(key) => runtime.with_settings(runtime.settings().with_encryption(Some(key))),
         None => runtime,
     })
+}
+
+/// The settings of [`runtime`]. Asking for them does not make it, so variables can still change.
+pub fn settings() -> Result<Settings> {
+    match FIRST.get() {
+        Some(_) => Ok(runtime()?.settings().clone()),
+        None => load(environment()),
+    }
 }
 
 /// What checks the buffers of CPU ranks.
@@ -58,4 +80,28 @@ pub fn set_encryption(config: &Versioned<Encryption>) -> Result<()> {
         }
     };
     Ok(())
+}
+
+fn load(variables: Variables) -> Result<Settings> {
+    Ok(Settings::from_variables(variables)?.with_native_float8())
+}
+
+fn environment() -> Variables {
+    let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
+    (env::vars_os().map(|(name, value)| (text(name), text(value)))).collect()
+}
+
+/// `first`, with the present values of the variables that NCCL reads again for each communicator.
+/// vLLM changes them for the communicator that it shares with a trainer.
+fn with_uncached(first: &Variables) -> Variables {
+    let now = environment();
+    let listed = now.get("NCCL_NO_CACHE").map_or("", String::as_str);
+    let is_uncached = |name: &str| {
+        let mut names = listed.split(',').map(str::trim).chain(["NCCL_ALGO"]);
+        name.starts_with("NCCL_") && names.any(|each| each == name || each == "ALL")
+    };
+    let kept = first.iter().filter(|(name, _)| !is_uncached(name));
+    let read_again = now.iter().filter(|(name, _)| is_uncached(name));
+    let variables = kept.chain(read_again);
+    (variables.map(|(name, value)| (name.clone(), value.clone()))).collect()
 }

@@ -68,5 +68,9 @@ void check_encryption(Seat seat);
 void check_forks(Seat seat);
 void check_bad_arguments(void);
 void check_queries(Seat seat);
+void check_parameters(void);
+void check_pinned_order(Seat seat);
+void check_pytorch_life(Seat seat);
+void check_pytorch_reconfigure(Seat seat);
 
 #endif

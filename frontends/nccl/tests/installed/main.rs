@@ -103,6 +103,34 @@ fn a_communicator_shrinks_and_grows_again() {
 }
 
 #[test]
+fn pytorchs_new_backend_creates_splits_registers_and_aborts() {
+    scenario(&["pytorch-life", "processes", "3"]);
+}
+
+#[test]
+fn pytorchs_new_backend_replaces_a_dead_rank() {
+    scenario(&["pytorch-reconfigure", "processes", "4"]);
+}
+
+#[test]
+fn rccls_cpp_call_for_the_flight_recorder_succeeds() {
+    let dump = compile("dump", &["tests/c/dump.cc", "-lrccl", "-lstdc++"]);
+    succeed(&mut program(&dump));
+}
+
+#[test]
+fn parameters_are_the_settings() {
+    let dump = succeed(program(ranks()).arg("parameters"));
+    assert!(dump.contains("\nANYCCL_IB_TC=106 (NCCL_IB_TC)\n"), "{dump}");
+    assert!(dump.contains("\nANYCCL_SECRET=(hidden) "), "{dump}");
+}
+
+#[test]
+fn the_pins_of_vllm_and_sglang_fix_the_order_of_sums_until_they_are_lifted() {
+    scenario_over("tcp", &["pinned-order", "processes", "4"]);
+}
+
+#[test]
 fn the_last_error_shows_both_calls_of_ranks_that_disagree() {
     scenario(&["mismatch", "processes", "3"]);
 }

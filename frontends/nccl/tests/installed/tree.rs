@@ -34,7 +34,9 @@ pub fn ranks() -> &'static Path {
             "tests/c/collectives.c",
             "tests/c/failures.c",
             "tests/c/groups.c",
+            "tests/c/pytorch.c",
             "tests/c/recovery.c",
+            "tests/c/settings.c",
             "tests/c/suspension.c",
             "-lnccl",
         ];
@@ -53,7 +55,7 @@ pub fn loaded() -> &'static Path {
 pub fn compile(name: &str, arguments: &[&str]) -> PathBuf {
     let (prefix, output) = (prefix().display(), prefix().join("bin").join(name));
     let mut cc = Command::new("cc");
-    cc.args(["-std=gnu11", "-Wall", "-Wextra", "-Werror", "-pthread"]);
+    cc.args(["-Wall", "-Wextra", "-Werror", "-pthread"]);
     cc.arg(format!("-I{prefix}/include"));
     cc.arg(format!("-L{prefix}/lib"));
     cc.arg(format!("-Wl,-rpath,{prefix}/lib"));
