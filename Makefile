@@ -18,7 +18,7 @@ PLUGINS := cpu cuda hip shm tcp
 # The ib and roce plugins are built only where their tools are.
 rdma_lacks = $(shell CC="$(CC)" plugins/verbs/missing-tools)
 PLUGINS += $(if $(rdma_lacks),,ib roce)
-PACKAGES := cli nccl rccl nccl-net python $(PLUGINS)
+PACKAGES := cli nccl rccl redirect nccl-net python $(PLUGINS)
 HEADERS := plugin-api/include/anyccl_plugin.h $(wildcard frontends/nccl/include/*)
 
 # Cargo's `dev` profile builds into `debug`. Either name will do.
@@ -45,6 +45,9 @@ install: all
 	install "$(built)/anyccl" "$(root)/bin"
 	install "$(built)/libanyccl_nccl.so" "$(root)/lib/libnccl.so.2"
 	install "$(built)/libanyccl_rccl.so" "$(root)/lib/librccl.so.1"
+	install "$(built)/libanyccl_redirect.so" "$(root)/lib"
+	ln -f "$(root)/lib/libnccl.so.2" "$(root)/lib/libanyccl_nccl.so"
+	ln -f "$(root)/lib/librccl.so.1" "$(root)/lib/libanyccl_rccl.so"
 	ln -sf libnccl.so.2 "$(root)/lib/libnccl.so"
 	ln -sf librccl.so.1 "$(root)/lib/librccl.so"
 	install $(PLUGINS:%="$(built)/libanyccl_%.so") "$(root)/lib/anyccl"

@@ -10,7 +10,9 @@ use anyhow::{Context, Result, ensure};
 
 /// A preloaded library satisfies every later request for its soname, even from a program that
 /// finds NCCL by RPATH, as PyTorch does.
-const LIBRARIES: [&str; 2] = ["libnccl.so.2", "librccl.so.1"];
+const LIBRARIES: [&str; 3] = ["libnccl.so.2", "librccl.so.1", "libanyccl_redirect.so"];
+/// The same files, by names that the loader can search for without finding the real NCCL first.
+const ALIASES: [&str; 3] = ["libanyccl_nccl.so", "libanyccl_rccl.so", LIBRARIES[2]];
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -22,12 +24,16 @@ pub struct Arguments {
 /// Returns only on failure.
 pub fn main(arguments: &Arguments) -> Result<()> {
     let folder = library_folder()?;
+    let text = folder.to_string_lossy();
     ensure!(
-        !folder.to_string_lossy().contains([' ', ':', ';']),
-        "the loader has no way to quote the space, `:` or `;` in {}; move the installation",
-        folder.display()
+        !text.contains([':', ';']),
+        "the loader has no way to quote the `:` or `;` in {text}; move the installation"
     );
-    let preloads = LIBRARIES.map(|name| folder.join(name).into_os_string());
+    // LD_PRELOAD is split at spaces too, but LD_LIBRARY_PATH is not.
+    let preloads = match text.contains(' ') {
+        true => ALIASES.map(OsString::from),
+        false => LIBRARIES.map(|name| folder.join(name).into_os_string()),
+    };
     let (program, rest) = (arguments.command.split_first()).context("name a program to run")?;
     let mut command = Command::new(program);
     prepend(&mut command, "LD_PRELOAD", &preloads.join(OsStr::new(":")));
@@ -39,7 +45,8 @@ fn library_folder() -> Result<PathBuf> {
     let program = env::current_exe().context("cannot find the anyccl program's own file")?;
     let prefix = program.ancestors().nth(2).unwrap_or("/".as_ref());
     let folder = prefix.join("lib");
-    for path in LIBRARIES.map(|name| folder.join(name)) {
+    for name in LIBRARIES.into_iter().chain(ALIASES) {
+        let path = folder.join(name);
         ensure!(
             path.is_file(),
             "{} is missing; `make install PREFIX=DIR`, then use DIR/bin/anyccl",

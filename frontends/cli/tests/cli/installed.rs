@@ -39,23 +39,31 @@ impl Tree {
         program(&self.prefix.join("bin/anyccl"), arguments)
     }
 
-    /// Builds a program that prints the version of a stand-in for `soname`, found by RPATH.
+    fn compile(&self, source: &str, flags: &str) {
+        fs::write(self.folder.path().join("source.c"), source).unwrap();
+        let mut cc = Command::new("cc");
+        cc.current_dir(&self.folder).arg("source.c");
+        text(cc.args(flags.split_whitespace()));
+    }
+
+    /// Builds a program that prints the version of a stand-in for `soname`, found by RPATH. Given
+    /// the name of a library, it prints that one's instead.
     fn client_of(&self, soname: &str) -> PathBuf {
-        let compile = |source: &str, flags: &str| {
-            fs::write(self.folder.path().join("source.c"), source).unwrap();
-            let mut cc = Command::new("cc");
-            cc.current_dir(&self.folder).arg("source.c");
-            text(cc.args(flags.split(' ')));
-        };
-        compile(
+        self.compile(
             "int ncclGetVersion(int *version) { *version = 1; return 0; }",
             &format!("-shared -fPIC -o {soname} -Wl,-soname,{soname}"),
         );
-        compile(
-            "#include <stdio.h>
-             int ncclGetVersion(int *);
-             int main(void) { int version; ncclGetVersion(&version); printf(\"%d\", version); }",
-            &format!("-o client {soname} -Wl,--disable-new-dtags,-rpath,$ORIGIN"),
+        self.compile(
+            r#"#include <dlfcn.h>
+            #include <stdio.h>
+            int ncclGetVersion(int *);
+            int main(int count, char **arguments) {
+                int version, (*get)(int *) = ncclGetVersion;
+                if (count > 1) get = dlsym(dlopen(arguments[1], RTLD_NOW), "ncclGetVersion");
+                get(&version);
+                printf("%d", version);
+            }"#,
+            &format!("-o client {soname} -ldl -Wl,--disable-new-dtags,-rpath,$ORIGIN"),
         );
         self.folder.path().join("client")
     }
@@ -181,19 +189,65 @@ fn options_read_in(path: &Path) -> Vec<String> {
 }
 
 #[test]
-fn run_replaces_the_library_that_a_program_was_linked_to() {
-    let tree = Tree::install("moved");
-    for soname in ["libnccl.so.2", "librccl.so.1"] {
-        let client = tree.client_of(soname);
-        assert_eq!(text(&mut Command::new(&client)), "1");
-        let version = text(tree.anyccl("run --").arg(&client));
-        assert!(version.parse::<u32>().unwrap() > 20000, "{version}");
+fn run_replaces_a_library_that_is_linked_or_opened_by_name_or_by_path() {
+    for tree in ["moved", "with two spaces"].map(Tree::install) {
+        for (soname, other_names) in [
+            ("libnccl.so.2", ["libnccl.so", "libnccl.so.2.28.9"]),
+            ("librccl.so.1", ["librccl.so", "librccl.so.1.0.70002"]),
+        ] {
+            let client = tree.client_of(soname);
+            let mut requests = vec![None];
+            for name in other_names {
+                fs::copy(client.with_file_name(soname), client.with_file_name(name)).unwrap();
+            }
+            for name in other_names.into_iter().chain([soname]) {
+                requests.extend([name.into(), client.with_file_name(name)].map(Some));
+            }
+            for request in requests {
+                assert_eq!(text(Command::new(&client).args(&request)), "1");
+                let version = text(tree.anyccl("run --").arg(&client).args(&request));
+                assert_eq!(version, "23207", "{request:?}");
+            }
+        }
     }
 }
 
 #[test]
+fn run_leaves_libraries_with_similar_names_alone() {
+    let tree = Tree::install("moved");
+    let client = tree.client_of("libnccl.so.2");
+    for name in ["libnccl-net.so", "libnccl_ep.so.0", "libnccl.so.2.real"] {
+        let path = client.with_file_name(name);
+        fs::copy(client.with_file_name("libnccl.so.2"), &path).unwrap();
+        assert_eq!(text(tree.anyccl("run --").arg(&client).arg(path)), "1");
+    }
+}
+
+#[test]
+fn run_changes_nothing_else_about_loading() {
+    let tree = Tree::install("moved");
+    // It has as much thread-local storage as an allocator or a sanitizer.
+    tree.compile(
+        r#"#include <dlfcn.h>
+        __thread char storage[65536] __attribute__((tls_model("initial-exec")));
+        int opens(const char *name) { return dlopen(name, RTLD_NOW) != 0 && !storage[1]; }"#,
+        "-shared -fPIC -o libopener.so -ldl -Wl,-rpath,$ORIGIN/moved/share",
+    );
+    tree.compile("int private;", "-shared -o moved/share/libprivate.so");
+    tree.compile(
+        r#"int opens(const char *);
+        int main(void) {
+            return !(opens("libprivate.so") && opens("$ORIGIN/moved/share/libprivate.so")
+                     && opens(0) && !opens("libmissing.so"));
+        }"#,
+        "-o client -L. -lopener -Wl,--enable-new-dtags,-rpath,$ORIGIN",
+    );
+    text(tree.anyccl("run --").arg(tree.folder.path().join("client")));
+}
+
+#[test]
 fn run_refuses_a_folder_that_the_loader_would_skip() {
-    let tree = Tree::install("with space");
+    let tree = Tree::install("with:colon");
     assert_fails(&mut tree.anyccl("run -- true"), "move the installation");
 }
 
@@ -205,7 +259,8 @@ fn run_keeps_the_environment_and_the_exit_status() {
     command.envs([("LD_PRELOAD", "libm.so.6"), ("LD_LIBRARY_PATH", "/other")]);
     let output = command.output().unwrap();
     let lib = tree.prefix.join("lib").display().to_string();
-    let expected = format!("{lib}/libnccl.so.2:{lib}/librccl.so.1:libm.so.6 {lib}:/other\n");
+    let preloads = format!("{lib}/libnccl.so.2:{lib}/librccl.so.1:{lib}/libanyccl_redirect.so");
+    let expected = format!("{preloads}:libm.so.6 {lib}:/other\n");
     assert_eq!(String::from_utf8_lossy(&output.stdout), expected);
     assert_eq!(output.status.code(), Some(7));
 

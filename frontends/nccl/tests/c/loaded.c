@@ -2,6 +2,7 @@
  *
  *   loaded local|global LIBNCCL LIBRCCL   makes a communicator with a rank in each
  *   loaded refuse LIBRARY NAME...         calls each function, and prints what it said
+ *   loaded late LIBRARY                   opens it only after two ranks have joined
  */
 #include <assert.h>
 #include <dlfcn.h>
@@ -9,6 +10,7 @@
 #include <pthread.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #define IN(library, name) ((__typeof__(&name))dlsym(library, #name))
@@ -42,6 +44,16 @@ static void use_both(int scope, char** paths) {
   }
 }
 
+static void open_late(const char* path) {
+  void* preloaded = dlopen("libnccl.so.2", RTLD_NOW);
+  assert(!IN(preloaded, ncclGetUniqueId)(&id));
+  int rank = fork() == 0, status = 0;
+  assert(!IN(preloaded, ncclCommInitRank)(comms, 2, id, rank));
+  assert(dlopen(path, RTLD_NOW) == preloaded);
+  assert(!IN(preloaded, ncclCommDestroy)(comms[0]));
+  assert(rank == 1 || (wait(&status) > 0 && status == 0));
+}
+
 static void call_each(const char* path, char** names) {
   void* library = dlopen(path, RTLD_NOW);
   assert(library);
@@ -53,8 +65,10 @@ static void call_each(const char* path, char** names) {
 
 int main(int argc, char** argv) {
   alarm(120);
-  assert(argc >= 4);
-  if (strcmp(argv[1], "refuse") == 0) {
+  assert(argc >= 3);
+  if (strcmp(argv[1], "late") == 0) {
+    open_late(argv[2]);
+  } else if (strcmp(argv[1], "refuse") == 0) {
     call_each(argv[2], argv + 3);
   } else {
     use_both(strcmp(argv[1], "global") ? RTLD_LOCAL : RTLD_GLOBAL, argv + 2);

@@ -179,7 +179,8 @@ def real_nccl_ran() -> str:
 
 def overhead() -> str:
     """Medians of all-reduces through anyccl, and of the same library called directly."""
-    direct = ctypes.CDLL(re.findall(r"NCCL [\d.]+ is (/.*)", OUR_LOG.read_text())[0])
+    # The prefix keeps `anyccl run` from redirecting the request.
+    direct = ctypes.CDLL("/." + re.findall(r"NCCL [\d.]+ is (/.*)", OUR_LOG.read_text())[0])
     sides, notes = [(ANYCCL, COMM), (direct, join(direct))], []
     for count, calls in (2, 25), (1 << 22, 5):
         data = Buffer(numpy.zeros(count, "f"))

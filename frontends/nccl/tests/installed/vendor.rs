@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
 
-use crate::tree::{prefix, program, ranks};
+use crate::tree::{loaded, prefix, program, ranks};
 
 const USES_IT: &str = "uses NCCL 2.28.9";
 
@@ -20,6 +20,15 @@ fn the_real_library_is_found_by_the_loaders_path_and_keeps_its_calls_to_itself()
 fn a_real_library_that_is_already_bound_to_anyccl_is_isolated_too() {
     let both = format!("{}:{}", anyccl().display(), stand_in().display());
     let log = log_of(scenario("operators", 2).env("LD_PRELOAD", both));
+    assert_eq!(log.matches(USES_IT).count(), 2, "{log}");
+}
+
+#[test]
+fn under_run_the_real_librarys_path_leads_a_plugin_to_it_and_the_program_to_anyccl() {
+    let mut command = with_stand_in(&prefix().join("bin/anyccl"));
+    command.arg("run").arg(loaded()).arg("late");
+    command.arg(stand_in().canonicalize().unwrap());
+    let log = log_of(command.env("ANYCCL_STANDIN_VENDOR_LIBRARY", stand_in()));
     assert_eq!(log.matches(USES_IT).count(), 2, "{log}");
 }
 
@@ -68,9 +77,14 @@ fn anyccl() -> PathBuf {
 }
 
 fn scenario(name: &str, size: u32) -> Command {
-    let mut command = program(ranks());
+    let mut command = with_stand_in(ranks());
     command.args([name, "processes", &size.to_string()]);
     command.env("LD_PRELOAD", anyccl());
+    command
+}
+
+fn with_stand_in(path: &Path) -> Command {
+    let mut command = program(path);
     command.env("ANYCCL_DEVICE", "standin");
     command.env("ANYCCL_PLUGIN_PATH", folder());
     command.env("ANYCCL_DEBUG", "INFO");
