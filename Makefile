@@ -2,7 +2,9 @@
 # make install PREFIX=DIR  lays out a tree that can be moved
 # make test                runs every test that needs no GPU, and installs the tools for them
 # make test-pytorch        runs PyTorch's own tests of a backend, on its oldest and newest release
-# make test-gpu            runs the GPU tests and benchmarks
+# make test-clients        tests against PyTorch's wheels, vLLM, SGLang and Slurm, with no GPU
+# make test-gpu            runs the GPU tests and benchmarks, or only those in PARTS
+# make pack-gpu-tests      packs them with the tree, for a machine without Rust
 # make fuzz                fuzzes what is parsed from files and from other ranks
 # make freeze-abi          takes the frozen copy of the plugin ABI again; only before its release
 # make lint                checks format, lints and types
@@ -100,27 +102,31 @@ test-pytorch-%: python-site
 	PYTHONPATH="$(site)" "$(environment)/bin/python" -m pytest -q -r fE --disable-warnings \
 		$(backend_tests:%=frontends/python/tests/%.py)
 
-DEVICE ?= cuda
-gpu_tree := $(abspath $(CARGO_TARGET_DIR))/gpu-tree
+.PHONY: install-gpu-tests pack-gpu-tests test-clients
 
-# Ranks that are threads on one GPU need a queue each, and the GPU to themselves.
+clients_tree := $(abspath $(CARGO_TARGET_DIR))/clients-tree
+
+test-clients: rdma-tools
+	.ci/install-python
+	.ci/install-slurm
+	$(CARGO) build $(workspace) --locked --lib --bins
+	$(MAKE) install-python PREBUILT_DIR="$(CARGO_TARGET_DIR)/debug" PREFIX="$(clients_tree)" DESTDIR=
+	TEST_PREFIX="$(clients_tree)" "$(python)" -m pytest -q -ra -p no:cacheprovider --durations 5 \
+		frontends/nccl/tests/clients
+
+DEVICE ?= cuda
+gpu_tree := $(abspath $(CARGO_TARGET_DIR))/anyccl-gpu-tests
+
+install-gpu-tests: install-python
+	conformance/gpu/install "$(root)/share/anyccl/tests" $(CARGO) test $(workspace) --profile $(cargo_profile)
+
 test-gpu:
-	$(MAKE) install-python PREFIX="$(gpu_tree)" DESTDIR=
-	"$(gpu_tree)/bin/anyccl" conform "$(gpu_tree)/lib/anyccl/libanyccl_$(DEVICE).so"
-	$(CARGO) test --release -p anyccl-$(DEVICE) -- --ignored
-	TEST_DEVICES=$(DEVICE),$(DEVICE),cpu ANYCCL_PLUGIN_PATH="$(gpu_tree)/lib/anyccl" \
-		CUDA_DEVICE_MAX_CONNECTIONS=32 \
-		$(CARGO) test --release -p anyccl --test ranks -- --test-threads 1 \
-		--skip vendor:: --skip stand_in::
-	frontends/cli/benches/gpu.sh "$(gpu_tree)" $(DEVICE)
-	TEST_DEVICES=$(DEVICE),$(DEVICE),cpu ANYCCL_PLUGIN_PATH="$(gpu_tree)/lib/anyccl" \
-		FAULT_KINDS=kill,abort FAULT_JOBS=2 FAULT_ROUNDS=20 \
-		$(CARGO) test --release -p anyccl --test faults -- --nocapture no_fault
-ifeq ($(DEVICE),cuda)
-	python3 frontends/nccl/tests/gpu/run.py "$(gpu_tree)"
-	frontends/python/tests/on-gpu "$(gpu_tree)"
-	python3 frontends/cli/benches/peers "$(gpu_tree)" --rounds 3 --out "$(CARGO_TARGET_DIR)/peers"
-endif
+	$(MAKE) install-gpu-tests PREFIX="$(gpu_tree)" DESTDIR=
+	"$(gpu_tree)/share/anyccl/tests/test-gpu" --device $(DEVICE) --out "$(CARGO_TARGET_DIR)/gpu-logs" $(PARTS)
+
+pack-gpu-tests:
+	$(MAKE) install-gpu-tests PREFIX="$(gpu_tree)" DESTDIR=
+	tar -czf "$(gpu_tree).tar.gz" -C "$(CARGO_TARGET_DIR)" anyccl-gpu-tests
 
 FUZZ_SECONDS ?= 60
 fuzz_host = $(shell rustc --print host-tuple)

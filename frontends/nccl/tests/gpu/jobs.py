@@ -15,7 +15,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from launch import Job, Outcome, Site, script_job
+import client_jobs
+from launch import Job, Outcome, Site, gpu_count, script_job, skipped
 
 RANK_COUNTS = 2, 4
 
@@ -52,7 +53,7 @@ def torch(_: argparse.Namespace) -> Iterator[Job]:
 
 def cupy(options: argparse.Namespace) -> Iterator[Job]:
     if options.rehearse:
-        yield _skipped("cupy", "CuPy cannot be rehearsed")
+        yield skipped("cupy", "CuPy cannot be rehearsed")
         return
     for ranks in RANK_COUNTS:
         yield script_job(f"cupy-{ranks}", ranks, ["cupy_checks.py"], {})
@@ -60,7 +61,7 @@ def cupy(options: argparse.Namespace) -> Iterator[Job]:
 
 def vendor(options: argparse.Namespace) -> Iterator[Job]:
     if options.rehearse:
-        yield _skipped("vendor", "the real NCCL cannot be rehearsed")
+        yield skipped("vendor", "the real NCCL cannot be rehearsed")
         return
     for name, layout, queues in ("mixed", "a.a.", "1"), ("islands", "abab", "8"):
         settings = {"CUDA_DEVICE_MAX_CONNECTIONS": queues}
@@ -72,14 +73,14 @@ def vendor(options: argparse.Namespace) -> Iterator[Job]:
 
 def first_call(options: argparse.Namespace) -> Iterator[Job]:
     if options.rehearse or not shutil.which("nvcc"):
-        yield _skipped("first-call", "it needs nvcc and a GPU")
+        yield skipped("first-call", "it needs nvcc and a GPU")
         return
     yield Job("first-call", 2, _run_first_calls)
 
 
 def replay_failure(options: argparse.Namespace) -> Iterator[Job]:
     if options.rehearse:
-        yield _skipped("replay-failure", "graphs cannot be rehearsed")
+        yield skipped("replay-failure", "graphs cannot be rehearsed")
         return
     paths = {
         "auto": {},
@@ -93,7 +94,7 @@ def replay_failure(options: argparse.Namespace) -> Iterator[Job]:
 def nccl_tests(options: argparse.Namespace) -> Iterator[Job]:
     programs = sorted(options.nccl_tests.glob("*_perf")) if options.nccl_tests else []
     if not programs:
-        yield _skipped("nccl-tests", "give --nccl-tests a folder with *_perf programs")
+        yield skipped("nccl-tests", "give --nccl-tests a folder with *_perf programs")
     # Ranks that share a GPU take turns on it, slowest in graphs, so sizes and iterations are few.
     modes = {
         "all": "-b 8 -e 8M -f 100 -d all",
@@ -119,11 +120,11 @@ SUITES: dict[str, Callable[[argparse.Namespace], Iterator[Job]]] = {
     "replay-failure": replay_failure,
     "vendor": vendor,
     "nccl-tests": nccl_tests,
+    "frameworks": client_jobs.frameworks,
+    "jax": client_jobs.jax,
+    "vllm": client_jobs.vllm,
+    "sglang": client_jobs.sglang,
 }
-
-
-def _skipped(name: str, why: str) -> Job:
-    return Job(name, 1, lambda _: [Outcome("SKIP", "", 0, why)])
 
 
 def _compare_training(site: Site) -> list[Outcome]:
@@ -171,8 +172,11 @@ def _run_first_calls(site: Site) -> list[Outcome]:
     prefix, program = site.options.prefix.resolve(), site.folder / "first_call"
     source = Path(__file__).resolve().parents[1] / "c/first_call.c"
     site.folder.mkdir(parents=True)
-    nvcc = ["nvcc", "-x", "cu", source, "-o", program, f"-I{prefix}/include", f"-L{prefix}/lib"]
-    subprocess.run([*nvcc, "-lnccl", "-Xlinker", f"-rpath={prefix}/lib"], check=True)
+    # nvcc hands its arguments to a shell, which would split a path with spaces.
+    for name, target in ("prefix", prefix), ("first_call.c", source):
+        (site.folder / name).symlink_to(target)
+    nvcc = "nvcc -x cu first_call.c -o first_call -Iprefix/include -Lprefix/lib -lnccl"
+    subprocess.run(nvcc.split(), cwd=site.folder, check=True)
     outcomes = []
     for scenario in "init-all", "init-rank", "mem-alloc", "ocp", "cpu-rank":
         run, start = site.within(scenario), time.monotonic()
@@ -210,8 +214,7 @@ def _run_replay_failure(settings: dict[str, str], site: Site) -> list[Outcome]:
 
 
 def _run_nccl_test(ranks: int, program: list[object], site: Site) -> list[Outcome]:
-    gpus = subprocess.check_output(["nvidia-smi", "-L"], text=True).count("GPU ")
-    choose_gpu = f'NCCL_TESTS_DEVICE=$((OMPI_COMM_WORLD_RANK % {gpus})) exec "$@"'
+    choose_gpu = f'NCCL_TESTS_DEVICE=$((OMPI_COMM_WORLD_RANK % {gpu_count()})) exec "$@"'
     mpirun = (
         f"mpirun -np {ranks} --allow-run-as-root --oversubscribe --bind-to none "
         "--mca pml ob1 --mca btl self,tcp --mca btl_tcp_if_include lo "

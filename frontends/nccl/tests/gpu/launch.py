@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 Environment = Mapping[str, str]
@@ -34,6 +34,7 @@ class Site:
     options: argparse.Namespace
     folder: Path
     end: float
+    uses_anyccl: bool = True
 
     def run(self, commands: Sequence[tuple[Sequence[object], Environment]], seconds: float) -> str:
         """Runs the commands side by side. Gives what went wrong, or nothing."""
@@ -72,6 +73,10 @@ class Site:
         ends = [re.sub(r"CHECK .*\n", "", output)[-1000:] for output in outputs]
         return "\n".join([*dict.fromkeys(reversed(ends)), *warnings[:3]])
 
+    def logs(self, suffix: str) -> list[str]:
+        """Each process's log: anyccl's for `log`, and the real NCCL's for `nccl`."""
+        return [path.read_text() for path in sorted(self.folder.rglob(f"*.{suffix}"))]
+
     def traffic(self) -> list[tuple[int, int]]:
         """The bytes that each process sent and received, as anyccl logged them."""
         pattern = r"anyccl .*calls=\d+ bytes_sent=(\d+) bytes_received=(\d+)"
@@ -90,10 +95,11 @@ class Site:
         return f"anyccl logged the end of {carried} of {ranks} ranks"
 
     def within(self, name: str) -> "Site":
-        return Site(self.options, self.folder / name, self.end)
+        return replace(self, folder=self.folder / name)
 
     def _start(self, index: int, command: Sequence[object], extra: Environment) -> subprocess.Popen:
-        anyccl = self.options.prefix.resolve() / "bin/anyccl"
+        if self.uses_anyccl:
+            command = [self.options.prefix.resolve() / "bin/anyccl", "run", "--", *command]
         environment = {
             "NCCL_SOCKET_IFNAME": "lo",
             "GLOO_SOCKET_IFNAME": "lo",
@@ -102,12 +108,13 @@ class Site:
             "PYTHONUNBUFFERED": "1",
             **os.environ,
             "NCCL_DEBUG": "INFO",
-            "NCCL_DEBUG_FILE": str(self.folder / "%p.log"),
+            "NCCL_DEBUG_FILE": str(self.folder / "%p.nccl"),
+            "ANYCCL_DEBUG_FILE": str(self.folder / "%p.log"),
             **extra,
         }
         with (self.folder / f"{index}.out").open("w") as output:
             return subprocess.Popen(
-                [str(part) for part in (anyccl, "run", "--", *command)],
+                [str(part) for part in command],
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -122,8 +129,19 @@ class Job:
     run: Callable[[Site], list[Outcome]]
 
 
-def script_job(name: str, ranks: int, script: list[str], extra: Environment) -> Job:
-    """A job whose ranks run the checks of a script that uses `rank.py`.
+def skipped(name: str, why: str) -> Job:
+    return Job(name, 1, lambda _: [Outcome("SKIP", "", 0, why)])
+
+
+def gpu_count() -> int:
+    return subprocess.check_output(["nvidia-smi", "-L"], text=True).count("GPU ")
+
+
+def script_job(
+    name: str, ranks: int, script: list[str], extra: Environment, counts_traffic: bool = True
+) -> Job:
+    """A job whose ranks run the checks of a script that uses `rank.py`. In the `extra` variables,
+    `%r` stands for the rank.
 
     A check that raises or hangs leaves the ranks out of step, so new ones take up the rest.
     """
@@ -140,7 +158,9 @@ def script_job(name: str, ranks: int, script: list[str], extra: Environment) -> 
         }
         command = [sys.executable, Path(__file__).parent / script[0], *script[1:]]
         environments = [
-            {**extra, "CHECK_ORDERS": json.dumps({**orders, "rank": rank})} for rank in range(ranks)
+            {variable: value.replace("%r", str(rank)) for variable, value in extra.items()}
+            | {"CHECK_ORDERS": json.dumps({**orders, "rank": rank})}
+            for rank in range(ranks)
         ]
         return site.run([(command, each) for each in environments], options.deadline)
 
@@ -151,7 +171,9 @@ def script_job(name: str, ranks: int, script: list[str], extra: Environment) -> 
             problem = attempt(site, [outcome.name for outcome in outcomes])
             finished, unfinished = _read_outcomes(site, ranks)
             outcomes += finished
-            if problem := problem or site.problem_with_carrier(ranks):
+            if counts_traffic:
+                problem = problem or site.problem_with_carrier(ranks)
+            if problem:
                 seconds = time.monotonic() - start
                 stage = unfinished or ("(end)" if finished else "(start)")
                 outcomes.append(Outcome("FAIL", stage, seconds, problem, site.summary()))
@@ -170,7 +192,10 @@ def _read_outcomes(site: Site, ranks: int) -> tuple[list[Outcome], str]:
         ended = reports.setdefault(outcome.name, [])
         ended += [outcome] if outcome.verdict != "BEGIN" else []
     finished = [
-        max(ended, key=lambda outcome: (outcome.verdict == "FAIL", outcome.seconds))
+        replace(
+            max(ended, key=lambda outcome: (outcome.verdict == "FAIL", outcome.seconds)),
+            note=" | ".join(dict.fromkeys(outcome.note for outcome in ended)),
+        )
         for ended in reports.values()
         if len(ended) == ranks
     ]

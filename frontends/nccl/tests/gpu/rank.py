@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 import re
+import socket
 import time
 import traceback
 from collections.abc import Callable, Mapping
@@ -46,6 +47,13 @@ def meet(gift: object = None) -> Any:
     while not all(path.exists() for path in paths):
         time.sleep(0.001)
     return pickle.loads(paths[0].read_bytes())
+
+
+def shared_port() -> int:
+    """A loopback port that was free a moment ago, the same on all ranks."""
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = unused.getsockname()[1]
+    return meet(port)
 
 
 def run_checks(checks: Mapping[str, Callable[[], str | None]]) -> None:

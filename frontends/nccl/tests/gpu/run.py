@@ -1,4 +1,4 @@
-"""Checks an installed anyccl under unmodified PyTorch, CuPy and nccl-tests, on NVIDIA GPUs.
+"""Checks an installed anyccl under unmodified programs that use NCCL, on NVIDIA GPUs.
 
 Rank r takes GPU r modulo the number of GPUs, so one GPU is enough.
 """
@@ -24,13 +24,14 @@ def parse_options() -> argparse.Namespace:
     add("prefix", type=Path, help="where `make install` put anyccl")
     add("suites", nargs="*", help=f"any of {', '.join(SUITES)}; default: all")
     add("--nccl-tests", type=Path, metavar="DIR", help="its programs, built with MPI=1")
+    add("--wrappers", type=Path, metavar="DIR", help="what `wrappers.py DIR` fetched")
     add("--jobs", default="", metavar="REGEX", help="only jobs with a matching name")
     add("--checks", default="", metavar="REGEX", help="only matching checks of a job")
     add("--logs", type=Path, metavar="DIR", help="default: a new temporary folder")
     add("--parallel", type=int, default=os.cpu_count(), help="the most ranks at once")
     add("--patience", type=float, default=60, help="seconds for one check")
     add("--deadline", type=float, default=540, help="seconds for everything")
-    add("--rehearse", action="store_true", help="try the checks on Gloo, without GPUs")
+    add("--rehearse", action="store_true", help="try the checks on Gloo or CPU ranks")
     options = parser.parse_intermixed_args()
     if unknown := set(options.suites) - set(SUITES):
         parser.error(f"there is no suite {', '.join(unknown)}")

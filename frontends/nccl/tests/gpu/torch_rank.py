@@ -1,5 +1,7 @@
 """A rank's PyTorch side: its device, its process group, and data that any rank can recompute."""
 
+import hashlib
+
 import torch
 import torch.distributed as dist
 from rank import FOLDER, RANK, REHEARSAL, SIZE, Skip, expect
@@ -43,6 +45,12 @@ def everyones(count: int, seed: int = 0) -> Tensor:
 
 def blank(*shape: int) -> Tensor:
     return torch.full(shape, -1.0, device=DEVICE)
+
+
+def digest(tensors: list[Tensor]) -> str:
+    """A short text that changes with any bit of the tensors."""
+    flat = torch.cat([each.detach().cpu().flatten().view(torch.uint8) for each in tensors])
+    return hashlib.sha256(flat.numpy()).hexdigest()[:12]
 
 
 def expect_equal(found: Tensor, wanted: Tensor, what: str, within: float = 0) -> None:
