@@ -19,7 +19,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: runs only with --gpu")
     if config.getoption("gpu"):
-        os.environ["CHECK_ON_GPU"] = "1"
+        # With the second, asking for a GPU leaves a process able to fork ranks.
+        os.environ.update(CHECK_ON_GPU="1", PYTORCH_NVML_BASED_CUDA_CHECK="1")
 
 
 def pytest_generate_tests(metafunc):

@@ -1,7 +1,7 @@
 """PyTorch's own tests of a backend, with Gloo's skip conditions. Name this file to run them.
 
 `BACKEND=gloo` runs them on Gloo, for comparison. With `--gpu`, those that need a GPU for each rank
-run with all ranks on the first one.
+run with NCCL's conditions, and with all ranks on the first GPU.
 """
 
 import importlib.util
@@ -15,11 +15,12 @@ from unittest import mock
 
 import anyccl.backend.patches  # noqa: F401 (or each rank would import it)
 import pytest
+from ranks import ON_GPU, PATIENCE
 from torch.testing._internal import common_distributed
 
-ON_GPU = bool(os.getenv("CHECK_ON_GPU"))
 BACKEND = os.getenv("BACKEND", "anyccl")
-RANKS = 2 if ON_GPU else 3
+# Whose skip conditions apply.
+MODEL, RANKS = ("nccl", 2) if ON_GPU else ("gloo", 3)
 
 # These expect Gloo's sentences. `test_pytorch.py` has the same cases with anyccl's.
 WORDING = [
@@ -27,18 +28,31 @@ WORDING = [
 ]
 
 
+def needs_gpus(count, allow_cpu=False):
+    if allow_cpu and not ON_GPU:
+        return lambda test: test
+    return pytest.mark.gpu if count <= 2 else pytest.mark.skip(reason=f"it needs {count} GPUs")
+
+
 def load():
     name = "torch.testing._internal.distributed.distributed_test"
     path = importlib.util.find_spec(name).origin
     # Skip conditions are read on import, and an `if` only while its test runs.
-    source = Path(path).read_text().replace('BACKEND == "gloo":', f'BACKEND == "{BACKEND}":')
+    source = Path(path).read_text().replace(f'BACKEND == "{MODEL}":', f'BACKEND == "{BACKEND}":')
     if ON_GPU:
-        uses = r"\.cuda\(|\.to\(|set_device\(|device ?= ?|device_id ?= ?|device_ids=\["
+        uses = r"\.cuda\(|\.to\(|set_device\(|device\(|device(?:_id)? ?= ?|device_ids=\["
         source = re.sub(rf"({uses})(self\.|my_|next_)?rank\b", r"\g<1>0", source)
+        source = re.sub(r"cuda:{(self\.)?rank}", "cuda:0", source)
+        source = source.replace("torch.cuda.device_count()", str(RANKS))
+    common_distributed.init_multigpu_helper = lambda *_: {rank: [0] for rank in range(RANKS)}
+    common_distributed.skip_if_no_gpu = pytest.mark.gpu
+    common_distributed.skip_if_lt_x_gpu = needs_gpus
     # It asks for 8 ranks, for tests of a group of 2 among 3.
-    common_distributed.skip_if_small_worldsize = lambda test: test
+    if not ON_GPU:
+        common_distributed.skip_if_small_worldsize = lambda test: test
+    common_distributed.TIMEOUT_DEFAULT = PATIENCE
     module = sys.modules[name] = types.ModuleType(name)
-    with mock.patch.dict(os.environ, BACKEND="gloo"):
+    with mock.patch.dict(os.environ, BACKEND=MODEL):
         exec(compile(source, path, "exec"), vars(module))  # noqa: S102
     module.BACKEND = os.environ["BACKEND"] = BACKEND
     # Or the tests would not look for its calls in a profile.
