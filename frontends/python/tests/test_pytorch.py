@@ -1,10 +1,12 @@
 """What PyTorch builds on its dispatcher and its registry of backends. Releases differ most here."""
 
+import gc
 import os
 import pickle
 import re
 import sys
 import time
+import weakref
 from datetime import timedelta
 
 import anyccl
@@ -238,6 +240,23 @@ def shrinks(rank, dies):
 @pytest.mark.parametrize("dies", [False, True])
 def test_a_group_shrinks(dies):
     run(shrinks, "cpu,cpu,cpu", dies)
+
+
+def many_groups(rank):
+    for _ in range(2):
+        check_sum(rank, group := dist.new_group())
+        (dist.recv if rank.number else dist.send)(torch.ones(1), 1 - rank.number, group, tag=1)
+        freed = weakref.ref(backend_of(group).group)
+        dist.destroy_process_group(group)
+        del group
+        # The first collection may only release what C++ has held.
+        for _ in range(2):
+            gc.collect()
+        assert freed() is None
+
+
+def test_a_destroyed_group_is_freed():
+    run(many_groups, "cpu,cpu")
 
 
 def beside_gloo(rank):

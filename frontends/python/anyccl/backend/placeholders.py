@@ -5,6 +5,7 @@ go through the dispatcher are made to look behind it.
 """
 
 import copy
+import weakref
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -51,9 +52,10 @@ def install() -> None:
 
 def _register_backend(register: Method) -> Method:
     def method(group: ProcessGroup, device: Any, backend_type: Any, backend: Any = None) -> None:
-        register(
-            group, device, backend_type, make(backend) if type(backend) is Backend else backend
-        )
+        backend = make(backend) if type(backend) is Backend else backend
+        register(group, device, backend_type, backend)
+        if backend in BY_PLACEHOLDER:
+            weakref.finalize(group, BY_PLACEHOLDER.pop, backend, None).atexit = False
         # PyTorch gives "cpu:gloo,cuda:anyccl" no default backend, which DDP needs.
         if backend_for(group, device) is not None and _name(group) == "undefined":
             group._set_default_backend(backend_type)
