@@ -67,8 +67,6 @@ caller = _Caller()
 class _Wrapper(dist.ProcessGroup):
     """Has PyTorch wrap work in C++ work that keeps it alive, as it does for a group in Python."""
 
-    _barrier = dist.ProcessGroup.barrier
-
     def __init__(self) -> None:
         super().__init__(0, 1)
         self._thread = threading.local()
@@ -76,7 +74,7 @@ class _Wrapper(dist.ProcessGroup):
 
     def wrap(self, work: dist.Work) -> dist.Work:
         self._thread.work = work
-        return self._barrier(self._options)
+        return _barrier(self, self._options)
 
     def barrier(self, _options: object) -> dist.Work:
         return self._thread.__dict__.pop("work")
@@ -150,5 +148,6 @@ def _device(tensors: Any) -> torch.device | None:
 
 
 _library = torch.library.Library("c10d", "IMPL")
+_barrier = dist.ProcessGroup.barrier
 _wrapper = _Wrapper()
 _DONE = c10d.FakeWork().boxed()
