@@ -19,6 +19,8 @@ from vllm.distributed.device_communicators.pynccl import PyNcclCommunicator
 from vllm_decoder import Decoder
 
 LEAST_SHARE = 0.9
+# Destroying also frees plans and threads' stacks, which are no buffers.
+HEAP_BYTES = 1 << 20
 PATHS = {
     "device-memory": {"NCCL_P2P_DISABLE": "0", "NCCL_SHM_DISABLE": "0"},
     "shm": {"NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "0"},
@@ -43,8 +45,9 @@ def sleep_mode(variables: dict[str, str]) -> str:
 
     note = f"{device >> 10} of {all_device >> 10} KiB on the GPU"
     note += f", {host >> 10} of {all_host >> 10} KiB on the host"
-    expect(all_device + all_host > 1 << 20, f"the measure shows no communicator: {note}")
-    expect(device + host >= LEAST_SHARE * (all_device + all_host), f"it gave back only {note}")
+    buffers = all_device + all_host - HEAP_BYTES
+    expect(buffers > 0, f"the measure shows no communicator: {note}")
+    expect(device + host >= LEAST_SHARE * buffers, f"it gave back only {note}")
     return note
 
 
