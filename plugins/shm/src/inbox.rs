@@ -11,6 +11,7 @@ use anyccl_plugin_api::Result;
 use anyccl_plugin_api::abi::Greeting;
 use anyccl_socket::{Instant, Reactor, Spawned, Task, Waker};
 use parking_lot::Mutex;
+use rustix::event::PollFlags;
 
 use crate::connection::{Connection, Incoming};
 use crate::hello;
@@ -24,6 +25,8 @@ struct Inbox {
     listener: hello::Listener,
     arrived: VecDeque<(Connection, Greeting)>,
     unmapped: Vec<Weak<Mutex<Incoming>>>,
+    /// Otherwise the task sleeps until the next connection.
+    has_timer: bool,
 }
 
 const PERIOD: Duration = Duration::from_millis(100);
@@ -34,25 +37,32 @@ impl Listener {
             listener,
             arrived: VecDeque::new(),
             unmapped: Vec::new(),
+            has_timer: true,
         }))
     }
 
     pub(crate) fn accept(&mut self) -> Result<Option<(Connection, Greeting)>> {
         let mut inbox = self.0.task.lock();
-        match inbox.arrived.pop_front() {
+        let accepted = match inbox.arrived.pop_front() {
             Some(arrival) => Ok(Some(arrival)),
             None => inbox.accept(),
+        };
+        // The reactor may never have seen the connection that was just taken.
+        if inbox.has_unfinished() && !std::mem::replace(&mut inbox.has_timer, true) {
+            self.0.waker.wake();
         }
+        accepted
     }
 }
 
 impl Task for Inbox {
     /// It only steps in for an owner that is late, so it does not start at once.
-    fn run(&mut self, _: &Waker, is_woken: bool) -> Option<Instant> {
-        if !is_woken {
+    fn run(&mut self, waker: &Waker, is_woken: bool) -> Option<Instant> {
+        self.has_timer = is_woken || {
             self.collect();
-        }
-        Some(Instant::now() + PERIOD)
+            self.has_unfinished() || waker.watch(&self.listener, PollFlags::IN).is_err()
+        };
+        self.has_timer.then(|| Instant::now() + PERIOD)
     }
 }
 
@@ -63,6 +73,10 @@ impl Inbox {
             self.unmapped.push(Arc::downgrade(&incoming));
             (Connection::accepted(incoming), greeting)
         }))
+    }
+
+    fn has_unfinished(&self) -> bool {
+        !self.unmapped.is_empty() || self.listener.has_unfinished()
     }
 
     /// Whatever fails here is left as it was, for the owner to try again or report.

@@ -106,6 +106,8 @@ fn a_listener_whose_owner_is_late_holds_up_no_link() {
         let shm = Shm::open(&Host::default()).unwrap();
         let (mut listener, address) = shm.listen(0, &Default::default()).unwrap();
         let dial = || shm.connect(0, &Default::default(), &address, &GREETING);
+        // By then the idle listener has gone to sleep.
+        std::thread::sleep(std::time::Duration::from_millis(250));
         for number in 0..40 {
             let mut caller = dial().unwrap();
             let memory = loop {
@@ -120,8 +122,7 @@ fn a_listener_whose_owner_is_late_holds_up_no_link() {
         for number in 0..40 {
             let (mut late, _) = shm.accept(&mut listener).unwrap().unwrap();
             let memory = shm.map(&mut late, BYTES).unwrap().unwrap();
-            // SAFETY: the child is this process's own and has not been reaped, and `status` is
-            // writable.
+            // SAFETY: the mapping is live and not empty.
             assert_eq!(unsafe { memory.read() }, number);
         }
     });

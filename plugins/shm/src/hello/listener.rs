@@ -1,5 +1,6 @@
 use std::collections::{HashSet, VecDeque};
 use std::io::Read;
+use std::os::fd::{AsFd, BorrowedFd};
 
 use anyccl_plugin_api::Result;
 use anyccl_plugin_api::abi::Greeting;
@@ -81,8 +82,19 @@ impl Listener {
         Ok(None)
     }
 
+    /// Whether an accepted socket has yet to finish its hello.
+    pub(crate) fn has_unfinished(&self) -> bool {
+        !self.waiting.is_empty()
+    }
+
     fn evict(&mut self) -> bool {
         self.waiting.pop_front().is_some()
+    }
+}
+
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
     }
 }
 
