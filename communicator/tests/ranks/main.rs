@@ -17,6 +17,7 @@ mod groups;
 mod holding;
 mod memory;
 mod names;
+mod notes;
 mod numbers;
 mod overlap;
 mod program;

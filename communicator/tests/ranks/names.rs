@@ -59,6 +59,28 @@ fn a_rank_can_fail_all_the_others_with_its_own_reason() {
 }
 
 #[test]
+fn a_timeout_that_is_set_later_ends_a_call_that_is_waiting() {
+    let done = Barrier::new(2);
+    let results = Cluster::on_cpu(2).run(move |comm| {
+        comm.barrier().unwrap();
+        let result = (comm.rank() == Rank(0)).then(|| {
+            let plain = runtime(&[]);
+            let settings = (plain.settings()).with_timeout(Duration::from_secs(1), "the new limit");
+            std::thread::scope(|scope| {
+                let call = scope.spawn(|| comm.barrier());
+                std::thread::sleep(Duration::from_millis(100));
+                comm.set_timeout(&settings);
+                call.join().unwrap()
+            })
+        });
+        done.wait();
+        result
+    });
+    let result = results[0].as_ref().unwrap();
+    assert_error(result, ErrorKind::Timeout, "the new limit allows");
+}
+
+#[test]
 fn a_timeout_is_blamed_on_whoever_set_the_shorter_one() {
     for (variable, own, origin) in [
         ("900", 1, "the group's timeout"),
