@@ -94,6 +94,16 @@ def sparse_gradients(rank):
     same(model.module.weight.grad.to_dense(), twin.weight.grad.to_dense().cpu())
 
 
+def uneven_inputs(rank):
+    """A rank has one step more than the one before, and the mean is over those that are left."""
+    model = DistributedDataParallel(linear(rank))
+    with model.join(divide_by_initial_world_size=False):
+        for step in range(rank.number + 1):
+            model.zero_grad()
+            model(mine(rank, 4, step)).sum().backward()
+            same(model.module.weight.grad[0], everyones(rank, 4, step)[step:].mean(0))
+
+
 def bitwise(rank):
     def bits(number, dtype):
         generator = torch.Generator().manual_seed(number)
@@ -112,7 +122,9 @@ def bitwise(rank):
             assert torch.equal(tensor.cpu(), wanted)
 
 
-@pytest.mark.parametrize("check", [compiled, checkpoints, tools, sparse_gradients, bitwise])
+@pytest.mark.parametrize(
+    "check", [compiled, checkpoints, tools, sparse_gradients, uneven_inputs, bitwise]
+)
 def test_what_works_on_gloo(check, devices):
     run(check, devices)
 

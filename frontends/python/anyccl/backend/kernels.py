@@ -50,6 +50,7 @@ _OPS = {
     for name, op in dist.ReduceOp.RedOpType.__members__.items()
     if name != "PREMUL_SUM"
 }
+_PLAIN_FORMS = [[c10d.AllreduceOptions], [c10d.BroadcastOptions], [int, int]]
 _LATER_KEYS = torch._C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
 
 Find = Callable[[dist.ProcessGroup, torch.device], Backend | None]
@@ -78,6 +79,45 @@ class _Wrapper(dist.ProcessGroup):
 
     def barrier(self, _options: object) -> dist.Work:
         return self._thread.__dict__.pop("work")
+
+
+def held(work: dist.Work) -> dist.Work:
+    """Work that C++ may keep after Python has dropped it."""
+    return _wrapper.wrap(work)
+
+
+def shortcut(name: str, find: Find) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Wraps a group's method on one tensor, to skip the dispatcher while nothing there would act.
+
+    The way through a kernel in Python takes longer than all the rest of a small call.
+    """
+
+    def wrap(call: Callable[..., Any]) -> Callable[..., Any]:
+        def method(group: dist.ProcessGroup, *arguments: Any, **named: Any) -> Any:
+            if not named and _is_plain(*arguments) and not _is_observed():
+                backend = find(group, arguments[0][0].device)
+                if backend is not None:
+                    return getattr(backend, name)(*arguments)
+            return call(group, *arguments, **named)
+
+        return method
+
+    return wrap
+
+
+def _is_plain(tensors: Any = None, *rest: Any) -> bool:
+    """Whether the call has the form that `torch.distributed` gives it, and no tensor subclass."""
+    is_one = type(tensors) is list and len(tensors) == 1 and type(tensors[0]) is torch.Tensor
+    return is_one and [*map(type, rest)] in _PLAIN_FORMS
+
+
+def _is_observed() -> bool:
+    return (
+        torch._C._len_torch_dispatch_stack() > 0
+        or torch.autograd._profiler_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or c10d._allow_inflight_collective_as_graph_input()
+    )
 
 
 def register(find: Find) -> list[Callable[..., Any]]:
@@ -114,7 +154,7 @@ def _kernel(operator: Any, method: str, find: Find) -> Callable[..., Any]:
             if "wait_all_ranks" in values:
                 given.append(values["wait_all_ranks"])
         work = getattr(backend, method)(*given)
-        boxed = _DONE if work is None else _wrapper.wrap(work).boxed()
+        boxed = _DONE if work is None else held(work).boxed()
         return (None, boxed, (arguments[0], boxed))[returns]
 
     return kernel

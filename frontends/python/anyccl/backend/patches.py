@@ -49,6 +49,8 @@ def _install() -> None:
     for name in _CALLS:
         if hasattr(ProcessGroup, name):
             entries.append(patch(ProcessGroup, name, _return_own_work))
+    for name in () if CAN_SUBCLASS else ("allreduce", "broadcast", "send", "recv"):
+        entries.append(patch(ProcessGroup, name, kernels.shortcut(name, backend_for)))
     for name in "name", "_get_backend_name":
         patch(ProcessGroup, name, _name)
     patch(ProcessGroup, "_register_backend", _register_backend)
@@ -56,6 +58,7 @@ def _install() -> None:
     patch(ProcessGroup, "split_group", _split_group)
     patch(distributed_c10d, "_get_split_source", _split_source)
     patch(distributed_c10d, "_create_process_group_wrapper", _debug_wrapper)
+    patch(c10d.Reducer, "_set_forward_pass_work_handle", _hold_work)
     patch(DistributedDataParallel, "_get_ddp_logging_data", _logging_data)
     for kind in Backend, Work, HostWork, Works:
         entries += vars(kind).values()
@@ -82,6 +85,15 @@ def _return_own_work(call: Callable[..., Any]) -> Callable[..., Any]:
         if work is None or c10d._allow_inflight_collective_as_graph_input():
             return wrapper
         return work
+
+    return method
+
+
+def _hold_work(keep: Callable[..., None]) -> Callable[..., None]:
+    """Under `join`, DDP's C++ keeps work for the backward pass."""
+
+    def method(reducer: Any, work: Any, *arguments: Any) -> None:
+        keep(reducer, kernels.held(work) if isinstance(work, Work) else work, *arguments)
 
     return method
 

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from .matching import Message
 
 NO_TIMEOUT = timedelta(0)
+_SUCCESS: Future = Future()
+_SUCCESS.set_result(int(WorkResult.SUCCESS))
 
 
 class Reports:
@@ -247,8 +249,10 @@ class HostWork(Work):
     """Work whose end is its completion, which PyTorch's flight recorder can therefore be told of."""
 
     def get_future_result(self) -> Future:
-        future: Future = Future()
         outcome = self.outcome
+        if outcome.has_succeeded():
+            return _SUCCESS
+        future: Future = Future()
 
         def complete() -> None:
             result = WorkResult.SUCCESS if outcome.error is None else WorkResult.COMM_ERROR
