@@ -16,7 +16,7 @@ from unittest import mock
 import anyccl.backend.patches  # noqa: F401 (or each rank would import it)
 import pytest
 from ranks import ON_GPU, PATIENCE
-from torch.testing._internal import common_distributed
+from torch.testing._internal import common_distributed, common_utils
 
 BACKEND = os.getenv("BACKEND", "anyccl")
 # Whose skip conditions apply.
@@ -40,10 +40,15 @@ def load():
     # Skip conditions are read on import, and an `if` only while its test runs.
     source = Path(path).read_text().replace(f'BACKEND == "{MODEL}":', f'BACKEND == "{BACKEND}":')
     if ON_GPU:
-        uses = r"\.cuda\(|\.to\(|set_device\(|device\(|device(?:_id)? ?= ?|device_ids=\["
+        uses = r"index, |\.cuda\(|\.to\(|set_device\(|device\(|device(?:_id)? ?= ?|device_ids=\["
         source = re.sub(rf"({uses})(self\.|my_|next_)?rank\b", r"\g<1>0", source)
         source = re.sub(r"cuda:{(self\.)?rank}", "cuda:0", source)
         source = source.replace("torch.cuda.device_count()", str(RANKS))
+        source = source.replace("new_group(gpus)", "new_group()")
+        # The name of a profiler's event on other backends than NCCL.
+        source = source.replace('"_all_gather_base"', '"all_gather"')
+    # It serves PyTorch's own CI, and starts CUDA in the process that must fork.
+    common_utils.check_if_enable = lambda _: None
     common_distributed.init_multigpu_helper = lambda *_: {rank: [0] for rank in range(RANKS)}
     common_distributed.skip_if_no_gpu = pytest.mark.gpu
     common_distributed.skip_if_lt_x_gpu = needs_gpus
