@@ -2,8 +2,10 @@
 
 import os
 import re
+import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import anyccl
 import pytest
@@ -167,3 +169,51 @@ def gather_against_all_reduce(rank):
 
 def test_the_error_of_a_gather_gives_no_wrong_size():
     run(gather_against_all_reduce, "cpu,cpu")
+
+
+def threads(rank):
+    """Each has a tag, and sends singly or in batches."""
+    peer = 1 - rank.number
+    sys.setswitchinterval(1e-5)
+
+    def exchange(tag):
+        for step in range(50):
+            halves = (dist.isend, mine(rank, 3, tag + step)), (dist.irecv, found := blank(rank, 3))
+            if tag % 2:
+                works = dist.batch_isend_irecv([dist.P2POp(*h, peer, tag=tag) for h in halves])
+            else:
+                works = [call(tensor, peer, tag=tag) for call, tensor in halves]
+            for work in works:
+                work.wait()
+            same(found, data(peer, 3, tag + step))
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(exchange, range(4)))
+
+
+def test_threads_send_and_receive_at_once():
+    run(threads, "cpu,cpu")
+
+
+def broken_batch(rank):
+    """PyTorch raises between two of its messages, and the first is then as if never posted."""
+    peer, tensor = 1 - rank.number, mine(rank, 3)
+
+    def break_off(call):
+        operations = [dist.P2POp(call, tensor, peer), dist.P2POp(dist.isend, tensor, peer)]
+        operations[1].tensor = None
+        with pytest.raises(TypeError):
+            dist.batch_isend_irecv(operations)
+
+    break_off(dist.irecv)
+    dist.all_reduce(tensor)
+    break_off(dist.isend)
+    halves = (dist.isend, mine(rank, 3)), (dist.irecv, tensor)
+    for work in dist.batch_isend_irecv([dist.P2POp(*half, peer) for half in halves]):
+        work.wait()
+    same(tensor, data(peer, 3))
+    break_off(dist.isend)
+
+
+def test_a_batch_that_breaks_off_leaves_nothing_behind():
+    run(broken_batch, "cpu,cpu")

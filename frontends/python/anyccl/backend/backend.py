@@ -12,9 +12,9 @@ from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
 from ..errors import ArgumentError, RemoteError, Timeout
+from . import batches
 from .group import Group
 from .job import Job
-from .messages import length_of_batch
 from .sparse import SparseJob
 from .work import Work, Works
 
@@ -67,7 +67,8 @@ class Backend(c10d.Backend if CAN_SUBCLASS else object):  # type: ignore[misc]
         self._options = Options("anyccl", timedelta(seconds=group.timeout))
         self._options.global_ranks_in_group = group.ranks
         self._options.group_name = name
-        self._coalesced: list[Work] | None = None
+        # By thread, while it coalesces: the work of its calls.
+        self._coalesced: dict[int, list[Work]] = {}
         self._collective_count = 0
         self._is_closed = False
 
@@ -173,14 +174,14 @@ class Backend(c10d.Backend if CAN_SUBCLASS else object):  # type: ignore[misc]
     @property
     def supports_coalescing(self) -> bool:
         """Or `batch_isend_irecv` would return one work for all, and not one for each as on Gloo."""
-        return length_of_batch() is None
+        return batches.current_call() is None
 
     def start_coalescing(self) -> None:
-        self._coalesced = []
+        self._coalesced[threading.get_ident()] = []
         self.group.messages.start_coalescing()
 
     def end_coalescing(self) -> Works:
-        works, self._coalesced = Works(self._coalesced or []), None
+        works = Works(self._coalesced.pop(threading.get_ident(), []))
         self.group.messages.end_coalescing()
         latest.work = weakref.ref(works)
         return works
@@ -274,8 +275,8 @@ class Backend(c10d.Backend if CAN_SUBCLASS else object):  # type: ignore[misc]
         return self._hand_over(work, is_async)
 
     def _hand_over(self, work: Work, is_async: bool = True) -> Work | None:
-        if self._coalesced is not None:
-            self._coalesced.append(work)
+        if self._coalesced:
+            self._coalesced.get(threading.get_ident(), []).append(work)
         if not is_async:
             work.wait()
             if not _RECORDS_COMPLETION:

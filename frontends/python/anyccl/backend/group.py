@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .. import _native
 from .._native import Call, Kind
-from . import devices, monitored
+from . import batches, devices, monitored, signals
 from .devices import CPU
 from .job import Job
 from .mailbox import Mailbox
@@ -35,8 +35,10 @@ class Group:
         self.bound_device: torch.device | None = None
         self.collectives: JobQueue | None = None
         self._host = host
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._monitored_barriers = 0
+        # Whether a signal's handler has aborted it, and could not close it.
+        self._is_abandoned = False
         self._mailbox = Mailbox(host.handle, ranks, rank, timeout)
         self.messages = Messages(self._mailbox, self._choose_device)
         self._mailbox.open()
@@ -44,6 +46,8 @@ class Group:
 
     @classmethod
     def meet(cls, store: dist.Store, ranks: list[int], rank: int, timeout: float) -> "Group":
+        for group in [each for pid, each in _open if each._is_abandoned and pid == os.getpid()]:
+            group.abort()
         host = JobQueue(ranks, rank, CPU, timeout, lambda: None)
         host.rendezvous = StoreRendezvous(dist.PrefixStore("host", store), ranks, rank, timeout)
         host.join()
@@ -79,6 +83,9 @@ class Group:
         kind: type[Job] = Job,
     ) -> Work:
         """Starts a collective. `add` is the method of a job that takes each of `calls`."""
+        signals.refuse_if(signals.is_held(self._lock))
+        # The call must not follow messages that will never start.
+        batches.incomplete()
         with self._lock:
             queue = self.collectives or self._make_queue(first)
             job = queue.job(kind)
@@ -89,11 +96,7 @@ class Group:
                 parts += [index] * (len(job.uses) - len(parts))
             # Not before, since a call with wrong arguments is as if it had not been made.
             if self.collectives is None:
-                queue.rendezvous = handshake = self._handshake(name, timeout)
-                work = Work(handshake)
-                handshake.outcome = work.outcome
-                self._host.run(work, in_background=True)
-                self.collectives = queue
+                self._start_handshake(queue, name, timeout)
         if first is not None and first.is_cuda and queue.device == CPU:
             warnings.warn(_THROUGH_HOST, stacklevel=1)
         if len(calls) > 1 and job.has_dependent_parts(parts):
@@ -131,6 +134,9 @@ class Group:
             queue.await_jobs()
 
     def abort(self) -> None:
+        if signals.has_interrupted_a_call():
+            self._abandon()
+            return
         self._abort()
         self.shutdown()
 
@@ -140,6 +146,9 @@ class Group:
         It raises a failure of those calls that the program has not been given, since closing lets
         the program read their outputs.
         """
+        if signals.has_interrupted_a_call():
+            self._leave_from_handler()
+            return
         # A program that is on its way out with an exception has a better one.
         unmatched = None if sys.exc_info()[0] else self.messages.await_receives()
         self.messages.stop_receiving()
@@ -152,13 +161,29 @@ class Group:
             Reports.note()
             raise failure
 
+    def _leave_from_handler(self) -> None:
+        failures = [queue.settle_awaited() for queue in self._queues()]
+        self._abandon()
+        for failure in filter(None, failures):
+            Reports.note()
+            raise failure
+
+    def _abandon(self) -> None:
+        """The interrupted call may hold any lock, so the rest waits for a new group or the exit."""
+        self._is_abandoned = True
+        self._abort_communicators()
+
     def _abort(self, but: JobQueue | None = None) -> None:
+        self._abort_communicators(but)
+        self.messages.abort()
+
+    def _abort_communicators(self, but: JobQueue | None = None) -> None:
+        self.messages.refuse_more()
         fail_followers()
         # All of them first, since freeing one's GPU memory waits for the others' work.
         for queue in self._queues():
             if queue is not but:
                 queue.abort()
-        self.messages.abort()
 
     def _close(self) -> None:
         self.messages.close()
@@ -169,6 +194,17 @@ class Group:
         handshake = Handshake(self._host, self.ranks, self.rank, self.timeout, collective)
         handshake.timeout = timeout
         return handshake
+
+    def _start_handshake(self, queue: JobQueue, collective: str, timeout: float | None) -> None:
+        queue.rendezvous = handshake = self._handshake(collective, timeout)
+        work = Work(handshake)
+        handshake.outcome = work.outcome
+        try:
+            self._host.run(work, in_background=True)
+            self.collectives = queue
+        except BaseException as error:
+            self._host.fail(error)
+            raise
 
     def _make_queue(self, first: Tensor | None) -> JobQueue:
         device = self._choose_device(first)

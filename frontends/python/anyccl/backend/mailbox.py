@@ -29,7 +29,8 @@ class Mailbox:
         # What the thread calls ten times a second, under the same rules.
         self.timers: list[Callable[[], None]] = []
         self._values: dict[tuple[int, str], Any] = {}
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._number = next(_numbers)
 
     def open(self) -> None:
@@ -67,7 +68,7 @@ class Mailbox:
     def poll(self, peer: int, key: str, seconds: float) -> Any:
         """Takes what the peer puts within that time, or gives None."""
         self.listen()
-        with self._changed:
+        with self._lock:
             self._changed.wait_for(lambda: (peer, key) in self._values, seconds)
             return self._values.pop((peer, key), None)
 
@@ -85,7 +86,7 @@ class Mailbox:
         return _native.Wait(f"rank {self.ranks[self.rank]}", f"{awaited} {purpose}", self.timeout)
 
     def _keep(self, sender: int, key: str, value: object) -> None:
-        with self._changed:
+        with self._lock:
             self._values[sender, key] = value
             self._changed.notify_all()
 
@@ -95,14 +96,15 @@ class _Reader:
     thread: threading.Thread | None = None
     # Held by the thread, so that a new one waits for one that has been stopped.
     _turn = threading.Lock()
-    _starting = threading.Lock()
+    _starting = threading.RLock()
 
     @classmethod
     def start(cls) -> None:
         with cls._starting:
             if cls.thread is None:
-                cls.thread = threading.Thread(target=cls._read, name="anyccl", daemon=True)
-                cls.thread.start()
+                thread = threading.Thread(target=cls._read, name="anyccl", daemon=True)
+                thread.start()
+                cls.thread = thread
 
     @classmethod
     def stop(cls) -> None:
@@ -113,11 +115,13 @@ class _Reader:
         cls.mailboxes = {}
         cls.thread = None
         cls._turn = threading.Lock()
-        cls._starting = threading.Lock()
+        cls._starting = threading.RLock()
 
     @classmethod
     def _read(cls) -> None:
-        inbox, next_tick = _native.Inbox(), 0.0
+        # Only after that is it `thread`, and never if a signal's handler has raised in `start`.
+        with cls._starting:
+            inbox, next_tick = _native.Inbox(), 0.0
         with cls._turn:
             while cls.thread is threading.current_thread():
                 if note := inbox.take(int(1000 * _TICK)):

@@ -24,8 +24,9 @@ from torch import Tensor
 
 from .. import _native
 from ..errors import Error, RemoteError
-from . import pending
+from . import pending, signals
 from .mailbox import Mailbox
+from .outcome import Latch
 from .queue import JobQueue
 from .work import Work, work_of
 
@@ -89,11 +90,11 @@ class Matcher:
         start: Callable[[list[Message]], None],
     ) -> None:
         self.mailbox, self._queue_from, self._start = mailbox, queue_from, start
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()
         # What may start, in the order in which it must.
         self.startable: list[Message] = []
         self._events: deque[Callable[[], object]] = deque()
-        self._has_event = threading.Event()
+        self._has_event = Latch()
         # These count by peer and by whether the messages are tagged.
         self._sent: Counter[tuple[int, bool]] = Counter()
         self._announced: Counter[tuple[int, bool]] = Counter()
@@ -126,12 +127,18 @@ class Matcher:
 
     def drain(self) -> None:
         """Must follow each release of the lock."""
-        while self._events and self.lock.acquire(blocking=False):
+        while self._events and not signals.is_held(self.lock):
             try:
+                if not self.lock.acquire(blocking=False):
+                    return
                 self._run_events()
                 self._start(self.take_startable())
             finally:
-                self.lock.release()
+                # A signal's handler can raise before the thread learns whether it has the lock.
+                try:
+                    self.lock.release()
+                except RuntimeError:
+                    pass
 
     def take_startable(self) -> list[Message]:
         messages, self.startable = self.startable, []
@@ -161,7 +168,7 @@ class Matcher:
             if (left := end - time.monotonic()) <= 0:
                 return
             self._has_event.wait(min(left, 1))
-            self._has_event.clear()
+            self._has_event = Latch()
             self._run_events()
 
     def fail(self, message: Message, error: BaseException) -> None:

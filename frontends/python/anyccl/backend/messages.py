@@ -6,17 +6,16 @@ collective or behind a message that its peer has yet to post.
 
 import functools
 import math
-import sys
 import time
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from ..errors import ArgumentError, Error
-from . import deadlocks, devices, pending
+from . import batches, deadlocks, devices, pending, signals
+from .batches import Batch
 from .job import Job
 from .mailbox import Mailbox
 from .matching import Matcher, Message
@@ -51,11 +50,8 @@ class Messages:
         deadlocks.serve(self._matcher)
         # What `pending` files the sends and the receives under that keep no queue's order.
         self._unordered = {True: object(), False: object()}
-        self._batch: list[Message] = []
-        # What a batch sends to its own rank, and receives from it, each with its buffer.
-        self._to_self: list[tuple[Tensor, bool, Work]] = []
-        self._is_coalescing = False
-        self._is_closed = False
+        # Why no more messages can be posted.
+        self._refusal: str | None = None
 
     def queues(self) -> list[JobQueue]:
         """Those that receive come first, since closing one that sends waits for its peer's."""
@@ -64,46 +60,35 @@ class Messages:
 
     def post(self, tensor: Tensor, peer: int | None, tag: int, sends: bool) -> Work:
         """Without a `peer`, it receives from any."""
-        length = length_of_batch()
-        in_batch = self._is_coalescing or length is not None
+        signals.refuse_if(signals.is_held(self._matcher.lock))
+        incomplete = batches.incomplete()
+        batch = incomplete.get(self) or Batch(batches.current_call())
         try:
-            if self._is_closed:
-                raise Error("the process group has been destroyed")
-            if peer == self._mailbox.rank and in_batch:
-                self._to_self.append(entry := _to_self(tensor, sends))
-                work = entry[2]
+            work = self._add(batch, tensor, peer, tag, sends)
+            if batch.is_complete():
+                incomplete.pop(self, None)
+                self._launch(batch)
             else:
-                self._batch.append(message := self._message(tensor, peer, tag, sends))
-                work = message.work
-                # These are stored last.
-                if later := [each for _, sent, each in self._to_self if not sent]:
-                    work.job.before_store = [w for w in work.job.before_store if w not in later]
-            if work.job.before_load and any(each in self._works() for each in work.job.before_load):
-                raise ArgumentError(
-                    "a batch cannot send a tensor that it has begun to receive; put the send first "
-                    "to exchange the tensor, or send it after the batch to pass it on"
-                )
-            pending.add(work)
-        except BaseException:
-            for each in self._works():
-                pending.remove(each)
-            self._batch, self._to_self = [], []
+                incomplete[self] = batch
+        except BaseException as error:
+            self._undo(batch, error)
             raise
-        work.profile("send" if sends else "recvAnySource" if peer is None else "recv")
-        posted = len(self._batch) + len(self._to_self)
-        if not self._is_coalescing and posted >= (length or 1):
-            self._launch()
         return work
 
     def start_coalescing(self) -> None:
-        self._is_coalescing = True
+        batches.incomplete().setdefault(self, Batch(is_coalescing=True))
 
     def end_coalescing(self) -> None:
-        self._is_coalescing = False
-        self._launch()
+        batch = batches.incomplete().pop(self, None) or Batch()
+        try:
+            self._launch(batch)
+        except BaseException as error:
+            self._undo(batch, error)
+            raise
 
     def await_receives(self) -> Error | None:
         """Before the rank leaves. Returns an error if a receive is still without its message."""
+        self._discard_batch()
         end = time.monotonic() + _LAST_RECEIVES
         while left := [each for each in self._unfinished() if not each.sends]:
             # After a failure, the program is not surprised.
@@ -117,9 +102,13 @@ class Messages:
             time.sleep(0.005)
         return None
 
+    def refuse_more(self) -> None:
+        self._refusal = "the process group has been destroyed"
+
     def stop_receiving(self) -> None:
-        self._is_closed = True
-        self._withdraw("destroyed", sends=False)
+        self.refuse_more()
+        self._discard_batch()
+        self._withdraw(self._after("destroyed"), sends=False)
         for route, queue in list(self._queues.items()):
             if not route.sends:
                 queue.give_up(in_streams_too=True)
@@ -146,9 +135,9 @@ class Messages:
         return None
 
     def abort(self) -> None:
-        self._is_closed = True
+        self.refuse_more()
         for sends in True, False:
-            self._withdraw("aborted", sends)
+            self._withdraw(self._after("aborted"), sends)
         self._matcher.soon(self._matcher.unclaimed.clear)
 
     def close(self) -> None:
@@ -160,8 +149,14 @@ class Messages:
         own = [message for message in messages if message and message.matcher is self._matcher]
         return [m for m in own if not (m.work.outcome.error or m.work.outcome.has_succeeded())]
 
-    def _withdraw(self, verb: str, sends: bool) -> None:
-        error = Error(f"rank {self._mailbox.ranks[self._mailbox.rank]} has {verb} the group")
+    def _after(self, verb: str) -> Error:
+        return Error(f"rank {self._mailbox.ranks[self._mailbox.rank]} has {verb} the group")
+
+    def _discard_batch(self) -> None:
+        if (batch := batches.incomplete().pop(self, None)) is not None:
+            batch.discard(self._after("destroyed"))
+
+    def _withdraw(self, error: BaseException, sends: bool) -> None:
         with self._matcher.lock:
             for message in self._unfinished():
                 if message.sends == sends and not message.has_started:
@@ -169,6 +164,27 @@ class Messages:
                         message.queue.forget(message.work)
                     self._matcher.withdraw(message, error)
         self._matcher.drain()
+
+    def _add(self, batch: Batch, tensor: Tensor, peer: int | None, tag: int, sends: bool) -> Work:
+        if self._refusal is not None:
+            raise Error(self._refusal)
+        if peer == self._mailbox.rank and (batch.is_coalescing or batch.call is not None):
+            batch.to_self.append(entry := _to_self(tensor, sends))
+            work = entry[2]
+        else:
+            batch.messages.append(message := self._message(tensor, peer, tag, sends))
+            work = message.work
+            # These are stored last.
+            if later := [each for _, sent, each in batch.to_self if not sent]:
+                work.job.before_store = [w for w in work.job.before_store if w not in later]
+        if work.job.before_load and any(each in batch.works() for each in work.job.before_load):
+            raise ArgumentError(
+                "a batch cannot send a tensor that it has begun to receive; put the send first "
+                "to exchange the tensor, or send it after the batch to pass it on"
+            )
+        pending.add(work)
+        work.profile("send" if sends else "recvAnySource" if peer is None else "recv")
+        return work
 
     def _message(self, tensor: Tensor, peer: int | None, tag: int, sends: bool) -> Message:
         self._mailbox.listen()
@@ -204,30 +220,38 @@ class Messages:
         queue.rendezvous = rendezvous
         return self._queues.setdefault(route, queue)
 
-    def _works(self) -> list[Work]:
-        return [*(each.work for each in self._batch), *(work for _, _, work in self._to_self)]
-
-    def _launch(self) -> None:
-        batch, to_self, self._batch, self._to_self = self._batch, self._to_self, [], []
-        try:
-            _copy(to_self)
-        except BaseException as error:
-            _refuse([*(each.work for each in batch), *(work for _, _, work in to_self)], error)
-            raise
-        receives = [work for _, sends, work in to_self if not sends]
-        try:
-            self._start(batch)
-            for work in receives:
+    def _launch(self, batch: Batch) -> None:
+        _copy(batch.to_self)
+        batch.is_launched = True
+        self._start(batch.messages)
+        for _, sends, work in batch.to_self:
+            if not sends:
                 work.job.store()
                 work.end()
-        except BaseException as error:
-            for message in batch:
+
+    def _undo(self, batch: Batch, error: BaseException) -> None:
+        """Ends a batch with the error that its caller is about to get."""
+        failure = signals.as_failure(error)
+        if batch.is_launched:
+            if not isinstance(error, Error):
+                self._fail(failure)
+            for message in batch.messages:
                 if not message.has_started:
-                    self._matcher.soon(self._matcher.fail, message, error)
+                    self._matcher.soon(self._matcher.fail, message, failure)
                     pending.remove(message.work)
                     Reports.note()
-            _refuse(receives, error)
-            raise
+            batch.messages = []
+        batch.discard(failure)
+
+    def _fail(self, failure: BaseException) -> None:
+        """After an exception from anywhere in the matcher, a receive could take the wrong message."""
+        self._refusal = f"rank {self._mailbox.ranks[self._mailbox.rank]} has failed: {failure}"
+        self._mailbox.handle.fail(str(failure))
+        for queue in self.queues():
+            queue.fail(failure)
+        for sends in True, False:
+            self._withdraw(failure, sends)
+        Reports.note()
 
     def _start(self, batch: list[Message]) -> None:
         on_gpus = [message for message in batch if not message.work.is_on_host]
@@ -249,24 +273,16 @@ class Messages:
                     is_captured = on_gpus[0].work.is_captured
                     matcher.await_matches(on_gpus, math.inf if is_captured else _BATCH_PATIENCE)
                 messages = matcher.take_startable()
-                _start_together(messages) if is_group else _start_apart(messages, is_caller=True)
+                try:
+                    _start_together(messages) if is_group else _start_apart(messages, True)
+                except Error as error:
+                    # They may include some of earlier calls.
+                    for message in messages:
+                        if not message.has_started:
+                            matcher.fail(message, error)
+                    raise
         finally:
             matcher.drain()
-
-
-def length_of_batch() -> int | None:
-    """How many messages the `batch_isend_irecv` has that is calling, if one is.
-
-    It gives them one by one, and marks neither end, to a backend that returns work for each.
-    """
-    frame = sys._getframe(1)
-    for _ in range(16):
-        if frame.f_code is _BATCH:
-            return len(frame.f_locals[frame.f_code.co_varnames[0]])
-        if frame.f_back is None:
-            break
-        frame = frame.f_back
-    return None
 
 
 def _start_apart(messages: list[Message], is_caller: bool = False) -> None:
@@ -274,13 +290,13 @@ def _start_apart(messages: list[Message], is_caller: bool = False) -> None:
         assert message.queue is not None
         if message.work.outcome.ended.is_set():
             continue
-        message.has_started = True
         message.work.outcome.fail = message.queue.fail
         try:
             message.queue.post(message.work, message.ready, is_caller)
         except Exception as error:  # noqa: BLE001 (it is the work's to raise)
             message.queue.fail(error)
             message.work.end(error)
+        message.has_started = True
 
 
 def _join(messages: list[Message]) -> None:
@@ -316,12 +332,6 @@ def _start_together(messages: list[Message]) -> None:
             message.has_started = True
 
 
-def _refuse(works: list[Work], error: BaseException) -> None:
-    for work in works:
-        pending.remove(work)
-        work.end(error)
-
-
 def _to_self(tensor: Tensor, sends: bool) -> tuple[Tensor, bool, Work]:
     """The caller copies such a message, so its work is the host's wherever the tensor is."""
     job = Job(object(), plain(tensor).device, 0, 1)
@@ -343,6 +353,3 @@ def _copy(messages: list[tuple[Tensor, bool, Work]]) -> None:
     for _, sends, work in messages:
         if sends:
             work.end()
-
-
-_BATCH = dist.batch_isend_irecv.__code__

@@ -7,8 +7,8 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from ..errors import Error
+from .signals import INTERRUPTED
 
-INTERRUPTED = "a signal has interrupted its call"
 # A wait for a GPU polls without a pause for this many seconds.
 _SPIN = 0.002
 # A wait is watched for a deadlock after this many seconds.
@@ -16,7 +16,10 @@ _WATCH_AFTER = 1.0
 
 
 class Latch:
-    """A `threading.Event` that is set once, and is much cheaper to make and to set."""
+    """A `threading.Event` that is set once, and is much cheaper to make and to set.
+
+    Once it is set, anyone may open the gate, which may be open already.
+    """
 
     def __init__(self) -> None:
         self._is_set = False
@@ -27,15 +30,23 @@ class Latch:
         return self._is_set
 
     def set(self) -> None:
-        if not self._is_set:
-            self._is_set = True
+        self._is_set = True
+        try:
             self._gate.release()
+        except RuntimeError:
+            pass
 
     def wait(self, seconds: float | None = None) -> bool:
-        if self._is_set:
-            return True
-        if self._gate.acquire(timeout=-1 if seconds is None else max(seconds, 0)):
-            self._gate.release()
+        try:
+            if not self._is_set:
+                self._gate.acquire(timeout=-1 if seconds is None else max(seconds, 0))
+        finally:
+            # Each waiter wakes the next, even if a signal's handler has raised.
+            if self._is_set:
+                try:
+                    self._gate.release()
+                except RuntimeError:
+                    pass
         return self._is_set
 
 

@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 
 # By queue, each in the order of its calls.
 _works: dict[object, dict["Work", None]] = {}
-_lock = threading.Lock()
+# A signal's handler may make a call while the thread holds it.
+_lock = threading.RLock()
 
 
 def add(work: "Work") -> None:
@@ -37,7 +38,7 @@ def remove(work: "Work") -> None:
         if works is not None:
             works.pop(work, None)
             if not works:
-                del _works[work.job.queue]
+                _works.pop(work.job.queue, None)
 
 
 def forget(queue: object) -> None:
@@ -47,11 +48,7 @@ def forget(queue: object) -> None:
 
 def everything() -> list["Work"]:
     with _lock:
-        return [work for works in _works.values() for work in works]
-
-
-def is_empty() -> bool:
-    return not _works
+        return [work for works in list(_works.values()) for work in list(works)]
 
 
 def remove_finished() -> None:
@@ -89,7 +86,7 @@ def _oldest(queue: object) -> "Work | None":
 
 def _start_afresh() -> None:
     global _lock
-    _lock = threading.Lock()
+    _lock = threading.RLock()
     _works.clear()
 
 

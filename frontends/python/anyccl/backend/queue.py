@@ -13,9 +13,9 @@ import torch
 from .. import _native
 from .._native import Handle, Mode
 from ..errors import ArgumentError, Error, Unsupported
-from . import devices, pending
+from . import devices, pending, signals
 from .job import Job
-from .outcome import INTERRUPTED, Outcome
+from .outcome import Outcome
 from .rendezvous import Rendezvous
 from .work import Reports, Work
 from .worker import Worker
@@ -75,8 +75,8 @@ class JobQueue:
         A GPU's is always enqueued by the caller: another thread's launch can stall for as long as
         the caller waits for the GPU.
         """
-        self.admit(work)
         try:
+            self.admit(work)
             if in_background or work.job.crosses_devices:
                 pending.add(work)
             if self.is_blocking:
@@ -218,9 +218,7 @@ class JobQueue:
 
         A GPU's stream stays held.
         """
-        if not isinstance(error, Exception):
-            error = Error(INTERRUPTED)
-        rendezvous = self.rendezvous
+        error, rendezvous = signals.as_failure(error), self.rendezvous
         if self.is_joined:
             self.handle.fail(str(error))
             return
@@ -236,10 +234,14 @@ class JobQueue:
             each.has_succeeded() if in_streams_too else each.ended.is_set() for each in outcomes
         ):
             return
-        # The program may read what it has waited for, and `finish` reports a failure of that.
-        awaited = [each for each in outcomes if each.is_awaited and each.ended.is_set()]
-        if self._settle(awaited) is None and not outcomes[-1].has_succeeded():
+        # `finish` reports a failure.
+        if self.settle_awaited() is None and not outcomes[-1].has_succeeded():
             self.abort()
+
+    def settle_awaited(self) -> BaseException | None:
+        """Waits for the jobs whose results the program may read, and returns a failure of theirs."""
+        outcomes = list(self._outcomes)
+        return self._settle([each for each in outcomes if each.is_awaited and each.ended.is_set()])
 
     def abort(self) -> None:
         """Releases a GPU's stream, with garbage in the outputs of the calls that are left."""

@@ -180,10 +180,12 @@ class Work(dist.Work):
         with self._lock:
             if not self.outcome.ended.is_set():
                 if (message := self.message) is not None:
-                    # Its callbacks may wait for later messages of the thread that ends it.
                     message.has_callbacks = True
-                    complete = threading.Thread(target=complete).start
-                self._triggers.append(self.worker.reserve(complete) if self.worker else complete)
+                if self.worker is not None:
+                    self._triggers.append(self.worker.reserve(complete))
+                else:
+                    # A message's callbacks may wait for later ones of the thread that ends it.
+                    self._triggers.append(threading.Thread(target=complete).start)
                 return future
         complete()
         return future

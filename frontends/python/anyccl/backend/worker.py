@@ -4,12 +4,15 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
-from ..errors import ArgumentError, Error
+from ..errors import Error
+from . import signals
 
 Task = Callable[[], None]
 
 # A thread ends after so many seconds without a task, and the next task starts another.
 _IDLE = 1.0
+# A wait looks again after so many seconds, since a signal's handler can cut a notification short.
+_RECHECK = 1.0
 
 
 class Reservation:
@@ -36,10 +39,10 @@ class Worker:
         self._changed = threading.Condition(self._lock)
         self._drainers = 0
         self._queue: deque[Task] = deque()
-        self._running = 0
         self._closed = False
-        # The thread that is doing a task of `now`.
+        # The thread that is doing a task of `now`, and whether the worker's own is doing one.
         self._caller: int | None = None
+        self._is_serving = False
         self._thread: threading.Thread | None = None
         # The reservation whose callbacks run before its turn, until they make a call.
         self._early: Reservation | None = None
@@ -72,14 +75,18 @@ class Worker:
 
     def now(self, task: Task) -> None:
         """Like `later`, but saves waking the thread if there is nothing before it."""
-        with self._lock:
-            mine = not (self._running or self._queue)
-            self._running += mine
-        if not mine:
-            self.later(task)
-            return
-        self._caller = threading.get_ident()
-        self._perform(task)
+        caller, is_mine = threading.get_ident(), False
+        try:
+            with self._lock:
+                if self._is_idle():
+                    self._caller, is_mine = caller, True
+            task() if is_mine else self.later(task)
+        finally:
+            if is_mine:
+                self._caller = None
+                if self._queue or self._drainers:
+                    with self._lock:
+                        self._changed.notify_all()
 
     def is_interrupted(self) -> bool:
         """Whether the caller is a signal's handler that has interrupted a task."""
@@ -87,7 +94,7 @@ class Worker:
 
     def is_idle(self) -> bool:
         with self._lock:
-            return not (self._running or self._queue)
+            return self._is_idle()
 
     def drain(self) -> None:
         """Waits until the thread has nothing to do."""
@@ -95,7 +102,8 @@ class Worker:
             with self._lock:
                 self._drainers += 1
                 try:
-                    self._changed.wait_for(self.is_idle)
+                    while not self._is_idle():
+                        self._changed.wait(_RECHECK)
                 finally:
                     self._drainers -= 1
 
@@ -111,38 +119,39 @@ class Worker:
 
     def append(self, task: Task) -> None:
         """Like `later`, but behind all that is queued, whichever thread calls."""
-        if self.is_interrupted():
-            raise ArgumentError(
-                "a signal handler cannot use the group whose call it has interrupted"
-            )
+        signals.refuse_if(self.is_interrupted())
         with self._lock:
             if self._closed:
                 raise Error("the process group has been destroyed")
-            self._queue.append(task)
             if self._thread is None:
-                self._thread = threading.Thread(target=self._serve, name="anyccl", daemon=True)
-                self._thread.start()
+                thread = threading.Thread(target=self._serve, name="anyccl", daemon=True)
+                thread.start()
+                self._thread = thread
+            self._queue.append(task)
             self._changed.notify_all()
+
+    def _is_idle(self) -> bool:
+        return self._caller is None and not (self._is_serving or self._queue)
 
     def _serve(self) -> None:
         while True:
             with self._lock:
+                # A signal's handler may have raised while it started.
+                if self._thread is not threading.current_thread():
+                    return
                 self._changed.wait_for(lambda: self._closed or self._queue, _IDLE)
                 if not self._queue:
                     self._thread = None
                     return
-                self._changed.wait_for(lambda: not self._running)
+                while self._caller is not None:
+                    self._changed.wait(_RECHECK)
                 task = self._queue.popleft()
-                self._running += 1
-            self._perform(task)
-            del task
-
-    def _perform(self, task: Task) -> None:
-        try:
-            task()
-        finally:
-            with self._lock:
-                self._running -= 1
-                self._caller = None
-                if self._queue or self._drainers:
-                    self._changed.notify_all()
+                self._is_serving = True
+            try:
+                task()
+            finally:
+                del task
+                with self._lock:
+                    self._is_serving = False
+                    if self._drainers:
+                        self._changed.notify_all()
