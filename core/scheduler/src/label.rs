@@ -169,12 +169,15 @@ impl fmt::Display for Label {
         }
         let operation = self.shape.operation;
         let count = self.shape.count;
+        // As in `call`, an empty one gives no size.
+        let is_gather_or_scatter = matches!(self.origin, Origin::Gather(_) | Origin::Scatter(_));
         f.write_str(operation.name())?;
         match operation.reducer() {
             Some(reducer) => {
                 let reducer = format!("{reducer:?}").to_lowercase();
                 write!(f, " ({reducer}) of {count} {}", self.shape.data_type.name())?;
             }
+            None if count == 0 && is_gather_or_scatter => {}
             None => write!(f, " of {count} bytes")?,
         }
         match operation {
