@@ -104,6 +104,23 @@ def uneven_inputs(rank):
             same(model.module.weight.grad[0], everyones(rank, 4, step)[step:].mean(0))
 
 
+def builtin_hooks(rank):
+    for kind in dist.BuiltinCommHookType.ALLREDUCE, dist.BuiltinCommHookType.FP16_COMPRESS:
+        model = DistributedDataParallel(linear(rank))
+        model._register_builtin_comm_hook(kind)
+        model(mine(rank, 4)).sum().backward()
+        found, wanted = model.module.weight.grad[0].cpu(), everyones(rank, 4).mean(0)
+        torch.testing.assert_close(found, wanted, rtol=0.01, atol=0.01)
+        if kind == dist.BuiltinCommHookType.FP16_COMPRESS:
+            assert torch.equal(found, found.half().float())
+
+
+def timeout_in_seconds(rank):
+    work = dist.all_reduce(tensor := mine(rank, 9), async_op=True)
+    assert work.wait(60.0)
+    same(tensor, everyones(rank, 9).sum(0))
+
+
 def bitwise(rank):
     def bits(number, dtype):
         generator = torch.Generator().manual_seed(number)
@@ -123,10 +140,34 @@ def bitwise(rank):
 
 
 @pytest.mark.parametrize(
-    "check", [compiled, checkpoints, tools, sparse_gradients, uneven_inputs, bitwise]
+    "check",
+    [
+        compiled,
+        checkpoints,
+        tools,
+        sparse_gradients,
+        uneven_inputs,
+        builtin_hooks,
+        timeout_in_seconds,
+        bitwise,
+    ],
 )
 def test_what_works_on_gloo(check, devices):
     run(check, devices)
+
+
+def sharded_tensor(rank):
+    from torch.distributed._shard import shard_parameter, sharding_spec
+
+    places = [f"rank:{number}/cpu" for number in range(rank.size)]
+    shard_parameter(model := linear(rank), "weight", sharding_spec.ChunkShardingSpec(0, places))
+    model.weight.gather(0, whole := None if rank.number else blank(rank, 4, 4))
+    if rank.number == 0:
+        same(whole, linear(rank).weight.detach())
+
+
+def test_a_sharded_tensor_is_gathered_without_a_gpu():
+    run(sharded_tensor, "cpu,cpu")
 
 
 def flights(rank):

@@ -5,6 +5,7 @@ the groups of other backends as they were.
 """
 
 import functools
+import sys
 import types
 from collections.abc import Callable
 from datetime import timedelta
@@ -16,6 +17,7 @@ from torch._C._dynamo import eval_frame
 from torch.distributed import ProcessGroup, distributed_c10d
 from torch.nn.parallel import DistributedDataParallel
 
+from .._imports import after_import
 from . import kernels, placeholders
 from .backend import CAN_SUBCLASS, Backend, latest
 from .group import Group
@@ -30,6 +32,7 @@ _CALLS = """
     reduce_scatter_single reduce_scatter_single_coalesced reduce_scatter_tensor_coalesced alltoall
     alltoall_base all_to_all_single send recv recv_anysource barrier _end_coalescing
 """.split()  # noqa: SIM905
+_SHARDED = "torch.distributed._shard.sharded_tensor.api"
 
 
 def create(options: Any) -> Any:
@@ -60,6 +63,8 @@ def _install() -> None:
     patch(distributed_c10d, "_create_process_group_wrapper", _debug_wrapper)
     patch(c10d.Reducer, "_set_forward_pass_work_handle", _hold_work)
     patch(DistributedDataParallel, "_get_ddp_logging_data", _logging_data)
+    patch(DistributedDataParallel, "_register_builtin_comm_hook", _builtin_hook)
+    after_import(_SHARDED, _patch_sharded_tensor)
     for kind in Backend, Work, HostWork, Works:
         entries += vars(kind).values()
     # Where `torch.compile` leaves a call to run eagerly, it would compile the functions under it.
@@ -96,6 +101,35 @@ def _hold_work(keep: Callable[..., None]) -> Callable[..., None]:
         keep(reducer, kernels.held(work) if isinstance(work, Work) else work, *arguments)
 
     return method
+
+
+def _builtin_hook(register: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
+    """The C++ hook that compresses takes no future of Python's, so its twin in Python runs."""
+
+    def method(model: Any, comm_hook_type: Any) -> None:
+        group = model.process_group
+        if comm_hook_type != c10d.BuiltinCommHookType.FP16_COMPRESS or not backends_of(group):
+            return register(model, comm_hook_type)
+        from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+
+        return model.register_comm_hook(group, default_hooks.fp16_compress_hook)
+
+    return method
+
+
+def _patch_sharded_tensor() -> None:
+    """It gathers on a GPU if the backend could, also where there is none."""
+
+    def wrap(prefer: Callable[[Any], torch.device]) -> Callable[[Any], torch.device]:
+        def method(tensor: Any) -> torch.device:
+            group = tensor._process_group or distributed_c10d._get_default_group()
+            if backends_of(group) and not torch.accelerator.is_available():
+                return torch.device("cpu")
+            return prefer(tensor)
+
+        return method
+
+    patch(sys.modules[_SHARDED].ShardedTensor, "_get_preferred_device", wrap)
 
 
 def _name(name: Callable[[ProcessGroup], str]) -> Callable[[ProcessGroup], str]:

@@ -122,8 +122,10 @@ class Work(dist.Work):
         self._store()
         return True
 
-    def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
+    def wait(self, timeout: timedelta | float = NO_TIMEOUT) -> bool:
         """With a timeout, the host waits on a GPU too. The job goes on if the time runs out."""
+        if not isinstance(timeout, timedelta):
+            timeout = timedelta(seconds=timeout)
         try:
             is_in_time = self._wait(timeout.total_seconds() or None)
         except BaseException:
@@ -277,7 +279,7 @@ class Works(dist.Work):
         super().__init__()
         self._works = works
 
-    def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
+    def wait(self, timeout: timedelta | float = NO_TIMEOUT) -> bool:
         return all(work.wait(timeout) for work in self._works)
 
     def is_completed(self) -> bool:
