@@ -99,19 +99,13 @@ pub struct Environment(BTreeMap<String, String>);
 impl Launch {
     /// Reads this process's environment. `None` means that no launcher started it.
     pub fn detect() -> Result<Option<Self>> {
-        Self::from_variables(process_variables())
+        Self::from_variables(anyccl_process::variables())
     }
 
     /// Like [`detect`](Self::detect), in another environment.
     pub fn from_variables(all: impl IntoIterator<Item = (String, String)>) -> Result<Option<Self>> {
         Environment::new(all).launch()
     }
-}
-
-/// This process's environment, as text.
-pub(crate) fn process_variables() -> impl Iterator<Item = (String, String)> {
-    let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
-    std::env::vars_os().map(move |(name, value)| (text(name), text(value)))
 }
 
 impl Environment {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyccl_host::Result;
 use anyccl_planner::Policy;
 
-use crate::launch::{Environment, process_variables};
+use crate::launch::Environment;
 use crate::sources::Sources;
 use crate::syntax::{Hidden, in_policy, parse_switch};
 use crate::table::{self, Settings};
@@ -22,7 +22,7 @@ impl Settings {
         let overrides = overrides
             .iter()
             .map(|&(name, value)| (name.into(), value.into()));
-        Self::from_variables(process_variables().chain(overrides))
+        Self::from_variables(anyccl_process::variables().into_iter().chain(overrides))
     }
 
     /// Like [`load`](Self::load), in another environment.

@@ -1,7 +1,6 @@
 //! NCCL's interface has no place for a context, so the process has one runtime.
 
 use std::collections::BTreeMap;
-use std::env;
 use std::ffi::{CStr, c_char};
 use std::sync::OnceLock;
 
@@ -87,8 +86,7 @@ fn load(variables: Variables) -> Result<Settings> {
 }
 
 fn environment() -> Variables {
-    let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
-    (env::vars_os().map(|(name, value)| (text(name), text(value)))).collect()
+    anyccl_process::variables().into_iter().collect()
 }
 
 /// `first`, with the present values of the variables that NCCL reads again for each communicator.

@@ -12,6 +12,7 @@ mod pages;
 mod peer;
 mod sleep;
 mod thread;
+mod variables;
 
 use std::marker::PhantomData;
 use std::ptr::null_mut;
@@ -27,6 +28,7 @@ pub use pages::Pages;
 pub use peer::peer_credentials;
 pub use sleep::sleep_on;
 pub use thread::explain_thread;
+pub use variables::variables;
 
 /// The process in which something was made. A forked child has none of its parent's threads, and
 /// shares its links, so it must leave what it inherits alone.

@@ -119,6 +119,14 @@ fn rccls_cpp_call_for_the_flight_recorder_succeeds() {
 }
 
 #[test]
+fn a_library_that_is_opened_with_deep_binding_reads_the_variables() {
+    let mut opener = program(&compile("deep-bind", &["tests/c/deep_bind.c", "-ldl"]));
+    opener.arg(prefix().join("lib/libnccl.so.2"));
+    let error = succeed(opener.env("ANYCCL_TIMEOUT", "junk"));
+    assert!(error.contains("ANYCCL_TIMEOUT"), "{error}");
+}
+
+#[test]
 fn parameters_are_the_settings() {
     let dump = succeed(program(ranks()).arg("parameters"));
     assert!(dump.contains("\nANYCCL_IB_TC=106 (NCCL_IB_TC)\n"), "{dump}");
