@@ -1,6 +1,8 @@
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
+use crate::yielding::{shares_core, yield_core};
+
 /// Waits for something that can only be polled: it spins, then yields, then sleeps.
 ///
 /// A sleep is a small share of the time already waited, so it adds little to the wait, and never
@@ -25,10 +27,12 @@ impl Backoff {
         BEFORE_SLEEP.replace(hook)
     }
 
-    /// Spins first. That is only right when whoever is awaited has a core of its own.
+    /// Spins first. That is only right when whoever is awaited has a core of its own, so a thread
+    /// that has lately had to share its core does not.
+    #[inline]
     pub fn spinning() -> Self {
         Self {
-            spin_limit: 256,
+            spin_limit: if shares_core() { 0 } else { 256 },
             ..Self::default()
         }
     }
@@ -55,9 +59,10 @@ impl Backoff {
             self.spins += 1;
             return std::hint::spin_loop();
         }
-        let waited = self.since.get_or_insert_with(Instant::now).elapsed();
+        let now = Instant::now();
+        let waited = now - *self.since.get_or_insert(now);
         if waited < YIELD_FOR {
-            return std::thread::yield_now();
+            return yield_core(now);
         }
         if let Some(hook) = BEFORE_SLEEP.get() {
             hook();

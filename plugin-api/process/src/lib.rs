@@ -13,6 +13,7 @@ mod peer;
 mod sleep;
 mod thread;
 mod variables;
+mod yielding;
 
 use std::marker::PhantomData;
 use std::ptr::null_mut;
