@@ -1,15 +1,62 @@
-//! Blocking calls, one at a time.
+//! Calls that are made one at a time.
+
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyccl_planner::Rank;
+use anyccl_scheduler::{Part, Parts};
 
-use crate::{Call, Collective, Communicator, Group, Memory, MemoryMut, Op, Result};
+use crate::communicator::Hold;
+use crate::{Call, Collective, Communicator, Group, Memory, MemoryMut, Op, Result, Stream};
 
 impl Communicator {
     /// Runs any call to its end.
     pub fn run(&self, call: Call<'_>) -> Result<()> {
+        if let Some(outcome) = self.run_lone(&call) {
+            return outcome.and_then(|()| self.0.finalize());
+        }
         let mut group = Group::new();
         group.add(self, call)?;
         group.run()
+    }
+
+    /// Enqueues a call on `stream`, as a [`Group`] of only that call would.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Group::add_on`] and [`Group::enqueue`].
+    #[inline]
+    pub unsafe fn enqueue(&self, call: Call<'_>, stream: Stream) -> Result<()> {
+        if stream == Stream(0)
+            && let Some(outcome) = self.run_lone(&call)
+        {
+            return outcome;
+        }
+        let mut group = Group::new();
+        // SAFETY: the stream is this device's, and it and the buffers last until the call has run.
+        unsafe {
+            group
+                .add_on(self, call, stream)
+                .and_then(|()| group.enqueue())
+        }
+    }
+
+    /// Runs a host device's small call without a group, if it can. A group also reports whatever is
+    /// wrong with a call, and logs it.
+    #[inline]
+    fn run_lone(&self, call: &Call<'_>) -> Option<Result<()>> {
+        let comm = &*self.0;
+        if !comm.device.is_host() || tracing::enabled!(target: "COLL", tracing::Level::INFO) {
+            return None;
+        }
+        let mut parts = Parts::new();
+        let (Ok(false), [Part::Transfer(transfer)]) =
+            (call.split(comm, &mut parts), &mut parts[..])
+        else {
+            return None;
+        };
+        (comm.condition.hold.stream).store(Hold::NO_STREAM, Relaxed);
+        let outcome = anyccl_scheduler::run_lone(comm, transfer)?;
+        Some(outcome.map_err(|error| comm.condition.explain(error)))
     }
 
     /// Replaces `data` by the reduction of every rank's.

@@ -174,9 +174,14 @@ fn a_non_blocking_call_returns_before_its_peer_has_called() {
 
 #[test]
 fn call_order_holds_across_streams() {
-    Cluster::of(2).run(|comm| {
+    // A host's small call has a way of its own.
+    [2, 300_000].into_iter().for_each(follow_streams);
+}
+
+fn follow_streams(len: usize) {
+    Cluster::of(2).run(move |comm| {
         let streams = [(); 3].map(|()| comm.device().stream().unwrap());
-        let mut data = filled(&comm, 300_000, 1);
+        let mut data = filled(&comm, len, 1);
         for round in 0..12 {
             let mut group = Group::new();
             let call = Call::in_place(Collective::AllReduce(Op::Sum), &mut data);
@@ -186,10 +191,12 @@ fn call_order_holds_across_streams() {
                 group.enqueue().unwrap();
             }
         }
-        comm.all_reduce(&mut data, Op::Sum).unwrap();
-        assert_filled(&data, 1 << 13);
-        assert_eq!(comm.statistics().calls, 13);
-        assert!(comm.statistics().bytes_sent >= 13 * 300_000 * 4);
+        for calls in [13, 14] {
+            comm.all_reduce(&mut data, Op::Sum).unwrap();
+            assert_filled(&data, 1 << calls);
+            assert_eq!(comm.statistics().calls, calls);
+            assert!(comm.statistics().bytes_sent >= calls * len as u64 * 4);
+        }
     });
 }
 

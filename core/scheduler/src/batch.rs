@@ -11,7 +11,7 @@ use parking_lot::MutexGuard;
 use smallvec::SmallVec;
 
 use crate::bind::{self, LinkUse, Task, TaskLane};
-use crate::client::{Client, Counter, fail_all};
+use crate::client::{Client, Counter, Observer, fail_all};
 use crate::label::opened_by_capture;
 use crate::link::{Direction, EndKey};
 use crate::part::{Part, Parts, PlanKey, Transfer, transfers};
@@ -55,6 +55,12 @@ pub(crate) struct Prepared<'a, C: Client> {
 }
 
 impl HostCalls {
+    /// Whether a host device takes an entry of [`Batch::streams`] for the calling thread.
+    #[inline]
+    pub fn is_caller(self, stream: Option<LiveStream>) -> bool {
+        stream.map_or(self == Self::RunNow, |stream| stream == LiveStream::DEFAULT)
+    }
+
     /// The stream that an entry of [`Batch::streams`] stands for on `queue`.
     pub fn resolve(
         self,
@@ -149,17 +155,16 @@ impl<'a, C: Client> Prepared<'a, C> {
 
     /// The lanes of all tasks, with those of one track together and in the order of their calls.
     #[inline]
-    pub fn lanes(&self) -> SmallVec<[TaskLane; 8]> {
-        let count = self.tasks.iter().map(|task| task.bound.lanes.len());
-        let mut lanes = SmallVec::with_capacity(count.sum());
+    pub fn lanes(&self) -> Cow<'_, [TaskLane]> {
+        if let [task] = &self.tasks[..] {
+            return Cow::Borrowed(&task.bound.alone);
+        }
+        let mut lanes = Vec::new();
         for (task, each) in self.tasks.iter().enumerate() {
-            let tracks = each.bound.plan.lanes.iter().map(|lane| lane.track);
-            lanes.extend((tracks.enumerate()).map(|(lane, track)| TaskLane { track, task, lane }));
+            lanes.extend((each.bound.alone.iter()).map(|&lane| TaskLane { task, ..lane }));
         }
-        if self.tasks.len() > 1 {
-            lanes.sort_unstable();
-        }
-        lanes
+        lanes.sort_unstable();
+        Cow::Owned(lanes)
     }
 
     /// Numbers each task's *strand* from zero: the collectives are one, and so are the sends to each
@@ -184,22 +189,9 @@ impl<'a, C: Client> Prepared<'a, C> {
         self.tasks.iter().flat_map(|task| &task.bound.uses)
     }
 
-    /// Tells the pumps and the observer what an eager run will move.
     #[inline]
     pub fn announce(&self) {
-        let transfers = self.tasks.iter().filter(|task| !task.is_subcall).count();
-        self.comm.count(Counter::Transfers, transfers as u64);
-        for used in self.uses() {
-            // Only the holder of the lock stores it. Waking a pump's thread publishes it.
-            let demand = &used.link.end.demand;
-            demand.store(demand.load(Relaxed) + used.chunks, Relaxed);
-            let bytes = match used.link.end.direction {
-                Direction::Produce => Counter::BytesSent,
-                Direction::Consume => Counter::BytesReceived,
-            };
-            self.comm.count(bytes, used.bytes);
-            self.comm.count(Counter::Chunks, used.chunks);
-        }
+        self.tasks.iter().for_each(|task| announce(task, self.comm));
     }
 
     pub fn wake_pumps(&self) {
@@ -233,6 +225,23 @@ impl<C: Client> Drop for Prepared<'_, C> {
         if self.is_recorded {
             self.comm.end();
         }
+    }
+}
+
+/// Tells the pumps and the observer what an eager run of `task` will move.
+#[inline]
+pub(crate) fn announce(task: &Task, observer: &impl Observer) {
+    observer.count(Counter::Transfers, (!task.is_subcall).into());
+    for used in &task.bound.uses {
+        // Only the holder of the lock stores it. Waking a pump's thread publishes it.
+        let demand = &used.link.end.demand;
+        demand.store(demand.load(Relaxed) + used.chunks, Relaxed);
+        let bytes = match used.link.end.direction {
+            Direction::Produce => Counter::BytesSent,
+            Direction::Consume => Counter::BytesReceived,
+        };
+        observer.count(bytes, used.bytes);
+        observer.count(Counter::Chunks, used.chunks);
     }
 }
 

@@ -17,6 +17,8 @@ pub(crate) struct BoundPlan {
     pub plan: Plan,
     /// One for each lane of `plan`.
     pub lanes: Vec<BoundLane>,
+    /// Names those lanes, for a batch's only task.
+    pub alone: Vec<TaskLane>,
     pub uses: Vec<LinkUse>,
     /// For each phase of its pipeline, the plans of the subcalls that run on links.
     pub subplans: Vec<Vec<Arc<BoundPlan>>>,
@@ -147,8 +149,11 @@ impl BoundPlan {
                 scratch: block,
             }
         });
+        let tracks = plan.lanes.iter().map(|lane| lane.track).enumerate();
+        let task = 0;
         Self {
             lanes: lanes.collect(),
+            alone: Vec::from_iter(tracks.map(|(lane, track)| TaskLane { track, task, lane })),
             shape,
             plan,
             uses: binder.uses,
@@ -188,7 +193,8 @@ impl Binder<'_> {
                 Place::Scratch(offset) => relative.address = scratch.slice(offset, bytes).address(),
                 Place::Link(link) => {
                     let index = self.use_link((link, direction), rounds, bytes);
-                    let is_spent = self.uses[index].link.end.reads_from_core;
+                    let joins_cores = self.uses[index].link.end.joins_cores;
+                    let is_spent = joins_cores && direction == Direction::Consume;
                     relative.end = index as u32;
                     relative.flags |= u32::from(is_spent) * abi::OPERAND_SPENT;
                 }
@@ -295,15 +301,10 @@ impl Task {
         })
     }
 
-    /// A step in one round, when `position` gives the next chunk of each link.
+    /// A step, with no spans yet.
     #[inline]
-    pub fn reduction(
-        &self,
-        step: &BoundStep,
-        round: u64,
-        position: impl Fn(&End) -> u64,
-    ) -> Reduction {
-        let mut reduction = Reduction {
+    pub fn reduction(&self, step: &BoundStep) -> Reduction {
+        Reduction {
             arithmetic: step.arithmetic.unwrap_or(self.arithmetic),
             count: step.count,
             divisor: step.divisor,
@@ -311,7 +312,19 @@ impl Task {
             destination_count: (step.operands.len() - step.source_count) as u32,
             sources: Default::default(),
             destinations: Default::default(),
-        };
+        }
+    }
+
+    /// Gives it those of one round, when `position` gives the next chunk of each link. It does so in
+    /// place, since moving a reduction takes as long as running a small one.
+    #[inline]
+    pub fn set_spans(
+        &self,
+        reduction: &mut Reduction,
+        step: &BoundStep,
+        round: u64,
+        position: impl Fn(&End) -> u64,
+    ) {
         let sources = reduction.sources[..step.source_count].iter_mut();
         for (span, operand) in (sources.chain(&mut reduction.destinations)).zip(&step.operands) {
             let located = self.locate(operand);
@@ -322,7 +335,6 @@ impl Task {
             let flags = located.flags;
             *span = Span { address, flags };
         }
-        reduction
     }
 }
 

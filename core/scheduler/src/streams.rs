@@ -99,6 +99,11 @@ impl Streams {
         self.last == Some(Last::on(stream))
     }
 
+    #[inline]
+    pub(crate) fn may_have_work(&self) -> bool {
+        self.last.is_some()
+    }
+
     /// Returns whether any stream may have work, for a caller that will wait for that.
     #[inline]
     pub(crate) fn forget_last(&mut self) -> bool {

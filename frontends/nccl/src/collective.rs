@@ -119,7 +119,11 @@ impl Request {
             // SAFETY: NCCL's callers keep their buffers, streams and events valid until the call has run.
             unsafe {
                 let call = Call::raw(collective, input, output, count, data_type);
-                group.call(&entry.comm, &core, config.narrow(call), stream)?;
+                let call = config.narrow(call);
+                match is_alone && entry.comm.is_blocking() && event.is_none() {
+                    true => core.enqueue(call, stream),
+                    false => group.call(&entry.comm, &core, call, stream),
+                }?;
                 // Before the launch, as NCCL does where CUDA cannot tell when a launch is complete.
                 event.map_or(Ok(()), |event| device.record(event, stream))
             }

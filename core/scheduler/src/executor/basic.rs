@@ -10,7 +10,7 @@ use anyccl_planner::{Visit, stream_order};
 
 use crate::batch::Prepared;
 use crate::client::Client;
-use crate::link::{SLOTS, StepFlags};
+use crate::link::{End, SLOTS, StepFlags};
 use crate::submission::Submission;
 
 /// The most streams that a queue makes for its strands.
@@ -88,7 +88,9 @@ fn enqueue_step<C: Client>(
 ) -> Result<()> {
     let task = &batch.tasks[visit.call];
     let step = &task.bound.lanes[visit.lane].loops[visit.loop_index][visit.step];
-    let reduction = task.reduction(step, visit.round, |end| end.enqueued.load(Relaxed));
+    let mut reduction = task.reduction(step);
+    let position = |end: &End| end.enqueued.load(Relaxed);
+    task.set_spans(&mut reduction, step, visit.round, position);
     let mut flags = StepFlags::default();
     for (end, tag) in task.ends(step) {
         // A tag covers the whole call, so later rounds have nothing new to show.

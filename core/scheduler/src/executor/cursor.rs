@@ -5,7 +5,6 @@ use std::ptr;
 use anyccl_host::{LiveStream, Result};
 use smallvec::SmallVec;
 
-use crate::batch::Prepared;
 use crate::bind::{Base, BoundStep, Task, TaskLane};
 use crate::client::Client;
 use crate::link::{Direction, End, Pump};
@@ -23,7 +22,7 @@ pub(super) struct Cursor<'a, C> {
     round: u64,
     step: usize,
     /// At most one for each link. The track ends only once they are complete.
-    sends: SmallVec<[ZeroCopySend<'a>; 2]>,
+    sends: SmallVec<[ZeroCopySend<'a>; 1]>,
 }
 
 /// The chunks, up to `position`, that the network is reading from the caller's buffer.
@@ -37,10 +36,11 @@ struct ZeroCopySend<'a> {
 }
 
 impl<'a, C: Client> Cursor<'a, C> {
-    pub fn new(batch: &'a Prepared<'_, C>, lanes: &'a [TaskLane]) -> Self {
+    #[inline]
+    pub fn new(comm: &'a C, tasks: &'a [Task], lanes: &'a [TaskLane]) -> Self {
         Self {
-            comm: batch.comm,
-            tasks: &batch.tasks,
+            comm,
+            tasks,
             lanes,
             loop_index: 0,
             round: 0,
@@ -60,8 +60,11 @@ impl<'a, C: Client> Cursor<'a, C> {
 
     /// Runs the next step if it is ready, and returns whether it did. It runs only one, so that
     /// data is used while it is cached.
+    #[inline(always)]
     pub fn advance(&mut self) -> Result<bool> {
-        (self.sends).retain(|send| !send.pump.end.is_freed(send.position));
+        if !self.sends.is_empty() {
+            (self.sends).retain(|send| !send.pump.end.is_freed(send.position));
+        }
         let Some(lane) = self.lanes.first() else {
             return Ok(false);
         };
@@ -101,7 +104,8 @@ impl<'a, C: Client> Cursor<'a, C> {
         if let Some((end, tag)) = sources().find(|&(end, tag)| !end.next_matches(tag)) {
             return Err(self.comm.mismatch(end, tag));
         }
-        let reduction = task.reduction(step, self.round, End::position);
+        let mut reduction = task.reduction(step);
+        task.set_spans(&mut reduction, step, self.round, End::position);
         if let Some(send) = zero_copy(task, step) {
             send.pump.end.send_from(reduction.sources[0].address);
             match self.sends.iter_mut().find(|s| ptr::eq(s.pump, send.pump)) {

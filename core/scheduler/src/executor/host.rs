@@ -3,6 +3,7 @@
 //! A large call is partitioned among the threads that its ranks may use. A thread also pumps the
 //! links of its own lanes, so that a chunk stays in one core's cache from network to network.
 
+use std::iter::once;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock};
 
@@ -13,10 +14,12 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::cursor::Cursor;
-use crate::batch::Prepared;
-use crate::bind::TaskLane;
+use crate::batch::{Prepared, announce};
+use crate::bind::{Task, TaskLane};
 use crate::client::Client;
 use crate::link::{self, Poll, Pump};
+use crate::part::Transfer;
+use crate::queue::Queue;
 use crate::state::State;
 use crate::submission::Submission;
 
@@ -46,9 +49,39 @@ pub(super) fn run<C: Client>(submissions: &mut [Submission<'_, '_, C>]) -> Resul
         return Parallel::new(batches, tracks, threads).run();
     }
     let mut all = Partition::new();
-    tracks.for_each(|(batch, track)| all.add(batch, track));
-    let outcome = all.run(batches, || Ok(Poll::Idle));
-    outcome.inspect_err(|_| all.cancel_sends())
+    tracks.for_each(|(batch, track)| all.add(batch.comm, &batch.tasks, track));
+    all.run_alone(batches.iter().map(|batch| batch.queue))
+}
+
+/// The short way for a small call that has run before, on a host device's calling thread. Unless the
+/// transfer's plan is cached and has one lane, it does nothing and gives `None`.
+///
+/// The transfer must not overlap itself. An error has failed the communicator.
+#[inline]
+pub fn run_lone<C: Client>(comm: &C, transfer: &mut Transfer) -> Option<Result<()>> {
+    let queue = comm.queue();
+    if !queue.device.is_host || queue.topology.vendor_groups().is_some() {
+        return None;
+    }
+    // Before the lock, which a forked child must not take.
+    queue.state.status().ok()?;
+    let resources = &mut *queue.lock();
+    let bound = resources.plans.get(&transfer.key())?;
+    if bound.lanes.len() != 1 || resources.streams.may_have_work() {
+        return None;
+    }
+    let mut task = [Task::new(bound.clone(), transfer).ok()?];
+    transfer.place = resources.sequence.advance(&transfer.label);
+    task[0].signature = transfer.label.signature(transfer.place);
+    comm.begin(once(&*transfer));
+    let outcome = comm.admit().and_then(|()| {
+        announce(&task[0], comm);
+        let mut all = Partition::new();
+        all.add(comm, &task, &bound.alone);
+        all.run_alone(once(queue)).map_err(|error| comm.fail(error))
+    });
+    comm.end();
+    Some(outcome)
 }
 
 /// How many threads the batches may use, and are worth.
@@ -67,42 +100,51 @@ fn threads<C: Client>(batches: &[Prepared<'_, C>]) -> usize {
 /// The tracks and pumps that one thread polls.
 struct Partition<'a, C> {
     cursors: SmallVec<[Cursor<'a, C>; 3]>,
-    pumps: Vec<(&'a Arc<Pump>, &'a State)>,
+    pumps: SmallVec<[(&'a Arc<Pump>, &'a State); 4]>,
 }
 
 impl<'a, C: Client> Partition<'a, C> {
     fn new() -> Self {
         Self {
             cursors: SmallVec::new(),
-            pumps: Vec::new(),
+            pumps: SmallVec::new(),
         }
     }
 
-    fn add(&mut self, batch: &'a Prepared<'_, C>, track: &'a [TaskLane]) {
-        self.cursors.push(Cursor::new(batch, track));
+    #[inline]
+    fn add(&mut self, comm: &'a C, tasks: &'a [Task], track: &'a [TaskLane]) {
+        self.cursors.push(Cursor::new(comm, tasks, track));
         let first = self.pumps.len();
         for lane in track {
-            for pump in &batch.tasks[lane.task].bound.lanes[lane.lane].pumps {
+            for pump in &tasks[lane.task].bound.lanes[lane.lane].pumps {
                 if !self.pumps[first..].iter().any(|p| Arc::ptr_eq(p.0, pump)) {
-                    self.pumps.push((pump, &batch.queue.state));
+                    self.pumps.push((pump, &comm.queue().state));
                 }
             }
         }
     }
 
-    /// Polls it, and `others` whenever it has to wait, until both are idle.
+    /// Runs a call that has no other partition.
+    #[inline]
+    fn run_alone(&mut self, queues: impl Iterator<Item = &'a Queue> + Clone) -> Result<()> {
+        let outcome = self.run(queues, || Ok(Poll::Idle));
+        outcome.inspect_err(|_| self.cancel_sends())
+    }
+
+    /// Polls it, and `others` whenever it has to wait, until both are idle or a queue fails.
+    #[inline]
     fn run(
         &mut self,
-        batches: &[Prepared<'_, C>],
+        queues: impl Iterator<Item = &'a Queue> + Clone,
         mut others: impl FnMut() -> Result<Poll>,
     ) -> Result<()> {
-        let spins = batches.iter().all(|batch| batch.queue.has_own_core) && self.pumps.is_empty();
+        let spins = queues.clone().all(|queue| queue.has_own_core) && self.pumps.is_empty();
         let mut backoff = match spins {
             true => Backoff::spinning(),
             false => Backoff::default(),
         };
         loop {
-            (batches.iter()).try_for_each(|batch| batch.queue.state.status())?;
+            (queues.clone()).try_for_each(|queue| queue.state.status())?;
             let poll = match self.poll()? {
                 Poll::Moved => Poll::Moved,
                 own => own.max(others()?),
@@ -117,6 +159,7 @@ impl<'a, C: Client> Partition<'a, C> {
     }
 
     /// It is idle once it is done.
+    #[inline(always)]
     fn poll(&mut self) -> Result<Poll> {
         let mut moved = false;
         for cursor in &mut self.cursors {
@@ -162,7 +205,7 @@ impl<'a, 'b, C: Client> Parallel<'a, 'b, C> {
                 Some(_) => messages.next().unwrap_or(0),
                 None => track[0].track.index as usize,
             };
-            partitions[number % threads].add(batch, track);
+            partitions[number % threads].add(batch.comm, &batch.tasks, track);
         }
         partitions.retain(|partition| !partition.cursors.is_empty());
         Self {
@@ -194,7 +237,8 @@ impl<'a, 'b, C: Client> Parallel<'a, 'b, C> {
         };
         let mut partition = self.partitions[index].lock();
         // `run` reports the failure.
-        let _ = self.guarded(|| partition.run(self.batches, others));
+        let queues = self.batches.iter().map(|batch| batch.queue);
+        let _ = self.guarded(|| partition.run(queues, others));
     }
 
     /// Works on a partition that the caller has locked. A failure is known before that is unlocked,

@@ -11,8 +11,9 @@ mod cursor;
 mod fused;
 mod host;
 
-use anyccl_host::{LiveStream, Result};
+use anyccl_host::Result;
 use anyccl_planner::Executor;
+pub use host::run_lone;
 use smallvec::SmallVec;
 
 use crate::batch::{HostCalls, Prepared};
@@ -29,12 +30,8 @@ pub(crate) fn assign<'a, 'b, C: Client>(
 ) -> Result<()> {
     // The device whose streams get a batch, or `None` for the calling thread.
     let target = |batch: &Prepared<'a, C>| {
-        let is_caller = |stream: &Option<_>| match *stream {
-            Some(stream) => stream == LiveStream::DEFAULT,
-            None => calls == HostCalls::RunNow,
-        };
         let device = &*batch.queue.device;
-        (!device.is_host || !batch.streams.iter().all(is_caller)).then_some(device)
+        (!device.is_host || !batch.streams.iter().all(|&s| calls.is_caller(s))).then_some(device)
     };
     if batches.len() > 1 {
         let targets = Vec::from_iter(batches.iter().map(target));

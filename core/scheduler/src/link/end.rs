@@ -43,8 +43,8 @@ pub struct End {
     pub on_device: LinkEnd,
     /// Why its connection will deliver no more, and since when.
     pub broken: OnceLock<(Error, Instant)>,
-    /// Whether this rank's processor reads chunks where another core wrote them.
-    pub(crate) reads_from_core: bool,
+    /// Whether one processor core reads the chunks where another wrote them.
+    pub(crate) joins_cores: bool,
     /// How many chunks it will have moved once all submitted work is done. Replays move more.
     pub(crate) demand: AtomicU64,
     /// Whether a graph has captured it.
@@ -105,7 +105,7 @@ impl End {
                     + u32::from(topology.has_annex(rank, key.peer)) * abi::END_HAS_ANNEX,
             },
             broken: OnceLock::new(),
-            reads_from_core: joins_hosts && kind == RouteKind::Mapped && !produces,
+            joins_cores: joins_hosts && kind == RouteKind::Mapped,
             demand: AtomicU64::new(0),
             captured: AtomicBool::new(false),
             enqueued: AtomicU64::new(0),
@@ -191,9 +191,14 @@ impl End {
     /// Publishes or frees the next chunk, from a host thread.
     #[inline]
     pub(crate) fn advance(&self, tag: u64) {
-        match self.direction {
-            Direction::Produce => protocol::publish(self.control(), self.position(), tag),
-            Direction::Consume => protocol::free(self.control(), self.position()),
+        let position = self.position();
+        if self.direction == Direction::Consume {
+            return protocol::free(self.control(), position);
+        }
+        protocol::publish(self.control(), position, tag);
+        // A store that changes nothing fetches the next slot while this rank waits anyway.
+        if self.joins_cores && self.has_room(position + 1) {
+            protocol::set_zero_copy(self.control(), position + 1, 0);
         }
     }
 

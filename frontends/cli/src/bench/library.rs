@@ -1,7 +1,7 @@
 //! What the benchmark asks of a collective library, and anyccl's implementation of it.
 
 use anyccl::planner::Reducer;
-use anyccl::{Call, Collective, Communicator, Group, Op, Scalar, Stream};
+use anyccl::{Call, Collective, Communicator, Group, Op, Rank, Scalar, Stream};
 use anyhow::Result;
 
 use super::case::Case;
@@ -34,8 +34,14 @@ impl Library for Communicator {
 
     unsafe fn enqueue(&self, case: &Case, buffers: Addresses, stream: Stream) -> Result<()> {
         // SAFETY: this method demands buffers that fit the case and stay untouched until the stream
-        // is synchronised, which is all that the group needs to run.
-        Ok(unsafe { group(self, case, buffers, stream)?.enqueue() }?)
+        // is synchronised, which is all that the calls need to run.
+        unsafe {
+            if case.kind == Kind::SendRecv {
+                return Ok(group(self, case, buffers, stream)?.enqueue()?);
+            }
+            let call = call(collective(case, self.rank()), case, buffers);
+            Ok(Communicator::enqueue(self, call, stream)?)
+        }
     }
 
     fn check(&self) -> Result<()> {
@@ -59,17 +65,27 @@ unsafe fn group(
     buffers: Addresses,
     stream: Stream,
 ) -> Result<Group<'static>> {
-    let mut group = Group::new();
-    let mut add = |collective| {
-        let Addresses { input, output } = buffers;
-        // SAFETY: the call has the case's count and type, and its buffers are only used if the
-        // group is run, for which this function demands that they fit the case.
-        unsafe {
-            let call = Call::raw(collective, input, output, case.count, case.data_type);
-            group.add_on(communicator, call, stream)
-        }
-    };
     let rank = communicator.rank();
+    let receive = (case.kind == Kind::SendRecv).then(|| Collective::Receive(case.previous(rank)));
+    let mut group = Group::new();
+    for collective in [collective(case, rank)].into_iter().chain(receive) {
+        // SAFETY: the buffers are only used if the group is run.
+        unsafe { group.add_on(communicator, call(collective, case, buffers), stream) }?;
+    }
+    Ok(group)
+}
+
+/// # Safety
+///
+/// The call may be run only if the buffers are as `Library::enqueue` demands.
+unsafe fn call(collective: Collective, case: &Case, buffers: Addresses) -> Call<'static> {
+    let Addresses { input, output } = buffers;
+    // SAFETY: the call has the case's count and type, which the buffers fit.
+    unsafe { Call::raw(collective, input, output, case.count, case.data_type) }
+}
+
+/// A case's call, or of a send-recv the first.
+fn collective(case: &Case, rank: Rank) -> Collective {
     let op = || match case.reducer {
         Reducer::Sum => Op::Sum,
         Reducer::Product => Op::Product,
@@ -79,21 +95,19 @@ unsafe fn group(
         Reducer::PreMulSum => Op::PreMulSum(Scalar::bits(case.scalar(rank))),
     };
     match case.kind {
-        Kind::AllReduce => add(Collective::AllReduce(op())),
-        Kind::Reduce => add(Collective::Reduce(op(), case.root)),
-        Kind::Broadcast => add(Collective::Broadcast(case.root)),
-        Kind::AllGather => add(Collective::AllGather),
-        Kind::ReduceScatter => add(Collective::ReduceScatter(op())),
-        Kind::AllToAll => add(Collective::AllToAll),
-        Kind::AllToAllV => add(Collective::AllToAllV {
+        Kind::AllReduce => Collective::AllReduce(op()),
+        Kind::Reduce => Collective::Reduce(op(), case.root),
+        Kind::Broadcast => Collective::Broadcast(case.root),
+        Kind::AllGather => Collective::AllGather,
+        Kind::ReduceScatter => Collective::ReduceScatter(op()),
+        Kind::AllToAll => Collective::AllToAll,
+        Kind::AllToAllV => Collective::AllToAllV {
             sends: case.sends(rank),
             receives: case.receives(rank),
-        }),
-        Kind::Gather => add(Collective::Gather(case.root)),
-        Kind::Scatter => add(Collective::Scatter(case.root)),
-        Kind::SendRecv => add(Collective::Send(case.next(rank)))
-            .and_then(|()| add(Collective::Receive(case.previous(rank)))),
-        Kind::Barrier => add(Collective::Barrier),
-    }?;
-    Ok(group)
+        },
+        Kind::Gather => Collective::Gather(case.root),
+        Kind::Scatter => Collective::Scatter(case.root),
+        Kind::SendRecv => Collective::Send(case.next(rank)),
+        Kind::Barrier => Collective::Barrier,
+    }
 }
