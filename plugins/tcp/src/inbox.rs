@@ -18,7 +18,7 @@ use crate::wire::{AckCounter, MAX_PENDING, MOST_KEPT_BYTES};
 /// Every read reaches this far past the payload that it knows of. So a header costs no system call
 /// of its own, and a small message comes whole with its header. Copying this much out again is
 /// cheaper than one system call; the rest of a long message goes straight to its buffer.
-const LOOKAHEAD_BYTES: usize = HEADER_BYTES + 4096 + CHECK_BYTES + TAG_BYTES;
+const LOOKAHEAD_BYTES: usize = HEADER_BYTES + 16384 + CHECK_BYTES + TAG_BYTES;
 
 /// Fills what it can of the buffers with the stream's next bytes, and returns how many.
 pub(crate) trait Source: FnMut(&mut [IoSliceMut<'_>]) -> Result<usize, Break> {}
@@ -57,6 +57,8 @@ pub(crate) struct Inbox {
     pub(crate) delivered: u64,
     arrived: u64,
     pub(crate) ack_counter: AckCounter,
+    /// Counts the latest messages, as long as each has come in one read.
+    pub(crate) small_in_a_row: u32,
 }
 
 // SAFETY: `post` is lent each buffer whichever thread drives the connection.
@@ -210,6 +212,8 @@ impl Inbox {
         self.completed.push_back(message);
         self.delivered += stream_bytes(message.bytes as usize) as u64;
         self.ack_counter.count(message.bytes as usize);
+        let is_small = stream_bytes(message.bytes as usize) <= LOOKAHEAD_BYTES;
+        self.small_in_a_row = if is_small { self.small_in_a_row + 1 } else { 0 };
     }
 }
 
@@ -244,7 +248,7 @@ mod tests {
     fn messages() -> impl Strategy<Value = Messages> {
         let sizes = prop_oneof![
             0usize..20,
-            4000usize..4200,
+            16_300usize..16_500,
             32_760usize..32_780,
             0..=CAPACITY
         ];

@@ -18,6 +18,8 @@ use crate::wire::{Hello, OldSocket, Purpose, Reply};
 const AFTER_CLOSE: Duration = Duration::from_millis(250);
 /// What a sender may need to get through, once the path is back and it knows of the break.
 const TO_CALL_AGAIN: Duration = Duration::from_secs(3);
+/// So many small messages in a row count as a steady exchange.
+const DELAY_ACKS_AFTER: u32 = 32;
 
 #[derive(Debug)]
 pub(crate) struct Receiver {
@@ -100,6 +102,12 @@ impl Receiver {
             .and_then(|()| self.check_deadline());
         if self.inbox.ack_counter.take_due() {
             self.acknowledge();
+        }
+        // The kernel acknowledges each small packet at once on a socket that never answers, and
+        // that adds a third to an exchange. It forgets this request whenever the sender pauses.
+        if self.inbox.small_in_a_row >= DELAY_ACKS_AFTER {
+            self.inbox.small_in_a_row = 0;
+            let _ = (self.data.as_ref()).map(|socket| socket.stream.set_tcp_quickack(false));
         }
         if let Err(error) = outcome {
             self.fail(error);
