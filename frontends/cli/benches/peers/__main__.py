@@ -26,6 +26,13 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("prefix", type=Path)
     parser.add_argument("suites", nargs="*", help=f"of {', '.join(SUITES)}; default: all")
     parser.add_argument("--before", type=Path, help="a tree to compare with, in the trees-* suites")
+    parser.add_argument(
+        "--mpi",
+        type=Path,
+        action="append",
+        default=[],
+        help="the prefix of an Open MPI, MPICH or Intel MPI; repeat it for several; default: PATH's",
+    )
     parser.add_argument("--out", type=Path, default=Path("peers"), help="default: peers")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--largest", type=int, default=256 << 20, help="bytes; default: 256 MiB")
@@ -45,7 +52,7 @@ def main() -> int:
     options.out.mkdir(parents=True, exist_ok=True)
     path, failures = options.out / "results.json", 0
     if not options.report_only:
-        bench = Bench(options.prefix.resolve(), options.before, options.rounds, options.largest)
+        bench = Bench(options)
         for name in options.suites:
             start = time.monotonic()
             try:

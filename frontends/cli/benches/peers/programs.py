@@ -1,5 +1,6 @@
 """Runs the programs that measure, and keeps their figures."""
 
+import argparse
 import json
 import os
 import shutil
@@ -13,13 +14,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).resolve().parent
 LONGEST_RUN = 240
-# A size that is checked, but whose time is not kept.
-WARM_UP = 992 << 10
 Variables = Mapping[str, str]
 # The case, collective, type, library and size of a figure.
 Key = tuple[str, str, str, str, int]
@@ -32,8 +32,12 @@ class Missing(Exception):
 class Bench:
     """The figures so far. Each is the seconds of one call, or for `threads` a count."""
 
-    def __init__(self, prefix: Path, before: Path | None, rounds: int, largest: int) -> None:
-        self.prefix, self.before, self.rounds, self.largest = prefix, before, rounds, largest
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.prefix: Path = options.prefix.resolve()
+        self.before: Path | None = options.before
+        self.mpi_prefixes: list[Path] = options.mpi
+        self.rounds: int = options.rounds
+        self.largest: int = options.largest
         self.cores = len(os.sched_getaffinity(0))
         self.versions: dict[str, str] = {}
         self.samples: dict[Key, list[float]] = defaultdict(list)
@@ -44,13 +48,14 @@ class Bench:
     def add(self, case: str, ranks: int, library: str, result: Mapping[str, Any]) -> None:
         if result.get("wrong"):
             raise RuntimeError(f"{library} got wrong values in {case}: {result}")
-        if result["bytes"] == WARM_UP:
-            return
         self.ranks[case] = ranks
         key = (case, result["collective"], result["type"], library, result["bytes"])
         self.samples[key].append(result["time_us"] / 1e6)
         if "cores" in result:
             self.busy_cores[key].append(result["cores"])
+        if "first_us" in result and key[1:3] == ("all-reduce", "f32"):
+            first = (case, "first all-reduce", *key[2:])
+            self.samples[first].append(result["first_us"] / 1e6)
 
     def results(self) -> dict[str, Any]:
         names = ("case", "collective", "type", "library", "bytes")
@@ -69,10 +74,6 @@ class Bench:
 
     def sizes(self, sizes: Sequence[int]) -> str:
         return ",".join(map(str, sorted({min(size, self.largest) for size in sizes})))
-
-    def warmed(self, sizes: Sequence[int]) -> str:
-        """With a round ahead of the large ones, in which new threads spread over the cores."""
-        return self.sizes([WARM_UP, *sizes])
 
     @cached_property
     def gpu(self) -> str:
@@ -140,24 +141,21 @@ class Bench:
                     result = {"collective": note, "type": "", "bytes": 0}
                     self.add(case, ranks, name, result | {"time_us": source[field]})
 
-    def mpi(self, case: str, ranks: int, transport: str, collective: str, sizes: str) -> None:
-        program = self.compiled("mpicc", "mpi.c")
-        command = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", ranks]
-        layer = "self,tcp" if transport == "tcp" else "self,vader"
-        for name, value in ("pml", "ob1"), ("btl", layer), ("btl_tcp_if_include", "lo"):
-            command += ["--mca", name, value]
-        self.versions["Open MPI"] = run(["mpirun", "--version"]).split("\n")[0].split()[-1]
-        self.lines(case, ranks, run([*command, program, collective, sizes]), "Open MPI")
+    def need_torch(self) -> None:
+        if not find_spec("torch") or not (self.prefix / "lib/libanyccl_python.so").exists():
+            raise Missing("it needs PyTorch, and a tree from `make install-python`")
+
+    def gpu_threads(self, case: str, ranks: int, arguments: str, variables: Variables) -> None:
+        self.need_torch()
+        command = [sys.executable, HERE / "gpu_threads.py", self.prefix, *arguments.split()]
+        output = run([*command, "--ranks", ranks, "--rounds", self.rounds], variables)
+        self.lines(case, ranks, output)
 
     def torch(
         self, case: str, devices: Sequence[str], arguments: str, variables: Variables
     ) -> None:
         """`torch_ranks.py`, with a process for each device."""
-        check = subprocess.run(
-            [sys.executable, "-c", "import torch"], capture_output=True, check=False
-        )
-        if check.returncode or not (self.prefix / "lib/libanyccl_python.so").exists():
-            raise Missing("it needs PyTorch, and a tree from `make install-python`")
+        self.need_torch()
         with socket.create_server(("127.0.0.1", 0)) as server:
             port = server.getsockname()[1]
         command = [sys.executable, HERE / "torch_ranks.py", ",".join(devices), *arguments.split()]
@@ -166,11 +164,11 @@ class Bench:
         self.lines(case, len(devices), output)
 
     def bare(self, case: str, ranks: int, *arguments: object) -> None:
-        output = run([self.compiled("cc", "bare.c"), *arguments, self.largest])
+        output = run([self.compiled("bare.c"), *arguments, self.largest])
         self.lines(case, ranks, output)
 
     def bare_launch(self, case: str) -> None:
-        self.lines(case, 2, run([self.compiled("cc", "launch.c")]))
+        self.lines(case, 2, run([self.compiled("launch.c")]))
 
     def lines(self, case: str, ranks: int, output: str, library: str = "") -> None:
         for result in (json.loads(line) for line in output.splitlines() if line.startswith("{")):
@@ -178,13 +176,12 @@ class Bench:
             if "time_us" in result:
                 self.add(case, ranks, result.get("library", library), result)
 
-    def compiled(self, compiler: str, source: str) -> Path:
+    def compiled(self, source: str) -> Path:
         program = Path(self.scratch.name) / Path(source).stem
-        if not shutil.which(compiler):
-            raise Missing(f"there is no {compiler}")
+        if not shutil.which("cc"):
+            raise Missing("there is no cc")
         if not program.exists():
-            command = [compiler, "-O2", "-pthread", HERE / source, "-ldl", "-o", program]
-            run(command, {"OMPI_CC": "cc"})
+            run(["cc", "-O2", "-pthread", HERE / source, "-ldl", "-o", program])
         return program
 
 

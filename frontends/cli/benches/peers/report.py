@@ -10,6 +10,8 @@ from typing import Any
 Row = Mapping[str, Any]
 # Below this a time says more than a bandwidth.
 SMALL = 1 << 20
+# The figures that are counts.
+UNITS = {"threads": "", "GPU memory": " MiB"}
 # The names of two trees that are compared.
 BEFORE, AFTER = "before", "after"
 
@@ -27,12 +29,13 @@ def size_name(size: int) -> str:
 
 
 def cell(row: Row) -> str:
-    if row["collective"] == "threads":
-        return f"{row['seconds'] * 1e6:.0f}"
-    if row["bytes"] >= SMALL:
-        return f"{bus_speed(row):.3g} GB/s"
     micros = row["seconds"] * 1e6
-    return f"{micros:.3g} us" if micros < 999 else f"{micros / 1e3:.4g} ms"
+    if row["collective"] in UNITS:
+        return f"{micros:.0f}{UNITS[row['collective']]}"
+    cores = f" ({row['cores']:.1f})" if row.get("cores") else ""
+    if row["bytes"] >= SMALL and not row["collective"].startswith("first"):
+        return f"{bus_speed(row):.3g} GB/s{cores}"
+    return (f"{micros:.3g} us" if micros < 999 else f"{micros / 1e3:.4g} ms") + cores
 
 
 def change(before: Row, after: Row) -> str:
@@ -56,11 +59,10 @@ def by_case(results: Mapping[str, Any]) -> dict[str, list[Row]]:
 def tables(results: Mapping[str, Any]) -> str:
     versions = "".join(f" {name} {version}." for name, version in results["versions"].items())
     lines = [f"{results['machine']}.{versions} Medians of {results['rounds']} rounds."]
-    lines.append("Cores are those that all ranks kept busy at the row's largest size.")
+    lines.append("In brackets are the cores that all ranks kept busy.")
     for case, rows in by_case(results).items():
         sizes = sorted({row["bytes"] for row in rows} - {0})
         grid: dict[str, dict[int, str]] = defaultdict(dict)
-        cores: dict[str, dict[int, str]] = defaultdict(dict)
         notes = defaultdict(list)
         earlier = {(r["collective"], r["bytes"]): r for r in rows if r["library"] == BEFORE}
         for row in sorted(
@@ -75,7 +77,6 @@ def tables(results: Mapping[str, Any]) -> str:
                 name = f"{row['collective']} {row['type']}".strip()
                 label, size = f"{name} | {row['library']}", row["bytes"]
                 grid[label][size] = cell(row)
-                cores[label][size] = f"{row['cores']:.1f}" if row.get("cores") else ""
                 if row["library"] == AFTER and (before := earlier.get((row["collective"], size))):
                     label = f"{name} | change in time, {len(row['samples'])} pairs"
                     grid[label][size] = change(before, row)
@@ -85,12 +86,12 @@ def tables(results: Mapping[str, Any]) -> str:
             "",
             f"### {case}",
             "",
-            f"| Call | Library | {' | '.join(map(size_name, sizes))} | Cores |",
+            f"| Call | Library | {' | '.join(map(size_name, sizes))} |",
         ]
-        lines.append("|---" * (3 + len(sizes)) + "|")
+        lines.append("|---" * (2 + len(sizes)) + "|")
         for name, cells in grid.items():
             figures = " | ".join(cells.get(size, "") for size in sizes)
-            lines.append(f"| {name} | {figures} | {cores[name].get(max(cells), '')} |")
+            lines.append(f"| {name} | {figures} |")
         lines += [
             f"\n{name[0].upper()}{name[1:]}: {'; '.join(each)}." for name, each in notes.items()
         ]

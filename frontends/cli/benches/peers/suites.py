@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from functools import partial
 
+import mpi
 from programs import Bench
 
 KIB, MIB = 1 << 10, 1 << 20
-ALL = [8, 256, 4 * KIB, 64 * KIB, MIB, 16 * MIB, 64 * MIB, 256 * MIB]
+ALL = [8, 256, 4 * KIB, 16 * KIB, 64 * KIB, 256 * KIB, MIB, 16 * MIB, 64 * MIB, 256 * MIB]
 FEW = [8, 64 * KIB, MIB, 16 * MIB, 256 * MIB]
 LARGE = [MIB, 16 * MIB, 256 * MIB]
 OTHERS = ["all-gather", "reduce-scatter", "broadcast", "all-to-all"]
@@ -34,10 +35,18 @@ def gpu_cores(bench: Bench) -> None:
     """anyccl takes more cores than NCCL if it finds them, so both also get the same few."""
     bench.need(cores=FEW_CORES, gpu=True)
     flags = f"--threads --devices cuda --transports tcp --beside nccl --rounds {bench.rounds}"
-    arguments = f"all-reduce {flags} --sizes {bench.sizes(FEW)}"
+    arguments = f"all-reduce {flags} --sizes {bench.sizes([*FEW, 64 * MIB])}"
     for cores in sorted({bench.cores, FEW_CORES}, reverse=True):
         with bench.on_cores(cores):
             bench.anyccl(f"2 GPU threads, loopback TCP, on {cores} cores", 2, arguments)
+
+
+def gpu_serving(bench: Bench, ranks: int) -> None:
+    """Graphs of small calls, and what large calls take from a matrix product."""
+    bench.need(gpu=True)
+    arguments = f"--nccl --products --sizes {8 * KIB},{32 * KIB},{128 * KIB}"
+    case = f"{ranks} GPU threads, loopback TCP"
+    bench.gpu_threads(case, ranks, arguments, {"ANYCCL_TRANSPORTS": "tcp"})
 
 
 def gpu_memory(bench: Bench) -> None:
@@ -50,6 +59,7 @@ def gpu_memory(bench: Bench) -> None:
             bench.anyccl(case, 2, f"{flags} -d f32,bf16 --sizes {bench.sizes(ALL)}", variables)
             variants(bench, case, 2, f"{flags} --sizes {bench.sizes(LARGE)}", variables)
         bench.bare_launch(case)
+    bench.gpu_threads(case, 2, "--sizes 8", {})
 
 
 def variants(bench: Bench, case: str, ranks: int, flags: str, variables: dict[str, str]) -> None:
@@ -74,17 +84,19 @@ def cpu(bench: Bench, ranks: int, transport: str) -> None:
     bench.need(cores=ranks)
     case = f"{ranks} CPU ranks, {'shared memory' if transport == 'shm' else 'loopback TCP'}"
     flags = f"--devices cpu --transports {transport}"
-    collectives = {"all-reduce": bench.warmed(FEW)}
+    peers = mpi.find(bench)
+    collectives = {"all-reduce": bench.sizes(ALL)}
     if (ranks, transport) == (8, "shm"):
-        collectives |= dict.fromkeys(OTHERS, bench.warmed(LARGE))
+        collectives |= dict.fromkeys(OTHERS, bench.sizes(LARGE))
     # Where the system puts the ranks decides much, so each round starts them anew.
     for _ in range(bench.rounds):
         for collective, sizes in collectives.items():
             bench.anyccl(case, ranks, f"{collective} {flags} --sizes {sizes}")
-            bench.mpi(case, ranks, transport, collective, sizes)
-        bench.anyccl(case, ranks, f"all-reduce {flags} --sizes {bench.warmed(FEW)} -d bf16")
+            for peer in peers:
+                peer.measure(bench, case, ranks, transport, collective, sizes)
+        bench.anyccl(case, ranks, f"all-reduce {flags} --sizes {bench.sizes(ALL)} -d bf16")
         if transport == "shm":
-            variants(bench, case, ranks, f"all-reduce {flags} --sizes {bench.warmed(LARGE)}", {})
+            variants(bench, case, ranks, f"all-reduce {flags} --sizes {bench.sizes(LARGE)}", {})
     bench.bare(case, ranks, transport, ranks)
     if transport == "tcp":
         bench.torch(case, ["cpu"] * ranks, f"gloo --types f32,bf16 --sizes {bench.sizes(FEW)}", {})
@@ -94,6 +106,8 @@ SUITES: dict[str, Callable[[Bench], None]] = {
     "gpu-tcp-2": partial(gpu_tcp, ranks=2),
     "gpu-tcp-4": partial(gpu_tcp, ranks=4),
     "gpu-cores": gpu_cores,
+    "gpu-serving-2": partial(gpu_serving, ranks=2),
+    "gpu-serving-4": partial(gpu_serving, ranks=4),
     "gpu-memory": gpu_memory,
     "torch-gpus": torch_gpus,
     "torch-mixed": torch_mixed,

@@ -8,18 +8,22 @@ import json
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import repeat
+from math import inf
 from pathlib import Path
 
 import anyccl  # noqa: F401 (it registers the backend)
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, IterableDataset
 
 TYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
 NAMES = {"anyccl": "anyccl", "nccl": "NCCL", "gloo": "Gloo"}
 ROUND_SECONDS = 0.05
+BATCH = (4, 257)
 
 
 def tell(
@@ -56,7 +60,9 @@ def all_reduce(
     groups: dict[str, dist.ProcessGroup], data: torch.Tensor, kind: str, rounds: int
 ) -> None:
     rank, size = dist.get_rank(), dist.get_world_size()
-    pattern = (torch.arange(len(data), device=data.device, dtype=torch.int32) % 7).to(data.dtype)
+    # The same on every rank, and small enough for sums to be exact.
+    torch.manual_seed(0)
+    pattern = torch.randint(-16, 16, data.shape, dtype=torch.int8).to(data.device, data.dtype)
     calls, wrong = {}, {}
     for name, group in groups.items():
         data.copy_(pattern + rank)
@@ -67,34 +73,65 @@ def all_reduce(
     for _ in range(rounds):
         for name, group in groups.items():
             # Sums in place grow, and stay finite for as many calls as a round has.
-            data.copy_(pattern * 1e-30)
+            data.normal_(std=1e-30)
             call = partial(dist.all_reduce, data, group=group)
             seconds, cores = timed(call, calls[name], data.device)
             tell(name, "all-reduce", kind, data.nbytes, seconds, wrong=wrong[name], cores=cores)
+
+
+class Texts(IterableDataset):
+    """Batches that each take so much processor time."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+
+    def __iter__(self) -> Iterator[torch.Tensor]:
+        while True:
+            end = time.thread_time() + self.seconds
+            while time.thread_time() < end:
+                torch.rand(1 << 16)
+            yield torch.randint(256, BATCH)
 
 
 def gpt2(groups: dict[str, dist.ProcessGroup], device: torch.device, rounds: int) -> None:
     sys.path.append(str(Path(__file__).resolve().parents[4] / "examples"))
     from ddp_gpt2 import Gpt2
 
-    text = torch.randint(256, (4, 257), device=device)
+    same = repeat(torch.randint(256, BATCH, device=device))
     steps = {}
     for name, group in groups.items():
         model = DistributedDataParallel(Gpt2(12, 12, 768, 256).to(device), process_group=group)
         optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
 
         def step(
-            model: torch.nn.Module = model, optimizer: torch.optim.Optimizer = optimizer
+            batches: Iterator[torch.Tensor],
+            model: torch.nn.Module = model,
+            optimizer: torch.optim.Optimizer = optimizer,
         ) -> None:
             optimizer.zero_grad()
-            model(text).backward()
+            model(next(batches).to(device)).backward()
             optimizer.step()
 
         steps[name] = step
-        timed(step, 3, device)
-    for _ in range(rounds):
-        for name, call in steps.items():
-            tell(name, "GPT-2 step", "", 0, timed(call, 2, device)[0])
+        timed(partial(step, same), 3, device)
+
+    def measure(what: str, batches: Iterator[torch.Tensor], untimed: int, calls: int) -> float:
+        shortest = inf
+        for _ in range(rounds):
+            for name, call in steps.items():
+                for _ in range(untimed):
+                    call(batches)
+                seconds, cores = timed(partial(call, batches), calls, device)
+                tell(name, what, "", 0, seconds, cores=cores)
+                shortest = min(seconds, shortest)
+        return shortest
+
+    shortest = measure("GPT-2 step", same, 0, 2)
+    # To keep up with the fastest library, the ranks' loaders need half of the cores.
+    workers = max(1, len(os.sched_getaffinity(0)) // 2 // dist.get_world_size())
+    loader = DataLoader(Texts(shortest * workers), None, num_workers=workers, prefetch_factor=1)
+    # The untimed steps use up what was loaded during another library's.
+    measure("GPT-2 step with a data loader", iter(loader), workers, 2 * workers)
 
 
 def pcie(size: int) -> None:

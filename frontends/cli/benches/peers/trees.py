@@ -39,7 +39,7 @@ def compare(bench: Bench, cases: list[Case]) -> None:
     trees, start = [(BEFORE, bench.before), (AFTER, bench.prefix)], time.monotonic()
     for _ in range(bench.rounds):
         for case in possible:
-            arguments = f"{case.arguments} --rounds 3 --sizes {bench.warmed(SIZES)}"
+            arguments = f"{case.arguments} --rounds 3 --sizes {bench.sizes(SIZES)}"
             for name, tree in trees:
                 for result in bench.figures(tree, case.ranks, arguments, case.variables)["results"]:
                     bench.add(case.name, case.ranks, name, result)

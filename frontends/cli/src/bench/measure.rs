@@ -21,6 +21,8 @@ const MOST_CALLS: u32 = 200;
 pub struct Measurement {
     /// The median of each figure over the rounds.
     pub timing: Timing,
+    /// The time of the first such call, with its planning and any links that it makes.
+    pub first_seconds: f64,
     /// The calls in a round.
     pub calls: u32,
     /// Wrong elements and changed guard bytes, over all ranks.
@@ -59,7 +61,11 @@ impl Meter<'_> {
         let mut measurements = Vec::new();
         for &library in libraries {
             self.buffers.fill(case, in_place)?;
+            self.exchange.barrier()?;
+            let start = Instant::now();
             library.prepare(case, buffers, self.stream)?;
+            let preparing = self.exchange.share([start.elapsed().as_nanos() as u64])?;
+            let preparing = preparing.as_flattened().iter().fold(0, |a, &b| b.max(a));
             let first = self.time(library, case, buffers, 1)?;
             let own_wrong = self.buffers.count_wrong(case, in_place)?;
             let counts = self.exchange.share([own_wrong])?;
@@ -73,6 +79,7 @@ impl Meter<'_> {
             let fitting = fitting.clamp(FEWEST_CALLS, MOST_CALLS);
             measurements.push(Measurement {
                 timing: warm,
+                first_seconds: preparing as f64 / 1e9 + first.seconds,
                 calls: self.arguments.iters.unwrap_or(fitting),
                 // The counts came through the library under test, which may hide this rank's own.
                 wrong: own_wrong.max(counts.as_flattened().iter().sum()),

@@ -193,6 +193,7 @@ fn row_json(row: &Row) -> Value {
         json!({
             "time_us": time_us,
             "enqueue_us": measurement.timing.enqueue_seconds * 1e6,
+            "first_us": measurement.first_seconds * 1e6,
             "cores": measurement.timing.cores,
             "algbw": algbw,
             "busbw": busbw,
