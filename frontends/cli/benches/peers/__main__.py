@@ -37,7 +37,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--largest", type=int, default=256 << 20, help="bytes; default: 256 MiB")
     parser.add_argument("--report-only", action="store_true", help="from OUT/results.json")
-    options = parser.parse_args()
+    options = parser.parse_intermixed_args()
     for tree in filter(None, [options.prefix, options.before]):
         if not options.report_only and not (tree / "bin/anyccl").exists():
             parser.error(f"{tree} has no bin/anyccl; give a folder that `make install` filled")

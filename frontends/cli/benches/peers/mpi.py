@@ -27,6 +27,7 @@ TRANSPORTS = {
         "UCX_TLS": "self,tcp",
         "MPIR_CVAR_NOLOCAL": "1",
         "I_MPI_FABRICS": "ofi",
+        "I_MPI_COLL_INTRANODE": "pt2pt",
     },
 }
 
@@ -91,8 +92,9 @@ def of_prefix(bench: Bench, prefix: Path) -> list[Peer]:
         return [peer, peer.tuned("bound to cores", "-bind-to", "core")]
     peer = Peer(f"Intel MPI {version}", launcher, build(program), variables)
     peers = [peer, peer.tuned("shared heap", "-genv", "LD_PRELOAD", "libmpi_shm_heap_proxy.so")]
-    if (prefix / "include/oneapi/ccl.hpp").exists():
-        sources = [HERE / "oneccl.cpp", "-lccl", "-lstdc++"]
+    # The shared library is for GPUs.
+    if (archive := prefix / "lib/ccl/cpu/lib/libccl.a").exists():
+        sources = [HERE / "oneccl.cpp", archive, "-lintlc", "-lstdc++", "-lm", "-pthread"]
         variables = variables | {"CCL_ROOT": str(prefix)}
         peer = Peer("oneCCL", launcher, build(Path(f"{program}-ccl"), *sources), variables, True)
         peers += [peer, peer.tuned("no worker thread", CCL_WORKER_OFFLOAD="0")]

@@ -3,6 +3,11 @@
 
 #include <oneapi/ccl.hpp>
 
+// Its archive lacks the hooks for Intel's profiler, which are null when none is attached.
+#define HOOK(name) void* __itt_##name##_ptr__3_0;
+HOOK(domain_create) HOOK(event_create) HOOK(event_end) HOOK(event_start) HOOK(metadata_add)
+HOOK(string_handle_create) HOOK(task_begin) HOOK(task_end) HOOK(thread_set_name)
+
 static ccl::communicator* communicator;
 
 extern "C" void join() {
