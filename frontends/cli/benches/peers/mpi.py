@@ -94,7 +94,7 @@ def of_prefix(bench: Bench, prefix: Path) -> list[Peer]:
     peers = [peer, peer.tuned("shared heap", "-genv", "LD_PRELOAD", "libmpi_shm_heap_proxy.so")]
     # The shared library is for GPUs.
     if (archive := prefix / "lib/ccl/cpu/lib/libccl.a").exists():
-        sources = [HERE / "oneccl.cpp", archive, "-lintlc", "-lstdc++", "-lm", "-pthread"]
+        sources = [HERE / "oneccl.cpp", archive, "-lintlc", "-lhwloc", "-lstdc++", "-lm"]
         variables = variables | {"CCL_ROOT": str(prefix)}
         peer = Peer("oneCCL", launcher, build(Path(f"{program}-ccl"), *sources), variables, True)
         peers += [peer, peer.tuned("no worker thread", CCL_WORKER_OFFLOAD="0")]
