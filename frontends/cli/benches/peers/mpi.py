@@ -21,7 +21,13 @@ ON_LOOPBACK = {
 }
 # What keeps each library to one transport.
 TRANSPORTS = {
-    "shm": {"OMPI_MCA_btl": "self,vader", "UCX_TLS": "self,sm,tcp", "I_MPI_FABRICS": "shm"},
+    "shm": {
+        "OMPI_MCA_btl": "self,vader",
+        "UCX_TLS": "self,sm,tcp",
+        "I_MPI_FABRICS": "shm",
+        "CCL_ATL_SHM": "1",
+        "FI_PROVIDER": "shm,tcp",
+    },
     "tcp": {
         "OMPI_MCA_btl": "self,tcp",
         "UCX_TLS": "self,tcp",
