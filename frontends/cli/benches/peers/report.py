@@ -108,7 +108,7 @@ def plot(results: Mapping[str, Any], path: Path) -> None:
     if not cases:
         return
     columns = min(len(cases), 3)
-    figure = Figure(figsize=(4.6 * columns, 3.4 * -(-len(cases) // columns)), layout="constrained")
+    figure = Figure(figsize=(4.6 * columns, 4.2 * -(-len(cases) // columns)), layout="constrained")
     figure.suptitle(f"f32 all-reduce on {results['machine']}", fontsize=10)
     colors: dict[str, str] = {}
     for place, (case, rows) in enumerate(cases.items(), 1):
@@ -129,5 +129,5 @@ def plot(results: Mapping[str, Any], path: Path) -> None:
         axes.set(xscale="log", ylabel="Bus bandwidth, GB/s", title=case, ylim=(0, None))
         axes.set_xticks(ticks, [size_name(tick) for tick in ticks])
         axes.minorticks_off()
-        axes.legend(fontsize=7)
+        axes.legend(fontsize=7, ncols=2, loc="upper center", bbox_to_anchor=(0.5, -0.1))
     figure.savefig(path, dpi=80)
