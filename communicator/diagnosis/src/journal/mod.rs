@@ -7,8 +7,6 @@ mod history;
 mod needs;
 
 use std::collections::{BTreeSet, VecDeque};
-use std::hint::black_box;
-use std::mem::MaybeUninit;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::{Duration, Instant};
@@ -66,7 +64,7 @@ impl Calls {
     /// For a communicator of `size` ranks, on a device that is the host's or not.
     pub fn new(size: u32, is_host: bool) -> Self {
         Self {
-            journal: Mutex::new(Journal::new(size, is_host, this_thread())),
+            journal: Mutex::new(Journal::new(size, this_thread())),
             is_open: AtomicBool::new(false),
             is_exact: AtomicBool::new(true),
             all_gathers: AtomicU64::new(0),
@@ -193,17 +191,12 @@ impl Calls {
 }
 
 impl Journal {
-    fn new(size: u32, is_host: bool, thread: u64) -> Self {
+    fn new(size: u32, thread: u64) -> Self {
         // An all-to-all is 2n messages.
         let window = 2048.max(4 * size as usize);
-        // Growing would double it, and each call writes to the part that was used longest ago.
-        let mut entries = Vec::with_capacity(window + 2 * size as usize);
-        if is_host {
-            // A page fault takes as long as ten of a host's small calls.
-            black_box(entries.spare_capacity_mut()).fill_with(MaybeUninit::zeroed);
-        }
         Self {
-            entries: entries.into(),
+            // Growing would double it, and each call writes to the part that was used longest ago.
+            entries: VecDeque::with_capacity(window + 2 * size as usize),
             window,
             size,
             groups: 0,
