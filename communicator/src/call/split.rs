@@ -69,6 +69,16 @@ impl Call<'_> {
         Ok(transfer.overlaps_itself)
     }
 
+    /// Whether some rank splits it into a message for each peer, which is worth doing only once.
+    #[inline]
+    pub(crate) fn has_part_for_each_peer(&self) -> bool {
+        use Collective::{AllToAll, AllToAllV, Gather, Scatter};
+        matches!(
+            self.collective,
+            AllToAll | AllToAllV { .. } | Gather(_) | Scatter(_)
+        )
+    }
+
     fn split_into_messages(
         &self,
         comm: &Inner,

@@ -11,7 +11,7 @@ use crate::{Call, Collective, Communicator, Group, Memory, MemoryMut, Op, Result
 impl Communicator {
     /// Runs any call to its end.
     pub fn run(&self, call: Call<'_>) -> Result<()> {
-        if let Some(outcome) = self.run_lone(&call) {
+        if let Some(outcome) = self.run_small_call(&call) {
             return outcome.and_then(|()| self.0.finalize());
         }
         let mut group = Group::new();
@@ -27,7 +27,7 @@ impl Communicator {
     #[inline]
     pub unsafe fn enqueue(&self, call: Call<'_>, stream: Stream) -> Result<()> {
         if stream == Stream(0)
-            && let Some(outcome) = self.run_lone(&call)
+            && let Some(outcome) = self.run_small_call(&call)
         {
             return outcome;
         }
@@ -43,9 +43,10 @@ impl Communicator {
     /// Runs a host device's small call without a group, if it can. A group also reports whatever is
     /// wrong with a call, and logs it.
     #[inline]
-    fn run_lone(&self, call: &Call<'_>) -> Option<Result<()>> {
+    fn run_small_call(&self, call: &Call<'_>) -> Option<Result<()>> {
         let comm = &*self.0;
-        if !comm.device.is_host() || tracing::enabled!(target: "COLL", tracing::Level::INFO) {
+        let is_logged = || tracing::enabled!(target: "COLL", tracing::Level::INFO);
+        if !comm.device.is_host() || call.has_part_for_each_peer() || is_logged() {
             return None;
         }
         let mut parts = Parts::new();
@@ -55,7 +56,7 @@ impl Communicator {
             return None;
         };
         (comm.condition.hold.stream).store(Hold::NO_STREAM, Relaxed);
-        let outcome = anyccl_scheduler::run_lone(comm, transfer)?;
+        let outcome = anyccl_scheduler::run_small_call(comm, transfer)?;
         Some(outcome.map_err(|error| comm.condition.explain(error)))
     }
 

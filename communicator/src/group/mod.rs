@@ -172,7 +172,7 @@ impl<'a> Group<'a> {
     fn start(&mut self, calls: HostCalls, waits: bool) -> Result<()> {
         // A host's default stream is the calling thread.
         let is_blocking = |batch: &Batch<Handle>| {
-            let is_caller = |stream: &Option<_>| stream.is_none_or(|s| s == LiveStream::DEFAULT);
+            let is_caller = |&stream: &Option<_>| HostCalls::RunNow.is_caller(stream);
             batch.comm.device.is_host() && batch.streams.iter().any(is_caller)
         };
         for batch in &mut self.batches {

@@ -174,7 +174,7 @@ fn a_non_blocking_call_returns_before_its_peer_has_called() {
 
 #[test]
 fn call_order_holds_across_streams() {
-    // A host's small call has a way of its own.
+    // A CPU rank runs the small call without a group.
     [2, 300_000].into_iter().for_each(follow_streams);
 }
 

@@ -157,11 +157,12 @@ impl<'a, C: Client> Prepared<'a, C> {
     #[inline]
     pub fn lanes(&self) -> Cow<'_, [TaskLane]> {
         if let [task] = &self.tasks[..] {
-            return Cow::Borrowed(&task.bound.alone);
+            return Cow::Borrowed(&task.bound.task_lanes);
         }
-        let mut lanes = Vec::new();
+        let count = self.tasks.iter().map(|task| task.bound.lanes.len());
+        let mut lanes = Vec::with_capacity(count.sum());
         for (task, each) in self.tasks.iter().enumerate() {
-            lanes.extend((each.bound.alone.iter()).map(|&lane| TaskLane { task, ..lane }));
+            lanes.extend((each.bound.task_lanes.iter()).map(|&lane| TaskLane { task, ..lane }));
         }
         lanes.sort_unstable();
         Cow::Owned(lanes)

@@ -17,8 +17,8 @@ pub(crate) struct BoundPlan {
     pub plan: Plan,
     /// One for each lane of `plan`.
     pub lanes: Vec<BoundLane>,
-    /// Names those lanes, for a batch's only task.
-    pub alone: Vec<TaskLane>,
+    /// The same lanes, as those of a batch's first task.
+    pub task_lanes: Vec<TaskLane>,
     pub uses: Vec<LinkUse>,
     /// For each phase of its pipeline, the plans of the subcalls that run on links.
     pub subplans: Vec<Vec<Arc<BoundPlan>>>,
@@ -153,7 +153,7 @@ impl BoundPlan {
         let task = 0;
         Self {
             lanes: lanes.collect(),
-            alone: Vec::from_iter(tracks.map(|(lane, track)| TaskLane { track, task, lane })),
+            task_lanes: Vec::from_iter(tracks.map(|(lane, track)| TaskLane { track, task, lane })),
             shape,
             plan,
             uses: binder.uses,
@@ -193,8 +193,8 @@ impl Binder<'_> {
                 Place::Scratch(offset) => relative.address = scratch.slice(offset, bytes).address(),
                 Place::Link(link) => {
                     let index = self.use_link((link, direction), rounds, bytes);
-                    let joins_cores = self.uses[index].link.end.joins_cores;
-                    let is_spent = joins_cores && direction == Direction::Consume;
+                    let is_between_cpus = self.uses[index].link.end.is_between_cpus;
+                    let is_spent = is_between_cpus && direction == Direction::Consume;
                     relative.end = index as u32;
                     relative.flags |= u32::from(is_spent) * abi::OPERAND_SPENT;
                 }

@@ -12,7 +12,7 @@
 //!    A plan with a pipeline goes there round by round, between the calls of a vendor's library.
 //! 4. Progress threads move the chunks of links that cross a network.
 //!
-//! A host device's small call can skip most of that, with [`run_lone`].
+//! A host device's small call can skip most of that, with [`run_small_call`].
 //!
 //! The scheduler does no I/O of its own. Whoever owns a queue implements [`Client`].
 
@@ -41,7 +41,7 @@ mod turns;
 pub use batch::{Batch, Batches, HostCalls};
 pub use client::{Client, Connector, Counter, Observer, fail_all};
 pub use device::Device;
-pub use executor::run_lone;
+pub use executor::run_small_call;
 pub use label::{Label, Origin, opened_by_capture};
 pub use link::{Chunks, Direction, End, EndKey, HEADER_BYTES, Leftover, Links, Pump, SLOTS, Wire};
 pub use memory::{Arena, Block, MemoryLimit};

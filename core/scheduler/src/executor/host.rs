@@ -50,15 +50,15 @@ pub(super) fn run<C: Client>(submissions: &mut [Submission<'_, '_, C>]) -> Resul
     }
     let mut all = Partition::new();
     tracks.for_each(|(batch, track)| all.add(batch.comm, &batch.tasks, track));
-    all.run_alone(batches.iter().map(|batch| batch.queue))
+    all.run_on_caller(batches.iter().map(|batch| batch.queue))
 }
 
-/// The short way for a small call that has run before, on a host device's calling thread. Unless the
+/// Runs a host device's small, repeated call on the calling thread, without a batch. Unless the
 /// transfer's plan is cached and has one lane, it does nothing and gives `None`.
 ///
 /// The transfer must not overlap itself. An error has failed the communicator.
 #[inline]
-pub fn run_lone<C: Client>(comm: &C, transfer: &mut Transfer) -> Option<Result<()>> {
+pub fn run_small_call<C: Client>(comm: &C, transfer: &mut Transfer) -> Option<Result<()>> {
     let queue = comm.queue();
     if !queue.device.is_host || queue.topology.vendor_groups().is_some() {
         return None;
@@ -77,8 +77,9 @@ pub fn run_lone<C: Client>(comm: &C, transfer: &mut Transfer) -> Option<Result<(
     let outcome = comm.admit().and_then(|()| {
         announce(&task[0], comm);
         let mut all = Partition::new();
-        all.add(comm, &task, &bound.alone);
-        all.run_alone(once(queue)).map_err(|error| comm.fail(error))
+        all.add(comm, &task, &bound.task_lanes);
+        all.run_on_caller(once(queue))
+            .map_err(|error| comm.fail(error))
     });
     comm.end();
     Some(outcome)
@@ -126,7 +127,7 @@ impl<'a, C: Client> Partition<'a, C> {
 
     /// Runs a call that has no other partition.
     #[inline]
-    fn run_alone(&mut self, queues: impl Iterator<Item = &'a Queue> + Clone) -> Result<()> {
+    fn run_on_caller(&mut self, queues: impl Iterator<Item = &'a Queue> + Clone) -> Result<()> {
         let outcome = self.run(queues, || Ok(Poll::Idle));
         outcome.inspect_err(|_| self.cancel_sends())
     }

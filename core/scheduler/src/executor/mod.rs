@@ -13,7 +13,7 @@ mod host;
 
 use anyccl_host::Result;
 use anyccl_planner::Executor;
-pub use host::run_lone;
+pub use host::run_small_call;
 use smallvec::SmallVec;
 
 use crate::batch::{HostCalls, Prepared};

@@ -43,8 +43,8 @@ pub struct End {
     pub on_device: LinkEnd,
     /// Why its connection will deliver no more, and since when.
     pub broken: OnceLock<(Error, Instant)>,
-    /// Whether one processor core reads the chunks where another wrote them.
-    pub(crate) joins_cores: bool,
+    /// Whether two CPU ranks map it, so that one core reads the chunks where another wrote them.
+    pub(crate) is_between_cpus: bool,
     /// How many chunks it will have moved once all submitted work is done. Replays move more.
     pub(crate) demand: AtomicU64,
     /// Whether a graph has captured it.
@@ -105,7 +105,7 @@ impl End {
                     + u32::from(topology.has_annex(rank, key.peer)) * abi::END_HAS_ANNEX,
             },
             broken: OnceLock::new(),
-            joins_cores: joins_hosts && kind == RouteKind::Mapped,
+            is_between_cpus: joins_hosts && kind == RouteKind::Mapped,
             demand: AtomicU64::new(0),
             captured: AtomicBool::new(false),
             enqueued: AtomicU64::new(0),
@@ -197,7 +197,7 @@ impl End {
         }
         protocol::publish(self.control(), position, tag);
         // A store that changes nothing fetches the next slot while this rank waits anyway.
-        if self.joins_cores && self.has_room(position + 1) {
+        if self.is_between_cpus && self.has_room(position + 1) {
             protocol::set_zero_copy(self.control(), position + 1, 0);
         }
     }
