@@ -19,8 +19,8 @@ from vllm.distributed.device_communicators.pynccl import PyNcclCommunicator
 from vllm_decoder import Decoder
 
 LEAST_SHARE = 0.9
-# Destroying also frees plans and threads' stacks, which are no buffers.
-HEAP_BYTES = 1 << 20
+# Destroying also frees plans and threads' stacks, which show beside a CPU rank's few buffers.
+HEAP_BYTES = 1 << 20 if DEVICE.type == "cpu" else 0
 PATHS = {
     "device-memory": {"NCCL_P2P_DISABLE": "0", "NCCL_SHM_DISABLE": "0"},
     "shm": {"NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "0"},
