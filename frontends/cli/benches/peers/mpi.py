@@ -1,4 +1,4 @@
-"""The peers that `mpirun` starts, each with its defaults and with what its manual recommends."""
+"""The peers that `mpirun` starts, each with its defaults and with one usual tuning."""
 
 import os
 import re
