@@ -1,6 +1,7 @@
 """A rank that asks the GPU's driver and the kernel how much memory vLLM's sleep mode gives back.
 
-All that a communicator holds is what destroying it frees. Nothing else may use the GPU meanwhile.
+What a sleeping communicator keeps is what destroying it then frees. An earlier state is no measure,
+since tcp's copies depend on timing. Nothing else may use the GPU meanwhile.
 """
 
 import ctypes
@@ -33,15 +34,17 @@ def sleep_mode(variables: dict[str, str]) -> str:
     comm = PyNcclCommunicator(GROUP, DEVICE)
     decoder = Decoder(comm)
     _serve(decoder, 0)
+    comm.suspend()
+    comm.resume()
+    _serve(decoder, 1)
     counted = _total_bytes(comm)
     device, host = _freed_by(comm.suspend)
     kept = _total_bytes(comm)
     expect(kept <= (1 - LEAST_SHARE) * counted, f"by its own count it kept {kept} of {counted}")
-    comm.resume()
-    _serve(decoder, 1)
     del decoder
     # vLLM's own `destroy` aborts, which leaves a GPU's memory to be freed later.
-    all_device, all_host = _freed_by(lambda: comm.nccl.ncclCommDestroy(comm.comm))
+    kept_device, kept_host = _freed_by(lambda: comm.nccl.ncclCommDestroy(comm.comm))
+    all_device, all_host = device + kept_device, host + kept_host
 
     note = f"{device >> 10} of {all_device >> 10} KiB on the GPU"
     note += f", {host >> 10} of {all_host >> 10} KiB on the host"
