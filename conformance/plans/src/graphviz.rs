@@ -1,6 +1,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 
-use anyccl_planner::{Executor, PortModel, Rank, RouteKind, Topology};
+use anyccl_planner::{Attachment, Executor, PortModel, Rank, RouteKind, Topology, Wire};
 
 /// With more hosts than this, one host stands for all that are like it.
 const MOST_HOSTS_DRAWN: usize = 8;
@@ -8,9 +8,10 @@ const MOST_HOSTS_DRAWN: usize = 8;
 /// A drawing in Graphviz's language: each host with its ranks and ports, and the networks.
 pub fn graphviz(topology: &Topology) -> String {
     let hosts = topology.hosts();
+    let networks = &topology.graph().networks;
     let mut kinds = BTreeMap::new();
     for (host, ranks) in hosts.iter().enumerate() {
-        let apart = (hosts.len() <= MOST_HOSTS_DRAWN).then_some(host);
+        let apart = (hosts.len() <= MOST_HOSTS_DRAWN || !networks.is_empty()).then_some(host);
         let appearance = Vec::from_iter(ranks.iter().map(|&rank| appearance(topology, rank)));
         kinds.entry((apart, appearance)).or_insert((host, 0)).1 += 1;
     }
@@ -31,6 +32,7 @@ pub fn graphviz(topology: &Topology) -> String {
         }
         lines.push("  }".into());
     }
+    outside.extend(draw_networks(topology, &hosts));
     lines.extend(outside.iter().map(|line| format!("  {line};")));
     lines.join("\n") + "\n}\n"
 }
@@ -60,6 +62,11 @@ fn draw_host(topology: &Topology, ranks: &[Rank], outside: &mut BTreeSet<String>
         }
         let numbers = placement.ports.iter().zip(&placement.networks);
         for (port, (number, network)) in member.ports.iter().zip(numbers) {
+            if (topology.graph().networks.iter()).any(|each| each.transport == port.transport) {
+                nodes.insert(format!("host{} [shape=point]", placement.host));
+                edges.push(format!("rank{} -- host{}", rank.0, placement.host));
+                continue;
+            }
             let label = quoted(&format!("{} {}{}", port.transport, port.name, speed(port)));
             nodes.insert(format!("port{number} [shape=ellipse, label={label}]"));
             edges.push(format!("rank{} -- port{number}", rank.0));
@@ -71,6 +78,47 @@ fn draw_host(topology: &Topology, ranks: &[Rank], outside: &mut BTreeSet<String>
         }
     }
     nodes.into_iter().chain(edges).collect()
+}
+
+/// A cable is an edge between two hosts. A switch is a node, and has one more for each site.
+fn draw_networks(topology: &Topology, hosts: &[Vec<Rank>]) -> Vec<String> {
+    let label = |name: &str, wire: Wire| format!("{name} {} MB/s", wire.speed as f64 / 1e6);
+    let host = |port: &Attachment| {
+        let mut names = hosts.iter().map(|ranks| &topology.member(ranks[0]).host);
+        let number = names.position(|name| *name == port.host);
+        number.map_or_else(|| quoted(&port.host), |number| format!("host{number}"))
+    };
+    let mut lines = Vec::new();
+    for (index, network) in topology.graph().networks.iter().enumerate() {
+        let transport = &network.transport;
+        if let ([a, b], []) = (&network.ports[..], &network.uplinks[..]) {
+            let ends = [a, b].map(|port| label(&port.name, port.wire)).join("\n");
+            let text = quoted(&format!("{transport} cable {index}\n{ends}"));
+            lines.push(format!("{} -- {} [label={text}]", host(a), host(b)));
+            continue;
+        }
+        let switch = format!("switch{index}");
+        lines.push(format!(
+            "{switch} [shape=hexagon, label={}]",
+            quoted(transport)
+        ));
+        for (site, &wire) in network.uplinks.iter().enumerate() {
+            let text = quoted(&label("uplink", wire));
+            lines.push(format!(
+                "{switch}_{site} [shape=hexagon, label=\"site {site}\"]"
+            ));
+            lines.push(format!("{switch}_{site} -- {switch} [label={text}]"));
+        }
+        for port in &network.ports {
+            let site = (!network.uplinks.is_empty()).then(|| format!("_{}", port.site));
+            let (site, text) = (
+                site.unwrap_or_default(),
+                quoted(&label(&port.name, port.wire)),
+            );
+            lines.push(format!("{} -- {switch}{site} [label={text}]", host(port)));
+        }
+    }
+    lines
 }
 
 /// What the drawing shows of a rank, apart from names.

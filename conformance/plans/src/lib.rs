@@ -9,4 +9,4 @@ mod topology_file;
 
 pub use graphviz::graphviz;
 pub use simulate::{Simulation, SimulationError, simulate};
-pub use topology_file::read_members;
+pub use topology_file::{networks_json, read_members, read_topology};

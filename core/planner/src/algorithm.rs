@@ -54,7 +54,9 @@ pub(crate) enum Order {
     AtOnce,
     /// Partial results travel, and follow the fixed tree.
     FixedTree,
-    /// Partial results travel, in an order that depends on the call or the cluster.
+    /// Partial results travel, in an order that depends on the islands.
+    ByIslands,
+    /// Partial results travel, in an order that depends on the channels or the chunks too.
     Any,
 }
 

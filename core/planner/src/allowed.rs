@@ -29,12 +29,23 @@ const ALIASES: [(&str, &[&str]); 6] = [
 pub struct Selection {
     /// One bit for each of `ALGORITHMS`.
     excluded: u32,
+    /// The number that [`Topology::revise`](crate::Topology::revise) gave, or zero for none.
+    pub(crate) revision: u32,
 }
 
 impl Selection {
     pub(crate) fn parse(list: &str) -> Result<Self, Error> {
         let excluded = !List::parse(list).map_err(Error::Policy)?.algorithms;
-        Ok(Self { excluded })
+        Ok(Self {
+            excluded,
+            revision: 0,
+        })
+    }
+
+    /// The same, for a plan on that revision of the network.
+    #[must_use]
+    pub fn on(self, revision: u32) -> Self {
+        Self { revision, ..self }
     }
 
     /// The same number on every rank that made the same selection.
@@ -106,7 +117,9 @@ impl Allowed {
             Some("not allowed by the ALGO setting")
         } else if algorithm.is_direct() && cluster.size() > MOST_DIRECT_RANKS {
             Some("too many ranks to link every pair")
-        } else if must_reproduce && algorithm.order(cluster) == Order::Any {
+        } else if must_reproduce
+            && matches!(algorithm.order(cluster), Order::ByIslands | Order::Any)
+        {
             Some("not reproducible")
         } else {
             None

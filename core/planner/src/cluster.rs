@@ -3,9 +3,13 @@
 use std::collections::HashMap;
 use std::hash::Hash;
 
+use crate::graph::Wiring;
 use crate::islands::Islands;
 use crate::rules::Matches;
-use crate::{DeviceModel, Member, Policy, Rank};
+use crate::{DeviceModel, Graph, Member, Policy, Rank};
+
+/// The weight of a call's first channel.
+pub(crate) const FULL_WEIGHT: u64 = 1024;
 
 /// The ranks of a communicator, what joins them, and the settings that shape its plans.
 ///
@@ -15,7 +19,10 @@ pub struct Cluster {
     members: Vec<Member>,
     policy: Policy,
     placements: Vec<Placement>,
+    pub(crate) wiring: Wiring,
     pub(crate) islands: Islands,
+    /// The networks that channels take in turn, each with its speed.
+    pub(crate) rails: Vec<(usize, u64)>,
     /// Each rank's share of a window, in an algorithm that gives every rank a shard.
     pub(crate) shard_weights: Vec<u64>,
 }
@@ -52,10 +59,13 @@ pub struct Placement {
 }
 
 impl Cluster {
-    /// The caller fills in the islands and the shard weights, which depend on the routes.
-    pub(crate) fn new(members: Vec<Member>, policy: Policy) -> Self {
+    /// The caller fills in the islands, rails and shard weights, which depend on the routes.
+    pub(crate) fn new(members: Vec<Member>, graph: Graph, policy: Policy) -> Self {
+        let mut hosts = HashMap::new();
         Self {
-            placements: placements(&members, &policy),
+            placements: placements(&members, &policy, &mut hosts),
+            wiring: Wiring::new(graph, &hosts),
+            rails: Vec::new(),
             islands: Islands::default(),
             shard_weights: Vec::new(),
             members,
@@ -83,6 +93,24 @@ impl Cluster {
         &self.policy
     }
 
+    /// What joins the hosts.
+    pub fn graph(&self) -> &Graph {
+        &self.wiring.graph
+    }
+
+    /// A channel's share of a call, in 1,024ths of the first one's.
+    pub(crate) fn channel_weight(&self, channel: u32) -> u64 {
+        match &self.rails[..] {
+            [] => FULL_WEIGHT,
+            rails => (rails[channel as usize % rails.len()].1 * FULL_WEIGHT).div_ceil(rails[0].1),
+        }
+    }
+
+    /// The sum of the weights of the first so many channels.
+    pub(crate) fn channel_weights(&self, channels: u32) -> u64 {
+        (0..channels).map(|each| self.channel_weight(each)).sum()
+    }
+
     /// What runs the plans of `rank`.
     pub fn executor(&self, rank: Rank) -> Executor {
         self.placement(rank).executor
@@ -102,8 +130,11 @@ impl Cluster {
     }
 }
 
-fn placements(members: &[Member], policy: &Policy) -> Vec<Placement> {
-    let mut hosts = HashMap::new();
+fn placements<'a>(
+    members: &'a [Member],
+    policy: &Policy,
+    hosts: &mut HashMap<&'a String, usize>,
+) -> Vec<Placement> {
     let mut devices = HashMap::new();
     let mut ports = HashMap::new();
     let mut networks = HashMap::new();
@@ -112,7 +143,7 @@ fn placements(members: &[Member], policy: &Policy) -> Vec<Placement> {
     let mut in_process = HashMap::new();
     let mut placements = Vec::with_capacity(members.len());
     for member in members {
-        let host = number(&mut hosts, &member.host);
+        let host = number(hosts, &member.host);
         let DeviceModel { plugin, id, .. } = &member.device;
         let device = number(&mut devices, (host, plugin, id));
         on_device[device] += 1;

@@ -2,6 +2,7 @@
 
 use crate::algorithm::{Algorithm, Order};
 use crate::algorithms::{ALGORITHMS, Local};
+use crate::cluster::FULL_WEIGHT;
 use crate::instance::Instance;
 use crate::window::{ROLES, Span, Window};
 use crate::{Cluster, Lane, Loop, Plan, Rank, Reducer, Shape, Step, Track};
@@ -76,8 +77,12 @@ impl<'a> Instance<'a> {
 
     pub fn plan(&self, tuning: Tuning, rank: Rank) -> Plan {
         let mut lanes = Vec::new();
+        let weights = |channels| self.cluster.channel_weights(channels);
+        let all = weights(tuning.channels);
         for channel in 0..tuning.channels {
-            let share = Span::whole(&self.shape).part(channel.into(), tuning.channels.into());
+            let share =
+                Span::whole(&self.shape).between(weights(channel), weights(channel + 1), all);
+            let chunk = (tuning.chunk * self.cluster.channel_weight(channel)).div_ceil(FULL_WEIGHT);
             let mut own: [Lane; ROLES] = std::array::from_fn(|role| Lane {
                 track: Track {
                     role: (self.index * ROLES + role) as u8,
@@ -87,7 +92,7 @@ impl<'a> Instance<'a> {
                 scratch_bytes: 0,
                 loops: Vec::new(),
             });
-            for run in cut_into_windows(share, self.window(tuning.chunk)) {
+            for run in cut_into_windows(share, self.window(chunk)) {
                 let described = self.describe(rank, channel, run.first).lanes;
                 for (lane, described) in own.iter_mut().zip(described) {
                     if !described.steps.is_empty() {

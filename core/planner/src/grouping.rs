@@ -3,13 +3,19 @@
 use std::collections::HashMap;
 
 use crate::islands::Islands;
+use crate::layout::{Layout, lay_out};
 use crate::{Cluster, Rank, RouteKind};
 
 pub(crate) fn find_islands(cluster: &Cluster) -> Islands {
     let fabrics = fabrics(cluster);
     let many_hosts = cluster.ranks().any(|rank| cluster.placement(rank).host > 0);
+    let layout = lay_out(cluster);
+    let place = |host| {
+        let in_ring = |layout: &Layout| layout.order.iter().position(|&each| each == host);
+        layout.as_ref().and_then(in_ring).unwrap_or(host)
+    };
     let key = |rank: Rank| match many_hosts {
-        true => cluster.placement(rank).host,
+        true => place(cluster.placement(rank).host),
         false => fabrics[rank.index()].index(),
     };
     let mut order: Vec<Rank> = cluster.ranks().collect();
@@ -19,7 +25,12 @@ pub(crate) fn find_islands(cluster: &Cluster) -> Islands {
         let outsider = cluster.ranks().find(|&rank| key(rank) != key(members[0]));
         leaders(cluster, members, outsider)
     });
-    Islands::new(&groups, leaders.collect())
+    let mut islands = Islands::new(&groups, leaders.collect());
+    if let Some(layout) = &layout {
+        islands.is_two_way = layout.is_two_way;
+        islands.span(|island| place(layout.parents[layout.order[island]]));
+    }
+    islands
 }
 
 /// For each rank, the first rank of its host that it exchanges with in its own device's memory.

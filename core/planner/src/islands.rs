@@ -4,7 +4,7 @@ use crate::Rank;
 
 /// The groups of ranks that a faster fabric joins: the hosts, or on a single host, the sets of
 /// devices that reach each other's memory.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Islands {
     /// All ranks, island by island. Within one, devices that reach each other are neighbours.
     order: Vec<Rank>,
@@ -17,6 +17,10 @@ pub(crate) struct Islands {
     leaders: Vec<Vec<Rank>>,
     /// Whether each island is a subtree of the fixed tree over rank numbers, all at one level.
     pub aligned: bool,
+    /// Whether odd channels go round the ring the other way.
+    pub is_two_way: bool,
+    /// On an irregular network: for each position, the one above it in a spanning tree.
+    pub parents: Vec<u32>,
 }
 
 impl Islands {
@@ -48,6 +52,15 @@ impl Islands {
             && islands.ranges.iter().enumerate().all(fits);
         islands.order = order;
         islands
+    }
+
+    /// Spans the ranks by a binary tree in each island, whose root hangs from that of the island
+    /// that `above` gives.
+    pub fn span(&mut self, above: impl Fn(usize) -> usize) {
+        for (island, range) in self.ranges.iter().enumerate() {
+            self.parents.push(self.ranges[above(island)].start);
+            (self.parents).extend((1..range.len() as u32).map(|at| range.start + (at - 1) / 2));
+        }
     }
 
     pub fn count(&self) -> u32 {

@@ -26,8 +26,10 @@ mod shape;
 
 // The cluster.
 mod cluster;
+mod graph;
 mod grouping;
 mod islands;
+mod layout;
 mod route;
 
 // The builder that algorithms write their steps to.
@@ -49,8 +51,9 @@ mod vendor;
 // The entry point.
 mod topology;
 
-/// What steps and chunks cost, for a simulator that shares the cost model's view of the hardware.
+/// The simulator, and what steps and chunks cost.
 pub mod model {
+    pub use crate::cost::Model;
     pub use crate::cost::hardware::{
         LANE_SETUP, Resource, Time, duration, latency, launch, transfer, work,
     };
@@ -60,8 +63,9 @@ pub use algorithms::algorithm_names;
 pub use allowed::Selection;
 pub use cluster::{Cluster, Executor, Placement};
 pub use cost::limits::THREAD_BYTES;
-pub use cost::{Candidate, Choice};
+pub use cost::{Candidate, Choice, Findings};
 pub use error::Error;
+pub use graph::{Attachment, Graph, Network, Wire};
 pub use member::*;
 pub use order::{Turn, Visit, stream_order};
 pub use plan::*;

@@ -29,7 +29,12 @@ impl Stripes {
         let policy = cluster.policy();
         let slots = 2 * LINK_SLOTS as u64 * u64::from(cluster.size() - 1).max(1);
         let share = limits::MESSAGE_MEMORY / slots;
-        let useful = hardware::lanes_to_fill(cluster, a, b);
+        let [near, far] = [a, b].map(|rank| &cluster.member(rank).host);
+        let has_paths = |host| cluster.graph().multihomed.contains(host);
+        let useful = match near != far && has_paths(near) && has_paths(far) {
+            true => limits::MESSAGE_LANES,
+            false => hardware::lanes_to_fill(cluster, a, b),
+        };
         let affordable = (share / limits::STRIPE_BYTES).clamp(1, limits::MESSAGE_LANES);
         let lanes = policy.lanes.map_or(useful.min(affordable), u64::from);
         let largest = limits::largest_chunk(cluster, [a, b].into_iter());
@@ -103,14 +108,14 @@ pub(crate) fn seconds(cluster: &Cluster, shape: &Shape, from: Rank, to: Rank) ->
     let mut charge = |_, time: Time| shared = shared.max(time.total() * lanes as f64);
     let parts = [
         hardware::work(cluster, from, &send, DataType::U8, &mut charge),
-        hardware::transfer(cluster, from, to, chunk, &mut charge),
+        hardware::transfer(cluster, from, to, 0, chunk, &mut charge),
         hardware::work(cluster, to, &receive, DataType::U8, &mut charge),
     ]
     .map(Time::total);
     let pace = parts.into_iter().fold(shared, f64::max);
     let first = parts.iter().sum::<f64>().max(pace);
     let start = hardware::launch(cluster, from).max(hardware::launch(cluster, to));
-    start + hardware::latency(cluster, from, to) + first + (rounds - 1) as f64 * pace
+    start + hardware::latency(cluster, from, to, 0) + first + (rounds - 1) as f64 * pace
 }
 
 fn link(peer: Rank, channel: u16) -> Place {

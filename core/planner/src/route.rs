@@ -1,6 +1,8 @@
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::iter::zip;
 
+use crate::graph::Path;
 use crate::{Cluster, Error, Executor, PortModel, Rank, Rule};
 
 /// How two ranks exchange chunks. It is the same in both directions.
@@ -58,6 +60,41 @@ impl Cluster {
         Some(&self.policy().rules[place])
     }
 
+    /// The paths of two ranks' route, if the graph has its transport and they are on two hosts.
+    pub(crate) fn paths(&self, from: Rank, to: Rank) -> Vec<Path<'_>> {
+        let [a, b] = [from, to].map(|rank| self.placement(rank).host);
+        if a == b || self.wiring.graph.networks.is_empty() {
+            return Vec::new();
+        }
+        let transport = self.route(from, to).transport;
+        self.wiring.paths(transport, a, b).unwrap_or_default()
+    }
+
+    /// The one that a channel takes. A collective's channels follow the rails, if there are any.
+    /// Otherwise they are equally large, so each takes the path that would have most left for it.
+    pub(crate) fn path(
+        &self,
+        from: Rank,
+        to: Rank,
+        channel: u32,
+        is_message: bool,
+    ) -> Option<Path<'_>> {
+        let mut paths = self.paths(from, to);
+        if !is_message && !self.rails.is_empty() && !paths.is_empty() {
+            let rail = self.rails[channel as usize % self.rails.len()].0;
+            let place = (paths.iter()).position(|path| path.end.is_some_and(|end| end.0 == rail));
+            return Some(paths.swap_remove(place.unwrap_or(0)));
+        }
+        let mut users = vec![1; paths.len()];
+        let mut taken = 0;
+        for _ in 0..=channel >> u32::from(self.islands.is_two_way && !is_message) {
+            let left = |&index: &usize| Reverse(self.wiring.share(&paths[index]) / users[index]);
+            taken = (0..paths.len()).min_by_key(left)?;
+            users[taken] += 1;
+        }
+        Some(paths.swap_remove(taken))
+    }
+
     /// The port by which `rank` reaches `peer`, and its number among the ports of all ranks.
     pub(crate) fn port_to(&self, rank: Rank, peer: Rank) -> (&PortModel, usize) {
         let index = self.ports_between(rank, peer).0;
@@ -98,6 +135,7 @@ impl Cluster {
                 alike.push(rank);
             }
         }
+        self.check_graph()?;
         if !everywhere.is_empty() && self.policy().rules.is_empty() {
             return Ok(());
         }
@@ -114,6 +152,28 @@ impl Cluster {
         Ok(())
     }
 
+    /// Finds two hosts that the graph does not join.
+    fn check_graph(&self) -> Result<(), Error> {
+        let hosts = match self.wiring.graph.networks.is_empty() {
+            true => Vec::new(),
+            false => self.hosts(),
+        };
+        if self.wiring.has_only_rails(hosts.len()) {
+            return Ok(());
+        }
+        let mut ranks = hosts.concat();
+        let kind = |&rank: &Rank| (self.placement(rank).host, &self.placement(rank).networks);
+        ranks.sort_by_key(kind);
+        ranks.dedup_by_key(|rank| kind(rank));
+        for (index, &a) in ranks.iter().enumerate() {
+            let mut others = ranks[index + 1..].iter();
+            if let Some(&b) = others.find(|&&b| self.find_ports(a, b).is_none()) {
+                return Err(self.no_transport(a.min(b), a.max(b)));
+            }
+        }
+        Ok(())
+    }
+
     fn find_ports(&self, a: Rank, b: Rank) -> Option<(usize, usize)> {
         if a > b {
             return self.find_ports(b, a).map(|(low, high)| (high, low));
@@ -122,13 +182,18 @@ impl Cluster {
         let high = self.placement(b);
         let usable =
             |rank, port: usize| low.host == high.host || !self.member(rank).ports[port].local;
+        let ports = &self.member(a).ports;
+        let passes = |port: usize| {
+            let paths = || (self.wiring).paths(&ports[port].transport, low.host, high.host);
+            low.host == high.host || paths().is_none_or(|paths| !paths.is_empty())
+        };
         let mut joined = (0..low.networks.len())
             .flat_map(|i| (0..high.networks.len()).map(move |j| (i, j)))
-            .filter(|&(i, j)| low.networks[i] == high.networks[j] && usable(a, i) && usable(b, j));
+            .filter(|&(i, j)| low.networks[i] == high.networks[j] && usable(a, i) && usable(b, j))
+            .filter(|&(i, _)| passes(i));
         let Some(rule) = self.rule_between(a, b) else {
             return joined.next();
         };
-        let ports = &self.member(a).ports;
         let by = |name: &String| joined.clone().find(|&(i, _)| ports[i].transport == *name);
         rule.transports.iter().find_map(by)
     }

@@ -1,16 +1,19 @@
 //! The planner's entry point.
 
 use std::ops::Deref;
-use std::sync::OnceLock;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
 use crate::allowed::Allowed;
 use crate::cost::hardware::duration;
-use crate::cost::{Candidate, Choice, CostModel};
+use crate::cost::{Candidate, Choice, CostModel, Findings, Revision};
 use crate::message::{self, Stripes};
 use crate::rules::MOST_RULES;
 use crate::vendor::{VendorGroups, VendorPlanner};
-use crate::{Cluster, Error, LinkClass, Member, Operation, Plan, Policy, Rank, Selection, Shape};
+use crate::{
+    Cluster, Error, Graph, LinkClass, LinkKey, Member, Operation, Plan, Policy, Rank, Selection,
+    Shape,
+};
 
 /// The most channels that a policy may ask for.
 const MOST_CHANNELS: u32 = 256;
@@ -22,6 +25,16 @@ const MOST_CHUNK_BYTES: u64 = 1 << 30;
 pub struct Topology {
     cost: CostModel,
     vendor: OnceLock<VendorPlanner>,
+    revisions: Mutex<Vec<(u32, Arc<Revised>)>>,
+}
+
+/// The cost models that follow from some findings.
+#[derive(Debug)]
+struct Revised {
+    findings: Findings,
+    whole: Revision,
+    /// That of the cross group that was last planned for, by its position.
+    crosses: Mutex<Option<(Rank, Arc<Revision>)>>,
 }
 
 impl Deref for Topology {
@@ -35,14 +48,54 @@ impl Deref for Topology {
 impl Topology {
     /// Checks that every pair of ranks has a transport, and that the policy makes sense.
     pub fn new(members: Vec<Member>, policy: Policy) -> Result<Self, Error> {
+        Self::on(members, Graph::default(), policy)
+    }
+
+    /// Like [`new`](Self::new), with a graph of the network.
+    pub fn on(members: Vec<Member>, graph: Graph, policy: Policy) -> Result<Self, Error> {
         if members.is_empty() {
             return Err(Error::NoRanks);
         }
         policy.check()?;
         Ok(Self {
-            cost: CostModel::new(members, policy)?,
+            cost: CostModel::new(members, graph, policy)?,
             vendor: OnceLock::new(),
+            revisions: Mutex::default(),
         })
+    }
+
+    /// Takes in what measuring has found, and gives the number for [`Selection::on`]. All ranks
+    /// must do this alike. The findings must leave every pair its transport.
+    pub fn revise(&self, findings: Findings) -> Result<u32, Error> {
+        let revised = Revised {
+            whole: Revision::new(&self.cost, &findings)?,
+            crosses: Mutex::default(),
+            findings,
+        };
+        let mut revisions = lock(&self.revisions);
+        // A group of calls can span one change, and no more.
+        let number = revisions.last().map_or(1, |last| last.0 + 1);
+        revisions.retain(|old| old.0 + 1 == number);
+        revisions.push((number, Arc::new(revised)));
+        Ok(number)
+    }
+
+    /// The last findings, if there are any.
+    pub fn findings(&self) -> Option<Findings> {
+        Some(lock(&self.revisions).last()?.1.findings.clone())
+    }
+
+    /// The port of the peer at which a link of `rank` should arrive, by the last findings.
+    pub fn peer_port(&self, rank: Rank, link: LinkKey) -> Option<String> {
+        let revised = lock(&self.revisions).last()?.1.clone();
+        let cluster = &revised.whole.measured.cluster;
+        let path = cluster.path(
+            rank,
+            link.peer,
+            link.channel.into(),
+            link.class == message::CLASS,
+        );
+        Some(path?.end?.1.to_owned())
     }
 
     /// Gives the libraries of the `served` vendor groups a part in the plans. With `always`, the
@@ -87,17 +140,33 @@ impl Topology {
         selection: Selection,
     ) -> Result<Plan, Error> {
         self.check_shape(shape, Some(rank))?;
+        let revisions = lock(&self.revisions).clone();
+        let revised = revisions.iter().find(|each| each.0 == selection.revision);
+        let revised = revised.map(|each| &*each.1);
+        if revised.is_none() && selection.revision != 0 {
+            return Err(Error::Shape("its revision of the network is gone".into()));
+        }
         let own_seconds = || self.estimate(shape, Rank(0)).as_secs_f64();
-        if selection == Selection::default()
+        let across = |position, cost: &CostModel, shape: &Shape, index| match revised {
+            None => Ok(cost.choose(shape, Selection::default())?.plan(index)),
+            Some(revised) => {
+                let cross = revised.cross(position, cost)?;
+                Ok(cross.choose(shape, Selection::default())?.plan(index))
+            }
+        };
+        if selection.bits() == 0
             && let Some(vendor) = self.vendor.get()
-            && let Some(plan) = vendor.plan(self, shape, rank, own_seconds)?
+            && let Some(plan) = vendor.plan(self, shape, rank, own_seconds, &across)?
         {
             return Ok(plan);
         }
         if shape.operation.peer().is_some() {
             return Ok(message::plan(self, shape, rank));
         }
-        Ok(self.cost.choose(shape, selection)?.plan(rank))
+        Ok(match revised {
+            Some(revised) => revised.whole.choose(shape, selection)?.plan(rank),
+            None => self.cost.choose(shape, selection)?.plan(rank),
+        })
     }
 
     /// The algorithm, channels and chunk size that all ranks use for a collective.
@@ -145,6 +214,23 @@ impl Topology {
         }
         Ok(())
     }
+}
+
+impl Revised {
+    fn cross(&self, position: Rank, base: &CostModel) -> Result<Arc<Revision>, Error> {
+        let mut known = lock(&self.crosses);
+        match &*known {
+            Some((at, revision)) if *at == position => Ok(revision.clone()),
+            _ => {
+                let revision = Arc::new(Revision::new(base, &self.findings)?);
+                Ok(known.insert((position, revision)).1.clone())
+            }
+        }
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Policy {

@@ -4,9 +4,9 @@ use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 
 use anyccl::planner::model::duration;
-use anyccl::planner::{Candidate, Choice, Member, Reducer, Topology};
+use anyccl::planner::{Candidate, Choice, Graph, Member, Reducer, Topology};
 use anyccl::{DataType, Rank, Settings};
-use anyccl_plans::{Simulation, SimulationError, graphviz, read_members, simulate};
+use anyccl_plans::{Simulation, SimulationError, graphviz, read_topology, simulate};
 use anyccl_suite::Output;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
@@ -16,7 +16,7 @@ use crate::names::{self, Kind, Sizes};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A topology file, or what `anyccl bench --json` printed; `-` is standard input
+    /// A topology file, or what `anyccl doctor --json` or `anyccl bench --json` printed; `-` is standard input
     topology: PathBuf,
     /// all-reduce, reduce, broadcast, all-gather or reduce-scatter
     #[arg(value_name = "COLLECTIVE", default_value = "all-reduce")]
@@ -52,8 +52,8 @@ struct Analysis<'a> {
 
 pub fn main(arguments: &Arguments) -> Result<()> {
     let path = &arguments.topology;
-    let members = read(path).with_context(|| format!("cannot read {}", path.display()))?;
-    let topology = Topology::new(members, Settings::load()?.policy())?;
+    let (members, graph) = read(path).with_context(|| format!("cannot read {}", path.display()))?;
+    let topology = Topology::on(members, graph, Settings::load()?.policy())?;
     let mut out = Output;
     if arguments.dot {
         return Ok(writeln!(out, "{}", graphviz(&topology).trim_end())?);
@@ -82,7 +82,7 @@ pub fn main(arguments: &Arguments) -> Result<()> {
     Ok(())
 }
 
-fn read(path: &Path) -> Result<Vec<Member>> {
+fn read(path: &Path) -> Result<(Vec<Member>, Graph)> {
     let mut bytes = Vec::new();
     if path == Path::new("-") {
         let enough = anyccl_settings::MOST_BYTES as u64 + 1;
@@ -90,7 +90,7 @@ fn read(path: &Path) -> Result<Vec<Member>> {
     } else {
         bytes = anyccl::read_small_file(path)?;
     }
-    Ok(read_members(&bytes)?)
+    Ok(read_topology(&bytes)?)
 }
 
 fn analyse<'a>(arguments: &Arguments, topology: &'a Topology, bytes: u64) -> Result<Analysis<'a>> {

@@ -30,7 +30,6 @@ use anyccl_plugin_api::abi::LINK_SLOTS;
 
 use anyccl_planner::{Error, LinkKey, Plan, Rank, Runner, Shape, Topology, Track};
 use machine::Machine;
-pub(crate) use progress::link_name;
 
 /// For each rank, its calls in order, each with its plan.
 #[derive(Clone, Debug)]

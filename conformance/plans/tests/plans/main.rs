@@ -5,6 +5,7 @@ mod choice;
 mod clusters;
 mod documents;
 mod files;
+mod graphs;
 mod memory;
 mod proofs;
 mod rules;

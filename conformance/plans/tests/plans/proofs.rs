@@ -17,7 +17,7 @@ const REDUCERS: [Reducer; 4] = [
     Reducer::PreMulSum,
 ];
 
-fn seeded(cases: u32) -> ProptestConfig {
+pub fn seeded(cases: u32) -> ProptestConfig {
     ProptestConfig {
         cases,
         rng_seed: RngSeed::Fixed(1),
@@ -43,7 +43,7 @@ fn cluster(most: usize) -> impl Strategy<Value = Vec<Member>> {
 }
 
 /// Chunks so small that a few kilobytes take many rounds.
-fn small_chunks(algorithms: Vec<&'static str>) -> impl Strategy<Value = Policy> {
+pub fn small_chunks(algorithms: Vec<&'static str>) -> impl Strategy<Value = Policy> {
     (select(algorithms), any::<bool>(), 1..=3u32, 1..=5u64).prop_map(
         |(name, reproducible, lanes, units)| Policy {
             reproducible,
@@ -55,7 +55,7 @@ fn small_chunks(algorithms: Vec<&'static str>) -> impl Strategy<Value = Policy> 
 }
 
 /// A collective whose root is yet to be brought within the communicator.
-fn collective(bytes: impl Strategy<Value = u64>) -> impl Strategy<Value = Shape> {
+pub fn collective(bytes: impl Strategy<Value = u64>) -> impl Strategy<Value = Shape> {
     let types = select(DataType::ALL.to_vec());
     (
         0..8usize,
@@ -73,14 +73,14 @@ fn collective(bytes: impl Strategy<Value = u64>) -> impl Strategy<Value = Shape>
         })
 }
 
-fn within(mut shape: Shape, topology: &Topology) -> Shape {
+pub fn within(mut shape: Shape, topology: &Topology) -> Shape {
     if let Operation::Reduce(_, root) | Operation::Broadcast(root) = &mut shape.operation {
         root.0 %= topology.size();
     }
     shape
 }
 
-fn prove(checker: &mut Checker, topology: &Topology, shape: Shape) {
+pub fn prove(checker: &mut Checker, topology: &Topology, shape: Shape) {
     let group = Group::plan(topology, |_| vec![shape]).unwrap();
     if let Err(fault) = checker.check(&group) {
         panic!(

@@ -28,7 +28,7 @@ impl Algorithm for Hierarchical {
         if cluster.islands.aligned {
             Order::FixedTree
         } else {
-            Order::Any
+            Order::ByIslands
         }
     }
 

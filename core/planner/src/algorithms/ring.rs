@@ -1,5 +1,5 @@
 //! Ring: every rank sends only to the next. The ring visits the islands one after another, and
-//! each channel leaves an island from a different rank.
+//! each channel leaves an island from a different rank. On cables, odd channels run the other way.
 
 use crate::algorithm::{Algorithm, Path};
 use crate::instance::Instance;
@@ -106,16 +106,15 @@ struct Position<'a> {
 
 impl<'a> Position<'a> {
     fn of(w: &Window<'a>) -> Self {
-        let islands = &w.cluster.islands;
         let size = w.cluster.size();
-        let position = islands.position(w.rank, w.channel);
+        let position = position_of(w.cluster, w.rank, w.channel);
         Self {
             cluster: w.cluster,
             channel: w.channel,
             size,
             position,
-            previous: islands.at((position + size - 1) % size, w.channel),
-            next: islands.at((position + 1) % size, w.channel),
+            previous: rank_at(w.cluster, position + size - 1, w.channel),
+            next: rank_at(w.cluster, position + 1, w.channel),
             splits_steps: w.rank.0 == w.channel % size,
         }
     }
@@ -168,11 +167,27 @@ impl<'a> Position<'a> {
     }
 
     fn behind(&self, hops: u32) -> Rank {
-        let position = (self.position + self.size - hops) % self.size;
-        self.cluster.islands.at(position, self.channel)
+        rank_at(self.cluster, self.position + self.size - hops, self.channel)
     }
 
     fn distance_from(&self, rank: Rank) -> u32 {
-        (self.position + self.size - self.cluster.islands.position(rank, self.channel)) % self.size
+        (self.position + self.size - position_of(self.cluster, rank, self.channel)) % self.size
+    }
+}
+
+fn position_of(cluster: &Cluster, rank: Rank, channel: u32) -> u32 {
+    turned(cluster, cluster.islands.position(rank, channel), channel)
+}
+
+fn rank_at(cluster: &Cluster, position: u32, channel: u32) -> Rank {
+    let position = turned(cluster, position % cluster.size(), channel);
+    cluster.islands.at(position, channel)
+}
+
+/// A position as counted in the channel's direction.
+fn turned(cluster: &Cluster, position: u32, channel: u32) -> u32 {
+    match cluster.islands.is_two_way && channel % 2 == 1 {
+        true => cluster.size() - 1 - position,
+        false => position,
     }
 }

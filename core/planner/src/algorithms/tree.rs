@@ -1,5 +1,8 @@
 //! Double binary tree. Even channels use one tree and odd channels another, whose inner nodes are
 //! the leaves of the first, so that two channels together load all ranks alike.
+//!
+//! On an irregular network there is one spanning tree instead, which follows the cables and enters
+//! each site once.
 
 use crate::algorithm::{Algorithm, Path, levels};
 use crate::instance::Instance;
@@ -10,7 +13,7 @@ const UP: Role = Role(0);
 const DOWN: Role = Role(1);
 
 /// More than any distance in a tree.
-const MOST_DEPTH: u32 = 64;
+const MOST_DEPTH: u32 = 128;
 
 pub struct Tree;
 
@@ -31,7 +34,16 @@ impl Algorithm for Tree {
     }
 
     fn path(&self, instance: &Instance) -> Path {
-        let size = instance.cluster.size();
+        let cluster = instance.cluster;
+        let size = cluster.size();
+        if !cluster.islands.parents.is_empty() {
+            let root = instance.shape.operation.root();
+            let depths = cluster
+                .ranks()
+                .map(|rank| Node::of(cluster, rank, 0, root).depth);
+            let hops = depths.fold(1, u32::max) << u32::from(root.is_none());
+            return Path::chain(hops, 2 * hops);
+        }
         let hops = match instance.shape.operation {
             Operation::AllReduce(_) => 2 * levels(size),
             _ => (2 * levels(size) - 1).min(size - 1),
@@ -43,7 +55,7 @@ impl Algorithm for Tree {
     }
 
     fn describe(&self, w: &mut Window) {
-        let node = Node::of(w);
+        let node = Node::of(w.cluster, w.rank, w.channel, w.operation.root());
         let input = w.input();
         let output = w.output();
         let mut sources = vec![input];
@@ -86,31 +98,45 @@ struct Node {
 }
 
 impl Node {
-    fn of(w: &Window) -> Self {
-        let islands = &w.cluster.islands;
-        let size = w.cluster.size();
-        let rotation = w.channel / 2;
+    fn of(cluster: &Cluster, own: Rank, channel: u32, root: Option<Rank>) -> Self {
+        let islands = &cluster.islands;
+        let size = cluster.size();
+        let parents = &islands.parents;
         // Odd nodes are leaves, so the second tree is the first moved along by one.
-        let shift = w.channel % 2;
+        let (rotation, shift) = match parents.is_empty() {
+            true => (channel / 2, channel % 2),
+            false => (channel, 0),
+        };
         let node = |rank| (islands.position(rank, rotation) + size - shift) % size;
         let rank = |node: u32| islands.at((node + shift) % size, rotation);
-        let ancestry = |node| std::iter::successors(Some(node), move |&node| above(node, size));
+        let above = |node: u32| match parents.get(node as usize) {
+            Some(&parent) => (node > 0).then_some(parent),
+            None => above(node, size),
+        };
+        let ancestry = |node| std::iter::successors(Some(node), move |&node| above(node));
+        let subtree = |top: u32| match parents.is_empty() {
+            true => subtree(top, size),
+            false => (0..size).filter(|&n| ancestry(n).any(|n| n == top)).count() as u32,
+        };
 
-        let me = node(w.rank);
+        let me = node(own);
         let mine: Vec<u32> = ancestry(me).collect();
-        let roots: Vec<u32> = ancestry(w.operation.root().map_or(0, node)).collect();
+        let roots: Vec<u32> = ancestry(root.map_or(0, node)).collect();
         let common = mine.iter().filter(|node| roots.contains(node)).count();
         let parent = match roots.iter().position(|&node| node == me) {
             Some(place) => place.checked_sub(1).map(|place| roots[place]),
-            None => above(me, size),
+            None => above(me),
         };
         let steps = (0..levels(size)).map(|k| 1 << k);
         let near = steps
             .flat_map(|step| [me.checked_sub(step), Some(me + step)])
             .flatten();
-        let below = near.filter(|&node| node < size && above(node, size) == Some(me));
-        let below = below.map(|node| (node, subtree(node, size)));
-        let neighbours = below.chain(above(me, size).map(|node| (node, size - subtree(me, size))));
+        let near = near
+            .filter(|_| parents.is_empty())
+            .chain(0..parents.len() as u32);
+        let below = near.filter(|&node| node < size && above(node) == Some(me));
+        let below = below.map(|node| (node, subtree(node)));
+        let neighbours = below.chain(above(me).map(|node| (node, size - subtree(me))));
         Self {
             parent: parent.map(rank),
             children: neighbours

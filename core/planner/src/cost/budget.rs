@@ -15,10 +15,12 @@ pub(super) const LEAST: Budget = Budget {
 };
 
 /// The budget of each of `ALGORITHMS`. The one that is fastest at a large all-reduce gets most.
+/// Each keeps the slots of its `earlier` budget, if there is one.
 pub(super) fn share_memory(
     cluster: &Cluster,
     allowed: &Allowed,
     profiles: &Profiles,
+    earlier: &[Budget],
 ) -> Vec<Budget> {
     let large = Shape {
         operation: Operation::AllReduce(Reducer::Sum),
@@ -35,9 +37,10 @@ pub(super) fn share_memory(
             continue;
         }
         let instance = Instance::new(cluster, large, index);
-        budgets[index] = fit(&instance, profiles, modest).0;
+        let fit = |memory| fit(&instance, profiles, memory, earlier.get(index));
+        budgets[index] = fit(modest).0;
         if allowed.why_excluded(&instance).is_none() {
-            let (budget, seconds) = fit(&instance, profiles, growth * limits::LARGE_MESSAGE_MEMORY);
+            let (budget, seconds) = fit(growth * limits::LARGE_MESSAGE_MEMORY);
             contenders.push((index, budget, seconds));
         }
     }
@@ -48,7 +51,12 @@ pub(super) fn share_memory(
 }
 
 /// The best use of `memory` for a call, and the time that it then takes.
-fn fit(instance: &Instance, profiles: &Profiles, memory: u64) -> (Budget, f64) {
+fn fit(
+    instance: &Instance,
+    profiles: &Profiles,
+    memory: u64,
+    earlier: Option<&Budget>,
+) -> (Budget, f64) {
     let cluster = instance.cluster;
     let policy = instance.cluster.policy();
     let profile = profiles.of(instance);
@@ -61,7 +69,10 @@ fn fit(instance: &Instance, profiles: &Profiles, memory: u64) -> (Budget, f64) {
     largest -= annex.max().unwrap_or(0);
     let fitting = |channels| (memory / profile.slots(channels).max(1)).min(largest);
     let attempt = |channels: u32| {
-        let wanted = policy.chunk_bytes.unwrap_or(fitting(channels));
+        let given = earlier
+            .map(|budget| budget.slot_bytes)
+            .or(policy.chunk_bytes);
+        let wanted = given.unwrap_or(fitting(channels));
         let budget = Budget {
             channels,
             slot_bytes: wanted.max(limits::SMALLEST_SLOT) / UNIT_BYTES * UNIT_BYTES,
@@ -71,9 +82,11 @@ fn fit(instance: &Instance, profiles: &Profiles, memory: u64) -> (Budget, f64) {
     if let Some(channels) = policy.lanes {
         return attempt(channels);
     }
-    let affordable = limits::CHANNELS
-        .into_iter()
-        .filter(|&channels| fitting(channels) >= limits::SMALLEST_SHARED_SLOT);
+    let affordable = limits::channels(cluster).filter(|&channels| match earlier {
+        // A second channel may double the speed, by a second path.
+        Some(old) => channels <= old.channels.max(2) || fitting(channels) >= old.slot_bytes,
+        None => fitting(channels) >= limits::SMALLEST_SHARED_SLOT,
+    });
     first_near_fastest(affordable.map(attempt).collect(), |(_, seconds)| *seconds)
         .unwrap_or_else(|| attempt(1))
 }

@@ -1,22 +1,28 @@
 //! Picks the algorithm for a collective.
 
-use std::sync::OnceLock;
+use std::collections::HashMap;
+use std::sync::{Mutex, OnceLock, PoisonError};
 
 use super::budget::{LEAST, share_memory};
 use super::measure::Profiles;
 use super::shard_weights::shard_weights;
+use super::simulation::Model;
 use super::tuning::{Budget, first_near_fastest, tune};
 use crate::algorithms::{ALGORITHMS, MOST_DIRECT_RANKS};
 use crate::allowed::Allowed;
 use crate::expand::Tuning;
 use crate::instance::Instance;
-use crate::{Cluster, Error, LinkClass, Member, Plan, Policy, Rank, Selection, Shape};
-use crate::{grouping, window};
+use crate::{Cluster, Error, Graph, LinkClass, Member, Plan, Policy, Rank, Selection, Shape};
+use crate::{grouping, layout, window};
+
+/// Beyond these, simulating a call would take too long, or gain nothing.
+const MOST_SIMULATED_RANKS: u32 = 16;
+const MOST_SIMULATED_BYTES: u64 = 1 << 20;
 
 /// The algorithm, channels and chunk size of a collective, from which each rank's plan follows.
 #[derive(Clone, Copy)]
 pub struct Choice<'a> {
-    instance: Instance<'a>,
+    pub(super) instance: Instance<'a>,
     tuning: Tuning,
 }
 
@@ -64,15 +70,38 @@ pub(crate) struct CostModel {
     allowed: Allowed,
     profiles: Profiles,
     budgets: OnceLock<Vec<Budget>>,
+    /// The budgets of the model that this one revises.
+    earlier: Vec<Budget>,
+    corrections: Mutex<HashMap<(usize, Shape), f64>>,
 }
 
 impl CostModel {
     /// Checks that every pair of ranks has a transport, and derives what the algorithms need.
-    pub fn new(members: Vec<Member>, policy: Policy) -> Result<Self, Error> {
-        let allowed = Allowed::parse(&policy.algorithms)?;
-        let mut cluster = Cluster::new(members, policy);
+    pub fn new(members: Vec<Member>, graph: Graph, policy: Policy) -> Result<Self, Error> {
+        Self::of(Cluster::new(members, graph, policy), None, Vec::new())
+    }
+
+    /// The same ranks and slots on another graph, with the islands of a `pattern` if there is one.
+    pub(super) fn on(&self, graph: Graph, pattern: Option<&Cluster>) -> Result<Self, Error> {
+        let old = &self.cluster;
+        let members = old.ranks().map(|rank| old.member(rank).clone()).collect();
+        let earlier = (0..ALGORITHMS.len()).map(|index| self.budget(index));
+        let cluster = Cluster::new(members, graph, old.policy().clone());
+        Self::of(cluster, pattern, earlier.collect())
+    }
+
+    fn of(
+        mut cluster: Cluster,
+        pattern: Option<&Cluster>,
+        earlier: Vec<Budget>,
+    ) -> Result<Self, Error> {
+        let allowed = Allowed::parse(&cluster.policy().algorithms)?;
         cluster.check_routes()?;
-        cluster.islands = grouping::find_islands(&cluster);
+        cluster.rails = layout::rails(&cluster);
+        cluster.islands = match pattern {
+            Some(pattern) => pattern.islands.clone(),
+            None => grouping::find_islands(&cluster),
+        };
         if cluster.size() <= MOST_DIRECT_RANKS {
             cluster.shard_weights = shard_weights(&cluster);
         }
@@ -81,6 +110,8 @@ impl CostModel {
             allowed,
             profiles: Profiles::default(),
             budgets: OnceLock::new(),
+            earlier,
+            corrections: Mutex::default(),
         })
     }
 
@@ -102,6 +133,12 @@ impl CostModel {
         })
     }
 
+    /// The candidates that are not ruled out.
+    pub(super) fn usable(&self, shape: &Shape, selection: Selection) -> Vec<Choice<'_>> {
+        let candidates = self.candidates(shape, selection).into_iter();
+        candidates.filter_map(|(_, choice)| choice.ok()).collect()
+    }
+
     pub fn candidates(&self, shape: &Shape, selection: Selection) -> Vec<Candidate<'_>> {
         // A single rank has only one way to run a call.
         let indices = (0..ALGORITHMS.len()).filter(|&index| match self.cluster.size() {
@@ -114,7 +151,7 @@ impl CostModel {
 
     /// The budget of `ALGORITHMS[algorithm]`.
     fn budget(&self, algorithm: usize) -> Budget {
-        let share = || share_memory(&self.cluster, &self.allowed, &self.profiles);
+        let share = || share_memory(&self.cluster, &self.allowed, &self.profiles, &self.earlier);
         let budgets = self.budgets.get_or_init(share);
         budgets.get(algorithm).copied().unwrap_or(LEAST)
     }
@@ -123,8 +160,49 @@ impl CostModel {
         if let Some(reason) = self.allowed.why_excluded(&instance) {
             return Err(reason);
         }
-        let budget = self.budget(instance.index);
-        let tuning = tune(&instance, &self.profiles.of(&instance), budget);
+        let mut tuning = self.tuning(&instance);
+        tuning.seconds *= self.correction(instance);
         Ok(Choice { instance, tuning })
+    }
+
+    fn tuning(&self, instance: &Instance) -> Tuning {
+        tune(
+            instance,
+            &self.profiles.of(instance),
+            self.budget(instance.index),
+        )
+    }
+
+    /// A profile takes every hop for the slowest, which on a graph can be wrong by half. So short
+    /// calls are simulated, once for each power of two. This is that time over the profile's.
+    fn correction(&self, mut instance: Instance) -> f64 {
+        let cluster = &self.cluster;
+        let shape = &mut instance.shape;
+        if cluster.graph().networks.is_empty()
+            || cluster.size() > MOST_SIMULATED_RANKS
+            || shape.count * shape.data_type.bytes() > MOST_SIMULATED_BYTES
+        {
+            return 1.0;
+        }
+        shape.count = shape.count.next_power_of_two();
+        let mut known = self
+            .corrections
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
+        *known
+            .entry((instance.index, instance.shape))
+            .or_insert_with(|| {
+                let tuning = self.tuning(&instance);
+                let mut model = Model::default();
+                for rank in cluster.ranks() {
+                    model.add(
+                        cluster,
+                        rank,
+                        &instance.plan(tuning, rank),
+                        instance.shape.data_type,
+                    );
+                }
+                model.seconds(u64::MAX) / tuning.seconds
+            })
     }
 }

@@ -83,6 +83,8 @@ enum ResourceKind {
     Cores,
     /// A rank's progress threads.
     Pump,
+    /// One direction of a wire of the graph.
+    Wire,
     PortIn,
     PortOut,
 }
@@ -180,6 +182,7 @@ pub fn transfer(
     cluster: &Cluster,
     from: Rank,
     to: Rank,
+    channel: u16,
     bytes: u64,
     charge: &mut impl FnMut(Resource, Time),
 ) -> Time {
@@ -203,11 +206,21 @@ pub fn transfer(
     let mut own = Time::default();
     let mut pumping = 0.0;
     let mut charge = |kind, number, time| charge(resource(kind, number), time);
+    let path = cluster.path(from, to, channel.into(), false);
+    for &(wire, limit) in path.iter().flat_map(|path| &path.wires) {
+        let time = Time::new(0.0, bytes as f64 / speed(limit));
+        own = own.max(time);
+        charge(Wire, wire, time);
+    }
     for (rank, (port, number), side) in [(from, out, PortOut), (to, into, PortIn)] {
-        own.moving = own.moving.max(bytes as f64 / stream_speed(port));
+        let stream = match path {
+            Some(_) => pump_speed(port),
+            None => stream_speed(port),
+        };
+        own.moving = own.moving.max(bytes as f64 / stream);
         // Between two users of one port, such as loopback, its directions are alike.
         let share = if same_port { 0.5 } else { 1.0 };
-        if !is_all_pumping {
+        if !is_all_pumping && path.is_none() {
             let moving = share * bytes as f64 / speed(port.speed);
             charge(side, number, Time::new(port_calls, moving));
         }
@@ -226,13 +239,20 @@ pub fn transfer(
 
 /// Both directions of the port by which `rank` reaches `peer`.
 pub fn port_sides(cluster: &Cluster, rank: Rank, peer: Rank) -> [Resource; 2] {
-    [PortIn, PortOut].map(|side| resource(side, cluster.port_to(rank, peer).1))
+    match cluster.path(rank, peer, 0, false) {
+        Some(path) => [0, 1].map(|side| resource(Wire, path.wires[0].0 ^ side)),
+        None => [PortIn, PortOut].map(|side| resource(side, cluster.port_to(rank, peer).1)),
+    }
 }
 
 /// The time from the end of a chunk's transfer until the receiver can start on it.
-pub fn latency(cluster: &Cluster, from: Rank, to: Rank) -> f64 {
-    let nanoseconds = |rank, peer| cluster.port_to(rank, peer).0.latency_ns;
-    let wire = f64::from(nanoseconds(from, to).max(nanoseconds(to, from))) * 1e-9;
+pub fn latency(cluster: &Cluster, from: Rank, to: Rank, channel: u16) -> f64 {
+    let nanoseconds = |rank, peer| u64::from(cluster.port_to(rank, peer).0.latency_ns);
+    let nanoseconds = match cluster.path(from, to, channel.into(), false) {
+        Some(path) => path.latency_ns,
+        None => nanoseconds(from, to).max(nanoseconds(to, from)),
+    };
+    let wire = nanoseconds as f64 * 1e-9;
     match cluster.placement(to).takes_turns {
         true => wire + CONTEXT_SWITCH,
         false => wire,

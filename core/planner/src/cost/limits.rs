@@ -19,7 +19,7 @@ pub const MOST_MEMORY_GROWTH: u64 = 3;
 pub const MESSAGE_MEMORY: u64 = 128 * MIB;
 
 /// The numbers of channels that are tried. Ten channels of three roles fit 32 blocks.
-pub const CHANNELS: [u32; 7] = [1, 2, 4, 8, 10, 16, 32];
+const CHANNELS: [u32; 7] = [1, 2, 4, 8, 10, 16, 32];
 /// The most lanes of one message.
 pub const MESSAGE_LANES: u64 = 8;
 /// A message gets no further lane for less than this.
@@ -42,6 +42,14 @@ pub const LARGE_MESSAGE: u64 = 256 * MIB;
 /// The simplest way within this factor of the fastest is taken. More channels and smaller chunks
 /// have small costs that the model leaves out.
 pub const NEAR_ENOUGH: f64 = 1.025;
+
+/// The numbers of channels that are tried on a cluster. Each rail gets equally many.
+pub fn channels(cluster: &Cluster) -> impl Iterator<Item = u32> + use<> {
+    let rails = cluster.rails.len().max(1) as u32;
+    let striped = CHANNELS.into_iter().map(move |each| each * rails);
+    let most = CHANNELS[CHANNELS.len() - 1];
+    (1..rails.min(2)).chain(striped.filter(move |&each| each <= most))
+}
 
 /// The chunk size beyond which these ranks gain nothing. A stream pays driver calls for each
 /// step and has a short queue; a kernel and a socket pay a few microseconds; a processor wants

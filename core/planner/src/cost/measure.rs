@@ -7,6 +7,7 @@ use anyccl_plugin_api::abi::LINK_SLOTS;
 
 use super::hardware::{self, Resource, Time};
 use super::profile::{Demands, Profile, Thread};
+use crate::cluster::FULL_WEIGHT;
 use crate::instance::{Instance, UNIT_BYTES};
 use crate::window::{ROLES, Span, sender_of};
 use crate::{Cluster, DataType, Executor, LinkKey, Operation, Rank, RouteKind, Shape};
@@ -60,7 +61,12 @@ fn measure(instance: &Instance, mut ranks: Vec<Rank>, units: u64) -> Profile {
         transfers: Default::default(),
     };
     let mut slots = vec![0; ranks.len()];
-    for channel in 0..instance.algorithm().period(cluster).min(MEASURED_CHANNELS) {
+    let period = match cluster.rails.len() as u32 {
+        0 if cluster.graph().networks.len() > 1 => MEASURED_CHANNELS,
+        0 => instance.algorithm().period(cluster).min(MEASURED_CHANNELS),
+        rails => MEASURED_CHANNELS / rails * rails,
+    };
+    for channel in 0..period {
         for (&rank, slots) in ranks.iter().zip(&mut slots) {
             *slots += tally.add(rank, channel);
         }
@@ -109,7 +115,8 @@ impl Tally<'_> {
         let instance = self.instance;
         let profile = &mut self.profile;
         let data_type = instance.shape.data_type;
-        let window = Span::whole(&instance.shape);
+        let weight = instance.cluster.channel_weight(channel);
+        let window = Span::whole(&instance.shape).between(0, weight, FULL_WEIGHT);
         let lanes = instance.describe(rank, channel, window).lanes;
         let mut ends = Ends::new();
         let mut rank_work = Time::default();
@@ -146,9 +153,9 @@ impl Tally<'_> {
 
         for (&(key, sends), &traffic) in &ends {
             if sends {
-                self.add_link(rank, key.peer, sender_of(key.class), traffic);
+                self.add_link(rank, key.peer, key, traffic);
             } else if !self.ranks.contains(&key.peer) {
-                self.add_link(key.peer, rank, sender_of(key.class), traffic);
+                self.add_link(key.peer, rank, key, traffic);
             }
         }
         let scratch: u64 = lanes.iter().map(|lane| lane.scratch_bytes).sum();
@@ -156,20 +163,22 @@ impl Tally<'_> {
             + scratch.div_ceil(MEASURED_CHUNK * instance.unit_in_slot())
     }
 
-    fn add_link(&mut self, from: Rank, to: Rank, role: usize, traffic: Traffic) {
+    fn add_link(&mut self, from: Rank, to: Rank, key: LinkKey, traffic: Traffic) {
         let cluster = self.instance.cluster;
         let profile = &mut self.profile;
-        let loads = &mut self.transfers[role];
+        let loads = &mut self.transfers[sender_of(key.class)];
         let all_chunks = |time: Time| Time {
             fixed: time.fixed * traffic.chunks,
             ..time
         };
         let mut charge = |resource, time| *loads.entry(resource).or_default() += all_chunks(time);
-        let time = hardware::transfer(cluster, from, to, traffic.bytes, &mut charge);
+        let time = hardware::transfer(cluster, from, to, key.channel, traffic.bytes, &mut charge);
         profile.alone.push(all_chunks(time));
-        let moving = time.moving / traffic.bytes as f64 * self.instance.unit_in_slot() as f64;
+        let share = cluster.channel_weight(key.channel.into()) as f64 / FULL_WEIGHT as f64;
+        let moving =
+            share * time.moving / traffic.bytes as f64 * self.instance.unit_in_slot() as f64;
         profile.link = profile.link.max(Time { moving, ..time });
-        let latency = hardware::latency(cluster, from, to);
+        let latency = hardware::latency(cluster, from, to, key.channel);
         profile.far = profile.far.max(latency);
         if cluster.islands.island_of(from) == cluster.islands.island_of(to) {
             profile.near = profile.near.max(latency);

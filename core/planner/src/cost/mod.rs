@@ -9,8 +9,13 @@ pub(crate) mod hardware;
 pub(crate) mod limits;
 mod measure;
 mod profile;
+mod revision;
 mod shard_weights;
+mod simulation;
 mod tuning;
 
 pub(crate) use choice::CostModel;
 pub use choice::{Candidate, Choice};
+pub use revision::Findings;
+pub(crate) use revision::Revision;
+pub use simulation::Model;

@@ -53,7 +53,7 @@ fn speeds(cluster: &Cluster) -> Vec<f64> {
                 charge(resource, time);
             };
             hardware::work(cluster, rank, &exchange, DataType::U8, &mut charge_own);
-            hardware::transfer(cluster, rank, peer, BYTES, &mut charge);
+            hardware::transfer(cluster, rank, peer, 0, BYTES, &mut charge);
             if cluster.route(rank, peer).kind == RouteKind::Pumped {
                 uses[rank.index()].extend(hardware::port_sides(cluster, rank, peer));
             }

@@ -2,6 +2,7 @@
 
 use super::limits;
 use super::profile::Profile;
+use crate::cluster::FULL_WEIGHT;
 use crate::expand::Tuning;
 use crate::instance::{Instance, UNIT_BYTES};
 use crate::window::Span;
@@ -27,18 +28,22 @@ pub(super) fn tune(instance: &Instance, profile: &Profile, budget: Budget) -> Tu
         .map_or(limits::SMALLEST_CHUNK / UNIT_BYTES, |_| largest);
     let mut tunings = Vec::new();
     let mut tried = 0;
-    for channels in limits::CHANNELS {
+    for channels in limits::channels(instance.cluster) {
         let channels = policy.lanes.unwrap_or(channels).min(budget.channels);
         let channels = u64::from(channels).min(units) as u32;
         if std::mem::replace(&mut tried, channels) == channels {
             break;
         }
+        // The first channel has the largest share.
+        let weights = instance.cluster.channel_weights(channels);
+        let share = weights as f64 / FULL_WEIGHT as f64;
+        let first = (u128::from(units) * u128::from(FULL_WEIGHT)).div_ceil(weights.into()) as u64;
         let mut chunk = largest;
         let mut earlier_rounds = 0;
         while chunk == largest || chunk >= smallest {
-            let rounds = units.div_ceil(u64::from(channels) * instance.window(chunk));
+            let rounds = first.div_ceil(instance.window(chunk));
             if std::mem::replace(&mut earlier_rounds, rounds) != rounds {
-                let window = exact_units / (f64::from(channels) * rounds as f64);
+                let window = exact_units / (share * rounds as f64);
                 let seconds = profile.seconds(&path, channels, window, rounds);
                 tunings.push(Tuning {
                     channels,

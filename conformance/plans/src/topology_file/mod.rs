@@ -1,38 +1,53 @@
 //! The topology file: a cluster described by hand, as groups of like hosts. The manual's page on
 //! planning lists the fields and their defaults.
 
+mod fields;
+mod networks;
+
 use std::collections::HashSet;
 
-use anyccl_planner::{DeviceModel, Member, PortModel};
-use anyccl_settings::is_plugin_name;
+use anyccl_planner::{DeviceModel, Graph, Member, PortModel};
 use anyccl_settings::json::{self, Node, Result};
+use fields::{count, each, latency, plugin_name, speed, switch, text};
+pub use networks::networks_json;
 
 const MOST_RANKS: u64 = 1 << 16;
 const MOST_RANKS_ON_A_HOST: u64 = 256;
 const MOST_TRANSPORTS: usize = 16;
-/// Every rank gets a copy of each name.
-const LONGEST_NAME: usize = 64;
 
-/// The ranks that a topology file describes, numbered host by host and device by device. It also
-/// reads the `members` of what `anyccl bench --json` printed.
-pub fn read_members(bytes: &[u8]) -> Result<Vec<Member>> {
+/// The ranks that a topology file describes, numbered host by host and device by device, and the
+/// graph of its networks. It also reads what `anyccl bench --json` or `anyccl doctor --json` printed.
+pub fn read_topology(bytes: &[u8]) -> Result<(Vec<Member>, Graph)> {
     json::read(bytes, |top| {
-        if let Some(members) = top.get("members").filter(|_| top.get("hosts").is_none()) {
-            let member = |node: Node| serde_json::from_value(node.to_value());
-            return each(members, |_, node| member(node).map_err(|e| node.error(e)));
-        }
-        top.allow_keys(&["hosts"])?;
-        let hosts = top.require("hosts")?;
-        let mut members = Vec::new();
-        let mut names = HashSet::new();
-        each(hosts, |index, group| {
-            add_group(group, index, &mut names, &mut members)
-        })?;
-        match members.is_empty() {
-            true => Err(hosts.wrong("is empty")),
-            false => Ok(members),
-        }
+        let members = members(top)?;
+        let graph = top
+            .get("networks")
+            .map(|list| networks::read(list, &members));
+        Ok((members, graph.transpose()?.unwrap_or_default()))
     })
+}
+
+/// Only the ranks of [`read_topology`].
+pub fn read_members(bytes: &[u8]) -> Result<Vec<Member>> {
+    read_topology(bytes).map(|(members, _)| members)
+}
+
+fn members(top: Node) -> Result<Vec<Member>> {
+    if let Some(members) = top.get("members").filter(|_| top.get("hosts").is_none()) {
+        let member = |node: Node| serde_json::from_value(node.to_value());
+        return each(members, |_, node| member(node).map_err(|e| node.error(e)));
+    }
+    top.allow_keys(&["hosts", "networks"])?;
+    let hosts = top.require("hosts")?;
+    let mut members = Vec::new();
+    let mut names = HashSet::new();
+    each(hosts, |index, group| {
+        add_group(group, index, &mut names, &mut members)
+    })?;
+    match members.is_empty() {
+        true => Err(hosts.wrong("is empty")),
+        false => Ok(members),
+    }
 }
 
 fn add_group(
@@ -169,13 +184,6 @@ fn port(node: Node) -> Result<(PortModel, u32)> {
         _ => (25.0, 3.0, 12.5),
     };
     let speed = speed(node, "speed", usual_speed)?;
-    let latency = value(
-        node,
-        "latency_us",
-        usual_latency,
-        "from 0 to 4,000,000",
-        |text| text.parse().ok().filter(|us| (0.0..=4e6).contains(us)),
-    )?;
     let usual_streams = (speed as f64 / 1e9 / stream).ceil() as u32;
     let model = PortModel {
         name: String::new(),
@@ -185,93 +193,7 @@ fn port(node: Node) -> Result<(PortModel, u32)> {
         transport,
         speed,
         streams: count(node, "streams", usual_streams.max(1))?,
-        latency_ns: (latency * 1e3) as u32,
+        latency_ns: latency(node, usual_latency)?,
     };
     Ok((model, count(node, "count", 1)?))
-}
-
-/// Reads the items of a list. An error says in which it lies.
-fn each<T>(list: Node, mut read: impl FnMut(usize, Node) -> Result<T>) -> Result<Vec<T>> {
-    let items = list.items().into_iter().enumerate().map(|(index, item)| {
-        read(index, item).map_err(|error| error.within(format_args!("{}[{index}]", list.key)))
-    });
-    items.collect()
-}
-
-/// The value of a key, or else `default`. It must be what `wanted` describes.
-fn value<T>(
-    object: Node,
-    key: &str,
-    default: T,
-    wanted: &str,
-    parse: impl Fn(&str) -> Option<T>,
-) -> Result<T> {
-    let Some(node) = object.get(key) else {
-        return Ok(default);
-    };
-    let written = node.scalar()?;
-    let text = node.integer().map_or(written.to_owned(), |n| n.to_string());
-    parse(&text).ok_or_else(|| node.wrong(format_args!("is {written}, but must be {wanted}")))
-}
-
-fn count(object: Node, key: &str, default: u32) -> Result<u32> {
-    value(object, key, default, "a whole number, 1 or more", |text| {
-        text.parse().ok().filter(|&count| count > 0)
-    })
-}
-
-fn switch(object: Node, key: &str, default: bool) -> Result<bool> {
-    value(object, key, default, "true or false", |text| {
-        anyccl_settings::parse_switch(text).ok()
-    })
-}
-
-/// Bytes a second. The default is in gigabytes a second.
-fn speed(object: Node, key: &str, default: f64) -> Result<u64> {
-    let wanted = "gigabytes a second, from 0.000001 to 100,000, or a speed that says whether it is \
-                  in bytes or bits, such as \"500 MB/s\" or \"100 Gbit/s\"";
-    let gigabytes = value(object, key, default, wanted, |text| {
-        let gigabytes = text.parse().ok().or_else(|| gigabytes_with_unit(text));
-        gigabytes.filter(|gigabytes| (1e-6..=1e5).contains(gigabytes))
-    })?;
-    Ok((gigabytes * 1e9) as u64)
-}
-
-/// A NIC's "100G" is in bits and a setting's is in bytes, so the unit must say which.
-fn gigabytes_with_unit(text: &str) -> Option<f64> {
-    let (number, unit) = text.split_at(text.find(char::is_alphabetic)?);
-    let (prefix, unit) = unit.split_at_checked(1)?;
-    let power = "KMGT".find(&prefix.to_ascii_uppercase())? as i32 - 2;
-    let per_byte = match unit {
-        "B/s" | "Bps" | "B" => 1.0,
-        "bit/s" | "bit" | "bps" => 8.0,
-        "b/s" if prefix == prefix.to_ascii_uppercase() => 8.0,
-        _ => return None,
-    };
-    let number: f64 = number.trim().parse().ok()?;
-    Some(match power {
-        ..0 => number / 1e3f64.powi(-power) / per_byte,
-        _ => number * 1e3f64.powi(power) / per_byte,
-    })
-}
-
-/// Empty if the key is absent.
-fn text<'a>(object: Node<'a>, key: &str) -> Result<&'a str> {
-    let Some(node) = object.get(key) else {
-        return Ok("");
-    };
-    match node.scalar()? {
-        text if text.len() <= LONGEST_NAME => Ok(text),
-        _ => Err(node.wrong(format_args!("is longer than {LONGEST_NAME} bytes"))),
-    }
-}
-
-fn plugin_name(object: Node, key: &str) -> Result<String> {
-    let node = object.require(key)?;
-    match text(object, key)? {
-        name if is_plugin_name(name) => Ok(name.to_lowercase()),
-        name => Err(node.wrong(format_args!(
-            "is {name:?}, which is not the name of one plugin"
-        ))),
-    }
 }

@@ -1,14 +1,9 @@
 //! Times the real plans of all ranks, chunk by chunk, on a model of the hardware.
 
-mod model;
-mod run;
-
 use std::time::Duration;
 
-use anyccl_planner::model::duration;
+use anyccl_planner::model::{Model, duration};
 use anyccl_planner::{Choice, DataType, Rank, Shape, Topology};
-use model::Model;
-use run::Run;
 
 /// The most steps in the plans of all ranks, each counted once.
 const MOST_STEPS: usize = 6_000_000;
@@ -44,8 +39,7 @@ pub enum SimulationError {
     TooManySteps(&'static str),
 }
 
-/// Simulates a collective. Lanes wait for chunks and free slots as they really do, and queue for
-/// the ports, buses, cores and blocks that they share.
+/// Simulates a collective. A call that is too long for that is extended from shorter runs.
 pub fn simulate(topology: &Topology, shape: &Shape) -> Result<Simulation, SimulationError> {
     let choice = topology.choose(shape)?;
     let first = choice.plan(Rank(0));
@@ -64,7 +58,7 @@ pub fn simulate(topology: &Topology, shape: &Shape) -> Result<Simulation, Simula
     if stages >= size && in_a_round > 3 * STEPS_IN_A_RUN {
         let time = |stages: u64| {
             let shortened = choice.first_stages(stages as u32);
-            build(topology, shortened, shape.data_type, 1).map(|model| Run::time(&model, 1))
+            build(topology, shortened, shape.data_type, 1).map(|model| model.seconds(1))
         };
         let loops = || first.lanes.iter().flat_map(|lane| &lane.loops);
         let rounds = loops().fold(1, |most, each| most.max(each.first_round + each.rounds));
@@ -77,12 +71,13 @@ pub fn simulate(topology: &Topology, shape: &Shape) -> Result<Simulation, Simula
     }
 
     let model = build(topology, choice, shape.data_type, usize::MAX)?;
-    let time = |rounds| Run::time(&model, rounds);
-    let loops = || model.lanes.iter().flat_map(|lane| &lane.loops);
-    let taken = loops().map(|(rounds, steps)| rounds.saturating_mul(steps.len() as u64));
+    let time = |rounds| model.seconds(rounds);
+    let taken = model
+        .loops()
+        .map(|(rounds, steps)| rounds.saturating_mul(steps));
     let steps = taken.fold(0, u64::saturating_add);
-    let rounds = loops().map(|&(rounds, _)| rounds).fold(1, u64::max);
-    let few = (STEPS_IN_A_RUN / model.steps.len() as u64).max(2);
+    let rounds = model.loops().map(|(rounds, _)| rounds).fold(1, u64::max);
+    let few = (STEPS_IN_A_RUN / model.step_count() as u64).max(2);
     Ok(match rounds > 3 * few {
         true => simulation(extend(few, time(few), time(2 * few), rounds), steps, true),
         false => simulation(time(rounds), steps, false),
@@ -103,7 +98,7 @@ fn build(
             lane.loops.truncate(loops);
         }
         model.add(topology, rank, &plan, data_type);
-        if model.steps.len() > MOST_STEPS {
+        if model.step_count() > MOST_STEPS {
             return Err(SimulationError::TooManySteps(plan.algorithm));
         }
     }

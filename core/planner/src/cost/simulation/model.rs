@@ -3,45 +3,44 @@ use std::ops::Range;
 
 use anyccl_plugin_api::abi::LINK_SLOTS;
 
-use anyccl_planner::model::{self as hardware, Resource, Time};
-use anyccl_planner::{DataType, LinkKey, Plan, Rank, RouteKind, Step, Topology};
-
-use crate::check::link_name;
+use super::run::Run;
+use crate::cost::hardware::{self, Resource, Time};
+use crate::{Cluster, DataType, LinkKey, Plan, Rank, RouteKind, Step};
 
 /// All plans, reduced to what takes time, in flat lists that refer to each other by index.
 #[derive(Default)]
 pub struct Model {
-    pub lanes: Vec<LaneModel>,
-    pub steps: Vec<StepModel>,
-    pub ends: Vec<End>,
-    pub charges: Vec<(Resource, f64)>,
-    pub links: Vec<LinkModel>,
+    pub(super) lanes: Vec<LaneModel>,
+    pub(super) steps: Vec<StepModel>,
+    pub(super) ends: Vec<End>,
+    pub(super) charges: Vec<(Resource, f64)>,
+    pub(super) links: Vec<LinkModel>,
     numbers: HashMap<(Rank, LinkKey), usize>,
 }
 
-pub struct LaneModel {
+pub(super) struct LaneModel {
     pub start: f64,
     pub loops: Vec<(u64, Range<usize>)>,
 }
 
-pub struct StepModel {
+pub(super) struct StepModel {
     pub work: Job,
     pub ends: Range<usize>,
 }
 
 /// A step's use of a link: it sends if there is a transfer.
-pub struct End {
+pub(super) struct End {
     pub link: usize,
     pub transfer: Option<Job>,
 }
 
 /// Takes this long by itself, and no less than the resources need that it is charged to.
-pub struct Job {
+pub(super) struct Job {
     pub seconds: f64,
     pub charges: Range<usize>,
 }
 
-pub struct LinkModel {
+pub(super) struct LinkModel {
     pub latency: f64,
     pub slots: usize,
     /// The lanes that receive and send.
@@ -49,34 +48,57 @@ pub struct LinkModel {
 }
 
 impl Model {
-    pub fn add(&mut self, topology: &Topology, rank: Rank, plan: &Plan, data_type: DataType) {
+    /// The time at which all lanes end, with no loop running more than `most_rounds`. Lanes wait for
+    /// chunks and free slots as they really do, and queue for all that they share.
+    pub fn seconds(&self, most_rounds: u64) -> f64 {
+        Run::time(self, most_rounds)
+    }
+
+    /// The rounds and the number of steps of each loop.
+    pub fn loops(&self) -> impl Iterator<Item = (u64, u64)> {
+        let loops = self.lanes.iter().flat_map(|lane| &lane.loops);
+        loops.map(|(rounds, steps)| (*rounds, steps.len() as u64))
+    }
+
+    /// The steps in all plans, each counted once.
+    pub fn step_count(&self) -> usize {
+        self.steps.len()
+    }
+
+    /// Adds the plan of one rank.
+    pub fn add(&mut self, cluster: &Cluster, rank: Rank, plan: &Plan, data_type: DataType) {
         let setup = plan.lanes.len() as f64 * hardware::LANE_SETUP;
         for lane in &plan.lanes {
             let mut loops = Vec::new();
             for each in &lane.loops {
                 let first = self.steps.len();
                 for step in &each.steps {
-                    self.add_step(topology, rank, step, data_type);
+                    self.add_step(cluster, rank, step, data_type);
                 }
                 loops.push((each.rounds, first..self.steps.len()));
             }
-            let start = hardware::launch(topology, rank) + setup;
+            let start = hardware::launch(cluster, rank) + setup;
             self.lanes.push(LaneModel { start, loops });
         }
     }
 
-    fn add_step(&mut self, topology: &Topology, rank: Rank, step: &Step, data_type: DataType) {
+    fn add_step(&mut self, cluster: &Cluster, rank: Rank, step: &Step, data_type: DataType) {
         let work =
-            self.job(|mut charge| hardware::work(topology, rank, step, data_type, &mut charge));
+            self.job(|mut charge| hardware::work(cluster, rank, step, data_type, &mut charge));
         let first = self.ends.len();
-        for (end @ (_, sends), operand) in step.link_operands() {
-            let (from, key) = link_name(rank, end);
-            let link = self.link(topology, from, key);
+        for ((key, sends), operand) in step.link_operands() {
+            let (from, peer) = if sends {
+                (rank, key.peer)
+            } else {
+                (key.peer, rank)
+            };
+            let key = LinkKey { peer, ..key };
+            let link = self.link(cluster, from, key);
             self.links[link].lanes[usize::from(sends)] = self.lanes.len();
             let bytes = step.count * operand.element_bytes(data_type);
             let transfer = sends.then(|| {
                 self.job(|mut charge| {
-                    hardware::transfer(topology, from, key.peer, bytes, &mut charge)
+                    hardware::transfer(cluster, from, key.peer, key.channel, bytes, &mut charge)
                 })
             });
             self.ends.push(End { link, transfer });
@@ -98,12 +120,12 @@ impl Model {
         }
     }
 
-    fn link(&mut self, topology: &Topology, from: Rank, key: LinkKey) -> usize {
+    fn link(&mut self, cluster: &Cluster, from: Rank, key: LinkKey) -> usize {
         *self.numbers.entry((from, key)).or_insert_with(|| {
             // A pumped link has a ring at each end.
-            let pumped = topology.route(from, key.peer).kind == RouteKind::Pumped;
+            let pumped = cluster.route(from, key.peer).kind == RouteKind::Pumped;
             self.links.push(LinkModel {
-                latency: hardware::latency(topology, from, key.peer),
+                latency: hardware::latency(cluster, from, key.peer, key.channel),
                 slots: LINK_SLOTS << usize::from(pumped),
                 lanes: [0; 2],
             });
