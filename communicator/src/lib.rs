@@ -45,6 +45,7 @@ mod library;
 mod link;
 pub mod nonblocking;
 mod runtime;
+mod survey;
 
 pub use anyccl_control::{Cancel, UniqueId, parse_control_message};
 pub use anyccl_host::{Element, Error, ErrorKind, F8E4M3, F8E5M2, OwnedStream, Result};

@@ -29,6 +29,6 @@ pub use device::{Addresses, Device, DmaBuf, Features, Float8, Fused, Graphs, Ipc
 pub use error::{Error, Result};
 pub use export::Builtin;
 pub use host::Host;
-pub use net::{Direct, Mapping, Messages, Net};
+pub use net::{Direct, Mapping, Messages, Net, Paths};
 pub use options::{Options, PluginOption};
 pub use vendor::{Vendor, VendorLibrary, VendorSuspension};

@@ -1,6 +1,8 @@
 use std::ptr::NonNull;
 
-use crate::abi::{Address, Completion, Credentials, DeviceRange, Greeting, PortProperties, Wakeup};
+use crate::abi::{
+    Address, Completion, Credentials, DeviceRange, Greeting, PathProperties, PortProperties, Wakeup,
+};
 use crate::{Host, Result};
 
 /// An open network. Each method keeps the contract of the function of the same name in
@@ -106,6 +108,17 @@ pub trait Direct: Messages {
         message: NonNull<[u8]>,
         region: &Self::Region,
     ) -> Result<bool>;
+}
+
+/// The extension [`PathTable`](crate::abi::PathTable).
+pub trait Paths: Messages {
+    /// An address that leads to the listener through `port`.
+    fn address_at(&self, listener: &mut Self::Listener, port: usize, flags: u32)
+    -> Result<Address>;
+    /// Has the connection move to another address of the same listener.
+    fn steer(&self, connection: &mut Self::Connection, address: &Address) -> Result<()>;
+    /// The way that the connection takes.
+    fn describe(&self, connection: &mut Self::Connection) -> Result<PathProperties>;
 }
 
 /// The capability of [`MappingTable`](crate::abi::MappingTable).

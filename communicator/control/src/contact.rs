@@ -21,13 +21,15 @@ pub struct Contact {
     pub stack: Stack,
     /// Where it listens too, until it knows whether all other ranks share its stack.
     pub loopback: Option<IpAddr>,
+    /// Whether it is known that other hosts cannot dial it.
+    pub is_hidden: bool,
 }
 
 /// Tells whether two ranks share a network stack, and so can reach each other on loopback.
 ///
 /// Neither hash is proof alone. Clones of a running machine have one boot id, and containers on
 /// the host's network may not; addresses come and go.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Stack {
     /// Of the kernel's boot id and the network namespace.
     pub(crate) namespace: [u8; 4],
@@ -43,6 +45,8 @@ pub struct Welcome {
     pub neighbours: Vec<Contact>,
     /// Whether all ranks share a host and its network stack, and so need only loopback.
     pub is_local: bool,
+    /// The rank that relays until all ranks know each other.
+    pub first: Box<Contact>,
 }
 
 impl Contact {
@@ -69,6 +73,7 @@ impl Welcome {
         let first = &contacts[0];
         Self {
             nonce,
+            first: Box::new(first.clone()),
             neighbours: Vec::from_iter(neighbours.map(|rank| contacts[rank.index()].clone())),
             is_local: first.loopback.is_some()
                 && contacts.iter().all(|each| each.shares_loopback_with(first)),

@@ -10,7 +10,8 @@
 //! | [`mesh`] | Gossip, failure detection, all-gather and shrink among a communicator's ranks |
 //!
 //! A driver owns the sockets and threads. A [`Joiner`] waits at the rendezvous, and then becomes a
-//! [`Control`], whose thread runs the mesh and gives the layer above a [`Turn`].
+//! [`Control`], whose thread runs the mesh and gives the layer above a [`Turn`]. The [`relay`]
+//! joins sockets that have no path between them.
 
 mod address;
 mod cancel;
@@ -23,6 +24,7 @@ mod members;
 pub mod mesh;
 mod message;
 mod names;
+pub mod relay;
 pub mod rendezvous;
 
 pub use address::{configured_id, launched_id};
@@ -32,7 +34,7 @@ use anyccl_process::Instant;
 pub use cancel::Cancel;
 pub use connection::parse_control_message;
 pub use contact::{Contact, PeerId, Stack, Welcome};
-pub use driver::{Control, Joiner, Turn, Waker, open_rendezvous};
+pub use driver::{Aside, Control, Joiner, Turn, Waker, open_rendezvous};
 pub use id::UniqueId;
 pub use members::{Exit, ExitReason, Members};
 pub use message::{JoinRequest, WIRE_VERSION, encode};

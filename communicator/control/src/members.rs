@@ -106,6 +106,16 @@ impl Members {
         self.exit(rank).filter(|exit| !exit.reason.still_answers())
     }
 
+    /// Whether other hosts cannot dial this rank.
+    pub fn is_hidden(&self) -> bool {
+        self.contact(self.rank).is_some_and(|own| own.is_hidden)
+    }
+
+    /// When this rank first learned that some rank makes no more calls.
+    pub fn first_exit(&self) -> Option<Instant> {
+        self.exits.lock().values().map(|exit| exit.at).min()
+    }
+
     /// The ranks that have died or were evicted, the earliest first.
     pub fn lost(&self) -> Vec<Exit> {
         let exits = self.exits.lock();

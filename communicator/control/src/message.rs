@@ -23,6 +23,8 @@ pub(crate) enum Message {
     HostedBy(Rank, String),
     /// From the rendezvous: how long it has waited, and for whom.
     Overdue(String),
+    /// From the rendezvous: it stays open as a hub, and whether this rank is hidden from it.
+    StaysOpen { is_hidden: bool },
     /// From the rendezvous: all ranks have joined.
     Welcome(Welcome),
 
@@ -30,6 +32,8 @@ pub(crate) enum Message {
     Hello(Rank, String),
     /// One round of an all-gather.
     Gathered { round: u32, values: Vec<Vec<u8>> },
+    /// The same, for the all-gathers that run beside the program's calls.
+    GatheredAside { round: u32, values: Vec<Vec<u8>> },
     /// Gossip: these ranks make no more calls. A lost one comes with its host.
     Exits(Vec<(Rank, ExitReason, Option<String>)>),
     /// Gossip: the communicator has failed.

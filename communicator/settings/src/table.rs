@@ -153,8 +153,14 @@ settings! {
     LANES => channels: Option<u32> = CHANNEL_COUNT;
     /// The most bytes in a chunk, such as `256K`. Unset: the cost model decides
     CHUNK_BYTES => chunk_bytes: Option<u64> = CHUNK_SIZE;
-    /// This rank's bytes a second on each transport, as in `NAME=100M`. Unset: ask the plugin
+    /// This rank's bytes a second on each transport, as in `NAME=100M`. Unset: as measured, or as the
+    /// port reports
     LINK_SPEEDS => link_speeds: Vec<(String, u64)> = SPEEDS, "";
+    /// `0` on any rank keeps anyccl from exploring and measuring the network between hosts
+    MEASURE => measure: bool = SWITCH, "1";
+    /// Seconds until a network in use is measured again. Unset: 50 times as long as measuring took,
+    /// and at least 60
+    MEASURE_INTERVAL => measure_interval: Option<Duration> = TIME;
     /// The most threads that run a CPU rank's call. Unset: its share of the cores it may use, up to
     /// 8
     HOST_THREADS => host_threads: Option<u32> = COUNT;

@@ -70,13 +70,14 @@ impl Connector for Handle {
             let mut setup = comm.link_setup.lock();
             setup.want(ends);
             let wait = Wait::new(&comm.condition);
-            (&comm.queue, setup, wait)
+            (comm, setup, wait)
         }));
         let mut backoff = Backoff::default();
         loop {
             let mut is_done = true;
-            for (queue, setup, wait) in &mut ranks {
-                if setup.advance(queue)? {
+            for (comm, setup, wait) in &mut ranks {
+                let steering = |link| comm.surveyor.as_ref()?.address_for(link);
+                if setup.advance(&comm.queue, &steering)? {
                     backoff.reset();
                 }
                 let mut awaited = setup.awaited().peekable();

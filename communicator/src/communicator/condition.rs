@@ -16,6 +16,7 @@ use parking_lot::Mutex;
 use super::notes::Notes;
 use super::trace::TraceFile;
 use crate::library::VendorGroup;
+use crate::survey::Surveyor;
 use crate::{Device, Error, ErrorKind, Result};
 
 /// What the caller and the control thread share. None of its methods waits for a peer or calls a
@@ -30,6 +31,8 @@ pub(crate) struct Condition {
     /// Set at start-up on every rank, if a vendor's library serves any of them.
     pub vendor_group: OnceLock<VendorGroup>,
     pub(super) notes: Notes,
+    /// Set at start-up, if there is a network to measure.
+    pub(super) surveyor: OnceLock<Weak<Surveyor>>,
     pub(super) trace_file: Option<TraceFile>,
     pub(super) control_thread: Waker,
     pub(super) this: Weak<Self>,
@@ -94,6 +97,7 @@ impl Condition {
             },
             vendor_group: OnceLock::new(),
             notes: Notes::default(),
+            surveyor: OnceLock::new(),
             trace_file: settings.trace_file.as_deref().map(TraceFile::new),
             control_thread,
             this: this.clone(),

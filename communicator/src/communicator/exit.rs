@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
 
-use anyccl_control::ExitReason;
+use anyccl_control::{ExitReason, relay};
 use anyccl_diagnosis::DELIVERY;
 use anyccl_planner::Rank;
 use anyccl_process::{Backoff, Instant, PerProcess};
@@ -151,10 +151,23 @@ extern "C" fn at_exit(status: c_int, _: *mut c_void) {
     if status != 0 {
         return;
     }
+    let unfinished = std::mem::take(&mut *UNFINISHED.lock());
+    let is_alive = |comm: &Weak<Handle>| comm.strong_count() > 0;
+    if unfinished.communicators.iter().any(is_alive)
+        || !unfinished.senders.is_empty()
+        || relay::is_relaying()
+    {
+        // This thread has lost its thread-local values, without which logging panics.
+        let thread = anyccl_host::spawn("anyccl-exit", || leave(unfinished));
+        let _ = thread.map(JoinHandle::join);
+    }
+}
+
+fn leave(unfinished: Unfinished) {
     let Unfinished {
         communicators,
         senders,
-    } = std::mem::take(&mut *UNFINISHED.lock());
+    } = unfinished;
     // Leaked, so that none is destroyed here after its device's runtime has ended.
     let all = Vec::from_iter(communicators.iter().filter_map(Weak::upgrade)).leak();
     let idle = Vec::from_iter(all.iter().filter(|comm| comm.is_between_calls()));
@@ -181,4 +194,15 @@ extern "C" fn at_exit(status: c_int, _: *mut c_void) {
         }
     }
     senders.into_iter().for_each(|sender| drop(sender.join()));
+    if idle.len() == all.len() && relay::is_relaying() {
+        // The others would otherwise learn that this rank has left only from its end.
+        for comm in idle
+            .iter()
+            .filter(|comm| comm.condition.own_exit().is_none())
+        {
+            comm.condition.announce_exit(ExitReason::Draining);
+        }
+        tracing::info!(target: "INIT", "this process stays until no other needs it as a relay");
+        relay::finish_relaying();
+    }
 }

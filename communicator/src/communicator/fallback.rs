@@ -2,17 +2,19 @@
 //! RDMA hardware, or plain text where they asked for encryption. "TCP" is whichever transport
 //! declares itself the last resort.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyccl_loader::locality;
-use anyccl_planner::{PortModel, Rank, Topology};
-use anyccl_plugin_api::abi::{CREDENTIALS_ENCRYPT, ROLE_LAST_RESORT, ROLE_RDMA};
+use anyccl_planner::{Network, PortModel, Rank, Topology};
+use anyccl_plugin_api::abi::{Address, CREDENTIALS_ENCRYPT, ROLE_LAST_RESORT, ROLE_RDMA};
 use serde::{Deserialize, Serialize};
 
 use super::Condition;
 use crate::link::Port;
+use crate::survey::{check_rdma_paths, rdma_is_tried};
 use crate::{Error, Result, Runtime, Settings};
 
 /// What a rank tells the others about RDMA.
@@ -21,6 +23,8 @@ pub(super) struct RdmaStatus {
     has_hardware: bool,
     /// The transport and the domain of each of its RDMA ports.
     fabrics: Vec<String>,
+    /// Those transports alone.
+    transports: Vec<String>,
     asks_for_tcp: bool,
     requires_rdma: bool,
     /// Why it has no port on its hardware.
@@ -46,6 +50,7 @@ impl RdmaStatus {
         Self {
             has_hardware,
             fabrics,
+            transports: Vec::from_iter(ports.iter().filter(is_rdma).map(|p| p.transport.clone())),
             asks_for_tcp,
             requires_rdma: settings.require_rdma,
             lack: is_lacking.then(|| runtime.why_no_rdma()),
@@ -81,6 +86,42 @@ pub(super) fn check_rdma(
         }
     }
     Ok(())
+}
+
+/// Gives the topology without the RDMA paths that do not pass. A transport that the user demands, or
+/// that some pair has no other than, is not tried: it fails at the first call.
+pub(super) fn avoid_dead_rdma(
+    mut topology: Topology,
+    all: &[RdmaStatus],
+    (rank, ports): (Rank, &mut [Port]),
+    addresses: &[Vec<Address>],
+    exchange: impl Fn(&Option<Vec<Rank>>) -> Result<Vec<Option<Vec<Rank>>>>,
+) -> Result<Topology> {
+    if all.iter().any(|status| status.requires_rdma) {
+        return Ok(topology);
+    }
+    for transport in BTreeSet::from_iter(all.iter().flat_map(|status| &status.transports)) {
+        let with = |topology: &Topology, networks| {
+            let members = topology.ranks().map(|rank| topology.member(rank).clone());
+            let mut graph = topology.graph().clone();
+            graph.networks.extend::<Vec<_>>(networks);
+            Topology::on(members.collect(), graph, topology.policy().clone())
+        };
+        let nowhere = Network {
+            transport: transport.clone(),
+            relays: false,
+            ports: Vec::new(),
+            uplinks: Vec::new(),
+        };
+        if !rdma_is_tried(&topology) || with(&topology, vec![nowhere]).is_err() {
+            continue;
+        }
+        let networks = check_rdma_paths(&topology, transport, (rank, ports), addresses, &exchange)?;
+        if !networks.is_empty() {
+            topology = with(&topology, networks)?;
+        }
+    }
+    Ok(topology)
 }
 
 /// Warns, once in a process, if this rank's data leaves its host in plain text though it asked for

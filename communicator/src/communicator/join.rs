@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyccl_control::{Contact, Control, Joiner, Members, Names, Welcome};
 use anyccl_host::Float8;
-use anyccl_planner::{Member, Policy, Rank, RouteKind, Topology};
+use anyccl_planner::{Graph, Member, Policy, Rank, RouteKind, Topology};
 use anyccl_plugin_api::abi::{Address, FEATURE_OPEN_PLACES};
 use anyccl_scheduler::{Queue, QueueOptions};
 use anyccl_settings::VendorMode;
@@ -19,8 +19,9 @@ use super::vendor::{self, Offer};
 use super::{
     Communicator, Condition, Handle, Inner, exit, float8, member, misconfigured, proximity,
 };
-use crate::link::{LinkSetup, direct_ports};
+use crate::link::{LinkSetup, Port, direct_ports};
 use crate::runtime::Cores;
+use crate::survey::{Ability, Surveyor};
 use crate::{BUILD, Cancel, Device, Error, Result, Runtime, UniqueId};
 
 /// What a rank needs of the others before it can describe itself.
@@ -43,6 +44,7 @@ pub(super) type Offers = Vec<Option<Offer>>;
 struct Agreed {
     topology: Arc<Topology>,
     link_setup: LinkSetup,
+    surveyor: Option<Arc<Surveyor>>,
     knows_places: bool,
     float8: Result<()>,
     offers: Offers,
@@ -156,6 +158,7 @@ pub(super) fn assemble(
     let inner = Inner {
         queue: Queue::new(device.core().clone(), agreed.topology, links, options).map_err(fail)?,
         link_setup: Mutex::new(agreed.link_setup),
+        surveyor: agreed.surveyor,
         control: Mutex::new(control),
         library: Default::default(),
         counters: Default::default(),
@@ -231,7 +234,7 @@ fn agree(
         .into_iter()
         .map(|other| (other.offer, other.contact))
         .unzip();
-    let _ = condition.members.contacts.set(contacts);
+    control.meet(contacts);
 
     let (nets, misconfigured) = runtime.transports(is_local)?;
     let (member, ports) = member::describe(runtime, device, nets, &nearby, place, cores, &secret)?;
@@ -239,14 +242,23 @@ fn agree(
         ports.into_iter().map(|(p, a)| (p, a.bytes)).unzip();
     let direct = direct_ports(settings, rank, device, &ports);
     let rdma = RdmaStatus::of(runtime, &member.ports);
-    let part = (member, addresses.concat(), direct, rdma, misconfigured);
+    let ability = Ability::of(settings, &ports).filter(|_| !is_local);
+    let part = (
+        member,
+        addresses.concat(),
+        direct,
+        rdma,
+        misconfigured,
+        ability,
+    );
     let all = condition
         .all_gather(control, &part, timeout, cancel)?
         .into_iter();
-    let (mut members, addresses, direct, rdma, misconfigured): (
+    let (mut members, addresses, direct, rdma, misconfigured, abilities): (
         Vec<Member>,
         Vec<Vec<u8>>,
         _,
+        Vec<_>,
         Vec<_>,
         Vec<_>,
     ) = all.collect();
@@ -258,25 +270,56 @@ fn agree(
     let exchange = |probes: &_| condition.all_gather(control, probes, timeout, cancel);
     proximity::separate(&mut members, &addresses, (rank, &mut ports), exchange)?;
 
-    let topology = Topology::new(members, own.policy);
+    let graph = Graph {
+        multihomed: Ability::multihomed(&abilities, &members),
+        networks: Vec::new(),
+    };
+    let topology = Topology::on(members, graph, own.policy);
     let topology = topology.map_err(|error| name_ranks_in(error, &condition.members));
-    let topology = Arc::new(misconfigured::check(topology, &misconfigured, condition)?);
+    let topology = misconfigured::check(topology, &misconfigured, condition)?;
+    let share = |found: &_| condition.all_gather(control, found, timeout, cancel);
+    fallback::check_rdma(runtime, &topology, condition, &rdma, share)?;
+    let exchange = |passed: &_| condition.all_gather(control, passed, timeout, cancel);
+    let own = (rank, &mut ports[..]);
+    let topology = Arc::new(fallback::avoid_dead_rdma(
+        topology, &rdma, own, &addresses, exchange,
+    )?);
     let process = |rank| (&topology.member(rank).host, topology.member(rank).process);
     let is_alone = topology
         .ranks()
         .all(|other| other == rank || process(other) != process(rank));
     let _ = condition.recorder.is_alone_in_process.set(is_alone);
     let float8 = float8::compare(condition, &formats);
-    let share = |found: &_| condition.all_gather(control, found, timeout, cancel);
-    fallback::check_rdma(runtime, &topology, condition, &rdma, share)?;
     fallback::check_encryption(settings, &topology, condition, &ports);
+    let surveyed = Ability::common(&abilities);
+    let port = (ports.iter_mut()).find(|port| Some(&*port.net.plugin.name) == surveyed);
+    let surveyor = port.and_then(|port| condition.survey(&topology, control, port, &secret));
     Ok(Agreed {
         link_setup: LinkSetup::new(condition.members.clone(), secret, ports, addresses, direct),
         topology,
+        surveyor,
         knows_places,
         float8,
         offers,
     })
+}
+
+impl Condition {
+    /// Makes the surveyor, and lets the control thread wake it.
+    fn survey(
+        self: &Arc<Self>,
+        topology: &Arc<Topology>,
+        control: &Control,
+        port: &mut Port,
+        secret: &Key,
+    ) -> Option<Arc<Surveyor>> {
+        let parts = (self.members.clone(), self.links.clone(), self.state.clone());
+        let this = self.clone();
+        let fail = Box::new(move |error| this.fail(error));
+        let surveyor = Surveyor::new(topology, parts, control.aside(), port, secret, fail)?;
+        let _ = self.surveyor.set(Arc::downgrade(&surveyor));
+        Some(surveyor)
+    }
 }
 
 /// The planner knows only the numbers within the communicator.

@@ -26,7 +26,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock, Weak};
 
 use anyccl_control::{Control, ExitReason, Names};
-use anyccl_planner::{Rank, Topology};
+use anyccl_planner::{Graph, Plan, Rank, Selection, Shape, Topology};
 use anyccl_process::Backoff;
 use anyccl_scheduler::{Block, Counter, End, Queue};
 use anyccl_socket::Key;
@@ -37,6 +37,7 @@ use watch::Wait;
 
 use crate::library::Library;
 use crate::link::{self, LinkSetup};
+use crate::survey::Surveyor;
 use crate::{Device, Error, ErrorKind, Result, Runtime, Settings};
 
 /// One rank of a set of ranks that make calls together.
@@ -73,6 +74,8 @@ pub(crate) struct Inner {
     pub float8: Result<()>,
     pub bounce: Mutex<BounceBuffers>,
     link_setup: Mutex<LinkSetup>,
+    /// `None` means that there is no network to measure.
+    pub surveyor: Option<Arc<Surveyor>>,
     /// Its lock is held for the whole of a submission. Neither `check` nor `abort` needs it.
     pub queue: Queue,
     /// Set at start-up, if this rank shares a vendor's library with others.
@@ -125,6 +128,28 @@ impl Communicator {
     /// What the ranks agreed at start-up, from which all plans follow.
     pub fn topology(&self) -> &Topology {
         &self.0.queue.topology
+    }
+
+    /// Measures the network now, unless that has been done, and gives what [`network`](Self::network)
+    /// then does. Every rank must call it between the same two collectives.
+    pub fn measure_network(&self) -> Result<Graph> {
+        self.0.condition.status()?;
+        self.0.surveyor.iter().try_for_each(Surveyor::demand)?;
+        Ok(self.network())
+    }
+
+    /// What is known of the switches and cables between the hosts. It has none before they have been
+    /// measured, which happens once calls have moved enough.
+    pub fn network(&self) -> Graph {
+        let topology = self.topology();
+        (topology.findings()).map_or_else(|| topology.graph().clone(), |found| found.measured)
+    }
+
+    /// This rank's plan for a call, if that were made now.
+    pub fn plan(&self, shape: &Shape) -> Result<Plan> {
+        let revision = self.0.surveyor.as_ref().map_or(0, |each| each.revision());
+        let selection = Selection::default().on(revision);
+        Ok(self.topology().plan_among(shape, self.rank(), selection)?)
     }
 
     /// What it has done so far.
@@ -359,6 +384,7 @@ impl Drop for Inner {
             // No caller is left to take it, and only failures are logged by themselves.
             tracing::warn!("{error}");
         }
+        self.surveyor.iter().for_each(|surveyor| surveyor.close());
         if !self.condition.has_failed() {
             self.condition.announce_exit(ExitReason::Finished);
             // First, or giving up would abort it.

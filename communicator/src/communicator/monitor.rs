@@ -1,7 +1,7 @@
 //! What a communicator does on its control thread: it shows the diagnosis its links, and passes
 //! failures between that, the other ranks and its own caller.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use anyccl_control::mesh::Event;
 use anyccl_control::{ExitReason, Turn};
@@ -34,6 +34,11 @@ pub(super) fn monitor(condition: Arc<Condition>) -> impl FnMut(Turn<'_>) {
                 Event::RemoteFailure(error) => condition.fail_jointly(error),
                 Event::LocalFailure(error) => drop(condition.fail(error)),
             }
+        }
+        if turn.mesh.aside.is_awaited()
+            && let Some(surveyor) = condition.surveyor.get().and_then(Weak::upgrade)
+        {
+            surveyor.follow();
         }
         let is_running = || !condition.has_failed() && condition.own_exit().is_none();
         if is_running()

@@ -50,14 +50,22 @@ impl Communicator {
             return None;
         }
         let mut parts = Parts::new();
-        let (Ok(false), [Part::Transfer(transfer)]) =
-            (call.split(comm, &mut parts), &mut parts[..])
-        else {
+        let (Ok(false), [Part::Transfer(_)]) = (call.split(comm, &mut parts), &parts[..]) else {
             return None;
         };
+        let ticket = match &comm.surveyor {
+            Some(surveyor) => Some((surveyor, surveyor.try_admit(&mut parts)?)),
+            None => None,
+        };
         (comm.condition.hold.stream).store(Hold::NO_STREAM, Relaxed);
-        let outcome = anyccl_scheduler::run_small_call(comm, transfer)?;
-        Some(outcome.map_err(|error| comm.condition.explain(error)))
+        let outcome = match &mut parts[0] {
+            Part::Transfer(transfer) => anyccl_scheduler::run_small_call(comm, transfer),
+            _ => None,
+        };
+        if let Some((surveyor, ticket)) = ticket {
+            surveyor.settle(ticket, outcome.is_some());
+        }
+        Some(outcome?.map_err(|error| comm.condition.explain(error)))
     }
 
     /// Replaces `data` by the reduction of every rank's.

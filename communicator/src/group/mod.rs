@@ -107,12 +107,20 @@ impl<'a> Group<'a> {
 
     /// Whether all the links that the calls need exist, so that starting them waits for no peer.
     pub fn is_connected(&self) -> bool {
-        self.batches.iter().all(scheduler::is_connected)
+        self.batches.iter().all(|batch| {
+            let Some(surveyor) = &batch.comm.surveyor else {
+                return scheduler::is_connected(batch);
+            };
+            let mut batch = batch.clone();
+            surveyor.preview(&mut batch.parts) && scheduler::is_connected(&batch)
+        })
     }
 
     /// Makes the links that the calls need. It waits for the peers to start their matching calls.
     pub fn connect(&self) -> Result<()> {
-        scheduler::connect(&self.batches, false).map_err(|error| self.explain(error))
+        let mut batches = self.batches.clone();
+        let connect = |batches: &mut Batches<Handle>| scheduler::connect(batches, false);
+        admitted(&mut batches, false, connect).map_err(|error| self.explain(error))
     }
 
     /// How long the cost model expects the calls to take.
@@ -186,16 +194,16 @@ impl<'a> Group<'a> {
             let stream = batch.streams[0].filter(|_| !is_blocking(batch));
             (hold.stream).store(stream.map_or(Hold::NO_STREAM, |s| s.raw().0), Relaxed);
         }
-        let outcome = if self.may_overlap && stages::are_needed(&self.batches) {
+        let outcome = admitted(&mut self.batches, true, |batches| {
+            if !(self.may_overlap && stages::are_needed(batches)) {
+                return scheduler::submit(batches, calls);
+            }
             // A peer whose buffers are apart makes all the links before it runs any call.
-            let connected = match self.is_connected() {
-                true => Ok(()),
-                false => scheduler::connect(&self.batches, true),
-            };
-            connected.and_then(|()| stages::run(&self.batches, &self.calls, calls))
-        } else {
-            scheduler::submit(&mut self.batches, calls)
-        };
+            if !batches.iter().all(scheduler::is_connected) {
+                scheduler::connect(batches, true)?;
+            }
+            stages::run(batches, &self.calls, calls)
+        });
         for batch in self.batches.iter().filter(|b| !waits && is_blocking(b)) {
             batch.comm.condition.hold.waiters.fetch_sub(1, Relaxed);
         }
@@ -207,6 +215,34 @@ impl<'a> Group<'a> {
         let explain = |error, batch: &Batch<Handle>| batch.comm.condition.explain(error);
         self.batches.iter().fold(error, explain)
     }
+}
+
+/// Does something with batches once the surveys of their networks let them pass. Unless that
+/// `submits` them, they do not count.
+#[inline]
+fn admitted(
+    batches: &mut Batches<Handle>,
+    submits: bool,
+    action: impl FnOnce(&mut Batches<Handle>) -> Result<()>,
+) -> Result<()> {
+    if batches.iter().all(|batch| batch.comm.surveyor.is_none()) {
+        return action(batches);
+    }
+    let mut tickets = SmallVec::<[_; 1]>::new();
+    let outcome = batches.iter_mut().try_for_each(|batch| {
+        if let Some(surveyor) = &batch.comm.surveyor {
+            tickets.push(surveyor.admit(&mut batch.parts)?);
+        }
+        Ok(())
+    });
+    let outcome = outcome.and_then(|()| action(batches));
+    let surveyors = batches
+        .iter()
+        .filter_map(|batch| batch.comm.surveyor.as_ref());
+    for (surveyor, ticket) in surveyors.zip(tickets) {
+        surveyor.settle(ticket, submits && outcome.is_ok());
+    }
+    outcome
 }
 
 impl Pending<'_> {

@@ -41,6 +41,9 @@ pub(crate) struct LinkSetup {
     pending: HashMap<EndKey, Stage>,
 }
 
+/// Gives the address at which a link should arrive, if not at its peer's own port.
+type Steering<'a> = &'a dyn Fn(LinkKey) -> Option<Address>;
+
 /// How far the making of an end has come.
 enum Stage {
     Wanted,
@@ -115,7 +118,7 @@ impl LinkSetup {
     }
 
     /// Takes every wanted end as far as it can go without waiting. Returns whether one is made.
-    pub fn advance(&mut self, queue: &Queue) -> Result<bool> {
+    pub fn advance(&mut self, queue: &Queue, steering: Steering) -> Result<bool> {
         if self.pending.is_empty() {
             return Ok(false);
         }
@@ -126,7 +129,7 @@ impl LinkSetup {
         let before = pending.len();
         for (key, stage) in pending {
             let was_lost = matches!(stage, Stage::Lost(..));
-            let stage = match self.advance_one(queue, key, stage) {
+            let stage = match self.advance_one(queue, key, stage, steering) {
                 Ok(stage) => stage,
                 Err(error) if error.kind() == ErrorKind::Remote && !was_lost => {
                     Some(Stage::Lost(error, Instant::now()))
@@ -160,6 +163,7 @@ impl LinkSetup {
         queue: &Queue,
         key: EndKey,
         mut stage: Stage,
+        steering: Steering,
     ) -> Result<Option<Stage>> {
         let (link, direction) = key;
         let topology = &*queue.topology;
@@ -180,7 +184,7 @@ impl LinkSetup {
                 }
                 (lost @ Stage::Lost(..), _) => return Ok(Some(lost)),
                 (Stage::Wanted, _) if direction == Direction::Produce => {
-                    Stage::Connecting(self.connect(queue, link, route.transport)?)
+                    Stage::Connecting(self.connect(queue, link, route.transport, steering(link))?)
                 }
                 (Stage::Wanted, _) => match self.arrived.remove(&link) {
                     Some(connection) => Stage::Connected(connection),
@@ -266,9 +270,16 @@ impl LinkSetup {
         Ok((header, ring, wire))
     }
 
-    fn connect(&self, queue: &Queue, link: LinkKey, transport: &str) -> Result<Connection> {
+    fn connect(
+        &self,
+        queue: &Queue,
+        link: LinkKey,
+        transport: &str,
+        steered: Option<Address>,
+    ) -> Result<Connection> {
         let port = &self.ports[position(queue, self.members.rank, transport)];
         let address = &self.addresses[link.peer.index()][position(queue, link.peer, transport)];
+        let address = steered.as_ref().unwrap_or(address);
         let greeting = greeting::write(&self.secret, self.members.rank, link);
         port.net
             .connect(port.index, &port.credentials, address, &greeting)

@@ -8,7 +8,7 @@ use anyccl_socket::Key;
 /// A greeting is this many bytes that name the link, then a proof.
 const NAME_BYTES: usize = 16;
 
-pub(super) fn write(secret: &Key, from: Rank, link: LinkKey) -> Greeting {
+pub(crate) fn write(secret: &Key, from: Rank, link: LinkKey) -> Greeting {
     let mut bytes = [0; _];
     let (name, proof) = bytes.split_at_mut(NAME_BYTES);
     postcard::to_slice(&(from, link.class.0, link.channel), name)
@@ -17,7 +17,7 @@ pub(super) fn write(secret: &Key, from: Rank, link: LinkKey) -> Greeting {
     Greeting { bytes }
 }
 
-pub(super) fn read(secret: &Key, to: Rank, greeting: &Greeting) -> Option<LinkKey> {
+pub(crate) fn read(secret: &Key, to: Rank, greeting: &Greeting) -> Option<LinkKey> {
     let (name, proof) = greeting.bytes.split_at(NAME_BYTES);
     if !secret.verifies("link", &[name, &to.0.to_le_bytes()], proof) {
         return None;

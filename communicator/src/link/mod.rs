@@ -2,7 +2,7 @@
 
 mod connect;
 mod direct;
-mod greeting;
+pub(crate) mod greeting;
 mod slabs;
 
 pub(crate) use connect::{LinkSetup, undelivered};

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anyccl_control::interfaces;
+use anyccl_control::{interfaces, relay};
 use anyccl_host::{NetContext, Plugin};
 use anyccl_plugin_api::abi::{ROLE_LAST_RESORT, ROLE_NCCL_ADAPTER, ROLE_RDMA};
 use serde::{Deserialize, Serialize};
@@ -73,7 +73,7 @@ impl Runtime {
         let mut nets = Vec::new();
         let mut misconfigured = Vec::new();
         for plugin in self.allowed_plugins()? {
-            match self.net_on(&plugin, &interfaces) {
+            match self.net_on(&plugin, &interfaces, !are_local) {
                 Ok(net) => nets.push(net),
                 Err(error) if plugin.net().is_none() => return Err(error),
                 Err(error) if error.kind() == ErrorKind::InvalidArgument => {
@@ -171,10 +171,10 @@ impl Runtime {
     }
 
     pub(super) fn net(&self, plugin: &Plugin) -> Result<Arc<NetContext>> {
-        self.net_on(plugin, &self.interfaces()?)
+        self.net_on(plugin, &self.interfaces()?, true)
     }
 
-    fn net_on(&self, plugin: &Plugin, interfaces: &str) -> Result<Arc<NetContext>> {
+    fn net_on(&self, plugin: &Plugin, interfaces: &str, relays: bool) -> Result<Arc<NetContext>> {
         let mut nets = self.0.nets.lock();
         let key = (plugin.name.clone(), interfaces.to_owned());
         if let Some(net) = nets.get(&key) {
@@ -183,6 +183,9 @@ impl Runtime {
         let mut options = self.options(plugin);
         options.insert("interfaces".into(), interfaces.to_owned());
         options.extend(self.settings().network_options());
+        // A host without loopback has no entrance, and can do without.
+        let entrance = relays.then(|| relay::entrance_option(self.settings()).ok());
+        options.extend(entrance.flatten().map(|text| ("relay".into(), text)));
         let net = Arc::new(plugin.open_net(&options)?);
         Ok(nets.entry(key).or_insert(net).clone())
     }

@@ -48,6 +48,7 @@ pub(crate) enum Group {
     Mapping,
     Direct,
     Encrypts,
+    Paths,
     Collectives,
 }
 

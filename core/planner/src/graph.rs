@@ -1,7 +1,7 @@
 //! The network between hosts, where it is more than one switch that joins them all.
 
 use std::cmp::Reverse;
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeSet, HashMap, VecDeque};
 
 use serde::{Deserialize, Serialize};
 
@@ -11,7 +11,7 @@ pub struct Graph {
     /// Its switches and cables.
     pub networks: Vec<Network>,
     /// The hosts with several ports. Messages between them get enough lanes to use them all.
-    pub multihomed: Vec<String>,
+    pub multihomed: BTreeSet<String>,
 }
 
 /// Ports that all reach each other: a switch, or a cable.

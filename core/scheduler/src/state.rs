@@ -260,7 +260,8 @@ impl State {
         self.words.word(&self.words().completed).flag(count)
     }
 
-    pub(crate) fn has_graphs(&self) -> bool {
+    /// Whether a graph exists that has captured one of its calls.
+    pub fn has_graphs(&self) -> bool {
         self.graphs.load(Relaxed) > 0
     }
 

@@ -103,6 +103,11 @@ impl NetContext {
         claims && self.direct().is_some() && !self.maps()
     }
 
+    /// Whether it has the extension `paths`.
+    pub fn has_paths(&self) -> bool {
+        self.plugin.extension::<abi::PathTable>().is_some() && !self.maps()
+    }
+
     /// Listens at a port. Peers connect to the address.
     pub fn listen(
         self: &Arc<Self>,
@@ -136,6 +141,11 @@ impl NetContext {
         Ok(Connection { net, handle })
     }
 
+    fn paths(&self) -> Result<&'static abi::PathTable> {
+        let lack = || format!("plugin {} lacks the extension `paths`", self.plugin.name);
+        (self.plugin.extension()).ok_or_else(|| Error::new(ErrorKind::Unsupported, lack()))
+    }
+
     fn direct(&self) -> Option<&'static abi::DirectTable> {
         // SAFETY: the ABI promises null or a static table.
         unsafe { self.table.direct.as_ref() }.filter(|_| !self.table.messages.is_null())
@@ -149,6 +159,16 @@ impl NetContext {
 }
 
 impl Listener {
+    /// An address that leads here through `port`, with these `PATH_*` flags.
+    pub fn address_at(&mut self, port: u32, flags: u32) -> Result<Address> {
+        let (net, table) = (&self.net, self.net.paths()?);
+        let mut address = Address { bytes: [0; _] };
+        // SAFETY: the listener is live and borrowed exclusively, and the address is writable.
+        let status =
+            unsafe { (table.address_at)(net.handle.0, self.handle.0, port, flags, &mut address) };
+        net.plugin.check(status).map(|()| address)
+    }
+
     /// The next connection that has arrived, with its greeting.
     pub fn accept(&mut self) -> Result<Option<(Connection, Greeting)>> {
         let net = &self.net;
@@ -180,6 +200,17 @@ impl Connection {
     /// Whether the connection can be used yet.
     pub fn is_established(&mut self) -> Result<bool> {
         call!(self, self.net.table, established())
+    }
+
+    /// Has it move to another address of the same listener.
+    pub fn steer(&mut self, address: &Address) -> Result<()> {
+        call!(self, self.net.paths()?, steer(address)).map(drop)
+    }
+
+    /// The way that it takes.
+    pub fn describe(&mut self) -> Result<abi::PathProperties> {
+        let mut properties = abi::PathProperties::default();
+        call!(self, self.net.paths()?, describe(&mut properties)).map(|_| properties)
     }
 
     /// The address of the mapping, which lives as long as the connection.

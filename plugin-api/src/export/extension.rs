@@ -3,12 +3,14 @@
 use std::ffi::{CStr, c_char, c_void};
 
 use super::argument::Out;
+use super::net::port;
 use super::{entry, give, poll, run};
 use crate::abi::{
-    AddressTable, Extension, FeatureTable, Float8Table, OptionTable, Relocation, RelocationTable,
-    STATUS_OK, Status, Stream, Submission, VendorSuspensionTable,
+    Address, AddressTable, Extension, FeatureTable, Float8Table, OptionTable, PathProperties,
+    PathTable, Relocation, RelocationTable, STATUS_OK, Status, Stream, Submission,
+    VendorSuspensionTable,
 };
-use crate::{Addresses, Features, Float8, Options, Relocatable, VendorSuspension};
+use crate::{Addresses, Features, Float8, Options, Paths, Relocatable, VendorSuspension};
 
 /// The table of [`Addresses`].
 pub const fn addresses<D: Addresses>() -> AddressTable {
@@ -45,6 +47,24 @@ pub const fn options<P: Options>() -> OptionTable {
         option_count: P::OPTIONS.len(),
         aliases: P::ALIASES.as_ptr(),
         roles: P::ROLES,
+    }
+}
+
+/// The table of [`Paths`].
+pub const fn paths<N: Paths>() -> PathTable {
+    PathTable {
+        bytes: size_of::<PathTable>(),
+        address_at: entry!(N: Paths, |
+            net, listener: &mut N::Listener, index: u32, flags: u32, out: Out<Address>
+        | {
+            give(out, || net.address_at(listener, port(net, index)?, flags))
+        }),
+        steer: entry!(N: Paths, |net, connection: &mut N::Connection, address: &Address| {
+            run(|| net.steer(connection, address))
+        }),
+        describe: entry!(N: Paths, |net, connection: &mut N::Connection, out: Out<PathProperties>| {
+            give(out, || net.describe(connection))
+        }),
     }
 }
 

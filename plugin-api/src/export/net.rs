@@ -153,7 +153,7 @@ unsafe extern "C" fn release<T>(_context: Handle, handle: Handle) {
     unsafe { drop_handle::<T>(handle) }
 }
 
-fn port(net: &impl Net, index: u32) -> Result<usize> {
+pub(super) fn port(net: &impl Net, index: u32) -> Result<usize> {
     let count = net.ports().len();
     if index as usize >= count {
         return Err(Error::invalid(format!(

@@ -12,7 +12,8 @@ use crate::handshake::{Initiator, ListenerId, Response, WRONG_KEY, receive, send
 use crate::listener::is_vacant;
 use crate::stream::unacknowledged_bytes;
 use crate::{
-    Endpoint, Instant, Network, PreSharedKey, Session, Stream, explain, open_stream, would_block,
+    Endpoint, Instant, Key, Network, PreSharedKey, RelayRequest, Session, Stream, connect_stream,
+    explain, open_stream,
 };
 
 /// The head start that each address has on the next.
@@ -21,11 +22,16 @@ const STAGGER: Duration = Duration::from_millis(100);
 const RETRY_AFTER: Duration = Duration::from_millis(50);
 /// The kernel would double its pauses, and so notice late that a cut has healed.
 const RESTART_AFTER: Duration = Duration::from_secs(2);
+/// The head start that the last address has on the relay.
+const BEFORE_RELAY: Duration = Duration::from_millis(400);
+/// The pause before the relay is asked again, since it then dials many addresses.
+const RETRY_RELAY_AFTER: Duration = Duration::from_millis(500);
 /// A damaged byte makes the right listener look like a stranger's, but not this often in a row.
 const STRANGE_ANSWERS: u32 = 3;
 
 /// An attempt to connect to a [`Listener`](crate::Listener). It tries the endpoint's addresses,
 /// best first and side by side, and takes the first at which that very listener answers.
+/// While none of them takes a connection, it also tries the network's relay.
 ///
 /// It fails at once if the listener is surely gone, and after the network's patience if no address
 /// can be reached. For a listener that is reached, but whose owner has yet to accept, it waits
@@ -39,6 +45,7 @@ pub struct Dial {
     psk: PreSharedKey,
     id: ListenerId,
     attempts: Vec<Attempt>,
+    relay: Option<Attempt>,
     /// Whether the first address is known to lead to the listener's host.
     first_is_proved: bool,
     believes_refusals: bool,
@@ -65,6 +72,8 @@ struct Attempt {
     mtu: Option<u32>,
     /// Whether the last answer came from the right listener, which has another key.
     has_wrong_key: bool,
+    /// If the address is a relay's entrance: its key, and the listener to ask for.
+    beyond: Option<(Key, Endpoint)>,
 }
 
 #[derive(Debug)]
@@ -80,23 +89,35 @@ impl Dial {
     /// Nothing is sent until the first [`advance`](Self::advance).
     pub fn new(network: &Network, psk: &PreSharedKey, endpoint: &Endpoint) -> Self {
         let now = Instant::now();
+        let attempt = |address, delay| Attempt {
+            address,
+            stage: Stage::Due(now + delay),
+            problem: None,
+            is_own: false,
+            misses: 0,
+            was_refused: false,
+            strange_answers: 0,
+            mtu: None,
+            has_wrong_key: false,
+            beyond: None,
+        };
         let attempts = (0..)
             .zip(&endpoint.addresses)
             .map(|(place, &address)| Attempt {
-                address: network.scoped(address, endpoint.port),
-                stage: Stage::Due(now + place * STAGGER),
-                problem: None,
                 is_own: network.interfaces.iter().any(|own| own.address == address),
-                misses: 0,
-                was_refused: false,
-                strange_answers: 0,
-                mtu: None,
-                has_wrong_key: false,
+                ..attempt(network.scoped(address, endpoint.port), place * STAGGER)
             });
+        let is_far = !endpoint.addresses.iter().all(IpAddr::is_loopback);
+        let last = (endpoint.addresses.len() as u32).saturating_sub(1) * STAGGER;
+        let relay = network.entrance.as_ref().filter(|_| is_far);
         Self {
             psk: psk.clone(),
             id: endpoint.id,
             attempts: attempts.collect(),
+            relay: relay.map(|entrance| Attempt {
+                beyond: Some((entrance.key.clone(), endpoint.clone())),
+                ..attempt(entrance.address, last + BEFORE_RELAY)
+            }),
             first_is_proved: false,
             believes_refusals: false,
             patience: network.patience,
@@ -129,6 +150,15 @@ impl Dial {
             attempt.mtu = Some(mtu);
         }
         self
+    }
+
+    /// Keeps to the endpoint's own addresses.
+    #[must_use]
+    pub fn without_relay(self) -> Self {
+        Self {
+            relay: None,
+            ..self
+        }
     }
 
     /// Takes a refusal to mean that the listener is gone. This is for a dialer that has seen the
@@ -176,6 +206,9 @@ impl Dial {
                 }
             }
         }
+        if let Some(session) = self.advance_relay(is_busy, is_connected, now)? {
+            return Ok(Some(session));
+        }
         if self.is_refused() {
             return Err(self.failure("cannot connect"));
         }
@@ -207,9 +240,12 @@ impl Dial {
         // This host's own refusal says nothing about another that is out of reach for a while.
         let by_peer = |attempt: &Attempt| refused(attempt) && !attempt.is_own;
         let attempts = || self.attempts.iter();
-        match self.first_is_proved {
-            true => refused(&self.attempts[0]),
-            false => attempts().all(refused) || attempts().any(by_peer) && attempts().all(failed),
+        match &self.relay {
+            Some(relay) if self.believes_refusals && relay.was_refused => true,
+            _ if self.first_is_proved => refused(&self.attempts[0]),
+            // Two hosts behind NAT often have the same address, so the refusal may be another's.
+            Some(relay) if relay.problem.is_none() => false,
+            _ => attempts().all(refused) || attempts().any(by_peer) && attempts().all(failed),
         }
     }
 
@@ -234,13 +270,38 @@ impl Dial {
 
     /// What to sleep on. Other addresses come due meanwhile, so sleep for 50 ms at most.
     pub fn sockets(&self) -> impl Iterator<Item = (BorrowedFd<'_>, PollFlags)> {
-        self.attempts
-            .iter()
-            .filter_map(|attempt| match &attempt.stage {
-                Stage::Connecting(socket, _) => Some((socket.as_fd(), PollFlags::OUT)),
-                Stage::Requested(socket, ..) => Some((socket.as_fd(), PollFlags::IN)),
-                Stage::Due(_) | Stage::Refused => None,
-            })
+        (self.attempts.iter().chain(&self.relay)).filter_map(|attempt| match &attempt.stage {
+            Stage::Connecting(socket, _) => Some((socket.as_fd(), PollFlags::OUT)),
+            Stage::Requested(socket, ..) => Some((socket.as_fd(), PollFlags::IN)),
+            Stage::Due(_) | Stage::Refused => None,
+        })
+    }
+
+    /// A relay's kernel answers for any host, so it says nothing of whether the host is in reach.
+    fn advance_relay(
+        &mut self,
+        is_busy: bool,
+        is_connected: bool,
+        now: Instant,
+    ) -> Result<Option<Session>> {
+        let Some(relay) = &mut self.relay else {
+            return Ok(None);
+        };
+        let was_due = matches!(relay.stage, Stage::Due(due) if due > now);
+        match &mut relay.stage {
+            Stage::Due(_) if is_connected => return Ok(None),
+            Stage::Due(due) if !is_busy && relay.problem.is_none() => *due = now,
+            _ => {}
+        }
+        let session = relay.advance(&self.psk, self.id, now)?;
+        if !was_due && let Stage::Due(due) = &mut relay.stage {
+            *due = now + RETRY_RELAY_AFTER;
+        }
+        Ok(session.map(|session| Session {
+            peer: self.attempts[0].address,
+            is_relayed: true,
+            ..session
+        }))
     }
 
     fn failure(&self, what: &str) -> Error {
@@ -289,7 +350,7 @@ impl Attempt {
             self.strange_answers >= STRANGE_ANSWERS
         } else {
             (self.was_refused, self.misses) = (true, self.misses + 1);
-            let is_local = self.is_own || self.address.ip().is_loopback();
+            let is_local = self.is_own || self.address.ip().is_loopback() && self.beyond.is_none();
             is_local && is_vacant(self.address)
         };
         // A stranger's listener that has closed since is still the better explanation.
@@ -330,8 +391,11 @@ impl Attempt {
                     let _ = socket.set_tcp_user_timeout(Some(2 * RESTART_AFTER));
                     Stage::Connecting(socket, now)
                 }
-                Stage::Connecting(socket, _) if connect(&socket, self.address)? => {
-                    let (initiator, request) = psk.initiate(id).map_err(io::Error::other)?;
+                Stage::Connecting(socket, _) if connect_stream(&socket, self.address)? => {
+                    let (initiator, mut request) = psk.initiate(id).map_err(io::Error::other)?;
+                    if let Some((key, endpoint)) = &self.beyond {
+                        request = RelayRequest::Forward(endpoint.clone(), request).sign(key);
+                    }
                     send(&socket, &request)?;
                     (self.misses, self.was_refused) = (0, false);
                     Stage::Requested(socket, initiator, Vec::new(), now)
@@ -341,6 +405,9 @@ impl Attempt {
                 }
                 Stage::Requested(socket, initiator, mut answer, since) => {
                     if receive(&socket, &mut answer, size_of::<Response>())? {
+                        if self.beyond.is_some() && answer == RelayRequest::GONE {
+                            return Err(io::ErrorKind::ConnectionRefused.into());
+                        }
                         self.has_wrong_key = answer == WRONG_KEY;
                         let mut cipher = initiator.finish(&answer).ok_or_else(stranger)?;
                         send(&socket, &cipher.encrypt_to_vec(&[]))?;
@@ -367,22 +434,4 @@ fn stranger() -> io::Error {
         "the other end belongs to another job, differs in ANYCCL_SECRET or ANYCCL_ENCRYPT, or runs \
          another release of anyccl",
     )
-}
-
-/// Asking again reports how the kernel's handshake went.
-fn connect(socket: &Stream, address: SocketAddr) -> io::Result<bool> {
-    match socket.connect(&address.into()) {
-        Ok(()) => {}
-        Err(error) => match error.raw_os_error() {
-            Some(libc::EISCONN) => {}
-            Some(libc::EINPROGRESS | libc::EALREADY) => return Ok(false),
-            _ if would_block(&error) => return Ok(false),
-            _ => return Err(error),
-        },
-    }
-    // With nobody listening, a socket that is given the same port connects to itself.
-    match socket.local_addr()?.as_socket() == Some(address) {
-        true => Err(io::ErrorKind::ConnectionRefused.into()),
-        false => Ok(true),
-    }
 }

@@ -33,14 +33,15 @@ use crate::would_block;
 pub type ProtocolId = [u8; 8];
 pub(crate) type ListenerId = [u8; 8];
 /// An ephemeral public key and a tag, or a refusal.
-pub(crate) type Response = [u8; 32 + TAG_BYTES];
+pub type Response = [u8; 32 + TAG_BYTES];
 
 const NOISE: &str = "Noise_NNpsk0_25519_AESGCM_SHA256";
 const IDS_BYTES: usize = size_of::<ProtocolId>() + size_of::<ListenerId>();
 pub(crate) const REQUEST_BYTES: usize = IDS_BYTES + size_of::<Response>();
 pub(crate) const CONFIRMATION_BYTES: usize = RECORD_OVERHEAD;
 pub(crate) const WRONG_KEY: Response = [0; _];
-pub(crate) const WRONG_LISTENER: Response = [0xff; _];
+/// What a listener answers to a request for another.
+pub const WRONG_LISTENER: Response = [0xff; _];
 
 /// What both ends must agree on: the protocol, the key, and whether bulk data is encrypted.
 #[derive(Clone, Debug)]
@@ -61,6 +62,8 @@ pub struct Session {
     pub cipher: Cipher,
     /// Whether bulk data must be encrypted too.
     pub encrypt: bool,
+    /// Whether this end dialled through a relay. `peer` is then only where the listener listens.
+    pub is_relayed: bool,
 }
 
 /// The dialer's side of a handshake, between its request and the response.
@@ -120,6 +123,7 @@ impl PreSharedKey {
             peer: SocketAddr::new(peer.ip(), peer.port()),
             cipher,
             encrypt: self.encrypt,
+            is_relayed: false,
         }
     }
 
@@ -164,7 +168,7 @@ pub(crate) fn receive(
     received: &mut Vec<u8>,
     bytes: usize,
 ) -> io::Result<bool> {
-    let mut buffer = [0; REQUEST_BYTES];
+    let mut buffer = [0; crate::RelayRequest::BYTES];
     match socket.read(&mut buffer[..bytes - received.len()]) {
         Ok(0) => return Err(io::ErrorKind::ConnectionReset.into()),
         Ok(length) => received.extend(&buffer[..length]),

@@ -43,6 +43,7 @@ mod listener;
 mod network;
 mod nonces;
 mod reactor;
+mod relay;
 mod stream;
 
 pub use anyccl_process::Instant;
@@ -51,9 +52,10 @@ pub use cipher::{Cipher, MAX_PLAINTEXT, RECORD_OVERHEAD, TAG_BYTES, record_bytes
 pub use dial::Dial;
 pub use endpoint::Endpoint;
 pub use failure::{explain, explain_thread, would_block};
-pub use handshake::{PreSharedKey, ProtocolId, Session};
+pub use handshake::{PreSharedKey, ProtocolId, Response, Session, WRONG_LISTENER};
 pub use key::{Key, random};
 pub use listener::Listener;
 pub use network::{Interface, Network};
 pub use reactor::{Reactor, Shared, SharedCell, Spawned, Spawner, Task, Waker};
-pub use stream::{Stream, accept_stream, open_stream, unacknowledged_bytes};
+pub use relay::{Entrance, ProcessTag, RelayRequest};
+pub use stream::{Stream, accept_stream, connect_stream, open_stream, unacknowledged_bytes};

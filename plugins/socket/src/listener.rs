@@ -2,6 +2,8 @@ use std::collections::{HashSet, VecDeque};
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyccl_plugin_api::{Error, Result};
@@ -13,9 +15,10 @@ use crate::failure::broke_off;
 use crate::handshake::{
     CONFIRMATION_BYTES, ListenerId, REQUEST_BYTES, WRONG_KEY, WRONG_LISTENER, receive, send,
 };
+use crate::relay::{RELAY_PROTOCOL, listener_id};
 use crate::{
-    Cipher, Endpoint, Instant, Network, PreSharedKey, Session, Stream, accept_stream, explain,
-    open_stream, random, would_block,
+    Cipher, Endpoint, Instant, Network, PreSharedKey, RelayRequest, Session, Stream, accept_stream,
+    explain, open_stream, random, would_block,
 };
 
 /// How many dialers are kept that have proved nothing. One more pushes the oldest out.
@@ -37,6 +40,9 @@ pub struct Listener {
     answered: HashSet<Vec<u8>>,
     /// The last host that wanted this listener with the wrong key, and whether it had before.
     wrong_key: Option<(IpAddr, bool)>,
+    /// The connections that began with a relay request, each with that. `None` refuses them.
+    relayed: Option<Vec<(Stream, Vec<u8>)>>,
+    takes_sessions: bool,
 }
 
 #[derive(Debug)]
@@ -59,7 +65,7 @@ impl Listener {
         ports.rotate_left(first);
         for port in ports {
             match listen(network, &addresses, port) {
-                Ok(listening) => return Ok(Self::new(psk, random()?, listening)),
+                Ok(listening) => return Ok(Self::new(psk, new_id(network)?, listening)),
                 Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
                 Err(error) => {
                     return Err(explain(format!("cannot listen on {addresses:?}"), error));
@@ -121,6 +127,28 @@ impl Listener {
         self.sockets.iter().chain(dialers).map(AsFd::as_fd)
     }
 
+    /// The connections that have come with a [`RelayRequest`], each with its bytes, which are yet to
+    /// be verified. Until this is first called, such connections are dropped.
+    pub fn take_relayed(&mut self) -> Vec<(Stream, Vec<u8>)> {
+        self.relayed.replace(Vec::new()).unwrap_or_default()
+    }
+
+    /// Drops every dialer from now on, but for those that ask for a relay.
+    pub fn only_relay(&mut self) {
+        self.takes_sessions = false;
+    }
+
+    /// Takes sessions again, as the listener `id` with this key.
+    pub fn reopen(&mut self, psk: &PreSharedKey, id: ListenerId) {
+        (self.psk, self.id) = (psk.clone(), id);
+        (self.takes_sessions, self.wrong_key) = (true, None);
+    }
+
+    /// The port that it listens on.
+    pub fn port(&self) -> Option<u16> {
+        Some(self.sockets.first()?.local_addr().ok()?.as_socket()?.port())
+    }
+
     /// Stops listening on its other addresses.
     pub fn keep_only(&mut self, addresses: &[IpAddr]) {
         self.sockets.retain(|socket| {
@@ -153,6 +181,8 @@ impl Listener {
             dialers: VecDeque::new(),
             answered: HashSet::new(),
             wrong_key: None,
+            relayed: None,
+            takes_sessions: true,
         };
         (listener, endpoint)
     }
@@ -183,18 +213,30 @@ impl Listener {
             None => REQUEST_BYTES,
             Some(_) => CONFIRMATION_BYTES,
         };
-        let is_whole = receive(&dialer.socket, &mut dialer.message, bytes).ok()?;
+        let is_whole = dialer.message.len() >= bytes
+            || receive(&dialer.socket, &mut dialer.message, bytes).ok()?;
         if let Some(mut cipher) = dialer.cipher.take_if(|_| is_whole) {
             cipher.decrypt(&dialer.message, &mut []).ok()?;
             return Some(self.psk.session(dialer.socket, dialer.peer, cipher));
         }
-        if dialer.cipher.is_none() {
+        if dialer.cipher.is_none() && !self.is_relayed(&dialer) {
+            self.takes_sessions.then_some(())?;
             self.answer(&mut dialer)?;
+        } else if dialer.message.len() >= REQUEST_BYTES
+            && receive(&dialer.socket, &mut dialer.message, RelayRequest::BYTES).ok()?
+        {
+            self.relayed.as_mut()?.push((dialer.socket, dialer.message));
+            return None;
         }
         if dialer.since.elapsed() < LONGEST_HANDSHAKE {
             self.dialers.push_back(dialer);
         }
         None
+    }
+
+    /// Whether all that a dialer has sent so far fits a relay request.
+    fn is_relayed(&self, dialer: &Dialer) -> bool {
+        self.relayed.is_some() && (dialer.message.iter().zip(RELAY_PROTOCOL)).all(|(&a, b)| a == b)
     }
 
     /// Checks as much of a request as has come, and answers a whole one. `None` drops the dialer.
@@ -221,6 +263,15 @@ impl Listener {
         dialer.cipher = Some(cipher);
         dialer.since = Instant::now();
         send(&dialer.socket, &response).ok()
+    }
+}
+
+fn new_id(network: &Network) -> Result<ListenerId> {
+    // It orders nothing.
+    static COUNT: AtomicU32 = AtomicU32::new(0);
+    match network.tag {
+        Some(tag) => Ok(listener_id(tag, COUNT.fetch_add(1, Relaxed))),
+        None => random(),
     }
 }
 

@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use anyccl_plugin_api::{Error, Host, Result};
 
+use crate::{Entrance, ProcessTag};
+
 /// What the user allows of this host's IP network.
 #[derive(Clone, Debug)]
 pub struct Network {
@@ -14,6 +16,10 @@ pub struct Network {
     pub ports: Option<RangeInclusive<u16>>,
     /// How long a peer may be out of reach before it counts as lost.
     pub patience: Duration,
+    /// What the ids of listeners start with, so that relays know their process.
+    pub tag: Option<ProcessTag>,
+    /// Where dials go that have no path of their own.
+    pub entrance: Option<Entrance>,
 }
 
 /// An address of this host.
@@ -41,7 +47,12 @@ impl Network {
         let seconds = host.setting("patience")?.unwrap_or(20.0);
         let patience = Duration::try_from_secs_f64(seconds)
             .map_err(|error| Error::invalid(format!("option patience is {seconds}: {error}")))?;
-        Self::parse(&interfaces, ports.transpose()?, patience)
+        let entrance = host.setting::<Entrance>("relay")?;
+        Ok(Self {
+            tag: entrance.as_ref().map(|entrance| entrance.tag),
+            entrance,
+            ..Self::parse(&interfaces, ports.transpose()?, patience)?
+        })
     }
 
     /// Reads interfaces as `NAME=ADDRESS,NAME=ADDRESS`.
@@ -70,6 +81,8 @@ impl Network {
             interfaces: interfaces.collect::<Result<_>>()?,
             ports,
             patience,
+            tag: None,
+            entrance: None,
         })
     }
 
@@ -82,7 +95,7 @@ impl Network {
 
     /// A link-local address has a meaning only together with a local interface: its own if it is
     /// this host's, or else the best one that has IPv6.
-    pub(crate) fn scoped(&self, address: IpAddr, port: u16) -> SocketAddr {
+    pub fn scoped(&self, address: IpAddr, port: u16) -> SocketAddr {
         let mut scoped = SocketAddr::new(address, port);
         if let SocketAddr::V6(scoped) = &mut scoped
             && scoped.ip().is_unicast_link_local()

@@ -15,6 +15,7 @@ mod inbox;
 mod incoming;
 mod interface;
 mod messages;
+mod paths;
 mod receiver;
 mod records;
 mod sender;
@@ -33,11 +34,12 @@ use anyccl_socket::{Endpoint, Network, PreSharedKey, Reactor, Shared, Spawned, T
 use accept_queue::AcceptQueue;
 use estimate::Resources;
 use interface::Interface;
+use paths::Destination;
 use receiver::Receiver;
 use sender::{Dialer, Paths, Sender, Target};
 use wire::PROTOCOL_ID;
 
-export_net!("tcp", Tcp, messages; options);
+export_net!("tcp", Tcp, messages; options, paths);
 
 impl Options for Tcp {
     const OPTIONS: &[PluginOption] = &[
@@ -70,7 +72,10 @@ pub struct Tcp {
 
 /// A listening port. It stays open for as long as an accepted connection may need to resume.
 #[derive(Debug)]
-pub struct Listener(Arc<Spawned<AcceptQueue>>);
+pub struct Listener {
+    queue: Arc<Spawned<AcceptQueue>>,
+    endpoint: Endpoint,
+}
 
 /// Either end of a one-way connection. Dropping it leaves the kernel to deliver what was sent.
 #[derive(Debug)]
@@ -128,7 +133,9 @@ impl Net for Tcp {
         let (socket, endpoint) =
             anyccl_socket::Listener::bind(network, &PreSharedKey::of(PROTOCOL_ID, credentials))?;
         let accept_queue = self.spawn(|_| Ok(AcceptQueue::new(socket, network.patience)))?;
-        Ok((Listener(Arc::new(accept_queue)), Address::from(&endpoint)))
+        let address = Destination::anywhere(endpoint.clone()).address();
+        let queue = Arc::new(accept_queue);
+        Ok((Listener { queue, endpoint }, address))
     }
 
     /// The routing table picks the source address: forcing the port's own would get packets
@@ -144,7 +151,7 @@ impl Net for Tcp {
             let target = Target {
                 network: self.networks[port].clone(),
                 psk: PreSharedKey::of(PROTOCOL_ID, credentials),
-                endpoint: Endpoint::from_bytes(&address.bytes)?,
+                destination: Destination::read(address)?,
                 paths,
                 stop_patience: self.stop_patience,
             };
@@ -166,12 +173,12 @@ impl Net for Tcp {
     }
 
     fn accept(&self, listener: &mut Listener) -> Result<Option<(Connection, Greeting)>> {
-        let Some((receiver, greeting)) = listener.0.task.lock().pop()? else {
+        let Some((receiver, greeting)) = listener.queue.task.lock().pop()? else {
             return Ok(None);
         };
         let end = End::Receiving {
             receiver,
-            _accept_queue: listener.0.clone(),
+            _accept_queue: listener.queue.clone(),
         };
         Ok(Some((Connection(end), greeting)))
     }
@@ -179,8 +186,8 @@ impl Net for Tcp {
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        if !self.0.task.is_inherited() {
-            self.0.task.lock().refuse_new();
+        if !self.queue.task.is_inherited() {
+            self.queue.task.lock().refuse_new();
         }
     }
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use anyccl_socket::random;
+use anyccl_socket::{Listener, random};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -14,7 +14,8 @@ use serde::de::DeserializeOwned;
 use super::joiner::{Joiner, TICK};
 use super::reactor::{Reactor, Waker};
 use crate::connection::Machine;
-use crate::mesh::{Event, Gathering, Mesh};
+use crate::mesh::{AllGather, Event, Gathering, Mesh};
+use crate::relay::Membership;
 use crate::{Cancel, Contact, Error, ErrorKind, Instant, Members, Rank, Result, Welcome, encode};
 
 /// A running control thread. Dropping it waits a while for its last messages to arrive.
@@ -24,6 +25,7 @@ pub struct Control {
     shared: Arc<Shared>,
     waker: Waker,
     thread: Option<JoinHandle<()>>,
+    membership: Option<Arc<Membership>>,
 }
 
 /// What the layer above is given on the control thread, at least every 100 ms.
@@ -36,6 +38,9 @@ pub struct Turn<'a> {
     pub is_closing: bool,
     reactor: &'a mut Reactor,
 }
+
+/// The all-gathers of a thread that runs beside the program's calls.
+pub struct Aside(Arc<Shared>, Waker);
 
 struct Shared {
     mesh: Mutex<Mesh>,
@@ -53,6 +58,7 @@ impl Control {
         take_turn: impl FnMut(Turn<'_>) + Send + 'static,
     ) -> Result<Self> {
         joiner.narrow(&mut welcome);
+        let membership = joiner.use_relays(&welcome, &members.settings)?;
         let waker = joiner.waker();
         let mesh = Mesh::new(joiner.connections, members, &welcome);
         let shared = Arc::new(Shared {
@@ -61,13 +67,28 @@ impl Control {
             is_closing: AtomicBool::new(false),
         });
         let for_thread = shared.clone();
-        let run = move || run(joiner.reactor, &for_thread, take_turn);
+        let relays = membership.clone();
+        let run = move || {
+            let listener = run(joiner.reactor, &for_thread, take_turn);
+            if let Some((relays, listener)) = relays.zip(listener) {
+                relays.hand_over(listener);
+            }
+        };
         Ok(Self {
             contact: joiner.contact,
             thread: Some(anyccl_host::spawn("anyccl-control", run)?),
             shared,
             waker,
+            membership,
         })
+    }
+
+    /// Lets this rank reach any other, once they have told each other their contacts.
+    pub fn meet(&self, contacts: Vec<Contact>) {
+        if let Some(membership) = &self.membership {
+            membership.meet(&self.contact, &contacts);
+        }
+        let _ = self.shared.mesh.lock().members.contacts.set(contacts);
     }
 
     /// Returns every rank's value, by rank. All ranks must call this in the same order.
@@ -75,22 +96,19 @@ impl Control {
     pub fn all_gather<T: Serialize + DeserializeOwned>(
         &self,
         value: &T,
-        mut keep_waiting: impl FnMut(Rank) -> Result<()>,
+        keep_waiting: impl FnMut(Rank) -> Result<()>,
     ) -> Result<Vec<T>> {
-        let mut mesh = self.shared.mesh.lock();
-        mesh.all_gather.start(encode(value));
-        self.waker.wake();
-        let values = loop {
-            match mesh.all_gather.poll()? {
-                Gathering::Done(values) => break values,
-                Gathering::WaitingFor(rank) => keep_waiting(rank)?,
-            }
-            self.shared.advanced.wait_for(&mut mesh, TICK);
-        };
-        drop(mesh);
-        let values = values.iter().map(|value| postcard::from_bytes(value));
-        let values = values.collect::<Result<_, _>>();
-        values.map_err(|error| Error::new(ErrorKind::Internal, error).within("garbled all-gather"))
+        (self.shared).all_gather(
+            |mesh| &mut mesh.all_gather,
+            &self.waker,
+            value,
+            keep_waiting,
+        )
+    }
+
+    /// For all-gathers that have an order of their own.
+    pub fn aside(&self) -> Aside {
+        Aside(self.shared.clone(), self.waker.clone())
     }
 
     /// Waits until all ranks but the `excluded`, which are sorted, have called this. `contact`
@@ -127,6 +145,42 @@ impl Control {
     }
 }
 
+impl Aside {
+    /// Like [`Control::all_gather`].
+    pub fn all_gather<T: Serialize + DeserializeOwned>(
+        &self,
+        value: &T,
+        keep_waiting: impl FnMut(Rank) -> Result<()>,
+    ) -> Result<Vec<T>> {
+        (self.0).all_gather(|mesh| &mut mesh.aside, &self.1, value, keep_waiting)
+    }
+}
+
+impl Shared {
+    fn all_gather<T: Serialize + DeserializeOwned>(
+        &self,
+        state: fn(&mut Mesh) -> &mut AllGather,
+        waker: &Waker,
+        value: &T,
+        mut keep_waiting: impl FnMut(Rank) -> Result<()>,
+    ) -> Result<Vec<T>> {
+        let mut mesh = self.mesh.lock();
+        state(&mut mesh).start(encode(value));
+        waker.wake();
+        let values = loop {
+            match state(&mut mesh).poll()? {
+                Gathering::Done(values) => break values,
+                Gathering::WaitingFor(rank) => keep_waiting(rank)?,
+            }
+            self.advanced.wait_for(&mut mesh, TICK);
+        };
+        drop(mesh);
+        let values = values.iter().map(|value| postcard::from_bytes(value));
+        let values = values.collect::<Result<_, _>>();
+        values.map_err(|error| Error::new(ErrorKind::Internal, error).within("garbled all-gather"))
+    }
+}
+
 impl Drop for Control {
     fn drop(&mut self) {
         // Publishes all that the last turn must announce.
@@ -145,7 +199,12 @@ impl Turn<'_> {
     }
 }
 
-fn run(mut reactor: Reactor, shared: &Shared, mut take_turn: impl FnMut(Turn<'_>)) {
+/// Returns the listener, which is still open.
+fn run(
+    mut reactor: Reactor,
+    shared: &Shared,
+    mut take_turn: impl FnMut(Turn<'_>),
+) -> Option<Listener> {
     let mut mesh = shared.mesh.lock();
     let mut is_closing = false;
     while !is_closing {
@@ -166,4 +225,5 @@ fn run(mut reactor: Reactor, shared: &Shared, mut take_turn: impl FnMut(Turn<'_>
     }
     mesh.close();
     reactor.drain(&mut *mesh);
+    reactor.listener.take()
 }

@@ -5,15 +5,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyccl_settings::Settings;
-use anyccl_socket::{Interface, Key};
+use anyccl_socket::{Endpoint, Interface, Key};
 
 use super::reactor::{Reactor, Waker};
-use super::rendezvous::is_hosted_here;
+use super::rendezvous::{is_hosted_here, relay_key};
 use super::search::Search;
 use super::stack::own_stack;
 use crate::connection::Connections;
 use crate::id::hash;
 use crate::message::{JoinRequest, WIRE_VERSION};
+use crate::relay::{self, Membership};
 use crate::rendezvous::{Client, Target};
 use crate::{Cancel, Contact, Members, Rank, Result, UniqueId, Welcome, interfaces};
 
@@ -25,6 +26,8 @@ pub struct Joiner {
     key: Key,
     pub(super) reactor: Reactor,
     pub(super) connections: Connections,
+    /// The rendezvous if it stays open as a hub, and whether this rank is hidden from it.
+    hub: Option<(Endpoint, bool)>,
 }
 
 /// How often a rank that waits looks for a reason to give up.
@@ -105,6 +108,7 @@ impl Joiner {
             reactor.flush(&mut client.connections);
             if let Some(welcome) = client.outcome.take().transpose()? {
                 joiner.connections = client.connections;
+                joiner.hub = client.hub;
                 return Ok((joiner, welcome));
             }
         }
@@ -118,6 +122,22 @@ impl Joiner {
     /// For the control thread that this will start.
     pub fn waker(&self) -> Waker {
         Waker(Arc::downgrade(&self.reactor.poller))
+    }
+
+    /// Has the process relay for the ranks that `welcome` tells of, and use them as relays.
+    pub(super) fn use_relays(
+        &mut self,
+        welcome: &Welcome,
+        settings: &Settings,
+    ) -> Result<Option<Arc<Membership>>> {
+        if welcome.is_local {
+            return Ok(None);
+        }
+        let key = relay_key(&self.key, &welcome.nonce);
+        let membership = Membership::new(settings, key, self.hub.take(), &welcome.first)?;
+        self.contact.is_hidden = relay::is_hidden();
+        self.reactor.use_relays();
+        Ok(Some(membership))
     }
 
     /// Stops listening where none of the ranks that `welcome` tells of will dial.
@@ -148,12 +168,14 @@ impl Joiner {
             host: settings.host.clone(),
             stack: own_stack()?,
             loopback,
+            is_hidden: relay::is_hidden(),
         };
         Ok(Self {
             contact,
             key,
             reactor,
             connections,
+            hub: None,
         })
     }
 }

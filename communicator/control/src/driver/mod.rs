@@ -8,7 +8,7 @@ mod rendezvous;
 mod search;
 mod stack;
 
-pub use control::{Control, Turn};
+pub use control::{Aside, Control, Turn};
 pub use joiner::Joiner;
 pub use reactor::Waker;
 pub use rendezvous::open_rendezvous;

@@ -2,6 +2,7 @@
 //! actions.
 
 use std::collections::{BTreeMap, HashMap};
+use std::net::Ipv4Addr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -16,7 +17,7 @@ use rustix::event::PollFlags;
 use crate::connection::{
     Action, Connections, DialStatus, Input, Machine, Socket, SocketId, Timeouts,
 };
-use crate::{Instant, PeerId, Result};
+use crate::{Instant, PeerId, Result, relay};
 
 pub(super) struct Reactor {
     network: Network,
@@ -59,12 +60,19 @@ impl Reactor {
             ports: settings.port_range.clone(),
             // The connections have timeouts of their own.
             patience: Duration::MAX,
+            tag: Some(relay::tag()?),
+            entrance: relay::entrance(),
         };
         let key = PreSharedKey::new(PROTOCOL_ID, key, settings.encrypt);
-        let (listener, endpoint) = match at {
+        let (mut listener, endpoint) = match at {
+            Some(at) if let Some(mut hub) = relay::take_hub(at.port) => {
+                hub.reopen(&key, at.id);
+                (hub, at.clone())
+            }
             Some(at) => (Listener::bind_at(&network, &key, at)?, at.clone()),
             None => Listener::bind(&network, &key)?,
         };
+        relay::serve(&mut listener);
         let poller = Poller::new().map_err(|error| explain("cannot make an epoll set", error))?;
         let reactor = Self {
             network,
@@ -83,6 +91,11 @@ impl Reactor {
         };
         let connections = Connections::new(endpoint, timeouts, Instant::now());
         Ok((reactor, connections))
+    }
+
+    /// Has its dials use the relays that the process has now.
+    pub fn use_relays(&mut self) {
+        self.network.entrance = relay::entrance();
     }
 
     /// A dial that is no part of any connection, to find out whether a listener is there.
@@ -190,6 +203,7 @@ impl Reactor {
         // A listener that has failed is dropped, since it would stay ready for ever.
         while let Some(mut listener) = self.listener.take() {
             let session = listener.accept()?;
+            relay::serve(&mut listener);
             self.listener = Some(listener);
             let Some(session) = session else { break };
             let socket = self.add(session);
@@ -224,8 +238,13 @@ impl Reactor {
     }
 
     fn add(&mut self, session: Session) -> Socket {
+        let is_relayed = session.is_relayed;
         let channel = Channel::new(session, LONGEST_FRAME);
-        let address = channel.peer().ip();
+        // A relayed socket proves no address.
+        let address = match is_relayed {
+            true => Ipv4Addr::UNSPECIFIED.into(),
+            false => channel.peer().ip(),
+        };
         let is_own = |interface: &Interface| interface.address == address;
         let socket = Socket {
             id: channel.socket().as_raw_fd() as SocketId,

@@ -1,19 +1,36 @@
 //! Runs a rendezvous on a thread of this process.
 
+use std::net::IpAddr;
 use std::time::Duration;
 
 use anyccl_process::PerProcess;
 use anyccl_settings::Settings;
-use anyccl_socket::{Interface, Key, Listener, random};
+use anyccl_socket::{Dial, Interface, Key, Listener, random};
 
 use super::reactor::Reactor;
 use super::stack::own_stack;
 use crate::connection::{Connections, Machine};
-use crate::rendezvous::{FixedAddress, Server};
-use crate::{Cancel, Error, Instant, PeerId, Result, UniqueId};
+use crate::rendezvous::{Callbacks, FixedAddress, Server};
+use crate::{Cancel, Error, Instant, PeerId, Result, Stack, UniqueId, interfaces, relay};
 
 /// The open ones. One at a fixed address may open again before its last thread has ended.
 static OPEN: PerProcess<Vec<PeerId>> = PerProcess::new();
+
+/// A host that has not answered by then is taken for hidden, which does no harm if it is not.
+const CALL_BACK_FOR: Duration = Duration::from_secs(1);
+const WHILE_CALLING_BACK: Duration = Duration::from_micros(200);
+
+/// Dials each host back.
+struct Caller {
+    own: Stack,
+    dials: Vec<(Stack, Dial, Instant)>,
+    relay_key: Key,
+}
+
+/// The key of a communicator's relays, from that of its rendezvous.
+pub(super) fn relay_key(key: &Key, nonce: &[u8]) -> Key {
+    key.derive("relays", &[nonce])
+}
 
 /// Opens a rendezvous for ranks of this `build`, and returns its id, which holds the `secret`.
 pub fn open_rendezvous(
@@ -26,7 +43,7 @@ pub fn open_rendezvous(
     let (reactor, connections) = Reactor::bind(settings, interfaces, &key, None)?;
     let namespace = own_stack()?.namespace;
     let id = UniqueId::open(&connections.context.endpoint, namespace, &secret);
-    spawn(reactor, connections, settings, build, None).map(|()| id)
+    spawn(reactor, connections, key, settings, build, None).map(|()| id)
 }
 
 pub(super) fn is_hosted_here(listener: PeerId) -> bool {
@@ -37,16 +54,35 @@ pub(super) fn is_hosted_here(listener: PeerId) -> bool {
 pub(super) fn spawn(
     reactor: Reactor,
     connections: Connections,
+    key: Key,
     settings: &Settings,
     build: &str,
     fixed: Option<(FixedAddress, Cancel)>,
 ) -> Result<()> {
     let listener = connections.context.endpoint.id;
     let (fixed, cancel) = fixed.unzip();
-    let server = Server::new(connections, build, settings, fixed, random()?);
+    let nonce = random()?;
+    let own = Vec::from_iter(interfaces::all()?.into_iter().map(|each| each.address));
+    let is_foreign = |address: &IpAddr| !address.is_loopback() && !own.contains(address);
+    let callbacks = Callbacks {
+        is_forwarded: connections
+            .context
+            .endpoint
+            .addresses
+            .iter()
+            .any(is_foreign),
+        ..Callbacks::default()
+    };
+    let mut server = Server::new(connections, build, settings, fixed, nonce);
+    server.callbacks = Some(callbacks);
+    let caller = Caller {
+        own: own_stack()?,
+        dials: Vec::new(),
+        relay_key: relay_key(&key, &nonce),
+    };
     OPEN.lock().push(listener);
     let run = move || {
-        run(reactor, server, &cancel.unwrap_or_default());
+        run(reactor, server, caller, &cancel.unwrap_or_default());
         let mut open = OPEN.lock();
         if let Some(index) = open.iter().position(|&each| each == listener) {
             open.swap_remove(index);
@@ -55,9 +91,17 @@ pub(super) fn spawn(
     anyccl_host::spawn("anyccl-rendezvous", run).map(drop)
 }
 
-fn run(mut reactor: Reactor, mut server: Server, cancel: &Cancel) {
+fn run(mut reactor: Reactor, mut server: Server, mut caller: Caller, cancel: &Cancel) {
     while !server.connections().is_closed() {
-        let outcome = reactor.drive(&mut server, Duration::MAX);
+        let patience = match caller.dials.is_empty() {
+            true => Duration::MAX,
+            false => WHILE_CALLING_BACK,
+        };
+        let outcome = reactor.drive(&mut server, patience);
+        if (server.callbacks.as_mut()).is_some_and(|callbacks| caller.advance(&reactor, callbacks))
+        {
+            server.advance(Instant::now());
+        }
         let now = Instant::now();
         if let Err(error) = outcome {
             server.fail(error, now);
@@ -68,6 +112,42 @@ fn run(mut reactor: Reactor, mut server: Server, cancel: &Cancel) {
         if let Some(client) = (reactor.listener.as_ref()).and_then(Listener::peer_with_wrong_key) {
             server.note_wrong_key(client, now);
         }
-        reactor.listener.take_if(|_| !server.wants_listener());
+        if let Some(listener) = reactor.listener.take_if(|_| !server.wants_listener()) {
+            let stays_open = server.callbacks.as_ref().is_some_and(|c| c.stays_open);
+            relay::keep_as_hub(listener, stays_open.then(|| caller.relay_key.clone()));
+        }
+    }
+}
+
+impl Caller {
+    /// Returns whether there is a new verdict.
+    fn advance(&mut self, reactor: &Reactor, callbacks: &mut Callbacks) -> bool {
+        let mut verdicts = Vec::new();
+        for contact in callbacks.due.drain(..) {
+            if contact.stack == self.own || contact.is_hidden || contact.has_only_loopback() {
+                // One that knows that it is hidden has parked at a hub already.
+                verdicts.push((contact.stack, false));
+            } else {
+                let dial = reactor.probe(&contact.endpoint, CALL_BACK_FOR);
+                self.dials
+                    .push((contact.stack, dial.without_relay(), Instant::now()));
+            }
+        }
+        self.dials.retain_mut(|(stack, dial, since)| {
+            let is_hidden = match dial.advance() {
+                // After that, the host has taken the connection, and its process is stopped.
+                Ok(None) if since.elapsed() < 2 * CALL_BACK_FOR => return true,
+                outcome => outcome.is_err(),
+            };
+            verdicts.push((*stack, is_hidden));
+            false
+        });
+        let has_news = !verdicts.is_empty();
+        (callbacks.verdicts).extend(
+            verdicts
+                .into_iter()
+                .map(|(stack, found)| (stack, Some(found))),
+        );
+        has_news
     }
 }

@@ -94,7 +94,8 @@ impl Search {
             match Reactor::bind(settings, interfaces::all()?, &self.key, Some(&endpoint)) {
                 Ok((reactor, connections)) => {
                     let fixed = Some((self.address.clone(), cancel.clone()));
-                    super::rendezvous::spawn(reactor, connections, settings, build, fixed)?;
+                    let key = self.key.clone();
+                    super::rendezvous::spawn(reactor, connections, key, settings, build, fixed)?;
                     return Ok(endpoint);
                 }
                 Err(_) if is_open(own, &endpoint) => return Ok(endpoint),
@@ -171,7 +172,7 @@ impl Search {
 
 /// Whether this very listener, with this key, answers at `endpoint`.
 fn is_open(own: &Reactor, endpoint: &Endpoint) -> bool {
-    let mut dial = own.probe(endpoint, HEAD_START);
+    let mut dial = own.probe(endpoint, HEAD_START).without_relay();
     let start = Instant::now();
     while start.elapsed() < HEAD_START && !dial.met_stranger() {
         match dial.advance() {

@@ -16,6 +16,8 @@ pub struct AllGather {
     /// Whether the first round has yet to be sent.
     is_new: bool,
     is_garbled: bool,
+    /// Makes the message of a round.
+    wrap: fn(u32, Vec<Vec<u8>>) -> Message,
 }
 
 /// How far an all-gather has come.
@@ -28,7 +30,7 @@ pub enum Gathering {
 }
 
 impl AllGather {
-    pub(super) fn new(rank: Rank, size: u32) -> Self {
+    pub(super) fn new(rank: Rank, size: u32, wrap: fn(u32, Vec<Vec<u8>>) -> Message) -> Self {
         let size = size as usize;
         Self {
             rank,
@@ -37,6 +39,7 @@ impl AllGather {
             values: Vec::new(),
             is_new: false,
             is_garbled: false,
+            wrap,
         }
     }
 
@@ -44,6 +47,11 @@ impl AllGather {
     pub fn start(&mut self, value: Vec<u8>) {
         self.values = vec![value];
         self.is_new = true;
+    }
+
+    /// Whether another rank has started an all-gather that this one has not.
+    pub fn is_awaited(&self) -> bool {
+        self.values.is_empty() && self.inbox.iter().any(|round| !round.is_empty())
     }
 
     pub(super) fn handle(&mut self, round: u32, values: Vec<Vec<u8>>) {
@@ -93,7 +101,7 @@ impl AllGather {
         let (round, count) = self.round()?;
         let values = self.values[..count].to_vec();
         let target = self.rank_at(self.values.len());
-        Some((target, Message::Gathered { round, values }))
+        Some((target, (self.wrap)(round, values)))
     }
 
     fn rank_at(&self, distance: usize) -> Rank {

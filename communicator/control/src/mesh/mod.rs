@@ -26,12 +26,14 @@ use crate::{Contact, Error, ExitReason, Instant, Members, PeerId, Rank, Welcome}
 pub struct Mesh {
     /// What has happened, until the layer above takes it.
     pub events: Vec<Event>,
-    /// The layer above starts and polls this and the next, and `advance` sends their messages.
+    /// The layer above starts and polls this and the next two, and `advance` sends their messages.
     pub all_gather: AllGather,
+    /// For a thread that runs beside the program's calls, and so cannot share their order.
+    pub aside: AllGather,
     /// It works even after a failure.
     pub shrink: Shrink,
     connections: Connections,
-    members: Arc<Members>,
+    pub(crate) members: Arc<Members>,
     /// The time of the last advance.
     now: Instant,
     peers: BTreeMap<Rank, PeerId>,
@@ -87,7 +89,14 @@ impl Mesh {
             is_exiting: false,
             is_cut_off: false,
             stopped: BTreeSet::new(),
-            all_gather: AllGather::new(rank, size),
+            all_gather: AllGather::new(rank, size, |round, values| Message::Gathered {
+                round,
+                values,
+            }),
+            aside: AllGather::new(rank, size, |round, values| Message::GatheredAside {
+                round,
+                values,
+            }),
             shrink: Shrink::new(members.clone()),
             members,
         };
@@ -174,6 +183,7 @@ impl Mesh {
             Message::CutOff if !self.is_cut_off => self.spread_exit(rank, ExitReason::Silent),
             Message::Exiting => self.connections.expect_exit(peer),
             Message::Gathered { round, values } => self.all_gather.handle(round, values),
+            Message::GatheredAside { round, values } => self.aside.handle(round, values),
             Message::Exits(exits) => {
                 for (rank, reason, host) in exits.into_iter().filter(|exit| exit.0.0 < size) {
                     let host = host.map(|host| (rank, host));
@@ -297,7 +307,8 @@ impl Machine for Mesh {
             let exits = std::mem::take(&mut self.new_exits);
             self.gossip(&self.exits_message(exits));
         }
-        for (rank, message) in [self.all_gather.advance(), self.shrink.advance(now)].concat() {
+        let gathered = [self.all_gather.advance(), self.aside.advance()].concat();
+        for (rank, message) in gathered.into_iter().chain(self.shrink.advance(now)) {
             let peer = self.reach(rank);
             self.connections.send(peer, &message);
         }

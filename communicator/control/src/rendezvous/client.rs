@@ -17,6 +17,8 @@ pub struct Client {
     pub outcome: Option<Result<Welcome>>,
     /// Why the driver has not found the rendezvous so far. `None` means that it need not search.
     pub search_problem: Option<String>,
+    /// The rendezvous if it stays open as a hub, and whether this rank is hidden from it.
+    pub hub: Option<(Endpoint, bool)>,
     request: JoinRequest,
     members: Arc<Members>,
     target: Target,
@@ -54,6 +56,7 @@ impl Client {
         let mut client = Self {
             connections,
             outcome: None,
+            hub: None,
             search_problem: Some(NO_ANSWER.into()),
             request,
             deadline: now + members.settings.start_up_timeout() + LEEWAY,
@@ -94,6 +97,9 @@ impl Client {
             Event::Message(Message::HostedBy(rank, host)) => {
                 let name = self.members.name_of(rank);
                 self.owner = format!("{name} on host {host}, which holds it,");
+            }
+            Event::Message(Message::StaysOpen { is_hidden }) => {
+                self.hub = Some((self.target.endpoint.clone(), is_hidden));
             }
             Event::Message(Message::Overdue(text)) => {
                 tracing::warn!("{}: {text}", self.members.name_of(self.request.rank));

@@ -5,4 +5,4 @@ mod client;
 mod server;
 
 pub use client::{Client, Target};
-pub use server::{FixedAddress, Server};
+pub use server::{Callbacks, FixedAddress, Server};

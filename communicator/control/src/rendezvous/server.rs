@@ -1,6 +1,7 @@
 //! The rendezvous itself.
 
-use std::collections::BTreeMap;
+use std::collections::hash_map::Entry;
+use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -8,10 +9,12 @@ use anyccl_settings::Settings;
 
 use crate::connection::{Cause, Connections, Event, Machine};
 use crate::message::{JoinRequest, Message, WIRE_VERSION};
-use crate::{Contact, Error, ErrorKind, Instant, Names, PeerId, Rank, Result, Welcome};
+use crate::{Contact, Error, ErrorKind, Instant, Names, PeerId, Rank, Result, Stack, Welcome};
 
 /// Waits for the ranks of one communicator.
 pub struct Server {
+    /// What the driver has found by dialling each host back. With `None`, nobody waits for that.
+    pub callbacks: Option<Callbacks>,
     connections: Connections,
     build: String,
     settings: Settings,
@@ -38,6 +41,19 @@ pub struct Server {
     clash: Option<(Error, Instant)>,
     /// The error for a client with another key, and when that was noticed.
     wrong_key: Option<(Error, Instant)>,
+}
+
+/// Finds the hosts that can only call out, for which the rendezvous must stay open as a hub.
+#[derive(Default)]
+pub struct Callbacks {
+    /// A rank of each host that the driver has yet to dial.
+    pub due: Vec<Contact>,
+    /// For each host, whether it is hidden, once that is known.
+    pub verdicts: HashMap<Stack, Option<bool>>,
+    /// Whether the ranks come through a forwarded port, and so may reach no other of this host.
+    pub is_forwarded: bool,
+    /// Whether the ranks have been told that the rendezvous stays open.
+    pub stays_open: bool,
 }
 
 /// What a rendezvous at an address that other jobs may use too has to know.
@@ -69,6 +85,7 @@ impl Server {
         nonce: [u8; 16],
     ) -> Self {
         Self {
+            callbacks: None,
             opened: connections.context.now,
             connections,
             build: build.into(),
@@ -148,10 +165,25 @@ impl Server {
             return Ok(());
         }
         self.check_reach()?;
+        if let Some(callbacks) = &mut self.callbacks {
+            let verdicts = &callbacks.verdicts;
+            if verdicts.values().any(Option::is_none) {
+                return Ok(());
+            }
+            callbacks.stays_open = callbacks.is_forwarded && verdicts.len() > 1
+                || verdicts.values().any(|&is_hidden| is_hidden == Some(true));
+            for contact in self.joined.values().filter(|_| callbacks.stays_open) {
+                let is_hidden = verdicts[&contact.stack] == Some(true);
+                (self.connections).send([contact.endpoint.id], &Message::StaysOpen { is_hidden });
+            }
+        }
         let contacts = Vec::from_iter(self.joined.values().cloned());
+        // Every rank has reached this process.
+        let here = (contacts.iter()).find(|each| self.local_clients.contains(&each.endpoint.id));
         for (&rank, contact) in &self.joined {
-            let welcome = Message::Welcome(Welcome::of(rank, &contacts, self.nonce));
-            self.connections.send([contact.endpoint.id], &welcome);
+            let mut welcome = Welcome::of(rank, &contacts, self.nonce);
+            *welcome.first = here.unwrap_or(&contacts[0]).clone();
+            (self.connections).send([contact.endpoint.id], &Message::Welcome(welcome));
         }
         self.close();
         Ok(())
@@ -239,6 +271,12 @@ impl Server {
             let clients = self.clients.keys().copied();
             self.connections
                 .send(clients, self.hosted_by.insert(message));
+        }
+        if let Some(callbacks) = &mut self.callbacks
+            && let Entry::Vacant(verdict) = callbacks.verdicts.entry(request.contact.stack)
+        {
+            verdict.insert(None);
+            callbacks.due.push(request.contact.clone());
         }
         self.joined.insert(request.rank, request.contact);
     }

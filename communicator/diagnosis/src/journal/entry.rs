@@ -75,7 +75,7 @@ impl Entry {
 
     /// The words for its choice of algorithms, if it has one.
     pub(super) fn limits(&self) -> String {
-        match self.selection == Selection::default() {
+        match self.selection.bits() == 0 {
             true => String::new(),
             false => format!(" without the algorithms {:#b}", self.selection.bits()),
         }

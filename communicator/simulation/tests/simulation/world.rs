@@ -111,6 +111,7 @@ impl<'a> World<'a> {
             host: format!("h{}", hosts[rank.index()]),
             stack: Default::default(),
             loopback: None,
+            is_hidden: false,
         }));
         let size = plan.hosts.len();
         let ranks = Vec::from_iter(plan.ranks().zip(recorders).map(|(rank, recorder)| {

@@ -18,12 +18,12 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use anyccl_plugin_api::abi::*;
-use anyccl_plugin_api::{Direct, Error, Host, Messages, Net, Result, export_net};
+use anyccl_plugin_api::{Direct, Error, Host, Messages, Net, Paths, Result, export_net};
 use connection::{Connection, Posted};
 
 use crate::Fault::*;
 
-export_net!("awkward", Awkward, messages, direct);
+export_net!("awkward", Awkward, messages, direct; paths);
 
 struct Awkward {
     ports: [PortProperties; 1],
@@ -33,6 +33,7 @@ struct Awkward {
 
 struct Listener {
     socket: UnixListener,
+    address: Address,
     credentials: Credentials,
     ungreeted: Vec<UnixStream>,
 }
@@ -86,6 +87,7 @@ impl Net for Awkward {
             .map_err(Error::failed)?;
         let listener = Listener {
             socket,
+            address: Address { bytes },
             credentials: *credentials,
             ungreeted: Vec::new(),
         };
@@ -133,6 +135,26 @@ impl Net for Awkward {
             }
         }
         Ok(None)
+    }
+}
+
+impl Paths for Awkward {
+    fn address_at(&self, listener: &mut Listener, _: usize, _: u32) -> Result<Address> {
+        Ok(listener.address)
+    }
+
+    fn steer(&self, connection: &mut Connection, _: &Address) -> Result<()> {
+        if breaks_when_steered.is_on() {
+            let _ = connection.socket.shutdown(std::net::Shutdown::Both);
+        }
+        Ok(())
+    }
+
+    fn describe(&self, _: &mut Connection) -> Result<PathProperties> {
+        Ok(PathProperties {
+            port: if invents_a_port.is_on() { 1 } else { NO_PORT },
+            round_trip_ns: 0,
+        })
     }
 }
 

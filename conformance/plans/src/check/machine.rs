@@ -7,7 +7,7 @@ use std::ops::Range;
 use super::bounds::buffer_bytes;
 use super::memory::{Access, Memory, Problem};
 use super::progress::{self, LinkName, Ready, link_name};
-use super::terms::{Node, Piece, Term, Terms, append};
+use super::terms::{Formulas, Node, Piece, Term, Terms, append};
 use super::{Fault, FaultKind, Group, outputs};
 use anyccl_planner::{Operand, Operation, Place, Rank, Reducer, Shape, Strided, Topology, Track};
 
@@ -139,7 +139,7 @@ impl Machine {
     }
 
     /// Compares the outputs of `group` with the definitions of its calls.
-    pub fn check_outputs(mut self, topology: &Topology, group: &Group) -> Result<(), Fault> {
+    pub fn check_outputs(mut self, topology: &Topology, group: &Group) -> Result<Formulas, Fault> {
         self.join();
         let mut results = vec![Vec::new(); group.0.len()];
         for (rank, call, shape) in calls(group) {
@@ -150,7 +150,8 @@ impl Machine {
             let pieces = pieces.map_err(|_| self.fault(rank, unwritten, ("call", call)))?;
             results[rank.index()].push(pieces);
         }
-        outputs::check(topology, group, &results, &mut self.terms)
+        outputs::check(topology, group, &results, &mut self.terms)?;
+        Ok(Formulas(self.terms, results.concat().concat()))
     }
 
     /// Where a call of the group has its buffers.

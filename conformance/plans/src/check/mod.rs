@@ -120,6 +120,16 @@ impl<'a> Checker<'a> {
         progress::check(group)
     }
 
+    /// Checks a group without pipelines, and gives the formula of each run of elements in its outputs.
+    /// Two groups with the same formulas give the same bits.
+    pub fn formulas(&mut self, group: &Group) -> Result<Vec<(String, u64)>, Fault> {
+        self.check(group)?;
+        let lanes = group.0.iter().flatten().map(|(_, plan)| plan.lanes.len());
+        let mut machine = Machine::new(self.topology, group, false, lanes.sum())?;
+        machine.run(group)?;
+        Ok(machine.check_outputs(self.topology, group)?.describe())
+    }
+
     /// Checks one plan's form, bounds and use of links, in a time that its rounds add nothing to.
     pub fn check_bounds(&mut self, shape: &Shape, rank: Rank, plan: &Plan) -> Result<(), Fault> {
         let buffers = bounds::buffer_bytes(shape, rank, self.topology.size());

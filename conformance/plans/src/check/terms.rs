@@ -36,6 +36,20 @@ pub struct Terms {
     numbers: HashMap<Node, Term>,
 }
 
+/// The pieces of all outputs, with their terms.
+pub struct Formulas(pub Terms, pub Vec<Piece>);
+
+impl Formulas {
+    /// Each piece's formula and length.
+    pub fn describe(&self) -> Vec<(String, u64)> {
+        Vec::from_iter(
+            self.1
+                .iter()
+                .map(|piece| (self.0.describe(piece.term), piece.count)),
+        )
+    }
+}
+
 impl Terms {
     pub fn make(&mut self, node: Node) -> Term {
         let node = match node {
@@ -91,7 +105,10 @@ impl Terms {
         match self.node(term) {
             Node::Input(rank, _) => format!("x{}", rank.0),
             Node::Scaled(inner, rank) => format!("s{}*{}", rank.0, self.describe(inner)),
-            Node::Combined(a, b) => format!("({} {})", self.describe(a), self.describe(b)),
+            Node::Combined(a, b) => {
+                let [a, b] = [a, b].map(|each| self.describe(each));
+                format!("({} {})", (&a).min(&b), (&a).max(&b))
+            }
             Node::Weighted(inner, _) => format!("weighted{}", self.describe(inner)),
             Node::Divided(inner) => format!("{}/n", self.describe(inner)),
             Node::Narrowed(inner) => format!("round[{}]", self.describe(inner)),

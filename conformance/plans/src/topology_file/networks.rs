@@ -21,7 +21,7 @@ pub fn read(list: Node, members: &[Member]) -> Result<Graph> {
     let hosts = Hosts::from_iter(members.iter().rev().map(|member| (&*member.host, member)));
     Ok(Graph {
         networks: each(list, |index, node| network(node, index, &hosts))?,
-        multihomed: Vec::new(),
+        ..Graph::default()
     })
 }
 
@@ -32,7 +32,8 @@ pub fn networks_json(graph: &Graph) -> Value {
         value["latency_us"] = json!(f64::from(wire.latency_ns.min(4_000_000_000)) / 1e3);
         value
     };
-    let networks = graph.networks.iter().map(|network| {
+    let networks = graph.networks.iter().filter(|each| each.ports.len() > 1);
+    let networks = networks.map(|network| {
         let site = |index: usize| (!network.uplinks.is_empty()).then(|| format!("site{index}"));
         let hosts = network.ports.iter().map(|port| {
             let named = json!({"host": port.host, "port": port.name, "site": site(port.site)});

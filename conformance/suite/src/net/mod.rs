@@ -10,6 +10,7 @@ mod flow;
 mod loss;
 mod mapping;
 mod messages;
+mod paths;
 mod table;
 
 use anyccl_plugin_api::abi::{Address, Greeting};

@@ -61,6 +61,10 @@ fn direct() -> &'static DirectTable {
     table(net().direct)
 }
 
+fn paths() -> &'static PathTable {
+    plugin::require_table()
+}
+
 /// Calls a table's function with the handles of `$this`. `false` means "would block".
 macro_rules! poll {
     ($this:ident, $table:ident.$name:ident($($argument:expr),*)) => {{
@@ -160,6 +164,11 @@ impl Network {
 }
 
 impl<'a> Listener<'a> {
+    pub fn address_at(&mut self, port: u32, flags: u32) -> Result<Address> {
+        let mut address = Address { bytes: [0; _] };
+        poll!(self, paths.address_at(port, flags, &mut address)).map(|_| address)
+    }
+
     pub fn accept(&mut self) -> Result<Option<(Connection<'a>, Greeting)>> {
         let mut greeting = Greeting { bytes: [0; _] };
         let mut handle = null_mut();
@@ -237,6 +246,14 @@ impl<'a> Connection<'a> {
         );
         all.truncate(count);
         Ok(all)
+    }
+
+    pub fn steer(&mut self, address: &Address) -> Result<()> {
+        lend(address, |address| poll!(self, paths.steer(address))).map(drop)
+    }
+
+    pub fn describe(&mut self) -> Result<PathProperties> {
+        get!(self, paths.describe())
     }
 
     pub fn drained(&mut self) -> Result<bool> {

@@ -8,7 +8,7 @@ use std::thread::Thread;
 use std::time::Duration;
 
 use anyccl_host::{Error, Result};
-use anyccl_plugin_api::abi::Completion;
+use anyccl_plugin_api::abi::{Address, Completion};
 use anyccl_process::Instant;
 use parking_lot::Mutex;
 
@@ -102,6 +102,12 @@ impl Pump {
         let mut flow = self.flow.lock();
         flow.as_mut()
             .is_none_or(|flow| flow.connection.is_drained() != Ok(false))
+    }
+
+    /// Has its connection move to another address of the same listener.
+    pub fn steer(&self, address: &Address) -> Result<()> {
+        let mut flow = self.flow.lock();
+        (flow.as_mut()).map_or(Ok(()), |flow| flow.connection.steer(address))
     }
 
     /// Gives its connection away. `may_send` says that the end's chunks are good and stay so. If

@@ -58,6 +58,9 @@ pub struct Arguments {
     /// Also measure the real NCCL, or the compatible library at PATH, in alternating rounds
     #[arg(long, value_name = "nccl[=PATH]", value_parser = parse_beside)]
     pub beside: Option<Beside>,
+    /// Measure the network between the hosts first, and not once calls have moved enough
+    #[arg(long)]
+    pub measure_network: bool,
     /// Print JSON
     #[arg(long)]
     pub json: bool,

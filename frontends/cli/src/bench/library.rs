@@ -51,7 +51,7 @@ impl Library for Communicator {
 
 /// The algorithm that anyccl uses for a case, if it has a choice.
 pub fn algorithm(communicator: &Communicator, case: &Case) -> Result<Option<&'static str>> {
-    let plan = |shape| communicator.topology().plan(&shape, communicator.rank());
+    let plan = |shape| communicator.plan(&shape);
     let plan = case.shape().map(plan).transpose()?;
     Ok(plan.map(|plan| plan.algorithm))
 }

@@ -86,6 +86,9 @@ impl RankContext<'_> {
             .then(|| Report::start(job, communicator.topology(), start_up, beside.as_ref()))
             .transpose()?;
 
+        if job.arguments.measure_network {
+            communicator.measure_network()?;
+        }
         let mut wrong = 0;
         for case in &job.cases {
             let in_place = case.in_place(self.rank).is_some() && !job.arguments.out_of_place;
@@ -116,7 +119,12 @@ impl RankContext<'_> {
         };
         let memory: Vec<_> = meter.exchange.share(own)?.into_iter().map(memory).collect();
         if let Some(report) = report {
-            report.finish(&memory, baseline.added_threads(), wrong)?;
+            report.finish(
+                &communicator.network(),
+                &memory,
+                baseline.added_threads(),
+                wrong,
+            )?;
         }
         // No rank may end the job, as a wrong value does, before the report is out.
         meter.exchange.barrier()?;

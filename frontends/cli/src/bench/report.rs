@@ -3,7 +3,8 @@
 use std::io::{self, Write};
 use std::time::Duration;
 
-use anyccl::planner::{Member, PortModel, Topology};
+use anyccl::planner::{Graph, Member, PortModel, Topology};
+use anyccl_plans::networks_json;
 use anyccl_suite::Output;
 use anyhow::Result;
 use serde::Serialize;
@@ -89,10 +90,17 @@ impl Report {
     }
 
     /// `threads` are those that anyccl has added, and the others.
-    pub fn finish(self, memory: &[Memory], threads: (usize, usize), wrong: u64) -> Result<()> {
+    pub fn finish(
+        self,
+        network: &Graph,
+        memory: &[Memory],
+        threads: (usize, usize),
+        wrong: u64,
+    ) -> Result<()> {
         let mut out = Output;
         if let Self::Json(mut header, results) = self {
             header["results"] = results.into();
+            header["networks"] = networks_json(network);
             header["memory"] = json!(memory);
             header["added_threads"] = threads.0.into();
             if let Some(beside) = header["beside"].as_object_mut() {

@@ -8,6 +8,7 @@ mod analysis;
 mod compare;
 mod finding;
 mod host;
+mod network;
 mod probe;
 mod report;
 mod rounds;
@@ -52,6 +53,9 @@ pub struct Arguments {
     /// Print JSON
     #[arg(long)]
     json: bool,
+    /// Draw the measured network in Graphviz's language, and print findings to standard error
+    #[arg(long, conflicts_with = "json")]
+    dot: bool,
     #[arg(long, hide = true)]
     child_rank: Option<u32>,
 }
@@ -74,8 +78,8 @@ pub fn main(arguments: &Arguments) -> Result<()> {
             report.findings.push(finding);
             // Rank 0 may never get this finding. The parent of local ranks shows one rank's error.
             match rank {
-                None | Some(0) => report.print(arguments.json)?,
-                Some(_) => report.print_findings(&mut io::stderr())?,
+                None | Some(0) if !arguments.dot => report.print(arguments.json)?,
+                _ => report.print_findings(&mut io::stderr())?,
             }
             Err(anyhow!("the checks could not be finished"))
         }
@@ -180,15 +184,36 @@ fn examine(
     let prober = probe::Prober::new(runtime, device, arguments.timeout() / 6);
     let own = prober.run(tree, &facts, (0..count).map(|round| rounds.pairs(round)))?;
 
+    // A pair that has failed is a finding already, and would only make this wait.
+    let has_failed = own.iter().any(|path| path.error.is_some())
+        || facts.iter().any(|each| each.policy != facts[0].policy);
+    let mut network = network::Network::default();
+    if !tree.share(has_failed)?.contains(&true) {
+        match network::measure(runtime, device, tree, arguments.timeout())? {
+            Ok(found) => network = found,
+            Err(error) => report.findings.push(no_connection(
+                "the ranks cannot all join one communicator",
+                &error,
+            )),
+        }
+    }
+
     let mut problems = None;
     if let Some(all) = tree.gather((report.findings.clone(), own))? {
         let (findings, paths): (Vec<_>, Vec<_>) = all.into_iter().unzip();
         let mut findings = findings.concat();
         let paths = paths.concat();
         findings.extend(analysis::findings(&facts, &paths, arguments.slow));
-        let whole = Report::new(facts, paths, findings);
+        let whole = Report::new(facts, paths, network, findings);
         // A launcher may end all ranks as soon as one has failed, so this comes first.
-        whole.print(arguments.json)?;
+        if arguments.dot {
+            whole.print_findings(&mut io::stderr())?;
+            if !whole.network.members.is_empty() {
+                write!(Output, "{}", whole.network.drawing()?)?;
+            }
+        } else {
+            whole.print(arguments.json)?;
+        }
         Output.flush()?;
         problems = Some(whole.problems());
     }

@@ -3,11 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
 
+use anyccl_plans::networks_json;
 use anyccl_suite::Output;
 use serde_json::{Value, json};
 
 use super::compare::Facts;
 use super::finding::{Finding, Severity};
+use super::network::Network;
 use super::probe::Path;
 
 /// With more ranks than this, only the JSON lists each rank and pair.
@@ -17,12 +19,18 @@ const MOST_LISTED: usize = 8;
 pub struct Report {
     ranks: Vec<Facts>,
     paths: Vec<Path>,
+    pub network: Network,
     pub findings: Vec<Finding>,
 }
 
 impl Report {
     /// Findings that several ranks or hosts made alike become one.
-    pub fn new(ranks: Vec<Facts>, mut paths: Vec<Path>, all: Vec<Finding>) -> Self {
+    pub fn new(
+        ranks: Vec<Facts>,
+        mut paths: Vec<Path>,
+        network: Network,
+        all: Vec<Finding>,
+    ) -> Self {
         let mut merged = BTreeMap::<_, BTreeSet<_>>::new();
         for mut each in all {
             let hosts = std::mem::take(&mut each.hosts);
@@ -36,6 +44,7 @@ impl Report {
         Self {
             ranks,
             paths,
+            network,
             findings: findings.collect(),
         }
     }
@@ -56,6 +65,7 @@ impl Report {
         if !self.ranks.is_empty() {
             self.print_summary(&mut out)?;
         }
+        self.network.print(&mut out)?;
         self.print_findings(&mut out)?;
         let problems = self.problems();
         let all = self.findings.len();
@@ -137,6 +147,8 @@ impl Report {
             "ok": self.problems() == 0,
             "findings": self.findings,
             "ranks": ranks.collect::<Value>(),
+            "members": self.network.members,
+            "networks": networks_json(&self.network.graph),
             "pairs": all,
             "pairs_tried": tried,
             "paths": paths.collect::<Value>(),

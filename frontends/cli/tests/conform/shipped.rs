@@ -32,7 +32,7 @@ fn the_vector_kernels_of_cpu_conform() {
 
 #[test]
 fn shm_conforms() {
-    check("shm", "").assert_passes("messages direct encrypts");
+    check("shm", "").assert_passes("messages direct encrypts paths");
 }
 
 #[test]
@@ -66,5 +66,5 @@ fn a_plugin_built_against_the_frozen_header_loads_and_conforms() {
         "plugin-api/tests/level-1/plugin.c",
         &file,
     );
-    Report::of(&mut conform(&file, "")).assert_passes("options messages direct encrypts");
+    Report::of(&mut conform(&file, "")).assert_passes("options messages direct encrypts paths");
 }

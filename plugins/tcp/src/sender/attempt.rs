@@ -1,14 +1,16 @@
 //! Opens one socket to a receiver.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyccl_plugin_api::abi::STATUS_PEER_LOST;
 use anyccl_plugin_api::{Error, Result};
-use anyccl_socket::{Dial, Endpoint, Instant, Network, PreSharedKey, Session};
+use anyccl_socket::{Dial, Instant, Network, PreSharedKey, Session};
 
 use super::paths::{Paths, Permit};
 use crate::fault::{Fault, Path};
+use crate::paths::Destination;
 
 /// An attempt to reach a stopped process must not hold up those to reach others.
 const LONGEST_PERMIT: Duration = Duration::from_secs(2);
@@ -18,7 +20,7 @@ const LONGEST_PERMIT: Duration = Duration::from_secs(2);
 pub(crate) struct Target {
     pub(crate) network: Network,
     pub(crate) psk: PreSharedKey,
-    pub(crate) endpoint: Endpoint,
+    pub(crate) destination: Destination,
     pub(crate) paths: Arc<Paths>,
     /// How long the receiver's process may be stopped, while its host accepts connections.
     pub(crate) stop_patience: Duration,
@@ -49,19 +51,20 @@ impl Attempt {
         Instant::now() > self.start + target.network.patience + target.stop_patience
     }
 
-    /// `path` is where the receiver last answered. It must not be called after a session or an
-    /// error.
+    /// `path` is where the receiver last answered, and `proved` that address unless a relay lay
+    /// between. It must not be called after a session or an error.
     pub(super) fn advance(
         &mut self,
         target: &Target,
         path: Option<Path>,
+        proved: Option<IpAddr>,
     ) -> Result<Option<Session>> {
         if Instant::now() < self.start {
             return Ok(None);
         }
         self.permit
             .take_if(|_| self.start.elapsed() > LONGEST_PERMIT);
-        let dial = self.dial.get_or_insert_with(|| target.dial(path));
+        let dial = self.dial.get_or_insert_with(|| target.dial(proved));
         if self.expects_refusal {
             dial.believe_refusals();
         }
@@ -88,15 +91,20 @@ impl Attempt {
 }
 
 impl Target {
-    fn dial(&self, path: Option<Path>) -> Dial {
-        let network = &self.network;
-        let psk = &self.psk;
-        let endpoint = &self.endpoint;
-        let dial = match path {
-            Some(path) => Dial::redial(network, psk, endpoint, path.to),
-            None => Dial::new(network, psk, endpoint),
-        };
-        match self.paths.mtu(&endpoint.addresses) {
+    fn dial(&self, proved: Option<IpAddr>) -> Dial {
+        let endpoint = &self.destination.endpoint;
+        let dial = self.with_mtu(match proved {
+            Some(address) => Dial::redial(&self.network, &self.psk, endpoint, address),
+            None => Dial::new(&self.network, &self.psk, endpoint),
+        });
+        match self.destination.may_be_relayed {
+            true => dial,
+            false => dial.without_relay(),
+        }
+    }
+
+    pub(super) fn with_mtu(&self, dial: Dial) -> Dial {
+        match self.paths.mtu(&self.destination.endpoint.addresses) {
             Some(mtu) => dial.with_mtu(mtu),
             None => dial,
         }

@@ -1,13 +1,15 @@
 //! Makes a sender's sockets, and keeps count of how they have fared.
 
+use std::net::IpAddr;
 use std::time::Duration;
 
 use anyccl_plugin_api::abi::Greeting;
 use anyccl_plugin_api::{Error, Host, Result};
-use anyccl_socket::{Dial, Instant, random};
+use anyccl_socket::{Dial, Instant, Session, random};
 
 use super::attempt::{Attempt, Target};
 use super::backoff::{Backoff, Decision};
+use super::homing::Homing;
 use crate::fault::{Fault, Path};
 use crate::frame::Checksum;
 use crate::socket::{Socket, sender_probing};
@@ -33,8 +35,10 @@ pub(crate) struct Dialer {
     pub(super) target: Target,
     /// The hello for the next socket.
     hello: Hello,
-    /// The path that the last socket took.
+    /// The path that the last data socket took.
     path: Option<Path>,
+    is_relayed: bool,
+    pub(super) homing: Homing,
     pub(super) is_local: bool,
     /// How long a large message waits for its acknowledgement before it is copied.
     pub(super) copy_after: Duration,
@@ -73,9 +77,11 @@ impl Dialer {
                 purpose: Purpose::Data,
                 greeting: bytemuck::cast(greeting.bytes),
             },
+            homing: Homing::new(target.destination.wanted()),
             host,
             target,
             path: None,
+            is_relayed: false,
             is_local: false,
             copy_after: Duration::ZERO,
             for_data,
@@ -97,25 +103,38 @@ impl Dialer {
         self.path.is_some()
     }
 
+    /// Where the last data socket arrived, unless it was relayed.
+    pub(super) fn address(&self) -> Option<IpAddr> {
+        self.path.filter(|_| !self.is_relayed).map(|path| path.to)
+    }
+
     pub(super) fn has_given_up(&self) -> bool {
         self.final_fault.is_some()
     }
 
     pub(super) fn is_dialing(&self) -> bool {
-        self.for_data.current.is_some() || self.for_acknowledgements.current.is_some()
+        self.for_data.current.is_some()
+            || self.for_acknowledgements.current.is_some()
+            || self.homing.dial.is_some()
     }
 
     pub(super) fn dials(&self) -> impl Iterator<Item = &Dial> {
         let attempts = [&self.for_data, &self.for_acknowledgements];
-        (attempts.into_iter()).filter_map(|attempts| attempts.current.as_ref()?.dial.as_ref())
+        (attempts.into_iter())
+            .filter_map(|attempts| attempts.current.as_ref()?.dial.as_ref())
+            .chain(self.homing.dial.iter().map(|(dial, _)| dial))
     }
 
     pub(super) fn cancel(&mut self) {
         (self.for_data.current, self.for_acknowledgements.current) = (None, None);
+        self.homing.dial = None;
     }
 
     pub(super) fn gone(&self) -> Error {
-        Error::peer_lost(format!("{} closed the connection", self.target.endpoint))
+        Error::peer_lost(format!(
+            "{} closed the connection",
+            self.target.destination.endpoint
+        ))
     }
 
     pub(super) fn report_damage(&self) {
@@ -145,7 +164,7 @@ impl Dialer {
         };
         let final_error = self.final_fault.zip(self.path);
         let final_error = final_error.map(|(fault, path)| fault.error(path));
-        let session = match attempt.advance(&self.target, self.path) {
+        let session = match attempt.advance(&self.target, self.path, self.address()) {
             Ok(Some(session)) => session,
             Ok(None) if attempt.is_overdue(&self.target) => {
                 self.final_fault = Some(Fault::Loss);
@@ -157,24 +176,47 @@ impl Dialer {
             }
             Err(error) => return Err(final_error.unwrap_or(error)),
         };
+        let socket = self.greet(session, purpose);
+        final_error.map_or(Ok(Some(socket)), Err)
+    }
+
+    /// Sends the hello on a new socket.
+    pub(super) fn greet(&mut self, session: Session, purpose: Purpose) -> Socket {
+        let is_relayed = session.is_relayed;
         let mut socket = Socket::new(session, sender_probing(self.patience()));
-        let from = socket.own_address();
-        let to = socket.peer.ip();
-        self.path = Some(Path { from, to });
-        self.is_local = to.is_loopback() || from == to;
-        self.copy_after = copy_after(self.is_local, socket.round_trip());
+        if purpose != Purpose::Acknowledgements {
+            let from = socket.own_address();
+            let to = socket.peer.ip();
+            let last = self.path.map(|path| (path.to, self.is_relayed));
+            if last.map_or(is_relayed, |last| last != (to, is_relayed)) {
+                let way = if is_relayed {
+                    "through a relay".into()
+                } else {
+                    format!("at {to}")
+                };
+                let endpoint = &self.target.destination.endpoint;
+                self.host
+                    .info(format_args!("tcp now reaches {endpoint} {way}"));
+            }
+            if self.homing.home.is_empty() && !is_relayed {
+                self.homing.home.push(to);
+            }
+            (self.path, self.is_relayed) = (Some(Path { from, to }), is_relayed);
+            self.is_local = !is_relayed && (to.is_loopback() || from == to);
+            self.copy_after = copy_after(self.is_local, socket.round_trip());
+        }
         self.hello.purpose = self.final_fault.map_or(purpose, Purpose::GiveUp);
         // A socket that is broken already shows so when it is read.
         let _ = socket.send_hello(self.hello);
         self.hello.serial += 1;
-        final_error.map_or(Ok(Some(socket)), Err)
+        socket
     }
 
     fn unanswered(&self) -> Error {
         Error::peer_lost(format!(
             "{} has taken a connection and not answered it within {:?}; its process is stopped, or a \
              proxy or firewall on the path there drops what is sent",
-            self.target.endpoint, self.target.stop_patience
+            self.target.destination.endpoint, self.target.stop_patience
         ))
     }
 

@@ -4,6 +4,7 @@
 mod attempt;
 mod backoff;
 mod dialer;
+mod homing;
 mod monitor;
 mod paths;
 mod reconnect;
@@ -80,13 +81,15 @@ enum Reason {
     Stall,
     /// Only the receiver can say whether its data has arrived intact.
     Doubt,
+    /// It works, but is on the wrong path.
+    Move,
 }
 
 impl Reason {
     /// The fault to blame on the path if the socket turns out to have carried nothing.
     fn fault(self) -> Fault {
         match self {
-            Self::Break => Fault::Breaks,
+            Self::Break | Self::Move => Fault::Breaks,
             Self::Damage => Fault::Damage,
             Self::Stall | Self::Doubt => Fault::Loss,
         }

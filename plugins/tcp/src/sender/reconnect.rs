@@ -41,7 +41,7 @@ impl Sender {
             self.dialer.report_damage();
         }
         if !std::mem::replace(&mut self.is_reconnecting, true) {
-            let endpoint = &self.dialer.target.endpoint;
+            let endpoint = &self.dialer.target.destination.endpoint;
             let message = format!("the connection to {endpoint} broke: {text}");
             self.dialer.host.info(message);
         }
@@ -78,7 +78,14 @@ impl Sender {
         self.read_idle_acknowledgements(waker)?;
         self.ask_if_due();
         let is_first = !self.dialer.has_reached();
-        if let Some(socket) = self.dial_for_data()? {
+        let mut socket = self.dial_for_data()?;
+        if socket.is_none()
+            && let Some(session) = self.dial_home()
+        {
+            self.reason = Reason::Move;
+            socket = Some(self.dialer.greet(session, Purpose::Data));
+        }
+        if let Some(socket) = socket {
             self.abandon_sockets();
             (self.data, self.is_resuming, self.is_watched) = (Some(socket), !is_first, true);
             self.cannot_ask = false;
@@ -165,11 +172,15 @@ impl Sender {
         match old_socket {
             _ if self.has_gained => dialer.for_data.backoff.clear(),
             OldSocket::Unread => {}
+            OldSocket::Empty if self.reason == Reason::Move => {}
             OldSocket::Damage => dialer.count_failure(Purpose::Data, Fault::Damage),
             OldSocket::Empty => dialer.count_failure(Purpose::Data, self.reason.fault()),
         }
         if self.has_gained && std::mem::take(&mut self.is_reconnecting) {
-            let message = format!("the connection to {} has resumed", dialer.target.endpoint);
+            let message = format!(
+                "the connection to {} has resumed",
+                dialer.target.destination.endpoint
+            );
             dialer.host.info(message);
         }
         Ok(())
