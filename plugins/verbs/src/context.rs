@@ -72,6 +72,13 @@ impl Context {
         }
     }
 
+    /// Says once that a path which has failed works again.
+    pub fn note_return(&self, path: &str) {
+        if self.warned.lock().remove(path) {
+            (self.host).info(format_args!("the RDMA path {path} is in use again"));
+        }
+    }
+
     /// Warns once, though many connections may have such a path.
     pub fn warn_of(&self, path: String, problem: &str) {
         if self.warned.lock().insert(path.clone()) {

@@ -17,9 +17,10 @@ use rustix::event::PollFlags;
 use rustix::net::sockopt;
 
 use crate::context::Context;
-use crate::path::{Arrival, Path};
+use crate::path::{Arrival, Path, PathId};
 use crate::receiver::Receiver;
 use crate::region::Refusal;
+use crate::revival::{Revival, Step};
 use crate::sender::Sender;
 use crate::wire::{Control, violation};
 
@@ -34,6 +35,9 @@ const NEVER_WORKED: &str = ". Nothing ever got through, so RDMA may not pass bet
 pub(crate) struct Flow {
     pub end: End,
     paths: Vec<Path>,
+    revival: Revival,
+    /// How many messages had completed at the last attempt to revive a path.
+    revived_at: Option<u64>,
     /// Closes when the peer leaves, and carries reports of failed paths, as the surviving paths do.
     channel: Option<Channel>,
     /// The other host, for messages.
@@ -51,7 +55,13 @@ pub(crate) enum End {
 }
 
 impl Flow {
-    pub fn new(end: End, paths: Vec<Path>, channel: Channel, context: Arc<Context>) -> Self {
+    pub fn new(
+        end: End,
+        paths: Vec<Path>,
+        revival: Revival,
+        channel: Channel,
+        context: Arc<Context>,
+    ) -> Self {
         // The connection works without it.
         let _ = sockopt::set_tcp_keepidle(channel.socket(), KEEPALIVE)
             .and_then(|()| sockopt::set_tcp_keepintvl(channel.socket(), KEEPALIVE))
@@ -59,6 +69,8 @@ impl Flow {
         Self {
             end,
             paths,
+            revival,
+            revived_at: None,
             peer: channel.peer().ip().to_string(),
             channel: Some(channel),
             context,
@@ -96,6 +108,7 @@ impl Flow {
         let Some((_, first)) = refusals.first() else {
             return Ok(());
         };
+        (self.revival.refused).extend(refusals.iter().map(|refusal| refusal.0));
         let side = usize::from(matches!(self.end, End::Receiving(_)));
         let refusal = |path: &Path| {
             let own = refusals.iter().find(|r| r.0 == path.pairing.ports[side]);
@@ -122,13 +135,16 @@ impl Flow {
     fn close(&mut self, reason: Error) {
         self.failure.get_or_insert(reason);
         self.paths.iter_mut().for_each(Path::end);
+        self.revival.claim(None);
         let Some(mut channel) = self.channel.take() else {
             return;
         };
         if let End::Receiving(_) = self.end {
             // The acknowledgement of the last message may be lost, and nobody will repeat it.
-            for (path, Path { stripes, .. }) in (0..).zip(&self.paths) {
-                let stripes = *stripes;
+            for &Path {
+                id: path, stripes, ..
+            } in &self.paths
+            {
                 channel.send(&Control::Goodbye { path, stripes }.to_bytes());
             }
         }
@@ -147,6 +163,13 @@ impl Flow {
     fn advance(&mut self) -> Result<()> {
         for path in &mut self.paths {
             path.poll(&mut self.arrivals)?;
+        }
+        if self.revival.is_running() {
+            match self.revival.advance(&mut self.arrivals)? {
+                Some(Step::Tell(control)) => self.tell(control),
+                Some(Step::Use(path)) => self.replace(Some(*path)),
+                None => {}
+            }
         }
         self.take_arrivals()?;
         loop {
@@ -181,17 +204,40 @@ impl Flow {
                     sender.take_offer(offer)?;
                 }
                 (End::Receiving(_), Arrival::Control(Control::Broken { path })) => {
-                    self.give_up(index(&self.paths, path)?)?;
+                    let claimed = self.revival.claim(Some(path));
+                    self.replace(claimed);
+                    index(&self.paths, path)?.map_or(Ok(()), |path| self.give_up(path))?;
                 }
                 (End::Sending(_), Arrival::Control(Control::Report { path, stripes })) => {
-                    let path = index(&self.paths, path)?;
+                    self.revival.claim(Some(path));
+                    let Some(path) = index(&self.paths, path)? else {
+                        continue;
+                    };
                     self.give_up(path)?;
                     if let End::Sending(sender) = &mut self.end {
                         sender.settle(path, stripes)?;
                     }
                 }
                 (End::Sending(sender), Arrival::Control(Control::Goodbye { path, stripes })) => {
-                    sender.deliver(index(&self.paths, path)?, stripes);
+                    if let Some(path) = index(&self.paths, path)? {
+                        sender.deliver(path, stripes);
+                    }
+                }
+                (End::Receiving(_), Arrival::Control(Control::Revive { path, address })) => {
+                    index(&self.paths, path)?;
+                    if self.revival.is_news(path) {
+                        let claimed = self.revival.claim(None);
+                        self.replace(claimed);
+                        self.give_up(path.index())?;
+                        let refusal =
+                            self.revival
+                                .accept(&self.context, &self.paths, path, address);
+                        refusal.into_iter().for_each(|control| self.tell(control));
+                    }
+                }
+                (End::Sending(_), Arrival::Control(Control::Revived { path, address })) => {
+                    let refusal = self.revival.go_on(&self.context, path, address);
+                    refusal.into_iter().for_each(|control| self.tell(control));
                 }
                 (_, Arrival::Control(Control::Probe)) => {}
                 _ => return Err(violation("a message that only this end may send")),
@@ -210,32 +256,67 @@ impl Flow {
         let problem = path.problem.get_or_insert("the other end lost it".into());
         let (name, peer) = (&path.name, &self.peer);
         let path_name = format!("{name} on {peer}");
-        let problem = problem.clone();
+        let (problem, id, is_proved) = (problem.clone(), path.id, path.is_proved);
         let control = match &mut self.end {
             End::Sending(_) => {
                 path.end();
                 self.asked = Some(Instant::now());
-                Control::Broken { path: index as u64 }
+                Control::Broken { path: id }
             }
             End::Receiving(receiver) => {
                 path.drain_and_end(&mut self.arrivals)?;
                 receiver.offer_again();
-                let (path, stripes) = (index as u64, path.stripes);
+                let (path, stripes) = (id, path.stripes);
                 Control::Report { path, stripes }
             }
         };
-        if let Some(channel) = &mut self.channel {
-            channel.send(&control.to_bytes());
-        }
-        let mut any_is_left = false;
-        for path in self.paths.iter_mut().filter(|path| path.is_usable()) {
-            path.send_control(control);
-            any_is_left = true;
-        }
-        if any_is_left {
+        self.tell(control);
+        if is_proved && self.paths.iter().any(Path::is_usable) {
             self.context.warn_of(path_name, &problem);
         }
         Ok(())
+    }
+
+    /// Tells the other end by every way that is left.
+    fn tell(&mut self, control: Control) {
+        if let Some(channel) = &mut self.channel {
+            channel.send(&control.to_bytes());
+        }
+        let usable = self.paths.iter_mut().filter(|path| path.is_usable());
+        usable.for_each(|path| path.send_control(control));
+    }
+
+    /// Tries a path that has ended. A connection that has carried nothing since its last try does not.
+    fn revive(&mut self) {
+        let End::Sending(sender) = &self.end else {
+            return;
+        };
+        if self.revived_at == Some(sender.completed()) || self.failure.is_some() {
+            return;
+        }
+        let dead = self.context.dead_ports.lock().clone();
+        let ended = (0..self.paths.len()).filter(|&index| {
+            let path = &self.paths[index];
+            path.has_ended() && !sender.is_in_doubt(index) && !dead.contains(&path.port)
+        });
+        if let Some(request) = self.revival.start(&self.paths, ended) {
+            self.revived_at = Some(sender.completed());
+            self.tell(request);
+        }
+    }
+
+    /// Puts a new path in the place of the one that has ended.
+    fn replace(&mut self, path: Option<Path>) {
+        let Some(path) = path else { return };
+        let index = path.id.index();
+        if let End::Sending(sender) = &mut self.end {
+            sender.restart(index);
+            self.revived_at = None;
+        }
+        if path.is_proved {
+            (self.context).note_return(&format!("{} on {}", path.name, self.peer));
+        }
+        self.paths[index] = path;
     }
 
     /// Fails once no path is left, or the receiver does not say what a dead one delivered.
@@ -289,6 +370,8 @@ impl Flow {
             return Ok(());
         }
         // What the peer sent before it left is still delivered.
+        let claimed = self.revival.claim(None);
+        self.replace(claimed);
         for path in &mut self.paths {
             match self.end {
                 End::Sending(_) => path.poll(&mut self.arrivals)?,
@@ -305,11 +388,15 @@ impl Flow {
     fn lost(&self, what: &str) -> Error {
         let each = self.paths.iter().map(|path| match &path.problem {
             Some(problem) => format!("{}: {problem}", path.name),
+            None if path.is_doubted() => format!("{}: no probe has passed", path.name),
             None => path.name.clone(),
         });
         let peer = &self.peer;
         let paths = each.collect::<Vec<_>>().join("; ");
-        let all_have_failed = self.paths.iter().all(|path| path.problem.is_some());
+        let all_have_failed = self
+            .paths
+            .iter()
+            .all(|path| path.problem.is_some() || path.is_doubted());
         let has_worked = self.paths.iter().any(Path::has_worked);
         let advice = if has_worked { "" } else { NEVER_WORKED };
         Error::peer_lost(match all_have_failed {
@@ -332,6 +419,7 @@ impl Task for Flow {
         if !dead.is_empty() {
             self.mark_failed(|path| dead.contains(&path.port).then(|| "its port is down".into()));
         }
+        self.revive();
         self.attempt(Self::advance);
         self.failure.is_none().then(|| self.context.next_tick())
     }
@@ -343,8 +431,9 @@ impl Drop for Flow {
     }
 }
 
-/// Checks the peer's number for a path.
-fn index(paths: &[Path], path: u64) -> Result<usize> {
-    let index = (path < paths.len() as u64).then_some(path as usize);
-    index.ok_or_else(|| violation("a path that does not exist"))
+/// Checks the peer's name for a path. `None` means an earlier or a later one in the same place.
+fn index(paths: &[Path], id: PathId) -> Result<Option<usize>> {
+    let path = paths.get(id.index());
+    let path = path.ok_or_else(|| violation("a path that does not exist"))?;
+    Ok((path.id == id).then_some(id.index()))
 }

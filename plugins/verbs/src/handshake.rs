@@ -19,17 +19,18 @@ use serde::{Deserialize, Serialize};
 use crate::bundle::Bundle;
 use crate::context::Context;
 use crate::flow::{End, Flow};
-use crate::pairing::pair;
-use crate::path::{Path, PathAddress};
+use crate::pairing::{Pairing, pair};
+use crate::path::{Path, PathAddress, PathId};
 use crate::port::{Port, PortAddress};
 use crate::receiver::Receiver;
 use crate::region::Refusal;
+use crate::revival::Revival;
 use crate::routing::Routing;
 use crate::sender::Sender;
 use crate::wire::{MAX_PORTS, violation};
 
 /// Names the protocol and its version.
-pub(crate) const PROTOCOL_ID: [u8; 8] = *b"anyrdma2";
+pub(crate) const PROTOCOL_ID: [u8; 8] = *b"anyrdma3";
 const LONGEST_MESSAGE: usize = 16 << 10;
 
 #[derive(Deserialize, Serialize)]
@@ -233,10 +234,19 @@ impl Ends {
                 "the ends share no fabric: at one {own}, and at the other {peers}"
             )));
         }
-        let paths = pairings.iter().map(|&pairing| {
-            let port = &ports[pairing.ports[near]];
-            let peer = &peers[pairing.ports[far]];
-            Path::new(port, peer, pairing, pairings.len())
+        let ends = |pairing: &Pairing| (&ports[pairing.ports[near]], &peers[pairing.ports[far]]);
+        let is_routed =
+            |(port, peer): (&Port, &PortAddress)| port.address.subnet() != peer.subnet();
+        let has_sure_path = !pairings.iter().map(ends).all(is_routed);
+        let paths = pairings.iter().enumerate().map(|(index, pairing)| {
+            let (port, peer) = ends(pairing);
+            let mut path = Path::new(PathId::new(index, 0), port, peer, *pairing, pairings.len())?;
+            // There may be no router, and finding that out must hold nothing up. A revival does it.
+            if has_sure_path && is_routed((port, peer)) {
+                path.end();
+                path.is_proved = false;
+            }
+            Ok(path)
         });
         Ok(Self {
             paths: paths.collect::<Result<_>>()?,
@@ -291,7 +301,9 @@ impl Ends {
             true => End::Sending(Box::new(Sender::new(self.paths.len()))),
             false => End::Receiving(Receiver::default()),
         };
-        let flow = Flow::new(end, self.paths, channel, context.clone());
+        let ends = (self.ports.clone(), self.peers);
+        let revival = Revival::new(ends, self.is_sender, self.first_packet, self.paths.len());
+        let flow = Flow::new(end, self.paths, revival, channel, context.clone());
         (self.ports, flow)
     }
 }

@@ -24,6 +24,7 @@ mod path;
 mod port;
 mod receiver;
 mod region;
+mod revival;
 mod routing;
 mod sender;
 mod wire;

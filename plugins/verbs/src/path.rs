@@ -22,7 +22,14 @@ const RECEIVE: u64 = 1 << 63;
 /// How long a stopped queue gets to flush its receives. Only a dead device needs it.
 const LONGEST_FLUSH: Duration = Duration::from_millis(200);
 
+/// A path's index in its connection, and above its low byte, which attempt made its queue pair.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct PathId(pub u64);
+
 pub(crate) struct Path {
+    pub id: PathId,
+    /// Whether it has been relied on, so that its failure is worth a warning.
+    pub is_proved: bool,
     /// Gone once the path has ended. Dropped before `scratch`.
     queue: Option<Box<dyn Queue>>,
     /// `slots` entries for the peer's headers, as many for receives, and one for each request.
@@ -58,7 +65,7 @@ pub(crate) struct Path {
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 pub(crate) struct PathAddress {
     pub queue: u32,
-    headers: Remote,
+    pub headers: Remote,
 }
 
 /// The bytes of a stripe.
@@ -84,9 +91,29 @@ enum Work {
     Payload(Payload, u64, u32),
 }
 
+impl PathId {
+    pub fn new(index: usize, generation: u64) -> Self {
+        Self(generation << 8 | index as u64)
+    }
+
+    pub fn index(self) -> usize {
+        (self.0 & 0xff) as usize
+    }
+
+    pub fn generation(self) -> u64 {
+        self.0 >> 8
+    }
+}
+
 impl Path {
     /// `paths` is how many the connection has.
-    pub fn new(port: &Port, peer: &PortAddress, pairing: Pairing, paths: usize) -> Result<Self> {
+    pub fn new(
+        id: PathId,
+        port: &Port,
+        peer: &PortAddress,
+        pairing: Pairing,
+        paths: usize,
+    ) -> Result<Self> {
         // A message has at most one stripe for each path, and after failures all may take this one.
         let slots = DEPTH * paths;
         let bytes = (2 * slots + REQUESTS) * ENTRY_BYTES;
@@ -105,6 +132,8 @@ impl Path {
             Error::failed(format!("cannot make a queue from {name}: {error}{advice}"))
         })?;
         Ok(Self {
+            id,
+            is_proved: true,
             inline_bytes: queue.inline_bytes().into(),
             queue: Some(queue),
             scratch,
@@ -150,6 +179,11 @@ impl Path {
 
     pub fn is_usable(&self) -> bool {
         self.queue.is_some() && self.problem.is_none()
+    }
+
+    /// Whether it was left out from the start.
+    pub fn is_doubted(&self) -> bool {
+        !self.is_proved && self.has_ended()
     }
 
     pub fn has_ended(&self) -> bool {

@@ -111,6 +111,16 @@ impl Sender {
         Ok(())
     }
 
+    /// Starts to count afresh on a path that has replaced another, of which nothing is in doubt.
+    pub fn restart(&mut self, path: usize) {
+        self.flights[path] = Flight::default();
+    }
+
+    /// How many messages have completed.
+    pub fn completed(&self) -> u64 {
+        self.first
+    }
+
     /// Whether the fate of some of this path's stripes is unknown.
     pub fn is_in_doubt(&self, path: usize) -> bool {
         !self.flights[path].stripes.is_empty()

@@ -3,6 +3,9 @@
 use anyccl_plugin_api::{Error, Result};
 use bytemuck::{Pod, Zeroable, cast, cast_slice, try_pod_read_unaligned};
 
+use crate::adapter::Remote;
+use crate::path::{PathAddress, PathId};
+
 /// The most ports that one end of a connection uses.
 pub(crate) const MAX_PORTS: usize = 8;
 /// How many messages a connection has pending at most.
@@ -39,13 +42,17 @@ pub(crate) enum Control {
     /// From the receiver.
     Offer(Offer),
     /// From the sender: this path has failed.
-    Broken { path: u64 },
+    Broken { path: PathId },
     /// From the receiver: this path brought that many stripes, and can no longer write.
-    Report { path: u64, stripes: u64 },
+    Report { path: PathId, stripes: u64 },
     /// From a receiver that disconnects: this path brought at least that many.
-    Goodbye { path: u64, stripes: u64 },
+    Goodbye { path: PathId, stripes: u64 },
     /// From either end, to learn from its acknowledgement that the other is still there.
     Probe,
+    /// From the sender: this is its end of a path that is to replace one that has ended.
+    Revive { path: PathId, address: PathAddress },
+    /// From the receiver: this is its own, which is connected.
+    Revived { path: PathId, address: PathAddress },
 }
 
 impl Header {
@@ -66,20 +73,28 @@ impl Control {
                 entry[1..].copy_from_slice(cast_slice(&[offer]));
                 entry
             }
-            Self::Broken { path } => [2, path, 0, 0, 0, 0, 0, 0],
-            Self::Report { path, stripes } => [3, path, stripes, 0, 0, 0, 0, 0],
-            Self::Goodbye { path, stripes } => [4, path, stripes, 0, 0, 0, 0, 0],
+            Self::Broken { path } => [2, path.0, 0, 0, 0, 0, 0, 0],
+            Self::Report { path, stripes } => [3, path.0, stripes, 0, 0, 0, 0, 0],
+            Self::Goodbye { path, stripes } => [4, path.0, stripes, 0, 0, 0, 0, 0],
             Self::Probe => [5, 0, 0, 0, 0, 0, 0, 0],
+            Self::Revive { path, address } => with_address(6, path, address),
+            Self::Revived { path, address } => with_address(7, path, address),
         }
     }
 
     pub fn from_entry(entry: Entry) -> Result<Self> {
+        let [_, path, queue, address, key, ..] = entry;
+        let (path, queue, key) = (PathId(path), queue as u32, key as u32);
+        let headers = Remote { address, key };
+        let address = PathAddress { queue, headers };
         Ok(match entry {
             [1, offer @ ..] => Self::Offer(cast(offer)),
-            [2, path, ..] => Self::Broken { path },
-            [3, path, stripes, ..] => Self::Report { path, stripes },
-            [4, path, stripes, ..] => Self::Goodbye { path, stripes },
+            [2, ..] => Self::Broken { path },
+            [3, _, stripes, ..] => Self::Report { path, stripes },
+            [4, _, stripes, ..] => Self::Goodbye { path, stripes },
             [5, ..] => Self::Probe,
+            [6, ..] => Self::Revive { path, address },
+            [7, ..] => Self::Revived { path, address },
             _ => return Err(violation("a control message of no known kind")),
         })
     }
@@ -92,6 +107,19 @@ impl Control {
         let entry = try_pod_read_unaligned(bytes);
         Self::from_entry(entry.map_err(|_| violation("a control message of the wrong length"))?)
     }
+}
+
+fn with_address(kind: u64, path: PathId, PathAddress { queue, headers }: PathAddress) -> Entry {
+    [
+        kind,
+        path.0,
+        queue.into(),
+        headers.address,
+        headers.key.into(),
+        0,
+        0,
+        0,
+    ]
 }
 
 /// The peer sent what no working peer does.

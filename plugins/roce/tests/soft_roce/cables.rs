@@ -49,7 +49,11 @@ impl Drop for Switch {
 }
 
 fn bytes_sent(rail: u32) -> u64 {
-    let file = format!("/sys/class/net/rail{rail}/statistics/tx_bytes");
+    bytes_sent_on(&format!("rail{rail}"))
+}
+
+pub fn bytes_sent_on(interface: &str) -> u64 {
+    let file = format!("/sys/class/net/{interface}/statistics/tx_bytes");
     fs::read_to_string(file).unwrap().trim().parse().unwrap()
 }
 

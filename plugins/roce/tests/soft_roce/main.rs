@@ -8,6 +8,7 @@ mod cables;
 mod collectives;
 mod jobs;
 mod ranks;
+mod ring;
 mod verbs;
 
 use std::env;

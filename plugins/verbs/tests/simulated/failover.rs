@@ -200,3 +200,53 @@ fn a_port_that_stays_down_loses_its_paths_without_a_time_out_unless_they_are_the
     link.transfer(&SIZES).unwrap();
     assert_eq!(link.fabric.lock().bytes_from(0), 0);
 }
+
+/// Transfers until the NIC carries data.
+pub fn await_use(link: &mut Link, nic: usize) {
+    until(|| {
+        link.fabric.lock().requests.clear();
+        link.transfer(&SIZES)?;
+        Ok((link.fabric.lock().bytes_from(nic) > 0).then_some(()))
+    })
+    .unwrap();
+}
+
+#[test]
+fn a_cable_that_is_plugged_in_again_is_used_again() {
+    let mut link = Link::of(&[100, 100], &[100, 100]);
+    for (nic, loses_only_the_ack) in [(0, true), (3, false)] {
+        cut(&link, nic, 5, loses_only_the_ack);
+        assert!(!senders_in_use(&mut link)[nic % 2]);
+        link.fabric.lock().nics[nic].cut = None;
+        await_use(&mut link, nic % 2);
+    }
+}
+
+#[test]
+fn a_cable_may_fail_again_at_any_request_of_its_return() {
+    std::thread::scope(|scope| {
+        for (after, loses_only_the_ack) in (0..8).flat_map(|after| [(after, false), (after, true)])
+        {
+            scope.spawn(move || {
+                let mut link = Link::of(&[100, 100], &[100, 100]);
+                cut(&link, 0, 0, false);
+                link.transfer(&SIZES).unwrap();
+                cut(&link, 0, after, loses_only_the_ack);
+                until(|| {
+                    link.transfer(&SIZES)?;
+                    let cut = &link.fabric.lock().nics[0].cut;
+                    Ok(matches!(
+                        cut,
+                        Some(Cut {
+                            after: 0,
+                            loses_only_the_ack: false
+                        })
+                    )
+                    .then_some(()))
+                })
+                .unwrap();
+                link.transfer(&SIZES).unwrap();
+            });
+        }
+    });
+}
