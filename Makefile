@@ -146,6 +146,7 @@ freeze-abi:
 	ANYCCL_FREEZE=1 $(CARGO) test -p anyccl-plugin-api --test frozen
 
 linters := $(CARGO_TARGET_DIR)/linters/bin
+mypy := $(linters)/mypy --disallow-untyped-defs --ignore-missing-imports
 
 $(linters)/ruff:
 	python3 -m venv $(CARGO_TARGET_DIR)/linters
@@ -163,8 +164,8 @@ lint: $(linters)/ruff rdma-tools
 	$(CARGO) clippy --manifest-path communicator/fuzz/Cargo.toml --no-default-features -- -D warnings
 	$(linters)/ruff check
 	$(linters)/ruff format --check
-	$(linters)/mypy --disallow-untyped-defs --ignore-missing-imports examples frontends/cli/benches \
-		frontends/python/anyccl frontends/python/*.py
+	$(mypy) examples frontends/cli/benches/peers frontends/python/anyccl frontends/python/*.py
+	$(mypy) frontends/cli/benches/networks
 
 book := $(abspath $(CARGO_TARGET_DIR))/book
 book_tools := $(abspath $(CARGO_TARGET_DIR))/book-tools

@@ -1,0 +1,94 @@
+"""All-reduce by each library, with a rank on each host of a lab. Each gives the seconds of a call."""
+
+import json
+import shlex
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from lab import PATH, Lab, finish
+
+HERE = Path(__file__).parent
+GLOO = """
+import sys, time, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+data, size = torch.ones(int(sys.argv[1]) // 4), dist.get_world_size()
+dist.all_reduce(data)
+assert (data == size).all()
+dist.barrier()
+busy, start = time.process_time(), time.perf_counter()
+for _ in range(2):
+    dist.all_reduce(data)
+dist.barrier()
+seconds, busy = time.perf_counter() - start, torch.tensor([time.process_time() - busy])
+dist.all_reduce(busy)
+print(seconds / 2, busy.item() / seconds)
+"""
+
+
+@dataclass(frozen=True)
+class Figure:
+    seconds: float
+    cores: float
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Runner:
+    lab: Lab
+    size: int
+    patience: float
+
+    def anyccl(self, program: Path, *flags: str, **variables: str) -> list[Figure]:
+        """With `--beside`, NCCL's figure follows."""
+        sizes = ["-b", self.size, "-e", self.size, "--iters", 2, "--warmup", 0]
+        command = [program, "bench", "all-reduce", "--out-of-place", "--json", *sizes, *flags]
+        output = finish(self.lab.start(command, variables), self.patience)[0][0]
+        [row] = json.loads(output)["results"]
+        note = f"{row['algorithm']}; the first call took {row['first_us'] / 1e6:.1f} s"
+        rows = [(row, note), (row.get("beside"), "")]
+        return [Figure(each["time_us"] / 1e6, each["cores"], text) for each, text in rows if each]
+
+    def gloo(self, interfaces: str) -> list[Figure]:
+        variables = {"GLOO_SOCKET_IFNAME": interfaces, "OMP_NUM_THREADS": "1"}
+        ranks = self.lab.start([sys.executable, "-c", GLOO, self.size], variables)
+        return [Figure(*map(float, finish(ranks, self.patience)[0][0].split()[:2]))]
+
+    def open_mpi(self, prefix: Path, parameters: Mapping[str, str]) -> list[Figure]:
+        hosts = self.lab.hosts
+        with tempfile.TemporaryDirectory() as folder:
+            program, agent = Path(folder, "mpi"), Path(folder, "agent")
+            variables = {"PATH": f"{prefix}/bin:{PATH}", "OMPI_CC": "cc", "TMPDIR": folder}
+            flags = ["-O2", f"-Wl,-rpath,{prefix}/lib", HERE.parent / "peers/mpi.c", "-o", program]
+            subprocess.run([prefix / "bin/mpicc", *map(str, flags)], env=variables, check=True)
+            cases = (
+                f'{each.name}) shift; exec {shlex.join(each.enter("sh", "-c"))} "$*";;'
+                for each in hosts
+            )
+            agent.write_text(f"#!/bin/sh\ncase $1 in {' '.join(cases)} esac\n")
+            agent.chmod(0o700)
+            given = {"plm_rsh_agent": str(agent), "pml": "ob1", "btl": "self,tcp", **parameters}
+            command = [
+                "timeout",
+                "-k",
+                2,
+                self.patience,
+                "mpirun",
+                "--allow-run-as-root",
+                "--bind-to",
+                "none",
+            ]
+            command += ["--host", ",".join(each.name for each in hosts)]
+            command += [word for pair in given.items() for word in ("--mca", *pair)]
+            entered = hosts[0].enter(*command, program, "all-reduce", self.size)
+            done = subprocess.run(
+                entered, env=variables, capture_output=True, text=True, check=False, cwd=folder
+            )
+        if done.returncode:
+            raise ChildProcessError(done.stderr[-2000:])
+        row = json.loads(done.stdout.splitlines()[0])
+        assert row["wrong"] == 0
+        return [Figure(row["time_us"] / 1e6, row["cores"])]
