@@ -56,6 +56,7 @@ pub struct Setting {
 /// - `port_range`, if the user set one: the ports to listen on, as `FIRST-LAST`.
 /// - `patience`: the seconds for which a connection may be cut before it counts as lost.
 /// - `stop_patience`: the seconds for which a peer's process may be stopped while its host answers.
+/// - `relay`, between hosts: where a TCP dial with no path may go, for the crate `anyccl-socket`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, StableAbi)]
 pub struct HostTable {

@@ -55,7 +55,8 @@ class Runner:
     def gloo(self, interfaces: str) -> list[Figure]:
         variables = {"GLOO_SOCKET_IFNAME": interfaces, "OMP_NUM_THREADS": "1"}
         ranks = self.lab.start([sys.executable, "-c", GLOO, self.size], variables)
-        return [Figure(*map(float, finish(ranks, self.patience)[0][0].split()[:2]))]
+        seconds, cores = finish(ranks, self.patience)[0][0].split()[:2]
+        return [Figure(float(seconds), float(cores))]
 
     def open_mpi(self, prefix: Path, parameters: Mapping[str, str]) -> list[Figure]:
         hosts = self.lab.hosts
