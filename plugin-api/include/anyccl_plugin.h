@@ -154,6 +154,12 @@
 // This net plugin runs NCCL's network plugins, so `NCCL_NET` selects it by any unknown name.
 #define ANYCCL_ROLE_NCCL_ADAPTER 8
 
+// Connections to the address take no other way, and no relay.
+#define ANYCCL_PATH_ONLY 1
+
+// A connection leaves by none of the ports, as when it is relayed.
+#define ANYCCL_NO_PORT 4294967295
+
 // The highest level of the ABI that this interface describes.
 #define ANYCCL_ABI_LEVEL 1
 
@@ -347,6 +353,7 @@ typedef struct AnycclSetting {
 // - `port_range`, if the user set one: the ports to listen on, as `FIRST-LAST`.
 // - `patience`: the seconds for which a connection may be cut before it counts as lost.
 // - `stop_patience`: the seconds for which a peer's process may be stopped while its host answers.
+// - `relay`, between hosts: where a TCP dial with no path may go, for the crate `anyccl-socket`.
 typedef struct AnycclHostTable {
   // Writes one line to the log, from any thread. Valid for the life of the process.
   void (*log)(uint32_t level, const char *message);

@@ -4,6 +4,7 @@
 //! [`gate`] says when, and holds collectives back meanwhile. The first rank of each host makes the
 //! probes, and all ranks draw the same conclusions from what those report.
 
+mod admission;
 mod gate;
 mod infer;
 mod networks;

@@ -36,6 +36,8 @@ const SHORTEST_INTERVAL: Duration = Duration::from_secs(60);
 struct Standing {
     admitted: u64,
     submitted: u64,
+    /// It is above the others' if a call was withdrawn after it was set.
+    barrier: Option<u64>,
     bytes: u64,
     is_wanted: bool,
     has_captured: bool,
@@ -109,6 +111,7 @@ impl Surveyor {
             let own = Standing {
                 admitted: gate.admitted,
                 submitted: gate.submitted,
+                barrier: gate.barrier,
                 bytes: gate.bytes,
                 is_wanted: gate.is_wanted,
                 has_captured: gate.has_captured,
@@ -125,7 +128,7 @@ impl Surveyor {
             }
             if all
                 .iter()
-                .all(|each| each.submitted == count && each.is_idle)
+                .all(|each| each.submitted == count && each.barrier == Some(count) && each.is_idle)
             {
                 return Ok(Some((any(|each| each.is_wanted), bytes)));
             }

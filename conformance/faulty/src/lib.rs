@@ -139,7 +139,7 @@ faults! {
         forgets_to_flush "direct.2" "arrived wrong";
         sends_in_the_clear "encrypts.2" "in the clear";
         invents_a_port "paths.1" "which does not exist";
-        breaks_when_steered "paths.2" "peer";
+        breaks_when_steered "paths.2" "has gone";
         flips_bits "collectives.1" "is wrong on rank";
     }
     shm { dirty_mapping "mapping.1" "is not zeroed";

@@ -30,8 +30,9 @@ pub struct Entrance {
 pub enum RelayRequest {
     /// Asks it to give this handshake request to the listener, and to join the two.
     Forward(Endpoint, Vec<u8>),
-    /// Leaves the connection with the relay, which uses it in place of a dial to that process.
-    Park(ProcessTag),
+    /// Leaves the connection with the relay, which uses it in place of a dial to that process. The
+    /// random bytes make each request unlike any other.
+    Park(ProcessTag, [u8; 8]),
 }
 
 pub(crate) const RELAY_PROTOCOL: ProtocolId = *b"anyrela1";
@@ -51,7 +52,7 @@ impl RelayRequest {
                 let endpoint = endpoint.to_bytes::<ENDPOINT_BYTES>();
                 [&RELAY_PROTOCOL[..], &[0], &endpoint, request].concat()
             }
-            Self::Park(tag) => [&RELAY_PROTOCOL[..], &[1], tag].concat(),
+            Self::Park(tag, nonce) => [&RELAY_PROTOCOL[..], &[1], tag, nonce].concat(),
         };
         bytes.resize(SIGNED_BYTES, 0);
         bytes.extend(key.derive("relay", &[&bytes]).0);
@@ -72,7 +73,10 @@ impl RelayRequest {
                     request.into(),
                 ))
             }
-            [1, rest @ ..] => rest.first_chunk().copied().map(Self::Park),
+            [1, rest @ ..] => {
+                let (tag, rest) = rest.split_first_chunk()?;
+                Some(Self::Park(*tag, *rest.first_chunk()?))
+            }
             _ => None,
         }
     }
@@ -127,7 +131,7 @@ mod tests {
         };
         let key = Key([1; _]);
         let forward = RelayRequest::Forward(endpoint, vec![3; REQUEST_BYTES]);
-        for request in [forward, RelayRequest::Park([9; _])] {
+        for request in [forward, RelayRequest::Park([9; _], [7; _])] {
             let bytes = request.sign(&key);
             assert_eq!(RelayRequest::verify(&bytes, &key), Some(request));
             assert_eq!(RelayRequest::verify(&bytes, &Key([2; _])), None);

@@ -20,7 +20,7 @@ use crate::context::Context;
 use crate::path::{Arrival, Path, PathId};
 use crate::receiver::Receiver;
 use crate::region::Refusal;
-use crate::revival::{Revival, Step};
+use crate::revival::{self, Revival, Step};
 use crate::sender::Sender;
 use crate::wire::{Control, violation};
 
@@ -45,6 +45,8 @@ pub(crate) struct Flow {
     context: Arc<Context>,
     /// When the sender last asked for a report that has not come.
     asked: Option<Instant>,
+    /// Since when no path has been usable.
+    stranded: Option<Instant>,
     failure: Option<Error>,
     arrivals: Vec<Arrival>,
 }
@@ -75,6 +77,7 @@ impl Flow {
             channel: Some(channel),
             context,
             asked: None,
+            stranded: None,
             failure: None,
             arrivals: Vec::new(),
         }
@@ -291,13 +294,15 @@ impl Flow {
         let End::Sending(sender) = &self.end else {
             return;
         };
-        if self.revived_at == Some(sender.completed()) || self.failure.is_some() {
+        let is_idle = self.revived_at == Some(sender.completed()) && self.stranded.is_none();
+        if is_idle || self.failure.is_some() {
             return;
         }
         let dead = self.context.dead_ports.lock().clone();
         let ended = (0..self.paths.len()).filter(|&index| {
             let path = &self.paths[index];
-            path.has_ended() && !sender.is_in_doubt(index) && !dead.contains(&path.port)
+            let is_candidate = path.is_doubted() || path.has_ended() && self.stranded.is_none();
+            is_candidate && !sender.is_in_doubt(index) && !dead.contains(&path.port)
         });
         if let Some(request) = self.revival.start(&self.paths, ended) {
             self.revived_at = Some(sender.completed());
@@ -317,6 +322,7 @@ impl Flow {
             (self.context).note_return(&format!("{} on {}", path.name, self.peer));
         }
         self.paths[index] = path;
+        self.stranded = None;
     }
 
     /// Fails once no path is left, or the receiver does not say what a dead one delivered.
@@ -329,7 +335,16 @@ impl Flow {
             self.asked = None;
         }
         let waited = self.asked.map(|asked| asked.elapsed());
-        match (self.paths.iter().any(Path::is_usable), waited) {
+        let is_usable = self.paths.iter().any(Path::is_usable);
+        if !is_usable {
+            // A path between subnets may yet pass its probe.
+            let doubted = self.paths.iter().filter(|path| path.is_doubted()).count() as u32;
+            let since = self.stranded.get_or_insert_with(Instant::now);
+            if since.elapsed() < doubted * 2 * revival::PATIENCE {
+                return Ok(());
+            }
+        }
+        match (is_usable, waited) {
             (true, Some(waited)) if waited > self.context.network.patience => {
                 Err(self.lost("does not answer"))
             }

@@ -20,7 +20,7 @@ use crate::routing::Routing;
 use crate::wire::Control;
 
 /// How long a sender waits for an answer, or for its probe.
-const PATIENCE: Duration = Duration::from_secs(3);
+pub(crate) const PATIENCE: Duration = Duration::from_secs(3);
 /// The pause after the first attempt that fails. It doubles, up to the second.
 const PAUSES: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(32)];
 

@@ -125,8 +125,11 @@ impl Caller {
         let mut verdicts = Vec::new();
         for contact in callbacks.due.drain(..) {
             if contact.stack == self.own || contact.is_hidden || contact.has_only_loopback() {
-                // One that knows that it is hidden has parked at a hub already.
-                verdicts.push((contact.stack, false));
+                // One that is hidden from another hub parks here too: these ranks may not know that one.
+                verdicts.push((
+                    contact.stack,
+                    contact.is_hidden && contact.stack != self.own,
+                ));
             } else {
                 let dial = reactor.probe(&contact.endpoint, CALL_BACK_FOR);
                 self.dials

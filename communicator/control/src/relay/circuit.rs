@@ -12,7 +12,7 @@ use anyccl_socket::{
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use socket2::{Domain, TcpKeepalive};
 
-use super::{ROUTER, Router};
+use super::router::{ROUTER, Router};
 use crate::Instant;
 
 /// Who asks for a circuit.
@@ -135,11 +135,13 @@ fn ways(
         let each = of.addresses.iter();
         Vec::from_iter(each.map(|&address| Next::Address(SocketAddr::new(address, of.port))))
     };
-    if router.parked.contains_key(&process) {
-        groups.push((vec![Next::Parked(process, forward.clone())], Vec::new()));
-    }
+    let parked = || (vec![Next::Parked(process, forward.clone())], Vec::new());
+    let has_parked = router.parked.contains_key(&process);
+    groups.extend(has_parked.then(parked));
     if origin == Origin::Outside {
         groups.push((addresses(&endpoint), request));
+        // A hidden process learns of a hub at the same time as those that dial it.
+        groups.extend((!has_parked && !is_own && !router.hubs.is_empty()).then(parked));
     } else if !is_own {
         let mut relays: Vec<(Endpoint, Key)> = Vec::new();
         for each in router.memberships() {

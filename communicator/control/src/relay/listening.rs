@@ -11,17 +11,9 @@ use anyccl_socket::{Entrance, Key, Listener, Network, PreSharedKey};
 use parking_lot::Mutex;
 use rustix::event::PollFlags;
 
-use super::{ROUTER, is_relaying, serve};
+use super::requests::serve;
+use super::router::{Hub, ROUTER, is_relaying, tag};
 use crate::{Instant, Result, interfaces};
-
-/// A listener that outlives its rendezvous or its communicator, because other processes need it.
-pub(super) struct Hub {
-    /// Those of the communicators that it relays for.
-    pub keys: Vec<Key>,
-    port: Option<u16>,
-    /// `None` while a new rendezvous has it.
-    listener: Arc<Mutex<Option<Listener>>>,
-}
 
 /// A hub stays for this long even if nobody has come.
 const SHORTEST_LIFE: Duration = Duration::from_secs(10);
@@ -29,7 +21,7 @@ const HUB_TICK: Duration = Duration::from_millis(50);
 
 /// The entrance stays open for the life of the process, since open plugins have its address.
 pub(super) fn open_entrance(settings: &Settings) -> Result<Entrance> {
-    let tag = super::tag()?;
+    let tag = tag()?;
     let mut router = ROUTER.lock();
     if let Some(entrance) = &router.entrance {
         return Ok(entrance.clone());

@@ -11,7 +11,8 @@ use rustix::event::PollFlags;
 use socket2::Domain;
 
 use super::circuit::{keep_alive, receive, send, sleep};
-use super::{Membership, ROUTER};
+use super::requests::admit;
+use super::router::{Membership, ROUTER, tag};
 use crate::{Instant, Result};
 
 /// A call's links are made together, and each use of a connection costs a round trip to replace.
@@ -35,7 +36,7 @@ struct Slot {
 
 /// The thread ends with the membership.
 pub(super) fn start(membership: &Arc<Membership>) -> Result<()> {
-    let (tag, membership) = (super::tag()?, Arc::downgrade(membership));
+    let (tag, membership) = (tag()?, Arc::downgrade(membership));
     anyccl_host::spawn("anyccl-parking", move || run(&membership, tag)).map(drop)
 }
 
@@ -82,7 +83,7 @@ impl Slot {
             && receive(socket, received, RelayRequest::BYTES)?
             && let Some((socket, request)) = self.socket.take().zip(self.received.take())
         {
-            ROUTER.lock().admit(socket, &request);
+            admit(&mut ROUTER.lock(), socket, &request);
             self.since = Instant::now();
         }
         if self.received.is_some() || Instant::now() < self.since {
@@ -98,7 +99,8 @@ impl Slot {
         };
         if connect_stream(socket, address)? {
             keep_alive(socket);
-            send(socket, &RelayRequest::Park(tag).sign(key))?;
+            let nonce = anyccl_socket::random().map_err(|error| io::Error::other(error.message))?;
+            send(socket, &RelayRequest::Park(tag, nonce).sign(key))?;
             self.received = Some(Vec::new());
         } else if self.since.elapsed() > LONGEST_CONNECT {
             return Err(io::ErrorKind::TimedOut.into());

@@ -62,7 +62,8 @@ class Runner:
         hosts = self.lab.hosts
         with tempfile.TemporaryDirectory() as folder:
             program, agent = Path(folder, "mpi"), Path(folder, "agent")
-            variables = {"PATH": f"{prefix}/bin:{PATH}", "OMPI_CC": "cc", "TMPDIR": folder}
+            variables = {"PATH": f"{prefix}/bin:{PATH}", "OMPI_CC": "cc"}
+            variables |= {"HOME": folder, "TMPDIR": folder}
             flags = ["-O2", f"-Wl,-rpath,{prefix}/lib", HERE.parent / "peers/mpi.c", "-o", program]
             subprocess.run([prefix / "bin/mpicc", *map(str, flags)], env=variables, check=True)
             cases = (

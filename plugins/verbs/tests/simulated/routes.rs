@@ -3,9 +3,14 @@
 use anyccl_plugin_api::Net;
 
 use crate::fabric::Fabric;
-use crate::failover::{await_use, senders_in_use, with_spares};
+use crate::failover::{await_use, cut, senders_in_use, with_spares};
 use crate::link::{CREDENTIALS, GREETING, Link, open, until};
 use crate::nic::{Nic, gid};
+
+fn nic(number: u8, subnet: u8) -> Nic {
+    let address = format!("198.18.{subnet}.{}", number + 1);
+    Nic::roce(number).with(|nic| nic.gids = vec![gid(3, &address, true)])
+}
 
 #[test]
 fn a_route_that_times_out_is_tried_again() {
@@ -73,14 +78,18 @@ fn any_two_bundles_meet_where_ports_are_not_routed_to_each_other() {
 
 #[test]
 fn a_path_between_subnets_is_used_only_once_a_probe_has_passed() {
-    let nic = |number: u8, subnet: u8| {
-        let address = format!("198.18.{subnet}.{}", number + 1);
-        Nic::roce(number).with(|nic| nic.gids = vec![gid(3, &address, true)])
-    };
     let (from, mut to) = (vec![nic(0, 0), nic(1, 1)], vec![nic(2, 0), nic(3, 2)]);
     to[1].blocks_routes = true;
     let mut link = Link::<true>::new(from, to, &[]);
     assert_eq!(senders_in_use(&mut link), [true, false, false]);
     link.fabric.lock().nics[3].blocks_routes = false;
     await_use(&mut link, 1);
+}
+
+#[test]
+fn a_path_between_subnets_takes_over_from_one_that_never_worked() {
+    let (from, to) = (vec![nic(0, 0), nic(1, 1)], vec![nic(2, 0), nic(3, 2)]);
+    let mut link = Link::<true>::new(from, to, &[]);
+    cut(&link, 0, 0, false);
+    link.transfer(&[8, 1 << 20]).unwrap();
 }

@@ -3,7 +3,6 @@ use std::ops::Range;
 
 use anyccl_plugin_api::abi::LINK_SLOTS;
 
-use super::run::Run;
 use crate::cost::hardware::{self, Resource, Time};
 use crate::{Cluster, DataType, LinkKey, Plan, Rank, RouteKind, Step};
 
@@ -48,12 +47,6 @@ pub(super) struct LinkModel {
 }
 
 impl Model {
-    /// The time at which all lanes end, with no loop running more than `most_rounds`. Lanes wait for
-    /// chunks and free slots as they really do, and queue for all that they share.
-    pub fn seconds(&self, most_rounds: u64) -> f64 {
-        Run::time(self, most_rounds)
-    }
-
     /// The rounds and the number of steps of each loop.
     pub fn loops(&self) -> impl Iterator<Item = (u64, u64)> {
         let loops = self.lanes.iter().flat_map(|lane| &lane.loops);
