@@ -54,6 +54,9 @@ const SINGLE_STREAM_SPEED: f64 = 1e9;
 /// The throughput that is lost when the wait for a chunk's round trip and the busiest resource
 /// set the same pace, since neither is steady. It is an estimate, and favours deep pipelines.
 pub const INTERFERENCE: f64 = 0.1;
+/// The connections of a channel's lanes do not share a slow wire evenly, and one then waits for
+/// another. Measured with `two-shot` against `ring` on two ranks.
+pub const RIVALRY: f64 = 1.05;
 
 /// Seconds, split by whether they grow with the size of the chunk.
 #[derive(Clone, Copy, Debug, Default)]

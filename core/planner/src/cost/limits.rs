@@ -30,6 +30,11 @@ pub const THREAD_BYTES: u64 = 128 * KIB;
 pub const SMALLEST_MESSAGE_SLOT: u64 = 16 * KIB;
 /// Chunks are not made smaller than this for the sake of more channels or a shorter pipeline.
 pub const SMALLEST_CHUNK: u64 = KIB;
+/// A chunk takes no longer on its wire than this, or than a round trip. Acknowledgements and the
+/// chunks of other phases queue behind it.
+pub const LONGEST_CHUNK_SECONDS: f64 = 0.004;
+/// A wire is slow if that leaves a chunk less than this.
+pub const SLOW_CHUNK: u64 = 256 * KIB;
 /// An algorithm gets no further channel that would make its slots smaller than this.
 pub const SMALLEST_SHARED_SLOT: u64 = 8 * KIB;
 /// Every slot takes one unit of 8-bit floats as `f32`.

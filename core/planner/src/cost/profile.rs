@@ -91,6 +91,12 @@ impl Profile {
         setup + helpers + first + (rounds - 1) as f64 * pace
     }
 
+    /// The units beyond which a chunk only lengthens the queue of a slow wire.
+    pub fn longest_chunk(&self) -> u64 {
+        let units = limits::LONGEST_CHUNK_SECONDS.max(2.0 * self.far) / self.link.moving;
+        1 << (units as u64).max(1).ilog2()
+    }
+
     /// The most memory that `channels` take on a rank, in slots.
     pub fn slots(&self, channels: u32) -> u64 {
         let measured = self.channels.len();

@@ -1,7 +1,7 @@
 //! Picks the number of channels and the chunk size for one algorithm.
 
-use super::limits;
 use super::profile::Profile;
+use super::{hardware, limits};
 use crate::cluster::FULL_WEIGHT;
 use crate::expand::Tuning;
 use crate::instance::{Instance, UNIT_BYTES};
@@ -23,9 +23,16 @@ pub(super) fn tune(instance: &Instance, profile: &Profile, budget: Budget) -> Tu
     let path = instance.algorithm().path(instance);
     let largest =
         (policy.chunk_bytes.unwrap_or(budget.slot_bytes) / instance.unit_in_slot()).max(1);
-    let smallest = policy
-        .chunk_bytes
-        .map_or(limits::SMALLEST_CHUNK / UNIT_BYTES, |_| largest);
+    let (smallest, largest) = match policy.chunk_bytes {
+        Some(_) => (largest, largest),
+        None => {
+            let smallest = limits::SMALLEST_CHUNK / UNIT_BYTES;
+            (smallest, largest.min(profile.longest_chunk().max(smallest)))
+        }
+    };
+    let is_slow = profile.longest_chunk() < limits::SLOW_CHUNK / UNIT_BYTES;
+    let competes = is_slow && profile.lanes > 1;
+    let rivalry = if competes { hardware::RIVALRY } else { 1.0 };
     let mut tunings = Vec::new();
     let mut tried = 0;
     for channels in limits::channels(instance.cluster) {
@@ -44,7 +51,7 @@ pub(super) fn tune(instance: &Instance, profile: &Profile, budget: Budget) -> Tu
             let rounds = first.div_ceil(instance.window(chunk));
             if std::mem::replace(&mut earlier_rounds, rounds) != rounds {
                 let window = exact_units / (share * rounds as f64);
-                let seconds = profile.seconds(&path, channels, window, rounds);
+                let seconds = profile.seconds(&path, channels, window, rounds) * rivalry;
                 tunings.push(Tuning {
                     channels,
                     chunk,
