@@ -286,6 +286,7 @@ fn a_run_that_leaves_rounds_out_keeps_the_pace() {
 fn a_run_that_leaves_stages_out_keeps_the_pace() {
     let policy = Policy {
         lanes: Some(1),
+        chunk_bytes: Some(256 << 10),
         ..allowing("ring")
     };
     let topology = Topology::new(linked(&[0.01; 1600]), policy).unwrap();

@@ -1,7 +1,6 @@
 """All-reduce by each library, with a rank on each host of a lab. Each gives the seconds of a call."""
 
 import json
-import shlex
 import subprocess
 import sys
 import tempfile
@@ -67,22 +66,14 @@ class Runner:
             flags = ["-O2", f"-Wl,-rpath,{prefix}/lib", HERE.parent / "peers/mpi.c", "-o", program]
             subprocess.run([prefix / "bin/mpicc", *map(str, flags)], env=variables, check=True)
             cases = (
-                f'{each.name}) shift; exec {shlex.join(each.enter("sh", "-c"))} "$*";;'
+                f'{each.name}) shift; exec nsenter -t {each.pid} --net --uts sh -c "$*";;'
                 for each in hosts
             )
             agent.write_text(f"#!/bin/sh\ncase $1 in {' '.join(cases)} esac\n")
             agent.chmod(0o700)
             given = {"plm_rsh_agent": str(agent), "pml": "ob1", "btl": "self,tcp", **parameters}
-            command = [
-                "timeout",
-                "-k",
-                2,
-                self.patience,
-                "mpirun",
-                "--allow-run-as-root",
-                "--bind-to",
-                "none",
-            ]
+            command: list[object] = ["timeout", "-k", 2, self.patience, "mpirun"]
+            command += ["--allow-run-as-root", "--bind-to", "none"]
             command += ["--host", ",".join(each.name for each in hosts)]
             command += [word for pair in given.items() for word in ("--mca", *pair)]
             entered = hosts[0].enter(*command, program, "all-reduce", self.size)
