@@ -5,6 +5,9 @@ use std::collections::{BTreeSet, HashMap, VecDeque};
 
 use serde::{Deserialize, Serialize};
 
+/// The bytes a second from which the hosts' own work counts for as much as the wire.
+const FAST: u64 = 1_000_000_000;
+
 /// What joins the hosts. A transport without a network here joins all ports of a domain.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Graph {
@@ -137,6 +140,18 @@ impl Wiring {
     /// Whether every network joins all of the first `hosts`.
     pub fn has_only_rails(&self, hosts: usize) -> bool {
         (self.hosts[..hosts].iter()).all(|stops| stops.len() == self.networks.len())
+    }
+
+    /// Whether there is only one switch, which joins these hosts by equal, fast ports.
+    pub fn is_plain(&self, hosts: usize) -> bool {
+        match &self.graph.networks[..] {
+            [Network { ports, uplinks, .. }] => {
+                let are_equal = ports.iter().all(|port| port.wire == ports[0].wire);
+                let are_fast = ports.iter().all(|port| port.wire.speed >= FAST);
+                are_equal && are_fast && uplinks.is_empty() && self.has_only_rails(hosts)
+            }
+            _ => false,
+        }
     }
 
     /// What a pair can count on of a path, when all hosts of its network use that at once.

@@ -178,7 +178,10 @@ impl CostModel {
     fn correction(&self, mut instance: Instance) -> f64 {
         let cluster = &self.cluster;
         let shape = &mut instance.shape;
-        if cluster.graph().networks.is_empty()
+        // A survey that has found nothing unusual leaves the choices as they were.
+        let is_usual = !self.earlier.is_empty() && cluster.wiring.is_plain(cluster.hosts().len());
+        if is_usual
+            || cluster.graph().networks.is_empty()
             || cluster.size() > MOST_SIMULATED_RANKS
             || shape.count * shape.data_type.bytes() > MOST_SIMULATED_BYTES
         {

@@ -10,7 +10,7 @@ use crate::instance::Instance;
 use crate::{Error, Graph, Reducer, Selection, Shape};
 
 /// An algorithm that can follow the speeds wins, unless the outline finds it this much slower.
-const WORTH_OF_ADAPTING: f64 = 1.15;
+const WORTH_OF_ADAPTING: f64 = 1.05;
 
 /// What measuring has found.
 #[derive(Clone, Debug, PartialEq)]
