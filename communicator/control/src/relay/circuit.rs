@@ -33,6 +33,7 @@ struct Way {
     socket: Option<Stream>,
     /// `None` until the request has been sent.
     answer: Option<Vec<u8>>,
+    failures: u32,
 }
 
 enum Next {
@@ -49,6 +50,8 @@ const STAGGER: Duration = Duration::from_millis(100);
 const BETWEEN_RELAYS: Duration = Duration::from_millis(500);
 /// After this the dial is left to ask again.
 const PATIENCE: Duration = Duration::from_secs(4);
+/// So many parked connections may turn out to be of no use, before a request fails.
+const MOST_STALE: u32 = 32;
 const TICK: Duration = Duration::from_millis(5);
 /// A connection is probed when it has been idle for this long, which also keeps a NAT's entry.
 const PROBE_AFTER: Duration = Duration::from_secs(5);
@@ -167,6 +170,7 @@ fn ways(
             request: request.clone(),
             socket: None,
             answer: None,
+            failures: 0,
         })
     });
     ways.collect()
@@ -188,6 +192,11 @@ fn race(mut ways: Vec<Way>, is_own: bool) -> Option<(Option<Stream>, Vec<u8>)> {
                         return Some((way.socket.filter(|_| answer != RelayRequest::GONE), answer));
                     }
                 }
+                // Its communicator may just have ended, and the process have parked others.
+                Err(_) if ways[index].can_retry() => {
+                    let way = &mut ways[index];
+                    (way.socket, way.answer, way.failures) = (None, None, way.failures + 1);
+                }
                 Err(error) => {
                     was_refused |= error.kind() == io::ErrorKind::ConnectionRefused;
                     ways.remove(index);
@@ -207,6 +216,10 @@ fn race(mut ways: Vec<Way>, is_own: bool) -> Option<(Option<Stream>, Vec<u8>)> {
 }
 
 impl Way {
+    fn can_retry(&self) -> bool {
+        matches!(self.next, Next::Parked(..)) && self.failures < MOST_STALE
+    }
+
     /// Returns whether the answer has come.
     fn advance(&mut self) -> io::Result<bool> {
         if self.socket.is_none() {
