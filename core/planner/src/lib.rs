@@ -51,12 +51,10 @@ mod vendor;
 // The entry point.
 mod topology;
 
-/// The simulator, and what steps and chunks cost.
+/// The simulator.
 pub mod model {
     pub use crate::cost::Model;
-    pub use crate::cost::hardware::{
-        LANE_SETUP, Resource, Time, duration, latency, launch, transfer, work,
-    };
+    pub use crate::cost::hardware::duration;
 }
 
 pub use algorithms::algorithm_names;

@@ -186,6 +186,15 @@ pub struct LinkKey {
     pub channel: u16,
 }
 
+/// The link behind an end that `rank` has: its sender, and the sender's key for it.
+pub fn link_name(rank: Rank, (key, sends): (LinkKey, bool)) -> (Rank, LinkKey) {
+    if sends {
+        (rank, key)
+    } else {
+        (key.peer, LinkKey { peer: rank, ..key })
+    }
+}
+
 /// What a link is for. The class fixes the size of its slots.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct LinkClass(pub u16);

@@ -162,12 +162,9 @@ impl Cipher {
     }
 }
 
-/// Reads until `received` has `bytes`, and no further. Returns whether it has.
-pub(crate) fn receive(
-    mut socket: &Socket,
-    received: &mut Vec<u8>,
-    bytes: usize,
-) -> io::Result<bool> {
+/// Reads until `received` has `bytes`, and no further. Returns whether it has. No message is longer
+/// than a [`RelayRequest`](crate::RelayRequest).
+pub fn receive(mut socket: &Socket, received: &mut Vec<u8>, bytes: usize) -> io::Result<bool> {
     let mut buffer = [0; crate::RelayRequest::BYTES];
     match socket.read(&mut buffer[..bytes - received.len()]) {
         Ok(0) => return Err(io::ErrorKind::ConnectionReset.into()),
@@ -178,8 +175,8 @@ pub(crate) fn receive(
     Ok(received.len() == bytes)
 }
 
-/// A new socket has room for a message this short.
-pub(crate) fn send(socket: &Socket, message: &[u8]) -> io::Result<()> {
+/// Sends a message of a handshake, for which a new socket has room.
+pub fn send(socket: &Socket, message: &[u8]) -> io::Result<()> {
     match socket.send_with_flags(message, libc::MSG_NOSIGNAL)? == message.len() {
         true => Ok(()),
         false => Err(io::ErrorKind::WriteZero.into()),

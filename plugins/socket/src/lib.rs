@@ -52,7 +52,7 @@ pub use cipher::{Cipher, MAX_PLAINTEXT, RECORD_OVERHEAD, TAG_BYTES, record_bytes
 pub use dial::Dial;
 pub use endpoint::Endpoint;
 pub use failure::{explain, explain_thread, would_block};
-pub use handshake::{PreSharedKey, ProtocolId, Response, Session, WRONG_LISTENER};
+pub use handshake::{PreSharedKey, ProtocolId, Response, Session, WRONG_LISTENER, receive, send};
 pub use key::{Key, random};
 pub use listener::Listener;
 pub use network::{Interface, Network};

@@ -95,7 +95,7 @@ impl Network {
 
     /// A link-local address has a meaning only together with a local interface: its own if it is
     /// this host's, or else the best one that has IPv6.
-    pub fn scoped(&self, address: IpAddr, port: u16) -> SocketAddr {
+    pub(crate) fn scoped(&self, address: IpAddr, port: u16) -> SocketAddr {
         let mut scoped = SocketAddr::new(address, port);
         if let SocketAddr::V6(scoped) = &mut scoped
             && scoped.ip().is_unicast_link_local()

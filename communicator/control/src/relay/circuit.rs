@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyccl_socket::{
     Endpoint, Key, ProcessTag, RelayRequest, Response, Stream, WRONG_LISTENER, connect_stream,
-    open_stream, would_block,
+    open_stream, receive, send, would_block,
 };
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use socket2::{Domain, TcpKeepalive};
@@ -100,22 +100,13 @@ pub(super) fn keep_alive(socket: &Stream) {
     let _ = socket.set_tcp_nodelay(true);
 }
 
-/// A new socket has room for a message this short.
-pub(super) fn send(socket: &Stream, bytes: &[u8]) -> io::Result<()> {
-    match socket.send_with_flags(bytes, libc::MSG_NOSIGNAL)? == bytes.len() {
-        true => Ok(()),
-        false => Err(io::ErrorKind::WriteZero.into()),
-    }
-}
-
-/// Reads until `received` has `bytes`, and no further. Returns whether it has.
-pub(super) fn receive(socket: &Stream, received: &mut Vec<u8>, bytes: usize) -> io::Result<bool> {
-    let missing = (bytes - received.len()) as u64;
-    match (&**socket).take(missing).read_to_end(received) {
-        Ok(_) if received.len() < bytes => Err(io::ErrorKind::UnexpectedEof.into()),
-        Err(error) if !would_block(&error) => Err(error),
-        _ => Ok(received.len() == bytes),
-    }
+/// A socket is first awaited to connect, and once it has sent its request, to answer.
+pub(super) fn awaited(socket: Option<&Stream>, has_asked: bool) -> Option<(&Stream, PollFlags)> {
+    let events = match has_asked {
+        true => PollFlags::IN,
+        false => PollFlags::OUT,
+    };
+    Some((socket?, events))
 }
 
 pub(super) fn sleep<'a>(sockets: impl Iterator<Item = (&'a Stream, PollFlags)>, time: Duration) {
@@ -203,13 +194,8 @@ fn race(mut ways: Vec<Way>, is_own: bool) -> Option<(Option<Stream>, Vec<u8>)> {
                 }
             }
         }
-        let waits = ways.iter().filter_map(|way| {
-            let events = way
-                .answer
-                .as_ref()
-                .map_or(PollFlags::OUT, |_| PollFlags::IN);
-            Some((way.socket.as_ref()?, events))
-        });
+        let waits =
+            (ways.iter()).filter_map(|way| awaited(way.socket.as_ref(), way.answer.is_some()));
         sleep(waits, TICK * u32::from(!ways.is_empty()));
     }
     (is_own && was_refused).then(|| (None, RelayRequest::GONE.into()))

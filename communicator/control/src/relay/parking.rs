@@ -6,11 +6,12 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use anyccl_socket::{Endpoint, Key, ProcessTag, RelayRequest, Stream, connect_stream, open_stream};
-use rustix::event::PollFlags;
+use anyccl_socket::{
+    Endpoint, Key, ProcessTag, RelayRequest, Stream, connect_stream, open_stream, receive, send,
+};
 use socket2::Domain;
 
-use super::circuit::{keep_alive, receive, send, sleep};
+use super::circuit::{awaited, keep_alive, sleep};
 use super::requests::admit;
 use super::router::{Membership, ROUTER, tag};
 use crate::{Instant, Result};
@@ -66,13 +67,8 @@ fn run(membership: &Weak<Membership>, tag: ProcessTag) {
             }
         }
         drop(membership);
-        let waits = slots.iter().filter_map(|slot| {
-            let events = slot
-                .received
-                .as_ref()
-                .map_or(PollFlags::OUT, |_| PollFlags::IN);
-            Some((slot.socket.as_ref()?, events))
-        });
+        let waits = (slots.iter())
+            .filter_map(|slot| awaited(slot.socket.as_ref(), slot.received.is_some()));
         sleep(waits, TICK);
     }
 }

@@ -6,10 +6,12 @@ use std::ops::Range;
 
 use super::bounds::buffer_bytes;
 use super::memory::{Access, Memory, Problem};
-use super::progress::{self, LinkName, Ready, link_name};
+use super::progress::{self, LinkName, Ready};
 use super::terms::{Formulas, Node, Piece, Term, Terms, append};
 use super::{Fault, FaultKind, Group, outputs};
-use anyccl_planner::{Operand, Operation, Place, Rank, Reducer, Shape, Strided, Topology, Track};
+use anyccl_planner::{
+    Operand, Operation, Place, Rank, Reducer, Shape, Strided, Topology, Track, link_name,
+};
 
 /// The memory and the links of all ranks.
 pub struct Machine {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use super::{Fault, FaultKind, Group};
-use anyccl_planner::{LinkKey, Rank, Shape, Step, Track, stream_order};
+use anyccl_planner::{LinkKey, Rank, Shape, Step, Track, link_name, stream_order};
 use anyccl_plugin_api::abi::LINK_SLOTS;
 
 /// A step whose links are ready.
@@ -21,15 +21,6 @@ pub struct Ready<'a> {
 
 /// A link: its sender, and the sender's key for it.
 pub type LinkName = (Rank, LinkKey);
-
-/// The link behind one end that `rank` has.
-pub fn link_name(rank: Rank, (key, sends): (LinkKey, bool)) -> LinkName {
-    if sends {
-        (rank, key)
-    } else {
-        (key.peer, LinkKey { peer: rank, ..key })
-    }
-}
 
 /// Shows that the group ends with short and with real links, on every mix of executors.
 pub fn check(group: &Group) -> Result<(), Fault> {

@@ -41,8 +41,11 @@ impl Revision {
         if is_exact || self.outline.cluster.policy().reproducible {
             return self.measured.choose(shape, selection);
         }
-        let fastest = self.outline.choose(shape, selection)?;
         let mut adaptable = self.outline.usable(shape, selection);
+        let Some(fastest) = first_near_fastest(adaptable.clone(), Choice::seconds) else {
+            // It fails, with the reasons.
+            return self.outline.choose(shape, selection);
+        };
         adaptable.retain(|choice| gives_same_bits(&choice.instance, &choice.instance));
         let pattern = first_near_fastest(adaptable, Choice::seconds)
             .filter(|choice| choice.seconds() <= fastest.seconds() * WORTH_OF_ADAPTING)

@@ -4,7 +4,7 @@ use std::ops::Range;
 use anyccl_plugin_api::abi::LINK_SLOTS;
 
 use crate::cost::hardware::{self, Resource, Time};
-use crate::{Cluster, DataType, LinkKey, Plan, Rank, RouteKind, Step};
+use crate::{Cluster, DataType, LinkKey, Plan, Rank, RouteKind, Step, link_name};
 
 /// All plans, reduced to what takes time, in flat lists that refer to each other by index.
 #[derive(Default)]
@@ -79,13 +79,8 @@ impl Model {
         let work =
             self.job(|mut charge| hardware::work(cluster, rank, step, data_type, &mut charge));
         let first = self.ends.len();
-        for ((key, sends), operand) in step.link_operands() {
-            let (from, peer) = if sends {
-                (rank, key.peer)
-            } else {
-                (key.peer, rank)
-            };
-            let key = LinkKey { peer, ..key };
+        for (end @ (_, sends), operand) in step.link_operands() {
+            let (from, key) = link_name(rank, end);
             let link = self.link(cluster, from, key);
             self.links[link].lanes[usize::from(sends)] = self.lanes.len();
             let bytes = step.count * operand.element_bytes(data_type);
