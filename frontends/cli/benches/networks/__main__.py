@@ -39,11 +39,13 @@ def compare(arguments: argparse.Namespace, name: str, lab: Lab) -> None:
     if name == "slow-host":
         rows["anyccl, flat ring"] = partial(run.anyccl, program, NCCL_ALGO="ring")
     if arguments.gpu:
-        rows = {
-            "anyccl|NCCL": partial(
-                run.anyccl, program, "--devices", "cuda", "--beside", "nccl", "--rounds", "1"
+        on_gpu = partial(run.anyccl, program, "--devices", "cuda", "--rounds", "1")
+        rows = {"anyccl": on_gpu}
+        # NCCL needs an interface that joins every pair, and anyccl obeys the same variable.
+        if not lab.rendezvous:
+            rows[f"anyccl on {common[-1]}|NCCL on {common[-1]}"] = partial(
+                on_gpu, "--beside", "nccl", NCCL_SOCKET_IFNAME=common[-1]
             )
-        }
     else:
         for interfaces in dict.fromkeys([common[-1], ",".join(common)]):
             rows[f"Gloo on {interfaces}"] = partial(run.gloo, interfaces)

@@ -120,6 +120,7 @@ class Lab(ExitStack):
         for rank in range(each * len(self.hosts)):
             environment = {
                 "PATH": PATH,
+                "LD_LIBRARY_PATH": os.getenv("LD_LIBRARY_PATH", ""),
                 "RANK": str(rank),
                 "LOCAL_RANK": str(rank % each),
                 "WORLD_SIZE": str(each * len(self.hosts)),
