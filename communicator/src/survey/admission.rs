@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyccl_scheduler::{Part, Transfer};
 
 use super::Surveyor;
-use super::gate::{Gate, Ticket, WORTH_BYTES, stamp};
+use super::gate::{Gate, Ticket, WORTH_BYTES};
 use crate::Result;
 
 impl Surveyor {
@@ -57,13 +57,14 @@ impl Surveyor {
     pub fn preview(&self, parts: &mut [Part]) -> bool {
         let ticket = self.ticket(parts);
         let gate = self.gate.lock();
-        stamp(parts, gate.revision);
+        gate.stamp(parts);
         !gate.holds(ticket) && !self.sends_are_due(&gate, ticket)
     }
 
     /// That of the calls that are admitted now.
     pub fn revision(&self) -> u32 {
-        self.gate.lock().revision
+        let gate = self.gate.lock();
+        gate.revision_after(gate.admitted)
     }
 
     /// Surveys now, unless that is no longer possible. All ranks must call it between the same calls.

@@ -3,6 +3,10 @@
 //! A rank that starts or joins a survey stops admitting collectives. The ranks then tell each other
 //! their counts, and those that are behind catch up. Once all stand at one count, whatever the
 //! survey finds holds for every later call.
+//!
+//! The first change of plans may change the order of additions, so a late rank must not move it to
+//! another call. It goes ahead without that rank's calls, which keep the first plans until they have
+//! reached the count.
 
 use anyccl_process::Instant;
 use anyccl_scheduler::Part;
@@ -28,8 +32,9 @@ pub(super) struct Gate {
     /// Nobody counts a graph's replays, so after a capture the plans must stay.
     pub has_captured: bool,
     pub is_off: bool,
-    /// That of the calls that are admitted now.
+    /// That of the collectives from the count `first_revised` on.
     pub revision: u32,
+    pub first_revised: u64,
     /// That of the last findings.
     pub found: u32,
 }
@@ -57,6 +62,7 @@ impl Default for Gate {
             has_captured: false,
             is_off: false,
             revision: 0,
+            first_revised: 0,
             found: 0,
         }
     }
@@ -71,10 +77,10 @@ impl Gate {
     }
 
     pub fn pass(&mut self, ticket: Ticket, parts: &mut [Part]) -> Ticket {
+        self.stamp(parts);
         self.admitted += ticket.collectives;
         self.bytes += ticket.bytes;
         self.sent = self.sent.map(|sent| sent + ticket.sent);
-        stamp(parts, self.revision);
         ticket
     }
 
@@ -84,14 +90,22 @@ impl Gate {
             None => self.is_due(ticket),
         }
     }
-}
 
-pub(super) fn stamp(parts: &mut [Part], revision: u32) {
-    for part in parts {
-        if let Part::Transfer(transfer) = part
-            && !transfer.is_message()
-        {
-            transfer.selection = transfer.selection.on(revision);
+    /// That of the collective that follows so many others.
+    pub fn revision_after(&self, count: u64) -> u32 {
+        self.revision * u32::from(count >= self.first_revised)
+    }
+
+    /// Tells the next collectives which plans they follow.
+    pub fn stamp(&self, parts: &mut [Part]) {
+        let mut count = self.admitted;
+        for part in parts {
+            if let Part::Transfer(transfer) = part
+                && !transfer.is_message()
+            {
+                transfer.selection = transfer.selection.on(self.revision_after(count));
+                count += 1;
+            }
         }
     }
 }

@@ -64,7 +64,7 @@ static MEMORY: PerProcess<Memory> = PerProcess::new();
 
 impl Surveyor {
     pub(super) fn survey(&self) -> Result<()> {
-        let Some((changes_plans, bytes)) = self.line_up()? else {
+        let Some((changes_plans, count, bytes)) = self.line_up()? else {
             return Ok(());
         };
         let start = Instant::now();
@@ -94,6 +94,9 @@ impl Surveyor {
         gate.sent = None;
         if changes_plans {
             gate.revision = gate.found;
+            if !has_revision {
+                gate.first_revised = count;
+            }
             // A call that waits now must pass, however large it is.
             gate.due_bytes = bytes + WORTH_BYTES;
             gate.due_time = Some(Instant::now() + interval / if is_in_doubt { 4 } else { 1 });
@@ -101,12 +104,17 @@ impl Surveyor {
         Ok(())
     }
 
-    /// Brings all ranks to one count. Returns whether the plans are to change there, and the bytes
-    /// so far; or `None` if the survey is put off.
-    fn line_up(&self) -> Result<Option<(bool, u64)>> {
+    /// Brings all ranks to one count. Returns whether the plans are to change there, the count, and
+    /// the bytes so far; or `None` if the survey is put off.
+    fn line_up(&self) -> Result<Option<(bool, u64, u64)>> {
         let start = Instant::now();
         loop {
-            let gate = self.gate.lock();
+            let mut gate = self.gate.lock();
+            let is_impatient = start.elapsed() > CATCH_UP;
+            if is_impatient {
+                // So that its standing stays true.
+                gate.barrier = Some(gate.admitted);
+            }
             let chunks = self.links.chunks();
             let own = Standing {
                 admitted: gate.admitted,
@@ -116,7 +124,7 @@ impl Surveyor {
                 is_wanted: gate.is_wanted,
                 has_captured: gate.has_captured,
                 is_idle: chunks.moved >= chunks.demanded || start.elapsed() > FALL_IDLE,
-                is_impatient: start.elapsed() > CATCH_UP,
+                is_impatient,
             };
             drop(gate);
             let all = self.gather(&own)?;
@@ -126,20 +134,25 @@ impl Surveyor {
             if any(|each| each.has_captured) {
                 return Err(Error::usage("a graph has captured a call"));
             }
-            if all
-                .iter()
-                .all(|each| each.submitted == count && each.barrier == Some(count) && each.is_idle)
-            {
-                return Ok(Some((any(|each| each.is_wanted), bytes)));
-            }
+            let is_wanted = any(|each| each.is_wanted);
+            let is_level = |each: &Standing| {
+                each.submitted == count && each.barrier == Some(count) && each.is_idle
+            };
             let mut gate = self.gate.lock();
-            if any(|each| each.is_impatient) {
+            let is_first_change = is_wanted && gate.revision == 0;
+            let have_all_stopped = all.iter().all(|each| each.is_impatient);
+            if all.iter().all(is_level) || is_first_change && have_all_stopped {
+                return Ok(Some((is_wanted, count, bytes)));
+            }
+            if any(|each| each.is_impatient) && !is_first_change {
                 gate.due_bytes = 4 * (bytes + WORTH_BYTES);
                 gate.due_time = Some(Instant::now() + CATCH_UP);
                 return Ok(None);
             }
-            gate.barrier = Some(count);
-            self.changed.notify_all();
+            if !is_impatient {
+                gate.barrier = Some(count);
+                self.changed.notify_all();
+            }
             drop(gate);
             std::thread::sleep(start.elapsed().min(Duration::from_millis(80)) / 4);
         }

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import sys
+import time
 
 import anyccl
 import numpy as np
@@ -52,8 +53,12 @@ def everything(comm=world):
     return all([*checks, all_reduce(0.1, comm), *(message(0.1, *pair, comm) for pair in pairs)])
 
 
-def float_sums():
+def float_sums(delay=0):
     """A digest of sums whose bits depend on the order of the additions."""
+    # Once it has its links, the root of a small broadcast does not wait for the last rank.
+    world.broadcast(np.zeros(1), 0)
+    time.sleep(delay * (RANK == SIZE - 1))
+    world.broadcast(np.zeros(1), 0)
     digest, random = hashlib.sha256(), np.random.default_rng(RANK)
     for count in (1 << 21, 100, 5000, 300_000):
         for kind in (np.float32, np.float16):

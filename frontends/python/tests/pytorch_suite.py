@@ -22,9 +22,21 @@ BACKEND = os.getenv("BACKEND", "anyccl")
 # Whose skip conditions apply.
 MODEL, RANKS = ("nccl", 2) if ON_GPU else ("gloo", 3)
 
-# These expect Gloo's sentences. `test_pytorch.py` has the same cases with anyccl's.
-WORDING = [
-    f"test_monitored_barrier_{case}" for case in ("gloo", "gloo_rank_0_timeout", "failure_order")
+EXPECTED_FAILURES = {
+    # `test_pytorch.py` has the same cases with anyccl's sentences.
+    "it tests Gloo's wording": [
+        f"test_monitored_barrier_{case}"
+        for case in ("gloo", "gloo_rank_0_timeout", "failure_order")
+    ],
+    "it tests NCCL's name": ["test_ddp_profiling_execution_trace"],
+    "it leaves a broadcast unreceived, which destroying the group reports": [
+        "test_ddp_model_diff_shape_across_ranks"
+    ],
+}
+ON_NCCL_ITSELF = [
+    "test_nccl_high_priority_stream",
+    "test_monitored_barrier_allreduce_hang",
+    "test_monitored_barrier_allreduce_hang_wait_all_ranks",
 ]
 
 
@@ -41,10 +53,12 @@ def load():
     source = Path(path).read_text().replace(f'BACKEND == "{MODEL}":', f'BACKEND == "{BACKEND}":')
     if ON_GPU:
         uses = r"index, |\.cuda\(|\.to\(|set_device\(|device\(|device(?:_id)? ?= ?|device_ids=\["
+        uses += r'|gpus = \[|Stream\(|MyModel\(|"device_ids"\), str\(|"output_device"\), '
         source = re.sub(rf"({uses})(self\.|my_|next_)?rank\b", r"\g<1>0", source)
         source = re.sub(r"cuda:{(self\.)?rank}", "cuda:0", source)
         source = source.replace("torch.cuda.device_count()", str(RANKS))
         source = source.replace("new_group(gpus)", "new_group()")
+        source = source.replace('ranks=[0, 1], backend="nccl"', "ranks=[0, 1]")
         # The name of a profiler's event on other backends than NCCL.
         source = source.replace('"_all_gather_base"', '"all_gather"')
     # It serves PyTorch's own CI, and starts CUDA in the process that must fork.
@@ -77,6 +91,11 @@ class TestBackend(suite.TestDistBackend, suite.DistributedTest._DistTestBase):
         self._start_processes(multiprocessing.get_context("fork").Process)
 
 
-for name in WORDING if BACKEND != "gloo" else ():
-    mark = pytest.mark.xfail(reason="it tests Gloo's wording", strict=True)
-    setattr(TestBackend, name, mark(getattr(TestBackend, name)))
+def mark(names, how):
+    for name in names:
+        setattr(TestBackend, name, how(getattr(TestBackend, name)))
+
+
+for reason, names in EXPECTED_FAILURES.items() if BACKEND != "gloo" else ():
+    mark(names, pytest.mark.xfail(reason=reason, strict=True))
+mark(ON_NCCL_ITSELF, pytest.mark.skip(reason="it makes a group of NCCL's own"))

@@ -102,12 +102,12 @@ def test_each_byte_crosses_between_sites_once_each_way(lab):
 
 
 @pytest.mark.parametrize("layout", [layouts.cabled_ring, layouts.one_slow_host])
-def test_every_run_gives_the_same_bits(lab, layout):
+def test_every_run_gives_the_same_bits_even_with_a_late_rank(lab, layout):
     layout(lab, 2)
     digests = set()
-    for _ in range(2):
+    for delay in 0, 7:
         job = Job(lab)
-        job.tell("float_sums()")
+        job.tell(f"float_sums({delay})")
         digests.update(job.answers())
         job.end()
     assert len(digests) == 1

@@ -108,6 +108,7 @@ def builtin_hooks(rank):
     for kind in dist.BuiltinCommHookType.ALLREDUCE, dist.BuiltinCommHookType.FP16_COMPRESS:
         model = DistributedDataParallel(linear(rank))
         model._register_builtin_comm_hook(kind)
+        assert model._get_ddp_logging_data()["comm_hook"] == str(kind)
         model(mine(rank, 4)).sum().backward()
         found, wanted = model.module.weight.grad[0].cpu(), everyones(rank, 4).mean(0)
         torch.testing.assert_close(found, wanted, rtol=0.01, atol=0.01)

@@ -74,6 +74,8 @@ struct Attempt {
     has_wrong_key: bool,
     /// If the address is a relay's entrance: its key, and the listener to ask for.
     beyond: Option<(Key, Endpoint)>,
+    /// Whether that entrance has answered [`RelayRequest::LATER`].
+    is_behind_nat: bool,
 }
 
 #[derive(Debug)]
@@ -100,6 +102,7 @@ impl Dial {
             mtu: None,
             has_wrong_key: false,
             beyond: None,
+            is_behind_nat: false,
         };
         let attempts = (0..)
             .zip(&endpoint.addresses)
@@ -245,6 +248,7 @@ impl Dial {
             _ if self.first_is_proved => refused(&self.attempts[0]),
             // Two hosts behind NAT often have the same address, so the refusal may be another's.
             Some(relay) if relay.problem.is_none() => false,
+            Some(relay) if relay.is_behind_nat && !relay.was_refused => false,
             _ => attempts().all(refused) || attempts().any(by_peer) && attempts().all(failed),
         }
     }
@@ -407,6 +411,10 @@ impl Attempt {
                     if receive(&socket, &mut answer, size_of::<Response>())? {
                         if self.beyond.is_some() && answer == RelayRequest::GONE {
                             return Err(io::ErrorKind::ConnectionRefused.into());
+                        }
+                        if self.beyond.is_some() && answer == RelayRequest::LATER {
+                            self.is_behind_nat = true;
+                            return Err(io::ErrorKind::HostUnreachable.into());
                         }
                         self.has_wrong_key = answer == WRONG_KEY;
                         let mut cipher = initiator.finish(&answer).ok_or_else(stranger)?;

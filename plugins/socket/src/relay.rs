@@ -44,6 +44,9 @@ impl RelayRequest {
     pub const BYTES: usize = SIGNED_BYTES + size_of::<Key>();
     /// What a relay answers in place of a listener that it knows to have closed.
     pub const GONE: Response = [0xfe; _];
+    /// What an entrance behind NAT answers when it has found no way yet. The listener's addresses
+    /// may be those of another network there, so their refusals prove nothing.
+    pub const LATER: Response = [0xfd; _];
 
     /// Its bytes, signed with `key`.
     pub fn sign(&self, key: &Key) -> Vec<u8> {

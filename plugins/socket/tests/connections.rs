@@ -9,7 +9,8 @@ use anyccl_conformance::program::skip;
 use anyccl_plugin_api::Result;
 use anyccl_plugin_api::abi::STATUS_PEER_LOST;
 use anyccl_socket::{
-    Channel, Dial, Endpoint, Key, Listener, Network, PreSharedKey, Session, would_block,
+    Channel, Dial, Endpoint, Entrance, Key, Listener, Network, PreSharedKey, RelayRequest, Session,
+    would_block,
 };
 use socket2::{Domain, Socket, Type};
 
@@ -86,6 +87,34 @@ fn an_address_that_this_host_has_too_does_not_end_the_patience() {
         error.message.contains("within 3s") && !dial.is_refused(),
         "{error}"
     );
+}
+
+#[test]
+fn behind_nat_only_the_relay_can_say_that_a_listener_is_gone() {
+    // It stands for a private address that this host has too, and leads no further than loopback.
+    let (_, mut endpoint) = open("lo=127.0.5.1");
+    endpoint.addresses = vec![[0, 0, 0, 0].into()];
+    let entrance = TcpListener::bind("127.0.0.1:0").unwrap();
+    let network = Network {
+        entrance: Some(Entrance {
+            address: entrance.local_addr().unwrap(),
+            tag: [1; _],
+            key: Key([1; _]),
+        }),
+        ..network("lan=0.0.0.0")
+    };
+    let answers = [RelayRequest::LATER, RelayRequest::LATER, RelayRequest::GONE];
+    let relay = std::thread::spawn(move || {
+        for answer in answers {
+            let (mut stream, _) = entrance.accept().unwrap();
+            stream.read_exact(&mut [0; RelayRequest::BYTES]).unwrap();
+            stream.write_all(&answer).unwrap();
+        }
+    });
+    let mut dial = Dial::new(&network, &psk(1), &endpoint);
+    until(|| dial.advance().err());
+    assert!(dial.is_refused());
+    until(|| relay.is_finished().then_some(()));
 }
 
 #[test]

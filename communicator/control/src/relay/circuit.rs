@@ -72,8 +72,15 @@ pub(super) fn start(
     }
     let is_own = Some(process) == router.tag;
     let ways = ways(router, origin, is_own, endpoint, request);
+    let is_hidden = router.memberships().any(|each| each.is_hidden);
+    let may_ask_again = origin == Origin::Inside && is_hidden && !is_own;
+    let give_up = move |socket: &Stream| {
+        if may_ask_again {
+            let _ = send(socket, &RelayRequest::LATER);
+        }
+    };
     if ways.is_empty() || Arc::strong_count(&router.circuits) > MOST_CIRCUITS {
-        return;
+        return give_up(&socket);
     }
     let is_transit = origin == Origin::Outside && !is_own;
     let counted = (
@@ -82,8 +89,10 @@ pub(super) fn start(
     );
     let run = move || {
         let _counted = counted;
-        if let Some((onward, answer)) = race(ways, is_own)
-            && send(&socket, &answer).is_ok()
+        let Some((onward, answer)) = race(ways, is_own) else {
+            return give_up(&socket);
+        };
+        if send(&socket, &answer).is_ok()
             && let Some(onward) = onward
         {
             splice([socket, onward], is_transit);

@@ -112,7 +112,8 @@ def _builtin_hook(register: Callable[[Any, Any], None]) -> Callable[[Any, Any], 
             return register(model, comm_hook_type)
         from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
-        return model.register_comm_hook(group, default_hooks.fp16_compress_hook)
+        model.register_comm_hook(group, default_hooks.fp16_compress_hook)
+        return model.logger._set_comm_hook_name(str(comm_hook_type))
 
     return method
 
