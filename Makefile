@@ -136,7 +136,7 @@ fuzz: export RUSTFLAGS := -Cdebug-assertions -Cpasses=sancov-module \
 	$(addprefix -Cllvm-args=-sanitizer-coverage-,level=4 inline-8bit-counters pc-table trace-compares)
 fuzz:
 	cp Cargo.lock communicator/fuzz
-	for target in settings topology wire; do \
+	for target in codec settings topology wire; do \
 		$(CARGO) run --manifest-path communicator/fuzz/Cargo.toml --release --target $(fuzz_host) \
 			--bin $$target -- -dict=communicator/fuzz/words.dict -max_total_time=$(FUZZ_SECONDS) || exit; \
 	done

@@ -69,7 +69,18 @@ fn schema(kind: Kind, choices: Value, meaning: &str) -> Value {
     let mut schema = match kind {
         Kind::Text | Kind::Path | Kind::Library => text,
         Kind::Names | Kind::Folders => texts,
-        Kind::Switch => json!({"enum": [true, false, 0, 1, "0", "1"]}),
+        Kind::Switch => {
+            let plain = [
+                json!(true),
+                json!(false),
+                json!(0),
+                json!(1),
+                json!("0"),
+                json!("1"),
+            ];
+            let further = choices.as_array().into_iter().flatten();
+            json!({"enum": Vec::from_iter(plain.iter().chain(further))})
+        }
         Kind::Integer => json!({"type": ["integer", "string"], "pattern": "^-?[0-9]+$"}),
         Kind::Seconds => json!({"type": ["number", "string"], "minimum": 0}),
         Kind::Bytes => bytes,

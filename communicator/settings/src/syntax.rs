@@ -54,6 +54,17 @@ pub(crate) const FOLDERS: Syntax<Vec<PathBuf>> = syntax(Kind::Folders, |text| {
     Ok(list(text, ':').map(PathBuf::from).collect())
 });
 pub(crate) const SWITCH: Syntax<bool> = syntax(Kind::Switch, parse_switch);
+pub(crate) const SWITCH_OR_AUTO: Syntax<Option<bool>> = Syntax {
+    choices: &["auto"],
+    ..syntax(Kind::Switch, |text| {
+        match text.eq_ignore_ascii_case("auto") {
+            true => Ok(None),
+            false => {
+                (parse_switch(text).map(Some)).map_err(|_| Error::argument("expected auto, 0 or 1"))
+            }
+        }
+    })
+};
 pub(crate) const COUNT: Syntax<u32> = syntax(Kind::Integer, count);
 pub(crate) const SIZE: Syntax<u64> = syntax(Kind::Bytes, positive_bytes);
 pub(crate) const TIME: Syntax<Duration> = syntax(Kind::Seconds, time);

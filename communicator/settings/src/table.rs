@@ -101,6 +101,9 @@ settings! {
     JOB => job: Option<String> = TEXT;
     /// `1` encrypts TCP data, with forward secrecy
     ENCRYPT => encrypt: bool = SWITCH, "0";
+    /// Whether data is compressed, without loss, on its way over a network: `0`, `1`, or `auto` for where
+    /// it saves time and is not encrypted
+    COMPRESS => compress: Option<bool> = SWITCH_OR_AUTO, "auto";
     /// What is logged: `NONE`, `VERSION`, `WARN`, `INFO` or `TRACE`
     DEBUG or NCCL => debug: String = LOG_LEVEL, "WARN";
     /// The subsystems that log at `INFO`: these, `NET`, `COLL`, `TUNING`, `ALLOC`, `ALL`; `^`
@@ -180,6 +183,14 @@ settings! {
         ], "auto";
     /// The most memory for links and scratch, for all of a process's ranks on one device
     MEMORY_LIMIT => memory_limit: u64 = SIZE, "8G";
+}
+
+impl Settings {
+    /// Whether links always compress or never do. `None` means where it pays.
+    pub fn compression(&self) -> Option<bool> {
+        // The length of a compressed chunk tells of its content.
+        self.compress.or(self.encrypt.then_some(false))
+    }
 }
 
 /// When the user wants the vendor's library to be used.

@@ -157,6 +157,7 @@ pub(super) fn assemble(
     let links = condition.links.clone();
     let inner = Inner {
         queue: Queue::new(device.core().clone(), agreed.topology, links, options).map_err(fail)?,
+        compression: agreed.link_setup.compression.clone(),
         link_setup: Mutex::new(agreed.link_setup),
         surveyor: agreed.surveyor,
         control: Mutex::new(control),

@@ -36,7 +36,7 @@ use parking_lot::Mutex;
 use watch::Wait;
 
 use crate::library::Library;
-use crate::link::{self, LinkSetup};
+use crate::link::{self, Compression, LinkSetup};
 use crate::survey::Surveyor;
 use crate::{Device, Error, ErrorKind, Result, Runtime, Settings};
 
@@ -74,6 +74,7 @@ pub(crate) struct Inner {
     pub float8: Result<()>,
     pub bounce: Mutex<BounceBuffers>,
     link_setup: Mutex<LinkSetup>,
+    compression: Arc<Compression>,
     /// `None` means that there is no network to measure.
     pub surveyor: Option<Arc<Surveyor>>,
     /// Its lock is held for the whole of a submission. Neither `check` nor `abort` needs it.
@@ -118,6 +119,12 @@ impl Communicator {
     /// The number of ranks.
     pub fn size(&self) -> u32 {
         self.0.queue.topology.size()
+    }
+
+    /// How many fewer bytes this rank has given to the network than to its links, by compression.
+    /// Unlike [`Statistics`], it counts a graph's replays.
+    pub fn bytes_saved(&self) -> u64 {
+        self.0.compression.bytes_saved()
     }
 
     /// This rank's device.
@@ -374,8 +381,9 @@ impl Drop for Inner {
         tracing::info!(
             target: "INIT",
             "communicator {self}: {} ends after calls={} bytes_sent={} bytes_received={} \
-             vendor_calls={}",
+             vendor_calls={} bytes_saved={}",
             self.condition.rank, done.calls, done.bytes_sent, done.bytes_received, done.vendor_calls,
+            self.compression.bytes_saved(),
         );
         if std::thread::panicking() {
             // The others will never get the calls that this thread was to make.

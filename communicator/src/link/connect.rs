@@ -19,6 +19,7 @@ use anyccl_scheduler::{
 };
 use anyccl_socket::Key;
 
+use super::compress::Compression;
 use super::direct::{Placer, Port};
 use super::greeting;
 use super::slabs::{Location, Slabs};
@@ -39,6 +40,7 @@ pub(crate) struct LinkSetup {
     /// Accepted, but not wanted yet.
     arrived: HashMap<LinkKey, Connection>,
     pending: HashMap<EndKey, Stage>,
+    pub compression: Arc<Compression>,
 }
 
 /// Gives the address at which a link should arrive, if not at its peer's own port.
@@ -85,6 +87,7 @@ impl LinkSetup {
             slabs: HashMap::new(),
             arrived: HashMap::new(),
             pending: HashMap::new(),
+            compression: Arc::default(),
         }
     }
 
@@ -101,6 +104,7 @@ impl LinkSetup {
         self.arrived.clear();
         self.secret = self.secret.derive("reset", &[]);
         self.slabs.clear();
+        self.compression.free_memory();
         self.placers.fill_with(Placer::default);
         Ok(())
     }
@@ -262,7 +266,9 @@ impl LinkSetup {
         let bytes = with_header(if ring.is_some() { 0 } else { ring_bytes });
         let header = device.arena.alloc_host(bytes, HEADER_BYTES)?;
         let (device_region, ring) = ring.unzip();
+        let speed = queue.topology.member(rank).ports[own].speed;
         let wire = Wire {
+            compressor: (self.compression).for_end(&self.members.settings, transport, speed),
             connection,
             device_region,
             paired,

@@ -1,9 +1,11 @@
 //! Sets links up: the connections, and where their rings lie.
 
+mod compress;
 mod connect;
 mod direct;
 pub(crate) mod greeting;
 mod slabs;
 
+pub(crate) use compress::Compression;
 pub(crate) use connect::{LinkSetup, undelivered};
 pub(crate) use direct::{Port, direct_ports};

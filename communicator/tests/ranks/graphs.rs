@@ -126,7 +126,7 @@ pub fn each_way(size: usize) -> Vec<Cluster> {
     ways.map(cluster).into()
 }
 
-fn replay_and_call(comm: &Communicator, count: usize) {
+pub fn replay_and_call(comm: &Communicator, count: usize) {
     let own = [(); 2].map(|()| comm.device().stream().unwrap());
     let [first, second] = own.each_ref().map(|stream| stream.raw());
     let mut captured = Step::new(comm, count);

@@ -9,6 +9,7 @@ mod averages;
 mod case;
 mod cluster;
 mod collectives;
+mod compression;
 mod diagnosis;
 mod failures;
 mod float8;

@@ -7,6 +7,7 @@ mod launch;
 mod names;
 mod plan;
 mod run;
+mod savings;
 
 use std::io::{self, Write};
 use std::process::ExitCode;

@@ -11,8 +11,9 @@ use anyccl_suite::Output;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
-use crate::bench::Case;
+use crate::bench::{Case, Data};
 use crate::names::{self, Kind, Sizes};
+use crate::savings::{self, Savings};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -33,6 +34,8 @@ pub struct Arguments {
     /// The root
     #[arg(short, long, default_value_t = 0)]
     root: u32,
+    #[arg(long, help = format!("Predict compression of {}", Data::HELP), value_parser = Data::parse)]
+    data: Option<Data>,
     /// Only draw the topology, in Graphviz's language
     #[arg(long, conflicts_with = "json")]
     dot: bool,
@@ -48,19 +51,21 @@ struct Analysis<'a> {
     candidates: Vec<Candidate<'a>>,
     /// A plan can be too large to simulate.
     simulation: Result<Simulation, SimulationError>,
+    savings: Option<Savings>,
 }
 
 pub fn main(arguments: &Arguments) -> Result<()> {
     let path = &arguments.topology;
     let (members, graph) = read(path).with_context(|| format!("cannot read {}", path.display()))?;
-    let topology = Topology::on(members, graph, Settings::load()?.policy())?;
+    let settings = Settings::load()?;
+    let topology = Topology::on(members, graph, settings.policy())?;
     let mut out = Output;
     if arguments.dot {
         return Ok(writeln!(out, "{}", graphviz(&topology).trim_end())?);
     }
 
     let sizes = arguments.sizes.list(256 << 20, 32)?;
-    let analyse = |bytes| analyse(arguments, &topology, bytes);
+    let analyse = |bytes| analyse(arguments, (&topology, &settings), bytes);
     let analyses = sizes.into_iter().map(analyse).collect::<Result<Vec<_>>>()?;
     let kind = arguments.kind;
     let data_type = arguments.datatype.name();
@@ -93,7 +98,11 @@ fn read(path: &Path) -> Result<(Vec<Member>, Graph)> {
     Ok(read_topology(&bytes)?)
 }
 
-fn analyse<'a>(arguments: &Arguments, topology: &'a Topology, bytes: u64) -> Result<Analysis<'a>> {
+fn analyse<'a>(
+    arguments: &Arguments,
+    (topology, settings): (&'a Topology, &Settings),
+    bytes: u64,
+) -> Result<Analysis<'a>> {
     ensure!(bytes > 0, "an empty call has no plan; raise -b");
     let kind = arguments.kind;
     let case = Case {
@@ -110,7 +119,9 @@ fn analyse<'a>(arguments: &Arguments, topology: &'a Topology, bytes: u64) -> Res
              all-gather or reduce-scatter"
         )
     })?;
+    let predict = |data| savings::predict(topology, settings, (&case, &shape), data);
     Ok(Analysis {
+        savings: arguments.data.as_ref().map(predict).transpose()?,
         bytes: case.bytes(),
         choice: topology.choose(&shape)?.algorithm(),
         candidates: topology.candidates(&shape)?,
@@ -131,6 +142,17 @@ fn write_analysis(out: &mut impl Write, analysis: &Analysis, bus_factor: f64) ->
             writeln!(out, ", {time:.1} us and {busbw:.2} GB/s bus ({how})")?;
         }
         Err(reason) => writeln!(out, " (not simulated: {reason})")?,
+    }
+    if let Some(savings) = &analysis.savings {
+        let (saved, sent) = (savings.bytes_saved, savings.network_bytes);
+        write!(
+            out,
+            "    compression saves {saved} of the {sent} B that rank 0 gives to networks"
+        )?;
+        match savings.simulated_us {
+            Some(time) => writeln!(out, ": {time:.1} us")?,
+            None => writeln!(out)?,
+        }
     }
     let columns = |[algorithm, time, lanes, chunk]: [&str; 4]| {
         format!("{algorithm:<18} {time:>14} {lanes:>6} {chunk:>10}")
@@ -173,6 +195,9 @@ fn analysis_json(analysis: &Analysis) -> Value {
     };
     value["bytes"] = json!(analysis.bytes);
     value["algorithm"] = json!(analysis.choice);
+    if let Some(savings) = &analysis.savings {
+        value["compression"] = json!(savings);
+    }
     value["candidates"] = analysis.candidates.iter().map(candidate).collect();
     value
 }

@@ -14,7 +14,15 @@ world = anyccl.init(device="cpu")
 
 
 def values(count, rank):
-    return np.arange(count, dtype=np.int32) % 1021 * (rank + 1)
+    """They do not compress, so the wires' counters show every byte."""
+    return np.random.default_rng(0).integers(1 << 32, size=count).astype(np.int32) * (rank + 1)
+
+
+def autocast_sum(mebibytes):
+    exact = np.random.default_rng(0).integers(-64, 64, int(mebibytes * (1 << 18))) / np.float32(8)
+    data = exact.astype(np.float32)
+    world.all_reduce(data)
+    return np.array_equal(data, SIZE * exact)
 
 
 def all_reduce(mebibytes, comm=world):

@@ -83,6 +83,20 @@ def test_a_slow_host_moves_the_buffer_once(lab):
     assert job.moves("all_reduce(4)", [(lab.hosts[3], "eth0")]) == pytest.approx([4.3], rel=0.1)
 
 
+@pytest.mark.parametrize("is_loopback", [False, True])
+def test_a_slow_wire_is_noticed_and_its_data_compressed(lab, is_loopback):
+    if is_loopback:
+        [host] = lab.add_hosts(1)
+        host.limit("lo", 100, 1 << 16)
+        lab.rendezvous = "127.0.0.1"
+    else:
+        layouts.on_a_switch(lab, [50, 50])
+    job = Job(lab, each=1 + is_loopback, ANYCCL_TRANSPORTS="tcp")
+    job.check("autocast_sum(32)")
+    [moved] = job.moves("autocast_sum(8)", [(lab.hosts[0], "lo" if is_loopback else "eth0")])
+    assert moved / (1 + is_loopback) < 8 * 0.45
+
+
 def test_unequal_cables_share_messages_and_collectives(lab):
     layouts.two_cables(lab, 0.5)
     job = Job(lab)

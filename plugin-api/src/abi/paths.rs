@@ -15,6 +15,9 @@ pub struct PathProperties {
     pub port: u32,
     /// Nanoseconds there and back, or zero if that is not known.
     pub round_trip_ns: u32,
+    /// The bytes a second that it can carry, as far as its traffic shows, or zero if that is not known. The core asks
+    /// about once for each MiB, to decide on compression.
+    pub speed: u64,
 }
 
 /// The extension `paths`, version 1: a listener of a net plugin with `messages` can be reached at

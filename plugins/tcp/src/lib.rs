@@ -15,6 +15,7 @@ mod inbox;
 mod incoming;
 mod interface;
 mod messages;
+mod meter;
 mod paths;
 mod receiver;
 mod records;

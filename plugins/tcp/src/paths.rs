@@ -94,15 +94,21 @@ impl Paths for Tcp {
     }
 
     fn describe(&self, connection: &mut Connection) -> Result<PathProperties> {
-        let way = sender(connection)?.task.lock().direct_way();
-        let port = way.and_then(|(from, _)| {
-            let interfaces = &self.networks[0].interfaces;
-            let name = &interfaces.iter().find(|each| each.address == from)?.name;
-            (self.networks.iter()).position(|network| network.interfaces[0].name == *name)
+        let mut sender = sender(connection)?.task.lock();
+        let Some(socket) = sender.direct_socket() else {
+            return Ok(PathProperties {
+                port: NO_PORT,
+                ..PathProperties::default()
+            });
+        };
+        let (from, interfaces) = (socket.own_address(), &self.networks[0].interfaces);
+        let port = (interfaces.iter().find(|each| each.address == from)).and_then(|own| {
+            (self.networks.iter()).position(|network| network.interfaces[0].name == own.name)
         });
         Ok(PathProperties {
             port: port.map_or(NO_PORT, |port| port as u32),
-            round_trip_ns: way.map_or(0, |(_, time)| time.as_nanos().min(u32::MAX.into()) as u32),
+            round_trip_ns: socket.round_trip().as_nanos().min(u32::MAX.into()) as u32,
+            speed: socket.speed(self.ports[port.unwrap_or(0)].speed),
         })
     }
 }

@@ -11,8 +11,9 @@ use serde::de::DeserializeOwned;
 use socket2::TcpKeepalive;
 
 use crate::fault::Break;
+use crate::meter::{Meter, Totals};
 use crate::records::Records;
-use crate::wire::{HELLO_BYTES, Hello, REPLY_BYTES, Reply, encode};
+use crate::wire::{HELLO_BYTES, Hello, LARGE_BYTES, REPLY_BYTES, Reply, encode};
 
 /// Hellos and replies are always encrypted. The stream is encrypted if the session says so.
 #[derive(Debug)]
@@ -23,6 +24,10 @@ pub(crate) struct Socket {
     /// The start of a hello or a reply.
     received: Vec<u8>,
     records: Option<Records>,
+    meter: Meter,
+    short_writes: u64,
+    /// Whether the next write is to tell the meter if its packets have to wait.
+    looks_for_queue: bool,
 }
 
 impl Socket {
@@ -42,6 +47,9 @@ impl Socket {
             cipher: session.cipher,
             received: Vec::new(),
             records: session.encrypt.then(Records::default),
+            meter: Meter::default(),
+            short_writes: 0,
+            looks_for_queue: false,
         }
     }
 
@@ -78,12 +86,20 @@ impl Socket {
     /// start with the rest.
     pub(crate) fn write(&mut self, parts: &mut [IoSlice<'_>]) -> Result<usize, Break> {
         let socket = &self.stream;
-        match &mut self.records {
+        let offered: usize = parts.iter().map(|part| part.len()).sum();
+        let written = match &mut self.records {
             None => send(socket, parts),
             Some(records) => records.write(&mut self.cipher, parts, |bytes| {
                 send(socket, &[IoSlice::new(bytes)])
             }),
+        }?;
+        self.short_writes += u64::from(written == offered && written < LARGE_BYTES);
+        if std::mem::take(&mut self.looks_for_queue) {
+            // `SK_MEMINFO_WMEM_ALLOC` counts the packets that wait for the device.
+            let [.., a, b, c, d] = self.option::<12>(libc::SOL_SOCKET, libc::SO_MEMINFO);
+            self.meter.note_queue([a, b, c, d] != [0; 4]);
         }
+        Ok(written)
     }
 
     /// Reads as much of the stream as has come, and returns how much.
@@ -149,14 +165,40 @@ impl Socket {
         Duration::from_micros(u32::from_ne_bytes([a, b, c, d]).into())
     }
 
+    /// The bytes a second that its path carries. Until much has moved, that is about `assumed`.
+    pub(crate) fn speed(&mut self, assumed: u64) -> u64 {
+        let info = self.info::<184>();
+        let word = |at: usize| u64::from_ne_bytes(info.as_chunks().0[at / 8]);
+        let shortest_round_trip = u32::from_ne_bytes(info.as_chunks().0[148 / 4]);
+        let totals = Totals {
+            // `tcpi_bytes_acked`, and `tcpi_busy_time` less `tcpi_rwnd_limited`.
+            bytes: word(120),
+            busy: Duration::from_micros(word(168).saturating_sub(word(176))),
+            short_writes: self.short_writes,
+        };
+        let round_trip = Duration::from_micros(shortest_round_trip.into());
+        let speed = self.meter.speed(totals, round_trip, assumed);
+        let is_loopback = self.peer.ip().is_loopback() || self.peer.ip() == self.own_address();
+        self.looks_for_queue = is_loopback;
+        match is_loopback && !self.meter.is_shaped() {
+            true => u64::MAX,
+            false => speed,
+        }
+    }
+
     /// The start of `tcp_info`.
     fn info<const BYTES: usize>(&self) -> [u8; BYTES] {
+        self.option(libc::SOL_TCP, libc::TCP_INFO)
+    }
+
+    /// The start of an option's value, or zeros if the kernel has none.
+    fn option<const BYTES: usize>(&self, level: i32, name: i32) -> [u8; BYTES] {
         let mut info = [0; BYTES];
         let socket = self.stream.as_raw_fd();
         let mut length = info.len() as libc::socklen_t;
         let value = info.as_mut_ptr().cast();
         // SAFETY: the kernel writes at most `length` bytes.
-        unsafe { libc::getsockopt(socket, libc::SOL_TCP, libc::TCP_INFO, value, &mut length) };
+        unsafe { libc::getsockopt(socket, level, name, value, &mut length) };
         info
     }
 

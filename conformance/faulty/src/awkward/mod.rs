@@ -153,7 +153,7 @@ impl Paths for Awkward {
     fn describe(&self, _: &mut Connection) -> Result<PathProperties> {
         Ok(PathProperties {
             port: if invents_a_port.is_on() { 1 } else { NO_PORT },
-            round_trip_ns: 0,
+            ..PathProperties::default()
         })
     }
 }

@@ -5,11 +5,14 @@
 //! from the ring to its slot. So on such a link each chunk is a pair of messages with the same tag:
 //! one for the ring and one for the slot, of which at most one has any bytes.
 
+use std::slice;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyccl_host::{Connection, Error, ErrorKind, Region, Result};
 use anyccl_plugin_api::abi::{Completion, FLAG_RELEASED, INLINE_BYTES, LINK_SLOTS, Wakeup};
 
+use super::compressor::{Compressor, Outgoing};
 use super::end::{End, HEADER_BYTES};
 use super::protocol::{self, SLOTS};
 
@@ -21,6 +24,8 @@ pub struct Wire {
     pub device_region: Option<Region>,
     /// Whether each chunk is a pair of messages.
     pub paired: bool,
+    /// It is not used where a ring may lie in device memory.
+    pub compressor: Box<dyn Compressor>,
 }
 
 pub(super) struct Flow {
@@ -29,6 +34,9 @@ pub(super) struct Flow {
     regions: Regions,
     pub end: Arc<End>,
     paired: bool,
+    compressor: Option<Box<dyn Compressor>>,
+    /// The length of the next chunk's frame, once that has taken the chunk's place in the ring.
+    frame_bytes: Option<u64>,
     /// How many messages have been handed to the plugin, and how many it has completed.
     started: u64,
     completed: u64,
@@ -57,11 +65,14 @@ impl Flow {
         // SAFETY: this is the end's host memory, and the flow drops the end after the region.
         let host = unsafe { wire.connection.register(header, bytes) }?;
         let device = wire.device_region;
+        let is_in_host_memory = device.is_none() && !wire.paired;
         Ok(Self {
             connection: wire.connection,
             regions: Regions { host, device },
             end,
             paired: wire.paired,
+            compressor: is_in_host_memory.then_some(wire.compressor),
+            frame_bytes: None,
             started: 0,
             completed: 0,
             done: 0,
@@ -99,13 +110,32 @@ impl Flow {
             let position = self.chunk(self.started);
             let tag = protocol::tag(control, position);
             let bytes = self.length(self.started, tag);
-            let (address, region) = match protocol::zero_copy(control, position) {
+            let lent = protocol::zero_copy(control, position);
+            if let Some(compressor) = &mut self.compressor
+                && self.frame_bytes.is_none()
+                && bytes > INLINE
+            {
+                let is_last = end.demand.load(Relaxed) <= position + 1;
+                // SAFETY: as a consumer, it may read the payload and overwrite the slot until it frees
+                // that. A lent payload is in a caller's buffer, and so apart from the slot.
+                let chunk = unsafe {
+                    Outgoing {
+                        slot: ring_slot(end, position, bytes),
+                        lent: lent.map(|at| slice::from_raw_parts(at as _, bytes as usize)),
+                        is_alone: is_last && self.completed == self.started,
+                    }
+                };
+                let frame_bytes = compressor.compress(chunk, &mut self.connection);
+                self.frame_bytes = frame_bytes.map(|bytes| bytes as u64);
+            }
+            let (address, region) = match lent.filter(|_| self.frame_bytes.is_none()) {
                 Some(address) => (address, None),
                 None => {
                     let (address, region) = self.regions.locate(end, position, bytes <= INLINE);
                     (address, Some(region))
                 }
             };
+            let bytes = self.frame_bytes.unwrap_or(bytes);
             // SAFETY: the producer leaves a payload alone until its slot is freed, or `stop`.
             if !unsafe { self.connection.send(address, bytes, region, tag) }? {
                 break;
@@ -113,6 +143,10 @@ impl Flow {
             self.started += 1;
             if self.chunk(self.started) > position {
                 protocol::set_zero_copy(control, position, 0);
+            }
+            // The wire gets this frame before the next is made.
+            if self.frame_bytes.take().is_some() {
+                break;
             }
         }
         if self.completed < self.started {
@@ -174,15 +208,21 @@ impl Flow {
         for &Completion { tag, bytes } in self.connection.test(&mut completions)? {
             let position = self.chunk(self.completed);
             let earlier = std::mem::replace(&mut self.tags[(position % SLOTS) as usize], tag);
+            let length = self.length(self.completed, tag);
+            let is_for_slot = self.is_for_slot(self.completed);
+            let compressor = (self.compressor.as_mut()).filter(|_| length > bytes.max(INLINE));
             if tag >= FLAG_RELEASED
                 || tag as u32 > end.on_device.slot_bytes
-                || bytes != self.length(self.completed, tag)
-                || self.is_for_slot(self.completed) && tag != earlier
+                || bytes != length && compressor.is_none()
+                || is_for_slot && tag != earlier
             {
                 let message = format!("a message of {bytes} bytes has the tag {tag:#x}");
                 return Err(Error::new(ErrorKind::Internal, message));
             }
-            if bytes > INLINE && self.regions.device.is_some() {
+            if let Some(compressor) = compressor {
+                // SAFETY: the length fits the slot, which is not yet published.
+                compressor.restore(unsafe { ring_slot(end, position, length) }, bytes as usize)?;
+            } else if bytes > INLINE && self.regions.device.is_some() {
                 self.unflushed = Some((end.in_ring(position), bytes));
             } else if bytes <= INLINE && !self.paired {
                 let inline = end.on_host(end.payload(position, bytes)) as *mut u8;
@@ -211,6 +251,15 @@ impl Flow {
         let is_other_half = self.paired && self.is_for_slot(message) != (bytes <= INLINE);
         if is_other_half { 0 } else { bytes }
     }
+}
+
+/// # Safety
+///
+/// The ring must be in host memory, and nobody else may use these bytes of it meanwhile.
+unsafe fn ring_slot<'a>(end: &End, position: u64, bytes: u64) -> &'a mut [u8] {
+    let address = end.on_host(end.in_ring(position)) as *mut u8;
+    // SAFETY: the caller has the slot to itself, and a chunk is no longer than a slot.
+    unsafe { slice::from_raw_parts_mut(address, bytes as usize) }
 }
 
 impl Regions {

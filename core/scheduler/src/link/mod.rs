@@ -1,5 +1,6 @@
 //! Links: one-way rings of slots between two ranks, and the pumps of those that cross a network.
 
+mod compressor;
 mod end;
 mod flow;
 mod progress;
@@ -11,6 +12,7 @@ mod set;
 use std::sync::atomic::{AtomicU64, fence};
 
 use anyccl_plugin_api::abi::{LinkControl, Slot};
+pub use compressor::{Compressor, Outgoing};
 pub(crate) use end::StepFlags;
 pub use end::{Direction, End, EndKey, HEADER_BYTES};
 pub use flow::Wire;

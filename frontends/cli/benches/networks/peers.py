@@ -11,21 +11,6 @@ from pathlib import Path
 from lab import PATH, Lab, finish
 
 HERE = Path(__file__).parent
-GLOO = """
-import sys, time, torch, torch.distributed as dist
-dist.init_process_group("gloo")
-data, size = torch.ones(int(sys.argv[1]) // 4), dist.get_world_size()
-dist.all_reduce(data)
-assert (data == size).all()
-dist.barrier()
-busy, start = time.process_time(), time.perf_counter()
-for _ in range(2):
-    dist.all_reduce(data)
-dist.barrier()
-seconds, busy = time.perf_counter() - start, torch.tensor([time.process_time() - busy])
-dist.all_reduce(busy)
-print(seconds / 2, busy.item() / seconds)
-"""
 
 
 @dataclass(frozen=True)
@@ -52,10 +37,10 @@ class Runner:
         return [Figure(each["time_us"] / 1e6, each["cores"], text) for each, text in rows if each]
 
     def gloo(self, interfaces: str) -> list[Figure]:
-        variables = {"GLOO_SOCKET_IFNAME": interfaces, "OMP_NUM_THREADS": "1"}
-        ranks = self.lab.start([sys.executable, "-c", GLOO, self.size], variables)
-        seconds, cores = finish(ranks, self.patience)[0][0].split()[:2]
-        return [Figure(float(seconds), float(cores))]
+        program = [sys.executable, HERE / "gloo.py", "all-reduce", "f32", self.size]
+        ranks = self.lab.start(program, {"GLOO_SOCKET_IFNAME": interfaces})
+        row = json.loads(finish(ranks, self.patience)[0][0])
+        return [Figure(row["time_us"] / 1e6, row["cores"])]
 
     def open_mpi(self, prefix: Path, parameters: Mapping[str, str]) -> list[Figure]:
         hosts = self.lab.hosts

@@ -8,6 +8,7 @@ use anyhow::{Context, Result, bail};
 use clap::value_parser;
 
 use super::case::Case;
+use super::data::Data;
 use crate::names::{self, Kind, Sizes};
 
 #[derive(clap::Args)]
@@ -39,6 +40,8 @@ pub struct Arguments {
     /// Roots, or all
     #[arg(short, long, value_name = "LIST", default_value = "0")]
     root: String,
+    #[arg(long, help = Data::HELP, default_value = "noise", value_parser = Data::parse)]
+    pub data: Data,
     /// Start each buffer this many bytes past an aligned address
     #[arg(long, value_name = "BYTES", default_value_t = 0)]
     pub offset: u16,

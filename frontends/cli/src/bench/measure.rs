@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use anyccl::{Device, Stream};
+use anyccl::{Communicator, Device, Stream};
 use anyhow::Result;
 
 use super::Arguments;
@@ -27,6 +27,9 @@ pub struct Measurement {
     pub calls: u32,
     /// Wrong elements and changed guard bytes, over all ranks.
     pub wrong: u64,
+    /// The bytes that all ranks put into links in a timed call, and those that compression saved.
+    pub bytes_sent: u64,
+    pub bytes_saved: u64,
 }
 
 /// The figures of one round.
@@ -43,6 +46,7 @@ pub struct Timing {
 /// What a rank measures with.
 pub struct Meter<'a> {
     pub arguments: &'a Arguments,
+    pub communicator: &'a Communicator,
     pub device: &'a Device,
     pub stream: Stream,
     pub buffers: &'a mut Buffers,
@@ -70,6 +74,7 @@ impl Meter<'_> {
             let own_wrong = self.buffers.count_wrong(case, in_place)?;
             let counts = self.exchange.share([own_wrong])?;
 
+            self.buffers.fill_for_timing(case, in_place)?;
             let usual = if case.bytes() > 1 << 20 { 1 } else { 5 };
             let warm = match self.arguments.warmup.unwrap_or(usual) {
                 0 => first,
@@ -83,15 +88,26 @@ impl Meter<'_> {
                 calls: self.arguments.iters.unwrap_or(fitting),
                 // The counts came through the library under test, which may hide this rank's own.
                 wrong: own_wrong.max(counts.as_flattened().iter().sum()),
+                bytes_sent: 0,
+                bytes_saved: 0,
             });
         }
 
         let mut rounds = vec![Vec::new(); libraries.len()];
+        let before = self.traffic()?;
         for _ in 0..self.arguments.rounds() {
             for (i, &library) in libraries.iter().enumerate() {
+                // Sums of sums end as infinities, which compress well.
+                if in_place {
+                    self.buffers.fill_for_timing(case, in_place)?;
+                }
                 rounds[i].push(self.time(library, case, buffers, measurements[i].calls)?);
             }
         }
+        let after = self.traffic()?;
+        let ours = &mut measurements[0];
+        let calls = u64::from(ours.calls) * u64::from(self.arguments.rounds());
+        [ours.bytes_sent, ours.bytes_saved] = [0, 1].map(|i| (after[i] - before[i]) / calls);
         for (measurement, rounds) in measurements.iter_mut().zip(rounds) {
             measurement.timing = Timing {
                 seconds: median(rounds.iter().map(|round| round.seconds)),
@@ -100,6 +116,16 @@ impl Meter<'_> {
             };
         }
         Ok(measurements)
+    }
+
+    /// The bytes that all ranks have sent so far, and those that compression has saved.
+    fn traffic(&mut self) -> Result<[u64; 2]> {
+        let own = [
+            self.communicator.statistics().bytes_sent,
+            self.communicator.bytes_saved(),
+        ];
+        let all = self.exchange.share(own)?;
+        Ok([0, 1].map(|i| all.iter().map(|rank| rank[i]).sum()))
     }
 
     /// Times a round of so many calls.

@@ -4,6 +4,7 @@ mod arguments;
 mod beside;
 mod case;
 mod check;
+mod data;
 mod environment;
 mod exchange;
 mod library;
@@ -21,6 +22,8 @@ use tracing::subscriber::NoSubscriber;
 
 pub use arguments::Arguments;
 pub use case::Case;
+pub use check::sample;
+pub use data::Data;
 use exchange::ThreadBarrier;
 use rank::RankContext;
 
@@ -44,7 +47,10 @@ impl Job<'_> {
         let arguments = self.arguments;
         let calls = (arguments.iters, arguments.warmup, arguments.rounds());
         let columns = (arguments.out_of_place, self.beside.is_some());
-        let text = format!("{:?}", (&self.cases, calls, columns));
+        let text = format!(
+            "{:?}",
+            (&self.cases, calls, columns, arguments.data.identity())
+        );
         (text.bytes()).fold(0, |sum, byte| check::hash(sum ^ u64::from(byte)))
     }
 }

@@ -33,7 +33,8 @@ impl RankContext<'_> {
         self.or_fail(device.make_current());
         let largest = job.cases.iter().map(|case| case.bytes()).max().unwrap_or(0);
         let offset = job.arguments.offset;
-        let mut buffers = self.or_fail(Buffers::new(device, self.rank, largest, offset));
+        let data = job.arguments.data.clone();
+        let mut buffers = self.or_fail(Buffers::new(device, self.rank, largest, offset, data));
         let words = MOST_WORDS * job.ranks as usize;
         let [mut input, mut output] = [(); 2].map(|()| self.or_fail(device.alloc(words)));
 
@@ -46,6 +47,7 @@ impl RankContext<'_> {
         let start_up = start.elapsed();
         let mut meter = Meter {
             arguments: job.arguments,
+            communicator: &communicator,
             device,
             stream: self.stream,
             buffers: &mut buffers,

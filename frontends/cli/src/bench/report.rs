@@ -65,6 +65,7 @@ impl Report {
                 "members": members,
                 "threads": arguments.threads,
                 "offset": arguments.offset,
+                "data": arguments.data.to_string(),
                 "rounds": arguments.rounds(),
                 "start_up_us": start_up.as_secs_f64() * 1e6,
                 "beside": beside.map(|nccl| json!({
@@ -134,6 +135,7 @@ fn write_header(job: &Job, members: &[&Member], beside: Option<&Nccl>) -> io::Re
     let rounds = arguments.rounds();
     let title = format!("anyccl {}: {}", env!("CARGO_PKG_VERSION"), arguments.kind);
     writeln!(out, "# {title}, ranks as {form}, rounds: {rounds}")?;
+    writeln!(out, "# Data: {}", arguments.data)?;
     for (rank, member) in members.iter().enumerate() {
         let device = format!("{} ({})", member.device.plugin, member.device.id);
         let port = |port: &PortModel| format!("{} ({})", port.transport, port.name);
@@ -177,6 +179,19 @@ fn write_row(row: &Row, beside: Option<&str>) -> io::Result<()> {
     };
     let both = |library| cells(row.out_of_place.get(library)) + &cells(row.in_place.get(library));
     writeln!(out, " {start}{}  {}", both(0), row.algorithm.unwrap_or("-"))?;
+    let ours = [&row.out_of_place, &row.in_place].map(|each| each.first());
+    let shares = ours
+        .iter()
+        .flatten()
+        .map(|each| 100.0 * each.bytes_saved as f64 / each.bytes_sent.max(1) as f64);
+    if shares.clone().any(|share| share >= 0.05) {
+        let shares = Vec::from_iter(shares.map(|share| format!("{share:.1}%"))).join(", ");
+        writeln!(
+            out,
+            "#{:49} compression saved {shares} of the bytes sent",
+            ""
+        )?;
+    }
     if let Some(label) = beside {
         let ratios = [&row.out_of_place, &row.in_place].map(|pair| speedup(pair));
         let ratios = ratios.iter().flatten().map(|ratio| format!("{ratio:.2}x"));
@@ -207,6 +222,7 @@ fn row_json(row: &Row) -> Value {
             "busbw": busbw,
             "iters": measurement.calls,
             "wrong": measurement.wrong,
+            "bytes_saved": measurement.bytes_saved,
         })
     };
     let library = |index: usize| {
@@ -224,6 +240,7 @@ fn row_json(row: &Row) -> Value {
     value["op"] = json!(operator(case));
     value["root"] = json!(root(case));
     value["algorithm"] = json!(row.algorithm);
+    value["bytes_sent"] = json!(row.out_of_place[0].bytes_sent);
     if let Some(ratio) = speedup(&row.out_of_place) {
         value["beside"] = library(1);
         value["speedup"] = json!(ratio);

@@ -1,6 +1,7 @@
 //! Runs the `anyccl` program, on CPU ranks over loopback.
 
 mod bench;
+mod compression;
 mod doctor;
 mod examples;
 mod failures;

@@ -6,6 +6,7 @@ mod plugin;
 use anyccl_conformance::program::plugin_file;
 use tempfile::TempDir;
 
+use crate::compression::saved;
 use crate::examples::{all_reduce, assert_conforms};
 use crate::info::named;
 use crate::{anyccl, json};
@@ -26,6 +27,16 @@ fn an_all_reduce_runs_over_a_plugin_that_is_found_as_nccl_finds_it() {
         let own_line = format!("nccl-net: test plugin of version {version}");
         assert!(log.contains(&own_line), "{log}");
     }
+}
+
+#[test]
+fn its_chunks_are_compressed() {
+    let folder = folder(12, "libnccl-net.so");
+    let mut bench =
+        anyccl("bench all-reduce -n 2 --sizes 2M -d bf16 --data weights --iters 2 --json");
+    bench.envs([("ANYCCL_TRANSPORTS", "nccl-net"), ("ANYCCL_COMPRESS", "1")]);
+    bench.envs(["ANYCCL_PLUGIN_PATH", "LD_LIBRARY_PATH"].map(|name| (name, folder.path())));
+    assert!(saved(&json(&mut bench))[0] > 0.3);
 }
 
 #[test]

@@ -63,6 +63,8 @@ fn a_ring_follows_the_cables_both_ways_and_other_pairs_take_tcp() {
     let variables = [
         ("ANYCCL_TRANSPORTS", "roce,tcp"),
         ("ANYCCL_LINK_SPEEDS", "roce=40M,tcp=4M"),
+        // The cables' counters are to show every byte.
+        ("ANYCCL_COMPRESS", "0"),
     ];
     let results = on_hosts(&["rh0", "rh1", "rh2", "rh3"], &variables, rank);
     let routes = ["tcp,roce,roce", "roce,roce,tcp"];

@@ -9,6 +9,7 @@ use anyccl_socket::{Dial, Endpoint, Instant, Network, Session};
 
 use super::Sender;
 use crate::paths::Destination;
+use crate::socket::Socket;
 
 /// How long one dial lasts, and the pause before the next. Only a busy connection dials.
 const TRY_FOR: Duration = Duration::from_secs(2);
@@ -49,13 +50,9 @@ impl Sender {
         Ok(())
     }
 
-    /// The source address and the round trip, unless it is relayed or has no socket.
-    pub(crate) fn direct_way(&self) -> Option<(IpAddr, Duration)> {
-        let socket = self
-            .data
-            .as_ref()
-            .filter(|_| self.dialer.address().is_some())?;
-        Some((socket.own_address(), socket.round_trip()))
+    /// The data socket, unless it is relayed.
+    pub(crate) fn direct_socket(&mut self) -> Option<&mut Socket> {
+        self.dialer.address().and(self.data.as_mut())
     }
 
     /// Gives a session on the right path, if the data socket is on another.

@@ -7,6 +7,7 @@ use anyccl::{Buffer, Device, Rank};
 use anyhow::{Context, Result};
 
 use super::case::{Case, Piece};
+use super::data::Data;
 use pattern::{Pattern, Tile};
 pub use values::hash;
 
@@ -19,6 +20,7 @@ const STAGE_BYTES: usize = 1 << 20;
 /// A rank's two buffers. A call in place uses only the output.
 pub struct Buffers {
     rank: Rank,
+    data: Data,
     /// Where data starts in each buffer.
     start: usize,
     input: Buffer<u8>,
@@ -39,7 +41,7 @@ pub struct Addresses {
 
 impl Buffers {
     /// Allocates buffers that hold `bytes`, starting `offset` bytes past an aligned address.
-    pub fn new(device: &Device, rank: Rank, bytes: u64, offset: u16) -> Result<Self> {
+    pub fn new(device: &Device, rank: Rank, bytes: u64, offset: u16, data: Data) -> Result<Self> {
         let start = GUARD_BYTES + usize::from(offset);
         let length = start + bytes as usize + GUARD_BYTES;
         // Not zeros, so that its pages are resident before the library's memory is measured.
@@ -47,6 +49,7 @@ impl Buffers {
         let failed = || format!("cannot allocate two buffers of {bytes} bytes; lower -e");
         Ok(Self {
             rank,
+            data,
             start,
             input: device.alloc(length).with_context(failed)?,
             output: device.alloc(length).with_context(failed)?,
@@ -71,7 +74,7 @@ impl Buffers {
         self.serial += 1;
         self.pattern.take_if(|pattern| !pattern.suits(case));
         self.pattern
-            .get_or_insert_with(|| Pattern::new(case, self.rank));
+            .get_or_insert_with(|| Pattern::new(case, self.rank, &self.data));
         for at in self.guards(case, in_place) {
             self.output.write(at, &GUARD)?;
         }
@@ -80,12 +83,24 @@ impl Buffers {
         for stretch in self.output_stretches(case, in_place) {
             let same = |input: &Stretch| (input.at, input.bytes) == (stretch.at, stretch.bytes);
             if !(in_place && inputs.iter().any(same)) {
-                self.generate(Tile::Poison, &stretch);
+                self.generate(Tile::Poison, &stretch)?;
                 (self.output).write(stretch.at, &self.stage[..stretch.bytes])?;
             }
         }
-        for stretch in inputs {
-            self.generate(Tile::Input, &stretch);
+        self.write_input(Tile::Input, case, in_place)
+    }
+
+    /// Writes the input of the timed calls, after `fill`.
+    pub fn fill_for_timing(&mut self, case: &Case, in_place: bool) -> Result<()> {
+        match case.kind.reduces() {
+            true => self.write_input(Tile::Timed, case, in_place),
+            false => Ok(()),
+        }
+    }
+
+    fn write_input(&mut self, tile: Tile, case: &Case, in_place: bool) -> Result<()> {
+        for stretch in self.input_stretches(case, in_place) {
+            self.generate(tile, &stretch)?;
             let holder = match in_place {
                 true => &mut self.output,
                 false => &mut self.input,
@@ -104,7 +119,7 @@ impl Buffers {
             wrong += differences(&found, &GUARD, 1);
         }
         for stretch in self.output_stretches(case, in_place) {
-            self.generate(Tile::Expected, &stretch);
+            self.generate(Tile::Expected, &stretch)?;
             let found = &mut self.found[..stretch.bytes];
             self.output.read(stretch.at, found)?;
             let width = case.data_type.bytes() as usize;
@@ -164,11 +179,18 @@ impl Buffers {
         stretches
     }
 
-    fn generate(&mut self, tile: Tile, stretch: &Stretch) {
+    fn generate(&mut self, tile: Tile, stretch: &Stretch) -> Result<()> {
         let pattern = self.pattern.as_ref().expect("`fill` makes the pattern");
         let out = &mut self.stage[..stretch.bytes];
-        pattern.fill(tile, stretch.key, stretch.position, out);
+        pattern.fill(tile, stretch.key, stretch.position, out)
     }
+}
+
+/// The start of what rank 0 gives to the timed calls of a case.
+pub fn sample(case: &Case, data: &Data) -> Result<Vec<u8>> {
+    let mut bytes = vec![0; 4 * STAGE_BYTES];
+    Pattern::new(case, Rank(0), data).fill(Tile::Timed, 0, 0, &mut bytes)?;
+    Ok(bytes)
 }
 
 /// Bytes of a buffer, and the part of a pattern that belongs there.
@@ -193,6 +215,7 @@ mod tests {
     use anyccl::{DataType, Runtime};
 
     use super::*;
+    use crate::bench::data::Made;
     use crate::names::Kind;
 
     const COUNT: usize = 400_000;
@@ -209,7 +232,8 @@ mod tests {
     fn filled(case: &Case) -> (Vec<Buffers>, Vec<Vec<f32>>) {
         let device = Runtime::from_env().unwrap().device("cpu", 0).unwrap();
         let ranks = case.peers().map(|rank| {
-            let mut buffers = Buffers::new(&device, rank, case.bytes(), 3).unwrap();
+            let data = Data::Made(Made::Noise);
+            let mut buffers = Buffers::new(&device, rank, case.bytes(), 3, data).unwrap();
             buffers.fill(case, false).unwrap();
             let mut bytes = vec![0; COUNT * 4];
             buffers.input.read(buffers.start, &mut bytes).unwrap();
