@@ -143,7 +143,7 @@ fn each_width_is_found_and_coded_near_its_entropy() {
     let bits = [8.0, 11.0, 24.0, 53.0, 8.0, 3.0].map(|others| others + 2.55);
     for (format, bits) in FORMATS.into_iter().zip(bits.into_iter().chain([17.0])) {
         let width = format(0.0).len();
-        // A tensor may start anywhere in a buffer of bytes that keeps 16-bit words whole.
+        // A chunk of plain bytes may start within an element.
         for skipped in [0, 2] {
             let found = ratio(&tensor(format, 1 << 20, 0, 2)[skipped..]) * 8.0 * width as f64;
             assert!(
@@ -152,6 +152,11 @@ fn each_width_is_found_and_coded_near_its_entropy() {
             );
         }
     }
+}
+
+#[test]
+fn weights_after_a_header_of_odd_length_cost_little_more() {
+    assert!(ratio(&tensor(BF16, 1 << 20, 0, 5)[1..]) < 0.69);
 }
 
 #[test]

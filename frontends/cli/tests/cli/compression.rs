@@ -3,6 +3,7 @@
 use std::fs;
 use std::process::Command;
 
+use anyccl_conformance::program::plugin_file;
 use serde_json::Value;
 
 use crate::bench::{COLLECTIVES, QUICK};
@@ -65,6 +66,22 @@ fn the_table_and_the_log_say_what_was_saved() {
     assert!(
         (1_900_000..2_100_000).contains(&counts.sum::<u64>()),
         "{log}"
+    );
+}
+
+#[test]
+fn a_frame_that_the_transport_damages_is_an_error() {
+    let folder = tempfile::tempdir().unwrap();
+    let link = folder.path().join("libanyccl_flips_bits.so");
+    std::os::unix::fs::symlink(plugin_file("faulty"), link).unwrap();
+    let mut command =
+        anyccl("bench broadcast -n 2 --threads --transports flips_bits --sizes 1M --data weights");
+    command
+        .env("ANYCCL_PLUGIN_PATH", folder.path())
+        .env("ANYCCL_COMPRESS", "1");
+    assert_fails(
+        command.env("ANYCCL_DEBUG", "NONE"),
+        "the compressed data is damaged",
     );
 }
 

@@ -99,7 +99,9 @@ impl Pattern {
         while !out.is_empty() {
             let block = position / BLOCK;
             let within = position % BLOCK;
-            let start = ((hash(hash(key) ^ block) % WINDOWS + within) * width) as usize;
+            // Bytes that stand for bf16 must stay in pairs.
+            let window = (hash(hash(key) ^ block) % WINDOWS) & !1 | block & 1;
+            let start = ((window + within) * width) as usize;
             let length = out.len().min(((BLOCK - within) * width) as usize);
             let (head, rest) = out.split_at_mut(length);
             head.copy_from_slice(&tile[start..start + length]);
