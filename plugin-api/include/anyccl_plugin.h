@@ -1119,6 +1119,38 @@ typedef struct AnycclOptionTable {
   uint32_t roles;
 } AnycclOptionTable;
 
+// The way that a connection takes.
+typedef struct AnycclPathProperties {
+  // The port by which it leaves this host, or `NO_PORT`.
+  uint32_t port;
+  // Nanoseconds there and back, or zero if that is not known.
+  uint32_t round_trip_ns;
+  // The bytes a second that it can carry, as far as its traffic shows, or zero if that is not known. The core asks
+  // about once for each MiB, to decide on compression.
+  uint64_t speed;
+} AnycclPathProperties;
+
+// The extension `paths`, version 1: a listener of a net plugin with `messages` can be reached at
+// every port of its host, and the core chooses for each connection.
+//
+// With it the core finds out which ports reach which, measures them, and stripes over them. It also
+// takes the plugin to reach a host through the relay where no port does.
+typedef struct AnycclPathTable {
+  // The size of this table.
+  size_t bytes;
+  // Gives an address that leads to the listener through `port`, with these `PATH_*` flags.
+  AnycclStatus (*address_at)(void *context,
+                             void *listener,
+                             uint32_t port,
+                             uint32_t flags,
+                             struct AnycclAddress *address);
+  // Has the connecting end move to another address of the same listener, as soon as it can and
+  // with no message lost or repeated.
+  AnycclStatus (*steer)(void *context, void *connection, const struct AnycclAddress *address);
+  // Describes the connecting end, once it is established.
+  AnycclStatus (*describe)(void *context, void *connection, struct AnycclPathProperties *properties);
+} AnycclPathTable;
+
 // Memory that may move between the runs of a launch. It applies to each link end whose `control`
 // is `address`, and to each local operand whose `address` is in the range. No two ranges overlap.
 typedef struct AnycclRelocation {

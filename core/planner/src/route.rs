@@ -180,6 +180,13 @@ impl Cluster {
         }
         let low = self.placement(a);
         let high = self.placement(b);
+        // The cost model asks for every operand of every step, and this is the usual answer.
+        if low.host == high.host
+            && self.policy().rules.is_empty()
+            && (low.networks.first()).is_some_and(|first| high.networks.first() == Some(first))
+        {
+            return Some((0, 0));
+        }
         let usable =
             |rank, port: usize| low.host == high.host || !self.member(rank).ports[port].local;
         let ports = &self.member(a).ports;
