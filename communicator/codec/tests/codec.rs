@@ -184,14 +184,14 @@ fn decisions(balance: &mut Balance, ratio: f64, speed: f64, is_alone: bool) -> (
         seconds: bytes as f64 / 6e9,
         is_alone,
     };
-    let each = (0..1000).filter_map(|_| {
-        balance
-            .allows(bytes, speed)
-            .then(|| balance.settle(trial, speed))
-    });
-    each.fold((0, 0), |(tried, sent), pays| {
-        (tried + 1, sent + usize::from(pays))
-    })
+    let (mut tried, mut sent) = (0, 0);
+    for _ in 0..1000 {
+        if balance.allows(bytes, speed) {
+            tried += 1;
+            sent += usize::from(balance.settle(trial, speed));
+        }
+    }
+    (tried, sent)
 }
 
 #[test]

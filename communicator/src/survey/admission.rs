@@ -6,7 +6,7 @@ use anyccl_scheduler::{Part, Transfer};
 
 use super::Surveyor;
 use super::gate::{Gate, Ticket, WORTH_BYTES};
-use crate::Result;
+use crate::{Error, Result};
 
 impl Surveyor {
     /// Waits for a survey if one is due, and tells the collectives which plans they follow.
@@ -43,13 +43,23 @@ impl Surveyor {
     /// Ends what `admit` began. Calls that were refused do not count.
     pub fn settle(&self, ticket: Ticket, were_submitted: bool) {
         let mut gate = self.gate.lock();
-        gate.has_captured |= self.state.has_graphs();
+        let captures = !gate.has_captured && self.state.has_graphs();
+        gate.has_captured |= captures;
+        // The others have changed plans at a count that this rank's replays would pass unseen.
+        let is_stranded = captures && gate.admitted - ticket.collectives < gate.first_revised;
         if were_submitted {
             gate.submitted += ticket.collectives;
         } else {
             gate.admitted -= ticket.collectives;
             gate.bytes -= ticket.bytes;
             gate.sent = gate.sent.map(|sent| sent - ticket.sent);
+        }
+        drop(gate);
+        if is_stranded {
+            (self.fail)(Error::usage(
+                "this rank has captured a call that others made eagerly before they measured the \
+                 network; capture it on all ranks, or set ANYCCL_MEASURE=0",
+            ));
         }
     }
 

@@ -112,8 +112,8 @@ impl Surveyor {
             let mut gate = self.gate.lock();
             let is_impatient = start.elapsed() > CATCH_UP;
             if is_impatient {
-                // So that its standing stays true.
-                gate.barrier = Some(gate.admitted);
+                // No collective may pass, so that its count stays true.
+                gate.barrier = Some(0);
             }
             let chunks = self.links.chunks();
             let own = Standing {

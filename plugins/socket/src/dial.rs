@@ -248,7 +248,11 @@ impl Dial {
             _ if self.first_is_proved => refused(&self.attempts[0]),
             // Two hosts behind NAT often have the same address, so the refusal may be another's.
             Some(relay) if relay.problem.is_none() => false,
-            Some(relay) if relay.is_behind_nat && !relay.was_refused => false,
+            Some(relay)
+                if relay.is_behind_nat && !relay.was_refused && !attempts().any(by_peer) =>
+            {
+                false
+            }
             _ => attempts().all(refused) || attempts().any(by_peer) && attempts().all(failed),
         }
     }

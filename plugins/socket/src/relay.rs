@@ -45,7 +45,7 @@ impl RelayRequest {
     /// What a relay answers in place of a listener that it knows to have closed.
     pub const GONE: Response = [0xfe; _];
     /// What an entrance behind NAT answers when it has found no way yet. The listener's addresses
-    /// may be those of another network there, so their refusals prove nothing.
+    /// may be this host's own there, so their refusals prove nothing.
     pub const LATER: Response = [0xfd; _];
 
     /// Its bytes, signed with `key`.

@@ -75,7 +75,9 @@ def main() -> None:
         ):
             output = finish(lab.start(command, common | variables), PATIENCE)[0][0]
             seconds, cores, losses = json.loads(output.splitlines()[-1])
-            print(f"{name:18} {seconds:.3f} s a step, {cores:.1f} cores, losses {losses}", flush=True)
+            print(
+                f"{name:18} {seconds:.3f} s a step, {cores:.1f} cores, losses {losses}", flush=True
+            )
             all_losses.append(losses)
     if any(losses != all_losses[0] for losses in all_losses):
         sys.exit("the losses differ")
