@@ -5,7 +5,7 @@
 # make test-clients        tests against PyTorch's wheels, vLLM, SGLang and Slurm, with no GPU
 # make test-gpu            runs the GPU tests and benchmarks, or only those in PARTS
 # make pack-gpu-tests      packs them with the tree, for a machine without Rust
-# make fuzz                fuzzes what is parsed from files and from other ranks
+# make fuzz                fuzzes what is parsed or decoded from files and from other ranks
 # make freeze-abi          takes the frozen copy of the plugin ABI again; only before its release
 # make lint                checks format, lints and types
 # make docs                builds the manual as a site in target/book, and checks its links
