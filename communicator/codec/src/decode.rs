@@ -2,8 +2,9 @@
 
 use std::iter::zip;
 
+use crate::format::{Damaged, Form, LINE, Line, MOST_DEPTH};
+use crate::planes;
 use crate::vector::Vector;
-use crate::{Damaged, Form, LINE, Line, MOST_DEPTH, planes};
 
 type Result<T = ()> = std::result::Result<T, Damaged>;
 

@@ -2,9 +2,10 @@
 
 use std::iter::zip;
 
+use crate::format::{Form, LINE, Line};
+use crate::planes;
 use crate::sample::{self, Choice, Code};
 use crate::vector::Vector;
-use crate::{Form, LINE, Line, planes};
 
 /// An element has at most eight bytes, and may lie among runs at each halving.
 const MOST_CHOICES: usize = 6;

@@ -2,16 +2,32 @@
 
 /// A shorter chunk is not worth a look at its bytes.
 pub const SMALLEST_CHUNK: usize = 4 << 10;
-/// No connection that carries this many bytes a second gains: the cores are its limit, not the wire.
-pub const FASTEST_WIRE: f64 = 3e9;
-/// What a core spends on a byte that it sends or receives, in seconds.
-const TRANSPORT: f64 = 0.25e-9;
+/// What a core spends on a byte that it sends or receives through the kernel, in seconds.
+const KERNEL: f64 = 0.4e-9;
+/// About the best that the codec does. Where even that gains nothing, no chunk is tried.
+const BEST: Trial = Trial {
+    bytes: 3,
+    frame_bytes: 1,
+    seconds: 3.0 / 12e9,
+    is_alone: false,
+};
 /// Where compression does not pay, tries take this part of the wire's time.
 const EXPLORATION: f64 = 0.005;
 /// The seconds that earlier gains can make up for, such as those of a thread that lost its core.
 const MOST_CREDIT: f64 = 0.01;
 /// Enough for a first chunk that finds the caches cold.
 const FIRST_CREDIT: f64 = 0.0005;
+
+/// What carries a rank's chunks, on all of its links that are busy.
+#[derive(Clone, Copy, Debug)]
+pub struct Network {
+    /// Bytes a second.
+    pub speed: f64,
+    /// The threads that drive it, in both directions together.
+    pub threads: f64,
+    /// Whether they also copy every byte, as with sockets.
+    pub copies: bool,
+}
 
 /// What compressing one chunk has achieved.
 #[derive(Clone, Copy, Debug)]
@@ -31,19 +47,22 @@ pub struct Trial {
 #[derive(Clone, Copy, Debug)]
 pub struct Balance {
     seconds: f64,
+    /// The seconds that the last trial took for a byte.
+    pace: f64,
 }
 
 impl Trial {
-    /// How much sooner the frame arrives than the chunk would, at `speed` bytes a second. Decoding is
-    /// taken to be as slow as encoding, and to need the same core, since most traffic goes both ways.
-    pub fn gain(&self, speed: f64) -> f64 {
+    /// How much sooner the frame arrives than the chunk would. The rank is taken to receive as much as it
+    /// sends, and to decode as slowly as it encodes.
+    pub fn gain(&self, network: Network) -> f64 {
         let frame_bytes = self.frame_bytes.min(self.bytes) as f64;
-        let (wire, codec) = (frame_bytes / speed, 2.0 * self.seconds);
+        let (wire, codec) = (frame_bytes / network.speed, 2.0 * self.seconds);
+        let copying = 2.0 * frame_bytes * if network.copies { KERNEL } else { 0.0 };
         let time = match self.is_alone {
             true => wire + codec,
-            false => wire.max(codec + frame_bytes * TRANSPORT),
+            false => wire.max((codec + copying) / network.threads),
         };
-        self.bytes as f64 / speed - time
+        self.bytes as f64 / network.speed - time
     }
 }
 
@@ -51,23 +70,27 @@ impl Default for Balance {
     fn default() -> Self {
         Self {
             seconds: FIRST_CREDIT,
+            pace: f64::INFINITY,
         }
     }
 }
 
 impl Balance {
     /// Whether to encode the next chunk.
-    pub fn allows(&mut self, bytes: usize, speed: f64) -> bool {
-        if speed >= FASTEST_WIRE {
+    pub fn allows(&mut self, bytes: usize, network: Network) -> bool {
+        if BEST.gain(network) <= 0.0 {
             return false;
         }
-        self.add(EXPLORATION * bytes as f64 / speed);
+        self.add(EXPLORATION * bytes as f64 / network.speed);
         self.seconds > 0.0
     }
 
     /// Takes the outcome, and returns whether to send the frame.
-    pub fn settle(&mut self, trial: Trial, speed: f64) -> bool {
-        let gain = trial.gain(speed);
+    pub fn settle(&mut self, trial: Trial, network: Network) -> bool {
+        // One slow trial says only that its thread was interrupted.
+        let pace = std::mem::replace(&mut self.pace, trial.seconds / trial.bytes as f64);
+        let seconds = trial.seconds.min(pace * trial.bytes as f64);
+        let gain = Trial { seconds, ..trial }.gain(network);
         let pays = gain > 0.0 && trial.frame_bytes < trial.bytes;
         self.add(if pays { gain } else { -trial.seconds });
         pays

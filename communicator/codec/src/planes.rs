@@ -3,7 +3,7 @@
 
 use std::iter::zip;
 
-use crate::{LINE, Line, ONES};
+use crate::format::{LINE, Line, ONES};
 
 /// Separates the low and the high bytes of the 16-bit words, each first rotated left by `ROTATION`.
 #[inline(always)]

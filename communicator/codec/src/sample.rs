@@ -3,7 +3,8 @@
 use std::cmp::Reverse;
 use std::iter::zip;
 
-use crate::{LINE, Line, planes};
+use crate::format::{LINE, Line};
+use crate::planes;
 
 const MOST_LINES: usize = 16;
 /// Bytes are noise if two of them are equal less often than once in so many times.

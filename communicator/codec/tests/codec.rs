@@ -1,6 +1,6 @@
 //! The codec gives back every bit, comes near the entropy, and refuses what it did not write.
 
-use anyccl_codec::{Balance, Codec, Damaged, Instructions, Trial};
+use anyccl_codec::{Balance, Codec, Damaged, Instructions, Network, Trial};
 use half::{bf16, f16};
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -184,11 +184,16 @@ fn decisions(balance: &mut Balance, ratio: f64, speed: f64, is_alone: bool) -> (
         seconds: bytes as f64 / 6e9,
         is_alone,
     };
+    let network = Network {
+        speed,
+        threads: 2.0,
+        copies: true,
+    };
     let (mut tried, mut sent) = (0, 0);
     for _ in 0..1000 {
-        if balance.allows(bytes, speed) {
+        if balance.allows(bytes, network) {
             tried += 1;
-            sent += usize::from(balance.settle(trial, speed));
+            sent += usize::from(balance.settle(trial, network));
         }
     }
     (tried, sent)
@@ -203,7 +208,7 @@ fn a_link_compresses_where_that_pays_and_otherwise_seldom_tries() {
     for (ratio, speed, is_alone) in [
         (1.0, 1.25e9, false),
         (0.84, 1.25e9, true),
-        (0.67, 2.9e9, false),
+        (0.67, 2.5e9, false),
     ] {
         let (tried, sent) = fresh(ratio, speed, is_alone);
         let share_of_time = tried as f64 / 6e9 / (1000.0 / speed);

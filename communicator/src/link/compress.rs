@@ -5,22 +5,26 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use anyccl_codec::{Balance, Codec, SMALLEST_CHUNK, Trial};
+use anyccl_codec::{Balance, Codec, Network, SMALLEST_CHUNK, Trial};
 use anyccl_host::{Connection, Error, ErrorKind, Result};
+use anyccl_planner::PortModel;
 use anyccl_scheduler::{Compressor, Outgoing};
 use parking_lot::Mutex;
 
 use crate::Settings;
 
 /// A connection is asked for its speed after so many bytes.
-const ASK_AFTER: usize = 1 << 20;
+const ASK_AFTER: u64 = 1 << 20;
+/// No more links are taken to share a wire. One that was idle for long would otherwise count many.
+const MOST_SHARING: f64 = 16.0;
 
 /// What the links of a rank share.
 #[derive(Default)]
 pub(crate) struct Compression {
     /// Those that no thread is using. There are no more than have worked at once.
     codecs: Mutex<Vec<Codec>>,
-    /// It orders nothing.
+    /// Of the chunks that a balance has seen. These order nothing.
+    bytes_offered: AtomicU64,
     bytes_saved: AtomicU64,
 }
 
@@ -29,27 +33,41 @@ struct LinkCompressor {
     /// `None` leaves it to the balance.
     forced: Option<bool>,
     balance: Balance,
-    /// Bytes a second.
-    speed: u64,
-    /// The bytes since the connection gave that. `None` if the connection cannot tell, or the user has.
-    unasked_bytes: Option<usize>,
+    network: Network,
+    /// The most threads that the port has.
+    threads: u32,
+    /// Whether the connection is to tell its speed, and can.
+    asks: bool,
+    /// The link's bytes since it was last asked, and the rank's `bytes_offered` then.
+    unasked_bytes: u64,
+    offered_before: u64,
+    /// The rank's traffic over this link's own. A connection's speed is only its share of the wire.
+    sharing: f64,
 }
 
 impl Compression {
-    /// The compressor of an end whose port has this transport and speed.
+    /// The compressor of an end on this port, which has so many threads.
     pub fn for_end(
         self: &Arc<Self>,
         settings: &Settings,
-        transport: &str,
-        speed: u64,
+        (port, threads): (&PortModel, u32),
+        connection: &Connection,
     ) -> Box<dyn Compressor> {
-        let is_given = (settings.link_speeds.iter()).any(|(name, _)| name == transport);
+        let mut given = settings.link_speeds.iter();
         Box::new(LinkCompressor {
             shared: self.clone(),
             forced: settings.compression(),
             balance: Balance::default(),
-            speed,
-            unasked_bytes: (!is_given).then_some(ASK_AFTER),
+            network: Network {
+                speed: port.speed.max(1) as f64,
+                threads: threads.max(1).into(),
+                copies: connection.takes_unregistered(),
+            },
+            threads: threads.max(1),
+            asks: !given.any(|(name, _)| *name == port.transport),
+            unasked_bytes: ASK_AFTER,
+            offered_before: self.bytes_offered.load(Relaxed),
+            sharing: 1.0,
         })
     }
 
@@ -71,16 +89,23 @@ impl Compression {
 }
 
 impl LinkCompressor {
-    fn speed(&mut self, bytes: usize, connection: &mut Connection) -> f64 {
-        if self.unasked_bytes.is_some_and(|sent| sent >= ASK_AFTER) {
-            let path = connection.describe().ok();
-            self.unasked_bytes = path.map(|_| 0);
-            if let Some(path) = path.filter(|path| path.speed > 0) {
-                self.speed = path.speed;
+    fn network(&mut self, bytes: u64, connection: &mut Connection) -> Network {
+        let offered = self.shared.bytes_offered.fetch_add(bytes, Relaxed);
+        if self.asks && self.unasked_bytes >= ASK_AFTER {
+            let all = offered - std::mem::replace(&mut self.offered_before, offered);
+            let own = std::mem::take(&mut self.unasked_bytes);
+            let sharing = (all as f64 / own as f64).clamp(1.0, MOST_SHARING);
+            self.sharing += (sharing - self.sharing) / 4.0;
+            let path = connection.describe();
+            self.asks = path.is_ok();
+            if let Some(path) = path.ok().filter(|path| path.speed > 0) {
+                self.network.speed = path.speed as f64 * self.sharing;
+                // A link has one thread at a time, and so has the one that comes the other way.
+                self.network.threads = f64::from(self.threads).min(2.0 * self.sharing);
             }
         }
-        self.unasked_bytes = self.unasked_bytes.map(|sent| sent + bytes);
-        self.speed.max(1) as f64
+        self.unasked_bytes += bytes;
+        self.network
     }
 }
 
@@ -90,8 +115,11 @@ impl Compressor for LinkCompressor {
         if bytes < SMALLEST_CHUNK || self.forced == Some(false) {
             return None;
         }
-        let speed = self.forced.is_none().then(|| self.speed(bytes, connection));
-        if speed.is_some_and(|speed| !self.balance.allows(bytes, speed)) {
+        let network = self
+            .forced
+            .is_none()
+            .then(|| self.network(bytes as u64, connection));
+        if network.is_some_and(|network| !self.balance.allows(bytes, network)) {
             return None;
         }
         self.shared.with_codec(|codec| {
@@ -103,7 +131,7 @@ impl Compressor for LinkCompressor {
                 seconds: start.elapsed().as_secs_f64(),
                 is_alone: chunk.is_alone,
             };
-            let pays = speed.is_none_or(|speed| self.balance.settle(trial, speed));
+            let pays = network.is_none_or(|network| self.balance.settle(trial, network));
             (pays && frame.len() < bytes).then(|| {
                 chunk.slot[..frame.len()].copy_from_slice(frame);
                 (self.shared.bytes_saved).fetch_add((bytes - frame.len()) as u64, Relaxed);

@@ -266,9 +266,12 @@ impl LinkSetup {
         let bytes = with_header(if ring.is_some() { 0 } else { ring_bytes });
         let header = device.arena.alloc_host(bytes, HEADER_BYTES)?;
         let (device_region, ring) = ring.unzip();
-        let speed = queue.topology.member(rank).ports[own].speed;
+        let port = (
+            &queue.topology.member(rank).ports[own],
+            self.progress_threads(),
+        );
         let wire = Wire {
-            compressor: (self.compression).for_end(&self.members.settings, transport, speed),
+            compressor: (self.compression).for_end(&self.members.settings, port, &connection),
             connection,
             device_region,
             paired,

@@ -202,13 +202,20 @@ fn a_suspension_gives_the_runtime_its_memory_back_beside_a_graph() {
         sum(comm, &mut data, own.raw());
         let _graph = capture(comm, &mut data, own.raw());
         comm.finalize().unwrap();
-        let before = free();
-        crate::suspension::suspend(comm).unwrap();
-        let freed = free() - before;
-        crate::suspension::resume(comm).unwrap();
-        // Each rank has at least one block of the runtime's for its rings.
-        assert!(freed >= 4 << 20, "{freed}");
-        assert_eq!(free(), before);
+        let after_each = [(); 4].map(|()| {
+            let before = free();
+            crate::suspension::suspend(comm).unwrap();
+            let freed = free() - before;
+            crate::suspension::resume(comm).unwrap();
+            // Each rank has at least one block of the runtime's for its rings.
+            assert!(freed >= 4 << 20, "{freed}");
+            before.saturating_sub(free())
+        });
+        // The first time, the runtime may take a block of its own.
+        assert!(
+            matches!(after_each, [0..=0x20_0000, 0, 0, 0]),
+            "{after_each:?}"
+        );
     });
 }
 

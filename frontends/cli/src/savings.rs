@@ -2,7 +2,7 @@
 
 use anyccl::planner::{Graph, Member, Policy, RouteKind, Shape, Topology};
 use anyccl::{Rank, Settings};
-use anyccl_codec::{Codec, FASTEST_WIRE, SMALLEST_CHUNK, Trial};
+use anyccl_codec::{Codec, Network, SMALLEST_CHUNK, Trial};
 use anyccl_plans::simulate;
 use anyhow::Result;
 use serde::Serialize;
@@ -38,10 +38,22 @@ pub fn predict(
         is_alone: false,
     };
     let ratio = trial.frame_bytes as f64 / trial.bytes as f64;
-    let is_used = |stream: f64| {
-        let pays = stream < FASTEST_WIRE && trial.gain(stream) > 0.0;
-        settings.compression().unwrap_or(pays)
+    // As on `tcp`, each stream has a thread for each direction.
+    let streams = topology
+        .member(Rank(0))
+        .ports
+        .iter()
+        .filter(|port| !port.mapped);
+    let threads = 2.0 * f64::from(streams.fold(1, |most, port| port.streams.max(most)));
+    let gain = |speed: u64| {
+        let speed = speed as f64;
+        trial.gain(Network {
+            speed,
+            threads,
+            copies: true,
+        })
     };
+    let is_used = |speed| settings.compression().unwrap_or(gain(speed) > 0.0);
 
     let (rank, choice) = (Rank(0), topology.choose(shape)?);
     let (mut network_bytes, mut compressed_bytes) = (0u64, 0u64);
@@ -57,7 +69,7 @@ pub fn predict(
                 let chunk = step.count * operand.element_bytes(shape.data_type);
                 let bytes = chunk.saturating_mul(each.rounds);
                 network_bytes = network_bytes.saturating_add(bytes);
-                if chunk >= SMALLEST_CHUNK as u64 && is_used(port.speed as f64) {
+                if chunk >= SMALLEST_CHUNK as u64 && is_used(port.speed) {
                     compressed_bytes = compressed_bytes.saturating_add(bytes);
                 }
             }
@@ -66,8 +78,8 @@ pub fn predict(
 
     let seeming = |speed: &mut u64| {
         let wire = trial.bytes as f64 / *speed as f64;
-        if compressed_bytes > 0 && is_used(*speed as f64) {
-            *speed = (trial.bytes as f64 / (wire - trial.gain(*speed as f64))) as u64;
+        if compressed_bytes > 0 && is_used(*speed) {
+            *speed = (trial.bytes as f64 / (wire - gain(*speed))) as u64;
         }
     };
     let mut members: Vec<Member> = topology

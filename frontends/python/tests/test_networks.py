@@ -16,7 +16,7 @@ from lab import PATH, Lab, finish
 
 MIB = 1 << 20
 PACKAGE = {"PYTHONPATH": str(Path(anyccl.__file__).parents[1])}
-[COMMAND] = Path(anyccl.__file__).parent.rglob("bin/anyccl")
+COMMAND = Path(anyccl.__file__).parent / "_tree/bin/anyccl"
 
 
 @pytest.fixture

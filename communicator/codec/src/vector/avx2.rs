@@ -3,8 +3,8 @@
 
 use std::arch::x86_64::*;
 
-use super::Vector;
-use crate::Line;
+use super::operations::Vector;
+use crate::format::Line;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx2(());
@@ -81,7 +81,7 @@ impl Vector for Avx2 {
         (unnamed, others): (u64, &Line),
         line: &mut Line,
     ) {
-        const ONES: i64 = crate::ONES as i64;
+        const ONES: i64 = crate::format::ONES as i64;
         for (index, half) in line.as_chunks_mut::<32>().0.iter_mut().enumerate() {
             // SAFETY: `detect` found the instructions, and each array is as large as its register. An
             // eighth of the line has at most 56 bytes of `others` before its own.

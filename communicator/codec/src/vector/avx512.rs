@@ -2,8 +2,8 @@
 
 use std::arch::x86_64::*;
 
-use super::Vector;
-use crate::Line;
+use super::operations::Vector;
+use crate::format::Line;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx512(());

@@ -1,7 +1,7 @@
 //! For any processor. It works on eight bytes at a time in ordinary registers, where that helps.
 
-use super::Vector;
-use crate::{Line, ONES};
+use super::operations::Vector;
+use crate::format::{Line, ONES};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Portable;

@@ -58,7 +58,8 @@ def measure(options: argparse.Namespace, lab: Lab, call: Call) -> Rounds:
     command += ["--data", data, "--sizes", size, "--out-of-place", "--json", "--rounds", 3]
     command += ["--devices", "cuda" if options.gpu else "cpu", "--measure-network"]
     rounds: Rounds = defaultdict(list)
-    libraries = [("anyccl", {}), (OFF, {"ANYCCL_COMPRESS": "0"})]
+    given = dict(each.split("=", 1) for each in options.set)
+    libraries = [("anyccl", given), (OFF, given | {"ANYCCL_COMPRESS": "0"})]
     for _ in range(options.rounds):
         for name, variables in libraries:
             beside = ["--beside", "nccl"] if options.gpu and name == OFF else []
@@ -121,6 +122,7 @@ def main() -> None:
     add("--ranks", type=int, default=2)
     add("--kibibytes", type=int, default=32 << 10, help="the size of a call")
     add("--rounds", type=int, default=3)
+    add("--set", nargs="+", default=[], metavar="NAME=VALUE", help="settings of both anyccl runs")
     add("--gpu", action="store_true", help="use GPU ranks, beside NCCL")
     add("--alone", action="store_true", help="leave Gloo out")
     add("--plot", type=Path, help="an image of the gain by link rate")

@@ -40,6 +40,8 @@ all_reduce()
 graph = stream.end_capture()
 for step in range(200):
     if RANK == 1 and step == 5:
+        # Its last chunk may still be on its way, and would die with it.
+        time.sleep(0.5)
         os._exit(0)
     data.set(numpy.ones(data.size, "f"))
     graph.launch(stream)
