@@ -1,6 +1,8 @@
 //! The codec gives back every bit, comes near the entropy, and refuses what it did not write.
 
-use anyccl_codec::{Balance, Codec, Damaged, Instructions, Network, Trial};
+use std::time::{Duration, Instant};
+
+use anyccl_codec::{Balance, Codec, Damaged, Instructions, Network, Throughput, Trial};
 use half::{bf16, f16};
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -225,4 +227,20 @@ fn a_link_follows_its_data_from_noise_to_weights_and_back() {
     assert_eq!(decisions(balance, 1.0, 1.25e9, false).1, 0);
     assert!(decisions(balance, 0.67, 1.25e9, false).1 > 950);
     assert!(decisions(balance, 1.0, 1.25e9, false).0 < 300);
+}
+
+#[test]
+fn a_peak_of_throughput_outlasts_a_pause_and_fades_on_a_slower_network() {
+    let (mut throughput, mut now) = (Throughput::default(), Instant::now());
+    let mut send = |megabytes, microseconds| {
+        (0..megabytes).fold(0.0, |_, _| {
+            now += Duration::from_micros(microseconds);
+            throughput.add(1_000_000, now) / 1e6
+        })
+    };
+    assert_eq!(send(20, 500), 0.0);
+    assert_eq!(send(100, 500).round(), 2000.0);
+    send(1, 5_000_000);
+    assert!(send(30, 500) > 1700.0);
+    assert_eq!(send(2000, 8000).round(), 125.0);
 }

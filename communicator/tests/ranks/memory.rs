@@ -190,33 +190,42 @@ fn links_count_all_the_device_memory_that_they_take() {
 
 #[test]
 fn a_suspension_gives_the_runtime_its_memory_back_beside_a_graph() {
-    on_two_ranks(&[], |comm, meet| {
-        let own = comm.device().stream().unwrap();
+    let found = on_two_ranks(&[], |comm, meet| {
+        // A driver may take memory for each of its hardware queues, when a stream first copies there.
         let mut data = comm.device().alloc::<u32>(1 << 20).unwrap();
+        (0..64).for_each(|_| data.write(0, &[0; 1024]).unwrap());
+        meet.wait();
+        let own = comm.device().stream().unwrap();
+        sum(comm, &mut data, own.raw());
         let free = || {
             meet.wait();
             let free = free_bytes(comm.device());
             meet.wait();
-            free
+            free as i64
         };
-        sum(comm, &mut data, own.raw());
         let _graph = capture(comm, &mut data, own.raw());
         comm.finalize().unwrap();
-        let after_each = [(); 4].map(|()| {
-            let before = free();
+        let before = free();
+        [(); 12].map(|()| {
             crate::suspension::suspend(comm).unwrap();
-            let freed = free() - before;
+            let asleep = free() - before;
             crate::suspension::resume(comm).unwrap();
-            // Each rank has at least one block of the runtime's for its rings.
-            assert!(freed >= 4 << 20, "{freed}");
-            before.saturating_sub(free())
-        });
-        // The first time, the runtime may take a block of its own.
-        assert!(
-            matches!(after_each, [0..=0x20_0000, 0, 0, 0]),
-            "{after_each:?}"
-        );
+            (asleep, free() - before)
+        })
     });
+    // A rank that panicked would leave its graph, which keeps later tests from freeing memory.
+    for cycles in found {
+        // Each rank has at least one block of the runtime's for its rings.
+        let frees_rings = cycles
+            .iter()
+            .all(|(asleep, awake)| asleep - awake >= 4 << 20);
+        // The driver may keep a block or two of its own, but a leak would grow with every cycle.
+        let does_not_grow = cycles[6].1 == cycles[11].1 && cycles[11].1 >= -(8 << 20);
+        assert!(
+            frees_rings && does_not_grow,
+            "free bytes gained: {cycles:?}"
+        );
+    }
 }
 
 fn on_gpu(size: usize) -> Option<Cluster> {
@@ -228,15 +237,18 @@ fn on_gpu(size: usize) -> Option<Cluster> {
     Some(cluster)
 }
 
-fn on_two_ranks(settings: &[(&str, &str)], body: fn(&Communicator, &Barrier)) {
+fn on_two_ranks<T: Send + 'static>(
+    settings: &[(&str, &str)],
+    body: fn(&Communicator, &Barrier) -> T,
+) -> Vec<T> {
     let (Some(cluster), meet) = (on_gpu(2), Barrier::new(2)) else {
-        return;
+        return Vec::new();
     };
     let cluster = (settings.iter()).fold(cluster, |all, (name, value)| all.with(name, value));
     cluster.run(move |comm| {
         comm.device().make_current().unwrap();
-        body(&comm, &meet);
-    });
+        body(&comm, &meet)
+    })
 }
 
 /// A stream and a buffer for `sum`, which has made its links and ended on both ranks.
