@@ -338,6 +338,22 @@ fn relative_paths_in_a_file_start_from_its_folder() {
 }
 
 #[test]
+fn compression_is_forced_only_by_a_plain_yes() {
+    let with =
+        |value| Settings::load_with(&[("ANYCCL_COMPRESS", value)]).map(|all| all.compression());
+    let meanings = [Ok(None), Ok(Some(true)), Ok(Some(true)), Ok(Some(false))];
+    assert_eq!(["Auto", "1", "on", "0"].map(with), meanings);
+    for value in ["-1", "2", "zstd"] {
+        assert!(
+            with(value)
+                .unwrap_err()
+                .to_string()
+                .contains("expected auto, 0 or 1")
+        );
+    }
+}
+
+#[test]
 fn a_secret_is_never_shown() {
     let sources = [
         Settings::load_with(&[("ANYCCL_SECRET", "hunter2")]),

@@ -84,7 +84,8 @@ impl Settings {
     }
 
     /// These settings for measuring one pair of ranks: the links are those of a real job, but no
-    /// vendor's library starts, every id is fresh, and nothing waits for longer than `timeout`.
+    /// vendor's library starts, nothing is compressed, every id is fresh, and nothing waits for longer
+    /// than `timeout`.
     pub fn for_probe(&self, timeout: Duration) -> Self {
         Self {
             timeout: Some(timeout),
@@ -92,6 +93,7 @@ impl Settings {
             rendezvous: None,
             trace_file: None,
             vendor: crate::table::VendorMode::Off,
+            compress: Some(false),
             ..self.clone()
         }
     }

@@ -57,11 +57,11 @@ pub(crate) const SWITCH: Syntax<bool> = syntax(Kind::Switch, parse_switch);
 pub(crate) const SWITCH_OR_AUTO: Syntax<Option<bool>> = Syntax {
     choices: &["auto"],
     ..syntax(Kind::Switch, |text| {
-        match text.eq_ignore_ascii_case("auto") {
-            true => Ok(None),
-            false => {
-                (parse_switch(text).map(Some)).map_err(|_| Error::argument("expected auto, 0 or 1"))
-            }
+        match (parse_switch(text), text.parse::<i64>()) {
+            _ if text.eq_ignore_ascii_case("auto") => Ok(None),
+            // Elsewhere, -1 and 2 often mean auto.
+            (Ok(is_on), Ok(0 | 1) | Err(_)) => Ok(Some(is_on)),
+            _ => Err(Error::argument("expected auto, 0 or 1")),
         }
     })
 };

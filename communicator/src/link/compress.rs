@@ -8,6 +8,7 @@ use std::time::Instant;
 use anyccl_codec::{Balance, Codec, Network, SMALLEST_CHUNK, Throughput, Trial};
 use anyccl_host::{Connection, Error, ErrorKind, Result};
 use anyccl_planner::PortModel;
+use anyccl_plugin_api::abi::NO_PORT;
 use anyccl_scheduler::{Compressor, Outgoing};
 use parking_lot::Mutex;
 
@@ -15,6 +16,8 @@ use crate::Settings;
 
 /// A connection is asked for its speed after so many bytes.
 const ASK_AFTER: u64 = 1 << 20;
+/// A connection sees nothing of the path beyond a relay, which is seldom faster than this.
+const RELAY_SPEED: f64 = 125e6;
 
 /// What the links of a rank share.
 #[derive(Default)]
@@ -84,9 +87,11 @@ impl LinkCompressor {
         let least = self.shared.throughput.lock().add(bytes, Instant::now());
         let path = connection.describe();
         self.asks = path.is_ok();
-        if let Some(path) = path.ok().filter(|path| path.speed > 0) {
-            self.network.speed = least.max(path.speed as f64);
-        }
+        self.network.speed = least.max(match path {
+            Ok(path) if path.speed > 0 => path.speed as f64,
+            Ok(path) if path.port == NO_PORT => RELAY_SPEED,
+            _ => self.network.speed,
+        });
     }
 
     fn encode(&mut self, chunk: Outgoing<'_>) -> Option<usize> {

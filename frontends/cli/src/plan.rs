@@ -103,7 +103,10 @@ fn analyse<'a>(
     (topology, settings): (&'a Topology, &Settings),
     bytes: u64,
 ) -> Result<Analysis<'a>> {
-    ensure!(bytes > 0, "an empty call has no plan; raise -b");
+    ensure!(
+        bytes > 0,
+        "an empty call has no plan; leave the size 0 out, or raise -b"
+    );
     let kind = arguments.kind;
     let case = Case {
         kind,

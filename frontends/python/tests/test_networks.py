@@ -224,7 +224,9 @@ def test_doctor_prints_and_draws_the_graph_and_plan_reads_it(lab, tmp_path):
     assert doctor().count("A tcp network of 2 hosts:") == 2
     assert doctor("--dot").count("host0 -- host1") == 2
     (report := tmp_path / "report.json").write_text(doctor("--json"))
-    networks = json.loads(report.read_text())["networks"]
+    networks, paths = map(json.loads(report.read_text()).get, ["networks", "paths"])
+    # Its messages are mostly zeros, which must not be compressed.
+    assert paths and all(path["speed"] < 50e6 for path in paths), paths
     assert [each["hosts"][0]["port"] for each in networks] == ["cable0", "cable1"]
     together = 1e9 * sum(each["hosts"][0]["speed"] for each in networks)
     plan = json.loads(succeed(COMMAND, "plan", report, "-b", "64M", "-e", "64M", "--json"))

@@ -61,7 +61,7 @@ impl Data {
     pub fn parse(text: &str) -> Result<Self, String> {
         let named = NAMES
             .iter()
-            .find(|(_, name)| name.eq_ignore_ascii_case(text));
+            .find(|(_, name)| name.eq_ignore_ascii_case(&text.replace('_', "-")));
         match named {
             Some(&(made, _)) => Ok(Self::Made(made)),
             None => (Source::open(text.into()).map(Self::File))
