@@ -4,7 +4,7 @@ use std::iter::zip;
 
 use crate::format::{Damaged, Form, LINE, Line, MOST_DEPTH};
 use crate::planes;
-use crate::vector::Vector;
+use crate::vector::{Vector, by_code, unnamed};
 
 type Result<T = ()> = std::result::Result<T, Damaged>;
 
@@ -126,13 +126,11 @@ impl<'a, V: Vector> Decoder<'a, V> {
     }
 
     fn coded<const BITS: usize>(&mut self, plane: &mut [Line], scratch: &mut [Line]) -> Result {
-        let mut symbols = [0; 16];
-        symbols[1..1 << BITS].copy_from_slice(self.take((1 << BITS) - 1)?);
+        let symbols = by_code(self.take((1 << BITS) - 1)?);
         let all = self.take(plane.len() * BITS * 8)?.as_chunks().0;
         let all = all.as_chunks::<BITS>().0.iter();
         let all = all.map(|masks| masks.map(u64::from_le_bytes));
-        let unnamed = |masks: [u64; BITS]| !masks.iter().fold(0, |all, mask| all | mask);
-        let count = |masks| unnamed(masks).count_ones() as usize;
+        let count = |masks: [u64; BITS]| unnamed(masks).count_ones() as usize;
         let vector = self.vector;
         let bytes = vector.run(
             #[inline(always)]
@@ -148,7 +146,7 @@ impl<'a, V: Vector> Decoder<'a, V> {
                         last[..others.len()].copy_from_slice(others);
                         &last
                     });
-                    vector.restore(masks, &symbols, (unnamed(masks), next), line);
+                    vector.restore(masks, &symbols, next, line);
                     others = &others[count(masks)..];
                 }
             },

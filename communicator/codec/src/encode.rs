@@ -5,7 +5,7 @@ use std::iter::zip;
 use crate::format::{Form, LINE, Line};
 use crate::planes;
 use crate::sample::{self, Choice, Code};
-use crate::vector::Vector;
+use crate::vector::{Vector, by_code, unnamed};
 
 /// An element has at most eight bytes, and may lie among runs at each halving.
 const MOST_CHOICES: usize = 6;
@@ -138,8 +138,7 @@ impl<V: Vector> Encoder<'_, V> {
 
     /// Writes the masks, gathers the bytes that have no symbol in `others`, and counts those.
     fn level<const BITS: usize>(&mut self, plane: &[Line], own: &[u8], others: &mut [u8]) -> usize {
-        let mut symbols = [0; 16];
-        symbols[1..1 << BITS].copy_from_slice(own);
+        let symbols = by_code(own);
         let (vector, room) = (self.vector, self.zeros(plane.len() * BITS * 8));
         vector.run(
             #[inline(always)]
@@ -149,7 +148,7 @@ impl<V: Vector> Encoder<'_, V> {
                 for (line, room) in zip(plane, room) {
                     let masks = vector.codes::<BITS>(line, &symbols);
                     *room = masks.map(u64::to_le_bytes);
-                    let unnamed = !masks.iter().fold(0, |all, mask| all | mask);
+                    let unnamed = unnamed(masks);
                     let next = others[count..].first_chunk_mut();
                     vector.gather(line, unnamed, next.expect("scratch has a line to spare"));
                     count += unnamed.count_ones() as usize;

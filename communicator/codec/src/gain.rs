@@ -26,7 +26,7 @@ const FADING: f64 = 0.9;
 
 /// What carries a rank's chunks, on all of its links that are busy.
 #[derive(Clone, Copy, Debug)]
-pub struct Network {
+pub struct Capacity {
     /// Bytes a second.
     pub speed: f64,
     /// The threads that drive it, in both directions together.
@@ -60,7 +60,7 @@ pub struct Trial {
 /// The time that compression has saved a link, less the time that it has cost. A link compresses for as
 /// long as that is positive, and otherwise tries a chunk now and then.
 #[derive(Clone, Copy, Debug)]
-pub struct Balance {
+pub struct Credit {
     seconds: f64,
     /// The seconds that the last trial took for a byte.
     pace: f64,
@@ -69,15 +69,15 @@ pub struct Balance {
 impl Trial {
     /// How much sooner the frame arrives than the chunk would. The rank is taken to receive as much as it
     /// sends, and to decode as slowly as it encodes.
-    pub fn gain(&self, network: Network) -> f64 {
+    pub fn gain(&self, capacity: Capacity) -> f64 {
         let frame_bytes = self.frame_bytes.min(self.bytes) as f64;
-        let (wire, codec) = (frame_bytes / network.speed, 2.0 * self.seconds);
-        let copying = 2.0 * frame_bytes * if network.copies { KERNEL } else { 0.0 };
+        let (wire, codec) = (frame_bytes / capacity.speed, 2.0 * self.seconds);
+        let copying = 2.0 * frame_bytes * if capacity.copies { KERNEL } else { 0.0 };
         let time = match self.is_alone {
             true => wire + codec,
-            false => wire.max((codec + copying) / network.threads),
+            false => wire.max((codec + copying) / capacity.threads),
         };
-        self.bytes as f64 / network.speed - time
+        self.bytes as f64 / capacity.speed - time
     }
 }
 
@@ -96,7 +96,7 @@ impl Throughput {
     }
 }
 
-impl Default for Balance {
+impl Default for Credit {
     fn default() -> Self {
         Self {
             seconds: FIRST_CREDIT,
@@ -105,22 +105,22 @@ impl Default for Balance {
     }
 }
 
-impl Balance {
+impl Credit {
     /// Whether to encode the next chunk.
-    pub fn allows(&mut self, bytes: usize, network: Network) -> bool {
-        if BEST.gain(network) <= 0.0 {
+    pub fn allows(&mut self, bytes: usize, capacity: Capacity) -> bool {
+        if BEST.gain(capacity) <= 0.0 {
             return false;
         }
-        self.add(EXPLORATION * bytes as f64 / network.speed);
+        self.add(EXPLORATION * bytes as f64 / capacity.speed);
         self.seconds > 0.0
     }
 
     /// Takes the outcome, and returns whether to send the frame.
-    pub fn settle(&mut self, trial: Trial, network: Network) -> bool {
+    pub fn settle(&mut self, trial: Trial, capacity: Capacity) -> bool {
         // One slow trial says only that its thread was interrupted.
         let pace = std::mem::replace(&mut self.pace, trial.seconds / trial.bytes as f64);
         let seconds = trial.seconds.min(pace * trial.bytes as f64);
-        let gain = Trial { seconds, ..trial }.gain(network);
+        let gain = Trial { seconds, ..trial }.gain(capacity);
         let pays = gain > 0.0 && trial.frame_bytes < trial.bytes;
         self.add(if pays { gain } else { -trial.seconds });
         pays

@@ -15,7 +15,7 @@ mod vector;
 
 pub use format::Damaged;
 use format::{BLOCK_LINES, LINE, Line, SCRATCH_LINES};
-pub use gain::{Balance, Network, SMALLEST_CHUNK, Throughput, Trial};
+pub use gain::{Capacity, Credit, SMALLEST_CHUNK, Throughput, Trial};
 pub use vector::Instructions;
 use vector::with_vector;
 

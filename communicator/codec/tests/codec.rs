@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use anyccl_codec::{Balance, Codec, Damaged, Instructions, Network, Throughput, Trial};
+use anyccl_codec::{Capacity, Codec, Credit, Damaged, Instructions, Throughput, Trial};
 use half::{bf16, f16};
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -178,7 +178,7 @@ fn zeros_cost_almost_nothing() {
 }
 
 /// Of 1,000 chunks of 256 KiB: how many are encoded, and how many of those are sent as frames.
-fn decisions(balance: &mut Balance, ratio: f64, speed: f64, is_alone: bool) -> (usize, usize) {
+fn decisions(credit: &mut Credit, ratio: f64, speed: f64, is_alone: bool) -> (usize, usize) {
     let bytes = 256 << 10;
     let trial = Trial {
         bytes,
@@ -186,16 +186,16 @@ fn decisions(balance: &mut Balance, ratio: f64, speed: f64, is_alone: bool) -> (
         seconds: bytes as f64 / 6e9,
         is_alone,
     };
-    let network = Network {
+    let capacity = Capacity {
         speed,
         threads: 2.0,
         copies: true,
     };
     let (mut tried, mut sent) = (0, 0);
     for _ in 0..1000 {
-        if balance.allows(bytes, network) {
+        if credit.allows(bytes, capacity) {
             tried += 1;
-            sent += usize::from(balance.settle(trial, network));
+            sent += usize::from(credit.settle(trial, capacity));
         }
     }
     (tried, sent)
@@ -203,7 +203,7 @@ fn decisions(balance: &mut Balance, ratio: f64, speed: f64, is_alone: bool) -> (
 
 #[test]
 fn a_link_compresses_where_that_pays_and_otherwise_seldom_tries() {
-    let fresh = |ratio, speed, is_alone| decisions(&mut Balance::default(), ratio, speed, is_alone);
+    let fresh = |ratio, speed, is_alone| decisions(&mut Credit::default(), ratio, speed, is_alone);
     assert_eq!(fresh(0.67, 125e6, true), (1000, 1000));
     assert_eq!(fresh(0.84, 1.25e9, false), (1000, 1000));
     assert_eq!(fresh(0.34, 12.5e9, false), (0, 0));
@@ -223,10 +223,10 @@ fn a_link_compresses_where_that_pays_and_otherwise_seldom_tries() {
 
 #[test]
 fn a_link_follows_its_data_from_noise_to_weights_and_back() {
-    let balance = &mut Balance::default();
-    assert_eq!(decisions(balance, 1.0, 1.25e9, false).1, 0);
-    assert!(decisions(balance, 0.67, 1.25e9, false).1 > 950);
-    assert!(decisions(balance, 1.0, 1.25e9, false).0 < 300);
+    let credit = &mut Credit::default();
+    assert_eq!(decisions(credit, 1.0, 1.25e9, false).1, 0);
+    assert!(decisions(credit, 0.67, 1.25e9, false).1 > 950);
+    assert!(decisions(credit, 1.0, 1.25e9, false).0 < 300);
 }
 
 #[test]

@@ -186,6 +186,12 @@ settings! {
 }
 
 impl Settings {
+    /// The bytes a second that the user has given for a transport.
+    pub fn link_speed(&self, transport: &str) -> Option<u64> {
+        let given = self.link_speeds.iter().find(|(name, _)| name == transport);
+        given.map(|&(_, speed)| speed)
+    }
+
     /// Whether links always compress or never do. `None` means where it pays.
     pub fn compression(&self) -> Option<bool> {
         // The length of a compressed chunk tells of its content.

@@ -101,11 +101,7 @@ fn device_model(settings: &Settings, device: &Device, nearby: &[String]) -> Devi
 fn port_model(settings: &Settings, net: &NetContext, index: usize) -> PortModel {
     let port = &net.ports[index];
     let transport = &net.plugin.name;
-    let given = settings
-        .link_speeds
-        .iter()
-        .find(|(name, _)| name == transport);
-    let speed = given.map_or(port.speed, |&(_, speed)| speed);
+    let speed = settings.link_speed(transport).unwrap_or(port.speed);
     // Each stream keeps the speed that the plugin reported, so their number follows the port's.
     let streams = u128::from(port.streams) * u128::from(speed);
     let streams = streams.div_ceil(port.speed.max(1).into()).clamp(1, 64) as u32;

@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use anyccl_codec::{Balance, Codec, Network, SMALLEST_CHUNK, Throughput, Trial};
+use anyccl_codec::{Capacity, Codec, Credit, SMALLEST_CHUNK, Throughput, Trial};
 use anyccl_host::{Connection, Error, ErrorKind, Result};
 use anyccl_planner::PortModel;
 use anyccl_plugin_api::abi::NO_PORT;
@@ -31,10 +31,10 @@ pub(crate) struct Compression {
 
 struct LinkCompressor {
     shared: Arc<Compression>,
-    /// `None` leaves it to the balance.
+    /// `None` leaves it to the credit.
     forced: Option<bool>,
-    balance: Balance,
-    network: Network,
+    credit: Credit,
+    capacity: Capacity,
     /// Whether the connection is to tell its speed, and can.
     asks: bool,
     /// The bytes that it has been given since it was last asked.
@@ -49,17 +49,16 @@ impl Compression {
         (port, threads): (&PortModel, u32),
         connection: &Connection,
     ) -> Box<dyn Compressor> {
-        let mut given = settings.link_speeds.iter();
         Box::new(LinkCompressor {
             shared: self.clone(),
             forced: settings.compression(),
-            balance: Balance::default(),
-            network: Network {
+            credit: Credit::default(),
+            capacity: Capacity {
                 speed: port.speed.max(1) as f64,
                 threads: threads.max(1).into(),
                 copies: connection.takes_unregistered(),
             },
-            asks: !given.any(|(name, _)| *name == port.transport),
+            asks: settings.link_speed(&port.transport).is_none(),
             unasked_bytes: ASK_AFTER,
         })
     }
@@ -87,10 +86,10 @@ impl LinkCompressor {
         let least = self.shared.throughput.lock().add(bytes, Instant::now());
         let path = connection.describe();
         self.asks = path.is_ok();
-        self.network.speed = least.max(match path {
+        self.capacity.speed = least.max(match path {
             Ok(path) if path.speed > 0 => path.speed as f64,
             Ok(path) if path.port == NO_PORT => RELAY_SPEED,
-            _ => self.network.speed,
+            _ => self.capacity.speed,
         });
     }
 
@@ -107,7 +106,7 @@ impl LinkCompressor {
             };
             let pays = self
                 .forced
-                .unwrap_or_else(|| self.balance.settle(trial, self.network));
+                .unwrap_or_else(|| self.credit.settle(trial, self.capacity));
             (pays && frame.len() < bytes).then(|| {
                 chunk.slot[..frame.len()].copy_from_slice(frame);
                 (self.shared.bytes_saved).fetch_add((bytes - frame.len()) as u64, Relaxed);
@@ -127,7 +126,7 @@ impl Compressor for LinkCompressor {
             if self.asks && self.unasked_bytes >= ASK_AFTER {
                 self.follow_speed(connection);
             }
-            self.balance.allows(bytes, self.network)
+            self.credit.allows(bytes, self.capacity)
         });
         let frame_bytes = tries.then(|| self.encode(chunk)).flatten();
         self.unasked_bytes += frame_bytes.unwrap_or(bytes) as u64;

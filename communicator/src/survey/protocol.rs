@@ -230,8 +230,7 @@ impl Surveyor {
         let (index, credentials) = self.port;
         let (mut listener, _) = self.net.listen(index, &credentials)?;
         let settings = &self.members.settings;
-        let mut given = settings.link_speeds.iter();
-        let given = given.find(|(name, _)| *name == self.net.plugin.name);
+        let given = settings.link_speed(&self.net.plugin.name);
         let mut offer = Offer {
             host: Host {
                 name: settings.host.clone(),
@@ -252,7 +251,7 @@ impl Surveyor {
                 .addresses
                 .push([PATH_ONLY, 0].map(|flags| at(flags).unwrap_or_default()));
             let wire = Wire {
-                speed: given.map_or(port.speed, |given| given.1),
+                speed: given.unwrap_or(port.speed),
                 latency_ns: port.latency_ns,
             };
             offer.host.ports.push((port.name.to_string(), wire));

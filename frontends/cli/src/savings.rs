@@ -2,7 +2,7 @@
 
 use anyccl::planner::{Graph, Member, Policy, RouteKind, Shape, Topology};
 use anyccl::{Rank, Settings};
-use anyccl_codec::{Codec, Network, SMALLEST_CHUNK, Trial};
+use anyccl_codec::{Capacity, Codec, SMALLEST_CHUNK, Trial};
 use anyccl_plans::simulate;
 use anyhow::Result;
 use serde::Serialize;
@@ -47,7 +47,7 @@ pub fn predict(
     let threads = 2.0 * f64::from(streams.fold(1, |most, port| port.streams.max(most)));
     let gain = |speed: u64| {
         let speed = speed as f64;
-        trial.gain(Network {
+        trial.gain(Capacity {
             speed,
             threads,
             copies: true,

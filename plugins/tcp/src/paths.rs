@@ -108,7 +108,7 @@ impl Paths for Tcp {
         Ok(PathProperties {
             port: port.map_or(NO_PORT, |port| port as u32),
             round_trip_ns: socket.round_trip().as_nanos().min(u32::MAX.into()) as u32,
-            speed: socket.speed(self.ports[port.unwrap_or(0)].speed),
+            speed: socket.speed(from, self.ports[port.unwrap_or(0)].speed),
         })
     }
 }

@@ -166,7 +166,7 @@ impl Socket {
     }
 
     /// The bytes a second that its path carries. Until much has moved, that is about `assumed`.
-    pub(crate) fn speed(&mut self, assumed: u64) -> u64 {
+    pub(crate) fn speed(&mut self, own_address: IpAddr, assumed: u64) -> u64 {
         let info = self.info::<184>();
         let word = |at: usize| u64::from_ne_bytes(info.as_chunks().0[at / 8]);
         let shortest_round_trip = u32::from_ne_bytes(info.as_chunks().0[148 / 4]);
@@ -178,7 +178,7 @@ impl Socket {
         };
         let round_trip = Duration::from_micros(shortest_round_trip.into());
         let speed = self.meter.speed(totals, round_trip, assumed);
-        let is_loopback = self.peer.ip().is_loopback() || self.peer.ip() == self.own_address();
+        let is_loopback = self.peer.ip().is_loopback() || self.peer.ip() == own_address;
         self.looks_for_queue = is_loopback;
         match is_loopback && !self.meter.is_shaped() {
             true => u64::MAX,

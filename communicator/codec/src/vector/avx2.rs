@@ -3,7 +3,7 @@
 
 use std::arch::x86_64::*;
 
-use super::operations::Vector;
+use super::operations::{Vector, unnamed};
 use crate::format::Line;
 
 #[derive(Clone, Copy, Debug)]
@@ -78,9 +78,10 @@ impl Vector for Avx2 {
         self,
         masks: [u64; BITS],
         symbols: &[u8; 16],
-        (unnamed, others): (u64, &Line),
+        others: &Line,
         line: &mut Line,
     ) {
+        let unnamed = unnamed(masks);
         const ONES: i64 = crate::format::ONES as i64;
         for (index, half) in line.as_chunks_mut::<32>().0.iter_mut().enumerate() {
             // SAFETY: `detect` found the instructions, and each array is as large as its register. An

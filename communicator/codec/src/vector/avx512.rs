@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::operations::Vector;
+use super::operations::{Vector, unnamed};
 use crate::format::Line;
 
 #[derive(Clone, Copy, Debug)]
@@ -55,9 +55,10 @@ impl Vector for Avx512 {
         self,
         masks: [u64; BITS],
         symbols: &[u8; 16],
-        (unnamed, others): (u64, &Line),
+        others: &Line,
         line: &mut Line,
     ) {
+        let unnamed = unnamed(masks);
         // SAFETY: `detect` found the instructions, and each array is as large as its register.
         unsafe {
             let mut codes = _mm512_setzero_si512();

@@ -7,7 +7,7 @@ mod avx512;
 mod operations;
 mod portable;
 
-pub(crate) use operations::Vector;
+pub(crate) use operations::{Vector, by_code, unnamed};
 
 /// A set of instructions that this processor has.
 #[derive(Clone, Copy, Debug)]

@@ -14,13 +14,13 @@ pub(crate) trait Vector: Copy {
     /// Puts the bytes in `mask` at the front of `out`. The rest of it is then anything.
     fn gather(self, line: &Line, mask: u64, out: &mut Line);
 
-    /// The inverse of `codes` and `gather`. `others` has the mask of the code zero, and those bytes.
+    /// The inverse of `codes` and `gather`. `others` starts with the bytes whose code is zero.
     /// The first symbol must be zero.
     fn restore<const BITS: usize>(
         self,
         masks: [u64; BITS],
         symbols: &[u8; 16],
-        others: (u64, &Line),
+        others: &Line,
         line: &mut Line,
     );
 
@@ -36,4 +36,17 @@ pub(crate) trait Vector: Copy {
         }
         masks
     }
+}
+
+/// The mask of the bytes whose code is zero, which the next plane holds.
+#[inline(always)]
+pub(crate) fn unnamed<const BITS: usize>(masks: [u64; BITS]) -> u64 {
+    !masks.iter().fold(0, |all, mask| all | mask)
+}
+
+/// Puts each of a level's symbols at its code.
+pub(crate) fn by_code(symbols: &[u8]) -> [u8; 16] {
+    let mut table = [0; 16];
+    table[1..=symbols.len()].copy_from_slice(symbols);
+    table
 }

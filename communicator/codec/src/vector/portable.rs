@@ -1,6 +1,6 @@
 //! For any processor. It works on eight bytes at a time in ordinary registers, where that helps.
 
-use super::operations::Vector;
+use super::operations::{Vector, unnamed};
 use crate::format::{Line, ONES};
 
 #[derive(Clone, Copy, Debug)]
@@ -33,9 +33,10 @@ impl Vector for Portable {
         self,
         masks: [u64; BITS],
         symbols: &[u8; 16],
-        (unnamed, others): (u64, &Line),
+        others: &Line,
         line: &mut Line,
     ) {
+        let unnamed = unnamed(masks);
         // Gives each bit of a byte a byte of its own.
         let spread = |bits: u64| {
             let own = ((bits & 0xff) * ONES) & 0x8040_2010_0804_0201;

@@ -72,8 +72,7 @@ pub(super) fn start(
     }
     let is_own = Some(process) == router.tag;
     let ways = ways(router, origin, is_own, endpoint, request);
-    let is_hidden = router.memberships().any(|each| each.is_hidden);
-    let may_ask_again = origin == Origin::Inside && is_hidden && !is_own;
+    let may_ask_again = origin == Origin::Inside && router.is_hidden() && !is_own;
     let give_up = move |socket: &Stream| {
         if may_ask_again {
             let _ = send(socket, &RelayRequest::LATER);

@@ -88,10 +88,14 @@ pub(crate) fn entrance() -> Option<Entrance> {
 
 /// Whether this process has to park its connections.
 pub(crate) fn is_hidden() -> bool {
-    ROUTER.lock().memberships().any(|each| each.is_hidden)
+    ROUTER.lock().is_hidden()
 }
 
 impl Router {
+    pub fn is_hidden(&self) -> bool {
+        self.memberships().any(|each| each.is_hidden)
+    }
+
     pub fn memberships(&self) -> impl Iterator<Item = Arc<Membership>> {
         self.memberships.iter().filter_map(Weak::upgrade)
     }
