@@ -206,23 +206,25 @@ fn a_suspension_gives_the_runtime_its_memory_back_beside_a_graph() {
         let _graph = capture(comm, &mut data, own.raw());
         comm.finalize().unwrap();
         let before = free();
-        [(); 12].map(|()| {
+        let cycles = [(); 12].map(|()| {
             crate::suspension::suspend(comm).unwrap();
             let asleep = free() - before;
             crate::suspension::resume(comm).unwrap();
             (asleep, free() - before)
-        })
+        });
+        (cycles, comm.device().plugin() == "cuda")
     });
     // A rank that panicked would leave its graph, which keeps later tests from freeing memory.
-    for cycles in found {
+    for (cycles, is_cuda) in found {
         // Each rank has at least one block of the runtime's for its rings.
         let frees_rings = cycles
             .iter()
             .all(|(asleep, awake)| asleep - awake >= 4 << 20);
-        // The driver may keep a block or two of its own, but a leak would grow with every cycle.
+        // NVIDIA's driver may keep a block or two of its own, but a leak would grow with every cycle.
+        let is_exact = cycles.iter().all(|&(_, awake)| awake == 0);
         let does_not_grow = cycles[6].1 == cycles[11].1 && cycles[11].1 >= -(8 << 20);
         assert!(
-            frees_rings && does_not_grow,
+            frees_rings && (is_exact || is_cuda && does_not_grow),
             "free bytes gained: {cycles:?}"
         );
     }
