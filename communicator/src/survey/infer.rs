@@ -12,10 +12,16 @@ pub(super) const FASTEST: u64 = 400_000_000;
 /// A shorter time is that of the hosts, and what the port reports is as good.
 const SHORTEST_LATENCY_NS: u32 = 500_000;
 /// Within a site, a flow gets more than this part of what its ports can carry.
-const SAME_SITE: u64 = 3;
+const SAME_SITE: f64 = 3.0;
+/// How many times as fast as they seemed the flows between sites may be taken to be.
+const MARGINS: [f64; 5] = [1.0, 0.7, 1.4, 0.5, 2.0];
 /// Rates within this factor count as equal. It takes the second to count as a change.
 const NOISE: f64 = 1.1;
 const CHANGE: f64 = 1.3;
+
+/// The groups of a network's ports that are much faster among themselves, if there are two or more.
+pub(super) type Sites = Vec<Ports>;
+pub(super) type Readings = [Sites; MARGINS.len()];
 
 /// What one flow achieved.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -38,14 +44,17 @@ struct Rates<'a> {
     best: BTreeMap<PortId, u64>,
 }
 
-pub(super) fn has_sites(networks: &[Ports], samples: &[Sample]) -> bool {
-    (0..networks.len()).any(|index| !Rates::of(networks, index, samples).sites().is_empty())
+/// The sites of a network, by the usual thresholds and then by those of the other `MARGINS`.
+pub(super) fn readings(networks: &[Ports], index: usize, samples: &[Sample]) -> Readings {
+    let rates = Rates::of(networks, index, samples);
+    MARGINS.map(|margin| rates.sites(margin))
 }
 
+/// `sites` has one of the readings of each network.
 pub(super) fn findings(
     transport: &str,
     hosts: &[Host],
-    networks: &[Ports],
+    (networks, sites): (&[Ports], &[Sites]),
     samples: &[Sample],
 ) -> Findings {
     let mut graphs = [Graph::default(), Graph::default()];
@@ -54,7 +63,7 @@ pub(super) fn findings(
     let cable = cables.map(|port| reported(port).speed).min();
     for (index, ports) in networks.iter().enumerate() {
         let rates = Rates::of(networks, index, samples);
-        let sites = rates.sites();
+        let sites = &sites[index];
         let network = |port: &dyn Fn(&PortId) -> Wire, uplink: &dyn Fn(&Ports) -> Wire| Network {
             transport: transport.into(),
             relays: true,
@@ -241,18 +250,17 @@ impl<'a> Rates<'a> {
         }
     }
 
-    /// The groups of ports that are much faster among themselves, if there are two or more.
-    fn sites(&self) -> Vec<Ports> {
+    fn sites(&self, margin: f64) -> Sites {
         let is_within = |sample: &&Sample| {
             let Flow { from, to, .. } = sample.flow;
-            sample.rate * SAME_SITE > self.best[&from].max(self.best[&to])
+            sample.rate as f64 * margin * SAME_SITE > self.best[&from].max(self.best[&to]) as f64
         };
         let edges = self.samples.iter().filter(is_within);
         let mut sites = groups(edges.map(|each| (each.flow.from, each.flow.to)));
         // Slow ports look alike too, but what leaves them together is no less than one carries.
         sites.retain(|site| {
             let fastest = site.iter().map(|port| self.best[port]).fold(0, u64::max);
-            2 * self.uplink(site).speed < fastest
+            2.0 * margin * (self.uplink(site).speed as f64) < fastest as f64
         });
         let rest = self
             .ports

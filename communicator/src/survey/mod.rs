@@ -11,6 +11,7 @@ mod networks;
 mod probe;
 mod protocol;
 mod rdma;
+mod record;
 #[cfg(test)]
 mod tests;
 

@@ -15,9 +15,10 @@ use serde::{Deserialize, Serialize};
 
 use super::Surveyor;
 use super::gate::WORTH_BYTES;
-use super::infer::{self, Sample};
-use super::networks::{self, Flow, Host, Reached};
+use super::infer::{self, Readings, Sample, Sites};
+use super::networks::{self, Flow, Host, Ports, Reached};
 use super::probe::Prober;
+use super::record::Record;
 use crate::{Error, ErrorKind, Result};
 
 /// How long ranks that are behind may take to catch up, and links to fall idle.
@@ -212,18 +213,45 @@ impl Surveyor {
             address(flow.to.0, flow.to.1, is_direct)
         };
         let mut numbers = 1..;
+        let mut readings = Vec::new();
         // Sites change the order of additions, so a second look must confirm them.
         for _ in 0..2 {
             for (flows, number) in rounds.iter().zip(&mut numbers) {
                 samples.extend(self.run_round(prober.as_mut(), (number, flows), address)?);
             }
-            if !infer::has_sites(&networks, &samples) {
+            let read = |index| infer::readings(&networks, index, &samples);
+            readings = Vec::from_iter((0..networks.len()).map(read));
+            if readings.iter().all(|each| each[0].is_empty()) {
                 break;
             }
         }
-        let findings = infer::findings(&self.net.plugin.name, &hosts, &networks, &samples);
         tracing::debug!(target: "INIT", "the survey's samples: {samples:?}");
-        Ok(findings)
+        let sites = self.agree_on_sites(&hosts, &networks, &readings, own.is_some())?;
+        let transport = &self.net.plugin.name;
+        Ok(infer::findings(
+            transport,
+            &hosts,
+            (&networks, &sites),
+            &samples,
+        ))
+    }
+
+    fn agree_on_sites(
+        &self,
+        hosts: &[Host],
+        networks: &[Ports],
+        readings: &[Readings],
+        keeps_records: bool,
+    ) -> Result<Vec<Sites>> {
+        let home = self.members.settings.home().filter(|_| keeps_records);
+        let records = (networks.iter()).map(|ports| Record::new(home.as_deref(), hosts, ports));
+        let records = Vec::from_iter(records);
+        let notes = self.gather(&Vec::from_iter(records.iter().map(Record::read)))?;
+        let sites = records.iter().enumerate().map(|(index, record)| {
+            let noted = notes.iter().find_map(|own| own[index].as_ref());
+            record.settle(&readings[index], noted)
+        });
+        Ok(sites.collect())
     }
 
     fn listen(&self, host: usize) -> Result<(Prober<'_>, Option<Offer>)> {

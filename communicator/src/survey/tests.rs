@@ -1,6 +1,7 @@
 //! Surveys of made-up networks, with noise in every rate.
 
 use std::collections::BTreeSet;
+use std::path::Path;
 
 use anyccl_planner::{
     DataType, Findings, Operation, Policy, Rank, Reducer, Selection, Shape, Topology, Wire,
@@ -10,6 +11,7 @@ use anyccl_plans::read_members;
 
 use super::infer::{self, Sample};
 use super::networks::{self, Host, Reached};
+use super::record::Record;
 
 /// For each network: the hosts on it, and the MB/s of each one's port. All report 10 Gbit/s.
 struct Truth {
@@ -55,6 +57,10 @@ impl Truth {
 
     /// Each rate is too low by up to `noise`. Also gives the number of flows.
     fn survey(&self, noise: f64, seed: u64) -> (Findings, usize) {
+        self.survey_with(None, noise, seed)
+    }
+
+    fn survey_with(&self, home: Option<&Path>, noise: f64, seed: u64) -> (Findings, usize) {
         let wire = Wire {
             speed: 1_250_000_000,
             latency_ns: 25_000,
@@ -109,8 +115,13 @@ impl Truth {
                 });
             }
         }
+        let sites = Vec::from_iter(found.iter().enumerate().map(|(index, ports)| {
+            let record = Record::new(home, &hosts, ports);
+            let readings = infer::readings(&found, index, &samples);
+            record.settle(&readings, record.read().as_ref())
+        }));
         (
-            infer::findings("tcp", &hosts, &found, &samples),
+            infer::findings("tcp", &hosts, (&found, &sites), &samples),
             samples.len(),
         )
     }
@@ -193,6 +204,50 @@ fn noise_changes_plans_and_not_how_they_add() {
         }
     }
     assert!(changed_plans > 20, "{changed_plans}");
+}
+
+fn two_sites(uplink: f64) -> Truth {
+    Truth {
+        networks: vec![switch(&[100.0; 4])],
+        sites: Some((vec![0, 1, 0, 1], uplink)),
+    }
+}
+
+#[test]
+fn noise_changes_no_outline_from_run_to_run_however_fast_the_uplink() {
+    let mut doubtful = 0;
+    for uplink in 5..100u32 {
+        let truth = two_sites(uplink.into());
+        let is_steady = |home: Option<&Path>| {
+            let outline = |run| {
+                truth
+                    .survey_with(home, 0.3, run + 100 * u64::from(uplink))
+                    .0
+                    .outline
+            };
+            let first = outline(0);
+            (1..20).all(|run| outline(run) == first)
+        };
+        doubtful += u32::from(!is_steady(None));
+        let home = tempfile::tempdir().unwrap();
+        assert!(is_steady(Some(home.path())), "{uplink} MB/s");
+    }
+    assert!(doubtful > 5, "{doubtful}");
+}
+
+#[test]
+fn a_note_gives_way_to_a_network_that_has_changed_and_a_damaged_one_is_replaced() {
+    let home = tempfile::tempdir().unwrap();
+    let sites = |uplink| {
+        let (findings, _) = two_sites(uplink).survey_with(Some(home.path()), 0.0, 0);
+        findings.outline.networks[0].uplinks.len()
+    };
+    let notes = || std::fs::read_dir(home.path().join(".anyccl/sites"));
+    assert_eq!((sites(2.0), sites(100.0), notes().is_ok()), (2, 0, false));
+    assert_eq!([45.0, 55.0, 100.0, 45.0, 2.0].map(sites), [2, 2, 0, 0, 2]);
+    let note = notes().unwrap().next().unwrap().unwrap().path();
+    std::fs::write(note, [0xff; 8]).unwrap();
+    assert_eq!([55.0, 45.0].map(sites), [0, 0]);
 }
 
 #[test]
