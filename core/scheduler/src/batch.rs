@@ -196,8 +196,10 @@ impl<'a, C: Client> Prepared<'a, C> {
     }
 
     pub fn wake_pumps(&self) {
-        let pumps = self.uses().filter_map(|used| used.link.pump.as_ref());
-        pumps.for_each(|pump| pump.wake());
+        let pumped = self.uses().filter(|used| used.link.pump.is_some());
+        if let Some(bytes) = pumped.map(|used| used.bytes).reduce(u64::saturating_add) {
+            self.queue.progress.wake(bytes);
+        }
     }
 
     #[inline]

@@ -14,7 +14,7 @@ use crate::arrays::Arrays;
 use crate::bind::BoundPlan;
 use crate::device::Device;
 use crate::label::Sequence;
-use crate::link::{End, EndKey, Link, Links, Progress, Wire};
+use crate::link::{End, EndKey, Link, Links, Progress, Pump, Wire};
 use crate::memory::{Block, Obstacle};
 use crate::part::PlanKey;
 use crate::pool::Pool;
@@ -51,7 +51,7 @@ pub struct Queue {
     forwarding_bytes: AtomicU64,
     forwardings: Arc<Mutex<Forwardings>>,
     resources: Mutex<Resources>,
-    progress: Mutex<Progress>,
+    pub(crate) progress: Progress,
     /// The rank's device.
     pub device: Arc<Device>,
 }
@@ -136,7 +136,7 @@ impl Queue {
             forwardings: Arc::new(Mutex::new(Forwardings::new())),
             forwarding_bytes: AtomicU64::new(0),
             resources: Mutex::new(resources),
-            progress: Mutex::new(progress),
+            progress,
             state: links.state.clone(),
             topology,
             links,
@@ -170,8 +170,8 @@ impl Queue {
     /// Takes a new end, and the connection to pump it through if it crosses a network.
     pub fn add_link(&self, end: End, wire: Option<Wire>) -> Result<()> {
         let end = Arc::new(end);
-        let pump = wire.map(|wire| self.progress.lock().add(end.clone(), wire));
-        let pump = pump.transpose()?;
+        let pump = wire.map(|wire| self.progress.start().and(Pump::new(end.clone(), wire)));
+        let pump = pump.transpose()?.map(Arc::new);
         self.links.add(Link { end, pump });
         Ok(())
     }
@@ -202,7 +202,7 @@ impl Queue {
         }
         self.forwarding_bytes.store(forwardings.bytes(), Relaxed);
         self.state.set_suspended(true);
-        self.progress.lock().stop();
+        self.progress.stop();
         resources.plans.clear();
         resources.pipelined.clear();
         self.scratch.lock().clear();
@@ -223,9 +223,9 @@ impl Queue {
             let find = |name| match name {
                 Name::End(key) => {
                     let Link { end, pump } = self.links.get(&key)?;
-                    // Waking the pump's thread publishes it.
+                    // Waking the progress threads publishes it.
                     end.captured.store(true, Relaxed);
-                    pump.inspect(|pump| pump.wake());
+                    pump.inspect(|_| self.progress.wake(0));
                     Some(Target::End(end))
                 }
                 Name::Scratch(track, _) => {

@@ -1,10 +1,8 @@
 //! Moves one link's slots through a net plugin. It knows nothing of the collective, and calls no
 //! device.
 
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
-use std::thread::Thread;
 use std::time::Duration;
 
 use anyccl_host::{Error, Result};
@@ -24,10 +22,6 @@ pub struct Pump {
     flow: Mutex<Option<Flow>>,
     /// Whether a chunk's payload may lie in the caller's own buffer.
     pub(crate) sends_zero_copy: bool,
-    /// The progress thread that polls it.
-    thread: Thread,
-    /// Whether another thread has moved it since that one last looked. It orders nothing.
-    pub(super) was_helped: AtomicBool,
     loss: OnceLock<(Error, Instant)>,
 }
 
@@ -48,20 +42,13 @@ pub struct Leftover {
 }
 
 impl Pump {
-    pub(super) fn new(end: Arc<End>, wire: Wire, thread: Thread) -> Result<Self> {
+    pub(crate) fn new(end: Arc<End>, wire: Wire) -> Result<Self> {
         Ok(Self {
             sends_zero_copy: wire.connection.takes_unregistered(),
             flow: Mutex::new(Some(Flow::new(end.clone(), wire)?)),
             end,
-            thread,
-            was_helped: AtomicBool::new(false),
             loss: OnceLock::new(),
         })
-    }
-
-    /// Wakes its progress thread, after its end's demand has grown.
-    pub(crate) fn wake(&self) {
-        self.thread.unpark();
     }
 
     /// Moves what can be moved now. Any thread may call it.
