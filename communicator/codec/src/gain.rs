@@ -62,7 +62,7 @@ pub struct Trial {
 #[derive(Clone, Copy, Debug)]
 pub struct Credit {
     seconds: f64,
-    /// The seconds that the last trial took for a byte.
+    /// The seconds that trials have lately taken for a byte.
     pace: f64,
 }
 
@@ -100,7 +100,7 @@ impl Default for Credit {
     fn default() -> Self {
         Self {
             seconds: FIRST_CREDIT,
-            pace: f64::INFINITY,
+            pace: BEST.seconds / BEST.bytes as f64,
         }
     }
 }
@@ -112,14 +112,20 @@ impl Credit {
             return false;
         }
         self.add(EXPLORATION * bytes as f64 / capacity.speed);
+        self.is_left()
+    }
+
+    /// Whether it is positive.
+    pub fn is_left(&self) -> bool {
         self.seconds > 0.0
     }
 
     /// Takes the outcome, and returns whether to send the frame.
     pub fn settle(&mut self, trial: Trial, capacity: Capacity) -> bool {
-        // One slow trial says only that its thread was interrupted.
-        let pace = std::mem::replace(&mut self.pace, trial.seconds / trial.bytes as f64);
-        let seconds = trial.seconds.min(pace * trial.bytes as f64);
+        // A few slow trials say only that a thread was interrupted, or that its memory was new.
+        let pace = (trial.seconds / trial.bytes as f64).min(3.0 * self.pace);
+        self.pace += (pace - self.pace) / 4.0;
+        let seconds = self.pace * trial.bytes as f64;
         let gain = Trial { seconds, ..trial }.gain(capacity);
         let pays = gain > 0.0 && trial.frame_bytes < trial.bytes;
         self.add(if pays { gain } else { -trial.seconds });

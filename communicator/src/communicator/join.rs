@@ -295,8 +295,9 @@ fn agree(
     let surveyed = Ability::common(&abilities);
     let port = (ports.iter_mut()).find(|port| Some(&*port.net.plugin.name) == surveyed);
     let surveyor = port.and_then(|port| condition.survey(&topology, control, port, &secret));
+    let members = condition.members.clone();
     Ok(Agreed {
-        link_setup: LinkSetup::new(condition.members.clone(), secret, ports, addresses, direct),
+        link_setup: LinkSetup::new(members, secret, ports, addresses, direct, threads),
         topology,
         surveyor,
         knows_places,

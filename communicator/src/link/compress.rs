@@ -1,30 +1,41 @@
 //! Compresses the chunks of links that cross a network, where that pays.
 
+use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use anyccl_codec::{Capacity, Codec, Credit, SMALLEST_CHUNK, Throughput, Trial};
-use anyccl_host::{Connection, Error, ErrorKind, Result};
+use anyccl_host::{Connection, Error, ErrorKind};
 use anyccl_planner::PortModel;
 use anyccl_plugin_api::abi::NO_PORT;
-use anyccl_scheduler::{Compressor, Outgoing};
+use anyccl_scheduler::{Coding, Compressor};
 use parking_lot::Mutex;
 
+use super::coders::Coders;
 use crate::Settings;
 
 /// A connection is asked for its speed after so many bytes.
 const ASK_AFTER: u64 = 1 << 20;
 /// A connection sees nothing of the path beyond a relay, which is seldom faster than this.
 const RELAY_SPEED: f64 = 125e6;
+/// So many coders keep up with 25 Gbit/s in both directions.
+const MOST_CODERS: u32 = 4;
 
 /// What the links of a rank share.
-#[derive(Default)]
 pub(crate) struct Compression {
-    /// Those that no thread is using. There are no more than have worked at once.
-    codecs: Mutex<Vec<Codec>>,
+    /// How many cores the rank may count on.
+    cores: u32,
+    coders: Coders,
+    codecs: Arc<Codecs>,
     throughput: Mutex<Throughput>,
+}
+
+#[derive(Default)]
+struct Codecs {
+    /// Those that no thread is using. There are no more than have worked at once.
+    idle: Mutex<Vec<Codec>>,
     /// It orders nothing.
     bytes_saved: AtomicU64,
 }
@@ -33,56 +44,117 @@ struct LinkCompressor {
     shared: Arc<Compression>,
     /// `None` leaves it to the credit.
     forced: Option<bool>,
-    credit: Credit,
+    account: Arc<Mutex<Account>>,
     capacity: Capacity,
     /// Whether the connection is to tell its speed, and can.
     asks: bool,
-    /// The bytes that it has been given since it was last asked.
+}
+
+/// What a link's codings report back.
+struct Account {
+    credit: Credit,
+    /// The bytes that the connection has been given since it was last asked for its speed.
     unasked_bytes: u64,
 }
 
+/// Memory that a coding has been lent.
+struct Lent(NonNull<[u8]>);
+
+// SAFETY: a link lends it until the coding is dropped, whichever thread does the work.
+unsafe impl Send for Lent {}
+
 impl Compression {
-    /// The compressor of an end on this port, which has so many threads.
+    pub fn new(cores: u32) -> Self {
+        Self {
+            cores,
+            coders: Coders::new(cores.saturating_sub(1).min(MOST_CODERS)),
+            codecs: Arc::default(),
+            throughput: Mutex::default(),
+        }
+    }
+
+    /// The compressor of an end on this port.
     pub fn for_end(
         self: &Arc<Self>,
         settings: &Settings,
-        (port, threads): (&PortModel, u32),
+        port: &PortModel,
         connection: &Connection,
     ) -> Box<dyn Compressor> {
         Box::new(LinkCompressor {
             shared: self.clone(),
             forced: settings.compression(),
-            credit: Credit::default(),
+            account: Arc::new(Mutex::new(Account {
+                credit: Credit::default(),
+                unasked_bytes: ASK_AFTER,
+            })),
             capacity: Capacity {
                 speed: port.speed.max(1) as f64,
-                threads: threads.max(1).into(),
+                threads: self.cores.min(MOST_CODERS + 2).into(),
                 copies: connection.takes_unregistered(),
             },
             asks: settings.link_speed(&port.transport).is_none(),
-            unasked_bytes: ASK_AFTER,
         })
     }
 
     pub fn bytes_saved(&self) -> u64 {
-        self.bytes_saved.load(Relaxed)
+        self.codecs.bytes_saved.load(Relaxed)
     }
 
     pub fn free_memory(&self) {
-        self.codecs.lock().clear();
+        self.codecs.idle.lock().clear();
     }
+}
 
-    fn with_codec<T>(&self, work: impl FnOnce(&mut Codec) -> T) -> T {
-        let idle = self.codecs.lock().pop();
+impl Codecs {
+    fn with<T>(&self, work: impl FnOnce(&mut Codec) -> T) -> T {
+        let idle = self.idle.lock().pop();
         let mut codec = idle.unwrap_or_default();
         let outcome = work(&mut codec);
-        self.codecs.lock().push(codec);
+        self.idle.lock().push(codec);
         outcome
+    }
+
+    /// Puts the chunk's frame in the slot and gives its length, if `pays` says so of that length
+    /// and the seconds that it took.
+    fn encode(
+        &self,
+        slot: &mut [u8],
+        lent: Option<&[u8]>,
+        pays: impl FnOnce(usize, f64) -> bool,
+    ) -> Option<usize> {
+        self.with(|codec| {
+            let start = Instant::now();
+            let frame = codec.encode(lent.unwrap_or(slot));
+            let pays = pays(frame.len(), start.elapsed().as_secs_f64());
+            (pays && frame.len() < slot.len()).then(|| {
+                slot[..frame.len()].copy_from_slice(frame);
+                (self.bytes_saved).fetch_add((slot.len() - frame.len()) as u64, Relaxed);
+                frame.len()
+            })
+        })
+    }
+}
+
+impl Lent {
+    fn pointer(self) -> NonNull<[u8]> {
+        self.0
     }
 }
 
 impl LinkCompressor {
+    /// Whether to try the next chunk.
+    fn allows(&mut self, bytes: usize, connection: &mut Connection) -> bool {
+        if self.asks && self.account.lock().unasked_bytes >= ASK_AFTER {
+            self.follow_speed(connection);
+        }
+        let mut account = self.account.lock();
+        let allows = account.credit.allows(bytes, self.capacity);
+        account.unasked_bytes += if allows { 0 } else { bytes as u64 };
+        allows
+    }
+
     fn follow_speed(&mut self, connection: &mut Connection) {
-        let bytes = std::mem::take(&mut self.unasked_bytes);
+        let bytes = std::mem::take(&mut self.account.lock().unasked_bytes);
         let least = self.shared.throughput.lock().add(bytes, Instant::now());
         let path = connection.describe();
         self.asks = path.is_ok();
@@ -92,52 +164,60 @@ impl LinkCompressor {
             _ => self.capacity.speed,
         });
     }
-
-    fn encode(&mut self, chunk: Outgoing<'_>) -> Option<usize> {
-        let bytes = chunk.slot.len();
-        self.shared.with_codec(|codec| {
-            let start = Instant::now();
-            let frame = codec.encode(chunk.lent.unwrap_or(chunk.slot));
-            let trial = Trial {
-                bytes,
-                frame_bytes: frame.len(),
-                seconds: start.elapsed().as_secs_f64(),
-                is_alone: chunk.is_alone,
-            };
-            let pays = self
-                .forced
-                .unwrap_or_else(|| self.credit.settle(trial, self.capacity));
-            (pays && frame.len() < bytes).then(|| {
-                chunk.slot[..frame.len()].copy_from_slice(frame);
-                (self.shared.bytes_saved).fetch_add((bytes - frame.len()) as u64, Relaxed);
-                frame.len()
-            })
-        })
-    }
 }
 
 impl Compressor for LinkCompressor {
-    fn compress(&mut self, chunk: Outgoing<'_>, connection: &mut Connection) -> Option<usize> {
-        let bytes = chunk.slot.len();
-        if bytes < SMALLEST_CHUNK {
+    unsafe fn compress(
+        &mut self,
+        slot: NonNull<[u8]>,
+        lent: Option<NonNull<[u8]>>,
+        is_alone: bool,
+        connection: &mut Connection,
+    ) -> Option<Box<dyn Coding>> {
+        let (bytes, forced) = (slot.len(), self.forced);
+        if bytes < SMALLEST_CHUNK || !forced.unwrap_or_else(|| self.allows(bytes, connection)) {
             return None;
         }
-        let tries = self.forced.unwrap_or_else(|| {
-            if self.asks && self.unasked_bytes >= ASK_AFTER {
-                self.follow_speed(connection);
-            }
-            self.credit.allows(bytes, self.capacity)
-        });
-        let frame_bytes = tries.then(|| self.encode(chunk)).flatten();
-        self.unasked_bytes += frame_bytes.unwrap_or(bytes) as u64;
-        frame_bytes
+        let (codecs, account) = (self.shared.codecs.clone(), self.account.clone());
+        let (slot, lent, capacity) = (Lent(slot), lent.map(Lent), self.capacity);
+        Some(self.shared.coders.start((bytes, is_alone), move || {
+            // SAFETY: the work ends before its coding is dropped, and until then the memory is lent.
+            let (slot, lent) = unsafe {
+                let lent = lent.map(|lent| lent.pointer().as_ref());
+                (slot.pointer().as_mut(), lent)
+            };
+            let pays = |frame_bytes, seconds| {
+                let trial = Trial {
+                    bytes,
+                    frame_bytes,
+                    seconds,
+                    is_alone,
+                };
+                forced.unwrap_or_else(|| account.lock().credit.settle(trial, capacity))
+            };
+            // The chunks ahead of this one may have spent the credit.
+            let tries = forced.unwrap_or_else(|| account.lock().credit.is_left());
+            let frame_bytes = tries.then(|| codecs.encode(slot, lent, pays)).flatten();
+            account.lock().unasked_bytes += frame_bytes.unwrap_or(bytes) as u64;
+            Ok(frame_bytes)
+        }))
     }
 
-    fn restore(&mut self, chunk: &mut [u8], frame_bytes: usize) -> Result<()> {
-        let outcome = (self.shared).with_codec(|codec| codec.decode_in_place(chunk, frame_bytes));
-        outcome.map_err(|damaged| {
-            let advice = "the transport or this host's memory has changed it";
-            Error::new(ErrorKind::Internal, format!("{damaged}: {advice}"))
+    unsafe fn restore(
+        &mut self,
+        slot: NonNull<[u8]>,
+        frame_bytes: usize,
+        is_alone: bool,
+    ) -> Box<dyn Coding> {
+        let (codecs, bytes, slot) = (self.shared.codecs.clone(), slot.len(), Lent(slot));
+        self.shared.coders.start((bytes, is_alone), move || {
+            // SAFETY: the work ends before its coding is dropped, and until then the slot is lent.
+            let chunk = unsafe { slot.pointer().as_mut() };
+            let outcome = codecs.with(|codec| codec.decode_in_place(chunk, frame_bytes));
+            outcome.map(|()| None).map_err(|damaged| {
+                let advice = "the transport or this host's memory has changed it";
+                Error::new(ErrorKind::Internal, format!("{damaged}: {advice}"))
+            })
         })
     }
 }

@@ -76,6 +76,7 @@ impl LinkSetup {
         ports: Vec<Port>,
         addresses: Vec<Vec<Address>>,
         direct: Vec<Vec<bool>>,
+        cores: u32,
     ) -> Self {
         Self {
             members,
@@ -87,7 +88,7 @@ impl LinkSetup {
             slabs: HashMap::new(),
             arrived: HashMap::new(),
             pending: HashMap::new(),
-            compression: Arc::default(),
+            compression: Arc::new(Compression::new(cores)),
         }
     }
 
@@ -266,10 +267,7 @@ impl LinkSetup {
         let bytes = with_header(if ring.is_some() { 0 } else { ring_bytes });
         let header = device.arena.alloc_host(bytes, HEADER_BYTES)?;
         let (device_region, ring) = ring.unzip();
-        let port = (
-            &queue.topology.member(rank).ports[own],
-            self.progress_threads(),
-        );
+        let port = &queue.topology.member(rank).ports[own];
         let wire = Wire {
             compressor: (self.compression).for_end(&self.members.settings, port, &connection),
             connection,

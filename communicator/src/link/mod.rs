@@ -1,5 +1,6 @@
 //! Sets links up: the connections, and where their rings lie.
 
+mod coders;
 mod compress;
 mod connect;
 mod direct;

@@ -44,8 +44,8 @@ pub use device::Device;
 pub use executor::run_small_call;
 pub use label::{Label, Origin, opened_by_capture};
 pub use link::{
-    Chunks, Compressor, Direction, End, EndKey, HEADER_BYTES, Leftover, Links, Outgoing, Pump,
-    SLOTS, Wire,
+    Chunks, Coding, Compressor, Direction, End, EndKey, HEADER_BYTES, Leftover, Links, Pump, SLOTS,
+    Wire,
 };
 pub use memory::{Arena, Block, MemoryLimit};
 pub use part::{Part, Parts, Transfer, overlap};

@@ -1,24 +1,42 @@
 //! Where compression enters a link: between a slot and the connection.
 
+use std::ptr::NonNull;
+
 use anyccl_host::{Connection, Result};
 
 /// Turns one pumped end's chunks into shorter *frames*, or back. A message that is shorter than its
 /// tag says is a frame, so each producer decides by itself, chunk by chunk.
 pub trait Compressor: Send {
-    /// Gives the length of the frame that it has left at the front of the slot, or `None` if the chunk
-    /// is to be sent as it is.
-    fn compress(&mut self, chunk: Outgoing<'_>, connection: &mut Connection) -> Option<usize>;
+    /// Starts to put a chunk's frame at the front of its slot, unless the chunk is to be sent as it
+    /// is. `lent` has the chunk's bytes if they are not in the slot. `is_alone` says that the wire
+    /// has no other chunk to carry meanwhile.
+    ///
+    /// # Safety
+    ///
+    /// Until the coding is dropped, it may use the slot alone, and read what is lent.
+    unsafe fn compress(
+        &mut self,
+        slot: NonNull<[u8]>,
+        lent: Option<NonNull<[u8]>>,
+        is_alone: bool,
+        connection: &mut Connection,
+    ) -> Option<Box<dyn Coding>>;
 
-    /// Replaces the frame at the front of `chunk` by the chunk, which fills it.
-    fn restore(&mut self, chunk: &mut [u8], frame_bytes: usize) -> Result<()>;
+    /// Starts to replace the frame at the front of `slot` by the chunk, which fills it.
+    ///
+    /// # Safety
+    ///
+    /// Until the coding is dropped, it may use the slot alone.
+    unsafe fn restore(
+        &mut self,
+        slot: NonNull<[u8]>,
+        frame_bytes: usize,
+        is_alone: bool,
+    ) -> Box<dyn Coding>;
 }
 
-/// A chunk that is about to be sent.
-pub struct Outgoing<'a> {
-    /// Its place in the ring, which is as long as the chunk.
-    pub slot: &'a mut [u8],
-    /// Its bytes, if they lie in the caller's buffer and not in the slot.
-    pub lent: Option<&'a [u8]>,
-    /// Whether the wire has no other chunk to carry meanwhile.
-    pub is_alone: bool,
+/// Work on one slot, which another thread may do. Dropping it cancels the work, or waits for it.
+pub trait Coding: Send {
+    /// Once the work is done, gives the length of the frame that it has made, if any.
+    fn poll(&mut self) -> Option<Result<Option<usize>>>;
 }

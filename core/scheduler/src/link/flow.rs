@@ -5,14 +5,14 @@
 //! from the ring to its slot. So on such a link each chunk is a pair of messages with the same tag:
 //! one for the ring and one for the slot, of which at most one has any bytes.
 
-use std::slice;
+use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyccl_host::{Connection, Error, ErrorKind, Region, Result};
 use anyccl_plugin_api::abi::{Completion, FLAG_RELEASED, INLINE_BYTES, LINK_SLOTS, Wakeup};
 
-use super::compressor::{Compressor, Outgoing};
+use super::compressor::{Coding, Compressor};
 use super::end::{End, HEADER_BYTES};
 use super::protocol::{self, SLOTS};
 
@@ -31,10 +31,13 @@ pub struct Wire {
 pub(super) struct Flow {
     /// These are dropped in order: each uses those after it.
     pub connection: Connection,
+    codings: [Option<Box<dyn Coding>>; LINK_SLOTS],
     regions: Regions,
     pub end: Arc<End>,
     paired: bool,
     compressor: Option<Box<dyn Compressor>>,
+    /// How many chunks the compressor has been offered.
+    offered: u64,
     /// The length of the next chunk's frame, once that has taken the chunk's place in the ring.
     frame_bytes: Option<u64>,
     /// How many messages have been handed to the plugin, and how many it has completed.
@@ -46,6 +49,8 @@ pub(super) struct Flow {
     tags: [u64; LINK_SLOTS],
     /// The address and length of the last message in device memory, until it is flushed.
     unflushed: Option<(u64, u64)>,
+    /// Why no more will arrive, until all that has arrived is published.
+    failure: Option<Error>,
 }
 
 struct Regions {
@@ -68,16 +73,19 @@ impl Flow {
         let is_in_host_memory = device.is_none() && !wire.paired;
         Ok(Self {
             connection: wire.connection,
+            codings: Default::default(),
             regions: Regions { host, device },
             end,
             paired: wire.paired,
             compressor: is_in_host_memory.then_some(wire.compressor),
+            offered: 0,
             frame_bytes: None,
             started: 0,
             completed: 0,
             done: 0,
             tags: [0; _],
             unflushed: None,
+            failure: None,
         })
     }
 
@@ -103,30 +111,26 @@ impl Flow {
     }
 
     pub fn send(&mut self, has_failed: impl Fn() -> bool) -> Result<()> {
+        // The stream of a failed communicator is released, and publishes garbage.
+        while self.offered < self.done + SLOTS
+            && self.end.is_published(self.offered)
+            && !has_failed()
+        {
+            self.offer();
+        }
         let end = &*self.end;
         let control = end.control();
-        // The stream of a failed communicator is released, and publishes garbage.
-        while end.is_published(self.chunk(self.started)) && !has_failed() {
+        while self.chunk(self.started) < self.offered && !has_failed() {
             let position = self.chunk(self.started);
             let tag = protocol::tag(control, position);
             let bytes = self.length(self.started, tag);
             let lent = protocol::zero_copy(control, position);
-            if let Some(compressor) = &mut self.compressor
-                && self.frame_bytes.is_none()
-                && bytes > INLINE
-            {
-                let is_last = end.demand.load(Relaxed) <= position + 1;
-                // SAFETY: as a consumer, it may read the payload and overwrite the slot until it frees
-                // that. A lent payload is in a caller's buffer, and so apart from the slot.
-                let chunk = unsafe {
-                    Outgoing {
-                        slot: ring_slot(end, position, bytes),
-                        lent: lent.map(|at| slice::from_raw_parts(at as _, bytes as usize)),
-                        is_alone: is_last && self.completed == self.started,
-                    }
+            let coding = &mut self.codings[(position % SLOTS) as usize];
+            if let Some(pending) = coding {
+                let Some(frame_bytes) = pending.poll() else {
+                    break;
                 };
-                let frame_bytes = compressor.compress(chunk, &mut self.connection);
-                self.frame_bytes = frame_bytes.map(|bytes| bytes as u64);
+                (self.frame_bytes, *coding) = (frame_bytes?.map(|bytes| bytes as u64), None);
             }
             let (address, region) = match lent.filter(|_| self.frame_bytes.is_none()) {
                 Some(address) => (address, None),
@@ -160,11 +164,26 @@ impl Flow {
         Ok(())
     }
 
+    /// Shows the next published chunk to the compressor.
+    fn offer(&mut self) {
+        let (end, position) = (&*self.end, self.offered);
+        let is_alone = self.is_alone(position);
+        self.offered += 1;
+        let bytes = u64::from(protocol::tag(end.control(), position) as u32);
+        if let Some(compressor) = self.compressor.as_mut().filter(|_| bytes > INLINE) {
+            let slot = span(end.on_host(end.in_ring(position)), bytes);
+            let lent = protocol::zero_copy(end.control(), position).map(|at| span(at, bytes));
+            // SAFETY: as a consumer, the flow may read the payload and overwrite the slot until it
+            // frees that, and it drops the coding first. A lent payload is apart from the slot.
+            self.codings[(position % SLOTS) as usize] =
+                unsafe { compressor.compress(slot, lent, is_alone, &mut self.connection) };
+        }
+    }
+
     pub fn receive(&mut self, demand: u64) -> Result<()> {
-        // The peer may have closed, and that must not be found before what it sent is published.
-        if self.unflushed.is_none() {
-            self.post(demand)?;
-            self.collect()?;
+        // The peer may have closed, and that must not be reported before what it sent is published.
+        if self.unflushed.is_none() && self.failure.is_none() {
+            self.failure = self.post(demand).and_then(|()| self.collect()).err();
         }
         if let Some(((address, bytes), region)) = self.unflushed.zip(self.regions.device.as_ref()) {
             // SAFETY: this is a message that has arrived in the region.
@@ -174,11 +193,17 @@ impl Flow {
             self.unflushed = None;
         }
         while self.done < self.chunk(self.completed) {
-            let tag = self.tags[(self.done % SLOTS) as usize];
-            protocol::publish(self.end.control(), self.done, tag);
+            let slot = (self.done % SLOTS) as usize;
+            if let Some(coding) = &mut self.codings[slot] {
+                if coding.poll().transpose()?.is_none() {
+                    return Ok(());
+                }
+                self.codings[slot] = None;
+            }
+            protocol::publish(self.end.control(), self.done, self.tags[slot]);
             self.done += 1;
         }
-        Ok(())
+        self.failure.take().map_or(Ok(()), Err)
     }
 
     fn post(&mut self, demand: u64) -> Result<()> {
@@ -210,6 +235,7 @@ impl Flow {
             let earlier = std::mem::replace(&mut self.tags[(position % SLOTS) as usize], tag);
             let length = self.length(self.completed, tag);
             let is_for_slot = self.is_for_slot(self.completed);
+            let is_alone = self.is_alone(position);
             let compressor = (self.compressor.as_mut()).filter(|_| length > bytes.max(INLINE));
             if tag >= FLAG_RELEASED
                 || tag as u32 > end.on_device.slot_bytes
@@ -220,8 +246,10 @@ impl Flow {
                 return Err(Error::new(ErrorKind::Internal, message));
             }
             if let Some(compressor) = compressor {
-                // SAFETY: the length fits the slot, which is not yet published.
-                compressor.restore(unsafe { ring_slot(end, position, length) }, bytes as usize)?;
+                let slot = span(end.on_host(end.in_ring(position)), length);
+                // SAFETY: the length fits the slot, which is published only after the coding.
+                self.codings[(position % SLOTS) as usize] =
+                    Some(unsafe { compressor.restore(slot, bytes as usize, is_alone) });
             } else if bytes > INLINE && self.regions.device.is_some() {
                 self.unflushed = Some((end.in_ring(position), bytes));
             } else if bytes <= INLINE && !self.paired {
@@ -233,6 +261,11 @@ impl Flow {
             self.completed += 1;
         }
         Ok(())
+    }
+
+    /// Whether no other chunk is on its way, or known to follow.
+    fn is_alone(&self, position: u64) -> bool {
+        self.done == position && self.end.demand.load(Relaxed) <= position + 1
     }
 
     /// The chunk that a message belongs to.
@@ -253,13 +286,9 @@ impl Flow {
     }
 }
 
-/// # Safety
-///
-/// The ring must be in host memory, and nobody else may use these bytes of it meanwhile.
-unsafe fn ring_slot<'a>(end: &End, position: u64, bytes: u64) -> &'a mut [u8] {
-    let address = end.on_host(end.in_ring(position)) as *mut u8;
-    // SAFETY: the caller has the slot to itself, and a chunk is no longer than a slot.
-    unsafe { slice::from_raw_parts_mut(address, bytes as usize) }
+fn span(address: u64, bytes: u64) -> NonNull<[u8]> {
+    let start = NonNull::new(address as *mut u8).expect("a payload has an address");
+    NonNull::slice_from_raw_parts(start, bytes as usize)
 }
 
 impl Regions {

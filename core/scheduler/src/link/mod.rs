@@ -12,7 +12,7 @@ mod set;
 use std::sync::atomic::{AtomicU64, fence};
 
 use anyccl_plugin_api::abi::{LinkControl, Slot};
-pub use compressor::{Compressor, Outgoing};
+pub use compressor::{Coding, Compressor};
 pub(crate) use end::StepFlags;
 pub use end::{Direction, End, EndKey, HEADER_BYTES};
 pub use flow::Wire;

@@ -120,6 +120,7 @@ def main() -> None:
     add("--calls", nargs="+", choices=CALLS, default=list(CALLS))
     add("--gigabits", nargs="+", type=float, default=[1, 10], help="0 leaves a link unshaped")
     add("--ranks", type=int, default=2)
+    add("--cores", type=int, default=0, help="give each host so many; by default all share all")
     add("--kibibytes", type=int, default=32 << 10, help="the size of a call")
     add("--rounds", type=int, default=3)
     add("--set", nargs="+", default=[], metavar="NAME=VALUE", help="settings of both anyccl runs")
@@ -131,6 +132,7 @@ def main() -> None:
     for gigabits in options.gigabits:
         print(f"{options.ranks} ranks at {gigabits or 'unlimited'} Gbit/s", flush=True)
         with Lab() as lab:
+            lab.cores = options.cores
             shape(lab, options.ranks, gigabits)
             for name in options.calls:
                 line, gains[name][gigabits] = describe(measure(options, lab, CALLS[name]), gigabits)

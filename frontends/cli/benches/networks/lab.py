@@ -58,6 +58,7 @@ class Lab(ExitStack):
         self.nodes: dict[str, Node] = {}
         self.hosts: list[Node] = []
         self.rendezvous = ""
+        self.cores = 0
 
     def node(self, name: str) -> Node:
         first = next(iter(self.nodes.values()), None)
@@ -104,6 +105,15 @@ class Lab(ExitStack):
         for node in ends:
             node.run(f"ip link set wan addrgenmode none mtu {mtu} txqueuelen 10000 up")
 
+    def binding(self, host: int) -> list[str]:
+        """The start of a command that keeps a host to its own cores, if it has any."""
+        if not self.cores:
+            return []
+        own = sorted(os.sched_getaffinity(0))[host * self.cores :][: self.cores]
+        if len(own) < self.cores:
+            raise SystemExit(f"there are not {self.cores} cores for each of the hosts")
+        return ["taskset", "-c", ",".join(map(str, own))]
+
     def start(
         self, command: Sequence[object], variables: Mapping[str, str] | None = None, each: int = 1
     ) -> list["subprocess.Popen[str]"]:
@@ -130,7 +140,7 @@ class Lab(ExitStack):
                 "ANYCCL_SECRET": "no other host reaches these",
                 **(variables or {}),
             }
-            entered = self.hosts[rank // each].enter(*command)
+            entered = self.hosts[rank // each].enter(*self.binding(rank // each), *command)
             pipe = subprocess.PIPE
             process = subprocess.Popen(
                 entered, env=environment, text=True, stdin=pipe, stdout=pipe, stderr=pipe
