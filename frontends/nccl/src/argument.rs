@@ -3,9 +3,7 @@
 
 use std::ffi::{CStr, c_char, c_int};
 
-use anyccl::{DataType, Rank, Result};
-
-use crate::status::invalid_argument;
+use anyccl::{DataType, Error, Rank, Result};
 
 /// `ncclUniqueId`.
 #[repr(C)]
@@ -35,9 +33,7 @@ impl<T: Copy> In<T> {
     ///
     /// `nccl.h` must promise that many.
     pub unsafe fn read(self, name: &str, count: usize) -> Result<Vec<T>> {
-        if self.is_null() {
-            return Err(invalid_argument(format!("{name} is NULL")));
-        }
+        refuse_null(name, self.0)?;
         // SAFETY: the pointer is not null, and the caller vouches for the count.
         let value = |index| unsafe { self.0.add(index).read_unaligned() };
         Ok((0..count).map(value).collect())
@@ -46,9 +42,7 @@ impl<T: Copy> In<T> {
 
 impl In<c_char> {
     pub fn text(self, name: &str) -> Result<String> {
-        if self.is_null() {
-            return Err(invalid_argument(format!("{name} is NULL")));
-        }
+        refuse_null(name, self.0)?;
         // SAFETY: in `nccl.h`, a pointer to characters that is not null is a C string.
         Ok(unsafe { CStr::from_ptr(self.0) }.to_string_lossy().into())
     }
@@ -61,10 +55,7 @@ pub struct Out<T>(*mut T);
 impl<T> Out<T> {
     /// Fails if `set` would, for calls that should know before they start any work.
     pub fn check(&self, name: &str) -> Result<()> {
-        if self.0.is_null() {
-            return Err(invalid_argument(format!("{name} is NULL")));
-        }
-        Ok(())
+        refuse_null(name, self.0)
     }
 
     pub fn set(&self, name: &str, value: T) -> Result<()> {
@@ -87,7 +78,7 @@ impl<T> Out<T> {
 pub fn data_type(value: c_int) -> Result<DataType> {
     let known = usize::try_from(value).ok();
     let known = known.and_then(|index| DataType::ALL.get(index).copied());
-    known.ok_or_else(|| invalid_argument(format!("{value} is not an ncclDataType_t")))
+    known.ok_or_else(|| Error::argument(format!("{value} is not an ncclDataType_t")))
 }
 
 pub fn rank(name: &str, value: c_int) -> Result<Rank> {
@@ -95,12 +86,19 @@ pub fn rank(name: &str, value: c_int) -> Result<Rank> {
 }
 
 pub fn natural(name: &str, value: c_int) -> Result<u32> {
-    u32::try_from(value).map_err(|_| invalid_argument(format!("{name} is negative ({value})")))
+    u32::try_from(value).map_err(|_| Error::argument(format!("{name} is negative ({value})")))
 }
 
 pub fn positive(name: &str, value: c_int) -> Result<u32> {
     match natural(name, value)? {
-        0 => Err(invalid_argument(format!("{name} must be at least 1"))),
+        0 => Err(Error::argument(format!("{name} must be at least 1"))),
         value => Ok(value),
+    }
+}
+
+fn refuse_null<T>(name: &str, pointer: *const T) -> Result<()> {
+    match pointer.is_null() {
+        true => Err(Error::argument(format!("{name} is NULL"))),
+        false => Ok(()),
     }
 }

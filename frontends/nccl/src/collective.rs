@@ -3,14 +3,14 @@
 use std::ffi::c_int;
 use std::ops::Range;
 
-use anyccl::{Call, Collective, Communicator, DataType, Op, Result, Stream};
+use anyccl::{Call, Collective, Communicator, DataType, Error, Op, Result, Stream};
 
-use crate::argument::{self, Address, In, Out};
+use crate::argument::{self, Address, In};
 use crate::config::{CallConfig, Versioned};
 use crate::group;
 use crate::handle::{Entry, Handle};
 use crate::runtime::host_addresses;
-use crate::status::{Code, invalid_argument};
+use crate::status::Code;
 
 pub type Config = Versioned<CallConfig>;
 
@@ -98,7 +98,7 @@ impl Request {
             let config = config.read()?.unwrap_or_default();
             let (device, event) = (core.device(), config.launch_event());
             if device.is_host() && (stream != Stream(0) || event.is_some()) {
-                return Err(invalid_argument(
+                return Err(Error::argument(
                     "this rank is on the CPU, and takes no stream or event; for a GPU rank, use \
                      the GPU before making the communicator, or set ANYCCL_DEVICE",
                 ));
@@ -131,20 +131,6 @@ impl Request {
     }
 }
 
-pub fn create_pre_mul_sum(
-    out: &Out<c_int>,
-    scalar: In<u8>,
-    data_type: c_int,
-    residence: c_int,
-    handle: Handle,
-) -> Result<()> {
-    let entry = handle.find()?;
-    if entry.comm.query(|comm| comm.device().is_host()) == Ok(true) {
-        host_addresses()?.check("scalar", scalar.address())?;
-    }
-    (entry.operators).create_pre_mul_sum(out, scalar, data_type, residence)
-}
-
 /// CUDA's and HIP's name for the calling thread's own stream, which no other thread can use.
 const PER_THREAD_STREAM: Stream = Stream(2);
 
@@ -156,7 +142,7 @@ impl Blocks {
         let offsets = read(self.offsets, "an array of displacements")?;
         let range = |(offset, count): (usize, usize)| match offset.checked_add(count) {
             Some(end) => Ok(offset as u64..end as u64),
-            None => Err(invalid_argument("a displacement and its count overflow")),
+            None => Err(Error::argument("a displacement and its count overflow")),
         };
         offsets.into_iter().zip(counts).map(range).collect()
     }

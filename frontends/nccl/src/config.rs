@@ -4,9 +4,7 @@
 use std::ffi::{CStr, c_char, c_int, c_uint};
 
 use anyccl::abi::Event;
-use anyccl::{Call, Result};
-
-use crate::status::invalid_argument;
+use anyccl::{Call, Error, Result};
 
 /// A C caller's pointer to some release's form of `T`, or null. As with the pointers in
 /// `argument`, only a C caller can make one that is not null.
@@ -67,7 +65,7 @@ impl<T: Layout> Versioned<T> {
             Some(header) if header.magic == T::MAGIC && header.size >= size_of::<Header>() => {
                 Ok(header.size.min(size_of::<T>()))
             }
-            _ => Err(invalid_argument(format!(
+            _ => Err(Error::argument(format!(
                 "pass a struct that was set to {}",
                 T::INITIALIZER
             ))),
@@ -94,7 +92,7 @@ impl Versioned<CommConfig> {
         let blocking = |config: CommConfig| match config.blocking {
             0 => Ok(false),
             1 | c_int::MIN => Ok(true),
-            other => Err(invalid_argument(format!(
+            other => Err(Error::argument(format!(
                 "config.blocking must be 0 or 1, not {other}"
             ))),
         };

@@ -4,7 +4,7 @@
 use std::ffi::{c_char, c_int};
 
 use anyccl::Collective::{AllGather, AllToAll, Broadcast, Gather, Receive, Scatter, Send};
-use anyccl::{Result, Stream};
+use anyccl::{Error, ErrorKind, Result, Stream};
 
 use crate::argument::{Address, Id, In, Out};
 use crate::collective::{Blocks, Config, Request};
@@ -13,7 +13,7 @@ use crate::handle::Handle;
 use crate::parameter::Parameter;
 use crate::query::Team;
 use crate::status::{self, Code};
-use crate::{collective, group, life, memory, parameter, query, regroup, runtime};
+use crate::{group, life, memory, operator, parameter, query, regroup, runtime};
 
 /// The release of NCCL whose interface this is: 2.32.7. Bindings refuse a library that is older
 /// than they are.
@@ -43,27 +43,23 @@ macro_rules! calls {
     )*};
 }
 
-/// Exports each collective in its plain form and in the one that takes a config.
+/// Exports each collective in its plain form and in the one that takes a config. The method of
+/// `Request` gets the config after its own arguments.
 macro_rules! collectives {
     ($(
-        $plain:ident, $configured:ident($($argument:ident),*)
-            => |$request:ident, $config:ident| $body:expr;
-    )*) => {$(
-        calls! {
+        $plain:ident, $configured:ident($($argument:ident),*) => $method:ident($($own:expr),*);
+    )*) => {
+        calls! {$(
             $plain(input: Address, output: Address, count: usize, data_type: c_int,
-                $($argument: c_int,)* comm: Handle, stream: Stream) => {
-                let $request = Request(input, output, count, data_type, comm, stream);
-                let $config = &Config::NULL;
-                $body
-            };
+                $($argument: c_int,)* comm: Handle, stream: Stream)
+                => Request(input, output, count, data_type, comm, stream)
+                    .$method($($own,)* &Config::NULL);
             $configured(input: Address, output: Address, count: usize, data_type: c_int,
-                $($argument: c_int,)* comm: Handle, stream: Stream, config: Config) => {
-                let $request = Request(input, output, count, data_type, comm, stream);
-                let $config = &config;
-                $body
-            };
-        }
-    )*};
+                $($argument: c_int,)* comm: Handle, stream: Stream, config: Config)
+                => Request(input, output, count, data_type, comm, stream)
+                    .$method($($own,)* &config);
+        )*}
+    };
 }
 
 /// Exports functions that say why they do nothing. They declare no arguments, which in C's
@@ -126,7 +122,7 @@ calls! {
 
     ncclRedOpCreatePreMulSum(out: Out<c_int>, scalar: In<u8>, data_type: c_int, residence: c_int,
         comm: Handle)
-        => collective::create_pre_mul_sum(&out, scalar, data_type, residence, comm);
+        => operator::create_pre_mul_sum(&out, scalar, data_type, residence, comm);
     ncclRedOpDestroy(op: c_int, comm: Handle) => comm.find()?.operators.destroy(op);
 
     ncclMemAlloc(out: Out<Address>, bytes: usize) => memory::alloc(&out, bytes);
@@ -175,17 +171,14 @@ calls! {
 }
 
 collectives! {
-    ncclAllReduce, ncclAllReduceConfig(op) => |request, config| request.all_reduce(op, config);
-    ncclReduceScatter, ncclReduceScatterConfig(op)
-        => |request, config| request.reduce_scatter(op, config);
-    ncclReduce, ncclReduceConfig(op, root) => |request, config| request.reduce(op, root, config);
-    ncclAllGather, ncclAllGatherConfig() => |request, config| request.exchange(AllGather, config);
-    ncclAlltoAll, ncclAlltoAllConfig() => |request, config| request.exchange(AllToAll, config);
-    ncclBroadcast, ncclBroadcastConfig(root)
-        => |request, config| request.with_rank(Broadcast, root, config);
-    ncclGather, ncclGatherConfig(root) => |request, config| request.with_rank(Gather, root, config);
-    ncclScatter, ncclScatterConfig(root)
-        => |request, config| request.with_rank(Scatter, root, config);
+    ncclAllReduce, ncclAllReduceConfig(op) => all_reduce(op);
+    ncclReduceScatter, ncclReduceScatterConfig(op) => reduce_scatter(op);
+    ncclReduce, ncclReduceConfig(op, root) => reduce(op, root);
+    ncclAllGather, ncclAllGatherConfig() => exchange(AllGather);
+    ncclAlltoAll, ncclAlltoAllConfig() => exchange(AllToAll);
+    ncclBroadcast, ncclBroadcastConfig(root) => with_rank(Broadcast, root);
+    ncclGather, ncclGatherConfig(root) => with_rank(Gather, root);
+    ncclScatter, ncclScatterConfig(root) => with_rank(Scatter, root);
 }
 
 /// RCCL has spelled this call in two ways.
@@ -252,9 +245,6 @@ fn value_of<T>(name: &str, body: impl FnOnce() -> Result<T>) -> Option<T> {
 }
 
 fn refuse(name: &str, what: &str) -> Code {
-    status::guard(name, || -> Result<()> {
-        Err(status::unsupported(format!(
-            "anyccl does not support {what}"
-        )))
-    })
+    let text = format!("anyccl does not support {what}");
+    status::guard::<()>(name, || Err(Error::new(ErrorKind::Unsupported, text)))
 }

@@ -3,11 +3,11 @@
 use std::cell::RefCell;
 use std::mem::ManuallyDrop;
 
-use anyccl::Result;
 use anyccl::nonblocking::AsyncGroup;
+use anyccl::{Error, Result};
 
 use crate::config::{Simulation, Versioned};
-use crate::status::{Code, invalid_usage};
+use crate::status::Code;
 
 pub fn start() {
     OPEN.with_borrow_mut(|open| open.get_or_insert_default().depth += 1);
@@ -69,7 +69,7 @@ thread_local! {
 fn close() -> Result<Option<AsyncGroup>> {
     OPEN.with_borrow_mut(|open| {
         let Some(Open { depth, .. }) = &mut **open else {
-            return Err(invalid_usage("this thread has no group open"));
+            return Err(Error::usage("this thread has no group open"));
         };
         *depth -= 1;
         Ok(open.take_if(|open| open.depth == 0).map(|open| open.group))

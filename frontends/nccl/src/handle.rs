@@ -3,12 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use anyccl::Result;
 use anyccl::nonblocking::AsyncComm;
+use anyccl::{Error, Result};
 use parking_lot::RwLock;
 
 use crate::operator::Operators;
-use crate::status::invalid_argument;
 
 /// `ncclComm_t`: a key to look up, never a pointer to follow.
 #[repr(transparent)]
@@ -39,8 +38,8 @@ impl Handle {
         let entry = ENTRIES.read().get(&self).cloned();
         let entry = entry.filter(|entry| !entry.comm.is_gone());
         entry.ok_or_else(|| match self {
-            Self::NULL => invalid_argument("comm is NULL"),
-            Self(address) => invalid_argument(format!(
+            Self::NULL => Error::argument("comm is NULL"),
+            Self(address) => Error::argument(format!(
                 "{address:#x} is not a communicator: it was destroyed or aborted, or another \
                  library made it"
             )),

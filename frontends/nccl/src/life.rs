@@ -4,12 +4,12 @@ use std::ffi::c_int;
 use std::sync::Arc;
 
 use anyccl::nonblocking::{AsyncComm, AsyncGroup};
-use anyccl::{Device, Rank, Result, UniqueId};
+use anyccl::{Device, Error, Rank, Result, UniqueId};
 
 use crate::argument::{self, Id, In, Out};
 use crate::config::{CommConfig, Versioned};
 use crate::handle::Handle;
-use crate::status::{Code, invalid_argument};
+use crate::status::Code;
 use crate::{group, runtime};
 
 pub type Config = Versioned<CommConfig>;
@@ -32,7 +32,7 @@ pub fn init_rank(
         let rank = argument::rank("rank", rank)?;
         if rank.0 >= size {
             let text = format!("rank must be below nranks ({size}), but is {}", rank.0);
-            return Err(invalid_argument(text));
+            return Err(Error::argument(text));
         }
         let blocking = config.blocking()?.unwrap_or(true);
         let id = UniqueId::from_bytes(&id()?.0)?;

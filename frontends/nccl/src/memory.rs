@@ -2,13 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use anyccl::{Buffer, Result};
+use anyccl::{Buffer, Error, Result};
 use parking_lot::Mutex;
 
 use crate::argument::{Address, Out};
 use crate::handle::Handle;
 use crate::runtime;
-use crate::status::invalid_argument;
 
 pub fn alloc(out: &Out<Address>, bytes: usize) -> Result<()> {
     out.set("ptr", 0)?;
@@ -25,7 +24,7 @@ pub fn free(address: Address) -> Result<()> {
     // Freeing may wait for the device, so it happens after the lock is gone.
     let buffer = ALLOCATED.lock().remove(&address);
     if buffer.is_none() && address != 0 {
-        return Err(invalid_argument(format!(
+        return Err(Error::argument(format!(
             "{address:#x} is not from ncclMemAlloc, or has been freed"
         )));
     }
@@ -37,7 +36,7 @@ pub fn free(address: Address) -> Result<()> {
 pub fn register(comm: Handle, buffer: Address, bytes: usize, out: &Out<Address>) -> Result<()> {
     comm.find()?;
     if buffer == 0 && bytes != 0 {
-        return Err(invalid_argument("buff is NULL"));
+        return Err(Error::argument("buff is NULL"));
     }
     out.set("the place for the handle", 0)
 }
@@ -46,7 +45,7 @@ pub fn register(comm: Handle, buffer: Address, bytes: usize, out: &Out<Address>)
 pub fn deregister(comm: Handle, registration: Address) -> Result<()> {
     comm.find()?;
     if registration != 0 {
-        return Err(invalid_argument(format!(
+        return Err(Error::argument(format!(
             "{registration:#x} is not a registration of this communicator"
         )));
     }

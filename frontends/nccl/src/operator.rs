@@ -8,7 +8,8 @@ use anyccl::{DataType, Error, Op, Result, Scalar};
 use parking_lot::Mutex;
 
 use crate::argument::{self, In, Out};
-use crate::status::invalid_argument;
+use crate::handle::Handle;
+use crate::runtime::host_addresses;
 
 #[derive(Default)]
 pub struct Operators(Mutex<BTreeMap<c_int, (DataType, Scalar)>>);
@@ -27,39 +28,6 @@ impl Operators {
         }
     }
 
-    pub fn create_pre_mul_sum(
-        &self,
-        out: &Out<c_int>,
-        scalar: In<u8>,
-        data_type: c_int,
-        residence: c_int,
-    ) -> Result<()> {
-        out.check("op")?;
-        let data_type = argument::data_type(data_type)?;
-        let scalar = match residence {
-            _ if scalar.is_null() => return Err(invalid_argument("scalar is NULL")),
-            // SAFETY: the caller keeps the scalar in place while calls with this operator run.
-            ON_DEVICE => unsafe { Scalar::on_device(scalar.address()) },
-            ON_HOST => {
-                // SAFETY: the scalar is one element.
-                let bytes = unsafe { scalar.read("scalar", data_type.bytes() as usize) }?;
-                let push = |bits: u64, &byte: &u8| bits << 8 | u64::from(byte);
-                Scalar::bits(bytes.iter().rfold(0, push))
-            }
-            _ => {
-                let text = format!("{residence} is not an ncclScalarResidence_t");
-                return Err(invalid_argument(text));
-            }
-        };
-        let mut operators = self.0.lock();
-        let mut op = next_number();
-        while operators.contains_key(&op) {
-            op = next_number();
-        }
-        operators.insert(op, (data_type, scalar));
-        out.set("op", op)
-    }
-
     pub fn destroy(&self, op: c_int) -> Result<()> {
         let removed = self.0.lock().remove(&op);
         removed.map(drop).ok_or_else(|| unknown(op))
@@ -68,7 +36,7 @@ impl Operators {
     fn resolve_custom(&self, op: c_int, data_type: DataType) -> Result<Op> {
         let &(made_for, scalar) = self.0.lock().get(&op).ok_or_else(|| unknown(op))?;
         if made_for != data_type {
-            return Err(invalid_argument(format!(
+            return Err(Error::argument(format!(
                 "the operator was made for {}, not for {}",
                 made_for.name(),
                 data_type.name()
@@ -76,6 +44,43 @@ impl Operators {
         }
         Ok(Op::PreMulSum(scalar))
     }
+}
+
+pub fn create_pre_mul_sum(
+    out: &Out<c_int>,
+    scalar: In<u8>,
+    data_type: c_int,
+    residence: c_int,
+    handle: Handle,
+) -> Result<()> {
+    let entry = handle.find()?;
+    if entry.comm.query(|comm| comm.device().is_host()) == Ok(true) {
+        host_addresses()?.check("scalar", scalar.address())?;
+    }
+    out.check("op")?;
+    let data_type = argument::data_type(data_type)?;
+    let scalar = match residence {
+        _ if scalar.is_null() => return Err(Error::argument("scalar is NULL")),
+        // SAFETY: the caller keeps the scalar in place while calls with this operator run.
+        ON_DEVICE => unsafe { Scalar::on_device(scalar.address()) },
+        ON_HOST => {
+            // SAFETY: the scalar is one element.
+            let bytes = unsafe { scalar.read("scalar", data_type.bytes() as usize) }?;
+            let push = |bits: u64, &byte: &u8| bits << 8 | u64::from(byte);
+            Scalar::bits(bytes.iter().rfold(0, push))
+        }
+        _ => {
+            let text = format!("{residence} is not an ncclScalarResidence_t");
+            return Err(Error::argument(text));
+        }
+    };
+    let mut operators = entry.operators.0.lock();
+    let mut op = next_number();
+    while operators.contains_key(&op) {
+        op = next_number();
+    }
+    operators.insert(op, (data_type, scalar));
+    out.set("op", op)
 }
 
 const ON_DEVICE: c_int = 0;
@@ -91,7 +96,7 @@ fn next_number() -> c_int {
 }
 
 fn unknown(op: c_int) -> Error {
-    invalid_argument(format!(
+    Error::argument(format!(
         "{op} is not an operator that was made for this communicator and still exists"
     ))
 }

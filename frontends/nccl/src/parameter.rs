@@ -4,11 +4,10 @@ use std::cell::RefCell;
 use std::ffi::{CString, c_char, c_int};
 use std::io::{self, Write};
 
-use anyccl::{Result, SettingReport, parse_bytes};
+use anyccl::{Error, Result, SettingReport, parse_bytes};
 
 use crate::argument::{In, Out};
 use crate::runtime;
-use crate::status::invalid_argument;
 
 /// `ncclParamHandle_t`: a key's place among all keys, from 1.
 #[repr(transparent)]
@@ -25,7 +24,7 @@ pub fn get_integer<T: TryFrom<u64>>(parameter: Parameter, out: &Out<T>) -> Resul
     let number = number.and_then(|number| T::try_from(number).ok());
     let number = number.ok_or_else(|| {
         let type_name = std::any::type_name::<T>();
-        invalid_argument(format!("{key} is {value:?}, which is no {type_name}"))
+        Error::argument(format!("{key} is {value:?}, which is no {type_name}"))
     })?;
     out.set("out", number)
 }
@@ -50,7 +49,7 @@ pub fn get_bytes(
     let needed = length_of(&bytes)?;
     if needed > room {
         let text = format!("{key} takes {needed} bytes, but maxLen is {room}");
-        return Err(invalid_argument(text));
+        return Err(Error::argument(text));
     }
     for (index, byte) in bytes.into_iter().enumerate() {
         // SAFETY: the buffer has `room` bytes.
@@ -94,14 +93,14 @@ impl Parameter {
     fn named(key: In<c_char>) -> Result<Self> {
         let key = key.text("key")?;
         let place = all()?.iter().position(|(each, _)| *each == key);
-        let unknown = || invalid_argument(format!("{key:?} is not a setting of anyccl's"));
+        let unknown = || Error::argument(format!("{key:?} is not a setting of anyccl's"));
         Ok(Self(place.ok_or_else(unknown)? + 1))
     }
 
     /// Returns its key and its value.
     fn read(self) -> Result<(String, String)> {
         let found = all()?.into_iter().nth(self.0.wrapping_sub(1));
-        found.ok_or_else(|| invalid_argument("the handle is not from ncclParamBind"))
+        found.ok_or_else(|| Error::argument("the handle is not from ncclParamBind"))
     }
 }
 
@@ -121,5 +120,5 @@ fn c_text(text: String) -> CString {
 }
 
 fn length_of<T>(items: &[T]) -> Result<c_int> {
-    c_int::try_from(items.len()).map_err(|_| invalid_argument("the value is too long for an int"))
+    c_int::try_from(items.len()).map_err(|_| Error::argument("the value is too long for an int"))
 }

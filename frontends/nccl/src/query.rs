@@ -2,12 +2,12 @@
 
 use std::ffi::c_int;
 
-use anyccl::Result;
+use anyccl::{Error, Result};
 
 use crate::argument::Out;
 use crate::config::Properties;
 use crate::handle::Handle;
-use crate::status::{self, Code, invalid_argument};
+use crate::status::{self, Code};
 
 /// `ncclTeam_t`: every `stride`th rank. The default is NCCL's answer when there is no such team.
 #[repr(C)]
@@ -38,22 +38,18 @@ pub fn properties(comm: Handle) -> Result<Properties> {
 }
 
 pub fn memory(comm: Handle, statistic: c_int) -> Result<u64> {
-    let (held, persistent, is_suspended) = comm.find()?.comm.query(|core| {
-        (
-            core.statistics().link_bytes,
-            core.persistent_bytes(),
-            core.is_suspended(),
-        )
-    })?;
-    match statistic {
-        0 => Ok(held.saturating_sub(persistent)),
-        1 => Ok(is_suspended.into()),
-        2 => Ok(persistent),
-        3 => Ok(held),
-        _ => Err(invalid_argument(format!(
-            "{statistic} is not an ncclCommMemStat_t"
-        ))),
-    }
+    comm.find()?.comm.query(|core| {
+        let (held, persistent) = (core.statistics().link_bytes, core.persistent_bytes());
+        match statistic {
+            0 => Ok(held.saturating_sub(persistent)),
+            1 => Ok(core.is_suspended().into()),
+            2 => Ok(persistent),
+            3 => Ok(held),
+            _ => Err(Error::argument(format!(
+                "{statistic} is not an ncclCommMemStat_t"
+            ))),
+        }
+    })?
 }
 
 pub fn world(comm: Handle) -> Result<Team> {

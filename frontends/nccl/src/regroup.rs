@@ -4,13 +4,13 @@ use std::ffi::c_int;
 use std::sync::Arc;
 
 use anyccl::nonblocking::AsyncComm;
-use anyccl::{Result, UniqueId};
+use anyccl::{Error, Result, UniqueId};
 
 use crate::argument::{self, Id, In, Out};
 use crate::group;
 use crate::handle::Handle;
 use crate::life::{self, Config};
-use crate::status::{Code, invalid_argument};
+use crate::status::Code;
 
 pub fn split(
     parent: Handle,
@@ -40,7 +40,7 @@ pub fn revoke(handle: Handle, flags: c_int) -> Result<Code> {
     }
     group::submit(|group| {
         if flags != 0 {
-            return Err(invalid_argument(format!(
+            return Err(Error::argument(format!(
                 "revokeFlags must be 0, not {flags}"
             )));
         }
@@ -60,7 +60,7 @@ pub fn shrink(
         out.set("newcomm", Handle::NULL)?;
         let parent = &parent.find()?.comm;
         if flags & !ABORT != 0 {
-            return Err(invalid_argument(format!(
+            return Err(Error::argument(format!(
                 "shrinkFlags must be 0 or 1, not {flags}"
             )));
         }
@@ -81,10 +81,8 @@ pub fn shrink(
 
 pub fn id_for_growth(handle: Handle, out: &Out<Id>) -> Result<()> {
     out.check("uniqueId")?;
-    out.set(
-        "uniqueId",
-        Id(handle.find()?.comm.ready()?.id_for_growth()?.to_bytes()),
-    )
+    let id = handle.find()?.comm.ready()?.id_for_growth()?;
+    out.set("uniqueId", Id(id.to_bytes()))
 }
 
 pub fn grow(
@@ -107,7 +105,7 @@ pub fn grow(
             let text = format!(
                 "a rank that has a communicator keeps its number, so rank must be -1, not {rank}"
             );
-            return Err(invalid_argument(text));
+            return Err(Error::argument(text));
         }
         let id = (!id.is_null())
             .then(|| UniqueId::from_bytes(&read()?.0))

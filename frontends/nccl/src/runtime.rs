@@ -4,11 +4,10 @@ use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char};
 use std::sync::OnceLock;
 
-use anyccl::{HostAddresses, Result, Runtime, Settings};
+use anyccl::{Error, HostAddresses, Result, Runtime, Settings};
 use parking_lot::Mutex;
 
 use crate::config::{Encryption, Versioned};
-use crate::status::invalid_argument;
 
 /// The key of `ncclSetEncryption`.
 static KEY: Mutex<Option<Vec<u8>>> = Mutex::new(None);
@@ -63,17 +62,17 @@ pub fn host_addresses() -> Result<&'static HostAddresses> {
 pub fn set_encryption(config: &Versioned<Encryption>) -> Result<()> {
     let config = config
         .read()?
-        .ok_or_else(|| invalid_argument("config is NULL"))?;
+        .ok_or_else(|| Error::argument("config is NULL"))?;
     // SAFETY: the field is null or a C string.
     let key = || (config.key != 0).then(|| unsafe { CStr::from_ptr(config.key as *const c_char) });
     *KEY.lock() = match config.mode {
         0 => None,
         1 => match key().filter(|key| !key.is_empty()) {
             Some(key) => Some(key.to_bytes().to_vec()),
-            None => return Err(invalid_argument("config.psk is NULL or empty")),
+            None => return Err(Error::argument("config.psk is NULL or empty")),
         },
         mode => {
-            return Err(invalid_argument(format!(
+            return Err(Error::argument(format!(
                 "config.mode must be 0 or 1, not {mode}"
             )));
         }

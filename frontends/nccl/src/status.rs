@@ -99,16 +99,4 @@ pub fn last_error() -> *const c_char {
     COPY.with(|copy| copy.as_ptr().cast_const().cast())
 }
 
-pub fn invalid_argument(message: impl Into<String>) -> Error {
-    Error::new(ErrorKind::InvalidArgument, message.into())
-}
-
-pub fn invalid_usage(message: impl Into<String>) -> Error {
-    Error::new(ErrorKind::InvalidUsage, message.into())
-}
-
-pub fn unsupported(message: impl Into<String>) -> Error {
-    Error::new(ErrorKind::Unsupported, message.into())
-}
-
 static LAST_ERROR: Mutex<String> = Mutex::new(String::new());
