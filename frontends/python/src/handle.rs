@@ -1,13 +1,12 @@
 //! A communicator's life cycle. Its handle exists before it joins and after it closes, so that
 //! any thread can abort it at any time.
 
-use std::ffi::c_char;
 use std::slice;
 
 use anyccl::{Cancel, Communicator, Error, ErrorKind, Rank, Result, Settings, UniqueId};
 use parking_lot::Mutex;
 
-use crate::{IdBytes, Outcome, limit, report, runtime, signals, text, write_text};
+use crate::{IdBytes, Outcome, Text, limit, report, runtime, signals, write_text};
 
 #[derive(Default)]
 pub struct Handle {
@@ -67,11 +66,11 @@ extern "C" fn anyccl_py_free(handle: Box<Handle>) -> Outcome {
 ///
 /// # Safety
 ///
-/// `plugin` must be null or terminated text, and `names` null or a number for each rank.
+/// `names` must be null or a number for each rank.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn anyccl_py_join(
     handle: &Handle,
-    plugin: *const c_char,
+    plugin: Text,
     ordinal: u32,
     id: &IdBytes,
     rank: u32,
@@ -81,14 +80,12 @@ unsafe extern "C" fn anyccl_py_join(
 ) -> Outcome {
     // SAFETY: `_native.py` passes an array of `size` numbers, which outlives the call.
     let names = (!names.is_null()).then(|| unsafe { slice::from_raw_parts(names, size as usize) });
-    // SAFETY: `ctypes` passes null or a `bytes`, which is terminated and outlives the call.
-    let plugin = unsafe { text(plugin) };
     report(|| {
         let runtime = runtime(timeout)?;
         let id = UniqueId::from_bytes(id)?;
-        let device = match plugin {
-            Some(plugin) => runtime.device(&plugin, ordinal)?,
-            None => runtime.default_device()?,
+        let device = match &*plugin.read() {
+            "" => runtime.default_device()?,
+            plugin => runtime.device(plugin, ordinal)?,
         };
         let rank = Rank(rank);
         let cancel = &handle.cancel;
@@ -185,17 +182,11 @@ extern "C" fn anyccl_py_check_present(handle: &Handle, rank: u32) -> Outcome {
 }
 
 /// Fails every rank, unless the communicator is closed.
-///
-/// # Safety
-///
-/// `reason` must be terminated text.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn anyccl_py_fail(handle: &Handle, reason: *const c_char) -> Outcome {
-    // SAFETY: `ctypes` terminates the bytes that it passes.
-    let reason = unsafe { text(reason) }.unwrap_or_default();
+extern "C" fn anyccl_py_fail(handle: &Handle, reason: Text) -> Outcome {
     report(|| {
         if let Ok(comm) = handle.comm() {
-            comm.fail(reason);
+            comm.fail(reason.read());
         }
         Ok(())
     })

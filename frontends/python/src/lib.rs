@@ -22,6 +22,21 @@ type Outcome = *const c_char;
 
 type IdBytes = [u8; UniqueId::BYTES];
 
+/// A `bytes` or `None` that a function is passed. Only `ctypes` makes one, so reading it is safe.
+#[repr(transparent)]
+struct Text(*const c_char);
+
+impl Text {
+    /// `None` reads as empty.
+    fn read(self) -> String {
+        if self.0.is_null() {
+            return String::new();
+        }
+        // SAFETY: a `bytes` is terminated, and outlives the call.
+        unsafe { CStr::from_ptr(self.0) }.to_string_lossy().into()
+    }
+}
+
 /// Makes an id: that of the launcher's job if `is_launched`, or one with a rendezvous in this
 /// process.
 #[unsafe(no_mangle)]
@@ -40,15 +55,10 @@ extern "C" fn anyccl_py_id(is_launched: bool, timeout: f64, id: &mut IdBytes) ->
 
 /// Writes `RANK SIZE LOCAL_RANK PORT HOST`, or nothing if `environment` is that of no launcher. Its
 /// entries are `NAME=VALUE`, one a line.
-///
-/// # Safety
-///
-/// `environment` must be terminated text.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn anyccl_py_launch(environment: *const c_char, to: &mut [u8; 512]) -> Outcome {
-    // SAFETY: `ctypes` passes a `bytes`, which is terminated and outlives the call.
-    let environment = unsafe { text(environment) }.unwrap_or_default();
+extern "C" fn anyccl_py_launch(environment: Text, to: &mut [u8; 512]) -> Outcome {
     report(|| {
+        let environment = environment.read();
         let variables = environment.lines().filter_map(|line| line.split_once('='));
         let variables = variables.map(|(name, value)| (name.into(), value.into()));
         let line = Launch::from_variables(variables)?.map(|launch| {
@@ -62,30 +72,18 @@ unsafe extern "C" fn anyccl_py_launch(environment: *const c_char, to: &mut [u8; 
 }
 
 /// Writes a setting's value, as far as it fits with a terminator.
-///
-/// # Safety
-///
-/// `name` must be terminated text.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn anyccl_py_setting(name: *const c_char, value: &mut [u8; 512]) -> Outcome {
-    // SAFETY: `ctypes` passes null or a `bytes`, which is terminated and outlives the call.
-    let name = unsafe { text(name) }.unwrap_or_default();
+extern "C" fn anyccl_py_setting(name: Text, value: &mut [u8; 512]) -> Outcome {
     report(|| {
-        write_text(&Settings::load()?.value_of(&name), value);
+        write_text(&Settings::load()?.value_of(&name.read()), value);
         Ok(())
     })
 }
 
 /// Fails unless a device plugin of that name has a device on this host.
-///
-/// # Safety
-///
-/// `plugin` must be terminated text.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn anyccl_py_check_plugin(plugin: *const c_char, timeout: f64) -> Outcome {
-    // SAFETY: `ctypes` terminates the bytes that it passes.
-    let plugin = unsafe { text(plugin) }.unwrap_or_default();
-    report(|| runtime(timeout)?.device_count(&plugin).map(drop))
+extern "C" fn anyccl_py_check_plugin(plugin: Text, timeout: f64) -> Outcome {
+    report(|| runtime(timeout)?.device_count(&plugin.read()).map(drop))
 }
 
 /// A timeout is a setting of the runtime, so there is one for each. They share their devices and
@@ -115,16 +113,10 @@ fn limit(settings: Settings, timeout: f64, origin: &str) -> Settings {
 }
 
 /// Writes a warning to anyccl's log.
-///
-/// # Safety
-///
-/// `warning` must be terminated text.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn anyccl_py_warn(warning: *const c_char) -> Outcome {
-    // SAFETY: `ctypes` terminates the bytes that it passes.
-    let warning = unsafe { text(warning) }.unwrap_or_default();
+extern "C" fn anyccl_py_warn(warning: Text) -> Outcome {
     report(|| {
-        tracing::warn!("{warning}");
+        tracing::warn!("{}", warning.read());
         Ok(())
     })
 }
@@ -141,15 +133,6 @@ fn report(body: impl FnOnce() -> Result<()>) -> Outcome {
         *last = CString::new(line).unwrap_or_default();
         last.as_ptr()
     })
-}
-
-/// # Safety
-///
-/// `pointer` must be null or terminated text.
-unsafe fn text(pointer: *const c_char) -> Option<String> {
-    // SAFETY: it runs only if the pointer is not null, and this function demands a terminator.
-    let read = || unsafe { CStr::from_ptr(pointer) };
-    (!pointer.is_null()).then(|| read().to_string_lossy().into_owned())
 }
 
 fn write_text<const N: usize>(text: &str, to: &mut [u8; N]) {
