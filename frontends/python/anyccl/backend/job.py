@@ -85,11 +85,11 @@ class Job(Staging):
             self.results.append(tensor)
         else:
             data = self.output(tensor)
-        self._move(Kind.BROADCAST, data, data, data.nbytes, root)
+        self._add(Kind.BROADCAST, data, data, data.nbytes, root)
 
     def all_gather(self, whole: Tensor, own: Tensor) -> None:
         self._check_blocks(whole, own)
-        self._move(Kind.ALL_GATHER, self.input(own), self.output(whole), own.nbytes)
+        self._add(Kind.ALL_GATHER, self.input(own), self.output(whole), own.nbytes)
 
     def all_gather_list(self, parts: Sequence[Tensor], own: Tensor) -> None:
         self._check_list(parts, own)
@@ -97,10 +97,10 @@ class Job(Staging):
             (data,) = self.inputs([own], parts)
             for root, part in enumerate(parts):
                 source = data if root == self.rank else None
-                self._move(Kind.BROADCAST, source, self.output(part), part.nbytes, root)
+                self._add(Kind.BROADCAST, source, self.output(part), part.nbytes, root)
             return
         whole = self.buffer((self.size, own.numel()), own.dtype)
-        self._move(Kind.ALL_GATHER, self.input(own), whole, own.nbytes)
+        self._add(Kind.ALL_GATHER, self.input(own), whole, own.nbytes)
         for part, row in zip(parts, whole, strict=True):
             self.output_from(part, row.view(part.shape))
 
@@ -109,7 +109,7 @@ class Job(Staging):
 
         An empty gather goes first, which gives them a place among the collectives, and a root.
         """
-        self._move(Kind.GATHER, None, None, 0, root)
+        self._add(Kind.GATHER, None, None, 0, root)
         if root != self.rank:
             self.send(own, root)
             return
@@ -121,11 +121,11 @@ class Job(Staging):
         if root == self.rank:
             self._check_blocks(whole, own)
             output = self.output(whole)
-        self._move(Kind.GATHER, self.input(own), output, own.nbytes, root)
+        self._add(Kind.GATHER, self.input(own), output, own.nbytes, root)
 
     def scatter(self, own: Tensor, parts: Sequence[Tensor], root: int) -> None:
         """As `gather`, the other way."""
-        self._move(Kind.SCATTER, None, None, 0, root)
+        self._add(Kind.SCATTER, None, None, 0, root)
         if root != self.rank:
             self.receive(own, root)
             return
@@ -151,11 +151,11 @@ class Job(Staging):
         )
 
     def send(self, tensor: Tensor, peer: int) -> None:
-        self._move(Kind.SEND, self.input(tensor), None, tensor.nbytes, peer)
+        self._add(Kind.SEND, self.input(tensor), None, tensor.nbytes, peer)
 
     def receive(self, tensor: Tensor, peer: int) -> Tensor:
         """Returns the buffer that the message fills."""
-        self._move(Kind.RECEIVE, None, buffer := self.output(tensor), tensor.nbytes, peer)
+        self._add(Kind.RECEIVE, None, buffer := self.output(tensor), tensor.nbytes, peer)
         return buffer
 
     def receive_from(self, buffer: Tensor, earlier: "Work") -> None:
@@ -185,7 +185,7 @@ class Job(Staging):
         """Sends and receives, by peer. What is sent is what the inputs held before."""
         sources = self.inputs(list(inputs.values()), list(outputs.values()))
         for peer, source in zip(inputs, sources, strict=True):
-            self._move(Kind.SEND, source, None, source.nbytes, peer)
+            self._add(Kind.SEND, source, None, source.nbytes, peer)
         for peer, output in outputs.items():
             self.receive(output, peer)
 
@@ -220,10 +220,10 @@ class Job(Staging):
         self.has_copies = True
         self._loads.append(lambda: source.copy_((data[:, None] >> shifts) & 1))
         if output is None:
-            self._add(kind, source, None, source.numel(), root, TYPES["uint8"], op)
+            self._add(kind, source, None, source.numel(), root, op=op)
             return
         target = source if output is input else self.buffer((output.nbytes, 8), torch.uint8)
-        self._add(kind, source, target, target.numel(), root, TYPES["uint8"], op)
+        self._add(kind, source, target, target.numel(), root, op=op)
         packed = self.buffer(output.shape, output.dtype)
 
         def pack() -> None:
@@ -232,20 +232,15 @@ class Job(Staging):
         self._on_store(self.device, pack)
         self.output_from(output, packed)
 
-    def _move(
-        self, kind: Kind, source: Tensor | None, target: Tensor | None, nbytes: int, rank: int = 0
-    ) -> None:
-        self._add(kind, source, target, nbytes, rank, TYPES["uint8"], 0)
-
     def _add(
         self,
         kind: Kind,
         source: Tensor | None,
         target: Tensor | None,
         length: int,
-        rank: int,
-        data_type: int,
-        op: int,
+        rank: int = 0,
+        data_type: int = TYPES["uint8"],
+        op: int = 0,
     ) -> None:
         if not 0 <= rank < self.size:
             raise ArgumentError(f"there is no rank {rank} in a group of {self.size}")

@@ -27,7 +27,7 @@ class SparseJob(Job):
         self._header = self.buffer([_HEADER], torch.int64)
         self._headers = self.buffer([self.size, _HEADER], torch.int64)
         self._loads.append(self._describe)
-        self._move(Kind.ALL_GATHER, self._header, self._headers, self._header.nbytes)
+        self._add(Kind.ALL_GATHER, self._header, self._headers, self._header.nbytes)
         self.next_round = self._exchange_entries
         self._on_store(tensor.device, self._add_parts)
 

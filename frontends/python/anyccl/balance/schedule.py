@@ -23,7 +23,6 @@ class Schedule:
 
     def __init__(self, samples: int, batch: int, shares: Sequence[int], drop_last: bool) -> None:
         self._batch, self._ranks = batch, len(shares)
-        self._end = samples - samples % batch if drop_last else samples
         self._drop_last, self._samples = drop_last, samples
         self.epoch = self.position = 0
         self.drawn: deque[Batch] = deque()
