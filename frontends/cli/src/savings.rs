@@ -1,6 +1,6 @@
 //! What the cost model expects of compression, for `anyccl plan --data`.
 
-use anyccl::planner::{Graph, Member, Policy, RouteKind, Shape, Topology};
+use anyccl::planner::{Graph, Policy, RouteKind, Shape, Topology};
 use anyccl::{Rank, Settings};
 use anyccl_codec::{Capacity, Codec, SMALLEST_CHUNK, Trial};
 use anyccl_plans::simulate;
@@ -39,11 +39,9 @@ pub fn predict(
     };
     let ratio = trial.frame_bytes as f64 / trial.bytes as f64;
     // As on `tcp`, each stream has a thread for each direction.
-    let streams = topology
-        .member(Rank(0))
-        .ports
-        .iter()
-        .filter(|port| !port.mapped);
+    let rank = Rank(0);
+    let ports = &topology.member(rank).ports;
+    let streams = ports.iter().filter(|port| !port.mapped);
     let threads = 2.0 * f64::from(streams.fold(1, |most, port| port.streams.max(most)));
     let gain = |speed: u64| {
         let speed = speed as f64;
@@ -55,14 +53,13 @@ pub fn predict(
     };
     let is_used = |speed| settings.compression().unwrap_or(gain(speed) > 0.0);
 
-    let (rank, choice) = (Rank(0), topology.choose(shape)?);
+    let choice = topology.choose(shape)?;
     let (mut network_bytes, mut compressed_bytes) = (0u64, 0u64);
     for each in choice.plan(rank).lanes.iter().flat_map(|lane| &lane.loops) {
         for step in &each.steps {
             for ((link, sends), operand) in step.link_operands() {
                 let route = topology.route(rank, link.peer);
-                let mut ports = topology.member(rank).ports.iter();
-                let port = ports.find(|port| port.transport == route.transport);
+                let port = ports.iter().find(|port| port.transport == route.transport);
                 let Some(port) = port.filter(|_| sends && route.kind == RouteKind::Pumped) else {
                     continue;
                 };
@@ -82,10 +79,7 @@ pub fn predict(
             *speed = (trial.bytes as f64 / (wire - gain(*speed))) as u64;
         }
     };
-    let mut members: Vec<Member> = topology
-        .ranks()
-        .map(|rank| topology.member(rank).clone())
-        .collect();
+    let mut members = Vec::from_iter(topology.ranks().map(|rank| topology.member(rank).clone()));
     let ports = members.iter_mut().flat_map(|member| &mut member.ports);
     (ports.filter(|port| !port.mapped)).for_each(|port| seeming(&mut port.speed));
     let mut graph: Graph = topology.graph().clone();

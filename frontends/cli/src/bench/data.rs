@@ -10,6 +10,7 @@ use std::sync::Arc;
 use anyccl::{DataType, Rank};
 use anyccl_conformance::reference::{decode, encode, fraction_bits};
 use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
 
 use super::check::hash;
 
@@ -26,7 +27,7 @@ pub enum Data {
 }
 
 /// Data that is computed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Made {
     /// Neither it nor its sums compress.
     Noise,
@@ -47,24 +48,14 @@ pub struct Source {
     bytes: u64,
 }
 
-const NAMES: [(Made, &str); 4] = [
-    (Made::Noise, "noise"),
-    (Made::Weights, "weights"),
-    (Made::Gradients, "gradients"),
-    (Made::AutocastGradients, "autocast-gradients"),
-];
-
 impl Data {
     pub const HELP: &str =
         "noise, weights, gradients, autocast-gradients, or a file of raw elements";
 
     pub fn parse(text: &str) -> Result<Self, String> {
-        let named = NAMES
-            .iter()
-            .find(|(_, name)| name.eq_ignore_ascii_case(&text.replace('_', "-")));
-        match named {
-            Some(&(made, _)) => Ok(Self::Made(made)),
-            None => (Source::open(text.into()).map(Self::File))
+        match Made::from_str(&text.replace('_', "-"), true) {
+            Ok(made) => Ok(Self::Made(made)),
+            Err(_) => (Source::open(text.into()).map(Self::File))
                 .map_err(|error| format!("{error:#}; give {}", Self::HELP)),
         }
     }
@@ -81,7 +72,7 @@ impl Data {
 impl fmt::Display for Data {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Made(made) => f.write_str(NAMES[*made as usize].1),
+            Self::Made(made) => f.write_str(made.to_possible_value().ok_or(fmt::Error)?.get_name()),
             Self::File(source) => write!(f, "the file {:?}", source.path),
         }
     }

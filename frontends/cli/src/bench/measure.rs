@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use anyccl::{Communicator, Device, Stream};
+use anyccl::{Communicator, Stream};
 use anyhow::Result;
 
 use super::Arguments;
@@ -47,7 +47,6 @@ pub struct Timing {
 pub struct Meter<'a> {
     pub arguments: &'a Arguments,
     pub communicator: &'a Communicator,
-    pub device: &'a Device,
     pub stream: Stream,
     pub buffers: &'a mut Buffers,
     pub exchange: Exchange<'a>,
@@ -148,8 +147,8 @@ impl Meter<'_> {
             unsafe { library.enqueue(case, buffers, self.stream) }?;
         }
         let enqueued = start.elapsed();
-        // SAFETY: the stream belongs to this device, and outlives the meter.
-        unsafe { self.device.synchronize(self.stream) }?;
+        // SAFETY: the stream belongs to the rank's device, and outlives the meter.
+        unsafe { self.communicator.device().synchronize(self.stream) }?;
         let whole = start.elapsed();
         let busy = (processor_time() - busy_before) / self.exchange.ranks_in_process();
         let nanoseconds = [enqueued, whole, busy].map(|time| time.as_nanos() as u64);

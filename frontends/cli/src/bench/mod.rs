@@ -13,7 +13,6 @@ mod rank;
 mod report;
 mod usage;
 
-use std::io;
 use std::{env, panic, thread};
 
 use anyccl::{Communicator, Rank, Runtime, Settings, Stream, UniqueId};
@@ -28,7 +27,8 @@ use exchange::ThreadBarrier;
 use rank::RankContext;
 
 use crate::exit_now;
-use crate::launch::{Choice, Placement, children};
+use crate::launch::children::{self, fail};
+use crate::launch::{Choice, Placement};
 
 /// NCCL's start-up expects a main thread's stack, and Rust gives others a quarter of that.
 const STACK_BYTES: usize = 16 << 20;
@@ -57,7 +57,7 @@ impl Job<'_> {
 
 pub fn main(arguments: &Arguments) -> Result<()> {
     match launch(arguments) {
-        Err(error) if arguments.child_rank.is_some() => fail(arguments, &error),
+        Err(error) if arguments.child_rank.is_some() => fail(arguments.child_rank, &error),
         result => result,
     }
 }
@@ -171,14 +171,4 @@ fn run_ranks(
     });
     ensure!(wrong == 0, "{wrong} values were wrong");
     Ok(())
-}
-
-/// Ends the process while other ranks may still be running in it. Only the first caller's error is
-/// printed.
-fn fail(arguments: &Arguments, error: &anyhow::Error) -> ! {
-    let _first = io::stderr().lock();
-    if arguments.child_rank.is_none() || children::tell_parent(error).is_err() {
-        crate::show(error);
-    }
-    exit_now()
 }

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use anyccl::{Communicator, Device, Rank, Runtime, Stream, UniqueId};
 use anyhow::{Result, ensure};
 
+use super::Job;
 use super::beside::Nccl;
 use super::check::Buffers;
 use super::exchange::{Exchange, MOST_WORDS, ThreadBarrier};
@@ -12,7 +13,7 @@ use super::library::{self, Library};
 use super::measure::Meter;
 use super::report::{Memory, Report, Row};
 use super::usage::Baseline;
-use super::{Job, fail};
+use crate::launch::children::fail;
 
 /// What a rank is given.
 pub struct RankContext<'a> {
@@ -48,7 +49,6 @@ impl RankContext<'_> {
         let mut meter = Meter {
             arguments: job.arguments,
             communicator: &communicator,
-            device,
             stream: self.stream,
             buffers: &mut buffers,
             exchange: match self.barrier.threads == job.ranks {
@@ -60,20 +60,14 @@ impl RankContext<'_> {
                 },
             },
         };
-        let wrong = self.or_fail(self.sweep(&communicator, start_up, &mut meter, &baseline));
+        let wrong = self.or_fail(self.sweep(start_up, &mut meter, &baseline));
         self.or_fail(communicator.finalize());
         self.barrier.wait();
         wrong
     }
 
-    fn sweep(
-        &self,
-        communicator: &Communicator,
-        start_up: Duration,
-        meter: &mut Meter,
-        baseline: &Baseline,
-    ) -> Result<u64> {
-        let job = self.job;
+    fn sweep(&self, start_up: Duration, meter: &mut Meter, baseline: &Baseline) -> Result<u64> {
+        let (job, communicator) = (self.job, meter.communicator);
         let fingerprints = meter.exchange.share([job.fingerprint()])?;
         ensure!(
             fingerprints.iter().all(|each| *each == fingerprints[0]),
@@ -121,12 +115,8 @@ impl RankContext<'_> {
         };
         let memory: Vec<_> = meter.exchange.share(own)?.into_iter().map(memory).collect();
         if let Some(report) = report {
-            report.finish(
-                &communicator.network(),
-                &memory,
-                baseline.added_threads(),
-                wrong,
-            )?;
+            let network = communicator.network();
+            report.finish(&network, &memory, baseline.added_threads(), wrong)?;
         }
         // No rank may end the job, as a wrong value does, before the report is out.
         meter.exchange.barrier()?;
@@ -143,7 +133,7 @@ impl RankContext<'_> {
             if !error.to_string().starts_with("rank ") {
                 error = error.context(self.rank);
             }
-            fail(self.job.arguments, &error)
+            fail(self.job.arguments.child_rank, &error)
         })
     }
 }

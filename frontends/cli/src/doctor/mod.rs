@@ -84,13 +84,7 @@ pub fn main(arguments: &Arguments) -> Result<()> {
             Err(anyhow!("the checks could not be finished"))
         }
     };
-    let Err(error) = outcome else {
-        return Ok(());
-    };
-    if arguments.child_rank.is_none() || children::tell_parent(&error).is_err() {
-        crate::show(&error);
-    }
-    crate::exit_now()
+    outcome.or_else(|error| children::fail(arguments.child_rank, &error))
 }
 
 /// Gives the program's outcome, or else the finding that stopped the checks.

@@ -34,12 +34,10 @@ pub fn measure(
         let id = UniqueId::from_bytes(id[..].try_into()?)?;
         let comm = Communicator::join(&runtime, &device, &id, rank, size)?;
         let topology = comm.topology();
+        let members = topology.ranks().map(|rank| topology.member(rank).clone());
         Ok(Network {
             graph: comm.measure_network()?,
-            members: topology
-                .ranks()
-                .map(|rank| topology.member(rank).clone())
-                .collect(),
+            members: members.collect(),
         })
     }))
 }
@@ -52,33 +50,21 @@ impl Network {
     }
 
     pub fn print(&self, out: &mut impl Write) -> io::Result<()> {
-        let figures = |wire: Wire| {
-            format!(
-                "{:>13} {:9.1} us",
-                rate(wire.speed as f64),
-                f64::from(wire.latency_ns) / 1e3
-            )
+        let line = |name: String, wire: Wire| {
+            let (speed, latency) = (rate(wire.speed as f64), f64::from(wire.latency_ns) / 1e3);
+            format!("{name:34}{speed:>13} {latency:9.1} us")
         };
-        for network in self
-            .graph
-            .networks
-            .iter()
-            .filter(|each| each.ports.len() > 1)
-        {
+        let networks = self.graph.networks.iter();
+        for network in networks.filter(|each| each.ports.len() > 1) {
             let count = network.ports.len();
             writeln!(out, "A {} network of {count} hosts:", network.transport)?;
             for site in 0..network.uplinks.len().max(1) {
                 if let Some(&uplink) = network.uplinks.get(site) {
-                    writeln!(
-                        out,
-                        "  {:32}{}",
-                        format!("site {site}'s uplink"),
-                        figures(uplink)
-                    )?;
+                    writeln!(out, "{}", line(format!("  site {site}'s uplink"), uplink))?;
                 }
                 for port in network.ports.iter().filter(|port| port.site == site) {
-                    let name = format!("{} {}", port.host, port.name);
-                    writeln!(out, "    {name:30}{}", figures(port.wire))?;
+                    let name = format!("    {} {}", port.host, port.name);
+                    writeln!(out, "{}", line(name, port.wire))?;
                 }
             }
             writeln!(out)?;

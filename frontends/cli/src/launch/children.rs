@@ -52,8 +52,17 @@ pub fn begin() -> Result<UniqueId> {
     Ok(UniqueId::from_bytes(&bytes)?)
 }
 
-/// In a child, hands the parent an error to show.
-pub fn tell_parent(error: &anyhow::Error) -> io::Result<()> {
+/// Ends the process while other ranks may still be running in it. Only the first caller's error is
+/// shown: by the parent, if this is a child.
+pub fn fail(child_rank: Option<u32>, error: &anyhow::Error) -> ! {
+    let _first = io::stderr().lock();
+    if child_rank.is_none() || tell_parent(error).is_err() {
+        crate::show(error);
+    }
+    crate::exit_now()
+}
+
+fn tell_parent(error: &anyhow::Error) -> io::Result<()> {
     let mut socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     socket.write_all(format!("{error:#}").as_bytes())?;
     // The parent gets it before the peers can notice this rank's end, and report that.
