@@ -7,17 +7,17 @@ use std::ops::Range;
 use super::bounds::buffer_bytes;
 use super::memory::{Access, Memory, Problem};
 use super::progress::{self, LinkName, Ready};
-use super::terms::{Formulas, Node, Piece, Term, Terms, append};
+use super::terms::{Node, Piece, Term, Terms, append};
 use super::{Fault, FaultKind, Group, outputs};
 use anyccl_planner::{
     Operand, Operation, Place, Rank, Reducer, Shape, Strided, Topology, Track, link_name,
 };
 
 /// The memory and the links of all ranks.
-pub struct Machine {
-    size: u32,
+pub struct Machine<'a> {
+    topology: &'a Topology,
     in_place: bool,
-    terms: Terms,
+    pub terms: Terms,
     /// The buffers of each call of each rank, and the scratch memory of each of its lanes.
     memories: HashMap<Region, Memory>,
     /// Where the buffers of the calls that are being run lie, by rank and call.
@@ -49,16 +49,16 @@ struct Chunk {
     clock: Vec<u32>,
 }
 
-impl Machine {
+impl<'a> Machine<'a> {
     /// Fills the inputs of `group`. At most so many `lanes` will run at a time.
     pub fn new(
-        topology: &Topology,
+        topology: &'a Topology,
         group: &Group,
         in_place: bool,
         lanes: usize,
     ) -> Result<Self, Fault> {
         let mut machine = Self {
-            size: topology.size(),
+            topology,
             in_place,
             terms: Terms::default(),
             memories: HashMap::new(),
@@ -70,7 +70,7 @@ impl Machine {
             let piece = Piece {
                 term: machine.terms.make(Node::Input(rank, call)),
                 position: 0,
-                count: buffer_bytes(shape, rank, machine.size).0 / shape.data_type.bytes(),
+                count: buffer_bytes(shape, rank, topology.size()).0 / shape.data_type.bytes(),
             };
             let buffers = machine.buffers_of(shape, rank, call);
             machine.buffers.insert((rank, call), buffers);
@@ -140,27 +140,27 @@ impl Machine {
         reduced.map_err(|problem| self.fault(ranks[0], problem, reducer))
     }
 
-    /// Compares the outputs of `group` with the definitions of its calls.
-    pub fn check_outputs(mut self, topology: &Topology, group: &Group) -> Result<Formulas, Fault> {
+    /// Compares the outputs of `group` with the definitions of its calls, and gives their pieces.
+    pub fn check_outputs(&mut self, group: &Group) -> Result<Vec<Piece>, Fault> {
         self.join();
         let mut results = vec![Vec::new(); group.0.len()];
         for (rank, call, shape) in calls(group) {
-            let count = buffer_bytes(shape, rank, self.size).1 / shape.data_type.bytes();
+            let count = buffer_bytes(shape, rank, self.topology.size()).1 / shape.data_type.bytes();
             let start = self.buffers_of(shape, rank, call).output;
             let unwritten = (FaultKind::WrongData, "not all of the output is written");
             let pieces = self.read((rank, call, start), &Shape { count, ..*shape });
             let pieces = pieces.map_err(|_| self.fault(rank, unwritten, ("call", call)))?;
             results[rank.index()].push(pieces);
         }
-        outputs::check(topology, group, &results, &mut self.terms)?;
-        Ok(Formulas(self.terms, results.concat().concat()))
+        outputs::check(self.topology, group, &results, &mut self.terms)?;
+        Ok(results.concat().concat())
     }
 
     /// Where a call of the group has its buffers.
     pub fn buffers_of(&self, shape: &Shape, rank: Rank, call: usize) -> Buffers {
         let own_block = u64::from(rank.0) * shape.count * shape.data_type.bytes();
         let (input, output) = match shape.operation {
-            _ if !self.in_place => (0, buffer_bytes(shape, rank, self.size).0),
+            _ if !self.in_place => (0, buffer_bytes(shape, rank, self.topology.size()).0),
             Operation::AllGather => (own_block, 0),
             Operation::ReduceScatter(_) => (0, own_block),
             _ => (0, 0),
@@ -243,7 +243,7 @@ impl Machine {
                 *term = self.terms.make(Node::Scaled(*term, ready.rank));
             }
         }
-        let is_weighted = ready.shape.averages_floats() && self.size > 1;
+        let is_weighted = ready.shape.averages_floats() && self.topology.size() > 1;
         let term = match ready.step.weight() {
             0 if is_weighted && ready.step.divides => {
                 return Err((FaultKind::WrongData, "it divides without weights"));

@@ -115,7 +115,7 @@ impl<'a> Checker<'a> {
         for in_place in [false, true] {
             let mut machine = Machine::new(self.topology, group, in_place, lanes)?;
             machine.run(group)?;
-            machine.check_outputs(self.topology, group)?;
+            machine.check_outputs(group)?;
         }
         progress::check(group)
     }
@@ -127,7 +127,9 @@ impl<'a> Checker<'a> {
         let lanes = group.0.iter().flatten().map(|(_, plan)| plan.lanes.len());
         let mut machine = Machine::new(self.topology, group, false, lanes.sum())?;
         machine.run(group)?;
-        Ok(machine.check_outputs(self.topology, group)?.describe())
+        let pieces = machine.check_outputs(group)?.into_iter();
+        let formulas = pieces.map(|piece| (machine.terms.describe(piece.term), piece.count));
+        Ok(formulas.collect())
     }
 
     /// Checks one plan's form, bounds and use of links, in a time that its rounds add nothing to.

@@ -47,13 +47,13 @@ pub fn check(topology: &Topology, group: &Group) -> Result<(), Fault> {
             let calls = pipelines.iter().map(Vec::len).max().unwrap_or(0);
             (0..calls).try_for_each(|call| run.pipeline(call))?;
         }
-        run.machine.check_outputs(topology, group)?;
+        run.machine.check_outputs(group)?;
     }
     Ok(())
 }
 
 struct Run<'a> {
-    machine: Machine,
+    machine: Machine<'a>,
     groups: &'a VendorGroups,
     group: &'a Group,
     /// By rank and call.

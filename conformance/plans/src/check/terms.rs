@@ -36,20 +36,6 @@ pub struct Terms {
     numbers: HashMap<Node, Term>,
 }
 
-/// The pieces of all outputs, with their terms.
-pub struct Formulas(pub Terms, pub Vec<Piece>);
-
-impl Formulas {
-    /// Each piece's formula and length.
-    pub fn describe(&self) -> Vec<(String, u64)> {
-        Vec::from_iter(
-            self.1
-                .iter()
-                .map(|piece| (self.0.describe(piece.term), piece.count)),
-        )
-    }
-}
-
 impl Terms {
     pub fn make(&mut self, node: Node) -> Term {
         let node = match node {

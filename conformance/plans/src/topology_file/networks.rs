@@ -74,13 +74,10 @@ fn network(node: Node, index: usize, hosts: &Hosts) -> Result<Network> {
                 return Err(site.error(format_args!("an earlier site is also named {name:?}")));
             }
             sites.push(name);
-            wire(
-                site,
-                Wire {
-                    speed: 1,
-                    latency_ns: 0,
-                },
-            )
+            Ok(Wire {
+                speed: speed(site, "speed", 0.0)?,
+                latency_ns: latency(site, 0.0)?,
+            })
         })
     });
     let uplinks = uplinks.transpose()?.unwrap_or_default();
