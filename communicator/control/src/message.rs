@@ -30,10 +30,10 @@ pub(crate) enum Message {
 
     /// The first message between two ranks, with the sender's rank and host.
     Hello(Rank, String),
-    /// One round of an all-gather.
-    Gathered { round: u32, values: Vec<Vec<u8>> },
+    /// The number of a round of an all-gather, and its values.
+    Gathered(u32, Vec<Vec<u8>>),
     /// The same, for the all-gathers that run beside the program's calls.
-    GatheredAside { round: u32, values: Vec<Vec<u8>> },
+    GatheredAside(u32, Vec<Vec<u8>>),
     /// Gossip: these ranks make no more calls. A lost one comes with its host.
     Exits(Vec<(Rank, ExitReason, Option<String>)>),
     /// Gossip: the communicator has failed.
@@ -121,7 +121,7 @@ mod tests {
         prop_oneof![
             (rank(), any::<String>()).prop_map(|(rank, host)| Message::Hello(rank, host)),
             (any::<u32>(), vec(bytes(), 0..4))
-                .prop_map(|(round, values)| Message::Gathered { round, values }),
+                .prop_map(|(round, values)| Message::Gathered(round, values)),
             vec(exit, 0..4).prop_map(Message::Exits),
             any::<String>().prop_map(|text| Message::Failed(Error::remote(text))),
             bytes().prop_map(Message::Payload),

@@ -23,7 +23,6 @@ pub struct Control {
     /// How other ranks reach this one.
     pub contact: Contact,
     shared: Arc<Shared>,
-    waker: Waker,
     thread: Option<JoinHandle<()>>,
     membership: Option<Arc<Membership>>,
 }
@@ -40,12 +39,13 @@ pub struct Turn<'a> {
 }
 
 /// The all-gathers of a thread that runs beside the program's calls.
-pub struct Aside(Arc<Shared>, Waker);
+pub struct Aside(Arc<Shared>);
 
 struct Shared {
     mesh: Mutex<Mesh>,
     /// Notified whenever the mesh has advanced.
     advanced: Condvar,
+    waker: Waker,
     is_closing: AtomicBool,
 }
 
@@ -64,6 +64,7 @@ impl Control {
         let shared = Arc::new(Shared {
             mesh: Mutex::new(mesh),
             advanced: Condvar::new(),
+            waker,
             is_closing: AtomicBool::new(false),
         });
         let for_thread = shared.clone();
@@ -78,7 +79,6 @@ impl Control {
             contact: joiner.contact,
             thread: Some(anyccl_host::spawn("anyccl-control", run)?),
             shared,
-            waker,
             membership,
         })
     }
@@ -98,17 +98,12 @@ impl Control {
         value: &T,
         keep_waiting: impl FnMut(Rank) -> Result<()>,
     ) -> Result<Vec<T>> {
-        (self.shared).all_gather(
-            |mesh| &mut mesh.all_gather,
-            &self.waker,
-            value,
-            keep_waiting,
-        )
+        (self.shared).all_gather(|mesh| &mut mesh.all_gather, value, keep_waiting)
     }
 
     /// For all-gathers that have an order of their own.
     pub fn aside(&self) -> Aside {
-        Aside(self.shared.clone(), self.waker.clone())
+        Aside(self.shared.clone())
     }
 
     /// Waits until all ranks but the `excluded`, which are sorted, have called this. `contact`
@@ -121,7 +116,7 @@ impl Control {
     ) -> Result<Welcome> {
         let mut mesh = self.shared.mesh.lock();
         (mesh.shrink).start(excluded, contact, random()?, Instant::now());
-        self.waker.wake();
+        self.shared.waker.wake();
         loop {
             self.shared.advanced.wait_for(&mut mesh, TICK);
             if let Some(outcome) = mesh.shrink.outcome.take() {
@@ -129,7 +124,7 @@ impl Control {
             }
             cancel.check().inspect_err(|_| {
                 mesh.shrink.withdraw();
-                self.waker.wake();
+                self.shared.waker.wake();
             })?;
         }
     }
@@ -139,7 +134,7 @@ impl Control {
     pub fn announce_process_exit(&self, patience: Duration) {
         let mut mesh = self.shared.mesh.lock();
         // The thread goes on once the wait below has let go of the mesh.
-        self.waker.wake();
+        self.shared.waker.wake();
         let is_unheard = |mesh: &mut Mesh| !mesh.announce_process_exit();
         (self.shared.advanced).wait_while_for(&mut mesh, is_unheard, patience);
     }
@@ -152,7 +147,7 @@ impl Aside {
         value: &T,
         keep_waiting: impl FnMut(Rank) -> Result<()>,
     ) -> Result<Vec<T>> {
-        (self.0).all_gather(|mesh| &mut mesh.aside, &self.1, value, keep_waiting)
+        (self.0).all_gather(|mesh| &mut mesh.aside, value, keep_waiting)
     }
 }
 
@@ -160,13 +155,12 @@ impl Shared {
     fn all_gather<T: Serialize + DeserializeOwned>(
         &self,
         state: fn(&mut Mesh) -> &mut AllGather,
-        waker: &Waker,
         value: &T,
         mut keep_waiting: impl FnMut(Rank) -> Result<()>,
     ) -> Result<Vec<T>> {
         let mut mesh = self.mesh.lock();
         state(&mut mesh).start(encode(value));
-        waker.wake();
+        self.waker.wake();
         let values = loop {
             match state(&mut mesh).poll()? {
                 Gathering::Done(values) => break values,
@@ -185,7 +179,7 @@ impl Drop for Control {
     fn drop(&mut self) {
         // Publishes all that the last turn must announce.
         self.shared.is_closing.store(true, Release);
-        self.waker.wake();
+        self.shared.waker.wake();
         if let Some(thread) = self.thread.take() {
             let _ = thread.join();
         }

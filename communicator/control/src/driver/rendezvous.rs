@@ -64,17 +64,10 @@ pub(super) fn spawn(
     let nonce = random()?;
     let own = Vec::from_iter(interfaces::all()?.into_iter().map(|each| each.address));
     let is_foreign = |address: &IpAddr| !address.is_loopback() && !own.contains(address);
-    let callbacks = Callbacks {
-        is_forwarded: connections
-            .context
-            .endpoint
-            .addresses
-            .iter()
-            .any(is_foreign),
-        ..Callbacks::default()
-    };
+    let mut addresses = connections.context.endpoint.addresses.iter();
+    let is_forwarded = addresses.any(is_foreign);
     let mut server = Server::new(connections, build, settings, fixed, nonce);
-    server.callbacks = Some(callbacks);
+    server.callbacks.get_or_insert_default().is_forwarded = is_forwarded;
     let caller = Caller {
         own: own_stack()?,
         dials: Vec::new(),
@@ -122,18 +115,17 @@ fn run(mut reactor: Reactor, mut server: Server, mut caller: Caller, cancel: &Ca
 impl Caller {
     /// Returns whether there is a new verdict.
     fn advance(&mut self, reactor: &Reactor, callbacks: &mut Callbacks) -> bool {
-        let mut verdicts = Vec::new();
-        for contact in callbacks.due.drain(..) {
-            if contact.stack == self.own || contact.is_hidden || contact.has_only_loopback() {
+        let Callbacks { due, verdicts, .. } = callbacks;
+        let open = due.len() + self.dials.len();
+        for contact in due.drain(..) {
+            let stack = contact.stack;
+            if stack == self.own || contact.is_hidden || contact.has_only_loopback() {
                 // One that is hidden from another hub parks here too: these ranks may not know that one.
-                verdicts.push((
-                    contact.stack,
-                    contact.is_hidden && contact.stack != self.own,
-                ));
+                verdicts.insert(stack, Some(contact.is_hidden && stack != self.own));
             } else {
                 let dial = reactor.probe(&contact.endpoint, CALL_BACK_FOR);
                 self.dials
-                    .push((contact.stack, dial.without_relay(), Instant::now()));
+                    .push((stack, dial.without_relay(), Instant::now()));
             }
         }
         self.dials.retain_mut(|(stack, dial, since)| {
@@ -142,15 +134,9 @@ impl Caller {
                 Ok(None) if since.elapsed() < 2 * CALL_BACK_FOR => return true,
                 outcome => outcome.is_err(),
             };
-            verdicts.push((*stack, is_hidden));
+            verdicts.insert(*stack, Some(is_hidden));
             false
         });
-        let has_news = !verdicts.is_empty();
-        (callbacks.verdicts).extend(
-            verdicts
-                .into_iter()
-                .map(|(stack, found)| (stack, Some(found))),
-        );
-        has_news
+        self.dials.len() < open
     }
 }

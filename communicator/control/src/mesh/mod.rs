@@ -89,14 +89,8 @@ impl Mesh {
             is_exiting: false,
             is_cut_off: false,
             stopped: BTreeSet::new(),
-            all_gather: AllGather::new(rank, size, |round, values| Message::Gathered {
-                round,
-                values,
-            }),
-            aside: AllGather::new(rank, size, |round, values| Message::GatheredAside {
-                round,
-                values,
-            }),
+            all_gather: AllGather::new(rank, size, Message::Gathered),
+            aside: AllGather::new(rank, size, Message::GatheredAside),
             shrink: Shrink::new(members.clone()),
             members,
         };
@@ -182,8 +176,8 @@ impl Mesh {
             }
             Message::CutOff if !self.is_cut_off => self.spread_exit(rank, ExitReason::Silent),
             Message::Exiting => self.connections.expect_exit(peer),
-            Message::Gathered { round, values } => self.all_gather.handle(round, values),
-            Message::GatheredAside { round, values } => self.aside.handle(round, values),
+            Message::Gathered(round, values) => self.all_gather.handle(round, values),
+            Message::GatheredAside(round, values) => self.aside.handle(round, values),
             Message::Exits(exits) => {
                 for (rank, reason, host) in exits.into_iter().filter(|exit| exit.0.0 < size) {
                     let host = host.map(|host| (rank, host));

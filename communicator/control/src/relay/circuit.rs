@@ -1,12 +1,13 @@
 //! One relayed connection, on a thread of its own: it finds the way on, and then copies bytes.
 
+use std::collections::HashSet;
 use std::io::{self, Read};
 use std::net::{Shutdown, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyccl_socket::{
-    Endpoint, Key, ProcessTag, RelayRequest, Response, Stream, WRONG_LISTENER, connect_stream,
+    Endpoint, ProcessTag, RelayRequest, Response, Stream, WRONG_LISTENER, connect_stream,
     open_stream, receive, send, would_block,
 };
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -82,12 +83,10 @@ pub(super) fn start(
         return give_up(&socket);
     }
     let is_transit = origin == Origin::Outside && !is_own;
-    let counted = (
-        router.circuits.clone(),
-        is_transit.then(|| router.transits.clone()),
-    );
+    let counted = router.circuits.clone();
+    let transit = is_transit.then(|| router.transits.clone());
     let run = move || {
-        let _counted = counted;
+        let _counted = (counted, transit);
         let Some((onward, answer)) = race(ways, is_own) else {
             return give_up(&socket);
         };
@@ -145,20 +144,13 @@ fn ways(
         // A hidden process learns of a hub at the same time as those that dial it.
         groups.extend((!has_parked && !is_own && !router.hubs.is_empty()).then(parked));
     } else if !is_own {
-        let mut relays: Vec<(Endpoint, Key)> = Vec::new();
+        let mut asked = HashSet::<ProcessTag>::from_iter(router.tag);
         for each in router.memberships() {
-            let all = each
-                .hub
-                .clone()
-                .into_iter()
-                .chain(each.ranks.lock().clone());
-            relays.extend(all.map(|relay| (relay, each.key.clone())));
-        }
-        let mut asked = Vec::from_iter(router.tag);
-        for (relay, key) in relays {
-            if !asked.contains(&relay.process()) {
-                asked.push(relay.process());
-                groups.push((addresses(&relay), forward.sign(&key)));
+            let ranks = each.ranks.lock().clone();
+            for relay in each.hub.iter().chain(&ranks) {
+                if asked.insert(relay.process()) {
+                    groups.push((addresses(relay), forward.sign(&each.key)));
+                }
             }
         }
     }
@@ -239,11 +231,8 @@ impl Way {
             }
             send(socket, &self.request)?;
         }
-        receive(
-            socket,
-            self.answer.get_or_insert_default(),
-            size_of::<Response>(),
-        )
+        let answer = self.answer.get_or_insert_default();
+        receive(socket, answer, size_of::<Response>())
     }
 }
 

@@ -96,7 +96,7 @@ fn run(place: &Arc<Mutex<Option<Listener>>>) {
 }
 
 /// Serves all that has come, and returns what to sleep on.
-fn turn(listener: &mut Listener) -> std::vec::IntoIter<(i32, i16)> {
+fn turn(listener: &mut Listener) -> Vec<(i32, i16)> {
     serve(listener);
     // A lack of descriptors passes, and leaves the listener ready meanwhile.
     if listener.accept().is_err() {
@@ -105,5 +105,4 @@ fn turn(listener: &mut Listener) -> std::vec::IntoIter<(i32, i16)> {
     serve(listener);
     let descriptors = listener.descriptors();
     Vec::from_iter(descriptors.map(|each| (each.as_raw_fd(), PollFlags::IN.bits() as i16)))
-        .into_iter()
 }

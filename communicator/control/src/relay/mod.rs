@@ -17,6 +17,7 @@ mod parking;
 mod requests;
 mod router;
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use anyccl_settings::Settings;
@@ -90,11 +91,8 @@ impl Membership {
             .filter(|c| !c.is_hidden && c.stack != own.stack);
         let endpoint = |contact: &Contact| contact.endpoint.clone();
         *self.parks_at.lock() = open.clone().take(MOST_PARKED_AT).map(endpoint).collect();
-        let mut stacks = Vec::new();
-        let firsts = open.filter(|contact| {
-            stacks.push(contact.stack);
-            !stacks[..stacks.len() - 1].contains(&contact.stack)
-        });
+        let mut stacks = HashSet::new();
+        let firsts = open.filter(|contact| stacks.insert(contact.stack));
         let mut ranks = self.ranks.lock();
         for first in firsts.take(MOST_RELAYS).map(endpoint) {
             if !ranks.contains(&first) {
