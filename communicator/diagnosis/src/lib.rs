@@ -99,7 +99,7 @@ impl Diagnosis {
                 let calls = &recorder.calls;
                 if calls.is_exact() && needs.contradict(&calls.journal(), rank, snapshot.call_time)
                 {
-                    self.mismatch.suspect(rank);
+                    self.mismatch.suspect = Some(rank);
                 }
                 self.wait_for.handle_needs(rank, needs, snapshot.now);
             }

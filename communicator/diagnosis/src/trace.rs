@@ -32,7 +32,7 @@ pub fn trace_events(
         name("thread_name", format!("communicator {}", recorder.name)),
     ];
     let journal = calls.journal();
-    let last = journal.last_group();
+    let last = journal.groups;
     let entries = journal.entries.clone();
     drop(journal);
     for entry in entries.iter().filter(|entry| entry.group > *traced) {

@@ -59,13 +59,8 @@ impl Watchdog {
         let Some(stall) = stall else { return Ok(None) };
         let waited = *now - stall.since;
         let timeout = recorder.timeout.lock().0;
-        check_time(
-            recorder,
-            waited,
-            timeout,
-            stall.peers[0],
-            "to take part in a call",
-        )?;
+        let purpose = "to take part in a call";
+        check_time(recorder, waited, timeout, stall.peers[0], purpose)?;
         Ok(Some(stall))
     }
 
@@ -181,14 +176,11 @@ fn check_time(
     let text = || {
         // The peer may only be waiting for another.
         let cause = recorder.blocked.lock().as_ref().and_then(|b| b.cause());
-        let (late, detail) = cause.unwrap_or_default();
+        let (late, detail) = cause.unzip();
         // A cycle leads back to this rank.
-        let is_other = !late.is_empty() && late != members.describe(members.rank);
-        let late = if is_other {
-            late
-        } else {
-            members.describe(peer)
-        };
+        let late = late.filter(|late| *late != members.describe(members.rank));
+        let late = late.unwrap_or_else(|| members.describe(peer));
+        let detail = detail.unwrap_or_default();
         format!("waited {waited:.1?} for {late} {purpose}{detail}")
     };
     if timeout.is_some_and(|timeout| waited > timeout) {

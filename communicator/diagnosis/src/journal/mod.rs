@@ -37,7 +37,8 @@ pub(crate) struct Journal {
     /// How many entries are kept at least.
     window: usize,
     size: u32,
-    groups: u64,
+    /// How many groups have started, which is also the number of the last.
+    pub groups: u64,
     prefixes: Prefixes,
     /// What those were before the last group.
     before: Prefixes,
@@ -64,7 +65,7 @@ impl Calls {
     /// For a communicator of `size` ranks, on a device that is the host's or not.
     pub fn new(size: u32, is_host: bool) -> Self {
         Self {
-            journal: Mutex::new(Journal::new(size, this_thread())),
+            journal: Mutex::new(Journal::new(size)),
             is_open: AtomicBool::new(false),
             is_exact: AtomicBool::new(true),
             all_gathers: AtomicU64::new(0),
@@ -146,7 +147,7 @@ impl Calls {
 
     /// How many groups have started.
     pub fn groups(&self) -> u64 {
-        self.journal().last_group()
+        self.journal().groups
     }
 
     /// Whether the caller has yet to return from the last group.
@@ -176,7 +177,7 @@ impl Calls {
     /// Whether the last group only takes in what others have sent, and no all-gather is going on.
     pub(crate) fn only_receives(&self, own: Rank) -> bool {
         let journal = self.journal();
-        let mut calls = journal.calls_of(journal.last_group()).peekable();
+        let mut calls = journal.calls_of(journal.groups).peekable();
         let receives = |entry: &Entry| match entry.operation() {
             Operation::Broadcast(root) => root != own,
             operation => matches!(operation, Operation::Receive(_)),
@@ -191,7 +192,7 @@ impl Calls {
 }
 
 impl Journal {
-    fn new(size: u32, thread: u64) -> Self {
+    fn new(size: u32) -> Self {
         // An all-to-all is 2n messages.
         let window = 2048.max(4 * size as usize);
         Self {
@@ -204,12 +205,8 @@ impl Journal {
             before: Prefixes::default(),
             captured: BTreeSet::new(),
             messages: Vec::new(),
-            thread,
+            thread: this_thread(),
         }
-    }
-
-    pub fn last_group(&self) -> u64 {
-        self.groups
     }
 
     /// The group that is running once `moved` chunks have, with the chunks before it. Groups end in
@@ -236,11 +233,8 @@ impl Journal {
 
     #[inline]
     fn push(&mut self, transfer: &Transfer, chunks_before: u64, at: Instant) {
-        let Transfer {
-            ref label,
-            selection,
-            ..
-        } = *transfer;
+        let label = &transfer.label;
+        let selection = transfer.selection;
         let [all, counted] = &mut self.prefixes.series;
         let has_exchanged = &mut self.prefixes.has_exchanged;
         if label.origin == Origin::Exchange && !std::mem::replace(has_exchanged, true) {

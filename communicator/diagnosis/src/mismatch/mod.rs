@@ -28,7 +28,7 @@ pub(crate) struct Detector {
     /// The histories that peers sent unasked, as they finished.
     final_histories: BTreeMap<Rank, History>,
     /// A peer whose messages are not those of this rank.
-    suspect: Option<Rank>,
+    pub suspect: Option<Rank>,
     comparison: Option<Comparison>,
     has_reported: bool,
     has_warned: bool,
@@ -58,10 +58,6 @@ impl Detector {
             Some(comparison) => drop(comparison.histories.insert(rank, Some(history))),
             None => drop(self.final_histories.insert(rank, history)),
         }
-    }
-
-    pub fn suspect(&mut self, rank: Rank) {
-        self.suspect = Some(rank);
     }
 
     pub fn history_for(&self, peer: Rank, recorder: &Recorder) -> History {
@@ -133,11 +129,8 @@ impl Detector {
             asked.extend((0..members.size).map(Rank).filter(|&r| r != members.rank));
         }
         let mut histories = BTreeMap::from_iter(asked.into_iter().map(|rank| (rank, None)));
-        outbox.extend(
-            histories
-                .keys()
-                .map(|&rank| (rank, Message::HistoryRequest)),
-        );
+        let request = |&rank| (rank, Message::HistoryRequest);
+        outbox.extend(histories.keys().map(request));
         let known = std::mem::take(&mut self.final_histories).into_iter();
         histories.extend(known.map(|(rank, history)| (rank, Some(history))));
         self.comparison = Some(Comparison {
@@ -166,14 +159,12 @@ impl Detector {
         self.sent_at = Some(now);
         // It can no longer be asked for them.
         for &peer in snapshot.neighbours.iter().filter(|_| is_final) {
-            outbox.push((
-                peer,
-                Message::History(History::of(calls, peer, FINAL_CALLS)),
-            ));
+            let history = History::of(calls, peer, FINAL_CALLS);
+            outbox.push((peer, Message::History(history)));
         }
         let settled_by = (!is_final).then_some(call_time);
-        for digest in Series::EACH.map(|series| Digest::of(calls, series, None, settled_by)) {
-            let Some(digest) = digest else { continue };
+        let digests = Series::EACH.map(|series| Digest::of(calls, series, None, settled_by));
+        for digest in digests.into_iter().flatten() {
             for &peer in snapshot.neighbours {
                 if self.sent.insert((peer, digest.series), digest.number) != Some(digest.number) {
                     outbox.push((peer, Message::Digest(digest)));

@@ -23,7 +23,7 @@ impl Position {
         let is_gathering = calls.is_gathering();
         let is_busy = is_open || chunks.moved < chunks.demanded;
         let journal = calls.journal();
-        let last = journal.last_group();
+        let last = journal.groups;
         let found = journal.group_at(chunks.moved);
         let found = found.filter(|_| is_busy && calls.is_exact());
         let is_exact = calls.is_exact() && !snapshot.uses_vendor && found.is_some() == is_busy;
