@@ -7,15 +7,14 @@
 use std::fs::OpenOptions;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
-use std::ptr::{NonNull, null_mut};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU64, fence};
 
 use anyccl_planner::{Operation, Rank};
 use anyccl_plugin_api::abi::{tag, tags_match};
+use anyccl_process::SharedMap;
 use anyccl_scheduler::Transfer;
 use rustix::fs::FallocateFlags;
-use rustix::mm::{MapFlags, ProtFlags};
 
 use crate::{Error, Result};
 
@@ -27,7 +26,7 @@ const NUMBER_BITS: u32 = 20;
 /// For each rank: a word that shows it is there, a ring of its collectives, and for each peer one of
 /// its sends and one of its receives.
 pub(crate) struct RecentCalls {
-    words: NonNull<[AtomicU64]>,
+    map: SharedMap,
     group: Vec<Rank>,
     own: usize,
     /// How many calls this rank has written to each of its rings.
@@ -37,9 +36,6 @@ pub(crate) struct RecentCalls {
 /// The file's name, which is removed on drop.
 pub(crate) struct Name(PathBuf);
 
-// SAFETY: it owns a mapping of atomics, which any thread may use.
-unsafe impl Send for RecentCalls {}
-
 impl RecentCalls {
     /// Makes or opens the file of a vendor `group` of the communicator with this `id`.
     pub(crate) fn open(id: [u8; 8], group: &[Rank], rank: Rank) -> Result<(Self, Name)> {
@@ -47,22 +43,16 @@ impl RecentCalls {
         let rings = 1 + 2 * group.len();
         let name = Name(format!("/dev/shm/anyccl-{id:016x}-{}", group[0].0).into());
         let length = group.len() * (1 + rings * DEPTH as usize);
-        let map = || -> std::io::Result<_> {
+        let map = || {
             let mut options = OpenOptions::new();
             options.read(true).write(true).create(true).mode(0o600);
             let file = options.custom_flags(libc::O_NOFOLLOW).open(&name.0)?;
             // A page that /dev/shm has no room for would otherwise be a SIGBUS.
             rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, 8 * length as u64)?;
-            let access = ProtFlags::READ | ProtFlags::WRITE;
-            // SAFETY: it is a new mapping, at an address of the kernel's choice.
-            Ok(unsafe {
-                rustix::mm::mmap(null_mut(), 8 * length, access, MapFlags::SHARED, file, 0)
-            }?)
+            SharedMap::new(file, 8 * length)
         };
-        let start = map().map_err(|error| Error::system("make a file in /dev/shm", error))?;
-        let start = NonNull::new(start.cast()).expect("no mapping is at zero");
         let calls = Self {
-            words: NonNull::slice_from_raw_parts(start, length),
+            map: map().map_err(|error| Error::system("make a file in /dev/shm", error))?,
             own: group.partition_point(|&other| other < rank),
             group: group.to_vec(),
             counts: vec![0; rings],
@@ -86,17 +76,10 @@ impl RecentCalls {
     /// Enters this rank's next call, and returns a peer whose own differs.
     pub fn enter(&mut self, call: &Transfer) -> Option<Rank> {
         let place = |peer| self.group.partition_point(|&other| other < peer);
+        let only = |peer| place(peer)..place(peer) + 1;
         let (ring, their_ring, peers) = match call.shape.operation {
-            Operation::Send(to) => (
-                1 + 2 * place(to),
-                2 + 2 * self.own,
-                place(to)..place(to) + 1,
-            ),
-            Operation::Receive(from) => (
-                2 + 2 * place(from),
-                1 + 2 * self.own,
-                place(from)..place(from) + 1,
-            ),
+            Operation::Send(to) => (1 + 2 * place(to), 2 + 2 * self.own, only(to)),
+            Operation::Receive(from) => (2 + 2 * place(from), 1 + 2 * self.own, only(from)),
             _ => (0, 0, 0..self.group.len()),
         };
         self.counts[ring] += 1;
@@ -121,15 +104,9 @@ impl RecentCalls {
     }
 
     fn words(&self) -> &[AtomicU64] {
+        let memory = self.map.memory();
         // SAFETY: the mapping is aligned, starts as zeros, and lasts until the drop.
-        unsafe { self.words.as_ref() }
-    }
-}
-
-impl Drop for RecentCalls {
-    fn drop(&mut self) {
-        // SAFETY: this is the mapping that `open` made, and nothing borrows it any more.
-        let _ = unsafe { rustix::mm::munmap(self.words.as_ptr().cast(), 8 * self.words.len()) };
+        unsafe { std::slice::from_raw_parts(memory.as_ptr().cast(), memory.len() / 8) }
     }
 }
 
