@@ -17,7 +17,27 @@ pub struct Buffer<T> {
 impl Device {
     /// Allocates `len` zeroed elements.
     pub fn alloc<T: Element>(&self, len: usize) -> Result<Buffer<T>> {
-        Buffer::zeroed(self, len)
+        let bytes = (len as u64).checked_mul(T::DATA_TYPE.bytes());
+        let bytes =
+            bytes.ok_or_else(|| Error::argument(format_args!("{len} is too many elements")))?;
+        let mut buffer = Buffer {
+            block: Some(self.arena().alloc_buffer(bytes)?),
+            len,
+            device: self.clone(),
+            element: PhantomData,
+        };
+        // A few zeros from the host, which then double on the device.
+        let zeros = vec![T::zeroed(); len.min(1 << 16)];
+        buffer.write(0, &zeros)?;
+        let start = buffer.address();
+        let mut done = size_of_val(&zeros[..]) as u64;
+        while done < bytes {
+            let more = done.min(bytes - done);
+            // SAFETY: both ranges lie in the buffer, one after the other.
+            unsafe { self.transfer(start + done, start, more) }?;
+            done += more;
+        }
+        Ok(buffer)
     }
 }
 
@@ -58,30 +78,6 @@ impl<T: Element> Buffer<T> {
         let to = out.as_mut_ptr() as u64;
         // SAFETY: `locate` has checked the range, and any bits are a valid element.
         unsafe { self.device.transfer(to, from, size_of_val(out) as u64) }
-    }
-
-    fn zeroed(device: &Device, len: usize) -> Result<Self> {
-        let bytes = (len as u64).checked_mul(T::DATA_TYPE.bytes());
-        let bytes =
-            bytes.ok_or_else(|| Error::argument(format_args!("{len} is too many elements")))?;
-        let mut buffer = Self {
-            block: Some(device.arena().alloc_buffer(bytes)?),
-            len,
-            device: device.clone(),
-            element: PhantomData,
-        };
-        // A few zeros from the host, which then double on the device.
-        let zeros = vec![T::zeroed(); len.min(1 << 16)];
-        buffer.write(0, &zeros)?;
-        let start = buffer.address();
-        let mut done = size_of_val(&zeros[..]) as u64;
-        while done < bytes {
-            let more = done.min(bytes - done);
-            // SAFETY: both ranges lie in the buffer, one after the other.
-            unsafe { device.transfer(start + done, start, more) }?;
-            done += more;
-        }
-        Ok(buffer)
     }
 
     fn locate(&self, at: usize, count: usize) -> Result<u64> {

@@ -29,7 +29,8 @@ impl<'a> Bounce<'a> {
         streams: &[LiveStream],
     ) -> Result<Self> {
         let bytes = lengths.map(|bytes| bytes.next_multiple_of(ALIGNMENT)).sum();
-        let capture = comm.queue.device.capture(streams)?;
+        let device = &comm.queue.device;
+        let capture = device.capture(streams)?;
         let mut buffers = comm.bounce.lock();
         // A graph is replayed at any time, and so has memory of its own.
         let block = match (capture, &buffers.captured) {
@@ -47,15 +48,11 @@ impl<'a> Bounce<'a> {
         };
         if held < bytes {
             let need = format!("buffers that overlap need {bytes} bytes of scratch memory");
-            let block = comm.queue.device.arena.alloc_buffer(bytes);
+            let block = device.arena.alloc_buffer(bytes);
             let block = block.map_err(|error| error.within(need))?;
             let block = bounce.block.insert(Arc::new(block));
             match capture {
-                Some(_) => comm
-                    .queue
-                    .device
-                    .context
-                    .retain(streams[0], block.clone())?,
+                Some(_) => device.context.retain(streams[0], block.clone())?,
                 None => comm.bounce.lock().bytes += bytes - held,
             }
         }
