@@ -128,6 +128,10 @@ unsafe fn in_stages(kernels: &Kernels, reduction: &Reduction) {
     let of_accumulator = kernels.of(accumulator);
     let folds = of_accumulator.folds.expect("every accumulator has folds");
     let is_element = |span: &Span| data_type.is_narrow() && span.flags & OPERAND_WIDE == 0;
+    let kernels_for = |span: &Span| match is_element(span) {
+        true => of_type,
+        false => of_accumulator,
+    };
     let (sources, destinations) = operands(reduction);
     // A weighted fold divides, and the others leave that to the conversion.
     let (combine, divisor) = match of_accumulator.average {
@@ -159,26 +163,20 @@ unsafe fn in_stages(kernels: &Kernels, reduction: &Reduction) {
     let per_tile = TILE_BYTES / accumulator.bytes();
     for done in (0..reduction.count).step_by(per_tile as usize) {
         let count = per_tile.min(reduction.count - done);
-        let part = |span| after(span, done * width(data_type, span));
+        let part = |span: &Span| Span {
+            address: span.address + done * width(data_type, span),
+            flags: span.flags,
+        };
         fold.count = count;
         for (index, source) in sources.iter().enumerate() {
             let scale = (source.flags & OPERAND_SCALED != 0).then_some(scale);
             let folded = &mut fold.sources[index];
             *folded = part(source);
             if is_element(source) || scale.is_some() {
-                let of = if is_element(source) {
-                    of_type
-                } else {
-                    of_accumulator
-                };
-                let conversion = Conversion::new(tile(index), folded.address, count);
+                let mut conversion = Conversion::new(tile(index), folded.address, count);
+                conversion.scale = scale;
                 // SAFETY: the part lies in the source, and a tile holds `count` accumulators.
-                unsafe {
-                    (of.widen)(&Conversion {
-                        scale,
-                        ..conversion
-                    })
-                };
+                unsafe { (kernels_for(source).widen)(&conversion) };
                 let bytes = count * width(data_type, source);
                 if takes {
                     // SAFETY: the part has just been read.
@@ -194,21 +192,14 @@ unsafe fn in_stages(kernels: &Kernels, reduction: &Reduction) {
         unsafe { combine(&fold) };
 
         for destination in destinations {
-            let of = if is_element(destination) {
-                of_type
-            } else {
-                of_accumulator
-            };
             let to = part(destination);
             let streamed = to.flags & OPERAND_UNCACHED != 0;
             let target = if streamed { converted } else { to.address };
-            let conversion = Conversion::new(target, result, count);
+            let mut conversion = Conversion::new(target, result, count);
+            conversion.divisor = divisor;
             // SAFETY: the part lies in the destination, and all sources of it have been read.
             unsafe {
-                (of.narrow)(&Conversion {
-                    divisor,
-                    ..conversion
-                });
+                (kernels_for(destination).narrow)(&conversion);
                 if streamed {
                     store(kernels, &to, converted, count * width(data_type, &to));
                 }
@@ -244,13 +235,5 @@ fn width(data_type: DataType, span: &Span) -> u64 {
     match span.flags & OPERAND_WIDE {
         0 => data_type.bytes(),
         _ => data_type.accumulator().bytes(),
-    }
-}
-
-#[inline]
-fn after(span: &Span, bytes: u64) -> Span {
-    Span {
-        address: span.address + bytes,
-        flags: span.flags,
     }
 }
