@@ -1,6 +1,6 @@
 use anyccl_plugin_api::Result;
 use anyccl_plugin_api::abi::Greeting;
-use anyccl_socket::{explain, would_block};
+use anyccl_socket::{explain, send, would_block};
 use socket2::{SockAddr, Socket};
 
 use super::Protocol;
@@ -11,8 +11,8 @@ pub(crate) struct Dial {
     protocol: Protocol,
     address: SockAddr,
     peer: String,
-    connected: bool,
-    unsent: Vec<u8>,
+    /// `None` once it has been sent.
+    hello: Option<Vec<u8>>,
 }
 
 impl Dial {
@@ -24,32 +24,25 @@ impl Dial {
         greeting: &Greeting,
     ) -> Result<Self> {
         Ok(Self {
-            unsent: protocol.write(greeting)?,
+            hello: Some(protocol.write(greeting)?),
             protocol,
             address,
             peer,
-            connected: false,
         })
     }
 
     /// Goes as far as it can without blocking, and returns whether the hello has been sent.
     pub(crate) fn advance(&mut self, socket: &Socket) -> Result<bool> {
         let failed = |error| explain(format_args!("cannot connect to {}", self.peer), error);
-        if !self.connected {
+        if let Some(hello) = &self.hello {
             match socket.connect(&self.address) {
                 // The listener's backlog is full.
                 Err(error) if would_block(&error) => return Ok(false),
                 outcome => outcome.map_err(failed)?,
             }
             (self.protocol.admit)(socket)?;
-            self.connected = true;
-        }
-        while !self.unsent.is_empty() {
-            match socket.send_with_flags(&self.unsent, libc::MSG_NOSIGNAL) {
-                Ok(sent) => drop(self.unsent.drain(..sent)),
-                Err(error) if would_block(&error) => return Ok(false),
-                Err(error) => return Err(failed(error)),
-            }
+            send(socket, hello).map_err(failed)?;
+            self.hello = None;
         }
         Ok(true)
     }

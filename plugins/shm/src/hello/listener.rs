@@ -1,10 +1,9 @@
 use std::collections::{HashSet, VecDeque};
-use std::io::Read;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use anyccl_plugin_api::Result;
 use anyccl_plugin_api::abi::Greeting;
-use anyccl_socket::{Stream, accept_stream, explain, would_block};
+use anyccl_socket::{Stream, accept_stream, explain, receive, would_block};
 use socket2::SockAddr;
 
 use super::{HELLO_BYTES, Nonce, PROTOCOL_ID, Protocol, open};
@@ -101,8 +100,7 @@ impl AsFd for Listener {
 #[derive(Debug)]
 struct Dialer {
     socket: Stream,
-    hello: [u8; HELLO_BYTES],
-    heard: usize,
+    hello: Vec<u8>,
 }
 
 enum Hello {
@@ -113,23 +111,18 @@ enum Hello {
 
 impl Dialer {
     fn new(socket: Stream) -> Self {
-        Self {
-            socket,
-            hello: [0; HELLO_BYTES],
-            heard: 0,
-        }
+        let hello = Vec::new();
+        Self { socket, hello }
     }
 
     fn hear(&mut self, protocol: &Protocol, nonces: &mut HashSet<Nonce>) -> Hello {
-        match (&*self.socket).read(&mut self.hello[self.heard..]) {
-            Ok(bytes @ 1..) => self.heard += bytes,
-            Err(error) if would_block(&error) => {}
-            _ => return Hello::Bad,
-        }
-        let protocol_id = &self.hello[..self.heard.min(PROTOCOL_ID.len())];
+        let Ok(is_whole) = receive(&self.socket, &mut self.hello, HELLO_BYTES) else {
+            return Hello::Bad;
+        };
+        let protocol_id = &self.hello[..self.hello.len().min(PROTOCOL_ID.len())];
         if !PROTOCOL_ID.starts_with(protocol_id) {
             Hello::Bad
-        } else if self.heard < HELLO_BYTES {
+        } else if !is_whole {
             Hello::Unfinished
         } else {
             let hello = protocol.read(&self.hello);
@@ -141,6 +134,8 @@ impl Dialer {
 
 #[cfg(test)]
 mod tests {
+    use std::io::Read;
+
     use anyccl_plugin_api::Error;
     use anyccl_socket::Key;
 

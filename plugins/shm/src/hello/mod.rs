@@ -43,8 +43,8 @@ impl Protocol {
     }
 
     /// `None` means that the hello does not prove the key.
-    fn read(&self, hello: &[u8; HELLO_BYTES]) -> Option<(Nonce, Greeting)> {
-        let (claim, proof) = hello.split_at(HELLO_BYTES - size_of::<Key>());
+    fn read(&self, hello: &[u8]) -> Option<(Nonce, Greeting)> {
+        let (claim, proof) = hello.split_at_checked(HELLO_BYTES - size_of::<Key>())?;
         let (&nonce, greeting) = claim[PROTOCOL_ID.len()..].split_first_chunk()?;
         let bytes = greeting.try_into().ok()?;
         (self.key.verifies("hello", &[claim], proof)).then_some((nonce, Greeting { bytes }))
