@@ -144,10 +144,7 @@ impl Flow {
         };
         if let End::Receiving(_) = self.end {
             // The acknowledgement of the last message may be lost, and nobody will repeat it.
-            for &Path {
-                id: path, stripes, ..
-            } in &self.paths
-            {
+            for (path, stripes) in self.paths.iter().map(|path| (path.id, path.stripes)) {
                 channel.send(&Control::Goodbye { path, stripes }.to_bytes());
             }
         }
@@ -377,8 +374,7 @@ impl Flow {
             // It may have run over the very cable that was pulled, or through a firewall that has
             // forgotten it. The paths do without it, and fail if the peer is really gone.
             self.channel = None;
-            let usable = self.paths.iter_mut().filter(|path| path.is_usable());
-            usable.for_each(|path| path.send_control(Control::Probe));
+            self.tell(Control::Probe);
             return Ok(());
         }
         if !has_closed {

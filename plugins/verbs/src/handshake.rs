@@ -18,8 +18,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::bundle::Bundle;
 use crate::context::Context;
+use crate::ends::Ends;
 use crate::flow::{End, Flow};
-use crate::pairing::{Pairing, pair};
+use crate::pairing::pair;
 use crate::path::{Path, PathAddress, PathId};
 use crate::port::{Port, PortAddress};
 use crate::receiver::Receiver;
@@ -53,7 +54,7 @@ struct Hello {
 pub(crate) struct Connecting {
     dial: Dial,
     channel: Option<Channel>,
-    ends: Option<Ends>,
+    half: Option<Half>,
     /// From registrations that came before the paths.
     pub refusals: Vec<Refusal>,
     greeting: Greeting,
@@ -63,15 +64,12 @@ pub(crate) struct Connecting {
 /// The receiver's side.
 pub(crate) struct Accepting {
     channel: Channel,
-    replied: Option<(Ends, Greeting)>,
+    replied: Option<(Half, Greeting)>,
 }
 
-/// The ports of both ends, and this end of the paths between them.
-pub(crate) struct Ends {
-    ports: Vec<Port>,
-    peers: Vec<PortAddress>,
-    is_sender: bool,
-    first_packet: u32,
+/// This end of the paths, until the connection opens.
+struct Half {
+    ends: Ends,
     /// Empty while `routing` has them.
     paths: Vec<Path>,
     routing: Option<Routing>,
@@ -82,7 +80,7 @@ impl Connecting {
         Ok(Self {
             dial,
             channel: None,
-            ends: None,
+            half: None,
             refusals: Vec::new(),
             greeting,
             first_packet: u32::from_ne_bytes(random()?),
@@ -113,46 +111,32 @@ impl Connecting {
         };
         match receive(&mut channel) {
             Ok(None) => {}
-            Ok(Some(message)) => {
-                self.ends = Some(self.take_reply(message, &channel, context, ports)?)
+            Ok(Some(Message::Reply(peers, paths))) if self.half.is_none() => {
+                let mut half = Half::new(ports.into(), peers, true, self.first_packet)?;
+                half.connect(context, &paths, None)?;
+                self.half = Some(half);
             }
+            Ok(Some(Message::Refusal(reason))) => {
+                let peer = channel.peer().ip();
+                return Err(Error::failed(format!("{peer} refuses: {reason}")));
+            }
+            Ok(Some(_)) => return Err(violation("a handshake out of order")),
             // The receiver drops its half too.
             Err(error) if channel.was_reset() => {
-                self.ends = None;
+                self.half = None;
                 return self.dial.retry(error).map(|()| None);
             }
             Err(error) => return Err(error),
         }
-        let is_connected = self.ends.as_mut().map_or(Ok(false), Ends::is_connected)?;
-        let Some(ends) = self.ends.take_if(|_| is_connected) else {
+        let is_connected = self.half.as_mut().map_or(Ok(false), Half::is_connected)?;
+        let Some(half) = self.half.take_if(|_| is_connected) else {
             self.channel = Some(channel);
             return Ok(None);
         };
-        send(&mut channel, &Message::Ready(ends.path_addresses()));
-        let mut flow = ends.open(context, channel).1;
+        send(&mut channel, &Message::Ready(half.path_addresses()));
+        let mut flow = half.open(context, channel).1;
         flow.leave_out(&self.refusals)?;
         Ok(Some(context.spawner.spawn(flow)))
-    }
-
-    fn take_reply(
-        &self,
-        message: Message,
-        channel: &Channel,
-        context: &Context,
-        ports: &[Port],
-    ) -> Result<Ends> {
-        match message {
-            Message::Reply(peers, paths) if self.ends.is_none() => {
-                let mut ends = Ends::new(ports.into(), peers, true, self.first_packet)?;
-                ends.connect(context, &paths, None)?;
-                Ok(ends)
-            }
-            Message::Refusal(reason) => {
-                let peer = channel.peer().ip();
-                Err(Error::failed(format!("{peer} refuses: {reason}")))
-            }
-            _ => Err(violation("a handshake out of order")),
-        }
     }
 }
 
@@ -176,17 +160,17 @@ impl Accepting {
 
     /// Opens the connection, once the handshake is over.
     pub fn open(self, context: &Arc<Context>) -> (Vec<Port>, Spawned<Flow>, Greeting) {
-        let (ends, greeting) = self.replied.expect("the handshake is over");
-        let (ports, flow) = ends.open(context, self.channel);
+        let (half, greeting) = self.replied.expect("the handshake is over");
+        let (ports, flow) = half.open(context, self.channel);
         (ports, context.spawner.spawn(flow), greeting)
     }
 
     fn try_advance(&mut self, context: &Context, bundle: &Bundle, waker: &Waker) -> Result<bool> {
         // What follows `Ready` on the channel is for the open connection.
-        if let Some((ends, _)) = &mut self.replied
-            && ends.routing.is_some()
+        if let Some((half, _)) = &mut self.replied
+            && half.routing.is_some()
         {
-            return ends.is_connected();
+            return half.is_connected();
         }
         while let Some(message) = receive(&mut self.channel)? {
             match (message, &mut self.replied) {
@@ -195,13 +179,13 @@ impl Accepting {
                     let bytes = bytes.map_err(|_| violation("a greeting of the wrong length"))?;
                     let mut own = context.ports_of(bundle)?;
                     context.add_neighbours(&mut own, bundle, &hello.ports);
-                    let ends = Ends::new(own, hello.ports, false, hello.first_packet)?;
-                    let reply = Message::Reply(addresses(&ends.ports), ends.path_addresses());
+                    let half = Half::new(own, hello.ports, false, hello.first_packet)?;
+                    let reply = Message::Reply(addresses(&half.ends.ports), half.path_addresses());
                     send(&mut self.channel, &reply);
-                    self.replied = Some((ends, Greeting { bytes }));
+                    self.replied = Some((half, Greeting { bytes }));
                 }
-                (Message::Ready(paths), Some((ends, _))) => {
-                    ends.connect(context, &paths, Some(waker.clone()))?;
+                (Message::Ready(paths), Some((half, _))) => {
+                    half.connect(context, &paths, Some(waker.clone()))?;
                     return Ok(false);
                 }
                 _ => return Err(violation("a handshake out of order")),
@@ -212,7 +196,7 @@ impl Accepting {
     }
 }
 
-impl Ends {
+impl Half {
     fn new(
         ports: Vec<Port>,
         peers: Vec<PortAddress>,
@@ -223,10 +207,15 @@ impl Ends {
             return Err(violation("ports that cannot exist"));
         }
         let own = addresses(&ports);
-        let [near, far] = sides(is_sender);
-        let pairings = pair([near, far].map(|side| [&own[..], &peers][side]));
+        let ends = Ends {
+            ports,
+            peers,
+            is_sender,
+            first_packet,
+        };
+        let pairings = pair(ends.own_first([&own, &ends.peers]));
         if pairings.is_empty() {
-            let [own, peers] = [&own, &peers].map(|ports| {
+            let [own, peers] = [&own, &ends.peers].map(|ports| {
                 let place = |port: &PortAddress| format!("{} is on {}", port.name, port.fabric);
                 Vec::from_iter(ports.iter().map(place)).join(", ")
             });
@@ -234,15 +223,16 @@ impl Ends {
                 "the ends share no fabric: at one {own}, and at the other {peers}"
             )));
         }
-        let ends = |pairing: &Pairing| (&ports[pairing.ports[near]], &peers[pairing.ports[far]]);
-        let is_routed =
-            |(port, peer): (&Port, &PortAddress)| port.address.subnet() != peer.subnet();
-        let has_sure_path = !pairings.iter().map(ends).all(is_routed);
-        let paths = pairings.iter().enumerate().map(|(index, pairing)| {
-            let (port, peer) = ends(pairing);
-            let mut path = Path::new(PathId::new(index, 0), port, peer, *pairing, pairings.len())?;
+        let is_routed = |pairing| {
+            let (port, peer) = ends.ports_of(pairing);
+            port.address.subnet() != peer.subnet()
+        };
+        let has_sure_path = !pairings.iter().copied().all(is_routed);
+        let paths = pairings.iter().enumerate().map(|(index, &pairing)| {
+            let (port, peer) = ends.ports_of(pairing);
+            let mut path = Path::new(PathId::new(index, 0), port, peer, pairing, pairings.len())?;
             // There may be no router, and finding that out must hold nothing up. A revival does it.
-            if has_sure_path && is_routed((port, peer)) {
+            if has_sure_path && is_routed(pairing) {
                 path.end();
                 path.is_proved = false;
             }
@@ -251,10 +241,7 @@ impl Ends {
         Ok(Self {
             paths: paths.collect::<Result<_>>()?,
             routing: None,
-            ports,
-            peers,
-            is_sender,
-            first_packet,
+            ends,
         })
     }
 
@@ -272,15 +259,8 @@ impl Ends {
         if addresses.len() != self.paths.len() {
             return Err(violation("the wrong number of paths"));
         }
-        let [near, far] = sides(self.is_sender);
-        let routes = self.paths.iter().zip(addresses).map(|(path, &address)| {
-            let ports = path.pairing.ports;
-            let own = &self.ports[ports[near]].address;
-            let peer = &self.peers[ports[far]];
-            let route = own.route(peer, address.queue, self.first_packet, &context.options);
-            (route, address)
-        });
-        let routes = routes.collect();
+        let route = |(path, &to)| self.ends.route(path, to, &context.options);
+        let routes = self.paths.iter().zip(addresses).map(route).collect();
         let paths = std::mem::take(&mut self.paths);
         let patience = context.network.patience;
         self.routing = Some(Routing::start(paths, routes, patience, waker)?);
@@ -297,20 +277,15 @@ impl Ends {
     }
 
     fn open(self, context: &Arc<Context>, channel: Channel) -> (Vec<Port>, Flow) {
-        let end = match self.is_sender {
+        let end = match self.ends.is_sender {
             true => End::Sending(Box::new(Sender::new(self.paths.len()))),
             false => End::Receiving(Receiver::default()),
         };
-        let ends = (self.ports.clone(), self.peers);
-        let revival = Revival::new(ends, self.is_sender, self.first_packet, self.paths.len());
+        let ports = self.ends.ports.clone();
+        let revival = Revival::new(self.ends, self.paths.len());
         let flow = Flow::new(end, self.paths, revival, channel, context.clone());
-        (self.ports, flow)
+        (ports, flow)
     }
-}
-
-/// The places of this end and the other in a pairing.
-fn sides(is_sender: bool) -> [usize; 2] {
-    if is_sender { [0, 1] } else { [1, 0] }
 }
 
 fn addresses(ports: &[Port]) -> Vec<PortAddress> {

@@ -10,6 +10,7 @@ pub mod adapter;
 mod bundle;
 mod connection;
 mod context;
+mod ends;
 mod flow;
 mod flush;
 mod handshake;

@@ -14,8 +14,8 @@ use anyccl_plugin_api::Result;
 use anyccl_socket::Instant;
 
 use crate::context::Context;
+use crate::ends::Ends;
 use crate::path::{Arrival, Path, PathAddress, PathId};
-use crate::port::{Port, PortAddress};
 use crate::routing::Routing;
 use crate::wire::Control;
 
@@ -26,10 +26,7 @@ const PAUSES: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(32)];
 
 /// One end's attempts, of which one runs at a time.
 pub(crate) struct Revival {
-    pub ports: Vec<Port>,
-    peers: Vec<PortAddress>,
-    is_sender: bool,
-    first_packet: u32,
+    ends: Ends,
     /// The ports that lack some of the connection's memory, and so must stay unused.
     pub refused: Vec<usize>,
     /// That of the last attempt.
@@ -60,17 +57,9 @@ pub(crate) enum Step {
 }
 
 impl Revival {
-    pub fn new(
-        ends: (Vec<Port>, Vec<PortAddress>),
-        is_sender: bool,
-        first_packet: u32,
-        paths: usize,
-    ) -> Self {
+    pub fn new(ends: Ends, paths: usize) -> Self {
         Self {
-            ports: ends.0,
-            peers: ends.1,
-            is_sender,
-            first_packet,
+            ends,
             refused: Vec::new(),
             generation: 0,
             attempt: None,
@@ -112,10 +101,7 @@ impl Revival {
         let is_possible = !self.is_running() && !self.is_refused(&paths[id.index()]);
         let path = is_possible.then(|| self.make(paths, id)).flatten();
         let is_started = path.is_some_and(|path| self.route(context, path, address));
-        (!is_started).then_some(Control::Report {
-            path: id,
-            stripes: 0,
-        })
+        (!is_started).then(|| self.call_off(id))
     }
 
     /// Whether a receiver has heard nothing of this attempt, or of a later one.
@@ -135,7 +121,7 @@ impl Revival {
         let Stage::Asked(path) = self.attempt.take_if(is_it)?.stage else {
             return None;
         };
-        (!self.route(context, path, address)).then_some(Control::Broken { path: id })
+        (!self.route(context, path, address)).then(|| self.call_off(id))
     }
 
     /// Ends the attempt `id`, or any. A receiver gets the path if the sender may have used it.
@@ -150,7 +136,7 @@ impl Revival {
             return None;
         }
         match self.attempt.take()?.stage {
-            Stage::Probing(path) if !self.is_sender => Some(self.checked(path)),
+            Stage::Probing(path) if !self.ends.is_sender => Some(self.checked(path)),
             _ => None,
         }
     }
@@ -160,14 +146,8 @@ impl Revival {
         let Some(Attempt { id, stage, since }) = self.attempt.take() else {
             return Ok(None);
         };
-        let call_off = Step::Tell(match self.is_sender {
-            true => Control::Broken { path: id },
-            false => Control::Report {
-                path: id,
-                stripes: 0,
-            },
-        });
-        let is_late = self.is_sender && since.elapsed() > PATIENCE;
+        let call_off = Step::Tell(self.call_off(id));
+        let is_late = self.ends.is_sender && since.elapsed() > PATIENCE;
         let stage = match stage {
             Stage::Asked(_) if is_late => return Ok(Some(call_off)),
             Stage::Routing(mut routing, is_wanted) => {
@@ -175,13 +155,13 @@ impl Revival {
                     None => Stage::Routing(routing, is_wanted),
                     Some(mut path) if is_wanted && path.is_usable() => {
                         let address = path.address();
-                        if self.is_sender {
+                        if self.ends.is_sender {
                             path.send_control(Control::Probe);
                             path.post();
                         }
                         self.enter(id, Stage::Probing(path));
                         let answer = Step::Tell(Control::Revived { path: id, address });
-                        return Ok((!self.is_sender).then_some(answer));
+                        return Ok((!self.ends.is_sender).then_some(answer));
                     }
                     Some(_) => return Ok(Some(call_off)),
                 }
@@ -190,7 +170,7 @@ impl Revival {
                 let before = arrivals.len();
                 path.poll(arrivals)?;
                 path.is_proved = path.has_worked() || arrivals.len() > before;
-                if path.is_proved || !self.is_sender && !path.is_usable() {
+                if path.is_proved || !self.ends.is_sender && !path.is_usable() {
                     self.due[id.index()].1 = PAUSES[0];
                     return Ok(Some(Step::Use(Box::new(self.checked(path)))));
                 } else if is_late || !path.is_usable() {
@@ -204,31 +184,25 @@ impl Revival {
         Ok(None)
     }
 
+    fn call_off(&self, path: PathId) -> Control {
+        match self.ends.is_sender {
+            true => Control::Broken { path },
+            false => Control::Report { path, stripes: 0 },
+        }
+    }
+
     fn make(&self, paths: &[Path], id: PathId) -> Option<Path> {
-        let pairing = paths[id.index()].pairing;
-        let (own, peer) = self.ends(&paths[id.index()]);
-        let mut path = Path::new(
-            id,
-            &self.ports[own],
-            &self.peers[peer],
-            pairing,
-            paths.len(),
-        )
-        .ok()?;
+        let ended = &paths[id.index()];
+        let (port, peer) = self.ends.ports_of(ended.pairing);
+        let mut path = Path::new(id, port, peer, ended.pairing, paths.len()).ok()?;
         path.is_proved = false;
         Some(path)
     }
 
     fn route(&mut self, context: &Context, path: Path, address: PathAddress) -> bool {
-        let (id, (own, peer)) = (path.id, self.ends(&path));
-        let own = &self.ports[own].address;
-        let route = own.route(
-            &self.peers[peer],
-            address.queue,
-            self.first_packet,
-            &context.options,
-        );
-        let routing = Routing::start(vec![path], vec![(route, address)], Duration::ZERO, None);
+        let id = path.id;
+        let route = self.ends.route(&path, address, &context.options);
+        let routing = Routing::start(vec![path], vec![route], Duration::ZERO, None);
         routing
             .map(|routing| self.enter(id, Stage::Routing(routing, true)))
             .is_ok()
@@ -248,16 +222,7 @@ impl Revival {
     }
 
     fn is_refused(&self, path: &Path) -> bool {
-        self.refused.contains(&self.ends(path).0)
-    }
-
-    /// This end's port, and the other's.
-    fn ends(&self, path: &Path) -> (usize, usize) {
-        let [sender, receiver] = path.pairing.ports;
-        if self.is_sender {
-            (sender, receiver)
-        } else {
-            (receiver, sender)
-        }
+        let [own, _] = self.ends.own_first(path.pairing.ports);
+        self.refused.contains(&own)
     }
 }

@@ -110,16 +110,8 @@ impl Control {
 }
 
 fn with_address(kind: u64, path: PathId, PathAddress { queue, headers }: PathAddress) -> Entry {
-    [
-        kind,
-        path.0,
-        queue.into(),
-        headers.address,
-        headers.key.into(),
-        0,
-        0,
-        0,
-    ]
+    let Remote { address, key } = headers;
+    [kind, path.0, queue.into(), address, key.into(), 0, 0, 0]
 }
 
 /// The peer sent what no working peer does.
