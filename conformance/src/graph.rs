@@ -6,14 +6,6 @@ use std::ptr::null_mut;
 use anyccl_plugin_api::abi::Stream;
 use libloading::os::unix::{Library, RTLD_LAZY};
 
-const RUNTIMES: [(&str, &[&str]); 2] = [
-    ("cuda", &["libcuda.so.1"]),
-    (
-        "hip",
-        &["libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so"],
-    ),
-];
-
 /// Who may not do what during a capture.
 #[derive(Clone, Copy, Debug)]
 pub enum Mode {
@@ -56,7 +48,11 @@ pub fn loaded_runtime() -> Option<&'static str> {
 }
 
 fn find(plugin: &str) -> Option<Library> {
-    let (_, names) = RUNTIMES.iter().find(|(name, _)| *name == plugin)?;
+    let names: &[&str] = match plugin {
+        "cuda" => &["libcuda.so.1"],
+        "hip" => &["libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so"],
+        _ => return None,
+    };
     // SAFETY: no initialiser runs, since nothing is loaded.
     let open = |name| unsafe { Library::open(Some(name), RTLD_LAZY | libc::RTLD_NOLOAD) }.ok();
     names.iter().find_map(open)

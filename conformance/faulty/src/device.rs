@@ -24,14 +24,17 @@ struct Faulty {
 
 /// Defines methods that pass the call on, unless the fault after them has them do nothing.
 macro_rules! delegate {
-    ($($name:ident($($argument:ident: $type:ty),*) -> $result:ty $(, $fault:ident => $value:expr)?;)*) => {$(
-        unsafe fn $name(&self, $($argument: $type),*) -> Result<$result> {
+    ($(
+        [$($safety:tt)?] $name:ident($($argument:ident: $type:ty),*) -> $result:ty
+            $(, $fault:ident => $value:expr)?;
+    )*) => {$(
+        $($safety)? fn $name(&self, $($argument: $type),*) -> Result<$result> {
             $(if $fault.is_on() {
                 return Ok($value);
             })?
             // SAFETY: the handles and addresses are the inner CPU device's own, passed on
             // unchanged.
-            unsafe { self.cpu.$name($($argument),*) }
+            $($safety)? { self.cpu.$name($($argument),*) }
         }
     )*};
 }
@@ -78,14 +81,6 @@ impl Device for Faulty {
         Ok(allocation)
     }
 
-    fn stream_create(&self) -> Result<Stream> {
-        self.cpu.stream_create()
-    }
-
-    fn event_create(&self) -> Result<Event> {
-        self.cpu.event_create()
-    }
-
     unsafe fn copy(&self, stream: Stream, to: u64, from: u64, bytes: u64) -> Result<()> {
         if bytes == 0 && crashes_when_empty.is_on() {
             crate::crash();
@@ -126,16 +121,18 @@ impl Device for Faulty {
     }
 
     delegate! {
-        free(kind: MemoryKind, allocation: &Allocation) -> (), leaks_memory => ();
-        map_host(host: *mut c_void, bytes: u64) -> u64;
-        unmap_host(host: *mut c_void) -> ();
-        stream_destroy(stream: Stream) -> ();
-        stream_synchronize(stream: Stream) -> ();
-        event_destroy(event: Event) -> ();
-        event_record(event: Event, stream: Stream) -> ();
-        event_query(event: Event) -> bool, events_always_reached => true;
-        event_wait(event: Event, stream: Stream) -> (), ignores_event_waits => ();
-        write_flags(stream: Stream, flags: &[Flag]) -> ();
+        [unsafe] free(kind: MemoryKind, allocation: &Allocation) -> (), leaks_memory => ();
+        [unsafe] map_host(host: *mut c_void, bytes: u64) -> u64;
+        [unsafe] unmap_host(host: *mut c_void) -> ();
+        [] stream_create() -> Stream;
+        [unsafe] stream_destroy(stream: Stream) -> ();
+        [unsafe] stream_synchronize(stream: Stream) -> ();
+        [] event_create() -> Event;
+        [unsafe] event_destroy(event: Event) -> ();
+        [unsafe] event_record(event: Event, stream: Stream) -> ();
+        [unsafe] event_query(event: Event) -> bool, events_always_reached => true;
+        [unsafe] event_wait(event: Event, stream: Stream) -> (), ignores_event_waits => ();
+        [unsafe] write_flags(stream: Stream, flags: &[Flag]) -> ();
     }
 }
 

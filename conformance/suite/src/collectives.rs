@@ -5,9 +5,8 @@ use anyccl::{
 };
 
 use crate::options::{options, variable_prefix};
-use crate::outcome::Kind;
 use crate::peer::Peer;
-use crate::plugin::{self, subject};
+use crate::plugin::{is_net, subject};
 use crate::rule::rules;
 use crate::wait::limit;
 
@@ -27,10 +26,6 @@ struct Host {
     transport: &'static str,
 }
 
-fn is_device() -> bool {
-    plugin::kind() == Some(Kind::Device)
-}
-
 impl Host {
     /// A net plugin takes the place of `transport`.
     fn new(transport: &'static str, executor: &str) -> Self {
@@ -40,7 +35,7 @@ impl Host {
         let link = folder.path().join(file.file_name().unwrap());
         std::os::unix::fs::symlink(file, link).unwrap();
 
-        let transport = if is_device() { transport } else { name };
+        let transport = if is_net() { name } else { transport };
         let path = folder.path().to_string_lossy();
         let timeout = limit().as_secs_f64().to_string();
         let variable = |option: String| variable_prefix(name) + &option.to_uppercase();
@@ -61,7 +56,7 @@ impl Host {
     }
 
     fn join(&self, id: &UniqueId, rank: u32, size: u32, uses_plugin: bool) -> Communicator {
-        let device = match uses_plugin && is_device() {
+        let device = match uses_plugin && !is_net() {
             true => self.runtime.device(&subject().name, options().device),
             false => self.runtime.device("cpu", 0),
         };
@@ -88,7 +83,7 @@ impl Host {
 
 fn among_threads() {
     let setups = [("shm", "auto"), ("tcp", "auto"), ("shm", "basic")];
-    for &(transport, executor) in &setups[..if is_device() { 3 } else { 1 }] {
+    for &(transport, executor) in &setups[..if is_net() { 1 } else { 3 }] {
         let host = Host::new(transport, executor);
         host.run(&host.runtime.unique_id().unwrap(), 3);
     }

@@ -9,7 +9,7 @@ use anyccl_plugin_api::{Device, Result};
 use crate::device::{self, PluginFile};
 use crate::net::Network;
 use crate::options::options;
-use crate::plugin::{host, require_table, subject};
+use crate::plugin::{host, is_net, require_table, subject};
 use crate::rule::rules;
 
 rules! { Options;
@@ -28,10 +28,6 @@ fn declaration() -> Declaration {
     // SAFETY: the ABI demands valid pointers. If they are not, this child process crashes, which
     // fails the rule.
     unsafe { Declaration::read(&subject().name, table) }
-}
-
-fn is_net() -> bool {
-    !subject().root.net.is_null()
 }
 
 fn declares_well_formed_options() {

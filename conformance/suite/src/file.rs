@@ -12,8 +12,8 @@ use crate::calling::calling;
 use crate::device::PluginFile;
 use crate::net::Network;
 use crate::options::options;
-use crate::outcome::{Kind, Outcome};
-use crate::plugin::{Entry, host, kind, subject, symbol, table};
+use crate::outcome::Outcome;
+use crate::plugin::{Entry, host, is_net, subject, symbol, table};
 use crate::rule::rules;
 
 rules! { File;
@@ -82,7 +82,7 @@ fn fills_its_tables() {
     filled(root, functions, offset_of!(Plugin, device));
     filled(root.device, 0, offset_of!(DeviceTable, vendor));
     filled(root.net, 0, offset_of!(NetTable, messages));
-    if kind() == Some(Kind::Device) {
+    if !is_net() {
         let device = table(root.device);
         filled(device.vendor, 0, end);
         filled(device.fused, 0, end);
@@ -103,12 +103,12 @@ fn fills_its_tables() {
 }
 
 fn opens() {
-    let opened = match kind() {
-        Some(Kind::Device) => PluginFile::count().and_then(|count| {
+    let opened = match is_net() {
+        false => PluginFile::count().and_then(|count| {
             exists("device", options().device, count)?;
             PluginFile::open(&host(), options().device).map(drop)
         }),
-        _ => Network::open_with(crate::wait::limit(), &[])
+        true => Network::open_with(crate::wait::limit(), &[])
             .and_then(|net| exists("port", options().port, net.port_count())),
     };
     match opened {

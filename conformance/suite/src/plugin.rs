@@ -32,10 +32,14 @@ pub(crate) fn subject() -> &'static Loaded {
 
 /// What it is, once it has loaded.
 pub(crate) fn kind() -> Option<Kind> {
-    SUBJECT.get().map(|plugin| match plugin.root.net.is_null() {
-        true => Kind::Device,
-        false => Kind::Net,
+    SUBJECT.get().map(|_| match is_net() {
+        true => Kind::Net,
+        false => Kind::Device,
     })
+}
+
+pub(crate) fn is_net() -> bool {
+    !subject().root.net.is_null()
 }
 
 /// The options that the user has given it.

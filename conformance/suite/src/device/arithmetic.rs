@@ -207,7 +207,7 @@ fn every_shape() -> impl Iterator<Item = Case> {
 }
 
 fn every_sum(sources: impl IntoIterator<Item = usize>) -> impl Iterator<Item = Case> {
-    let sum = |sources| DataType::ALL.map(|data_type| Case::new(data_type, Operator::Sum, sources));
+    let sum = |sources| DataType::ALL.map(|data_type| Case::new(data_type, sources));
     sources.into_iter().flat_map(sum)
 }
 

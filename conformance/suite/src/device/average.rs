@@ -1,7 +1,7 @@
 //! Checks of `reduce` with weighted sources.
 
 use anyccl_conformance::reference::{Awkward, decode, encode, operand_type};
-use anyccl_plugin_api::abi::{DataType, FEATURE_WEIGHTS, OPERAND_WEIGHT, OPERAND_WIDE, Operator};
+use anyccl_plugin_api::abi::{DataType, FEATURE_WEIGHTS, OPERAND_WEIGHT, OPERAND_WIDE};
 
 use super::case::{Case, Operand, Runner};
 use crate::plugin::require_feature;
@@ -39,7 +39,7 @@ fn weighted_sources_match_the_reference(runner: &mut Runner) {
         for variant in 0..4 {
             let awkward = &mut runner.awkward;
             let total: u32 = weights.iter().sum();
-            let mut case = Case::new(data_type, Operator::Sum, weights.len());
+            let mut case = Case::new(data_type, weights.len());
             case.divisor = [total, total.next_power_of_two()][variant % 2];
             case.count = PERIOD + [0, 9000][awkward.below(2)];
             case.destinations = vec![Operand::default(); 1 + awkward.below(2)];

@@ -52,11 +52,11 @@ pub(crate) struct Runner<'a> {
 }
 
 impl Case {
-    /// Aligned sources and one destination, of a length that needs whole vectors and a remainder.
-    pub fn new(data_type: DataType, operator: Operator, sources: usize) -> Self {
+    /// A sum of aligned sources into one destination. Its length needs whole vectors and a remainder.
+    pub fn new(data_type: DataType, sources: usize) -> Self {
         Self {
             data_type,
-            operator,
+            operator: Operator::Sum,
             count: 83,
             scale: Scale::Accumulator(0),
             divisor: 0,
@@ -207,7 +207,7 @@ impl<'a> Runner<'a> {
 pub(super) fn sum(count: usize, sources: &[u64], destination: u64) -> Reduction {
     let plain = |&address: &u64| Span { address, flags: 0 };
     let sources = Vec::from_iter(sources.iter().map(plain));
-    let mut case = Case::new(DataType::U64, Operator::Sum, 0);
+    let mut case = Case::new(DataType::U64, 0);
     case.count = count;
     case.reduction(case.arithmetic(0, 0), &sources, &[plain(&destination)])
 }

@@ -29,6 +29,8 @@ rules! { Vendor;
 
 const COUNT: usize = 1001;
 
+type OnCommunicator = unsafe extern "C" fn(*mut c_void) -> Status;
+
 /// One rank of a communicator of two.
 struct Member<'a> {
     device: &'a PluginFile,
@@ -118,6 +120,12 @@ impl<'a> Member<'a> {
         }
     }
 
+    /// Calls a function that takes only the communicator.
+    fn invoke(&self, name: &'static str, function: OnCommunicator) -> Result<()> {
+        // SAFETY: the communicator is live, and the rules call each function when the ABI allows.
+        subject().get(name, |_| unsafe { function(self.communicator as _) })
+    }
+
     /// Rank 1 is the root.
     fn call(
         &self,
@@ -157,9 +165,7 @@ impl<'a> Member<'a> {
         submit(calls).unwrap();
         // SAFETY: the rig owns the stream.
         unsafe { self.device.stream_synchronize(self.stream) }.unwrap();
-        // SAFETY: the communicator is live.
-        let check = |_: *mut ()| unsafe { (vendor().check)(self.communicator as _) };
-        subject().get("check", check).unwrap();
+        self.invoke("check", vendor().check).unwrap();
         let expected = blocks(output);
         let is_right =
             expected.is_empty() || self.rig.download(self.output, expected.len()) == expected;
@@ -233,15 +239,12 @@ fn an_abort_ends_waiting_work(device: &PluginFile) {
             }
         }
         peer.receive();
-        let communicator = member.communicator;
         let done = member.rig.event();
         // `submit` may itself wait for the peer, and then fail.
         std::thread::scope(|scope| {
             scope.spawn(|| {
                 std::thread::sleep(5 * A_WHILE);
-                // SAFETY: the communicator is live.
-                let abort = |_: *mut ()| unsafe { (vendor().abort)(communicator as _) };
-                subject().get("abort", abort).unwrap();
+                member.invoke("abort", vendor().abort).unwrap();
             });
             drop(submit(&[call]));
         });
@@ -273,15 +276,9 @@ fn calls_work_after_a_suspension(device: &PluginFile) {
     let table = require_table::<VendorSuspensionTable>();
     on_two_ranks(device, |member, peer| {
         let call = member.call(AllReduce, Sum, DataType::F32);
-        let invoke = |name, function: unsafe extern "C" fn(*mut c_void) -> Status| {
-            // SAFETY: the communicator is live and idle, and its device is this thread's.
-            subject().get(name, |_: *mut ()| unsafe {
-                function(member.communicator as _)
-            })
-        };
         member.expect(&[call], &[6.0]);
-        match invoke("suspend", table.suspend) {
-            Ok(()) => invoke("resume", table.resume).unwrap(),
+        match member.invoke("suspend", table.suspend) {
+            Ok(()) => member.invoke("resume", table.resume).unwrap(),
             Err(error) => assert_eq!(error.status, STATUS_UNSUPPORTED, "{error}"),
         }
         member.expect(&[call], &[6.0]);

@@ -4,8 +4,7 @@
     reason = "only the tests of our own plugins use this from outside"
 )]
 
-use std::sync::Mutex;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use anyccl_plugin_api::abi::*;
 use anyccl_plugin_api::{Fused, Result};
@@ -22,7 +21,7 @@ pub struct Arena<'a, D: Fused = PluginFile> {
     pub device: &'a D,
     pub(crate) rig: Rig<'a, D>,
     /// By `MemoryKind`, each with the bytes used.
-    areas: [(Allocation, Mutex<u64>); 2],
+    areas: [(Allocation, AtomicU64); 2],
 }
 
 /// Something in host memory, whose address on the device may be another.
@@ -53,17 +52,16 @@ impl<'a, D: Fused> Arena<'a, D> {
         let areas = [MemoryKind::Device, MemoryKind::Host].map(|kind| {
             let area = rig.alloc(kind, ARENA_BYTES as usize);
             rig.upload(area.device, &vec![0; ARENA_BYTES as usize]);
-            (area, Mutex::new(0))
+            (area, AtomicU64::new(0))
         });
         Self { device, rig, areas }
     }
 
     pub fn take(&self, kind: MemoryKind, bytes: usize) -> u64 {
         let (area, used) = &self.areas[kind as usize];
-        let mut used = used.lock().unwrap();
-        let start = *used;
-        *used += (bytes as u64).next_multiple_of(128);
-        assert!(*used <= ARENA_BYTES);
+        let bytes = (bytes as u64).next_multiple_of(128);
+        let start = used.fetch_add(bytes, SeqCst);
+        assert!(start + bytes <= ARENA_BYTES);
         area.device + start
     }
 

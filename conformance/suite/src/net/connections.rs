@@ -53,20 +53,21 @@ fn a_listener_takes_many(net: &Network) {
     const MANY: usize = 24;
     let mut listener = net.listen();
     let connect = |seed| net.connect(&listener.address, &greeting(seed)).unwrap();
-    let mut connecting: Vec<_> = (0..MANY).map(|seed| (connect(seed), false)).collect();
+    let mut connecting: Vec<_> = (0..MANY).map(connect).collect();
     let mut accepted: Vec<_> = (0..MANY).map(|_| None).collect();
     eventually("every connection is established and accepted", || {
-        for (connection, is_established) in &mut connecting {
-            *is_established = *is_established || connection.established().unwrap();
-        }
+        let established = connecting
+            .iter_mut()
+            .map(|from| from.established().unwrap());
+        let count = established.filter(|&is_established| is_established).count();
         while let Some((connection, received)) = listener.accept().unwrap() {
             let seed = (0..MANY).find(|&seed| greeting(seed) == received);
             let earlier = accepted[seed.expect("a greeting has changed")].replace(connection);
             assert!(earlier.is_none(), "one connection was accepted twice");
         }
-        connecting.iter().all(|(_, done)| *done) && accepted.iter().all(Option::is_some)
+        count == MANY && accepted.iter().all(Option::is_some)
     });
-    for (seed, ((from, _), to)) in connecting.into_iter().zip(accepted).enumerate().rev() {
+    for (seed, (from, to)) in connecting.into_iter().zip(accepted).enumerate().rev() {
         carry(from, to.unwrap(), seed);
     }
 }
@@ -77,10 +78,7 @@ fn no_call_blocks(net: &Network) {
         assert!(listener.accept().unwrap().is_none(), "nobody has connected");
     });
     let mut from = net.connect(&listener.address, &greeting(0)).unwrap();
-    let mut is_established = false;
-    assert_quick("`established`", || {
-        is_established = is_established || from.established().unwrap();
-    });
+    assert_quick("`established`", || _ = from.established().unwrap());
 }
 
 fn a_silent_connection_holds_up_no_other(net: &Network) {
@@ -92,10 +90,9 @@ fn a_silent_connection_holds_up_no_other(net: &Network) {
     broken.established().unwrap();
     drop(broken);
     let mut from = connect(4);
-    let mut is_established = false;
     let mut to = None;
     eventually("the sound connection is established and accepted", || {
-        is_established = is_established || from.established().unwrap();
+        let is_established = from.established().unwrap();
         match listener.accept().unwrap() {
             Some((connection, received)) if received == greeting(4) => to = Some(connection),
             // The others may have got their greetings through.

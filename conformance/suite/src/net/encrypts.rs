@@ -36,8 +36,7 @@ fn encrypted_messages_arrive() {
     let net = open(CREDENTIALS_ENCRYPT);
     let mut script = Script::of(&[0, 1, 15, 16, 17, 16_384, 65_537, (1 << 20) + 1], 17);
     script.is_aligned = false;
-    let (_listener, mut flow) = net.flow(&script);
-    flow.finish();
+    super::messages::run(&net, &script);
 }
 
 fn the_wire_hides_them() {

@@ -36,7 +36,7 @@ rules! { Messages;
 /// Small and large ones, so that a plugin with a path for each must keep them in order.
 const MIXED: [usize; 7] = [8, 200_000, 1, 96, 33_000, 4096, 97];
 
-fn run(net: &Network, script: &Script) {
+pub(super) fn run(net: &Network, script: &Script) {
     let (_listener, mut flow) = net.flow(script);
     flow.finish();
 }
@@ -110,8 +110,7 @@ fn test_keeps_to_its_capacity(net: &Network) {
 }
 
 fn no_call_blocks(net: &Network) {
-    let mut script = Script::of(&[1 << 20], 64);
-    script.window = LINK_SLOTS;
+    let script = Script::of(&[1 << 20], 64);
     for sends in [true, false] {
         let (_listener, mut flow) = net.flow(&script);
         let [end, _] = flow.ends(sends);

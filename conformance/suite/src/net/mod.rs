@@ -48,10 +48,9 @@ impl Network {
         seed: usize,
     ) -> (Connection<'a>, Connection<'b>) {
         let mut from = self.connect(&listener.address, &greeting(seed)).unwrap();
-        let mut is_established = false;
         let mut accepted = None;
         eventually("a connection is established and accepted", || {
-            is_established = is_established || from.established().unwrap();
+            let is_established = from.established().unwrap();
             if let Some((connection, received)) = listener.accept().unwrap() {
                 assert_eq!(received, greeting(seed), "the greeting has changed");
                 assert!(accepted.is_none(), "one connection was accepted twice");

@@ -29,6 +29,7 @@ pub(super) struct Connection<'a> {
     net: &'a Network,
     handle: Handle,
     regions: Vec<Handle>,
+    is_established: bool,
     /// How many completions `test` has written in calls that failed.
     pub discarded: usize,
 }
@@ -185,12 +186,15 @@ impl<'a> Connection<'a> {
             net,
             handle: Handle(handle),
             regions: Vec::new(),
+            is_established: false,
             discarded: 0,
         }
     }
 
+    /// Once the plugin has said yes, it is not asked again.
     pub fn established(&mut self) -> Result<bool> {
-        poll!(self, net.established())
+        self.is_established = self.is_established || poll!(self, net.established())?;
+        Ok(self.is_established)
     }
 
     pub fn map(&mut self, bytes: usize) -> Result<Option<*mut u8>> {
