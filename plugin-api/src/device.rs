@@ -2,8 +2,8 @@ use std::ffi::c_void;
 use std::os::fd::OwnedFd;
 
 use crate::abi::{
-    Allocation, Callback, DeviceProperties, Event, Flag, IpcHandle, MemoryKind, Reduction,
-    Relocation, Stream, Submission, Text,
+    Allocation, Callback, DeviceProperties, Event, Flag, IpcHandle, LaunchArguments, MemoryKind,
+    Reduction, Relocation, Stream, Submission, Text,
 };
 use crate::{Host, Result};
 
@@ -90,6 +90,31 @@ pub trait Relocatable: Fused {
         stream: Stream,
         submission: &Submission,
         relocations: &[Relocation],
+    ) -> Result<()>;
+}
+
+/// The extension of [`PreparedTable`](crate::abi::PreparedTable).
+pub trait Prepared: Fused {
+    /// A submission, in the form that the device runs.
+    type Launch: Send;
+
+    /// Translates a submission. `buffers` has an entry for each operand.
+    ///
+    /// # Safety
+    ///
+    /// The submission must keep the rules that its types state.
+    unsafe fn prepare(&self, submission: &Submission, buffers: &[u8]) -> Result<Self::Launch>;
+
+    /// Enqueues it.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Fused::launch`], for the addresses after their shifts.
+    unsafe fn launch_prepared(
+        &self,
+        stream: Stream,
+        launch: &mut Self::Launch,
+        arguments: &LaunchArguments,
     ) -> Result<()>;
 }
 

@@ -25,7 +25,9 @@ mod net;
 mod options;
 mod vendor;
 
-pub use device::{Addresses, Device, DmaBuf, Features, Float8, Fused, Graphs, Ipc, Relocatable};
+pub use device::{
+    Addresses, Device, DmaBuf, Features, Float8, Fused, Graphs, Ipc, Prepared, Relocatable,
+};
 pub use error::{Error, Result};
 pub use export::Builtin;
 pub use host::Host;

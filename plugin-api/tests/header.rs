@@ -52,7 +52,8 @@ fn c_agrees_on_the_size_of_every_structure() {
         Operand LinkEnd DeviceProperties Allocation Span Reduction Flag DeviceTable FusedTable
         IpcHandle IpcTable Callback GraphTable PortProperties Address Greeting NetTable Completion Wakeup
         MessageTable MappingTable Credentials DeviceRange DirectTable AddressTable Float8Table FeatureTable
-        OptionTable OptionEntry PathTable PathProperties RelocationTable Relocation Forwarding VendorSuspensionTable
+        OptionTable OptionEntry PathTable PathProperties PreparedTable LaunchArguments
+        RelocationTable Relocation Forwarding VendorSuspensionTable
     );
     let mut source = generate();
     for (name, bytes) in sizes {

@@ -5,16 +5,17 @@ use std::ffi::c_void;
 use std::path::PathBuf;
 
 use anyccl_cpu::Cpu;
+use anyccl_kernel::Program;
 use anyccl_plugin_api::abi::*;
 use anyccl_plugin_api::{
-    Addresses, Device, Features, Float8, Fused, Host, Relocatable, Result, export_device,
+    Addresses, Device, Features, Float8, Fused, Host, Prepared, Relocatable, Result, export_device,
 };
 
 use crate::Fault::*;
 use crate::emulated::{BLOCKS, Kernels};
 
 export_device!("plain", Faulty; addresses, features, float8, options);
-export_device!("emulated", Faulty, fused; features, relocation);
+export_device!("emulated", Faulty, fused; features, prepared, relocation);
 
 struct Faulty {
     cpu: Cpu,
@@ -175,9 +176,58 @@ impl Relocatable for Faulty {
         } else {
             relocations
         };
-        let kernels = self.kernels.as_ref().expect("the option kernels");
         // SAFETY: the submission's arrays have their stated lengths, and its addresses outlive this
         // call.
+        unsafe { self.run(stream, &mut self.program(submission, relocations, &[])?) }
+    }
+}
+
+impl Prepared for Faulty {
+    type Launch = Program;
+
+    unsafe fn prepare(&self, submission: &Submission, buffers: &[u8]) -> Result<Program> {
+        // SAFETY: the submission's arrays have their stated lengths.
+        unsafe { self.program(submission, &[], buffers) }
+    }
+
+    unsafe fn launch_prepared(
+        &self,
+        stream: Stream,
+        program: &mut Program,
+        arguments: &LaunchArguments,
+    ) -> Result<()> {
+        let mut arguments = *arguments;
+        arguments.shifts[1] *= u64::from(!ignores_a_shift.is_on());
+        arguments.signature *= u32::from(!drops_prepared_signatures.is_on());
+        program.set(&arguments);
+        // SAFETY: the shifted addresses outlive this call.
+        unsafe { self.run(stream, program) }
+    }
+}
+
+impl Faulty {
+    /// # Safety
+    ///
+    /// The stream must be live, and the program's addresses valid.
+    unsafe fn run(&self, stream: Stream, program: &mut Program) -> Result<()> {
+        let kernels = self.kernels.as_ref().expect("the option kernels");
+        // SAFETY: the stream is live, and the addresses are valid.
+        unsafe {
+            self.stream_synchronize(stream)?;
+            kernels.execute(program)
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The submission's arrays must have the lengths that it states.
+    unsafe fn program(
+        &self,
+        submission: &Submission,
+        relocations: &[Relocation],
+        buffers: &[u8],
+    ) -> Result<Program> {
+        // SAFETY: the arrays have their lengths, and so have their copies.
         unsafe {
             let mut ends =
                 std::slice::from_raw_parts(submission.ends, submission.end_count).to_vec();
@@ -200,15 +250,12 @@ impl Relocatable for Faulty {
             if drops_signatures.is_on() {
                 loops.iter_mut().for_each(|each| each.signature = 0);
             }
-            self.stream_synchronize(stream)?;
-            kernels.execute(
-                &Submission {
-                    ends: ends.as_ptr(),
-                    loops: loops.as_ptr(),
-                    ..*submission
-                },
-                relocations,
-            )
+            let changed = Submission {
+                ends: ends.as_ptr(),
+                loops: loops.as_ptr(),
+                ..*submission
+            };
+            Program::new(&changed, relocations, buffers, BLOCKS, false)
         }
     }
 }

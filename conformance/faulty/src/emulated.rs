@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyccl_kernel::layout::RECEIPT_BYTES;
 use anyccl_kernel::{EXECUTE, Grid, Program, REDUCE, ReduceArguments};
-use anyccl_plugin_api::abi::{Reduction, Relocation, Submission};
+use anyccl_plugin_api::abi::Reduction;
 use anyccl_plugin_api::{Error, Result};
 use libloading::Library;
 
@@ -33,13 +33,10 @@ impl Kernels {
         Ok(())
     }
 
-    pub unsafe fn execute(
-        &self,
-        submission: &Submission,
-        relocations: &[Relocation],
-    ) -> Result<()> {
-        // SAFETY: the submission's arrays have the lengths that it states.
-        let mut program = unsafe { Program::new(submission, relocations, BLOCKS, false) }?;
+    /// # Safety
+    ///
+    /// The program's addresses must be valid.
+    pub unsafe fn execute(&self, program: &mut Program) -> Result<()> {
         let grid = program.grid();
         if let Some(arguments) = program.arguments() {
             // SAFETY: these are the arguments of `EXECUTE`, and the submission's addresses outlive

@@ -109,6 +109,8 @@ faults! {
         ignores_open_places "fused.20" "whether 0x71222 matches";
         runs_on_after_a_fault "fused.21" "ran on after a fault";
         ignores_forwardings "fused.22" "has not used the old link once";
+        ignores_a_shift "fused.24" "has not written its own output";
+        drops_prepared_signatures "fused.24" "has not its own signature";
     }
     awkward {
         bare_port "net.1" "port 0, `name` must not be empty, and `streams` must not be zero";

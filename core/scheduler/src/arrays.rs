@@ -14,6 +14,8 @@ pub(crate) struct Arrays {
     steps: Vec<abi::Step>,
     operands: Vec<abi::Operand>,
     ends: Vec<abi::LinkEnd>,
+    /// The `Base` of each operand.
+    pub buffers: Vec<u8>,
 }
 
 impl Arrays {
@@ -23,6 +25,7 @@ impl Arrays {
         self.steps.clear();
         self.operands.clear();
         self.ends.clear();
+        self.buffers.clear();
     }
 
     /// Points into the arrays. `None` if they have no lane.
@@ -96,6 +99,7 @@ impl Arrays {
                     located.end = self.index_of(link.end.on_device, first_end);
                 }
                 self.operands.push(located);
+                self.buffers.push(operand.base as u8);
             }
         }
     }

@@ -3,9 +3,10 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
-use anyccl_host::{DeviceSlice, Error, ErrorKind, Result};
+use anyccl_host::{DeviceSlice, Error, ErrorKind, PreparedLaunch, Result};
 use anyccl_planner::{Operand, Phase, Place, Plan, Reducer, Shape, Step, Track};
 use anyccl_plugin_api::abi::{self, Arithmetic, Operator, Reduction, Span};
+use parking_lot::Mutex;
 
 use crate::link::{Direction, End, EndKey, Link, Links, Pump};
 use crate::memory::Block;
@@ -23,6 +24,8 @@ pub(crate) struct BoundPlan {
     /// For each phase of its pipeline, the plans of the subcalls that run on links.
     pub subplans: Vec<Vec<Arc<BoundPlan>>>,
     pub pipeline_scratch: Option<Arc<Block>>,
+    /// For calls out of place and in place: what the device has prepared, and for which arguments.
+    pub launches: Mutex<[Option<(PreparedLaunch, Arguments)>; 2]>,
     /// How many bytes of the input and of the output its steps reach.
     reach: [u64; 2],
 }
@@ -63,11 +66,19 @@ pub(crate) struct BoundOperand {
 
 /// The buffer that an operand lies in.
 #[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u8)]
 pub(crate) enum Base {
     Input,
     Output,
     /// Scratch memory or a link.
-    Other,
+    Other = abi::NO_BUFFER,
+}
+
+/// What a task adds to its plan, apart from the signature.
+pub(crate) struct Arguments {
+    buffers: [u64; 2],
+    /// What no shift can change: the scalar, and how far apart buffers are that overlap.
+    fixed: [u64; 3],
 }
 
 /// A bound plan with one transfer's buffers: what an executor runs.
@@ -159,6 +170,7 @@ impl BoundPlan {
             uses: binder.uses,
             subplans: Vec::new(),
             pipeline_scratch: None,
+            launches: Mutex::default(),
             reach: binder.reach,
         }
     }
@@ -268,6 +280,27 @@ impl Task {
             input: input.address(),
             output: output.address(),
             output_flags: u32::from(is_uncached) * abi::OPERAND_UNCACHED,
+        })
+    }
+
+    pub fn arguments(&self) -> Arguments {
+        let distance = self.output.wrapping_sub(self.input) * u64::from(self.is_in_place);
+        Arguments {
+            buffers: [self.input, self.output],
+            fixed: [
+                self.arithmetic.scale,
+                self.arithmetic.scale_address,
+                distance,
+            ],
+        }
+    }
+
+    /// What makes it of a launch that was prepared for an `earlier` task of its plan, if anything.
+    pub fn changes_from(&self, earlier: &Arguments) -> Option<abi::LaunchArguments> {
+        let own = self.arguments();
+        (own.fixed == earlier.fixed).then(|| abi::LaunchArguments {
+            shifts: [0, 1].map(|each| own.buffers[each].wrapping_sub(earlier.buffers[each])),
+            signature: self.signature,
         })
     }
 

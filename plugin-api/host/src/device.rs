@@ -23,6 +23,7 @@ pub struct DeviceContext {
     pub(crate) handle: *mut c_void,
     /// `FEATURE_*` bits.
     features: u64,
+    pub(crate) prepared: Option<&'static abi::PreparedTable>,
 }
 
 // SAFETY: the ABI lets any thread call any function of a device, several at once.
@@ -97,6 +98,7 @@ impl Plugin {
             handle: with_host(options, open)?,
             plugin: self.clone(),
             table,
+            prepared: self.extension(),
             features: self
                 .extension::<abi::FeatureTable>()
                 .map_or(0, |table| table.flags),
@@ -391,7 +393,7 @@ impl DeviceContext {
         unsafe { table.as_ref() }.ok_or_else(|| self.lacks(what))
     }
 
-    fn lacks(&self, what: &str) -> Error {
+    pub(crate) fn lacks(&self, what: &str) -> Error {
         let message = format!("plugin {} does not have {what}", self.plugin.name);
         Error::new(ErrorKind::Unsupported, message)
     }

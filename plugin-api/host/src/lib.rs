@@ -8,6 +8,7 @@ mod error;
 mod handles;
 mod net;
 mod plugin;
+mod prepared;
 mod vendor;
 
 pub use declaration::{Declaration, DeclaredOption};
@@ -17,4 +18,5 @@ pub use error::{Error, ErrorKind, Result, spawn};
 pub use handles::{DeviceFlag, DeviceSlice, LiveStream};
 pub use net::{Connection, Listener, NetContext, Region};
 pub use plugin::Plugin;
+pub use prepared::PreparedLaunch;
 pub use vendor::VendorCommunicator;

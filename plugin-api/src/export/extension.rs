@@ -4,13 +4,13 @@ use std::ffi::{CStr, c_char, c_void};
 
 use super::argument::Out;
 use super::net::port;
-use super::{entry, give, poll, run};
+use super::{drop_handle, entry, give, into_handle, poll, run};
 use crate::abi::{
-    Address, AddressTable, Extension, FeatureTable, Float8Table, OptionTable, PathProperties,
-    PathTable, Relocation, RelocationTable, STATUS_OK, Status, Stream, Submission,
-    VendorSuspensionTable,
+    Address, AddressTable, Extension, FeatureTable, Float8Table, LaunchArguments, OptionTable,
+    PathProperties, PathTable, PreparedTable, Relocation, RelocationTable, STATUS_OK, Status,
+    Stream, Submission, VendorSuspensionTable,
 };
-use crate::{Addresses, Features, Float8, Options, Paths, Relocatable, VendorSuspension};
+use crate::{Addresses, Features, Float8, Options, Paths, Prepared, Relocatable, VendorSuspension};
 
 /// The table of [`Addresses`].
 pub const fn addresses<D: Addresses>() -> AddressTable {
@@ -65,6 +65,28 @@ pub const fn paths<N: Paths>() -> PathTable {
         describe: entry!(N: Paths, |net, connection: &mut N::Connection, out: Out<PathProperties>| {
             give(out, || net.describe(connection))
         }),
+    }
+}
+
+/// The table of [`Prepared`].
+pub const fn prepared<D: Prepared>() -> PreparedTable {
+    PreparedTable {
+        bytes: size_of::<PreparedTable>(),
+        prepare: entry!(D: Prepared, |device, submission: &Submission, first: *const u8,
+                                      out: Out<*mut c_void>| {
+            // SAFETY: the core passes a byte for each operand, of which there is at least one, and
+            // a submission that keeps the rules of its types.
+            give(out, || unsafe {
+                let buffers = std::slice::from_raw_parts(first, submission.operand_count);
+                device.prepare(submission, buffers).map(into_handle)
+            })
+        }),
+        launch: entry!(D: Prepared, |device, stream: Stream, launch: &mut D::Launch,
+                                     arguments: &LaunchArguments| {
+            // SAFETY: the core passes a live stream, and shifts that give valid addresses.
+            run(|| unsafe { device.launch_prepared(stream, launch, arguments) })
+        }),
+        release: drop_handle::<D::Launch>,
     }
 }
 

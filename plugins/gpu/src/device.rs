@@ -9,12 +9,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use anyccl_kernel::layout::MAX_BLOCKS;
 use anyccl_kernel::{Program, ReduceArguments};
 use anyccl_plugin_api::abi::{
-    self, Allocation, Callback, DeviceProperties, Event, Flag, MemoryKind, Reduction, Relocation,
-    Stream, Submission,
+    self, Allocation, Callback, DeviceProperties, Event, Flag, LaunchArguments, MemoryKind,
+    Reduction, Relocation, Stream, Submission,
 };
 use anyccl_plugin_api::{
     Addresses, Device, DmaBuf, Error, Features, Float8, Fused, Graphs, Host, Options, PluginOption,
-    Relocatable, Result, Vendor, VendorSuspension,
+    Prepared, Relocatable, Result, Vendor, VendorSuspension,
 };
 use anyccl_vendor::{Communicator, Library};
 
@@ -196,16 +196,50 @@ impl<C: Context> Relocatable for GpuDevice<C> {
         submission: &Submission,
         relocations: &[Relocation],
     ) -> Result<()> {
-        // A busy block fills a multiprocessor.
-        let room = self.gpu.multiprocessors / submission.sharers.max(1);
-        let blocks = self.blocks.min(room);
         // SAFETY: the submission's arrays have the lengths that it states, its addresses outlive
         // the kernel, and the stream is live.
         unsafe {
-            let program =
-                Program::new(submission, relocations, blocks, self.is_fnuz.load(Relaxed))?;
-            self.gpu.execute(stream, program)
+            let mut program = self.program(submission, relocations, &[])?;
+            self.gpu.execute(stream, &mut program)
         }
+    }
+}
+
+impl<C: Context> Prepared for GpuDevice<C> {
+    type Launch = Program;
+
+    unsafe fn prepare(&self, submission: &Submission, buffers: &[u8]) -> Result<Program> {
+        // SAFETY: the submission's arrays have the lengths that it states.
+        unsafe { self.program(submission, &[], buffers) }
+    }
+
+    unsafe fn launch_prepared(
+        &self,
+        stream: Stream,
+        program: &mut Program,
+        arguments: &LaunchArguments,
+    ) -> Result<()> {
+        program.set(arguments);
+        // SAFETY: the shifted addresses outlive the kernel, and the stream is live.
+        unsafe { self.gpu.execute(stream, program) }
+    }
+}
+
+impl<C: Context> GpuDevice<C> {
+    /// # Safety
+    ///
+    /// The submission's arrays must have the lengths that it states.
+    unsafe fn program(
+        &self,
+        submission: &Submission,
+        relocations: &[Relocation],
+        buffers: &[u8],
+    ) -> Result<Program> {
+        // A busy block fills a multiprocessor.
+        let room = self.gpu.multiprocessors / submission.sharers.max(1);
+        let (blocks, is_fnuz) = (self.blocks.min(room), self.is_fnuz.load(Relaxed));
+        // SAFETY: the arrays have their lengths.
+        unsafe { Program::new(submission, relocations, buffers, blocks, is_fnuz) }
     }
 }
 

@@ -59,7 +59,7 @@ impl Staging {
         &self,
         entered: &(impl Memory + Streams),
         stream: Stream,
-        mut program: Program,
+        program: &mut Program,
         run: impl FnOnce(&[u64]) -> Result<()>,
     ) -> Result<()> {
         // SAFETY: the stream is a live one of this GPU's.

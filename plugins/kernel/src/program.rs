@@ -2,7 +2,9 @@
 
 use std::mem::offset_of;
 
-use anyccl_plugin_api::abi::{self, INLINE_BYTES, NO_LINK, Operand, Relocation, Submission};
+use anyccl_plugin_api::abi::{
+    self, INLINE_BYTES, LaunchArguments, NO_BUFFER, NO_LINK, Operand, Relocation, Submission,
+};
 use anyccl_plugin_api::{Error, Result};
 use bytemuck::{NoUninit, bytes_of, cast_slice, cast_slice_mut};
 
@@ -25,11 +27,24 @@ pub struct Program {
     words: Vec<u64>,
     grid: Grid,
     longest_segment: usize,
+    patches: Vec<Patch>,
+}
+
+/// A part of a prepared program that differs from launch to launch.
+#[derive(Clone, Copy, Debug)]
+enum Patch {
+    /// In the step that starts at this word.
+    Signature(usize),
+    Address {
+        word: usize,
+        buffer: u8,
+        first: u64,
+    },
 }
 
 impl Program {
     /// Shares the lanes among at most `max_blocks` blocks. `is_fnuz` gives 8-bit floats that
-    /// format.
+    /// format. `buffers` is empty unless it is to be [prepared](anyccl_plugin_api::Prepared).
     ///
     /// # Safety
     ///
@@ -37,6 +52,7 @@ impl Program {
     pub unsafe fn new(
         submission: &Submission,
         relocations: &[Relocation],
+        buffers: &[u8],
         max_blocks: u32,
         is_fnuz: bool,
     ) -> Result<Self> {
@@ -54,6 +70,8 @@ impl Program {
             healths: Vec::new(),
             relocations,
             movables: Vec::new(),
+            buffers,
+            patches: Vec::new(),
             segment: 0,
             most_tiles: 0,
             is_fnuz,
@@ -82,7 +100,27 @@ impl Program {
                 threads: if small { FEW_THREADS } else { MAX_THREADS },
             },
             longest_segment,
+            patches: packer.patches,
         })
+    }
+
+    /// Makes a prepared program that of another call.
+    pub fn set(&mut self, arguments: &LaunchArguments) {
+        for &patch in &self.patches {
+            match patch {
+                Patch::Signature(word) => {
+                    let step = cast_slice_mut::<_, u32>(&mut self.words[word..]);
+                    step[offset_of!(Step, signature) / 4] = arguments.signature;
+                }
+                Patch::Address {
+                    word,
+                    buffer,
+                    first,
+                } => {
+                    self.words[word] = first.wrapping_add(arguments.shifts[usize::from(buffer)]);
+                }
+            }
+        }
     }
 
     /// The grid to launch.
@@ -124,6 +162,8 @@ struct Packer<'a> {
     relocations: &'a [Relocation],
     /// The operands of that segment that have one.
     movables: Vec<MovableOperand>,
+    buffers: &'a [u8],
+    patches: Vec<Patch>,
     most_tiles: u64,
 }
 
@@ -238,7 +278,7 @@ impl<'a> Packer<'a> {
         }
 
         let start = self.words.len();
-        let movables = self.movables.len();
+        let (movables, patches) = (self.movables.len(), self.patches.len());
         self.words.resize(start + words::<Step>(), 0);
         for (index, operand) in operands.iter().enumerate() {
             let copied = index > 0 && recipe.method == Method::Copy;
@@ -248,6 +288,15 @@ impl<'a> Packer<'a> {
             }
             let end = ends.find(operand.end, index >= sources, recipe.operand_bytes(index))?;
             let word = self.push(Operand { end, ..*operand });
+            if let Some(&buffer @ ..NO_BUFFER) =
+                self.buffers.get(step.first_operand as usize + index)
+            {
+                self.patches.push(Patch::Address {
+                    word: self.segment + word as usize + offset_of!(Operand, address) / 8,
+                    buffer,
+                    first: operand.address,
+                });
+            }
             if let Some(found) = self.relocation(operand.address).filter(|_| end == NO_LINK) {
                 self.movables.push(MovableOperand {
                     forwarding: found.forwarding,
@@ -260,7 +309,11 @@ impl<'a> Packer<'a> {
         if !recipe.has_effect() {
             self.words.truncate(start);
             self.movables.truncate(movables);
+            self.patches.truncate(patches);
             return Ok(next);
+        }
+        if !self.buffers.is_empty() {
+            self.patches.push(Patch::Signature(start));
         }
         self.most_tiles = self.most_tiles.max(recipe.tiles());
         let packed = Step {

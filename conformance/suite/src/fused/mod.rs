@@ -4,6 +4,7 @@ mod device_slots;
 mod faults;
 mod graphs;
 mod links;
+mod prepared;
 mod relocation;
 mod waiting;
 mod work;
