@@ -172,6 +172,9 @@
 // Detail for a developer.
 #define ANYCCL_LOG_TRACE 3
 
+// Marks an operand that is the same in every launch.
+#define ANYCCL_NO_BUFFER 2
+
 // The value of `Operand::end` for local memory.
 #define ANYCCL_NO_LINK 4294967295
 
@@ -1150,6 +1153,37 @@ typedef struct AnycclPathTable {
   // Describes the connecting end, once it is established.
   AnycclStatus (*describe)(void *context, void *connection, struct AnycclPathProperties *properties);
 } AnycclPathTable;
+
+// How one launch differs from the submission that was prepared.
+typedef struct AnycclLaunchArguments {
+  // What is added to the addresses in each buffer, modulo 2 to the 64. Two operands then overlap
+  // only as they did in the submission.
+  uint64_t shifts[2];
+  // The signature of every loop.
+  uint32_t signature;
+} AnycclLaunchArguments;
+
+// The extension `prepared`, version 1: a submission that the plugin translates once, and then
+// launches for many calls with other buffers.
+typedef struct AnycclPreparedTable {
+  // The size of this table.
+  size_t bytes;
+  // Translates a submission, and enqueues nothing. `buffers` has a byte for each operand: the
+  // index in `LaunchArguments::shifts` of the buffer that it lies in, or `NO_BUFFER`.
+  AnycclStatus (*prepare)(void *context,
+                          const struct AnycclSubmission *submission,
+                          const uint8_t *buffers,
+                          void **prepared);
+  // Like `FusedTable::launch`, in a stream that is not being captured. One thread at a time uses
+  // `prepared`, and may launch it again or release it as soon as this returns.
+  AnycclStatus (*launch)(void *context,
+                         AnycclStream stream,
+                         void *prepared,
+                         const struct AnycclLaunchArguments *arguments);
+  // Frees what `prepare` gave, perhaps after its context has closed. It must not call the
+  // runtime, since a graph's release may call it.
+  void (*release)(void *prepared);
+} AnycclPreparedTable;
 
 // Memory that may move between the runs of a launch. It applies to each link end whose `control`
 // is `address`, and to each local operand whose `address` is in the range. No two ranges overlap.

@@ -1,7 +1,7 @@
 //! Every collective gives what its definition says, on every path.
 
 use anyccl::planner::algorithm_names;
-use anyccl::{Call, Collective, Communicator, DataType, Op, Rank};
+use anyccl::{Call, Collective, Communicator, DataType, Op, Rank, Scalar};
 
 use crate::case::Case;
 use crate::cluster::Cluster;
@@ -41,6 +41,38 @@ fn any_rank_count_over_tcp() {
         let cluster = Cluster::of(size).with("ANYCCL_TRANSPORTS", "tcp");
         cluster.run(|comm| sweep(&comm, &COUNTS, false));
     }
+}
+
+#[test]
+fn a_repeated_call_takes_its_own_buffers_and_scalar() {
+    Cluster::of(2).run(|comm| {
+        for count in [5, 300_007] {
+            let mut buffers = [(); 3].map(|()| comm.device().alloc::<i32>(count).unwrap());
+            for round in 0..12 {
+                buffers.rotate_left(1);
+                let [input, output, _] = &mut buffers;
+                let data =
+                    |rank: u32| Vec::from_iter((0..count as i32).map(|i| i + round * rank as i32));
+                input.write(0, &data(comm.rank().0)).unwrap();
+                let factor = 1 + round / 4;
+                let sum = Collective::AllReduce(Op::PreMulSum(Scalar::of(factor)));
+                let in_place = round % 2 == 1;
+                let call = match in_place {
+                    true => Call::in_place(sum, input),
+                    false => Call::new(sum, &*input, output),
+                };
+                comm.run(call).unwrap();
+                let mut found = vec![0; count];
+                buffers[usize::from(!in_place)].read(0, &mut found).unwrap();
+                assert!(
+                    (0..)
+                        .zip(found)
+                        .all(|(i, sum)| sum == factor * (2 * i + round)),
+                    "round {round}"
+                );
+            }
+        }
+    });
 }
 
 #[test]

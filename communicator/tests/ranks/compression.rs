@@ -58,6 +58,46 @@ fn results_have_the_same_bits_whichever_ranks_compress() {
     }
 }
 
+/// A rank that has its host's cores to itself has threads for the codec.
+fn with_coders() -> Cluster {
+    let cluster = over_tcp(2).with_each("ANYCCL_HOSTID", &["a", "b"]);
+    cluster
+        .with("ANYCCL_MEASURE", "0")
+        .with("ANYCCL_CHUNK_BYTES", "128K")
+}
+
+#[test]
+fn chunks_that_other_threads_code_keep_their_bits_and_their_order() {
+    let run = |value| {
+        let cluster = with_coders().with("ANYCCL_COMPRESS", value);
+        cluster.run(|comm| results(&comm, &[40_000, 2_000_001]))
+    };
+    for (found, plain) in run("1").iter().zip(run("0")) {
+        assert!(found.0 == plain.0 && found.1 > 0.3);
+    }
+}
+
+#[test]
+fn a_peer_gets_all_that_was_sent_before_a_close_though_it_is_still_to_be_restored() {
+    with_coders().with("ANYCCL_COMPRESS", "1").run(|comm| {
+        let sent = gradients(200_000, Rank(0));
+        let mut buffer = comm.device().alloc::<f32>(sent.len()).unwrap();
+        if comm.rank() == Rank(0) {
+            buffer.write(0, &sent).unwrap();
+            return comm.send(&buffer, Rank(1)).unwrap();
+        }
+        comm.receive(&mut buffer, Rank(0)).unwrap();
+        let mut found = vec![0.0; sent.len()];
+        buffer.read(0, &mut found).unwrap();
+        assert!(
+            found
+                .iter()
+                .map(|x| x.to_bits())
+                .eq(sent.iter().map(|x| x.to_bits()))
+        );
+    });
+}
+
 #[test]
 fn by_default_a_slow_link_compresses_unless_it_is_encrypted() {
     let slow = over_tcp(2).with("ANYCCL_LINK_SPEEDS", "tcp=20M");

@@ -27,7 +27,8 @@ fn run_with(variables: &[(&str, &str)], tests: &[&str]) {
     assert_tests_pass(&mut program, tests.len());
 }
 
-const ON_EITHER_EXECUTOR: [&str; 15] = [
+const ON_EITHER_EXECUTOR: [&str; 16] = [
+    "collectives::a_repeated_call_takes_its_own_buffers_and_scalar",
     "holding::a_group_returns_the_failure_of_any_of_its_communicators",
     "holding::a_failure_holds_the_stream_until_the_program_gives_the_communicator_up",
     "overlap::a_call_may_read_what_another_communicator_wrote",
