@@ -17,7 +17,7 @@ const BEST: Trial = Trial {
 const EXPLORATION: f64 = 0.005;
 /// The seconds that earlier gains can make up for, such as those of a thread that lost its core.
 const MOST_CREDIT: f64 = 0.01;
-/// Enough for a first chunk that finds the caches cold.
+/// Enough for two trials.
 const FIRST_CREDIT: f64 = 0.0005;
 /// Throughput is taken over this much, which is several times what sockets hold.
 const STRETCH_BYTES: u64 = 32 << 20;
@@ -63,7 +63,7 @@ pub struct Trial {
 pub struct Credit {
     seconds: f64,
     /// The seconds that trials have lately taken for a byte.
-    pace: f64,
+    pace: Option<f64>,
 }
 
 impl Trial {
@@ -100,7 +100,7 @@ impl Default for Credit {
     fn default() -> Self {
         Self {
             seconds: FIRST_CREDIT,
-            pace: BEST.seconds / BEST.bytes as f64,
+            pace: None,
         }
     }
 }
@@ -122,13 +122,20 @@ impl Credit {
 
     /// Takes the outcome, and returns whether to send the frame.
     pub fn settle(&mut self, trial: Trial, capacity: Capacity) -> bool {
-        // A few slow trials say only that a thread was interrupted, or that its memory was new.
-        let pace = (trial.seconds / trial.bytes as f64).min(3.0 * self.pace);
-        self.pace += (pace - self.pace) / 4.0;
-        let seconds = self.pace * trial.bytes as f64;
+        // A trial that is much slower than another says only that its thread was interrupted.
+        let own = trial.seconds / trial.bytes as f64;
+        let smoothed = |last: f64| last + (own.min(2.0 * last) - last) / 4.0;
+        let pace = self.pace.map_or(own, smoothed).min(1.5 * own);
+        let is_first = self.pace.replace(pace).is_none();
+        let seconds = pace * trial.bytes as f64;
         let gain = Trial { seconds, ..trial }.gain(capacity);
         let pays = gain > 0.0 && trial.frame_bytes < trial.bytes;
-        self.add(if pays { gain } else { -trial.seconds });
+        self.add(match pays {
+            true => gain,
+            // So that a second trial follows.
+            false if is_first => -seconds.min(FIRST_CREDIT / 2.0),
+            false => -seconds,
+        });
         pays
     }
 

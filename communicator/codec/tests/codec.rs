@@ -244,3 +244,27 @@ fn a_peak_of_throughput_outlasts_a_pause_and_fades_on_a_slower_network() {
     assert!(send(30, 500) > 1700.0);
     assert_eq!(send(2000, 8000).round(), 125.0);
 }
+
+#[test]
+fn trials_that_were_interrupted_do_not_stop_a_link() {
+    let (mut credit, bytes) = (Credit::default(), 256 << 10);
+    let capacity = Capacity {
+        speed: 1.25e9,
+        threads: 2.0,
+        copies: true,
+    };
+    for chunk in 0..1000 {
+        assert!(credit.allows(bytes, capacity), "chunk {chunk}");
+        let trial = Trial {
+            bytes,
+            frame_bytes: bytes / 3,
+            seconds: if chunk % 10 == 0 || chunk % 10 == 9 {
+                0.004
+            } else {
+                0.00005
+            },
+            is_alone: false,
+        };
+        assert_eq!(credit.settle(trial, capacity), chunk > 0);
+    }
+}

@@ -106,10 +106,12 @@ impl Compression {
 }
 
 impl Codecs {
-    fn with<T>(&self, work: impl FnOnce(&mut Codec) -> T) -> T {
+    /// `work` is told whether the codec is new.
+    fn with<T>(&self, work: impl FnOnce(&mut Codec, bool) -> T) -> T {
         let idle = self.idle.lock().pop();
+        let is_new = idle.is_none();
         let mut codec = idle.unwrap_or_default();
-        let outcome = work(&mut codec);
+        let outcome = work(&mut codec, is_new);
         self.idle.lock().push(codec);
         outcome
     }
@@ -122,7 +124,11 @@ impl Codecs {
         lent: Option<&[u8]>,
         pays: impl FnOnce(usize, f64) -> bool,
     ) -> Option<usize> {
-        self.with(|codec| {
+        self.with(|codec, is_new| {
+            // Its page faults say nothing of its speed.
+            if is_new {
+                codec.encode(lent.unwrap_or(slot));
+            }
             let start = Instant::now();
             let frame = codec.encode(lent.unwrap_or(slot));
             let pays = pays(frame.len(), start.elapsed().as_secs_f64());
@@ -213,7 +219,7 @@ impl Compressor for LinkCompressor {
         self.shared.coders.start((bytes, is_alone), move || {
             // SAFETY: the work ends before its coding is dropped, and until then the slot is lent.
             let chunk = unsafe { slot.pointer().as_mut() };
-            let outcome = codecs.with(|codec| codec.decode_in_place(chunk, frame_bytes));
+            let outcome = codecs.with(|codec, _| codec.decode_in_place(chunk, frame_bytes));
             outcome.map(|()| None).map_err(|damaged| {
                 let advice = "the transport or this host's memory has changed it";
                 Error::new(ErrorKind::Internal, format!("{damaged}: {advice}"))

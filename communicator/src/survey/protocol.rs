@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use super::Surveyor;
 use super::gate::WORTH_BYTES;
 use super::infer::{self, Readings, Sample, Sites};
-use super::networks::{self, Flow, Host, Ports, Reached};
+use super::networks::{self, Flow, Host, Reached};
 use super::probe::Prober;
 use super::record::Record;
 use crate::{Error, ErrorKind, Result};
@@ -75,19 +75,20 @@ impl Surveyor {
         let findings = match known {
             Some(_) if !has_revision => None,
             Some(known) => {
-                let new = self.explore()?;
+                let (new, records) = self.explore()?;
                 let verdict = self.is_first().then(|| lasting_change(&known, &new));
                 let (is_lasting, is_change) = self.gather(&verdict)?[0].unwrap_or_default();
                 is_in_doubt = is_change && !is_lasting;
-                is_lasting.then_some(new)
+                is_lasting.then_some((new, records))
             }
             None => match self.recall()? {
-                Some(findings) => Some(findings),
+                Some(findings) => Some((findings, Vec::new())),
                 None => Some(self.explore()?),
             },
         };
-        if let Some(findings) = findings {
+        if let Some((findings, records)) = findings {
             self.adopt(findings)?;
+            records.iter().for_each(Record::write);
         }
         let usual = SHORTEST_INTERVAL.max(start.elapsed() * TIMES_AS_LONG);
         let interval = self.members.settings.measure_interval.unwrap_or(usual);
@@ -173,7 +174,7 @@ impl Surveyor {
         Ok(graphs.map(|(outline, measured)| Findings { outline, measured }))
     }
 
-    fn explore(&self) -> Result<Findings> {
+    fn explore(&self) -> Result<(Findings, Vec<Record>)> {
         let firsts = Vec::from_iter(self.topology.hosts().iter().map(|ranks| ranks[0]));
         let own = firsts.iter().position(|&rank| rank == self.members.rank);
         let mut listening = own.map(|own| self.listen(own)).transpose();
@@ -226,28 +227,18 @@ impl Surveyor {
             }
         }
         tracing::debug!(target: "INIT", "the survey's samples: {samples:?}");
-        let sites = self.agree_on_sites(&hosts, &networks, &readings, own.is_some())?;
+        let home = own.and_then(|_| self.members.settings.home());
+        let records = (networks.iter()).map(|ports| Record::new(home.as_deref(), &hosts, ports));
+        let mut records = Vec::from_iter(records);
+        let sites = self.agree_on_sites(&mut records, &readings)?;
         let transport = &self.net.plugin.name;
-        Ok(infer::findings(
-            transport,
-            &hosts,
-            (&networks, &sites),
-            &samples,
-        ))
+        let findings = infer::findings(transport, &hosts, (&networks, &sites), &samples);
+        Ok((findings, records))
     }
 
-    fn agree_on_sites(
-        &self,
-        hosts: &[Host],
-        networks: &[Ports],
-        readings: &[Readings],
-        keeps_records: bool,
-    ) -> Result<Vec<Sites>> {
-        let home = self.members.settings.home().filter(|_| keeps_records);
-        let records = (networks.iter()).map(|ports| Record::new(home.as_deref(), hosts, ports));
-        let records = Vec::from_iter(records);
+    fn agree_on_sites(&self, records: &mut [Record], readings: &[Readings]) -> Result<Vec<Sites>> {
         let notes = self.gather(&Vec::from_iter(records.iter().map(Record::read)))?;
-        let sites = records.iter().enumerate().map(|(index, record)| {
+        let sites = records.iter_mut().enumerate().map(|(index, record)| {
             let noted = notes.iter().find_map(|own| own[index].as_ref());
             record.settle(&readings[index], noted)
         });

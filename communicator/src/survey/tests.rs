@@ -116,9 +116,11 @@ impl Truth {
             }
         }
         let sites = Vec::from_iter(found.iter().enumerate().map(|(index, ports)| {
-            let record = Record::new(home, &hosts, ports);
+            let mut record = Record::new(home, &hosts, ports);
             let readings = infer::readings(&found, index, &samples);
-            record.settle(&readings, record.read().as_ref())
+            let sites = record.settle(&readings, record.read().as_ref());
+            record.write();
+            sites
         }));
         (
             infer::findings("tcp", &hosts, (&found, &sites), &samples),
@@ -216,8 +218,15 @@ fn two_sites(uplink: f64) -> Truth {
 #[test]
 fn noise_changes_no_outline_from_run_to_run_however_fast_the_uplink() {
     let mut doubtful = 0;
-    for uplink in 5..100u32 {
-        let truth = two_sites(uplink.into());
+    let layouts = [vec![0, 1, 0, 1], vec![0, 0, 1, 1, 2, 2]];
+    for (sites, uplink) in layouts
+        .iter()
+        .flat_map(|sites| (5..100u32).map(move |rate| (sites, rate)))
+    {
+        let truth = Truth {
+            networks: vec![switch(&vec![100.0; sites.len()])],
+            sites: Some((sites.clone(), uplink.into())),
+        };
         let is_steady = |home: Option<&Path>| {
             let outline = |run| {
                 truth
@@ -230,7 +239,10 @@ fn noise_changes_no_outline_from_run_to_run_however_fast_the_uplink() {
         };
         doubtful += u32::from(!is_steady(None));
         let home = tempfile::tempdir().unwrap();
-        assert!(is_steady(Some(home.path())), "{uplink} MB/s");
+        assert!(
+            is_steady(Some(home.path())),
+            "{uplink} MB/s between {sites:?}"
+        );
     }
     assert!(doubtful > 5, "{doubtful}");
 }

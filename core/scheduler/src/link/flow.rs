@@ -91,7 +91,7 @@ impl Flow {
 
     /// A number that grows whenever something moves.
     pub fn progress(&self) -> u64 {
-        self.started + self.completed + self.done
+        self.offered + self.started + self.completed + self.done
     }
 
     /// What to sleep on, if it waits for a message.

@@ -100,8 +100,12 @@ impl Pump {
     /// Gives its connection away. `may_send` says that the end's chunks are good and stay so. If
     /// not, a connection that still reads them is closed instead.
     pub fn leftover(&self, may_send: bool) -> Option<Leftover> {
-        let flow = self.flow.lock().take()?;
-        (may_send || !self.end.has_unsent()).then_some(Leftover { flow, may_send })
+        // Until a flow that is not kept has been dropped, `stop` must not return.
+        let mut guard = self.flow.lock();
+        let flow = guard.take()?;
+        let leftover = (may_send || !self.end.has_unsent()).then_some(Leftover { flow, may_send });
+        drop(guard);
+        leftover
     }
 
     /// Why chunks that the network has taken will never arrive, and since when that is known.

@@ -70,7 +70,9 @@ impl Links {
 
     pub(crate) fn add(&self, link: Link) {
         self.ends.write().push(link.end.clone());
-        self.pumps.write().extend(link.pump.clone());
+        if let Some(pump) = &link.pump {
+            self.pumps.write().push(pump.clone());
+        }
         let key = (link.end.key, link.end.direction);
         self.by_key.lock().insert(key, link);
     }
