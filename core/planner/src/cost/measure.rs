@@ -1,6 +1,7 @@
 //! Adds up the steps that an algorithm describes for one window into a [`Profile`].
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::mem::discriminant;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use anyccl_plugin_api::abi::LINK_SLOTS;
@@ -10,7 +11,9 @@ use super::profile::{Demands, Profile, Thread};
 use crate::cluster::FULL_WEIGHT;
 use crate::instance::{Instance, UNIT_BYTES};
 use crate::window::{ROLES, Span, sender_of};
-use crate::{Cluster, DataType, Executor, LinkKey, Operation, Rank, RouteKind, Shape};
+use crate::{
+    Cluster, DataType, Executor, LinkKey, Operand, Operation, Rank, RouteKind, Shape, Step,
+};
 
 /// The units in a chunk of the measured window: enough that no shard is empty.
 const MEASURED_CHUNK: u64 = 1 << 13;
@@ -122,11 +125,13 @@ impl Tally<'_> {
         let mut rank_work = Time::default();
         for (lane, loads) in lanes.iter().zip(&mut self.steps) {
             let mut lane_work = Time::default();
-            for step in &lane.steps {
+            for alike in lane.steps.chunk_by(cost_the_same) {
+                let (step, count) = (&alike[0], alike.len() as f64);
                 let loads = &mut loads[usize::from(step.link_ends().any(|(_, sends)| !sends))];
-                let mut charge = |resource, time| *loads.entry(resource).or_default() += time;
+                let mut charge =
+                    |resource, time: Time| *loads.entry(resource).or_default() += time.times(count);
                 let time = hardware::work(instance.cluster, rank, step, data_type, &mut charge);
-                lane_work += time;
+                lane_work += time.times(count);
                 let units = (step.count * data_type.bytes()) as f64 / UNIT_BYTES as f64;
                 profile.step = profile.step.max(Time {
                     moving: time.moving / units,
@@ -134,8 +139,9 @@ impl Tally<'_> {
                 });
                 for (end, operand) in step.link_operands() {
                     let traffic = ends.entry(end).or_default();
-                    traffic.chunks += 1.0;
-                    traffic.bytes += step.count * operand.element_bytes(data_type);
+                    traffic.chunks += count;
+                    traffic.bytes +=
+                        alike.len() as u64 * step.count * operand.element_bytes(data_type);
                 }
             }
             profile.alone.push(lane_work);
@@ -184,6 +190,15 @@ impl Tally<'_> {
             profile.near = profile.near.max(latency);
         }
     }
+}
+
+/// Whether two steps differ only in where their local operands lie, as most of a ring's do.
+fn cost_the_same(one: &Step, other: &Step) -> bool {
+    let kind = |each: &Operand| (discriminant(&each.place), each.link(), each.wide);
+    let are_alike = |a: &[Operand], b: &[Operand]| a.iter().map(kind).eq(b.iter().map(kind));
+    one.count == other.count
+        && are_alike(&one.sources, &other.sources)
+        && are_alike(&one.destinations, &other.destinations)
 }
 
 /// What a window of so many steps, which take `work` by themselves, asks of a host rank's thread.
