@@ -31,7 +31,9 @@ pub struct Capacity {
     pub speed: f64,
     /// The threads that drive it, in both directions together.
     pub threads: f64,
-    /// Whether they also copy every byte, as with sockets.
+    /// How many of those can code at once.
+    pub coders: f64,
+    /// Whether the threads also copy every byte, as with sockets.
     pub copies: bool,
 }
 
@@ -75,7 +77,7 @@ impl Trial {
         let copying = 2.0 * frame_bytes * if capacity.copies { KERNEL } else { 0.0 };
         let time = match self.is_alone {
             true => wire + codec,
-            false => wire.max((codec + copying) / capacity.threads),
+            false => (wire.max(codec / capacity.coders)).max((codec + copying) / capacity.threads),
         };
         self.bytes as f64 / capacity.speed - time
     }

@@ -189,6 +189,7 @@ fn decisions(credit: &mut Credit, ratio: f64, speed: f64, is_alone: bool) -> (us
     let capacity = Capacity {
         speed,
         threads: 2.0,
+        coders: 2.0,
         copies: true,
     };
     let (mut tried, mut sent) = (0, 0);
@@ -251,6 +252,7 @@ fn trials_that_were_interrupted_do_not_stop_a_link() {
     let capacity = Capacity {
         speed: 1.25e9,
         threads: 2.0,
+        coders: 2.0,
         copies: true,
     };
     for chunk in 0..1000 {
@@ -267,4 +269,23 @@ fn trials_that_were_interrupted_do_not_stop_a_link() {
         };
         assert_eq!(credit.settle(trial, capacity), chunk > 0);
     }
+}
+
+#[test]
+fn a_coder_that_is_slower_than_the_wire_gains_nothing_though_cores_are_left() {
+    let trial = Trial {
+        bytes: 1_000_000,
+        frame_bytes: 340_000,
+        seconds: 0.00045,
+        is_alone: false,
+    };
+    let gain = |coders| {
+        trial.gain(Capacity {
+            speed: 1.25e9,
+            threads: 4.0,
+            coders,
+            copies: true,
+        })
+    };
+    assert!(gain(1.0) < 0.0 && gain(3.0) > 0.0);
 }

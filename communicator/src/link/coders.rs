@@ -24,7 +24,7 @@ enum Stage {
 
 /// They start with the first long chunk, and dropping it joins them.
 pub(super) struct Coders {
-    count: u32,
+    pub count: u32,
     threads: OnceLock<Vec<JoinHandle<()>>>,
     inbox: Arc<Inbox>,
 }

@@ -22,6 +22,8 @@ const ASK_AFTER: u64 = 1 << 20;
 const RELAY_SPEED: f64 = 125e6;
 /// So many coders keep up with 25 Gbit/s in both directions.
 const MOST_CODERS: u32 = 4;
+/// The rest goes on reducing, and on changing from thread to thread.
+const SHARE_OF_CORES: f64 = 0.8;
 
 /// What the links of a rank share.
 pub(crate) struct Compression {
@@ -89,7 +91,8 @@ impl Compression {
             })),
             capacity: Capacity {
                 speed: port.speed.max(1) as f64,
-                threads: self.cores.min(MOST_CODERS + 2).into(),
+                threads: f64::from(self.cores.min(MOST_CODERS + 2)) * SHARE_OF_CORES,
+                coders: self.coders.count.max(1).into(),
                 copies: connection.takes_unregistered(),
             },
             asks: settings.link_speed(&port.transport).is_none(),

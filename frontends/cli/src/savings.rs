@@ -48,6 +48,7 @@ pub fn predict(
         trial.gain(Capacity {
             speed,
             threads,
+            coders: threads,
             copies: true,
         })
     };
