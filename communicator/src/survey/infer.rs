@@ -44,13 +44,13 @@ struct Rates<'a> {
     best: BTreeMap<PortId, u64>,
 }
 
-/// The sites of a network, by the usual thresholds and then by those of the other `MARGINS`.
+/// A network's sites as each of the `MARGINS` finds them. The first is the plain reading of the rates.
 pub(super) fn readings(networks: &[Ports], index: usize, samples: &[Sample]) -> Readings {
     let rates = Rates::of(networks, index, samples);
     MARGINS.map(|margin| rates.sites(margin))
 }
 
-/// `sites` has one of the readings of each network.
+/// `sites` has those that the ranks have agreed on for each network.
 pub(super) fn findings(
     transport: &str,
     hosts: &[Host],

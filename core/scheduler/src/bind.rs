@@ -295,7 +295,8 @@ impl Task {
         }
     }
 
-    /// What makes it of a launch that was prepared for an `earlier` task of its plan, if anything.
+    /// The arguments with which a launch that was prepared for an `earlier` task of the same plan
+    /// runs this one. `None` means that it must be prepared anew.
     pub fn changes_from(&self, earlier: &Arguments) -> Option<abi::LaunchArguments> {
         let own = self.arguments();
         (own.fixed == earlier.fixed).then(|| abi::LaunchArguments {

@@ -104,7 +104,7 @@ impl Program {
         })
     }
 
-    /// Makes a prepared program that of another call.
+    /// Gives a prepared program the buffers and the signature of the next call.
     pub fn set(&mut self, arguments: &LaunchArguments) {
         for &patch in &self.patches {
             match patch {

@@ -68,6 +68,7 @@ fn launch_prepared<C: Client>(
     };
     let mut launches = task.bound.launches.lock();
     let known = &mut launches[usize::from(task.is_in_place)];
+    // If nothing suits the task, the first pass prepares it, and the second launches that.
     loop {
         if let Some((launch, earlier)) = known
             && let Some(changes) = task.changes_from(earlier)
