@@ -235,11 +235,15 @@ functions! {
         CUstream, *mut CUstreamCaptureStatus, *mut cuuint64_t, *mut CUgraph,
         *mut *const CUgraphNode, *mut usize
     );
+    cuStreamUpdateCaptureDependencies(CUstream, *mut CUgraphNode, usize, c_uint);
     cuThreadExchangeStreamCaptureMode(*mut CUstreamCaptureMode);
     cuEventCreate(*mut CUevent, c_uint);
     cuEventDestroy_v2(CUevent);
-    cuEventRecordWithFlags(CUevent, CUstream, c_uint);
+    cuEventRecord(CUevent, CUstream);
     cuEventQuery(CUevent);
     cuUserObjectCreate(*mut CUuserObject, *mut c_void, CUhostFn, c_uint, c_uint);
+    cuGraphAddEventRecordNode(*mut CUgraphNode, CUgraph, *const CUgraphNode, usize, CUevent);
+    cuGraphAddDependencies(CUgraph, *const CUgraphNode, *const CUgraphNode, usize);
+    cuGraphRemoveDependencies(CUgraph, *const CUgraphNode, *const CUgraphNode, usize);
     cuGraphRetainUserObject(CUgraph, CUuserObject, c_uint, c_uint);
 }

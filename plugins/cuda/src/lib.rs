@@ -4,6 +4,7 @@
 //! It works in each device's primary context, so the application's streams and memory can be used.
 //! Its options are those of [`anyccl_gpu`].
 
+mod capture;
 mod context;
 mod driver;
 mod flags;

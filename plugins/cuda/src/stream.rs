@@ -1,22 +1,19 @@
-//! Streams and events, and the graphs that they are captured into.
+//! Streams and events.
 
 use std::ptr::{null_mut, without_provenance_mut};
 
 use anyccl_gpu::{Capture, Streams, Verb, When, call};
 use anyccl_plugin_api::Result;
 use anyccl_plugin_api::abi::{Callback, Event, Flag, Stream};
-use cudarc::driver::sys::CUstreamCaptureStatus::*;
 use cudarc::driver::sys::{
-    CUevent, CUevent_flags, CUevent_record_flags, CUevent_wait_flags, CUresult, CUstream_flags,
-    CUuserObject_flags, CUuserObjectRetain_flags,
+    CUevent, CUevent_flags, CUevent_wait_flags, CUresult, CUstream_flags, CUuserObject_flags,
+    CUuserObjectRetain_flags,
 };
 
+use crate::capture;
 use crate::context::{Entered, raw_stream};
 use crate::driver::Code;
 use crate::flags::{BATCH, wait_operation, write_operation};
-
-/// `CU_STREAM_LEGACY`, the explicit name of stream zero.
-const LEGACY: Stream = Stream(1);
 
 impl Streams for Entered<'_> {
     fn stream_create(&self) -> Result<Stream> {
@@ -46,6 +43,7 @@ impl Streams for Entered<'_> {
     }
 
     unsafe fn event_destroy(&self, event: Event) -> Result<()> {
+        capture::forget(event);
         // SAFETY: the event is from `event_create`, and is not used again.
         unsafe { call!(self.cuEventDestroy_v2(raw_event(event))) }
     }
@@ -60,20 +58,23 @@ impl Streams for Entered<'_> {
     }
 
     unsafe fn event_record(&self, event: Event, stream: Stream, when: When) -> Result<()> {
-        let how = match when {
-            When::Now => CUevent_record_flags::CU_EVENT_RECORD_DEFAULT,
-            When::OnReplay => CUevent_record_flags::CU_EVENT_RECORD_EXTERNAL,
-        };
-        let event = raw_event(event);
-        let stream = raw_stream(stream);
         // SAFETY: the event and the stream are live ones of this GPU's.
-        unsafe { call!(self.cuEventRecordWithFlags(event, stream, how as u32)) }
+        unsafe {
+            match when {
+                When::Now => call!(self.cuEventRecord(raw_event(event), raw_stream(stream))),
+                When::OnReplay => self.record_on_replay(event, stream),
+            }
+        }
     }
 
     unsafe fn event_wait(&self, event: Event, stream: Stream, when: When) -> Result<()> {
         let how = match when {
             When::Now => CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT,
-            When::OnReplay => CUevent_wait_flags::CU_EVENT_WAIT_EXTERNAL,
+            When::OnReplay => {
+                // SAFETY: the stream is a live one of this GPU's.
+                unsafe { self.follow_record(event, stream) }?;
+                CUevent_wait_flags::CU_EVENT_WAIT_EXTERNAL
+            }
         };
         let event = raw_event(event);
         let stream = raw_stream(stream);
@@ -96,31 +97,8 @@ impl Streams for Entered<'_> {
     }
 
     unsafe fn capture(&self, stream: Stream) -> Result<Option<Capture>> {
-        // The legacy stream cannot be captured, and asking fails while a blocking stream is.
-        if stream == Stream(0) || stream == LEGACY {
-            return Ok(None);
-        }
-        let mut status = CU_STREAM_CAPTURE_STATUS_NONE;
-        let stream = raw_stream(stream);
-        let mut id = 0;
-        let mut graph = null_mut();
-        // SAFETY: the pointers are writable, and the last two are optional.
-        unsafe {
-            call!(self.cuStreamGetCaptureInfo_v2(
-                stream,
-                &mut status,
-                &mut id,
-                &mut graph,
-                null_mut(),
-                null_mut()
-            ))
-        }?;
-        let graph = graph.addr();
-        match status {
-            CU_STREAM_CAPTURE_STATUS_NONE => Ok(None),
-            CU_STREAM_CAPTURE_STATUS_ACTIVE => Ok(Some(Capture { id, graph })),
-            CU_STREAM_CAPTURE_STATUS_INVALIDATED => Err(Capture::invalidated()),
-        }
+        // SAFETY: the stream is a live one of this GPU's.
+        unsafe { self.captured(stream, None) }
     }
 
     unsafe fn retain(&self, capture: Capture, release: Callback) -> Result<()> {
