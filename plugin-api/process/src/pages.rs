@@ -3,46 +3,62 @@
 use std::io;
 use std::ptr::null_mut;
 
-use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
+
+const HUGE_PAGE: usize = 2 << 20;
 
 /// Whole pages of zeros, which stay mapped until this is dropped.
 pub struct Pages {
-    address: u64,
-    bytes: u64,
+    mapping: usize,
+    /// What the mapping has beyond `bytes`, so that they can start at a huge page.
+    slack: usize,
+    bytes: usize,
 }
 
 impl Pages {
-    /// Maps at least `bytes`. They are shared, or a write after a fork could move a page away from
-    /// the device that pinned it.
+    /// Maps at least `bytes` for a device to pin. No write after a fork moves one of the pages away
+    /// from that device.
     pub fn new(bytes: u64) -> io::Result<Self> {
-        Self::map(bytes, MapFlags::SHARED)
+        // Huge pages are quicker to make and to pin, but Linux seldom has them for shared memory.
+        if bytes >= HUGE_PAGE as u64 {
+            let pages = Self::map(bytes, HUGE_PAGE, MapFlags::PRIVATE)?;
+            let (start, bytes) = pages.extent();
+            // SAFETY: the range is this mapping's, and neither advice changes what this process sees.
+            let advise = |advice| unsafe { madvise(start as *mut _, bytes as usize, advice) };
+            if advise(Advice::LinuxWipeOnFork).is_ok() && advise(Advice::LinuxHugepage).is_ok() {
+                return Ok(pages);
+            }
+        }
+        Self::map(bytes, 0, MapFlags::SHARED)
     }
 
-    /// Like `new`, but a forked child gets a copy.
+    /// Maps at least `bytes`, of which a forked child gets a copy.
     pub fn private(bytes: u64) -> io::Result<Self> {
-        Self::map(bytes, MapFlags::PRIVATE)
+        Self::map(bytes, 0, MapFlags::PRIVATE)
     }
 
-    fn map(bytes: u64, flags: MapFlags) -> io::Result<Self> {
-        let length = (bytes as usize).next_multiple_of(rustix::param::page_size());
+    fn map(bytes: u64, slack: usize, flags: MapFlags) -> io::Result<Self> {
+        let bytes = (bytes as usize).next_multiple_of(rustix::param::page_size());
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel chooses the address, so no other mapping is touched.
-        let start = unsafe { mmap_anonymous(null_mut(), length, access, flags) }?;
+        let start = unsafe { mmap_anonymous(null_mut(), bytes + slack, access, flags) }?;
         Ok(Self {
-            address: start.expose_provenance() as u64,
-            bytes: length as u64,
+            mapping: start.expose_provenance(),
+            slack,
+            bytes,
         })
     }
 
     /// Their address and their length.
     pub fn extent(&self) -> (u64, u64) {
-        (self.address, self.bytes)
+        let start = self.mapping.next_multiple_of(self.slack.max(1));
+        (start as u64, self.bytes as u64)
     }
 }
 
 impl Drop for Pages {
     fn drop(&mut self) {
-        // SAFETY: `new` made this mapping, and only its owner knew the address.
-        let _ = unsafe { munmap(self.address as *mut _, self.bytes as usize) };
+        // SAFETY: `map` made this mapping, and only its owner knew the address.
+        let _ = unsafe { munmap(self.mapping as *mut _, self.bytes + self.slack) };
     }
 }
