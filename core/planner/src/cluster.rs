@@ -44,6 +44,8 @@ pub enum Executor {
 pub struct Placement {
     /// Its host.
     pub host: usize,
+    /// How many ranks that host has.
+    pub host_ranks: u32,
     /// Its device.
     pub device: usize,
     /// For each of its ports, the port itself.
@@ -139,6 +141,7 @@ fn placements<'a>(
     let mut ports = HashMap::new();
     let mut networks = HashMap::new();
     let mut on_device = vec![0; members.len()];
+    let mut on_host = vec![0; members.len()];
     let mut rules = HashMap::new();
     let mut in_process = HashMap::new();
     let mut placements = Vec::with_capacity(members.len());
@@ -146,11 +149,13 @@ fn placements<'a>(
         let host = number(hosts, &member.host);
         let DeviceModel { plugin, id, .. } = &member.device;
         let device = number(&mut devices, (host, plugin, id));
+        on_host[host] += 1;
         on_device[device] += 1;
         *in_process.entry((device, member.process)).or_insert(0) += 1;
         let own = member.ports.iter();
         placements.push(Placement {
             host,
+            host_ranks: 0,
             device,
             ports: (own.clone())
                 .map(|port| number(&mut ports, (host, &port.transport, &port.name)))
@@ -164,6 +169,7 @@ fn placements<'a>(
         });
     }
     for (placement, member) in placements.iter_mut().zip(members) {
+        placement.host_ranks = on_host[placement.host];
         if member.device.is_host {
             continue;
         }

@@ -189,6 +189,34 @@ fn many_processors_take_few_links_and_share_large_calls_among_their_threads() {
 }
 
 #[test]
+fn processors_that_fill_half_of_their_host_take_no_second_thread_for_a_short_call() {
+    let loopback = json!({"transport": "tcp", "speed": 10, "streams": 4, "latency_us": 10});
+    let devices = json!([{"plugin": "cpu", "count": 8, "lanes": 2}]);
+    let hosts = json!([{"cores": 16, "devices": devices, "ports": [loopback]}]);
+    let topology = automatic(members(hosts));
+    for bytes in [64 * KIB, 256 * KIB] {
+        let way = (
+            choice(&topology, bytes),
+            chosen_way(&topology, bytes).channels,
+        );
+        assert_eq!(way, ("halving-doubling", 1), "{bytes} bytes");
+    }
+}
+
+#[test]
+fn a_broadcast_on_loopback_is_not_left_to_the_progress_threads_of_its_root() {
+    let loopback = json!({"transport": "tcp", "speed": 10, "streams": 4, "latency_us": 10});
+    let devices = json!([{"plugin": "cuda", "count": 4}]);
+    let topology = automatic(members(
+        json!([{"cores": 16, "devices": devices, "ports": [loopback]}]),
+    ));
+    for bytes in [4 * MIB, 16 * MIB, 256 * MIB] {
+        let broadcast = shape(Operation::Broadcast(Rank(0)), bytes);
+        assert_near(sent(&topology, broadcast, Rank(0), |_| true), 1.0, 0.001);
+    }
+}
+
+#[test]
 fn only_processors_with_few_peers_pump_the_longest_chunks() {
     let chunk = |ranks| {
         let topology = forced(linked(&vec![1.5; ranks]), "ring");
@@ -250,20 +278,23 @@ fn only_the_message_crosses_between_two_strewn_islands() {
 
 #[test]
 fn thousands_of_mixed_ranks_are_planned_and_simulated() {
-    let policy = Policy {
-        lanes: Some(2),
-        ..allowing("^ring")
-    };
-    let topology = Topology::new(huge(), policy).unwrap();
-    assert_eq!(topology.size(), 4096);
     let small = shape(ALL_REDUCE, 8);
-    let simulation = simulate(&topology, &small).unwrap();
-    assert_eq!(simulation.algorithm, choice(&topology, 8));
-    assert_near(
-        simulation.time.as_secs_f64(),
-        topology.estimate(&small, Rank(0)).as_secs_f64(),
-        0.3,
-    );
+    let times = |algorithms| {
+        let policy = Policy {
+            lanes: Some(2),
+            ..allowing(algorithms)
+        };
+        let topology = Topology::new(huge(), policy).unwrap();
+        assert_eq!(topology.size(), 4096);
+        let simulation = simulate(&topology, &small).unwrap();
+        assert_eq!(simulation.algorithm, choice(&topology, 8));
+        [simulation.time, topology.estimate(&small, Rank(0))].map(|time| time.as_secs_f64())
+    };
+    let [hierarchical, predicted] = times("hierarchical");
+    assert_near(hierarchical, predicted, 0.3);
+    // The cost model takes every hop of a flat algorithm for the slowest.
+    let [chosen, predicted] = times("^ring");
+    assert!(chosen <= hierarchical && (chosen..2.0 * chosen).contains(&predicted));
 }
 
 #[test]

@@ -37,14 +37,17 @@ const PUMP_CHUNK: f64 = 6e-6;
 /// The same for a host rank, which pumps its own links and so hands nothing over.
 const HOST_PUMP_CHUNK: f64 = 4e-6;
 /// What a chunk of at least a page adds to that: partial writes and reads, and its acknowledgement.
-const HOST_PUMP_LONG: f64 = 6e-6;
+const HOST_PUMP_LONG: f64 = 2e-6;
 /// A host rank polls each of its thread's pumped links between two steps.
-pub const HOST_POLL: f64 = 1e-6;
+pub const HOST_POLL: f64 = 0.2e-6;
 /// What a core pumps at one end of a link, unless a stream of its port carries more.
 const HOST_PUMP_SPEED: f64 = 3e9;
 /// Waking a thread for a share of a call, and waiting for it. Further ones wake side by side.
 const FIRST_HELPER: f64 = 20e-6;
 const FURTHER_HELPER: f64 = 2e-6;
+/// What a host's cores do when all are busy, against as many single ones. Most are hardware threads,
+/// two to a physical core.
+const BUSY_CORES: f64 = 0.6;
 /// The bytes of slots that stay in a core's own cache, and what the others cost more.
 const HOST_CACHE: f64 = 1.1e6;
 const OUT_OF_CACHE: f64 = 0.7;
@@ -233,9 +236,19 @@ pub fn transfer(
         }
         own.fixed = calls.fixed;
         let threads = f64::from(port.streams.max(1));
-        let host = cluster.placement(rank).host;
-        charge(Pump, rank.index(), calls.times(1.0 / threads));
-        charge(Cores, host, calls.times(1.0 / cores(cluster, rank)));
+        let placement = cluster.placement(rank);
+        // A host's ranks divide its progress threads evenly. So on loopback, each has its share of
+        // the port's four ends, however idle the others are.
+        let copying = match is_loopback {
+            true => f64::from(placement.host_ranks) / 4.0 * bytes as f64 / speed(port.speed),
+            false => 0.0,
+        };
+        charge(Pump, rank.index(), Time::new(PUMP_CHUNK / threads, copying));
+        charge(
+            Cores,
+            placement.host,
+            calls.times(1.0 / cores(cluster, rank)),
+        );
     }
     Time::new(own.fixed, (own.moving - pumping).max(0.0))
 }
@@ -276,6 +289,12 @@ pub fn helpers(threads: u32) -> f64 {
         0 | 1 => 0.0,
         _ => FIRST_HELPER + f64::from(threads - 2) * FURTHER_HELPER,
     }
+}
+
+/// How many threads' worth a host rank gets done, however many it has, while the others work too.
+pub fn most_speedup(cluster: &Cluster, rank: Rank) -> f64 {
+    let ranks = f64::from(cluster.placement(rank).host_ranks);
+    (BUSY_CORES * cores(cluster, rank) / ranks).max(1.0)
 }
 
 /// How many times as long a thread takes over its bytes, when it goes round this much of slots.

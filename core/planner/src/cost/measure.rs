@@ -224,6 +224,7 @@ fn thread(instance: &Instance, rank: Rank, work: Time, steps: usize, ends: &Ends
         slot_bytes: slot_bytes / units,
         link_bytes: ends.values().map(|traffic| traffic.bytes).sum::<u64>() as f64 / units,
         count: instance.cluster.member(rank).device.lanes.max(1),
+        most_speedup: hardware::most_speedup(instance.cluster, rank),
     }
 }
 

@@ -39,6 +39,8 @@ pub(super) struct Thread {
     pub link_bytes: f64,
     /// How many such threads the rank has.
     pub count: u32,
+    /// As [`hardware::most_speedup`].
+    pub most_speedup: f64,
 }
 
 /// Each list of times has those of the shared resources that may be the busiest.
@@ -116,6 +118,7 @@ impl Thread {
             slot_bytes: self.slot_bytes.max(other.slot_bytes),
             link_bytes: self.link_bytes.max(other.link_bytes),
             count: self.count.min(other.count),
+            most_speedup: self.most_speedup.min(other.most_speedup),
         }
     }
 
@@ -130,6 +133,7 @@ impl Thread {
     fn seconds(self, channels: u32, units: f64) -> f64 {
         let own = f64::from(channels.div_ceil(self.count));
         let factor = hardware::cache_factor(own * self.slot_bytes * units);
-        own * (self.work.fixed + self.work.moving * units * factor)
+        let crowding = (f64::from(self.count) / self.most_speedup).max(1.0);
+        crowding * own * (self.work.fixed + self.work.moving * units * factor)
     }
 }
