@@ -55,7 +55,8 @@ impl Coders {
     /// short, or if that thread has no other chunk to move meanwhile.
     pub fn start(
         &self,
-        (bytes, is_alone): (usize, bool),
+        bytes: usize,
+        is_alone: bool,
         work: impl FnOnce() -> Outcome + Send + 'static,
     ) -> Box<dyn Coding> {
         let task = Arc::new(Mutex::new(Stage::Waiting(Box::new(work))));
@@ -150,18 +151,18 @@ mod tests {
             .unwrap()
     }
 
-    const LONG: (usize, bool) = (SMALLEST_SHARED, false);
-
     #[test]
     fn only_a_long_chunk_among_others_goes_to_a_coder_if_there_is_one() {
-        let is_elsewhere = |count, chunk| {
+        let is_elsewhere = |count, bytes, is_alone| {
             let (coders, here) = (Coders::new(count), current().id());
-            wait(coders.start(chunk, move || Ok((current().id() != here).then_some(1)))) != Ok(None)
+            wait(coders.start(bytes, is_alone, move || {
+                Ok((current().id() != here).then_some(1))
+            })) != Ok(None)
         };
-        assert!(is_elsewhere(2, LONG));
-        assert!(!is_elsewhere(2, (SMALLEST_SHARED - 1, false)));
-        assert!(!is_elsewhere(2, (SMALLEST_SHARED, true)));
-        assert!(!is_elsewhere(0, LONG));
+        assert!(is_elsewhere(2, SMALLEST_SHARED, false));
+        assert!(!is_elsewhere(2, SMALLEST_SHARED - 1, false));
+        assert!(!is_elsewhere(2, SMALLEST_SHARED, true));
+        assert!(!is_elsewhere(0, SMALLEST_SHARED, false));
     }
 
     #[test]
@@ -171,7 +172,7 @@ mod tests {
         let (started, starts) = channel();
         let (go, gate) = channel();
         let flag = has_ended.clone();
-        let running = coders.start(LONG, move || {
+        let running = coders.start(SMALLEST_SHARED, false, move || {
             started.send(()).unwrap();
             gate.recv().unwrap();
             sleep(Duration::from_millis(20));
@@ -180,7 +181,9 @@ mod tests {
         });
         starts.recv().unwrap();
         let flag = has_run.clone();
-        drop(coders.start(LONG, move || Ok(flag.swap(true, Relaxed).then_some(1))));
+        drop(coders.start(SMALLEST_SHARED, false, move || {
+            Ok(flag.swap(true, Relaxed).then_some(1))
+        }));
         go.send(()).unwrap();
         drop(running);
         assert!(has_ended.load(Relaxed));
@@ -191,6 +194,6 @@ mod tests {
     #[test]
     fn a_panic_in_a_coder_is_an_error() {
         let coders = Coders::new(1);
-        assert!(wait(coders.start(LONG, || panic!("on purpose"))).is_err());
+        assert!(wait(coders.start(SMALLEST_SHARED, false, || panic!("on purpose"))).is_err());
     }
 }

@@ -189,7 +189,7 @@ impl Compressor for LinkCompressor {
         }
         let (codecs, account) = (self.shared.codecs.clone(), self.account.clone());
         let (slot, lent, capacity) = (Lent(slot), lent.map(Lent), self.capacity);
-        Some(self.shared.coders.start((bytes, is_alone), move || {
+        Some(self.shared.coders.start(bytes, is_alone, move || {
             // SAFETY: the work ends before its coding is dropped, and until then the memory is lent.
             let (slot, lent) = unsafe {
                 let lent = lent.map(|lent| lent.pointer().as_ref());
@@ -219,7 +219,7 @@ impl Compressor for LinkCompressor {
         is_alone: bool,
     ) -> Box<dyn Coding> {
         let (codecs, bytes, slot) = (self.shared.codecs.clone(), slot.len(), Lent(slot));
-        self.shared.coders.start((bytes, is_alone), move || {
+        self.shared.coders.start(bytes, is_alone, move || {
             // SAFETY: the work ends before its coding is dropped, and until then the slot is lent.
             let chunk = unsafe { slot.pointer().as_mut() };
             let outcome = codecs.with(|codec, _| codec.decode_in_place(chunk, frame_bytes));

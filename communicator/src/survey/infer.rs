@@ -54,7 +54,8 @@ pub(super) fn readings(networks: &[Ports], index: usize, samples: &[Sample]) -> 
 pub(super) fn findings(
     transport: &str,
     hosts: &[Host],
-    (networks, sites): (&[Ports], &[Sites]),
+    networks: &[Ports],
+    sites: &[Sites],
     samples: &[Sample],
 ) -> Findings {
     let mut graphs = [Graph::default(), Graph::default()];

@@ -232,7 +232,7 @@ impl Surveyor {
         let mut records = Vec::from_iter(records);
         let sites = self.agree_on_sites(&mut records, &readings)?;
         let transport = &self.net.plugin.name;
-        let findings = infer::findings(transport, &hosts, (&networks, &sites), &samples);
+        let findings = infer::findings(transport, &hosts, &networks, &sites, &samples);
         Ok((findings, records))
     }
 

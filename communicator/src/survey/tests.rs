@@ -123,7 +123,7 @@ impl Truth {
             sites
         }));
         (
-            infer::findings("tcp", &hosts, (&found, &sites), &samples),
+            infer::findings("tcp", &hosts, &found, &sites, &samples),
             samples.len(),
         )
     }

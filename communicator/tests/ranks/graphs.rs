@@ -107,6 +107,44 @@ fn ranks_that_number_their_calls_differently_after_replays_may_wait_for_each_oth
     }
 }
 
+#[test]
+fn a_rank_that_missed_the_first_survey_may_not_capture_what_the_others_called_before_it() {
+    for cluster in each_way(2).into_iter().skip(1).take(1) {
+        let cluster = cluster.with_each("ANYCCL_HOSTID", &["late", "early"]);
+        cluster.run(|comm| {
+            let device = comm.device();
+            let mut small = device.alloc::<u32>(1).unwrap();
+            let mut large = device.alloc::<u32>(2 << 20).unwrap();
+            let own = device.stream().unwrap();
+            comm.broadcast(&mut small, Rank(1)).unwrap();
+            let outcome = if comm.rank() == Rank(1) {
+                // It has its link now, and does not wait for the other rank.
+                comm.broadcast(&mut small, Rank(1)).unwrap();
+                comm.all_reduce(&mut large, Op::Sum)
+            } else {
+                while comm.topology().findings().is_none() {
+                    std::thread::sleep(std::time::Duration::from_millis(50));
+                }
+                std::thread::sleep(std::time::Duration::from_secs(1));
+                let record = || {
+                    let call = Call::in_place(Collective::Broadcast(Rank(1)), &mut small);
+                    let mut group = Group::new();
+                    // SAFETY: the graph is never replayed.
+                    let _ = unsafe {
+                        (group.add_on(&comm, call, own.raw())).and_then(|()| group.enqueue())
+                    };
+                };
+                device.make_current().unwrap();
+                // SAFETY: the stream is the current device's.
+                unsafe { Graph::capture(device.plugin(), own.raw(), Mode::ThreadLocal, record) };
+                comm.check()
+            };
+            let error = outcome.unwrap_err().to_string();
+            assert!(error.contains("capture it on all ranks"), "{error}");
+        });
+    }
+}
+
 /// Each transport, with each executor for the eager calls.
 pub fn each_way(size: usize) -> Vec<Cluster> {
     if !Cluster::of(size).starts_with_a_gpu() {

@@ -127,6 +127,30 @@ def test_every_run_gives_the_same_bits_even_with_a_late_rank(lab, layout):
     assert len(digests) == 1
 
 
+def test_one_host_that_remembers_doubtful_sites_keeps_the_bits_for_all(lab):
+    layouts.two_sites(lab, 0.5)
+    folders = [lab.home(host) / ".anyccl/sites" for host in lab.hosts]
+
+    def run(uplink):
+        for site in "east", "west":
+            lab.nodes[site].limit("uplink", uplink)
+        job = Job(lab)
+        job.tell("float_sums()")
+        [digest] = set(job.answers())
+        job.end()
+        return digest, [json.loads(file.read_text()) for each in folders for file in each.iterdir()]
+
+    # The ports carry 10 MB/s, so the threshold is at 3.3.
+    first = run(2.4)
+    assert first[1] == [[0, 1, 0, 1]] * 4
+    for folder in folders[:-1]:
+        shutil.rmtree(folder)
+    assert run(5.5) == first
+    for folder in folders:
+        shutil.rmtree(folder)
+    assert run(5.5)[1] == [[0, 0, 0, 0]] * 4
+
+
 @pytest.mark.parametrize("layout", [layouts.behind_nat, layouts.one_forwarded_port])
 def test_hosts_that_can_only_call_out_are_relayed(lab, layout):
     layout(lab, 2)

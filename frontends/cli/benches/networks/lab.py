@@ -7,6 +7,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -59,6 +60,10 @@ class Lab(ExitStack):
         self.hosts: list[Node] = []
         self.rendezvous = ""
         self.cores = 0
+        self.folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
+
+    def home(self, host: Node) -> Path:
+        return self.folder / host.name
 
     def node(self, name: str) -> Node:
         first = next(iter(self.nodes.values()), None)
@@ -70,6 +75,7 @@ class Lab(ExitStack):
             raise OSError("cannot make a network namespace")
         node = self.nodes[name] = Node(name, process.pid)
         node.run(f"ip link set lo up; hostname {name}")
+        self.home(node).mkdir()
         return node
 
     def add_hosts(self, count: int) -> list[Node]:
@@ -130,6 +136,7 @@ class Lab(ExitStack):
         for rank in range(each * len(self.hosts)):
             environment = {
                 "PATH": PATH,
+                "HOME": str(self.home(self.hosts[rank // each])),
                 "LD_LIBRARY_PATH": os.getenv("LD_LIBRARY_PATH", ""),
                 "RANK": str(rank),
                 "LOCAL_RANK": str(rank % each),
