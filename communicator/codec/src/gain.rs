@@ -4,8 +4,8 @@ use std::time::Instant;
 
 /// A shorter chunk is not worth a look at its bytes.
 pub const SMALLEST_CHUNK: usize = 4 << 10;
-/// What a core spends on a byte that it sends or receives through the kernel, in seconds.
-const KERNEL: f64 = 0.4e-9;
+/// What a slow core spends on a byte that it sends or receives through the kernel, in seconds.
+const KERNEL: f64 = 0.6e-9;
 /// About the best that the codec does. Where even that gains nothing, no chunk is tried.
 const BEST: Trial = Trial {
     bytes: 3,
@@ -74,7 +74,9 @@ impl Trial {
     pub fn gain(&self, capacity: Capacity) -> f64 {
         let frame_bytes = self.frame_bytes.min(self.bytes) as f64;
         let (wire, codec) = (frame_bytes / capacity.speed, 2.0 * self.seconds);
-        let copying = 2.0 * frame_bytes * if capacity.copies { KERNEL } else { 0.0 };
+        // Threads that keep up with the link cannot be slower than it.
+        let both_ways = (2.0 * KERNEL).min(capacity.threads / capacity.speed);
+        let copying = frame_bytes * if capacity.copies { both_ways } else { 0.0 };
         let time = match self.is_alone {
             true => wire + codec,
             false => (wire.max(codec / capacity.coders)).max((codec + copying) / capacity.threads),
