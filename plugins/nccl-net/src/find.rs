@@ -1,4 +1,4 @@
-//! Chooses and loads an NCCL network plugin, as NCCL does.
+//! Chooses and loads an NCCL network plugin, as NCCL and RCCL do.
 
 use std::collections::BTreeMap;
 
@@ -16,7 +16,7 @@ static STARTED: Mutex<BTreeMap<usize, Result<&'static Library>>> = Mutex::new(BT
 /// The first plugin of the option `library` that loads and has a device.
 pub fn find(host: &Host) -> Result<&'static Library> {
     let list = host.setting::<String>("library")?.filter(|l| !l.is_empty());
-    let list = list.as_deref().unwrap_or("libnccl-net.so");
+    let list = list.as_deref().unwrap_or("libnccl-net.so,librccl-net.so");
     if list.eq_ignore_ascii_case("none") {
         return Err(Error::unavailable("NCCL_NET_PLUGIN is none"));
     }
@@ -45,8 +45,10 @@ pub fn find(host: &Host) -> Result<&'static Library> {
 /// The files that a name may stand for.
 fn files(name: &str) -> impl Iterator<Item = String> {
     let is_file = name.contains('/') || name.starts_with("lib") && name.ends_with(".so");
-    let suffixed = (!is_file).then(|| format!("libnccl-net-{name}.so"));
-    [name.to_owned()].into_iter().chain(suffixed)
+    let suffixed = ["nccl", "rccl"].map(|library| format!("lib{library}-net-{name}.so"));
+    [name.to_owned()]
+        .into_iter()
+        .chain(suffixed.into_iter().filter(move |_| !is_file))
 }
 
 fn load(name: &str) -> Result<&'static Library> {
@@ -60,8 +62,8 @@ fn load(name: &str) -> Result<&'static Library> {
         let symbol = unsafe { file.get::<Pointer>(format!("ncclNetPlugin_v{version}").as_bytes()) };
         Some((version, *symbol.ok()?))
     };
-    let Some((version, table)) = (8..=12).rev().find_map(table) else {
-        let message = format!("{name} exports none of ncclNetPlugin_v8 to ncclNetPlugin_v12");
+    let Some((version, table)) = (6..=12).rev().find_map(table) else {
+        let message = format!("{name} exports none of ncclNetPlugin_v6 to ncclNetPlugin_v12");
         return Err(Error::unavailable(message));
     };
     // SAFETY: NCCL fixes the type that goes with the symbol, and the lock sees to the "once".

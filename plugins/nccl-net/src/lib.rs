@@ -1,4 +1,4 @@
-//! The `nccl-net` net plugin: a transport over any NCCL network plugin of version 8 to 12.
+//! The `nccl-net` net plugin: a transport over any NCCL network plugin of version 6 to 12.
 //!
 //! Its one option, `library`, is `NCCL_NET_PLUGIN`. `docs/cluster/nccl-net.md` is the manual.
 

@@ -87,7 +87,7 @@ impl Library {
             config,
         };
         match version {
-            8 | 9 => call!(this, init(logger)),
+            ..=9 => call!(this, init(logger)),
             10 => call!(this as V10, init(logger, no_profiler)),
             _ => call!(
                 this as V11,
@@ -99,6 +99,7 @@ impl Library {
         for index in 0..count {
             let limit = |bytes: usize| Some(bytes).filter(|&bytes| bytes > 0);
             let nic = match version {
+                ..=7 => this.nic(index, |_: &Properties7| None),
                 8 => this.nic(index, |_: &Properties8| None),
                 9 | 10 => this.nic(index, |p: &Properties9| limit(p.tail.max_p2p_bytes)),
                 11 => this.nic(index, |p: &Properties11| limit(p.tail.max_p2p_bytes)),
@@ -134,7 +135,8 @@ impl Library {
         let sender = &raw mut out;
         let offload = &raw mut offload;
         match self.version {
-            8 | 9 => call!(self, connect(nic, handle, sender, offload)),
+            6 => call!(self as V6, connect(nic, handle, sender)),
+            7..=9 => call!(self, connect(nic, handle, sender, offload)),
             10 => call!(
                 self as V10,
                 connect(nic, self.config, handle, sender, offload)
@@ -150,13 +152,16 @@ impl Library {
     pub unsafe fn accept(&self, listener: Pointer) -> Result<Pointer> {
         let mut out = null_mut();
         let mut offload = null_mut();
-        call!(self, accept(listener, &mut out, &mut offload)).map(|()| out)
+        match self.version {
+            6 => call!(self as V6, accept(listener, &mut out)),
+            _ => call!(self, accept(listener, &mut out, &mut offload)),
+        }?;
+        Ok(out)
     }
 
     /// The region of a plugin that needs none may be null.
     pub unsafe fn register(&self, comm: Pointer, data: Pointer, bytes: usize) -> Result<Pointer> {
-        let mut out = null_mut();
-        call!(self, reg_mr(comm, data, bytes, PTR_HOST, &mut out)).map(|()| out)
+        self.register_by_address(comm, data, bytes, PTR_HOST)
     }
 
     pub unsafe fn register_device(&self, comm: Pointer, range: &DeviceRange) -> Result<Pointer> {
@@ -166,7 +171,7 @@ impl Library {
         let offset = range.offset;
         let file = range.dma_buf;
         match file {
-            ..0 => call!(self, reg_mr(comm, data, bytes, PTR_CUDA, &mut out)),
+            ..0 => return self.register_by_address(comm, data, bytes, PTR_CUDA),
             _ => call!(
                 self,
                 reg_mr_dma_buf(comm, data, bytes, PTR_CUDA, offset, file, &mut out)
@@ -185,7 +190,7 @@ impl Library {
         let region = span.region;
         let mut out = null_mut();
         match self.version {
-            8 => call!(self, isend(comm, data, bytes as c_int, 0, region, &mut out)),
+            ..=8 => call!(self, isend(comm, data, bytes as c_int, 0, region, &mut out)),
             9 => call!(self as V9, isend(comm, data, bytes, 0, region, &mut out)),
             _ => call!(
                 self as V10,
@@ -205,7 +210,7 @@ impl Library {
         // Any other value would say that the completion is not needed.
         let mut out = null_mut();
         match self.version {
-            8 => call!(
+            ..=8 => call!(
                 self,
                 irecv(comm, 1, data, &mut short, &mut tag, region, &mut out)
             ),
@@ -239,8 +244,9 @@ impl Library {
 
     /// Follows a receive that is done.
     pub unsafe fn consumed(&self, comm: Pointer, request: Pointer) -> Result<()> {
-        // SAFETY: all versions have this entry alike.
-        match unsafe { (*self.table.cast::<V8>()).irecv_consumed } {
+        // SAFETY: all versions from 7 on have this entry alike.
+        let entry = || unsafe { (*self.table.cast::<V8>()).irecv_consumed };
+        match (self.version >= 7).then(entry).flatten() {
             Some(_) => call!(self, irecv_consumed(comm, 1, request)),
             None => Ok(()),
         }
@@ -257,14 +263,33 @@ impl Library {
         call!(self, close_listen(listener))
     }
 
+    /// Only for the `unsafe` methods above, whose callers answer for the arguments.
+    fn register_by_address(
+        &self,
+        comm: Pointer,
+        data: Pointer,
+        bytes: usize,
+        kind: c_int,
+    ) -> Result<Pointer> {
+        let mut out = null_mut();
+        match (self.version, c_int::try_from(bytes)) {
+            (8.., _) => call!(self, reg_mr(comm, data, bytes, kind, &mut out)),
+            (_, Ok(bytes)) => call!(self as V7, reg_mr(comm, data, bytes, kind, &mut out)),
+            _ => Err(Error::invalid(
+                "this version of NCCL's interface registers less than 2 GiB",
+            )),
+        }?;
+        Ok(out)
+    }
+
     /// The type of `limit` must be that of the plugin's version.
-    fn nic<Flush, Tail>(
+    fn nic<Flags, Tail>(
         &self,
         index: c_int,
-        limit: impl Fn(&Properties<Flush, Tail>) -> Option<usize>,
+        limit: impl Fn(&Properties<Flags, Tail>) -> Option<usize>,
     ) -> Result<Nic> {
         // SAFETY: it holds only numbers and pointers.
-        let mut found: Properties<Flush, Tail> = unsafe { std::mem::zeroed() };
+        let mut found: Properties<Flags, Tail> = unsafe { std::mem::zeroed() };
         call!(self, get_properties(index, (&raw mut found).cast()))?;
         if found.net_device_type != DEVICE_HOST {
             let message = "it leaves part of each receive to NCCL's own kernels";

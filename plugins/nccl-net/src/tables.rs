@@ -1,4 +1,4 @@
-//! NCCL's network plugin interface, versions 8 to 12, as far as it is used.
+//! NCCL's network plugin interface, versions 6 to 12, as far as it is used.
 
 use std::ffi::{c_char, c_int, c_ulong, c_void};
 
@@ -21,15 +21,15 @@ type Profiler = extern "C" fn(Out, c_int, Pointer, i64, Pointer) -> Code;
 
 /// What every version starts with. The type parameters are what has changed between them.
 #[repr(C)]
-pub struct Table<Init, Listen, Connect, Send, Receive> {
+pub struct Table<Init, Listen, Connect, Send, Receive, Accept = Accept7, Size = usize> {
     pub name: *const c_char,
     pub init: Option<Init>,
     pub devices: Option<unsafe extern "C" fn(*mut c_int) -> Code>,
     pub get_properties: Option<unsafe extern "C" fn(c_int, Pointer) -> Code>,
     pub listen: Option<Listen>,
     pub connect: Option<Connect>,
-    pub accept: Option<unsafe extern "C" fn(Pointer, Out, Out) -> Code>,
-    pub reg_mr: Option<unsafe extern "C" fn(Pointer, Pointer, usize, c_int, Out) -> Code>,
+    pub accept: Option<Accept>,
+    pub reg_mr: Option<unsafe extern "C" fn(Pointer, Pointer, Size, c_int, Out) -> Code>,
     pub reg_mr_dma_buf: Option<RegisterDmaBuf>,
     pub dereg_mr: Option<unsafe extern "C" fn(Pointer, Pointer) -> Code>,
     pub isend: Option<Send>,
@@ -39,10 +39,13 @@ pub struct Table<Init, Listen, Connect, Send, Receive> {
     pub close_send: Option<unsafe extern "C" fn(Pointer) -> Code>,
     pub close_recv: Option<unsafe extern "C" fn(Pointer) -> Code>,
     pub close_listen: Option<unsafe extern "C" fn(Pointer) -> Code>,
+    /// Version 6 ends before this.
     pub get_device_mr: Pointer,
     pub irecv_consumed: Option<unsafe extern "C" fn(Pointer, c_int, Pointer) -> Code>,
 }
 
+pub type V6 = Table<Init8, Listen8, Connect6, Send8<c_int>, Receive8<c_int>, Accept6, c_int>;
+pub type V7 = Table<Init8, Listen8, Connect8, Send8<c_int>, Receive8<c_int>, Accept7, c_int>;
 pub type V8 = Table<Init8, Listen8, Connect8, Send8<c_int>, Receive8<c_int>>;
 pub type V9 = Table<Init8, Listen8, Connect8, Send8<usize>, Receive8<usize>>;
 pub type V10 = Table<Init10, Listen8, Connect10, Send10, Receive10>;
@@ -55,6 +58,9 @@ type Init10 = unsafe extern "C" fn(Logger, Profiler) -> Code;
 type Init11 = unsafe extern "C" fn(Out, u64, *mut Config, Logger, Profiler) -> Code;
 type Listen8 = unsafe extern "C" fn(c_int, Pointer, Out) -> Code;
 type Listen11 = unsafe extern "C" fn(Pointer, c_int, Pointer, Out) -> Code;
+type Accept6 = unsafe extern "C" fn(Pointer, Out) -> Code;
+type Accept7 = unsafe extern "C" fn(Pointer, Out, Out) -> Code;
+type Connect6 = unsafe extern "C" fn(c_int, Pointer, Out) -> Code;
 type Connect8 = unsafe extern "C" fn(c_int, Pointer, Out, Out) -> Code;
 type Connect10 = unsafe extern "C" fn(c_int, *mut Config, Pointer, Out, Out) -> Code;
 type Connect11 = unsafe extern "C" fn(Pointer, c_int, Pointer, Out, Out) -> Code;
@@ -72,13 +78,13 @@ pub struct Config {
 
 /// A device's properties. The type parameters are what later versions have put in.
 #[repr(C)]
-pub struct Properties<Flush, Tail> {
+pub struct Properties<Flags, Tail> {
     pub name: *const c_char,
     pub pci_path: *const c_char,
     pub guid: u64,
     pub ptr_support: c_int,
-    pub reg_is_global: c_int,
-    pub force_flush: Flush,
+    /// `regIsGlobal`, and then `forceFlush`.
+    pub flags: Flags,
     /// In megabits a second.
     pub speed: c_int,
     pub port: c_int,
@@ -101,11 +107,13 @@ pub struct Limits<const DEVICES: usize, const MORE: usize> {
     pub more: [c_int; MORE],
 }
 
-pub type Properties8 = Properties<(), ()>;
+/// Version 6 fills in all but the last two numbers.
+pub type Properties7 = Properties<(), ()>;
+pub type Properties8 = Properties<c_int, ()>;
 /// Also that of version 10.
-pub type Properties9 = Properties<c_int, Limits<4, 0>>;
-pub type Properties11 = Properties<c_int, Limits<4, 1>>;
-pub type Properties12 = Properties<c_int, Limits<8, 2>>;
+pub type Properties9 = Properties<[c_int; 2], Limits<4, 0>>;
+pub type Properties11 = Properties<[c_int; 2], Limits<4, 1>>;
+pub type Properties12 = Properties<[c_int; 2], Limits<8, 2>>;
 
 #[cfg(test)]
 mod tests;

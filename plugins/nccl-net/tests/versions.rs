@@ -16,7 +16,7 @@ use tempfile::TempDir;
 
 #[test]
 fn every_version_carries_tags_and_payloads_in_order() {
-    for version in 8..=12 {
+    for version in 6..=12 {
         let net = Built::new(&[version], &[]).open().unwrap();
         let port = net.ports()[0];
         let speed = u64::from(version) * 125_000_000;
@@ -49,7 +49,7 @@ fn every_version_carries_tags_and_payloads_in_order() {
         assert_eq!(completed, [expected.clone(), expected]);
         assert!(sent[..at] == received[..at], "version {version}");
 
-        let longest = if version == 8 {
+        let longest = if version <= 8 {
             1 << 30
         } else {
             (version as usize) << 24
@@ -170,9 +170,11 @@ fn a_plugin_that_cannot_be_used_is_skipped_with_the_reason() {
     let reasons = [
         (open("NONE"), "NCCL_NET_PLUGIN is none"),
         (open("absent"), "libnccl-net-absent.so: cannot open"),
+        (open("absent"), "librccl-net-absent.so: cannot open"),
+        (open(""), "librccl-net.so: cannot open"),
         (
-            Built::new(&[8], &["-DncclNetPlugin_v8=ncclNetPlugin_v7"]).open(),
-            "exports none of ncclNetPlugin_v8 to",
+            Built::new(&[8], &["-DncclNetPlugin_v8=ncclNetPlugin_v5"]).open(),
+            "exports none of ncclNetPlugin_v6 to",
         ),
         (
             Built::new(&[10], &["-DDEVICE_TYPE=1"]).open(),

@@ -35,6 +35,7 @@ macro_rules! properties {
 #[ignore = "needs TEST_NCCL_HEADERS, the folder plugins/net/example/nccl of NCCL's source"]
 fn sizes_offsets_and_constants_are_those_of_nccls_headers() {
     let versions = [
+        (7, table!(V7), properties!(Properties7)),
         (8, table!(V8), properties!(Properties8)),
         (9, table!(V9), properties!(Properties9, tail)),
         (10, table!(V10), properties!(Properties9, tail)),

@@ -19,13 +19,19 @@ typedef struct {
 typedef struct {
   char *name, *pciPath;
   uint64_t guid;
-  int ptrSupport, regIsGlobal;
+  int ptrSupport;
+#if VERSION >= 8
+  int regIsGlobal;
+#endif
 #if VERSION >= 9
   int forceFlush;
 #endif
   int speed, port;
   float latency;
-  int maxComms, maxRecvs, netDeviceType, netDeviceVersion;
+  int maxComms, maxRecvs;
+#if VERSION >= 7
+  int netDeviceType, netDeviceVersion;
+#endif
 #if VERSION >= 9
   int vProps[VERSION >= 12 ? 9 : 5];
   size_t maxP2pBytes, maxCollBytes;
@@ -39,5 +45,7 @@ typedef struct {
   const char *name;
   void *init, *devices, *getProperties, *listen, *connect, *accept, *regMr, *regMrDmaBuf, *deregMr;
   void *isend, *irecv, *iflush, *test, *closeSend, *closeRecv, *closeListen;
+#if VERSION >= 7
   void *getDeviceMr, *irecvConsumed, *more[3];
+#endif
 } VERSIONED(ncclNet_v, _t);

@@ -55,6 +55,16 @@
 #else
 #define SINCE_10(...)
 #endif
+#if VERSION >= 7
+#define SINCE_7(...) __VA_ARGS__
+#else
+#define SINCE_7(...)
+#endif
+#if VERSION >= 8
+typedef size_t RegionSize;
+#else
+typedef int RegionSize;
+#endif
 #if VERSION >= 9
 typedef size_t Size;
 #else
@@ -124,7 +134,7 @@ static ncclResult_t devices(int *count) { return *count = 1, ncclSuccess; }
 
 static ncclResult_t properties(int device, Properties *out) {
   *out = (Properties){.name = "unix0", .ptrSupport = MEMORY, .speed = 1000 * VERSION, .latency = 4,
-                      .maxComms = 1000, .maxRecvs = 8, .netDeviceType = DEVICE_TYPE};
+                      .maxComms = 1000, .maxRecvs = 8, SINCE_7(.netDeviceType = DEVICE_TYPE)};
 #if VERSION >= 9
   out->maxP2pBytes = out->maxCollBytes = (size_t)VERSION << 24;
 #endif
@@ -157,13 +167,13 @@ static ncclResult_t start_sending(CONTEXT int device,
 #if VERSION == 10
                                   ncclNetCommConfig_v10_t *config,
 #endif
-                                  void *opaque, void **out, Offload **offload) {
+                                  void *opaque, void **out SINCE_7(, Offload **offload)) {
   ALONE();
   CHECK_CONTEXT();
 #if VERSION == 10
   REQUIRE(config->trafficClass == -1);
 #endif
-  REQUIRE(offload && !*offload);
+  SINCE_7(REQUIRE(offload && !*offload);)
   Handle *handle = opaque;
   if (++handle->tries < 3) return *out = NULL, ncclSuccess;
   REQUIRE(handle->tries == 3);
@@ -173,16 +183,16 @@ static ncclResult_t start_sending(CONTEXT int device,
   return *out = new_comm(own, true), ncclSuccess;
 }
 
-static ncclResult_t start_receiving(void *opaque, void **out, Offload **offload) {
+static ncclResult_t start_receiving(void *opaque, void **out SINCE_7(, Offload **offload)) {
   ALONE();
   Listener *listener = opaque;
-  REQUIRE(offload && !*offload && !listener->has_served);
+  REQUIRE(SINCE_7(offload && !*offload &&) !listener->has_served);
   const int own = accept4(listener->socket, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
   listener->has_served = own >= 0;
   return *out = own < 0 ? NULL : new_comm(own, false), ncclSuccess;
 }
 
-static ncclResult_t add_region(void *comm, void *data, size_t bytes, int kind, void **out) {
+static ncclResult_t add_region(void *comm, void *data, RegionSize bytes, int kind, void **out) {
   ALONE();
   REQUIRE(kind == NCCL_PTR_HOST || kind == NCCL_PTR_CUDA);
   Region *region = *out = malloc(sizeof *region);
@@ -279,15 +289,17 @@ static ncclResult_t test(void *opaque, int *done, int *bytes) {
   } else {
     REQUIRE(request == &comm->requests[comm->done % NCCL_NET_MAX_REQUESTS] && !comm->unconsumed);
     if (!(*done = move(request))) return ncclSuccess;
-    *bytes = request->length, comm->done++, comm->unconsumed = !comm->sends;
+    *bytes = request->length, comm->done++ SINCE_7(, comm->unconsumed = !comm->sends);
   }
   return request->comm = NULL, ncclSuccess;
 }
 
+#if VERSION >= 7
 static ncclResult_t consumed(void *comm, int count, void *request) {
   REQUIRE(count == 1 && ((Comm *)comm)->unconsumed-- == 1);
   return ncclSuccess;
 }
+#endif
 
 static ncclResult_t close_comm(Comm *comm, bool sends) {
   ALONE();
@@ -321,5 +333,5 @@ const VERSIONED(ncclNet_v, _t) VERSIONED(ncclNetPlugin_v, ) = {
     .closeSend = close_sender,
     .closeRecv = close_receiver,
     .closeListen = close_listener,
-    .irecvConsumed = consumed,
+    SINCE_7(.irecvConsumed = consumed)
 };
