@@ -26,6 +26,8 @@ macro_rules! call {
     ($plugin:expr, $name:literal($($argument:expr => $type:ty),*)) => {{
         let name = match ($plugin, $name) {
             ("cuda", "StreamBeginCapture") => "cuStreamBeginCapture_v2".into(),
+            ("cuda", "EventCreateWithFlags") => "cuEventCreate".into(),
+            ("cuda", "EventDestroy") => "cuEventDestroy_v2".into(),
             ("cuda", name) => format!("cu{name}"),
             (_, name) => format!("hip{name}"),
         };
@@ -56,6 +58,24 @@ fn find(plugin: &str) -> Option<Library> {
     // SAFETY: no initialiser runs, since nothing is loaded.
     let open = |name| unsafe { Library::open(Some(name), RTLD_LAZY | libc::RTLD_NOLOAD) }.ok();
     names.iter().find_map(open)
+}
+
+/// Makes the later work of `after` follow what is now in `before`, which forks or joins a capture.
+///
+/// # Safety
+///
+/// The streams must be live ones of the plugin's device that is current on this thread.
+pub unsafe fn follow(plugin: &str, before: Stream, after: Stream) {
+    type Event = *mut c_void;
+    const WITHOUT_TIMING: c_uint = 2;
+    let mut event = null_mut();
+    // SAFETY: the streams are live, and the pointer is writable.
+    unsafe {
+        call!(plugin, "EventCreateWithFlags"(&mut event => *mut Event, WITHOUT_TIMING => c_uint));
+        call!(plugin, "EventRecord"(event => Event, before => Stream));
+        call!(plugin, "StreamWaitEvent"(after => Stream, event => Event, 0 => c_uint));
+        call!(plugin, "EventDestroy"(event => Event));
+    }
 }
 
 impl Graph {

@@ -24,6 +24,25 @@ pub fn this_program() -> Command {
     Command::new(std::env::current_exe().unwrap())
 }
 
+/// The same, in a mount namespace in which `script` has run. Without one a test must skip.
+pub fn with_mounts(script: &str) -> Option<Command> {
+    let unshare = |script: &str| {
+        let mut program = Command::new("unshare");
+        program.args(["-rm", "sh", "-c", script]);
+        program
+    };
+    if !unshare(script)
+        .status()
+        .is_ok_and(|status| status.success())
+    {
+        skip("this user cannot make a mount namespace");
+        return None;
+    }
+    let mut program = unshare(&format!("{script} && exec \"$0\" \"$@\""));
+    program.arg(std::env::current_exe().unwrap());
+    Some(program)
+}
+
 /// Runs a test program, and panics unless at least that many tests ran, and all passed.
 #[track_caller]
 pub fn assert_tests_pass(program: &mut Command, at_least: usize) {

@@ -31,6 +31,24 @@
 // What a weighted sum that is not finite is scaled down by, for a second try: 2^32.
 #define ANYCCL_AVERAGE_HEADROOM 4294967296
 
+// The device cannot use the other's memory.
+#define ANYCCL_PEER_LINK_NONE 0
+
+// It can, over PCIe. The core does so only within `NCCL_P2P_LEVEL`.
+#define ANYCCL_PEER_LINK_PCI 1
+
+// It can, over a link of their own, such as NVLink or xGMI.
+#define ANYCCL_PEER_LINK_FABRIC 2
+
+// The device has a coherent link to its processor, whose NICs are as good as those of a PCIe switch.
+#define ANYCCL_BUS_COHERENT 1
+
+// A read does not flush what a NIC has written with relaxed ordering. It takes a strictly ordered write.
+#define ANYCCL_BUS_FLUSHES_BY_WRITE 2
+
+// The size of the range that `FenceTable::lend` gets.
+#define ANYCCL_FENCE_BYTES 4096
+
 // Device memory is host memory, and `copy` and `reduce` on stream zero run at once, on the calling
 // thread.
 #define ANYCCL_DEVICE_IS_HOST 1
@@ -657,7 +675,8 @@ typedef struct AnycclIpcTable {
   // Attaches memory that a rank in this process or another has shared, and not yet released.
   AnycclStatus (*attach)(void *context, const struct AnycclIpcHandle *handle, uint64_t *address);
   // Undoes one `share` or `attach`, and may wait for device work. The memory stays valid for
-  // whoever still has it attached.
+  // whoever in this process still has it attached. Other processes have finished with it, unless
+  // their communicator has failed.
   AnycclStatus (*release)(void *context, uint64_t address);
 } AnycclIpcTable;
 
@@ -1121,6 +1140,38 @@ typedef struct AnycclOptionTable {
   // `ROLE_*` bits. anyccl ignores those that it does not know.
   uint32_t roles;
 } AnycclOptionTable;
+
+// What a NIC's access to a device's memory takes.
+typedef struct AnycclBusProperties {
+  // `BUS_*` bits. The core ignores those that it does not know.
+  uint32_t flags;
+  // Zero, or the host address of a 32-bit register that lives as long as the context. Any thread
+  // stores one to it before a NIC reads what the device has written, and after a NIC has written.
+  uint64_t flush_register;
+} AnycclBusProperties;
+
+// The extension `bus`, version 1: how a device is joined to other devices and to NICs. Without it,
+// `IpcTable::reaches` alone says which peers it uses, at any distance.
+typedef struct AnycclBusTable {
+  // The size of this table.
+  size_t bytes;
+  // Gives the `PEER_LINK_*` to another device of this plugin and host, by its `id`. That device
+  // may be hidden from this process. The core tries to attach its memory before relying on it.
+  AnycclStatus (*peer_link)(void *context, const struct AnycclText *id, uint32_t *link);
+  // Describes the device's side of the bus.
+  AnycclStatus (*describe)(void *context, struct AnycclBusProperties *properties);
+} AnycclBusTable;
+
+// The extension `fence`, version 1: a net plugin with `direct` can flush for a device that has
+// `BUS_FLUSHES_BY_WRITE`.
+typedef struct AnycclFenceTable {
+  // The size of this table.
+  size_t bytes;
+  // Lends the accepting end some memory of its device, until it disconnects. Each `flush` then
+  // writes there with strict ordering, and reads that back. It is called once, after a
+  // `register_device`, and a failure leaves the connection usable.
+  AnycclStatus (*lend)(void *context, void *connection, const struct AnycclDeviceRange *range);
+} AnycclFenceTable;
 
 // The way that a connection takes.
 typedef struct AnycclPathProperties {

@@ -124,6 +124,14 @@ pub trait Addresses: Device {
     fn is_device_memory(address: u64) -> bool;
 }
 
+/// The extension of [`BusTable`](crate::abi::BusTable).
+pub trait Bus: Device {
+    /// The `PEER_LINK_*` to the device with that id.
+    fn peer_link(&self, id: &Text) -> Result<u32>;
+    /// What a NIC's access to its memory takes.
+    fn bus(&self) -> Result<crate::abi::BusProperties>;
+}
+
 /// The extension of [`Float8Table`](crate::abi::Float8Table).
 pub trait Float8: Device {
     /// Takes the vendor's format of 8-bit floats, and gives that `FLOAT8_*` value.

@@ -110,6 +110,16 @@ pub trait Direct: Messages {
     ) -> Result<bool>;
 }
 
+/// The extension [`FenceTable`](crate::abi::FenceTable).
+pub trait Fence: Direct {
+    /// Takes device memory for the connection's flushes to write and read.
+    ///
+    /// # Safety
+    ///
+    /// The range must stay valid for as long as the connection.
+    unsafe fn lend(&self, connection: &mut Self::Connection, range: &DeviceRange) -> Result<()>;
+}
+
 /// The extension [`PathTable`](crate::abi::PathTable).
 pub trait Paths: Messages {
     /// An address that leads to the listener through `port`.

@@ -34,13 +34,17 @@ pub(crate) fn read(name: &str, text: &str) -> Option<Reading> {
     let (value, is_surprising) = match name {
         "IB_DISABLE" => switch(number.is_some_and(|number| number != 0)),
         "P2P_DISABLE" | "SHM_DISABLE" => switch(number == Some(1)),
+        "COMM_BLOCKING" => {
+            choice(number.and_then(|n| ["0", "1"].get(usize::try_from(n).ok()?).copied()))
+        }
         "IB_GID_INDEX" => field(|index| index),
         "IB_TIMEOUT" => field(|power| power.min(31)),
         "IB_RETRY_CNT" => field(|count| count.min(7)),
         "IB_TC" => field(|class| class & 0xff),
         "IB_SL" => field(|level| level & 0xf),
         "IB_PKEY" => field(|index| index & 0xffff),
-        "NET_GDR_LEVEL" => choice(distance(text)),
+        "P2P_LEVEL" if ["NVL", "NVB", "C2C"].contains(&text) => choice(Some("NVL")),
+        "NET_GDR_LEVEL" | "P2P_LEVEL" => choice(distance(text)),
         "SOCKET_FAMILY" => choice(["AF_INET", "AF_INET6"].into_iter().find(|&f| f == text)),
         "SOCKET_IFNAME" if text.len() == 1 => choice(None),
         "SOCKET_IFNAME" => (names(text, false), false),

@@ -87,6 +87,18 @@ pub(crate) const DISTANCE: Syntax<u8> = {
         ..NAMED
     }
 };
+/// The same between GPUs, where zero is a link of their own, and `None` is never.
+pub(crate) const PEER_DISTANCE: Syntax<Option<u8>> = Syntax {
+    kind: Kind::Choice,
+    choices: &["LOC", "NVL", "PIX", "PXB", "PHB", "SYS"],
+    parse: |text| match (DISTANCE.parse)(text) {
+        Ok(level) => Ok(Some(level).filter(|&level| level > 0)),
+        Err(_) if text.eq_ignore_ascii_case("NVL") => Ok(Some(0)),
+        Err(_) => Err(Error::argument(
+            "expected one of LOC, NVL, PIX, PXB, PHB, SYS",
+        )),
+    },
+};
 pub(crate) const CHANNEL_COUNT: Syntax<u32> = syntax(Kind::Integer, |text| {
     in_policy(count(text)?, |policy, &count| policy.lanes = Some(count))
 });

@@ -120,10 +120,15 @@ settings! {
     /// `HOST:PORT` of the rendezvous, where rank 0 listens, so that no unique id need be passed
     /// around
     COMM_ID or NCCL => rendezvous: Option<String> = TEXT;
+    /// Whether communicators of NCCL's interface block, whatever their config says
+    COMM_BLOCKING or NCCL => blocking: Option<bool> = SWITCH;
     /// The one transport between hosts: a plugin's name, or NCCL's `Socket` or `IB`
     NET or NCCL => net: Option<String> = TEXT;
     /// `1` keeps data between the GPUs of a host out of each other's memory
     P2P_DISABLE or NCCL => p2p_disable: bool = SWITCH, "0";
+    /// How far apart GPUs may be and still use each other's memory: `LOC` (never), `NVL` (only over
+    /// NVLink or xGMI), `PIX`, `PXB`, `PHB`, `SYS`
+    P2P_LEVEL or NCCL => p2p_level: Option<u8> = PEER_DISTANCE, "PXB";
     /// `1` keeps data out of shared host memory
     SHM_DISABLE or NCCL => shm_disable: bool = SWITCH, "0";
     /// `1` rules out the RDMA transports
@@ -145,7 +150,7 @@ settings! {
     IB_PKEY or NCCL => ib_pkey: Option<String> = text(Kind::Integer);
     /// How far from a GPU a NIC may be and still use its memory: `LOC` (never), `PIX`, `PXB`,
     /// `PHB`, `SYS`
-    NET_GDR_LEVEL or NCCL => direct_level: u8 = DISTANCE, "LOC";
+    NET_GDR_LEVEL or NCCL => direct_level: u8 = DISTANCE, "PXB";
     /// `1` makes it an error, and not a warning, when hosts with RDMA hardware fall back to TCP
     REQUIRE_RDMA => require_rdma: bool = SWITCH, "0";
     /// The NCCL network plugin to use as a transport: a file, a suffix of `libnccl-net-`, or `none`
@@ -190,6 +195,19 @@ impl Settings {
     pub fn link_speed(&self, transport: &str) -> Option<u64> {
         let given = self.link_speeds.iter().find(|(name, _)| name == transport);
         given.map(|&(_, speed)| speed)
+    }
+
+    /// Whether the allowed algorithms are meant to be anyccl's. Vendors' libraries read `NCCL_ALGO`
+    /// themselves, but know only `ring` and `tree` of our names.
+    pub fn forces_own_algorithms(&self) -> bool {
+        let plain = |text: &str| text.to_lowercase().replace(['-', '_'], "");
+        let mut names = anyccl_planner::algorithm_names().into_iter();
+        let is_ours = |name| {
+            !["ring", "tree"].contains(&name) && plain(&self.algorithms).contains(&plain(name))
+        };
+        let is_nccls = (self.sources.variables.get("NCCL_ALGO"))
+            .is_some_and(|given| given.value == self.algorithms);
+        !self.algorithms.is_empty() && (!is_nccls || names.any(is_ours))
     }
 
     /// Whether links always compress or never do. `None` means where it pays.

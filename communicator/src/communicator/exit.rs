@@ -141,7 +141,7 @@ impl Inner {
         let mut peers = self
             .unsent()
             .into_iter()
-            .chain(link::undelivered(&self.queue.links));
+            .chain(link::undelivered(&self.queue));
         peers.find(|&peer| !self.condition.has_exited(peer))
     }
 }

@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use super::fallback::{self, RdmaStatus};
 use super::monitor::monitor;
+use super::peers::{self, Sharer};
 use super::vendor::{self, Offer};
 use super::{
     Communicator, Condition, Handle, Inner, exit, float8, member, misconfigured, proximity,
@@ -29,7 +30,7 @@ use crate::{BUILD, Cancel, Device, Error, Result, Runtime, UniqueId};
 struct Identity {
     contact: Contact,
     plugin: String,
-    device: String,
+    sharer: Option<Sharer>,
     float8: Float8,
     cores: Cores,
     policy: Policy,
@@ -194,7 +195,7 @@ fn agree(
     let own = Identity {
         contact: control.contact.clone(),
         plugin: device.plugin().to_owned(),
-        device: device.properties().id.to_string(),
+        sharer: Sharer::of(settings, device, member::process()),
         float8: device.float8(),
         cores: Cores::own(),
         policy: settings.policy(),
@@ -203,6 +204,7 @@ fn agree(
         offer: device.context().vendor_alias().map(|alias| Offer {
             is_off: settings.vendor == VendorMode::Off,
             is_forced: settings.vendor == VendorMode::Always,
+            forces_algorithms: settings.forces_own_algorithms(),
             alias,
         }),
     };
@@ -224,21 +226,17 @@ fn agree(
     let on_host = all.iter().filter(is_near).map(|other| other.cores);
     let threads = runtime.core_share().threads(own.cores, on_host.clone());
     let cores = (Cores::together(on_host), threads);
-    let nearby = all
-        .iter()
-        .filter(|other| (&other.contact.host, &other.plugin) == (&own.contact.host, &own.plugin));
-    let mut nearby: Vec<_> = nearby.map(|other| other.device.clone()).collect();
-    nearby.sort();
-    nearby.dedup();
     let formats: Vec<_> = all.iter().map(|r| (r.plugin.clone(), r.float8)).collect();
-    let (offers, contacts) = all
+    let parts = all
         .into_iter()
-        .map(|other| (other.offer, other.contact))
-        .unzip();
+        .map(|other| (other.offer, other.contact, other.sharer));
+    let (offers, contacts, sharers): (_, _, Vec<_>) = parts.collect();
     control.meet(contacts);
+    let exchange = |round: &_| condition.all_gather(control, round, timeout, cancel);
+    let reaches = peers::reached(settings, device, rank, &sharers, exchange)?;
 
     let (nets, misconfigured) = runtime.transports(is_local)?;
-    let (member, ports) = member::describe(runtime, device, nets, &nearby, place, cores, &secret)?;
+    let (member, ports) = member::describe(runtime, device, nets, reaches, place, cores, &secret)?;
     let (mut ports, addresses): (Vec<_>, Vec<_>) =
         ports.into_iter().map(|(p, a)| (p, a.bytes)).unzip();
     let direct = direct_ports(settings, rank, device, &ports);

@@ -10,26 +10,26 @@ use anyccl_planner::{DeviceModel, Member, PortModel};
 use anyccl_plugin_api::abi::{self, Address, Credentials};
 use anyccl_settings::Preference;
 
-use crate::link::Port;
+use crate::link::{Port, is_near};
 use crate::{Device, Result, Runtime, Settings};
 use anyccl_socket::Key;
 
 /// This rank as the planner sees it, and its listening ports in the same order.
 ///
-/// `nearby` are the ids of the devices of the same plugin that the ranks of this host use, and
+/// `reaches` are the ids of the devices whose memory it uses, and
 /// `place` is this rank's position among the ranks of its host. They have `cores` between
 /// them, of which `threads` are its share.
 pub(super) fn describe(
     runtime: &Runtime,
     device: &Device,
     nets: Vec<Arc<NetContext>>,
-    nearby: &[String],
+    reaches: Vec<String>,
     place: usize,
     (cores, threads): (u32, u32),
     secret: &Key,
 ) -> Result<(Member, Vec<(Port, Address)>)> {
     let settings = runtime.settings();
-    let mut model = device_model(settings, device, nearby);
+    let mut model = device_model(settings, device, reaches);
     if model.is_host {
         let threads = settings.host_threads.unwrap_or(threads);
         model.lanes = threads.min(model.lanes).max(1);
@@ -64,25 +64,25 @@ pub(super) fn describe(
             address,
         ));
     }
-    let namespace = Path::new("/proc/self/ns/pid")
-        .metadata()
-        .map_or(0, |m| m.ino());
     let member = Member {
         host: settings.host.clone(),
         cores,
-        process: namespace << 32 | u64::from(std::process::id()),
+        process: process(),
         device: model,
         ports: models,
     };
     Ok((member, ports))
 }
 
-fn device_model(settings: &Settings, device: &Device, nearby: &[String]) -> DeviceModel {
+/// Tells this process from the others of its host.
+pub(super) fn process() -> u64 {
+    let namespace = Path::new("/proc/self/ns/pid").metadata();
+    namespace.map_or(0, |m| m.ino()) << 32 | u64::from(std::process::id())
+}
+
+fn device_model(settings: &Settings, device: &Device, reaches: Vec<String>) -> DeviceModel {
     let properties = device.properties();
     let context = device.context();
-    let reaches = nearby
-        .iter()
-        .filter(|id| !settings.p2p_disable && context.reaches(id));
     DeviceModel {
         plugin: device.plugin().to_owned(),
         id: properties.id.to_string(),
@@ -90,7 +90,7 @@ fn device_model(settings: &Settings, device: &Device, nearby: &[String]) -> Devi
         fused: context.has_fused() && settings.executor != Preference::Basic,
         time_sliced: properties.flags & abi::DEVICE_IS_TIME_SLICED != 0
             && settings.executor != Preference::Fused,
-        reaches: reaches.cloned().collect(),
+        reaches,
         lanes: properties.lanes,
         lane_speed: properties.lane_speed,
         host_speed: properties.host_speed,
@@ -129,9 +129,11 @@ fn nearest_port(settings: &Settings, net: &NetContext, device: &Device, place: u
         "" => Anchor::Cpus(&cores),
         address => Anchor::Pci(address),
     };
+    let sysfs = Sysfs::at(Path::new("/sys"));
     // A bundle does not reach device memory.
-    let may_bundle = device.is_host() || settings.direct_level == 0;
-    let nearest = Sysfs::at(Path::new("/sys")).choose(anchor, &net.ports, place, may_bundle);
+    let single = sysfs.choose(anchor, &net.ports, place, false);
+    let direct = single.filter(|&(index, _)| is_near(settings, device, net, index as u32));
+    let nearest = direct.or_else(|| sysfs.choose(anchor, &net.ports, place, true));
     nearest.map_or(0, |(index, distance)| {
         let transport = &net.plugin.name;
         let name = net.ports[index].name;

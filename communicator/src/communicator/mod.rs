@@ -12,6 +12,7 @@ mod misconfigured;
 mod monitor;
 mod notes;
 mod outside;
+mod peers;
 mod proximity;
 mod regroup;
 mod suspend;
@@ -345,7 +346,7 @@ impl Inner {
         delivery.lock().close(&watch::link_states(condition));
         condition.control_thread.wake();
         loop {
-            let mut undelivered = link::undelivered(&self.queue.links).into_iter();
+            let mut undelivered = link::undelivered(&self.queue).into_iter();
             let undelivered = undelivered.find(|&peer| !condition.has_exited(peer));
             let mut delivery = delivery.lock();
             let untold = delivery.awaited(members);

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyccl_host::Connection;
 use anyccl_planner::{Member, Rank};
-use anyccl_plugin_api::abi::{Address, Greeting};
+use anyccl_plugin_api::abi::Address;
 use anyccl_process::Instant;
 use serde::{Deserialize, Serialize};
 
@@ -79,10 +79,10 @@ fn attach<'a>(
     targets: impl Iterator<Item = Option<&'a Address>>,
     exchange: impl Fn(&Vec<Probe>) -> Result<Vec<Vec<Probe>>>,
 ) -> Result<Vec<Vec<Probe>>> {
-    let greeting = Greeting { bytes: [0; _] };
-    let attempts = ports.iter().zip(targets).map(|(port, target)| {
-        target.map(|to| (port.net).connect(port.index, &port.credentials, to, &greeting))
-    });
+    let attempts = ports
+        .iter()
+        .zip(targets)
+        .map(|(port, target)| target.map(|to| port.probe(to)));
     let mut attempts: Vec<_> = attempts.collect();
     let mut probes = vec![Probe::Pending; ports.len()];
     let mut round = 0;

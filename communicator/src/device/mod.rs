@@ -138,7 +138,7 @@ impl Device {
     /// # Safety
     ///
     /// Both ranges must be valid, and must not overlap.
-    unsafe fn transfer(&self, to: u64, from: u64, bytes: u64) -> Result<()> {
+    pub(crate) unsafe fn transfer(&self, to: u64, from: u64, bytes: u64) -> Result<()> {
         let stream = match self.is_host() {
             true => Stream(0),
             false => self.0.transfers.raw(),

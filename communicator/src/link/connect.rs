@@ -14,13 +14,12 @@ use anyccl_host::{Connection, Error, ErrorKind, Result};
 use anyccl_planner::{LinkKey, Rank, RouteKind};
 use anyccl_plugin_api::abi::{self, Address, LinkControl};
 use anyccl_process::Instant;
-use anyccl_scheduler::{
-    Arena, Block, Direction, End, EndKey, HEADER_BYTES, Links, Queue, SLOTS, Wire,
-};
+use anyccl_scheduler::{Arena, Block, Direction, End, EndKey, HEADER_BYTES, Queue, SLOTS, Wire};
 use anyccl_socket::Key;
 
+use super::Port;
 use super::compress::Compression;
-use super::direct::{Placer, Port};
+use super::direct::Placer;
 use super::greeting;
 use super::slabs::{Location, Slabs};
 
@@ -261,17 +260,28 @@ impl LinkSetup {
         });
         let own = position(queue, rank, transport);
         let ring = is_direct(rank).then(|| {
-            self.placers[own].place(rank, device, &self.ports[own], &mut connection, ring_bytes)
+            self.placers[own].place(
+                rank,
+                device,
+                &self.ports[own],
+                &mut connection,
+                direction,
+                ring_bytes,
+            )
         });
         let ring = ring.flatten();
         let bytes = with_header(if ring.is_some() { 0 } else { ring_bytes });
         let header = device.arena.alloc_host(bytes, HEADER_BYTES)?;
-        let (device_region, ring) = ring.unzip();
+        let (device_region, device_fence, ring): (_, Box<dyn Fn() + Send>, _) = match ring {
+            Some(ring) => (Some(ring.region), ring.fence, Some(ring.block)),
+            None => (None, Box::new(|| ()), None),
+        };
         let port = &queue.topology.member(rank).ports[own];
         let wire = Wire {
             compressor: (self.compression).for_end(&self.members.settings, port, &connection),
             connection,
             device_region,
+            device_fence,
             paired,
         };
         Ok((header, ring, wire))
@@ -294,17 +304,22 @@ impl LinkSetup {
 }
 
 /// The peers that would lose chunks if the links ended now: those that have yet to attach this
-/// device's memory, and those whose chunks have not left this host.
-pub(crate) fn undelivered(links: &Links) -> Vec<Rank> {
-    let is_unattached = |end: &End| {
+/// device's memory, or to read it from another process, and those whose chunks have not left this
+/// host.
+pub(crate) fn undelivered(queue: &Queue) -> Vec<Rank> {
+    let links = &queue.links;
+    let process = |rank| queue.topology.member(rank).process;
+    let is_needed = |end: &End| {
         let header = std::ptr::from_ref(end.control()).addr();
         let header = std::ptr::with_exposed_provenance::<DeviceHeader>(header);
         // SAFETY: the header of a device link is a `DeviceHeader`, which `end` keeps mapped.
-        let attached = || unsafe { &(*header).attached }.load(Relaxed);
-        end.kind == RouteKind::Device && attached() == 0 && end.is_published(0)
+        let is_attached = unsafe { &(*header).attached }.load(Relaxed) != 0;
+        end.has_untaken() && !(is_attached && process(end.key.peer) == process(queue.rank()))
     };
     let mut ends = links.ends().clone();
-    ends.retain(|end| end.direction == Direction::Produce && is_unattached(end));
+    ends.retain(|end| {
+        (end.kind, end.direction) == (RouteKind::Device, Direction::Produce) && is_needed(end)
+    });
     let pumps = links.pumps().into_iter();
     let pumps = pumps.filter(|pump| pump.end.direction == Direction::Produce && !pump.is_drained());
     ends.extend(pumps.map(|pump| pump.end.clone()));

@@ -5,8 +5,10 @@ mod compress;
 mod connect;
 mod direct;
 pub(crate) mod greeting;
+mod port;
 mod slabs;
 
 pub(crate) use compress::Compression;
 pub(crate) use connect::{LinkSetup, undelivered};
-pub(crate) use direct::{Port, direct_ports};
+pub(crate) use direct::{direct_ports, is_near};
+pub(crate) use port::Port;

@@ -79,12 +79,15 @@ impl AsyncComm {
         }
         state.check()?;
         if state.in_background() {
-            return Err(Error::usage(NOT_READY));
+            return Err(Error::argument(NOT_READY));
         }
         if state.finalized {
             return Err(Error::usage("the communicator has been finalized"));
         }
-        state.joined.clone().ok_or_else(|| Error::usage(NOT_READY))
+        state
+            .joined
+            .clone()
+            .ok_or_else(|| Error::argument(NOT_READY))
     }
 
     /// The communicator, even if it has failed or is at work.
@@ -111,7 +114,7 @@ impl AsyncComm {
         let state = self.state.lock();
         let Some(comm) = &state.joined else {
             state.check()?;
-            return Err(Error::usage(NOT_READY));
+            return Err(Error::argument(NOT_READY));
         };
         Ok(question(comm))
     }

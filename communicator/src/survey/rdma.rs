@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyccl_host::Connection;
 use anyccl_planner::{Attachment, Member, Network, Rank, Topology, Wire};
-use anyccl_plugin_api::abi::{Address, Greeting};
+use anyccl_plugin_api::abi::Address;
 use anyccl_process::{Instant, PerProcess};
 
 use super::networks::{MOST_PROBED, PortId, cliques};
@@ -62,15 +62,11 @@ pub(crate) fn check_rdma_paths(
         .filter_map(|&(_, peer)| {
             let (port, address) = (port.as_ref()?, &addresses[peer.index()][index(peer)?]);
             let known = KNOWN.lock().get(&key(peer)).copied();
-            let probe = known.map(Probe::Done).unwrap_or_else(|| {
-                let made = (port.net).connect(
-                    port.index,
-                    &port.credentials,
-                    address,
-                    &Greeting { bytes: [0; _] },
-                );
-                made.map_or(Probe::Done(false), Probe::Connecting)
-            });
+            let start = || {
+                port.probe(address)
+                    .map_or(Probe::Done(false), Probe::Connecting)
+            };
+            let probe = known.map_or_else(start, Probe::Done);
             Some((peer, probe))
         });
     let mut probes = Vec::from_iter(own);

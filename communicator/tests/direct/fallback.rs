@@ -5,7 +5,7 @@
 use std::process::Command;
 
 use anyccl::{Collective, DataType, ErrorKind, Op};
-use anyccl_conformance::program::{skip, this_program};
+use anyccl_conformance::program::{this_program, with_mounts};
 
 use crate::case::Case;
 use crate::cluster::{Cluster, assert_error};
@@ -37,20 +37,9 @@ fn the_warning_names_another_fabric() {
 #[test]
 fn hardware_that_no_plugin_can_use_is_found_in_sysfs_and_the_warning_says_why() {
     let script = "mount -t tmpfs none /sys/class && mkdir -p /sys/class/infiniband/mlx5_0";
-    let mut program = Command::new("unshare");
-    program.args([
-        "-rm",
-        "sh",
-        "-c",
-        &format!("{script} && exec \"$0\" \"$@\""),
-    ]);
-    program.arg(std::env::current_exe().unwrap());
-    let probe = Command::new("unshare")
-        .args(["-rm", "sh", "-c", script])
-        .status();
-    if std::env::var_os(IN_CHILD).is_none() && !probe.is_ok_and(|status| status.success()) {
-        return skip("this user cannot make a mount namespace");
-    }
+    let Some(program) = with_mounts(script) else {
+        return;
+    };
     let log = in_child(program, || {
         let folder = tempfile::tempdir().unwrap();
         std::fs::write(folder.path().join("libanyccl_ib.so"), "").unwrap();
@@ -124,7 +113,7 @@ fn all_reduce(cluster: Cluster) {
 
 /// Has `program` run this test again, and gives its log. In that child it runs `job`, and gives
 /// nothing.
-fn in_child(mut program: Command, job: fn()) -> Option<String> {
+pub fn in_child(mut program: Command, job: fn()) -> Option<String> {
     if std::env::var_os(IN_CHILD).is_some() {
         job();
         return None;

@@ -4,12 +4,14 @@
 //! | Option | Meaning |
 //! |---|---|
 //! | `name` | The port's name, and its ledger's. Without it there is no port |
-//! | `refuses` | Any of `dma-buf`, `peer` and `direct`; or `delivery`, to lose all that it has sent |
+//! | `refuses` | Any of `dma-buf`, `peer` and `direct`; `third`, for device memory after two ranges; `delivery`, to lose all that it has sent; or `writes`, to lose those to a device |
+//! | `pci` | The port's PCI address |
 //! | `fabric` | The port's domain |
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::ptr::NonNull;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, LazyLock};
 
 use anyccl::{Device, OwnedStream};
@@ -18,12 +20,12 @@ use anyccl_plugin_api::abi::{
     PORT_IS_DIRECT, PortProperties, ROLE_RDMA, Wakeup,
 };
 use anyccl_plugin_api::{
-    Direct, Error, Host, Messages, Net, Options, PluginOption, Result, export_net,
+    Direct, Error, Fence, Host, Messages, Net, Options, PluginOption, Result, export_net,
 };
 use anyccl_tcp::Tcp;
 use parking_lot::Mutex;
 
-export_net!("nic", Nic, messages, direct);
+export_net!("nic", Nic, messages, direct; fence);
 export_net!("roce", Nic, messages, direct; options);
 
 impl Options for Nic {
@@ -41,6 +43,7 @@ pub struct Ledger {
     pub by_dma_buf: u32,
     pub by_address: u32,
     pub refused: u32,
+    pub lent: u32,
     pub sent: u32,
     pub sent_from_device: u32,
     pub flushes: u32,
@@ -52,6 +55,18 @@ static LEDGERS: Mutex<BTreeMap<String, Arc<Mutex<Ledger>>>> = Mutex::new(BTreeMa
 
 pub fn ledger(name: &str) -> Ledger {
     LEDGERS.lock()[name].lock().clone()
+}
+
+/// Has a port's ledger count from now on, but for refusals.
+pub fn restart(name: &str) {
+    let ledger = LEDGERS.lock()[name].clone();
+    let mut ledger = ledger.lock();
+    *ledger = Ledger {
+        refused: ledger.refused,
+        regions: std::mem::take(&mut ledger.regions),
+        freed_while_registered: ledger.freed_while_registered,
+        ..Ledger::default()
+    };
 }
 
 /// Tells every port that the allocation at `address` is being freed.
@@ -66,6 +81,7 @@ struct Nic {
     tcp: Tcp,
     port: [PortProperties; 1],
     refuses: String,
+    device_ranges: AtomicU32,
     ledger: Arc<Mutex<Ledger>>,
 }
 
@@ -78,6 +94,7 @@ struct Connection {
     arrived: Vec<(Vec<u8>, u64)>,
     /// How many arrivals the flush that has begun covers, and how often it has been called.
     flush: Option<(usize, u32)>,
+    lent: Option<Region>,
 }
 
 struct Region {
@@ -99,6 +116,11 @@ impl Net for Nic {
         let port = PortProperties {
             name: name.as_str().into(),
             domain: fabric.as_str().into(),
+            pci_address: host
+                .setting::<String>("pci")?
+                .unwrap_or_default()
+                .as_str()
+                .into(),
             flags: u32::from(!refuses.contains("direct")) * PORT_IS_DIRECT,
             speed: 2 * tcp.ports()[0].speed,
             ..tcp.ports()[0]
@@ -107,6 +129,7 @@ impl Net for Nic {
             tcp,
             port: [port],
             refuses,
+            device_ranges: AtomicU32::new(0),
             ledger: LEDGERS.lock().entry(name).or_default().clone(),
         })
     }
@@ -230,7 +253,8 @@ impl Messages for Nic {
 impl Direct for Nic {
     unsafe fn register_device(&self, _: &mut Connection, range: &DeviceRange) -> Result<Region> {
         let way = if range.dma_buf < 0 { "peer" } else { "dma-buf" };
-        if self.refuses.contains(way) {
+        let is_late = self.device_ranges.fetch_add(1, Ordering::Relaxed) >= 2;
+        if self.refuses.contains(way) || is_late && self.refuses.contains("third") {
             self.ledger.lock().refused += 1;
             return Err(Error::unsupported(format!("this NIC refuses {way}")));
         }
@@ -259,11 +283,20 @@ impl Direct for Nic {
             return Ok(false);
         }
         for (data, to) in connection.arrived.drain(..*count) {
-            transfer(to, data.as_ptr() as u64, data.len());
+            let kept = data.len() - usize::from(self.refuses.contains("writes")) * 4096;
+            transfer(to, data.as_ptr() as u64, kept);
         }
         connection.flush = None;
         self.ledger.lock().flushes += 1;
         Ok(true)
+    }
+}
+
+impl Fence for Nic {
+    unsafe fn lend(&self, connection: &mut Connection, range: &DeviceRange) -> Result<()> {
+        self.ledger.lock().lent += 1;
+        connection.lent = Some(self.region(range.address, range.bytes, true));
+        Ok(())
     }
 }
 
@@ -286,6 +319,7 @@ impl Connection {
             has_sent: false,
             arrived: Vec::new(),
             flush: None,
+            lent: None,
         }
     }
 

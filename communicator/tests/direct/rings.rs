@@ -1,14 +1,17 @@
 //! Where a pumped link's ring lies, and that the right bytes cross it either way.
 
 use std::sync::LazyLock;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyccl::{Collective, Communicator, Contents, DataType, Op, Rank};
 use anyccl_conformance::hip::stand_in;
-use anyccl_conformance::program::{assert_tests_pass, plugin_folder, this_program};
+use anyccl_conformance::program::{assert_tests_pass, plugin_folder, this_program, with_mounts};
 
 use crate::case::Case;
 use crate::cluster::{Cluster, runtime};
-use crate::nic::{BUS, Ledger, ledger};
+use crate::fallback::in_child;
+use crate::nic::{BUS, Ledger, ledger, restart};
+use crate::walled::REGISTER;
 
 /// Set when the device is `hip` on the stand-in for ROCm.
 pub const ON_STAND_IN: &str = "TEST_ON_STAND_IN";
@@ -35,10 +38,55 @@ fn without_dma_buf_it_is_registered_by_address() {
 
 #[test]
 fn an_end_that_is_refused_both_ways_stages_and_does_not_ask_again() {
-    let ports = run("third", &[("SYS", "dma-buf,peer"), ("SYS", "")], exercise);
+    let ports = run("third", &[("SYS", "third"), ("SYS", "")], exercise);
     assert!(ports[0].refused == 2 && is_staged(&ports[0]), "{ports:?}");
     assert!(ports[1].sent_from_device > 0 && ports[1].flushes > 0);
     assert_logged("third0 stages through pinned host memory; no dma-buf: ");
+}
+
+#[test]
+fn a_port_that_fails_its_test_stages_and_warns_once() {
+    let ranks = [("SYS", "dma-buf,peer"), ("SYS", "writes"), ("SYS", "")];
+    for _ in 0..2 {
+        let ports = run("tried", &ranks, exercise);
+        assert!(
+            ports[0].refused == 2 && ports[..2].iter().all(is_staged),
+            "{ports:?}"
+        );
+        assert!(ports[2].sent_from_device > 0 && ports[2].flushes > 0);
+    }
+    let failed = "stages through pinned host memory, since a test of GPUDirect has failed:";
+    assert_logged(&format!("tried0 {failed} no dma-buf: "));
+    assert_logged(&format!("tried1 {failed} the bytes came back changed"));
+}
+
+#[test]
+fn a_nic_on_the_gpus_switch_is_direct_by_default_and_flushes_as_the_gpu_asks() {
+    let switch = "/sys/bus/tree/pcifffe:00/fffe:00:01.0/fffe:01:00.0";
+    let script = format!(
+        "mount -t tmpfs none /sys/bus && mkdir -p /sys/bus/pci/devices && for n in 3 4; do \
+         at={switch}/fffe:02:0$n.0/fffe:0$n:00.0; mkdir -p $at; ln -s $at /sys/bus/pci/devices/; done"
+    );
+    let Some(mut program) = with_mounts(&script) else {
+        return;
+    };
+    program
+        .env("ANYCCL_NIC_PCI", "fffe:04:00.0")
+        .env_remove("TEST_DEVICES");
+    in_child(program, || {
+        let ports = run("near", &[("", ""), ("LOC", "")], exercise);
+        assert!(ports[0].sent_from_device > 0 && ports[0].lent > 0 && is_staged(&ports[1]));
+        run("near", &[("", ""), ("LOC", "")], |comm| {
+            for root in [Rank(0), Rank(1)] {
+                if comm.rank() == Rank(0) {
+                    REGISTER.store(0, Relaxed);
+                }
+                Case::new(Collective::Broadcast(root), DataType::U8, 5000).check(comm);
+                comm.barrier().unwrap();
+                assert!(comm.rank() != Rank(0) || REGISTER.load(Relaxed) == 1);
+            }
+        });
+    });
 }
 
 #[test]
@@ -118,13 +166,13 @@ fn exercise(comm: &Communicator) {
     }
 }
 
-fn run(name: &str, ranks: &[(&str, &str)], body: fn(&Communicator)) -> Vec<Ledger> {
+fn run(name: &'static str, ranks: &[(&str, &str)], body: fn(&Communicator)) -> Vec<Ledger> {
     run_on(name, &vec![&*gpu(); ranks.len()], ranks, body)
 }
 
 /// Runs ranks that each have a level and a NIC with refusals, and gives the NICs' ledgers.
 fn run_on(
-    name: &str,
+    name: &'static str,
     devices: &[&str],
     ranks: &[(&str, &str)],
     body: fn(&Communicator),
@@ -143,7 +191,10 @@ fn run_on(
         .with_each("ANYCCL_NIC_NAME", &names)
         .with_each("ANYCCL_NIC_REFUSES", &refusals)
         .with_each("NCCL_NET_GDR_LEVEL", &levels)
-        .run(move |comm| body(&comm));
+        .run(move |comm| {
+            restart(&format!("{name}{}", comm.rank().0));
+            body(&comm);
+        });
     let ports: Vec<_> = names.into_iter().map(ledger).collect();
     let is_clean = |port: &Ledger| port.regions.is_empty() && !port.freed_while_registered;
     assert!(ports.iter().all(is_clean), "{ports:?}");

@@ -2,17 +2,22 @@
 
 use std::ffi::c_void;
 use std::os::fd::OwnedFd;
+use std::sync::atomic::AtomicU32;
 
 use anyccl_cpu::Cpu;
 use anyccl_plugin_api::abi::{
-    Allocation, DeviceProperties, Event, Flag, MemoryKind, Reduction, Stream,
+    Allocation, BUS_FLUSHES_BY_WRITE, BusProperties, DeviceProperties, Event, Flag, MemoryKind,
+    PEER_LINK_NONE, Reduction, Stream, Text,
 };
-use anyccl_plugin_api::{Device, DmaBuf, Host, Result, export_device};
+use anyccl_plugin_api::{Bus, Device, DmaBuf, Host, Result, export_device};
 
-export_device!("walled", Walled, dma_buf);
+export_device!("walled", Walled, dma_buf; bus);
 
 /// Set in every address of device memory, and in none that the host can use.
 const WALL: u64 = 1 << 55;
+
+/// Every device's flush register.
+pub static REGISTER: AtomicU32 = AtomicU32::new(0);
 
 struct Walled(Cpu);
 
@@ -41,6 +46,7 @@ impl Device for Walled {
     fn properties(&self) -> Result<DeviceProperties> {
         Ok(DeviceProperties {
             flags: 0,
+            pci_address: "fffe:03:00.0".into(),
             ..self.0.properties()?
         })
     }
@@ -105,5 +111,18 @@ impl DmaBuf for Walled {
     /// Nothing reads it, so any descriptor will do.
     fn export(&self, _: u64, _: u64) -> Result<(OwnedFd, u64)> {
         Ok((tempfile::tempfile().unwrap().into(), 0))
+    }
+}
+
+impl Bus for Walled {
+    fn peer_link(&self, _: &Text) -> Result<u32> {
+        Ok(PEER_LINK_NONE)
+    }
+
+    fn bus(&self) -> Result<BusProperties> {
+        Ok(BusProperties {
+            flags: BUS_FLUSHES_BY_WRITE,
+            flush_register: REGISTER.as_ptr() as u64,
+        })
     }
 }

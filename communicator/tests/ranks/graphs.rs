@@ -4,7 +4,7 @@ use std::sync::Barrier;
 
 use anyccl::abi::Stream;
 use anyccl::{Buffer, Call, Collective, Communicator, ErrorKind, Group, Op, Rank};
-use anyccl_conformance::graph::{Graph, Mode};
+use anyccl_conformance::graph::{Graph, Mode, follow};
 
 use crate::cluster::{Cluster, assert_error};
 
@@ -22,6 +22,80 @@ fn replays_mix_with_eager_calls_on_any_stream() {
             for count in [5, 70_001] {
                 replay_and_call(&comm, count);
             }
+        });
+    }
+}
+
+/// As PyTorch's asynchronous calls are.
+#[test]
+fn calls_may_be_captured_on_streams_that_are_forked_from_the_capture() {
+    for cluster in each_way(2).into_iter().take(1) {
+        cluster.run(|comm| {
+            let device = comm.device();
+            let own = [(); 3].map(|()| device.stream().unwrap());
+            let [origin, forks @ ..] = own.each_ref().map(|stream| stream.raw());
+            let mut steps = [(); 3].map(|()| Step::new(&comm, 1000));
+            let mut record = || {
+                let places = steps.iter_mut().zip([forks[0], forks[1], forks[0]]);
+                places.for_each(|(step, stream)| step.enqueue(stream));
+            };
+            let graph = (!device.is_host()).then(|| {
+                let plugin = device.plugin();
+                // SAFETY: the streams are the current device's.
+                unsafe {
+                    Graph::capture(plugin, origin, Mode::ThreadLocal, || {
+                        forks.iter().for_each(|&fork| follow(plugin, origin, fork));
+                        record();
+                        forks.iter().for_each(|&fork| follow(plugin, fork, origin));
+                    })
+                }
+            });
+            if device.is_host() {
+                steps[0].capture(origin);
+            }
+            for round in 1..=2 {
+                steps.iter_mut().for_each(|step| step.fill(round));
+                match &graph {
+                    // SAFETY: the stream and the buffers outlive the wait.
+                    Some(graph) => unsafe { graph.replay(origin) },
+                    None => steps.iter_mut().for_each(|step| step.enqueue(origin)),
+                }
+                own[0].synchronize().unwrap();
+                steps.iter().for_each(|step| step.check(round));
+            }
+        });
+    }
+}
+
+#[test]
+fn an_eager_call_may_come_in_the_middle_of_another_streams_capture() {
+    for cluster in each_way(2).into_iter().take(1) {
+        cluster.run(|comm| {
+            let device = comm.device();
+            let own = [(); 2].map(|()| device.stream().unwrap());
+            let [captured, other] = own.each_ref().map(|stream| stream.raw());
+            let mut steps = [(); 4].map(|()| Step::new(&comm, 1000));
+            steps.iter_mut().for_each(|step| step.fill(1));
+            let [before, eager, first, second] = &mut steps;
+            before.enqueue(captured);
+            if device.is_host() {
+                [eager, first, second]
+                    .into_iter()
+                    .for_each(|step| step.enqueue(other));
+            } else {
+                let record = || {
+                    first.enqueue(captured);
+                    eager.enqueue(other);
+                    second.enqueue(captured);
+                };
+                // SAFETY: the stream is the current device's, and the buffers outlive the wait.
+                unsafe {
+                    Graph::capture(device.plugin(), captured, Mode::ThreadLocal, record)
+                        .replay(captured);
+                }
+            }
+            own.iter().for_each(|stream| stream.synchronize().unwrap());
+            steps.iter().for_each(|step| step.check(1));
         });
     }
 }

@@ -21,6 +21,7 @@ mod names;
 mod notes;
 mod numbers;
 mod overlap;
+mod peers;
 mod program;
 mod recovery;
 mod sequence;

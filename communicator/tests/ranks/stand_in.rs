@@ -72,6 +72,8 @@ fn hip_ranks_capture_and_replay() {
         "graphs::calls_that_differ_after_a_capture_fail_every_rank",
         "graphs::ranks_that_number_their_calls_differently_after_replays_may_wait_for_each_other",
         "graphs::a_rank_that_missed_the_first_survey_may_not_capture_what_the_others_called_before_it",
+        "graphs::calls_may_be_captured_on_streams_that_are_forked_from_the_capture",
+        "graphs::an_eager_call_may_come_in_the_middle_of_another_streams_capture",
         "holding::a_failure_holds_a_replay",
         "suspension::graphs_replay_after_each_suspension",
         "suspension::a_replay_during_a_suspension_fails_and_holds_its_stream",

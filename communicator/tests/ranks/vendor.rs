@@ -257,12 +257,21 @@ fn a_library_that_cannot_serve_is_not_even_loaded() {
         ("ANYCCL_STANDIN_ID", "same"),
         ("ANYCCL_REPRODUCIBLE", "1"),
         ("ANYCCL_ALGO", "ring"),
+        ("NCCL_ALGO", "Ring,TwoShot"),
     ] {
         let cluster = vendor_groups("aa").with(LIBRARY, &unused).with(name, value);
         assert_eq!(users(&cluster), [false; 2], "{name}");
     }
     let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
     assert!(!maps.contains(&unused));
+}
+
+#[test]
+fn nccls_own_choice_of_algorithms_leaves_the_library_in_use() {
+    for list in ["Ring", "Tree,NVLS", "allreduce:^tree"] {
+        let cluster = vendor_groups("aabb").with("NCCL_ALGO", list);
+        assert_eq!(users(&cluster), [true; 4], "{list}");
+    }
 }
 
 #[test]

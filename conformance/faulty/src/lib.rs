@@ -2,9 +2,10 @@
 //!
 //! This one file exports them all, so a link named `libanyccl_NAME.so` picks one. Each is a sound
 //! base with one fault switched on. The bases are exported too: `plain` and `emulated` are devices,
-//! and `awkward` and `shm` are nets.
+//! as are `hip` and `standin`, which need their stand-in libraries. `awkward` and `shm` are nets.
 
 mod awkward;
+mod capabilities;
 mod device;
 mod emulated;
 mod options;
@@ -15,7 +16,7 @@ use std::sync::OnceLock;
 use anyccl_plugin_api::Builtin;
 use anyccl_plugin_api::abi::*;
 use anyccl_plugin_api::export::{StableAbi, TypeLayout};
-use anyccl_shm as _;
+use {anyccl_hip as _, anyccl_shm as _, anyccl_standin as _};
 
 /// A broken plugin.
 #[derive(Clone, Copy, Debug)]
@@ -63,7 +64,7 @@ macro_rules! faults {
                 // SAFETY: the name is the host's, which is terminated.
                 unsafe {
                     let of_base = || (builtin(stringify!($base)).extension)(name, version);
-                    options::faulty(name, version).unwrap_or_else(of_base)
+                    options::faulty(name, version).unwrap_or_else(|| capabilities::extension(name, of_base()))
                 }
             }
         };)*)*
@@ -112,6 +113,20 @@ faults! {
         ignores_a_shift "fused.24" "has not written its own output";
         drops_prepared_signatures "fused.24" "has not its own signature";
     }
+    hip {
+        reaches_strangers "ipc.1" "Ok(true)";
+        attaches_other_memory "ipc.2" "lacks what the other side wrote";
+        imports_other_memory "ipc.3" "lacks what the other side wrote";
+        misplaces_the_range "dma-buf.1" "bytes at 8 of";
+        forgets_callbacks "graphs.2" "gave up";
+        releases_too_early "graphs.2" "left: 1";
+        ignores_waits_on_replay "graphs.3" "Ok(true)";
+        forgets_its_links "extensions.3" "`peer_link` gives 0";
+    }
+    standin {
+        takes_minima_for_maxima "vendor.2" "Max";
+        ignores_aborts "vendor.3" "gave up";
+    }
     awkward {
         bare_port "net.1" "port 0, `name` must not be empty, and `streams` must not be zero";
         garbles_greeting "net.2" "the greeting has changed";
@@ -139,6 +154,7 @@ faults! {
         ignores_peer_loss "messages.18" "gave up";
         gives_no_reason "messages.18" "gives no reason";
         forgets_to_flush "direct.2" "arrived wrong";
+        overruns_the_fence "direct.3" "arrived wrong";
         sends_in_the_clear "encrypts.2" "in the clear";
         invents_a_port "paths.1" "which does not exist";
         breaks_when_steered "paths.2" "has gone";
@@ -173,6 +189,9 @@ fn root(base: &str, level: u32) -> *const Plugin {
             let table = Box::into_raw(Box::new(root.device.read()));
             (&raw mut (*table).reduce).cast::<usize>().write(0);
             root.device = table;
+        }
+        if matches!(base, "hip" | "standin") {
+            root.device = capabilities::with_fault(&*root.device);
         }
         if Fault::fails_with_completions.is_on() {
             let mut net = root.net.read();

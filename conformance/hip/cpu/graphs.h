@@ -44,6 +44,7 @@ hipError_t hipStreamWaitEvent(hipStream_t stream, hipEvent_t event, unsigned fla
   require(!stream->capture || stream->capture == graph, hipErrorStreamCaptureMerge);
   require(stream != default_streams[stream->device], hipErrorInvalidHandle);
   stream->capture = graph;
+  if (stream != graph->origin) event->stream->forks.insert(stream);
   stream->frontier.insert(stream->frontier.end(), event->frontier.begin(), event->frontier.end());
 })
 
@@ -57,10 +58,17 @@ hipError_t hipStreamBeginCapture(hipStream_t stream, hipStreamCaptureMode mode) 
   stream->capture = new ihipGraph{++captures, stream, mode, std::this_thread::get_id()};
 })
 
+static void follow_forks(hipStream_t stream, size_t depth) {
+  if (depth > streams.size()) undefined("the end of a capture overflows the stack");
+  for (hipStream_t fork : stream->forks) follow_forks(fork, depth + 1);
+  stream->forks.clear();
+}
+
 hipError_t hipStreamEndCapture(hipStream_t stream, hipGraph_t* out) LOCKED_API({
   const hipGraph_t graph = (stream = valid(stream))->capture;
   require(graph && graph->origin == stream, hipErrorStreamCaptureUnmatched);
   for (hipGraphNode_t node : stream->frontier) node->is_leaf = false;
+  follow_forks(stream, 0);
   for (hipStream_t other : streams) {
     if (other->capture == graph) other->capture = nullptr, other->frontier.clear();
   }
@@ -115,6 +123,8 @@ hipError_t hipGraphRetainUserObject(hipGraph_t graph, hipUserObject_t object, un
   graph->objects.push_back(object->reference);
   if (flags == hipGraphUserObjectMove) delete object;
 })
+
+hipError_t hipGraphCreate(hipGraph_t* out, unsigned flags) API(require(flags == 0); *out = new ihipGraph{})
 
 hipError_t hipGraphInstantiateWithFlags(hipGraphExec_t* out, hipGraph_t graph, unsigned long long)
     API(*out = new hipGraphExec{*graph})

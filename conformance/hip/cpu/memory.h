@@ -91,6 +91,8 @@ static void release(Kind kind, const void* start) {
   wait_for_all_streams();
   std::lock_guard lock(regions_mutex);
   regions.erase(region->start);
+  // Another process may have it open, and must not use it any more.
+  if (kind == Kind::kDevice) fallocate(region->file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, region->bytes);
   if (region->start != region->host) munmap(region->start, region->bytes);
   if (region->file >= 0) close(region->file);
 }
@@ -169,6 +171,7 @@ static ino_t inode_of(int file) {
 hipError_t hipIpcGetMemHandle(hipIpcMemHandle_t* out, void* start) API({
   const auto region = region_at(start);
   require(region && region->start == start && region->kind == Kind::kDevice);
+  require(!has_quirk("no-export"), hipErrorNotSupported);
   const int file = region->file;
   const Handle handle{getpid(), file, inode_of(file), region->bytes, region->coherent};
   std::memcpy(out, &handle, sizeof handle);
@@ -179,6 +182,7 @@ hipError_t hipIpcOpenMemHandle(void** out, hipIpcMemHandle_t bytes, unsigned fla
   std::memcpy(&handle, &bytes, sizeof handle);
   require(flags == hipIpcMemLazyEnablePeerAccess);
   require(handle.process != getpid(), hipErrorInvalidContext);
+  require(!has_quirk("no-import"), hipErrorInvalidDevicePointer);
   if (!handle.coherent) undefined("kernels of two processes would share coarse-grained memory");
   const auto path =
       "/proc/" + std::to_string(handle.process) + "/fd/" + std::to_string(handle.file);

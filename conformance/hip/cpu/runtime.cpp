@@ -53,6 +53,15 @@ static int valid_device(int device) {
   return device;
 }
 
+// STAND_IN_QUIRKS may list `no-export` and `no-import` for IPC, `pcie` in place of xGMI, and
+// `only-0` or `only-1` to hide the other GPU.
+static bool has_quirk(const char* name) {
+  const char* all = std::getenv("STAND_IN_QUIRKS");
+  return all && std::strstr(all, name);
+}
+
+static int physical(int device) { return valid_device(device) + has_quirk("only-1"); }
+
 #include "streams.h"
 #include "graphs.h"
 #include "memory.h"
@@ -67,7 +76,7 @@ hsa_status_t hsa_system_get_info(hsa_system_info_t, void* value) {
 const char* hipGetErrorString(hipError_t) { return "the stand-in refuses"; }
 hipError_t hipGetLastError() { return std::exchange(last_error, hipSuccess); }
 hipError_t hipRuntimeGetVersion(int* version) API(*version = HIP_VERSION)
-hipError_t hipGetDeviceCount(int* count) API(*count = kDevices)
+hipError_t hipGetDeviceCount(int* count) API(*count = has_quirk("only-") ? 1 : kDevices)
 hipError_t hipGetDevice(int* device) API(*device = current_device)
 hipError_t hipSetDevice(int device) API(current_device = valid_device(device))
 
@@ -75,7 +84,7 @@ hipError_t hipGetDeviceProperties(hipDeviceProp_t* out, int device) API({
   *out = {};
   std::strcpy(out->name, "Stand-in on the CPU");
   std::strcpy(out->gcnArchName, "gfx942:sramecc+:xnack-");
-  out->uuid.bytes[0] = valid_device(device);
+  out->uuid.bytes[0] = physical(device);
   out->warpSize = 64;
   out->multiProcessorCount = 4;
   out->clockRate = 2'100'000;
@@ -84,10 +93,16 @@ hipError_t hipGetDeviceProperties(hipDeviceProp_t* out, int device) API({
 })
 
 hipError_t hipDeviceGetPCIBusId(char* text, int length, int device)
-    API(std::snprintf(text, length, "FFFF:%02X:00.0", valid_device(device)))
+    API(std::snprintf(text, length, "FFFF:%02X:00.0", physical(device)))
 
 hipError_t hipDeviceCanAccessPeer(int* can, int device, int peer)
     API(*can = valid_device(device) != valid_device(peer))
+
+hipError_t hipExtGetLinkTypeAndHopCount(int device, int peer, uint32_t* type, uint32_t* hops) API({
+  require(valid_device(device) != valid_device(peer));
+  *type = has_quirk("pcie") ? HSA_AMD_LINK_INFO_TYPE_PCIE : HSA_AMD_LINK_INFO_TYPE_XGMI;
+  *hops = 1;
+})
 
 hipError_t hipDeviceEnablePeerAccess(int peer, unsigned flags) LOCKED_API({
   static bool enabled[kDevices];

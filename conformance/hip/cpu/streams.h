@@ -34,6 +34,8 @@ struct ihipStream_t {
   Signal last = {};
   hipGraph_t capture = nullptr;
   std::vector<hipGraphNode_t> frontier = {};
+  // Those that have waited for its events in this capture, but for the capture's origin.
+  std::set<hipStream_t> forks = {};
 };
 
 struct ihipEvent_t {

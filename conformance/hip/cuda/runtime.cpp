@@ -124,6 +124,8 @@ hipError_t hipGetDeviceCount(int* count) FORWARD(*count = 1, CUDA_SUCCESS)
 hipError_t hipGetDevice(int* device) FORWARD(*device = 0, CUDA_SUCCESS)
 hipError_t hipSetDevice(int device) FORWARD(first_only(device))
 hipError_t hipDeviceCanAccessPeer(int* can, int, int peer) FORWARD(*can = 0, first_only(peer))
+hipError_t hipExtGetLinkTypeAndHopCount(int, int, uint32_t*, uint32_t*)
+    FORWARD(CUDA_ERROR_INVALID_DEVICE)
 hipError_t hipDeviceEnablePeerAccess(int, unsigned) FORWARD(CUDA_ERROR_INVALID_DEVICE)
 hipError_t hipDeviceGetPCIBusId(char* text, int length, int device)
     FORWARD(cuDeviceGetPCIBusId(text, length, device))
@@ -251,6 +253,8 @@ hipError_t hipUserObjectCreate(hipUserObject_t* out, void* data, hipHostFn_t des
 hipError_t hipGraphRetainUserObject(hipGraph_t graph, hipUserObject_t object, unsigned count,
                                     unsigned flags)
     FORWARD(cuGraphRetainUserObject(CUgraph(graph), CUuserObject(object), count, flags))
+hipError_t hipGraphCreate(hipGraph_t* out, unsigned flags)
+    FORWARD(cuGraphCreate((CUgraph*)out, flags))
 hipError_t hipGraphInstantiateWithFlags(hipGraphExec_t* out, hipGraph_t graph,
                                         unsigned long long flags)
     FORWARD(cuGraphInstantiateWithFlags((CUgraphExec*)out, CUgraph(graph), flags))

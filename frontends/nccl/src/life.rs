@@ -34,7 +34,7 @@ pub fn init_rank(
             let text = format!("rank must be below nranks ({size}), but is {}", rank.0);
             return Err(Error::argument(text));
         }
-        let blocking = config.blocking()?.unwrap_or(true);
+        let blocking = (runtime()?.settings().blocking.or(config.blocking()?)).unwrap_or(true);
         let id = UniqueId::from_bytes(&id()?.0)?;
         // The current device belongs to this thread, and the join may run on another.
         let device = runtime()?.default_device()?;

@@ -7,10 +7,10 @@ use anyccl::nonblocking::AsyncComm;
 use anyccl::{Error, Result, UniqueId};
 
 use crate::argument::{self, Id, In, Out};
-use crate::group;
 use crate::handle::Handle;
 use crate::life::{self, Config};
 use crate::status::Code;
+use crate::{group, runtime};
 
 pub fn split(
     parent: Handle,
@@ -117,6 +117,6 @@ pub fn grow(
 }
 
 fn child_of(parent: &AsyncComm, config: &Config) -> Result<Arc<AsyncComm>> {
-    let blocking = config.blocking()?.unwrap_or(parent.is_blocking());
-    Ok(AsyncComm::new(blocking))
+    let blocking = runtime()?.settings().blocking.or(config.blocking()?);
+    Ok(AsyncComm::new(blocking.unwrap_or(parent.is_blocking())))
 }

@@ -144,6 +144,28 @@ impl DeviceContext {
         }
     }
 
+    /// What a NIC's access to its memory takes.
+    pub fn bus(&self) -> Result<abi::BusProperties> {
+        match self.plugin.extension::<abi::BusTable>() {
+            Some(table) => call!(self, table, describe() -> value),
+            None => Ok(abi::BusProperties::default()),
+        }
+    }
+
+    /// The `PEER_LINK_*` to the device with that id. A failure counts as none.
+    pub fn peer_link(&self, id: &str) -> u32 {
+        match self
+            .plugin
+            .extension::<abi::BusTable>()
+            .filter(|_| self.has_ipc())
+        {
+            Some(table) => {
+                call!(self, table, peer_link(&id.into()) -> value).unwrap_or(abi::PEER_LINK_NONE)
+            }
+            None => u32::from(self.reaches(id)) * abi::PEER_LINK_FABRIC,
+        }
+    }
+
     /// Whether it has a fused executor.
     pub fn has_fused(&self) -> bool {
         !self.table.fused.is_null()

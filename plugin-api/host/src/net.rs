@@ -254,6 +254,26 @@ impl Connection {
         Ok(self.region(out))
     }
 
+    /// Whether its flushes can use memory that is [lent](Self::lend).
+    pub fn takes_fence(&self) -> bool {
+        self.net.plugin.extension::<abi::FenceTable>().is_some()
+    }
+
+    /// Lends its flushes some device memory.
+    ///
+    /// # Safety
+    ///
+    /// It must stay valid until the connection is dropped.
+    pub unsafe fn lend(&mut self, range: &DeviceRange) -> Result<()> {
+        let table = self.net.plugin.extension::<abi::FenceTable>();
+        call!(
+            self,
+            table.expect("only one that takes it is asked to"),
+            lend(range)
+        )
+        .map(drop)
+    }
+
     /// Returns whether the device now sees all that has arrived.
     ///
     /// # Safety

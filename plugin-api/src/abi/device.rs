@@ -270,7 +270,8 @@ pub struct IpcTable {
         address: *mut u64,
     ) -> Status,
     /// Undoes one `share` or `attach`, and may wait for device work. The memory stays valid for
-    /// whoever still has it attached.
+    /// whoever in this process still has it attached. Other processes have finished with it, unless
+    /// their communicator has failed.
     pub release: unsafe extern "C" fn(context: *mut c_void, address: u64) -> Status,
 }
 

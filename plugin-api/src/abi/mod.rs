@@ -1,6 +1,7 @@
 //! Everything that crosses the plugin boundary. `include/anyccl_plugin.h` is generated from here.
 
 mod average;
+mod bus;
 mod device;
 mod extension;
 mod link;
@@ -16,6 +17,7 @@ mod text;
 mod vendor;
 
 pub use average::*;
+pub use bus::*;
 pub use device::*;
 pub use extension::*;
 pub use link::*;

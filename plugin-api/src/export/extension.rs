@@ -6,11 +6,15 @@ use super::argument::Out;
 use super::net::port;
 use super::{drop_handle, entry, give, into_handle, poll, run};
 use crate::abi::{
-    Address, AddressTable, Extension, FeatureTable, Float8Table, LaunchArguments, OptionTable,
-    PathProperties, PathTable, PreparedTable, Relocation, RelocationTable, STATUS_OK, Status,
-    Stream, Submission, VendorSuspensionTable,
+    Address, AddressTable, BusProperties, BusTable, DeviceRange, Extension, FeatureTable,
+    FenceTable, Float8Table, LaunchArguments, OptionTable, PathProperties, PathTable,
+    PreparedTable, Relocation, RelocationTable, STATUS_OK, Status, Stream, Submission, Text,
+    VendorSuspensionTable,
 };
-use crate::{Addresses, Features, Float8, Options, Paths, Prepared, Relocatable, VendorSuspension};
+use crate::{
+    Addresses, Bus, Features, Fence, Float8, Options, Paths, Prepared, Relocatable,
+    VendorSuspension,
+};
 
 /// The table of [`Addresses`].
 pub const fn addresses<D: Addresses>() -> AddressTable {
@@ -20,6 +24,28 @@ pub const fn addresses<D: Addresses>() -> AddressTable {
     AddressTable {
         bytes: size_of::<AddressTable>(),
         is_device_memory: is_device_memory::<D>,
+    }
+}
+
+/// The table of [`Bus`].
+pub const fn bus<D: Bus>() -> BusTable {
+    BusTable {
+        bytes: size_of::<BusTable>(),
+        peer_link: entry!(D: Bus, |device, id: &Text, out: Out<u32>| {
+            give(out, || device.peer_link(id))
+        }),
+        describe: entry!(D: Bus, |device, out: Out<BusProperties>| give(out, || device.bus())),
+    }
+}
+
+/// The table of [`Fence`].
+pub const fn fence<N: Fence>() -> FenceTable {
+    FenceTable {
+        bytes: size_of::<FenceTable>(),
+        lend: entry!(N: Fence, |net, connection: &mut N::Connection, range: &DeviceRange| {
+            // SAFETY: the core keeps the range until it has disconnected.
+            run(|| unsafe { net.lend(connection, range) })
+        }),
     }
 }
 

@@ -5,14 +5,14 @@ use std::ops::Deref;
 use std::ptr::null_mut;
 
 use anyccl_gpu::{Context, Hardware, Registry, call};
-use anyccl_plugin_api::abi::Stream;
+use anyccl_plugin_api::abi::{BUS_COHERENT, BusProperties, Stream};
 use anyccl_plugin_api::{Error, Result};
 use anyccl_vendor::{NCCL, Product};
 use cudarc::driver::sys::CUdevice_attribute::{self, *};
 use cudarc::driver::sys::{CUcontext, CUdevice, CUresult, CUstream, CUstreamCaptureMode};
 
 use crate::driver::{Code, Driver};
-use crate::properties;
+use crate::{peers, properties};
 
 /// Volta is the first whose threads can wait for each other within a warp.
 const OLDEST_MAJOR: u32 = 7;
@@ -114,22 +114,18 @@ impl Context for Primary {
         Ok(entered)
     }
 
-    fn reaches(&self, id: &str) -> Result<bool> {
-        let (driver, own) = (self.driver, self.device);
-        for ordinal in 0..driver.device_count()? {
-            let (mut device, mut reaches) = (0, 1);
-            // SAFETY: the pointer is writable.
-            unsafe { call!(driver.cuDeviceGet(&mut device, ordinal.cast_signed())) }?;
-            if properties::id(driver, device)? != id {
-                continue;
-            }
-            if device != own {
-                // SAFETY: the pointer is writable.
-                unsafe { call!(driver.cuDeviceCanAccessPeer(&mut reaches, own, device)) }?;
-            }
-            return Ok(reaches != 0);
-        }
-        Ok(false)
+    fn peer_link(&self, id: &str) -> Result<u32> {
+        peers::link(self, id)
+    }
+
+    fn bus(&self) -> Result<BusProperties> {
+        // Only over NVLink to the processor does a GPU use the host's page tables.
+        let shares =
+            self.attribute(CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES)?;
+        Ok(BusProperties {
+            flags: u32::from(shares != 0) * BUS_COHERENT,
+            flush_register: 0,
+        })
     }
 
     fn reach(&self, owner: &Self) -> Result<()> {

@@ -197,6 +197,7 @@ functions! {
     cuDeviceGetPCIBusId(*mut c_char, c_int, CUdevice);
     cuDeviceGetUuid_v2(*mut CUuuid, CUdevice);
     cuDeviceCanAccessPeer(*mut c_int, CUdevice, CUdevice);
+    cuDeviceGetP2PAttribute(*mut c_int, CUdevice_P2PAttribute, CUdevice, CUdevice);
     cuDevicePrimaryCtxRetain(*mut CUcontext, CUdevice);
     cuDevicePrimaryCtxRelease_v2(CUdevice);
     cuCtxGetCurrent(*mut CUcontext);

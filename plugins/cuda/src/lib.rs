@@ -10,11 +10,12 @@ mod driver;
 mod flags;
 mod kernels;
 mod memory;
+mod peers;
 mod program;
 mod properties;
 mod stream;
 
-anyccl_plugin_api::export_device!("cuda", Cuda, vendor, fused, ipc, graphs, dma_buf; addresses, features, options, prepared, relocation, vendor_suspension);
+anyccl_plugin_api::export_device!("cuda", Cuda, vendor, fused, ipc, graphs, dma_buf; addresses, bus, features, options, prepared, relocation, vendor_suspension);
 
 /// An open NVIDIA GPU.
 pub type Cuda = anyccl_gpu::GpuDevice<context::Primary>;

@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
 use anyccl_kernel::{EXECUTE, Program, REDUCE, ReduceArguments};
-use anyccl_plugin_api::abi::{FLOAT8_OCP, Flag, IpcHandle, MemoryKind, OPTION_LIBRARY, Stream};
+use anyccl_plugin_api::abi::{
+    BusProperties, FLOAT8_OCP, Flag, IpcHandle, MemoryKind, OPTION_LIBRARY, Stream,
+};
 use anyccl_plugin_api::{Error, Host, PluginOption, Result};
 use anyccl_vendor::Product;
 use parking_lot::Mutex;
@@ -65,8 +67,10 @@ pub trait Context: Usage + Sized + Send + Sync + 'static {
     fn make_current(&self) -> Result<()>;
     /// Makes it the thread's current GPU for a while.
     fn enter(&self) -> Result<Self::Entered<'_>>;
-    /// Whether it can use the memory of the GPU with that id.
-    fn reaches(&self, id: &str) -> Result<bool>;
+    /// The `PEER_LINK_*` to the GPU with that id, which may be hidden from this process.
+    fn peer_link(&self, id: &str) -> Result<u32>;
+    /// What a NIC's access to its memory takes.
+    fn bus(&self) -> Result<BusProperties>;
     /// Lets it use the memory of another GPU of this process.
     fn reach(&self, owner: &Self) -> Result<()>;
 }

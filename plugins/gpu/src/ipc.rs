@@ -4,8 +4,10 @@
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
-use anyccl_plugin_api::abi::{IPC_HANDLE_BYTES, IpcHandle, MemoryKind, Text};
-use anyccl_plugin_api::{Error, Ipc, Result};
+use anyccl_plugin_api::abi::{
+    BusProperties, IPC_HANDLE_BYTES, IpcHandle, MemoryKind, PEER_LINK_NONE, Text,
+};
+use anyccl_plugin_api::{Bus, Error, Ipc, Result};
 use bytemuck::{Pod, Zeroable, cast};
 
 use crate::gpu::{Gpu, Shared};
@@ -26,9 +28,19 @@ struct Contents {
     unused: [u8; IPC_HANDLE_BYTES - size_of::<Exported>() - 16],
 }
 
+impl<C: Context> Bus for GpuDevice<C> {
+    fn peer_link(&self, id: &Text) -> Result<u32> {
+        self.gpu.context.peer_link(&id.to_string())
+    }
+
+    fn bus(&self) -> Result<BusProperties> {
+        self.gpu.context.bus()
+    }
+}
+
 impl<C: Context> Ipc for GpuDevice<C> {
     fn reaches(&self, id: &Text) -> Result<bool> {
-        self.gpu.context.reaches(&id.to_string())
+        Ok(self.peer_link(id)? != PEER_LINK_NONE)
     }
 
     fn share(&self, bytes: u64) -> Result<(u64, IpcHandle)> {
@@ -36,9 +48,10 @@ impl<C: Context> Ipc for GpuDevice<C> {
         let bytes = bytes.checked_next_multiple_of(BLOCK_BYTES).unwrap_or(bytes);
         let address = entered.alloc_shared(bytes as usize);
         let address = address.map_err(|error| cannot_allocate(MemoryKind::Device, bytes, error))?;
-        let exported = entered.export(address).inspect_err(|_| {
+        let exported = entered.export(address).map_err(|error| {
             // SAFETY: the memory is ours and unused.
             let _ = unsafe { entered.free(MemoryKind::Device, address) };
+            Error::unsupported(error)
         })?;
 
         let bytes = cast(Contents {
@@ -73,8 +86,7 @@ impl<C: Context> Ipc for GpuDevice<C> {
         };
         attached.map_err(|error| {
             Error::failed(format!(
-                "cannot attach another rank's GPU memory: {error}; \
-                 NCCL_P2P_DISABLE=1 goes through host memory instead"
+                "cannot attach another rank's GPU memory: {error}; NCCL_P2P_DISABLE=1 does without"
             ))
         })
     }
@@ -95,8 +107,7 @@ impl<C: Context> Ipc for GpuDevice<C> {
         all.remove(&address);
         // The device may be waiting for a rank that needs the lock.
         drop(all);
-        // SAFETY: this process has no reference left. The driver keeps the pages for as long as
-        // another process has them open.
+        // SAFETY: this process has no reference left, and the core has waited for the others' reads.
         unsafe { owner.context.enter()?.free(MemoryKind::Device, address) }
     }
 }

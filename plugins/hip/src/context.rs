@@ -6,7 +6,9 @@ use std::ops::Deref;
 use std::sync::OnceLock;
 
 use anyccl_gpu::{Context, Hardware, Kernel, Registry, call, text};
-use anyccl_plugin_api::abi::Stream;
+use anyccl_plugin_api::abi::{
+    BUS_FLUSHES_BY_WRITE, BusProperties, PEER_LINK_FABRIC, PEER_LINK_NONE, PEER_LINK_PCI, Stream,
+};
 use anyccl_plugin_api::{Host, PluginOption, Result};
 use anyccl_vendor::{Product, RCCL};
 
@@ -26,6 +28,11 @@ pub struct Agent {
     /// The kernel that writes and waits for flags, once the code is loaded.
     pub flags: OnceLock<Kernel>,
 }
+
+// SAFETY: the only pointer is a register's address, which any thread may use.
+unsafe impl Send for Agent {}
+// SAFETY: no field that holds a pointer ever changes.
+unsafe impl Sync for Agent {}
 
 /// While this lives, the GPU is current, and the thread's calls disturb no graph capture.
 pub struct Entered<'a> {
@@ -67,7 +74,7 @@ impl Context for Agent {
     fn open(ordinal: u32) -> Result<Self> {
         let runtime = Runtime::get()?;
         let ordinal = ordinal.cast_signed();
-        // SAFETY: the structure holds only numbers.
+        // SAFETY: the structure holds only numbers and pointers.
         let mut properties = unsafe { std::mem::zeroed() };
         // SAFETY: the pointer is writable.
         unsafe { call!(runtime.hipGetDevicePropertiesR0600(&mut properties, ordinal)) }?;
@@ -141,23 +148,53 @@ impl Context for Agent {
         Ok(entered)
     }
 
-    fn reaches(&self, id: &str) -> Result<bool> {
-        let runtime = self.runtime;
+    fn peer_link(&self, id: &str) -> Result<u32> {
+        let (runtime, own) = (self.runtime, self.ordinal);
         for ordinal in 0..runtime.devices {
             let other = Self::open(ordinal)?;
-            let mut reaches = 1;
             if other.hardware()?.id != id {
                 continue;
             }
-            let own = self.ordinal;
-            let other = other.ordinal;
-            if other != own {
-                // SAFETY: the pointer is writable.
-                unsafe { call!(runtime.hipDeviceCanAccessPeer(&mut reaches, own, other)) }?;
+            let (other, mut reaches, mut kind) = (other.ordinal, 1, HSA_AMD_LINK_INFO_TYPE_XGMI);
+            // SAFETY: the pointers are writable.
+            unsafe {
+                if other != own {
+                    call!(runtime.hipDeviceCanAccessPeer(&mut reaches, own, other))?;
+                }
+                if other != own && reaches != 0 {
+                    call!(runtime.hipExtGetLinkTypeAndHopCount(own, other, &mut kind, &mut 0))?;
+                }
             }
-            return Ok(reaches != 0);
+            return Ok(match (reaches, kind) {
+                (0, _) => PEER_LINK_NONE,
+                (_, HSA_AMD_LINK_INFO_TYPE_XGMI) => PEER_LINK_FABRIC,
+                _ => PEER_LINK_PCI,
+            });
         }
-        Ok(false)
+        // The kernel's driver also knows the GPUs that the runtime hides.
+        let hive = |id: &str| {
+            let address = id.split('-').next()?.to_lowercase();
+            let file = format!("/sys/bus/pci/devices/{address}/xgmi_hive_info/xgmi_hive_id");
+            std::fs::read(file).ok()
+        };
+        let own = hive(&self.hardware()?.id);
+        Ok(match own.is_some() && own == hive(id) {
+            true => PEER_LINK_FABRIC,
+            false => PEER_LINK_NONE,
+        })
+    }
+
+    fn bus(&self) -> Result<BusProperties> {
+        // Other models have a cache between PCIe and their memory, which the host must flush.
+        let architecture = self.target().architecture;
+        let is_uncached = ["gfx90a", "gfx94", "gfx95"]
+            .iter()
+            .any(|name| architecture.starts_with(name));
+        let register = self.properties.hdpMemFlushCntl.expose_provenance() as u64;
+        Ok(BusProperties {
+            flags: BUS_FLUSHES_BY_WRITE,
+            flush_register: if is_uncached { 0 } else { register },
+        })
     }
 
     fn reach(&self, owner: &Self) -> Result<()> {

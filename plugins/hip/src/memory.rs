@@ -81,8 +81,8 @@ impl Memory for Entered<'_> {
         let named = unsafe { call!(self.hipIpcGetMemHandle(&mut handle, address as _)) };
         named.map_err(|error| {
             Error::failed(format!(
-                "{error}; newer kernel drivers need HSA_ENABLE_IPC_MODE_LEGACY=0, \
-                 and NCCL_P2P_DISABLE=1 goes through host memory instead"
+                "{error}; newer kernel drivers need HSA_ENABLE_IPC_MODE_LEGACY=0, and GPUs on PCIe \
+                 may need HSA_FORCE_FINE_GRAIN_PCIE=1"
             ))
         })?;
         Ok(handle.reserved.map(|byte| byte.to_ne_bytes()[0]))

@@ -1,7 +1,7 @@
-//! Streams and events, and the graphs that they are captured into.
+//! Streams and events.
 
 use std::ffi::c_int;
-use std::ptr::{null, null_mut, without_provenance_mut};
+use std::ptr::{null_mut, without_provenance_mut};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -11,6 +11,7 @@ use anyccl_plugin_api::{Error, Result};
 use parking_lot::Mutex;
 
 use crate::api::*;
+use crate::capture::Point;
 use crate::compiler::FLAG_BATCH;
 use crate::context::{Entered, raw_stream};
 
@@ -19,15 +20,6 @@ const POOLED_QUEUES: usize = 4;
 
 /// Our streams on pooled queues, with their GPUs.
 static POOLED: Mutex<Vec<(c_int, Stream)>> = Mutex::new(Vec::new());
-
-/// Adds a node for an event to a graph, after some others.
-type AddNode = unsafe extern "C" fn(
-    *mut hipGraphNode_t,
-    hipGraph_t,
-    *const hipGraphNode_t,
-    usize,
-    hipEvent_t,
-) -> hipError_t;
 
 /// As `kernel.hip` declares it.
 #[repr(C)]
@@ -42,16 +34,8 @@ struct Tracked {
     raw: hipEvent_t,
     /// The stream that it was last recorded on. It orders nothing.
     stream: AtomicUsize,
-}
-
-/// What the runtime says of a stream's capture.
-struct Captured {
-    status: hipStreamCaptureStatus,
-    id: u64,
-    graph: hipGraph_t,
-    /// The nodes that the next one follows.
-    last: *const hipGraphNode_t,
-    last_count: usize,
+    /// Where in a capture that was, if it was in one.
+    point: Mutex<Option<Point>>,
 }
 
 impl Streams for Entered<'_> {
@@ -101,7 +85,11 @@ impl Streams for Entered<'_> {
         // SAFETY: the pointer is writable.
         unsafe { call!(self.hipEventCreateWithFlags(&mut raw, hipEventDisableTiming)) }?;
         let stream = AtomicUsize::new(0);
-        let tracked = Box::new(Tracked { raw, stream });
+        let tracked = Box::new(Tracked {
+            raw,
+            stream,
+            point: Mutex::default(),
+        });
         Ok(Event(Box::into_raw(tracked) as usize))
     }
 
@@ -118,8 +106,7 @@ impl Streams for Entered<'_> {
         let event = unsafe { tracked(event) };
         // ROCm 6 invalidates a capture if it is asked about an event of the captured stream, even
         // one recorded before the capture. Such an event counts as reached only after it.
-        let captured = self.captured(Stream(event.stream.load(Relaxed)));
-        if captured.is_ok_and(|captured| captured.status == hipStreamCaptureStatusActive) {
+        if self.is_captured(Stream(event.stream.load(Relaxed))) {
             return Ok(false);
         }
         // SAFETY: `event.raw` lives as long as its `Tracked`.
@@ -140,6 +127,7 @@ impl Streams for Entered<'_> {
                 return self.append(stream, event.raw, "hipGraphAddEventRecordNode", add);
             }
             event.stream.store(stream.0, Relaxed);
+            *event.point.lock() = self.point(stream)?;
             call!(self.hipEventRecord(event.raw, raw_stream(stream)))
         }
     }
@@ -147,12 +135,15 @@ impl Streams for Entered<'_> {
     unsafe fn event_wait(&self, event: Event, stream: Stream, when: When) -> Result<()> {
         // SAFETY: the event and the stream are live ones of this GPU's.
         unsafe {
-            let event = tracked(event).raw;
+            let event = tracked(event);
             match when {
-                When::Now => call!(self.hipStreamWaitEvent(raw_stream(stream), event, 0)),
+                When::Now => {
+                    let origin = Stream(event.stream.load(Relaxed));
+                    self.wait(stream, event.raw, origin, event.point.lock().clone())
+                }
                 When::OnReplay => {
                     let add = self.functions.hipGraphAddEventWaitNode;
-                    self.append(stream, event, "hipGraphAddEventWaitNode", add)
+                    self.append(stream, event.raw, "hipGraphAddEventWaitNode", add)
                 }
             }
         }
@@ -204,63 +195,6 @@ impl Streams for Entered<'_> {
             call!(self.hipUserObjectCreate(&mut object, data, function, 1, flags))?;
             call!(self.hipGraphRetainUserObject(graph, object, 1, hipGraphUserObjectMove))
         }
-    }
-}
-
-impl Entered<'_> {
-    fn captured(&self, stream: Stream) -> Result<Captured> {
-        let mut found = Captured {
-            status: hipStreamCaptureStatusNone,
-            id: 0,
-            graph: null_mut(),
-            last: null(),
-            last_count: 0,
-        };
-        let stream = raw_stream(stream);
-        // The default stream cannot be captured, and asking fails while a blocking stream is.
-        if stream.is_null() {
-            return Ok(found);
-        }
-        let Captured {
-            status,
-            id,
-            graph,
-            last,
-            last_count,
-        } = &mut found;
-        // SAFETY: the pointers are writable, and the runtime looks the stream up before it uses it.
-        unsafe {
-            call!(self.hipStreamGetCaptureInfo_v2(stream, status, id, graph, last, last_count))
-        }?;
-        Ok(found)
-    }
-
-    /// Puts the node that `add` makes at the end of a captured stream. ROCm 6 has no flag that
-    /// would make such nodes of an event's ordinary calls.
-    ///
-    /// # Safety
-    ///
-    /// The event must be live.
-    unsafe fn append(
-        &self,
-        stream: Stream,
-        event: hipEvent_t,
-        name: &str,
-        add: AddNode,
-    ) -> Result<()> {
-        let captured = self.captured(stream)?;
-        let mut node = null_mut();
-        if captured.status != hipStreamCaptureStatusActive {
-            return Err(Capture::missing());
-        }
-        let Captured { graph, last, .. } = captured;
-        // SAFETY: the graph and its last nodes are those of a capture in progress.
-        let code = unsafe { add(&mut node, graph, last, captured.last_count, event) };
-        self.check(name, code)?;
-        let stream = raw_stream(stream);
-        let how = hipStreamSetCaptureDependencies;
-        // SAFETY: the node is in the graph that the stream is captured into.
-        unsafe { call!(self.hipStreamUpdateCaptureDependencies(stream, &mut node, 1, how)) }
     }
 }
 

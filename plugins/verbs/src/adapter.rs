@@ -17,6 +17,8 @@ pub trait Adapter: Send + Sync {
     fn port(&self, port: u8) -> io::Result<PortState>;
     /// The entries of a port's GID table that are in use.
     fn gids(&self, port: u8) -> io::Result<Vec<Gid>>;
+    /// Takes the device's next asynchronous event, without waiting.
+    fn event(&self) -> Option<Event>;
     /// Pins memory, and lets the device reach it at its own addresses.
     ///
     /// # Safety
@@ -48,6 +50,10 @@ pub trait Queue: Send {
     fn number(&self) -> u32;
     /// The longest request that may be inline.
     fn inline_bytes(&self) -> u32;
+    /// The vendor's options that it offers, or has agreed to.
+    fn ece(&self) -> io::Result<Ece>;
+    /// Keeps only those options that the other end has too. It comes before `connect`.
+    fn set_ece(&mut self, ece: Ece) -> io::Result<()>;
     /// Makes it ready to receive and to send. It may block, and may be called again after
     /// [`io::ErrorKind::TimedOut`].
     fn connect(&mut self, route: &Route) -> io::Result<()>;
@@ -67,6 +73,31 @@ pub trait Queue: Send {
     fn poll(&mut self, completions: &mut Vec<Done>) -> io::Result<()>;
     /// Stops all traffic. What is pending then completes with an error.
     fn stop(&mut self) -> io::Result<()>;
+}
+
+/// Enhanced connection establishment: a vendor's number, its options, and a mask.
+pub type Ece = [u32; 3];
+
+/// What a device reports apart from completions.
+#[derive(Clone, Debug)]
+pub struct Event {
+    /// libibverbs' words for it.
+    pub text: String,
+    /// What it means.
+    pub kind: EventKind,
+}
+
+/// What an event means.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum EventKind {
+    /// Nothing has broken.
+    Notice,
+    /// A port has gone down, or a completion queue has failed. Its queues fail in their own time.
+    Trouble,
+    /// The queue with this number has stopped, perhaps without a completion.
+    QueueFailed(u32),
+    /// So have all queues.
+    DeviceFailed,
 }
 
 /// What `ibv_query_port` says.
@@ -108,6 +139,8 @@ pub struct Memory {
     pub bytes: u64,
     /// A dma-buf that holds it, and how far into that it starts.
     pub dma_buf: Option<(RawFd, u64)>,
+    /// Whether the device's accesses may pass each other on the bus, up to a completion.
+    pub is_relaxed: bool,
 }
 
 /// What the device may do with registered memory, besides reading it for this host.
@@ -115,12 +148,10 @@ pub struct Memory {
 pub enum Access {
     /// Nothing.
     Source,
-    /// Peers may write, in any order up to a completion.
+    /// Peers may write.
     Target,
     /// As `Target`, and it may be read back for a flush.
     DeviceTarget,
-    /// Peers may write, strictly in order.
-    Scratch,
 }
 
 /// Registered memory of this host.

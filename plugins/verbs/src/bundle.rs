@@ -22,8 +22,8 @@ const STREAM_SPEED: u64 = 25_000_000_000;
 #[derive(Clone, Debug)]
 pub(crate) struct Bundle {
     pub working: Vec<usize>,
-    /// All the others, nearest first.
-    pub spares: Vec<usize>,
+    /// All the others, nearest first, each with how far it is from the working ones.
+    pub spares: Vec<(usize, Level)>,
 }
 
 /// Where a port's NIC sits.
@@ -62,6 +62,7 @@ pub(crate) fn bundle(ports: &[Port]) -> Vec<(PortProperties, Bundle)> {
             let mut spares = order.clone();
             spares.retain(|port| !working.contains(port));
             spares.sort_by_key(|port| (4 * speed(*port) < fastest, level_with(port)));
+            let spares = Vec::from_iter(spares.iter().map(|port| (*port, level_with(port))));
             let names: Vec<_> = working.iter().map(|&r| &*ports[r].address.name).collect();
             let total = working.iter().map(|&port| speed(port)).sum::<u64>();
             let properties = PortProperties {
@@ -86,10 +87,21 @@ pub(crate) fn bundle(ports: &[Port]) -> Vec<(PortProperties, Bundle)> {
 
 /// The smallest part of the host that holds both of two ports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Level {
+pub(crate) enum Level {
     Switch,
     Node,
     Host,
+}
+
+impl Level {
+    /// The widest that a value of `NCCL_NET_GDR_LEVEL` allows.
+    pub fn within(text: &str) -> Self {
+        match (&*text.to_uppercase(), text.parse::<u32>()) {
+            ("PHB", _) | (_, Ok(3)) => Self::Node,
+            ("SYS", _) | (_, Ok(4..)) => Self::Host,
+            _ => Self::Switch,
+        }
+    }
 }
 
 impl Place {

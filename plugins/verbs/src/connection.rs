@@ -27,6 +27,8 @@ pub struct Connection {
     stage: Stage,
     /// Made with the first region on a device.
     flush: Option<Flush>,
+    /// What flushes write and read, if the device needs that. Dropped after them.
+    fence: Option<(u64, Region)>,
 }
 
 pub(crate) enum Stage {
@@ -47,6 +49,7 @@ impl Connection {
             is_sender: matches!(stage, Stage::Connecting(_)),
             stage,
             flush: None,
+            fence: None,
         };
         // Starts the handshake, so that those of many connections overlap. A failure is kept.
         let _ = connection.flow();
@@ -81,6 +84,15 @@ impl Connection {
             connecting.refusals.extend(refusals);
         }
         Ok(region)
+    }
+
+    /// # Safety
+    ///
+    /// The memory must stay valid as long as the connection.
+    pub(crate) unsafe fn lend(&mut self, memory: Memory) -> Result<()> {
+        // SAFETY: the connection keeps the region.
+        self.fence = Some((memory.address, unsafe { self.register(memory, true) }?));
+        Ok(())
     }
 
     /// Posts a message if there is a tag, and otherwise a buffer. `test` sets them going, with one
@@ -125,7 +137,12 @@ impl Connection {
         {
             flush.begin(std::mem::take(&mut receiver.unflushed));
         }
-        flush.advance(address, &keys)
+        match &self.fence {
+            Some((at, fence)) => {
+                flush.advance(*at, &Region::keys(Some(fence), self.id, *at, 1)?, true)
+            }
+            None => flush.advance(address, &keys, false),
+        }
     }
 
     /// Advances the handshake, and gives the flow once there is one.

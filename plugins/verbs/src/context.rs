@@ -5,7 +5,8 @@ use anyccl_plugin_api::{Error, Host, Result};
 use anyccl_socket::{Instant, Network, Spawner};
 use parking_lot::Mutex;
 
-use crate::bundle::Bundle;
+use crate::adapter::Event;
+use crate::bundle::{Bundle, Level};
 use crate::options::Options;
 use crate::port::{Port, PortAddress};
 use crate::wire::MAX_PORTS;
@@ -24,6 +25,8 @@ pub(crate) struct Context {
     pub start: Instant,
     /// The names of the ports that have been down for some time.
     pub dead_ports: Mutex<Vec<String>>,
+    /// The fatal events of the last few ticks, each with its NIC's name and its time.
+    pub faults: Mutex<Vec<(String, Event, Instant)>>,
     /// The paths whose failure has been logged.
     pub warned: Mutex<HashSet<String>>,
 }
@@ -38,14 +41,12 @@ impl Context {
     /// The ports of a bundle that are up now. Spare ones stand in if none of its own is.
     pub fn ports_of(&self, bundle: &Bundle) -> Result<Vec<Port>> {
         let mut reasons = Vec::new();
-        let mut refresh = |&port: &usize| {
-            let port = self.ports[port].refreshed(&self.options);
-            port.map_err(|reason| reasons.push(reason)).ok()
-        };
-        let mut ports: Vec<_> = bundle.working.iter().filter_map(&mut refresh).collect();
+        let mut refresh = |place| self.refreshed(place).map_err(|why| reasons.push(why)).ok();
+        let working = bundle.working.iter().map(|&port| (port, Level::Switch));
+        let mut ports: Vec<_> = working.filter_map(&mut refresh).collect();
         let working = ports.len().max(1);
         let room = (working + self.options.spares).min(MAX_PORTS) - ports.len();
-        ports.extend(bundle.spares.iter().filter_map(refresh).take(room));
+        ports.extend(bundle.spares.iter().copied().filter_map(refresh).take(room));
         for spare in ports.iter_mut().skip(working) {
             spare.address.is_spare = true;
         }
@@ -63,13 +64,19 @@ impl Context {
             if ports.len() == MAX_PORTS || ports.iter().any(is_beside) {
                 continue;
             }
-            let spares = bundle.spares.iter().map(|&port| &self.ports[port]);
-            let mut spares = spares.filter(|port| is_beside(port));
-            if let Some(mut port) = spares.find_map(|port| port.refreshed(&self.options).ok()) {
+            let mut spares = (bundle.spares.iter()).filter(|spare| is_beside(&self.ports[spare.0]));
+            if let Some(mut port) = spares.find_map(|&spare| self.refreshed(spare).ok()) {
                 port.address.is_spare = true;
                 ports.push(port);
             }
         }
+    }
+
+    /// A port as it is now, which is so far from the working ones.
+    fn refreshed(&self, (index, level): (usize, Level)) -> Result<Port, String> {
+        let mut port = self.ports[index].refreshed(&self.options)?;
+        port.address.is_far = level > self.options.direct_level;
+        Ok(port)
     }
 
     /// Says once that a path which has failed works again.

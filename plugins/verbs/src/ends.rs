@@ -28,7 +28,10 @@ impl Ends {
     /// The way to the other end of a path.
     pub fn route(&self, path: &Path, to: PathAddress, options: &Options) -> (Route, PathAddress) {
         let (port, peer) = self.ports_of(path.pairing);
-        let route = (port.address).route(peer, to.queue, self.first_packet, options);
+        let mut route = (port.address).route(peer, to.queue, self.first_packet, options);
+        if !self.is_sender {
+            route.traffic_class = options.offer_class;
+        }
         (route, to)
     }
 }

@@ -271,7 +271,8 @@ impl Flow {
             }
         };
         self.tell(control);
-        if is_proved && self.paths.iter().any(Path::is_usable) {
+        if is_proved && !self.paths[index].is_withdrawn() && self.paths.iter().any(Path::is_usable)
+        {
             self.context.warn_of(path_name, &problem);
         }
         Ok(())
@@ -299,7 +300,10 @@ impl Flow {
         let ended = (0..self.paths.len()).filter(|&index| {
             let path = &self.paths[index];
             let is_candidate = path.is_doubted() || path.has_ended() && self.stranded.is_none();
-            is_candidate && !sender.is_in_doubt(index) && !dead.contains(&path.port)
+            is_candidate
+                && !path.is_withdrawn()
+                && !sender.is_in_doubt(index)
+                && !dead.contains(&path.port)
         });
         if let Some(request) = self.revival.start(&self.paths, ended) {
             self.revived_at = Some(sender.completed());
@@ -429,6 +433,11 @@ impl Task for Flow {
         let dead = self.context.dead_ports.lock().clone();
         if !dead.is_empty() {
             self.mark_failed(|path| dead.contains(&path.port).then(|| "its port is down".into()));
+        }
+        for (nic, event, _) in &*self.context.faults.lock() {
+            self.paths
+                .iter_mut()
+                .for_each(|path| path.suffer(nic, event));
         }
         self.revive();
         self.attempt(Self::advance);

@@ -2,6 +2,7 @@
 //!
 //! A completion goes to host memory, and can overtake the data on its way to the device. A read
 //! cannot, so each NIC that has written reads a byte back, through a queue connected to itself.
+//! Some devices need a strictly ordered write before that, to memory that was lent for it.
 
 use anyccl_plugin_api::{Error, Result};
 
@@ -38,7 +39,7 @@ impl Flush {
             let name = &port.address.name;
             let make = || {
                 let sink = Scratch::new(&port.nic, ENTRY_BYTES)?;
-                let mut queue = port.queue(1, 1)?;
+                let mut queue = port.queue(2, 1)?;
                 queue.connect(&own.route(own, queue.number(), 0, options))?;
                 std::io::Result::Ok(Some(Reader { queue, sink }))
             };
@@ -73,9 +74,10 @@ impl Flush {
     }
 
     /// Returns whether the flush is over. `address` is on the device, and `keys` are its region's.
-    pub fn advance(&mut self, address: u64, keys: &Keys) -> Result<bool> {
+    pub fn advance(&mut self, address: u64, keys: &Keys, writes: bool) -> Result<bool> {
         for port in 0..self.readers.len() {
-            let Err(problem) = self.advance_one(port, address, keys.remote_keys[port]) else {
+            let key = keys.remote_keys[port];
+            let Err(problem) = self.advance_one(port, Remote { address, key }, writes) else {
                 continue;
             };
             self.problem = problem.unwrap_or(std::mem::take(&mut self.problem));
@@ -93,7 +95,7 @@ impl Flush {
     }
 
     /// An error has no text if the reader had failed before.
-    fn advance_one(&mut self, port: usize, address: u64, key: u32) -> Result<(), Option<String>> {
+    fn advance_one(&mut self, port: usize, at: Remote, writes: bool) -> Result<(), Option<String>> {
         let bit = 1 << port;
         if (self.due | self.reading) & bit == 0 {
             return Ok(());
@@ -102,7 +104,7 @@ impl Flush {
         if self.reading & bit == 0 {
             let read = Request {
                 id: 0,
-                verb: Verb::Read(Remote { address, key }),
+                verb: Verb::Read(at),
                 local: Span {
                     bytes: 1,
                     ..sink.span(0)
@@ -110,8 +112,14 @@ impl Flush {
                 is_inline: false,
                 is_signalled: true,
             };
+            let write = Request {
+                verb: Verb::Write(at, None),
+                is_signalled: false,
+                ..read
+            };
             // SAFETY: the sink outlives the queue.
-            unsafe { queue.post(&[read]) }.map_err(|error| error.to_string())?;
+            unsafe { queue.post(&[write, read][usize::from(!writes)..]) }
+                .map_err(|error| error.to_string())?;
             (self.due, self.reading) = (self.due & !bit, self.reading | bit);
         }
         (queue.poll(&mut self.completions)).map_err(|error| error.to_string())?;

@@ -8,6 +8,7 @@
 //!
 //! Data waits for the receiver's first offer, so nothing reaches a queue that is not ready.
 
+use std::iter::repeat_n;
 use std::sync::Arc;
 
 use anyccl_plugin_api::abi::{GREETING_BYTES, Greeting};
@@ -20,7 +21,8 @@ use crate::bundle::Bundle;
 use crate::context::Context;
 use crate::ends::Ends;
 use crate::flow::{End, Flow};
-use crate::pairing::pair;
+use crate::options::MAX_QUEUES;
+use crate::pairing::{Pairing, pair};
 use crate::path::{Path, PathAddress, PathId};
 use crate::port::{Port, PortAddress};
 use crate::receiver::Receiver;
@@ -31,7 +33,7 @@ use crate::sender::Sender;
 use crate::wire::{MAX_PORTS, violation};
 
 /// Names the protocol and its version.
-pub(crate) const PROTOCOL_ID: [u8; 8] = *b"anyrdma3";
+pub(crate) const PROTOCOL_ID: [u8; 8] = *b"anyrdma4";
 const LONGEST_MESSAGE: usize = 16 << 10;
 
 #[derive(Deserialize, Serialize)]
@@ -48,6 +50,8 @@ struct Hello {
     ports: Vec<PortAddress>,
     /// Random, so that a late packet of an earlier queue with the same number is dropped.
     first_packet: u32,
+    /// How many queue pairs join two working ports.
+    queues: usize,
 }
 
 /// The sender's side.
@@ -104,6 +108,7 @@ impl Connecting {
                     greeting: self.greeting.bytes.into(),
                     ports: addresses(ports),
                     first_packet: self.first_packet,
+                    queues: context.options.queues,
                 };
                 send(&mut channel, &Message::Hello(hello));
                 channel
@@ -112,7 +117,13 @@ impl Connecting {
         match receive(&mut channel) {
             Ok(None) => {}
             Ok(Some(Message::Reply(peers, paths))) if self.half.is_none() => {
-                let mut half = Half::new(ports.into(), peers, true, self.first_packet)?;
+                let ends = Ends {
+                    ports: ports.into(),
+                    peers,
+                    is_sender: true,
+                    first_packet: self.first_packet,
+                };
+                let mut half = Half::new(ends, context.options.queues)?;
                 half.connect(context, &paths, None)?;
                 self.half = Some(half);
             }
@@ -179,7 +190,13 @@ impl Accepting {
                     let bytes = bytes.map_err(|_| violation("a greeting of the wrong length"))?;
                     let mut own = context.ports_of(bundle)?;
                     context.add_neighbours(&mut own, bundle, &hello.ports);
-                    let half = Half::new(own, hello.ports, false, hello.first_packet)?;
+                    let ends = Ends {
+                        ports: own,
+                        peers: hello.ports,
+                        is_sender: false,
+                        first_packet: hello.first_packet,
+                    };
+                    let half = Half::new(ends, hello.queues)?;
                     let reply = Message::Reply(addresses(&half.ends.ports), half.path_addresses());
                     send(&mut self.channel, &reply);
                     self.replied = Some((half, Greeting { bytes }));
@@ -197,23 +214,17 @@ impl Accepting {
 }
 
 impl Half {
-    fn new(
-        ports: Vec<Port>,
-        peers: Vec<PortAddress>,
-        is_sender: bool,
-        first_packet: u32,
-    ) -> Result<Self> {
-        if peers.len() > MAX_PORTS || !peers.iter().all(PortAddress::is_sane) {
+    fn new(ends: Ends, queues: usize) -> Result<Self> {
+        if ends.peers.len() > MAX_PORTS
+            || !ends.peers.iter().all(PortAddress::is_sane)
+            || !(1..=MAX_QUEUES).contains(&queues)
+        {
             return Err(violation("ports that cannot exist"));
         }
-        let own = addresses(&ports);
-        let ends = Ends {
-            ports,
-            peers,
-            is_sender,
-            first_packet,
-        };
-        let pairings = pair(ends.own_first([&own, &ends.peers]));
+        let own = addresses(&ends.ports);
+        let pairings = pair(ends.own_first([&own, &ends.peers])).into_iter();
+        let copies = |each: Pairing| repeat_n(each, if each.is_spare { 1 } else { queues });
+        let pairings = Vec::from_iter(pairings.flat_map(copies));
         if pairings.is_empty() {
             let [own, peers] = [&own, &ends.peers].map(|ports| {
                 let place = |port: &PortAddress| format!("{} is on {}", port.name, port.fabric);

@@ -3,7 +3,7 @@
 //! A *port* here is a usable port of a NIC. What the core calls a port is a *bundle* of them. A
 //! connection has several *paths*, each a reliable queue pair between a port of either end. The
 //! receiver *offers* each buffer that it posts. The sender cuts a message into *stripes*, and
-//! writes each into that buffer over one path, ending with an immediate value.
+//! writes each into that buffer over one path. A header with an immediate value follows it.
 //! `docs/cluster/rdma.md` lists the options.
 
 pub mod adapter;
@@ -36,7 +36,7 @@ use std::sync::Arc;
 use anyccl_plugin_api::abi::{
     Address, Completion, Credentials, DeviceRange, Greeting, PortProperties, Wakeup,
 };
-use anyccl_plugin_api::{Direct, Error, Host, Messages, Net, Result};
+use anyccl_plugin_api::{Direct, Error, Fence, Host, Messages, Net, Result};
 use anyccl_socket::{Dial, Endpoint, Instant, Network, PreSharedKey, Reactor, Spawned};
 
 use adapter::{Adapter, Memory};
@@ -66,7 +66,7 @@ pub struct Rdma<const IS_ETHERNET: bool> {
     context: Arc<Context>,
     properties: Vec<PortProperties>,
     bundles: Vec<Bundle>,
-    _monitor: Option<Spawned<PortMonitor>>,
+    _monitor: Spawned<PortMonitor>,
     _reactor: Reactor,
 }
 
@@ -91,11 +91,10 @@ impl<const IS_ETHERNET: bool> Rdma<IS_ETHERNET> {
             spawner: reactor.spawner().clone(),
             start: Instant::now(),
             dead_ports: Default::default(),
+            faults: Default::default(),
             warned: Default::default(),
         });
-        // The last port is never given up early.
-        let monitor = (context.ports.len() > 1)
-            .then(|| context.spawner.spawn(PortMonitor::new(context.clone())));
+        let monitor = context.spawner.spawn(PortMonitor::new(context.clone()));
         Ok(Self {
             context,
             properties,
@@ -163,6 +162,7 @@ impl<const IS_ETHERNET: bool> Messages for Rdma<IS_ETHERNET> {
             address: memory.addr().get() as u64,
             bytes: memory.len() as u64,
             dma_buf: None,
+            is_relaxed: self.context.options.is_relaxed,
         };
         // SAFETY: the caller keeps the memory as long as the region.
         unsafe { connection.register(memory, false) }
@@ -210,11 +210,7 @@ impl<const IS_ETHERNET: bool> Direct for Rdma<IS_ETHERNET> {
         connection: &mut Connection,
         range: &DeviceRange,
     ) -> Result<Region> {
-        let memory = Memory {
-            address: range.address,
-            bytes: range.bytes,
-            dma_buf: (range.dma_buf >= 0).then_some((range.dma_buf, range.offset)),
-        };
+        let memory = on_device(range, self.context.options.is_relaxed);
         // SAFETY: the caller keeps the memory as long as the region.
         unsafe { connection.register(memory, true) }
     }
@@ -226,5 +222,21 @@ impl<const IS_ETHERNET: bool> Direct for Rdma<IS_ETHERNET> {
         region: &Region,
     ) -> Result<bool> {
         connection.flush(message, region)
+    }
+}
+
+impl<const IS_ETHERNET: bool> Fence for Rdma<IS_ETHERNET> {
+    unsafe fn lend(&self, connection: &mut Connection, range: &DeviceRange) -> Result<()> {
+        // SAFETY: the caller keeps the memory as long as the connection.
+        unsafe { connection.lend(on_device(range, false)) }
+    }
+}
+
+fn on_device(range: &DeviceRange, is_relaxed: bool) -> Memory {
+    Memory {
+        address: range.address,
+        bytes: range.bytes,
+        dma_buf: (range.dma_buf >= 0).then_some((range.dma_buf, range.offset)),
+        is_relaxed,
     }
 }

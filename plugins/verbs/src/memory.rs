@@ -78,9 +78,10 @@ impl Scratch {
             address: pages.extent().0,
             bytes: bytes as u64,
             dma_buf: None,
+            is_relaxed: false,
         };
         // SAFETY: the pages outlive the registration.
-        let registration = unsafe { nic.adapter.register(memory, Access::Scratch) }?;
+        let registration = unsafe { nic.adapter.register(memory, Access::Target) }?;
         Ok(Self {
             local_key: registration.local_key(),
             remote_key: registration.remote_key(),

@@ -8,7 +8,7 @@ use anyccl_plugin_api::{Error, Result};
 use anyccl_socket::Instant;
 use serde::{Deserialize, Serialize};
 
-use crate::adapter::{Done, Queue, Remote, Request, Route, Span, Verb};
+use crate::adapter::{Done, Ece, Event, EventKind, Queue, Remote, Request, Route, Span, Verb};
 use crate::memlock;
 use crate::memory::Scratch;
 use crate::pairing::Pairing;
@@ -37,6 +37,10 @@ pub(crate) struct Path {
     slots: usize,
     peer_headers: Remote,
     pub pairing: Pairing,
+    /// Whether either port [is far](PortAddress::is_far).
+    is_far: bool,
+    /// What the queue offers, and once it is connected, what the ends have agreed on.
+    ece: Option<Ece>,
     /// The name of this end's port.
     pub port: String,
     /// Both ports, this end's first.
@@ -66,6 +70,7 @@ pub(crate) struct Path {
 pub(crate) struct PathAddress {
     pub queue: u32,
     pub headers: Remote,
+    pub ece: Option<Ece>,
 }
 
 /// The bytes of a stripe.
@@ -87,8 +92,8 @@ pub(crate) enum Arrival {
 
 enum Work {
     Entry(Entry, Verb),
-    /// With the bytes that are left, and the immediate value for the last of them.
-    Payload(Payload, u64, u32),
+    /// With the bytes that are left.
+    Payload(Payload, u64),
 }
 
 impl PathId {
@@ -135,6 +140,8 @@ impl Path {
             id,
             is_proved: true,
             inline_bytes: queue.inline_bytes().into(),
+            is_far: port.address.is_far || peer.is_far,
+            ece: port.has_ece.then(|| queue.ece().ok()).flatten(),
             queue: Some(queue),
             scratch,
             slots,
@@ -160,6 +167,7 @@ impl Path {
         PathAddress {
             queue: self.queue.as_ref().map_or(0, |queue| queue.number()),
             headers: self.scratch.remote(),
+            ece: self.ece,
         }
     }
 
@@ -167,7 +175,14 @@ impl Path {
     /// whether the peer's address was not resolved in time, so that another try may succeed.
     pub fn connect(&mut self, route: &Route, address: PathAddress) -> bool {
         self.peer_headers = address.headers;
-        let error = self.queue.as_mut().and_then(|q| q.connect(route).err());
+        let error = self.queue.as_mut().and_then(|queue| {
+            // NICs of two vendors refuse each other's options, and do without.
+            let offered = self.ece.and(address.ece);
+            let has_agreed = offered.is_some_and(|ece| queue.set_ece(ece).is_ok());
+            let connected = queue.connect(route);
+            self.ece = has_agreed.then(|| queue.ece().ok()).flatten();
+            connected.err()
+        });
         self.problem = error.as_ref().map(|error| format!("no route: {error}"));
         error.is_some_and(|error| error.kind() == io::ErrorKind::TimedOut)
     }
@@ -186,6 +201,23 @@ impl Path {
         !self.is_proved && self.has_ended()
     }
 
+    /// Whether it has most likely ended because a port of it may not use device memory.
+    pub fn is_withdrawn(&self) -> bool {
+        self.is_far && self.is_proved && self.stripes == 0 && self.has_ended()
+    }
+
+    /// Fails it if that event of a NIC concerns its queue.
+    pub fn suffer(&mut self, nic: &str, event: &Event) {
+        let is_hit = |queue: &dyn Queue| match event.kind {
+            EventKind::QueueFailed(number) => number == queue.number(),
+            kind => kind == EventKind::DeviceFailed,
+        };
+        let is_own = self.port.rsplit_once(':').is_some_and(|port| port.0 == nic);
+        if is_own && self.queue.as_deref().is_some_and(is_hit) {
+            self.problem.get_or_insert(event.text.clone());
+        }
+    }
+
     pub fn has_ended(&self) -> bool {
         self.queue.is_none()
     }
@@ -201,13 +233,12 @@ impl Path {
         let offset = self.stripes % self.slots as u64 * ENTRY_BYTES as u64;
         let mut slot = self.peer_headers;
         slot.address = slot.address.wrapping_add(offset);
-        let count = self.stripes as u32;
-        let bytes = header.stripe_bytes;
-        let verb = Verb::Write(slot, (bytes == 0).then_some(count));
-        self.backlog.push_back(Work::Entry(header.to_entry(), verb));
-        if bytes > 0 {
-            self.backlog.push_back(Work::Payload(payload, bytes, count));
+        // Adaptive routing may spread the packets of a write only if that has no immediate value.
+        if header.stripe_bytes > 0 {
+            (self.backlog).push_back(Work::Payload(payload, header.stripe_bytes));
         }
+        let verb = Verb::Write(slot, Some(self.stripes as u32));
+        self.backlog.push_back(Work::Entry(header.to_entry(), verb));
         self.stripes += 1;
     }
 
@@ -322,13 +353,13 @@ impl Path {
                 let entry = 2 * self.slots + self.posted as usize % REQUESTS;
                 (verb, self.scratch.write(entry, words), false)
             }
-            Work::Payload(payload, left, count) => {
+            Work::Payload(payload, left) => {
                 let bytes = left.min(self.longest);
                 if bytes < left {
-                    let rest = Work::Payload(payload.after(bytes), left - bytes, count);
+                    let rest = Work::Payload(payload.after(bytes), left - bytes);
                     self.backlog.push_front(rest);
                 }
-                let verb = Verb::Write(payload.target, (bytes == left).then_some(count));
+                let verb = Verb::Write(payload.target, None);
                 let local = Span {
                     address: payload.address,
                     bytes: bytes as u32,

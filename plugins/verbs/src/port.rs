@@ -1,6 +1,6 @@
 //! The ports of this host's NICs that can carry data, and how they are addressed.
 
-use std::net::Ipv6Addr;
+use std::net::{IpAddr, Ipv6Addr};
 use std::sync::Arc;
 use std::{fmt, io};
 
@@ -17,6 +17,8 @@ pub(crate) struct Port {
     pub nic: Arc<Nic>,
     number: u8,
     pkey: u16,
+    /// Whether its queues negotiate their vendor's options.
+    pub has_ece: bool,
     pub address: PortAddress,
 }
 
@@ -37,6 +39,8 @@ pub(crate) struct PortAddress {
     pub speed: u32,
     /// Whether it carries data only once the others have died.
     pub is_spare: bool,
+    /// Whether it is too far from the working ports to use the memory of a device beside those.
+    pub is_far: bool,
 }
 
 /// Ports of different fabrics cannot reach each other.
@@ -44,6 +48,8 @@ pub(crate) struct PortAddress {
 pub(crate) enum Fabric {
     /// An InfiniBand subnet, by its prefix.
     Subnet(u64),
+    /// InfiniBand subnets that routers join, whose ports have a floating LID in their GIDs.
+    Routed,
     Ipv4,
     Ipv6,
     /// RoCE v1.
@@ -54,6 +60,7 @@ impl fmt::Display for Fabric {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Subnet(prefix) => write!(f, "subnet {prefix:016x}"),
+            Self::Routed => f.write_str("routed InfiniBand"),
             Self::Ipv4 => f.write_str("RoCE v2 over IPv4"),
             Self::Ipv6 => f.write_str("RoCE v2 over IPv6"),
             Self::Ethernet => f.write_str("RoCE v1"),
@@ -146,13 +153,18 @@ impl Port {
         }
         let gids = nic.adapter.gids(number).map_err(unreadable)?;
         let gid = match is_ethernet {
-            true => choose_gid(&gids, options.gid_index)?,
-            false => *(gids.iter().find(|gid| gid.index == 0)).ok_or("has no GID")?,
+            true => choose_gid(&gids, options)?,
+            false => {
+                let routable = |gid: &&Gid| gid.index == 1 && floating_lid(&gid.bytes) != 0;
+                let first = gids.iter().find(|gid| gid.index == 0);
+                *(gids.iter().find(routable).or(first)).ok_or("has no GID")?
+            }
         };
         let ip = Ipv6Addr::from(gid.bytes);
         let address = PortAddress {
             name: format!("{}:{number}", nic.adapter.name()),
             fabric: match (is_ethernet, gid.is_roce_v2, ip.to_ipv4_mapped()) {
+                (false, ..) if gid.index == 1 => Fabric::Routed,
                 (false, ..) => Fabric::Subnet((ip.to_bits() >> 64) as u64),
                 (true, false, _) => Fabric::Ethernet,
                 (true, true, Some(_)) => Fabric::Ipv4,
@@ -166,11 +178,13 @@ impl Port {
             longest: state.longest,
             speed: (state.speed / 1_000_000).max(1) as u32,
             is_spare: false,
+            is_far: false,
         };
         Ok(Self {
             nic: nic.clone(),
             number,
             pkey: options.pkey,
+            has_ece: options.has_ece,
             address,
         })
     }
@@ -185,16 +199,27 @@ impl PortAddress {
 
     /// A guess at the IP subnet: ports that share it surely reach each other, and others may.
     pub fn subnet(&self) -> (Fabric, u128) {
-        let host_bits = if self.fabric == Fabric::Ipv4 { 8 } else { 64 };
-        (self.fabric, u128::from_be_bytes(self.gid) >> host_bits)
+        let gid = u128::from_be_bytes(self.gid);
+        let prefix = match self.fabric {
+            Fabric::Ipv4 => gid >> 8,
+            Fabric::Routed => gid >> 64 & 0xffff,
+            _ => gid >> 64,
+        };
+        (self.fabric, prefix)
     }
 
     pub fn route(&self, to: &Self, queue: u32, first_packet: u32, options: &Options) -> Route {
+        let crosses_a_router = self.fabric == Fabric::Routed && self.subnet() != to.subnet();
+        let is_global = self.needs_gid || to.needs_gid || crosses_a_router;
         Route {
             queue,
             first_packet: first_packet & 0xff_ffff,
-            lid: to.lid,
-            global: (self.needs_gid || to.needs_gid).then_some((self.gid_index, to.gid)),
+            lid: if crosses_a_router {
+                floating_lid(&to.gid)
+            } else {
+                to.lid
+            },
+            global: is_global.then_some((self.gid_index, to.gid)),
             mtu: self.mtu.min(to.mtu),
             traffic_class: options.traffic_class,
             service_level: options.service_level,
@@ -209,17 +234,22 @@ impl fmt::Display for PortAddress {
         let name = &self.name;
         let ip = Ipv6Addr::from(self.gid).to_canonical();
         match self.fabric {
-            Fabric::Subnet(_) => write!(f, "{name} (LID {})", self.lid),
+            Fabric::Subnet(_) | Fabric::Routed => write!(f, "{name} (LID {})", self.lid),
             _ => write!(f, "{name} (GID {}, {ip})", self.gid_index),
         }
     }
 }
 
-/// Takes a RoCE v2 entry whose address routers pass on, and IPv4 before IPv6. Tables have gaps,
-/// and in a container or after a change of address the entry may be anywhere.
-fn choose_gid(gids: &[Gid], wanted: Option<u8>) -> Result<Gid, String> {
+/// The LID by which other InfiniBand subnets reach a port, or zero.
+fn floating_lid(gid: &[u8; 16]) -> u16 {
+    u16::from_be_bytes([gid[4], gid[5]])
+}
+
+/// Takes a RoCE v2 entry of the preferred IP version, and if it can, one whose address routers pass
+/// on. Tables have gaps, and in a container or after a change of address the entry may be anywhere.
+fn choose_gid(gids: &[Gid], options: &Options) -> Result<Gid, String> {
     let present = gids.iter().filter(|gid| gid.bytes != [0; 16]);
-    if let Some(index) = wanted {
+    if let Some(index) = options.gid_index {
         let indices: Vec<_> = present.clone().map(|gid| gid.index).collect();
         let found = present.copied().find(|gid| gid.index == u32::from(index));
         return found.ok_or_else(|| {
@@ -230,17 +260,28 @@ fn choose_gid(gids: &[Gid], wanted: Option<u8>) -> Result<Gid, String> {
     let candidates = present.filter(|gid| gid.is_roce_v2 && gid.index <= u32::from(u8::MAX));
     let ranked = candidates.filter_map(|gid| {
         let ip = Ipv6Addr::from(gid.bytes);
-        let (is_link_local, is_ipv6) = match ip.to_ipv4_mapped() {
-            Some(ip) => (ip.is_link_local(), false),
-            None => (ip.is_unicast_link_local(), true),
-        };
-        (!is_link_local).then_some(((is_ipv6, gid.index), *gid))
+        // Every interface has such an address, whether or not it is meant for use.
+        let is_usable = !ip.is_unicast_link_local();
+        let ip = ip.to_canonical();
+        let is_link_local = matches!(ip, IpAddr::V4(ip) if ip.is_link_local());
+        let rank = (
+            is_link_local,
+            ip.is_ipv6() != options.prefers_ipv6,
+            gid.index,
+        );
+        let is_in_range = options
+            .address_range
+            .is_none_or(|range| range.contains(&ip));
+        (is_usable && is_in_range).then_some((rank, *gid))
     });
     let best = ranked.min_by_key(|&(rank, _)| rank).map(|(_, gid)| gid);
-    best.ok_or_else(|| {
-        "has no routable RoCE v2 GID: give its interface an IP address, or choose another GID with \
-         NCCL_IB_GID_INDEX"
-            .into()
+    best.ok_or_else(|| match options.address_range {
+        Some(range) => format!("has no RoCE v2 GID in NCCL_IB_ADDR_RANGE={range}"),
+        None => {
+            "has no routable RoCE v2 GID: give its interface an IP address, or choose another GID \
+                 with NCCL_IB_GID_INDEX"
+                .into()
+        }
     })
 }
 

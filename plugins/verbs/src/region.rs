@@ -1,5 +1,6 @@
 //! Memory that is registered for one connection.
 
+use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -9,6 +10,8 @@ use crate::adapter::{Access, Memory, Registration};
 use crate::memlock;
 use crate::port::Port;
 use crate::wire::MAX_PORTS;
+
+const TOO_FAR: &str = "it is beyond NCCL_NET_GDR_LEVEL";
 
 /// A spare port of a connection that cannot serve device memory, and why.
 pub(crate) type Refusal = (usize, Error);
@@ -55,6 +58,7 @@ impl Region {
             // SAFETY: the memory outlives the region, which holds the registration.
             let registration = unsafe {
                 match is_on_device {
+                    true if port.address.is_far => Err(io::Error::other(TOO_FAR)),
                     true => port.nic.adapter.register(memory, access).map(Arc::from),
                     false => port.nic.share(memory, access),
                 }

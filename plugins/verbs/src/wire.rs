@@ -11,10 +11,12 @@ pub(crate) const MAX_PORTS: usize = 8;
 /// How many messages a connection has pending at most.
 pub(crate) const DEPTH: usize = 8;
 
+const NO_ECE: [u64; 3] = [u64::MAX; 3];
+
 pub(crate) type Entry = [u64; 8];
 pub(crate) const ENTRY_BYTES: usize = size_of::<Entry>();
 
-/// Goes ahead of each stripe, which is the part of a message that takes one path.
+/// Follows each stripe, which is the part of a message that takes one path.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub(crate) struct Header {
@@ -83,10 +85,15 @@ impl Control {
     }
 
     pub fn from_entry(entry: Entry) -> Result<Self> {
-        let [_, path, queue, address, key, ..] = entry;
+        let [_, path, queue, address, key, ece @ ..] = entry;
         let (path, queue, key) = (PathId(path), queue as u32, key as u32);
         let headers = Remote { address, key };
-        let address = PathAddress { queue, headers };
+        let ece = (ece != NO_ECE).then(|| ece.map(|word| word as u32));
+        let address = PathAddress {
+            queue,
+            headers,
+            ece,
+        };
         Ok(match entry {
             [1, offer @ ..] => Self::Offer(cast(offer)),
             [2, ..] => Self::Broken { path },
@@ -109,9 +116,10 @@ impl Control {
     }
 }
 
-fn with_address(kind: u64, path: PathId, PathAddress { queue, headers }: PathAddress) -> Entry {
-    let Remote { address, key } = headers;
-    [kind, path.0, queue.into(), address, key.into(), 0, 0, 0]
+fn with_address(kind: u64, path: PathId, end: PathAddress) -> Entry {
+    let Remote { address, key } = end.headers;
+    let [a, b, c] = end.ece.map_or(NO_ECE, |ece| ece.map(u64::from));
+    [kind, path.0, end.queue.into(), address, key.into(), a, b, c]
 }
 
 /// The peer sent what no working peer does.

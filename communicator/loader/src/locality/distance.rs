@@ -30,3 +30,15 @@ impl fmt::Display for Distance {
         }
     }
 }
+
+impl Distance {
+    /// The least of NCCL's levels that allows it, and that level's name.
+    pub fn level(self) -> (u8, &'static str) {
+        match self {
+            Self::SameSwitch => (1, "PIX"),
+            Self::AcrossSwitches => (2, "PXB"),
+            Self::SameHostBridge | Self::SameNumaNode => (3, "PHB"),
+            Self::AcrossNumaNodes(_) | Self::Unknown => (4, "SYS"),
+        }
+    }
+}

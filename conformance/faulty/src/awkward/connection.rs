@@ -31,6 +31,8 @@ pub struct Posted {
 pub struct Connection {
     pub socket: UnixStream,
     pub outgoing: Vec<u8>,
+    /// The end of the memory that was lent.
+    pub fence_end: Option<u64>,
     incoming: Vec<u8>,
     sends: bool,
     mask: u8,
@@ -69,6 +71,7 @@ impl Connection {
             in_flight: VecDeque::new(),
             completed: VecDeque::new(),
             unflushed: Vec::new(),
+            fence_end: None,
             is_flushing: false,
             is_closed: false,
             failure: None,

@@ -18,12 +18,12 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use anyccl_plugin_api::abi::*;
-use anyccl_plugin_api::{Direct, Error, Host, Messages, Net, Paths, Result, export_net};
+use anyccl_plugin_api::{Direct, Error, Fence, Host, Messages, Net, Paths, Result, export_net};
 use connection::{Connection, Posted};
 
 use crate::Fault::*;
 
-export_net!("awkward", Awkward, messages, direct; paths);
+export_net!("awkward", Awkward, messages, direct; fence, paths);
 
 struct Awkward {
     ports: [PortProperties; 1],
@@ -247,6 +247,17 @@ impl Direct for Awkward {
         _: NonNull<[u8]>,
         _: &Region,
     ) -> Result<bool> {
+        if let Some(end) = connection.fence_end {
+            // SAFETY: the byte is the last that was lent, and the suite has room after it.
+            unsafe { *((end - u64::from(!overruns_the_fence.is_on())) as *mut u8) = 0 };
+        }
         Ok(forgets_to_flush.is_on() || connection.flush())
+    }
+}
+
+impl Fence for Awkward {
+    unsafe fn lend(&self, connection: &mut Connection, range: &DeviceRange) -> Result<()> {
+        connection.fence_end = Some(range.address + range.bytes);
+        Ok(())
     }
 }

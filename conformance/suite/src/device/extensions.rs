@@ -1,14 +1,16 @@
-//! Checks of the tables `addresses` and `float8`.
+//! Checks of the tables `addresses`, `bus` and `float8`.
 
 use anyccl_conformance::reference::{self, fnuz};
-use anyccl_plugin_api::Device;
 use anyccl_plugin_api::abi::{
-    AddressTable, DataType, FLOAT8_FNUZ, FLOAT8_OCP, Float8Table, MemoryKind, OPERAND_WIDE,
+    AddressTable, BusTable, DataType, FLOAT8_FNUZ, FLOAT8_OCP, Float8Table, MemoryKind,
+    OPERAND_WIDE, PEER_LINK_FABRIC, PEER_LINK_NONE,
 };
+use anyccl_plugin_api::{Device, Ipc};
 
 use super::case::sum;
+use super::life::next_device;
 use super::rig::{DEFAULT, Rig};
-use super::{PluginFile, open};
+use super::{PluginFile, open, tables};
 use crate::calling::calling;
 use crate::plugin::{require_table, subject};
 use crate::rule::rules;
@@ -17,6 +19,7 @@ use crate::usage::libraries;
 rules! { Extensions;
     1 Fresh(tells_device_memory_from_the_hosts) "With `addresses`, only a device's own memory is called so, and asking loads no runtime.";
     2 Plain(converts_in_its_native_format) "With `float8`, a context widens and rounds 8-bit floats in the format that it names, and other contexts keep OCP's.";
+    3 Device(describes_its_bus) "With `bus`, `peer_link` agrees with `reaches`, and a flush register can be written.";
 }
 
 /// The bits of an 8-bit float for a value, and the value of some bits.
@@ -46,6 +49,34 @@ fn tells_device_memory_from_the_hosts() {
     let is_found = || own.host != 0 || ask(own.device) && ask(own.device + 4999);
     let is_found = std::thread::scope(|scope| scope.spawn(is_found).join().unwrap());
     assert!(is_found, "{own:x?} is not called a device's");
+}
+
+fn describes_its_bus(device: &PluginFile) {
+    let table = require_table::<BusTable>();
+    let others = [Some(open()), next_device()].into_iter().flatten();
+    let ids = others.map(|other| other.properties().unwrap().id);
+    for id in ids.chain(["GPU-of-another-host".into()]) {
+        // SAFETY: the context is open, and `out` is writable.
+        let link = subject().get("peer_link", |out| unsafe {
+            (table.peer_link)(device.context(), &id, out)
+        });
+        let link = link.expect("peer_link");
+        let reaches = !tables().ipc.is_null() && device.reaches(&id).unwrap();
+        assert!(
+            link <= PEER_LINK_FABRIC && (link != PEER_LINK_NONE) == reaches,
+            "`peer_link` gives {link} for {id}, and `reaches` {reaches}"
+        );
+    }
+    // SAFETY: the context is open, and `out` is writable.
+    let bus = subject().get("describe", |out| unsafe {
+        (table.describe)(device.context(), out)
+    });
+    let register = bus.expect("describe").flush_register as *mut u32;
+    assert!(register.is_aligned(), "the flush register is misaligned");
+    if !register.is_null() {
+        // SAFETY: the plugin promises it, and the rule has a process of its own.
+        calling("flush register", || unsafe { register.write_volatile(1) });
+    }
 }
 
 fn converts_in_its_native_format() {

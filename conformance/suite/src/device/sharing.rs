@@ -16,7 +16,7 @@ use crate::rule::rules;
 rules! { Ipc;
     1 Device(a_stranger_is_out_of_reach) "A device does not reach one that the host lacks.";
     2 Device(within_a_process) "Shared memory can be attached in the same process, and outlives its sharer's context.";
-    3 Device(between_processes) "Shared memory can be attached twice in another process, carries writes both ways, and outlives its sharer's `release`.";
+    3 Device(between_processes) "Shared memory can be attached twice in another process, and carries writes both ways.";
 }
 
 rules! { DmaBuf;
@@ -84,12 +84,12 @@ fn between_processes(device: &PluginFile) {
     peer.receive();
     assert_holds(device, shared, 2);
     release(device, before);
-    release(device, shared);
-    // This would overwrite the pages if they were free.
+    // This would overwrite the pages if they had gone with their neighbour.
     let (next, _) = device.share(BYTES as u64).unwrap();
     write(device, next, 3);
     peer.send(&[]);
     peer.finish();
+    release(device, shared);
     release(device, next);
 }
 

@@ -1,10 +1,11 @@
 //! Messages that leave from, and arrive in, a device's memory.
 
 use std::fs::File;
+use std::ops::Range;
 use std::os::fd::AsRawFd;
 
-use anyccl_plugin_api::abi::{Completion, DeviceRange, PORT_IS_DIRECT};
-use anyccl_plugin_api::{Device, DmaBuf, Host};
+use anyccl_plugin_api::abi::{Completion, DeviceRange, FENCE_BYTES, FenceTable, PORT_IS_DIRECT};
+use anyccl_plugin_api::{Device, DmaBuf, Host, Result};
 
 use super::Network;
 use super::flow::{Flow, POISON, Script};
@@ -13,15 +14,19 @@ use crate::device::{self, PluginFile, Rig};
 use crate::options::options;
 use crate::outcome::skip;
 use crate::pages::{Pages, pattern};
+use crate::plugin::require_table;
 use crate::rule::rules;
 use crate::wait::eventually;
 
 rules! { Direct;
     1 Net(a_refusal_leaves_the_connection_usable) "A `register_device` that fails leaves the connection usable.";
-    2 Net(messages_use_device_memory) "Messages pass from and to device memory, whichever kind the other end has, and the device sees them after `flush`.";
+    2 Net(|net| messages_use_device_memory(net, false)) "Messages pass from and to device memory, whichever kind the other end has, and the device sees them after `flush`.";
+    3 Net(|net| messages_use_device_memory(net, true)) "With `fence`, that still holds once memory is lent, and no byte beside that changes.";
 }
 
 const BYTES: usize = 1 << 20;
+/// The part of the receiver's memory that is lent. No message goes there.
+const LENT: Range<usize> = 3 << 18..(3 << 18) + FENCE_BYTES as usize;
 
 fn a_refusal_leaves_the_connection_usable(net: &Network) {
     let memory = Pages::new(BYTES);
@@ -35,7 +40,10 @@ fn a_refusal_leaves_the_connection_usable(net: &Network) {
     Flow::new(from, to, &Script::of(&[8, 70_000], 6)).finish();
 }
 
-fn messages_use_device_memory(net: &Network) {
+fn messages_use_device_memory(net: &Network, lends: bool) {
+    if lends {
+        require_table::<FenceTable>();
+    }
     if net.port(options().port).flags & PORT_IS_DIRECT == 0 {
         skip("the port does not claim PORT_IS_DIRECT");
     }
@@ -56,6 +64,11 @@ fn messages_use_device_memory(net: &Network) {
         let exporter = device.as_ref().filter(|_| exports);
         let sent = source.register(&mut from, on_device[0], exporter);
         let received = target.register(&mut to, on_device[1], exporter);
+        let lends = lends && on_device[1];
+        if lends {
+            // SAFETY: the memory outlives the connection.
+            target.offer(LENT, exporter, |range| unsafe { to.lend(range) });
+        }
         let data = pattern(BYTES, 0);
         let mut expected = vec![POISON; BYTES];
         source.write(&data);
@@ -81,7 +94,11 @@ fn messages_use_device_memory(net: &Network) {
                 !on_device[1] || unsafe { to.flush(into, bytes, received) }.unwrap()
             });
             expected[offset..][..bytes].copy_from_slice(&data[offset..][..bytes]);
-            let is_right = target.read() == expected;
+            let mut found = target.read();
+            if lends {
+                found[LENT].fill(POISON);
+            }
+            let is_right = found == expected;
             assert!(
                 is_right,
                 "{bytes} bytes arrived wrong, with {on_device:?} on the device"
@@ -118,7 +135,6 @@ impl Memory<'_, '_> {
         }
     }
 
-    /// Tries the ways that the core does, in its order.
     fn register(
         &self,
         connection: &mut Connection,
@@ -130,14 +146,29 @@ impl Memory<'_, '_> {
             // SAFETY: the memory outlives the connection.
             return unsafe { connection.register(address, BYTES) }.unwrap();
         }
-        let exported = exporter.and_then(|device| device.export(address, BYTES as u64).ok());
         // SAFETY: the range is memory that outlives the connection.
-        let mut register = |offset, dma_buf| unsafe {
-            connection.register_device(&range(address, offset, dma_buf))
+        self.offer(0..BYTES, exporter, |range| unsafe {
+            connection.register_device(range)
+        })
+    }
+
+    /// Tries the ways that the core does, in its order.
+    fn offer<T>(
+        &self,
+        part: Range<usize>,
+        exporter: Option<&PluginFile>,
+        mut take: impl FnMut(&DeviceRange) -> Result<T>,
+    ) -> T {
+        let (address, bytes) = (self.address() + part.start as u64, part.len() as u64);
+        let exported = exporter.and_then(|device| device.export(address, bytes).ok());
+        let mut take = |offset, dma_buf| {
+            take(&DeviceRange {
+                bytes,
+                ..range(address, offset, dma_buf)
+            })
         };
-        let by_dma_buf =
-            exported.and_then(|(file, offset)| register(offset, file.as_raw_fd()).ok());
-        let registered = by_dma_buf.map_or_else(|| register(0, -1), Ok);
+        let by_dma_buf = exported.and_then(|(file, offset)| take(offset, file.as_raw_fd()).ok());
+        let registered = by_dma_buf.map_or_else(|| take(0, -1), Ok);
         let refusal = "it refuses this memory; --memory-of names a device";
         registered.unwrap_or_else(|error| skip(format!("{refusal}: {error}")))
     }

@@ -62,6 +62,10 @@ fn direct() -> &'static DirectTable {
     table(net().direct)
 }
 
+fn fence() -> &'static FenceTable {
+    plugin::require_table()
+}
+
 fn paths() -> &'static PathTable {
     plugin::require_table()
 }
@@ -215,6 +219,10 @@ impl<'a> Connection<'a> {
         let region = Handle(lend(range, register)?);
         self.regions.push(region);
         Ok(region)
+    }
+
+    pub unsafe fn lend(&mut self, range: &DeviceRange) -> Result<()> {
+        lend(range, |range| poll!(self, fence.lend(range))).map(drop)
     }
 
     /// Frees the newest region. Nothing may be pending.

@@ -22,6 +22,8 @@ pub struct Wire {
     pub connection: Connection,
     /// Registers the ring, if that lies in device memory.
     pub device_region: Option<Region>,
+    /// Runs between the device's use of such a ring and the NIC's. It outlives the connection.
+    pub device_fence: Box<dyn Fn() + Send>,
     /// Whether each chunk is a pair of messages.
     pub paired: bool,
     /// It is not used where a ring may lie in device memory.
@@ -56,6 +58,7 @@ pub(super) struct Flow {
 struct Regions {
     host: Region,
     device: Option<Region>,
+    fence: Box<dyn Fn() + Send>,
 }
 
 const INLINE: u64 = INLINE_BYTES as u64;
@@ -74,7 +77,11 @@ impl Flow {
         Ok(Self {
             connection: wire.connection,
             codings: Default::default(),
-            regions: Regions { host, device },
+            regions: Regions {
+                host,
+                device,
+                fence: wire.device_fence,
+            },
             end,
             paired: wire.paired,
             compressor: is_in_host_memory.then_some(wire.compressor),
@@ -116,6 +123,7 @@ impl Flow {
             && self.end.is_published(self.offered)
             && !has_failed()
         {
+            (self.regions.fence)();
             self.offer();
         }
         let end = &*self.end;
@@ -190,6 +198,7 @@ impl Flow {
             if !unsafe { self.connection.flush(address, bytes, region) }? {
                 return Ok(());
             }
+            (self.regions.fence)();
             self.unflushed = None;
         }
         while self.done < self.chunk(self.completed) {

@@ -214,6 +214,7 @@ impl Arena {
 
     fn exhausted(&self, kind: MemoryKind, bytes: u64, used: u64, error: Error) -> Error {
         let (what, fix) = match kind {
+            _ if error.kind() == ErrorKind::Unsupported => return error,
             MemoryKind::Host => ("pinned host", "raise `ulimit -l` or the job's memory limit"),
             MemoryKind::Device => ("device", "leave more of the device's memory free"),
         };

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
+use anyccl_conformance::hip::stand_in;
 use anyccl_conformance::program::plugin_file;
 use anyccl_faulty::{BROKEN, Broken};
 
@@ -16,14 +17,20 @@ static KERNELS: LazyLock<PathBuf> = LazyLock::new(|| {
     file
 });
 
+/// For the base `standin`.
+static LIBRARY: LazyLock<PathBuf> = LazyLock::new(|| {
+    anyccl_standin::build_library(&Path::new(env!("CARGO_TARGET_TMPDIR")).join("broken"), &[])
+});
+
 fn check(name: &str, base: &str, arguments: &str) -> Report {
     let (file, _folder) = faulty(name);
     let mut command = conform(&file, arguments);
-    if base == "emulated" {
-        command
-            .arg("-o")
-            .arg(format!("kernels={}", KERNELS.display()));
-    }
+    match base {
+        "emulated" => command.args(["-o", &format!("kernels={}", KERNELS.display())]),
+        "standin" => command.args(["-o", &format!("vendor_library={}", LIBRARY.display())]),
+        "hip" => command.envs(stand_in().expect("its caller has checked")),
+        _ => &mut command,
+    };
     Report::of(&mut command)
 }
 
@@ -34,8 +41,13 @@ fn catch(broken: &Broken) {
         rule,
         symptom,
     } = broken;
+    if *base == "hip" && stand_in().is_none() {
+        return;
+    }
     // These show only when a deadline has passed.
     let scale = match *symptom {
+        // The stand-in may have kernels to compile first.
+        "gave up" if *base == "hip" => 0.5,
         "it hung" | "gave up" => 0.1,
         "leaked" | "descriptors" | "threads" => 0.4,
         _ => 1.0,

@@ -25,7 +25,14 @@ static void start_exchange(ncclComm_t comm, const int* rank, int* received) {
   OK(ncclSend(rank, 1, ncclInt, 1 - *rank, comm, NULL));
   OK(ncclRecv(received, 1, ncclInt, 1 - *rank, comm, NULL));
   GIVES(ncclGroupEnd(), ncclInProgress);
-  if (*rank == 0) REFUSED(ncclBcast(received, 1, ncclInt, 0, comm, NULL), ncclInvalidUsage, "ready");
+  if (*rank == 0) REFUSED(ncclBcast(received, 1, ncclInt, 0, comm, NULL), ncclInvalidArgument, "ready");
+}
+
+/* It runs with NCCL_COMM_BLOCKING=0. */
+void check_blocking_variable(Seat seat) {
+  ncclComm_t comm;
+  STAGGERED(seat, comm, GIVES(ncclCommInitRank(&comm, seat.size, seat.id, seat.rank), ncclInProgress));
+  OK(ncclCommDestroy(comm));
 }
 
 void check_non_blocking(Seat seat) {

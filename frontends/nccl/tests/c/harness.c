@@ -113,6 +113,7 @@ static const struct {
     {"splits", NULL, check_splits},
     {"queries", NULL, check_queries},
     {"non-blocking", NULL, check_non_blocking},
+    {"blocking-variable", NULL, check_blocking_variable},
     {"abort-call", NULL, check_abort_of_call},
     {"abort-split", NULL, check_abort_of_split},
     {"peer-exit", NULL, check_peer_exit},

@@ -52,6 +52,7 @@ void check_groups(Seat seat);
 void check_splits(Seat seat);
 void check_one_thread(void);
 void check_non_blocking(Seat seat);
+void check_blocking_variable(Seat seat);
 void check_abort_of_call(Seat seat);
 void check_abort_of_split(Seat seat);
 void check_abort_of_init(void);

@@ -61,6 +61,15 @@ fn a_non_blocking_communicator_never_waits_for_a_peer() {
 }
 
 #[test]
+fn nccls_variable_makes_a_communicator_without_a_config_non_blocking() {
+    let mut job = program(ranks());
+    succeed(
+        job.args(["blocking-variable", "processes", "2"])
+            .env("NCCL_COMM_BLOCKING", "0"),
+    );
+}
+
+#[test]
 fn abort_ends_a_call_that_waits_for_a_peer() {
     scenario(&["abort-call", "processes", "2"]);
 }

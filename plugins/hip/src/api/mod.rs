@@ -27,6 +27,7 @@ declare::declare! {
         hipFunction_t = *mut c_void;
         hipGraphNode_t = *mut c_void;
         hipGraph_t = *mut c_void;
+        hipGraphExec_t = *mut c_void;
         hipModule_t = *mut c_void;
         hipStream_t = *mut c_void;
         hipUserObject_t = *mut c_void;
@@ -54,12 +55,14 @@ declare::declare! {
         hipIpcMemLazyEnablePeerAccess: c_uint = 1;
         hipStreamNonBlocking: c_uint = 1;
         hipStreamLegacy: usize = 1;
+        hipStreamAddCaptureDependencies: c_uint = 0;
         hipStreamSetCaptureDependencies: c_uint = 1;
         hipEventDisableTiming: c_uint = 2;
         hipUserObjectNoDestructorSync: c_uint = 1;
         hipGraphUserObjectMove: c_uint = 1;
         HIPRTC_SUCCESS: hiprtcResult = 0;
         HSA_STATUS_SUCCESS: hsa_status_t = 0;
+        HSA_AMD_LINK_INFO_TYPE_XGMI: u32 = 4;
         HSA_SYSTEM_INFO_VERSION_MAJOR: hsa_system_info_t = 0;
     }
     struct hipIpcMemHandle_t {
@@ -90,7 +93,9 @@ declare::declare! {
         memoryBusWidth: c_int,
         _4: [u64; 68],
         gcnArchName: [c_char; 256],
-        _5: [u64; 7],
+        _5: [u64; 2],
+        hdpMemFlushCntl: *mut c_uint,
+        _6: [u64; 4],
     }
     functions Functions {
         hipRuntimeGetVersion(*mut c_int) -> hipError_t;
@@ -102,6 +107,7 @@ declare::declare! {
         hipGetDevicePropertiesR0600(*mut hipDeviceProp_tR0600, c_int) -> hipError_t;
         hipDeviceGetPCIBusId(*mut c_char, c_int, c_int) -> hipError_t;
         hipDeviceCanAccessPeer(*mut c_int, c_int, c_int) -> hipError_t;
+        hipExtGetLinkTypeAndHopCount(c_int, c_int, *mut u32, *mut u32) -> hipError_t;
         hipDeviceEnablePeerAccess(c_int, c_uint) -> hipError_t;
         hipDeviceGetStreamPriorityRange(*mut c_int, *mut c_int) -> hipError_t;
         hipModuleLoadData(*mut hipModule_t, *const c_void) -> hipError_t;
@@ -140,6 +146,11 @@ declare::declare! {
         hipEventDestroy(hipEvent_t) -> hipError_t;
         hipEventRecord(hipEvent_t, hipStream_t) -> hipError_t;
         hipEventQuery(hipEvent_t) -> hipError_t;
+        hipGraphCreate(*mut hipGraph_t, c_uint) -> hipError_t;
+        hipGraphDestroy(hipGraph_t) -> hipError_t;
+        hipGraphInstantiateWithFlags(*mut hipGraphExec_t, hipGraph_t, c_ulonglong) -> hipError_t;
+        hipGraphLaunch(hipGraphExec_t, hipStream_t) -> hipError_t;
+        hipGraphExecDestroy(hipGraphExec_t) -> hipError_t;
         hipGraphAddEventRecordNode(
             *mut hipGraphNode_t, hipGraph_t, *const hipGraphNode_t, usize, hipEvent_t
         ) -> hipError_t;

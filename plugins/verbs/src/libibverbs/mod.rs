@@ -1,5 +1,6 @@
 //! Owned handles over `ibverbs-sys`.
 
+mod event;
 mod queue;
 
 use std::ffi::{CStr, c_int};
@@ -12,7 +13,7 @@ use anyccl_process::Process;
 use ibverbs_sys as sys;
 use sys::ibv_access_flags as Flags;
 
-use crate::adapter::{Access, Adapter, Gid, Memory, PortState, Queue, Registration};
+use crate::adapter::{Access, Adapter, Event, Gid, Memory, PortState, Queue, Registration};
 
 /// Opens every device that speaks InfiniBand's transport, or says why it does not open.
 pub(crate) fn adapters() -> Vec<Result<Box<dyn Adapter>, String>> {
@@ -54,6 +55,7 @@ unsafe fn open(device: *mut sys::ibv_device) -> Result<Box<dyn Adapter>, String>
         let failed = |error| format!("{name} does not open ({error}): check /dev/infiniband");
         let context = sys::ibv_open_device(device);
         let context = Owned::new(context, sys::ibv_close_device).map_err(failed)?;
+        event::never_block(&context).map_err(failed)?;
         let domain = sys::ibv_alloc_pd(context.get());
         let domain = Owned::new(domain, sys::ibv_dealloc_pd).map_err(failed)?;
         let mut attributes = sys::ibv_device_attr::default();
@@ -113,6 +115,9 @@ impl Adapter for Device {
     fn port(&self, port: u8) -> io::Result<PortState> {
         const GRH_REQUIRED: u8 = 1;
         let attributes = self.attributes(port)?;
+        // This form of the query gives any rate above NDR's as that.
+        let rate = std::fs::read_to_string(format!("{}/ports/{port}/rate", self.folder));
+        let by_sysfs = parse_rate(&rate.unwrap_or_default()).unwrap_or(0);
         Ok(PortState {
             is_active: attributes.state == sys::ibv_port_state::IBV_PORT_ACTIVE,
             is_ethernet: u32::from(attributes.link_layer) == sys::IBV_LINK_LAYER_ETHERNET,
@@ -120,7 +125,7 @@ impl Adapter for Device {
             lid: attributes.lid,
             mtu: 128 << attributes.active_mtu.clamp(1, 5),
             longest: attributes.max_msg_sz,
-            speed: speed(attributes.active_speed, attributes.active_width),
+            speed: speed(attributes.active_speed, attributes.active_width).max(by_sysfs),
         })
     }
 
@@ -147,16 +152,19 @@ impl Adapter for Device {
         Ok(table.iter().map(gid).collect())
     }
 
+    fn event(&self) -> Option<Event> {
+        event::next(&self.domain.context)
+    }
+
     unsafe fn register(&self, memory: Memory, access: Access) -> io::Result<Box<dyn Registration>> {
-        // A device that has no relaxed ordering ignores the flag.
-        let relaxed = Flags::IBV_ACCESS_RELAXED_ORDERING;
         let written = Flags::IBV_ACCESS_LOCAL_WRITE | Flags::IBV_ACCESS_REMOTE_WRITE;
         let Flags(flags) = match access {
-            Access::Source => relaxed,
-            Access::Target => written | relaxed,
-            Access::DeviceTarget => written | relaxed | Flags::IBV_ACCESS_REMOTE_READ,
-            Access::Scratch => written,
+            Access::Source => Flags(0),
+            Access::Target => written,
+            Access::DeviceTarget => written | Flags::IBV_ACCESS_REMOTE_READ,
         };
+        // A device that has no relaxed ordering ignores the flag.
+        let flags = flags | (u32::from(memory.is_relaxed) * Flags::IBV_ACCESS_RELAXED_ORDERING.0);
         let domain = self.domain.domain.get();
         let address = memory.address;
         let bytes = memory.bytes as usize;
@@ -269,8 +277,20 @@ fn speed(rate: u8, width: u8) -> u64 {
     megabits * factor * 125_000
 }
 
+/// Bytes a second, from text such as `800 Gb/sec (4X XDR)`.
+fn parse_rate(text: &str) -> Option<u64> {
+    let gigabits: f64 = text.split_once(" Gb/sec")?.0.parse().ok()?;
+    Some((gigabits * 125e6) as u64)
+}
+
 #[cfg(test)]
 mod tests {
+    #[test]
+    fn sysfs_gives_the_rates_that_have_no_code() {
+        let rates = ["800 Gb/sec (4X XDR)\n", "2.5 Gb/sec (1X SDR)\n", ""].map(super::parse_rate);
+        assert_eq!(rates, [Some(100_000_000_000), Some(312_500_000), None]);
+    }
+
     #[test]
     fn speed_codes_give_the_rates_that_links_are_sold_at() {
         // EDR, HDR100, HDR, NDR and 25 Gb/s Ethernet.

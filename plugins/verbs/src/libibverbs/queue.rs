@@ -9,7 +9,7 @@ use sys::ibv_qp_state::{IBV_QPS_ERR, IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS};
 use sys::{ibv_access_flags as Access, ibv_send_flags as Flags, ibv_wr_opcode as opcode};
 
 use super::{Domain, Owned, check};
-use crate::adapter::{Done, Queue, Request, Route, Span, Verb};
+use crate::adapter::{Done, Ece, Queue, Request, Route, Span, Verb};
 
 /// Enough for a note, and for the payload that the core keeps in a slot.
 const INLINE_BYTES: u32 = 128;
@@ -112,6 +112,23 @@ impl Queue for Pair {
 
     fn inline_bytes(&self) -> u32 {
         self.inline_bytes
+    }
+
+    fn ece(&self) -> io::Result<Ece> {
+        let mut ece = sys::ibv_ece::default();
+        // SAFETY: the pair is live.
+        check(unsafe { sys::ibv_query_ece(self.pair.get(), &mut ece) })?;
+        Ok([ece.vendor_id, ece.options, ece.comp_mask])
+    }
+
+    fn set_ece(&mut self, [vendor_id, options, comp_mask]: Ece) -> io::Result<()> {
+        let mut ece = sys::ibv_ece {
+            vendor_id,
+            options,
+            comp_mask,
+        };
+        // SAFETY: the pair is live.
+        check(unsafe { sys::ibv_set_ece(self.pair.get(), &mut ece) })
     }
 
     fn connect(&mut self, route: &Route) -> io::Result<()> {

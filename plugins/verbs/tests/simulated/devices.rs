@@ -3,11 +3,11 @@
 use std::ptr::NonNull;
 
 use anyccl_plugin_api::abi::DeviceRange;
-use anyccl_plugin_api::{Direct, Messages, Result};
+use anyccl_plugin_api::{Direct, Fence, Messages, Result};
 use anyccl_verbs::Region;
 
 use crate::fabric::{Cut, DEVICE};
-use crate::failover::{cut, senders_in_use, with_spares};
+use crate::failover::{cut, senders_in_use, with_spares, with_spares_within};
 use crate::link::{End, Link, pattern, until};
 use crate::nic::Nic;
 
@@ -69,6 +69,37 @@ fn a_flush_reads_through_every_nic_that_wrote() {
     let mut link = Link::of(&[100], &[100, 100, 100]);
     for bytes in [8, 1 << 20, 100, 70_000] {
         transfer(&mut link, bytes, |_| ()).unwrap();
+    }
+}
+
+#[test]
+fn a_flush_writes_in_strict_order_to_memory_that_it_was_lent() {
+    let mut link = Link::of(&[100], &[100, 100]);
+    (link.fabric.lock().nics.iter_mut()).for_each(|nic| nic.flushes_by_write = true);
+    let end = &mut link.receiver;
+    let range = DeviceRange {
+        address: end.memory[2 << 20..].as_ptr() as u64 | DEVICE,
+        bytes: 4096,
+        offset: 0,
+        dma_buf: -1,
+    };
+    // SAFETY: the memory outlives the connection.
+    unsafe { end.net.lend(end.connection.as_mut().unwrap(), &range) }.unwrap();
+    for bytes in [8, 1 << 20] {
+        transfer(&mut link, bytes, |_| ()).unwrap();
+    }
+}
+
+#[test]
+fn a_spare_beyond_the_level_gets_no_device_memory() {
+    for (level, expected) in [("", 2), ("PXB", 2), ("3", 6)] {
+        let mut link = with_spares_within(level, |_| ());
+        transfer(&mut link, 70_000, |link| {
+            let regions = link.fabric.lock().regions.clone();
+            let on_device = regions.values().filter(|each| each.1.address & DEVICE != 0);
+            assert_eq!(on_device.count(), expected, "{level}");
+        })
+        .unwrap();
     }
 }
 

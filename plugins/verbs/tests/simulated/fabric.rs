@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use anyccl_verbs::adapter::{Access, Done, Memory, Remote, Request, Route, Span, Verb};
+use anyccl_verbs::adapter::{Access, Done, Ece, Memory, Remote, Request, Route, Span, Verb};
 use parking_lot::Mutex;
 
 use crate::nic::Nic;
@@ -36,6 +36,8 @@ pub struct Pair {
     pub nic: usize,
     pub pkey: u16,
     pub route: Option<Route>,
+    pub ece: Option<Ece>,
+    pub has_set_ece: bool,
     pub is_stopped: bool,
     pub pending: VecDeque<Request>,
     pub receives: VecDeque<(u64, Span)>,
@@ -105,6 +107,8 @@ impl State {
             return false;
         }
         let to = peer.nic;
+        let in_use = |pair: &Pair| pair.ece.filter(|_| pair.has_set_ece);
+        assert_eq!(in_use(pair), in_use(peer), "the ends' options differ");
         let back = peer.route.expect("a connected peer");
         assert!(self.nics[from].reaches(&self.nics[to], &route), "{route:?}");
         let mirrored = (back.queue, back.mtu, back.first_packet);
@@ -158,6 +162,12 @@ impl State {
         let immediate = match request.verb {
             Verb::Read(Remote { address, key }) => {
                 assert_eq!(self.check(to, key, address, 1), Access::DeviceTarget);
+                let mut own = self.unflushed.iter().filter(|(nic, ..)| *nic == to);
+                let is_fenced = own.next_back().is_some_and(|write| write.1 == address)
+                    && !self.regions[&key].1.is_relaxed;
+                if self.nics[to].flushes_by_write && !is_fenced {
+                    return;
+                }
                 let own = self.unflushed.extract_if(.., |(nic, ..)| *nic == to);
                 return own.for_each(|(_, address, bytes)| store(address, &bytes));
             }

@@ -2,7 +2,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::BorrowedFd;
 
 use anyccl_plugin_api::abi::STATUS_PEER_LOST;
-use anyccl_verbs::adapter::Verb;
+use anyccl_verbs::adapter::{Event, EventKind, Verb};
 use proptest::prelude::*;
 use rustix::net::{connect_unspec, getpeername, sockopt};
 
@@ -68,7 +68,7 @@ proptest! {
 fn a_message_whose_acknowledgement_was_lost_is_not_sent_again() {
     for (ports, leaves) in [(2, false), (2, true), (1, false), (1, true)] {
         let mut link = Link::of(&vec![100; ports], &vec![100; ports]);
-        // The offer and the header pass.
+        // The offer and the payload pass.
         cut(&link, 0, 2, true);
         link.receiver.receive(0, 1000).unwrap();
         link.receiver.test().unwrap();
@@ -111,12 +111,18 @@ fn the_death_of_the_last_port_names_the_ports_and_the_peer() {
 
 /// Each host's NICs are on switches of their own, and port 1 is the first NIC alone.
 pub fn with_spares(prepare: impl FnOnce(&Fabric)) -> Link {
+    with_spares_within("SYS", prepare)
+}
+
+/// The same, with that `NCCL_NET_GDR_LEVEL`.
+pub fn with_spares_within(level: &str, prepare: impl FnOnce(&Fabric)) -> Link {
+    let options = [("net_gdr_level", level)];
     let fabric = Fabric::default();
     let nic = |number| {
         let folder = format!("/pci0000:0{number}/0000:0{number}:00.0");
         Nic::roce(number).with(|nic| nic.pci_folder = Some(folder.into()))
     };
-    let nets = [0, 3].map(|first| open(&fabric, (first..first + 3).map(nic).collect(), &[]));
+    let nets = [0, 3].map(|first| open(&fabric, (first..first + 3).map(nic).collect(), &options));
     prepare(&fabric);
     Link::between(fabric, nets.map(Result::unwrap), 1)
 }
@@ -249,4 +255,32 @@ fn a_cable_may_fail_again_at_any_request_of_its_return() {
             });
         }
     });
+}
+
+#[test]
+fn a_fatal_event_fails_a_queue_that_gives_no_completion_and_is_named() {
+    for is_device in [false, true] {
+        let mut link = Link::of(&[100], &[100]);
+        link.receiver.receive(0, 1000).unwrap();
+        let mut fabric = link.fabric.lock();
+        let (&number, _) = fabric.queues.iter().find(|each| each.1.nic == 1).unwrap();
+        let kind = if is_device {
+            EventKind::DeviceFailed
+        } else {
+            EventKind::QueueFailed(number)
+        };
+        let events = [
+            (kind, "a catastrophe"),
+            (EventKind::QueueFailed(0), "another's"),
+        ];
+        fabric.nics[1].events = events
+            .map(|(kind, text)| Event {
+                kind,
+                text: text.into(),
+            })
+            .into();
+        drop(fabric);
+        let error = link.receiver.wait().unwrap_err();
+        assert!(error.message.contains("a catastrophe"), "{error}");
+    }
 }

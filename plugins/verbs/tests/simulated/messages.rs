@@ -42,11 +42,40 @@ fn a_small_message_is_an_inline_write_with_one_completion() {
     link.transfer(&[96]).unwrap();
     let mut requests = link.fabric.lock().requests.clone();
     requests.retain(|&(nic, _)| nic < 2);
-    let [(_, header), (_, payload)] = requests[..] else {
+    let [(_, payload), (_, header)] = requests[..] else {
         panic!("{requests:?}");
     };
-    assert!(header.is_inline && !header.is_signalled);
-    assert!(payload.is_inline && matches!(payload.verb, Verb::Write(_, Some(_))));
+    assert!(payload.is_inline && !payload.is_signalled);
+    assert!(header.is_inline && matches!(header.verb, Verb::Write(_, Some(_))));
+}
+
+#[test]
+fn no_payload_has_an_immediate_value_that_would_keep_it_from_adaptive_routing() {
+    let mut link = Link::of(&[100], &[100]);
+    link.transfer(&[8193, MIB]).unwrap();
+    let requests = link.fabric.lock().requests.clone();
+    let long = requests.iter().filter(|each| each.1.local.bytes > 64);
+    let are_plain = long.map(|each| matches!(each.1.verb, Verb::Write(_, None)));
+    assert_eq!(Vec::from_iter(are_plain), [true; 2]);
+}
+
+#[test]
+fn the_senders_number_of_queue_pairs_share_a_message_and_fail_over_together() {
+    let fabric = crate::fabric::Fabric::default();
+    let nets = [(0, "4"), (2, "1")].map(|(first, queues)| {
+        let nics = vec![Nic::roce(first), Nic::roce(first + 1)];
+        crate::link::open(&fabric, nics, &[("qps_per_connection", queues)]).unwrap()
+    });
+    let mut link = Link::<true>::between(fabric, nets, 0);
+    link.transfer(&[MIB]).unwrap();
+    let requests = link.fabric.lock().requests.clone();
+    let lengths = requests.iter().map(|each| each.1.local.bytes as usize);
+    assert_eq!(
+        Vec::from_iter(lengths.filter(|&bytes| bytes > 64)),
+        [MIB / 8; 8]
+    );
+    crate::failover::cut(&link, 0, 3, true);
+    link.transfer(&[MIB; 8]).unwrap();
 }
 
 /// The pieces also outnumber the places in a send queue.
@@ -73,7 +102,7 @@ fn every_port_carries_a_stripe_by_its_speed() {
         let fabric = link.fabric.lock();
         let mut arrived = vec![0; fabric.nics.len()];
         for (nic, request) in &fabric.requests {
-            if let Verb::Write(target, Some(_)) = request.verb {
+            if let Verb::Write(target, None) = request.verb {
                 arrived[*nic] += u64::from(request.local.bytes);
                 arrived[fabric.regions[&target.key].0] += u64::from(request.local.bytes);
             }

@@ -37,6 +37,11 @@ pub struct Nic {
     /// Whether the next poll of a stopped queue finds nothing yet, and returns late.
     pub stalls_a_drain: bool,
     pub cut: Option<Cut>,
+    /// What its queues offer.
+    pub ece: Option<Ece>,
+    /// Whether the device beside it sees relaxed writes only after a strictly ordered one.
+    pub flushes_by_write: bool,
+    pub events: Vec<Event>,
 }
 
 pub fn gid(index: u32, address: &str, is_roce_v2: bool) -> Gid {
@@ -72,6 +77,9 @@ impl Nic {
             blocks_routes: false,
             stalls_a_drain: false,
             cut: None,
+            ece: None,
+            flushes_by_write: false,
+            events: Vec::new(),
         }
     }
 
@@ -88,6 +96,10 @@ impl Nic {
         self
     }
 
+    fn subnet(&self) -> &[u8] {
+        &self.gids[0].bytes[6..8]
+    }
+
     /// Whether a packet with this route gets from here to `other`.
     pub fn reaches(&self, other: &Self, route: &Route) -> bool {
         let by_gid = route.global.is_some_and(|(index, to)| {
@@ -97,6 +109,9 @@ impl Nic {
                 && other.gids.iter().any(|gid| gid.bytes == to)
         });
         let is_addressed = match other.lid {
+            Some(_) if self.subnet() != other.subnet() => {
+                by_gid && other.gids.last().unwrap().bytes[4..6] == route.lid.to_be_bytes()
+            }
             Some(lid) => route.lid == lid && (by_gid || !self.needs_gid && !other.needs_gid),
             None => by_gid,
         };
@@ -165,6 +180,10 @@ impl Adapter for Plugged {
         Ok(self.nic().gids)
     }
 
+    fn event(&self) -> Option<Event> {
+        self.fabric.lock().nics[self.index].events.pop()
+    }
+
     unsafe fn register(&self, memory: Memory, access: Access) -> io::Result<Box<dyn Registration>> {
         let nic = self.nic();
         match (memory.address & DEVICE, memory.dma_buf) {
@@ -188,6 +207,7 @@ impl Adapter for Plugged {
         let pair = Pair {
             nic: self.index,
             pkey,
+            ece: state.nics[self.index].ece,
             free_places: requests,
             ..Pair::default()
         };
@@ -220,6 +240,20 @@ impl Queue for Handle {
 
     fn inline_bytes(&self) -> u32 {
         INLINE_BYTES
+    }
+
+    fn ece(&self) -> io::Result<Ece> {
+        (self.0.lock().queues[&self.1].ece).ok_or(refusal(libc::EOPNOTSUPP))
+    }
+
+    fn set_ece(&mut self, [vendor, options, _]: Ece) -> io::Result<()> {
+        let mut state = self.0.lock();
+        let pair = state.queues.get_mut(&self.1).unwrap();
+        assert!(pair.route.is_none());
+        let own = pair.ece.as_mut().filter(|own| own[0] == vendor);
+        own.ok_or(refusal(libc::EINVAL))?[1] &= options;
+        pair.has_set_ece = true;
+        Ok(())
     }
 
     fn connect(&mut self, route: &Route) -> io::Result<()> {

@@ -56,6 +56,81 @@ fn a_routable_v2_gid_is_found_in_a_sparse_table_unless_one_is_named() {
     assert_eq!(index(&table, &[]), 131);
     assert_eq!(index(&table[..6], &[("gid_index", "-1")]), 9);
     assert_eq!(index(&table, &[("gid_index", "0")]), 0);
+    assert_eq!(index(&table[..4], &[]), 5);
+    assert_eq!(index(&table, &[("addr_family", "AF_INET6")]), 9);
+    assert_eq!(index(&table, &[("addr_range", "169.254.0.7/16")]), 5);
+    assert_eq!(index(&table, &[("addr_range", "169.254.0.0")]), 131);
+    let outside = open::<true>(
+        &Fabric::default(),
+        vec![with_gids(&table)],
+        &[("addr_range", "10.0.0.0/8")],
+    );
+    let error = outside.err().unwrap().message;
+    assert!(
+        error.contains("no RoCE v2 GID in NCCL_IB_ADDR_RANGE=10.0.0.0/8"),
+        "{error}"
+    );
+}
+
+#[test]
+fn infiniband_subnets_are_joined_by_floating_lids() {
+    let nic = |number: u8, subnet: u8| {
+        let gids = [(0, 0), (1, 0x700 + u32::from(subnet))].map(|(index, floating)| {
+            gid(
+                index,
+                &format!("fec0:0:{floating:x}:{subnet}::{number}"),
+                false,
+            )
+        });
+        Nic::infiniband(number).with(|nic| nic.gids = gids.into())
+    };
+    let across = route::<false>([nic(0, 1), nic(1, 2)], &[]);
+    let to = nic(1, 2).gids[1].bytes;
+    assert_eq!((across.lid, across.global), (0x702, Some((1, to))));
+    let within = route::<false>([nic(0, 1), nic(1, 1)], &[]);
+    assert_eq!((within.lid, within.global), (101, None));
+}
+
+#[test]
+fn offers_may_have_a_traffic_class_of_their_own() {
+    let options = [("tc", "96"), ("fifo_tc", "192")];
+    let link = Link::<true>::new(vec![Nic::roce(0)], vec![Nic::roce(1)], &options);
+    let routes = link.fabric.lock().routes.clone();
+    let classes = routes
+        .iter()
+        .map(|(nic, route)| (*nic, route.traffic_class));
+    assert_eq!(Vec::from_iter(classes), [(0, 96), (1, 192)]);
+}
+
+#[test]
+fn both_ends_use_the_vendors_options_that_they_share() {
+    let agreed = |offers: [_; 2], options| {
+        let nic = |end: u8| vec![Nic::roce(end).with(|nic| nic.ece = offers[usize::from(end)])];
+        let mut link = Link::<true>::new(nic(0), nic(1), options);
+        link.transfer(&[5000]).unwrap();
+        let fabric = link.fabric.lock();
+        let pair = fabric.queues.values().next().unwrap();
+        pair.ece.filter(|_| pair.has_set_ece)
+    };
+    let [one, other, foreign] = [[7, 0b011, 0], [7, 0b110, 0], [8, 1, 0]].map(Some);
+    assert_eq!(agreed([one, other], &[]), Some([7, 0b010, 0]));
+    assert_eq!(agreed([one, other], &[("ece_enable", "0")]), None);
+    for offers in [[one, None], [None, one], [one, foreign]] {
+        assert_eq!(agreed(offers, &[]), None);
+    }
+}
+
+#[test]
+fn relaxed_ordering_can_be_turned_off() {
+    for (value, expected) in [("0", 0), ("2", 2)] {
+        let options = [("pci_relaxed_ordering", value)];
+        let link = Link::<true>::new(vec![Nic::roce(0)], vec![Nic::roce(1)], &options);
+        let regions = link.fabric.lock().regions.clone();
+        assert_eq!(
+            regions.values().filter(|each| each.1.is_relaxed).count(),
+            expected
+        );
+    }
 }
 
 #[test]

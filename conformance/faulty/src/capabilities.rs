@@ -1,0 +1,137 @@
+//! Faults in a device's optional tables. Each replaces one function of a sound plugin.
+
+use std::ffi::{CStr, c_char, c_void};
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::Relaxed;
+
+use anyccl_plugin_api::abi::*;
+
+use crate::Fault::{self, *};
+
+static SOUND: AtomicPtr<DeviceTable> = AtomicPtr::new(std::ptr::null_mut());
+
+type Context = *mut c_void;
+
+/// A copy of `sound`, with the fault that is on.
+pub fn with_fault(sound: &'static DeviceTable) -> *const DeviceTable {
+    SOUND.store(std::ptr::from_ref(sound).cast_mut(), Relaxed);
+    // SAFETY: the tables are static plain data, and each fault's base has the one that it changes.
+    unsafe {
+        let mut table = std::ptr::read(sound);
+        match crate::FAULT.get() {
+            Some(reaches_strangers) => copy(&mut table.ipc).reaches = reach_all,
+            Some(attaches_other_memory | imports_other_memory) => {
+                copy(&mut table.ipc).attach = attach_new
+            }
+            Some(misplaces_the_range) => copy(&mut table.dma_buf).export_range = export_later,
+            Some(forgets_callbacks | releases_too_early) => {
+                copy(&mut table.graphs).retain = retain_nothing
+            }
+            Some(ignores_waits_on_replay) => {
+                copy(&mut table.graphs).wait_on_replay = wait_for_nothing
+            }
+            Some(takes_minima_for_maxima) => copy(&mut table.vendor).submit = submit_minima,
+            Some(ignores_aborts) => copy(&mut table.vendor).abort = abort_nothing,
+            _ => {}
+        }
+        Box::into_raw(Box::new(table))
+    }
+}
+
+/// The extension `name`, of which the sound plugin has that table.
+///
+/// # Safety
+///
+/// The name must be terminated.
+pub unsafe fn extension(name: *const c_char, sound: *const c_void) -> *const c_void {
+    let mut table = sound.cast::<BusTable>();
+    // SAFETY: that is the type of the table with this name.
+    unsafe {
+        if Fault::forgets_its_links.is_on()
+            && CStr::from_ptr(name) == BusTable::NAME
+            && !sound.is_null()
+        {
+            copy(&mut table).peer_link = link_none;
+        }
+    }
+    table.cast()
+}
+
+/// # Safety
+///
+/// It must point to a table of plain data.
+unsafe fn copy<T>(table: &mut *const T) -> &'static mut T {
+    // SAFETY: plain data may be duplicated, and the copy is never freed.
+    unsafe {
+        let copy = Box::into_raw(Box::new(table.read()));
+        *table = copy;
+        &mut *copy
+    }
+}
+
+unsafe extern "C" fn reach_all(_: Context, _: *const Text, reaches: *mut u32) -> Status {
+    // SAFETY: the host passes a writable pointer.
+    unsafe { *reaches = 1 };
+    STATUS_OK
+}
+
+unsafe extern "C" fn link_none(_: Context, _: *const Text, link: *mut u32) -> Status {
+    // SAFETY: the host passes a writable pointer.
+    unsafe { *link = PEER_LINK_NONE };
+    STATUS_OK
+}
+
+unsafe extern "C" fn attach_new(
+    context: Context,
+    _: *const IpcHandle,
+    address: *mut u64,
+) -> Status {
+    let mut handle = IpcHandle { bytes: [0; _] };
+    // SAFETY: the sound `share` gets the host's context, and writable pointers.
+    unsafe { ((*(*SOUND.load(Relaxed)).ipc).share)(context, 1 << 20, address, &mut handle) }
+}
+
+unsafe extern "C" fn export_later(
+    context: Context,
+    address: u64,
+    bytes: u64,
+    descriptor: *mut i32,
+    offset: *mut u64,
+) -> Status {
+    // SAFETY: the sound function gets the host's own arguments.
+    unsafe {
+        let status = ((*(*SOUND.load(Relaxed)).dma_buf).export_range)(
+            context, address, bytes, descriptor, offset,
+        );
+        *offset += 8;
+        status
+    }
+}
+
+unsafe extern "C" fn retain_nothing(_: Context, _: Stream, release: Callback) -> Status {
+    if releases_too_early.is_on() {
+        // SAFETY: any thread may call it.
+        unsafe { (release.function)(release.data) };
+    }
+    STATUS_OK
+}
+
+extern "C" fn wait_for_nothing(_: Context, _: Event, _: Stream) -> Status {
+    STATUS_OK
+}
+
+unsafe extern "C" fn submit_minima(calls: *const VendorCall, count: usize) -> Status {
+    // SAFETY: the host passes that many calls, which stay valid with another operator.
+    unsafe {
+        let mut calls = std::slice::from_raw_parts(calls, count).to_vec();
+        let maxima = calls
+            .iter_mut()
+            .filter(|call| call.reducer == VendorReducer::Max);
+        maxima.for_each(|call| call.reducer = VendorReducer::Min);
+        ((*(*SOUND.load(Relaxed)).vendor).submit)(calls.as_ptr(), count)
+    }
+}
+
+extern "C" fn abort_nothing(_: *mut c_void) -> Status {
+    STATUS_OK
+}
