@@ -78,6 +78,20 @@ pub unsafe fn follow(plugin: &str, before: Stream, after: Stream) {
     }
 }
 
+/// Allocates and frees memory in a stream of CUDA's. A graph with such nodes allows fewer changes.
+///
+/// # Safety
+///
+/// The stream must be a live one of the device that is current on this thread.
+pub unsafe fn allocate_in(stream: Stream) {
+    let mut address = 0;
+    // SAFETY: the stream is live, and the pointer is writable.
+    unsafe {
+        call!("cuda", "MemAllocAsync"(&mut address => *mut u64, 256 => usize, stream => Stream));
+        call!("cuda", "MemFreeAsync"(address => u64, stream => Stream));
+    }
+}
+
 impl Graph {
     /// Captures what `record` enqueues.
     ///

@@ -4,7 +4,7 @@ use std::sync::Barrier;
 
 use anyccl::abi::Stream;
 use anyccl::{Buffer, Call, Collective, Communicator, ErrorKind, Group, Op, Rank};
-use anyccl_conformance::graph::{Graph, Mode, follow};
+use anyccl_conformance::graph::{Graph, Mode, allocate_in, follow};
 
 use crate::cluster::{Cluster, assert_error};
 
@@ -44,6 +44,9 @@ fn calls_may_be_captured_on_streams_that_are_forked_from_the_capture() {
                 // SAFETY: the streams are the current device's.
                 unsafe {
                     Graph::capture(plugin, origin, Mode::ThreadLocal, || {
+                        if plugin == "cuda" {
+                            allocate_in(origin);
+                        }
                         forks.iter().for_each(|&fork| follow(plugin, origin, fork));
                         record();
                         forks.iter().for_each(|&fork| follow(plugin, fork, origin));

@@ -98,7 +98,7 @@ impl Streams for Entered<'_> {
 
     unsafe fn capture(&self, stream: Stream) -> Result<Option<Capture>> {
         // SAFETY: the stream is a live one of this GPU's.
-        unsafe { self.captured(stream, None) }
+        unsafe { self.captured(stream) }
     }
 
     unsafe fn retain(&self, capture: Capture, release: Callback) -> Result<()> {
