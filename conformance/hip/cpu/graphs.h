@@ -11,7 +11,11 @@ struct hipGraphExec {
 static hipGraphNode_t add_node(hipGraph_t graph, const hipGraphNode_t* after, size_t count,
                                std::function<void(hipStream_t)> enqueue) {
   require(!graph->invalidated, hipErrorStreamCaptureInvalidated);
-  for (size_t index = 0; index < count; index++) after[index]->is_leaf = false;
+  for (size_t index = 0; index < count; index++) {
+    const auto is_it = [&](hipGraphNode& node) { return &node == after[index]; };
+    require(std::any_of(graph->nodes.rbegin(), graph->nodes.rend(), is_it));
+    after[index]->is_leaf = false;
+  }
   return &graph->nodes.emplace_back(hipGraphNode{enqueue});
 }
 
@@ -28,7 +32,7 @@ hipError_t hipLaunchHostFunc(hipStream_t stream, hipHostFn_t function, void* dat
 hipError_t hipEventRecord(hipEvent_t event, hipStream_t stream) LOCKED_API({
   valid(event)->stream = stream = valid(stream);
   event->capture_id = stream->capture ? stream->capture->id : 0;
-  event->frontier = stream->frontier;
+  if (!stream->frontier.empty()) event->frontier = stream->frontier;
   if (!stream->capture) record_now(event, stream);
 })
 

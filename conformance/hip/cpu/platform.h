@@ -40,9 +40,8 @@ T* coherent(T* address) {
   return address;
 }
 
-#define __hip_atomic_load(address, order, scope) __atomic_load_n(coherent(address), order)
-#define __hip_atomic_store(address, value, order, scope) \
-  __atomic_store_n(coherent(address), value, order)
+#define __atomic_load_n(address, order) __atomic_load_n(coherent(address), order)
+#define __atomic_store_n(address, value, order) __atomic_store_n(coherent(address), value, order)
 
 template <auto kKernel, class Arguments>
 constexpr Entry entry_of(void (*)(Arguments)) {

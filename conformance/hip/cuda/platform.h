@@ -29,8 +29,8 @@ __device__ volatile T& at_system_scope(T* address) {
   return *address;
 }
 
-#define __hip_atomic_load(address, order, scope) at_system_scope(address)
-#define __hip_atomic_store(address, value, order, scope) (at_system_scope(address) = value)
+#define __atomic_load_n(address, order) at_system_scope(address)
+#define __atomic_store_n(address, value, order) (at_system_scope(address) = value)
 
 // AMD's barriers are met by whole wavefronts, which CUDA's threads need not be.
 #define __syncthreads() (__syncwarp(), __syncthreads())

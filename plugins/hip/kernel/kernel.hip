@@ -78,15 +78,15 @@ DEVICE void store_vector(u64 address, const Vector& v) {
   store(address, u128(v.word[3]) << 96 | u128(v.word[2]) << 64 | u128(v.word[1]) << 32 | v.word[0]);
 }
 
-// Only loads and stores: PCIe does not always carry other atomics.
+// Only loads and stores: PCIe does not always carry other atomics. These have system scope.
 template <class T>
 DEVICE T load_relaxed(u64 address) {
-  return __hip_atomic_load((GLOBAL T*)address, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_SYSTEM);
+  return __atomic_load_n((GLOBAL T*)address, __ATOMIC_RELAXED);
 }
 
 template <class T>
 DEVICE void store_relaxed(u64 address, T value) {
-  __hip_atomic_store((GLOBAL T*)address, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_SYSTEM);
+  __atomic_store_n((GLOBAL T*)address, value, __ATOMIC_RELAXED);
 }
 
 DEVICE u32 load_flag(u64 address) { return load_relaxed<u32>(address); }

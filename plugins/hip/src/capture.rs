@@ -138,6 +138,13 @@ impl Entered<'_> {
                     unsafe { call!(self.hipStreamUpdateCaptureDependencies(stream, node, 1, how)) }
                 })
             }
+            // A record on an empty stream leaves the event with the nodes of an earlier capture.
+            // SAFETY: the event and the stream are live, and no node is passed.
+            (Some(point), None) if point.nodes.is_empty() => unsafe {
+                call!(self.hipStreamWaitEvent(stream, event, 0))?;
+                let how = hipStreamSetCaptureDependencies;
+                call!(self.hipStreamUpdateCaptureDependencies(stream, null_mut(), 0, how))
+            },
             // The runtime refuses a wait for an event whose stream has begun a capture since.
             // SAFETY: the event and the stream are live.
             (None, None) if self.is_captured(origin) => unsafe {

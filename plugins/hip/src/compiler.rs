@@ -158,7 +158,13 @@ fn options(target: &Target) -> Vec<String> {
         format!("-DWAVEFRONT={}", target.wavefront),
         format!("-DFLAG_BATCH={FLAG_BATCH}"),
     ];
-    fixed.into_iter().map(String::from).chain(chosen).collect()
+    // `GPU_ENABLE_WGP_MODE=0` would choose a mode whose barriers leave stores in flight.
+    let radeons = ["gfx10", "gfx11", "gfx120"];
+    let has_modes = radeons
+        .iter()
+        .any(|name| target.architecture.starts_with(name));
+    let fixed = fixed.into_iter().chain(has_modes.then_some("-mno-cumode"));
+    fixed.map(String::from).chain(chosen).collect()
 }
 
 /// The strings, and pointers to them.
@@ -227,6 +233,19 @@ mod tests {
                 "{target:?}: {scratch:?}"
             );
         }
+    }
+
+    #[test]
+    fn a_radeon_is_never_compiled_in_cu_mode() {
+        let Some(compiler) = real_compiler() else {
+            return;
+        };
+        let chosen = options(&target("gfx1201", 32));
+        assert!(chosen.iter().any(|option| option == "-mno-cumode"));
+        let source = "#if __AMDGCN_CUMODE__\n#error in CU mode\n#endif\n__global__ void empty() {}";
+        compiler
+            .compile_source(source, &target("gfx1100", 32))
+            .unwrap();
     }
 
     #[test]

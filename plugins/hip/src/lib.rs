@@ -1,4 +1,4 @@
-//! The device plugin for AMD GPUs. It builds without ROCm, loads release 6 or 7 at run time, and
+//! The device plugin for AMD GPUs. It builds without ROCm, loads HIP 6 or 7 at run time, and
 //! has hiprtc compile the kernels on first use. No AMD hardware has run it yet.
 
 mod api;

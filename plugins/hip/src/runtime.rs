@@ -204,7 +204,7 @@ fn search() -> Result<Library> {
         Some(error) => format!("ROCm's libamdhip64 does not load: {error}"),
         None => format!(
             "no ROCm: no libamdhip64.so.6 or .7 loads from {places}; \
-             install ROCm 6 or 7, or set ROCM_PATH"
+             install ROCm 6 or later, or set ROCM_PATH"
         ),
     }))
 }
@@ -223,6 +223,6 @@ fn no_device() -> Error {
 
 fn wrong_release(evidence: String) -> Error {
     Error::unavailable(format!(
-        "cannot use this ROCm: {evidence}; install release 6 or 7"
+        "cannot use this ROCm: {evidence}; install a release with HIP 6 or 7"
     ))
 }

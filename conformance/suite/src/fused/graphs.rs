@@ -23,6 +23,7 @@ rules! { Graphs;
     3 Arena(a_replay_is_ordered_against_work_outside_its_graph) "`wait_on_replay` and `record_on_replay` order a replay against work outside its graph.";
     4 Arena(no_call_disturbs_a_capture) "No call disturbs a capture on another stream or thread.";
     5 Rig(a_captured_wait_holds_each_replay) "With `FEATURE_CAPTURES_WAITS`, a captured `wait_flags` holds each replay.";
+    6 Arena(events_fork_and_join_a_capture) "An event forks and joins streams in one capture after another, even from a stream that has no work yet.";
 }
 
 fn replays_mix_with_eager_launches_and_see_fresh_data(arena: &Arena) {
@@ -115,6 +116,34 @@ fn a_captured_wait_holds_each_replay(gpu: &PluginFile, rig: &Rig) {
             gate.set(1);
             assert_eq!(early, Ok(false), "the replay passed its flag");
             eventually("the replay ends", || gpu.event_query(end).unwrap());
+        }
+    }
+}
+
+fn events_fork_and_join_a_capture(arena: &Arena) {
+    let (gpu, rig) = (arena.device, &arena.rig);
+    let [origin, first, second] = [(); 3].map(|()| rig.stream());
+    let event = rig.event();
+    let (work, input, output) = relay(arena, arena.health(), 1);
+    // SAFETY: the streams and the event are live, and the arena outlives their work.
+    unsafe {
+        let follow = |before, after| {
+            gpu.event_record(event, before).unwrap();
+            gpu.event_wait(event, after).unwrap();
+        };
+        for round in 0..2 {
+            let graph = capture(gpu, origin, || {
+                follow(origin, first);
+                follow(first, second);
+                work.launch(gpu, second).unwrap();
+                follow(second, first);
+                follow(first, origin);
+            });
+            let values = pattern(round, 9);
+            arena.write(input, &values);
+            graph.replay(origin);
+            gpu.stream_synchronize(origin).unwrap();
+            assert_eq!(arena.read(output, values.len()), values);
         }
     }
 }
