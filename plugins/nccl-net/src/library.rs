@@ -37,6 +37,8 @@ pub struct Nic {
     pub memory_kinds: c_int,
     /// The most bytes in a message.
     pub longest: usize,
+    /// The most requests that a connection holds. Half are left for flushes.
+    pub requests: usize,
     /// Held during every call for this NIC. NCCL moves all of a rank's data on one thread, and
     /// plugins share state between connections on the strength of that.
     pub lock: Mutex<()>,
@@ -306,6 +308,7 @@ impl Library {
             memory_kinds: found.ptr_support,
             // `test` gives a length as an `int`.
             longest: limit(&found).unwrap_or(1 << 30).min(c_int::MAX as usize),
+            requests: if self.version == 6 { 8 } else { MAX_REQUESTS },
             lock: Mutex::new(()),
         })
     }

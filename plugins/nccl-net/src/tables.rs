@@ -7,7 +7,7 @@ pub type Pointer = *mut c_void;
 pub type Code = c_int;
 
 pub const HANDLE_BYTES: usize = 128;
-/// How many requests a connection must be able to hold.
+/// How many requests a connection must be able to hold, from version 7 on.
 pub const MAX_REQUESTS: usize = 32;
 pub const PTR_HOST: c_int = 1;
 pub const PTR_CUDA: c_int = 2;

@@ -15,7 +15,7 @@ use crate::comm::{Comm, Region};
 use crate::library::Span;
 use crate::tables::{MAX_REQUESTS, Pointer};
 
-/// The most messages that are pending. It leaves the plugin requests for a flush.
+/// The most messages that are pending. Each takes two requests.
 const WINDOW: usize = MAX_REQUESTS / 4;
 
 /// A tag and a length, little-endian.
@@ -115,7 +115,7 @@ impl Transfer {
         let comm = self.comm.raw;
         let sends = self.comm.sends;
         let _lock = self.comm.port.nic.lock.lock();
-        while self.refusal.is_none() {
+        while self.refusal.is_none() && self.requests.len() < self.comm.port.nic.requests / 2 {
             let next = self.requests.len() + usize::from(self.has_header);
             let span = match self.messages.get(next / 2) {
                 None => break,

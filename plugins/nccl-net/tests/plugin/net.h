@@ -10,7 +10,8 @@ typedef void (*ncclDebugLogger_t)(ncclDebugLogLevel, unsigned long, const char *
 typedef void *ncclProfilerCallback_t;
 typedef struct DeviceHandle ncclNetDeviceHandle_v7_t;
 
-enum { NCCL_PTR_HOST = 1, NCCL_PTR_CUDA = 2, NCCL_PTR_DMABUF = 4, NCCL_NET_MAX_REQUESTS = 32 };
+enum { NCCL_PTR_HOST = 1, NCCL_PTR_CUDA = 2, NCCL_PTR_DMABUF = 4 };
+enum { NCCL_NET_MAX_REQUESTS = VERSION == 6 ? 8 : 32 };
 
 typedef struct {
   int trafficClass;
