@@ -924,7 +924,8 @@ typedef struct AnycclDeviceRange {
 // Each end decides for itself: the other end's buffers may be host memory.
 typedef struct AnycclDirectTable {
   // Like `register_memory`. A failure leaves the connection usable, and the core tries the next
-  // way: a dma-buf first, then the address alone, and then host memory.
+  // way: a dma-buf first, then the address alone, and then host memory. It offers the
+  // port no more device memory then, unless the last refusal was `STATUS_INVALID`.
   AnycclStatus (*register_device)(void *context,
                                   void *connection,
                                   const struct AnycclDeviceRange *range,

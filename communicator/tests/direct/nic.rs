@@ -4,7 +4,7 @@
 //! | Option | Meaning |
 //! |---|---|
 //! | `name` | The port's name, and its ledger's. Without it there is no port |
-//! | `refuses` | Any of `dma-buf`, `peer` and `direct`; `third`, for device memory after two ranges; `delivery`, to lose all that it has sent; or `writes`, to lose those to a device |
+//! | `refuses` | Any of `dma-buf`, `peer` and `direct`; `third`, for device memory after two ranges; `once`, for the next connection's; `delivery`, to lose all that it has sent; or `writes`, to lose those to a device |
 //! | `pci` | The port's PCI address |
 //! | `fabric` | The port's domain |
 
@@ -253,8 +253,12 @@ impl Messages for Nic {
 impl Direct for Nic {
     unsafe fn register_device(&self, _: &mut Connection, range: &DeviceRange) -> Result<Region> {
         let way = if range.dma_buf < 0 { "peer" } else { "dma-buf" };
-        let is_late = self.device_ranges.fetch_add(1, Ordering::Relaxed) >= 2;
-        if self.refuses.contains(way) || is_late && self.refuses.contains("third") {
+        let earlier = self.device_ranges.fetch_add(1, Ordering::Relaxed);
+        if (2..4).contains(&earlier) && self.refuses.contains("once") {
+            self.ledger.lock().refused += 1;
+            return Err(Error::invalid("this connection takes no device memory"));
+        }
+        if self.refuses.contains(way) || earlier >= 2 && self.refuses.contains("third") {
             self.ledger.lock().refused += 1;
             return Err(Error::unsupported(format!("this NIC refuses {way}")));
         }

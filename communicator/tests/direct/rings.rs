@@ -45,6 +45,12 @@ fn an_end_that_is_refused_both_ways_stages_and_does_not_ask_again() {
 }
 
 #[test]
+fn a_refusal_of_one_connection_leaves_the_others_direct() {
+    let ports = run("once", &[("SYS", "once"), ("SYS", "")], exercise);
+    assert!(ports[0].refused == 2 && !is_staged(&ports[0]), "{ports:?}");
+}
+
+#[test]
 fn a_port_that_fails_its_test_stages_and_warns_once() {
     let ranks = [("SYS", "dma-buf,peer"), ("SYS", "writes"), ("SYS", "")];
     for _ in 0..2 {

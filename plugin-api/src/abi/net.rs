@@ -255,7 +255,8 @@ pub struct DeviceRange {
 #[derive(Debug, StableAbi)]
 pub struct DirectTable {
     /// Like `register_memory`. A failure leaves the connection usable, and the core tries the next
-    /// way: a dma-buf first, then the address alone, and then host memory.
+    /// way: a dma-buf first, then the address alone, and then host memory. It offers the
+    /// port no more device memory then, unless the last refusal was `STATUS_INVALID`.
     pub register_device: unsafe extern "C" fn(
         context: *mut c_void,
         connection: *mut c_void,

@@ -111,14 +111,30 @@ impl Flow {
         let Some((_, first)) = refusals.first() else {
             return Ok(());
         };
-        (self.revival.refused).extend(refusals.iter().map(|refusal| refusal.0));
         let side = usize::from(matches!(self.end, End::Receiving(_)));
         let refusal = |path: &Path| {
             let own = refusals.iter().find(|r| r.0 == path.pairing.ports[side]);
             own.map(|(_, error)| error.message.clone())
         };
+        // The other end may be ending the paths of its own far ports just now.
+        let is_safe = |path: &Path| path.is_usable() && !path.is_far;
+        let far = self
+            .paths
+            .iter()
+            .filter(|path| path.is_far && refusal(path).is_some());
+        let far = Vec::from_iter(far.map(|path| path.id));
+        if !far.is_empty() && !self.paths.iter().any(is_safe) {
+            return Err(Error::invalid(
+                "its only paths are beyond NCCL_NET_GDR_LEVEL",
+            ));
+        }
         if !self.mark_failed(refusal) {
             return Err(first.clone());
+        }
+        (self.revival.refused).extend(refusals.iter().map(|refusal| refusal.0));
+        for path in far {
+            self.paths[path.index()].is_withdrawn = true;
+            self.tell(Control::Withdrawn { path });
         }
         self.attempt(Self::advance);
         Ok(())
@@ -239,6 +255,10 @@ impl Flow {
                     let refusal = self.revival.go_on(&self.context, path, address);
                     refusal.into_iter().for_each(|control| self.tell(control));
                 }
+                (_, Arrival::Control(Control::Withdrawn { path })) => {
+                    index(&self.paths, path)?;
+                    self.paths[path.index()].is_withdrawn = true;
+                }
                 (_, Arrival::Control(Control::Probe)) => {}
                 _ => return Err(violation("a message that only this end may send")),
             }
@@ -271,8 +291,7 @@ impl Flow {
             }
         };
         self.tell(control);
-        if is_proved && !self.paths[index].is_withdrawn() && self.paths.iter().any(Path::is_usable)
-        {
+        if is_proved && !self.paths[index].is_withdrawn && self.paths.iter().any(Path::is_usable) {
             self.context.warn_of(path_name, &problem);
         }
         Ok(())
@@ -301,7 +320,7 @@ impl Flow {
             let path = &self.paths[index];
             let is_candidate = path.is_doubted() || path.has_ended() && self.stranded.is_none();
             is_candidate
-                && !path.is_withdrawn()
+                && !path.is_withdrawn
                 && !sender.is_in_doubt(index)
                 && !dead.contains(&path.port)
         });

@@ -110,6 +110,7 @@ impl Options {
         let offer_class = number("fifo_tc", u8::MAX)?.filter(|_| is_ethernet);
         let queues = host.setting::<i64>("qps_per_connection")?.unwrap_or(1);
         let range = text("addr_range")?;
+        let level = text("net_gdr_level")?;
         let address_range = range.trim().parse().ok();
         if address_range.is_none() && !range.is_empty() {
             host.warn(format_args!(
@@ -129,7 +130,7 @@ impl Options {
             service_level: number("sl", 15)?.unwrap_or(0),
             pkey: wide("pkey", u16::MAX)?.unwrap_or(0),
             spares: number("spares", 7)?.unwrap_or(2).into(),
-            direct_level: Level::within(&text("net_gdr_level")?),
+            direct_level: Level::within(&level),
             queues: queues.clamp(1, MAX_QUEUES as i64) as usize,
             has_ece: is_on("ece_enable")?,
             is_relaxed: is_on("pci_relaxed_ordering")?,

@@ -38,7 +38,9 @@ pub(crate) struct Path {
     peer_headers: Remote,
     pub pairing: Pairing,
     /// Whether either port [is far](PortAddress::is_far).
-    is_far: bool,
+    pub is_far: bool,
+    /// Whether either end keeps it from its device's memory for that reason. That is no failure.
+    pub is_withdrawn: bool,
     /// What the queue offers, and once it is connected, what the ends have agreed on.
     ece: Option<Ece>,
     /// The name of this end's port.
@@ -140,6 +142,7 @@ impl Path {
             id,
             is_proved: true,
             inline_bytes: queue.inline_bytes().into(),
+            is_withdrawn: false,
             is_far: port.address.is_far || peer.is_far,
             ece: port.has_ece.then(|| queue.ece().ok()).flatten(),
             queue: Some(queue),
@@ -199,11 +202,6 @@ impl Path {
     /// Whether it was left out from the start.
     pub fn is_doubted(&self) -> bool {
         !self.is_proved && self.has_ended()
-    }
-
-    /// Whether it has most likely ended because a port of it may not use device memory.
-    pub fn is_withdrawn(&self) -> bool {
-        self.is_far && self.is_proved && self.stripes == 0 && self.has_ended()
     }
 
     /// Fails it if that event of a NIC concerns its queue.

@@ -51,6 +51,8 @@ pub(crate) enum Control {
     Goodbye { path: PathId, stripes: u64 },
     /// From either end, to learn from its acknowledgement that the other is still there.
     Probe,
+    /// From either end: it is about to end this path for good, though nothing has failed.
+    Withdrawn { path: PathId },
     /// From the sender: this is its end of a path that is to replace one that has ended.
     Revive { path: PathId, address: PathAddress },
     /// From the receiver: this is its own, which is connected.
@@ -81,6 +83,7 @@ impl Control {
             Self::Probe => [5, 0, 0, 0, 0, 0, 0, 0],
             Self::Revive { path, address } => with_address(6, path, address),
             Self::Revived { path, address } => with_address(7, path, address),
+            Self::Withdrawn { path } => [8, path.0, 0, 0, 0, 0, 0, 0],
         }
     }
 
@@ -102,6 +105,7 @@ impl Control {
             [5, ..] => Self::Probe,
             [6, ..] => Self::Revive { path, address },
             [7, ..] => Self::Revived { path, address },
+            [8, ..] => Self::Withdrawn { path },
             _ => return Err(violation("a control message of no known kind")),
         })
     }

@@ -3,7 +3,7 @@
 use std::os::fd::AsRawFd;
 use std::sync::atomic::{Ordering, fence};
 
-use anyccl_host::{Connection, Error, Region, Result};
+use anyccl_host::{Connection, Error, ErrorKind, Region, Result};
 use anyccl_planner::Rank;
 use anyccl_plugin_api::abi::{BUS_FLUSHES_BY_WRITE, DeviceRange, FENCE_BYTES, MemoryKind};
 use anyccl_scheduler::{Block, Device, Direction};
@@ -14,9 +14,11 @@ use crate::link::slabs::Slabs;
 /// Places the rings of one of this rank's ports.
 #[derive(Default)]
 pub(in crate::link) struct Placer {
-    /// The way of the last ring. Refused memory stays allocated until the device is quiet, so
-    /// after one refusal it does not ask again.
+    /// The way of the last ring.
     last: Option<&'static str>,
+    /// Refused memory stays allocated until the device is quiet, so it does not ask again, unless
+    /// the refusal was of one connection alone.
+    is_refused: bool,
     slabs: Slabs,
 }
 
@@ -31,8 +33,6 @@ pub(in crate::link) struct DeviceRing {
     refusal: Option<Error>,
 }
 
-const STAGED: &str = "stages through pinned host memory";
-
 impl Placer {
     /// Returns `None` if the ring must lie in host memory.
     pub fn place(
@@ -44,7 +44,7 @@ impl Placer {
         direction: Direction,
         bytes: u64,
     ) -> Option<DeviceRing> {
-        if self.last == Some(STAGED) {
+        if self.is_refused {
             return None;
         }
         let ring = self.ring(device, connection, direction, bytes);
@@ -54,7 +54,10 @@ impl Placer {
                 "uses GPUDirect by peer memory",
                 format!("; no dma-buf: {error}"),
             ),
-            Err(error) => (STAGED, format!("; {error}")),
+            Err(error) => {
+                self.is_refused = error.kind() != ErrorKind::InvalidArgument;
+                ("stages through pinned host memory", format!("; {error}"))
+            }
         };
         if self.last.replace(way) != Some(way) {
             tracing::info!(target: "INIT", "{rank} ({device}) on {} {way}{why}", port.name());

@@ -178,7 +178,14 @@ fn options_read_in(path: &Path) -> Vec<String> {
         return each.collect();
     }
     let source = fs::read_to_string(path).unwrap_or_default();
-    let calls = [".setting(", ".setting::<", " number(", " wide("];
+    let calls = [
+        ".setting(",
+        ".setting::<",
+        " number(",
+        " wide(",
+        " is_on(",
+        " text(",
+    ];
     let calls = calls.iter().flat_map(|call| source.match_indices(call));
     let names = calls.filter_map(|(start, _)| {
         let (_, arguments) = source[start..].split_once('(')?;

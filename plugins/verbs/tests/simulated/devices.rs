@@ -2,14 +2,14 @@
 
 use std::ptr::NonNull;
 
-use anyccl_plugin_api::abi::DeviceRange;
+use anyccl_plugin_api::abi::{DeviceRange, STATUS_INVALID};
 use anyccl_plugin_api::{Direct, Fence, Messages, Result};
 use anyccl_verbs::Region;
 
 use crate::fabric::{Cut, DEVICE};
 use crate::failover::{cut, senders_in_use, with_spares, with_spares_within};
 use crate::link::{End, Link, pattern, until};
-use crate::nic::Nic;
+use crate::nic::{Nic, gid};
 
 /// Registers the end's memory once more, as if it were a device's.
 fn register(end: &mut End<true>, dma_buf: i32) -> Result<Region> {
@@ -174,4 +174,25 @@ fn a_spare_that_refuses_device_memory_loses_only_its_own_paths() {
     [1, 2].into_iter().for_each(|nic| refuse(&link, nic));
     assert!(register(&mut link.sender, 5).is_err());
     link.transfer(&[8]).unwrap();
+}
+
+#[test]
+fn ends_that_only_far_ports_join_both_keep_their_paths_and_refuse_device_memory() {
+    let fabric = crate::fabric::Fabric::default();
+    let nets = [0, 2].map(|first| {
+        let nics = [first, first + 1].map(|number| {
+            Nic::roce(number).with(|nic| {
+                nic.pci_folder = Some(format!("/pci0000:0{number}/0000:0{number}:00.0").into());
+                nic.gids = vec![gid(3, &format!("10.0.{}.{}", number % 2, number + 1), true)];
+                nic.is_isolated = true;
+            })
+        });
+        crate::link::open(&fabric, nics.into(), &[]).unwrap()
+    });
+    let mut link = Link::at(fabric, nets, [1, 2]);
+    for end in [&mut link.sender, &mut link.receiver] {
+        let error = register(end, 5).err().unwrap();
+        assert_eq!(error.status, STATUS_INVALID, "{error}");
+    }
+    link.transfer(&[8, 1 << 20]).unwrap();
 }
