@@ -279,12 +279,9 @@ fn capture(comm: &Communicator, data: &mut Buffer<u32>, stream: Stream) -> Graph
     unsafe { Graph::capture(comm.device().plugin(), stream, Mode::ThreadLocal, record) }
 }
 
-/// Two of these do not fit.
+/// Two of these do not fit, even once all that an earlier test has left is freed.
 fn most_of_the_memory(device: &Device) -> Buffer<u8> {
-    const LEFT: u64 = 1 << 20;
-    device
-        .alloc((free_bytes(device) / 2 + LEFT) as usize)
-        .unwrap()
+    device.alloc(free_bytes(device) as usize / 8 * 5).unwrap()
 }
 
 fn free_bytes(device: &Device) -> u64 {

@@ -89,7 +89,7 @@ fn a_replay_is_ordered_against_work_outside_its_graph(arena: &Arena) {
         gpu.wait_flags(outside, &[gate.at(FLAG_RELEASED)]).unwrap();
         gpu.event_record(before, outside).unwrap();
         graph.replay(captured);
-        std::thread::sleep(std::time::Duration::from_millis(20));
+        std::thread::sleep(A_WHILE);
         let early = gpu.event_query(after);
         gate.set(FLAG_RELEASED);
         assert_eq!(early, Ok(false));

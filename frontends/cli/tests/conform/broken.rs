@@ -54,7 +54,8 @@ fn catch(broken: &Broken) {
     };
     let run = || check(name, base, &format!("--rules {rule} --time-scale {scale}"));
     // A stream that ignores a wait is seen only if a busy host lets it run while it is watched.
-    let retries = if rule.starts_with("streams") { 10 } else { 0 };
+    let is_watched = rule.starts_with("streams") || *rule == "graphs.3";
+    let retries = if is_watched { 10 } else { 0 };
     let report = (0..retries)
         .map(|_| run())
         .find(|report| report.status != Some(0));
