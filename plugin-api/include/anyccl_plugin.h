@@ -193,6 +193,25 @@
 // Marks an operand that is the same in every launch.
 #define ANYCCL_NO_BUFFER 2
 
+// The link's chunk need not pass through its ring. Only given with `RegistrationTable`, only for a
+// chunk above `INLINE_BYTES`, and for a destination only in an eager, unprepared launch.
+//
+// - **A destination** is not written. `address` and `stride` say where the consumer finds the same
+//   bytes once the step has run, and the producer stores that address in the slot's `lent` before
+//   it publishes. Such destinations are their step's last operands. The launch does not end until
+//   the consumer has freed these chunks, or the core has set `abort`.
+// - **A source** lies at the slot's `lent`, unless that is zero. The consumer does not write there,
+//   and checks `intact` both before it reads such a chunk and after. The address may be exactly
+//   that of a destination.
+//
+// A producer stores zero in `lent` for every other chunk. On a link with `END_HAS_ANNEX`, it may
+// keep `lent` in the annex.
+#define ANYCCL_OPERAND_LENT 16
+
+// A running kernel shares the memory with other devices and with NICs as it does memory from
+// `IpcTable::share`. Without this, only kernels of its own device use it directly.
+#define ANYCCL_MEMORY_IS_COHERENT 1
+
 // The value of `Operand::end` for local memory.
 #define ANYCCL_NO_LINK 4294967295
 
@@ -1019,7 +1038,8 @@ typedef struct AnycclSlot {
   uint64_t tag;
   // `FLAG_RELEASED - 1 - tag`. With it, two waits for "at least" test the tag for equality.
   uint64_t complement;
-  // Zero, unless a host rank lends its own buffer as the payload. Never set towards a device.
+  // Zero, unless the payload lies at this address instead. A device is lent one only as
+  // `OPERAND_LENT` says.
   uint64_t lent;
   // The payload, if it has at most `INLINE_BYTES`.
   uint8_t tiny[ANYCCL_INLINE_BYTES];
@@ -1236,6 +1256,45 @@ typedef struct AnycclPreparedTable {
   // runtime, since a graph's release may call it.
   void (*release)(void *prepared);
 } AnycclPreparedTable;
+
+// The extension `regions`, version 1: the application's registered buffers may be a connection's
+// regions.
+//
+// It promises that a region can be registered and deregistered while the connection has operations
+// pending in others.
+typedef struct AnycclRegionTable {
+  // The size of this table.
+  size_t bytes;
+} AnycclRegionTable;
+
+// What a runtime knows of a range of the application's memory.
+typedef struct AnycclMemoryProperties {
+  // The same for as long as the allocation lives, and another for a later one at its address.
+  uint64_t allocation;
+  // `MEMORY_*` bits. The core ignores those that it does not know.
+  uint32_t flags;
+} AnycclMemoryProperties;
+
+// The extension `registration`, version 1: calls use the application's registered buffers in place
+// of a link's ring. It promises that the fused executor keeps the contracts of `OPERAND_LENT` and
+// `FEATURE_HOLDS`. Neither function waits for the device, or leaves anything to release.
+typedef struct AnycclRegistrationTable {
+  // The size of this table.
+  size_t bytes;
+  // Describes a range that is not empty. It fails unless that lies within one allocation in this
+  // device's own memory.
+  AnycclStatus (*identify)(void *context,
+                           uint64_t address,
+                           uint64_t bytes,
+                           struct AnycclMemoryProperties *properties);
+  // Names the allocation that holds an identified address, for `IpcTable::attach` in another
+  // process. The address lies `offset` bytes into what that gives. Success also means that a
+  // device of this process can read it, once that has attached any memory of this one.
+  AnycclStatus (*export_memory)(void *context,
+                                uint64_t address,
+                                struct AnycclIpcHandle *handle,
+                                uint64_t *offset);
+} AnycclRegistrationTable;
 
 // Memory that may move between the runs of a launch. It applies to each link end whose `control`
 // is `address`, and to each local operand whose `address` is in the range. No two ranges overlap.

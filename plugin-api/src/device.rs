@@ -118,6 +118,14 @@ pub trait Prepared: Fused {
     ) -> Result<()>;
 }
 
+/// The extension of [`RegistrationTable`](crate::abi::RegistrationTable).
+pub trait Registration: Fused {
+    /// Describes a range within one allocation of this device's.
+    fn identify(&self, address: u64, bytes: u64) -> Result<crate::abi::MemoryProperties>;
+    /// Names the allocation that holds `address`, and gives the address's offset in it.
+    fn export_memory(&self, address: u64) -> Result<(IpcHandle, u64)>;
+}
+
 /// The extension of [`AddressTable`](crate::abi::AddressTable).
 pub trait Addresses: Device {
     /// Whether the address is in memory of a device's that the host is not meant to use.

@@ -26,11 +26,12 @@ mod options;
 mod vendor;
 
 pub use device::{
-    Addresses, Bus, Device, DmaBuf, Features, Float8, Fused, Graphs, Ipc, Prepared, Relocatable,
+    Addresses, Bus, Device, DmaBuf, Features, Float8, Fused, Graphs, Ipc, Prepared, Registration,
+    Relocatable,
 };
 pub use error::{Error, Result};
 pub use export::Builtin;
 pub use host::Host;
-pub use net::{Direct, Fence, Mapping, Messages, Net, Paths};
+pub use net::{Direct, Fence, Mapping, Messages, Net, Paths, Regions};
 pub use options::{Options, PluginOption};
 pub use vendor::{Vendor, VendorLibrary, VendorSuspension};

@@ -120,6 +120,9 @@ pub trait Fence: Direct {
     unsafe fn lend(&self, connection: &mut Self::Connection, range: &DeviceRange) -> Result<()>;
 }
 
+/// The extension [`RegionTable`](crate::abi::RegionTable).
+pub trait Regions: Messages {}
+
 /// The extension [`PathTable`](crate::abi::PathTable).
 pub trait Paths: Messages {
     /// An address that leads to the listener through `port`.

@@ -53,7 +53,8 @@ fn c_agrees_on_the_size_of_every_structure() {
         IpcHandle IpcTable Callback GraphTable PortProperties Address Greeting NetTable Completion Wakeup
         MessageTable MappingTable Credentials DeviceRange DirectTable AddressTable Float8Table FeatureTable
         OptionTable OptionEntry PathTable PathProperties PreparedTable LaunchArguments
-        RelocationTable Relocation Forwarding VendorSuspensionTable
+        RelocationTable Relocation Forwarding VendorSuspensionTable RegionTable RegistrationTable
+        MemoryProperties
     );
     let mut source = generate();
     for (name, bytes) in sizes {

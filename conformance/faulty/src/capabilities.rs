@@ -1,14 +1,16 @@
 //! Faults in a device's optional tables. Each replaces one function of a sound plugin.
 
 use std::ffi::{CStr, c_char, c_void};
+use std::sync::OnceLock;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyccl_plugin_api::abi::*;
 
-use crate::Fault::{self, *};
+use crate::Fault::*;
 
 static SOUND: AtomicPtr<DeviceTable> = AtomicPtr::new(std::ptr::null_mut());
+static SOUND_REGISTRATION: OnceLock<&RegistrationTable> = OnceLock::new();
 
 type Context = *mut c_void;
 
@@ -44,17 +46,27 @@ pub fn with_fault(sound: &'static DeviceTable) -> *const DeviceTable {
 ///
 /// The name must be terminated.
 pub unsafe fn extension(name: *const c_char, sound: *const c_void) -> *const c_void {
-    let mut table = sound.cast::<BusTable>();
-    // SAFETY: that is the type of the table with this name.
+    let mut bus = sound.cast::<BusTable>();
+    let mut registration = sound.cast::<RegistrationTable>();
+    // SAFETY: each table is used only as the type that has its name.
     unsafe {
-        if Fault::forgets_its_links.is_on()
-            && CStr::from_ptr(name) == BusTable::NAME
-            && !sound.is_null()
-        {
-            copy(&mut table).peer_link = link_none;
+        let is = |own| CStr::from_ptr(name) == own && !sound.is_null();
+        match crate::FAULT.get() {
+            Some(forgets_its_links) if is(BusTable::NAME) => {
+                copy(&mut bus).peer_link = link_none;
+                return bus.cast();
+            }
+            Some(numbers_memory_by_address) if is(RegistrationTable::NAME) => {
+                copy(&mut registration).identify = identify_by_address
+            }
+            Some(exports_no_offset) if is(RegistrationTable::NAME) => {
+                SOUND_REGISTRATION.get_or_init(|| &*registration);
+                copy(&mut registration).export_memory = export_without_offset
+            }
+            _ => {}
         }
     }
-    table.cast()
+    registration.cast()
 }
 
 /// # Safety
@@ -79,6 +91,31 @@ unsafe extern "C" fn link_none(_: Context, _: *const Text, link: *mut u32) -> St
     // SAFETY: the host passes a writable pointer.
     unsafe { *link = PEER_LINK_NONE };
     STATUS_OK
+}
+
+unsafe extern "C" fn identify_by_address(
+    _: Context,
+    allocation: u64,
+    _: u64,
+    properties: *mut MemoryProperties,
+) -> Status {
+    let flags = 0;
+    // SAFETY: the host passes a writable pointer.
+    unsafe { *properties = MemoryProperties { allocation, flags } };
+    STATUS_OK
+}
+
+unsafe extern "C" fn export_without_offset(
+    context: Context,
+    address: u64,
+    handle: *mut IpcHandle,
+    offset: *mut u64,
+) -> Status {
+    // SAFETY: the sound function gets the host's own arguments, and writable pointers.
+    unsafe {
+        *offset = 0;
+        (SOUND_REGISTRATION.wait().export_memory)(context, address, handle, &mut 0)
+    }
 }
 
 unsafe extern "C" fn attach_new(

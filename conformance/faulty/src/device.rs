@@ -8,14 +8,15 @@ use anyccl_cpu::Cpu;
 use anyccl_kernel::Program;
 use anyccl_plugin_api::abi::*;
 use anyccl_plugin_api::{
-    Addresses, Device, Features, Float8, Fused, Host, Prepared, Relocatable, Result, export_device,
+    Addresses, Device, Error, Features, Float8, Fused, Host, Prepared, Registration, Relocatable,
+    Result, export_device,
 };
 
 use crate::Fault::*;
 use crate::emulated::{BLOCKS, Kernels};
 
 export_device!("plain", Faulty; addresses, features, float8, options);
-export_device!("emulated", Faulty, fused; features, prepared, relocation);
+export_device!("emulated", Faulty, fused; features, prepared, registration, relocation);
 
 struct Faulty {
     cpu: Cpu,
@@ -182,6 +183,17 @@ impl Relocatable for Faulty {
     }
 }
 
+/// Only its kernel takes part.
+impl Registration for Faulty {
+    fn identify(&self, _: u64, _: u64) -> Result<MemoryProperties> {
+        Err(Error::unsupported("it does not know its allocations"))
+    }
+
+    fn export_memory(&self, _: u64) -> Result<(IpcHandle, u64)> {
+        Err(Error::unsupported("it shares no memory"))
+    }
+}
+
 impl Prepared for Faulty {
     type Launch = Program;
 
@@ -250,7 +262,20 @@ impl Faulty {
             if drops_signatures.is_on() {
                 loops.iter_mut().for_each(|each| each.signature = 0);
             }
+            let mut operands =
+                std::slice::from_raw_parts(submission.operands, submission.operand_count).to_vec();
+            for operand in &mut operands {
+                let is_hidden = match ends.get(operand.end as usize) {
+                    Some(end) if end.flags & END_PRODUCES != 0 => {
+                        copies_what_it_should_lend.is_on()
+                    }
+                    Some(end) if end.flags & END_HAS_ANNEX != 0 => lends_to_nobody.is_on(),
+                    _ => ignores_loans.is_on(),
+                };
+                operand.flags &= !(u32::from(is_hidden) * OPERAND_LENT);
+            }
             let changed = Submission {
+                operands: operands.as_ptr(),
                 ends: ends.as_ptr(),
                 loops: loops.as_ptr(),
                 ..*submission

@@ -112,11 +112,16 @@ faults! {
         ignores_forwardings "fused.22" "has not used the old link once";
         ignores_a_shift "fused.24" "has not written its own output";
         drops_prepared_signatures "fused.24" "has not its own signature";
+        copies_what_it_should_lend "fused.25" "name other addresses";
+        ignores_loans "fused.26" "read elsewhere";
+        lends_to_nobody "fused.27" "has received other data";
     }
     hip {
         reaches_strangers "ipc.1" "Ok(true)";
         attaches_other_memory "ipc.2" "lacks what the other side wrote";
         imports_other_memory "ipc.3" "lacks what the other side wrote";
+        numbers_memory_by_address "ipc.4" "a part of it";
+        exports_no_offset "ipc.5" "lacks what the other side wrote";
         misplaces_the_range "dma-buf.1" "bytes at 8 of";
         forgets_callbacks "graphs.2" "gave up";
         releases_too_early "graphs.2" "left: 1";
@@ -153,6 +158,7 @@ faults! {
         raises_sigpipe "messages.18" "SIGPIPE";
         ignores_peer_loss "messages.18" "gave up";
         gives_no_reason "messages.18" "gives no reason";
+        disconnects_to_register "messages.20" "has gone";
         forgets_to_flush "direct.2" "arrived wrong";
         overruns_the_fence "direct.3" "arrived wrong";
         sends_in_the_clear "encrypts.2" "in the clear";

@@ -20,6 +20,8 @@ struct Region {
   int file = -1;
   // Of registered memory, which the device reaches at another address if it can be mapped twice.
   char* host = nullptr;
+  uint32_t id = 0;
+  int device = 0;
 };
 
 struct Handle {
@@ -50,9 +52,12 @@ static std::optional<Region> registered_at(const void* host) {
   return {};
 }
 
-static void* add_region(const Region& region) {
+static void* add_region(Region region) {
   require(region.start != MAP_FAILED, hipErrorOutOfMemory);
+  hipGetDevice(&region.device);
   std::lock_guard lock(regions_mutex);
+  static uint32_t ids = 0;
+  region.id = ++ids;
   return regions.insert_or_assign(region.start, region).first->second.start;
 }
 
@@ -144,10 +149,24 @@ hipError_t hipPointerGetAttributes(hipPointerAttribute_t* out, const void* addre
   if (const auto region = region_at(address)) {
     out->type = region->kind >= Kind::kHost ? hipMemoryTypeHost : hipMemoryTypeDevice;
     out->devicePointer = const_cast<void*>(address);
+    out->device = region->device;
   } else if (registered_at(address)) {
     out->type = hipMemoryTypeHost;
     hipHostGetDevicePointer(&out->devicePointer, const_cast<void*>(address), 0);
   }
+})
+
+hipError_t hipPointerGetAttribute(void* out, hipPointer_attribute which, void* address) API({
+  const auto region = region_at(address);
+  require(region && which == HIP_POINTER_ATTRIBUTE_BUFFER_ID);
+  *static_cast<uint32_t*>(out) = region->id;
+})
+
+hipError_t hipMemGetAddressRange(void** start, size_t* bytes, void* address) API({
+  const auto region = region_at(address);
+  require(region.has_value(), hipErrorNotFound);
+  *start = region->start;
+  *bytes = region->bytes;
 })
 
 // With ordinary host memory it waits for the stream, and so cannot be captured.
@@ -183,12 +202,11 @@ hipError_t hipIpcOpenMemHandle(void** out, hipIpcMemHandle_t bytes, unsigned fla
   require(flags == hipIpcMemLazyEnablePeerAccess);
   require(handle.process != getpid(), hipErrorInvalidContext);
   require(!has_quirk("no-import"), hipErrorInvalidDevicePointer);
-  if (!handle.coherent) undefined("kernels of two processes would share coarse-grained memory");
   const auto path =
       "/proc/" + std::to_string(handle.process) + "/fd/" + std::to_string(handle.file);
   const int file = open(path.c_str(), O_RDWR | O_CLOEXEC);
   require(file >= 0 && inode_of(file) == handle.inode, hipErrorInvalidDevicePointer);
-  *out = add_region({Kind::kImported, map(file, handle.bytes), handle.bytes, true, file});
+  *out = add_region({Kind::kImported, map(file, handle.bytes), handle.bytes, handle.coherent, file});
 })
 
 hipError_t hipIpcCloseMemHandle(void* start) API(release(Kind::kImported, start))

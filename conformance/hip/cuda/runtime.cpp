@@ -193,6 +193,11 @@ hipError_t hipPointerGetAttributes(hipPointerAttribute_t* out, const void* addre
   });
 }
 
+hipError_t hipPointerGetAttribute(void* out, hipPointer_attribute which, void* address)
+    FORWARD(cuPointerGetAttribute(out, CUpointer_attribute(which), CUdeviceptr(address)))
+hipError_t hipMemGetAddressRange(void** start, size_t* bytes, void* address)
+    FORWARD(cuMemGetAddressRange((CUdeviceptr*)start, bytes, CUdeviceptr(address)))
+
 hipError_t hipDeviceGetStreamPriorityRange(int* lowest, int* highest)
     FORWARD(*lowest = *highest = 0, CUDA_SUCCESS)
 hipError_t hipStreamCreateWithPriority(hipStream_t* out, unsigned flags, int)

@@ -9,6 +9,7 @@ mod handles;
 mod net;
 mod plugin;
 mod prepared;
+mod registration;
 mod vendor;
 
 pub use declaration::{Declaration, DeclaredOption};

@@ -37,7 +37,8 @@ pub struct Connection {
     handle: Handle,
 }
 
-/// Registered memory. It must be dropped after its connection.
+/// Registered memory. It must be dropped after its connection, unless that
+/// [takes regions](Connection::takes_regions) and has nothing pending in it.
 #[derive(Debug)]
 pub struct Region {
     net: Arc<NetContext>,
@@ -225,6 +226,11 @@ impl Connection {
     /// Whether `send` can do without a region.
     pub fn takes_unregistered(&self) -> bool {
         self.net.messages().takes_unregistered != 0
+    }
+
+    /// Whether regions may come and go while it is in use.
+    pub fn takes_regions(&self) -> bool {
+        self.net.plugin.extension::<abi::RegionTable>().is_some()
     }
 
     /// Registers host memory.

@@ -22,7 +22,8 @@ pub struct Slot {
     pub tag: AtomicU64,
     /// `FLAG_RELEASED - 1 - tag`. With it, two waits for "at least" test the tag for equality.
     pub complement: AtomicU64,
-    /// Zero, unless a host rank lends its own buffer as the payload. Never set towards a device.
+    /// Zero, unless the payload lies at this address instead. A device is lent one only as
+    /// `OPERAND_LENT` says.
     pub lent: AtomicU64,
     /// The payload, if it has at most `INLINE_BYTES`.
     // Atomic only so that it may change behind a `&Slot`. `stamp` and `freed` order its plain copies.

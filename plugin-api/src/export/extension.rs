@@ -7,13 +7,13 @@ use super::net::port;
 use super::{drop_handle, entry, give, into_handle, poll, run};
 use crate::abi::{
     Address, AddressTable, BusProperties, BusTable, DeviceRange, Extension, FeatureTable,
-    FenceTable, Float8Table, LaunchArguments, OptionTable, PathProperties, PathTable,
-    PreparedTable, Relocation, RelocationTable, STATUS_OK, Status, Stream, Submission, Text,
-    VendorSuspensionTable,
+    FenceTable, Float8Table, IpcHandle, LaunchArguments, MemoryProperties, OptionTable,
+    PathProperties, PathTable, PreparedTable, RegionTable, RegistrationTable, Relocation,
+    RelocationTable, STATUS_OK, Status, Stream, Submission, Text, VendorSuspensionTable,
 };
 use crate::{
-    Addresses, Bus, Features, Fence, Float8, Options, Paths, Prepared, Relocatable,
-    VendorSuspension,
+    Addresses, Bus, Features, Fence, Float8, Options, Paths, Prepared, Regions, Registration,
+    Relocatable, VendorSuspension,
 };
 
 /// The table of [`Addresses`].
@@ -113,6 +113,34 @@ pub const fn prepared<D: Prepared>() -> PreparedTable {
             run(|| unsafe { device.launch_prepared(stream, launch, arguments) })
         }),
         release: drop_handle::<D::Launch>,
+    }
+}
+
+/// The table of [`Regions`].
+pub const fn regions<N: Regions>() -> RegionTable {
+    RegionTable {
+        bytes: size_of::<RegionTable>(),
+    }
+}
+
+/// The table of [`Registration`].
+pub const fn registration<D: Registration>() -> RegistrationTable {
+    RegistrationTable {
+        bytes: size_of::<RegistrationTable>(),
+        identify: entry!(D: Registration, |
+            device, address: u64, bytes: u64, out: Out<MemoryProperties>
+        | {
+            give(out, || device.identify(address, bytes))
+        }),
+        export_memory: entry!(D: Registration, |
+            device, address: u64, handle: Out<IpcHandle>, offset: Out<u64>
+        | {
+            give(offset, || {
+                let (named, offset) = device.export_memory(address)?;
+                handle.write(named);
+                Ok(offset)
+            })
+        }),
     }
 }
 

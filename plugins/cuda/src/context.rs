@@ -32,6 +32,7 @@ unsafe impl Sync for Primary {}
 /// While this lives, the context is current, and the thread's calls disturb no graph capture.
 pub struct Entered<'a> {
     driver: &'a Driver,
+    pub device: CUdevice,
     pushed: bool,
     capture_mode: CUstreamCaptureMode,
     this_thread: PhantomData<*mut ()>,
@@ -98,6 +99,7 @@ impl Context for Primary {
         let mut current = null_mut();
         let mut entered = Entered {
             driver,
+            device: self.device,
             pushed: false,
             capture_mode: CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED,
             this_thread: PhantomData,

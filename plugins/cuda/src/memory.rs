@@ -4,13 +4,13 @@ use std::ffi::{c_char, c_int, c_void};
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::ptr::null_mut;
 
-use anyccl_gpu::{Exported, Memory, call};
+use anyccl_gpu::{Exported, Extent, Memory, call};
 use anyccl_plugin_api::Result;
 use anyccl_plugin_api::abi::{MemoryKind, Stream};
 use cudarc::driver::sys::{
     CU_MEMHOSTALLOC_DEVICEMAP, CU_MEMHOSTALLOC_PORTABLE, CU_MEMHOSTREGISTER_DEVICEMAP,
     CU_MEMHOSTREGISTER_PORTABLE, CUipcMem_flags, CUipcMemHandle, CUmemRangeHandleType,
-    CUpointer_attribute,
+    CUmemorytype, CUpointer_attribute,
 };
 
 use crate::context::{Entered, raw_stream};
@@ -76,6 +76,28 @@ impl Memory for Entered<'_> {
     unsafe fn copy(&self, stream: Stream, to: u64, from: u64, bytes: usize) -> Result<()> {
         // SAFETY: the stream is live, and both ranges stay valid until the copy has run.
         unsafe { call!(self.cuMemcpyAsync(to, from, bytes, raw_stream(stream))) }
+    }
+
+    fn extent(&self, address: u64) -> Result<Option<Extent>> {
+        use CUpointer_attribute::*;
+        let mut attributes = [
+            CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+            CU_POINTER_ATTRIBUTE_IS_MANAGED,
+            CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+            CU_POINTER_ATTRIBUTE_BUFFER_ID,
+            CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+            CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+        ];
+        let mut found = [0u64; 6];
+        let mut outs = found.each_mut().map(|out| std::ptr::from_mut(out).cast());
+        let (attributes, outs) = (attributes.as_mut_ptr(), outs.as_mut_ptr());
+        // SAFETY: no attribute has more than 64 bits. The driver gives zeros for unknown memory.
+        unsafe { call!(self.cuPointerGetAttributes(6, attributes, outs, address)) }?;
+        let [kind, is_managed, ordinal, id, start, bytes] = found;
+        let is_own = kind == CUmemorytype::CU_MEMORYTYPE_DEVICE as u64
+            && is_managed == 0
+            && ordinal == self.device as u64;
+        Ok(is_own.then_some(Extent { id, start, bytes }))
     }
 
     fn export(&self, address: u64) -> Result<Exported> {

@@ -71,6 +71,10 @@ pub trait Context: Usage + Sized + Send + Sync + 'static {
     fn peer_link(&self, id: &str) -> Result<u32>;
     /// What a NIC's access to its memory takes.
     fn bus(&self) -> Result<BusProperties>;
+    /// Whether fences keep even its ordinary memory coherent with other devices.
+    fn is_coherent(&self) -> bool {
+        true
+    }
     /// Lets it use the memory of another GPU of this process.
     fn reach(&self, owner: &Self) -> Result<()>;
 }

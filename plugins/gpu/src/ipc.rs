@@ -5,13 +5,14 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
 use anyccl_plugin_api::abi::{
-    BusProperties, IPC_HANDLE_BYTES, IpcHandle, MemoryKind, PEER_LINK_NONE, Text,
+    BusProperties, IPC_HANDLE_BYTES, IpcHandle, MEMORY_IS_COHERENT, MemoryKind, MemoryProperties,
+    PEER_LINK_NONE, Text,
 };
-use anyccl_plugin_api::{Bus, Error, Ipc, Result};
+use anyccl_plugin_api::{Bus, Error, Ipc, Registration, Result};
 use bytemuck::{Pod, Zeroable, cast};
 
 use crate::gpu::{Gpu, Shared};
-use crate::{Context, Exported, GpuDevice, Memory, cannot_allocate};
+use crate::{Context, Exported, Extent, GpuDevice, Memory, cannot_allocate};
 
 /// Runtimes pack smaller allocations into blocks of this size, and a handle opens a whole block.
 const BLOCK_BYTES: u64 = 2 << 20;
@@ -54,13 +55,7 @@ impl<C: Context> Ipc for GpuDevice<C> {
             Error::unsupported(error)
         })?;
 
-        let bytes = cast(Contents {
-            exported,
-            address,
-            nonce: RandomState::new().hash_one(std::process::id()),
-            unused: [0; _],
-        });
-        let handle = IpcHandle { bytes };
+        let handle = handle(exported, address);
         let shared = Shared {
             handle,
             owner: self.gpu.clone(),
@@ -110,6 +105,42 @@ impl<C: Context> Ipc for GpuDevice<C> {
         // SAFETY: this process has no reference left, and the core has waited for the others' reads.
         unsafe { owner.context.enter()?.free(MemoryKind::Device, address) }
     }
+}
+
+impl<C: Context> Registration for GpuDevice<C> {
+    fn identify(&self, address: u64, bytes: u64) -> Result<MemoryProperties> {
+        Ok(MemoryProperties {
+            allocation: self.extent(address, bytes)?.id,
+            flags: u32::from(self.gpu.context.is_coherent()) * MEMORY_IS_COHERENT,
+        })
+    }
+
+    fn export_memory(&self, address: u64) -> Result<(IpcHandle, u64)> {
+        let start = self.extent(address, 1)?.start;
+        Ok((handle(self.enter()?.export(start)?, start), address - start))
+    }
+}
+
+impl<C: Context> GpuDevice<C> {
+    fn extent(&self, address: u64, bytes: u64) -> Result<Extent> {
+        let holds = |found: &Extent| address.saturating_add(bytes) <= found.start + found.bytes;
+        let found = self.enter()?.extent(address)?.filter(holds);
+        found.ok_or_else(|| {
+            Error::invalid(format!(
+                "{bytes} bytes at {address:#x} are not within one allocation in this GPU's memory"
+            ))
+        })
+    }
+}
+
+fn handle(exported: Exported, address: u64) -> IpcHandle {
+    let bytes = cast(Contents {
+        exported,
+        address,
+        nonce: RandomState::new().hash_one(std::process::id()),
+        unused: [0; _],
+    });
+    IpcHandle { bytes }
 }
 
 /// Takes a reference to the memory, if it is this process that shared it.

@@ -16,6 +16,17 @@ use anyccl_plugin_api::{Error, Host, Result};
 /// The runtime's name for device memory, which only another process can open.
 pub type Exported = [u8; 64];
 
+/// An allocation in a GPU's own memory, whoever made it.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Extent {
+    /// The runtime's number for it, which no later one gets.
+    pub id: u64,
+    /// Its address.
+    pub start: u64,
+    /// Its size.
+    pub bytes: u64,
+}
+
 /// Memory. Host memory from `alloc` has one address, on the host and the device.
 pub trait Memory {
     /// Allocates memory, and gives its address.
@@ -34,7 +45,9 @@ pub trait Memory {
     fn kernel_address(&self, address: u64) -> Result<Option<u64>>;
     /// Enqueues the runtime's own copy.
     unsafe fn copy(&self, stream: Stream, to: u64, from: u64, bytes: usize) -> Result<()>;
-    /// Names memory from `alloc_shared`.
+    /// The allocation in this GPU's own memory that holds an address, unless that is managed.
+    fn extent(&self, address: u64) -> Result<Option<Extent>>;
+    /// Names the allocation that starts at an address.
     fn export(&self, address: u64) -> Result<Exported>;
     /// Opens another process's memory.
     fn import(&self, exported: &Exported) -> Result<u64>;

@@ -186,15 +186,18 @@ impl Context for Agent {
 
     fn bus(&self) -> Result<BusProperties> {
         // Other models have a cache between PCIe and their memory, which the host must flush.
-        let architecture = self.target().architecture;
-        let is_uncached = ["gfx90a", "gfx94", "gfx95"]
-            .iter()
-            .any(|name| architecture.starts_with(name));
+        let is_uncached = self.is_coherent();
         let register = self.properties.hdpMemFlushCntl.expose_provenance() as u64;
         Ok(BusProperties {
             flags: BUS_FLUSHES_BY_WRITE,
             flush_register: if is_uncached { 0 } else { register },
         })
+    }
+
+    /// By LLVM's memory model, a fence of these writes back and invalidates coarse-grained lines too.
+    fn is_coherent(&self) -> bool {
+        let architecture = self.target().architecture;
+        (["gfx90a", "gfx94", "gfx95"].iter()).any(|name| architecture.starts_with(name))
     }
 
     fn reach(&self, owner: &Self) -> Result<()> {

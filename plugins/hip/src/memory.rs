@@ -1,11 +1,11 @@
-//! Memory. HIP's ordinary kind is coherent only between kernels, so all that a running kernel
-//! shares with the host or another GPU is of the fine-grained kind.
+//! Memory. HIP promises that its ordinary kind is coherent only between kernels, so all that
+//! anyccl allocates for a running kernel to share is of the fine-grained kind.
 
 use std::ffi::{c_char, c_uint, c_void};
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::ptr::null_mut;
 
-use anyccl_gpu::{Exported, Memory, call};
+use anyccl_gpu::{Exported, Extent, Memory, call};
 use anyccl_plugin_api::abi::{MemoryKind, Stream};
 use anyccl_plugin_api::{Error, Result};
 
@@ -56,14 +56,9 @@ impl Memory for Entered<'_> {
     }
 
     fn kernel_address(&self, address: u64) -> Result<Option<u64>> {
-        // SAFETY: zeros are valid for every field, and the runtime takes any address.
-        let found = unsafe {
-            let mut found: hipPointerAttribute_t = std::mem::zeroed();
-            call!(self.hipPointerGetAttributes(&mut found, address as _)).map(|()| found)
-        };
-        // Early releases of ROCm 6 fail on memory that they do not know.
-        let is_known = |found: &hipPointerAttribute_t| found.r#type != hipMemoryTypeUnregistered;
-        let address = found.ok().filter(is_known).map(|f| f.devicePointer as u64);
+        let address = self
+            .describe(address)
+            .map(|found| found.devicePointer as u64);
         Ok(address.filter(|&address| address != 0))
     }
 
@@ -73,6 +68,25 @@ impl Memory for Entered<'_> {
         let stream = raw_stream(stream);
         // SAFETY: the stream is live, and both ranges stay valid until the copy has run.
         unsafe { call!(self.hipMemcpyAsync(to, from, bytes, hipMemcpyDefault, stream)) }
+    }
+
+    fn extent(&self, pointer: u64) -> Result<Option<Extent>> {
+        let is_own = |found: hipPointerAttribute_t| {
+            (found.r#type, found.isManaged, found.device)
+                == (hipMemoryTypeDevice, 0, self.agent.ordinal)
+        };
+        if !self.describe(pointer).is_some_and(is_own) {
+            return Ok(None);
+        }
+        let (mut id, mut bytes, pointer) = (0u64, 0, pointer as _);
+        let out = (&raw mut id).cast();
+        // SAFETY: the pointers are writable, and an id has at most 64 bits.
+        let start = address(|start| unsafe {
+            call!(self.hipPointerGetAttribute(out, HIP_POINTER_ATTRIBUTE_BUFFER_ID, pointer))?;
+            call!(self.hipMemGetAddressRange(start, &mut bytes, pointer))
+        })?;
+        let bytes = bytes as u64;
+        Ok(Some(Extent { id, start, bytes }))
     }
 
     fn export(&self, address: u64) -> Result<Exported> {
@@ -117,6 +131,19 @@ impl Memory for Entered<'_> {
 }
 
 impl Entered<'_> {
+    /// `None` for memory that the runtime does not know.
+    fn describe(&self, address: u64) -> Option<hipPointerAttribute_t> {
+        // SAFETY: zeros are valid for every field, and the runtime takes any address.
+        let found = unsafe {
+            let mut found: hipPointerAttribute_t = std::mem::zeroed();
+            call!(self.hipPointerGetAttributes(&mut found, address as _)).map(|()| found)
+        };
+        // Early releases of ROCm 6 fail on such memory.
+        found
+            .ok()
+            .filter(|found| found.r#type != hipMemoryTypeUnregistered)
+    }
+
     fn alloc_on_device(&self, bytes: usize, flags: c_uint) -> Result<u64> {
         // SAFETY: the pointer is writable.
         address(|out| unsafe { call!(self.hipExtMallocWithFlags(out, bytes, flags)) })

@@ -7,6 +7,8 @@
 // A link with an annex has its slots there, in device memory, and the host only gets a copy of the
 // stamps. An annex starts out as garbage, so the first lap goes through the host and clears it.
 //
+// A lent chunk stays in the application's buffer, and its slot only says where that is.
+//
 // A turn has two barriers. A lane's cursor and its ends' positions change only between them, and
 // are read by other threads only outside them.
 
@@ -35,12 +37,14 @@ struct Block {
   u32 watched;
 };
 
+DEVICE bool has_annex(const End& end) { return (end.flags & kEndHasAnnex) != 0; }
+
 DEVICE u64 annex_of(const End& end) { return end.payload + kLinkSlots * u64(end.slot_bytes); }
 
 DEVICE u64 slot_in(u64 slots, u64 position) { return slots + position % kLinkSlots * sizeof(Slot); }
 
 DEVICE u64 slot_of(const End& end, u64 position) {
-  return slot_in(end.annexed && position >= kLinkSlots ? annex_of(end) : end.control, position);
+  return slot_in(has_annex(end) && position >= kLinkSlots ? annex_of(end) : end.control, position);
 }
 
 DEVICE u64 slot_of(const End& end) { return slot_of(end, end.position); }
@@ -125,28 +129,44 @@ DEVICE bool poll(const Lane& lane, Watch& watch, End& end, u64 tag, u32 polls) {
   return true;
 }
 
+// Finds a chunk that has arrived, if it is lent. Its owner may have freed it after an abort.
+DEVICE bool borrow(Watch& watch, End& end, u64 tag, u64& address) {
+  end.lent = load_acquire(FIELD(slot_of(end), Slot, lent));
+  if (end.lent == 0) return true;
+  address = end.lent;
+  if (load_acquire(FIELD(end.control, LinkControl, intact)) != 0) return true;
+  report_mismatch(watch, end, tag);
+  return false;
+}
+
 // Finds an operand's address, and says whether it is ready.
 DEVICE bool prepare(const Block& block, const Lane& lane, const Step& step, u32 index, u32 polls,
                     u64& address) {
   const Operand& operand = operand_of(step, index);
-  if (operand.end == kNoLink) {
-    address = operand.address + lane.round * operand.stride;
-    return true;
-  }
+  address = operand.address + lane.round * operand.stride;
+  if (operand.end == kNoLink) return true;
   End& end = block.ends[operand.end];
+  Watch& watch = block.watches[lane.watch];
   const u64 tag = tag_of(step, index);
-  address = u32(tag) <= kInlineBytes ? FIELD(slot_of(end), Slot, tiny)
-                                     : end.payload + end.position % kLinkSlots * end.slot_bytes;
-  return poll(lane, block.watches[lane.watch], end, tag, polls);
+  const bool lent = (operand.flags & kOperandLent) != 0;
+  if (!lent || !end.produces) {
+    address = u32(tag) <= kInlineBytes ? FIELD(slot_of(end), Slot, tiny)
+                                       : end.payload + end.position % kLinkSlots * end.slot_bytes;
+  }
+  if (!poll(lane, watch, end, tag, polls)) return false;
+  return !lent || end.produces || borrow(watch, end, tag, address);
 }
 
-// Takes the end's next slot, and describes it if it is to be filled.
-DEVICE void claim(End& end, u64 tag) {
+// Takes the end's next slot, and describes it if it is to be filled. `lent` is zero for a chunk in
+// the link.
+DEVICE void claim(End& end, u64 tag, u64 lent) {
   if (end.produces) {
+    store_counter(FIELD(slot_of(end), Slot, lent), lent);
+    if (lent != 0) end.lent = end.position + 1;
     store_counter(FIELD(slot_of(end), Slot, tag), tag);
     const u64 lowest = tag & ~open_bits(end, tag);
     store_counter(FIELD(slot_of(end), Slot, complement), kFlagReleased - 1 - lowest);
-    if (end.annexed && end.position < kLinkSlots) {
+    if (has_annex(end) && end.position < kLinkSlots) {
       store_counter(slot_in(annex_of(end), end.position), 0);
     }
   }
@@ -184,12 +204,22 @@ DEVICE void advance(Lane& lane, const u64* segment, const Step& step) {
   lane.step = loop->first_step;
 }
 
+// A step has none if it only lends, or if its chunk has arrived where it belongs.
+DEVICE bool has_work(const Recipe& recipe, const u64* addresses) {
+  return recipe.destinations > u32(recipe.method == kCopy && addresses[0] == addresses[1]);
+}
+
+DEVICE bool is_guarded(const End& end) {
+  return (end.flags & kEndGuarded) != 0 || (!end.produces && end.lent != 0);
+}
+
 // Runs the lane's next step if its links are ready.
 DEVICE void take_turn(Block& block, Lane& lane, u32 polls) {
   SHARED u64 addresses[2 * kMaxOperands];
   SHARED u32 flags[2 * kMaxOperands];
   const Step& step = *reinterpret_cast<const Step*>(block.segment + lane.step);
-  const u32 operands = step.recipe.sources + step.recipe.destinations;
+  const u32 first_loan = step.recipe.sources + step.recipe.destinations;
+  const u32 operands = first_loan + step.recipe.loans;
   u32 thread = thread_index();
   // Otherwise all that follows from it stays in registers throughout, and other values spill.
   forget(thread);
@@ -213,10 +243,12 @@ DEVICE void take_turn(Block& block, Lane& lane, u32 polls) {
 
   const u32 index = thread - kFirstPublisher;
   const u32 end = index < operands ? operand_of(step, index).end : kNoLink;
-  if (end != kNoLink) claim(block.ends[end], tag_of(step, index));
+  if (end != kNoLink) {
+    claim(block.ends[end], tag_of(step, index), index < first_loan ? 0 : addresses[index]);
+  }
   if (thread == kWatcher) advance(lane, block.segment, step);
-  reduce(step.recipe, addresses, flags, 0, 1);
-  const bool guarded = end != kNoLink && block.ends[end].guarded;
+  if (has_work(step.recipe, addresses)) reduce(step.recipe, addresses, flags, 0, 1);
+  const bool guarded = end != kNoLink && is_guarded(block.ends[end]);
   if (barrier_or(guarded)) {
     // The block's loads of the payload have returned, so this one covers them all.
     const bool poisoned =
@@ -249,6 +281,21 @@ DEVICE void start(End* ends, u32 end_count, Watch* watches, u32 watch_count) {
     }
   }
   barrier();
+}
+
+// Keeps the stream from writing to a buffer while a consumer reads it.
+DEVICE void await_loans(const End* ends, u32 end_count, Watch* watches) {
+  // The last chunk must be published before any thread waits for it.
+  barrier();
+#pragma unroll 1
+  for (u32 index = thread_index(); index < end_count; index += thread_count()) {
+    const End& end = ends[index];
+    if (!end.produces || end.lent == 0) continue;
+    for (u32 polls = 1; load_acquire(FIELD(end.control, LinkControl, freed)) < end.lent; polls++) {
+      if (polls % kLongWait == 0 && look(watches[end.watch])) break;
+      rest();
+    }
+  }
 }
 
 // Keeps the stream from running on with the output of a call that failed.
@@ -288,7 +335,7 @@ DEVICE bool relocate(u64* segment, u32 movables, End* ends, u32 end_count) {
 
 // Fails each communicator of a block whose memory is gone.
 DEVICE void report_gone(Block& block) {
-  const End nowhere = {0, 0, 0, 0, 0, 0, kEndHolds, 0, 0};
+  const End nowhere = {0, 0, 0, 0, 0, 0, 0, kEndHolds, 0};
 #pragma unroll 1
   for (u32 index = 0; index < block.watch_count; index++) {
     report_mismatch(block.watches[index], nowhere, 0);
@@ -324,5 +371,6 @@ DEVICE void execute(u64* segment) {
       running += !block.lanes[index].finished;
     }
   }
+  await_loans(ends, header.end_count, watches);
   if (thread_index() == kWatcher) hold(block);
 }

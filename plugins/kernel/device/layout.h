@@ -17,8 +17,11 @@ constexpr u32 kReceiptBytes = 4 * kMaxBlocks;
 constexpr u32 kLinkSlots = 4;
 constexpr u32 kInlineBytes = 96;
 constexpr u32 kNoLink = 0xffffffff;
+constexpr u32 kEndGuarded = 2;
+constexpr u32 kEndHasAnnex = 4;
 constexpr u32 kEndOpenPlaces = 8;
 constexpr u32 kEndHolds = 16;
+constexpr u32 kOperandLent = 16;
 constexpr u32 kOperandWeight = 256;
 constexpr u64 kAverageHeadroom = 1ull << 32;
 constexpr u8 kWeighted = 4;
@@ -52,7 +55,8 @@ struct Recipe {
   u8 element_bytes;
   u8 unit;
   u16 sources;
-  u16 destinations;
+  u8 destinations;
+  u8 loans;
 };
 
 struct ReduceArguments {
@@ -107,11 +111,11 @@ struct End {
   u64 payload;
   u64 position;
   u64 limit;
+  u64 lent;
   u32 slot_bytes;
   u8 produces;
   u8 flags;
-  u8 guarded;
-  u8 annexed;
+  u16 watch;
 };
 
 struct Loop {

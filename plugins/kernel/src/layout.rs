@@ -71,8 +71,10 @@ pub struct Recipe {
     pub unit: u8,
     /// The number of sources.
     pub sources: u16,
-    /// The number of destinations.
-    pub destinations: u16,
+    /// The number of destinations that are written.
+    pub destinations: u8,
+    /// The number of lent destinations, which follow those.
+    pub loans: u8,
 }
 
 /// The arguments of [`REDUCE`](crate::REDUCE).
@@ -168,16 +170,17 @@ pub struct End {
     pub position: u64,
     /// The chunks before this one are known to be ready. At first, the key of that.
     pub limit: u64,
+    /// For a producer, the count of chunks up to its last lent one. For a consumer, where its chunk
+    /// was lent. At first, zero.
+    pub lent: u64,
     /// The distance between payloads.
     pub slot_bytes: u32,
     /// One for the producer's end.
     pub produces: u8,
     /// Its `END_*` bits.
     pub flags: u8,
-    /// One for a consumer that must check `intact`.
-    pub guarded: u8,
-    /// One if there is room for a second ring of slots after the payload ring.
-    pub annexed: u8,
+    /// The index of its communicator's watch.
+    pub watch: u16,
 }
 
 /// A loop.

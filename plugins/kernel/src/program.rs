@@ -181,6 +181,15 @@ impl<'a> Packer<'a> {
         let first_lane = self.segment + words::<Segment>();
         self.words
             .resize(first_lane + lane_count * words::<Lane>(), 0);
+        let mut healths = std::mem::take(&mut self.healths);
+        healths.clear();
+        healths.extend(lanes.clone().map(|lane| lane.health));
+        healths.sort_unstable();
+        healths.dedup();
+        if healths.len() > u16::MAX.into() {
+            return Err(Error::unsupported("a group is too large: split it"));
+        }
+        let watch = |lane: &abi::Lane| healths.partition_point(|&health| health < lane.health);
         let mut end_count = 0;
         for lane in lanes.clone() {
             for end in self.arrays.ends_of(lane)? {
@@ -193,17 +202,12 @@ impl<'a> Packer<'a> {
                     slot_bytes: end.slot_bytes,
                     produces: (end.flags & abi::END_PRODUCES != 0).into(),
                     flags: end.flags as u8,
-                    guarded: (end.flags & abi::END_GUARDED != 0).into(),
-                    annexed: (end.flags & abi::END_HAS_ANNEX != 0).into(),
+                    lent: 0,
+                    watch: watch(lane) as u16,
                 });
                 end_count += 1;
             }
         }
-        let mut healths = std::mem::take(&mut self.healths);
-        healths.clear();
-        healths.extend(lanes.clone().map(|lane| lane.health));
-        healths.sort_unstable();
-        healths.dedup();
         for &health in &healths {
             self.push(Watch { health, stopped: 0 });
         }
@@ -211,7 +215,7 @@ impl<'a> Packer<'a> {
         let mut first_end = 0;
         for (index, lane) in lanes.enumerate() {
             let packed = Lane {
-                watch: healths.partition_point(|&health| health < lane.health) as u32,
+                watch: watch(lane) as u32,
                 ..self.lane(lane, first_end)?
             };
             let start = first_lane + index * words::<Lane>();
@@ -276,6 +280,9 @@ impl<'a> Packer<'a> {
         if self.is_fnuz {
             recipe.use_fnuz();
         }
+
+        recipe.loans = count_loans(&operands[sources..])?;
+        recipe.destinations -= recipe.loans;
 
         let start = self.words.len();
         let (movables, patches) = (self.movables.len(), self.patches.len());
@@ -373,6 +380,17 @@ impl Ends<'_> {
         Err(Error::invalid(format!(
             "a step moves {bytes} bytes through link end {end}, which {fault}"
         )))
+    }
+}
+
+fn count_loans(destinations: &[Operand]) -> Result<u8> {
+    let is_written = |operand: &Operand| operand.flags & abi::OPERAND_LENT == 0;
+    let lent = &destinations[destinations.iter().take_while(|to| is_written(to)).count()..];
+    match lent.iter().all(|to| !is_written(to) && to.end != NO_LINK) {
+        true => Ok(lent.len() as u8),
+        false => Err(Error::invalid(
+            "lent destinations must be links, and their step's last operands",
+        )),
     }
 }
 

@@ -90,7 +90,7 @@ impl Recipe {
             }
             operands += 1;
         }
-        let destinations = (operands - sources) as u16;
+        let destinations = (operands - sources) as u8;
         let one_width = wide == 0 || wide.count_ones() as usize == operands;
         if sources == 1 && scaled == 0 && divisor == 0 && one_width {
             let element_bytes = if wide == 0 { data_type.bytes() } else { 4 };
@@ -127,6 +127,7 @@ impl Recipe {
             unit,
             sources: sources as u16,
             destinations,
+            loans: 0,
         }
     }
 
@@ -138,7 +139,7 @@ impl Recipe {
     }
 
     pub(crate) fn has_effect(&self) -> bool {
-        self.count > 0 && self.destinations > 0
+        self.count > 0 && self.destinations + self.loans > 0
     }
 
     /// How many threads it can keep busy.
@@ -154,7 +155,7 @@ impl Recipe {
         }
     }
 
-    fn copy(bytes: u64, destinations: u16) -> Self {
+    fn copy(bytes: u64, destinations: u8) -> Self {
         Self {
             count: bytes,
             scale: 0,
@@ -169,6 +170,7 @@ impl Recipe {
             unit: VECTOR_BYTES,
             sources: 1,
             destinations,
+            loans: 0,
         }
     }
 }

@@ -27,7 +27,7 @@ fn the_kernel_and_the_host_agree_on_every_layout() {
     let structures = structures! {
         Recipe {
             count scale scale_address divisor wide scaled data_type operation method element_bytes
-            unit sources destinations
+            unit sources destinations loans
         }
         ReduceArguments { recipe addresses flags }
         Segment { lane_count end_count watch_count movables }
@@ -35,7 +35,7 @@ fn the_kernel_and_the_host_agree_on_every_layout() {
         Forwarding { key address payload }
         Lane { round r#loop step watch waits finished }
         Watch { health stopped }
-        End { control payload position limit slot_bytes produces flags guarded annexed }
+        End { control payload position limit lent slot_bytes produces flags watch }
         Loop { rounds next first_step }
         Step { recipe next signature }
         Operand { address stride end flags }
@@ -66,6 +66,9 @@ fn the_kernel_and_the_host_agree_on_every_layout() {
         ("kLinkSlots", abi::LINK_SLOTS as u64),
         ("kInlineBytes", abi::INLINE_BYTES as u64),
         ("kNoLink", abi::NO_LINK.into()),
+        ("kEndGuarded", abi::END_GUARDED.into()),
+        ("kEndHasAnnex", abi::END_HAS_ANNEX.into()),
+        ("kOperandLent", abi::OPERAND_LENT.into()),
         ("kEndOpenPlaces", abi::END_OPEN_PLACES.into()),
         ("kEndHolds", abi::END_HOLDS.into()),
         ("kOperandWeight", abi::OPERAND_WEIGHT.into()),

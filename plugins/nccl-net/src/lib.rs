@@ -32,7 +32,10 @@ use port::Port;
 use tables::{PTR_CUDA, PTR_DMABUF};
 
 // The installed file is `libanyccl_nccl-net.so`, and a symbol has `_` for `-`.
-export_net!("nccl_net", NcclNet, messages, direct; options);
+export_net!("nccl_net", NcclNet, messages, direct; options, regions);
+
+/// NCCL too registers its users' buffers with connections that are in use.
+impl anyccl_plugin_api::Regions for NcclNet {}
 
 const LIBRARY: PluginOption =
     PluginOption::new(c"library", abi::OPTION_LIBRARY, c"Overrides `NET_PLUGIN`");

@@ -40,7 +40,9 @@ use receiver::Receiver;
 use sender::{Dialer, Paths, Sender, Target};
 use wire::PROTOCOL_ID;
 
-export_net!("tcp", Tcp, messages; options, paths);
+export_net!("tcp", Tcp, messages; options, paths, regions);
+
+impl anyccl_plugin_api::Regions for Tcp {}
 
 impl Options for Tcp {
     const OPTIONS: &[PluginOption] = &[

@@ -36,7 +36,7 @@ use std::sync::Arc;
 use anyccl_plugin_api::abi::{
     Address, Completion, Credentials, DeviceRange, Greeting, PortProperties, Wakeup,
 };
-use anyccl_plugin_api::{Direct, Error, Fence, Host, Messages, Net, Result};
+use anyccl_plugin_api::{Direct, Error, Fence, Host, Messages, Net, Regions, Result};
 use anyccl_socket::{Dial, Endpoint, Instant, Network, PreSharedKey, Reactor, Spawned};
 
 use adapter::{Adapter, Memory};
@@ -224,6 +224,8 @@ impl<const IS_ETHERNET: bool> Direct for Rdma<IS_ETHERNET> {
         connection.flush(message, region)
     }
 }
+
+impl<const IS_ETHERNET: bool> Regions for Rdma<IS_ETHERNET> {}
 
 impl<const IS_ETHERNET: bool> Fence for Rdma<IS_ETHERNET> {
     unsafe fn lend(&self, connection: &mut Connection, range: &DeviceRange) -> Result<()> {

@@ -36,7 +36,7 @@ pub struct Connection {
     incoming: Vec<u8>,
     sends: bool,
     mask: u8,
-    posts: usize,
+    pub posts: usize,
     waiting: VecDeque<Posted>,
     credits: usize,
     in_flight: VecDeque<Completion>,

@@ -18,12 +18,14 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use anyccl_plugin_api::abi::*;
-use anyccl_plugin_api::{Direct, Error, Fence, Host, Messages, Net, Paths, Result, export_net};
+use anyccl_plugin_api::{
+    Direct, Error, Fence, Host, Messages, Net, Paths, Regions, Result, export_net,
+};
 use connection::{Connection, Posted};
 
 use crate::Fault::*;
 
-export_net!("awkward", Awkward, messages, direct; fence, paths);
+export_net!("awkward", Awkward, messages, direct; fence, paths, regions);
 
 struct Awkward {
     ports: [PortProperties; 1],
@@ -178,7 +180,14 @@ impl Messages for Awkward {
     type Region = Region;
     const TAKES_UNREGISTERED: bool = false;
 
-    unsafe fn register_memory(&self, _: &mut Connection, memory: NonNull<[u8]>) -> Result<Region> {
+    unsafe fn register_memory(
+        &self,
+        connection: &mut Connection,
+        memory: NonNull<[u8]>,
+    ) -> Result<Region> {
+        if disconnects_to_register.is_on() && connection.posts > 0 {
+            let _ = connection.socket.shutdown(std::net::Shutdown::Both);
+        }
         let start = memory.addr().get() as u64;
         Ok(Region {
             addresses: start..start + memory.len() as u64,
@@ -229,6 +238,8 @@ impl Messages for Awkward {
         Ok(Wakeup { descriptor, events })
     }
 }
+
+impl Regions for Awkward {}
 
 impl Direct for Awkward {
     unsafe fn register_device(&self, _: &mut Connection, range: &DeviceRange) -> Result<Region> {

@@ -3,7 +3,10 @@
 use std::fs::File;
 use std::io::{Seek, SeekFrom};
 
-use anyccl_plugin_api::abi::{IpcHandle, STATUS_UNAVAILABLE, STATUS_UNSUPPORTED};
+use anyccl_plugin_api::abi::{
+    IpcHandle, MemoryKind, MemoryProperties, RegistrationTable, STATUS_UNAVAILABLE,
+    STATUS_UNSUPPORTED,
+};
 use anyccl_plugin_api::{Device, DmaBuf, Ipc};
 
 use super::life::next_device;
@@ -11,12 +14,15 @@ use super::{PluginFile, Rig, open};
 use crate::outcome::skip;
 use crate::pages::pattern;
 use crate::peer::Peer;
+use crate::plugin::{require_table, subject};
 use crate::rule::rules;
 
 rules! { Ipc;
     1 Device(a_stranger_is_out_of_reach) "A device does not reach one that the host lacks.";
     2 Device(within_a_process) "Shared memory can be attached in the same process, and outlives its sharer's context.";
     3 Device(between_processes) "Shared memory can be attached twice in another process, and carries writes both ways.";
+    4 Device(allocations_are_told_apart) "With `registration`, a range is identified only within one allocation of device memory, and a later one differs.";
+    5 Device(an_allocation_is_exported) "With `registration`, another process finds an exported address at its offset.";
 }
 
 rules! { DmaBuf;
@@ -91,6 +97,60 @@ fn between_processes(device: &PluginFile) {
     peer.finish();
     release(device, shared);
     release(device, next);
+}
+
+fn allocations_are_told_apart(device: &PluginFile) {
+    let table: &RegistrationTable = require_table();
+    let identify = |address, bytes| -> anyccl_plugin_api::Result<MemoryProperties> {
+        // SAFETY: the context is open, and `out` is writable.
+        subject().get("identify", |out| unsafe {
+            (table.identify)(device.context(), address, bytes, out)
+        })
+    };
+    let [first, second] = [(); 2].map(|()| {
+        let rig = Rig::new(device);
+        let (start, on_host) = (
+            rig.memory(4 << 20),
+            rig.alloc(MemoryKind::Host, BYTES).device,
+        );
+        let whole = identify(start, 4 << 20).unwrap();
+        assert_eq!(identify(start + 70_001, 1), Ok(whole), "a part of it");
+        for (address, bytes) in [(start + 1, 4 << 20), (on_host, 1), (8, 1)] {
+            assert!(
+                identify(address, bytes).is_err(),
+                "{bytes} bytes at {address:#x} were taken"
+            );
+        }
+        whole.allocation
+    });
+    assert_ne!(first, second, "two allocations have one number");
+}
+
+fn an_allocation_is_exported(device: &PluginFile) {
+    let table: &RegistrationTable = require_table();
+    let neighbour = neighbour_of(device);
+    let mut peer = Peer::start(|first| {
+        let bytes = first.receive_array();
+        let attached = neighbour.attach(&IpcHandle { bytes }).unwrap();
+        assert_holds(
+            &neighbour,
+            attached + u64::from_le_bytes(first.receive_array()),
+            1,
+        );
+        release(&neighbour, attached);
+    });
+    let rig = Rig::new(device);
+    // A runtime may cut small allocations out of one block.
+    let address = [(); 2].map(|()| rig.memory(3 * BYTES))[1] + 1001;
+    write(device, address, 1);
+    let mut handle = IpcHandle { bytes: [0; _] };
+    // SAFETY: the context is open, and both pointers are writable.
+    let export =
+        |out| unsafe { (table.export_memory)(device.context(), address, &mut handle, out) };
+    let offset: u64 = subject().get("export_memory", export).unwrap();
+    peer.send(&handle.bytes);
+    peer.send(&offset.to_le_bytes());
+    peer.finish();
 }
 
 fn a_dma_buf_holds_its_range(device: &PluginFile, rig: &Rig) {

@@ -78,17 +78,17 @@ enum Pace {
 }
 
 /// A link with an annex, and the communicator that it belongs to.
-struct Annexed<'a> {
+pub(super) struct Annexed<'a> {
     arena: &'a Arena<'a>,
     health: Visible<'a, Health>,
-    link: Link<'a>,
+    pub link: Link<'a>,
     /// The first address past the annex.
     end: u64,
     is_shared: bool,
 }
 
 impl<'a> Annexed<'a> {
-    fn new(arena: &'a Arena, garbage: &[u32]) -> Self {
+    pub fn new(arena: &'a Arena, garbage: &[u32]) -> Self {
         let ring = vec![0; LINK_SLOTS * SLOT_BYTES as usize / 4];
         let content = [&ring, garbage, &BEYOND].concat();
         // Other device memory may be unfit for flags. Without `ipc`, the core makes no such link.

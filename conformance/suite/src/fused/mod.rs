@@ -4,6 +4,7 @@ mod device_slots;
 mod faults;
 mod graphs;
 mod links;
+mod loans;
 mod prepared;
 mod relocation;
 mod waiting;

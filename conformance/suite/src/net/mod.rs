@@ -11,6 +11,7 @@ mod loss;
 mod mapping;
 mod messages;
 mod paths;
+mod regions;
 mod table;
 
 use anyccl_plugin_api::abi::{Address, Greeting};

@@ -225,7 +225,7 @@ impl<'a> Connection<'a> {
         lend(range, |range| poll!(self, fence.lend(range))).map(drop)
     }
 
-    /// Frees the newest region. Nothing may be pending.
+    /// Frees the newest region, in which nothing may be pending.
     pub fn deregister(&mut self) {
         let region = self.regions.pop().expect("a region");
         // SAFETY: the region is live, and the callers have nothing pending.

@@ -18,6 +18,7 @@ declare::declare! {
         hipError_t = c_uint;
         hipMemcpyKind = c_uint;
         hipMemoryType = c_uint;
+        hipPointer_attribute = c_uint;
         hipStreamCaptureMode = c_uint;
         hipStreamCaptureStatus = c_uint;
         hiprtcResult = c_uint;
@@ -60,6 +61,7 @@ declare::declare! {
         hipEventDisableTiming: c_uint = 2;
         hipUserObjectNoDestructorSync: c_uint = 1;
         hipGraphUserObjectMove: c_uint = 1;
+        HIP_POINTER_ATTRIBUTE_BUFFER_ID: hipPointer_attribute = 7;
         HIPRTC_SUCCESS: hiprtcResult = 0;
         HSA_STATUS_SUCCESS: hsa_status_t = 0;
         HSA_AMD_LINK_INFO_TYPE_XGMI: u32 = 4;
@@ -73,7 +75,7 @@ declare::declare! {
     }
     struct hipPointerAttribute_t {
         r#type: hipMemoryType,
-        _device: c_int,
+        device: c_int,
         devicePointer: *mut c_void,
         _hostPointer: *mut c_void,
         isManaged: c_int,
@@ -125,6 +127,8 @@ declare::declare! {
         hipHostUnregister(*mut c_void) -> hipError_t;
         hipHostGetDevicePointer(*mut *mut c_void, *mut c_void, c_uint) -> hipError_t;
         hipPointerGetAttributes(*mut hipPointerAttribute_t, *const c_void) -> hipError_t;
+        hipPointerGetAttribute(*mut c_void, hipPointer_attribute, *mut c_void) -> hipError_t;
+        hipMemGetAddressRange(*mut *mut c_void, *mut usize, *mut c_void) -> hipError_t;
         hipMemcpyAsync(*mut c_void, *const c_void, usize, hipMemcpyKind, hipStream_t) -> hipError_t;
         hipIpcGetMemHandle(*mut hipIpcMemHandle_t, *mut c_void) -> hipError_t;
         hipIpcOpenMemHandle(*mut *mut c_void, hipIpcMemHandle_t, c_uint) -> hipError_t;

@@ -15,6 +15,27 @@ fn every_collective_is_right_between_hosts_with_unequal_rails() {
     assert_eq!(results, [Ok(()), Ok(()), Ok(())]);
 }
 
+#[test]
+#[ignore = "runs in the guest"]
+fn no_byte_of_a_registered_message_is_copied() {
+    const COUNT: usize = 100_000;
+    let results = on_hosts(&["rxe0,rxe1", "rxe2"], &[], |comm| {
+        for round in 1..3 {
+            let mut data = multiples_of(round + comm.rank().0, COUNT);
+            // SAFETY: the registration is dropped first.
+            let _registration =
+                unsafe { comm.register_raw(data.as_ptr() as u64, 4 * COUNT as u64) }?;
+            match comm.rank() {
+                Rank(0) => comm.send(&data, Rank(1))?,
+                _ => comm.receive(&mut data, Rank(0))?,
+            }
+            assert!(data == multiples_of(round, COUNT));
+        }
+        Ok(comm.zero_copy_bytes())
+    });
+    assert_eq!(results, [Ok(8 * COUNT as u64), Ok(8 * COUNT as u64)]);
+}
+
 /// Rank `r` has the factor `r + 1`, and its block `b` is multiplied by `10^b` too.
 fn check(comm: &Communicator, count: usize) -> Result<()> {
     let blocks = |factors: &[u32]| -> Vec<_> {

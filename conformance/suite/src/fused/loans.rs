@@ -1,0 +1,133 @@
+//! Chunks that stay in the application's buffers.
+
+use std::sync::atomic::Ordering::SeqCst;
+
+use anyccl_plugin_api::abi::*;
+
+use super::device_slots::Annexed;
+use super::work::{Arena, SIGNATURE, Work, assert_held_until_abort, local, pattern, sum};
+use crate::plugin::require_table;
+use crate::rule::rules;
+use crate::wait::{A_WHILE, eventually};
+
+rules! { Fused;
+    25 Arena(a_lender_waits_for_its_consumer) "With `registration`, a lent destination is named and not written, and the launch lasts until it is freed or aborted.";
+    26 Arena(a_borrower_reads_what_is_named) "With `registration`, a lent source is read where its slot says, and not from a link that is poisoned.";
+    27 Arena(loans_mix_with_copies) "With `registration`, lent and copied chunks follow each other on a link with an annex.";
+}
+
+const COUNT: usize = 1001;
+const BYTES: usize = 4 * COUNT;
+const SLOT_BYTES: u32 = 4096;
+
+fn a_lender_waits_for_its_consumer(arena: &Arena) {
+    require_table::<RegistrationTable>();
+    for aborts in [false, true] {
+        let (health, link) = (arena.health(), arena.link(MemoryKind::Device, SLOT_BYTES));
+        let [a, b, output] = [1, 2, 3].map(|seed| arena.buffer(&pattern(seed, 2 * COUNT), seed));
+        let mut work = Work::new(health, 2);
+        let loan = lent(work.sender(link), output);
+        let [from_a, from_b, to] = [a, b, output].map(|address| local(address, COUNT));
+        work.step(COUNT, &[from_a, from_b], &[to, loan]);
+        let was_held = std::thread::scope(|scope| {
+            let launch = scope.spawn(|| arena.run(&[&work], || ()));
+            eventually("both chunks are published", || link.stamps()[1] == 2);
+            link.control.freed.store(1, SeqCst);
+            std::thread::sleep(A_WHILE);
+            let was_held = !launch.is_finished();
+            match aborts {
+                true => health.abort.store(1, SeqCst),
+                false => link.control.freed.store(2, SeqCst),
+            }
+            was_held
+        });
+        let named = [0, 1].map(|slot| link.control.slots[slot].lent.load(SeqCst));
+        assert_eq!(
+            named,
+            [output, output + BYTES as u64],
+            "the slots name other addresses"
+        );
+        assert!(was_held, "the launch ended while a chunk was lent");
+        let expected = sum(&pattern(1, 2 * COUNT), &pattern(2, 2 * COUNT));
+        assert!(
+            arena.read(output, 2 * COUNT) == expected,
+            "the output is wrong"
+        );
+        assert!(
+            arena.read(link.payload, COUNT) == [0; COUNT],
+            "the ring was written"
+        );
+    }
+}
+
+fn a_borrower_reads_what_is_named(arena: &Arena) {
+    require_table::<RegistrationTable>();
+    let (health, link) = (arena.health(), arena.link(MemoryKind::Device, SLOT_BYTES));
+    let output = arena.buffer(&pattern(3, 3 * COUNT), 1);
+    let receive = |rounds| {
+        let mut work = Work::new(health, rounds);
+        let from = lent(work.receiver(link), 0);
+        work.ends[0].flags |= END_HOLDS;
+        work.step(COUNT, &[from], &[local(output, COUNT)]);
+        arena.run(&[&work], || ());
+    };
+    let publish = |chunk: usize, address| {
+        let slot = &link.control.slots[chunk % LINK_SLOTS];
+        slot.lent.store(address, SeqCst);
+        link.publish(chunk, tag(SIGNATURE, BYTES as u32));
+    };
+    link.control.intact.store(1, SeqCst);
+    publish(0, arena.buffer(&pattern(1, COUNT), 2));
+    arena.write(link.payload_of(1, BYTES), &pattern(2, COUNT));
+    publish(1, 0);
+    publish(2, output + 2 * BYTES as u64);
+    receive(3);
+    let expected = [
+        &pattern(1, COUNT),
+        &pattern(2, COUNT),
+        &pattern(3, 3 * COUNT)[2 * COUNT..],
+    ];
+    assert!(
+        arena.read(output, 3 * COUNT) == expected.concat(),
+        "a chunk was read elsewhere"
+    );
+
+    link.control.intact.store(0, SeqCst);
+    publish(3, arena.buffer(&pattern(4, COUNT), 0));
+    assert_held_until_abort(&health, || receive(1));
+    assert!(
+        arena.read(output, COUNT) == pattern(1, COUNT),
+        "a poisoned link's chunk was read"
+    );
+}
+
+fn loans_mix_with_copies(arena: &Arena) {
+    require_table::<RegistrationTable>();
+    const ROUNDS: usize = LINK_SLOTS + 1;
+    let annexed = Annexed::new(arena, &pattern(9, ANNEX_BYTES as usize / 4));
+    let link = annexed.link;
+    link.control.intact.store(1, SeqCst);
+    let health = arena.health();
+    for (seed, lends) in [true, false, true, false].into_iter().enumerate() {
+        let [input, output] = [seed, 8].map(|seed| arena.buffer(&pattern(seed, ROUNDS * COUNT), 0));
+        let [mut producer, mut consumer] = [(); 2].map(|()| Work::new(health, ROUNDS));
+        let (to, from) = (producer.sender(link), consumer.receiver(link));
+        let to = if lends { lent(to, input) } else { to };
+        producer.step(COUNT, &[local(input, COUNT)], &[to]);
+        consumer.step(COUNT, &[lent(from, 0)], &[local(output, COUNT)]);
+        for work in [&mut producer, &mut consumer] {
+            work.ends[0].flags |= END_HAS_ANNEX;
+        }
+        arena.run(&[&producer, &consumer], || ());
+        let is_right = arena.read(output, ROUNDS * COUNT) == pattern(seed, ROUNDS * COUNT);
+        assert!(is_right, "launch {seed} has received other data");
+    }
+}
+
+fn lent(link: Operand, address: u64) -> Operand {
+    Operand {
+        end: link.end,
+        flags: OPERAND_LENT,
+        ..local(address, COUNT)
+    }
+}
