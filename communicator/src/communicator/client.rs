@@ -19,6 +19,7 @@ impl Client for Handle {
 
     #[inline]
     fn admit(&self) -> Result<()> {
+        self.serve_registrations();
         self.condition.check_deaths_unless_receiving()
     }
 

@@ -14,6 +14,7 @@ use anyccl_scheduler::{Links, State};
 use parking_lot::Mutex;
 
 use super::notes::Notes;
+use super::registration::Inbox;
 use super::trace::TraceFile;
 use crate::library::VendorGroup;
 use crate::survey::Surveyor;
@@ -31,6 +32,7 @@ pub(crate) struct Condition {
     /// Set at start-up on every rank, if a vendor's library serves any of them.
     pub vendor_group: OnceLock<VendorGroup>,
     pub(super) notes: Notes,
+    pub(super) registrations: Inbox,
     /// Set at start-up, if there is a network to measure.
     pub(super) surveyor: OnceLock<Weak<Surveyor>>,
     pub(super) trace_file: Option<TraceFile>,
@@ -97,6 +99,7 @@ impl Condition {
             },
             vendor_group: OnceLock::new(),
             notes: Notes::default(),
+            registrations: Inbox::default(),
             surveyor: OnceLock::new(),
             trace_file: settings.trace_file.as_deref().map(TraceFile::new),
             control_thread,

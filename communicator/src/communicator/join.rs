@@ -164,6 +164,7 @@ pub(super) fn assemble(
         control: Mutex::new(control),
         library: Default::default(),
         counters: Default::default(),
+        registry: Default::default(),
         bounce: Default::default(),
         growth_id: Default::default(),
         float8: agreed.float8,

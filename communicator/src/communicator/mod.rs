@@ -14,6 +14,7 @@ mod notes;
 mod outside;
 mod peers;
 mod proximity;
+mod registration;
 mod regroup;
 mod suspend;
 mod trace;
@@ -34,6 +35,7 @@ use anyccl_socket::Key;
 use condition::Condition;
 pub(crate) use condition::Hold;
 use parking_lot::Mutex;
+pub use registration::Registration;
 use watch::Wait;
 
 use crate::library::Library;
@@ -70,11 +72,12 @@ pub(crate) struct Handle(ManuallyDrop<Inner>);
 pub(crate) struct Inner {
     pub condition: Arc<Condition>,
     /// One for each [`Counter`]. They order nothing.
-    counters: [AtomicU64; 5],
+    counters: [AtomicU64; 6],
     /// Whether its ranks can reduce 8-bit floats together.
     pub float8: Result<()>,
     pub bounce: Mutex<BounceBuffers>,
     link_setup: Mutex<LinkSetup>,
+    registry: registration::Registry,
     compression: Arc<Compression>,
     /// `None` means that there is no network to measure.
     pub surveyor: Option<Arc<Surveyor>>,
@@ -382,8 +385,9 @@ impl Drop for Inner {
         tracing::info!(
             target: "INIT",
             "communicator {self}: {} ends after calls={} bytes_sent={} bytes_received={} \
-             vendor_calls={} bytes_saved={}",
+             vendor_calls={} zero_copy_bytes={} bytes_saved={}",
             self.condition.rank, done.calls, done.bytes_sent, done.bytes_received, done.vendor_calls,
+            self.counters[Counter::ZeroCopyBytes as usize].load(Relaxed),
             self.compression.bytes_saved(),
         );
         if std::thread::panicking() {

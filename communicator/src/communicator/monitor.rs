@@ -13,6 +13,7 @@ use super::watch::{check_expected_tags, device_fault, link_states};
 /// The last byte of a payload says whose it is.
 const DIAGNOSIS: u8 = 0;
 const NOTE: u8 = 1;
+const REGISTRATION: u8 = 2;
 
 /// Returns what the control thread calls in each turn.
 pub(super) fn monitor(condition: Arc<Condition>) -> impl FnMut(Turn<'_>) {
@@ -29,6 +30,7 @@ pub(super) fn monitor(condition: Arc<Condition>) -> impl FnMut(Turn<'_>) {
             match event {
                 Event::Payload(rank, mut payload) => match payload.pop() {
                     Some(NOTE) => condition.notes.deliver(rank, payload),
+                    Some(REGISTRATION) => condition.registrations.deliver(rank, payload),
                     _ => payloads.push((rank, payload)),
                 },
                 Event::RemoteFailure(error) => condition.fail_jointly(error),
@@ -81,6 +83,8 @@ pub(super) fn monitor(condition: Arc<Condition>) -> impl FnMut(Turn<'_>) {
         let exit = condition.own_exit();
         let notes = condition.notes.take_outgoing().into_iter();
         let payloads = diagnosis.payloads().map(|payload| (payload, DIAGNOSIS));
+        let offers = condition.registrations.take_outgoing().into_iter();
+        let payloads = payloads.chain(offers.map(|offer| (offer, REGISTRATION)));
         for ((rank, mut payload), owner) in payloads.chain(notes.map(|note| (note, NOTE))) {
             payload.push(owner);
             turn.mesh.send_payload(rank, payload);

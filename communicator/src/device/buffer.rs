@@ -80,6 +80,12 @@ impl<T: Element> Buffer<T> {
         unsafe { self.device.transfer(to, from, size_of_val(out) as u64) }
     }
 
+    /// Another owner of its memory.
+    pub(crate) fn block(&self) -> Block {
+        let block = self.block.as_ref().expect("it is not dropped");
+        block.part(0, block.allocation.bytes)
+    }
+
     fn locate(&self, at: usize, count: usize) -> Result<u64> {
         if at.checked_add(count).is_none_or(|end| end > self.len) {
             return Err(Error::argument(format_args!(

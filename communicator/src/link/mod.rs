@@ -10,5 +10,5 @@ mod slabs;
 
 pub(crate) use compress::Compression;
 pub(crate) use connect::{LinkSetup, undelivered};
-pub(crate) use direct::{direct_ports, is_near};
+pub(crate) use direct::{Offer, direct_ports, is_near};
 pub(crate) use port::Port;

@@ -25,7 +25,10 @@ use anyccl_plugin_api::{
 use anyccl_tcp::Tcp;
 use parking_lot::Mutex;
 
-export_net!("nic", Nic, messages, direct; fence);
+export_net!("nic", Nic, messages, direct; fence, regions);
+
+impl anyccl_plugin_api::Regions for Nic {}
+
 export_net!("roce", Nic, messages, direct; options);
 
 impl Options for Nic {
@@ -48,6 +51,8 @@ pub struct Ledger {
     pub sent_from_device: u32,
     pub flushes: u32,
     pub regions: Vec<Range<u64>>,
+    /// The memory of each send and receive.
+    pub buffers: Vec<Range<u64>>,
     pub freed_while_registered: bool,
 }
 
@@ -180,6 +185,7 @@ impl Messages for Nic {
         if connection.is_full() {
             return Ok(false);
         }
+        let given = span(message);
         let mut copy = Vec::new();
         let on_device = is_on_device(message, region);
         if on_device {
@@ -193,6 +199,7 @@ impl Messages for Nic {
             connection.pending.push_back((copy, None));
             connection.has_sent = true;
             let mut ledger = self.ledger.lock();
+            ledger.buffers.push(given);
             ledger.sent += 1;
             ledger.sent_from_device += u32::from(on_device);
         }
@@ -208,6 +215,7 @@ impl Messages for Nic {
         if connection.is_full() {
             return Ok(false);
         }
+        let given = span(buffer);
         let mut copy = Vec::new();
         let destination = is_on_device(buffer, region).then(|| address(buffer));
         if destination.is_some() {
@@ -218,6 +226,7 @@ impl Messages for Nic {
         let posted = unsafe { self.tcp.irecv(&mut connection.tcp, buffer, None) }?;
         if posted {
             connection.pending.push_back((copy, destination));
+            self.ledger.lock().buffers.push(given);
         }
         Ok(posted)
     }
@@ -341,6 +350,10 @@ impl Drop for Region {
 
 fn address(memory: NonNull<[u8]>) -> u64 {
     memory.addr().get() as u64
+}
+
+fn span(memory: NonNull<[u8]>) -> Range<u64> {
+    address(memory)..address(memory) + memory.len() as u64
 }
 
 fn is_on_device(memory: NonNull<[u8]>, region: Option<&Region>) -> bool {

@@ -2,8 +2,9 @@
 
 use std::sync::LazyLock;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
-use anyccl::{Collective, Communicator, Contents, DataType, Op, Rank};
+use anyccl::{Call, Collective, Communicator, Contents, DataType, Op, Rank};
 use anyccl_conformance::hip::stand_in;
 use anyccl_conformance::program::{assert_tests_pass, plugin_folder, this_program, with_mounts};
 
@@ -122,6 +123,75 @@ fn a_chunk_is_two_messages_only_towards_a_direct_end_and_a_tiny_one_needs_no_flu
 }
 
 #[test]
+fn a_nic_moves_registered_buffers_themselves() {
+    run_on("own", &[&gpu(), &gpu(), "cpu"], &[("SYS", ""); 3], |comm| {
+        const BYTES: u64 = 300_001;
+        let port = format!("own{}", comm.rank().0);
+        let mut all = comm.device().alloc::<u8>(3 * BYTES as usize).unwrap();
+        let range = all.address()..all.address() + 3 * BYTES;
+        let is_within = |other: &&std::ops::Range<u64>| range.contains(&other.start);
+        let registration = comm.register(&all).unwrap();
+        comm.run(Call::in_place(Collective::AllGather, &mut all))
+            .unwrap();
+        let moved = ledger(&port).buffers;
+        let moved: u64 = (moved.iter().filter(is_within))
+            .map(|each| each.end - each.start)
+            .sum();
+        let expected = u64::from(comm.device().plugin() != "walled") * 4 * BYTES;
+        assert_eq!((moved, comm.zero_copy_bytes()), (expected, expected));
+        drop(registration);
+        assert_eq!(ledger(&port).regions.iter().find(is_within), None);
+
+        for (index, collective) in Case::collectives(Op::Sum, Rank(1)).into_iter().enumerate() {
+            let case = Case::new(collective, DataType::U64, BYTES as usize / 8);
+            let is_registered = (comm.rank().index() + index) % 4 != 0;
+            Case {
+                is_registered,
+                ..case
+            }
+            .check(comm);
+        }
+    });
+}
+
+#[test]
+fn a_nic_writes_to_a_registered_buffer_only_after_the_streams_earlier_work() {
+    run_on(
+        "early",
+        &[&gpu(), "cpu", "cpu"],
+        &[("SYS", ""); 3],
+        |comm| {
+            const BYTES: usize = 256 << 10;
+            let mut data = comm.device().alloc::<u8>(BYTES).unwrap();
+            let _registration = comm.register(&data).unwrap();
+            let (stream, at) = (comm.device().stream().unwrap(), data.address());
+            // In the second round the links exist. Rank 1 is late, and its message is overwritten.
+            for pause in [0, 200] {
+                data.write(0, &[comm.rank().0 as u8; BYTES]).unwrap();
+                comm.barrier().unwrap();
+                if comm.rank() != Rank(0) {
+                    std::thread::sleep(Duration::from_millis(pause * u64::from(comm.rank().0 % 2)));
+                    comm.send(&data, Rank(0)).unwrap();
+                    continue;
+                }
+                for peer in [Rank(1), Rank(2)] {
+                    // SAFETY: the buffer and the stream outlive the wait below.
+                    unsafe {
+                        let call =
+                            Call::raw(Collective::Receive(peer), 0, at, BYTES as u64, DataType::U8);
+                        comm.enqueue(call, stream.raw()).unwrap();
+                    }
+                }
+                comm.finalize().unwrap();
+                let mut found = vec![0; BYTES];
+                data.read(0, &mut found).unwrap();
+                assert!(found == [2; BYTES]);
+            }
+        },
+    );
+}
+
+#[test]
 fn the_capability_is_reported() {
     LazyLock::force(&LOG);
     let mut reports = runtime(&[("ANYCCL_NIC_NAME", "shown")])
@@ -142,6 +212,8 @@ fn the_fused_executor_of_hip_uses_such_rings() {
     let tests = [
         "rings::a_ring_is_registered_by_dma_buf_first",
         "rings::a_cpu_rank_keeps_host_memory_and_lends_its_buffers_to_a_direct_peer",
+        "rings::a_nic_moves_registered_buffers_themselves",
+        "rings::a_nic_writes_to_a_registered_buffer_only_after_the_streams_earlier_work",
     ];
     let plugins = plugin_folder(&["hip"]);
     let mut program = this_program();

@@ -16,6 +16,7 @@ pub struct Case {
     pub in_background: bool,
     /// Whether the inputs are such that the result depends on the order of reduction.
     pub awkward: bool,
+    pub is_registered: bool,
 }
 
 const GUARD: usize = 64;
@@ -33,6 +34,7 @@ impl Case {
             offset: 0,
             in_background: false,
             awkward: false,
+            is_registered: false,
         }
     }
 
@@ -81,6 +83,7 @@ impl Case {
         memory.write(0, &expected).unwrap();
         expected[to..][..output.len()].copy_from_slice(&output);
 
+        let _registration = self.is_registered.then(|| comm.register(&memory).unwrap());
         let address =
             |at: usize, data: &[u8]| (memory.address() + at as u64) * !data.is_empty() as u64;
         let from = address(from, &input);

@@ -24,6 +24,7 @@ mod overlap;
 mod peers;
 mod program;
 mod recovery;
+mod registration;
 mod sequence;
 mod stand_in;
 mod start_up;

@@ -4,7 +4,7 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use anyccl::planner::RouteKind;
-use anyccl::{Collective, Communicator, DataType, Op, Rank, UniqueId};
+use anyccl::{Call, Collective, Communicator, DataType, Op, Rank, UniqueId};
 use anyccl_conformance::hip::stand_in;
 use anyccl_conformance::program::{assert_tests_pass, plugin_folder, this_program, with_mounts};
 
@@ -91,6 +91,41 @@ fn a_sender_keeps_its_memory_until_a_late_receiver_has_read_it() {
         assert_eq!(found, [round; 1000]);
         std::thread::sleep(Duration::from_secs((2 - round).into()));
     }
+}
+
+#[test]
+fn another_process_attaches_a_registered_buffer_until_it_is_deregistered() {
+    let Some(comm) = join_as_child() else {
+        return drop(run([this_program(), this_program()], [0, 1]));
+    };
+    let mapped = || {
+        let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+        maps.matches("hip-stand-in").count()
+    };
+    let mut data = comm.device().alloc::<u8>(1 << 18).unwrap();
+    let registration = comm.register(&data).unwrap();
+    // Both ranks learn whether either has reached its goal.
+    let until = |is_done: &dyn Fn() -> bool, data: &mut anyccl::Buffer<u8>| {
+        let reached = (1..100).any(|round| {
+            let value = if comm.rank() == Rank(0) { round } else { 0 };
+            data.write(0, &[value; 1 << 18]).unwrap();
+            comm.broadcast(data, Rank(0)).unwrap();
+            crate::registration::assert_holds(data, round);
+            data.write(0, &[is_done().into()]).unwrap();
+            let at = data.address();
+            // SAFETY: the buffer has a byte, and outlives the call.
+            let any = unsafe { Call::raw(Collective::AllReduce(Op::Max), at, at, 1, DataType::U8) };
+            comm.run(any).unwrap();
+            let mut verdict = [0];
+            data.read(0, &mut verdict).unwrap();
+            verdict == [1]
+        });
+        assert!(reached);
+    };
+    until(&|| comm.zero_copy_bytes() > 0, &mut data);
+    let attached = mapped();
+    drop(registration);
+    until(&|| comm.rank() == Rank(1) && mapped() < attached, &mut data);
 }
 
 fn report_route(comm: &Communicator) {

@@ -108,6 +108,19 @@ fn hip_ranks_count_the_memory_of_their_links() {
     run("hip", "auto", &tests);
 }
 
+#[test]
+fn hip_ranks_read_each_others_registered_buffers() {
+    let tests = [
+        "registration::every_collective_is_right_whichever_ranks_register",
+        "registration::only_large_registered_calls_copy_nothing_into_links",
+        "registration::a_sender_may_overwrite_its_buffer_though_its_receiver_is_late",
+        "registration::a_call_outlives_the_registration_of_its_buffer",
+        "registration::nobody_receives_what_a_sender_writes_after_its_abort",
+        "registration::a_gpu_copies_memory_that_was_freed_while_it_was_registered",
+    ];
+    run("hip", "auto", &tests);
+}
+
 const AVERAGES: [&str; 1] = ["averages::three_ranks_average_equal_values_and_pass_over_nans"];
 
 #[test]

@@ -92,14 +92,24 @@ impl Arrays {
                 source_count: step.source_count as u32,
                 destination_count: (step.operands.len() - step.source_count) as u32,
             });
-            for operand in &step.operands {
+            let first = self.operands.len();
+            for (place, operand) in step.operands.iter().enumerate() {
                 let mut located = task.locate(operand);
+                if let Some(lent) = task.lent(step, place) {
+                    (located.address, located.stride) = (lent.address, lent.stride);
+                    located.flags |= abi::OPERAND_LENT;
+                }
                 located.address += rounds.start * located.stride;
                 if let Some(link) = task.link(operand) {
                     located.end = self.index_of(link.end.on_device, first_end);
                 }
                 self.operands.push(located);
                 self.buffers.push(operand.base as u8);
+            }
+            // Such a task is never prepared, so `buffers` need not follow.
+            if task.loans.is_some() {
+                let destinations = &mut self.operands[first + step.source_count..];
+                destinations.sort_by_key(|operand| operand.flags & abi::OPERAND_LENT);
             }
         }
     }

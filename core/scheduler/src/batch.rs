@@ -14,6 +14,7 @@ use crate::bind::{self, LinkUse, Task, TaskLane};
 use crate::client::{Client, Counter, Observer, fail_all};
 use crate::label::opened_by_capture;
 use crate::link::{Direction, EndKey};
+use crate::loan;
 use crate::part::{Part, Parts, PlanKey, Transfer, transfers};
 use crate::queue::{MOST_PLANS, Queue, Resources};
 
@@ -193,6 +194,26 @@ impl<'a, C: Client> Prepared<'a, C> {
     #[inline]
     pub fn announce(&self) {
         self.tasks.iter().for_each(|task| announce(task, self.comm));
+    }
+
+    /// Like [`announce`](Self::announce), for an executor that can use loans. `stream` is the one
+    /// that its work is about to follow, if any.
+    #[inline]
+    pub fn announce_with_loans(&mut self, stream: Option<LiveStream>) -> Result<()> {
+        if !self.comm.has_registrations() {
+            self.announce();
+            return Ok(());
+        }
+        let start = stream.map(|stream| (stream, self.queue.state.add_start()));
+        let mut lands = false;
+        for task in &mut self.tasks {
+            lands |= loan::arrange(task, self.comm, start.map_or(0, |(_, (number, _))| number))?;
+            announce(task, self.comm);
+        }
+        match start.filter(|_| lands) {
+            Some((stream, (_, flag))) => self.queue.device.context.write_flags(stream, &[flag]),
+            None => Ok(()),
+        }
     }
 
     pub fn wake_pumps(&self) {

@@ -1,6 +1,7 @@
 //! Binds a plan to its links and scratch memory, and then to a call's buffers.
 
 use std::collections::{BTreeSet, HashMap};
+use std::ops::Range;
 use std::sync::Arc;
 
 use anyccl_host::{DeviceSlice, Error, ErrorKind, PreparedLaunch, Result};
@@ -9,6 +10,7 @@ use anyccl_plugin_api::abi::{self, Arithmetic, Operator, Reduction, Span};
 use parking_lot::Mutex;
 
 use crate::link::{Direction, End, EndKey, Link, Links, Pump};
+use crate::loan::Loans;
 use crate::memory::Block;
 use crate::part::{Transfer, overlap};
 
@@ -91,6 +93,7 @@ pub(crate) struct Task {
     pub is_in_place: bool,
     /// Whether it is a part of another task's pipeline.
     pub is_subcall: bool,
+    pub loans: Option<Loans>,
     input: u64,
     output: u64,
     output_flags: u32,
@@ -122,6 +125,7 @@ pub(crate) fn ends(plan: &Plan) -> impl Iterator<Item = EndKey> {
 struct Binder<'a> {
     shape: Shape,
     size: u32,
+    borrows: bool,
     links: &'a Links,
     uses: Vec<LinkUse>,
     indices: HashMap<EndKey, usize>,
@@ -129,17 +133,20 @@ struct Binder<'a> {
 }
 
 impl BoundPlan {
-    /// `links` must have all of the plan's ends, and `scratch` the memory of each lane.
+    /// `links` must have all of the plan's ends, and `scratch` the memory of each lane. With
+    /// `borrows`, another kernel may lend it chunks.
     pub fn new(
         shape: Shape,
         plan: Plan,
         size: u32,
         links: &Links,
         scratch: Vec<Option<Arc<Block>>>,
+        borrows: bool,
     ) -> Self {
         let mut binder = Binder {
             shape,
             size,
+            borrows,
             links,
             uses: Vec::new(),
             indices: HashMap::new(),
@@ -174,6 +181,48 @@ impl BoundPlan {
             reach: binder.reach,
         }
     }
+
+    /// Each step in each of its rounds, lane after lane.
+    pub fn visits(&self) -> impl Iterator<Item = (&BoundStep, u64)> {
+        self.loops().flat_map(|(steps, rounds)| {
+            (0..rounds).flat_map(move |round| steps.iter().map(move |step| (step, round)))
+        })
+    }
+
+    /// Whether no byte of the output is written twice, given that each is written.
+    pub fn writes_output_once(&self) -> bool {
+        let written = self.loops().map(|(steps, rounds)| {
+            let destinations = steps.iter().flat_map(|s| &s.operands[s.source_count..]);
+            let outputs = destinations.filter(|operand| operand.base == Base::Output);
+            rounds * outputs.map(|operand| operand.bytes).sum::<u64>()
+        });
+        written.sum::<u64>() == self.reach[1]
+    }
+
+    /// The steps and the rounds of each loop.
+    fn loops(&self) -> impl Iterator<Item = (&[BoundStep], u64)> {
+        let lanes = self.lanes.iter().zip(&self.plan.lanes);
+        let loops = lanes.flat_map(|(bound, lane)| bound.loops.iter().zip(&lane.loops));
+        loops.map(|(steps, each)| (&steps[..], each.rounds))
+    }
+}
+
+impl BoundStep {
+    /// Whether every destination gets the bits of the one source.
+    pub fn keeps_bits(&self) -> bool {
+        let source = &self.operands[0];
+        (self.source_count, self.divisor) == (1, 0)
+            && source.relative.flags & abi::OPERAND_SCALED == 0
+            && source.relative.flags < abi::OPERAND_WEIGHT
+            && self.operands.iter().all(|each| each.bytes == source.bytes)
+    }
+}
+
+impl BoundOperand {
+    /// The index in `uses` of the link that it lies in, if any.
+    pub fn link(&self) -> Option<usize> {
+        (self.relative.end != abi::NO_LINK).then_some(self.relative.end as usize)
+    }
 }
 
 impl Binder<'_> {
@@ -205,10 +254,15 @@ impl Binder<'_> {
                 Place::Scratch(offset) => relative.address = scratch.slice(offset, bytes).address(),
                 Place::Link(link) => {
                     let index = self.use_link((link, direction), rounds, bytes);
-                    let is_between_cpus = self.uses[index].link.end.is_between_cpus;
-                    let is_spent = is_between_cpus && direction == Direction::Consume;
+                    let end = &self.uses[index].link.end;
+                    let consumes = direction == Direction::Consume;
+                    let may_be_lent = self.borrows
+                        && end.on_device.flags & abi::END_HAS_ANNEX != 0
+                        && bytes > abi::INLINE_BYTES as u64;
                     relative.end = index as u32;
-                    relative.flags |= u32::from(is_spent) * abi::OPERAND_SPENT;
+                    relative.flags |= u32::from(consumes && end.is_between_cpus)
+                        * abi::OPERAND_SPENT
+                        + u32::from(consumes && may_be_lent) * abi::OPERAND_LENT;
                 }
             }
             BoundOperand {
@@ -266,6 +320,7 @@ impl Task {
             signature: transfer.label.signature(transfer.place),
             is_in_place: overlap(&input.range(), &output.range()),
             is_subcall: false,
+            loans: None,
             arithmetic: Arithmetic {
                 data_type: shape.data_type,
                 operator: match shape.operation.reducer() {
@@ -281,6 +336,15 @@ impl Task {
             output: output.address(),
             output_flags: u32::from(is_uncached) * abi::OPERAND_UNCACHED,
         })
+    }
+
+    /// As much of the input and of the output as it uses.
+    pub fn buffers(&self) -> [Range<u64>; 2] {
+        let [read, written] = self.bound.reach;
+        [
+            self.input..self.input + read,
+            self.output..self.output + written,
+        ]
     }
 
     pub fn arguments(&self) -> Arguments {

@@ -1,13 +1,16 @@
 //! What the scheduler asks of a queue's owner.
 
+use std::ops::Range;
+use std::sync::Arc;
+
 use anyccl_host::{Error, Result, VendorCommunicator};
 
-use crate::link::{End, EndKey};
+use crate::link::{End, EndKey, Pump};
 use crate::part::Transfer;
 use crate::queue::Queue;
 
 /// One rank of a communicator. It knows its peers, and decides what a failure means for them.
-pub trait Client: Connector + Observer + Send + Sync {
+pub trait Client: Connector + Lender + Observer + Send + Sync {
     /// The queue that takes its calls.
     fn queue(&self) -> &Queue;
 
@@ -44,6 +47,25 @@ pub trait Connector {
     fn connect(missing: &[(&Self, Vec<EndKey>)]) -> Result<()>;
 }
 
+/// Knows the rank's registered buffers.
+pub trait Lender {
+    /// Whether there are any.
+    fn has_registrations(&self) -> bool;
+
+    /// The number of a registration that holds `buffer`.
+    fn registration(&self, buffer: Range<u64>) -> Option<u64>;
+
+    /// Lets a link use a registered buffer for its chunks before the position `until`, if it can.
+    /// Returns what its pump, or else its consumer, must add to an address there.
+    fn reach(
+        &self,
+        registration: u64,
+        end: &Arc<End>,
+        pump: Option<&Pump>,
+        until: u64,
+    ) -> Option<u64>;
+}
+
 /// Follows a queue's groups, for a journal, statistics or a trace. But for `end`, its methods are
 /// called with the queue locked, and so in the order in which the groups run.
 pub trait Observer {
@@ -77,6 +99,8 @@ pub enum Counter {
     Chunks,
     /// Calls of a vendor's library.
     LibraryCalls,
+    /// The bytes that are sent from registered buffers, or received into them, with no copy.
+    ZeroCopyBytes,
 }
 
 /// Fails every communicator of a group that was cut short, since its peers go on with the calls.

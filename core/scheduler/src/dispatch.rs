@@ -1,10 +1,11 @@
 //! Has the executors run the tasks of prepared batches.
 
-use anyccl_host::Result;
+use anyccl_host::{Error, Result};
 use anyccl_planner::Executor;
 use smallvec::SmallVec;
 
 use crate::batch::{HostCalls, Prepared};
+use crate::bind::Task;
 use crate::client::{Client, fail_all};
 use crate::executor;
 use crate::submission::Submission;
@@ -31,7 +32,7 @@ pub(crate) fn dispatch<C: Client>(batches: &mut [Prepared<'_, C>], calls: HostCa
 #[inline]
 fn run_on_host<C: Client>(submissions: &mut [Submission<'_, '_, C>]) -> Result<()> {
     let outcome = executor::run(submissions);
-    outcome.map_err(|error| fail_all(submissions.iter().flat_map(Submission::comms), error))
+    outcome.map_err(|error| fail(submissions, error))
 }
 
 fn enqueue<C: Client>(submissions: &mut [Submission<'_, '_, C>]) -> Result<()> {
@@ -49,5 +50,14 @@ fn enqueue<C: Client>(submissions: &mut [Submission<'_, '_, C>]) -> Result<()> {
     for submission in submissions.iter_mut() {
         outcome = outcome.and(submission.close());
     }
-    outcome.map_err(|error| fail_all(submissions.iter().flat_map(Submission::comms), error))
+    outcome.map_err(|error| fail(submissions, error))
+}
+
+/// The caller is about to get its buffers back.
+#[cold]
+fn fail<C: Client>(submissions: &[Submission<'_, '_, C>], error: Error) -> Error {
+    let error = fail_all(submissions.iter().flat_map(Submission::comms), error);
+    let batches = submissions.iter().flat_map(|each| each.batches.iter());
+    (batches.flat_map(|batch| &batch.tasks)).for_each(Task::recall_loans);
+    error
 }

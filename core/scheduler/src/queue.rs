@@ -15,6 +15,7 @@ use crate::bind::BoundPlan;
 use crate::device::Device;
 use crate::label::Sequence;
 use crate::link::{End, EndKey, Link, Links, Progress, Pump, Wire};
+use crate::loan::may_lend;
 use crate::memory::{Block, Obstacle};
 use crate::part::PlanKey;
 use crate::pool::Pool;
@@ -170,7 +171,8 @@ impl Queue {
     /// Takes a new end, and the connection to pump it through if it crosses a network.
     pub fn add_link(&self, end: End, wire: Option<Wire>) -> Result<()> {
         let end = Arc::new(end);
-        let pump = wire.map(|wire| self.progress.start().and(Pump::new(end.clone(), wire)));
+        let pump = |wire| Pump::new(end.clone(), wire, self.device.is_host);
+        let pump = wire.map(|wire| self.progress.start().and(pump(wire)));
         let pump = pump.transpose()?.map(Arc::new);
         self.links.add(Link { end, pump });
         Ok(())
@@ -337,7 +339,8 @@ impl Queue {
         let scratch = plan.lanes.iter();
         let scratch = scratch.map(|lane| self.reserve(User::Track(lane.track), lane.scratch_bytes));
         let scratch = scratch.collect::<Result<_>>()?;
-        let mut bound = BoundPlan::new(shape, plan, size, &self.links, scratch);
+        let borrows = may_lend(&shape) && self.device.context.takes_loans();
+        let mut bound = BoundPlan::new(shape, plan, size, &self.links, scratch, borrows);
         if let Some(pipeline) = &bound.plan.pipeline {
             for phase in &pipeline.phases {
                 let subplans = phase.calls.iter().zip(phase.plans());

@@ -34,6 +34,8 @@ pub struct State {
     link_graphs: AtomicUsize,
     /// The number of eager submissions since the first capture.
     submitted: AtomicU64,
+    /// The number of submissions whose output the network writes. The queue's lock orders it.
+    landings: AtomicU64,
 }
 
 /// Counts as a graph until it is dropped.
@@ -48,6 +50,8 @@ struct Words {
     health: Health,
     /// The last of `submitted` that the device has finished.
     completed: AtomicU64,
+    /// The last of `landings` that the device has reached.
+    started: AtomicU64,
     /// The data of calls that have none. Only the device uses it.
     spare: AtomicU64,
     /// One until the rank stops.
@@ -73,6 +77,7 @@ impl State {
             graphs: AtomicUsize::new(0),
             link_graphs: AtomicUsize::new(0),
             submitted: AtomicU64::new(0),
+            landings: AtomicU64::new(0),
         };
         // Launching work publishes these.
         let words = state.words();
@@ -188,6 +193,13 @@ impl State {
         }
     }
 
+    /// Must succeed after the ends have counted their loans, and before any is made.
+    pub(crate) fn expect_loans(&self) -> Result<()> {
+        // As in `expect_waits`.
+        fence(SeqCst);
+        self.status()
+    }
+
     pub(crate) fn has_link_waits(&self) -> bool {
         self.has_link_waits.load(SeqCst)
     }
@@ -258,6 +270,19 @@ impl State {
     pub(crate) fn add_submission(&self) -> DeviceFlag {
         let count = self.submitted.fetch_add(1, Relaxed) + 1;
         self.words.word(&self.words().completed).flag(count)
+    }
+
+    /// The flag that must precede a submission whose output the network writes.
+    pub(crate) fn add_start(&self) -> (u64, DeviceFlag) {
+        let count = self.landings.fetch_add(1, Relaxed) + 1;
+        (count, self.words.word(&self.words().started).flag(count))
+    }
+
+    /// The last of those that the device has stored.
+    #[inline]
+    pub(crate) fn started(&self) -> u64 {
+        // Acquires the end of the stream's earlier work.
+        self.words().started.load(Acquire)
     }
 
     /// Whether a graph exists that has captured one of its calls.

@@ -82,6 +82,9 @@ impl<'a, 'b, C: Client> Submission<'a, 'b, C> {
             batch.copy_to_self(stream)?;
             match self.capture {
                 Some(_) => give_to_graph(batch, stream)?,
+                None if self.executor == Executor::Fused && !self.device.is_host => {
+                    batch.announce_with_loans(Some(stream))?
+                }
                 None => batch.announce(),
             }
         }

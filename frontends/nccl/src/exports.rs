@@ -130,7 +130,7 @@ calls! {
     ncclCommRegister(comm: Handle, buffer: Address, bytes: usize, out: Out<Address>)
         => memory::register(comm, buffer, bytes, &out);
     ncclCommWindowRegister(comm: Handle, buffer: Address, bytes: usize, out: Out<Address>, _: c_int)
-        => memory::register(comm, buffer, bytes, &out);
+        => memory::register_window(comm, buffer, bytes, &out);
     ncclCommDeregister(comm: Handle, handle: Address) => memory::deregister(comm, handle);
     ncclCommWindowDeregister(comm: Handle, window: Address) => memory::deregister(comm, window);
 

@@ -1,5 +1,6 @@
 //! GPUDirect: puts the ring of a pumped link in device memory, where the NIC can reach it.
 
+mod offer;
 mod placer;
 mod trial;
 
@@ -11,6 +12,7 @@ use anyccl_planner::Rank;
 use anyccl_plugin_api::abi::BUS_COHERENT;
 use anyccl_process::PerProcess;
 use anyccl_settings::Settings;
+pub(crate) use offer::Offer;
 pub(super) use placer::Placer;
 
 use super::Port;

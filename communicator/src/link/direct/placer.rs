@@ -1,13 +1,13 @@
 //! Allocates rings in device memory, and registers them with their connections.
 
-use std::os::fd::AsRawFd;
 use std::sync::atomic::{Ordering, fence};
 
 use anyccl_host::{Connection, Error, ErrorKind, Region, Result};
 use anyccl_planner::Rank;
-use anyccl_plugin_api::abi::{BUS_FLUSHES_BY_WRITE, DeviceRange, FENCE_BYTES, MemoryKind};
+use anyccl_plugin_api::abi::{BUS_FLUSHES_BY_WRITE, FENCE_BYTES, MemoryKind};
 use anyccl_scheduler::{Block, Device, Direction};
 
+use super::Offer;
 use crate::link::Port;
 use crate::link::slabs::Slabs;
 
@@ -74,9 +74,11 @@ impl Placer {
     ) -> Result<DeviceRing> {
         let bus = device.context.bus()?;
         let block = self.alloc(device, bytes)?;
+        let offer =
+            |block: &Block| Offer::new(device, block.allocation.device, block.allocation.bytes);
         // SAFETY: the range is the block, which every owner of the two drops after the region.
         let register = |range: &_| unsafe { connection.register_device(range) };
-        let (region, refusal) = either_way(device, &block, register)?;
+        let (region, refusal) = offer(&block).either_way(register)?;
         let mut lent = None;
         if direction == Direction::Consume
             && bus.flags & BUS_FLUSHES_BY_WRITE != 0
@@ -84,7 +86,7 @@ impl Placer {
         {
             let block = lent.insert(self.alloc(device, FENCE_BYTES)?);
             // SAFETY: the ring's `fence` keeps the block, and outlives the connection.
-            either_way(device, block, |range| unsafe { connection.lend(range) })?;
+            offer(block).either_way(|range| unsafe { connection.lend(range) })?;
         }
         let kept = (lent, device.context.clone());
         let fence = Box::new(move || {
@@ -112,31 +114,5 @@ impl Placer {
             false => arena.alloc(MemoryKind::Device, bytes),
         };
         block.map_err(|error| error.within("no ring"))
-    }
-}
-
-/// Offers a block as a dma-buf, and else by its address. It also gives the first refusal.
-fn either_way<T>(
-    device: &Device,
-    block: &Block,
-    mut offer: impl FnMut(&DeviceRange) -> Result<T>,
-) -> Result<(T, Option<Error>)> {
-    let (address, bytes) = (block.allocation.device, block.allocation.bytes);
-    let mut offer = |dma_buf, offset| {
-        offer(&DeviceRange {
-            address,
-            bytes,
-            offset,
-            dma_buf,
-        })
-    };
-    let exported = device.context.export(address, bytes);
-    let refusal = match exported.and_then(|(file, at)| offer(file.as_raw_fd(), at)) {
-        Ok(taken) => return Ok((taken, None)),
-        Err(refusal) => refusal,
-    };
-    match offer(-1, 0) {
-        Ok(taken) => Ok((taken, Some(refusal))),
-        Err(error) => Err(error.within(format_args!("no dma-buf: {refusal}; no peer memory"))),
     }
 }

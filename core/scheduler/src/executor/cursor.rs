@@ -3,6 +3,7 @@
 use std::ptr;
 
 use anyccl_host::{LiveStream, Result};
+use anyccl_plugin_api::abi::Reduction;
 use smallvec::SmallVec;
 
 use crate::bind::{Base, BoundStep, Task, TaskLane};
@@ -107,15 +108,8 @@ impl<'a, C: Client> Cursor<'a, C> {
         let mut reduction = task.reduction(step);
         task.set_spans(&mut reduction, step, self.round, End::position);
         if let Some(send) = zero_copy(task, step) {
-            send.pump.end.send_from(reduction.sources[0].address);
-            match self.sends.iter_mut().find(|s| ptr::eq(s.pump, send.pump)) {
-                Some(earlier) => {
-                    earlier.position = send.position;
-                    earlier.is_volatile |= send.is_volatile;
-                }
-                None => self.sends.push(send),
-            }
-        } else {
+            self.send_from(send, reduction.sources[0].address);
+        } else if task.loans.is_none() || self.lend(task, step, &mut reduction) {
             let context = &self.comm.queue().device.context;
             // SAFETY: `Task::new` has checked that every operand lies in valid memory, and the
             // slots are this rank's until it advances below.
@@ -127,9 +121,54 @@ impl<'a, C: Client> Cursor<'a, C> {
         task.ends(step).for_each(|(end, tag)| end.advance(tag));
         Ok(true)
     }
+
+    /// Takes the step's lent chunks out of its reduction. Returns whether any of that is left.
+    fn lend(&mut self, task: &'a Task, step: &'a BoundStep, reduction: &mut Reduction) -> bool {
+        let mut written = 0;
+        for (place, operand) in step.operands.iter().enumerate() {
+            let lent = task.lent(step, place);
+            let lent = lent.map(|lent| lent.address + self.round * lent.stride);
+            let Some(index) = place.checked_sub(step.source_count) else {
+                let source = &mut reduction.sources[place].address;
+                *source = lent.unwrap_or(*source);
+                continue;
+            };
+            let destination = reduction.destinations[index];
+            let pump = task.link(operand).and_then(|link| link.pump.as_deref());
+            if let Some((address, pump)) = lent.zip(pump) {
+                self.send_from(ZeroCopySend::next(pump, false), address);
+            } else if !step.keeps_bits() || destination.address != reduction.sources[0].address {
+                reduction.destinations[written] = destination;
+                written += 1;
+            }
+        }
+        reduction.destination_count = written as u32;
+        written > 0
+    }
+
+    fn send_from(&mut self, send: ZeroCopySend<'a>, address: u64) {
+        send.pump.end.send_from(address);
+        match self.sends.iter_mut().find(|s| ptr::eq(s.pump, send.pump)) {
+            Some(earlier) => {
+                earlier.position = send.position;
+                earlier.is_volatile |= send.is_volatile;
+            }
+            None => self.sends.push(send),
+        }
+    }
 }
 
-/// The step as a send from the caller's buffer, if it can be one.
+impl<'a> ZeroCopySend<'a> {
+    fn next(pump: &'a Pump, is_volatile: bool) -> Self {
+        Self {
+            pump,
+            position: pump.end.position(),
+            is_volatile,
+        }
+    }
+}
+
+/// The step as a send from a buffer that is not registered, if it can be one.
 #[inline]
 fn zero_copy<'a>(task: &'a Task, step: &BoundStep) -> Option<ZeroCopySend<'a>> {
     let [from, to] = &step.operands[..] else {
@@ -139,9 +178,7 @@ fn zero_copy<'a>(task: &'a Task, step: &BoundStep) -> Option<ZeroCopySend<'a>> {
         return None;
     }
     let pump = task.link(to)?.pump.as_deref()?;
-    pump.sends_zero_copy.then(|| ZeroCopySend {
-        pump,
-        position: pump.end.position(),
-        is_volatile: task.is_in_place || from.base == Base::Output,
-    })
+    let is_volatile = task.is_in_place || from.base == Base::Output;
+    (pump.sends_zero_copy && task.lent(step, 1).is_none())
+        .then(|| ZeroCopySend::next(pump, is_volatile))
 }

@@ -5,6 +5,7 @@ use anyccl_plugin_api::abi;
 use smallvec::SmallVec;
 
 use crate::arrays::Arrays;
+use crate::bind::Task;
 use crate::client::Client;
 use crate::submission::Submission;
 
@@ -63,7 +64,7 @@ fn launch_prepared<C: Client>(
     else {
         return Ok(false);
     };
-    let [task] = &batch.tasks[..] else {
+    let [task @ Task { loans: None, .. }] = &batch.tasks[..] else {
         return Ok(false);
     };
     let mut launches = task.bound.launches.lock();

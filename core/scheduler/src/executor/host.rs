@@ -18,6 +18,7 @@ use crate::batch::{Prepared, announce};
 use crate::bind::{Task, TaskLane};
 use crate::client::Client;
 use crate::link::{self, Poll, Pump};
+use crate::loan::may_lend;
 use crate::part::Transfer;
 use crate::queue::Queue;
 use crate::state::State;
@@ -33,10 +34,10 @@ pub(super) fn run<C: Client>(submissions: &mut [Submission<'_, '_, C>]) -> Resul
             batch.comm.await_streams()?;
         }
     }
+    (batches.iter_mut()).try_for_each(|batch| batch.announce_with_loans(None))?;
     let batches = &*batches;
     let mut lanes = SmallVec::<[_; 1]>::new();
     for batch in batches {
-        batch.announce();
         lanes.push(batch.lanes());
         batch.copy_to_self(LiveStream::DEFAULT)?;
     }
@@ -61,6 +62,9 @@ pub(super) fn run<C: Client>(submissions: &mut [Submission<'_, '_, C>]) -> Resul
 pub fn run_small_call<C: Client>(comm: &C, transfer: &mut Transfer) -> Option<Result<()>> {
     let queue = comm.queue();
     if !queue.device.is_host || queue.topology.vendor_groups().is_some() {
+        return None;
+    }
+    if may_lend(&transfer.shape) && comm.has_registrations() {
         return None;
     }
     // Before the lock, which a forked child must not take.

@@ -47,6 +47,8 @@ pub struct End {
     pub(crate) is_between_cpus: bool,
     /// How many chunks it will have moved once all submitted work is done. Replays move more.
     pub(crate) demand: AtomicU64,
+    /// A producer's count of chunks up to the last that it lends from a registered buffer.
+    pub(crate) lent: AtomicU64,
     /// Whether a graph has captured it.
     pub(crate) captured: AtomicBool,
     /// The next position that the basic executor enqueues. The queue's lock orders it.
@@ -107,6 +109,7 @@ impl End {
             broken: OnceLock::new(),
             is_between_cpus: joins_hosts && kind == RouteKind::Mapped,
             demand: AtomicU64::new(0),
+            lent: AtomicU64::new(0),
             captured: AtomicBool::new(false),
             enqueued: AtomicU64::new(0),
             seen_freed: AtomicU64::new(0),
@@ -207,7 +210,14 @@ impl End {
         protocol::set_zero_copy(self.control(), self.position(), address);
     }
 
-    pub(crate) fn is_freed(&self, position: u64) -> bool {
+    /// Whether the consumer has yet to finish with a registered buffer of this rank's.
+    pub fn has_loans(&self) -> bool {
+        let last = self.lent.load(Relaxed).checked_sub(1);
+        last.is_some_and(|last| !self.is_freed(last))
+    }
+
+    /// Whether the consumer has finished with the chunk at `position`.
+    pub fn is_freed(&self, position: u64) -> bool {
         protocol::freed(self.control()) > position
     }
 
@@ -256,7 +266,9 @@ impl End {
                 !self.is_published(last) || self.is_poisoned() && self.position() <= last
             }),
             Direction::Produce => {
-                wanted > self.control().freed.load(Relaxed) + SLOTS || self.has_unsent()
+                wanted > self.control().freed.load(Relaxed) + SLOTS
+                    || self.has_unsent()
+                    || self.has_loans()
             }
         }
     }
@@ -291,7 +303,7 @@ impl End {
 
     /// Whether submitted work has yet to move a chunk through it.
     pub fn is_busy(&self) -> bool {
-        self.position() < self.demand.load(Relaxed)
+        self.position() < self.demand.load(Relaxed) || self.has_loans()
     }
 
     /// Locks `expected`, without the chunks that have been consumed.

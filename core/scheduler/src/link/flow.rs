@@ -12,6 +12,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use anyccl_host::{Connection, Error, ErrorKind, Region, Result};
 use anyccl_plugin_api::abi::{Completion, FLAG_RELEASED, INLINE_BYTES, LINK_SLOTS, Wakeup};
 
+use super::buffers::Buffers;
 use super::compressor::{Coding, Compressor};
 use super::end::{End, HEADER_BYTES};
 use super::protocol::{self, SLOTS};
@@ -34,6 +35,7 @@ pub(super) struct Flow {
     /// These are dropped in order: each uses those after it.
     pub connection: Connection,
     codings: [Option<Box<dyn Coding>>; LINK_SLOTS],
+    pub buffers: Buffers,
     regions: Regions,
     pub end: Arc<End>,
     paired: bool,
@@ -49,7 +51,7 @@ pub(super) struct Flow {
     pub done: u64,
     /// The tags of the chunks that have arrived and are not yet published, by slot.
     tags: [u64; LINK_SLOTS],
-    /// The address and length of the last message in device memory, until it is flushed.
+    /// The position and length of the last chunk in device memory, until it is flushed.
     unflushed: Option<(u64, u64)>,
     /// Why no more will arrive, until all that has arrived is published.
     failure: Option<Error>,
@@ -77,6 +79,7 @@ impl Flow {
         Ok(Self {
             connection: wire.connection,
             codings: Default::default(),
+            buffers: Buffers::default(),
             regions: Regions {
                 host,
                 device,
@@ -141,7 +144,7 @@ impl Flow {
                 (self.frame_bytes, *coding) = (frame_bytes?.map(|bytes| bytes as u64), None);
             }
             let (address, region) = match lent.filter(|_| self.frame_bytes.is_none()) {
-                Some(address) => (address, None),
+                Some(address) => (address, self.buffers.region(position, address, bytes)),
                 None => {
                     let (address, region) = self.regions.locate(end, position, bytes <= INLINE);
                     (address, Some(region))
@@ -166,6 +169,7 @@ impl Flow {
             self.completed += self.connection.test(&mut completions)?.len() as u64;
             if self.chunk(self.completed) > self.done {
                 self.done = self.chunk(self.completed);
+                self.buffers.release(self.done);
                 protocol::free(control, self.done - 1);
             }
         }
@@ -188,12 +192,14 @@ impl Flow {
         }
     }
 
-    pub fn receive(&mut self, demand: u64) -> Result<()> {
+    /// `start` is the last that the rank's stream has stored.
+    pub fn receive(&mut self, demand: u64, start: u64) -> Result<()> {
         // The peer may have closed, and that must not be reported before what it sent is published.
         if self.unflushed.is_none() && self.failure.is_none() {
-            self.failure = self.post(demand).and_then(|()| self.collect()).err();
+            self.failure = self.post(demand, start).and_then(|()| self.collect()).err();
         }
-        if let Some(((address, bytes), region)) = self.unflushed.zip(self.regions.device.as_ref()) {
+        if let Some((position, bytes)) = self.unflushed {
+            let (address, region) = self.regions.target(&self.end, &self.buffers, position);
             // SAFETY: this is a message that has arrived in the region.
             if !unsafe { self.connection.flush(address, bytes, region) }? {
                 return Ok(());
@@ -209,22 +215,33 @@ impl Flow {
                 }
                 self.codings[slot] = None;
             }
+            let landing = (self.buffers.landings).pop_front_if(|each| each.position == self.done);
+            self.buffers.release(self.done + 1);
+            let lent = landing.map_or(0, |landing| landing.address);
+            protocol::set_zero_copy(self.end.control(), self.done, lent);
             protocol::publish(self.end.control(), self.done, self.tags[slot]);
             self.done += 1;
         }
         self.failure.take().map_or(Ok(()), Err)
     }
 
-    fn post(&mut self, demand: u64) -> Result<()> {
+    fn post(&mut self, demand: u64, start: u64) -> Result<()> {
         let end = &*self.end;
         while self.chunk(self.started) < demand && end.has_room(self.chunk(self.started)) {
+            let position = self.chunk(self.started);
             let in_slot = self.is_for_slot(self.started);
-            let (address, region) = self.regions.locate(end, self.chunk(self.started), in_slot);
-            let capacity = match in_slot {
-                true => INLINE,
-                false => end.on_device.slot_bytes.into(),
+            let capacity = match self.buffers.landing(position) {
+                _ if in_slot => INLINE,
+                Some(landing) if landing.start > start => break,
+                Some(landing) => landing.bytes,
+                None => end.on_device.slot_bytes.into(),
             };
-            // SAFETY: the slot is free, and the consumer leaves it alone until it is published.
+            let (address, region) = match in_slot {
+                true => self.regions.locate(end, position, true),
+                false => self.regions.target(end, &self.buffers, position),
+            };
+            // SAFETY: the slot is free, and the consumer leaves it alone until it is published. So
+            // it does a landing, whose call has started, and which a failure recalls.
             if !unsafe { self.connection.receive(address, capacity, region) }? {
                 break;
             }
@@ -246,8 +263,9 @@ impl Flow {
             let is_for_slot = self.is_for_slot(self.completed);
             let is_alone = self.is_alone(position);
             let compressor = (self.compressor.as_mut()).filter(|_| length > bytes.max(INLINE));
+            let landing = self.buffers.landing(position);
             if tag >= FLAG_RELEASED
-                || tag as u32 > end.on_device.slot_bytes
+                || length > landing.map_or(end.on_device.slot_bytes.into(), |each| each.bytes)
                 || bytes != length && compressor.is_none()
                 || is_for_slot && tag != earlier
             {
@@ -255,12 +273,12 @@ impl Flow {
                 return Err(Error::new(ErrorKind::Internal, message));
             }
             if let Some(compressor) = compressor {
-                let slot = span(end.on_host(end.in_ring(position)), length);
-                // SAFETY: the length fits the slot, which is published only after the coding.
+                let slot = span(self.regions.target(end, &self.buffers, position).0, length);
+                // SAFETY: the length fits the chunk's place, which is published only after the coding.
                 self.codings[(position % SLOTS) as usize] =
                     Some(unsafe { compressor.restore(slot, bytes as usize, is_alone) });
             } else if bytes > INLINE && self.regions.device.is_some() {
-                self.unflushed = Some((end.in_ring(position), bytes));
+                self.unflushed = Some((position, bytes));
             } else if bytes <= INLINE && !self.paired {
                 let inline = end.on_host(end.payload(position, bytes)) as *mut u8;
                 let ring = end.on_host(end.in_ring(position)) as *const u8;
@@ -301,6 +319,15 @@ fn span(address: u64, bytes: u64) -> NonNull<[u8]> {
 }
 
 impl Regions {
+    /// Where a chunk is received, unless it is inline.
+    fn target<'a>(&'a self, end: &End, buffers: &'a Buffers, position: u64) -> (u64, &'a Region) {
+        let Some(landing) = buffers.landing(position) else {
+            return self.locate(end, position, false);
+        };
+        let region = buffers.region(position, landing.address, landing.bytes);
+        (landing.address, region.expect("a landing keeps its region"))
+    }
+
     /// Where the plugin finds a chunk's place in its slot or in the ring.
     fn locate(&self, end: &End, position: u64, in_slot: bool) -> (u64, &Region) {
         match &self.device {

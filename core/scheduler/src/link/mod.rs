@@ -1,5 +1,6 @@
 //! Links: one-way rings of slots between two ranks, and the pumps of those that cross a network.
 
+mod buffers;
 mod compressor;
 mod end;
 mod flow;
@@ -12,6 +13,7 @@ mod set;
 use std::sync::atomic::{AtomicU64, fence};
 
 use anyccl_plugin_api::abi::{LinkControl, Slot};
+pub(crate) use buffers::Landing;
 pub use compressor::{Coding, Compressor};
 pub(crate) use end::StepFlags;
 pub use end::{Direction, End, EndKey, HEADER_BYTES};

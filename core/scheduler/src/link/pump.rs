@@ -1,15 +1,17 @@
 //! Moves one link's slots through a net plugin. It knows nothing of the collective, and calls no
 //! device.
 
+use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use anyccl_host::{Error, Result};
+use anyccl_host::{Connection, Error, Region, Result};
 use anyccl_plugin_api::abi::{Address, Completion};
 use anyccl_process::Instant;
 use parking_lot::Mutex;
 
+use super::buffers::{Buffers, Landing};
 use super::end::{Direction, End};
 use super::flow::{Flow, Wire};
 use crate::state::State;
@@ -22,6 +24,8 @@ pub struct Pump {
     flow: Mutex<Option<Flow>>,
     /// Whether a chunk's payload may lie in the caller's own buffer.
     pub(crate) sends_zero_copy: bool,
+    /// Whether its connection can be given buffers in the device's memory.
+    pub takes_regions: bool,
     loss: OnceLock<(Error, Instant)>,
 }
 
@@ -42,9 +46,11 @@ pub struct Leftover {
 }
 
 impl Pump {
-    pub(crate) fn new(end: Arc<End>, wire: Wire) -> Result<Self> {
+    pub(crate) fn new(end: Arc<End>, wire: Wire, is_host: bool) -> Result<Self> {
+        let reaches_device = is_host || wire.device_region.is_some();
         Ok(Self {
             sends_zero_copy: wire.connection.takes_unregistered(),
+            takes_regions: reaches_device && wire.connection.takes_regions(),
             flow: Mutex::new(Some(Flow::new(end.clone(), wire)?)),
             end,
             loss: OnceLock::new(),
@@ -68,7 +74,7 @@ impl Pump {
         let before = flow.progress();
         let outcome = match end.direction {
             Direction::Produce => flow.send(|| state.has_failed()),
-            Direction::Consume if flow.done < demand => flow.receive(demand),
+            Direction::Consume if flow.done < demand => flow.receive(demand, state.started()),
             Direction::Consume => Ok(()),
         };
         match outcome {
@@ -81,6 +87,42 @@ impl Pump {
                 let _ = end.broken.set((error, Instant::now()));
                 Poll::Idle
             }
+        }
+    }
+
+    /// Keeps a registered buffer for the chunks before `until`, and returns whether the connection
+    /// reaches it. `None` means that it has not been [offered](Self::offer).
+    pub fn keep(&self, registration: u64, until: u64) -> Option<bool> {
+        let mut flow = self.flow.lock();
+        (flow.as_mut()).map_or(Some(false), |flow| flow.buffers.keep(registration, until))
+    }
+
+    /// Has `register` try to make a buffer's region. It must not call a device, since no chunk
+    /// moves meanwhile.
+    pub fn offer(
+        &self,
+        registration: u64,
+        range: Range<u64>,
+        register: impl FnOnce(&mut Connection) -> Option<Region>,
+    ) {
+        if let Some(flow) = self.flow.lock().as_mut() {
+            let region = register(&mut flow.connection);
+            flow.buffers.add(registration, range, region);
+        }
+    }
+
+    /// Drops a buffer's region: now, or else before the last call that uses it ends.
+    pub fn deregister(&self, registration: u64) {
+        if let Some(flow) = self.flow.lock().as_mut() {
+            flow.buffers.deregister(registration);
+            flow.buffers.release(flow.done);
+        }
+    }
+
+    /// Has chunks that are not yet in demand received into buffers that it keeps.
+    pub(crate) fn land(&self, landings: &[Landing]) {
+        if let Some(flow) = self.flow.lock().as_mut() {
+            flow.buffers.landings.extend(landings);
         }
     }
 
@@ -102,7 +144,8 @@ impl Pump {
     pub fn leftover(&self, may_send: bool) -> Option<Leftover> {
         // Until a flow that is not kept has been dropped, `stop` must not return.
         let mut guard = self.flow.lock();
-        let flow = guard.take()?;
+        let mut flow = guard.take().filter(|_| !self.end.has_loans())?;
+        flow.buffers = Buffers::default();
         let leftover = (may_send || !self.end.has_unsent()).then_some(Leftover { flow, may_send });
         drop(guard);
         leftover

@@ -5,13 +5,19 @@ use std::ops::Deref;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::fence;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
+use anyccl_planner::RouteKind;
 use parking_lot::{Mutex, RwLock};
 
 use super::end::{Direction, End, EndKey};
 use super::protocol;
 use super::pump::Pump;
 use crate::state::State;
+
+/// Far longer than another GPU needs for a lent chunk that it has begun, after which the program may
+/// free the buffer.
+const LAST_READ: Duration = Duration::from_millis(20);
 
 /// A rank's link ends and their pumps. Any thread may look at them. Only a suspension removes any.
 pub struct Links {
@@ -113,11 +119,16 @@ impl Links {
     /// Lets the streams of a rank that has stopped run on, with garbage for output. Returns the
     /// ends that a stream may have been waiting on, for [`raise_flags`](Self::raise_flags).
     pub fn release(&self) -> Vec<Weak<End>> {
-        // Publishes the failure to whoever sees the device's work end early.
-        self.state.health().abort.store(1, Release);
-        // Before a released stream can overwrite a chunk that is half sent.
+        // Before a released stream can reuse a buffer, or overwrite a chunk that is half sent.
         self.stop_pumps();
         fence(SeqCst);
+        let lenders = Vec::from_iter(self.ends().iter().filter(|end| end.has_loans()).cloned());
+        (lenders.iter()).for_each(|end| protocol::poison(end.control()));
+        if lenders.iter().any(|end| end.kind == RouteKind::Device) {
+            std::thread::sleep(LAST_READ);
+        }
+        // Publishes the failure to whoever sees the device's work end early.
+        self.state.health().abort.store(1, Release);
         // The peers of the other ends may still be taking good chunks from them.
         let mut busy = Vec::new();
         if self.state.has_link_waits() {

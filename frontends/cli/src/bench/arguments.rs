@@ -45,6 +45,9 @@ pub struct Arguments {
     /// Start each buffer this many bytes past an aligned address
     #[arg(long, value_name = "BYTES", default_value_t = 0)]
     pub offset: u16,
+    /// Register the buffers with anyccl, for zero copy
+    #[arg(long)]
+    pub register: bool,
     /// Leave out the in-place columns
     #[arg(long)]
     pub out_of_place: bool,

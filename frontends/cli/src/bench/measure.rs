@@ -30,6 +30,8 @@ pub struct Measurement {
     /// The bytes that all ranks put into links in a timed call, and those that compression saved.
     pub bytes_sent: u64,
     pub bytes_saved: u64,
+    /// The bytes that all ranks sent or received with no copy of their own.
+    pub zero_copy_bytes: u64,
 }
 
 /// The figures of one round.
@@ -89,6 +91,7 @@ impl Meter<'_> {
                 wrong: own_wrong.max(counts.as_flattened().iter().sum()),
                 bytes_sent: 0,
                 bytes_saved: 0,
+                zero_copy_bytes: 0,
             });
         }
 
@@ -106,7 +109,8 @@ impl Meter<'_> {
         let after = self.traffic()?;
         let ours = &mut measurements[0];
         let calls = u64::from(ours.calls) * u64::from(self.arguments.rounds());
-        [ours.bytes_sent, ours.bytes_saved] = [0, 1].map(|i| (after[i] - before[i]) / calls);
+        [ours.bytes_sent, ours.bytes_saved, ours.zero_copy_bytes] =
+            [0, 1, 2].map(|i| (after[i] - before[i]) / calls);
         for (measurement, rounds) in measurements.iter_mut().zip(rounds) {
             measurement.timing = Timing {
                 seconds: median(rounds.iter().map(|round| round.seconds)),
@@ -117,14 +121,15 @@ impl Meter<'_> {
         Ok(measurements)
     }
 
-    /// The bytes that all ranks have sent so far, and those that compression has saved.
-    fn traffic(&mut self) -> Result<[u64; 2]> {
+    /// The bytes that all ranks have sent so far, saved by compression, and left uncopied.
+    fn traffic(&mut self) -> Result<[u64; 3]> {
         let own = [
             self.communicator.statistics().bytes_sent,
             self.communicator.bytes_saved(),
+            self.communicator.zero_copy_bytes(),
         ];
         let all = self.exchange.share(own)?;
-        Ok([0, 1].map(|i| all.iter().map(|rank| rank[i]).sum()))
+        Ok([0, 1, 2].map(|i| all.iter().map(|rank| rank[i]).sum()))
     }
 
     /// Times a round of so many calls.

@@ -46,6 +46,8 @@ impl RankContext<'_> {
         let joined = Communicator::join(self.runtime, device, &self.id, self.rank, job.ranks);
         let communicator = self.or_fail(joined);
         let start_up = start.elapsed();
+        let register = |buffer| self.or_fail(communicator.register(buffer));
+        let _registrations = job.arguments.register.then(|| buffers.both().map(register));
         let mut meter = Meter {
             arguments: job.arguments,
             communicator: &communicator,

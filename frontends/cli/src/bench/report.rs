@@ -223,6 +223,7 @@ fn row_json(row: &Row) -> Value {
             "iters": measurement.calls,
             "wrong": measurement.wrong,
             "bytes_saved": measurement.bytes_saved,
+            "zero_copy_bytes": measurement.zero_copy_bytes,
         })
     };
     let library = |index: usize| {

@@ -167,6 +167,7 @@ void check_queries(Seat seat) {
   OK(pncclAllReduce(&value, &value, 1, ncclInt, ncclSum, comm, NULL));
   CHECK(value == seat.size);
   OK(ncclCommDeregister(comm, handle));
+  REFUSED(ncclCommDeregister(comm, handle), ncclInvalidArgument, "not a registration");
   OK(ncclCommWindowDeregister(comm, window));
 
   uint64_t held, suspendable;

@@ -77,8 +77,8 @@ static void use_memory_pool(ncclComm_t comm, int size) {
   *pool = 1;
   OK(completion(comm, ncclAllReduce(pool, pool, 1, ncclInt, ncclSum, comm, NULL)));
   CHECK(*pool == size);
-  OK(ncclCommDeregister(comm, handle));
   OK(ncclMemFree(pool));
+  OK(ncclCommDeregister(comm, handle));
 }
 
 /* A lone send or receive is a group too. */

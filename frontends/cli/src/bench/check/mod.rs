@@ -60,6 +60,10 @@ impl Buffers {
         })
     }
 
+    pub fn both(&self) -> [&Buffer<u8>; 2] {
+        [&self.input, &self.output]
+    }
+
     pub fn addresses(&self, case: &Case, in_place: bool) -> Addresses {
         let (input, output) = self.starts(case, in_place);
         let holder = if in_place { &self.output } else { &self.input };

@@ -1,0 +1,142 @@
+//! Zero copy: which chunks of a task stay in registered buffers, and out of their links' rings.
+//!
+//! A producer *lends* a chunk if a buffer has the same bytes, and nothing writes there until the call
+//! ends. A pump lends its consumer a chunk that it has received straight into the output. Plans and
+//! what goes on the wire stay the same, so each end decides alone.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use anyccl_host::Result;
+use anyccl_planner::Shape;
+use anyccl_plugin_api::abi::{self, INLINE_BYTES};
+
+use crate::bind::{Base, BoundOperand, BoundStep, Task};
+use crate::client::{Client, Counter};
+use crate::link::{Direction, Landing};
+
+/// A smaller call gains less than it loses by waiting for its consumer.
+pub const LEAST_ZERO_COPY_BYTES: u64 = 256 << 10;
+
+/// For each link of a task, and its input and output: what to add to an address there, to get the
+/// consumer's. `None` means that such chunks are copied.
+pub(crate) struct Loans(Vec<[Option<u64>; 2]>);
+
+/// It is the same on both ends of a link.
+#[inline]
+pub(crate) fn may_lend(shape: &Shape) -> bool {
+    shape.count * shape.data_type.bytes() >= LEAST_ZERO_COPY_BYTES
+}
+
+/// Gives a task its loans, just before it is announced. The network writes to its output only once
+/// the stream has stored `start`. Returns whether it may.
+pub(crate) fn arrange(task: &mut Task, comm: &impl Client, start: u64) -> Result<bool> {
+    if task.is_subcall || !may_lend(&task.bound.shape) {
+        return Ok(false);
+    }
+    let registrations = task.buffers().map(|buffer| comm.registration(buffer));
+    if registrations == [None; 2] {
+        return Ok(false);
+    }
+    let uses = &task.bound.uses;
+    let mut positions = Vec::from_iter(uses.iter().map(|used| used.link.end.demand.load(Relaxed)));
+    let shifts = candidates(task)
+        .into_iter()
+        .enumerate()
+        .map(|(index, bases)| {
+            let (link, until) = (&uses[index].link, positions[index] + uses[index].chunks);
+            [0, 1].map(|base| {
+                let registration = registrations[base].filter(|_| bases[base])?;
+                comm.reach(registration, &link.end, link.pump.as_deref(), until)
+            })
+        });
+    task.loans = Some(Loans(shifts.collect()));
+
+    let mut landings = vec![Vec::new(); uses.len()];
+    for (step, round) in task.bound.visits() {
+        for (place, operand) in step.operands.iter().enumerate() {
+            let Some(index) = operand.link() else {
+                continue;
+            };
+            let (position, bytes) = (positions[index], operand.bytes);
+            positions[index] += 1;
+            let Some(lent) = task.lent(step, place) else {
+                continue;
+            };
+            comm.count(Counter::ZeroCopyBytes, bytes);
+            match place < step.source_count {
+                true => landings[index].push(Landing {
+                    address: lent.address + round * lent.stride,
+                    position,
+                    bytes,
+                    start,
+                }),
+                false => uses[index].link.end.lent.store(position + 1, Relaxed),
+            }
+        }
+    }
+    comm.queue().state.expect_loans()?;
+    let lands = landings.iter().any(|own| !own.is_empty());
+    for (used, own) in uses.iter().zip(landings).filter(|(_, own)| !own.is_empty()) {
+        used.link.pump.iter().for_each(|pump| pump.land(&own));
+    }
+    Ok(lands)
+}
+
+/// For each link, whether it has chunks that could stay in the input, and in the output.
+fn candidates(task: &Task) -> Vec<[bool; 2]> {
+    let bound = &task.bound;
+    // The network cannot be told when a step has read a place that is written again.
+    let keeps_input = !task.is_in_place || bound.shape.operation.reducer().is_none();
+    let keeps_output = bound.writes_output_once();
+    let mut candidates = vec![[false; 2]; bound.uses.len()];
+    for step in bound.lanes.iter().flat_map(|lane| &lane.loops).flatten() {
+        for (place, operand) in step.operands.iter().enumerate() {
+            let Some(index) = operand.link() else {
+                continue;
+            };
+            let link = &bound.uses[index].link;
+            // Nobody knows the positions of a link that graphs use.
+            let may_land = link.pump.is_some() && !link.end.captured.load(Relaxed);
+            let is_kept = match link.end.direction {
+                Direction::Produce => [keeps_input, keeps_output],
+                Direction::Consume => [false, may_land && keeps_input && keeps_output],
+            };
+            for base in twins(step, place).map(|twin| twin.base as usize) {
+                candidates[index][base] = is_kept[base];
+            }
+        }
+    }
+    candidates
+}
+
+/// The operands in the input or output that have the same bytes as a link's, once the step has run.
+fn twins(step: &BoundStep, place: usize) -> impl Iterator<Item = &BoundOperand> {
+    let bytes = step.operands[place].bytes;
+    let first = match (place < step.source_count, step.keeps_bits()) {
+        _ if bytes <= INLINE_BYTES as u64 => step.operands.len(),
+        (_, true) => 0,
+        (false, false) => step.source_count,
+        (true, false) => step.operands.len(),
+    };
+    (step.operands[first..].iter()).filter(move |o| o.base != Base::Other && o.bytes == bytes)
+}
+
+impl Task {
+    /// Where the consumer finds the chunks of a step's operand, if they are lent.
+    pub fn lent(&self, step: &BoundStep, place: usize) -> Option<abi::Operand> {
+        let shifts = self.loans.as_ref()?.0[step.operands[place].link()?];
+        twins(step, place).find_map(|twin| {
+            let located = self.locate(twin);
+            Some(abi::Operand {
+                address: located.address.wrapping_add(shifts[twin.base as usize]?),
+                ..located
+            })
+        })
+    }
+
+    /// Takes its buffers back from the network, after a failure.
+    pub fn recall_loans(&self) {
+        let uses = self.bound.uses.iter().filter(|_| self.loans.is_some());
+        (uses.flat_map(|used| &used.link.pump)).for_each(|pump| pump.stop());
+    }
+}
