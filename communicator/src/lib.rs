@@ -44,6 +44,7 @@ mod group;
 mod library;
 mod link;
 pub mod nonblocking;
+mod registration;
 mod runtime;
 mod survey;
 

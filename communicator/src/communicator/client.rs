@@ -5,7 +5,9 @@ use std::time::Instant;
 
 use anyccl_host::VendorCommunicator;
 use anyccl_process::Backoff;
-use anyccl_scheduler::{Client, Connector, Counter, End, EndKey, Observer, Queue, Transfer};
+use anyccl_scheduler::{
+    Client, Connector, Counter, End, EndKey, Lender, Observer, Queue, Transfer,
+};
 
 use super::watch::mismatch;
 use super::{Handle, Inner, Wait};
@@ -18,8 +20,13 @@ impl Client for Handle {
     }
 
     #[inline]
+    fn lender(&self) -> &impl Lender {
+        &*self.registry
+    }
+
+    #[inline]
     fn admit(&self) -> Result<()> {
-        self.serve_registrations();
+        self.registry.peers.serve();
         self.condition.check_deaths_unless_receiving()
     }
 

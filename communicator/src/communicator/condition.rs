@@ -14,9 +14,9 @@ use anyccl_scheduler::{Links, State};
 use parking_lot::Mutex;
 
 use super::notes::Notes;
-use super::registration::Inbox;
 use super::trace::TraceFile;
 use crate::library::VendorGroup;
+use crate::registration::Inbox;
 use crate::survey::Surveyor;
 use crate::{Device, Error, ErrorKind, Result};
 
@@ -32,7 +32,7 @@ pub(crate) struct Condition {
     /// Set at start-up on every rank, if a vendor's library serves any of them.
     pub vendor_group: OnceLock<VendorGroup>,
     pub(super) notes: Notes,
-    pub(super) registrations: Inbox,
+    pub(super) registrations: Arc<Inbox>,
     /// Set at start-up, if there is a network to measure.
     pub(super) surveyor: OnceLock<Weak<Surveyor>>,
     pub(super) trace_file: Option<TraceFile>,
@@ -99,9 +99,9 @@ impl Condition {
             },
             vendor_group: OnceLock::new(),
             notes: Notes::default(),
-            registrations: Inbox::default(),
             surveyor: OnceLock::new(),
             trace_file: settings.trace_file.as_deref().map(TraceFile::new),
+            registrations: Arc::new(Inbox::new(control_thread.clone())),
             control_thread,
             this: this.clone(),
             has_reported: AtomicBool::new(false),

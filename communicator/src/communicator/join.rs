@@ -21,6 +21,7 @@ use super::{
     Communicator, Condition, Handle, Inner, exit, float8, member, misconfigured, proximity,
 };
 use crate::link::{LinkSetup, Port, direct_ports};
+use crate::registration::Registry;
 use crate::runtime::Cores;
 use crate::survey::{Ability, Surveyor};
 use crate::{BUILD, Cancel, Device, Error, Result, Runtime, UniqueId};
@@ -156,15 +157,16 @@ pub(super) fn assemble(
         knows_places: agreed.knows_places,
     };
     let links = condition.links.clone();
+    let queue = Queue::new(device.core().clone(), agreed.topology, links, options).map_err(fail)?;
     let inner = Inner {
-        queue: Queue::new(device.core().clone(), agreed.topology, links, options).map_err(fail)?,
+        registry: Arc::new(Registry::new(&queue, condition.registrations.clone())),
+        queue,
         compression: agreed.link_setup.compression.clone(),
         link_setup: Mutex::new(agreed.link_setup),
         surveyor: agreed.surveyor,
         control: Mutex::new(control),
         library: Default::default(),
         counters: Default::default(),
-        registry: Default::default(),
         bounce: Default::default(),
         growth_id: Default::default(),
         float8: agreed.float8,

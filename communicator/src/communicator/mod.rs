@@ -14,7 +14,7 @@ mod notes;
 mod outside;
 mod peers;
 mod proximity;
-mod registration;
+mod register;
 mod regroup;
 mod suspend;
 mod trace;
@@ -35,11 +35,12 @@ use anyccl_socket::Key;
 use condition::Condition;
 pub(crate) use condition::Hold;
 use parking_lot::Mutex;
-pub use registration::Registration;
+pub use register::Registration;
 use watch::Wait;
 
 use crate::library::Library;
 use crate::link::{self, Compression, LinkSetup};
+use crate::registration::Registry;
 use crate::survey::Surveyor;
 use crate::{Device, Error, ErrorKind, Result, Runtime, Settings};
 
@@ -77,7 +78,7 @@ pub(crate) struct Inner {
     pub float8: Result<()>,
     pub bounce: Mutex<BounceBuffers>,
     link_setup: Mutex<LinkSetup>,
-    registry: registration::Registry,
+    registry: Arc<Registry>,
     compression: Arc<Compression>,
     /// `None` means that there is no network to measure.
     pub surveyor: Option<Arc<Surveyor>>,

@@ -124,34 +124,41 @@ fn a_chunk_is_two_messages_only_towards_a_direct_end_and_a_tiny_one_needs_no_flu
 
 #[test]
 fn a_nic_moves_registered_buffers_themselves() {
-    run_on("own", &[&gpu(), &gpu(), "cpu"], &[("SYS", ""); 3], |comm| {
-        const BYTES: u64 = 300_001;
-        let port = format!("own{}", comm.rank().0);
-        let mut all = comm.device().alloc::<u8>(3 * BYTES as usize).unwrap();
-        let range = all.address()..all.address() + 3 * BYTES;
-        let is_within = |other: &&std::ops::Range<u64>| range.contains(&other.start);
-        let registration = comm.register(&all).unwrap();
-        comm.run(Call::in_place(Collective::AllGather, &mut all))
-            .unwrap();
-        let moved = ledger(&port).buffers;
-        let moved: u64 = (moved.iter().filter(is_within))
-            .map(|each| each.end - each.start)
-            .sum();
-        let expected = u64::from(comm.device().plugin() != "walled") * 4 * BYTES;
-        assert_eq!((moved, comm.zero_copy_bytes()), (expected, expected));
-        drop(registration);
-        assert_eq!(ledger(&port).regions.iter().find(is_within), None);
+    let devices = std::env::var("TEST_DEVICES").unwrap_or_default();
+    let second = devices.split(',').nth(1).map_or_else(gpu, String::from);
+    run_on(
+        "own",
+        &[&gpu(), &second, "cpu"],
+        &[("SYS", ""); 3],
+        |comm| {
+            const BYTES: u64 = 300_001;
+            let port = format!("own{}", comm.rank().0);
+            let mut all = comm.device().alloc::<u8>(3 * BYTES as usize).unwrap();
+            let range = all.address()..all.address() + 3 * BYTES;
+            let is_within = |other: &&std::ops::Range<u64>| range.contains(&other.start);
+            let registration = comm.register(&all).unwrap();
+            comm.run(Call::in_place(Collective::AllGather, &mut all))
+                .unwrap();
+            let moved = ledger(&port).buffers;
+            let moved: u64 = (moved.iter().filter(is_within))
+                .map(|each| each.end - each.start)
+                .sum();
+            let expected = u64::from(comm.device().plugin() != "walled") * 4 * BYTES;
+            assert_eq!((moved, comm.zero_copy_bytes()), (expected, expected));
+            drop(registration);
+            assert_eq!(ledger(&port).regions.iter().find(is_within), None);
 
-        for (index, collective) in Case::collectives(Op::Sum, Rank(1)).into_iter().enumerate() {
-            let case = Case::new(collective, DataType::U64, BYTES as usize / 8);
-            let is_registered = (comm.rank().index() + index) % 4 != 0;
-            Case {
-                is_registered,
-                ..case
+            for (index, collective) in Case::collectives(Op::Sum, Rank(1)).into_iter().enumerate() {
+                let case = Case::new(collective, DataType::U64, BYTES as usize / 8);
+                let is_registered = (comm.rank().index() + index) % 4 != 0;
+                Case {
+                    is_registered,
+                    ..case
+                }
+                .check(comm);
             }
-            .check(comm);
-        }
-    });
+        },
+    );
 }
 
 #[test]

@@ -3,10 +3,11 @@
 use std::sync::Barrier;
 use std::time::Duration;
 
-use anyccl::{Buffer, Collective, Communicator, DataType, Op, Rank};
+use anyccl::{Buffer, Call, Collective, Communicator, DataType, ErrorKind, Op, Rank};
+use anyccl_conformance::graph::{Graph, Mode};
 
 use crate::case::Case;
-use crate::cluster::Cluster;
+use crate::cluster::{Cluster, assert_error};
 
 /// The least that is not copied.
 const BYTES: usize = 256 << 10;
@@ -188,6 +189,56 @@ fn registered_buffers_serve_after_a_suspension() {
             comm.zero_copy_bytes()
         });
         assert!(comm.rank() == Rank(1) || counts == [1, 2].map(|calls| calls * BYTES as u64));
+        assert_holds(&data, 1);
+    });
+}
+
+#[test]
+fn a_longer_message_than_a_registered_receive_is_a_mismatch() {
+    on_two_ranks(|comm, meet, data| {
+        let _registration = comm.register(&data).unwrap();
+        if comm.rank() == Rank(0) {
+            let longer = comm.device().alloc::<u8>(2 * BYTES).unwrap();
+            meet.wait();
+            let _ = comm.send(&longer, Rank(1));
+        } else {
+            // Its chunks are shorter than a slot.
+            let mut shorter = comm.device().alloc::<u8>(BYTES + 1024).unwrap();
+            let _registration = comm.register(&shorter).unwrap();
+            meet.wait();
+            let outcome = comm.receive(&mut shorter, Rank(0));
+            assert_error(&outcome, ErrorKind::InvalidUsage, "another call than");
+        }
+        meet.wait();
+    });
+}
+
+#[test]
+fn a_link_whose_position_replays_have_moved_lends_nothing() {
+    if !Cluster::on_first_device(1).starts_with_a_gpu() {
+        return eprintln!("skipped: TEST_DEVICES does not start with a GPU");
+    }
+    on_two_ranks(|comm, meet, mut data| {
+        let (device, _registration) = (comm.device(), comm.register(&data).unwrap());
+        let stream = device.stream().unwrap();
+        device.make_current().unwrap();
+        let mut pass = || {
+            let call = match comm.rank() {
+                Rank(0) => Call::send(&data, Rank(1)),
+                _ => Call::receive(&mut data, Rank(0)),
+            };
+            // SAFETY: the stream and the buffer outlive the wait below.
+            unsafe { comm.enqueue(call, stream.raw()) }.unwrap();
+        };
+        // SAFETY: the stream is the current device's.
+        let graph =
+            unsafe { Graph::capture(device.plugin(), stream.raw(), Mode::ThreadLocal, &mut pass) };
+        meet.wait();
+        // SAFETY: the stream and the buffer outlive the wait below.
+        (0..3).for_each(|_| unsafe { graph.replay(stream.raw()) });
+        pass();
+        stream.synchronize().unwrap();
+        assert_eq!(comm.zero_copy_bytes(), 0);
         assert_holds(&data, 1);
     });
 }

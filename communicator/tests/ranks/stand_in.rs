@@ -117,6 +117,8 @@ fn hip_ranks_read_each_others_registered_buffers() {
         "registration::a_call_outlives_the_registration_of_its_buffer",
         "registration::nobody_receives_what_a_sender_writes_after_its_abort",
         "registration::a_gpu_copies_memory_that_was_freed_while_it_was_registered",
+        "registration::a_longer_message_than_a_registered_receive_is_a_mismatch",
+        "registration::a_link_whose_position_replays_have_moved_lends_nothing",
     ];
     run("hip", "auto", &tests);
 }

@@ -14,7 +14,7 @@ use crate::bind::{self, LinkUse, Task, TaskLane};
 use crate::client::{Client, Counter, Observer, fail_all};
 use crate::label::opened_by_capture;
 use crate::link::{Direction, EndKey};
-use crate::loan;
+use crate::loan::{self, Lender};
 use crate::part::{Part, Parts, PlanKey, Transfer, transfers};
 use crate::queue::{MOST_PLANS, Queue, Resources};
 
@@ -200,14 +200,17 @@ impl<'a, C: Client> Prepared<'a, C> {
     /// that its work is about to follow, if any.
     #[inline]
     pub fn announce_with_loans(&mut self, stream: Option<LiveStream>) -> Result<()> {
-        if !self.comm.has_registrations() {
+        if !self.comm.lender().has_registrations() {
             self.announce();
             return Ok(());
         }
         let start = stream.map(|stream| (stream, self.queue.state.add_start()));
         let mut lands = false;
         for task in &mut self.tasks {
-            lands |= loan::arrange(task, self.comm, start.map_or(0, |(_, (number, _))| number))?;
+            let number = start.map_or(0, |(_, (number, _))| number);
+            let arranged = loan::arrange(task, self.comm.lender(), &self.queue.state, number)?;
+            self.comm.count(Counter::ZeroCopyBytes, arranged.bytes);
+            lands |= arranged.lands;
             announce(task, self.comm);
         }
         match start.filter(|_| lands) {

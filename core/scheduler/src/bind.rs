@@ -10,7 +10,6 @@ use anyccl_plugin_api::abi::{self, Arithmetic, Operator, Reduction, Span};
 use parking_lot::Mutex;
 
 use crate::link::{Direction, End, EndKey, Link, Links, Pump};
-use crate::loan::Loans;
 use crate::memory::Block;
 use crate::part::{Transfer, overlap};
 
@@ -93,7 +92,9 @@ pub(crate) struct Task {
     pub is_in_place: bool,
     /// Whether it is a part of another task's pipeline.
     pub is_subcall: bool,
-    pub loans: Option<Loans>,
+    /// If it has registered buffers: for each link, and for the input and the output, what to add to
+    /// an address there to get the consumer's. `None` means that such chunks are copied.
+    pub loans: Option<Vec<[Option<u64>; 2]>>,
     input: u64,
     output: u64,
     output_flags: u32,

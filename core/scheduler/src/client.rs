@@ -1,18 +1,19 @@
 //! What the scheduler asks of a queue's owner.
 
-use std::ops::Range;
-use std::sync::Arc;
-
 use anyccl_host::{Error, Result, VendorCommunicator};
 
-use crate::link::{End, EndKey, Pump};
+use crate::link::{End, EndKey};
+use crate::loan::Lender;
 use crate::part::Transfer;
 use crate::queue::Queue;
 
 /// One rank of a communicator. It knows its peers, and decides what a failure means for them.
-pub trait Client: Connector + Lender + Observer + Send + Sync {
+pub trait Client: Connector + Observer + Send + Sync {
     /// The queue that takes its calls.
     fn queue(&self) -> &Queue;
+
+    /// What knows its registered buffers.
+    fn lender(&self) -> &impl Lender;
 
     /// Fails if the group that has just been recorded must not run.
     fn admit(&self) -> Result<()>;
@@ -45,25 +46,6 @@ pub trait Connector {
     /// Gives each rank's queue the ends that it lacks, with [`Queue::add_link`]. It must make them
     /// all together, since these ranks may be each other's peers.
     fn connect(missing: &[(&Self, Vec<EndKey>)]) -> Result<()>;
-}
-
-/// Knows the rank's registered buffers.
-pub trait Lender {
-    /// Whether there are any.
-    fn has_registrations(&self) -> bool;
-
-    /// The number of a registration that holds `buffer`.
-    fn registration(&self, buffer: Range<u64>) -> Option<u64>;
-
-    /// Lets a link use a registered buffer for its chunks before the position `until`, if it can.
-    /// Returns what its pump, or else its consumer, must add to an address there.
-    fn reach(
-        &self,
-        registration: u64,
-        end: &Arc<End>,
-        pump: Option<&Pump>,
-        until: u64,
-    ) -> Option<u64>;
 }
 
 /// Follows a queue's groups, for a journal, statistics or a trace. But for `end`, its methods are

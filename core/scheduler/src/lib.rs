@@ -40,7 +40,7 @@ mod submit;
 mod turns;
 
 pub use batch::{Batch, Batches, HostCalls};
-pub use client::{Client, Connector, Counter, Lender, Observer, fail_all};
+pub use client::{Client, Connector, Counter, Observer, fail_all};
 pub use device::Device;
 pub use executor::run_small_call;
 pub use label::{Label, Origin, opened_by_capture};
@@ -48,7 +48,7 @@ pub use link::{
     Chunks, Coding, Compressor, Direction, End, EndKey, HEADER_BYTES, Leftover, Links, Pump, SLOTS,
     Wire,
 };
-pub use loan::LEAST_ZERO_COPY_BYTES;
+pub use loan::Lender;
 pub use memory::{Arena, Block, MemoryLimit};
 pub use part::{Part, Parts, Transfer, overlap};
 pub use queue::{Queue, QueueOptions};

@@ -4,6 +4,8 @@
 //! ends. A pump lends its consumer a chunk that it has received straight into the output. Plans and
 //! what goes on the wire stay the same, so each end decides alone.
 
+use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyccl_host::Result;
@@ -11,15 +13,38 @@ use anyccl_planner::Shape;
 use anyccl_plugin_api::abi::{self, INLINE_BYTES};
 
 use crate::bind::{Base, BoundOperand, BoundStep, Task};
-use crate::client::{Client, Counter};
-use crate::link::{Direction, Landing};
+use crate::link::{Direction, End, Landing, Pump};
+use crate::state::State;
 
 /// A smaller call gains less than it loses by waiting for its consumer.
-pub const LEAST_ZERO_COPY_BYTES: u64 = 256 << 10;
+const LEAST_ZERO_COPY_BYTES: u64 = 256 << 10;
 
-/// For each link of a task, and its input and output: what to add to an address there, to get the
-/// consumer's. `None` means that such chunks are copied.
-pub(crate) struct Loans(Vec<[Option<u64>; 2]>);
+/// Knows the rank's registered buffers.
+pub trait Lender {
+    /// Whether there are any.
+    fn has_registrations(&self) -> bool;
+
+    /// The number of a registration that holds `buffer`.
+    fn registration(&self, buffer: Range<u64>) -> Option<u64>;
+
+    /// Lets a link use a registered buffer for its chunks before the position `until`, if it can.
+    /// Returns what its pump, or else its consumer, must add to an address there.
+    fn reach(
+        &self,
+        registration: u64,
+        end: &Arc<End>,
+        pump: Option<&Pump>,
+        until: u64,
+    ) -> Option<u64>;
+}
+
+/// What a task leaves in registered buffers.
+#[derive(Default)]
+pub(crate) struct Arranged {
+    pub bytes: u64,
+    /// Whether the network writes to its output.
+    pub lands: bool,
+}
 
 /// It is the same on both ends of a link.
 #[inline]
@@ -28,14 +53,20 @@ pub(crate) fn may_lend(shape: &Shape) -> bool {
 }
 
 /// Gives a task its loans, just before it is announced. The network writes to its output only once
-/// the stream has stored `start`. Returns whether it may.
-pub(crate) fn arrange(task: &mut Task, comm: &impl Client, start: u64) -> Result<bool> {
+/// the stream has stored `start`.
+pub(crate) fn arrange(
+    task: &mut Task,
+    lender: &impl Lender,
+    state: &State,
+    start: u64,
+) -> Result<Arranged> {
+    let mut arranged = Arranged::default();
     if task.is_subcall || !may_lend(&task.bound.shape) {
-        return Ok(false);
+        return Ok(arranged);
     }
-    let registrations = task.buffers().map(|buffer| comm.registration(buffer));
+    let registrations = task.buffers().map(|buffer| lender.registration(buffer));
     if registrations == [None; 2] {
-        return Ok(false);
+        return Ok(arranged);
     }
     let uses = &task.bound.uses;
     let mut positions = Vec::from_iter(uses.iter().map(|used| used.link.end.demand.load(Relaxed)));
@@ -46,10 +77,10 @@ pub(crate) fn arrange(task: &mut Task, comm: &impl Client, start: u64) -> Result
             let (link, until) = (&uses[index].link, positions[index] + uses[index].chunks);
             [0, 1].map(|base| {
                 let registration = registrations[base].filter(|_| bases[base])?;
-                comm.reach(registration, &link.end, link.pump.as_deref(), until)
+                lender.reach(registration, &link.end, link.pump.as_deref(), until)
             })
         });
-    task.loans = Some(Loans(shifts.collect()));
+    task.loans = Some(shifts.collect());
 
     let mut landings = vec![Vec::new(); uses.len()];
     for (step, round) in task.bound.visits() {
@@ -62,7 +93,7 @@ pub(crate) fn arrange(task: &mut Task, comm: &impl Client, start: u64) -> Result
             let Some(lent) = task.lent(step, place) else {
                 continue;
             };
-            comm.count(Counter::ZeroCopyBytes, bytes);
+            arranged.bytes += bytes;
             match place < step.source_count {
                 true => landings[index].push(Landing {
                     address: lent.address + round * lent.stride,
@@ -74,12 +105,12 @@ pub(crate) fn arrange(task: &mut Task, comm: &impl Client, start: u64) -> Result
             }
         }
     }
-    comm.queue().state.expect_loans()?;
-    let lands = landings.iter().any(|own| !own.is_empty());
+    state.expect_loans()?;
+    arranged.lands = landings.iter().any(|own| !own.is_empty());
     for (used, own) in uses.iter().zip(landings).filter(|(_, own)| !own.is_empty()) {
         used.link.pump.iter().for_each(|pump| pump.land(&own));
     }
-    Ok(lands)
+    Ok(arranged)
 }
 
 /// For each link, whether it has chunks that could stay in the input, and in the output.
@@ -95,11 +126,11 @@ fn candidates(task: &Task) -> Vec<[bool; 2]> {
                 continue;
             };
             let link = &bound.uses[index].link;
-            // Nobody knows the positions of a link that graphs use.
-            let may_land = link.pump.is_some() && !link.end.captured.load(Relaxed);
             let is_kept = match link.end.direction {
+                // Nobody knows the positions of a link that graphs use.
+                _ if link.end.captured.load(Relaxed) => [false; 2],
                 Direction::Produce => [keeps_input, keeps_output],
-                Direction::Consume => [false, may_land && keeps_input && keeps_output],
+                Direction::Consume => [false, link.pump.is_some() && keeps_input && keeps_output],
             };
             for base in twins(step, place).map(|twin| twin.base as usize) {
                 candidates[index][base] = is_kept[base];
@@ -124,7 +155,7 @@ fn twins(step: &BoundStep, place: usize) -> impl Iterator<Item = &BoundOperand> 
 impl Task {
     /// Where the consumer finds the chunks of a step's operand, if they are lent.
     pub fn lent(&self, step: &BoundStep, place: usize) -> Option<abi::Operand> {
-        let shifts = self.loans.as_ref()?.0[step.operands[place].link()?];
+        let shifts = self.loans.as_ref()?[step.operands[place].link()?];
         twins(step, place).find_map(|twin| {
             let located = self.locate(twin);
             Some(abi::Operand {

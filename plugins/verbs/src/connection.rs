@@ -24,6 +24,8 @@ pub struct Connection {
     context: Arc<Context>,
     ports: Vec<Port>,
     is_sender: bool,
+    /// The spare ports that have refused its first device memory, once it has any.
+    left_out: Option<Vec<usize>>,
     stage: Stage,
     /// Made with the first region on a device.
     flush: Option<Flush>,
@@ -50,6 +52,7 @@ impl Connection {
             stage,
             flush: None,
             fence: None,
+            left_out: None,
         };
         // Starts the handshake, so that those of many connections overlap. A failure is kept.
         let _ = connection.flow();
@@ -60,6 +63,22 @@ impl Connection {
     ///
     /// The memory must stay valid as long as the region lives.
     pub(crate) unsafe fn register(&mut self, memory: Memory, is_on_device: bool) -> Result<Region> {
+        // SAFETY: the contracts are the same.
+        unsafe { self.add_region(memory, is_on_device, self.left_out.is_none()) }
+    }
+
+    /// Unless it `may_leave_out` another spare port, that one's refusal is an error: a buffer is not
+    /// worth the connection's failover.
+    ///
+    /// # Safety
+    ///
+    /// As for `register`.
+    unsafe fn add_region(
+        &mut self,
+        memory: Memory,
+        is_on_device: bool,
+        may_leave_out: bool,
+    ) -> Result<Region> {
         let access = match (self.is_sender, is_on_device) {
             (true, _) => Access::Source,
             (false, false) => Access::Target,
@@ -70,11 +89,22 @@ impl Connection {
         // SAFETY: the memory stays valid for as long as the region that is returned.
         let region =
             unsafe { Region::new(self.id, ports, memory, access, is_on_device, &mut refusals) }?;
+        let is_known = |port| self.left_out.iter().flatten().any(|known| known == port);
+        if let Some((_, refusal)) = refusals
+            .iter()
+            .find(|(port, _)| !may_leave_out && !is_known(port))
+        {
+            return Err(refusal.clone());
+        }
         let needs_a_flush = access == Access::DeviceTarget && self.flush.is_none();
         let flush = needs_a_flush.then(|| Flush::new(ports, &self.context.options, &mut refusals));
         let flush = flush.transpose()?;
         if let Stage::Open(flow) = &self.stage {
             flow.task.lock().leave_out(&refusals)?;
+        }
+        if is_on_device {
+            (self.left_out.get_or_insert_default())
+                .extend(refusals.iter().map(|refusal| refusal.0));
         }
         self.flush = self.flush.take().or(flush);
         if let Some(flush) = &mut self.flush {
@@ -91,7 +121,9 @@ impl Connection {
     /// The memory must stay valid as long as the connection.
     pub(crate) unsafe fn lend(&mut self, memory: Memory) -> Result<()> {
         // SAFETY: the connection keeps the region.
-        self.fence = Some((memory.address, unsafe { self.register(memory, true) }?));
+        self.fence = Some((memory.address, unsafe {
+            self.add_region(memory, true, true)
+        }?));
         Ok(())
     }
 

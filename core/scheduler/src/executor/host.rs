@@ -18,7 +18,7 @@ use crate::batch::{Prepared, announce};
 use crate::bind::{Task, TaskLane};
 use crate::client::Client;
 use crate::link::{self, Poll, Pump};
-use crate::loan::may_lend;
+use crate::loan::{Lender, may_lend};
 use crate::part::Transfer;
 use crate::queue::Queue;
 use crate::state::State;
@@ -64,7 +64,7 @@ pub fn run_small_call<C: Client>(comm: &C, transfer: &mut Transfer) -> Option<Re
     if !queue.device.is_host || queue.topology.vendor_groups().is_some() {
         return None;
     }
-    if may_lend(&transfer.shape) && comm.has_registrations() {
+    if may_lend(&transfer.shape) && comm.lender().has_registrations() {
         return None;
     }
     // Before the lock, which a forked child must not take.

@@ -211,7 +211,7 @@ impl End {
     }
 
     /// Whether the consumer has yet to finish with a registered buffer of this rank's.
-    pub fn has_loans(&self) -> bool {
+    pub(crate) fn has_loans(&self) -> bool {
         let last = self.lent.load(Relaxed).checked_sub(1);
         last.is_some_and(|last| !self.is_freed(last))
     }

@@ -196,7 +196,8 @@ impl Flow {
     pub fn receive(&mut self, demand: u64, start: u64) -> Result<()> {
         // The peer may have closed, and that must not be reported before what it sent is published.
         if self.unflushed.is_none() && self.failure.is_none() {
-            self.failure = self.post(demand, start).and_then(|()| self.collect()).err();
+            let outcome = self.post(demand, start).and_then(|()| self.collect());
+            self.failure = outcome.err().map(|error| self.explain(error));
         }
         if let Some((position, bytes)) = self.unflushed {
             let (address, region) = self.regions.target(&self.end, &self.buffers, position);
@@ -223,6 +224,15 @@ impl Flow {
             self.done += 1;
         }
         self.failure.take().map_or(Ok(()), Err)
+    }
+
+    /// A slot takes any chunk, whose tag then shows a mismatch, but a landing takes only its own.
+    fn explain(&self, error: Error) -> Error {
+        let landing = self.buffers.landing(self.chunk(self.completed));
+        match landing.filter(|_| error.kind() == ErrorKind::InvalidArgument) {
+            Some(_) => Error::usage(format_args!("it made another call than this rank: {error}")),
+            None => error,
+        }
     }
 
     fn post(&mut self, demand: u64, start: u64) -> Result<()> {

@@ -167,6 +167,14 @@ fn a_spare_that_refuses_device_memory_loses_only_its_own_paths() {
         assert_eq!(senders_in_use(&mut link), [false, false, true]);
     }
 
+    // But not for a later buffer, which is refused instead.
+    let mut link = with_spares(|_| ());
+    transfer(&mut link, 70_000, |_| ()).unwrap();
+    refuse(&link, 1);
+    assert!(register(&mut link.sender, 5).is_err());
+    cut(&link, 0, 0, false);
+    assert_eq!(senders_in_use(&mut link), [false, true, false]);
+
     // The last path is worth more than GPUDirect.
     let mut link = with_spares(|_| ());
     cut(&link, 0, 0, false);

@@ -8,18 +8,19 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
-use anyccl_planner::Rank;
+use anyccl_control::Waker;
+use anyccl_host::{Error, Result};
+use anyccl_planner::{Rank, Topology};
 use anyccl_plugin_api::abi::IpcHandle;
-use anyccl_scheduler::{Block, End};
+use anyccl_scheduler::{Block, Device, End, Queue};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::{Entry, Handle};
-use crate::{Error, Result};
+use super::entry::{Entry, log_copy};
 
 /// What lies between the callers and the control thread.
-#[derive(Default)]
 pub(crate) struct Inbox {
+    control_thread: Waker,
     /// It orders nothing: a caller that sees it late only copies for longer.
     needs_caller: AtomicBool,
     incoming: Mutex<Vec<(Rank, Vec<u8>)>>,
@@ -36,9 +37,18 @@ enum Message {
     Withdraw(u64),
 }
 
+pub(crate) struct Peers {
+    rank: Rank,
+    topology: Arc<Topology>,
+    inbox: Arc<Inbox>,
+    /// It is never held across a call of the device.
+    lent: Mutex<HashMap<(Rank, u64), Access>>,
+    borrowed: Mutex<Borrowed>,
+    device: Arc<Device>,
+}
+
 #[derive(Default)]
-pub(super) struct Peers {
-    lent: HashMap<(Rank, u64), Access>,
+struct Borrowed {
     attached: HashMap<(Rank, u64), Block>,
     /// Whether memory that was attached has yet to be released.
     has_retired: bool,
@@ -56,6 +66,15 @@ struct Access {
 }
 
 impl Inbox {
+    pub fn new(control_thread: Waker) -> Self {
+        Self {
+            control_thread,
+            needs_caller: AtomicBool::new(false),
+            incoming: Mutex::default(),
+            outgoing: Mutex::default(),
+        }
+    }
+
     pub fn deliver(&self, rank: Rank, message: Vec<u8>) {
         self.incoming.lock().push((rank, message));
         self.needs_caller.store(true, Relaxed);
@@ -65,27 +84,46 @@ impl Inbox {
         std::mem::take(&mut self.outgoing.lock())
     }
 
-    #[inline]
-    pub(super) fn needs_caller(&self) -> bool {
-        self.needs_caller.load(Relaxed)
+    fn send(&self, peer: Rank, message: &Message) {
+        let bytes = postcard::to_stdvec(message).expect("it is plain data");
+        self.outgoing.lock().push((peer, bytes));
+        self.control_thread.wake();
     }
 }
 
 impl Peers {
+    pub fn new(queue: &Queue, inbox: Arc<Inbox>) -> Self {
+        Self {
+            rank: queue.rank(),
+            topology: queue.topology.clone(),
+            inbox,
+            lent: Mutex::default(),
+            borrowed: Mutex::default(),
+            device: queue.device.clone(),
+        }
+    }
+
+    /// Answers what peers have said of their buffers. It is a caller's work, since it uses the device.
+    #[inline]
+    pub fn serve(&self) {
+        if self.inbox.needs_caller.load(Relaxed) {
+            self.answer();
+        }
+    }
+
     /// As [`Lender::reach`](anyccl_scheduler::Lender::reach), for a link between two kernels.
-    pub fn lend(
-        &mut self,
-        comm: &Handle,
-        entry: &Entry,
-        end: &Arc<End>,
-        until: u64,
-    ) -> Option<u64> {
-        let peer = end.key.peer;
-        let access = self.lent.entry((peer, entry.number)).or_insert_with(|| {
-            Access::open(comm, entry, peer)
-                .map_err(|why| comm.log_copy(&entry.range, why))
-                .unwrap_or_default()
-        });
+    /// The queue must be locked, so that no answer is served meanwhile.
+    pub(super) fn lend(&self, entry: &Entry, end: &Arc<End>, until: u64) -> Option<u64> {
+        let key = (end.key.peer, entry.number);
+        if !self.lent.lock().contains_key(&key) {
+            let access = self.open(entry, key.0);
+            let access = access.map_err(|why| log_copy(&entry.range, why));
+            self.lent.lock().insert(key, access.unwrap_or_default());
+        }
+        let mut lent = self.lent.lock();
+        let access = lent
+            .get_mut(&key)
+            .filter(|access| !access.is_deregistered)?;
         let (shift, end) = (access.shift?, Arc::downgrade(end));
         (access.links).retain(|(other, _)| !other.ptr_eq(&end) && other.strong_count() > 0);
         access.links.push((end, until - 1));
@@ -93,16 +131,17 @@ impl Peers {
     }
 
     /// Has the peers release a buffer, once they have read what was lent.
-    pub fn withdraw(&mut self, comm: &Handle, number: u64) {
-        for (key, access) in &mut self.lent {
+    pub(super) fn withdraw(&self, number: u64) {
+        for (key, access) in self.lent.lock().iter_mut() {
             access.is_deregistered |= key.1 == number;
         }
-        self.send_withdrawals(comm);
+        self.send_withdrawals();
     }
 
     #[cold]
-    pub fn serve(&mut self, comm: &Handle) {
-        let (inbox, arena) = (&comm.condition.registrations, comm.device.arena());
+    fn answer(&self) {
+        let borrowed = &mut *self.borrowed.lock();
+        let (inbox, arena) = (&self.inbox, &self.device.arena);
         inbox.needs_caller.store(false, Relaxed);
         let incoming = std::mem::take(&mut *inbox.incoming.lock());
         for (peer, message) in incoming {
@@ -111,78 +150,68 @@ impl Peers {
                     let bytes = handle.try_into().unwrap_or([0; _]);
                     let shift = arena.attach(&IpcHandle { bytes }).map(|block| {
                         let address = block.allocation.device;
-                        self.attached.insert((peer, number), block);
+                        borrowed.attached.insert((peer, number), block);
                         address.wrapping_add(shift)
                     });
                     let shift = shift.map_err(|why| why.to_string());
-                    send(comm, peer, &Message::Answer(number, shift));
+                    self.inbox.send(peer, &Message::Answer(number, shift));
                 }
                 Ok(Message::Answer(number, Ok(shift))) => {
-                    (self.lent.entry((peer, number))).and_modify(|own| own.shift = Some(shift));
+                    (self.lent.lock().entry((peer, number)))
+                        .and_modify(|own| own.shift = Some(shift));
                 }
                 Ok(Message::Answer(_, Err(why))) => {
                     tracing::info!(target: "ALLOC", "{peer} gets copies of a registered buffer: {why}");
                 }
                 Ok(Message::Withdraw(number)) => {
-                    self.has_retired |= self.attached.remove(&(peer, number)).is_some();
+                    borrowed.has_retired |= borrowed.attached.remove(&(peer, number)).is_some();
                 }
                 Err(error) => tracing::warn!("{peer} has sent a damaged message: {error}"),
             }
         }
         // Its owner cannot have the memory back until then.
-        self.has_retired = self.has_retired && !arena.collect();
-        inbox.needs_caller.fetch_or(self.has_retired, Relaxed);
-        self.send_withdrawals(comm);
+        borrowed.has_retired = borrowed.has_retired && !arena.collect();
+        inbox.needs_caller.fetch_or(borrowed.has_retired, Relaxed);
+        self.send_withdrawals();
     }
 
-    fn send_withdrawals(&mut self, comm: &Handle) {
-        self.lent.retain(|&(peer, number), access| {
+    fn send_withdrawals(&self) {
+        self.lent.lock().retain(|&(peer, number), access| {
             if !access.is_deregistered {
                 return true;
             }
             let is_read = |(end, last): &(Weak<End>, u64)| {
-                end.upgrade()
-                    .is_some_and(|end| end.has_loans() && !end.is_freed(*last))
+                end.upgrade().is_some_and(|end| !end.is_freed(*last))
             };
             let is_read = access.links.iter().any(is_read);
-            (comm.condition.registrations.needs_caller).fetch_or(is_read, Relaxed);
+            self.inbox.needs_caller.fetch_or(is_read, Relaxed);
             if !is_read && access.is_offered {
-                send(comm, peer, &Message::Withdraw(number));
+                self.inbox.send(peer, &Message::Withdraw(number));
             }
             is_read
         });
     }
-}
 
-impl Access {
-    fn open(comm: &Handle, entry: &Entry, peer: Rank) -> Result<Self> {
-        let [own, other] = [comm.condition.rank, peer].map(|rank| comm.queue.topology.member(rank));
+    fn open(&self, entry: &Entry, peer: Rank) -> Result<Access> {
+        let [own, other] = [self.rank, peer].map(|rank| self.topology.member(rank));
         let is_local = own.process == other.process;
         if !is_local || own.device.id != other.device.id {
             if !entry.is_coherent() {
                 return Err(Error::usage("other GPUs do not see it during a kernel"));
             }
-            let (handle, offset) = comm.device.context().export_memory(entry.range.start)?;
+            let (handle, offset) = self.device.context.export_memory(entry.range.start)?;
             if !is_local {
                 let shift = offset.wrapping_sub(entry.range.start);
-                send(
-                    comm,
+                self.inbox.send(
                     peer,
                     &Message::Offer(entry.number, handle.bytes.into(), shift),
                 );
             }
         }
-        Ok(Self {
+        Ok(Access {
             shift: is_local.then_some(0),
             is_offered: !is_local,
-            ..Self::default()
+            ..Access::default()
         })
     }
-}
-
-fn send(comm: &Handle, peer: Rank, message: &Message) {
-    let bytes = postcard::to_stdvec(message).expect("it is plain data");
-    let condition = &comm.condition;
-    condition.registrations.outgoing.lock().push((peer, bytes));
-    condition.control_thread.wake();
 }
