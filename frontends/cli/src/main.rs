@@ -8,6 +8,7 @@ mod names;
 mod plan;
 mod run;
 mod savings;
+mod selftest;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -39,6 +40,8 @@ enum Command {
     Plan(plan::Arguments),
     /// Run a program with anyccl in the place of NCCL or RCCL
     Run(run::Arguments),
+    /// Test all GPUs and networks of this host, and write a report to attach to a bug
+    Selftest(selftest::Arguments),
 }
 
 fn main() -> ExitCode {
@@ -53,6 +56,7 @@ fn main() -> ExitCode {
         Command::Info(arguments) => info::main(&arguments),
         Command::Plan(arguments) => plan::main(&arguments),
         Command::Run(arguments) => run::main(&arguments),
+        Command::Selftest(arguments) => selftest::main(&arguments),
     };
     let Err(error) = result else {
         return ExitCode::SUCCESS;

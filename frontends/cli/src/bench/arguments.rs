@@ -48,6 +48,9 @@ pub struct Arguments {
     /// Register the buffers with anyccl, for zero copy
     #[arg(long)]
     pub register: bool,
+    /// Have GPU ranks capture the calls of a round in a graph, and replay that
+    #[arg(long)]
+    pub graph: bool,
     /// Leave out the in-place columns
     #[arg(long)]
     pub out_of_place: bool,

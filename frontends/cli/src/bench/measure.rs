@@ -2,8 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use anyccl::{Communicator, Stream};
-use anyhow::Result;
+use anyccl::{Communicator, Device, Stream};
+use anyccl_conformance::graph::{Graph, Mode};
+use anyhow::{Result, ensure};
 
 use super::Arguments;
 use super::case::Case;
@@ -16,6 +17,9 @@ const ROUND: Duration = Duration::from_millis(50);
 const FEWEST_CALLS: u32 = 2;
 /// Well short of what fills a GPU's launch queue.
 const MOST_CALLS: u32 = 200;
+
+/// Those whose runtimes `Graph` can call.
+pub const GRAPH_PLUGINS: [&str; 2] = ["cuda", "hip"];
 
 /// One library's figures for a case, in place or out of place. They are the same on all ranks.
 pub struct Measurement {
@@ -143,17 +147,38 @@ impl Meter<'_> {
         buffers: Addresses,
         calls: u32,
     ) -> Result<Timing> {
+        let (device, stream) = (self.communicator.device(), self.stream);
+        // SAFETY: the buffers fit the largest case. The stream is synchronised below, and after
+        // an error the process ends without freeing them.
+        let enqueue =
+            || (0..calls).try_for_each(|_| unsafe { library.enqueue(case, buffers, stream) });
+        let graph = self
+            .arguments
+            .graph
+            .then(|| capture(device, stream, enqueue));
+        let graph = graph.transpose()?.flatten();
+        let run = || {
+            let Some(graph) = &graph else {
+                return enqueue();
+            };
+            // SAFETY: the graph has the same stream and buffers.
+            unsafe { graph.replay(stream) };
+            Ok(())
+        };
+        // A graph's first launch also uploads it. A single call may be the one that is checked.
+        if self.arguments.graph && calls > 1 {
+            self.exchange.barrier()?;
+            run()?;
+            // SAFETY: the stream belongs to the rank's device, and outlives the meter.
+            unsafe { device.synchronize(stream) }?;
+        }
         self.exchange.barrier()?;
         let busy_before = processor_time();
         let start = Instant::now();
-        for _ in 0..calls {
-            // SAFETY: the buffers fit the largest case. The stream is synchronised below, and after
-            // an error the process ends without freeing them.
-            unsafe { library.enqueue(case, buffers, self.stream) }?;
-        }
+        run()?;
         let enqueued = start.elapsed();
         // SAFETY: the stream belongs to the rank's device, and outlives the meter.
-        unsafe { self.communicator.device().synchronize(self.stream) }?;
+        unsafe { device.synchronize(stream) }?;
         let whole = start.elapsed();
         let busy = (processor_time() - busy_before) / self.exchange.ranks_in_process();
         let nanoseconds = [enqueued, whole, busy].map(|time| time.as_nanos() as u64);
@@ -166,6 +191,27 @@ impl Meter<'_> {
             cores: all.iter().map(|rank| rank[2]).sum::<u64>() as f64 / slowest(1) as f64,
         })
     }
+}
+
+/// A CPU rank has no graph, and makes its calls as usual.
+fn capture(
+    device: &Device,
+    stream: Stream,
+    enqueue: impl FnOnce() -> Result<()>,
+) -> Result<Option<Graph>> {
+    if device.is_host() {
+        return Ok(None);
+    }
+    let plugin = device.plugin();
+    ensure!(
+        GRAPH_PLUGINS.contains(&plugin),
+        "--graph captures only on {GRAPH_PLUGINS:?}, and not on {device}"
+    );
+    let mut outcome = Ok(());
+    // SAFETY: the stream is the rank's, whose device is this thread's current one.
+    let graph =
+        unsafe { Graph::capture(plugin, stream, Mode::ThreadLocal, || outcome = enqueue()) };
+    outcome.map(|()| Some(graph))
 }
 
 /// The processor time of all threads of this process, in the kernel too.

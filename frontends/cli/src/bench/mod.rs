@@ -24,6 +24,7 @@ pub use case::Case;
 pub use check::sample;
 pub use data::Data;
 use exchange::ThreadBarrier;
+pub use measure::GRAPH_PLUGINS;
 use rank::RankContext;
 
 use crate::exit_now;
@@ -46,7 +47,11 @@ impl Job<'_> {
     fn fingerprint(&self) -> u64 {
         let arguments = self.arguments;
         let calls = (arguments.iters, arguments.warmup, arguments.rounds());
-        let columns = (arguments.out_of_place, self.beside.is_some());
+        let columns = (
+            arguments.out_of_place,
+            arguments.graph,
+            self.beside.is_some(),
+        );
         let text = format!(
             "{:?}",
             (&self.cases, calls, columns, arguments.data.identity())

@@ -65,6 +65,8 @@ impl Report {
                 "members": members,
                 "threads": arguments.threads,
                 "offset": arguments.offset,
+                "register": arguments.register,
+                "graph": arguments.graph,
                 "data": arguments.data.to_string(),
                 "rounds": arguments.rounds(),
                 "start_up_us": start_up.as_secs_f64() * 1e6,

@@ -145,3 +145,14 @@ fn local_ranks_ignore_the_settings_of_a_cluster() {
     command.envs([("RANK", "5"), ("WORLD_SIZE", "8")]);
     assert_eq!(list(&json(&mut command)["members"]).len(), 2);
 }
+
+#[test]
+fn registered_buffers_are_counted() {
+    let run = |flag| {
+        let rows = right_results(&format!(
+            "all-gather -n 2 --transports tcp --sizes 1M {flag}"
+        ));
+        rows[0]["zero_copy_bytes"].clone()
+    };
+    assert_eq!([run(""), run("--register")], [0, 2 << 20]);
+}

@@ -13,6 +13,7 @@ mod log;
 mod meetings;
 mod nccl_net;
 mod plan;
+mod selftest;
 
 use std::path::Path;
 use std::process::{Command, Output};
