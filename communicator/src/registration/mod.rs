@@ -11,7 +11,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyccl_host::{Connection, Error, Result};
-use anyccl_plugin_api::abi::{END_HAS_ANNEX, MEMORY_IS_COHERENT, MemoryProperties};
+use anyccl_plugin_api::abi::{MEMORY_IS_COHERENT, MemoryProperties};
 use anyccl_scheduler::{Device, End, Lender, Links, Pump, Queue, State};
 use entry::{Entry, log_copy};
 use parking_lot::Mutex;
@@ -148,8 +148,8 @@ impl Lender for Registry {
                 });
                 is_reached.and_then(|is_reached| is_reached.then_some(0))
             }
-            None if end.on_device.flags & END_HAS_ANNEX != 0 => self.peers.lend(&entry, end, until),
-            _ => None,
+            Some(_) => None,
+            None => self.peers.lend(&entry, end, until),
         };
         // Another thread has deregistered it meanwhile, and may have missed this link.
         if find().is_none() {

@@ -138,7 +138,11 @@ fn join_as_child() -> Option<Communicator> {
     let place = std::env::var(PLACE).ok()?;
     let (rank, gpu, id): (u32, u32, Vec<u8>) = serde_json::from_str(&place).unwrap();
     let id = UniqueId::from_bytes(id[..].try_into().unwrap()).unwrap();
-    let runtime = runtime(&[("ANYCCL_VENDOR", "off"), ("NCCL_DEBUG", "WARN")]);
+    let runtime = runtime(&[
+        ("ANYCCL_VENDOR", "off"),
+        ("NCCL_DEBUG", "WARN"),
+        ("ANYCCL_CHUNK_BYTES", "4K"),
+    ]);
     let device = runtime.device("hip", gpu).unwrap();
     Some(Communicator::join(&runtime, &device, &id, Rank(rank), 2).unwrap())
 }

@@ -247,7 +247,8 @@ fn a_link_whose_position_replays_have_moved_lends_nothing() {
 fn cluster(size: usize) -> Cluster {
     let cluster = Cluster::on_first_device(size).with("ANYCCL_VENDOR", "off");
     match cluster.starts_with_a_gpu() {
-        true => cluster,
+        // Between GPUs, only a call that goes round its rings lends.
+        true => cluster.with("ANYCCL_CHUNK_BYTES", "1K"),
         false => cluster
             .with("ANYCCL_TRANSPORTS", "tcp")
             .with("ANYCCL_CHUNK_BYTES", "16K"),

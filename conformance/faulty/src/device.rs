@@ -247,7 +247,7 @@ impl Faulty {
                 (END_GUARDED, ignores_guards.is_on()),
                 (END_OPEN_PLACES, ignores_open_places.is_on()),
                 (END_HOLDS, runs_on_after_a_fault.is_on()),
-                (END_HAS_ANNEX, !self.uses_annexes),
+                (END_HAS_ANNEX, !self.uses_annexes || recalls_nothing.is_on()),
             ];
             for (flag, _) in hidden.iter().filter(|(_, is_hidden)| *is_hidden) {
                 ends.iter_mut().for_each(|end| end.flags &= !flag);

@@ -115,6 +115,7 @@ faults! {
         copies_what_it_should_lend "fused.25" "name other addresses";
         ignores_loans "fused.26" "read elsewhere";
         lends_to_nobody "fused.27" "has received other data";
+        recalls_nothing "fused.28" "gave up";
     }
     hip {
         reaches_strangers "ipc.1" "Ok(true)";

@@ -133,7 +133,7 @@ hipError_t hipDeviceGetPCIBusId(char* text, int length, int device)
 hipError_t hipGetDeviceProperties(hipDeviceProp_t* out, int device) {
   return api([&] {
     *out = {};
-    std::strcpy(out->gcnArchName, "stand-in");
+    std::strcpy(out->gcnArchName, "gfx950-stand-in");
     out->warpSize = attribute(CU_DEVICE_ATTRIBUTE_WARP_SIZE);
     out->multiProcessorCount =
         attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT) / kShareOfMultiprocessors;

@@ -9,7 +9,7 @@ use anyccl_planner::{Operand, Phase, Place, Plan, Reducer, Shape, Step, Track};
 use anyccl_plugin_api::abi::{self, Arithmetic, Operator, Reduction, Span};
 use parking_lot::Mutex;
 
-use crate::link::{Direction, End, EndKey, Link, Links, Pump};
+use crate::link::{Direction, End, EndKey, Link, Links, Pump, SLOTS};
 use crate::memory::Block;
 use crate::part::{Transfer, overlap};
 
@@ -126,7 +126,6 @@ pub(crate) fn ends(plan: &Plan) -> impl Iterator<Item = EndKey> {
 struct Binder<'a> {
     shape: Shape,
     size: u32,
-    borrows: bool,
     links: &'a Links,
     uses: Vec<LinkUse>,
     indices: HashMap<EndKey, usize>,
@@ -147,7 +146,6 @@ impl BoundPlan {
         let mut binder = Binder {
             shape,
             size,
-            borrows,
             links,
             uses: Vec::new(),
             indices: HashMap::new(),
@@ -168,10 +166,19 @@ impl BoundPlan {
                 scratch: block,
             }
         });
+        let mut lanes = Vec::from_iter(lanes);
+        let steps = lanes.iter_mut().flat_map(|lane| &mut lane.loops).flatten();
+        for step in steps.filter(|_| borrows) {
+            for source in &mut step.operands[..step.source_count] {
+                let may_be_lent = source.bytes > abi::INLINE_BYTES as u64
+                    && (source.link()).is_some_and(|at| binder.uses[at].lends_between_kernels());
+                source.relative.flags |= u32::from(may_be_lent) * abi::OPERAND_LENT;
+            }
+        }
         let tracks = plan.lanes.iter().map(|lane| lane.track).enumerate();
         let task = 0;
         Self {
-            lanes: lanes.collect(),
+            lanes,
             task_lanes: Vec::from_iter(tracks.map(|(lane, track)| TaskLane { track, task, lane })),
             shape,
             plan,
@@ -205,6 +212,13 @@ impl BoundPlan {
         let lanes = self.lanes.iter().zip(&self.plan.lanes);
         let loops = lanes.flat_map(|(bound, lane)| bound.loops.iter().zip(&lane.loops));
         loops.map(|(steps, each)| (&steps[..], each.rounds))
+    }
+}
+
+impl LinkUse {
+    /// What fits the ring is sooner copied there, where it stays cached and keeps no producer waiting.
+    pub fn lends_between_kernels(&self) -> bool {
+        self.link.end.on_device.flags & abi::END_HAS_ANNEX != 0 && self.chunks > SLOTS
     }
 }
 
@@ -255,15 +269,10 @@ impl Binder<'_> {
                 Place::Scratch(offset) => relative.address = scratch.slice(offset, bytes).address(),
                 Place::Link(link) => {
                     let index = self.use_link((link, direction), rounds, bytes);
-                    let end = &self.uses[index].link.end;
-                    let consumes = direction == Direction::Consume;
-                    let may_be_lent = self.borrows
-                        && end.on_device.flags & abi::END_HAS_ANNEX != 0
-                        && bytes > abi::INLINE_BYTES as u64;
+                    let is_between_cpus = self.uses[index].link.end.is_between_cpus;
+                    let is_spent = is_between_cpus && direction == Direction::Consume;
                     relative.end = index as u32;
-                    relative.flags |= u32::from(consumes && end.is_between_cpus)
-                        * abi::OPERAND_SPENT
-                        + u32::from(consumes && may_be_lent) * abi::OPERAND_LENT;
+                    relative.flags |= u32::from(is_spent) * abi::OPERAND_SPENT;
                 }
             }
             BoundOperand {

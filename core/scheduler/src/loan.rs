@@ -28,7 +28,7 @@ pub trait Lender {
     fn registration(&self, buffer: Range<u64>) -> Option<u64>;
 
     /// Lets a link use a registered buffer for its chunks before the position `until`, if it can.
-    /// Returns what its pump, or else its consumer, must add to an address there.
+    /// Returns what its pump, or else its consumer's kernel, must add to an address there.
     fn reach(
         &self,
         registration: u64,
@@ -129,6 +129,9 @@ fn candidates(task: &Task) -> Vec<[bool; 2]> {
             let is_kept = match link.end.direction {
                 // Nobody knows the positions of a link that graphs use.
                 _ if link.end.captured.load(Relaxed) => [false; 2],
+                _ if link.pump.is_none() && !bound.uses[index].lends_between_kernels() => {
+                    [false; 2]
+                }
                 Direction::Produce => [keeps_input, keeps_output],
                 Direction::Consume => [false, link.pump.is_some() && keeps_input && keeps_output],
             };

@@ -9,12 +9,13 @@ use super::{Extension, IpcHandle, Status};
 ///   bytes once the step has run, and the producer stores that address in the slot's `lent` before
 ///   it publishes. Such destinations are their step's last operands. The launch does not end until
 ///   the consumer has freed these chunks, or the core has set `abort`.
-/// - **A source** lies at the slot's `lent`, unless that is zero. The consumer does not write there,
-///   and checks `intact` both before it reads such a chunk and after. The address may be exactly
-///   that of a destination.
+/// - **A source** lies at the slot's `lent`, unless that is zero. The consumer does not write there.
+///   The address may be exactly that of a destination.
 ///
-/// A producer stores zero in `lent` for every other chunk. On a link with `END_HAS_ANNEX`, it may
-/// keep `lent` in the annex.
+/// On a link with `END_HAS_ANNEX`, a source has this flag whether or not its chunk is lent, and the
+/// executor tells its other end which chunks are, in any way. An abort ends its loans. The consumer
+/// then treats a chunk that it has not wholly read as that of a poisoned link, and has stopped reading
+/// before the producer's launch ends. On other links, the core clears `lent`, and sees to an abort.
 pub const OPERAND_LENT: u32 = 16;
 
 /// A running kernel shares the memory with other devices and with NICs as it does memory from

@@ -7,7 +7,8 @@
 // A link with an annex has its slots there, in device memory, and the host only gets a copy of the
 // stamps. An annex starts out as garbage, so the first lap goes through the host and clears it.
 //
-// A lent chunk stays in the application's buffer, and its slot only says where that is.
+// A lent chunk stays in the application's buffer, and its slot only says where that is. In an annex
+// the stamp marks it, so that other chunks cost no load. An aborted lender recalls it there too.
 //
 // A turn has two barriers. A lane's cursor and its ends' positions change only between them, and
 // are read by other threads only outside them.
@@ -23,6 +24,12 @@ constexpr u32 kWatchTicks = 1 << 20;
 constexpr u32 kLongWait = 64;
 // The value of `Watch::stopped` with which a block outlasts its lanes, until the abort.
 constexpr u64 kHeld = 2;
+// Added to an annex's stamp of a lent chunk.
+constexpr u64 kStampLent = kFlagReleased / 2;
+// In place of a lent chunk's address, once its buffer may change.
+constexpr u64 kRecalled = 1;
+// Far longer than a consumer needs for a chunk that it has begun.
+constexpr u32 kLastReadTicks = 1 << 22;
 
 #define FIELD(address, Type, field) ((address) + __builtin_offsetof(Type, field))
 
@@ -32,6 +39,7 @@ struct Block {
   End* ends;
   Watch* watches;
   u32 lane_count;
+  u32 end_count;
   u32 watch_count;
   // When the watcher last looked.
   u32 watched;
@@ -39,12 +47,16 @@ struct Block {
 
 DEVICE bool has_annex(const End& end) { return (end.flags & kEndHasAnnex) != 0; }
 
+DEVICE bool is_in_annex(const End& end, u64 position) {
+  return has_annex(end) && position >= kLinkSlots;
+}
+
 DEVICE u64 annex_of(const End& end) { return end.payload + kLinkSlots * u64(end.slot_bytes); }
 
 DEVICE u64 slot_in(u64 slots, u64 position) { return slots + position % kLinkSlots * sizeof(Slot); }
 
 DEVICE u64 slot_of(const End& end, u64 position) {
-  return slot_in(has_annex(end) && position >= kLinkSlots ? annex_of(end) : end.control, position);
+  return slot_in(is_in_annex(end, position) ? annex_of(end) : end.control, position);
 }
 
 DEVICE u64 slot_of(const End& end) { return slot_of(end, end.position); }
@@ -106,9 +118,9 @@ DEVICE bool poll(const Lane& lane, Watch& watch, End& end, u64 tag, u32 polls) {
   Pair seen;
   // One loop serves both kinds of end, so that the threads of the warp poll together.
   do seen = poll_pair(word);
-  while (seen.first + ahead <= position && --polls != 0);
+  while ((seen.first & ~kStampLent) + ahead <= position && --polls != 0);
 
-  if (seen.first + ahead <= position) {
+  if ((seen.first & ~kStampLent) + ahead <= position) {
     if (lane.waits % kLongWait == kLongWait - 1) {
       store_counter(produces ? FIELD(end.control, LinkControl, producer_wants)
                              : FIELD(end.control, LinkControl, consumer_wants),
@@ -126,17 +138,16 @@ DEVICE bool poll(const Lane& lane, Watch& watch, End& end, u64 tag, u32 polls) {
     return false;
   }
   end.limit = produces ? seen.first + ahead : position + 1;
+  if (!produces) end.lent = !is_in_annex(end, position) || (seen.first & kStampLent) != 0;
   return true;
 }
 
-// Finds a chunk that has arrived, if it is lent. Its owner may have freed it after an abort.
+// Finds a chunk that has arrived, if it is lent.
 DEVICE bool borrow(Watch& watch, End& end, u64 tag, u64& address) {
-  end.lent = load_acquire(FIELD(slot_of(end), Slot, lent));
-  if (end.lent == 0) return true;
-  address = end.lent;
-  if (load_acquire(FIELD(end.control, LinkControl, intact)) != 0) return true;
-  report_mismatch(watch, end, tag);
-  return false;
+  if (end.lent != 0) end.lent = load_acquire(FIELD(slot_of(end), Slot, lent));
+  if (end.lent != 0) address = end.lent;
+  if (end.lent == kRecalled) report_mismatch(watch, end, tag);
+  return end.lent != kRecalled;
 }
 
 // Finds an operand's address, and says whether it is ready.
@@ -161,8 +172,10 @@ DEVICE bool prepare(const Block& block, const Lane& lane, const Step& step, u32 
 // the link.
 DEVICE void claim(End& end, u64 tag, u64 lent) {
   if (end.produces) {
-    store_counter(FIELD(slot_of(end), Slot, lent), lent);
-    if (lent != 0) end.lent = end.position + 1;
+    if (lent != 0) {
+      store_counter(FIELD(slot_of(end), Slot, lent), lent);
+      end.lent = end.position + 1;
+    }
     store_counter(FIELD(slot_of(end), Slot, tag), tag);
     const u64 lowest = tag & ~open_bits(end, tag);
     store_counter(FIELD(slot_of(end), Slot, complement), kFlagReleased - 1 - lowest);
@@ -184,7 +197,7 @@ DEVICE void publish(const End& end) {
   // Publishes the tag, and the payload that the block stored before the barrier.
   fence();
   const u64 slot = slot_of(end, count - 1), on_host = slot_in(end.control, count - 1);
-  store_counter(slot, count);
+  store_counter(slot, slot != on_host && end.lent == count ? count + kStampLent : count);
   if (slot != on_host) store_counter(on_host, count);
   store_counter(FIELD(end.control, LinkControl, posted), count);
 }
@@ -209,14 +222,26 @@ DEVICE bool has_work(const Recipe& recipe, const u64* addresses) {
   return recipe.destinations > u32(recipe.method == kCopy && addresses[0] == addresses[1]);
 }
 
-DEVICE bool is_guarded(const End& end) {
-  return (end.flags & kEndGuarded) != 0 || (!end.produces && end.lent != 0);
+// Whether the chunk last claimed may have changed while it was read.
+DEVICE bool is_guarded(const End& end, u32 flags) {
+  const bool borrows = (flags & kOperandLent) != 0 && !end.produces && end.lent != 0;
+  return (end.flags & kEndGuarded) != 0 || (borrows && has_annex(end));
+}
+
+DEVICE bool is_poisoned(const End& end) {
+  if ((end.flags & kEndGuarded) != 0) {
+    return load_acquire(FIELD(end.control, LinkControl, intact)) == 0;
+  }
+  return load_acquire(FIELD(slot_of(end, end.position - 1), Slot, lent)) == kRecalled;
 }
 
 // Runs the lane's next step if its links are ready.
 DEVICE void take_turn(Block& block, Lane& lane, u32 polls) {
   SHARED u64 addresses[2 * kMaxOperands];
   SHARED u32 flags[2 * kMaxOperands];
+  // What the publishers need after the reduction, which has no registers to spare.
+  SHARED u32 ends[2 * kMaxOperands];
+  SHARED u64 tags[2 * kMaxOperands];
   const Step& step = *reinterpret_cast<const Step*>(block.segment + lane.step);
   const u32 first_loan = step.recipe.sources + step.recipe.destinations;
   const u32 operands = first_loan + step.recipe.loans;
@@ -241,19 +266,27 @@ DEVICE void take_turn(Block& block, Lane& lane, u32 polls) {
     return barrier();
   }
 
-  const u32 index = thread - kFirstPublisher;
-  const u32 end = index < operands ? operand_of(step, index).end : kNoLink;
-  if (end != kNoLink) {
-    claim(block.ends[end], tag_of(step, index), index < first_loan ? 0 : addresses[index]);
+  u32 index = thread - kFirstPublisher;
+  if (index < 2 * kMaxOperands) {
+    ends[index] = index < operands ? operand_of(step, index).end : kNoLink;
+    if (ends[index] != kNoLink) {
+      tags[index] = tag_of(step, index);
+      claim(block.ends[ends[index]], tags[index], index < first_loan ? 0 : addresses[index]);
+    }
   }
   if (thread == kWatcher) advance(lane, block.segment, step);
   if (has_work(step.recipe, addresses)) reduce(step.recipe, addresses, flags, 0, 1);
-  const bool guarded = end != kNoLink && is_guarded(block.ends[end]);
+
+  index = thread_index() - kFirstPublisher;
+  forget(index);
+  const u32 end = index < 2 * kMaxOperands ? ends[index] : kNoLink;
+  const bool guarded = end != kNoLink && is_guarded(block.ends[end], flags[index]);
   if (barrier_or(guarded)) {
     // The block's loads of the payload have returned, so this one covers them all.
-    const bool poisoned =
-        guarded && load_acquire(FIELD(block.ends[end].control, LinkControl, intact)) == 0;
-    if (poisoned) report_mismatch(block.watches[lane.watch], block.ends[end], tag_of(step, index));
+    const bool poisoned = guarded && is_poisoned(block.ends[end]);
+    if (poisoned) {
+      report_mismatch(block.watches[block.ends[end].watch], block.ends[end], tags[index]);
+    }
     if (barrier_or(poisoned)) return;
   }
   if (end != kNoLink) publish(block.ends[end]);
@@ -283,16 +316,31 @@ DEVICE void start(End* ends, u32 end_count, Watch* watches, u32 watch_count) {
   barrier();
 }
 
-// Keeps the stream from writing to a buffer while a consumer reads it.
-DEVICE void await_loans(const End* ends, u32 end_count, Watch* watches) {
+// The program may overwrite or free the buffer once the launch has ended.
+DEVICE void recall(const End& end, u64 freed) {
+#pragma unroll 1
+  for (u64 position = freed; position < end.lent; position++) {
+    store_counter(FIELD(slot_of(end, position), Slot, lent), kRecalled);
+  }
+  fence();
+  for (const u32 start = ticks(); ticks() - start < kLastReadTicks;) rest();
+}
+
+// Keeps the stream from writing to a buffer while a consumer reads it. Inlined, it spills.
+OUTLINED void await_loans(Block& block) {
   // The last chunk must be published before any thread waits for it.
   barrier();
 #pragma unroll 1
-  for (u32 index = thread_index(); index < end_count; index += thread_count()) {
-    const End& end = ends[index];
+  for (u32 index = thread_index(); index < block.end_count; index += thread_count()) {
+    const End& end = block.ends[index];
     if (!end.produces || end.lent == 0) continue;
-    for (u32 polls = 1; load_acquire(FIELD(end.control, LinkControl, freed)) < end.lent; polls++) {
-      if (polls % kLongWait == 0 && look(watches[end.watch])) break;
+    for (u32 polls = 1;; polls++) {
+      const u64 freed = load_acquire(FIELD(end.control, LinkControl, freed));
+      if (freed >= end.lent) break;
+      if (polls % kLongWait == 0 && look(block.watches[end.watch])) {
+        if (has_annex(end)) recall(end, freed);
+        break;
+      }
       rest();
     }
   }
@@ -351,7 +399,8 @@ DEVICE void execute(u64* segment) {
   Watch* watches = reinterpret_cast<Watch*>(ends + header.end_count);
   if (thread_index() == kWatcher) {
     const u32 watched = ticks() - block_index() * (kWatchTicks / (2 * kMaxBlocks));
-    block = {segment, lanes, ends, watches, header.lane_count, header.watch_count, watched};
+    block = {segment,          lanes,              ends,   watches, header.lane_count,
+             header.end_count, header.watch_count, watched};
   }
   u32 running = 0;
   if (header.movables == 0 || relocate(segment, header.movables, ends, header.end_count)) {
@@ -371,6 +420,6 @@ DEVICE void execute(u64* segment) {
       running += !block.lanes[index].finished;
     }
   }
-  await_loans(ends, header.end_count, watches);
+  await_loans(block);
   if (thread_index() == kWatcher) hold(block);
 }

@@ -170,8 +170,8 @@ pub struct End {
     pub position: u64,
     /// The chunks before this one are known to be ready. At first, the key of that.
     pub limit: u64,
-    /// For a producer, the count of chunks up to its last lent one. For a consumer, where its chunk
-    /// was lent. At first, zero.
+    /// For a producer, the count of chunks up to its last lent one. For a consumer, not zero if its
+    /// chunk may be lent. At first, zero.
     pub lent: u64,
     /// The distance between payloads.
     pub slot_bytes: u32,

@@ -5,15 +5,18 @@ use std::sync::atomic::Ordering::SeqCst;
 use anyccl_plugin_api::abi::*;
 
 use super::device_slots::Annexed;
-use super::work::{Arena, SIGNATURE, Work, assert_held_until_abort, local, pattern, sum};
+use super::work::{
+    Arena, Link, SIGNATURE, Visible, Work, assert_held_until_abort, local, pattern, sum,
+};
 use crate::plugin::require_table;
 use crate::rule::rules;
 use crate::wait::{A_WHILE, eventually};
 
 rules! { Fused;
     25 Arena(a_lender_waits_for_its_consumer) "With `registration`, a lent destination is named and not written, and the launch lasts until it is freed or aborted.";
-    26 Arena(a_borrower_reads_what_is_named) "With `registration`, a lent source is read where its slot says, and not from a link that is poisoned.";
+    26 Arena(a_borrower_reads_what_is_named) "With `registration`, a lent source is read where its slot says.";
     27 Arena(loans_mix_with_copies) "With `registration`, lent and copied chunks follow each other on a link with an annex.";
+    28 Arena(an_abort_ends_the_loans) "With `registration`, a consumer reports a chunk whose lender has aborted, and does not read it.";
 }
 
 const COUNT: usize = 1001;
@@ -64,24 +67,19 @@ fn a_borrower_reads_what_is_named(arena: &Arena) {
     require_table::<RegistrationTable>();
     let (health, link) = (arena.health(), arena.link(MemoryKind::Device, SLOT_BYTES));
     let output = arena.buffer(&pattern(3, 3 * COUNT), 1);
-    let receive = |rounds| {
-        let mut work = Work::new(health, rounds);
-        let from = lent(work.receiver(link), 0);
-        work.ends[0].flags |= END_HOLDS;
-        work.step(COUNT, &[from], &[local(output, COUNT)]);
-        arena.run(&[&work], || ());
-    };
+    let mut work = Work::new(health, 3);
+    let from = lent(work.receiver(link), 0);
+    work.step(COUNT, &[from], &[local(output, COUNT)]);
     let publish = |chunk: usize, address| {
         let slot = &link.control.slots[chunk % LINK_SLOTS];
         slot.lent.store(address, SeqCst);
         link.publish(chunk, tag(SIGNATURE, BYTES as u32));
     };
-    link.control.intact.store(1, SeqCst);
     publish(0, arena.buffer(&pattern(1, COUNT), 2));
     arena.write(link.payload_of(1, BYTES), &pattern(2, COUNT));
     publish(1, 0);
     publish(2, output + 2 * BYTES as u64);
-    receive(3);
+    arena.run(&[&work], || ());
     let expected = [
         &pattern(1, COUNT),
         &pattern(2, COUNT),
@@ -91,36 +89,72 @@ fn a_borrower_reads_what_is_named(arena: &Arena) {
         arena.read(output, 3 * COUNT) == expected.concat(),
         "a chunk was read elsewhere"
     );
-
-    link.control.intact.store(0, SeqCst);
-    publish(3, arena.buffer(&pattern(4, COUNT), 0));
-    assert_held_until_abort(&health, || receive(1));
-    assert!(
-        arena.read(output, COUNT) == pattern(1, COUNT),
-        "a poisoned link's chunk was read"
-    );
 }
 
 fn loans_mix_with_copies(arena: &Arena) {
     require_table::<RegistrationTable>();
     const ROUNDS: usize = LINK_SLOTS + 1;
     let annexed = Annexed::new(arena, &pattern(9, ANNEX_BYTES as usize / 4));
-    let link = annexed.link;
-    link.control.intact.store(1, SeqCst);
-    let health = arena.health();
     for (seed, lends) in [true, false, true, false].into_iter().enumerate() {
-        let [input, output] = [seed, 8].map(|seed| arena.buffer(&pattern(seed, ROUNDS * COUNT), 0));
-        let [mut producer, mut consumer] = [(); 2].map(|()| Work::new(health, ROUNDS));
+        let pair = Pair::new(arena, annexed.link, (seed, ROUNDS), lends);
+        arena.run(&[&pair.producer, &pair.consumer], || ());
+        let is_right = arena.read(pair.output, ROUNDS * COUNT) == pattern(seed, ROUNDS * COUNT);
+        assert!(is_right, "launch {seed} has received other data");
+    }
+}
+
+fn an_abort_ends_the_loans(arena: &Arena) {
+    require_table::<RegistrationTable>();
+    for earlier in [1, LINK_SLOTS] {
+        let annexed = Annexed::new(arena, &pattern(9, ANNEX_BYTES as usize / 4));
+        let link = annexed.link;
+        let pair = Pair::new(arena, link, (1, earlier), false);
+        arena.run(&[&pair.producer, &pair.consumer], || ());
+
+        let pair = Pair::new(arena, link, (2, 1), true);
+        arena.run(&[&pair.producer], || {
+            eventually("the chunk is published", || {
+                link.stamps().contains(&(earlier as u64 + 1))
+            });
+            link.control.intact.store(0, SeqCst);
+            pair.healths[0].abort.store(1, SeqCst);
+        });
+        assert_held_until_abort(&pair.healths[1], || arena.run(&[&pair.consumer], || ()));
+        assert!(
+            arena.read(pair.output, COUNT) == [0; COUNT],
+            "the chunk was read"
+        );
+    }
+}
+
+/// Both ends of a link with an annex, each of another rank.
+struct Pair<'a> {
+    producer: Work,
+    consumer: Work,
+    healths: [Visible<'a, Health>; 2],
+    output: u64,
+}
+
+impl<'a> Pair<'a> {
+    fn new(arena: &'a Arena, link: Link, (seed, rounds): (usize, usize), lends: bool) -> Self {
+        link.control.intact.store(1, SeqCst);
+        let input = arena.buffer(&pattern(seed, rounds * COUNT), 0);
+        let output = arena.buffer(&vec![0; rounds * COUNT], 0);
+        let healths = [(); 2].map(|()| arena.health());
+        let [mut producer, mut consumer] = healths.map(|health| Work::new(health, rounds));
         let (to, from) = (producer.sender(link), consumer.receiver(link));
         let to = if lends { lent(to, input) } else { to };
         producer.step(COUNT, &[local(input, COUNT)], &[to]);
         consumer.step(COUNT, &[lent(from, 0)], &[local(output, COUNT)]);
         for work in [&mut producer, &mut consumer] {
-            work.ends[0].flags |= END_HAS_ANNEX;
+            work.ends[0].flags |= END_HAS_ANNEX | END_HOLDS;
         }
-        arena.run(&[&producer, &consumer], || ());
-        let is_right = arena.read(output, ROUNDS * COUNT) == pattern(seed, ROUNDS * COUNT);
-        assert!(is_right, "launch {seed} has received other data");
+        Self {
+            producer,
+            consumer,
+            healths,
+            output,
+        }
     }
 }
 

@@ -5,19 +5,13 @@ use std::ops::Deref;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::fence;
 use std::sync::{Arc, Weak};
-use std::time::Duration;
 
-use anyccl_planner::RouteKind;
 use parking_lot::{Mutex, RwLock};
 
 use super::end::{Direction, End, EndKey};
 use super::protocol;
 use super::pump::Pump;
 use crate::state::State;
-
-/// Far longer than another GPU needs for a lent chunk that it has begun, after which the program may
-/// free the buffer.
-const LAST_READ: Duration = Duration::from_millis(20);
 
 /// A rank's link ends and their pumps. Any thread may look at them. Only a suspension removes any.
 pub struct Links {
@@ -122,11 +116,9 @@ impl Links {
         // Before a released stream can reuse a buffer, or overwrite a chunk that is half sent.
         self.stop_pumps();
         fence(SeqCst);
-        let lenders = Vec::from_iter(self.ends().iter().filter(|end| end.has_loans()).cloned());
-        (lenders.iter()).for_each(|end| protocol::poison(end.control()));
-        if lenders.iter().any(|end| end.kind == RouteKind::Device) {
-            std::thread::sleep(LAST_READ);
-        }
+        // It tells a consumer why its kernel has found a loan recalled.
+        (self.ends().iter().filter(|end| end.has_loans()))
+            .for_each(|end| protocol::poison(end.control()));
         // Publishes the failure to whoever sees the device's work end early.
         self.state.health().abort.store(1, Release);
         // The peers of the other ends may still be taking good chunks from them.
