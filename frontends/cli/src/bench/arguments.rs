@@ -49,7 +49,7 @@ pub struct Arguments {
     #[arg(long)]
     pub register: bool,
     /// Have GPU ranks capture the calls of a round in a graph, and replay that
-    #[arg(long)]
+    #[arg(long, conflicts_with = "beside")]
     pub graph: bool,
     /// Leave out the in-place columns
     #[arg(long)]
