@@ -38,6 +38,7 @@ pub struct Memory {
 pub enum Report {
     Table {
         beside: Option<String>,
+        is_registered: bool,
     },
     /// The object, and the results that go into it.
     Json(Value, Vec<Value>),
@@ -81,13 +82,19 @@ impl Report {
         }
         write_header(job, &members, beside)?;
         let beside = beside.map(|nccl| nccl.file.label());
-        Ok(Self::Table { beside })
+        Ok(Self::Table {
+            beside,
+            is_registered: arguments.register,
+        })
     }
 
     pub fn add(&mut self, row: &Row) -> Result<()> {
         match self {
             Self::Json(_, results) => results.push(row_json(row)),
-            Self::Table { beside } => write_row(row, beside.as_deref())?,
+            Self::Table {
+                beside,
+                is_registered,
+            } => write_row(row, beside.as_deref(), *is_registered)?,
         }
         Ok(())
     }
@@ -162,7 +169,7 @@ fn write_header(job: &Job, members: &[&Member], beside: Option<&Nccl>) -> io::Re
     writeln!(out, "#{case}{figures}{}", figures.trim_end())
 }
 
-fn write_row(row: &Row, beside: Option<&str>) -> io::Result<()> {
+fn write_row(row: &Row, beside: Option<&str>, is_registered: bool) -> io::Result<()> {
     let mut out = Output;
     let case = &row.case;
     let start = case_columns([
@@ -193,6 +200,14 @@ fn write_row(row: &Row, beside: Option<&str>) -> io::Result<()> {
             "#{:49} compression saved {shares} of the bytes sent",
             ""
         )?;
+    }
+    if is_registered {
+        let counts = ours
+            .iter()
+            .flatten()
+            .map(|each| each.zero_copy_bytes.to_string());
+        let counts = Vec::from_iter(counts).join(", ");
+        writeln!(out, "#{:49} zero-copy bytes of a call: {counts}", "")?;
     }
     if let Some(label) = beside {
         let ratios = [&row.out_of_place, &row.in_place].map(|pair| speedup(pair));

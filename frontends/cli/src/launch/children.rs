@@ -80,18 +80,24 @@ impl Drop for Children {
     }
 }
 
-fn start(rank: u32) -> io::Result<(Child, UnixStream)> {
-    let (ours, theirs) = UnixStream::pair()?;
+/// Another run of this program, which ends with the thread that starts it.
+pub fn this_program() -> Command {
     // Unlike its path, this still names the running program after an upgrade has replaced it.
     let mut command = Command::new("/proc/self/exe");
     command.arg0("anyccl");
+    let die_with_parent = || Ok(set_parent_process_death_signal(Some(Signal::KILL))?);
+    // SAFETY: the closure makes one system call, and allocates nothing.
+    unsafe { command.pre_exec(die_with_parent) };
+    command
+}
+
+fn start(rank: u32) -> io::Result<(Child, UnixStream)> {
+    let (ours, theirs) = UnixStream::pair()?;
+    let mut command = this_program();
     // The flag follows the subcommand at once, where no `--` can precede it.
     command.args(env::args_os().nth(1));
     command.args(["--child-rank", &rank.to_string()]);
     command.args(env::args_os().skip(2));
     command.stdin(OwnedFd::from(theirs));
-    let die_with_parent = || Ok(set_parent_process_death_signal(Some(Signal::KILL))?);
-    // SAFETY: the closure makes one system call, and allocates nothing.
-    unsafe { command.pre_exec(die_with_parent) };
     Ok((command.spawn()?, ours))
 }

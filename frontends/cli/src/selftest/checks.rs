@@ -16,7 +16,7 @@ pub struct Check {
 }
 
 pub fn all(plugins: &[PluginReport], is_quick: bool) -> Vec<Check> {
-    let mut checks = vec![Check::new("info")];
+    let mut checks = Vec::new();
     let mut gpus = Vec::new();
     let mut transports = Vec::new();
     for plugin in plugins {
@@ -95,7 +95,7 @@ pub fn all(plugins: &[PluginReport], is_quick: bool) -> Vec<Check> {
 }
 
 impl Check {
-    fn new(words: &str) -> Self {
+    pub fn new(words: &str) -> Self {
         Self {
             variables: Vec::new(),
             arguments: words.split_whitespace().map(String::from).collect(),

@@ -5,12 +5,14 @@ mod checks;
 use std::fs::File;
 use std::io::{self, Write};
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 use std::time::{Duration, Instant};
 
-use anyccl::{Runtime, Settings};
+use anyccl::{Contents, Error, Runtime, Settings};
 use anyhow::{Context, Result, ensure};
 use checks::Check;
+
+use crate::launch::children::this_program;
 
 /// The status with which `anyccl conform` says that it could check nothing.
 const NOTHING_CHECKED: i32 = 3;
@@ -41,7 +43,24 @@ enum Verdict {
 }
 
 pub fn main(arguments: &Arguments) -> Result<()> {
-    let plugins = Runtime::new(Settings::load()?)?.plugins();
+    let runtime = Runtime::new(Settings::load()?)?;
+    let mut plugins = runtime.plugins();
+    let (mut summary, mut has_transport) = (String::new(), false);
+    for plugin in &mut plugins {
+        match &plugin.contents {
+            Ok(Contents::Ports { capabilities, .. })
+                if runtime.settings().shm_disable && capabilities.contains(&"mapping") =>
+            {
+                plugin.contents = Err(Error::usage("SHM_DISABLE is set"));
+            }
+            Ok(Contents::Ports { .. }) => has_transport = true,
+            _ => {}
+        }
+        if let Err(why) = &plugin.contents {
+            summary += &format!("skip all checks of {}: {why}\n", plugin.name);
+        }
+    }
+    ensure!(has_transport, "no transport can be used:\n{summary}");
     let mut checks = checks::all(&plugins, arguments.quick);
     let only = arguments.only.as_deref().unwrap_or_default();
     checks.retain(|check| check.to_string().contains(only));
@@ -49,6 +68,7 @@ pub fn main(arguments: &Arguments) -> Result<()> {
         !checks.is_empty(),
         "no check has `{only}`; --list shows them"
     );
+    checks.insert(0, Check::new("info"));
     let mut out = io::stdout();
     if arguments.list {
         return Ok(checks
@@ -67,11 +87,12 @@ pub fn main(arguments: &Arguments) -> Result<()> {
     let [kernel, machine] = [system.release(), system.machine()].map(|name| name.to_string_lossy());
     writeln!(
         report,
-        "anyccl {} on Linux {kernel}, {machine}",
+        "anyccl {} on Linux {kernel}, {machine}. Unless a summary ends this, the run was cut short.",
         env!("CARGO_PKG_VERSION")
     )?;
 
-    let (mut summary, mut failures) = (String::new(), 0);
+    out.write_all(summary.as_bytes())?;
+    let mut failures = 0;
     for check in &checks {
         writeln!(report, "\n$ {check}")?;
         let start = Instant::now();
@@ -104,7 +125,7 @@ pub fn main(arguments: &Arguments) -> Result<()> {
 
 /// Each check is a process, so that a crash or a hang costs only that one.
 fn run(check: &Check, report: &File, limit: Duration) -> Result<Verdict> {
-    let mut command = Command::new(std::env::current_exe()?);
+    let mut command = this_program();
     command
         .args(&check.arguments)
         .envs(check.variables.iter().copied());

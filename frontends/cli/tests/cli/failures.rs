@@ -34,7 +34,10 @@ fn a_bad_argument_is_reported_once() {
         ("all-reduce -n 3 --transports pigeon", "pigeon"),
         ("all-reduce -n 3 --threads --transports pigeon", "pigeon"),
         ("all-reduce -n 3 --beside gloo", "nccl=PATH"),
-        ("all-reduce -n 2 --graph --beside nccl", "cannot be used with"),
+        (
+            "all-reduce -n 2 --graph --beside nccl",
+            "cannot be used with",
+        ),
         ("all-reduce -n 3 --beside nccl=/absent.so", "/absent.so"),
     ] {
         assert_fails(&mut anyccl(&format!("bench {arguments}")), phrase);

@@ -36,7 +36,7 @@ fn two_gpus_are_checked_in_graphs_and_with_registered_buffers() {
         assert_eq!(listed.matches(words).count(), 1, "{listed}");
     }
     let printed = run("--only --transports");
-    assert!(printed.contains("No check of 16 failed"), "{printed}");
+    assert!(printed.contains("No check of 17 failed"), "{printed}");
     let report = report(folder.path());
     for words in [
         "--graph --transports tcp --threads",
@@ -45,6 +45,7 @@ fn two_gpus_are_checked_in_graphs_and_with_registered_buffers() {
         assert_eq!(report.matches(words).count(), 2, "{report}");
     }
     assert_eq!(report.matches("#wrong").count(), 2 * 16, "{report}");
+    assert_eq!(report.matches("zero-copy bytes").count(), 2 * 8, "{report}");
 }
 
 #[test]
@@ -56,7 +57,7 @@ fn a_broken_plugin_fails_with_its_output_in_a_report_that_is_kept() {
     std::os::unix::fs::symlink(plugin_file("faulty"), file).unwrap();
     assert_fails(
         &mut selftest("--only conform", &folder),
-        "1 of 1 checks failed",
+        "1 of 2 checks failed",
     );
     let written = report(&folder);
     assert!(
@@ -66,7 +67,7 @@ fn a_broken_plugin_fails_with_its_output_in_a_report_that_is_kept() {
     );
 
     assert_fails(
-        &mut selftest("--only info", &folder),
+        &mut selftest("--only conform", &folder),
         "--report names another",
     );
     assert_eq!(report(&folder), written);
@@ -77,6 +78,22 @@ fn a_broken_plugin_fails_with_its_output_in_a_report_that_is_kept() {
 fn a_check_that_outlasts_its_time_is_ended() {
     let folder = tempfile::tempdir().unwrap();
     let mut command = selftest("--only all-to-all-v --timeout 0", folder.path());
-    assert_fails(&mut command, "1 of 1 checks failed");
+    assert_fails(&mut command, "of 2 checks failed");
     assert!(report(folder.path()).contains("it was ended after"));
+}
+
+#[test]
+fn what_is_left_out_is_named_and_no_transport_at_all_is_a_failure() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut command = selftest("--only barrier", folder.path());
+    let printed = text(command.env("NCCL_SHM_DISABLE", "1"));
+    assert!(
+        printed.contains("skip all checks of shm: SHM_DISABLE"),
+        "{printed}"
+    );
+    assert!(report(folder.path()).contains("NCCL_SHM_DISABLE"));
+    assert_fails(
+        command.env("NCCL_SOCKET_IFNAME", "absent"),
+        "no transport can be used",
+    );
 }
