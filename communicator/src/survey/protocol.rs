@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Surveyor;
 use super::gate::WORTH_BYTES;
-use super::infer::{self, Readings, Sample, Sites};
+use super::infer::{self, Sample};
 use super::networks::{self, Flow, Host, Reached};
 use super::probe::Prober;
 use super::record::Record;
@@ -213,36 +213,29 @@ impl Surveyor {
                 .any(|each| (each.from, each.to) == (flow.from, flow.to));
             address(flow.to.0, flow.to.1, is_direct)
         };
+        let home = own.and_then(|_| self.members.settings.home());
+        let records = (networks.iter()).map(|ports| Record::new(home.as_deref(), &hosts, ports));
+        let mut records = Vec::from_iter(records);
+        let notes = self.gather(&Vec::from_iter(records.iter().map(Record::read)))?;
         let mut numbers = 1..;
-        let mut readings = Vec::new();
-        // Sites change the order of additions, so a second look must confirm them.
-        for _ in 0..2 {
+        let mut sites = Vec::new();
+        for looks in 1.. {
             for (flows, number) in rounds.iter().zip(&mut numbers) {
                 samples.extend(self.run_round(prober.as_mut(), (number, flows), address)?);
             }
-            let read = |index| infer::readings(&networks, index, &samples);
-            readings = Vec::from_iter((0..networks.len()).map(read));
-            if readings.iter().all(|each| each[0].is_empty()) {
+            let settled = records.iter_mut().enumerate().map(|(index, record)| {
+                let noted = notes.iter().find_map(|own| own[index].as_ref());
+                record.settle(&infer::readings(&networks, index, &samples), noted)
+            });
+            sites = Vec::from_iter(settled);
+            if records.iter().all(|record| record.looks_needed <= looks) {
                 break;
             }
         }
         tracing::debug!(target: "INIT", "the survey's samples: {samples:?}");
-        let home = own.and_then(|_| self.members.settings.home());
-        let records = (networks.iter()).map(|ports| Record::new(home.as_deref(), &hosts, ports));
-        let mut records = Vec::from_iter(records);
-        let sites = self.agree_on_sites(&mut records, &readings)?;
         let transport = &self.net.plugin.name;
         let findings = infer::findings(transport, &hosts, &networks, &sites, &samples);
         Ok((findings, records))
-    }
-
-    fn agree_on_sites(&self, records: &mut [Record], readings: &[Readings]) -> Result<Vec<Sites>> {
-        let notes = self.gather(&Vec::from_iter(records.iter().map(Record::read)))?;
-        let sites = records.iter_mut().enumerate().map(|(index, record)| {
-            let noted = notes.iter().find_map(|own| own[index].as_ref());
-            record.settle(&readings[index], noted)
-        });
-        Ok(sites.collect())
     }
 
     fn listen(&self, host: usize) -> Result<(Prober<'_>, Option<Offer>)> {

@@ -17,6 +17,9 @@ use super::infer::{Readings, Sites};
 use super::networks::{Host, Ports};
 
 const IN_HOME: &str = ".anyccl/sites";
+/// A busy host can halve the rates of one look. Each flow's best counts, so more looks mend that.
+const LOOKS_TO_FIND_SITES: u32 = 2;
+const LOOKS_TO_OVERRULE_A_NOTE: u32 = 4;
 
 /// The number of each port's site, in the order of the names of hosts and ports.
 pub(super) type Note = Vec<usize>;
@@ -28,6 +31,8 @@ pub(super) struct Record {
     path: Option<PathBuf>,
     /// What the file is to hold.
     verdict: Option<Note>,
+    /// How often every flow must have been timed before the verdict stands.
+    pub looks_needed: u32,
 }
 
 impl Record {
@@ -42,6 +47,7 @@ impl Record {
             ports,
             path: home.map(|home| home.join(IN_HOME).join(file)),
             verdict: None,
+            looks_needed: 1,
         }
     }
 
@@ -65,6 +71,12 @@ impl Record {
         let taken = noted.filter(is_between).unwrap_or(&readings[0]);
         let is_doubtful = readings.iter().any(|other| other != taken);
         self.verdict = (is_doubtful || noted.is_some()).then(|| taken.clone());
+        self.looks_needed = match noted {
+            Some(note) if note != taken => LOOKS_TO_OVERRULE_A_NOTE,
+            None if is_doubtful => LOOKS_TO_FIND_SITES,
+            _ if taken.iter().any(|&site| site > 0) => LOOKS_TO_FIND_SITES,
+            _ => 1,
+        };
 
         let mut sites = BTreeMap::<_, Ports>::new();
         zip(taken, &self.ports).for_each(|(site, &port)| sites.entry(site).or_default().push(port));

@@ -10,7 +10,7 @@ use anyccl_plans::check::{Checker, Group};
 use anyccl_plans::read_members;
 
 use super::infer::{self, Sample};
-use super::networks::{self, Host, Reached};
+use super::networks::{self, Flow, Host, Reached};
 use super::record::Record;
 
 /// For each network: the hosts on it, and the MB/s of each one's port. All report 10 Gbit/s.
@@ -57,10 +57,17 @@ impl Truth {
 
     /// Each rate is too low by up to `noise`. Also gives the number of flows.
     fn survey(&self, noise: f64, seed: u64) -> (Findings, usize) {
-        self.survey_with(None, noise, seed)
+        self.survey_with(None, noise, seed, 0)
     }
 
-    fn survey_with(&self, home: Option<&Path>, noise: f64, seed: u64) -> (Findings, usize) {
+    /// In its first `busy_looks` looks, no flow gets more than 40% of its port's rate.
+    fn survey_with(
+        &self,
+        home: Option<&Path>,
+        noise: f64,
+        seed: u64,
+        busy_looks: u32,
+    ) -> (Findings, usize) {
         let wire = Wire {
             speed: 1_250_000_000,
             latency_ns: 25_000,
@@ -89,43 +96,45 @@ impl Truth {
         }));
         let found = networks::find(&hosts, &reached);
         let mut random = fastrand::Rng::with_seed(seed);
-        let mut samples = Vec::new();
-        for (round, flows) in (0..).zip(networks::rounds(&hosts, &found)) {
-            for &flow in &flows {
-                let [out, into] = [flow.from, flow.to].map(|port| self.ports(port.0)[port.1].1);
-                let mut rate = out.min(into);
-                if let Some((sites, uplink)) = &self.sites {
-                    let ends = |flow: &networks::Flow| (sites[flow.from.0], sites[flow.to.0]);
-                    let sharing = flows
-                        .iter()
-                        .filter(|other| ends(other) == ends(&flow))
-                        .count();
-                    rate = if ends(&flow).0 == ends(&flow).1 {
-                        rate
-                    } else {
-                        uplink / sharing as f64
-                    };
-                }
-                let rate = (rate * 1e6 * (1.0 - noise * random.f64())) as u64;
-                samples.push(Sample {
+        let rounds = networks::rounds(&hosts, &found);
+        let mut records = Vec::from_iter(found.iter().map(|each| Record::new(home, &hosts, each)));
+        let (mut samples, mut sites) = (Vec::new(), Vec::new());
+        let mut numbers = 0..;
+        for looks in 1.. {
+            let share = if looks > busy_looks { 1.0 } else { 0.4 };
+            for (flows, round) in rounds.iter().zip(&mut numbers) {
+                samples.extend(flows.iter().map(|&flow| Sample {
                     flow,
                     round,
-                    rate,
+                    rate: (self.rate(flow, flows, share) * (1.0 - noise * random.f64())) as u64,
                     round_trip_ns: 0,
-                });
+                }));
+            }
+            sites = Vec::from_iter(records.iter_mut().enumerate().map(|(index, record)| {
+                let readings = infer::readings(&found, index, &samples);
+                record.settle(&readings, record.read().as_ref())
+            }));
+            if records.iter().all(|record| record.looks_needed <= looks) {
+                break;
             }
         }
-        let sites = Vec::from_iter(found.iter().enumerate().map(|(index, ports)| {
-            let mut record = Record::new(home, &hosts, ports);
-            let readings = infer::readings(&found, index, &samples);
-            let sites = record.settle(&readings, record.read().as_ref());
-            record.write();
-            sites
-        }));
-        (
-            infer::findings("tcp", &hosts, &found, &sites, &samples),
-            samples.len(),
-        )
+        records.iter().for_each(Record::write);
+        let findings = infer::findings("tcp", &hosts, &found, &sites, &samples);
+        (findings, rounds.iter().map(Vec::len).sum())
+    }
+
+    /// In bytes a second, beside `flows`, if ports carry `share` of their rates.
+    fn rate(&self, flow: Flow, flows: &[Flow], share: f64) -> f64 {
+        let [out, into] = [flow.from, flow.to].map(|port| self.ports(port.0)[port.1].1);
+        let mut rate = out.min(into) * share;
+        if let Some((sites, uplink)) = &self.sites {
+            let ends = |flow: &Flow| (sites[flow.from.0], sites[flow.to.0]);
+            let sharing = flows.iter().filter(|other| ends(other) == ends(&flow));
+            if ends(&flow).0 != ends(&flow).1 {
+                rate = rate.min(uplink / sharing.count() as f64);
+            }
+        }
+        rate * 1e6
     }
 }
 
@@ -230,7 +239,7 @@ fn noise_changes_no_outline_from_run_to_run_however_fast_the_uplink() {
         let is_steady = |home: Option<&Path>| {
             let outline = |run| {
                 truth
-                    .survey_with(home, 0.3, run + 100 * u64::from(uplink))
+                    .survey_with(home, 0.3, run + 100 * u64::from(uplink), 0)
                     .0
                     .outline
             };
@@ -251,7 +260,7 @@ fn noise_changes_no_outline_from_run_to_run_however_fast_the_uplink() {
 fn a_note_gives_way_to_a_network_that_has_changed_and_a_damaged_one_is_replaced() {
     let home = tempfile::tempdir().unwrap();
     let sites = |uplink| {
-        let (findings, _) = two_sites(uplink).survey_with(Some(home.path()), 0.0, 0);
+        let (findings, _) = two_sites(uplink).survey_with(Some(home.path()), 0.0, 0, 0);
         findings.outline.networks[0].uplinks.len()
     };
     let notes = || std::fs::read_dir(home.path().join(".anyccl/sites"));
@@ -260,6 +269,16 @@ fn a_note_gives_way_to_a_network_that_has_changed_and_a_damaged_one_is_replaced(
     let note = notes().unwrap().next().unwrap().unwrap().path();
     std::fs::write(note, [0xff; 8]).unwrap();
     assert_eq!([55.0, 45.0].map(sites), [0, 0]);
+}
+
+#[test]
+fn a_busy_moment_does_not_overrule_a_note() {
+    let home = tempfile::tempdir().unwrap();
+    let sites = |busy_looks| {
+        let (findings, _) = two_sites(45.0).survey_with(Some(home.path()), 0.0, 0, busy_looks);
+        findings.outline.networks[0].uplinks.len()
+    };
+    assert_eq!([0, 1, 3].map(sites), [2; 3]);
 }
 
 #[test]

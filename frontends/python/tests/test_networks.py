@@ -129,26 +129,34 @@ def test_every_run_gives_the_same_bits_even_with_a_late_rank(lab, layout):
 
 def test_one_host_that_remembers_doubtful_sites_keeps_the_bits_for_all(lab):
     layouts.two_sites(lab, 0.5)
-    folders = [lab.home(host) / ".anyccl/sites" for host in lab.hosts]
+    # The ports carry 10 MB/s, and this is the middle of the range in which either verdict may stand.
+    for site in "east", "west":
+        lab.nodes[site].limit("uplink", 3.7)
 
-    def run(uplink):
-        for site in "east", "west":
-            lab.nodes[site].limit("uplink", uplink)
+    def files():
+        return [file for host in lab.hosts for file in lab.home(host).glob(".anyccl/sites/*")]
+
+    def run():
         job = Job(lab)
         job.tell("float_sums()")
         [digest] = set(job.answers())
         job.end()
-        return digest, [json.loads(file.read_text()) for each in folders for file in each.iterdir()]
+        return digest, [json.loads(file.read_text()) for file in files()]
 
-    # The ports carry 10 MB/s, so the threshold is at 3.3.
-    first = run(2.4)
-    assert first[1] == [[0, 1, 0, 1]] * 4
-    for folder in folders[:-1]:
-        shutil.rmtree(folder)
-    assert run(5.5) == first
-    for folder in folders:
-        shutil.rmtree(folder)
-    assert run(5.5)[1] == [[0, 0, 0, 0]] * 4
+    def run_with_one_note(note):
+        *others, last = files()
+        for file in others:
+            file.unlink()
+        last.write_text(json.dumps(note))
+        return run()
+
+    # A host that is very busy can hide the doubt from a first survey.
+    first = next(result for result in (run() for _ in range(4)) if result[1])
+    noted = first[1][0]
+    [other] = [note for note in ([0, 1, 0, 1], [0, 0, 0, 0]) if note != noted]
+    digest, notes = run_with_one_note(other)
+    assert digest != first[0] and notes == [other] * 4
+    assert run_with_one_note(noted) == (first[0], [noted] * 4)
 
 
 @pytest.mark.parametrize("layout", [layouts.behind_nat, layouts.one_forwarded_port])
