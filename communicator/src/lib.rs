@@ -44,6 +44,7 @@ mod group;
 mod library;
 mod link;
 pub mod nonblocking;
+mod one_sided;
 mod registration;
 mod runtime;
 mod survey;
@@ -58,9 +59,10 @@ pub use anyccl_settings::{
     Launch, OptionReport, SettingReport, Settings, parse_bytes, read_small_file,
 };
 pub use call::{Call, Collective, Extent, Memory, MemoryMut, Op, Scalar};
-pub use communicator::{Communicator, Registration, Statistics};
+pub use communicator::{Communicator, Registration, Statistics, Window};
 pub use device::{Buffer, Device};
 pub use group::{Group, Pending};
+pub use one_sided::{Access, Counter, Put, WindowId};
 pub use runtime::{Contents, HostAddresses, PluginReport, Runtime};
 
 /// Changes with anything that ranks must do alike: messages, plans and the link protocol.

@@ -139,6 +139,9 @@
 // reduction. The device may overwrite it. It overlaps no other operand.
 #define ANYCCL_OPERAND_SPENT 8
 
+// The number of commands in a mailbox's ring.
+#define ANYCCL_MAILBOX_COMMANDS 4
+
 // Any text.
 #define ANYCCL_OPTION_TEXT 0
 
@@ -1349,6 +1352,54 @@ typedef struct AnycclVendorSuspensionTable {
   // Undoes a `suspend` that has succeeded. Graphs that were captured before work again.
   AnycclStatus (*resume)(void *communicator);
 } AnycclVendorSuspensionTable;
+
+// The extension `one_sided`, version 1: a stream makes copies that the core chooses only when the
+// stream has reached them. A host device needs none.
+typedef struct AnycclOneSidedTable {
+  // The size of this table.
+  size_t bytes;
+  // Enqueues a call that serves the `Mailbox` at `mailbox`, and that can be captured. It polls
+  // `abort` in the `Health` at `health` before each command and while it waits. Once that is
+  // set, it ends and runs no further command.
+  AnycclStatus (*serve)(void *context,
+                        AnycclStream stream,
+                        uint64_t mailbox,
+                        uint64_t health,
+                        uint64_t ticket);
+} AnycclOneSidedTable;
+
+// A copy between ranges that do not overlap, of any alignment. One of no bytes ends the call.
+typedef struct AnycclCommand {
+  // A device address.
+  uint64_t destination;
+  // A device address.
+  uint64_t source;
+  // The length.
+  uint64_t bytes;
+} AnycclCommand;
+
+// Host memory through which the core tells a running call what to copy. Only one call at a time
+// uses it. Command `n`, counted from zero over its life, is `commands[n % MAILBOX_COMMANDS]`.
+//
+// - A call begins at `n = done`. It stores `ticket`, and then `started = n + 1`.
+// - It waits for `posted > n`, runs the command, stores `done = n + 1`, and goes on with the next.
+//
+// Counters are stored with release and loaded with acquire ordering, at system scope. They are all
+// of its state, so a replayed graph needs no host call.
+typedef struct AnycclMailbox {
+  // How many commands the core has published.
+  uint64_t posted;
+  // The ring.
+  struct AnycclCommand commands[ANYCCL_MAILBOX_COMMANDS];
+  // Gives the device's words cache lines of their own.
+  uint64_t after_commands[3];
+  // Names the call that has begun last.
+  uint64_t ticket;
+  // The position of that call's first command, plus one.
+  uint64_t started;
+  // How many commands have run.
+  uint64_t done;
+} AnycclMailbox;
 
 // The call did its work.
 #define ANYCCL_STATUS_OK 0

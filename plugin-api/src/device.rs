@@ -126,6 +126,17 @@ pub trait Registration: Fused {
     fn export_memory(&self, address: u64) -> Result<(IpcHandle, u64)>;
 }
 
+/// The extension of [`OneSidedTable`](crate::abi::OneSidedTable).
+pub trait OneSided: Device {
+    /// Enqueues a call that serves a mailbox.
+    ///
+    /// # Safety
+    ///
+    /// The stream must be live. The mailbox, the health and the ranges of each command must stay
+    /// valid for as long as the call can use them.
+    unsafe fn serve(&self, stream: Stream, mailbox: u64, health: u64, ticket: u64) -> Result<()>;
+}
+
 /// The extension of [`AddressTable`](crate::abi::AddressTable).
 pub trait Addresses: Device {
     /// Whether the address is in memory of a device's that the host is not meant to use.

@@ -32,6 +32,7 @@ pub(crate) struct Condition {
     /// Set at start-up on every rank, if a vendor's library serves any of them.
     pub vendor_group: OnceLock<VendorGroup>,
     pub(super) notes: Notes,
+    pub(super) one_sided: Notes,
     pub(super) registrations: Arc<Inbox>,
     /// Set at start-up, if there is a network to measure.
     pub(super) surveyor: OnceLock<Weak<Surveyor>>,
@@ -55,6 +56,8 @@ pub(crate) struct Hold {
     pub waiters: AtomicU32,
     /// The caller's stream of the last group, or `NO_STREAM`. It orders nothing.
     pub stream: AtomicUsize,
+    /// Whether a stream has had a one-sided call, whose time is not known. It orders nothing.
+    pub(super) has_one_sided: AtomicBool,
     /// When the error for the other ranks was ready to go.
     pub(super) announced_at: OnceLock<Instant>,
     /// The device's id.
@@ -93,12 +96,14 @@ impl Condition {
                 fence: OnceLock::new(),
                 waiters: AtomicU32::new(0),
                 stream: AtomicUsize::new(Hold::NO_STREAM),
+                has_one_sided: AtomicBool::new(false),
                 announced_at: OnceLock::new(),
                 device: format!("{}/{}", device.plugin(), device.properties().id),
                 exit_after: settings.exit_after_failure,
             },
             vendor_group: OnceLock::new(),
             notes: Notes::default(),
+            one_sided: Notes::default(),
             surveyor: OnceLock::new(),
             trace_file: settings.trace_file.as_deref().map(TraceFile::new),
             registrations: Arc::new(Inbox::new(control_thread.clone())),

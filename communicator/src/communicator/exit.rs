@@ -14,7 +14,7 @@ use anyccl_process::{Backoff, Instant, PerProcess};
 use anyccl_scheduler::{Direction, Leftover};
 
 use super::{Communicator, Handle, Inner, Wait};
-use crate::{Error, link};
+use crate::Error;
 
 #[derive(Default)]
 struct Unfinished {
@@ -132,16 +132,14 @@ impl Inner {
         let ends = self.condition.links.ends();
         !self.condition.has_failed()
             && !self.queue.is_locked()
+            && !self.one_sided.engine.lock().has_calls()
             && !ends.iter().any(|end| end.is_busy())
     }
 
     /// A peer that would lose chunks if the process ended now.
     fn undelivered(&self) -> Option<Rank> {
         let _no_submission = self.queue.try_lock()?;
-        let mut peers = self
-            .unsent()
-            .into_iter()
-            .chain(link::undelivered(&self.queue));
+        let mut peers = self.unsent().into_iter().chain(self.undelivered_peers());
         peers.find(|&peer| !self.condition.has_exited(peer))
     }
 }

@@ -77,7 +77,8 @@ impl Condition {
         let moved = self.links.chunks().moved;
         let first = (self.recorder.calls.made_at(moved)).filter(|_| self.links_show_work());
         others.retain(|other| {
-            other.recorder.calls.made_at(u64::MAX) >= first && other.has_unfinished_work()
+            let is_later = other.recorder.calls.made_at(u64::MAX) >= first;
+            (is_later || other.hold.has_one_sided.load(Relaxed)) && other.has_unfinished_work()
         });
         others
     }

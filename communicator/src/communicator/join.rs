@@ -16,15 +16,17 @@ use serde::{Deserialize, Serialize};
 use super::fallback::{self, RdmaStatus};
 use super::monitor::monitor;
 use super::peers::{self, Sharer};
+use super::service::Service;
 use super::vendor::{self, Offer};
 use super::{
     Communicator, Condition, Handle, Inner, exit, float8, member, misconfigured, proximity,
 };
 use crate::link::{LinkSetup, Port, direct_ports};
+use crate::one_sided::{Peers, Transport};
 use crate::registration::Registry;
 use crate::runtime::Cores;
 use crate::survey::{Ability, Surveyor};
-use crate::{BUILD, Cancel, Device, Error, Result, Runtime, UniqueId};
+use crate::{BUILD, Cancel, Device, Error, ErrorKind, Result, Runtime, UniqueId};
 
 /// What a rank needs of the others before it can describe itself.
 #[derive(Serialize, Deserialize)]
@@ -37,6 +39,7 @@ struct Identity {
     policy: Policy,
     /// Whether all of its executors can compare tags with open places.
     knows_places: bool,
+    has_one_sided: bool,
     offer: Option<Offer>,
 }
 
@@ -49,6 +52,8 @@ struct Agreed {
     surveyor: Option<Arc<Surveyor>>,
     knows_places: bool,
     float8: Result<()>,
+    one_sided: Peers,
+    one_sided_support: Result<()>,
     offers: Offers,
 }
 
@@ -161,6 +166,8 @@ pub(super) fn assemble(
     let inner = Inner {
         registry: Arc::new(Registry::new(&queue, condition.registrations.clone())),
         queue,
+        one_sided: Service::new(&condition, agreed.one_sided),
+        one_sided_support: agreed.one_sided_support,
         compression: agreed.link_setup.compression.clone(),
         link_setup: Mutex::new(agreed.link_setup),
         surveyor: agreed.surveyor,
@@ -204,6 +211,7 @@ fn agree(
         policy: settings.policy(),
         knows_places: !device.context().has_fused()
             || device.context().has_feature(FEATURE_OPEN_PLACES),
+        has_one_sided: device.is_host() || device.context().serves_mailboxes(),
         offer: device.context().vendor_alias().map(|alias| Offer {
             is_off: settings.vendor == VendorMode::Off,
             is_forced: settings.vendor == VendorMode::Always,
@@ -224,6 +232,17 @@ fn agree(
         )));
     }
     let knows_places = all.iter().all(|other| other.knows_places);
+    let one_sided_support = match all.iter().position(|other| !other.has_one_sided) {
+        None => Ok(()),
+        Some(odd) => Err(Error::new(
+            ErrorKind::Unsupported,
+            format_args!(
+                "one-sided calls need the extension `one_sided`, which the {} plugin of {} lacks",
+                all[odd].plugin,
+                condition.members.name_of(Rank(odd as u32)),
+            ),
+        )),
+    };
     let is_near = |other: &&Identity| other.contact.host == own.contact.host;
     let place = all[..rank.index()].iter().filter(is_near).count();
     let on_host = all.iter().filter(is_near).map(|other| other.cores);
@@ -297,7 +316,10 @@ fn agree(
     let port = (ports.iter_mut()).find(|port| Some(&*port.net.plugin.name) == surveyed);
     let surveyor = port.and_then(|port| condition.survey(&topology, control, port, &secret));
     let members = condition.members.clone();
+    let transports = ports.iter().map(Transport::of).collect();
     Ok(Agreed {
+        one_sided: Peers::new(members.clone(), topology.clone(), &secret, transports),
+        one_sided_support,
         link_setup: LinkSetup::new(members, secret, ports, addresses, direct, threads),
         topology,
         surveyor,

@@ -16,10 +16,12 @@ mod peers;
 mod proximity;
 mod register;
 mod regroup;
+mod service;
 mod suspend;
 mod trace;
 mod vendor;
 mod watch;
+mod window;
 
 use std::fmt;
 use std::mem::ManuallyDrop;
@@ -36,7 +38,10 @@ use condition::Condition;
 pub(crate) use condition::Hold;
 use parking_lot::Mutex;
 pub use register::Registration;
+use service::Service;
 use watch::Wait;
+pub(crate) use window::Accesses;
+pub use window::Window;
 
 use crate::library::Library;
 use crate::link::{self, Compression, LinkSetup};
@@ -79,6 +84,8 @@ pub(crate) struct Inner {
     pub bounce: Mutex<BounceBuffers>,
     link_setup: Mutex<LinkSetup>,
     registry: Arc<Registry>,
+    one_sided: Arc<Service>,
+    one_sided_support: Result<()>,
     compression: Arc<Compression>,
     /// `None` means that there is no network to measure.
     pub surveyor: Option<Arc<Surveyor>>,
@@ -325,6 +332,12 @@ impl Inner {
             .map(|end| end.key.peer)
     }
 
+    /// The peers that would lose chunks, puts or signals if this rank went now.
+    fn undelivered_peers(&self) -> impl Iterator<Item = Rank> {
+        let one_sided = self.one_sided.engine.lock().undelivered();
+        link::undelivered(&self.queue).into_iter().chain(one_sided)
+    }
+
     fn statistics(&self) -> Statistics {
         let count = |counter: Counter| self.counters[counter as usize].load(Relaxed);
         Statistics {
@@ -350,7 +363,7 @@ impl Inner {
         delivery.lock().close(&watch::link_states(condition));
         condition.control_thread.wake();
         loop {
-            let mut undelivered = link::undelivered(&self.queue).into_iter();
+            let mut undelivered = self.undelivered_peers();
             let undelivered = undelivered.find(|&peer| !condition.has_exited(peer));
             let mut delivery = delivery.lock();
             let untold = delivery.awaited(members);
@@ -407,6 +420,7 @@ impl Drop for Inner {
             self.condition.give_up(ExitReason::Finished);
         }
         self.condition.release();
+        self.one_sided.stop();
     }
 }
 

@@ -14,6 +14,7 @@ use super::watch::{check_expected_tags, device_fault, link_states};
 const DIAGNOSIS: u8 = 0;
 const NOTE: u8 = 1;
 const REGISTRATION: u8 = 2;
+const ONE_SIDED: u8 = 9;
 
 /// Returns what the control thread calls in each turn.
 pub(super) fn monitor(condition: Arc<Condition>) -> impl FnMut(Turn<'_>) {
@@ -31,6 +32,7 @@ pub(super) fn monitor(condition: Arc<Condition>) -> impl FnMut(Turn<'_>) {
                 Event::Payload(rank, mut payload) => match payload.pop() {
                     Some(NOTE) => condition.notes.deliver(rank, payload),
                     Some(REGISTRATION) => condition.registrations.deliver(rank, payload),
+                    Some(ONE_SIDED) => condition.one_sided.deliver(rank, payload),
                     _ => payloads.push((rank, payload)),
                 },
                 Event::RemoteFailure(error) => condition.fail_jointly(error),
@@ -85,6 +87,8 @@ pub(super) fn monitor(condition: Arc<Condition>) -> impl FnMut(Turn<'_>) {
         let payloads = diagnosis.payloads().map(|payload| (payload, DIAGNOSIS));
         let offers = condition.registrations.take_outgoing().into_iter();
         let payloads = payloads.chain(offers.map(|offer| (offer, REGISTRATION)));
+        let questions = condition.one_sided.take_outgoing().into_iter();
+        let payloads = payloads.chain(questions.map(|question| (question, ONE_SIDED)));
         for ((rank, mut payload), owner) in payloads.chain(notes.map(|note| (note, NOTE))) {
             payload.push(owner);
             turn.mesh.send_payload(rank, payload);

@@ -245,14 +245,19 @@ fn admitted(
     outcome
 }
 
-impl Pending<'_> {
+impl<'a> Pending<'a> {
+    /// Each batch's communicator must count the caller among its waiters.
+    pub(crate) fn of(batches: &'a [Batch<Handle>]) -> Self {
+        Self { batches }
+    }
+
     /// Whether the calls have ended or failed. It never blocks.
     pub fn is_done(&self) -> bool {
         let comms = || self.batches.iter().map(|batch| &batch.comm);
         comms().all(|comm| comm.is_quiet()) || comms().any(|comm| comm.condition.has_failed())
     }
 
-    fn finish(self) -> Result<()> {
+    pub(crate) fn finish(self) -> Result<()> {
         self.batches
             .iter()
             .try_for_each(|batch| batch.comm.finalize())

@@ -3,7 +3,8 @@ use std::time::Duration;
 
 use super::blocking::{BlockingWork, named_thread, run_side_by_side, without_panic};
 use super::comm::{AsyncComm, Running};
-use crate::{Call, Cancel, Communicator, Device, Error, Group, Rank, Result, Runtime};
+use crate::communicator::Accesses;
+use crate::{Access, Call, Cancel, Communicator, Device, Error, Group, Rank, Result, Runtime};
 use crate::{Stream, UniqueId};
 
 /// Calls, and the making and ending of communicators, that are launched together.
@@ -32,6 +33,8 @@ pub enum Launched {
 #[derive(Default)]
 struct Pending {
     calls: Group<'static>,
+    /// They start before the other calls, as in NCCL.
+    accesses: Accesses,
     /// The non-blocking communicators among those with calls.
     callers: Vec<Arc<AsyncComm>>,
     /// The device of one of them. Without a current one, a vendor's library opens the host's first.
@@ -65,12 +68,29 @@ impl AsyncGroup {
         }
         // SAFETY: the stream lives until the call has run, which is after the group is gone.
         unsafe { pending.calls.add_on(ready, call, stream) }?;
-        pending.is_blocking |= comm.is_blocking();
-        if !comm.is_blocking() && !pending.callers.iter().any(|other| Arc::ptr_eq(other, comm)) {
-            pending.runs_on_host |= ready.device().is_host();
-            pending.device = Some(ready.device().clone());
-            pending.callers.push(comm.clone());
+        pending.add_caller(comm, ready);
+        Ok(())
+    }
+
+    /// Like [`call`](Self::call), for a one-sided call.
+    ///
+    /// # Safety
+    ///
+    /// The stream and a put's source must stay valid until the call has run.
+    pub unsafe fn access(
+        &mut self,
+        comm: &Arc<AsyncComm>,
+        ready: &Communicator,
+        access: Access,
+        stream: Stream,
+    ) -> Result<()> {
+        let pending = &mut self.pending;
+        if pending.before_calls.is_empty() {
+            ready.0.queue.state.check_awake()?;
         }
+        // SAFETY: both live until the call has run.
+        unsafe { pending.accesses.add(ready, access, Some(stream)) }?;
+        pending.add_caller(comm, ready);
         Ok(())
     }
 
@@ -279,11 +299,22 @@ impl AsyncGroup {
 
 impl Pending {
     #[inline]
+    fn add_caller(&mut self, comm: &Arc<AsyncComm>, ready: &Communicator) {
+        self.is_blocking |= comm.is_blocking();
+        if !comm.is_blocking() && !self.callers.iter().any(|other| Arc::ptr_eq(other, comm)) {
+            self.runs_on_host |= ready.device().is_host();
+            self.device = Some(ready.device().clone());
+            self.callers.push(comm.clone());
+        }
+    }
+
+    #[inline]
     fn launch(self) -> Result<Launched> {
-        let may_wait = || self.runs_on_host || !self.calls.is_connected();
+        let may_wait =
+            || self.runs_on_host || !self.calls.is_connected() || !self.accesses.is_connected();
         if !self.has_blocking_work() && (self.is_blocking || self.callers.is_empty() || !may_wait())
         {
-            return enqueue(self.calls).map(|()| Launched::Done);
+            return enqueue(self.accesses, self.calls).map(|()| Launched::Done);
         }
         self.launch_cancellably()
     }
@@ -328,7 +359,7 @@ impl Pending {
                 let outcome = without_panic(|| {
                     device.iter().try_for_each(Device::make_current)?;
                     run_side_by_side(self.before_calls, &running)?;
-                    enqueue(self.calls)?;
+                    enqueue(self.accesses, self.calls)?;
                     run_side_by_side(self.after_calls, &running)
                 });
                 conclude(&outcome);
@@ -345,7 +376,10 @@ impl Pending {
 }
 
 #[inline]
-fn enqueue(calls: Group<'static>) -> Result<()> {
+fn enqueue(accesses: Accesses, calls: Group<'static>) -> Result<()> {
+    if !accesses.is_empty() {
+        accesses.launch()?;
+    }
     if calls.is_empty() {
         return Ok(());
     }

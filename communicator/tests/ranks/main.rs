@@ -20,6 +20,7 @@ mod memory;
 mod names;
 mod notes;
 mod numbers;
+mod one_sided;
 mod overlap;
 mod peers;
 mod program;

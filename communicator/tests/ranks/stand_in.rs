@@ -123,6 +123,25 @@ fn hip_ranks_read_each_others_registered_buffers() {
     run("hip", "auto", &tests);
 }
 
+#[test]
+fn hip_ranks_put_and_wait_with_cpu_ranks() {
+    let tests = [
+        "one_sided::every_rank_puts_to_every_rank_before_any_waits",
+        "one_sided::a_signal_follows_the_earlier_puts_and_the_last_put_wins",
+        "one_sided::a_wait_takes_only_the_signals_of_its_counter_and_needs_no_window",
+        "one_sided::a_put_outside_its_window_is_refused_and_writes_nothing",
+        "one_sided::a_deregistered_window_is_never_written_and_a_wait_for_its_data_fails",
+        "one_sided::an_enqueued_wait_outlives_its_window",
+        "one_sided::a_rank_that_has_ended_has_delivered_its_puts",
+        "one_sided::a_lost_peer_fails_a_wait_which_holds_its_stream_until_the_abort",
+        "one_sided::a_wait_for_a_peer_that_never_signals_times_out_with_its_name",
+        "one_sided::an_aborted_wait_fails_the_communicator_that_would_pass_its_window_on",
+        "one_sided::a_graph_passes_data_round_a_ring_between_collectives",
+    ];
+    run("hip,cpu", "auto", &tests);
+    run("cpu,hip", "auto", &tests[..6]);
+}
+
 const AVERAGES: [&str; 1] = ["averages::three_ranks_average_equal_values_and_pass_over_nans"];
 
 #[test]
@@ -149,7 +168,8 @@ fn a_fused_executor_of_level_one_averages_equal_values() {
         ("ANYCCL_PLUGIN_PATH", folder.path().to_str().unwrap()),
     ];
     let refusal = "suspension::a_graph_whose_links_cannot_move_keeps_every_rank_from_suspending";
-    run_with(&variables, &[AVERAGES[0], refusal]);
+    let windows = "one_sided::a_plugin_without_the_extension_leaves_every_rank_without_windows";
+    run_with(&variables, &[AVERAGES[0], refusal, windows]);
 }
 
 #[test]

@@ -11,6 +11,7 @@ use crate::Fault::*;
 
 static SOUND: AtomicPtr<DeviceTable> = AtomicPtr::new(std::ptr::null_mut());
 static SOUND_REGISTRATION: OnceLock<&RegistrationTable> = OnceLock::new();
+static SOUND_ONE_SIDED: OnceLock<&OneSidedTable> = OnceLock::new();
 
 type Context = *mut c_void;
 
@@ -47,6 +48,7 @@ pub fn with_fault(sound: &'static DeviceTable) -> *const DeviceTable {
 /// The name must be terminated.
 pub unsafe fn extension(name: *const c_char, sound: *const c_void) -> *const c_void {
     let mut bus = sound.cast::<BusTable>();
+    let mut one_sided = sound.cast::<OneSidedTable>();
     let mut registration = sound.cast::<RegistrationTable>();
     // SAFETY: each table is used only as the type that has its name.
     unsafe {
@@ -55,6 +57,13 @@ pub unsafe fn extension(name: *const c_char, sound: *const c_void) -> *const c_v
             Some(forgets_its_links) if is(BusTable::NAME) => {
                 copy(&mut bus).peer_link = link_none;
                 return bus.cast();
+            }
+            Some(shortens_tickets | serves_after_an_abort | serves_only_eagerly)
+                if is(OneSidedTable::NAME) =>
+            {
+                SOUND_ONE_SIDED.get_or_init(|| &*one_sided);
+                copy(&mut one_sided).serve = serve_wrongly;
+                return one_sided.cast();
             }
             Some(numbers_memory_by_address) if is(RegistrationTable::NAME) => {
                 copy(&mut registration).identify = identify_by_address
@@ -115,6 +124,30 @@ unsafe extern "C" fn export_without_offset(
     unsafe {
         *offset = 0;
         (SOUND_REGISTRATION.wait().export_memory)(context, address, handle, &mut 0)
+    }
+}
+
+unsafe extern "C" fn serve_wrongly(
+    context: Context,
+    stream: Stream,
+    mailbox: u64,
+    mut health: u64,
+    mut ticket: u64,
+) -> Status {
+    let mut capture = 0;
+    if shortens_tickets.is_on() {
+        ticket &= u64::from(u32::MAX);
+    }
+    if serves_after_an_abort.is_on() {
+        health += std::mem::offset_of!(Health, mismatch) as u64;
+    }
+    // SAFETY: the sound functions get the host's context and stream, and addresses of its memory.
+    unsafe {
+        let _ = ((*(*SOUND.load(Relaxed)).graphs).capture_id)(context, stream, &mut capture);
+        match capture != 0 && serves_only_eagerly.is_on() {
+            true => STATUS_OK,
+            false => (SOUND_ONE_SIDED.wait().serve)(context, stream, mailbox, health, ticket),
+        }
     }
 }
 

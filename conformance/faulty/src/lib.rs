@@ -127,6 +127,9 @@ faults! {
         forgets_callbacks "graphs.2" "gave up";
         releases_too_early "graphs.2" "left: 1";
         ignores_waits_on_replay "graphs.3" "Ok(true)";
+        shortens_tickets "extensions.4" "has stored the ticket 7";
+        serves_after_an_abort "extensions.5" "the abort has not ended";
+        serves_only_eagerly "graphs.7" "gave up";
         forgets_its_links "extensions.3" "`peer_link` gives 0";
     }
     standin {

@@ -55,4 +55,4 @@ constexpr Entry entry_of(void (*)(Arguments)) {
 }
 
 #define ENTRY(name) extern "C" const Entry entry_##name = entry_of<anyccl::name>(anyccl::name);
-#define ENTRIES ENTRY(anyccl_reduce) ENTRY(anyccl_execute) ENTRY(anyccl_flags)
+#define ENTRIES ENTRY(anyccl_reduce) ENTRY(anyccl_execute) ENTRY(anyccl_serve) ENTRY(anyccl_flags)

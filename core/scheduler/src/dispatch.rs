@@ -1,10 +1,10 @@
 //! Has the executors run the tasks of prepared batches.
 
-use anyccl_host::{Error, Result};
+use anyccl_host::{Error, LiveStream, Result};
 use anyccl_planner::Executor;
 use smallvec::SmallVec;
 
-use crate::batch::{HostCalls, Prepared};
+use crate::batch::{Batch, HostCalls, Prepared};
 use crate::bind::Task;
 use crate::client::{Client, fail_all};
 use crate::executor;
@@ -27,6 +27,31 @@ pub(crate) fn dispatch<C: Client>(batches: &mut [Prepared<'_, C>], calls: HostCa
             enqueued.and((host.join()).unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
         }),
     }
+}
+
+/// Has `work` put something other than transfers on the stream of an empty batch, in order with the
+/// rank's calls. It is told whether a graph captures that, which then keeps what it returns.
+pub fn enqueue_in_order<C: Client, T: Send + 'static>(
+    batch: &mut Batch<C>,
+    work: impl FnOnce(LiveStream, bool) -> Result<T>,
+) -> Result<()> {
+    let mut batches = [Prepared::lock(batch, true)];
+    let Prepared { comm, queue, .. } = batches[0];
+    queue.state.check_awake().and_then(|()| comm.admit())?;
+    let mut submission = Submission::new(&mut batches);
+    submission.find_streams()?;
+    let _gate = queue.device.arena.enqueuing();
+    submission.turn = submission.needs_turn().then(|| queue.device.first_use());
+    let (stream, is_captured) = (submission.streams[0], submission.capture.is_some());
+    let outcome = submission.follow_earlier_work().and_then(|()| {
+        let kept = work(stream, is_captured)?;
+        submission.batches[0].resources.streams.was_captured |= is_captured;
+        match is_captured {
+            true => queue.retain(stream, false, kept),
+            false => Ok(()),
+        }
+    });
+    (outcome.and(submission.close())).map_err(|error| comm.fail(error))
 }
 
 #[inline]

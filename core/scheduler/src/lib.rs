@@ -42,6 +42,7 @@ mod turns;
 pub use batch::{Batch, Batches, HostCalls};
 pub use client::{Client, Connector, Counter, Observer, fail_all};
 pub use device::Device;
+pub use dispatch::enqueue_in_order;
 pub use executor::run_small_call;
 pub use label::{Label, Origin, opened_by_capture};
 pub use link::{

@@ -215,7 +215,8 @@ impl State {
         &self.words().health
     }
 
-    pub(crate) fn health_address(&self) -> u64 {
+    /// Where the device finds that.
+    pub fn health_address(&self) -> u64 {
         self.words.allocation.device
     }
 

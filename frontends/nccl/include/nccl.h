@@ -182,7 +182,7 @@ typedef struct ncclCommProperties {
   size_t size;
   unsigned magic, version;
   int rank, nRanks, cudaDev, nvmlDev;
-  /* These describe the device-side and one-sided calls, and are all zero. */
+  /* These describe the device-side calls, and are all zero but for hostRmaSupport. */
   bool deviceApiSupport, multimemSupport;
   int ginType, nLsaTeams;
   bool hostRmaSupport;
@@ -220,12 +220,14 @@ typedef struct ncclWindow_vidmem* ncclWindow_t;
 /* Memory of the calling thread's current device. */
 ANYCCL_CALL(ncclMemAlloc, (void** ptr, size_t size));
 ANYCCL_CALL(ncclMemFree, (void* ptr));
-/* No buffer needs registering. These succeed, and the handle or window is NULL. */
+/* No buffer needs registering, but large calls then copy less. */
 ANYCCL_CALL(ncclCommRegister, (const ncclComm_t comm, void* buff, size_t size, void** handle));
 ANYCCL_CALL(ncclCommDeregister, (const ncclComm_t comm, void* handle));
+/* All ranks register their windows in the same order. Without hostRmaSupport, each is NULL. */
 ANYCCL_CALL(ncclCommWindowRegister, (ncclComm_t comm, void* buff, size_t size, ncclWindow_t* win,
                                      int winFlags));
 ANYCCL_CALL(ncclCommWindowDeregister, (ncclComm_t comm, ncclWindow_t win));
+ANYCCL_CALL(ncclWinGetUserPtr, (ncclComm_t comm, ncclWindow_t win, void** outUserPtr));
 
 /* Types and operators */
 
@@ -331,6 +333,23 @@ ANYCCL_CALL(ncclSend, (const void* sendbuff, size_t count, ncclDataType_t dataty
                        ncclComm_t comm, anycclStream_t stream));
 ANYCCL_CALL(ncclRecv, (void* recvbuff, size_t count, ncclDataType_t datatype, int peer,
                        ncclComm_t comm, anycclStream_t stream));
+
+/* One-sided calls
+ *
+ * A put signals its target, whose window has the data once a wait has taken that signal.
+ */
+
+typedef struct {
+  int opCnt, peer, sigIdx, ctx;
+} ncclWaitSignalDesc_t;
+
+ANYCCL_CALL(ncclPutSignal, (const void* localbuff, size_t count, ncclDataType_t datatype, int peer,
+                            ncclWindow_t peerWin, size_t peerWinOffset, int sigIdx, int ctx,
+                            unsigned flags, ncclComm_t comm, anycclStream_t stream));
+ANYCCL_CALL(ncclSignal, (int peer, int sigIdx, int ctx, unsigned flags, ncclComm_t comm,
+                         anycclStream_t stream));
+ANYCCL_CALL(ncclWaitSignal, (int nDesc, ncclWaitSignalDesc_t* signalDescs, ncclComm_t comm,
+                             anycclStream_t stream));
 
 /* Groups
  *

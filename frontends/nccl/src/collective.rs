@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::ops::Range;
 
-use anyccl::{Call, Collective, Communicator, DataType, Error, Op, Result, Stream};
+use anyccl::{Call, Collective, Communicator, DataType, Device, Error, Op, Result, Stream};
 
 use crate::argument::{self, Address, In};
 use crate::config::{CallConfig, Versioned};
@@ -97,12 +97,7 @@ impl Request {
             let core = entry.comm.ready()?;
             let config = config.read()?.unwrap_or_default();
             let (device, event) = (core.device(), config.launch_event());
-            if device.is_host() && (stream != Stream(0) || event.is_some()) {
-                return Err(Error::argument(
-                    "this rank is on the CPU, and takes no stream or event; for a GPU rank, use \
-                     the GPU before making the communicator, or set ANYCCL_DEVICE",
-                ));
-            }
+            refuse_host_stream(device, stream != Stream(0) || event.is_some())?;
             let data_type = argument::data_type(data_type)?;
             let collective = collective(&entry, &core, data_type)?;
             // PyTorch takes `ncclInProgress` from this one call for an error.
@@ -132,7 +127,18 @@ impl Request {
 }
 
 /// CUDA's and HIP's name for the calling thread's own stream, which no other thread can use.
-const PER_THREAD_STREAM: Stream = Stream(2);
+pub const PER_THREAD_STREAM: Stream = Stream(2);
+
+#[inline]
+pub fn refuse_host_stream(device: &Device, is_given: bool) -> Result<()> {
+    match device.is_host() && is_given {
+        true => Err(Error::argument(
+            "this rank is on the CPU, and takes no stream or event; for a GPU rank, use the GPU \
+             before making the communicator, or set ANYCCL_DEVICE",
+        )),
+        false => Ok(()),
+    }
+}
 
 impl Blocks {
     fn ranges(&self, core: &Communicator) -> Result<Vec<Range<u64>>> {

@@ -174,8 +174,11 @@ pub struct Properties {
     pub size: c_int,
     pub device: c_int,
     pub nvml_device: c_int,
-    /// What the device-side and one-sided calls can do. Zero means "nothing" in every field.
-    pub capabilities: [u64; 15],
+    /// These and `later` say what the device-side calls can do. Zero means "nothing" in every field.
+    pub device_side: [u32; 3],
+    /// `hostRmaSupport` is the first byte.
+    pub one_sided: [u8; 4],
+    pub later: [u64; 13],
 }
 
 // SAFETY: integers after a header.

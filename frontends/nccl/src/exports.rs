@@ -1,7 +1,7 @@
 //! Every exported symbol. Both libraries export them all, so that no call falls through to the
 //! real library with one of our handles.
 
-use std::ffi::{c_char, c_int};
+use std::ffi::{c_char, c_int, c_uint};
 
 use anyccl::Collective::{AllGather, AllToAll, Broadcast, Gather, Receive, Scatter, Send};
 use anyccl::{Error, ErrorKind, Result, Stream};
@@ -10,10 +10,11 @@ use crate::argument::{Address, Id, In, Out};
 use crate::collective::{Blocks, Config, Request};
 use crate::config::{Encryption, Properties, Simulation, Versioned};
 use crate::handle::Handle;
+use crate::one_sided::{Awaited, Data};
 use crate::parameter::Parameter;
 use crate::query::Team;
 use crate::status::{self, Code};
-use crate::{group, life, memory, operator, parameter, query, regroup, runtime};
+use crate::{group, life, memory, one_sided, operator, parameter, query, regroup, runtime};
 
 /// The release of NCCL whose interface this is: 2.32.7. Bindings refuse a library that is older
 /// than they are.
@@ -133,6 +134,20 @@ calls! {
         => memory::register_window(comm, buffer, bytes, &out);
     ncclCommDeregister(comm: Handle, handle: Address) => memory::deregister(comm, handle);
     ncclCommWindowDeregister(comm: Handle, window: Address) => memory::deregister(comm, window);
+    ncclWinGetUserPtr(comm: Handle, window: Address, out: Out<Address>)
+        => memory::user_pointer(comm, window, &out);
+
+    ncclPutSignal(source: Address, count: usize, data_type: c_int, peer: c_int, window: Address,
+        offset: usize, index: c_int, context: c_int, flags: c_uint, comm: Handle, stream: Stream)
+        => {
+            let data = Data(source, count, data_type, window, offset);
+            one_sided::signal(Some(data), [peer, index, context], flags, comm, stream)
+        };
+    ncclSignal(peer: c_int, index: c_int, context: c_int, flags: c_uint, comm: Handle,
+        stream: Stream)
+        => one_sided::signal(None, [peer, index, context], flags, comm, stream);
+    ncclWaitSignal(count: c_int, all: In<Awaited>, comm: Handle, stream: Stream)
+        => one_sided::wait(count, all, comm, stream);
 
     ncclSend(input: Address, count: usize, data_type: c_int, peer: c_int, comm: Handle,
         stream: Stream)
@@ -209,8 +224,6 @@ twins!(ncclTeamRankToWorld(comm: Handle, team: Team, rank: c_int) -> c_int {
     value_of("ncclTeamRankToWorld", || query::rank_in_world(comm, &team, rank)).unwrap_or(-1)
 });
 
-unsupported!("one-sided calls; use ncclSend and ncclRecv";
-    ncclPutSignal, ncclSignal, ncclWaitSignal, ncclWinGetUserPtr);
 unsupported!("NCCL's device-side interface";
     ncclDevCommCreate, ncclDevCommDestroy, ncclGetPeerDevicePointer, ncclGetLsaDevicePointer,
     ncclGetMultimemDevicePointer, ncclGetLsaMultimemDevicePointer, ncclGetPeerDeviceLeInfo,

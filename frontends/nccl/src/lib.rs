@@ -12,6 +12,7 @@ mod group;
 mod handle;
 mod life;
 mod memory;
+mod one_sided;
 mod operator;
 mod parameter;
 mod query;

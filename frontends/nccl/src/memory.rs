@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use anyccl::{Buffer, Communicator, Error, Registration, Result};
+use anyccl::{Buffer, Communicator, Error, Registration, Result, Window, WindowId};
 use parking_lot::Mutex;
 
 use crate::argument::{Address, Out};
@@ -29,36 +29,52 @@ pub fn free(address: Address) -> Result<()> {
     let is_within = |entry: &Registered| (address..address + buffer.len()).contains(&entry.address);
     let mut all = REGISTERED.lock();
     let within = all.entries.values_mut().filter(|entry| is_within(entry));
-    let ended = Vec::from_iter(within.map(|entry| entry.registration.take()));
-    (all.entries).retain(|_, entry| entry.is_named || entry.registration.is_some());
+    let ended = Vec::from_iter(within.map(|entry| entry.held.take()));
     drop((all, ended));
     Ok(())
 }
 
 pub fn register(comm: Handle, buffer: Address, bytes: usize, out: &Out<Address>) -> Result<()> {
-    out.set("the place for the handle", 0)?;
-    out.set("the place for the handle", add(comm, buffer, bytes, true)?)
+    add(comm, buffer, bytes, out, |core| {
+        // SAFETY: NCCL too asks that the memory stays until it is deregistered.
+        let register = || unsafe { core.register_raw(buffer as u64, bytes as u64) };
+        (bytes > 0).then(|| register().map(Held::Buffer))
+    })
 }
 
-/// The window is null, which tells PyTorch that there is no symmetric memory. So only `free` can end
-/// the registration, and other memory gets none.
+/// As in NCCL, the window is null if the communicator has no one-sided calls.
 pub fn register_window(
     comm: Handle,
     buffer: Address,
     bytes: usize,
     out: &Out<Address>,
 ) -> Result<()> {
-    out.set("the place for the handle", 0)?;
-    let holds =
-        |(start, ours): (&Address, &Buffer<u8>)| buffer.saturating_add(bytes) <= start + ours.len();
-    let is_ours = ALLOCATED
-        .lock()
-        .range(..=buffer)
-        .next_back()
-        .is_some_and(holds);
-    match is_ours || buffer == 0 {
-        true => add(comm, buffer, bytes, false).map(drop),
-        false => comm.find().map(drop),
+    add(comm, buffer, bytes, out, |core| {
+        // SAFETY: NCCL too asks that the memory stays until it is deregistered, and lets puts write
+        // there at any time.
+        let register = |()| unsafe { core.window(buffer as u64, bytes as u64) };
+        let made = core.check_one_sided().ok().map(register)?;
+        Some(made.map(Held::Window))
+    })
+}
+
+/// The window behind a handle, and its address on this rank.
+pub fn window(comm: Handle, handle: Address) -> Result<(WindowId, Address)> {
+    let all = REGISTERED.lock();
+    let entry = all.entries.get(&handle).filter(|entry| entry.comm == comm);
+    match entry.map(|entry| (&entry.held, entry.address)) {
+        Some((Some(Held::Window(window)), address)) => Ok((window.id(), address)),
+        _ => Err(Error::argument(format!(
+            "{handle:#x} is not a window of this communicator, or its memory has been freed"
+        ))),
+    }
+}
+
+pub fn user_pointer(comm: Handle, handle: Address, out: &Out<Address>) -> Result<()> {
+    out.set("outUserPtr", 0)?;
+    match comm.find()?.comm.query(Communicator::check_one_sided)? {
+        Ok(()) => out.set("outUserPtr", window(comm, handle)?.1),
+        Err(_) => Ok(()),
     }
 }
 
@@ -66,7 +82,7 @@ pub fn register_window(
 pub fn deregister(comm: Handle, handle: Address) -> Result<()> {
     comm.find()?;
     let mut all = REGISTERED.lock();
-    let is_known = |entry: &Registered| entry.is_named && entry.comm == comm;
+    let is_known = |entry: &Registered| entry.comm == comm;
     if handle != 0 && !all.entries.get(&handle).is_some_and(is_known) {
         return Err(Error::argument(format!(
             "{handle:#x} is not a registration of this communicator"
@@ -77,37 +93,44 @@ pub fn deregister(comm: Handle, handle: Address) -> Result<()> {
     Ok(())
 }
 
-/// Returns the handle. As in NCCL, that is null if there is no use for a registration.
-fn add(comm: Handle, address: Address, bytes: usize, is_named: bool) -> Result<Address> {
+/// Gives a handle for what `make` registers. As in NCCL, that is null if it has no use for the memory.
+fn add(
+    comm: Handle,
+    address: Address,
+    bytes: usize,
+    out: &Out<Address>,
+    make: impl FnOnce(&Communicator) -> Option<Result<Held>>,
+) -> Result<()> {
+    out.set("the place for the handle", 0)?;
     let joined = comm.find()?.comm.query(Communicator::clone);
     if address == 0 && bytes != 0 {
         return Err(Error::argument("buff is NULL"));
     }
-    let (Ok(core), 1..) = (joined, bytes) else {
-        return Ok(0);
+    let held @ Some(_) = joined.ok().and_then(|core| make(&core)).transpose()? else {
+        return Ok(());
     };
-    // SAFETY: NCCL too asks that the memory stays until it is deregistered.
-    let registration = Some(unsafe { core.register_raw(address as u64, bytes as u64) }?);
     let all = &mut *REGISTERED.lock();
     all.entries.retain(|_, entry| entry.comm.find().is_ok());
     all.count += 1;
     let entry = Registered {
         comm,
         address,
-        is_named,
-        registration,
+        held,
     };
     all.entries.insert(all.count, entry);
-    Ok(all.count)
+    out.set("the place for the handle", all.count)
 }
 
 struct Registered {
     comm: Handle,
     address: Address,
-    /// Whether the program was given its handle.
-    is_named: bool,
     /// `None` once the memory is freed.
-    registration: Option<Registration>,
+    held: Option<Held>,
+}
+
+enum Held {
+    Buffer(#[expect(dead_code, reason = "dropping it deregisters")] Registration),
+    Window(Window),
 }
 
 struct Registrations {

@@ -33,6 +33,7 @@ pub fn properties(comm: Handle) -> Result<Properties> {
         size: core.size().cast_signed(),
         device: core.device().ordinal().cast_signed(),
         nvml_device: -1,
+        one_sided: [core.check_one_sided().is_ok().into(), 0, 0, 0],
         ..Properties::default()
     })
 }

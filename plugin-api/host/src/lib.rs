@@ -7,6 +7,7 @@ mod element;
 mod error;
 mod handles;
 mod net;
+mod one_sided;
 mod plugin;
 mod prepared;
 mod registration;

@@ -7,13 +7,14 @@ use super::net::port;
 use super::{drop_handle, entry, give, into_handle, poll, run};
 use crate::abi::{
     Address, AddressTable, BusProperties, BusTable, DeviceRange, Extension, FeatureTable,
-    FenceTable, Float8Table, IpcHandle, LaunchArguments, MemoryProperties, OptionTable,
-    PathProperties, PathTable, PreparedTable, RegionTable, RegistrationTable, Relocation,
-    RelocationTable, STATUS_OK, Status, Stream, Submission, Text, VendorSuspensionTable,
+    FenceTable, Float8Table, IpcHandle, LaunchArguments, MemoryProperties, OneSidedTable,
+    OptionTable, PathProperties, PathTable, PreparedTable, RegionTable, RegistrationTable,
+    Relocation, RelocationTable, STATUS_OK, Status, Stream, Submission, Text,
+    VendorSuspensionTable,
 };
 use crate::{
-    Addresses, Bus, Features, Fence, Float8, Options, Paths, Prepared, Regions, Registration,
-    Relocatable, VendorSuspension,
+    Addresses, Bus, Features, Fence, Float8, OneSided, Options, Paths, Prepared, Regions,
+    Registration, Relocatable, VendorSuspension,
 };
 
 /// The table of [`Addresses`].
@@ -62,6 +63,17 @@ pub const fn features<D: Features>() -> FeatureTable {
     FeatureTable {
         bytes: size_of::<FeatureTable>(),
         flags: D::FLAGS,
+    }
+}
+
+/// The table of [`OneSided`].
+pub const fn one_sided<D: OneSided>() -> OneSidedTable {
+    OneSidedTable {
+        bytes: size_of::<OneSidedTable>(),
+        serve: entry!(D: OneSided, |device, stream: Stream, mailbox: u64, health: u64, ticket: u64| {
+            // SAFETY: the core passes a live stream, and keeps all that the call uses.
+            run(|| unsafe { device.serve(stream, mailbox, health, ticket) })
+        }),
     }
 }
 

@@ -15,7 +15,7 @@ mod program;
 mod properties;
 mod stream;
 
-anyccl_plugin_api::export_device!("cuda", Cuda, vendor, fused, ipc, graphs, dma_buf; addresses, bus, features, options, prepared, registration, relocation, vendor_suspension);
+anyccl_plugin_api::export_device!("cuda", Cuda, vendor, fused, ipc, graphs, dma_buf; addresses, bus, features, one_sided, options, prepared, registration, relocation, vendor_suspension);
 
 /// An open NVIDIA GPU.
 pub type Cuda = anyccl_gpu::GpuDevice<context::Primary>;

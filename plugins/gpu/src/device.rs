@@ -6,15 +6,15 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use anyccl_kernel::layout::MAX_BLOCKS;
+use anyccl_kernel::layout::{MAX_BLOCKS, ServeArguments};
 use anyccl_kernel::{Program, ReduceArguments};
 use anyccl_plugin_api::abi::{
     self, Allocation, Callback, DeviceProperties, Event, Flag, LaunchArguments, MemoryKind,
     Reduction, Relocation, Stream, Submission,
 };
 use anyccl_plugin_api::{
-    Addresses, Device, DmaBuf, Error, Features, Float8, Fused, Graphs, Host, Options, PluginOption,
-    Prepared, Relocatable, Result, Vendor, VendorSuspension,
+    Addresses, Device, DmaBuf, Error, Features, Float8, Fused, Graphs, Host, OneSided, Options,
+    PluginOption, Prepared, Relocatable, Result, Vendor, VendorSuspension,
 };
 use anyccl_vendor::{Communicator, Library};
 
@@ -240,6 +240,18 @@ impl<C: Context> GpuDevice<C> {
         let (blocks, is_fnuz) = (self.blocks.min(room), self.is_fnuz.load(Relaxed));
         // SAFETY: the arrays have their lengths.
         unsafe { Program::new(submission, relocations, buffers, blocks, is_fnuz) }
+    }
+}
+
+impl<C: Context> OneSided for GpuDevice<C> {
+    unsafe fn serve(&self, stream: Stream, mailbox: u64, health: u64, ticket: u64) -> Result<()> {
+        let arguments = ServeArguments {
+            mailbox,
+            health,
+            ticket,
+        };
+        // SAFETY: the stream is live, and the core keeps all that the call uses.
+        unsafe { self.gpu.serve(stream, &arguments) }
     }
 }
 

@@ -4,7 +4,8 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
-use anyccl_kernel::{EXECUTE, Program, REDUCE, ReduceArguments};
+use anyccl_kernel::layout::{MAX_THREADS, ServeArguments};
+use anyccl_kernel::{EXECUTE, Grid, Program, REDUCE, ReduceArguments, SERVE};
 use anyccl_plugin_api::abi::{
     BusProperties, FLOAT8_OCP, Flag, IpcHandle, MemoryKind, OPTION_LIBRARY, Stream,
 };
@@ -103,6 +104,7 @@ pub(crate) struct Gpu<C: Context> {
     module: Option<Module>,
     reduce: Kernel,
     execute: Kernel,
+    serve: Kernel,
     staging: Staging,
 }
 
@@ -168,6 +170,18 @@ impl<C: Context> Gpu<C> {
         }
     }
 
+    /// # Safety
+    ///
+    /// The stream must be live, and all that the mailbox names valid for as long as it can be used.
+    pub unsafe fn serve(&self, stream: Stream, arguments: &ServeArguments) -> Result<()> {
+        let grid = Grid {
+            blocks: 1,
+            threads: MAX_THREADS,
+        };
+        // SAFETY: these are the arguments that `serve` declares, and the stream is live.
+        unsafe { (self.context.enter()?).launch(self.serve, grid, stream, arguments) }
+    }
+
     fn load(host: &Host, context: C) -> Result<Self> {
         let mut gpu = Self {
             multiprocessors: context.multiprocessors()?,
@@ -175,6 +189,7 @@ impl<C: Context> Gpu<C> {
             module: None,
             reduce: Kernel::default(),
             execute: Kernel::default(),
+            serve: Kernel::default(),
             staging: Staging::default(),
         };
         let entered = gpu.context.enter()?;
@@ -183,6 +198,7 @@ impl<C: Context> Gpu<C> {
         unsafe {
             gpu.reduce = entered.kernel(module, REDUCE)?;
             gpu.execute = entered.kernel(module, EXECUTE)?;
+            gpu.serve = entered.kernel(module, SERVE)?;
         }
         gpu.warm_up(&entered)?;
         drop(entered);

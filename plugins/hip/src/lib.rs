@@ -12,7 +12,7 @@ mod memory;
 mod runtime;
 mod stream;
 
-anyccl_plugin_api::export_device!("hip", Hip, vendor, fused, ipc, graphs, dma_buf; addresses, bus, float8, features, options, prepared, registration, relocation, vendor_suspension);
+anyccl_plugin_api::export_device!("hip", Hip, vendor, fused, ipc, graphs, dma_buf; addresses, bus, float8, features, one_sided, options, prepared, registration, relocation, vendor_suspension);
 
 /// An open AMD GPU.
 pub type Hip = anyccl_gpu::GpuDevice<context::Agent>;

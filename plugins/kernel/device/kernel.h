@@ -1,4 +1,4 @@
-// The two kernels of every GPU plugin. They need no system header. A platform includes this file
+// The kernels of every GPU plugin. They need no system header. A platform includes this file
 // after "layout.h" and after it has defined:
 //
 //   DEVICE, OUTLINED, KERNEL, SHARED   an inlined function, one that is not, an entry, block memory
@@ -27,6 +27,7 @@
 #include "average.h"
 #include "reduce.h"
 #include "execute.h"
+#include "serve.h"
 
 KERNEL void anyccl_reduce(const ReduceArguments arguments) {
   SHARED u64 addresses[2 * kMaxOperands];
@@ -77,3 +78,5 @@ KERNEL void anyccl_execute(const ExecuteArguments arguments) {
     store_flag(receipt, 1);
   }
 }
+
+KERNEL void anyccl_serve(const ServeArguments arguments) { serve(arguments); }

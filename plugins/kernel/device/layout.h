@@ -15,6 +15,7 @@ constexpr u32 kSharedWords = 2048;
 constexpr u32 kArgumentWords = 492;
 constexpr u32 kReceiptBytes = 4 * kMaxBlocks;
 constexpr u32 kLinkSlots = 4;
+constexpr u32 kMailboxCommands = 4;
 constexpr u32 kInlineBytes = 96;
 constexpr u32 kNoLink = 0xffffffff;
 constexpr u32 kEndGuarded = 2;
@@ -70,6 +71,12 @@ struct ExecuteArguments {
   u64 workspace;
   u32 starts[kMaxBlocks + 4];
   u64 words[kArgumentWords];
+};
+
+struct ServeArguments {
+  u64 mailbox;
+  u64 health;
+  u64 ticket;
 };
 
 struct Segment {
@@ -163,4 +170,19 @@ struct Health {
   u32 mismatch;
   u64 wrong_link;
   u64 expected_tag;
+};
+
+struct Command {
+  u64 destination;
+  u64 source;
+  u64 bytes;
+};
+
+struct Mailbox {
+  u64 posted;
+  Command commands[kMailboxCommands];
+  u64 after_commands[3];
+  u64 ticket;
+  u64 started;
+  u64 done;
 };

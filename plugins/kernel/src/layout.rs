@@ -89,6 +89,18 @@ pub struct ReduceArguments {
     pub flags: [u32; MAX_OPERANDS],
 }
 
+/// The arguments of [`SERVE`](crate::SERVE), which takes one block.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct ServeArguments {
+    /// The address of the `Mailbox`.
+    pub mailbox: u64,
+    /// The address of the communicator's `Health`.
+    pub health: u64,
+    /// Names the call to the host.
+    pub ticket: u64,
+}
+
 /// The start of the arguments of [`EXECUTE`](crate::EXECUTE).
 #[repr(C)]
 #[derive(Clone, Copy, Debug, NoUninit)]

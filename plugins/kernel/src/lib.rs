@@ -1,9 +1,9 @@
 //! What the GPU plugins share: the kernel source in `device/`, and the packing of its arguments.
 //!
-//! The source has two entries. [`REDUCE`] runs one reduction or copy on a whole grid, and takes
+//! The source has three entries. [`REDUCE`] runs one reduction or copy on a whole grid, and takes
 //! [`ReduceArguments`]. [`EXECUTE`] is the fused executor, and takes the arguments of a
-//! [`Program`]. A plugin compiles `device/kernel.h` with the few primitives that its first comment
-//! lists.
+//! [`Program`]. [`SERVE`] is a one-sided call. A plugin compiles `device/kernel.h` with the few
+//! primitives that its first comment lists.
 
 mod arrays;
 pub mod layout;
@@ -22,8 +22,11 @@ pub const REDUCE: &CStr = c"anyccl_reduce";
 /// The name of the kernel that runs a submission.
 pub const EXECUTE: &CStr = c"anyccl_execute";
 
+/// The name of the kernel that serves a mailbox.
+pub const SERVE: &CStr = c"anyccl_serve";
+
 /// The name and text of each file in `device/`, for a plugin that compiles them at run time.
-pub const HEADERS: [(&str, &str); 8] = [
+pub const HEADERS: [(&str, &str); 9] = [
     ("average.h", include_str!("../device/average.h")),
     ("bytes.h", include_str!("../device/bytes.h")),
     ("execute.h", include_str!("../device/execute.h")),
@@ -32,6 +35,7 @@ pub const HEADERS: [(&str, &str); 8] = [
     ("number.h", include_str!("../device/number.h")),
     ("plain.h", include_str!("../device/plain.h")),
     ("reduce.h", include_str!("../device/reduce.h")),
+    ("serve.h", include_str!("../device/serve.h")),
 ];
 
 /// The size of a launch.

@@ -2,11 +2,11 @@
 
 use std::io::Write;
 use std::mem::offset_of;
-use std::process::{Command, Stdio};
+use std::process::{self, Stdio};
 
 use anyccl_kernel::layout::*;
 use anyccl_plugin_api::abi::{
-    self, DataType, Forwarding, Health, LinkControl, Operand, Operator, Slot,
+    self, DataType, Forwarding, Command, Health, LinkControl, Mailbox, Operand, Operator, Slot,
 };
 
 macro_rules! structures {
@@ -30,6 +30,7 @@ fn the_kernel_and_the_host_agree_on_every_layout() {
             unit sources destinations loans
         }
         ReduceArguments { recipe addresses flags }
+        ServeArguments { mailbox health ticket }
         Segment { lane_count end_count watch_count movables }
         MovableOperand { forwarding key word offset }
         Forwarding { key address payload }
@@ -42,6 +43,8 @@ fn the_kernel_and_the_host_agree_on_every_layout() {
         Slot { stamp tag complement lent tiny }
         LinkControl { slots posted freed consumed producer_wants consumer_wants intact }
         Health { abort mismatch wrong_link expected_tag }
+        Command { destination source bytes }
+        Mailbox { posted commands ticket started done }
     };
     let header = [
         ("staged", offset_of!(Header, staged)),
@@ -64,6 +67,7 @@ fn the_kernel_and_the_host_agree_on_every_layout() {
         ("kReceiptBytes", RECEIPT_BYTES as u64),
         ("kMaxOperands", abi::MAX_OPERANDS as u64),
         ("kLinkSlots", abi::LINK_SLOTS as u64),
+        ("kMailboxCommands", abi::MAILBOX_COMMANDS as u64),
         ("kInlineBytes", abi::INLINE_BYTES as u64),
         ("kNoLink", abi::NO_LINK.into()),
         ("kEndGuarded", abi::END_GUARDED.into()),
@@ -82,7 +86,7 @@ fn the_kernel_and_the_host_agree_on_every_layout() {
         .chain(variants)
         .chain(constants.map(|(name, value)| (name.to_owned(), value)));
 
-    let mut compiler = Command::new("c++")
+    let mut compiler = process::Command::new("c++")
         .args(["-std=c++17", "-fsyntax-only", "-xc++", "-"])
         .stdin(Stdio::piped())
         .spawn()

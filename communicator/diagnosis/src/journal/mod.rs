@@ -113,6 +113,11 @@ impl Calls {
         journal.prefixes = journal.before;
     }
 
+    /// Notes that the rank's streams may from now on wait in calls that no link shows.
+    pub fn allow_hidden_calls(&self) {
+        self.is_exact.store(false, Relaxed);
+    }
+
     /// Notes that a graph captures the last group, and whether its signatures then have open places.
     pub fn captured(&self, opens_places: bool) {
         self.is_exact.store(false, Relaxed);

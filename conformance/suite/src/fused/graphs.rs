@@ -159,7 +159,7 @@ fn no_call_disturbs_a_capture(arena: &Arena) {
     });
 }
 
-fn capture(gpu: &PluginFile, stream: Stream, record: impl FnOnce()) -> Graph {
+pub(super) fn capture(gpu: &PluginFile, stream: Stream, record: impl FnOnce()) -> Graph {
     let Some(runtime) = loaded_runtime() else {
         skip("the suite captures through CUDA or HIP, and the plugin has loaded neither");
     };

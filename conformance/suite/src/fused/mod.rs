@@ -5,6 +5,7 @@ mod faults;
 mod graphs;
 mod links;
 mod loans;
+mod mailbox;
 mod prepared;
 mod relocation;
 mod waiting;

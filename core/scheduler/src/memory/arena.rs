@@ -266,7 +266,7 @@ impl Block {
     }
 
     /// Where the device finds a word of a block of host memory. It panics for any other word.
-    pub(crate) fn word(&self, word: &AtomicU64) -> DeviceSlice {
+    pub fn word(&self, word: &AtomicU64) -> DeviceSlice {
         let offset = (word.as_ptr() as u64).wrapping_sub(self.allocation.host);
         self.slice().slice(offset, 8)
     }

@@ -148,11 +148,11 @@ void check_queries(Seat seat) {
 
   ncclCommProperties_t properties = NCCL_COMM_PROPERTIES_INITIALIZER;
   properties.size = offsetof(ncclCommProperties_t, railedGinType);
-  properties.deviceApiSupport = properties.hostRmaSupport = true;
+  properties.deviceApiSupport = true;
   properties.railedGinType = 77;
   OK(ncclCommQueryProperties(comm, &properties));
   CHECK(properties.rank == seat.rank && properties.nRanks == seat.size);
-  CHECK(!properties.deviceApiSupport && !properties.hostRmaSupport);
+  CHECK(!properties.deviceApiSupport && properties.hostRmaSupport);
   CHECK(properties.railedGinType == 77);
 
   ncclTeam_t world = ncclTeamWorld(comm);

@@ -65,19 +65,20 @@ static void create(Group* group, Seat seat, int blocking) {
   start(group, comm, seat.rank, seat.size);
 }
 
-/* A pool of NCCL's memory. It takes a null window to mean that there is no symmetric memory. */
+/* A pool of NCCL's memory, which is freed before it is deregistered. */
 static void use_memory_pool(ncclComm_t comm, int size) {
   int* pool;
   void* handle;
-  ncclWindow_t window = (ncclWindow_t)&window;
+  ncclWindow_t window = NULL;
   OK(ncclMemAlloc((void**)&pool, 1 << 21));
   OK(ncclCommRegister(comm, pool, 1 << 21, &handle));
   OK(ncclCommWindowRegister(comm, pool, 1 << 21, &window, NCCL_WIN_COLL_SYMMETRIC));
-  CHECK(window == NULL);
+  CHECK(window != NULL);
   *pool = 1;
   OK(completion(comm, ncclAllReduce(pool, pool, 1, ncclInt, ncclSum, comm, NULL)));
   CHECK(*pool == size);
   OK(ncclMemFree(pool));
+  OK(ncclCommWindowDeregister(comm, window));
   OK(ncclCommDeregister(comm, handle));
 }
 

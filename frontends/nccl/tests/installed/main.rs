@@ -56,6 +56,21 @@ fn queries_answer_and_structs_of_older_releases_are_accepted() {
 }
 
 #[test]
+fn puts_reach_their_windows_and_wrong_ones_are_refused() {
+    scenario(&["puts", "processes", "3"]);
+    scenario(&["puts", "threads", "1"]);
+    scenario_over("tcp", &["puts", "processes", "2"]);
+    scenario(&["puts-from-one-thread"]);
+    scenario(&["wait-without-blocking", "processes", "2"]);
+}
+
+#[test]
+fn a_dead_peer_ends_a_wait_for_its_signal() {
+    scenario(&["wait-for-the-dead", "processes", "2"]);
+    scenario_over("tcp", &["wait-for-the-dead", "processes", "2"]);
+}
+
+#[test]
 fn a_non_blocking_communicator_never_waits_for_a_peer() {
     scenario(&["non-blocking", "processes", "2"]);
 }

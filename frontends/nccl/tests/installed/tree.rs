@@ -37,6 +37,7 @@ pub fn ranks() -> &'static Path {
             "tests/c/pytorch.c",
             "tests/c/recovery.c",
             "tests/c/settings.c",
+            "tests/c/one_sided.c",
             "tests/c/suspension.c",
             "-lnccl",
         ];

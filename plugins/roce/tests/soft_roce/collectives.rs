@@ -36,6 +36,22 @@ fn no_byte_of_a_registered_message_is_copied() {
     assert_eq!(results, [Ok(8 * COUNT as u64), Ok(8 * COUNT as u64)]);
 }
 
+#[test]
+#[ignore = "runs in the guest"]
+fn ranks_put_into_each_others_windows() {
+    const COUNT: usize = 150_000;
+    let results = on_hosts(&["rxe0", "rxe2"], &[], |comm| {
+        let (own, mut memory) = (comm.rank().0, vec![0u32; COUNT]);
+        let peer = Rank(1 - own);
+        // SAFETY: the window is dropped first, and the memory is read only after the wait.
+        let window = unsafe { comm.window(memory.as_mut_ptr() as u64, 4 * COUNT as u64) }?;
+        comm.put(&multiples_of(own + 1, COUNT), peer, &window, 0)?;
+        comm.wait_signals(&[(peer, 1)])?;
+        Ok(memory == multiples_of(peer.0 + 1, COUNT))
+    });
+    assert_eq!(results, [Ok(true), Ok(true)]);
+}
+
 /// Rank `r` has the factor `r + 1`, and its block `b` is multiplied by `10^b` too.
 fn check(comm: &Communicator, count: usize) -> Result<()> {
     let blocks = |factors: &[u32]| -> Vec<_> {
