@@ -1,7 +1,7 @@
 //! The C header is what the Rust definitions generate, and C agrees on every size.
 
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::{self, Stdio};
 use std::{fs, io::Write};
 
 use anyccl_plugin_api::abi::*;
@@ -61,7 +61,7 @@ fn c_agrees_on_the_size_of_every_structure() {
         source += &format!("_Static_assert(sizeof(Anyccl{name}) == {bytes}, \"{name}\");\n");
     }
     source += &format!("_Static_assert(ANYCCL_FLAG_RELEASED == {FLAG_RELEASED}, \"flag\");\n");
-    let mut compiler = Command::new("cc")
+    let mut compiler = process::Command::new("cc")
         .args(["-std=c11", "-Wall", "-Werror", "-fsyntax-only", "-xc", "-"])
         .stdin(Stdio::piped())
         .spawn()

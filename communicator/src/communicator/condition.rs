@@ -57,7 +57,7 @@ pub(crate) struct Hold {
     /// The caller's stream of the last group, or `NO_STREAM`. It orders nothing.
     pub stream: AtomicUsize,
     /// Whether a stream has had a one-sided call, whose time is not known. It orders nothing.
-    pub(super) has_one_sided: AtomicBool,
+    pub has_one_sided: AtomicBool,
     /// When the error for the other ranks was ready to go.
     pub(super) announced_at: OnceLock<Instant>,
     /// The device's id.

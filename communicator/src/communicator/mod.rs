@@ -39,8 +39,7 @@ pub(crate) use condition::Hold;
 use parking_lot::Mutex;
 pub use register::Registration;
 use service::Service;
-use watch::Wait;
-pub(crate) use window::Accesses;
+pub(crate) use watch::Wait;
 pub use window::Window;
 
 use crate::library::Library;
@@ -84,7 +83,7 @@ pub(crate) struct Inner {
     pub bounce: Mutex<BounceBuffers>,
     link_setup: Mutex<LinkSetup>,
     registry: Arc<Registry>,
-    one_sided: Arc<Service>,
+    pub one_sided: Arc<Service>,
     one_sided_support: Result<()>,
     compression: Arc<Compression>,
     /// `None` means that there is no network to measure.

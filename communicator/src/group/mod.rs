@@ -1,5 +1,6 @@
 //! Groups of calls: the way from the public API into the scheduler.
 
+mod accesses;
 mod calls;
 mod stages;
 
@@ -7,6 +8,7 @@ use std::marker::PhantomData;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+pub(crate) use accesses::Accesses;
 use anyccl_host::{Error, LiveStream, Result};
 use anyccl_plugin_api::abi::Stream;
 use anyccl_process::Backoff;
@@ -245,19 +247,14 @@ fn admitted(
     outcome
 }
 
-impl<'a> Pending<'a> {
-    /// Each batch's communicator must count the caller among its waiters.
-    pub(crate) fn of(batches: &'a [Batch<Handle>]) -> Self {
-        Self { batches }
-    }
-
+impl Pending<'_> {
     /// Whether the calls have ended or failed. It never blocks.
     pub fn is_done(&self) -> bool {
         let comms = || self.batches.iter().map(|batch| &batch.comm);
         comms().all(|comm| comm.is_quiet()) || comms().any(|comm| comm.condition.has_failed())
     }
 
-    pub(crate) fn finish(self) -> Result<()> {
+    fn finish(self) -> Result<()> {
         self.batches
             .iter()
             .try_for_each(|batch| batch.comm.finalize())

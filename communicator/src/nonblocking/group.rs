@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use super::blocking::{BlockingWork, named_thread, run_side_by_side, without_panic};
 use super::comm::{AsyncComm, Running};
-use crate::communicator::Accesses;
+use crate::group::Accesses;
 use crate::{Access, Call, Cancel, Communicator, Device, Error, Group, Rank, Result, Runtime};
 use crate::{Stream, UniqueId};
 

@@ -86,10 +86,15 @@ fn a_replay_is_ordered_against_work_outside_its_graph(arena: &Arena) {
             work.launch(gpu, captured).unwrap();
             gpu.record_on_replay(after, captured).unwrap();
         });
+        // A replay that does not wait must have time to end, on a slow device too.
+        let start = std::time::Instant::now();
+        graph.replay(captured);
+        gpu.stream_synchronize(captured).unwrap();
+        let patience = A_WHILE + 3 * start.elapsed();
         gpu.wait_flags(outside, &[gate.at(FLAG_RELEASED)]).unwrap();
         gpu.event_record(before, outside).unwrap();
         graph.replay(captured);
-        std::thread::sleep(A_WHILE);
+        std::thread::sleep(patience);
         let early = gpu.event_query(after);
         gate.set(FLAG_RELEASED);
         assert_eq!(early, Ok(false));
