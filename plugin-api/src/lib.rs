@@ -32,6 +32,6 @@ pub use device::{
 pub use error::{Error, Result};
 pub use export::Builtin;
 pub use host::Host;
-pub use net::{Direct, Fence, Mapping, Messages, Net, Paths, Regions};
+pub use net::{Direct, Fence, Mapping, Messages, Net, Paths, Regions, Resends};
 pub use options::{Options, PluginOption};
 pub use vendor::{Vendor, VendorLibrary, VendorSuspension};

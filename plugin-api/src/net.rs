@@ -123,6 +123,12 @@ pub trait Fence: Direct {
 /// The extension [`RegionTable`](crate::abi::RegionTable).
 pub trait Regions: Messages {}
 
+/// The extension [`ResendTable`](crate::abi::ResendTable).
+pub trait Resends: Messages {
+    /// The bytes that the connection has sent again.
+    fn resent_bytes(&self, connection: &mut Self::Connection) -> Result<u64>;
+}
+
 /// The extension [`PathTable`](crate::abi::PathTable).
 pub trait Paths: Messages {
     /// An address that leads to the listener through `port`.

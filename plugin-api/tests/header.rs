@@ -54,7 +54,7 @@ fn c_agrees_on_the_size_of_every_structure() {
         MessageTable MappingTable Credentials DeviceRange DirectTable AddressTable Float8Table FeatureTable
         OptionTable OptionEntry PathTable PathProperties PreparedTable LaunchArguments
         RelocationTable Relocation Forwarding VendorSuspensionTable RegionTable RegistrationTable
-        MemoryProperties
+        MemoryProperties ResendTable
     );
     let mut source = generate();
     for (name, bytes) in sizes {

@@ -160,6 +160,8 @@ faults! {
         ignores_peer_loss "messages.18" "gave up";
         gives_no_reason "messages.18" "gives no reason";
         disconnects_to_register "messages.20" "has gone";
+        counts_every_send "messages.21" "count as sent again";
+        forgets_its_resends "messages.21" "the count fell";
         forgets_to_flush "direct.2" "arrived wrong";
         overruns_the_fence "direct.3" "arrived wrong";
         sends_in_the_clear "encrypts.2" "in the clear";

@@ -214,6 +214,19 @@ impl Connection {
         call!(self, self.net.paths()?, describe(&mut properties)).map(|_| properties)
     }
 
+    /// The name of the port by which the connecting end leaves, if the plugin tells.
+    pub fn port_name(&mut self) -> Option<String> {
+        let port = self.net.has_paths().then(|| self.describe().ok())??.port;
+        Some(self.net.ports.get(port as usize)?.name.to_string())
+    }
+
+    /// The bytes that the connecting end has sent again, if the plugin tells.
+    pub fn resent_bytes(&mut self) -> Option<u64> {
+        let table = self.net.plugin.extension::<abi::ResendTable>()?;
+        let mut bytes = 0;
+        (call!(self, table, resent_bytes(&mut bytes)).ok()?).then_some(bytes)
+    }
+
     /// The address of the mapping, which lives as long as the connection.
     pub fn map(&mut self, bytes: u64) -> Result<Option<u64>> {
         // SAFETY: the ABI promises null or a static table.

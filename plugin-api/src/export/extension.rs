@@ -9,11 +9,12 @@ use crate::abi::{
     Address, AddressTable, BusProperties, BusTable, DeviceRange, Extension, FeatureTable,
     FenceTable, Float8Table, IpcHandle, LaunchArguments, MemoryProperties, OptionTable,
     PathProperties, PathTable, PreparedTable, RegionTable, RegistrationTable, Relocation,
-    RelocationTable, STATUS_OK, Status, Stream, Submission, Text, VendorSuspensionTable,
+    RelocationTable, ResendTable, STATUS_OK, Status, Stream, Submission, Text,
+    VendorSuspensionTable,
 };
 use crate::{
     Addresses, Bus, Features, Fence, Float8, Options, Paths, Prepared, Regions, Registration,
-    Relocatable, VendorSuspension,
+    Relocatable, Resends, VendorSuspension,
 };
 
 /// The table of [`Addresses`].
@@ -156,6 +157,16 @@ pub const fn relocation<D: Relocatable>() -> RelocationTable {
                 let relocations = std::slice::from_raw_parts(first, count);
                 device.launch_relocatable(stream, submission, relocations)
             })
+        }),
+    }
+}
+
+/// The table of [`Resends`].
+pub const fn resends<N: Resends>() -> ResendTable {
+    ResendTable {
+        bytes: size_of::<ResendTable>(),
+        resent_bytes: entry!(N: Resends, |net, connection: &mut N::Connection, out: Out<u64>| {
+            give(out, || net.resent_bytes(connection))
         }),
     }
 }

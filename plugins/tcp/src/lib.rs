@@ -40,9 +40,18 @@ use receiver::Receiver;
 use sender::{Dialer, Paths, Sender, Target};
 use wire::PROTOCOL_ID;
 
-export_net!("tcp", Tcp, messages; options, paths, regions);
+export_net!("tcp", Tcp, messages; options, paths, regions, resends);
 
 impl anyccl_plugin_api::Regions for Tcp {}
+
+impl anyccl_plugin_api::Resends for Tcp {
+    fn resent_bytes(&self, connection: &mut Connection) -> Result<u64> {
+        Ok(match &connection.0 {
+            End::Sending(sender) => sender.task.lock().resent_bytes(),
+            End::Receiving { .. } => 0,
+        })
+    }
+}
 
 impl Options for Tcp {
     const OPTIONS: &[PluginOption] = &[

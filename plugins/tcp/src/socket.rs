@@ -159,6 +159,11 @@ impl Socket {
         self.info::<28>()[24..] != [0; 4]
     }
 
+    /// By `tcpi_bytes_retrans`, which is zero before Linux 4.19.
+    pub(crate) fn retransmitted_bytes(&self) -> u64 {
+        u64::from_ne_bytes(self.info::<216>().as_chunks().0[208 / 8])
+    }
+
     /// The kernel's estimate, `tcpi_rtt`.
     pub(crate) fn round_trip(&self) -> Duration {
         let [.., a, b, c, d] = self.info::<72>();

@@ -36,7 +36,7 @@ use std::sync::Arc;
 use anyccl_plugin_api::abi::{
     Address, Completion, Credentials, DeviceRange, Greeting, PortProperties, Wakeup,
 };
-use anyccl_plugin_api::{Direct, Error, Fence, Host, Messages, Net, Regions, Result};
+use anyccl_plugin_api::{Direct, Error, Fence, Host, Messages, Net, Regions, Resends, Result};
 use anyccl_socket::{Dial, Endpoint, Instant, Network, PreSharedKey, Reactor, Spawned};
 
 use adapter::{Adapter, Memory};
@@ -226,6 +226,17 @@ impl<const IS_ETHERNET: bool> Direct for Rdma<IS_ETHERNET> {
 }
 
 impl<const IS_ETHERNET: bool> Regions for Rdma<IS_ETHERNET> {}
+
+/// Only the stripes that a dead path lost. A NIC counts its own retries for a whole port.
+impl<const IS_ETHERNET: bool> Resends for Rdma<IS_ETHERNET> {
+    fn resent_bytes(&self, connection: &mut Connection) -> Result<u64> {
+        let flow = connection.flow()?;
+        Ok(flow.map_or(0, |flow| match &flow.lock().end {
+            flow::End::Sending(sender) => sender.resent_bytes,
+            flow::End::Receiving(_) => 0,
+        }))
+    }
+}
 
 impl<const IS_ETHERNET: bool> Fence for Rdma<IS_ETHERNET> {
     unsafe fn lend(&self, connection: &mut Connection, range: &DeviceRange) -> Result<()> {

@@ -28,6 +28,8 @@ pub(crate) struct Sender {
     flights: Vec<Flight>,
     /// Stripes that need a new path.
     lost: Vec<Stripe>,
+    /// The bytes of those that have been given one.
+    pub resent_bytes: u64,
 }
 
 struct Message {
@@ -137,6 +139,7 @@ impl Sender {
                 return;
             };
             self.lost.remove(0);
+            self.resent_bytes += stripe.bytes;
             self.dispatch(stripe, path, paths);
         }
         while let Some(message) = self.messages.get_mut((self.started - self.first) as usize)

@@ -37,6 +37,7 @@ pub struct Connection {
     sends: bool,
     mask: u8,
     pub posts: usize,
+    pub posted_bytes: u64,
     waiting: VecDeque<Posted>,
     credits: usize,
     in_flight: VecDeque<Completion>,
@@ -66,6 +67,7 @@ impl Connection {
             sends: greeting.is_some(),
             mask: u8::from(hides) * 0xa7,
             posts: 0,
+            posted_bytes: 0,
             waiting: VecDeque::new(),
             credits: 0,
             in_flight: VecDeque::new(),
@@ -93,6 +95,7 @@ impl Connection {
             return forgets_past_its_limit.is_on() && !self.sends;
         }
         self.posts += 1;
+        self.posted_bytes += posted.bytes as u64;
         if !self.sends {
             self.outgoing.push(BUFFER_POSTED);
         } else if completes_sends_early.is_on() {

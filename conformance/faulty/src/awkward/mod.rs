@@ -19,13 +19,13 @@ use std::time::Duration;
 
 use anyccl_plugin_api::abi::*;
 use anyccl_plugin_api::{
-    Direct, Error, Fence, Host, Messages, Net, Paths, Regions, Result, export_net,
+    Direct, Error, Fence, Host, Messages, Net, Paths, Regions, Resends, Result, export_net,
 };
 use connection::{Connection, Posted};
 
 use crate::Fault::*;
 
-export_net!("awkward", Awkward, messages, direct; fence, paths, regions);
+export_net!("awkward", Awkward, messages, direct; fence, paths, regions, resends);
 
 struct Awkward {
     ports: [PortProperties; 1],
@@ -156,6 +156,16 @@ impl Paths for Awkward {
         Ok(PathProperties {
             port: if invents_a_port.is_on() { 1 } else { NO_PORT },
             ..PathProperties::default()
+        })
+    }
+}
+
+impl Resends for Awkward {
+    fn resent_bytes(&self, connection: &mut Connection) -> Result<u64> {
+        Ok(match () {
+            () if counts_every_send.is_on() => connection.posted_bytes,
+            () if forgets_its_resends.is_on() => std::mem::take(&mut connection.posted_bytes),
+            () => 0,
         })
     }
 }

@@ -12,6 +12,7 @@ mod mapping;
 mod messages;
 mod paths;
 mod regions;
+mod resends;
 mod table;
 
 use anyccl_plugin_api::abi::{Address, Greeting};

@@ -66,6 +66,10 @@ fn fence() -> &'static FenceTable {
     plugin::require_table()
 }
 
+fn resends() -> &'static ResendTable {
+    plugin::require_table()
+}
+
 fn paths() -> &'static PathTable {
     plugin::require_table()
 }
@@ -266,6 +270,10 @@ impl<'a> Connection<'a> {
 
     pub fn describe(&mut self) -> Result<PathProperties> {
         get!(self, paths.describe())
+    }
+
+    pub fn resent_bytes(&mut self) -> Result<u64> {
+        get!(self, resends.resent_bytes())
     }
 
     pub fn drained(&mut self) -> Result<bool> {

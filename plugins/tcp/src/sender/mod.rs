@@ -59,6 +59,8 @@ pub(crate) struct Sender {
     idle_since: Option<Instant>,
     /// Whether such a wait has run out since the last acknowledgement, so that another is no use.
     is_receiver_late: bool,
+    /// What earlier sockets lost or damaged, and what the kernel sent again on them.
+    resent_before: u64,
 }
 
 /// What the reactor last saw of the data socket.
@@ -108,6 +110,7 @@ impl Sender {
             acknowledgements: None,
             wants_acknowledgements: false,
             is_watched: false,
+            resent_before: 0,
             sample: None,
             ask_at: None,
             cannot_ask: false,
@@ -256,7 +259,7 @@ impl Sender {
         let is_stalled = self.sample.is_some_and(|sample| sample.is_unanswered);
         // An orderly close would wait behind the data, or come ahead of the reason for giving up.
         let must_reset = is_stalled || self.dialer.has_given_up();
-        if let Some(socket) = self.data.take().filter(|_| must_reset) {
+        if let Some(socket) = self.take_data_socket().filter(|_| must_reset) {
             socket.reset();
         }
         self.acknowledgements = None;

@@ -58,9 +58,19 @@ impl Sender {
         }
     }
 
+    /// The bytes that this end or its kernel has sent again.
+    pub(crate) fn resent_bytes(&self) -> u64 {
+        self.resent_before + self.data.as_ref().map_or(0, Socket::retransmitted_bytes)
+    }
+
+    pub(super) fn take_data_socket(&mut self) -> Option<Socket> {
+        self.resent_before = self.resent_bytes();
+        self.data.take()
+    }
+
     /// What hit the data socket has probably hit the other one too.
     fn abandon_sockets(&mut self) {
-        if let Some(socket) = self.data.take() {
+        if let Some(socket) = self.take_data_socket() {
             // An orderly close would say that this end has left.
             socket.reset();
             if self.is_resuming {
@@ -160,7 +170,9 @@ impl Sender {
 
     /// Goes on from where the receiver says, and judges the last socket by that.
     fn resume(&mut self, offset: u64, old_socket: OldSocket) -> Result<()> {
+        let sent = self.backlog.sent();
         let has_all = self.backlog.rewind(offset)?;
+        self.resent_before += sent.saturating_sub(offset);
         self.has_gained = has_all || offset > self.resumed_at;
         self.follows_loss =
             !has_all && old_socket == OldSocket::Empty && self.reason.fault() == Fault::Loss;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyccl_plugin_api::abi::Credentials;
-use anyccl_plugin_api::{Host, Messages, Net};
+use anyccl_plugin_api::{Host, Messages, Net, Resends};
 use anyccl_tcp::{Connection, Listener, Tcp};
 
 use crate::ends::*;
@@ -54,6 +54,18 @@ fn a_reset_at_any_byte_of_the_opening_loses_nothing() {
         }
         assert!(tcp.accept(&mut listener).unwrap().is_none());
     }
+}
+
+#[test]
+fn what_a_reset_has_lost_counts_as_resent() {
+    let (tcp, proxy, mut sender, mut receiver) = proxied_pair(&PLAIN, ENDLESS);
+    assert_eq!(tcp.resent_bytes(&mut receiver).unwrap(), 0);
+    proxy.path().swallows = true;
+    let message = pattern(1, 100_000);
+    send_now(&tcp, &mut sender, &message);
+    proxy.path().reset();
+    assert!(receive_now(&tcp, &mut receiver, 100_000).unwrap() == message);
+    assert!(tcp.resent_bytes(&mut sender).unwrap() >= 100_000);
 }
 
 #[test]

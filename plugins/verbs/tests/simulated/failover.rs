@@ -1,6 +1,7 @@
 use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::BorrowedFd;
 
+use anyccl_plugin_api::Resends;
 use anyccl_plugin_api::abi::STATUS_PEER_LOST;
 use anyccl_verbs::adapter::{Event, EventKind, Verb};
 use proptest::prelude::*;
@@ -31,6 +32,21 @@ fn any_cable_may_be_pulled_at_any_request() {
                 link.transfer(&SIZES).unwrap();
             }
         }
+    }
+}
+
+#[test]
+fn only_what_a_dead_path_has_lost_counts_as_resent() {
+    for is_cut in [false, true] {
+        let mut link = Link::of(&[100, 100], &[100, 100]);
+        if is_cut {
+            cut(&link, 0, 6, false);
+        }
+        link.transfer(&SIZES).unwrap();
+        let connection = link.sender.connection.as_mut().unwrap();
+        let resent = link.sender.net.resent_bytes(connection).unwrap();
+        assert_eq!(resent > 0, is_cut);
+        assert!(resent < SIZES.iter().sum::<usize>() as u64);
     }
 }
 
