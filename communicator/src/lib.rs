@@ -58,7 +58,7 @@ pub use anyccl_settings::{
     Launch, OptionReport, SettingReport, Settings, parse_bytes, read_small_file,
 };
 pub use call::{Call, Collective, Extent, Memory, MemoryMut, Op, Scalar};
-pub use communicator::{Communicator, Registration, Statistics};
+pub use communicator::{Communicator, Registration, Statistics, status};
 pub use device::{Buffer, Device};
 pub use group::{Group, Pending};
 pub use runtime::{Contents, HostAddresses, PluginReport, Runtime};

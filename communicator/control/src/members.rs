@@ -140,7 +140,8 @@ impl Members {
         }
     }
 
-    pub(crate) fn host(&self, rank: Rank) -> Option<String> {
+    /// A rank's host, if that is known yet.
+    pub fn host(&self, rank: Rank) -> Option<String> {
         match self.contact(rank) {
             Some(contact) => Some(contact.host.clone()),
             None => self.hosts.lock().get(&rank).cloned(),
@@ -179,7 +180,8 @@ impl ExitReason {
         matches!(self, Self::Silent | Self::Stopped | Self::Unreachable)
     }
 
-    fn text(self) -> &'static str {
+    /// What an error says after the rank's name.
+    pub fn text(self) -> &'static str {
         match self {
             Self::Revoked => "revoked its communicator",
             Self::Unknown | Self::Vanished => "has left, died or cannot be reached",

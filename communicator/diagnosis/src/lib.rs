@@ -10,11 +10,13 @@
 //! | `mismatch` | The rank that made another call |
 //! | `wait_for` | The rank that is late, or a cycle of ranks that wait for each other |
 //! | `delivery` | Data that was sent and never received |
+//! | `activity`, `timeline` | What a rank is doing now, and when its device ran each call |
 //!
 //! Nothing here does I/O, reads a clock or calls a device, so a simulation can run all of it.
 
 #![forbid(unsafe_code)]
 
+mod activity;
 mod chain;
 mod delivery;
 mod journal;
@@ -24,12 +26,14 @@ mod message;
 mod mismatch;
 mod recorder;
 mod snapshot;
+mod timeline;
 mod trace;
 mod wait_for;
 mod watchdog;
 
 use std::sync::Arc;
 
+pub use activity::Activity;
 use anyccl_host::{Error, ErrorKind, Result};
 use anyccl_planner::Rank;
 use anyccl_process::Instant;
@@ -40,7 +44,8 @@ pub use links::LinkState;
 use message::{Message, Outbox};
 pub use recorder::Recorder;
 pub use snapshot::Snapshot;
-pub use trace::trace_events;
+pub use timeline::Timeline;
+pub use trace::{Moment, trace_events};
 pub use watchdog::{DELIVERY, GRACE, Wait};
 
 /// The control thread's state for one rank of one communicator.

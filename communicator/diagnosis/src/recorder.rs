@@ -9,7 +9,7 @@ use anyccl_control::Members;
 use parking_lot::Mutex;
 
 use crate::chain::Blocked;
-use crate::{Calls, Delivery, Instant, Rank};
+use crate::{Calls, Delivery, Instant, Rank, Timeline};
 
 /// What one rank of one communicator has done, and what it waits for. The atomics order nothing: a
 /// stale value only delays a warning or an error.
@@ -24,6 +24,8 @@ pub struct Recorder {
     pub timeout: Mutex<(Option<Duration>, String)>,
     /// Its recent calls.
     pub calls: Calls,
+    /// When its device ran them, while they are timed.
+    pub timeline: Mutex<Timeline>,
     /// Its last counts of chunks, and those of its peers.
     pub delivery: Mutex<Delivery>,
     /// Whether no other rank of the communicator is in this process. It is set when start-up ends.
@@ -59,6 +61,7 @@ impl Recorder {
             name,
             token,
             calls,
+            timeline: Mutex::default(),
             delivery: Mutex::default(),
             is_alone_in_process: OnceLock::new(),
             blocked: Mutex::default(),

@@ -93,6 +93,9 @@ settings! {
     /// The file for a rank's recent calls, for Perfetto, when it fails, stalls or ends; `%h` is the
     /// host and `%p` the process
     TRACE_FILE => trace_file: Option<String> = TEXT;
+    /// The file for Prometheus text, such as `anyccl.prom` in node_exporter's folder; each process
+    /// adds a name of its own before the extension
+    METRICS_FILE => metrics_file: Option<String> = TEXT;
     /// Text that every rank must have to join, besides the unique id. Unset: ranks with a fixed
     /// rendezvous address use the key file `~/.anyccl/key`; `none` opts out of that
     SECRET => secret: Option<Hidden> = HIDDEN;

@@ -125,8 +125,11 @@ impl Observer for Handle {
 
     #[inline]
     fn end(&self) {
-        let is_timed = self.condition.trace_file.is_some();
+        let is_timed = self.condition.gauges.is_timed.load(Relaxed);
         let calls = &self.condition.recorder.calls;
         calls.end(is_timed.then(Instant::now));
+        if is_timed {
+            super::status::follow_on_device(&self.condition);
+        }
     }
 }

@@ -6,15 +6,16 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use anyccl_control::{ExitReason, Members, Waker};
-use anyccl_diagnosis::{Calls, Recorder};
+use anyccl_diagnosis::{Calls, Recorder, trace_events};
 use anyccl_host::OwnedEvent;
 use anyccl_planner::Rank;
 use anyccl_process::{Instant, PerProcess};
 use anyccl_scheduler::{Links, State};
 use parking_lot::Mutex;
 
+use super::gauges::Gauges;
 use super::notes::Notes;
-use super::trace::TraceFile;
+use super::trace::{self, TraceFile};
 use crate::library::VendorGroup;
 use crate::registration::Inbox;
 use crate::survey::Surveyor;
@@ -29,6 +30,7 @@ pub(crate) struct Condition {
     pub state: Arc<State>,
     pub links: Arc<Links>,
     pub hold: Hold,
+    pub gauges: Gauges,
     /// Set at start-up on every rank, if a vendor's library serves any of them.
     pub vendor_group: OnceLock<VendorGroup>,
     pub(super) notes: Notes,
@@ -97,6 +99,11 @@ impl Condition {
                 device: format!("{}/{}", device.plugin(), device.properties().id),
                 exit_after: settings.exit_after_failure,
             },
+            gauges: Gauges::new(
+                members.rank,
+                device.to_string(),
+                settings.trace_file.is_some(),
+            ),
             vendor_group: OnceLock::new(),
             notes: Notes::default(),
             surveyor: OnceLock::new(),
@@ -251,8 +258,16 @@ impl Condition {
     /// Writes the recent calls to the trace file, if there is one.
     pub(super) fn write_trace(&self) {
         if let Some(file) = &self.trace_file {
-            file.append(&self.recorder, self.state.failure());
+            file.append(|traced| self.trace_events(traced));
         }
+    }
+
+    /// The events of the groups after `traced`, which it advances to the last.
+    pub(super) fn trace_events(&self, traced: &mut u64) -> Vec<serde_json::Value> {
+        let name = self.gauges.name.lock().clone();
+        let moment = trace::moment(&self.links);
+        let failure = self.state.failure();
+        trace_events(&self.recorder, name.as_deref(), failure, traced, moment)
     }
 
     /// Whether this rank shares a vendor's library with others.

@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 use super::fallback::{self, RdmaStatus};
 use super::monitor::monitor;
 use super::peers::{self, Sharer};
+use super::status::Listing;
 use super::vendor::{self, Offer};
 use super::{
     Communicator, Condition, Handle, Inner, exit, float8, member, misconfigured, proximity,
@@ -110,6 +111,7 @@ impl Communicator {
         // Not later, when the other ranks would take a long wait for silence.
         device.arena().collect();
         let members = Arc::new(Members::new(rank, size, names, settings));
+        let _listing = Listing::joining(&members);
         let (joiner, welcome) =
             Joiner::join(id, &members, BUILD, cancel, keep_waiting).map_err(|error| {
                 error.within(format_args!("{} cannot join", members.describe(rank)))
@@ -150,6 +152,7 @@ pub(super) fn assemble(
     );
     let fail = |error| condition.fail(error);
     let agreed = agreed.map_err(fail)?;
+    let _ = condition.gauges.topology.set(agreed.topology.clone());
     let options = QueueOptions {
         order: (order, rank),
         name: condition.recorder.name.clone(),

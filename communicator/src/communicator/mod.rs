@@ -5,6 +5,7 @@ mod condition;
 mod exit;
 mod fallback;
 mod float8;
+mod gauges;
 mod hold;
 mod join;
 mod member;
@@ -16,6 +17,7 @@ mod peers;
 mod proximity;
 mod register;
 mod regroup;
+pub mod status;
 mod suspend;
 mod trace;
 mod vendor;
@@ -278,9 +280,7 @@ impl Communicator {
 
     /// This rank's recent calls as JSON in Chrome's trace format, which Perfetto opens.
     pub fn trace(&self) -> String {
-        let condition = &self.0.condition;
-        let events = trace::events(&condition.recorder, condition.state.failure(), &mut 0);
-        serde_json::Value::from(events).to_string()
+        anyccl_status::to_json(&self.0.condition.trace_events(&mut 0))
     }
 }
 

@@ -8,18 +8,24 @@ use anyccl_control::{ExitReason, Turn};
 use anyccl_diagnosis::{Diagnosis, Failure, Snapshot};
 
 use super::Condition;
+use super::status::{Inquiries, Listing};
 use super::watch::{check_expected_tags, device_fault, link_states};
 
 /// The last byte of a payload says whose it is.
 const DIAGNOSIS: u8 = 0;
 const NOTE: u8 = 1;
 const REGISTRATION: u8 = 2;
+const STATUS: u8 = 8;
 
 /// Returns what the control thread calls in each turn.
 pub(super) fn monitor(condition: Arc<Condition>) -> impl FnMut(Turn<'_>) {
     let mut diagnosis = Diagnosis::new(condition.recorder.clone());
     let mut has_traced_failure = false;
+    let mut inquiries = Inquiries::new(condition.rank);
+    let listing = Listing::running(&condition);
     move |mut turn| {
+        // The rank can be watched for as long as its control thread runs.
+        let _listing = &listing;
         let condition = &*condition;
         if turn.is_closing {
             // Any other reason has been announced before, and stays.
@@ -31,6 +37,7 @@ pub(super) fn monitor(condition: Arc<Condition>) -> impl FnMut(Turn<'_>) {
                 Event::Payload(rank, mut payload) => match payload.pop() {
                     Some(NOTE) => condition.notes.deliver(rank, payload),
                     Some(REGISTRATION) => condition.registrations.deliver(rank, payload),
+                    Some(STATUS) => inquiries.handle(rank, &payload),
                     _ => payloads.push((rank, payload)),
                 },
                 Event::RemoteFailure(error) => condition.fail_jointly(error),
@@ -95,6 +102,12 @@ pub(super) fn monitor(condition: Arc<Condition>) -> impl FnMut(Turn<'_>) {
         turn.flush();
         if let Some(error) = joint {
             condition.fail_jointly(error);
+        }
+        for (rank, mut payload) in
+            inquiries.advance(&condition.gauges, snapshot.neighbours, turn.now)
+        {
+            payload.push(STATUS);
+            turn.mesh.send_payload(rank, payload);
         }
         // The program may never destroy a communicator that has failed.
         let is_new = failure.is_some() && !std::mem::replace(&mut has_traced_failure, true);

@@ -41,6 +41,7 @@ impl Communicator {
         comm.finalize()?;
         comm.agree_to_suspend(cancel)?;
         comm.or_fail(|| {
+            comm.condition.gauges.count_bytes(&comm.queue.links);
             let links = comm.queue.suspend(&mut resources)?;
             comm.exchange(&(), cancel)?;
             drop(links);

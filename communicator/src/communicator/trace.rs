@@ -5,11 +5,11 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::time::{Instant, SystemTime};
 
-use anyccl_diagnosis::{Recorder, trace_events};
+use anyccl_diagnosis::Moment;
+use anyccl_scheduler::Links;
+use anyccl_status::to_json;
 use parking_lot::Mutex;
 use serde_json::Value;
-
-use crate::Error;
 
 /// It stays one JSON array, however many ranks write to it.
 pub(super) struct TraceFile {
@@ -26,9 +26,9 @@ impl TraceFile {
         }
     }
 
-    /// Adds the calls that it does not have yet.
-    pub fn append(&self, recorder: &Recorder, failure: Option<&Error>) {
-        let events = events(recorder, failure, &mut self.traced.lock());
+    /// Adds the calls that it does not have yet. `events` gives those after a group, and advances that.
+    pub fn append(&self, events: impl FnOnce(&mut u64) -> Vec<Value>) {
+        let events = events(&mut self.traced.lock());
         if let Err(error) = self.write(&events) {
             tracing::warn!("cannot add to the trace file {}: {error}", self.path);
         }
@@ -46,14 +46,17 @@ impl TraceFile {
         if length > 0 && (file.read_exact_at(&mut end, at).is_err() || end != END) {
             return Err(io::Error::other("it holds something else"));
         }
-        let events = Vec::from_iter(events.iter().map(Value::to_string));
+        let events = Vec::from_iter(events.iter().map(to_json));
         let text = [if length == 0 { "[\n" } else { ",\n" }, &events.join(",\n")].concat();
         file.write_all_at(&[text.as_bytes(), END].concat(), at)
     }
 }
 
-/// As [`trace_events`], at this moment.
-pub(super) fn events(recorder: &Recorder, failure: Option<&Error>, traced: &mut u64) -> Vec<Value> {
-    let date = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-    trace_events(recorder, failure, traced, Instant::now(), date)
+/// The present one.
+pub(super) fn moment(links: &Links) -> Moment {
+    Moment {
+        chunks: links.chunks(),
+        now: Instant::now(),
+        date: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(),
+    }
 }

@@ -240,7 +240,7 @@ pub fn is_held(cluster: &Cluster, fault: Fault, remedy: Remedy, replays: bool) {
     });
 }
 
-fn enqueue(comm: &Communicator, data: &mut Buffer<u32>, op: Op, stream: Stream) {
+pub fn enqueue(comm: &Communicator, data: &mut Buffer<u32>, op: Op, stream: Stream) {
     let (call, mut group) = (
         Call::in_place(Collective::AllReduce(op), data),
         Group::new(),

@@ -28,6 +28,7 @@ mod registration;
 mod sequence;
 mod stand_in;
 mod start_up;
+mod status;
 mod suspension;
 mod threads;
 mod vendor;

@@ -56,6 +56,14 @@ fn hip_ranks_join_cpu_ranks_on_the_basic_executor() {
     run("hip,cpu", "basic", &ON_EITHER_EXECUTOR);
 }
 
+#[test]
+fn hip_ranks_show_their_waits_and_their_time_on_the_device() {
+    let trace = "status::a_trace_shows_when_the_device_ran_an_enqueued_call";
+    let hang = "status::a_hung_job_shows_its_late_rank_in_the_first_call_and_in_a_later_one";
+    run("hip,cpu,hip", "fused", &[trace, hang]);
+    run("hip,cpu,hip", "basic", &[trace]);
+}
+
 /// That test reads the log's first line.
 #[test]
 fn the_environment_of_a_gpu_run_adds_no_warning() {

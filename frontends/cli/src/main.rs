@@ -9,6 +9,7 @@ mod plan;
 mod run;
 mod savings;
 mod selftest;
+mod status;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -42,6 +43,8 @@ enum Command {
     Run(run::Arguments),
     /// Test all GPUs and networks of this host, and write a report to attach to a bug
     Selftest(selftest::Arguments),
+    /// Show the running jobs of this user: each rank's call, and whom the ranks wait for
+    Status(status::Arguments),
 }
 
 fn main() -> ExitCode {
@@ -57,6 +60,7 @@ fn main() -> ExitCode {
         Command::Plan(arguments) => plan::main(&arguments),
         Command::Run(arguments) => run::main(&arguments),
         Command::Selftest(arguments) => selftest::main(&arguments),
+        Command::Status(arguments) => status::main(&arguments),
     };
     let Err(error) = result else {
         return ExitCode::SUCCESS;

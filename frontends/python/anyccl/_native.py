@@ -142,6 +142,15 @@ class Handle:
         self.call("facts", byref(facts))
         return facts
 
+    def set_name(self, name: str) -> None:
+        """Gives it a name in `anyccl status`, in metrics and in traces."""
+        self.call("set_name", name.replace("\0", "\\0").encode(errors="backslashreplace"))
+
+    def counters(self) -> str:
+        """In JSON."""
+        self._refuse_child()
+        return text("counters", self.address)
+
     def check(self) -> None:
         self.call("check")
 
@@ -263,6 +272,13 @@ def setting(name: str) -> str:
     return value.value.decode()
 
 
+def text(name: str, *arguments: object) -> str:
+    """Calls one of the functions that reply with text."""
+    reply = c_char_p()
+    _raise(getattr(_library(), f"anyccl_py_{name}")(*arguments, byref(reply)))
+    return (reply.value or b"").decode()
+
+
 def has_plugin(name: str, timeout: float) -> bool:
     """Whether a device plugin of that name has a device on this host."""
     return _library().anyccl_py_check_plugin(name.encode(), timeout) is None
@@ -327,6 +343,10 @@ def _library() -> ctypes.CDLL:
         "shrink": [c_void_p, c_void_p, c_void_p, ctypes.c_size_t],
         "is_lost": [c_void_p, c_uint32, c_void_p],
         "facts": [c_void_p, c_void_p],
+        "set_name": [c_void_p, c_char_p],
+        "counters": [c_void_p, c_void_p],
+        "all_counters": [c_bool, c_void_p],
+        "status": [c_double, c_void_p],
         "run": [c_char_p, ctypes.c_size_t, c_void_p, c_uint32, c_void_p],
         **{name: [c_void_p] for name in ("check", "revoke", "abort", "close", "free")},
     }

@@ -1,10 +1,11 @@
 """Blocking collectives on NumPy arrays and other DLPack objects."""
 
+import json
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from ctypes import byref, c_bool
-from typing import Literal
+from typing import Any, Literal
 
 from . import _native
 from ._dlpack import Array, View, view
@@ -142,6 +143,15 @@ class Communicator:
         for rank, flag in enumerate(flags):
             self._handle.call("is_lost", rank, byref(flag))
         return [rank for rank, flag in enumerate(flags) if flag]
+
+    def counters(self) -> dict[str, Any]:
+        """What this rank is doing, how long it has waited, and what it has sent."""
+        counters: dict[str, Any] = json.loads(self._handle.counters())
+        return counters
+
+    def set_name(self, name: str) -> None:
+        """Gives it a name in `anyccl status`, in metrics and in traces."""
+        self._handle.set_name(name)
 
     def revoke(self) -> None:
         """Like `abort`, but this rank can still `shrink`."""

@@ -9,6 +9,7 @@ mod exit;
 mod handle;
 mod notes;
 mod signals;
+mod status;
 mod waits;
 
 use std::cell::RefCell;

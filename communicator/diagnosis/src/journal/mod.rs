@@ -150,6 +150,12 @@ impl Calls {
         self.journal().groups
     }
 
+    /// How many collectives it has made that every rank makes alike, unless a graph hides that.
+    pub fn collectives(&self) -> Option<u64> {
+        let counted = self.journal().prefixes.series[Series::Counted as usize];
+        self.is_exact().then_some(counted.count)
+    }
+
     /// Whether the caller has yet to return from the last group.
     #[inline]
     pub fn is_open(&self) -> bool {

@@ -47,6 +47,8 @@ pub struct End {
     pub(crate) is_between_cpus: bool,
     /// How many chunks it will have moved once all submitted work is done. Replays move more.
     pub(crate) demand: AtomicU64,
+    /// The bytes of those chunks. It orders nothing.
+    pub bytes: AtomicU64,
     /// A producer's count of chunks up to the last that it lends from a registered buffer.
     pub(crate) lent: AtomicU64,
     /// Whether a graph has captured it.
@@ -109,6 +111,7 @@ impl End {
             broken: OnceLock::new(),
             is_between_cpus: joins_hosts && kind == RouteKind::Mapped,
             demand: AtomicU64::new(0),
+            bytes: AtomicU64::new(0),
             lent: AtomicU64::new(0),
             captured: AtomicBool::new(false),
             enqueued: AtomicU64::new(0),
@@ -271,6 +274,19 @@ impl End {
                     || self.has_loans()
             }
         }
+    }
+
+    /// Whether it needs the peer now, and not only for a later chunk.
+    pub fn is_blocked(&self) -> bool {
+        let position = self.position();
+        self.needs_peer()
+            && match self.direction {
+                Direction::Consume => !self.is_published(position),
+                Direction::Produce => {
+                    let room = protocol::freed(self.control()) + SLOTS;
+                    position >= room.min(self.demand.load(Relaxed))
+                }
+            }
     }
 
     /// One more than the last position for which a fused executor has waited long.

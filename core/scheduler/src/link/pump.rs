@@ -133,6 +133,12 @@ impl Pump {
             .is_none_or(|flow| flow.connection.is_drained() != Ok(false))
     }
 
+    /// Asks its connection something, unless that has gone or stays busy.
+    pub fn inspect<T>(&self, ask: impl FnOnce(&mut Connection) -> T) -> Option<T> {
+        let mut flow = self.flow.try_lock_for(Duration::from_millis(1))?;
+        Some(ask(&mut flow.as_mut()?.connection))
+    }
+
     /// Has its connection move to another address of the same listener.
     pub fn steer(&self, address: &Address) -> Result<()> {
         let mut flow = self.flow.lock();

@@ -14,6 +14,7 @@ mod meetings;
 mod nccl_net;
 mod plan;
 mod selftest;
+mod status;
 
 use std::path::Path;
 use std::process::{Command, Output};
