@@ -28,7 +28,9 @@ const IDLE: Duration = Duration::from_secs(10);
 fn main() {
     let words = Vec::from_iter(env::args().skip(1).filter(|word| word != "--bench"));
     let size = words.first().and_then(|word| word.parse().ok());
-    let stages = words[usize::from(size.is_some())..].iter().map(String::as_str);
+    let stages = words[usize::from(size.is_some())..]
+        .iter()
+        .map(String::as_str);
     let size = size.unwrap_or(128);
     if let Ok(rank) = env::var(RANK) {
         return run_rank(Rank(rank.parse().unwrap()), size);
@@ -53,7 +55,10 @@ fn main() {
         let total: f64 = times.iter().map(|time| time.parse::<f64>().unwrap()).sum();
         let cpu = total - std::mem::replace(&mut used, total);
         let mean = |of: &dyn Fn(String) -> usize| {
-            let each = ranks.children.iter().map(|child| of(format!("/proc/{}", child.id())));
+            let each = ranks
+                .children
+                .iter()
+                .map(|child| of(format!("/proc/{}", child.id())));
             each.sum::<usize>() as f64 / f64::from(size)
         };
         let count = |folder| mean(&|own| fs::read_dir(format!("{own}/{folder}")).unwrap().count());

@@ -59,7 +59,7 @@ pub use anyccl_settings::{
     Launch, OptionReport, SettingReport, Settings, parse_bytes, read_small_file,
 };
 pub use call::{Call, Collective, Extent, Memory, MemoryMut, Op, Scalar};
-pub use communicator::{Communicator, Registration, Statistics, Window};
+pub use communicator::{Communicator, Registration, Statistics, Window, status};
 pub use device::{Buffer, Device};
 pub use group::{Group, Pending};
 pub use one_sided::{Access, Counter, Put, WindowId};
