@@ -8,7 +8,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use anyccl_host::{DeviceSlice, Error, LiveStream, Result};
 use anyccl_planner::{Plan, Rank};
 use parking_lot::MutexGuard;
-use smallvec::SmallVec;
+use rustc_hash::FxHashMap;
+use smallvec::{SmallVec, smallvec};
 
 use crate::bind::{self, LinkUse, Task, TaskLane};
 use crate::client::{Client, Counter, Observer, fail_all};
@@ -16,7 +17,7 @@ use crate::label::opened_by_capture;
 use crate::link::{Direction, EndKey};
 use crate::loan::{self, Lender};
 use crate::part::{Part, Parts, PlanKey, Transfer, transfers};
-use crate::queue::{MOST_PLANS, Queue, Resources};
+use crate::queue::{Queue, Resources};
 
 /// One communicator's calls in a group.
 pub struct Batch<C> {
@@ -173,15 +174,15 @@ impl<'a, C: Client> Prepared<'a, C> {
     /// peer, and the receives from each. Strands must advance independently, since other ranks may
     /// group them differently.
     pub fn strands(&self) -> SmallVec<[usize; 4]> {
-        let mut seen = SmallVec::<[_; 4]>::new();
+        if self.tasks.len() == 1 {
+            return smallvec![0];
+        }
+        let mut seen = FxHashMap::default();
         let strands = self.tasks.iter().map(|task| {
-            let operation = task.bound.shape.operation;
-            let strand = operation.peer().map(|_| operation);
-            let known = seen.iter().position(|&other| other == strand);
-            known.unwrap_or_else(|| {
-                seen.push(strand);
-                seen.len() - 1
-            })
+            let (operation, next) = (task.bound.shape.operation, seen.len());
+            *seen
+                .entry(operation.peer().map(|_| operation))
+                .or_insert(next)
         });
         strands.collect()
     }
@@ -219,11 +220,11 @@ impl<'a, C: Client> Prepared<'a, C> {
         }
     }
 
-    pub fn wake_pumps(&self) {
+    pub fn wake_pumps(&self) -> Result<()> {
         let pumped = self.uses().filter(|used| used.link.pump.is_some());
-        if let Some(bytes) = pumped.map(|used| used.bytes).reduce(u64::saturating_add) {
-            self.queue.progress.wake(bytes);
-        }
+        let pumps = self.uses().filter_map(|used| used.link.pump.as_ref());
+        let bytes = pumped.map(|used| used.bytes).reduce(u64::saturating_add);
+        bytes.map_or(Ok(()), |bytes| self.queue.progress.wake(pumps, bytes))
     }
 
     #[inline]
@@ -240,7 +241,7 @@ impl<'a, C: Client> Prepared<'a, C> {
             let Some(bound) = self.resources.plans.get(&transfer.key()) else {
                 return Ok(false);
             };
-            self.tasks.push(Task::new(bound.clone(), transfer)?);
+            self.tasks.push(Task::new(bound, transfer)?);
         }
         Ok(true)
     }
@@ -294,9 +295,7 @@ fn bind<C: Client>(batches: &mut [Prepared<'_, C>]) -> Result<()> {
     let mut plans = Vec::new();
     let mut missing = Vec::new();
     for batch in batches.iter_mut() {
-        if batch.resources.plans.len() >= MOST_PLANS {
-            batch.resources.plans.clear();
-        }
+        batch.resources.plans.evict();
         let new = new_plans(batch.queue, &batch.resources, &batch.parts)?;
         missing.push((batch.comm, missing_ends(batch.queue, &new).collect()));
         plans.push(new);
@@ -322,7 +321,7 @@ pub(crate) fn new_plans(
     queue.state.check_awake()?;
     let mut plans = HashMap::new();
     for key in transfers(parts).map(Transfer::key) {
-        if !resources.plans.contains_key(&key) && !plans.contains_key(&key) {
+        if !resources.plans.contains(&key) && !plans.contains_key(&key) {
             plans.insert(key, queue.topology.plan_among(&key.0, queue.rank(), key.1)?);
         }
     }

@@ -19,6 +19,7 @@
 mod arrays;
 mod batch;
 mod bind;
+mod cache;
 mod client;
 mod device;
 mod dispatch;

@@ -8,10 +8,10 @@ use anyccl_host::{LiveStream, OwnedEvent, Result};
 use anyccl_planner::{Member, Plan, Rank, Shape, Topology};
 use anyccl_plugin_api::abi::{FEATURE_WEIGHTS, MemoryKind, Relocation};
 use parking_lot::{Mutex, MutexGuard};
-use rustc_hash::FxHashMap;
 
 use crate::arrays::Arrays;
 use crate::bind::BoundPlan;
+use crate::cache::Cache;
 use crate::device::Device;
 use crate::label::Sequence;
 use crate::link::{End, EndKey, Link, Links, Progress, Pump, Wire};
@@ -23,9 +23,6 @@ use crate::relocation::{Forwardings, Name, Target};
 use crate::scratch::{Scratch, User};
 use crate::state::State;
 use crate::streams::Streams;
-
-/// Messages of ever new sizes must not grow a cache without bound.
-pub(crate) const MOST_PLANS: usize = 4096;
 
 /// Takes one rank's calls, and runs them in order.
 pub struct Queue {
@@ -74,9 +71,9 @@ pub struct Resources {
     /// Its streams.
     pub streams: Streams,
     pub(crate) sequence: Sequence,
-    pub(crate) plans: FxHashMap<PlanKey, Arc<BoundPlan>>,
+    pub(crate) plans: Cache<Arc<BoundPlan>>,
     /// Whether each plan has a pipeline. A call that goes straight to a library is never bound.
-    pipelined: FxHashMap<PlanKey, bool>,
+    pipelined: Cache<bool>,
     pub(crate) pool: Pool,
     pub(crate) arrays: Arrays,
     /// For the launch that is being captured.
@@ -109,8 +106,8 @@ impl Queue {
         let resources = Resources {
             streams: Streams::new(&device.context, fence.clone())?,
             sequence: Sequence::new(options.knows_places),
-            plans: FxHashMap::default(),
-            pipelined: FxHashMap::default(),
+            plans: Cache::default(),
+            pipelined: Cache::default(),
             pool: Pool::default(),
             arrays: Arrays::default(),
             relocations: Vec::new(),
@@ -172,8 +169,7 @@ impl Queue {
     pub fn add_link(&self, end: End, wire: Option<Wire>) -> Result<()> {
         let end = Arc::new(end);
         let pump = |wire| Pump::new(end.clone(), wire, self.device.is_host);
-        let pump = wire.map(|wire| self.progress.start().and(pump(wire)));
-        let pump = pump.transpose()?.map(Arc::new);
+        let pump = wire.map(pump).transpose()?.map(Arc::new);
         self.links.add(Link { end, pump });
         Ok(())
     }
@@ -205,8 +201,7 @@ impl Queue {
         self.forwarding_bytes.store(forwardings.bytes(), Relaxed);
         self.state.set_suspended(true);
         self.progress.stop();
-        resources.plans.clear();
-        resources.pipelined.clear();
+        (resources.plans, resources.pipelined) = Default::default();
         self.scratch.lock().clear();
         let links = self.links.remove_all();
         resources.suspended_ends = links.keys().copied().collect();
@@ -224,10 +219,9 @@ impl Queue {
         if !names.is_empty() {
             let find = |name| match name {
                 Name::End(key) => {
-                    let Link { end, pump } = self.links.get(&key)?;
+                    let end = self.links.get(&key)?.end;
                     // Waking the progress threads publishes it.
                     end.captured.store(true, Relaxed);
-                    pump.inspect(|_| self.progress.wake(0));
                     Some(Target::End(end))
                 }
                 Name::Scratch(track, _) => {
@@ -235,6 +229,7 @@ impl Queue {
                 }
             };
             self.forwardings.lock().redirect(&self.device, find)?;
+            self.progress.wake(self.links.pumps().iter(), 0)?;
         }
         resources.suspended_ends.clear();
         self.state.set_suspended(false);
@@ -304,16 +299,14 @@ impl Queue {
         if self.topology.vendor_groups().is_none() {
             return Ok(false);
         }
-        if let Some(&has_pipeline) = resources.pipelined.get(&key) {
+        if let Some(has_pipeline) = resources.pipelined.get(&key) {
             return Ok(has_pipeline);
         }
         self.state.check_awake()?;
         let plan = self.topology.plan_among(&key.0, self.rank(), key.1)?;
         let bytes = plan.pipeline.as_ref().map_or(0, |p| 2 * p.scratch_bytes);
         self.reserve(User::Pipelines, bytes)?;
-        if resources.pipelined.len() >= MOST_PLANS {
-            resources.pipelined.clear();
-        }
+        resources.pipelined.evict();
         resources.pipelined.insert(key, plan.pipeline.is_some());
         Ok(plan.pipeline.is_some())
     }

@@ -57,8 +57,7 @@ fn begin<C: Client>(batch: &Prepared<'_, C>) -> Result<()> {
         used.link.end.enqueued.fetch_sub(used.chunks, Relaxed);
     }
     batch.queue.state.expect_link_waits()?;
-    batch.wake_pumps();
-    Ok(())
+    batch.wake_pumps()
 }
 
 /// Returns the stream of each task of each batch. The first strand stays on the caller's stream.

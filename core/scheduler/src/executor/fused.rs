@@ -48,7 +48,7 @@ fn launch<C: Client>(submission: &Submission<'_, '_, C>, arrays: &mut Arrays) ->
         if batch.resources.streams.was_captured && submission.capture.is_none() {
             context.write_flags(stream, &[batch.queue.state.add_submission()])?;
         }
-        batch.wake_pumps();
+        batch.wake_pumps()?;
     }
     Ok(())
 }

@@ -74,14 +74,14 @@ pub fn run_small_call<C: Client>(comm: &C, transfer: &mut Transfer) -> Option<Re
     if bound.lanes.len() != 1 || resources.streams.may_have_work() {
         return None;
     }
-    let mut task = [Task::new(bound.clone(), transfer).ok()?];
+    let mut task = [Task::new(bound, transfer).ok()?];
     transfer.place = resources.sequence.advance(&transfer.label);
     task[0].signature = transfer.label.signature(transfer.place);
     comm.begin(once(&*transfer));
     let outcome = comm.admit().and_then(|()| {
         announce(&task[0], comm);
         let mut all = Partition::new();
-        all.add(comm, &task, &bound.task_lanes);
+        all.add(comm, &task, &task[0].bound.task_lanes);
         all.run_on_caller(once(queue))
             .map_err(|error| comm.fail(error))
     });

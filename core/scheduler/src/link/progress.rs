@@ -2,20 +2,21 @@
 //! wait for the very kernel that waits for them.
 //!
 //! Only as many are *active* as there is work for. They divide the pumps among them, and the first
-//! one sets their number from the time that they spend on work, as opposed to waiting.
+//! one sets their number from the time that they spend on work, as opposed to waiting. They poll only
+//! the pumps that calls have lately used, and end once there are none.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use anyccl_host::Result;
 use anyccl_planner::THREAD_BYTES;
 use anyccl_process::Backoff;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 
-use super::pump::{Poll, sleep};
+use super::pump::{Poll, Pump, sleep};
 use super::set::Links;
 
 /// Dropping it joins the threads and disconnects the pumps.
@@ -26,16 +27,29 @@ struct Workers {
     links: Arc<Links>,
     /// The most threads that are worth having. They start as work needs them.
     budget: usize,
-    threads: Mutex<Vec<JoinHandle<()>>>,
+    threads: Mutex<Threads>,
+    /// It changes only while `threads` is locked.
+    polled: RwLock<Vec<Arc<Pump>>>,
     /// The threads after so many are parked.
     active: AtomicUsize,
     /// The time that all have worked in this window.
     busy_nanoseconds: AtomicU64,
-    stopping: AtomicBool,
+    /// A thread ends when this is no longer what it started with.
+    generation: AtomicU64,
+}
+
+#[derive(Default)]
+struct Threads {
+    running: Vec<JoinHandle<()>>,
+    /// Those of the last generation, which have yet to be joined.
+    ending: Vec<JoinHandle<()>>,
+    sweeps: u64,
 }
 
 /// How long the first thread stays awake with no work, since calls tend to come in runs.
 const LINGER: Duration = Duration::from_micros(100);
+/// A pump that has been idle from one sweep to the next is no longer polled.
+const SWEEP_EVERY: Duration = Duration::from_millis(500);
 /// A round of polls that takes longer has done work, if only on a part of a message.
 const IDLE_ROUND: Duration = Duration::from_micros(4);
 /// The number of active threads rises after each such time, or falls by one.
@@ -49,31 +63,42 @@ impl Progress {
             links,
             budget: budget.max(1) as usize,
             threads: Mutex::default(),
+            polled: RwLock::default(),
             active: AtomicUsize::new(1),
             busy_nanoseconds: AtomicU64::new(0),
-            stopping: AtomicBool::new(false),
+            generation: AtomicU64::new(0),
         }))
     }
 
-    /// Must succeed before the rank gets a pump.
-    pub fn start(&self) -> Result<()> {
-        self.0.activate(1)
+    /// Must follow new demand on these pumps, for so many bytes.
+    pub fn wake<'a>(&self, pumps: impl Iterator<Item = &'a Arc<Pump>>, bytes: u64) -> Result<()> {
+        let workers = &self.0;
+        let mut threads = workers.threads.lock();
+        let mut is_new = false;
+        for pump in pumps {
+            is_new |= pump.wanted_at.load(Relaxed) == 0;
+            pump.wanted_at.store(threads.sweeps + 1, Relaxed);
+        }
+        if is_new {
+            workers.list_wanted_pumps();
+        }
+        let started = workers.activate(&mut threads, (bytes / THREAD_BYTES) as usize);
+        // The first thread can do all the work.
+        if threads.running.is_empty() {
+            started
+        } else {
+            Ok(())
+        }
     }
 
-    /// Must follow new demand on the pumps, for so many bytes.
-    pub fn wake(&self, bytes: u64) {
-        // The first thread exists, and can do all the work.
-        let _ = self.0.activate((bytes / THREAD_BYTES) as usize);
-    }
-
-    /// Ends the threads, until it is started again.
+    /// Ends the threads, until it is woken again.
     pub fn stop(&self) {
-        self.0.stopping.store(true, Relaxed);
-        let threads = std::mem::take(&mut *self.0.threads.lock());
-        threads.iter().for_each(|each| each.thread().unpark());
-        threads.into_iter().for_each(|each| _ = each.join());
-        self.0.active.store(1, Relaxed);
-        self.0.stopping.store(false, Relaxed);
+        let mut threads = self.0.threads.lock();
+        self.0.end(&mut threads);
+        let ending = std::mem::take(&mut threads.ending);
+        drop(threads);
+        ending.into_iter().for_each(|each| _ = each.join());
+        self.0.polled.write().clear();
     }
 }
 
@@ -86,16 +111,17 @@ impl Drop for Progress {
 
 impl Workers {
     /// Wakes the active threads, and makes them at least so many if that is of any use.
-    fn activate(self: &Arc<Self>, count: usize) -> Result<()> {
+    fn activate(self: &Arc<Self>, threads: &mut Threads, count: usize) -> Result<()> {
         let count = match count.min(self.budget) {
             0 | 1 => 1,
-            count => count.min(self.links.pumps.read_recursive().len()),
+            count => count.min(self.polled.read_recursive().len()),
         };
-        let mut threads = self.threads.lock();
+        let threads = &mut threads.running;
         let mut started = Ok(());
-        while threads.len() < count && started.is_ok() && !self.stopping.load(Relaxed) {
+        while threads.len() < count && started.is_ok() {
             let (own, index) = (self.clone(), threads.len());
-            let thread = anyccl_host::spawn("anyccl-progress", move || own.run(index));
+            let generation = self.generation.load(Relaxed);
+            let thread = anyccl_host::spawn("anyccl-progress", move || own.run(index, generation));
             started = thread.map(|thread| threads.push(thread));
         }
         let count = count.min(threads.len());
@@ -104,11 +130,52 @@ impl Workers {
         started
     }
 
-    fn run(self: Arc<Self>, index: usize) {
+    fn end(&self, threads: &mut Threads) {
+        self.generation.fetch_add(1, Relaxed);
+        self.active.store(1, Relaxed);
+        (threads.running.iter()).for_each(|each| each.thread().unpark());
+        threads.ending.retain(|each| !each.is_finished());
+        threads.ending.append(&mut threads.running);
+    }
+
+    /// They keep the order in which they were made, so that neighbouring links go to different threads.
+    fn list_wanted_pumps(&self) {
+        let mut pumps = self.links.pumps();
+        pumps.retain(|pump| pump.wanted_at.load(Relaxed) != 0);
+        *self.polled.write() = pumps;
+    }
+
+    /// Stops polling the pumps that have long been idle, and ends the threads if none is left.
+    fn sweep(&self, generation: u64) {
+        let mut threads = self.threads.lock();
+        if self.generation.load(Relaxed) != generation {
+            return;
+        }
+        let (mut has_changed, mut is_needed) = (false, false);
+        for pump in self.polled.read().iter() {
+            // Demand that this poll misses is followed by a `wake`.
+            let is_idle = pump.wanted_at.load(Relaxed) <= threads.sweeps
+                && pump.poll(&self.links.state) == Poll::Idle;
+            if is_idle {
+                pump.wanted_at.store(0, Relaxed);
+            }
+            (has_changed, is_needed) = (has_changed | is_idle, is_needed | !is_idle);
+        }
+        threads.sweeps += 1;
+        if has_changed {
+            self.list_wanted_pumps();
+        }
+        if !is_needed {
+            self.end(&mut threads);
+        }
+    }
+
+    fn run(self: Arc<Self>, index: usize, generation: u64) {
         let mut backoff = Backoff::default();
         let mut window = Instant::now();
+        let mut swept = window;
         let mut turn = index;
-        while !self.stopping.load(Relaxed) && !self.links.state.has_failed() {
+        while self.generation.load(Relaxed) == generation && !self.links.state.has_failed() {
             let active = self.active.load(Relaxed);
             if index >= active {
                 // A wake-up since the load makes this return at once.
@@ -121,7 +188,7 @@ impl Workers {
             // Links are not equally busy, so a thread that has to wait polls another each time.
             if poll != Poll::Moved && active > 1 {
                 turn += 1;
-                let count = self.links.pumps.read().len();
+                let count = self.polled.read().len().max(1);
                 poll = poll.max(self.poll(turn % count, count));
             }
             let now = Instant::now();
@@ -134,38 +201,46 @@ impl Workers {
                 _ if has_lingered && self.poll(0, 1) == Poll::Idle => {
                     self.active.store(1, Relaxed);
                     // A wake-up since the polls makes this return at once.
-                    thread::park();
+                    thread::park_timeout(SWEEP_EVERY);
                     backoff.reset();
                     window = Instant::now();
                 }
                 _ => backoff.pause_with(|time| {
-                    let pumps = self.links.pumps.read();
+                    let pumps = self.polled.read();
                     sleep(pumps.iter().skip(index).step_by(active), time);
                 }),
             }
             if index == 0 && now - window > WINDOW {
-                self.adapt(now - std::mem::replace(&mut window, now));
+                self.adapt(now - std::mem::replace(&mut window, now), generation);
+            }
+            if index == 0 && now - swept > SWEEP_EVERY {
+                swept = now;
+                self.sweep(generation);
             }
         }
     }
 
     /// Polls every `step`th pump from `first` on.
     fn poll(&self, first: usize, step: usize) -> Poll {
-        let pumps = self.links.pumps.read();
+        let pumps = self.polled.read();
         let polls =
             (pumps.iter().skip(first).step_by(step)).map(|pump| pump.poll(&self.links.state));
         polls.fold(Poll::Idle, Poll::max)
     }
 
     /// Sets the number of active threads, at the end of a window. Only the first thread lowers it.
-    fn adapt(self: &Arc<Self>, window: Duration) {
+    fn adapt(self: &Arc<Self>, window: Duration, generation: u64) {
         let busy = Duration::from_nanos(self.busy_nanoseconds.swap(0, Relaxed));
         let needed = (busy.div_duration_f64(window) / FULL_LOAD) as usize + 1;
         let active = self.active.load(Relaxed);
         if needed < active {
-            self.active.fetch_sub(1, Relaxed);
-        } else if needed.min(self.budget) > active {
-            let _ = self.activate(needed);
+            // `end` may have lowered it meanwhile.
+            let _ = (self.active).compare_exchange(active, active - 1, Relaxed, Relaxed);
+        } else if needed.min(self.budget) > active
+            && let threads = &mut *self.threads.lock()
+            && self.generation.load(Relaxed) == generation
+        {
+            let _ = self.activate(threads, needed);
         }
     }
 }

@@ -2,6 +2,7 @@
 //! device.
 
 use std::ops::Range;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -26,6 +27,9 @@ pub struct Pump {
     pub(crate) sends_zero_copy: bool,
     /// Whether its connection can be given buffers in the device's memory.
     pub takes_regions: bool,
+    /// When a call last gave the progress threads work for it, by their count of sweeps, or zero
+    /// if they do not poll it. Their lock orders it.
+    pub(super) wanted_at: AtomicU64,
     loss: OnceLock<(Error, Instant)>,
 }
 
@@ -53,6 +57,7 @@ impl Pump {
             takes_regions: reaches_device && wire.connection.takes_regions(),
             flow: Mutex::new(Some(Flow::new(end.clone(), wire)?)),
             end,
+            wanted_at: AtomicU64::new(0),
             loss: OnceLock::new(),
         })
     }

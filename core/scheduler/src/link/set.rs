@@ -17,7 +17,7 @@ use crate::state::State;
 pub struct Links {
     pub(crate) state: Arc<State>,
     ends: RwLock<Vec<Arc<End>>>,
-    pub(super) pumps: RwLock<Vec<Arc<Pump>>>,
+    pumps: RwLock<Vec<Arc<Pump>>>,
     by_key: Mutex<HashMap<EndKey, Link>>,
     /// The sums over the ends that were removed. It changes together with `ends`.
     removed: Mutex<Chunks>,
