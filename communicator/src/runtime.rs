@@ -12,7 +12,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 pub use addresses::HostAddresses;
-use anyccl_control::{configured_id, interfaces, launched_id, open_rendezvous};
+use anyccl_control::{ControlThread, configured_id, interfaces, launched_id, open_rendezvous};
 use anyccl_host::{NetContext, Plugin};
 use anyccl_loader::Catalogue;
 use anyccl_process::PerProcess;
@@ -37,6 +37,7 @@ struct Parts {
     devices: Arc<PerProcess<BTreeMap<(String, u32), Device>>>,
     nets: Arc<PerProcess<Nets>>,
     core_share: Arc<CoreShare>,
+    control_thread: Arc<ControlThread>,
 }
 
 /// By the plugin's name and the interfaces that it was given.
@@ -58,6 +59,7 @@ impl Runtime {
             devices: Arc::default(),
             nets: Arc::default(),
             core_share: Arc::default(),
+            control_thread: Arc::default(),
         })))
     }
 
@@ -70,7 +72,12 @@ impl Runtime {
             devices: self.0.devices.clone(),
             nets: self.0.nets.clone(),
             core_share: self.0.core_share.clone(),
+            control_thread: self.0.control_thread.clone(),
         }))
+    }
+
+    pub(crate) fn control_thread(&self) -> &ControlThread {
+        &self.0.control_thread
     }
 
     /// Its settings.

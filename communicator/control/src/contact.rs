@@ -67,16 +67,19 @@ impl Stack {
 }
 
 impl Welcome {
-    /// That of `rank`, given every rank's contact.
-    pub fn of(rank: Rank, contacts: &[Contact], nonce: [u8; 16]) -> Self {
-        let neighbours = neighbours(rank, contacts.len() as u32);
+    /// Gives that of any rank, from every rank's contact.
+    pub fn among(contacts: &[Contact], nonce: [u8; 16]) -> impl Fn(Rank) -> Self {
         let first = &contacts[0];
-        Self {
-            nonce,
-            first: Box::new(first.clone()),
-            neighbours: Vec::from_iter(neighbours.map(|rank| contacts[rank.index()].clone())),
-            is_local: first.loopback.is_some()
-                && contacts.iter().all(|each| each.shares_loopback_with(first)),
+        let is_local = first.loopback.is_some()
+            && contacts.iter().all(|each| each.shares_loopback_with(first));
+        move |rank| {
+            let neighbours = neighbours(rank, contacts.len() as u32);
+            Self {
+                nonce,
+                first: Box::new(first.clone()),
+                neighbours: Vec::from_iter(neighbours.map(|rank| contacts[rank.index()].clone())),
+                is_local,
+            }
         }
     }
 }

@@ -10,8 +10,8 @@
 //! | [`mesh`] | Gossip, failure detection, all-gather and shrink among a communicator's ranks |
 //!
 //! A driver owns the sockets and threads. A [`Joiner`] waits at the rendezvous, and then becomes a
-//! [`Control`], whose thread runs the mesh and gives the layer above a [`Turn`]. The [`relay`]
-//! joins sockets that have no path between them.
+//! [`Control`]. The [`ControlThread`] runs its mesh, and gives the layer above a [`Turn`]. The
+//! [`relay`] joins sockets that have no path between them.
 
 mod address;
 mod cancel;
@@ -34,7 +34,7 @@ use anyccl_process::Instant;
 pub use cancel::Cancel;
 pub use connection::parse_control_message;
 pub use contact::{Contact, PeerId, Stack, Welcome};
-pub use driver::{Aside, Control, Joiner, Turn, Waker, open_rendezvous};
+pub use driver::{Aside, Control, ControlThread, Joiner, Turn, Waker, open_rendezvous};
 pub use id::UniqueId;
 pub use members::{Exit, ExitReason, Members};
 pub use message::{JoinRequest, WIRE_VERSION, encode};

@@ -1,7 +1,7 @@
 //! What a rank knows of its communicator's ranks: their names and hosts, and which have exited.
 
 use std::collections::BTreeMap;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use anyccl_settings::Settings;
 use parking_lot::{Mutex, RwLock};
@@ -20,7 +20,7 @@ pub struct Members {
     /// What messages call the ranks.
     pub names: RwLock<Names>,
     /// Every rank's. Setting it, once the ranks have told each other, lets this rank reach any other.
-    pub contacts: OnceLock<Vec<Contact>>,
+    pub contacts: OnceLock<Arc<[Contact]>>,
     /// The hosts that are known before the contacts are.
     pub(crate) hosts: Mutex<BTreeMap<Rank, String>>,
     pub(crate) exits: Mutex<BTreeMap<Rank, Exit>>,

@@ -31,9 +31,9 @@ pub(crate) enum Message {
     /// The first message between two ranks, with the sender's rank and host.
     Hello(Rank, String),
     /// The number of a round of an all-gather, and its values.
-    Gathered(u32, Vec<Vec<u8>>),
+    Gathered(u32, Values),
     /// The same, for the all-gathers that run beside the program's calls.
-    GatheredAside(u32, Vec<Vec<u8>>),
+    GatheredAside(u32, Values),
     /// Gossip: these ranks make no more calls. A lost one comes with its host.
     Exits(Vec<(Rank, ExitReason, Option<String>)>),
     /// Gossip: the communicator has failed.
@@ -50,6 +50,13 @@ pub(crate) enum Message {
     ShrinkReply(PeerId, Result<Welcome>),
     /// Bytes of the layer above.
     Payload(Vec<u8>),
+}
+
+/// One value of each of some ranks. They lie in one piece, since there may be many thousands.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Values {
+    pub lengths: Vec<u32>,
+    pub bytes: Vec<u8>,
 }
 
 /// A rank's request to a rendezvous.
@@ -120,8 +127,9 @@ mod tests {
         let exit = (rank(), Just(ExitReason::Died), any::<Option<String>>());
         prop_oneof![
             (rank(), any::<String>()).prop_map(|(rank, host)| Message::Hello(rank, host)),
-            (any::<u32>(), vec(bytes(), 0..4))
-                .prop_map(|(round, values)| Message::Gathered(round, values)),
+            (any::<u32>(), vec(any::<u32>(), 0..4), bytes()).prop_map(|(round, lengths, bytes)| {
+                Message::Gathered(round, Values { lengths, bytes })
+            }),
             vec(exit, 0..4).prop_map(Message::Exits),
             any::<String>().prop_map(|text| Message::Failed(Error::remote(text))),
             bytes().prop_map(Message::Payload),

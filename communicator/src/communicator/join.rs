@@ -44,6 +44,8 @@ struct Identity {
     offer: Option<Offer>,
 }
 
+const MOST_RANKS: u32 = 1 << 17;
+
 pub(super) type Offers = Vec<Option<Offer>>;
 
 /// What follows from all ranks' identities.
@@ -112,6 +114,11 @@ impl Communicator {
                 "there is no {rank} among {size} ranks"
             )));
         }
+        if size > MOST_RANKS {
+            return Err(Error::argument(format_args!(
+                "a communicator has at most {MOST_RANKS} ranks, not {size}"
+            )));
+        }
         let settings = runtime.settings();
         // Not later, when the other ranks would take a long wait for silence.
         device.arena().collect();
@@ -145,7 +152,8 @@ pub(super) fn assemble(
     let name = format!("{:08x}", u64::from_le_bytes(order) as u32);
     let condition = Condition::new(members, name, joiner.waker(), device)?;
     let monitor = monitor(condition.clone());
-    let control = Control::start(joiner, welcome, condition.members.clone(), monitor)?;
+    let members = condition.members.clone();
+    let control = Control::start(runtime.control_thread(), joiner, welcome, members, monitor)?;
     let agreed = agree(
         runtime,
         device,

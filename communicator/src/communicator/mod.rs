@@ -7,6 +7,7 @@ mod fallback;
 mod float8;
 mod gauges;
 mod hold;
+mod inspection;
 mod join;
 mod member;
 mod misconfigured;

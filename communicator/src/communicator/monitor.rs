@@ -5,22 +5,28 @@ use std::sync::{Arc, Weak};
 
 use anyccl_control::mesh::Event;
 use anyccl_control::{ExitReason, Turn};
-use anyccl_diagnosis::{Diagnosis, Failure, Snapshot};
+use anyccl_diagnosis::{Diagnosis, Failure, LinkState, Snapshot};
+use anyccl_scheduler::Chunks;
 
 use super::Condition;
+use super::inspection::Inspection;
 use super::status::{Inquiries, Listing};
-use super::watch::{check_expected_tags, device_fault, link_states};
+use super::watch::device_fault;
+use crate::{Error, Rank};
 
 /// The last byte of a payload says whose it is.
 const DIAGNOSIS: u8 = 0;
 const NOTE: u8 = 1;
 const REGISTRATION: u8 = 2;
-const ONE_SIDED: u8 = 9;
-const STATUS: u8 = 8;
+const ONE_SIDED: u8 = 3;
+const STATUS: u8 = 4;
 
 /// Returns what the control thread calls in each turn.
 pub(super) fn monitor(condition: Arc<Condition>) -> impl FnMut(Turn<'_>) {
     let mut diagnosis = Diagnosis::new(condition.recorder.clone());
+    let mut inspection = Inspection::default();
+    // For the diagnosis, at the next inspection.
+    let mut payloads = Vec::new();
     let mut has_traced_failure = false;
     let mut inquiries = Inquiries::new(condition.rank);
     let listing = Listing::running(&condition);
@@ -32,7 +38,6 @@ pub(super) fn monitor(condition: Arc<Condition>) -> impl FnMut(Turn<'_>) {
             // Any other reason has been announced before, and stays.
             condition.announce_exit(ExitReason::Aborted);
         }
-        let mut payloads = Vec::new();
         for event in turn.mesh.events.drain(..) {
             match event {
                 Event::Payload(rank, mut payload) => match payload.pop() {
@@ -51,41 +56,19 @@ pub(super) fn monitor(condition: Arc<Condition>) -> impl FnMut(Turn<'_>) {
         {
             surveyor.follow();
         }
-        let is_running = || !condition.has_failed() && condition.own_exit().is_none();
-        if is_running()
-            && let Err(error) =
-                device_fault(condition).and_then(|()| check_expected_tags(condition))
-        {
-            condition.fail(error);
-        }
-
-        let snapshot = Snapshot {
-            links: link_states(condition),
-            chunks: condition.links.chunks(),
-            neighbours: &turn.mesh.neighbours(),
-            has_failed: condition.has_failed(),
-            mismatched_peer: condition.mismatched_peer(),
-            own_exit: condition.own_exit(),
-            is_closing: turn.is_closing,
-            uses_vendor: condition.vendor_group.get().is_some(),
-            process: &|| Vec::from_iter(Condition::all().iter().map(|c| c.recorder.clone())),
-            now: turn.now,
-            call_time: std::time::Instant::now(),
-        };
-        for (rank, payload) in payloads {
-            diagnosis.handle(rank, &payload, &snapshot);
-        }
+        let neighbours = turn.mesh.neighbours();
         let mut joint = None;
-        match diagnosis.advance(&snapshot) {
-            Some(Failure::Local(error)) => drop(condition.fail(error)),
-            Some(Failure::Joint(error)) => joint = Some(error),
-            None if let Some(group) = condition.vendor_group.get().filter(|_| is_running()) => {
-                let checked = group.check_exits(&condition.members);
-                if let Err(error) = checked.and_then(|()| group.check(&condition.state)) {
-                    condition.fail(error);
-                }
-            }
-            None => {}
+        if turn.is_closing || inspection.is_due(turn.now) {
+            let links = inspection.look(condition, turn.now);
+            let payloads = payloads.drain(..);
+            joint = diagnose(
+                condition,
+                &mut diagnosis,
+                &turn,
+                &neighbours,
+                links,
+                payloads,
+            );
         }
 
         // The exit is read first, since the notes and a failure that came before must go ahead of it.
@@ -107,9 +90,7 @@ pub(super) fn monitor(condition: Arc<Condition>) -> impl FnMut(Turn<'_>) {
         if let Some(error) = joint {
             condition.fail_jointly(error);
         }
-        for (rank, mut payload) in
-            inquiries.advance(&condition.gauges, snapshot.neighbours, turn.now)
-        {
+        for (rank, mut payload) in inquiries.advance(&condition.gauges, &neighbours, turn.now) {
             payload.push(STATUS);
             turn.mesh.send_payload(rank, payload);
         }
@@ -119,4 +100,51 @@ pub(super) fn monitor(condition: Arc<Condition>) -> impl FnMut(Turn<'_>) {
             condition.write_trace();
         }
     }
+}
+
+/// Fails the communicator for what this rank finds. Returns a failure that the ranks have found together.
+fn diagnose(
+    condition: &Condition,
+    diagnosis: &mut Diagnosis,
+    turn: &Turn<'_>,
+    neighbours: &[Rank],
+    (links, chunks): (Vec<LinkState>, Chunks),
+    payloads: impl Iterator<Item = (Rank, Vec<u8>)>,
+) -> Option<Error> {
+    let is_running = || !condition.has_failed() && condition.own_exit().is_none();
+    if is_running()
+        && let Err(error) = device_fault(condition)
+    {
+        condition.fail(error);
+    }
+
+    let snapshot = Snapshot {
+        links,
+        chunks,
+        neighbours,
+        has_failed: condition.has_failed(),
+        mismatched_peer: condition.mismatched_peer(),
+        own_exit: condition.own_exit(),
+        is_closing: turn.is_closing,
+        uses_vendor: condition.vendor_group.get().is_some(),
+        process: &|| Vec::from_iter(Condition::all().iter().map(|c| c.recorder.clone())),
+        now: turn.now,
+        call_time: std::time::Instant::now(),
+    };
+    for (rank, payload) in payloads {
+        diagnosis.handle(rank, &payload, &snapshot);
+    }
+    match diagnosis.advance(&snapshot) {
+        Some(Failure::Local(error)) => drop(condition.fail(error)),
+        Some(Failure::Joint(error)) => return Some(error),
+        None if let Some(group) = condition.vendor_group.get().filter(|_| is_running()) => {
+            let checked = group.check_exits(&condition.members);
+            if let Err(error) = checked.and_then(|()| group.check(&condition.state)) {
+                condition.fail(error);
+            }
+        }
+        None => {}
+    }
+
+    None
 }

@@ -183,7 +183,7 @@ impl Communicator {
         ranks.sort_by_key(|rank| all[rank.index()].key);
         let members = self.members_of(&ranks);
         let contacts = Vec::from_iter(ranks.iter().map(|rank| all[rank.index()].contact.clone()));
-        let welcome = Welcome::of(members.rank, &contacts, all[ranks[0].index()].nonce);
+        let welcome = Welcome::among(&contacts, all[ranks[0].index()].nonce)(members.rank);
         assemble(
             &inner.runtime,
             &inner.device,

@@ -38,7 +38,8 @@ pub(crate) struct LinkSetup {
     slabs: HashMap<Rank, Slabs>,
     /// Accepted, but not wanted yet.
     arrived: HashMap<LinkKey, Connection>,
-    pending: HashMap<EndKey, Stage>,
+    /// In the order in which they go to the progress threads, which is the same in every run.
+    pending: Vec<(EndKey, Stage)>,
     pub compression: Arc<Compression>,
 }
 
@@ -86,7 +87,7 @@ impl LinkSetup {
             direct,
             slabs: HashMap::new(),
             arrived: HashMap::new(),
-            pending: HashMap::new(),
+            pending: Vec::new(),
             compression: Arc::new(Compression::new(cores)),
         }
     }
@@ -111,14 +112,14 @@ impl LinkSetup {
 
     /// Has `advance` make these ends.
     pub fn want(&mut self, keys: &[EndKey]) {
-        for &key in keys {
-            self.pending.entry(key).or_insert(Stage::Wanted);
-        }
+        (self.pending).extend(keys.iter().map(|&key| (key, Stage::Wanted)));
+        (self.pending).sort_by_key(|&((link, direction), _)| (direction as u8, link));
+        self.pending.dedup_by_key(|(key, _)| *key);
     }
 
     /// The peers of the ends that are still being made.
     pub fn awaited(&self) -> impl Iterator<Item = Rank> {
-        self.pending.keys().map(|(link, _)| link.peer)
+        self.pending.iter().map(|((link, _), _)| link.peer)
     }
 
     /// Takes every wanted end as far as it can go without waiting. Returns whether one is made.
@@ -127,9 +128,7 @@ impl LinkSetup {
             return Ok(false);
         }
         self.accept()?;
-        let mut pending: Vec<_> = self.pending.drain().collect();
-        // Neighbouring links go to different progress threads, the same way in every run.
-        pending.sort_by_key(|&((link, direction), _)| (direction as u8, link));
+        let pending = std::mem::take(&mut self.pending);
         let before = pending.len();
         for (key, stage) in pending {
             let was_lost = matches!(stage, Stage::Lost(..));

@@ -76,6 +76,8 @@ pub(crate) enum Event {
     Message(Message),
     /// The connection is retired from now on.
     Lost(Loss),
+    /// One end may have slept.
+    Woke,
 }
 
 /// Why a connection has ended.

@@ -122,8 +122,8 @@ impl Connections {
         }
         if now >= self.next_heartbeat {
             self.next_heartbeat = now + context.timeouts.heartbeat();
-            for peer in self.peers.values() {
-                peer.send_heartbeat(false, context);
+            for peer in self.peers.values_mut() {
+                peer.beat(context);
             }
         }
     }
@@ -141,6 +141,9 @@ impl Connections {
         let body = encode(message);
         for peer in peers {
             if let Some(peer) = self.peers.get_mut(&peer) {
+                if peer.is_asleep() {
+                    self.next_check = self.context.now;
+                }
                 peer.send(&body, &mut self.context);
             }
         }
@@ -153,7 +156,16 @@ impl Connections {
         }
     }
 
-    /// Makes sure that the death of a peer on another host shows at once.
+    /// Lets a connection sleep while it is idle, if the peer does too.
+    pub(crate) fn let_sleep(&mut self, peer: PeerId) {
+        self.with(peer, |peer, context| peer.let_sleep(context.now));
+    }
+
+    pub(crate) fn is_asleep(&self, peer: PeerId) -> bool {
+        self.peers.get(&peer).is_some_and(Connection::is_asleep)
+    }
+
+    /// Keeps a connection awake, and makes sure that the death of a peer on another host shows at once.
     pub(crate) fn keep_sentinel(&mut self, peer: PeerId) {
         self.with(peer, Connection::keep_sentinel);
     }
@@ -173,7 +185,7 @@ impl Connections {
         self.peers.get(&id).is_none_or(|peer| {
             // A stopped peer finds the messages in its socket, if it has one.
             let is_stopped = self.stopped_for(id).is_some() && !peer.sockets.is_empty();
-            let is_mute = !peer.has_connected || peer.is_exiting || is_stopped;
+            let is_mute = !(peer.has_connected || peer.has_slept) || peer.is_exiting || is_stopped;
             peer.is_drained() || is_mute
         })
     }

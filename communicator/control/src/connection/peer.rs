@@ -6,6 +6,9 @@
 //! never closes one in order, so only that, and then a refusal, shows a death on another host. A
 //! process that dies with unread bytes resets its socket too. So a connection may also have a
 //! *sentinel*: a socket on which nothing is sent, and which a death always closes in order.
+//!
+//! A connection that neither end must keep *sleeps* once both have said that they are idle. It then
+//! has no socket and no timeouts, and the next message wakes it.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::net::IpAddr;
@@ -51,11 +54,20 @@ pub(crate) struct Connection {
     /// How many messages have been delivered.
     received: u64,
     pub(super) liveness: Liveness,
+    /// Whether the peer has answered, since the connection last woke.
     pub has_connected: bool,
+    pub has_slept: bool,
     /// Whether the peer has said that its process is about to end.
     pub is_exiting: bool,
     /// A retired connection does not dial, and reports no loss.
     is_retired: bool,
+    /// When the last message passed, unless this end must keep the connection.
+    last_used: Option<Instant>,
+    /// Whether each end has said that it is idle, since the last message.
+    has_said_idle: bool,
+    has_heard_idle: bool,
+    /// Whether a message has come since the peer may last have slept.
+    has_spoken: bool,
 }
 
 /// What is known of the dial in progress.
@@ -68,6 +80,8 @@ struct Dial {
 
 /// How often every connection's timeouts are checked.
 pub(super) const CHECK_EVERY: Duration = Duration::from_millis(100);
+/// A connection that need not be kept is idle after so many heartbeats with no message.
+const IDLE_HEARTBEATS: u32 = 2;
 const BETWEEN_DIALS: Duration = Duration::from_millis(20);
 
 impl Context {
@@ -96,12 +110,26 @@ impl Connection {
             received: 0,
             liveness: Liveness::new(now),
             has_connected: false,
+            has_slept: false,
             is_exiting: false,
             is_retired: false,
+            last_used: None,
+            has_said_idle: false,
+            has_heard_idle: false,
+            has_spoken: false,
         }
     }
 
+    pub fn let_sleep(&mut self, now: Instant) {
+        self.last_used = Some(now);
+    }
+
+    pub fn is_asleep(&self) -> bool {
+        self.has_said_idle && self.has_heard_idle && self.sockets.is_empty()
+    }
+
     pub fn send(&mut self, body: &[u8], context: &mut Context) {
+        self.wake(context.now);
         let number = self.acknowledged + self.unacknowledged.len() as u64;
         let frame = encode(&Frame::Message { number, body });
         for (socket, _) in &self.sockets {
@@ -116,9 +144,34 @@ impl Connection {
         }
     }
 
+    /// Sends the regular heartbeat, or falls asleep.
+    pub fn beat(&mut self, context: &mut Context) {
+        let idle_after = IDLE_HEARTBEATS * context.timeouts.heartbeat();
+        let is_unused = (self.last_used).is_some_and(|at| context.now - at > idle_after);
+        if !is_unused || !self.unacknowledged.is_empty() || self.sockets.is_empty() {
+            return self.send_heartbeat(false, context);
+        }
+        if self.has_said_idle && self.has_heard_idle {
+            for (socket, _) in std::mem::take(&mut self.sockets) {
+                context.reset(socket.id);
+            }
+            return self.fall_asleep(context);
+        }
+        (self.has_said_idle, self.has_spoken) = (true, false);
+        let received = self.received;
+        for (socket, _) in &self.sockets {
+            context.send(socket.id, &Frame::Idle { received });
+        }
+    }
+
     /// Takes on a socket after its hello.
     pub fn add_socket(&mut self, socket: Socket, context: &mut Context) {
         let now = context.now;
+        // The peer may have left this end out of its gossip, or the reverse.
+        if self.has_said_idle {
+            context.events.push_back((self.endpoint.id, Event::Woke));
+            self.wake(now);
+        }
         if self.endpoint.addresses.contains(&socket.address) {
             self.proved_address = Some(socket.address);
         }
@@ -140,7 +193,11 @@ impl Connection {
     }
 
     pub fn keep_sentinel(&mut self, context: &mut Context) {
-        self.next_sentinel.get_or_insert(context.now);
+        if self.next_sentinel.is_none() {
+            self.next_sentinel = Some(context.now);
+            self.wake(context.now);
+            self.last_used = None;
+        }
     }
 
     pub fn add_sentinel(&mut self, socket: Socket, context: &mut Context) {
@@ -161,16 +218,21 @@ impl Connection {
                 received,
                 wants_reply,
             }) => {
-                while self.acknowledged < received && self.unacknowledged.pop_front().is_some() {
-                    self.acknowledged += 1;
-                }
+                self.acknowledge(received);
                 if wants_reply {
                     self.send_heartbeat(false, context);
                 }
             }
+            Ok(Frame::Idle { received }) => {
+                self.acknowledge(received);
+                self.has_heard_idle =
+                    self.acknowledged == received && self.unacknowledged.is_empty();
+            }
             Ok(Frame::Message { number, .. }) if number < self.received => {}
             Ok(Frame::Message { number, body }) if number == self.received => {
                 self.received += 1;
+                self.has_spoken = true;
+                self.wake(context.now);
                 let event = Event::Message(Message::decode(body));
                 context.events.push_back((self.endpoint.id, event));
             }
@@ -188,6 +250,7 @@ impl Connection {
             self.liveness.closed = Some(context.now);
         }
         context.reset(id);
+        self.fall_asleep(context);
     }
 
     pub fn handle_dial(&mut self, status: DialStatus, context: &mut Context) {
@@ -233,7 +296,7 @@ impl Connection {
     /// be called again.
     pub fn advance(&mut self, context: &mut Context) -> Instant {
         let deadline = self.dial_if_needed(context);
-        if self.is_retired {
+        if self.is_retired || self.is_asleep() {
             return deadline;
         }
         let now = context.now;
@@ -269,7 +332,7 @@ impl Connection {
         if context.close_by.is_some() && self.is_drained() {
             self.retire(context);
         }
-        if self.is_retired {
+        if self.is_retired || self.is_asleep() {
             return later;
         }
         if self.dial.is_none() && (self.needs_socket(context) || self.needs_sentinel(context)) {
@@ -307,6 +370,28 @@ impl Connection {
         self.is_retired || self.unacknowledged.is_empty()
     }
 
+    /// Notes a message.
+    fn wake(&mut self, now: Instant) {
+        if self.is_asleep() {
+            self.liveness = Liveness::new(now);
+            (self.has_connected, self.has_slept) = (false, true);
+        }
+        self.last_used = self.last_used.and(Some(now));
+        (self.has_said_idle, self.has_heard_idle) = (false, false);
+    }
+
+    fn fall_asleep(&mut self, context: &mut Context) {
+        if self.is_asleep() && self.dial.take().is_some() {
+            context.actions.push(Action::CancelDial(self.endpoint.id));
+        }
+    }
+
+    fn acknowledge(&mut self, received: u64) {
+        while self.acknowledged < received && self.unacknowledged.pop_front().is_some() {
+            self.acknowledged += 1;
+        }
+    }
+
     fn heartbeat(&self, wants_reply: bool) -> Frame<'static> {
         Frame::Heartbeat {
             received: self.received,
@@ -332,7 +417,7 @@ impl Connection {
             cause,
             has_connected: self.has_connected,
             is_exiting: self.is_exiting,
-            has_spoken: self.received > 0,
+            has_spoken: self.has_spoken,
             detail,
         });
         context.events.push_back((self.endpoint.id, event));

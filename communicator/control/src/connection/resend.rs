@@ -24,4 +24,8 @@ pub(super) enum Frame<'a> {
     },
     /// The first and only frame of a sentinel.
     Sentinel(PeerId),
+    /// A heartbeat that also says that the sender could do without the socket.
+    Idle {
+        received: u64,
+    },
 }

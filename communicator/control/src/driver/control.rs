@@ -1,30 +1,32 @@
-//! The control thread of a communicator, and the calls with which other threads use its mesh.
+//! A communicator's task on the control thread, and the calls with which other threads use its mesh.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::thread::JoinHandle;
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use anyccl_socket::{Listener, random};
-use parking_lot::{Condvar, Mutex, MutexGuard};
+use anyccl_socket::random;
+use parking_lot::{Condvar, Mutex};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::joiner::{Joiner, TICK};
-use super::reactor::{Reactor, Waker};
+use super::reactor::Reactor;
+use super::thread::{ControlThread, Readiness, Running, Waker};
 use crate::connection::Machine;
 use crate::mesh::{AllGather, Event, Gathering, Mesh};
 use crate::relay::Membership;
 use crate::{Cancel, Contact, Error, ErrorKind, Instant, Members, Rank, Result, Welcome, encode};
 
-/// A running control thread. Dropping it waits a while for its last messages to arrive.
+/// A running control plane. Dropping it waits a while for its last messages to arrive.
 pub struct Control {
     /// How other ranks reach this one.
     pub contact: Contact,
     shared: Arc<Shared>,
-    thread: Option<JoinHandle<()>>,
+    /// Its sender goes when the task has ended.
+    ended: Mutex<mpsc::Receiver<()>>,
     membership: Option<Arc<Membership>>,
+    _thread: Arc<Running>,
 }
 
 /// What the layer above is given on the control thread, at least every 100 ms.
@@ -49,9 +51,26 @@ struct Shared {
     is_closing: AtomicBool,
 }
 
+/// What the control thread has of one communicator. Its fields are dropped in order.
+struct Task<F> {
+    /// `None` after the last turn.
+    take_turn: Option<F>,
+    next_turn: Instant,
+    reactor: Reactor,
+    /// Whether the reactor could watch its descriptors.
+    armed: Result<()>,
+    shared: Arc<Shared>,
+    relays: Option<Arc<Membership>>,
+    _ended: mpsc::Sender<()>,
+}
+
+/// The longest time between two turns.
+const TURN_EVERY: Duration = Duration::from_millis(100);
+
 impl Control {
-    /// Connects to the neighbours, and starts the thread, which calls `take_turn`.
+    /// Connects to the neighbours, and has the `thread` call `take_turn`, which must not block.
     pub fn start(
+        thread: &ControlThread,
         mut joiner: Joiner,
         mut welcome: Welcome,
         members: Arc<Members>,
@@ -67,19 +86,26 @@ impl Control {
             waker,
             is_closing: AtomicBool::new(false),
         });
-        let for_thread = shared.clone();
-        let relays = membership.clone();
-        let run = move || {
-            let listener = run(joiner.reactor, &for_thread, take_turn);
-            if let Some((relays, listener)) = relays.zip(listener) {
-                relays.hand_over(listener);
-            }
+        let (sender, ended) = mpsc::channel();
+        let mut task = Task {
+            take_turn: Some(take_turn),
+            next_turn: Instant::now(),
+            reactor: joiner.reactor,
+            armed: Ok(()),
+            shared: shared.clone(),
+            relays: membership.clone(),
+            _ended: sender,
         };
+        let thread = thread.spawn(&shared.waker, |poller, number| {
+            task.reactor.move_to(poller, number);
+            Box::new(move |readiness| task.run(readiness))
+        })?;
         Ok(Self {
             contact: joiner.contact,
-            thread: Some(anyccl_host::spawn("anyccl-control", run)?),
             shared,
+            ended: Mutex::new(ended),
             membership,
+            _thread: thread,
         })
     }
 
@@ -88,7 +114,13 @@ impl Control {
         if let Some(membership) = &self.membership {
             membership.meet(&self.contact, &contacts);
         }
-        let _ = self.shared.mesh.lock().members.contacts.set(contacts);
+        let _ = self
+            .shared
+            .mesh
+            .lock()
+            .members
+            .contacts
+            .set(contacts.into());
     }
 
     /// Returns every rank's value, by rank. All ranks must call this in the same order.
@@ -180,9 +212,7 @@ impl Drop for Control {
         // Publishes all that the last turn must announce.
         self.shared.is_closing.store(true, Release);
         self.shared.waker.wake();
-        if let Some(thread) = self.thread.take() {
-            let _ = thread.join();
-        }
+        let _ = self.ended.get_mut().recv();
     }
 }
 
@@ -193,31 +223,44 @@ impl Turn<'_> {
     }
 }
 
-/// Returns the listener, which is still open.
-fn run(
-    mut reactor: Reactor,
-    shared: &Shared,
-    mut take_turn: impl FnMut(Turn<'_>),
-) -> Option<Listener> {
-    let mut mesh = shared.mesh.lock();
-    let mut is_closing = false;
-    while !is_closing {
+impl<F: FnMut(Turn<'_>)> Task<F> {
+    fn run(&mut self, readiness: Readiness) -> Option<Instant> {
+        let Self {
+            reactor, shared, ..
+        } = self;
+        let mut mesh = shared.mesh.lock();
+        let now = Instant::now();
+        let is_wanted = readiness.is_woken || readiness.keys.is_empty() || now >= self.next_turn;
+        reactor.ready = readiness.keys;
+        let outcome = std::mem::replace(&mut self.armed, Ok(())).and(reactor.advance(&mut *mesh));
+        let cannot_drain = outcome.is_err() && self.take_turn.is_none();
+        mesh.events.extend(outcome.err().map(Event::LocalFailure));
+        // A heartbeat alone is worth no turn.
+        let has_news = std::mem::take(&mut mesh.has_news) || !mesh.events.is_empty();
+        if let Some(take_turn) = self.take_turn.as_mut().filter(|_| is_wanted || has_news) {
+            self.next_turn = now + TURN_EVERY;
+            let is_closing = shared.is_closing.load(Acquire);
+            take_turn(Turn {
+                now,
+                mesh: &mut mesh,
+                is_closing,
+                reactor,
+            });
+            if is_closing {
+                self.take_turn = None;
+                mesh.close();
+            }
+        }
         reactor.flush(mesh.connections());
         shared.advanced.notify_all();
-        let deadline = mesh.connections().deadline();
-        let slept = MutexGuard::unlocked(&mut mesh, || reactor.sleep(deadline));
-        let now = Instant::now();
-        let outcome = slept.and(reactor.advance(&mut *mesh));
-        mesh.events.extend(outcome.err().map(Event::LocalFailure));
-        is_closing = shared.is_closing.load(Acquire);
-        take_turn(Turn {
-            now,
-            mesh: &mut mesh,
-            is_closing,
-            reactor: &mut reactor,
-        });
+        if cannot_drain || mesh.connections().is_closed() {
+            if let Some((relays, listener)) = self.relays.take().zip(reactor.listener.take()) {
+                relays.hand_over(listener);
+            }
+            return None;
+        }
+        let deadline;
+        (deadline, self.armed) = reactor.watch(mesh.connections().deadline());
+        Some(deadline)
     }
-    mesh.close();
-    reactor.drain(&mut *mesh);
-    reactor.listener.take()
 }

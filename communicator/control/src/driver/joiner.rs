@@ -7,10 +7,11 @@ use std::time::Duration;
 use anyccl_settings::Settings;
 use anyccl_socket::{Endpoint, Interface, Key};
 
-use super::reactor::{Reactor, Waker};
+use super::reactor::Reactor;
 use super::rendezvous::{is_hosted_here, relay_key};
 use super::search::Search;
 use super::stack::own_stack;
+use super::thread::Waker;
 use crate::connection::Connections;
 use crate::id::hash;
 use crate::message::{JoinRequest, WIRE_VERSION};
@@ -26,6 +27,7 @@ pub struct Joiner {
     key: Key,
     pub(super) reactor: Reactor,
     pub(super) connections: Connections,
+    waker: Waker,
     /// The rendezvous if it stays open as a hub, and whether this rank is hidden from it.
     hub: Option<(Endpoint, bool)>,
 }
@@ -119,9 +121,9 @@ impl Joiner {
         self.key.derive("communicator", &[&welcome.nonce])
     }
 
-    /// For the control thread that this will start.
+    /// For the [`Control`](super::Control) that this will become.
     pub fn waker(&self) -> Waker {
-        Waker(Arc::downgrade(&self.reactor.poller))
+        self.waker.clone()
     }
 
     /// Has the process relay for the ranks that `welcome` tells of, and use them as relays.
@@ -175,6 +177,7 @@ impl Joiner {
             key,
             reactor,
             connections,
+            waker: Waker::default(),
             hub: None,
         })
     }

@@ -7,8 +7,9 @@ mod reactor;
 mod rendezvous;
 mod search;
 mod stack;
+mod thread;
 
 pub use control::{Aside, Control, Turn};
 pub use joiner::Joiner;
-pub use reactor::Waker;
 pub use rendezvous::open_rendezvous;
+pub use thread::{ControlThread, Waker};

@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::net::Ipv4Addr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyccl_settings::Settings;
@@ -27,20 +27,19 @@ pub(super) struct Reactor {
     sockets: HashMap<SocketId, Channel>,
     dials: BTreeMap<PeerId, Dial>,
     has_new_dial: bool,
-    pub poller: Arc<Poller>,
-    ready: Events,
+    poller: Arc<Poller>,
+    /// The high half of its keys there.
+    number: u32,
+    /// The keys that are ready.
+    pub ready: Vec<u32>,
     /// The keys whose interest must be renewed before the next sleep.
     unarmed: Vec<usize>,
 }
 
-/// Wakes the control thread, if it still runs.
-#[derive(Clone)]
-pub struct Waker(pub(super) Weak<Poller>);
-
 const PROTOCOL_ID: [u8; 8] = *b"anycctl1";
 /// The keys of all descriptors of the listener, and of all dials.
-const LISTENER: usize = usize::MAX - 1;
-const DIALS: usize = usize::MAX - 2;
+const LISTENER: usize = u32::MAX as usize - 1;
+const DIALS: usize = u32::MAX as usize - 2;
 /// A dial has timers of its own, and so is advanced at least this often.
 const WHILE_DIALLING: Duration = Duration::from_millis(20);
 const LONGEST_FRAME: usize = 64 << 20;
@@ -82,7 +81,8 @@ impl Reactor {
             dials: BTreeMap::new(),
             has_new_dial: false,
             poller: Arc::new(poller),
-            ready: Events::new(),
+            number: 0,
+            ready: Vec::new(),
             unarmed: vec![LISTENER],
         };
         let timeouts = Timeouts {
@@ -91,6 +91,12 @@ impl Reactor {
         };
         let connections = Connections::new(endpoint, timeouts, Instant::now());
         Ok((reactor, connections))
+    }
+
+    /// Has a poller that it shares watch its descriptors from now on.
+    pub fn move_to(&mut self, poller: Arc<Poller>, number: u32) {
+        (self.poller, self.number) = (poller, number);
+        self.unarmed = Vec::from_iter(self.sockets.keys().copied().chain([LISTENER]));
     }
 
     /// Has its dials use the relays that the process has now.
@@ -111,8 +117,15 @@ impl Reactor {
     pub fn drive(&mut self, machine: &mut impl Machine, timeout: Duration) -> Result<()> {
         self.flush(machine.connections());
         let deadline = machine.connections().deadline();
-        let slept = self.sleep(deadline.min(Instant::now() + timeout));
-        slept.and(self.advance(machine))
+        let (deadline, armed) = self.watch(deadline.min(Instant::now() + timeout));
+        let mut events = Events::new();
+        let slept = (self.poller).wait(&mut events, Some(deadline - Instant::now()));
+        let slept = slept.map_err(|error| explain("cannot wait for the control sockets", error));
+        self.ready = events.iter().map(|event| event.key as u32).collect();
+        let advanced = self.advance(machine);
+        armed
+            .and_then(|()| slept.map(drop).map_err(Into::into))
+            .and(advanced)
     }
 
     /// Drives a machine that is closing to its end.
@@ -147,26 +160,24 @@ impl Reactor {
         }
     }
 
-    /// Sleeps until a descriptor is ready, the waker is used, or the deadline has come.
-    pub fn sleep(&mut self, deadline: Instant) -> Result<()> {
-        let mut timeout = deadline - Instant::now();
+    /// Has the poller watch its descriptors. Returns when it must advance, which is by `deadline`.
+    pub fn watch(&mut self, mut deadline: Instant) -> (Instant, Result<()>) {
         if std::mem::take(&mut self.has_new_dial) {
-            timeout = Duration::ZERO;
+            deadline = Instant::now();
         } else if !self.dials.is_empty() {
-            timeout = timeout.min(WHILE_DIALLING);
+            deadline = deadline.min(Instant::now() + WHILE_DIALLING);
         }
         let armed = self.arm();
-        self.ready.clear();
-        let slept = self.poller.wait(&mut self.ready, Some(timeout));
-        let outcome = armed.and(slept).map(drop);
-        Ok(outcome.map_err(|error| explain("cannot wait for the control sockets", error))?)
+        let armed =
+            armed.map_err(|error| explain("cannot watch the control sockets", error).into());
+        (deadline, armed)
     }
 
     /// Passes on what the last sleep found. An error is this host's own, such as a limit.
     pub fn advance(&mut self, machine: &mut impl Machine) -> Result<()> {
         let now = Instant::now();
         let mut inputs = Vec::new();
-        let keys = Vec::from_iter(self.ready.iter().map(|event| event.key));
+        let keys = Vec::from_iter(self.ready.drain(..).map(|key| key as usize));
         for &key in &keys {
             self.receive(key, &mut inputs);
         }
@@ -258,7 +269,8 @@ impl Reactor {
 
     /// Each interest serves once. The listener and the dials also make and close descriptors.
     fn arm(&mut self) -> std::io::Result<()> {
-        let arm = |descriptor: BorrowedFd<'_>, interest: Event| {
+        let arm = |descriptor: BorrowedFd<'_>, mut interest: Event| {
+            interest.key |= (self.number as usize) << 32;
             self.poller.modify(descriptor, interest).or_else(|_| {
                 // SAFETY: epoll forgets a descriptor when it is closed, and an event carries only a
                 // key, so no event can lead to a closed one.
@@ -281,15 +293,5 @@ impl Reactor {
             arm(descriptor, Event::new(DIALS, !is_connecting, is_connecting))?;
         }
         Ok(())
-    }
-}
-
-impl Waker {
-    /// Has the thread take a turn at once.
-    pub fn wake(&self) {
-        if let Some(poller) = self.0.upgrade() {
-            // If it fails, the thread wakes by itself within 100 ms.
-            let _ = poller.notify();
-        }
     }
 }

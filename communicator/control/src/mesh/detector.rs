@@ -85,7 +85,7 @@ impl Mesh {
         let own = self.members.rank;
         let peer = self.members.describe(rank);
         let detail = &loss.detail;
-        let mut stopped = self.neighbours();
+        let mut stopped = Vec::from_iter(self.present().map(|(rank, _)| rank));
         stopped.retain(|rank| self.connections.stopped_for(self.peers[rank]).is_some());
         let decision = match self.hosts() {
             _ if self.is_cut_off => Decision::CutOff,
@@ -161,7 +161,7 @@ impl Mesh {
     /// The ranks that have not left, host by host. Containers may share a name, or addresses.
     fn hosts(&self) -> Option<Vec<Vec<Rank>>> {
         let mut hosts = BTreeMap::<_, Vec<_>>::new();
-        for (rank, contact) in (0..).map(Rank).zip(self.members.contacts.get()?) {
+        for (rank, contact) in (0..).map(Rank).zip(self.members.contacts.get()?.iter()) {
             if self.members.gone(rank).is_none() {
                 let mut addresses = contact.endpoint.addresses.clone();
                 addresses.sort();

@@ -2,7 +2,8 @@
 //!
 //! Each rank connects to the ranks 1, 2, 4, ... places after it. So it has O(log n) connections, an
 //! all-gather takes O(log n) rounds, and gossip reaches every rank round any one that is gone. It
-//! opens more only to a rank that it has a message for, and past ranks that have left.
+//! opens more only to a rank that it has a message for, and past ranks that have left. Those for a
+//! message sleep while they are idle.
 
 mod all_gather;
 mod detector;
@@ -33,6 +34,8 @@ pub struct Mesh {
     /// It works even after a failure.
     pub shrink: Shrink,
     connections: Connections,
+    /// Whether more than heartbeats has come, until the driver takes that.
+    pub(crate) has_news: bool,
     pub(crate) members: Arc<Members>,
     /// The time of the last advance.
     now: Instant,
@@ -79,6 +82,7 @@ impl Mesh {
             successor: (Rank((rank.0 + 1) % size), now + REPAIR_AFTER),
             reachability: Reachability::new(rank, connections.context.timeouts.longest_silence()),
             connections,
+            has_news: false,
             now,
             peers: BTreeMap::new(),
             ranks: BTreeMap::new(),
@@ -100,9 +104,10 @@ impl Mesh {
         mesh
     }
 
-    /// The ranks to which there are connections, unless they have left.
+    /// The ranks to which it keeps connections, unless they have left.
     pub fn neighbours(&self) -> Vec<Rank> {
-        self.present().map(|(rank, _)| rank).collect()
+        let ranks = self.present().map(|(rank, _)| rank);
+        Vec::from_iter(ranks.filter(|&rank| self.is_neighbour(rank) || rank == self.successor.0))
     }
 
     /// Sends bytes of the layer above to any rank.
@@ -151,9 +156,12 @@ impl Mesh {
 
     fn handle_events(&mut self) {
         while let Some((peer, event)) = self.connections.context.events.pop_front() {
+            self.has_news = true;
             match event {
                 connection::Event::Message(message) => self.handle(peer, message),
                 connection::Event::Lost(loss) => self.handle_loss(peer, &loss),
+                connection::Event::Woke if self.ranks.contains_key(&peer) => self.catch_up(peer),
+                connection::Event::Woke => {}
             }
         }
     }
@@ -198,13 +206,23 @@ impl Mesh {
         self.greet(rank, peer, contact.host.clone());
     }
 
-    /// Takes on a connection. Says first who this is, and then what the other rank may have missed,
-    /// each message after its cause.
+    /// Takes on a connection.
     fn greet(&mut self, rank: Rank, peer: PeerId, host: String) {
-        let own = self.members.rank;
         self.members.hosts.lock().insert(rank, host);
         self.peers.insert(rank, peer);
         self.ranks.insert(peer, rank);
+        if !self.is_neighbour(rank) {
+            self.connections.let_sleep(peer);
+        }
+        self.catch_up(peer);
+        if self.members.gone(rank).is_some() {
+            self.connections.retire(peer);
+        }
+    }
+
+    /// Says first who this is, and then what the peer may have missed, each message after its cause.
+    fn catch_up(&mut self, peer: PeerId) {
+        let own = self.members.rank;
         let exits = self.members.exits.lock().clone().into_values();
         let exits = exits.filter(|exit| exit.reason != ExitReason::Unknown);
         let messages = [
@@ -217,9 +235,11 @@ impl Mesh {
         for message in messages.iter().flatten() {
             self.connections.send([peer], message);
         }
-        if self.members.gone(rank).is_some() {
-            self.connections.retire(peer);
-        }
+    }
+
+    fn is_neighbour(&self, rank: Rank) -> bool {
+        let distance = rank.0.abs_diff(self.members.rank.0);
+        distance.is_power_of_two() || (self.members.size - distance).is_power_of_two()
     }
 
     /// The connection to any other rank, which is opened if need be.
@@ -227,17 +247,27 @@ impl Mesh {
         if rank != self.members.rank && !self.peers.contains_key(&rank) {
             self.connect(rank, self.members.clone().contact(rank)?);
         }
-        self.peers.get(&rank).copied()
+        let peer = *self.peers.get(&rank)?;
+        if self.connections.is_asleep(peer) {
+            self.catch_up(peer);
+        }
+        Some(peer)
     }
 
     /// Sends to every neighbour, and to those that count as gone, which may be stopped or closing.
     fn gossip(&mut self, message: &Message) {
-        self.connections.send(self.peers.values().copied(), message);
+        let peers = Vec::from_iter(self.awake().map(|(_, peer)| peer));
+        self.connections.send(peers, message);
+    }
+
+    fn awake(&self) -> impl Iterator<Item = (Rank, PeerId)> {
+        let peers = self.peers.iter().map(|(&rank, &peer)| (rank, peer));
+        peers.filter(|&(_, peer)| !self.connections.is_asleep(peer))
     }
 
     fn present(&self) -> impl Iterator<Item = (Rank, PeerId)> {
-        let peers = self.peers.iter().map(|(&rank, &peer)| (rank, peer));
-        peers.filter(|&(rank, _)| self.members.gone(rank).is_none())
+        self.awake()
+            .filter(|&(rank, _)| self.members.gone(rank).is_none())
     }
 
     /// Records an exit, and has it passed on if it is new.

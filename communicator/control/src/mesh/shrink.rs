@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::message::{LEEWAY, Message, ShrinkRequest};
-use crate::{Contact, Error, ErrorKind, Instant, Members, Rank, Result, Welcome};
+use crate::{Contact, Error, ErrorKind, Exit, Instant, Members, Rank, Result, Welcome};
 
 /// One rank's state.
 pub struct Shrink {
@@ -29,6 +29,7 @@ struct Attempt {
     survivors: Vec<Rank>,
     nonce: [u8; 16],
     started: Instant,
+    next_look: Instant,
     has_warned: bool,
     /// Since when a survivor has been asking for other ranks.
     disagreed: Option<Instant>,
@@ -36,6 +37,7 @@ struct Attempt {
 
 /// How long a request for other ranks may stand. Its sender may be about to withdraw it.
 const DISAGREEMENT: Duration = Duration::from_secs(2);
+const LOOK_EVERY: Duration = Duration::from_millis(50);
 
 impl Shrink {
     pub(super) fn new(members: Arc<Members>) -> Self {
@@ -60,6 +62,7 @@ impl Shrink {
             survivors,
             nonce,
             started: now,
+            next_look: now,
             has_warned: false,
             disagreed: None,
         });
@@ -113,6 +116,11 @@ impl Shrink {
         let members = &self.members;
         let is_leader = |own: &&mut Attempt| own.survivors[0] == members.rank;
         let own = self.attempt.as_mut().filter(is_leader)?;
+        // The requests of a large job come one by one, and each must not cost a look at all.
+        if self.requests.len() < own.survivors.len() && now < own.next_look {
+            return None;
+        }
+        own.next_look = now + LOOK_EVERY;
         let survivors = own.survivors.clone().into_iter();
         let request_of = |rank| self.requests.get_key_value(&rank);
         let asked = survivors.clone().filter_map(request_of);
@@ -130,7 +138,10 @@ impl Shrink {
             ))
         } else if asked.clone().count() == survivors.len() {
             let contacts = Vec::from_iter(asked.map(|(_, each)| each.contact.clone()));
-            let welcomes = (0..).map(|place| Ok(Welcome::of(Rank(place), &contacts, own.nonce)));
+            let welcomes = (0..)
+                .map(Rank)
+                .map(Welcome::among(&contacts, own.nonce))
+                .map(Ok);
             return Some(survivors.zip(welcomes).collect());
         } else {
             self.timeout(now, Duration::ZERO)?
@@ -143,7 +154,11 @@ impl Shrink {
         let members = &self.members;
         let own = self.attempt.as_mut()?;
         // Nobody can finish starting without this rank, so none has a good reason to be gone.
-        if let Some(exit) = own.survivors.iter().find_map(|&rank| members.gone(rank)) {
+        let is_needed = |exit: &Exit| {
+            !exit.reason.still_answers() && own.survivors.binary_search(&exit.rank).is_ok()
+        };
+        let gone = members.exits.lock().values().copied().find(is_needed);
+        if let Some(exit) = gone {
             return Some(members.exit_error(exit.rank, exit.reason));
         }
         let is_late = now - own.started > members.settings.warn_after;

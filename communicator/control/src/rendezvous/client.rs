@@ -89,6 +89,7 @@ impl Client {
     fn handle(&mut self, event: Event, now: Instant) {
         let server = self.target.endpoint.id;
         match event {
+            Event::Woke => {}
             Event::Message(Message::Welcome(welcome)) => {
                 self.connections.retire(server);
                 self.outcome = Some(Ok(welcome));

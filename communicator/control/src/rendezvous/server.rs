@@ -180,8 +180,9 @@ impl Server {
         let contacts = Vec::from_iter(self.joined.values().cloned());
         // Every rank has reached this process.
         let here = (contacts.iter()).find(|each| self.local_clients.contains(&each.endpoint.id));
+        let welcome_of = Welcome::among(&contacts, self.nonce);
         for (&rank, contact) in &self.joined {
-            let mut welcome = Welcome::of(rank, &contacts, self.nonce);
+            let mut welcome = welcome_of(rank);
             *welcome.first = here.unwrap_or(&contacts[0]).clone();
             (self.connections).send([contact.endpoint.id], &Message::Welcome(welcome));
         }

@@ -3,6 +3,8 @@
 //! An all-reduce runs on a ring, and ends once every rank has made the same one. A receive never
 //! ends, since no rank sends. Each call moves one chunk.
 
+use std::sync::Arc;
+
 use anyccl_control::{Contact, Members};
 use anyccl_diagnosis::{LinkState, Recorder};
 use anyccl_host::DeviceSlice;
@@ -18,7 +20,7 @@ pub enum Call {
 
 pub struct DataPlane {
     /// What the ranks tell each other at start-up.
-    pub contacts: Vec<Contact>,
+    pub contacts: Arc<[Contact]>,
     /// Whether different all-reduces take the same links, and so show as a wrong tag.
     pub shows_tags: bool,
     /// Whether any two ranks are cut off from each other.
@@ -31,7 +33,7 @@ impl DataPlane {
     pub fn new(contacts: Vec<Contact>, shows_tags: bool) -> Self {
         Self {
             ranks: vec![(Vec::new(), 0); contacts.len()],
-            contacts,
+            contacts: contacts.into(),
             shows_tags,
             is_cut: false,
         }

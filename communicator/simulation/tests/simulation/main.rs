@@ -8,6 +8,7 @@ mod diagnosis;
 mod failures;
 mod network;
 mod rank;
+mod scale;
 mod world;
 
 use std::panic::{RefUnwindSafe, catch_unwind};

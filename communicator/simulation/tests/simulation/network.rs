@@ -189,7 +189,7 @@ impl Network {
 
     /// When the path between two nodes next works.
     pub fn heals_at(&self, a: NodeId, b: NodeId) -> Duration {
-        let [a, b] = [a, b].map(|node| 1u64 << self.nodes[node].host);
+        let [a, b] = [a, b].map(|node| 1u64 << (self.nodes[node].host % 64));
         let parts = |[x, y]: [u64; 2]| x & a != 0 && y & b != 0 || x & b != 0 && y & a != 0;
         let cuts = self.cuts.iter().filter(|cut| parts(cut.sides));
         let active = cuts.filter(|cut| (cut.from..cut.until).contains(&self.now));
@@ -197,7 +197,14 @@ impl Network {
     }
 
     fn address(&self, node: NodeId) -> IpAddr {
-        Ipv4Addr::new(192, 0, 2, self.nodes[node].host as u8).into()
+        let [high, low] = (self.nodes[node].host as u16).to_be_bytes();
+        Ipv4Addr::new(198, 18, high, low).into()
+    }
+
+    /// The nodes to which one has open sockets.
+    pub fn connected(&self, node: NodeId) -> Vec<NodeId> {
+        let ends = self.open_ends(node).into_iter();
+        ends.map(|id| self.ends[id ^ 1].node).collect()
     }
 
     fn open_ends(&self, node: NodeId) -> Vec<SocketId> {

@@ -21,6 +21,8 @@ pub enum Step {
     Call(Call),
     /// Until this time since the start of the run.
     Sleep(Duration),
+    /// Sends a rank a number over the control plane.
+    Note(Rank, u8),
     /// Destroys the communicator.
     Finish,
     /// Ends the process with success, and does not.
@@ -40,6 +42,8 @@ pub struct Process<'a> {
     pub own_exit: Option<ExitReason>,
     diagnosis: Diagnosis,
     wait: Option<Wait<'a>>,
+    /// Those that it has received.
+    pub notes: Vec<(Rank, u8)>,
     pub shrink: Shrink,
     attempts: u8,
     contact: Contact,
@@ -67,6 +71,8 @@ pub struct Time {
     pub call_time: std::time::Instant,
 }
 
+/// No message of the diagnosis starts with it.
+const NOTE: u8 = 0xff;
 /// The timeout of a rank's first all-gather.
 const START_UP: Duration = Duration::from_secs(30);
 
@@ -84,6 +90,7 @@ impl<'a> Process<'a> {
             diagnosis: Diagnosis::new(recorder.clone()),
             wait: None,
             shrink: Shrink::NotBefore(Duration::ZERO),
+            notes: Vec::new(),
             attempts: 0,
             contact,
         }
@@ -124,7 +131,7 @@ impl<'a> Process<'a> {
                     let members = self.recorder.members.clone();
                     let mut mesh = Box::new(Mesh::new(client.connections, members, &welcome));
                     mesh.all_gather
-                        .start(vec![self.recorder.members.rank.0 as u8]);
+                        .start(self.recorder.members.rank.0.to_le_bytes().into());
                     self.wait = Some(Wait::new(self.recorder, Some(START_UP), time.now));
                     mesh
                 }
@@ -174,11 +181,11 @@ impl<'a> Process<'a> {
                     return true;
                 }
                 Gathering::Done(values) => {
+                    assert!(values.len() == data.contacts.len());
                     assert!(
-                        values
-                            .concat()
-                            .into_iter()
-                            .eq(0..recorder.members.size as u8)
+                        (0u32..)
+                            .zip(values)
+                            .all(|(rank, value)| value == rank.to_le_bytes())
                     );
                     recorder
                         .members
@@ -206,6 +213,7 @@ impl<'a> Process<'a> {
                     break;
                 }
                 Step::Sleep(_) => {}
+                Step::Note(peer, number) => mesh.send_payload(peer, vec![NOTE, number]),
                 Step::Finish => self.own_exit = Some(ExitReason::Finished),
                 Step::Exit => return !mesh.announce_process_exit(),
             }
@@ -255,6 +263,9 @@ impl<'a> Process<'a> {
         let mut payloads = Vec::new();
         for event in mesh.events.drain(..) {
             match event {
+                Event::Payload(rank, payload) if let [NOTE, number] = payload[..] => {
+                    self.notes.push((rank, number));
+                }
                 Event::Payload(rank, payload) => payloads.push((rank, payload)),
                 Event::RemoteFailure(error) => self.share(error),
                 Event::LocalFailure(error) => self.fail(error),

@@ -271,6 +271,10 @@ impl<'a> World<'a> {
     /// A rank that has shrunk goes on to start the new communicator. That fails if another of its
     /// ranks has been lost since or was not welcomed, and then the program shrinks again.
     fn fail_new_communicators(&mut self) {
+        // It compares every pair, and a large job has only one fault, which comes before any shrink.
+        if self.ranks.len() > 64 {
+            return;
+        }
         for rank in self.plan.ranks() {
             let Shrink::Done(excluded, welcome) = &self.rank(rank).shrink else {
                 continue;

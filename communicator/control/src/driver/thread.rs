@@ -1,0 +1,151 @@
+//! The thread that runs the control planes of all communicators of a runtime.
+
+use std::collections::{BTreeMap, HashMap};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, OnceLock, Weak};
+use std::thread::JoinHandle;
+
+use anyccl_process::PerProcess;
+use anyccl_socket::explain;
+use parking_lot::Mutex;
+use polling::{Events, Poller};
+
+use crate::{Instant, Result};
+
+/// Starts the thread when a communicator needs it. It ends with the last one.
+#[derive(Default)]
+pub struct ControlThread(PerProcess<Weak<Running>>);
+
+/// Has the control thread give one communicator a turn, once that has started.
+#[derive(Clone, Default)]
+pub struct Waker(Arc<OnceLock<(Weak<Shared>, u32)>>);
+
+/// Why a task runs.
+#[derive(Default)]
+pub(super) struct Readiness {
+    /// The low halves of the keys of its descriptors that are ready.
+    pub keys: Vec<u32>,
+    /// Whether its waker was used.
+    pub is_woken: bool,
+}
+
+/// It must not block. It returns when to run again at the latest, or `None` once it has ended.
+type Task = Box<dyn FnMut(Readiness) -> Option<Instant> + Send>;
+
+/// Dropping it joins the thread. All tasks must have ended.
+pub(super) struct Running {
+    shared: Arc<Shared>,
+    thread: Option<JoinHandle<()>>,
+}
+
+struct Shared {
+    poller: Arc<Poller>,
+    requests: Mutex<Requests>,
+}
+
+#[derive(Default)]
+struct Requests {
+    /// How many tasks there have been.
+    count: u32,
+    new: Vec<(u32, Task)>,
+    woken: Vec<u32>,
+    is_stopping: bool,
+}
+
+impl ControlThread {
+    /// Adds the task that `make` returns for the thread's poller. The high half of each key that it
+    /// uses there must be the number that it is given.
+    pub(super) fn spawn(
+        &self,
+        waker: &Waker,
+        make: impl FnOnce(Arc<Poller>, u32) -> Task,
+    ) -> Result<Arc<Running>> {
+        let mut known = self.0.lock();
+        let running = known.upgrade().map_or_else(Running::start, Ok)?;
+        *known = Arc::downgrade(&running);
+        let shared = &running.shared;
+        let mut requests = shared.requests.lock();
+        requests.count += 1;
+        let number = requests.count;
+        (requests.new).push((number, make(shared.poller.clone(), number)));
+        drop(requests);
+        let _ = waker.0.set((Arc::downgrade(shared), number));
+        waker.wake();
+        Ok(running)
+    }
+}
+
+impl Waker {
+    /// Has the thread take a turn at once.
+    pub fn wake(&self) {
+        if let Some((shared, number)) = self.0.get()
+            && let Some(shared) = shared.upgrade()
+        {
+            shared.requests.lock().woken.push(*number);
+            // On Linux this cannot fail.
+            let _ = shared.poller.notify();
+        }
+    }
+}
+
+impl Running {
+    fn start() -> Result<Arc<Self>> {
+        let poller = Poller::new().map_err(|error| explain("cannot make an epoll set", error))?;
+        let shared = Arc::new(Shared {
+            poller: Arc::new(poller),
+            requests: Mutex::default(),
+        });
+        let own = shared.clone();
+        let thread = Some(anyccl_host::spawn("anyccl-control", move || own.run())?);
+        Ok(Arc::new(Self { shared, thread }))
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.shared.requests.lock().is_stopping = true;
+        let _ = self.shared.poller.notify();
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+impl Shared {
+    fn run(&self) {
+        let mut tasks = HashMap::<u32, (Task, Instant)>::new();
+        let mut events = Events::new();
+        loop {
+            let deadline = tasks.values().map(|task| task.1).min();
+            events.clear();
+            // A failure is only an early wake-up.
+            let _ = (self.poller).wait(&mut events, deadline.map(|at| at - Instant::now()));
+            let now = Instant::now();
+            let mut ready = BTreeMap::<_, Readiness>::new();
+            let mut requests = self.requests.lock();
+            if requests.is_stopping {
+                return;
+            }
+            tasks.extend((requests.new.drain(..)).map(|(number, task)| (number, (task, now))));
+            for number in requests.woken.drain(..) {
+                ready.entry(number).or_default().is_woken = true;
+            }
+            drop(requests);
+            for key in events.iter().map(|event| event.key) {
+                let own = ready.entry((key >> 32) as u32).or_default();
+                own.keys.push(key as u32);
+            }
+            for (&number, _) in tasks.iter().filter(|(_, task)| task.1 <= now) {
+                ready.entry(number).or_default();
+            }
+            for (number, readiness) in ready {
+                let Some((task, deadline)) = tasks.get_mut(&number) else {
+                    continue;
+                };
+                // One communicator's panic must not silence the others.
+                match catch_unwind(AssertUnwindSafe(|| task(readiness))) {
+                    Ok(Some(next)) => *deadline = next,
+                    _ => drop(tasks.remove(&number)),
+                }
+            }
+        }
+    }
+}

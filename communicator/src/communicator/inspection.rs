@@ -1,0 +1,59 @@
+//! Keeps the control thread's looks at the links cheap for a rank that has hundreds.
+
+use std::time::Duration;
+
+use anyccl_diagnosis::LinkState;
+use anyccl_process::Instant;
+use anyccl_scheduler::Chunks;
+
+use super::Condition;
+use super::watch::{check_expected_tags, link_states};
+
+/// With more links, a message is no reason to look at them all again before `WITH_MANY` has passed.
+const FEW_LINKS: usize = 64;
+const WITH_MANY: Duration = Duration::from_millis(90);
+/// Between calls only a connection can fail, which no one is waiting to hear.
+const WHILE_IDLE: Duration = Duration::from_secs(2);
+
+/// The last look.
+#[derive(Default)]
+pub(super) struct Inspection {
+    at: Option<Instant>,
+    links: usize,
+    chunks: Chunks,
+    /// The number of groups that had started, if all had ended and no link needed watching.
+    idle_after: Option<u64>,
+}
+
+impl Inspection {
+    pub fn is_due(&self, now: Instant) -> bool {
+        self.links <= FEW_LINKS || self.at.is_none_or(|at| now - at >= WITH_MANY)
+    }
+
+    /// Fails the communicator if a stream waits for a wrong tag. Links that are idle may be left out.
+    pub fn look(&mut self, condition: &Condition, now: Instant) -> (Vec<LinkState>, Chunks) {
+        let calls = &condition.recorder.calls;
+        let is_running = !condition.has_failed() && condition.own_exit().is_none();
+        // Read first, so that a call which starts during the look is seen by the next.
+        let groups = Some(calls.groups());
+        let groups = groups.filter(|_| is_running && calls.is_exact() && !calls.is_open());
+        let is_recent = self.at.is_some_and(|at| now - at < WHILE_IDLE);
+        if groups.is_some() && groups == self.idle_after && is_recent {
+            return (Vec::new(), self.chunks);
+        }
+        if is_running && let Err(error) = check_expected_tags(condition) {
+            condition.fail(error);
+        }
+        let (links, chunks) = (link_states(condition), condition.links.chunks());
+        let is_busy =
+            |link: &LinkState| link.needs_peer || link.broken.is_some() || link.loss.is_some();
+        let is_idle = chunks.moved >= chunks.demanded && !links.iter().any(is_busy);
+        *self = Self {
+            at: Some(now),
+            links: links.len(),
+            chunks,
+            idle_after: groups.filter(|_| is_idle),
+        };
+        (links, chunks)
+    }
+}
