@@ -33,9 +33,11 @@ pub fn trace_events(
     // Perfetto takes zero for the idle task.
     let process = u64::from(members.name_of(members.rank).0) + 1;
     let thread = recorder.token as u32 >> 1 | 1;
+    // Where the ranks have no numbers in the whole job, those of several processes share one.
+    let own = members.describe(members.rank);
     let title = match name {
-        Some(name) => format!("communicator {} ({name})", recorder.name),
-        None => format!("communicator {}", recorder.name),
+        Some(name) => format!("communicator {} ({name}), {own}", recorder.name),
+        None => format!("communicator {}, {own}", recorder.name),
     };
     let name = |kind, name| {
         json!({
@@ -43,7 +45,7 @@ pub fn trace_events(
         })
     };
     let mut events = vec![
-        name("process_name", members.describe(members.rank)),
+        name("process_name", own),
         name("thread_name", title),
     ];
     let journal = calls.journal();
