@@ -1,8 +1,8 @@
 //! What a rank keeps for those who watch its job.
 
 use std::collections::HashMap;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock, Weak, mpsc};
 use std::time::Duration;
 
@@ -25,6 +25,10 @@ pub(crate) struct Gauges {
     pub(super) meter: Mutex<Meter>,
     /// What the control thread is to ask the other ranks.
     pub(super) inquiries: Mutex<Vec<Inquiry>>,
+    /// One more than the number of groups, if the control thread found that all had ended, and
+    /// the same when their bytes were last counted. They order nothing.
+    pub(super) idle_after: AtomicU64,
+    pub(super) counted_after: AtomicU64,
     rank: Rank,
     made: Instant,
     /// What the meter has been told of each end.
@@ -60,6 +64,8 @@ impl Gauges {
             device,
             meter: Mutex::default(),
             inquiries: Mutex::default(),
+            idle_after: AtomicU64::new(0),
+            counted_after: AtomicU64::new(0),
             rank,
             made: Instant::now(),
             counted: Mutex::default(),

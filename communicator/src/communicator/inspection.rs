@@ -1,5 +1,6 @@
 //! Keeps the control thread's looks at the links cheap for a rank that has hundreds.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyccl_diagnosis::LinkState;
@@ -54,6 +55,8 @@ impl Inspection {
             chunks,
             idle_after: groups.filter(|_| is_idle),
         };
+        let idle_after = self.idle_after.map_or(0, |groups| groups + 1);
+        condition.gauges.idle_after.store(idle_after, Relaxed);
         (links, chunks)
     }
 }

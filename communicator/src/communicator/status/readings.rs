@@ -1,5 +1,7 @@
 //! Reads what a rank is doing. It calls no device, and takes no lock that a call holds for long.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use std::collections::BTreeSet;
 
 use anyccl_diagnosis::Activity;
@@ -9,20 +11,28 @@ use anyccl_status::{Counters, Member, State};
 
 use crate::communicator::Condition;
 
-/// Gives the meter a sample.
-pub(super) fn sample(rank: &Condition) {
+/// Gives the meter a sample. Returns whether the rank has been idle since before the last.
+pub(super) fn sample(rank: &Condition) -> bool {
     let gauges = &rank.gauges;
+    // A rank may have hundreds of links, which do not change between calls.
+    let next = rank.recorder.calls.groups() + 1;
+    let is_idle = gauges.idle_after.load(Relaxed) == next;
+    if is_idle && gauges.counted_after.swap(next, Relaxed) == next {
+        gauges.meter.lock().sample(gauges.age(), &[]);
+        return true;
+    }
     let chunks = rank.links.chunks();
     let (_, awaited) = state(rank, chunks);
     let now = gauges.age();
     let is_step_due = gauges.meter.lock().is_step_due(now);
-    if is_step_due {
+    if is_step_due || is_idle {
         gauges.count_bytes(&rank.links);
     }
     let progress = rank.recorder.progress(chunks);
     let mut meter = gauges.meter.lock();
     meter.note_activity(now, progress);
     meter.sample(now, &awaited);
+    false
 }
 
 pub(super) fn counters(rank: &Condition) -> Counters {

@@ -19,6 +19,9 @@ static SAMPLER: PerProcess<Weak<Worker>> = PerProcess::new();
 /// The time between samples varies between these, so that it keeps step with no training loop.
 const SHORTEST_GAP: Duration = Duration::from_millis(10);
 const LONGEST_GAP: Duration = Duration::from_millis(70);
+/// Once no rank has made a call for this long, the gaps are so many times as long.
+const IDLE_AFTER: Duration = Duration::from_secs(2);
+const IDLE_STRETCH: u32 = 10;
 /// While a device's calls are timed, the time between looks at its links lies between these. It
 /// grows with the time since a call last started or ended.
 const SHORTEST_LOOK: Duration = Duration::from_micros(50);
@@ -47,13 +50,28 @@ fn run(alarm: &Alarm) {
     let mut phase = 0.0;
     let mut next_sample = Instant::now() + SHORTEST_GAP;
     let mut last_change = Instant::now();
+    let mut last_busy = last_change;
     while !alarm.is_stopping() {
         let now = Instant::now();
         if now >= next_sample {
-            RANKS.lock().running.iter().for_each(|r| sample(r, now));
+            let busy = RANKS
+                .lock()
+                .running
+                .iter()
+                .filter(|r| !sample(r, now))
+                .count();
+            if busy > 0 {
+                last_busy = now;
+            }
+            let stretch = if now - last_busy > IDLE_AFTER {
+                IDLE_STRETCH
+            } else {
+                1
+            };
             // Steps of the golden ratio spread evenly, and never repeat.
             phase = (phase + 0.618_033_988_749_895_f64).fract();
-            next_sample = now + SHORTEST_GAP + (LONGEST_GAP - SHORTEST_GAP).mul_f64(phase);
+            next_sample =
+                now + (SHORTEST_GAP + (LONGEST_GAP - SHORTEST_GAP).mul_f64(phase)) * stretch;
             can_accept = true;
         }
         let mut time = next_sample - now;
@@ -72,12 +90,14 @@ fn run(alarm: &Alarm) {
     }
 }
 
-fn sample(rank: &Condition, now: Instant) {
-    readings::sample(rank);
+/// Returns whether the rank is idle.
+fn sample(rank: &Condition, now: Instant) -> bool {
     let mut until = rank.gauges.timed_until.lock();
     if until.take_if(|until| now >= *until).is_some() {
         rank.gauges.is_timed.store(false, Relaxed);
     }
+    drop(until);
+    readings::sample(rank)
 }
 
 /// Whether a timed call has started or ended. `None` means that none was unfinished.
