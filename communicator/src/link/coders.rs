@@ -1,8 +1,9 @@
 //! Threads that compress and restore chunks, while the thread that pumps a link keeps its wire busy.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::thread::JoinHandle;
+use std::time::Duration;
 
 use anyccl_host::{Error, ErrorKind, Result};
 use anyccl_scheduler::Coding;
@@ -10,6 +11,8 @@ use parking_lot::{Condvar, Mutex};
 
 /// A shorter chunk is coded in less time than a thread takes to wake.
 const SMALLEST_SHARED: usize = 64 << 10;
+/// A coder that has been idle for this long ends, so that idle communicators have none.
+const END_AFTER: Duration = Duration::from_secs(1);
 
 type Outcome = Result<Option<usize>>;
 /// Whoever does the work keeps it locked.
@@ -22,18 +25,25 @@ enum Stage {
     Gone,
 }
 
-/// They start with the first long chunk, and dropping it joins them.
+/// They start with a long chunk, and dropping it joins them.
 pub(super) struct Coders {
     pub count: u32,
-    threads: OnceLock<Vec<JoinHandle<()>>>,
     inbox: Arc<Inbox>,
 }
 
 #[derive(Default)]
 struct Inbox {
-    /// A `None` ends a thread.
-    tasks: Mutex<VecDeque<Option<Task>>>,
+    state: Mutex<State>,
     filled: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    tasks: VecDeque<Task>,
+    threads: Vec<JoinHandle<()>>,
+    /// How many of those will look for another task.
+    running: u32,
+    is_closed: bool,
 }
 
 struct Ticket {
@@ -46,7 +56,6 @@ impl Coders {
     pub fn new(count: u32) -> Self {
         Self {
             count,
-            threads: OnceLock::new(),
             inbox: Arc::default(),
         }
     }
@@ -60,46 +69,53 @@ impl Coders {
         work: impl FnOnce() -> Outcome + Send + 'static,
     ) -> Box<dyn Coding> {
         let task = Arc::new(Mutex::new(Stage::Waiting(Box::new(work))));
-        let is_shared = bytes >= SMALLEST_SHARED
-            && !is_alone
-            && !self.threads.get_or_init(|| self.spawn()).is_empty();
-        if is_shared {
-            self.inbox.push(Some(task.clone()));
-        }
+        let is_shared = bytes >= SMALLEST_SHARED && !is_alone && self.share(&task);
         Box::new(Ticket { task, is_shared })
     }
 
-    fn spawn(&self) -> Vec<JoinHandle<()>> {
-        let threads = (0..self.count).filter_map(|_| {
-            let inbox = self.inbox.clone();
-            anyccl_host::spawn("anyccl-codec", move || inbox.serve()).ok()
-        });
-        threads.collect()
+    /// Returns whether there is a coder to take it.
+    fn share(&self, task: &Task) -> bool {
+        let mut state = self.inbox.state.lock();
+        while state.running < self.count
+            && let inbox = self.inbox.clone()
+            && let Ok(thread) = anyccl_host::spawn("anyccl-codec", move || inbox.serve())
+        {
+            state.threads.retain(|other| !other.is_finished());
+            state.threads.push(thread);
+            state.running += 1;
+        }
+        if state.running == 0 {
+            return false;
+        }
+        state.tasks.push_back(task.clone());
+        drop(state);
+        self.inbox.filled.notify_one();
+        true
     }
 }
 
 impl Drop for Coders {
     fn drop(&mut self) {
-        let threads = self.threads.take().unwrap_or_default();
-        threads.iter().for_each(|_| self.inbox.push(None));
+        let mut state = self.inbox.state.lock();
+        state.is_closed = true;
+        let threads = std::mem::take(&mut state.threads);
+        drop(state);
+        self.inbox.filled.notify_all();
         threads.into_iter().for_each(|thread| _ = thread.join());
     }
 }
 
 impl Inbox {
-    fn push(&self, task: Option<Task>) {
-        self.tasks.lock().push_back(task);
-        self.filled.notify_one();
-    }
-
     fn serve(&self) {
         loop {
-            let mut tasks = self.tasks.lock();
-            self.filled.wait_while(&mut tasks, |tasks| tasks.is_empty());
-            let Some(Some(task)) = tasks.pop_front() else {
+            let mut state = self.state.lock();
+            let is_idle = |state: &mut State| state.tasks.is_empty() && !state.is_closed;
+            self.filled.wait_while_for(&mut state, is_idle, END_AFTER);
+            let Some(task) = state.tasks.pop_front() else {
+                state.running -= 1;
                 return;
             };
-            drop(tasks);
+            drop(state);
             task.lock().run();
         }
     }

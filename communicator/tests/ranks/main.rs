@@ -26,6 +26,7 @@ mod peers;
 mod program;
 mod recovery;
 mod registration;
+mod scale;
 mod sequence;
 mod stand_in;
 mod start_up;

@@ -12,10 +12,12 @@ use parking_lot::Mutex;
 /// How long a helper stays awake after a call. Calls come in runs, and a thread that wakes is often
 /// put on a busy core, where it stays for milliseconds.
 const LINGER: Duration = Duration::from_micros(900);
+/// A helper that has been idle for this long ends, so that idle communicators have none.
+const END_AFTER: Duration = Duration::from_secs(1);
 
 type Closure<'a> = &'a (dyn Fn(usize) + Sync);
 
-/// Its threads start as calls need them, and sleep between calls.
+/// Its threads start as calls need them, and sleep between calls or end.
 #[derive(Default)]
 pub(crate) struct Pool(Mutex<Vec<Helper>>);
 
@@ -41,12 +43,15 @@ impl Pool {
     /// One that has not begun when `task(0)` returns, or that gets no thread, is left out.
     pub fn run(&self, count: usize, task: Closure<'_>) {
         let mut helpers = self.0.lock();
-        while helpers.len() + 1 < count {
+        for index in 1..count {
+            if (helpers.get(index - 1)).is_some_and(|helper| !helper.thread.is_finished()) {
+                continue;
+            }
             let mailbox = Arc::new(Mailbox::default());
-            let index = helpers.len() + 1;
             let own = mailbox.clone();
             match anyccl_host::spawn("anyccl-helper", move || own.serve(index)) {
-                Ok(thread) => helpers.push(Helper { mailbox, thread }),
+                Ok(thread) if index > helpers.len() => helpers.push(Helper { mailbox, thread }),
+                Ok(thread) => helpers[index - 1] = Helper { mailbox, thread },
                 Err(_) => break,
             }
         }
@@ -91,9 +96,12 @@ impl Mailbox {
                 if let Some(task) = held.take() {
                     task(index);
                 }
+            } else if backoff.waited() > END_AFTER {
+                return;
             } else if backoff.waited() > LINGER {
                 // A wake-up since the loads above makes this return at once.
-                thread::park();
+                thread::park_timeout(END_AFTER);
+                continue;
             } else {
                 backoff.pause();
                 continue;
