@@ -415,12 +415,13 @@ impl Drop for Inner {
         if !self.condition.has_failed() {
             self.condition.announce_exit(ExitReason::Finished);
             // First, or giving up would abort it.
-            self.library.take();
+            self.library.take().into_iter().for_each(Library::end);
             // A graph that is replayed from now on must end at once.
             self.condition.give_up(ExitReason::Finished);
         }
         self.condition.release();
         self.one_sided.stop();
+        self.library.take().into_iter().for_each(Library::end);
     }
 }
 

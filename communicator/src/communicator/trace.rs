@@ -1,15 +1,18 @@
 //! The trace file, to which ranks add their recent calls.
 
-use std::fs::OpenOptions;
+use std::fs::{OpenOptions, TryLockError};
 use std::io;
 use std::os::unix::fs::FileExt;
-use std::time::{Instant, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyccl_diagnosis::Moment;
+use anyccl_process::Backoff;
 use anyccl_scheduler::Links;
 use anyccl_status::to_json;
 use parking_lot::Mutex;
 use serde_json::Value;
+
+const LONGEST_WAIT: Duration = Duration::from_secs(10);
 
 /// It stays one JSON array, however many ranks write to it.
 pub(super) struct TraceFile {
@@ -39,7 +42,14 @@ impl TraceFile {
         let mut options = OpenOptions::new();
         options.create(true).truncate(false).read(true).write(true);
         let file = options.open(&self.path)?;
-        file.lock()?;
+        // The control thread of all communicators must not wait for a rank that is stopped.
+        let mut backoff = Backoff::default();
+        while let Err(error) = file.try_lock() {
+            if backoff.waited() > LONGEST_WAIT || matches!(error, TryLockError::Error(_)) {
+                return Err(error.into());
+            }
+            backoff.pause();
+        }
         let length = file.metadata()?.len();
         let at = length.saturating_sub(END.len() as u64);
         let mut end = [0; END.len()];

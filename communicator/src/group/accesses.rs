@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyccl_host::LiveStream;
+use anyccl_plugin_api::abi::FLAG_RELEASED;
 use anyccl_process::Backoff;
 use anyccl_scheduler::{Batch, Client, HostCalls, enqueue_in_order};
 
@@ -146,7 +147,8 @@ impl Accesses {
             let ended = loop {
                 match comm.0.one_sided.advance() {
                     Err(error) => break Err(explain(comm, error)),
-                    Ok(_) if mover.done() >= ticket => break Ok(()),
+                    // A call that was released has failed, which the next advance reports.
+                    Ok(_) if (ticket..FLAG_RELEASED).contains(&mover.done()) => break Ok(()),
                     Ok(true) => backoff.reset(),
                     Ok(false) => backoff.pause(),
                 }

@@ -5,6 +5,7 @@ mod recent_calls;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
+use std::time::Instant;
 
 use anyccl_control::{ExitReason, Members};
 use anyccl_diagnosis::GRACE;
@@ -23,6 +24,17 @@ pub(crate) struct Library {
 }
 
 impl Library {
+    /// Leaves the library on this thread, and not on the control thread, which may be checking it.
+    pub fn end(self) {
+        let (mut communicator, start) = (self.communicator, Instant::now());
+        while let Err(shared) = Arc::try_unwrap(communicator)
+            && start.elapsed() < GRACE
+        {
+            communicator = shared;
+            std::thread::yield_now();
+        }
+    }
+
     /// Has it give its memory back, if it can.
     pub fn suspend(&self) -> Result<()> {
         match self.on_own_thread(VendorCommunicator::suspend) {

@@ -28,8 +28,8 @@ pub(crate) struct Engine {
     eager: BTreeMap<u64, Arc<Access>>,
     captured: BTreeMap<u64, Weak<Access>>,
     running: Option<Running>,
-    /// How many calls have started, with those of replays.
-    starts: u64,
+    /// Counts the calls that have started, and the pieces of the backlog that they have written.
+    steps: u64,
     /// The windows that are deregistered, but stay for the calls up to a ticket.
     closing: Vec<(WindowId, u64)>,
 }
@@ -62,7 +62,7 @@ impl Engine {
             eager: BTreeMap::new(),
             captured: BTreeMap::new(),
             running: None,
-            starts: 0,
+            steps: 0,
             closing: Vec::new(),
         }
     }
@@ -170,7 +170,7 @@ impl Engine {
         };
         let moved = peers.iter().filter_map(|peer| pipes.get(peer));
         Some(Awaited {
-            progress: (self.starts, moved.map(|pipe| pipe.progress()).sum()),
+            progress: (self.steps, moved.map(|pipe| pipe.progress()).sum()),
             peers,
             purpose,
         })
@@ -208,7 +208,7 @@ impl Engine {
         let captured = || self.captured.get(&ticket)?.upgrade();
         let access = self.eager.get(&ticket).cloned().or_else(captured);
         let unknown = || Error::usage("a stream has run a one-sided call of a graph that is gone");
-        self.starts += 1;
+        self.steps += 1;
         self.running = Some(Running {
             ticket,
             access: access.ok_or_else(unknown)?,
@@ -230,6 +230,7 @@ impl Engine {
         {
             // SAFETY: the backlog has only what lies in windows, and a wait is running.
             unsafe { mover.write(address, &data) };
+            self.steps += 1;
             has_moved = true;
         }
         for (&peer, pipe) in &mut self.peers.incoming {

@@ -4,6 +4,7 @@ use std::sync::Barrier;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
+use anyccl::nonblocking::{AsyncComm, AsyncGroup};
 use anyccl::{Access, Buffer, Communicator, Counter, ErrorKind, Op, Put, Rank, Stream, Window};
 use anyccl_conformance::graph::{Graph, Mode};
 
@@ -224,6 +225,18 @@ fn a_lost_peer_fails_a_wait_which_holds_its_stream_until_the_abort() {
             stream.synchronize().unwrap();
             assert!(is_aborted.load(SeqCst));
         });
+    });
+}
+
+#[test]
+fn a_wait_that_is_aborted_before_its_group_is_launched_is_refused() {
+    Cluster::of(1).run(|ready| {
+        let (comm, stream) = (AsyncComm::new(true), ready.device().stream().unwrap());
+        let mut group = AsyncGroup::default();
+        // SAFETY: the stream outlives the group, and the call has no source.
+        unsafe { group.access(&comm, &ready, wait_for(0), stream.raw()) }.unwrap();
+        ready.abort();
+        assert_error(&group.launch(), ErrorKind::Aborted, "has aborted");
     });
 }
 

@@ -37,6 +37,7 @@ pub fn enqueue_in_order<C: Client, T: Send + 'static>(
 ) -> Result<()> {
     let mut batches = [Prepared::lock(batch, true)];
     let Prepared { comm, queue, .. } = batches[0];
+    queue.state.status()?;
     queue.state.check_awake().and_then(|()| comm.admit())?;
     let mut submission = Submission::new(&mut batches);
     submission.find_streams()?;

@@ -49,6 +49,9 @@ pub fn register_window(
     bytes: usize,
     out: &Out<Address>,
 ) -> Result<()> {
+    out.set("the place for the handle", 0)?;
+    // A window that only the other ranks count would give all later ones other numbers.
+    comm.find()?.comm.query(|_| ())?;
     add(comm, buffer, bytes, out, |core| {
         // SAFETY: NCCL too asks that the memory stays until it is deregistered, and lets puts write
         // there at any time.

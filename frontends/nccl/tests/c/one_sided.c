@@ -77,7 +77,13 @@ void check_puts_from_one_thread(void) {
 }
 
 void check_wait_without_blocking(Seat seat) {
+  if (seat.rank == 1) meet();
   ncclComm_t comm = join_without_blocking(seat);
+  if (seat.rank == 0) {
+    ncclWindow_t window;
+    REFUSED(ncclCommWindowRegister(comm, &seat, 4, &window, 0), ncclInvalidArgument, "ready");
+    meet();
+  }
   OK(settle(comm));
   if (seat.rank == 1) meet();
   GIVES(seat.rank == 0 ? wait_for(1, 1, comm) : ncclSignal(0, 0, 0, 0, comm, NULL), ncclInProgress);
