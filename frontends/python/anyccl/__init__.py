@@ -28,12 +28,13 @@ __all__ = [
 
 if TYPE_CHECKING:
     from . import balance as balance
+    from . import elastic as elastic
 else:
 
     def __getattr__(name: str) -> object:
-        # It needs PyTorch.
-        if name == "balance":
-            return importlib.import_module(".balance", __name__)
+        # They need PyTorch.
+        if name in ("balance", "elastic"):
+            return importlib.import_module(f".{name}", __name__)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
@@ -59,10 +60,10 @@ class _Devices(list):
         return any(device == each for each in self)
 
 
-def _create(options: object, _backend_options: object) -> object:
+def _create(options: object, pg_options: object) -> object:
     from .backend import patches
 
-    return patches.create(options)
+    return patches.create(options, pg_options)
 
 
 after_import("torch", _register)

@@ -34,14 +34,14 @@ class Group:
         # The `device_id` that the program has given.
         self.bound_device: torch.device | None = None
         self.collectives: JobQueue | None = None
-        self._host = host
+        self.host = host
         self._lock = threading.RLock()
         self._monitored_barriers = 0
         # Whether a signal's handler has aborted it, and could not close it.
         self._is_abandoned = False
-        self._mailbox = Mailbox(host.handle, ranks, rank, timeout)
-        self.messages = Messages(self._mailbox, self._choose_device)
-        self._mailbox.open()
+        self.mailbox = Mailbox(host.handle, ranks, rank, timeout)
+        self.messages = Messages(self.mailbox, self._choose_device)
+        self.mailbox.open()
         _open.append((os.getpid(), self))
 
     @classmethod
@@ -56,9 +56,9 @@ class Group:
     def shrink(self, excluded: Sequence[int], aborts: bool) -> "Group":
         """It works after a failure. With `aborts`, this group's calls end first."""
         if aborts:
-            self._abort(but=self._host)
-            self._host.revoke()
-        handle = self._host.handle
+            self.release_streams()
+            self.host.revoke()
+        handle = self.host.handle
         child = _native.interruptibly(lambda: handle.shrink(excluded), handle.abort)
         ranks = [name for rank, name in enumerate(self.ranks) if rank not in excluded]
         rank = ranks.index(self.ranks[self.rank])
@@ -68,7 +68,7 @@ class Group:
         return Group(host, ranks, rank, self.timeout)
 
     def set_timeout(self, seconds: float) -> None:
-        self.timeout = self._mailbox.timeout = seconds
+        self.timeout = self.mailbox.timeout = seconds
         for queue in self._queues():
             queue.set_timeout(seconds)
 
@@ -109,7 +109,7 @@ class Group:
     def barrier(self, is_async: bool, timeout: float | None) -> Work:
         """It follows this rank's earlier collectives, and on a GPU its current stream."""
         if self.collectives is None:
-            queue, work = self._host, work_of(self._handshake(None, timeout))
+            queue, work = self.host, work_of(self._handshake(None, timeout))
         else:
             queue, work = self.collectives, work_of(self.collectives.job())
             work.job.calls.append(Call(Kind.BARRIER))
@@ -123,15 +123,25 @@ class Group:
     def monitored_barrier(self, timeout: float | None, names_all: bool) -> None:
         self._monitored_barriers += 1
         seconds = self.timeout if timeout is None else timeout
-        monitored.barrier(self._mailbox, self._monitored_barriers, seconds, names_all)
+        monitored.barrier(self.mailbox, self._monitored_barriers, seconds, names_all)
 
     def failure(self) -> BaseException | None:
         """That of one of its communicators, if any has failed."""
         return next(filter(None, (queue.failure() for queue in self._queues())), None)
 
+    def check_members(self) -> None:
+        """Raises if one of them will never join."""
+        self.host.handle.check()
+        for member in range(len(self.ranks)):
+            self.host.handle.call("check_present", member)
+
     def await_calls(self) -> None:
-        for queue in filter(None, (self._host, self.collectives)):
+        for queue in filter(None, (self.host, self.collectives)):
             queue.await_jobs()
+
+    def release_streams(self) -> None:
+        """Ends its collectives and messages, from any thread. It can still shrink."""
+        self._abort(but=self.host)
 
     def abort(self) -> None:
         if signals.has_interrupted_a_call():
@@ -187,11 +197,11 @@ class Group:
 
     def _close(self) -> None:
         self.messages.close()
-        self._mailbox.close()
+        self.mailbox.close()
         _open[:] = [entry for entry in _open if entry[1] is not self]
 
     def _handshake(self, collective: str | None, timeout: float | None) -> Handshake:
-        handshake = Handshake(self._host, self.ranks, self.rank, self.timeout, collective)
+        handshake = Handshake(self.host, self.ranks, self.rank, self.timeout, collective)
         handshake.timeout = timeout
         return handshake
 
@@ -200,21 +210,15 @@ class Group:
         work = Work(handshake)
         handshake.outcome = work.outcome
         try:
-            self._host.run(work, in_background=True)
+            self.host.run(work, in_background=True)
             self.collectives = queue
         except BaseException as error:
-            self._host.fail(error)
+            self.host.fail(error)
             raise
 
     def _make_queue(self, first: Tensor | None) -> JobQueue:
         device = self._choose_device(first)
-        return JobQueue(self.ranks, self.rank, device, self.timeout, self._check_members)
-
-    def _check_members(self) -> None:
-        """Raises if one of them will never join."""
-        self._host.handle.check()
-        for member in range(len(self.ranks)):
-            self._host.handle.call("check_present", member)
+        return JobQueue(self.ranks, self.rank, device, self.timeout, self.check_members)
 
     def _choose_device(self, first: Tensor | None) -> torch.device:
         return devices.choose(first, self.bound_device, self.timeout)
@@ -222,7 +226,7 @@ class Group:
     def _queues(self) -> list[JobQueue]:
         """In the order in which they close."""
         collectives = [self.collectives] if self.collectives else []
-        return [*self.messages.queues(), *collectives, self._host]
+        return [*self.messages.queues(), *collectives, self.host]
 
 
 _THROUGH_HOST = (

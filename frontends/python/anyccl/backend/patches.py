@@ -35,12 +35,23 @@ _CALLS = """
 _SHARDED = "torch.distributed._shard.sharded_tensor.api"
 
 
-def create(options: Any) -> Any:
-    """What `init_process_group` and `new_group` register in their process group."""
+def create(options: Any, pg_options: object) -> Any:
+    """What `init_process_group` and `new_group` register in their process group.
+
+    If the ranks have met already, `pg_options` is their group.
+    """
     _install()
+    if isinstance(pg_options, Group):
+        return backend_of(pg_options, options.group_id)
     ranks = list(options.global_ranks_in_group) or list(range(options.group_size))
     group = Group.meet(options.store, ranks, options.group_rank, options.timeout.total_seconds())
-    backend = Backend(group, options.group_id)
+    return backend_of(group, options.group_id)
+
+
+def backend_of(group: Group, name: str) -> Any:
+    """What a process group must register for its calls to reach `group`."""
+    _install()
+    backend = Backend(group, name)
     return backend if CAN_SUBCLASS else placeholders.make(backend)
 
 

@@ -132,8 +132,9 @@ class Work(dist.Work):
             self._report()
             raise
         if not is_in_time:
-            rank = dist.get_rank()
-            raise Timeout(f"rank {rank} has waited {timeout} for a call that is still running")
+            # A group of torchft's needs no default group.
+            who = f"rank {dist.get_rank()}" if dist.is_initialized() else "this rank"
+            raise Timeout(f"{who} has waited {timeout} for a call that is still running")
         return True
 
     def is_completed(self) -> bool:
