@@ -39,14 +39,15 @@ def gradients(rank):
     totals = []
     for own in balancer:
         balancer.backward(functional.mse_loss(model(x[own]), y[own]))
-        whole = [index for share in gather(own) for index in share]
+        parts = zip(gather(own), balancer.shares)
+        whole = [index for share, size in parts for index in share[:size]]
         functional.mse_loss(twin(x[whole]), y[whole]).backward()
         for found, wanted in zip(model.parameters(), twin.parameters()):
             torch.testing.assert_close(found.grad, wanted.grad, rtol=0, atol=1e-14)
             found.grad = wanted.grad = None
         assert balancer.shares[0] <= 3
         totals.append(len(whole))
-    assert totals == [20, 20, 20, 20, 21 - rank.size, rank.size]
+    assert totals == [20, 20, 20, 20, 20, 1]
 
 
 @BACKENDS
@@ -266,6 +267,67 @@ def resumes(rank):
 
 def test_a_resumed_run_goes_on_with_the_next_sample():
     run(resumes, "cpu,cpu")
+
+
+def regroups(rank):
+    """Rank 2 leaves in a step that only rank 0 completes, and later joins again."""
+    torch.manual_seed(0)
+    plain, twin = (layer := nn.Linear(3, 1).double()), copy.deepcopy(layer)
+    rows = torch.randn(33, 3, dtype=torch.float64)
+    pair, everyone = dist.new_group([0, 1]), dist.new_group()
+    batches = torch.randperm(33, generator=torch.Generator().manual_seed(0)).split(8)
+
+    def train(balancer, model, numbers):
+        for number, step in zip(numbers, balancer):
+            for own in step:
+                balancer.backward(model(rows[own]).square().mean())
+            twin(rows[batches[number]]).square().mean().backward()
+            same_gradients(model, twin)
+
+    options = {"limit": 3, "accumulate": True}
+    model = DistributedDataParallel(plain)
+    balancer = Balancer(33, 8, model=model, **options)
+    train(balancer, model, [0])
+    state = balancer.state_dict()
+    failed = iter(balancer)
+    for own in next(failed):
+        if rank.number != 0:
+            break
+        balancer.backward(plain(rows[own]).mean(), over="samples")
+        plain.zero_grad()
+    if rank.number < 2:
+        model = DistributedDataParallel(plain := copy.deepcopy(twin), process_group=pair)
+        balancer.regroup(pair, model=model)
+        assert list(failed) == []
+        with pytest.raises(RuntimeError, match="load_state_dict"):
+            next(iter(balancer))
+        balancer.load_state_dict(state)
+        train(balancer, model, [1])
+        # A step that fails on all ranks needs no state.
+        next(iter(balancer))
+        balancer.regroup(pair, model=model)
+        train(balancer, model, [2])
+    model = DistributedDataParallel(copy.deepcopy(twin), process_group=everyone)
+    if rank.number < 2:
+        balancer.regroup(everyone, model=model)
+    else:
+        balancer = Balancer(33, 8, model=model, group=everyone, seed=5, **options)
+    balancer.load_state_dict(gather(balancer.state_dict())[0])
+    train(balancer, model, [3, 4])
+    assert balancer.epoch == 1 and sorted(balancer.shares) == [0, 0, 1]
+
+
+def test_other_ranks_go_on_with_the_same_batches():
+    run(regroups, "cpu,cpu,cpu")
+
+
+def test_a_state_of_the_first_release_loads():
+    state = {"samples": 10, "shuffle": True, "seed": 3, "epoch": 1, "position": 4, "shares": [3, 1]}
+    balancer = Balancer(10, 4)
+    balancer.load_state_dict(state)
+    order = torch.randperm(10, generator=torch.Generator().manual_seed(4)).tolist()
+    assert list(balancer) == [order[4:8], order[8:]]
+    assert balancer.state_dict() == state | {"epoch": 2, "position": 0, "shares": [4]}
 
 
 def test_a_loader_must_use_the_sampler():

@@ -1,9 +1,11 @@
 """The balancer's decisions, on simulated ranks."""
 
 import itertools
+import math
 import random
 
 import pytest
+from anyccl.balance.dealer import Dealer
 from anyccl.balance.policy import Policy, split
 from anyccl.balance.schedule import Schedule
 
@@ -77,13 +79,14 @@ def test_a_fast_rank_stops_at_its_memory_limit():
 
 
 @pytest.mark.parametrize("drop_last", [False, True])
-def test_an_epoch_has_each_sample_once_and_no_empty_share(drop_last):
+def test_an_epoch_has_each_sample_once_and_no_empty_pass(drop_last):
     for samples in range(10, 45):
-        schedule, places = Schedule(samples, 10, [6, 3, 1], drop_last), []
+        schedule, places = Schedule(samples, 10, drop_last, Dealer([6] * 3), [6, 3, 1]), []
         promised = len(schedule)
-        for number, batch in enumerate(schedule.draw(), 1):
-            assert min(batch.shares) >= 1 and max(batch.shares) <= 6
-            places += [place for rank in range(3) for place in range(samples)[batch.of(rank)]]
+        for number, batch in enumerate(schedule.draw(range(samples).__getitem__), 1):
+            assert all(1 <= len(part) <= 6 for rank in range(3) for part in batch.samples(rank))
+            places += [place for (part,) in batch.shares for place in part]
+            assert len(places) == min(10 * number, samples)
             schedule.advance()
             schedule.change([2, 2, 6] if number % 2 else [6, 3, 1], ahead=0)
         assert places == list(range(samples - samples % 10 if drop_last else samples))
@@ -92,4 +95,38 @@ def test_an_epoch_has_each_sample_once_and_no_empty_share(drop_last):
 
 def test_too_few_samples_are_refused():
     with pytest.raises(ValueError, match="drop_last"):
-        Schedule(7, 3, [1, 1, 1], drop_last=False)
+        Schedule(2, 3, True, Dealer([3]), [1])
+
+
+@pytest.mark.parametrize("in_lockstep", [False, True])
+@pytest.mark.parametrize("has_lengths", [False, True])
+def test_micro_batches_are_as_few_as_the_limits_allow(in_lockstep, has_lengths):
+    generator = random.Random(0)
+    for _ in range(200):
+        limits, speeds = ([generator.randint(1, 9) for _ in range(3)] for _ in range(2))
+        lengths = [generator.randint(1, 99) for _ in range(generator.randint(1, 40))]
+        dealer = Dealer(limits, True, in_lockstep, lengths if has_lengths else None)
+        shares = dealer.deal(range(len(lengths)), speeds)
+        dealt = [sample for share in shares for part in share for sample in part]
+        assert sorted(dealt) == list(range(len(lengths)))
+        needs = [max(1, math.ceil(sum(map(len, s)) / limit)) for s, limit in zip(shares, limits)]
+        assert list(map(len, shares)) == ([max(needs)] * 3 if in_lockstep else needs)
+        assert all(len(part) <= limit for share, limit in zip(shares, limits) for part in share)
+
+
+@pytest.mark.parametrize("is_padded", [False, True])
+def test_no_cut_of_a_batch_by_length_is_faster(is_padded):
+    def time(parts):
+        tokens = [len(part) * max(part) if is_padded else sum(part) for part in parts]
+        return max(each / speed for each, speed in zip(tokens, speeds))
+
+    generator = random.Random(0)
+    for _ in range(100):
+        speeds = [generator.randint(3, 9) for _ in range(3)]
+        lengths = sorted((generator.randint(1, 99) for _ in range(14)), reverse=True)
+        shares = Dealer([8] * 3, lengths=lengths, is_padded=is_padded).deal(range(14), speeds)
+        ends = itertools.combinations(range(1, 14), 2)
+        cuts = [[lengths[:a], lengths[a:b], lengths[b:]] for a, b in ends]
+        best = min(time(cut) for cut in cuts if max(map(len, cut)) <= 8)
+        found = time([[lengths[sample] for sample in part] for (part,) in shares])
+        assert found == pytest.approx(best, rel=1e-3)

@@ -10,5 +10,6 @@ for x, y in balancer.steps(loader):
 
 from .balancer import Balancer
 from .memory import largest_batch
+from .step import Step
 
-__all__ = ["Balancer", "largest_batch"]
+__all__ = ["Balancer", "Step", "largest_batch"]

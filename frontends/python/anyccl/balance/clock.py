@@ -1,16 +1,19 @@
 """Measures the time for which a rank is busy."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 
 class Stopwatch:
-    """Adds up stretches of one step. On a GPU they are stretches of the current stream."""
+    """Adds up stretches of one step. On a GPU they are of the stream that was current at first."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
+        self._stream = None if device.type == "cpu" else torch.cuda.current_stream(device)
         self._marks: list[Any] = []
 
     def start(self) -> None:
@@ -20,6 +23,28 @@ class Stopwatch:
     def stop(self) -> None:
         if self.is_running():
             self._mark()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        was_running = self.is_running()
+        self.stop()
+        try:
+            yield
+        finally:
+            if was_running:
+                self.start()
+
+    def is_held_up_by(self, stream: torch.cuda.Stream | None) -> bool:
+        """Whether a wait of that stream, or else of the current one, would count as busy time."""
+        if not self.is_running():
+            return False
+        if self._stream is None:
+            return True
+        # An event in a graph that is being captured could not be read.
+        if torch.cuda.is_current_stream_capturing():
+            return False
+        waiter = torch.cuda.current_stream(self._device) if stream is None else stream
+        return waiter == self._stream
 
     def catch_up(self) -> None:
         """Waits until the GPU has begun the step.
@@ -46,5 +71,5 @@ class Stopwatch:
             self._marks.append(time.perf_counter())
             return
         event = torch.cuda.Event(enable_timing=True)
-        event.record(torch.cuda.current_stream(self._device))
+        event.record(self._stream)
         self._marks.append(event)

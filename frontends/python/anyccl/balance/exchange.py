@@ -17,9 +17,9 @@ class Exchange:
 
     def __init__(self, group: Any, device: torch.device) -> None:
         self._group = group
-        self._device = torch.device("cpu") if dist.get_backend(group) == "gloo" else device
+        self._device = _device_for(dist.get_backend(group), device)
         # Reading from the current stream would wait for the rest of the step.
-        self._stream = torch.cuda.Stream(device) if self._device.type == "cuda" else None
+        self._stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
         self._pending: Any = None
 
     def start(self, own: Sequence[float | Tensor]) -> None:
@@ -49,3 +49,12 @@ class Exchange:
 
     def _aside(self) -> Any:
         return nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
+
+
+def _device_for(backend: str, preferred: torch.device) -> torch.device:
+    if backend == "gloo":
+        return torch.device("cpu")
+    # Before the first loss, the balancer does not know its device.
+    if backend in ("nccl", "cuda:nccl", "cuda:anyccl") and preferred.type == "cpu":
+        return torch.device("cuda", torch.cuda.current_device())
+    return preferred

@@ -50,7 +50,7 @@ class Policy:
     Only steps since the last change count, so a cost that does not grow with the share does no harm.
     """
 
-    def __init__(self, batch: int, limits: Sequence[int], shares: Sequence[int] = ()) -> None:
+    def __init__(self, batch: int, limits: Sequence[int], shares: Sequence[float] = ()) -> None:
         self._batch, self._limits = batch, limits
         costs = [1 / share for share in shares] or [1.0] * len(limits)
         self.shares = split(batch, costs, limits)

@@ -1,7 +1,8 @@
 """Gives a loader this rank's samples, and refuses the uses that would lose some."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Sized
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
@@ -9,6 +10,8 @@ from . import passes
 
 if TYPE_CHECKING:
     from .balancer import Balancer
+
+T = TypeVar("T")
 
 SHARD_ONCE = (
     "balancer.sampler gives each rank its own samples already, so a loader must pass on all of its "
@@ -18,14 +21,16 @@ SHARD_ONCE = (
 
 
 class Sampler:
-    """A `batch_sampler` for a `DataLoader`: this rank's share of each batch left in the epoch."""
+    """A `batch_sampler` for a `DataLoader`: this rank's micro-batches for the rest of the epoch."""
 
     def __init__(self, balancer: "Balancer") -> None:
         self._balancer = balancer
-        # Whether the latest pass over it has reached the epoch's end.
-        self.is_exhausted = False
+        # Of the latest pass over it: whether it has reached the epoch's end, and how many of its
+        # micro-batches the loader holds.
+        self._is_exhausted, self._held = False, 0
 
     def __len__(self) -> int:
+        """The steps that are left. How many micro-batches they will have is not known yet."""
         return len(self._balancer._schedule)
 
     def __iter__(self) -> Iterator[list[int]]:
@@ -35,24 +40,45 @@ class Sampler:
             order = torch.randperm(data["samples"], generator=generator, device="cpu")
         else:
             order = torch.arange(data["samples"], device="cpu")
-        self.is_exhausted, before = False, None
-        for batch in balancer._schedule.draw():
-            # A loader may draw ahead before the steps begin, but nothing may train meanwhile.
-            if balancer._is_shared and not balancer._is_stepping:
-                before = passes.count()
-            yield order[batch.of(balancer._rank)].tolist()
-            if before is not None and not balancer._is_stepping and passes.count() != before:
-                raise RuntimeError(
-                    "the program trains on balancer.sampler outside the balancer's steps; write "
-                    "`for batch in balancer.steps(loader):`, and in it balancer.backward(loss)"
-                )
-            before = None
-        self.is_exhausted = True
+        self._is_exhausted, self._held = False, 0
+        for batch in balancer._schedule.draw(lambda places: order[places].tolist()):
+            for samples in batch.samples(balancer._team.rank):
+                # A loader may draw ahead before the steps begin, but nothing may train meanwhile.
+                is_early = balancer._team.size > 1 and balancer._loop is None
+                before = passes.count() if is_early else None
+                self._held += 1
+                yield samples
+                if is_early and balancer._loop is None and passes.count() != before:
+                    raise RuntimeError(
+                        "the program trains on balancer.sampler outside the balancer's steps; "
+                        "write `for batch in balancer.steps(loader):`, and in it "
+                        "balancer.backward(loss)"
+                    )
+        self._is_exhausted = True
+
+    def take(self, batches: Iterator[T]) -> list[T]:
+        """What the loader makes of the next step's micro-batches. Empty at the epoch's end."""
+        schedule = self._balancer._schedule
+        items, wanted = list(itertools.islice(batches, 1)), 1
+        if items:
+            if not schedule.drawn:
+                raise RuntimeError("the loader must have batch_sampler=balancer.sampler")
+            wanted = len(schedule.drawn[0].shares[self._balancer._team.rank])
+            items += itertools.islice(batches, wanted - 1)
+        if len(items) < wanted and (items or (self._is_exhausted and schedule.drawn)):
+            raise RuntimeError(
+                f"the loader has drawn {len(schedule.drawn)} batches that it has not given (to "
+                f"stop early, use break). {SHARD_ONCE}"
+            )
+        self._held -= len(items)
+        # With other shares, each micro-batch that the loader holds may be a step of its own.
+        schedule.depth = max(schedule.depth, 1 + self._held)
+        return items
 
     @property
     def batch_size(self) -> int:
         """It has none. A framework asks for it when it is about to shard the batches again."""
-        if self._balancer._is_shared:
+        if self._balancer._team.size > 1:
             raise RuntimeError(SHARD_ONCE)
         raise AttributeError("the balancer's batches have no fixed size")
 

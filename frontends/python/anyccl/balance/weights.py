@@ -8,13 +8,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .exchange import Exchange
-from .mean import share_of_an_element
+from .mean import Number, share_of_an_element
+from .team import Team
 
 Over: TypeAlias = Literal["samples"] | float | Tensor | None
 
 _ADVICE = (
     "pass what the loss is a mean over, as in balancer.backward(loss, over=(labels != -100).sum()) "
-    'for tokens, or over="samples" if each sample counts alike'
+    'for tokens, or over="samples" if each sample counts alike. With micro-batches or a framework, '
+    "pass count=, a function of a batch that gives this number"
 )
 
 
@@ -38,33 +40,54 @@ def check_over(over: Over) -> None:
 
 
 class SampleCheck:
-    """Finds out, during the backward pass, whether a loss is a mean over samples.
+    """Finds out, during a step's last backward pass, whether its losses are means over samples.
 
-    In such a mean, an element's share times the rank's samples is the same on every rank.
+    In such a mean, an element's share times the number of samples is the same in every pass.
     """
 
-    def __init__(self, group: Any, device: torch.device) -> None:
-        self._exchange = Exchange(group, device)
-        self._is_pending = False
+    def __init__(self, team: Team) -> None:
+        self._team = team
+        self._exchange: Exchange | None = None
+        self._values: list[Number] = []
+        self._tolerances: list[float] = []
+        self._own: list[Number] | None = None
 
-    def start(self, loss: Tensor, samples: int) -> None:
-        share = share_of_an_element(loss)
+    def add(self, loss: Tensor, samples: int, is_first: bool, is_last: bool) -> None:
+        if is_first:
+            self._values, self._tolerances = [], []
         # Every rank raises, and so none is left waiting.
-        value, tolerance = (0.0, -1.0) if share is None else share
-        self._exchange.start([value * samples, tolerance])
-        self._is_pending = True
+        value, tolerance = share_of_an_element(loss) or (0.0, math.inf)
+        self._values.append(value * samples)
+        self._tolerances.append(tolerance)
+        if not is_last:
+            return
+        self._own = [*_extremes(self._values), max(self._tolerances)]
+        if self._team.size > 1:
+            self._exchange = self._exchange or Exchange(self._team.group, loss.device)
+            self._exchange.start(self._own)
 
     def finish(self) -> None:
-        if not self._is_pending:
+        own, self._own = self._own, None
+        if own is None:
             return
-        self._is_pending = False
-        values, tolerances = zip(*self._exchange.finish(), strict=True)
-        if min(tolerances) < 0:
+        rows = [list(map(float, own))] if self._exchange is None else self._exchange.finish()
+        tolerance, first = max(row[2] for row in rows), rows[0][0]
+        if tolerance == math.inf:
             raise ValueError(f"the balancer cannot tell what this loss is a mean over; {_ADVICE}")
-        for rank, value in enumerate(values):
-            if not math.isclose(value, values[0], rel_tol=max(tolerances)):
-                ratio = value / values[0] if values[0] else math.inf
-                raise ValueError(
-                    f"this loss is not a mean over samples: an element of rank {rank} would count "
-                    f"{ratio:.6g} times as much as one of rank 0; {_ADVICE}"
-                )
+        for rank, row in enumerate(rows):
+            for value in row[:2]:
+                if not math.isclose(value, first, rel_tol=tolerance):
+                    ratio = value / first if first else math.inf
+                    raise ValueError(
+                        f"this loss is not a mean over samples: an element of rank {rank} would "
+                        f"count {ratio:.6g} times as much as one of rank 0; {_ADVICE}"
+                    )
+
+
+def _extremes(values: list[Number]) -> tuple[Number, Number]:
+    """The least and the greatest, without reading a number that a GPU has yet to compute."""
+    device = next((each.device for each in values if isinstance(each, Tensor)), None)
+    if device is None:
+        return min(values), max(values)
+    tensors = [torch.as_tensor(each, dtype=torch.float64, device=device) for each in values]
+    return torch.stack(tensors).aminmax()
