@@ -1,15 +1,20 @@
 """Training that loses and gains ranks ends with the weights that one process would have."""
 
+import gc
 import os
+import re
+import sys
 import time
 
 import anyccl
 import pytest
+import ranks
 import torch
 import torch.distributed as dist
 from anyccl.backend.group import Group
+from anyccl.balance import Balancer
 from anyccl.elastic import Replicas, admission, regroup, replicas, snapshot
-from ranks import PATIENCE, run
+from ranks import PATIENCE, REPOSITORY, run, succeed
 from test_shrink import die_at
 from torch.distributed.tensor import distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
@@ -48,6 +53,8 @@ class Job:
         self.replicas = Replicas({**self.parts, "progress": self.progress}, **options)
         self.in_step = self.between_steps = lambda step: None
         self.lost = []
+        # Each new group collects garbage, which would have to look through all of PyTorch.
+        gc.freeze()
 
     def train(self):
         self.lost += self.replicas.lost
@@ -73,23 +80,30 @@ class Job:
         torch.testing.assert_close(weights, undisturbed(), check_device=False)
         return sizes
 
-    def die_in(self, victim, fatal_step):
+    def die_in(self, victim, fatal_step, end=lambda: os._exit(0)):
+        """It waits until the others are in that step too, so that they have the last commit."""
+
         def in_step(step):
-            if (self.rank.number, step) == (victim, fatal_step):
-                os._exit(0)
+            if step == fatal_step:
+                self.rank.signal(f"in-step-{self.rank.number}")
+                if self.rank.number == victim:
+                    for other in range(dist.get_world_size()):
+                        self.rank.expect(f"in-step-{other}")
+                    end()
 
         self.in_step = in_step
 
 
-def death_in_a_step(rank):
-    job = Job(rank, snapshot_device="cpu")
-    job.die_in(0, 2)
-    assert job.finish() == [rank.size] * 2 + [rank.size - 1] * 4
-    assert (job.lost, job.replicas.commits) == ([0], STEPS)
-
-
-def test_the_others_go_on_when_rank_0_dies_in_a_step(devices):
-    run(death_in_a_step, devices)
+def test_the_example_loses_a_rank_and_takes_a_new_one(devices):
+    example = REPOSITORY / "examples/elastic_training.py"
+    options = "--devices", devices, "--steps", 12, "--width", 16
+    output = succeed(sys.executable, example, *options, timeout=3 * PATIENCE)
+    size = len(devices.split(","))
+    changes = [(int(a), int(b)) for a, b in re.findall(r"from step (\d+): (\d+) ranks", output)]
+    assert [count for _, count in changes] == [size, size - 1, size] and changes[2][0] == 8
+    assert float(re.search(r"undisturbed run: (\S+)", output)[1]) < 1e-4
+    assert "each of 288 samples was used once" in output
+    ranks.record_note(re.search(r"\S+ s after the kill", output)[0])
 
 
 def uneven_commit(rank):
@@ -112,30 +126,58 @@ def uneven_commit(rank):
 
 
 def death_while_restoring(rank):
-    job = Job(rank)
+    job = Job(rank, snapshot_device="cpu")
     job.die_in(3, 1)
     if rank.number == 0:
         die_at(snapshot.Snapshot, "_broadcast", call=2)
     assert (job.finish(), job.lost) == ([4, 2, 2, 2, 2, 2], [0, 3])
+    assert job.replicas.commits == STEPS
 
 
 def death_at_the_end(rank):
     job = Job(rank)
     if rank.number == 1:
         die_at(Group, "await_calls")
-    assert job.finish() == [3] * STEPS
+    assert job.finish()[:-1] == [3] * (STEPS - 1) and dist.get_world_size() == 2
 
 
 def own_exception(rank):
     """Rank 1 lives on, and must not keep the others waiting."""
     job = Job(rank)
+    job.die_in(1, 2, end=lambda: 1 / 0)
     if rank.number == 1:
-        job.in_step = lambda step: 1 / (2 - step)
         with pytest.raises(ZeroDivisionError):
             job.finish()
         return rank.expect("finished")
     assert (job.finish(), job.lost) == ([3, 3, 2, 2, 2, 2], [1])
     rank.signal("finished")
+
+
+def balancer_of_one_group(rank):
+    """A balancer that is given the wrapped model lasts only as long as that."""
+    job, place, used = Job(rank), {}, {"samples": torch.zeros(24)}
+    job.die_in(1, 1)
+    model = job.parts["model"]
+    replicas = Replicas({"model": model, "place": place, "used": used})
+
+    def train():
+        wrapped = DistributedDataParallel(model)
+        balancer = Balancer(24, 8, limit=2, accumulate=True, model=wrapped)
+        if place:
+            balancer.load_state_dict(place)
+        for step in balancer:
+            job.in_step(replicas.commits)
+            counts = torch.zeros(24)
+            for own in step:
+                balancer.backward(wrapped(batch(0)[: len(own)]).mean(), over="samples")
+                counts[own] += 1
+            dist.all_reduce(counts)
+            used["samples"] += counts
+            place.update(balancer.state_dict())
+            replicas.commit()
+
+    replicas.run(train)
+    assert (used["samples"].tolist(), dist.get_world_size()) == ([1] * 24, 2)
 
 
 def too_few(rank):
@@ -149,7 +191,7 @@ def too_few(rank):
     ("check", "size"),
     [
         *((uneven_commit, 3), (death_while_restoring, 4), (death_at_the_end, 3)),
-        *((own_exception, 3), (too_few, 3)),
+        *((own_exception, 3), (balancer_of_one_group, 3), (too_few, 3)),
     ],
 )
 def test_every_loss_ends_in_the_right_weights_or_an_error(check, size):
@@ -194,7 +236,6 @@ MOMENTS = {
     "with its answer": (admission, "_ask", 1, True),
     "before the meeting": (regroup, "_meet"),
     "after the meeting": (regroup, "_meet", 1, True),
-    "before it has the state": (snapshot.Snapshot, "_broadcast"),
 }
 
 

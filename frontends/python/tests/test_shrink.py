@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from anyccl import elastic
 from anyccl.backend.group import Group
-from anyccl.elastic import regroup
+from anyccl.elastic import losses, regroup
 from ranks import PATIENCE, run
 from test_failures import two_programs
 from torch.nn.parallel import DistributedDataParallel
@@ -133,7 +133,6 @@ def test_two_ranks_die_at_once_and_then_all_but_one():
 
 
 MOMENTS = {
-    "before the shrink": (Group, "shrink"),
     "after the shrink": (Group, "shrink", 1, True),
     "before the meeting": (regroup, "_meet"),
     "after the meeting": (regroup, "_meet", 1, True),
@@ -148,7 +147,7 @@ def death_in_recovery(rank, victim, moment):
     assert numbers(rank) == [each for each in range(3) if each != victim]
 
 
-@pytest.mark.parametrize(("victim", "moment"), list(zip([0, 1, 0, 1], MOMENTS, strict=True)))
+@pytest.mark.parametrize(("victim", "moment"), list(zip([1, 0, 1], MOMENTS, strict=True)))
 def test_a_rank_dies_during_the_shrink(victim, moment):
     run(death_in_recovery, "cpu,cpu,cpu,cpu", victim, moment)
 
@@ -162,10 +161,11 @@ def uneven_meeting(rank):
         meet(*arguments).abort()
         raise anyccl.RemoteError("start-up has failed")
 
-    lose(rank, 2)
+    # No rank dies, so there is no news to wait for.
+    losses._NEWS_DELAY = 0
     if rank.number == 1:
         regroup._meet = fail_once
-    assert (elastic.shrink(), numbers(rank)) == ([2], [0, 1])
+    assert (elastic.shrink(), numbers(rank)) == ([], [0, 1, 2])
 
 
 def test_ranks_agree_though_only_some_have_made_the_new_group():

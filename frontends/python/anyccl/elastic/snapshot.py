@@ -90,7 +90,7 @@ class Snapshot:
 
 def maximum(own: int, device: torch.device) -> int:
     """That of all ranks. On a GPU too, it returns only if all earlier collectives have succeeded."""
-    value = torch.tensor(own, dtype=torch.int64, device=device)
+    value = torch.full((), int(own), dtype=torch.int64, device=device)
     work = dist.all_reduce(value, dist.ReduceOp.MAX, async_op=True)
     _finish(work)
     return int(value)
