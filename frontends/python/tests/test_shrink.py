@@ -39,11 +39,11 @@ def lose(rank, *victims):
 
 
 def die_at(owner, name, call=1, after=False, last_word=lambda: None):
-    """Has the process die before or after that call of a function."""
+    """Has the process die before that call of a function, or once it or a later one returns."""
     original, calls = getattr(owner, name), itertools.count(1)
 
     def function(*arguments, **named):
-        if next(calls) != call:
+        if next(calls) < call:
             return original(*arguments, **named)
         # It is kept, or a group would close in good order.
         _result = after and original(*arguments, **named)
