@@ -3,6 +3,7 @@
 # make test                runs every test that needs no GPU, and installs the tools for them
 # make test-pytorch        runs PyTorch's own tests of a backend, on its oldest and newest release
 # make test-clients        tests against PyTorch's wheels, vLLM, SGLang and Slurm, with no GPU
+# make test-frameworks     tests against Trainer, accelerate, Lightning and DeepSpeed, with no GPU
 # make test-gpu            runs the GPU tests and benchmarks, or only those in PARTS
 # make pack-gpu-tests      packs them with the tree, for a machine without Rust
 # make fuzz                fuzzes what is parsed or decoded from files and from other ranks
@@ -102,6 +103,16 @@ test-pytorch-%: python-site
 	PYTHONPATH="$(site)" "$(environment)/bin/python" -m pytest -q -r fE --disable-warnings \
 		$(backend_tests:%=frontends/python/tests/%.py)
 
+.PHONY: test-frameworks
+
+# It sees the packages of $(python), so PyTorch is not downloaded again.
+test-frameworks: environment := $(CARGO_TARGET_DIR)/frameworks
+test-frameworks: python-site
+	"$(python)" -m venv --system-site-packages "$(environment)"
+	"$(environment)/bin/pip" install --quiet -r frontends/python/tests/frameworks/requirements.txt
+	PYTHONPATH="$(site)" "$(environment)/bin/python" -m pytest -q --durations 5 \
+		frontends/python/tests/frameworks
+
 .PHONY: install-gpu-tests pack-gpu-tests test-clients
 
 clients_tree := $(abspath $(CARGO_TARGET_DIR))/clients-tree
@@ -165,7 +176,7 @@ lint: $(linters)/ruff rdma-tools
 	$(linters)/ruff check
 	$(linters)/ruff format --check
 	$(mypy) examples frontends/cli/benches/peers frontends/python/anyccl frontends/python/*.py
-	$(mypy) frontends/cli/benches/networks
+	$(mypy) frontends/cli/benches/networks frontends/python/benches
 
 book := $(abspath $(CARGO_TARGET_DIR))/book
 book_tools := $(abspath $(CARGO_TARGET_DIR))/book-tools

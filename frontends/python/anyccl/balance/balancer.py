@@ -157,18 +157,19 @@ class Balancer:
         if step is None or self._is_counted:
             raise RuntimeError("call backward or weigh once in each step of the balancer")
         self._device = loss.device
-        weighted = step.weigh(loss, over, self._check)
+        weighted, is_last = step.weigh(loss, over, self._check), step.is_last
         engine = torch.autograd.Variable._execution_engine
 
         def end_pass() -> None:
             # It is the first of the pass's final callbacks. A later one is DDP's wait for the
             # other ranks.
-            if self._step is step and not self._is_counted:
+            if not is_last:
+                engine.queue_callback(step.mark_gradient)
+            elif self._step is step and not self._is_counted:
                 self._watch.stop()
                 engine.queue_callback(self._count_batch)
 
-        if step.is_last:
-            weighted.register_hook(lambda _: engine.queue_callback(end_pass))
+        weighted.register_hook(lambda _: engine.queue_callback(end_pass))
         return weighted
 
     def paused(self) -> AbstractContextManager[None]:
@@ -271,14 +272,27 @@ class Balancer:
         self._loop = loop
         loop.callback(setattr, self, "_loop", None)
         if self._team.exists:
-            loop.enter_context(waits.left_out(lambda: self._watch))
-        # A sharded model's ranks meet just before and after the optimizer's step, so no share of
-        # the batch makes up for a slow one.
-        if self._optimizer is not None and not self._model.is_sharded:
-            before = self._optimizer.register_step_pre_hook(lambda *_: self._watch.start())
+            loop.enter_context(waits.left_out(lambda: self._watch, self._check_collective))
+        if self._optimizer is not None:
+            before = self._optimizer.register_step_pre_hook(lambda *_: self._time_optimizer())
             after = self._optimizer.register_step_post_hook(lambda *_: self._watch.stop())
             loop.callback(before.remove)
             loop.callback(after.remove)
+
+    def _time_optimizer(self) -> None:
+        # A sharded model's ranks meet just before and after the optimizer's step, so no share of
+        # the batch makes up for a slow one.
+        if not self._model.is_sharded:
+            self._watch.start()
+
+    def _check_collective(self) -> None:
+        is_free = self._team.size > 1 and not self._dealer.in_lockstep
+        if is_free and self._step is not None and self._step.is_accumulating:
+            raise RuntimeError(
+                "the program communicates in a micro-batch that is not its step's last, where "
+                "other ranks may have none. Communicate once in a step, or pass lockstep=True to "
+                "give all ranks as many micro-batches"
+            )
 
     def _end_loop(self) -> None:
         """A loop that was left by an error may be referred to for long after."""

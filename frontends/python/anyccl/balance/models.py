@@ -1,7 +1,7 @@
 """What the balancer needs to know of how a model is spread over the ranks."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,8 +17,9 @@ class Model:
         self._modules = [] if module is None else list(module.modules())
         self._replicated = [m for m in self._modules if isinstance(m, DistributedDataParallel)]
         self._engine: Any = module if hasattr(module, "zero_optimization_stage") else None
-        parameters = [] if module is None else module.parameters()
-        self._meshes = {p.device_mesh for p in parameters if hasattr(p, "device_mesh")}
+        self._parameters = [] if module is None else list(module.parameters())
+        self._meshes = {p.device_mesh for p in self._parameters if hasattr(p, "device_mesh")}
+        self._is_fsdp1 = any(type(m).__name__ == "FullyShardedDataParallel" for m in self._modules)
         if self._engine is not None and self._engine.gradient_accumulation_steps() != 1:
             raise ValueError(
                 "the balancer chooses the micro-batches, so DeepSpeed's "
@@ -28,8 +29,10 @@ class Model:
     @property
     def is_sharded(self) -> bool:
         """Whether the ranks meet at every layer."""
-        return bool(self._meshes) or (
-            self._engine is not None and self._engine.zero_optimization_stage() == 3
+        return (
+            bool(self._meshes)
+            or (self._engine is not None and self._engine.zero_optimization_stage() == 3)
+            or self._is_fsdp1
         )
 
     @property
@@ -71,6 +74,19 @@ class Model:
         finally:
             for each in quiet:
                 each.require_backward_grad_sync = True
+
+    def gradient_mark(self) -> Callable[[], bool]:
+        """A function that says whether a gradient is still as it is now. One stands for all."""
+        # These two move the gradients elsewhere between passes.
+        if self._engine is not None or self._is_fsdp1:
+            return lambda: True
+        for parameter in self._parameters:
+            if (gradient := parameter.grad) is not None:
+                break
+        else:
+            return lambda: True
+        version = gradient._version
+        return lambda: parameter.grad is gradient and gradient._version == version
 
     def _fsdp_sizes(self) -> set[int]:
         fsdp = sys.modules.get("torch.distributed.fsdp")

@@ -19,28 +19,34 @@ class Step(Generic[T]):
     """This rank's micro-batches of one batch. Each needs a forward and a backward pass, in turn."""
 
     def __init__(self, items: Sequence[T], batch: Batch, team: Team, model: Model) -> None:
-        self._items, self._team, self._model = items, team, model
+        self.items, self._team, self._model = items, team, model
         self.batch = batch
-        self._sizes = [len(part) for part in batch.shares[team.rank]]
+        self.sizes = [len(part) for part in batch.shares[team.rank]]
+        """The samples of each micro-batch. One of none repeats a sample, at weight 0."""
         self._total: float = sum(batch.sizes)
         # What each micro-batch's loss is a mean over, if it was counted beforehand.
         self._counts: list[float] | None = None
         self._exchange: Exchange | None = None
         self._weight: Tensor | None = None
         self._index = 0
+        self._is_open = False
+        self._is_gradient_intact: Callable[[], bool] = lambda: True
         self.weighed = 0
         """How many of its losses have been weighed."""
 
     def __len__(self) -> int:
-        return len(self._items)
+        return len(self.items)
 
     def __iter__(self) -> Iterator[T]:
-        for index, item in enumerate(self._items):
+        for index, item in enumerate(self.items):
             if self.weighed != index:
                 raise RuntimeError("call backward or weigh once for each micro-batch of a step")
-            self._index = index
-            with self._model.micro_batch(self.is_last):
-                yield item
+            self._index, self._is_open = index, True
+            try:
+                with self._model.micro_batch(self.is_last):
+                    yield item
+            finally:
+                self._is_open = False
 
     @property
     def is_last(self) -> bool:
@@ -48,17 +54,22 @@ class Step(Generic[T]):
         return self._index == len(self) - 1
 
     @property
+    def is_accumulating(self) -> bool:
+        """Whether the program is in a micro-batch that others follow."""
+        return self._is_open and not self.is_last
+
+    @property
     def weight(self) -> float:
         if self._weight is not None:
             return self._weight.item()
         self.finish_counting()
-        own = (self._sizes if self._counts is None else self._counts)[self._index]
+        own = (self.sizes if self._counts is None else self._counts)[self._index]
         return own * self._team.size / self._total if own else 0.0
 
     def start_counting(self, count: Callable[[T], float | Tensor], over: Exchange | None) -> None:
         """The other ranks' counts arrive during the first forward pass."""
         self._counts = []
-        for item, size in zip(self._items, self._sizes, strict=True):
+        for item, size in zip(self.items, self.sizes, strict=True):
             check_over(own := count(item))
             self._counts.append(float(own) if size else 0.0)
         self._total, self._exchange = sum(self._counts), over
@@ -70,14 +81,23 @@ class Step(Generic[T]):
         if exchange is not None:
             self._total = sum(row[0] for row in exchange.finish())
 
+    def mark_gradient(self) -> None:
+        """To be called as the pass of a micro-batch ends."""
+        self._is_gradient_intact = self._model.gradient_mark()
+
     def weigh(self, loss: Tensor, over: Over, check: SampleCheck) -> Tensor:
         if self.weighed != self._index:
             raise RuntimeError(
                 "call backward or weigh once in each step of the balancer, or with accumulate=True "
                 "once in each turn of `for micro_batch in step:`"
             )
+        if not self._is_gradient_intact():
+            raise RuntimeError(
+                "the gradients were zeroed, clipped or replaced between two micro-batches of one "
+                "step; do that only after the last backward pass"
+            )
         check_over(over)
-        size = self._sizes[self._index]
+        size = self.sizes[self._index]
         if self._counts is not None:
             if over is not None:
                 raise ValueError("the steps have a count already, so leave out over")

@@ -12,7 +12,7 @@ import functools
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -32,13 +32,21 @@ _OPERATORS = """
     wait_tensor all_reduce all_gather_into_tensor reduce_scatter_tensor all_to_all_single broadcast
 """.split()  # noqa: SIM905
 
-# For each loop under way, its thread and what gives its present stopwatch.
-_loops: list[tuple[int, Callable[[], Stopwatch]]] = []
+
+class _Loop(NamedTuple):
+    thread: int
+    watch: Callable[[], Stopwatch]
+    before_collective: Callable[[], None]
+
+
+_loops: list[_Loop] = []
 _wrapped: set[tuple[type, str]] = set()
 
 
 @contextmanager
-def left_out(watch: Callable[[], Stopwatch]) -> Iterator[None]:
+def left_out(
+    watch: Callable[[], Stopwatch], before_collective: Callable[[], None]
+) -> Iterator[None]:
     """Meanwhile, pauses the stopwatch for each wait of this thread and of its backward passes."""
     _wrap_operators()
     for name in _COLLECTIVES:
@@ -50,38 +58,37 @@ def left_out(watch: Callable[[], Stopwatch]) -> Iterator[None]:
         kinds += kind.__subclasses__()
     # `wait_stream` goes through it too.
     _wrap_method(torch.cuda.Stream, "wait_event")
-    _loops.append(loop := (threading.get_ident(), watch))
+    _loops.append(loop := _Loop(threading.get_ident(), watch, before_collective))
     try:
         yield
     finally:
         _loops.remove(loop)
 
 
-def _pausing(call: Callable[..., Any]) -> Callable[..., Any]:
+def _pausing(call: Callable[..., Any], name: str) -> Callable[..., Any]:
+    is_collective = not name.startswith("wait")
+
+    # The compiler would otherwise trace it, where it leaves the caller to run eagerly.
+    @torch.compiler.disable
     def wrapper(*arguments: Any, **named: Any) -> Any:
-        if torch.compiler.is_compiling() or not _loops:
-            return call(*arguments, **named)
-        return _call_paused(call, arguments, named)
+        # A GPU's backward pass has a thread of its own.
+        is_in_pass = torch._C._current_graph_task_id() >= 0
+        for loop in _loops[-1:]:
+            if is_in_pass or loop.thread == threading.get_ident():
+                if is_collective:
+                    loop.before_collective()
+                if loop.watch().is_held_up_by(arguments[0] if name == "wait_event" else None):
+                    with loop.watch().paused():
+                        return call(*arguments, **named)
+        return call(*arguments, **named)
 
     return wrapper
-
-
-@torch.compiler.disable
-def _call_paused(call: Callable[..., Any], arguments: tuple, named: dict[str, Any]) -> Any:
-    thread, watch = _loops[-1]
-    # A GPU's backward pass has a thread of its own.
-    is_ours = thread == threading.get_ident() or torch._C._current_graph_task_id() >= 0
-    waiter = arguments[0] if arguments and isinstance(arguments[0], torch.cuda.Stream) else None
-    if not (is_ours and watch().is_held_up_by(waiter)):
-        return call(*arguments, **named)
-    with watch().paused():
-        return call(*arguments, **named)
 
 
 def _wrap_method(kind: type, name: str) -> None:
     if name in vars(kind) and (kind, name) not in _wrapped:
         _wrapped.add((kind, name))
-        setattr(kind, name, _pausing(getattr(kind, name)))
+        setattr(kind, name, _pausing(getattr(kind, name), name))
 
 
 @functools.cache
@@ -94,5 +101,5 @@ def _wrap_operators() -> torch.library.Library:
         general = torch._C.DispatchKey.CompositeExplicitAutograd
         for key in "CPU", "CUDA":
             if not operator.has_kernel_for_dispatch_key(getattr(torch._C.DispatchKey, key)):
-                library.impl(name, _pausing(functools.partial(operator._op_dk, general)), key)
+                library.impl(name, _pausing(functools.partial(operator._op_dk, general), name), key)
     return library
