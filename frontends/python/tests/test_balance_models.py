@@ -217,6 +217,23 @@ def test_over_the_preloaded_nccl(check):
     run_preloaded(check, "cuda,cuda")
 
 
+def keeps_subclasses_whole(_):
+    class Own(dist.ProcessGroup):
+        def barrier(self, *arguments):
+            calls.append("barrier")
+            return super().barrier(*arguments)
+
+    calls = []
+    for _ in Balancer(1, 1):
+        with pytest.raises(RuntimeError, match="[Bb]ackend"):
+            Own(0, 1).barrier(dist.BarrierOptions())
+    assert calls == ["barrier"]
+
+
+def test_timing_the_waits_leaves_a_process_group_in_python_as_it_was():
+    run(keeps_subclasses_whole, "cpu", backend="gloo")
+
+
 def stages(rank):
     spend = pretend_time()
     layers = [nn.Linear(8, 8, bias=False) for _ in range(9)]

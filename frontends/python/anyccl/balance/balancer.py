@@ -330,7 +330,7 @@ class Balancer:
 
 
 def _checked(lengths: Sequence[int], samples: int) -> list[int]:
-    plain = torch.as_tensor(lengths, device="cpu")
-    if plain.shape != (samples,) or plain.is_floating_point() or (plain < 0).any():
+    plain = [int(each) for each in lengths]
+    if len(plain) != samples or min(plain, default=0) < 0:
         raise ValueError(f"lengths must be a number of tokens for each of the {samples} samples")
-    return plain.clamp(min=1).tolist()
+    return [max(1, each) for each in plain]

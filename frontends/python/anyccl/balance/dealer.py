@@ -1,8 +1,9 @@
 """Cuts a batch into shares, and shares into micro-batches. It has no clock and no I/O."""
 
 import bisect
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from .policy import split
@@ -11,7 +12,7 @@ Share = list[list[int]]
 """A rank's samples, by micro-batch. One is empty if the rank must make a pass and has no sample."""
 
 # How often the search for the slowest rank's time halves its interval.
-_HALVINGS = 16
+_HALVINGS = 11
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,8 @@ class Dealer:
         if self.lengths is not None and total > ranks:
             # Neighbours in length need the least padding.
             samples = sorted(samples, key=self.lengths.__getitem__, reverse=True)
-            sizes = self._sizes_by_work(samples, speeds, most, self._least_passes(sizes))
+            lengths = [self.lengths[sample] for sample in samples]
+            sizes = self._sizes_by_work(lengths, speeds, most, self._least_passes(sizes))
         passes = self._least_passes(sizes)
         ends = itertools.pairwise(itertools.accumulate(sizes, initial=0))
         return [self._cut(samples[a:b], rank, passes) for rank, (a, b) in enumerate(ends)]
@@ -48,8 +50,8 @@ class Dealer:
         if self.lengths is None:
             return sum(map(len, share))
         if self.is_padded:
-            return sum(len(part) * int(self.lengths[part[0]]) for part in share if part)
-        return sum(int(self.lengths[sample]) for part in share for sample in part)
+            return sum(len(part) * self.lengths[part[0]] for part in share if part)
+        return sum(self.lengths[sample] for part in share for sample in part)
 
     def _least_passes(self, sizes: Sequence[int]) -> int:
         if not self.in_lockstep:
@@ -57,33 +59,42 @@ class Dealer:
         return max(-(-size // limit) for size, limit in zip(sizes, self.limits, strict=True))
 
     def _cut(self, samples: Sequence[int], rank: int, least: int) -> Share:
-        count = max(least, -(-len(samples) // self.limits[rank]))
-        ends = [-(-len(samples) * part // count) for part in range(count + 1)]
-        return [list(samples[a:b]) for a, b in itertools.pairwise(ends)]
+        return [list(samples[a:b]) for a, b in self._parts(len(samples), rank, least)]
+
+    def _parts(self, size: int, rank: int, least: int) -> Iterator[tuple[int, int]]:
+        """Where each micro-batch of a share begins and ends."""
+        count = max(least, -(-size // self.limits[rank]))
+        return itertools.pairwise([-(-size * part // count) for part in range(count + 1)])
 
     def _sizes_by_work(
-        self, samples: Sequence[int], speeds: Sequence[int], most: Sequence[int], passes: int
+        self, lengths: Sequence[int], speeds: Sequence[int], most: Sequence[int], passes: int
     ) -> list[int]:
         """Searches for the shortest time in which the ranks, one after another, take all samples."""
+        sums = list(itertools.accumulate(lengths, initial=0))
+
+        def padded(start: int, rank: int, size: int) -> int:
+            parts = self._parts(size, rank, passes)
+            return sum((b - a) * lengths[start + a] for a, b in parts if b > a)
 
         def within(time: float) -> list[int]:
             sizes, start = [], 0
             for rank, speed in enumerate(speeds):
-                room = min(most[rank], len(samples) - start - (len(speeds) - rank - 1))
-
-                def work(size: int, start: int = start, rank: int = rank) -> int:
-                    return self.work(self._cut(samples[start : start + size], rank, passes))
-
-                sizes.append(1 + bisect.bisect(range(2, room + 1), time * speed, key=work))
+                # Each later rank needs a sample.
+                room = min(most[rank], len(lengths) - start - (len(speeds) - rank - 1))
+                size = min(room, bisect.bisect(sums, sums[start] + time * speed) - 1 - start)
+                if self.is_padded and size > 1 and padded(start, rank, size) > time * speed:
+                    work = functools.partial(padded, start, rank)
+                    size = bisect.bisect(range(1, size), time * speed, key=work)
+                sizes.append(max(1, size))
                 start += sizes[-1]
             return sizes
 
-        low, high = 0.0, max(1, self.work([list(samples)])) / sum(speeds)
-        while sum(best := within(high)) < len(samples):
+        low, high = 0.0, sums[-1] / sum(speeds)
+        while sum(best := within(high)) < len(lengths):
             low, high = high, 2 * high
         for _ in range(_HALVINGS):
             sizes = within(middle := (low + high) / 2)
-            if sum(sizes) == len(samples):
+            if sum(sizes) == len(lengths):
                 high, best = middle, sizes
             else:
                 low = middle

@@ -86,9 +86,17 @@ def _pausing(call: Callable[..., Any], name: str) -> Callable[..., Any]:
 
 
 def _wrap_method(kind: type, name: str) -> None:
-    if name in vars(kind) and (kind, name) not in _wrapped:
-        _wrapped.add((kind, name))
-        setattr(kind, name, _pausing(getattr(kind, name), name))
+    if name not in vars(kind) or (kind, name) in _wrapped:
+        return
+    _wrapped.add((kind, name))
+    original = getattr(kind, name)
+
+    def method(self: object, *arguments: Any, **named: Any) -> Any:
+        return original(self, *arguments, **named)
+
+    # For a subclass in Python, C++ calls the wrapper back, unless its caller has the method's name.
+    method.__code__ = method.__code__.replace(co_name=name)
+    setattr(kind, name, _pausing(method, name))
 
 
 @functools.cache

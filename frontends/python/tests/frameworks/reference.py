@@ -73,7 +73,8 @@ def decay(step):
 
 def same_weights(model, twin):
     for found, wanted in zip(model.parameters(), twin.parameters(), strict=True):
-        torch.testing.assert_close(found, wanted, rtol=0, atol=2e-5)
+        whole = found.full_tensor() if hasattr(found, "full_tensor") else found
+        torch.testing.assert_close(whole, wanted, rtol=0, atol=2e-5)
 
 
 class Pace:

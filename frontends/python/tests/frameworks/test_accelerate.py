@@ -28,6 +28,8 @@ def train(rank, pace, resume=None, mistake=None, **options):
     steps = resume or 0
     if resume:
         accelerator.load_state(rank.folder / f"step-{resume}")
+    # A look at a batch changes nothing.
+    assert len(next(iter(loader))["labels"]) <= 3
     first, skipped = divmod(2 * steps, len(loader))
     for epoch in range(first, reference.EPOCHS):
         is_resumed = resume and epoch == first

@@ -9,15 +9,21 @@ from reference import Pace, gpt2, same_weights, texts, train_alone
 from torch.utils.data import DataLoader
 
 
-def train(rank, pace, resume=None, syncs=False, **options):
+def train(rank, pace, resume=None, syncs=False, shards=False, **options):
     import lightning
     from lightning.pytorch.callbacks import ModelCheckpoint
     from lightning.pytorch.plugins.environments import TorchElasticEnvironment
+    from lightning.pytorch.strategies import ModelParallelStrategy
+    from torch.distributed.fsdp import fully_shard
 
     class Module(lightning.LightningModule):
         def __init__(self):
             super().__init__()
             self.model = pace.slow(gpt2())
+
+        def configure_model(self):
+            for module in [*self.model.transformer.h, self.model] if shards else ():
+                fully_shard(module, mesh=self.device_mesh["data_parallel"])
 
         def training_step(self, batch, _index):
             loss = self.model(**batch).loss
@@ -38,11 +44,11 @@ def train(rank, pace, resume=None, syncs=False, **options):
         ModelCheckpoint(rank.folder, "{step}", save_top_k=-1, every_n_train_steps=1),
         ModelCheckpoint(rank.folder, "{epoch}", save_top_k=-1, save_on_train_epoch_end=True),
     ]
-    is_first = not (resume or syncs)
+    is_first = not (resume or syncs or shards)
     trainer = lightning.Trainer(
         accelerator="cpu",
         devices=2,
-        strategy="ddp",
+        strategy=ModelParallelStrategy(2, 1) if shards else "ddp",
         plugins=[TorchElasticEnvironment()],
         max_epochs=reference.EPOCHS,
         accumulate_grad_batches=2,
@@ -75,6 +81,18 @@ def trains(rank):
 def test_it_trains_and_resumes_as_in_one_process(needs):
     needs("transformers", "lightning")
     run(trains, "cpu,cpu")
+
+
+def sharded(rank):
+    train_alone(twin := gpt2())
+    module, balancer = train(rank, Pace(rank), shards=True, count=reference.labels_in)
+    same_weights(module, twin)
+    assert balancer.state_dict()["shares"] == [9, 3]
+
+
+def test_it_trains_under_fsdp2_as_in_one_process(needs):
+    needs("transformers", "lightning")
+    run(sharded, "cpu,cpu")
 
 
 def refuses(rank):

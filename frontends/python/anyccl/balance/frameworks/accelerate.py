@@ -28,7 +28,7 @@ class AccelerateLoop(Loop):
         check_distribution(accelerator)
         if getattr(loader, "_is_accelerate_prepared", False):
             raise ValueError("call enable before accelerator.prepare, which has sharded the loader")
-        ranks, seed = accelerator.num_processes, accelerator.dataloader_config.data_seed or 0
+        ranks, seed = accelerator.num_processes, accelerator.dataloader_config.data_seed
         self._accumulation = accelerator.gradient_accumulation_steps
         self._adopt(loader, 1 if accelerator.split_batches else ranks, self._accumulation, seed)
         if accelerator.split_batches and options.limit is None:
@@ -36,6 +36,8 @@ class AccelerateLoop(Loop):
         self._accelerator, self._prepared = accelerator, _Loader(self)
         self._step: Step | None = None
         self._is_in_accumulate = False
+        # Whether a state has been loaded, and nothing has trained since.
+        self._is_resumed = False
         self._epoch: int | None = None
         # The accelerator's own list has the models as they were before DDP wrapped them.
         self._wrapped: list[nn.Module] = []
@@ -83,7 +85,7 @@ class AccelerateLoop(Loop):
         """Where a new loop over the loader begins. Only a loaded state is within an epoch."""
         state, chosen, self._epoch = self._state(), self._epoch, None
         epoch, position = state["epoch"], state["position"]
-        if position and self._loaded is None:
+        if position and not self._is_resumed:
             epoch, position = epoch + 1, 0
         return (epoch, position) if chosen in (None, epoch) else (chosen, 0)
 
@@ -101,6 +103,7 @@ class AccelerateLoop(Loop):
                     "a step may have several micro-batches, so put the loop's body in "
                     "`with accelerator.accumulate(model):`"
                 )
+            self._is_resumed = False
             # accelerate divides by it.
             loss = self._weigh(loss) * self._accumulation
         self._plain["backward"](loss, **named)
@@ -108,7 +111,7 @@ class AccelerateLoop(Loop):
     def _skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
         if dataloader is not self._prepared:
             return self._plain["skip_first_batches"](dataloader, num_batches)
-        if self._loaded is None and num_batches:
+        if num_batches and not self._is_resumed:
             raise ValueError(
                 "the ranks have different numbers of batches, so only load_state can skip some, "
                 "from a checkpoint that was saved with balancing"
@@ -140,3 +143,4 @@ class _Loader:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._loop._load(state)
+        self._loop._is_resumed = True

@@ -40,7 +40,7 @@ class LightningLoop(Loop):
             raise ValueError(
                 "the balancer needs automatic optimization, with a batch for each call"
             )
-        self._adopt(loader, trainer.world_size, self._accumulation, seed=0)
+        self._adopt(loader, trainer.world_size, self._accumulation, seed=None)
         return _Loader(self)
 
     def _first_micro_batches(self) -> Iterator[Any]:

@@ -17,6 +17,7 @@ from torch.utils.data import (
 
 from ..balancer import Balancer, Count
 from ..step import Step
+from ..team import Team
 
 # The settings of a loader that do not concern which samples it takes.
 _KEPT = """
@@ -45,8 +46,9 @@ class Loop:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._loaded: dict[str, Any] | None = None
+        self._has_new_loader = False
 
-    def _adopt(self, loader: Any, ranks: int, accumulation: int, seed: int) -> None:
+    def _adopt(self, loader: Any, ranks: int, accumulation: int, seed: int | None) -> None:
         """Takes over a loader, of which each of the `ranks` would take `accumulation` batches a step."""
         self._shuffle, self._seed = _order_of(loader, seed)
         self._original: DataLoader = loader
@@ -54,15 +56,20 @@ class Loop:
         self._batch: int = loader.batch_size * ranks * accumulation
         whole, rest = divmod(self._samples, self._batch)
         self._steps_in_epoch = whole + (rest > 0 and not loader.drop_last)
-        if self.balancer is not None:
-            self._loaded, self.balancer = self._loaded or self.balancer.state_dict(), None
+        self._has_new_loader = True
 
     def _start(self, model: nn.Module, optimizer: torch.optim.Optimizer | None, ranks: int) -> None:
-        if self.balancer is not None:
+        if not self._has_new_loader:
             return
         if ranks != (dist.get_world_size() if dist.is_initialized() else 1):
             raise ValueError("the balancer needs the framework's ranks in torch.distributed")
-        options, original = self._options, self._original
+        options, original, seed = self._options, self._original, self._seed
+        if seed is None:
+            own = (original.generator or torch.default_generator).initial_seed()
+            seed = Team(None, is_model_parallel=False).gather(own % 2**62)[0]
+        if self.balancer is not None and self._loaded is None:
+            self._loaded = self.balancer.state_dict() | {"seed": seed}
+        self._has_new_loader = False
         self.balancer = Balancer(
             self._samples,
             self._batch,
@@ -74,7 +81,7 @@ class Loop:
             model=model,
             optimizer=optimizer,
             shuffle=self._shuffle,
-            seed=self._seed,
+            seed=seed,
             drop_last=original.drop_last,
         )
         kept = {name: getattr(original, name) for name in _KEPT}
@@ -112,8 +119,8 @@ class Loop:
         self._loaded = dict(state) if state else None
 
 
-def _order_of(loader: Any, seed: int) -> tuple[bool, int]:
-    """Whether the loader shuffles, and with which seed."""
+def _order_of(loader: Any, seed: int | None) -> tuple[bool, int | None]:
+    """Whether the loader shuffles, and with which seed. `None` means that of rank 0's generator."""
     if type(loader) is not DataLoader:
         raise TypeError(f"the balancer needs a plain DataLoader, not {type(loader).__name__}")
     if isinstance(loader.dataset, IterableDataset) or loader.batch_size is None:

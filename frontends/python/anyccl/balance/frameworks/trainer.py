@@ -51,7 +51,7 @@ class TrainerLoop(Loop):
 
     def _turns(self, epoch: int, skipped: int) -> Iterator[_Turn]:
         trainer, turns = self._trainer, self._trainer.args.gradient_accumulation_steps
-        if self.balancer is None:
+        if self._has_new_loader:
             self._load(trainer.state.stateful_callbacks.get(_SAVED_AS))
         optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
         self._start(trainer.model_wrapped, optimizer, trainer.args.world_size)
