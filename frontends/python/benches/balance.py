@@ -6,7 +6,8 @@
 
 Each figure is a share of the sum of the ranks apart: both at once in a bare loop that does not
 communicate, each with as many samples as it had together. Stretches together and apart take turns,
-so that a machine whose speed drifts favours neither. It needs transformers and accelerate.
+so that a machine whose speed drifts favours neither. A round is left out if other programs took more
+than `--disturbance` of the cores' time. It needs transformers and accelerate.
 """
 
 import argparse
@@ -14,8 +15,10 @@ import os
 import statistics
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import anyccl
 import torch
@@ -28,6 +31,18 @@ from torch.distributed.fsdp import fully_shard
 VOCABULARY = 256
 # Steps for the shares to settle in, before anything is timed.
 SETTLING = 40
+
+
+class Round(NamedTuple):
+    together: float
+    """In samples a second, as are those of each rank `apart`."""
+    apart: list[float]
+    disturbance: float
+    """The part of the cores' time that went to other programs."""
+
+    @property
+    def kept(self) -> float:
+        return self.together / sum(self.apart)
 
 
 class Brake:
@@ -115,13 +130,20 @@ class Bench:
             torch.cuda.synchronize()
         return time.perf_counter()
 
-    def against_apart(self, seconds: float, share: int) -> list[float]:
-        """Samples a second: together in a stretch that took so long, and of each rank apart."""
-        seconds = max(gather(seconds))
+    def begin_round(self) -> None:
+        self._began = self.now(), time.process_time(), busy_seconds(self.options.cores)
+
+    def end_round(self, share: int) -> Round:
+        """To be called after the steps together. It adds as long a stretch apart."""
+        start, own, busy = self._began
+        seconds = max(gather(self.now() - start))
         self._alone(share, 0)
         dist.barrier()
         apart = gather(self._alone(share, seconds))
-        return [self.options.steps * self.options.batch / seconds, *apart]
+        cores = self.options.cores
+        others = busy_seconds(cores) - busy - sum(gather(time.process_time() - own))
+        disturbance = others / len(cores) / (self.now() - start)
+        return Round(self.options.steps * self.options.batch / seconds, apart, disturbance)
 
     def _alone(self, share: int, seconds: float) -> float:
         start, steps = self.now(), 0
@@ -133,6 +155,14 @@ class Bench:
         return steps * share / elapsed
 
 
+def busy_seconds(cores: list[int]) -> float:
+    lines = (line.split() for line in Path("/proc/stat").read_text().splitlines())
+    own = [line for line in lines if line[0] in [f"cpu{core}" for core in cores]]
+    # All but the idle ticks, and those that wait for a disk.
+    ticks = sum(int(each) for line in own for each in line[1:4] + line[6:9])
+    return ticks / os.sysconf("SC_CLK_TCK")
+
+
 def gather(own: Any) -> list[Any]:
     everyones = [None] * dist.get_world_size()
     dist.all_gather_object(everyones, own)
@@ -140,7 +170,7 @@ def gather(own: Any) -> list[Any]:
 
 
 def under_trainer(bench: Bench, is_balanced: bool) -> None:
-    options, rounds, start = bench.options, [], 0.0
+    options, rounds = bench.options, []
     settling = SETTLING if is_balanced else 3
     even = [options.batch // 2] * 2
 
@@ -149,13 +179,12 @@ def under_trainer(bench: Bench, is_balanced: bool) -> None:
 
     class Turns(transformers.TrainerCallback):
         def on_step_end(self, _arguments: Any, state: Any, _control: Any, **_: Any) -> None:
-            nonlocal start
             # A round's first step warms the caches again.
             done, place = divmod(state.global_step - settling, options.steps + 1)
             if place == 1:
-                start = bench.now()
+                bench.begin_round()
             elif place == 0 and done > 0:
-                rounds.append(bench.against_apart(bench.now() - start, shares()[bench.rank]))
+                rounds.append(bench.end_round(shares()[bench.rank]))
 
     with tempfile.TemporaryDirectory() as folder:
         arguments = transformers.TrainingArguments(
@@ -179,7 +208,7 @@ def under_trainer(bench: Bench, is_balanced: bool) -> None:
         trainer.remove_callback(transformers.PrinterCallback)
         loop = enable(trainer, limit=options.limit or options.batch) if is_balanced else None
         trainer.train()
-    report("balanced" if is_balanced else "even split", rounds, shares())
+    report("balanced" if is_balanced else "even split", rounds, shares(), options.disturbance)
 
 
 def under_fsdp2(bench: Bench) -> None:
@@ -215,36 +244,41 @@ def under_fsdp2(bench: Bench) -> None:
     }
     if options.devices[0] == options.devices[1]:
         cases["equal ranks"] = plain, 1.0
-    rounds: dict[str, list[list[float]]] = {name: [] for name in cases}
+    rounds: dict[str, list[Round]] = {name: [] for name in cases}
     for _ in range(options.rounds):
         for name, (step, bench.brake.factor) in cases.items():
             step()
-            start = bench.now()
+            bench.begin_round()
             shares = [step() for _ in range(options.steps)][-1]
-            rounds[name].append(bench.against_apart(bench.now() - start, shares[bench.rank]))
-    for name, each in rounds.items():
-        report(name, each, balancer.shares if name == "balanced" else even)
-    if "equal ranks" in rounds and bench.rank == 0:
-        pairs = zip(kept(rounds["balanced"]), kept(rounds["equal ranks"]), strict=True)
-        print(f"balanced: {spread([a / b for a, b in pairs])} of what equal ranks keep")
-
-
-def kept(rounds: list[list[float]]) -> list[float]:
-    return [together / sum(apart) for together, *apart in rounds]
-
-
-def spread(parts: list[float]) -> str:
-    return f"{statistics.median(parts):.1%} ({min(parts):.1%} to {max(parts):.1%})"
-
-
-def report(name: str, rounds: list[list[float]], shares: list[int]) -> None:
-    together, first, second = map(statistics.median, zip(*rounds, strict=True))
-    if dist.get_rank() == 0:
-        print(
-            f"{name}: {spread(kept(rounds))} of the sum, with shares {shares}; {together:.1f} "
-            f"samples/s, and apart {first:.1f} + {second:.1f}, or {first / second:.2f} to 1",
-            flush=True,
+            rounds[name].append(bench.end_round(shares[bench.rank]))
+    kept = {
+        name: report(
+            name, each, balancer.shares if name == "balanced" else even, options.disturbance
         )
+        for name, each in rounds.items()
+    }
+    if kept["balanced"] and kept.get("equal ranks"):
+        print(f"balanced: {kept['balanced'] / kept['equal ranks']:.1%} of what equal ranks keep")
+
+
+def report(name: str, rounds: list[Round], shares: list[int], disturbance: float) -> float:
+    """Rank 0 prints the medians, and gives the share of the sum. Otherwise it gives 0."""
+    if dist.get_rank() != 0:
+        return 0
+    quiet = [each for each in rounds if each.disturbance <= disturbance]
+    if not quiet:
+        least = min(each.disturbance for each in rounds)
+        print(f"{name}: other programs took at least {least:.0%} of the cores in every round")
+        return 0
+    kept = [each.kept for each in quiet]
+    first, second = (statistics.median(each.apart[rank] for each in quiet) for rank in (0, 1))
+    print(
+        f"{name}: {statistics.median(kept):.1%} ({min(kept):.1%} to {max(kept):.1%}) of the sum, "
+        f"with shares {shares}; apart {first:.1f} + {second:.1f} samples/s, or "
+        f"{first / second:.2f} to 1; {len(quiet)} of {len(rounds)} rounds",
+        flush=True,
+    )
+    return statistics.median(kept)
 
 
 def parse_options() -> argparse.Namespace:
@@ -264,6 +298,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--layers", type=int, default=3)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--steps", type=int, default=8, help="in a round")
+    parser.add_argument("--disturbance", type=float, default=0.05)
     parser.add_argument("--backend", choices=["anyccl", "gloo", "nccl"], default="anyccl")
     options = parser.parse_args()
     if len(options.devices) != 2 or not set(options.devices) <= {"cpu", "cuda"}:
@@ -280,6 +315,7 @@ def main() -> None:
     if launch.size != 2:
         raise SystemExit("start two ranks")
     cores = sorted(os.sched_getaffinity(0))
+    options.cores = cores if "cuda" in options.devices else cores[:2]
     if options.devices[launch.rank] == "cuda":
         if not torch.cuda.is_available():
             raise SystemExit("PyTorch sees no GPU")
@@ -289,19 +325,16 @@ def main() -> None:
     else:
         os.sched_setaffinity(0, {cores[launch.local_rank % len(cores)]})
         torch.set_num_threads(1)
+    # The brake's, which nothing writes to.
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
     transformers.logging.set_verbosity_error()
     dist.init_process_group(options.backend)
-    bench, began, used = Bench(options), os.times(), time.process_time()
+    bench = Bench(options)
     if options.loop == "trainer":
         under_trainer(bench, is_balanced=False)
         under_trainer(bench, is_balanced=True)
     else:
         under_fsdp2(bench)
-    had = gather((time.process_time() - used) / (os.times().elapsed - began.elapsed))
-    if bench.rank == 0:
-        print(
-            f"load {os.getloadavg()[0]:.1f}; the ranks ran for {had[0]:.0%} and {had[1]:.0%} of the time"
-        )
     dist.destroy_process_group()
 
 

@@ -1,8 +1,10 @@
 """A tiny GPT-2, its data, and what one process makes of them with no framework and no balancer."""
 
 import os
+import sys
 
 import torch
+from ranks import succeed
 from test_balance import gather, pretend_time
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, DistributedSampler
@@ -75,6 +77,13 @@ def same_weights(model, twin):
     for found, wanted in zip(model.parameters(), twin.parameters(), strict=True):
         whole = found.full_tensor() if hasattr(found, "full_tensor") else found
         torch.testing.assert_close(whole, wanted, rtol=0, atol=2e-5)
+
+
+def torchrun(*command):
+    """On two ranks, which meet at a free port."""
+    meeting = "--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
+    launcher = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2
+    return succeed(*launcher, *meeting.split(), *command, timeout=600)
 
 
 class Pace:

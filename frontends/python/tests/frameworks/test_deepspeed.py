@@ -1,12 +1,12 @@
 """The example for DeepSpeed ZeRO, against one process."""
 
 import re
-import sys
 from pydoc_data.topics import topics
 
 import pytest
 import torch
-from ranks import REPOSITORY, succeed
+from ranks import REPOSITORY
+from reference import torchrun
 from torch.utils.data import DataLoader, DistributedSampler
 
 STEPS = 30
@@ -32,13 +32,8 @@ def losses_alone():
 def test_the_example_follows_one_process_and_moves_the_shares(stage, needs, monkeypatch):
     needs("deepspeed")
     monkeypatch.syspath_prepend(REPOSITORY / "examples")
-    output = succeed(
-        *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2),
-        *("--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"),
-        *(REPOSITORY / "examples/balanced_deepspeed.py", "--stage", stage, "--steps", STEPS),
-        *("--delay", 0.02),
-        timeout=280,
-    )
+    example = REPOSITORY / "examples/balanced_deepspeed.py"
+    output = torchrun(example, "--stage", stage, "--steps", STEPS, "--delay", 0.02)
     steps = re.findall(r"loss ([\d.]+), shares \[(\d+), (\d+)\]", output)
     assert [float(loss) for loss, _, _ in steps] == pytest.approx(losses_alone(), abs=2e-4)
     assert max(int(fast) / int(slow) for _, fast, slow in steps) >= 2
