@@ -1,30 +1,25 @@
 """torchft's own package, with anyccl as its process group. Each rank is a replica."""
 
-import importlib.util
 import os
 import socket
 import sys
 import threading
 from datetime import timedelta
-from pathlib import Path
 
 import anyccl
 import pytest
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import AllgatherOptions
-
-sys.path.append(str(Path(__file__).parents[1]))
 from ranks import PATIENCE, run, succeed
+from torch._C._distributed_c10d import AllgatherOptions
 
 TIMEOUT = timedelta(seconds=PATIENCE)
 STEPS = 6
 
 
 @pytest.fixture(autouse=True)
-def torchft(missing):
-    if importlib.util.find_spec("torchft") is None:
-        missing("torchft is not installed")
+def torchft(needs):
+    needs("torchft")
 
 
 def loopback_store():
