@@ -44,10 +44,7 @@ pub fn trace_events(
             "ph": "M", "name": kind, "pid": process, "tid": thread, "args": {"name": name},
         })
     };
-    let mut events = vec![
-        name("process_name", own),
-        name("thread_name", title),
-    ];
+    let mut events = vec![name("process_name", own), name("thread_name", title)];
     let journal = calls.journal();
     let last = journal.groups;
     let unfinished = recorder.unfinished(&journal, chunks);

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock, Weak, mpsc};
 use std::time::Duration;
 
+use anyccl_host::Connection;
 use anyccl_planner::{Rank, RouteKind, Topology};
 use anyccl_process::Instant;
 use anyccl_scheduler::{Direction, End, EndKey, Links};
@@ -48,7 +49,13 @@ struct Counted {
     bytes: u64,
     resent: u64,
     port: Option<String>,
+    /// Whether its connection has ever been free to be asked.
+    has_told: bool,
 }
+
+/// Bytes whose port is not known would show as a path of their own, so a connection that is busy is
+/// first asked this often.
+const FIRST_TRIES: usize = 20;
 
 impl Gauges {
     pub fn new(rank: Rank, device: String, is_timed: bool) -> Self {
@@ -99,12 +106,14 @@ impl Gauges {
                 continue;
             }
             let pump = pumps.get(&Arc::as_ptr(end));
-            let told = pump.and_then(|pump| {
-                pump.inspect(|connection| {
-                    let port = (bytes > 0).then(|| connection.port_name());
-                    (port.flatten(), connection.resent_bytes())
-                })
-            });
+            let wants_port = bytes > 0 || !counted.has_told;
+            let ask = |connection: &mut Connection| {
+                let port = wants_port.then(|| connection.port_name());
+                (port.flatten(), connection.resent_bytes())
+            };
+            let tries = if counted.has_told { 1 } else { FIRST_TRIES };
+            let told = pump.and_then(|pump| (0..tries).find_map(|_| pump.inspect(ask)));
+            counted.has_told |= told.is_some();
             let (port, resent) = told.unwrap_or_default();
             counted.port = port.or(counted.port.take());
             let total = resent.unwrap_or(0).max(counted.resent);
