@@ -53,6 +53,12 @@ impl AsyncComm {
         })
     }
 
+    /// Gives it the name that [`Communicator::set_name`] will, once it has joined.
+    pub fn named(self: Arc<Self>, name: Option<String>) -> Arc<Self> {
+        self.state.lock().name = name;
+        self
+    }
+
     /// Whether its groups end before they return.
     #[inline]
     pub fn is_blocking(&self) -> bool {
@@ -154,6 +160,7 @@ impl AsyncComm {
             comm.abort();
             return Err(error);
         }
+        state.name.iter().for_each(|name| comm.set_name(name));
         state.joined = Some(comm);
         Ok(())
     }
@@ -246,6 +253,7 @@ const NOT_READY: &str = "the communicator is not ready; end the group that makes
 #[derive(Default)]
 struct State {
     joined: Option<Communicator>,
+    name: Option<String>,
     /// A failure that the communicator does not know of, or that left the rank without one.
     failure: Option<Error>,
     /// What the next poll returns, and no later one.

@@ -120,7 +120,7 @@ typedef struct ncclConfig_v23100 {
   unsigned magic, version;
   /* With 0, a call that would wait for a peer returns ncclInProgress instead. */
   int blocking;
-  /* The rest tunes NCCL's own kernels and transports, and has no effect here. */
+  /* commName shows in `anyccl status`. The rest tunes NCCL's own code, and has no effect here. */
   int cgaClusterSize, minCTAs, maxCTAs;
   const char* netName;
   int splitShare, trafficClass;

@@ -73,12 +73,15 @@ impl<T: Layout> Versioned<T> {
     }
 }
 
-/// The start of `ncclConfig_t`. The later fields tune NCCL's own kernels and transports.
+/// The start of `ncclConfig_t`. The other fields tune NCCL's own kernels and transports.
 #[repr(C)]
 #[derive(Default)]
 pub struct CommConfig {
     header: Header,
     blocking: c_int,
+    tuning: [c_int; 7],
+    /// `commName`, a C string or null.
+    name: usize,
 }
 
 // SAFETY: integers after a header.
@@ -87,6 +90,19 @@ unsafe impl Layout for CommConfig {
 }
 
 impl Versioned<CommConfig> {
+    pub fn name(&self) -> Result<Option<String>> {
+        let name = self
+            .read()?
+            .map(|config| config.name)
+            .filter(|&name| name != 0);
+        // SAFETY: in `nccl.h`, a name that is not null is a C string.
+        Ok(name.map(|name| {
+            unsafe { CStr::from_ptr(name as _) }
+                .to_string_lossy()
+                .into()
+        }))
+    }
+
     /// Whether the communicator is to block, or `None` without a config.
     pub fn blocking(&self) -> Result<Option<bool>> {
         let blocking = |config: CommConfig| match config.blocking {

@@ -38,7 +38,7 @@ pub fn init_rank(
         let id = UniqueId::from_bytes(&id()?.0)?;
         // The current device belongs to this thread, and the join may run on another.
         let device = runtime()?.default_device()?;
-        let comm = AsyncComm::new(blocking);
+        let comm = AsyncComm::new(blocking).named(config.name()?);
         group.join(&comm, runtime()?, device, id, rank, size);
         out.set("comm", Handle::new(comm))
     })

@@ -118,5 +118,5 @@ pub fn grow(
 
 fn child_of(parent: &AsyncComm, config: &Config) -> Result<Arc<AsyncComm>> {
     let blocking = runtime()?.settings().blocking.or(config.blocking()?);
-    Ok(AsyncComm::new(blocking.unwrap_or(parent.is_blocking())))
+    Ok(AsyncComm::new(blocking.unwrap_or(parent.is_blocking())).named(config.name()?))
 }

@@ -7,6 +7,7 @@ import importlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from . import monitoring
 from ._imports import after_import
 from ._native import PREFIX
 from .communicator import Communicator, init, unique_id
@@ -23,6 +24,7 @@ __all__ = [
     "Timeout",
     "Unsupported",
     "init",
+    "monitoring",
     "unique_id",
 ]
 

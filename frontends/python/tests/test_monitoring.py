@@ -69,6 +69,7 @@ def hang_in_a_subgroup(rank):
         shown = until(first, lambda shown: "of 7 f32" in str(shown["ranks"]) and shown["stalled"])
         assert [shown["ranks"][each["rank"]]["job_rank"] for each in shown["stragglers"]] == [2]
         assert [each["state"] for each in shown["ranks"]] == ["waiting", "idle"]
+        assert shown["name"] == "group 1"
         rank.signal("seen")
     dist.barrier()
 
@@ -104,7 +105,7 @@ def test_a_dead_rank_is_shown_as_lost():
 
 
 NCCL_PROGRAM = """
-import ctypes, os, subprocess, sys, threading
+import ctypes, os, struct, subprocess, sys, threading
 
 class Id(ctypes.Structure):
     _fields_ = [("bytes", ctypes.c_byte * 128)]
@@ -113,7 +114,9 @@ nccl, id, comms = ctypes.CDLL("libnccl.so.2"), Id(), [ctypes.c_void_p(), ctypes.
 assert nccl.ncclGetUniqueId(ctypes.byref(id)) == 0
 other = threading.Thread(target=nccl.ncclCommInitRank, args=(ctypes.byref(comms[1]), 2, id, 1))
 other.start()
-assert nccl.ncclCommInitRank(ctypes.byref(comms[0]), 2, id, 0) == 0
+name = ctypes.create_string_buffer(b"experts")
+config = struct.pack("=QIIi28xQ", 56, 0xCAFEBEEF, 22703, 1, ctypes.addressof(name))
+assert nccl.ncclCommInitRankConfig(ctypes.byref(comms[0]), 2, id, 0, config) == 0
 other.join()
 subprocess.run([sys.argv[1], "status", "--timeout=60", f"--pid={os.getpid()}"], check=True)
 """
@@ -122,4 +125,4 @@ subprocess.run([sys.argv[1], "status", "--timeout=60", f"--pid={os.getpid()}"], 
 def test_status_sees_a_program_under_anyccl_run():
     program = sys.executable, "-c", NCCL_PROGRAM, COMMAND
     shown = succeed(COMMAND, "run", "--", *program, env=os.environ | {"ANYCCL_DEVICE": "cpu"})
-    assert "2 ranks (2 idle)" in shown
+    assert "2 ranks (2 idle)" in shown and "experts" in shown

@@ -327,6 +327,9 @@ impl Machine for Mesh {
         }
         self.exchange_reports();
         self.warn_of_stops();
+        // After a failure every rank revokes, and word of that tells no one anything.
+        let has_failed = self.failure.is_some();
+        (self.new_exits).retain(|exit| !has_failed || exit.1 != ExitReason::Revoked);
         if !self.new_exits.is_empty() {
             let exits = std::mem::take(&mut self.new_exits);
             self.gossip(&self.exits_message(exits));

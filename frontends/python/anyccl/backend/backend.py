@@ -58,6 +58,7 @@ class Backend(c10d.Backend if CAN_SUBCLASS else object):  # type: ignore[misc]
         if CAN_SUBCLASS:
             super().__init__(group.rank, len(group.ranks))
         self.group = group
+        group.set_name(name)
         # The types of the devices that a process group has registered it for.
         self.device_types: list[str] = [*parent.device_types] if parent else []
         # What must be undone when it closes.

@@ -37,6 +37,7 @@ class Group:
         self.host = host
         self._lock = threading.RLock()
         self._monitored_barriers = 0
+        self._name = ""
         # Whether a signal's handler has aborted it, and could not close it.
         self._is_abandoned = False
         self.mailbox = Mailbox(host.handle, ranks, rank, timeout)
@@ -66,6 +67,10 @@ class Group:
         host.adopt(child)
         host.set_timeout(self.timeout)
         return Group(host, ranks, rank, self.timeout)
+
+    def set_name(self, name: str) -> None:
+        self._name = f"group {name}"
+        self.host.set_name(f"group {name}, notes")
 
     def set_timeout(self, seconds: float) -> None:
         self.timeout = self.mailbox.timeout = seconds
@@ -218,7 +223,9 @@ class Group:
 
     def _make_queue(self, first: Tensor | None) -> JobQueue:
         device = self._choose_device(first)
-        return JobQueue(self.ranks, self.rank, device, self.timeout, self.check_members)
+        queue = JobQueue(self.ranks, self.rank, device, self.timeout, self.check_members)
+        queue.set_name(self._name)
+        return queue
 
     def _choose_device(self, first: Tensor | None) -> torch.device:
         return devices.choose(first, self.bound_device, self.timeout)

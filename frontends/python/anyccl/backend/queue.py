@@ -46,6 +46,7 @@ class JobQueue:
         self.device, self.handle, self.worker = device, Handle(), Worker()
         self.is_blocking = not devices.has_streams(device)
         self.is_joined = False
+        self._name = ""
         self._ranks, self._rank = ranks, rank
         self._timeout, self._health = timeout, health
         self._failure: BaseException | None = None
@@ -194,6 +195,13 @@ class JobQueue:
         self.handle = handle
         self.is_joined = True
         self.rendezvous = None
+        self.set_name(self._name)
+
+    def set_name(self, name: str) -> None:
+        """What `anyccl status` is to call its communicator."""
+        self._name = name
+        if name and self.is_joined:
+            self.handle.set_name(name)
 
     def check(self) -> None:
         """Raises if a job that started now could only fail."""
