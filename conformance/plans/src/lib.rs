@@ -8,5 +8,5 @@ mod simulate;
 mod topology_file;
 
 pub use graphviz::graphviz;
-pub use simulate::{Simulation, SimulationError, simulate};
+pub use simulate::{Simulation, SimulationError, simulate, simulate_with_progress};
 pub use topology_file::{networks_json, read_members, read_topology};

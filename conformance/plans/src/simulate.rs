@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyccl_planner::model::{Model, duration};
-use anyccl_planner::{Choice, DataType, Rank, Shape, Topology};
+use anyccl_planner::{Choice, DataType, Loop, Plan, Shape, Topology};
 
 /// The most steps in the plans of all ranks, each counted once.
 const MOST_STEPS: usize = 6_000_000;
@@ -11,6 +11,8 @@ const MOST_STEPS: usize = 6_000_000;
 const STEPS_IN_A_RUN: u64 = 750_000;
 /// The fewest stages that show the pace of a long chain.
 const FEWEST_STAGES: u64 = 8;
+/// The ranks whose plans show how long a call is.
+const SAMPLED_RANKS: usize = 16;
 
 /// The outcome of [`simulate`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,8 +21,6 @@ pub struct Simulation {
     pub algorithm: &'static str,
     /// When the last rank finishes, if all start together.
     pub time: Duration,
-    /// The steps that all ranks take together. If stages were left out, rank 0 stands for all.
-    pub steps: u64,
     /// Whether the time was extended from runs with fewer rounds or stages.
     pub extrapolated: bool,
 }
@@ -41,66 +41,71 @@ pub enum SimulationError {
 
 /// Simulates a collective. A call that is too long for that is extended from shorter runs.
 pub fn simulate(topology: &Topology, shape: &Shape) -> Result<Simulation, SimulationError> {
+    simulate_with_progress(topology, shape, &mut |_| {})
+}
+
+/// Like [`simulate`], and tells `progress` what part of the work is done, from 0 to 1.
+pub fn simulate_with_progress(
+    topology: &Topology,
+    shape: &Shape,
+    progress: &mut dyn FnMut(f64),
+) -> Result<Simulation, SimulationError> {
     let choice = topology.choose(shape)?;
-    let first = choice.plan(Rank(0));
-    let window = || first.lanes.iter().flat_map(|lane| &lane.loops[0].steps);
+    let sample = topology.ranks().take(SAMPLED_RANKS);
+    let sample: Vec<Plan> = sample.map(|rank| choice.plan(rank)).collect();
+    let lanes = || sample.iter().flat_map(|plan| &plan.lanes);
+    let loops = || lanes().flat_map(|lane| &lane.loops);
+    let end = |each: &Loop| each.first_round + each.rounds;
+    let rounds = loops().map(end).fold(1, u64::max);
+    let window = || lanes().flat_map(|lane| &lane.loops[0].steps);
     let stages = window().fold(0, |most, step| most.max(u64::from(step.stage) + 1));
     let size = u64::from(topology.size());
-    let in_a_round = window().count() as u64 * size;
-    let simulation = |seconds, steps, extrapolated| Simulation {
-        algorithm: first.algorithm,
+    let in_a_round = (window().count() as u64 * size / sample.len() as u64).max(1);
+    let simulation = |seconds, extrapolated| Simulation {
+        algorithm: choice.algorithm(),
         time: duration(seconds),
-        steps,
         extrapolated,
+    };
+    // Building a model and running it take about as long.
+    let mut build = |choice, from: f64, to: f64| {
+        let mut progress = |part| progress(from + part * (to - from));
+        build(topology, choice, shape.data_type, &mut progress)
     };
 
     // For a ring over thousands of ranks even one round is too much, so its first stages are timed.
     if stages >= size && in_a_round > 3 * STEPS_IN_A_RUN {
-        let time = |stages: u64| {
-            let shortened = choice.first_stages(stages as u32);
-            build(topology, shortened, shape.data_type, 1).map(|model| model.seconds(1))
-        };
-        let loops = || first.lanes.iter().flat_map(|lane| &lane.loops);
-        let rounds = loops().fold(1, |most, each| most.max(each.first_round + each.rounds));
-        let taken = loops().map(|each| each.rounds.saturating_mul(each.steps.len() as u64));
-        let steps = taken.fold(0, u64::saturating_add).saturating_mul(size);
+        let first = |stages: u64| choice.first_rounds(1).first_stages(stages as u32);
         let few = (stages * STEPS_IN_A_RUN / in_a_round).max(FEWEST_STAGES);
+        let short = build(first(few), 0.0, 0.2)?.seconds(1);
+        let long = build(first(2 * few), 0.4, 0.7)?.seconds(1);
         let all = stages.saturating_mul(rounds);
-        let seconds = extend(few, time(few)?, time(2 * few)?, all);
-        return Ok(simulation(seconds, steps, true));
+        return Ok(simulation(extend(few, short, long, all), true));
     }
 
-    let model = build(topology, choice, shape.data_type, usize::MAX)?;
-    let time = |rounds| model.seconds(rounds);
-    let taken = model
-        .loops()
-        .map(|(rounds, steps)| rounds.saturating_mul(steps));
-    let steps = taken.fold(0, u64::saturating_add);
-    let rounds = model.loops().map(|(rounds, _)| rounds).fold(1, u64::max);
-    let few = (STEPS_IN_A_RUN / model.step_count() as u64).max(2);
-    Ok(match rounds > 3 * few {
-        true => simulation(extend(few, time(few), time(2 * few), rounds), steps, true),
-        false => simulation(time(rounds), steps, false),
-    })
+    let few = (STEPS_IN_A_RUN / in_a_round).max(1);
+    if rounds <= 3 * few {
+        let seconds = build(choice, 0.0, 0.5)?.seconds(u64::MAX);
+        return Ok(simulation(seconds, false));
+    }
+    let model = build(choice.first_rounds(2 * few), 0.0, 0.5)?;
+    let seconds = extend(few, model.seconds(few), model.seconds(2 * few), rounds);
+    Ok(simulation(seconds, true))
 }
 
-/// The model of all ranks' plans, with at most `loops` in a lane.
+/// The model of all ranks' plans.
 fn build(
     topology: &Topology,
     choice: Choice,
     data_type: DataType,
-    loops: usize,
+    progress: &mut dyn FnMut(f64),
 ) -> Result<Model, SimulationError> {
     let mut model = Model::default();
     for rank in topology.ranks() {
-        let mut plan = choice.plan(rank);
-        for lane in &mut plan.lanes {
-            lane.loops.truncate(loops);
-        }
-        model.add(topology, rank, &plan, data_type);
+        model.add(topology, rank, &choice.plan(rank), data_type);
         if model.step_count() > MOST_STEPS {
-            return Err(SimulationError::TooManySteps(plan.algorithm));
+            return Err(SimulationError::TooManySteps(choice.algorithm()));
         }
+        progress(f64::from(rank.0 + 1) / f64::from(topology.size()));
     }
     Ok(model)
 }

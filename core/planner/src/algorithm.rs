@@ -13,6 +13,22 @@ pub(crate) trait Algorithm {
         true
     }
 
+    /// Whether its all-gather and reduce-scatter cut the larger buffer as one, so that a step can
+    /// span many blocks. Otherwise a window has the same part of every block.
+    fn joins_blocks(&self) -> bool {
+        false
+    }
+
+    /// Whether it has a second form of these two, which is [`Instance::quarters`].
+    fn can_quarter(&self) -> bool {
+        false
+    }
+
+    /// Whether a window has a stage for each hop, and they all cost the same.
+    fn is_chain(&self, _: Operation) -> bool {
+        false
+    }
+
     /// Whether every rank has links to every other.
     fn is_direct(&self) -> bool {
         false
@@ -41,7 +57,8 @@ pub(crate) trait Algorithm {
         chunk
     }
 
-    fn path(&self, instance: &Instance) -> Path;
+    /// The path in a call that is cut into so many windows, in all channels together.
+    fn path(&self, instance: &Instance, windows: u64) -> Path;
 
     /// Writes the steps of `window.rank`.
     fn describe(&self, window: &mut Window);
@@ -61,6 +78,7 @@ pub(crate) enum Order {
 }
 
 /// The longest chain of chunks in a window, of which each waits for the one before.
+#[derive(Clone, Copy)]
 pub(crate) struct Path {
     /// Its length.
     pub hops: u32,
@@ -70,6 +88,8 @@ pub(crate) struct Path {
     pub volume: f64,
     /// How many windows of one channel can be on the way at once.
     pub in_flight: u32,
+    /// What the ranks whose blocks are in a window move beyond the average rank, as a multiple.
+    pub crowding: f64,
 }
 
 impl Path {
@@ -80,6 +100,7 @@ impl Path {
             crossings: hops,
             volume: hops.into(),
             in_flight,
+            crowding: 0.0,
         }
     }
 }

@@ -117,9 +117,7 @@ impl Allowed {
             Some("not allowed by the ALGO setting")
         } else if algorithm.is_direct() && cluster.size() > MOST_DIRECT_RANKS {
             Some("too many ranks to link every pair")
-        } else if must_reproduce
-            && matches!(algorithm.order(cluster), Order::ByIslands | Order::Any)
-        {
+        } else if must_reproduce && matches!(instance.order(), Order::ByIslands | Order::Any) {
             Some("not reproducible")
         } else {
             None

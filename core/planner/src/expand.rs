@@ -4,7 +4,8 @@ use crate::algorithm::{Algorithm, Order};
 use crate::algorithms::{ALGORITHMS, Local};
 use crate::cluster::FULL_WEIGHT;
 use crate::instance::Instance;
-use crate::window::{ROLES, Span, Window};
+use crate::span::Span;
+use crate::window::{ROLES, Window};
 use crate::{Cluster, Lane, Loop, Plan, Rank, Reducer, Shape, Step, Track};
 
 /// How a call is cut up, and how long it is then expected to take.
@@ -25,6 +26,16 @@ pub(crate) struct Run {
 }
 
 impl Run {
+    /// Splits off so many windows from its start, and at least one.
+    fn take(&mut self, rounds: u64) -> Self {
+        let rounds = rounds.clamp(1, self.rounds);
+        let taken = Self { rounds, ..*self };
+        self.first.start += rounds * self.first.count;
+        self.first_round += rounds;
+        self.rounds -= rounds;
+        taken
+    }
+
     /// The loop that takes the steps of the first window through all of them.
     pub fn repeat(&self, steps: Vec<Step>) -> Loop {
         Loop {
@@ -52,6 +63,8 @@ impl<'a> Instance<'a> {
             index,
             wide,
             scaled: premultiplied,
+            quarters: false,
+            round_limit: u64::MAX,
             stage_limit: u32::MAX,
         }
     }
@@ -60,6 +73,29 @@ impl<'a> Instance<'a> {
         match self.cluster.size() {
             1 => &Local,
             _ => ALGORITHMS[self.index],
+        }
+    }
+
+    /// Whether a window is a range of the larger buffer, instead of a part of every block.
+    pub fn joins_blocks(&self) -> bool {
+        self.shape.operation.blocks(self.cluster.size()) != (1, 1)
+            && self.algorithm().joins_blocks()
+    }
+
+    /// What the channels share, and cut into windows.
+    pub fn span(&self) -> Span {
+        let mut span = Span::whole(&self.shape);
+        if self.joins_blocks() {
+            span.count *= u64::from(self.cluster.size());
+        }
+        span
+    }
+
+    /// The order in which it combines inputs.
+    pub fn order(&self) -> Order {
+        match self.quarters {
+            true => Order::Any,
+            false => self.algorithm().order(self.cluster),
         }
     }
 
@@ -80,8 +116,9 @@ impl<'a> Instance<'a> {
         let weights = |channels| self.cluster.channel_weights(channels);
         let all = weights(tuning.channels);
         for channel in 0..tuning.channels {
-            let share =
-                Span::whole(&self.shape).between(weights(channel), weights(channel + 1), all);
+            let share = self
+                .span()
+                .between(weights(channel), weights(channel + 1), all);
             let chunk = (tuning.chunk * self.cluster.channel_weight(channel)).div_ceil(FULL_WEIGHT);
             let mut own: [Lane; ROLES] = std::array::from_fn(|role| Lane {
                 track: Track {
@@ -92,12 +129,15 @@ impl<'a> Instance<'a> {
                 scratch_bytes: 0,
                 loops: Vec::new(),
             });
-            for run in cut_into_windows(share, self.window(chunk)) {
-                let described = self.describe(rank, channel, run.first).lanes;
-                for (lane, described) in own.iter_mut().zip(described) {
-                    if !described.steps.is_empty() {
-                        lane.scratch_bytes = lane.scratch_bytes.max(described.scratch_bytes);
-                        lane.loops.push(run.repeat(described.steps));
+            for mut rest in cut_into_windows(share, self.window(chunk)) {
+                while rest.rounds > 0 && rest.first_round < self.round_limit {
+                    let window = self.describe(rank, channel, rest.first);
+                    let run = rest.take(window.next_edge.get() / rest.first.count);
+                    for (lane, described) in own.iter_mut().zip(window.lanes) {
+                        if !described.steps.is_empty() {
+                            lane.scratch_bytes = lane.scratch_bytes.max(described.scratch_bytes);
+                            lane.loops.push(run.repeat(described.steps));
+                        }
                     }
                 }
             }

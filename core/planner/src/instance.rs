@@ -16,6 +16,11 @@ pub(crate) struct Instance<'a> {
     pub wide: bool,
     /// Whether each rank scales its input.
     pub scaled: bool,
+    /// Whether an all-gather or a reduce-scatter takes the form with the fewest hops, in which
+    /// groups split in four.
+    pub quarters: bool,
+    /// Rounds from this one on are left out, so that the simulator can sample a long call.
+    pub round_limit: u64,
     /// Steps from this stage on are left out, so that the simulator can sample a long chain.
     pub stage_limit: u32,
 }

@@ -76,9 +76,9 @@ impl Islands {
         &self.order[range.start as usize..range.end as usize]
     }
 
-    /// How many ranks some consecutive islands have together.
-    pub fn ranks_in(&self, islands: Range<u32>) -> u32 {
-        self.ranges[islands.end as usize - 1].end - self.ranges[islands.start as usize].start
+    /// The positions of the ranks of some consecutive islands.
+    pub fn positions_in(&self, islands: Range<u32>) -> Range<u32> {
+        self.ranges[islands.start as usize].start..self.ranges[islands.end as usize - 1].end
     }
 
     /// The rank that exchanges data with other islands on behalf of `island`, in one channel.

@@ -7,6 +7,7 @@
 //! |---|---|
 //! | channel | One of the instances of an algorithm that share a buffer and run side by side |
 //! | window | The part of a channel's share that goes through the algorithm at once |
+//! | block | One rank's part of the larger buffer of an all-gather or a reduce-scatter |
 //! | role | What a lane does in its channel, such as sending, reducing or receiving |
 //! | lane | One rank's steps for one role in one channel, which run in order |
 //! | track | The name of a lane across calls: its role and channel |
@@ -35,6 +36,7 @@ mod route;
 // The builder that algorithms write their steps to.
 mod algorithm;
 mod instance;
+mod span;
 mod unweighted;
 mod window;
 

@@ -6,7 +6,8 @@ use crate::cost::hardware::{self, Time};
 use crate::cost::limits;
 use crate::expand::cut_into_windows;
 use crate::instance::UNIT_BYTES;
-use crate::window::{ROLES, Span};
+use crate::span::Span;
+use crate::window::ROLES;
 use crate::{
     Cluster, DataType, Lane, LinkClass, LinkKey, Operation, Place, Plan, Rank, Shape, Step,
     Strided, Track,
@@ -27,8 +28,7 @@ impl Stripes {
     /// Leaves room for a rank to exchange messages with all others.
     pub fn between(cluster: &Cluster, a: Rank, b: Rank) -> Self {
         let policy = cluster.policy();
-        let slots = 2 * LINK_SLOTS as u64 * u64::from(cluster.size() - 1).max(1);
-        let share = limits::MESSAGE_MEMORY / slots;
+        let (share, job_size) = share(cluster.size(), a.0.abs_diff(b.0));
         let [near, far] = [a, b].map(|rank| &cluster.member(rank).host);
         let has_paths = |host| cluster.graph().multihomed.contains(host);
         let useful = match near != far && has_paths(near) && has_paths(far) {
@@ -37,8 +37,8 @@ impl Stripes {
         };
         let affordable = (share / limits::STRIPE_BYTES).clamp(1, limits::MESSAGE_LANES);
         let lanes = policy.lanes.map_or(useful.min(affordable), u64::from);
-        let largest = limits::largest_chunk(cluster, [a, b].into_iter());
-        let fitting = (share / lanes).clamp(limits::SMALLEST_MESSAGE_SLOT, largest);
+        let largest = limits::largest_chunk(cluster, [a, b].into_iter(), job_size);
+        let fitting = (share / lanes).clamp(limits::SMALLEST_MESSAGE_SLOT / 2, largest);
         let annex = limits::annex_share(cluster, a, b);
         let chunk = policy.chunk_bytes.unwrap_or(fitting - annex);
         Self {
@@ -50,6 +50,31 @@ impl Stripes {
     fn lanes_for(&self, bytes: u64) -> u64 {
         let worthwhile = limits::STRIPE_BYTES.min(self.slot_bytes);
         (bytes / worthwhile).clamp(1, self.lanes)
+    }
+}
+
+/// The bytes that a pair at some `distance` gets for one slot of each of its lanes, and the size of
+/// the job whose chunks it uses.
+///
+/// Both ends must find the same from their ranks alone, whatever else they send. So the pairs that
+/// may be stages of a pipeline are told by their distance round the ranks, and served first.
+fn share(size: u32, distance: u32) -> (u64, u32) {
+    let peers = u64::from(size - 1).max(1);
+    let all = limits::MESSAGE_MEMORY / (2 * LINK_SLOTS as u64);
+    let all = all.max(peers * limits::SMALLEST_MESSAGE_SLOT);
+    if all / peers >= limits::PIPELINE_SHARE {
+        return (all / peers, size);
+    }
+    let stages = (2..=limits::MOST_PIPELINE_STAGES).filter(|&stages| size.is_multiple_of(stages));
+    let mut strides = stages.map(|stages| size / stages).chain([1]);
+    let neighbours = strides
+        .clone()
+        .map(|stride| if 2 * stride == size { 1 } else { 2 });
+    let neighbours: u64 = neighbours.sum();
+    let each = limits::PIPELINE_SHARE.min(all / 2 / neighbours);
+    match strides.any(|stride| stride == distance.min(size - distance)) {
+        true => (each, 2),
+        false => ((all - each * neighbours) / (peers - neighbours), size),
     }
 }
 

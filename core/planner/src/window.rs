@@ -1,30 +1,25 @@
 //! The builder through which an algorithm describes one window of the buffer.
 
+use std::cell::Cell;
+use std::ops::Range;
+
 use anyccl_plugin_api::abi::MAX_OPERANDS;
 
 use crate::instance::{Instance, UNIT_BYTES};
 use crate::plan::element_bytes;
-use crate::{
-    Cluster, LinkClass, LinkKey, Operand, Operation, Place, Rank, Reducer, Shape, Step, Strided,
-};
+use crate::span::Span;
+use crate::{Cluster, LinkClass, LinkKey, Operand, Operation, Place, Rank, Reducer, Step, Strided};
 
 /// The most roles in an algorithm.
 pub(crate) const ROLES: usize = 4;
+/// No step that is mirrored has a later stage.
+const LAST_MIRRORED_STAGE: u32 = 512;
 
 /// One of the lanes that a rank runs in each channel. It is also the lane's phase, so
 /// data flows only to the same role or a higher one, and a link between different roles carries at
 /// most one chunk in a window.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Role(pub u8);
-
-/// A range of elements that is cut only between units.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Span {
-    pub start: u64,
-    pub count: u64,
-    /// The elements in a unit.
-    pub unit: u64,
-}
 
 /// Where a step finds or leaves its span of the window.
 #[derive(Clone, Copy)]
@@ -36,11 +31,11 @@ pub(crate) struct Argument {
     inputs: u32,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 enum Location {
-    /// In the block with this number.
-    Input(u64),
-    Output(u64),
+    /// So many blocks after the window's own place.
+    Input(i64),
+    Output(i64),
     /// At this offset. It holds the window from the given element on, or with `None`, any one span.
     Scratch(u64, Option<u64>),
     /// To or from that rank's lane of that role.
@@ -60,6 +55,11 @@ pub(crate) struct Window<'a> {
     /// Where the window starts in each block of the buffers.
     start: u64,
     role: Role,
+    /// The last role, while the steps that are described are turned into their mirror image.
+    mirror: Option<Role>,
+    /// The elements from the window's start to the first edge of [`Self::blocks`] after it. Later
+    /// windows that end by then have the same steps.
+    pub next_edge: Cell<u64>,
 }
 
 /// The steps of one role.
@@ -81,39 +81,6 @@ pub(crate) fn sender_of(class: LinkClass) -> usize {
 
 fn inputs(arguments: &[Argument]) -> u32 {
     arguments.iter().map(|argument| argument.inputs).sum()
-}
-
-impl Span {
-    /// All of one block of a call's buffers.
-    pub fn whole(shape: &Shape) -> Self {
-        Self {
-            start: 0,
-            count: shape.count,
-            unit: UNIT_BYTES / shape.data_type.bytes(),
-        }
-    }
-
-    pub fn units(self) -> u64 {
-        self.count.div_ceil(self.unit)
-    }
-
-    /// One of `parts` even parts. It may be empty.
-    pub fn part(self, index: u64, parts: u64) -> Self {
-        self.between(index, index + 1, parts)
-    }
-
-    /// The part from `from / whole` to `to / whole` of the way.
-    pub fn between(self, from: u64, to: u64, whole: u64) -> Self {
-        let edge = |share: u64| {
-            let units = (u128::from(self.units()) * u128::from(share)).div_ceil(whole.into());
-            (units as u64 * self.unit).min(self.count)
-        };
-        Self {
-            start: self.start + edge(from),
-            count: edge(to) - edge(from),
-            unit: self.unit,
-        }
-    }
 }
 
 impl Argument {
@@ -159,6 +126,8 @@ impl<'a> Window<'a> {
             lanes: Default::default(),
             start: span.start,
             role: Role(0),
+            mirror: None,
+            next_edge: Cell::new(u64::MAX),
         }
     }
 
@@ -182,6 +151,42 @@ impl<'a> Window<'a> {
         Argument::plain(Location::Output(0), false)
     }
 
+    /// Where the rank's own block goes, in an algorithm that joins the blocks.
+    pub fn own_output(&self) -> Argument {
+        Argument::plain(Location::Output(-i64::from(self.rank.0)), false)
+    }
+
+    /// The part of the window that lies in some blocks. An all-reduce has none, and gives it all.
+    pub fn blocks(&self, blocks: Range<u32>) -> Span {
+        if !self.instance.joins_blocks() {
+            return self.all;
+        }
+        let [start, end] = [blocks.start, blocks.end].map(|block| {
+            let edge = (u64::from(block) * self.instance.shape.count).saturating_sub(self.start);
+            if edge > 0 {
+                self.next_edge.set(edge.min(self.next_edge.get()));
+            }
+            edge.min(self.all.count)
+        });
+        Span {
+            start,
+            count: end - start,
+            ..self.all
+        }
+    }
+
+    /// Writes the steps of `describe`, which has roles up to `last`. For an all-gather it must
+    /// describe a reduce-scatter, which is then run backwards: what was added up is handed out.
+    pub fn mirror_for_all_gather(&mut self, last: Role, describe: impl FnOnce(&mut Self)) {
+        self.mirror = (self.operation == Operation::AllGather).then_some(last);
+        describe(self);
+        if self.mirror.take().is_some() {
+            let lanes = &mut self.lanes[..=last.0.into()];
+            lanes.reverse();
+            lanes.iter_mut().for_each(|lane| lane.steps.reverse());
+        }
+    }
+
     /// The link to or from a lane of `peer`, carrying one rank's input.
     pub fn contribution(&self, peer: Rank, role: Role) -> Argument {
         let wide = self.instance.wide && self.instance.scaled;
@@ -200,7 +205,19 @@ impl<'a> Window<'a> {
 
     /// Scratch memory that keeps a partial reduction of `span`.
     pub fn scratch(&mut self, span: Span) -> Argument {
-        self.allocate(span.count, Some(span.start), self.instance.wide)
+        match self.mirror {
+            // What is handed out is final, and so is kept in the larger buffer.
+            Some(_) => self.input(),
+            None => self.allocate(span.count, Some(span.start), self.instance.wide),
+        }
+    }
+
+    /// Where finished results wait for whoever needs them: in the output, if that has room for all.
+    pub fn results(&mut self) -> Argument {
+        match self.instance.joins_blocks() {
+            true => self.allocate(self.all.count, Some(0), false),
+            false => self.output(),
+        }
     }
 
     /// Scratch memory that keeps a partial reduction of one span at a time, of at most `count`.
@@ -218,13 +235,31 @@ impl<'a> Window<'a> {
     /// received, or by a lower role. An empty span makes no step. Where it combines partial
     /// results, each must say what it is [`Argument::holding`].
     pub fn step(&mut self, stage: u32, span: Span, from: &[Argument], to: &[Argument]) {
-        self.fan(stage, span, from, to, false);
+        match self.mirror {
+            Some(_) => self.hand_out(stage, span, from, to),
+            None => self.fan(stage, span, from, to, false),
+        }
     }
 
     /// A [`Self::step`] that completes a reduction.
     pub fn finish(&mut self, stage: u32, span: Span, from: &[Argument], to: &[Argument]) {
-        let divides = self.operation.reducer() == Some(Reducer::Average);
-        self.fan(stage, span, from, to, divides);
+        match self.operation.reducer() {
+            Some(Reducer::Average) => self.fan(stage, span, from, to, true),
+            _ => self.step(stage, span, from, to),
+        }
+    }
+
+    /// The mirror image of a step with one destination, which is copied to the step's sources.
+    fn hand_out(&mut self, stage: u32, span: Span, from: &[Argument], to: &[Argument]) {
+        let [source] = to else { return };
+        let mut copies = Vec::from(from);
+        copies.retain(|copy| copy.location != source.location);
+        copies.sort_by_key(Argument::is_link);
+        let role = usize::from(self.role.0);
+        let earlier = self.lanes[role].steps.len();
+        self.fan(LAST_MIRRORED_STAGE - stage, span, to, &copies, false);
+        // If it took several steps, reversing the lane must leave them in order.
+        self.lanes[role].steps[earlier..].reverse();
     }
 
     /// Splits a step that has more operands than an executor takes.
@@ -233,10 +268,11 @@ impl<'a> Window<'a> {
             return;
         }
         // A weighted step rounds otherwise than two that share its sources between them. So every
-        // node of the fixed tree is a step, as it is where partial results travel.
+        // node of the fixed tree is a step, as it is where partial results travel. And only a pair
+        // can do without a first source of a power of two.
         if self.instance.shape.averages_floats()
-            && self.cluster.policy().reproducible
             && from.len() > 2
+            && (self.cluster.policy().reproducible || !from[0].inputs.is_power_of_two())
         {
             let halves = self.halves(stage, span, from, 0, &mut Vec::new());
             return self.fan(stage, span, &halves, to, divides);
@@ -334,11 +370,14 @@ impl<'a> Window<'a> {
 
     fn operand(&self, argument: &Argument, span: Span, written: bool) -> Operand {
         let element = element_bytes(self.instance.shape.data_type, argument.wide);
-        let strided = |block: u64| Strided {
-            offset: (block * self.instance.shape.count + self.start + span.start) * element,
+        let count = self.instance.shape.count as i64;
+        let strided = |block: i64| Strided {
+            offset: (self.start + span.start).wrapping_add_signed(block * count) * element,
             stride: self.all.count * element,
         };
         let place = match argument.location {
+            Location::Input(block) if self.mirror.is_some() => Place::Output(strided(block)),
+            Location::Output(block) if self.mirror.is_some() => Place::Input(strided(block)),
             Location::Input(block) => Place::Input(strided(block)),
             Location::Output(block) => Place::Output(strided(block)),
             Location::Scratch(offset, origin) => {
@@ -350,10 +389,11 @@ impl<'a> Window<'a> {
                     true => (self.role, role),
                     false => (role, self.role),
                 };
-                let class = (self.instance.index * ROLES + usize::from(from.0)) * ROLES;
+                let number = |role: Role| self.mirror.map_or(role.0, |last| last.0 - role.0);
+                let class = (self.instance.index * ROLES + usize::from(number(from))) * ROLES;
                 Place::Link(LinkKey {
                     peer,
-                    class: LinkClass(class as u16 + u16::from(to.0)),
+                    class: LinkClass(class as u16 + u16::from(number(to))),
                     channel: self.channel as u16,
                 })
             }

@@ -6,7 +6,7 @@ use std::process::{self, Stdio};
 
 use anyccl_kernel::layout::*;
 use anyccl_plugin_api::abi::{
-    self, DataType, Forwarding, Command, Health, LinkControl, Mailbox, Operand, Operator, Slot,
+    self, Command, DataType, Forwarding, Health, LinkControl, Mailbox, Operand, Operator, Slot,
 };
 
 macro_rules! structures {

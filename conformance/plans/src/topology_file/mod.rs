@@ -11,7 +11,7 @@ use anyccl_settings::json::{self, Node, Result};
 use fields::{count, each, latency, plugin_name, speed, switch, text};
 pub use networks::networks_json;
 
-const MOST_RANKS: u64 = 1 << 16;
+const MOST_RANKS: u64 = 1 << 17;
 const MOST_RANKS_ON_A_HOST: u64 = 256;
 const MOST_TRANSPORTS: usize = 16;
 

@@ -8,10 +8,6 @@ use crate::clusters::*;
 
 const UNEVEN: [f64; 4] = [0.1, 0.1, 0.025, 0.1];
 
-fn simulated(topology: &Topology, shape: Shape) -> f64 {
-    simulate(topology, &shape).unwrap().time.as_secs_f64()
-}
-
 fn choice(topology: &Topology, bytes: u64) -> &'static str {
     let choice = topology.choose(&shape(ALL_REDUCE, bytes));
     choice.unwrap().algorithm()

@@ -1,11 +1,12 @@
 //! Topologies and calls for the other tests.
 
 use anyccl_planner::{DataType, Member, Operation, Policy, Rank, Reducer, Shape, Topology};
-use anyccl_plans::read_members;
+use anyccl_plans::{read_members, simulate};
 use serde_json::{Value, json};
 
 pub const KIB: u64 = 1 << 10;
 pub const MIB: u64 = 1 << 20;
+pub const REDUCE_SCATTER: Operation = Operation::ReduceScatter(Reducer::Sum);
 pub const ALL_REDUCE: Operation = Operation::AllReduce(Reducer::Sum);
 
 /// The ranks of a topology file with these groups of hosts.
@@ -75,6 +76,24 @@ pub fn huge() -> Vec<Member> {
         {"count": 400, "devices": [{"plugin": "hip", "count": 4}], "ports": ports(2, 25)},
         {"count": 48, "devices": [{"plugin": "cpu", "count": 2}], "ports": ports(1, 12)},
     ]))
+}
+
+/// Hosts with so many GPUs each, and a NIC for every GPU.
+pub fn gpu_hosts(count: u32, gpus: u32) -> Vec<Member> {
+    let ports = json!([{"transport": "shm"}, {"transport": "roce", "count": gpus, "speed": 50}]);
+    members(
+        json!([{"count": count, "devices": [{"plugin": "cuda", "count": gpus}], "ports": ports}]),
+    )
+}
+
+/// A call whose larger buffer has about `bytes`.
+pub fn sized(operation: Operation, bytes: u64, ranks: u32) -> Shape {
+    let (inputs, outputs) = operation.blocks(ranks);
+    shape(operation, bytes.div_ceil(inputs.max(outputs)))
+}
+
+pub fn simulated(topology: &Topology, shape: Shape) -> f64 {
+    simulate(topology, &shape).unwrap().time.as_secs_f64()
 }
 
 pub fn automatic(members: Vec<Member>) -> Topology {

@@ -57,7 +57,7 @@ fn a_mistake_is_named_with_its_place() {
         ),
         (
             json!([{"devices": cpu, "count": u32::MAX}]),
-            "more than 65536 ranks",
+            "more than 131072 ranks",
         ),
         (
             json!([{"devices": cpu, "name": "a"}, {"devices": cpu, "name": "a"}]),

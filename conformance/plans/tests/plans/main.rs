@@ -1,5 +1,6 @@
 //! The planner through its public interface.
 
+mod blocks;
 mod broken_plans;
 mod choice;
 mod clusters;
@@ -9,6 +10,7 @@ mod graphs;
 mod memory;
 mod proofs;
 mod rules;
+mod scale;
 mod settings;
 mod topology;
 mod vendor;

@@ -84,9 +84,32 @@ fn larger_communicators_stay_bounded_over_all_collectives() {
 }
 
 #[test]
+fn a_pipelines_pair_among_a_thousand_ranks_has_the_slots_of_a_job_of_two() {
+    let in_flight = |topology: &Topology, from: u32, to: u32| {
+        let mut checker = Checker::new(topology);
+        let send = shape(Operation::Send(Rank(to)), 256 * MIB);
+        let plan = topology.plan(&send, Rank(from)).unwrap();
+        checker.check_bounds(&send, Rank(from), &plan).unwrap();
+        checker.memory(Rank(from))
+    };
+    let of_two = in_flight(&automatic(linked(&[1.25; 2])), 0, 1);
+    let processors = automatic(linked(&[1.25; 1024]));
+    let gpus = automatic(gpu_hosts(128, 8));
+    for (from, to) in [(7, 8), (100, 164), (700, 572), (3, 515), (800, 32)] {
+        assert_eq!(in_flight(&processors, from, to), of_two, "{from} to {to}");
+        // Kernels have up to 32 MiB in a job of two, which leaves no room for eighteen such links.
+        assert!(
+            in_flight(&gpus, from, to) > 2 * MIB - 64 * KIB,
+            "{from} to {to}"
+        );
+    }
+}
+
+#[test]
 fn messages_to_and_from_every_peer_fit_in_128_mebibytes() {
     let clusters = [2, 8, 64].into_iter().flat_map(assorted);
-    for (name, members) in clusters.chain([("a thousand", huge()[..1000].to_vec())]) {
+    let large = [34, 720, 1000, 1024].map(|size| ("large", huge()[..size].to_vec()));
+    for (name, members) in clusters.chain(large) {
         let topology = automatic(members);
         let calls = |rank| {
             let peers = topology.ranks().filter(|&peer| peer != rank);

@@ -138,7 +138,11 @@ proptest! {
             checker.check_bounds(&shape, rank, &plan).unwrap();
             let mut written = 0;
             for lane in &plan.lanes {
-                prop_assert!(lane.loops.len() <= 2);
+                // Where blocks are joined, a loop also ends at the edges of some of them.
+                let joins_blocks = shape.operation.blocks(2) != (1, 1)
+                    && ["halving-doubling", "hierarchical", "butterfly"].contains(&plan.algorithm);
+                let edges = if joins_blocks { topology.size() as usize - 1 } else { 0 };
+                prop_assert!(lane.loops.len() <= 2 + 2 * edges);
                 for each in &lane.loops {
                     let outputs = each.steps.iter().filter(|step| matches!(step.destinations[0].place, anyccl_planner::Place::Output(_)));
                     written += each.rounds * outputs.map(|step| step.count).sum::<u64>();

@@ -64,7 +64,10 @@ fn a_list_for_all_operations_spares_those_that_it_has_no_form_of() {
 #[test]
 fn a_call_that_nothing_may_serve_is_refused_with_the_reasons() {
     let all_gather = shape(Operation::AllGather, KIB);
-    for setting in ["allgather:tree", "^ring,one-shot,two-shot"] {
+    for setting in [
+        "allgather:tree",
+        "^ring,one-shot,two-shot,halving-doubling,hierarchical",
+    ] {
         let topology = forced(cpus(4), setting);
         let error = topology.plan(&all_gather, Rank(0)).unwrap_err().to_string();
         assert!(

@@ -1,5 +1,6 @@
 //! Butterfly, or recursive doubling: at each level of the fixed tree, the two halves of a group
 //! swap all that they have. It has the fewest hops of any algorithm that does not link every pair.
+//! A reduce-scatter does the same, and each rank keeps its block.
 
 use crate::algorithm::{Algorithm, Order, Path, levels, subtree};
 use crate::instance::Instance;
@@ -16,7 +17,14 @@ impl Algorithm for Butterfly {
     }
 
     fn serves(&self, operation: Operation) -> bool {
-        matches!(operation, Operation::AllReduce(_))
+        matches!(
+            operation,
+            Operation::AllReduce(_) | Operation::ReduceScatter(_)
+        )
+    }
+
+    fn joins_blocks(&self) -> bool {
+        true
     }
 
     fn is_for_latency(&self) -> bool {
@@ -27,7 +35,7 @@ impl Algorithm for Butterfly {
         Order::FixedTree
     }
 
-    fn path(&self, instance: &Instance) -> Path {
+    fn path(&self, instance: &Instance, _: u64) -> Path {
         Path::chain(levels(instance.cluster.size()), 1)
     }
 
@@ -56,6 +64,13 @@ impl Algorithm for Butterfly {
                 Some((next, kept)) => {
                     w.step(swap.level + 1, all, &pair, &keep_and_send(next));
                     own = kept;
+                }
+                None if w.instance.joins_blocks() => {
+                    // A step takes whole chunks, and only a part of this one is wanted.
+                    let sums = w.results();
+                    let block = w.blocks(w.rank.0..w.rank.0 + 1);
+                    w.finish(swap.level + 1, all, &pair, &[sums]);
+                    w.step(swap.level + 1, block, &[sums], &[w.own_output()]);
                 }
                 None => w.finish(swap.level + 1, all, &pair, &[w.output()]),
             }

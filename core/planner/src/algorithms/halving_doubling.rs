@@ -1,16 +1,19 @@
 //! Recursive halving and doubling, for any number of ranks.
 //!
-//! The ranks form blocks whose sizes are the binary digits of their number, largest first. Each
-//! block halves, with neighbours first, and adds in the result of the smaller blocks. That is the
+//! The ranks form cubes whose sizes are the binary digits of their number, largest first. Each
+//! cube halves, with neighbours first, and adds in the result of the smaller cubes. That is the
 //! fixed tree.
+//!
+//! A reduce-scatter doubles only towards the ranks that need each result, and an all-gather is its
+//! mirror image. Both load all ranks alike at any size. Short calls are faster by `quartering`.
 
-use std::ops::Range;
-
-use super::binomial;
+use super::team::Team;
+use super::{binomial, quartering};
 use crate::algorithm::{Algorithm, Order, Path, levels};
 use crate::instance::Instance;
-use crate::window::{Argument, Role, Span, Window};
-use crate::{Cluster, Operation, Rank};
+use crate::span::Span;
+use crate::window::{Argument, Window};
+use crate::{Cluster, Operation};
 
 pub struct HalvingDoubling;
 
@@ -19,8 +22,12 @@ impl Algorithm for HalvingDoubling {
         "halving-doubling"
     }
 
-    fn serves(&self, operation: Operation) -> bool {
-        operation != Operation::AllGather
+    fn joins_blocks(&self) -> bool {
+        true
+    }
+
+    fn can_quarter(&self) -> bool {
+        true
     }
 
     fn order(&self, _: &Cluster) -> Order {
@@ -28,66 +35,72 @@ impl Algorithm for HalvingDoubling {
     }
 
     fn window(&self, instance: &Instance, chunk: u64) -> u64 {
-        match instance.shape.operation {
-            Operation::AllReduce(_) => 2 * chunk,
-            _ => chunk,
+        match instance.quarters || instance.shape.operation.root().is_some() {
+            true => chunk,
+            false => 2 * chunk,
         }
     }
 
-    fn path(&self, instance: &Instance) -> Path {
+    fn path(&self, instance: &Instance, windows: u64) -> Path {
         let size = instance.cluster.size();
-        match instance.shape.operation {
-            Operation::AllReduce(_) => path(size),
-            Operation::ReduceScatter(_) => Path::chain(2 * size, 1),
-            _ => Path::chain(levels(size), 2 * levels(size)),
+        match instance.shape.operation.root() {
+            Some(_) => Path::chain(levels(size), 2 * levels(size)),
+            None => path(instance, size, windows),
         }
     }
 
     fn describe(&self, w: &mut Window) {
-        let input = w.input();
-        let size = w.cluster.size();
+        let team = Team::of_all(w);
+        let (input, output) = (w.input(), w.own_output());
         match w.operation {
-            Operation::AllReduce(_) => {
-                let ranks = |members: Range<u32>| members.end - members.start;
-                all_reduce(w, Role(0), size, w.rank.0, Rank, ranks, input);
-            }
-            Operation::Reduce(_, root) => binomial::reduce(w, [(root, input)].into_iter()),
-            Operation::ReduceScatter(_) => {
-                binomial::reduce(w, w.cluster.ranks().map(|root| (root, input.block(root))));
-            }
+            Operation::AllReduce(_) => reduce(w, &team, input, w.output()),
+            Operation::Reduce(_, root) => binomial::reduce(w, root),
             Operation::Broadcast(root) => binomial::broadcast(w, root),
-            Operation::AllGather | Operation::Send(_) | Operation::Receive(_) => {}
+            _ => w.mirror_for_all_gather(team.role, |w| {
+                if w.instance.quarters {
+                    return quartering::reduce_scatter(w, &team, input, output);
+                }
+                let results = w.results();
+                reduce(w, &team, input, results);
+                let block = w.blocks(team.me..team.me + 1);
+                w.step(LAST_STAGE, block, &[results], &[output]);
+            }),
         }
     }
 }
 
-/// The path of [`all_reduce`] among `size` members.
-pub(super) fn path(size: u32) -> Path {
-    let volume = match size.is_power_of_two() {
-        true => 2.0 - 2.0 / f64::from(size),
-        false => 2.0,
+/// The path among `size` members, of a call without a root that is cut into so many `windows`.
+pub(super) fn path(instance: &Instance, size: u32, windows: u64) -> Path {
+    if instance.quarters {
+        return quartering::path(size, windows);
+    }
+    let half = match size.is_power_of_two() {
+        true => 1.0 - 1.0 / f64::from(size),
+        false => 1.0,
+    };
+    // The fewer members a window's results are for, the more of them each doubles.
+    let crowding = match instance.joins_blocks() {
+        true => (2.0 * (windows as f64 / f64::from(size)).sqrt()).min(1.0),
+        false => 0.0,
     };
     Path {
-        volume,
+        volume: half * if crowding > 0.0 { 1.0 + crowding } else { 2.0 },
+        crowding,
         ..Path::chain(2 * levels(size), 1)
     }
 }
 
-/// Reduces `source` into the output of `size` members, of which this rank is number `me`. `ranks`
-/// says how many ranks' inputs the sources of some members hold. It uses the stages from 1 to below
-/// [`LAST_STAGE`].
-pub(super) fn all_reduce(
-    w: &mut Window,
-    role: Role,
-    size: u32,
-    me: u32,
-    member: impl Fn(u32) -> Rank,
-    ranks: impl Fn(Range<u32>) -> u32,
-    mut source: Argument,
-) {
+/// Reduces `source` into the `output` of each member: all of it, or the member's blocks if the
+/// buffer has blocks. It uses the stages from 1 to below [`LAST_STAGE`].
+pub(super) fn reduce(w: &mut Window, team: &Team, mut source: Argument, output: Argument) {
+    let Team { size, me, role, .. } = *team;
+    let member = |member| team.rank(member);
+    let ranks = |members| team.inputs(members);
+    // The members that have met `member` before level `k`.
+    let group = |member: u32, k: u32| member >> k << k..((member >> k) + 1) << k;
+    let wanted = |w: &Window, span: Span, members| span.within(w.blocks(team.blocks(members)));
     let all = w.all;
-    let output = w.output();
-    // This rank's block has 2^level members, and starts after the larger ones.
+    // This rank's cube has 2^level members, and starts after the larger ones.
     let level = (size ^ me).ilog2();
     let first = me >> level << level;
     let width = 1 << level;
@@ -120,10 +133,9 @@ pub(super) fn all_reduce(
         let link = w.partial(member(me ^ (1 << k)), role);
         let [own, other] = halves(k);
         w.step(stage(0, k), other, &[source], &[link]);
-        let group = |member: u32| ranks(member >> k << k..((member >> k) + 1) << k);
         let mut pair = [
-            source.holding(group(me)),
-            link.holding(group(me ^ (1 << k))),
+            source.holding(ranks(group(me, k))),
+            link.holding(ranks(group(me ^ (1 << k), k))),
         ];
         if index >> k & 1 == 1 {
             pair.reverse();
@@ -136,7 +148,7 @@ pub(super) fn all_reduce(
         source = kept;
     }
 
-    // The blocks hand their sums up to the largest, and the result comes back down.
+    // The cubes hand their sums up to the largest, and the result comes back down.
     if let Some(peer) = smaller {
         let pair = [
             source.holding(ranks(first..first + width)),
@@ -153,24 +165,28 @@ pub(super) fn all_reduce(
     }
     let down = stage(2, 31 - level);
     for (peer, span) in larger {
+        let span = wanted(w, span, first..size);
         w.step(down, span, &[w.result(peer, role)], &[output]);
     }
     if let Some(peer) = smaller {
-        w.step(down + 1, mine, &[output], &[w.result(peer, role)]);
+        let span = wanted(w, mine, first + width..size);
+        w.step(down + 1, span, &[output], &[w.result(peer, role)]);
     }
 
     for k in (0..level).rev() {
         let link = w.result(member(me ^ (1 << k)), role);
         let [own, other] = halves(k);
+        let own = wanted(w, own, group(me ^ (1 << k), k));
+        let other = wanted(w, other, group(me, k));
         w.step(stage(3, 31 - k), own, &[output], &[link]);
         w.step(stage(3, 31 - k) + 1, other, &[link], &[output]);
     }
 }
 
-/// Follows every stage of [`all_reduce`].
+/// Follows every stage of [`reduce`].
 pub(super) const LAST_STAGE: u32 = 4 * 64 + 1;
 
-/// What member `index` of a block holds after `halvings`.
+/// What member `index` of a cube holds after `halvings`.
 fn piece(all: Span, index: u32, halvings: u32) -> Span {
     (0..halvings).fold(all, |span, k| span.part((index >> k & 1).into(), 2))
 }

@@ -1,13 +1,18 @@
 //! Hierarchical: in each channel one leader reduces its island, all-reduces with the other leaders,
 //! and hands the result back. The channels have different leaders, so each of an island's ports
 //! carries a share, and islands need not have equal sizes.
+//!
+//! In a reduce-scatter the leaders reduce-scatter, and each sends the blocks that it ends up with
+//! to their ranks. An all-gather is the mirror image.
 
-use super::halving_doubling;
+use super::halving_doubling::{self, LAST_STAGE};
 use super::one_shot::inputs;
+use super::quartering;
+use super::team::Team;
 use crate::algorithm::{Algorithm, Order, Path};
 use crate::instance::Instance;
 use crate::window::{Argument, Role, Window};
-use crate::{Cluster, Operation};
+use crate::{Cluster, Operation, Rank};
 
 const SEND: Role = Role(0);
 const LEAD: Role = Role(1);
@@ -21,7 +26,15 @@ impl Algorithm for Hierarchical {
     }
 
     fn serves(&self, operation: Operation) -> bool {
-        matches!(operation, Operation::AllReduce(_))
+        operation.root().is_none()
+    }
+
+    fn joins_blocks(&self) -> bool {
+        true
+    }
+
+    fn can_quarter(&self) -> bool {
+        true
     }
 
     fn order(&self, cluster: &Cluster) -> Order {
@@ -36,8 +49,8 @@ impl Algorithm for Hierarchical {
         cluster.size() - cluster.islands.count() + 1
     }
 
-    fn path(&self, instance: &Instance) -> Path {
-        let across = halving_doubling::path(instance.cluster.islands.count());
+    fn path(&self, instance: &Instance, windows: u64) -> Path {
+        let across = halving_doubling::path(instance, instance.cluster.islands.count(), windows);
         Path {
             hops: across.hops + 2,
             // Members work ahead of their leader, so their chunks add little.
@@ -47,36 +60,76 @@ impl Algorithm for Hierarchical {
     }
 
     fn describe(&self, w: &mut Window) {
-        let islands = &w.cluster.islands;
-        let input = w.input();
-        let output = w.output();
-        let channel = w.channel;
-        let own_island = islands.island_of(w.rank);
-        let members = islands.members(own_island);
-        let leader = islands.leader(own_island, channel);
-        if w.rank != leader {
-            w.step(0, w.all, &[input], &[w.contribution(leader, LEAD)]);
-            w.enter(RECEIVE);
-            return w.step(0, w.all, &[w.result(leader, LEAD)], &[output]);
+        match w.operation {
+            Operation::AllReduce(_) => all_reduce(w),
+            _ => w.mirror_for_all_gather(RECEIVE, reduce_scatter),
         }
-
-        w.enter(LEAD);
-        let sources = inputs(w, members.iter().copied(), input, SEND);
-        if islands.count() == 1 && w.instance.shape.averages_floats() {
-            // Only the step that combines weighted sources can finish their average.
-            w.finish(0, w.all, &sources, &[output]);
-        } else {
-            let mut sum = input;
-            if members.len() > 1 {
-                sum = w.scratch(w.all);
-                w.step(0, w.all, &sources, &[sum]);
-            }
-            let leaders = |island| islands.leader(island, channel);
-            let ranks = |range| islands.ranks_in(range);
-            halving_doubling::all_reduce(w, LEAD, islands.count(), own_island, leaders, ranks, sum);
-        }
-        let others = members.iter().filter(|&&member| member != leader);
-        let links: Vec<Argument> = others.map(|&member| w.result(member, RECEIVE)).collect();
-        w.step(halving_doubling::LAST_STAGE, w.all, &[output], &links);
     }
+}
+
+fn all_reduce(w: &mut Window) {
+    let team = Team::of_leaders(w, LEAD);
+    let leader = team.rank(team.me);
+    let output = w.output();
+    if reduce(w, &team).is_none() {
+        w.enter(RECEIVE);
+        return w.step(0, w.all, &[w.result(leader, LEAD)], &[output]);
+    }
+    let members = w.cluster.islands.members(team.me).iter();
+    let others = members.filter(|&&member| member != leader);
+    let links: Vec<Argument> = others.map(|&member| w.result(member, RECEIVE)).collect();
+    w.step(LAST_STAGE, w.all, &[output], &links);
+}
+
+/// A leader's blocks are consecutive, so that one step can carry them. They are those of its own
+/// island, unless the ranks are strewn over the islands.
+fn reduce_scatter(w: &mut Window) {
+    let team = Team::of_leaders(w, LEAD);
+    let block = |w: &Window, rank: Rank| w.blocks(rank.0..rank.0 + 1);
+    let output = w.own_output();
+    if let Some(results) = reduce(w, &team) {
+        for owner in team.blocks(team.me..team.me + 1).map(Rank) {
+            let to = match owner == w.rank {
+                true => output,
+                false => w.result(owner, RECEIVE),
+            };
+            w.step(LAST_STAGE, block(w, owner), &[results], &[to]);
+        }
+    }
+    let islands = &w.cluster.islands;
+    let holder = team.rank(islands.island_of(islands.at(w.rank.0, 0)));
+    if holder != w.rank {
+        w.enter(RECEIVE);
+        w.step(0, block(w, w.rank), &[w.result(holder, LEAD)], &[output]);
+    }
+}
+
+/// Reduces each island to its leader, and then among the leaders. Gives where a leader has its
+/// results, and `None` on any other rank.
+fn reduce(w: &mut Window, team: &Team) -> Option<Argument> {
+    let input = w.input();
+    let leader = team.rank(team.me);
+    if w.rank != leader {
+        w.step(0, w.all, &[input], &[w.contribution(leader, LEAD)]);
+        return None;
+    }
+    w.enter(LEAD);
+    let members = w.cluster.islands.members(team.me);
+    let sources = inputs(w, members.iter().copied(), input, SEND);
+    let results = w.results();
+    // Only the step that combines weighted sources can finish their average.
+    if team.size == 1 && (w.instance.shape.averages_floats() || w.instance.quarters) {
+        w.finish(0, w.all, &sources, &[results]);
+        return Some(results);
+    }
+    let mut sum = input;
+    if members.len() > 1 {
+        sum = w.scratch(w.all);
+        w.step(0, w.all, &sources, &[sum]);
+    }
+    match w.instance.quarters {
+        true => quartering::reduce_scatter(w, team, sum, results),
+        false => halving_doubling::reduce(w, team, sum, results),
+    }
+    Some(results)
 }

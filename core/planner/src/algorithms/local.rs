@@ -16,7 +16,7 @@ impl Algorithm for Local {
         Order::AtOnce
     }
 
-    fn path(&self, _: &Instance) -> Path {
+    fn path(&self, _: &Instance, _: u64) -> Path {
         Path::chain(0, 1)
     }
 

@@ -6,7 +6,9 @@ mod halving_doubling;
 mod hierarchical;
 mod local;
 mod one_shot;
+mod quartering;
 mod ring;
+mod team;
 mod tree;
 mod two_shot;
 

@@ -29,7 +29,7 @@ impl Algorithm for OneShot {
         Order::AtOnce
     }
 
-    fn path(&self, instance: &Instance) -> Path {
+    fn path(&self, instance: &Instance, _: u64) -> Path {
         let one_way = instance.shape.operation.root().is_some();
         Path::chain(1, if one_way { LINK_SLOTS as u32 } else { 1 })
     }

@@ -3,7 +3,8 @@
 
 use crate::algorithm::{Algorithm, Path};
 use crate::instance::Instance;
-use crate::window::{Argument, Role, Span, Window};
+use crate::span::Span;
+use crate::window::{Argument, Role, Window};
 use crate::{Cluster, Operation, Rank};
 
 const ONLY: Role = Role(0);
@@ -13,6 +14,10 @@ pub struct Ring;
 impl Algorithm for Ring {
     fn name(&self) -> &'static str {
         "ring"
+    }
+
+    fn is_chain(&self, operation: Operation) -> bool {
+        operation.root().is_none()
     }
 
     fn period(&self, cluster: &Cluster) -> u32 {
@@ -33,7 +38,7 @@ impl Algorithm for Ring {
         }
     }
 
-    fn path(&self, instance: &Instance) -> Path {
+    fn path(&self, instance: &Instance, _: u64) -> Path {
         let size = instance.cluster.size();
         let (laps, pieces, in_flight) = match instance.shape.operation {
             Operation::AllReduce(_) => (2, size, 1),
@@ -42,10 +47,9 @@ impl Algorithm for Ring {
         };
         let hops = laps * (size - 1);
         Path {
-            hops,
             crossings: hops.min(laps * instance.cluster.islands.count()),
             volume: f64::from(hops) / f64::from(pieces),
-            in_flight,
+            ..Path::chain(hops, in_flight)
         }
     }
 

@@ -33,7 +33,7 @@ impl Algorithm for Tree {
         2
     }
 
-    fn path(&self, instance: &Instance) -> Path {
+    fn path(&self, instance: &Instance, _: u64) -> Path {
         let cluster = instance.cluster;
         let size = cluster.size();
         if !cluster.islands.parents.is_empty() {

@@ -6,7 +6,8 @@ use anyccl_plugin_api::abi::LINK_SLOTS;
 use super::one_shot::inputs;
 use crate::algorithm::{Algorithm, Order, Path};
 use crate::instance::Instance;
-use crate::window::{Argument, Role, Span, Window};
+use crate::span::Span;
+use crate::window::{Argument, Role, Window};
 use crate::{Cluster, Operation, Rank};
 
 const SCATTER: Role = Role(0);
@@ -35,7 +36,7 @@ impl Algorithm for TwoShot {
         }
     }
 
-    fn path(&self, instance: &Instance) -> Path {
+    fn path(&self, instance: &Instance, _: u64) -> Path {
         let hops = match instance.shape.operation {
             Operation::ReduceScatter(_) | Operation::AllGather => 1,
             Operation::Reduce(..) | Operation::Broadcast(_) if instance.cluster.size() == 2 => 1,

@@ -60,7 +60,7 @@ fn fit(
     let cluster = instance.cluster;
     let policy = instance.cluster.policy();
     let profile = profiles.of(instance);
-    let mut largest = limits::largest_chunk(cluster, cluster.ranks());
+    let mut largest = limits::largest_chunk(cluster, cluster.ranks(), cluster.size());
     if instance.algorithm().is_for_latency() {
         largest /= limits::LATENCY_SLOT_DIVISOR;
     }

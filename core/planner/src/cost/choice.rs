@@ -19,6 +19,10 @@ use crate::{grouping, layout, window};
 const MOST_SIMULATED_RANKS: u32 = 16;
 const MOST_SIMULATED_BYTES: u64 = 1 << 20;
 
+/// Up to here, the algorithms that join blocks serve a call only if no other may. The others have
+/// few hops on so few ranks, and the model was fitted to them on real hardware.
+const FEW_RANKS: u32 = 8;
+
 /// The algorithm, channels and chunk size of a collective, from which each rank's plan follows.
 #[derive(Clone, Copy)]
 pub struct Choice<'a> {
@@ -45,6 +49,11 @@ impl Choice<'_> {
         self.tuning.chunk * self.instance.unit_in_slot()
     }
 
+    /// Whether an all-gather or a reduce-scatter takes its algorithm's form with a radix of four.
+    pub fn quarters(&self) -> bool {
+        self.instance.quarters
+    }
+
     /// The time by the cost model.
     pub fn seconds(&self) -> f64 {
         self.tuning.seconds
@@ -53,6 +62,13 @@ impl Choice<'_> {
     /// The part that `rank` plays.
     pub fn plan(&self, rank: Rank) -> Plan {
         self.instance.plan(self.tuning, rank)
+    }
+
+    /// The same, but its plans have no loop that starts after so many rounds. They serve to time the
+    /// start of a long call.
+    pub fn first_rounds(mut self, rounds: u64) -> Self {
+        self.instance.round_limit = rounds;
+        self
     }
 
     /// The same, but its plans end after so many stages. They compute nothing useful, and serve to
@@ -72,7 +88,7 @@ pub(crate) struct CostModel {
     budgets: OnceLock<Vec<Budget>>,
     /// The budgets of the model that this one revises.
     earlier: Vec<Budget>,
-    corrections: Mutex<HashMap<(usize, Shape), f64>>,
+    corrections: Mutex<HashMap<(usize, bool, Shape), f64>>,
 }
 
 impl CostModel {
@@ -146,7 +162,19 @@ impl CostModel {
             _ => selection.has(index),
         });
         let instances = indices.map(|index| Instance::new(&self.cluster, *shape, index));
-        Vec::from_iter(instances.map(|each| (each.algorithm().name(), self.tune(each))))
+        let is_usual =
+            |each: Instance| !each.joins_blocks() && self.allowed.why_excluded(&each).is_none();
+        let keeps_blocks = self.cluster.size() <= FEW_RANKS && instances.clone().any(is_usual);
+        let tune = |each| match self.allowed.why_excluded(&each) {
+            Some(reason) => Err(reason),
+            None if keeps_blocks && each.joins_blocks() => Err("meant for more than 8 ranks"),
+            None => Ok(self.fastest_form(each)),
+        };
+        Vec::from_iter(
+            instances
+                .clone()
+                .map(|each| (each.algorithm().name(), tune(each))),
+        )
     }
 
     /// The budget of `ALGORITHMS[algorithm]`.
@@ -156,13 +184,23 @@ impl CostModel {
         budgets.get(algorithm).copied().unwrap_or(LEAST)
     }
 
-    fn tune<'a>(&self, instance: Instance<'a>) -> Result<Choice<'a>, &'static str> {
-        if let Some(reason) = self.allowed.why_excluded(&instance) {
-            return Err(reason);
-        }
-        let mut tuning = self.tuning(&instance);
-        tuning.seconds *= self.correction(instance);
-        Ok(Choice { instance, tuning })
+    fn fastest_form<'a>(&self, instance: Instance<'a>) -> Choice<'a> {
+        let tune = |instance| {
+            let mut tuning = self.tuning(&instance);
+            tuning.seconds *= self.correction(instance);
+            Choice { instance, tuning }
+        };
+        let quartered = Instance {
+            quarters: true,
+            ..instance
+        };
+        let can_quarter = instance.joins_blocks()
+            && instance.algorithm().can_quarter()
+            && self.allowed.why_excluded(&quartered).is_none();
+        let usual = tune(instance);
+        let quartered = can_quarter.then(|| tune(quartered));
+        let faster = quartered.filter(|choice| choice.seconds() < usual.seconds());
+        faster.unwrap_or(usual)
     }
 
     fn tuning(&self, instance: &Instance) -> Tuning {
@@ -175,25 +213,26 @@ impl CostModel {
 
     /// A profile takes every hop for the slowest, which on a graph can be wrong by half. So short
     /// calls are simulated, once for each power of two. This is that time over the profile's.
-    fn correction(&self, mut instance: Instance) -> f64 {
+    fn correction(&self, instance: Instance) -> f64 {
+        let mut instance = instance.representative();
         let cluster = &self.cluster;
-        let shape = &mut instance.shape;
+        let bytes = instance.span().count * instance.shape.data_type.bytes();
         // A survey that has found nothing unusual leaves the choices as they were.
         let is_usual = !self.earlier.is_empty() && cluster.wiring.is_plain(cluster.hosts().len());
         if is_usual
             || cluster.graph().networks.is_empty()
             || cluster.size() > MOST_SIMULATED_RANKS
-            || shape.count * shape.data_type.bytes() > MOST_SIMULATED_BYTES
+            || bytes > MOST_SIMULATED_BYTES
         {
             return 1.0;
         }
-        shape.count = shape.count.next_power_of_two();
+        instance.shape.count = instance.shape.count.next_power_of_two();
         let mut known = self
             .corrections
             .lock()
             .unwrap_or_else(PoisonError::into_inner);
         *known
-            .entry((instance.index, instance.shape))
+            .entry((instance.index, instance.quarters, instance.shape))
             .or_insert_with(|| {
                 let tuning = self.tuning(&instance);
                 let mut model = Model::default();

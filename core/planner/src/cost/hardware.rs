@@ -95,6 +95,19 @@ enum ResourceKind {
     PortOut,
 }
 
+const KINDS: usize = PortOut as usize + 1;
+
+impl Resource {
+    /// How many use it, of so many like ranks of one host.
+    pub fn users(self, ranks: f64) -> f64 {
+        let is = |kind| self.0 % KINDS == kind as usize;
+        match [Cores, Wire, PortIn, PortOut].into_iter().any(is) {
+            true => ranks,
+            false => 1.0,
+        }
+    }
+}
+
 impl Time {
     /// Both parts together.
     pub fn total(self) -> f64 {
@@ -347,7 +360,7 @@ fn cores(cluster: &Cluster, rank: Rank) -> f64 {
 }
 
 fn resource(kind: ResourceKind, number: usize) -> Resource {
-    Resource(number * (PortOut as usize + 1) + kind as usize)
+    Resource(number * KINDS + kind as usize)
 }
 
 /// The bytes of a step's sources or destinations, by where they lie.

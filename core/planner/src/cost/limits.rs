@@ -26,7 +26,11 @@ pub const MESSAGE_LANES: u64 = 8;
 pub const STRIPE_BYTES: u64 = 64 * KIB;
 /// A host rank's call gets no further thread for fewer bytes than this on its links.
 pub const THREAD_BYTES: u64 = 128 * KIB;
-/// No slot for messages is smaller, however many peers there are.
+/// What a pipeline's pair gets for one slot of each lane, however many peers there are.
+pub const PIPELINE_SHARE: u64 = 512 * KIB;
+/// Ranks may be a pipeline's pair if their distance divides the job into no more stages than this.
+pub const MOST_PIPELINE_STAGES: u32 = 16;
+/// The slots for messages are no smaller on average, however many peers there are.
 pub const SMALLEST_MESSAGE_SLOT: u64 = 16 * KIB;
 /// Chunks are not made smaller than this for the sake of more channels or a shorter pipeline.
 pub const SMALLEST_CHUNK: u64 = KIB;
@@ -59,7 +63,7 @@ pub fn channels(cluster: &Cluster) -> impl Iterator<Item = u32> + use<> {
 /// The chunk size beyond which these ranks gain nothing. A stream pays driver calls for each
 /// step and has a short queue; a kernel and a socket pay a few microseconds; a processor wants
 /// the slots to stay in its cache.
-pub fn largest_chunk(cluster: &Cluster, ranks: impl Iterator<Item = Rank>) -> u64 {
+pub fn largest_chunk(cluster: &Cluster, ranks: impl Iterator<Item = Rank>, job_size: u32) -> u64 {
     let wanted = |rank| match cluster.executor(rank) {
         Executor::Basic => 4 * MIB,
         Executor::Fused => MIB,
@@ -68,7 +72,7 @@ pub fn largest_chunk(cluster: &Cluster, ranks: impl Iterator<Item = Rank>) -> u6
             let other = if rank == Rank(0) { last } else { Rank(0) };
             let pumped = rank != other && cluster.route(rank, other).kind == RouteKind::Pumped;
             // A transport may keep copies of what is on its way, to each peer.
-            match (pumped, cluster.size()) {
+            match (pumped, job_size) {
                 (true, ..=3) => 512 * KIB,
                 (true, _) => 256 * KIB,
                 (false, _) => 128 * KIB,

@@ -1,6 +1,6 @@
 //! Adds up the steps that an algorithm describes for one window into a [`Profile`].
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 use std::mem::discriminant;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
@@ -8,57 +8,76 @@ use anyccl_plugin_api::abi::LINK_SLOTS;
 
 use super::hardware::{self, Resource, Time};
 use super::profile::{Demands, Profile, Thread};
+use super::sample::{MEASURED_CHANNELS, Sample, sample};
 use crate::cluster::FULL_WEIGHT;
 use crate::instance::{Instance, UNIT_BYTES};
-use crate::window::{ROLES, Span, sender_of};
-use crate::{
-    Cluster, DataType, Executor, LinkKey, Operand, Operation, Rank, RouteKind, Shape, Step,
-};
+use crate::window::{ROLES, sender_of};
+use crate::{DataType, Executor, LinkKey, Operand, Operation, Rank, RouteKind, Shape, Step};
 
 /// The units in a chunk of the measured window: enough that no shard is empty.
 const MEASURED_CHUNK: u64 = 1 << 13;
-/// Channels beyond these are taken to repeat them.
-const MEASURED_CHANNELS: u32 = 8;
-/// In a larger communicator only some hosts are measured.
-const MEASURED_RANKS: usize = 32;
+/// A longer chain is taken to repeat its first so many stages.
+const MEASURED_STAGES: u32 = 32;
 
 /// The profiles that have been measured on one cluster.
 #[derive(Debug, Default)]
 pub(super) struct Profiles {
     cache: Mutex<HashMap<Key, Arc<Profile>>>,
-    sample: OnceLock<Vec<Rank>>,
+    sample: OnceLock<Sample>,
 }
 
-/// The algorithm, the call without its size, and the units in the measured window.
-type Key = (usize, Operation, DataType, u64);
+/// The algorithm and its form, the call without its size, and the units in the measured window.
+type Key = (usize, bool, Operation, DataType, u64);
 
 impl Profiles {
     pub fn of(&self, instance: &Instance) -> Arc<Profile> {
+        let instance = &instance.representative();
         let shape = instance.shape;
         // With fewer units than ranks some shards are empty, which saves their steps.
-        let units = Span::whole(&shape).units().next_power_of_two();
-        let units = match units < instance.cluster.size().into() {
+        let units = instance.span().units().next_power_of_two();
+        let units = match units < instance.cluster.size().into() && !is_long_chain(instance) {
             true => units,
             false => instance.window(MEASURED_CHUNK),
         };
         let ranks = self.sample.get_or_init(|| sample(instance.cluster));
         let mut cache = self.cache.lock().unwrap_or_else(PoisonError::into_inner);
-        let entry = cache.entry((instance.index, shape.operation, shape.data_type, units));
-        Arc::clone(entry.or_insert_with(|| Arc::new(measure(instance, ranks.clone(), units))))
+        let entry = cache.entry((
+            instance.index,
+            instance.quarters,
+            shape.operation,
+            shape.data_type,
+            units,
+        ));
+        Arc::clone(entry.or_insert_with(|| Arc::new(measure(instance, ranks, units))))
     }
 }
 
-/// The profile of a window of `units`, as `ranks` and the call's root see it.
-fn measure(instance: &Instance, mut ranks: Vec<Rank>, units: u64) -> Profile {
+fn is_long_chain(instance: &Instance) -> bool {
+    instance.algorithm().is_chain(instance.shape.operation)
+        && instance.cluster.size() > MEASURED_STAGES
+}
+
+/// The profile of a window of `units`, as `ranks` see it.
+fn measure(instance: &Instance, ranks: &Sample, units: u64) -> Profile {
     let cluster = instance.cluster;
+    // A window that joins blocks has them all, and so shows the average load of a call.
+    let blocks = instance.span().count / instance.shape.count;
     let shape = Shape {
-        count: units * Span::whole(&instance.shape).unit,
+        count: (units * instance.span().unit).div_ceil(blocks),
         ..instance.shape
     };
-    ranks.extend(shape.operation.root().filter(|root| !ranks.contains(root)));
+    let mut instance = Instance { shape, ..*instance };
+    let units = instance.span().units();
+    let mut repeats = 1.0;
+    if is_long_chain(&instance) {
+        instance.stage_limit = MEASURED_STAGES + 1;
+        repeats =
+            f64::from(instance.algorithm().path(&instance, 1).hops) / f64::from(MEASURED_STAGES);
+    }
     let mut tally = Tally {
-        instance: Instance { shape, ..*instance },
-        ranks: &ranks,
+        instance,
+        ranks,
+        repeats,
         profile: Profile::default(),
         steps: Default::default(),
         transfers: Default::default(),
@@ -70,7 +89,7 @@ fn measure(instance: &Instance, mut ranks: Vec<Rank>, units: u64) -> Profile {
         rails => MEASURED_CHANNELS / rails * rails,
     };
     for channel in 0..period {
-        for (&rank, slots) in ranks.iter().zip(&mut slots) {
+        for (&rank, slots) in ranks.keys().zip(&mut slots) {
             *slots += tally.add(rank, channel);
         }
         let mut whole = Loads::new();
@@ -98,7 +117,9 @@ type Ends = BTreeMap<(LinkKey, bool), Traffic>;
 
 struct Tally<'a> {
     instance: Instance<'a>,
-    ranks: &'a [Rank],
+    ranks: &'a Sample,
+    /// How many steps of a window each one that is described stands for.
+    repeats: f64,
     profile: Profile,
     /// For each role, the steps that receive nothing, and the others.
     steps: [[Loads; 2]; ROLES],
@@ -119,17 +140,20 @@ impl Tally<'_> {
         let profile = &mut self.profile;
         let data_type = instance.shape.data_type;
         let weight = instance.cluster.channel_weight(channel);
-        let window = Span::whole(&instance.shape).between(0, weight, FULL_WEIGHT);
+        let window = instance.span().between(0, weight, FULL_WEIGHT);
         let lanes = instance.describe(rank, channel, window).lanes;
+        let alike_ranks = self.ranks[&rank];
         let mut ends = Ends::new();
         let mut rank_work = Time::default();
         for (lane, loads) in lanes.iter().zip(&mut self.steps) {
             let mut lane_work = Time::default();
             for alike in lane.steps.chunk_by(cost_the_same) {
-                let (step, count) = (&alike[0], alike.len() as f64);
+                let (step, count) = (&alike[0], alike.len() as f64 * self.repeats);
                 let loads = &mut loads[usize::from(step.link_ends().any(|(_, sends)| !sends))];
-                let mut charge =
-                    |resource, time: Time| *loads.entry(resource).or_default() += time.times(count);
+                let mut charge = |resource: Resource, time: Time| {
+                    *loads.entry(resource).or_default() +=
+                        time.times(count * resource.users(alike_ranks));
+                };
                 let time = hardware::work(instance.cluster, rank, step, data_type, &mut charge);
                 lane_work += time.times(count);
                 let units = (step.count * data_type.bytes()) as f64 / UNIT_BYTES as f64;
@@ -141,14 +165,15 @@ impl Tally<'_> {
                     let traffic = ends.entry(end).or_default();
                     traffic.chunks += count;
                     traffic.bytes +=
-                        alike.len() as u64 * step.count * operand.element_bytes(data_type);
+                        (count * (step.count * operand.element_bytes(data_type)) as f64) as u64;
                 }
             }
             profile.alone.push(lane_work);
             rank_work += lane_work;
         }
         if instance.cluster.executor(rank) == Executor::Host {
-            let steps = lanes.iter().map(|lane| lane.steps.len()).sum();
+            let steps: usize = lanes.iter().map(|lane| lane.steps.len()).sum();
+            let steps = steps as f64 * self.repeats;
             let thread = thread(&instance, rank, rank_work, steps, &ends);
             profile.thread = Some(profile.thread.map_or(thread, |other| other.worse(thread)));
         }
@@ -157,11 +182,13 @@ impl Tally<'_> {
         profile.rank_work = profile.rank_work.max(rank_work);
         profile.launch = profile.launch.max(hardware::launch(instance.cluster, rank));
 
+        let host = |rank| instance.cluster.placement(rank).host;
+        let hosts = Vec::from_iter(self.ranks.keys().map(|&rank| host(rank)));
         for (&(key, sends), &traffic) in &ends {
             if sends {
-                self.add_link(rank, key.peer, key, traffic);
-            } else if !self.ranks.contains(&key.peer) {
-                self.add_link(key.peer, rank, key, traffic);
+                self.add_link([rank, key.peer], key, traffic, alike_ranks);
+            } else if !hosts.contains(&host(key.peer)) {
+                self.add_link([key.peer, rank], key, traffic, alike_ranks);
             }
         }
         let scratch: u64 = lanes.iter().map(|lane| lane.scratch_bytes).sum();
@@ -169,7 +196,13 @@ impl Tally<'_> {
             + scratch.div_ceil(MEASURED_CHUNK * instance.unit_in_slot())
     }
 
-    fn add_link(&mut self, from: Rank, to: Rank, key: LinkKey, traffic: Traffic) {
+    fn add_link(
+        &mut self,
+        [from, to]: [Rank; 2],
+        key: LinkKey,
+        traffic: Traffic,
+        alike_ranks: f64,
+    ) {
         let cluster = self.instance.cluster;
         let profile = &mut self.profile;
         let loads = &mut self.transfers[sender_of(key.class)];
@@ -177,7 +210,10 @@ impl Tally<'_> {
             fixed: time.fixed * traffic.chunks,
             ..time
         };
-        let mut charge = |resource, time| *loads.entry(resource).or_default() += all_chunks(time);
+        let mut charge = |resource: Resource, time| {
+            *loads.entry(resource).or_default() +=
+                all_chunks(time).times(resource.users(alike_ranks));
+        };
         let time = hardware::transfer(cluster, from, to, key.channel, traffic.bytes, &mut charge);
         profile.alone.push(all_chunks(time));
         let share = cluster.channel_weight(key.channel.into()) as f64 / FULL_WEIGHT as f64;
@@ -202,15 +238,15 @@ fn cost_the_same(one: &Step, other: &Step) -> bool {
 }
 
 /// What a window of so many steps, which take `work` by themselves, asks of a host rank's thread.
-fn thread(instance: &Instance, rank: Rank, work: Time, steps: usize, ends: &Ends) -> Thread {
-    let units = Span::whole(&instance.shape).units() as f64;
+fn thread(instance: &Instance, rank: Rank, work: Time, steps: f64, ends: &Ends) -> Thread {
+    let units = instance.span().units() as f64;
     let mut polls = 0.0;
     let mut slot_bytes = 0.0;
     for ((key, _), traffic) in ends {
         let chunk = traffic.bytes as f64 / traffic.chunks;
         if instance.cluster.route(rank, key.peer).kind == RouteKind::Pumped {
             // The kernel copies a chunk as soon as it is posted, so about one is in use.
-            polls += steps as f64;
+            polls += steps;
             slot_bytes += chunk;
         } else {
             slot_bytes += chunk * LINK_SLOTS as f64;
@@ -238,26 +274,4 @@ fn possible_maxima(times: impl Iterator<Item = Time>, units: u64) -> Vec<Time> {
         ..time
     };
     times.into_iter().map(per_unit).collect()
-}
-
-/// The ranks of whole hosts that represent all: both ends and the middle, where trees and blocks
-/// are busiest, and then one host of each kind, slowest first.
-fn sample(cluster: &Cluster) -> Vec<Rank> {
-    if cluster.size() as usize <= MEASURED_RANKS {
-        return cluster.ranks().collect();
-    }
-    let hosts = cluster.hosts();
-    let mut kinds = BTreeMap::new();
-    for (host, ranks) in hosts.iter().enumerate() {
-        let members = ranks.iter().map(|&rank| cluster.member(rank));
-        let ports = members.clone().flat_map(|member| &member.ports);
-        let speeds = ports.filter(|port| !port.local).map(|port| port.speed);
-        let devices = members.map(|member| (member.device.host_speed, member.ports.len()));
-        let kind = (speeds.min(), ranks.len(), devices.min());
-        kinds.entry(kind).or_insert(host);
-    }
-    let landmarks = [0, cluster.size() / 2, cluster.size() - 1];
-    let mut chosen = BTreeSet::from(landmarks.map(|rank| cluster.placement(Rank(rank)).host));
-    chosen.extend(kinds.into_values().take(4));
-    Vec::from_iter(chosen.into_iter().flat_map(|host| hosts[host].clone()))
 }

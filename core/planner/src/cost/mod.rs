@@ -1,7 +1,7 @@
 //! The cost model, which chooses a collective's algorithm, channels and chunk size.
 //!
 //! All ranks must make the same choice on any machine, so floats are only added, subtracted,
-//! multiplied, divided and compared, always in the same order.
+//! multiplied, divided, rooted and compared, which IEEE 754 makes exact, always in the same order.
 
 mod budget;
 mod choice;
@@ -10,6 +10,7 @@ pub(crate) mod limits;
 mod measure;
 mod profile;
 mod revision;
+mod sample;
 mod shard_weights;
 mod simulation;
 mod tuning;

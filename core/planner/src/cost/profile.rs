@@ -64,7 +64,12 @@ impl Profile {
         let demands = &self.channels[measured - 1];
         let repeats = f64::from(channels) / measured as f64;
         let at = |time: &Time| time.fixed + time.moving * units;
-        let longest = |times: &[Time]| times.iter().map(at).fold(0.0, f64::max);
+        let crowded =
+            |time: &Time, channels: f64| at(time) + time.moving * units * path.crowding / channels;
+        let longest = |times: &[Time]| {
+            let times = times.iter().map(|time| crowded(time, channels.into()));
+            times.fold(0.0, f64::max)
+        };
         let in_turn =
             |roles: &[Vec<Time>]| roles.iter().map(|role| longest(role)).sum::<f64>() * repeats;
 

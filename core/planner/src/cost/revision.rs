@@ -60,7 +60,7 @@ impl Revision {
 fn gives_same_bits(one: &Instance, other: &Instance) -> bool {
     let shape = one.shape;
     let rounds_once = !shape.data_type.is_narrow() || one.cluster.size() == 2;
-    match [one, other].map(|each| each.algorithm().order(each.cluster)) {
+    match [one, other].map(|each| each.order()) {
         [Order::Any, _] | [_, Order::Any] => false,
         _ if one.index == other.index => true,
         [Order::ByIslands, _] | [_, Order::ByIslands] => false,

@@ -5,7 +5,6 @@ use super::{hardware, limits};
 use crate::cluster::FULL_WEIGHT;
 use crate::expand::Tuning;
 use crate::instance::{Instance, UNIT_BYTES};
-use crate::window::Span;
 
 /// The most channels that an algorithm may use, and the size of their slots.
 #[derive(Clone, Copy, Debug)]
@@ -17,10 +16,12 @@ pub(crate) struct Budget {
 /// The best number of channels and chunk size within `budget`.
 pub(super) fn tune(instance: &Instance, profile: &Profile, budget: Budget) -> Tuning {
     let policy = instance.cluster.policy();
-    let units = Span::whole(&instance.shape).units();
-    let exact_units =
-        (instance.shape.count * instance.shape.data_type.bytes()) as f64 / UNIT_BYTES as f64;
-    let path = instance.algorithm().path(instance);
+    let span = instance.span();
+    let units = span.units();
+    let exact_units = (span.count * instance.shape.data_type.bytes()) as f64 / UNIT_BYTES as f64;
+    let path = |windows| instance.algorithm().path(instance, windows);
+    // It can take long to find, and depends on the windows only where they differ.
+    let usual_path = path(1);
     let largest =
         (policy.chunk_bytes.unwrap_or(budget.slot_bytes) / instance.unit_in_slot()).max(1);
     let (smallest, largest) = match policy.chunk_bytes {
@@ -51,6 +52,10 @@ pub(super) fn tune(instance: &Instance, profile: &Profile, budget: Budget) -> Tu
             let rounds = first.div_ceil(instance.window(chunk));
             if std::mem::replace(&mut earlier_rounds, rounds) != rounds {
                 let window = exact_units / (share * rounds as f64);
+                let path = match instance.joins_blocks() {
+                    true => path(rounds * u64::from(channels)),
+                    false => usual_path,
+                };
                 let seconds = profile.seconds(&path, channels, window, rounds) * rivalry;
                 tunings.push(Tuning {
                     channels,

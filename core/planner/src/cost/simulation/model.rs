@@ -19,7 +19,8 @@ pub struct Model {
 
 pub(super) struct LaneModel {
     pub start: f64,
-    pub loops: Vec<(u64, Range<usize>)>,
+    /// The rounds and the steps of each.
+    pub loops: Vec<(Range<u64>, Range<usize>)>,
 }
 
 pub(super) struct StepModel {
@@ -47,12 +48,6 @@ pub(super) struct LinkModel {
 }
 
 impl Model {
-    /// The rounds and the number of steps of each loop.
-    pub fn loops(&self) -> impl Iterator<Item = (u64, u64)> {
-        let loops = self.lanes.iter().flat_map(|lane| &lane.loops);
-        loops.map(|(rounds, steps)| (*rounds, steps.len() as u64))
-    }
-
     /// The steps in all plans, each counted once.
     pub fn step_count(&self) -> usize {
         self.steps.len()
@@ -68,7 +63,8 @@ impl Model {
                 for step in &each.steps {
                     self.add_step(cluster, rank, step, data_type);
                 }
-                loops.push((each.rounds, first..self.steps.len()));
+                let rounds = each.first_round..each.first_round + each.rounds;
+                loops.push((rounds, first..self.steps.len()));
             }
             let start = hardware::launch(cluster, rank) + setup;
             self.lanes.push(LaneModel { start, loops });

@@ -39,7 +39,7 @@ struct LinkState {
 }
 
 impl<'a> Run<'a> {
-    /// The time at which all lanes end, with no loop running more than `most_rounds`.
+    /// The time at which all lanes end, if the call stops after `most_rounds`.
     pub fn time(model: &'a Model, most_rounds: u64) -> f64 {
         let resources = model.charges.iter().map(|(resource, _)| resource.0 + 1);
         let mut run = Self {
@@ -107,7 +107,7 @@ impl<'a> Run<'a> {
         if state.step == steps.len() {
             (state.step, state.round) = (0, state.round + 1);
         }
-        if state.round == self.most_rounds.min(*rounds) {
+        if rounds.start + state.round == rounds.end {
             (state.round, state.loop_index) = (0, state.loop_index + 1);
         }
         state.activity = Activity::Blocked;
@@ -132,7 +132,8 @@ impl<'a> Run<'a> {
 
     fn step_of(&self, lane: usize) -> Option<&'a StepModel> {
         let state = &self.lanes[lane];
-        let (_, steps) = self.model.lanes[lane].loops.get(state.loop_index)?;
-        Some(&self.model.steps[steps.start + state.step])
+        let (rounds, steps) = self.model.lanes[lane].loops.get(state.loop_index)?;
+        let step = &self.model.steps[steps.start + state.step];
+        (rounds.start + state.round < self.most_rounds).then_some(step)
     }
 }
