@@ -118,6 +118,19 @@ fn every_algorithm_on_uneven_hosts_with_many_rounds() {
 }
 
 #[test]
+fn logarithmic_algorithms_serve_more_ranks_than_one_split_of_four() {
+    for algorithm in ["halving-doubling", "hierarchical"] {
+        let cluster = Cluster::on_cpu(9)
+            .with_each(
+                "ANYCCL_HOSTID",
+                &["a", "b", "b", "c", "d", "a", "e", "f", "f"],
+            )
+            .with("ANYCCL_ALGO", algorithm);
+        cluster.run(|comm| sweep(&comm, &[3, 20_011], false));
+    }
+}
+
+#[test]
 fn one_call_can_name_its_algorithm() {
     Cluster::on_cpu(4).run(|comm| {
         let sent = |list, required| {

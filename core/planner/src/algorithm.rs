@@ -1,6 +1,7 @@
 //! What an algorithm must provide. It describes one window of the buffer, and its traffic, memory,
 //! channels and chunk size follow from that description.
 
+use crate::cluster::FEW_RANKS;
 use crate::instance::Instance;
 use crate::window::Window;
 use crate::{Cluster, Operation};
@@ -15,7 +16,7 @@ pub(crate) trait Algorithm {
 
     /// Whether its all-gather and reduce-scatter cut the larger buffer as one, so that a step can
     /// span many blocks. Otherwise a window has the same part of every block.
-    fn joins_blocks(&self) -> bool {
+    fn joins_blocks(&self, _: &Instance) -> bool {
         false
     }
 
@@ -90,6 +91,8 @@ pub(crate) struct Path {
     pub in_flight: u32,
     /// What the ranks whose blocks are in a window move beyond the average rank, as a multiple.
     pub crowding: f64,
+    /// The share of its steps that a window keeps, against one that has all blocks.
+    pub density: f64,
 }
 
 impl Path {
@@ -101,7 +104,18 @@ impl Path {
             volume: hops.into(),
             in_flight,
             crowding: 0.0,
+            density: 1.0,
         }
+    }
+
+    /// The same, if each hop is a level of a tree over the ranks, whose lowest stay in an island.
+    pub fn over_ranks(self, cluster: &Cluster) -> Self {
+        let all = levels(cluster.size());
+        let crossings = match cluster.islands.aligned && cluster.size() > FEW_RANKS {
+            true => (self.hops * levels(cluster.islands.count())).div_ceil(all),
+            false => self.hops,
+        };
+        Self { crossings, ..self }
     }
 }
 

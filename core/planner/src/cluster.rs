@@ -11,6 +11,10 @@ use crate::{DeviceModel, Graph, Member, Policy, Rank};
 /// The weight of a call's first channel.
 pub(crate) const FULL_WEIGHT: u64 = 1024;
 
+/// The choices for up to so many ranks were fitted to real hardware. Among them the model takes every
+/// hop for the slowest, and an algorithm that joins blocks serves a call only if no other may.
+pub(crate) const FEW_RANKS: u32 = 8;
+
 /// The ranks of a communicator, what joins them, and the settings that shape its plans.
 ///
 /// A method that takes a [`Rank`] panics if there is no such rank.

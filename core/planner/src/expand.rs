@@ -64,6 +64,7 @@ impl<'a> Instance<'a> {
             wide,
             scaled: premultiplied,
             quarters: false,
+            by_block: false,
             round_limit: u64::MAX,
             stage_limit: u32::MAX,
         }
@@ -79,7 +80,7 @@ impl<'a> Instance<'a> {
     /// Whether a window is a range of the larger buffer, instead of a part of every block.
     pub fn joins_blocks(&self) -> bool {
         self.shape.operation.blocks(self.cluster.size()) != (1, 1)
-            && self.algorithm().joins_blocks()
+            && self.algorithm().joins_blocks(self)
     }
 
     /// What the channels share, and cut into windows.

@@ -19,13 +19,22 @@ pub(crate) struct Instance<'a> {
     /// Whether an all-gather or a reduce-scatter takes the form with the fewest hops, in which
     /// groups split in four.
     pub quarters: bool,
+    /// Whether a reduce-scatter takes the form with a tree for each block instead.
+    pub by_block: bool,
     /// Rounds from this one on are left out, so that the simulator can sample a long call.
     pub round_limit: u64,
     /// Steps from this stage on are left out, so that the simulator can sample a long chain.
     pub stage_limit: u32,
 }
 
+/// Tells apart the algorithms, and the forms of each.
+pub(crate) type Form = (usize, bool, bool);
+
 impl Instance<'_> {
+    pub fn form(&self) -> Form {
+        (self.index, self.quarters, self.by_block)
+    }
+
     /// The most bytes that one unit of the buffer takes in a slot.
     pub fn unit_in_slot(&self) -> u64 {
         let data_type = self.shape.data_type;

@@ -2,18 +2,23 @@
 
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyccl::planner::model::duration;
 use anyccl::planner::{Candidate, Choice, Graph, Member, Reducer, Topology};
 use anyccl::{DataType, Rank, Settings};
-use anyccl_plans::{Simulation, SimulationError, graphviz, read_topology, simulate};
+use anyccl_plans::{Simulation, SimulationError, graphviz, read_topology, simulate_with_progress};
 use anyccl_suite::Output;
 use anyhow::{Context, Result, ensure};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde_json::{Value, json};
 
 use crate::bench::{Case, Data};
 use crate::names::{self, Kind, Sizes};
 use crate::savings::{self, Savings};
+
+/// The progress bar's resolution.
+const TICKS_FOR_A_SIZE: u64 = 1000;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -65,8 +70,22 @@ pub fn main(arguments: &Arguments) -> Result<()> {
     }
 
     let sizes = arguments.sizes.list(256 << 20, 32)?;
-    let analyse = |bytes| analyse(arguments, (&topology, &settings), bytes);
-    let analyses = sizes.into_iter().map(analyse).collect::<Result<Vec<_>>>()?;
+    // It draws on standard error, and only if that is a terminal.
+    let bar = ProgressBar::new(sizes.len() as u64 * TICKS_FOR_A_SIZE)
+        .with_style(ProgressStyle::with_template("{msg} {wide_bar} {elapsed}")?)
+        .with_finish(ProgressFinish::AndClear);
+    if !bar.is_hidden() {
+        bar.enable_steady_tick(Duration::from_millis(200));
+    }
+    let analyse = |(index, bytes): (u64, u64)| {
+        bar.set_message(format!("simulating {bytes} B"));
+        let mut progress = |part: f64| {
+            bar.set_position(index * TICKS_FOR_A_SIZE + (part * TICKS_FOR_A_SIZE as f64) as u64);
+        };
+        analyse(arguments, (&topology, &settings), bytes, &mut progress)
+    };
+    let analyses = (0..).zip(sizes).map(analyse).collect::<Result<Vec<_>>>()?;
+    bar.finish_and_clear();
     let kind = arguments.kind;
     let data_type = arguments.datatype.name();
     let ranks = topology.size();
@@ -102,6 +121,7 @@ fn analyse<'a>(
     arguments: &Arguments,
     (topology, settings): (&'a Topology, &Settings),
     bytes: u64,
+    progress: &mut dyn FnMut(f64),
 ) -> Result<Analysis<'a>> {
     ensure!(
         bytes > 0,
@@ -128,7 +148,7 @@ fn analyse<'a>(
         bytes: case.bytes(),
         choice: topology.choose(&shape)?.algorithm(),
         candidates: topology.candidates(&shape)?,
-        simulation: simulate(topology, &shape),
+        simulation: simulate_with_progress(topology, &shape, progress),
     })
 }
 

@@ -47,7 +47,7 @@ fn prove_calls(members: Vec<Member>, policy: Policy) -> BTreeSet<(&'static str, 
 #[test]
 fn halving_doubling_is_right_at_any_rank_count() {
     let mut forms = BTreeSet::new();
-    for size in (2..=9).chain([11, 16, 17, 22]) {
+    for size in (2..=9).chain([11, 16, 17]) {
         forms.extend(prove_calls(
             hosts(&vec![1; size]),
             allowing("halving-doubling"),

@@ -7,29 +7,32 @@ use crate::window::{Argument, Role, Window};
 
 const ONLY: Role = Role(0);
 
-pub(super) fn reduce(w: &mut Window, root: Rank) {
-    let mut source = w.input();
+/// For each root in turn, reduces that input of every rank into the root's output.
+pub(super) fn reduce(w: &mut Window, roots: impl Iterator<Item = (Rank, Argument)>) {
+    let stages = levels(w.cluster.size()) + 1;
     let mut kept = None;
-    let (children, parent) = family(w, root);
-    let last = parent.map_or(w.output(), |(_, parent)| w.partial(parent, ONLY));
-    if children.is_empty() {
-        w.step(0, w.all, &[source], &[last]);
-    }
-    for (index, &(level, child)) in children.iter().enumerate() {
-        let stage = level + 1;
-        let link = w.partial(child, ONLY);
-        let ranks = |rank: Rank| subtree(rank.0, level, w.cluster.size());
-        let mut pair = [source.holding(ranks(w.rank)), link.holding(ranks(child))];
-        if child < w.rank {
-            pair.reverse();
+    for (turn, (root, mut source)) in (0..w.instance.stage_limit.div_ceil(stages)).zip(roots) {
+        let (children, parent) = family(w, root);
+        let last = parent.map_or(w.output(), |(_, parent)| w.partial(parent, ONLY));
+        if children.is_empty() {
+            w.step(turn * stages, w.all, &[source], &[last]);
         }
-        if index + 1 < children.len() {
-            source = *kept.get_or_insert_with(|| w.scratch(w.all));
-            w.step(stage, w.all, &pair, &[source]);
-        } else if parent.is_some() {
-            w.step(stage, w.all, &pair, &[last]);
-        } else {
-            w.finish(stage, w.all, &pair, &[last]);
+        for (index, &(level, child)) in children.iter().enumerate() {
+            let stage = turn * stages + level + 1;
+            let link = w.partial(child, ONLY);
+            let ranks = |rank: Rank| subtree(rank.0, level, w.cluster.size());
+            let mut pair = [source.holding(ranks(w.rank)), link.holding(ranks(child))];
+            if child < w.rank {
+                pair.reverse();
+            }
+            if index + 1 < children.len() {
+                source = *kept.get_or_insert_with(|| w.scratch(w.all));
+                w.step(stage, w.all, &pair, &[source]);
+            } else if parent.is_some() {
+                w.step(stage, w.all, &pair, &[last]);
+            } else {
+                w.finish(stage, w.all, &pair, &[last]);
+            }
         }
     }
 }

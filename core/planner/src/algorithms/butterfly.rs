@@ -23,7 +23,7 @@ impl Algorithm for Butterfly {
         )
     }
 
-    fn joins_blocks(&self) -> bool {
+    fn joins_blocks(&self, _: &Instance) -> bool {
         true
     }
 
@@ -36,7 +36,7 @@ impl Algorithm for Butterfly {
     }
 
     fn path(&self, instance: &Instance, _: u64) -> Path {
-        Path::chain(levels(instance.cluster.size()), 1)
+        Path::chain(levels(instance.cluster.size()), 1).over_ranks(instance.cluster)
     }
 
     fn describe(&self, w: &mut Window) {

@@ -10,6 +10,7 @@
 use super::team::Team;
 use super::{binomial, quartering};
 use crate::algorithm::{Algorithm, Order, Path, levels};
+use crate::cluster::FEW_RANKS;
 use crate::instance::Instance;
 use crate::span::Span;
 use crate::window::{Argument, Window};
@@ -22,8 +23,8 @@ impl Algorithm for HalvingDoubling {
         "halving-doubling"
     }
 
-    fn joins_blocks(&self) -> bool {
-        true
+    fn joins_blocks(&self, instance: &Instance) -> bool {
+        !is_binomial(instance)
     }
 
     fn can_quarter(&self) -> bool {
@@ -35,7 +36,7 @@ impl Algorithm for HalvingDoubling {
     }
 
     fn window(&self, instance: &Instance, chunk: u64) -> u64 {
-        match instance.quarters || instance.shape.operation.root().is_some() {
+        match instance.quarters || is_binomial(instance) {
             true => chunk,
             false => 2 * chunk,
         }
@@ -43,10 +44,12 @@ impl Algorithm for HalvingDoubling {
 
     fn path(&self, instance: &Instance, windows: u64) -> Path {
         let size = instance.cluster.size();
-        match instance.shape.operation.root() {
-            Some(_) => Path::chain(levels(size), 2 * levels(size)),
-            None => path(instance, size, windows),
-        }
+        let path = match instance.shape.operation {
+            _ if !is_binomial(instance) => path(instance, size, windows),
+            Operation::ReduceScatter(_) => Path::chain(2 * size, 1),
+            _ => Path::chain(levels(size), 2 * levels(size)),
+        };
+        path.over_ranks(instance.cluster)
     }
 
     fn describe(&self, w: &mut Window) {
@@ -54,7 +57,10 @@ impl Algorithm for HalvingDoubling {
         let (input, output) = (w.input(), w.own_output());
         match w.operation {
             Operation::AllReduce(_) => reduce(w, &team, input, w.output()),
-            Operation::Reduce(_, root) => binomial::reduce(w, root),
+            Operation::Reduce(_, root) => binomial::reduce(w, [(root, input)].into_iter()),
+            Operation::ReduceScatter(_) if is_binomial(&w.instance) => {
+                binomial::reduce(w, w.cluster.ranks().map(|root| (root, input.block(root))));
+            }
             Operation::Broadcast(root) => binomial::broadcast(w, root),
             _ => w.mirror_for_all_gather(team.role, |w| {
                 if w.instance.quarters {
@@ -66,6 +72,15 @@ impl Algorithm for HalvingDoubling {
                 w.step(LAST_STAGE, block, &[results], &[output]);
             }),
         }
+    }
+}
+
+/// Whether a call takes binomial trees. A reduce-scatter may have one for each block, which then
+/// crosses between two hosts only once.
+fn is_binomial(instance: &Instance) -> bool {
+    match instance.shape.operation {
+        Operation::ReduceScatter(_) => instance.by_block || instance.cluster.size() <= FEW_RANKS,
+        operation => operation.root().is_some(),
     }
 }
 

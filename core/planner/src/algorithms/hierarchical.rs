@@ -29,7 +29,7 @@ impl Algorithm for Hierarchical {
         operation.root().is_none()
     }
 
-    fn joins_blocks(&self) -> bool {
+    fn joins_blocks(&self, _: &Instance) -> bool {
         true
     }
 

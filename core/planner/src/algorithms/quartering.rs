@@ -19,10 +19,13 @@ const RADIX: u32 = 4;
 pub(super) fn path(size: u32, windows: u64) -> Path {
     // While a window has the blocks of only one part, the three others send it all to that one.
     let narrow = f64::from(levels(windows.min(size.into()) as u32)) / 2.0;
+    let hops = levels(size).div_ceil(2);
     Path {
+        // There a member takes one step at most, instead of four.
+        density: 1.0 - 0.75 * narrow / f64::from(hops.max(1)),
         volume: narrow + 1.0 / f64::from(RADIX - 1),
         crowding: narrow * f64::from(RADIX - 1),
-        ..Path::chain(levels(size).div_ceil(2), 1)
+        ..Path::chain(hops, 2)
     }
 }
 

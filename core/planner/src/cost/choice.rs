@@ -10,18 +10,15 @@ use super::simulation::Model;
 use super::tuning::{Budget, first_near_fastest, tune};
 use crate::algorithms::{ALGORITHMS, MOST_DIRECT_RANKS};
 use crate::allowed::Allowed;
+use crate::cluster::FEW_RANKS;
 use crate::expand::Tuning;
-use crate::instance::Instance;
+use crate::instance::{Form, Instance};
 use crate::{Cluster, Error, Graph, LinkClass, Member, Plan, Policy, Rank, Selection, Shape};
 use crate::{grouping, layout, window};
 
 /// Beyond these, simulating a call would take too long, or gain nothing.
 const MOST_SIMULATED_RANKS: u32 = 16;
 const MOST_SIMULATED_BYTES: u64 = 1 << 20;
-
-/// Up to here, the algorithms that join blocks serve a call only if no other may. The others have
-/// few hops on so few ranks, and the model was fitted to them on real hardware.
-const FEW_RANKS: u32 = 8;
 
 /// The algorithm, channels and chunk size of a collective, from which each rank's plan follows.
 #[derive(Clone, Copy)]
@@ -88,7 +85,7 @@ pub(crate) struct CostModel {
     budgets: OnceLock<Vec<Budget>>,
     /// The budgets of the model that this one revises.
     earlier: Vec<Budget>,
-    corrections: Mutex<HashMap<(usize, bool, Shape), f64>>,
+    corrections: Mutex<HashMap<(Form, Shape), f64>>,
 }
 
 impl CostModel {
@@ -194,13 +191,19 @@ impl CostModel {
             quarters: true,
             ..instance
         };
-        let can_quarter = instance.joins_blocks()
-            && instance.algorithm().can_quarter()
-            && self.allowed.why_excluded(&quartered).is_none();
-        let usual = tune(instance);
-        let quartered = can_quarter.then(|| tune(quartered));
-        let faster = quartered.filter(|choice| choice.seconds() < usual.seconds());
-        faster.unwrap_or(usual)
+        let by_block = Instance {
+            by_block: true,
+            ..instance
+        };
+        let can_quarter =
+            instance.algorithm().can_quarter() && self.allowed.why_excluded(&quartered).is_none();
+        // Its steps grow with the ranks.
+        let can_split = !by_block.joins_blocks() && self.cluster.size() <= MOST_DIRECT_RANKS;
+        let forms = [(quartered, can_quarter), (by_block, can_split)].into_iter();
+        let forms = forms.filter(|&(_, exists)| exists && instance.joins_blocks());
+        forms.fold(tune(instance), |best, (form, _)| {
+            std::cmp::min_by(best, tune(form), |a, b| a.seconds().total_cmp(&b.seconds()))
+        })
     }
 
     fn tuning(&self, instance: &Instance) -> Tuning {
@@ -232,7 +235,7 @@ impl CostModel {
             .lock()
             .unwrap_or_else(PoisonError::into_inner);
         *known
-            .entry((instance.index, instance.quarters, instance.shape))
+            .entry((instance.form(), instance.shape))
             .or_insert_with(|| {
                 let tuning = self.tuning(&instance);
                 let mut model = Model::default();

@@ -9,8 +9,8 @@ use anyccl_plugin_api::abi::LINK_SLOTS;
 use super::hardware::{self, Resource, Time};
 use super::profile::{Demands, Profile, Thread};
 use super::sample::{MEASURED_CHANNELS, Sample, sample};
-use crate::cluster::FULL_WEIGHT;
-use crate::instance::{Instance, UNIT_BYTES};
+use crate::cluster::{FEW_RANKS, FULL_WEIGHT};
+use crate::instance::{Form, Instance, UNIT_BYTES};
 use crate::window::{ROLES, sender_of};
 use crate::{DataType, Executor, LinkKey, Operand, Operation, Rank, RouteKind, Shape, Step};
 
@@ -27,7 +27,7 @@ pub(super) struct Profiles {
 }
 
 /// The algorithm and its form, the call without its size, and the units in the measured window.
-type Key = (usize, bool, Operation, DataType, u64);
+type Key = (Form, Operation, DataType, u64);
 
 impl Profiles {
     pub fn of(&self, instance: &Instance) -> Arc<Profile> {
@@ -41,13 +41,7 @@ impl Profiles {
         };
         let ranks = self.sample.get_or_init(|| sample(instance.cluster));
         let mut cache = self.cache.lock().unwrap_or_else(PoisonError::into_inner);
-        let entry = cache.entry((
-            instance.index,
-            instance.quarters,
-            shape.operation,
-            shape.data_type,
-            units,
-        ));
+        let entry = cache.entry((instance.form(), shape.operation, shape.data_type, units));
         Arc::clone(entry.or_insert_with(|| Arc::new(measure(instance, ranks, units))))
     }
 }
@@ -106,6 +100,7 @@ fn measure(instance: &Instance, ranks: &Sample, units: u64) -> Profile {
         });
     }
     let mut profile = tally.profile;
+    profile.overlaps = instance.algorithm().is_chain(shape.operation) && cluster.size() > FEW_RANKS;
     profile.alone = possible_maxima(profile.alone.iter().copied(), units);
     profile.rank_work.moving /= units as f64;
     profile
@@ -157,10 +152,16 @@ impl Tally<'_> {
                 let time = hardware::work(instance.cluster, rank, step, data_type, &mut charge);
                 lane_work += time.times(count);
                 let units = (step.count * data_type.bytes()) as f64 / UNIT_BYTES as f64;
-                profile.step = profile.step.max(Time {
+                let each = Time {
                     moving: time.moving / units,
                     ..time
-                });
+                };
+                let peers = || step.link_ends().map(|(key, _)| key.peer);
+                profile.far.step = profile.far.step.max(each);
+                if peers().all(|peer| is_near(&instance, rank, peer)) {
+                    profile.near.step = profile.near.step.max(each);
+                }
+                profile.copy = (each.moving / peers().count().max(1) as f64).max(profile.copy);
                 for (end, operand) in step.link_operands() {
                     let traffic = ends.entry(end).or_default();
                     traffic.chunks += count;
@@ -210,22 +211,36 @@ impl Tally<'_> {
             fixed: time.fixed * traffic.chunks,
             ..time
         };
-        let mut charge = |resource: Resource, time| {
+        let mut slowest = 0.0;
+        let mut charge = |resource: Resource, time: Time| {
+            slowest = time.moving.max(slowest);
             *loads.entry(resource).or_default() +=
                 all_chunks(time).times(resource.users(alike_ranks));
         };
         let time = hardware::transfer(cluster, from, to, key.channel, traffic.bytes, &mut charge);
         profile.alone.push(all_chunks(time));
         let share = cluster.channel_weight(key.channel.into()) as f64 / FULL_WEIGHT as f64;
-        let moving =
-            share * time.moving / traffic.bytes as f64 * self.instance.unit_in_slot() as f64;
-        profile.link = profile.link.max(Time { moving, ..time });
+        let moving = match cluster.size() {
+            ..=FEW_RANKS => time.moving,
+            _ => time.moving.max(slowest),
+        };
+        let moving = share * moving / traffic.bytes as f64 * self.instance.unit_in_slot() as f64;
+        profile.far.link = profile.far.link.max(Time { moving, ..time });
+        if is_near(&self.instance, from, to) {
+            profile.near.link = profile.near.link.max(Time { moving, ..time });
+        }
         let latency = hardware::latency(cluster, from, to, key.channel);
-        profile.far = profile.far.max(latency);
+        profile.far.latency = profile.far.latency.max(latency);
         if cluster.islands.island_of(from) == cluster.islands.island_of(to) {
-            profile.near = profile.near.max(latency);
+            profile.near.latency = profile.near.latency.max(latency);
         }
     }
+}
+
+/// Whether the steps and the link between two ranks count for the hops within an island.
+fn is_near(instance: &Instance, a: Rank, b: Rank) -> bool {
+    let islands = &instance.cluster.islands;
+    instance.cluster.size() <= FEW_RANKS || islands.island_of(a) == islands.island_of(b)
 }
 
 /// Whether two steps differ only in where their local operands lie, as most of a ring's do.

@@ -14,19 +14,27 @@ pub(super) struct Profile {
     pub alone: Vec<Time>,
     /// All the steps of the busiest rank in one channel.
     pub rank_work: Time,
-    /// The slowest step, with `moving` for each unit of its own chunk.
-    pub step: Time,
-    /// The same for a chunk on the slowest link.
-    pub link: Time,
-    /// The longest latency within an island.
-    pub near: f64,
-    /// The longest latency of all.
-    pub far: f64,
+    /// The slowest hop within an island.
+    pub near: Hop,
+    /// The slowest hop of all.
+    pub far: Hop,
+    /// The most that a step takes for a unit on one of its links.
+    pub copy: f64,
+    /// Whether a window is so long a chain that its steps and its transfers overlap.
+    pub overlaps: bool,
     pub launch: f64,
     /// The most lanes that a rank has in one channel.
     pub lanes: usize,
     /// The worst of the host ranks, if there are any.
     pub thread: Option<Thread>,
+}
+
+/// The parts of a hop, with `moving` times for each unit of its own chunk.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Hop {
+    pub step: Time,
+    pub link: Time,
+    pub latency: f64,
 }
 
 /// What one channel asks of the thread of a host rank that runs it.
@@ -63,35 +71,46 @@ impl Profile {
         let measured = self.channels.len().min(channels as usize);
         let demands = &self.channels[measured - 1];
         let repeats = f64::from(channels) / measured as f64;
-        let at = |time: &Time| time.fixed + time.moving * units;
-        let crowded =
-            |time: &Time, channels: f64| at(time) + time.moving * units * path.crowding / channels;
-        let longest = |times: &[Time]| {
-            let times = times.iter().map(|time| crowded(time, channels.into()));
-            times.fold(0.0, f64::max)
-        };
+        // One of the channels is crowded at a time.
+        let load = units * (1.0 + path.crowding / f64::from(channels));
+        let at = |time: &Time| time.fixed * path.density + time.moving * load;
+        let longest = |times: &[Time]| times.iter().map(at).fold(0.0, f64::max);
         let in_turn =
             |roles: &[Vec<Time>]| roles.iter().map(|role| longest(role)).sum::<f64>() * repeats;
 
         let hops = f64::from(path.hops);
         let crossings = f64::from(path.crossings);
-        let waiting = crossings * self.far + (hops - crossings) * self.near;
+        let waiting = crossings * self.far.latency + (hops - crossings) * self.near.latency;
         let carried = path.volume * units;
-        let steps = (hops + 1.0) * self.step.fixed + carried * self.step.moving;
+        // So many of something that the path has, of which some are far.
+        let along = |count: f64, far_count: f64, near: Time, far: Time| {
+            let all = |time: Time| count * time.fixed + carried * time.moving;
+            let near_share = (1.0 - far_count / count).max(0.0);
+            all(far) - near_share * (all(far) - all(near))
+        };
+        // A crossing has a step at each end.
+        let steps = along(hops + 1.0, 2.0 * crossings, self.near.step, self.far.step);
+        let links = along(hops, crossings, self.near.link, self.far.link);
         let all_units = units * f64::from(channels) * rounds as f64;
         let thread = self.thread.map(|each| each.for_call(channels, all_units));
         let on_thread = thread.map_or(0.0, |each| each.seconds(channels, units));
-        let steps = steps.max(at(&self.rank_work)).max(on_thread);
-        let links = hops * self.link.fixed + carried * self.link.moving;
-        let first =
-            waiting + steps.max(in_turn(&demands.steps)) + links.max(in_turn(&demands.transfers));
-
-        let busiest = (longest(&demands.whole) * repeats).max(longest(&self.alone));
+        let on_owner = path.crowding * units * self.copy;
+        let busiest = (longest(&demands.whole) * repeats).max(longest(&self.alone) + on_owner);
         let busiest = busiest.max(on_thread);
-        let clearing = (waiting + steps + links) / f64::from(path.in_flight);
-        let slower = busiest.max(clearing);
-        let faster = busiest.min(clearing);
-        let pace = slower + hardware::INTERFERENCE * faster * faster / slower;
+        let (first, pace) = if self.overlaps {
+            let window = together(busiest, waiting + steps + links);
+            (window, window)
+        } else {
+            // The ranks whose blocks a window has keep more of its steps than the others.
+            let fixed = self.rank_work.fixed * (3.0 + path.density) / 4.0;
+            let on_rank = (fixed + self.rank_work.moving * units).max(on_thread);
+            let steps = steps.max(on_rank + on_owner);
+            let first = waiting
+                + steps.max(in_turn(&demands.steps))
+                + links.max(in_turn(&demands.transfers));
+            let clearing = (waiting + steps + links) / f64::from(path.in_flight);
+            (first, together(busiest, clearing))
+        };
 
         let setup = self.launch + self.lanes as f64 * f64::from(channels) * hardware::LANE_SETUP;
         let helpers = hardware::helpers(thread.map_or(1, |each| each.count));
@@ -100,7 +119,8 @@ impl Profile {
 
     /// The units beyond which a chunk only lengthens the queue of a slow wire.
     pub fn longest_chunk(&self) -> u64 {
-        let units = limits::LONGEST_CHUNK_SECONDS.max(2.0 * self.far) / self.link.moving;
+        let units =
+            limits::LONGEST_CHUNK_SECONDS.max(2.0 * self.far.latency) / self.far.link.moving;
         1 << (units as u64).max(1).ilog2()
     }
 
@@ -114,6 +134,12 @@ impl Profile {
             .map_or(0, |index| self.channels[index].slots);
         whole as u64 * self.channels[measured - 1].slots + rest
     }
+}
+
+/// The time of two things that go on at once, and get in each other's way if they take as long.
+fn together(one: f64, other: f64) -> f64 {
+    let (slower, faster) = (one.max(other), one.min(other));
+    slower + hardware::INTERFERENCE * faster * faster / slower
 }
 
 impl Thread {

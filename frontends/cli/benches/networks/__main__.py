@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 
 import layouts
+import simulator
 import uneven
 from lab import MEGABYTE, Lab
 from peers import Figure, Runner
@@ -24,7 +25,7 @@ NETWORKS: dict[str, Callable[[Lab], None]] = {
     "forwarded-port": layouts.one_forwarded_port,
     "far-apart": layouts.far_apart,
 }
-PARTS = [*NETWORKS, "choice", "memory"]
+PARTS = [*NETWORKS, "choice", "memory", "simulator"]
 
 
 def compare(arguments: argparse.Namespace, name: str, lab: Lab) -> None:
@@ -84,6 +85,8 @@ def main() -> None:
                 uneven.measure_choice(program, lab)
             elif part == "memory":
                 uneven.measure_memory(program, lab.node("host"))
+            elif part == "simulator":
+                simulator.measure_simulator(program, lab)
             else:
                 print(f"{part}: bus bandwidth at {arguments.mebibytes} MiB", flush=True)
                 NETWORKS[part](lab)

@@ -1,5 +1,5 @@
 use std::cmp::Reverse;
-use std::collections::{BinaryHeap, VecDeque};
+use std::collections::{BTreeMap, BinaryHeap, VecDeque};
 
 use super::model::{Job, Model, StepModel};
 
@@ -7,16 +7,19 @@ use super::model::{Job, Model, StepModel};
 pub struct Run<'a> {
     model: &'a Model,
     most_rounds: u64,
-    lanes: Vec<LaneState>,
+    lanes: Vec<LaneState<'a>>,
     links: Vec<LinkState>,
     /// When each resource has served all that is queued.
     busy_until: Vec<f64>,
-    /// When a lane next starts or ends a step. The bits of positive floats sort as they do.
-    events: BinaryHeap<Reverse<(u64, usize)>>,
+    /// The lanes that next start or end a step at each time, of which like hosts have few. The bits
+    /// of positive floats sort as they do.
+    events: BTreeMap<u64, BinaryHeap<Reverse<usize>>>,
 }
 
 #[derive(Clone, Default)]
-struct LaneState {
+struct LaneState<'a> {
+    /// Its next step, unless it has ended.
+    next: Option<&'a StepModel>,
     loop_index: usize,
     round: u64,
     step: usize,
@@ -48,15 +51,20 @@ impl<'a> Run<'a> {
             lanes: vec![LaneState::default(); model.lanes.len()],
             links: vec![LinkState::default(); model.links.len()],
             busy_until: vec![0.0; resources.fold(0, usize::max)],
-            events: BinaryHeap::new(),
+            events: BTreeMap::new(),
         };
         for (index, lane) in model.lanes.iter().enumerate() {
+            run.lanes[index].next = run.step_of(index);
             run.wake(index, lane.start);
         }
         let mut now = 0.0;
-        while let Some(Reverse((bits, lane))) = run.events.pop() {
-            now = f64::from_bits(bits);
-            let Some(step) = run.step_of(lane) else {
+        while let Some(mut due) = run.events.first_entry() {
+            now = f64::from_bits(*due.key());
+            let Some(Reverse(lane)) = due.get_mut().pop() else {
+                due.remove();
+                continue;
+            };
+            let Some(step) = run.lanes[lane].next else {
                 continue;
             };
             if run.lanes[lane].activity == Activity::Starting {
@@ -74,7 +82,7 @@ impl<'a> Run<'a> {
         if self.lanes[lane].activity != Activity::Blocked {
             return;
         }
-        let Some(step) = self.step_of(lane) else {
+        let Some(step) = self.lanes[lane].next else {
             return;
         };
         let mut start = now.max(self.model.lanes[lane].start);
@@ -111,6 +119,7 @@ impl<'a> Run<'a> {
             (state.round, state.loop_index) = (0, state.loop_index + 1);
         }
         state.activity = Activity::Blocked;
+        self.lanes[lane].next = self.step_of(lane);
         self.wake(lane, now);
     }
 
@@ -127,7 +136,10 @@ impl<'a> Run<'a> {
 
     fn schedule(&mut self, lane: usize, activity: Activity, time: f64) {
         self.lanes[lane].activity = activity;
-        self.events.push(Reverse((time.to_bits(), lane)));
+        self.events
+            .entry(time.to_bits())
+            .or_default()
+            .push(Reverse(lane));
     }
 
     fn step_of(&self, lane: usize) -> Option<&'a StepModel> {
