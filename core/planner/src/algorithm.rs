@@ -1,6 +1,7 @@
 //! What an algorithm must provide. It describes one window of the buffer, and its traffic, memory,
 //! channels and chunk size follow from that description.
 
+use crate::cluster::FEW_RANKS;
 use crate::instance::Instance;
 use crate::window::Window;
 use crate::{Cluster, Operation};
@@ -11,6 +12,22 @@ pub(crate) trait Algorithm {
     /// Whether it has a form of this collective. It must have one of all-reduce.
     fn serves(&self, _: Operation) -> bool {
         true
+    }
+
+    /// Whether its all-gather and reduce-scatter cut the larger buffer as one, so that a step can
+    /// span many blocks. Otherwise a window has the same part of every block.
+    fn joins_blocks(&self, _: &Instance) -> bool {
+        false
+    }
+
+    /// Whether it has a second form of these two, which is [`Instance::quarters`].
+    fn can_quarter(&self) -> bool {
+        false
+    }
+
+    /// Whether a window has a stage for each hop, and they all cost the same.
+    fn is_chain(&self, _: Operation) -> bool {
+        false
     }
 
     /// Whether every rank has links to every other.
@@ -41,7 +58,8 @@ pub(crate) trait Algorithm {
         chunk
     }
 
-    fn path(&self, instance: &Instance) -> Path;
+    /// The path in a call that is cut into so many windows, in all channels together.
+    fn path(&self, instance: &Instance, windows: u64) -> Path;
 
     /// Writes the steps of `window.rank`.
     fn describe(&self, window: &mut Window);
@@ -61,6 +79,7 @@ pub(crate) enum Order {
 }
 
 /// The longest chain of chunks in a window, of which each waits for the one before.
+#[derive(Clone, Copy)]
 pub(crate) struct Path {
     /// Its length.
     pub hops: u32,
@@ -70,6 +89,10 @@ pub(crate) struct Path {
     pub volume: f64,
     /// How many windows of one channel can be on the way at once.
     pub in_flight: u32,
+    /// What the ranks whose blocks are in a window move beyond the average rank, as a multiple.
+    pub crowding: f64,
+    /// The share of its steps that a window keeps, against one that has all blocks.
+    pub density: f64,
 }
 
 impl Path {
@@ -80,7 +103,19 @@ impl Path {
             crossings: hops,
             volume: hops.into(),
             in_flight,
+            crowding: 0.0,
+            density: 1.0,
         }
+    }
+
+    /// The same, if each hop is a level of a tree over the ranks, whose lowest stay in an island.
+    pub fn over_ranks(self, cluster: &Cluster) -> Self {
+        let all = levels(cluster.size());
+        let crossings = match cluster.islands.aligned && cluster.size() > FEW_RANKS {
+            true => (self.hops * levels(cluster.islands.count())).div_ceil(all),
+            false => self.hops,
+        };
+        Self { crossings, ..self }
     }
 }
 

@@ -10,8 +10,9 @@ use super::simulation::Model;
 use super::tuning::{Budget, first_near_fastest, tune};
 use crate::algorithms::{ALGORITHMS, MOST_DIRECT_RANKS};
 use crate::allowed::Allowed;
+use crate::cluster::FEW_RANKS;
 use crate::expand::Tuning;
-use crate::instance::Instance;
+use crate::instance::{Form, Instance};
 use crate::{Cluster, Error, Graph, LinkClass, Member, Plan, Policy, Rank, Selection, Shape};
 use crate::{grouping, layout, window};
 
@@ -45,6 +46,11 @@ impl Choice<'_> {
         self.tuning.chunk * self.instance.unit_in_slot()
     }
 
+    /// Whether an all-gather or a reduce-scatter takes its algorithm's form with a radix of four.
+    pub fn quarters(&self) -> bool {
+        self.instance.quarters
+    }
+
     /// The time by the cost model.
     pub fn seconds(&self) -> f64 {
         self.tuning.seconds
@@ -53,6 +59,13 @@ impl Choice<'_> {
     /// The part that `rank` plays.
     pub fn plan(&self, rank: Rank) -> Plan {
         self.instance.plan(self.tuning, rank)
+    }
+
+    /// The same, but its plans have no loop that starts after so many rounds. They serve to time the
+    /// start of a long call.
+    pub fn first_rounds(mut self, rounds: u64) -> Self {
+        self.instance.round_limit = rounds;
+        self
     }
 
     /// The same, but its plans end after so many stages. They compute nothing useful, and serve to
@@ -72,7 +85,7 @@ pub(crate) struct CostModel {
     budgets: OnceLock<Vec<Budget>>,
     /// The budgets of the model that this one revises.
     earlier: Vec<Budget>,
-    corrections: Mutex<HashMap<(usize, Shape), f64>>,
+    corrections: Mutex<HashMap<(Form, Shape), f64>>,
 }
 
 impl CostModel {
@@ -146,7 +159,19 @@ impl CostModel {
             _ => selection.has(index),
         });
         let instances = indices.map(|index| Instance::new(&self.cluster, *shape, index));
-        Vec::from_iter(instances.map(|each| (each.algorithm().name(), self.tune(each))))
+        let is_usual =
+            |each: Instance| !each.joins_blocks() && self.allowed.why_excluded(&each).is_none();
+        let keeps_blocks = self.cluster.size() <= FEW_RANKS && instances.clone().any(is_usual);
+        let tune = |each| match self.allowed.why_excluded(&each) {
+            Some(reason) => Err(reason),
+            None if keeps_blocks && each.joins_blocks() => Err("meant for more than 8 ranks"),
+            None => Ok(self.fastest_form(each)),
+        };
+        Vec::from_iter(
+            instances
+                .clone()
+                .map(|each| (each.algorithm().name(), tune(each))),
+        )
     }
 
     /// The budget of `ALGORITHMS[algorithm]`.
@@ -156,13 +181,29 @@ impl CostModel {
         budgets.get(algorithm).copied().unwrap_or(LEAST)
     }
 
-    fn tune<'a>(&self, instance: Instance<'a>) -> Result<Choice<'a>, &'static str> {
-        if let Some(reason) = self.allowed.why_excluded(&instance) {
-            return Err(reason);
-        }
-        let mut tuning = self.tuning(&instance);
-        tuning.seconds *= self.correction(instance);
-        Ok(Choice { instance, tuning })
+    fn fastest_form<'a>(&self, instance: Instance<'a>) -> Choice<'a> {
+        let tune = |instance| {
+            let mut tuning = self.tuning(&instance);
+            tuning.seconds *= self.correction(instance);
+            Choice { instance, tuning }
+        };
+        let quartered = Instance {
+            quarters: true,
+            ..instance
+        };
+        let by_block = Instance {
+            by_block: true,
+            ..instance
+        };
+        let can_quarter =
+            instance.algorithm().can_quarter() && self.allowed.why_excluded(&quartered).is_none();
+        // Its steps grow with the ranks.
+        let can_split = !by_block.joins_blocks() && self.cluster.size() <= MOST_DIRECT_RANKS;
+        let forms = [(quartered, can_quarter), (by_block, can_split)].into_iter();
+        let forms = forms.filter(|&(_, exists)| exists && instance.joins_blocks());
+        forms.fold(tune(instance), |best, (form, _)| {
+            std::cmp::min_by(best, tune(form), |a, b| a.seconds().total_cmp(&b.seconds()))
+        })
     }
 
     fn tuning(&self, instance: &Instance) -> Tuning {
@@ -175,25 +216,26 @@ impl CostModel {
 
     /// A profile takes every hop for the slowest, which on a graph can be wrong by half. So short
     /// calls are simulated, once for each power of two. This is that time over the profile's.
-    fn correction(&self, mut instance: Instance) -> f64 {
+    fn correction(&self, instance: Instance) -> f64 {
+        let mut instance = instance.representative();
         let cluster = &self.cluster;
-        let shape = &mut instance.shape;
+        let bytes = instance.span().count * instance.shape.data_type.bytes();
         // A survey that has found nothing unusual leaves the choices as they were.
         let is_usual = !self.earlier.is_empty() && cluster.wiring.is_plain(cluster.hosts().len());
         if is_usual
             || cluster.graph().networks.is_empty()
             || cluster.size() > MOST_SIMULATED_RANKS
-            || shape.count * shape.data_type.bytes() > MOST_SIMULATED_BYTES
+            || bytes > MOST_SIMULATED_BYTES
         {
             return 1.0;
         }
-        shape.count = shape.count.next_power_of_two();
+        instance.shape.count = instance.shape.count.next_power_of_two();
         let mut known = self
             .corrections
             .lock()
             .unwrap_or_else(PoisonError::into_inner);
         *known
-            .entry((instance.index, instance.shape))
+            .entry((instance.form(), instance.shape))
             .or_insert_with(|| {
                 let tuning = self.tuning(&instance);
                 let mut model = Model::default();
