@@ -3,7 +3,8 @@
 # make test                runs every test that needs no GPU, and installs the tools for them
 # make test-pytorch        runs PyTorch's own tests of a backend, on its oldest and newest release
 # make test-clients        tests against PyTorch's wheels, vLLM, SGLang and Slurm, with no GPU
-# make test-frameworks     tests against Trainer, accelerate, Lightning and DeepSpeed, with no GPU
+# make test-frameworks     tests against Trainer, accelerate, Lightning, DeepSpeed and torchft, with no GPU
+# make test-scale          simulates the control plane of 10,000 ranks, in 2 minutes and 5 GB
 # make test-gpu            runs the GPU tests and benchmarks, or only those in PARTS
 # make pack-gpu-tests      packs them with the tree, for a machine without Rust
 # make fuzz                fuzzes what is parsed or decoded from files and from other ranks
@@ -112,6 +113,10 @@ test-frameworks: python-site
 	"$(environment)/bin/pip" install --quiet -r frontends/python/tests/frameworks/requirements.txt
 	PYTHONPATH="$(site)" "$(environment)/bin/python" -m pytest -q --durations 5 \
 		frontends/python/tests/frameworks
+
+.PHONY: test-scale
+test-scale:
+	$(CARGO) test -p anyccl-simulation --locked -- --ignored --nocapture
 
 .PHONY: install-gpu-tests pack-gpu-tests test-clients
 

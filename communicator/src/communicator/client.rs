@@ -80,7 +80,8 @@ impl Connector for Handle {
             let wait = Wait::new(&comm.condition);
             (comm, setup, wait)
         }));
-        let mut backoff = Backoff::default();
+        let mut backoff =
+            Backoff::crowded(missing.first().map_or(1, |(comm, _)| comm.queue.crowding));
         loop {
             let mut is_done = true;
             for (comm, setup, wait) in &mut ranks {

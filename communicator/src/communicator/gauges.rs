@@ -16,6 +16,8 @@ use parking_lot::Mutex;
 pub(crate) struct Gauges {
     /// Set when start-up ends.
     pub topology: OnceLock<Arc<Topology>>,
+    /// So is this: the queue's.
+    pub crowding: OnceLock<u32>,
     /// Whether calls are timed for a trace. It orders nothing.
     pub is_timed: AtomicBool,
     /// When that ends, unless there is a trace file.
@@ -65,6 +67,7 @@ impl Gauges {
     pub fn new(rank: Rank, device: String, is_timed: bool) -> Self {
         Self {
             topology: OnceLock::new(),
+            crowding: OnceLock::new(),
             is_timed: AtomicBool::new(is_timed),
             timed_until: Mutex::default(),
             name: Mutex::default(),

@@ -174,6 +174,7 @@ pub(super) fn assemble(
     };
     let links = condition.links.clone();
     let queue = Queue::new(device.core().clone(), agreed.topology, links, options).map_err(fail)?;
+    let _ = condition.gauges.crowding.set(queue.crowding);
     let inner = Inner {
         registry: Arc::new(Registry::new(&queue, condition.registrations.clone())),
         queue,

@@ -40,6 +40,8 @@ pub struct Queue {
     name: String,
     /// Whether the host has a core for each of its ranks, so that a rank may spin.
     pub(crate) has_own_core: bool,
+    /// From 1, if the host has under 16 ranks for each core, to 16. Those who poll do so that much less often.
+    pub crowding: u32,
     /// How many ranks of this process use its device.
     pub(crate) sharers: u32,
     /// Apart from `resources`, so that statistics need not wait for a submission. It is never held
@@ -129,6 +131,7 @@ impl Queue {
             order: options.order,
             name: options.name,
             has_own_core: on_host <= own.cores,
+            crowding: (on_host / own.cores.max(1) / 8).clamp(1, 16),
             sharers: count_on_host(&|m| m.process == own.process && m.device.id == own.device.id),
             scratch: Mutex::default(),
             forwardings: Arc::new(Mutex::new(Forwardings::new())),

@@ -5,12 +5,13 @@ use crate::yielding::{shares_core, yield_core};
 
 /// Waits for something that can only be polled: it spins, then yields, then sleeps.
 ///
-/// A sleep is a small share of the time already waited, so it adds little to the wait, and never
-/// more than a millisecond.
+/// A sleep is a small share of the time already waited, so it adds little to the wait, and
+/// usually at most a millisecond.
 #[derive(Debug, Default)]
 pub struct Backoff {
     spin_limit: u32,
     spins: u32,
+    crowding: u32,
     since: Option<Instant>,
 }
 
@@ -33,6 +34,16 @@ impl Backoff {
     pub fn spinning() -> Self {
         Self {
             spin_limit: if shares_core() { 0 } else { 256 },
+            ..Self::default()
+        }
+    }
+
+    /// Sleeps up to so many times as long, since the wake-ups of hundreds of waiting ranks would
+    /// otherwise take the cores from those that work.
+    #[inline]
+    pub fn crowded(crowding: u32) -> Self {
+        Self {
+            crowding,
             ..Self::default()
         }
     }
@@ -67,6 +78,6 @@ impl Backoff {
         if let Some(hook) = BEFORE_SLEEP.get() {
             hook();
         }
-        sleep((waited / 16).min(LONGEST_SLEEP));
+        sleep((waited / 16).min(LONGEST_SLEEP * self.crowding.max(1)));
     }
 }

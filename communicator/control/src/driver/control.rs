@@ -45,7 +45,7 @@ pub struct Aside(Arc<Shared>);
 
 struct Shared {
     mesh: Mutex<Mesh>,
-    /// Notified whenever the mesh has advanced.
+    /// Notified whenever the mesh may have advanced for a caller.
     advanced: Condvar,
     waker: Waker,
     is_closing: AtomicBool,
@@ -252,7 +252,9 @@ impl<F: FnMut(Turn<'_>)> Task<F> {
             }
         }
         reactor.flush(mesh.connections());
-        shared.advanced.notify_all();
+        if is_wanted || has_news || mesh.is_exiting {
+            shared.advanced.notify_all();
+        }
         if cannot_drain || mesh.connections().is_closed() {
             if let Some((relays, listener)) = self.relays.take().zip(reactor.listener.take()) {
                 relays.hand_over(listener);

@@ -48,7 +48,7 @@ pub struct Mesh {
     /// What the neighbours have been told of this rank.
     failure: Option<Error>,
     own_exit: Option<ExitReason>,
-    is_exiting: bool,
+    pub(crate) is_exiting: bool,
     reachability: Reachability,
     /// Whether this rank has found that it is the one that is cut off.
     is_cut_off: bool,

@@ -54,20 +54,15 @@ fn run(alarm: &Alarm) {
     while !alarm.is_stopping() {
         let now = Instant::now();
         if now >= next_sample {
-            let busy = RANKS
-                .lock()
-                .running
-                .iter()
-                .filter(|r| !sample(r, now))
-                .count();
-            if busy > 0 {
+            let ranks = RANKS.lock();
+            if ranks.running.iter().filter(|r| !sample(r, now)).count() > 0 {
                 last_busy = now;
             }
-            let stretch = if now - last_busy > IDLE_AFTER {
-                IDLE_STRETCH
-            } else {
-                1
-            };
+            // A rank that is still starting has nothing to sample.
+            let crowding = ranks.running.iter().filter_map(|r| r.gauges.crowding.get());
+            let crowding = crowding.min().filter(|_| now - last_busy < IDLE_AFTER);
+            let stretch = crowding.map_or(IDLE_STRETCH, |&times| times.min(IDLE_STRETCH));
+            drop(ranks);
             // Steps of the golden ratio spread evenly, and never repeat.
             phase = (phase + 0.618_033_988_749_895_f64).fract();
             next_sample =

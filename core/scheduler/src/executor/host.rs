@@ -146,7 +146,7 @@ impl<'a, C: Client> Partition<'a, C> {
         let spins = queues.clone().all(|queue| queue.has_own_core) && self.pumps.is_empty();
         let mut backoff = match spins {
             true => Backoff::spinning(),
-            false => Backoff::default(),
+            false => Backoff::crowded(queues.clone().next().map_or(1, |queue| queue.crowding)),
         };
         loop {
             (queues.clone()).try_for_each(|queue| queue.state.status())?;
