@@ -11,6 +11,8 @@ pub struct Timeouts {
     pub silence: Option<Duration>,
     /// For a peer whose host answers.
     pub stopped: Option<Duration>,
+    /// From 1 to 4: heartbeats and checks come so many times as seldom.
+    pub crowding: u32,
 }
 
 pub(super) struct Liveness {
@@ -22,14 +24,31 @@ pub(super) struct Liveness {
     pub closed: Option<Instant>,
 }
 
+const CHECK_EVERY: Duration = Duration::from_millis(100);
 const LONGEST_HEARTBEAT: Duration = Duration::from_secs(1);
 /// After this many, a new socket may get through sooner than the kernel's retry on the old one.
 const MISSED_HEARTBEATS: u32 = 3;
 
 impl Timeouts {
+    /// For a job with so many ranks on its one host, whose heartbeats would fill a few cores. Ranks
+    /// that are starved would then take each other for silent, though no network lies between them.
+    pub(crate) fn on_one_host(self, ranks: u32) -> Self {
+        let crowding = (ranks / 256).clamp(1, 4);
+        Self {
+            silence: self.silence.map(|time| time.saturating_mul(crowding)),
+            crowding,
+            ..self
+        }
+    }
+
+    /// How often every connection's timeouts are checked.
+    pub(crate) fn check_every(self) -> Duration {
+        CHECK_EVERY * self.crowding
+    }
+
     /// The time between two heartbeats.
     pub(super) fn heartbeat(self) -> Duration {
-        (self.longest_silence() / 8).min(LONGEST_HEARTBEAT)
+        (self.longest_silence() / 8).min(LONGEST_HEARTBEAT * self.crowding)
     }
 
     /// How long a socket may be silent before another is dialled.

@@ -16,7 +16,7 @@ use anyccl_socket::Endpoint;
 pub use io::{Action, DialStatus, Input, Socket, SocketId};
 pub(crate) use io::{Cause, Event, Loss};
 pub use liveness::Timeouts;
-use peer::{CHECK_EVERY, Connection, Context};
+use peer::{Connection, Context};
 use resend::Frame;
 
 use crate::message::{Message, encode};
@@ -88,7 +88,7 @@ impl Connections {
         self.context.actions.drain(..)
     }
 
-    /// When the next advance is due, even without an input. It is at most 100 ms after the last.
+    /// When the next advance is due, even without an input. It is usually at most 100 ms after the last.
     pub fn deadline(&self) -> Instant {
         self.next_check.min(self.next_heartbeat)
     }
@@ -111,7 +111,7 @@ impl Connections {
         let context = &mut self.context;
         context.now = now;
         if now >= self.next_check {
-            self.next_check = now + CHECK_EVERY;
+            self.next_check = now + context.timeouts.check_every();
             let is_late = |_: &_, (_, since): &mut (_, Instant)| now - *since > LONGEST_HELLO;
             for (id, _) in self.accept_queue.extract_if(.., is_late) {
                 context.reset(id);

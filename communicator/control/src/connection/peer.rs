@@ -78,8 +78,6 @@ struct Dial {
     problems: String,
 }
 
-/// How often every connection's timeouts are checked.
-pub(super) const CHECK_EVERY: Duration = Duration::from_millis(100);
 /// A connection that need not be kept is idle after so many heartbeats with no message.
 const IDLE_HEARTBEATS: u32 = 2;
 const BETWEEN_DIALS: Duration = Duration::from_millis(20);
@@ -328,7 +326,7 @@ impl Connection {
 
     /// Returns when it must be called again.
     pub fn dial_if_needed(&mut self, context: &mut Context) -> Instant {
-        let later = context.now + CHECK_EVERY;
+        let later = context.now + context.timeouts.check_every();
         if context.close_by.is_some() && self.is_drained() {
             self.retire(context);
         }

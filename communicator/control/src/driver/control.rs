@@ -10,7 +10,7 @@ use parking_lot::{Condvar, Mutex};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::joiner::{Joiner, TICK};
+use super::joiner::{Joiner, tick};
 use super::reactor::Reactor;
 use super::thread::{ControlThread, Readiness, Running, Waker};
 use crate::connection::Machine;
@@ -29,7 +29,7 @@ pub struct Control {
     _thread: Arc<Running>,
 }
 
-/// What the layer above is given on the control thread, at least every 100 ms.
+/// What the layer above is given on the control thread, usually at least every 100 ms.
 pub struct Turn<'a> {
     /// When the sockets were read. A turn that runs late must not take a later time for a timeout.
     pub now: Instant,
@@ -63,9 +63,6 @@ struct Task<F> {
     relays: Option<Arc<Membership>>,
     _ended: mpsc::Sender<()>,
 }
-
-/// The longest time between two turns.
-const TURN_EVERY: Duration = Duration::from_millis(100);
 
 impl Control {
     /// Connects to the neighbours, and has the `thread` call `take_turn`, which must not block.
@@ -147,10 +144,11 @@ impl Control {
         cancel: &Cancel,
     ) -> Result<Welcome> {
         let mut mesh = self.shared.mesh.lock();
+        let tick = tick(mesh.members.size);
         (mesh.shrink).start(excluded, contact, random()?, Instant::now());
         self.shared.waker.wake();
         loop {
-            self.shared.advanced.wait_for(&mut mesh, TICK);
+            self.shared.advanced.wait_for(&mut mesh, tick);
             if let Some(outcome) = mesh.shrink.outcome.take() {
                 return outcome;
             }
@@ -191,6 +189,7 @@ impl Shared {
         mut keep_waiting: impl FnMut(Rank) -> Result<()>,
     ) -> Result<Vec<T>> {
         let mut mesh = self.mesh.lock();
+        let tick = tick(mesh.members.size);
         state(&mut mesh).start(encode(value));
         self.waker.wake();
         let values = loop {
@@ -198,7 +197,7 @@ impl Shared {
                 Gathering::Done(values) => break values,
                 Gathering::WaitingFor(rank) => keep_waiting(rank)?,
             }
-            self.advanced.wait_for(&mut mesh, TICK);
+            self.advanced.wait_for(&mut mesh, tick);
         };
         drop(mesh);
         let values = values.iter().map(|value| postcard::from_bytes(value));
@@ -238,7 +237,7 @@ impl<F: FnMut(Turn<'_>)> Task<F> {
         // A heartbeat alone is worth no turn.
         let has_news = std::mem::take(&mut mesh.has_news) || !mesh.events.is_empty();
         if let Some(take_turn) = self.take_turn.as_mut().filter(|_| is_wanted || has_news) {
-            self.next_turn = now + TURN_EVERY;
+            self.next_turn = now + mesh.connections().context.timeouts.check_every();
             let is_closing = shared.is_closing.load(Acquire);
             take_turn(Turn {
                 now,

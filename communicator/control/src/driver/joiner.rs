@@ -32,8 +32,6 @@ pub struct Joiner {
     hub: Option<(Endpoint, bool)>,
 }
 
-/// How often a rank that waits looks for a reason to give up.
-pub(super) const TICK: Duration = Duration::from_millis(20);
 /// How long a rank that gives up tries to be heard by the rendezvous, which then tells the others.
 const BEFORE_GIVING_UP: Duration = Duration::from_millis(200);
 
@@ -106,7 +104,7 @@ impl Joiner {
                     None => client.search_problem = Some(search.problem.clone()),
                 }
             }
-            reactor.drive(&mut client, TICK)?;
+            reactor.drive(&mut client, tick(size))?;
             reactor.flush(&mut client.connections);
             if let Some(welcome) = client.outcome.take().transpose()? {
                 joiner.connections = client.connections;
@@ -181,4 +179,9 @@ impl Joiner {
             hub: None,
         })
     }
+}
+
+/// How often a rank that waits looks for a reason to give up. In a large job, many may share a core.
+pub(super) fn tick(size: u32) -> Duration {
+    Duration::from_millis(20) * (size / 64).clamp(1, 10)
 }

@@ -88,6 +88,7 @@ impl Reactor {
         let timeouts = Timeouts {
             silence: settings.silence_timeout,
             stopped: settings.stopped_timeout,
+            crowding: 1,
         };
         let connections = Connections::new(endpoint, timeouts, Instant::now());
         Ok((reactor, connections))

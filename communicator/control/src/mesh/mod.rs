@@ -75,9 +75,12 @@ const HASTY_CLOSE: Duration = Duration::from_millis(250);
 
 impl Mesh {
     /// `connections` are those with which the rank got its `welcome`.
-    pub fn new(connections: Connections, members: Arc<Members>, welcome: &Welcome) -> Self {
+    pub fn new(mut connections: Connections, members: Arc<Members>, welcome: &Welcome) -> Self {
         let now = connections.context.now;
         let Members { rank, size, .. } = *members;
+        if welcome.is_local {
+            connections.context.timeouts = connections.context.timeouts.on_one_host(size);
+        }
         let mut mesh = Self {
             successor: (Rank((rank.0 + 1) % size), now + REPAIR_AFTER),
             reachability: Reachability::new(rank, connections.context.timeouts.longest_silence()),

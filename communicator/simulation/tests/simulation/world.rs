@@ -104,6 +104,7 @@ impl<'a> World<'a> {
         let timeouts = Timeouts {
             silence: Some(plan.silence),
             stopped: Some(plan.silence),
+            crowding: 1,
         };
         let connections = |node| Connections::new(network.endpoint(node), timeouts, now);
         let contacts = Vec::from_iter(plan.ranks().map(|rank| Contact {
