@@ -102,6 +102,19 @@ def cpu(bench: Bench, ranks: int, transport: str) -> None:
         bench.torch(case, ["cpu"] * ranks, f"gloo --types f32,bf16 --sizes {bench.sizes(FEW)}", {})
 
 
+def cpu_many(bench: Bench, ranks: int) -> None:
+    """Far more ranks than cores, so it shows the work of all ranks together, and not a latency."""
+    case = f"{ranks} CPU ranks on {bench.cores} cores, shared memory"
+    peer = mpi.find(bench)[0]
+    sizes = bench.sizes([KIB, MIB])
+    for _ in range(bench.rounds):
+        for collective in "all-gather", "reduce-scatter", "all-to-all":
+            bench.anyccl(
+                case, ranks, f"{collective} --devices cpu --transports shm --sizes {sizes}"
+            )
+            peer.measure(bench, case, ranks, "shm", collective, sizes)
+
+
 SUITES: dict[str, Callable[[Bench], None]] = {
     "gpu-tcp-2": partial(gpu_tcp, ranks=2),
     "gpu-tcp-4": partial(gpu_tcp, ranks=4),
@@ -115,4 +128,6 @@ SUITES: dict[str, Callable[[Bench], None]] = {
     "cpu-shm-8": partial(cpu, ranks=8, transport="shm"),
     "cpu-tcp-2": partial(cpu, ranks=2, transport="tcp"),
     "cpu-tcp-8": partial(cpu, ranks=8, transport="tcp"),
+    "cpu-many-64": partial(cpu_many, ranks=64),
+    "cpu-many-256": partial(cpu_many, ranks=256),
 }
