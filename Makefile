@@ -181,7 +181,7 @@ lint: $(linters)/ruff rdma-tools
 	$(linters)/ruff check
 	$(linters)/ruff format --check
 	$(mypy) examples frontends/cli/benches/peers frontends/python/anyccl frontends/python/*.py
-	$(mypy) frontends/cli/benches/networks frontends/python/benches
+	$(mypy) communicator/benches frontends/cli/benches/networks frontends/python/benches
 
 book := $(abspath $(CARGO_TARGET_DIR))/book
 book_tools := $(abspath $(CARGO_TARGET_DIR))/book-tools
