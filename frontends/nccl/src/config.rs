@@ -96,11 +96,8 @@ impl Versioned<CommConfig> {
             .map(|config| config.name)
             .filter(|&name| name != 0);
         // SAFETY: in `nccl.h`, a name that is not null is a C string.
-        Ok(name.map(|name| {
-            unsafe { CStr::from_ptr(name as _) }
-                .to_string_lossy()
-                .into()
-        }))
+        let name = name.map(|name| unsafe { CStr::from_ptr(name as _) });
+        Ok(name.map(|name| name.to_string_lossy().into()))
     }
 
     /// Whether the communicator is to block, or `None` without a config.
