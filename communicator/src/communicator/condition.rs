@@ -167,12 +167,13 @@ impl Condition {
     /// Fails it with an error that is the same for every rank: one that another has reported, or
     /// that the ranks have found together. That may explain this rank's own mismatch.
     pub fn fail_jointly(&self, error: Error) {
+        // First, since the caller may be finding its mismatch at this very moment.
+        self.stop(error.clone(), Some(error.clone()));
         let explains = error.kind() == ErrorKind::InvalidUsage && self.mismatched_peer().is_some();
         if explains && self.state.refine(error.clone()) {
             self.warn_of(&error);
-            self.fail_peers(error.clone());
+            self.fail_peers(error);
         }
-        self.stop(error.clone(), Some(error));
     }
 
     /// Fails this rank because `peer` has made another call. The control thread then finds out
@@ -234,7 +235,9 @@ impl Condition {
 
     /// The peer of a mismatch that is the communicator's failure, and is yet to be explained.
     pub fn mismatched_peer(&self) -> Option<Rank> {
+        // A failure with an error for the peers is no mismatch: it has just come ahead of one.
         let is_open = self.state.failure()?.kind() == ErrorKind::InvalidUsage
+            && self.state.peer_error().is_none()
             && self.state.explanation().is_none();
         self.mismatched_peer.get().copied().filter(|_| is_open)
     }
@@ -300,5 +303,33 @@ impl Condition {
     fn warn_of(&self, failure: &Error) {
         let rank = self.members.name_of(self.rank);
         tracing::warn!("the communicator of {rank} has failed: {failure}");
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use anyccl_control::Names;
+    use anyccl_cpu as _;
+
+    use super::*;
+    use crate::Runtime;
+
+    #[test]
+    fn a_mismatch_is_explained_whether_it_or_the_peers_word_is_first() {
+        let device = Runtime::from_env().unwrap().device("cpu", 0).unwrap();
+        let settings = anyccl_settings::Settings::load().unwrap();
+        for is_first in [true, false] {
+            let members = Arc::new(Members::new(Rank(0), 2, Names::default(), &settings));
+            let condition = Condition::new(members, "test".into(), Waker::default(), &device);
+            let condition = condition.unwrap();
+            // The caller has seen no failure, and is about to record its own.
+            condition.mismatched_peer.set(Rank(1)).unwrap();
+            let stop = || condition.stop(Error::usage("a wrong chunk"), None);
+            let own = is_first.then(stop);
+            condition.fail_jointly(Error::usage("both calls"));
+            let own = own.unwrap_or_else(stop);
+            assert_eq!(condition.mismatched_peer(), None);
+            assert_eq!(condition.explain(own).to_string(), "both calls");
+        }
     }
 }
