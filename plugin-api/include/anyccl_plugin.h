@@ -1339,16 +1339,6 @@ typedef struct AnycclForwarding {
   uint64_t payload;
 } AnycclForwarding;
 
-// The extension `resends`, version 1: a net plugin with `messages` tells how much it has had to
-// send again. The core only shows that to users.
-typedef struct AnycclResendTable {
-  // The size of this table.
-  size_t bytes;
-  // Gives the bytes that the connecting end has sent again since it was established, as far as
-  // the plugin knows. The number never falls. The core asks about once a second.
-  AnycclStatus (*resent_bytes)(void *context, void *connection, uint64_t *bytes);
-} AnycclResendTable;
-
 // The extension `vendor_suspension`, version 1: has the vendor's library give its memory back.
 //
 // Both functions take what `VendorTable::join` gave. All of its ranks call them, with no work
@@ -1410,6 +1400,16 @@ typedef struct AnycclMailbox {
   // How many commands have run.
   uint64_t done;
 } AnycclMailbox;
+
+// The extension `resends`, version 1: a net plugin with `messages` tells how much it has had to
+// send again. The core only shows that to users.
+typedef struct AnycclResendTable {
+  // The size of this table.
+  size_t bytes;
+  // Gives the bytes that the connecting end has sent again since it was established, as far as
+  // the plugin knows. The number never falls. The core asks about once a second.
+  AnycclStatus (*resent_bytes)(void *context, void *connection, uint64_t *bytes);
+} AnycclResendTable;
 
 // The call did its work.
 #define ANYCCL_STATUS_OK 0

@@ -223,9 +223,9 @@ mod tests {
             );
             assert_eq!(
                 metadata(&code, ".wavefront_size"),
-                [target.wavefront as u16; 3]
+                [target.wavefront as u16; 4]
             );
-            assert_eq!(metadata(&code, ".max_flat_workgroup_size"), [512; 3]);
+            assert_eq!(metadata(&code, ".max_flat_workgroup_size"), [512; 4]);
             // A thread's copy of the arguments would take 1 or 4 KiB.
             let scratch = metadata(&code, ".private_segment_fixed_size");
             assert!(
