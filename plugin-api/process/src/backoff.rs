@@ -38,8 +38,8 @@ impl Backoff {
         }
     }
 
-    /// Sleeps up to so many times as long, since the wake-ups of hundreds of waiting ranks would
-    /// otherwise take the cores from those that work.
+    /// Yields and sleeps up to so many times as long. Among hundreds of ranks a single yield takes
+    /// a millisecond, and their wake-ups would take the cores from those that work.
     #[inline]
     pub fn crowded(crowding: u32) -> Self {
         Self {
@@ -72,12 +72,13 @@ impl Backoff {
         }
         let now = Instant::now();
         let waited = now - *self.since.get_or_insert(now);
-        if waited < YIELD_FOR {
+        let crowding = self.crowding.max(1);
+        if waited < YIELD_FOR * crowding {
             return yield_core(now);
         }
         if let Some(hook) = BEFORE_SLEEP.get() {
             hook();
         }
-        sleep((waited / 16).min(LONGEST_SLEEP * self.crowding.max(1)));
+        sleep((waited / 16).min(LONGEST_SLEEP * crowding));
     }
 }
