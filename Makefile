@@ -1,9 +1,10 @@
 # make                     builds everything
 # make install PREFIX=DIR  lays out a tree that can be moved
-# make test                runs every test that needs no GPU, and installs the tools for them
+# make test                runs the tests that need no GPU, but for those below, and installs the tools for them
 # make test-pytorch        runs PyTorch's own tests of a backend, on its oldest and newest release
 # make test-clients        tests against PyTorch's wheels, vLLM, SGLang and Slurm, with no GPU
 # make test-frameworks     tests against Trainer, accelerate, Lightning, DeepSpeed and torchft, with no GPU
+# make test-slow           installs the packages in every way, and trains while ranks die or differ in speed
 # make test-scale          simulates the control plane of 10,000 ranks, in 2 minutes and 5 GB
 # make test-gpu            runs the GPU tests and benchmarks, or only those in PARTS
 # make pack-gpu-tests      packs them with the tree, for a machine without Rust
@@ -80,16 +81,22 @@ python := $(abspath $(CARGO_TARGET_DIR))/python/bin/python
 site := $(abspath $(CARGO_TARGET_DIR))/python-site
 
 # The package is tested as installed.
-.PHONY: python-site
-python-site test-python: export WHEEL_CARGO_PROFILE := debug
-python-site test-python: build := CARGO_TARGET_DIR="$(abspath $(CARGO_TARGET_DIR))/tmp/build"
+.PHONY: python-site test-slow
+python-site test-python test-slow: export WHEEL_CARGO_PROFILE := debug
+python-site test-python test-slow: build := CARGO_TARGET_DIR="$(abspath $(CARGO_TARGET_DIR))/tmp/build"
 python-site:
 	.ci/install-python
 	rm -rf "$(site)"
 	$(build) "$(python)" -m pip install --quiet --target "$(site)" ./frontends/python
 
+pytest = $(build) PYTHONPATH="$(site)" "$(python)" -m pytest -q --durations 5
+slow_tests := $(patsubst %,frontends/python/tests/test_%.py,balance_models installs replicas shrink)
+
 test-python: python-site
-	$(build) PYTHONPATH="$(site)" "$(python)" -m pytest -q --durations 5 frontends/python/tests
+	$(pytest) frontends/python/tests $(slow_tests:%=--ignore %)
+
+test-slow: python-site
+	$(pytest) $(slow_tests)
 
 PYTORCH_RELEASES ?= 2.11.0 2.16.0
 backend_tests := pytorch_suite $(addprefix test_,collectives devices failures messages mismatches \
