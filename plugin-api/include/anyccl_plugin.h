@@ -31,6 +31,35 @@
 // What a weighted sum that is not finite is scaled down by, for a second try: 2^32.
 #define ANYCCL_AVERAGE_HEADROOM 4294967296
 
+// The most flags in one call of `write_flags` or `wait_flags`.
+#define ANYCCL_MAX_FLAGS 48
+
+// The most streams that a communicator makes. The core makes one more for each context.
+#define ANYCCL_MAX_STREAMS 66
+
+// The most streams that wait at once for one call of a communicator, the caller's among them. Each
+// must advance, whatever the others wait for. A device with a fused executor needs only two.
+#define ANYCCL_MAX_WAITING_STREAMS 65
+
+// The most events that a communicator makes. Each is recorded again while waits for it are pending.
+#define ANYCCL_MAX_EVENTS 4
+
+// How many operations a stream takes, while it waits, before a call may block. Each flag counts as
+// one, as does each copy, reduction, `event_record` and `event_wait`. Past this, a call may block
+// until earlier work in that stream has run, but must not fail.
+#define ANYCCL_STREAM_DEPTH 256
+
+// How many allocations of each kind, and how many ranges from `map_host`, a device's context keeps
+// at once, if memory lasts. Past this, it may return a failure, which fails the application's call.
+#define ANYCCL_CONTEXT_ALLOCATIONS 2048
+
+// The longest message of a net.
+#define ANYCCL_MAX_MESSAGE_BYTES (1 << 30)
+
+// How many connections a listener takes, all of which may start before it accepts any. Past this, a
+// net may return a failure, which fails the application's call.
+#define ANYCCL_LISTENER_CONNECTIONS 256
+
 // The device cannot use the other's memory.
 #define ANYCCL_PEER_LINK_NONE 0
 

@@ -6,7 +6,7 @@ use crate::abi::{self, Status};
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// A failure, with the text that the user will read.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq)]
 pub struct Error {
     /// The code that crosses the ABI.
     pub status: Status,
@@ -50,6 +50,30 @@ impl Error {
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.message)
+    }
+}
+
+/// As readable as `Display`, since this is what a failed `unwrap` shows.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} ({})", self.message, self.status)
+    }
+}
+
+/// The name of its constant.
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match *self {
+            abi::STATUS_OK => "STATUS_OK",
+            abi::STATUS_WOULD_BLOCK => "STATUS_WOULD_BLOCK",
+            abi::STATUS_INVALID => "STATUS_INVALID",
+            abi::STATUS_UNSUPPORTED => "STATUS_UNSUPPORTED",
+            abi::STATUS_UNAVAILABLE => "STATUS_UNAVAILABLE",
+            abi::STATUS_PEER_LOST => "STATUS_PEER_LOST",
+            abi::STATUS_FAILED => "STATUS_FAILED",
+            abi::STATUS_INTERNAL => "STATUS_INTERNAL",
+            Status(code) => return write!(f, "the unknown status {code}"),
+        })
     }
 }
 

@@ -83,15 +83,15 @@ faults! {
         ignores_an_option "options.3" "with depth=no-such-value";
         no_speed "device.3" "`host_speed` must not be zero";
         id_of_the_process "device.4" "another process has another id";
-        misaligned_memory "memory.1" "gave Allocation";
+        misaligned_memory "memory.1" "1 bytes of device memory gave";
         copies_too_much "memory.3" "copying 1 bytes";
         crashes_when_empty "memory.5" "in the plugin's `copy`";
         cuts_huge_work "memory.6" "a reduction of";
         leaks_memory "memory.7" "leaked";
         reduces_backwards "reduce.1" "of destination 0";
         ignores_divisor "reduce.4" "of destination 0";
-        flushes_subnormals "reduce.5" "F32";
-        rounds_down "reduce.7" "Bf16";
+        flushes_subnormals "reduce.5" "f32";
+        rounds_down "reduce.7" "bf16";
         writes_out_of_bounds "reduce.9" "outside the destinations";
         ignores_weights "reduce.13" "of destination 0";
         ignores_waits "streams.2" "the stream passed";
@@ -101,10 +101,10 @@ faults! {
         ignores_event_waits "streams.7" "passed an event";
         waits_on_the_host "streams.8" "it hung";
         claims_all_memory "extensions.1" "is called a device's";
-        only_claims_fnuz "extensions.2" "widening the F8E4M3";
+        only_claims_fnuz "extensions.2" "widening the f8e4m3";
     }
     emulated {
-        ignores_guards "fused.15" "left: 0";
+        ignores_guards "fused.15" "`mismatch` is 0, not 1";
         overruns_the_annex "fused.18" "wrote past the annex";
         drops_signatures "fused.19" "tag was not reported";
         ignores_open_places "fused.20" "whether 0x71222 matches";
@@ -118,22 +118,22 @@ faults! {
         recalls_nothing "fused.28" "gave up";
     }
     hip {
-        reaches_strangers "ipc.1" "Ok(true)";
+        reaches_strangers "ipc.1" "a device of another host";
         attaches_other_memory "ipc.2" "lacks what the other side wrote";
         imports_other_memory "ipc.3" "lacks what the other side wrote";
         numbers_memory_by_address "ipc.4" "a part of it";
         exports_no_offset "ipc.5" "lacks what the other side wrote";
         misplaces_the_range "dma-buf.1" "bytes at 8 of";
         forgets_callbacks "graphs.2" "gave up";
-        releases_too_early "graphs.2" "left: 1";
-        ignores_waits_on_replay "graphs.3" "Ok(true)";
+        releases_too_early "graphs.2" "while the graph lived";
+        ignores_waits_on_replay "graphs.3" "passed an event";
         shortens_tickets "extensions.4" "has stored the ticket 7";
         serves_after_an_abort "extensions.5" "the abort has not ended";
         serves_only_eagerly "graphs.7" "gave up";
         forgets_its_links "extensions.3" "`peer_link` gives 0";
     }
     standin {
-        takes_minima_for_maxima "vendor.2" "Max";
+        takes_minima_for_maxima "vendor.2" "maximum";
         ignores_aborts "vendor.3" "gave up";
     }
     awkward {

@@ -58,7 +58,7 @@ fn check(rule: &Rule, device: &mut Option<PluginFile>) {
         skip(reason);
     }
     // These hold streams. A new context has all of the GPU's hardware queues to give them.
-    if matches!(rule.group, Group::Streams | Group::Fused | Group::Graphs) {
+    if (Group::Streams..=Group::Fused).contains(&rule.group) || rule.group == Group::Graphs {
         *device = None;
     }
     match rule.check {

@@ -4,6 +4,7 @@ use anyccl::{
     Buffer, Call, Collective, Communicator, DataType, Group, Op, Rank, Runtime, Settings, UniqueId,
 };
 
+use crate::compare::{assert_elements, assert_is};
 use crate::options::{options, variable_prefix};
 use crate::peer::Peer;
 use crate::plugin::{is_net, subject};
@@ -14,11 +15,23 @@ rules! { Collectives;
     1 Fresh(among_threads) "Every collective is right among three threads: a device beside `cpu` ranks over `shm` and over `tcp`, or `cpu` ranks over a net.";
     2 Plain(among_processes) "Every collective is right when one of three ranks is another process, and both processes use the plugin.";
     3 Plain(a_death_is_an_error) "When the other process is killed, a call that waits for it fails instead of hanging.";
+    4 Fresh(among_eight_processes) "Every collective is right among eight processes that all use the plugin, on two of its devices if it has two.";
 }
 
 const COUNTS: [usize; 3] = [1, 1000, 70_001];
 const ROOT: Rank = Rank(2);
 const POISON: i32 = -1;
+
+/// Like `unwrap`, but a failure gives only the core's own words.
+trait OrFail<T> {
+    fn or_fail(self) -> T;
+}
+
+impl<T> OrFail<T> for anyccl::Result<T> {
+    fn or_fail(self) -> T {
+        self.unwrap_or_else(|error| panic!("a call failed: {error}"))
+    }
+}
 
 /// A runtime that finds the file under test, and no other of its name.
 struct Host {
@@ -49,24 +62,26 @@ impl Host {
             ("ANYCCL_SILENCE_TIMEOUT", &timeout),
         ];
         variables.extend(own.iter().map(|(name, value)| (&**name, &**value)));
-        let runtime = Runtime::new(Settings::load_with(&variables).unwrap()).unwrap();
+        let runtime = Runtime::new(Settings::load_with(&variables).or_fail()).or_fail();
         // A process that ends at a failure could not remove the folder, so load the file now.
         drop(runtime.device_count(name));
         Self { runtime, transport }
     }
 
     fn join(&self, id: &UniqueId, rank: u32, size: u32, uses_plugin: bool) -> Communicator {
-        let device = match uses_plugin && !is_net() {
-            true => self.runtime.device(&subject().name, options().device),
-            false => self.runtime.device("cpu", 0),
+        self.join_on(id, rank, size, uses_plugin.then_some(options().device))
+    }
+
+    /// Joins on that device of a device plugin's, and otherwise on the CPU.
+    fn join_on(&self, id: &UniqueId, rank: u32, size: u32, ordinal: Option<u32>) -> Communicator {
+        let device = match ordinal.filter(|_| !is_net()) {
+            Some(ordinal) => self.runtime.device(&subject().name, ordinal),
+            None => self.runtime.device("cpu", 0),
         };
         let comm =
-            Communicator::join(&self.runtime, &device.unwrap(), id, Rank(rank), size).unwrap();
+            Communicator::join(&self.runtime, &device.or_fail(), id, Rank(rank), size).or_fail();
         let route = comm.topology().route(Rank(rank), Rank((rank + 1) % size));
-        assert_eq!(
-            route.transport, self.transport,
-            "the core chose another transport"
-        );
+        assert_is("the core's transport", &*route.transport, self.transport);
         comm
     }
 
@@ -85,7 +100,7 @@ fn among_threads() {
     let setups = [("shm", "auto"), ("tcp", "auto"), ("shm", "basic")];
     for &(transport, executor) in &setups[..if is_net() { 1 } else { 3 }] {
         let host = Host::new(transport, executor);
-        host.run(&host.runtime.unique_id().unwrap(), 3);
+        host.run(&host.runtime.unique_id().or_fail(), 3);
     }
 }
 
@@ -93,11 +108,11 @@ fn among_threads() {
 fn invite(host: &Host, body: impl FnOnce(&UniqueId, &mut Peer)) -> (UniqueId, Peer) {
     let mut peer = Peer::start(|first| {
         first.send(&[]);
-        let id = UniqueId::from_bytes(&first.receive_array()).unwrap();
+        let id = UniqueId::from_bytes(&first.receive_array()).or_fail();
         body(&id, first);
     });
     peer.receive();
-    let id = host.runtime.unique_id().unwrap();
+    let id = host.runtime.unique_id().or_fail();
     peer.send(&id.to_bytes());
     (id, peer)
 }
@@ -109,6 +124,38 @@ fn among_processes() {
     peer.finish();
 }
 
+fn among_eight_processes() {
+    const RANKS: u8 = 8;
+    let host = Host::new("shm", "auto");
+    let devices = match is_net() {
+        true => 1,
+        false => host.runtime.device_count(&subject().name).or_fail(),
+    };
+    let run = |id: &UniqueId, rank: u32| {
+        let ordinal = (options().device + rank % 2) % devices;
+        every_collective(&host.join_on(id, rank, RANKS.into(), Some(ordinal)));
+    };
+    let start = |_| {
+        Peer::start(|first| {
+            first.send(&[]);
+            let [rank] = first.receive_array();
+            run(
+                &UniqueId::from_bytes(&first.receive_array()).or_fail(),
+                rank.into(),
+            );
+        })
+    };
+    let mut peers = Vec::from_iter((1..RANKS).map(start));
+    peers.iter_mut().for_each(|peer| drop(peer.receive()));
+    let id = host.runtime.unique_id().or_fail();
+    for (rank, peer) in (1..).zip(&mut peers) {
+        peer.send(&[rank]);
+        peer.send(&id.to_bytes());
+    }
+    run(&id, 0);
+    peers.into_iter().for_each(Peer::finish);
+}
+
 fn a_death_is_an_error() {
     let host = Host::new("shm", "auto");
     let sum = |comm: &Communicator, data: &mut Buffer<i32>| {
@@ -116,96 +163,114 @@ fn a_death_is_an_error() {
     };
     let (id, mut peer) = invite(&host, |id, first| {
         let comm = host.join(id, 1, 2, false);
-        sum(&comm, &mut comm.device().alloc(1000).unwrap()).unwrap();
+        sum(&comm, &mut comm.device().alloc(1000).or_fail()).or_fail();
         first.send(&[]);
         first.receive();
     });
     let comm = host.join(&id, 0, 2, true);
-    let mut data = comm.device().alloc(1000).unwrap();
-    sum(&comm, &mut data).unwrap();
+    let mut data = comm.device().alloc(1000).or_fail();
+    sum(&comm, &mut data).or_fail();
     peer.receive();
     std::thread::scope(|scope| {
         let call = scope.spawn(|| sum(&comm, &mut data));
         std::thread::sleep(crate::wait::A_WHILE);
         drop(peer);
         let outcome = call.join().unwrap();
-        let error = outcome.expect_err("a call succeeded without its peer");
-        assert_eq!(error.kind(), anyccl::ErrorKind::Remote, "{error}");
+        let Err(error) = outcome else {
+            panic!("a call succeeded without its peer")
+        };
+        let blames_peer = error.kind() == anyccl::ErrorKind::Remote;
+        assert!(
+            blames_peer,
+            "the failure is not put down to the peer: {error}"
+        );
     });
 }
 
 fn every_collective(comm: &Communicator) {
     use Collective::*;
-    let room = 3 * COUNTS[2] + 64;
-    let [mut input, mut output] = [(); 2].map(|()| comm.device().alloc::<i32>(room).unwrap());
+    let (rank, size) = (comm.rank().index(), comm.size() as usize);
+    let room = size * COUNTS[2] + 64;
+    let [mut input, mut output] = [(); 2].map(|()| comm.device().alloc::<i32>(room).or_fail());
     let all = [
-        AllReduce(Op::Sum),
-        Reduce(Op::Sum, ROOT),
-        ReduceScatter(Op::Sum),
-        AllGather,
-        Broadcast(ROOT),
-        AllToAll,
-        Gather(ROOT),
-        Scatter(ROOT),
+        ("an all-reduce", AllReduce(Op::Sum)),
+        ("a reduce", Reduce(Op::Sum, ROOT)),
+        ("a reduce-scatter", ReduceScatter(Op::Sum)),
+        ("an all-gather", AllGather),
+        ("a broadcast", Broadcast(ROOT)),
+        ("an all-to-all", AllToAll),
+        ("a gather", Gather(ROOT)),
+        ("a scatter", Scatter(ROOT)),
     ];
-    let rank = comm.rank().index();
     let mut round = 0;
     for count in COUNTS {
-        for collective in &all {
-            // One seed for each call, so that what an earlier one left behind is wrong.
+        for (name, collective) in &all {
+            // Each call has its own inputs, so that what an earlier one left behind is wrong.
             round += 1;
-            let inputs = [0, 1, 2].map(|rank| elements(3 * round + rank, 3 * count));
-            let mut expected = definition(collective, &inputs, rank);
+            let period = |rank, block| period((round * size + rank) * size + block);
+            let blocks = |periods: Vec<Vec<i32>>| repeat_each(&periods, count);
+            let own = blocks((0..size).map(|block| period(rank, block)).collect());
+            let mut expected = blocks(definition(collective, period, rank, size));
             expected.extend([POISON; 64]);
-            input.write(0, &inputs[rank]).unwrap();
-            output.write(0, &vec![POISON; expected.len()]).unwrap();
+            input.write(0, &own).or_fail();
+            output.write(0, &[POISON].repeat(expected.len())).or_fail();
 
             let from = input.address();
             let to = output.address();
-            // SAFETY: both buffers hold three blocks, and outlive the group.
+            // SAFETY: both buffers hold a block for each rank, and outlive the group.
             let call =
                 unsafe { Call::raw(collective.clone(), from, to, count as u64, DataType::I32) };
             let mut group = Group::new();
-            group.add(comm, call).unwrap();
+            group.add(comm, call).or_fail();
             // On a host device, the second way goes through a stream.
             let outcome = match (round + round / all.len()) % 2 {
                 0 => group.run(),
                 _ => group.overlap(|_| ()),
             };
-            outcome.unwrap_or_else(|error| panic!("{collective:?} of {count} failed: {error}"));
+            let what = format!("{name} of {count} i32 among {size} ranks");
+            outcome.unwrap_or_else(|error| panic!("{what} failed: {error}"));
 
             let mut found = vec![0; expected.len()];
-            output.read(0, &mut found).unwrap();
-            assert!(
-                found == expected,
-                "{collective:?} of {count} is wrong on rank {rank}"
-            );
+            output.read(0, &mut found).or_fail();
+            let what = format_args!("{what} is wrong on rank {rank}");
+            assert_elements(what, &found, &expected);
         }
     }
-    comm.barrier().unwrap();
+    comm.barrier().or_fail();
 }
 
-fn elements(seed: usize, count: usize) -> Vec<i32> {
-    let period = crate::fused::pattern(seed, 1009).into_iter();
-    period.map(u32::cast_signed).cycle().take(count).collect()
+/// What a block of an input repeats. Its length is prime, so that no chunk size hides a mistake.
+fn period(seed: usize) -> Vec<i32> {
+    bytemuck::pod_collect_to_vec(&crate::fused::pattern(seed, 1009))
 }
 
-/// What a rank's output must become.
-fn definition(collective: &Collective, inputs: &[Vec<i32>; 3], rank: usize) -> Vec<i32> {
-    let count = inputs[0].len() / 3;
-    let inputs = inputs.each_ref();
-    let blocks = |block: usize| inputs.map(|input| &input[block * count..][..count]);
-    let sum = |[a, b, c]: [&[i32]; 3]| {
-        Vec::from_iter((0..count).map(|at| a[at].wrapping_add(b[at]).wrapping_add(c[at])))
-    };
+/// Blocks of `count` elements, one for each period.
+fn repeat_each(periods: &[Vec<i32>], count: usize) -> Vec<i32> {
+    let mut all = Vec::new();
+    for period in periods {
+        all.extend_from_slice(&period.repeat(count.div_ceil(period.len()))[..count]);
+    }
+    all
+}
+
+/// What each block of a rank's output must repeat, given that of each rank's blocks of input.
+fn definition(
+    collective: &Collective,
+    input: impl Fn(usize, usize) -> Vec<i32>,
+    rank: usize,
+    size: usize,
+) -> Vec<Vec<i32>> {
+    let blocks = |block| Vec::from_iter((0..size).map(|rank| input(rank, block)));
+    let add = |a: Vec<i32>, b: Vec<i32>| a.iter().zip(b).map(|(a, b)| a.wrapping_add(b)).collect();
+    let sum = |block| Vec::from_iter(blocks(block).into_iter().reduce(add));
     match collective {
         Collective::Reduce(..) | Collective::Gather(_) if rank != ROOT.index() => Vec::new(),
-        Collective::AllReduce(_) | Collective::Reduce(..) => sum(blocks(0)),
-        Collective::ReduceScatter(_) => sum(blocks(rank)),
-        Collective::AllGather | Collective::Gather(_) => blocks(0).concat(),
-        Collective::AllToAll => blocks(rank).concat(),
-        Collective::Broadcast(root) => blocks(0)[root.index()].to_vec(),
-        Collective::Scatter(root) => blocks(rank)[root.index()].to_vec(),
-        other => unreachable!("{other:?}"),
+        Collective::AllReduce(_) | Collective::Reduce(..) => sum(0),
+        Collective::ReduceScatter(_) => sum(rank),
+        Collective::AllGather | Collective::Gather(_) => blocks(0),
+        Collective::AllToAll => blocks(rank),
+        Collective::Broadcast(root) => vec![input(root.index(), 0)],
+        Collective::Scatter(root) => vec![input(root.index(), rank)],
+        _ => unreachable!("the suite makes no other call"),
     }
 }

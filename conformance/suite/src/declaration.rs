@@ -6,6 +6,7 @@ use anyccl_host::{Declaration, DeclaredOption};
 use anyccl_plugin_api::abi::*;
 use anyccl_plugin_api::{Device, Result};
 
+use crate::compare::list;
 use crate::device::{self, PluginFile};
 use crate::net::Network;
 use crate::options::options;
@@ -34,7 +35,7 @@ fn declares_well_formed_options() {
     let mut names = BTreeSet::new();
     for option in declaration().options.unwrap_or_default() {
         let DeclaredOption { name, variable, .. } = &option;
-        let require = |holds: bool, fault: &str| assert!(holds, "the option {name:?} {fault}");
+        let require = |holds: bool, fault: &str| assert!(holds, "the option `{name}` {fault}");
         let is_word = |c: char| c.is_ascii_alphanumeric() || c == '_';
         require(
             !name.is_empty() && name.chars().all(is_word) && *name == name.to_lowercase(),
@@ -72,7 +73,11 @@ fn claims_roles_of_its_kind() {
     }
     let of_nets = ROLE_RDMA | ROLE_LAST_RESORT | ROLE_NCCL_ADAPTER;
     assert!(roles & of_nets == 0, "a device claims the role of a net");
-    assert!(aliases.is_empty(), "a device has the aliases {aliases:?}");
+    assert!(
+        aliases.is_empty(),
+        "a device has the aliases {}",
+        list(&aliases)
+    );
     if is_default {
         let flags = device::open().properties().expect("properties").flags;
         let is_host = flags & DEVICE_IS_HOST != 0;
@@ -89,7 +94,7 @@ fn refuses_wrong_values() {
             let status = open_with(&name, WRONG).map_or_else(|error| error.status, |()| STATUS_OK);
             assert!(
                 status == STATUS_INVALID,
-                "with {name}={WRONG}, `open` gave {status:?}"
+                "with {name}={WRONG}, `open` gave {status}"
             );
         }
     }

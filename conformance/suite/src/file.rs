@@ -42,7 +42,11 @@ fn declines_unknown_extensions() {
     for (name, version) in [(c"no-such-table", 1), (FeatureTable::NAME, u32::MAX)] {
         // SAFETY: the entry takes any name and version.
         let table = calling("extension", || unsafe { entry(name.as_ptr(), version) });
-        assert!(table.is_null(), "it gave version {version} of {name:?}");
+        assert!(
+            table.is_null(),
+            "it gave version {version} of `{}`",
+            name.to_string_lossy()
+        );
     }
 }
 

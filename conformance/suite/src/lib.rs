@@ -13,6 +13,7 @@ mod calling;
 mod channel;
 mod child;
 mod collectives;
+mod compare;
 mod declaration;
 pub mod device;
 mod file;

@@ -4,6 +4,10 @@ use std::path::PathBuf;
 use std::sync::OnceLock;
 use std::time::Duration;
 
+use anyccl_plugin_api::abi::MAX_MESSAGE_BYTES;
+
+use crate::outcome::Kind;
+
 /// Set in a child process.
 pub(crate) static OPTIONS: OnceLock<Options> = OnceLock::new();
 
@@ -44,9 +48,12 @@ pub struct Options {
     /// Multiplies every deadline: 30 s for one wait, and 120 s for a rule
     #[arg(long, default_value_t = 1.0, value_name = "FACTOR", value_parser = factor)]
     time_scale: f64,
-    /// The size that counts as huge, 1M or more [default: 4097M for a device, 1G for a net]
+    /// The size that counts as huge, 1M or more; a lower one reduces other large sizes too, and the verdict says so [default: 4097M for a device, 1G for a net]
     #[arg(long, value_name = "BYTES", value_parser = size)]
-    pub(crate) huge: Option<usize>,
+    huge: Option<usize>,
+    /// Stop at the first rule that fails
+    #[arg(long)]
+    pub(crate) fail_fast: bool,
     /// Give every rule a new process, instead of only those that follow a failure
     #[arg(long)]
     pub(crate) isolate: bool,
@@ -59,6 +66,20 @@ pub struct Options {
 }
 
 impl Options {
+    /// The size of the few checks that go past 32 bits, or to a net's longest message.
+    pub(crate) fn huge(&self, kind: Kind) -> usize {
+        self.huge.unwrap_or(full_size(kind))
+    }
+
+    /// The size of the device's checks that are repeated, and that compare every byte.
+    pub(crate) fn large(&self) -> usize {
+        self.huge(Kind::Device).min(128 << 20) / 16 * 16
+    }
+
+    pub(crate) fn reduces_sizes(&self, kind: Kind) -> bool {
+        self.huge(kind) < full_size(kind)
+    }
+
     pub(crate) fn seconds(&self, seconds: f64) -> Duration {
         Duration::from_secs_f64(seconds * self.time_scale)
     }
@@ -73,6 +94,13 @@ impl Options {
         let all = variables.chain(self.options.iter().cloned());
         let all = all.map(|(name, value)| (name.to_lowercase(), value));
         Vec::from_iter(std::collections::BTreeMap::from_iter(all))
+    }
+}
+
+fn full_size(kind: Kind) -> usize {
+    match kind {
+        Kind::Device => 4097 << 20,
+        Kind::Net => MAX_MESSAGE_BYTES as usize,
     }
 }
 

@@ -20,6 +20,9 @@ pub(crate) enum Outcome {
     Unavailable(String),
 }
 
+/// The advice of each rule that is skipped for its size, by which the verdict knows of it.
+pub(crate) const LOWER_HUGE: &str = "lower --huge";
+
 /// Ends the running rule as skipped.
 pub(crate) fn skip(reason: impl ToString) -> ! {
     std::panic::resume_unwind(Box::new(Outcome::Skipped(reason.to_string())))

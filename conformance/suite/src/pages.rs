@@ -22,7 +22,7 @@ impl Pages {
 
     /// A part that the plugin has no right to use for now.
     pub fn part(&mut self, offset: usize, bytes: usize) -> &mut [u8] {
-        assert!(offset + bytes <= self.bytes);
+        assert!(offset + bytes <= self.bytes, "the check is too large");
         // SAFETY: the range lies in the mapping.
         unsafe { std::slice::from_raw_parts_mut((self.address() as *mut u8).add(offset), bytes) }
     }
@@ -44,10 +44,15 @@ pub(crate) fn fill(memory: &mut [u8], seed: usize) {
     }
 }
 
-/// Where memory first differs from a `pattern`.
-pub(crate) fn difference(memory: &[u8], seed: usize) -> Option<usize> {
+/// Says where memory first differs from a `pattern`, and how.
+pub(crate) fn difference(memory: &[u8], seed: usize) -> Option<String> {
     let block = pattern(memory.len().min(PERIOD << 8), seed);
     let mut parts = memory.chunks(PERIOD << 8).enumerate();
     let (index, part) = parts.find(|(_, part)| **part != block[..part.len()])?;
-    Some(index * (PERIOD << 8) + part.iter().zip(&block).take_while(|(a, b)| a == b).count())
+    let within = part.iter().zip(&block).take_while(|(a, b)| a == b).count();
+    let (at, length) = (index * (PERIOD << 8) + within, memory.len());
+    let (found, expected) = (part[within], block[within]);
+    Some(format!(
+        "byte {at} of {length} is {found:#x}, not {expected:#x}"
+    ))
 }

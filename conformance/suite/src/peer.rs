@@ -70,7 +70,7 @@ impl Peer {
             Message::Done(Outcome::Failed(why) | Outcome::Unavailable(why), _) => {
                 panic!("in the second process: {why}")
             }
-            other => unreachable!("{other:?}"),
+            Message::Run { .. } => unreachable!("a rule was sent to a process that runs one"),
         }
     }
 

@@ -109,7 +109,7 @@ pub(crate) fn read_text(what: &str, text: &Text) -> String {
     let read = CStr::from_bytes_until_nul(&text.bytes).map(CStr::to_str);
     match read {
         Ok(Ok(text)) => text.to_owned(),
-        _ => panic!("{what} is not terminated UTF-8: {text:?}"),
+        _ => panic!("{what} is not terminated UTF-8"),
     }
 }
 
@@ -176,7 +176,7 @@ impl Loaded {
             (!text.is_null()).then(|| CStr::from_ptr(text).to_string_lossy().into_owned())
         });
         let text = text.filter(|text| !text.is_empty());
-        let silent = || panic!("`{name}` failed with {status:?}, and `last_error` gives no reason");
+        let silent = || panic!("`{name}` failed with {status}, and `last_error` gives no reason");
         let text = text.unwrap_or_else(silent);
         Err(Error::new(status, format_args!("`{name}`: {text}")))
     }

@@ -9,7 +9,7 @@ use serde_json::json;
 
 use crate::Output;
 use crate::options::Options;
-use crate::outcome::{Kind, Outcome};
+use crate::outcome::{Kind, LOWER_HUGE, Outcome};
 use crate::rule::{Group, Rule};
 
 pub(crate) struct Entry {
@@ -101,7 +101,8 @@ impl<'a> Report<'a> {
 
     /// Returns the exit status.
     pub fn finish(mut self, kind: Option<Kind>) -> Result<u8> {
-        let (verdict, summary) = self.verdict();
+        let reduced = kind.and_then(|kind| self.reduced_sizes(kind));
+        let (verdict, summary) = self.verdict(reduced.as_deref());
         if let Some(mut file) = self.junit.take() {
             let written = file.write_all(self.junit(verdict, &summary).as_bytes());
             written.context("cannot write the JUnit report")?;
@@ -124,6 +125,7 @@ impl<'a> Report<'a> {
             "file": self.file.to_string_lossy(),
             "kind": kind,
             "verdict": verdict,
+            "reduced_sizes": reduced.is_some(),
             "summary": summary,
             "results": Vec::from_iter(results),
         });
@@ -135,13 +137,24 @@ impl<'a> Report<'a> {
         Vec::from_iter(self.entries.iter().filter(|entry| entry.word() == word))
     }
 
-    fn verdict(&self) -> (Verdict, String) {
+    /// Why the largest sizes were not checked, if they were not.
+    fn reduced_sizes(&self, kind: Kind) -> Option<String> {
+        if self.options.reduces_sizes(kind) {
+            return Some(format!("--huge is {}M", self.options.huge(kind) >> 20));
+        }
+        let was_too_large = |entry: &&Entry| entry.reason().is_some_and(|r| r.contains(LOWER_HUGE));
+        let entry = self.with("skipped").into_iter().find(was_too_large)?;
+        Some(format!("{} did not fit in memory", entry.rule.id()))
+    }
+
+    fn verdict(&self, reduced: Option<&str>) -> (Verdict, String) {
         let [passed, failed, skipped] = ["passed", "failed", "skipped"].map(|word| self.with(word));
         let counts = format!("{} passed, {} skipped", passed.len(), skipped.len());
         if let Some(last) = failed.last() {
             let ids = Vec::from_iter(failed.iter().map(|entry| entry.rule.id())).join(", ");
             let rest = match last.rule.group {
                 Group::File => ", so no later rule was checked",
+                _ if self.options.fail_fast => ", so no later rule was checked",
                 _ => "",
             };
             return (Verdict::Failed, format!("breaks {ids}{rest} ({counts})"));
@@ -163,7 +176,9 @@ impl<'a> Report<'a> {
         } else {
             "keeps the chosen rules"
         };
-        (Verdict::Passed, format!("{claim} ({counts})"))
+        let sizes = reduced.map(|why| format!(" at reduced sizes, since {why}"));
+        let sizes = sizes.unwrap_or_default();
+        (Verdict::Passed, format!("{claim}{sizes} ({counts})"))
     }
 
     /// A plugin that was not checked is an error, since a report of skips would look like a pass.

@@ -37,6 +37,7 @@ pub(crate) enum Group {
     Memory,
     Reduce,
     Streams,
+    Bounds,
     Fused,
     Ipc,
     DmaBuf,

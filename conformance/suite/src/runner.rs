@@ -47,6 +47,7 @@ pub fn run(options: &Options) -> Result<u8> {
         let start = Instant::now();
         let (outcome, output) = runner.check(rule)?;
         let is_unusable = rule.group == Group::File && outcome != Outcome::Passed;
+        let has_failed = matches!(outcome, Outcome::Failed(_));
         let seconds = start.elapsed().as_secs_f64();
         report.add(Entry {
             rule,
@@ -54,7 +55,7 @@ pub fn run(options: &Options) -> Result<u8> {
             output,
             seconds,
         })?;
-        if is_unusable {
+        if is_unusable || has_failed && options.fail_fast {
             break;
         }
     }

@@ -2,7 +2,9 @@
 
 use std::fs;
 
-use crate::outcome::skip;
+use rustix::process::{Resource, getrlimit, setrlimit};
+
+use crate::outcome::{LOWER_HUGE, skip};
 use crate::wait::{limit, within};
 
 /// How often something is made and released in search of a leak.
@@ -41,15 +43,58 @@ pub(crate) fn assert_no_leak(what: &str, mut cycle: impl FnMut()) {
     }
 }
 
+/// Panics if `cycle`, which repeats something `rounds` times, loses a little with each of them.
+///
+/// A pool or a cache stops growing, so one run without growth clears the plugin.
+pub(crate) fn assert_no_steady_growth(what: &str, rounds: u64, mut cycle: impl FnMut()) {
+    const RUNS: u64 = 24;
+    let counts = || {
+        let entries = |folder| fs::read_dir(folder).expect("/proc").count() as u64;
+        let resident = size_in("/proc/self/status", "VmRSS:");
+        // SAFETY: it has no preconditions. `mallinfo2` would need glibc 2.33.
+        let heap = unsafe { libc::mallinfo() }.uordblks.cast_unsigned();
+        [
+            ("descriptors", entries("/proc/self/fd"), 1),
+            ("threads", entries("/proc/self/task"), 1),
+            ("bytes of the heap", heap.into(), 16 * rounds),
+            ("resident bytes", resident, 256 * rounds),
+        ]
+    };
+    cycle();
+    let first = counts();
+    let mut last = first;
+    let mut growing = Vec::from_iter(0..first.len());
+    for _ in 0..RUNS {
+        cycle();
+        let now = counts();
+        growing.retain(|&index| now[index].1 >= last[index].1 + now[index].2);
+        if growing.is_empty() {
+            return;
+        }
+        last = now;
+    }
+    let ((name, old, _), (_, new, _)) = (first[growing[0]], last[growing[0]]);
+    let rounds = RUNS * rounds;
+    panic!("{rounds} rounds of {what} leaked {} {name}", new - old);
+}
+
 /// Skips the rule unless the host has that much memory to spare.
 pub(crate) fn need_memory(bytes: usize) {
     let free = size_in("/proc/meminfo", "MemAvailable:");
     if free / 4 * 3 < bytes as u64 {
         let (bytes, free) = (bytes >> 20, free >> 20);
         skip(format!(
-            "it takes {bytes} MiB, and {free} are free; lower --huge"
+            "it takes {bytes} MiB, and {free} are free; {LOWER_HUGE}"
         ));
     }
+}
+
+/// Raises the limit on open files as far as this process may.
+pub(crate) fn allow_all_descriptors() {
+    let mut limit = getrlimit(Resource::Nofile);
+    limit.current = limit.maximum;
+    // If it stays too low, the call that needs more says so.
+    _ = setrlimit(Resource::Nofile, limit);
 }
 
 /// The shared libraries that are loaded.

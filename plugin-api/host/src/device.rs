@@ -6,7 +6,8 @@ use std::os::fd::{FromRawFd, OwnedFd};
 use std::sync::Arc;
 
 use anyccl_plugin_api::abi::{
-    self, Allocation, DeviceProperties, IpcHandle, MemoryKind, Reduction, Stream, Submission,
+    self, Allocation, DeviceProperties, IpcHandle, MAX_FLAGS, MemoryKind, Reduction, Stream,
+    Submission,
 };
 
 use crate::element::Float8;
@@ -282,20 +283,18 @@ impl DeviceContext {
 
     /// Enqueues stores of the flags' values, in order.
     pub fn write_flags(&self, stream: LiveStream, flags: &[DeviceFlag]) -> Result<()> {
-        let first = flags.as_ptr().cast();
-        match flags.len() {
-            0 => Ok(()),
-            count => call!(self, self.table, write_flags(stream.raw(), first, count)),
-        }
+        flags.chunks(MAX_FLAGS).try_for_each(|some| {
+            let (first, count) = (some.as_ptr().cast(), some.len());
+            call!(self, self.table, write_flags(stream.raw(), first, count))
+        })
     }
 
     /// Enqueues waits until each flag's word has at least its value.
     pub fn wait_flags(&self, stream: LiveStream, flags: &[DeviceFlag]) -> Result<()> {
-        let first = flags.as_ptr().cast();
-        match flags.len() {
-            0 => Ok(()),
-            count => call!(self, self.table, wait_flags(stream.raw(), first, count)),
-        }
+        flags.chunks(MAX_FLAGS).try_for_each(|some| {
+            let (first, count) = (some.as_ptr().cast(), some.len());
+            call!(self, self.table, wait_flags(stream.raw(), first, count))
+        })
     }
 
     /// Enqueues lanes on the fused executor.

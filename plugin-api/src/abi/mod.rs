@@ -1,6 +1,7 @@
 //! Everything that crosses the plugin boundary. `include/anyccl_plugin.h` is generated from here.
 
 mod average;
+mod bounds;
 mod bus;
 mod device;
 mod extension;
@@ -20,6 +21,7 @@ mod text;
 mod vendor;
 
 pub use average::*;
+pub use bounds::*;
 pub use bus::*;
 pub use device::*;
 pub use extension::*;

@@ -206,13 +206,18 @@ fn every_shape() -> impl Iterator<Item = Case> {
     })
 }
 
-fn every_sum(sources: impl IntoIterator<Item = usize>) -> impl Iterator<Item = Case> {
+pub(super) fn every_sum(sources: impl IntoIterator<Item = usize>) -> impl Iterator<Item = Case> {
     let sum = |sources| DataType::ALL.map(|data_type| Case::new(data_type, sources));
     sources.into_iter().flat_map(sum)
 }
 
 /// The case with a random length and offsets. If `mixed`, it also uses every feature at random.
-fn varied(mut case: Case, destinations: usize, mixed: bool, awkward: &mut Awkward) -> Case {
+pub(super) fn varied(
+    mut case: Case,
+    destinations: usize,
+    mixed: bool,
+    awkward: &mut Awkward,
+) -> Case {
     case.count = 1 + [awkward.below(100), awkward.below(20_000)][awkward.below(2)];
     case.destinations = vec![Operand::default(); destinations];
     let unit = [0, case.data_type.bytes() as usize, 1][awkward.below(3)];

@@ -2,12 +2,17 @@
 //! operands included. Only a spent source may hold anything.
 
 use std::array::from_fn;
+use std::fmt;
 
 use anyccl_plugin_api::Device;
-use anyccl_plugin_api::abi::{Arithmetic, DataType, OPERAND_SPENT, Operator, Reduction, Span};
+use anyccl_plugin_api::abi::{
+    Arithmetic, DataType, OPERAND_SCALED, OPERAND_SPENT, OPERAND_UNCACHED, OPERAND_WEIGHT,
+    OPERAND_WIDE, Operator, Reduction, Span,
+};
 
 use super::PluginFile;
 use super::rig::{DEFAULT, Rig};
+use crate::compare::{first_difference, list};
 use anyccl_conformance::reference::{self, Awkward, operand_type};
 
 const ARENA_BYTES: usize = 16 << 20;
@@ -49,6 +54,7 @@ pub(crate) struct Runner<'a> {
     device: &'a PluginFile,
     rig: Rig<'a>,
     arena: u64,
+    arena_bytes: usize,
 }
 
 impl Case {
@@ -123,13 +129,63 @@ impl Case {
     }
 }
 
+impl fmt::Display for Case {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let operator = ["sum", "product", "maximum", "minimum"][self.operator as usize];
+        write!(
+            f,
+            "a {operator} of {} {}",
+            self.count,
+            self.data_type.name()
+        )?;
+        if (self.sources.iter()).any(|source| source.flags & OPERAND_SCALED != 0) {
+            match self.scale {
+                Scale::Accumulator(bits) => write!(f, ", with the scale {bits:#x}")?,
+                Scale::ElementInMemory(bits) => write!(f, ", with the scale {bits:#x} in memory")?,
+            }
+        }
+        if self.divisor != 0 {
+            write!(f, ", divided by {}", self.divisor)?;
+        }
+        write!(f, "\nsources: {}", list(&self.sources))?;
+        write!(f, "\ndestinations: {}", list(&self.destinations))?;
+        let mut in_place = self.in_place.iter();
+        in_place.try_for_each(|(to, from)| write!(f, "\ndestination {to} is source {from}"))
+    }
+}
+
+impl fmt::Display for Operand {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "offset {}", self.offset)?;
+        let names = [
+            (OPERAND_WIDE, "wide"),
+            (OPERAND_SCALED, "scaled"),
+            (OPERAND_UNCACHED, "uncached"),
+            (OPERAND_SPENT, "spent"),
+        ];
+        for (_, name) in names.iter().filter(|(flag, _)| self.flags & flag != 0) {
+            write!(f, " {name}")?;
+        }
+        match self.flags / OPERAND_WEIGHT {
+            0 => Ok(()),
+            weight => write!(f, " weight {weight}"),
+        }
+    }
+}
+
 impl<'a> Runner<'a> {
     pub fn new(device: &'a PluginFile) -> Self {
+        Self::with_arena(device, ARENA_BYTES)
+    }
+
+    /// A runner for cases whose operands take up to that many bytes.
+    pub fn with_arena(device: &'a PluginFile, arena_bytes: usize) -> Self {
         let rig = Rig::new(device);
         Self {
             awkward: Awkward::new(7),
             device,
-            arena: rig.memory(ARENA_BYTES),
+            arena: rig.memory(arena_bytes),
+            arena_bytes,
             rig,
         }
     }
@@ -155,7 +211,7 @@ impl<'a> Runner<'a> {
         };
         let sources: Vec<_> = case.sources.iter().map(&mut place).collect();
         let mut destinations: Vec<_> = case.destinations.iter().map(&mut place).collect();
-        assert!(end <= ARENA_BYTES, "the check is too large: {case:?}");
+        assert!(end <= self.arena_bytes, "the check is too large: {case}");
         let mut case = case.clone();
         for &(destination, source) in &case.in_place {
             destinations[destination] = sources[source];
@@ -186,7 +242,7 @@ impl<'a> Runner<'a> {
         self.rig.upload(self.arena, &image);
         // SAFETY: every operand lies in the arena.
         let reduced = unsafe { self.device.reduce(DEFAULT, &reduction) };
-        reduced.unwrap_or_else(|error| panic!("reduce failed: {error}\n{case:?}"));
+        reduced.unwrap_or_else(|error| panic!("reduce failed: {error}\nin {case}"));
         let actual = self.rig.download(self.arena, end);
 
         fill(&mut image, &case, &destinations, &case.expected(inputs));
@@ -198,7 +254,7 @@ impl<'a> Runner<'a> {
         }
         if actual != image {
             let difference = explain(&case, &destinations, inputs, &actual, &image);
-            panic!("{difference}\n{case:?}");
+            panic!("{difference}\nin {case}");
         }
     }
 }
@@ -219,6 +275,8 @@ fn fill(image: &mut [u8], case: &Case, placed: &[(usize, Operand)], elements: &[
         for bits in elements {
             period.extend_from_slice(&bits.to_le_bytes()[..width]);
         }
+        // Long blocks are quick to copy, even in a build that is not optimised.
+        let period = period.repeat((case.count / elements.len()).clamp(1, 256));
         for chunk in image[*start..][..case.count * width].chunks_mut(period.len()) {
             chunk.copy_from_slice(&period[..chunk.len()]);
         }
@@ -233,8 +291,7 @@ fn explain(
     actual: &[u8],
     expected: &[u8],
 ) -> String {
-    let same = actual.iter().zip(expected).take_while(|(a, b)| a == b);
-    let byte = same.count();
+    let byte = first_difference(actual, expected).unwrap_or_default();
     for (number, &(start, operand)) in destinations.iter().enumerate() {
         let width = case.width(&operand);
         if !(start..start + case.count * width).contains(&byte) {
@@ -245,12 +302,20 @@ fn explain(
             let bytes = image[start + index * width..][..width].iter().rev();
             bytes.fold(0, |bits, &byte| bits << 8 | u64::from(byte))
         };
-        let sources: Vec<_> = inputs.iter().map(|all| all[index % all.len()]).collect();
+        let source = |all: &Vec<u64>| format!("{:#x}", all[index % all.len()]);
+        let sources = list(inputs.iter().map(source));
         return format!(
-            "element {index} of destination {number} is {:#x}, not {:#x}, from {sources:x?}",
+            "element {index} of destination {number} is {:#x}, not {:#x}, from {sources}",
             element(actual),
             element(expected),
         );
     }
-    format!("byte {byte} changed, outside the destinations at {destinations:?}")
+    let ranges = list(destinations.iter().map(|(start, operand)| {
+        format!(
+            "{start} to {}",
+            start + case.count * case.width(operand) - 1
+        )
+    }));
+    let (found, kept) = (actual[byte], expected[byte]);
+    format!("byte {byte} is {found:#x}, not {kept:#x}, outside the destinations at bytes {ranges}")
 }

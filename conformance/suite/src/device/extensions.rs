@@ -12,6 +12,7 @@ use super::life::next_device;
 use super::rig::{DEFAULT, Rig};
 use super::{PluginFile, open, tables};
 use crate::calling::calling;
+use crate::compare::{assert_bits, list};
 use crate::plugin::{require_table, subject};
 use crate::rule::rules;
 use crate::usage::libraries;
@@ -37,7 +38,7 @@ fn tells_device_memory_from_the_hosts() {
     let ordinary = ordinary.as_ptr() as u64;
     assert!(!ask(ordinary), "ordinary memory is called a device's");
     let loaded = &libraries() - &before;
-    assert!(loaded.is_empty(), "asking has loaded {loaded:?}");
+    assert!(loaded.is_empty(), "asking has loaded {}", list(&loaded));
 
     let device = open();
     let rig = Rig::new(&device);
@@ -48,7 +49,11 @@ fn tells_device_memory_from_the_hosts() {
     // The thread that asks need not have used the device.
     let is_found = || own.host != 0 || ask(own.device) && ask(own.device + 4999);
     let is_found = std::thread::scope(|scope| scope.spawn(is_found).join().unwrap());
-    assert!(is_found, "{own:x?} is not called a device's");
+    assert!(
+        is_found,
+        "device memory at {:#x} is not called a device's",
+        own.device
+    );
 }
 
 fn describes_its_bus(device: &PluginFile) {
@@ -105,7 +110,11 @@ fn check_conversions(device: &PluginFile, data_type: DataType, (encode, decode):
     for (code, found) in widened.as_chunks().0.iter().enumerate() {
         let expected = reference::encode(DataType::F32, values[code]) as u32;
         let found = u32::from_ne_bytes(*found);
-        assert_eq!(found, expected, "widening the {data_type:?} {code:#x}");
+        assert_bits(
+            format_args!("the result of widening the {} {code:#x}", data_type.name()),
+            found,
+            expected,
+        );
     }
 
     let midpoints = values.windows(2).map(|pair| (pair[0] + pair[1]) / 2.0);
@@ -118,7 +127,11 @@ fn check_conversions(device: &PluginFile, data_type: DataType, (encode, decode):
     let rounded = convert(device, data_type, &wide, (OPERAND_WIDE, 0));
     for (value, found) in points.into_iter().zip(rounded) {
         let expected = encode(data_type, value.into()) as u8;
-        assert_eq!(found, expected, "rounding {value:e} to {data_type:?}");
+        assert_bits(
+            format_args!("the result of rounding {value:e} to {}", data_type.name()),
+            found,
+            expected,
+        );
     }
 }
 

@@ -6,6 +6,7 @@ use anyccl_plugin_api::abi::{DEVICE_IS_HOST, DEVICE_IS_TIME_SLICED, MemoryKind};
 use super::case::sum;
 use super::rig::{DEFAULT, Rig};
 use super::{PluginFile, open, tables};
+use crate::compare::{assert_bits, assert_elements, assert_is, list};
 use crate::options::options;
 use crate::outcome::skip;
 use crate::pages::pattern;
@@ -25,9 +26,13 @@ rules! { Device;
 
 fn current_loads_nothing() {
     let before = libraries();
-    assert_eq!(PluginFile::current(), None, "a device is current");
+    assert_is("the current device", current(), "none".into());
     let loaded = &libraries() - &before;
-    assert!(loaded.is_empty(), "`current` has loaded {loaded:?}");
+    assert!(loaded.is_empty(), "`current` has loaded {}", list(&loaded));
+}
+
+fn current() -> String {
+    PluginFile::current().map_or("none".into(), |ordinal| ordinal.to_string())
 }
 
 fn use_briefly(device: &PluginFile) {
@@ -42,7 +47,7 @@ fn use_briefly(device: &PluginFile) {
         device.write_flags(stream, &[done.at(1)]).unwrap();
     }
     done.reaches(1, "a stream did not run");
-    assert!(rig.download(b, data.len()) == data, "a copy went wrong");
+    assert_elements("a copy", &rig.download(b, data.len()), &data);
 }
 
 fn contexts_come_and_go() {
@@ -74,9 +79,13 @@ fn the_id_is_the_same_everywhere(device: &PluginFile) {
     let id = |device: &PluginFile| device.properties().unwrap().id.to_string();
     let mut peer = Peer::start(|first| first.send(id(device).as_bytes()));
     let theirs = String::from_utf8(peer.receive()).unwrap();
-    assert_eq!(id(device), theirs, "another process has another id");
+    assert_is("another process has another id: it", theirs, id(device));
     if let Some(next) = next_device() {
-        assert_ne!(id(device), id(&next), "two devices have one id");
+        assert!(
+            id(device) != id(&next),
+            "two devices have the id {}",
+            id(device)
+        );
     }
 }
 
@@ -91,16 +100,17 @@ fn calls_leave_the_current_device(device: &PluginFile) {
     let next = next_device();
     let on_a_new_thread = || {
         next.iter().for_each(|next| next.make_current().unwrap());
-        let before = PluginFile::current();
+        let before = current();
         use_briefly(device);
-        assert_eq!(PluginFile::current(), before, "a call changed the device");
+        assert_is("a call changed the current device: it", current(), before);
         device.make_current().unwrap();
         // A plugin without a runtime has no current device.
         let now = PluginFile::current();
         let own = options().device;
-        assert!(
-            now.is_none_or(|now| now == own),
-            "{now:?} is current, not {own}"
+        assert_is(
+            "after `make_current`, the current device",
+            now.unwrap_or(own),
+            own,
         );
     };
     std::thread::scope(|scope| scope.spawn(on_a_new_thread).join().unwrap());
@@ -112,9 +122,10 @@ fn a_host_device_works_at_once(device: &PluginFile) {
     }
     let rig = Rig::new(device);
     let memory = rig.alloc(MemoryKind::Device, 8);
-    assert_eq!(
-        memory.host, memory.device,
-        "device memory is not the host's"
+    assert_bits(
+        "the host address of device memory",
+        memory.host,
+        memory.device,
     );
     let input = vec![21u64; 50_000];
     let mut sums = vec![0; 50_000];
@@ -123,11 +134,16 @@ fn a_host_device_works_at_once(device: &PluginFile) {
     let double = sum(input.len(), &[from, from], sums.as_mut_ptr() as u64);
     // SAFETY: the vectors outlive the rig's wait for the stream.
     unsafe { device.reduce(DEFAULT, &double) }.unwrap();
-    let is_done = sums.iter().rev().all(|&sum: &u64| sum == 42);
-    assert!(is_done, "`reduce` is not done");
+    assert_is(
+        "`reduce` is not done: its last element",
+        sums[49_999],
+        42u64,
+    );
+    assert_elements("`reduce` is not done", &sums, &[42; 50_000]);
     let bytes = size_of_val(&input[..]) as u64;
     // SAFETY: the vectors outlive the rig's wait for the stream.
     unsafe { device.copy(DEFAULT, copies.as_mut_ptr() as u64, from, bytes) }.unwrap();
-    assert!(copies.iter().rev().eq(&input), "`copy` is not done");
+    assert_is("`copy` is not done: its last element", copies[49_999], 21);
+    assert_elements("`copy` is not done", &copies, &input);
     drop(rig);
 }

@@ -6,14 +6,15 @@ use std::sync::atomic::AtomicU64;
 use std::time::{Duration, Instant};
 
 use anyccl_plugin_api::Device;
-use anyccl_plugin_api::abi::{DEVICE_IS_HOST, DataType, MemoryKind};
+use anyccl_plugin_api::abi::{Allocation, DEVICE_IS_HOST, DataType, MemoryKind};
 use anyccl_process::Pages;
 
 use super::PluginFile;
 use super::case::sum;
 use super::rig::{DEFAULT, Rig, Word};
+use crate::compare::{assert_bits, assert_elements};
 use crate::options::options;
-use crate::outcome::skip;
+use crate::outcome::{Kind, LOWER_HUGE, skip};
 use crate::pages::pattern;
 use crate::rule::rules;
 use crate::usage::{LEAK_BYTES, assert_no_leak, need_memory};
@@ -30,6 +31,10 @@ rules! { Memory;
 
 const KINDS: [MemoryKind; 2] = [MemoryKind::Device, MemoryKind::Host];
 
+fn name(kind: MemoryKind) -> &'static str {
+    ["device", "host"][kind as usize]
+}
+
 fn allocations_are_aligned_and_distinct(_: &PluginFile, rig: &Rig) {
     let mut filled = Vec::new();
     for kind in KINDS {
@@ -38,23 +43,32 @@ fn allocations_are_aligned_and_distinct(_: &PluginFile, rig: &Rig) {
             let reachable = kind == MemoryKind::Device || allocation.host != 0;
             let aligned = (allocation.device | allocation.host).is_multiple_of(256);
             let sound = reachable && aligned && allocation.bytes >= bytes as u64;
-            assert!(sound, "{bytes} bytes of {kind:?} gave {allocation:x?}");
+            let Allocation {
+                device,
+                host,
+                bytes: size,
+            } = allocation;
+            assert!(
+                sound,
+                "{bytes} bytes of {} memory gave {size} bytes at {device:#x}, and {host:#x} on the host",
+                name(kind)
+            );
             let data = pattern(bytes, filled.len());
             rig.upload(allocation.device, &data);
             filled.push((allocation, data));
         }
     }
     for (allocation, data) in filled {
-        let kept = rig.download(allocation.device, data.len()) == data;
-        assert!(kept, "{allocation:x?} lost its contents");
+        let what = format_args!("the allocation at {:#x}", allocation.device);
+        assert_elements(what, &rig.download(allocation.device, data.len()), &data);
     }
 }
 
 fn an_impossible_allocation_is_an_error(device: &PluginFile) {
     for kind in KINDS {
         for bytes in [1 << 60, u64::MAX] {
-            let error = device.alloc(kind, bytes).expect_err("an impossible size");
-            assert!(!error.message.is_empty(), "the error gives no reason");
+            let refused = device.alloc(kind, bytes).is_err();
+            assert!(refused, "it claims to have allocated {bytes} bytes");
         }
         Rig::new(device).alloc(kind, 1);
     }
@@ -74,8 +88,12 @@ fn copies_of_any_length_and_alignment_stay_in_bounds(device: &PluginFile, rig: &
                 // SAFETY: both ranges lie in the rig's allocations.
                 unsafe { device.copy(DEFAULT, range.0, range.1, bytes as u64) }.expect("copy");
                 expected[to..][..bytes].copy_from_slice(&data[from..][..bytes]);
-                let exact = rig.download(destination.device, data.len()) == expected;
-                assert!(exact, "copying {bytes} bytes from offset {from} to {to}");
+                let what = format_args!("after copying {bytes} bytes from offset {from} to {to}");
+                assert_elements(
+                    what,
+                    &rig.download(destination.device, data.len()),
+                    &expected,
+                );
             }
         }
     }
@@ -107,9 +125,13 @@ fn mapped_host_memory_carries_data_and_flags(device: &PluginFile) {
     };
     input.set(0x0123_4567_89ab_cdef);
     go.set(1);
-    assert_eq!(enqueued, [const { Ok(()) }; 4]);
+    enqueued.into_iter().for_each(Result::unwrap);
     done.reaches(1, "a flag in mapped memory was not seen, or not written");
-    assert_eq!(output.get(), input.get(), "data in mapped memory");
+    assert_bits(
+        "a word copied through mapped memory",
+        output.get(),
+        input.get(),
+    );
     drop(rig);
 
     // SAFETY: the stream is done, and nothing else uses the page.
@@ -127,21 +149,18 @@ fn empty_work_writes_nothing(device: &PluginFile, rig: &Rig) {
         device.copy(DEFAULT, start + 256, start, 0).unwrap();
         device.reduce(DEFAULT, &nothing).unwrap();
     }
-    assert!(
-        rig.download(start, 512) == data,
-        "empty work wrote something"
-    );
+    assert_elements("after empty work", &rig.download(start, 512), &data);
 }
 
 fn huge_work_reaches_every_byte(device: &PluginFile) {
     const WINDOW: usize = 4096;
-    let bytes = options().huge.unwrap_or(4097 << 20) + 3;
+    let bytes = options().huge(Kind::Device) + 3;
     if device.properties().unwrap().flags & DEVICE_IS_HOST != 0 {
         need_memory(2 * bytes);
     }
     let rig = Rig::new(device);
     let [a, b] = [(); 2].map(|()| rig.try_alloc(MemoryKind::Device, bytes + WINDOW));
-    let too_huge = |error| skip(format!("lower --huge: {error}"));
+    let too_huge = |error| skip(format!("{LOWER_HUGE}: {error}"));
     let [a, b] = [a, b].map(|allocation| allocation.unwrap_or_else(too_huge).device);
     let starts = [
         0,
@@ -154,14 +173,16 @@ fn huge_work_reaches_every_byte(device: &PluginFile) {
         for start in starts.into_iter().filter(|start| start + WINDOW <= bytes) {
             let expected = pattern(WINDOW, start).into_iter();
             let found = rig.download(b + start as u64, WINDOW);
-            let is_right = expected.map(|x| x.wrapping_mul(factor)).eq(found);
-            assert!(
-                is_right,
-                "a {what} of {bytes} bytes is wrong near byte {start}"
-            );
+            let expected = Vec::from_iter(expected.map(|x| x.wrapping_mul(factor)));
+            let what = format_args!("a {what} of {bytes} bytes, from byte {start} on");
+            assert_elements(what, &found, &expected);
         }
-        let is_intact = rig.download(b + bytes as u64, WINDOW) == [0xff; WINDOW];
-        assert!(is_intact, "a {what} of {bytes} bytes wrote past its end");
+        let what = format_args!("past the end of a {what} of {bytes} bytes");
+        assert_elements(
+            what,
+            &rig.download(b + bytes as u64, WINDOW),
+            &[0xff; WINDOW],
+        );
     };
 
     // Whole periods of the pattern, which then double on the device.
@@ -206,7 +227,7 @@ fn nothing_leaks(device: &PluginFile) {
     assert_no_leak("opening and closing", || drop(super::open()));
 
     // The host cannot count a device's own memory, so this takes more in all than any has.
-    let bytes = options().huge.unwrap_or(4 << 30) / 4;
+    let bytes = options().huge(Kind::Device) / 4;
     let start = Instant::now();
     for round in (0..400).take_while(|_| start.elapsed() < Duration::from_secs(2)) {
         if let Err(error) = Rig::new(device).try_alloc(MemoryKind::Device, bytes) {

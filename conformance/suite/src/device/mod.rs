@@ -2,9 +2,11 @@
 
 mod arithmetic;
 mod average;
+mod bounds;
 mod case;
 mod extensions;
 mod life;
+mod load;
 mod memory;
 mod rig;
 mod sharing;

@@ -7,6 +7,7 @@ use anyccl_plugin_api::{Device, Result};
 use parking_lot::Mutex;
 
 use super::PluginFile;
+use crate::compare::assert_is;
 use crate::wait::{A_WHILE, limit, within};
 
 /// The runtime's default stream.
@@ -57,16 +58,21 @@ impl<'a, D: Device> Rig<'a, D> {
 
     /// A word that holds zero. It is released at the end, so that no stream stays held.
     pub fn word(&self) -> Word<'_> {
-        let allocation = self.alloc(MemoryKind::Host, 8);
-        assert_ne!(allocation.host, 0, "host memory has no host address");
-        let word = Word {
+        self.words(1)[0]
+    }
+
+    /// Such words, side by side in one allocation.
+    pub fn words(&self, count: usize) -> Vec<Word<'_>> {
+        let allocation = self.alloc(MemoryKind::Host, 8 * count);
+        assert!(allocation.host != 0, "host memory has no host address");
+        let words = Vec::from_iter((0..count as u64).map(|index| Word {
             // SAFETY: the memory is aligned, and the result borrows the rig that frees it.
-            host: unsafe { AtomicU64::from_ptr(allocation.host as *mut u64) },
-            address: allocation.device,
-        };
-        word.set(0);
-        self.flags.lock().push(word);
-        word
+            host: unsafe { AtomicU64::from_ptr((allocation.host + 8 * index) as *mut u64) },
+            address: allocation.device + 8 * index,
+        }));
+        words.iter().for_each(|word| word.set(0));
+        self.flags.lock().extend(&words);
+        words
     }
 
     pub fn stream(&self) -> Stream {
@@ -146,12 +152,17 @@ impl Word<'_> {
 
     /// Panics with `failure` unless the word comes to hold `value` or more.
     pub fn reaches(self, value: u64, failure: &str) {
-        assert!(within(limit(), || self.get() >= value), "{failure}");
+        let is_reached = within(limit(), || self.get() >= value);
+        assert!(
+            is_reached,
+            "{failure}: a flag is {}, not {value}",
+            self.get()
+        );
     }
 
     /// Panics with `failure` unless the word still holds `value` a while from now.
     pub fn stays(self, value: u64, failure: &str) {
         std::thread::sleep(A_WHILE);
-        assert_eq!(self.get(), value, "{failure}");
+        assert_is(format_args!("{failure}: a later flag"), self.get(), value);
     }
 }

@@ -11,6 +11,7 @@ use anyccl_plugin_api::{Device, DmaBuf, Ipc};
 
 use super::life::next_device;
 use super::{PluginFile, Rig, open};
+use crate::compare::{assert_elements, assert_is};
 use crate::outcome::skip;
 use crate::pages::pattern;
 use crate::peer::Peer;
@@ -32,7 +33,8 @@ rules! { DmaBuf;
 const BYTES: usize = 4000;
 
 fn a_stranger_is_out_of_reach(device: &PluginFile) {
-    assert_eq!(device.reaches(&"GPU-of-another-host".into()), Ok(false));
+    let reaches = device.reaches(&"GPU-of-another-host".into()).unwrap();
+    assert!(!reaches, "it reaches a device of another host");
 }
 
 /// A device that reaches `owner`: itself in another context, or else the next one.
@@ -49,8 +51,9 @@ fn write(device: &PluginFile, address: u64, seed: usize) {
 
 #[track_caller]
 fn assert_holds(device: &PluginFile, address: u64, seed: usize) {
-    let is_right = Rig::new(device).download(address, BYTES) == pattern(BYTES, seed);
-    assert!(is_right, "shared memory lacks what the other side wrote");
+    let found = Rig::new(device).download(address, BYTES);
+    let what = "shared memory lacks what the other side wrote";
+    assert_elements(what, &found, &pattern(BYTES, seed));
 }
 
 fn release(device: &PluginFile, address: u64) {
@@ -114,7 +117,11 @@ fn allocations_are_told_apart(device: &PluginFile) {
             rig.alloc(MemoryKind::Host, BYTES).device,
         );
         let whole = identify(start, 4 << 20).unwrap();
-        assert_eq!(identify(start + 70_001, 1), Ok(whole), "a part of it");
+        let is_same = identify(start + 70_001, 1).unwrap() == whole;
+        assert!(
+            is_same,
+            "an allocation and a part of it have other properties"
+        );
         for (address, bytes) in [(start + 1, 4 << 20), (on_host, 1), (8, 1)] {
             assert!(
                 identify(address, bytes).is_err(),
@@ -123,7 +130,7 @@ fn allocations_are_told_apart(device: &PluginFile) {
         }
         whole.allocation
     });
-    assert_ne!(first, second, "two allocations have one number");
+    assert!(first != second, "two allocations have the number {first}");
 }
 
 fn an_allocation_is_exported(device: &PluginFile) {
@@ -168,6 +175,6 @@ fn a_dma_buf_holds_its_range(device: &PluginFile, rig: &Rig) {
             offset + bytes <= size,
             "{bytes} bytes at {offset} of {size}"
         );
-        assert_eq!(offset % 4096, address % 4096, "the offset within a page");
+        assert_is("the offset within a page", offset % 4096, address % 4096);
     }
 }

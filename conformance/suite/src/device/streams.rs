@@ -6,6 +6,7 @@ use anyccl_plugin_api::abi::{FLAG_RELEASED, MemoryKind, OPERAND_SCALED};
 use super::PluginFile;
 use super::case::sum;
 use super::rig::{DEFAULT, Rig};
+use crate::compare::{assert_elements, assert_is};
 use crate::pages::Pages;
 use crate::rule::rules;
 use crate::wait::eventually;
@@ -44,8 +45,9 @@ fn work_runs_in_stream_order(device: &PluginFile, rig: &Rig) {
         }
         device.stream_synchronize(stream).unwrap();
     }
-    let tripled = rig.download(a, 8 * COUNT) == multiples(3u64.pow(ROUNDS));
-    assert!(tripled, "work ran out of order, or outlasted synchronize");
+    let found = rig.download(a, 8 * COUNT);
+    let what = "work ran out of order, or outlasted `stream_synchronize`";
+    assert_elements(what, &found, &multiples(3u64.pow(ROUNDS)));
 }
 
 fn a_wait_holds_the_stream_until_every_flag_is_reached(device: &PluginFile, rig: &Rig) {
@@ -68,7 +70,7 @@ fn a_wait_holds_the_stream_until_every_flag_is_reached(device: &PluginFile, rig:
     after.stays(0, "the stream passed its second flag too early");
     second.set(HIGH);
     after.reaches(HIGH, "the stream stayed held after its flags were reached");
-    assert_eq!(before.get(), 2, "flags were stored out of order");
+    assert_is("flags were stored out of order: the first", before.get(), 2);
 }
 
 fn flag_released_ends_any_wait(device: &PluginFile, rig: &Rig) {
@@ -106,7 +108,11 @@ fn flags_order_two_streams(device: &PluginFile, rig: &Rig) {
         }
     }
     pong.reaches(ROUNDS, "two streams that wait for each other stalled");
-    assert_eq!(left.get(), 1 << ROUNDS, "a stream read stale data");
+    assert_is(
+        "a stream read stale data: the result",
+        left.get(),
+        1 << ROUNDS,
+    );
 }
 
 fn a_scale_address_is_read_when_the_reduction_runs(device: &PluginFile, rig: &Rig) {
@@ -125,7 +131,7 @@ fn a_scale_address_is_read_when_the_reduction_runs(device: &PluginFile, rig: &Ri
     scale.set(7);
     gate.set(1);
     done.reaches(1, "the reduction did not run");
-    assert_eq!(value.get(), 42, "the scale was read too early");
+    assert_is("the scale was read too early: the product", value.get(), 42);
 }
 
 fn an_event_is_reached_when_its_stream_gets_there(device: &PluginFile, rig: &Rig) {
@@ -146,7 +152,11 @@ fn an_event_is_reached_when_its_stream_gets_there(device: &PluginFile, rig: &Rig
         assert!(!reached(), "an event was reached in a held stream");
         gate.set(round);
         eventually("the event is reached", reached);
-        assert_eq!(done.get(), round, "an event came before earlier work");
+        assert_is(
+            "an event came before earlier work: its flag",
+            done.get(),
+            round,
+        );
     }
 }
 
@@ -198,11 +208,8 @@ fn no_call_waits_for_a_held_stream(device: &PluginFile) {
         to.stays(0, "work ran ahead of a wait");
         gate.set(1);
         device.stream_synchronize(held).unwrap();
-        assert_eq!(
-            (done.get(), to.get()),
-            (1, 42),
-            "work outlasted synchronize"
-        );
+        assert_is("after `stream_synchronize`, a flag", done.get(), 1);
+        assert_is("after `stream_synchronize`, a sum", to.get(), 42);
         device.unmap_host(host).unwrap();
     }
 }

@@ -12,6 +12,7 @@ use anyccl_plugin_api::{Device, Result};
 use super::life::next_device;
 use super::{PluginFile, Rig, open, tables};
 use crate::calling::calling;
+use crate::compare::{assert_elements, assert_is, list};
 use crate::outcome::skip;
 use crate::peer::Peer;
 use crate::plugin::{read_text, require_table, subject, table};
@@ -167,13 +168,40 @@ impl<'a> Member<'a> {
         unsafe { self.device.stream_synchronize(self.stream) }.unwrap();
         self.invoke("check", vendor().check).unwrap();
         let expected = blocks(output);
-        let is_right =
-            expected.is_empty() || self.rig.download(self.output, expected.len()) == expected;
-        assert!(
-            is_right,
-            "rank {} did not get {output:?} from {calls:?}",
-            self.rank
-        );
+        if !expected.is_empty() {
+            let found = self.rig.download(self.output, expected.len());
+            let calls = list(calls.iter().map(describe));
+            let what = format_args!("rank {}'s output of {calls}", self.rank);
+            assert_elements(what, &found, &expected);
+        }
+    }
+}
+
+fn describe(call: &VendorCall) -> String {
+    let operations = [
+        "all-reduce",
+        "reduce",
+        "reduce-scatter",
+        "all-gather",
+        "broadcast",
+        "send",
+        "receive",
+    ];
+    let reducers = [
+        "sum",
+        "product",
+        "maximum",
+        "minimum",
+        "average",
+        "scaled sum",
+    ];
+    let (operation, name) = (operations[call.operation as usize], call.data_type.name());
+    match call.operation {
+        AllReduce | Reduce | ReduceScatter => format!(
+            "{operation} ({}) of {name}",
+            reducers[call.reducer as usize]
+        ),
+        _ => format!("{operation} of {name}"),
     }
 }
 
@@ -190,12 +218,10 @@ fn only_load_loads(device: &PluginFile) {
     let before = libraries();
     read_text("its alias", &get!(device, alias()).unwrap());
     let loaded = &libraries() - &before;
-    assert!(loaded.is_empty(), "`alias` has loaded {loaded:?}");
+    assert!(loaded.is_empty(), "`alias` has loaded {}", list(&loaded));
     let version = load(device);
-    assert!(
-        !version.is_empty() && version == load(device),
-        "its version is {version:?}"
-    );
+    assert!(!version.is_empty(), "its version is empty");
+    assert_is("the second time, its version", load(device), version);
 }
 
 fn two_ranks_make_every_call(device: &PluginFile) {
@@ -279,7 +305,11 @@ fn calls_work_after_a_suspension(device: &PluginFile) {
         member.expect(&[call], &[6.0]);
         match member.invoke("suspend", table.suspend) {
             Ok(()) => member.invoke("resume", table.resume).unwrap(),
-            Err(error) => assert_eq!(error.status, STATUS_UNSUPPORTED, "{error}"),
+            Err(error) => assert!(
+                error.status == STATUS_UNSUPPORTED,
+                "{error} ({})",
+                error.status
+            ),
         }
         member.expect(&[call], &[6.0]);
         peer.send(&[]);

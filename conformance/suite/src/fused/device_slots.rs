@@ -9,6 +9,7 @@ use anyccl_plugin_api::abi::{
 };
 
 use super::work::{Arena, Link, SIGNATURE, Visible, Work, local, pattern};
+use crate::compare::{assert_bits, assert_elements, assert_is};
 use crate::device::tables;
 use crate::rule::rules;
 use crate::wait::eventually;
@@ -58,12 +59,18 @@ fn an_annex_hides_no_wrong_tag(arena: &Arena) {
                 arena.run(&[&producer, &annexed.consumer(1, count, buffer())], || ());
 
                 let reported = [&health.mismatch, &health.abort].map(|word| word.load(SeqCst));
-                assert_eq!(reported, [1, 1], "chunk {sound}'s tag was not reported");
-                assert_eq!(health.wrong_link.load(SeqCst), link.control.address);
+                let what =
+                    format_args!("chunk {sound}'s tag was not reported in `mismatch` and `abort`");
+                assert_elements(what, &reported, &[1, 1]);
+                assert_bits(
+                    "`wrong_link`",
+                    health.wrong_link.load(SeqCst),
+                    link.control.address,
+                );
                 let expected = tag(SIGNATURE, 4 * count as u32);
-                assert_eq!(health.expected_tag.load(SeqCst), expected);
+                assert_bits("`expected_tag`", health.expected_tag.load(SeqCst), expected);
                 let freed = link.control.freed.load(SeqCst);
-                assert_eq!(freed, sound as u64, "the wrong chunk was freed");
+                assert_is("the wrong chunk was freed: `freed`", freed, sound as u64);
             }
         }
     }
@@ -125,17 +132,21 @@ impl<'a> Annexed<'a> {
 
         let total = first + chunks;
         let which = format!("chunks {first} to {} of {count} words", total - 1);
-        assert_eq!(self.health.abort.load(SeqCst), 0, "{which} were refused");
-        let right = arena.read(output, values.len()) == values;
-        assert!(right, "{which} arrived wrong");
+        assert!(self.health.abort.load(SeqCst) == 0, "{which} were refused");
+        arena.assert_holds(format_args!("{which} arrived wrong"), output, &values);
         let mut stamps = [0; LINK_SLOTS];
         (0..total).for_each(|n| stamps[n % LINK_SLOTS] = n as u64 + 1);
-        assert_eq!(self.link.stamps(), stamps, "the stamps after {which}");
+        self.link
+            .assert_stamps(&format!("the link after {which}"), stamps);
         let counters = [&control.posted, &control.freed, &control.consumed];
         let counters = counters.map(|counter| counter.load(SeqCst) as usize);
-        assert_eq!(counters, [total; 3], "the counters after {which}");
-        let untouched = arena.read(self.end, BEYOND.len()) == BEYOND;
-        assert!(untouched, "{which} wrote past the annex");
+        let what = format_args!("`posted`, `freed` and `consumed` after {which}");
+        assert_elements(what, &counters, &[total; 3]);
+        arena.assert_holds(
+            format_args!("{which} wrote past the annex"),
+            self.end,
+            &BEYOND,
+        );
     }
 
     /// Lets the producer send chunk `n`, once the consumer has looked for it in vain.

@@ -8,6 +8,7 @@ use anyccl_plugin_api::abi::{
 };
 
 use super::work::{Arena, Link, SIGNATURE, Visible, Work, assert_held_until_abort, local};
+use crate::compare::{assert_bits, assert_elements, assert_is};
 use crate::plugin::require_feature;
 use crate::rule::rules;
 use crate::wait::eventually;
@@ -37,10 +38,14 @@ fn an_abort_ends_waiting_lanes_and_no_others(arena: &Arena) {
         std::thread::sleep(std::time::Duration::from_millis(20));
         late.control.freed.store(1, SeqCst);
     });
-    assert_eq!(unused.stamps(), [0; 4]);
-    assert_eq!(full.stamps(), [1, 2, 3, 4]);
-    assert_eq!(late.stamps(), [5, 2, 3, 4]);
-    assert_eq!(doomed.mismatch.load(SeqCst), 0);
+    unused.assert_stamps("an aborted lane's onward link", [0; 4]);
+    full.assert_stamps("an aborted lane's full link", [1, 2, 3, 4]);
+    late.assert_stamps("another communicator's link", [5, 2, 3, 4]);
+    assert_is(
+        "after an abort, `mismatch`",
+        doomed.mismatch.load(SeqCst),
+        0,
+    );
 }
 
 fn an_aborted_lane_does_not_start(arena: &Arena) {
@@ -53,7 +58,9 @@ fn an_aborted_lane_does_not_start(arena: &Arena) {
     arena.run(&[&work], || ());
     health.abort.store(1, SeqCst);
     arena.run(&[&work], || ());
-    assert_eq!(links.map(|link| link.stamps()), [[1, 0, 0, 0]; 40]);
+    for (lane, link) in links.iter().enumerate() {
+        link.assert_stamps(&format!("aborted lane {lane}"), [1, 0, 0, 0]);
+    }
 }
 
 fn an_abort_ends_a_lane_that_never_waits(arena: &Arena) {
@@ -67,7 +74,8 @@ fn an_abort_ends_a_lane_that_never_waits(arena: &Arena) {
         eventually("the lane runs", || link.stamps()[0] > 20);
         health.abort.store(1, SeqCst);
     });
-    assert!(link.control.posted.load(SeqCst) < ROUNDS as u64);
+    let ran_on = link.control.posted.load(SeqCst) >= ROUNDS as u64;
+    assert!(!ran_on, "the lane ran to its end after the abort");
 }
 
 fn a_wrong_tag_is_reported_and_left(arena: &Arena) {
@@ -79,12 +87,24 @@ fn a_wrong_tag_is_reported_and_left(arena: &Arena) {
         arena.run(&[&work], || ());
 
         let reported = [&health.mismatch, &health.abort].map(|word| word.load(SeqCst));
-        assert_eq!(reported, [1, 1]);
-        assert_eq!(health.wrong_link.load(SeqCst), work.ends[0].control);
-        assert_eq!(health.expected_tag.load(SeqCst), tag(SIGNATURE, 4));
-        assert_eq!(link.control.slots[0].tag.load(SeqCst), wrong);
-        assert_eq!(link.control.freed.load(SeqCst), 0);
-        assert_eq!(onward.stamps(), [0; 4]);
+        assert_elements("`mismatch` and `abort`", &reported, &[1, 1]);
+        assert_bits(
+            "`wrong_link`",
+            health.wrong_link.load(SeqCst),
+            work.ends[0].control,
+        );
+        assert_bits(
+            "`expected_tag`",
+            health.expected_tag.load(SeqCst),
+            tag(SIGNATURE, 4),
+        );
+        assert_bits(
+            "the slot's tag",
+            link.control.slots[0].tag.load(SeqCst),
+            wrong,
+        );
+        assert_is("`freed`", link.control.freed.load(SeqCst), 0);
+        onward.assert_stamps("the link after a wrong tag", [0; 4]);
     }
 }
 
@@ -95,8 +115,9 @@ fn a_guarded_end_takes_nothing_from_a_poisoned_link(arena: &Arena) {
         link.control.intact.store(intact, SeqCst);
         link.publish(0, tag(SIGNATURE, 4));
         arena.run(&[&work], || ());
-        assert_eq!(u64::from(health.mismatch.load(SeqCst)), 1 - intact);
-        assert_eq!(onward.stamps()[0], intact);
+        let what = format_args!("with `intact` at {intact}, `mismatch`");
+        assert_is(what, health.mismatch.load(SeqCst).into(), 1 - intact);
+        onward.assert_stamps("the link after a guarded one", [intact, 0, 0, 0]);
     }
 }
 
@@ -120,11 +141,16 @@ fn open_places_match_any(arena: &Arena) {
         link.publish(0, tag(theirs, 4));
         arena.run(&[&work], || ());
         let matched = health.mismatch.load(SeqCst) == 0;
-        assert_eq!(matched, matches, "whether {theirs:#x} matches {own:#x}");
+        assert_is(
+            format_args!("whether {theirs:#x} matches {own:#x}"),
+            matched,
+            matches,
+        );
         if matches {
             let slot = &onward.control.slots[0];
             let written = [&slot.tag, &slot.complement].map(|word| word.load(SeqCst));
-            assert_eq!(written, [tag(own, 4), complement(tag(lowest, 4))]);
+            let expected = [tag(own, 4), complement(tag(lowest, 4))];
+            assert_elements("the onward tag and its complement", &written, &expected);
         }
     }
 }
@@ -139,7 +165,7 @@ fn a_fault_holds_the_stream(arena: &Arena) {
         link.publish(0, tag(signature, 4));
 
         assert_held_until_abort(&health, || arena.run(&[&work], || ()));
-        assert_eq!(onward.stamps(), [0; 4]);
+        onward.assert_stamps("the link after a fault", [0; 4]);
     }
 }
 

@@ -11,6 +11,7 @@ use anyccl_plugin_api::{Device, Graphs};
 use super::links::{relay, relay_sizes};
 use super::waiting::use_everything_that_must_not_wait;
 use super::work::{Arena, pattern};
+use crate::compare::assert_is;
 use crate::device::{PluginFile, Rig};
 use crate::outcome::skip;
 use crate::plugin::require_feature;
@@ -45,7 +46,7 @@ fn replays_mix_with_eager_launches_and_see_fresh_data(arena: &Arena) {
             }
             // SAFETY: the stream is live.
             unsafe { gpu.stream_synchronize(stream) }.unwrap();
-            assert_eq!(arena.read(output, values.len()), values);
+            arena.assert_holds("the output", output, &values);
         }
     }
 }
@@ -58,15 +59,29 @@ fn a_callback_runs_when_its_graph_is_gone(gpu: &PluginFile, rig: &Rig) {
     let (stream, data) = (rig.stream(), null_mut());
     // SAFETY: the stream is live, and the callback uses only a static.
     unsafe {
-        assert_eq!(gpu.capture_id(stream), Ok(0));
+        assert_is(
+            "before a capture, `capture_id`",
+            gpu.capture_id(stream).unwrap(),
+            0,
+        );
         let graph = capture(gpu, stream, || {
-            assert_ne!(gpu.capture_id(stream).unwrap(), 0);
-            assert_eq!(gpu.capture_id(Stream(0)), Ok(0));
+            assert!(
+                gpu.capture_id(stream).unwrap() != 0,
+                "in a capture, `capture_id` is 0"
+            );
+            assert_is(
+                "another stream's `capture_id`",
+                gpu.capture_id(Stream(0)).unwrap(),
+                0,
+            );
             gpu.retain(stream, Callback { function, data }).unwrap();
         });
         graph.replay(stream);
         gpu.stream_synchronize(stream).unwrap();
-        assert_eq!(CALLS.load(SeqCst), 0);
+        assert!(
+            CALLS.load(SeqCst) == 0,
+            "the callback ran while the graph lived"
+        );
     }
     eventually("the callback runs", || CALLS.load(SeqCst) == 1);
 }
@@ -97,7 +112,10 @@ fn a_replay_is_ordered_against_work_outside_its_graph(arena: &Arena) {
         std::thread::sleep(patience);
         let early = gpu.event_query(after);
         gate.set(FLAG_RELEASED);
-        assert_eq!(early, Ok(false));
+        assert!(
+            !early.unwrap(),
+            "the replay passed an event that was not reached"
+        );
         eventually("the replay ends", || gpu.event_query(after).unwrap());
     }
 }
@@ -119,7 +137,7 @@ fn a_captured_wait_holds_each_replay(gpu: &PluginFile, rig: &Rig) {
             std::thread::sleep(A_WHILE);
             let early = gpu.event_query(end);
             gate.set(1);
-            assert_eq!(early, Ok(false), "the replay passed its flag");
+            assert!(!early.unwrap(), "the replay passed its flag");
             eventually("the replay ends", || gpu.event_query(end).unwrap());
         }
     }
@@ -148,7 +166,7 @@ fn events_fork_and_join_a_capture(arena: &Arena) {
             arena.write(input, &values);
             graph.replay(origin);
             gpu.stream_synchronize(origin).unwrap();
-            assert_eq!(arena.read(output, values.len()), values);
+            arena.assert_holds("a replay's output", output, &values);
         }
     }
 }

@@ -9,6 +9,7 @@ use anyccl_plugin_api::abi::{
 };
 
 use super::work::{Arena, SIGNATURE, Visible, Work, local, pattern, sum};
+use crate::compare::{assert_bits, assert_elements, assert_is};
 use crate::device::PluginFile;
 use crate::rule::rules;
 use crate::wait::eventually;
@@ -54,8 +55,10 @@ fn two_ranks_sum_any_length_and_alignment(arena: &Arena) {
             });
             arena.run(&works.each_ref(), || ());
             for buffer in buffers {
-                let right = arena.read(buffer, total) == sum(&inputs[0], &inputs[1]);
-                assert!(right, "{count} words at offset {offset}, through {kind:?}");
+                let memory = ["device", "host"][kind as usize];
+                let what =
+                    format_args!("{count} words at offset {offset}, through {memory} memory");
+                arena.assert_holds(what, buffer, &sum(&inputs[0], &inputs[1]));
             }
         }
     }
@@ -74,18 +77,27 @@ fn a_producer_keeps_the_protocol(arena: &Arena) {
             eventually("the full ring is reported", || {
                 wants() == LINK_SLOTS as u64 + 1
             });
-            assert_eq!(link.stamps(), [1, 2, 3, 4]);
+            link.assert_stamps("a full ring", [1, 2, 3, 4]);
             for (n, chunk) in input.chunks(count).enumerate() {
                 let slot = &link.control.slots[n % LINK_SLOTS];
                 eventually("a chunk comes", || slot.stamp.load(SeqCst) == n as u64 + 1);
                 let tag = tag(SIGNATURE, 4 * count as u32);
-                assert_eq!(slot.tag.load(SeqCst), tag);
-                assert_eq!(slot.complement.load(SeqCst), complement(tag));
-                assert_eq!(arena.read(link.payload_of(n, 4 * count), count), chunk);
+                assert_bits(format_args!("chunk {n}'s tag"), slot.tag.load(SeqCst), tag);
+                let found = slot.complement.load(SeqCst);
+                assert_bits(
+                    format_args!("chunk {n}'s complement"),
+                    found,
+                    complement(tag),
+                );
+                arena.assert_holds(
+                    format_args!("chunk {n}"),
+                    link.payload_of(n, 4 * count),
+                    chunk,
+                );
                 link.control.freed.store(n as u64 + 1, SeqCst);
             }
         });
-        assert_eq!(link.control.posted.load(SeqCst), ROUNDS as u64);
+        assert_is("`posted`", link.control.posted.load(SeqCst), ROUNDS as u64);
     }
 }
 
@@ -112,8 +124,8 @@ fn a_consumer_keeps_the_protocol(arena: &Arena) {
                 link.publish(n, tag(SIGNATURE, 4 * count as u32));
             }
         });
-        assert_eq!(freed(), FIRST + ROUNDS);
-        assert_eq!(arena.read(output, input.len()), input);
+        assert_is("`freed`", freed(), FIRST + ROUNDS);
+        arena.assert_holds("the output", output, &input);
     }
 }
 
@@ -139,7 +151,7 @@ fn a_step_joins_eight_links_to_eight(arena: &Arena) {
     }
     arena.run(&[&hub, &spokes], || ());
     for buffer in buffers {
-        assert_eq!(arena.read(buffer, expected.len()), expected);
+        arena.assert_holds("the sum", buffer, &expected);
     }
 }
 
@@ -157,7 +169,7 @@ fn a_waiting_lane_holds_up_no_other(arena: &Arena) {
         let values = pattern(pairs % 1000, pairs * ROUNDS);
         arena.write(input, &values);
         arena.run(&[&work], || ());
-        assert_eq!(arena.read(output, values.len()), values);
+        arena.assert_holds("the output", output, &values);
     }
 }
 
@@ -204,7 +216,7 @@ fn steps_see_what_earlier_ones_wrote(arena: &Arena) {
         let sums = sum(&expected, &expected[1001..]);
         expected[..sums.len()].copy_from_slice(&sums);
     }
-    assert_eq!(arena.read(own, count), expected);
+    arena.assert_holds("the sum", own, &expected);
 }
 
 /// Small elements are loaded word by word, which a cache could answer from the slot's last use.
@@ -231,7 +243,7 @@ fn a_reused_slot_is_read_afresh(arena: &Arena) {
             link.publish(n, tag(SIGNATURE, 4 * words as u32));
         }
     });
-    assert_eq!(arena.read(output, input.len()), input);
+    arena.assert_holds("the output", output, &input);
 }
 
 /// Long copies and float sums take a path of their own. Whole numbers this small add exactly.
@@ -250,8 +262,16 @@ fn long_steps_start_at_any_byte(arena: &Arena) {
         work.step(count, &from, &[local(to[1] + 4, 0)]);
         arena.run(&[&work], || ());
         let [copied, summed] = to.map(|address| arena.read(address, count + 2));
-        assert!(copied == guarded(&ones), "copy, {offset}");
-        assert!(summed == guarded(&threes), "sum, {offset}");
+        assert_elements(
+            format_args!("a copy to offset {offset}"),
+            &copied,
+            &guarded(&ones),
+        );
+        assert_elements(
+            format_args!("a sum to offset {offset}"),
+            &summed,
+            &guarded(&threes),
+        );
     }
 }
 
@@ -275,7 +295,8 @@ fn long_sums_scale_their_sources(arena: &Arena) {
             work.step(4 * words / data_type.bytes() as usize, &from, &[to]);
             arena.run(&[&work], || ());
             let found = arena.read(to.address, words);
-            assert!(found == vec![five; words], "{data_type:?}");
+            let what = format_args!("the words of a scaled sum of {}", data_type.name());
+            assert_elements(what, &found, &vec![five; words]);
         }
     }
 }
@@ -297,7 +318,11 @@ fn a_wide_link_carries_unrounded_sums(arena: &Arena) {
     work.step(2 * words, &[Operand { flags, ..from }, one], &[large]);
     arena.run(&[&work], || ());
 
-    assert_eq!(arena.read(large.address, words), vec![0x4381_4381; words]);
+    arena.assert_holds("pairs of bf16", large.address, &vec![0x4381_4381; words]);
     let sent = link.control.slots[0].tag.load(SeqCst);
-    assert_eq!(sent, tag(SIGNATURE, 8 * words as u32));
+    assert_bits(
+        "the wide chunk's tag",
+        sent,
+        tag(SIGNATURE, 8 * words as u32),
+    );
 }

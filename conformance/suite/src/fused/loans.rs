@@ -8,6 +8,7 @@ use super::device_slots::Annexed;
 use super::work::{
     Arena, Link, SIGNATURE, Visible, Work, assert_held_until_abort, local, pattern, sum,
 };
+use crate::compare::assert_elements;
 use crate::plugin::require_table;
 use crate::rule::rules;
 use crate::wait::{A_WHILE, eventually};
@@ -45,21 +46,15 @@ fn a_lender_waits_for_its_consumer(arena: &Arena) {
             was_held
         });
         let named = [0, 1].map(|slot| link.control.slots[slot].lent.load(SeqCst));
-        assert_eq!(
-            named,
-            [output, output + BYTES as u64],
-            "the slots name other addresses"
+        assert_elements(
+            "the slots name other addresses",
+            &named,
+            &[output, output + BYTES as u64],
         );
         assert!(was_held, "the launch ended while a chunk was lent");
         let expected = sum(&pattern(1, 2 * COUNT), &pattern(2, 2 * COUNT));
-        assert!(
-            arena.read(output, 2 * COUNT) == expected,
-            "the output is wrong"
-        );
-        assert!(
-            arena.read(link.payload, COUNT) == [0; COUNT],
-            "the ring was written"
-        );
+        arena.assert_holds("the output", output, &expected);
+        arena.assert_holds("the ring was written", link.payload, &[0; COUNT]);
     }
 }
 
@@ -85,10 +80,7 @@ fn a_borrower_reads_what_is_named(arena: &Arena) {
         &pattern(2, COUNT),
         &pattern(3, 3 * COUNT)[2 * COUNT..],
     ];
-    assert!(
-        arena.read(output, 3 * COUNT) == expected.concat(),
-        "a chunk was read elsewhere"
-    );
+    arena.assert_holds("a chunk was read elsewhere", output, &expected.concat());
 }
 
 fn loans_mix_with_copies(arena: &Arena) {
@@ -98,8 +90,8 @@ fn loans_mix_with_copies(arena: &Arena) {
     for (seed, lends) in [true, false, true, false].into_iter().enumerate() {
         let pair = Pair::new(arena, annexed.link, (seed, ROUNDS), lends);
         arena.run(&[&pair.producer, &pair.consumer], || ());
-        let is_right = arena.read(pair.output, ROUNDS * COUNT) == pattern(seed, ROUNDS * COUNT);
-        assert!(is_right, "launch {seed} has received other data");
+        let what = format_args!("launch {seed} has received other data");
+        arena.assert_holds(what, pair.output, &pattern(seed, ROUNDS * COUNT));
     }
 }
 
@@ -120,10 +112,7 @@ fn an_abort_ends_the_loans(arena: &Arena) {
             pair.healths[0].abort.store(1, SeqCst);
         });
         assert_held_until_abort(&pair.healths[1], || arena.run(&[&pair.consumer], || ()));
-        assert!(
-            arena.read(pair.output, COUNT) == [0; COUNT],
-            "the chunk was read"
-        );
+        arena.assert_holds("the chunk was read", pair.output, &[0; COUNT]);
     }
 }
 

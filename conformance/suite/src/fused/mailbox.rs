@@ -8,6 +8,7 @@ use anyccl_plugin_api::abi::{
 };
 
 use super::graphs::capture;
+use crate::compare::assert_is;
 use crate::device::{PluginFile, Rig};
 use crate::plugin::{require_table, subject};
 use crate::rule::rules;
@@ -48,8 +49,8 @@ fn copies_what_it_is_told(device: &PluginFile, rig: &Rig) {
     }
     std::thread::sleep(crate::wait::A_WHILE);
     let started = server.mailbox.0.started.load(SeqCst);
-    assert_eq!(
-        started, 0,
+    assert!(
+        started == 0,
         "the call has begun before its stream reached it"
     );
     before.set(1);
@@ -106,7 +107,7 @@ fn an_abort_ends_a_call(device: &PluginFile, rig: &Rig) {
     server.post(to.address, from.address, 8);
     follow(2);
     after.reaches(2, "the abort has not ended a later call");
-    assert_eq!(to.get(), 0, "a command has run after the abort");
+    assert_is("a command has run after the abort: its word", to.get(), 0);
 }
 
 fn each_replay_serves_anew(device: &PluginFile, rig: &Rig) {
@@ -122,7 +123,7 @@ fn each_replay_serves_anew(device: &PluginFile, rig: &Rig) {
         server.post(0, 0, 0);
         // SAFETY: the stream is live.
         unsafe { device.stream_synchronize(server.stream) }.unwrap();
-        assert_eq!(to.get(), round, "a replay has not made its copy");
+        assert_is("a replay has not made its copy: the word", to.get(), round);
     }
 }
 

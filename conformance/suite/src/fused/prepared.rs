@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use anyccl_plugin_api::abi::{LaunchArguments, MemoryKind, NO_BUFFER, PreparedTable, tag};
 
 use super::work::{Arena, Work, local, pattern, sum};
+use crate::compare::assert_bits;
 use crate::device::Rig;
 use crate::plugin::{require_table, subject};
 use crate::rule::rules;
@@ -56,14 +57,13 @@ fn each_launch_has_its_own_arguments(arena: &Arena) {
         drop(rig);
         for (call, output) in outputs.into_iter().enumerate() {
             let expected = sum(&pattern(call + 1, COUNT), &pattern(4, COUNT)).repeat(lanes);
-            assert!(
-                arena.read(output, lanes * COUNT) == expected,
-                "launch {call} of {lanes} lanes has not written its own output from its own input"
-            );
-            assert_eq!(
+            let launch = format!("launch {call} of {lanes} lanes");
+            let what = format_args!("{launch} has not written its own output from its own input");
+            arena.assert_holds(what, output, &expected);
+            assert_bits(
+                format_args!("{launch} has not its own signature: its tag"),
                 link.control.slots[call].tag.load(SeqCst),
                 tag(7 + call as u32, 4 * COUNT as u32),
-                "launch {call} of {lanes} lanes has not its own signature"
             );
         }
     }

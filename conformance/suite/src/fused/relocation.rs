@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use anyccl_plugin_api::abi::{Forwarding, Health, MemoryKind, Relocation, RelocationTable};
 
 use super::work::{Arena, Link, Visible, Work, assert_held_until_abort, local, pattern};
+use crate::compare::{assert_bits, assert_elements};
 use crate::device::Rig;
 use crate::plugin::{require_table, subject};
 use crate::rule::rules;
@@ -36,15 +37,13 @@ fn a_run_follows_its_forwardings(arena: &Arena) {
         sender.forward(0, key, link.control.address, link.payload);
         sender.forward(1, key, buffer, 0);
         sender.run();
-        assert_eq!(
-            sender.link.stamps(),
-            [1, 0, 0, 0],
-            "the run has not used the old link once"
-        );
-        assert_eq!(used.stamps(), [1, 0, 0, 0]);
-        assert_eq!(
-            arena.read(used.payload, COUNT),
-            pattern(seed, 2 * COUNT)[COUNT..]
+        let what = "the run has not used the old link once";
+        assert_elements(what, &sender.link.stamps(), &[1, 0, 0, 0]);
+        used.assert_stamps("the link that the run should use", [1, 0, 0, 0]);
+        arena.assert_holds(
+            "its payload",
+            used.payload,
+            &pattern(seed, 2 * COUNT)[COUNT..],
         );
     }
 }
@@ -56,8 +55,8 @@ fn memory_that_is_gone_is_a_fault(arena: &Arena) {
         health.wrong_link.store(1, SeqCst);
         sender.forward(gone, KEY, 0, 0);
         assert_held_until_abort(&health, || sender.run());
-        assert_eq!(health.wrong_link.load(SeqCst), 0);
-        assert_eq!(sender.link.stamps(), [0; 4]);
+        assert_bits("`wrong_link`", health.wrong_link.load(SeqCst), 0);
+        sender.link.assert_stamps("the old link", [0; 4]);
     }
 }
 

@@ -7,6 +7,7 @@ use anyccl_plugin_api::{Device, Ipc};
 
 use super::links::{relay, relay_sizes};
 use super::work::{Arena, Work, local, pattern};
+use crate::compare::assert_elements;
 use crate::device;
 use crate::pages::Pages;
 use crate::rule::rules;
@@ -57,7 +58,7 @@ fn queued_submissions_stay_apart(arena: &Arena) {
             launched.and(gpu.stream_synchronize(stream)).unwrap();
         }
         for &(_, _, output) in &relays {
-            assert_eq!(arena.read(output, values.len()), values);
+            arena.assert_holds("the output", output, &values);
         }
     }
 }
@@ -89,7 +90,11 @@ pub(super) fn use_everything_that_must_not_wait(arena: &Arena) -> impl FnOnce() 
         work.launch(&gpu, stream).unwrap();
         gpu.event_record(event, stream).unwrap();
         eventually("the work is done", || gpu.event_query(event).unwrap());
-        assert_eq!(pages.part(0, 2400), 1u64.to_ne_bytes().repeat(300));
+        assert_elements(
+            "mapped memory",
+            pages.part(0, 2400),
+            &1u64.to_ne_bytes().repeat(300),
+        );
         gpu.event_destroy(event).unwrap();
         gpu.stream_destroy(stream).unwrap();
     }

@@ -4,12 +4,14 @@
     reason = "only the tests of our own plugins use this from outside"
 )]
 
+use std::fmt::Display;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use anyccl_plugin_api::abi::*;
 use anyccl_plugin_api::{Fused, Result};
 use bytemuck::{cast_slice, pod_collect_to_vec};
 
+use crate::compare::assert_elements;
 use crate::device::{PluginFile, Rig};
 use crate::wait::{A_WHILE, eventually};
 
@@ -61,7 +63,7 @@ impl<'a, D: Fused> Arena<'a, D> {
         let (area, used) = &self.areas[kind as usize];
         let bytes = (bytes as u64).next_multiple_of(128);
         let start = used.fetch_add(bytes, SeqCst);
-        assert!(start + bytes <= ARENA_BYTES);
+        assert!(start + bytes <= ARENA_BYTES, "the check is too large");
         area.device + start
     }
 
@@ -110,6 +112,11 @@ impl<'a, D: Fused> Arena<'a, D> {
 
     pub fn read(&self, address: u64, count: usize) -> Vec<u32> {
         pod_collect_to_vec(&self.rig.download(address, 4 * count))
+    }
+
+    /// Fails at the first word from `address` on that is not the expected one.
+    pub(crate) fn assert_holds(&self, what: impl Display, address: u64, expected: &[u32]) {
+        assert_elements(what, &self.read(address, expected.len()), expected);
     }
 
     /// Runs each piece of work on a stream and thread of its own, and `host` meanwhile.
@@ -166,6 +173,14 @@ impl Link<'_> {
             return self.control.address + offset as u64;
         }
         self.payload + (n % LINK_SLOTS) as u64 * u64::from(self.slot_bytes)
+    }
+
+    pub(crate) fn assert_stamps(&self, what: &str, expected: [u64; LINK_SLOTS]) {
+        assert_elements(
+            format_args!("the stamps of {what}"),
+            &self.stamps(),
+            &expected,
+        );
     }
 
     pub fn stamps(&self) -> [u64; LINK_SLOTS] {

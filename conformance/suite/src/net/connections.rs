@@ -1,6 +1,8 @@
 //! Ports, listeners and connections.
 
-use anyccl_plugin_api::abi::{PORT_ENCRYPTS, PORT_IS_DIRECT, PORT_IS_LOCAL, STATUS_PEER_LOST};
+use anyccl_plugin_api::abi::{
+    LISTENER_CONNECTIONS, PORT_ENCRYPTS, PORT_IS_DIRECT, PORT_IS_LOCAL, STATUS_PEER_LOST,
+};
 
 use super::flow::End;
 use super::messages::assert_quick;
@@ -8,13 +10,13 @@ use super::table::net;
 use super::{Network, carry, greeting, loss};
 use crate::plugin::{assert_given, read_text};
 use crate::rule::rules;
-use crate::usage::assert_no_leak;
+use crate::usage::{allow_all_descriptors, assert_no_leak};
 use crate::wait::{await_value, eventually, limit};
 
 rules! { Net;
     1 Net(ports_are_described) "Each port has a name, a speed, streams, and only flags that its tables back.";
     2 Net(a_connection_carries_its_greeting) "A connection is established and accepted with its greeting, and keeps nothing that a call was only lent.";
-    3 Net(a_listener_takes_many) "One listener takes many connections at once, each of them once, and each carries its own data.";
+    3 Net(a_listener_takes_many) "One listener takes `LISTENER_CONNECTIONS` connections at once, each of them once, and each carries its own data.";
     4 Net(no_call_blocks) "`accept` and `established` return at once while the other end does nothing.";
     5 Net(a_silent_connection_holds_up_no_other) "A connection that stays silent or breaks off is no error of `accept`, and holds up no other.";
     6 Net(connections_outlive_their_listener) "Accepted connections live on after `unlisten`.";
@@ -36,7 +38,7 @@ fn ports_are_described(network: &Network) {
         let unbacked = port.flags & !(PORT_IS_LOCAL | PORT_ENCRYPTS | direct);
         assert!(
             unbacked == 0,
-            "nothing backs the flags {unbacked:#x} of {port:?}"
+            "nothing backs the flags {unbacked:#x} of port {index}"
         );
     }
 }
@@ -50,10 +52,13 @@ fn a_connection_carries_its_greeting(net: &Network) {
 }
 
 fn a_listener_takes_many(net: &Network) {
-    const MANY: usize = 24;
+    const MANY: usize = LISTENER_CONNECTIONS;
+    // Both ends of each are in this process.
+    allow_all_descriptors();
     let mut listener = net.listen();
-    let connect = |seed| net.connect(&listener.address, &greeting(seed)).unwrap();
-    let mut connecting: Vec<_> = (0..MANY).map(connect).collect();
+    let greetings = Vec::from_iter((0..MANY).map(greeting));
+    let connect = |greeting| net.connect(&listener.address, greeting).unwrap();
+    let mut connecting: Vec<_> = greetings.iter().map(connect).collect();
     let mut accepted: Vec<_> = (0..MANY).map(|_| None).collect();
     eventually("every connection is established and accepted", || {
         let established = connecting
@@ -61,7 +66,7 @@ fn a_listener_takes_many(net: &Network) {
             .map(|from| from.established().unwrap());
         let count = established.filter(|&is_established| is_established).count();
         while let Some((connection, received)) = listener.accept().unwrap() {
-            let seed = (0..MANY).find(|&seed| greeting(seed) == received);
+            let seed = greetings.iter().position(|&sent| sent == received);
             let earlier = accepted[seed.expect("a greeting has changed")].replace(connection);
             assert!(earlier.is_none(), "one connection was accepted twice");
         }
@@ -124,7 +129,11 @@ fn a_missing_listener_is_an_error() {
         Err(error) => error,
     };
     let is_lost = error.status == STATUS_PEER_LOST;
-    assert!(is_lost, "a lost peer must be STATUS_PEER_LOST: {error:?}");
+    assert!(
+        is_lost,
+        "a lost peer must be STATUS_PEER_LOST, not {}: {error}",
+        error.status
+    );
 }
 
 fn contexts_are_independent() {

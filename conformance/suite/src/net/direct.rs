@@ -4,12 +4,13 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 
-use anyccl_plugin_api::abi::{Completion, DeviceRange, FENCE_BYTES, FenceTable, PORT_IS_DIRECT};
+use anyccl_plugin_api::abi::{DeviceRange, FENCE_BYTES, FenceTable, PORT_IS_DIRECT};
 use anyccl_plugin_api::{Device, DmaBuf, Host, Result};
 
 use super::Network;
 use super::flow::{Flow, POISON, Script};
 use super::table::{Connection, Handle};
+use crate::compare::{assert_bits, assert_elements, assert_is};
 use crate::device::{self, PluginFile, Rig};
 use crate::options::options;
 use crate::outcome::skip;
@@ -78,8 +79,14 @@ fn messages_use_device_memory(net: &Network, lends: bool) {
             let [out, into] = [&source, &target].map(|memory| memory.address() + offset as u64);
             // SAFETY: the memory outlives the connections, and is left alone meanwhile.
             unsafe {
-                assert_eq!(to.receive(into, bytes, received), Ok(true));
-                assert_eq!(from.send(out, bytes, sent, tag), Ok(true));
+                assert!(
+                    to.receive(into, bytes, received).unwrap(),
+                    "`irecv` took nothing"
+                );
+                assert!(
+                    from.send(out, bytes, sent, tag).unwrap(),
+                    "`isend` took nothing"
+                );
             }
             let mut completions = Vec::new();
             eventually("the send and the receive complete", || {
@@ -87,9 +94,14 @@ fn messages_use_device_memory(net: &Network, lends: bool) {
                 completions.len() >= 2
             });
             let length = bytes as u64;
-            assert_eq!(completions, [Completion { tag, bytes: length }; 2]);
+            assert_is("the number of completions", completions.len(), 2);
+            for completion in completions {
+                assert_bits("a completion's tag", completion.tag, tag);
+                assert_is("a completion's length", completion.bytes, length);
+            }
             eventually("`flush` is done", || {
-                assert!(from.test(1).unwrap().is_empty() && to.test(1).unwrap().is_empty());
+                let is_quiet = from.test(1).unwrap().is_empty() && to.test(1).unwrap().is_empty();
+                assert!(is_quiet, "a message completed that was never posted");
                 // SAFETY: that is the last message in the region.
                 !on_device[1] || unsafe { to.flush(into, bytes, received) }.unwrap()
             });
@@ -98,11 +110,9 @@ fn messages_use_device_memory(net: &Network, lends: bool) {
             if lends {
                 found[LENT].fill(POISON);
             }
-            let is_right = found == expected;
-            assert!(
-                is_right,
-                "{bytes} bytes arrived wrong, with {on_device:?} on the device"
-            );
+            let [from, to] = on_device.map(|is_on| if is_on { "device" } else { "host" });
+            let what = format_args!("{bytes} bytes arrived wrong, from {from} to {to} memory");
+            assert_elements(what, &found, &expected);
         }
     }
 }

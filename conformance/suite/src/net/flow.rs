@@ -4,6 +4,7 @@ use anyccl_plugin_api::Result;
 use anyccl_plugin_api::abi::{Completion, LINK_SLOTS};
 
 use super::table::{Connection, Handle, NO_REGION};
+use crate::compare::assert_elements;
 use crate::pages::{Pages, difference, fill};
 use crate::wait::eventually;
 
@@ -173,12 +174,10 @@ impl<'a> End<'a> {
 
     pub fn assert_guards(&mut self, n: usize) {
         let (offset, bytes) = self.place(n);
-        for guard in [offset - GUARD, offset + bytes] {
-            let is_intact = *self.memory.part(guard, GUARD) == [POISON; GUARD];
-            assert!(
-                is_intact,
-                "a buffer of {bytes} bytes was written out of bounds"
-            );
+        for (side, guard) in [("before", offset - GUARD), ("after", offset + bytes)] {
+            let what =
+                format_args!("a buffer of {bytes} bytes was written out of bounds, {side} it");
+            assert_elements(what, self.memory.part(guard, GUARD), &[POISON; GUARD]);
         }
     }
 
@@ -213,8 +212,8 @@ impl<'a> End<'a> {
         );
         self.assert_guards(n);
         let buffer = self.memory.part(offset, size);
-        if let Some(at) = difference(buffer, n + self.script.seed) {
-            panic!("when {what} {n} completed, byte {at} of its {size} was wrong");
+        if let Some(difference) = difference(buffer, n + self.script.seed) {
+            panic!("when {what} {n} completed, its data was wrong: {difference}");
         }
         // The buffer is ours again.
         buffer.fill(POISON);
@@ -253,7 +252,10 @@ impl<'a> Flow<'a> {
         // The deadline starts anew with each completion.
         while !self.turn() {
             let before = (self.sender.done, self.receiver.done);
-            let what = format!("another message completes, after {before:?} sends and receives");
+            let what = format!(
+                "another message completes, after {} sends and {} receives",
+                before.0, before.1
+            );
             eventually(&what, || {
                 self.turn() || (self.sender.done, self.receiver.done) != before
             });

@@ -5,6 +5,7 @@ use anyccl_plugin_api::abi::{LINK_SLOTS, STATUS_INVALID, STATUS_PEER_LOST};
 
 use super::Network;
 use super::flow::{End, Flow, POISON, Script};
+use crate::compare::list;
 use crate::peer::Peer;
 use crate::rule::rules;
 use crate::wait::{A_WHILE, await_value, eventually, within};
@@ -26,7 +27,7 @@ pub(super) fn failure(end: &mut End, what: &str) -> Error {
     let error = await_value(what, || end.turn().err());
     for _ in 0..3 {
         let again = end.connection.test(LINK_SLOTS);
-        assert!(again.is_err(), "a failure was not final: {error:?}");
+        assert!(again.is_err(), "a failure was not final: {error}");
     }
     error
 }
@@ -34,7 +35,11 @@ pub(super) fn failure(end: &mut End, what: &str) -> Error {
 fn assert_lost(end: &mut End, what: &str) {
     let error = failure(end, what);
     let is_lost = error.status == STATUS_PEER_LOST;
-    assert!(is_lost, "a lost peer must be STATUS_PEER_LOST: {error:?}");
+    assert!(
+        is_lost,
+        "a lost peer must be STATUS_PEER_LOST, not {}: {error}",
+        error.status
+    );
 }
 
 fn a_longer_message_fails() {
@@ -58,7 +63,12 @@ fn a_longer_message_fails() {
         receiver.assert_guards(0);
         errors.extend(sender.and_then(|mut sender| sender.turn().err()));
         let is_invalid = errors.iter().any(|error| error.status == STATUS_INVALID);
-        assert!(is_invalid, "neither end says STATUS_INVALID: {errors:?}");
+        let said = list(
+            errors
+                .iter()
+                .map(|error| format!("{error} ({})", error.status)),
+        );
+        assert!(is_invalid, "neither end says STATUS_INVALID: {said}");
     }
 }
 

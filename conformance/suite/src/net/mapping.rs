@@ -4,7 +4,9 @@ use rustix::param::page_size;
 
 use super::Network;
 use super::table::Connection;
+use crate::compare::assert_elements;
 use crate::options::options;
+use crate::outcome::Kind;
 use crate::pages::{difference, fill};
 use crate::peer::Peer;
 use crate::rule::rules;
@@ -25,7 +27,7 @@ fn map<'a>(connection: &mut Connection, bytes: usize) -> &'a mut [u8] {
     let is_aligned = !memory.is_null() && memory.addr().is_multiple_of(page_size());
     assert!(
         is_aligned,
-        "the mapping at {memory:?} does not start a page"
+        "the mapping at {memory:p} does not start a page"
     );
     // SAFETY: the ABI promises that much. The ends take turns, with calls of the plugin or of
     // `fill` between them that the compiler cannot see through.
@@ -33,18 +35,17 @@ fn map<'a>(connection: &mut Connection, bytes: usize) -> &'a mut [u8] {
 }
 
 fn assert_holds(memory: &[u8], seed: usize) {
-    if let Some(at) = difference(std::hint::black_box(memory), seed) {
-        panic!(
-            "byte {at} of {} is not what the other end wrote",
-            memory.len()
-        );
+    if let Some(difference) = difference(std::hint::black_box(memory), seed) {
+        panic!("the mapping is not what the other end wrote: {difference}");
     }
 }
 
 pub(super) fn share(mut from: Connection, mut to: Connection, bytes: usize, seed: usize) {
     let near = map(&mut from, bytes);
-    let is_zeroed = (near.chunks(4096)).all(|part| *part == [0; 4096][..part.len()]);
-    assert!(is_zeroed, "a new mapping of {bytes} bytes is not zeroed");
+    for (page, part) in near.chunks(4096).enumerate() {
+        let what = format_args!("page {page} of a new mapping of {bytes} bytes is not zeroed");
+        assert_elements(what, part, &[0; 4096][..part.len()]);
+    }
     fill(near, seed);
     let far = map(&mut to, bytes);
     assert_holds(far, seed);
@@ -60,7 +61,7 @@ fn both_ends_see_the_same(net: &Network) {
 }
 
 fn a_huge_mapping(net: &Network) {
-    let bytes = options().huge.unwrap_or(1 << 30);
+    let bytes = options().huge(Kind::Net);
     need_memory(bytes);
     let (_listener, from, to) = net.pair();
     share(from, to, bytes.next_multiple_of(page_size()), 0);

@@ -10,7 +10,7 @@ use super::Network;
 use super::flow::{End, Flow, Script};
 use super::table::messages;
 use crate::options::options;
-use crate::outcome::skip;
+use crate::outcome::{Kind, LOWER_HUGE, skip};
 use crate::peer::Peer;
 use crate::rule::rules;
 use crate::usage::need_memory;
@@ -60,11 +60,11 @@ fn empty_messages(net: &Network) {
 }
 
 fn a_huge_message(net: &Network) {
-    let bytes = options().huge.unwrap_or(1 << 30);
+    let bytes = options().huge(Kind::Net);
     need_memory(2 * bytes);
     let script = Script::of(&[bytes], 1);
     let (_listener, from, to) = net.pair();
-    let refused = |error| format!("cannot register {bytes} bytes; lower --huge: {error}");
+    let refused = |error| format!("cannot register {bytes} bytes; {LOWER_HUGE}: {error}");
     let end = |own, sends| End::new(own, &script, sends).unwrap_or_else(|e| skip(refused(e)));
     let sender = end(from, true);
     let receiver = end(to, false);

@@ -20,13 +20,18 @@ use flow::{Flow, Script};
 pub(crate) use table::Network;
 use table::{Connection, Listener};
 
+use crate::compare::assert_elements;
 use crate::pages::pattern;
 use crate::peer::Peer;
 use crate::wait::eventually;
 
 fn greeting(seed: usize) -> Greeting {
-    let bytes = pattern(size_of::<Greeting>(), seed).try_into().unwrap();
-    Greeting { bytes }
+    let mut greeting = Greeting {
+        bytes: pattern(size_of::<Greeting>(), seed).try_into().unwrap(),
+    };
+    // The pattern repeats too soon for a listener's connections.
+    greeting.bytes[0] = (seed >> 7) as u8;
+    greeting
 }
 
 impl Network {
@@ -54,7 +59,11 @@ impl Network {
         eventually("a connection is established and accepted", || {
             let is_established = from.established().unwrap();
             if let Some((connection, received)) = listener.accept().unwrap() {
-                assert_eq!(received, greeting(seed), "the greeting has changed");
+                assert_elements(
+                    "the greeting has changed",
+                    &received.bytes,
+                    &greeting(seed).bytes,
+                );
                 assert!(accepted.is_none(), "one connection was accepted twice");
                 accepted = Some(connection);
             }
@@ -86,7 +95,11 @@ impl Network {
         peer.receive_while(|| _ = accept());
         eventually("another process's connection is accepted", accept);
         let (connection, received) = accepted.unwrap();
-        assert_eq!(received, greeting(0), "the greeting has changed");
+        assert_elements(
+            "the greeting has changed",
+            &received.bytes,
+            &greeting(0).bytes,
+        );
         (listener, connection)
     }
 }

@@ -3,6 +3,7 @@
 use anyccl_plugin_api::abi::RegionTable;
 
 use super::Network;
+use crate::compare::assert_elements;
 use crate::pages::{Pages, pattern};
 use crate::plugin::require_table;
 use crate::rule::rules;
@@ -23,8 +24,14 @@ fn pending_messages_outlive_other_regions(net: &Network) {
     unsafe {
         let sent = from.register(source.address(), BYTES).unwrap();
         let received = to.register(target.address(), BYTES).unwrap();
-        assert_eq!(to.receive(target.address(), BYTES, received), Ok(true));
-        assert_eq!(from.send(source.address(), BYTES, sent, 1), Ok(true));
+        assert!(
+            to.receive(target.address(), BYTES, received).unwrap(),
+            "`irecv` took nothing"
+        );
+        assert!(
+            from.send(source.address(), BYTES, sent, 1).unwrap(),
+            "`isend` took nothing"
+        );
         for end in [&mut from, &mut to] {
             end.register(other.address(), BYTES).unwrap();
             end.deregister();
@@ -35,8 +42,9 @@ fn pending_messages_outlive_other_regions(net: &Network) {
         completed += from.test(1).unwrap().len() + to.test(1).unwrap().len();
         completed == 2
     });
-    assert!(
-        *target.part(0, BYTES) == pattern(BYTES, 1),
-        "the message was wrong"
+    assert_elements(
+        "the message was wrong",
+        target.part(0, BYTES),
+        &pattern(BYTES, 1),
     );
 }

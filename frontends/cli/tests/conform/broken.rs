@@ -7,7 +7,7 @@ use anyccl_conformance::hip::stand_in;
 use anyccl_conformance::program::plugin_file;
 use anyccl_faulty::{BROKEN, Broken};
 
-use crate::{Report, compile, conform, faulty};
+use crate::{Report, assert_readable, compile, conform, faulty};
 
 /// The GPUs' kernel source, for the base `emulated`.
 static KERNELS: LazyLock<PathBuf> = LazyLock::new(|| {
@@ -65,8 +65,7 @@ fn catch(broken: &Broken) {
     let failure = report.with("failed")[0];
     let said = format!("{} {}", failure["reason"], failure["output"]);
     assert!(said.contains(symptom), "{name}: {said}");
-    let cites_source = failure["reason"].to_string().contains(".rs:");
-    assert!(!cites_source, "an installed tree has no sources: {said}");
+    assert_readable(failure);
 }
 
 #[test]

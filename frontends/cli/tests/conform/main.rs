@@ -51,6 +51,29 @@ fn compile(command: &str, source: &str, library: &Path) {
     assert!(compiler.status().unwrap().success(), "{compiler:?}");
 }
 
+/// Asserts that a rule's failure makes sense to someone who has neither Rust nor our sources.
+#[track_caller]
+fn assert_readable(failure: &Value) {
+    let reason = failure["reason"].as_str().unwrap();
+    let rust = [
+        ".rs:",
+        "assertion",
+        "left:",
+        "unwrap",
+        "Ok(",
+        "Err(",
+        "Some(",
+        "None",
+        "Status(",
+        "::",
+        " { ",
+        "[",
+        "\\\"",
+    ];
+    let found = rust.iter().find(|&text| reason.contains(text));
+    assert!(found.is_none(), "{found:?} is in: {reason}");
+}
+
 impl Report {
     fn of(command: &mut Command) -> Self {
         let output = command.arg("--json").output().unwrap();

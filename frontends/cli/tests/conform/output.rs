@@ -112,6 +112,43 @@ fn a_plugin_that_cannot_run_here_is_no_pass() {
 }
 
 #[test]
+fn a_run_with_reduced_sizes_says_so() {
+    for (plugin, huge, is_reduced) in [
+        ("cpu", "", false),
+        ("cpu", "--huge=4097M", false),
+        ("cpu", "--huge=1G", true),
+        ("tcp", "--huge=1G", false),
+        ("tcp", "--huge=1023M", true),
+    ] {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_anyccl"));
+        command.args(["conform", "--rules", "file"]);
+        command
+            .args(huge.split_whitespace())
+            .arg(plugin_file(plugin));
+        let (status, text) = run(&mut command);
+        let says_so = text.contains("at reduced sizes, since --huge is 10");
+        assert_eq!((status, says_so), (0, is_reduced), "{text}");
+        let report = Report::of(&mut command).json;
+        assert_eq!(report["reduced_sizes"], is_reduced, "{report:#}");
+    }
+
+    let mut command = Command::new(env!("CARGO_BIN_EXE_anyccl"));
+    command.args(["conform", "--rules", "memory.5,memory.6", "--huge", "1024G"]);
+    let report = Report::of(command.arg(plugin_file("cpu"))).json;
+    let summary = report["summary"].as_str().unwrap();
+    assert!(summary.contains("since memory.6 did not fit"), "{summary}");
+    assert_eq!(report["reduced_sizes"], true);
+}
+
+#[test]
+fn a_run_can_stop_at_its_first_failure() {
+    let (file, _folder) = faulty("crashes_when_empty");
+    let (status, text) = run(&mut conform(&file, "--rules memory.5,streams --fail-fast"));
+    let has_stopped = text.contains("so no later rule") && !text.contains("streams.1");
+    assert!(status == 1 && has_stopped, "{text}");
+}
+
+#[test]
 fn a_run_that_checks_nothing_is_no_pass() {
     for (plugin, arguments, words) in [
         ("cpu", "--rules fused,net", "none of the chosen rules"),
