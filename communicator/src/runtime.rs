@@ -34,11 +34,14 @@ pub struct Runtime(Arc<Parts>);
 struct Parts {
     settings: Settings,
     catalogue: Arc<Catalogue>,
-    devices: Arc<PerProcess<BTreeMap<(String, u32), Device>>>,
+    devices: Arc<PerProcess<Devices>>,
     nets: Arc<PerProcess<Nets>>,
     core_share: Arc<CoreShare>,
     control_thread: Arc<ControlThread>,
 }
+
+/// By the plugin's name, the ordinal, and the address of the application's context.
+type Devices = BTreeMap<(String, u32, Option<usize>), Device>;
 
 /// By the plugin's name and the interfaces that it was given.
 type Nets = BTreeMap<(String, String), Arc<NetContext>>;

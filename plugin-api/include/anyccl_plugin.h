@@ -121,6 +121,10 @@
 // sees the failed call's output. Only given with `FEATURE_HOLDS`.
 #define ANYCCL_END_HOLDS 16
 
+// `map_host` refuses with `STATUS_UNSUPPORTED`. The core takes all host memory from `alloc`, and
+// uses no transport that maps its links.
+#define ANYCCL_LIMIT_NO_MAPPING 1
+
 // The number of slots in a link's ring.
 #define ANYCCL_LINK_SLOTS 4
 
@@ -1439,6 +1443,66 @@ typedef struct AnycclResendTable {
   // the plugin knows. The number never falls. The core asks about once a second.
   AnycclStatus (*resent_bytes)(void *context, void *connection, uint64_t *bytes);
 } AnycclResendTable;
+
+// What a device lacks. All zeros mean nothing.
+typedef struct AnycclDeviceLimits {
+  // The bit `1 << t` is set for each float `DataType` `t` that `reduce` refuses with
+  // `STATUS_UNSUPPORTED`. The core has the processor do those reductions. It must be zero with
+  // `DEVICE_IS_HOST` or a `FusedTable`.
+  uint64_t lacking_types;
+  // `LIMIT_*` bits.
+  uint32_t flags;
+  // How many streams can have unfinished work at once, each going on whatever the others wait
+  // for. The core keeps each group of calls within it. It is two or more, or zero for no limit.
+  uint32_t waiting_streams;
+} AnycclDeviceLimits;
+
+// The extension `limits`, version 1: what a device lacks of level 1. The core works round it.
+typedef struct AnycclLimitTable {
+  // The size of this table.
+  size_t bytes;
+  // Describes an open device. The answer never changes.
+  AnycclStatus (*describe)(void *context, struct AnycclDeviceLimits *limits);
+} AnycclLimitTable;
+
+// Estimates in nanoseconds, each below a second. For a zero the core takes that of a data-centre
+// GPU.
+typedef struct AnycclDeviceCosts {
+  // From a call until an idle stream starts its work.
+  uint32_t launch_ns;
+  // A `copy` or `reduce` of a few bytes, among many in a stream.
+  uint32_t work_ns;
+  // A `write_flags`, or a `wait_flags` whose flags are set, among many in a stream.
+  uint32_t flags_ns;
+  // A step of a few bytes in the fused executor.
+  uint32_t fused_step_ns;
+  // With `DEVICE_IS_TIME_SLICED`, a switch from one process to another.
+  uint32_t switch_ns;
+} AnycclDeviceCosts;
+
+// The extension `costs`, version 1: what a device's operations take, from which the planner
+// chooses algorithms and sizes chunks.
+typedef struct AnycclCostTable {
+  // The size of this table.
+  size_t bytes;
+  // Describes an open device. Like devices must give like answers on every run, since a plan
+  // decides the bits of a sum. So look the numbers up, and do not measure them.
+  AnycclStatus (*describe)(void *context, struct AnycclDeviceCosts *costs);
+} AnycclCostTable;
+
+// The extension `context`, version 1: for a runtime whose memory and streams belong to a context
+// that the application has made, and that no thread has as its current one.
+typedef struct AnycclContextTable {
+  // The size of this table.
+  size_t bytes;
+  // Like `DeviceTable::open`, within `native`: the runtime's own handle, such as a `cl_context`
+  // or a pointer to a `sycl::context`. The plugin takes its own reference, and gives
+  // `STATUS_INVALID` if the device is not in that context, or if the handle is null.
+  AnycclStatus (*open)(const struct AnycclHostTable *host,
+                       uint32_t ordinal,
+                       void *native,
+                       void **context);
+} AnycclContextTable;
 
 // The call did its work.
 #define ANYCCL_STATUS_OK 0

@@ -1,5 +1,6 @@
 use std::ffi::c_void;
 use std::os::fd::OwnedFd;
+use std::ptr::NonNull;
 
 use crate::abi::{
     Allocation, Callback, DeviceProperties, Event, Flag, IpcHandle, LaunchArguments, MemoryKind,
@@ -149,6 +150,28 @@ pub trait Bus: Device {
     fn peer_link(&self, id: &Text) -> Result<u32>;
     /// What a NIC's access to its memory takes.
     fn bus(&self) -> Result<crate::abi::BusProperties>;
+}
+
+/// The extension of [`LimitTable`](crate::abi::LimitTable).
+pub trait Limits: Device {
+    /// What the device lacks.
+    fn limits(&self) -> Result<crate::abi::DeviceLimits>;
+}
+
+/// The extension of [`CostTable`](crate::abi::CostTable).
+pub trait Costs: Device {
+    /// What its operations take.
+    fn costs(&self) -> Result<crate::abi::DeviceCosts>;
+}
+
+/// The extension of [`ContextTable`](crate::abi::ContextTable).
+pub trait Context: Device {
+    /// Opens a device within the application's context.
+    ///
+    /// # Safety
+    ///
+    /// `native` must be a live context of the runtime.
+    unsafe fn open_in(host: &Host, ordinal: u32, native: NonNull<c_void>) -> Result<Self>;
 }
 
 /// The extension of [`Float8Table`](crate::abi::Float8Table).

@@ -26,8 +26,8 @@ mod options;
 mod vendor;
 
 pub use device::{
-    Addresses, Bus, Device, DmaBuf, Features, Float8, Fused, Graphs, Ipc, OneSided, Prepared,
-    Registration, Relocatable,
+    Addresses, Bus, Context, Costs, Device, DmaBuf, Features, Float8, Fused, Graphs, Ipc, Limits,
+    OneSided, Prepared, Registration, Relocatable,
 };
 pub use error::{Error, Result};
 pub use export::Builtin;

@@ -44,7 +44,13 @@ pub(crate) use choice;
 
 pub(crate) const TEXT: Syntax<String> = text(Kind::Text);
 pub(crate) const HIDDEN: Syntax<Hidden> = syntax(Kind::Text, |text| Ok(Hidden(text.into())));
-pub(crate) const NAME: Syntax<String> = syntax(Kind::Text, |text| Ok(text.to_lowercase()));
+pub(crate) const DEVICE_NAME: Syntax<String> = syntax(Kind::Text, |text| {
+    let (name, ordinal) = text.split_once(':').unwrap_or((text, "0"));
+    match ordinal.parse::<u32>() {
+        Ok(_) if !name.is_empty() => Ok(text.to_lowercase()),
+        _ => Err(Error::argument("expected a device, such as cpu or cuda:1")),
+    }
+});
 pub(crate) const NAMES: Syntax<Vec<String>> = syntax(Kind::Names, |text| {
     Ok(list(text, ',').map(str::to_lowercase).collect())
 });

@@ -65,8 +65,8 @@ macro_rules! settings {
 settings! {
     /// A JSON file of further settings, and of plugins' options under `plugins`
     CONFIG => config: Option<String> = text(Kind::Path);
-    /// This rank's device plugin. Unset: the GPU runtime in use, else the CPU
-    DEVICE => device: Option<String> = NAME;
+    /// This rank's device, as `PLUGIN` or `PLUGIN:NUMBER`. Unset: the GPU in use, else the CPU
+    DEVICE => device: Option<String> = DEVICE_NAME;
     /// The allowed transports, best first, separated by commas. Unset: all that can run
     TRANSPORTS => transports: Option<Vec<String>> = NAMES;
     /// The transports for pairs of hosts, such as `gpu*<->gpu*=A;*<->*=A,B`
@@ -194,6 +194,13 @@ settings! {
 }
 
 impl Settings {
+    /// The plugin that [`device`](Self::device) names, and the number after it.
+    pub fn chosen_device(&self) -> Option<(&str, Option<u32>)> {
+        let device = self.device.as_deref()?;
+        let (name, ordinal) = device.split_once(':').unwrap_or((device, ""));
+        Some((name, ordinal.parse().ok()))
+    }
+
     /// The bytes a second that the user has given for a transport.
     pub fn link_speed(&self, transport: &str) -> Option<u64> {
         let given = self.link_speeds.iter().find(|(name, _)| name == transport);

@@ -3,7 +3,8 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use anyccl_host::VendorCommunicator;
+use anyccl_host::{LiveStream, VendorCommunicator};
+use anyccl_plugin_api::abi::Reduction;
 use anyccl_process::Backoff;
 use anyccl_scheduler::{
     Client, Connector, Counter, End, EndKey, Lender, Observer, Queue, Transfer,
@@ -48,6 +49,12 @@ impl Client for Handle {
 
     fn release(&self) {
         self.condition.release();
+    }
+
+    unsafe fn reduce_on_host(&self, stream: LiveStream, reduction: &Reduction) -> Result<()> {
+        let reducer = self.host_reducer.as_ref().expect("the device lacks a type");
+        // SAFETY: the scheduler keeps the operands until the stream has passed them.
+        unsafe { reducer.reduce(stream, reduction) }
     }
 
     fn library(&self) -> Option<&VendorCommunicator> {

@@ -22,6 +22,7 @@ use super::vendor::{self, Offer};
 use super::{
     Communicator, Condition, Handle, Inner, exit, float8, member, misconfigured, proximity,
 };
+use crate::device::HostReducer;
 use crate::link::{LinkSetup, Port, direct_ports};
 use crate::one_sided::{Peers, Transport};
 use crate::registration::Registry;
@@ -175,7 +176,10 @@ pub(super) fn assemble(
     let links = condition.links.clone();
     let queue = Queue::new(device.core().clone(), agreed.topology, links, options).map_err(fail)?;
     let _ = condition.gauges.crowding.set(queue.crowding);
+    let host_reducer = (device.context().limits.lacking_types != 0)
+        .then(|| HostReducer::new(device, &runtime.host_device()?));
     let inner = Inner {
+        host_reducer: host_reducer.transpose().map_err(fail)?,
         registry: Arc::new(Registry::new(&queue, condition.registrations.clone())),
         queue,
         one_sided: Service::new(&condition, agreed.one_sided),

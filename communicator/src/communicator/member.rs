@@ -36,7 +36,8 @@ pub(super) fn describe(
     }
     let mut models = Vec::new();
     let mut ports = Vec::new();
-    for net in nets {
+    let can_map = device.is_host() || device.context().limits.maps_host();
+    for net in nets.into_iter().filter(|net| can_map || !net.maps()) {
         let index = nearest_port(settings, &net, device, place);
         let mut port = port_model(settings, &net, index);
         if port.mapped && settings.shm_disable {
@@ -95,6 +96,7 @@ fn device_model(settings: &Settings, device: &Device, reaches: Vec<String>) -> D
         lane_speed: properties.lane_speed,
         host_speed: properties.host_speed,
         peer_speed: properties.peer_speed,
+        costs: device.costs().into(),
     }
 }
 

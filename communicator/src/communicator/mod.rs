@@ -84,6 +84,8 @@ pub(crate) struct Inner {
     /// Whether its ranks can reduce 8-bit floats together.
     pub float8: Result<()>,
     pub bounce: Mutex<BounceBuffers>,
+    /// `None` means that the device has every type.
+    host_reducer: Option<crate::device::HostReducer>,
     link_setup: Mutex<LinkSetup>,
     registry: Arc<Registry>,
     pub one_sided: Arc<Service>,

@@ -1,17 +1,21 @@
 //! A device as users see it, and its memory.
 
 mod buffer;
+mod host_reducer;
 
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use anyccl_host::{DeviceContext, DeviceSlice, Float8, LiveStream, OwnedStream, Result};
+use anyccl_host::{
+    DeviceContext, DeviceSlice, Error, ErrorKind, Float8, LiveStream, OwnedStream, Result,
+};
 use anyccl_plugin_api::abi::{self, DeviceProperties, Stream};
 use anyccl_scheduler::{Arena, MemoryLimit};
 use anyccl_settings::Settings;
 pub use buffer::Buffer;
+pub(crate) use host_reducer::HostReducer;
 
 /// A GPU, or the host's processor. Clones are the same device.
 #[derive(Clone)]
@@ -19,6 +23,7 @@ pub struct Device(Arc<Open>);
 
 struct Open {
     properties: DeviceProperties,
+    costs: abi::DeviceCosts,
     /// For moving data in and out of buffers.
     transfers: OwnedStream,
     has_transferred: AtomicBool,
@@ -94,8 +99,16 @@ impl Device {
 
     pub(crate) fn new(context: DeviceContext, ordinal: u32, settings: &Settings) -> Result<Self> {
         let properties = context.properties()?;
+        let costs = context.costs()?;
         let context = Arc::new(context);
         let is_host = properties.flags & abi::DEVICE_IS_HOST != 0;
+        if context.limits.lacking_types != 0 && (is_host || context.has_fused()) {
+            let name = &context.plugin.name;
+            let message = format!(
+                "plugin {name} lacks data types, which neither a host device nor a fused executor may"
+            );
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
         let float8 = match settings.native_float8 {
             true => context.use_native_float8()?,
             false => Float8::Ocp,
@@ -110,6 +123,7 @@ impl Device {
         let core = anyccl_scheduler::Device::new(context, ordinal, is_host, float8, limit);
         Ok(Self(Arc::new(Open {
             properties,
+            costs,
             transfers,
             has_transferred: AtomicBool::new(false),
             core: Arc::new(core),
@@ -123,6 +137,10 @@ impl Device {
 
     pub(crate) fn context(&self) -> &Arc<DeviceContext> {
         &self.0.core.context
+    }
+
+    pub(crate) fn costs(&self) -> abi::DeviceCosts {
+        self.0.costs
     }
 
     pub(crate) fn float8(&self) -> Float8 {

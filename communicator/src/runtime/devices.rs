@@ -1,5 +1,7 @@
 //! Chooses and opens devices.
 
+use std::ffi::c_void;
+
 use anyccl_host::Plugin;
 use anyccl_plugin_api::abi::{DEVICE_IS_HOST, ROLE_DEFAULT_DEVICE};
 
@@ -12,7 +14,7 @@ impl Runtime {
     /// A runtime without a device does not count, and a tie is an error.
     pub fn device_plugin(&self) -> Result<String> {
         let catalogue = &self.0.catalogue;
-        if let Some(name) = &self.settings().device {
+        if let Some((name, _)) = self.settings().chosen_device() {
             return Ok(catalogue.get(name)?.name);
         }
         let in_use = |plugin: &Plugin| plugin.current_device().is_some();
@@ -40,8 +42,64 @@ impl Runtime {
 
     /// Opens a device, or gives the one that is open.
     pub fn device(&self, plugin: &str, ordinal: u32) -> Result<Device> {
+        // SAFETY: there is no context to vouch for.
+        unsafe { self.open_device(plugin, ordinal, None) }
+    }
+
+    /// Like [`device`](Self::device), within the application's own context, such as a `cl_context`
+    /// or a pointer to a `sycl::context`. The plugin must have the extension `context`.
+    ///
+    /// # Safety
+    ///
+    /// `context` must be a live context of the plugin's runtime. The device stays open for as long
+    /// as this runtime, and no other context may be given with the same address meanwhile.
+    pub unsafe fn device_in(
+        &self,
+        plugin: &str,
+        ordinal: u32,
+        context: *mut c_void,
+    ) -> Result<Device> {
+        // SAFETY: the context is live.
+        unsafe { self.open_device(plugin, ordinal, Some(context)) }
+    }
+
+    /// The device that `ANYCCL_DEVICE` numbers, else the calling thread's current device of
+    /// [`device_plugin`](Self::device_plugin), else its first.
+    pub fn default_device(&self) -> Result<Device> {
+        let (plugin, ordinal) = self.default_choice()?;
+        self.device(&plugin, ordinal)
+    }
+
+    /// The plugin and ordinal of [`default_device`](Self::default_device), which it does not open.
+    pub fn default_choice(&self) -> Result<(String, u32)> {
+        let plugin = self.0.catalogue.get(&self.device_plugin()?)?;
+        let chosen = self.settings().chosen_device().and_then(|chosen| chosen.1);
+        let (name, current) = (&plugin.name, plugin.current_device());
+        if let Some((chosen, current)) = chosen.zip(current).filter(|(a, b)| a != b) {
+            return Err(Error::argument(format_args!(
+                "ANYCCL_DEVICE is {name}:{chosen}, but this thread uses {name}:{current}, where its \
+                 buffers would be; make them agree, or set ANYCCL_DEVICE={name}"
+            )));
+        }
+        Ok((plugin.name, chosen.or(current).unwrap_or(0)))
+    }
+
+    /// The processor.
+    pub(crate) fn host_device(&self) -> Result<Device> {
+        self.device(&self.default_plugin()?.name, 0)
+    }
+
+    /// # Safety
+    ///
+    /// `native` must be a live context of the plugin's runtime, if there is one.
+    unsafe fn open_device(
+        &self,
+        plugin: &str,
+        ordinal: u32,
+        native: Option<*mut c_void>,
+    ) -> Result<Device> {
         let mut devices = self.0.devices.lock();
-        let key = (plugin.to_owned(), ordinal);
+        let key = (plugin.to_owned(), ordinal, native.map(<*mut _>::addr));
         if let Some(device) = devices.get(&key) {
             return Ok(device.clone());
         }
@@ -53,15 +111,14 @@ impl Runtime {
             )));
         }
         let plugin = self.0.catalogue.get(plugin)?;
-        let context = plugin.open_device(ordinal, &self.options(&plugin))?;
+        let options = self.options(&plugin);
+        let context = match native {
+            // SAFETY: the context is live.
+            Some(native) => unsafe { plugin.open_device_in(ordinal, native, &options) }?,
+            None => plugin.open_device(ordinal, &options)?,
+        };
         let device = Device::new(context, ordinal, self.settings())?;
         Ok(devices.entry(key).or_insert(device).clone())
-    }
-
-    /// The calling thread's current device of [`device_plugin`](Self::device_plugin), or its first.
-    pub fn default_device(&self) -> Result<Device> {
-        let plugin = self.0.catalogue.get(&self.device_plugin()?)?;
-        self.device(&plugin.name, plugin.current_device().unwrap_or(0))
     }
 
     /// The plugin that declares itself the default device. A plugin without declarations cannot, so

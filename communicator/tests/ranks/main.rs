@@ -16,6 +16,7 @@ mod float8;
 mod graphs;
 mod groups;
 mod holding;
+mod limits;
 mod memory;
 mod names;
 mod notes;

@@ -5,7 +5,7 @@ use anyccl::{Call, Collective, Communicator, DataType, Op, Rank, Scalar};
 use crate::case::Case;
 use crate::cluster::Cluster;
 
-fn every_type_and_operator(comm: &Communicator, counts: &[usize], awkward: bool) {
+pub fn every_type_and_operator(comm: &Communicator, counts: &[usize], awkward: bool) {
     let scaled = Op::PreMulSum(Scalar::bits(0));
     for data_type in DataType::ALL {
         for op in [Op::Sum, Op::Product, Op::Max, Op::Min, Op::Average, scaled] {

@@ -54,6 +54,11 @@ pub unsafe fn extension(name: *const c_char, sound: *const c_void) -> *const c_v
     unsafe {
         let is = |own| CStr::from_ptr(name) == own && !sound.is_null();
         match crate::FAULT.get() {
+            Some(ignores_the_context) if is(ContextTable::NAME) => {
+                let mut context = sound.cast::<ContextTable>();
+                copy(&mut context).open = crate::limited::open_without_context;
+                return context.cast();
+            }
             Some(forgets_its_links) if is(BusTable::NAME) => {
                 copy(&mut bus).peer_link = link_none;
                 return bus.cast();

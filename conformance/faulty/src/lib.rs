@@ -1,13 +1,15 @@
 //! Plugins that each break one rule, for the tests of `anyccl conform`. They are never installed.
 //!
 //! This one file exports them all, so a link named `libanyccl_NAME.so` picks one. Each is a sound
-//! base with one fault switched on. The bases are exported too: `plain` and `emulated` are devices,
-//! as are `hip` and `standin`, which need their stand-in libraries. `awkward` and `shm` are nets.
+//! base with one fault switched on. The bases are exported too: `plain`, `limited` and `emulated` are
+//! devices, as are `hip` and `standin`, which need their stand-in libraries.
+//! `awkward` and `shm` are nets.
 
 mod awkward;
 mod capabilities;
 mod device;
 mod emulated;
+mod limited;
 mod options;
 
 use std::ffi::{c_char, c_void};
@@ -102,6 +104,13 @@ faults! {
         waits_on_the_host "streams.8" "it hung";
         claims_all_memory "extensions.1" "is called a device's";
         only_claims_fnuz "extensions.2" "widening the f8e4m3";
+    }
+    limited {
+        overstates_its_streams "bounds.5" "two other streams are waiting";
+        lacks_an_integer "limits.1" "i64, which is no float";
+        skips_what_it_lacks "limits.2" "it lacks f16";
+        measures_its_costs "limits.3" "`work_ns` was 200000, and then";
+        ignores_the_context "limits.4" "a null context";
     }
     emulated {
         ignores_guards "fused.15" "`mismatch` is 0, not 1";

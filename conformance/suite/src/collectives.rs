@@ -5,6 +5,7 @@ use anyccl::{
 };
 
 use crate::compare::{assert_elements, assert_is};
+use crate::device::limits::limits;
 use crate::options::{options, variable_prefix};
 use crate::peer::Peer;
 use crate::plugin::{is_net, subject};
@@ -48,7 +49,11 @@ impl Host {
         let link = folder.path().join(file.file_name().unwrap());
         std::os::unix::fs::symlink(file, link).unwrap();
 
-        let transport = if is_net() { name } else { transport };
+        let transport = match is_net() {
+            true => name,
+            false if limits().maps_host() => transport,
+            false => "tcp",
+        };
         let path = folder.path().to_string_lossy();
         let timeout = limit().as_secs_f64().to_string();
         let variable = |option: String| variable_prefix(name) + &option.to_uppercase();

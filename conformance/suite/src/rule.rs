@@ -44,6 +44,7 @@ pub(crate) enum Group {
     Graphs,
     Vendor,
     Extensions,
+    Limits,
     Net,
     Messages,
     Mapping,

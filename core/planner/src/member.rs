@@ -1,3 +1,4 @@
+use anyccl_plugin_api::abi::DeviceCosts;
 use serde::{Deserialize, Serialize};
 
 use crate::Rule;
@@ -40,6 +41,37 @@ pub struct DeviceModel {
     pub host_speed: u64,
     /// What the device reads from a peer's memory.
     pub peer_speed: u64,
+    /// What its operations take.
+    pub costs: Costs,
+}
+
+/// Nanoseconds, as in the plugin ABI's `DeviceCosts`.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Costs {
+    /// Starting work on the device.
+    pub launch: u32,
+    /// The driver call that copies or reduces.
+    pub work: u32,
+    /// A driver call that waits for a slot, or passes it on.
+    pub flags: u32,
+    /// A kernel's wait and fence on counters in host memory, which it does for all slots at once.
+    pub fused_step: u32,
+    /// The device's switch from one process to another.
+    pub switch: u32,
+}
+
+impl From<DeviceCosts> for Costs {
+    /// What a plugin leaves out is rounded from microbenchmarks of a data-centre GPU.
+    fn from(costs: DeviceCosts) -> Self {
+        let or = |given, usual| if given == 0 { usual } else { given };
+        Self {
+            launch: or(costs.launch_ns, 4_000),
+            work: or(costs.work_ns, 4_000),
+            flags: or(costs.flags_ns, 3_000),
+            fused_step: or(costs.fused_step_ns, 2_500),
+            switch: or(costs.switch_ns, 150_000),
+        }
+    }
 }
 
 /// A rank's way into one transport.

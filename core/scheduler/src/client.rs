@@ -1,6 +1,7 @@
 //! What the scheduler asks of a queue's owner.
 
-use anyccl_host::{Error, Result, VendorCommunicator};
+use anyccl_host::{Error, LiveStream, Result, VendorCommunicator};
+use anyccl_plugin_api::abi::Reduction;
 
 use crate::link::{End, EndKey};
 use crate::loan::Lender;
@@ -32,6 +33,13 @@ pub trait Client: Connector + Observer + Send + Sync {
 
     /// Lets the streams run on, if the communicator has failed.
     fn release(&self);
+
+    /// Enqueues a reduction of a type that its device lacks.
+    ///
+    /// # Safety
+    ///
+    /// The operands must stay valid until the stream has passed it.
+    unsafe fn reduce_on_host(&self, stream: LiveStream, reduction: &Reduction) -> Result<()>;
 
     /// Its communicator in its vendor's library, unless it is alone in its vendor group.
     fn library(&self) -> Option<&VendorCommunicator>;

@@ -412,6 +412,13 @@ ANYCCL_CALL(ncclParamGetU64, (ncclParamHandle_t h, uint64_t* out));
 void ncclParamDumpAll(void);
 void pncclParamDumpAll(void);
 
+/* Only anyccl has this. The calling thread's later communicators and ncclMemAlloc use the
+ * application's context, such as a cl_context or a pointer to a sycl::context, and fail if the
+ * device plugin takes none. It must be live while it is set, and no other context may later be
+ * given at its address. NULL goes back to the plugin's own.
+ */
+void anycclSetDeviceContext(void* context);
+
 #ifdef __cplusplus
 }
 #endif

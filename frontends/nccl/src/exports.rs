@@ -261,3 +261,8 @@ fn refuse(name: &str, what: &str) -> Code {
     let text = format!("anyccl does not support {what}");
     status::guard::<()>(name, || Err(Error::new(ErrorKind::Unsupported, text)))
 }
+
+#[unsafe(export_name = "anycclSetDeviceContext")]
+extern "C" fn set_device_context(context: *mut std::ffi::c_void) {
+    crate::device::set_context(context);
+}

@@ -7,6 +7,7 @@
 mod argument;
 mod collective;
 mod config;
+mod device;
 mod exports;
 mod group;
 mod handle;

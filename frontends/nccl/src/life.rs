@@ -10,7 +10,7 @@ use crate::argument::{self, Id, In, Out};
 use crate::config::{CommConfig, Versioned};
 use crate::handle::Handle;
 use crate::status::Code;
-use crate::{group, runtime};
+use crate::{device, group, runtime};
 
 pub type Config = Versioned<CommConfig>;
 
@@ -37,7 +37,7 @@ pub fn init_rank(
         let blocking = (runtime()?.settings().blocking.or(config.blocking()?)).unwrap_or(true);
         let id = UniqueId::from_bytes(&id()?.0)?;
         // The current device belongs to this thread, and the join may run on another.
-        let device = runtime()?.default_device()?;
+        let device = device::current()?;
         let comm = AsyncComm::new(blocking).named(config.name()?);
         group.join(&comm, runtime()?, device, id, rank, size);
         out.set("comm", Handle::new(comm))
@@ -103,7 +103,7 @@ fn end(
 fn listed_devices(count: u32, ordinals: In<c_int>) -> Result<Vec<Device>> {
     let runtime = runtime()?;
     let plugin = runtime.device_plugin()?;
-    let open = |ordinal| runtime.device(&plugin, ordinal);
+    let open = |ordinal| device::open(&plugin, ordinal);
     if !ordinals.is_null() {
         // SAFETY: the list has an entry for each rank.
         let ordinals = unsafe { ordinals.read("devlist", count as usize) }?;

@@ -7,14 +7,13 @@ use parking_lot::Mutex;
 
 use crate::argument::{Address, Out};
 use crate::handle::Handle;
-use crate::runtime;
 
 pub fn alloc(out: &Out<Address>, bytes: usize) -> Result<()> {
     out.set("ptr", 0)?;
     if bytes == 0 {
         return Ok(());
     }
-    let buffer = runtime()?.default_device()?.alloc::<u8>(bytes)?;
+    let buffer = crate::device::current()?.alloc::<u8>(bytes)?;
     let address = buffer.address() as Address;
     ALLOCATED.lock().insert(address, buffer);
     out.set("ptr", address)

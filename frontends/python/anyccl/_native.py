@@ -123,6 +123,7 @@ class Handle:
         size: int,
         timeout: float,
         names: Sequence[int] | None = None,
+        context: int | None = None,
     ) -> None:
         """Warnings and errors call rank `r` by `names[r]`, if there are names."""
         if len(id) != ID_BYTES:
@@ -130,7 +131,8 @@ class Handle:
         if not 0 <= rank < size < 2**32:
             raise ArgumentError(f"there is no rank {rank} among {size} ranks")
         numbers = None if names is None else (c_uint32 * size)(*names)
-        self.call("join", plugin and plugin.encode(), ordinal, id, rank, size, numbers, timeout)
+        name = plugin and plugin.encode()
+        self.call("join", name, ordinal, id, rank, size, numbers, timeout, context)
 
     def shrink(self, excluded: Sequence[int]) -> "Handle":
         child = Handle()
@@ -328,7 +330,7 @@ def _library() -> ctypes.CDLL:
         "id": [c_bool, c_double, c_void_p],
         "launch": [c_char_p, c_void_p],
         "setting": [c_char_p, c_void_p],
-        "join": [c_void_p, c_char_p, c_uint32, c_char_p, c_uint32, c_uint32, c_void_p, c_double],
+        "join": [c_void_p, c_char_p, c_uint32, c_char_p, c_uint32, c_uint32, c_void_p, c_double, c_void_p],
         "wait": [c_char_p, c_char_p, c_double, c_double, c_void_p],
         "check_present": [c_void_p, c_uint32],
         "fail": [c_void_p, c_char_p],

@@ -47,11 +47,13 @@ class Communicator:
         *,
         device: str | None = None,
         timeout: float | None = None,
+        context: int | None = None,
     ) -> None:
         """Waits until all ranks have joined.
 
         `device` is such as "cpu", "cuda:0" or "hip:1"; by default it is `ANYCCL_DEVICE`, else the
         GPU in use, else the CPU. `timeout` is the most seconds to wait for a late rank.
+        `context` is the address of the program's own context, for a plugin that takes one.
         """
         plugin, _, ordinal = (device or "").partition(":")
         if ordinal and not (ordinal.isdecimal() and int(ordinal) < 2**32):
@@ -59,7 +61,7 @@ class Communicator:
         if timeout is not None and not timeout > 0:
             raise ArgumentError(f"the timeout must be positive, not {timeout}")
         handle = Handle()
-        handle.join(plugin or None, int(ordinal or 0), id, rank, size, timeout or 0)
+        handle.join(plugin or None, int(ordinal or 0), id, rank, size, timeout or 0, context=context)
         self._adopt(handle)
 
     def all_reduce(self, data: Array, op: Op = "sum", *, out: Array | None = None) -> None:

@@ -66,7 +66,8 @@ extern "C" fn anyccl_py_free(handle: Box<Handle>) -> Outcome {
 ///
 /// # Safety
 ///
-/// `names` must be null or a number for each rank.
+/// `names` must be null or a number for each rank, and `context` null or a live one of the device's
+/// runtime.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn anyccl_py_join(
     handle: &Handle,
@@ -77,15 +78,21 @@ unsafe extern "C" fn anyccl_py_join(
     size: u32,
     names: *const u32,
     timeout: f64,
+    context: *mut std::ffi::c_void,
 ) -> Outcome {
     // SAFETY: `_native.py` passes an array of `size` numbers, which outlives the call.
     let names = (!names.is_null()).then(|| unsafe { slice::from_raw_parts(names, size as usize) });
     report(|| {
         let runtime = runtime(timeout)?;
         let id = UniqueId::from_bytes(id)?;
-        let device = match &*plugin.read() {
-            "" => runtime.default_device()?,
-            plugin => runtime.device(plugin, ordinal)?,
+        let (plugin, ordinal) = match &*plugin.read() {
+            "" => runtime.default_choice()?,
+            plugin => (plugin.to_owned(), ordinal),
+        };
+        let device = match context.is_null() {
+            true => runtime.device(&plugin, ordinal)?,
+            // SAFETY: the program has vouched for its context.
+            false => unsafe { runtime.device_in(&plugin, ordinal, context) }?,
         };
         let rank = Rank(rank);
         let cancel = &handle.cancel;

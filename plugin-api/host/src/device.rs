@@ -22,6 +22,8 @@ pub struct DeviceContext {
     pub plugin: Plugin,
     pub(crate) table: &'static abi::DeviceTable,
     pub(crate) handle: *mut c_void,
+    /// What it lacks.
+    pub limits: abi::DeviceLimits,
     /// `FEATURE_*` bits.
     features: u64,
     pub(crate) prepared: Option<&'static abi::PreparedTable>,
@@ -95,15 +97,50 @@ impl Plugin {
         let table = self.device_table()?;
         // SAFETY: the host table outlives the call, and `out` is writable.
         let open = |host: &_| self.get(|out| unsafe { (table.open)(host, ordinal, out) });
-        Ok(DeviceContext {
-            handle: with_host(options, open)?,
+        self.adopt(table, with_host(options, open)?)
+    }
+
+    /// Like [`open_device`](Self::open_device), within the application's own context.
+    ///
+    /// # Safety
+    ///
+    /// `native` must be null, or a live context of this plugin's runtime.
+    pub unsafe fn open_device_in(
+        &self,
+        ordinal: u32,
+        native: *mut c_void,
+        options: &BTreeMap<String, String>,
+    ) -> Result<DeviceContext> {
+        let table = self.device_table()?;
+        let Some(extension) = self.extension::<abi::ContextTable>() else {
+            let message = format!("plugin {} takes no context from the application", self.name);
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        };
+        // SAFETY: the host table and `native` outlive the call, and `out` is writable.
+        let open =
+            |host: &_| self.get(|out| unsafe { (extension.open)(host, ordinal, native, out) });
+        self.adopt(table, with_host(options, open)?)
+    }
+
+    fn adopt(
+        &self,
+        table: &'static abi::DeviceTable,
+        handle: *mut c_void,
+    ) -> Result<DeviceContext> {
+        let mut context = DeviceContext {
+            handle,
             plugin: self.clone(),
             table,
+            limits: Default::default(),
             prepared: self.extension(),
             features: self
                 .extension::<abi::FeatureTable>()
                 .map_or(0, |table| table.flags),
-        })
+        };
+        if let Some(table) = self.extension::<abi::LimitTable>() {
+            context.limits = call!(context, table, describe() -> value)?;
+        }
+        Ok(context)
     }
 
     fn current(&self) -> Option<i32> {
@@ -142,6 +179,14 @@ impl DeviceContext {
                 let message = format!("plugin {name} has the unknown 8-bit float format {other}");
                 Err(Error::new(ErrorKind::Internal, message))
             }
+        }
+    }
+
+    /// What its operations take, as far as its plugin says.
+    pub fn costs(&self) -> Result<abi::DeviceCosts> {
+        match self.plugin.extension::<abi::CostTable>() {
+            Some(table) => call!(self, table, describe() -> value),
+            None => Ok(abi::DeviceCosts::default()),
         }
     }
 

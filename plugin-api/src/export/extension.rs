@@ -1,20 +1,22 @@
 //! The extension tables. Each function is named in the export macros, after the semicolon.
 
 use std::ffi::{CStr, c_char, c_void};
+use std::ptr::NonNull;
 
-use super::argument::Out;
+use super::argument::{Argument, Out};
 use super::net::port;
 use super::{drop_handle, entry, give, into_handle, poll, run};
 use crate::abi::{
-    Address, AddressTable, BusProperties, BusTable, DeviceRange, Extension, FeatureTable,
-    FenceTable, Float8Table, IpcHandle, LaunchArguments, MemoryProperties, OneSidedTable,
-    OptionTable, PathProperties, PathTable, PreparedTable, RegionTable, RegistrationTable,
-    Relocation, RelocationTable, ResendTable, STATUS_OK, Status, Stream, Submission, Text,
+    Address, AddressTable, BusProperties, BusTable, ContextTable, CostTable, DeviceCosts,
+    DeviceLimits, DeviceRange, Extension, FeatureTable, FenceTable, Float8Table, HostTable,
+    IpcHandle, LaunchArguments, LimitTable, MemoryProperties, OneSidedTable, OptionTable,
+    PathProperties, PathTable, PreparedTable, RegionTable, RegistrationTable, Relocation,
+    RelocationTable, ResendTable, STATUS_OK, Status, Stream, Submission, Text,
     VendorSuspensionTable,
 };
 use crate::{
-    Addresses, Bus, Features, Fence, Float8, OneSided, Options, Paths, Prepared, Regions,
-    Registration, Relocatable, Resends, VendorSuspension,
+    Addresses, Bus, Context, Costs, Error, Features, Fence, Float8, Host, Limits, OneSided,
+    Options, Paths, Prepared, Regions, Registration, Relocatable, Resends, VendorSuspension,
 };
 
 /// The table of [`Addresses`].
@@ -36,6 +38,45 @@ pub const fn bus<D: Bus>() -> BusTable {
             give(out, || device.peer_link(id))
         }),
         describe: entry!(D: Bus, |device, out: Out<BusProperties>| give(out, || device.bus())),
+    }
+}
+
+/// The table of [`Context`].
+pub const fn context<D: Context>() -> ContextTable {
+    unsafe extern "C" fn open<D: Context>(
+        host: *const HostTable,
+        ordinal: u32,
+        native: *mut c_void,
+        out: *mut *mut c_void,
+    ) -> Status {
+        // SAFETY: the core passes a valid table and a writable pointer.
+        let (host, out) = unsafe { (Host::from_table(&*host), Out::from_raw(out)) };
+        give(out, || {
+            let native =
+                NonNull::new(native).ok_or_else(|| Error::invalid("the context is null"))?;
+            // SAFETY: the application has vouched for its context.
+            unsafe { D::open_in(&host, ordinal, native) }.map(into_handle)
+        })
+    }
+    ContextTable {
+        bytes: size_of::<ContextTable>(),
+        open: open::<D>,
+    }
+}
+
+/// The table of [`Costs`].
+pub const fn costs<D: Costs>() -> CostTable {
+    CostTable {
+        bytes: size_of::<CostTable>(),
+        describe: entry!(D: Costs, |device, out: Out<DeviceCosts>| give(out, || device.costs())),
+    }
+}
+
+/// The table of [`Limits`].
+pub const fn limits<D: Limits>() -> LimitTable {
+    LimitTable {
+        bytes: size_of::<LimitTable>(),
+        describe: entry!(D: Limits, |device, out: Out<DeviceLimits>| give(out, || device.limits())),
     }
 }
 

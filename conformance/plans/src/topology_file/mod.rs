@@ -7,6 +7,7 @@ mod networks;
 use std::collections::HashSet;
 
 use anyccl_planner::{DeviceModel, Graph, Member, PortModel};
+use anyccl_plugin_api::abi::DeviceCosts;
 use anyccl_settings::json::{self, Node, Result};
 use fields::{count, each, latency, plugin_name, speed, switch, text};
 pub use networks::networks_json;
@@ -152,6 +153,7 @@ fn add_devices(node: Node, models: &mut Vec<DeviceModel>) -> Result<()> {
         lane_speed: speed(node, "lane_speed", if is_host { 8.0 } else { 40.0 })?,
         host_speed: speed(node, "host_speed", if is_host { 8.0 } else { 27.0 })?,
         peer_speed: speed(node, "peer_speed", 200.0)?,
+        costs: DeviceCosts::default().into(),
     };
     let ranks = count(node, "ranks", 1)? as usize;
     for id in ids {

@@ -5,6 +5,7 @@ use anyccl_plugin_api::abi::{
 };
 
 use super::case::{Case, Operand, Runner, Scale};
+use super::limits::data_types;
 use crate::rule::rules;
 use anyccl_conformance::reference::{Awkward, decode, encode};
 
@@ -207,7 +208,7 @@ fn every_shape() -> impl Iterator<Item = Case> {
 }
 
 pub(super) fn every_sum(sources: impl IntoIterator<Item = usize>) -> impl Iterator<Item = Case> {
-    let sum = |sources| DataType::ALL.map(|data_type| Case::new(data_type, sources));
+    let sum = |sources| data_types().map(move |data_type| Case::new(data_type, sources));
     sources.into_iter().flat_map(sum)
 }
 

@@ -33,7 +33,7 @@ const PERIOD: usize = 27 * KINDS;
 
 fn weighted_sources_match_the_reference(runner: &mut Runner) {
     require_feature(FEATURE_WEIGHTS, "FEATURE_WEIGHTS");
-    let floats = DataType::ALL.into_iter();
+    let floats = super::limits::data_types();
     let floats = floats.filter(|each| matches!(each.accumulator(), DataType::F32 | DataType::F64));
     for (data_type, weights) in floats.flat_map(|each| WEIGHTS.map(|weights| (each, weights))) {
         for variant in 0..4 {

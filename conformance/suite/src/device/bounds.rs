@@ -12,6 +12,7 @@ use anyccl_plugin_api::abi::{
 use bytemuck::pod_read_unaligned;
 
 use super::case::sum;
+use super::limits::{limits, require_mapping};
 use super::rig::{DEFAULT, Rig, Word};
 use super::{PluginFile, tables};
 use crate::compare::{assert_bits, assert_elements, assert_is};
@@ -25,7 +26,7 @@ rules! { Bounds;
     2 Rig(every_flag_of_a_call_holds_the_stream) "Each of up to `MAX_FLAGS` flags holds the stream, and is read in its turn, not when the call is made.";
     3 Rig(a_held_stream_takes_its_depth) "A held stream takes `STREAM_DEPTH` operations of any kind, and no call blocks.";
     4 Rig(a_full_stream_loses_nothing) "Past `STREAM_DEPTH` a call may block, but thousands of waits and other operations all run, in order.";
-    5 Rig(waiting_streams_advance_in_any_order) "`MAX_WAITING_STREAMS` streams fork from one event, wait at once, end in any order, and join. With `fused`, two do.";
+    5 Rig(waiting_streams_advance_in_any_order) "`MAX_WAITING_STREAMS` streams fork from one event, wait at once, end in any order, and join. With `fused`, two do, and with `limits`, as many as it states.";
     6 Rig(many_streams_and_events_live_at_once) "The streams of a communicator, and the events of many, live at once.";
     7 Rig(many_allocations_live_at_once) "`CONTEXT_ALLOCATIONS` allocations of each kind live at once, and each keeps its own contents.";
     8 Rig(many_mappings_live_at_once) "`CONTEXT_ALLOCATIONS` ranges from `map_host` live at once, a large one among them, and each is reached at its end.";
@@ -201,9 +202,10 @@ fn a_full_stream_loses_nothing(device: &PluginFile, rig: &Rig) {
 /// How many streams the core lets wait at once on this device.
 fn waiting_streams() -> usize {
     // One launch runs all of a group's sends and receives.
-    match tables().fused.is_null() {
-        true => MAX_WAITING_STREAMS,
-        false => 2,
+    match limits().waiting_streams {
+        _ if !tables().fused.is_null() => 2,
+        0 => MAX_WAITING_STREAMS,
+        limit => MAX_WAITING_STREAMS.min(limit as usize),
     }
 }
 
@@ -307,6 +309,7 @@ fn many_allocations_live_at_once(device: &PluginFile, rig: &Rig) {
 }
 
 fn many_mappings_live_at_once(device: &PluginFile, rig: &Rig) {
+    require_mapping();
     let sizes = std::iter::repeat_n(1, CONTEXT_ALLOCATIONS - 1).chain([options().large()]);
     let mut all = Vec::from_iter(sizes.map(Pages::new));
     let ends = all.iter().enumerate().map(|(index, pages)| {

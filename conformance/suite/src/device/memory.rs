@@ -100,6 +100,7 @@ fn copies_of_any_length_and_alignment_stay_in_bounds(device: &PluginFile, rig: &
 }
 
 fn mapped_host_memory_carries_data_and_flags(device: &PluginFile) {
+    super::limits::require_mapping();
     let pages = ManuallyDrop::new(Pages::new(1).unwrap());
     let (page, bytes) = pages.extent();
     let page = page as *mut c_void;

@@ -6,6 +6,7 @@ mod bounds;
 mod case;
 mod extensions;
 mod life;
+pub(crate) mod limits;
 mod load;
 mod memory;
 mod rig;

@@ -188,6 +188,7 @@ fn no_call_waits_for_a_held_stream(device: &PluginFile) {
     let (held, event) = (rig.stream(), rig.event());
     let add = sum(1, &[from.address, to.address], to.address);
     let host = pages.address() as _;
+    let maps = super::limits::limits().maps_host();
     from.set(21);
     // SAFETY: the rig owns the stream, the event and the words, and the pages outlive their use.
     unsafe {
@@ -200,7 +201,9 @@ fn no_call_waits_for_a_held_stream(device: &PluginFile) {
         device.properties().unwrap();
         rig.alloc(MemoryKind::Device, 1 << 20);
         rig.alloc(MemoryKind::Host, 1 << 20);
-        device.map_host(host, pages.bytes as u64).unwrap();
+        if maps {
+            device.map_host(host, pages.bytes as u64).unwrap();
+        }
         let new_event = device.event_create().unwrap();
         device.event_destroy(new_event).unwrap();
         let new_stream = device.stream_create().unwrap();
@@ -210,7 +213,9 @@ fn no_call_waits_for_a_held_stream(device: &PluginFile) {
         device.stream_synchronize(held).unwrap();
         assert_is("after `stream_synchronize`, a flag", done.get(), 1);
         assert_is("after `stream_synchronize`, a sum", to.get(), 42);
-        device.unmap_host(host).unwrap();
+        if maps {
+            device.unmap_host(host).unwrap();
+        }
     }
 }
 

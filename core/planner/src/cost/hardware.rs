@@ -1,6 +1,6 @@
 //! What a step and a chunk cost. The cost model and the simulator both build on this.
 //!
-//! Speeds come from the members. The constants are what plugins do not report; they are rounded
+//! Speeds and a GPU's costs come from the members. The constants are what plugins do not report; they are rounded
 //! from microbenchmarks on one host with a data-centre GPU.
 
 use std::ops::AddAssign;
@@ -18,20 +18,10 @@ const HOST_RAMP: f64 = 0.5e-6;
 const PAGE_BYTES: f64 = 4096.0;
 /// What its scratch memory costs beside other memory, since it stays in the core's own cache.
 const HOST_SCRATCH: f64 = 0.25;
-/// A kernel's wait and fence on counters in host memory, which it does for all slots at once.
-const FUSED_STEP: f64 = 2.5e-6;
 /// What one block moves to host memory, and as much back.
 const FUSED_HOST_SPEED: f64 = 7e9;
-/// The driver call that copies or reduces.
-const BASIC_STEP: f64 = 4e-6;
-/// The driver calls that wait for a slot and pass it on.
-const BASIC_SLOT: f64 = 6e-6;
-/// Starting work on a device.
-const LAUNCH: f64 = 4e-6;
 /// Preparing one lane of a call.
 pub const LANE_SETUP: f64 = 0.2e-6;
-/// A device's switch from one process to another.
-const CONTEXT_SWITCH: f64 = 150e-6;
 /// A progress thread's system calls for one chunk, at each end.
 const PUMP_CHUNK: f64 = 6e-6;
 /// The same for a host rank, which pumps its own links and so hands nothing over.
@@ -180,13 +170,14 @@ pub fn work(
     let in_memory = copied / speed(device.lane_speed);
     if placement.executor == Executor::Fused {
         let over_bus = read.host.max(written.host) / FUSED_HOST_SPEED;
-        let time = Time::new(FUSED_STEP, in_memory.max(over_bus));
+        let time = Time::new(seconds(device.costs.fused_step), in_memory.max(over_bus));
         charge(Worker, rank.index(), time.times(1.0 / lanes));
         return time;
     }
     let slowest = bus_in.max(bus_out).max(fabric).moving;
     let slowest = slowest.max(in_memory / lanes);
-    let time = Time::new(BASIC_STEP + slots * BASIC_SLOT, slowest);
+    let calls = seconds(device.costs.work) + 2.0 * slots * seconds(device.costs.flags);
+    let time = Time::new(calls, slowest);
     match placement.takes_turns {
         true => charge(Turns, placement.device, time),
         false => charge(Worker, rank.index(), time),
@@ -283,7 +274,7 @@ pub fn latency(cluster: &Cluster, from: Rank, to: Rank, channel: u16) -> f64 {
     };
     let wire = nanoseconds as f64 * 1e-9;
     match cluster.placement(to).takes_turns {
-        true => wire + CONTEXT_SWITCH,
+        true => wire + seconds(cluster.member(to).device.costs.switch),
         false => wire,
     }
 }
@@ -292,7 +283,7 @@ pub fn latency(cluster: &Cluster, from: Rank, to: Rank, channel: u16) -> f64 {
 pub fn launch(cluster: &Cluster, rank: Rank) -> f64 {
     match cluster.executor(rank) {
         Executor::Host => 0.0,
-        _ => LAUNCH,
+        _ => seconds(cluster.member(rank).device.costs.launch),
     }
 }
 
@@ -339,6 +330,10 @@ pub fn lanes_to_fill(cluster: &Cluster, a: Rank, b: Rank) -> u64 {
 /// A time that saturates instead of overflowing.
 pub fn duration(seconds: f64) -> Duration {
     Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)
+}
+
+fn seconds(nanoseconds: u32) -> f64 {
+    f64::from(nanoseconds) / 1e9
 }
 
 /// A reported speed. Zero counts as very slow.

@@ -1,50 +1,87 @@
 //! The executor that needs only a device's four operations.
 //!
 //! A stream that waits holds up all that is behind it. So steps are enqueued in the order that the
-//! planner proves free of deadlock, and each strand of a batch has a stream of its own.
+//! planner proves free of deadlock, and each strand of a batch has a stream of its own. Where the
+//! device has too few, the caller waits instead, and enqueues a step only once its links are ready.
 
+use std::iter::Peekable;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyccl_host::{DeviceSlice, LiveStream, Result};
 use anyccl_planner::{Visit, stream_order};
+use anyccl_plugin_api::abi::MAX_WAITING_STREAMS;
+use anyccl_process::Backoff;
 
 use crate::batch::Prepared;
+use crate::bind::{BoundStep, Task};
 use crate::client::Client;
 use crate::link::{End, SLOTS, StepFlags};
+use crate::part::transfers;
 use crate::submission::Submission;
 
-/// The most streams that a queue makes for its strands.
-const MOST_STRANDS: usize = 64;
+/// Tasks of one batch whose steps are enqueued in one order.
+struct Feed<'a, 'b, C: Client, Visits: Iterator> {
+    batch: &'b Prepared<'a, C>,
+    tasks: Vec<(&'b Task, LiveStream)>,
+    visits: Peekable<Visits>,
+    /// Whether a step is held back for as long as its stream would have to wait.
+    is_paced: bool,
+}
 
 /// Takes the batches' steps in turns, because a stream can fill, and only the thread's other ranks
 /// may be able to drain it.
 pub(super) fn run<C: Client>(submissions: &mut [Submission<'_, '_, C>]) -> Result<()> {
-    let mut streams = Vec::new();
+    let mut forks = Vec::new();
     for submission in submissions.iter_mut() {
         submission.batches.iter().try_for_each(begin)?;
-        streams.extend(fork(submission)?);
+        forks.extend(fork(submission)?);
     }
     let mut turns = Vec::from_iter(submissions.iter_mut().filter_map(|each| each.turn.take()));
     let batches = submissions.iter().flat_map(|each| each.batches.iter());
-    let mut orders = Vec::from_iter(batches.zip(streams).map(|(batch, streams)| {
-        let plans = batch.tasks.iter().map(|t| (&t.bound.shape, &t.bound.plan));
-        let order = stream_order(&Vec::from_iter(plans), SLOTS).peekable();
-        (order, batch, streams)
-    }));
+    let mut feeds = Vec::new();
+    for (batch, (streams, is_paced)) in batches.zip(forks) {
+        let strands = batch
+            .strands()
+            .into_iter()
+            .map(|s| s * usize::from(is_paced));
+        let mut tasks = Vec::from_iter(strands.zip(batch.tasks.iter().zip(streams)));
+        tasks.sort_by_key(|&(strand, _)| strand);
+        for tasks in tasks.chunk_by(|a, b| a.0 == b.0) {
+            let tasks = Vec::from_iter(tasks.iter().map(|&(_, task)| task));
+            let plans = tasks.iter().map(|(t, _)| (&t.bound.shape, &t.bound.plan));
+            let visits = stream_order(&Vec::from_iter(plans), SLOTS).peekable();
+            feeds.push(Feed {
+                batch,
+                tasks,
+                visits,
+                is_paced,
+            });
+        }
+    }
+    let mut backoff = Backoff::default();
     loop {
-        let next = orders.iter_mut().filter_map(|entry| {
-            let turn = entry.0.peek()?.turn;
-            Some(((entry.1.queue.order.0, turn), entry))
+        let next = feeds.iter_mut().filter_map(|feed| {
+            let visit = *feed.visits.peek()?;
+            let task = feed.tasks[visit.call].0;
+            let mut ends = task.ends(step(task, &visit));
+            let is_held = feed.is_paced && !ends.all(|(end, _)| end.is_ready_to_enqueue());
+            Some(((is_held, feed.batch.queue.order.0, visit.turn), visit, feed))
         });
-        let Some((_, (order, batch, streams))) = next.min_by_key(|&(key, _)| key) else {
+        let Some(((is_held, ..), visit, feed)) = next.min_by_key(|&(key, ..)| key) else {
             return Ok(());
         };
-        if let Some(visit) = order.next() {
-            batch.queue.state.status()?;
-            enqueue_step(batch, &visit, streams[visit.call])?;
-            // Later steps may block until a peer has had its turn.
-            turns.clear();
+        if is_held {
+            (feeds.iter()).try_for_each(|feed| feed.batch.comm.check())?;
+            backoff.pause();
+        } else {
+            feed.batch.queue.state.status()?;
+            let (task, stream) = feed.tasks[visit.call];
+            enqueue_step(feed.batch, task, &visit, stream)?;
+            feed.visits.next();
+            backoff.reset();
         }
+        // Later steps may block until a peer has had its turn.
+        turns.clear();
     }
 }
 
@@ -60,33 +97,50 @@ fn begin<C: Client>(batch: &Prepared<'_, C>) -> Result<()> {
     batch.wake_pumps()
 }
 
-/// Returns the stream of each task of each batch. The first strand stays on the caller's stream.
-fn fork<C: Client>(submission: &mut Submission<'_, '_, C>) -> Result<Vec<Vec<LiveStream>>> {
+/// Returns, for each batch, the stream of each task and whether its steps are paced. The first
+/// strand stays on the caller's stream.
+fn fork<C: Client>(submission: &mut Submission<'_, '_, C>) -> Result<Vec<(Vec<LiveStream>, bool)>> {
     let main = submission.streams[0];
-    let mut all: Vec<Vec<_>> = Vec::new();
-    for (index, batch) in submission.batches.iter_mut().enumerate() {
-        let strands = batch.strands().into_iter();
-        let streams = strands.map(|strand| match (index, strand) {
-            (0, 0) => Ok(main),
-            _ => batch.resources.streams.own(1 + strand % MOST_STRANDS),
+    let most = match submission.device.context.limits.waiting_streams {
+        0 => MAX_WAITING_STREAMS,
+        limit => MAX_WAITING_STREAMS.min(limit as usize),
+    };
+    let batches = &mut *submission.batches;
+    let strands = Vec::from_iter(batches.iter().map(Prepared::strands));
+    let counts = strands
+        .iter()
+        .filter_map(|each| Some(each.iter().max()? + 1));
+    // Every rank has the messages of a collective in one group, so those may share streams.
+    let may_share =
+        batches.len() == 1 && !transfers(&batches[0].parts).any(|t| t.label.is_lone_message());
+    let is_paced = !may_share && counts.sum::<usize>() > most;
+    let mut all: Vec<(Vec<_>, _)> = Vec::new();
+    for (index, (batch, strands)) in batches.iter_mut().zip(strands).enumerate() {
+        let streams = strands.iter().map(|strand| match strand % most {
+            place if is_paced || (index, place) == (0, 0) => Ok(main),
+            place => batch.resources.streams.own(1 + place),
         });
-        all.push(streams.collect::<Result<_>>()?);
+        all.push((streams.collect::<Result<_>>()?, is_paced));
     }
     let side = &mut submission.side_streams;
-    side.extend(all.iter().flatten().filter(|&&stream| stream != main));
+    side.extend((all.iter().flat_map(|each| &each.0)).filter(|&&stream| stream != main));
     side.sort_by_key(|stream| stream.raw().0);
     side.dedup();
     submission.join(&[main], &submission.side_streams)?;
     Ok(all)
 }
 
+fn step<'a>(task: &'a Task, visit: &Visit) -> &'a BoundStep {
+    &task.bound.lanes[visit.lane].loops[visit.loop_index][visit.step]
+}
+
 fn enqueue_step<C: Client>(
     batch: &Prepared<'_, C>,
+    task: &Task,
     visit: &Visit,
     stream: LiveStream,
 ) -> Result<()> {
-    let task = &batch.tasks[visit.call];
-    let step = &task.bound.lanes[visit.lane].loops[visit.loop_index][visit.step];
+    let step = step(task, visit);
     let mut reduction = task.reduction(step);
     let position = |end: &End| end.enqueued.load(Relaxed);
     task.set_spans(&mut reduction, step, visit.round, position);
@@ -104,8 +158,10 @@ fn enqueue_step<C: Client>(
             let spans = [reduction.destinations[0], reduction.sources[0]];
             let [to, from] = spans.map(|at| DeviceSlice::new(at.address, step.operands[0].bytes));
             context.copy(stream, to, from)?;
-        } else {
+        } else if context.limits.reduces(reduction.arithmetic.data_type) {
             context.reduce(stream, &reduction)?;
+        } else {
+            batch.comm.reduce_on_host(stream, &reduction)?;
         }
     }
     context.wait_flags(stream, &flags.wait_after)?;

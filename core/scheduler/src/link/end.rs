@@ -224,6 +224,15 @@ impl End {
         protocol::freed(self.control()) > position
     }
 
+    /// Whether a stream would not have to wait for the next chunk that is not yet enqueued.
+    pub(crate) fn is_ready_to_enqueue(&self) -> bool {
+        let position = self.enqueued.load(Relaxed);
+        match self.direction {
+            Direction::Produce => self.has_room(position),
+            Direction::Consume => self.is_published(position),
+        }
+    }
+
     /// Adds the flags with which a stream moves the next chunk that is not yet enqueued.
     pub(crate) fn enqueue(&self, tag: u64, checks_tag: bool, flags: &mut StepFlags) {
         let control = self.control();

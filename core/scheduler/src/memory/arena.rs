@@ -71,9 +71,10 @@ impl Arena {
     /// Host memory that both the device and anyccl's threads use, which starts with `zeros` zeros.
     ///
     /// Those threads run until the process is gone, but a GPU runtime unmaps the memory that it has
-    /// allocated in an exit handler. So the pages are anyccl's own, and the runtime only pins them.
+    /// allocated in an exit handler. So the pages are anyccl's own, and the runtime only pins them,
+    /// if it can.
     pub fn alloc_host(&self, bytes: u64, zeros: u64) -> Result<Block> {
-        if !self.is_host {
+        if !self.is_host && self.context().limits.maps_host() {
             let pages = Pages::new(bytes).map_err(|error| Error::system("map memory", error))?;
             let (host, bytes) = pages.extent();
             // SAFETY: `Pages` keeps this range mapped until it is dropped.

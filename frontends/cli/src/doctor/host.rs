@@ -36,7 +36,7 @@ pub fn devices(runtime: &Runtime, mut asked: Vec<String>) -> (Vec<String>, u32) 
         asked.push(chosen.or_else(gpu).unwrap_or("cpu").into());
     }
     let count = match &asked[..] {
-        [plugin] => count(plugin),
+        [plugin] if !plugin.contains(':') => count(plugin),
         several => several.len() as u32,
     };
     (asked, count)

@@ -31,7 +31,10 @@ impl<'a> Placement<'a> {
             Ok((plugin.to_owned(), Some(ordinal)))
         };
         let entries = match devices {
-            [] => vec![(runtime.device_plugin()?, None)],
+            [] => {
+                let ordinal = runtime.settings().chosen_device().and_then(|each| each.1);
+                vec![(runtime.device_plugin()?, ordinal)]
+            }
             _ => devices.iter().map(parse).collect::<Result<_>>()?,
         };
         Ok(Self { runtime, entries })

@@ -89,6 +89,12 @@ fn the_bases_keep_the_rules_that_their_faults_break() {
 }
 
 #[test]
+fn a_device_that_states_what_it_lacks_conforms() {
+    let rules = "--rules device,memory,reduce,streams,bounds,limits,collectives --skip reduce.13";
+    check("limited", "limited", rules).assert_passes("device.6 memory.4 bounds.8");
+}
+
+#[test]
 fn a_net_that_takes_every_liberty_of_the_abi_conforms() {
     check("awkward", "awkward", "").assert_passes("options mapping messages.12");
     let (file, _folder) = faulty("awkward");

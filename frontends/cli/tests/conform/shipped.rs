@@ -12,7 +12,7 @@ fn check(name: &str, arguments: &str) -> Report {
 #[test]
 fn cpu_conforms() {
     check("cpu", "-o instructions=portable")
-        .assert_passes("fused ipc dma-buf graphs vendor extensions");
+        .assert_passes("fused ipc dma-buf graphs vendor extensions limits");
 }
 
 #[test]
@@ -45,7 +45,7 @@ fn hip_conforms_on_its_stand_in() {
     if let Some(environment) = stand_in() {
         // The first `open` compiles the kernels.
         let mut command = conform(&plugin_file("hip"), "--time-scale 3");
-        Report::of(command.envs(environment)).assert_passes("device.6 vendor");
+        Report::of(command.envs(environment)).assert_passes("device.6 vendor limits");
     }
 }
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from .. import _native
+from ..errors import ArgumentError
 
 CPU = torch.device("cpu")
 
@@ -16,11 +17,15 @@ def choose(first: Tensor | None, bound: torch.device | None, timeout: float) -> 
 
     A GPU rank's `first` tensor may be on the CPU, as those of object collectives are.
     """
-    chosen = _native.setting("ANYCCL_DEVICE")
+    chosen, _, number = _native.setting("ANYCCL_DEVICE").partition(":")
     if chosen == "cpu":
         return CPU
     device = first.device if first is not None and not first.is_cpu else bound
-    device = device or _current(is_chosen=bool(chosen))
+    if device is None:
+        device = _current(is_chosen=bool(chosen))
+        device = torch.device(device.type, int(number)) if number else device
+    if number and device.index not in (None, int(number)):
+        raise ArgumentError(f"ANYCCL_DEVICE is {chosen}:{number}, but this rank uses {device}")
     is_served = device.type in ("cpu", "cuda") or _native.has_plugin(plugin(device), timeout)
     return device if is_served else CPU
 
@@ -30,7 +35,7 @@ def plugin(device: torch.device) -> str:
         return "cpu"
     if device.type == "cuda":
         return "hip" if torch.version.hip else "cuda"
-    chosen = _native.setting("ANYCCL_DEVICE")
+    chosen = _native.setting("ANYCCL_DEVICE").partition(":")[0]
     return chosen if chosen not in ("", "cuda", "hip") else _PLUGINS.get(device.type, device.type)
 
 
