@@ -171,7 +171,8 @@ def gather(own: Any) -> list[Any]:
 
 def under_trainer(bench: Bench, is_balanced: bool) -> None:
     options, rounds = bench.options, []
-    settling = SETTLING if is_balanced else 3
+    # Beside a GPU, a CPU rank takes seconds for half of the batch.
+    settling, count = (SETTLING, options.rounds) if is_balanced else (1, 1)
     even = [options.batch // 2] * 2
 
     def shares() -> list[int]:
@@ -191,7 +192,7 @@ def under_trainer(bench: Bench, is_balanced: bool) -> None:
             folder,
             use_cpu=bench.device.type == "cpu",
             per_device_train_batch_size=even[0],
-            max_steps=settling + options.rounds * (options.steps + 1),
+            max_steps=settling + count * (options.steps + 1),
             ddp_find_unused_parameters=False,
             save_strategy="no",
             logging_strategy="no",
@@ -319,7 +320,10 @@ def main() -> None:
     if options.devices[launch.rank] == "cuda":
         if not torch.cuda.is_available():
             raise SystemExit("PyTorch sees no GPU")
-        torch.cuda.set_device(launch.local_rank % torch.cuda.device_count())
+        index = launch.local_rank % torch.cuda.device_count()
+        torch.cuda.set_device(index)
+        # accelerate takes this for the number of the GPU.
+        os.environ["LOCAL_RANK"] = str(index)
     elif "cuda" in options.devices:
         torch.set_num_threads(max(1, len(cores) - 2))
     else:
