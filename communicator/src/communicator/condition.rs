@@ -227,6 +227,11 @@ impl Condition {
         *self.own_exit.lock()
     }
 
+    /// Whether it has neither failed nor begun to leave.
+    pub fn is_running(&self) -> bool {
+        !self.has_failed() && self.own_exit().is_none()
+    }
+
     /// What the other ranks are told of the failure.
     pub fn peer_error(&self) -> Option<Error> {
         let late = self.late_peer_error.get().filter(|_| self.has_failed());

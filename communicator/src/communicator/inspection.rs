@@ -34,7 +34,7 @@ impl Inspection {
     /// Fails the communicator if a stream waits for a wrong tag. Links that are idle may be left out.
     pub fn look(&mut self, condition: &Condition, now: Instant) -> (Vec<LinkState>, Chunks) {
         let calls = &condition.recorder.calls;
-        let is_running = !condition.has_failed() && condition.own_exit().is_none();
+        let is_running = condition.is_running();
         // Read first, so that a call which starts during the look is seen by the next.
         let groups = Some(calls.groups());
         let groups = groups.filter(|_| is_running && calls.is_exact() && !calls.is_open());

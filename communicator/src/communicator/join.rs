@@ -8,7 +8,6 @@ use anyccl_host::Float8;
 use anyccl_planner::{Graph, Member, Policy, Rank, RouteKind, Topology};
 use anyccl_plugin_api::abi::{Address, FEATURE_OPEN_PLACES};
 use anyccl_scheduler::{Queue, QueueOptions};
-use anyccl_settings::VendorMode;
 use anyccl_socket::Key;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -228,12 +227,7 @@ fn agree(
         knows_places: !device.context().has_fused()
             || device.context().has_feature(FEATURE_OPEN_PLACES),
         has_one_sided: device.is_host() || device.context().serves_mailboxes(),
-        offer: device.context().vendor_alias().map(|alias| Offer {
-            is_off: settings.vendor == VendorMode::Off,
-            is_forced: settings.vendor == VendorMode::Always,
-            forces_algorithms: settings.forces_own_algorithms(),
-            alias,
-        }),
+        offer: Offer::of(runtime, device),
     };
     let all = condition.all_gather(control, &own, timeout, cancel)?;
     if let Some(odd) = all.iter().position(|other| other.policy != all[0].policy) {

@@ -73,16 +73,14 @@ pub(super) fn monitor(condition: Arc<Condition>) -> impl FnMut(Turn<'_>) {
 
         // The exit is read first, since the notes and a failure that came before must go ahead of it.
         let exit = condition.own_exit();
-        let notes = condition.notes.take_outgoing().into_iter();
-        let payloads = diagnosis.payloads().map(|payload| (payload, DIAGNOSIS));
-        let offers = condition.registrations.take_outgoing().into_iter();
-        let payloads = payloads.chain(offers.map(|offer| (offer, REGISTRATION)));
-        let questions = condition.one_sided.take_outgoing().into_iter();
-        let payloads = payloads.chain(questions.map(|question| (question, ONE_SIDED)));
-        for ((rank, mut payload), owner) in payloads.chain(notes.map(|note| (note, NOTE))) {
-            payload.push(owner);
-            turn.mesh.send_payload(rank, payload);
-        }
+        send(&mut turn, DIAGNOSIS, diagnosis.payloads());
+        send(
+            &mut turn,
+            REGISTRATION,
+            condition.registrations.take_outgoing(),
+        );
+        send(&mut turn, ONE_SIDED, condition.one_sided.take_outgoing());
+        send(&mut turn, NOTE, condition.notes.take_outgoing());
         let failure = joint.clone().or_else(|| condition.peer_error());
         turn.mesh.announce(failure.clone(), exit);
         // The others hear of a joint failure before this rank's caller does, who may exit at once.
@@ -90,15 +88,20 @@ pub(super) fn monitor(condition: Arc<Condition>) -> impl FnMut(Turn<'_>) {
         if let Some(error) = joint {
             condition.fail_jointly(error);
         }
-        for (rank, mut payload) in inquiries.advance(&condition.gauges, &neighbours, turn.now) {
-            payload.push(STATUS);
-            turn.mesh.send_payload(rank, payload);
-        }
+        let asked = inquiries.advance(&condition.gauges, &neighbours, turn.now);
+        send(&mut turn, STATUS, asked);
         // The program may never destroy a communicator that has failed.
         let is_new = failure.is_some() && !std::mem::replace(&mut has_traced_failure, true);
         if condition.recorder.take_trace_request() || is_new || turn.is_closing {
             condition.write_trace();
         }
+    }
+}
+
+fn send(turn: &mut Turn<'_>, owner: u8, payloads: impl IntoIterator<Item = (Rank, Vec<u8>)>) {
+    for (rank, mut payload) in payloads {
+        payload.push(owner);
+        turn.mesh.send_payload(rank, payload);
     }
 }
 
@@ -111,8 +114,7 @@ fn diagnose(
     (links, chunks): (Vec<LinkState>, Chunks),
     payloads: impl Iterator<Item = (Rank, Vec<u8>)>,
 ) -> Option<Error> {
-    let is_running = || !condition.has_failed() && condition.own_exit().is_none();
-    if is_running()
+    if condition.is_running()
         && let Err(error) = device_fault(condition)
     {
         condition.fail(error);
@@ -137,7 +139,11 @@ fn diagnose(
     match diagnosis.advance(&snapshot) {
         Some(Failure::Local(error)) => drop(condition.fail(error)),
         Some(Failure::Joint(error)) => return Some(error),
-        None if let Some(group) = condition.vendor_group.get().filter(|_| is_running()) => {
+        None if let Some(group) = condition
+            .vendor_group
+            .get()
+            .filter(|_| condition.is_running()) =>
+        {
             let checked = group.check_exits(&condition.members);
             if let Err(error) = checked.and_then(|()| group.check(&condition.state)) {
                 condition.fail(error);

@@ -2,7 +2,8 @@
 //!
 //! Each rank writes the signature of every such call into shared memory, and then reads its peers'
 //! for the same call. Of two ranks at least one sees the other's, and does not submit a call that
-//! differs. So the library never moves data between them.
+//! differs. So the library never moves data between them. Ranks on different hosts are left to the
+//! diagnosis.
 
 use std::fs::OpenOptions;
 use std::os::unix::fs::OpenOptionsExt;
@@ -37,7 +38,7 @@ pub(crate) struct RecentCalls {
 pub(crate) struct Name(PathBuf);
 
 impl RecentCalls {
-    /// Makes or opens the file of a vendor `group` of the communicator with this `id`.
+    /// Makes or opens the file for a host's `group` of ranks of the communicator with this `id`.
     pub(crate) fn open(id: [u8; 8], group: &[Rank], rank: Rank) -> Result<(Self, Name)> {
         let id = u64::from_le_bytes(id);
         let rings = 1 + 2 * group.len();
@@ -77,6 +78,10 @@ impl RecentCalls {
     pub fn enter(&mut self, call: &Transfer) -> Option<Rank> {
         let place = |peer| self.group.partition_point(|&other| other < peer);
         let only = |peer| place(peer)..place(peer) + 1;
+        let peer = call.shape.operation.peer();
+        if peer.is_some_and(|peer| self.group.get(place(peer)) != Some(&peer)) {
+            return None;
+        }
         let (ring, their_ring, peers) = match call.shape.operation {
             Operation::Send(to) => (1 + 2 * place(to), 2 + 2 * self.own, only(to)),
             Operation::Receive(from) => (2 + 2 * place(from), 1 + 2 * self.own, only(from)),

@@ -30,6 +30,54 @@ fn one_vendor_group_passes_every_call_through() {
     });
 }
 
+#[test]
+fn one_library_may_serve_several_hosts() {
+    across_hosts("abbc").run(|comm| {
+        every_collective(&comm, &[1, LONG]);
+        ring(&comm);
+        let done = comm.statistics();
+        assert!(done.vendor_calls > 0 && done.bytes_sent == 0, "{done:?}");
+    });
+    across_hosts("ab.b").run(|comm| {
+        every_collective(&comm, &[97, LONG]);
+        let before = comm.statistics().bytes_sent;
+        assert_eq!(sum(&comm, 1 << 14), Ok(4));
+        // The data crosses between the library and the CPU rank once each way.
+        let sent = comm.statistics().bytes_sent - before;
+        assert_eq!(sent, [4 << 14, 0, 4 << 14, 0][comm.rank().index()]);
+    });
+}
+
+#[test]
+fn hosts_keep_a_library_each_over_tcp_with_encryption_or_with_different_versions() {
+    let [good, newer] = [library(&[]), library(&["-DVERSION=23000"])];
+    for cluster in [
+        vendor_groups("aabb"),
+        across_hosts("aabb").with("ANYCCL_ENCRYPT", "1"),
+        across_hosts("aabb").with_each(LIBRARY, &[&good, &good, &newer, &newer]),
+    ] {
+        cluster.run(|comm| {
+            assert_eq!(sum(&comm, LONG), Ok(4));
+            let groups = comm.topology().vendor_groups().unwrap();
+            assert_eq!(groups.group(Rank(2)), [Rank(2), Rank(3)]);
+        });
+    }
+}
+
+#[test]
+fn calls_that_differ_between_the_hosts_of_a_library_fail_every_rank_and_show_both() {
+    across_hosts("ab").run(|comm| {
+        let op = [Op::Sum, Op::Product][comm.rank().index()];
+        let mut outcome = comm.all_reduce(&mut [2], op);
+        while outcome.is_ok() {
+            std::thread::sleep(Duration::from_millis(20));
+            outcome = comm.check();
+        }
+        assert_error(&outcome, ErrorKind::InvalidUsage, "product");
+        assert_error(&outcome, ErrorKind::InvalidUsage, "sum");
+    });
+}
+
 /// The library ends the process if it is suspended twice, or gets a call meanwhile.
 #[test]
 fn a_library_that_can_is_suspended_with_its_communicator() {
@@ -415,6 +463,10 @@ pub fn vendor_groups(layout: &str) -> Cluster {
         .with(LIBRARY, &library(&[]))
         .with("ANYCCL_VENDOR", "always")
         .with("ANYCCL_CHUNK_BYTES", "1K")
+}
+
+fn across_hosts(layout: &str) -> Cluster {
+    vendor_groups(layout).with("ANYCCL_VENDOR_ACROSS_HOSTS", "1")
 }
 
 /// The stand-in library, with some faults compiled in.

@@ -104,7 +104,11 @@ def plot(results: Mapping[str, Any], path: Path) -> None:
     except ImportError:
         print("# no plot, since there is no matplotlib", file=sys.stderr)
         return
-    cases = by_case(results)
+    cases = {
+        case: rows
+        for case, rows in by_case(results).items()
+        if any(row["collective"] == "all-reduce" for row in rows)
+    }
     if not cases:
         return
     columns = min(len(cases), 3)

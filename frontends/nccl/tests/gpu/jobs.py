@@ -66,6 +66,8 @@ def vendor(options: argparse.Namespace) -> Iterator[Job]:
     for name, layout, queues in ("mixed", "a.a.", "1"), ("islands", "abab", "8"):
         settings = {"CUDA_DEVICE_MAX_CONNECTIONS": queues}
         yield script_job(f"vendor-{name}", 4, ["vendor_checks.py", layout], settings)
+    spans = {"ANYCCL_VENDOR_ACROSS_HOSTS": "1"}
+    yield script_job("vendor-across-hosts", 3, ["vendor_checks.py", "a.a"], spans)
     whole = script_job("vendor-whole", 2, ["vendor_checks.py", "aa"], {})
     # It takes timings, so nothing may run beside it.
     yield Job(whole.name, options.parallel, whole.run)

@@ -17,13 +17,14 @@ from rank import FOLDER, RANK, SIZE, by_name, expect, meet, run_checks
 
 LAYOUT = sys.argv[1]
 ON_GPU, IS_ONE_ISLAND = LAYOUT[RANK] != ".", len(set(LAYOUT)) == 1
+SPANS_HOSTS = "ANYCCL_VENDOR_ACROSS_HOSTS" in os.environ
 OUR_LOG, NCCLS_LOG = FOLDER / f"{RANK}.log", FOLDER / f"{RANK}.nccl"
 os.environ.update(
     ANYCCL_DEVICE="cuda" if ON_GPU else "cpu",
     ANYCCL_VENDOR="always",
     # Segments of 1 MiB.
     ANYCCL_CHUNK_BYTES="256K",
-    ANYCCL_HOSTID=LAYOUT[RANK].replace(".", "a"),
+    ANYCCL_HOSTID=str(RANK) if SPANS_HOSTS else LAYOUT[RANK].replace(".", "a"),
     ANYCCL_DEBUG_FILE=str(OUR_LOG),
     ANYCCL_DEBUG_SUBSYS="INIT",
     NCCL_HOSTID=f"host-{RANK}",
