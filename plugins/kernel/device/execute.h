@@ -9,6 +9,8 @@
 //
 // A lent chunk stays in the application's buffer, and its slot only says where that is. In an annex
 // the stamp marks it, so that other chunks cost no load. An aborted lender recalls it there too.
+// Steps with such chunks take a path of their own, whose code would cost the others a tenth of a
+// small call.
 //
 // A turn has two barriers. A lane's cursor and its ends' positions change only between them, and
 // are read by other threads only outside them.
@@ -30,6 +32,9 @@ constexpr u64 kStampLent = kFlagReleased / 2;
 constexpr u64 kRecalled = 1;
 // Far longer than a consumer needs for a chunk that it has begun.
 constexpr u32 kLastReadTicks = 1 << 22;
+// What a publisher has to do besides: check that its chunk has not changed, or mark it as lent.
+constexpr u32 kDutyGuard = 1;
+constexpr u32 kDutyMarkLent = 2;
 
 #define FIELD(address, Type, field) ((address) + __builtin_offsetof(Type, field))
 
@@ -43,6 +48,18 @@ struct Block {
   u32 watch_count;
   // When the watcher last looked.
   u32 watched;
+  // Whether any step so far has lent a chunk.
+  u32 has_lent;
+};
+
+// The step that the block is running. It lies in memory, since the reduction has no registers to
+// spare for what the publishers need afterwards.
+struct Turn {
+  u64 addresses[2 * kMaxOperands];
+  u64 tags[2 * kMaxOperands];
+  u32 flags[2 * kMaxOperands];
+  u32 ends[2 * kMaxOperands];
+  u32 duties[2 * kMaxOperands];
 };
 
 DEVICE bool has_annex(const End& end) { return (end.flags & kEndHasAnnex) != 0; }
@@ -109,6 +126,7 @@ DEVICE void report_mismatch(Watch& watch, const End& end, u64 tag) {
 }
 
 // Whether the end's next slot can be used.
+template <bool kLends>
 DEVICE bool poll(const Lane& lane, Watch& watch, End& end, u64 tag, u32 polls) {
   if (end.position < end.limit) return true;
   const bool produces = end.produces;
@@ -138,7 +156,9 @@ DEVICE bool poll(const Lane& lane, Watch& watch, End& end, u64 tag, u32 polls) {
     return false;
   }
   end.limit = produces ? seen.first + ahead : position + 1;
-  if (!produces) end.lent = !is_in_annex(end, position) || (seen.first & kStampLent) != 0;
+  if (kLends && !produces) {
+    end.lent = !is_in_annex(end, position) || (seen.first & kStampLent) != 0;
+  }
   return true;
 }
 
@@ -151,6 +171,7 @@ DEVICE bool borrow(Watch& watch, End& end, u64 tag, u64& address) {
 }
 
 // Finds an operand's address, and says whether it is ready.
+template <bool kLends>
 DEVICE bool prepare(const Block& block, const Lane& lane, const Step& step, u32 index, u32 polls,
                     u64& address) {
   const Operand& operand = operand_of(step, index);
@@ -159,12 +180,12 @@ DEVICE bool prepare(const Block& block, const Lane& lane, const Step& step, u32 
   End& end = block.ends[operand.end];
   Watch& watch = block.watches[lane.watch];
   const u64 tag = tag_of(step, index);
-  const bool lent = (operand.flags & kOperandLent) != 0;
+  const bool lent = kLends && (operand.flags & kOperandLent) != 0;
   if (!lent || !end.produces) {
     address = u32(tag) <= kInlineBytes ? FIELD(slot_of(end), Slot, tiny)
                                        : end.payload + end.position % kLinkSlots * end.slot_bytes;
   }
-  if (!poll(lane, watch, end, tag, polls)) return false;
+  if (!poll<kLends>(lane, watch, end, tag, polls)) return false;
   return !lent || end.produces || borrow(watch, end, tag, address);
 }
 
@@ -187,7 +208,7 @@ DEVICE void claim(End& end, u64 tag, u64 lent) {
 }
 
 // Hands over the slot last claimed, once the whole block has finished with it.
-DEVICE void publish(const End& end) {
+DEVICE void publish(const End& end, u32 duty) {
   const u64 count = end.position;
   // The block's loads from the slot have returned, so freeing it needs no fence.
   if (!end.produces) {
@@ -197,7 +218,7 @@ DEVICE void publish(const End& end) {
   // Publishes the tag, and the payload that the block stored before the barrier.
   fence();
   const u64 slot = slot_of(end, count - 1), on_host = slot_in(end.control, count - 1);
-  store_counter(slot, slot != on_host && end.lent == count ? count + kStampLent : count);
+  store_counter(slot, slot != on_host && duty == kDutyMarkLent ? count + kStampLent : count);
   if (slot != on_host) store_counter(on_host, count);
   store_counter(FIELD(end.control, LinkControl, posted), count);
 }
@@ -222,12 +243,14 @@ DEVICE bool has_work(const Recipe& recipe, const u64* addresses) {
   return recipe.destinations > u32(recipe.method == kCopy && addresses[0] == addresses[1]);
 }
 
-// Whether the chunk last claimed may have changed while it was read.
-DEVICE bool is_guarded(const End& end, u32 flags) {
-  const bool borrows = (flags & kOperandLent) != 0 && !end.produces && end.lent != 0;
-  return (end.flags & kEndGuarded) != 0 || (borrows && has_annex(end));
+template <bool kLends>
+DEVICE u32 duty_of(const End& end, u32 flags) {
+  const bool lent = kLends && (flags & kOperandLent) != 0;
+  if (lent && end.produces) return kDutyMarkLent;
+  return (end.flags & kEndGuarded) != 0 || (lent && end.lent != 0 && has_annex(end)) ? kDutyGuard : 0;
 }
 
+// Whether the chunk last claimed has changed while it was read.
 DEVICE bool is_poisoned(const End& end) {
   if ((end.flags & kEndGuarded) != 0) {
     return load_acquire(FIELD(end.control, LinkControl, intact)) == 0;
@@ -235,24 +258,19 @@ DEVICE bool is_poisoned(const End& end) {
   return load_acquire(FIELD(slot_of(end, end.position - 1), Slot, lent)) == kRecalled;
 }
 
-// Runs the lane's next step if its links are ready.
-DEVICE void take_turn(Block& block, Lane& lane, u32 polls) {
-  SHARED u64 addresses[2 * kMaxOperands];
-  SHARED u32 flags[2 * kMaxOperands];
-  // What the publishers need after the reduction, which has no registers to spare.
-  SHARED u32 ends[2 * kMaxOperands];
-  SHARED u64 tags[2 * kMaxOperands];
-  const Step& step = *reinterpret_cast<const Step*>(block.segment + lane.step);
+// Claims the step's slots and moves the lane on, unless a link is not ready.
+template <bool kLends>
+DEVICE bool begin_turn(Block& block, Lane& lane, const Step& step, u32 polls, Turn& turn) {
   const u32 first_loan = step.recipe.sources + step.recipe.destinations;
-  const u32 operands = first_loan + step.recipe.loans;
+  const u32 operands = first_loan + (kLends ? step.recipe.loans : 0);
   u32 thread = thread_index();
   // Otherwise all that follows from it stays in registers throughout, and other values spill.
   forget(thread);
 
   bool held = false;
   if (thread < operands) {
-    flags[thread] = operand_of(step, thread).flags;
-    held = !prepare(block, lane, step, thread, polls, addresses[thread]);
+    turn.flags[thread] = operand_of(step, thread).flags;
+    held = !prepare<kLends>(block, lane, step, thread, polls, turn.addresses[thread]);
   } else if (thread == kWatcher) {
     look_if_due(block);
     held = block.watches[lane.watch].stopped;
@@ -263,33 +281,53 @@ DEVICE void take_turn(Block& block, Lane& lane, u32 polls) {
       lane.finished = block.watches[lane.watch].stopped != 0;
       rest();
     }
-    return barrier();
+    barrier();
+    return false;
   }
 
-  u32 index = thread - kFirstPublisher;
+  const u32 index = thread - kFirstPublisher;
   if (index < 2 * kMaxOperands) {
-    ends[index] = index < operands ? operand_of(step, index).end : kNoLink;
-    if (ends[index] != kNoLink) {
-      tags[index] = tag_of(step, index);
-      claim(block.ends[ends[index]], tags[index], index < first_loan ? 0 : addresses[index]);
+    const u32 end = index < operands ? operand_of(step, index).end : kNoLink;
+    turn.ends[index] = end;
+    if (end != kNoLink) {
+      const u64 tag = turn.tags[index] = tag_of(step, index);
+      claim(block.ends[end], tag, kLends && index >= first_loan ? turn.addresses[index] : 0);
+      turn.duties[index] = duty_of<kLends>(block.ends[end], turn.flags[index]);
     }
   }
-  if (thread == kWatcher) advance(lane, block.segment, step);
-  if (has_work(step.recipe, addresses)) reduce(step.recipe, addresses, flags, 0, 1);
+  if (thread == kWatcher) {
+    if (kLends) block.has_lent |= step.recipe.loans;
+    advance(lane, block.segment, step);
+  }
+  return true;
+}
 
-  index = thread_index() - kFirstPublisher;
+// Runs the lane's next step if its links are ready.
+DEVICE void take_turn(Block& block, Lane& lane, u32 polls) {
+  SHARED Turn turn;
+  const Step& step = *reinterpret_cast<const Step*>(block.segment + lane.step);
+  const bool lends = step.recipe.has_lent != 0;
+  if (!(lends ? begin_turn<true>(block, lane, step, polls, turn)
+              : begin_turn<false>(block, lane, step, polls, turn))) {
+    return;
+  }
+  if (!lends || has_work(step.recipe, turn.addresses)) {
+    reduce(step.recipe, turn.addresses, turn.flags, 0, 1);
+  }
+
+  u32 index = thread_index() - kFirstPublisher;
   forget(index);
-  const u32 end = index < 2 * kMaxOperands ? ends[index] : kNoLink;
-  const bool guarded = end != kNoLink && is_guarded(block.ends[end], flags[index]);
-  if (barrier_or(guarded)) {
+  const u32 end = index < 2 * kMaxOperands ? turn.ends[index] : kNoLink;
+  const u32 duty = end != kNoLink ? turn.duties[index] : 0;
+  if (barrier_or(duty == kDutyGuard)) {
     // The block's loads of the payload have returned, so this one covers them all.
-    const bool poisoned = guarded && is_poisoned(block.ends[end]);
+    const bool poisoned = duty == kDutyGuard && is_poisoned(block.ends[end]);
     if (poisoned) {
-      report_mismatch(block.watches[block.ends[end].watch], block.ends[end], tags[index]);
+      report_mismatch(block.watches[block.ends[end].watch], block.ends[end], turn.tags[index]);
     }
     if (barrier_or(poisoned)) return;
   }
-  if (end != kNoLink) publish(block.ends[end]);
+  if (end != kNoLink) publish(block.ends[end], duty);
 }
 
 // Reads where each link stands and whether each communicator may run, all at once. Plain loads see
@@ -400,7 +438,7 @@ DEVICE void execute(u64* segment) {
   if (thread_index() == kWatcher) {
     const u32 watched = ticks() - block_index() * (kWatchTicks / (2 * kMaxBlocks));
     block = {segment,          lanes,              ends,   watches, header.lane_count,
-             header.end_count, header.watch_count, watched};
+             header.end_count, header.watch_count, watched, 0};
   }
   u32 running = 0;
   if (header.movables == 0 || relocate(segment, header.movables, ends, header.end_count)) {
@@ -420,6 +458,6 @@ DEVICE void execute(u64* segment) {
       running += !block.lanes[index].finished;
     }
   }
-  await_loans(block);
+  if (block.has_lent != 0) await_loans(block);
   if (thread_index() == kWatcher) hold(block);
 }

@@ -55,9 +55,10 @@ struct Recipe {
   u8 method;
   u8 element_bytes;
   u8 unit;
-  u16 sources;
+  u8 sources;
   u8 destinations;
   u8 loans;
+  u8 has_lent;
 };
 
 struct ReduceArguments {

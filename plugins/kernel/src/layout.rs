@@ -70,11 +70,13 @@ pub struct Recipe {
     /// The elements that the method takes at a time.
     pub unit: u8,
     /// The number of sources.
-    pub sources: u16,
+    pub sources: u8,
     /// The number of destinations that are written.
     pub destinations: u8,
     /// The number of lent destinations, which follow those.
     pub loans: u8,
+    /// One if any source or destination may be lent.
+    pub has_lent: u8,
 }
 
 /// The arguments of [`REDUCE`](crate::REDUCE).

@@ -283,6 +283,8 @@ impl<'a> Packer<'a> {
 
         recipe.loans = count_loans(&operands[sources..])?;
         recipe.destinations -= recipe.loans;
+        let is_lent = |operand: &Operand| operand.flags & abi::OPERAND_LENT != 0;
+        recipe.has_lent = operands.iter().any(is_lent).into();
 
         let start = self.words.len();
         let (movables, patches) = (self.movables.len(), self.patches.len());

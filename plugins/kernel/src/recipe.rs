@@ -125,9 +125,10 @@ impl Recipe {
             method,
             element_bytes: data_type.bytes() as u8,
             unit,
-            sources: sources as u16,
+            sources: sources as u8,
             destinations,
             loans: 0,
+            has_lent: 0,
         }
     }
 
@@ -171,6 +172,7 @@ impl Recipe {
             sources: 1,
             destinations,
             loans: 0,
+            has_lent: 0,
         }
     }
 }

@@ -27,7 +27,7 @@ fn the_kernel_and_the_host_agree_on_every_layout() {
     let structures = structures! {
         Recipe {
             count scale scale_address divisor wide scaled data_type operation method element_bytes
-            unit sources destinations loans
+            unit sources destinations loans has_lent
         }
         ReduceArguments { recipe addresses flags }
         ServeArguments { mailbox health ticket }
