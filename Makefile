@@ -5,6 +5,7 @@
 # make test-clients        tests against PyTorch's wheels, vLLM, SGLang and Slurm, with no GPU
 # make test-frameworks     tests against Trainer, accelerate, Lightning, DeepSpeed and torchft, with no GPU
 # make test-slow           installs the packages in every way, and trains while ranks die or differ in speed
+# make test-mutation       measures the conformance suite on mutants of a plugin; MUTANTS=N takes every Nth
 # make test-scale          simulates the control plane of 10,000 ranks, in 2 minutes and 5 GB
 # make test-gpu            runs the GPU tests and benchmarks, or only those in PARTS
 # make pack-gpu-tests      packs them with the tree, for a machine without Rust
@@ -120,6 +121,11 @@ test-frameworks: python-site
 	"$(environment)/bin/pip" install --quiet -r frontends/python/tests/frameworks/requirements.txt
 	PYTHONPATH="$(site)" "$(environment)/bin/python" -m pytest -q --durations 5 \
 		frontends/python/tests/frameworks
+
+.PHONY: test-mutation
+test-mutation: rdma-tools
+	NCCL_SOCKET_IFNAME=lo $(CARGO) test $(workspace) --locked --test conform -- \
+		--ignored --nocapture --test-threads 1 --skip jobs_on_a_mutant mutation::
 
 .PHONY: test-scale
 test-scale:

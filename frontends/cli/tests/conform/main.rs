@@ -1,7 +1,10 @@
 //! Runs `anyccl conform`, on the shipped plugins and on broken ones.
 
 mod broken;
+mod jobs;
+mod mutation;
 mod output;
+mod recorder;
 mod shipped;
 
 use std::path::{Path, PathBuf};
