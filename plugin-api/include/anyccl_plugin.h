@@ -35,10 +35,11 @@
 #define ANYCCL_MAX_FLAGS 48
 
 // The most streams that a communicator makes. The core makes one more for each context.
-#define ANYCCL_MAX_STREAMS 66
+#define ANYCCL_MAX_STREAMS 67
 
 // The most streams that wait at once for one call of a communicator, the caller's among them. Each
-// must advance, whatever the others wait for. A device with a fused executor needs only two.
+// must advance, whatever the others wait for. A device with a fused executor needs only two, and
+// one with a `LimitTable` only as many as that says.
 #define ANYCCL_MAX_WAITING_STREAMS 65
 
 // The most events that a communicator makes. Each is recorded again while waits for it are pending.

@@ -2,6 +2,7 @@
 // streams share four of them for each priority.
 
 #include <algorithm>
+#include <cfenv>
 #include <condition_variable>
 #include <deque>
 #include <functional>
@@ -98,6 +99,8 @@ static bool is_ready(const Signal& signal) {
 }
 
 static void serve(std::shared_ptr<Queue> queue) {
+  // A GPU does not inherit the application's flush to zero, as a thread does.
+  std::fesetenv(FE_DFL_ENV);
   for (;;) {
     std::unique_lock lock(state);
     queue->filled.wait(lock, [&] { return queue->closed || !queue->packets.empty(); });

@@ -20,7 +20,7 @@ use crate::wait::{limit, within};
 rules! { Bounds;
     9 Device(large_reductions_of_every_type) "Reductions of every type are right in every element, past 2^24 of them and with an odd tail.";
     10 Rig(nothing_overtakes_large_work) "A flag, an event, a later operation and `stream_synchronize` each come after all of a large copy or reduction.";
-    11 Rig(operations_leak_nothing) "Tens of thousands of operations and recordings leave nothing behind.";
+    11 Rig(operations_leak_nothing) "Tens of thousands of operations and events leave nothing behind.";
     12 Plain(devices_work_side_by_side) "One thread drives up to eight devices, each of which runs while others are held, or two contexts of the only device.";
 }
 
@@ -142,6 +142,9 @@ fn operations_leak_nothing(device: &PluginFile, rig: &Rig) {
                 device.event_record(event, first).unwrap();
                 device.event_query(event).unwrap();
                 device.event_wait(event, second).unwrap();
+                let brief = device.event_create().unwrap();
+                device.event_record(brief, second).unwrap();
+                device.event_destroy(brief).unwrap();
             }
             device.stream_synchronize(first).unwrap();
             device.stream_synchronize(second).unwrap();

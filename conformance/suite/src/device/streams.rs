@@ -1,12 +1,13 @@
 //! Checks of streams, flags and events.
 
 use anyccl_plugin_api::Device;
-use anyccl_plugin_api::abi::{FLAG_RELEASED, MemoryKind, OPERAND_SCALED};
+use anyccl_plugin_api::abi::{DataType, FLAG_RELEASED, MemoryKind, OPERAND_SCALED};
 
 use super::PluginFile;
 use super::case::sum;
-use super::rig::{DEFAULT, Rig};
-use crate::compare::{assert_elements, assert_is};
+use super::rig::{DEFAULT, Rig, Word};
+use crate::compare::{assert_bits, assert_elements, assert_is};
+use crate::outcome::skip;
 use crate::pages::Pages;
 use crate::rule::rules;
 use crate::wait::eventually;
@@ -22,6 +23,8 @@ rules! { Streams;
     8 Device(no_call_waits_for_a_held_stream) "While a stream is held, enqueueing, allocating, mapping, and making streams and events do not wait for it.";
     9 Rig(a_held_stream_leaves_the_default_one_free) "A held stream does not hold the default stream.";
     10 Device(threads_enqueue_side_by_side) "Threads allocate, enqueue and free side by side.";
+    11 Device(threads_share_a_stream_and_an_event) "Threads enqueue on one stream, record and query one event, and synchronize, all at once, and no work is lost.";
+    12 Plain(subnormals_survive_a_flushing_caller) "Subnormals are kept, though the thread that opens the device and enqueues flushes them to zero.";
 }
 
 fn work_runs_in_stream_order(device: &PluginFile, rig: &Rig) {
@@ -237,4 +240,83 @@ fn threads_enqueue_side_by_side(device: &PluginFile) {
             scope.spawn(|| work_runs_in_stream_order(device, &Rig::new(device)));
         }
     });
+}
+
+fn threads_share_a_stream_and_an_event(device: &PluginFile) {
+    const THREADS: usize = 4;
+    const ROUNDS: u64 = 1000;
+    let rig = Rig::new(device);
+    let (stream, event, one) = (rig.stream(), rig.event(), rig.word());
+    one.set(1);
+    let count = |total: Word| {
+        let increment = sum(1, &[total.address, one.address], total.address);
+        for round in 1..=ROUNDS {
+            // SAFETY: the rig owns the stream, the event and the words.
+            unsafe {
+                device.reduce(stream, &increment).unwrap();
+                device.event_record(event, stream).unwrap();
+                device.event_query(event).unwrap();
+                if round % 8 == 0 {
+                    device.stream_synchronize(stream).unwrap();
+                    assert_is("after `stream_synchronize`, a count", total.get(), round);
+                }
+            }
+        }
+    };
+    std::thread::scope(|scope| {
+        for total in rig.words(THREADS) {
+            scope.spawn(move || count(total));
+        }
+    });
+}
+
+/// PyTorch's `set_flush_denormal` does this, and so does loading a library built with `-ffast-math`.
+fn subnormals_survive_a_flushing_caller() {
+    let check = || {
+        let device = super::open();
+        let rig = Rig::new(&device);
+        let word = rig.word();
+        for stream in [rig.stream(), DEFAULT] {
+            let mut double = sum(1, &[word.address; 2], word.address);
+            double.arithmetic.data_type = DataType::F32;
+            word.set(3);
+            // SAFETY: the rig owns the stream and the word.
+            unsafe {
+                device.reduce(stream, &double).unwrap();
+                device.stream_synchronize(stream).unwrap();
+            }
+            assert_bits("the sum of two f32 whose bits are 0x3", word.get(), 6);
+        }
+    };
+    if !super::limits::limits().reduces(DataType::F32) {
+        skip("its `limits` say that it lacks f32");
+    }
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            flush_subnormals();
+            check();
+        });
+    });
+}
+
+/// For the rest of this thread's life, and in the threads that it starts.
+fn flush_subnormals() {
+    /// Has room for either processor's `fenv_t`.
+    type Environment = [u32; 8];
+    unsafe extern "C" {
+        fn fegetenv(environment: *mut Environment) -> i32;
+        fn fesetenv(environment: *const Environment) -> i32;
+    }
+    // MXCSR's FTZ and DAZ, or FPCR's FZ.
+    let (register, bits) = match cfg!(target_arch = "x86_64") {
+        true => (7, 0x8040),
+        false => (0, 1 << 24),
+    };
+    let mut environment = Environment::default();
+    // SAFETY: the array is large enough, and the suite computes with no subnormal on this thread.
+    unsafe {
+        fegetenv(&mut environment);
+        environment[register] |= bits;
+        fesetenv(&environment);
+    }
 }

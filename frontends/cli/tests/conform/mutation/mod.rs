@@ -108,7 +108,9 @@ fn each_fault_of_an_asynchronous_runtime_is_caught_by_its_rule() {
 #[test]
 #[ignore = "the mutation test starts it"]
 fn jobs_on_a_mutant() {
-    let file = std::env::var("MUTATION_DIGESTS").expect("the mutation test sets it");
+    let Some(file) = std::env::var_os("MUTATION_DIGESTS") else {
+        return eprintln!("skipped: only the mutation test has a mutant for it");
+    };
     let expected: Vec<jobs::Digests> = serde_json::from_slice(&fs::read(file).unwrap()).unwrap();
     // The other ranks would wait for one that has panicked.
     std::panic::set_hook(Box::new(|panic| {
