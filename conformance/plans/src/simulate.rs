@@ -88,7 +88,12 @@ pub fn simulate_with_progress(
         return Ok(simulation(seconds, false));
     }
     let model = build(choice.first_rounds(2 * few), 0.0, 0.5)?;
-    let seconds = extend(few, model.seconds(few), model.seconds(2 * few), rounds);
+    let (short, long) = std::thread::scope(|scope| {
+        let short = scope.spawn(|| model.seconds(few));
+        let long = model.seconds(2 * few);
+        (short.join().expect("a run does not panic"), long)
+    });
+    let seconds = extend(few, short, long, rounds);
     Ok(simulation(seconds, true))
 }
 
