@@ -87,6 +87,8 @@ def test_bad_arrays_are_refused_and_spoil_nothing():
         anyccl.Communicator(b"short", 0, 1)
     with pytest.raises(ValueError, match="unknown plugin"):
         anyccl.Communicator(anyccl.unique_id(), 0, 1, device="abacus")
+    with pytest.raises(anyccl.Unsupported, match="takes no context"):
+        anyccl.Communicator(anyccl.unique_id(), 0, 1, device="cpu", context=64)
 
 
 def test_an_abort_ends_a_call_and_reaches_the_peer():

@@ -7,6 +7,7 @@ import anyccl
 import pytest
 import torch
 import torch.distributed as dist
+from anyccl.backend.devices import choose
 from ranks import REPOSITORY, run, succeed
 from test_collectives import backend_of, data, everyones, same
 
@@ -76,3 +77,18 @@ def test_it_takes_part_through_its_plugin_or_else_through_the_host(name, served_
     shutil.copytree(REPOSITORY / "examples/device-plugin", tmp_path, dirs_exist_ok=True)
     succeed("make", "-C", tmp_path, f"INCLUDE={anyccl.PREFIX}/include", "CFLAGS=-O0")
     run(on_accelerator, "cpu,cpu,cpu", name, tmp_path, served_by, backend=None)
+
+
+def on_numbered_device(rank, plugins):
+    make_accelerator("toy")
+    os.environ.update(ANYCCL_PLUGIN_PATH=str(plugins), ANYCCL_DEVICE="toy:1")
+    tensor = torch.ones(3).to("toy")
+    with pytest.raises(ValueError, match="ANYCCL_DEVICE is toy:1, but this rank uses toy:0"):
+        choose(tensor, None, 0)
+    assert choose(None, torch.device("toy", 1), 0) == torch.device("toy", 1)
+
+
+def test_a_number_in_the_setting_must_agree_with_the_tensors(tmp_path):
+    shutil.copytree(REPOSITORY / "examples/device-plugin", tmp_path, dirs_exist_ok=True)
+    succeed("make", "-C", tmp_path, f"INCLUDE={anyccl.PREFIX}/include", "CFLAGS=-O0")
+    run(on_numbered_device, "cpu", tmp_path, backend=None)

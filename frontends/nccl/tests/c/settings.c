@@ -43,6 +43,15 @@ static void check_integers(void) {
   INVALID(ncclParamGetI32(bind("NCCL_IB_TC"), NULL), "NULL");
 }
 
+static void check_context(void) {
+  void* memory;
+  anycclSetDeviceContext(&memory);
+  REFUSED(ncclMemAlloc(&memory, 8), ncclInvalidUsage, "takes no context");
+  anycclSetDeviceContext(NULL);
+  OK(ncclMemAlloc(&memory, 8));
+  OK(ncclMemFree(memory));
+}
+
 static void check_bytes(void) {
   char bytes[] = "....";
   int length;
@@ -79,6 +88,7 @@ void check_parameters(void) {
   OK(ncclGetUniqueId(&id));
   check_integers();
   check_bytes();
+  check_context();
   check_keys();
   ncclParamDumpAll();
 
