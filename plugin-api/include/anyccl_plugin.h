@@ -123,7 +123,8 @@
 #define ANYCCL_END_HOLDS 16
 
 // `map_host` refuses with `STATUS_UNSUPPORTED`. The core takes all host memory from `alloc`, and
-// uses no transport that maps its links.
+// uses no transport that maps its links. Its threads read that memory until the process is gone, so
+// no exit handler may unmap it.
 #define ANYCCL_LIMIT_NO_MAPPING 1
 
 // The number of slots in a link's ring.

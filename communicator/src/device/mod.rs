@@ -102,17 +102,21 @@ impl Device {
         let costs = context.costs()?;
         let context = Arc::new(context);
         let is_host = properties.flags & abi::DEVICE_IS_HOST != 0;
-        if context.limits.lacking_types != 0 && (is_host || context.has_fused()) {
-            let name = &context.plugin.name;
-            let message = format!(
-                "plugin {name} lacks data types, which neither a host device nor a fused executor may"
-            );
-            return Err(Error::new(ErrorKind::Unsupported, message));
-        }
         let float8 = match settings.native_float8 {
             true => context.use_native_float8()?,
             false => Float8::Ocp,
         };
+        let lacking = context.limits.lacking_types;
+        // The processor, which would reduce them, knows only OCP's 8-bit floats.
+        let lacks_own = float8 != Float8::Ocp && lacking >> abi::DataType::F8E4M3 as u32 != 0;
+        if lacks_own || lacking != 0 && (is_host || context.has_fused()) {
+            let message = format!(
+                "plugin {} lacks data types, but is the host, has a fused executor, or has a format \
+                 of its own for them",
+                context.plugin.name
+            );
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
         let limit = MemoryLimit {
             bytes: settings.memory_limit,
             patience: settings.warn_after,

@@ -104,6 +104,32 @@ fn a_group_of_more_messages_than_streams_meets_peers_that_make_them_one_by_one()
 }
 
 #[test]
+fn a_group_of_collectives_meets_peers_that_make_them_one_by_one() {
+    let plugins = plugins();
+    cluster("limited,cpu,cpu", &plugins).run(|comm| {
+        let [mut sent, mut received, mut sum] = [(); 3].map(|()| comm.device().alloc(3).unwrap());
+        // The first round makes the links.
+        for (round, is_grouped) in [(1, true), (2, comm.rank() == Rank(0))] {
+            sent.write(0, &[round * comm.rank().0; 3]).unwrap();
+            sum.write(0, &[round; 3]).unwrap();
+            let mut group = Group::new();
+            let exchange = Call::new(Collective::AllToAll, &sent, &mut received);
+            group.add(&comm, exchange).unwrap();
+            if !is_grouped {
+                std::mem::take(&mut group).run().unwrap();
+            }
+            let reduction = Call::in_place(Collective::AllReduce(Op::Sum), &mut sum);
+            group.add(&comm, reduction).unwrap();
+            group.run().unwrap();
+        }
+        let mut found = [[0u32; 3]; 2];
+        received.read(0, &mut found[0]).unwrap();
+        sum.read(0, &mut found[1]).unwrap();
+        assert_eq!(found, [[0, 2, 4], [6; 3]]);
+    });
+}
+
+#[test]
 fn a_peer_that_aborts_fails_a_reduction_on_the_processor_and_a_paced_group() {
     let plugins = plugins();
     for is_paced in [false, true] {

@@ -103,7 +103,13 @@ fn end(
 fn listed_devices(count: u32, ordinals: In<c_int>) -> Result<Vec<Device>> {
     let runtime = runtime()?;
     let plugin = runtime.device_plugin()?;
-    let open = |ordinal| device::open(&plugin, ordinal);
+    let chosen = runtime.settings().chosen_device().and_then(|each| each.1);
+    let open = |ordinal| match chosen.filter(|&chosen| chosen != ordinal) {
+        Some(chosen) => Err(Error::argument(format_args!(
+            "ANYCCL_DEVICE is {plugin}:{chosen}, but this call needs {plugin}:{ordinal}"
+        ))),
+        None => device::open(&plugin, ordinal),
+    };
     if !ordinals.is_null() {
         // SAFETY: the list has an entry for each rank.
         let ordinals = unsafe { ordinals.read("devlist", count as usize) }?;

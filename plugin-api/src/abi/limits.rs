@@ -34,7 +34,8 @@ pub struct DeviceLimits {
 }
 
 /// `map_host` refuses with `STATUS_UNSUPPORTED`. The core takes all host memory from `alloc`, and
-/// uses no transport that maps its links.
+/// uses no transport that maps its links. Its threads read that memory until the process is gone, so
+/// no exit handler may unmap it.
 pub const LIMIT_NO_MAPPING: u32 = 1;
 
 impl DeviceLimits {

@@ -24,22 +24,22 @@ struct Feed<'a, 'b, C: Client, Visits: Iterator> {
     batch: &'b Prepared<'a, C>,
     tasks: Vec<(&'b Task, LiveStream)>,
     visits: Peekable<Visits>,
-    /// Whether a step is held back for as long as its stream would have to wait.
-    is_paced: bool,
 }
 
 /// Takes the batches' steps in turns, because a stream can fill, and only the thread's other ranks
 /// may be able to drain it.
 pub(super) fn run<C: Client>(submissions: &mut [Submission<'_, '_, C>]) -> Result<()> {
+    // A rank that ran ahead could fill its stream, and keep the thread from a paced one.
+    let is_paced = submissions.iter().any(lacks_streams);
     let mut forks = Vec::new();
     for submission in submissions.iter_mut() {
         submission.batches.iter().try_for_each(begin)?;
-        forks.extend(fork(submission)?);
+        forks.extend(fork(submission, is_paced)?);
     }
     let mut turns = Vec::from_iter(submissions.iter_mut().filter_map(|each| each.turn.take()));
     let batches = submissions.iter().flat_map(|each| each.batches.iter());
     let mut feeds = Vec::new();
-    for (batch, (streams, is_paced)) in batches.zip(forks) {
+    for (batch, streams) in batches.zip(forks) {
         let strands = batch
             .strands()
             .into_iter()
@@ -54,7 +54,6 @@ pub(super) fn run<C: Client>(submissions: &mut [Submission<'_, '_, C>]) -> Resul
                 batch,
                 tasks,
                 visits,
-                is_paced,
             });
         }
     }
@@ -64,7 +63,7 @@ pub(super) fn run<C: Client>(submissions: &mut [Submission<'_, '_, C>]) -> Resul
             let visit = *feed.visits.peek()?;
             let task = feed.tasks[visit.call].0;
             let mut ends = task.ends(step(task, &visit));
-            let is_held = feed.is_paced && !ends.all(|(end, _)| end.is_ready_to_enqueue());
+            let is_held = is_paced && !ends.all(|(end, _)| end.is_ready_to_enqueue());
             Some(((is_held, feed.batch.queue.order.0, visit.turn), visit, feed))
         });
         let Some(((is_held, ..), visit, feed)) = next.min_by_key(|&(key, ..)| key) else {
@@ -97,33 +96,39 @@ fn begin<C: Client>(batch: &Prepared<'_, C>) -> Result<()> {
     batch.wake_pumps()
 }
 
-/// Returns, for each batch, the stream of each task and whether its steps are paced. The first
-/// strand stays on the caller's stream.
-fn fork<C: Client>(submission: &mut Submission<'_, '_, C>) -> Result<Vec<(Vec<LiveStream>, bool)>> {
+/// Whether strands that must advance independently outnumber the streams that the device can hold.
+fn lacks_streams<C: Client>(submission: &Submission<'_, '_, C>) -> bool {
+    let limit = submission.device.context.limits.waiting_streams as usize;
+    let batches = submission.batches.iter();
+    let strands =
+        (batches.clone()).filter_map(|batch| Some(batch.strands().into_iter().max()? + 1));
+    // Every rank has the messages of one collective in one group, so those may share streams.
+    let calls = batches.flat_map(|batch| transfers(&batch.parts));
+    let calls = calls.filter(|each| each.label.is_first);
+    limit != 0 && calls.count() > 1 && strands.sum::<usize>() > limit
+}
+
+/// Returns the stream of each task of each batch. The first strand stays on the caller's stream.
+fn fork<C: Client>(
+    submission: &mut Submission<'_, '_, C>,
+    is_paced: bool,
+) -> Result<Vec<Vec<LiveStream>>> {
     let main = submission.streams[0];
     let most = match submission.device.context.limits.waiting_streams {
         0 => MAX_WAITING_STREAMS,
         limit => MAX_WAITING_STREAMS.min(limit as usize),
     };
-    let batches = &mut *submission.batches;
-    let strands = Vec::from_iter(batches.iter().map(Prepared::strands));
-    let counts = strands
-        .iter()
-        .filter_map(|each| Some(each.iter().max()? + 1));
-    // Every rank has the messages of a collective in one group, so those may share streams.
-    let may_share =
-        batches.len() == 1 && !transfers(&batches[0].parts).any(|t| t.label.is_lone_message());
-    let is_paced = !may_share && counts.sum::<usize>() > most;
-    let mut all: Vec<(Vec<_>, _)> = Vec::new();
-    for (index, (batch, strands)) in batches.iter_mut().zip(strands).enumerate() {
-        let streams = strands.iter().map(|strand| match strand % most {
+    let mut all: Vec<Vec<_>> = Vec::new();
+    for (index, batch) in submission.batches.iter_mut().enumerate() {
+        let strands = batch.strands().into_iter();
+        let streams = strands.map(|strand| match strand % most {
             place if is_paced || (index, place) == (0, 0) => Ok(main),
             place => batch.resources.streams.own(1 + place),
         });
-        all.push((streams.collect::<Result<_>>()?, is_paced));
+        all.push(streams.collect::<Result<_>>()?);
     }
     let side = &mut submission.side_streams;
-    side.extend((all.iter().flat_map(|each| &each.0)).filter(|&&stream| stream != main));
+    side.extend(all.iter().flatten().filter(|&&stream| stream != main));
     side.sort_by_key(|stream| stream.raw().0);
     side.dedup();
     submission.join(&[main], &submission.side_streams)?;
