@@ -21,7 +21,7 @@ pub fn find(host: &Host) -> Result<&'static Library> {
         return Err(Error::unavailable("NCCL_NET_PLUGIN is none"));
     }
     log::HOST.get_or_init(|| host.clone());
-    let mut reasons = Vec::new();
+    let (mut causes, mut absent) = (Vec::new(), Vec::new());
     let names = list.split(',').map(str::trim).filter(|n| !n.is_empty());
     for file in names.flat_map(files) {
         match load(&file) {
@@ -33,9 +33,14 @@ pub fn find(host: &Host) -> Result<&'static Library> {
                 ));
                 return Ok(library);
             }
-            Err(error) => reasons.push(error.message),
+            Err(error) if error.message.starts_with(&format!("{file}: cannot open")) => {
+                absent.push(error.message);
+            }
+            Err(error) => causes.push(error.message),
         }
     }
+    // A name stands for several files, most of which never exist.
+    let reasons = if causes.is_empty() { absent } else { causes };
     Err(Error::unavailable(format_args!(
         "no NCCL network plugin can be used: {}; NCCL_NET_PLUGIN names one",
         reasons.join("; ")

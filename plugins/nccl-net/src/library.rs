@@ -2,12 +2,13 @@
 
 use std::ffi::{CStr, c_char, c_int};
 use std::ptr::null_mut;
+use std::time::Duration;
 
 use anyccl_plugin_api::abi::{DeviceRange, STATUS_FAILED, STATUS_INVALID, STATUS_PEER_LOST};
 use anyccl_plugin_api::{Error, Result};
 use parking_lot::Mutex;
 
-use crate::log::{logger, take_warning};
+use crate::log::{RECENT, logger, take_warnings};
 use crate::tables::*;
 
 pub struct Library {
@@ -88,6 +89,7 @@ impl Library {
             context: null_mut(),
             config,
         };
+        take_warnings(Duration::ZERO);
         match version {
             ..=9 => call!(this, init(logger)),
             10 => call!(this as V10, init(logger, no_profiler)),
@@ -110,10 +112,11 @@ impl Library {
             this.nics.push(nic?);
         }
         if this.nics.is_empty() {
-            return Err(Error::unavailable("it has no device"));
+            let warnings = take_warnings(Duration::MAX);
+            return Err(Error::unavailable(format!("it has no device{warnings}")));
         }
         // What it warned of was no failure, and must not explain a later one.
-        take_warning();
+        take_warnings(Duration::ZERO);
         Ok(this)
     }
 
@@ -336,8 +339,10 @@ fn failure(entry: &str, code: Option<Code>) -> Error {
         6 => (STATUS_PEER_LOST, "ncclRemoteError"),
         _ => (STATUS_FAILED, "an unknown code"),
     };
-    let warning = take_warning().map_or(String::new(), |text| format!(": {text}"));
-    let message = format!("the NCCL plugin's {entry} failed with {name} ({code}){warning}");
+    // A start can take long, and all warnings since it began are its own.
+    let is_start = matches!(entry, "init" | "devices" | "get_properties");
+    let warnings = take_warnings(if is_start { Duration::MAX } else { RECENT });
+    let message = format!("the NCCL plugin's {entry} failed with {name} ({code}){warnings}");
     Error::new(status, message)
 }
 

@@ -8,14 +8,15 @@ use std::time::{Duration, Instant};
 use anyccl_plugin_api::Host;
 
 const WARN: c_int = 2;
-/// An older warning belongs to another call.
-const RECENT: Duration = Duration::from_secs(2);
+/// Once a plugin has started, an older warning belongs to another call.
+pub const RECENT: Duration = Duration::from_secs(2);
+const MOST_WARNINGS: usize = 8;
 
 pub static HOST: OnceLock<Host> = OnceLock::new();
 
 thread_local! {
-    /// The first of this thread's recent warnings, which is the nearest to the cause.
-    static WARNING: RefCell<Option<(String, Instant)>> = const { RefCell::new(None) };
+    /// This thread's last warnings, oldest first.
+    static WARNINGS: RefCell<Vec<(String, Instant)>> = const { RefCell::new(Vec::new()) };
 }
 
 unsafe extern "C" {
@@ -30,10 +31,15 @@ unsafe extern "C" {
     );
 }
 
-/// What the plugin warned of in this thread's last call.
-pub fn take_warning() -> Option<String> {
-    let (text, at) = WARNING.try_with(RefCell::take).ok()??;
-    (at.elapsed() < RECENT).then_some(text)
+/// This thread's warnings of up to that age, as the end of a message. Any of them may be the cause:
+/// harmless ones come before it, and after it each caller says that it has failed too.
+pub fn take_warnings(age: Duration) -> String {
+    let all = WARNINGS.try_with(RefCell::take).unwrap_or_default();
+    let recent = all.iter().filter(|(_, at)| at.elapsed() < age);
+    match Vec::from_iter(recent.map(|(text, _)| format!("\"{text}\""))) {
+        quoted if quoted.is_empty() => String::new(),
+        quoted => format!(", after it warned {}", quoted.join(", then ")),
+    }
 }
 
 /// Plugins warn of what is no problem, such as absent hardware, since NCCL shows nothing by
@@ -48,9 +54,14 @@ unsafe extern "C" fn anyccl_nccl_net_line(level: c_int, line: *const c_char) {
         host.info(format_args!("nccl-net: {kind}{line}"));
     }
     if level == WARN {
-        let _ = WARNING.try_with(|warning| {
-            let earlier = warning.take().filter(|(_, at)| at.elapsed() < RECENT);
-            warning.replace(earlier.or_else(|| Some((line.into(), Instant::now()))))
+        let _ = WARNINGS.try_with(|warnings| {
+            let mut warnings = warnings.borrow_mut();
+            // One for each port or attempt must not push out the others.
+            warnings.retain(|(text, _)| text != line);
+            if warnings.len() == MOST_WARNINGS {
+                warnings.remove(0);
+            }
+            warnings.push((line.into(), Instant::now()));
         });
     }
 }

@@ -180,13 +180,30 @@ fn a_plugin_that_cannot_be_used_is_skipped_with_the_reason() {
             Built::new(&[10], &["-DDEVICE_TYPE=1"]).open(),
             "NCCL's own kernels",
         ),
-        (
-            Built::new(&[12], &["-DFAULT=\"init\""]).open(),
-            "init failed with ncclSystemError (2): init has fault 7",
-        ),
     ];
     for (opened, words) in reasons {
         assert_fails(opened, STATUS_UNAVAILABLE, words);
+    }
+}
+
+#[test]
+fn a_failed_start_quotes_its_cause_among_the_other_warnings() {
+    let harmless = r#"after it warned "no GDRCopy, which is harmless", then"#;
+    let failed = "init failed with ncclSystemError (2)";
+    for (fault, expected) in [
+        (
+            "no fabric",
+            format!(r#"{failed}, {harmless} "no fabric is up", then "init failed";"#),
+        ),
+        (
+            "no device",
+            format!(r#"it has no device, {harmless} "no device is up";"#),
+        ),
+    ] {
+        let built = Built::new(&[12], &[&format!("-DFAULT=\"{fault}\"")]);
+        let error = open(&format!("absent,{}", built.path())).err().unwrap();
+        assert!(!error.message.contains("absent"), "{error}");
+        assert_fails::<()>(Err(error), STATUS_UNAVAILABLE, &expected);
     }
 }
 
@@ -195,7 +212,8 @@ fn a_failure_of_the_plugin_reaches_the_sender_with_its_warning() {
     let deaf = Built::new(&[11], &["-DFAULT=\"start_listening\""])
         .open()
         .unwrap();
-    assert_fails(connect(&deaf), STATUS_FAILED, "start_listening has fault 7");
+    let words = r#"(2), after it warned "start_listening has fault 7""#;
+    assert_fails(connect(&deaf), STATUS_FAILED, words);
 
     let mute = Built::new(&[11], &["-DFAULT=\"isend\""]).open().unwrap();
     let [mut from, mut to] = connect(&mute).unwrap();

@@ -126,11 +126,16 @@ static ncclResult_t init(ncclDebugLogger_t log) {
   REQUIRE(!logger);
   logger = log;
   SAY(NCCL_LOG_INFO, "%s plugin of version %d", "test", VERSION);
+  for (int port = 0; port < 20; port++) SAY(NCCL_LOG_WARN, "no GDRCopy, which is harmless");
+  if (!strcmp(FAULT, "no fabric") || !strcmp(FAULT, "no device")) SAY(NCCL_LOG_WARN, FAULT " is up");
+  if (!strcmp(FAULT, "no fabric")) return SAY(NCCL_LOG_WARN, "init failed"), ncclSystemError;
   MAY_FAIL();
   return ncclSuccess;
 }
 
-static ncclResult_t devices(int *count) { return *count = 1, ncclSuccess; }
+static ncclResult_t devices(int *count) {
+  return *count = strcmp(FAULT, "no device") != 0, ncclSuccess;
+}
 
 static ncclResult_t properties(int device, Properties *out) {
   *out = (Properties){.name = "unix0", .ptrSupport = MEMORY, .speed = 1000 * VERSION, .latency = 4,
