@@ -1,7 +1,8 @@
-"""Finds an array's memory through DLPack."""
+"""Finds an array's memory through DLPack, or through dpctl's interface."""
 
 import ctypes
 import math
+from collections.abc import Sequence
 from ctypes import POINTER, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
 from typing import Any, NamedTuple, Protocol
 
@@ -29,6 +30,9 @@ def view(array: Array, name: str, writes: bool) -> View:
     """On a GPU, the array's owner orders its work before the default stream."""
     if not hasattr(array, "__dlpack__"):
         raise ArgumentError(f"{name} is a {type(array).__name__}, which does not speak DLPack")
+    # dpnp's DLPack refuses arrays outside the default context.
+    if hasattr(array, "__sycl_usm_array_interface__"):
+        return _usm_view(array, name, writes)
     try:
         try:
             capsule = array.__dlpack__(stream=None, max_version=(1, 0), copy=False)
@@ -48,16 +52,33 @@ def view(array: Array, name: str, writes: bool) -> View:
 
     shape = tensor.shape[: tensor.dimensions]
     length = math.prod(shape)
-    if length and tensor.strides:
-        for axis, extent in enumerate(shape):
-            if extent > 1 and tensor.strides[axis] != math.prod(shape[axis + 1 :]):
-                raise ArgumentError(f"{name} is not contiguous in C order; pass a copy that is")
+    _check_contiguous(name, shape, tensor.strides)
     if tensor.bits % 8 or tensor.lanes != 1:
         raise ArgumentError(f"the elements of {name} are not whole bytes")
     type_name = _TYPES.get(tensor.code, f"code {tensor.code}, bits {{}}").format(tensor.bits)
     device = _DEVICES.get(tensor.device, f"DLPack device {tensor.device}").format(tensor.ordinal)
     address = (tensor.data or 0) + tensor.offset
     return View(address, length, type_name, length * tensor.bits // 8, device, capsule)
+
+
+def _usm_view(array: Any, name: str, writes: bool) -> View:
+    interface = array.__sycl_usm_array_interface__
+    start, is_read_only = interface["data"]
+    if writes and is_read_only:
+        raise ArgumentError(f"{name} is read-only")
+    _check_contiguous(name, interface["shape"], interface.get("strides"))
+    length, size = math.prod(interface["shape"]), int(interface["typestr"][2:])
+    type_name = _TYPES[_KINDS[interface["typestr"][1]]].format(8 * size)
+    address = start + interface.get("offset", 0) * size
+    device = _DEVICES[_ONE_API].format(array.__dlpack_device__()[1])
+    return View(address, length, type_name, length * size, device, array)
+
+
+def _check_contiguous(name: str, shape: Sequence[int], strides: Any) -> None:
+    if math.prod(shape) and strides:
+        for axis, extent in enumerate(shape):
+            if extent > 1 and strides[axis] != math.prod(shape[axis + 1 :]):
+                raise ArgumentError(f"{name} is not contiguous in C order; pass a copy that is")
 
 
 class _Tensor(ctypes.Structure):
@@ -86,8 +107,11 @@ class _Versioned(ctypes.Structure):
 
 
 _READ_ONLY = 1
+_ONE_API = 14
 # Pinned memory, 3 and 11, is the host's.
-_DEVICES = {1: "cpu", 2: "cuda:{}", 3: "cpu", 10: "hip:{}", 11: "cpu"}
+_DEVICES = {1: "cpu", 2: "cuda:{}", 3: "cpu", 10: "hip:{}", 11: "cpu", _ONE_API: "sycl:{}"}
+# DLPack's codes for NumPy's kinds of element.
+_KINDS = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}
 _TYPES = {
     0: "int{}",
     1: "uint{}",

@@ -23,6 +23,9 @@ PREFIX = Path(__file__).parent / "_tree"
 
 ID_BYTES = 128
 
+OWN_STREAM = 2**64 - 1
+"""For calls whose buffers are ready. Ranks that shared stream zero would hold each other up."""
+
 T = TypeVar("T")
 
 
@@ -330,7 +333,17 @@ def _library() -> ctypes.CDLL:
         "id": [c_bool, c_double, c_void_p],
         "launch": [c_char_p, c_void_p],
         "setting": [c_char_p, c_void_p],
-        "join": [c_void_p, c_char_p, c_uint32, c_char_p, c_uint32, c_uint32, c_void_p, c_double, c_void_p],
+        "join": [
+            c_void_p,
+            c_char_p,
+            c_uint32,
+            c_char_p,
+            c_uint32,
+            c_uint32,
+            c_void_p,
+            c_double,
+            c_void_p,
+        ],
         "wait": [c_char_p, c_char_p, c_double, c_double, c_void_p],
         "check_present": [c_void_p, c_uint32],
         "fail": [c_void_p, c_char_p],

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from ctypes import byref, c_bool
 from typing import Any, Literal
 
-from . import _native
+from . import _native, _sycl
 from ._dlpack import Array, View, view
 from ._native import OPS, TYPES, Call, Handle, Kind
 from .errors import ArgumentError, Unsupported
@@ -47,13 +47,14 @@ class Communicator:
         *,
         device: str | None = None,
         timeout: float | None = None,
-        context: int | None = None,
+        context: Any = None,
     ) -> None:
         """Waits until all ranks have joined.
 
         `device` is such as "cpu", "cuda:0" or "hip:1"; by default it is `ANYCCL_DEVICE`, else the
         GPU in use, else the CPU. `timeout` is the most seconds to wait for a late rank.
-        `context` is the address of the program's own context, for a plugin that takes one.
+        `context` is the program's own, for a plugin that takes one: its address, or a
+        `dpctl.SyclContext`.
         """
         plugin, _, ordinal = (device or "").partition(":")
         if ordinal and not (ordinal.isdecimal() and int(ordinal) < 2**32):
@@ -61,8 +62,9 @@ class Communicator:
         if timeout is not None and not timeout > 0:
             raise ArgumentError(f"the timeout must be positive, not {timeout}")
         handle = Handle()
-        handle.join(plugin or None, int(ordinal or 0), id, rank, size, timeout or 0, context=context)
-        self._adopt(handle)
+        native = _sycl.address_of(context)
+        handle.join(plugin or None, int(ordinal or 0), id, rank, size, timeout or 0, context=native)
+        self._adopt(handle, context)
 
     def all_reduce(self, data: Array, op: Op = "sum", *, out: Array | None = None) -> None:
         """Every rank gets the reduction of all ranks' `data`, in `out` or else in place."""
@@ -122,7 +124,7 @@ class Communicator:
             yield
         finally:
             del self._thread.group
-        _native.run([(self._handle, call) for call, _ in collected])
+        _native.run([(self._handle, call) for call, _ in collected], self._stream)
 
     def split(self, color: int | None, key: int = 0) -> "Communicator | None":
         """The ranks of one color, ordered by key. All ranks call it; no color gives nothing."""
@@ -130,14 +132,14 @@ class Communicator:
             raise ArgumentError(f"color {color} or key {key} is out of range")
         child = Handle()
         self._handle.call("split", child.address, -1 if color is None else color, key)
-        return None if color is None else Communicator.__new__(Communicator)._adopt(child)
+        return None if color is None else self._child(child)
 
     def shrink(self, excluded: Iterable[int]) -> "Communicator":
         """The other ranks, in their order, all of which call it alike. It works after a failure."""
         ranks = list(excluded)
         if odd := [rank for rank in ranks if not 0 <= rank < self.size]:
             raise ArgumentError(f"there is no rank {odd[0]} among {self.size} ranks")
-        return Communicator.__new__(Communicator)._adopt(self._handle.shrink(ranks))
+        return self._child(self._handle.shrink(ranks))
 
     def lost_ranks(self) -> list[int]:
         """The ranks that this one knows to have died or gone silent, for `shrink`."""
@@ -181,11 +183,15 @@ class Communicator:
     def __repr__(self) -> str:
         return f"<anyccl.Communicator: rank {self.rank} of {self.size} on {self.device}>"
 
-    def _adopt(self, handle: Handle) -> "Communicator":
+    def _child(self, handle: Handle) -> "Communicator":
+        return Communicator.__new__(Communicator)._adopt(handle, self._context)
+
+    def _adopt(self, handle: Handle, context: Any) -> "Communicator":
         facts = handle.facts()
-        self._handle, self._thread = handle, threading.local()
+        self._handle, self._thread, self._context = handle, threading.local(), context
         self.rank, self.size = facts.rank, facts.size
         self.device = "cpu" if facts.is_host else f"{facts.plugin.decode()}:{facts.ordinal}"
+        self._stream = _native.OWN_STREAM if self.device.startswith("sycl:") else 0
         return self
 
     def _view(self, array: Array | None, name: str, writes: bool) -> View:
@@ -194,6 +200,8 @@ class Communicator:
         found = view(array, name, writes)
         if found.device != self.device:
             raise ArgumentError(f"{name} is on {found.device}, but this rank is on {self.device}")
+        if found.device.startswith("sycl:"):
+            _sycl.prepare(array, name, self._context)
         return found
 
     def _reduce(
@@ -228,7 +236,7 @@ class Communicator:
         if hasattr(self._thread, "group"):
             self._thread.group.append((call, views))
         else:
-            _native.run([(self._handle, call)])
+            _native.run([(self._handle, call)], self._stream)
 
 
 def _check_fit(source: View, ins: int, target: View, outs: int) -> None:

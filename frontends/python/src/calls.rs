@@ -25,13 +25,15 @@ struct Packed {
 const WAIT: u32 = 0;
 /// Enqueues the calls unless that would wait for a peer. Any other mode enqueues them anyway.
 const IF_CONNECTED: u32 = 2;
+/// Stands for each communicator's own stream.
+const OWN_STREAM: usize = usize::MAX;
 
 /// Runs or enqueues the calls as one group. `started` is false if `IF_CONNECTED` held them back.
 ///
 /// # Safety
 ///
 /// There must be `len` calls, each with a live handle, and with buffers as `Call::raw` asks.
-/// `stream` must be a live one of every call's device.
+/// `stream` must be `OWN_STREAM`, or a live one of every call's device.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn anyccl_py_run(
     calls: *const Packed,
@@ -46,7 +48,13 @@ unsafe extern "C" fn anyccl_py_run(
         let mut group = Group::new();
         for packed in packed.clone() {
             // SAFETY: `_native.py` holds the calls' handles and buffers meanwhile.
-            unsafe { group.add_on(&(*packed.handle).comm()?, packed.call()?, Stream(stream))? };
+            unsafe {
+                let (comm, call) = ((*packed.handle).comm()?, packed.call()?);
+                match stream {
+                    OWN_STREAM => group.add(&comm, call)?,
+                    _ => group.add_on(&comm, call, Stream(stream))?,
+                }
+            }
         }
         // SAFETY: as above.
         let handles = packed.map(|packed| unsafe { &*packed.handle });

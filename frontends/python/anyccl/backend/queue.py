@@ -342,9 +342,10 @@ class JobQueue:
             job.load()
             if job.timeout is not None:
                 self.handle.call("set_timeout", job.timeout, False)
-            _native.run([(self.handle, call) for call in job.calls])
+            stream = _native.OWN_STREAM if self.device.type == "xpu" else 0
+            _native.run([(self.handle, call) for call in job.calls], stream)
             while job.advance():
-                _native.run([(self.handle, call) for call in job.calls])
+                _native.run([(self.handle, call) for call in job.calls], stream)
             if job.timeout is not None:
                 self.set_timeout(self._timeout)
             job.store()
