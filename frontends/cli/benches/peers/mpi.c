@@ -23,15 +23,17 @@ static float value(int of, long index) {
   return ((long)bits >> 39) / ranks;
 }
 
+/* A library that MPI only starts replaces the weak functions. */
+__attribute__((weak)) void release(float* buffer) { free(buffer); }
+
 /* In huge pages, as the buffers of `anyccl bench` are. */
-static float* allocate(long bytes) {
+__attribute__((weak)) float* allocate(long bytes) {
   void* start;
   if (posix_memalign(&start, 2 << 20, bytes)) MPI_Abort(MPI_COMM_WORLD, 1);
   if (bytes >= 2 << 20) madvise(start, bytes, MADV_HUGEPAGE);
   return start;
 }
 
-/* A library that MPI only starts replaces these. */
 __attribute__((weak)) void join(void) {}
 __attribute__((weak)) void all_reduce(const float* from, float* to, int count) {
   MPI_Allreduce(from, to, count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
@@ -106,7 +108,7 @@ int main(int argc, char** argv) {
           "%ld, \"cores\": %f, \"first_us\": %f}\n",
           NAMES[kind], bytes, seconds * 1e6, wrong, cores, first * 1e6);
     }
-    free(input), free(output);
+    release(input), release(output);
   }
   if (rank == 0) {
     printf("{\"collective\": \"threads\", \"type\": \"\", \"bytes\": 0, \"time_us\": %d}\n",

@@ -105,3 +105,18 @@ def of_prefix(bench: Bench, prefix: Path) -> list[Peer]:
         peer = Peer("oneCCL", launcher, build(Path(f"{program}-ccl"), *sources), variables, True)
         peers += [peer, peer.tuned("no worker thread", CCL_WORKER_OFFLOAD="0")]
     return peers
+
+
+def oneccl_on_sycl(bench: Bench) -> Peer:
+    """On the CPU device of the SYCL runtime that lies beside it."""
+    prefixes = [each.resolve() for each in bench.mpi_prefixes]
+    prefix = next((each for each in prefixes if (each / "lib/libccl.so.1").exists()), None)
+    if prefix is None:
+        raise Missing("no --mpi prefix has oneCCL")
+    intel = of_prefix(bench, prefix)[0]
+    variables = {**intel.variables, "CCL_ROOT": str(prefix), "LD_LIBRARY_PATH": f"{prefix}/lib"}
+    program = Path(bench.scratch.name) / "oneccl-sycl"
+    sources = [HERE / "mpi.c", HERE / "oneccl.cpp", "-l:libccl.so.1", "-lsycl", "-lstdc++", "-lm"]
+    flags = ["-O2", "-w", "-DCCL_ENABLE_SYCL", "-DCCL_ENABLE_ZE", "-o", program]
+    run([prefix / "bin/mpicc", *flags, *sources], variables)
+    return Peer("oneCCL", intel.launcher, program, variables, True)

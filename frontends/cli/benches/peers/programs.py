@@ -77,8 +77,11 @@ class Bench:
 
     @cached_property
     def gpu(self) -> str:
+        return self.first_device("cuda")
+
+    def first_device(self, plugin: str) -> str:
         plugins = json.loads(run([self.prefix / "bin/anyccl", "info", "--json"]))["plugins"]
-        devices = next((p.get("devices") for p in plugins if p["name"] == "cuda"), None)
+        devices = next((p.get("devices") for p in plugins if p["name"] == plugin), None)
         return devices[0]["name"] if devices else ""
 
     @cached_property
@@ -90,7 +93,9 @@ class Bench:
         (package / "_tree").symlink_to(self.prefix)
         return self.scratch.name
 
-    def need(self, cores: int = 1, gpu: bool = False) -> None:
+    def need(self, cores: int = 1, gpu: bool = False, plugin: str = "") -> None:
+        if plugin and not self.first_device(plugin):
+            raise Missing(f"the tree has no {plugin} device")
         if gpu and not self.gpu:
             raise Missing("there is no NVIDIA GPU")
         if self.cores < cores:

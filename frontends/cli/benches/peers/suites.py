@@ -102,6 +102,18 @@ def cpu(bench: Bench, ranks: int, transport: str) -> None:
         bench.torch(case, ["cpu"] * ranks, f"gloo --types f32,bf16 --sizes {bench.sizes(FEW)}", {})
 
 
+def sycl(bench: Bench) -> None:
+    bench.need(cores=2, plugin="sycl")
+    case = "2 ranks on SYCL's CPU device, shared memory"
+    peer = mpi.oneccl_on_sycl(bench)
+    sizes = bench.sizes([8, 64 * KIB, MIB, 16 * MIB, 64 * MIB])
+    flags = f"all-reduce --transports shm --sizes {sizes}"
+    for _ in range(bench.rounds):
+        bench.anyccl(case, 2, f"{flags} --devices sycl", {"ONEAPI_DEVICE_SELECTOR": "*:cpu"})
+        peer.measure(bench, case, 2, "shm", "all-reduce", sizes)
+        bench.anyccl(case, 2, f"{flags} --devices cpu", names=("anyccl, cpu plugin", ""))
+
+
 def cpu_many(bench: Bench, ranks: int) -> None:
     """Far more ranks than cores, so it shows the work of all ranks together, and not a latency."""
     case = f"{ranks} CPU ranks on {bench.cores} cores, shared memory"
@@ -128,6 +140,7 @@ SUITES: dict[str, Callable[[Bench], None]] = {
     "cpu-shm-8": partial(cpu, ranks=8, transport="shm"),
     "cpu-tcp-2": partial(cpu, ranks=2, transport="tcp"),
     "cpu-tcp-8": partial(cpu, ranks=8, transport="tcp"),
+    "sycl-cpu-2": sycl,
     "cpu-many-64": partial(cpu_many, ranks=64),
     "cpu-many-256": partial(cpu_many, ranks=256),
 }
