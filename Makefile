@@ -6,6 +6,7 @@
 # make test-frameworks     tests against Trainer, accelerate, Lightning, DeepSpeed and torchft, with no GPU
 # make test-slow           installs the packages in every way, and trains while ranks die or differ in speed
 # make test-mutation       measures the conformance suite on mutants of a plugin; MUTANTS=N takes every Nth
+# make test-sycl           tests the sycl plugin on the CPU device of Intel's runtime
 # make test-scale          simulates the control plane of 10,000 ranks, in 2 minutes and 5 GB
 # make test-gpu            runs the GPU tests and benchmarks, or only those in PARTS
 # make pack-gpu-tests      packs them with the tree, for a machine without Rust
@@ -24,6 +25,9 @@ PLUGINS := cpu cuda hip shm tcp
 # The ib and roce plugins are built only where their tools are.
 rdma_lacks = $(shell CC="$(CC)" plugins/verbs/missing-tools)
 PLUGINS += $(if $(rdma_lacks),,ib roce)
+# So is the sycl plugin, whose C++ part is built against Intel's runtime.
+sycl_lacks = $(shell CXX="$(CXX)" $(if $(SYCL_ROOT),SYCL_ROOT="$(SYCL_ROOT)") plugins/sycl/bridge/build --lacks)
+PLUGINS += $(if $(sycl_lacks),,sycl)
 PACKAGES := cli nccl rccl redirect nccl-net python $(PLUGINS)
 HEADERS := plugin-api/include/anyccl_plugin.h $(wildcard frontends/nccl/include/*)
 
@@ -44,6 +48,7 @@ workspace = --workspace $(if $(CI),,$(if $(rdma_lacks),$(patsubst %,--exclude an
 all:
 	$(if $(rdma_lacks),@echo "Leaving out the ib and roce plugins for want of: $(rdma_lacks)")
 	$(if $(PREBUILT_DIR),,$(CARGO) build --profile $(cargo_profile) $(PACKAGES:%=-p anyccl-%))
+	$(if $(sycl_lacks),@echo "Leaving out the sycl plugin for want of: $(sycl_lacks)",plugins/sycl/bridge/build "$(built)")
 
 # `install` unlinks the old file first, so a program that has it mapped keeps running.
 install: all
@@ -58,6 +63,7 @@ install: all
 	ln -sf librccl.so.1 "$(root)/lib/librccl.so"
 	install $(PLUGINS:%="$(built)/libanyccl_%.so") "$(root)/lib/anyccl"
 	install "$(built)/libanyccl_nccl_net.so" "$(root)/lib/anyccl/libanyccl_nccl-net.so"
+	$(if $(sycl_lacks),,install -D -t "$(root)/lib/anyccl/sycl" "$(built)"/sycl/bridge-*.so)
 	cp -R --remove-destination $(HEADERS) "$(root)/include"
 	ANYCCL_CONFIG= ANYCCL_PLUGIN_PATH= "$(root)/bin/anyccl" info --schema >"$(schema)"
 	chmod 644 "$(schema)"
@@ -126,6 +132,15 @@ test-frameworks: python-site
 test-mutation: rdma-tools
 	NCCL_SOCKET_IFNAME=lo $(CARGO) test $(workspace) --locked --test conform -- \
 		--ignored --nocapture --test-threads 1 --skip jobs_on_a_mutant mutation::
+
+.PHONY: test-sycl
+test-sycl: environment := $(abspath $(CARGO_TARGET_DIR))/sycl
+test-sycl:
+	.ci/install-hip
+	.ci/install-sycl
+	SYCL_ROOT="$(environment)" WHEEL_CARGO_PROFILE=debug CARGO_TARGET_DIR="$(abspath $(CARGO_TARGET_DIR))" \
+		"$(environment)/bin/pip" install --quiet --force-reinstall --no-deps ./frontends/python
+	"$(environment)/bin/pytest" -q -ra -p no:cacheprovider --durations 5 plugins/sycl/tests
 
 .PHONY: test-scale
 test-scale:
