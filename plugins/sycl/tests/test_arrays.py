@@ -2,28 +2,36 @@
 
 import ctypes
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
 
 import anyccl
 import dpctl
 import dpnp
 import numpy as np
 import pytest
+from anyccl import Communicator
 
 COUNT = 100_003
 
 
-def on_threads(function, devices, **options):
-    id = anyccl.unique_id()
+def together(function, *arguments):
+    """Calls it on a thread for each rank. dpnp can deadlock if two threads use a part of it for the
+    first time, so they get arrays that are made already."""
+    with ThreadPoolExecutor(len(arguments[0])) as pool:
+        return list(pool.map(function, *arguments))
 
-    def main(rank):
-        own = options if devices[rank] == "sycl" else {}
-        place = id, rank, len(devices)
-        with anyccl.Communicator(*place, device=devices[rank], timeout=200, **own) as comm:
-            function(comm)
 
-    with ThreadPoolExecutor(len(devices)) as pool:
-        list(pool.map(main, range(len(devices))))
+@contextmanager
+def ranks(*devices, **options):
+    id, size = anyccl.unique_id(), len(devices)
+
+    def join(rank):
+        return Communicator(id, rank, size, device=devices[rank], timeout=200, **options)
+
+    comms = together(join, range(size))
+    yield comms
+    together(Communicator.close, comms)
 
 
 def own_context():
@@ -32,60 +40,45 @@ def own_context():
 
 @pytest.mark.parametrize("kind", ["device", "shared", "host"])
 def test_dpnp_and_numpy_ranks_get_the_same_exact_results(kind):
-    all = np.random.default_rng(1).integers(-100, 100, (3, 3 * COUNT))
+    def placed(all):
+        """Each rank's row, which on the device starts within its allocation."""
+        on_device = dpnp.asarray(all, usm_type=kind)
+        return [on_device[0], all[1].copy(), on_device[2]]
 
-    def main(comm):
-        def mine(array):
-            return array.copy() if comm.device == "cpu" else dpnp.asarray(array, usm_type=kind)
+    def check(arrays, expected):
+        np.testing.assert_array_equal([dpnp.asnumpy(each) for each in arrays], expected)
 
+    all = np.random.default_rng(1).integers(-100, 100, (3, 3, COUNT))
+    with ranks("sycl", "cpu", "sycl") as comms:
         for dtype in np.int8, np.int64, np.float16, np.float32, np.float64:
-            comm.all_reduce(data := mine(all[comm.rank].astype(dtype)))
-            np.testing.assert_array_equal(dpnp.asnumpy(data), all.sum(0).astype(dtype))
-        comm.all_reduce(data := mine(all[comm.rank].astype(np.float32)), "mean")
-        np.testing.assert_array_equal(dpnp.asnumpy(data), all.sum(0).astype(np.float32) / 3)
-        comm.all_gather(mine(all)[comm.rank], out := mine(np.zeros_like(all)))
-        np.testing.assert_array_equal(dpnp.asnumpy(out), all)
-        comm.all_to_all(mine(all[comm.rank] > 0), out := mine(np.zeros((3, COUNT), bool)))
-        np.testing.assert_array_equal(dpnp.asnumpy(out), all.reshape(3, 3, -1)[:, comm.rank] > 0)
-
-    on_threads(main, ["sycl", "cpu", "sycl"])
-
-
-def test_a_call_follows_the_kernels_that_write_its_array():
-    def main(comm):
-        for _ in range(3):
-            data = dpnp.zeros(4 << 20, dtype="f4")
-            for _ in range(50):
-                data += 1
-            comm.all_reduce(data[-8:])
-            assert data[-8:].asnumpy().tolist() == [100] * 8
-
-    on_threads(main, ["sycl", "sycl"])
+            together(Communicator.all_reduce, comms, data := placed(all.astype(dtype)))
+            check(data, [all.sum(0).astype(dtype)] * 3)
+        together(Communicator.all_reduce, comms, data := placed(all.astype("f4")), ["mean"] * 3)
+        check(data, [all.sum(0).astype("f4") / 3] * 3)
+        together(Communicator.all_gather, comms, placed(all[0]), out := placed(all * 0))
+        check(out, [all[0]] * 3)
+        together(Communicator.all_to_all, comms, placed(all > 0), out := placed(all > 100))
+        check(out, all.swapaxes(0, 1) > 0)
 
 
 def test_arrays_of_the_programs_own_context_need_a_rank_in_it():
     queue = dpctl.SyclQueue(context := own_context(), dpctl.SyclDevice())
-
-    def inside(comm):
-        data = dpnp.asarray([comm.rank + 1.0], sycl_queue=queue)
-        with comm.split(0) as child:
-            child.all_reduce(data)
-        assert data.asnumpy().tolist() == [3]
+    data = [dpnp.asarray([value], sycl_queue=queue) for value in (1.0, 2.0)]
+    with ranks("sycl", "sycl", context=context) as comms:
+        children = together(Communicator.split, comms, [0, 0])
+        together(Communicator.all_reduce, children, data)
+        together(Communicator.close, children)
+        assert [each.asnumpy().tolist() for each in data] == [[3], [3]]
         with pytest.raises(anyccl.ArgumentError, match="another SYCL context"):
-            comm.all_reduce(dpnp.ones(1))
-
-    def outside(comm):
-        with pytest.raises(anyccl.ArgumentError, match="another SYCL context"):
-            comm.all_reduce(dpnp.ones(1, sycl_queue=queue))
-
-    on_threads(inside, ["sycl", "sycl"], context=context)
-    on_threads(outside, ["sycl"])
+            comms[0].all_reduce(dpnp.ones(1))
+    with ranks("sycl") as [comm], pytest.raises(anyccl.ArgumentError, match="another SYCL context"):
+        comm.all_reduce(data[0])
 
 
 def test_wrong_arrays_are_refused():
-    def main(comm):
-        frozen = dpnp.ones(4)
-        frozen.flags.writable = False
+    frozen = dpnp.ones(4)
+    frozen.flags.writable = False
+    with ranks("sycl") as [comm]:
         for array, words in (
             (np.ones(4), "is on cpu, but this rank is on sycl:0"),
             (dpnp.ones(4)[::2], "not contiguous"),
@@ -93,8 +86,6 @@ def test_wrong_arrays_are_refused():
         ):
             with pytest.raises(anyccl.ArgumentError, match=words):
                 comm.all_reduce(array)
-
-    on_threads(main, ["sycl"])
 
 
 class Nccl:
@@ -111,8 +102,7 @@ class Nccl:
         self.each(lambda r: self.call("ncclCommInitRank", ctypes.byref(self.comms[r]), 2, id, r))
 
     def each(self, function):
-        with ThreadPoolExecutor(2) as pool:
-            list(pool.map(function, range(2)))
+        together(function, range(2))
 
     def call(self, name, *arguments):
         if getattr(self.library, name)(*arguments):
@@ -154,6 +144,25 @@ def test_a_call_is_enqueued_in_the_programs_queue(nccl, order):
         np.testing.assert_array_equal(out, 3 * np.arange(COUNT))
 
     nccl.each(main)
+
+
+def test_a_call_on_an_array_follows_the_work_in_its_queue(nccl):
+    data = [dpnp.asarray([1], "i4", sycl_queue=dpctl.SyclQueue()) for _ in range(2)]
+    out = dpnp.asarray([0], "i4")
+
+    def double(rank):
+        nccl.sum_int32(rank, data[rank].get_array().usm_data, data[rank].sycl_queue)
+
+    nccl.each(double)
+    with ranks("sycl") as [comm], ThreadPoolExecutor() as pool:
+        # This holds the array's queue until the other rank has its call.
+        double(0)
+        copy = pool.submit(comm.all_reduce, data[0], out=out)
+        wait([copy], 0.5)
+        double(1)
+        copy.result()
+    data[1].sycl_queue.wait()
+    assert out.asnumpy().tolist() == [4]
 
 
 def test_a_queue_of_another_context_is_refused(nccl):
