@@ -80,7 +80,7 @@ def test_it_takes_part_through_its_plugin_or_else_through_the_host(name, served_
 
 
 def on_numbered_device(rank, plugins):
-    make_accelerator("toy")
+    _library = make_accelerator("toy")
     os.environ.update(ANYCCL_PLUGIN_PATH=str(plugins), ANYCCL_DEVICE="toy:1")
     tensor = torch.ones(3).to("toy")
     with pytest.raises(ValueError, match="ANYCCL_DEVICE is toy:1, but this rank uses toy:0"):
