@@ -92,7 +92,8 @@ fn run_rank(rank: Rank, size: u32) {
         match &*stage {
             "idle" => thread::sleep(IDLE),
             "split" => split(rank.0 % 2, 1024),
-            _ if let Some(count) = stage.strip_prefix("copies=") => {
+            _ if stage.starts_with("copies=") => {
+                let count = &stage["copies=".len()..];
                 (0..count.parse().unwrap()).for_each(|_: u32| split(0, 1 << 18));
             }
             "all-to-all" => {

@@ -139,17 +139,15 @@ fn diagnose(
     match diagnosis.advance(&snapshot) {
         Some(Failure::Local(error)) => drop(condition.fail(error)),
         Some(Failure::Joint(error)) => return Some(error),
-        None if let Some(group) = condition
-            .vendor_group
-            .get()
-            .filter(|_| condition.is_running()) =>
-        {
-            let checked = group.check_exits(&condition.members);
-            if let Err(error) = checked.and_then(|()| group.check(&condition.state)) {
-                condition.fail(error);
+        None => {
+            let group = condition.vendor_group.get();
+            if let Some(group) = group.filter(|_| condition.is_running()) {
+                let checked = group.check_exits(&condition.members);
+                if let Err(error) = checked.and_then(|()| group.check(&condition.state)) {
+                    condition.fail(error);
+                }
             }
         }
-        None => {}
     }
 
     None

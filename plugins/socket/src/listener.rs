@@ -294,7 +294,7 @@ fn listen(
                 listening.push((socket, bound));
             }
             // IPv6 is off, or the address is another host's or not yet ready.
-            Err(error) if let Some(EADDRNOTAVAIL | EAFNOSUPPORT) = error.raw_os_error() => {
+            Err(error) if matches!(error.raw_os_error(), Some(EADDRNOTAVAIL | EAFNOSUPPORT)) => {
                 absent = Some(error);
             }
             Err(error) => return Err(error),

@@ -177,7 +177,10 @@ impl Receiver {
             Break::Closed => self.lose_socket(AFTER_CLOSE, "it closed the connection"),
             // The kernel's probes have gone unanswered for longer than the patience.
             Break::Broken(error)
-                if let TimedOut | HostUnreachable | NetworkUnreachable = error.kind() =>
+                if matches!(
+                    error.kind(),
+                    TimedOut | HostUnreachable | NetworkUnreachable
+                ) =>
             {
                 // The sender may be about to dial another address.
                 let time = sender_probing(self.patience).0 + TO_CALL_AGAIN;

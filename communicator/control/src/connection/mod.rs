@@ -72,14 +72,14 @@ impl Connections {
         match input {
             Input::Accepted(socket) => drop(self.accept_queue.insert(socket.id, (socket, now))),
             Input::Dial(peer, status) => self.with(peer, |peer, cx| peer.handle_dial(status, cx)),
-            Input::Received(id, frame) if let Some(peer) = owner(id) => {
-                self.with(peer, |peer, cx| peer.receive(id, &frame, cx));
-            }
-            Input::Ended(id, was_closed) if let Some(peer) = owner(id) => {
-                self.with(peer, |peer, cx| peer.end(id, was_closed, cx));
-            }
-            Input::Received(id, frame) => self.identify(id, &frame),
-            Input::Ended(id, _) => self.identify(id, &[]),
+            Input::Received(id, frame) => match owner(id) {
+                Some(peer) => self.with(peer, |peer, cx| peer.receive(id, &frame, cx)),
+                None => self.identify(id, &frame),
+            },
+            Input::Ended(id, was_closed) => match owner(id) {
+                Some(peer) => self.with(peer, |peer, cx| peer.end(id, was_closed, cx)),
+                None => self.identify(id, &[]),
+            },
         }
     }
 

@@ -64,11 +64,13 @@ impl Reactor {
         };
         let key = PreSharedKey::new(PROTOCOL_ID, key, settings.encrypt);
         let (mut listener, endpoint) = match at {
-            Some(at) if let Some(mut hub) = relay::take_hub(at.port) => {
-                hub.reopen(&key, at.id);
-                (hub, at.clone())
-            }
-            Some(at) => (Listener::bind_at(&network, &key, at)?, at.clone()),
+            Some(at) => match relay::take_hub(at.port) {
+                Some(mut hub) => {
+                    hub.reopen(&key, at.id);
+                    (hub, at.clone())
+                }
+                None => (Listener::bind_at(&network, &key, at)?, at.clone()),
+            },
             None => Listener::bind(&network, &key)?,
         };
         relay::serve(&mut listener);
@@ -145,18 +147,23 @@ impl Reactor {
                     self.dials.insert(endpoint.id, dial.with_mtu(SMALLEST_MTU));
                     self.has_new_dial = true;
                 }
-                Action::TrustRefusals(peer) if let Some(dial) = self.dials.get_mut(&peer) => {
-                    dial.believe_refusals();
+                Action::TrustRefusals(peer) => {
+                    if let Some(dial) = self.dials.get_mut(&peer) {
+                        dial.believe_refusals();
+                    }
                 }
                 Action::CancelDial(peer) => drop(self.dials.remove(&peer)),
-                Action::Send(id, frame) if let Some(channel) = self.sockets.get_mut(&id) => {
-                    channel.send(&frame);
-                    self.unarmed.extend((!channel.is_flushed()).then_some(id));
+                Action::Send(id, frame) => {
+                    if let Some(channel) = self.sockets.get_mut(&id) {
+                        channel.send(&frame);
+                        self.unarmed.extend((!channel.is_flushed()).then_some(id));
+                    }
                 }
-                Action::Reset(id) if let Some(channel) = self.sockets.remove(&id) => {
-                    channel.reset();
+                Action::Reset(id) => {
+                    if let Some(channel) = self.sockets.remove(&id) {
+                        channel.reset();
+                    }
                 }
-                _ => {}
             }
         }
     }

@@ -243,11 +243,13 @@ impl<'a> Process<'a> {
                     .start(excluded.clone(), contact, nonce, time.now);
                 self.shrink = Shrink::Waiting(excluded);
             }
-            Shrink::Waiting(excluded) if let Some(outcome) = mesh.shrink.outcome.take() => {
-                self.shrink = match outcome {
-                    Ok(welcome) => Shrink::Done(excluded.clone(), welcome),
-                    Err(_) => Shrink::NotBefore(time.run + Duration::from_secs(1)),
-                };
+            Shrink::Waiting(excluded) => {
+                if let Some(outcome) = mesh.shrink.outcome.take() {
+                    self.shrink = match outcome {
+                        Ok(welcome) => Shrink::Done(excluded.clone(), welcome),
+                        Err(_) => Shrink::NotBefore(time.run + Duration::from_secs(1)),
+                    };
+                }
             }
             _ => {}
         }
@@ -263,10 +265,10 @@ impl<'a> Process<'a> {
         let mut payloads = Vec::new();
         for event in mesh.events.drain(..) {
             match event {
-                Event::Payload(rank, payload) if let [NOTE, number] = payload[..] => {
-                    self.notes.push((rank, number));
-                }
-                Event::Payload(rank, payload) => payloads.push((rank, payload)),
+                Event::Payload(rank, payload) => match payload[..] {
+                    [NOTE, number] => self.notes.push((rank, number)),
+                    _ => payloads.push((rank, payload)),
+                },
                 Event::RemoteFailure(error) => self.share(error),
                 Event::LocalFailure(error) => self.fail(error),
             }
