@@ -95,6 +95,12 @@ impl Placer {
                 // SAFETY: the register lives as long as the context.
                 unsafe { (bus.flush_register as *mut u32).write_volatile(1) };
                 fence(Ordering::SeqCst);
+                // That fence orders only what other cores see, and this store goes to a device.
+                #[cfg(target_arch = "aarch64")]
+                // SAFETY: a barrier changes nothing.
+                unsafe {
+                    std::arch::asm!("dsb st", options(nostack, preserves_flags));
+                }
             }
         });
         Ok(DeviceRing {

@@ -46,11 +46,13 @@ struct Link {
 const GOOD: u64 = 1;
 const GARBAGE: u64 = 2;
 
-const MODELS: [fn(); 4] = [
+const MODELS: [fn(); 6] = [
     chunks_arrive_whole_as_the_ring_wraps_around,
     a_chunk_that_a_released_producer_overwrites_is_not_trusted,
     garbage_that_a_released_consumer_passes_on_is_not_trusted,
+    a_lent_buffer_that_is_reused_after_a_failure_is_not_trusted,
     a_later_chunks_tag_is_no_mismatch,
+    whoever_sees_a_chunk_counted_sees_it_published,
 ];
 
 #[test]
@@ -101,6 +103,31 @@ fn garbage_that_a_released_consumer_passes_on_is_not_trusted() {
             release_consumer(&input.control);
         });
         output.check_trust();
+    });
+}
+
+#[test]
+fn a_lent_buffer_that_is_reused_after_a_failure_is_not_trusted() {
+    model(|| {
+        let link = Link::new();
+        link.contested.store(GOOD, Relaxed);
+        link.produce(0);
+        spawn(&link, |link| {
+            recall(&link.control);
+            link.contested.store(GARBAGE, Relaxed);
+        });
+        spawn(&link, Link::check_trust).join().unwrap();
+    });
+}
+
+#[test]
+fn whoever_sees_a_chunk_counted_sees_it_published() {
+    model(|| {
+        let link = Link::new();
+        spawn(&link, |link| link.produce(0));
+        spawn(&link, |link| {
+            assert!(posted(&link.control) == 0 || is_published(&link.control, 0))
+        });
     });
 }
 

@@ -328,7 +328,11 @@ impl End {
 
     /// Whether submitted work has yet to move a chunk through it.
     pub fn is_busy(&self) -> bool {
-        self.position() < self.demand.load(Relaxed) || self.has_loans()
+        let position = match self.direction {
+            Direction::Produce => protocol::posted(self.control()),
+            Direction::Consume => self.position(),
+        };
+        position < self.demand.load(Relaxed) || self.has_loans()
     }
 
     /// Locks `expected`, without the chunks that have been consumed.

@@ -89,7 +89,14 @@ pub(super) fn publish(control: &LinkControl, position: u64, tag: u64) {
     complement.0.store(complement.1, Relaxed);
     // Publishes the slot and its payload.
     stamp.0.store(stamp.1, Release);
-    posted.0.store(posted.1, Relaxed);
+    // Publishes the stamp to `posted`.
+    posted.0.store(posted.1, Release);
+}
+
+/// How many chunks the producer has published. Any thread of the producer's may ask.
+pub(super) fn posted(control: &LinkControl) -> u64 {
+    // Acquires their stamps, so that a rank that leaves sees what it has yet to send.
+    control.posted.load(Acquire)
 }
 
 pub(super) fn is_published(control: &LinkControl, position: u64) -> bool {
@@ -133,6 +140,13 @@ pub(super) fn open(control: &LinkControl) {
 pub(super) fn poison(control: &LinkControl) {
     // Must be visible, to a device too, before anything that the released stream publishes.
     control.intact.store(0, SeqCst);
+}
+
+/// Poisons a link whose consumer may be reading a buffer that the caller is about to get back.
+pub(super) fn recall(control: &LinkControl) {
+    poison(control);
+    // Publishes that to whoever reads what the caller then writes there.
+    fence(Release);
 }
 
 pub(super) fn is_poisoned(control: &LinkControl) -> bool {

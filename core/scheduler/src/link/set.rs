@@ -118,7 +118,7 @@ impl Links {
         fence(SeqCst);
         // It tells a consumer why its kernel has found a loan recalled.
         (self.ends().iter().filter(|end| end.has_loans()))
-            .for_each(|end| protocol::poison(end.control()));
+            .for_each(|end| protocol::recall(end.control()));
         // Publishes the failure to whoever sees the device's work end early.
         self.state.health().abort.store(1, Release);
         // The peers of the other ends may still be taking good chunks from them.
