@@ -2,8 +2,8 @@
 //!
 //! Work on stream zero runs at once, on the calling thread. Every other stream has a thread.
 //!
-//! The option `instructions` forces one set of kernels: `portable`, `avx2` or `avx512`. By default
-//! the widest that the processor has is used. All give the same bits.
+//! The option `instructions` forces one set of kernels: `portable`, `avx2`, `avx512` or `neon`. By
+//! default the widest that the processor has is used. All give the same bits.
 
 mod float_mode;
 mod kernels;
@@ -32,8 +32,8 @@ export_device!("cpu", Cpu; features, options);
 impl Options for Cpu {
     const OPTIONS: &[PluginOption] = &[PluginOption::choice(
         c"instructions",
-        c"portable,avx2,avx512",
-        c"`portable`, `avx2` or `avx512`. Unset: the widest that the processor has",
+        c"portable,avx2,avx512,neon",
+        c"`portable`, `avx2`, `avx512` or `neon`. Unset: the widest that the processor has",
     )];
     const ROLES: u32 = abi::ROLE_DEFAULT_DEVICE;
 }

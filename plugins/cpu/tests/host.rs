@@ -157,7 +157,10 @@ fn a_large_allocation_starts_on_a_huge_page() {
 fn a_wrong_option_or_ordinal_says_what_is_right() {
     let refusal = |host, ordinal| Cpu::open(&host, ordinal).err().unwrap().message;
     let message = refusal(Host::default().with("instructions", "mmx"), 0);
-    assert!(message.contains("portable, avx2 or avx512"), "{message}");
+    assert!(
+        message.contains("portable, avx2, avx512 or neon"),
+        "{message}"
+    );
     let message = refusal(Host::default(), 1);
     assert!(message.contains("device 0"), "{message}");
 }

@@ -4,8 +4,11 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod operations;
 mod portable;
+mod shuffles;
 
 pub(crate) use operations::{Vector, by_code, unnamed};
 
@@ -19,6 +22,8 @@ pub(crate) enum Set {
     Avx512(avx512::Avx512),
     #[cfg(target_arch = "x86_64")]
     Avx2(avx2::Avx2),
+    #[cfg(target_arch = "aarch64")]
+    Neon(neon::Neon),
     Portable(portable::Portable),
 }
 
@@ -30,6 +35,8 @@ macro_rules! with_vector {
             vector::Set::Avx512($vector) => $work,
             #[cfg(target_arch = "x86_64")]
             vector::Set::Avx2($vector) => $work,
+            #[cfg(target_arch = "aarch64")]
+            vector::Set::Neon($vector) => $work,
             vector::Set::Portable($vector) => $work,
         }
     };
@@ -44,6 +51,8 @@ impl Instructions {
             avx512::Avx512::detect().map(Set::Avx512),
             #[cfg(target_arch = "x86_64")]
             avx2::Avx2::detect().map(Set::Avx2),
+            #[cfg(target_arch = "aarch64")]
+            Some(Set::Neon(neon::Neon)),
             Some(Set::Portable(portable::Portable)),
         ];
         sets.into_iter().flatten().map(Self).collect()
@@ -56,6 +65,8 @@ impl Instructions {
             Set::Avx512(_) => "AVX-512",
             #[cfg(target_arch = "x86_64")]
             Set::Avx2(_) => "AVX2",
+            #[cfg(target_arch = "aarch64")]
+            Set::Neon(_) => "NEON",
             Set::Portable(_) => "portable",
         }
     }

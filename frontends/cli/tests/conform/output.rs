@@ -167,7 +167,11 @@ fn rules_options_and_the_interface_can_be_chosen() {
     let passed = &report.rules_with("passed")[5..];
     assert_eq!(passed, ["net.1", "mapping.1", "mapping.3", "mapping.4"]);
     for (plugin, arguments, words) in [
-        ("cpu", "-o INSTRUCTIONS=mmx", "portable, avx2 or avx512"),
+        (
+            "cpu",
+            "-o INSTRUCTIONS=mmx",
+            "portable, avx2, avx512 or neon",
+        ),
         ("tcp", "--interface lo=nonsense", "nonsense"),
     ] {
         let (status, text) = run(&mut conform(&plugin_file(plugin), arguments));

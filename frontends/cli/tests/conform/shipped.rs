@@ -17,7 +17,7 @@ fn cpu_conforms() {
 
 #[test]
 fn the_vector_kernels_of_cpu_conform() {
-    for instructions in ["avx2", "avx512"] {
+    for instructions in ["avx2", "avx512", "neon"] {
         let report = check(
             "cpu",
             &format!("--rules reduce -o instructions={instructions}"),

@@ -1,6 +1,7 @@
 //! Arrays the size of a cache line, and their loads and stores.
 
 pub const LINE_BYTES: usize = 64;
+const PREFETCH_BYTES: usize = 1024;
 
 /// `array.map(function)`, in a form that is sure to be inlined.
 #[inline(always)]
@@ -24,9 +25,20 @@ pub unsafe fn read<T, const L: usize>(address: u64, index: usize) -> [T; L] {
     #[cfg(target_arch = "x86_64")]
     if L > 1 {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        const PREFETCH_BYTES: usize = 1024;
         // SAFETY: every x86-64 processor has SSE, and a prefetch never faults.
         unsafe { _mm_prefetch::<_MM_HINT_T0>(start.cast::<i8>().wrapping_add(PREFETCH_BYTES)) };
+    }
+    #[cfg(target_arch = "aarch64")]
+    if L > 1 {
+        // SAFETY: a prefetch never faults.
+        unsafe {
+            std::arch::asm!(
+                "prfm pldl1keep, [{line}, #{ahead}]",
+                line = in(reg) start.addr(),
+                ahead = const PREFETCH_BYTES,
+                options(nomem, nostack, preserves_flags),
+            );
+        }
     }
     // SAFETY: the `L` values lie in the range, and the read needs no alignment.
     unsafe { start.cast::<[T; L]>().read_unaligned() }

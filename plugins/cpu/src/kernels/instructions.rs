@@ -5,6 +5,8 @@ use std::str::FromStr;
 
 use super::array::LINE_BYTES;
 use super::kernel::{InstructionSet, Kernel};
+#[cfg(target_arch = "aarch64")]
+use super::neon::Neon;
 #[cfg(target_arch = "x86_64")]
 use super::x86;
 use super::{Kernels, element};
@@ -15,10 +17,11 @@ pub enum Instructions {
     Portable,
     Avx2,
     Avx512,
+    Neon,
 }
 
 impl Instructions {
-    const WIDEST_FIRST: [Self; 3] = [Self::Avx512, Self::Avx2, Self::Portable];
+    const WIDEST_FIRST: [Self; 4] = [Self::Avx512, Self::Avx2, Self::Neon, Self::Portable];
 
     pub fn widest() -> Self {
         let mut all = Self::WIDEST_FIRST.into_iter();
@@ -34,6 +37,8 @@ impl Instructions {
             Self::Avx2 if x86::has_avx2() => Some(&const { Kernels::new::<x86::Avx2>() }),
             #[cfg(target_arch = "x86_64")]
             Self::Avx512 if x86::has_avx512() => Some(&const { Kernels::new::<x86::Avx512>() }),
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon => Some(&const { Kernels::new::<Neon>() }),
             _ => None,
         }
     }
@@ -45,6 +50,7 @@ impl fmt::Display for Instructions {
             Self::Portable => "portable",
             Self::Avx2 => "avx2",
             Self::Avx512 => "avx512",
+            Self::Neon => "neon",
         })
     }
 }
@@ -55,7 +61,7 @@ impl FromStr for Instructions {
     fn from_str(name: &str) -> Result<Self, Self::Err> {
         let mut all = Self::WIDEST_FIRST.into_iter();
         let named = all.find(|set| set.to_string() == name);
-        named.ok_or("use portable, avx2 or avx512")
+        named.ok_or("use portable, avx2, avx512 or neon")
     }
 }
 

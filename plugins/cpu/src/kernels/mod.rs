@@ -11,6 +11,8 @@ mod element;
 mod fold;
 mod instructions;
 mod kernel;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 pub mod spent;
 mod streamed;
 mod tree;

@@ -29,7 +29,7 @@ impl Kernel for StreamedCopy {
     }
 }
 
-/// Orders streamed stores before later ones, which a release store alone does not.
+/// Orders streamed stores before later ones, which on x86-64 a release store alone does not.
 #[inline]
 pub fn fence_streamed_stores() {
     // SAFETY: every x86-64 processor has SSE.
