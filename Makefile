@@ -10,6 +10,8 @@
 # make test-scale          simulates the control plane of 10,000 ranks, in 2 minutes and 5 GB
 # make test-gpu            runs the GPU tests and benchmarks, or only those in PARTS
 # make pack-gpu-tests      packs them with the tree, for a machine without Rust
+# make packages            builds the release files in target/dist, for x86_64 and aarch64 or for ARCHES
+# make test-packages       builds them, installs them where there is no Rust, and runs aarch64's under QEMU
 # make fuzz                fuzzes what is parsed or decoded from files and from other ranks
 # make freeze-abi          takes the frozen copy of the plugin ABI again; only before its release
 # make lint                checks format, lints and types
@@ -38,6 +40,10 @@ built := $(or $(PREBUILT_DIR),$(CARGO_TARGET_DIR)/$(patsubst dev,debug,$(PROFILE
 root := $(DESTDIR)$(PREFIX)
 # It has the options that the installed plugins declare.
 schema := $(root)/share/anyccl/settings.schema.json
+version := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
+# What pkg-config and CMake read.
+descriptions := $(addprefix pkgconfig/,anyccl.pc anyccl-plugin.pc) \
+	$(addprefix cmake/anyccl/,anyccl-config.cmake anyccl-config-version.cmake)
 
 # ibverbs-sys would spend minutes compiling its copy of rdma-core, and then use none of the result.
 export HOST_CMAKE := true
@@ -65,7 +71,9 @@ install: all
 	install "$(built)/libanyccl_nccl_net.so" "$(root)/lib/anyccl/libanyccl_nccl-net.so"
 	$(if $(sycl_lacks),,install -D -t "$(root)/lib/anyccl/sycl" "$(built)"/sycl/bridge-*.so)
 	cp -R --remove-destination $(HEADERS) "$(root)/include"
-	ANYCCL_CONFIG= ANYCCL_PLUGIN_PATH= "$(root)/bin/anyccl" info --schema >"$(schema)"
+	for file in $(descriptions); do sed 's/@VERSION@/$(version)/' "frontends/packages/lib/$$file" | \
+		install -D -m 644 /dev/stdin "$(root)/lib/$$file" || exit; done
+	ANYCCL_CONFIG= ANYCCL_PLUGIN_PATH= $(EMULATOR) "$(root)/bin/anyccl" info --schema >"$(schema)"
 	chmod 644 "$(schema)"
 
 # The tree that `pip install ./frontends/python` puts in its package.
@@ -171,6 +179,20 @@ test-gpu:
 pack-gpu-tests:
 	$(MAKE) install-gpu-tests PREFIX="$(gpu_tree)" DESTDIR=
 	tar -czf "$(gpu_tree).tar.gz" -C "$(CARGO_TARGET_DIR)" anyccl-gpu-tests
+
+ARCHES ?= x86_64 aarch64
+package_tools := $(abspath $(CARGO_TARGET_DIR))/package-tools
+dist := $(abspath $(CARGO_TARGET_DIR))/dist
+
+.PHONY: packages test-packages
+packages:
+	frontends/packages/install-tools "$(package_tools)"
+	frontends/packages/build "$(package_tools)" "$(dist)" $(PROFILE) $(ARCHES)
+
+test-packages: packages
+	TEST_TOOLS="$(package_tools)" TEST_DIST="$(dist)" TEST_PROFILE=$(patsubst dev,debug,$(PROFILE)) \
+		TEST_ARCHES="$(ARCHES)" "$(package_tools)/python/bin/pytest" \
+		-q -ra -n 2 -p no:cacheprovider --durations 5 frontends/packages/tests
 
 FUZZ_SECONDS ?= 60
 fuzz_host = $(shell rustc --print host-tuple)

@@ -39,7 +39,7 @@ enum Origin {
 }
 
 impl Catalogue {
-    /// Looks in `first`, then in the installed tree that holds this code, then among the built-ins.
+    /// Looks in `first`, then in the folders of installed plugins, then among the built-ins.
     pub fn search(first: &[PathBuf]) -> Self {
         let mut folders = first.to_vec();
         for folder in folders::installed() {

@@ -1,4 +1,4 @@
-//! Where an installed tree keeps its plugins. Nothing here depends on the working directory.
+//! Where installed plugins lie. Nothing here depends on the working directory.
 
 use std::ffi::{CStr, OsStr};
 use std::os::unix::ffi::OsStrExt;
@@ -7,9 +7,24 @@ use std::path::{Path, PathBuf};
 use procfs_core::FromBufRead;
 use procfs_core::process::{MMapPath, MemoryMaps};
 
+/// Where a vendor's deb or rpm puts its plugin. Those of anyccl's own packages lie in their tree.
+const SYSTEM: &str = "/usr/lib/anyccl";
+/// The Python package lists here the folders that other wheels' entry points name. It is apart from
+/// `ANYCCL_PLUGIN_PATH`, which would hide the folders of a settings file.
+const WHEELS: &str = "_ANYCCL_WHEEL_PLUGINS";
+
+/// The folders of this tree, of other wheels, and of the system.
+pub fn installed() -> Vec<PathBuf> {
+    let wheels = std::env::var_os(WHEELS).unwrap_or_default();
+    let mut folders = of_own_tree();
+    folders.extend(std::env::split_paths(&wheels).filter(|folder| folder.is_absolute()));
+    folders.push(SYSTEM.into());
+    folders
+}
+
 /// `anyccl` beside the library that holds this code, and `lib/anyccl` of its prefix. A program has
 /// a prefix only if it is in `bin`: one in `/tmp/x` must not load from `/tmp/lib`.
-pub fn installed() -> Vec<PathBuf> {
+fn of_own_tree() -> Vec<PathBuf> {
     let (file, is_program) = own_file().unwrap_or_default();
     let Some(folder) = file.parent() else {
         return Vec::new();

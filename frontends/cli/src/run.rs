@@ -2,11 +2,13 @@
 
 use std::env;
 use std::ffi::{OsStr, OsString};
+use std::io::ErrorKind;
+use std::os::unix::fs::symlink;
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 /// A preloaded library satisfies every later request for its soname, even from a program that
 /// finds NCCL by RPATH, as PyTorch does.
@@ -31,7 +33,7 @@ pub fn main(arguments: &Arguments) -> Result<()> {
     );
     // LD_PRELOAD is split at spaces too, but LD_LIBRARY_PATH is not.
     let preloads = match text.contains(' ') {
-        true => ALIASES.map(OsString::from),
+        true => aliases(&folder)?,
         false => LIBRARIES.map(|name| folder.join(name).into_os_string()),
     };
     let (program, rest) = (arguments.command.split_first()).context("name a program to run")?;
@@ -45,7 +47,7 @@ fn library_folder() -> Result<PathBuf> {
     let program = env::current_exe().context("cannot find the anyccl program's own file")?;
     let prefix = program.ancestors().nth(2).unwrap_or("/".as_ref());
     let folder = prefix.join("lib");
-    for name in LIBRARIES.into_iter().chain(ALIASES) {
+    for name in LIBRARIES {
         let path = folder.join(name);
         ensure!(
             path.is_file(),
@@ -54,6 +56,22 @@ fn library_folder() -> Result<PathBuf> {
         );
     }
     Ok(folder)
+}
+
+/// Makes those that are missing, since a wheel cannot hold links.
+fn aliases(folder: &Path) -> Result<[OsString; 3]> {
+    for (library, alias) in LIBRARIES.into_iter().zip(ALIASES) {
+        let link = folder.join(alias);
+        match symlink(library, &link) {
+            Err(error) if error.kind() != ErrorKind::AlreadyExists => bail!(
+                "an installation with a space in its path needs {} as a link to {library}, which \
+                 cannot be made: {error}",
+                link.display()
+            ),
+            _ => {}
+        }
+    }
+    Ok(ALIASES.map(OsString::from))
 }
 
 fn prepend(command: &mut Command, variable: &str, first: &OsStr) {

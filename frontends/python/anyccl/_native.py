@@ -16,6 +16,7 @@ from enum import IntEnum
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from . import _plugins
 from .errors import ArgumentError, Error, RemoteError, Timeout, Unsupported
 
 PREFIX = Path(__file__).parent / "_tree"
@@ -325,6 +326,7 @@ _ERRORS = {
 
 @functools.cache
 def _library() -> ctypes.CDLL:
+    _plugins.announce()
     try:
         library = ctypes.CDLL(_LIBRARY)
     except OSError as error:
