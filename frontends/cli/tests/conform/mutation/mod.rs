@@ -39,6 +39,8 @@ struct Mutant {
     name: String,
     file: &'static str,
     source: String,
+    /// Whether it changes a line that deals with threads.
+    may_race: bool,
 }
 
 enum Fate {
@@ -90,6 +92,7 @@ fn each_fault_of_an_asynchronous_runtime_is_caught_by_its_rule() {
             name: fault.name,
             file: "device.c",
             source,
+            may_race: true,
         };
         let folder = mutant.build().expect(&mutant.name);
         let arguments = format!("--rules {} --time-scale 0.1", fault.rule);
@@ -129,8 +132,8 @@ fn chosen_mutants() -> Vec<Mutant> {
     println!("the operators give {} mutants", all.len());
     let choice = std::env::var("MUTANTS").unwrap_or("all".into());
     if let Ok(step) = choice.parse() {
-        // A sample must give the same verdict each time, and a missing lock is a race.
-        all.retain(|mutant| !mutant.name.contains("pthread_"));
+        // A sample must give the same verdict each time, which a race would not.
+        all.retain(|mutant| !mutant.may_race);
         return all.into_iter().step_by(step).collect();
     }
     all.retain(|mutant| {
@@ -150,6 +153,7 @@ fn mutants_of(file: &'static str) -> Vec<Mutant> {
             name: format!("{file}:{line}:{column} `{old}` to `{new}`"),
             file,
             source: [before, &replacement, &original[range.end..]].concat(),
+            may_race: original.lines().nth(line - 1).unwrap().contains("pthread_"),
         }
     };
     Vec::from_iter(operators::changes(&original).into_iter().map(mutate))
@@ -162,6 +166,9 @@ impl Mutant {
         };
         // Short deadlines would not let eight processes start on a busy host.
         let mut report = run_suite(folder.path(), "--skip collectives --time-scale 0.1");
+        if is_only_slow(&report) {
+            report = run_suite(folder.path(), "--skip collectives --time-scale 0.5");
+        }
         if report.status == Some(0) {
             report = run_suite(folder.path(), "--rules collectives");
         }
@@ -192,6 +199,15 @@ impl Mutant {
         is_new.then(|| link(folder.path(), ORIGINAL.path(), self.file))?;
         Some(folder)
     }
+}
+
+/// Whether a rule that computes for seconds has run out of time, as it may on a busy host.
+fn is_only_slow(report: &Report) -> bool {
+    report.with("failed").iter().any(|failure| {
+        let [rule, reason] = ["rule", "reason"].map(|key| failure[key].as_str().unwrap());
+        let computes = ["reduce.", "bounds.", "memory.6", "streams.1"];
+        reason.starts_with("it hung") && computes.iter().any(|start| rule.starts_with(start))
+    })
 }
 
 fn source(file: &str) -> String {
