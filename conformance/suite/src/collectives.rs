@@ -86,7 +86,7 @@ impl Host {
         let comm =
             Communicator::join(&self.runtime, &device.or_fail(), id, Rank(rank), size).or_fail();
         let route = comm.topology().route(Rank(rank), Rank((rank + 1) % size));
-        assert_is("the core's transport", &*route.transport, self.transport);
+        assert_is("the core's transport", route.transport, self.transport);
         comm
     }
 

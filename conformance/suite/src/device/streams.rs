@@ -1,7 +1,9 @@
 //! Checks of streams, flags and events.
 
-use anyccl_plugin_api::Device;
+use std::time::Instant;
+
 use anyccl_plugin_api::abi::{DataType, FLAG_RELEASED, MemoryKind, OPERAND_SCALED};
+use anyccl_plugin_api::{Device, Result};
 
 use super::PluginFile;
 use super::case::sum;
@@ -10,7 +12,7 @@ use crate::compare::{assert_bits, assert_elements, assert_is};
 use crate::outcome::skip;
 use crate::pages::Pages;
 use crate::rule::rules;
-use crate::wait::eventually;
+use crate::wait::{A_WHILE, eventually};
 
 rules! { Streams;
     1 Rig(work_runs_in_stream_order) "Each copy and reduction sees all that the earlier ones wrote.";
@@ -242,32 +244,54 @@ fn threads_enqueue_side_by_side(device: &PluginFile) {
     });
 }
 
+/// A missing lock shows only when two threads meet within a few instructions. So each call in turn
+/// is repeated as fast as it will go, beside threads whose work would be lost.
 fn threads_share_a_stream_and_an_event(device: &PluginFile) {
-    const THREADS: usize = 4;
-    const ROUNDS: u64 = 1000;
     let rig = Rig::new(device);
-    let (stream, event, one) = (rig.stream(), rig.event(), rig.word());
+    let [shared, lone, idle] = [(); 3].map(|()| rig.stream());
+    let (event, one) = (rig.event(), rig.word());
     one.set(1);
-    let count = |total: Word| {
+    let count = |stream, batch, total: Word, until: Instant| {
         let increment = sum(1, &[total.address, one.address], total.address);
-        for round in 1..=ROUNDS {
+        while Instant::now() < until {
+            let expected = total.get() + batch;
             // SAFETY: the rig owns the stream, the event and the words.
             unsafe {
-                device.reduce(stream, &increment).unwrap();
-                device.event_record(event, stream).unwrap();
-                device.event_query(event).unwrap();
-                if round % 8 == 0 {
-                    device.stream_synchronize(stream).unwrap();
-                    assert_is("after `stream_synchronize`, a count", total.get(), round);
+                for _ in 0..batch {
+                    device.reduce(stream, &increment).unwrap();
+                    device.event_record(event, stream).unwrap();
                 }
+                device.stream_synchronize(stream).unwrap();
             }
+            assert_is("after `stream_synchronize`, a count", total.get(), expected);
         }
     };
-    std::thread::scope(|scope| {
-        for total in rig.words(THREADS) {
-            scope.spawn(move || count(total));
-        }
-    });
+    // SAFETY: the rig owns the stream and the event, and a new stream gets no work.
+    let rivals: [&(dyn Fn() -> Result<()> + Sync); 4] = unsafe {
+        [
+            &|| device.event_query(event).map(drop),
+            &|| device.stream_synchronize(idle),
+            &|| device.event_record(event, idle),
+            &|| device.stream_destroy(device.stream_create()?),
+        ]
+    };
+    // On a stream of one thread's, nobody else makes up for a lost wake-up.
+    let counters = [(shared, 16), (shared, 3), (lone, 1)].map(|each| (each, rig.word()));
+    for rival in rivals {
+        let until = Instant::now() + 15 * A_WHILE;
+        std::thread::scope(|scope| {
+            for ((stream, batch), total) in counters {
+                scope.spawn(move || count(stream, batch, total, until));
+                scope.spawn(move || {
+                    while Instant::now() < until {
+                        (0..16).try_for_each(|_| rival()).unwrap();
+                        // SAFETY: the rig owns the stream.
+                        unsafe { device.stream_synchronize(idle) }.unwrap();
+                    }
+                });
+            }
+        });
+    }
 }
 
 /// PyTorch's `set_flush_denormal` does this, and so does loading a library built with `-ffast-math`.
