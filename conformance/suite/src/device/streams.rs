@@ -1,6 +1,6 @@
 //! Checks of streams, flags and events.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyccl_plugin_api::abi::{DataType, FLAG_RELEASED, MemoryKind, OPERAND_SCALED};
 use anyccl_plugin_api::{Device, Result};
@@ -9,10 +9,11 @@ use super::PluginFile;
 use super::case::sum;
 use super::rig::{DEFAULT, Rig, Word};
 use crate::compare::{assert_bits, assert_elements, assert_is};
-use crate::outcome::skip;
+use crate::options::options;
+use crate::outcome::{Kind, skip};
 use crate::pages::Pages;
 use crate::rule::rules;
-use crate::wait::{A_WHILE, eventually};
+use crate::wait::eventually;
 
 rules! { Streams;
     1 Rig(work_runs_in_stream_order) "Each copy and reduction sees all that the earlier ones wrote.";
@@ -277,8 +278,10 @@ fn threads_share_a_stream_and_an_event(device: &PluginFile) {
     };
     // On a stream of one thread's, nobody else makes up for a lost wake-up.
     let counters = [(shared, 16), (shared, 3), (lone, 1)].map(|each| (each, rig.word()));
+    let is_reduced = options().reduces_sizes(Kind::Device);
+    let duration = Duration::from_millis(if is_reduced { 300 } else { 3000 });
     for rival in rivals {
-        let until = Instant::now() + 15 * A_WHILE;
+        let until = Instant::now() + duration;
         std::thread::scope(|scope| {
             for ((stream, batch), total) in counters {
                 scope.spawn(move || count(stream, batch, total, until));

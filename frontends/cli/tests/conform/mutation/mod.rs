@@ -172,6 +172,12 @@ impl Mutant {
         if report.status == Some(0) {
             report = run_suite(folder.path(), "--rules collectives");
         }
+        if report.status == Some(0) && self.may_race {
+            // A run at reduced sizes searches only briefly for races.
+            let mut command = Command::new(env!("CARGO_BIN_EXE_anyccl"));
+            command.args("conform --rules streams.11 --time-scale 0.3".split(' '));
+            report = Report::of(restrain(command.arg(folder.path().join(LIBRARY))));
+        }
         match (report.status, report.with("failed").first()) {
             (Some(0), _) => {
                 run_jobs(folder.path()).map_or_else(Fate::Survived, |()| Fate::Equivalent)
