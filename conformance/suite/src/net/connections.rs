@@ -8,6 +8,8 @@ use super::flow::End;
 use super::messages::assert_quick;
 use super::table::net;
 use super::{Network, carry, greeting, loss};
+use crate::options::options;
+use crate::outcome::Kind;
 use crate::plugin::{assert_given, read_text};
 use crate::rule::rules;
 use crate::usage::{allow_all_descriptors, assert_no_leak};
@@ -72,7 +74,13 @@ fn a_listener_takes_many(net: &Network) {
         }
         count == MANY && accepted.iter().all(Option::is_some)
     });
-    for (seed, (from, to)) in connecting.into_iter().zip(accepted).enumerate().rev() {
+    let step = if options().reduces_sizes(Kind::Net) {
+        15
+    } else {
+        1
+    };
+    let pairs = connecting.into_iter().zip(accepted).enumerate();
+    for (seed, (from, to)) in pairs.rev().step_by(step) {
         carry(from, to.unwrap(), seed);
     }
 }
