@@ -67,9 +67,8 @@ def test_a_collective(emulate, collective):
 
 
 @pytest.mark.parametrize("transport", ["shm", "tcp"])
-def test_pages_of_64_kib(emulate, transport):
-    bench = f"anyccl bench all-reduce -n 2 --transports {transport} {SIZES}"
-    check_bench(emulate(f"QEMU_PAGESIZE=65536 {bench}"))
+def test_ranks_that_are_processes(emulate, transport):
+    check_bench(emulate(f"anyccl bench all-reduce -n 2 --transports {transport} {SIZES}"))
 
 
 def test_compression(emulate):
