@@ -190,7 +190,7 @@ settings! {
             "always" => VendorMode::Always
         ], "auto";
     /// Whether one vendor library may serve several hosts. `auto`: where RDMA joins them
-    VENDOR_ACROSS_HOSTS => vendor_across_hosts: Option<bool> = SWITCH_OR_AUTO, "auto";
+    VENDOR_ACROSS_HOSTS => vendor_across_hosts: Option<bool> = SWITCH_OR_AUTO, "0";
     /// The most memory for links and scratch, for all of a process's ranks on one device
     MEMORY_LIMIT => memory_limit: u64 = SIZE, "8G";
 }

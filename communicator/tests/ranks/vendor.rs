@@ -53,6 +53,7 @@ fn hosts_keep_a_library_each_over_tcp_with_encryption_or_with_different_versions
     let [good, newer] = [library(&[]), library(&["-DVERSION=23000"])];
     for cluster in [
         vendor_groups("aabb"),
+        vendor_groups("aabb").with("ANYCCL_VENDOR_ACROSS_HOSTS", "auto"),
         across_hosts("aabb").with("ANYCCL_ENCRYPT", "1"),
         across_hosts("aabb").with_each(LIBRARY, &[&good, &good, &newer, &newer]),
     ] {
