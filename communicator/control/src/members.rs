@@ -1,6 +1,8 @@
 //! What a rank knows of its communicator's ranks: their names and hosts, and which have exited.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
 use anyccl_settings::Settings;
@@ -24,6 +26,8 @@ pub struct Members {
     /// The hosts that are known before the contacts are.
     pub(crate) hosts: Mutex<BTreeMap<Rank, String>>,
     pub(crate) exits: Mutex<BTreeMap<Rank, Exit>>,
+    /// The lock of `exits` orders it.
+    exits_recorded: AtomicU64,
 }
 
 /// A rank that makes no more calls.
@@ -35,6 +39,8 @@ pub struct Exit {
     pub reason: ExitReason,
     /// When this rank learned that.
     pub at: Instant,
+    /// How many exits it had learned of before. One turn may bring a death and those that it caused.
+    pub(crate) order: u64,
 }
 
 /// Why a rank makes no more calls. A later variant replaces an earlier one, so that ranks agree in
@@ -79,6 +85,7 @@ impl Members {
             contacts: OnceLock::new(),
             hosts: Mutex::new([(rank, settings.host.clone())].into()),
             exits: Mutex::default(),
+            exits_recorded: AtomicU64::new(0),
         }
     }
 
@@ -118,10 +125,15 @@ impl Members {
 
     /// The ranks that have died or were evicted, the earliest first.
     pub fn lost(&self) -> Vec<Exit> {
-        let exits = self.exits.lock();
-        let mut lost = Vec::from_iter(exits.values().copied().filter(|e| e.reason.is_loss()));
-        lost.sort_by_key(|exit| exit.at);
-        lost
+        self.exits_in_order(ExitReason::is_loss)
+    }
+
+    /// The exits for the reasons that are wanted, the earliest first.
+    pub(crate) fn exits_in_order(&self, is_wanted: impl Fn(ExitReason) -> bool) -> Vec<Exit> {
+        let all = self.exits.lock();
+        let mut exits = Vec::from_iter(all.values().copied().filter(|exit| is_wanted(exit.reason)));
+        exits.sort_by_key(|exit| exit.order);
+        exits
     }
 
     /// The error that says why a rank has exited.
@@ -134,7 +146,7 @@ impl Members {
     pub fn root_cause(&self, peer: Rank, reason: ExitReason) -> Error {
         let mut lost = self.lost().into_iter();
         let first = lost.find(|exit| exit.reason == ExitReason::Died || exit.reason.is_eviction());
-        match first.filter(|first| self.exit(peer).is_none_or(|exit| first.at < exit.at)) {
+        match first.filter(|first| self.exit(peer).is_none_or(|exit| first.order < exit.order)) {
             Some(first) => self.exit_error(first.rank, first.reason),
             None => self.exit_error(peer, reason),
         }
@@ -157,7 +169,14 @@ impl Members {
         let mut exits = self.exits.lock();
         let is_new = exits.get(&rank).is_none_or(|known| known.reason < reason);
         if is_new {
-            exits.insert(rank, Exit { rank, reason, at });
+            let order = self.exits_recorded.fetch_add(1, Relaxed);
+            let exit = Exit {
+                rank,
+                reason,
+                at,
+                order,
+            };
+            exits.insert(rank, exit);
         }
         is_new
     }
@@ -206,5 +225,21 @@ impl ExitReason {
                 "destroyed its communicator while this rank still needed it"
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn of_two_deaths_in_one_turn_the_first_is_the_cause() {
+        let members = Members::new(Rank(2), 3, Names::default(), &Settings::load().unwrap());
+        let now = Instant::now();
+        members.record_exit(Rank(1), ExitReason::Died, now);
+        members.record_exit(Rank(0), ExitReason::Died, now);
+        assert_eq!(members.lost()[0].rank, Rank(1));
+        let error = members.root_cause(Rank(0), ExitReason::Died).to_string();
+        assert!(error.starts_with("rank 1 died"), "{error}");
     }
 }

@@ -8,7 +8,7 @@ use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
 
 use anyccl_control::{ExitReason, relay};
-use anyccl_diagnosis::DELIVERY;
+use anyccl_diagnosis::{DELIVERY, GRACE};
 use anyccl_planner::Rank;
 use anyccl_process::{Backoff, Instant, PerProcess};
 use anyccl_scheduler::{Direction, Leftover};
@@ -144,11 +144,7 @@ impl Inner {
     }
 }
 
-/// A process that fails must not wait for anyone, and its peers should take it for dead.
 extern "C" fn at_exit(status: c_int, _: *mut c_void) {
-    if status != 0 {
-        return;
-    }
     let unfinished = std::mem::take(&mut *UNFINISHED.lock());
     let is_alive = |comm: &Weak<Handle>| comm.strong_count() > 0;
     if unfinished.communicators.iter().any(is_alive)
@@ -156,18 +152,33 @@ extern "C" fn at_exit(status: c_int, _: *mut c_void) {
         || relay::is_relaying()
     {
         // This thread has lost its thread-local values, without which logging panics.
-        let thread = anyccl_host::spawn("anyccl-exit", || leave(unfinished));
+        let thread = anyccl_host::spawn("anyccl-exit", move || {
+            // Leaked, so that none is destroyed here after its device's runtime has ended.
+            let all = unfinished.communicators.iter().filter_map(Weak::upgrade);
+            let all = Vec::from_iter(all).leak();
+            send_failures(all);
+            // A process that fails must not wait for anyone, and its peers should take it for dead.
+            if status == 0 {
+                leave(all, unfinished.senders);
+            }
+        });
         let _ = thread.map(JoinHandle::join);
     }
 }
 
-fn leave(unfinished: Unfinished) {
-    let Unfinished {
-        communicators,
-        senders,
-    } = unfinished;
-    // Leaked, so that none is destroyed here after its device's runtime has ended.
-    let all = Vec::from_iter(communicators.iter().filter_map(Weak::upgrade)).leak();
+/// Without this, the peers of a rank that exits on an error would name its death, and not the cause.
+fn send_failures(all: &[Arc<Handle>]) {
+    let start = Instant::now();
+    for comm in all {
+        if comm.condition.peer_error().is_some()
+            && let Some(control) = comm.control.try_lock()
+        {
+            control.await_failure_sent(GRACE.saturating_sub(start.elapsed()));
+        }
+    }
+}
+
+fn leave(all: &[Arc<Handle>], senders: Vec<JoinHandle<()>>) {
     let idle = Vec::from_iter(all.iter().filter(|comm| comm.is_between_calls()));
     for comm in &idle {
         let condition = &comm.condition;

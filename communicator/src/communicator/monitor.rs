@@ -34,6 +34,8 @@ pub(super) fn monitor(condition: Arc<Condition>) -> impl FnMut(Turn<'_>) {
         // The rank can be watched for as long as its control thread runs.
         let _listing = &listing;
         let condition = &*condition;
+        // The others hear of a death before it fails this rank's caller, who may end the process.
+        turn.flush();
         if turn.is_closing {
             // Any other reason has been announced before, and stays.
             condition.announce_exit(ExitReason::Aborted);

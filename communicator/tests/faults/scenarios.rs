@@ -128,6 +128,17 @@ fn a_rank_that_exits_with_an_error_fails_those_that_do_not_need_it() {
 }
 
 #[test]
+fn a_rank_that_exits_at_once_on_a_failure_still_tells_the_others_why() {
+    on_loopback(|| {
+        for _ in 0..5 {
+            let mut job = Job::start(3, &[], |_, _| ());
+            job.tell(&[1], "fail-and-exit");
+            job.expect(&[0, 2], "await-failure", "the loss is not a number");
+        }
+    });
+}
+
+#[test]
 fn a_rank_that_has_sent_to_one_that_died_does_not_finish_well() {
     on_loopback(|| {
         let mut job = Job::start(2, &[("ANYCCL_TRANSPORTS", "tcp")], |_, _| ());

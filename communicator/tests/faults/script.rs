@@ -183,6 +183,10 @@ fn perform(slot: &mut Option<Communicator>, order: &[&str]) -> Result<String> {
             *slot = None;
             std::process::exit(0);
         }
+        ["fail-and-exit"] => {
+            comm.fail("the loss is not a number");
+            std::process::exit(1);
+        }
         ["exit", status] => std::process::exit(status.parse().unwrap()),
         // SAFETY: it takes no pointer.
         ["_exit"] => unsafe { libc::_exit(0) },

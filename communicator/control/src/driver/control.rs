@@ -168,6 +168,13 @@ impl Control {
         let is_unheard = |mesh: &mut Mesh| !mesh.announce_process_exit();
         (self.shared.advanced).wait_while_for(&mut mesh, is_unheard, patience);
     }
+
+    /// Waits until a turn has sent the communicator's failure, for at most `patience`.
+    pub fn await_failure_sent(&self, patience: Duration) {
+        let mut mesh = self.shared.mesh.lock();
+        self.shared.waker.wake();
+        (self.shared.advanced).wait_while_for(&mut mesh, |mesh| mesh.failure.is_none(), patience);
+    }
 }
 
 impl Aside {

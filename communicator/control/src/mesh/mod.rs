@@ -46,7 +46,7 @@ pub struct Mesh {
     /// The exits that are yet to be passed on.
     new_exits: Vec<(Rank, ExitReason)>,
     /// What the neighbours have been told of this rank.
-    failure: Option<Error>,
+    pub(crate) failure: Option<Error>,
     own_exit: Option<ExitReason>,
     pub(crate) is_exiting: bool,
     reachability: Reachability,
@@ -226,11 +226,10 @@ impl Mesh {
     /// Says first who this is, and then what the peer may have missed, each message after its cause.
     fn catch_up(&mut self, peer: PeerId) {
         let own = self.members.rank;
-        let exits = self.members.exits.lock().clone().into_values();
-        let exits = exits.filter(|exit| exit.reason != ExitReason::Unknown);
+        let exits = (self.members).exits_in_order(|reason| reason != ExitReason::Unknown);
         let messages = [
             self.members.host(own).map(|host| Message::Hello(own, host)),
-            Some(self.exits_message(exits.map(|exit| (exit.rank, exit.reason)))),
+            Some(self.exits_message(exits.iter().map(|exit| (exit.rank, exit.reason)))),
             self.failure.clone().map(Message::Failed),
             self.own_exit.map(|exit| self.exits_message([(own, exit)])),
             self.is_exiting.then_some(Message::Exiting),
