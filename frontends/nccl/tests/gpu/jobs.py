@@ -49,6 +49,7 @@ def torch(_: argparse.Namespace) -> Iterator[Job]:
     for mode, ranks in itertools.product(modes, RANK_COUNTS):
         script = ["torch_checks.py", mode]
         yield script_job(f"torch-{mode}-{ranks}", ranks, script, modes[mode])
+    yield Job("torch-pool", 2, _run_pool)
 
 
 def cupy(options: argparse.Namespace) -> Iterator[Job]:
@@ -167,6 +168,17 @@ def _compare_training(site: Site) -> list[Outcome]:
     carried = len(traffic) == 2 and all(min(rank) >= needed for rank in traffic)
     note = f"gradients are {needed} bytes; ranks (sent, received) {traffic}"
     return [*outcomes, Outcome("PASS" if carried else "FAIL", "traffic", 0, note)]
+
+
+def _run_pool(site: Site) -> list[Outcome]:
+    """Processes that share a GPU would choose the basic executor, which copies."""
+    job = script_job("pool", 2, ["torch_checks.py", "pool"], {"ANYCCL_EXECUTOR": "fused"})
+    outcomes = job.run(site)
+    if site.options.rehearse:
+        return outcomes
+    counts = re.findall(r"zero_copy_bytes=(\d+)", "".join(site.logs("log")))
+    verdict = "PASS" if sum(count != "0" for count in counts) == 2 else "FAIL"
+    return [*outcomes, Outcome(verdict, "zero copy", 0, f"the ranks' bytes are {counts}")]
 
 
 def _run_first_calls(site: Site) -> list[Outcome]:

@@ -71,6 +71,8 @@ def run_all(jobs: list[Job], options: argparse.Namespace, logs: Path) -> list[Ou
 
 def main() -> int:
     options, start = parse_options(), time.monotonic()
+    if options.logs:
+        options.logs.mkdir(parents=True, exist_ok=True)
     logs = Path(tempfile.mkdtemp(prefix="anyccl-", dir=options.logs)).resolve()
     jobs = [job for suite in options.suites or SUITES for job in SUITES[suite](options)]
     jobs = [job for job in jobs if re.search(options.jobs, job.name)]

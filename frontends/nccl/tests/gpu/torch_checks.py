@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 import torch_collectives as calls
 import torch_training as training
-from rank import RANK, SIZE, Skip, by_name, expect, meet, run_checks
+from rank import RANK, SIZE, by_name, expect, meet, run_checks
 from torch_rank import (
     DEVICE,
     blank,
@@ -75,18 +75,22 @@ def graph_before_links() -> None:
 
 
 def memory_pool() -> None:
-    """Tensors from ncclMemAlloc, registered."""
+    """Tensors from a registered pool. PyTorch offers ncclMemAlloc only on GPUs with multicast."""
     needs_gpu()
     dist.all_reduce(blank(1))
     backend = dist.group.WORLD._get_backend(DEVICE)
-    if not backend.supports_tensor_alloc(DEVICE):
-        raise Skip("PyTorch offers NCCL's allocator only on GPUs with multicast")
-    pool = torch.cuda.MemPool(backend.mem_allocator)
+    allocator = backend.mem_allocator if backend.supports_tensor_alloc(DEVICE) else None
+    # Only a call that does not fit in the rings leaves its data in place.
+    pool, count = torch.cuda.MemPool(allocator), 20_000_001 if MODE == "pool" else 500_001
     with torch.cuda.use_mem_pool(pool):
-        tensor = torch.empty(500_001, device=DEVICE)
+        tensor = torch.empty(SIZE, count, device=DEVICE)
     backend.register_mem_pool(pool)
-    dist.all_reduce(tensor.copy_(data(RANK, len(tensor))))
-    expect_equal(tensor, everyones(len(tensor)).sum(0), "all-reduce")
+    # A peer attaches the pool during the first calls.
+    for seed in range(4):
+        dist.all_gather_into_tensor(tensor, tensor[RANK].copy_(mine(count, seed)))
+        expect_equal(tensor, everyones(count, seed), f"all-gather {seed}")
+    dist.all_reduce(tensor[0].copy_(mine(count)))
+    expect_equal(tensor[0], everyones(count).sum(0), "all-reduce")
     backend.deregister_mem_pool(pool)
     del tensor, pool
     torch.cuda.empty_cache()
@@ -158,6 +162,9 @@ if MODE == "lazy":
 # A launch that blocks until the call ends is one that the watchdog never hears of.
 if MODE != "launch-blocking":
     CHECKS |= by_name(watchdog_abort)
+
+if MODE == "pool":
+    CHECKS = by_name(memory_pool)
 
 # The watchdog is to abort at once, without waiting for a trace, and to spare the process.
 os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "2"
