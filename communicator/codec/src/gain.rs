@@ -20,7 +20,7 @@ const MOST_CREDIT: f64 = 0.01;
 /// Enough for two trials.
 const FIRST_CREDIT: f64 = 0.0005;
 /// Throughput is taken over this much, which is several times what sockets hold.
-const STRETCH_BYTES: u64 = 32 << 20;
+pub(crate) const STRETCH_BYTES: u64 = 32 << 20;
 /// What is left of a peak after each slower stretch.
 const FADING: f64 = 0.9;
 

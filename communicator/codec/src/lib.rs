@@ -5,6 +5,7 @@
 //! a sample of it suggests. It is not told the type: it halves a plane for as long as the even and
 //! the odd bytes differ in kind.
 
+mod comparison;
 mod decode;
 mod encode;
 mod format;
@@ -13,6 +14,7 @@ mod planes;
 mod sample;
 mod vector;
 
+pub use comparison::Comparison;
 pub use format::Damaged;
 use format::{BLOCK_LINES, LINE, Line, SCRATCH_LINES};
 pub use gain::{Capacity, Credit, SMALLEST_CHUNK, Throughput, Trial};

@@ -1,12 +1,13 @@
 //! Compresses the chunks of links that cross a network, where that pays.
 
+use std::mem::take;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use anyccl_codec::{Capacity, Codec, Credit, SMALLEST_CHUNK, Throughput, Trial};
+use anyccl_codec::{Capacity, Codec, Comparison, Credit, SMALLEST_CHUNK, Throughput, Trial};
 use anyccl_host::{Connection, Error, ErrorKind};
 use anyccl_planner::PortModel;
 use anyccl_plugin_api::abi::NO_PORT;
@@ -32,6 +33,7 @@ pub(crate) struct Compression {
     coders: Coders,
     codecs: Arc<Codecs>,
     throughput: Mutex<Throughput>,
+    comparison: Mutex<Comparison>,
 }
 
 #[derive(Default)]
@@ -50,6 +52,9 @@ struct LinkCompressor {
     capacity: Capacity,
     /// Whether the connection is to tell its speed, and can.
     asks: bool,
+    /// The comparison's last word, and the payload since then.
+    is_open: bool,
+    uncompared_bytes: u64,
 }
 
 /// What a link's codings report back.
@@ -72,6 +77,7 @@ impl Compression {
             coders: Coders::new(cores.saturating_sub(1).min(MOST_CODERS)),
             codecs: Arc::default(),
             throughput: Mutex::default(),
+            comparison: Mutex::default(),
         }
     }
 
@@ -96,6 +102,8 @@ impl Compression {
                 copies: connection.takes_unregistered(),
             },
             asks: settings.link_speed(&port.transport).is_none(),
+            is_open: false,
+            uncompared_bytes: ASK_AFTER,
         })
     }
 
@@ -156,14 +164,20 @@ impl LinkCompressor {
         if self.asks && self.account.lock().unasked_bytes >= ASK_AFTER {
             self.follow_speed(connection);
         }
+        if self.uncompared_bytes >= ASK_AFTER {
+            let (bytes, saved) = (take(&mut self.uncompared_bytes), self.shared.bytes_saved());
+            let mut comparison = self.shared.comparison.lock();
+            self.is_open = comparison.allows(bytes, self.capacity.speed, saved, Instant::now());
+        }
+        self.uncompared_bytes += bytes as u64;
         let mut account = self.account.lock();
-        let allows = account.credit.allows(bytes, self.capacity);
+        let allows = self.is_open && account.credit.allows(bytes, self.capacity);
         account.unasked_bytes += if allows { 0 } else { bytes as u64 };
         allows
     }
 
     fn follow_speed(&mut self, connection: &mut Connection) {
-        let bytes = std::mem::take(&mut self.account.lock().unasked_bytes);
+        let bytes = take(&mut self.account.lock().unasked_bytes);
         let least = self.shared.throughput.lock().add(bytes, Instant::now());
         let path = connection.describe();
         self.asks = path.is_ok();

@@ -1,0 +1,130 @@
+//! Checks on a fast network that compression does make a rank faster.
+//!
+//! There the cores are near their limit, and a codec that takes too much of them makes the wire look
+//! slow, which seems a reason to compress. So the rank times its traffic both ways.
+
+use std::time::Instant;
+
+use crate::gain::STRETCH_BYTES;
+
+/// Below so many bytes a second even one slow core keeps up.
+const FAST: f64 = 400e6;
+/// The stretches of each kind that a verdict needs.
+const SAMPLES: u32 = 2;
+/// A job's first stretches are slow, so a lead under this is checked against more plain ones.
+const CLEAR_LEAD: f64 = 1.3;
+/// What is left of a best rate after each slower stretch.
+const FADING: f64 = 0.97;
+/// It starts again after so many stretches, so that the slower way has under 1% of the traffic.
+const CYCLE: u32 = 256;
+/// A longer wait than the wire needs for so many bytes is a pause between calls.
+const PAUSE_BYTES: f64 = 16e6;
+/// A stretch that has saved less than this part of its bytes counts as plain.
+const LEAST_SAVING: f64 = 0.02;
+
+/// The best rates at which a rank has lately sent its payload, as it is and compressed.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Comparison {
+    last: Option<Instant>,
+    stretch: Stretch,
+    plain: Best,
+    compressed: Best,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Stretch {
+    bytes: u64,
+    seconds: f64,
+    /// What the rank had saved in all when it began.
+    saved_before: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Best {
+    rate: f64,
+    stretches: u32,
+}
+
+impl Comparison {
+    /// Counts `bytes` of payload for a link of this `speed`, and returns whether that may compress.
+    /// `saved` is all that the rank has saved until `now`.
+    pub fn allows(&mut self, bytes: u64, speed: f64, saved: u64, now: Instant) -> bool {
+        if speed < FAST {
+            return true;
+        }
+        let seconds = (now - self.last.replace(now).unwrap_or(now)).as_secs_f64();
+        if seconds < PAUSE_BYTES / speed {
+            self.stretch.seconds += seconds;
+            self.stretch.bytes += bytes;
+        }
+        if self.stretch.bytes >= STRETCH_BYTES {
+            self.end_stretch(saved);
+        }
+        self.is_open()
+    }
+
+    fn is_open(&self) -> bool {
+        let Self {
+            plain, compressed, ..
+        } = self;
+        let lead = compressed.rate / plain.rate;
+        plain.stretches >= SAMPLES
+            && (compressed.stretches < SAMPLES
+                || lead > CLEAR_LEAD
+                || lead > 1.0 && plain.stretches >= 2 * SAMPLES)
+    }
+
+    fn end_stretch(&mut self, saved: u64) {
+        let next = Stretch {
+            saved_before: saved,
+            ..Stretch::default()
+        };
+        let stretch = std::mem::replace(&mut self.stretch, next);
+        let saving = saved.saturating_sub(stretch.saved_before) as f64 / stretch.bytes as f64;
+        // Chunks that were under way when it closed are still compressed.
+        let best = match self.is_open() && saving > LEAST_SAVING {
+            true => &mut self.compressed,
+            false => &mut self.plain,
+        };
+        best.rate = (best.rate * FADING).max(stretch.bytes as f64 / stretch.seconds);
+        best.stretches += 1;
+        if self.plain.stretches + self.compressed.stretches == CYCLE {
+            (self.plain, self.compressed) = Default::default();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    /// The part of 20 GB that is compressed, at these MB/s, with a pause after every 10 MB and
+    /// a slow start.
+    fn compressed_part(wire: f64, plain: f64, compressed: f64) -> f64 {
+        let (mut comparison, mut now, mut count) = (Comparison::default(), Instant::now(), 0);
+        for megabyte in 0..20_000 {
+            let allows = comparison.allows(1_000_000, wire * 1e6, count * 300_000, now);
+            count += u64::from(allows);
+            let warmth = if megabyte < 70 { 0.75 } else { 1.0 };
+            now += Duration::from_secs_f64(1.0 / warmth / if allows { compressed } else { plain });
+            if megabyte % 10 == 0 {
+                now += Duration::from_millis(50 + megabyte % 700);
+            }
+        }
+        count as f64 / 20_000.0
+    }
+
+    #[test]
+    fn the_faster_way_gets_nearly_all_of_the_traffic() {
+        assert!(compressed_part(1200.0, 1150.0, 1300.0) > 0.97);
+        let loser = compressed_part(1200.0, 1150.0, 1000.0);
+        assert!((0.005..0.02).contains(&loser), "{loser}");
+    }
+
+    #[test]
+    fn a_slow_network_is_not_compared() {
+        assert_eq!(compressed_part(120.0, 115.0, 160.0), 1.0);
+    }
+}
