@@ -44,6 +44,7 @@ mod group;
 mod library;
 mod link;
 pub mod nonblocking;
+mod notes;
 mod one_sided;
 mod registration;
 mod runtime;

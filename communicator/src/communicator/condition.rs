@@ -14,10 +14,9 @@ use anyccl_scheduler::{Links, State};
 use parking_lot::Mutex;
 
 use super::gauges::Gauges;
-use super::notes::Notes;
 use super::trace::{self, TraceFile};
 use crate::library::VendorGroup;
-use crate::registration::Inbox;
+use crate::notes::Notes;
 use crate::survey::Surveyor;
 use crate::{Device, Error, ErrorKind, Result};
 
@@ -35,7 +34,7 @@ pub(crate) struct Condition {
     pub vendor_group: OnceLock<VendorGroup>,
     pub(super) notes: Notes,
     pub(super) one_sided: Notes,
-    pub(super) registrations: Arc<Inbox>,
+    pub(super) registrations: Arc<Notes>,
     /// Set at start-up, if there is a network to measure.
     pub(super) surveyor: OnceLock<Weak<Surveyor>>,
     pub(super) trace_file: Option<TraceFile>,
@@ -109,11 +108,11 @@ impl Condition {
                 settings.trace_file.is_some(),
             ),
             vendor_group: OnceLock::new(),
-            notes: Notes::default(),
-            one_sided: Notes::default(),
+            notes: Notes::new(&control_thread),
+            one_sided: Notes::new(&control_thread),
             surveyor: OnceLock::new(),
             trace_file: settings.trace_file.as_deref().map(TraceFile::new),
-            registrations: Arc::new(Inbox::new(control_thread.clone())),
+            registrations: Arc::new(Notes::new(&control_thread)),
             control_thread,
             this: this.clone(),
             has_reported: AtomicBool::new(false),

@@ -12,7 +12,6 @@ mod join;
 mod member;
 mod misconfigured;
 mod monitor;
-mod notes;
 mod outside;
 mod peers;
 mod proximity;
@@ -240,15 +239,18 @@ impl Communicator {
                 self.size()
             )));
         }
-        condition.notes.send(rank, note);
-        condition.control_thread.wake();
+        condition.notes.send(rank, note.to_vec());
         Ok(())
     }
 
     /// Has `receive` called with each note and its sender, first with those that have come already.
     /// It runs on the control thread, and so must neither block nor use the communicator.
-    pub fn receive_notes(&self, receive: impl FnMut(Rank, Vec<u8>) + Send + 'static) {
-        self.0.condition.notes.set_receiver(Box::new(receive));
+    pub fn receive_notes(&self, mut receive: impl FnMut(Rank, Vec<u8>) + Send + 'static) {
+        self.0.condition.notes.listen(move |notes| {
+            for (rank, note) in notes.take_incoming() {
+                receive(rank, note);
+            }
+        });
     }
 
     /// Waits until all enqueued work is done, and the network has taken all that it sent.

@@ -1,12 +1,11 @@
 //! The thread that drives a rank's one-sided calls. It starts when the rank or a peer first needs it.
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use anyccl_planner::Rank;
 use anyccl_process::Backoff;
 use parking_lot::Mutex;
 
@@ -22,8 +21,6 @@ pub(crate) struct Service {
     pub condition: Arc<Condition>,
     /// Once the communicator has failed, taking this lock ends all use of the callers' buffers.
     pub engine: Mutex<Engine>,
-    /// What the control thread has received.
-    messages: Mutex<mpsc::Receiver<(Rank, Vec<u8>)>>,
     thread: Mutex<Option<JoinHandle<()>>>,
     /// These order nothing: the thread is unparked after they are set.
     was_woken: AtomicBool,
@@ -32,24 +29,19 @@ pub(crate) struct Service {
 
 impl Service {
     pub fn new(condition: &Arc<Condition>, peers: Peers) -> Arc<Self> {
-        let (sender, messages) = mpsc::channel();
         let engine = Engine::new(peers, condition.members.clone(), condition.state.clone());
         let service = Arc::new(Self {
             condition: condition.clone(),
             engine: Mutex::new(engine),
-            messages: Mutex::new(messages),
             thread: Mutex::default(),
             was_woken: AtomicBool::new(false),
             is_stopping: AtomicBool::new(false),
         });
         let this = Arc::downgrade(&service);
-        condition
-            .one_sided
-            .set_receiver(Box::new(move |rank, message| {
-                let _ = sender.send((rank, message));
-                // A failure reaches the peer like any other.
-                this.upgrade().inspect(|service| drop(service.start()));
-            }));
+        condition.one_sided.listen(move |_| {
+            // A failure reaches the peer like any other.
+            this.upgrade().inspect(|service| drop(service.start()));
+        });
         service
     }
 
@@ -76,13 +68,13 @@ impl Service {
     pub fn advance(&self) -> Result<bool> {
         let mut engine = self.engine.lock();
         let outcome = self.condition.status().and_then(|()| {
-            let messages = self.messages.lock();
-            (messages.try_iter()).try_for_each(|(rank, message)| engine.handle(rank, &message))?;
+            for (rank, message) in self.condition.one_sided.take_incoming() {
+                engine.handle(rank, &message)?;
+            }
             engine.advance()
         });
         for (rank, message) in engine.take_outbox() {
-            self.condition.one_sided.send(rank, &message);
-            self.condition.control_thread.wake();
+            self.condition.one_sided.send(rank, message);
         }
         outcome.map_err(|error| self.condition.fail(error))
     }

@@ -15,10 +15,10 @@ use anyccl_plugin_api::abi::{MEMORY_IS_COHERENT, MemoryProperties};
 use anyccl_scheduler::{Device, End, Lender, Links, Pump, Queue, State};
 use entry::{Entry, log_copy};
 use parking_lot::Mutex;
-pub(crate) use peers::Inbox;
 use peers::Peers;
 
 use crate::link::Offer;
+use crate::notes::Notes;
 
 /// A rank's registrations.
 pub(crate) struct Registry {
@@ -40,11 +40,11 @@ struct Table {
 }
 
 impl Registry {
-    pub fn new(queue: &Queue, inbox: Arc<Inbox>) -> Self {
+    pub fn new(queue: &Queue, notes: Arc<Notes>) -> Self {
         Self {
             has_entries: AtomicBool::new(false),
             table: Mutex::default(),
-            peers: Peers::new(queue, inbox),
+            peers: Peers::new(queue, notes),
             links: queue.links.clone(),
             state: queue.state.clone(),
             device: queue.device.clone(),

@@ -8,7 +8,6 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
-use anyccl_control::Waker;
 use anyccl_host::{Error, Result};
 use anyccl_planner::{Rank, Topology};
 use anyccl_plugin_api::abi::IpcHandle;
@@ -17,15 +16,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::entry::{Entry, log_copy};
-
-/// What lies between the callers and the control thread.
-pub(crate) struct Inbox {
-    control_thread: Waker,
-    /// It orders nothing: a caller that sees it late only copies for longer.
-    needs_caller: AtomicBool,
-    incoming: Mutex<Vec<(Rank, Vec<u8>)>>,
-    outgoing: Mutex<Vec<(Rank, Vec<u8>)>>,
-}
+use crate::notes::Notes;
 
 /// Each names a registration by its owner's number.
 #[derive(Serialize, Deserialize)]
@@ -40,7 +31,9 @@ enum Message {
 pub(crate) struct Peers {
     rank: Rank,
     topology: Arc<Topology>,
-    inbox: Arc<Inbox>,
+    notes: Arc<Notes>,
+    /// Whether a later call must release or withdraw something. It orders nothing.
+    has_work_left: AtomicBool,
     /// It is never held across a call of the device.
     lent: Mutex<HashMap<(Rank, u64), Access>>,
     borrowed: Mutex<Borrowed>,
@@ -65,38 +58,13 @@ struct Access {
     links: Vec<(Weak<End>, u64)>,
 }
 
-impl Inbox {
-    pub fn new(control_thread: Waker) -> Self {
-        Self {
-            control_thread,
-            needs_caller: AtomicBool::new(false),
-            incoming: Mutex::default(),
-            outgoing: Mutex::default(),
-        }
-    }
-
-    pub fn deliver(&self, rank: Rank, message: Vec<u8>) {
-        self.incoming.lock().push((rank, message));
-        self.needs_caller.store(true, Relaxed);
-    }
-
-    pub fn take_outgoing(&self) -> Vec<(Rank, Vec<u8>)> {
-        std::mem::take(&mut self.outgoing.lock())
-    }
-
-    fn send(&self, peer: Rank, message: &Message) {
-        let bytes = postcard::to_stdvec(message).expect("it is plain data");
-        self.outgoing.lock().push((peer, bytes));
-        self.control_thread.wake();
-    }
-}
-
 impl Peers {
-    pub fn new(queue: &Queue, inbox: Arc<Inbox>) -> Self {
+    pub fn new(queue: &Queue, notes: Arc<Notes>) -> Self {
         Self {
             rank: queue.rank(),
             topology: queue.topology.clone(),
-            inbox,
+            notes,
+            has_work_left: AtomicBool::new(false),
             lent: Mutex::default(),
             borrowed: Mutex::default(),
             device: queue.device.clone(),
@@ -106,7 +74,7 @@ impl Peers {
     /// Answers what peers have said of their buffers. It is a caller's work, since it uses the device.
     #[inline]
     pub fn serve(&self) {
-        if self.inbox.needs_caller.load(Relaxed) {
+        if self.notes.has_incoming() || self.has_work_left.load(Relaxed) {
             self.answer();
         }
     }
@@ -141,10 +109,9 @@ impl Peers {
     #[cold]
     fn answer(&self) {
         let borrowed = &mut *self.borrowed.lock();
-        let (inbox, arena) = (&self.inbox, &self.device.arena);
-        inbox.needs_caller.store(false, Relaxed);
-        let incoming = std::mem::take(&mut *inbox.incoming.lock());
-        for (peer, message) in incoming {
+        let arena = &self.device.arena;
+        self.has_work_left.store(false, Relaxed);
+        for (peer, message) in self.notes.take_incoming() {
             match postcard::from_bytes(&message) {
                 Ok(Message::Offer(number, handle, shift)) => {
                     let bytes = handle.try_into().unwrap_or([0; _]);
@@ -154,7 +121,7 @@ impl Peers {
                         address.wrapping_add(shift)
                     });
                     let shift = shift.map_err(|why| why.to_string());
-                    self.inbox.send(peer, &Message::Answer(number, shift));
+                    self.send(peer, &Message::Answer(number, shift));
                 }
                 Ok(Message::Answer(number, Ok(shift))) => {
                     (self.lent.lock().entry((peer, number)))
@@ -171,7 +138,7 @@ impl Peers {
         }
         // Its owner cannot have the memory back until then.
         borrowed.has_retired = borrowed.has_retired && !arena.collect();
-        inbox.needs_caller.fetch_or(borrowed.has_retired, Relaxed);
+        self.has_work_left.fetch_or(borrowed.has_retired, Relaxed);
         self.send_withdrawals();
     }
 
@@ -184,12 +151,17 @@ impl Peers {
                 end.upgrade().is_some_and(|end| !end.is_freed(*last))
             };
             let is_read = access.links.iter().any(is_read);
-            self.inbox.needs_caller.fetch_or(is_read, Relaxed);
+            self.has_work_left.fetch_or(is_read, Relaxed);
             if !is_read && access.is_offered {
-                self.inbox.send(peer, &Message::Withdraw(number));
+                self.send(peer, &Message::Withdraw(number));
             }
             is_read
         });
+    }
+
+    fn send(&self, peer: Rank, message: &Message) {
+        let bytes = postcard::to_stdvec(message).expect("it is plain data");
+        self.notes.send(peer, bytes);
     }
 
     fn open(&self, entry: &Entry, peer: Rank) -> Result<Access> {
@@ -202,7 +174,7 @@ impl Peers {
             let (handle, offset) = self.device.context.export_memory(entry.range.start)?;
             if !is_local {
                 let shift = offset.wrapping_sub(entry.range.start);
-                self.inbox.send(
+                self.send(
                     peer,
                     &Message::Offer(entry.number, handle.bytes.into(), shift),
                 );
