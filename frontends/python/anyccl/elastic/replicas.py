@@ -175,4 +175,5 @@ class Replicas:
         self._numbers = [number for rank, number in enumerate(numbers) if rank not in lost]
         if dist.get_rank() == 0:
             cause = f", without its former ranks {lost}" if lost else ""
-            _native.warn(f"the job goes on with {dist.get_world_size()} ranks{cause}")
+            size = dist.get_world_size()
+            _native.warn(f"the job goes on with {size} rank{'s' if size > 1 else ''}{cause}")
