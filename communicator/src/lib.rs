@@ -57,7 +57,7 @@ pub use anyccl_plugin_api::abi::{self, Stream};
 #[doc(hidden)]
 pub use anyccl_process::PerProcess;
 pub use anyccl_settings::{
-    Launch, OptionReport, SettingReport, Settings, parse_bytes, read_small_file,
+    Launch, OptionReport, SettingReport, Settings, parse_bytes, read_small_file, shared_settings,
 };
 pub use call::{Call, Collective, Extent, Memory, MemoryMut, Op, Scalar};
 pub use communicator::{Communicator, Registration, Statistics, Window, status};

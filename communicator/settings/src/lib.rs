@@ -21,7 +21,7 @@ mod text_file;
 pub use address::{literal, split_address};
 pub use launch::{Environment, Launch};
 pub use load::{expand, host_name};
-pub use report::{OptionReport, SettingReport};
+pub use report::{OptionReport, SettingReport, shared_settings};
 pub use rule::{is_plugin_name, new_rule, parse_rule};
 pub use syntax::{Hidden, NameFilter, parse_bytes, parse_switch};
 pub use table::{Preference, Settings, VendorMode};

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyccl_host::Declaration;
+use anyccl_planner::Policy;
 use serde::Serialize;
 
 use crate::setting::Given;
@@ -89,7 +90,8 @@ impl Settings {
         let prefixes: Vec<_> = plugins.iter().map(|p| variable_prefix(p)).collect();
         let overridden = self.overridden();
         let unread = self.sources.variables.iter().filter(|(name, given)| {
-            *name != "NCCL_CONF_FILE"
+            // These two say how the others are read.
+            !matches!(name.as_str(), "NCCL_CONF_FILE" | "NCCL_NO_CACHE")
                 && !self.is_setting(given)
                 && !overridden.contains_key(*name)
                 && !prefixes.iter().any(|prefix| name.starts_with(prefix))
@@ -163,6 +165,26 @@ impl Settings {
         let mut read = table::ALL.iter().filter_map(|s| self.sources.get(s));
         read.any(|read| read.origin == given.origin)
     }
+}
+
+/// The settings that all ranks must share, each as its variable and its value in `policy`.
+pub fn shared_settings(policy: &Policy) -> [(&'static str, String); 5] {
+    let Policy {
+        reproducible,
+        algorithms,
+        lanes,
+        chunk_bytes,
+        rules,
+    } = policy;
+    let number = |number: Option<u64>| number.map(|n| n.to_string()).unwrap_or_default();
+    let rules: Vec<_> = rules.iter().map(ToString::to_string).collect();
+    [
+        ("ANYCCL_REPRODUCIBLE", u8::from(*reproducible).to_string()),
+        ("ANYCCL_ALGO", algorithms.clone()),
+        ("ANYCCL_LANES", number(lanes.map(u64::from))),
+        ("ANYCCL_CHUNK_BYTES", number(*chunk_bytes)),
+        ("ANYCCL_RULES", rules.join(";")),
+    ]
 }
 
 fn shown(name: &str, value: String) -> String {

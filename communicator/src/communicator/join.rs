@@ -1,5 +1,6 @@
 //! Start-up: from an id, or a welcome, to a communicator.
 
+use std::iter::zip;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
@@ -8,6 +9,7 @@ use anyccl_host::Float8;
 use anyccl_planner::{Graph, Member, Policy, Rank, RouteKind, Topology};
 use anyccl_plugin_api::abi::{Address, FEATURE_OPEN_PLACES};
 use anyccl_scheduler::{Queue, QueueOptions};
+use anyccl_settings::shared_settings;
 use anyccl_socket::Key;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -231,14 +233,23 @@ fn agree(
     };
     let all = condition.all_gather(control, &own, timeout, cancel)?;
     if let Some(odd) = all.iter().position(|other| other.policy != all[0].policy) {
+        let [first, other] = [0, odd].map(|index| {
+            let name = condition.members.name_of(Rank(index as u32));
+            format!("{name} on host {}", all[index].contact.host)
+        });
+        let pairs = zip(
+            shared_settings(&all[0].policy),
+            shared_settings(&all[odd].policy),
+        );
+        let differences: Vec<_> = pairs
+            .filter(|(one, another)| one != another)
+            .map(|((name, one), (_, another))| {
+                format!("{name}, but {first} has {one:?} and {other} has {another:?}")
+            })
+            .collect();
         return Err(Error::usage(format_args!(
-            "ranks must agree on ANYCCL_REPRODUCIBLE, _ALGO, _LANES, _CHUNK_BYTES and _RULES, but \
-             {} has {:?} and {} on host {} has {:?}",
-            condition.members.name_of(Rank(0)),
-            all[0].policy,
-            condition.members.name_of(Rank(odd as u32)),
-            all[odd].contact.host,
-            all[odd].policy,
+            "ranks must agree on {}",
+            differences.join("; and on ")
         )));
     }
     let knows_places = all.iter().all(|other| other.knows_places);

@@ -60,7 +60,13 @@ fn every_rank_is_told_what_stops_start_up() {
         ),
         (
             two().with_each("ANYCCL_REPRODUCIBLE", &["0", "1"]),
-            "must agree",
+            "must agree on ANYCCL_REPRODUCIBLE, but rank 0 on host",
+        ),
+        (
+            two()
+                .with_each("ANYCCL_HOSTID", &["a", "b"])
+                .with_each("ANYCCL_LANES", &["2", "3"]),
+            r#"on ANYCCL_LANES, but rank 0 on host a has "2" and rank 1 on host b has "3""#,
         ),
         (two().with("NCCL_NET", "IB"), "NCCL_NET asks for IB"),
         (two().with("NCCL_ALGO", "Spiral"), "Spiral"),

@@ -19,7 +19,7 @@ use clap::{Parser, Subcommand};
 // A dependency that is never named is not linked, and these register themselves as built-ins.
 use {anyccl_cpu as _, anyccl_shm as _, anyccl_tcp as _};
 
-/// Collectives across NVIDIA GPUs, AMD GPUs and CPUs, behind NCCL's interface.
+/// Collectives across NVIDIA, AMD and Intel GPUs and CPUs, behind NCCL's interface.
 #[derive(Parser)]
 #[command(name = "anyccl", version)]
 struct Cli {

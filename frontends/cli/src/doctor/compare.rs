@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyccl::planner::Policy;
-use anyccl::{Device, Runtime};
+use anyccl::{Device, Runtime, shared_settings};
 use serde::{Deserialize, Serialize};
 
 use super::finding::Finding;
@@ -40,26 +40,6 @@ impl Facts {
             limits: Limits::here(),
         }
     }
-
-    /// The settings that all ranks must share, by their variables.
-    fn shared_settings(&self) -> [(&'static str, String); 5] {
-        let Policy {
-            reproducible,
-            algorithms,
-            lanes,
-            chunk_bytes,
-            rules,
-        } = &self.policy;
-        let number = |number: Option<u64>| number.map(|n| n.to_string()).unwrap_or_default();
-        let rules: Vec<_> = rules.iter().map(ToString::to_string).collect();
-        [
-            ("ANYCCL_REPRODUCIBLE", u8::from(*reproducible).to_string()),
-            ("ANYCCL_ALGO", algorithms.clone()),
-            ("ANYCCL_LANES", number(lanes.map(u64::from))),
-            ("ANYCCL_CHUNK_BYTES", number(*chunk_bytes)),
-            ("ANYCCL_RULES", rules.join(";")),
-        ]
-    }
 }
 
 /// How rank `own` differs from most. Only it knows where its values came from.
@@ -68,8 +48,8 @@ pub fn differences(runtime: &Runtime, all: &[Facts], own: usize) -> Vec<Finding>
     let mut findings = Vec::new();
     let host = &own.host;
     let report = runtime.settings().report();
-    let shared: Vec<_> = all.iter().map(Facts::shared_settings).collect();
-    for (index, (name, value)) in own.shared_settings().iter().enumerate() {
+    let shared: Vec<_> = all.iter().map(|f| shared_settings(&f.policy)).collect();
+    for (index, (name, value)) in shared_settings(&own.policy).iter().enumerate() {
         let (first, usual) = commonest(shared.iter().map(|each| &each[index].1));
         if value != usual {
             let setting = report.iter().find(|setting| setting.name == *name);

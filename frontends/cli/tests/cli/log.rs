@@ -36,12 +36,17 @@ fn info_names_each_pairs_devices_and_transport() {
 
 #[test]
 fn a_variable_without_effect_is_logged_once_by_each_process() {
-    let logs = logs(&[("NCCL_DEBUG", "INFO"), ("NCCL_NTHREADS", "64")]);
+    let logs = logs(&[
+        ("NCCL_DEBUG", "INFO"),
+        ("NCCL_NTHREADS", "64"),
+        ("NCCL_NO_CACHE", "ALL"),
+    ]);
     assert!(logs.len() >= 3);
     for log in logs {
         let line = "NCCL_NTHREADS is set, but has no effect";
         assert_eq!(log.matches(line).count(), 1, "{log}");
         assert!(!log.contains("NCCL_DEBUG is set, but"), "{log}");
+        assert!(!log.contains("NCCL_NO_CACHE is set, but"), "{log}");
     }
 }
 
