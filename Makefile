@@ -86,7 +86,7 @@ rdma-tools:
 # The tests that install a tree would otherwise compile it a second time.
 test: export PREBUILT_DIR := $(abspath $(CARGO_TARGET_DIR))/debug
 test: rdma-tools
-	.ci/install-clang
+	.ci/install-debian clang-19 valgrind
 	.ci/install-hip
 	$(CARGO) build $(workspace) --locked --lib --bins --tests
 	NCCL_SOCKET_IFNAME=lo $(CARGO) test $(workspace) --locked --no-fail-fast
@@ -160,7 +160,7 @@ clients_tree := $(abspath $(CARGO_TARGET_DIR))/clients-tree
 
 test-clients: rdma-tools
 	.ci/install-python
-	.ci/install-slurm
+	.ci/install-debian slurmctld slurmd srun=slurm-client
 	$(CARGO) build $(workspace) --locked --lib --bins
 	$(MAKE) install-python PREBUILT_DIR="$(CARGO_TARGET_DIR)/debug" PREFIX="$(clients_tree)" DESTDIR=
 	TEST_PREFIX="$(clients_tree)" "$(python)" -m pytest -q -ra -p no:cacheprovider --durations 5 \

@@ -156,3 +156,15 @@ fn registered_buffers_are_counted() {
     };
     assert_eq!([run(""), run("--register")], [0, 2 << 20]);
 }
+
+#[test]
+fn it_runs_under_valgrind() {
+    let arguments = format!(
+        "-q --tool=none --fair-sched=yes {} bench all-reduce -n 2 --threads --sizes 8 --iters 2",
+        env!("CARGO_BIN_EXE_anyccl")
+    );
+    match crate::program("valgrind".as_ref(), &arguments).output() {
+        Ok(output) => assert!(crate::stdout(output).contains("Wrong values: 0")),
+        Err(error) => anyccl_conformance::program::skip(&format!("valgrind: {error}")),
+    }
+}

@@ -26,7 +26,7 @@ dist.destroy_process_group()
 def cluster(prefix, tmp_path):
     """Runs a shell script on a new cluster, in `tmp_path`."""
     if os.geteuid() != 0 or not shutil.which("slurmd", path="/usr/sbin:/usr/local/sbin"):
-        skip("this needs root, and Slurm from .ci/install-slurm")
+        skip("this needs root, and the Slurm that `make test-clients` installs")
     package = tmp_path / "site/anyccl"
     ignored = shutil.ignore_patterns("_tree")
     shutil.copytree(HERE.parents[2] / "python/anyccl", package, ignore=ignored)
