@@ -25,7 +25,7 @@ use parking_lot::{Mutex, MutexGuard};
 pub use backoff::Backoff;
 pub use clock::Instant;
 pub use close_on_fork::{CloseOnFork, SharedMap};
-pub use pages::Pages;
+pub use pages::{Pages, discard, forbid_huge_pages};
 pub use peer::peer_credentials;
 pub use sleep::sleep_on;
 pub use thread::explain_thread;

@@ -1,7 +1,7 @@
 //! Host memory that no GPU runtime owns.
 
 use std::io;
-use std::ptr::null_mut;
+use std::ptr::{NonNull, null_mut};
 
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
 
@@ -61,4 +61,34 @@ impl Drop for Pages {
         // SAFETY: `map` made this mapping, and only its owner knew the address.
         let _ = unsafe { munmap(self.mapping as *mut _, self.bytes + self.slack) };
     }
+}
+
+/// Gives the whole pages within `memory` back to the system. They stay mapped, and may then read as
+/// zeros.
+///
+/// # Safety
+///
+/// The caller must own the memory and have no use for its contents. No device may have pinned it.
+pub unsafe fn discard(memory: NonNull<[u8]>) {
+    let page = rustix::param::page_size();
+    let start = memory.cast::<u8>().as_ptr();
+    let skipped = start.addr().next_multiple_of(page) - start.addr();
+    let bytes = memory.len().saturating_sub(skipped) / page * page;
+    if bytes > 0 {
+        // SAFETY: the range lies within `memory`. A refusal, as of locked pages, changes nothing.
+        let _ = unsafe { madvise(start.add(skipped).cast(), bytes, Advice::LinuxDontNeed) };
+    }
+}
+
+/// Keeps Linux from filling the gaps that [`discard`] leaves in `memory`, to make huge pages. It must
+/// start at a page.
+pub fn forbid_huge_pages(memory: NonNull<[u8]>) {
+    // SAFETY: this advice changes no byte, and the kernel refuses a range that is not mapped.
+    let _ = unsafe {
+        madvise(
+            memory.as_ptr().cast(),
+            memory.len(),
+            Advice::LinuxNoHugepage,
+        )
+    };
 }

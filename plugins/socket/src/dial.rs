@@ -416,6 +416,12 @@ impl Attempt {
                         if self.beyond.is_some() && answer == RelayRequest::GONE {
                             return Err(io::ErrorKind::ConnectionRefused.into());
                         }
+                        // No firewall gives this answer, but only a port that the listener shared.
+                        if answer == RelayRequest::GONE {
+                            self.problem = Some("the listener has closed".into());
+                            (self.was_refused, self.misses) = (true, 1);
+                            return Ok(None);
+                        }
                         if self.beyond.is_some() && answer == RelayRequest::LATER {
                             self.is_behind_nat = true;
                             return Err(io::ErrorKind::HostUnreachable.into());

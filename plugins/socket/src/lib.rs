@@ -44,6 +44,7 @@ mod network;
 mod nonces;
 mod reactor;
 mod relay;
+mod shared_port;
 mod stream;
 
 pub use anyccl_process::Instant;
@@ -58,4 +59,5 @@ pub use listener::Listener;
 pub use network::{Interface, Network};
 pub use reactor::{Reactor, Shared, SharedCell, Spawned, Spawner, Task, Waker};
 pub use relay::{Entrance, ProcessTag, RelayRequest};
+pub use shared_port::Ports;
 pub use stream::{Stream, accept_stream, connect_stream, open_stream, unacknowledged_bytes};

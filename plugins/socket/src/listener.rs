@@ -2,6 +2,7 @@ use std::collections::{HashSet, VecDeque};
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -16,6 +17,7 @@ use crate::handshake::{
     CONFIRMATION_BYTES, ListenerId, REQUEST_BYTES, WRONG_KEY, WRONG_LISTENER, receive, send,
 };
 use crate::relay::{RELAY_PROTOCOL, listener_id};
+use crate::shared_port::Sharing;
 use crate::{
     Cipher, Endpoint, Instant, Network, PreSharedKey, RelayRequest, Session, Stream, accept_stream,
     explain, open_stream, random, would_block,
@@ -43,11 +45,12 @@ pub struct Listener {
     /// The connections that began with a relay request, each with that. `None` refuses them.
     relayed: Option<Vec<(Stream, Vec<u8>)>>,
     takes_sessions: bool,
+    pub(crate) sharing: Sharing,
 }
 
 #[derive(Debug)]
-struct Dialer {
-    socket: Stream,
+pub(crate) struct Dialer {
+    pub(crate) socket: Stream,
     peer: SocketAddr,
     since: Instant,
     message: Vec<u8>,
@@ -92,6 +95,9 @@ impl Listener {
     /// Advances the handshakes, and takes a connection that has finished its own. Strangers are
     /// dropped, and are no error.
     pub fn accept(&mut self) -> Result<Option<Session>> {
+        if let Sharing::Routed(route) = &self.sharing {
+            self.dialers.extend(route.take()?);
+        }
         for _ in 0..self.dialers.len() {
             let dialer = self.dialers.pop_front().expect("it was counted");
             if let Some(session) = self.advance(dialer) {
@@ -121,10 +127,23 @@ impl Listener {
     }
 
     /// Once [`accept`](Self::accept) has returned `None`, it has no more to do until one of these
-    /// can be read.
+    /// can be read, or it is [woken](Self::wake_with).
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         let dialers = self.dialers.iter().map(|dialer| &dialer.socket);
         self.sockets.iter().chain(dialers).map(AsFd::as_fd)
+    }
+
+    /// On a shared port, has another thread call `wake` whenever there is more to accept. It must
+    /// not block, and what has come before this call goes without it.
+    pub fn wake_with(&self, wake: impl Fn() + Send + Sync + 'static) {
+        if let Sharing::Routed(route) = &self.sharing {
+            route.wake_with(Arc::new(wake));
+        }
+    }
+
+    /// Whether its [`Ports`](crate::Ports) has put it on a port with others.
+    pub fn shares_port(&self) -> bool {
+        matches!(self.sharing, Sharing::Routed(_))
     }
 
     /// The connections that have come with a [`RelayRequest`], each with its bytes, which are yet to
@@ -174,17 +193,22 @@ impl Listener {
             port: listening[0].1.port(),
             addresses: listening.iter().map(|(_, bound)| bound.ip()).collect(),
         };
-        let listener = Self {
+        let sockets = listening.into_iter().map(|(socket, _)| socket).collect();
+        (Self::on(psk, id, sockets), endpoint)
+    }
+
+    pub(crate) fn on(psk: &PreSharedKey, id: ListenerId, sockets: Vec<Stream>) -> Self {
+        Self {
             psk: psk.clone(),
             id,
-            sockets: listening.into_iter().map(|(socket, _)| socket).collect(),
+            sockets,
             dialers: VecDeque::new(),
             answered: HashSet::new(),
             wrong_key: None,
             relayed: None,
             takes_sessions: true,
-        };
-        (listener, endpoint)
+            sharing: Sharing::Alone,
+        }
     }
 
     fn admit(&mut self, socket: Stream, peer: Option<SocketAddr>) {
@@ -221,7 +245,15 @@ impl Listener {
         }
         if dialer.cipher.is_none() && !self.is_relayed(&dialer) {
             self.takes_sessions.then_some(())?;
-            self.answer(&mut dialer)?;
+            match &self.sharing {
+                Sharing::Dispatches(routes) if is_whole => {
+                    let id = dialer.message.strip_prefix(&self.psk.protocol)?;
+                    routes.deliver(*id.first_chunk()?, dialer);
+                    return None;
+                }
+                Sharing::Dispatches(_) => {}
+                _ => self.answer(&mut dialer)?,
+            }
         } else if dialer.message.len() >= REQUEST_BYTES
             && receive(&dialer.socket, &mut dialer.message, RelayRequest::BYTES).ok()?
         {
@@ -266,7 +298,7 @@ impl Listener {
     }
 }
 
-fn new_id(network: &Network) -> Result<ListenerId> {
+pub(crate) fn new_id(network: &Network) -> Result<ListenerId> {
     // It orders nothing.
     static COUNT: AtomicU32 = AtomicU32::new(0);
     match network.tag {

@@ -42,7 +42,7 @@ const SIGNED_BYTES: usize = RELAY_PROTOCOL.len() + 1 + ENDPOINT_BYTES + REQUEST_
 impl RelayRequest {
     /// The size of each.
     pub const BYTES: usize = SIGNED_BYTES + size_of::<Key>();
-    /// What a relay answers in place of a listener that it knows to have closed.
+    /// What a relay or a shared port answers in place of a listener that it knows to have closed.
     pub const GONE: Response = [0xfe; _];
     /// What an entrance behind NAT answers when it has found no way yet. The listener's addresses
     /// may be this host's own there, so their refusals prove nothing.

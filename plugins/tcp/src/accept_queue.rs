@@ -52,6 +52,11 @@ impl AcceptQueue {
         }
     }
 
+    /// Must come before any sender knows the address.
+    pub(crate) fn wake_with(&self, waker: Waker) {
+        self.socket.wake_with(move || waker.wake());
+    }
+
     /// The oldest connection that has not been accepted.
     pub(crate) fn pop(&mut self) -> Result<Option<(Shared<Receiver>, Greeting)>> {
         let next = self.arrived.as_mut().and_then(VecDeque::pop_front);

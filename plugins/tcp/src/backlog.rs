@@ -6,6 +6,7 @@ use std::ptr::NonNull;
 
 use anyccl_plugin_api::abi::Completion;
 use anyccl_plugin_api::{Error, Result};
+use anyccl_process::discard;
 
 use crate::frame::{
     Check, Checksum, Header, PIECE_BYTES, PIECES_PER_CALL, STRIDE, piece_count, piece_offset,
@@ -227,6 +228,18 @@ impl Backlog {
 
     pub(crate) fn shrink(&mut self) {
         self.kept.shrink_to(RESERVE_BYTES);
+    }
+
+    /// Gives back the room for copies, if it holds none.
+    pub(crate) fn free(&mut self) {
+        if self.kept.is_empty() {
+            let mut room = Vec::from(std::mem::take(&mut self.kept));
+            // The allocator would keep the pages, if anything lies after them in its heap.
+            let room = NonNull::from(room.spare_capacity_mut());
+            // SAFETY: the vector owns the room, which is about to be freed.
+            unsafe { discard(NonNull::slice_from_raw_parts(room.cast(), room.len())) };
+        }
+        self.ack_counter = AckCounter::default();
     }
 
     /// Goes back to an offset that the receiver sent, and returns whether nothing was lost.

@@ -49,6 +49,7 @@ pub(crate) struct Inbox {
     early: VecDeque<(Completion, Vec<u8>)>,
     /// The next message, once its header is known.
     incoming: Option<Incoming>,
+    /// Empty while the connection sleeps.
     lookahead: Box<[u8]>,
     /// The part of `lookahead` that has been read and not yet used.
     unused: Range<usize>,
@@ -99,6 +100,22 @@ impl Inbox {
         self.incoming.is_none() && self.unused.len() >= HEADER_BYTES
     }
 
+    /// Frees its memory, unless it holds any part of a message. Returns whether it did.
+    pub(crate) fn sleep(&mut self) -> bool {
+        let is_empty = self.early.is_empty() && self.incoming.is_none() && self.unused.is_empty();
+        if is_empty {
+            (self.lookahead, self.unused) = Default::default();
+        }
+        is_empty
+    }
+
+    /// Must come before the stream goes on.
+    pub(crate) fn wake(&mut self) {
+        if self.lookahead.is_empty() {
+            self.lookahead = vec![0; LOOKAHEAD_BYTES].into();
+        }
+    }
+
     /// Forgets the bytes that are not checked, and gives the offset from which they must come
     /// again.
     pub(crate) fn rewind(&mut self) -> u64 {
@@ -111,7 +128,7 @@ impl Inbox {
     /// Reads as far as `reach` says, or until the source is empty.
     pub(crate) fn advance(&mut self, reach: Reach, mut source: impl Source) -> Result<(), Stop> {
         self.deliver(reach)?;
-        let mut may_have_more = true;
+        let mut may_have_more = !self.lookahead.is_empty();
         while may_have_more && self.wants_more(reach) {
             may_have_more = self.read(&mut source).map_err(Stop::Break)?;
             self.deliver(reach)?;

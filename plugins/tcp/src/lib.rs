@@ -30,7 +30,7 @@ use std::time::Duration;
 use anyccl_plugin_api::abi::{Address, Credentials, Greeting, PortProperties};
 use anyccl_plugin_api::{Error, Host, Net, Options, PluginOption, Result, abi, export_net};
 use anyccl_process::PerProcess;
-use anyccl_socket::{Endpoint, Network, PreSharedKey, Reactor, Shared, Spawned, Task};
+use anyccl_socket::{Endpoint, Network, Ports, PreSharedKey, Reactor, Shared, Spawned, Task};
 
 use accept_queue::AcceptQueue;
 use estimate::Resources;
@@ -65,6 +65,11 @@ impl Options for Tcp {
             c"Progress threads for all of a host's ranks together. Unset: by the link's speed and \
               the cores",
         ),
+        PluginOption::integer(
+            c"idle_connections",
+            c"How many of a process's outgoing connections keep their sockets while they are idle. \
+              Unset: 32",
+        ),
     ];
     const ALIASES: &std::ffi::CStr = c"Socket";
     const ROLES: u32 = abi::ROLE_LAST_RESORT;
@@ -78,8 +83,10 @@ pub struct Tcp {
     networks: Vec<Network>,
     ports: Vec<PortProperties>,
     stop_patience: Duration,
+    most_idle: usize,
     /// Started when first needed, and again in a forked child.
-    reactor: PerProcess<Option<(Reactor, Arc<Paths>)>>,
+    reactor: PerProcess<Option<(Arc<Reactor>, Arc<Paths>)>>,
+    listening: PerProcess<Ports>,
 }
 
 /// A listening port. It stays open for as long as an accepted connection may need to resume.
@@ -105,12 +112,20 @@ enum End {
 
 impl Tcp {
     fn spawn<T: Task>(&self, make: impl FnOnce(Arc<Paths>) -> Result<T>) -> Result<Spawned<T>> {
+        let (reactor, paths) = self.running()?;
+        Ok(reactor.spawner().spawn(make(paths)?))
+    }
+
+    fn running(&self) -> Result<(Arc<Reactor>, Arc<Paths>)> {
         let mut running = self.reactor.lock();
-        let (reactor, paths) = match &mut *running {
+        let running = match &mut *running {
             Some(running) => running,
-            none => none.insert((Reactor::start("anyccl-tcp")?, Arc::default())),
+            none => {
+                let paths = Arc::new(Paths::new(self.most_idle));
+                none.insert((Arc::new(Reactor::start("anyccl-tcp")?), paths))
+            }
         };
-        Ok(reactor.spawner().spawn(make(paths.clone())?))
+        Ok(running.clone())
     }
 }
 
@@ -132,7 +147,9 @@ impl Net for Tcp {
             networks: networks.collect(),
             ports: interfaces.iter().map(|each| resources.port(each)).collect(),
             stop_patience,
+            most_idle: host.setting("idle_connections")?.unwrap_or(32),
             reactor: PerProcess::new(),
+            listening: PerProcess::new(),
         })
     }
 
@@ -142,9 +159,14 @@ impl Net for Tcp {
 
     fn listen(&self, port: usize, credentials: &Credentials) -> Result<(Listener, Address)> {
         let network = &self.networks[port];
-        let (socket, endpoint) =
-            anyccl_socket::Listener::bind(network, &PreSharedKey::of(PROTOCOL_ID, credentials))?;
+        let psk = PreSharedKey::of(PROTOCOL_ID, credentials);
+        let reactor = || Ok(self.running()?.0);
+        let (socket, endpoint) = (self.listening.lock()).listen(network, &psk, reactor, |_| ())?;
         let accept_queue = self.spawn(|_| Ok(AcceptQueue::new(socket, network.patience)))?;
+        accept_queue
+            .task
+            .lock()
+            .wake_with(accept_queue.waker.clone());
         let address = Destination::anywhere(endpoint.clone()).address();
         let queue = Arc::new(accept_queue);
         Ok((Listener { queue, endpoint }, address))

@@ -95,21 +95,25 @@ impl Paths for Tcp {
 
     fn describe(&self, connection: &mut Connection) -> Result<PathProperties> {
         let mut sender = sender(connection)?.task.lock();
-        let Some(socket) = sender.direct_socket() else {
+        let Some(from) = sender.source() else {
             return Ok(PathProperties {
                 port: NO_PORT,
                 ..PathProperties::default()
             });
         };
-        let (from, interfaces) = (socket.own_address(), &self.networks[0].interfaces);
+        let interfaces = &self.networks[0].interfaces;
         let port = (interfaces.iter().find(|each| each.address == from)).and_then(|own| {
             (self.networks.iter()).position(|network| network.interfaces[0].name == own.name)
         });
-        Ok(PathProperties {
+        let mut path = PathProperties {
             port: port.map_or(NO_PORT, |port| port as u32),
-            round_trip_ns: socket.round_trip().as_nanos().min(u32::MAX.into()) as u32,
-            speed: socket.speed(from, self.ports[port.unwrap_or(0)].speed),
-        })
+            ..PathProperties::default()
+        };
+        if let Some(socket) = sender.direct_socket() {
+            path.round_trip_ns = socket.round_trip().as_nanos().min(u32::MAX.into()) as u32;
+            path.speed = socket.speed(from, self.ports[port.unwrap_or(0)].speed);
+        }
+        Ok(path)
     }
 }
 

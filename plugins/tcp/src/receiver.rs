@@ -83,6 +83,13 @@ impl Receiver {
         if let Purpose::GiveUp(fault) = hello.purpose {
             return self.fail_after(Duration::ZERO, fault.error(self.path));
         }
+        if hello.purpose == Purpose::Sleep && !self.is_damaged && self.inbox.sleep() {
+            // A sender that misses this dials again.
+            let _ = socket.send_reply(Reply::Asleep(self.inbox.delivered));
+            (self.acknowledgements, self.broken) = (None, None);
+            return;
+        }
+        self.inbox.wake();
         let resume = Reply::Resume(self.inbox.rewind(), old_socket);
         if hello.serial > 0 && socket.send_reply(resume).is_err() {
             return self.await_next("it broke again as it resumed");

@@ -9,6 +9,7 @@
 //! | Data, the first | The stream | `Damaged`; `Gone` |
 //! | Data, a later one | The stream, from where the receiver says | `Resume`; then the same |
 //! | Acknowledgements | | `Delivered` |
+//! | The last, before a sleep | As a later one, after `Resume` | `Asleep`, or else as a later one |
 //! | The last, of a sender that gives up | | |
 //!
 //! Acknowledgements have a socket of their own, since the kernel drops what a closed socket has
@@ -19,7 +20,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::fault::Fault;
 
-pub(crate) const PROTOCOL_ID: [u8; 8] = *b"anyctcp4";
+pub(crate) const PROTOCOL_ID: [u8; 8] = *b"anyctcp5";
 
 /// How many operations a connection holds, from posting until they are reported.
 pub(crate) const MAX_PENDING: usize = 16;
@@ -65,6 +66,8 @@ pub(crate) enum Reply {
     Damaged,
     /// The receiving end is no more.
     Gone,
+    /// Messages have completed up to this offset, nothing follows them, and the sockets are dropped.
+    Asleep(u64),
 }
 
 /// What a receiver found in the socket that a new one replaces.
@@ -101,6 +104,8 @@ pub(crate) enum Purpose {
     Data,
     /// It only says why no more will come.
     GiveUp(Fault),
+    /// Like `Data`, but the receiver drops it if it has delivered all that has come.
+    Sleep,
 }
 
 /// Its id, the longest serial number, a purpose with its fault, and the greeting.
@@ -127,7 +132,7 @@ mod tests {
             prop_assert_eq!(read(&encode::<HELLO_BYTES>(hello)), Ok(hello));
             prop_assert!(read(&encode::<HELLO_BYTES>(hello)[..cut]).is_err());
             let bytes = encode::<HELLO_BYTES>((id, serial, kind));
-            prop_assert_eq!(read(&bytes).is_ok(), kind < 3);
+            prop_assert_eq!(read(&bytes).is_ok(), kind < 4);
         }
     }
 

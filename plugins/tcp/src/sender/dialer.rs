@@ -108,6 +108,11 @@ impl Dialer {
         self.path.filter(|_| !self.is_relayed).map(|path| path.to)
     }
 
+    /// Where it left from, unless it was relayed.
+    pub(super) fn source(&self) -> Option<IpAddr> {
+        self.path.filter(|_| !self.is_relayed).map(|path| path.from)
+    }
+
     pub(super) fn has_given_up(&self) -> bool {
         self.final_fault.is_some()
     }

@@ -55,6 +55,11 @@ impl Sender {
         self.dialer.address().and(self.data.as_mut())
     }
 
+    /// The address of this host that the data leaves from, unless it is relayed or has no way.
+    pub(crate) fn source(&self) -> Option<IpAddr> {
+        (self.dialer.source()).filter(|_| self.data.is_some() || self.has_slept())
+    }
+
     /// Gives a session on the right path, if the data socket is on another.
     pub(super) fn dial_home(&mut self) -> Option<Session> {
         let is_settled = self.data.is_some() && !self.is_resuming;

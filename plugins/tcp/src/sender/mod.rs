@@ -8,6 +8,7 @@ mod homing;
 mod monitor;
 mod paths;
 mod reconnect;
+mod sleep;
 
 use anyccl_plugin_api::abi::Wakeup;
 use anyccl_plugin_api::{Error, Result};
@@ -21,6 +22,7 @@ use anyccl_socket::Waker;
 pub(crate) use attempt::Target;
 pub(crate) use dialer::Dialer;
 pub(crate) use paths::Paths;
+use sleep::Idleness;
 
 /// One turn makes no more writes, so that the caller's other connections get theirs.
 const WRITES_PER_TURN: usize = 8;
@@ -61,6 +63,7 @@ pub(crate) struct Sender {
     is_receiver_late: bool,
     /// What earlier sockets lost or damaged, and what the kernel sent again on them.
     resent_before: u64,
+    idleness: Idleness,
 }
 
 /// What the reactor last saw of the data socket.
@@ -85,6 +88,8 @@ enum Reason {
     Doubt,
     /// It works, but is on the wrong path.
     Move,
+    /// It has long been idle.
+    Sleep,
 }
 
 impl Reason {
@@ -93,7 +98,7 @@ impl Reason {
         match self {
             Self::Break | Self::Move => Fault::Breaks,
             Self::Damage => Fault::Damage,
-            Self::Stall | Self::Doubt => Fault::Loss,
+            Self::Stall | Self::Doubt | Self::Sleep => Fault::Loss,
         }
     }
 }
@@ -121,6 +126,7 @@ impl Sender {
             is_reconnecting: false,
             idle_since: None,
             is_receiver_late: false,
+            idleness: Idleness::default(),
         }
     }
 
@@ -208,6 +214,9 @@ impl Sender {
     fn write_once(&mut self, waker: &Waker) -> Result<usize> {
         let is_ready = !self.is_resuming && self.backlog.has_unsent();
         let Some(socket) = self.data.as_mut().filter(|_| is_ready) else {
+            if is_ready {
+                self.wake(waker);
+            }
             return Ok(0);
         };
         match self.backlog.send(|parts| socket.write(parts)) {
@@ -264,5 +273,6 @@ impl Sender {
         }
         self.acknowledgements = None;
         self.dialer.cancel();
+        self.idleness.end();
     }
 }

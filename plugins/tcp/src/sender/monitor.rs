@@ -19,7 +19,7 @@ pub(super) const SAMPLE_INTERVAL: Duration = Duration::from_millis(500);
 /// However long the patience, the receiver is asked about data after this long.
 const LONGEST_DOUBT: Duration = Duration::from_secs(20);
 /// The pause of a sender that finds no permit.
-const ASK_AGAIN_AFTER: Duration = Duration::from_millis(100);
+pub(super) const ASK_AGAIN_AFTER: Duration = Duration::from_millis(100);
 
 /// Whether bytes are queued, and the other host has confirmed none between two states of a
 /// [`Sample`].
@@ -45,7 +45,7 @@ impl Sender {
         // Each new socket also makes a late receiver empty its socket, which makes room for more.
         let is_full = queued > 0 && !socket.has_packets_in_flight() && self.has_gained;
         if is_full || queued == 0 && !self.backlog.owes(0) {
-            self.ask();
+            self.ask(Reason::Doubt);
         }
         false
     }
@@ -53,17 +53,17 @@ impl Sender {
     /// Asks about data that left this host long ago, and was never acknowledged.
     pub(super) fn ask_if_due(&mut self) {
         let is_due = self.ask_at.take_if(|at| *at <= Instant::now()).is_some();
-        if is_due && !self.is_watched && self.is_in_doubt() && !self.ask() {
+        if is_due && !self.is_watched && self.is_in_doubt() && !self.ask(Reason::Doubt) {
             self.ask_at = Some(Instant::now() + ASK_AGAIN_AFTER);
         }
     }
 
     /// Redials the receiver, and returns whether there was a permit for that.
-    fn ask(&mut self) -> bool {
+    pub(super) fn ask(&mut self, reason: Reason) -> bool {
         let Some(permit) = self.dialer.target.paths.permit() else {
             return false;
         };
-        self.redial(Reason::Doubt);
+        self.redial(reason);
         self.dialer.for_data.start().permit = Some(permit);
         true
     }
@@ -112,6 +112,7 @@ impl Sender {
         if state == (last.state.0, 0) {
             (self.is_watched, self.sample) = (false, None);
             self.ask_later();
+            self.idleness.begin();
         }
     }
 

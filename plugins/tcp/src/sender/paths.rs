@@ -1,4 +1,5 @@
-//! What a process's senders share: what they have learned about paths, and a limit on their dials.
+//! What a process's senders share: what they have learned about paths, and limits on their dials
+//! and on their idle sockets.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -15,15 +16,17 @@ const USUAL_MTUS: [u32; 3] = [1500, 1280, 576];
 /// Processes that spent their last descriptors on dials could not answer each other's.
 const MOST_PERMITS: usize = 8;
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(crate) struct Paths {
     /// By the receiver's address.
     learned: Mutex<HashMap<IpAddr, Learned>>,
     /// Each of its clones is a permit.
     permits: Permit,
+    idle_permits: Permit,
+    most_idle: usize,
 }
 
-/// Allows one dial that only asks whether data has arrived.
+/// Allows one dial that only asks whether data has arrived, or one idle connection with sockets.
 pub(super) type Permit = Arc<()>;
 
 #[derive(Debug, Default)]
@@ -33,6 +36,19 @@ struct Learned {
 }
 
 impl Paths {
+    pub(crate) fn new(most_idle: usize) -> Self {
+        Self {
+            learned: Mutex::default(),
+            permits: Permit::default(),
+            idle_permits: Permit::default(),
+            most_idle,
+        }
+    }
+
+    pub(super) fn permit_to_idle(&self) -> Option<Permit> {
+        (Arc::strong_count(&self.idle_permits) <= self.most_idle).then(|| self.idle_permits.clone())
+    }
+
     pub(super) fn permit(&self) -> Option<Permit> {
         (Arc::strong_count(&self.permits) <= MOST_PERMITS).then(|| self.permits.clone())
     }

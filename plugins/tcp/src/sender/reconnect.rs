@@ -86,6 +86,7 @@ impl Sender {
         self.read_data_socket()?;
         self.check_for_stall();
         self.read_idle_acknowledgements(waker)?;
+        self.sleep_if_due();
         self.ask_if_due();
         let is_first = !self.dialer.has_reached();
         let mut socket = self.dial_for_data()?;
@@ -127,7 +128,7 @@ impl Sender {
     fn dial_for_data(&mut self) -> Result<Option<Socket>> {
         let seems_sound =
             self.data.is_some() && !self.sample.is_some_and(|sample| sample.is_unanswered);
-        match self.dialer.advance(Purpose::Data) {
+        match self.dialer.advance(self.purpose()) {
             // The attempt was only a precaution.
             Err(_) if seems_sound && !self.dialer.has_given_up() => {
                 (self.sample, self.cannot_ask) = (None, true);
@@ -161,6 +162,7 @@ impl Sender {
             Ok(Some(Reply::Resume(offset, old_socket))) if self.is_resuming => {
                 self.resume(offset, old_socket)?;
             }
+            Ok(Some(Reply::Asleep(offset))) if self.is_resuming => self.fall_asleep(offset)?,
             Ok(Some(Reply::Damaged)) => self.handle_break(Break::Damaged),
             Ok(_) => {}
             Err(cause) => self.handle_break(cause),
@@ -169,7 +171,7 @@ impl Sender {
     }
 
     /// Goes on from where the receiver says, and judges the last socket by that.
-    fn resume(&mut self, offset: u64, old_socket: OldSocket) -> Result<()> {
+    pub(super) fn resume(&mut self, offset: u64, old_socket: OldSocket) -> Result<()> {
         let sent = self.backlog.sent();
         let has_all = self.backlog.rewind(offset)?;
         self.resent_before += sent.saturating_sub(offset);
@@ -212,7 +214,7 @@ impl Sender {
         } else if self.is_watched {
             Some(self.sample.map_or_else(Instant::now, |sample| sample.at) + SAMPLE_INTERVAL)
         } else {
-            self.ask_at
+            self.ask_at.into_iter().chain(self.idleness.sleep_at).min()
         })
     }
 }

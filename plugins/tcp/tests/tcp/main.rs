@@ -7,3 +7,4 @@ mod messages;
 mod networks;
 mod processes;
 mod proxy;
+mod sleep;

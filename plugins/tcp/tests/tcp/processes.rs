@@ -8,6 +8,7 @@ use std::process::Command;
 use std::time::Duration;
 use std::{env, fs, thread};
 
+use anyccl_plugin_api::abi::Credentials;
 use anyccl_plugin_api::{Host, Messages, Net};
 use anyccl_process::CloseOnFork;
 use anyccl_tcp::Tcp;
@@ -46,6 +47,36 @@ fn one_thread_serves_all_sleeps_when_idle_and_ends_at_close() {
         });
         drop((sender, receiver, listeners, tcp));
         until(|| ((entries("task").len(), entries("fd").len()) == before).then_some(()));
+    });
+}
+
+#[test]
+fn many_listeners_share_a_port_and_keep_their_own_keys_and_lives() {
+    alone(&[], || {
+        let tcp = open("lo=127.0.0.1").unwrap();
+        let keyed = |number| Credentials {
+            key: [number; _],
+            ..ENCRYPTED
+        };
+        let listen = |number| tcp.listen(0, &keyed(number)).unwrap();
+        let first = Vec::from_iter((0..17).map(listen));
+        let before = entries("fd").len();
+        let mut more = Vec::from_iter((17..100).map(listen));
+        assert_eq!(entries("fd").len(), before);
+
+        let (closed, address) = more.pop().unwrap();
+        drop(closed);
+        let error = connect_with(&tcp, &keyed(99), &address).unwrap_err();
+        assert!(error.message.contains("listener has closed"), "{error}");
+        let error = connect_with(&tcp, &keyed(18), &more[0].1).unwrap_err();
+        assert!(error.message.contains("another job"), "{error}");
+        for (number, (listener, address)) in (17..).zip(&mut more) {
+            let mut sender = connect_with(&tcp, &keyed(number), address).unwrap();
+            let mut receiver = accept(&tcp, listener);
+            stream(&tcp, &mut sender, &mut receiver, [number.into()], |_| ());
+        }
+        drop((first, more));
+        until(|| (entries("fd").len() <= before - 17).then_some(()));
     });
 }
 
@@ -239,7 +270,7 @@ fn has_held(child: libc::pid_t) -> bool {
     status == 0
 }
 
-fn entries(folder: &str) -> Vec<std::path::PathBuf> {
+pub fn entries(folder: &str) -> Vec<std::path::PathBuf> {
     let entries = fs::read_dir(format!("/proc/self/{folder}")).unwrap();
     entries.map(|entry| entry.unwrap().path()).collect()
 }
