@@ -1,5 +1,6 @@
 //! The unique id, which leads ranks to their rendezvous.
 
+use std::collections::HashSet;
 use std::fmt;
 
 use anyccl_settings::Settings;
@@ -77,6 +78,16 @@ impl UniqueId {
     pub fn with_secret(mut self, secret: &Key) -> Self {
         self.0.secret = secret.0;
         self
+    }
+
+    /// Those of `ids` over which `size` ranks can be spread. An id that names an address has no
+    /// secret, and ranks often pass the same one many times.
+    #[doc(hidden)]
+    pub fn distinct(ids: &[Self], size: u32) -> Vec<Self> {
+        let are_open = ids.iter().all(|id| id.fixed().is_none());
+        let mut seen = HashSet::new();
+        let distinct = ids.iter().filter(|id| seen.insert(id.to_bytes())).copied();
+        Vec::from_iter(distinct.take(if are_open { size as usize } else { 1 }))
     }
 
     /// The id of a rendezvous that has just opened in `namespace`.

@@ -34,7 +34,9 @@ use anyccl_process::Instant;
 pub use cancel::Cancel;
 pub use connection::parse_control_message;
 pub use contact::{Contact, PeerId, Stack, Welcome};
-pub use driver::{Aside, Control, ControlThread, Joiner, Turn, Waker, open_rendezvous};
+pub use driver::{
+    Aside, Control, ControlThread, FEW_COMMUNICATORS, Joiner, Turn, Waker, open_rendezvous,
+};
 pub use id::UniqueId;
 pub use members::{Exit, ExitReason, Members};
 pub use message::{JoinRequest, WIRE_VERSION, encode};

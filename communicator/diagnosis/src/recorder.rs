@@ -79,6 +79,11 @@ impl Recorder {
         self.calls.thread() == other.calls.thread() || is_alone(self) && is_alone(other)
     }
 
+    /// Whether the caller has been waiting for a peer, outside any link, for more than a moment.
+    pub fn is_caller_waiting(&self) -> bool {
+        self.caller_stall.lock().is_some()
+    }
+
     /// Whether there has been a warning since the last call, which the trace file should explain.
     pub fn take_trace_request(&self) -> bool {
         self.wants_trace.swap(false, Relaxed)

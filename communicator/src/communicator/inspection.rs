@@ -1,8 +1,10 @@
-//! Keeps the control thread's looks at the links cheap for a rank that has hundreds.
+//! Keeps the control thread's looks at the links cheap for a rank that has hundreds, and frees the
+//! rings of a communicator that is idle among many.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use anyccl_control::FEW_COMMUNICATORS;
 use anyccl_diagnosis::LinkState;
 use anyccl_process::Instant;
 use anyccl_scheduler::Chunks;
@@ -24,6 +26,16 @@ pub(super) struct Inspection {
     chunks: Chunks,
     /// The number of groups that had started, if all had ended and no link needed watching.
     idle_after: Option<u64>,
+    /// Whether the process has been seen to have many communicators.
+    is_among_many: bool,
+}
+
+/// Whether the last look found nothing to watch, and the caller has done nothing since.
+pub(super) fn is_idle(condition: &Condition) -> bool {
+    let recorder = &condition.recorder;
+    condition.gauges.idle_after.load(Relaxed) == recorder.calls.groups() + 1
+        && recorder.calls.is_exact()
+        && !recorder.is_caller_waiting()
 }
 
 impl Inspection {
@@ -49,11 +61,19 @@ impl Inspection {
         let is_busy =
             |link: &LinkState| link.needs_peer || link.broken.is_some() || link.loss.is_some();
         let is_idle = chunks.moved >= chunks.demanded && !links.iter().any(is_busy);
+        let idle_after = groups.filter(|_| is_idle);
+        if idle_after.is_some() && idle_after == self.idle_after {
+            self.is_among_many = self.is_among_many || Condition::all().len() > FEW_COMMUNICATORS;
+            if self.is_among_many {
+                condition.links.pumps().iter().for_each(|pump| pump.trim());
+            }
+        }
         *self = Self {
             at: Some(now),
             links: links.len(),
             chunks,
-            idle_after: groups.filter(|_| is_idle),
+            idle_after,
+            ..*self
         };
         let idle_after = self.idle_after.map_or(0, |groups| groups + 1);
         condition.gauges.idle_after.store(idle_after, Relaxed);

@@ -21,7 +21,8 @@ use super::service::Service;
 use super::status::Listing;
 use super::vendor::{self, Offer};
 use super::{
-    Communicator, Condition, Handle, Inner, exit, float8, member, misconfigured, proximity,
+    Communicator, Condition, Handle, Inner, exit, float8, inspection, member, misconfigured,
+    proximity,
 };
 use crate::device::HostReducer;
 use crate::link::{LinkSetup, Port, direct_ports};
@@ -83,8 +84,21 @@ impl Communicator {
         size: u32,
         cancel: &Cancel,
     ) -> Result<Self> {
+        Self::join_scalable(runtime, device, &[*id], rank, size, cancel)
+    }
+
+    /// Like [`join_cancellable`](Self::join_cancellable), but spreads the ranks over the rendezvous
+    /// of several `ids`, which any processes may have made. All ranks must pass the same.
+    pub fn join_scalable(
+        runtime: &Runtime,
+        device: &Device,
+        ids: &[UniqueId],
+        rank: Rank,
+        size: u32,
+        cancel: &Cancel,
+    ) -> Result<Self> {
         let place = (rank, size, Names::default());
-        Self::join_unless(runtime, device, id, place, cancel, &|| Ok(()))
+        Self::join_unless(runtime, device, ids, place, cancel, &|| Ok(()))
     }
 
     /// Like [`join_cancellable`](Self::join_cancellable), for some of a job's ranks. `numbers` has
@@ -99,14 +113,14 @@ impl Communicator {
     ) -> Result<Self> {
         let size = numbers.len() as u32;
         let place = (rank, size, Names::new(numbers, size)?);
-        Self::join_unless(runtime, device, id, place, cancel, &|| Ok(()))
+        Self::join_unless(runtime, device, &[*id], place, cancel, &|| Ok(()))
     }
 
-    /// Also gives up when `keep_waiting` fails, until all ranks have come.
+    /// Also gives up when `keep_waiting` fails, until all ranks have come to the one id.
     pub(super) fn join_unless(
         runtime: &Runtime,
         device: &Device,
-        id: &UniqueId,
+        ids: &[UniqueId],
         (rank, size, names): (Rank, u32, Names),
         cancel: &Cancel,
         keep_waiting: &dyn Fn() -> Result<()>,
@@ -126,10 +140,15 @@ impl Communicator {
         device.arena().collect();
         let members = Arc::new(Members::new(rank, size, names, settings));
         let _listing = Listing::joining(&members);
-        let (joiner, welcome) =
-            Joiner::join(id, &members, BUILD, cancel, keep_waiting).map_err(|error| {
-                error.within(format_args!("{} cannot join", members.describe(rank)))
-            })?;
+        let thread = runtime.control_thread();
+        let joined = match &UniqueId::distinct(ids, size)[..] {
+            [] => Err(Error::argument("there is no unique id")),
+            [id] => Joiner::join(id, &members, BUILD, thread, cancel, keep_waiting),
+            ids => Joiner::join_in_blocks(ids, &members, BUILD, thread, cancel),
+        };
+        let (joiner, welcome) = joined.map_err(|error| {
+            error.within(format_args!("{} cannot join", members.describe(rank)))
+        })?;
         let (comm, offers) = assemble(runtime, device, joiner, members, welcome, cancel)?;
         vendor::start(comm, &offers, cancel)
     }
@@ -155,7 +174,10 @@ pub(super) fn assemble(
     let condition = Condition::new(members, name, joiner.waker(), device)?;
     let monitor = monitor(condition.clone());
     let members = condition.members.clone();
-    let control = Control::start(runtime.control_thread(), joiner, welcome, members, monitor)?;
+    let watched = condition.clone();
+    let is_idle = move || inspection::is_idle(&watched);
+    let thread = runtime.control_thread();
+    let control = Control::start(thread, joiner, welcome, members, monitor, is_idle)?;
     let agreed = agree(
         runtime,
         device,

@@ -143,7 +143,7 @@ impl Communicator {
         let bytes = bytes.ok_or_else(|| Error::usage("the ranks must pass one id between them"))?;
         let id = UniqueId::from_bytes(&bytes)?.with_secret(&secret);
         let place = (self.rank(), size, Names::default());
-        Self::join_unless(&inner.runtime, &inner.device, &id, place, cancel, &|| {
+        Self::join_unless(&inner.runtime, &inner.device, &[id], place, cancel, &|| {
             self.check()?;
             let members = &condition.members;
             match members.lost().first() {
@@ -246,6 +246,8 @@ impl Communicator {
         Joiner::new(
             self.0.runtime.settings(),
             self.0.secret.derive("child", &[]),
+            self.0.control.lock().is_local,
+            Some(self.0.runtime.control_thread()),
         )
     }
 }

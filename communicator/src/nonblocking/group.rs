@@ -104,8 +104,21 @@ impl AsyncGroup {
         rank: Rank,
         size: u32,
     ) {
+        self.join_scalable(comm, runtime, device, vec![id], rank, size);
+    }
+
+    /// Has the new `comm` [join](Communicator::join_scalable) through several ids.
+    pub fn join_scalable(
+        &mut self,
+        comm: &Arc<AsyncComm>,
+        runtime: Runtime,
+        device: Device,
+        ids: Vec<UniqueId>,
+        rank: Rank,
+        size: u32,
+    ) {
         self.make(comm, Some(comm), move |cancel| {
-            Communicator::join_cancellable(&runtime, &device, &id, rank, size, cancel).map(Some)
+            Communicator::join_scalable(&runtime, &device, &ids, rank, size, cancel).map(Some)
         });
     }
 

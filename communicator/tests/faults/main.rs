@@ -3,6 +3,7 @@
 
 mod cycles;
 mod hosts;
+mod idle;
 mod network;
 mod process;
 mod program;

@@ -4,7 +4,7 @@ use std::process::Command;
 use std::time::Duration;
 use std::{env, fs, thread};
 
-use anyccl::{Call, Cancel, Collective, Communicator, Group, Op, Rank, Result, Runtime};
+use anyccl::{Call, Cancel, Collective, Communicator, Error, Group, Op, Rank, Result, Runtime};
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::NamedTempFile;
 
@@ -105,6 +105,26 @@ impl Job {
         self.ranks.children[rank].wait().unwrap();
     }
 
+    /// Waits until a rank has at most so many descriptors, and MiB of anonymous memory.
+    pub fn await_at_most(&self, rank: usize, descriptors: usize, memory: usize) {
+        let own = format!("/proc/{}", self.ranks.children[rank].id());
+        let mut used = (0, 0);
+        let has_come = (0..1200).any(|_| {
+            thread::sleep(Duration::from_millis(100));
+            let status = fs::read_to_string(format!("{own}/status")).unwrap();
+            let mut words = status
+                .split_whitespace()
+                .skip_while(|&word| word != "RssAnon:");
+            let kib: usize = words.nth(1).unwrap().parse().unwrap();
+            used = (
+                fs::read_dir(format!("{own}/fd")).unwrap().count(),
+                kib >> 10,
+            );
+            used.0 <= descriptors && used.1 <= memory
+        });
+        assert!(has_come, "it keeps {used:?}");
+    }
+
     pub fn await_warning(&self, words: &str) {
         let has_come = (0..6000).any(|_| {
             thread::sleep(Duration::from_millis(20));
@@ -121,8 +141,28 @@ impl Job {
 fn obey(rank: Rank, size: u32) {
     let mut comm = Some(join_on_cpu(&Runtime::from_env().unwrap(), rank, size));
     say("joined");
+    let mut copies = Vec::new();
     while let Some(line) = hear() {
-        match perform(&mut comm, &Vec::from_iter(line.split(' '))) {
+        let outcome = match *Vec::from_iter(line.split(' ')) {
+            ["copy", count] => (0..count.parse().unwrap()).try_fold(String::new(), |_, _: u32| {
+                let original = comm.as_ref().unwrap();
+                copies.push(original.split(Some(0), 0, &Cancel::default())?);
+                Ok(String::new())
+            }),
+            // The answer is that of the copies, unless they differ in more than who has noticed.
+            ["each", ref order @ ..] => {
+                let answers = copies.iter_mut().map(|copy| perform(copy, order));
+                let mut answers = Vec::from_iter(answers);
+                let cause = |error: &Error| error.to_string().rsplit(": ").next().map(String::from);
+                answers.dedup_by_key(|answer| answer.as_ref().cloned().map_err(cause));
+                match answers.len() {
+                    1 => answers.remove(0),
+                    count => Err(Error::usage(format_args!("{count} different answers"))),
+                }
+            }
+            ref order => perform(&mut comm, order),
+        };
+        match outcome {
             Ok(answer) => say(format_args!("ok {answer}")),
             Err(error) => say(error),
         }
@@ -162,6 +202,12 @@ fn perform(slot: &mut Option<Communicator>, order: &[&str]) -> Result<String> {
             stream.synchronize()?;
             return perform(slot, then);
         }
+        ["large-sum"] => {
+            let mut data = Vec::from_iter(0..1u32 << 18);
+            comm.all_reduce(&mut data, Op::Sum)?;
+            assert!(data.into_iter().eq((0..1 << 18).map(|i| i * comm.size())));
+        }
+        ["destroy"] => *slot = None,
         ["check"] => comm.check()?,
         ["finish"] => comm.finish()?,
         ["await-failure"] => loop {

@@ -42,6 +42,52 @@ fn each_pair_gets_the_best_transport_that_both_have() {
     assert_eq!(routes(lists), ["tcp", "shm"]);
 }
 
+/// Has the `present` ranks of `size` join through `count` ids, and gives the ids and the outcomes.
+fn join_scalable(
+    runtime: &Runtime,
+    count: usize,
+    size: u32,
+    present: Vec<u32>,
+) -> (Vec<UniqueId>, Vec<Result<()>>) {
+    let ids = Vec::from_iter((0..count).map(|_| runtime.unique_id().unwrap()));
+    let (runtime, passed) = (runtime.clone(), ids.clone());
+    let outcomes = on_threads(present.len(), format!("{count} ids"), move |index| {
+        let (device, rank) = (runtime.device("cpu", 0)?, Rank(present[index.index()]));
+        let cancel = Cancel::default();
+        let comm = Communicator::join_scalable(&runtime, &device, &passed, rank, size, &cancel)?;
+        let mut data = [1u32 << rank.0];
+        comm.all_reduce(&mut data, Op::Sum)?;
+        assert_eq!((comm.rank(), data), (rank, [(1 << size) - 1]));
+        Ok(())
+    });
+    (ids, outcomes)
+}
+
+#[test]
+fn a_scalable_start_up_uses_each_id_that_it_has_a_rank_for() {
+    let runtime = runtime(&[]);
+    for (count, size) in [(2, 2), (3, 7), (2, 5), (5, 3), (2, 1)] {
+        let (ids, outcomes) = join_scalable(&runtime, count, size, (0..size).collect());
+        assert_eq!(outcomes, vec![Ok(()); size as usize]);
+        // A rendezvous serves once.
+        for (index, id) in (0..).zip(&ids) {
+            assert_eq!(join(&runtime, id, 0, 1).is_err(), index < size);
+        }
+    }
+}
+
+#[test]
+fn every_block_of_a_scalable_start_up_names_the_absent_rank() {
+    let runtime = runtime(&[("ANYCCL_TIMEOUT", "3")]);
+    for absent in [1, 3] {
+        let present = Vec::from_iter((0..6).filter(|&rank| rank != absent));
+        for outcome in join_scalable(&runtime, 3, 6, present).1 {
+            let words = format!("absent: rank {absent}");
+            assert_error(&outcome, ErrorKind::Timeout, &words);
+        }
+    }
+}
+
 #[test]
 fn every_rank_is_told_what_stops_start_up() {
     let two = || Cluster::on_cpu(2);

@@ -264,6 +264,7 @@ pub(crate) fn announce(task: &Task, observer: &impl Observer) {
         // Only the holder of the lock stores it. Waking a pump's thread publishes it.
         let demand = &used.link.end.demand;
         demand.store(demand.load(Relaxed) + used.chunks, Relaxed);
+        used.link.pump.iter().for_each(|pump| pump.claim_ring());
         let total = &used.link.end.bytes;
         total.store(total.load(Relaxed) + used.bytes, Relaxed);
         let bytes = match used.link.end.direction {

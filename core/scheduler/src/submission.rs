@@ -136,6 +136,7 @@ fn give_to_graph<C: Client>(batch: &mut Prepared<'_, C>, stream: LiveStream) -> 
     batch.note_capture();
     // Waking the pumps' threads publishes it.
     (batch.uses()).for_each(|used| used.link.end.captured.store(true, Relaxed));
+    (batch.uses().flat_map(|used| &used.link.pump)).for_each(|pump| pump.claim_ring());
     let plans = Vec::from_iter(batch.tasks.iter().map(|task| task.bound.clone()));
     batch.resources.relocations = batch.queue.retain_plans(stream, plans)?;
     Ok(())

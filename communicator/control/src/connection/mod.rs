@@ -8,6 +8,7 @@ mod io;
 mod liveness;
 mod peer;
 mod resend;
+mod sharing;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
@@ -18,6 +19,7 @@ pub(crate) use io::{Cause, Event, Loss};
 pub use liveness::Timeouts;
 use peer::{Connection, Context};
 use resend::Frame;
+pub use sharing::PeerProcesses;
 
 use crate::message::{Message, encode};
 use crate::{Instant, PeerId};
@@ -161,8 +163,9 @@ impl Connections {
         self.with(peer, |peer, context| peer.let_sleep(context.now));
     }
 
+    /// Whether it sleeps, and is no neighbour's, which gossip must wake.
     pub(crate) fn is_asleep(&self, peer: PeerId) -> bool {
-        self.peers.get(&peer).is_some_and(Connection::is_asleep)
+        (self.peers.get(&peer)).is_some_and(|peer| peer.is_asleep() && !peer.is_kept)
     }
 
     /// Keeps a connection awake, and makes sure that the death of a peer on another host shows at once.
@@ -201,7 +204,8 @@ impl Connections {
     pub(crate) fn is_suspect(&self, peer: PeerId) -> bool {
         let limit = self.context.timeouts.silence.unwrap_or(Duration::MAX);
         let silence = |peer: &Connection| peer.liveness.silent_for(self.context.now);
-        self.peers.get(&peer).map(silence) > Some(limit / 2)
+        let awake = self.peers.get(&peer).filter(|peer| !peer.is_asleep());
+        awake.map(silence) > Some(limit / 2)
     }
 
     /// For how long a peer has been silent, if its host answers.

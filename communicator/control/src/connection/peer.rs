@@ -8,13 +8,14 @@
 //! *sentinel*: a socket on which nothing is sent, and which a death always closes in order.
 //!
 //! A connection that neither end must keep *sleeps* once both have said that they are idle. It then
-//! has no socket and no timeouts, and the next message wakes it.
+//! has no socket and no timeouts, and the next message wakes it. One that is kept sleeps only while
+//! [another watches its peer](super::sharing).
 
 use std::collections::{BTreeMap, VecDeque};
 use std::net::IpAddr;
 use std::time::Duration;
 
-use anyccl_socket::Endpoint;
+use anyccl_socket::{Endpoint, ProcessTag};
 
 use super::liveness::{Liveness, Timeouts};
 use super::resend::Frame;
@@ -60,9 +61,15 @@ pub(crate) struct Connection {
     /// Whether the peer has said that its process is about to end.
     pub is_exiting: bool,
     /// A retired connection does not dial, and reports no loss.
-    is_retired: bool,
-    /// When the last message passed, unless this end must keep the connection.
-    last_used: Option<Instant>,
+    pub(super) is_retired: bool,
+    /// Whether this end must notice the loss of the peer.
+    pub(super) is_kept: bool,
+    may_sleep: bool,
+    /// Whether it is kept, has slept, and has had no socket since.
+    pub(super) is_waking: bool,
+    /// When the last message passed, and after how many heartbeats without one it is idle.
+    last_used: Instant,
+    idle_heartbeats: u32,
     /// Whether each end has said that it is idle, since the last message.
     has_said_idle: bool,
     has_heard_idle: bool,
@@ -78,8 +85,10 @@ struct Dial {
     problems: String,
 }
 
-/// A connection that need not be kept is idle after so many heartbeats with no message.
+/// A connection is idle after so many heartbeats with no message. For one that is kept, the number
+/// doubles with each sleep, so that a communicator in regular use soon stops dialling.
 const IDLE_HEARTBEATS: u32 = 2;
+const MOST_IDLE_HEARTBEATS: u32 = 64;
 const BETWEEN_DIALS: Duration = Duration::from_millis(20);
 
 impl Context {
@@ -111,7 +120,11 @@ impl Connection {
             has_slept: false,
             is_exiting: false,
             is_retired: false,
-            last_used: None,
+            is_kept: true,
+            may_sleep: false,
+            is_waking: false,
+            last_used: now,
+            idle_heartbeats: IDLE_HEARTBEATS,
             has_said_idle: false,
             has_heard_idle: false,
             has_spoken: false,
@@ -119,7 +132,23 @@ impl Connection {
     }
 
     pub fn let_sleep(&mut self, now: Instant) {
-        self.last_used = Some(now);
+        (self.is_kept, self.may_sleep, self.last_used) = (false, true, now);
+    }
+
+    /// Lets a connection that is kept sleep, or wakes it.
+    pub fn allow_sleep(&mut self, may_sleep: bool, now: Instant) {
+        self.may_sleep = may_sleep;
+        if !may_sleep && self.has_said_idle {
+            self.wake(now);
+        }
+    }
+
+    pub fn process(&self) -> ProcessTag {
+        self.endpoint.process()
+    }
+
+    pub fn wants_sentinel(&self) -> bool {
+        self.next_sentinel.is_some()
     }
 
     pub fn is_asleep(&self) -> bool {
@@ -144,8 +173,8 @@ impl Connection {
 
     /// Sends the regular heartbeat, or falls asleep.
     pub fn beat(&mut self, context: &mut Context) {
-        let idle_after = IDLE_HEARTBEATS * context.timeouts.heartbeat();
-        let is_unused = (self.last_used).is_some_and(|at| context.now - at > idle_after);
+        let idle_after = self.idle_heartbeats * context.timeouts.heartbeat();
+        let is_unused = self.may_sleep && context.now - self.last_used > idle_after;
         if !is_unused || !self.unacknowledged.is_empty() || self.sockets.is_empty() {
             return self.send_heartbeat(false, context);
         }
@@ -155,7 +184,8 @@ impl Connection {
             }
             return self.fall_asleep(context);
         }
-        (self.has_said_idle, self.has_spoken) = (true, false);
+        self.has_said_idle = true;
+        self.has_spoken &= self.is_kept;
         let received = self.received;
         for (socket, _) in &self.sockets {
             context.send(socket.id, &Frame::Idle { received });
@@ -176,7 +206,9 @@ impl Connection {
         for frame in &self.unacknowledged {
             context.actions.push(Action::Send(socket.id, frame.clone()));
         }
-        context.send(socket.id, &self.heartbeat(context.close_by.is_some()));
+        // A process that is about to exit waits for the reply, in one communicator after another.
+        let wants_reply = std::mem::take(&mut self.is_waking) || context.close_by.is_some();
+        context.send(socket.id, &self.heartbeat(wants_reply));
         // The peer sends again what the stale ones have not delivered.
         let stale_after = context.timeouts.stale_after();
         let is_stale = |(_, heard): &mut (_, Instant)| now - *heard >= stale_after;
@@ -194,11 +226,14 @@ impl Connection {
         if self.next_sentinel.is_none() {
             self.next_sentinel = Some(context.now);
             self.wake(context.now);
-            self.last_used = None;
+            (self.is_kept, self.may_sleep) = (true, false);
         }
     }
 
     pub fn add_sentinel(&mut self, socket: Socket, context: &mut Context) {
+        if self.is_asleep() && self.is_kept {
+            return context.reset(socket.id);
+        }
         // Each end dials one. Any more were reset without this end's knowledge.
         if self.sentinels.len() == 2 {
             context.reset(self.sentinels.remove(0));
@@ -372,15 +407,26 @@ impl Connection {
     fn wake(&mut self, now: Instant) {
         if self.is_asleep() {
             self.liveness = Liveness::new(now);
-            (self.has_connected, self.has_slept) = (false, true);
+            if self.is_kept {
+                self.is_waking = true;
+                self.idle_heartbeats = MOST_IDLE_HEARTBEATS.min(2 * self.idle_heartbeats);
+            } else {
+                (self.has_connected, self.has_slept) = (false, true);
+            }
         }
-        self.last_used = self.last_used.and(Some(now));
+        self.last_used = now;
         (self.has_said_idle, self.has_heard_idle) = (false, false);
     }
 
     fn fall_asleep(&mut self, context: &mut Context) {
-        if self.is_asleep() && self.dial.take().is_some() {
+        if !self.is_asleep() {
+            return;
+        }
+        if self.dial.take().is_some() {
             context.actions.push(Action::CancelDial(self.endpoint.id));
+        }
+        for sentinel in self.sentinels.drain(..) {
+            context.reset(sentinel);
         }
     }
 

@@ -12,16 +12,25 @@ use serde::de::DeserializeOwned;
 
 use super::joiner::{Joiner, tick};
 use super::reactor::Reactor;
-use super::thread::{ControlThread, Readiness, Running, Waker};
+use super::thread::{Common, ControlThread, Readiness, Running, Waker};
 use crate::connection::Machine;
 use crate::mesh::{AllGather, Event, Gathering, Mesh};
 use crate::relay::Membership;
 use crate::{Cancel, Contact, Error, ErrorKind, Instant, Members, Rank, Result, Welcome, encode};
 
+/// With more communicators than this, those that are idle give up their sockets and their memory.
+pub const FEW_COMMUNICATORS: usize = 16;
+/// How often one that has given up its sockets gets a turn.
+const WHILE_RESTING: Duration = Duration::from_secs(10);
+/// The layer above needs its usual turns for this long after its last work.
+const IDLE_AFTER: Duration = Duration::from_secs(1);
+
 /// A running control plane. Dropping it waits a while for its last messages to arrive.
 pub struct Control {
     /// How other ranks reach this one.
     pub contact: Contact,
+    /// As [`Welcome::is_local`].
+    pub is_local: bool,
     shared: Arc<Shared>,
     /// Its sender goes when the task has ended.
     ended: Mutex<mpsc::Receiver<()>>,
@@ -29,7 +38,7 @@ pub struct Control {
     _thread: Arc<Running>,
 }
 
-/// What the layer above is given on the control thread, usually at least every 100 ms.
+/// What the layer above is given on the control thread, usually at least every 100 ms unless it is idle.
 pub struct Turn<'a> {
     /// When the sockets were read. A turn that runs late must not take a later time for a timeout.
     pub now: Instant,
@@ -56,6 +65,13 @@ struct Task<F> {
     /// `None` after the last turn.
     take_turn: Option<F>,
     next_turn: Instant,
+    is_idle: Box<dyn Fn() -> bool + Send>,
+    /// When the layer above was last seen not to be.
+    busy_at: Instant,
+    /// Its number on the thread.
+    number: u32,
+    /// If the mesh rests: until when, and the count of alarms that it has seen.
+    rest: Option<(Instant, u64)>,
     reactor: Reactor,
     /// Whether the reactor could watch its descriptors.
     armed: Result<()>,
@@ -66,12 +82,14 @@ struct Task<F> {
 
 impl Control {
     /// Connects to the neighbours, and has the `thread` call `take_turn`, which must not block.
+    /// Turns may become rare while the layer above `is_idle`.
     pub fn start(
         thread: &ControlThread,
         mut joiner: Joiner,
         mut welcome: Welcome,
         members: Arc<Members>,
         take_turn: impl FnMut(Turn<'_>) + Send + 'static,
+        is_idle: impl Fn() -> bool + Send + 'static,
     ) -> Result<Self> {
         joiner.narrow(&mut welcome);
         let membership = joiner.use_relays(&welcome, &members.settings)?;
@@ -87,6 +105,10 @@ impl Control {
         let mut task = Task {
             take_turn: Some(take_turn),
             next_turn: Instant::now(),
+            is_idle: Box::new(is_idle),
+            busy_at: Instant::now(),
+            number: 0,
+            rest: None,
             reactor: joiner.reactor,
             armed: Ok(()),
             shared: shared.clone(),
@@ -95,10 +117,12 @@ impl Control {
         };
         let thread = thread.spawn(&shared.waker, |poller, number| {
             task.reactor.move_to(poller, number);
-            Box::new(move |readiness| task.run(readiness))
+            task.number = number;
+            Box::new(move |readiness, common| task.run(readiness, common))
         })?;
         Ok(Self {
             contact: joiner.contact,
+            is_local: welcome.is_local,
             shared,
             ended: Mutex::new(ended),
             membership,
@@ -163,6 +187,8 @@ impl Control {
     /// for at most `patience`.
     pub fn announce_process_exit(&self, patience: Duration) {
         let mut mesh = self.shared.mesh.lock();
+        // A mesh that rests has not been told the time for long.
+        mesh.connections().context.now = Instant::now();
         // The thread goes on once the wait below has let go of the mesh.
         self.shared.waker.wake();
         let is_unheard = |mesh: &mut Mesh| !mesh.announce_process_exit();
@@ -173,7 +199,8 @@ impl Control {
     pub fn await_failure_sent(&self, patience: Duration) {
         let mut mesh = self.shared.mesh.lock();
         self.shared.waker.wake();
-        (self.shared.advanced).wait_while_for(&mut mesh, |mesh| mesh.failure.is_none(), patience);
+        let is_unsent = |mesh: &mut Mesh| mesh.failure.is_none() || mesh.connections().are_waking();
+        (self.shared.advanced).wait_while_for(&mut mesh, is_unsent, patience);
     }
 }
 
@@ -230,7 +257,16 @@ impl Turn<'_> {
 }
 
 impl<F: FnMut(Turn<'_>)> Task<F> {
-    fn run(&mut self, readiness: Readiness) -> Option<Instant> {
+    fn run(&mut self, readiness: Readiness, common: &mut Common) -> Option<Instant> {
+        if let Some((until, alarms)) = self.rest
+            && !readiness.is_woken
+            && readiness.keys.is_empty()
+            && common.now < until
+            && alarms == common.processes.alarms()
+            && (self.is_idle)()
+        {
+            return Some(common.next_look);
+        }
         let Self {
             reactor, shared, ..
         } = self;
@@ -241,6 +277,10 @@ impl<F: FnMut(Turn<'_>)> Task<F> {
         let outcome = std::mem::replace(&mut self.armed, Ok(())).and(reactor.advance(&mut *mesh));
         let cannot_drain = outcome.is_err() && self.take_turn.is_none();
         mesh.events.extend(outcome.err().map(Event::LocalFailure));
+        let is_among_many = common.tasks > FEW_COMMUNICATORS;
+        if !is_among_many || !(self.is_idle)() {
+            self.busy_at = now;
+        }
         // A heartbeat alone is worth no turn.
         let has_news = std::mem::take(&mut mesh.has_news) || !mesh.events.is_empty();
         if let Some(take_turn) = self.take_turn.as_mut().filter(|_| is_wanted || has_news) {
@@ -257,18 +297,27 @@ impl<F: FnMut(Turn<'_>)> Task<F> {
                 mesh.close();
             }
         }
+        let processes = &mut common.processes;
+        self.rest = None;
+        if (is_wanted || has_news) && (is_among_many || !processes.is_empty()) {
+            let is_idle = self.take_turn.is_some() && now - self.busy_at > IDLE_AFTER;
+            let rests = mesh.share(processes, self.number, is_idle);
+            self.rest = rests.then(|| (now + WHILE_RESTING, processes.alarms()));
+        }
         reactor.flush(mesh.connections());
         if is_wanted || has_news || mesh.is_exiting {
             shared.advanced.notify_all();
         }
         if cannot_drain || mesh.connections().is_closed() {
-            if let Some((relays, listener)) = self.relays.take().zip(reactor.listener.take()) {
+            let listener = reactor.listener.take().filter(|each| !each.shares_port());
+            if let Some((relays, listener)) = self.relays.take().zip(listener) {
                 relays.hand_over(listener);
             }
             return None;
         }
         let deadline;
         (deadline, self.armed) = reactor.watch(mesh.connections().deadline());
-        Some(deadline)
+        self.rest.take_if(|_| self.armed.is_err());
+        Some(self.rest.map_or(deadline, |_| common.next_look))
     }
 }

@@ -11,7 +11,7 @@ use super::reactor::Reactor;
 use super::rendezvous::{is_hosted_here, relay_key};
 use super::search::Search;
 use super::stack::own_stack;
-use super::thread::Waker;
+use super::thread::{ControlThread, Waker};
 use crate::connection::Connections;
 use crate::id::hash;
 use crate::message::{JoinRequest, WIRE_VERSION};
@@ -36,9 +36,19 @@ pub struct Joiner {
 const BEFORE_GIVING_UP: Duration = Duration::from_millis(200);
 
 impl Joiner {
-    /// Listens for the ranks that have `key`.
-    pub fn new(settings: &Settings, key: Key) -> Result<Self> {
-        Self::on(interfaces::usable(settings)?, settings, key)
+    /// Listens for the ranks that have `key`, and only on loopback if they are known to be local. Once
+    /// the `thread` has many communicators, they share a port.
+    pub fn new(
+        settings: &Settings,
+        key: Key,
+        are_local: bool,
+        thread: Option<&ControlThread>,
+    ) -> Result<Self> {
+        let offered = match are_local {
+            true => vec![interfaces::loopback(settings)],
+            false => interfaces::usable(settings)?,
+        };
+        Self::on(offered, settings, key, thread)
     }
 
     /// Waits at the rendezvous until all ranks have come, or until `keep_waiting` fails. Only ranks
@@ -47,6 +57,7 @@ impl Joiner {
         id: &UniqueId,
         members: &Arc<Members>,
         build: &str,
+        thread: &ControlThread,
         cancel: &Cancel,
         keep_waiting: &dyn Fn() -> Result<()>,
     ) -> Result<(Self, Welcome)> {
@@ -61,12 +72,17 @@ impl Joiner {
             .map(|fixed| Search::new(id, fixed, size, settings));
         let mut search = search.transpose()?;
         let mut joiner = match &search {
-            Some(search) if search.is_private() && settings.interfaces.is_none() => {
-                let loopback = vec![interfaces::loopback(settings)];
-                Self::on(loopback, settings, search.key.clone())?
+            Some(search) => {
+                let are_local = search.is_private() && settings.interfaces.is_none();
+                Self::new(settings, search.key.clone(), are_local, None)?
             }
-            Some(search) => Self::new(settings, search.key.clone())?,
-            None => Self::new(settings, crate::id::key(&id.secret(), settings))?,
+            None => {
+                // A shared port cannot be narrowed to loopback later, so it serves only a process
+                // that other hosts dial anyway.
+                let thread = relay::entrance().map(|_| thread);
+                let key = crate::id::key(&id.secret(), settings);
+                Self::new(settings, key, false, thread)?
+            }
         };
         let endpoint = match search.take_if(|_| rank == Rank(0)) {
             Some(search) => search.host(&joiner.reactor, settings, build, cancel)?,
@@ -154,10 +170,19 @@ impl Joiner {
     }
 
     /// Listens on loopback too, and tells others only of the `offered` interfaces.
-    fn on(offered: Vec<Interface>, settings: &Settings, key: Key) -> Result<Self> {
+    fn on(
+        offered: Vec<Interface>,
+        settings: &Settings,
+        key: Key,
+        thread: Option<&ControlThread>,
+    ) -> Result<Self> {
         let loopback = interfaces::loopback(settings);
         let listening = offered.iter().chain([&loopback]).cloned().collect();
-        let (reactor, mut connections) = Reactor::bind(settings, listening, &key, None)?;
+        let waker = Waker::default();
+        let (reactor, mut connections) = match thread {
+            Some(thread) => Reactor::bind_among(settings, listening, &key, thread, waker.clone())?,
+            None => Reactor::bind(settings, listening, &key, None)?,
+        };
         let bound = &mut connections.context.endpoint.addresses;
         let loopback = Some(loopback.address).filter(|address| bound.contains(address));
         if bound.len() > 1 {
@@ -175,7 +200,7 @@ impl Joiner {
             key,
             reactor,
             connections,
-            waker: Waker::default(),
+            waker,
             hub: None,
         })
     }

@@ -1,5 +1,6 @@
 //! The sockets, threads and files under the state machines.
 
+mod blocks;
 mod control;
 mod joiner;
 mod key_file;
@@ -9,7 +10,7 @@ mod search;
 mod stack;
 mod thread;
 
-pub use control::{Aside, Control, Turn};
+pub use control::{Aside, Control, FEW_COMMUNICATORS, Turn};
 pub use joiner::Joiner;
 pub use rendezvous::open_rendezvous;
 pub use thread::{ControlThread, Waker};

@@ -14,6 +14,7 @@ use anyccl_socket::{
 use polling::{Event, Events, Poller};
 use rustix::event::PollFlags;
 
+use super::thread::{ControlThread, Waker};
 use crate::connection::{
     Action, Connections, DialStatus, Input, Machine, Socket, SocketId, Timeouts,
 };
@@ -54,6 +55,54 @@ impl Reactor {
         key: &Key,
         at: Option<&Endpoint>,
     ) -> Result<(Self, Connections)> {
+        Self::new(settings, interfaces, key, |network, key| {
+            let Some(at) = at else {
+                return Ok(Listener::bind(network, key)?);
+            };
+            let listener = match relay::take_hub(at.port) {
+                Some(mut hub) => {
+                    hub.reopen(key, at.id);
+                    hub
+                }
+                None => Listener::bind_at(network, key, at)?,
+            };
+            Ok((listener, at.clone()))
+        })
+    }
+
+    /// Listens on a port that other communicators of the `thread` may share. `waker` is that of the
+    /// task that the reactor will belong to.
+    pub fn bind_among(
+        settings: &Settings,
+        interfaces: Vec<Interface>,
+        key: &Key,
+        thread: &ControlThread,
+        waker: Waker,
+    ) -> Result<(Self, Connections)> {
+        let (reactor, connections) = Self::new(settings, interfaces, key, |network, key| {
+            let start = || anyccl_socket::Reactor::start("anyccl-accept").map(Arc::new);
+            Ok((thread.ports.lock()).listen(network, key, start, relay::serve)?)
+        })?;
+        // Its own poller goes when it moves to the thread.
+        let poller = Arc::downgrade(&reactor.poller);
+        let wake = move || {
+            let _ = poller.upgrade().map(|poller| poller.notify());
+            waker.wake();
+        };
+        reactor
+            .listener
+            .as_ref()
+            .expect("it is new")
+            .wake_with(wake);
+        Ok((reactor, connections))
+    }
+
+    fn new(
+        settings: &Settings,
+        interfaces: Vec<Interface>,
+        key: &Key,
+        listen: impl FnOnce(&Network, &PreSharedKey) -> Result<(Listener, Endpoint)>,
+    ) -> Result<(Self, Connections)> {
         let network = Network {
             interfaces,
             ports: settings.port_range.clone(),
@@ -63,16 +112,7 @@ impl Reactor {
             entrance: relay::entrance(),
         };
         let key = PreSharedKey::new(PROTOCOL_ID, key, settings.encrypt);
-        let (mut listener, endpoint) = match at {
-            Some(at) => match relay::take_hub(at.port) {
-                Some(mut hub) => {
-                    hub.reopen(&key, at.id);
-                    (hub, at.clone())
-                }
-                None => (Listener::bind_at(&network, &key, at)?, at.clone()),
-            },
-            None => Listener::bind(&network, &key)?,
-        };
+        let (mut listener, endpoint) = listen(&network, &key)?;
         relay::serve(&mut listener);
         let poller = Poller::new().map_err(|error| explain("cannot make an epoll set", error))?;
         let reactor = Self {
@@ -190,7 +230,8 @@ impl Reactor {
             self.receive(key, &mut inputs);
         }
         // These come last, so that a peer's last messages are ahead of its listener's refusal.
-        let accepted = match keys.contains(&LISTENER) {
+        let shares_port = self.listener.as_ref().is_some_and(Listener::shares_port);
+        let accepted = match shares_port || keys.contains(&LISTENER) {
             true => self.accept(&mut inputs),
             false => Ok(()),
         };

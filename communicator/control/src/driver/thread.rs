@@ -4,17 +4,23 @@ use std::collections::{BTreeMap, HashMap};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock, Weak};
 use std::thread::JoinHandle;
+use std::time::Duration;
 
 use anyccl_process::PerProcess;
-use anyccl_socket::explain;
+use anyccl_socket::{Ports, explain};
 use parking_lot::Mutex;
 use polling::{Events, Poller};
 
+use crate::connection::PeerProcesses;
 use crate::{Instant, Result};
 
 /// Starts the thread when a communicator needs it. It ends with the last one.
 #[derive(Default)]
-pub struct ControlThread(PerProcess<Weak<Running>>);
+pub struct ControlThread {
+    running: PerProcess<Weak<Running>>,
+    /// Those at which its communicators listen.
+    pub(super) ports: PerProcess<Ports>,
+}
 
 /// Has the control thread give one communicator a turn, once that has started.
 #[derive(Clone, Default)]
@@ -29,8 +35,20 @@ pub(super) struct Readiness {
     pub is_woken: bool,
 }
 
+/// What the tasks have in common.
+pub(super) struct Common {
+    pub processes: PeerProcesses,
+    pub tasks: usize,
+    /// When the thread last woke.
+    pub now: Instant,
+    /// When the tasks that rest next look for work. They do so together, to wake the thread once.
+    pub next_look: Instant,
+}
+
+const LOOK_EVERY: Duration = Duration::from_millis(100);
+
 /// It must not block. It returns when to run again at the latest, or `None` once it has ended.
-type Task = Box<dyn FnMut(Readiness) -> Option<Instant> + Send>;
+type Task = Box<dyn FnMut(Readiness, &mut Common) -> Option<Instant> + Send>;
 
 /// Dropping it joins the thread. All tasks must have ended.
 pub(super) struct Running {
@@ -60,7 +78,7 @@ impl ControlThread {
         waker: &Waker,
         make: impl FnOnce(Arc<Poller>, u32) -> Task,
     ) -> Result<Arc<Running>> {
-        let mut known = self.0.lock();
+        let mut known = self.running.lock();
         let running = known.upgrade().map_or_else(Running::start, Ok)?;
         *known = Arc::downgrade(&running);
         let shared = &running.shared;
@@ -113,6 +131,12 @@ impl Shared {
     fn run(&self) {
         let mut tasks = HashMap::<u32, (Task, Instant)>::new();
         let mut events = Events::new();
+        let mut common = Common {
+            processes: PeerProcesses::default(),
+            tasks: 0,
+            now: Instant::now(),
+            next_look: Instant::now(),
+        };
         loop {
             let deadline = tasks.values().map(|task| task.1).min();
             events.clear();
@@ -136,14 +160,21 @@ impl Shared {
             for (&number, _) in tasks.iter().filter(|(_, task)| task.1 <= now) {
                 ready.entry(number).or_default();
             }
+            (common.tasks, common.now) = (tasks.len(), now);
+            if now >= common.next_look {
+                common.next_look = now + LOOK_EVERY;
+            }
             for (number, readiness) in ready {
                 let Some((task, deadline)) = tasks.get_mut(&number) else {
                     continue;
                 };
                 // One communicator's panic must not silence the others.
-                match catch_unwind(AssertUnwindSafe(|| task(readiness))) {
+                match catch_unwind(AssertUnwindSafe(|| task(readiness, &mut common))) {
                     Ok(Some(next)) => *deadline = next,
-                    _ => drop(tasks.remove(&number)),
+                    _ => {
+                        common.processes.forget(number);
+                        tasks.remove(&number);
+                    }
                 }
             }
         }

@@ -3,7 +3,7 @@
 //! Each rank connects to the ranks 1, 2, 4, ... places after it. So it has O(log n) connections, an
 //! all-gather takes O(log n) rounds, and gossip reaches every rank round any one that is gone. It
 //! opens more only to a rank that it has a message for, and past ranks that have left. Those for a
-//! message sleep while they are idle.
+//! message sleep while they are idle. So do the others, if the meshes of a process [share](Mesh::share).
 
 mod all_gather;
 mod detector;
@@ -18,7 +18,7 @@ pub use all_gather::{AllGather, Gathering};
 use reachability::Reachability;
 pub use shrink::Shrink;
 
-use crate::connection::{self, Connections, Machine};
+use crate::connection::{self, Connections, Machine, PeerProcesses};
 use crate::contact::neighbours;
 use crate::message::Message;
 use crate::{Contact, Error, ExitReason, Instant, Members, PeerId, Rank, Welcome};
@@ -146,6 +146,27 @@ impl Mesh {
         }
         let mut present = self.present();
         present.all(|(_, peer)| self.connections.has_delivered(peer))
+    }
+
+    /// Shares heartbeats with the driver's other meshes, among which this one has a `number`. While
+    /// the layer above `is_idle`, a connection may sleep if another leads to the same process.
+    ///
+    /// Returns whether the mesh *rests*. It then need not advance until it has an input or a message,
+    /// the layer above has work, or the [alarms](PeerProcesses::alarms) change.
+    pub fn share(&mut self, processes: &mut PeerProcesses, number: u32, is_idle: bool) -> bool {
+        let is_idle = is_idle
+            && self.members.contacts.get().is_some()
+            && self.members.exits.lock().is_empty()
+            && self.failure.is_none()
+            && self.own_exit.is_none()
+            && !self.is_exiting;
+        for (&rank, &peer) in &self.peers {
+            if self.is_neighbour(rank) {
+                let exit = self.members.gone(rank).map(|exit| exit.reason);
+                (self.connections).share(processes, (number, peer), exit, is_idle);
+            }
+        }
+        is_idle && self.connections.are_all_asleep()
     }
 
     /// From now on it only waits for its last messages to arrive.

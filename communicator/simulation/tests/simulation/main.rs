@@ -9,6 +9,7 @@ mod failures;
 mod network;
 mod rank;
 mod scale;
+mod sharing;
 mod world;
 
 use std::panic::{RefUnwindSafe, catch_unwind};

@@ -29,6 +29,8 @@ pub struct Network {
 
 pub struct Node {
     pub host: usize,
+    /// The first node of its process, as far as its peers can tell.
+    pub process: NodeId,
     pub is_listening: bool,
     /// Its process does not run before then.
     pub stopped_until: Duration,
@@ -69,8 +71,9 @@ const LATENCY: Duration = Duration::from_millis(2);
 
 impl Network {
     pub fn new(rng: Rng, hosts: &[usize], cuts: Vec<Cut>, longest_delay: Duration) -> Self {
-        let node = |&host| Node {
+        let node = |(process, &host)| Node {
             host,
+            process,
             is_listening: true,
             stopped_until: Duration::ZERO,
             inbox: Vec::new(),
@@ -80,7 +83,7 @@ impl Network {
         Self {
             now: Duration::ZERO,
             rng,
-            nodes: hosts.iter().map(node).collect(),
+            nodes: hosts.iter().enumerate().map(node).collect(),
             longest_delay,
             cuts,
             ends: Vec::new(),
@@ -90,7 +93,7 @@ impl Network {
 
     pub fn endpoint(&self, node: NodeId) -> Endpoint {
         Endpoint {
-            id: (node as u64).to_le_bytes(),
+            id: (self.nodes[node].process as u64 | (node as u64) << 40).to_le_bytes(),
             port: 1 + node as u16,
             addresses: vec![self.address(node)],
         }
@@ -128,7 +131,7 @@ impl Network {
     }
 
     pub fn perform(&mut self, node: NodeId, action: Action) {
-        let node_of = |peer| u64::from_le_bytes(peer) as NodeId;
+        let node_of = |peer| (u64::from_le_bytes(peer) >> 40) as NodeId;
         match action {
             Action::Dial(endpoint, _) => {
                 let dial = Dial {

@@ -59,7 +59,7 @@ const STRIDE: Duration = Duration::from_millis(250);
 /// No wait in a run may last this long.
 const FOR_EVER: Duration = Duration::from_secs(200);
 
-static SETTINGS: LazyLock<Settings> = LazyLock::new(|| Settings::load().unwrap());
+pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| Settings::load().unwrap());
 
 impl Plan {
     pub fn ranks(&self) -> impl Iterator<Item = Rank> + Clone + use<> {

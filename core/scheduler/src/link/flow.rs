@@ -58,7 +58,8 @@ pub(super) struct Flow {
 }
 
 struct Regions {
-    host: Region,
+    /// `None` only while it is being replaced.
+    host: Option<Region>,
     device: Option<Region>,
     fence: Box<dyn Fn() + Send>,
 }
@@ -81,7 +82,7 @@ impl Flow {
             codings: Default::default(),
             buffers: Buffers::default(),
             regions: Regions {
-                host,
+                host: Some(host),
                 device,
                 fence: wire.device_fence,
             },
@@ -97,6 +98,30 @@ impl Flow {
             unflushed: None,
             failure: None,
         })
+    }
+
+    /// Frees the pages of a ring in host memory, which come back as zeros when they are next used.
+    /// After an error the flow must be dropped.
+    ///
+    /// # Safety
+    ///
+    /// The ring must hold no chunk, and nothing may use it meanwhile.
+    pub unsafe fn discard_ring(&mut self) -> Result<()> {
+        if self.regions.device.is_some() {
+            return Ok(());
+        }
+        let header = self.end.on_host(self.end.on_device.control);
+        let bytes = SLOTS * u64::from(self.end.on_device.slot_bytes);
+        // A plugin that has pinned the old pages must not go on using them.
+        self.regions.host = None;
+        anyccl_process::forbid_huge_pages(span(header, HEADER_BYTES + bytes));
+        // SAFETY: the ring follows the header, in the end's memory, which outlives the region. The
+        // caller has said that its contents are of no use.
+        self.regions.host = Some(unsafe {
+            anyccl_process::discard(span(header + HEADER_BYTES, bytes));
+            self.connection.register(header, HEADER_BYTES + bytes)?
+        });
+        Ok(())
     }
 
     /// A number that grows whenever something moves.
@@ -340,10 +365,11 @@ impl Regions {
 
     /// Where the plugin finds a chunk's place in its slot or in the ring.
     fn locate(&self, end: &End, position: u64, in_slot: bool) -> (u64, &Region) {
+        let host = self.host.as_ref().expect("a flow has its region");
         match &self.device {
-            _ if in_slot => (end.on_host(end.payload(position, 0)), &self.host),
+            _ if in_slot => (end.on_host(end.payload(position, 0)), host),
             Some(device) => (end.in_ring(position), device),
-            None => (end.on_host(end.in_ring(position)), &self.host),
+            None => (end.on_host(end.in_ring(position)), host),
         }
     }
 }

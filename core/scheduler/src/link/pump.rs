@@ -31,6 +31,9 @@ pub struct Pump {
     /// if they do not poll it. Their lock orders it.
     pub(super) wanted_at: AtomicU64,
     loss: OnceLock<(Error, Instant)>,
+    /// Whether its ring may have pages, or `None` if a device or a NIC may have pinned them. It is
+    /// locked while they are given back.
+    has_pages: Option<Mutex<bool>>,
 }
 
 /// What one poll found. The outcome of several is the greatest.
@@ -54,6 +57,7 @@ impl Pump {
         let reaches_device = is_host || wire.device_region.is_some();
         Ok(Self {
             sends_zero_copy: wire.connection.takes_unregistered(),
+            has_pages: (is_host && wire.connection.takes_unregistered()).then(Mutex::default),
             takes_regions: reaches_device && wire.connection.takes_regions(),
             flow: Mutex::new(Some(Flow::new(end.clone(), wire)?)),
             end,
@@ -92,6 +96,38 @@ impl Pump {
                 let _ = end.broken.set((error, Instant::now()));
                 Poll::Idle
             }
+        }
+    }
+
+    /// Must come between new demand, or a capture, and the work that uses the ring.
+    #[inline]
+    pub(crate) fn claim_ring(&self) {
+        if let Some(has_pages) = &self.has_pages {
+            // Publishes the demand to `trim`, or else waits until that has finished.
+            *has_pages.lock() = true;
+        }
+    }
+
+    /// Gives the pages of a CPU rank's ring back to the system, if no call has work for it.
+    pub fn trim(&self) {
+        let mut has_pages = self.has_pages.as_ref().map(Mutex::lock);
+        let Some(has_pages) = has_pages.as_deref_mut().filter(|has_pages| **has_pages) else {
+            return;
+        };
+        // While this is held, no buffer is posted for demand that is yet to claim the ring.
+        let Some(mut guard) = self.flow.try_lock_for(Duration::from_millis(1)) else {
+            return;
+        };
+        let end = &*self.end;
+        let last = end.demand.load(Relaxed).checked_sub(1);
+        if end.captured.load(Relaxed) || !last.is_some_and(|last| end.is_freed(last)) {
+            return;
+        }
+        *has_pages = false;
+        // SAFETY: every chunk in demand has been freed, and the locks keep new ones out.
+        if let Some(Err(error)) = guard.as_mut().map(|flow| unsafe { flow.discard_ring() }) {
+            *guard = None;
+            let _ = end.broken.set((error, Instant::now()));
         }
     }
 

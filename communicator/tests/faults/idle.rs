@@ -1,0 +1,51 @@
+//! Many idle communicators, which give up their sockets and memory and still notice every fault.
+
+use rustix::process::Signal;
+
+use crate::script::{Job, on_hosts, on_loopback};
+
+const ALL: [usize; 3] = [0, 1, 2];
+const COPIES: usize = 48;
+const SETTINGS: [(&str, &str); 4] = [
+    // Otherwise glibc keeps freed memory, more or less by chance.
+    ("MALLOC_MMAP_THRESHOLD_", "65536"),
+    ("ANYCCL_TRANSPORTS", "tcp"),
+    ("ANYCCL_TCP_IDLE_CONNECTIONS", "2"),
+    ("ANYCCL_SILENCE_TIMEOUT", "8"),
+];
+
+/// The first 16 communicators keep two ports each. In use, each has a dozen sockets and over 2 MiB.
+fn await_rest(job: &Job) {
+    for rank in ALL {
+        job.await_at_most(rank, 100, 30);
+    }
+}
+
+#[test]
+fn they_go_on_and_end_and_lose_no_rank() {
+    on_loopback(|| {
+        let mut job = Job::start(ALL.len(), &SETTINGS, |_, _| ());
+        job.expect(&ALL, &format!("copy {COPIES}"), "ok");
+        for _ in 0..2 {
+            job.expect(&ALL, "each large-sum", "ok");
+            await_rest(&job);
+        }
+        job.tell(&[2], "exit 0");
+        job.await_exit(2);
+        job.expect(&[1], "each destroy", "ok");
+        job.expect(&[0], "each check", "ok");
+        job.expect(&[0], "each lost", "ok [2]");
+    });
+}
+
+#[test]
+fn each_names_a_rank_that_has_died_on_another_host() {
+    on_hosts(3, |network| {
+        let mut job = Job::start(ALL.len(), &SETTINGS, |rank, host| network.place(rank, host));
+        job.expect(&ALL, &format!("copy {COPIES}"), "ok");
+        job.expect(&ALL, "each sum", "ok");
+        await_rest(&job);
+        job.signal(&[1], Signal::KILL);
+        job.expect(&[0, 2], "each await-failure", "rank 1 on host h1 died");
+    });
+}
