@@ -78,12 +78,12 @@ calls! {
     ncclGetVersion(out: Out<c_int>) => out.set("version", VERSION);
     ncclGetUniqueId(out: Out<Id>) => life::unique_id(&out);
     ncclCommInitRank(out: Out<Handle>, size: c_int, id: Id, rank: c_int)
-        => life::init_rank(&out, size, || Ok(id), rank, &life::Config::NULL);
+        => life::init_rank(&out, size, || Ok(vec![id]), rank, &life::Config::NULL);
     ncclCommInitRankConfig(out: Out<Handle>, size: c_int, id: Id, rank: c_int, config: life::Config)
-        => life::init_rank(&out, size, || Ok(id), rank, &config);
+        => life::init_rank(&out, size, || Ok(vec![id]), rank, &config);
     ncclCommInitRankScalable(out: Out<Handle>, size: c_int, rank: c_int, count: c_int, ids: In<Id>,
         config: life::Config)
-        => life::init_rank(&out, size, || life::first_id(count, ids), rank, &config);
+        => life::init_rank(&out, size, || life::listed_ids(count, ids), rank, &config);
     ncclCommInitAll(out: Out<Handle>, count: c_int, devices: In<c_int>)
         => life::init_all(&out, count, devices);
     ncclCommSplit(comm: Handle, color: c_int, key: c_int, out: Out<Handle>, config: life::Config)

@@ -22,7 +22,7 @@ pub fn unique_id(out: &Out<Id>) -> Result<()> {
 pub fn init_rank(
     out: &Out<Handle>,
     size: c_int,
-    id: impl FnOnce() -> Result<Id>,
+    ids: impl FnOnce() -> Result<Vec<Id>>,
     rank: c_int,
     config: &Config,
 ) -> Result<Code> {
@@ -35,20 +35,21 @@ pub fn init_rank(
             return Err(Error::argument(text));
         }
         let blocking = (runtime()?.settings().blocking.or(config.blocking()?)).unwrap_or(true);
-        let id = UniqueId::from_bytes(&id()?.0)?;
+        let ids = ids()?.into_iter().map(|id| UniqueId::from_bytes(&id.0));
+        let ids = ids.collect::<Result<_>>()?;
         // The current device belongs to this thread, and the join may run on another.
         let device = device::current()?;
         let comm = AsyncComm::new(blocking).named(config.name()?);
-        group.join(&comm, runtime()?, device, id, rank, size);
+        group.join_scalable(&comm, runtime()?, device, ids, rank, size);
         out.set("comm", Handle::new(comm))
     })
 }
 
-/// The id to use among those of a scalable init. The core's start-up needs only one.
-pub fn first_id(count: c_int, ids: In<Id>) -> Result<Id> {
-    argument::positive("nId", count)?;
-    // SAFETY: the array has `count` ids, which is at least one.
-    Ok(unsafe { ids.read("commIds", 1) }?[0])
+/// The ids of a scalable init.
+pub fn listed_ids(count: c_int, ids: In<Id>) -> Result<Vec<Id>> {
+    let count = argument::positive("nId", count)?;
+    // SAFETY: the array has `count` ids.
+    unsafe { ids.read("commIds", count as usize) }
 }
 
 pub fn init_all(out: &Out<Handle>, count: c_int, ordinals: In<c_int>) -> Result<Code> {

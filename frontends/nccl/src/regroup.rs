@@ -93,7 +93,7 @@ pub fn grow(
     config: &Config,
 ) -> Result<Code> {
     // SAFETY: it is null, or one id.
-    let read = || Ok(unsafe { id.read("uniqueId", 1) }?[0]);
+    let read = || unsafe { id.read("uniqueId", 1) };
     if parent == Handle::NULL {
         return life::init_rank(out, size, read, rank, config);
     }
@@ -108,7 +108,7 @@ pub fn grow(
             return Err(Error::argument(text));
         }
         let id = (!id.is_null())
-            .then(|| UniqueId::from_bytes(&read()?.0))
+            .then(|| UniqueId::from_bytes(&read()?[0].0))
             .transpose()?;
         let child = child_of(parent, config)?;
         group.grow(parent, &child, size, id)?;

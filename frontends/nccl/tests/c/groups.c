@@ -66,6 +66,13 @@ void check_splits(Seat seat) {
   ncclComm_t comm, pair, most, alone;
   ncclUniqueId ids[2] = {seat.id, seat.id};
   OK(ncclCommInitRankScalable(&comm, seat.size, seat.rank, 2, ids, NULL));
+  /* Again, with ids that differ. */
+  for (int i = 0; i < 2; i++) {
+    if (seat.rank == 2 * i) OK(ncclGetUniqueId(&ids[i]));
+    OK(ncclBcast(&ids[i], sizeof ids[i], ncclChar, 2 * i, comm, NULL));
+  }
+  OK(ncclCommDestroy(comm));
+  OK(ncclCommInitRankScalable(&comm, seat.size, seat.rank, 2, ids, NULL));
 
   OK(ncclGroupStart());
   OK(ncclCommSplit(comm, seat.rank % 2, -seat.rank, &pair, NULL));
