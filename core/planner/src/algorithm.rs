@@ -4,7 +4,7 @@
 use crate::cluster::FEW_RANKS;
 use crate::instance::Instance;
 use crate::window::Window;
-use crate::{Cluster, Operation};
+use crate::{Cluster, Operation, Rank};
 
 pub(crate) trait Algorithm {
     fn name(&self) -> &'static str;
@@ -37,6 +37,12 @@ pub(crate) trait Algorithm {
 
     /// Whether it is meant for small messages, and so gets small slots.
     fn is_for_latency(&self) -> bool {
+        false
+    }
+
+    /// Whether a rank only sends its input and receives results, so that no window waits for it
+    /// once its links are full.
+    fn works_ahead(&self, _: &Cluster, _: Rank) -> bool {
         false
     }
 
@@ -83,6 +89,8 @@ pub(crate) enum Order {
 pub(crate) struct Path {
     /// Its length.
     pub hops: u32,
+    /// The steps that it passes.
+    pub steps: u32,
     /// How many of the hops may go from one island to another.
     pub crossings: u32,
     /// The sizes of its chunks together, in windows.
@@ -100,6 +108,7 @@ impl Path {
     pub fn chain(hops: u32, in_flight: u32) -> Self {
         Self {
             hops,
+            steps: hops + 1,
             crossings: hops,
             volume: hops.into(),
             in_flight,

@@ -21,6 +21,8 @@ pub(crate) struct Islands {
     pub is_two_way: bool,
     /// On an irregular network: for each position, the one above it in a spanning tree.
     pub parents: Vec<u32>,
+    /// See [`Self::merged`]. `None` if no island is attached to another.
+    merged: Option<Box<Islands>>,
 }
 
 impl Islands {
@@ -61,6 +63,28 @@ impl Islands {
             self.parents.push(self.ranges[above(island)].start);
             (self.parents).extend((1..range.len() as u32).map(|at| range.start + (at - 1) / 2));
         }
+    }
+
+    /// Attaches each island to the one that `carrier` gives, which may be itself.
+    pub fn attach(&mut self, carrier: &[u32]) {
+        let carrier = |rank: Rank| carrier[self.island_of(rank) as usize];
+        let mut order = self.order.clone();
+        order.sort_by_key(|&rank| carrier(rank));
+        let groups = Vec::from_iter(order.chunk_by(|&a, &b| carrier(a) == carrier(b)));
+        let leaders = (groups.iter()).map(|group| self.leaders[carrier(group[0]) as usize].clone());
+        self.merged = Some(Box::new(Self::new(&groups, leaders.collect())));
+    }
+
+    /// The islands that are not attached. Each also has the ranks of those attached to it, which
+    /// never lead it.
+    pub fn merged(&self) -> &Self {
+        self.merged.as_deref().unwrap_or(self)
+    }
+
+    /// Whether the island of `rank` is attached to another.
+    pub fn is_attached(&self, rank: Rank) -> bool {
+        let merged = self.merged();
+        self.island_of(merged.leader(merged.island_of(rank), 0)) != self.island_of(rank)
     }
 
     pub fn count(&self) -> u32 {

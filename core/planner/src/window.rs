@@ -284,7 +284,7 @@ impl<'a> Window<'a> {
                     return *single;
                 }
                 let kept = self.accumulators(span);
-                self.push(stage, span, group, &[kept], false);
+                self.fan(stage, span, group, &[kept], false);
                 kept.holding(inputs(group))
             };
             let folded: Vec<Argument> = from.chunks(MAX_OPERANDS).map(fold).collect();

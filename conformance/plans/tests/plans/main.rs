@@ -1,5 +1,6 @@
 //! The planner through its public interface.
 
+mod attached;
 mod blocks;
 mod broken_plans;
 mod choice;

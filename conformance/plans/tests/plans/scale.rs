@@ -34,8 +34,16 @@ fn all_gather_and_reduce_scatter_are_predicted_no_slower_at_every_size() {
     let predicted = |topology: &Topology, shape| topology.choose(&shape).unwrap().seconds();
     for hosts in [128, 1280] {
         let topology = automatic(gpu_hosts(hosts, 8));
-        for bits in 2..26 {
-            assert_no_slower(&topology, u64::from(topology.size()) << bits, predicted);
+        let without_tree = forced(gpu_hosts(hosts, 8), "^tree");
+        for bytes in (2..26).map(|bits| u64::from(topology.size()) << bits) {
+            assert_no_slower(&without_tree, bytes, predicted);
+            // A tree has no form of these two, and is the fastest all-reduce at some large sizes.
+            let all_reduce = predicted(&topology, shape(ALL_REDUCE, bytes));
+            let most = if bytes < 32 * MIB { 1.0 } else { 1.6 };
+            for operation in WITH_BLOCKS {
+                let found = predicted(&topology, sized(operation, bytes, topology.size()));
+                assert!(found <= most * all_reduce, "{operation:?} of {bytes} bytes");
+            }
         }
     }
 }
@@ -60,7 +68,7 @@ fn the_cost_model_agrees_with_the_simulator_on_a_ring_over_many_hosts() {
 }
 
 #[test]
-fn the_cost_model_is_mostly_within_a_fifth_of_the_simulator_and_never_far() {
+fn the_cost_model_is_within_a_fifth_of_the_simulator() {
     let clusters = [
         gpu_hosts(16, 8),
         gpu_hosts(3, 4),
@@ -68,16 +76,13 @@ fn the_cost_model_is_mostly_within_a_fifth_of_the_simulator_and_never_far() {
         linked(&[0.01; 16]),
     ];
     let sizes = [KIB, 64 * KIB, MIB, 16 * MIB];
-    let found = clusters
-        .map(|members| ratios(&automatic(members), &sizes))
-        .concat();
-    let near = found
-        .iter()
-        .filter(|ratio| (0.8..1.2).contains(*ratio))
-        .count();
-    println!("{near} of {} are near: {found:.2?}", found.len());
-    assert!(4 * near >= 3 * found.len());
-    assert!(found.iter().all(|ratio| (0.7..1.8).contains(ratio)));
+    for members in clusters {
+        let found = ratios(&automatic(members), &sizes);
+        assert!(
+            found.iter().all(|ratio| (0.8..1.2).contains(ratio)),
+            "{found:.2?}"
+        );
+    }
 }
 
 #[test]

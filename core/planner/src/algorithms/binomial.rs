@@ -1,11 +1,24 @@
 //! Halving and doubling towards one root: the fixed tree, laid over the ranks so that the root
 //! holds its top. These are the rooted forms of `halving-doubling`.
 
-use crate::Rank;
-use crate::algorithm::{levels, subtree};
+use crate::algorithm::{Path, levels, subtree};
 use crate::window::{Argument, Role, Window};
+use crate::{Cluster, Rank};
 
 const ONLY: Role = Role(0);
+
+/// The path between `root` and the farthest rank.
+pub(super) fn path(cluster: &Cluster, root: Rank) -> Path {
+    // The largest whole subtree is the deepest, and a root outside it is one hop further.
+    let depth = |root: u32, size: u32| size.ilog2() + (root >> size.ilog2());
+    let islands = &cluster.islands;
+    let mut path = Path::chain(depth(root.0, cluster.size()), 2 * levels(cluster.size()));
+    path.steps = levels(cluster.size()) + 1;
+    if islands.aligned {
+        path.crossings = depth(islands.island_of(root), islands.count());
+    }
+    path
+}
 
 /// For each root in turn, reduces that input of every rank into the root's output.
 pub(super) fn reduce(w: &mut Window, roots: impl Iterator<Item = (Rank, Argument)>) {

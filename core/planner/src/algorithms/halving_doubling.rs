@@ -45,8 +45,15 @@ impl Algorithm for HalvingDoubling {
     fn path(&self, instance: &Instance, windows: u64) -> Path {
         let size = instance.cluster.size();
         let path = match instance.shape.operation {
+            // Its parts then end within islands, so that every hop may cross.
+            _ if instance.quarters && !size.is_power_of_two() => {
+                return path(instance, size, windows);
+            }
             _ if !is_binomial(instance) => path(instance, size, windows),
             Operation::ReduceScatter(_) => Path::chain(2 * size, 1),
+            Operation::Reduce(_, root) | Operation::Broadcast(root) if size > FEW_RANKS => {
+                return binomial::path(instance.cluster, root);
+            }
             _ => Path::chain(levels(size), 2 * levels(size)),
         };
         path.over_ranks(instance.cluster)
@@ -98,10 +105,17 @@ pub(super) fn path(instance: &Instance, size: u32, windows: u64) -> Path {
         true => (2.0 * (windows as f64 / f64::from(size)).sqrt()).min(1.0),
         false => 0.0,
     };
+    let hops = 2 * levels(size);
     Path {
+        // One step sends a chunk, and another takes it.
+        steps: if instance.cluster.size() > FEW_RANKS {
+            (2 * hops).max(1)
+        } else {
+            hops + 1
+        },
         volume: half * if crowding > 0.0 { 1.0 + crowding } else { 2.0 },
         crowding,
-        ..Path::chain(2 * levels(size), 1)
+        ..Path::chain(hops, 1)
     }
 }
 

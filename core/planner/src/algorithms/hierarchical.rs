@@ -2,11 +2,13 @@
 //! and hands the result back. The channels have different leaders, so each of an island's ports
 //! carries a share, and islands need not have equal sizes.
 //!
+//! A slow island would hold up all other leaders. So it is attached to a fast one, where its leader
+//! is one more member. It then moves the message once each way, which is the least that it can.
+//!
 //! In a reduce-scatter the leaders reduce-scatter, and each sends the blocks that it ends up with
 //! to their ranks. An all-gather is the mirror image.
 
 use super::halving_doubling::{self, LAST_STAGE};
-use super::one_shot::inputs;
 use super::quartering;
 use super::team::Team;
 use crate::algorithm::{Algorithm, Order, Path};
@@ -37,8 +39,12 @@ impl Algorithm for Hierarchical {
         true
     }
 
+    fn works_ahead(&self, cluster: &Cluster, rank: Rank) -> bool {
+        cluster.islands.is_attached(rank)
+    }
+
     fn order(&self, cluster: &Cluster) -> Order {
-        if cluster.islands.aligned {
+        if cluster.islands.aligned && !has_attached(cluster) {
             Order::FixedTree
         } else {
             Order::ByIslands
@@ -50,9 +56,12 @@ impl Algorithm for Hierarchical {
     }
 
     fn path(&self, instance: &Instance, windows: u64) -> Path {
-        let across = halving_doubling::path(instance, instance.cluster.islands.count(), windows);
+        let leaders = instance.cluster.islands.merged().count();
+        let across = halving_doubling::path(instance, leaders, windows);
         Path {
             hops: across.hops + 2,
+            steps: across.steps + 2,
+            crossings: across.crossings + 2 * u32::from(has_attached(instance.cluster)),
             // Members work ahead of their leader, so their chunks add little.
             volume: across.volume.max(1.0),
             ..across
@@ -69,16 +78,18 @@ impl Algorithm for Hierarchical {
 
 fn all_reduce(w: &mut Window) {
     let team = Team::of_leaders(w, LEAD);
-    let leader = team.rank(team.me);
     let output = w.output();
-    if reduce(w, &team).is_none() {
-        w.enter(RECEIVE);
-        return w.step(0, w.all, &[w.result(leader, LEAD)], &[output]);
+    let others = below(w).into_iter().filter(|&(rank, _)| rank != w.rank);
+    let links = Vec::from_iter(others.map(|(rank, _)| w.result(rank, RECEIVE)));
+    if reduce(w, &team).is_some() {
+        return w.step(LAST_STAGE, w.all, &[output], &links);
     }
-    let members = w.cluster.islands.members(team.me).iter();
-    let others = members.filter(|&&member| member != leader);
-    let links: Vec<Argument> = others.map(|&member| w.result(member, RECEIVE)).collect();
-    w.step(LAST_STAGE, w.all, &[output], &links);
+    let (stage, from) = match above(w, &team) {
+        (rank, LEAD) => (0, w.result(rank, LEAD)),
+        (rank, _) => (1, w.result(rank, RECEIVE)),
+    };
+    w.enter(RECEIVE);
+    w.step(stage, w.all, &[from], &[&[output], &links[..]].concat());
 }
 
 /// A leader's blocks are consecutive, so that one step can carry them. They are those of its own
@@ -96,7 +107,7 @@ fn reduce_scatter(w: &mut Window) {
             w.step(LAST_STAGE, block(w, owner), &[results], &[to]);
         }
     }
-    let islands = &w.cluster.islands;
+    let islands = w.cluster.islands.merged();
     let holder = team.rank(islands.island_of(islands.at(w.rank.0, 0)));
     if holder != w.rank {
         w.enter(RECEIVE);
@@ -108,14 +119,21 @@ fn reduce_scatter(w: &mut Window) {
 /// results, and `None` on any other rank.
 fn reduce(w: &mut Window, team: &Team) -> Option<Argument> {
     let input = w.input();
-    let leader = team.rank(team.me);
-    if w.rank != leader {
-        w.step(0, w.all, &[input], &[w.contribution(leader, LEAD)]);
+    let sources = Vec::from_iter(
+        below(w)
+            .into_iter()
+            .map(|(rank, inputs)| match rank == w.rank {
+                true => input,
+                false => w.contribution(rank, SEND).holding(inputs),
+            }),
+    );
+    if w.rank != team.rank(team.me) {
+        let (rank, role) = above(w, team);
+        let stage = u32::from(sources.len() > 1);
+        w.step(stage, w.all, &sources, &[w.contribution(rank, role)]);
         return None;
     }
     w.enter(LEAD);
-    let members = w.cluster.islands.members(team.me);
-    let sources = inputs(w, members.iter().copied(), input, SEND);
     let results = w.results();
     // Only the step that combines weighted sources can finish their average.
     if team.size == 1 && (w.instance.shape.averages_floats() || w.instance.quarters) {
@@ -123,7 +141,7 @@ fn reduce(w: &mut Window, team: &Team) -> Option<Argument> {
         return Some(results);
     }
     let mut sum = input;
-    if members.len() > 1 {
+    if sources.len() > 1 {
         sum = w.scratch(w.all);
         w.step(0, w.all, &sources, &[sum]);
     }
@@ -132,4 +150,38 @@ fn reduce(w: &mut Window, team: &Team) -> Option<Argument> {
         false => halving_doubling::reduce(w, team, sum, results),
     }
     Some(results)
+}
+
+/// The lane that takes the input of a rank outside the team.
+fn above(w: &Window, team: &Team) -> (Rank, Role) {
+    let islands = &w.cluster.islands;
+    let near = islands.leader(islands.island_of(w.rank), w.channel);
+    match near != w.rank && islands.is_attached(w.rank) {
+        true => (near, SEND),
+        false => (team.rank(team.me), LEAD),
+    }
+}
+
+/// The ranks whose inputs this one adds up, itself included, each with how many it brings.
+fn below(w: &Window) -> Vec<(Rank, u32)> {
+    let islands = &w.cluster.islands;
+    let own = islands.island_of(w.rank);
+    if islands.leader(own, w.channel) != w.rank {
+        return vec![(w.rank, 1)];
+    }
+    let merged = islands.merged();
+    let members = match islands.is_attached(w.rank) {
+        true => islands.members(own),
+        false => merged.members(merged.island_of(w.rank)),
+    };
+    let brings = |&rank: &Rank| match islands.island_of(rank) {
+        island if island == own => Some((rank, 1)),
+        island => (islands.leader(island, w.channel) == rank)
+            .then(|| (rank, islands.members(island).len() as u32)),
+    };
+    members.iter().filter_map(brings).collect()
+}
+
+fn has_attached(cluster: &Cluster) -> bool {
+    cluster.islands.merged().count() < cluster.islands.count()
 }

@@ -18,13 +18,16 @@ const RADIX: u32 = 4;
 /// The path among `size` members, of a call that is cut into so many `windows`.
 pub(super) fn path(size: u32, windows: u64) -> Path {
     // While a window has the blocks of only one part, the three others send it all to that one.
-    let narrow = f64::from(levels(windows.min(size.into()) as u32)) / 2.0;
+    let windows = windows.min(size.into()) as u32;
+    let narrow = f64::from(levels(windows)) / 2.0;
+    // At those levels it is spared what the average member sends and receives.
+    let spared = 2.0 * f64::from(windows - 1) / f64::from(size);
     let hops = levels(size).div_ceil(2);
     Path {
         // There a member takes one step at most, instead of four.
         density: 1.0 - 0.75 * narrow / f64::from(hops.max(1)),
         volume: narrow + 1.0 / f64::from(RADIX - 1),
-        crowding: narrow * f64::from(RADIX - 1),
+        crowding: narrow * f64::from(RADIX - 1) - spared,
         ..Path::chain(hops, 2)
     }
 }

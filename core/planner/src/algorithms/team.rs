@@ -28,7 +28,7 @@ impl<'a> Team<'a> {
     }
 
     pub fn of_leaders(w: &Window<'a>, role: Role) -> Self {
-        let islands = &w.cluster.islands;
+        let islands = w.cluster.islands.merged();
         Self {
             size: islands.count(),
             me: islands.island_of(w.rank),

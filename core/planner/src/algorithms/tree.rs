@@ -5,6 +5,7 @@
 //! each site once.
 
 use crate::algorithm::{Algorithm, Path, levels};
+use crate::cluster::FEW_RANKS;
 use crate::instance::Instance;
 use crate::window::{Role, Window};
 use crate::{Cluster, Operation, Rank};
@@ -29,8 +30,12 @@ impl Algorithm for Tree {
         )
     }
 
-    fn period(&self, _: &Cluster) -> u32 {
-        2
+    fn period(&self, cluster: &Cluster) -> u32 {
+        // Each further pair of channels rotates the islands.
+        match cluster.size() {
+            ..=FEW_RANKS => 2,
+            size => 2 * (size - cluster.islands.count() + 1),
+        }
     }
 
     fn path(&self, instance: &Instance, _: u64) -> Path {

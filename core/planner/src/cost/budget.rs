@@ -6,6 +6,7 @@ use super::measure::Profiles;
 use super::tuning::{Budget, first_near_fastest, tune};
 use crate::algorithms::{ALGORITHMS, MOST_DIRECT_RANKS};
 use crate::allowed::Allowed;
+use crate::cluster::FEW_RANKS;
 use crate::instance::{Instance, UNIT_BYTES};
 use crate::{Cluster, DataType, Operation, Reducer, Shape};
 
@@ -41,7 +42,9 @@ pub(super) fn share_memory(
         budgets[index] = fit(modest).0;
         if allowed.why_excluded(&instance).is_none() {
             let (budget, seconds) = fit(growth * limits::LARGE_MESSAGE_MEMORY);
-            contenders.push((index, budget, seconds));
+            let is_partial = cluster.size() > FEW_RANKS && !algorithm.serves(Operation::AllGather);
+            let handicap = if is_partial { limits::HANDICAP } else { 1.0 };
+            contenders.push((index, budget, seconds * handicap));
         }
     }
     if let Some((index, budget, _)) = first_near_fastest(contenders, |&(.., seconds)| seconds) {

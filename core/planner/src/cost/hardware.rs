@@ -15,7 +15,7 @@ const HOST_STEP: f64 = 0.05e-6;
 const HOST_SLOT: f64 = 0.2e-6;
 /// Its further misses on a slot of at least a page, until the prefetcher has got ahead.
 const HOST_RAMP: f64 = 0.5e-6;
-const PAGE_BYTES: f64 = 4096.0;
+pub const PAGE_BYTES: u64 = 4096;
 /// What its scratch memory costs beside other memory, since it stays in the core's own cache.
 const HOST_SCRATCH: f64 = 0.25;
 /// What one block moves to host memory, and as much back.
@@ -47,6 +47,9 @@ const SINGLE_STREAM_SPEED: f64 = 1e9;
 /// The throughput that is lost when the wait for a chunk's round trip and the busiest resource
 /// set the same pace, since neither is steady. It is an estimate, and favours deep pipelines.
 pub const INTERFERENCE: f64 = 0.1;
+/// Where both steps and chunks queue, the part of the shorter queue that passes during the longer.
+/// It is fitted to the simulator.
+pub const OVERLAP: f64 = 0.75;
 /// The connections of a channel's lanes do not share a slow wire evenly, and one then waits for
 /// another. Measured with `two-shot` against `ring` on two ranks.
 pub const RIVALRY: f64 = 1.05;
@@ -146,7 +149,7 @@ pub fn work(
     if placement.executor == Executor::Host {
         let cached = (1.0 - HOST_SCRATCH) * (read.scratch + written.scratch);
         let bytes = copied + (read.host + written.host - cached) / 2.0;
-        let is_long = (step.count * data_type.bytes()) as f64 >= PAGE_BYTES;
+        let is_long = step.count * data_type.bytes() >= PAGE_BYTES;
         let (slot, pump) = match is_long {
             true => (HOST_SLOT + HOST_RAMP, HOST_PUMP_CHUNK + HOST_PUMP_LONG),
             false => (HOST_SLOT, HOST_PUMP_CHUNK),

@@ -9,6 +9,7 @@ use anyccl_plugin_api::abi::LINK_SLOTS;
 use super::hardware::{self, Resource, Time};
 use super::profile::{Demands, Profile, Thread};
 use super::sample::{MEASURED_CHANNELS, Sample, sample};
+use super::stages::stages;
 use crate::cluster::{FEW_RANKS, FULL_WEIGHT};
 use crate::instance::{Form, Instance, UNIT_BYTES};
 use crate::window::{ROLES, sender_of};
@@ -33,13 +34,20 @@ impl Profiles {
     pub fn of(&self, instance: &Instance) -> Arc<Profile> {
         let instance = &instance.representative();
         let shape = instance.shape;
-        // With fewer units than ranks some shards are empty, which saves their steps.
+        let ranks = self.sample.get_or_init(|| sample(instance.cluster));
+        // With fewer units than ranks some shards are empty, which saves their steps. With less than
+        // a page for each rank, a processor's steps are cheaper.
+        let size = instance.cluster.size();
+        let is_host = |&rank| instance.cluster.executor(rank) == Executor::Host;
+        let each = match size > FEW_RANKS && ranks.keys().any(is_host) {
+            true => hardware::PAGE_BYTES / UNIT_BYTES,
+            false => 1,
+        };
         let units = instance.span().units().next_power_of_two();
-        let units = match units < instance.cluster.size().into() && !is_long_chain(instance) {
+        let units = match units < each * u64::from(size) && !is_long_chain(instance) {
             true => units,
             false => instance.window(MEASURED_CHUNK),
         };
-        let ranks = self.sample.get_or_init(|| sample(instance.cluster));
         let mut cache = self.cache.lock().unwrap_or_else(PoisonError::into_inner);
         let entry = cache.entry((instance.form(), shape.operation, shape.data_type, units));
         Arc::clone(entry.or_insert_with(|| Arc::new(measure(instance, ranks, units))))
@@ -100,7 +108,14 @@ fn measure(instance: &Instance, ranks: &Sample, units: u64) -> Profile {
         });
     }
     let mut profile = tally.profile;
-    profile.overlaps = instance.algorithm().is_chain(shape.operation) && cluster.size() > FEW_RANKS;
+    if cluster.size() > FEW_RANKS {
+        profile.overlap = hardware::OVERLAP;
+        profile.is_long_chain = instance.algorithm().is_chain(shape.operation);
+        // Windows that join blocks differ, so this one's stages say nothing of theirs.
+        if !profile.is_long_chain && !instance.joins_blocks() {
+            profile.stages = Some(stages(&instance, ranks.keys().copied()));
+        }
+    }
     profile.alone = possible_maxima(profile.alone.iter().copied(), units);
     profile.rank_work.moving /= units as f64;
     profile
@@ -138,6 +153,7 @@ impl Tally<'_> {
         let window = instance.span().between(0, weight, FULL_WEIGHT);
         let lanes = instance.describe(rank, channel, window).lanes;
         let alike_ranks = self.ranks[&rank];
+        let is_on_path = !instance.algorithm().works_ahead(instance.cluster, rank);
         let mut ends = Ends::new();
         let mut rank_work = Time::default();
         for (lane, loads) in lanes.iter().zip(&mut self.steps) {
@@ -157,11 +173,13 @@ impl Tally<'_> {
                     ..time
                 };
                 let peers = || step.link_ends().map(|(key, _)| key.peer);
-                profile.far.step = profile.far.step.max(each);
-                if peers().all(|peer| is_near(&instance, rank, peer)) {
-                    profile.near.step = profile.near.step.max(each);
+                if is_on_path {
+                    profile.far.step = profile.far.step.max(each);
+                    if peers().all(|peer| is_near(&instance, rank, peer)) {
+                        profile.near.step = profile.near.step.max(each);
+                    }
+                    profile.copy = (each.moving / peers().count().max(1) as f64).max(profile.copy);
                 }
-                profile.copy = (each.moving / peers().count().max(1) as f64).max(profile.copy);
                 for (end, operand) in step.link_operands() {
                     let traffic = ends.entry(end).or_default();
                     traffic.chunks += count;
@@ -180,7 +198,10 @@ impl Tally<'_> {
         }
         let used = lanes.iter().filter(|lane| !lane.steps.is_empty());
         profile.lanes = profile.lanes.max(used.count());
-        profile.rank_work = profile.rank_work.max(rank_work);
+        if is_on_path {
+            profile.rank_work = profile.rank_work.max(rank_work);
+            profile.waits_for_thread |= instance.cluster.executor(rank) == Executor::Host;
+        }
         profile.launch = profile.launch.max(hardware::launch(instance.cluster, rank));
 
         let host = |rank| instance.cluster.placement(rank).host;
@@ -225,6 +246,12 @@ impl Tally<'_> {
             _ => time.moving.max(slowest),
         };
         let moving = share * moving / traffic.bytes as f64 * self.instance.unit_in_slot() as f64;
+        let works_ahead = |rank| self.instance.algorithm().works_ahead(cluster, rank);
+        let moving = if works_ahead(from) || works_ahead(to) {
+            0.0
+        } else {
+            moving
+        };
         profile.far.link = profile.far.link.max(Time { moving, ..time });
         if is_near(&self.instance, from, to) {
             profile.near.link = profile.near.link.max(Time { moving, ..time });

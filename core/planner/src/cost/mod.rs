@@ -13,6 +13,7 @@ mod revision;
 mod sample;
 mod shard_weights;
 mod simulation;
+mod stages;
 mod tuning;
 
 pub(crate) use choice::CostModel;

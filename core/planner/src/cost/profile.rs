@@ -18,15 +18,21 @@ pub(super) struct Profile {
     pub near: Hop,
     /// The slowest hop of all.
     pub far: Hop,
+    /// What bounds the path more tightly, if it was measured.
+    pub stages: Option<Stages>,
     /// The most that a step takes for a unit on one of its links.
     pub copy: f64,
     /// Whether a window is so long a chain that its steps and its transfers overlap.
-    pub overlaps: bool,
+    pub is_long_chain: bool,
+    /// [`hardware::OVERLAP`], or zero among few ranks.
+    pub overlap: f64,
     pub launch: f64,
     /// The most lanes that a rank has in one channel.
     pub lanes: usize,
     /// The worst of the host ranks, if there are any.
     pub thread: Option<Thread>,
+    /// Whether the path passes a host rank.
+    pub waits_for_thread: bool,
 }
 
 /// The parts of a hop, with `moving` times for each unit of its own chunk.
@@ -35,6 +41,14 @@ pub(super) struct Hop {
     pub step: Time,
     pub link: Time,
     pub latency: f64,
+}
+
+/// The slowest hops of all stages together, with `moving` times for each unit of the window.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Stages {
+    pub sum: Hop,
+    /// How many of them send. A sample of the ranks may miss some.
+    pub hops: u32,
 }
 
 /// What one channel asks of the thread of a host rank that runs it.
@@ -89,7 +103,12 @@ impl Profile {
             all(far) - near_share * (all(far) - all(near))
         };
         // A crossing has a step at each end.
-        let steps = along(hops + 1.0, 2.0 * crossings, self.near.step, self.far.step);
+        let steps = along(
+            path.steps.into(),
+            2.0 * crossings,
+            self.near.step,
+            self.far.step,
+        );
         let links = along(hops, crossings, self.near.link, self.far.link);
         let all_units = units * f64::from(channels) * rounds as f64;
         let thread = self.thread.map(|each| each.for_call(channels, all_units));
@@ -97,18 +116,38 @@ impl Profile {
         let on_owner = path.crowding * units * self.copy;
         let busiest = (longest(&demands.whole) * repeats).max(longest(&self.alone) + on_owner);
         let busiest = busiest.max(on_thread);
-        let (first, pace) = if self.overlaps {
+        let (first, pace) = if self.is_long_chain {
             let window = together(busiest, waiting + steps + links);
             (window, window)
         } else {
             // The ranks whose blocks a window has keep more of its steps than the others.
             let fixed = self.rank_work.fixed * (3.0 + path.density) / 4.0;
-            let on_rank = (fixed + self.rank_work.moving * units).max(on_thread);
-            let steps = steps.max(on_rank + on_owner);
-            let first = waiting
-                + steps.max(in_turn(&demands.steps))
-                + links.max(in_turn(&demands.transfers));
-            let clearing = (waiting + steps + links) / f64::from(path.in_flight);
+            let on_path = if self.waits_for_thread {
+                on_thread
+            } else {
+                0.0
+            };
+            let on_rank = (fixed + self.rank_work.moving * units).max(on_path) + on_owner;
+            let clearing = (waiting + steps.max(on_rank) + links) / f64::from(path.in_flight);
+            let [waiting, steps, links] = self.stages.map_or([waiting, steps, links], |stages| {
+                let Hop {
+                    step,
+                    link,
+                    latency,
+                } = stages.sum;
+                let all = (hops / f64::from(stages.hops.max(1))).max(1.0);
+                [
+                    waiting.min(all * latency),
+                    steps.min(all * at(&step)),
+                    links.min(all * at(&link)),
+                ]
+            });
+            // A shared resource serves some lanes while others wait for their chunks.
+            let shared = in_turn(&demands.steps) - self.overlap * waiting;
+            let all_steps = steps.max(on_rank).max(shared).max(on_thread);
+            let all_links = links.max(in_turn(&demands.transfers));
+            let hidden = self.overlap * (all_steps - steps).min(all_links - links);
+            let first = waiting + all_steps + all_links - hidden;
             (first, together(busiest, clearing))
         };
 

@@ -17,7 +17,7 @@ const ORDINARY_RANKS: usize = 8;
 pub(super) type Sample = BTreeMap<Rank, f64>;
 
 /// The ranks of hosts that represent all: both ends and the middle, where trees and cubes are
-/// busiest, and then one host of each kind, slowest first.
+/// busiest, and then one host of each kind, slowest first, with any that it is attached to.
 pub(super) fn sample(cluster: &Cluster) -> Sample {
     if cluster.size() <= MEASURED_RANKS {
         return cluster.ranks().map(|rank| (rank, 1.0)).collect();
@@ -34,7 +34,11 @@ pub(super) fn sample(cluster: &Cluster) -> Sample {
     }
     let landmarks = [0, cluster.size() / 2, cluster.size() - 1];
     let mut chosen = BTreeSet::from(landmarks.map(|rank| cluster.placement(Rank(rank)).host));
-    chosen.extend(kinds.into_values().take(4));
+    let merged = cluster.islands.merged();
+    for host in kinds.into_values().take(4) {
+        let carrier = merged.leader(merged.island_of(hosts[host][0]), 0);
+        chosen.extend([host, cluster.placement(carrier).host]);
+    }
     Sample::from_iter(
         chosen
             .into_iter()
