@@ -30,6 +30,7 @@ mod timeline;
 mod trace;
 mod wait_for;
 mod watchdog;
+mod words;
 
 use std::sync::Arc;
 
@@ -47,6 +48,7 @@ pub use snapshot::Snapshot;
 pub use timeline::Timeline;
 pub use trace::{Moment, trace_events};
 pub use watchdog::{DELIVERY, GRACE, Wait};
+pub use words::Words;
 
 /// The control thread's state for one rank of one communicator.
 pub struct Diagnosis {

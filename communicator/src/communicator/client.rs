@@ -3,6 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
+use anyccl_diagnosis::Words;
 use anyccl_host::{LiveStream, VendorCommunicator};
 use anyccl_plugin_api::abi::Reduction;
 use anyccl_process::Backoff;
@@ -73,7 +74,7 @@ impl Client for Handle {
             "{} made another call than {}, which called {}; the log and later errors show both calls",
             self.condition.describe(peer),
             self.condition.describe(self.condition.rank),
-            call.label,
+            Words(call.label),
         ));
         Err(self.condition.fail_for_mismatch(peer, error))
     }

@@ -105,7 +105,13 @@ pub(super) fn avoid_dead_rdma(
             let members = topology.ranks().map(|rank| topology.member(rank).clone());
             let mut graph = topology.graph().clone();
             graph.networks.extend::<Vec<_>>(networks);
-            Topology::on(members.collect(), graph, topology.policy().clone())
+            let policy = topology.policy().clone();
+            Topology::on(
+                members.collect(),
+                graph,
+                policy,
+                anyccl_plan_simulator::seconds,
+            )
         };
         let nowhere = Network {
             transport: transport.clone(),

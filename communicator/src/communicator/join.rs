@@ -338,7 +338,7 @@ fn agree(
         multihomed: Ability::multihomed(&abilities, &members),
         networks: Vec::new(),
     };
-    let topology = Topology::on(members, graph, own.policy);
+    let topology = Topology::on(members, graph, own.policy, anyccl_plan_simulator::seconds);
     let topology = topology.map_err(|error| name_ranks_in(error, &condition.members));
     let topology = misconfigured::check(topology, &misconfigured, condition)?;
     let share = |found: &_| condition.all_gather(control, found, timeout, cancel);

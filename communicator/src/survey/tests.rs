@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyccl_planner::{
-    DataType, Findings, Operation, Policy, Rank, Reducer, Selection, Shape, Topology, Wire,
+    DataType, Findings, Graph, Operation, Policy, Rank, Reducer, Selection, Shape, Topology, Wire,
 };
 use anyccl_plans::check::{Checker, Group};
 use anyccl_plans::read_members;
@@ -175,7 +175,9 @@ fn noise_changes_plans_and_not_how_they_add() {
             truth.size()
         );
         let members = read_members(file.as_bytes()).unwrap();
-        let topology = Topology::new(members, Policy::default()).unwrap();
+        let simulator = anyccl_plan_simulator::seconds;
+        let topology =
+            Topology::on(members, Graph::default(), Policy::default(), simulator).unwrap();
         let operations = [
             Operation::AllReduce(Reducer::Sum),
             Operation::AllReduce(Reducer::Average),

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use anyccl_planner::model::{Model, duration};
+use anyccl_plan_simulator::Model;
+use anyccl_planner::hardware::duration;
 use anyccl_planner::{Choice, DataType, Loop, Plan, Shape, Topology};
 
 /// The most steps in the plans of all ranks, each counted once.

@@ -6,7 +6,7 @@ use std::hash::Hash;
 use crate::graph::Wiring;
 use crate::islands::Islands;
 use crate::rules::Matches;
-use crate::{DeviceModel, Graph, Member, Policy, Rank};
+use crate::{DataType, DeviceModel, Graph, Member, Plan, Policy, Rank};
 
 /// The weight of a call's first channel.
 pub(crate) const FULL_WEIGHT: u64 = 1024;
@@ -14,6 +14,9 @@ pub(crate) const FULL_WEIGHT: u64 = 1024;
 /// The choices for up to so many ranks were fitted to real hardware. Among them the model takes every
 /// hop for the slowest, and an algorithm that joins blocks serves a call only if no other may.
 pub(crate) const FEW_RANKS: u32 = 8;
+
+/// Gives the seconds that a call takes, from the plan of each rank, with the same bits on all ranks.
+pub type Simulator = fn(&Cluster, DataType, &dyn Fn(Rank) -> Plan) -> f64;
 
 /// The ranks of a communicator, what joins them, and the settings that shape its plans.
 ///
@@ -29,6 +32,7 @@ pub struct Cluster {
     pub(crate) rails: Vec<(usize, u64)>,
     /// Each rank's share of a window, in an algorithm that gives every rank a shard.
     pub(crate) shard_weights: Vec<u64>,
+    pub(crate) simulator: Option<Simulator>,
 }
 
 /// What runs a rank's plans.
@@ -74,9 +78,18 @@ impl Cluster {
             rails: Vec::new(),
             islands: Islands::default(),
             shard_weights: Vec::new(),
+            simulator: None,
             members,
             policy,
         }
+    }
+
+    /// Some of its ranks on a graph, as a cluster of their own.
+    pub(crate) fn part(&self, ranks: impl Iterator<Item = Rank>, graph: Graph) -> Self {
+        let members = ranks.map(|rank| self.member(rank).clone()).collect();
+        let mut part = Self::new(members, graph, self.policy.clone());
+        part.simulator = self.simulator;
+        part
     }
 
     /// The number of ranks.

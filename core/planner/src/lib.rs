@@ -53,17 +53,11 @@ mod vendor;
 // The entry point.
 mod topology;
 
-/// The simulator.
-pub mod model {
-    pub use crate::cost::Model;
-    pub use crate::cost::hardware::duration;
-}
-
 pub use algorithms::algorithm_names;
 pub use allowed::Selection;
-pub use cluster::{Cluster, Executor, Placement};
+pub use cluster::{Cluster, Executor, Placement, Simulator};
 pub use cost::limits::THREAD_BYTES;
-pub use cost::{Candidate, Choice, Findings};
+pub use cost::{Candidate, Choice, Findings, hardware};
 pub use error::Error;
 pub use graph::{Attachment, Graph, Network, Wire};
 pub use member::*;

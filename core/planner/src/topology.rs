@@ -12,7 +12,7 @@ use crate::rules::MOST_RULES;
 use crate::vendor::{VendorGroups, VendorPlanner};
 use crate::{
     Cluster, Error, Graph, LinkClass, LinkKey, Member, Operation, Plan, Policy, Rank, Selection,
-    Shape,
+    Shape, Simulator,
 };
 
 /// The most channels that a policy may ask for.
@@ -48,17 +48,34 @@ impl Deref for Topology {
 impl Topology {
     /// Checks that every pair of ranks has a transport, and that the policy makes sense.
     pub fn new(members: Vec<Member>, policy: Policy) -> Result<Self, Error> {
-        Self::on(members, Graph::default(), policy)
+        Self::of(members, Graph::default(), policy, None)
     }
 
-    /// Like [`new`](Self::new), with a graph of the network.
-    pub fn on(members: Vec<Member>, graph: Graph, policy: Policy) -> Result<Self, Error> {
+    /// Like [`new`](Self::new), with a graph of the network. On that and on its revisions,
+    /// `simulator` corrects the cost model for short calls.
+    pub fn on(
+        members: Vec<Member>,
+        graph: Graph,
+        policy: Policy,
+        simulator: Simulator,
+    ) -> Result<Self, Error> {
+        Self::of(members, graph, policy, Some(simulator))
+    }
+
+    fn of(
+        members: Vec<Member>,
+        graph: Graph,
+        policy: Policy,
+        simulator: Option<Simulator>,
+    ) -> Result<Self, Error> {
         if members.is_empty() {
             return Err(Error::NoRanks);
         }
         policy.check()?;
+        let mut cluster = Cluster::new(members, graph, policy);
+        cluster.simulator = simulator;
         Ok(Self {
-            cost: CostModel::new(members, graph, policy)?,
+            cost: CostModel::new(cluster)?,
             vendor: OnceLock::new(),
             revisions: Mutex::default(),
         })

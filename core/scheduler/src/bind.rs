@@ -319,7 +319,7 @@ impl Task {
         let Transfer { input, output, .. } = *transfer;
         let shape = &transfer.shape;
         if bound.reach[0] > input.bytes() || bound.reach[1] > output.bytes() {
-            let message = format!("the plan for {} exceeds its buffers", transfer.label);
+            let message = format!("the plan for {shape:?} exceeds its buffers");
             return Err(Error::new(ErrorKind::Internal, message));
         }
         // In place, the output's cache lines have just been read, and are in the cache anyway.

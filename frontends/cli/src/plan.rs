@@ -4,7 +4,7 @@ use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyccl::planner::model::duration;
+use anyccl::planner::hardware::duration;
 use anyccl::planner::{Candidate, Choice, Graph, Member, Reducer, Topology};
 use anyccl::{DataType, Rank, Settings};
 use anyccl_plans::{Simulation, SimulationError, graphviz, read_topology, simulate_with_progress};
@@ -63,7 +63,8 @@ pub fn main(arguments: &Arguments) -> Result<()> {
     let path = &arguments.topology;
     let (members, graph) = read(path).with_context(|| format!("cannot read {}", path.display()))?;
     let settings = Settings::load()?;
-    let topology = Topology::on(members, graph, settings.policy())?;
+    let simulator = anyccl_plan_simulator::seconds;
+    let topology = Topology::on(members, graph, settings.policy(), simulator)?;
     let mut out = Output;
     if arguments.dot {
         return Ok(writeln!(out, "{}", graphviz(&topology).trim_end())?);

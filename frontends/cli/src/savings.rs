@@ -92,7 +92,8 @@ pub fn predict(
         algorithms: choice.algorithm().into(),
         ..settings.policy()
     };
-    let simulation = simulate(&Topology::on(members, graph, policy)?, shape);
+    let topology = Topology::on(members, graph, policy, anyccl_plan_simulator::seconds)?;
+    let simulation = simulate(&topology, shape);
     Ok(Savings {
         ratio,
         network_bytes,

@@ -8,6 +8,8 @@ use anyccl_planner::{Operation, Selection};
 use anyccl_scheduler::Label;
 use serde::{Deserialize, Serialize};
 
+use crate::Words;
+
 /// A planned collective, or a message.
 #[derive(Clone, Copy)]
 pub(crate) struct Entry {
@@ -84,7 +86,7 @@ impl Entry {
 
 impl fmt::Display for Entry {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}{}", self.label, self.limits())
+        write!(f, "{}{}", Words(self.label), self.limits())
     }
 }
 

@@ -4,7 +4,7 @@ use anyccl_planner::Operation;
 use serde::{Deserialize, Serialize};
 
 use super::{Calls, Entry, Series};
-use crate::Rank;
+use crate::{Rank, Words};
 
 /// A rank's recent collectives, and its messages with one peer. Each list is oldest first.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -48,7 +48,7 @@ impl History {
                     number: prefix.count,
                     hash: prefix.hash,
                     call: entry.call_hash(),
-                    text: entry.label.call() + &entry.limits(),
+                    text: Words(entry.label).call() + &entry.limits(),
                 })
             };
             newest(journal.entries.iter().filter_map(collective), last)
@@ -62,7 +62,7 @@ impl History {
                 number: entry.prefix.count,
                 bytes: entry.label.shape.count,
                 signature: entry.label.signature(entry.place),
-                context: entry.label.context(),
+                context: Words(entry.label).context(),
             });
             newest(messages, last)
         };

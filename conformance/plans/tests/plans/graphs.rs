@@ -1,5 +1,6 @@
 //! Plans on networks that are more than one switch.
 
+use anyccl_plan_simulator::seconds as simulator;
 use anyccl_planner::{Graph, Member, Operation, Policy, Rank, Shape, Topology, algorithm_names};
 use anyccl_plans::check::Checker;
 use anyccl_plans::{graphviz, networks_json, read_topology, simulate};
@@ -45,7 +46,7 @@ fn read(file: &Value) -> (Vec<Member>, Graph) {
 
 fn topology(file: &Value, policy: Policy) -> Topology {
     let (members, graph) = read(file);
-    Topology::on(members, graph, policy).unwrap()
+    Topology::on(members, graph, policy, simulator).unwrap()
 }
 
 fn seconds(topology: &Topology, shape: Shape) -> f64 {
@@ -155,7 +156,7 @@ fn a_line_of_hosts_relays_only_if_its_transport_can() {
     assert!(rate(&line, ALL_REDUCE) > 19.0);
     line["networks"][0]["relays"] = json!(false);
     let (members, graph) = read(&line);
-    let error = Topology::on(members, graph, Policy::default()).unwrap_err();
+    let error = Topology::on(members, graph, Policy::default(), simulator).unwrap_err();
     assert!(error.to_string().contains("rank 2 (on host h-2"), "{error}");
 }
 

@@ -6,14 +6,13 @@ use std::sync::{Mutex, OnceLock, PoisonError};
 use super::budget::{LEAST, share_memory};
 use super::measure::Profiles;
 use super::shard_weights::shard_weights;
-use super::simulation::Model;
 use super::tuning::{Budget, first_near_fastest, tune};
 use crate::algorithms::{ALGORITHMS, MOST_DIRECT_RANKS};
 use crate::allowed::Allowed;
 use crate::cluster::FEW_RANKS;
 use crate::expand::Tuning;
 use crate::instance::{Form, Instance};
-use crate::{Cluster, Error, Graph, LinkClass, Member, Plan, Policy, Rank, Selection, Shape};
+use crate::{Cluster, Error, Graph, LinkClass, Plan, Rank, Selection, Shape};
 use crate::{grouping, layout, window};
 
 /// Beyond these, simulating a call would take too long, or gain nothing.
@@ -90,16 +89,14 @@ pub(crate) struct CostModel {
 
 impl CostModel {
     /// Checks that every pair of ranks has a transport, and derives what the algorithms need.
-    pub fn new(members: Vec<Member>, graph: Graph, policy: Policy) -> Result<Self, Error> {
-        Self::of(Cluster::new(members, graph, policy), None, Vec::new())
+    pub fn new(cluster: Cluster) -> Result<Self, Error> {
+        Self::of(cluster, None, Vec::new())
     }
 
     /// The same ranks and slots on another graph, with the islands of a `pattern` if there is one.
     pub(super) fn on(&self, graph: Graph, pattern: Option<&Cluster>) -> Result<Self, Error> {
-        let old = &self.cluster;
-        let members = old.ranks().map(|rank| old.member(rank).clone()).collect();
         let earlier = (0..ALGORITHMS.len()).map(|index| self.budget(index));
-        let cluster = Cluster::new(members, graph, old.policy().clone());
+        let cluster = self.cluster.part(self.cluster.ranks(), graph);
         Self::of(cluster, pattern, earlier.collect())
     }
 
@@ -222,13 +219,11 @@ impl CostModel {
         let bytes = instance.span().count * instance.shape.data_type.bytes();
         // A survey that has found nothing unusual leaves the choices as they were.
         let is_usual = !self.earlier.is_empty() && cluster.wiring.is_plain(cluster.hosts().len());
-        if is_usual
-            || cluster.graph().networks.is_empty()
-            || cluster.size() > MOST_SIMULATED_RANKS
-            || bytes > MOST_SIMULATED_BYTES
-        {
+        let is_irregular = !is_usual && !cluster.graph().networks.is_empty();
+        let is_small = cluster.size() <= MOST_SIMULATED_RANKS && bytes <= MOST_SIMULATED_BYTES;
+        let Some(simulate) = cluster.simulator.filter(|_| is_irregular && is_small) else {
             return 1.0;
-        }
+        };
         instance.shape.count = instance.shape.count.next_power_of_two();
         let mut known = self
             .corrections
@@ -238,16 +233,8 @@ impl CostModel {
             .entry((instance.form(), instance.shape))
             .or_insert_with(|| {
                 let tuning = self.tuning(&instance);
-                let mut model = Model::default();
-                for rank in cluster.ranks() {
-                    model.add(
-                        cluster,
-                        rank,
-                        &instance.plan(tuning, rank),
-                        instance.shape.data_type,
-                    );
-                }
-                model.seconds(u64::MAX) / tuning.seconds
+                let plan = |rank| instance.plan(tuning, rank);
+                simulate(cluster, instance.shape.data_type, &plan) / tuning.seconds
             })
     }
 }

@@ -15,7 +15,7 @@ const HOST_STEP: f64 = 0.05e-6;
 const HOST_SLOT: f64 = 0.2e-6;
 /// Its further misses on a slot of at least a page, until the prefetcher has got ahead.
 const HOST_RAMP: f64 = 0.5e-6;
-pub const PAGE_BYTES: u64 = 4096;
+pub(crate) const PAGE_BYTES: u64 = 4096;
 /// What its scratch memory costs beside other memory, since it stays in the core's own cache.
 const HOST_SCRATCH: f64 = 0.25;
 /// What one block moves to host memory, and as much back.
@@ -29,7 +29,7 @@ const HOST_PUMP_CHUNK: f64 = 4e-6;
 /// What a chunk of at least a page adds to that: partial writes and reads, and its acknowledgement.
 const HOST_PUMP_LONG: f64 = 2e-6;
 /// A host rank polls each of its thread's pumped links between two steps.
-pub const HOST_POLL: f64 = 0.2e-6;
+pub(crate) const HOST_POLL: f64 = 0.2e-6;
 /// What a core pumps at one end of a link, unless a stream of its port carries more.
 const HOST_PUMP_SPEED: f64 = 3e9;
 /// Waking a thread for a share of a call, and waiting for it. Further ones wake side by side.
@@ -46,13 +46,13 @@ const SINGLE_STREAM_SPEED: f64 = 1e9;
 
 /// The throughput that is lost when the wait for a chunk's round trip and the busiest resource
 /// set the same pace, since neither is steady. It is an estimate, and favours deep pipelines.
-pub const INTERFERENCE: f64 = 0.1;
+pub(crate) const INTERFERENCE: f64 = 0.1;
 /// Where both steps and chunks queue, the part of the shorter queue that passes during the longer.
 /// It is fitted to the simulator.
-pub const OVERLAP: f64 = 0.75;
+pub(crate) const OVERLAP: f64 = 0.75;
 /// The connections of a channel's lanes do not share a slow wire evenly, and one then waits for
 /// another. Measured with `two-shot` against `ring` on two ranks.
-pub const RIVALRY: f64 = 1.05;
+pub(crate) const RIVALRY: f64 = 1.05;
 
 /// Seconds, split by whether they grow with the size of the chunk.
 #[derive(Clone, Copy, Debug, Default)]
@@ -92,7 +92,7 @@ const KINDS: usize = PortOut as usize + 1;
 
 impl Resource {
     /// How many use it, of so many like ranks of one host.
-    pub fn users(self, ranks: f64) -> f64 {
+    pub(crate) fn users(self, ranks: f64) -> f64 {
         let is = |kind| self.0 % KINDS == kind as usize;
         match [Cores, Wire, PortIn, PortOut].into_iter().any(is) {
             true => ranks,
@@ -261,7 +261,7 @@ pub fn transfer(
 }
 
 /// Both directions of the port by which `rank` reaches `peer`.
-pub fn port_sides(cluster: &Cluster, rank: Rank, peer: Rank) -> [Resource; 2] {
+pub(crate) fn port_sides(cluster: &Cluster, rank: Rank, peer: Rank) -> [Resource; 2] {
     match cluster.path(rank, peer, 0, false) {
         Some(path) => [0, 1].map(|side| resource(Wire, path.wires[0].0 ^ side)),
         None => [PortIn, PortOut].map(|side| resource(side, cluster.port_to(rank, peer).1)),
@@ -291,7 +291,7 @@ pub fn launch(cluster: &Cluster, rank: Rank) -> f64 {
 }
 
 /// What it costs a call to run on so many threads of a host rank.
-pub fn helpers(threads: u32) -> f64 {
+pub(crate) fn helpers(threads: u32) -> f64 {
     match threads {
         0 | 1 => 0.0,
         _ => FIRST_HELPER + f64::from(threads - 2) * FURTHER_HELPER,
@@ -299,18 +299,18 @@ pub fn helpers(threads: u32) -> f64 {
 }
 
 /// How many threads' worth a host rank gets done, however many it has, while the others work too.
-pub fn most_speedup(cluster: &Cluster, rank: Rank) -> f64 {
+pub(crate) fn most_speedup(cluster: &Cluster, rank: Rank) -> f64 {
     let ranks = f64::from(cluster.placement(rank).host_ranks);
     (BUSY_CORES * cores(cluster, rank) / ranks).max(1.0)
 }
 
 /// How many times as long a thread takes over its bytes, when it goes round this much of slots.
-pub fn cache_factor(slot_bytes: f64) -> f64 {
+pub(crate) fn cache_factor(slot_bytes: f64) -> f64 {
     1.0 + OUT_OF_CACHE * (1.0 - HOST_CACHE / slot_bytes).max(0.0)
 }
 
 /// How many lanes it takes to move a long message between two ranks at full speed.
-pub fn lanes_to_fill(cluster: &Cluster, a: Rank, b: Rank) -> u64 {
+pub(crate) fn lanes_to_fill(cluster: &Cluster, a: Rank, b: Rank) -> u64 {
     let kind = cluster.route(a, b).kind;
     let wanted = |rank: Rank, other: Rank| {
         let member = cluster.member(rank);

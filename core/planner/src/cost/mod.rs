@@ -5,14 +5,13 @@
 
 mod budget;
 mod choice;
-pub(crate) mod hardware;
+pub mod hardware;
 pub(crate) mod limits;
 mod measure;
 mod profile;
 mod revision;
 mod sample;
 mod shard_weights;
-mod simulation;
 mod stages;
 mod tuning;
 
@@ -20,4 +19,3 @@ pub(crate) use choice::CostModel;
 pub use choice::{Candidate, Choice};
 pub use revision::Findings;
 pub(crate) use revision::Revision;
-pub use simulation::Model;

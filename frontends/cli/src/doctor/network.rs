@@ -45,7 +45,9 @@ pub fn measure(
 impl Network {
     /// In Graphviz's language.
     pub fn drawing(&self) -> Result<String> {
-        let topology = Topology::on(self.members.clone(), self.graph.clone(), Policy::default())?;
+        let (members, graph) = (self.members.clone(), self.graph.clone());
+        let simulator = anyccl_plan_simulator::seconds;
+        let topology = Topology::on(members, graph, Policy::default(), simulator)?;
         Ok(anyccl_plans::graphviz(&topology))
     }
 
