@@ -225,3 +225,25 @@ fn typed_calls_take_slices_and_buffers() {
         assert_eq!(blocks, [0, 0, 1, 1]);
     });
 }
+
+#[test]
+fn a_slow_host_that_is_attached_to_a_fast_one_sends_its_sum_once() {
+    let hosts = ["a", "b", "slow"];
+    let cluster = (Cluster::on_cpu(9).with_each("ANYCCL_HOSTID", &hosts))
+        .with_each("ANYCCL_LINK_SPEEDS", &["tcp=1G", "tcp=1G", "tcp=100M"])
+        .with("ANYCCL_MEASURE", "0")
+        .with("ANYCCL_LANES", "1")
+        .with("ANYCCL_ALGO", "hierarchical");
+    let sent = cluster.run(|comm| {
+        let before = comm.statistics().bytes_sent;
+        Case::new(Collective::AllReduce(Op::Sum), DataType::I32, 30_000).check(&comm);
+        let sent = comm.statistics().bytes_sent - before;
+        sweep(&comm, &[3, 20_011], false);
+        sent
+    });
+    // Its leader sends the sum once, and the result to each of the two others.
+    assert_eq!(
+        [2, 5, 8].map(|rank| sent[rank]),
+        [360_000, 120_000, 120_000]
+    );
+}

@@ -106,6 +106,20 @@ fn a_pipelines_pair_among_a_thousand_ranks_has_the_slots_of_a_job_of_two() {
 }
 
 #[test]
+fn a_pipelines_pair_of_gpus_among_a_thousand_is_predicted_nearly_as_fast_as_in_a_job_of_two() {
+    let time = |topology: &Topology, to| {
+        let send = shape(Operation::Send(Rank(to)), 256 * MIB);
+        topology.estimate(&send, Rank(0)).as_secs_f64()
+    };
+    let of_two = time(&automatic(gpu_hosts(2, 1)), 1);
+    let gpus = automatic(gpu_hosts(128, 8));
+    for to in [64, 128, 512, 1023] {
+        let ratio = time(&gpus, to) / of_two;
+        assert!(ratio < 1.1, "to {to}: {ratio}");
+    }
+}
+
+#[test]
 fn messages_to_and_from_every_peer_fit_in_128_mebibytes() {
     let clusters = [2, 8, 64].into_iter().flat_map(assorted);
     let large = [34, 720, 1000, 1024].map(|size| ("large", huge()[..size].to_vec()));
