@@ -7,7 +7,7 @@ use std::sync::Arc;
 use anyccl_control::{Contact, Control, Joiner, Members, Names, Welcome};
 use anyccl_host::Float8;
 use anyccl_planner::{Graph, Member, Policy, Rank, RouteKind, Topology};
-use anyccl_plugin_api::abi::{Address, FEATURE_OPEN_PLACES};
+use anyccl_plugin_api::abi::{Address, FEATURE_OPEN_PLACES, FEATURE_WEIGHTS};
 use anyccl_scheduler::{Queue, QueueOptions};
 use anyccl_settings::shared_settings;
 use anyccl_socket::Key;
@@ -24,7 +24,7 @@ use super::{
     Communicator, Condition, Handle, Inner, exit, float8, inspection, member, misconfigured,
     proximity,
 };
-use crate::device::HostReducer;
+use crate::device::{HostReducer, without_weights};
 use crate::link::{LinkSetup, Port, direct_ports};
 use crate::one_sided::{Peers, Transport};
 use crate::registration::Registry;
@@ -195,6 +195,10 @@ pub(super) fn assemble(
         name: condition.recorder.name.clone(),
         progress_threads: agreed.link_setup.progress_threads(),
         knows_places: agreed.knows_places,
+        rewrite: match device.context().has_feature(FEATURE_WEIGHTS) {
+            true => |plan, _, _| plan,
+            false => without_weights,
+        },
     };
     let links = condition.links.clone();
     let queue = Queue::new(device.core().clone(), agreed.topology, links, options).map_err(fail)?;

@@ -2,6 +2,7 @@
 
 mod buffer;
 mod host_reducer;
+mod unweighted;
 
 use std::fmt;
 use std::sync::Arc;
@@ -16,6 +17,7 @@ use anyccl_scheduler::{Arena, MemoryLimit};
 use anyccl_settings::Settings;
 pub use buffer::Buffer;
 pub(crate) use host_reducer::HostReducer;
+pub(crate) use unweighted::without_weights;
 
 /// A GPU, or the host's processor. Clones are the same device.
 #[derive(Clone)]

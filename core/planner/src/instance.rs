@@ -3,7 +3,7 @@ use crate::{Cluster, Shape};
 
 /// Buffers are cut only at multiples of this many bytes, which keeps chunks as aligned as the
 /// buffer is. Sizes of windows and chunks are counted in these units.
-pub(crate) const UNIT_BYTES: u64 = 128;
+pub const UNIT_BYTES: u64 = 128;
 
 /// An algorithm applied to one collective, which together fix the arithmetic.
 #[derive(Clone, Copy)]

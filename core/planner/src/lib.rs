@@ -37,7 +37,6 @@ mod route;
 mod algorithm;
 mod instance;
 mod span;
-mod unweighted;
 mod window;
 
 // The algorithms, and their expansion to whole plans.
@@ -60,6 +59,7 @@ pub use cost::limits::THREAD_BYTES;
 pub use cost::{Candidate, Choice, Findings, hardware};
 pub use error::Error;
 pub use graph::{Attachment, Graph, Network, Wire};
+pub use instance::UNIT_BYTES;
 pub use member::*;
 pub use order::{Turn, Visit, stream_order};
 pub use plan::*;

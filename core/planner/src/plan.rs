@@ -59,7 +59,7 @@ pub struct Step {
     pub stage: u32,
     /// Whether the result is divided by the number of ranks.
     pub divides: bool,
-    /// An arithmetic and a divisor that replace the call's; see [`Plan::without_weights`].
+    /// An arithmetic and a divisor that replace the call's, once a plan has been rewritten.
     pub arithmetic: Option<(Arithmetic, u32)>,
     /// One to `MAX_OPERANDS`.
     pub sources: Vec<Operand>,
@@ -123,7 +123,7 @@ pub struct Operand {
 
 impl Operand {
     /// An operand with no scale and no weight.
-    pub(crate) fn new(place: Place, wide: bool) -> Self {
+    pub fn new(place: Place, wide: bool) -> Self {
         Self {
             place,
             wide,

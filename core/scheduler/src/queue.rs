@@ -5,8 +5,8 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyccl_host::{LiveStream, OwnedEvent, Result};
-use anyccl_planner::{Member, Plan, Rank, Shape, Topology};
-use anyccl_plugin_api::abi::{FEATURE_WEIGHTS, MemoryKind, Relocation};
+use anyccl_planner::{DataType, Member, Plan, Rank, Shape, Topology};
+use anyccl_plugin_api::abi::{MemoryKind, Relocation};
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::arrays::Arrays;
@@ -38,6 +38,7 @@ pub struct Queue {
     /// Follows all of its work on the device.
     pub fence: Arc<OwnedEvent>,
     name: String,
+    rewrite: fn(Plan, DataType, u32) -> Plan,
     /// Whether the host has a core for each of its ranks, so that a rank may spin.
     pub(crate) has_own_core: bool,
     /// From 1, if the host has under 16 ranks for each core, to 16. Those who poll do so that much less often.
@@ -66,6 +67,8 @@ pub struct QueueOptions {
     pub progress_threads: u32,
     /// Whether the executors of all ranks can compare tags with open places.
     pub knows_places: bool,
+    /// Replaces the steps that the device cannot run, in a call on a type among so many ranks.
+    pub rewrite: fn(Plan, DataType, u32) -> Plan,
 }
 
 /// The part of a queue that a submission has to itself.
@@ -130,6 +133,7 @@ impl Queue {
         Ok(Self {
             order: options.order,
             name: options.name,
+            rewrite: options.rewrite,
             has_own_core: on_host <= own.cores,
             crowding: (on_host / own.cores.max(1) / 8).clamp(1, 16),
             sharers: count_on_host(&|m| m.process == own.process && m.device.id == own.device.id),
@@ -328,10 +332,7 @@ impl Queue {
 
     fn bound(&self, shape: Shape, plan: Plan) -> Result<Arc<BoundPlan>> {
         let size = self.topology.size();
-        let plan = match self.device.context.has_feature(FEATURE_WEIGHTS) {
-            true => plan,
-            false => plan.without_weights(shape.data_type, size),
-        };
+        let plan = (self.rewrite)(plan, shape.data_type, size);
         let scratch = plan.lanes.iter();
         let scratch = scratch.map(|lane| self.reserve(User::Track(lane.track), lane.scratch_bytes));
         let scratch = scratch.collect::<Result<_>>()?;

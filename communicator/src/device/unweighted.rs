@@ -5,35 +5,31 @@
 //! Level 1 cannot compare or choose. Both are done on the bits of the accumulators, as unsigned
 //! integers.
 
+use anyccl_planner::{DataType, Operand, Place, Plan, Step, UNIT_BYTES};
 use anyccl_plugin_api::abi::{AVERAGE_HEADROOM, Arithmetic, Operator};
 
-use crate::instance::UNIT_BYTES;
-use crate::{DataType, Operand, Place, Plan, Step};
-
-impl Plan {
-    /// The same plan with no weights, for a call on `data_type` among `size` ranks.
-    pub fn without_weights(mut self, data_type: DataType, size: u32) -> Self {
-        for lane in &mut self.lanes {
-            let free = lane.scratch_bytes.next_multiple_of(UNIT_BYTES);
-            for each in &mut lane.loops {
-                for step in std::mem::take(&mut each.steps) {
-                    if step.weight() == 0 {
-                        each.steps.push(step);
-                        continue;
-                    }
-                    let mut writer = Writer {
-                        data_type,
-                        original: &step,
-                        steps: &mut each.steps,
-                        free,
-                    };
-                    writer.average(step.divisor(size));
-                    lane.scratch_bytes = lane.scratch_bytes.max(writer.free);
+/// The same plan with no weights, for a call on `data_type` among `size` ranks.
+pub(crate) fn without_weights(mut plan: Plan, data_type: DataType, size: u32) -> Plan {
+    for lane in &mut plan.lanes {
+        let free = lane.scratch_bytes.next_multiple_of(UNIT_BYTES);
+        for each in &mut lane.loops {
+            for step in std::mem::take(&mut each.steps) {
+                if step.weight() == 0 {
+                    each.steps.push(step);
+                    continue;
                 }
+                let mut writer = Writer {
+                    data_type,
+                    original: &step,
+                    steps: &mut each.steps,
+                    free,
+                };
+                writer.average(step.divisor(size));
+                lane.scratch_bytes = lane.scratch_bytes.max(writer.free);
             }
         }
-        self
     }
+    plan
 }
 
 /// Writes the steps that stand for one.
