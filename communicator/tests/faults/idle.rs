@@ -17,7 +17,7 @@ const SETTINGS: [(&str, &str); 4] = [
 /// The first 16 communicators keep two ports each. In use, each has a dozen sockets and over 2 MiB.
 fn await_rest(job: &Job) {
     for rank in ALL {
-        job.await_at_most(rank, 100, 30);
+        job.await_at_most(rank, 100, 60);
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyccl::{Call, Cancel, Collective, Communicator, ErrorKind, Group, Op, Rank};
 use anyccl_conformance::program::{assert_tests_pass, this_program};
 
-use crate::cluster::{Cluster, assert_error, runtime};
+use crate::cluster::{Cluster, assert_error, on_threads, runtime};
 
 #[test]
 fn threads_do_not_grow_with_communicators() {
@@ -41,6 +41,32 @@ fn threads_do_not_grow_with_communicators() {
             assert_eq!(threads_named("anyccl-control"), 1);
             step.wait();
         }
+    });
+}
+
+#[test]
+fn communicators_on_a_shared_port_outlive_the_abort_of_one_of_them() {
+    let runtimes = ["a", "b"].map(|host| runtime(&[("ANYCCL_HOSTID", host)]));
+    let ids = Vec::from_iter((0..20).map(|_| runtimes[0].unique_id().unwrap()));
+    let step = Barrier::new(2);
+    on_threads(2, "two hosts".into(), move |rank| {
+        let runtime = &runtimes[rank.index()];
+        let device = runtime.device("cpu", 0).unwrap();
+        let join = |id| Communicator::join(runtime, &device, id, rank, 2).unwrap();
+        let mut comms = Vec::from_iter(ids.iter().map(join));
+        comms.iter().for_each(sum_in_background);
+        step.wait();
+        let last = comms.pop().unwrap();
+        match rank {
+            Rank(0) => last.abort(),
+            _ => assert_error(
+                &last.all_reduce(&mut [1u32], Op::Sum),
+                ErrorKind::Remote,
+                "rank 0",
+            ),
+        }
+        drop(last);
+        comms.iter().for_each(sum_in_background);
     });
 }
 
