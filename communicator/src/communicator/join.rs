@@ -61,6 +61,13 @@ struct Agreed {
     one_sided: Peers,
     one_sided_support: Result<()>,
     offers: Offers,
+    are_hosts_proved: bool,
+}
+
+/// What is known of the ranks before they have told each other anything.
+struct Known {
+    is_local: bool,
+    are_hosts_proved: bool,
 }
 
 impl Communicator {
@@ -149,22 +156,27 @@ impl Communicator {
         let (joiner, welcome) = joined.map_err(|error| {
             error.within(format_args!("{} cannot join", members.describe(rank)))
         })?;
-        let (comm, offers) = assemble(runtime, device, joiner, members, welcome, cancel)?;
+        let (comm, offers) = assemble(runtime, device, joiner, members, welcome, None, cancel)?;
         vendor::start(comm, &offers, cancel)
     }
 }
 
+/// The ranks of a split or a shrink do not prove again what they have in their `parent`.
 pub(super) fn assemble(
     runtime: &Runtime,
     device: &Device,
     joiner: Joiner,
     members: Arc<Members>,
     welcome: Welcome,
+    parent: Option<&Inner>,
     cancel: &Cancel,
 ) -> Result<(Communicator, Offers)> {
     let rank = members.rank;
     let secret = joiner.communicator_key(&welcome);
-    let is_local = welcome.is_local;
+    let known = Known {
+        is_local: welcome.is_local,
+        are_hosts_proved: parent.is_some_and(|parent| parent.are_hosts_proved),
+    };
     let order = *secret
         .derive("order", &[])
         .0
@@ -184,7 +196,7 @@ pub(super) fn assemble(
         &control,
         &condition,
         secret.clone(),
-        is_local,
+        known,
         cancel,
     );
     let fail = |error| condition.fail(error);
@@ -220,6 +232,7 @@ pub(super) fn assemble(
         bounce: Default::default(),
         growth_id: Default::default(),
         float8: agreed.float8,
+        are_hosts_proved: agreed.are_hosts_proved,
         runtime: runtime.clone(),
         device: device.clone(),
         condition,
@@ -239,7 +252,7 @@ fn agree(
     control: &Control,
     condition: &Arc<Condition>,
     secret: Key,
-    is_local: bool,
+    known: Known,
     cancel: &Cancel,
 ) -> Result<Agreed> {
     let settings = runtime.settings();
@@ -304,13 +317,13 @@ fn agree(
     let exchange = |round: &_| condition.all_gather(control, round, timeout, cancel);
     let reaches = peers::reached(settings, device, rank, &sharers, exchange)?;
 
-    let (nets, misconfigured) = runtime.transports(is_local)?;
+    let (nets, misconfigured) = runtime.transports(known.is_local)?;
     let (member, ports) = member::describe(runtime, device, nets, reaches, place, cores, &secret)?;
     let (mut ports, addresses): (Vec<_>, Vec<_>) =
         ports.into_iter().map(|(p, a)| (p, a.bytes)).unzip();
     let direct = direct_ports(settings, rank, device, &ports);
     let rdma = RdmaStatus::of(runtime, &member.ports);
-    let ability = Ability::of(settings, &ports).filter(|_| !is_local);
+    let ability = Ability::of(settings, &ports).filter(|_| !known.is_local);
     let part = (
         member,
         addresses.concat(),
@@ -336,7 +349,8 @@ fn agree(
     });
     let addresses: Vec<Vec<_>> = addresses.collect();
     let exchange = |probes: &_| condition.all_gather(control, probes, timeout, cancel);
-    proximity::separate(&mut members, &addresses, (rank, &mut ports), exchange)?;
+    let are_hosts_proved = known.are_hosts_proved
+        || proximity::separate(&mut members, &addresses, (rank, &mut ports), exchange)?;
 
     let graph = Graph {
         multihomed: Ability::multihomed(&abilities, &members),
@@ -373,6 +387,7 @@ fn agree(
         knows_places,
         float8,
         offers,
+        are_hosts_proved,
     })
 }
 

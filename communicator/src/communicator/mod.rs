@@ -99,6 +99,8 @@ pub(crate) struct Inner {
     /// Its lock is held for the whole of an all-gather or a shrink.
     pub control: Mutex<Control>,
     secret: Key,
+    /// Whether all ranks that claim to share a host have been found to.
+    are_hosts_proved: bool,
     /// The last id that this rank has made for a grow, until one has used it.
     growth_id: Mutex<Option<crate::UniqueId>>,
     pub device: Device,

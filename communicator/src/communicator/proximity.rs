@@ -30,16 +30,19 @@ const PAUSE: Duration = Duration::from_millis(1);
 ///
 /// Each rank attaches to the first rank of its domain. Those that cannot form a new domain, and try
 /// again among themselves. `exchange` gives every rank's value.
+///
+/// Returns whether every claim held, so that any part of these ranks needs no proof.
 pub(super) fn separate(
     members: &mut [Member],
     addresses: &[Vec<Address>],
     (rank, ports): (Rank, &mut [Port]),
     exchange: impl Fn(&Vec<Probe>) -> Result<Vec<Vec<Probe>>>,
-) -> Result<()> {
+) -> Result<bool> {
+    let mut have_held = true;
     loop {
         let firsts = firsts(members);
         if firsts.iter().flatten().all(Option::is_none) {
-            return Ok(());
+            return Ok(have_held);
         }
         let targets = firsts[rank.index()].iter();
         let targets = targets.map(|first| first.map(|(rank, index)| &addresses[rank][index]));
@@ -53,8 +56,9 @@ pub(super) fn separate(
             }
         }
         if is_settled {
-            return Ok(());
+            return Ok(have_held);
         }
+        have_held = false;
     }
 }
 

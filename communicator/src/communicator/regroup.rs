@@ -190,6 +190,7 @@ impl Communicator {
             joiner,
             members,
             welcome,
+            Some(inner),
             cancel,
         )
         .map(Some)
@@ -227,6 +228,7 @@ impl Communicator {
             joiner,
             members,
             welcome,
+            Some(inner),
             cancel,
         )
     }
