@@ -51,17 +51,16 @@ impl Runtime {
     ///
     /// # Safety
     ///
-    /// `context` must be null, for none, or a live context of the plugin's runtime. The device stays open
-    /// for as long as this runtime, and no other context may be given with the same address meanwhile.
+    /// `context` must be a live context of the plugin's runtime. The device stays open for as long
+    /// as this runtime, and no other context may be given with the same address meanwhile.
     pub unsafe fn device_in(
         &self,
         plugin: &str,
         ordinal: u32,
         context: *mut c_void,
     ) -> Result<Device> {
-        let context = (!context.is_null()).then_some(context);
         // SAFETY: the context is live.
-        unsafe { self.open_device(plugin, ordinal, context) }
+        unsafe { self.open_device(plugin, ordinal, Some(context)) }
     }
 
     /// The device that `ANYCCL_DEVICE` numbers, else the calling thread's current device of

@@ -22,6 +22,9 @@ pub fn current() -> Result<Device> {
 }
 
 pub fn open(plugin: &str, ordinal: u32) -> Result<Device> {
-    // SAFETY: the header asks for a context that stays live while it is set.
-    unsafe { runtime()?.device_in(plugin, ordinal, CONTEXT.get()) }
+    match CONTEXT.get() {
+        context if context.is_null() => runtime()?.device(plugin, ordinal),
+        // SAFETY: the header asks for a context that stays live while it is set.
+        context => unsafe { runtime()?.device_in(plugin, ordinal, context) },
+    }
 }

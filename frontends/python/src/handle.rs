@@ -89,8 +89,11 @@ unsafe extern "C" fn anyccl_py_join(
             "" => runtime.default_choice()?,
             plugin => (plugin.to_owned(), ordinal),
         };
-        // SAFETY: the program has vouched for its context.
-        let device = unsafe { runtime.device_in(&plugin, ordinal, context) }?;
+        let device = match context.is_null() {
+            true => runtime.device(&plugin, ordinal)?,
+            // SAFETY: the program has vouched for its context.
+            false => unsafe { runtime.device_in(&plugin, ordinal, context) }?,
+        };
         let rank = Rank(rank);
         let cancel = &handle.cancel;
         let joined = match names {
