@@ -25,6 +25,8 @@ use crate::{
 
 /// How many dialers are kept that have proved nothing. One more pushes the oldest out.
 const MOST_STRANGERS: usize = 64;
+/// Connections that sleep make handshakes for as long as a job runs.
+const GENERATION: usize = 512;
 /// How long an unfinished handshake is kept.
 const LONGEST_HANDSHAKE: Duration = Duration::from_secs(120);
 
@@ -38,8 +40,9 @@ pub struct Listener {
     sockets: Vec<Stream>,
     /// Oldest first.
     dialers: VecDeque<Dialer>,
-    /// The requests that were answered, so that a replayed one gets no response.
-    answered: HashSet<Vec<u8>>,
+    /// The latest requests that were answered, in two generations, so that a replayed one gets no
+    /// response. An older one gets one, but cannot finish the handshake.
+    answered: [HashSet<Vec<u8>>; 2],
     /// The last host that wanted this listener with the wrong key, and whether it had before.
     wrong_key: Option<(IpAddr, bool)>,
     /// The connections that began with a relay request, each with that. `None` refuses them.
@@ -203,7 +206,7 @@ impl Listener {
             id,
             sockets,
             dialers: VecDeque::new(),
-            answered: HashSet::new(),
+            answered: Default::default(),
             wrong_key: None,
             relayed: None,
             takes_sessions: true,
@@ -275,7 +278,8 @@ impl Listener {
     fn answer(&mut self, dialer: &mut Dialer) -> Option<()> {
         let request = &dialer.message;
         let differs = |start, id: &[u8]| request.iter().skip(start).zip(id).any(|(a, b)| a != b);
-        if differs(0, &self.psk.protocol) || self.answered.contains(request) {
+        let is_replayed = self.answered.iter().any(|some| some.contains(request));
+        if differs(0, &self.psk.protocol) || is_replayed {
             return None;
         }
         // A dialer that is told why it is refused stops trying.
@@ -291,7 +295,10 @@ impl Listener {
             self.wrong_key = Some((dialer.peer.ip(), self.wrong_key.is_some()));
             return None;
         };
-        self.answered.insert(std::mem::take(&mut dialer.message));
+        if self.answered[0].len() == GENERATION {
+            self.answered = [HashSet::new(), std::mem::take(&mut self.answered[0])];
+        }
+        self.answered[0].insert(std::mem::take(&mut dialer.message));
         dialer.cipher = Some(cipher);
         dialer.since = Instant::now();
         send(&dialer.socket, &response).ok()
