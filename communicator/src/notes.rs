@@ -51,7 +51,9 @@ impl Notes {
     /// Has `listener` called after each arrival, and now if notes are waiting.
     pub fn listen(&self, listener: impl FnMut(&Self) + Send + 'static) {
         *self.listener.lock() = Some(Box::new(listener));
-        self.notify();
+        if !self.incoming.lock().is_empty() {
+            self.notify();
+        }
     }
 
     /// For the control thread.
@@ -69,9 +71,7 @@ impl Notes {
     }
 
     fn notify(&self) {
-        if let Some(listener) = &mut *self.listener.lock()
-            && self.has_incoming()
-        {
+        if let Some(listener) = &mut *self.listener.lock() {
             listener(self);
         }
     }
