@@ -6,6 +6,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
+use std::time::Duration;
 
 use anyccl_control::{ExitReason, relay};
 use anyccl_diagnosis::{DELIVERY, GRACE};
@@ -197,9 +198,13 @@ fn leave(all: &[Arc<Handle>], senders: Vec<JoinHandle<()>>) {
             backoff.pause();
         }
     }
-    for comm in idle.iter().filter(|comm| !comm.condition.has_failed()) {
-        if let Some(control) = comm.control.try_lock() {
-            control.announce_process_exit(DELIVERY);
+    // All announce it before any waits, so that a peer which does not answer is awaited only once.
+    let start = Instant::now();
+    for patience in [Duration::ZERO, DELIVERY] {
+        for comm in idle.iter().filter(|comm| !comm.condition.has_failed()) {
+            if let Some(control) = comm.control.try_lock() {
+                control.announce_process_exit(patience.saturating_sub(start.elapsed()));
+            }
         }
     }
     senders.into_iter().for_each(|sender| drop(sender.join()));

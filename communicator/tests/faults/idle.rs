@@ -49,3 +49,17 @@ fn each_names_a_rank_that_has_died_on_another_host() {
         job.expect(&[0, 2], "each await-failure", "rank 1 on host h1 died");
     });
 }
+
+#[test]
+fn a_rank_that_aborts_while_its_peers_are_stopped_is_not_taken_for_dead() {
+    on_loopback(|| {
+        let mut job = Job::start(ALL.len(), &SETTINGS, |_, _| ());
+        job.expect(&ALL, "copy 24", "ok");
+        job.expect(&ALL, "each sum", "ok");
+        await_rest(&job);
+        job.signal(&[0, 1], Signal::STOP);
+        job.expect(&[2], "each give-up", "ok");
+        job.signal(&[0, 1], Signal::CONT);
+        job.expect(&[0, 1], "each await-exit 2", "aborted its communicator");
+    });
+}

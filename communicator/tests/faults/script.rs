@@ -208,6 +208,14 @@ fn perform(slot: &mut Option<Communicator>, order: &[&str]) -> Result<String> {
             assert!(data.into_iter().eq((0..1 << 18).map(|i| i * comm.size())));
         }
         ["destroy"] => *slot = None,
+        ["give-up"] => {
+            comm.abort();
+            *slot = None;
+        }
+        ["await-exit", rank] => loop {
+            comm.check_present(Rank(rank.parse().unwrap()))?;
+            thread::sleep(Duration::from_millis(20));
+        },
         ["check"] => comm.check()?,
         ["finish"] => comm.finish()?,
         ["await-failure"] => loop {

@@ -32,7 +32,7 @@ pub struct Control {
     /// As [`Welcome::is_local`].
     pub is_local: bool,
     shared: Arc<Shared>,
-    /// Its sender goes when the task has ended.
+    /// Its sender goes when the task has ended, or need no longer be awaited.
     ended: Mutex<mpsc::Receiver<()>>,
     membership: Option<Arc<Membership>>,
     _thread: Arc<Running>,
@@ -77,7 +77,9 @@ struct Task<F> {
     armed: Result<()>,
     shared: Arc<Shared>,
     relays: Option<Arc<Membership>>,
-    _ended: mpsc::Sender<()>,
+    /// Once it is closing, when `Control` stops waiting for it.
+    awaited_until: Option<Instant>,
+    ended: Option<mpsc::Sender<()>>,
 }
 
 impl Control {
@@ -113,7 +115,8 @@ impl Control {
             armed: Ok(()),
             shared: shared.clone(),
             relays: membership.clone(),
-            _ended: sender,
+            awaited_until: None,
+            ended: Some(sender),
         };
         let thread = thread.spawn(&shared.waker, |poller, number| {
             task.reactor.move_to(poller, number);
@@ -197,7 +200,10 @@ impl Control {
 
     /// Waits until a turn has sent the communicator's failure, for at most `patience`.
     pub fn await_failure_sent(&self, patience: Duration) {
-        let mut mesh = self.shared.mesh.lock();
+        // A turn may be writing a trace to a file system that hangs.
+        let Some(mut mesh) = self.shared.mesh.try_lock_for(patience) else {
+            return;
+        };
         self.shared.waker.wake();
         let is_unsent = |mesh: &mut Mesh| mesh.failure.is_none() || mesh.connections().are_waking();
         (self.shared.advanced).wait_while_for(&mut mesh, is_unsent, patience);
@@ -293,8 +299,9 @@ impl<F: FnMut(Turn<'_>)> Task<F> {
                 reactor,
             });
             if is_closing {
-                self.take_turn = None;
-                mesh.close();
+                // The task may outlive the layer above.
+                (self.take_turn, self.is_idle) = (None, Box::new(|| false));
+                self.awaited_until = Some(now + mesh.close());
             }
         }
         let processes = &mut common.processes;
@@ -314,6 +321,9 @@ impl<F: FnMut(Turn<'_>)> Task<F> {
                 relays.hand_over(listener);
             }
             return None;
+        }
+        if self.awaited_until.is_some_and(|until| now >= until) {
+            self.ended = None;
         }
         let deadline;
         (deadline, self.armed) = reactor.watch(mesh.connections().deadline());

@@ -50,7 +50,7 @@ const LOOK_EVERY: Duration = Duration::from_millis(100);
 /// It must not block. It returns when to run again at the latest, or `None` once it has ended.
 type Task = Box<dyn FnMut(Readiness, &mut Common) -> Option<Instant> + Send>;
 
-/// Dropping it joins the thread. All tasks must have ended.
+/// Dropping it joins the thread, and drops the tasks that are still closing.
 pub(super) struct Running {
     shared: Arc<Shared>,
     thread: Option<JoinHandle<()>>,

@@ -169,13 +169,22 @@ impl Mesh {
         is_idle && self.connections.are_all_asleep()
     }
 
-    /// From now on it only waits for its last messages to arrive.
-    pub fn close(&mut self) {
-        self.connections.close(match self.own_exit {
+    /// From now on it only waits for its last messages to arrive. Returns for how long the rank
+    /// itself should wait for that.
+    pub fn close(&mut self) -> Duration {
+        let timeouts = self.connections.context.timeouts;
+        let patience = match self.own_exit {
             // A rank that has finished must not be taken for dead, and so waits out a cut.
-            Some(ExitReason::Finished) => self.connections.context.timeouts.longest_silence(),
+            Some(ExitReason::Finished) => timeouts.longest_silence(),
             _ => HASTY_CLOSE,
-        });
+        };
+        // A connection that has slept has no socket in which they could wait for a slow peer.
+        let longest = timeouts
+            .longest_silence()
+            .max(timeouts.stopped.unwrap_or_default());
+        let is_waking = self.connections.are_waking();
+        (self.connections).close(if is_waking { longest } else { patience });
+        patience
     }
 
     fn handle_events(&mut self) {
