@@ -33,7 +33,7 @@ impl Timeouts {
     /// For a job with so many ranks on its one host, whose heartbeats would fill a few cores. Ranks
     /// that are starved would then take each other for silent, though no network lies between them.
     pub(crate) fn on_one_host(self, ranks: u32) -> Self {
-        let crowding = (ranks / 256).clamp(1, 4);
+        let crowding = (ranks / 64).clamp(1, 4);
         Self {
             silence: self.silence.map(|time| time.saturating_mul(crowding)),
             crowding,

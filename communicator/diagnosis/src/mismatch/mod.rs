@@ -39,6 +39,8 @@ pub(crate) struct Detector {
 }
 
 const DIGEST_EVERY: Duration = Duration::from_millis(250);
+/// The neighbours take turns, so many at a time, since each digest wakes a control thread.
+const MOST_TOLD: usize = 3;
 /// The most neighbours that are asked for their histories.
 const MOST_ASKED: usize = 16;
 /// How many calls of each kind a final history has.
@@ -165,10 +167,14 @@ impl Detector {
         let settled_by = (!is_final).then_some(call_time);
         let digests = Series::EACH.map(|series| Digest::of(calls, series, None, settled_by));
         for digest in digests.into_iter().flatten() {
-            for &peer in snapshot.neighbours {
-                if self.sent.insert((peer, digest.series), digest.number) != Some(digest.number) {
-                    outbox.push((peer, Message::Digest(digest)));
-                }
+            let last = |peer| self.sent.get(&(peer, digest.series)).copied();
+            let mut peers = snapshot.neighbours.to_vec();
+            peers.retain(|&peer| last(peer) != Some(digest.number));
+            peers.sort_by_key(|&peer| last(peer));
+            peers.truncate(if is_final { usize::MAX } else { MOST_TOLD });
+            for peer in peers {
+                self.sent.insert((peer, digest.series), digest.number);
+                outbox.push((peer, Message::Digest(digest)));
             }
         }
         settled_by?;
