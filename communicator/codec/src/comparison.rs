@@ -11,8 +11,11 @@ use crate::gain::STRETCH_BYTES;
 const FAST: f64 = 400e6;
 /// The stretches of each kind that a verdict needs.
 const SAMPLES: u32 = 2;
-/// A job's first stretches are slow, so a lead under this is checked against more plain ones.
-const CLEAR_LEAD: f64 = 1.3;
+/// A job's first stretches are slow, so compression gets more unless its rate is under this part.
+const HOPELESS: f64 = 0.7;
+/// A rank that beats its port's own speed puts off its first plain stretch for so many. It must still
+/// try one, since some ports claim too little.
+const PATIENCE: u32 = 32;
 /// What is left of a best rate after each slower stretch.
 const FADING: f64 = 0.97;
 /// It starts again after so many stretches, so that the slower way has under 1% of the traffic.
@@ -29,6 +32,7 @@ pub struct Comparison {
     stretch: Stretch,
     plain: Best,
     compressed: Best,
+    has_restarted: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -47,8 +51,15 @@ struct Best {
 
 impl Comparison {
     /// Counts `bytes` of payload for a link of this `speed`, and returns whether that may compress.
-    /// `saved` is all that the rank has saved until `now`.
-    pub fn allows(&mut self, bytes: u64, speed: f64, saved: u64, now: Instant) -> bool {
+    /// Its port has `claimed` a speed too. `saved` is all that the rank has saved until `now`.
+    pub fn allows(
+        &mut self,
+        bytes: u64,
+        speed: f64,
+        claimed: f64,
+        saved: u64,
+        now: Instant,
+    ) -> bool {
         if speed < FAST {
             return true;
         }
@@ -58,23 +69,24 @@ impl Comparison {
             self.stretch.bytes += bytes;
         }
         if self.stretch.bytes >= STRETCH_BYTES {
-            self.end_stretch(saved);
+            self.end_stretch(saved, self.is_open(claimed));
         }
-        self.is_open()
+        self.is_open(claimed)
     }
 
-    fn is_open(&self) -> bool {
-        let Self {
-            plain, compressed, ..
-        } = self;
+    fn is_open(&self, claimed: f64) -> bool {
+        let (plain, compressed) = (self.plain, self.compressed);
         let lead = compressed.rate / plain.rate;
-        plain.stretches >= SAMPLES
-            && (compressed.stretches < SAMPLES
-                || lead > CLEAR_LEAD
-                || lead > 1.0 && plain.stretches >= 2 * SAMPLES)
+        match compressed.stretches {
+            ..SAMPLES => true,
+            count if plain.stretches < SAMPLES => {
+                !self.has_restarted && count < PATIENCE && compressed.rate > claimed
+            }
+            count => lead > 1.0 || lead > HOPELESS && count < 2 * SAMPLES,
+        }
     }
 
-    fn end_stretch(&mut self, saved: u64) {
+    fn end_stretch(&mut self, saved: u64, is_open: bool) {
         let next = Stretch {
             saved_before: saved,
             ..Stretch::default()
@@ -82,7 +94,7 @@ impl Comparison {
         let stretch = std::mem::replace(&mut self.stretch, next);
         let saving = saved.saturating_sub(stretch.saved_before) as f64 / stretch.bytes as f64;
         // Chunks that were under way when it closed are still compressed.
-        let best = match self.is_open() && saving > LEAST_SAVING {
+        let best = match is_open && saving > LEAST_SAVING {
             true => &mut self.compressed,
             false => &mut self.plain,
         };
@@ -90,6 +102,7 @@ impl Comparison {
         best.stretches += 1;
         if self.plain.stretches + self.compressed.stretches == CYCLE {
             (self.plain, self.compressed) = Default::default();
+            self.has_restarted = true;
         }
     }
 }
@@ -100,12 +113,12 @@ mod tests {
 
     use super::*;
 
-    /// The part of 20 GB that is compressed, at these MB/s, with a pause after every 10 MB and
-    /// a slow start.
-    fn compressed_part(wire: f64, plain: f64, compressed: f64) -> f64 {
+    /// The part of so many MB that is compressed, at these MB/s, with a pause after every 10 MB and
+    /// a slow start. The port claims 1,250.
+    fn compressed_part(megabytes: u64, plain: f64, compressed: f64) -> f64 {
         let (mut comparison, mut now, mut count) = (Comparison::default(), Instant::now(), 0);
-        for megabyte in 0..20_000 {
-            let allows = comparison.allows(1_000_000, wire * 1e6, count * 300_000, now);
+        for megabyte in 0..megabytes {
+            let allows = comparison.allows(1_000_000, plain * 1e6, 1.25e9, count * 300_000, now);
             count += u64::from(allows);
             let warmth = if megabyte < 70 { 0.75 } else { 1.0 };
             now += Duration::from_secs_f64(1.0 / warmth / if allows { compressed } else { plain });
@@ -113,18 +126,26 @@ mod tests {
                 now += Duration::from_millis(50 + megabyte % 700);
             }
         }
-        count as f64 / 20_000.0
+        count as f64 / megabytes as f64
     }
 
     #[test]
     fn the_faster_way_gets_nearly_all_of_the_traffic() {
-        assert!(compressed_part(1200.0, 1150.0, 1300.0) > 0.97);
-        let loser = compressed_part(1200.0, 1150.0, 1000.0);
-        assert!((0.005..0.02).contains(&loser), "{loser}");
+        assert!(compressed_part(20_000, 1150.0, 1300.0) > 0.97);
+        for (plain, compressed) in [(1150.0, 1000.0), (3000.0, 2000.0)] {
+            let loser = compressed_part(20_000, plain, compressed);
+            let most = if compressed > 1250.0 { 0.08 } else { 0.025 };
+            assert!((0.005..most).contains(&loser), "{loser}");
+        }
+    }
+
+    #[test]
+    fn a_short_job_that_beats_its_port_is_all_compressed() {
+        assert_eq!(compressed_part(1000, 1150.0, 1700.0), 1.0);
     }
 
     #[test]
     fn a_slow_network_is_not_compared() {
-        assert_eq!(compressed_part(120.0, 115.0, 160.0), 1.0);
+        assert_eq!(compressed_part(20_000, 115.0, 160.0), 1.0);
     }
 }

@@ -50,6 +50,8 @@ struct LinkCompressor {
     forced: Option<bool>,
     account: Arc<Mutex<Account>>,
     capacity: Capacity,
+    /// What the port reports, or the settings say.
+    claimed_speed: f64,
     /// Whether the connection is to tell its speed, and can.
     asks: bool,
     /// The comparison's last word, and the payload since then.
@@ -101,6 +103,7 @@ impl Compression {
                 coders: self.coders.count.max(1).into(),
                 copies: connection.takes_unregistered(),
             },
+            claimed_speed: port.speed as f64,
             asks: settings.link_speed(&port.transport).is_none(),
             is_open: false,
             uncompared_bytes: ASK_AFTER,
@@ -167,7 +170,8 @@ impl LinkCompressor {
         if self.uncompared_bytes >= ASK_AFTER {
             let (bytes, saved) = (take(&mut self.uncompared_bytes), self.shared.bytes_saved());
             let mut comparison = self.shared.comparison.lock();
-            self.is_open = comparison.allows(bytes, self.capacity.speed, saved, Instant::now());
+            let (speed, claimed) = (self.capacity.speed, self.claimed_speed);
+            self.is_open = comparison.allows(bytes, speed, claimed, saved, Instant::now());
         }
         self.uncompared_bytes += bytes as u64;
         let mut account = self.account.lock();
