@@ -5,16 +5,18 @@
 
 use std::time::Instant;
 
-use crate::gain::STRETCH_BYTES;
+use crate::gain::{Capacity, STRETCH_BYTES};
 
-/// Below so many bytes a second even one slow core keeps up.
-const FAST: f64 = 400e6;
+/// Below so many bytes a second, a small part of a core keeps up.
+const SLOW: f64 = 150e6;
+/// Below so many for each thread, the cores keep up unless other programs take them.
+const EASY: f64 = 250e6;
 /// The stretches of each kind that a verdict needs.
 const SAMPLES: u32 = 2;
 /// A job's first stretches are slow, so compression gets more unless its rate is under this part.
 const HOPELESS: f64 = 0.7;
-/// A rank that beats its port's own speed puts off its first plain stretch for so many. It must still
-/// try one, since some ports claim too little.
+/// A rank that should keep up, or beats its port's own speed, puts off its first plain stretch for so
+/// many. It must still try one, since some ports claim too little.
 const PATIENCE: u32 = 32;
 /// What is left of a best rate after each slower stretch.
 const FADING: f64 = 0.97;
@@ -50,37 +52,43 @@ struct Best {
 }
 
 impl Comparison {
-    /// Counts `bytes` of payload for a link of this `speed`, and returns whether that may compress.
+    /// Counts `bytes` of payload for a link, and returns whether that may compress.
     /// Its port has `claimed` a speed too. `saved` is all that the rank has saved until `now`.
     pub fn allows(
         &mut self,
         bytes: u64,
-        speed: f64,
+        capacity: Capacity,
         claimed: f64,
         saved: u64,
         now: Instant,
     ) -> bool {
-        if speed < FAST {
+        let speed = capacity.speed;
+        if speed < SLOW {
             return true;
         }
+        let to_beat = if speed < EASY * capacity.threads {
+            0.0
+        } else {
+            claimed
+        };
         let seconds = (now - self.last.replace(now).unwrap_or(now)).as_secs_f64();
         if seconds < PAUSE_BYTES / speed {
             self.stretch.seconds += seconds;
             self.stretch.bytes += bytes;
         }
         if self.stretch.bytes >= STRETCH_BYTES {
-            self.end_stretch(saved, self.is_open(claimed));
+            self.end_stretch(saved, self.is_open(to_beat));
         }
-        self.is_open(claimed)
+        self.is_open(to_beat)
     }
 
-    fn is_open(&self, claimed: f64) -> bool {
+    fn is_open(&self, to_beat: f64) -> bool {
         let (plain, compressed) = (self.plain, self.compressed);
         let lead = compressed.rate / plain.rate;
         match compressed.stretches {
             ..SAMPLES => true,
             count if plain.stretches < SAMPLES => {
-                !self.has_restarted && count < PATIENCE && compressed.rate > claimed
+                !self.has_restarted && count < PATIENCE && compressed.rate > to_beat
             }
             count => lead > 1.0 || lead > HOPELESS && count < 2 * SAMPLES,
         }
@@ -117,8 +125,14 @@ mod tests {
     /// a slow start. The port claims 1,250.
     fn compressed_part(megabytes: u64, plain: f64, compressed: f64) -> f64 {
         let (mut comparison, mut now, mut count) = (Comparison::default(), Instant::now(), 0);
+        let capacity = Capacity {
+            speed: plain * 1e6,
+            threads: 2.0,
+            coders: 1.0,
+            copies: true,
+        };
         for megabyte in 0..megabytes {
-            let allows = comparison.allows(1_000_000, plain * 1e6, 1.25e9, count * 300_000, now);
+            let allows = comparison.allows(1_000_000, capacity, 1.25e9, count * 300_000, now);
             count += u64::from(allows);
             let warmth = if megabyte < 70 { 0.75 } else { 1.0 };
             now += Duration::from_secs_f64(1.0 / warmth / if allows { compressed } else { plain });
@@ -132,9 +146,9 @@ mod tests {
     #[test]
     fn the_faster_way_gets_nearly_all_of_the_traffic() {
         assert!(compressed_part(20_000, 1150.0, 1300.0) > 0.97);
-        for (plain, compressed) in [(1150.0, 1000.0), (3000.0, 2000.0)] {
+        for (plain, compressed) in [(1150.0, 1000.0), (3000.0, 2000.0), (450.0, 350.0)] {
             let loser = compressed_part(20_000, plain, compressed);
-            let most = if compressed > 1250.0 { 0.08 } else { 0.025 };
+            let most = if compressed == 1000.0 { 0.025 } else { 0.08 };
             assert!((0.005..most).contains(&loser), "{loser}");
         }
     }

@@ -170,8 +170,8 @@ impl LinkCompressor {
         if self.uncompared_bytes >= ASK_AFTER {
             let (bytes, saved) = (take(&mut self.uncompared_bytes), self.shared.bytes_saved());
             let mut comparison = self.shared.comparison.lock();
-            let (speed, claimed) = (self.capacity.speed, self.claimed_speed);
-            self.is_open = comparison.allows(bytes, speed, claimed, saved, Instant::now());
+            let (capacity, claimed) = (self.capacity, self.claimed_speed);
+            self.is_open = comparison.allows(bytes, capacity, claimed, saved, Instant::now());
         }
         self.uncompared_bytes += bytes as u64;
         let mut account = self.account.lock();
