@@ -20,7 +20,7 @@ const HOPELESS: f64 = 0.7;
 const PATIENCE: u32 = 32;
 /// What is left of a best rate after each slower stretch.
 const FADING: f64 = 0.97;
-/// It starts again after so many stretches, so that the slower way has under 1% of the traffic.
+/// It starts again after so many stretches, so that the slower way has about 1% of the traffic.
 const CYCLE: u32 = 256;
 /// A longer wait than the wire needs for so many bytes is a pause between calls.
 const PAUSE_BYTES: f64 = 16e6;
