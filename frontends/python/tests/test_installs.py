@@ -97,6 +97,9 @@ def test_a_tarball_of_make_install(tmp_path):
 
 
 def test_cargo_install_from_a_git_url(url, tmp_path):
+    # Cargo takes the sources in its own home for unchanged, and would reuse an earlier commit's crates.
+    for stale in BUILD.glob("debug/.fingerprint/anyccl*"):
+        shutil.rmtree(stale)
     # Only to compile sooner.
     plain = [f"--config=profile.dev.package.anyccl-{p}.opt-level=0" for p in ("cpu", "conformance")]
     install = ["install", "--git", url, "anyccl-cli", "--locked", "--debug", "--root", tmp_path]
