@@ -1,7 +1,5 @@
 //! Whether compression pays on a link.
 
-use std::time::Instant;
-
 /// A shorter chunk is not worth a look at its bytes.
 pub const SMALLEST_CHUNK: usize = 4 << 10;
 /// What a slow core spends on a byte that it sends or receives through the kernel, in seconds.
@@ -19,10 +17,6 @@ const EXPLORATION: f64 = 0.005;
 const MOST_CREDIT: f64 = 0.01;
 /// Enough for two trials.
 const FIRST_CREDIT: f64 = 0.0005;
-/// Throughput is taken over this much, which is several times what sockets hold.
-pub(crate) const STRETCH_BYTES: u64 = 32 << 20;
-/// What is left of a peak after each slower stretch.
-const FADING: f64 = 0.9;
 
 /// What carries a rank's chunks, on all of its links that are busy.
 #[derive(Clone, Copy, Debug)]
@@ -35,15 +29,6 @@ pub struct Capacity {
     pub coders: f64,
     /// Whether the threads also copy every byte, as with sockets.
     pub copies: bool,
-}
-
-/// The most that a rank has lately given to the network, in bytes a second. Its network is at least that
-/// fast, though each of several connections sees only its own share.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Throughput {
-    /// When the current stretch began, and its bytes so far.
-    stretch: Option<(Instant, u64)>,
-    peak: f64,
 }
 
 /// What compressing one chunk has achieved.
@@ -74,29 +59,12 @@ impl Trial {
     pub fn gain(&self, capacity: Capacity) -> f64 {
         let frame_bytes = self.frame_bytes.min(self.bytes) as f64;
         let (wire, codec) = (frame_bytes / capacity.speed, 2.0 * self.seconds);
-        // Threads that keep up with the link cannot be slower than it.
-        let both_ways = (2.0 * KERNEL).min(capacity.threads / capacity.speed);
-        let copying = frame_bytes * if capacity.copies { both_ways } else { 0.0 };
+        let copying = frame_bytes * if capacity.copies { 2.0 * KERNEL } else { 0.0 };
         let time = match self.is_alone {
             true => wire + codec,
             false => (wire.max(codec / capacity.coders)).max((codec + copying) / capacity.threads),
         };
         self.bytes as f64 / capacity.speed - time
-    }
-}
-
-impl Throughput {
-    /// Counts bytes that went out until `now`, and returns the peak.
-    pub fn add(&mut self, bytes: u64, now: Instant) -> f64 {
-        let (start, sent) = self
-            .stretch
-            .map_or((now, 0), |(start, sent)| (start, sent + bytes));
-        self.stretch = Some((start, sent));
-        if sent >= STRETCH_BYTES && now > start {
-            let rate = sent as f64 / (now - start).as_secs_f64();
-            (self.stretch, self.peak) = (Some((now, 0)), rate.max(self.peak * FADING));
-        }
-        self.peak
     }
 }
 

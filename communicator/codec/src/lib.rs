@@ -5,19 +5,19 @@
 //! a sample of it suggests. It is not told the type: it halves a plane for as long as the even and
 //! the odd bytes differ in kind.
 
-mod comparison;
 mod decode;
 mod encode;
 mod format;
 mod gain;
 mod planes;
 mod sample;
+mod traffic;
 mod vector;
 
-pub use comparison::Comparison;
 pub use format::Damaged;
 use format::{BLOCK_LINES, LINE, Line, SCRATCH_LINES};
-pub use gain::{Capacity, Credit, SMALLEST_CHUNK, Throughput, Trial};
+pub use gain::{Capacity, Credit, SMALLEST_CHUNK, Trial};
+pub use traffic::Traffic;
 pub use vector::Instructions;
 use vector::with_vector;
 

@@ -1,8 +1,6 @@
 //! The codec gives back every bit, comes near the entropy, and refuses what it did not write.
 
-use std::time::{Duration, Instant};
-
-use anyccl_codec::{Capacity, Codec, Credit, Damaged, Instructions, Throughput, Trial};
+use anyccl_codec::{Capacity, Codec, Credit, Damaged, Instructions, Trial};
 use half::{bf16, f16};
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -231,19 +229,22 @@ fn a_link_follows_its_data_from_noise_to_weights_and_back() {
 }
 
 #[test]
-fn a_peak_of_throughput_outlasts_a_pause_and_fades_on_a_slower_network() {
-    let (mut throughput, mut now) = (Throughput::default(), Instant::now());
-    let mut send = |megabytes, microseconds| {
-        (0..megabytes).fold(0.0, |_, _| {
-            now += Duration::from_micros(microseconds);
-            throughput.add(1_000_000, now) / 1e6
+fn a_rank_whose_cores_are_the_limit_gains_nothing() {
+    let trial = Trial {
+        bytes: 1_000_000,
+        frame_bytes: 670_000,
+        seconds: 0.00007,
+        is_alone: false,
+    };
+    let gain = |threads| {
+        trial.gain(Capacity {
+            speed: 800e6,
+            threads,
+            coders: 1.0,
+            copies: true,
         })
     };
-    assert_eq!(send(20, 500), 0.0);
-    assert_eq!(send(100, 500).round(), 2000.0);
-    send(1, 5_000_000);
-    assert!(send(30, 500) > 1700.0);
-    assert_eq!(send(2000, 8000).round(), 125.0);
+    assert!(gain(0.7) < 0.0 && gain(1.4) > 0.0);
 }
 
 #[test]

@@ -263,7 +263,7 @@ fn agree(
         plugin: device.plugin().to_owned(),
         sharer: Sharer::of(settings, device, member::process()),
         float8: device.float8(),
-        cores: Cores::own(),
+        cores: Cores::own(settings.host()),
         policy: settings.policy(),
         knows_places: !device.context().has_fused()
             || device.context().has_feature(FEATURE_OPEN_PLACES),
@@ -306,8 +306,9 @@ fn agree(
     let is_near = |other: &&Identity| other.contact.host == own.contact.host;
     let place = all[..rank.index()].iter().filter(is_near).count();
     let on_host = all.iter().filter(is_near).map(|other| other.cores);
-    let threads = runtime.core_share().threads(own.cores, on_host.clone());
-    let cores = (Cores::together(on_host), threads);
+    let sharers = all.iter().map(|other| (other.cores, is_near(&other)));
+    let core_share = runtime.core_share().of(own.cores, sharers);
+    let cores = (Cores::together(on_host), core_share.max(1.0) as u32);
     let formats: Vec<_> = all.iter().map(|r| (r.plugin.clone(), r.float8)).collect();
     let parts = all
         .into_iter()
@@ -381,7 +382,7 @@ fn agree(
     Ok(Agreed {
         one_sided: Peers::new(members.clone(), topology.clone(), &secret, transports),
         one_sided_support,
-        link_setup: LinkSetup::new(members, secret, ports, addresses, direct, threads),
+        link_setup: LinkSetup::new(members, secret, ports, addresses, direct, core_share),
         topology,
         surveyor,
         knows_places,

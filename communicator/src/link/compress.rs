@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use anyccl_codec::{Capacity, Codec, Comparison, Credit, SMALLEST_CHUNK, Throughput, Trial};
+use anyccl_codec::{Capacity, Codec, Credit, SMALLEST_CHUNK, Traffic, Trial};
 use anyccl_host::{Connection, Error, ErrorKind};
 use anyccl_planner::PortModel;
 use anyccl_plugin_api::abi::NO_PORT;
@@ -24,16 +24,15 @@ const RELAY_SPEED: f64 = 125e6;
 /// So many coders keep up with 25 Gbit/s in both directions.
 const MOST_CODERS: u32 = 4;
 /// The rest goes on reducing, and on changing from thread to thread.
-const SHARE_OF_CORES: f64 = 0.8;
+const SHARE_OF_CORES: f64 = 0.7;
 
 /// What the links of a rank share.
 pub(crate) struct Compression {
     /// How many cores the rank may count on.
-    cores: u32,
+    cores: f64,
     coders: Coders,
     codecs: Arc<Codecs>,
-    throughput: Mutex<Throughput>,
-    comparison: Mutex<Comparison>,
+    traffic: Mutex<Traffic>,
 }
 
 #[derive(Default)]
@@ -48,21 +47,14 @@ struct LinkCompressor {
     shared: Arc<Compression>,
     /// `None` leaves it to the credit.
     forced: Option<bool>,
-    account: Arc<Mutex<Account>>,
+    credit: Arc<Mutex<Credit>>,
     capacity: Capacity,
     /// What the port reports, or the settings say.
     claimed_speed: f64,
     /// Whether the connection is to tell its speed, and can.
     asks: bool,
-    /// The comparison's last word, and the payload since then.
+    /// The last word of the rank's traffic, and the payload since then.
     is_open: bool,
-    uncompared_bytes: u64,
-}
-
-/// What a link's codings report back.
-struct Account {
-    credit: Credit,
-    /// The bytes that the connection has been given since it was last asked for its speed.
     unasked_bytes: u64,
 }
 
@@ -73,13 +65,12 @@ struct Lent(NonNull<[u8]>);
 unsafe impl Send for Lent {}
 
 impl Compression {
-    pub fn new(cores: u32) -> Self {
+    pub fn new(cores: f64) -> Self {
         Self {
             cores,
-            coders: Coders::new(cores.saturating_sub(1).min(MOST_CODERS)),
+            coders: Coders::new(((cores - 1.0) as u32).min(MOST_CODERS)),
             codecs: Arc::default(),
-            throughput: Mutex::default(),
-            comparison: Mutex::default(),
+            traffic: Mutex::default(),
         }
     }
 
@@ -93,20 +84,17 @@ impl Compression {
         Box::new(LinkCompressor {
             shared: self.clone(),
             forced: settings.compression(),
-            account: Arc::new(Mutex::new(Account {
-                credit: Credit::default(),
-                unasked_bytes: ASK_AFTER,
-            })),
+            credit: Arc::default(),
             capacity: Capacity {
                 speed: port.speed.max(1) as f64,
-                threads: f64::from(self.cores.min(MOST_CODERS + 2)) * SHARE_OF_CORES,
+                threads: self.cores.min((MOST_CODERS + 2).into()) * SHARE_OF_CORES,
                 coders: self.coders.count.max(1).into(),
                 copies: connection.takes_unregistered(),
             },
             claimed_speed: port.speed as f64,
             asks: settings.link_speed(&port.transport).is_none(),
             is_open: false,
-            uncompared_bytes: ASK_AFTER,
+            unasked_bytes: ASK_AFTER,
         })
     }
 
@@ -164,32 +152,29 @@ impl Lent {
 impl LinkCompressor {
     /// Whether to try the next chunk.
     fn allows(&mut self, bytes: usize, connection: &mut Connection) -> bool {
-        if self.asks && self.account.lock().unasked_bytes >= ASK_AFTER {
-            self.follow_speed(connection);
+        if self.unasked_bytes >= ASK_AFTER {
+            self.ask(connection);
         }
-        if self.uncompared_bytes >= ASK_AFTER {
-            let (bytes, saved) = (take(&mut self.uncompared_bytes), self.shared.bytes_saved());
-            let mut comparison = self.shared.comparison.lock();
-            let (capacity, claimed) = (self.capacity, self.claimed_speed);
-            self.is_open = comparison.allows(bytes, capacity, claimed, saved, Instant::now());
-        }
-        self.uncompared_bytes += bytes as u64;
-        let mut account = self.account.lock();
-        let allows = self.is_open && account.credit.allows(bytes, self.capacity);
-        account.unasked_bytes += if allows { 0 } else { bytes as u64 };
-        allows
+        self.unasked_bytes += bytes as u64;
+        self.is_open && self.credit.lock().allows(bytes, self.capacity)
     }
 
-    fn follow_speed(&mut self, connection: &mut Connection) {
-        let bytes = take(&mut self.account.lock().unasked_bytes);
-        let least = self.shared.throughput.lock().add(bytes, Instant::now());
-        let path = connection.describe();
-        self.asks = path.is_ok();
-        self.capacity.speed = least.max(match path {
-            Ok(path) if path.speed > 0 => path.speed as f64,
-            Ok(path) if path.port == NO_PORT => RELAY_SPEED,
-            _ => self.capacity.speed,
-        });
+    fn ask(&mut self, connection: &mut Connection) {
+        let path = self.asks.then(|| connection.describe().ok()).flatten();
+        self.asks = path.is_some();
+        let (capacity, claimed) = (&mut self.capacity, self.claimed_speed);
+        let (bytes, saved) = (take(&mut self.unasked_bytes), self.shared.bytes_saved());
+        let mut traffic = self.shared.traffic.lock();
+        traffic.add(bytes, saved, capacity.speed, Instant::now());
+        if let Some(path) = path {
+            capacity.speed = match path.speed {
+                0 if path.port == NO_PORT => RELAY_SPEED,
+                0 => capacity.speed,
+                speed => speed as f64,
+            };
+            capacity.speed = traffic.speed(*capacity, claimed);
+        }
+        self.is_open = traffic.allows(*capacity, claimed);
     }
 }
 
@@ -205,7 +190,7 @@ impl Compressor for LinkCompressor {
         if bytes < SMALLEST_CHUNK || !forced.unwrap_or_else(|| self.allows(bytes, connection)) {
             return None;
         }
-        let (codecs, account) = (self.shared.codecs.clone(), self.account.clone());
+        let (codecs, credit) = (self.shared.codecs.clone(), self.credit.clone());
         let (slot, lent, capacity) = (Lent(slot), lent.map(Lent), self.capacity);
         Some(self.shared.coders.start(bytes, is_alone, move || {
             // SAFETY: the work ends before its coding is dropped, and until then the memory is lent.
@@ -220,13 +205,11 @@ impl Compressor for LinkCompressor {
                     seconds,
                     is_alone,
                 };
-                forced.unwrap_or_else(|| account.lock().credit.settle(trial, capacity))
+                forced.unwrap_or_else(|| credit.lock().settle(trial, capacity))
             };
             // The chunks ahead of this one may have spent the credit.
-            let tries = forced.unwrap_or_else(|| account.lock().credit.is_left());
-            let frame_bytes = tries.then(|| codecs.encode(slot, lent, pays)).flatten();
-            account.lock().unasked_bytes += frame_bytes.unwrap_or(bytes) as u64;
-            Ok(frame_bytes)
+            let tries = forced.unwrap_or_else(|| credit.lock().is_left());
+            Ok(tries.then(|| codecs.encode(slot, lent, pays)).flatten())
         }))
     }
 

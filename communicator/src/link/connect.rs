@@ -76,7 +76,7 @@ impl LinkSetup {
         ports: Vec<Port>,
         addresses: Vec<Vec<Address>>,
         direct: Vec<Vec<bool>>,
-        cores: u32,
+        cores: f64,
     ) -> Self {
         Self {
             members,

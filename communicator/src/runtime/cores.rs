@@ -1,34 +1,43 @@
 //! How much of its host's processor a rank may count on.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::Relaxed;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
+use parking_lot::Mutex;
 use rustix::thread::{CpuSet, sched_getaffinity};
 use serde::{Deserialize, Serialize};
 
 /// Unless the user asks for them: more threads of one rank only compete for memory bandwidth.
-const MOST_THREADS: u32 = 8;
+const MOST_THREADS: f64 = 8.0;
 
 /// The cores that a rank may run on.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Cores {
-    /// A quota may make it less than the range holds.
+    /// A quota may make it less than `allowed`.
     pub count: u32,
+    allowed: u32,
     /// The lowest of their numbers. Launchers bind ranks to the same cores, or to different ones.
     first: Option<usize>,
+    /// Containers have host names of their own, but the cores of one machine.
+    machine: u64,
 }
 
 /// The fewest cores that a process has had to itself in any communicator. A communicator of a few
 /// ranks does not show the others that share their host.
-pub(crate) struct CoreShare(AtomicU32);
+pub(crate) struct CoreShare(Mutex<f64>);
 
 impl Cores {
-    pub fn own() -> Self {
+    /// A `host` that the user has named is a machine of its own.
+    pub fn own(host: &str) -> Self {
         let allowed = sched_getaffinity(None).ok();
+        let count = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32);
+        let boot = std::fs::read("/proc/sys/kernel/random/boot_id").ok();
+        let name = (boot.is_none() || host != anyccl_settings::host_name()).then_some(host);
         Self {
-            count: std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32),
+            count,
+            allowed: allowed.map_or(count, |set| set.count()),
             first: allowed.and_then(|set| (0..CpuSet::MAX_CPU).find(|&core| set.is_set(core))),
+            machine: BuildHasherDefault::<DefaultHasher>::new().hash_one((boot, name)),
         }
     }
 
@@ -41,17 +50,23 @@ impl Cores {
 
 impl Default for CoreShare {
     fn default() -> Self {
-        Self(AtomicU32::new(MOST_THREADS))
+        Self(Mutex::new(MOST_THREADS))
     }
 }
 
 impl CoreShare {
-    /// The threads for a rank with `own` cores. `on_host` has those of all of its host's ranks.
-    pub(crate) fn threads(&self, own: Cores, on_host: impl Iterator<Item = Cores>) -> u32 {
-        let sharers = on_host.filter(|other| other.first == own.first).count();
-        let share = (own.count / sharers.max(1) as u32).max(1);
-        // It orders nothing.
-        self.0.fetch_min(share, Relaxed).min(share)
+    /// The share of a rank with `own` cores, which may be a part of one. `all` has every rank's
+    /// cores, and whether it is on the same host.
+    pub(crate) fn of(&self, own: Cores, all: impl Iterator<Item = (Cores, bool)>) -> f64 {
+        let (mut on_host, mut on_machine) = (0.0, 0.0);
+        for (other, is_near) in all.filter(|(other, _)| other.first == own.first) {
+            on_host += f64::from(is_near);
+            on_machine += f64::from(other.machine == own.machine);
+        }
+        let share = (f64::from(own.count) / on_host).min(f64::from(own.allowed) / on_machine);
+        let mut least = self.0.lock();
+        *least = least.min(share);
+        *least
     }
 }
 
@@ -59,29 +74,50 @@ impl CoreShare {
 mod tests {
     use super::*;
 
-    fn threads(share: &CoreShare, count: u32, firsts: &[usize]) -> u32 {
-        let cores = |&first| Cores {
+    fn cores(count: u32, first: usize) -> Cores {
+        Cores {
             count,
+            allowed: count,
             first: Some(first),
-        };
-        share.threads(cores(&firsts[0]), firsts.iter().map(cores))
+            machine: 0,
+        }
+    }
+
+    fn on_one_host(share: &CoreShare, count: u32, firsts: &[usize]) -> f64 {
+        let all = firsts.iter().map(|&first| (cores(count, first), true));
+        share.of(cores(count, firsts[0]), all)
     }
 
     #[test]
     fn only_ranks_on_the_same_cores_divide_them() {
-        let fresh = |count, firsts| threads(&CoreShare::default(), count, firsts);
-        assert_eq!(fresh(16, &[0; 8]), 2);
-        assert_eq!(fresh(4, &[0, 4, 8, 12]), 4);
-        assert_eq!(fresh(8, &[0, 8, 0, 8]), 4);
-        assert_eq!(fresh(2, &[0; 5]), 1);
+        let fresh = |count, firsts| on_one_host(&CoreShare::default(), count, firsts);
+        assert_eq!(fresh(16, &[0; 8]), 2.0);
+        assert_eq!(fresh(4, &[0, 4, 8, 12]), 4.0);
+        assert_eq!(fresh(8, &[0, 8, 0, 8]), 4.0);
+        assert_eq!(fresh(2, &[0; 5]), 0.4);
         assert_eq!(fresh(224, &[0]), MOST_THREADS);
+    }
+
+    #[test]
+    fn containers_share_their_machine_and_each_has_its_own_quota() {
+        let among = |count, machines: [u64; 4]| {
+            let on = |machine| Cores {
+                count,
+                machine,
+                ..cores(8, 0)
+            };
+            let all = machines.into_iter().zip([true, false, false, false]);
+            CoreShare::default().of(on(0), all.map(|(machine, is_near)| (on(machine), is_near)))
+        };
+        assert_eq!(among(8, [0, 0, 0, 0]), 2.0);
+        assert_eq!(among(8, [0, 1, 2, 3]), 8.0);
+        assert_eq!(among(3, [0, 0, 1, 1]), 3.0);
     }
 
     #[test]
     fn ranks_that_are_bound_apart_add_their_cores_up() {
         let together = |count, firsts: &[usize]| {
-            let firsts = firsts.iter().copied().map(Some);
-            Cores::together(firsts.map(|first| Cores { count, first }))
+            Cores::together(firsts.iter().map(|&first| cores(count, first)))
         };
         assert_eq!(together(16, &[0; 8]), 16);
         assert_eq!(together(1, &[0, 1, 2, 3]), 4);
@@ -91,7 +127,7 @@ mod tests {
     #[test]
     fn a_communicator_of_fewer_ranks_gets_no_more_threads() {
         let share = CoreShare::default();
-        assert_eq!(threads(&share, 16, &[0; 8]), 2);
-        assert_eq!(threads(&share, 16, &[0; 2]), 2);
+        assert_eq!(on_one_host(&share, 16, &[0; 8]), 2.0);
+        assert_eq!(on_one_host(&share, 16, &[0; 2]), 2.0);
     }
 }

@@ -123,6 +123,25 @@ fn by_default_a_slow_link_compresses_unless_it_is_encrypted() {
 }
 
 #[test]
+fn a_link_that_compresses_on_a_fast_network_also_tries_the_other_way() {
+    let fast = with_coders().with("ANYCCL_LINK_SPEEDS", "tcp=160M");
+    fast.run(|comm| {
+        let mut zeros = comm.device().alloc::<f32>(1 << 22).unwrap();
+        zeros.write(0, &vec![0.0; 1 << 22]).unwrap();
+        let savings = Vec::from_iter((0..100).map(|_| {
+            let before = comm.bytes_saved();
+            comm.broadcast(&mut zeros, Rank(0)).unwrap();
+            comm.barrier().unwrap();
+            comm.bytes_saved() - before
+        }));
+        if comm.rank() == Rank(0) {
+            let first_plain = savings.iter().position(|&saved| saved == 0);
+            assert!(first_plain.is_some_and(|call| call >= 60), "{savings:?}");
+        }
+    });
+}
+
+#[test]
 fn replays_of_a_graph_are_compressed() {
     if each_way(2).is_empty() {
         return;
