@@ -28,7 +28,8 @@ PLUGINS := cpu cuda hip shm tcp
 rdma_lacks = $(shell CC="$(CC)" plugins/verbs/missing-tools)
 PLUGINS += $(if $(rdma_lacks),,ib roce)
 # So is the sycl plugin, whose C++ part is built against Intel's runtime.
-sycl_lacks = $(shell CXX="$(CXX)" $(if $(SYCL_ROOT),SYCL_ROOT="$(SYCL_ROOT)") plugins/sycl/bridge/build --lacks)
+build_bridge = plugins/sycl/bridge/build
+sycl_lacks = $(shell CXX="$(CXX)" $(if $(SYCL_ROOT),SYCL_ROOT="$(SYCL_ROOT)") $(build_bridge) --lacks)
 PLUGINS += $(if $(sycl_lacks),,sycl)
 PACKAGES := cli nccl rccl redirect nccl-net python $(PLUGINS)
 HEADERS := plugin-api/include/anyccl_plugin.h $(wildcard frontends/nccl/include/*)
@@ -54,7 +55,7 @@ workspace = --workspace $(if $(CI),,$(if $(rdma_lacks),$(patsubst %,--exclude an
 all:
 	$(if $(rdma_lacks),@echo "Leaving out the ib and roce plugins for want of: $(rdma_lacks)")
 	$(if $(PREBUILT_DIR),,$(CARGO) build --profile $(cargo_profile) $(PACKAGES:%=-p anyccl-%))
-	$(if $(sycl_lacks),@echo "Leaving out the sycl plugin for want of: $(sycl_lacks)",plugins/sycl/bridge/build "$(built)")
+	$(if $(sycl_lacks),@echo "Leaving out the sycl plugin for want of: $(sycl_lacks)",$(build_bridge) "$(built)")
 
 # `install` unlinks the old file first, so a program that has it mapped keeps running.
 install: all
@@ -190,8 +191,9 @@ packages:
 	frontends/packages/build "$(package_tools)" "$(dist)" $(PROFILE) $(ARCHES)
 
 test-packages: packages
+	.ci/install-sycl
 	TEST_TOOLS="$(package_tools)" TEST_DIST="$(dist)" TEST_PROFILE=$(patsubst dev,debug,$(PROFILE)) \
-		TEST_ARCHES="$(ARCHES)" "$(package_tools)/python/bin/pytest" \
+		TEST_ARCHES="$(ARCHES)" TEST_SYCL="$(abspath $(CARGO_TARGET_DIR))/sycl" "$(package_tools)/python/bin/pytest" \
 		-q -ra -n 2 -p no:cacheprovider --durations 5 frontends/packages/tests
 
 FUZZ_SECONDS ?= 60

@@ -10,6 +10,7 @@ REPOSITORY = Path(__file__).resolve().parents[3]
 TOOLS = Path(os.environ["TEST_TOOLS"])
 DIST = Path(os.environ["TEST_DIST"])
 ARCHES = os.environ["TEST_ARCHES"].split()
+SYCL = Path(os.environ["TEST_SYCL"])
 PROFILE = os.environ["TEST_PROFILE"]
 VERSION = tomllib.loads((REPOSITORY / "Cargo.toml").read_text())["workspace"]["package"]["version"]
 

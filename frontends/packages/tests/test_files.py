@@ -29,7 +29,8 @@ def test_the_wheel_has_every_plugin_and_no_library_of_others(arch):
     names = zipfile.ZipFile(DIST / files(arch)["wheel"]).namelist()
     libraries = {Path(name).name for name in names if ".so" in name}
     assert libraries >= {f"libanyccl_{name}.so" for name in PLUGINS}
-    assert not [name for name in libraries if not re.match("lib(anyccl_|[nr]ccl)", name)]
+    bridges = {"bridge-8.so", "bridge-9.so"} if arch == "x86_64" else set()
+    assert {name for name in libraries if not re.match("lib(anyccl_|[nr]ccl)", name)} == bridges
 
 
 @pytest.mark.parametrize("arch", ARCHES)
@@ -66,7 +67,8 @@ def test_the_sdist_has_all_that_a_wheel_is_made_of(tmp_path):
     if ARCHES[0] != "x86_64":
         return
     install = [TOOLS / "python/bin/pip", "wheel", "--no-build-isolation", "--no-deps", DIST / SDIST]
-    succeed(*install, cwd=tmp_path, env=os.environ | {"PREBUILT_DIR": str(built)})
+    prebuilt = {"PREBUILT_DIR": str(built), "MAKEFLAGS": "build_bridge=true"}
+    succeed(*install, cwd=tmp_path, env=os.environ | prebuilt)
     (wheel,) = tmp_path.glob(f"anyccl-{VERSION}-*.whl")
     ours, theirs = (
         {name for name in zipfile.ZipFile(each).namelist() if not name.endswith("/")}

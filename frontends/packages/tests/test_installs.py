@@ -6,6 +6,7 @@ import pytest
 from release import (
     BENCH,
     PLUGINS,
+    SYCL,
     TOOLS,
     TWO_RANKS,
     VERSION,
@@ -36,6 +37,15 @@ def test_the_wheel(machine):
     machine(f"""{IN_VENV} prefix=$(python -c 'import anyccl; print(anyccl.PREFIX)')
         cc examples/all_reduce.c -I"$prefix/include" -L"$prefix/lib" -lnccl""")
     check_program(machine(f"{IN_VENV} anyccl run -- ./a.out"))
+
+
+def test_the_wheel_runs_on_intels_runtime_and_says_when_that_is_missing(machine):
+    machine(WHEEL)
+    assert "LD_LIBRARY_PATH" in machine(f"{IN_VENV} ! {BENCH} --devices sycl 2>&1")
+    (machine.home / "intel").mkdir()
+    succeed("mount", "--bind", SYCL, machine.home / "intel")
+    runtime = "LD_LIBRARY_PATH=~/intel/lib OCL_ICD_FILENAMES=~/intel/lib/libintelocl.so"
+    check_bench(machine(f"{IN_VENV} {runtime} {BENCH} --devices sycl,cpu"))
 
 
 def test_the_deb_leaves_the_nccl_of_the_system_alone(machine):
