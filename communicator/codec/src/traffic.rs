@@ -12,7 +12,7 @@ const STRETCH_BYTES: u64 = 32 << 20;
 /// Below so many bytes a second, a small part of a core keeps up.
 const SLOW: f64 = 150e6;
 /// Below so many for each thread, the cores keep up unless other programs take them.
-const EASY: f64 = 250e6;
+const EASY: f64 = 300e6;
 /// The stretches of each kind that a verdict needs.
 const SAMPLES: u32 = 2;
 /// A job's first stretches are slow, so compression gets more unless its rate is under this part.
@@ -175,12 +175,12 @@ mod tests {
     fn a_port_is_believed_until_plain_traffic_has_been_timed_unless_the_cores_keep_up() {
         let (mut traffic, mut now) = (Traffic::default(), Instant::now());
         assert_eq!(traffic.speed(capacity(120.0), 1.25e9), 120e6);
-        assert_eq!(traffic.speed(capacity(600.0), 1.25e9), 1.25e9);
+        assert_eq!(traffic.speed(capacity(700.0), 1.25e9), 1.25e9);
         for _ in 0..70 {
             now += Duration::from_millis(2);
             traffic.add(1_000_000, 0, 600e6, now);
         }
-        assert_eq!(traffic.speed(capacity(600.0), 1.25e9), 600e6);
+        assert_eq!(traffic.speed(capacity(700.0), 1.25e9), 700e6);
     }
 
     #[test]

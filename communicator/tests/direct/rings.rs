@@ -1,7 +1,7 @@
 //! Where a pumped link's ring lies, and that the right bytes cross it either way.
 
-use std::sync::LazyLock;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Barrier, LazyLock};
 use std::time::Duration;
 
 use anyccl::{Call, Collective, Communicator, Contents, DataType, Op, Rank};
@@ -124,6 +124,9 @@ fn a_chunk_is_two_messages_only_towards_a_direct_end_and_a_tiny_one_needs_no_flu
 
 #[test]
 fn a_nic_moves_registered_buffers_themselves() {
+    // Under compute-sanitizer, a wait for a stream that has run a kernel waits for all of the GPU's
+    // kernels. So no rank starts a call until all have read the last one's result.
+    static HAVE_READ: Barrier = Barrier::new(3);
     let devices = std::env::var("TEST_DEVICES").unwrap_or_default();
     let second = devices.split(',').nth(1).map_or_else(gpu, String::from);
     run_on(
@@ -147,10 +150,12 @@ fn a_nic_moves_registered_buffers_themselves() {
             assert_eq!((moved, comm.zero_copy_bytes()), (expected, expected));
             drop(registration);
             assert_eq!(ledger(&port).regions.iter().find(is_within), None);
+            all.read(0, &mut [0]).unwrap();
 
             for (index, collective) in Case::collectives(Op::Sum, Rank(1)).into_iter().enumerate() {
                 let case = Case::new(collective, DataType::U64, BYTES as usize / 8);
                 let is_registered = (comm.rank().index() + index) % 4 != 0;
+                HAVE_READ.wait();
                 Case {
                     is_registered,
                     ..case
