@@ -1,21 +1,25 @@
 //! What a communicator does for its queue: links, the journal, statistics and failures.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use anyccl_diagnosis::Words;
 use anyccl_host::{LiveStream, VendorCommunicator};
-use anyccl_plugin_api::abi::Reduction;
+use anyccl_plugin_api::abi::{Reduction, Relocation};
 use anyccl_process::Backoff;
 use anyccl_scheduler::{
-    Client, Connector, Counter, End, EndKey, Lender, Observer, Queue, Transfer,
+    Client, Connector, Counter, End, EndKey, Lender, Observer, Queue, Target, Transfer,
 };
 
 use super::watch::mismatch;
 use super::{Handle, Inner, Wait};
+use crate::device::Turn;
 use crate::{Error, Result};
 
 impl Client for Handle {
+    type Turn<'a> = Turn<'a>;
+
     #[inline]
     fn queue(&self) -> &Queue {
         &self.queue
@@ -50,6 +54,25 @@ impl Client for Handle {
 
     fn release(&self) {
         self.condition.release();
+    }
+
+    fn wake_pumps<'a>(&self, ends: impl Iterator<Item = &'a End>, bytes: u64) -> Result<()> {
+        self.progress.wake(ends, bytes)
+    }
+
+    fn run_in_parallel(&self, count: usize, task: &(dyn Fn(usize) + Sync)) {
+        self.pool.run(count, task);
+    }
+
+    fn first_use(&self) -> Turn<'_> {
+        self.device.first_use()
+    }
+
+    fn forward(
+        &self,
+        targets: impl Iterator<Item = Target>,
+    ) -> Result<(Vec<Relocation>, Arc<dyn Send + Sync>)> {
+        self.relocation.add(&self.device, targets)
     }
 
     unsafe fn reduce_on_host(&self, stream: LiveStream, reduction: &Reduction) -> Result<()> {
@@ -94,7 +117,7 @@ impl Connector for Handle {
             let mut is_done = true;
             for (comm, setup, wait) in &mut ranks {
                 let steering = |link| comm.surveyor.as_ref()?.address_for(link);
-                if setup.advance(&comm.queue, &steering)? {
+                if setup.advance(&comm.queue, &comm.device, &steering)? {
                     backoff.reset();
                 }
                 let mut awaited = setup.awaited().peekable();

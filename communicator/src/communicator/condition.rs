@@ -10,6 +10,7 @@ use anyccl_diagnosis::{Calls, Recorder, trace_events};
 use anyccl_host::OwnedEvent;
 use anyccl_planner::Rank;
 use anyccl_process::{Instant, PerProcess};
+use anyccl_proxy::Pumps;
 use anyccl_scheduler::{Links, State};
 use parking_lot::Mutex;
 
@@ -28,6 +29,7 @@ pub(crate) struct Condition {
     pub recorder: Arc<Recorder>,
     pub state: Arc<State>,
     pub links: Arc<Links>,
+    pub pumps: Arc<Pumps>,
     pub hold: Hold,
     pub gauges: Gauges,
     /// Set at start-up on every rank, if a vendor's library serves any of them.
@@ -83,7 +85,7 @@ impl Condition {
         control_thread: Waker,
         device: &Device,
     ) -> Result<Arc<Self>> {
-        let state = State::new(device.arena())?;
+        let state = State::new(&**device.arena())?;
         let settings = &members.settings;
         let token = u64::from_le_bytes(anyccl_socket::random()?);
         let calls = Calls::new(members.size, device.is_host());
@@ -92,6 +94,7 @@ impl Condition {
             recorder: Arc::new(Recorder::new(members.clone(), name, token, calls)),
             members: members.clone(),
             links: Links::new(state.clone()),
+            pumps: Pumps::new(state.clone(), device.is_host()),
             state,
             hold: Hold {
                 fence: OnceLock::new(),

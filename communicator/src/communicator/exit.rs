@@ -12,7 +12,8 @@ use anyccl_control::{ExitReason, relay};
 use anyccl_diagnosis::{DELIVERY, GRACE};
 use anyccl_planner::Rank;
 use anyccl_process::{Backoff, Instant, PerProcess};
-use anyccl_scheduler::{Direction, Leftover};
+use anyccl_proxy::Leftover;
+use anyccl_scheduler::Direction;
 
 use super::{Communicator, Handle, Inner, Wait};
 use crate::Error;
@@ -114,7 +115,7 @@ impl Inner {
         let is_settled = is_locked
             && !condition.state.may_replay()
             && (!self.device.is_host() || self.is_quiet());
-        let pumps = condition.links.pumps().into_iter().filter(|pump| {
+        let pumps = condition.pumps.all().into_iter().filter(|pump| {
             let end = &pump.end;
             end.direction == Direction::Produce
                 && !end.is_busy()

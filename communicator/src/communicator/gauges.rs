@@ -9,6 +9,7 @@ use std::time::Duration;
 use anyccl_host::Connection;
 use anyccl_planner::{Rank, RouteKind, Topology};
 use anyccl_process::Instant;
+use anyccl_proxy::Pumps;
 use anyccl_scheduler::{Direction, End, EndKey, Links};
 use anyccl_status::{Answer, Meter, Question};
 use parking_lot::Mutex;
@@ -97,10 +98,8 @@ impl Gauges {
     }
 
     /// Gives the meter the bytes since the last call, which must also come before links are removed.
-    pub fn count_bytes(&self, links: &Links) {
+    pub fn count_bytes(&self, links: &Links, pumps: &Pumps) {
         let mut all = self.counted.lock();
-        let pumps = links.pumps().into_iter();
-        let pumps = HashMap::<_, _>::from_iter(pumps.map(|pump| (Arc::as_ptr(&pump.end), pump)));
         let ends = links.ends().clone();
         for end in &ends {
             let counted = all.entry((end.key, end.direction)).or_default();
@@ -114,7 +113,7 @@ impl Gauges {
                 self.meter.lock().add_received(bytes);
                 continue;
             }
-            let pump = pumps.get(&Arc::as_ptr(end));
+            let pump = pumps.of(end);
             let wants_port = bytes > 0 || !counted.has_told;
             let ask = |connection: &mut Connection| {
                 let port = wants_port.then(|| connection.port_name());

@@ -65,7 +65,7 @@ impl Inspection {
         if idle_after.is_some() && idle_after == self.idle_after {
             self.is_among_many = self.is_among_many || Condition::all().len() > FEW_COMMUNICATORS;
             if self.is_among_many {
-                condition.links.pumps().iter().for_each(|pump| pump.trim());
+                condition.pumps.all().iter().for_each(|pump| pump.trim());
             }
         }
         *self = Self {

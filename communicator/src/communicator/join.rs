@@ -8,6 +8,7 @@ use anyccl_control::{Contact, Control, Joiner, Members, Names, Welcome};
 use anyccl_host::Float8;
 use anyccl_planner::{Graph, Member, Policy, Rank, RouteKind, Topology};
 use anyccl_plugin_api::abi::{Address, FEATURE_OPEN_PLACES, FEATURE_WEIGHTS};
+use anyccl_proxy::Progress;
 use anyccl_scheduler::{Queue, QueueOptions};
 use anyccl_settings::shared_settings;
 use anyccl_socket::Key;
@@ -205,7 +206,6 @@ pub(super) fn assemble(
     let options = QueueOptions {
         order: (order, rank),
         name: condition.recorder.name.clone(),
-        progress_threads: agreed.link_setup.progress_threads(),
         knows_places: agreed.knows_places,
         rewrite: match device.context().has_feature(FEATURE_WEIGHTS) {
             true => |plan, _, _| plan,
@@ -214,13 +214,21 @@ pub(super) fn assemble(
     };
     let links = condition.links.clone();
     let queue = Queue::new(device.core().clone(), agreed.topology, links, options).map_err(fail)?;
+    device.arena().add_queue(&queue);
+    let (arena, pumps) = (device.arena().clone(), condition.pumps.clone());
+    let threads = agreed.link_setup.progress_threads(&queue);
+    let registry = Registry::new(&queue, arena, pumps, condition.registrations.clone());
     let _ = condition.gauges.crowding.set(queue.crowding);
     let host_reducer = (device.context().limits.lacking_types != 0)
         .then(|| HostReducer::new(device, &runtime.host_device()?));
     let inner = Inner {
         host_reducer: host_reducer.transpose().map_err(fail)?,
-        registry: Arc::new(Registry::new(&queue, condition.registrations.clone())),
+        registry: Arc::new(registry),
         queue,
+        suspended_ends: Default::default(),
+        relocation: Default::default(),
+        pool: Default::default(),
+        progress: Progress::new(condition.pumps.clone(), threads),
         one_sided: Service::new(&condition, agreed.one_sided),
         one_sided_support: agreed.one_sided_support,
         compression: agreed.link_setup.compression.clone(),
@@ -382,7 +390,15 @@ fn agree(
     Ok(Agreed {
         one_sided: Peers::new(members.clone(), topology.clone(), &secret, transports),
         one_sided_support,
-        link_setup: LinkSetup::new(members, secret, ports, addresses, direct, core_share),
+        link_setup: LinkSetup::new(
+            members,
+            condition.pumps.clone(),
+            secret,
+            ports,
+            addresses,
+            direct,
+            core_share,
+        ),
         topology,
         surveyor,
         knows_places,
@@ -401,7 +417,12 @@ impl Condition {
         port: &mut Port,
         secret: &Key,
     ) -> Option<Arc<Surveyor>> {
-        let parts = (self.members.clone(), self.links.clone(), self.state.clone());
+        let parts = (
+            self.members.clone(),
+            self.links.clone(),
+            self.pumps.clone(),
+            self.state.clone(),
+        );
         let this = self.clone();
         let fail = Box::new(move |error| this.fail(error));
         let surveyor = Surveyor::new(topology, parts, control.aside(), port, secret, fail)?;

@@ -14,9 +14,11 @@ mod misconfigured;
 mod monitor;
 mod outside;
 mod peers;
+mod pool;
 mod proximity;
 mod register;
 mod regroup;
+mod relocation;
 mod service;
 pub mod status;
 mod suspend;
@@ -34,12 +36,15 @@ use std::sync::{Arc, OnceLock, Weak};
 use anyccl_control::{Control, ExitReason, Names};
 use anyccl_planner::{Graph, Plan, Rank, Selection, Shape, Topology};
 use anyccl_process::Backoff;
-use anyccl_scheduler::{Block, Counter, End, Queue};
+use anyccl_proxy::Progress;
+use anyccl_scheduler::{Block, Counter, End, EndKey, Queue};
 use anyccl_socket::Key;
 use condition::Condition;
 pub(crate) use condition::Hold;
 use parking_lot::Mutex;
+use pool::Pool;
 pub use register::Registration;
+use relocation::Relocator;
 use service::Service;
 pub(crate) use watch::Wait;
 pub use window::Window;
@@ -94,6 +99,11 @@ pub(crate) struct Inner {
     pub surveyor: Option<Arc<Surveyor>>,
     /// Its lock is held for the whole of a submission. Neither `check` nor `abort` needs it.
     pub queue: Queue,
+    /// The ends that it had when it was last suspended.
+    suspended_ends: Mutex<Vec<EndKey>>,
+    relocation: Relocator,
+    pool: Pool,
+    progress: Progress,
     /// Set at start-up, if this rank shares a vendor's library with others.
     pub library: OnceLock<Library>,
     /// Its lock is held for the whole of an all-gather or a shrink.
@@ -341,7 +351,9 @@ impl Inner {
     /// The peers that would lose chunks, puts or signals if this rank went now.
     fn undelivered_peers(&self) -> impl Iterator<Item = Rank> {
         let one_sided = self.one_sided.engine.lock().undelivered();
-        link::undelivered(&self.queue).into_iter().chain(one_sided)
+        link::undelivered(&self.queue, &self.condition.pumps)
+            .into_iter()
+            .chain(one_sided)
     }
 
     fn statistics(&self) -> Statistics {
@@ -351,7 +363,9 @@ impl Inner {
             vendor_calls: count(Counter::LibraryCalls),
             bytes_sent: count(Counter::BytesSent),
             bytes_received: count(Counter::BytesReceived),
-            link_bytes: self.queue.memory_bytes() + self.bounce.lock().bytes,
+            link_bytes: self.queue.memory_bytes()
+                + self.relocation.bytes()
+                + self.bounce.lock().bytes,
         }
     }
 

@@ -3,6 +3,7 @@
 //! The ranks drop all of their links and scratch memory, and later make them anew. Barriers keep a
 //! rank from seeing a peer disconnect, or connect, before it is ready for that.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
@@ -41,8 +42,13 @@ impl Communicator {
         comm.finalize()?;
         comm.agree_to_suspend(cancel)?;
         comm.or_fail(|| {
-            comm.condition.gauges.count_bytes(&comm.queue.links);
-            let links = comm.queue.suspend(&mut resources)?;
+            comm.condition
+                .gauges
+                .count_bytes(&comm.queue.links, &comm.condition.pumps);
+            comm.relocation.release(&comm.queue)?;
+            comm.progress.clear();
+            let (ends, links) = comm.queue.suspend(&mut resources);
+            *comm.suspended_ends.lock() = ends;
             comm.exchange(&(), cancel)?;
             drop(links);
             comm.link_setup.lock().reset()?;
@@ -67,8 +73,13 @@ impl Communicator {
             // A vendor's library would wait for a late rank with no warning and no timeout.
             comm.exchange(&(), cancel)?;
             comm.with_library(Library::resume)?;
-            Handle::connect(&[(comm, resources.suspended_ends())])?;
-            comm.queue.resume(&mut resources)?;
+            let ends = comm.suspended_ends.lock().clone();
+            Handle::connect(&[(comm, ends)])?;
+            if comm.relocation.restore(&comm.queue)? {
+                let ends = comm.queue.links.ends().clone();
+                comm.progress.wake(ends.iter().map(Arc::as_ref), 0)?;
+            }
+            comm.queue.resume(&mut resources);
             // A peer on the same device must not launch work that waits, while this rank copies.
             comm.exchange(&(), cancel).map(drop)
         })
@@ -89,7 +100,7 @@ impl Communicator {
     /// The part of [`Statistics::link_bytes`](super::Statistics::link_bytes) that a suspension
     /// leaves, because graphs need it.
     pub fn persistent_bytes(&self) -> u64 {
-        self.0.queue.persistent_bytes()
+        self.0.queue.persistent_bytes() + self.0.relocation.bytes()
     }
 }
 

@@ -96,15 +96,17 @@ impl Condition {
 }
 
 pub(super) fn link_states(condition: &Condition) -> Vec<LinkState> {
-    let mut pumps = condition.links.pumps();
-    pumps.retain(|pump| pump.loss().is_some());
+    // Asking for a loss calls the plugin, so not while the ends are locked.
+    let mut lossy = condition.pumps.all();
+    lossy.retain(|pump| pump.loss().is_some());
     let state = |end: &Arc<End>| {
-        let pump = pumps.iter().find(|pump| Arc::ptr_eq(&pump.end, end));
+        let pump = condition.pumps.of(end);
+        let lossy = lossy.iter().find(|pump| Arc::ptr_eq(&pump.end, end));
         LinkState {
             peer: end.key.peer,
             exit: condition.members.exit(end.key.peer),
-            broken: end.broken.get().cloned(),
-            loss: pump.and_then(|pump| pump.loss()).cloned(),
+            broken: pump.and_then(|pump| pump.broken().cloned()),
+            loss: lossy.and_then(|pump| pump.loss()).cloned(),
             is_outgoing: end.direction == Direction::Produce,
             is_pumped: end.kind == RouteKind::Pumped,
             position: end.position(),

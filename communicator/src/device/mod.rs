@@ -2,6 +2,7 @@
 
 mod buffer;
 mod host_reducer;
+mod turns;
 mod unweighted;
 
 use std::fmt;
@@ -12,11 +13,13 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use anyccl_host::{
     DeviceContext, DeviceSlice, Error, ErrorKind, Float8, LiveStream, OwnedStream, Result,
 };
+use anyccl_memory::{Arena, MemoryLimit};
 use anyccl_plugin_api::abi::{self, DeviceProperties, Stream};
-use anyccl_scheduler::{Arena, MemoryLimit};
 use anyccl_settings::Settings;
 pub use buffer::Buffer;
 pub(crate) use host_reducer::HostReducer;
+pub(crate) use turns::Turn;
+use turns::Turns;
 pub(crate) use unweighted::without_weights;
 
 /// A GPU, or the host's processor. Clones are the same device.
@@ -29,6 +32,9 @@ struct Open {
     /// For moving data in and out of buffers.
     transfers: OwnedStream,
     has_transferred: AtomicBool,
+    float8: Float8,
+    first_use: Turns,
+    arena: Arc<Arena>,
     core: Arc<anyccl_scheduler::Device>,
 }
 
@@ -126,12 +132,21 @@ impl Device {
             link_settings: "ANYCCL_CHUNK_BYTES or ANYCCL_LANES",
         };
         let transfers = context.stream()?;
-        let core = anyccl_scheduler::Device::new(context, ordinal, is_host, float8, limit);
+        let arena = Arc::new(Arena::new(context.clone(), is_host, limit));
+        let core = anyccl_scheduler::Device {
+            ordinal,
+            is_host,
+            allocator: arena.clone(),
+            context,
+        };
         Ok(Self(Arc::new(Open {
             properties,
             costs,
             transfers,
             has_transferred: AtomicBool::new(false),
+            float8,
+            first_use: Turns::default(),
+            arena,
             core: Arc::new(core),
         })))
     }
@@ -150,11 +165,16 @@ impl Device {
     }
 
     pub(crate) fn float8(&self) -> Float8 {
-        self.0.core.float8
+        self.0.float8
     }
 
-    pub(crate) fn arena(&self) -> &Arena {
-        &self.0.core.arena
+    pub(crate) fn arena(&self) -> &Arc<Arena> {
+        &self.0.arena
+    }
+
+    /// Waits for a turn to put work on a stream that may have had none.
+    pub(crate) fn first_use(&self) -> Turn<'_> {
+        self.0.first_use.take()
     }
 
     /// Copies, and waits for it.
@@ -168,7 +188,7 @@ impl Device {
             false => self.0.transfers.raw(),
         };
         let is_fresh = !self.is_host() && !self.0.has_transferred.load(Acquire);
-        let turn = is_fresh.then(|| self.0.core.first_use());
+        let turn = is_fresh.then(|| self.first_use());
         // SAFETY: the stream is ours, and the ranges outlive the wait.
         unsafe {
             self.copy(stream, to, from, bytes)?;

@@ -182,7 +182,7 @@ fn start(
 ) -> Result<Option<(Mover, u64)>> {
     let (queue, service, condition) = (&comm.0.queue, &comm.0.one_sided, &comm.0.condition);
     let known = service.engine.lock().mover.clone();
-    let mover = known.map_or_else(|| Mover::new(queue), Ok)?;
+    let mover = known.map_or_else(|| Mover::new(&comm.0.device), Ok)?;
     let mover = service.engine.lock().mover.get_or_insert(mover).clone();
     // SAFETY: `Accesses::add` was promised the source.
     let add = |is_captured| unsafe { service.engine.lock().add(access, is_captured) };

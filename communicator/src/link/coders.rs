@@ -6,7 +6,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use anyccl_host::{Error, ErrorKind, Result};
-use anyccl_scheduler::Coding;
+use anyccl_proxy::Coding;
 use parking_lot::{Condvar, Mutex};
 
 /// A shorter chunk is coded in less time than a thread takes to wake.

@@ -11,7 +11,7 @@ use anyccl_codec::{Capacity, Codec, Credit, SMALLEST_CHUNK, Traffic, Trial};
 use anyccl_host::{Connection, Error, ErrorKind};
 use anyccl_planner::PortModel;
 use anyccl_plugin_api::abi::NO_PORT;
-use anyccl_scheduler::{Coding, Compressor};
+use anyccl_proxy::{Coding, Compressor};
 use parking_lot::Mutex;
 
 use super::coders::Coders;

@@ -11,10 +11,12 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use anyccl_control::Members;
 use anyccl_diagnosis::GRACE;
 use anyccl_host::{Connection, Error, ErrorKind, Result};
+use anyccl_memory::Arena;
 use anyccl_planner::{LinkKey, Rank, RouteKind};
 use anyccl_plugin_api::abi::{self, Address, LinkControl};
 use anyccl_process::Instant;
-use anyccl_scheduler::{Arena, Block, Direction, End, EndKey, HEADER_BYTES, Queue, SLOTS, Wire};
+use anyccl_proxy::{Pumps, Wire};
+use anyccl_scheduler::{Block, Direction, End, EndKey, HEADER_BYTES, Queue, SLOTS};
 use anyccl_socket::Key;
 
 use super::Port;
@@ -22,10 +24,12 @@ use super::compress::Compression;
 use super::direct::Placer;
 use super::greeting;
 use super::slabs::{Location, Slabs};
+use crate::Device;
 
 /// What a rank needs to make links, and the links that it is making.
 pub(crate) struct LinkSetup {
     members: Arc<Members>,
+    pumps: Arc<Pumps>,
     secret: Key,
     ports: Vec<Port>,
     /// Every rank's listeners, in the order of its ports.
@@ -72,6 +76,7 @@ const _: () = assert!(size_of::<DeviceHeader>() as u64 <= HEADER_BYTES);
 impl LinkSetup {
     pub fn new(
         members: Arc<Members>,
+        pumps: Arc<Pumps>,
         secret: Key,
         ports: Vec<Port>,
         addresses: Vec<Vec<Address>>,
@@ -80,6 +85,7 @@ impl LinkSetup {
     ) -> Self {
         Self {
             members,
+            pumps,
             secret,
             placers: ports.iter().map(|_| Placer::default()).collect(),
             ports,
@@ -92,11 +98,13 @@ impl LinkSetup {
         }
     }
 
-    /// How many threads it takes to fill the rank's ports.
-    pub fn progress_threads(&self) -> u32 {
+    /// How many threads it takes to fill the rank's ports, which the ranks of its host share.
+    pub fn progress_threads(&self, queue: &Queue) -> u32 {
         let pumped = self.ports.iter().filter(|port| !port.net.maps());
         let threads = pumped.map(|port| port.net.ports[port.index as usize].threads);
-        threads.max().unwrap_or(0)
+        let host = |rank| &queue.topology.member(rank).host;
+        let on_host = (queue.topology.ranks()).filter(|&rank| host(rank) == host(queue.rank()));
+        threads.max().unwrap_or(0) / on_host.count() as u32
     }
 
     /// Forgets every link, on all ranks at once. One that a peer has begun is dropped when it arrives.
@@ -123,7 +131,7 @@ impl LinkSetup {
     }
 
     /// Takes every wanted end as far as it can go without waiting. Returns whether one is made.
-    pub fn advance(&mut self, queue: &Queue, steering: Steering) -> Result<bool> {
+    pub fn advance(&mut self, queue: &Queue, device: &Device, steering: Steering) -> Result<bool> {
         if self.pending.is_empty() {
             return Ok(false);
         }
@@ -132,7 +140,7 @@ impl LinkSetup {
         let before = pending.len();
         for (key, stage) in pending {
             let was_lost = matches!(stage, Stage::Lost(..));
-            let stage = match self.advance_one(queue, key, stage, steering) {
+            let stage = match self.advance_one(queue, device, key, stage, steering) {
                 Ok(stage) => stage,
                 Err(error) if error.kind() == ErrorKind::Remote && !was_lost => {
                     Some(Stage::Lost(error, Instant::now()))
@@ -164,6 +172,7 @@ impl LinkSetup {
     fn advance_one(
         &mut self,
         queue: &Queue,
+        device: &Device,
         key: EndKey,
         mut stage: Stage,
         steering: Steering,
@@ -174,7 +183,7 @@ impl LinkSetup {
         let route = topology.route(rank, link.peer);
         let slot_bytes = topology.slot_bytes(rank, link.peer, link.class);
         let ring_bytes = SLOTS * slot_bytes;
-        let arena = &queue.device.arena;
+        let arena = device.arena();
         let is_on_device = route.kind == RouteKind::Device;
         let mapped = with_header(if is_on_device { 0 } else { ring_bytes });
 
@@ -199,7 +208,7 @@ impl LinkSetup {
                 },
                 (Stage::Connected(connection), RouteKind::Pumped) => {
                     let (header, ring, wire) =
-                        self.pumped(queue, key, route.transport, connection, ring_bytes)?;
+                        self.pumped(queue, device, key, route.transport, connection, ring_bytes)?;
                     break (header, ring, Some(wire));
                 }
                 (Stage::Connected(mut connection), _) => match connection.map(mapped)? {
@@ -231,8 +240,11 @@ impl LinkSetup {
         };
 
         // SAFETY: every path above gives a zeroed header in host memory, and a whole ring.
-        let end = unsafe { End::new(key, topology, rank, header, ring) };
-        queue.add_link(end, pumped)?;
+        let end = Arc::new(unsafe { End::new(key, topology, rank, header, ring) });
+        let pump = pumped.map(|wire| self.pumps.add(end.clone(), wire));
+        queue
+            .links
+            .add(end, pump.transpose()?.map(|pump| pump as _));
         tracing::info!(
             target: "NET",
             "{rank}: {direction:?} end of link {}/{} with {} over {}, slots of {slot_bytes} bytes",
@@ -245,13 +257,13 @@ impl LinkSetup {
     fn pumped(
         &mut self,
         queue: &Queue,
+        device: &Device,
         (link, direction): EndKey,
         transport: &str,
         mut connection: Connection,
         ring_bytes: u64,
     ) -> Result<(Block, Option<Block>, Wire)> {
         let rank = queue.rank();
-        let device = &*queue.device;
         let is_direct = |rank: Rank| self.direct[rank.index()][position(queue, rank, transport)];
         let paired = is_direct(match direction {
             Direction::Produce => link.peer,
@@ -270,7 +282,7 @@ impl LinkSetup {
         });
         let ring = ring.flatten();
         let bytes = with_header(if ring.is_some() { 0 } else { ring_bytes });
-        let header = device.arena.alloc_host(bytes, HEADER_BYTES)?;
+        let header = device.arena().alloc_host(bytes, HEADER_BYTES)?;
         let (device_region, device_fence, ring): (_, Box<dyn Fn() + Send>, _) = match ring {
             Some(ring) => (Some(ring.region), ring.fence, Some(ring.block)),
             None => (None, Box::new(|| ()), None),
@@ -305,8 +317,7 @@ impl LinkSetup {
 /// The peers that would lose chunks if the links ended now: those that have yet to attach this
 /// device's memory, or to read it from another process, and those whose chunks have not left this
 /// host.
-pub(crate) fn undelivered(queue: &Queue) -> Vec<Rank> {
-    let links = &queue.links;
+pub(crate) fn undelivered(queue: &Queue, pumps: &Pumps) -> Vec<Rank> {
     let process = |rank| queue.topology.member(rank).process;
     let is_needed = |end: &End| {
         let header = std::ptr::from_ref(end.control()).addr();
@@ -315,11 +326,11 @@ pub(crate) fn undelivered(queue: &Queue) -> Vec<Rank> {
         let is_attached = unsafe { &(*header).attached }.load(Relaxed) != 0;
         end.has_untaken() && !(is_attached && process(end.key.peer) == process(queue.rank()))
     };
-    let mut ends = links.ends().clone();
+    let mut ends = queue.links.ends().clone();
     ends.retain(|end| {
         (end.kind, end.direction) == (RouteKind::Device, Direction::Produce) && is_needed(end)
     });
-    let pumps = links.pumps().into_iter();
+    let pumps = pumps.all().into_iter();
     let pumps = pumps.filter(|pump| pump.end.direction == Direction::Produce && !pump.is_drained());
     ends.extend(pumps.map(|pump| pump.end.clone()));
     ends.iter().map(|end| end.key.peer).collect()

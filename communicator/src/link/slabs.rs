@@ -3,8 +3,9 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
+use anyccl_memory::Arena;
 use anyccl_plugin_api::abi::{IPC_HANDLE_BYTES, IpcHandle};
-use anyccl_scheduler::{Arena, Block};
+use anyccl_scheduler::Block;
 
 use crate::Result;
 

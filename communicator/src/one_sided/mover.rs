@@ -12,7 +12,7 @@ use anyccl_plugin_api::abi::{FLAG_RELEASED, MAILBOX_COMMANDS, Mailbox};
 use anyccl_scheduler::{Block, Queue};
 
 use super::pipe::CHUNK_BYTES;
-use crate::Result;
+use crate::{Device, Result};
 
 const COMMANDS: u64 = MAILBOX_COMMANDS as u64;
 /// The staging memory follows the mailbox, with a chunk for each command.
@@ -31,11 +31,11 @@ pub(crate) struct Mover {
 
 impl Mover {
     /// It calls the device, and so is a caller's work.
-    pub fn new(queue: &Queue) -> Result<Self> {
-        let is_host = queue.device.is_host;
+    pub fn new(device: &Device) -> Result<Self> {
+        let is_host = device.is_host();
         let bytes = STAGING + if is_host { 0 } else { COMMANDS * CHUNK_BYTES };
         Ok(Self {
-            memory: Arc::new(queue.device.arena.alloc_host(bytes, STAGING)?),
+            memory: Arc::new(device.arena().alloc_host(bytes, STAGING)?),
             is_host,
             posted: 0,
             reads: 0,

@@ -11,8 +11,10 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyccl_host::{Connection, Error, Result};
+use anyccl_memory::Arena;
 use anyccl_plugin_api::abi::{MEMORY_IS_COHERENT, MemoryProperties};
-use anyccl_scheduler::{Device, End, Lender, Links, Pump, Queue, State};
+use anyccl_proxy::{Pump, Pumps};
+use anyccl_scheduler::{Device, End, Lender, Queue, State};
 use entry::{Entry, log_copy};
 use parking_lot::Mutex;
 use peers::Peers;
@@ -27,7 +29,7 @@ pub(crate) struct Registry {
     /// It is never held across a call of the device, since deregistering comes before an abort.
     table: Mutex<Table>,
     pub peers: Peers,
-    links: Arc<Links>,
+    pumps: Arc<Pumps>,
     state: Arc<State>,
     device: Arc<Device>,
 }
@@ -40,12 +42,12 @@ struct Table {
 }
 
 impl Registry {
-    pub fn new(queue: &Queue, notes: Arc<Notes>) -> Self {
+    pub fn new(queue: &Queue, arena: Arc<Arena>, pumps: Arc<Pumps>, notes: Arc<Notes>) -> Self {
         Self {
             has_entries: AtomicBool::new(false),
             table: Mutex::default(),
-            peers: Peers::new(queue, notes),
-            links: queue.links.clone(),
+            peers: Peers::new(queue, arena, notes),
+            pumps,
             state: queue.state.clone(),
             device: queue.device.clone(),
         }
@@ -81,7 +83,7 @@ impl Registry {
         table.entries.retain(|entry| entry.number != number);
         self.has_entries.store(!table.entries.is_empty(), Relaxed);
         drop(table);
-        (self.links.pumps().iter()).for_each(|pump| pump.deregister(number));
+        (self.pumps.all().iter()).for_each(|pump| pump.deregister(number));
         self.peers.withdraw(number);
     }
 
@@ -137,13 +139,13 @@ impl Lender for Registry {
         Some(entry.number)
     }
 
-    fn reach(&self, number: u64, end: &Arc<End>, pump: Option<&Pump>, until: u64) -> Option<u64> {
+    fn reach(&self, number: u64, end: &Arc<End>, until: u64) -> Option<u64> {
         let find = || self.find(|entry| entry.number == number);
         let entry = find()?;
-        let shift = match pump {
+        let shift = match self.pumps.of(end) {
             Some(pump) if pump.takes_regions && entry.is_coherent() => {
                 let is_reached = pump.keep(number, until).or_else(|| {
-                    self.offer(&entry, pump);
+                    self.offer(&entry, &pump);
                     pump.keep(number, until)
                 });
                 is_reached.and_then(|is_reached| is_reached.then_some(0))

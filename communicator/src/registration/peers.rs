@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
 use anyccl_host::{Error, Result};
+use anyccl_memory::Arena;
 use anyccl_planner::{Rank, Topology};
 use anyccl_plugin_api::abi::IpcHandle;
 use anyccl_scheduler::{Block, Device, End, Queue};
@@ -37,6 +38,7 @@ pub(crate) struct Peers {
     /// It is never held across a call of the device.
     lent: Mutex<HashMap<(Rank, u64), Access>>,
     borrowed: Mutex<Borrowed>,
+    arena: Arc<Arena>,
     device: Arc<Device>,
 }
 
@@ -59,7 +61,7 @@ struct Access {
 }
 
 impl Peers {
-    pub fn new(queue: &Queue, notes: Arc<Notes>) -> Self {
+    pub fn new(queue: &Queue, arena: Arc<Arena>, notes: Arc<Notes>) -> Self {
         Self {
             rank: queue.rank(),
             topology: queue.topology.clone(),
@@ -67,6 +69,7 @@ impl Peers {
             has_work_left: AtomicBool::new(false),
             lent: Mutex::default(),
             borrowed: Mutex::default(),
+            arena,
             device: queue.device.clone(),
         }
     }
@@ -109,7 +112,7 @@ impl Peers {
     #[cold]
     fn answer(&self) {
         let borrowed = &mut *self.borrowed.lock();
-        let arena = &self.device.arena;
+        let arena = &self.arena;
         self.has_work_left.store(false, Relaxed);
         for (peer, message) in self.notes.take_incoming() {
             match postcard::from_bytes(&message) {

@@ -24,6 +24,7 @@ use anyccl_control::{Aside, Members};
 use anyccl_host::NetContext;
 use anyccl_planner::{LinkKey, Member, Rank, Topology};
 use anyccl_plugin_api::abi::{Address, Credentials};
+use anyccl_proxy::Pumps;
 use anyccl_scheduler::{Links, State};
 use anyccl_socket::Key;
 use gate::Gate;
@@ -40,6 +41,7 @@ pub(crate) struct Surveyor {
     members: Arc<Members>,
     state: Arc<State>,
     links: Arc<Links>,
+    pumps: Arc<Pumps>,
     aside: Aside,
     net: Arc<NetContext>,
     /// This rank's own port, and what its connections are given.
@@ -94,7 +96,7 @@ impl Surveyor {
     /// `None`, on all ranks alike, means that no two hosts use the transport.
     pub fn new(
         topology: &Arc<Topology>,
-        (members, links, state): (Arc<Members>, Arc<Links>, Arc<State>),
+        (members, links, pumps, state): (Arc<Members>, Arc<Links>, Arc<Pumps>, Arc<State>),
         aside: Aside,
         port: &mut Port,
         secret: &Key,
@@ -118,6 +120,7 @@ impl Surveyor {
             members,
             state,
             links,
+            pumps,
             aside,
             net: port.net.clone(),
             port: (port.index, port.credentials),

@@ -310,7 +310,7 @@ impl Surveyor {
         });
         *self.addresses.lock() = addresses.collect();
         self.gate.lock().found = revision;
-        for pump in self.links.pumps() {
+        for pump in self.pumps.all() {
             if pump.end.direction == Direction::Produce
                 && let Some(address) = self.address_for(pump.end.key)
                 && let Err(error) = pump.steer(&address)

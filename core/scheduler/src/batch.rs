@@ -188,7 +188,7 @@ impl<'a, C: Client> Prepared<'a, C> {
     }
 
     #[inline]
-    pub fn uses(&self) -> impl Iterator<Item = &LinkUse> {
+    pub fn uses(&self) -> impl Iterator<Item = &LinkUse> + Clone {
         self.tasks.iter().flat_map(|task| &task.bound.uses)
     }
 
@@ -222,9 +222,9 @@ impl<'a, C: Client> Prepared<'a, C> {
 
     pub fn wake_pumps(&self) -> Result<()> {
         let pumped = self.uses().filter(|used| used.link.pump.is_some());
-        let pumps = self.uses().filter_map(|used| used.link.pump.as_ref());
+        let ends = pumped.clone().map(|used| &*used.link.end);
         let bytes = pumped.map(|used| used.bytes).reduce(u64::saturating_add);
-        bytes.map_or(Ok(()), |bytes| self.queue.progress.wake(pumps, bytes))
+        bytes.map_or(Ok(()), |bytes| self.comm.wake_pumps(ends, bytes))
     }
 
     #[inline]

@@ -34,7 +34,7 @@ pub(crate) struct BoundPlan {
 pub(crate) struct BoundLane {
     /// The steps of each loop.
     pub loops: Vec<Vec<BoundStep>>,
-    pub pumps: Vec<Arc<Pump>>,
+    pub pumps: Vec<Arc<dyn Pump>>,
     pub scratch: Option<Arc<Block>>,
 }
 

@@ -1,15 +1,22 @@
 //! What the scheduler asks of a queue's owner.
 
+use std::sync::Arc;
+
 use anyccl_host::{Error, LiveStream, Result, VendorCommunicator};
-use anyccl_plugin_api::abi::Reduction;
+use anyccl_plugin_api::abi::{Reduction, Relocation};
 
 use crate::link::{End, EndKey};
 use crate::loan::Lender;
 use crate::part::Transfer;
-use crate::queue::Queue;
+use crate::queue::{Queue, Target};
 
 /// One rank of a communicator. It knows its peers, and decides what a failure means for them.
 pub trait Client: Connector + Observer + Send + Sync {
+    /// What [`first_use`](Self::first_use) gives. The turn lasts until that is dropped.
+    type Turn<'a>: Send
+    where
+        Self: 'a;
+
     /// The queue that takes its calls.
     fn queue(&self) -> &Queue;
 
@@ -34,6 +41,23 @@ pub trait Client: Connector + Observer + Send + Sync {
     /// Lets the streams run on, if the communicator has failed.
     fn release(&self);
 
+    /// Has the pumps of these ends polled, after new demand for so many bytes, or a capture.
+    fn wake_pumps<'a>(&self, ends: impl Iterator<Item = &'a End>, bytes: u64) -> Result<()>;
+
+    /// Runs `task(0)` on this thread, and meanwhile `task(1)` up to `task(count - 1)` on others.
+    /// It may leave out any of those that has not begun when `task(0)` returns.
+    fn run_in_parallel(&self, count: usize, task: &(dyn Fn(usize) + Sync));
+
+    /// Waits for a turn to put work on a stream of its device that may have had none.
+    fn first_use(&self) -> Self::Turn<'_>;
+
+    /// Lets a launch that is being captured find `targets` again after a suspension. Returns its
+    /// relocations, and what its graph must keep, which in turn keeps the targets.
+    fn forward(
+        &self,
+        targets: impl Iterator<Item = Target>,
+    ) -> Result<(Vec<Relocation>, Arc<dyn Send + Sync>)>;
+
     /// Enqueues a reduction of a type that its device lacks.
     ///
     /// # Safety
@@ -51,8 +75,8 @@ pub trait Client: Connector + Observer + Send + Sync {
 
 /// Makes links.
 pub trait Connector {
-    /// Gives each rank's queue the ends that it lacks, with [`Queue::add_link`]. It must make them
-    /// all together, since these ranks may be each other's peers.
+    /// Gives each rank's queue the ends that it lacks, with [`Links::add`](crate::Links::add). It must
+    /// make them all together, since these ranks may be each other's peers.
     fn connect(missing: &[(&Self, Vec<EndKey>)]) -> Result<()>;
 }
 

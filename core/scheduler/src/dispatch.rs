@@ -41,8 +41,8 @@ pub fn enqueue_in_order<C: Client, T: Send + 'static>(
     queue.state.check_awake().and_then(|()| comm.admit())?;
     let mut submission = Submission::new(&mut batches);
     submission.find_streams()?;
-    let _gate = queue.device.arena.enqueuing();
-    submission.turn = submission.needs_turn().then(|| queue.device.first_use());
+    let _gate = queue.device.allocator.enqueuing();
+    submission.turn = submission.needs_turn().then(|| comm.first_use());
     let (stream, is_captured) = (submission.streams[0], submission.capture.is_some());
     let outcome = submission.follow_earlier_work().and_then(|()| {
         let kept = work(stream, is_captured)?;
@@ -63,12 +63,12 @@ fn run_on_host<C: Client>(submissions: &mut [Submission<'_, '_, C>]) -> Result<(
 
 fn enqueue<C: Client>(submissions: &mut [Submission<'_, '_, C>]) -> Result<()> {
     let devices = submissions.iter().map(|submission| submission.device);
-    let _gates: SmallVec<[_; 1]> = devices.map(|device| device.arena.enqueuing()).collect();
+    let _gates: SmallVec<[_; 1]> = devices.map(|device| device.allocator.enqueuing()).collect();
     let fresh = submissions.iter_mut().filter(|each| each.needs_turn());
     let mut fresh = SmallVec::<[_; 1]>::from_iter(fresh);
     // Every thread takes its turns in the same order.
     fresh.sort_by_key(|each| (&each.device.context.plugin.name, each.device.ordinal));
-    (fresh.into_iter()).for_each(|each| each.turn = Some(each.device.first_use()));
+    (fresh.into_iter()).for_each(|each| each.turn = Some(each.batches[0].comm.first_use()));
 
     let opened = submissions.iter_mut().try_for_each(Submission::open);
     let mut outcome = opened.and_then(|()| executor::run(submissions));

@@ -10,11 +10,12 @@
 //!    calling thread, as one fused launch, or as basic stream operations. All follow one link
 //!    protocol, so each rank chooses its own, call by call.
 //!    A plan with a pipeline goes there round by round, between the calls of a vendor's library.
-//! 4. Progress threads move the chunks of links that cross a network.
+//! 4. A [`Pump`] moves the chunks of each link that crosses a network.
 //!
 //! A host device's small call can skip most of that, with [`run_small_call`].
 //!
-//! The scheduler does no I/O of its own. Whoever owns a queue implements [`Client`].
+//! The scheduler does no I/O, keeps no threads and allocates no device memory of its own. Whoever
+//! owns a queue implements [`Client`], [`Pump`] and [`Allocator`].
 
 mod arrays;
 mod batch;
@@ -30,15 +31,12 @@ mod loan;
 mod memory;
 mod part;
 mod pipeline;
-mod pool;
 mod queue;
-mod relocation;
 mod scratch;
 mod state;
 mod streams;
 mod submission;
 mod submit;
-mod turns;
 
 pub use batch::{Batch, Batches, HostCalls};
 pub use client::{Client, Connector, Counter, Observer, fail_all};
@@ -47,12 +45,12 @@ pub use dispatch::enqueue_in_order;
 pub use executor::run_small_call;
 pub use label::{Label, Origin, opened_by_capture};
 pub use link::{
-    Chunks, Coding, Compressor, Direction, End, EndKey, HEADER_BYTES, Leftover, Links, Pump, SLOTS,
-    Wire,
+    Chunks, Direction, End, EndKey, HEADER_BYTES, Landing, Links, Poll, Pump, SLOTS, protocol,
+    sleep,
 };
 pub use loan::Lender;
-pub use memory::{Arena, Block, MemoryLimit};
+pub use memory::{Allocator, Block};
 pub use part::{Part, Parts, Transfer, overlap};
-pub use queue::{Queue, QueueOptions};
+pub use queue::{Queue, QueueOptions, Target};
 pub use state::State;
 pub use submit::{connect, is_connected, submit};

@@ -13,7 +13,7 @@ use anyccl_planner::Shape;
 use anyccl_plugin_api::abi::{self, INLINE_BYTES};
 
 use crate::bind::{Base, BoundOperand, BoundStep, Task};
-use crate::link::{Direction, End, Landing, Pump};
+use crate::link::{Direction, End, Landing};
 use crate::state::State;
 
 /// A smaller call gains less than it loses by waiting for its consumer.
@@ -29,13 +29,7 @@ pub trait Lender {
 
     /// Lets a link use a registered buffer for its chunks before the position `until`, if it can.
     /// Returns what its pump, or else its consumer's kernel, must add to an address there.
-    fn reach(
-        &self,
-        registration: u64,
-        end: &Arc<End>,
-        pump: Option<&Pump>,
-        until: u64,
-    ) -> Option<u64>;
+    fn reach(&self, registration: u64, end: &Arc<End>, until: u64) -> Option<u64>;
 }
 
 /// What a task leaves in registered buffers.
@@ -77,7 +71,7 @@ pub(crate) fn arrange(
             let (link, until) = (&uses[index].link, positions[index] + uses[index].chunks);
             [0, 1].map(|base| {
                 let registration = registrations[base].filter(|_| bases[base])?;
-                lender.reach(registration, &link.end, link.pump.as_deref(), until)
+                lender.reach(registration, &link.end, until)
             })
         });
     task.loans = Some(shifts.collect());

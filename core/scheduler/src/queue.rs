@@ -1,12 +1,10 @@
 //! What the scheduler keeps for one rank of a communicator.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 
 use anyccl_host::{LiveStream, OwnedEvent, Result};
-use anyccl_planner::{DataType, Member, Plan, Rank, Shape, Topology};
-use anyccl_plugin_api::abi::{MemoryKind, Relocation};
+use anyccl_planner::{DataType, Member, Plan, Rank, Shape, Topology, Track};
+use anyccl_plugin_api::abi::Relocation;
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::arrays::Arrays;
@@ -14,12 +12,10 @@ use crate::bind::BoundPlan;
 use crate::cache::Cache;
 use crate::device::Device;
 use crate::label::Sequence;
-use crate::link::{End, EndKey, Link, Links, Progress, Pump, Wire};
+use crate::link::{End, EndKey, Links};
 use crate::loan::may_lend;
-use crate::memory::{Block, Obstacle};
+use crate::memory::Block;
 use crate::part::PlanKey;
-use crate::pool::Pool;
-use crate::relocation::{Forwardings, Name, Target};
 use crate::scratch::{Scratch, User};
 use crate::state::State;
 use crate::streams::Streams;
@@ -48,11 +44,7 @@ pub struct Queue {
     /// Apart from `resources`, so that statistics need not wait for a submission. It is never held
     /// across anything that waits.
     scratch: Mutex<Scratch>,
-    /// For statistics too, since `forwardings` is held while the device allocates and copies.
-    forwarding_bytes: AtomicU64,
-    forwardings: Arc<Mutex<Forwardings>>,
     resources: Mutex<Resources>,
-    pub(crate) progress: Progress,
     /// The rank's device.
     pub device: Arc<Device>,
 }
@@ -63,8 +55,6 @@ pub struct QueueOptions {
     pub order: ([u8; 8], Rank),
     /// The communicator's name in the log.
     pub name: String,
-    /// How many progress threads the ranks of this host may have between them.
-    pub progress_threads: u32,
     /// Whether the executors of all ranks can compare tags with open places.
     pub knows_places: bool,
     /// Replaces the steps that the device cannot run, in a call on a type among so many ranks.
@@ -79,18 +69,17 @@ pub struct Resources {
     pub(crate) plans: Cache<Arc<BoundPlan>>,
     /// Whether each plan has a pipeline. A call that goes straight to a library is never bound.
     pipelined: Cache<bool>,
-    pub(crate) pool: Pool,
     pub(crate) arrays: Arrays,
     /// For the launch that is being captured.
     pub(crate) relocations: Vec<Relocation>,
-    suspended_ends: Vec<EndKey>,
 }
 
-impl Resources {
-    /// The ends that a suspended queue had, and needs before it can resume.
-    pub fn suspended_ends(&self) -> Vec<EndKey> {
-        self.suspended_ends.clone()
-    }
+/// Memory whose address a graph holds, and which a suspension replaces.
+pub enum Target {
+    /// A link's header and ring.
+    End(Arc<End>),
+    /// The scratch memory of a track.
+    Scratch(Track, Arc<Block>),
 }
 
 impl Queue {
@@ -113,23 +102,9 @@ impl Queue {
             sequence: Sequence::new(options.knows_places),
             plans: Cache::default(),
             pipelined: Cache::default(),
-            pool: Pool::default(),
             arrays: Arrays::default(),
             relocations: Vec::new(),
-            suspended_ends: Vec::new(),
         };
-        let state = links.state.clone();
-        let has_local_peer = count_on_host(&|other| other.process == own.process) > 1;
-        let find_obstacle = move |is_busy| match (is_busy, state.has_failed()) {
-            (true, true) => Some(Obstacle::Failure),
-            (true, false) => Some(Obstacle::Work),
-            (false, has_failed) => {
-                let may_wait = has_failed || has_local_peer && !state.is_suspended();
-                (state.has_graphs() && may_wait).then_some(Obstacle::Graph)
-            }
-        };
-        (device.arena.reclaimer).add_fence(fence.clone(), Box::new(find_obstacle));
-        let progress = Progress::new(links.clone(), options.progress_threads / on_host);
         Ok(Self {
             order: options.order,
             name: options.name,
@@ -138,10 +113,7 @@ impl Queue {
             crowding: (on_host / own.cores.max(1) / 8).clamp(1, 16),
             sharers: count_on_host(&|m| m.process == own.process && m.device.id == own.device.id),
             scratch: Mutex::default(),
-            forwardings: Arc::new(Mutex::new(Forwardings::new())),
-            forwarding_bytes: AtomicU64::new(0),
             resources: Mutex::new(resources),
-            progress,
             state: links.state.clone(),
             topology,
             links,
@@ -172,24 +144,15 @@ impl Queue {
         self.resources.is_locked()
     }
 
-    /// Takes a new end, and the connection to pump it through if it crosses a network.
-    pub fn add_link(&self, end: End, wire: Option<Wire>) -> Result<()> {
-        let end = Arc::new(end);
-        let pump = |wire| Pump::new(end.clone(), wire, self.device.is_host);
-        let pump = wire.map(pump).transpose()?.map(Arc::new);
-        self.links.add(Link { end, pump });
-        Ok(())
-    }
-
     /// The memory that its links and scratch hold.
     pub fn memory_bytes(&self) -> u64 {
         let links: u64 = self.links.ends().iter().map(|end| end.memory_bytes()).sum();
-        links + self.scratch.lock().bytes(false) + self.forwarding_bytes.load(Relaxed)
+        links + self.scratch.lock().bytes(false)
     }
 
     /// The part of that which graphs keep through a suspension.
     pub fn persistent_bytes(&self) -> u64 {
-        self.scratch.lock().bytes(true) + self.forwarding_bytes.load(Relaxed)
+        self.scratch.lock().bytes(true)
     }
 
     /// Whether a graph uses links that cannot move, so that the queue must not suspend.
@@ -197,50 +160,24 @@ impl Queue {
         self.state.has_link_graphs() && !self.device.context.relocates()
     }
 
-    /// Gives up its plans, scratch memory and links, which must have no work. The links stay
-    /// connected until the result is dropped.
-    pub fn suspend(&self, resources: &mut Resources) -> Result<impl Sized + use<>> {
-        let mut forwardings = self.forwardings.lock();
-        match self.state.has_link_graphs() {
-            true => forwardings.redirect(&self.device, |_| None)?,
-            false => *forwardings = Forwardings::new(),
-        }
-        self.forwarding_bytes.store(forwardings.bytes(), Relaxed);
+    /// Gives up its plans, scratch memory and links, which must have no work. Returns the names of
+    /// the ends, and what keeps them connected until it is dropped.
+    pub fn suspend(&self, resources: &mut Resources) -> (Vec<EndKey>, impl Sized + use<>) {
         self.state.set_suspended(true);
-        self.progress.stop();
         (resources.plans, resources.pipelined) = Default::default();
         self.scratch.lock().clear();
         let links = self.links.remove_all();
-        resources.suspended_ends = links.keys().copied().collect();
-        Ok(links)
+        (links.keys().copied().collect(), links)
     }
 
-    /// Undoes `suspend`, once its `suspended_ends` have been made again.
-    pub fn resume(&self, resources: &mut Resources) -> Result<()> {
-        let names = Vec::from_iter(self.forwardings.lock().names());
-        for &name in &names {
-            if let Name::Scratch(track, bytes) = name {
-                self.reserve(User::Track(track), bytes)?;
-            }
-        }
-        if !names.is_empty() {
-            let find = |name| match name {
-                Name::End(key) => {
-                    let end = self.links.get(&key)?.end;
-                    // Waking the progress threads publishes it.
-                    end.captured.store(true, Relaxed);
-                    Some(Target::End(end))
-                }
-                Name::Scratch(track, _) => {
-                    (self.scratch.lock().get(User::Track(track))).map(Target::Scratch)
-                }
-            };
-            self.forwardings.lock().redirect(&self.device, find)?;
-            self.progress.wake(self.links.pumps().iter(), 0)?;
-        }
-        resources.suspended_ends.clear();
+    /// Takes calls again after `suspend`.
+    pub fn resume(&self, _locked: &mut Resources) {
         self.state.set_suspended(false);
-        Ok(())
+    }
+
+    /// A track's scratch memory, which it makes at least `bytes` large. `None` if that is zero.
+    pub fn scratch(&self, track: Track, bytes: u64) -> Result<Option<Arc<Block>>> {
+        self.reserve(User::Track(track), bytes)
     }
 
     /// Scratch memory of at least `bytes`, unless that is zero.
@@ -251,29 +188,9 @@ impl Queue {
         }
         // Doubling bounds what the smaller blocks add up to.
         let bytes = bytes.max(64 << 10).next_power_of_two();
-        let block = Arc::new(self.device.arena.alloc(MemoryKind::Device, bytes)?);
+        let block = Arc::new(self.device.allocator.alloc_scratch(bytes)?);
         self.scratch.lock().insert(user, &block);
         Ok(Some(block))
-    }
-
-    /// Has the graph that captures `stream` keep the links and scratch memory of `plans`. Returns
-    /// the relocations for its launch, if the device takes any.
-    pub(crate) fn retain_plans(
-        &self,
-        stream: LiveStream,
-        plans: Vec<Arc<BoundPlan>>,
-    ) -> Result<Vec<Relocation>> {
-        let mut relocations = Vec::new();
-        if !self.device.context.relocates() {
-            return self.retain(stream, true, plans).map(|()| relocations);
-        }
-        let mut forwardings = self.forwardings.lock();
-        (plans.iter())
-            .try_for_each(|plan| forwardings.add(&self.device, plan, &mut relocations))?;
-        self.forwarding_bytes.store(forwardings.bytes(), Relaxed);
-        drop(forwardings);
-        self.retain(stream, true, self.forwardings.clone())?;
-        Ok(relocations)
     }
 
     /// Has the graph that captures `stream` keep a pipeline's scratch memory. That cannot move,
@@ -293,7 +210,7 @@ impl Queue {
         uses_links: bool,
         value: impl Send + 'static,
     ) -> Result<()> {
-        // The arena holds the fence for as long as anyone else does, so dropping this calls no device.
+        // The allocator holds the fence as long as anyone does, so dropping this calls no device.
         let kept = (self.state.add_graph(uses_links), value, self.fence.clone());
         self.device.context.retain(stream, kept)
     }
@@ -334,7 +251,7 @@ impl Queue {
         let size = self.topology.size();
         let plan = (self.rewrite)(plan, shape.data_type, size);
         let scratch = plan.lanes.iter();
-        let scratch = scratch.map(|lane| self.reserve(User::Track(lane.track), lane.scratch_bytes));
+        let scratch = scratch.map(|lane| self.scratch(lane.track, lane.scratch_bytes));
         let scratch = scratch.collect::<Result<_>>()?;
         let borrows = may_lend(&shape) && self.device.context.takes_loans();
         let mut bound = BoundPlan::new(shape, plan, size, &self.links, scratch, borrows);
@@ -351,10 +268,10 @@ impl Queue {
 }
 
 impl Drop for Queue {
-    /// Leaves to the arena what the last work may still use.
+    /// Leaves to the allocator what the last work may still use.
     fn drop(&mut self) {
         let streams = std::mem::take(&mut self.resources.get_mut().streams.owned);
         let remains = Box::new((self.links.clone(), streams));
-        (self.device.arena.reclaimer).end_fence(&self.fence, remains);
+        self.device.allocator.end_fence(&self.fence, remains);
     }
 }

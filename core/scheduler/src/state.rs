@@ -8,7 +8,7 @@ use anyccl_host::{DeviceFlag, DeviceSlice, Error, Result};
 use anyccl_plugin_api::abi::{FLAG_RELEASED, Health};
 use anyccl_process::Process;
 
-use crate::memory::{Arena, Block};
+use crate::memory::{Allocator, Block};
 
 /// A rank's first failure, the words through which its device learns of it, and its graphs.
 ///
@@ -64,10 +64,10 @@ struct Words {
 
 impl State {
     /// The state of a rank that works.
-    pub fn new(arena: &Arena) -> Result<Arc<Self>> {
+    pub fn new(allocator: &dyn Allocator) -> Result<Arc<Self>> {
         let state = Self {
             process: Process::current(),
-            words: arena.alloc_host(size_of::<Words>() as u64, size_of::<Words>() as u64)?,
+            words: allocator.alloc_flags(size_of::<Words>() as u64)?,
             failure: OnceLock::new(),
             explanation: OnceLock::new(),
             has_link_waits: AtomicBool::new(false),
@@ -258,7 +258,7 @@ impl State {
     }
 
     pub(crate) fn add_graph(self: &Arc<Self>, uses_links: bool) -> GraphGuard {
-        // The arena's gate publishes the first to whoever frees memory, and waking the progress
+        // The allocator's gate publishes the first to whoever frees memory, and waking the progress
         // threads publishes the second.
         self.graphs.fetch_add(1, Relaxed);
         self.link_graphs.fetch_add(uses_links.into(), Relaxed);
@@ -279,9 +279,9 @@ impl State {
         (count, self.words.word(&self.words().started).flag(count))
     }
 
-    /// The last of those that the device has stored.
+    /// The number of the last such flag that the device has stored: see [`Landing`](crate::Landing).
     #[inline]
-    pub(crate) fn started(&self) -> u64 {
+    pub fn started(&self) -> u64 {
         // Acquires the end of the stream's earlier work.
         self.words().started.load(Acquire)
     }
@@ -291,7 +291,8 @@ impl State {
         self.graphs.load(Relaxed) > 0
     }
 
-    pub(crate) fn has_link_graphs(&self) -> bool {
+    /// Whether one of those uses links.
+    pub fn has_link_graphs(&self) -> bool {
         // Acquires the last chunks that the device published.
         self.link_graphs.load(Acquire) > 0
     }

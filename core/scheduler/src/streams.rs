@@ -7,7 +7,7 @@ use anyccl_host::{DeviceContext, LiveStream, OwnedEvent, OwnedStream, Result};
 
 /// A queue's own streams, and where its last work went.
 pub struct Streams {
-    /// Dropping one waits for its work, so the queue leaves them to the arena.
+    /// Dropping one waits for its work, so the queue leaves them to the allocator.
     pub(crate) owned: Vec<OwnedStream>,
     /// Recorded after the last submission.
     fence: Arc<OwnedEvent>,

@@ -7,9 +7,10 @@ use anyccl_planner::Executor;
 use smallvec::SmallVec;
 
 use crate::batch::Prepared;
+use crate::bind::BoundPlan;
 use crate::client::{Client, fail_all};
 use crate::device::Device;
-use crate::turns::Turn;
+use crate::queue::Target;
 
 /// The batches that one executor runs together: those of one device, or all that run on the
 /// calling thread. The latter have no streams.
@@ -25,7 +26,7 @@ pub(crate) struct Submission<'a, 'b, C: Client> {
     /// The graph capture that the streams are in.
     pub capture: Option<u64>,
     /// Held while a stream may be getting its first work.
-    pub turn: Option<Turn<'a>>,
+    pub turn: Option<C::Turn<'a>>,
 }
 
 impl<'a, 'b, C: Client> Submission<'a, 'b, C> {
@@ -138,6 +139,19 @@ fn give_to_graph<C: Client>(batch: &mut Prepared<'_, C>, stream: LiveStream) -> 
     (batch.uses()).for_each(|used| used.link.end.captured.store(true, Relaxed));
     (batch.uses().flat_map(|used| &used.link.pump)).for_each(|pump| pump.claim_ring());
     let plans = Vec::from_iter(batch.tasks.iter().map(|task| task.bound.clone()));
-    batch.resources.relocations = batch.queue.retain_plans(stream, plans)?;
-    Ok(())
+    if !batch.queue.device.context.relocates() {
+        return batch.queue.retain(stream, true, plans);
+    }
+    let (relocations, table) = (batch.comm).forward(plans.iter().flat_map(|plan| targets(plan)))?;
+    batch.resources.relocations = relocations;
+    batch.queue.retain(stream, true, table)
+}
+
+/// The links and the scratch memory of a plan.
+fn targets(bound: &BoundPlan) -> impl Iterator<Item = Target> {
+    let ends = (bound.uses.iter()).map(|used| Target::End(used.link.end.clone()));
+    let lanes = bound.plan.lanes.iter().zip(&bound.lanes);
+    ends.chain(
+        lanes.filter_map(|(lane, own)| Some(Target::Scratch(lane.track, own.scratch.clone()?))),
+    )
 }

@@ -26,7 +26,7 @@ pub(super) fn sample(rank: &Condition) -> bool {
     let now = gauges.age();
     let is_step_due = gauges.meter.lock().is_step_due(now);
     if is_step_due || is_idle {
-        gauges.count_bytes(&rank.links);
+        gauges.count_bytes(&rank.links, &rank.pumps);
     }
     let progress = rank.recorder.progress(chunks);
     let mut meter = gauges.meter.lock();
@@ -42,7 +42,7 @@ pub(super) fn counters(rank: &Condition) -> Counters {
         recorder,
         ..
     } = rank;
-    gauges.count_bytes(&rank.links);
+    gauges.count_bytes(&rank.links, &rank.pumps);
     let chunks = rank.links.chunks();
     let (state, awaits) = state(rank, chunks);
     let progress = recorder.progress(chunks);

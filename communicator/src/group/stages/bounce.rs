@@ -48,7 +48,7 @@ impl<'a> Bounce<'a> {
         };
         if held < bytes {
             let need = format!("buffers that overlap need {bytes} bytes of scratch memory");
-            let block = device.arena.alloc_buffer(bytes);
+            let block = comm.device.arena().alloc_buffer(bytes);
             let block = block.map_err(|error| error.within(need))?;
             let block = bounce.block.insert(Arc::new(block));
             match capture {

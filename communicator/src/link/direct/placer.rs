@@ -5,9 +5,10 @@ use std::sync::atomic::{Ordering, fence};
 use anyccl_host::{Connection, Error, ErrorKind, Region, Result};
 use anyccl_planner::Rank;
 use anyccl_plugin_api::abi::{BUS_FLUSHES_BY_WRITE, FENCE_BYTES, MemoryKind};
-use anyccl_scheduler::{Block, Device, Direction};
+use anyccl_scheduler::{Block, Direction};
 
 use super::Offer;
+use crate::Device;
 use crate::link::Port;
 use crate::link::slabs::Slabs;
 
@@ -27,7 +28,7 @@ pub(in crate::link) struct Placer {
 pub(in crate::link) struct DeviceRing {
     pub region: Region,
     pub block: Block,
-    /// As [`Wire::device_fence`](anyccl_scheduler::Wire::device_fence).
+    /// As [`Wire::device_fence`](anyccl_proxy::Wire::device_fence).
     pub fence: Box<dyn Fn() + Send>,
     /// Why it is not registered by dma-buf.
     refusal: Option<Error>,
@@ -72,10 +73,15 @@ impl Placer {
         direction: Direction,
         bytes: u64,
     ) -> Result<DeviceRing> {
-        let bus = device.context.bus()?;
+        let bus = device.context().bus()?;
         let block = self.alloc(device, bytes)?;
-        let offer =
-            |block: &Block| Offer::new(device, block.allocation.device, block.allocation.bytes);
+        let offer = |block: &Block| {
+            Offer::new(
+                device.core(),
+                block.allocation.device,
+                block.allocation.bytes,
+            )
+        };
         // SAFETY: the range is the block, which every owner of the two drops after the region.
         let register = |range: &_| unsafe { connection.register_device(range) };
         let (region, refusal) = offer(&block).either_way(register)?;
@@ -88,7 +94,7 @@ impl Placer {
             // SAFETY: the ring's `fence` keeps the block, and outlives the connection.
             offer(block).either_way(|range| unsafe { connection.lend(range) })?;
         }
-        let kept = (lent, device.context.clone());
+        let kept = (lent, device.context().clone());
         let fence = Box::new(move || {
             let _ = &kept;
             if bus.flush_register != 0 {
@@ -114,8 +120,8 @@ impl Placer {
     /// On some GPUs a running kernel sees another device's writes only in memory that was made to
     /// be shared.
     fn alloc(&mut self, device: &Device, bytes: u64) -> Result<Block> {
-        let arena = &device.arena;
-        let block = match device.context.has_ipc() {
+        let arena = device.arena();
+        let block = match device.context().has_ipc() {
             true => self.slabs.share(arena, bytes).map(|(block, _)| block),
             false => arena.alloc(MemoryKind::Device, bytes),
         };

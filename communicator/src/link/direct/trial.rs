@@ -30,8 +30,8 @@ pub(super) fn run(device: &Device, port: &Port) -> Result<()> {
     let (source, target, outgoing, incoming);
     let mut ends = connect(port)?;
     let mut placer = Placer::default();
-    source = placer.ring(device.core(), &mut ends[0], Direction::Produce, BYTES)?;
-    target = placer.ring(device.core(), &mut ends[1], Direction::Consume, BYTES)?;
+    source = placer.ring(device, &mut ends[0], Direction::Produce, BYTES)?;
+    target = placer.ring(device, &mut ends[1], Direction::Consume, BYTES)?;
     let (from, to) = (
         source.block.allocation.device,
         target.block.allocation.device,

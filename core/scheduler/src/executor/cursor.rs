@@ -28,7 +28,7 @@ pub(super) struct Cursor<'a, C> {
 
 /// The chunks, up to `position`, that the network is reading from the caller's buffer.
 struct ZeroCopySend<'a> {
-    pump: &'a Pump,
+    pump: &'a dyn Pump,
     position: u64,
     /// Whether the call may write to that buffer. The lane then goes on only with such sends on the
     /// same link, which arrive after this one: any other step could write there, or lead another
@@ -64,7 +64,7 @@ impl<'a, C: Client> Cursor<'a, C> {
     #[inline(always)]
     pub fn advance(&mut self) -> Result<bool> {
         if !self.sends.is_empty() {
-            (self.sends).retain(|send| !send.pump.end.is_freed(send.position));
+            (self.sends).retain(|send| !send.pump.end().is_freed(send.position));
         }
         let Some(lane) = self.lanes.first() else {
             return Ok(false);
@@ -73,7 +73,8 @@ impl<'a, C: Client> Cursor<'a, C> {
         let loops = &task.bound.lanes[lane.lane].loops;
         let step = &loops[self.loop_index][self.step];
         let allows_step = |send: &ZeroCopySend<'_>| {
-            !send.is_volatile || zero_copy(task, step).is_some_and(|s| ptr::eq(s.pump, send.pump))
+            !send.is_volatile
+                || zero_copy(task, step).is_some_and(|s| ptr::addr_eq(s.pump, send.pump))
         };
         if !self.sends.iter().all(allows_step)
             || !task.ends(step).all(|(end, _)| end.is_ready())
@@ -147,8 +148,12 @@ impl<'a, C: Client> Cursor<'a, C> {
     }
 
     fn send_from(&mut self, send: ZeroCopySend<'a>, address: u64) {
-        send.pump.end.send_from(address);
-        match self.sends.iter_mut().find(|s| ptr::eq(s.pump, send.pump)) {
+        send.pump.end().send_from(address);
+        match self
+            .sends
+            .iter_mut()
+            .find(|s| ptr::addr_eq(s.pump, send.pump))
+        {
             Some(earlier) => {
                 earlier.position = send.position;
                 earlier.is_volatile |= send.is_volatile;
@@ -159,10 +164,10 @@ impl<'a, C: Client> Cursor<'a, C> {
 }
 
 impl<'a> ZeroCopySend<'a> {
-    fn next(pump: &'a Pump, is_volatile: bool) -> Self {
+    fn next(pump: &'a dyn Pump, is_volatile: bool) -> Self {
         Self {
             pump,
-            position: pump.end.position(),
+            position: pump.end().position(),
             is_volatile,
         }
     }
@@ -179,6 +184,6 @@ fn zero_copy<'a>(task: &'a Task, step: &BoundStep) -> Option<ZeroCopySend<'a>> {
     }
     let pump = task.link(to)?.pump.as_deref()?;
     let is_volatile = task.is_in_place || from.base == Base::Output;
-    (pump.sends_zero_copy && task.lent(step, 1).is_none())
+    (pump.sends_zero_copy() && task.lent(step, 1).is_none())
         .then(|| ZeroCopySend::next(pump, is_volatile))
 }

@@ -34,7 +34,7 @@ fn launch<C: Client>(submission: &Submission<'_, '_, C>, arrays: &mut Arrays) ->
         && let Some(lanes) = lay_out(submission, arrays)
     {
         // SAFETY: the arrays outlive the call, `Task::new` has checked that every operand lies in
-        // valid memory, and the arena keeps links and scratch until the work has run.
+        // valid memory, and the allocator keeps links and scratch until the work has run.
         unsafe {
             match submission.capture.map(|_| relocations(submission)) {
                 Some(all) if !all.is_empty() => context.launch_relocatable(stream, &lanes, &all),

@@ -5,7 +5,8 @@
 
 use std::iter::once;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, OnceLock};
+use std::ptr;
+use std::sync::OnceLock;
 
 use anyccl_host::{Error, ErrorKind, LiveStream, Result};
 use anyccl_planner::THREAD_BYTES;
@@ -21,7 +22,6 @@ use crate::link::{self, Poll, Pump};
 use crate::loan::{Lender, may_lend};
 use crate::part::Transfer;
 use crate::queue::Queue;
-use crate::state::State;
 use crate::submission::Submission;
 
 /// Runs the calling thread's one submission to its end, and until the network has taken all that
@@ -105,7 +105,7 @@ fn threads<C: Client>(batches: &[Prepared<'_, C>]) -> usize {
 /// The tracks and pumps that one thread polls.
 struct Partition<'a, C> {
     cursors: SmallVec<[Cursor<'a, C>; 3]>,
-    pumps: SmallVec<[(&'a Arc<Pump>, &'a State); 4]>,
+    pumps: SmallVec<[&'a dyn Pump; 4]>,
 }
 
 impl<'a, C: Client> Partition<'a, C> {
@@ -122,8 +122,11 @@ impl<'a, C: Client> Partition<'a, C> {
         let first = self.pumps.len();
         for lane in track {
             for pump in &tasks[lane.task].bound.lanes[lane.lane].pumps {
-                if !self.pumps[first..].iter().any(|p| Arc::ptr_eq(p.0, pump)) {
-                    self.pumps.push((pump, &comm.queue().state));
+                if !self.pumps[first..]
+                    .iter()
+                    .any(|&p| ptr::addr_eq(p, &**pump))
+                {
+                    self.pumps.push(&**pump);
                 }
             }
         }
@@ -154,7 +157,7 @@ impl<'a, C: Client> Partition<'a, C> {
                 Poll::Moved => Poll::Moved,
                 own => own.max(others()?),
             };
-            let pumps = self.pumps.iter().map(|(pump, _)| *pump);
+            let pumps = self.pumps.iter().copied();
             match poll {
                 Poll::Idle => return Ok(()),
                 Poll::Waiting => backoff.pause_with(|time| link::sleep(pumps, time)),
@@ -170,11 +173,11 @@ impl<'a, C: Client> Partition<'a, C> {
         for cursor in &mut self.cursors {
             moved |= cursor.advance()?;
         }
-        for (pump, state) in &self.pumps {
-            moved |= pump.poll(state) == Poll::Moved;
+        for pump in &self.pumps {
+            moved |= pump.poll() == Poll::Moved;
         }
         let is_done = self.cursors.iter().all(Cursor::is_done)
-            && !self.pumps.iter().any(|(pump, _)| pump.end.has_unsent());
+            && !self.pumps.iter().any(|pump| pump.end().has_unsent());
         Ok(match moved {
             _ if is_done => Poll::Idle,
             true => Poll::Moved,
@@ -221,8 +224,8 @@ impl<'a, 'b, C: Client> Parallel<'a, 'b, C> {
     }
 
     fn run(self) -> Result<()> {
-        let pool = &self.batches[0].resources.pool;
-        pool.run(self.partitions.len(), &|index| self.run_partition(index));
+        let comm = self.batches[0].comm;
+        comm.run_in_parallel(self.partitions.len(), &|index| self.run_partition(index));
         let cancel = |_: &Error| (self.partitions.iter()).for_each(|p| p.lock().cancel_sends());
         self.status().inspect_err(cancel)
     }

@@ -2,14 +2,12 @@
 
 use std::collections::VecDeque;
 use std::mem::offset_of;
-use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
-use anyccl_host::{DeviceFlag, Error};
+use anyccl_host::DeviceFlag;
 use anyccl_planner::{Executor, LinkKey, Rank, RouteKind, Topology};
 use anyccl_plugin_api::abi::{self, INLINE_BYTES, LinkControl, LinkEnd, Slot};
-use anyccl_process::Instant;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
@@ -41,18 +39,16 @@ pub struct End {
     pub kind: RouteKind,
     /// Its addresses on the device.
     pub on_device: LinkEnd,
-    /// Why its connection will deliver no more, and since when.
-    pub broken: OnceLock<(Error, Instant)>,
     /// Whether two CPU ranks map it, so that one core reads the chunks where another wrote them.
     pub(crate) is_between_cpus: bool,
     /// How many chunks it will have moved once all submitted work is done. Replays move more.
-    pub(crate) demand: AtomicU64,
+    pub demand: AtomicU64,
     /// The bytes of those chunks. It orders nothing.
     pub bytes: AtomicU64,
     /// A producer's count of chunks up to the last that it lends from a registered buffer.
     pub(crate) lent: AtomicU64,
     /// Whether a graph has captured it.
-    pub(crate) captured: AtomicBool,
+    pub captured: AtomicBool,
     /// The next position that the basic executor enqueues. The queue's lock orders it.
     pub(crate) enqueued: AtomicU64,
     seen_freed: AtomicU64,
@@ -108,7 +104,6 @@ impl End {
                     + u32::from(is_guarded) * abi::END_GUARDED
                     + u32::from(topology.has_annex(rank, key.peer)) * abi::END_HAS_ANNEX,
             },
-            broken: OnceLock::new(),
             is_between_cpus: joins_hosts && kind == RouteKind::Mapped,
             demand: AtomicU64::new(0),
             bytes: AtomicU64::new(0),
@@ -136,7 +131,7 @@ impl End {
 
     /// The device address of a chunk's payload.
     #[inline]
-    pub(crate) fn payload(&self, position: u64, bytes: u64) -> u64 {
+    pub fn payload(&self, position: u64, bytes: u64) -> u64 {
         if bytes > INLINE_BYTES as u64 {
             return self.in_ring(position);
         }
@@ -145,12 +140,12 @@ impl End {
     }
 
     /// The device address of a chunk's place in the ring.
-    pub(super) fn in_ring(&self, position: u64) -> u64 {
+    pub fn in_ring(&self, position: u64) -> u64 {
         self.on_device.payload + position % SLOTS * u64::from(self.on_device.slot_bytes)
     }
 
     /// The host address of a device address in the header, or in a ring that follows it.
-    pub(super) fn on_host(&self, address: u64) -> u64 {
+    pub fn on_host(&self, address: u64) -> u64 {
         self.header.allocation.host + (address - self.header.allocation.device)
     }
 
@@ -175,7 +170,7 @@ impl End {
 
     /// Whether the slot for a chunk is free. Only the producer may ask.
     #[inline]
-    pub(super) fn has_room(&self, position: u64) -> bool {
+    pub fn has_room(&self, position: u64) -> bool {
         protocol::has_room(self.control(), &self.seen_freed, position)
     }
 
@@ -214,7 +209,7 @@ impl End {
     }
 
     /// Whether the consumer has yet to finish with a registered buffer of this rank's.
-    pub(crate) fn has_loans(&self) -> bool {
+    pub fn has_loans(&self) -> bool {
         let last = self.lent.load(Relaxed).checked_sub(1);
         last.is_some_and(|last| !self.is_freed(last))
     }

@@ -1,11 +1,7 @@
-//! Links: one-way rings of slots between two ranks, and the pumps of those that cross a network.
+//! Links: one-way rings of slots between two ranks.
 
-mod buffers;
-mod compressor;
 mod end;
-mod flow;
-mod progress;
-mod protocol;
+pub mod protocol;
 mod pump;
 mod set;
 
@@ -13,14 +9,9 @@ mod set;
 use std::sync::atomic::{AtomicU64, fence};
 
 use anyccl_plugin_api::abi::{LinkControl, Slot};
-pub(crate) use buffers::Landing;
-pub use compressor::{Coding, Compressor};
 pub(crate) use end::StepFlags;
 pub use end::{Direction, End, EndKey, HEADER_BYTES};
-pub use flow::Wire;
-pub(crate) use progress::Progress;
 pub use protocol::SLOTS;
-pub use pump::{Leftover, Pump};
-pub(crate) use pump::{Poll, sleep};
+pub use pump::{Landing, Poll, Pump, sleep};
 pub(crate) use set::Link;
 pub use set::{Chunks, Links};

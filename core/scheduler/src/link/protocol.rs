@@ -1,7 +1,8 @@
 //! The protocol of [`LinkControl`]: which words each side awaits and stores, and in what order.
 //!
 //! The first half names the words, which the basic executor gives to a stream as flags. The second
-//! half is how a host thread uses the same words. `core/loom` compiles this very file.
+//! half is how a host thread uses the same words, of which the public part is for pumps.
+//! `core/loom` compiles this very file.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
@@ -77,12 +78,15 @@ pub(super) fn has_room(control: &LinkControl, seen_freed: &AtomicU64, position: 
 }
 
 /// Says where a chunk's payload lies instead of in the ring, or with zero that it lies there.
-pub(super) fn set_zero_copy(control: &LinkControl, position: u64, address: u64) {
+#[inline]
+pub fn set_zero_copy(control: &LinkControl, position: u64, address: u64) {
     // The producer's store is published with the slot, and the consumer's when it frees the slot.
     slot(control, position).lent.store(address, Relaxed);
 }
 
-pub(super) fn publish(control: &LinkControl, position: u64, tag: u64) {
+/// Hands a chunk whose payload is written to the consumer. Only the producer may.
+#[inline]
+pub fn publish(control: &LinkControl, position: u64, tag: u64) {
     let [tag, complement, stamp, posted] = publication(control, position, tag);
     // Publishes to `has_other_tag` that the slot's last chunk was consumed.
     tag.0.store(tag.1, Release);
@@ -106,17 +110,20 @@ pub(super) fn is_published(control: &LinkControl, position: u64) -> bool {
 }
 
 /// The tag of a published chunk. Only its consumer may ask.
-pub(super) fn tag(control: &LinkControl, position: u64) -> u64 {
+#[inline]
+pub fn tag(control: &LinkControl, position: u64) -> u64 {
     slot(control, position).tag.load(Relaxed)
 }
 
 /// Where the payload of a published chunk lies, if not in the link. Only its consumer may ask.
-pub(super) fn zero_copy(control: &LinkControl, position: u64) -> Option<u64> {
+#[inline]
+pub fn zero_copy(control: &LinkControl, position: u64) -> Option<u64> {
     Some(slot(control, position).lent.load(Relaxed)).filter(|&address| address != 0)
 }
 
 /// Frees the slots of all chunks up to and including this one.
-pub(super) fn free(control: &LinkControl, position: u64) {
+#[inline]
+pub fn free(control: &LinkControl, position: u64) {
     let [consumed, freed] = consumption(control, position);
     consumed.0.store(consumed.1, Relaxed);
     // Publishes that the payload has been read, and perhaps overwritten.

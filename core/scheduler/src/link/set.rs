@@ -17,7 +17,6 @@ use crate::state::State;
 pub struct Links {
     pub(crate) state: Arc<State>,
     ends: RwLock<Vec<Arc<End>>>,
-    pumps: RwLock<Vec<Arc<Pump>>>,
     by_key: Mutex<HashMap<EndKey, Link>>,
     /// The sums over the ends that were removed. It changes together with `ends`.
     removed: Mutex<Chunks>,
@@ -27,7 +26,7 @@ pub struct Links {
 #[derive(Clone)]
 pub(crate) struct Link {
     pub end: Arc<End>,
-    pub pump: Option<Arc<Pump>>,
+    pub pump: Option<Arc<dyn Pump>>,
 }
 
 /// Sums over a rank's links.
@@ -47,7 +46,6 @@ impl Links {
         Arc::new(Self {
             state,
             ends: RwLock::default(),
-            pumps: RwLock::default(),
             by_key: Mutex::default(),
             removed: Mutex::default(),
         })
@@ -59,22 +57,20 @@ impl Links {
         self.ends.read_recursive()
     }
 
-    /// The pumps that there are now.
-    pub fn pumps(&self) -> Vec<Arc<Pump>> {
-        self.pumps.read_recursive().clone()
+    /// The end with this name, if it has been made.
+    pub fn end(&self, key: &EndKey) -> Option<Arc<End>> {
+        Some(self.get(key)?.end)
     }
 
     pub(crate) fn get(&self, key: &EndKey) -> Option<Link> {
         self.by_key.lock().get(key).cloned()
     }
 
-    pub(crate) fn add(&self, link: Link) {
-        self.ends.write().push(link.end.clone());
-        if let Some(pump) = &link.pump {
-            self.pumps.write().push(pump.clone());
-        }
-        let key = (link.end.key, link.end.direction);
-        self.by_key.lock().insert(key, link);
+    /// Takes a new end, and its pump if it crosses a network.
+    pub fn add(&self, end: Arc<End>, pump: Option<Arc<dyn Pump>>) {
+        self.ends.write().push(end.clone());
+        let key = (end.key, end.direction);
+        self.by_key.lock().insert(key, Link { end, pump });
     }
 
     /// Takes all links out. None may have work.
@@ -87,7 +83,6 @@ impl Links {
             ..chunks
         };
         drop(ends);
-        self.pumps.write().clear();
         std::mem::take(&mut *self.by_key.lock())
     }
 
@@ -107,7 +102,8 @@ impl Links {
 
     /// Disconnects every pumped link.
     pub fn stop_pumps(&self) {
-        self.pumps().iter().for_each(|pump| pump.stop());
+        let pumps = Vec::from_iter(self.by_key.lock().values().flat_map(|l| l.pump.clone()));
+        pumps.iter().for_each(|pump| pump.stop());
     }
 
     /// Lets the streams of a rank that has stopped run on, with garbage for output. Returns the

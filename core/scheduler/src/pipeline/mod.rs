@@ -60,7 +60,8 @@ pub(crate) fn run<C: Client>(batches: &mut [Prepared<'_, C>], calls: HostCalls) 
         schedule.find_streams(batch, calls, is_direct)?;
     }
     let queues = SmallVec::<[_; 1]>::from_iter(batches.iter().map(|batch| batch.queue));
-    let _gates = SmallVec::<[_; 1]>::from_iter(queues.iter().map(|q| q.device.arena.enqueuing()));
+    let _gates =
+        SmallVec::<[_; 1]>::from_iter(queues.iter().map(|q| q.device.allocator.enqueuing()));
     let comms = SmallVec::<[_; 1]>::from_iter(batches.iter().map(|batch| batch.comm));
     let fail = |error| fail_all(comms.iter().copied(), error);
     let mut outcome = enqueue(batches, &mut schedules, calls).map_err(fail);

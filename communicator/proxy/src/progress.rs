@@ -14,17 +14,18 @@ use std::time::{Duration, Instant};
 use anyccl_host::Result;
 use anyccl_planner::THREAD_BYTES;
 use anyccl_process::Backoff;
+use anyccl_scheduler::{End, Poll, Pump as _, sleep};
 use parking_lot::{Mutex, RwLock};
 
-use super::pump::{Poll, Pump, sleep};
-use super::set::Links;
+use crate::pump::Pump;
+use crate::set::Pumps;
 
-/// Dropping it joins the threads and disconnects the pumps.
-pub(crate) struct Progress(Arc<Workers>);
+/// A rank's progress threads. Dropping it joins the threads and disconnects the pumps.
+pub struct Progress(Arc<Workers>);
 
 /// The atomics order nothing: a thread is unparked or joined after they are raised.
 struct Workers {
-    links: Arc<Links>,
+    pumps: Arc<Pumps>,
     /// The most threads that are worth having. They start as work needs them.
     budget: usize,
     threads: Mutex<Threads>,
@@ -58,9 +59,10 @@ const WINDOW: Duration = Duration::from_micros(500);
 const FULL_LOAD: f64 = 0.4;
 
 impl Progress {
-    pub fn new(links: Arc<Links>, budget: u32) -> Self {
+    /// It has no thread yet, and never more than `budget`, or one.
+    pub fn new(pumps: Arc<Pumps>, budget: u32) -> Self {
         Self(Arc::new(Workers {
-            links,
+            pumps,
             budget: budget.max(1) as usize,
             threads: Mutex::default(),
             polled: RwLock::default(),
@@ -70,12 +72,12 @@ impl Progress {
         }))
     }
 
-    /// Must follow new demand on these pumps, for so many bytes.
-    pub fn wake<'a>(&self, pumps: impl Iterator<Item = &'a Arc<Pump>>, bytes: u64) -> Result<()> {
+    /// Must follow new demand on these ends, for so many bytes.
+    pub fn wake<'a>(&self, ends: impl Iterator<Item = &'a End>, bytes: u64) -> Result<()> {
         let workers = &self.0;
         let mut threads = workers.threads.lock();
         let mut is_new = false;
-        for pump in pumps {
+        for pump in ends.filter_map(|end| workers.pumps.of(end)) {
             is_new |= pump.wanted_at.load(Relaxed) == 0;
             pump.wanted_at.store(threads.sweeps + 1, Relaxed);
         }
@@ -91,8 +93,13 @@ impl Progress {
         }
     }
 
-    /// Ends the threads, until it is woken again.
-    pub fn stop(&self) {
+    /// Ends the threads until it is woken again, and forgets all pumps, which must have no work.
+    pub fn clear(&self) {
+        self.stop();
+        self.0.pumps.clear();
+    }
+
+    fn stop(&self) {
         let mut threads = self.0.threads.lock();
         self.0.end(&mut threads);
         let ending = std::mem::take(&mut threads.ending);
@@ -105,7 +112,7 @@ impl Progress {
 impl Drop for Progress {
     fn drop(&mut self) {
         self.stop();
-        self.0.links.stop_pumps();
+        self.0.pumps.all().iter().for_each(|pump| pump.stop());
     }
 }
 
@@ -140,7 +147,7 @@ impl Workers {
 
     /// They keep the order in which they were made, so that neighbouring links go to different threads.
     fn list_wanted_pumps(&self) {
-        let mut pumps = self.links.pumps();
+        let mut pumps = self.pumps.all();
         pumps.retain(|pump| pump.wanted_at.load(Relaxed) != 0);
         *self.polled.write() = pumps;
     }
@@ -154,8 +161,8 @@ impl Workers {
         let (mut has_changed, mut is_needed) = (false, false);
         for pump in self.polled.read().iter() {
             // Demand that this poll misses is followed by a `wake`.
-            let is_idle = pump.wanted_at.load(Relaxed) <= threads.sweeps
-                && pump.poll(&self.links.state) == Poll::Idle;
+            let is_idle =
+                pump.wanted_at.load(Relaxed) <= threads.sweeps && pump.poll() == Poll::Idle;
             if is_idle {
                 pump.wanted_at.store(0, Relaxed);
             }
@@ -175,7 +182,7 @@ impl Workers {
         let mut window = Instant::now();
         let mut swept = window;
         let mut turn = index;
-        while self.generation.load(Relaxed) == generation && !self.links.state.has_failed() {
+        while self.generation.load(Relaxed) == generation && !self.pumps.state.has_failed() {
             let active = self.active.load(Relaxed);
             if index >= active {
                 // A wake-up since the load makes this return at once.
@@ -207,7 +214,8 @@ impl Workers {
                 }
                 _ => backoff.pause_with(|time| {
                     let pumps = self.polled.read();
-                    sleep(pumps.iter().skip(index).step_by(active), time);
+                    let own = pumps.iter().skip(index).step_by(active);
+                    sleep(own.map(Arc::as_ref), time);
                 }),
             }
             if index == 0 && now - window > WINDOW {
@@ -223,8 +231,7 @@ impl Workers {
     /// Polls every `step`th pump from `first` on.
     fn poll(&self, first: usize, step: usize) -> Poll {
         let pumps = self.polled.read();
-        let polls =
-            (pumps.iter().skip(first).step_by(step)).map(|pump| pump.poll(&self.links.state));
+        let polls = (pumps.iter().skip(first).step_by(step)).map(|pump| pump.poll());
         polls.fold(Poll::Idle, Poll::max)
     }
 

@@ -3,5 +3,4 @@
 mod arena;
 mod reclaim;
 
-pub use arena::{Arena, Block, MemoryLimit};
-pub(crate) use reclaim::Obstacle;
+pub use arena::{Arena, MemoryLimit};

@@ -11,11 +11,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use anyccl_host::{Connection, Error, ErrorKind, Region, Result};
 use anyccl_plugin_api::abi::{Completion, FLAG_RELEASED, INLINE_BYTES, LINK_SLOTS, Wakeup};
+use anyccl_scheduler::{End, HEADER_BYTES, SLOTS, protocol};
 
-use super::buffers::Buffers;
-use super::compressor::{Coding, Compressor};
-use super::end::{End, HEADER_BYTES};
-use super::protocol::{self, SLOTS};
+use crate::buffers::Buffers;
+use crate::compressor::{Coding, Compressor};
 
 /// The connection of a pumped end, before it is used.
 pub struct Wire {
@@ -31,7 +30,7 @@ pub struct Wire {
     pub compressor: Box<dyn Compressor>,
 }
 
-pub(super) struct Flow {
+pub(crate) struct Flow {
     /// These are dropped in order: each uses those after it.
     pub connection: Connection,
     codings: [Option<Box<dyn Coding>>; LINK_SLOTS],

@@ -5,18 +5,20 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use anyccl_host::{DeviceContext, DeviceSlice, Error, ErrorKind, Result};
+use anyccl_host::{DeviceContext, Error, ErrorKind, OwnedEvent, Result};
 use anyccl_plugin_api::abi::{Allocation, IpcHandle, MemoryKind};
 use anyccl_process::{Backoff, Instant, Pages};
+use anyccl_scheduler::{Allocator, Block, Queue};
+use parking_lot::RwLockReadGuard;
 
-use super::reclaim::{Account, Memory, Obstacle, Reclaimer, Source};
+use crate::reclaim::{Account, Memory, Obstacle, Reclaimer, Source};
 
 /// The allocator of one device.
 pub struct Arena {
     account: Arc<Account>,
     is_host: bool,
     limit: MemoryLimit,
-    pub(crate) reclaimer: Arc<Reclaimer>,
+    reclaimer: Arc<Reclaimer>,
 }
 
 /// How much memory links and scratch may hold, and what happens when it runs out.
@@ -31,15 +33,6 @@ pub struct MemoryLimit {
     pub link_settings: &'static str,
 }
 
-/// Memory that stays valid at least until it is dropped, and until the device is done with it.
-pub struct Block {
-    /// Where it lies.
-    pub allocation: Allocation,
-    /// What it counts against the limit.
-    pub(crate) charged: u64,
-    whole: Arc<Owned>,
-}
-
 /// Retires its memory when the last block in it is dropped.
 struct Owned {
     memory: Option<Memory>,
@@ -47,7 +40,8 @@ struct Owned {
 }
 
 impl Arena {
-    pub(crate) fn new(context: Arc<DeviceContext>, is_host: bool, limit: MemoryLimit) -> Self {
+    /// The allocator of a device, which is the host or not.
+    pub fn new(context: Arc<DeviceContext>, is_host: bool, limit: MemoryLimit) -> Self {
         Self {
             reclaimer: match is_host {
                 true => Arc::default(),
@@ -134,10 +128,23 @@ impl Arena {
         Ok(self.own(self.memory(on_device(device, 0), Source::Shared, 0)))
     }
 
-    /// Keeps memory from being freed. Hold it from before work is enqueued until its fence is
-    /// recorded.
-    pub fn enqueuing(&self) -> impl Sized {
-        self.reclaimer.enqueuing()
+    /// Frees no memory from now on while that could wait for a new queue's work.
+    pub fn add_queue(&self, queue: &Queue) {
+        let topology = &queue.topology;
+        let own = topology.member(queue.rank());
+        let members = topology.ranks().map(|rank| topology.member(rank));
+        let local = members.filter(|other| other.host == own.host && other.process == own.process);
+        let has_local_peer = local.count() > 1;
+        let state = queue.state.clone();
+        let find_obstacle = move |is_busy| match (is_busy, state.has_failed()) {
+            (true, true) => Some(Obstacle::Failure),
+            (true, false) => Some(Obstacle::Work),
+            (false, has_failed) => {
+                let may_wait = has_failed || has_local_peer && !state.is_suspended();
+                (state.has_graphs() && may_wait).then_some(Obstacle::Graph)
+            }
+        };
+        (self.reclaimer).add_fence(queue.fence.clone(), Box::new(find_obstacle));
     }
 
     /// Frees what is retired, unless that could wait for a communicator. Returns whether it did.
@@ -238,14 +245,34 @@ impl Arena {
     }
 
     fn own(&self, memory: Memory) -> Block {
-        Block {
-            allocation: memory.allocation,
-            charged: memory.charged,
-            whole: Arc::new(Owned {
-                memory: Some(memory),
-                reclaimer: self.reclaimer.clone(),
-            }),
-        }
+        let (allocation, charged) = (memory.allocation, memory.charged);
+        let owner = Arc::new(Owned {
+            memory: Some(memory),
+            reclaimer: self.reclaimer.clone(),
+        });
+        // SAFETY: dropping the owner only retires the memory, which is freed once the fences show
+        // that the device has finished all work that was enqueued before.
+        unsafe { Block::new(allocation, charged, owner) }
+    }
+}
+
+// SAFETY: `alloc` and `alloc_host` give the kind and the size that they are asked for, and the
+// latter the zeros.
+unsafe impl Allocator for Arena {
+    fn alloc_scratch(&self, bytes: u64) -> Result<Block> {
+        self.alloc(MemoryKind::Device, bytes)
+    }
+
+    fn alloc_flags(&self, bytes: u64) -> Result<Block> {
+        self.alloc_host(bytes, bytes)
+    }
+
+    fn enqueuing(&self) -> RwLockReadGuard<'_, ()> {
+        self.reclaimer.enqueuing()
+    }
+
+    fn end_fence(&self, fence: &Arc<OwnedEvent>, remains: Box<dyn Send>) {
+        self.reclaimer.end_fence(fence, remains);
     }
 }
 
@@ -254,31 +281,6 @@ impl Drop for Arena {
         if !self.collect() || Arc::strong_count(&self.account) > 1 {
             // Work or a graph outlives every handle to the device, so what it uses must too.
             std::mem::forget((self.account.clone(), self.reclaimer.clone()));
-        }
-    }
-}
-
-impl Block {
-    /// All of it, for work that is enqueued while the block lives.
-    pub fn slice(&self) -> DeviceSlice {
-        // SAFETY: a dropped block is freed only once the fences show that the device has finished
-        // all work that was enqueued before.
-        unsafe { DeviceSlice::new(self.allocation.device, self.allocation.bytes) }
-    }
-
-    /// Where the device finds a word of a block of host memory. It panics for any other word.
-    pub fn word(&self, word: &AtomicU64) -> DeviceSlice {
-        let offset = (word.as_ptr() as u64).wrapping_sub(self.allocation.host);
-        self.slice().slice(offset, 8)
-    }
-
-    /// A part of a block of device memory, which keeps all of it. The part at the start stands for
-    /// the whole in statistics.
-    pub fn part(&self, offset: u64, bytes: u64) -> Self {
-        Self {
-            allocation: on_device(self.allocation.device + offset, bytes),
-            charged: if offset == 0 { self.charged } else { 0 },
-            whole: self.whole.clone(),
         }
     }
 }

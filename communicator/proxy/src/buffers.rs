@@ -4,19 +4,10 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use anyccl_host::Region;
-
-/// A chunk that is received straight into a buffer.
-#[derive(Clone, Copy)]
-pub(crate) struct Landing {
-    pub position: u64,
-    pub address: u64,
-    pub bytes: u64,
-    /// Earlier work may use the buffer until the stream has stored this number.
-    pub start: u64,
-}
+use anyccl_scheduler::Landing;
 
 #[derive(Default)]
-pub(super) struct Buffers {
+pub(crate) struct Buffers {
     entries: Vec<Entry>,
     /// In order, until they are published.
     pub landings: VecDeque<Landing>,

@@ -19,7 +19,7 @@ const LONGEST_TURN: Duration = Duration::from_millis(100);
 pub(crate) struct Turns(AtomicU64);
 
 /// Lasts until it is dropped, or has passed on.
-pub struct Turn<'a> {
+pub(crate) struct Turn<'a> {
     turns: &'a Turns,
     number: u64,
 }

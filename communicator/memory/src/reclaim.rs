@@ -24,14 +24,14 @@ pub(crate) struct Reclaimer {
 }
 
 /// A device, and how much of its limit is used.
-pub(super) struct Account {
+pub(crate) struct Account {
     pub context: Arc<DeviceContext>,
     /// The bytes of links and scratch that are not freed yet. It orders nothing.
     pub used: AtomicU64,
 }
 
 /// One allocation of a plugin's.
-pub(super) struct Memory {
+pub(crate) struct Memory {
     pub allocation: Allocation,
     pub source: Source,
     /// What it counts against the limit.
@@ -39,7 +39,7 @@ pub(super) struct Memory {
     pub account: Arc<Account>,
 }
 
-pub(super) enum Source {
+pub(crate) enum Source {
     /// The user's own memory.
     Buffer,
     Allocated(MemoryKind),
@@ -102,7 +102,7 @@ impl Reclaimer {
         self.gate.read_recursive()
     }
 
-    pub(super) fn retire(&self, memory: Memory) {
+    pub(crate) fn retire(&self, memory: Memory) {
         self.retired.lock().push(memory);
     }
 
@@ -115,7 +115,7 @@ impl Reclaimer {
     }
 
     /// Frees all that is retired, or says why it cannot.
-    pub(super) fn collect(&self) -> Result<(), Obstacle> {
+    pub(crate) fn collect(&self) -> Result<(), Obstacle> {
         let _gate = self.gate.try_write().ok_or(Obstacle::Work)?;
         let mut fences = self.fences.lock();
         if let Some(obstacle) = fences.iter().filter_map(Fence::obstacle).min() {
@@ -131,7 +131,7 @@ impl Reclaimer {
 
     /// The smallest retired buffer of an account that has at least `bytes`, if all calls are done.
     /// Using it again needs no call of the device, so a graph is no obstacle.
-    pub(super) fn reuse(&self, account: &Arc<Account>, bytes: u64) -> Option<Memory> {
+    pub(crate) fn reuse(&self, account: &Arc<Account>, bytes: u64) -> Option<Memory> {
         // Before the look at the fences, so that they follow its last use.
         let memory = {
             let mut retired = self.retired.lock();
