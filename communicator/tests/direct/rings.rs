@@ -125,8 +125,8 @@ fn a_chunk_is_two_messages_only_towards_a_direct_end_and_a_tiny_one_needs_no_flu
 #[test]
 fn a_nic_moves_registered_buffers_themselves() {
     // Under compute-sanitizer, a wait for a stream that has run a kernel waits for all of the GPU's
-    // kernels. So no rank starts a call until all have read the last one's result.
-    static HAVE_READ: Barrier = Barrier::new(3);
+    // kernels. So no rank starts a call while another may still wait for a stream.
+    static START: Barrier = Barrier::new(3);
     let devices = std::env::var("TEST_DEVICES").unwrap_or_default();
     let second = devices.split(',').nth(1).map_or_else(gpu, String::from);
     run_on(
@@ -140,6 +140,7 @@ fn a_nic_moves_registered_buffers_themselves() {
             let range = all.address()..all.address() + 3 * BYTES;
             let is_within = |other: &&std::ops::Range<u64>| range.contains(&other.start);
             let registration = comm.register(&all).unwrap();
+            START.wait();
             comm.run(Call::in_place(Collective::AllGather, &mut all))
                 .unwrap();
             let moved = ledger(&port).buffers;
@@ -150,14 +151,13 @@ fn a_nic_moves_registered_buffers_themselves() {
             assert_eq!((moved, comm.zero_copy_bytes()), (expected, expected));
             drop(registration);
             assert_eq!(ledger(&port).regions.iter().find(is_within), None);
-            all.read(0, &mut [0]).unwrap();
 
             for (index, collective) in Case::collectives(Op::Sum, Rank(1)).into_iter().enumerate() {
                 let case = Case::new(collective, DataType::U64, BYTES as usize / 8);
                 let is_registered = (comm.rank().index() + index) % 4 != 0;
-                HAVE_READ.wait();
                 Case {
                     is_registered,
+                    start: Some(&START),
                     ..case
                 }
                 .check(comm);

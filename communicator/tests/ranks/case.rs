@@ -1,5 +1,7 @@
 //! One collective call, and its result by the definition.
 
+use std::sync::Barrier;
+
 use anyccl::abi::{Arithmetic, OPERAND_SCALED, Operator};
 use anyccl::{Buffer, Call, Collective, Communicator, DataType, Group, Op, Rank, Scalar};
 use anyccl_conformance::reference::{self, Awkward};
@@ -17,6 +19,8 @@ pub struct Case {
     /// Whether the inputs are such that the result depends on the order of reduction.
     pub awkward: bool,
     pub is_registered: bool,
+    /// Where the ranks meet just before the call.
+    pub start: Option<&'static Barrier>,
 }
 
 const GUARD: usize = 64;
@@ -35,6 +39,7 @@ impl Case {
             in_background: false,
             awkward: false,
             is_registered: false,
+            start: None,
         }
     }
 
@@ -90,6 +95,7 @@ impl Case {
         let to = address(to, &output);
         // SAFETY: both buffers lie in `memory`, which outlives the group.
         let call = unsafe { Call::raw(self.on(rank), from, to, self.count as u64, self.data_type) };
+        self.start.map(Barrier::wait);
         let mut group = Group::new();
         group.add(comm, call).unwrap();
         let outcome = if self.in_background {
