@@ -45,7 +45,7 @@ def test_the_wheel_runs_on_intels_runtime_and_says_when_that_is_missing(machine)
     (machine.home / "intel").mkdir()
     succeed("mount", "--bind", SYCL, machine.home / "intel")
     runtime = "LD_LIBRARY_PATH=~/intel/lib OCL_ICD_FILENAMES=~/intel/lib/libintelocl.so"
-    check_bench(machine(f"{IN_VENV} {runtime} {BENCH} --devices sycl,cpu"))
+    check_bench(machine(f"{IN_VENV} {runtime} {BENCH} --devices sycl,cpu,sycl,cpu"))
 
 
 def test_the_deb_leaves_the_nccl_of_the_system_alone(machine):
