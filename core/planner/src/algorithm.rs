@@ -14,6 +14,12 @@ pub(crate) trait Algorithm {
         true
     }
 
+    /// Whether its form of this collective is its all-reduce, without the chunks that no rank needs.
+    /// That has the same path and links, but about half the busy lanes.
+    fn prunes(&self, _: Operation) -> bool {
+        false
+    }
+
     /// Whether its all-gather and reduce-scatter cut the larger buffer as one, so that a step can
     /// span many blocks. Otherwise a window has the same part of every block.
     fn joins_blocks(&self, _: &Instance) -> bool {
@@ -126,6 +132,11 @@ impl Path {
         };
         Self { crossings, ..self }
     }
+}
+
+/// Whether an algorithm has a form of a collective that is meant for calls of any length.
+pub(crate) fn suits(algorithm: &dyn Algorithm, operation: Operation) -> bool {
+    algorithm.serves(operation) && !algorithm.prunes(operation)
 }
 
 /// How many of `size` ranks are in the subtree of the fixed tree that has `rank`, at `level`.

@@ -1,6 +1,6 @@
 //! The algorithms that the policy allows.
 
-use crate::algorithm::Order;
+use crate::algorithm::{Order, suits};
 use crate::algorithms::{ALGORITHMS, MOST_DIRECT_RANKS, algorithm_names};
 use crate::instance::Instance;
 use crate::{Error, Operation};
@@ -66,7 +66,7 @@ pub(crate) struct Allowed([List; OPERATIONS.len()]);
 struct List {
     /// One bit for each of `ALGORITHMS`.
     algorithms: u32,
-    /// Whether it holds even for an operation that none of its algorithms has a form of.
+    /// Whether it holds even for an operation that none of its algorithms suits.
     strict: bool,
 }
 
@@ -134,7 +134,7 @@ impl Allowed {
             _ => 4,
         }];
         let listed = |index: usize| list.algorithms >> index & 1 == 1;
-        let usable = |index: usize| listed(index) && ALGORITHMS[index].serves(operation);
+        let usable = |index: usize| listed(index) && suits(ALGORITHMS[index], operation);
         listed(algorithm) || !(list.strict || (0..ALGORITHMS.len()).any(usable))
     }
 }

@@ -83,6 +83,11 @@ impl<'a> Instance<'a> {
             && self.algorithm().joins_blocks(self)
     }
 
+    /// See [`Algorithm::prunes`]. Such a call may have twice the channels of an all-reduce.
+    pub fn is_pruned(&self) -> bool {
+        self.algorithm().prunes(self.shape.operation)
+    }
+
     /// What the channels share, and cut into windows.
     pub fn span(&self) -> Span {
         let mut span = Span::whole(&self.shape);

@@ -1,4 +1,4 @@
-//! The checker accepts the logarithmic all-gather and reduce-scatter, in both of their forms.
+//! The checker accepts the logarithmic all-gather and reduce-scatter, in all of their forms.
 
 use std::collections::BTreeSet;
 
@@ -74,6 +74,31 @@ fn hierarchical_is_right_on_uneven_hosts_and_with_strewn_ranks() {
         }
     }
     assert_eq!(forms.len(), 4, "{forms:?}");
+}
+
+#[test]
+fn tree_is_right_at_any_rank_count_and_with_strewn_ranks() {
+    for sizes in [&[2][..], &[1, 2], &[4, 4], &[3, 1, 2, 4, 1], &[4, 4, 4, 5]] {
+        let mut strewn = hosts(sizes);
+        strewn.rotate_left(1);
+        for members in [hosts(sizes), strewn] {
+            // Four channels take both trees, each with two rotations of the islands.
+            let policy = Policy {
+                lanes: Some(4),
+                chunk_bytes: Some(256),
+                ..allowing("allgather:tree;reducescatter:tree")
+            };
+            let topology = Topology::new(members, policy).unwrap();
+            let mut checker = Checker::new(&topology);
+            for (operation, data_type) in CALLS {
+                for block in [4, 100, 900] {
+                    let shape = typed(operation, data_type, block);
+                    assert_eq!(topology.choose(&shape).unwrap().algorithm(), "tree");
+                    prove(&mut checker, &topology, shape);
+                }
+            }
+        }
+    }
 }
 
 #[test]

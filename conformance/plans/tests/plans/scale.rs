@@ -9,12 +9,10 @@ const WITH_BLOCKS: [Operation; 2] = [Operation::AllGather, REDUCE_SCATTER];
 fn assert_no_slower(topology: &Topology, bytes: u64, time: impl Fn(&Topology, Shape) -> f64) {
     let ranks = topology.size();
     let all_reduce = time(topology, shape(ALL_REDUCE, bytes));
-    // With a few bytes for each rank, an all-gather has the same latency and one more copy.
-    let margin = if bytes < 16 * KIB { 1.02 } else { 1.0 };
     for operation in WITH_BLOCKS {
         let found = time(topology, sized(operation, bytes, ranks));
         assert!(
-            found <= margin * all_reduce,
+            found <= all_reduce,
             "{operation:?} of {bytes} bytes on {ranks} ranks: {found} against {all_reduce}"
         );
     }
@@ -23,26 +21,23 @@ fn assert_no_slower(topology: &Topology, bytes: u64, time: impl Fn(&Topology, Sh
 #[test]
 fn all_gather_and_reduce_scatter_simulate_no_slower_than_all_reduce() {
     let topology = automatic(gpu_hosts(128, 8));
-    for bytes in [16 * KIB, 256 * KIB, MIB, 16 * MIB] {
+    for bytes in [8 * KIB, 256 * KIB, MIB, 16 * MIB, 64 * MIB, 1024 * MIB] {
         assert_no_slower(&topology, bytes, simulated);
     }
-    assert_no_slower(&automatic(gpu_hosts(1280, 8)), 320 * KIB, simulated);
+    let topology = automatic(gpu_hosts(1280, 8));
+    for bytes in [320 * KIB, 1024 * MIB] {
+        assert_no_slower(&topology, bytes, simulated);
+    }
 }
 
 #[test]
 fn all_gather_and_reduce_scatter_are_predicted_no_slower_at_every_size() {
     let predicted = |topology: &Topology, shape| topology.choose(&shape).unwrap().seconds();
     for hosts in [128, 1280] {
-        let topology = automatic(gpu_hosts(hosts, 8));
-        let without_tree = forced(gpu_hosts(hosts, 8), "^tree");
-        for bytes in (2..26).map(|bits| u64::from(topology.size()) << bits) {
-            assert_no_slower(&without_tree, bytes, predicted);
-            // A tree has no form of these two, and is the fastest all-reduce at some large sizes.
-            let all_reduce = predicted(&topology, shape(ALL_REDUCE, bytes));
-            let most = if bytes < 32 * MIB { 1.0 } else { 1.6 };
-            for operation in WITH_BLOCKS {
-                let found = predicted(&topology, sized(operation, bytes, topology.size()));
-                assert!(found <= most * all_reduce, "{operation:?} of {bytes} bytes");
+        for algorithms in ["", "^tree"] {
+            let topology = forced(gpu_hosts(hosts, 8), algorithms);
+            for bytes in (2..26).map(|bits| u64::from(topology.size()) << bits) {
+                assert_no_slower(&topology, bytes, predicted);
             }
         }
     }

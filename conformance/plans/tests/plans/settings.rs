@@ -53,7 +53,7 @@ fn nccls_other_algorithms_select_the_nearest_and_exclude_nothing() {
 }
 
 #[test]
-fn a_list_for_all_operations_spares_those_that_it_has_no_form_of() {
+fn a_list_for_all_operations_spares_those_that_it_does_not_suit() {
     assert_eq!(allowed("Tree", BROADCAST), ["tree"]);
     assert_eq!(
         allowed("Tree", Operation::AllGather),
@@ -65,8 +65,8 @@ fn a_list_for_all_operations_spares_those_that_it_has_no_form_of() {
 fn a_call_that_nothing_may_serve_is_refused_with_the_reasons() {
     let all_gather = shape(Operation::AllGather, KIB);
     for setting in [
-        "allgather:tree",
-        "^ring,one-shot,two-shot,halving-doubling,hierarchical",
+        "allgather:butterfly",
+        "^ring,one-shot,two-shot,halving-doubling,hierarchical,tree",
     ] {
         let topology = forced(cpus(4), setting);
         let error = topology.plan(&all_gather, Rank(0)).unwrap_err().to_string();
@@ -90,7 +90,7 @@ fn a_call_that_nothing_may_serve_is_refused_with_the_reasons() {
 
 #[test]
 fn one_rank_copies_whatever_is_allowed() {
-    let topology = forced(cpus(1), "allgather:tree");
+    let topology = forced(cpus(1), "allgather:butterfly");
     assert_eq!(
         topology
             .plan(&shape(Operation::AllGather, KIB), Rank(0))

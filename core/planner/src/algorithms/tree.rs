@@ -3,6 +3,12 @@
 //!
 //! On an irregular network there is one spanning tree instead, which follows the cables and enters
 //! each site once.
+//!
+//! A reduce-scatter goes up a binary tree as an all-reduce does, and each block comes down only one
+//! branch. An all-gather is its mirror image. Windows follow each other without a pause, which makes
+//! these the fastest on long calls among many hosts.
+
+use std::ops::Range;
 
 use crate::algorithm::{Algorithm, Path, levels};
 use crate::cluster::FEW_RANKS;
@@ -10,8 +16,11 @@ use crate::instance::Instance;
 use crate::window::{Role, Window};
 use crate::{Cluster, Operation, Rank};
 
-const UP: Role = Role(0);
-const DOWN: Role = Role(1);
+// These two are each other's mirror images, so that all collectives share the links of the tree.
+const UP: Role = Role(1);
+const DOWN: Role = Role(2);
+/// Takes a rank's own block, so that no other block waits for that.
+const HOME: Role = Role(3);
 
 /// More than any distance in a tree.
 const MOST_DEPTH: u32 = 128;
@@ -23,11 +32,12 @@ impl Algorithm for Tree {
         "tree"
     }
 
-    fn serves(&self, operation: Operation) -> bool {
-        !matches!(
-            operation,
-            Operation::AllGather | Operation::ReduceScatter(_)
-        )
+    fn prunes(&self, operation: Operation) -> bool {
+        has_blocks(operation)
+    }
+
+    fn joins_blocks(&self, _: &Instance) -> bool {
+        true
     }
 
     fn period(&self, cluster: &Cluster) -> u32 {
@@ -41,17 +51,15 @@ impl Algorithm for Tree {
     fn path(&self, instance: &Instance, _: u64) -> Path {
         let cluster = instance.cluster;
         let size = cluster.size();
-        if !cluster.islands.parents.is_empty() {
-            let root = instance.shape.operation.root();
-            let depths = cluster
-                .ranks()
-                .map(|rank| Node::of(cluster, rank, 0, root).depth);
-            let hops = depths.fold(1, u32::max) << u32::from(root.is_none());
+        let operation = instance.shape.operation;
+        if !spanning_tree(cluster, operation).is_empty() {
+            let depths = (cluster.ranks()).map(|rank| Node::of(cluster, rank, 0, operation).depth);
+            let hops = depths.fold(1, u32::max) << u32::from(operation.root().is_none());
             return Path::chain(hops, 2 * hops);
         }
-        let hops = match instance.shape.operation {
-            Operation::AllReduce(_) => 2 * levels(size),
-            _ => (2 * levels(size) - 1).min(size - 1),
+        let hops = match operation.root() {
+            None => 2 * levels(size),
+            Some(_) => (2 * levels(size) - 1).min(size - 1),
         };
         Path {
             crossings: hops.min(2 * levels(instance.cluster.islands.count()) + 2),
@@ -60,12 +68,16 @@ impl Algorithm for Tree {
     }
 
     fn describe(&self, w: &mut Window) {
-        let node = Node::of(w.cluster, w.rank, w.channel, w.operation.root());
+        let node = Node::of(w.cluster, w.rank, w.channel, w.operation);
+        w.enter(UP);
+        if has_blocks(w.operation) {
+            return w.mirror_for_all_gather(HOME, |w| reduce_scatter(w, &node));
+        }
         let input = w.input();
         let output = w.output();
         let mut sources = vec![input];
         let mut destinations = vec![output];
-        for (child, ranks) in node.children {
+        for (child, _, ranks) in node.children {
             sources.push(w.partial(child, UP).holding(ranks));
             destinations.push(w.result(child, DOWN));
         }
@@ -94,19 +106,86 @@ impl Algorithm for Tree {
     }
 }
 
+/// Block `b` comes down to node `b`, so that those of a subtree are consecutive and one step can carry
+/// them. That node hands it to rank `b`, which is near unless the ranks are strewn over the islands.
+fn reduce_scatter(w: &mut Window, node: &Node) {
+    let size = w.cluster.size();
+    let mut sources = vec![w.input()];
+    let mut parts = Vec::new();
+    for &(child, number, ranks) in &node.children {
+        sources.push(w.partial(child, UP).holding(ranks));
+        parts.push((w.blocks(nodes_from(number, size)), w.result(child, DOWN)));
+    }
+    let output = w.own_output();
+    let onward = match Rank(node.number) {
+        owner if owner == w.rank => output,
+        owner => w.result(owner, HOME),
+    };
+    parts.push((w.blocks(node.number..node.number + 1), onward));
+    parts.retain(|(span, _)| span.count > 0);
+
+    if let Some(parent) = node.parent {
+        // The root turns the data round within its second lane.
+        let link = w.partial(parent, if node.depth == 1 { DOWN } else { UP });
+        w.step(MOST_DEPTH - node.depth, w.all, &sources, &[link]);
+    }
+    w.enter(DOWN);
+    let arrive = |w: &mut Window, to| match node.parent {
+        None => w.finish(0, w.all, &sources, &[to]),
+        Some(parent) => {
+            let span = w.blocks(nodes_from(node.number, size));
+            w.step(node.depth, span, &[w.result(parent, DOWN)], &[to]);
+        }
+    };
+    match parts[..] {
+        [] => {}
+        [(_, to)] => arrive(w, to),
+        _ => {
+            let results = w.results();
+            arrive(w, results);
+            for (span, to) in parts {
+                w.step(node.depth, span, &[results], &[to]);
+            }
+        }
+    }
+    if node.holder != w.rank {
+        let block = w.blocks(w.rank.0..w.rank.0 + 1);
+        w.enter(HOME);
+        w.step(0, block, &[w.result(node.holder, DOWN)], &[output]);
+    }
+}
+
+fn has_blocks(operation: Operation) -> bool {
+    matches!(
+        operation,
+        Operation::AllGather | Operation::ReduceScatter(_)
+    )
+}
+
+/// The parents in the spanning tree that a call takes. It is empty if the call takes binary trees.
+fn spanning_tree(cluster: &Cluster, operation: Operation) -> &[u32] {
+    match has_blocks(operation) {
+        true => &[],
+        false => &cluster.islands.parents,
+    }
+}
+
 /// A rank's place in one channel's tree, hung from the call's root. Every root uses the same edges.
 struct Node {
+    number: u32,
     parent: Option<Rank>,
-    /// Each with the number of ranks in its subtree.
-    children: Vec<(Rank, u32)>,
+    /// Each with its number, and how many ranks its subtree has.
+    children: Vec<(Rank, u32, u32)>,
     depth: u32,
+    /// The rank whose node has the number of this rank.
+    holder: Rank,
 }
 
 impl Node {
-    fn of(cluster: &Cluster, own: Rank, channel: u32, root: Option<Rank>) -> Self {
+    fn of(cluster: &Cluster, own: Rank, channel: u32, operation: Operation) -> Self {
         let islands = &cluster.islands;
         let size = cluster.size();
-        let parents = &islands.parents;
+        let parents = spanning_tree(cluster, operation);
         // Odd nodes are leaves, so the second tree is the first moved along by one.
         let (rotation, shift) = match parents.is_empty() {
             true => (channel / 2, channel % 2),
@@ -120,13 +199,13 @@ impl Node {
         };
         let ancestry = |node| std::iter::successors(Some(node), move |&node| above(node));
         let subtree = |top: u32| match parents.is_empty() {
-            true => subtree(top, size),
+            true => nodes_from(top, size).len() as u32,
             false => (0..size).filter(|&n| ancestry(n).any(|n| n == top)).count() as u32,
         };
 
         let me = node(own);
         let mine: Vec<u32> = ancestry(me).collect();
-        let roots: Vec<u32> = ancestry(root.map_or(0, node)).collect();
+        let roots: Vec<u32> = ancestry(operation.root().map_or(0, node)).collect();
         let common = mine.iter().filter(|node| roots.contains(node)).count();
         let parent = match roots.iter().position(|&node| node == me) {
             Some(place) => place.checked_sub(1).map(|place| roots[place]),
@@ -143,10 +222,12 @@ impl Node {
         let below = below.map(|node| (node, subtree(node)));
         let neighbours = below.chain(above(me).map(|node| (node, size - subtree(me))));
         Self {
+            number: me,
+            holder: rank(own.0),
             parent: parent.map(rank),
             children: neighbours
                 .filter(|&(node, _)| Some(node) != parent)
-                .map(|(node, ranks)| (rank(node), ranks))
+                .map(|(node, ranks)| (rank(node), node, ranks))
                 .collect(),
             depth: (mine.len() + roots.len() - 2 * common) as u32,
         }
@@ -161,8 +242,8 @@ fn above(node: u32, size: u32) -> Option<u32> {
     Some(if parent < size { parent } else { node ^ bit })
 }
 
-/// The size of the subtree of a node other than 0, in that tree.
-fn subtree(node: u32, size: u32) -> u32 {
+/// The subtree of a node other than 0, in that tree.
+fn nodes_from(node: u32, size: u32) -> Range<u32> {
     let bit = 1 << node.trailing_zeros();
-    bit - 1 + bit.min(size - node)
+    node + 1 - bit..size.min(node + bit)
 }

@@ -4,6 +4,7 @@
 use super::limits;
 use super::measure::Profiles;
 use super::tuning::{Budget, first_near_fastest, tune};
+use crate::algorithm::suits;
 use crate::algorithms::{ALGORITHMS, MOST_DIRECT_RANKS};
 use crate::allowed::Allowed;
 use crate::cluster::FEW_RANKS;
@@ -42,7 +43,7 @@ pub(super) fn share_memory(
         budgets[index] = fit(modest).0;
         if allowed.why_excluded(&instance).is_none() {
             let (budget, seconds) = fit(growth * limits::LARGE_MESSAGE_MEMORY);
-            let is_partial = cluster.size() > FEW_RANKS && !algorithm.serves(Operation::AllGather);
+            let is_partial = cluster.size() > FEW_RANKS && !suits(*algorithm, Operation::AllGather);
             let handicap = if is_partial { limits::HANDICAP } else { 1.0 };
             contenders.push((index, budget, seconds * handicap));
         }

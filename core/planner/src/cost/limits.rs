@@ -48,8 +48,8 @@ pub const LATENCY_SLOT_DIVISOR: u64 = 4;
 
 /// The all-reduce for which links are sized.
 pub const LARGE_MESSAGE: u64 = 256 * MIB;
-/// Among many ranks, an algorithm without an all-gather must be this many times faster at it to get
-/// the most memory, since long all-gathers and reduce-scatters would go without.
+/// Among many ranks, an algorithm that does not suit all-gather must be this many times faster at
+/// it to get the most memory, since long all-gathers and reduce-scatters would go without.
 pub const HANDICAP: f64 = 2.0;
 /// The simplest way within this factor of the fastest is taken. More channels and smaller chunks
 /// have small costs that the model leaves out.

@@ -13,7 +13,9 @@ use super::stages::stages;
 use crate::cluster::{FEW_RANKS, FULL_WEIGHT};
 use crate::instance::{Form, Instance, UNIT_BYTES};
 use crate::window::{ROLES, sender_of};
-use crate::{DataType, Executor, LinkKey, Operand, Operation, Rank, RouteKind, Shape, Step};
+use crate::{
+    DataType, Executor, LinkKey, Operand, Operation, Rank, Reducer, RouteKind, Shape, Step,
+};
 
 /// The units in a chunk of the measured window: enough that no shard is empty.
 const MEASURED_CHUNK: u64 = 1 << 13;
@@ -85,9 +87,10 @@ fn measure(instance: &Instance, ranks: &Sample, units: u64) -> Profile {
         transfers: Default::default(),
     };
     let mut slots = vec![0; ranks.len()];
+    let most = MEASURED_CHANNELS << u32::from(instance.is_pruned());
     let period = match cluster.rails.len() as u32 {
         0 if cluster.graph().networks.len() > 1 => MEASURED_CHANNELS,
-        0 => instance.algorithm().period(cluster).min(MEASURED_CHANNELS),
+        0 => instance.algorithm().period(cluster).min(most),
         rails => MEASURED_CHANNELS / rails * rails,
     };
     for channel in 0..period {
@@ -111,6 +114,11 @@ fn measure(instance: &Instance, ranks: &Sample, units: u64) -> Profile {
     if cluster.size() > FEW_RANKS {
         profile.overlap = hardware::OVERLAP;
         profile.is_long_chain = instance.algorithm().is_chain(shape.operation);
+        if instance.is_pruned() {
+            instance.shape.count = instance.span().count;
+            let reducer = shape.operation.reducer().unwrap_or(Reducer::Sum);
+            instance.shape.operation = Operation::AllReduce(reducer);
+        }
         // Windows that join blocks differ, so this one's stages say nothing of theirs.
         if !profile.is_long_chain && !instance.joins_blocks() {
             profile.stages = Some(stages(&instance, ranks.keys().copied()));

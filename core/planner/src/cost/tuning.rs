@@ -34,10 +34,11 @@ pub(super) fn tune(instance: &Instance, profile: &Profile, budget: Budget) -> Tu
     let is_slow = profile.longest_chunk() < limits::SLOW_CHUNK / UNIT_BYTES;
     let competes = is_slow && profile.lanes > 1;
     let rivalry = if competes { hardware::RIVALRY } else { 1.0 };
+    let most = budget.channels << u32::from(instance.is_pruned());
     let mut tunings = Vec::new();
     let mut tried = 0;
-    for channels in limits::channels(instance.cluster) {
-        let channels = policy.lanes.unwrap_or(channels).min(budget.channels);
+    for channels in limits::channels(instance.cluster).take_while(|&each| each <= most) {
+        let channels = policy.lanes.unwrap_or(channels).min(most);
         let channels = u64::from(channels).min(units) as u32;
         if std::mem::replace(&mut tried, channels) == channels {
             break;
