@@ -52,7 +52,7 @@ mod survey;
 
 pub use anyccl_control::{Cancel, UniqueId, parse_control_message};
 pub use anyccl_host::{Element, Error, ErrorKind, F8E4M3, F8E5M2, OwnedStream, Result};
-pub use anyccl_planner::{self as planner, DataType, Rank};
+pub use anyccl_planner::{DataType, Rank};
 pub use anyccl_plugin_api::abi::{self, Stream};
 #[doc(hidden)]
 pub use anyccl_process::PerProcess;
@@ -65,6 +65,12 @@ pub use device::{Buffer, Device};
 pub use group::{Group, Pending};
 pub use one_sided::{Access, Counter, Put, WindowId};
 pub use runtime::{Contents, HostAddresses, PluginReport, Runtime};
+
+/// Clusters, plans and their costs.
+pub mod planner {
+    pub use anyccl_planner::*;
+    pub use anyccl_topology::*;
+}
 
 /// Changes with anything that ranks must do alike: messages, plans and the link protocol.
 const BUILD: &str = concat!(env!("CARGO_PKG_VERSION"), "+", env!("SOURCE_HASH"));

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyccl_host::Result;
-use anyccl_planner::Policy;
+use anyccl_topology::Policy;
 
 use crate::launch::Environment;
 use crate::sources::Sources;

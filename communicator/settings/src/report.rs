@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyccl_host::Declaration;
-use anyccl_planner::Policy;
+use anyccl_topology::Policy;
 use serde::Serialize;
 
 use crate::setting::Given;

@@ -1,7 +1,7 @@
 //! Reads the rules that choose transports by the names of hosts.
 
 use anyccl_host::{Error, Result};
-use anyccl_planner::Rule;
+use anyccl_topology::Rule;
 
 /// Reads `A<->B=first,second` for pairs on two hosts, or `A=first` for pairs within one.
 pub fn parse_rule(text: &str) -> Result<Rule> {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyccl_host::{Error, Result};
-use anyccl_planner::{Policy, Rule};
+use anyccl_topology::{Policy, Rule};
 
 use crate::rule::parse_rule;
 use crate::setting::Kind;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyccl_host::Result;
-use anyccl_planner::Rule;
+use anyccl_topology::Rule;
 
 use crate::launch::Environment;
 use crate::setting::{Kind, Setting};

@@ -19,7 +19,7 @@ impl Call<'_> {
     /// whether the new parts may overlap each other.
     pub(crate) fn split(&self, comm: &Inner, parts: &mut Parts) -> Result<bool> {
         let queue = &comm.queue;
-        let size = queue.topology.size();
+        let size = comm.topology.size();
         let checked = self.check(&comm.device, queue.rank(), size)?;
         let Checked { input, output, .. } = checked;
         let (operation, op) = match self.collective {
@@ -57,7 +57,7 @@ impl Call<'_> {
             return Ok(false);
         }
         if let Some((list, is_required)) = &self.algorithms {
-            match queue.topology.select(&transfer.shape, list) {
+            match comm.topology.select(&transfer.shape, list) {
                 Ok(selection) => transfer.selection = selection,
                 Err(error) if *is_required => return Err(Error::argument(error)),
                 Err(_) => {}
@@ -86,7 +86,7 @@ impl Call<'_> {
         parts: &mut Parts,
     ) -> Result<()> {
         let rank = comm.queue.rank();
-        let size = comm.queue.topology.size();
+        let size = comm.topology.size();
         let width = self.data_type.bytes();
         let block =
             |index: u32| u64::from(index) * checked.count..u64::from(index + 1) * checked.count;

@@ -8,8 +8,9 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyccl_loader::locality;
-use anyccl_planner::{Network, PortModel, Rank, Topology};
+use anyccl_planner::{PortModel, Rank};
 use anyccl_plugin_api::abi::{Address, CREDENTIALS_ENCRYPT, ROLE_LAST_RESORT, ROLE_RDMA};
+use anyccl_topology::{Network, Topology};
 use serde::{Deserialize, Serialize};
 
 use super::Condition;

@@ -7,11 +7,12 @@ use std::sync::{Arc, OnceLock, Weak, mpsc};
 use std::time::Duration;
 
 use anyccl_host::Connection;
-use anyccl_planner::{Rank, RouteKind, Topology};
+use anyccl_planner::{Rank, RouteKind};
 use anyccl_process::Instant;
 use anyccl_proxy::Pumps;
 use anyccl_scheduler::{Direction, End, EndKey, Links};
 use anyccl_status::{Answer, Meter, Question};
+use anyccl_topology::Topology;
 use parking_lot::Mutex;
 
 pub(crate) struct Gauges {

@@ -6,12 +6,13 @@ use std::sync::Arc;
 
 use anyccl_control::{Contact, Control, Joiner, Members, Names, Welcome};
 use anyccl_host::Float8;
-use anyccl_planner::{Graph, Member, Policy, Rank, RouteKind, Topology};
+use anyccl_planner::{Member, Rank, RouteKind};
 use anyccl_plugin_api::abi::{Address, FEATURE_OPEN_PLACES, FEATURE_WEIGHTS};
 use anyccl_proxy::Progress;
 use anyccl_scheduler::{Queue, QueueOptions};
 use anyccl_settings::shared_settings;
 use anyccl_socket::Key;
+use anyccl_topology::{Graph, Policy, Topology};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
@@ -213,7 +214,8 @@ pub(super) fn assemble(
         },
     };
     let links = condition.links.clone();
-    let queue = Queue::new(device.core().clone(), agreed.topology, links, options).map_err(fail)?;
+    let planner = agreed.topology.clone();
+    let queue = Queue::new(device.core().clone(), planner, links, options).map_err(fail)?;
     device.arena().add_queue(&queue);
     let (arena, pumps) = (device.arena().clone(), condition.pumps.clone());
     let threads = agreed.link_setup.progress_threads(&queue);
@@ -225,6 +227,7 @@ pub(super) fn assemble(
         host_reducer: host_reducer.transpose().map_err(fail)?,
         registry: Arc::new(registry),
         queue,
+        topology: agreed.topology,
         suspended_ends: Default::default(),
         relocation: Default::default(),
         pool: Default::default(),
@@ -432,8 +435,8 @@ impl Condition {
 }
 
 /// The planner knows only the numbers within the communicator.
-fn name_ranks_in(mut error: anyccl_planner::Error, members: &Members) -> Error {
-    if let anyccl_planner::Error::NoTransport { first, second, .. } = &mut error {
+fn name_ranks_in(mut error: anyccl_topology::Error, members: &Members) -> Error {
+    if let anyccl_topology::Error::NoTransport { first, second, .. } = &mut error {
         *first = members.name_of(*first);
         *second = members.name_of(*second);
     }
@@ -445,7 +448,7 @@ fn log_routes(inner: &Inner) {
     if !tracing::enabled!(target: "INIT", tracing::Level::INFO) {
         return;
     }
-    let topology = &inner.queue.topology;
+    let topology = &inner.topology;
     let rank = inner.condition.rank;
     let device = &inner.device;
     tracing::info!(

@@ -3,7 +3,8 @@
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use anyccl_planner::{Rank, Topology};
+use anyccl_planner::Rank;
+use anyccl_topology::Topology;
 
 use super::Condition;
 use crate::runtime::Misconfigured;

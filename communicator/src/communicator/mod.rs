@@ -34,11 +34,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock, Weak};
 
 use anyccl_control::{Control, ExitReason, Names};
-use anyccl_planner::{Graph, Plan, Rank, Selection, Shape, Topology};
+use anyccl_planner::{Plan, Rank, Selection, Shape};
 use anyccl_process::Backoff;
 use anyccl_proxy::Progress;
 use anyccl_scheduler::{Block, Counter, End, EndKey, Queue};
 use anyccl_socket::Key;
+use anyccl_topology::{Graph, Topology};
 use condition::Condition;
 pub(crate) use condition::Hold;
 use parking_lot::Mutex;
@@ -97,6 +98,8 @@ pub(crate) struct Inner {
     compression: Arc<Compression>,
     /// `None` means that there is no network to measure.
     pub surveyor: Option<Arc<Surveyor>>,
+    /// The queue's planner.
+    pub topology: Arc<Topology>,
     /// Its lock is held for the whole of a submission. Neither `check` nor `abort` needs it.
     pub queue: Queue,
     /// The ends that it had when it was last suspended.
@@ -145,7 +148,7 @@ impl Communicator {
 
     /// The number of ranks.
     pub fn size(&self) -> u32 {
-        self.0.queue.topology.size()
+        self.0.topology.size()
     }
 
     /// How many fewer bytes this rank has given to the network than to its links, by compression.
@@ -161,7 +164,7 @@ impl Communicator {
 
     /// What the ranks agreed at start-up, from which all plans follow.
     pub fn topology(&self) -> &Topology {
-        &self.0.queue.topology
+        &self.0.topology
     }
 
     /// Measures the network now, unless that has been done, and gives what [`network`](Self::network)

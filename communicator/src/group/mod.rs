@@ -137,7 +137,7 @@ impl<'a> Group<'a> {
                     anyccl_planner::Operation::Receive(_) => 2,
                     _ => 0,
                 };
-                times[kind] += queue.topology.estimate(&transfer.shape, queue.rank());
+                times[kind] += batch.comm.topology.estimate(&transfer.shape, queue.rank());
             }
             times[0] + times[1].max(times[2])
         });

@@ -9,10 +9,11 @@ use std::sync::Arc;
 use anyccl_control::Members;
 use anyccl_diagnosis::GRACE;
 use anyccl_host::{Listener, NetContext};
-use anyccl_planner::{LinkClass, LinkKey, Rank, Topology};
+use anyccl_planner::{LinkClass, LinkKey, Rank};
 use anyccl_plugin_api::abi::{Address, Credentials};
 use anyccl_process::Instant;
 use anyccl_socket::Key;
+use anyccl_topology::Topology;
 use serde::{Deserialize, Serialize};
 
 use super::WindowId;

@@ -10,7 +10,7 @@ use std::sync::{Arc, Weak};
 
 use anyccl_host::{Error, Result};
 use anyccl_memory::Arena;
-use anyccl_planner::{Rank, Topology};
+use anyccl_planner::{Planner, Rank};
 use anyccl_plugin_api::abi::IpcHandle;
 use anyccl_scheduler::{Block, Device, End, Queue};
 use parking_lot::Mutex;
@@ -31,7 +31,7 @@ enum Message {
 
 pub(crate) struct Peers {
     rank: Rank,
-    topology: Arc<Topology>,
+    topology: Arc<dyn Planner>,
     notes: Arc<Notes>,
     /// Whether a later call must release or withdraw something. It orders nothing.
     has_work_left: AtomicBool,

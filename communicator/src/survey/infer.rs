@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use anyccl_planner::{Attachment, Findings, Graph, Network, Wire};
+use anyccl_topology::{Attachment, Findings, Graph, Network, Wire};
 use serde::{Deserialize, Serialize};
 
 use super::networks::{Flow, Host, PortId, Ports, groups};

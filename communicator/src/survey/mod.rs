@@ -22,11 +22,12 @@ use std::time::Duration;
 
 use anyccl_control::{Aside, Members};
 use anyccl_host::NetContext;
-use anyccl_planner::{LinkKey, Member, Rank, Topology};
+use anyccl_planner::{LinkKey, Member, Rank};
 use anyccl_plugin_api::abi::{Address, Credentials};
 use anyccl_proxy::Pumps;
 use anyccl_scheduler::{Links, State};
 use anyccl_socket::Key;
+use anyccl_topology::Topology;
 use gate::Gate;
 use parking_lot::{Condvar, Mutex};
 pub(crate) use rdma::{check_rdma_paths, rdma_is_tried};

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use anyccl_planner::{Graph, Wire};
+use anyccl_topology::{Graph, Wire};
 use serde::{Deserialize, Serialize};
 
 /// A host tries the ports of so many others, so that the cost grows only with their number.

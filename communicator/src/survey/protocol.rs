@@ -6,10 +6,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc;
 use std::time::Duration;
 
-use anyccl_planner::{Findings, Graph, Rank, Wire};
+use anyccl_planner::Rank;
 use anyccl_plugin_api::abi::{Address, PATH_ONLY};
 use anyccl_process::{Instant, PerProcess};
 use anyccl_scheduler::Direction;
+use anyccl_topology::{Findings, Graph, Wire};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 

@@ -5,9 +5,10 @@ use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
 use anyccl_host::Connection;
-use anyccl_planner::{Attachment, Member, Network, Rank, Topology, Wire};
+use anyccl_planner::{Member, Rank};
 use anyccl_plugin_api::abi::Address;
 use anyccl_process::{Instant, PerProcess};
+use anyccl_topology::{Attachment, Network, Topology, Wire};
 
 use super::networks::{MOST_PROBED, PortId, cliques};
 use super::probe::Stream;

@@ -3,11 +3,10 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use anyccl_planner::{
-    DataType, Findings, Graph, Operation, Policy, Rank, Reducer, Selection, Shape, Topology, Wire,
-};
+use anyccl_planner::{DataType, Operation, Rank, Reducer, Selection, Shape};
 use anyccl_plans::check::{Checker, Group};
 use anyccl_plans::read_members;
+use anyccl_topology::{Findings, Graph, Policy, Topology, Wire};
 
 use super::infer::{self, Sample};
 use super::networks::{self, Flow, Host, Reached};

@@ -1,6 +1,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
-use anyccl_planner::{Attachment, Executor, PortModel, Rank, RouteKind, Topology, Wire};
+use anyccl_planner::{Executor, PortModel, Rank, RouteKind};
+use anyccl_topology::{Attachment, Topology, Wire};
 
 /// With more hosts than this, one host stands for all that are like it.
 const MOST_HOSTS_DRAWN: usize = 8;

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use anyccl_plan_simulator::Model;
 use anyccl_planner::hardware::duration;
-use anyccl_planner::{Choice, DataType, Loop, Plan, Shape, Topology};
+use anyccl_planner::{Choice, DataType, Loop, Plan, Shape};
+use anyccl_topology::Topology;
 
 /// The most steps in the plans of all ranks, each counted once.
 const MOST_STEPS: usize = 6_000_000;
@@ -31,7 +32,7 @@ pub struct Simulation {
 pub enum SimulationError {
     /// The call has no plan.
     #[error(transparent)]
-    Plan(#[from] anyccl_planner::Error),
+    Plan(#[from] anyccl_topology::Error),
     /// The plans of this algorithm are too large.
     #[error(
         "the {0} plans of all ranks have more than {MOST_STEPS} steps, which is too many to \

@@ -1,19 +1,16 @@
 //! The data that algorithms and costs are computed from.
 
-use std::collections::HashMap;
-use std::hash::Hash;
+use std::fmt::Debug;
+use std::sync::Arc;
 
-use crate::graph::Wiring;
-use crate::islands::Islands;
-use crate::rules::Matches;
-use crate::{DataType, DeviceModel, Graph, Member, Plan, Policy, Rank};
+use crate::{DataType, Islands, Member, Plan, Rank};
 
 /// The weight of a call's first channel.
 pub(crate) const FULL_WEIGHT: u64 = 1024;
 
 /// The choices for up to so many ranks were fitted to real hardware. Among them the model takes every
 /// hop for the slowest, and an algorithm that joins blocks serves a call only if no other may.
-pub(crate) const FEW_RANKS: u32 = 8;
+pub const FEW_RANKS: u32 = 8;
 
 /// Gives the seconds that a call takes, from the plan of each rank, with the same bits on all ranks.
 pub type Simulator = fn(&Cluster, DataType, &dyn Fn(Rank) -> Plan) -> f64;
@@ -24,15 +21,60 @@ pub type Simulator = fn(&Cluster, DataType, &dyn Fn(Rank) -> Plan) -> f64;
 #[derive(Debug)]
 pub struct Cluster {
     members: Vec<Member>,
-    policy: Policy,
     placements: Vec<Placement>,
-    pub(crate) wiring: Wiring,
-    pub(crate) islands: Islands,
+    constraints: Constraints,
+    pub(crate) routes: Arc<dyn Routes>,
+    /// How the ranks are grouped.
+    pub islands: Islands,
     /// The networks that channels take in turn, each with its speed.
-    pub(crate) rails: Vec<(usize, u64)>,
+    pub rails: Vec<(usize, u64)>,
+    /// Whether two hosts may have several paths, which channels then share.
+    pub has_several_networks: bool,
+    /// What corrects the cost model for short calls, if the network is irregular.
+    pub simulator: Option<Simulator>,
     /// Each rank's share of a window, in an algorithm that gives every rank a shard.
     pub(crate) shard_weights: Vec<u64>,
-    pub(crate) simulator: Option<Simulator>,
+}
+
+/// What joins each pair of different ranks of a cluster. There are too many pairs for a table.
+pub trait Routes: Debug + Send + Sync {
+    /// The places of their ports in the lists of `a` and of `b`.
+    fn ports(&self, cluster: &Cluster, a: Rank, b: Rank) -> (usize, usize);
+
+    /// What a channel of a collective crosses, if more is known of that than its ports.
+    fn wires(&self, cluster: &Cluster, from: Rank, to: Rank, channel: u16) -> Option<WirePath>;
+}
+
+/// The way from one host to another.
+#[derive(Debug)]
+pub struct WirePath {
+    /// The number and the speed of each direction of a wire that it takes. The last bit of a number
+    /// is the direction.
+    pub wires: Vec<(usize, u64)>,
+    /// Nanoseconds that a small message takes.
+    pub latency_ns: u64,
+}
+
+/// What the settings fix of every plan.
+#[derive(Clone, Copy, Debug)]
+pub struct Constraints {
+    /// Reduce by one fixed tree over rank numbers.
+    pub reproducible: bool,
+    /// The algorithms for broadcast, reduce, all-gather, reduce-scatter and all-reduce.
+    pub algorithms: [AlgorithmList; 5],
+    /// The number of channels, instead of the cost model's choice.
+    pub lanes: Option<u32>,
+    /// The most bytes in a chunk, instead of the cost model's choice.
+    pub chunk_bytes: Option<u64>,
+}
+
+/// Some of the algorithms.
+#[derive(Clone, Copy, Debug)]
+pub struct AlgorithmList {
+    /// One bit for each of [`algorithm_names`](crate::algorithm_names).
+    pub algorithms: u32,
+    /// Whether it holds even for an operation that none of its algorithms suits.
+    pub strict: bool,
 }
 
 /// What runs a rank's plans.
@@ -60,8 +102,8 @@ pub struct Placement {
     pub ports: Vec<usize>,
     /// For each of its ports, the transport and domain.
     pub networks: Vec<usize>,
-    /// The rules that its host matches.
-    pub(crate) rules: Matches,
+    /// Whether its host has several ports, which its messages get enough lanes to use.
+    pub is_multihomed: bool,
     /// What runs its plans.
     pub executor: Executor,
     /// Whether it takes turns on its device with another process.
@@ -69,27 +111,24 @@ pub struct Placement {
 }
 
 impl Cluster {
-    /// The caller fills in the islands, rails and shard weights, which depend on the routes.
-    pub(crate) fn new(members: Vec<Member>, graph: Graph, policy: Policy) -> Self {
-        let mut hosts = HashMap::new();
+    /// The caller fills in the public fields, which depend on the routes.
+    pub fn new(
+        members: Vec<Member>,
+        placements: Vec<Placement>,
+        constraints: Constraints,
+        routes: Arc<dyn Routes>,
+    ) -> Self {
         Self {
-            placements: placements(&members, &policy, &mut hosts),
-            wiring: Wiring::new(graph, &hosts),
-            rails: Vec::new(),
-            islands: Islands::default(),
-            shard_weights: Vec::new(),
-            simulator: None,
             members,
-            policy,
+            placements,
+            constraints,
+            routes,
+            islands: Islands::default(),
+            rails: Vec::new(),
+            has_several_networks: false,
+            simulator: None,
+            shard_weights: Vec::new(),
         }
-    }
-
-    /// Some of its ranks on a graph, as a cluster of their own.
-    pub(crate) fn part(&self, ranks: impl Iterator<Item = Rank>, graph: Graph) -> Self {
-        let members = ranks.map(|rank| self.member(rank).clone()).collect();
-        let mut part = Self::new(members, graph, self.policy.clone());
-        part.simulator = self.simulator;
-        part
     }
 
     /// The number of ranks.
@@ -107,14 +146,9 @@ impl Cluster {
         &self.members[rank.index()]
     }
 
-    /// The settings that shape plans.
-    pub fn policy(&self) -> &Policy {
-        &self.policy
-    }
-
-    /// What joins the hosts.
-    pub fn graph(&self) -> &Graph {
-        &self.wiring.graph
+    /// What the settings fix of its plans.
+    pub fn constraints(&self) -> &Constraints {
+        &self.constraints
     }
 
     /// A channel's share of a call, in 1,024ths of the first one's.
@@ -147,61 +181,4 @@ impl Cluster {
     pub fn placement(&self, rank: Rank) -> &Placement {
         &self.placements[rank.index()]
     }
-}
-
-fn placements<'a>(
-    members: &'a [Member],
-    policy: &Policy,
-    hosts: &mut HashMap<&'a String, usize>,
-) -> Vec<Placement> {
-    let mut devices = HashMap::new();
-    let mut ports = HashMap::new();
-    let mut networks = HashMap::new();
-    let mut on_device = vec![0; members.len()];
-    let mut on_host = vec![0; members.len()];
-    let mut rules = HashMap::new();
-    let mut in_process = HashMap::new();
-    let mut placements = Vec::with_capacity(members.len());
-    for member in members {
-        let host = number(hosts, &member.host);
-        let DeviceModel { plugin, id, .. } = &member.device;
-        let device = number(&mut devices, (host, plugin, id));
-        on_host[host] += 1;
-        on_device[device] += 1;
-        *in_process.entry((device, member.process)).or_insert(0) += 1;
-        let own = member.ports.iter();
-        placements.push(Placement {
-            host,
-            host_ranks: 0,
-            device,
-            ports: (own.clone())
-                .map(|port| number(&mut ports, (host, &port.transport, &port.name)))
-                .collect(),
-            networks: own
-                .map(|port| number(&mut networks, (&port.transport, &port.domain)))
-                .collect(),
-            rules: *(rules.entry(host)).or_insert_with(|| Matches::of(&member.host, &policy.rules)),
-            executor: Executor::Host,
-            takes_turns: false,
-        });
-    }
-    for (placement, member) in placements.iter_mut().zip(members) {
-        placement.host_ranks = on_host[placement.host];
-        if member.device.is_host {
-            continue;
-        }
-        let threads = in_process[&(placement.device, member.process)];
-        placement.takes_turns = member.device.time_sliced && on_device[placement.device] > threads;
-        // Streams of one process can share a hardware queue, where one's wait holds up the other.
-        placement.executor = match member.device.fused && (!placement.takes_turns || threads > 1) {
-            true => Executor::Fused,
-            false => Executor::Basic,
-        };
-    }
-    placements
-}
-
-fn number<K: Hash + Eq>(known: &mut HashMap<K, usize>, key: K) -> usize {
-    let next = known.len();
-    *known.entry(key).or_insert(next)
 }

@@ -55,7 +55,7 @@ impl<'a> Instance<'a> {
         // A rank must not use its own scaled input more exactly than the others get it.
         let wide = match at_once {
             true => narrow && premultiplied,
-            false => narrow && cluster.policy().reproducible,
+            false => narrow && cluster.constraints().reproducible,
         };
         Self {
             cluster,

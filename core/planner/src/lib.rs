@@ -1,7 +1,7 @@
-//! anyccl's algorithms: pure functions from a call and a topology to a plan.
+//! anyccl's algorithms: pure functions from a call and a cluster to a plan.
 //!
 //! Nothing here does I/O or reads a clock, so every rank derives its part of the same plan from
-//! what the ranks agreed at start-up. [`Topology`] is the way in.
+//! what the ranks agreed at start-up. A [`Cluster`] and its [`CostModel`] are the way in.
 //!
 //! | Word | Meaning |
 //! |---|---|
@@ -18,19 +18,14 @@
 #![forbid(unsafe_code)]
 
 // Calls, plans and what ranks report.
-mod error;
 mod member;
 mod order;
 mod plan;
-mod rules;
 mod shape;
 
 // The cluster.
 mod cluster;
-mod graph;
-mod grouping;
 mod islands;
-mod layout;
 mod route;
 
 // The builder that algorithms write their steps to.
@@ -46,25 +41,23 @@ mod expand;
 
 // Costs and choices.
 mod cost;
-mod message;
+pub mod message;
 mod vendor;
 
-// The entry point.
-mod topology;
+// What the scheduler uses.
+mod planner;
 
 pub use algorithms::algorithm_names;
 pub use allowed::Selection;
-pub use cluster::{Cluster, Executor, Placement, Simulator};
+pub use cluster::*;
 pub use cost::limits::THREAD_BYTES;
-pub use cost::{Candidate, Choice, Findings, hardware};
-pub use error::Error;
-pub use graph::{Attachment, Graph, Network, Wire};
+pub use cost::{Candidate, Choice, CostModel, hardware};
 pub use instance::UNIT_BYTES;
+pub use islands::Islands;
 pub use member::*;
 pub use order::{Turn, Visit, stream_order};
 pub use plan::*;
+pub use planner::Planner;
 pub use route::{Route, RouteKind};
-pub use rules::Rule;
 pub use shape::*;
-pub use topology::Topology;
-pub use vendor::VendorGroups;
+pub use vendor::{Segment, VendorGroups};

@@ -1,8 +1,6 @@
 use anyccl_plugin_api::abi::DeviceCosts;
 use serde::{Deserialize, Serialize};
 
-use crate::Rule;
-
 /// What one rank tells the others at start-up. Speeds are bytes a second.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Member {
@@ -93,19 +91,4 @@ pub struct PortModel {
     pub latency_ns: u32,
     /// What it carries in each direction.
     pub speed: u64,
-}
-
-/// The settings that shape plans. All ranks must have the same.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Policy {
-    /// Reduce by one fixed tree over rank numbers.
-    pub reproducible: bool,
-    /// The allowed algorithms, as in `ring,tree;allreduce:^tree`. Empty allows all.
-    pub algorithms: String,
-    /// The number of channels, instead of the cost model's choice. The setting is called `LANES`.
-    pub lanes: Option<u32>,
-    /// The most bytes in a chunk, instead of the cost model's choice.
-    pub chunk_bytes: Option<u64>,
-    /// The first of these that matches a pair of ranks says which transports it may use.
-    pub rules: Vec<Rule>,
 }

@@ -14,33 +14,33 @@ use crate::{
 };
 
 /// The class of every link that carries messages. No algorithm has it.
-pub(crate) const CLASS: LinkClass = LinkClass(255);
+pub const CLASS: LinkClass = LinkClass(255);
 /// The role of sending lanes; receiving lanes have the next. No algorithm has them.
 const SEND_ROLE: u8 = u8::MAX - ROLES as u8;
 
 /// The links that a pair of ranks has for messages, in each direction.
-pub(crate) struct Stripes {
+pub struct Stripes {
     lanes: u64,
+    /// The size of each of their slots.
     pub slot_bytes: u64,
 }
 
 impl Stripes {
     /// Leaves room for a rank to exchange messages with all others.
     pub fn between(cluster: &Cluster, a: Rank, b: Rank) -> Self {
-        let policy = cluster.policy();
+        let constraints = cluster.constraints();
         let (share, job_size) = share(cluster.size(), a.0.abs_diff(b.0));
-        let [near, far] = [a, b].map(|rank| &cluster.member(rank).host);
-        let has_paths = |host| cluster.graph().multihomed.contains(host);
-        let useful = match near != far && has_paths(near) && has_paths(far) {
+        let [near, far] = [a, b].map(|rank| cluster.placement(rank));
+        let useful = match near.host != far.host && near.is_multihomed && far.is_multihomed {
             true => limits::MESSAGE_LANES,
             false => hardware::lanes_to_fill(cluster, a, b),
         };
         let affordable = (share / limits::STRIPE_BYTES).clamp(1, limits::MESSAGE_LANES);
-        let lanes = policy.lanes.map_or(useful.min(affordable), u64::from);
+        let lanes = constraints.lanes.map_or(useful.min(affordable), u64::from);
         let largest = limits::largest_chunk(cluster, [a, b].into_iter(), job_size);
         let fitting = (share / lanes).clamp(limits::SMALLEST_MESSAGE_SLOT / 2, largest);
         let annex = limits::annex_share(cluster, a, b);
-        let chunk = policy.chunk_bytes.unwrap_or(fitting - annex);
+        let chunk = constraints.chunk_bytes.unwrap_or(fitting - annex);
         Self {
             lanes,
             slot_bytes: (chunk / UNIT_BYTES).max(1) * UNIT_BYTES,
@@ -79,7 +79,7 @@ fn share(size: u32, distance: u32) -> (u64, u32) {
 }
 
 /// The plan of a send or a receive.
-pub(crate) fn plan(cluster: &Cluster, shape: &Shape, rank: Rank) -> Plan {
+pub fn plan(cluster: &Cluster, shape: &Shape, rank: Rank) -> Plan {
     let (peer, sends) = match shape.operation {
         Operation::Send(peer) => (peer, true),
         Operation::Receive(peer) => (peer, false),
@@ -121,7 +121,7 @@ pub(crate) fn plan(cluster: &Cluster, shape: &Shape, rank: Rank) -> Plan {
 
 /// The time that a message takes: one chunk goes all the way, and the rest follow at the pace of
 /// the slowest part.
-pub(crate) fn seconds(cluster: &Cluster, shape: &Shape, from: Rank, to: Rank) -> f64 {
+pub fn seconds(cluster: &Cluster, shape: &Shape, from: Rank, to: Rank) -> f64 {
     let bytes = shape.count * shape.data_type.bytes();
     let stripes = Stripes::between(cluster, from, to);
     let lanes = stripes.lanes_for(bytes);

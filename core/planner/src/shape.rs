@@ -133,7 +133,7 @@ pub struct Shape {
 
 impl Shape {
     /// Whether the elements are floats.
-    pub(crate) fn has_floats(&self) -> bool {
+    pub fn has_floats(&self) -> bool {
         matches!(self.data_type.accumulator(), DataType::F32 | DataType::F64)
     }
 

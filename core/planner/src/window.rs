@@ -272,7 +272,7 @@ impl<'a> Window<'a> {
         // can do without a first source of a power of two.
         if self.instance.shape.averages_floats()
             && from.len() > 2
-            && (self.cluster.policy().reproducible || !from[0].inputs.is_power_of_two())
+            && (self.cluster.constraints().reproducible || !from[0].inputs.is_power_of_two())
         {
             let halves = self.halves(stage, span, from, 0, &mut Vec::new());
             return self.fan(stage, span, &halves, to, divides);

@@ -323,7 +323,7 @@ pub(crate) fn new_plans(
     let mut plans = HashMap::new();
     for key in transfers(parts).map(Transfer::key) {
         if !resources.plans.contains(&key) && !plans.contains_key(&key) {
-            plans.insert(key, queue.topology.plan_among(&key.0, queue.rank(), key.1)?);
+            plans.insert(key, queue.topology.plan_call(&key.0, queue.rank(), key.1)?);
         }
     }
     Ok(plans)

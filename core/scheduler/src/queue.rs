@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyccl_host::{LiveStream, OwnedEvent, Result};
-use anyccl_planner::{DataType, Member, Plan, Rank, Shape, Topology, Track};
+use anyccl_planner::{DataType, Member, Plan, Planner, Rank, Shape, Track};
 use anyccl_plugin_api::abi::Relocation;
 use parking_lot::{Mutex, MutexGuard};
 
@@ -26,7 +26,7 @@ pub struct Queue {
     /// lock queues and enqueue their work in this order.
     pub order: ([u8; 8], Rank),
     /// What the ranks agreed at start-up.
-    pub topology: Arc<Topology>,
+    pub topology: Arc<dyn Planner>,
     /// Whether the rank still works.
     pub state: Arc<State>,
     /// Its link ends.
@@ -86,7 +86,7 @@ impl Queue {
     /// A queue with no plans yet.
     pub fn new(
         device: Arc<Device>,
-        topology: Arc<Topology>,
+        topology: Arc<dyn Planner>,
         links: Arc<Links>,
         options: QueueOptions,
     ) -> Result<Self> {
@@ -227,7 +227,7 @@ impl Queue {
             return Ok(has_pipeline);
         }
         self.state.check_awake()?;
-        let plan = self.topology.plan_among(&key.0, self.rank(), key.1)?;
+        let plan = self.topology.plan_call(&key.0, self.rank(), key.1)?;
         let bytes = plan.pipeline.as_ref().map_or(0, |p| 2 * p.scratch_bytes);
         self.reserve(User::Pipelines, bytes)?;
         resources.pipelined.evict();

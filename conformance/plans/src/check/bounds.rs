@@ -5,7 +5,8 @@ use std::collections::HashSet;
 use anyccl_plugin_api::abi::MAX_OPERANDS;
 
 use anyccl_planner::{Lane, Location, Operand, Operation, Pipeline, Place, Plan, Rank, Shape};
-use anyccl_planner::{Step, Subcall, Topology};
+use anyccl_planner::{Step, Subcall};
+use anyccl_topology::Topology;
 
 /// `buffers` has the bytes of the input and of the output that the plan may touch.
 pub fn check(

@@ -9,9 +9,8 @@ use super::memory::{Access, Memory, Problem};
 use super::progress::{self, LinkName, Ready};
 use super::terms::{Node, Piece, Term, Terms, append};
 use super::{Fault, FaultKind, Group, outputs};
-use anyccl_planner::{
-    Operand, Operation, Place, Rank, Reducer, Shape, Strided, Topology, Track, link_name,
-};
+use anyccl_planner::{Operand, Operation, Place, Rank, Reducer, Shape, Strided, Track, link_name};
+use anyccl_topology::Topology;
 
 /// The memory and the links of all ranks.
 pub struct Machine<'a> {

@@ -28,7 +28,8 @@ use std::collections::{BTreeMap, HashMap};
 
 use anyccl_plugin_api::abi::LINK_SLOTS;
 
-use anyccl_planner::{Error, LinkKey, Plan, Rank, Runner, Shape, Topology, Track};
+use anyccl_planner::{LinkKey, Plan, Rank, Runner, Shape, Track};
+use anyccl_topology::{Error, Topology};
 use machine::Machine;
 
 /// For each rank, its calls in order, each with its plan.

@@ -2,7 +2,8 @@
 
 use super::terms::{Node, Piece, Term, Terms};
 use super::{Fault, FaultKind, Group};
-use anyccl_planner::{Operation, Rank, Reducer, Shape, Topology};
+use anyccl_planner::{Operation, Rank, Reducer, Shape};
+use anyccl_topology::Topology;
 
 /// `results` holds the output of each call of each rank.
 pub fn check(

@@ -2,9 +2,8 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use anyccl_planner::{
-    Location, Operation, Phase, Pipeline, Rank, Runner, Shape, Topology, VendorGroups,
-};
+use anyccl_planner::{Location, Operation, Phase, Pipeline, Rank, Runner, Shape, VendorGroups};
+use anyccl_topology::Topology;
 
 use super::bounds::buffer_bytes;
 use super::machine::{Buffers, Machine};

@@ -6,9 +6,10 @@ mod networks;
 
 use std::collections::HashSet;
 
-use anyccl_planner::{DeviceModel, Graph, Member, PortModel};
+use anyccl_planner::{DeviceModel, Member, PortModel};
 use anyccl_plugin_api::abi::DeviceCosts;
 use anyccl_settings::json::{self, Node, Result};
+use anyccl_topology::Graph;
 use fields::{count, each, latency, plugin_name, speed, switch, text};
 pub use networks::networks_json;
 

@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use anyccl_planner::{Attachment, Graph, Member, Network, Wire};
+use anyccl_planner::Member;
 use anyccl_settings::json::{Node, Result};
+use anyccl_topology::{Attachment, Graph, Network, Wire};
 use serde_json::{Value, json};
 
 use super::fields::{each, latency, plugin_name, speed, switch, text};

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use anyccl_planner::{DataType, Member, Operation, Policy, Rank, Reducer, Shape, Topology};
+use anyccl_planner::{DataType, Member, Operation, Rank, Reducer, Shape};
 use anyccl_plans::check::Checker;
+use anyccl_topology::{Policy, Topology};
 use serde_json::{Value, json};
 
 use crate::clusters::*;

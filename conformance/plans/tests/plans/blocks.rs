@@ -2,8 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use anyccl_planner::{DataType, Member, Operation, Policy, Rank, Reducer, Topology};
+use anyccl_planner::{DataType, Member, Operation, Rank, Reducer};
 use anyccl_plans::check::Checker;
+use anyccl_topology::{Policy, Topology};
 use serde_json::json;
 
 use crate::clusters::*;

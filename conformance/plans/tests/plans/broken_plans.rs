@@ -1,9 +1,8 @@
 //! The checker finds each kind of mistake, when it is put into a right plan.
 
-use anyccl_planner::{
-    DataType, Operation, Place, Plan, Policy, Rank, Reducer, Shape, Step, Topology,
-};
+use anyccl_planner::{DataType, Operation, Place, Plan, Rank, Reducer, Shape, Step};
 use anyccl_plans::check::{Checker, FaultKind, Group};
+use anyccl_topology::{Policy, Topology};
 
 use crate::clusters::*;
 

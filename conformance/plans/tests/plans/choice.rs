@@ -1,7 +1,8 @@
 //! The cost model's choices, judged by the simulator and by counting bytes.
 
-use anyccl_planner::{Operation, Place, Policy, Rank, Reducer, Shape, Topology, algorithm_names};
+use anyccl_planner::{Operation, Place, Rank, Reducer, Shape, algorithm_names};
 use anyccl_plans::simulate;
+use anyccl_topology::{Policy, Topology};
 use serde_json::json;
 
 use crate::clusters::*;

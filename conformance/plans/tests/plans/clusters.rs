@@ -1,7 +1,8 @@
 //! Topologies and calls for the other tests.
 
-use anyccl_planner::{DataType, Member, Operation, Policy, Rank, Reducer, Shape, Topology};
+use anyccl_planner::{DataType, Member, Operation, Rank, Reducer, Shape};
 use anyccl_plans::{read_members, simulate};
+use anyccl_topology::{Policy, Topology};
 use serde_json::{Value, json};
 
 pub const KIB: u64 = 1 << 10;

@@ -1,9 +1,10 @@
 //! Plans on networks that are more than one switch.
 
 use anyccl_plan_simulator::seconds as simulator;
-use anyccl_planner::{Graph, Member, Operation, Policy, Rank, Shape, Topology, algorithm_names};
+use anyccl_planner::{Member, Operation, Rank, Shape, algorithm_names};
 use anyccl_plans::check::Checker;
 use anyccl_plans::{graphviz, networks_json, read_topology, simulate};
+use anyccl_topology::{Graph, Policy, Topology};
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use serde_json::{Value, json};

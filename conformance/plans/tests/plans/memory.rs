@@ -1,9 +1,8 @@
 //! A rank's links and scratch memory stay bounded over the life of a communicator.
 
-use anyccl_planner::{
-    DataType, Operation, Policy, Rank, Reducer, Shape, Topology, algorithm_names,
-};
+use anyccl_planner::{DataType, Operation, Rank, Reducer, Shape, algorithm_names};
 use anyccl_plans::check::Checker;
+use anyccl_topology::{Policy, Topology};
 
 use crate::clusters::*;
 

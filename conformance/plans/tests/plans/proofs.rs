@@ -1,9 +1,8 @@
 //! The checker accepts the plans of every algorithm.
 
-use anyccl_planner::{
-    DataType, Error, Member, Operation, Policy, Rank, Reducer, Shape, Topology, algorithm_names,
-};
+use anyccl_planner::{DataType, Member, Operation, Rank, Reducer, Shape, algorithm_names};
 use anyccl_plans::check::{Checker, Group};
+use anyccl_topology::{Error, Policy, Topology};
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::RngSeed;

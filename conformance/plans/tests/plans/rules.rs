@@ -1,7 +1,8 @@
 //! Rules choose each pair's transport by the names of its hosts.
 
-use anyccl_planner::{Error, Member, Policy, Rank, Topology};
+use anyccl_planner::{Member, Rank};
 use anyccl_settings::{new_rule, parse_rule};
+use anyccl_topology::{Error, Policy, Topology};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{select, subsequence};

@@ -1,6 +1,7 @@
 //! Jobs of thousands of ranks.
 
-use anyccl_planner::{Operation, Policy, Rank, Reducer, Shape, Topology};
+use anyccl_planner::{Operation, Rank, Reducer, Shape};
+use anyccl_topology::{Policy, Topology};
 
 use crate::clusters::*;
 

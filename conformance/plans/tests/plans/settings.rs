@@ -1,6 +1,7 @@
 //! `NCCL_ALGO` and the rest of the policy.
 
-use anyccl_planner::{Error, Operation, Policy, Rank, Reducer, Topology, algorithm_names};
+use anyccl_planner::{Operation, Rank, Reducer, algorithm_names};
+use anyccl_topology::{Error, Policy, Topology};
 
 use crate::clusters::*;
 

@@ -1,8 +1,7 @@
 //! Routes, executors, and the order of a stream.
 
-use anyccl_planner::{
-    Error, Executor, Member, Operation, Policy, Rank, RouteKind, Shape, Topology, stream_order,
-};
+use anyccl_planner::{Executor, Member, Operation, Rank, RouteKind, Shape, stream_order};
+use anyccl_topology::{Error, Policy, Topology};
 use serde_json::json;
 
 use crate::clusters::*;

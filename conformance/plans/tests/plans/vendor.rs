@@ -1,9 +1,10 @@
 //! Which calls go to a vendor's library, and proofs of the pipelines that share them.
 
 use anyccl_planner::{
-    DataType, Location, Operation, Phase, Pipeline, Policy, Rank, Reducer, Runner, Shape, Topology,
+    DataType, Location, Operation, Phase, Pipeline, Rank, Reducer, Runner, Shape,
 };
 use anyccl_plans::check::{Checker, FaultKind, Group};
+use anyccl_topology::{Policy, Topology};
 use serde_json::json;
 
 use crate::clusters::{ALL_REDUCE, MIB, members};

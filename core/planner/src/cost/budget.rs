@@ -6,7 +6,6 @@ use super::measure::Profiles;
 use super::tuning::{Budget, first_near_fastest, tune};
 use crate::algorithm::suits;
 use crate::algorithms::{ALGORITHMS, MOST_DIRECT_RANKS};
-use crate::allowed::Allowed;
 use crate::cluster::FEW_RANKS;
 use crate::instance::{Instance, UNIT_BYTES};
 use crate::{Cluster, DataType, Operation, Reducer, Shape};
@@ -20,7 +19,6 @@ pub(super) const LEAST: Budget = Budget {
 /// Each keeps the slots of its `earlier` budget, if there is one.
 pub(super) fn share_memory(
     cluster: &Cluster,
-    allowed: &Allowed,
     profiles: &Profiles,
     earlier: &[Budget],
 ) -> Vec<Budget> {
@@ -41,7 +39,7 @@ pub(super) fn share_memory(
         let instance = Instance::new(cluster, large, index);
         let fit = |memory| fit(&instance, profiles, memory, earlier.get(index));
         budgets[index] = fit(modest).0;
-        if allowed.why_excluded(&instance).is_none() {
+        if instance.why_excluded().is_none() {
             let (budget, seconds) = fit(growth * limits::LARGE_MESSAGE_MEMORY);
             let is_partial = cluster.size() > FEW_RANKS && !suits(*algorithm, Operation::AllGather);
             let handicap = if is_partial { limits::HANDICAP } else { 1.0 };
@@ -62,7 +60,7 @@ fn fit(
     earlier: Option<&Budget>,
 ) -> (Budget, f64) {
     let cluster = instance.cluster;
-    let policy = instance.cluster.policy();
+    let constraints = instance.cluster.constraints();
     let profile = profiles.of(instance);
     let mut largest = limits::largest_chunk(cluster, cluster.ranks(), cluster.size());
     if instance.algorithm().is_for_latency() {
@@ -75,7 +73,7 @@ fn fit(
     let attempt = |channels: u32| {
         let given = earlier
             .map(|budget| budget.slot_bytes)
-            .or(policy.chunk_bytes);
+            .or(constraints.chunk_bytes);
         let wanted = given.unwrap_or(fitting(channels));
         let budget = Budget {
             channels,
@@ -83,7 +81,7 @@ fn fit(
         };
         (budget, tune(instance, &profile, budget).seconds)
     };
-    if let Some(channels) = policy.lanes {
+    if let Some(channels) = constraints.lanes {
         return attempt(channels);
     }
     let affordable = limits::channels(cluster).filter(|&channels| match earlier {

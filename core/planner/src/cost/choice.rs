@@ -7,13 +7,12 @@ use super::budget::{LEAST, share_memory};
 use super::measure::Profiles;
 use super::shard_weights::shard_weights;
 use super::tuning::{Budget, first_near_fastest, tune};
+use crate::algorithm::Order;
 use crate::algorithms::{ALGORITHMS, MOST_DIRECT_RANKS};
-use crate::allowed::Allowed;
 use crate::cluster::FEW_RANKS;
 use crate::expand::Tuning;
 use crate::instance::{Form, Instance};
-use crate::{Cluster, Error, Graph, LinkClass, Plan, Rank, Selection, Shape};
-use crate::{grouping, layout, window};
+use crate::{Cluster, LinkClass, Plan, Rank, Reducer, Selection, Shape, window};
 
 /// Beyond these, simulating a call would take too long, or gain nothing.
 const MOST_SIMULATED_RANKS: u32 = 16;
@@ -22,7 +21,7 @@ const MOST_SIMULATED_BYTES: u64 = 1 << 20;
 /// The algorithm, channels and chunk size of a collective, from which each rank's plan follows.
 #[derive(Clone, Copy)]
 pub struct Choice<'a> {
-    pub(super) instance: Instance<'a>,
+    instance: Instance<'a>,
     tuning: Tuning,
 }
 
@@ -30,6 +29,25 @@ pub struct Choice<'a> {
 pub type Candidate<'a> = (&'static str, Result<Choice<'a>, &'static str>);
 
 impl Choice<'_> {
+    /// The first of `choices` that is nearly as fast as the fastest.
+    pub fn fastest(choices: Vec<Self>) -> Option<Self> {
+        first_near_fastest(choices, Self::seconds)
+    }
+
+    /// Whether two algorithms give the same bits, with any shards, channels and chunks.
+    pub fn gives_same_bits(&self, other: &Self) -> bool {
+        let [one, other] = [&self.instance, &other.instance];
+        let shape = one.shape;
+        let rounds_once = !shape.data_type.is_narrow() || one.cluster.size() == 2;
+        match [one, other].map(|each| each.order()) {
+            [Order::Any, _] | [_, Order::Any] => false,
+            _ if one.index == other.index => true,
+            [Order::ByIslands, _] | [_, Order::ByIslands] => false,
+            [Order::AtOnce, Order::AtOnce] => true,
+            _ => rounds_once && shape.operation.reducer() == Some(Reducer::Sum),
+        }
+    }
+
     /// The name of the algorithm.
     pub fn algorithm(&self) -> &'static str {
         self.instance.algorithm().name()
@@ -77,9 +95,8 @@ impl Choice<'_> {
 
 /// A cluster and its cost model. What it caches changes no result.
 #[derive(Debug)]
-pub(crate) struct CostModel {
-    pub cluster: Cluster,
-    allowed: Allowed,
+pub struct CostModel {
+    cluster: Cluster,
     profiles: Profiles,
     budgets: OnceLock<Vec<Budget>>,
     /// The budgets of the model that this one revises.
@@ -88,41 +105,24 @@ pub(crate) struct CostModel {
 }
 
 impl CostModel {
-    /// Checks that every pair of ranks has a transport, and derives what the algorithms need.
-    pub fn new(cluster: Cluster) -> Result<Self, Error> {
-        Self::of(cluster, None, Vec::new())
-    }
-
-    /// The same ranks and slots on another graph, with the islands of a `pattern` if there is one.
-    pub(super) fn on(&self, graph: Graph, pattern: Option<&Cluster>) -> Result<Self, Error> {
-        let earlier = (0..ALGORITHMS.len()).map(|index| self.budget(index));
-        let cluster = self.cluster.part(self.cluster.ranks(), graph);
-        Self::of(cluster, pattern, earlier.collect())
-    }
-
-    fn of(
-        mut cluster: Cluster,
-        pattern: Option<&Cluster>,
-        earlier: Vec<Budget>,
-    ) -> Result<Self, Error> {
-        let allowed = Allowed::parse(&cluster.policy().algorithms)?;
-        cluster.check_routes()?;
-        cluster.rails = layout::rails(&cluster);
-        cluster.islands = match pattern {
-            Some(pattern) => pattern.islands.clone(),
-            None => grouping::find_islands(&cluster),
-        };
+    /// If it revises an `earlier` model of the same ranks, its links have the slots of that one.
+    pub fn new(mut cluster: Cluster, earlier: Option<&Self>) -> Self {
+        let budgets = (0..ALGORITHMS.len()).filter_map(|index| Some(earlier?.budget(index)));
         if cluster.size() <= MOST_DIRECT_RANKS {
             cluster.shard_weights = shard_weights(&cluster);
         }
-        Ok(Self {
+        Self {
             cluster,
-            allowed,
             profiles: Profiles::default(),
             budgets: OnceLock::new(),
-            earlier,
+            earlier: budgets.collect(),
             corrections: Mutex::default(),
-        })
+        }
+    }
+
+    /// What it is a model of.
+    pub fn cluster(&self) -> &Cluster {
+        &self.cluster
     }
 
     /// The size of each slot of an algorithm's links of `class`.
@@ -130,25 +130,13 @@ impl CostModel {
         self.budget(window::algorithm_of(class)).slot_bytes
     }
 
-    /// The fastest way to run a collective.
-    pub fn choose(&self, shape: &Shape, selection: Selection) -> Result<Choice<'_>, Error> {
-        let candidates = self.candidates(shape, selection);
-        let usable = candidates.iter().filter_map(|(_, choice)| choice.ok());
-        first_near_fastest(usable.collect(), Choice::seconds).ok_or_else(|| {
-            let reason = |(name, choice): &Candidate| Some(format!("{name}: {}", choice.err()?));
-            Error::NoAlgorithm {
-                operation: shape.operation.name(),
-                reasons: Vec::from_iter(candidates.iter().filter_map(reason)).join("; "),
-            }
-        })
-    }
-
     /// The candidates that are not ruled out.
-    pub(super) fn usable(&self, shape: &Shape, selection: Selection) -> Vec<Choice<'_>> {
+    pub fn usable(&self, shape: &Shape, selection: Selection) -> Vec<Choice<'_>> {
         let candidates = self.candidates(shape, selection).into_iter();
         candidates.filter_map(|(_, choice)| choice.ok()).collect()
     }
 
+    /// Weighs each algorithm of `selection` for a collective.
     pub fn candidates(&self, shape: &Shape, selection: Selection) -> Vec<Candidate<'_>> {
         // A single rank has only one way to run a call.
         let indices = (0..ALGORITHMS.len()).filter(|&index| match self.cluster.size() {
@@ -156,10 +144,9 @@ impl CostModel {
             _ => selection.has(index),
         });
         let instances = indices.map(|index| Instance::new(&self.cluster, *shape, index));
-        let is_usual =
-            |each: Instance| !each.joins_blocks() && self.allowed.why_excluded(&each).is_none();
+        let is_usual = |each: Instance| !each.joins_blocks() && each.why_excluded().is_none();
         let keeps_blocks = self.cluster.size() <= FEW_RANKS && instances.clone().any(is_usual);
-        let tune = |each| match self.allowed.why_excluded(&each) {
+        let tune = |each| match Instance::why_excluded(&each) {
             Some(reason) => Err(reason),
             None if keeps_blocks && each.joins_blocks() => Err("meant for more than 8 ranks"),
             None => Ok(self.fastest_form(each)),
@@ -173,7 +160,7 @@ impl CostModel {
 
     /// The budget of `ALGORITHMS[algorithm]`.
     fn budget(&self, algorithm: usize) -> Budget {
-        let share = || share_memory(&self.cluster, &self.allowed, &self.profiles, &self.earlier);
+        let share = || share_memory(&self.cluster, &self.profiles, &self.earlier);
         let budgets = self.budgets.get_or_init(share);
         budgets.get(algorithm).copied().unwrap_or(LEAST)
     }
@@ -192,8 +179,7 @@ impl CostModel {
             by_block: true,
             ..instance
         };
-        let can_quarter =
-            instance.algorithm().can_quarter() && self.allowed.why_excluded(&quartered).is_none();
+        let can_quarter = instance.algorithm().can_quarter() && quartered.why_excluded().is_none();
         // Its steps grow with the ranks.
         let can_split = !by_block.joins_blocks() && self.cluster.size() <= MOST_DIRECT_RANKS;
         let forms = [(quartered, can_quarter), (by_block, can_split)].into_iter();
@@ -217,11 +203,8 @@ impl CostModel {
         let mut instance = instance.representative();
         let cluster = &self.cluster;
         let bytes = instance.span().count * instance.shape.data_type.bytes();
-        // A survey that has found nothing unusual leaves the choices as they were.
-        let is_usual = !self.earlier.is_empty() && cluster.wiring.is_plain(cluster.hosts().len());
-        let is_irregular = !is_usual && !cluster.graph().networks.is_empty();
         let is_small = cluster.size() <= MOST_SIMULATED_RANKS && bytes <= MOST_SIMULATED_BYTES;
-        let Some(simulate) = cluster.simulator.filter(|_| is_irregular && is_small) else {
+        let Some(simulate) = cluster.simulator.filter(|_| is_small) else {
             return 1.0;
         };
         instance.shape.count = instance.shape.count.next_power_of_two();

@@ -219,7 +219,7 @@ pub fn transfer(
     let mut own = Time::default();
     let mut pumping = 0.0;
     let mut charge = |kind, number, time| charge(resource(kind, number), time);
-    let path = cluster.path(from, to, channel.into(), false);
+    let path = cluster.wires(from, to, channel);
     for &(wire, limit) in path.iter().flat_map(|path| &path.wires) {
         let time = Time::new(0.0, bytes as f64 / speed(limit));
         own = own.max(time);
@@ -262,7 +262,7 @@ pub fn transfer(
 
 /// Both directions of the port by which `rank` reaches `peer`.
 pub(crate) fn port_sides(cluster: &Cluster, rank: Rank, peer: Rank) -> [Resource; 2] {
-    match cluster.path(rank, peer, 0, false) {
+    match cluster.wires(rank, peer, 0) {
         Some(path) => [0, 1].map(|side| resource(Wire, path.wires[0].0 ^ side)),
         None => [PortIn, PortOut].map(|side| resource(side, cluster.port_to(rank, peer).1)),
     }
@@ -271,7 +271,7 @@ pub(crate) fn port_sides(cluster: &Cluster, rank: Rank, peer: Rank) -> [Resource
 /// The time from the end of a chunk's transfer until the receiver can start on it.
 pub fn latency(cluster: &Cluster, from: Rank, to: Rank, channel: u16) -> f64 {
     let nanoseconds = |rank, peer| u64::from(cluster.port_to(rank, peer).0.latency_ns);
-    let nanoseconds = match cluster.path(from, to, channel.into(), false) {
+    let nanoseconds = match cluster.wires(from, to, channel) {
         Some(path) => path.latency_ns,
         None => nanoseconds(from, to).max(nanoseconds(to, from)),
     };

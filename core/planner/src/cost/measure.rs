@@ -89,7 +89,7 @@ fn measure(instance: &Instance, ranks: &Sample, units: u64) -> Profile {
     let mut slots = vec![0; ranks.len()];
     let most = MEASURED_CHANNELS << u32::from(instance.is_pruned());
     let period = match cluster.rails.len() as u32 {
-        0 if cluster.graph().networks.len() > 1 => MEASURED_CHANNELS,
+        0 if cluster.has_several_networks => MEASURED_CHANNELS,
         0 => instance.algorithm().period(cluster).min(most),
         rails => MEASURED_CHANNELS / rails * rails,
     };

@@ -9,13 +9,9 @@ pub mod hardware;
 pub(crate) mod limits;
 mod measure;
 mod profile;
-mod revision;
 mod sample;
 mod shard_weights;
 mod stages;
 mod tuning;
 
-pub(crate) use choice::CostModel;
-pub use choice::{Candidate, Choice};
-pub use revision::Findings;
-pub(crate) use revision::Revision;
+pub use choice::{Candidate, Choice, CostModel};

@@ -15,7 +15,7 @@ pub(crate) struct Budget {
 
 /// The best number of channels and chunk size within `budget`.
 pub(super) fn tune(instance: &Instance, profile: &Profile, budget: Budget) -> Tuning {
-    let policy = instance.cluster.policy();
+    let constraints = instance.cluster.constraints();
     let span = instance.span();
     let units = span.units();
     let exact_units = (span.count * instance.shape.data_type.bytes()) as f64 / UNIT_BYTES as f64;
@@ -23,8 +23,8 @@ pub(super) fn tune(instance: &Instance, profile: &Profile, budget: Budget) -> Tu
     // It can take long to find, and depends on the windows only where they differ.
     let usual_path = path(1);
     let largest =
-        (policy.chunk_bytes.unwrap_or(budget.slot_bytes) / instance.unit_in_slot()).max(1);
-    let (smallest, largest) = match policy.chunk_bytes {
+        (constraints.chunk_bytes.unwrap_or(budget.slot_bytes) / instance.unit_in_slot()).max(1);
+    let (smallest, largest) = match constraints.chunk_bytes {
         Some(_) => (largest, largest),
         None => {
             let smallest = limits::SMALLEST_CHUNK / UNIT_BYTES;
@@ -38,7 +38,7 @@ pub(super) fn tune(instance: &Instance, profile: &Profile, budget: Budget) -> Tu
     let mut tunings = Vec::new();
     let mut tried = 0;
     for channels in limits::channels(instance.cluster).take_while(|&each| each <= most) {
-        let channels = policy.lanes.unwrap_or(channels).min(most);
+        let channels = constraints.lanes.unwrap_or(channels).min(most);
         let channels = u64::from(channels).min(units) as u32;
         if std::mem::replace(&mut tried, channels) == channels {
             break;

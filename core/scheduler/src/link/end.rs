@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use anyccl_host::DeviceFlag;
-use anyccl_planner::{Executor, LinkKey, Rank, RouteKind, Topology};
+use anyccl_planner::{Executor, LinkKey, Planner, Rank, RouteKind};
 use anyccl_plugin_api::abi::{self, INLINE_BYTES, LinkControl, LinkEnd, Slot};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
@@ -77,7 +77,7 @@ impl End {
     /// or else after those bytes, must have room for all slots, and an annex if the link has one.
     pub unsafe fn new(
         (key, direction): EndKey,
-        topology: &Topology,
+        topology: &dyn Planner,
         rank: Rank,
         header: Block,
         ring: Option<Block>,

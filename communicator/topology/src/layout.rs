@@ -3,8 +3,11 @@
 use std::cmp::Reverse;
 use std::collections::HashMap;
 
+use anyccl_planner::{Cluster, Rank};
+
+use crate::Graph;
 use crate::graph::Path;
-use crate::{Cluster, Graph, Rank};
+use crate::router::Router;
 
 /// The search for a ring at one speed gives up after so many steps.
 const MOST_TRIES: u32 = 20_000;
@@ -25,8 +28,8 @@ pub(crate) struct Layout {
 struct Pairs<'a>(Vec<Vec<Path<'a>>>);
 
 /// `None` means that the network is regular.
-pub(crate) fn lay_out(cluster: &Cluster) -> Option<Layout> {
-    let networks = &cluster.wiring.graph.networks;
+pub(crate) fn lay_out(cluster: &Cluster, router: &Router) -> Option<Layout> {
+    let networks = &router.wiring.graph.networks;
     if networks.is_empty() {
         return None;
     }
@@ -34,11 +37,12 @@ pub(crate) fn lay_out(cluster: &Cluster) -> Option<Layout> {
     let count = firsts.len();
     let has_sites = networks.iter().any(|network| network.uplinks.len() > 1);
     if !(3..=Graph::MOST_HOSTS).contains(&count)
-        || cluster.wiring.has_only_rails(count) && !has_sites
+        || router.wiring.has_only_rails(count) && !has_sites
     {
         return None;
     }
-    let row = |&from: &Rank| Vec::from_iter(firsts.iter().map(|&to| best(cluster, from, to)));
+    let row =
+        |&from: &Rank| Vec::from_iter(firsts.iter().map(|&to| best(cluster, router, from, to)));
     let pairs = Pairs(firsts.iter().map(row).collect());
     let order = pairs.ring();
     let port =
@@ -55,15 +59,15 @@ pub(crate) fn lay_out(cluster: &Cluster) -> Option<Layout> {
 
 /// The networks over which every pair of hosts stripes, each with its speed, fastest first. It is
 /// empty unless several of them join all hosts.
-pub(crate) fn rails(cluster: &Cluster) -> Vec<(usize, u64)> {
-    let wiring = &cluster.wiring;
+pub(crate) fn rails(cluster: &Cluster, router: &Router) -> Vec<(usize, u64)> {
+    let wiring = &router.wiring;
     if wiring.graph.networks.len() < 2 {
         return Vec::new();
     }
     let hosts = cluster.hosts();
     let mut speeds = vec![u64::MAX; wiring.graph.networks.len()];
     for (from, to) in hosts.iter().zip(hosts.iter().cycle().skip(1)) {
-        let paths = cluster.paths(from[0], to[0]);
+        let paths = router.paths(cluster, from[0], to[0]);
         if paths.len() < speeds.len() {
             return Vec::new();
         }
@@ -79,11 +83,11 @@ pub(crate) fn rails(cluster: &Cluster) -> Vec<(usize, u64)> {
     rails
 }
 
-fn best(cluster: &Cluster, from: Rank, to: Rank) -> Path<'_> {
+fn best<'a>(cluster: &Cluster, router: &'a Router, from: Rank, to: Rank) -> Path<'a> {
     if from == to {
         return Path::default();
     }
-    cluster.path(from, to, 0, false).unwrap_or_else(|| {
+    router.path(cluster, from, to, 0, false).unwrap_or_else(|| {
         // These numbers are no wire's of the graph.
         let ends = [(from, to), (to, from)].map(|(rank, peer)| cluster.port_to(rank, peer));
         Path {

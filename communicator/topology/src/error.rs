@@ -1,4 +1,4 @@
-use crate::Rank;
+use anyccl_planner::Rank;
 
 /// Why there is no topology or no plan.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

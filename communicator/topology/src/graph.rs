@@ -33,7 +33,7 @@ pub struct Network {
 /// A host's port on a network.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Attachment {
-    /// As in [`Member::host`](crate::Member::host).
+    /// As in [`Member::host`](anyccl_planner::Member::host).
     pub host: String,
     /// The port's name. Networks that name the same port of a host share its speed.
     pub name: String,

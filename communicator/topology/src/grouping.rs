@@ -3,20 +3,21 @@
 
 use std::collections::HashMap;
 
-use crate::cluster::FEW_RANKS;
-use crate::islands::Islands;
+use anyccl_planner::{Cluster, FEW_RANKS, Islands, Rank, RouteKind};
+
+use crate::islands;
 use crate::layout::{Layout, lay_out};
-use crate::{Cluster, Rank, RouteKind};
+use crate::router::Router;
 
 /// The most islands that are attached to one. Each takes two links of every leader there.
 const MOST_ATTACHED: usize = 8;
 /// Attaching adds two hops, so it must make long calls this many times faster.
 const WORTH_OF_ATTACHING: f64 = 1.25;
 
-pub(crate) fn find_islands(cluster: &Cluster) -> Islands {
+pub(crate) fn find_islands(cluster: &Cluster, router: &Router) -> Islands {
     let fabrics = fabrics(cluster);
     let many_hosts = cluster.ranks().any(|rank| cluster.placement(rank).host > 0);
-    let layout = lay_out(cluster);
+    let layout = lay_out(cluster, router);
     let place = |host| {
         let in_ring = |layout: &Layout| layout.order.iter().position(|&each| each == host);
         layout.as_ref().and_then(in_ring).unwrap_or(host)
@@ -33,16 +34,18 @@ pub(crate) fn find_islands(cluster: &Cluster) -> Islands {
         leaders(cluster, members, outsider)
     });
     let (leaders, speeds): (Vec<_>, Vec<_>) = leaders.unzip();
-    let mut islands = Islands::new(&groups, leaders);
+    let mut islands = islands::new(&groups, leaders);
     if let Some(layout) = &layout {
         islands.is_two_way = layout.is_two_way;
-        islands.span(|island| place(layout.parents[layout.order[island]]));
+        islands::span(&mut islands, |island| {
+            place(layout.parents[layout.order[island]])
+        });
     } else if many_hosts
         && cluster.size() > FEW_RANKS
-        && !cluster.policy().reproducible
+        && !cluster.constraints().reproducible
         && let Some(carriers) = carriers(&speeds)
     {
-        islands.attach(&carriers);
+        islands::attach(&mut islands, &carriers);
     }
     islands
 }

@@ -1,29 +1,27 @@
-//! The planner's entry point.
+//! Plans every call of a communicator.
 
+use std::collections::BTreeMap;
 use std::ops::Deref;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
-use crate::allowed::Allowed;
-use crate::cost::hardware::duration;
-use crate::cost::{Candidate, Choice, CostModel, Findings, Revision};
-use crate::message::{self, Stripes};
-use crate::rules::MOST_RULES;
-use crate::vendor::{VendorGroups, VendorPlanner};
-use crate::{
-    Cluster, Error, Graph, LinkClass, LinkKey, Member, Operation, Plan, Policy, Rank, Selection,
-    Shape, Simulator,
+use anyccl_planner::hardware::duration;
+use anyccl_planner::message::{self, Stripes};
+use anyccl_planner::{
+    Candidate, Choice, Cluster, LinkClass, LinkKey, Member, Operation, Plan, Planner, Rank,
+    Selection, Shape, Simulator, VendorGroups,
 };
 
-/// The most channels that a policy may ask for.
-const MOST_CHANNELS: u32 = 256;
-/// The largest chunk that a policy may ask for. A chunk's length travels in 32 bits.
-const MOST_CHUNK_BYTES: u64 = 1 << 30;
+use crate::algorithm_lists::parse_list;
+use crate::model::Model;
+use crate::revision::Revision;
+use crate::vendor::VendorPlanner;
+use crate::{Error, Findings, Graph, Policy, Rule};
 
 /// A [`Cluster`] with its cost model, which together plan every call.
 #[derive(Debug)]
 pub struct Topology {
-    cost: CostModel,
+    model: Model,
     vendor: OnceLock<VendorPlanner>,
     revisions: Mutex<Vec<(u32, Arc<Revised>)>>,
 }
@@ -33,15 +31,29 @@ pub struct Topology {
 struct Revised {
     findings: Findings,
     whole: Revision,
-    /// That of the cross group that was last planned for, by its position.
-    crosses: Mutex<Option<(Rank, Arc<Revision>)>>,
+    /// Those of the cross groups that have been planned for, by their numbers.
+    crosses: Mutex<BTreeMap<usize, Arc<Revision>>>,
 }
 
 impl Deref for Topology {
     type Target = Cluster;
 
     fn deref(&self) -> &Cluster {
-        &self.cost.cluster
+        self.model.cluster()
+    }
+}
+
+impl Planner for Topology {
+    fn plan_call(&self, shape: &Shape, rank: Rank, among: Selection) -> anyccl_host::Result<Plan> {
+        Ok(self.plan_among(shape, rank, among)?)
+    }
+
+    fn slot_bytes(&self, a: Rank, b: Rank, class: LinkClass) -> u64 {
+        Self::slot_bytes(self, a, b, class)
+    }
+
+    fn vendor_groups(&self) -> Option<&VendorGroups> {
+        Self::vendor_groups(self)
     }
 }
 
@@ -71,21 +83,33 @@ impl Topology {
         if members.is_empty() {
             return Err(Error::NoRanks);
         }
-        policy.check()?;
-        let mut cluster = Cluster::new(members, graph, policy);
-        cluster.simulator = simulator;
         Ok(Self {
-            cost: CostModel::new(cluster)?,
+            model: Model::new(members, graph, policy, simulator)?,
             vendor: OnceLock::new(),
             revisions: Mutex::default(),
         })
+    }
+
+    /// The settings that shape plans.
+    pub fn policy(&self) -> &Policy {
+        &self.model.policy
+    }
+
+    /// What joins the hosts.
+    pub fn graph(&self) -> &Graph {
+        self.model.graph()
+    }
+
+    /// The rule of the policy that two ranks follow, if one matches their hosts.
+    pub fn rule_between(&self, a: Rank, b: Rank) -> Option<&Rule> {
+        self.model.router.rule_between(self, a, b)
     }
 
     /// Takes in what measuring has found, and gives the number for [`Selection::on`]. All ranks
     /// must do this alike. The findings must leave every pair its transport.
     pub fn revise(&self, findings: Findings) -> Result<u32, Error> {
         let revised = Revised {
-            whole: Revision::new(&self.cost, &findings)?,
+            whole: Revision::new(&self.model, &findings)?,
             crosses: Mutex::default(),
             findings,
         };
@@ -105,8 +129,9 @@ impl Topology {
     /// The port of the peer at which a link of `rank` should arrive, by the last findings.
     pub fn peer_port(&self, rank: Rank, link: LinkKey) -> Option<String> {
         let revised = lock(&self.revisions).last()?.1.clone();
-        let cluster = &revised.whole.measured.cluster;
-        let path = cluster.path(
+        let model = &revised.whole.measured;
+        let path = model.router.path(
+            model.cluster(),
             rank,
             link.peer,
             link.channel.into(),
@@ -132,8 +157,9 @@ impl Topology {
         if class == message::CLASS {
             return Stripes::between(self, a, b).slot_bytes;
         }
-        let cross = self.vendor.get().and_then(|v| v.slot_bytes(self, a, class));
-        cross.unwrap_or_else(|| self.cost.slot_bytes(class))
+        let vendor = self.vendor.get();
+        let cross = vendor.and_then(|vendor| vendor.slot_bytes(&self.model, a, class));
+        cross.unwrap_or_else(|| self.model.cost.slot_bytes(class))
     }
 
     /// The part that `rank` plays in a call.
@@ -145,8 +171,8 @@ impl Topology {
     /// a collective.
     pub fn select(&self, shape: &Shape, list: &str) -> Result<Selection, Error> {
         self.check_shape(shape, None)?;
-        let selection = Selection::parse(list)?;
-        self.cost.choose(shape, selection).map(|_| selection)
+        let selection = Selection::of(parse_list(list).map_err(Error::Policy)?);
+        self.model.choose(shape, selection).map(|_| selection)
     }
 
     /// Like [`plan`](Self::plan), with fewer algorithms to choose from.
@@ -164,16 +190,16 @@ impl Topology {
             return Err(Error::Shape("its revision of the network is gone".into()));
         }
         let own_seconds = || self.estimate(shape, Rank(0)).as_secs_f64();
-        let across = |position, cost: &CostModel, shape: &Shape, index| match revised {
-            None => Ok(cost.choose(shape, Selection::default())?.plan(index)),
+        let across = |number, model: &Model, shape: &Shape, index| match revised {
+            None => Ok(model.choose(shape, Selection::default())?.plan(index)),
             Some(revised) => {
-                let cross = revised.cross(position, cost)?;
+                let cross = revised.cross(number, model)?;
                 Ok(cross.choose(shape, Selection::default())?.plan(index))
             }
         };
         if selection.bits() == 0
             && let Some(vendor) = self.vendor.get()
-            && let Some(plan) = vendor.plan(self, shape, rank, own_seconds, &across)?
+            && let Some(plan) = vendor.plan(&self.model, shape, rank, own_seconds, &across)?
         {
             return Ok(plan);
         }
@@ -182,20 +208,20 @@ impl Topology {
         }
         Ok(match revised {
             Some(revised) => revised.whole.choose(shape, selection)?.plan(rank),
-            None => self.cost.choose(shape, selection)?.plan(rank),
+            None => self.model.choose(shape, selection)?.plan(rank),
         })
     }
 
     /// The algorithm, channels and chunk size that all ranks use for a collective.
     pub fn choose(&self, shape: &Shape) -> Result<Choice<'_>, Error> {
         self.check_shape(shape, None)?;
-        self.cost.choose(shape, Selection::default())
+        self.model.choose(shape, Selection::default())
     }
 
     /// Weighs every algorithm for a collective, as [`plan`](Self::plan) does.
     pub fn candidates(&self, shape: &Shape) -> Result<Vec<Candidate<'_>>, Error> {
         self.check_shape(shape, None)?;
-        Ok(self.cost.candidates(shape, Selection::default()))
+        Ok(self.model.cost.candidates(shape, Selection::default()))
     }
 
     /// How long the cost model expects a call to take, or zero if it has no plan.
@@ -234,39 +260,17 @@ impl Topology {
 }
 
 impl Revised {
-    fn cross(&self, position: Rank, base: &CostModel) -> Result<Arc<Revision>, Error> {
+    fn cross(&self, number: usize, base: &Model) -> Result<Arc<Revision>, Error> {
         let mut known = lock(&self.crosses);
-        match &*known {
-            Some((at, revision)) if *at == position => Ok(revision.clone()),
-            _ => {
-                let revision = Arc::new(Revision::new(base, &self.findings)?);
-                Ok(known.insert((position, revision)).1.clone())
-            }
+        if let Some(revision) = known.get(&number) {
+            return Ok(revision.clone());
         }
+        let revision = Arc::new(Revision::new(base, &self.findings)?);
+        known.insert(number, revision.clone());
+        Ok(revision)
     }
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-impl Policy {
-    /// Checks that it makes sense, whatever the ranks are.
-    pub fn check(&self) -> Result<(), Error> {
-        let lanes = self.lanes.map(u64::from);
-        let rules = self.rules.len() as u64;
-        check_range("number of lanes", lanes, MOST_CHANNELS.into())?;
-        check_range("chunk size", self.chunk_bytes, MOST_CHUNK_BYTES)?;
-        check_range("number of rules", Some(rules.max(1)), MOST_RULES as u64)?;
-        Allowed::parse(&self.algorithms).map(drop)
-    }
-}
-
-fn check_range(what: &str, value: Option<u64>, most: u64) -> Result<(), Error> {
-    match value {
-        Some(value) if !(1..=most).contains(&value) => Err(Error::Policy(format!(
-            "the {what} is set to {value}, but must be from 1 to {most}"
-        ))),
-        _ => Ok(()),
-    }
 }
