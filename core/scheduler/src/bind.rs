@@ -403,7 +403,16 @@ impl Task {
     /// A step's link ends, each with the tag of its chunk.
     #[inline]
     pub fn ends<'a>(&'a self, step: &'a BoundStep) -> impl Iterator<Item = (&'a End, u64)> {
-        step.operands.iter().filter_map(|operand| {
+        self.ends_of(&step.operands)
+    }
+
+    /// The same for some of its operands.
+    #[inline]
+    pub fn ends_of<'a>(
+        &'a self,
+        operands: &'a [BoundOperand],
+    ) -> impl Iterator<Item = (&'a End, u64)> {
+        operands.iter().filter_map(|operand| {
             let tag = abi::tag(self.signature, operand.bytes as u32);
             Some((&*self.link(operand)?.end, tag))
         })

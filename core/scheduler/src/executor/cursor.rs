@@ -4,11 +4,10 @@ use std::ptr;
 
 use anyccl_host::{LiveStream, Result};
 use anyccl_plugin_api::abi::Reduction;
-use smallvec::SmallVec;
 
 use crate::bind::{Base, BoundStep, Task, TaskLane};
 use crate::client::Client;
-use crate::link::{Direction, End, Pump};
+use crate::link::{End, Pump};
 
 /// From this size on, a chunk is sent from the caller's buffer instead of a copy.
 const ZERO_COPY_BYTES: u64 = 16 << 10;
@@ -23,7 +22,7 @@ pub(super) struct Cursor<'a, C> {
     round: u64,
     step: usize,
     /// At most one for each link. The track ends only once they are complete.
-    sends: SmallVec<[ZeroCopySend<'a>; 1]>,
+    sends: Vec<ZeroCopySend<'a>>,
 }
 
 /// The chunks, up to `position`, that the network is reading from the caller's buffer.
@@ -46,7 +45,7 @@ impl<'a, C: Client> Cursor<'a, C> {
             loop_index: 0,
             round: 0,
             step: 0,
-            sends: SmallVec::new(),
+            sends: Vec::new(),
         }
     }
 
@@ -102,7 +101,7 @@ impl<'a, C: Client> Cursor<'a, C> {
     /// Returns false if a link was poisoned while the step read it. Nothing is then passed on, and
     /// the lane waits until the peer's failure arrives, which says why.
     fn run(&mut self, task: &'a Task, step: &'a BoundStep) -> Result<bool> {
-        let sources = || (task.ends(step)).filter(|(end, _)| end.direction == Direction::Consume);
+        let sources = || task.ends_of(&step.operands[..step.source_count]);
         if let Some((end, tag)) = sources().find(|&(end, tag)| !end.next_matches(tag)) {
             return Err(self.comm.mismatch(end, tag));
         }

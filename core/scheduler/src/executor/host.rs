@@ -105,14 +105,15 @@ fn threads<C: Client>(batches: &[Prepared<'_, C>]) -> usize {
 /// The tracks and pumps that one thread polls.
 struct Partition<'a, C> {
     cursors: SmallVec<[Cursor<'a, C>; 3]>,
-    pumps: SmallVec<[&'a dyn Pump; 4]>,
+    /// Not a `SmallVec`, which is slower to find empty, as it is for the shortest calls.
+    pumps: Vec<&'a dyn Pump>,
 }
 
 impl<'a, C: Client> Partition<'a, C> {
     fn new() -> Self {
         Self {
             cursors: SmallVec::new(),
-            pumps: SmallVec::new(),
+            pumps: Vec::new(),
         }
     }
 
