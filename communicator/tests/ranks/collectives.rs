@@ -100,7 +100,9 @@ fn executors_mix_in_one_communicator() {
 
 #[test]
 fn every_algorithm_on_uneven_hosts_with_many_rounds() {
-    for algorithm in algorithm_names() {
+    // A plain `tree` leaves these two free to choose.
+    let tree_of_blocks = "allgather:tree;reducescatter:tree";
+    for algorithm in algorithm_names().into_iter().chain([tree_of_blocks]) {
         let cluster = Cluster::of(5)
             .with_each("ANYCCL_HOSTID", &["a", "b", "a", "a", "b"])
             .with_each(

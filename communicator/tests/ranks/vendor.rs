@@ -119,7 +119,15 @@ fn a_library_that_cannot_resume_on_one_rank_fails_them_all() {
 
 #[test]
 fn phases_are_right_for_vendor_groups_of_any_size_and_order() {
-    for layout in ["abab", "a.a.", "abbab", "aabbcc", "ababab"] {
+    for layout in [
+        "abab",
+        "a.a.",
+        "abbab",
+        "aabbcc",
+        "ababab",
+        "ab.ab.",
+        "aaaabbbbcc",
+    ] {
         vendor_groups(layout).run(move |comm| {
             every_collective(&comm, &[1, 97, 2048, 5003]);
             let is_alone = layout.as_bytes()[comm.rank().index()] == b'.';

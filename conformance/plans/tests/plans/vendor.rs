@@ -33,16 +33,20 @@ fn what_a_vendor_would_get_wrong_is_never_handed_over() {
 
 #[test]
 fn scratch_memory_is_bounded_whatever_the_size() {
-    let topology = hosts(&[8, 8], true, None);
-    for operation in [
+    let topologies = [&[8, 8][..], &[8, 8, 2]].map(|layout| hosts(layout, true, None));
+    let operations = [
         Operation::ReduceScatter(Reducer::Sum),
         Operation::AllGather,
         Operation::Broadcast(Rank(5)),
-    ] {
+    ];
+    for (topology, operation) in topologies
+        .iter()
+        .flat_map(|on| operations.map(|each| (on, each)))
+    {
         let shape = shape(operation, DataType::U8, 1 << 40);
         for rank in topology.ranks() {
             let plan = topology.plan(&shape, rank).unwrap();
-            Checker::new(&topology)
+            Checker::new(topology)
                 .check_bounds(&shape, rank, &plan)
                 .unwrap();
             assert!(plan.pipeline.unwrap().scratch_bytes <= 32 * MIB);
@@ -52,7 +56,7 @@ fn scratch_memory_is_bounded_whatever_the_size() {
 
 #[test]
 fn every_pipeline_is_right() {
-    let layouts: [&[u32]; 7] = [
+    let layouts: [&[u32]; 12] = [
         &[3],
         &[2, 2],
         &[3, 2],
@@ -60,6 +64,12 @@ fn every_pipeline_is_right() {
         &[1, 3, 1],
         &[2, 5, 3],
         &[4, 4],
+        // In these, the ranks of the small groups are in several cross groups.
+        &[3, 1, 3],
+        &[1, 2, 1, 2],
+        &[2, 4, 4],
+        &[4, 3, 5, 2],
+        &[2, 2, 2, 2, 1, 2, 2, 2, 2],
     ];
     for layout in layouts {
         let topology = hosts(layout, true, Some(128));
@@ -87,6 +97,26 @@ fn every_pipeline_is_right() {
                 checked.unwrap_or_else(|fault| panic!("{shape:?} on {layout:?}: {fault}"));
             }
         }
+    }
+}
+
+#[test]
+fn one_small_host_leaves_the_others_all_of_their_ports() {
+    const BYTES: u64 = 8 * MIB;
+    let call = shape(ALL_REDUCE, DataType::F32, BYTES / 4);
+    for small in [1, 2] {
+        let topology = hosts(&[8, 8, 8, small], true, None);
+        let group = Group::plan(&topology, |_| vec![call]).unwrap();
+        Checker::new(&topology).check(&group).unwrap();
+        let pipelines = group.0.iter().map(|calls| calls[0].1.pipeline.as_ref());
+        let sent = Vec::from_iter(pipelines.map(|pipeline| bytes_sent(pipeline.unwrap())));
+        // Each GPU has a port. It carries an eighth of the call, less than three times over.
+        let shares = BYTES / 8..3 * BYTES / 8;
+        assert!(
+            sent[..24].iter().all(|sent| shares.contains(sent)),
+            "{sent:?}"
+        );
+        assert_eq!(sent[24..].iter().sum::<u64>(), BYTES, "{sent:?}");
     }
 }
 
@@ -169,6 +199,22 @@ fn hosts(counts: &[u32], always: bool, chunk_bytes: Option<u64>) -> Topology {
     let served: Vec<_> = groups.filter(|group: &Vec<_>| group.len() > 1).collect();
     topology.use_libraries(&served, always);
     topology
+}
+
+/// What a pipeline of `f32` puts into anyccl's links.
+fn bytes_sent(pipeline: &Pipeline) -> u64 {
+    let mut elements = 0;
+    for phase in &pipeline.phases {
+        let segments = phase.segments.end - phase.segments.start;
+        let lanes = phase.plans().iter().flat_map(|plan| &plan.lanes);
+        for each in lanes.flat_map(|lane| &lane.loops) {
+            for step in &each.steps {
+                let sends = step.link_ends().filter(|&(_, sends)| sends).count() as u64;
+                elements += segments * each.rounds * sends * step.count;
+            }
+        }
+    }
+    4 * elements
 }
 
 fn pipeline(
