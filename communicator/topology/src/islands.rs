@@ -43,7 +43,7 @@ pub fn span(islands: &mut Islands, above: impl Fn(usize) -> usize) {
     }
 }
 
-/// Attaches each island to the one that `carrier` gives, which may be itislands.
+/// Attaches each island to the one that `carrier` gives, which may be itself.
 pub fn attach(islands: &mut Islands, carrier: &[u32]) {
     let carrier = |rank: Rank| carrier[islands.island_of(rank) as usize];
     let mut order = islands.order.clone();

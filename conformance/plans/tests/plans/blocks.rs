@@ -103,6 +103,20 @@ fn tree_is_right_at_any_rank_count_and_with_strewn_ranks() {
 }
 
 #[test]
+fn one_host_takes_no_tree_unless_it_must() {
+    let crowded = || members(json!([{"cores": 2, "devices": [{"plugin": "cpu", "count": 64}]}]));
+    let call = sized(Operation::AllGather, MIB, 64);
+    let chosen = |setting| {
+        forced(crowded(), setting)
+            .choose(&call)
+            .unwrap()
+            .algorithm()
+    };
+    assert_ne!(chosen(""), "tree");
+    assert_eq!(chosen("allgather:tree"), "tree");
+}
+
+#[test]
 fn reproducible_mode_has_each_of_them() {
     for algorithm in ["halving-doubling", "hierarchical", "butterfly"] {
         let policy = Policy {

@@ -5,8 +5,8 @@
 //! each site once.
 //!
 //! A reduce-scatter goes up a binary tree as an all-reduce does, and each block comes down only one
-//! branch. An all-gather is its mirror image. Windows follow each other without a pause, which makes
-//! these the fastest on long calls among many hosts.
+//! branch. An all-gather is its mirror image. Windows follow each other without a pause, which
+//! makes these the fastest on long calls among many hosts.
 
 use std::ops::Range;
 
@@ -106,8 +106,9 @@ impl Algorithm for Tree {
     }
 }
 
-/// Block `b` comes down to node `b`, so that those of a subtree are consecutive and one step can carry
-/// them. That node hands it to rank `b`, which is near unless the ranks are strewn over the islands.
+/// Block `b` comes down to node `b`, so that those of a subtree are consecutive and one step can
+/// carry them. That node hands it to rank `b`, which is near unless the ranks are strewn over the
+/// islands.
 fn reduce_scatter(w: &mut Window, node: &Node) {
     let size = w.cluster.size();
     let mut sources = vec![w.input()];

@@ -146,9 +146,14 @@ impl CostModel {
         let instances = indices.map(|index| Instance::new(&self.cluster, *shape, index));
         let is_usual = |each: Instance| !each.joins_blocks() && each.why_excluded().is_none();
         let keeps_blocks = self.cluster.size() <= FEW_RANKS && instances.clone().any(is_usual);
+        // A tree's many hops each wait for a core if ranks outnumber those, which the model omits.
+        let is_one_host = self.cluster.placement(Rank(0)).host_ranks == self.cluster.size();
+        let is_whole = |each: Instance| !each.is_pruned() && each.why_excluded().is_none();
+        let keeps_whole = is_one_host && instances.clone().any(is_whole);
         let tune = |each| match Instance::why_excluded(&each) {
             Some(reason) => Err(reason),
             None if keeps_blocks && each.joins_blocks() => Err("meant for more than 8 ranks"),
+            None if keeps_whole && each.is_pruned() => Err("meant for several hosts"),
             None => Ok(self.fastest_form(each)),
         };
         Vec::from_iter(
