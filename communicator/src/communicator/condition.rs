@@ -157,12 +157,7 @@ impl Condition {
     /// failure, which may be an earlier one.
     pub fn fail(&self, error: Error) -> Error {
         let error = error.within(self.describe(self.rank));
-        // A mistake that ranks make together is the same kind of error on all of them.
-        let kind = match error.kind() {
-            kind @ (ErrorKind::InvalidUsage | ErrorKind::Timeout) => kind,
-            _ => ErrorKind::Remote,
-        };
-        let peer_error = Error::new(kind, &error);
+        let peer_error = error.for_peers();
         self.stop(error, Some(peer_error))
     }
 

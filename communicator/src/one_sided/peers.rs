@@ -3,7 +3,7 @@
 //! Registering a window tells no one. An origin asks for its size over the control plane before its
 //! first put there, and the answer also says where to connect.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use anyccl_control::Members;
@@ -48,6 +48,8 @@ pub(crate) struct Peers {
     asked: BTreeMap<(Option<WindowId>, Rank), Option<Option<u64>>>,
     /// Questions about windows that this rank has yet to register.
     unanswered: Vec<(Rank, Option<WindowId>)>,
+    /// The peers that have been given an address, and whose pipes have yet to arrive.
+    expected: BTreeSet<Rank>,
     /// For the control plane.
     pub(super) outbox: Vec<(Rank, Vec<u8>)>,
     /// The pipes that have failed, by peer and whether they send. Their frames can still be read.
@@ -81,6 +83,7 @@ impl Peers {
             incoming: BTreeMap::new(),
             asked: BTreeMap::new(),
             unanswered: Vec::new(),
+            expected: BTreeSet::new(),
             outbox: Vec::new(),
             broken: BTreeMap::new(),
         }
@@ -131,6 +134,9 @@ impl Peers {
             };
             let answer = Message::Answer(window, bytes, address.bytes.to_vec());
             self.outbox.push((peer, encode(&answer)));
+            if !self.incoming.contains_key(&peer) {
+                self.expected.insert(peer);
+            }
         }
         Ok(())
     }
@@ -138,12 +144,15 @@ impl Peers {
     /// Takes new pipes, and moves the frames of all.
     pub(super) fn advance(&mut self) -> Result<()> {
         for port in &mut self.transports {
-            while let Some((listener, _)) = &mut port.listener
+            // A listener fails for lack of descriptors, which the pipes that are made do not need.
+            while !self.expected.is_empty()
+                && let Some((listener, _)) = &mut port.listener
                 && let Some((connection, greeting)) = listener.accept()?
             {
                 if let Some(key) = greeting::read(&self.secret, self.members.rank, &greeting) {
                     let pipe = Pipe::new(connection, port.net.maps(), false);
                     self.incoming.entry(key.peer).or_insert(pipe);
+                    self.expected.remove(&key.peer);
                 }
             }
         }

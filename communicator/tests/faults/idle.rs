@@ -63,3 +63,26 @@ fn a_rank_that_aborts_while_its_peers_are_stopped_is_not_taken_for_dead() {
         job.expect(&[0, 1], "each await-exit 2", "aborted its communicator");
     });
 }
+
+#[test]
+fn a_lack_of_descriptors_fails_only_the_one_that_needs_a_new_connection() {
+    const CAUSE: &str = "its process has reached its limit of open descriptors";
+    on_loopback(|| {
+        let mut job = Job::start(ALL.len(), &SETTINGS, |_, _| ());
+        job.expect(&ALL, &format!("copy {COPIES}"), "ok");
+        await_rest(&job);
+        // A socket that closed later would give its descriptor back.
+        job.await_steady_descriptors(1);
+        job.expect(&[1], "take-all-descriptors", "ok");
+        job.expect(&[0], "last sum", CAUSE);
+        // The control plane's shared port has then failed for over five seconds too.
+        std::thread::sleep(std::time::Duration::from_secs(1));
+        job.expect(&[1], "each check", "ok");
+        job.expect(&[1], "free-descriptors", "ok");
+        job.expect(&[1], "last await-failure", CAUSE);
+        job.expect(&[2], "last await-failure", CAUSE);
+        job.expect(&ALL, "each sum", "ok");
+        job.expect(&ALL, "copy 1", "ok");
+        job.expect(&ALL, "last sum", "ok");
+    });
+}

@@ -5,7 +5,7 @@ use std::time::Duration;
 use std::{env, fs, thread};
 
 use anyccl::{Call, Cancel, Collective, Communicator, Error, Group, Op, Rank, Result, Runtime};
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Resource, Signal, getrlimit, kill_process, setrlimit};
 use tempfile::NamedTempFile;
 
 use crate::hosts::{Tools, UNSHARE};
@@ -125,6 +125,18 @@ impl Job {
         assert!(has_come, "it keeps {used:?}");
     }
 
+    /// Waits until a rank has neither opened nor closed a descriptor for three seconds.
+    pub fn await_steady_descriptors(&self, rank: usize) {
+        let folder = format!("/proc/{}/fd", self.ranks.children[rank].id());
+        let count = || fs::read_dir(&folder).unwrap().count();
+        let has_come = (0..40).any(|_| {
+            let before = count();
+            thread::sleep(Duration::from_secs(3));
+            count() == before
+        });
+        assert!(has_come, "they keep changing");
+    }
+
     pub fn await_warning(&self, words: &str) {
         let has_come = (0..6000).any(|_| {
             thread::sleep(Duration::from_millis(20));
@@ -142,6 +154,7 @@ fn obey(rank: Rank, size: u32) {
     let mut comm = Some(join_on_cpu(&Runtime::from_env().unwrap(), rank, size));
     say("joined");
     let mut copies = Vec::new();
+    let mut hoard = Vec::new();
     while let Some(line) = hear() {
         let outcome = match *Vec::from_iter(line.split(' ')) {
             ["copy", count] => (0..count.parse().unwrap()).try_fold(String::new(), |_, _: u32| {
@@ -149,6 +162,21 @@ fn obey(rank: Rank, size: u32) {
                 copies.push(original.split(Some(0), 0, &Cancel::default())?);
                 Ok(String::new())
             }),
+            ["take-all-descriptors"] => {
+                let mut limit = getrlimit(Resource::Nofile);
+                limit.current = Some(1024);
+                setrlimit(Resource::Nofile, limit).unwrap();
+                hoard.extend(std::iter::from_fn(|| fs::File::open("/dev/null").ok()));
+                Ok(String::new())
+            }
+            ["free-descriptors"] => {
+                hoard.clear();
+                Ok(String::new())
+            }
+            ["last", ref order @ ..] => {
+                let mut last = copies.pop().unwrap();
+                perform(&mut last, order)
+            }
             // The answer is that of the copies, unless they differ in more than who has noticed.
             ["each", ref order @ ..] => {
                 let answers = copies.iter_mut().map(|copy| perform(copy, order));

@@ -75,6 +75,16 @@ impl Error {
         Self::new(ErrorKind::System, format_args!("cannot {action}: {cause}"))
     }
 
+    /// The same failure, as the other ranks of the communicator get it.
+    #[doc(hidden)]
+    pub fn for_peers(&self) -> Self {
+        match self.kind {
+            // A mistake that ranks make together is the same kind of error on all of them.
+            ErrorKind::InvalidUsage | ErrorKind::Timeout => self.clone(),
+            _ => Self::remote(self),
+        }
+    }
+
     /// Puts where or during what it happened in front of the text.
     #[doc(hidden)]
     pub fn within(self, context: impl Display) -> Self {

@@ -8,7 +8,7 @@ use anyccl_plugin_api::{Error, Result};
 use rustix::event::PollFlags;
 use socket2::{Domain, TcpKeepalive};
 
-use crate::handshake::{Initiator, ListenerId, Response, WRONG_KEY, receive, send};
+use crate::handshake::{Initiator, ListenerId, NO_DESCRIPTOR, Response, WRONG_KEY, receive, send};
 use crate::listener::is_vacant;
 use crate::stream::unacknowledged_bytes;
 use crate::{
@@ -35,7 +35,7 @@ const STRANGE_ANSWERS: u32 = 3;
 ///
 /// It fails at once if the listener is surely gone, and after the network's patience if no address
 /// can be reached. For a listener that is reached, but whose owner has yet to accept, it waits
-/// without limit.
+/// without limit. A lack of descriptors at either end is an error too, but not a lost peer.
 ///
 /// A firewall's refusal looks like that of a closed port. So a refusal is tried again, unless the
 /// port is this host's and nobody listens there, or the dialer has
@@ -184,7 +184,8 @@ impl Dial {
         Ok(())
     }
 
-    /// Goes as far as it can without blocking. It must not be called after a session or an error.
+    /// Goes as far as it can without blocking. It must not be called after a session or the
+    /// loss of the peer.
     pub fn advance(&mut self) -> Result<Option<Session>> {
         let now = Instant::now();
         let mut is_busy = false;
@@ -318,7 +319,7 @@ impl Dial {
 }
 
 impl Attempt {
-    /// An error is this host's own, such as a limit, and would hit every address.
+    /// An error is a limit of one of the two processes, and would hit every address.
     fn advance(
         &mut self,
         psk: &PreSharedKey,
@@ -337,12 +338,14 @@ impl Attempt {
         (self.problem, self.was_refused) = (Some(error.to_string()), false);
         use io::ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset};
         let was_reset = [BrokenPipe, ConnectionAborted, ConnectionReset].contains(&error.kind());
-        self.misses += u32::from(!was_reset);
+        let is_turned_away = error.kind() == io::ErrorKind::ResourceBusy;
+        self.misses += u32::from(!was_reset && !is_turned_away);
         // Besides the network's own errors: a firewall's, and those of a family that is off here.
-        let is_the_path = error.raw_os_error().is_none_or(|code| {
-            use libc::*;
-            [EPERM, EACCES, EAFNOSUPPORT, EADDRNOTAVAIL, ENETDOWN, EINVAL].contains(&code)
-        });
+        let is_the_path = !is_turned_away
+            && error.raw_os_error().is_none_or(|code| {
+                use libc::*;
+                [EPERM, EACCES, EAFNOSUPPORT, EADDRNOTAVAIL, ENETDOWN, EINVAL].contains(&code)
+            });
         let error = explain(format_args!("cannot connect to {}", self.address), error);
         match is_the_path || error.status == STATUS_PEER_LOST {
             true => Ok(None),
@@ -426,6 +429,9 @@ impl Attempt {
                             self.is_behind_nat = true;
                             return Err(io::ErrorKind::HostUnreachable.into());
                         }
+                        if answer == NO_DESCRIPTOR {
+                            return Err(turned_away());
+                        }
                         self.has_wrong_key = answer == WRONG_KEY;
                         let mut cipher = initiator.finish(&answer).ok_or_else(stranger)?;
                         send(&socket, &cipher.encrypt_to_vec(&[]))?;
@@ -444,6 +450,13 @@ impl Attempt {
             };
         }
     }
+}
+
+fn turned_away() -> io::Error {
+    io::Error::new(
+        io::ErrorKind::ResourceBusy,
+        "its process has reached its limit of open descriptors; raise it with `ulimit -n`",
+    )
 }
 
 fn stranger() -> io::Error {

@@ -40,6 +40,8 @@ const IDS_BYTES: usize = size_of::<ProtocolId>() + size_of::<ListenerId>();
 pub(crate) const REQUEST_BYTES: usize = IDS_BYTES + size_of::<Response>();
 pub(crate) const CONFIRMATION_BYTES: usize = RECORD_OVERHEAD;
 pub(crate) const WRONG_KEY: Response = [0; _];
+/// What a listener answers while its process has no descriptor to keep the connection with.
+pub(crate) const NO_DESCRIPTOR: Response = [0xfc; _];
 /// What a listener answers to a request for another.
 pub const WRONG_LISTENER: Response = [0xff; _];
 

@@ -45,6 +45,7 @@ mod nonces;
 mod reactor;
 mod relay;
 mod shared_port;
+mod spare;
 mod stream;
 
 pub use anyccl_process::Instant;

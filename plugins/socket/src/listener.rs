@@ -14,10 +14,12 @@ use socket2::Domain;
 
 use crate::failure::broke_off;
 use crate::handshake::{
-    CONFIRMATION_BYTES, ListenerId, REQUEST_BYTES, WRONG_KEY, WRONG_LISTENER, receive, send,
+    CONFIRMATION_BYTES, ListenerId, NO_DESCRIPTOR, REQUEST_BYTES, WRONG_KEY, WRONG_LISTENER,
+    receive, send,
 };
 use crate::relay::{RELAY_PROTOCOL, listener_id};
 use crate::shared_port::Sharing;
+use crate::spare::Spare;
 use crate::{
     Cipher, Endpoint, Instant, Network, PreSharedKey, RelayRequest, Session, Stream, accept_stream,
     explain, open_stream, random, would_block,
@@ -29,6 +31,8 @@ const MOST_STRANGERS: usize = 64;
 const GENERATION: usize = 512;
 /// How long an unfinished handshake is kept.
 const LONGEST_HANDSHAKE: Duration = Duration::from_secs(120);
+/// A lack of descriptors often passes, so dialers are turned away only after this long.
+const TURN_AWAY_AFTER: Duration = Duration::from_secs(5);
 
 /// Listens on one port of every allowed address, and lets in only dialers that prove the key.
 ///
@@ -48,6 +52,9 @@ pub struct Listener {
     /// The connections that began with a relay request, each with that. `None` refuses them.
     relayed: Option<Vec<(Stream, Vec<u8>)>>,
     takes_sessions: bool,
+    /// When it first had to leave a dialer waiting, unless it has had a free descriptor since.
+    blocked_since: Option<Instant>,
+    spare: Arc<Spare>,
     pub(crate) sharing: Sharing,
 }
 
@@ -97,9 +104,16 @@ impl Listener {
 
     /// Advances the handshakes, and takes a connection that has finished its own. Strangers are
     /// dropped, and are no error.
+    ///
+    /// An error is a limit of this process, such as on descriptors. The listener stays usable, but
+    /// must be called again on a timer, since its sockets may stay ready. If the error lasts, the
+    /// dialers are told, who alone know whether they need their connections.
     pub fn accept(&mut self) -> Result<Option<Session>> {
+        let mut outcome = Ok(None);
         if let Sharing::Routed(route) = &self.sharing {
-            self.dialers.extend(route.take()?);
+            outcome = (route.take())
+                .map(|dialers| self.dialers.extend(dialers))
+                .map(|()| None);
         }
         for _ in 0..self.dialers.len() {
             let dialer = self.dialers.pop_front().expect("it was counted");
@@ -115,18 +129,31 @@ impl Listener {
         let mut budget = 4 * MOST_STRANGERS;
         while index < self.sockets.len() && budget > 0 {
             budget -= 1;
-            match accept_stream(&self.sockets[index]) {
+            let accepted = accept_stream(&self.sockets[index]);
+            let has_descriptor = accepted.as_ref().err().is_none_or(would_block);
+            if has_descriptor && self.blocked_since.take().is_some() {
+                self.spare.refill();
+            }
+            match accepted {
                 Ok((socket, peer)) => self.admit(socket, peer.as_socket()),
                 Err(error) if would_block(&error) => index += 1,
                 Err(error) if broke_off(&error) => {}
                 // The kernel looks for a descriptor before it looks for a dialer.
-                Err(_) if !has_dialer(&self.sockets[index]) => index += 1,
+                Err(_) if self.blocked_since.is_none() && !has_dialer(&self.sockets[index]) => {
+                    index += 1;
+                }
                 // A stranger must not hold the descriptor that a real dialer needs.
                 Err(error) if error.raw_os_error() == Some(libc::EMFILE) && self.evict() => {}
-                Err(error) => return Err(explain("cannot accept a connection", error)),
+                Err(error) => {
+                    let since = *self.blocked_since.get_or_insert_with(Instant::now);
+                    if since.elapsed() > TURN_AWAY_AFTER {
+                        self.turn_dialers_away();
+                    }
+                    return Err(explain("cannot accept a connection", error));
+                }
             }
         }
-        Ok(None)
+        outcome
     }
 
     /// Once [`accept`](Self::accept) has returned `None`, it has no more to do until one of these
@@ -210,7 +237,33 @@ impl Listener {
             wrong_key: None,
             relayed: None,
             takes_sessions: true,
+            blocked_since: None,
+            spare: Spare::shared(),
             sharing: Sharing::Alone,
+        }
+    }
+
+    /// Tells the waiting dialers that there is no descriptor for them. Those that want another
+    /// listener are only dropped, since they may yet find it at another address.
+    fn turn_dialers_away(&self) {
+        let is_ours = |request: &[u8]| {
+            let id = request.strip_prefix(&self.psk.protocol);
+            id.and_then(<[u8]>::first_chunk)
+                .is_some_and(|id| match &self.sharing {
+                    Sharing::Dispatches(routes) => routes.has(id),
+                    _ => *id == self.id,
+                })
+        };
+        for listening in self.sockets.iter().filter(|socket| has_dialer(socket)) {
+            self.spare.lend(|| {
+                let waiting = std::iter::from_fn(|| accept_stream(listening).ok());
+                for (socket, _) in waiting.take(4 * MOST_STRANGERS) {
+                    let mut request = Vec::new();
+                    if receive(&socket, &mut request, REQUEST_BYTES).is_ok() && is_ours(&request) {
+                        let _ = send(&socket, &NO_DESCRIPTOR);
+                    }
+                }
+            });
         }
     }
 

@@ -217,6 +217,10 @@ impl Routes {
         wake.inspect(|wake| wake());
     }
 
+    pub(crate) fn has(&self, id: &ListenerId) -> bool {
+        self.0.lock().open.contains_key(id)
+    }
+
     fn set_failure(&self, failure: Option<Error>) {
         let mut table = self.0.lock();
         let is_new = table.failure.is_none() && failure.is_some();

@@ -130,15 +130,8 @@ impl Task for AcceptQueue {
             let has_handshakes = self.socket.descriptors().count() > self.listening;
             return has_handshakes.then_some(now + SWEEP_INTERVAL);
         };
-        // A sender may be waiting for a socket while nobody calls `accept`, and would for ever.
-        let (error, since) = self.failure.get_or_insert((error, now));
-        if now - *since > self.patience {
-            for receiver in self.known.values() {
-                if let Some(receiver) = &mut *receiver.lock() {
-                    receiver.fail(error.clone());
-                }
-            }
-        }
+        // The receivers go on. A sender that needs a new socket is told by the listener, and fails.
+        self.failure.get_or_insert((error, now));
         Some(now + RETRY_AFTER)
     }
 }

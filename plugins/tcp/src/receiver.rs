@@ -130,7 +130,7 @@ impl Receiver {
         }
     }
 
-    pub(crate) fn fail(&mut self, error: Error) {
+    fn fail(&mut self, error: Error) {
         let message = format!("cannot receive from {}: {error}", self.peer);
         self.failure
             .get_or_insert(Error::new(error.status, message));

@@ -4,8 +4,8 @@ use std::net::IpAddr;
 
 use anyccl_socket::Endpoint;
 
-use crate::PeerId;
 use crate::message::Message;
+use crate::{Error, PeerId};
 
 /// The driver's name for a socket. It stays taken until the [`Action::Reset`] of that socket.
 pub type SocketId = usize;
@@ -44,6 +44,8 @@ pub enum DialStatus {
         /// Why each address has failed so far.
         problems: String,
     },
+    /// It goes on, but its last try has met a limit of either process, such as on descriptors.
+    Blocked(Error),
     /// The peer has answered.
     Connected(Socket),
     /// The peer's listener is not there.
@@ -78,6 +80,8 @@ pub(crate) enum Event {
     Lost(Loss),
     /// One end may have slept.
     Woke,
+    /// It needs a socket, and a limit has kept it from one for too long. It goes on dialling.
+    Blocked(Error),
 }
 
 /// Why a connection has ended.

@@ -210,8 +210,15 @@ impl Connections {
 
     /// For how long a peer has been silent, if its host answers.
     pub(crate) fn stopped_for(&self, peer: PeerId) -> Option<Duration> {
-        let liveness = &self.peers.get(&peer)?.liveness;
-        liveness.stopped_for(self.context.timeouts, self.context.now)
+        let Context { now, timeouts, .. } = self.context;
+        let peer = self.peers.get(&peer)?;
+        let time = peer.liveness.stopped_for(timeouts, now);
+        time.filter(|_| peer.limit(now).is_none())
+    }
+
+    /// Whether a limit, such as on descriptors, holds up one of its dials.
+    pub(crate) fn are_blocked(&self) -> bool {
+        (self.peers.values()).any(|peer| peer.limit(self.context.now).is_some())
     }
 
     /// Hands an accepted socket to the connection that its first frame names, or else resets it.

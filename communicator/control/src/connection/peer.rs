@@ -21,7 +21,7 @@ use super::liveness::{Liveness, Timeouts};
 use super::resend::Frame;
 use super::{Action, Cause, DialStatus, Event, Loss, Socket, SocketId};
 use crate::message::{Message, encode};
-use crate::{Instant, PeerId};
+use crate::{Error, Instant, PeerId};
 
 /// What the connections of one listener share.
 pub(crate) struct Context {
@@ -83,6 +83,9 @@ struct Dial {
     trusts_refusals: bool,
     host_answers: bool,
     problems: String,
+    /// The limit that it last met, and when.
+    limit: Option<(Error, Instant)>,
+    has_reported_limit: bool,
 }
 
 /// A connection is idle after so many heartbeats with no message. For one that is kept, the number
@@ -90,6 +93,8 @@ struct Dial {
 const IDLE_HEARTBEATS: u32 = 2;
 const MOST_IDLE_HEARTBEATS: u32 = 64;
 const BETWEEN_DIALS: Duration = Duration::from_millis(20);
+/// While a limit lasts, a dial meets it far more often than this.
+const LIMIT_LAPSES_AFTER: Duration = Duration::from_secs(2);
 
 impl Context {
     pub fn reset(&mut self, socket: SocketId) {
@@ -153,6 +158,12 @@ impl Connection {
 
     pub fn is_asleep(&self) -> bool {
         self.has_said_idle && self.has_heard_idle && self.sockets.is_empty()
+    }
+
+    /// The limit that keeps its dial from finding out how the peer is.
+    pub fn limit(&self, now: Instant) -> Option<&Error> {
+        let (error, at) = self.dial.as_ref()?.limit.as_ref()?;
+        (now - *at < LIMIT_LAPSES_AFTER).then_some(error)
     }
 
     pub fn send(&mut self, body: &[u8], context: &mut Context) {
@@ -300,6 +311,12 @@ impl Connection {
                 }
                 return;
             }
+            DialStatus::Blocked(error) => {
+                if let Some(dial) = &mut self.dial {
+                    dial.limit = Some((error, context.now));
+                }
+                return;
+            }
             DialStatus::Connected(socket) if needs_sentinel && !needs_socket => {
                 context.send(socket.id, &Frame::Sentinel(context.endpoint.id));
                 self.add_sentinel(socket, context);
@@ -333,6 +350,12 @@ impl Connection {
             return deadline;
         }
         let now = context.now;
+        if self.needs_socket(context)
+            && let Some(error) = self.limit(now).cloned()
+        {
+            self.wait_for_limit(error, context);
+            return deadline;
+        }
         if self.needs_socket(context) && self.dial.as_ref().is_some_and(|dial| dial.host_answers) {
             self.liveness.host_answered = now;
         }
@@ -401,6 +424,18 @@ impl Connection {
     /// Whether there is no point in waiting for it to deliver more.
     pub fn is_drained(&self) -> bool {
         self.is_retired || self.unacknowledged.is_empty()
+    }
+
+    /// The peer may be well, so this accuses it of nothing.
+    fn wait_for_limit(&mut self, error: Error, context: &mut Context) {
+        self.liveness.host_answered = context.now;
+        if context.now - self.liveness.heard > context.timeouts.longest_silence()
+            && let Some(dial) = &mut self.dial
+            && !std::mem::replace(&mut dial.has_reported_limit, true)
+        {
+            let event = Event::Blocked(error);
+            context.events.push_back((self.endpoint.id, event));
+        }
     }
 
     /// Notes a message.

@@ -124,10 +124,7 @@ impl Blocks<'_> {
             if let Some(exit) = known.lost().first() {
                 let _ = failure.set(known.exit_error(exit.rank, exit.reason));
             }
-            let failure = failure.get().map(|error| match error.kind() {
-                ErrorKind::InvalidUsage | ErrorKind::Timeout => error.clone(),
-                _ => Error::remote(error),
-            });
+            let failure = failure.get().map(Error::for_peers);
             let exit = match failure {
                 Some(_) => ExitReason::Aborted,
                 None => ExitReason::Finished,

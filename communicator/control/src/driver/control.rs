@@ -280,6 +280,8 @@ impl<F: FnMut(Turn<'_>)> Task<F> {
         let now = Instant::now();
         let is_wanted = readiness.is_woken || readiness.keys.is_empty() || now >= self.next_turn;
         reactor.ready = readiness.keys;
+        // Start-up is sure to need new sockets.
+        reactor.outlasts_limits = mesh.members.contacts.get().is_some();
         let outcome = std::mem::replace(&mut self.armed, Ok(())).and(reactor.advance(&mut *mesh));
         let cannot_drain = outcome.is_err() && self.take_turn.is_none();
         mesh.events.extend(outcome.err().map(Event::LocalFailure));
@@ -322,12 +324,16 @@ impl<F: FnMut(Turn<'_>)> Task<F> {
             }
             return None;
         }
-        if self.awaited_until.is_some_and(|until| now >= until) {
+        // A program that is out of descriptors may be closing this to get some.
+        if (self.awaited_until)
+            .is_some_and(|until| now >= until || mesh.connections().are_blocked())
+        {
             self.ended = None;
         }
         let deadline;
         (deadline, self.armed) = reactor.watch(mesh.connections().deadline());
-        self.rest.take_if(|_| self.armed.is_err());
+        self.rest
+            .take_if(|_| self.armed.is_err() || reactor.is_listener_blocked);
         Some(self.rest.map_or(deadline, |_| common.next_look))
     }
 }

@@ -28,6 +28,10 @@ pub(super) struct Reactor {
     sockets: HashMap<SocketId, Channel>,
     dials: BTreeMap<PeerId, Dial>,
     has_new_dial: bool,
+    /// Whether a limit, such as on descriptors, is waited out. Otherwise it is an error at once.
+    pub outlasts_limits: bool,
+    /// Whether the listener has met one, and so is tried on a timer: it would stay ready for ever.
+    pub is_listener_blocked: bool,
     poller: Arc<Poller>,
     /// The high half of its keys there.
     number: u32,
@@ -43,6 +47,7 @@ const LISTENER: usize = u32::MAX as usize - 1;
 const DIALS: usize = u32::MAX as usize - 2;
 /// A dial has timers of its own, and so is advanced at least this often.
 const WHILE_DIALLING: Duration = Duration::from_millis(20);
+const WHILE_BLOCKED: Duration = Duration::from_millis(100);
 const LONGEST_FRAME: usize = 64 << 20;
 /// Every IP path carries packets of this size, so a wrong MTU cannot make a rank look silent.
 const SMALLEST_MTU: u32 = 576;
@@ -122,6 +127,8 @@ impl Reactor {
             sockets: HashMap::new(),
             dials: BTreeMap::new(),
             has_new_dial: false,
+            outlasts_limits: false,
+            is_listener_blocked: false,
             poller: Arc::new(poller),
             number: 0,
             ready: Vec::new(),
@@ -214,6 +221,8 @@ impl Reactor {
             deadline = Instant::now();
         } else if !self.dials.is_empty() {
             deadline = deadline.min(Instant::now() + WHILE_DIALLING);
+        } else if self.is_listener_blocked {
+            deadline = deadline.min(Instant::now() + WHILE_BLOCKED);
         }
         let armed = self.arm();
         let armed =
@@ -231,7 +240,7 @@ impl Reactor {
         }
         // These come last, so that a peer's last messages are ahead of its listener's refusal.
         let shares_port = self.listener.as_ref().is_some_and(Listener::shares_port);
-        let accepted = match shares_port || keys.contains(&LISTENER) {
+        let accepted = match shares_port || self.is_listener_blocked || keys.contains(&LISTENER) {
             true => self.accept(&mut inputs),
             false => Ok(()),
         };
@@ -259,17 +268,23 @@ impl Reactor {
     }
 
     fn accept(&mut self, inputs: &mut Vec<Input>) -> Result<()> {
-        self.unarmed.push(LISTENER);
-        // A listener that has failed is dropped, since it would stay ready for ever.
-        while let Some(mut listener) = self.listener.take() {
-            let session = listener.accept()?;
-            relay::serve(&mut listener);
-            self.listener = Some(listener);
-            let Some(session) = session else { break };
-            let socket = self.add(session);
+        while let Some(listener) = &mut self.listener {
+            let accepted = listener.accept();
+            relay::serve(listener);
+            self.is_listener_blocked = accepted.is_err() && self.outlasts_limits;
+            let socket = match accepted {
+                Ok(Some(session)) => self.add(session),
+                Ok(None) => break,
+                Err(_) if self.is_listener_blocked => return Ok(()),
+                Err(error) => {
+                    self.listener = None;
+                    return Err(error.into());
+                }
+            };
             inputs.push(Input::Accepted(socket));
             self.receive(socket.id, inputs);
         }
+        self.unarmed.push(LISTENER);
         Ok(())
     }
 
@@ -282,6 +297,10 @@ impl Reactor {
                     by_stranger: dial.met_stranger(),
                     detail: error.message,
                 },
+                Err(error) if self.outlasts_limits => {
+                    self.dials.insert(peer, dial);
+                    DialStatus::Blocked(error.into())
+                }
                 pending => {
                     outcome = outcome.and(pending.map(drop));
                     let status = DialStatus::Pending {

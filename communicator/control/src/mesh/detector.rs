@@ -36,6 +36,15 @@ impl Mesh {
         }
     }
 
+    /// A connection has needed a socket for too long, and one end has had no descriptor for it.
+    pub(super) fn handle_limit(&mut self, peer: PeerId, error: Error) {
+        if let Some(&rank) = self.ranks.get(&peer) {
+            let peer = self.members.describe(rank);
+            let error = error.within(format_args!("cannot reach {peer}"));
+            self.events.push(Event::LocalFailure(error));
+        }
+    }
+
     /// Whether nothing that a rank says counts any more. It may have its own view of who is lost.
     pub(super) fn ignores(&self, rank: Rank) -> bool {
         self.members.gone(rank).is_some_and(|exit| {

@@ -193,6 +193,7 @@ impl Mesh {
             match event {
                 connection::Event::Message(message) => self.handle(peer, message),
                 connection::Event::Lost(loss) => self.handle_loss(peer, &loss),
+                connection::Event::Blocked(error) => self.handle_limit(peer, error),
                 connection::Event::Woke if self.ranks.contains_key(&peer) => self.catch_up(peer),
                 connection::Event::Woke => {}
             }

@@ -90,6 +90,7 @@ impl Client {
         let server = self.target.endpoint.id;
         match event {
             Event::Woke => {}
+            Event::Blocked(error) => self.outcome = Some(Err(error)),
             Event::Message(Message::Welcome(welcome)) => {
                 self.connections.retire(server);
                 self.outcome = Some(Ok(welcome));

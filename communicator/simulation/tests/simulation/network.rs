@@ -9,6 +9,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
 use anyccl_control::connection::{Action, DialStatus, Input, Socket, SocketId};
+use anyccl_host::Error;
 use anyccl_socket::Endpoint;
 use fastrand::Rng;
 
@@ -34,6 +35,8 @@ pub struct Node {
     pub is_listening: bool,
     /// Its process does not run before then.
     pub stopped_until: Duration,
+    /// Its process has no free descriptor before then.
+    pub limited_until: Duration,
     pub inbox: Vec<Input>,
     dials: BTreeMap<NodeId, Dial>,
     wakes_at: Duration,
@@ -76,6 +79,7 @@ impl Network {
             process,
             is_listening: true,
             stopped_until: Duration::ZERO,
+            limited_until: Duration::ZERO,
             inbox: Vec::new(),
             dials: BTreeMap::new(),
             wakes_at: NEVER,
@@ -278,6 +282,12 @@ impl Network {
             .iter()
             .any(|&n| self.nodes[n].stopped_until > self.now);
         let peer = self.endpoint(to).id;
+        let is_limited = |node: NodeId| self.nodes[node].limited_until > self.now;
+        if is_limited(from) || is_limited(to) && !(is_cut || is_refused || is_stopped) {
+            let status = DialStatus::Blocked(Error::system("connect", "no descriptor"));
+            self.nodes[from].inbox.push(Input::Dial(peer, status));
+            return self.plan_dial(from, to, Duration::from_millis(150));
+        }
         if is_refused && (dial.trusts_refusals || !is_remote) {
             self.nodes[from].dials.remove(&to);
             let status = DialStatus::Refused {

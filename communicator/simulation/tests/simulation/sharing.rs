@@ -108,6 +108,40 @@ fn a_stop_or_a_cut_shows_in_every_communicator_unless_it_is_short() {
 }
 
 #[test]
+fn a_lack_of_descriptors_accuses_nobody_and_fails_only_what_needs_a_socket_for_long() {
+    for_each_seed(|mut rng| {
+        let is_short = rng.bool();
+        let mut job = Job::new(rng, None);
+        job.run_for(2 * SETTLED);
+        let time = if is_short { SILENCE / 2 } else { 3 * SILENCE };
+        for node in job.nodes_of(0) {
+            job.network.nodes[node].limited_until = job.network.now + time;
+        }
+        // Either end may be the one that dials.
+        let first = job.network.rng.usize(..COMMUNICATORS) * job.size;
+        let mut ends = [first, first + 1];
+        job.network.rng.shuffle(&mut ends);
+        let [from, to] = ends;
+        let needs_socket = !job.network.connected(from).contains(&to);
+        let rank = job.members[to].rank;
+        job.act(from, |mesh| mesh.send_payload(rank, vec![7]));
+        job.run_for(time + SILENCE);
+        assert_eq!(job.payloads, [(from, to, 7)]);
+        job.assert_exits(|_, _| None);
+        let failed = Vec::from_iter(job.failures.iter().map(|failure| failure.0));
+        assert_eq!(
+            failed,
+            Vec::from_iter((needs_socket && !is_short).then_some(from))
+        );
+        for (_, error) in &job.failures {
+            assert!(
+                error.contains(&format!("cannot reach {rank}")) && error.contains("no descriptor")
+            );
+        }
+    });
+}
+
+#[test]
 fn communicators_end_in_any_order_and_lose_no_rank() {
     for_each_seed(|rng| {
         let mut job = Job::new(rng, None);
@@ -147,6 +181,8 @@ struct Job {
     processes: Vec<PeerProcesses>,
     /// From which node, to which, and what.
     payloads: Vec<(NodeId, NodeId, u8)>,
+    /// What each node has failed with.
+    failures: Vec<(NodeId, String)>,
     start: Instant,
 }
 
@@ -198,6 +234,7 @@ impl Job {
             rests: vec![None; nodes.len()],
             processes: (0..size).map(|_| PeerProcesses::default()).collect(),
             payloads: Vec::new(),
+            failures: Vec::new(),
             network,
             start,
         }
@@ -238,9 +275,13 @@ impl Job {
         }
         mesh.advance(now);
         for event in mesh.events.drain(..) {
-            if let Event::Payload(from, bytes) = event {
-                let from = node - node % self.size + from.index();
-                self.payloads.push((from, node, bytes[0]));
+            match event {
+                Event::Payload(from, bytes) => {
+                    let from = node - node % self.size + from.index();
+                    self.payloads.push((from, node, bytes[0]));
+                }
+                Event::LocalFailure(error) => self.failures.push((node, error.to_string())),
+                Event::RemoteFailure(_) => {}
             }
         }
         turn(mesh);

@@ -219,8 +219,8 @@ impl Dialer {
 
     fn unanswered(&self) -> Error {
         Error::peer_lost(format!(
-            "{} has taken a connection and not answered it within {:?}; its process is stopped, or a \
-             proxy or firewall on the path there drops what is sent",
+            "{} has taken a connection and not answered it within {:?}; its process is stopped or \
+             out of descriptors, or a proxy or firewall on the path there drops what is sent",
             self.target.destination.endpoint, self.target.stop_patience
         ))
     }

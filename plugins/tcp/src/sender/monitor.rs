@@ -60,7 +60,7 @@ impl Sender {
 
     /// Redials the receiver, and returns whether there was a permit for that.
     pub(super) fn ask(&mut self, reason: Reason) -> bool {
-        let Some(permit) = self.dialer.target.paths.permit() else {
+        let Some(permit) = self.dialer.target.paths.dials.take() else {
             return false;
         };
         self.redial(reason);

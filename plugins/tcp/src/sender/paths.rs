@@ -14,19 +14,27 @@ use crate::fault::Path;
 const USUAL_MTUS: [u32; 3] = [1500, 1280, 576];
 
 /// Processes that spent their last descriptors on dials could not answer each other's.
-const MOST_PERMITS: usize = 8;
+const MOST_DIALS: usize = 8;
 
 #[derive(Debug)]
 pub(crate) struct Paths {
     /// By the receiver's address.
     learned: Mutex<HashMap<IpAddr, Learned>>,
-    /// Each of its clones is a permit.
-    permits: Permit,
-    idle_permits: Permit,
-    most_idle: usize,
+    /// For the dials that only ask whether data has arrived.
+    pub(super) dials: Permits,
+    /// For the connections that keep their sockets while they are idle.
+    pub(super) idle: Permits,
 }
 
-/// Allows one dial that only asks whether data has arrived, or one idle connection with sockets.
+/// Limits how many senders do one thing at a time.
+#[derive(Debug)]
+pub(super) struct Permits {
+    /// Each of its clones is a permit.
+    given: Permit,
+    most: usize,
+}
+
+/// Dropping it gives it back.
 pub(super) type Permit = Arc<()>;
 
 #[derive(Debug, Default)]
@@ -35,22 +43,24 @@ struct Learned {
     has_damaged: bool,
 }
 
+impl Permits {
+    fn new(most: usize) -> Self {
+        let given = Permit::default();
+        Self { given, most }
+    }
+
+    pub(super) fn take(&self) -> Option<Permit> {
+        (Arc::strong_count(&self.given) <= self.most).then(|| self.given.clone())
+    }
+}
+
 impl Paths {
     pub(crate) fn new(most_idle: usize) -> Self {
         Self {
             learned: Mutex::default(),
-            permits: Permit::default(),
-            idle_permits: Permit::default(),
-            most_idle,
+            dials: Permits::new(MOST_DIALS),
+            idle: Permits::new(most_idle),
         }
-    }
-
-    pub(super) fn permit_to_idle(&self) -> Option<Permit> {
-        (Arc::strong_count(&self.idle_permits) <= self.most_idle).then(|| self.idle_permits.clone())
-    }
-
-    pub(super) fn permit(&self) -> Option<Permit> {
-        (Arc::strong_count(&self.permits) <= MOST_PERMITS).then(|| self.permits.clone())
     }
 
     /// The MTU to keep to towards a host with these addresses, if it is not the route's.

@@ -59,7 +59,7 @@ impl Sender {
         if self.idleness.sleep_at.take_if(|at| *at <= now).is_none() {
             return;
         }
-        self.idleness.permit = self.dialer.target.paths.permit_to_idle();
+        self.idleness.permit = self.dialer.target.paths.idle.take();
         if self.idleness.permit.is_some() {
             return;
         }

@@ -1,6 +1,7 @@
 //! What the plugin costs a process, and how it bears forks and stops.
 //! Each test runs itself again as a child.
 
+use std::io::{Read, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::process::parent_id;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -97,6 +98,48 @@ fn exhausted_descriptors_are_named_with_their_fix() {
         for error in errors {
             let advice = "limit of 32 open descriptors is reached; raise it with `ulimit -n`";
             assert!(error.message.contains(advice), "{error}");
+        }
+    });
+}
+
+#[test]
+fn a_lasting_want_of_descriptors_fails_only_new_connections_and_only_while_it_lasts() {
+    alone(&[], || {
+        let host = Host::default().with("interfaces", "lo=127.0.0.1");
+        let tcp = Tcp::open(&host.with("patience", "1")).unwrap();
+        let mut listeners = Vec::from_iter((0..19).map(|_| tcp.listen(0, &PLAIN).unwrap()));
+        // The first has a port of its own, and the other two share one.
+        listeners.drain(1..17);
+        let mut pairs = Vec::from_iter(listeners.iter_mut().map(|(listener, address)| {
+            let mut sender = connect(&tcp, address).unwrap();
+            let mut receiver = accept(&tcp, listener);
+            stream(&tcp, &mut sender, &mut receiver, [8], |_| ());
+            (sender, receiver)
+        }));
+        let (mut start, starter) = std::io::pipe().unwrap();
+        let child = fork(|| {
+            start.read_exact(&mut [0]).unwrap();
+            let dial = |index: usize| tcp.connect(0, &PLAIN, &listeners[index].1, &GREETING);
+            [0, 1].map(dial).into_iter().all(|sender| {
+                let mut sender = sender.unwrap();
+                let error = until(|| tcp.established(&mut sender).err());
+                error
+                    .message
+                    .contains("its process has reached its limit of open descriptors")
+            })
+        });
+        limit_descriptors(256);
+        let hoard = take_all_descriptors();
+        (&starter).write_all(&[0]).unwrap();
+        assert!(has_held(child));
+        for (sender, receiver) in &mut pairs {
+            stream(&tcp, sender, receiver, [8], |_| ());
+        }
+        drop(hoard);
+        for (listener, address) in &mut listeners {
+            let mut sender = connect(&tcp, address).unwrap();
+            let mut receiver = until(|| tcp.accept(listener).ok()?).0;
+            stream(&tcp, &mut sender, &mut receiver, [9 << 20], |_| ());
         }
     });
 }
@@ -236,6 +279,10 @@ fn a_receiver_that_is_stopped_for_many_times_the_patience_loses_nothing() {
 /// Lowers the limit on descriptors to 32, and takes all that are left.
 fn hoard() -> Vec<fs::File> {
     limit_descriptors(32);
+    take_all_descriptors()
+}
+
+fn take_all_descriptors() -> Vec<fs::File> {
     Vec::from_iter(std::iter::from_fn(|| fs::File::open("/dev/null").ok()))
 }
 
