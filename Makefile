@@ -154,6 +154,7 @@ test-sycl:
 .PHONY: test-scale
 test-scale:
 	$(CARGO) test -p anyccl-simulation --locked -- --ignored --nocapture
+	$(CARGO) test -p anyccl --test faults --locked -- --ignored
 
 .PHONY: install-gpu-tests pack-gpu-tests test-clients
 

@@ -8,6 +8,7 @@
 //! | `idle` | Nothing, for 10 s |
 //! | `all-to-all` | Exchange a word with every rank |
 //! | `split` | Split into two halves, each of which all-reduces |
+//! | `split-only` | The same without the call, and so without its plan and its links |
 //! | `copies=N` | Make N more communicators of all ranks, and all-reduce 1 MiB on each |
 
 #[path = "../tests/faults/process.rs"]
@@ -92,6 +93,10 @@ fn run_rank(rank: Rank, size: u32) {
         match &*stage {
             "idle" => thread::sleep(IDLE),
             "split" => split(rank.0 % 2, 1024),
+            "split-only" => {
+                let half = comms[0].split(Some(rank.0 % 2), 0, &Cancel::default());
+                comms.extend(half.unwrap());
+            }
             _ if stage.starts_with("copies=") => {
                 let count = &stage["copies=".len()..];
                 (0..count.parse().unwrap()).for_each(|_: u32| split(0, 1 << 18));

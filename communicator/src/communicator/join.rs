@@ -1,30 +1,29 @@
 //! Start-up: from an id, or a welcome, to a communicator.
 
-use std::iter::zip;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
+use std::time::Duration;
 
-use anyccl_control::{Contact, Control, Joiner, Members, Names, Welcome};
-use anyccl_host::Float8;
+use anyccl_control::{Control, Joiner, Members, Names, Welcome};
 use anyccl_planner::{Member, Rank, RouteKind};
-use anyccl_plugin_api::abi::{Address, FEATURE_OPEN_PLACES, FEATURE_WEIGHTS};
+use anyccl_plugin_api::abi::{Address, FEATURE_WEIGHTS};
 use anyccl_proxy::Progress;
 use anyccl_scheduler::{Queue, QueueOptions};
-use anyccl_settings::shared_settings;
 use anyccl_socket::Key;
-use anyccl_topology::{Graph, Policy, Topology};
+use anyccl_topology::{Graph, Topology};
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use super::fallback::{self, RdmaStatus};
+use super::identity::{Identity, Inheritance};
 use super::monitor::monitor;
-use super::peers::{self, Sharer};
+use super::offer::Offer;
 use super::service::Service;
 use super::status::Listing;
-use super::vendor::{self, Offer};
 use super::{
-    Communicator, Condition, Handle, Inner, exit, float8, inspection, member, misconfigured,
-    proximity,
+    Communicator, Condition, Handle, Inner, Wait, exit, float8, inspection, member, misconfigured,
+    peers, proximity, vendor,
 };
 use crate::device::{HostReducer, without_weights};
 use crate::link::{LinkSetup, Port, direct_ports};
@@ -33,21 +32,6 @@ use crate::registration::Registry;
 use crate::runtime::Cores;
 use crate::survey::{Ability, Surveyor};
 use crate::{BUILD, Cancel, Device, Error, ErrorKind, Result, Runtime, UniqueId};
-
-/// What a rank needs of the others before it can describe itself.
-#[derive(Serialize, Deserialize)]
-struct Identity {
-    contact: Contact,
-    plugin: String,
-    sharer: Option<Sharer>,
-    float8: Float8,
-    cores: Cores,
-    policy: Policy,
-    /// Whether all of its executors can compare tags with open places.
-    knows_places: bool,
-    has_one_sided: bool,
-    offer: Option<Offer>,
-}
 
 const MOST_RANKS: u32 = 1 << 17;
 
@@ -63,13 +47,14 @@ struct Agreed {
     one_sided: Peers,
     one_sided_support: Result<()>,
     offers: Offers,
-    are_hosts_proved: bool,
+    inheritance: Inheritance,
 }
 
 /// What is known of the ranks before they have told each other anything.
 struct Known {
     is_local: bool,
-    are_hosts_proved: bool,
+    /// `None` means that the communicator has no parent.
+    inheritance: Option<Inheritance>,
 }
 
 impl Communicator {
@@ -163,21 +148,21 @@ impl Communicator {
     }
 }
 
-/// The ranks of a split or a shrink do not prove again what they have in their `parent`.
+/// The ranks of a split or a shrink do not gather or prove again what is in their `inheritance`.
 pub(super) fn assemble(
     runtime: &Runtime,
     device: &Device,
     joiner: Joiner,
     members: Arc<Members>,
     welcome: Welcome,
-    parent: Option<&Inner>,
+    inheritance: Option<Inheritance>,
     cancel: &Cancel,
 ) -> Result<(Communicator, Offers)> {
     let rank = members.rank;
     let secret = joiner.communicator_key(&welcome);
     let known = Known {
         is_local: welcome.is_local,
-        are_hosts_proved: parent.is_some_and(|parent| parent.are_hosts_proved),
+        inheritance,
     };
     let order = *secret
         .derive("order", &[])
@@ -243,7 +228,7 @@ pub(super) fn assemble(
         bounce: Default::default(),
         growth_id: Default::default(),
         float8: agreed.float8,
-        are_hosts_proved: agreed.are_hosts_proved,
+        inheritance: agreed.inheritance,
         runtime: runtime.clone(),
         device: device.clone(),
         condition,
@@ -269,39 +254,12 @@ fn agree(
     let settings = runtime.settings();
     let rank = condition.rank;
     let timeout = Some(settings.start_up_timeout());
-    let own = Identity {
-        contact: control.contact.clone(),
-        plugin: device.plugin().to_owned(),
-        sharer: Sharer::of(settings, device, member::process()),
-        float8: device.float8(),
-        cores: Cores::own(settings.host()),
-        policy: settings.policy(),
-        knows_places: !device.context().has_fused()
-            || device.context().has_feature(FEATURE_OPEN_PLACES),
-        has_one_sided: device.is_host() || device.context().serves_mailboxes(),
-        offer: Offer::of(runtime, device),
+    let has_parent = known.inheritance.is_some();
+    let mut inheritance = match known.inheritance {
+        Some(inheritance) => inheritance,
+        None => Inheritance::gather(runtime, device, control, condition, cancel)?,
     };
-    let all = condition.all_gather(control, &own, timeout, cancel)?;
-    if let Some(odd) = all.iter().position(|other| other.policy != all[0].policy) {
-        let [first, other] = [0, odd].map(|index| {
-            let name = condition.members.name_of(Rank(index as u32));
-            format!("{name} on host {}", all[index].contact.host)
-        });
-        let pairs = zip(
-            shared_settings(&all[0].policy),
-            shared_settings(&all[odd].policy),
-        );
-        let differences: Vec<_> = pairs
-            .filter(|(one, another)| one != another)
-            .map(|((name, one), (_, another))| {
-                format!("{name}, but {first} has {one:?} and {other} has {another:?}")
-            })
-            .collect();
-        return Err(Error::usage(format_args!(
-            "ranks must agree on {}",
-            differences.join("; and on ")
-        )));
-    }
+    let all = &inheritance.identities;
     let knows_places = all.iter().all(|other| other.knows_places);
     let one_sided_support = match all.iter().position(|other| !other.has_one_sided) {
         None => Ok(()),
@@ -314,39 +272,42 @@ fn agree(
             ),
         )),
     };
-    let is_near = |other: &&Identity| other.contact.host == own.contact.host;
+    let own = &all[rank.index()];
+    let is_near = |other: &&Arc<Identity>| other.host == own.host;
     let place = all[..rank.index()].iter().filter(is_near).count();
     let on_host = all.iter().filter(is_near).map(|other| other.cores);
     let sharers = all.iter().map(|other| (other.cores, is_near(&other)));
     let core_share = runtime.core_share().of(own.cores, sharers);
     let cores = (Cores::together(on_host), core_share.max(1.0) as u32);
     let formats: Vec<_> = all.iter().map(|r| (r.plugin.clone(), r.float8)).collect();
-    let parts = all
-        .into_iter()
-        .map(|other| (other.offer, other.contact, other.sharer));
-    let (offers, contacts, sharers): (_, _, Vec<_>) = parts.collect();
-    control.meet(contacts);
+    let offers = all.iter().map(|other| other.offer.clone()).collect();
+    let sharers = Vec::from_iter(all.iter().map(|other| other.sharer.clone()));
     let exchange = |round: &_| condition.all_gather(control, round, timeout, cancel);
     let reaches = peers::reached(settings, device, rank, &sharers, exchange)?;
 
-    let (nets, misconfigured) = runtime.transports(known.is_local)?;
-    let (member, ports) = member::describe(runtime, device, nets, reaches, place, cores, &secret)?;
-    let (mut ports, addresses): (Vec<_>, Vec<_>) =
-        ports.into_iter().map(|(p, a)| (p, a.bytes)).unzip();
-    let direct = direct_ports(settings, rank, device, &ports);
-    let rdma = RdmaStatus::of(runtime, &member.ports);
-    let ability = Ability::of(settings, &ports).filter(|_| !known.is_local);
-    let part = (
-        member,
-        addresses.concat(),
-        direct,
-        rdma,
-        misconfigured,
-        ability,
-    );
-    let all = condition
-        .all_gather(control, &part, timeout, cancel)?
-        .into_iter();
+    let described = runtime
+        .transports(known.is_local)
+        .and_then(|(nets, misconfigured)| {
+            let (member, ports) =
+                member::describe(runtime, device, nets, reaches, place, cores, &secret)?;
+            let (ports, addresses): (Vec<_>, Vec<_>) =
+                ports.into_iter().map(|(p, a)| (p, a.bytes)).unzip();
+            let direct = direct_ports(settings, rank, device, &ports);
+            let rdma = RdmaStatus::of(runtime, &member.ports);
+            let ability = Ability::of(settings, &ports).filter(|_| !known.is_local);
+            let addresses = addresses.concat();
+            let part = (member, addresses, direct, rdma, misconfigured, ability);
+            Ok((part, ports))
+        });
+    let (all, mut ports) = if has_parent {
+        meet(control, condition, described, cancel)?
+    } else {
+        let (part, ports) = described?;
+        (
+            condition.all_gather(control, &part, timeout, cancel)?,
+            ports,
+        )
+    };
     let (mut members, addresses, direct, rdma, misconfigured, abilities): (
         Vec<Member>,
         Vec<Vec<u8>>,
@@ -354,21 +315,26 @@ fn agree(
         Vec<_>,
         Vec<_>,
         Vec<_>,
-    ) = all.collect();
+    ) = all.into_iter().collect();
     let addresses = addresses.iter().map(|bytes| {
         let each = bytes.as_chunks().0.iter();
         each.map(|&bytes| Address { bytes }).collect()
     });
     let addresses: Vec<Vec<_>> = addresses.collect();
     let exchange = |probes: &_| condition.all_gather(control, probes, timeout, cancel);
-    let are_hosts_proved = known.are_hosts_proved
+    inheritance.are_hosts_proved = inheritance.are_hosts_proved
         || proximity::separate(&mut members, &addresses, (rank, &mut ports), exchange)?;
 
     let graph = Graph {
         multihomed: Ability::multihomed(&abilities, &members),
         networks: Vec::new(),
     };
-    let topology = Topology::on(members, graph, own.policy, anyccl_plan_simulator::seconds);
+    let topology = Topology::on(
+        members,
+        graph,
+        settings.policy(),
+        anyccl_plan_simulator::seconds,
+    );
     let topology = topology.map_err(|error| name_ranks_in(error, &condition.members));
     let topology = misconfigured::check(topology, &misconfigured, condition)?;
     let share = |found: &_| condition.all_gather(control, found, timeout, cancel);
@@ -407,8 +373,39 @@ fn agree(
         knows_places,
         float8,
         offers,
-        are_hosts_proved,
+        inheritance,
     })
+}
+
+/// Gathers every rank's part together with its contact, as the first exchange of a split or shrink.
+///
+/// A rank that has no part joins in before it fails. Its neighbours might otherwise come too late to
+/// hear why, and take it for dead.
+fn meet<T: Serialize + DeserializeOwned>(
+    control: &Control,
+    condition: &Condition,
+    described: Result<(T, Vec<Port>)>,
+    cancel: &Cancel,
+) -> Result<(Vec<T>, Vec<Port>)> {
+    let timeout = Some(condition.members.settings.start_up_timeout());
+    let mut own = (control.contact.clone(), None);
+    let ports = described.map(|(part, ports)| {
+        own.1 = Some(part);
+        ports
+    });
+    let all = condition.all_gather(control, &own, timeout, cancel);
+    let ports = ports?;
+    let (contacts, parts): (_, Vec<_>) = all?.into_iter().unzip();
+    control.meet(contacts);
+    let Some(failed) = parts.iter().position(Option::is_none) else {
+        return Ok((parts.into_iter().flatten().collect(), ports));
+    };
+    let mut wait = Wait::with_timeout(condition, timeout);
+    loop {
+        cancel.check()?;
+        wait.check([Rank(failed as u32)], "to say why it cannot start")?;
+        std::thread::sleep(Duration::from_millis(1));
+    }
 }
 
 impl Condition {

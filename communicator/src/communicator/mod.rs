@@ -7,11 +7,13 @@ mod fallback;
 mod float8;
 mod gauges;
 mod hold;
+mod identity;
 mod inspection;
 mod join;
 mod member;
 mod misconfigured;
 mod monitor;
+mod offer;
 mod outside;
 mod peers;
 mod pool;
@@ -112,8 +114,7 @@ pub(crate) struct Inner {
     /// Its lock is held for the whole of an all-gather or a shrink.
     pub control: Mutex<Control>,
     secret: Key,
-    /// Whether all ranks that claim to share a host have been found to.
-    are_hosts_proved: bool,
+    inheritance: identity::Inheritance,
     /// The last id that this rank has made for a grow, until one has used it.
     growth_id: Mutex<Option<crate::UniqueId>>,
     pub device: Device,

@@ -190,7 +190,7 @@ impl Communicator {
             joiner,
             members,
             welcome,
-            Some(inner),
+            Some(inner.inheritance.of(&ranks)),
             cancel,
         )
         .map(Some)
@@ -228,7 +228,7 @@ impl Communicator {
             joiner,
             members,
             welcome,
-            Some(inner),
+            Some(inner.inheritance.of(&ranks)),
             cancel,
         )
     }

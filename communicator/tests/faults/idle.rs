@@ -86,3 +86,23 @@ fn a_lack_of_descriptors_fails_only_the_one_that_needs_a_new_connection() {
         job.expect(&ALL, "last sum", "ok");
     });
 }
+
+#[test]
+#[ignore = "its 64 processes would starve the other tests; run it with `make test-scale`"]
+fn those_split_from_a_large_one_rest_at_once_outlive_it_and_name_a_death() {
+    const SIZE: usize = 64;
+    on_loopback(|| {
+        let all = Vec::from_iter(0..SIZE);
+        let mut job = Job::start(SIZE, &[], |_, _| ());
+        let alone = job.descriptors(1);
+        job.expect(&all, "copy 2", "ok");
+        // Each copy keeps its three listeners, and none of its eleven sockets.
+        job.await_at_most(1, alone + 6, 60);
+        job.expect(&all, "give-up", "ok");
+        job.expect(&all, "each sum", "ok");
+        // One copy now watches in the parent's place, and both ends may have dialled for that.
+        job.await_at_most(1, alone + 3 + 11, 60);
+        job.signal(&[SIZE - 1], Signal::KILL);
+        job.expect(&all[..SIZE - 1], "each await-failure", "rank 63 on host");
+    });
+}

@@ -121,6 +121,7 @@ fn again(wrapper: &[&str]) -> Command {
     let mut command = Command::new("env");
     command.args(wrapper).arg(env::current_exe().unwrap());
     command.args(["--exact", thread::current().name().unwrap(), "--nocapture"]);
+    command.arg("--include-ignored");
     command
 }
 

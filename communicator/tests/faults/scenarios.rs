@@ -164,3 +164,19 @@ fn a_finished_call_crosses_a_slow_network_after_an_exit_or_an_abort() {
         }
     });
 }
+
+#[test]
+fn a_rank_that_cannot_listen_in_a_split_tells_the_others_why() {
+    on_hosts(3, |network| {
+        let settings = [("ANYCCL_TRANSPORTS", "tcp")];
+        let mut job = Job::start(3, &settings, |rank, host| {
+            network.place(rank, host);
+            // Two are the parent's, and the third goes to the child's control plane.
+            if host == 1 {
+                rank.env("ANYCCL_PORT_RANGE", "20000-20002");
+            }
+        });
+        job.expect(&[0, 1, 2], "copy 1", "widen ANYCCL_PORT_RANGE");
+        job.expect(&[0, 1, 2], "sum", "ok");
+    });
+}

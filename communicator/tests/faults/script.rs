@@ -116,23 +116,23 @@ impl Job {
                 .split_whitespace()
                 .skip_while(|&word| word != "RssAnon:");
             let kib: usize = words.nth(1).unwrap().parse().unwrap();
-            used = (
-                fs::read_dir(format!("{own}/fd")).unwrap().count(),
-                kib >> 10,
-            );
+            used = (self.descriptors(rank), kib >> 10);
             used.0 <= descriptors && used.1 <= memory
         });
         assert!(has_come, "it keeps {used:?}");
     }
 
+    pub fn descriptors(&self, rank: usize) -> usize {
+        let folder = format!("/proc/{}/fd", self.ranks.children[rank].id());
+        fs::read_dir(folder).unwrap().count()
+    }
+
     /// Waits until a rank has neither opened nor closed a descriptor for three seconds.
     pub fn await_steady_descriptors(&self, rank: usize) {
-        let folder = format!("/proc/{}/fd", self.ranks.children[rank].id());
-        let count = || fs::read_dir(&folder).unwrap().count();
         let has_come = (0..40).any(|_| {
-            let before = count();
+            let before = self.descriptors(rank);
             thread::sleep(Duration::from_secs(3));
-            count() == before
+            self.descriptors(rank) == before
         });
         assert!(has_come, "they keep changing");
     }

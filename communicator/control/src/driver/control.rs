@@ -18,8 +18,6 @@ use crate::mesh::{AllGather, Event, Gathering, Mesh};
 use crate::relay::Membership;
 use crate::{Cancel, Contact, Error, ErrorKind, Instant, Members, Rank, Result, Welcome, encode};
 
-/// With more communicators than this, those that are idle give up their sockets and their memory.
-pub const FEW_COMMUNICATORS: usize = 16;
 /// How often one that has given up its sockets gets a turn.
 const WHILE_RESTING: Duration = Duration::from_secs(10);
 /// The layer above needs its usual turns for this long after its last work.
@@ -96,6 +94,7 @@ impl Control {
         joiner.narrow(&mut welcome);
         let membership = joiner.use_relays(&welcome, &members.settings)?;
         let waker = joiner.waker();
+        let size = members.size;
         let mesh = Mesh::new(joiner.connections, members, &welcome);
         let shared = Arc::new(Shared {
             mesh: Mutex::new(mesh),
@@ -118,7 +117,7 @@ impl Control {
             awaited_until: None,
             ended: Some(sender),
         };
-        let thread = thread.spawn(&shared.waker, |poller, number| {
+        let thread = thread.spawn(&shared.waker, size, |poller, number| {
             task.reactor.move_to(poller, number);
             task.number = number;
             Box::new(move |readiness, common| task.run(readiness, common))
@@ -285,8 +284,7 @@ impl<F: FnMut(Turn<'_>)> Task<F> {
         let outcome = std::mem::replace(&mut self.armed, Ok(())).and(reactor.advance(&mut *mesh));
         let cannot_drain = outcome.is_err() && self.take_turn.is_none();
         mesh.events.extend(outcome.err().map(Event::LocalFailure));
-        let is_among_many = common.tasks > FEW_COMMUNICATORS;
-        if !is_among_many || !(self.is_idle)() {
+        if !common.is_sharing || !(self.is_idle)() {
             self.busy_at = now;
         }
         // A heartbeat alone is worth no turn.
@@ -308,7 +306,7 @@ impl<F: FnMut(Turn<'_>)> Task<F> {
         }
         let processes = &mut common.processes;
         self.rest = None;
-        if (is_wanted || has_news) && (is_among_many || !processes.is_empty()) {
+        if (is_wanted || has_news) && (common.is_sharing || !processes.is_empty()) {
             let is_idle = self.take_turn.is_some() && now - self.busy_at > IDLE_AFTER;
             let rests = mesh.share(processes, self.number, is_idle);
             self.rest = rests.then(|| (now + WHILE_RESTING, processes.alarms()));

@@ -10,7 +10,7 @@ mod search;
 mod stack;
 mod thread;
 
-pub use control::{Aside, Control, FEW_COMMUNICATORS, Turn};
+pub use control::{Aside, Control, Turn};
 pub use joiner::Joiner;
 pub use rendezvous::open_rendezvous;
-pub use thread::{ControlThread, Waker};
+pub use thread::{ControlThread, FEW_COMMUNICATORS, Waker};

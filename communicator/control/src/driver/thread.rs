@@ -38,13 +38,19 @@ pub(super) struct Readiness {
 /// What the tasks have in common.
 pub(super) struct Common {
     pub processes: PeerProcesses,
-    pub tasks: usize,
+    /// Whether they share their heartbeats, so that those which are idle give up their sockets.
+    pub is_sharing: bool,
     /// When the thread last woke.
     pub now: Instant,
     /// When the tasks that rest next look for work. They do so together, to wake the thread once.
     pub next_look: Instant,
 }
 
+/// With more communicators than this, those that are idle give up their sockets and their memory.
+pub const FEW_COMMUNICATORS: usize = 16;
+/// A communicator of so many ranks has a dozen sockets or more. Those that are split from it would
+/// have as many again, mostly to the same processes, so beside it no number of them counts as few.
+const MANY_RANKS: u32 = 64;
 const LOOK_EVERY: Duration = Duration::from_millis(100);
 
 /// It must not block. It returns when to run again at the latest, or `None` once it has ended.
@@ -65,17 +71,19 @@ struct Shared {
 struct Requests {
     /// How many tasks there have been.
     count: u32,
-    new: Vec<(u32, Task)>,
+    /// Each with its number, and the number of its communicator's ranks.
+    new: Vec<(u32, u32, Task)>,
     woken: Vec<u32>,
     is_stopping: bool,
 }
 
 impl ControlThread {
-    /// Adds the task that `make` returns for the thread's poller. The high half of each key that it
-    /// uses there must be the number that it is given.
+    /// Adds the task that `make` returns for the thread's poller, and for a communicator of so many
+    /// `ranks`. The high half of each key that it uses there must be the number that it is given.
     pub(super) fn spawn(
         &self,
         waker: &Waker,
+        ranks: u32,
         make: impl FnOnce(Arc<Poller>, u32) -> Task,
     ) -> Result<Arc<Running>> {
         let mut known = self.running.lock();
@@ -85,7 +93,7 @@ impl ControlThread {
         let mut requests = shared.requests.lock();
         requests.count += 1;
         let number = requests.count;
-        (requests.new).push((number, make(shared.poller.clone(), number)));
+        (requests.new).push((number, ranks, make(shared.poller.clone(), number)));
         drop(requests);
         let _ = waker.0.set((Arc::downgrade(shared), number));
         waker.wake();
@@ -129,11 +137,11 @@ impl Drop for Running {
 
 impl Shared {
     fn run(&self) {
-        let mut tasks = HashMap::<u32, (Task, Instant)>::new();
+        let mut tasks = HashMap::<u32, (Task, Instant, u32)>::new();
         let mut events = Events::new();
         let mut common = Common {
             processes: PeerProcesses::default(),
-            tasks: 0,
+            is_sharing: false,
             now: Instant::now(),
             next_look: Instant::now(),
         };
@@ -148,7 +156,9 @@ impl Shared {
             if requests.is_stopping {
                 return;
             }
-            tasks.extend((requests.new.drain(..)).map(|(number, task)| (number, (task, now))));
+            for (number, ranks, task) in requests.new.drain(..) {
+                tasks.insert(number, (task, now, ranks));
+            }
             for number in requests.woken.drain(..) {
                 ready.entry(number).or_default().is_woken = true;
             }
@@ -160,12 +170,20 @@ impl Shared {
             for (&number, _) in tasks.iter().filter(|(_, task)| task.1 <= now) {
                 ready.entry(number).or_default();
             }
-            (common.tasks, common.now) = (tasks.len(), now);
+            let is_sharing = tasks.len() > FEW_COMMUNICATORS
+                || tasks.len() > 1 && tasks.values().any(|task| task.2 >= MANY_RANKS);
+            // The oldest runs first, so both ends of a connection choose a parent as the watcher.
+            if is_sharing && !common.is_sharing {
+                for &number in tasks.keys() {
+                    ready.entry(number).or_default().is_woken = true;
+                }
+            }
+            (common.is_sharing, common.now) = (is_sharing, now);
             if now >= common.next_look {
                 common.next_look = now + LOOK_EVERY;
             }
             for (number, readiness) in ready {
-                let Some((task, deadline)) = tasks.get_mut(&number) else {
+                let Some((task, deadline, _)) = tasks.get_mut(&number) else {
                     continue;
                 };
                 // One communicator's panic must not silence the others.

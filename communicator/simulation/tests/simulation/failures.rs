@@ -52,6 +52,30 @@ fn resets_short_cuts_and_short_stops_lose_no_rank() {
     });
 }
 
+/// As in a split, whose ranks learn each other's contacts only from their last all-gather.
+#[test]
+fn ranks_that_leave_as_soon_as_they_have_started_fail_none_that_is_still_starting() {
+    for_each_seed(|mut rng| {
+        let mut plan = plan(&mut rng, 2);
+        add_resets(&mut rng, &mut plan, SECOND);
+        for program in &mut plan.programs {
+            *program = vec![[Step::Finish, Step::Exit][rng.usize(..2)]];
+        }
+        let is_over = |world: &World| {
+            let has_ended = |rank| !world.is_alive(rank) || world.rank(rank).failure.is_some();
+            plan.ranks().all(has_ended)
+        };
+        plan.run(rng, is_over, |world| {
+            for process in &world.ranks {
+                assert!(
+                    process.has_started() && process.failure.is_none(),
+                    "{world:?}"
+                );
+            }
+        });
+    });
+}
+
 #[test]
 fn a_fault_during_start_up_leaves_no_rank_waiting() {
     for_each_seed(|mut rng| {

@@ -74,6 +74,34 @@ fn a_death_shows_in_every_communicator_long_before_the_timeout() {
 }
 
 #[test]
+fn children_rest_on_their_parents_sockets_outlive_it_and_still_name_a_death() {
+    for_each_seed(|rng| {
+        let mut job = Job::new(rng, None);
+        let mut parents = Vec::from_iter(0..job.size);
+        job.start_first(&parents);
+        job.run_for(SETTLED);
+        for node in job.size..job.meshes.len() {
+            assert_eq!(job.network.connected(node), [0; 0], "node {node}");
+        }
+        let reason = [ExitReason::Finished, ExitReason::Aborted][job.network.rng.usize(..2)];
+        job.network.rng.shuffle(&mut parents);
+        for node in parents {
+            job.leave(node, reason);
+            job.run_for_up_to(SECOND);
+        }
+        job.run_for(SECOND);
+        job.run_for_up_to(2 * SETTLED);
+        assert!(job.meshes[..job.size].iter().all(Option::is_none));
+        job.assert_exits(|_, _| None);
+        let victim = job.any_node() % job.size;
+        job.nodes_of(victim).for_each(|node| job.end(node));
+        job.run_for(SILENCE / 2);
+        job.assert_exits(|_, rank| (rank == victim).then_some(ExitReason::Died));
+        assert_eq!(job.failures, []);
+    });
+}
+
+#[test]
 fn a_stop_or_a_cut_shows_in_every_communicator_unless_it_is_short() {
     for_each_seed(|mut rng| {
         let (is_cut, is_short) = (rng.bool(), rng.bool());
@@ -238,6 +266,14 @@ impl Job {
             network,
             start,
         }
+    }
+
+    /// Runs these nodes for a second before the others start.
+    fn start_first(&mut self, nodes: &[NodeId]) {
+        for node in (0..self.meshes.len()).filter(|node| !nodes.contains(node)) {
+            self.network.nodes[node].stopped_until = SECOND;
+        }
+        self.run_for(SECOND);
     }
 
     fn any_node(&mut self) -> NodeId {
