@@ -36,7 +36,7 @@ impl Kernels {
     /// # Safety
     ///
     /// The program's addresses must be valid.
-    pub unsafe fn execute(&self, program: &mut Program) -> Result<()> {
+    pub unsafe fn execute(&self, program: &Program) -> Result<()> {
         let grid = program.grid();
         if let Some(arguments) = program.arguments() {
             // SAFETY: these are the arguments of `EXECUTE`, and the submission's addresses outlive
@@ -53,7 +53,7 @@ impl Kernels {
         let workspace = workspace.as_mut().map_or(0, |all| all.as_mut_ptr() as u64);
         let arguments = program.staged_arguments(staged.as_mut_ptr() as u64, workspace);
         // SAFETY: the submission's addresses and both buffers outlive the run.
-        unsafe { self.run(EXECUTE, grid, arguments) };
+        unsafe { self.run(EXECUTE, grid, &arguments) };
         let receipts = (0..grid.blocks).map(|block| 1 << (32 * block));
         assert_eq!(staged[0], receipts.sum::<u128>(), "a block left no receipt");
         Ok(())

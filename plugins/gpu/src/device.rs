@@ -199,8 +199,8 @@ impl<C: Context> Relocatable for GpuDevice<C> {
         // SAFETY: the submission's arrays have the lengths that it states, its addresses outlive
         // the kernel, and the stream is live.
         unsafe {
-            let mut program = self.program(submission, relocations, &[])?;
-            self.gpu.execute(stream, &mut program)
+            let program = self.program(submission, relocations, &[])?;
+            self.gpu.execute(stream, &program)
         }
     }
 }

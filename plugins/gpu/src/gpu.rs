@@ -157,7 +157,7 @@ impl<C: Context> Gpu<C> {
     /// # Safety
     ///
     /// The stream must be live, and the program's addresses valid for as long as it can run.
-    pub unsafe fn execute(&self, stream: Stream, program: &mut Program) -> Result<()> {
+    pub unsafe fn execute(&self, stream: Stream, program: &Program) -> Result<()> {
         let entered = self.context.enter()?;
         let grid = program.grid();
         // SAFETY: `Program` lays out the arguments of `execute`, the stream is live, and the

@@ -64,6 +64,19 @@ KERNEL void anyccl_execute(const ExecuteArguments arguments) {
       segment[word] = u64(pair.word[1]) << 32 | pair.word[0];
       segment[word + 1] = u64(pair.word[3]) << 32 | pair.word[2];
     }
+    barrier();
+    const Changes& changes = arguments.changes;
+#pragma unroll 1
+    for (u32 index = changes.starts[block_index()] + thread_index();
+         index < changes.starts[block_index() + 1]; index += thread_count()) {
+      const u64 bits = load<u64>(arguments.staged + kReceiptBytes + 8 * u64(index));
+      const Patch patch = {u32(bits), u32(bits >> 32)};
+      if (patch.buffer == kSignature) {
+        reinterpret_cast<Step*>(segment + patch.word)->signature = u32(changes.signature);
+      } else {
+        segment[patch.word] += patch.buffer == 0 ? changes.shifts[0] : changes.shifts[1];
+      }
+    }
   }
   barrier();
 

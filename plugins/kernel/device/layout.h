@@ -14,6 +14,7 @@ constexpr u32 kMaxOperands = 8;
 constexpr u32 kSharedWords = 2048;
 constexpr u32 kArgumentWords = 492;
 constexpr u32 kReceiptBytes = 4 * kMaxBlocks;
+constexpr u32 kSignature = 2;
 constexpr u32 kLinkSlots = 4;
 constexpr u32 kMailboxCommands = 4;
 constexpr u32 kInlineBytes = 96;
@@ -67,11 +68,25 @@ struct ReduceArguments {
   u32 flags[kMaxOperands];
 };
 
+struct Changes {
+  u64 shifts[2];
+  u64 signature;
+  u32 starts[kMaxBlocks + 4];
+};
+
+struct Patch {
+  u32 word;
+  u32 buffer;
+};
+
 struct ExecuteArguments {
   u64 staged;
   u64 workspace;
   u32 starts[kMaxBlocks + 4];
-  u64 words[kArgumentWords];
+  union {
+    u64 words[kArgumentWords];
+    Changes changes;
+  };
 };
 
 struct ServeArguments {

@@ -17,8 +17,11 @@ pub const SHARED_WORDS: usize = 2048;
 /// The most words of segments that fit in 4 KiB of kernel arguments, after the [`Header`].
 pub const ARGUMENT_WORDS: usize = 492;
 /// A staging buffer starts with a 32-bit receipt for each block, which the block sets to one when
-/// it has finished with the buffer and the workspace. The segments follow.
+/// it has finished with the buffer and the workspace. The segments follow, and then the patches.
 pub const RECEIPT_BYTES: usize = 4 * MAX_BLOCKS;
+
+/// The `buffer` of a [`Patch`] that sets a signature.
+pub const SIGNATURE: u32 = 2;
 
 /// The `operation` of a reduction whose sources have weights.
 pub const WEIGHTED: u8 = 4;
@@ -113,6 +116,29 @@ pub struct Header {
     pub workspace: u64,
     /// The word at which each block's segment starts, and the last one ends. All are even.
     pub starts: [u32; MAX_BLOCKS + 4],
+}
+
+/// What follows the [`Header`] of a staged program. Its buffer is the same from launch to launch, so
+/// each block makes these changes to its copy.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, NoUninit)]
+pub struct Changes {
+    /// What is added to the addresses in each of the call's buffers.
+    pub shifts: [u64; 2],
+    /// The signature of every step.
+    pub signature: u64,
+    /// The word at which each block's [`Patch`]es start, and the last one's end.
+    pub starts: [u32; MAX_BLOCKS + 4],
+}
+
+/// A part of a prepared segment that differs from launch to launch.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, NoUninit)]
+pub struct Patch {
+    /// That of an address, or the first of a step.
+    pub word: u32,
+    /// The buffer that the address lies in, or [`SIGNATURE`] for a step.
+    pub buffer: u32,
 }
 
 /// The start of a segment.

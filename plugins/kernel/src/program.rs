@@ -1,6 +1,8 @@
 //! Packs a submission into one segment for each block of the executor.
 
 use std::mem::offset_of;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyccl_plugin_api::abi::{
     self, INLINE_BYTES, LaunchArguments, NO_BUFFER, NO_LINK, Operand, Relocation, Submission,
@@ -11,35 +13,28 @@ use bytemuck::{NoUninit, bytes_of, cast_slice, cast_slice_mut};
 use crate::Grid;
 use crate::arrays::{Arrays, range};
 use crate::layout::{
-    ARGUMENT_WORDS, End, Header, Lane, Loop, MAX_BLOCKS, MAX_THREADS, Method, MovableOperand,
-    Recipe, SHARED_WORDS, Segment, Step, Watch,
+    ARGUMENT_WORDS, Changes, End, Header, Lane, Loop, MAX_BLOCKS, MAX_THREADS, Method,
+    MovableOperand, Patch, Recipe, SHARED_WORDS, SIGNATURE, Segment, Step, Watch,
 };
 use crate::recipe::operand_counts;
 
 const HEADER_WORDS: usize = words::<Header>();
+const STAGED_WORDS: usize = HEADER_WORDS + words::<Changes>();
 /// Enough for the executor's three roles. Small blocks start sooner, and more of them fit.
 const FEW_THREADS: u32 = 256;
 
 /// A submission in the form that [`EXECUTE`](crate::EXECUTE) runs.
 #[derive(Debug)]
 pub struct Program {
-    /// A `Header`, then the segments.
+    /// A `Header`, then the segments, and then the patches if it must be staged.
     words: Vec<u64>,
+    header: Header,
+    changes: Changes,
     grid: Grid,
     longest_segment: usize,
+    /// Those that the host makes, with words that count from the header.
     patches: Vec<Patch>,
-}
-
-/// A part of a prepared program that differs from launch to launch.
-#[derive(Clone, Copy, Debug)]
-enum Patch {
-    /// In the step that starts at this word.
-    Signature(usize),
-    Address {
-        word: usize,
-        buffer: u8,
-        first: u64,
-    },
+    id: u64,
 }
 
 impl Program {
@@ -77,14 +72,17 @@ impl Program {
             is_fnuz,
         };
         packer.words.resize(HEADER_WORDS, 0);
-        let mut starts = [0; MAX_BLOCKS + 4];
+        let (mut starts, mut patch_starts) = ([0; MAX_BLOCKS + 4], [0; MAX_BLOCKS + 4]);
         let mut longest_segment = 0;
         let assigned = arrays.assign(blocks);
         for (block, lanes) in assigned.chunk_by(|a, b| a.0 == b.0).enumerate() {
             packer.segment(lanes.iter().map(|&(_, lane)| lane))?;
             longest_segment = longest_segment.max(packer.words.len() - packer.segment);
-            starts[block + 1] = u32::try_from(packer.words.len() - HEADER_WORDS)
-                .map_err(|_| Error::unsupported("a group is too large: split it"))?;
+            if packer.words.len() + packer.patches.len() > u32::MAX as usize {
+                return Err(Error::unsupported("a group is too large: split it"));
+            }
+            starts[block + 1] = (packer.words.len() - HEADER_WORDS) as u32;
+            patch_starts[block + 1] = packer.patches.len() as u32;
         }
         let header = Header {
             staged: 0,
@@ -92,35 +90,64 @@ impl Program {
             starts,
         };
         put(&mut packer.words, header);
+
+        let (mut words, mut patches, mut id) = (packer.words, packer.patches, 0);
+        let length = words.len() - HEADER_WORDS;
+        if length <= ARGUMENT_WORDS {
+            for (block, start) in starts.into_iter().enumerate().take(blocks) {
+                let own = patch_starts[block] as usize..patch_starts[block + 1] as usize;
+                (patches[own].iter_mut()).for_each(|each| each.word += HEADER_WORDS as u32 + start);
+            }
+        } else if !patches.is_empty() {
+            // It orders nothing.
+            static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+            id = NEXT_ID.fetch_add(1, Relaxed);
+            let patches = std::mem::take(&mut patches).into_iter();
+            words.extend(patches.map(bytemuck::cast::<_, u64>));
+            words.resize(words.len().next_multiple_of(2), 0);
+        }
         let small = packer.most_tiles <= FEW_THREADS.into();
         Ok(Self {
-            words: packer.words,
+            words,
+            header,
+            changes: Changes {
+                shifts: [0; 2],
+                signature: 0,
+                starts: patch_starts.map(|start| start + length as u32),
+            },
             grid: Grid {
                 blocks: blocks as u32,
                 threads: if small { FEW_THREADS } else { MAX_THREADS },
             },
             longest_segment,
-            patches: packer.patches,
+            patches,
+            id,
         })
     }
 
     /// Gives a prepared program the buffers and the signature of the next call.
     pub fn set(&mut self, arguments: &LaunchArguments) {
-        for &patch in &self.patches {
-            match patch {
-                Patch::Signature(word) => {
-                    let step = cast_slice_mut::<_, u32>(&mut self.words[word..]);
-                    step[offset_of!(Step, signature) / 4] = arguments.signature;
-                }
-                Patch::Address {
-                    word,
-                    buffer,
-                    first,
-                } => {
-                    self.words[word] = first.wrapping_add(arguments.shifts[usize::from(buffer)]);
-                }
+        let last = std::mem::replace(&mut self.changes.shifts, arguments.shifts);
+        self.changes.signature = arguments.signature.into();
+        for patch in &self.patches {
+            let (words, buffer) = (
+                &mut self.words[patch.word as usize..],
+                patch.buffer as usize,
+            );
+            if patch.buffer == SIGNATURE {
+                let step = cast_slice_mut::<_, u32>(words);
+                step[offset_of!(Step, signature) / 4] = arguments.signature;
+            } else {
+                let shift = arguments.shifts[buffer].wrapping_sub(last[buffer]);
+                words[0] = words[0].wrapping_add(shift);
             }
         }
+    }
+
+    /// A number of its own if it is prepared and must be staged, and else zero. What such a program
+    /// stages never changes.
+    pub fn id(&self) -> u64 {
+        self.id
     }
 
     /// The grid to launch.
@@ -144,10 +171,13 @@ impl Program {
     }
 
     /// The kernel's arguments, for a program in the staging buffer at `staged`.
-    pub fn staged_arguments(&mut self, staged: u64, workspace: u64) -> &[u64] {
-        self.words[offset_of!(Header, staged) / 8] = staged;
-        self.words[offset_of!(Header, workspace) / 8] = workspace;
-        &self.words[..HEADER_WORDS]
+    pub fn staged_arguments(&self, staged: u64, workspace: u64) -> [u64; STAGED_WORDS] {
+        let mut header = self.header;
+        (header.staged, header.workspace) = (staged, workspace);
+        let mut arguments = [0; _];
+        put(&mut arguments, header);
+        put(&mut arguments[HEADER_WORDS..], self.changes);
+        arguments
     }
 }
 
@@ -300,10 +330,9 @@ impl<'a> Packer<'a> {
             if let Some(&buffer @ ..NO_BUFFER) =
                 self.buffers.get(step.first_operand as usize + index)
             {
-                self.patches.push(Patch::Address {
-                    word: self.segment + word as usize + offset_of!(Operand, address) / 8,
-                    buffer,
-                    first: operand.address,
+                self.patches.push(Patch {
+                    word: word + offset_of!(Operand, address) as u32 / 8,
+                    buffer: buffer.into(),
                 });
             }
             if let Some(found) = self.relocation(operand.address).filter(|_| end == NO_LINK) {
@@ -322,7 +351,10 @@ impl<'a> Packer<'a> {
             return Ok(next);
         }
         if !self.buffers.is_empty() {
-            self.patches.push(Patch::Signature(start));
+            self.patches.push(Patch {
+                word: (start - self.segment) as u32,
+                buffer: SIGNATURE,
+            });
         }
         self.most_tiles = self.most_tiles.max(recipe.tiles());
         let packed = Step {

@@ -31,6 +31,8 @@ fn the_kernel_and_the_host_agree_on_every_layout() {
         }
         ReduceArguments { recipe addresses flags }
         ServeArguments { mailbox health ticket }
+        Changes { shifts signature starts }
+        Patch { word buffer }
         Segment { lane_count end_count watch_count movables }
         MovableOperand { forwarding key word offset }
         Forwarding { key address payload }
@@ -59,6 +61,7 @@ fn the_kernel_and_the_host_agree_on_every_layout() {
     };
     let constants = [
         ("sizeof(ExecuteArguments)", 4096),
+        ("kSignature", SIGNATURE.into()),
         ("kFnuz", FNUZ.into()),
         ("kMaxThreads", MAX_THREADS.into()),
         ("kMaxBlocks", MAX_BLOCKS as u64),
