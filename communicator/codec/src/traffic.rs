@@ -60,8 +60,8 @@ struct Best {
 }
 
 impl Traffic {
-    /// Counts `bytes` of payload for a link of about this `speed`. `saved` is all that the rank has
-    /// saved until `now`.
+    /// Counts `bytes` of payload for a link whose connection tells this `speed`. `saved` is all that
+    /// the rank has saved until `now`.
     pub fn add(&mut self, bytes: u64, saved: u64, speed: f64, now: Instant) {
         let seconds = (now - self.last.replace(now).unwrap_or(now)).as_secs_f64();
         if seconds < PAUSE_BYTES / speed {

@@ -51,10 +51,12 @@ struct LinkCompressor {
     capacity: Capacity,
     /// What the port reports, or the settings say.
     claimed_speed: f64,
+    /// What the connection has last told, or else the claim.
+    own_speed: f64,
     /// Whether the connection is to tell its speed, and can.
     asks: bool,
-    /// The last word of the rank's traffic, and the payload since then.
-    is_open: bool,
+    /// The last word of the rank's traffic, if it has been asked, and the payload since then.
+    is_open: Option<bool>,
     unasked_bytes: u64,
 }
 
@@ -92,9 +94,10 @@ impl Compression {
                 copies: connection.takes_unregistered(),
             },
             claimed_speed: port.speed as f64,
+            own_speed: port.speed.max(1) as f64,
             asks: settings.link_speed(&port.transport).is_none(),
-            is_open: false,
-            unasked_bytes: ASK_AFTER,
+            is_open: None,
+            unasked_bytes: 0,
         })
     }
 
@@ -152,11 +155,11 @@ impl Lent {
 impl LinkCompressor {
     /// Whether to try the next chunk.
     fn allows(&mut self, bytes: usize, connection: &mut Connection) -> bool {
-        if self.unasked_bytes >= ASK_AFTER {
+        if self.is_open.is_none() || self.unasked_bytes >= ASK_AFTER {
             self.ask(connection);
         }
         self.unasked_bytes += bytes as u64;
-        self.is_open && self.credit.lock().allows(bytes, self.capacity)
+        self.is_open == Some(true) && self.credit.lock().allows(bytes, self.capacity)
     }
 
     fn ask(&mut self, connection: &mut Connection) {
@@ -165,16 +168,17 @@ impl LinkCompressor {
         let (capacity, claimed) = (&mut self.capacity, self.claimed_speed);
         let (bytes, saved) = (take(&mut self.unasked_bytes), self.shared.bytes_saved());
         let mut traffic = self.shared.traffic.lock();
-        traffic.add(bytes, saved, capacity.speed, Instant::now());
+        traffic.add(bytes, saved, self.own_speed, Instant::now());
         if let Some(path) = path {
-            capacity.speed = match path.speed {
+            self.own_speed = match path.speed {
                 0 if path.port == NO_PORT => RELAY_SPEED,
-                0 => capacity.speed,
+                0 => self.own_speed,
                 speed => speed as f64,
             };
+            capacity.speed = self.own_speed;
             capacity.speed = traffic.speed(*capacity, claimed);
         }
-        self.is_open = traffic.allows(*capacity, claimed);
+        self.is_open = Some(traffic.allows(*capacity, claimed));
     }
 }
 
