@@ -9,7 +9,7 @@ use crate::gain::Capacity;
 
 /// A rate is taken over this much, which is several times what sockets hold.
 const STRETCH_BYTES: u64 = 32 << 20;
-/// Below so many bytes a second, a small part of a core keeps up.
+/// Below so many bytes a second for each thread, a small part of its core keeps up.
 const SLOW: f64 = 150e6;
 /// Below so many for each thread, the cores keep up unless other programs take them.
 const EASY: f64 = 300e6;
@@ -22,7 +22,7 @@ const HOPELESS: f64 = 0.7;
 const PATIENCE: u32 = 32;
 /// What is left of a best rate after each slower stretch.
 const FADING: f64 = 0.97;
-/// The same for the wire's. It stays while the rank compresses, since the codec may be the limit.
+/// The same for the wire's.
 const WIRE_FADING: f64 = 0.9;
 /// It starts again after so many stretches, so that the slower way has about 1% of the traffic.
 const CYCLE: u32 = 256;
@@ -36,13 +36,22 @@ const LEAST_SAVING: f64 = 0.02;
 pub struct Traffic {
     last: Option<Instant>,
     stretch: Stretch,
-    /// The most that it has lately put on the wire, in bytes a second.
-    wire: f64,
+    wire: Wire,
     /// The last word of [`Self::allows`].
     is_open: bool,
     plain: Best,
     compressed: Best,
     has_restarted: bool,
+}
+
+/// The most that a rank has lately put on the wire, which is at least that fast. Pauses count here,
+/// since buffers go on draining in them.
+#[derive(Clone, Copy, Debug, Default)]
+struct Wire {
+    payload: u64,
+    /// When its stretch began, and all that had been sent by then.
+    start: Option<(Instant, u64)>,
+    peak: f64,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -63,6 +72,7 @@ impl Traffic {
     /// Counts `bytes` of payload for a link whose connection tells this `speed`. `saved` is all that
     /// the rank has saved until `now`.
     pub fn add(&mut self, bytes: u64, saved: u64, speed: f64, now: Instant) {
+        self.wire.add(bytes, saved, now);
         let seconds = (now - self.last.replace(now).unwrap_or(now)).as_secs_f64();
         if seconds < PAUSE_BYTES / speed {
             self.stretch.seconds += seconds;
@@ -76,7 +86,7 @@ impl Traffic {
     /// The network's speed, where a connection has `measured` its own share, and the port has `claimed`
     /// one. A slow start is no reason to doubt the port, unless the cores keep up with what it shows.
     pub fn speed(&self, measured: Capacity, claimed: f64) -> f64 {
-        let speed = measured.speed.max(self.wire);
+        let speed = measured.speed.max(self.wire.peak);
         let is_timed = self.has_restarted || self.plain.stretches >= SAMPLES;
         match is_timed || speed < SLOW.max(EASY * measured.threads) {
             true => speed,
@@ -90,7 +100,7 @@ impl Traffic {
         let lead = compressed.rate / plain.rate;
         let should_pay = capacity.speed < EASY * capacity.threads || compressed.rate > claimed;
         self.is_open = match compressed.stretches {
-            _ if capacity.speed < SLOW => true,
+            _ if capacity.speed < SLOW * capacity.threads.max(1.0) => true,
             ..SAMPLES => true,
             count if plain.stretches < SAMPLES => {
                 !self.has_restarted && count < PATIENCE && should_pay
@@ -108,17 +118,27 @@ impl Traffic {
         let stretch = std::mem::replace(&mut self.stretch, next);
         let saving = saved.saturating_sub(stretch.saved_before) as f64 / stretch.bytes as f64;
         // Chunks that were under way when it closed are still compressed.
-        let (best, fading) = match self.is_open && saving > LEAST_SAVING {
-            true => (&mut self.compressed, 1.0),
-            false => (&mut self.plain, WIRE_FADING),
+        let best = match self.is_open && saving > LEAST_SAVING {
+            true => &mut self.compressed,
+            false => &mut self.plain,
         };
-        let rate = stretch.bytes as f64 / stretch.seconds;
-        self.wire = (self.wire * fading).max(rate * (1.0 - saving));
-        best.rate = (best.rate * FADING).max(rate);
+        best.rate = (best.rate * FADING).max(stretch.bytes as f64 / stretch.seconds);
         best.stretches += 1;
         if self.plain.stretches + self.compressed.stretches == CYCLE {
             (self.plain, self.compressed) = Default::default();
             self.has_restarted = true;
+        }
+    }
+}
+
+impl Wire {
+    fn add(&mut self, bytes: u64, saved: u64, now: Instant) {
+        self.payload += bytes;
+        let sent = self.payload.saturating_sub(saved);
+        let (start, before) = *self.start.get_or_insert((now, sent));
+        if sent >= before + STRETCH_BYTES && now > start {
+            let rate = (sent - before) as f64 / (now - start).as_secs_f64();
+            (self.start, self.peak) = (Some((now, sent)), rate.max(self.peak * WIRE_FADING));
         }
     }
 }
@@ -184,7 +204,7 @@ mod tests {
     }
 
     #[test]
-    fn the_wires_rate_outlasts_a_pause_and_compression_and_fades_on_a_slower_network() {
+    fn the_wires_rate_outlasts_a_pause_and_fades_on_a_slower_network() {
         let (mut traffic, mut now, mut saved) = (Traffic::default(), Instant::now(), 0);
         let mut send = |megabytes, microseconds, saving| {
             (0..megabytes).fold(0.0, |_, _| {
@@ -199,12 +219,28 @@ mod tests {
         assert!((1999.0..2100.0).contains(&send(100, 500, 0)));
         send(1, 5_000_000, 0);
         assert!(send(30, 500, 0) > 1700.0);
-        assert!(send(2000, 1000, 500_000) > 1700.0);
+        assert_eq!(send(2000, 1000, 500_000).round(), 500.0);
         assert_eq!(send(2000, 8000, 0).round(), 125.0);
+    }
+
+    #[test]
+    fn calls_that_start_with_empty_buffers_do_not_make_the_wire_seem_faster() {
+        let (mut traffic, mut now) = (Traffic::default(), Instant::now());
+        for megabyte in (0..64).cycle().take(2000) {
+            // The wire carries 1,000 MB/s, and the buffers hold 16 MB.
+            now += Duration::from_millis(match megabyte {
+                0 => 16 + 50,
+                ..16 => 0,
+                _ => 1,
+            });
+            traffic.add(1_000_000, 0, 1e9, now);
+        }
+        assert!(traffic.speed(capacity(0.0), 0.0) < 1.1e9);
     }
 
     #[test]
     fn a_slow_network_is_not_compared() {
         assert_eq!(compressed_part(20_000, 115.0, 160.0), 1.0);
+        assert_eq!(compressed_part(20_000, 290.0, 400.0), 1.0);
     }
 }

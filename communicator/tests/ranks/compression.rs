@@ -124,7 +124,9 @@ fn by_default_a_slow_link_compresses_unless_it_is_encrypted() {
 
 #[test]
 fn a_link_that_compresses_on_a_fast_network_also_tries_the_other_way() {
-    let fast = with_coders().with("ANYCCL_LINK_SPEEDS", "tcp=160M");
+    let cores = std::thread::available_parallelism().unwrap().get();
+    let speed = format!("tcp={}M", 160 * cores.min(6));
+    let fast = with_coders().with("ANYCCL_LINK_SPEEDS", &speed);
     fast.run(|comm| {
         let mut zeros = comm.device().alloc::<f32>(1 << 22).unwrap();
         zeros.write(0, &vec![0.0; 1 << 22]).unwrap();
