@@ -15,7 +15,7 @@ mod usage;
 
 use std::{env, panic, thread};
 
-use anyccl::{Communicator, Rank, Runtime, Settings, Stream, UniqueId};
+use anyccl::{Communicator, Device, OwnedStream, Rank, Runtime, Settings, Stream, UniqueId};
 use anyhow::{Context, Result, ensure};
 use tracing::subscriber::NoSubscriber;
 
@@ -134,6 +134,15 @@ fn check_start_up(runtime: &Runtime) -> Result<()> {
     Ok(())
 }
 
+/// Streams that get their first work at once may get one hardware queue, and then wait for each other.
+/// Calls take turns at that, but the replays of a graph do not.
+fn give_first_work(device: &Device, stream: &OwnedStream) -> Result<()> {
+    let bytes = device.alloc::<u8>(2)?;
+    // SAFETY: the stream is this device's, and both bytes outlive the wait.
+    unsafe { device.copy(stream.raw(), bytes.address() + 1, bytes.address(), 1) }?;
+    Ok(stream.synchronize()?)
+}
+
 /// Runs this process's ranks, each on a thread.
 fn run_ranks(
     job: &Job,
@@ -153,6 +162,9 @@ fn run_ranks(
     for (rank, choice) in devices {
         let device = runtime.device(&choice.plugin, choice.ordinal)?;
         let stream = (!device.is_host()).then(|| device.stream()).transpose()?;
+        if let Some(stream) = stream.as_ref().filter(|_| job.arguments.graph) {
+            give_first_work(&device, stream)?;
+        }
         contexts.push(RankContext {
             job,
             runtime,
