@@ -278,7 +278,7 @@ fn agree(
     let on_host = all.iter().filter(is_near).map(|other| other.cores);
     let sharers = all.iter().map(|other| (other.cores, is_near(&other)));
     let core_share = runtime.core_share().of(own.cores, sharers);
-    let cores = (Cores::together(on_host), core_share.max(1.0) as u32);
+    let cores = (Cores::together(on_host), core_share.of_host.max(1.0) as u32);
     let formats: Vec<_> = all.iter().map(|r| (r.plugin.clone(), r.float8)).collect();
     let offers = all.iter().map(|other| other.offer.clone()).collect();
     let sharers = Vec::from_iter(all.iter().map(|other| other.sharer.clone()));
@@ -366,7 +366,7 @@ fn agree(
             ports,
             addresses,
             direct,
-            core_share,
+            core_share.of_machine,
         ),
         topology,
         surveyor,

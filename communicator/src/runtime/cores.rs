@@ -24,7 +24,16 @@ pub(crate) struct Cores {
 
 /// The fewest cores that a process has had to itself in any communicator. A communicator of a few
 /// ranks does not show the others that share their host.
-pub(crate) struct CoreShare(Mutex<f64>);
+pub(crate) struct CoreShare(Mutex<Share>);
+
+/// A rank's cores, which may be a part of one.
+#[derive(Clone, Copy)]
+pub(crate) struct Share {
+    /// Among the ranks of its host. The plans count on these.
+    pub of_host: f64,
+    /// Among those of its machine too. Compression counts on these.
+    pub of_machine: f64,
+}
 
 impl Cores {
     /// A `host` that the user has named is a machine of its own.
@@ -50,22 +59,26 @@ impl Cores {
 
 impl Default for CoreShare {
     fn default() -> Self {
-        Self(Mutex::new(MOST_THREADS))
+        Self(Mutex::new(Share {
+            of_host: MOST_THREADS,
+            of_machine: MOST_THREADS,
+        }))
     }
 }
 
 impl CoreShare {
-    /// The share of a rank with `own` cores, which may be a part of one. `all` has every rank's
-    /// cores, and whether it is on the same host.
-    pub(crate) fn of(&self, own: Cores, all: impl Iterator<Item = (Cores, bool)>) -> f64 {
+    /// The share of a rank with `own` cores. `all` has every rank's cores, and whether it is on the
+    /// same host.
+    pub(crate) fn of(&self, own: Cores, all: impl Iterator<Item = (Cores, bool)>) -> Share {
         let (mut on_host, mut on_machine) = (0.0, 0.0);
         for (other, is_near) in all.filter(|(other, _)| other.first == own.first) {
             on_host += f64::from(is_near);
             on_machine += f64::from(other.machine == own.machine);
         }
-        let share = (f64::from(own.count) / on_host).min(f64::from(own.allowed) / on_machine);
         let mut least = self.0.lock();
-        *least = least.min(share);
+        least.of_host = least.of_host.min(f64::from(own.count) / on_host);
+        let share = least.of_host.min(f64::from(own.allowed) / on_machine);
+        least.of_machine = least.of_machine.min(share);
         *least
     }
 }
@@ -85,7 +98,7 @@ mod tests {
 
     fn on_one_host(share: &CoreShare, count: u32, firsts: &[usize]) -> f64 {
         let all = firsts.iter().map(|&first| (cores(count, first), true));
-        share.of(cores(count, firsts[0]), all)
+        share.of(cores(count, firsts[0]), all).of_host
     }
 
     #[test]
@@ -107,7 +120,10 @@ mod tests {
                 ..cores(8, 0)
             };
             let all = machines.into_iter().zip([true, false, false, false]);
-            CoreShare::default().of(on(0), all.map(|(machine, is_near)| (on(machine), is_near)))
+            let all = all.map(|(machine, is_near)| (on(machine), is_near));
+            let share = CoreShare::default().of(on(0), all);
+            assert_eq!(share.of_host, f64::from(count));
+            share.of_machine
         };
         assert_eq!(among(8, [0, 0, 0, 0]), 2.0);
         assert_eq!(among(8, [0, 1, 2, 3]), 8.0);
