@@ -216,7 +216,7 @@ mod tests {
             })
         };
         assert_eq!(send(20, 500, 0), 0.0);
-        assert!((1999.0..2100.0).contains(&send(100, 500, 0)));
+        assert_eq!(send(100, 500, 0).round(), 2000.0);
         send(1, 5_000_000, 0);
         assert!(send(30, 500, 0) > 1700.0);
         assert_eq!(send(2000, 1000, 500_000).round(), 500.0);
