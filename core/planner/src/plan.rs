@@ -26,6 +26,11 @@ pub struct Track {
     pub index: u64,
 }
 
+impl Track {
+    /// The bits of a collective's `index` from this one up tell a rank's cross groups apart.
+    pub const GROUP_SHIFT: u32 = 16;
+}
+
 /// Loops that run one after another.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Lane {

@@ -212,8 +212,10 @@ impl<'a, 'b, C: Client> Parallel<'a, 'b, C> {
         for (batch, track) in tracks {
             let number = match batch.tasks[track[0].task].bound.shape.operation.peer() {
                 Some(_) => messages.next().unwrap_or(0),
-                // The upper bits tell the cross groups of a vendor pipeline apart.
-                None => (track[0].track.index % (1 << 16) + (track[0].track.index >> 16)) as usize,
+                None => {
+                    let (index, shift) = (track[0].track.index, anyccl_planner::Track::GROUP_SHIFT);
+                    (index % (1 << shift) + (index >> shift)) as usize
+                }
             };
             partitions[number % threads].add(batch.comm, &batch.tasks, track);
         }
